@@ -1,0 +1,48 @@
+#include "base/error.h"
+
+#include <errno.h>
+#include <stdarg.h>
+#include <stdio.h>
+#include <string.h>
+
+static void append_cause(struct error *err, const char *cause)
+{
+    size_t length = strlen(err->message);
+    if (snprintf(err->message + length, sizeof err->message - length, ": %s", cause) < 0)
+        err->message[length] = '\0';
+}
+
+void error_format(struct error *err, const char *format, ...)
+{
+    va_list arguments;
+    va_start(arguments, format);
+    vsnprintf(err->message, sizeof err->message, format, arguments);
+    va_end(arguments);
+}
+
+void error_format_errno(struct error *err, const char *format, ...)
+{
+    const char *cause = strerror(errno);
+
+    va_list arguments;
+    va_start(arguments, format);
+    vsnprintf(err->message, sizeof err->message, format, arguments);
+    va_end(arguments);
+    append_cause(err, cause);
+}
+
+void error_prefix(struct error *err, const char *format, ...)
+{
+    struct error cause = *err;
+
+    va_list arguments;
+    va_start(arguments, format);
+    vsnprintf(err->message, sizeof err->message, format, arguments);
+    va_end(arguments);
+    append_cause(err, cause.message);
+}
+
+enum status status_from_wire(int number)
+{
+    return number >= STATUS_OK && number <= STATUS_INTERRUPTED ? (enum status)number : STATUS_FAILED;
+}

@@ -1,0 +1,36 @@
+#include "base/machine.h"
+
+#include <sched.h>
+#include <stdio.h>
+#include <stdlib.h>
+#include <string.h>
+#include <sys/sysinfo.h>
+
+int machine_cores(void)
+{
+    cpu_set_t allowed;
+    return sched_getaffinity(0, sizeof allowed, &allowed) == 0 ? CPU_COUNT(&allowed) : get_nprocs();
+}
+
+size_t machine_memory(void)
+{
+    struct sysinfo info = {0};
+    sysinfo(&info);
+    return (info.totalram + info.totalswap) * info.mem_unit;
+}
+
+/* Not getrusage, whose figure survives exec and so includes the parent's. */
+size_t machine_peak_resident(void)
+{
+    static const char label[] = "VmHWM:";
+    FILE *status = fopen("/proc/self/status", "re");
+    if (!status)
+        return 0;
+
+    size_t kibibytes = 0;
+    for (char line[256]; fgets(line, sizeof line, status);)
+        if (strncmp(line, label, strlen(label)) == 0)
+            kibibytes = strtoull(line + strlen(label), NULL, 10);
+    fclose(status);
+    return kibibytes * 1024;
+}

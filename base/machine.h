@@ -1,0 +1,12 @@
+/* What this process may use, and has used. */
+#pragma once
+
+#include <stddef.h>
+
+int machine_cores(void);
+
+/* RAM and swap together. */
+size_t machine_memory(void);
+
+/* The most that was ever resident in this process, shared pages included. */
+size_t machine_peak_resident(void);

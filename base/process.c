@@ -1,0 +1,155 @@
+#include "base/process.h"
+
+#include "base/memory.h"
+
+#include <dirent.h>
+#include <errno.h>
+#include <fcntl.h>
+#include <signal.h>
+#include <stdio.h>
+#include <stdlib.h>
+#include <string.h>
+#include <sys/prctl.h>
+#include <sys/signalfd.h>
+#include <sys/wait.h>
+#include <unistd.h>
+
+static bool overridden(const char *variable, const char *const *overrides)
+{
+    size_t length = strcspn(variable, "=") + 1;
+    for (; *overrides; overrides++)
+        if (strncmp(variable, *overrides, length) == 0)
+            return true;
+    return false;
+}
+
+static const char **merge_environment(const char *const *overrides)
+{
+    const char **merged = NULL;
+    size_t count = 0;
+    for (char **variable = environ; *variable; variable++)
+        if (!overridden(*variable, overrides))
+            *APPEND(merged, count) = *variable;
+    for (; *overrides; overrides++)
+        *APPEND(merged, count) = *overrides;
+    *APPEND(merged, count) = NULL;
+    return merged;
+}
+
+/* Runs between fork and exec, so only async-signal-safe calls. Returns only on failure.
+ * posix_spawn cannot set the parent-death signal. */
+static void become(const struct launch *launch, const char **environment, pid_t parent)
+{
+    if (setpgid(0, 0) != 0 || prctl(PR_SET_PDEATHSIG, launch->orphan_signal) != 0 || getppid() != parent)
+        return;
+
+    int nothing = open("/dev/null", O_RDONLY | O_CLOEXEC);
+    if (dup2(nothing, STDIN_FILENO) < 0 || dup2(launch->output, STDOUT_FILENO) < 0 ||
+        dup2(launch->output, STDERR_FILENO) < 0)
+        return;
+
+    if (launch->extra &&
+        (dup2(launch->extra, PROCESS_EXTRA_FD) < 0 || fcntl(PROCESS_EXTRA_FD, F_SETFD, 0) < 0))
+        return;
+
+    signal(SIGTTOU, SIG_IGN); /* it is outside the terminal's foreground group, yet may write there */
+    execve(launch->arguments[0], (char *const *)launch->arguments, (char *const *)environment);
+}
+
+enum status process_launch(const struct launch *launch, pid_t *out, struct error *err)
+{
+    int report[2]; /* carries errno if exec fails, and closes if it succeeds */
+    if (pipe2(report, O_CLOEXEC) != 0)
+        return error_set_errno(err, STATUS_FAILED, "start %s", launch->arguments[0]);
+
+    const char **environment = merge_environment(launch->environment);
+    pid_t parent = getpid(), child = fork();
+    if (child == 0) {
+        become(launch, environment, parent);
+        _exit(write(report[1], &errno, sizeof errno) < 0 ? 126 : 127);
+    }
+    int cause = child < 0 ? errno : 0;
+    free(environment);
+
+    close(report[1]);
+    if (child > 0 && read(report[0], &cause, sizeof cause) > 0)
+        waitpid(child, NULL, 0);
+    close(report[0]);
+
+    if (cause != 0)
+        return error_set(err, STATUS_FAILED, "start %s: %s", launch->arguments[0], strerror(cause));
+    *out = child;
+    return STATUS_OK;
+}
+
+enum status process_catch_signals(bool children, int *out, struct error *err)
+{
+    sigset_t caught;
+    sigemptyset(&caught);
+    sigaddset(&caught, SIGINT);
+    sigaddset(&caught, SIGTERM);
+
+    struct sigaction hangup;
+    if (sigaction(SIGHUP, NULL, &hangup) == 0 && hangup.sa_handler != SIG_IGN) /* honours nohup */
+        sigaddset(&caught, SIGHUP);
+
+    if (children) {
+        signal(SIGCHLD, SIG_DFL); /* an inherited SIG_IGN would discard exit statuses */
+        sigaddset(&caught, SIGCHLD);
+        prctl(PR_SET_CHILD_SUBREAPER, 1);
+    }
+
+    pthread_sigmask(SIG_SETMASK, &caught, NULL);
+    *out = signalfd(-1, &caught, SFD_CLOEXEC | SFD_NONBLOCK);
+    return *out < 0 ? error_set_errno(err, STATUS_FAILED, "catch signals") : STATUS_OK;
+}
+
+int process_next_signal(int fd, pid_t *sender)
+{
+    struct signalfd_siginfo info;
+    if (read(fd, &info, sizeof info) != sizeof info)
+        return 0;
+    if (sender)
+        *sender = (pid_t)info.ssi_pid;
+    return (int)info.ssi_signo;
+}
+
+/* A child's id cannot be reused until we reap it, so what waitid accepts is safe to kill. */
+static size_t kill_children(void)
+{
+    DIR *processes = opendir("/proc");
+    if (!processes)
+        return 0;
+
+    size_t killed = 0;
+    for (struct dirent *entry; (entry = readdir(processes));) {
+        pid_t pid = (pid_t)strtol(entry->d_name, NULL, 10);
+        siginfo_t info;
+        if (pid > 0 && waitid(P_PID, (id_t)pid, &info, WEXITED | WNOHANG | WNOWAIT) == 0 &&
+            kill(pid, SIGKILL) == 0) {
+            waitpid(pid, NULL, 0);
+            killed++;
+        }
+    }
+    closedir(processes);
+    return killed;
+}
+
+void process_kill_descendants(void)
+{
+    while (kill_children() > 0) /* each round's orphans are the next round's children */
+        continue;
+}
+
+struct phrase phrase_wait_status(int wait_status)
+{
+    struct phrase phrase;
+    if (WIFSIGNALED(wait_status)) {
+        const char *name = sigabbrev_np(WTERMSIG(wait_status));
+        snprintf(phrase.string, sizeof phrase.string, "was killed by signal %d (SIG%s)",
+                 WTERMSIG(wait_status), name ? name : "RT");
+    } else {
+        snprintf(phrase.string, sizeof phrase.string, "exited with status %d", WEXITSTATUS(wait_status));
+    }
+    return phrase;
+}

@@ -1,0 +1,159 @@
+#include "base/scalar.h"
+
+#include "base/memory.h"
+#include "base/spelling.h"
+
+#include <ctype.h>
+#include <errno.h>
+#include <inttypes.h>
+#include <math.h>
+#include <stdio.h>
+#include <stdlib.h>
+#include <string.h>
+#include <strings.h>
+
+enum { NUMERAL_MAX = 64 };
+
+/* Copies the leading numeral without its digit separators, and returns what follows it.
+ * Going by characters keeps out what strtod would also take: nan, inf and hexadecimal. */
+static const char *take_numeral(const char *text, char numeral[static NUMERAL_MAX])
+{
+    size_t length = 0;
+    for (; *text && strchr("0123456789+-.eE_", *text) && length + 1 < NUMERAL_MAX; text++) {
+        bool separates =
+            *text == '_' && length > 0 && isdigit((unsigned char)text[-1]) && isdigit((unsigned char)text[1]);
+        if (!separates)
+            numeral[length++] = *text;
+    }
+    numeral[length] = '\0';
+    return text;
+}
+
+static bool numeral_value(const char *numeral, double *out)
+{
+    char *end;
+    *out = strtod(numeral, &end);
+    return end != numeral && *end == '\0' && isfinite(*out);
+}
+
+static bool numeral_integer(const char *numeral, int64_t *out)
+{
+    char *end;
+    errno = 0;
+    *out = strtoll(numeral, &end, 10);
+    if (end != numeral && *end == '\0')
+        return errno == 0;
+
+    double number;
+    if (!numeral_value(numeral, &number) || number != floor(number) || fabs(number) > 0x1p53)
+        return false;
+    *out = (int64_t)number;
+    return true;
+}
+
+static bool within(double number, struct bounds bounds)
+{
+    return (bounds.above ? number > bounds.least : number >= bounds.least) &&
+           (bounds.below ? number < bounds.most : number <= bounds.most);
+}
+
+static bool refuse(struct error *err, const char *expected, const char *found)
+{
+    return error_set(err, false, "expected %s, found %s", expected, phrase_quoted(found).string);
+}
+
+bool scalar_integer(const char *text, int64_t least, int64_t most, int64_t *out, struct error *err)
+{
+    char numeral[NUMERAL_MAX];
+    int64_t value;
+    if (*take_numeral(text, numeral) || !numeral_integer(numeral, &value) || value < least || value > most)
+        return refuse(err, phrase_integers(least, most).string, text);
+    *out = value;
+    return true;
+}
+
+bool scalar_number(const char *text, struct bounds bounds, double *out, struct error *err)
+{
+    char numeral[NUMERAL_MAX];
+    double value;
+    if (*take_numeral(text, numeral) || !numeral_value(numeral, &value) || !within(value, bounds))
+        return refuse(err, phrase_numbers(bounds).string, text);
+    *out = value;
+    return true;
+}
+
+bool scalar_boolean(const char *text, bool *out, struct error *err)
+{
+    static const char *const words[] = {"false", "true", "no", "yes", "off", "on"};
+    for (size_t i = 0; i < COUNT_OF(words); i++) {
+        if (strcasecmp(text, words[i]) == 0) {
+            *out = i % 2;
+            return true;
+        }
+    }
+    return refuse(err, "true or false", text);
+}
+
+bool scalar_duration(const char *text, struct bounds bounds, int64_t *out, struct error *err)
+{
+    static const struct {
+        const char *name;
+        double milliseconds;
+    } units[] = {{"", 1e3}, {"ms", 1}, {"s", 1e3}, {"m", 60e3}, {"min", 60e3}, {"h", 3600e3}};
+
+    char numeral[NUMERAL_MAX];
+    const char *unit = take_numeral(text, numeral);
+    unit += *unit == ' ';
+    for (size_t i = 0; i < COUNT_OF(units); i++) {
+        double value;
+        if (strcasecmp(unit, units[i].name) == 0 && numeral_value(numeral, &value) &&
+            within(value * units[i].milliseconds, bounds)) {
+            *out = llround(value * units[i].milliseconds);
+            return true;
+        }
+    }
+    return error_set(err, false, "expected a time from %gs to %gs, such as 500ms, 10s or 2m, found %s",
+                     bounds.least / 1e3, bounds.most / 1e3, phrase_quoted(text).string);
+}
+
+bool scalar_choice(const char *text, const char *const *choices, int *out, struct error *err)
+{
+    for (int i = 0; choices[i]; i++) {
+        if (strcasecmp(text, choices[i]) == 0) {
+            *out = i;
+            return true;
+        }
+    }
+
+    struct spelling spelling = {.typed = text};
+    for (int i = 0; choices[i]; i++)
+        spelling_offer(&spelling, choices[i]);
+    error_format(err, "%s is not allowed", phrase_quoted(text).string);
+    spelling_advise(&spelling, "allowed", err);
+    return false;
+}
+
+struct phrase phrase_integers(int64_t least, int64_t most)
+{
+    struct phrase phrase = {"a whole number"};
+    if (most < INT64_MAX)
+        snprintf(phrase.string, sizeof phrase.string, "a whole number from %" PRId64 " to %" PRId64, least,
+                 most);
+    else if (least > INT64_MIN)
+        snprintf(phrase.string, sizeof phrase.string, "a whole number of at least %" PRId64, least);
+    return phrase;
+}
+
+struct phrase phrase_numbers(struct bounds bounds)
+{
+    char least[32] = "", most[32] = "";
+    if (isfinite(bounds.least))
+        snprintf(least, sizeof least, " %s %g", bounds.above ? "above" : "of at least", bounds.least);
+    if (isfinite(bounds.most))
+        snprintf(most, sizeof most, " %s %g", bounds.below ? "below" : "at most", bounds.most);
+
+    struct phrase phrase;
+    snprintf(phrase.string, sizeof phrase.string, "a number%s%s%s", least, *least && *most ? " and" : "",
+             most);
+    return phrase;
+}

@@ -1,0 +1,34 @@
+/* Reads the single values that people type. A refusal says what was expected and what was found. */
+#pragma once
+
+#include "base/error.h"
+#include "base/text.h"
+
+#include <stdbool.h>
+#include <stdint.h>
+
+/* An infinite `most` is no limit. */
+struct bounds {
+    double least, most;
+    bool above; /* `least` itself is out */
+    bool below; /* `most` itself is out */
+};
+
+/* Takes 1000, 1_000 and 1e3. */
+bool scalar_integer(const char *text, int64_t least, int64_t most, int64_t *out, struct error *err);
+
+/* Decimal and finite. */
+bool scalar_number(const char *text, struct bounds bounds, double *out, struct error *err);
+
+/* true, yes, on and their opposites, in any letter case. */
+bool scalar_boolean(const char *text, bool *out, struct error *err);
+
+/* A number with ms, s, m or h; a bare one is seconds. Both it and `bounds` are in milliseconds. */
+bool scalar_duration(const char *text, struct bounds bounds, int64_t *out, struct error *err);
+
+/* The index in `choices`, which ends with NULL. Letter case does not matter. */
+bool scalar_choice(const char *text, const char *const *choices, int *out, struct error *err);
+
+/* What the functions above expect, as in "a whole number from 1 to 8". */
+struct phrase phrase_integers(int64_t least, int64_t most);
+struct phrase phrase_numbers(struct bounds bounds);

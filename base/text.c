@@ -1,0 +1,121 @@
+#include "base/text.h"
+
+#include "base/memory.h"
+#include "base/numbers.h"
+
+#include <float.h>
+#include <stdio.h>
+#include <stdlib.h>
+#include <string.h>
+
+void *text_extend(struct text *text, size_t length)
+{
+    if (!text->data || text->length + length >= text->capacity) {
+        text->capacity = size_max(2 * text->capacity, text->length + length + 64);
+        text->data = memory_resize(text->data, text->capacity);
+    }
+    text->length += length;
+    text->data[text->length] = '\0';
+    return text->data + text->length - length;
+}
+
+void text_append(struct text *text, const void *bytes, size_t length)
+{
+    if (length > 0)
+        memcpy(text_extend(text, length), bytes, length);
+}
+
+void text_vprintf(struct text *text, const char *format, va_list arguments)
+{
+    va_list again;
+    va_copy(again, arguments);
+    int length = vsnprintf(NULL, 0, format, again);
+    va_end(again);
+    if (length > 0)
+        vsnprintf(text_extend(text, (size_t)length), (size_t)length + 1, format, arguments);
+}
+
+void text_printf(struct text *text, const char *format, ...)
+{
+    va_list arguments;
+    va_start(arguments, format);
+    text_vprintf(text, format, arguments);
+    va_end(arguments);
+}
+
+void text_consume(struct text *text, size_t length)
+{
+    if (length == 0)
+        return;
+    text->length -= length;
+    memmove(text->data, text->data + length, text->length + 1);
+}
+
+void text_truncate(struct text *text, size_t length)
+{
+    if (length < text->length) {
+        text->length = length;
+        text->data[length] = '\0';
+    }
+}
+
+const char *text_string(const struct text *text)
+{
+    return text->data ? text->data : "";
+}
+
+void text_free(struct text *text)
+{
+    free(text->data);
+    *text = (struct text){0};
+}
+
+struct phrase phrase_bytes(size_t bytes)
+{
+    static const char *const units[] = {"B", "KiB", "MiB", "GiB", "TiB", "PiB"};
+    double amount = (double)bytes;
+    size_t unit = 0;
+    for (; amount >= 1024 && unit + 1 < COUNT_OF(units); unit++)
+        amount /= 1024;
+
+    struct phrase phrase;
+    snprintf(phrase.string, sizeof phrase.string, "%.*f %s", unit ? 1 : 0, amount, units[unit]);
+    return phrase;
+}
+
+struct phrase phrase_shape(const size_t *shape, size_t rank)
+{
+    struct text text = {0};
+    for (size_t i = 0; i < rank; i++)
+        text_printf(&text, "%s%zu", i ? ", " : "", shape[i]);
+
+    struct phrase phrase;
+    snprintf(phrase.string, sizeof phrase.string, "[%.90s]", text_string(&text));
+    text_free(&text);
+    return phrase;
+}
+
+struct phrase phrase_quoted(const char *input)
+{
+    size_t length = strnlen(input, 80);
+    while (length > 0 && (input[length] & 0xC0) == 0x80) /* not inside a UTF-8 character */
+        length--;
+
+    struct phrase phrase;
+    snprintf(phrase.string, sizeof phrase.string, "'%.*s%s'", (int)length, input, input[length] ? "..." : "");
+    for (char *c = phrase.string; *c; c++)
+        if ((unsigned char)*c < ' ' || *c == 0x7F)
+            *c = '?';
+    return phrase;
+}
+
+struct phrase phrase_number(double number)
+{
+    struct phrase phrase;
+    for (int digits = DBL_DIG; digits <= DBL_DECIMAL_DIG; digits++) {
+        snprintf(phrase.string, sizeof phrase.string, "%.*g", digits, number);
+        if (strtod(phrase.string, NULL) == number)
+            break;
+    }
+    return phrase;
+}
