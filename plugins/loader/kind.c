@@ -1,0 +1,32 @@
+#include "plugins/loader/kind.h"
+
+#include "base/memory.h"
+
+#include <troupe/callback.h>
+#include <troupe/model.h>
+
+#define FORM(hook, form) TROUPE_TEXT_(TROUPE_ARGS_##form),
+#define RULE(hook) [TROUPE_ID_##hook] = {#hook, {TROUPE_FORMS_##hook(FORM, hook)}},
+
+static const struct hook_rule common_hooks[] = {TROUPE_COMMON_HOOKS(RULE)};
+static const struct hook_rule callback_hooks[] = {TROUPE_CALLBACK_HOOKS(RULE)};
+static const struct hook_rule model_hooks[] = {TROUPE_MODEL_HOOKS(RULE)};
+
+const struct plugin_kind plugin_kind_common = {.hooks = common_hooks, .hook_count = COUNT_OF(common_hooks)};
+
+const struct plugin_kind plugin_kind_callback = {
+    .name = "callback",
+    .hooks = callback_hooks,
+    .hook_count = COUNT_OF(callback_hooks),
+    .least_payload = offsetof(troupe_outputs, count) + sizeof(uint64_t),
+    .payload = sizeof(troupe_outputs),
+};
+
+const struct plugin_kind plugin_kind_model = {
+    .name = "model",
+    .hooks = model_hooks,
+    .hook_count = COUNT_OF(model_hooks),
+    .needs_every_hook = true,
+    .least_payload = sizeof(troupe_matrix),
+    .payload = sizeof(troupe_matrix),
+};

@@ -1,0 +1,25 @@
+/* The kinds of plugin, with the hooks and signatures that this build accepts for each. The lists are
+ * made from the public headers' own macros. */
+#pragma once
+
+#include <troupe/plugin.h>
+
+enum { HOOK_MOST_FORMS = 2 };
+
+struct hook_rule {
+    const char *name;
+    const char *forms[HOOK_MOST_FORMS + 1]; /* NULL last */
+};
+
+struct plugin_kind {
+    const char *name;
+    const struct hook_rule *hooks; /* indexed by TROUPE_ID_<hook> */
+    size_t hook_count;
+    bool needs_every_hook;
+    size_t least_payload, payload; /* in ABI minor 0, and now */
+};
+
+extern const struct plugin_kind plugin_kind_callback, plugin_kind_model;
+
+/* The hooks that every kind has. Only `hooks` and `hook_count` are set. */
+extern const struct plugin_kind plugin_kind_common;

@@ -1,0 +1,319 @@
+#include "rpc/job/document.h"
+
+#include "base/memory.h"
+#include "base/numbers.h"
+
+#include <stdlib.h>
+#include <string.h>
+#include <yaml.h>
+
+struct anchor {
+    char *name;
+    const struct node *node;
+};
+
+struct parser {
+    yaml_parser_t yaml;
+    yaml_event_t event; /* the current one */
+    const char *bytes;
+    size_t size;
+    bool from_command;
+    struct faults *faults;
+    struct text key; /* dotted, of the node being read */
+    size_t nodes;
+    struct anchor *anchors;
+    size_t anchor_count;
+    struct node *discarded; /* repeated keys' values, which anchors may still point into */
+};
+
+static int line_at(const struct parser *parser, size_t lines_before)
+{
+    return parser->from_command ? LINE_COMMAND : (int)lines_before + 1;
+}
+
+static int current_line(const struct parser *parser)
+{
+    return line_at(parser, parser->event.start_mark.line);
+}
+
+/* Giving up blames the whole document, whose key is empty, unless it is the value of one setting. */
+static struct node *give_up(struct parser *parser, int line, const char *why)
+{
+    faults_add_at(parser->faults, line, parser->from_command ? text_string(&parser->key) : "", "%s", why);
+    return NULL;
+}
+
+static size_t count_lines(const char *bytes, size_t size)
+{
+    size_t lines = 0;
+    for (size_t i = 0; i < size; i++)
+        lines += bytes[i] == '\n';
+    return lines;
+}
+
+static void explain_syntax(struct parser *parser)
+{
+    const yaml_parser_t *yaml = &parser->yaml;
+    struct text why = {0};
+    size_t line = yaml->problem_mark.line;
+
+    text_printf(&why, "not valid YAML: %s", yaml->problem ? yaml->problem : "out of memory");
+    if (yaml->error == YAML_READER_ERROR) {
+        line = count_lines(parser->bytes, size_min(yaml->problem_offset, parser->size));
+        text_printf(&why, "; save the file as UTF-8 text");
+    } else if (yaml->context && !parser->from_command) {
+        text_printf(&why, ", %s that began on line %zu", yaml->context, yaml->context_mark.line + 1);
+    }
+    if (yaml->error == YAML_SCANNER_ERROR && memchr(parser->bytes, '\t', parser->size))
+        text_printf(&why, "; indent with spaces, not tabs");
+
+    give_up(parser, line_at(parser, line), why.data);
+    text_free(&why);
+}
+
+static bool advance(struct parser *parser)
+{
+    yaml_event_delete(&parser->event);
+    if (yaml_parser_parse(&parser->yaml, &parser->event))
+        return true;
+    explain_syntax(parser);
+    return false;
+}
+
+static bool fits(struct parser *parser, int depth)
+{
+    struct error err;
+    if (depth > DOCUMENT_MOST_DEPTH)
+        error_format(&err, "nested deeper than the limit of %d levels", DOCUMENT_MOST_DEPTH);
+    else if (++parser->nodes > DOCUMENT_MOST_NODES)
+        error_format(&err, "more than the limit of %d values", DOCUMENT_MOST_NODES);
+    else
+        return true;
+    give_up(parser, current_line(parser), err.message);
+    return false;
+}
+
+/* Counts a long scalar as several, so that aliases cannot multiply its bytes either. */
+static bool copy_fits(struct parser *parser, const struct node *node, int depth)
+{
+    parser->nodes +=
+        (node->text ? strlen(node->text) / 256 : 0) + (node->name ? strlen(node->name) / 256 : 0);
+    bool good = fits(parser, depth);
+    for (size_t i = 0; good && i < node->count; i++)
+        good = copy_fits(parser, node->children[i], depth + 1);
+    return good;
+}
+
+static struct node *read_alias(struct parser *parser, int depth)
+{
+    const char *name = (const char *)parser->event.data.alias.anchor;
+    for (size_t i = parser->anchor_count; i-- > 0;)
+        if (strcmp(parser->anchors[i].name, name) == 0)
+            return copy_fits(parser, parser->anchors[i].node, depth) ? node_copy(parser->anchors[i].node)
+                                                                     : NULL;
+
+    struct error err;
+    error_format(&err, "no anchor is named %s; quote a value that begins with *", phrase_quoted(name).string);
+    return give_up(parser, current_line(parser), err.message);
+}
+
+static struct node *read_scalar(struct parser *parser)
+{
+    static const char *const nulls[] = {"", "~", "null", "Null", "NULL"};
+    const char *text = (const char *)parser->event.data.scalar.value;
+    if (strlen(text) != parser->event.data.scalar.length)
+        return give_up(parser, current_line(parser), "a value holds a NUL character");
+
+    for (size_t i = 0; parser->event.data.scalar.style == YAML_PLAIN_SCALAR_STYLE && i < COUNT_OF(nulls); i++)
+        if (strcmp(text, nulls[i]) == 0)
+            return node_create(NODE_NULL, current_line(parser));
+
+    struct node *node = node_create(NODE_SCALAR, current_line(parser));
+    node->text = string_copy(text);
+    return node;
+}
+
+static struct node *read_node(struct parser *parser, int depth);
+
+/* Reads the value at the current event into `parent`, under `name`. */
+static bool read_child(struct parser *parser, struct node *parent, const char *name, int line, int depth)
+{
+    size_t outer = parser->key.length;
+    text_printf(&parser->key, "%s%s", outer ? "." : "", name);
+
+    struct node *child = read_node(parser, depth + 1);
+    struct node **earlier = parent->kind == NODE_MAP ? node_slot(parent, name, strlen(name)) : NULL;
+    if (child && earlier) {
+        if (parser->from_command)
+            faults_add_at(parser->faults, line, parser->key.data, "repeated key");
+        else
+            faults_add_at(parser->faults, line, parser->key.data, "repeated key; it is first set on line %d",
+                          (*earlier)->line);
+        node_adopt(parser->discarded, NULL, child);
+    } else if (child) {
+        child->line = line;
+        node_adopt(parent, parent->kind == NODE_MAP ? name : NULL, child);
+    }
+
+    text_truncate(&parser->key, outer);
+    return child != NULL;
+}
+
+static bool read_entry(struct parser *parser, struct node *parent, int depth)
+{
+    int line = current_line(parser);
+    if (parent->kind == NODE_MAP && parser->event.type != YAML_SCALAR_EVENT)
+        return give_up(parser, line, "a key must be a single word");
+
+    char *name = parent->kind == NODE_MAP ? string_copy((const char *)parser->event.data.scalar.value)
+                                          : string_format("%zu", parent->count);
+    bool good =
+        (parent->kind == NODE_LIST || advance(parser)) && read_child(parser, parent, name, line, depth);
+    free(name);
+    return good;
+}
+
+static struct node *read_collection(struct parser *parser, enum node_kind kind, int depth)
+{
+    yaml_event_type_t end = kind == NODE_MAP ? YAML_MAPPING_END_EVENT : YAML_SEQUENCE_END_EVENT;
+    struct node *node = node_create(kind, current_line(parser));
+    while (advance(parser)) {
+        if (parser->event.type == end)
+            return node;
+        if (!read_entry(parser, node, depth))
+            break;
+    }
+    node_destroy(node);
+    return NULL;
+}
+
+static struct node *read_node(struct parser *parser, int depth)
+{
+    const yaml_event_t *event = &parser->event;
+    if (event->type == YAML_ALIAS_EVENT)
+        return read_alias(parser, depth);
+    if (!fits(parser, depth))
+        return NULL;
+
+    bool scalar = event->type == YAML_SCALAR_EVENT, map = event->type == YAML_MAPPING_START_EVENT;
+    const yaml_char_t *label = scalar ? event->data.scalar.anchor
+                               : map  ? event->data.mapping_start.anchor
+                                      : event->data.sequence_start.anchor;
+    char *anchor = label ? string_copy((const char *)label) : NULL;
+
+    struct node *node =
+        scalar ? read_scalar(parser) : read_collection(parser, map ? NODE_MAP : NODE_LIST, depth);
+    if (node && anchor)
+        *APPEND(parser->anchors, parser->anchor_count) = (struct anchor){anchor, node};
+    else
+        free(anchor);
+    return node;
+}
+
+/* Empty documents, such as a stray "---" leaves, do not count. */
+static struct node *read_stream(struct parser *parser)
+{
+    struct node *root = node_create(NODE_NULL, line_at(parser, 0));
+    while (advance(parser)) {
+        if (parser->event.type == YAML_STREAM_END_EVENT)
+            return root;
+        if (parser->event.type != YAML_DOCUMENT_START_EVENT)
+            continue;
+
+        struct node *document = advance(parser) ? read_node(parser, 1) : NULL;
+        if (!document)
+            break;
+        bool first = root->kind == NODE_NULL;
+        node_adopt(parser->discarded, NULL, first ? root : document);
+        if (first) {
+            root = document;
+        } else if (document->kind != NODE_NULL) {
+            give_up(parser, document->line, "a second YAML document begins here, and a job file has one");
+            break;
+        }
+    }
+    node_destroy(root);
+    return NULL;
+}
+
+/* `key` is NULL for a file. */
+static struct node *parse(const char *bytes, size_t size, const char *key, struct faults *faults)
+{
+    struct parser parser = {.bytes = bytes, .size = size, .from_command = key != NULL, .faults = faults};
+    text_printf(&parser.key, "%s", key ? key : "");
+    if (!yaml_parser_initialize(&parser.yaml)) {
+        text_free(&parser.key);
+        return give_up(&parser, 0, "out of memory");
+    }
+    parser.discarded = node_create(NODE_LIST, 0);
+    yaml_parser_set_input_string(&parser.yaml, (const unsigned char *)bytes, size);
+
+    struct node *root = read_stream(&parser);
+
+    for (size_t i = 0; i < parser.anchor_count; i++)
+        free(parser.anchors[i].name);
+    free(parser.anchors);
+    node_destroy(parser.discarded);
+    text_free(&parser.key);
+    yaml_event_delete(&parser.event);
+    yaml_parser_delete(&parser.yaml);
+    return root;
+}
+
+struct node *document_parse(const char *bytes, size_t size, struct faults *faults)
+{
+    return parse(bytes, size, NULL, faults);
+}
+
+/* Makes the maps that lead to `key`, and returns where its value goes. */
+static struct node **make_slot(struct node *parent, const char *key, struct faults *faults)
+{
+    const char *part = key;
+    for (int depth = 1; depth < DOCUMENT_MOST_DEPTH; depth++) {
+        size_t length = strcspn(part, ".");
+        if (parent->kind == NODE_NULL)
+            parent->kind = NODE_MAP;
+        if (length > 0 && parent->kind == NODE_MAP && !node_slot(parent, part, length)) {
+            char *name = string_format("%.*s", (int)length, part);
+            node_adopt(parent, name, node_create(NODE_NULL, LINE_COMMAND));
+            free(name);
+        }
+
+        struct node **slot = node_slot(parent, part, length);
+        if (!slot) {
+            faults_add_at(faults, LINE_COMMAND, key, "there is no '%.*s' in %s", (int)length, part,
+                          node_describe(parent));
+            return NULL;
+        }
+        if (part[length] == '\0')
+            return slot;
+        parent = *slot;
+        part += length + 1;
+    }
+    faults_add_at(faults, LINE_COMMAND, key, "nested deeper than the limit of %d levels",
+                  DOCUMENT_MOST_DEPTH);
+    return NULL;
+}
+
+void document_set(struct node *root, const char *setting, struct faults *faults)
+{
+    const char *equals = strchr(setting, '=');
+    if (!equals || equals == setting) {
+        faults_add_at(faults, LINE_COMMAND, "", "expected KEY=VALUE, found %s",
+                      phrase_quoted(setting).string);
+        return;
+    }
+
+    char *key = string_format("%.*s", (int)(equals - setting), setting);
+    struct node *value = parse(equals + 1, strlen(equals + 1), key, faults);
+    struct node **slot = value ? make_slot(root, key, faults) : NULL;
+    if (slot) {
+        value->name = (*slot)->name;
+        (*slot)->name = NULL;
+        node_destroy(*slot);
+        *slot = value;
+    } else {
+        node_destroy(value);
+    }
+    free(key);
+}

@@ -1,0 +1,18 @@
+/* YAML text to a tree of nodes, within limits that keep any input quick to refuse. */
+#pragma once
+
+#include "rpc/job/faults.h"
+#include "rpc/job/node.h"
+
+enum {
+    DOCUMENT_MOST_BYTES = 1 << 20,
+    DOCUMENT_MOST_DEPTH = 16,
+    DOCUMENT_MOST_NODES = 10000, /* with aliases expanded */
+};
+
+/* NULL if the text is not one YAML document. A repeated key is a fault, but the first is kept and
+ * a tree returned. The caller owns it. */
+struct node *document_parse(const char *bytes, size_t size, struct faults *faults);
+
+/* Applies "dotted.key=YAML value" to a map, replacing what was there. */
+void document_set(struct node *root, const char *setting, struct faults *faults);

@@ -1,0 +1,33 @@
+/* Collects everything that is wrong with a job, as lines of "file:line: key: what is wrong". */
+#pragma once
+
+#include "base/error.h"
+#include "base/text.h"
+#include "rpc/job/node.h"
+
+#include <stdbool.h>
+
+/* Zeroed, it serves a job that came from no file, and its lines begin with the key. */
+struct faults {
+    const char *file;      /* borrowed */
+    struct node *document; /* owned; gives keys their lines */
+    struct text lines;
+    size_t count;
+    char **keys; /* those blamed */
+    size_t key_count;
+};
+
+/* `key` is dotted. The line is its own, or that of the nearest section that has one. */
+void faults_add(struct faults *faults, const char *key, const char *format, ...) PRINTF_LIKE(3);
+
+/* `line` may be 0 or LINE_COMMAND, and `key` empty. */
+void faults_add_at(struct faults *faults, int line, const char *key, const char *format, ...) PRINTF_LIKE(4);
+
+/* Whether `key`, something inside it or something around it was blamed. Checks that combine keys ask
+ * first, so that one mistake is reported once. */
+bool faults_touch(const struct faults *faults, const char *key);
+
+/* STATUS_INVALID with the lines as the message, or STATUS_OK if there are none. */
+enum status faults_status(const struct faults *faults, struct error *err);
+
+void faults_free(struct faults *faults);

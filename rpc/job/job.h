@@ -1,0 +1,28 @@
+/* The job file: the text form of a JobSpec. */
+#pragma once
+
+#include "base/text.h"
+#include "rpc/job/faults.h"
+#include "rpc/proto/job.pb-c.h"
+
+struct job_text {
+    const char *path; /* names faults, anchors relative paths, and gives the default name */
+    const char *bytes;
+    size_t size;
+    const char *const *settings; /* KEY=VALUE, applied in order */
+    size_t setting_count;
+};
+
+/* Adds every fault that the text alone shows to `faults`, which starts zeroed and keeps the document,
+ * so that later checks get lines too. Returns NULL if the text is unreadable. Otherwise every
+ * section exists, and every key that faults_touch clears is usable. The caller calls message_free. */
+JobSpec *job_parse(const struct job_text *text, struct faults *faults);
+
+/* Appends YAML that parses back to the same job from any folder. */
+void job_write(const JobSpec *job, struct text *out);
+
+/* The dotted key of one of `count` sources, which the caller frees. */
+char *job_source_key(const char *key, size_t index, size_t count);
+
+/* Appends the reference of keys: aligned text, or a Markdown table. */
+void job_describe_keys(bool markdown, struct text *out);

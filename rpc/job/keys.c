@@ -1,0 +1,143 @@
+#include "rpc/job/keys.h"
+
+#include "base/memory.h"
+#include "rpc/job/values.h"
+#include "rpc/proto/message.h"
+
+#include <assert.h>
+#include <math.h>
+#include <stdlib.h>
+#include <string.h>
+
+#define WORDS(...) ((const char *const[]){__VA_ARGS__, NULL})
+#define FROM(low, high) .least = (low), .most = (high)
+#define POSITIVE .bounds = {0, INFINITY, .above = true}
+#define NOT_NEGATIVE .bounds = {0, INFINITY}
+
+#define MOST_SAMPLES (INT64_C(1) << 30)
+
+/* clang-format off */
+const struct key job_keys[] = {
+    {"version", &key_integer, "1", FROM(1, JOB_FORMAT_VERSION),
+     .help = "The version of this format"},
+    {"name", &key_name, NULL,
+     .help = "Names the job and its default results folder; by default the file's name"},
+    {"workers", &key_workers, "1", FROM(1, JOB_MOST_WORKERS),
+     .help = "Worker processes"},
+    {"resources.cpus", &key_integer, "1", FROM(1, 1024),
+     .help = "Threads per worker"},
+    {"device", &key_choice, "auto", .choices = WORDS("auto", "cpu", "cuda"),
+     .help = "Where the model runs"},
+    {"backend", &key_choice, "auto", .choices = WORDS("auto", "shm", "gloo", "nccl"),
+     .help = "How workers exchange tensors; auto is shm on one node"},
+    {"model", &key_model, NULL, .required = true,
+     .help = "A stock model or a path, with its options; weights is a safetensors file to start from"},
+
+    {"data.train", &key_sources, NULL, .required = true,
+     .help = "Samples to train on: NPY or IDX files, plain or gzipped"},
+    {"data.val", &key_sources, NULL,
+     .help = "Samples to validate on, after each epoch"},
+    {"data.shuffle", &key_boolean, "true",
+     .help = "One permutation per epoch, from the seed and the epoch alone"},
+    {"data.normalize.mean", &key_number, "0", .bounds = {-1e30, 1e30},
+     .help = "Subtracted from every input"},
+    {"data.normalize.std", &key_number, "1", .bounds = {1e-30, 1e30},
+     .help = "Then divides every input"},
+
+    {"optimizer.name", &key_choice, "sgd", .choices = WORDS("sgd", "adam", "adamw"),
+     .help = "As in torch.optim"},
+    {"optimizer.lr", &key_number, "0.001", NOT_NEGATIVE,
+     .help = "The learning rate"},
+    {"optimizer.betas", &key_pair, "[0.9, 0.999]", .bounds = {0, 1, .below = true},
+     .optimizers = WORDS("adam", "adamw"), .help = "Decay of the two moments"},
+    {"optimizer.eps", &key_number, "1e-08", NOT_NEGATIVE, .optimizers = WORDS("adam", "adamw"),
+     .help = "Added to the denominator"},
+    {"optimizer.weight_decay", &key_number, "0", NOT_NEGATIVE,
+     .help = "Decoupled for adamw, where the default is 0.01"},
+    {"optimizer.momentum", &key_number, "0", NOT_NEGATIVE, .optimizers = WORDS("sgd"),
+     .help = "The momentum factor"},
+    {"optimizer.nesterov", &key_boolean, "false", .optimizers = WORDS("sgd"),
+     .help = "Nesterov momentum"},
+    {"optimizer.no_decay", &key_words, NULL,
+     .help = "Globs of tensor names that get no weight decay"},
+
+    {"schedule.name", &key_choice, "constant", .choices = WORDS("constant", "cosine", "linear"),
+     .help = "As in transformers, over the job's total steps"},
+    {"schedule.warmup_steps", &key_integer, "0", FROM(0, INT64_MAX),
+     .help = "Steps over which the rate rises from 0"},
+
+    {"trainer.max_epochs", &key_integer, NULL, FROM(1, INT32_MAX),
+     .help = "Stop after this many epochs"},
+    {"trainer.max_steps", &key_integer, NULL, FROM(1, INT64_MAX),
+     .help = "Stop after this many steps; one of the two limits is required"},
+    {"trainer.batch_size", &key_integer, NULL, .required = true, FROM(1, MOST_SAMPLES),
+     .help = "Samples per step, over all workers"},
+    {"trainer.micro_batch_size", &key_integer, NULL, FROM(1, MOST_SAMPLES),
+     .help = "Most samples per forward pass; by default a worker's whole share"},
+    {"trainer.zero_stage", &key_integer, "1", FROM(0, 2),
+     .help = "Partitions nothing (0), the optimizer's state (1), or gradients too (2)"},
+    {"trainer.clip_grad_norm", &key_number, NULL, POSITIVE,
+     .help = "Scales the whole gradient down to this norm"},
+    {"trainer.clip_grad_value", &key_number, NULL, POSITIVE,
+     .help = "Then clamps each of its elements"},
+    {"trainer.seed", &key_integer, "0", FROM(0, INT64_MAX),
+     .help = "For starting weights and shuffling"},
+    {"trainer.log_every", &key_integer, "10", FROM(1, INT64_MAX),
+     .help = "Steps between progress lines; every step has an event"},
+
+    {"callbacks", &key_callbacks, NULL,
+     .help = "Stock callbacks or paths, with their options"},
+    {"recovery.timeout", &key_duration, "10s", .bounds = {100, 86400e3},
+     .help = "Silence after which a worker is dead; a slow step is not silence"},
+
+    {"resources.gpus", &key_unbuilt, "0", .awaits = "training on GPUs"},
+    {"placement", &key_unbuilt, "pack", .awaits = "placement on a cluster"},
+    {"labels", &key_unbuilt, NULL, .awaits = "placement on a cluster"},
+    {"priority", &key_unbuilt, "0", .awaits = "placement on a cluster"},
+    {"command", &key_unbuilt, NULL, .awaits = "running a command as a job"},
+    {"env", &key_unbuilt, NULL, .awaits = "running a command as a job"},
+    {"data.shard", &key_unbuilt, "by_sample", .awaits = "sharding by file"},
+    {"join.divide_by", &key_unbuilt, "samples", .awaits = "Join"},
+    {"join.throw_on_early_termination", &key_unbuilt, "false", .awaits = "Join"},
+    {"trainer.precision", &key_unbuilt, "fp32", .awaits = "mixed precision"},
+    {"trainer.exact", &key_unbuilt, "false", .awaits = "exact mode"},
+    {"checkpoint.every_steps", &key_unbuilt, NULL, .awaits = "checkpointing"},
+    {"checkpoint.keep", &key_unbuilt, NULL, .awaits = "checkpointing"},
+    {"checkpoint.dir", &key_unbuilt, NULL, .awaits = "checkpointing"},
+    {"recovery.mirrors", &key_unbuilt, "0", .awaits = "recovery from failures"},
+    {"recovery.max_restarts", &key_unbuilt, "0", .awaits = "recovery from failures"},
+};
+/* clang-format on */
+
+const size_t job_key_count = COUNT_OF(job_keys);
+
+struct field key_field(const struct key *key, ProtobufCMessage *job)
+{
+    ProtobufCMessage *message = job;
+    for (const char *part = key->name;;) {
+        size_t length = strcspn(part, ".");
+        char *name = string_format("%.*s", (int)length, part);
+        const ProtobufCFieldDescriptor *field =
+            protobuf_c_message_descriptor_get_field_by_name(message->descriptor, name);
+        free(name);
+        assert(field);
+
+        void *value = (char *)message + field->offset;
+        if (part[length] == '\0')
+            return (struct field){value, (void *)((char *)message + field->quantifier_offset)};
+
+        ProtobufCMessage **inner = value;
+        if (!*inner)
+            *inner = message_create(field->descriptor);
+        message = *inner;
+        part += length + 1;
+    }
+}
+
+bool key_applies(const struct key *key, const char *optimizer)
+{
+    for (const char *const *name = key->optimizers; name && *name; name++)
+        if (strcmp(*name, optimizer) == 0)
+            return true;
+    return !key->optimizers;
+}

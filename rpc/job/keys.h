@@ -1,0 +1,60 @@
+/* The one table of the job file's keys. It drives reading, checking, printing and help. */
+#pragma once
+
+#include "base/scalar.h"
+#include "base/text.h"
+#include "rpc/job/faults.h"
+
+#include <protobuf-c/protobuf-c.h>
+
+enum { JOB_FORMAT_VERSION = 1, JOB_MOST_WORKERS = 1024 };
+
+struct key;
+
+/* A field of a JobSpec or of a message within it. */
+struct field {
+    void *value;
+    size_t *count; /* of a repeated one */
+};
+
+struct reading {
+    struct faults *faults;
+    const char *folder; /* that relative paths start from */
+};
+
+struct key_type {
+    /* `node` is not null. Leaves the field alone if it blames the key. */
+    void (*read)(const struct reading *reading, const struct key *key, const struct node *node,
+                 struct field field);
+
+    /* Appends one line's worth of YAML, or nothing if the field is not set. */
+    void (*write)(const struct key *key, struct field field, struct text *out);
+
+    /* As "a number above 0". */
+    struct phrase (*describe)(const struct key *key);
+};
+
+struct key {
+    const char *name; /* dotted; also the path of its field in JobSpec */
+    const struct key_type *type;
+    const char *fallback; /* YAML; NULL if it has none */
+    const char *help;
+    bool required;
+
+    int64_t least, most;           /* whole numbers */
+    struct bounds bounds;          /* numbers and times */
+    const char *const *choices;    /* NULL last */
+    const char *const *optimizers; /* that take this key; NULL for any */
+
+    /* Names the feature, if it is not built yet. Such a key has no field, and the only value that
+     * it takes is `fallback`, which is how troupe behaves without the feature. */
+    const char *awaits;
+};
+
+extern const struct key job_keys[];
+extern const size_t job_key_count;
+
+/* Creates the messages on the way to it. */
+struct field key_field(const struct key *key, ProtobufCMessage *job);
+
+bool key_applies(const struct key *key, const char *optimizer);

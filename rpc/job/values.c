@@ -1,0 +1,371 @@
+#include "rpc/job/values.h"
+
+#include "base/file.h"
+#include "base/memory.h"
+#include "base/spelling.h"
+
+#include <ctype.h>
+#include <inttypes.h>
+#include <limits.h>
+#include <stdio.h>
+#include <stdlib.h>
+#include <string.h>
+#include <strings.h>
+
+enum { NAME_MOST_BYTES = 128 };
+
+const char *value_scalar(const struct reading *reading, const char *key, const struct node *node,
+                         const char *expected)
+{
+    if (node->kind != NODE_SCALAR)
+        faults_add(reading->faults, key, "expected %s, found %s", expected, node_describe(node));
+    return node->text;
+}
+
+char *value_path(const struct reading *reading, const char *key, const struct node *node)
+{
+    const char *path = value_scalar(reading, key, node, "a path"), *home = getenv("HOME");
+    if (!path)
+        return NULL;
+    if (!*path || strlen(path) >= PATH_MAX) {
+        faults_add(reading->faults, key, "expected a path of 1 to %d bytes", PATH_MAX - 1);
+        return NULL;
+    }
+    return home && strncmp(path, "~/", 2) == 0 ? path_join(home, path + 2) : path_join(reading->folder, path);
+}
+
+void value_blame_unknown(const struct reading *reading, const char *key, const char *name,
+                         const char *const *words)
+{
+    struct error err = {"unknown key"};
+    struct spelling spelling = {.typed = name};
+    for (; *words; words++)
+        spelling_offer(&spelling, *words);
+    spelling_advise(&spelling, "allowed", &err);
+    faults_add(reading->faults, key, "%s", err.message);
+}
+
+void value_blame_unbuilt(const struct reading *reading, const char *key, const char *feature)
+{
+    faults_add(reading->faults, key, "%s is not available in this release", feature);
+}
+
+static bool is_plain(const char *string)
+{
+    if (!*string || strcasecmp(string, "null") == 0 ||
+        (string[0] == '-' && !isalnum((unsigned char)string[1])))
+        return false;
+    for (; *string; string++)
+        if (!isalnum((unsigned char)*string) && !strchr("_-+./", *string))
+            return false;
+    return true;
+}
+
+/* YAML folds or forbids these, unless they are escaped: controls, line and paragraph separators,
+ * the byte order mark and non-characters. Returns the length of the one at `c`, or 0. */
+static size_t unprintable(const unsigned char *c, unsigned *code)
+{
+    size_t length = c[0] < 0x80                             ? 1
+                    : c[0] == 0xC2 && c[1]                  ? 2
+                    : (c[0] & 0xF0) == 0xE0 && c[1] && c[2] ? 3
+                                                            : 0;
+    *code = length == 3 ? (c[0] & 0xFU) << 12 | (c[1] & 0x3FU) << 6 | (c[2] & 0x3FU) : c[length == 2];
+    bool escaped = *code < ' ' || (*code >= 0x7F && *code < 0xA0) || *code == 0x2028 || *code == 0x2029 ||
+                   *code == 0xFEFF || *code >= 0xFFFE;
+    return escaped ? length : 0;
+}
+
+void value_write_string(const char *string, struct text *out)
+{
+    if (is_plain(string)) {
+        text_printf(out, "%s", string);
+        return;
+    }
+
+    text_printf(out, "\"");
+    for (const unsigned char *c = (const unsigned char *)string; *c;) {
+        unsigned code;
+        size_t length = unprintable(c, &code);
+        if (length > 0)
+            text_printf(out, "\\u%04X", code);
+        else
+            text_printf(out, "%s%c", *c == '"' || *c == '\\' ? "\\" : "", *c);
+        c += length > 0 ? length : 1;
+    }
+    text_printf(out, "\"");
+}
+
+void value_write_strings(char *const *strings, size_t count, struct text *out)
+{
+    text_printf(out, "[");
+    for (size_t i = 0; i < count; i++) {
+        text_printf(out, "%s", i ? ", " : "");
+        value_write_string(strings[i], out);
+    }
+    text_printf(out, "]");
+}
+
+static const char *scalar_of(const struct reading *reading, const struct key *key, const struct node *node)
+{
+    return value_scalar(reading, key->name, node, key->type->describe(key).string);
+}
+
+/* Whole numbers */
+
+static void read_integer(const struct reading *reading, const struct key *key, const struct node *node,
+                         struct field field)
+{
+    struct error err;
+    const char *text = scalar_of(reading, key, node);
+    if (text && !scalar_integer(text, key->least, key->most, field.value, &err))
+        faults_add(reading->faults, key->name, "%s", err.message);
+}
+
+static void write_integer(const struct key *key, struct field field, struct text *out)
+{
+    int64_t value = *(int64_t *)field.value;
+    if (value != 0 || key->fallback)
+        text_printf(out, "%" PRId64, value);
+}
+
+static struct phrase describe_integer(const struct key *key)
+{
+    return phrase_integers(key->least, key->most);
+}
+
+const struct key_type key_integer = {read_integer, write_integer, describe_integer};
+
+static void read_workers(const struct reading *reading, const struct key *key, const struct node *node,
+                         struct field field)
+{
+    if (node->kind == NODE_MAP)
+        value_blame_unbuilt(reading, key->name, "elastic training, with a range of workers,");
+    else
+        read_integer(reading, key, node, field);
+}
+
+const struct key_type key_workers = {read_workers, write_integer, describe_integer};
+
+/* Numbers */
+
+static void read_number(const struct reading *reading, const struct key *key, const struct node *node,
+                        struct field field)
+{
+    struct error err;
+    const char *text = scalar_of(reading, key, node);
+    if (text && !scalar_number(text, key->bounds, field.value, &err))
+        faults_add(reading->faults, key->name, "%s", err.message);
+}
+
+/* YAML 1.1 readers take 1e-08 for a string, and 1.0e-08 for a number. */
+static void append_number(double number, struct text *out)
+{
+    struct phrase digits = phrase_number(number);
+    int mantissa = (int)strcspn(digits.string, "e");
+    bool needs_point = digits.string[mantissa] && !strchr(digits.string, '.');
+    text_printf(out, "%.*s%s%s", mantissa, digits.string, needs_point ? ".0" : "", digits.string + mantissa);
+}
+
+static void write_number(const struct key *key, struct field field, struct text *out)
+{
+    double value = *(double *)field.value;
+    if (value != 0 || key->fallback)
+        append_number(value, out);
+}
+
+static struct phrase describe_number(const struct key *key)
+{
+    return phrase_numbers(key->bounds);
+}
+
+const struct key_type key_number = {read_number, write_number, describe_number};
+
+static void read_pair(const struct reading *reading, const struct key *key, const struct node *node,
+                      struct field field)
+{
+    if (node->kind != NODE_LIST || node->count != 2) {
+        faults_add(reading->faults, key->name, "expected a list of two numbers, such as %s", key->fallback);
+        return;
+    }
+
+    double *pair = *(double **)field.value = memory_new(2, sizeof *pair);
+    *field.count = 2;
+    for (size_t i = 0; i < 2; i++)
+        read_number(reading, key, node->children[i], (struct field){.value = &pair[i]});
+}
+
+static void write_pair(const struct key *key, struct field field, struct text *out)
+{
+    (void)key;
+    for (size_t i = 0; i < *field.count; i++) {
+        text_printf(out, "%s", i == 0 ? "[" : ", ");
+        append_number((*(double **)field.value)[i], out);
+        text_printf(out, "%s", i + 1 == *field.count ? "]" : "");
+    }
+}
+
+static struct phrase describe_pair(const struct key *key)
+{
+    struct phrase phrase;
+    snprintf(phrase.string, sizeof phrase.string, "two, each %.80s", phrase_numbers(key->bounds).string);
+    return phrase;
+}
+
+const struct key_type key_pair = {read_pair, write_pair, describe_pair};
+
+/* Booleans */
+
+static void read_boolean(const struct reading *reading, const struct key *key, const struct node *node,
+                         struct field field)
+{
+    struct error err;
+    bool value;
+    const char *text = scalar_of(reading, key, node);
+    if (text && scalar_boolean(text, &value, &err))
+        *(protobuf_c_boolean *)field.value = value;
+    else if (text)
+        faults_add(reading->faults, key->name, "%s", err.message);
+}
+
+static void write_boolean(const struct key *key, struct field field, struct text *out)
+{
+    (void)key;
+    text_printf(out, "%s", *(protobuf_c_boolean *)field.value ? "true" : "false");
+}
+
+static struct phrase describe_boolean(const struct key *key)
+{
+    (void)key;
+    return (struct phrase){"true or false"};
+}
+
+const struct key_type key_boolean = {read_boolean, write_boolean, describe_boolean};
+
+/* Times */
+
+static void read_duration(const struct reading *reading, const struct key *key, const struct node *node,
+                          struct field field)
+{
+    struct error err;
+    const char *text = scalar_of(reading, key, node);
+    if (text && !scalar_duration(text, key->bounds, field.value, &err))
+        faults_add(reading->faults, key->name, "%s", err.message);
+}
+
+static void write_duration(const struct key *key, struct field field, struct text *out)
+{
+    (void)key;
+    int64_t milliseconds = *(int64_t *)field.value;
+    if (milliseconds % 1000 == 0)
+        text_printf(out, "%" PRId64 "s", milliseconds / 1000);
+    else
+        text_printf(out, "%" PRId64 "ms", milliseconds);
+}
+
+static struct phrase describe_duration(const struct key *key)
+{
+    (void)key;
+    return (struct phrase){"a time such as 500ms, 10s or 2m"};
+}
+
+const struct key_type key_duration = {read_duration, write_duration, describe_duration};
+
+/* Strings */
+
+static void write_string(const struct key *key, struct field field, struct text *out)
+{
+    (void)key;
+    value_write_string(*(char **)field.value, out);
+}
+
+static void read_choice(const struct reading *reading, const struct key *key, const struct node *node,
+                        struct field field)
+{
+    struct error err;
+    int index;
+    const char *text = scalar_of(reading, key, node);
+    if (text && scalar_choice(text, key->choices, &index, &err))
+        *(char **)field.value = string_copy(key->choices[index]);
+    else if (text)
+        faults_add(reading->faults, key->name, "%s", err.message);
+}
+
+static struct phrase describe_choice(const struct key *key)
+{
+    struct phrase phrase = {""};
+    for (const char *const *choice = key->choices; *choice; choice++) {
+        size_t length = strlen(phrase.string);
+        const char *joint = choice == key->choices ? "" : choice[1] ? ", " : " or ";
+        snprintf(phrase.string + length, sizeof phrase.string - length, "%s%s", joint, *choice);
+    }
+    return phrase;
+}
+
+const struct key_type key_choice = {read_choice, write_string, describe_choice};
+
+static struct phrase describe_name(const struct key *key)
+{
+    (void)key;
+    return (struct phrase){"one line of up to 128 bytes"};
+}
+
+static void read_name(const struct reading *reading, const struct key *key, const struct node *node,
+                      struct field field)
+{
+    const char *text = scalar_of(reading, key, node);
+    if (!text)
+        return;
+
+    bool good = *text && strlen(text) <= NAME_MOST_BYTES;
+    for (const char *c = text; good && *c; c++)
+        good = !iscntrl((unsigned char)*c);
+    if (good)
+        *(char **)field.value = string_copy(text);
+    else
+        faults_add(reading->faults, key->name, "expected %s, found %s", describe_name(key).string,
+                   phrase_quoted(text).string);
+}
+
+const struct key_type key_name = {read_name, write_string, describe_name};
+
+static void read_words(const struct reading *reading, const struct key *key, const struct node *node,
+                       struct field field)
+{
+    char ***words = field.value;
+    for (size_t i = 0; i < (node->kind == NODE_LIST ? node->count : 1); i++) {
+        const char *text = scalar_of(reading, key, node->kind == NODE_LIST ? node->children[i] : node);
+        if (text)
+            *APPEND(*words, *field.count) = string_copy(text);
+    }
+}
+
+static void write_words(const struct key *key, struct field field, struct text *out)
+{
+    (void)key;
+    if (*field.count > 0)
+        value_write_strings(*(char ***)field.value, *field.count, out);
+}
+
+static struct phrase describe_words(const struct key *key)
+{
+    (void)key;
+    return (struct phrase){"a list of strings"};
+}
+
+const struct key_type key_words = {read_words, write_words, describe_words};
+
+/* Keys that wait for their feature */
+
+static void read_unbuilt(const struct reading *reading, const struct key *key, const struct node *node,
+                         struct field field)
+{
+    (void)field;
+    if (!key->fallback)
+        value_blame_unbuilt(reading, key->name, key->awaits);
+    else if (!node->text || strcasecmp(node->text, key->fallback) != 0)
+        faults_add(reading->faults, key->name,
+                   "%s is not available in this release, which allows only %s here", key->awaits,
+                   key->fallback);
+}
+
+const struct key_type key_unbuilt = {.read = read_unbuilt};

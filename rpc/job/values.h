@@ -1,0 +1,30 @@
+/* The types that keys have. */
+#pragma once
+
+#include "rpc/job/keys.h"
+
+/* Plain ones, in values.c. */
+extern const struct key_type key_integer, key_number, key_boolean, key_choice, key_duration, key_name;
+extern const struct key_type key_pair, key_words, key_workers, key_unbuilt;
+
+/* Those with keys of their own, in plugins.c and sources.c. */
+extern const struct key_type key_model, key_callbacks, key_sources;
+
+/* The rest serves those three files. */
+
+/* The scalar's text. NULL, after blaming `key`, if the node is anything else. */
+const char *value_scalar(const struct reading *reading, const char *key, const struct node *node,
+                         const char *expected);
+
+/* An absolute path, which the caller frees. NULL after blaming `key`. */
+char *value_path(const struct reading *reading, const char *key, const struct node *node);
+
+/* `words` ends with NULL. */
+void value_blame_unknown(const struct reading *reading, const char *key, const char *name,
+                         const char *const *words);
+
+void value_blame_unbuilt(const struct reading *reading, const char *key, const char *feature);
+
+/* Appends a YAML scalar that reads back as `string`, in a block or inside braces. */
+void value_write_string(const char *string, struct text *out);
+void value_write_strings(char *const *strings, size_t count, struct text *out);

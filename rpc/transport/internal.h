@@ -1,0 +1,38 @@
+/* What the transport's files share. Nothing outside this folder sees gRPC. */
+#pragma once
+
+#include "rpc/transport/loop.h"
+#include "rpc/transport/stream.h"
+
+#include <grpc/grpc.h>
+
+#define TOKEN_HEADER "authorization"
+#define TOKEN_PREFIX "Bearer "
+
+/* The tag of every operation on the queue. */
+struct completion {
+    void (*done)(struct completion *completion, bool ok);
+};
+
+/* Operations may start only while this is not NULL: the loop is being destroyed otherwise. */
+grpc_completion_queue *loop_queue(struct loop *loop);
+
+/* Handles one completion, however long it takes to come. */
+void loop_turn(struct loop *loop);
+
+/* The head of the list of live streams. */
+struct stream **loop_streams(struct loop *loop);
+
+/* Each takes `call`. The client's also takes `authorization`. */
+struct stream *stream_start_client(struct loop *loop, grpc_call *call, grpc_slice authorization,
+                                   const ProtobufCMessageDescriptor *incoming);
+struct stream *stream_start_server(struct loop *loop, grpc_call *call,
+                                   const ProtobufCMessageDescriptor *incoming);
+
+/* For loop_destroy. */
+void streams_cancel_all(struct stream *first);
+
+static inline grpc_arg integer_argument(const char *key, int value)
+{
+    return (grpc_arg){.type = GRPC_ARG_INTEGER, .key = (char *)key, .value.integer = value};
+}

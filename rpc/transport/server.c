@@ -1,0 +1,160 @@
+#include "rpc/transport/server.h"
+
+#include "base/memory.h"
+#include "rpc/transport/internal.h"
+
+#include <grpc/grpc_security.h>
+#include <stdlib.h>
+#include <string.h>
+
+struct server {
+    struct loop *loop;
+    grpc_server *grpc;
+    const ProtobufCServiceDescriptor *service;
+    const struct route *routes;
+    void *context;
+    char *authorization;
+
+    struct completion arrival, shutdown;
+    bool is_awaiting, is_closing, is_down;
+    grpc_call *call;
+    grpc_call_details details;
+    grpc_metadata_array headers;
+};
+
+/* Takes as long for a near miss as for a wild guess. */
+static bool same_secret(grpc_slice offered, const char *secret)
+{
+    size_t length = strlen(secret);
+    if (GRPC_SLICE_LENGTH(offered) != length)
+        return false;
+
+    volatile unsigned difference = 0;
+    for (size_t i = 0; i < length; i++)
+        difference |= GRPC_SLICE_START_PTR(offered)[i] ^ (unsigned char)secret[i];
+    return difference == 0;
+}
+
+static bool has_token(const struct server *server)
+{
+    for (size_t i = 0; i < server->headers.count; i++)
+        if (grpc_slice_str_cmp(server->headers.metadata[i].key, TOKEN_HEADER) == 0)
+            return same_secret(server->headers.metadata[i].value, server->authorization);
+    return false;
+}
+
+static const struct route *find_route(const struct server *server)
+{
+    for (const struct route *route = server->routes; route->method; route++) {
+        char *path = string_format("/%s/%s", server->service->name, route->method);
+        bool matches = grpc_slice_str_cmp(server->details.method, path) == 0;
+        free(path);
+        if (matches)
+            return route;
+    }
+    return NULL;
+}
+
+static void refuse(grpc_call *call, grpc_status_code code, const char *why)
+{
+    grpc_call_cancel_with_status(call, code, why, NULL);
+    grpc_call_unref(call);
+}
+
+static void dispatch(struct server *server)
+{
+    const struct route *route = find_route(server);
+    if (!has_token(server)) {
+        refuse(server->call, GRPC_STATUS_UNAUTHENTICATED, "the token is missing or wrong");
+    } else if (!route || server->is_closing) {
+        refuse(server->call, route ? GRPC_STATUS_UNAVAILABLE : GRPC_STATUS_UNIMPLEMENTED, "not served here");
+    } else {
+        const ProtobufCMethodDescriptor *method =
+            protobuf_c_service_descriptor_get_method_by_name(server->service, route->method);
+        route->accept(server->context, stream_start_server(server->loop, server->call, method->input));
+    }
+}
+
+static void await_call(struct server *server)
+{
+    grpc_completion_queue *queue = loop_queue(server->loop);
+    grpc_call_details_init(&server->details);
+    grpc_metadata_array_init(&server->headers);
+    server->is_awaiting =
+        grpc_server_request_call(server->grpc, &server->call, &server->details, &server->headers, queue,
+                                 queue, &server->arrival) == GRPC_CALL_OK;
+}
+
+static void arrived(struct completion *completion, bool ok)
+{
+    struct server *server = CONTAINER_OF(completion, struct server, arrival);
+    server->is_awaiting = false;
+    if (ok)
+        dispatch(server);
+
+    grpc_call_details_destroy(&server->details);
+    grpc_metadata_array_destroy(&server->headers);
+    if (!server->is_closing)
+        await_call(server);
+}
+
+static void went_down(struct completion *completion, bool ok)
+{
+    (void)ok;
+    CONTAINER_OF(completion, struct server, shutdown)->is_down = true;
+}
+
+enum status server_create(struct loop *loop, const struct contact *contact,
+                          const ProtobufCServiceDescriptor *service, const struct route *routes,
+                          void *context, struct server **out, struct error *err)
+{
+    grpc_arg arguments[] = {
+        integer_argument(GRPC_ARG_ALLOW_REUSEPORT, 0), /* or two servers silently share an address */
+        integer_argument(GRPC_ARG_HTTP2_MAX_PING_STRIKES, 0),
+        integer_argument(GRPC_ARG_KEEPALIVE_PERMIT_WITHOUT_CALLS, 1),
+        integer_argument(GRPC_ARG_HTTP2_BDP_PROBE, 0), /* see channel.c */
+        integer_argument(GRPC_ARG_HTTP2_STREAM_LOOKAHEAD_BYTES, STREAM_CHUNK_BYTES),
+    };
+    grpc_server *grpc = grpc_server_create(&(grpc_channel_args){COUNT_OF(arguments), arguments}, NULL);
+    grpc_server_register_completion_queue(grpc, loop_queue(loop), NULL);
+
+    grpc_server_credentials *credentials = grpc_insecure_server_credentials_create();
+    int port = grpc_server_add_http2_port(grpc, contact->address, credentials);
+    grpc_server_credentials_release(credentials);
+    if (port == 0) {
+        grpc_server_destroy(grpc);
+        return error_set(err, STATUS_FAILED, "cannot listen on %s", contact->address);
+    }
+
+    struct server *server = memory_new(1, sizeof *server);
+    *server = (struct server){
+        .loop = loop,
+        .grpc = grpc,
+        .service = service,
+        .routes = routes,
+        .context = context,
+        .authorization = string_format(TOKEN_PREFIX "%s", contact->token),
+        .arrival = {arrived},
+        .shutdown = {went_down},
+    };
+    grpc_server_start(grpc);
+    await_call(server);
+    *out = server;
+    return STATUS_OK;
+}
+
+void server_destroy(struct server *server)
+{
+    if (!server)
+        return;
+
+    server->is_closing = true;
+    grpc_server_shutdown_and_notify(server->grpc, loop_queue(server->loop), &server->shutdown);
+    grpc_server_cancel_all_calls(server->grpc);
+    while (!server->is_down || server->is_awaiting) /* gRPC is not down while it has a call */
+        loop_turn(server->loop);
+
+    grpc_server_destroy(server->grpc);
+    free(server->authorization);
+    free(server);
+}
