@@ -1,0 +1,89 @@
+/* `troupe doctor`: what this build and machine offer. Whatever it calls working, it has just tried. */
+#include "base/version.h"
+#include "cli/command.h"
+#include "plugins/loader/plugin.h"
+#include "worker/collective/collective.h"
+#include "worker/collective/shm/segment.h"
+
+#include <stdio.h>
+
+static bool report(const char *kind, const char *name, enum status status, const char *good,
+                   const struct error *err)
+{
+    printf("%-10s %-9s %s%s\n", kind, name,
+           status == STATUS_OK ? "" : "NOT WORKING: ", status == STATUS_OK ? good : err->message);
+    return status == STATUS_OK;
+}
+
+static bool examine_device(const struct device_ops *device)
+{
+    struct error err;
+    struct text description = {0};
+    enum status status = device->describe(&description, &err);
+    bool good = report("device", device->name, status, text_string(&description), &err);
+    text_free(&description);
+    return good;
+}
+
+static bool examine_backend(const struct backend *backend)
+{
+    struct error err;
+    struct text address = {0};
+    struct collective *group = NULL;
+    struct membership first_of_two = {.world_size = 2, .node_threads = 2, .host = "127.0.0.1"};
+    enum status status = collective_listen(backend, &first_of_two, NULL, &group, &address, &err);
+    collective_destroy(group);
+    text_free(&address);
+    return report("backend", backend_name(backend), status, "available", &err);
+}
+
+static bool examine_shared_memory(void)
+{
+    struct error err;
+    struct segment made = {0}, opened = {0};
+    struct segment_name name;
+    enum status status = segment_create(1, &made, &name, &err);
+    if (status == STATUS_OK)
+        status = segment_open(&name, &opened, &err);
+    segment_close(&opened);
+    segment_close(&made);
+    return report("shared", "memory", status,
+                  "available, through memfd; the size of /dev/shm does not matter", &err);
+}
+
+static bool examine_plugins(const struct plugin_kind *kind)
+{
+    struct error err = {"none found in ../lib/troupe, from the program's folder"};
+    struct text names = {0};
+    plugin_list_stock(kind, &names);
+    bool good =
+        report("stock", kind->name, names.length ? STATUS_OK : STATUS_FAILED, text_string(&names), &err);
+    text_free(&names);
+    return good;
+}
+
+static enum status doctor(const struct arguments *arguments, struct error *err)
+{
+    (void)arguments;
+    printf("troupe %s, plugin ABI %d.%d\n", TROUPE_VERSION, TROUPE_ABI_MAJOR, TROUPE_ABI_MINOR);
+
+    bool good = true;
+    for (const struct device_ops *const *device = devices; *device; device++)
+        good &= examine_device(*device);
+    for (const struct backend *const *backend = backends; *backend; backend++)
+        good &= examine_backend(*backend);
+    good &= examine_shared_memory();
+    good &= examine_plugins(&plugin_kind_model);
+    good &= examine_plugins(&plugin_kind_callback);
+    return good ? STATUS_OK : error_set(err, STATUS_FAILED, "something above is not working");
+}
+
+const struct command command_doctor = {
+    .name = "doctor",
+    .usage = "",
+    .summary = "shows the devices, back ends, CPU kernels and plugins that work here",
+    .details =
+        "Tries this build's devices, back ends and shared memory on this machine, and lists the CPU kernels\n"
+        "in use and the stock plugins. Exits with 1 if one of them does not work.",
+    .run = doctor,
+};

@@ -1,0 +1,92 @@
+#include "cli/local.h"
+
+#include "base/clock.h"
+#include "base/file.h"
+#include "base/process.h"
+
+#include <fcntl.h>
+#include <inttypes.h>
+#include <signal.h>
+#include <stdio.h>
+#include <stdlib.h>
+#include <sys/wait.h>
+#include <unistd.h>
+
+static enum status launch(const struct local_cluster *cluster, const char *command, const char *operand,
+                          int extra, pid_t *out, struct error *err)
+{
+    char *program = path_of_program(), *variable = contact_export(&cluster->contact);
+    struct launch child = {
+        .arguments = (const char *const[]){program, command, "--", operand, NULL},
+        .environment = (const char *const[]){variable, NULL},
+        .output = STDERR_FILENO,
+        .extra = extra,
+        .orphan_signal = SIGTERM,
+    };
+    enum status status = process_launch(&child, out, err);
+    free(variable);
+    free(program);
+    return status;
+}
+
+enum status local_start_scheduler(struct local_cluster *cluster, const char *results, int *ready,
+                                  struct error *err)
+{
+    int ends[2];
+    enum status status = contact_create_private(&cluster->contact, err);
+    if (status != STATUS_OK)
+        return status;
+    if (pipe2(ends, O_CLOEXEC) != 0)
+        return error_set_errno(err, STATUS_FAILED, "make a pipe");
+
+    status = launch(cluster, "_scheduler", results, ends[1], &cluster->scheduler, err);
+    close(ends[1]);
+    *ready = ends[0];
+    return status;
+}
+
+enum status local_start_node(struct local_cluster *cluster, int64_t cpus, struct error *err)
+{
+    char count[24];
+    snprintf(count, sizeof count, "%" PRId64, cpus);
+    return launch(cluster, "_node", count, 0, &cluster->node, err);
+}
+
+static bool reap(struct local_cluster *cluster, pid_t *pid, const char *name)
+{
+    int wait_status;
+    if (*pid == 0 || waitpid(*pid, &wait_status, WNOHANG) != *pid)
+        return false;
+
+    if (wait_status != 0 && !cluster->fault.message[0])
+        error_format(&cluster->fault, "the %s (pid %d) %s", name, *pid,
+                     phrase_wait_status(wait_status).string);
+    *pid = 0;
+    return true;
+}
+
+bool local_reap(struct local_cluster *cluster)
+{
+    bool scheduler = reap(cluster, &cluster->scheduler, "scheduler");
+    return reap(cluster, &cluster->node, "node agent") || scheduler;
+}
+
+void local_stop(struct local_cluster *cluster, int64_t patience_ms)
+{
+    if (cluster->scheduler)
+        kill(cluster->scheduler, SIGTERM);
+    if (cluster->node)
+        kill(cluster->node, SIGTERM);
+
+    sigset_t child_exits;
+    sigemptyset(&child_exits);
+    sigaddset(&child_exits, SIGCHLD);
+    for (int64_t deadline = clock_milliseconds() + patience_ms;;) {
+        local_reap(cluster);
+        int64_t left = deadline - clock_milliseconds();
+        if ((!cluster->scheduler && !cluster->node) || left <= 0)
+            break;
+        sigtimedwait(&child_exits, NULL, &(struct timespec){left / 1000, left % 1000 * 1000000});
+    }
+    process_kill_descendants();
+}

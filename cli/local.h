@@ -1,0 +1,28 @@
+/* A private cluster for one job: a scheduler and a node agent, as children of this process. If we die,
+ * they get SIGTERM. */
+#pragma once
+
+#include "base/error.h"
+#include "rpc/transport/contact.h"
+
+#include <stdbool.h>
+#include <stdint.h>
+#include <sys/types.h>
+
+/* A zeroed one has not started. */
+struct local_cluster {
+    struct contact contact;
+    pid_t scheduler, node; /* 0 once reaped */
+    struct error fault;    /* how the first of them ended badly; empty if none did */
+};
+
+/* `*ready` is a descriptor that reaches its end once the scheduler listens, or has died. */
+enum status local_start_scheduler(struct local_cluster *cluster, const char *results, int *ready,
+                                  struct error *err);
+enum status local_start_node(struct local_cluster *cluster, int64_t cpus, struct error *err);
+
+/* After SIGCHLD. Returns whether either has exited. */
+bool local_reap(struct local_cluster *cluster);
+
+/* Asks both to exit, waits up to `patience_ms`, then kills every descendant that is left. */
+void local_stop(struct local_cluster *cluster, int64_t patience_ms);

@@ -1,0 +1,105 @@
+/* The `troupe` command. */
+#include "base/memory.h"
+#include "base/spelling.h"
+#include "base/version.h"
+#include "cli/command.h"
+#include "worker/device/cpu/blas.h"
+
+#include <signal.h>
+#include <stdio.h>
+#include <stdlib.h>
+#include <string.h>
+#include <sys/resource.h>
+
+static const struct command *const commands[] = {
+    &command_run,       &command_check, &command_keys,  &command_doctor,
+    &command_scheduler, &command_node,  &command_actor,
+};
+
+static void print_overview(FILE *stream)
+{
+    fputs(
+        "troupe trains models on groups of worker processes.\n\nusage: troupe COMMAND [OPTIONS]\n\ncommands:\n",
+        stream);
+    for (size_t i = 0; i < COUNT_OF(commands); i++)
+        if (commands[i]->summary)
+            fprintf(stream, "  %-8s %s\n", commands[i]->name, commands[i]->summary);
+    fputs("\n`troupe COMMAND --help` says more, and `troupe --version` names the release.\n"
+          "Exit status: 0 done, 1 the job failed, 2 bad usage or input, 130 interrupted.\n",
+          stream);
+}
+
+static enum status find_command(const char *name, const struct command **out, struct error *err)
+{
+    for (size_t i = 0; i < COUNT_OF(commands); i++) {
+        *out = commands[i];
+        if (strcmp(name, commands[i]->name) == 0)
+            return STATUS_OK;
+    }
+
+    struct spelling spelling = {.typed = name};
+    for (size_t i = 0; i < COUNT_OF(commands); i++)
+        if (commands[i]->summary)
+            spelling_offer(&spelling, commands[i]->name);
+    error_format(err, "this release has no command %s", phrase_quoted(name).string);
+    spelling_advise(&spelling, "commands", err);
+    return STATUS_INVALID;
+}
+
+static enum status dispatch(int argc, char **argv, struct error *err)
+{
+    bool wants_help =
+        strcmp(argv[0], "help") == 0 || strcmp(argv[0], "--help") == 0 || strcmp(argv[0], "-h") == 0;
+    if (wants_help && (argc == 1 || argv[1][0] == '-')) {
+        print_overview(stdout);
+        return STATUS_OK;
+    }
+    if (strcmp(argv[0], "--version") == 0) {
+        puts("troupe " TROUPE_VERSION);
+        return STATUS_OK;
+    }
+
+    const struct command *command;
+    struct arguments arguments = {.help = true};
+    enum status status = find_command(argv[wants_help], &command, err);
+    if (status == STATUS_OK && !wants_help)
+        status = arguments_parse(command, argc, argv, &arguments, err);
+
+    if (status == STATUS_OK && arguments.help)
+        command_print_help(command);
+    else if (status == STATUS_OK)
+        status = command->run(&arguments, err);
+    free(arguments.settings);
+    return status;
+}
+
+static void prepare_process(void)
+{
+    signal(SIGPIPE, SIG_IGN); /* a lost peer, and a file that is too large, are errors to report */
+    signal(SIGXFSZ, SIG_IGN);
+    blas_start();
+
+    struct rlimit files; /* Gloo has a socket for each peer, and the scheduler a log for each worker */
+    if (getrlimit(RLIMIT_NOFILE, &files) == 0) {
+        files.rlim_cur = files.rlim_max;
+        setrlimit(RLIMIT_NOFILE, &files);
+    }
+}
+
+int main(int argc, char **argv)
+{
+    if (argc < 2) {
+        print_overview(stderr);
+        return 2;
+    }
+    prepare_process();
+
+    struct error err = {""};
+    enum status status = dispatch(argc - 1, argv + 1, &err);
+    if (status == STATUS_OK && fflush(stdout) != 0)
+        status = error_set_errno(&err, STATUS_FAILED, "write to standard output");
+
+    if (status != STATUS_OK && err.message[0])
+        fprintf(stderr, "troupe: %s\n", err.message);
+    return status == STATUS_OK ? 0 : status == STATUS_INVALID ? 2 : status == STATUS_INTERRUPTED ? 130 : 1;
+}

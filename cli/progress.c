@@ -1,0 +1,179 @@
+#include "cli/progress.h"
+
+#include "base/clock.h"
+
+#include <inttypes.h>
+#include <jansson.h>
+#include <math.h>
+#include <stdio.h>
+#include <stdlib.h>
+#include <string.h>
+#include <sys/ioctl.h>
+#include <unistd.h>
+
+enum { REDRAW_MS = 100, LEAST_BAR = 8, MOST_BAR = 30 };
+
+static const double rate_memory_seconds = 5;
+
+void progress_start(struct progress *progress, int64_t total_steps, int64_t steps_per_epoch,
+                    int64_t log_every)
+{
+    const char *terminal = getenv("TERM");
+    *progress = (struct progress){
+        .total_steps = total_steps,
+        .steps_per_epoch = steps_per_epoch,
+        .log_every = log_every,
+        .is_terminal = isatty(STDERR_FILENO) && !(terminal && strcmp(terminal, "dumb") == 0),
+    };
+}
+
+void progress_free(struct progress *progress)
+{
+    text_free(&progress->validation);
+}
+
+static void describe_step(const struct progress *progress, struct text *out)
+{
+    text_printf(out, "step %" PRId64 "/%" PRId64 "  epoch %" PRId64 "  loss %#.4g", progress->step,
+                progress->total_steps, progress->epoch, progress->loss);
+    if (progress->seconds <= 0)
+        return;
+
+    double left =
+        ceil((double)(progress->total_steps - progress->step) * progress->seconds / progress->steps);
+    text_printf(out, "  %.0f samples/s  ", progress->samples / progress->seconds);
+    if (left >= 3600)
+        text_printf(out, "%.0fh%02.0fm left", floor(left / 3600), floor(fmod(left, 3600) / 60));
+    else
+        text_printf(out, "%.0f:%02.0f left", floor(left / 60), fmod(left, 60));
+}
+
+static void draw(struct progress *progress)
+{
+    struct winsize window = {0};
+    ioctl(STDERR_FILENO, TIOCGWINSZ, &window);
+    int columns = (window.ws_col ? window.ws_col : 80) - 1;
+
+    struct text words = {0}, line = {0};
+    describe_step(progress, &words);
+    int width = columns - (int)words.length - 3;
+    width = width > MOST_BAR ? MOST_BAR : width;
+    if (width >= LEAST_BAR) {
+        double filled = width * (double)progress->step / (double)progress->total_steps;
+        for (int i = 0; i < width; i++)
+            text_printf(&line, "%s%c%s", i ? "" : "[",
+                        i + 1 <= filled ? '='
+                        : i <= filled   ? '>'
+                                        : ' ',
+                        i + 1 < width ? "" : "] ");
+    }
+    text_printf(&line, "%s", text_string(&words));
+
+    fprintf(stderr, "\r%.*s\033[K", columns, text_string(&line));
+    progress->is_drawn = true;
+    progress->drawn_at = clock_milliseconds();
+    text_free(&line);
+    text_free(&words);
+}
+
+void progress_clear(struct progress *progress)
+{
+    if (progress->is_drawn)
+        fputs("\r\033[K", stderr);
+    progress->is_drawn = false;
+}
+
+void progress_say(struct progress *progress, const char *format, ...)
+{
+    struct text line = {0};
+    va_list arguments;
+    va_start(arguments, format);
+    text_vprintf(&line, format, arguments);
+    va_end(arguments);
+
+    bool was_drawn = progress->is_drawn;
+    progress_clear(progress);
+    fprintf(stderr, "%s\n", text_string(&line));
+    if (was_drawn)
+        draw(progress);
+    text_free(&line);
+}
+
+static double number_in(const json_t *event, const char *key)
+{
+    const json_t *value = json_object_get(event, key);
+    return json_is_number(value) ? json_number_value(value) : NAN;
+}
+
+static const char *string_in(const json_t *event, const char *key)
+{
+    const char *value = json_string_value(json_object_get(event, key));
+    return value ? value : "";
+}
+
+static void show_step(struct progress *progress, const json_t *event)
+{
+    double elapsed = number_in(event, "time") - progress->time;
+    if (progress->step > 0 && elapsed > 0) {
+        double fade = exp(-elapsed / rate_memory_seconds);
+        progress->samples = progress->samples * fade + number_in(event, "samples");
+        progress->seconds = progress->seconds * fade + elapsed;
+        progress->steps = progress->steps * fade + 1;
+    }
+    progress->time = number_in(event, "time");
+    progress->step = json_integer_value(json_object_get(event, "step"));
+    progress->epoch = json_integer_value(json_object_get(event, "epoch"));
+    progress->loss = number_in(event, "loss");
+
+    bool is_last = progress->step == progress->total_steps;
+    if (progress->is_terminal && (is_last || clock_milliseconds() - progress->drawn_at >= REDRAW_MS))
+        draw(progress);
+    if (!progress->is_terminal && (is_last || progress->step % progress->log_every == 0)) {
+        struct text line = {0};
+        describe_step(progress, &line);
+        progress_say(progress, "%s", text_string(&line));
+        text_free(&line);
+    }
+}
+
+static void show_validation(struct progress *progress, const json_t *event)
+{
+    text_truncate(&progress->validation, 0);
+    text_printf(&progress->validation, "val_loss %#.4g", number_in(event, "val_loss"));
+    if (json_object_get(event, "val_accuracy"))
+        text_printf(&progress->validation, "  val_accuracy %.4f", number_in(event, "val_accuracy"));
+    progress_say(progress, "epoch %.0f  %s", number_in(event, "epoch"), progress->validation.data);
+}
+
+static void show_membership(struct progress *progress, const json_t *event)
+{
+    const json_t *workers = json_object_get(event, "workers");
+    size_t count = json_array_size(workers);
+    progress_say(progress, "training on %zu worker%s, device %s, backend %s", count, count == 1 ? "" : "s",
+                 string_in(json_array_get(workers, 0), "device"), string_in(event, "backend"));
+}
+
+/* Metrics are thinned as steps are, but those at an epoch's end are always shown. */
+static void show_metric(struct progress *progress, const json_t *event)
+{
+    int64_t step = json_integer_value(json_object_get(event, "step"));
+    if (step % progress->log_every == 0 || step % progress->steps_per_epoch == 0 ||
+        step == progress->total_steps)
+        progress_say(progress, "step %" PRId64 "  %s %.6g", step, string_in(event, "name"),
+                     number_in(event, "value"));
+}
+
+void progress_event(struct progress *progress, const char *json)
+{
+    json_t *event = json_loads(json, 0, NULL);
+    const char *kind = string_in(event, "event");
+    if (strcmp(kind, "step") == 0)
+        show_step(progress, event);
+    else if (strcmp(kind, "validation") == 0)
+        show_validation(progress, event);
+    else if (strcmp(kind, "membership") == 0)
+        show_membership(progress, event);
+    else if (strcmp(kind, "metric") == 0)
+        show_metric(progress, event);
+    json_decref(event);
+}

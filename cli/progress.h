@@ -1,0 +1,32 @@
+/* Shows a job's events on stderr: a bar on a terminal, plain lines in a pipe. */
+#pragma once
+
+#include "base/text.h"
+
+#include <stdbool.h>
+#include <stdint.h>
+
+struct progress {
+    int64_t total_steps, steps_per_epoch, log_every;
+    bool is_terminal;
+    int64_t drawn_at; /* when the bar was last drawn */
+    bool is_drawn;
+
+    int64_t step, epoch;
+    double loss;
+    double time;                    /* of the latest step, in Unix seconds */
+    double samples, seconds, steps; /* recent ones, each fading with age */
+    struct text validation;         /* the latest, in words */
+};
+
+void progress_start(struct progress *progress, int64_t total_steps, int64_t steps_per_epoch,
+                    int64_t log_every);
+void progress_event(struct progress *progress, const char *json);
+
+/* Prints a line above the bar. */
+void progress_say(struct progress *progress, const char *format, ...) PRINTF_LIKE(2);
+
+/* Takes the bar away. */
+void progress_clear(struct progress *progress);
+
+void progress_free(struct progress *progress);

@@ -1,0 +1,45 @@
+find_library(BLIS_LIBRARY blis REQUIRED)
+find_path(BLIS_INCLUDE_DIR blis.h PATH_SUFFIXES blis REQUIRED)
+find_library(GLOO_LIBRARY gloo REQUIRED)
+
+troupe_library(device
+  SOURCES device/device.c device/cpu/blas.c device/cpu/cpu.c device/cpu/kernels.c device/cpu/loss.c
+          device/cpu/team.c
+  USES base ${BLIS_LIBRARY})
+target_include_directories(device SYSTEM PRIVATE ${BLIS_INCLUDE_DIR})
+
+# The vector kernels, once for each instruction set. kernels.c chooses among them at run time.
+function(add_kernel_set name)
+  add_library(kernels_${name} OBJECT device/cpu/vector.c)
+  target_link_libraries(kernels_${name} PRIVATE base)
+  target_compile_definitions(kernels_${name} PRIVATE SET=${name})
+  target_compile_options(kernels_${name} PRIVATE
+    -fopenmp-simd -ffp-contract=off -fno-math-errno -fno-trapping-math ${ARGN})
+  target_sources(device PRIVATE $<TARGET_OBJECTS:kernels_${name}>)
+endfunction()
+
+add_kernel_set(portable)
+if(CMAKE_SYSTEM_PROCESSOR MATCHES "x86_64|AMD64")
+  add_kernel_set(avx2 -mavx2 -mfma)
+  add_kernel_set(avx512 -mavx512f -mavx512vl -mfma -mprefer-vector-width=512)
+endif()
+
+troupe_library(collective
+  SOURCES collective/backend.c collective/collective.c collective/gloo/gloo.c collective/gloo/mesh.cc
+          collective/shm/board.c collective/shm/segment.c collective/shm/shm.c
+  USES device ${GLOO_LIBRARY})
+
+troupe_library(data
+  SOURCES data/array.c data/array_source.c data/dataset.c data/element.c data/gzip.c data/header.c
+          checkpoint/safetensors.c
+  USES job PkgConfig::gzip PkgConfig::jansson)
+
+troupe_library(actor SOURCES actor/actor.c actor/outbox.c USES transport)
+troupe_library(node SOURCES node/agent.c node/child.c USES transport)
+
+troupe_library(train
+  SOURCES optim/optimizer.c optim/schedule.c
+          train/callbacks.c train/executor.c train/gradients.c train/layout.c train/loop.c train/metrics.c
+          train/model.c train/pass.c train/plan.c train/profile.c train/step.c train/trainer.c train/validate.c
+          train/vote.c train/weights.c train/workload.c
+  USES actor collective data loader)

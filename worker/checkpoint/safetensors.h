@@ -1,0 +1,39 @@
+/* The safetensors format: the length of a JSON header in 8 bytes, the header, then the tensors' bytes. */
+#pragma once
+
+#include "base/file.h"
+#include "worker/data/element.h"
+
+enum { SAFETENSORS_MOST_HEADER_BYTES = 16 << 20 };
+
+/* Of the names and meanings of the tensors that troupe writes; kept in the file's metadata. */
+#define WEIGHTS_FORMAT_VERSION "1"
+
+struct stored_tensor {
+    char *name;
+    size_t rank, shape[MOST_DIMENSIONS], count;
+    struct element element;
+    const unsigned char *data;
+};
+
+/* A zeroed one is closed. */
+struct safetensors {
+    struct stored_tensor *tensors; /* sorted by name */
+    size_t count;
+    struct mapping owned;
+};
+
+/* Errors name the path. */
+enum status safetensors_open(const char *path, struct safetensors *out, struct error *err);
+
+/* The same for a file's contents, which it borrows. */
+enum status safetensors_parse(struct mapping file, struct safetensors *out, struct error *err);
+
+void safetensors_close(struct safetensors *file);
+
+/* NULL if it is not there. */
+const struct stored_tensor *safetensors_find(const struct safetensors *file, const char *name);
+
+/* Appends what precedes the data of a file with these tensors, in this order, in fp32. Reads only
+ * their names, which must be UTF-8, and shapes. */
+void safetensors_write_header(const struct stored_tensor *tensors, size_t count, struct text *out);

@@ -1,0 +1,208 @@
+/* The queue in front of a back end. Operations leave it in order, run by whichever thread is free:
+ * the one that waits, or for a back end that overlaps, a courier. */
+#include "worker/collective/collective.h"
+
+#include "base/memory.h"
+#include "worker/collective/backend.h"
+
+#include <pthread.h>
+#include <stdlib.h>
+#include <string.h>
+
+struct collective {
+    const struct backend *backend;
+    void *link;
+    struct device *device;
+    int world_size;
+    pthread_t courier;
+    bool has_courier;
+
+    pthread_mutex_t lock; /* over the rest */
+    pthread_cond_t queued, finished;
+    struct operation *queue; /* a ring: ticket t lies at (t - 1) % capacity */
+    size_t capacity;
+    uint64_t issued, done;
+    bool is_running, is_closing;
+    enum status status;
+    struct error failure;
+};
+
+/* With the lock held, which it lets go of meanwhile. */
+static void run_next(struct collective *group)
+{
+    struct operation operation = group->queue[group->done % group->capacity];
+    struct error err;
+    group->is_running = true;
+    pthread_mutex_unlock(&group->lock);
+
+    enum status status =
+        group->world_size > 1 ? group->backend->run(group->link, &operation, &err) : STATUS_OK;
+
+    pthread_mutex_lock(&group->lock);
+    group->is_running = false;
+    group->done++;
+    if (status != STATUS_OK && group->status == STATUS_OK) {
+        group->status = status;
+        group->failure = err;
+    }
+    pthread_cond_signal(&group->finished);
+}
+
+static bool can_run(const struct collective *group)
+{
+    return group->status == STATUS_OK && !group->is_running && group->done < group->issued;
+}
+
+static void *run_courier(void *context)
+{
+    struct collective *group = context;
+    pthread_mutex_lock(&group->lock);
+    while (!group->is_closing) {
+        if (can_run(group))
+            run_next(group);
+        else
+            pthread_cond_wait(&group->queued, &group->lock);
+    }
+    pthread_mutex_unlock(&group->lock);
+    return NULL;
+}
+
+/* With the lock held. */
+static uint64_t enqueue(struct collective *group, const struct operation *operation)
+{
+    if (group->issued - group->done == group->capacity) {
+        size_t capacity = group->capacity ? 2 * group->capacity : 16;
+        struct operation *queue = memory_new(capacity, sizeof *queue);
+        for (uint64_t i = group->done; i < group->issued; i++)
+            queue[i % capacity] = group->queue[i % group->capacity];
+        free(group->queue);
+        group->queue = queue;
+        group->capacity = capacity;
+    }
+    group->queue[group->issued % group->capacity] = *operation;
+    return ++group->issued;
+}
+
+/* With the lock held. After a failure it still waits for the operation that runs, so that no buffer
+ * is in use once it returns. */
+static enum status await(struct collective *group, uint64_t ticket, struct error *err)
+{
+    while (group->status == STATUS_OK ? group->done < ticket : group->is_running) {
+        if (can_run(group))
+            run_next(group);
+        else
+            pthread_cond_wait(&group->finished, &group->lock);
+    }
+
+    if (can_run(group))
+        pthread_cond_signal(&group->queued);
+    if (group->status != STATUS_OK)
+        *err = group->failure;
+    return group->status;
+}
+
+uint64_t collective_start(struct collective *group, const struct operation *operation)
+{
+    pthread_mutex_lock(&group->lock);
+    uint64_t ticket = enqueue(group, operation);
+    pthread_cond_signal(&group->queued);
+    pthread_mutex_unlock(&group->lock);
+    return ticket;
+}
+
+enum status collective_wait(struct collective *group, uint64_t ticket, struct error *err)
+{
+    pthread_mutex_lock(&group->lock);
+    enum status status = await(group, ticket, err);
+    pthread_mutex_unlock(&group->lock);
+    return status;
+}
+
+enum status collective_run(struct collective *group, const struct operation *operation, struct error *err)
+{
+    pthread_mutex_lock(&group->lock);
+    enum status status = await(group, enqueue(group, operation), err);
+    pthread_mutex_unlock(&group->lock);
+    return status;
+}
+
+void collective_abort(struct collective *group)
+{
+    pthread_mutex_lock(&group->lock);
+    if (group->status == STATUS_OK)
+        group->status = error_set(&group->failure, STATUS_BROKEN, "the job was stopped");
+    pthread_mutex_unlock(&group->lock);
+    group->backend->abort(group->link);
+}
+
+enum status collective_listen(const struct backend *backend, const struct membership *membership,
+                              struct device *device, struct collective **out, struct text *address,
+                              struct error *err)
+{
+    void *link = NULL;
+    enum status status = backend->listen(membership, &link, address, err);
+    if (status != STATUS_OK)
+        return error_wrap(err, status, "backend %s", backend->name);
+
+    struct collective *group = memory_new(1, sizeof *group);
+    *group = (struct collective){
+        .backend = backend, .link = link, .device = device, .world_size = membership->world_size};
+    pthread_mutex_init(&group->lock, NULL);
+    pthread_cond_init(&group->queued, NULL);
+    pthread_cond_init(&group->finished, NULL);
+
+    /* Without a courier nothing overlaps, but everything works. */
+    if (backend->overlaps && membership->world_size > 1)
+        group->has_courier = pthread_create(&group->courier, NULL, run_courier, group) == 0;
+    *out = group;
+    return STATUS_OK;
+}
+
+enum status collective_connect(struct collective *group, const struct address *addresses, struct error *err)
+{
+    enum status status = group->backend->connect(group->link, addresses, err);
+    return status == STATUS_OK ? status : error_wrap(err, status, "backend %s", group->backend->name);
+}
+
+void collective_destroy(struct collective *group)
+{
+    if (!group)
+        return;
+
+    if (group->has_courier) {
+        pthread_mutex_lock(&group->lock);
+        bool is_running = group->is_running;
+        group->is_closing = true;
+        pthread_cond_signal(&group->queued);
+        pthread_mutex_unlock(&group->lock);
+        if (is_running)
+            group->backend->abort(group->link);
+        pthread_join(group->courier, NULL);
+    }
+
+    group->backend->close(group->link);
+    pthread_cond_destroy(&group->finished);
+    pthread_cond_destroy(&group->queued);
+    pthread_mutex_destroy(&group->lock);
+    free(group->queue);
+    free(group);
+}
+
+static enum status allocate(struct collective *group, size_t bytes, bool common, void **out,
+                            struct error *err)
+{
+    if (!group->backend->allocate || group->world_size == 1)
+        return group->device->ops->allocate(group->device, bytes, out, err);
+    return group->backend->allocate(group->link, bytes, common, out, err);
+}
+
+enum status collective_allocate(struct collective *group, size_t bytes, void **out, struct error *err)
+{
+    return allocate(group, bytes, false, out, err);
+}
+
+enum status collective_allocate_common(struct collective *group, size_t bytes, void **out, struct error *err)
+{
+    enum status status = collective_wait(group, group->issued, err);
+    return status == STATUS_OK ? allocate(group, bytes, true, out, err) : status;
+}

@@ -1,0 +1,94 @@
+/* The collective seam: one worker's end of a group.
+ *
+ * All ranks issue the same operations in the same order, in place, and sums are taken in rank order,
+ * so every back end gives every rank the same bits. Any call may return STATUS_BROKEN, after which
+ * all do. Training thread only, but for collective_abort. */
+#pragma once
+
+#include "base/error.h"
+#include "base/text.h"
+#include "worker/device/device.h"
+
+#include <stdbool.h>
+#include <stdint.h>
+
+enum operation_kind {
+    OPERATION_REDUCE_SCATTER, /* `buffer` has a part for each rank, and each gets the sum of its own */
+    OPERATION_ALL_GATHER,     /* each rank's part reaches the others */
+    OPERATION_ALL_REDUCE,     /* with a count of 0, a barrier */
+    OPERATION_BROADCAST,      /* from `root` */
+    OPERATION_EXCHANGE,       /* point to point: only the ranks named take part */
+};
+
+/* Bytes cannot be summed. */
+enum item_type { ITEM_BYTE = 1, ITEM_FLOAT = 4, ITEM_DOUBLE = 8 /* each is its size */ };
+
+enum { NOBODY = -1 };
+
+/* One half of an exchange, which sends and receives at once so that a ring cannot deadlock. */
+struct parcel {
+    int peer; /* another rank, or NOBODY */
+    void *buffer;
+    size_t bytes;
+};
+
+struct operation {
+    enum operation_kind kind;
+    enum item_type type;
+    void *buffer;
+    size_t count; /* of one part, where the buffer has parts */
+    int root;
+    struct parcel send, receive;
+};
+
+struct membership {
+    int rank, world_size;
+    int node_threads; /* all of the job's on this node */
+    const char *host; /* where peers reach this node */
+};
+
+/* What one rank's listen returned. */
+struct address {
+    const void *bytes;
+    size_t size;
+};
+
+struct collective;
+struct backend;
+
+/* This build's back ends, NULL last. */
+extern const struct backend *const backends[];
+
+/* A refusal says what is available. */
+enum status backend_find(const char *name, const struct backend **out, struct error *err);
+const char *backend_name(const struct backend *backend);
+
+/* Joining has two steps, with the scheduler between them: every rank listens, which appends its
+ * address, then every rank connects, given all the addresses by rank. The caller owns *out. */
+enum status collective_listen(const struct backend *backend, const struct membership *membership,
+                              struct device *device, struct collective **out, struct text *address,
+                              struct error *err);
+enum status collective_connect(struct collective *group, const struct address *addresses, struct error *err);
+
+/* Accepts NULL. */
+void collective_destroy(struct collective *group);
+
+/* From any thread: calls under way and calls to come return STATUS_BROKEN at once. */
+void collective_abort(struct collective *group);
+
+/* Zeroed device memory that operations move at least cost. It lasts as long as the group. */
+enum status collective_allocate(struct collective *group, size_t bytes, void **out, struct error *err);
+
+/* The same, for contents that all ranks hold alike. All call it together, and may get one copy between
+ * them: a rank writes only its own parts, between a collective that ends everyone's reading and
+ * the all-gather of those parts. */
+enum status collective_allocate_common(struct collective *group, size_t bytes, void **out, struct error *err);
+bool backend_shares_common(const struct backend *backend);
+
+/* Queues an operation, which may go on in the background. Leave its buffer alone until a wait for
+ * its ticket, or for a later one, has returned. */
+uint64_t collective_start(struct collective *group, const struct operation *operation);
+enum status collective_wait(struct collective *group, uint64_t ticket, struct error *err);
+
+/* Finishes what is queued, then this. */
+enum status collective_run(struct collective *group, const struct operation *operation, struct error *err);

@@ -1,0 +1,137 @@
+#include "worker/data/array.h"
+
+#include "base/memory.h"
+#include "base/numbers.h"
+#include "worker/data/gzip.h"
+
+static enum status check_size(const struct header *header, size_t size, struct error *err)
+{
+    if (size == header->file_size)
+        return STATUS_OK;
+    return error_set(err, STATUS_INVALID, "%s: its shape %s needs %zu bytes of data, and it has %zu",
+                     size < header->file_size ? "truncated" : "longer than its header says",
+                     phrase_shape(header->shape, header->rank).string, header->file_size - header->size,
+                     size - header->size);
+}
+
+static enum status unpack(struct mapping file, struct array *array, struct error *err)
+{
+    unsigned char start[HEADER_MOST_BYTES];
+    size_t size = gzip_peek(file, start, sizeof start);
+    if (size == 0)
+        return error_set(err, STATUS_INVALID, "the gzip stream is empty, truncated or corrupt");
+
+    enum status status = header_parse(start, size, &array->header, err);
+    if (status != STATUS_OK)
+        return status;
+    size_t expected = array->header.file_size;
+    if (expected > ARRAY_MOST_UNPACKED_BYTES)
+        return error_set(err, STATUS_INVALID,
+                         "would unpack to %s, over the limit of %s; gunzip it, so that it is mapped",
+                         phrase_bytes(expected).string, phrase_bytes(ARRAY_MOST_UNPACKED_BYTES).string);
+
+    void *pages;
+    status = pages_map(expected, &pages, err);
+    if (status != STATUS_OK)
+        return status;
+    array->owned = (struct mapping){pages, expected};
+
+    status = gzip_unpack(file, pages, expected, &size, err);
+    return status == STATUS_OK ? check_size(&array->header, size, err) : status;
+}
+
+enum status array_parse(struct mapping file, struct array *out, struct error *err)
+{
+    *out = (struct array){0};
+    const struct header *header = &out->header;
+
+    enum status status =
+        gzip_detect(file) ? unpack(file, out, err) : header_parse(file.bytes, file.size, &out->header, err);
+    if (status == STATUS_OK && !out->owned.bytes)
+        status = check_size(header, file.size, err);
+    if (status == STATUS_OK && header->rank == 0)
+        status = error_set(err, STATUS_INVALID, "holds a single number, not a row for each sample");
+    if (status == STATUS_OK && !shape_bytes(header->shape + 1, header->rank - 1, 1, &out->columns))
+        status = error_set(err, STATUS_INVALID, "its rows are larger than any file");
+    if (status != STATUS_OK) {
+        array_close(out);
+        return status;
+    }
+
+    out->rows = header->shape[0];
+    out->data = (out->owned.bytes ? out->owned.bytes : file.bytes) + header->size;
+    return STATUS_OK;
+}
+
+enum status array_open(const char *path, struct array *out, struct error *err)
+{
+    struct mapping file;
+    enum status status = file_map(path, &file, err);
+    if (status != STATUS_OK)
+        return status;
+
+    status = array_parse(file, out, err);
+    if (status == STATUS_OK && !out->owned.bytes)
+        out->owned = file;
+    else
+        file_unmap(&file);
+    return status == STATUS_OK ? status : error_wrap(err, status, "%s", path);
+}
+
+void array_close(struct array *array)
+{
+    file_unmap(&array->owned);
+    *array = (struct array){0};
+}
+
+/* Columns count in C order whatever the file's order is, as numpy's reshape has it. */
+static size_t index_of(const struct array *array, size_t row, size_t column)
+{
+    const struct header *header = &array->header;
+    if (!header->fortran_order)
+        return row * array->columns + column;
+
+    size_t index = 0;
+    for (size_t axis = header->rank - 1; axis > 0; axis--) {
+        index = index * header->shape[axis] + column % header->shape[axis];
+        column /= header->shape[axis];
+    }
+    return index * array->rows + row;
+}
+
+static const unsigned char *address_of(const struct array *array, size_t row, size_t column)
+{
+    return array->data + index_of(array, row, column) * array->header.element.size;
+}
+
+double array_at(const struct array *array, size_t row, size_t column)
+{
+    return element_read(array->header.element, address_of(array, row, column));
+}
+
+void array_read_row(const struct array *array, size_t row, float *out)
+{
+    if (!array->header.fortran_order)
+        elements_read(array->header.element, address_of(array, row, 0), array->columns, out);
+    else
+        for (size_t column = 0; column < array->columns; column++)
+            out[column] = (float)array_at(array, row, column);
+}
+
+void array_prefetch_row(const struct array *array, size_t row)
+{
+    enum { CACHE_LINE = 64, ENOUGH = 1024 }; /* by then the processor has seen the pattern */
+    size_t bytes =
+        array->header.fortran_order ? 0 : size_min(array->columns * array->header.element.size, ENOUGH);
+    for (size_t at = 0; at < bytes; at += CACHE_LINE)
+        __builtin_prefetch(address_of(array, row, 0) + at);
+}
+
+size_t array_find_unusable_row(const struct array *array)
+{
+    size_t count = array->rows * array->columns;
+    size_t index = elements_find_unusable(array->header.element, array->data, count);
+    if (index == count)
+        return array->rows;
+    return array->header.fortran_order ? index % array->rows : index / array->columns;
+}

@@ -1,0 +1,124 @@
+#include "base/memory.h"
+#include "worker/data/array.h"
+#include "worker/data/source.h"
+
+#include <math.h>
+#include <stdint.h>
+#include <stdlib.h>
+
+struct array_source {
+    struct source source;
+    struct array x, y;
+    bool has_classes;
+};
+
+static void read_sample(const struct source *source, size_t index, float *inputs, void *target)
+{
+    const struct array_source *arrays = (const struct array_source *)source;
+    array_read_row(&arrays->x, index, inputs);
+    if (arrays->has_classes)
+        *(int32_t *)target = (int32_t)array_at(&arrays->y, index, 0);
+    else
+        array_read_row(&arrays->y, index, target);
+}
+
+static void prefetch_sample(const struct source *source, size_t index)
+{
+    const struct array_source *arrays = (const struct array_source *)source;
+    array_prefetch_row(&arrays->x, index);
+    array_prefetch_row(&arrays->y, index);
+}
+
+static void close_arrays(struct source *source)
+{
+    struct array_source *arrays = (struct array_source *)source;
+    array_close(&arrays->x);
+    array_close(&arrays->y);
+    free(arrays);
+}
+
+static struct phrase shape_of(const struct array *array)
+{
+    return phrase_shape(array->header.shape, array->header.rank);
+}
+
+static enum status check_values(const struct array *array, size_t wanted, const char *what, bool scan,
+                                struct error *err)
+{
+    if (array->columns != wanted)
+        return error_set(err, STATUS_INVALID,
+                         "its shape %s gives %zu values a sample, but the model has %zu %s",
+                         shape_of(array).string, array->columns, wanted, what);
+
+    size_t row = scan && array->header.file_size <= SOURCE_MOST_SCANNED_BYTES ? array_find_unusable_row(array)
+                                                                              : array->rows;
+    if (row < array->rows)
+        return error_set(err, STATUS_INVALID, "sample %zu holds NaN or an infinite value", row);
+    return STATUS_OK;
+}
+
+static enum status check_labels(const struct array *array, size_t classes, struct error *err)
+{
+    if (array->columns != 1)
+        return error_set(err, STATUS_INVALID,
+                         "its shape %s gives %zu values a sample, but the loss takes one class number",
+                         shape_of(array).string, array->columns);
+
+    for (size_t row = 0; row < array->rows; row++) {
+        double label = array_at(array, row, 0);
+        if (!(label >= 0 && label < (double)classes) || label != floor(label))
+            return error_set(
+                err, STATUS_INVALID,
+                "sample %zu has the label %s, out of range: the model's %zu classes are the whole numbers 0 to %zu",
+                row, phrase_number(label).string, classes, classes - 1);
+    }
+    return STATUS_OK;
+}
+
+static enum status check_fit(const struct array *array, bool is_target, const struct source_request *request,
+                             struct error *err)
+{
+    const struct sample_format *format = request->format;
+    if (!is_target)
+        return check_values(array, format->inputs, "inputs", request->scan, err);
+    if (format->has_classes)
+        return check_labels(array, format->outputs, err);
+    return check_values(array, format->outputs, "outputs", request->scan, err);
+}
+
+static bool open_part(struct array *array, const char *path, const char *key, bool is_target,
+                      const struct source_request *request)
+{
+    struct error err;
+    enum status status = array_open(path, array, &err);
+    if (status == STATUS_OK && request->format && check_fit(array, is_target, request, &err) != STATUS_OK)
+        status = error_wrap(&err, STATUS_INVALID, "%s", path);
+
+    if (status != STATUS_OK) {
+        char *inner = string_format("%s.%s", key, is_target ? "y" : "x");
+        faults_add(request->faults, inner, "%s", err.message);
+        free(inner);
+    }
+    return status == STATUS_OK;
+}
+
+struct source *source_open_arrays(const SourceSpec *spec, const char *key,
+                                  const struct source_request *request)
+{
+    struct array_source *arrays = memory_new(1, sizeof *arrays);
+    bool good = open_part(&arrays->x, spec->x, key, false, request);
+    good &= open_part(&arrays->y, spec->y, key, true, request);
+    if (good && arrays->x.rows != arrays->y.rows) {
+        faults_add(request->faults, key, "%s has %zu samples, but %s has %zu", spec->x, arrays->x.rows,
+                   spec->y, arrays->y.rows);
+        good = false;
+    }
+    if (!good) {
+        close_arrays(&arrays->source);
+        return NULL;
+    }
+
+    arrays->source = (struct source){arrays->x.rows, read_sample, prefetch_sample, close_arrays};
+    arrays->has_classes = request->format && request->format->has_classes;
+    return &arrays->source;
+}

@@ -1,0 +1,11 @@
+/* Matrix products through BLIS, on the calling thread. */
+#pragma once
+
+#include <troupe/matrix.h>
+
+/* Picks BLIS's kernels, once for the process, and returns their name. It sets an environment variable,
+ * so main calls it before any thread starts. */
+const char *blas_start(void);
+
+/* c = a b, or += with TROUPE_ACCUMULATE. */
+void blas_matmul(troupe_matrix c, troupe_matrix a, troupe_matrix b);

@@ -1,0 +1,319 @@
+/* Memory, and the cutting of each kernel's work among the worker's threads. The cuts depend only on
+ * shapes and the thread count, so a job gives the same bits every time. */
+#include "worker/device/cpu/cpu.h"
+
+#include "base/beacon.h"
+#include "base/machine.h"
+#include "base/memory.h"
+#include "base/numbers.h"
+#include "worker/device/cpu/blas.h"
+#include "worker/device/cpu/kernels.h"
+#include "worker/device/cpu/loss.h"
+#include "worker/device/cpu/team.h"
+
+#include <stdlib.h>
+#include <string.h>
+
+#if defined(__x86_64__)
+#include <pmmintrin.h>
+#endif
+
+/* The least that is worth a thread: elements, and multiply-adds. */
+enum { ELEMENT_GRAIN = 1 << 15, PRODUCT_GRAIN = 1 << 18 };
+enum { LINE = 16 /* floats in a cache line */ };
+
+struct block {
+    void *pages;
+    size_t bytes;
+};
+
+struct cpu {
+    struct device device;
+    const struct kernel_set *kernels;
+    struct team *team;
+    size_t threads;
+    double *partial_sums; /* one for each thread */
+    struct block *blocks;
+    size_t block_count;
+};
+
+static struct cpu *cpu_of(struct device *device)
+{
+    return CONTAINER_OF(device, struct cpu, device);
+}
+
+/* Adam's moments decay into denormal numbers, which cost a hundred cycles each on many processors. */
+static void flush_denormals(void)
+{
+#if defined(__x86_64__)
+    _MM_SET_FLUSH_ZERO_MODE(_MM_FLUSH_ZERO_ON);
+    _MM_SET_DENORMALS_ZERO_MODE(_MM_DENORMALS_ZERO_ON);
+#endif
+}
+
+static void cpu_close(struct device *device)
+{
+    struct cpu *cpu = cpu_of(device);
+    team_destroy(cpu->team);
+    for (size_t i = 0; i < cpu->block_count; i++)
+        pages_unmap(cpu->blocks[i].pages, cpu->blocks[i].bytes);
+    free(cpu->blocks);
+    free(cpu->partial_sums);
+    free(cpu);
+}
+
+static enum status cpu_open(const struct device_settings *settings, struct device **out, struct error *err)
+{
+    struct cpu *cpu = memory_new(1, sizeof *cpu);
+    cpu->device = (struct device){&cpu_device, "cpu"};
+    cpu->threads = (size_t)settings->threads;
+    cpu->partial_sums = memory_new(cpu->threads, sizeof *cpu->partial_sums);
+    flush_denormals();
+
+    enum status status = kernel_set_choose(&cpu->kernels, err);
+    if (status == STATUS_OK)
+        status = team_create(cpu->threads, beacon_spin_for(settings->node_threads), &cpu->team, err);
+    if (status != STATUS_OK) {
+        cpu_close(&cpu->device);
+        return status;
+    }
+
+    *out = &cpu->device;
+    return STATUS_OK;
+}
+
+static enum status cpu_describe(struct text *out, struct error *err)
+{
+    const struct kernel_set *chosen, *sets[KERNEL_SET_COUNT];
+    enum status status = kernel_set_choose(&chosen, err);
+    if (status != STATUS_OK)
+        return status;
+
+    text_printf(out, "%d cores, %s of memory; kernels %s (of", machine_cores(),
+                phrase_bytes(machine_memory()).string, chosen->name);
+    for (size_t i = 0, count = kernel_sets_usable(sets); i < count; i++)
+        text_printf(out, "%s %s", i ? "," : "", sets[i]->name);
+    text_printf(out, "); BLIS %s", blas_start());
+    return STATUS_OK;
+}
+
+static enum status cpu_allocate(struct device *device, size_t bytes, void **out, struct error *err)
+{
+    struct cpu *cpu = cpu_of(device);
+    enum status status = pages_map(bytes, out, err);
+    if (status == STATUS_OK)
+        *APPEND(cpu->blocks, cpu->block_count) = (struct block){*out, bytes};
+    return status;
+}
+
+static size_t cpu_peak_memory(struct device *device)
+{
+    (void)device;
+    return machine_peak_resident();
+}
+
+static void *cpu_stage(struct device *device, void *destination, size_t bytes)
+{
+    (void)device, (void)bytes;
+    return destination;
+}
+
+static void cpu_upload(struct device *device)
+{
+    (void)device; /* what was staged is already in place */
+}
+
+static enum status cpu_download(struct device *device, void *host, const void *source, size_t bytes,
+                                struct error *err)
+{
+    (void)device, (void)err;
+    memcpy(host, source, bytes);
+    return STATUS_OK;
+}
+
+static void cpu_zero(struct device *device, void *memory, size_t bytes)
+{
+    (void)device;
+    memset(memory, 0, bytes);
+}
+
+static void cpu_copy(struct device *device, float *destination, const float *source, size_t count,
+                     bool accumulate)
+{
+    if (accumulate)
+        cpu_of(device)->kernels->add(destination, source, count);
+    else
+        memcpy(destination, source, count * sizeof *source);
+}
+
+/* A member's part of `count` floats, in whole cache lines. */
+static struct range cut(size_t count, size_t member, size_t members)
+{
+    struct range lines = range_split(divide_up(count, LINE), member, members);
+    size_t first = size_min(lines.first * LINE, count);
+    return (struct range){first, size_min(lines.count * LINE, count - first)};
+}
+
+struct squares_task {
+    struct cpu *cpu;
+    const float *values;
+    size_t count;
+};
+
+static void run_squares(void *context, size_t member, size_t members)
+{
+    const struct squares_task *task = context;
+    struct range part = cut(task->count, member, members);
+    task->cpu->partial_sums[member] = task->cpu->kernels->sum_squares(task->values + part.first, part.count);
+}
+
+static void cpu_add_squares(struct device *device, double *total, const float *values, size_t count)
+{
+    struct cpu *cpu = cpu_of(device);
+    memset(cpu->partial_sums, 0, cpu->threads * sizeof *cpu->partial_sums);
+    team_run(cpu->team, count, ELEMENT_GRAIN, run_squares, &(struct squares_task){cpu, values, count});
+    for (size_t member = 0; member < cpu->threads; member++)
+        *total += cpu->partial_sums[member];
+}
+
+struct update_task {
+    const struct kernel_set *kernels;
+    const struct update_rule *rule;
+    const struct update_span *spans;
+    size_t count;
+};
+
+static void run_update(void *context, size_t member, size_t members)
+{
+    const struct update_task *task = context;
+    for (size_t i = 0; i < task->count; i++) {
+        struct update_span span = task->spans[i];
+        struct range part = cut(span.count, member, members);
+        span.count = part.count;
+        span.parameters += part.first;
+        span.gradient += part.first;
+        if (span.first_moment)
+            span.first_moment += part.first;
+        if (span.second_moment)
+            span.second_moment += part.first;
+        task->kernels->update(task->rule, &span);
+    }
+}
+
+static void cpu_update(struct device *device, const struct update_rule *rule, const struct update_span *spans,
+                       size_t count)
+{
+    size_t elements = 0;
+    for (size_t i = 0; i < count; i++)
+        elements += spans[i].count;
+
+    struct cpu *cpu = cpu_of(device);
+    team_run(cpu->team, elements, ELEMENT_GRAIN, run_update,
+             &(struct update_task){cpu->kernels, rule, spans, count});
+}
+
+struct matrix_task {
+    const struct kernel_set *kernels;
+    troupe_matrix out, a, b;
+    bool relu;
+};
+
+static troupe_matrix rows_of(troupe_matrix matrix, struct range rows)
+{
+    matrix.data = (float *)matrix.data + rows.first * (matrix.flags & TROUPE_TRANSPOSED ? 1 : matrix.stride);
+    matrix.rows = rows.count;
+    return matrix;
+}
+
+static troupe_matrix columns_of(troupe_matrix matrix, struct range columns)
+{
+    return troupe_transposed(rows_of(troupe_transposed(matrix), columns));
+}
+
+static void run_matmul(void *context, size_t member, size_t members)
+{
+    const struct matrix_task *task = context;
+    bool by_rows = task->out.rows > task->out.columns;
+    struct range part = cut(by_rows ? task->out.rows : task->out.columns, member, members);
+    if (part.count > 0 && by_rows)
+        blas_matmul(rows_of(task->out, part), rows_of(task->a, part), task->b);
+    else if (part.count > 0)
+        blas_matmul(columns_of(task->out, part), task->a, columns_of(task->b, part));
+}
+
+static void cpu_matmul(struct device *device, troupe_matrix c, troupe_matrix a, troupe_matrix b)
+{
+    struct cpu *cpu = cpu_of(device);
+    team_run(cpu->team, c.rows * c.columns * a.columns, PRODUCT_GRAIN, run_matmul,
+             &(struct matrix_task){cpu->kernels, c, a, .b = b});
+}
+
+static void run_add_bias(void *context, size_t member, size_t members)
+{
+    const struct matrix_task *task = context;
+    struct range rows = range_split(task->out.rows, member, members);
+    for (size_t row = rows.first; row < rows.first + rows.count; row++)
+        task->kernels->add_bias(matrix_row(task->out, row), task->a.data, task->out.columns, task->relu);
+}
+
+static void cpu_add_bias(struct device *device, troupe_matrix x, troupe_matrix bias, bool relu)
+{
+    struct cpu *cpu = cpu_of(device);
+    team_run(cpu->team, x.rows * x.columns, ELEMENT_GRAIN, run_add_bias,
+             &(struct matrix_task){cpu->kernels, x, bias, .relu = relu});
+}
+
+static void run_relu_backward(void *context, size_t member, size_t members)
+{
+    const struct matrix_task *task = context;
+    struct range rows = range_split(task->out.rows, member, members);
+    for (size_t row = rows.first; row < rows.first + rows.count; row++)
+        task->kernels->relu_backward(matrix_row(task->out, row), matrix_row(task->a, row), task->out.columns);
+}
+
+static void cpu_relu_backward(struct device *device, troupe_matrix gradient, troupe_matrix output)
+{
+    struct cpu *cpu = cpu_of(device);
+    team_run(cpu->team, gradient.rows * gradient.columns, ELEMENT_GRAIN, run_relu_backward,
+             &(struct matrix_task){cpu->kernels, gradient, .a = output});
+}
+
+static void run_sum_rows(void *context, size_t member, size_t members)
+{
+    const struct matrix_task *task = context;
+    struct range columns = cut(task->out.columns, member, members);
+    float *sum = matrix_row(task->out, 0) + columns.first;
+    if (!(task->out.flags & TROUPE_ACCUMULATE))
+        memset(sum, 0, columns.count * sizeof *sum);
+    for (size_t row = 0; row < task->a.rows; row++)
+        task->kernels->add(sum, matrix_row(task->a, row) + columns.first, columns.count);
+}
+
+static void cpu_sum_rows(struct device *device, troupe_matrix sum, troupe_matrix x)
+{
+    struct cpu *cpu = cpu_of(device);
+    team_run(cpu->team, x.rows * x.columns, ELEMENT_GRAIN, run_sum_rows,
+             &(struct matrix_task){cpu->kernels, sum, .a = x});
+}
+
+const struct device_ops cpu_device = {
+    .name = "cpu",
+    .open = cpu_open,
+    .close = cpu_close,
+    .describe = cpu_describe,
+    .allocate = cpu_allocate,
+    .peak_memory = cpu_peak_memory,
+    .stage = cpu_stage,
+    .upload = cpu_upload,
+    .download = cpu_download,
+    .zero = cpu_zero,
+    .copy = cpu_copy,
+    .add_squares = cpu_add_squares,
+    .update = cpu_update,
+    .matmul = cpu_matmul,
+    .add_bias = cpu_add_bias,
+    .relu_backward = cpu_relu_backward,
+    .sum_rows = cpu_sum_rows,
+    .cross_entropy = cpu_cross_entropy,
+    .squared_error = cpu_squared_error,
+};

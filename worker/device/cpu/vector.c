@@ -1,0 +1,134 @@
+/* The kernels of kernels.h. CMake builds this file once for each instruction set, naming it in SET.
+ *
+ * They are plain loops that the compiler vectorises. With no contraction into fused multiply-adds and
+ * no reassociation, an element gets the same bits in a vector body and in its tail, in every set. */
+#include "base/numbers.h"
+#include "worker/device/cpu/kernels.h"
+
+#include <math.h>
+#include <string.h>
+
+enum { LANES = 64, BLOCK = 1024 };
+
+static void add(float *restrict total, const float *restrict values, size_t count)
+{
+    for (size_t i = 0; i < count; i++)
+        total[i] += values[i];
+}
+
+static void add_two(float *out, const float *a, const float *b, size_t count)
+{
+#pragma omp simd /* `out` may be `a` or `b`, but never overlaps either in part */
+    for (size_t i = 0; i < count; i++)
+        out[i] = a[i] + b[i];
+}
+
+static void sum(float *out, const float *const *sources, size_t source_count, size_t count)
+{
+    if (source_count == 1) {
+        memmove(out, sources[0], count * sizeof *out);
+        return;
+    }
+
+    for (size_t at = 0; at < count; at += BLOCK) {
+        _Alignas(64) float partial[BLOCK];
+        const float *so_far = sources[0] + at;
+        for (size_t source = 1; source < source_count; source++, so_far = partial)
+            add_two(source + 1 == source_count ? out + at : partial, so_far, sources[source] + at,
+                    size_min(BLOCK, count - at));
+    }
+}
+
+/* Short runs in single precision, and their sums in double. */
+static double sum_squares(const float *values, size_t count)
+{
+    double totals[LANES] = {0};
+    size_t at = 0;
+    for (; at + BLOCK <= count; at += BLOCK) {
+        float lanes[LANES] = {0};
+        for (size_t i = at; i < at + BLOCK; i += LANES)
+            for (size_t lane = 0; lane < LANES; lane++)
+                lanes[lane] += values[i + lane] * values[i + lane];
+        for (size_t lane = 0; lane < LANES; lane++)
+            totals[lane] += lanes[lane];
+    }
+
+    double total = 0;
+    for (size_t lane = 0; lane < LANES; lane++)
+        total += totals[lane];
+    for (; at < count; at++)
+        total += (double)values[at] * values[at];
+    return total;
+}
+
+/* Inlined with a constant `kind`, which leaves a loop without branches. */
+__attribute__((always_inline)) static inline void update_as(enum update_kind kind, struct update_rule rule,
+                                                            struct update_span span)
+{
+#pragma omp simd
+    for (size_t i = 0; i < span.count; i++) {
+        float p = span.parameters[i], g = span.gradient[i] * rule.scale;
+        g = g < rule.clamp ? g : rule.clamp;
+        g = g > -rule.clamp ? g : -rule.clamp;
+        g += span.l2 * p;
+
+        float step = g;
+        if (kind == UPDATE_ADAM) {
+            float m = span.first_moment[i] + rule.one_minus_beta1 * (g - span.first_moment[i]);
+            float v = rule.beta2 * span.second_moment[i] + rule.one_minus_beta2 * g * g;
+            span.first_moment[i] = m;
+            span.second_moment[i] = v;
+            step = m / (sqrtf(v) * span.correction + rule.eps);
+        } else if (kind != UPDATE_SGD) {
+            float m = rule.momentum * span.first_moment[i] + g;
+            span.first_moment[i] = m;
+            step = kind == UPDATE_NESTEROV ? g + rule.momentum * m : m;
+        }
+        span.parameters[i] = p * span.shrink - span.rate * step;
+    }
+}
+
+static void update(const struct update_rule *rule, const struct update_span *span)
+{
+    if (rule->kind == UPDATE_ADAM)
+        update_as(UPDATE_ADAM, *rule, *span);
+    else if (rule->kind == UPDATE_NESTEROV)
+        update_as(UPDATE_NESTEROV, *rule, *span);
+    else if (rule->kind == UPDATE_MOMENTUM)
+        update_as(UPDATE_MOMENTUM, *rule, *span);
+    else
+        update_as(UPDATE_SGD, *rule, *span);
+}
+
+static void add_bias(float *restrict row, const float *restrict bias, size_t count, bool relu)
+{
+    float floor = relu ? 0 : -INFINITY;
+    for (size_t i = 0; i < count; i++) {
+        float value = row[i] + bias[i];
+        row[i] = value < floor ? floor : value; /* keeps a NaN, for the vote to find */
+    }
+}
+
+static void relu_backward(float *gradient, const float *output, size_t count)
+{
+#pragma omp simd
+    for (size_t i = 0; i < count; i++) {
+        float value = gradient[i];
+        gradient[i] = output[i] > 0 ? value : 0;
+    }
+}
+
+#define JOIN(a, b) a##b
+#define QUOTE(word) #word
+#define SYMBOL(set) JOIN(kernels_, set)
+#define NAME(set) QUOTE(set)
+
+const struct kernel_set SYMBOL(SET) = {
+    .name = NAME(SET),
+    .sum = sum,
+    .sum_squares = sum_squares,
+    .update = update,
+    .add_bias = add_bias,
+    .relu_backward = relu_backward,
+    .add = add,
+};

@@ -1,0 +1,27 @@
+/* One optimizer step, as data that any device's kernel can follow. The arithmetic is torch.optim's:
+ *
+ *     g = clamp(gradient * scale, -clamp, clamp) + l2 * p;   p *= shrink
+ *     SGD:    m = momentum * m + g;   p -= rate * (nesterov ? g + momentum * m : m)
+ *     Adam:   m += (1 - beta1) (g - m);   v = beta2 * v + (1 - beta2) g g
+ *             p -= rate * m / (sqrt(v) * correction + eps) */
+#pragma once
+
+#include <stddef.h>
+
+enum update_kind { UPDATE_SGD, UPDATE_MOMENTUM, UPDATE_NESTEROV, UPDATE_ADAM };
+
+struct update_rule {
+    enum update_kind kind;
+    float scale, clamp;
+    float momentum;
+    float one_minus_beta1, beta2, one_minus_beta2, eps;
+};
+
+/* Part of one tensor. Tensors differ in their decay, and in how many steps they have taken. */
+struct update_span {
+    float *parameters;
+    const float *gradient;
+    float *first_moment, *second_moment; /* NULL where the rule has none */
+    size_t count;
+    float rate, correction, l2, shrink;
+};

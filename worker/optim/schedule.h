@@ -1,0 +1,7 @@
+/* The learning rate over a job, as transformers' get_scheduler has it. */
+#pragma once
+
+#include "rpc/proto/job.pb-c.h"
+
+/* For the step that follows `steps_taken`, so a warm-up begins at 0. */
+double schedule_rate(const JobSpec *job, int64_t steps_taken, int64_t total_steps);

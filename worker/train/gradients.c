@@ -1,0 +1,274 @@
+#include "worker/train/gradients.h"
+
+#include "base/memory.h"
+
+#include <stdlib.h>
+
+struct tensor_state {
+    bool used;     /* in this step */
+    bool written;  /* since its memory was last rubbish */
+    bool released; /* in this round */
+};
+
+struct bucket_state {
+    float *memory; /* at stage 2, NULL while it has no slot */
+    size_t unreleased;
+    uint64_t ticket;
+};
+
+struct slot {
+    float *memory;
+    size_t share;  /* the largest that fits */
+    size_t bucket; /* that it last held */
+};
+
+struct gradients {
+    const struct layout *layout;
+    int stage;
+    size_t rank;
+    struct device *device;
+    struct collective *group;
+
+    float *buffer; /* the whole gradient, or at stage 2 our shares */
+    struct tensor_state *tensors;
+    struct bucket_state *buckets;
+    struct slot *slots;
+    size_t slot_count;
+
+    bool is_first_round, is_last_round;
+    size_t sent, landed; /* buckets of this round, which go and arrive in order */
+};
+
+enum status gradients_create(const struct plan *plan, size_t rank, struct device *device,
+                             struct collective *group, struct gradients **out, struct error *err)
+{
+    const struct layout *layout = &plan->layout;
+    void *buffer;
+    enum status status =
+        plan->zero_stage == 2
+            ? device->ops->allocate(device, layout->shard_length * sizeof(float), &buffer, err)
+            : collective_allocate(group, layout->length * sizeof(float), &buffer, err);
+    if (status != STATUS_OK)
+        return error_wrap(err, status, "the gradients");
+
+    struct gradients *gradients = memory_new(1, sizeof *gradients);
+    *gradients = (struct gradients){
+        .layout = layout,
+        .stage = plan->zero_stage,
+        .rank = rank,
+        .device = device,
+        .group = group,
+        .buffer = buffer,
+        .tensors = memory_new(layout->model->tensor_count, sizeof *gradients->tensors),
+        .buckets = memory_new(layout->bucket_count, sizeof *gradients->buckets),
+    };
+    for (size_t i = 0; gradients->stage < 2 && i < layout->bucket_count; i++)
+        gradients->buckets[i].memory = gradients->buffer + layout->buckets[i].offset;
+    *out = gradients;
+    return STATUS_OK;
+}
+
+void gradients_destroy(struct gradients *gradients)
+{
+    if (!gradients)
+        return;
+    free(gradients->slots);
+    free(gradients->buckets);
+    free(gradients->tensors);
+    free(gradients);
+}
+
+void gradients_begin_round(struct gradients *gradients, size_t round, size_t rounds)
+{
+    gradients->is_first_round = round == 0;
+    gradients->is_last_round = round + 1 == rounds;
+    gradients->sent = gradients->landed = 0;
+
+    for (size_t i = 0; i < gradients->layout->model->tensor_count; i++) {
+        struct tensor_state *tensor = &gradients->tensors[i];
+        tensor->used &= round > 0;
+        tensor->written &= round > 0 && gradients->stage < 2;
+        tensor->released = false;
+    }
+    for (size_t i = 0; i < gradients->layout->bucket_count; i++)
+        gradients->buckets[i].unreleased = gradients->layout->buckets[i].tensors.count;
+}
+
+/* Waits for the oldest bucket that is on its way. At stage 2, keeps our share and frees its slot. */
+static enum status land(struct gradients *gradients, struct error *err)
+{
+    const struct bucket *bucket = &gradients->layout->buckets[gradients->landed];
+    struct bucket_state *state = &gradients->buckets[gradients->landed++];
+    enum status status = collective_wait(gradients->group, state->ticket, err);
+    if (status == STATUS_OK && gradients->stage == 2) {
+        gradients->device->ops->copy(gradients->device, gradients->buffer + bucket->shard_offset,
+                                     state->memory + gradients->rank * bucket->share, bucket->share,
+                                     !gradients->is_first_round);
+        state->memory = NULL;
+    }
+    return status;
+}
+
+/* The smallest free slot that fits. */
+static struct slot *find_slot(const struct gradients *gradients, size_t share)
+{
+    struct slot *best = NULL;
+    for (size_t i = 0; i < gradients->slot_count; i++) {
+        struct slot *slot = &gradients->slots[i];
+        bool is_free = gradients->buckets[slot->bucket].memory != slot->memory;
+        if (is_free && slot->share >= share && (!best || slot->share < best->share))
+            best = slot;
+    }
+    return best;
+}
+
+/* A new slot fits any bucket that has none, so a model that finishes one before it begins the next
+ * needs a single slot, and each that it keeps open (as for tied weights) adds one. */
+static enum status add_slot(struct gradients *gradients, struct slot **out, struct error *err)
+{
+    const struct layout *layout = gradients->layout;
+    size_t share = 0;
+    for (size_t i = 0; i < layout->bucket_count; i++)
+        if (!gradients->buckets[i].memory)
+            share = size_max(share, layout->buckets[i].share);
+
+    void *memory;
+    enum status status =
+        collective_allocate(gradients->group, share * layout->world_size * sizeof(float), &memory, err);
+    if (status == STATUS_OK) {
+        *out = APPEND(gradients->slots, gradients->slot_count);
+        **out = (struct slot){.memory = memory, .share = share};
+    }
+    return status;
+}
+
+static enum status give_memory(struct gradients *gradients, size_t bucket, struct error *err)
+{
+    if (gradients->buckets[bucket].memory)
+        return STATUS_OK;
+
+    struct slot *slot;
+    while (!(slot = find_slot(gradients, gradients->layout->buckets[bucket].share))) {
+        bool can_wait = gradients->landed < gradients->sent;
+        enum status status = can_wait ? land(gradients, err) : add_slot(gradients, &slot, err);
+        if (status != STATUS_OK)
+            return status;
+        if (slot)
+            break;
+    }
+
+    slot->bucket = bucket;
+    gradients->buckets[bucket].memory = slot->memory;
+    return STATUS_OK;
+}
+
+static float *memory_of(const struct gradients *gradients, size_t tensor)
+{
+    const struct placing *placing = &gradients->layout->tensors[tensor];
+    return gradients->buckets[placing->bucket].memory +
+           (placing->offset - gradients->layout->buckets[placing->bucket].offset);
+}
+
+/* Tensors that this worker did not write count as zero. So must padding, which only a slot can soil. */
+static void zero_unwritten(struct gradients *gradients, struct range tensors)
+{
+    for (size_t i = tensors.first; i < tensors.first + tensors.count; i++) {
+        size_t extent = gradients->layout->tensors[i].extent;
+        size_t clean = gradients->stage == 2 ? gradients->layout->model->tensors[i].count : extent;
+        size_t from = gradients->tensors[i].written ? clean : 0;
+        if (from < extent)
+            gradients->device->ops->zero(gradients->device, memory_of(gradients, i) + from,
+                                         (extent - from) * sizeof(float));
+    }
+}
+
+static enum status send(struct gradients *gradients, struct error *err)
+{
+    const struct bucket *bucket = &gradients->layout->buckets[gradients->sent];
+    struct bucket_state *state = &gradients->buckets[gradients->sent];
+    enum status status = give_memory(gradients, gradients->sent, err);
+    if (status != STATUS_OK)
+        return status;
+    zero_unwritten(gradients, bucket->tensors);
+
+    struct operation operation = {OPERATION_REDUCE_SCATTER, ITEM_FLOAT, state->memory,
+                                  .count = bucket->share};
+    if (gradients->stage == 0) {
+        operation.kind = OPERATION_ALL_REDUCE;
+        operation.count *= gradients->layout->world_size;
+    }
+    state->ticket = collective_start(gradients->group, &operation);
+    gradients->sent++;
+    return STATUS_OK;
+}
+
+enum status gradients_acquire(struct gradients *gradients, size_t tensor, float **out, bool *accumulate,
+                              struct error *err)
+{
+    struct tensor_state *state = &gradients->tensors[tensor];
+    if (state->released)
+        return error_set(err, STATUS_FAILED, "asked for the gradient of %s after troupe_gradient_done",
+                         gradients->layout->model->tensors[tensor].name);
+
+    enum status status = give_memory(gradients, gradients->layout->tensors[tensor].bucket, err);
+    if (status != STATUS_OK)
+        return status;
+
+    *out = memory_of(gradients, tensor);
+    *accumulate = state->written;
+    state->used = state->written = true;
+    return STATUS_OK;
+}
+
+enum status gradients_release(struct gradients *gradients, size_t tensor, struct error *err)
+{
+    if (!gradients->tensors[tensor].released)
+        gradients->buckets[gradients->layout->tensors[tensor].bucket].unreleased--;
+    gradients->tensors[tensor].released = true;
+
+    enum status status = STATUS_OK;
+    while (status == STATUS_OK && (gradients->stage == 2 || gradients->is_last_round) &&
+           gradients->sent < gradients->layout->bucket_count &&
+           gradients->buckets[gradients->sent].unreleased == 0)
+        status = send(gradients, err);
+    return status;
+}
+
+enum status gradients_end_round(struct gradients *gradients, struct error *err)
+{
+    enum status status = STATUS_OK;
+    for (size_t tensor = gradients->layout->model->tensor_count; status == STATUS_OK && tensor-- > 0;)
+        status = gradients_release(gradients, tensor, err);
+    while (status == STATUS_OK && gradients->landed < gradients->sent)
+        status = land(gradients, err);
+    return status;
+}
+
+bool gradients_used(const struct gradients *gradients, size_t tensor)
+{
+    return gradients->tensors[tensor].used;
+}
+
+static const float *our_share(const struct gradients *gradients, const struct bucket *bucket)
+{
+    return gradients->buffer +
+           (gradients->stage == 2 ? bucket->shard_offset : bucket->offset + gradients->rank * bucket->share);
+}
+
+void gradients_add_squares(const struct gradients *gradients, double *total)
+{
+    const struct layout *layout = gradients->layout;
+    for (const struct bucket *bucket = layout->buckets; bucket < layout->buckets + layout->bucket_count;
+         bucket++)
+        gradients->device->ops->add_squares(gradients->device, total, our_share(gradients, bucket),
+                                            bucket->share);
+}
+
+const float *gradients_summed(const struct gradients *gradients, size_t tensor, size_t offset)
+{
+    if (gradients->stage < 2)
+        return gradients->buffer + offset;
+
+    const struct bucket *bucket = &gradients->layout->buckets[gradients->layout->tensors[tensor].bucket];
+    return our_share(gradients, bucket) + (offset - bucket->offset - gradients->rank * bucket->share);
+}

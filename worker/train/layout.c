@@ -1,0 +1,66 @@
+#include "worker/train/layout.h"
+
+#include "base/memory.h"
+
+#include <stdlib.h>
+
+/* Enough buckets for their travel to overlap with backward, and for stage 2 to hold few at a time. */
+enum { BUCKETS_WANTED = 8, MOST_BUCKET_TARGET = 6 << 20 };
+
+/* Vector units and GPUs want aligned starts. Small things go unpadded, so that tiny models still
+ * spread over the workers. */
+static size_t align(size_t offset, size_t count)
+{
+    return count >= 4096 ? round_up(offset, 32) : offset;
+}
+
+static void add_bucket(struct layout *layout, struct range tensors, size_t count)
+{
+    size_t offset = align(layout->length, count), end = offset;
+    for (size_t i = tensors.first; i < tensors.first + tensors.count; i++) {
+        size_t length = layout->model->tensors[i].count;
+        layout->tensors[i] = (struct placing){.bucket = layout->bucket_count, .offset = align(end, length)};
+        end = layout->tensors[i].offset + length;
+    }
+
+    size_t share = divide_up(end - offset, layout->world_size);
+    struct bucket *bucket = APPEND(layout->buckets, layout->bucket_count);
+    *bucket = (struct bucket){tensors, offset, align(share, share), align(layout->shard_length, share)};
+    layout->length = offset + bucket->share * layout->world_size;
+    layout->shard_length = bucket->shard_offset + bucket->share;
+    layout->largest_share = size_max(layout->largest_share, bucket->share);
+
+    end = layout->length;
+    for (size_t i = tensors.first + tensors.count; i-- > tensors.first; end = layout->tensors[i].offset)
+        layout->tensors[i].extent = end - layout->tensors[i].offset;
+}
+
+void layout_make(struct layout *layout, const struct model *model, size_t world_size)
+{
+    *layout = (struct layout){.model = model, .world_size = world_size};
+    layout->tensors = memory_new(model->tensor_count, sizeof *layout->tensors);
+
+    size_t target = size_min(model->parameter_count / BUCKETS_WANTED, MOST_BUCKET_TARGET);
+    for (size_t end = model->tensor_count; end > 0;) {
+        size_t first = end, count = 0;
+        do
+            count += model->tensors[--first].count;
+        while (first > 0 && count < target);
+        add_bucket(layout, (struct range){first, end - first}, count);
+        end = first;
+    }
+}
+
+void layout_free(struct layout *layout)
+{
+    free(layout->tensors);
+    free(layout->buckets);
+    *layout = (struct layout){0};
+}
+
+struct range layout_owned(const struct layout *layout, size_t tensor, size_t rank)
+{
+    const struct bucket *bucket = &layout->buckets[layout->tensors[tensor].bucket];
+    return range_overlap((struct range){layout->tensors[tensor].offset, layout->model->tensors[tensor].count},
+                         (struct range){bucket->offset + rank * bucket->share, bucket->share});
+}

@@ -1,0 +1,35 @@
+/* Where the parameters lie. They form one flat buffer, cut into buckets of whole tensors, and each
+ * bucket is padded and cut into equal shares, one a worker, without regard to tensors. Gradients lie
+ * the same way. All sizes and offsets count floats. */
+#pragma once
+
+#include "base/numbers.h"
+#include "worker/train/model.h"
+
+struct bucket {
+    struct range tensors;
+    size_t offset, share; /* it ends at offset + share * world_size */
+    size_t shard_offset;  /* in a buffer that holds one share of every bucket */
+};
+
+struct placing {
+    size_t bucket, offset;
+    size_t extent; /* with the padding that follows it */
+};
+
+struct layout {
+    const struct model *model;
+    size_t world_size;
+    struct placing *tensors;
+    struct bucket *buckets; /* in the order that backward completes them: the last tensors first */
+    size_t bucket_count;
+    size_t length, shard_length, largest_share;
+};
+
+void layout_make(struct layout *layout, const struct model *model, size_t world_size);
+
+/* Accepts a zeroed one. */
+void layout_free(struct layout *layout);
+
+/* What of a tensor lies in a rank's share, as offsets in the flat buffer. */
+struct range layout_owned(const struct layout *layout, size_t tensor, size_t rank);

@@ -1,0 +1,117 @@
+#include "worker/train/model.h"
+
+#include "base/memory.h"
+#include "plugins/loader/verdict.h"
+
+#include <ctype.h>
+#include <math.h>
+#include <stdlib.h>
+#include <string.h>
+
+/* These keep every later product of sizes far from overflow. */
+#define MOST_PARAMETERS ((size_t)1 << 40)
+#define MOST_COLUMNS ((size_t)1 << 30)
+enum { MOST_TENSORS = 1 << 14, MOST_NAME_BYTES = 255 };
+
+struct drafting {
+    troupe_blueprint handle;
+    struct model *model;
+    struct verdict verdict;
+};
+
+static struct drafting *drafting_of(troupe_blueprint *handle)
+{
+    return CONTAINER_OF(handle, struct drafting, handle);
+}
+
+static bool is_width(size_t columns)
+{
+    return columns >= 1 && columns <= MOST_COLUMNS;
+}
+
+static void declare_samples(troupe_blueprint *handle, size_t inputs, troupe_target target, size_t outputs)
+{
+    struct drafting *drafting = drafting_of(handle);
+    if (!is_width(inputs) || !is_width(outputs) || (target != TROUPE_CLASSES && target != TROUPE_VALUES))
+        verdict_fail(&drafting->verdict,
+                     "troupe_declare_samples needs a kind of target, and 1 to %zu inputs and outputs",
+                     MOST_COLUMNS);
+    drafting->model->format = (struct sample_format){inputs, outputs, target == TROUPE_CLASSES};
+}
+
+static bool is_new_name(const struct model *model, const char *name)
+{
+    for (const char *c = name; *c; c++)
+        if (!isgraph((unsigned char)*c))
+            return false;
+    for (size_t i = 0; i < model->tensor_count; i++)
+        if (strcmp(model->tensors[i].name, name) == 0)
+            return false;
+    return *name && strlen(name) <= MOST_NAME_BYTES && strcmp(name, "__metadata__") != 0;
+}
+
+static troupe_tensor declare_parameter(troupe_blueprint *handle, const char *name, const size_t *shape,
+                                       size_t rank, troupe_start start, double scale)
+{
+    struct verdict *verdict = &drafting_of(handle)->verdict;
+    struct model *model = drafting_of(handle)->model;
+    size_t count = 0;
+    if (!is_new_name(model, name))
+        verdict_fail(verdict,
+                     "the parameter %s needs a name of its own, in up to %d visible ASCII characters",
+                     phrase_quoted(name).string, MOST_NAME_BYTES);
+    else if (rank > MOST_DIMENSIONS || !shape_bytes(shape, rank, 1, &count) || count == 0)
+        verdict_fail(verdict, "the parameter %s needs up to %d dimensions, none of them 0", name,
+                     MOST_DIMENSIONS);
+    else if (start < TROUPE_CONSTANT || start > TROUPE_NORMAL || !isfinite(scale))
+        verdict_fail(verdict, "the parameter %s needs a kind of start and a finite scale", name);
+    else if (count > MOST_PARAMETERS - model->parameter_count || model->tensor_count == MOST_TENSORS)
+        verdict_fail(verdict, "%s passes the limit of 2^40 parameters in %d tensors", name, MOST_TENSORS);
+    if (verdict->failed)
+        return -1;
+
+    struct tensor *tensor = APPEND(model->tensors, model->tensor_count);
+    *tensor = (struct tensor){
+        .name = string_copy(name), .rank = rank, .count = count, .start = start, .scale = scale};
+    for (size_t i = 0; i < rank; i++)
+        tensor->shape[i] = shape[i];
+    model->parameter_count += count;
+    return (troupe_tensor)(model->tensor_count - 1);
+}
+
+static troupe_buffer declare_buffer(troupe_blueprint *handle, size_t columns)
+{
+    struct drafting *drafting = drafting_of(handle);
+    if (!is_width(columns))
+        verdict_fail(&drafting->verdict, "a buffer needs 1 to %zu columns, not %zu", MOST_COLUMNS, columns);
+    *APPEND(drafting->model->buffer_columns, drafting->model->buffer_count) = columns;
+    return (troupe_buffer)(drafting->model->buffer_count - 1);
+}
+
+static void fail(troupe_call *call, const char *format, va_list arguments)
+{
+    verdict_vfail(&CONTAINER_OF(call, struct drafting, handle.call)->verdict, format, arguments);
+}
+
+enum status model_declare(struct model *model, struct error *err)
+{
+    static const troupe_blueprint_api api = {declare_samples, declare_parameter, declare_buffer};
+    typedef troupe_status(*declare_hook) TROUPE_ARGS_BLUEPRINT;
+    declare_hook declare = (declare_hook)model->plugin.table.hooks[TROUPE_ID_declare].function;
+
+    struct drafting drafting = {.handle = {{fail}, &api}, .model = model};
+    enum status status = verdict_take(&drafting.verdict, declare(model->plugin.self, &drafting.handle), err);
+    if (status == STATUS_OK && (model->format.inputs == 0 || model->tensor_count == 0))
+        status = error_set(err, STATUS_FAILED, "must declare the samples and at least one parameter");
+    return status == STATUS_OK ? status : error_wrap(err, status, "%s: hook declare", model->plugin.name);
+}
+
+void model_free(struct model *model)
+{
+    plugin_destroy(&model->plugin);
+    for (size_t i = 0; i < model->tensor_count; i++)
+        free(model->tensors[i].name);
+    free(model->tensors);
+    free(model->buffer_columns);
+    *model = (struct model){0};
+}

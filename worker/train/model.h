@@ -1,0 +1,30 @@
+/* A model plugin, and what its declare hook said. */
+#pragma once
+
+#include "plugins/loader/plugin.h"
+#include "worker/data/element.h"
+#include "worker/data/source.h"
+
+#include <troupe/model.h>
+
+struct tensor {
+    char *name;
+    size_t rank, shape[MOST_DIMENSIONS], count;
+    troupe_start start;
+    double scale;
+};
+
+/* A zeroed one is empty. */
+struct model {
+    struct plugin plugin;
+    struct sample_format format;
+    struct tensor *tensors;
+    size_t tensor_count, parameter_count;
+    size_t *buffer_columns;
+    size_t buffer_count;
+};
+
+/* Runs the declare hook of `model->plugin`, which has been created. */
+enum status model_declare(struct model *model, struct error *err);
+
+void model_free(struct model *model);

@@ -1,0 +1,36 @@
+/* Runs the model on one micro-batch, and serves the calls of <troupe/model.h> meanwhile. Training
+ * thread only. */
+#pragma once
+
+#include "plugins/loader/verdict.h"
+#include "worker/train/gradients.h"
+
+struct pass {
+    troupe_pass handle;
+    const struct plan *plan;
+    struct device *device;
+    struct gradients *gradients;
+
+    /* Device memory. */
+    float *parameters, *inputs, **buffers;
+    void *targets;
+    struct score *score;
+
+    size_t samples;
+    float sample_weight;
+    bool in_backward, has_loss;
+    struct verdict verdict;
+    enum status trouble; /* other than the model's own doing, such as a broken group */
+};
+
+/* The caller has set `plan`, `device`, `gradients`, `parameters` and `score`. */
+enum status pass_open(struct pass *pass, struct error *err);
+
+/* Accepts a zeroed one. */
+void pass_close(struct pass *pass);
+
+void pass_load(struct pass *pass, const struct dataset *dataset, struct order order, struct range positions);
+
+/* Adds to the score. `batch_samples` counts the whole batch, over all workers. */
+enum status pass_forward(struct pass *pass, size_t batch_samples, struct error *err);
+enum status pass_backward(struct pass *pass, struct error *err);

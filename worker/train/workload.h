@@ -1,0 +1,25 @@
+/* Everything that a job names, loaded and checked against the rest. The command does this before any
+ * worker starts, and each worker does it again for itself. */
+#pragma once
+
+#include "worker/checkpoint/safetensors.h"
+#include "worker/data/dataset.h"
+#include "worker/device/device.h"
+#include "worker/train/model.h"
+
+/* A zeroed one is closed. */
+struct workload {
+    const JobSpec *job;
+    const struct device_ops *device;
+    struct model model;
+    struct safetensors weights; /* closed without model.weights */
+    struct dataset train, val;
+    struct plugin *callbacks;
+    size_t callback_count;
+};
+
+/* Borrows `job`. Adds to `faults`, and passes over the keys that are already blamed. With `scan` it
+ * also reads inputs and weights through, for values that are not finite. */
+void workload_open(struct workload *workload, const JobSpec *job, bool scan, struct faults *faults);
+
+void workload_close(struct workload *workload);
