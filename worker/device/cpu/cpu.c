@@ -33,6 +33,7 @@ struct cpu {
     struct team *team;
     size_t threads;
     double *partial_sums; /* one for each thread */
+    float *scratch; /* THIN_SCRATCH_FLOATS for each thread */
     struct block *blocks;
     size_t block_count;
 };
@@ -49,6 +50,15 @@ static void flush_denormals(void)
     _MM_SET_FLUSH_ZERO_MODE(_MM_FLUSH_ZERO_ON);
     _MM_SET_DENORMALS_ZERO_MODE(_MM_DENORMALS_ZERO_ON);
 #endif
+}
+
+static enum status cpu_allocate(struct device *device, size_t bytes, void **out, struct error *err)
+{
+    struct cpu *cpu = cpu_of(device);
+    enum status status = pages_map(bytes, out, err);
+    if (status == STATUS_OK)
+        *APPEND(cpu->blocks, cpu->block_count) = (struct block){*out, bytes};
+    return status;
 }
 
 static void cpu_close(struct device *device)
@@ -70,7 +80,11 @@ static enum status cpu_open(const struct device_settings *settings, struct devic
     cpu->partial_sums = memory_new(cpu->threads, sizeof *cpu->partial_sums);
     flush_denormals();
 
-    enum status status = kernel_set_choose(&cpu->kernels, err);
+    void *scratch = NULL;
+    enum status status = cpu_allocate(&cpu->device, cpu->threads * THIN_SCRATCH_FLOATS * sizeof(float), &scratch, err);
+    cpu->scratch = scratch;
+    if (status == STATUS_OK)
+        status = kernel_set_choose(&cpu->kernels, err);
     if (status == STATUS_OK)
         status = team_create(cpu->threads, beacon_spin_for(settings->node_threads), &cpu->team, err);
     if (status != STATUS_OK) {
@@ -95,15 +109,6 @@ static enum status cpu_describe(struct text *out, struct error *err)
         text_printf(out, "%s %s", i ? "," : "", sets[i]->name);
     text_printf(out, "); BLIS %s", blas_start());
     return STATUS_OK;
-}
-
-static enum status cpu_allocate(struct device *device, size_t bytes, void **out, struct error *err)
-{
-    struct cpu *cpu = cpu_of(device);
-    enum status status = pages_map(bytes, out, err);
-    if (status == STATUS_OK)
-        *APPEND(cpu->blocks, cpu->block_count) = (struct block){*out, bytes};
-    return status;
 }
 
 static size_t cpu_peak_memory(struct device *device)
@@ -213,21 +218,17 @@ static void cpu_update(struct device *device, const struct update_rule *rule, co
 }
 
 struct matrix_task {
-    const struct kernel_set *kernels;
+    const struct cpu *cpu;
     troupe_matrix out, a, b;
     bool relu;
 };
 
-static troupe_matrix rows_of(troupe_matrix matrix, struct range rows)
+static void multiply(const struct cpu *cpu, size_t member, troupe_matrix c, troupe_matrix a, troupe_matrix b)
 {
-    matrix.data = (float *)matrix.data + rows.first * (matrix.flags & TROUPE_TRANSPOSED ? 1 : matrix.stride);
-    matrix.rows = rows.count;
-    return matrix;
-}
-
-static troupe_matrix columns_of(troupe_matrix matrix, struct range columns)
-{
-    return troupe_transposed(rows_of(troupe_transposed(matrix), columns));
+    if (cpu->kernels->thin_matmul && size_min(size_min(c.rows, c.columns), a.columns) <= THIN_MOST)
+        cpu->kernels->thin_matmul(c, a, b, cpu->scratch + member * THIN_SCRATCH_FLOATS);
+    else
+        blas_matmul(c, a, b);
 }
 
 static void run_matmul(void *context, size_t member, size_t members)
@@ -236,16 +237,16 @@ static void run_matmul(void *context, size_t member, size_t members)
     bool by_rows = task->out.rows > task->out.columns;
     struct range part = cut(by_rows ? task->out.rows : task->out.columns, member, members);
     if (part.count > 0 && by_rows)
-        blas_matmul(rows_of(task->out, part), rows_of(task->a, part), task->b);
+        multiply(task->cpu, member, matrix_rows(task->out, part), matrix_rows(task->a, part), task->b);
     else if (part.count > 0)
-        blas_matmul(columns_of(task->out, part), task->a, columns_of(task->b, part));
+        multiply(task->cpu, member, matrix_columns(task->out, part), task->a, matrix_columns(task->b, part));
 }
 
 static void cpu_matmul(struct device *device, troupe_matrix c, troupe_matrix a, troupe_matrix b)
 {
     struct cpu *cpu = cpu_of(device);
     team_run(cpu->team, c.rows * c.columns * a.columns, PRODUCT_GRAIN, run_matmul,
-             &(struct matrix_task){cpu->kernels, c, a, .b = b});
+             &(struct matrix_task){cpu, c, a, .b = b});
 }
 
 static void run_add_bias(void *context, size_t member, size_t members)
@@ -253,14 +254,14 @@ static void run_add_bias(void *context, size_t member, size_t members)
     const struct matrix_task *task = context;
     struct range rows = range_split(task->out.rows, member, members);
     for (size_t row = rows.first; row < rows.first + rows.count; row++)
-        task->kernels->add_bias(matrix_row(task->out, row), task->a.data, task->out.columns, task->relu);
+        task->cpu->kernels->add_bias(matrix_at(task->out, row, 0), task->a.data, task->out.columns, task->relu);
 }
 
 static void cpu_add_bias(struct device *device, troupe_matrix x, troupe_matrix bias, bool relu)
 {
     struct cpu *cpu = cpu_of(device);
     team_run(cpu->team, x.rows * x.columns, ELEMENT_GRAIN, run_add_bias,
-             &(struct matrix_task){cpu->kernels, x, bias, .relu = relu});
+             &(struct matrix_task){cpu, x, bias, .relu = relu});
 }
 
 static void run_relu_backward(void *context, size_t member, size_t members)
@@ -268,32 +269,32 @@ static void run_relu_backward(void *context, size_t member, size_t members)
     const struct matrix_task *task = context;
     struct range rows = range_split(task->out.rows, member, members);
     for (size_t row = rows.first; row < rows.first + rows.count; row++)
-        task->kernels->relu_backward(matrix_row(task->out, row), matrix_row(task->a, row), task->out.columns);
+        task->cpu->kernels->relu_backward(matrix_at(task->out, row, 0), matrix_at(task->a, row, 0), task->out.columns);
 }
 
 static void cpu_relu_backward(struct device *device, troupe_matrix gradient, troupe_matrix output)
 {
     struct cpu *cpu = cpu_of(device);
     team_run(cpu->team, gradient.rows * gradient.columns, ELEMENT_GRAIN, run_relu_backward,
-             &(struct matrix_task){cpu->kernels, gradient, .a = output});
+             &(struct matrix_task){cpu, gradient, .a = output});
 }
 
 static void run_sum_rows(void *context, size_t member, size_t members)
 {
     const struct matrix_task *task = context;
     struct range columns = cut(task->out.columns, member, members);
-    float *sum = matrix_row(task->out, 0) + columns.first;
+    float *sum = matrix_at(task->out, 0, columns.first);
     if (!(task->out.flags & TROUPE_ACCUMULATE))
         memset(sum, 0, columns.count * sizeof *sum);
     for (size_t row = 0; row < task->a.rows; row++)
-        task->kernels->add(sum, matrix_row(task->a, row) + columns.first, columns.count);
+        task->cpu->kernels->add(sum, matrix_at(task->a, row, columns.first), columns.count);
 }
 
 static void cpu_sum_rows(struct device *device, troupe_matrix sum, troupe_matrix x)
 {
     struct cpu *cpu = cpu_of(device);
     team_run(cpu->team, x.rows * x.columns, ELEMENT_GRAIN, run_sum_rows,
-             &(struct matrix_task){cpu->kernels, sum, .a = x});
+             &(struct matrix_task){cpu, sum, .a = x});
 }
 
 const struct device_ops cpu_device = {

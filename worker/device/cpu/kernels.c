@@ -4,8 +4,6 @@
 
 #include <stdlib.h>
 
-extern const struct kernel_set kernels_avx512, kernels_avx2, kernels_portable;
-
 size_t kernel_sets_usable(const struct kernel_set *out[KERNEL_SET_COUNT])
 {
     size_t count = 0;

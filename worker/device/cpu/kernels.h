@@ -3,10 +3,16 @@
 #pragma once
 
 #include "base/error.h"
+#include "worker/device/cpu/matrix.h"
 #include "worker/device/update.h"
 
 #include <stdbool.h>
 #include <stddef.h>
+
+/* A product is thin if its shortest side is at most this. */
+enum { THIN_MOST = 256, THIN_SCRATCH_FLOATS = 72 << 10 };
+
+typedef void thin_kernel(troupe_matrix c, troupe_matrix a, troupe_matrix b, float *scratch);
 
 struct kernel_set {
     const char *name;
@@ -18,7 +24,18 @@ struct kernel_set {
     void (*add_bias)(float *row, const float *bias, size_t count, bool relu);
     void (*relu_backward)(float *gradient, const float *output, size_t count);
     void (*add)(float *total, const float *values, size_t count);
+
+    /* As troupe_matmul, for any shapes. NULL where BLIS does them all. */
+    thin_kernel *thin_matmul;
 };
+
+/* In a file that is built for each set, a name with the set's own ending. */
+#define KERNEL_NAME(stem) KERNEL_NAME_IN(stem, SET)
+#define KERNEL_NAME_IN(stem, set) KERNEL_NAME_JOINED(stem, set)
+#define KERNEL_NAME_JOINED(stem, set) stem##_##set
+
+extern const struct kernel_set kernels_avx512, kernels_avx2, kernels_portable;
+thin_kernel thin_matmul_avx512, thin_matmul_avx2;
 
 enum { KERNEL_SET_COUNT = 3 };
 

@@ -1,5 +1,7 @@
 #include "worker/device/cpu/loss.h"
 
+#include "worker/device/cpu/matrix.h"
+
 #include <math.h>
 
 void cpu_cross_entropy(struct device *device, const struct loss *loss)
@@ -7,8 +9,8 @@ void cpu_cross_entropy(struct device *device, const struct loss *loss)
     (void)device;
     size_t classes = loss->outputs.columns;
     for (size_t row = 0; row < loss->outputs.rows; row++) {
-        const float *logits = matrix_row(loss->outputs, row);
-        float *gradient = matrix_row(loss->gradient, row); /* which may be the logits */
+        const float *logits = matrix_at(loss->outputs, row, 0);
+        float *gradient = matrix_at(loss->gradient, row, 0); /* which may be the logits */
         size_t label = (size_t)((const int32_t *)loss->targets.data)[row];
 
         size_t best = 0;
@@ -33,8 +35,8 @@ void cpu_squared_error(struct device *device, const struct loss *loss)
     size_t width = loss->outputs.columns;
     float slope = 2 * loss->sample_weight / (float)width;
     for (size_t row = 0; row < loss->outputs.rows; row++) {
-        const float *outputs = matrix_row(loss->outputs, row), *targets = matrix_row(loss->targets, row);
-        float *gradient = matrix_row(loss->gradient, row);
+        const float *outputs = matrix_at(loss->outputs, row, 0), *targets = matrix_at(loss->targets, row, 0);
+        float *gradient = matrix_at(loss->gradient, row, 0);
 
         double total = 0;
         for (size_t i = 0; i < width; i++) {

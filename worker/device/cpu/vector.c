@@ -8,7 +8,11 @@
 #include <math.h>
 #include <string.h>
 
-enum { LANES = 64, BLOCK = 1024 };
+enum { LANES = 64, BLOCK = 1024, LINE = 16 };
+
+/* Lines that another core holds take too long to come for the processor's own prefetching, which also
+ * stops at every page. So loops over shared memory go in runs, and ask for a later run's lines. */
+enum { RUN = 128, AHEAD = 512 };
 
 static void add(float *restrict total, const float *restrict values, size_t count)
 {
@@ -18,9 +22,16 @@ static void add(float *restrict total, const float *restrict values, size_t coun
 
 static void add_two(float *out, const float *a, const float *b, size_t count)
 {
+    for (size_t at = 0; at < count; at += RUN) {
+        for (size_t line = at + AHEAD; line < at + AHEAD + RUN; line += LINE) {
+            __builtin_prefetch(a + line);
+            __builtin_prefetch(b + line);
+        }
+        size_t end = size_min(at + RUN, count);
 #pragma omp simd /* `out` may be `a` or `b`, but never overlaps either in part */
-    for (size_t i = 0; i < count; i++)
-        out[i] = a[i] + b[i];
+        for (size_t i = at; i < end; i++)
+            out[i] = a[i] + b[i];
+    }
 }
 
 static void sum(float *out, const float *const *sources, size_t source_count, size_t count)
@@ -63,10 +74,10 @@ static double sum_squares(const float *values, size_t count)
 
 /* Inlined with a constant `kind`, which leaves a loop without branches. */
 __attribute__((always_inline)) static inline void update_as(enum update_kind kind, struct update_rule rule,
-                                                            struct update_span span)
+                                                            struct update_span span, size_t first, size_t end)
 {
 #pragma omp simd
-    for (size_t i = 0; i < span.count; i++) {
+    for (size_t i = first; i < end; i++) {
         float p = span.parameters[i], g = span.gradient[i] * rule.scale;
         g = g < rule.clamp ? g : rule.clamp;
         g = g > -rule.clamp ? g : -rule.clamp;
@@ -88,16 +99,24 @@ __attribute__((always_inline)) static inline void update_as(enum update_kind kin
     }
 }
 
-static void update(const struct update_rule *rule, const struct update_span *span)
+static void update(const struct update_rule *shared_rule, const struct update_span *shared_span)
 {
-    if (rule->kind == UPDATE_ADAM)
-        update_as(UPDATE_ADAM, *rule, *span);
-    else if (rule->kind == UPDATE_NESTEROV)
-        update_as(UPDATE_NESTEROV, *rule, *span);
-    else if (rule->kind == UPDATE_MOMENTUM)
-        update_as(UPDATE_MOMENTUM, *rule, *span);
-    else
-        update_as(UPDATE_SGD, *rule, *span);
+    struct update_rule rule = *shared_rule; /* copies, which no store can alias */
+    struct update_span span = *shared_span;
+    for (size_t at = 0; at < span.count; at += RUN) {
+        for (size_t line = at + AHEAD; line < at + AHEAD + RUN && line < span.count; line += LINE)
+            __builtin_prefetch(span.parameters + line, 1);
+
+        size_t end = size_min(at + RUN, span.count);
+        if (rule.kind == UPDATE_ADAM)
+            update_as(UPDATE_ADAM, rule, span, at, end);
+        else if (rule.kind == UPDATE_NESTEROV)
+            update_as(UPDATE_NESTEROV, rule, span, at, end);
+        else if (rule.kind == UPDATE_MOMENTUM)
+            update_as(UPDATE_MOMENTUM, rule, span, at, end);
+        else
+            update_as(UPDATE_SGD, rule, span, at, end);
+    }
 }
 
 static void add_bias(float *restrict row, const float *restrict bias, size_t count, bool relu)
@@ -118,12 +137,10 @@ static void relu_backward(float *gradient, const float *output, size_t count)
     }
 }
 
-#define JOIN(a, b) a##b
 #define QUOTE(word) #word
-#define SYMBOL(set) JOIN(kernels_, set)
 #define NAME(set) QUOTE(set)
 
-const struct kernel_set SYMBOL(SET) = {
+const struct kernel_set KERNEL_NAME(kernels) = {
     .name = NAME(SET),
     .sum = sum,
     .sum_squares = sum_squares,
@@ -131,4 +148,7 @@ const struct kernel_set SYMBOL(SET) = {
     .add_bias = add_bias,
     .relu_backward = relu_backward,
     .add = add,
+#ifdef HAS_THIN_MATMUL
+    .thin_matmul = KERNEL_NAME(thin_matmul),
+#endif
 };

@@ -1,0 +1,200 @@
+/* Matrix products with one short side, as a small batch makes them. CMake builds this file for AVX2 and
+ * for AVX-512, naming the set in SET.
+ *
+ * Here the weights are used once and are cold, since another core has just updated them, and BLIS
+ * waits for them about half of the time (docs/benchmarks.md). So the large matrix is never copied if
+ * that can be helped: it is read in place, a few rows at a time, while the next rows are prefetched.
+ *
+ * A tile of c is TILE_ROWS by a few vectors, and stays in registers. Elements of `a` are broadcast
+ * from its rows; `b` is packed into panels one tile wide. */
+#include "base/numbers.h"
+#include "worker/device/cpu/kernels.h"
+
+#include <immintrin.h>
+#include <string.h>
+
+#if defined(__AVX512F__)
+enum { LANES = 16, TILE_VECTORS = 4 };
+#else
+enum { LANES = 8, TILE_VECTORS = 2 };
+#endif
+enum { TILE_ROWS = 6, PANEL = TILE_VECTORS * LANES, LINE = 16 };
+enum { MOST_DEPTH = 1024, PACKED_FLOATS = THIN_SCRATCH_FLOATS - TILE_ROWS * MOST_DEPTH };
+
+typedef float vector __attribute__((vector_size(LANES * sizeof(float)), aligned(sizeof(float)), may_alias));
+
+struct tile {
+    const float *a[TILE_ROWS]; /* rows past the matrix's end repeat its last */
+    size_t ahead;              /* from each of them to the row that will follow it */
+    const float *panel;        /* [depth][PANEL] */
+    size_t depth;
+    float *c;
+    size_t c_stride;
+    bool accumulate;
+};
+
+/* Inlined with a constant `vectors`, which unrolls the loops over the tile. */
+__attribute__((always_inline)) static inline void multiply_as(size_t vectors, const struct tile *tile)
+{
+    vector sums[TILE_ROWS][TILE_VECTORS] = {0};
+    for (size_t first = 0; first < tile->depth; first += LINE) {
+        for (size_t row = 0; row < TILE_ROWS; row++)
+            __builtin_prefetch(tile->a[row] + first + tile->ahead, 0, 2);
+
+        for (size_t k = first, end = size_min(first + LINE, tile->depth); k < end; k++) {
+            const vector *b = (const vector *)(tile->panel + k * PANEL);
+#pragma GCC unroll 6
+            for (size_t row = 0; row < TILE_ROWS; row++)
+#pragma GCC unroll 4
+                for (size_t v = 0; v < vectors; v++)
+                    sums[row][v] += tile->a[row][k] * b[v];
+        }
+    }
+
+#pragma GCC unroll 6
+    for (size_t row = 0; row < TILE_ROWS; row++) {
+        vector *c = (vector *)(tile->c + row * tile->c_stride);
+#pragma GCC unroll 4
+        for (size_t v = 0; v < vectors; v++)
+            if (tile->accumulate)
+                c[v] += sums[row][v];
+            else
+                c[v] = sums[row][v];
+    }
+}
+
+static void multiply(size_t vectors, const struct tile *tile)
+{
+    if (vectors == TILE_VECTORS)
+        multiply_as(TILE_VECTORS, tile);
+    else if (vectors == 1)
+        multiply_as(1, tile);
+    else if (vectors == 2)
+        multiply_as(2, tile);
+    else
+        multiply_as(TILE_VECTORS - 1, tile);
+}
+
+/* to[j][i] = from[i][j], for `rows` by `columns` of `from`. */
+static void transpose(float *to, size_t to_stride, const float *from, size_t from_stride, size_t rows, size_t columns)
+{
+    size_t whole_rows = rows / 4 * 4, whole_columns = columns / 4 * 4;
+    for (size_t j = 0; j < whole_columns; j += 4) {
+        for (size_t i = 0; i < whole_rows; i += 4) {
+            __m128 block[4];
+            for (size_t n = 0; n < 4; n++)
+                block[n] = _mm_loadu_ps(from + (i + n) * from_stride + j);
+            _MM_TRANSPOSE4_PS(block[0], block[1], block[2], block[3]);
+            for (size_t n = 0; n < 4; n++)
+                _mm_storeu_ps(to + (j + n) * to_stride + i, block[n]);
+        }
+    }
+
+    for (size_t i = 0; i < rows; i++)
+        for (size_t j = i < whole_rows ? whole_columns : 0; j < columns; j++)
+            to[j * to_stride + i] = from[i * from_stride + j];
+}
+
+/* Panels follow one another, and the last is padded with zeros. */
+static void pack(float *packed, troupe_matrix b)
+{
+    enum { ROWS_AHEAD = 8 };
+    size_t depth = b.rows, whole = b.columns / PANEL * PANEL;
+    if (whole < b.columns)
+        memset(packed + whole * depth, 0, depth * PANEL * sizeof(float));
+
+    if (matrix_is_transposed(b)) {
+        for (size_t j = 0; j < b.columns; j += PANEL)
+            transpose(packed + j * depth, PANEL, matrix_at(b, 0, j), b.stride, size_min(PANEL, b.columns - j), depth);
+        return;
+    }
+
+    for (size_t k = 0; k < depth; k++) {
+        const float *row = matrix_at(b, k, 0);
+        for (size_t j = 0; j < whole; j += LANES) {
+            __builtin_prefetch(row + ROWS_AHEAD * b.stride + j);
+            *(vector *)(packed + j / PANEL * PANEL * depth + k * PANEL + j % PANEL) = *(const vector *)(row + j);
+        }
+        for (size_t j = whole; j < b.columns; j++)
+            packed[whole * depth + k * PANEL + j - whole] = row[j];
+    }
+}
+
+/* A tile that is cut by c's edge, or is transposed in it, goes through a buffer. */
+static void multiply_aside(struct tile tile, troupe_matrix c)
+{
+    _Alignas(64) float buffer[TILE_ROWS * PANEL];
+    tile.c = buffer;
+    tile.c_stride = PANEL;
+    tile.accumulate = false;
+    multiply(divide_up(c.columns, LANES), &tile);
+
+    for (size_t j = 0; j < c.columns; j++) {
+        for (size_t i = 0; i < c.rows; i++) {
+            float *out = matrix_at(c, i, j);
+            *out = c.flags & TROUPE_ACCUMULATE ? *out + buffer[i * PANEL + j] : buffer[i * PANEL + j];
+        }
+    }
+}
+
+/* Up to TILE_ROWS rows of c, from as many rows of `a` and all that is packed. */
+static void multiply_strip(troupe_matrix c, troupe_matrix a, const float *packed)
+{
+    struct tile tile = {.ahead = TILE_ROWS * a.stride, .depth = a.columns, .c_stride = c.stride,
+                        .accumulate = c.flags & TROUPE_ACCUMULATE};
+    for (size_t row = 0; row < TILE_ROWS; row++)
+        tile.a[row] = matrix_at(a, size_min(row, a.rows - 1), 0);
+
+    for (size_t j = 0; j < c.columns; j += PANEL) {
+        size_t width = size_min(PANEL, c.columns - j);
+        tile.panel = packed + j * tile.depth;
+        if (matrix_is_transposed(c) || c.rows < TILE_ROWS || width % LANES != 0) {
+            multiply_aside(tile, matrix_columns(c, (struct range){j, width}));
+            continue;
+        }
+
+        tile.c = matrix_at(c, 0, j);
+        for (size_t row = 0; row < TILE_ROWS; row++) /* a peer may hold these lines: take them early */
+            for (size_t at = 0; at < width; at += LINE)
+                __builtin_prefetch(tile.c + row * c.stride + at, 1);
+        multiply(width / LANES, &tile);
+    }
+}
+
+/* `b` fits the scratch memory. */
+static void multiply_block(troupe_matrix c, troupe_matrix a, troupe_matrix b, float *scratch)
+{
+    float *strip = scratch + PACKED_FLOATS;
+    pack(scratch, b);
+    for (size_t i = 0; i < c.rows; i += TILE_ROWS) {
+        struct range rows = {i, size_min(TILE_ROWS, c.rows - i)};
+        troupe_matrix part = matrix_rows(a, rows);
+        if (matrix_is_transposed(part)) {
+            transpose(strip, part.columns, part.data, part.stride, part.columns, part.rows);
+            part = (troupe_matrix){strip, part.rows, part.columns, .stride = part.columns};
+        }
+        multiply_strip(matrix_rows(c, rows), part, scratch);
+    }
+}
+
+void KERNEL_NAME(thin_matmul)(troupe_matrix c, troupe_matrix a, troupe_matrix b, float *scratch)
+{
+    /* x wᵀ is done as (w xᵀ)ᵀ, so that it is the batch that is packed and the weights that stream. */
+    if (matrix_is_transposed(b) && b.columns > a.rows) {
+        troupe_matrix batch = troupe_transposed(a);
+        a = troupe_transposed(b);
+        b = batch;
+        c = troupe_transposed(c);
+    }
+
+    size_t depth = divide_up(a.columns, divide_up(a.columns, MOST_DEPTH));
+    size_t width = PACKED_FLOATS / depth / PANEL * PANEL;
+    for (size_t k = 0; k < a.columns; k += depth, c.flags |= TROUPE_ACCUMULATE) {
+        struct range inner = {k, size_min(depth, a.columns - k)};
+        for (size_t j = 0; j < c.columns; j += width) {
+            struct range columns = {j, size_min(width, c.columns - j)};
+            multiply_block(matrix_columns(c, columns), matrix_columns(a, inner),
+                           matrix_columns(matrix_rows(b, inner), columns), scratch);
+        }
+    }
+}
