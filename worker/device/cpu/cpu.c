@@ -32,6 +32,7 @@ struct cpu {
     const struct kernel_set *kernels;
     struct team *team;
     size_t threads;
+    bool has_company; /* the job has other threads or workers on this node */
     double *partial_sums; /* one for each thread */
     float *scratch; /* THIN_SCRATCH_FLOATS for each thread */
     struct block *blocks;
@@ -77,6 +78,7 @@ static enum status cpu_open(const struct device_settings *settings, struct devic
     struct cpu *cpu = memory_new(1, sizeof *cpu);
     cpu->device = (struct device){&cpu_device, "cpu"};
     cpu->threads = (size_t)settings->threads;
+    cpu->has_company = settings->node_threads > 1;
     cpu->partial_sums = memory_new(cpu->threads, sizeof *cpu->partial_sums);
     flush_denormals();
 
@@ -182,7 +184,7 @@ static void cpu_add_squares(struct device *device, double *total, const float *v
 }
 
 struct update_task {
-    const struct kernel_set *kernels;
+    const struct cpu *cpu;
     const struct update_rule *rule;
     const struct update_span *spans;
     size_t count;
@@ -201,7 +203,7 @@ static void run_update(void *context, size_t member, size_t members)
             span.first_moment += part.first;
         if (span.second_moment)
             span.second_moment += part.first;
-        task->kernels->update(task->rule, &span);
+        task->cpu->kernels->update(task->rule, &span, task->cpu->has_company);
     }
 }
 
@@ -214,7 +216,7 @@ static void cpu_update(struct device *device, const struct update_rule *rule, co
 
     struct cpu *cpu = cpu_of(device);
     team_run(cpu->team, elements, ELEMENT_GRAIN, run_update,
-             &(struct update_task){cpu->kernels, rule, spans, count});
+             &(struct update_task){cpu, rule, spans, count});
 }
 
 struct matrix_task {

@@ -6,12 +6,17 @@
 #include "worker/device/cpu/kernels.h"
 
 #include <math.h>
+#include <stdint.h>
 #include <string.h>
+
+#if defined(__x86_64__)
+#include <xmmintrin.h>
+#endif
 
 enum { LANES = 64, BLOCK = 1024, LINE = 16 };
 
 /* Lines that another core holds take too long to come for the processor's own prefetching, which also
- * stops at every page. So loops over shared memory go in runs, and ask for a later run's lines. */
+ * stops at every page. So a sum goes in runs, and asks for a later run's lines. */
 enum { RUN = 128, AHEAD = 512 };
 
 static void add(float *restrict total, const float *restrict values, size_t count)
@@ -74,10 +79,10 @@ static double sum_squares(const float *values, size_t count)
 
 /* Inlined with a constant `kind`, which leaves a loop without branches. */
 __attribute__((always_inline)) static inline void update_as(enum update_kind kind, struct update_rule rule,
-                                                            struct update_span span, size_t first, size_t end)
+                                                            struct update_span span, struct range run, float *out)
 {
 #pragma omp simd
-    for (size_t i = first; i < end; i++) {
+    for (size_t i = run.first; i < run.first + run.count; i++) {
         float p = span.parameters[i], g = span.gradient[i] * rule.scale;
         g = g < rule.clamp ? g : rule.clamp;
         g = g > -rule.clamp ? g : -rule.clamp;
@@ -95,28 +100,50 @@ __attribute__((always_inline)) static inline void update_as(enum update_kind kin
             span.first_moment[i] = m;
             step = kind == UPDATE_NESTEROV ? g + rule.momentum * m : m;
         }
-        span.parameters[i] = p * span.shrink - span.rate * step;
+        out[i - run.first] = p * span.shrink - span.rate * step;
     }
 }
 
-static void update(const struct update_rule *shared_rule, const struct update_span *shared_span)
+/* An ordinary store must first take its line away from every core that has read it, which between two
+ * chiplets made the update three times as slow. A streaming store does not wait for that. */
+static void store_past_caches(float *to, const float *from, size_t count)
+{
+#if defined(__x86_64__)
+    if (count == RUN) {
+        for (size_t i = 0; i < RUN; i += 4)
+            _mm_stream_ps(to + i, _mm_load_ps(from + i));
+        return;
+    }
+#endif
+    memcpy(to, from, count * sizeof *to);
+}
+
+static void update(const struct update_rule *shared_rule, const struct update_span *shared_span, bool others_read)
 {
     struct update_rule rule = *shared_rule; /* copies, which no store can alias */
     struct update_span span = *shared_span;
-    for (size_t at = 0; at < span.count; at += RUN) {
-        for (size_t line = at + AHEAD; line < at + AHEAD + RUN && line < span.count; line += LINE)
-            __builtin_prefetch(span.parameters + line, 1);
 
-        size_t end = size_min(at + RUN, span.count);
+    /* The first run ends at a cache line, so that the others begin at one. */
+    struct range run = {0, RUN - (uintptr_t)span.parameters / sizeof(float) % LINE};
+    for (; run.first < span.count; run = (struct range){run.first + run.count, RUN}) {
+        run.count = size_min(run.count, span.count - run.first);
+        _Alignas(64) float aside[RUN];
+        float *out = others_read ? aside : span.parameters + run.first;
+
         if (rule.kind == UPDATE_ADAM)
-            update_as(UPDATE_ADAM, rule, span, at, end);
+            update_as(UPDATE_ADAM, rule, span, run, out);
         else if (rule.kind == UPDATE_NESTEROV)
-            update_as(UPDATE_NESTEROV, rule, span, at, end);
+            update_as(UPDATE_NESTEROV, rule, span, run, out);
         else if (rule.kind == UPDATE_MOMENTUM)
-            update_as(UPDATE_MOMENTUM, rule, span, at, end);
+            update_as(UPDATE_MOMENTUM, rule, span, run, out);
         else
-            update_as(UPDATE_SGD, rule, span, at, end);
+            update_as(UPDATE_SGD, rule, span, run, out);
+        if (others_read)
+            store_past_caches(span.parameters + run.first, aside, run.count);
     }
+#if defined(__x86_64__)
+    _mm_sfence();
+#endif
 }
 
 static void add_bias(float *restrict row, const float *restrict bias, size_t count, bool relu)
