@@ -61,7 +61,7 @@ function(troupe_plugin target source folder)
   set_target_properties(${target} PROPERTIES PREFIX "" OUTPUT_NAME ${name} LIBRARY_OUTPUT_DIRECTORY ${folder})
 endfunction()
 
-foreach(part base rpc plugins scheduler worker cli)
+foreach(part base rpc plugins scheduler worker cli examples)
   add_subdirectory(${part})
 endforeach()
 if(BUILD_TESTING)

@@ -15,7 +15,7 @@ size_t memory_total(struct memory_use use)
 
 static void measure(const struct workload *workload, struct preflight *out)
 {
-    const JobSpec *job = workload->job;
+    const JobSpec *job = out->job;
     struct plan plan;
     plan_make(&plan, workload, (size_t)job->workers);
 

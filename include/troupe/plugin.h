@@ -48,7 +48,7 @@ enum { TROUPE_OK = 0, TROUPE_FAILED = 1 };
 
 typedef struct troupe_call troupe_call;
 struct troupe_call {
-    void (*fail)(troupe_call *call, const char *format, va_list arguments);
+    void (*set_error)(troupe_call *call, const char *format, va_list arguments);
 };
 
 typedef struct troupe_hook {
@@ -103,7 +103,7 @@ __attribute__((format(printf, 2, 3))) static inline troupe_status troupe_fail_(t
 {
     va_list arguments;
     va_start(arguments, format);
-    call->fail(call, format, arguments);
+    call->set_error(call, format, arguments);
     va_end(arguments);
     return TROUPE_FAILED;
 }

@@ -11,8 +11,8 @@
 
 #define WORDS(...) ((const char *const[]){__VA_ARGS__, NULL})
 #define FROM(low, high) .least = (low), .most = (high)
-#define POSITIVE .bounds = {0, INFINITY, .above = true}
-#define NOT_NEGATIVE .bounds = {0, INFINITY}
+#define POSITIVE .bounds = {.least = 0, .most = INFINITY, .above = true}
+#define NOT_NEGATIVE .bounds = {.least = 0, .most = INFINITY}
 
 #define MOST_SAMPLES (INT64_C(1) << 30)
 
@@ -39,16 +39,16 @@ const struct key job_keys[] = {
      .help = "Samples to validate on, after each epoch"},
     {"data.shuffle", &key_boolean, "true",
      .help = "One permutation per epoch, from the seed and the epoch alone"},
-    {"data.normalize.mean", &key_number, "0", .bounds = {-1e30, 1e30},
+    {"data.normalize.mean", &key_number, "0", .bounds = {.least = -1e30, .most = 1e30},
      .help = "Subtracted from every input"},
-    {"data.normalize.std", &key_number, "1", .bounds = {1e-30, 1e30},
+    {"data.normalize.std", &key_number, "1", .bounds = {.least = 1e-30, .most = 1e30},
      .help = "Then divides every input"},
 
     {"optimizer.name", &key_choice, "sgd", .choices = WORDS("sgd", "adam", "adamw"),
      .help = "As in torch.optim"},
     {"optimizer.lr", &key_number, "0.001", NOT_NEGATIVE,
      .help = "The learning rate"},
-    {"optimizer.betas", &key_pair, "[0.9, 0.999]", .bounds = {0, 1, .below = true},
+    {"optimizer.betas", &key_pair, "[0.9, 0.999]", .bounds = {.least = 0, .most = 1, .below = true},
      .optimizers = WORDS("adam", "adamw"), .help = "Decay of the two moments"},
     {"optimizer.eps", &key_number, "1e-08", NOT_NEGATIVE, .optimizers = WORDS("adam", "adamw"),
      .help = "Added to the denominator"},
@@ -87,7 +87,7 @@ const struct key job_keys[] = {
 
     {"callbacks", &key_callbacks, NULL,
      .help = "Stock callbacks or paths, with their options"},
-    {"recovery.timeout", &key_duration, "10s", .bounds = {100, 86400e3},
+    {"recovery.timeout", &key_duration, "10s", .bounds = {.least = 100, .most = 86400e3},
      .help = "Silence after which a worker is dead; a slow step is not silence"},
 
     {"resources.gpus", &key_unbuilt, "0", .awaits = "training on GPUs"},

@@ -29,6 +29,8 @@ struct stream *stream_start_client(struct loop *loop, grpc_call *call, grpc_slic
 struct stream *stream_start_server(struct loop *loop, grpc_call *call,
                                    const ProtobufCMessageDescriptor *incoming);
 
+bool streams_include_server(const struct stream *first);
+
 /* For loop_destroy. */
 void streams_cancel_all(struct stream *first);
 

@@ -151,7 +151,7 @@ void server_destroy(struct server *server)
     server->is_closing = true;
     grpc_server_shutdown_and_notify(server->grpc, loop_queue(server->loop), &server->shutdown);
     grpc_server_cancel_all_calls(server->grpc);
-    while (!server->is_down || server->is_awaiting) /* gRPC is not down while it has a call */
+    while (!server->is_down || server->is_awaiting || streams_include_server(*loop_streams(server->loop)))
         loop_turn(server->loop);
 
     grpc_server_destroy(server->grpc);

@@ -12,7 +12,7 @@ struct route {
     void (*accept)(void *context, struct stream *stream);
 };
 
-/* Listens by the time it returns. `routes` is borrowed. */
+/* A loop has at most one. It listens by the time this returns. `routes` is borrowed. */
 enum status server_create(struct loop *loop, const struct contact *contact,
                           const ProtobufCServiceDescriptor *service, const struct route *routes,
                           void *context, struct server **out, struct error *err);

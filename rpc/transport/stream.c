@@ -304,6 +304,13 @@ void stream_finish(struct stream *stream, enum status status, const char *why)
     write_next(stream);
 }
 
+bool streams_include_server(const struct stream *first)
+{
+    while (first && !first->is_server)
+        first = first->next;
+    return first != NULL;
+}
+
 void streams_cancel_all(struct stream *first)
 {
     for (struct stream *stream = first; stream; stream = stream->next) {

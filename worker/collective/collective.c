@@ -71,7 +71,7 @@ static void *run_courier(void *context)
 static uint64_t enqueue(struct collective *group, const struct operation *operation)
 {
     if (group->issued - group->done == group->capacity) {
-        size_t capacity = group->capacity ? 2 * group->capacity : 16;
+        size_t capacity = 2 * group->capacity;
         struct operation *queue = memory_new(capacity, sizeof *queue);
         for (uint64_t i = group->done; i < group->issued; i++)
             queue[i % capacity] = group->queue[i % group->capacity];
@@ -147,6 +147,8 @@ enum status collective_listen(const struct backend *backend, const struct member
     struct collective *group = memory_new(1, sizeof *group);
     *group = (struct collective){
         .backend = backend, .link = link, .device = device, .world_size = membership->world_size};
+    group->capacity = 16;
+    group->queue = memory_new(group->capacity, sizeof *group->queue);
     pthread_mutex_init(&group->lock, NULL);
     pthread_cond_init(&group->queued, NULL);
     pthread_cond_init(&group->finished, NULL);

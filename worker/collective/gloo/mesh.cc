@@ -7,6 +7,7 @@
 #include <deque>
 #include <exception>
 #include <mutex>
+#include <netinet/in.h>
 #include <pthread.h>
 #include <sched.h>
 #include <stdexcept>
@@ -52,9 +53,12 @@ private:
     sched_param parameters{};
 };
 
-/* An address is a socket address for each rank: a length, then the bytes without their trailing zeros. */
+/* An address has an entry for each rank: a length, then Gloo's bytes without their trailing zeros.
+ * Those begin with a sockaddr_storage, whose unused part Gloo leaves as it found it on the stack. */
 void append_entry(std::vector<char> bytes, struct text *out)
 {
+    for (size_t i = sizeof(sockaddr_in6); i < sizeof(sockaddr_storage) && i < bytes.size(); i++)
+        bytes[i] = 0;
     while (!bytes.empty() && bytes.back() == 0)
         bytes.pop_back();
     bytes.insert(bytes.begin(), static_cast<char>(bytes.size()));

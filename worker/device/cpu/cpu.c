@@ -32,9 +32,9 @@ struct cpu {
     const struct kernel_set *kernels;
     struct team *team;
     size_t threads;
-    bool has_company; /* the job has other threads or workers on this node */
+    bool has_company;     /* the job has other threads or workers on this node */
     double *partial_sums; /* one for each thread */
-    float *scratch; /* THIN_SCRATCH_FLOATS for each thread */
+    float *scratch;       /* THIN_SCRATCH_FLOATS for each thread */
     struct block *blocks;
     size_t block_count;
 };
@@ -83,7 +83,8 @@ static enum status cpu_open(const struct device_settings *settings, struct devic
     flush_denormals();
 
     void *scratch = NULL;
-    enum status status = cpu_allocate(&cpu->device, cpu->threads * THIN_SCRATCH_FLOATS * sizeof(float), &scratch, err);
+    enum status status =
+        cpu_allocate(&cpu->device, cpu->threads * THIN_SCRATCH_FLOATS * sizeof(float), &scratch, err);
     cpu->scratch = scratch;
     if (status == STATUS_OK)
         status = kernel_set_choose(&cpu->kernels, err);
@@ -215,8 +216,7 @@ static void cpu_update(struct device *device, const struct update_rule *rule, co
         elements += spans[i].count;
 
     struct cpu *cpu = cpu_of(device);
-    team_run(cpu->team, elements, ELEMENT_GRAIN, run_update,
-             &(struct update_task){cpu, rule, spans, count});
+    team_run(cpu->team, elements, ELEMENT_GRAIN, run_update, &(struct update_task){cpu, rule, spans, count});
 }
 
 struct matrix_task {
@@ -256,7 +256,8 @@ static void run_add_bias(void *context, size_t member, size_t members)
     const struct matrix_task *task = context;
     struct range rows = range_split(task->out.rows, member, members);
     for (size_t row = rows.first; row < rows.first + rows.count; row++)
-        task->cpu->kernels->add_bias(matrix_at(task->out, row, 0), task->a.data, task->out.columns, task->relu);
+        task->cpu->kernels->add_bias(matrix_at(task->out, row, 0), task->a.data, task->out.columns,
+                                     task->relu);
 }
 
 static void cpu_add_bias(struct device *device, troupe_matrix x, troupe_matrix bias, bool relu)
@@ -271,7 +272,8 @@ static void run_relu_backward(void *context, size_t member, size_t members)
     const struct matrix_task *task = context;
     struct range rows = range_split(task->out.rows, member, members);
     for (size_t row = rows.first; row < rows.first + rows.count; row++)
-        task->cpu->kernels->relu_backward(matrix_at(task->out, row, 0), matrix_at(task->a, row, 0), task->out.columns);
+        task->cpu->kernels->relu_backward(matrix_at(task->out, row, 0), matrix_at(task->a, row, 0),
+                                          task->out.columns);
 }
 
 static void cpu_relu_backward(struct device *device, troupe_matrix gradient, troupe_matrix output)

@@ -76,7 +76,8 @@ static void multiply(size_t vectors, const struct tile *tile)
 }
 
 /* to[j][i] = from[i][j], for `rows` by `columns` of `from`. */
-static void transpose(float *to, size_t to_stride, const float *from, size_t from_stride, size_t rows, size_t columns)
+static void transpose(float *to, size_t to_stride, const float *from, size_t from_stride, size_t rows,
+                      size_t columns)
 {
     size_t whole_rows = rows / 4 * 4, whole_columns = columns / 4 * 4;
     for (size_t j = 0; j < whole_columns; j += 4) {
@@ -105,7 +106,8 @@ static void pack(float *packed, troupe_matrix b)
 
     if (matrix_is_transposed(b)) {
         for (size_t j = 0; j < b.columns; j += PANEL)
-            transpose(packed + j * depth, PANEL, matrix_at(b, 0, j), b.stride, size_min(PANEL, b.columns - j), depth);
+            transpose(packed + j * depth, PANEL, matrix_at(b, 0, j), b.stride, size_min(PANEL, b.columns - j),
+                      depth);
         return;
     }
 
@@ -113,7 +115,8 @@ static void pack(float *packed, troupe_matrix b)
         const float *row = matrix_at(b, k, 0);
         for (size_t j = 0; j < whole; j += LANES) {
             __builtin_prefetch(row + ROWS_AHEAD * b.stride + j);
-            *(vector *)(packed + j / PANEL * PANEL * depth + k * PANEL + j % PANEL) = *(const vector *)(row + j);
+            *(vector *)(packed + j / PANEL * PANEL * depth + k * PANEL + j % PANEL) =
+                *(const vector *)(row + j);
         }
         for (size_t j = whole; j < b.columns; j++)
             packed[whole * depth + k * PANEL + j - whole] = row[j];
@@ -140,7 +143,9 @@ static void multiply_aside(struct tile tile, troupe_matrix c)
 /* Up to TILE_ROWS rows of c, from as many rows of `a` and all that is packed. */
 static void multiply_strip(troupe_matrix c, troupe_matrix a, const float *packed)
 {
-    struct tile tile = {.ahead = TILE_ROWS * a.stride, .depth = a.columns, .c_stride = c.stride,
+    struct tile tile = {.ahead = TILE_ROWS * a.stride,
+                        .depth = a.columns,
+                        .c_stride = c.stride,
                         .accumulate = c.flags & TROUPE_ACCUMULATE};
     for (size_t row = 0; row < TILE_ROWS; row++)
         tile.a[row] = matrix_at(a, size_min(row, a.rows - 1), 0);

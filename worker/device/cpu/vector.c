@@ -79,7 +79,8 @@ static double sum_squares(const float *values, size_t count)
 
 /* Inlined with a constant `kind`, which leaves a loop without branches. */
 __attribute__((always_inline)) static inline void update_as(enum update_kind kind, struct update_rule rule,
-                                                            struct update_span span, struct range run, float *out)
+                                                            struct update_span span, struct range run,
+                                                            float *out)
 {
 #pragma omp simd
     for (size_t i = run.first; i < run.first + run.count; i++) {
@@ -118,7 +119,8 @@ static void store_past_caches(float *to, const float *from, size_t count)
     memcpy(to, from, count * sizeof *to);
 }
 
-static void update(const struct update_rule *shared_rule, const struct update_span *shared_span, bool others_read)
+static void update(const struct update_rule *shared_rule, const struct update_span *shared_span,
+                   bool others_read)
 {
     struct update_rule rule = *shared_rule; /* copies, which no store can alias */
     struct update_span span = *shared_span;

@@ -1,0 +1,120 @@
+"""Trains mlp.yaml with troupe and with tuned PyTorch, in turn, and times troupe's starts and stops."""
+
+import argparse
+import json
+import os
+import signal
+import subprocess
+import time
+from collections import defaultdict
+from collections.abc import Callable
+from dataclasses import dataclass
+from pathlib import Path
+from statistics import median
+
+from running import PATIENCE, running
+
+HERE = Path(__file__).parent
+WARMUP = 20  # steps left out of every rate, as in torch_train.py
+TUNING = {"MALLOC_MMAP_THRESHOLD_": str(1 << 30), "MALLOC_TRIM_THRESHOLD_": str(1 << 30)}
+
+
+@dataclass
+class Result:
+    rate: float  # samples a second
+    first_step: float  # seconds from the command
+    accuracy: float
+
+
+def time_troupe(troupe: str, settings: list[str], phases: dict[str, float]) -> Result:
+    """The rate is by the wall clock, so it includes reporting, which PyTorch's leaves out."""
+    with running(troupe, *settings) as run:
+        run.finish()
+        steps = run.events("step")
+        for profile in run.events("profile"):
+            for phase in profile["phases"]:
+                phases[phase["name"]] += phase["seconds"]
+        rate = sum(step["samples"] for step in steps[WARMUP:]) / (
+            steps[-1]["time"] - steps[WARMUP - 1]["time"]
+        )
+        return Result(rate, steps[0]["time"] - run.started, run.events("validation")[-1]["val_accuracy"])
+
+
+def time_pytorch(python: str, distributed: bool) -> Result:
+    script = [str(HERE / "torch_train.py"), "--fused", "--flush-denormal", "--epochs", "1"]
+    if distributed:
+        launcher = ["-m", "torch.distributed.run", "--nproc-per-node", "2", "--master-addr", "127.0.0.1"]
+        command = ["chrt", "-b", "0", python, *launcher, *script, "--mode", "ddp", "--bucket-view", "--pin"]
+    else:
+        command = [python, *script, "--mode", "local", "--threads", "2"]
+
+    environment = {**os.environ, **TUNING, "OMP_NUM_THREADS": "1" if distributed else "2"}
+    done = subprocess.run(
+        [str(HERE / "isolated.sh"), *command],
+        env=environment,
+        capture_output=True,
+        text=True,
+        timeout=PATIENCE,
+    )
+    if done.returncode != 0:
+        raise RuntimeError(f"PyTorch failed:\n{done.stderr[-2000:]}")
+    report = json.loads(done.stdout.splitlines()[-1])
+    return Result(report["samples_per_s"], report["launch_to_first_step_s"], report["test_accuracy"][-1])
+
+
+def time_stop(troupe: str, backend: str, kill_worker: bool) -> float:
+    with running(troupe, f"backend={backend}", "trainer.max_epochs=1000") as run:
+        workers = run.await_steps(WARMUP)
+        began = time.monotonic()
+        if kill_worker:
+            os.kill(workers[1], signal.SIGKILL)
+        else:
+            run.process.send_signal(signal.SIGINT)
+        run.finish(1 if kill_worker else 130)
+        return time.monotonic() - began
+
+
+def report(results: dict[str, list[Result]]) -> None:
+    print(f"{'':30}samples/s  (least - most)   first step  accuracy  troupe's lead, by round")
+    for name, runs in results.items():
+        rates = [run.rate for run in runs]
+        leads = [ours.rate / run.rate for ours, run in zip(results["troupe, shm"], runs, strict=True)]
+        print(
+            f"{name:30}{median(rates):9,.0f}  ({min(rates):6,.0f} - {max(rates):6,.0f})"
+            f"{median(run.first_step for run in runs):10.2f} s{median(run.accuracy for run in runs):10.1%}"
+            f"  {median(leads):.2f}x ({min(leads):.2f} - {max(leads):.2f})"
+        )
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("troupe")
+    parser.add_argument("--peer", required=True, help="a Python that has PyTorch")
+    parser.add_argument("--rounds", type=int, default=5)
+    args = parser.parse_args()
+
+    phases: dict[str, float] = defaultdict(float)
+    contenders: dict[str, Callable[[], Result]] = {
+        "troupe, shm": lambda: time_troupe(args.troupe, [], phases),
+        "PyTorch DDP, tuned": lambda: time_pytorch(args.peer, distributed=True),
+        "troupe, gloo": lambda: time_troupe(args.troupe, ["backend=gloo"], defaultdict(float)),
+        "PyTorch, 1 process, 2 threads": lambda: time_pytorch(args.peer, distributed=False),
+    }
+    results: dict[str, list[Result]] = {name: [] for name in contenders}
+    for _ in range(args.rounds):
+        for name, contend in contenders.items():
+            results[name].append(contend())
+
+    print(f"One epoch of Fashion-MNIST on 2 workers; medians of {args.rounds} alternating rounds\n")
+    report(results)
+    total = sum(phases.values())
+    print("\nA step, on shm:", ", ".join(f"{name} {seconds / total:.1%}" for name, seconds in phases.items()))
+    for cause, kill_worker in (("a killed worker", True), ("Ctrl-C", False)):
+        slowest = max(
+            time_stop(args.troupe, b, kill_worker) for b in ("shm", "gloo") for _ in range(args.rounds)
+        )
+        print(f"From {cause} to the command's exit: at most {slowest:.2f} s")
+
+
+if __name__ == "__main__":
+    main()

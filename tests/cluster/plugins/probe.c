@@ -1,0 +1,132 @@
+/* A callback that the tests script through its options. It prints every hook with `trace`, and does
+ * `action` in `hook` on `rank`, from `step` on. */
+#include <troupe/callback.h>
+
+#include <signal.h>
+#include <stdio.h>
+#include <stdlib.h>
+#include <string.h>
+#include <unistd.h>
+
+enum action { NOTHING, STOP, FAIL, LOG, CRASH, EXIT, HANG, DAWDLE, SPAWN, FLOOD };
+
+struct probe {
+    bool trace;
+    const char *hook;
+    int64_t rank, step;
+    enum action action;
+};
+
+static troupe_status create(void **self, troupe_options *options)
+{
+    static const char *const actions[] = {"nothing", "stop",   "fail",  "log",   "crash", "exit",
+                                          "hang",    "dawdle", "spawn", "flood", NULL};
+    struct probe *probe = *self = malloc(sizeof *probe);
+    if (!probe)
+        return troupe_fail(options, "out of memory");
+
+    *probe = (struct probe){
+        .trace = troupe_option_boolean(options, "trace", false),
+        .hook = troupe_option_text(options, "hook", ""),
+        .rank = troupe_option_integer(options, "rank", -1, -1, 1024),
+        .step = troupe_option_integer(options, "step", 0, 0, INT64_MAX),
+        .action = (enum action)troupe_option_choice(options, "action", actions),
+    };
+    return TROUPE_OK;
+}
+
+static troupe_status destroy(void *self)
+{
+    free(self);
+    return TROUPE_OK;
+}
+
+/* One child that ignores SIGTERM, and one that also leaves the process group. */
+static void spawn_children(void)
+{
+    for (int leaves = 0; leaves < 2; leaves++) {
+        if (fork() != 0)
+            continue;
+        if (leaves)
+            setsid();
+        signal(SIGTERM, SIG_IGN);
+        execlp("sleep", "sleep", "600", (char *)NULL);
+        _exit(1);
+    }
+    puts("spawned");
+}
+
+static troupe_status act(struct probe *probe, troupe_trainer *trainer)
+{
+    switch (probe->action) {
+    case STOP:
+        troupe_request_stop(trainer);
+        break;
+    case FAIL:
+        return troupe_fail(trainer, "as asked, at step %d", (int)troupe_step(trainer));
+    case LOG:
+        troupe_log(trainer, "rank", troupe_rank(trainer));
+        troupe_log(trainer, "loss", troupe_loss(trainer));
+        if (troupe_rank(trainer) + 1 == troupe_world_size(trainer))
+            troupe_log(trainer, "only \"last\"", 7);
+        break;
+    case CRASH:
+        abort();
+    case EXIT:
+        _exit(0);
+    case HANG:
+        puts("hanging");
+        sleep(600);
+        break;
+    case DAWDLE:
+        sleep(6);
+        probe->action = NOTHING;
+        break;
+    case SPAWN:
+        spawn_children();
+        break;
+    case FLOOD:
+        for (int i = 0; i < 20000; i++)
+            printf("%01000d\n", i);
+        break;
+    case NOTHING:
+        break;
+    }
+    return TROUPE_OK;
+}
+
+static troupe_status visit(struct probe *probe, troupe_trainer *trainer, const char *hook)
+{
+    if (probe->trace)
+        printf("%s %d %d\n", hook, troupe_epoch(trainer), (int)troupe_step(trainer));
+    bool is_ours = probe->rank < 0 || probe->rank == troupe_rank(trainer);
+    return is_ours && strcmp(hook, probe->hook) == 0 && troupe_step(trainer) >= probe->step
+               ? act(probe, trainer)
+               : TROUPE_OK;
+}
+
+/* clang-format off */
+#define PLAIN_HOOKS(X) \
+    X(setup) X(on_fit_start) X(on_train_start) X(on_train_epoch_start) X(on_train_batch_start) \
+    X(on_after_backward) X(on_before_optimizer_step) X(on_train_batch_end) X(on_validation_start) \
+    X(on_validation_epoch_start) X(on_validation_batch_start) X(on_validation_batch_end) \
+    X(on_validation_epoch_end) X(on_validation_end) X(on_train_epoch_end) X(on_train_end) X(on_fit_end) X(teardown)
+/* clang-format on */
+
+#define DEFINE(hook) \
+    static troupe_status hook(void *self, troupe_trainer *trainer) \
+    { \
+        return visit(self, trainer, #hook); \
+    }
+#define REGISTER(hook) TROUPE_HOOK(hook, hook),
+
+PLAIN_HOOKS(DEFINE)
+
+static troupe_status on_exception(void *self, troupe_trainer *trainer, const char *message)
+{
+    printf("because %s\n", message);
+    return visit(self, trainer, "on_exception");
+}
+
+TROUPE_CALLBACK("probe",
+                PLAIN_HOOKS(REGISTER) REGISTER(on_exception) REGISTER(create) TROUPE_HOOK(destroy, destroy));

@@ -1,0 +1,48 @@
+"""The examples and the docs, as they stand."""
+
+import re
+import subprocess
+
+import memory
+import pytest
+from harness import ROOT, SANITIZED, TROUPE
+
+FASHION = ROOT / "examples/fashion/job.yaml"
+full_size = pytest.mark.skipif(SANITIZED, reason="sanitizers multiply time and memory")
+
+
+@full_size
+def test_fashion_mnist_reaches_86_percent(project):
+    out = project.folder / "out"
+    run = project.command("run", FASHION, "--out", out, out=out).finish()
+    assert run.column("samples", "validation") == [10000] * 3
+    assert run.column("val_accuracy", "validation")[-1] >= 0.86
+
+
+@full_size
+@pytest.mark.parametrize("backend", ["shm", "gloo"])
+def test_memory_falls_with_each_stage(backend):
+    pss = [memory.summed_pss(str(TROUPE), backend, stage) for stage in (0, 1, 2)]
+    assert pss[1] <= 0.72 * pss[0]
+    assert pss[2] <= 0.9 * pss[1]
+
+
+def test_the_example_callback_builds_as_the_guide_says_and_stops_the_job(project):
+    guide = (ROOT / "docs/plugins.md").read_text()
+    assert (ROOT / "examples/callback/good_enough.c").read_text() in guide
+    command = re.search(r"^cc .*", guide, re.MULTILINE)[0].replace("-o ", f"-o {project.folder}/")
+    subprocess.run(command, shell=True, cwd=ROOT, check=True)
+
+    run = project.train(callbacks=[{"plugin": "./libgood_enough.so", "loss": 0.6}], trainer__max_epochs=100)
+    means = run.column("value", "metric")
+    assert means[0] == pytest.approx(sum(run.column("loss")[:4]) / 4)
+    assert means[-1] < 0.6 <= min(means[:-1])
+
+
+def test_the_reference_of_keys_is_current(project):
+    assert project.command("keys", "--markdown").finish().stdout in (ROOT / "docs/job-file.md").read_text()
+
+
+def test_the_readmes_job_is_the_example():
+    job = re.search(r"```yaml\n(.*?)```", (ROOT / "README.md").read_text(), re.DOTALL)[1]
+    assert job in FASHION.read_text()

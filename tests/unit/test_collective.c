@@ -1,0 +1,369 @@
+/* One suite for every back end. Each rank is a process, and this one stands in for the scheduler. */
+#include "tests/unit/unit.h"
+
+#include "base/random.h"
+#include "worker/collective/collective.h"
+#include "worker/device/cpu/cpu.h"
+
+#include <pthread.h>
+#include <signal.h>
+#include <stdio.h>
+#include <sys/mman.h>
+#include <sys/prctl.h>
+#include <sys/wait.h>
+#include <unistd.h>
+
+enum { MOST_RANKS = 5, PATIENCE_SECONDS = 60 };
+
+/* cmocka's assertions would jump into the child's copy of the test runner. */
+#define CHECK(condition) ((condition) ? (void)0 : check_failed(#condition, __LINE__))
+
+struct stage {
+    pthread_barrier_t all;
+    char addresses[MOST_RANKS][1024];
+    size_t sizes[MOST_RANKS];
+};
+
+struct rank {
+    int rank, world;
+    struct stage *stage;
+    struct collective *group;
+    struct address addresses[MOST_RANKS];
+    struct error err;
+};
+
+__attribute__((noreturn)) static void check_failed(const char *condition, int line)
+{
+    fprintf(stderr, "line %d: %s\n", line, condition);
+    _exit(1);
+}
+
+static void play(struct rank *self, const struct backend *backend, void (*part)(struct rank *self))
+{
+    struct device *device = NULL;
+    struct text address = {0};
+    struct membership membership = {self->rank, self->world, self->world, "127.0.0.1"};
+    CHECK(cpu_device.open(&(struct device_settings){1, self->world}, &device, &self->err) == STATUS_OK);
+    CHECK(collective_listen(backend, &membership, device, &self->group, &address, &self->err) == STATUS_OK);
+
+    memcpy(self->stage->addresses[self->rank], text_string(&address),
+           self->stage->sizes[self->rank] = address.length);
+    pthread_barrier_wait(&self->stage->all);
+    for (int rank = 0; rank < self->world; rank++)
+        self->addresses[rank] = (struct address){self->stage->addresses[rank], self->stage->sizes[rank]};
+
+    part(self);
+    collective_destroy(self->group);
+    device->ops->close(device);
+    text_free(&address);
+}
+
+/* A rank that is killed with SIGKILL was meant to be. Any other failure ends them all. */
+static void await_ranks(pid_t *pids, int world)
+{
+    bool failed = false;
+    for (int left = world; left > 0; left--) {
+        int status;
+        pid_t pid = wait(&status);
+        failed |= status != 0 && !(WIFSIGNALED(status) && WTERMSIG(status) == SIGKILL);
+        for (int rank = 0; rank < world; rank++) {
+            pids[rank] = pids[rank] == pid ? 0 : pids[rank];
+            if (failed && pids[rank])
+                kill(pids[rank], SIGKILL);
+        }
+    }
+    assert_false(failed);
+}
+
+static void on_ranks(void **state, int world, void (*part)(struct rank *self))
+{
+    struct stage *stage =
+        mmap(NULL, sizeof *stage, PROT_READ | PROT_WRITE, MAP_SHARED | MAP_ANONYMOUS, -1, 0);
+    pthread_barrierattr_t shared;
+    pthread_barrierattr_init(&shared);
+    pthread_barrierattr_setpshared(&shared, PTHREAD_PROCESS_SHARED);
+    pthread_barrier_init(&stage->all, &shared, (unsigned)world);
+
+    pid_t pids[MOST_RANKS];
+    for (int rank = 0; rank < world; rank++) {
+        pids[rank] = fork();
+        assert_true(pids[rank] >= 0);
+        if (pids[rank] == 0) {
+            prctl(PR_SET_PDEATHSIG, SIGKILL);
+            signal(SIGSEGV, SIG_DFL);
+            alarm(PATIENCE_SECONDS);
+            play(&(struct rank){rank, world, .stage = stage}, *state, part);
+            _exit(0);
+        }
+    }
+    await_ranks(pids, world);
+    munmap(stage, sizeof *stage);
+}
+
+static void join(struct rank *self)
+{
+    if (collective_connect(self->group, self->addresses, &self->err) != STATUS_OK)
+        check_failed(self->err.message, __LINE__);
+}
+
+/* Nobody closes while a peer may still be reading, as the scheduler sees to in a job. */
+static void leave(struct rank *self)
+{
+    pthread_barrier_wait(&self->stage->all);
+}
+
+static enum status run(struct rank *self, enum operation_kind kind, enum item_type type, void *buffer,
+                       size_t count)
+{
+    return collective_run(
+        self->group, &(struct operation){kind, type, buffer, count, .root = self->world - 1}, &self->err);
+}
+
+static float value_of(int rank, size_t index)
+{
+    return (float)random_uniform((uint64_t)rank, index) - 0.5F;
+}
+
+static float sum_of(int world, size_t index)
+{
+    float sum = value_of(0, index);
+    for (int rank = 1; rank < world; rank++)
+        sum += value_of(rank, index);
+    return sum;
+}
+
+static float *filled(const struct rank *self, float *buffer, size_t count)
+{
+    for (size_t i = 0; i < count; i++)
+        buffer[i] = value_of(self->rank, i);
+    return buffer;
+}
+
+static void check_operations(struct rank *self, float *buffer, size_t count)
+{
+    size_t whole = count * (size_t)self->world, ours = count * (size_t)self->rank;
+    CHECK(run(self, OPERATION_REDUCE_SCATTER, ITEM_FLOAT, filled(self, buffer, whole), count) == STATUS_OK);
+    for (size_t i = ours; i < ours + count; i++)
+        CHECK(buffer[i] == sum_of(self->world, i));
+
+    CHECK(run(self, OPERATION_ALL_GATHER, ITEM_FLOAT, filled(self, buffer, whole), count) == STATUS_OK);
+    for (size_t i = 0; i < whole; i++)
+        CHECK(buffer[i] == value_of((int)(i / count), i));
+
+    CHECK(run(self, OPERATION_ALL_REDUCE, ITEM_FLOAT, filled(self, buffer, whole), count) == STATUS_OK);
+    for (size_t i = 0; i < whole; i++)
+        CHECK(buffer[i] == (i < count ? sum_of(self->world, i) : value_of(self->rank, i)));
+
+    CHECK(run(self, OPERATION_BROADCAST, ITEM_BYTE, filled(self, buffer, count), count * sizeof(float)) ==
+          STATUS_OK);
+    for (size_t i = 0; i < count; i++)
+        CHECK(buffer[i] == value_of(self->world - 1, i));
+}
+
+static void compute(struct rank *self)
+{
+    static const size_t counts[] = {0, 1, 3, 512, 513, 4097, 300007};
+    size_t most = 300007 * (size_t)self->world;
+    void *near = NULL, *private = memory_new(most, sizeof(float));
+    join(self);
+    CHECK(collective_allocate(self->group, most * sizeof(float), &near, &self->err) == STATUS_OK);
+
+    for (size_t i = 0; i < COUNT_OF(counts); i++) {
+        check_operations(self, near, counts[i]);
+        check_operations(self, self->rank % 2 ? near : private, counts[i]);
+    }
+
+    double precise[] = {1 + 0x1p-40, self->rank};
+    CHECK(run(self, OPERATION_ALL_REDUCE, ITEM_DOUBLE, precise, 2) == STATUS_OK);
+    CHECK(precise[0] == self->world * (1 + 0x1p-40) && 2 * precise[1] == self->world * (self->world - 1));
+    free(private);
+    leave(self);
+}
+
+static void sums_are_in_rank_order_for_any_size_and_memory(void **state)
+{
+    for (int world = 1; world <= MOST_RANKS; world += 1 + (world == 3))
+        on_ranks(state, world, compute);
+}
+
+static void queue_up(struct rank *self)
+{
+    enum { QUEUED = 50, COUNT = 700 };
+    static float buffers[QUEUED][COUNT];
+    uint64_t tickets[QUEUED];
+    join(self);
+    for (int i = 0; i < QUEUED; i++)
+        tickets[i] = collective_start(self->group, &(struct operation){OPERATION_ALL_REDUCE, ITEM_FLOAT,
+                                                                       filled(self, buffers[i], COUNT),
+                                                                       .count = COUNT - (size_t)i});
+
+    for (int i = self->rank; i < QUEUED; i += 7) { /* ranks need not wait at the same points */
+        CHECK(collective_wait(self->group, tickets[i], &self->err) == STATUS_OK);
+        CHECK(buffers[i][5] == sum_of(self->world, 5));
+    }
+    CHECK(run(self, OPERATION_ALL_REDUCE, ITEM_BYTE, NULL, 0) == STATUS_OK);
+    CHECK(buffers[QUEUED - 1][5] == sum_of(self->world, 5));
+    leave(self);
+}
+
+static void queued_operations_finish_in_order(void **state)
+{
+    on_ranks(state, 3, queue_up);
+}
+
+static void share_common(struct rank *self)
+{
+    void *memory = NULL;
+    join(self);
+    CHECK(collective_allocate_common(self->group, MOST_RANKS * sizeof(float), &memory, &self->err) ==
+          STATUS_OK);
+
+    float *common = memory;
+    for (size_t round = 0; round < 200; round++) {
+        common[self->rank] = value_of(self->rank, round);
+        CHECK(run(self, OPERATION_ALL_GATHER, ITEM_FLOAT, common, 1) == STATUS_OK);
+        for (int rank = 0; rank < self->world; rank++)
+            CHECK(common[rank] == value_of(rank, round));
+        CHECK(run(self, OPERATION_ALL_REDUCE, ITEM_BYTE, NULL, 0) == STATUS_OK);
+    }
+    leave(self);
+}
+
+static void common_memory_is_whole_after_each_gather(void **state)
+{
+    on_ranks(state, 3, share_common);
+}
+
+static enum status exchange(struct rank *self, struct parcel send, struct parcel receive)
+{
+    return collective_run(
+        self->group, &(struct operation){OPERATION_EXCHANGE, .send = send, .receive = receive}, &self->err);
+}
+
+static void pass_around(struct rank *self)
+{
+    enum { COUNT = 500000 };
+    static float out[COUNT], in[COUNT];
+    int next = (self->rank + 1) % self->world, previous = (self->rank + self->world - 1) % self->world;
+    join(self);
+    CHECK(exchange(self, (struct parcel){next, filled(self, out, COUNT), sizeof out},
+                   (struct parcel){previous, in, sizeof in}) == STATUS_OK);
+    for (size_t i = 0; i < COUNT; i++)
+        CHECK(in[i] == value_of(previous, i));
+
+    struct parcel none = {.peer = NOBODY}; /* rank 1 takes no part */
+    if (self->rank == 0)
+        CHECK(exchange(self, (struct parcel){2, out, 4}, none) == STATUS_OK);
+    if (self->rank == 2)
+        CHECK(exchange(self, none, (struct parcel){0, in, 4}) == STATUS_OK && in[0] == value_of(0, 0));
+    leave(self);
+}
+
+static void a_ring_of_exchanges_does_not_deadlock(void **state)
+{
+    on_ranks(state, 3, pass_around);
+}
+
+static void disagree(struct rank *self)
+{
+    static float buffer[9000];
+    join(self);
+    CHECK(run(self, OPERATION_ALL_REDUCE, ITEM_FLOAT, buffer, self->rank == 2 ? 9000 : 8) == STATUS_FAILED);
+    CHECK(strstr(self->err.message, "rank 2 is in an all-reduce of 9000 floats"));
+    CHECK(strstr(self->err.message, "is in an all-reduce of 8 floats"));
+    leave(self);
+}
+
+static void ranks_that_disagree_are_named(void **state)
+{
+    on_ranks(state, 3, disagree);
+}
+
+static void *abort_group(void *context)
+{
+    struct rank *self = context;
+    usleep((useconds_t)random_bits((uint64_t)getpid(), 0) %
+           20000); /* to vary where it strikes: any time must do */
+    collective_abort(self->group);
+    return NULL;
+}
+
+static void expect_abort(struct rank *self, bool while_connecting)
+{
+    static float buffer[600000];
+    pthread_t thread;
+    CHECK(pthread_create(&thread, NULL, abort_group, self) == 0);
+    enum status status =
+        while_connecting ? collective_connect(self->group, self->addresses, &self->err) : STATUS_OK;
+    while (status == STATUS_OK)
+        status = run(self, OPERATION_ALL_REDUCE, ITEM_FLOAT, buffer, COUNT_OF(buffer));
+    CHECK(status == STATUS_BROKEN);
+
+    pthread_join(thread, NULL);
+    CHECK(run(self, OPERATION_ALL_REDUCE, ITEM_BYTE, NULL, 0) == STATUS_BROKEN);
+}
+
+/* The last rank is alive, but never comes. */
+static void wait_in_vain(struct rank *self)
+{
+    join(self);
+    leave(self);
+    if (self->rank + 1 < self->world)
+        expect_abort(self, false);
+    leave(self);
+}
+
+static void connect_in_vain(struct rank *self)
+{
+    alarm(20); /* less than Gloo's own patience, so only the abort can end the wait */
+    if (self->rank + 1 < self->world)
+        expect_abort(self, true);
+    leave(self);
+}
+
+static void *kill_self(void *context)
+{
+    (void)context;
+    usleep((useconds_t)random_bits((uint64_t)getpid(), 0) % 10000);
+    kill(getpid(), SIGKILL);
+    return NULL;
+}
+
+static void lose_a_peer(struct rank *self)
+{
+    pthread_t thread;
+    join(self);
+    leave(self);
+    if (self->rank == 0)
+        CHECK(pthread_create(&thread, NULL, kill_self, NULL) == 0 && pthread_detach(thread) == 0);
+    expect_abort(self, false);
+}
+
+static void abort_releases_a_rank_wherever_it_waits(void **state)
+{
+    for (int i = 0; i < 10; i++) {
+        on_ranks(state, 3, wait_in_vain);
+        on_ranks(state, 3, connect_in_vain);
+        on_ranks(state, 3, lose_a_peer);
+    }
+}
+
+int main(void)
+{
+    signal(SIGPIPE, SIG_IGN);
+    int failures = 0;
+    for (const struct backend *const *backend = backends; *backend; backend++) {
+        void *state = (void *)*backend;
+        const struct CMUnitTest tests[] = {
+            cmocka_unit_test_prestate(sums_are_in_rank_order_for_any_size_and_memory, state),
+            cmocka_unit_test_prestate(queued_operations_finish_in_order, state),
+            cmocka_unit_test_prestate(common_memory_is_whole_after_each_gather, state),
+            cmocka_unit_test_prestate(a_ring_of_exchanges_does_not_deadlock, state),
+            cmocka_unit_test_prestate(ranks_that_disagree_are_named, state),
+            cmocka_unit_test_prestate(abort_releases_a_rank_wherever_it_waits, state),
+        };
+        print_message("backend %s\n", backend_name(*backend));
+        failures += cmocka_run_group_tests(tests, NULL, NULL);
+    }
+    return failures;
+}

@@ -1,0 +1,194 @@
+#include "tests/unit/unit.h"
+
+#include "rpc/job/document.h"
+#include "rpc/job/job.h"
+#include "rpc/proto/message.h"
+#include "tests/fuzz/properties.h"
+
+#define GOOD \
+    "model: {plugin: mlp, sizes: [4, 2]}\n" \
+    "data:\n" \
+    "  train: {x: x.npy, y: /data/y.npy}\n" \
+    "trainer: {max_epochs: 3, batch_size: 8}\n"
+
+struct parsed {
+    JobSpec *job;
+    struct faults faults;
+};
+
+static struct parsed parse(const char *yaml, const char *setting)
+{
+    struct parsed parsed = {0};
+    parsed.job = job_parse(&(struct job_text){"/jobs/a.yaml", yaml, strlen(yaml), &setting, setting != NULL},
+                           &parsed.faults);
+    return parsed;
+}
+
+static void parsed_free(struct parsed *parsed)
+{
+    message_free(parsed->job);
+    faults_free(&parsed->faults);
+}
+
+/* Expects one fault and no more. */
+static void assert_fault(const char *yaml, const char *setting, const char *part)
+{
+    struct parsed parsed = parse(yaml, setting);
+    assert_contains(text_string(&parsed.faults.lines), part);
+    assert_null(strchr(text_string(&parsed.faults.lines), '\n'));
+    parsed_free(&parsed);
+}
+
+TEST(defaults_are_filled_in_and_paths_made_absolute)
+{
+    struct parsed parsed = parse(GOOD "optimizer: {name: AdamW}\n", NULL);
+    const JobSpec *job = parsed.job;
+    assert_int_equal(parsed.faults.count, 0);
+    assert_string_equal(job->name, "a");
+    assert_string_equal(job->optimizer->name, "adamw");
+    assert_true(job->optimizer->weight_decay == 0.01 && job->optimizer->betas[1] == 0.999);
+    assert_true(job->workers == 1 && job->trainer->zero_stage == 1 && job->data->shuffle);
+    assert_int_equal(job->recovery->timeout, 10000);
+    assert_string_equal(job->data->train[0]->x, "/jobs/x.npy");
+    assert_string_equal(job->data->train[0]->y, "/data/y.npy");
+    parsed_free(&parsed);
+}
+
+TEST(every_fault_is_listed_with_its_line)
+{
+    struct parsed parsed = parse(GOOD "wrokers: 2\noptimizer:\n  lr: -1\n  name: lion\n", NULL);
+    const char *lines = text_string(&parsed.faults.lines);
+    assert_int_equal(parsed.faults.count, 3);
+    assert_contains(lines, "/jobs/a.yaml:5: wrokers: unknown key; did you mean 'workers'?");
+    assert_contains(lines, "/jobs/a.yaml:7: optimizer.lr: expected a number of at least 0, found '-1'");
+    assert_contains(lines,
+                    "/jobs/a.yaml:8: optimizer.name: 'lion' is not allowed (allowed: sgd, adam, adamw)");
+    parsed_free(&parsed);
+}
+
+TEST(one_mistake_is_one_fault)
+{
+    assert_fault(GOOD "workers: 2\nworkers: 3\n", NULL,
+                 ":6: workers: repeated key; it is first set on line 5");
+    assert_fault(GOOD "optimizer: adam\n", NULL, ":5: optimizer: expected a map of keys");
+    assert_fault(GOOD "optimizer: {name: adam, momentum: 0.9}\n", NULL,
+                 "optimizer.momentum: is not a setting of adam");
+    assert_fault(GOOD "optimizer: {name: adma, betas: [0.1, 0.2]}\n", NULL, "did you mean 'adam'?");
+    assert_fault(GOOD "optimizer: {nesterov: true}\n", NULL, "needs optimizer.momentum above 0");
+    assert_fault(GOOD "optimizer: {nesterov: true, momentum: x}\n", NULL, "optimizer.momentum: expected");
+    assert_fault(GOOD "optimizer: {name: adam, betas: [0.9, 1]}\n", NULL, "below 1");
+    assert_fault(GOOD "seed: 3\n", NULL, "did you mean 'trainer.seed'?");
+    assert_fault(GOOD "trainer.seed: 3\n", NULL, "write 'trainer.seed' as nested keys");
+    assert_fault(GOOD "callbacks: [{every: 2}]\n", NULL, "callbacks.0.plugin: is required");
+    assert_fault(GOOD, "trainer=7", "--set: trainer: expected a map");
+    assert_fault(GOOD,
+                 "trainer.max_epochs=", "trainer.max_epochs: is required, unless trainer.max_steps is set");
+    assert_fault(GOOD, "trainer.max_epochs=0", "--set: trainer.max_epochs: expected a whole number from 1");
+    assert_fault(GOOD, "data.train={x: a}", "data.train: needs y");
+    assert_fault(GOOD, "data.train=[]", "needs at least one source");
+    assert_fault(GOOD, "workers", "expected KEY=VALUE");
+    assert_fault(GOOD, "workers=[1", "--set: workers: not valid YAML");
+    assert_fault(GOOD, "model.sizes.7=1", "there is no '7' in a list");
+    assert_fault(GOOD, "version=2", "version: expected");
+}
+
+TEST(a_feature_that_is_not_built_is_refused_by_name)
+{
+    static const char *const settings[] = {
+        "workers={min: 1, max: 4}",
+        "trainer.precision=bf16",
+        "trainer.exact=true",
+        "data.shard=by_file",
+        "checkpoint.every_steps=5",
+        "recovery.mirrors=1",
+        "resources.gpus=1",
+        "command=[ls]",
+        "data.val={text: a.txt}",
+        "placement=spread",
+        "env={A: b}",
+        "join.divide_by=active_world_size",
+    };
+    for (size_t i = 0; i < COUNT_OF(settings); i++)
+        assert_fault(GOOD, settings[i], "is not available in this release");
+
+    struct parsed parsed = parse(GOOD, "trainer.precision=FP32"); /* which is what happens anyway */
+    assert_int_equal(parsed.faults.count, 0);
+    parsed_free(&parsed);
+}
+
+TEST(broken_yaml_is_named_by_line)
+{
+    assert_fault(GOOD "schedule:\n\tname: cosine\n", NULL, ":6: not valid YAML");
+    assert_fault(GOOD "schedule:\n\tname: cosine\n", NULL, "not tabs");
+    assert_fault(GOOD "# caf\xE9 noir\n", NULL, ":5: not valid YAML");
+    assert_fault(GOOD "---\nworkers: 2\n", NULL, ":6: a second YAML document");
+    assert_fault(GOOD "optimizer: {no_decay: [*bias]}\n", NULL, "quote a value that begins with *");
+    assert_fault("- a\n- b\n", NULL, ":1: expected a map of keys, found a list");
+}
+
+TEST(a_setting_replaces_what_was_there)
+{
+    struct parsed parsed = parse(GOOD "optimizer: {name: adam, lr: 5}\n", "optimizer={momentum: 0.5}");
+    assert_string_equal(parsed.job->optimizer->name, "sgd");
+    assert_true(parsed.job->optimizer->lr == 0.001 && parsed.job->optimizer->momentum == 0.5);
+    parsed_free(&parsed);
+
+    parsed = parse(GOOD, "model.sizes.1=9");
+    assert_string_equal(parsed.job->model->options[0]->values[1], "9");
+    parsed_free(&parsed);
+}
+
+TEST(an_alias_is_a_copy)
+{
+    struct parsed parsed = parse("model: mlp\ndata: {train: &files {x: a, y: b}, val: *files}\n"
+                                 "trainer: {max_steps: 1, batch_size: 1}\n",
+                                 "data.train.x=c");
+    assert_string_equal(parsed.job->data->train[0]->x, "/jobs/c");
+    assert_string_equal(parsed.job->data->val[0]->x, "/jobs/a");
+    parsed_free(&parsed);
+}
+
+TEST(limits_are_stated)
+{
+    struct text deep = {0}, laughs = {0};
+    memset(text_extend(&deep, DOCUMENT_MOST_BYTES), '[', DOCUMENT_MOST_BYTES);
+    assert_fault(deep.data, NULL, "nested deeper than the limit of 16 levels");
+
+    text_printf(&laughs, "a0: &a0 [x, x, x, x, x, x, x, x]\n");
+    for (int i = 0; i < 12; i++)
+        text_printf(&laughs, "a%d: &a%d [*a%d, *a%d, *a%d, *a%d, *a%d, *a%d]\n", i + 1, i + 1, i, i, i, i, i,
+                    i);
+    assert_fault(laughs.data, NULL, "more than the limit of 10000 values");
+
+    text_free(&deep);
+    text_free(&laughs);
+}
+
+TEST(any_text_is_refused_or_prints_back_the_same)
+{
+    static const char *const words[] = {
+        "null", "~", "\"", "'", ": ",      "\n",    "\n  ", "[",        "]",     "{",      "}",  ", ",  "&a ",
+        "*a",   "-", "- ", "#", "\\u2028", "\\x85", "\\t",  "\xC3\xA9", "1e308", "!!str ", "? ", "|\n", NULL};
+    struct text sample = {0};
+    text_printf(&sample, GOOD
+                "name: \"a b\"\noptimizer: {name: adam, betas: [0.5, 0.6], no_decay: [\"*.bias\", 'x']}\n"
+                "callbacks:\n  - {plugin: ./a.so, note: \"some words\", list: []}\n  - epoch_stats\n");
+    unit_mutate(&sample, words, 20000, job_holds);
+    text_free(&sample);
+}
+
+int main(void)
+{
+    const struct CMUnitTest tests[] = {
+        cmocka_unit_test(defaults_are_filled_in_and_paths_made_absolute),
+        cmocka_unit_test(every_fault_is_listed_with_its_line),
+        cmocka_unit_test(one_mistake_is_one_fault),
+        cmocka_unit_test(a_feature_that_is_not_built_is_refused_by_name),
+        cmocka_unit_test(broken_yaml_is_named_by_line),
+        cmocka_unit_test(a_setting_replaces_what_was_there),
+        cmocka_unit_test(an_alias_is_a_copy),
+        cmocka_unit_test(limits_are_stated),
+        cmocka_unit_test(any_text_is_refused_or_prints_back_the_same),
+    };
+    return cmocka_run_group_tests(tests, NULL, NULL);
+}

@@ -1,0 +1,66 @@
+#include "tests/unit/unit.h"
+
+#include "base/numbers.h"
+#include "base/random.h"
+
+void unit_assert_contains(const char *text, const char *part, const char *file, int line)
+{
+    if (!strstr(text, part)) {
+        print_error("\"%s\" does not contain \"%s\"\n", text, part);
+        _fail(file, line);
+    }
+}
+
+size_t dice_below(struct dice *dice, size_t limit)
+{
+    return random_bits(dice->seed, dice->rolls++) % limit;
+}
+
+float dice_float(struct dice *dice)
+{
+    return (float)(2 * random_uniform(dice->seed, dice->rolls++) - 1);
+}
+
+static void damage(struct dice *dice, struct text *text, const char *const *words, size_t word_count)
+{
+    size_t at = dice_below(dice, text->length + 1), cut = size_min(dice_below(dice, 4), text->length - at);
+    unsigned char byte = (unsigned char)dice_below(dice, 256);
+
+    struct text changed = {0};
+    text_append(&changed, text->data, at);
+    size_t kind = dice_below(dice, 8);
+    if (kind == 0) {
+        cut = text->length - at;
+    } else if (kind < 5) {
+        cut = size_min(1, text->length - at);
+        text_append(&changed, &byte, 1);
+    } else if (kind < 7) {
+        text_printf(&changed, "%s", words[dice_below(dice, word_count)]);
+    }
+    text_append(&changed, text_string(text) + at + cut, text->length - at - cut);
+
+    text_free(text);
+    *text = changed;
+}
+
+void unit_mutate(const struct text *sample, const char *const *words, size_t trials,
+                 bool (*holds)(const unsigned char *bytes, size_t size))
+{
+    size_t word_count = 1, accepted = 0;
+    while (words[word_count])
+        word_count++;
+
+    for (size_t trial = 0; trial < trials; trial++) {
+        struct dice dice = {.seed = trial};
+        struct text text = {0};
+        text_append(&text, sample->data, sample->length);
+        for (size_t changes = 1 + dice_below(&dice, 3); changes > 0; changes--)
+            damage(&dice, &text, words, word_count);
+
+        unsigned char *exact = memcpy(memory_new(text.length, 1), text_string(&text), text.length);
+        accepted += holds(exact, text.length);
+        free(exact);
+        text_free(&text);
+    }
+    assert_in_range(accepted, 1, trials - 1);
+}
