@@ -2,7 +2,7 @@
  * for AVX-512, naming the set in SET.
  *
  * Here the weights are used once and are cold, since another core has just updated them, and BLIS
- * waits for them about half of the time (docs/benchmarks.md). So the large matrix is never copied if
+ * spends much of its time waiting for them (docs/benchmarks.md). So the large matrix is never copied if
  * that can be helped: it is read in place, a few rows at a time, while the next rows are prefetched.
  *
  * A tile of c is TILE_ROWS by a few vectors, and stays in registers. Elements of `a` are broadcast
