@@ -1,3 +1,3 @@
 troupe_library(base
-  SOURCES beacon.c error.c file.c machine.c memory.c process.c random.c scalar.c spelling.c text.c
+  SOURCES beacon.c error.c file.c machine.c memory.c process.c random.c scalar.c signals.c spelling.c text.c
   USES Threads::Threads m)

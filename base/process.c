@@ -10,7 +10,6 @@
 #include <stdlib.h>
 #include <string.h>
 #include <sys/prctl.h>
-#include <sys/signalfd.h>
 #include <sys/wait.h>
 #include <unistd.h>
 
@@ -63,12 +62,16 @@ enum status process_launch(const struct launch *launch, pid_t *out, struct error
         return error_set_errno(err, STATUS_FAILED, "start %s", launch->arguments[0]);
 
     const char **environment = merge_environment(launch->environment);
+    sigset_t all, before;
+    sigfillset(&all);
+    pthread_sigmask(SIG_BLOCK, &all, &before);
     pid_t parent = getpid(), child = fork();
     if (child == 0) {
         become(launch, environment, parent);
         _exit(write(report[1], &errno, sizeof errno) < 0 ? 126 : 127);
     }
     int cause = child < 0 ? errno : 0;
+    pthread_sigmask(SIG_SETMASK, &before, NULL);
     free(environment);
 
     close(report[1]);
@@ -80,38 +83,6 @@ enum status process_launch(const struct launch *launch, pid_t *out, struct error
         return error_set(err, STATUS_FAILED, "start %s: %s", launch->arguments[0], strerror(cause));
     *out = child;
     return STATUS_OK;
-}
-
-enum status process_catch_signals(bool children, int *out, struct error *err)
-{
-    sigset_t caught;
-    sigemptyset(&caught);
-    sigaddset(&caught, SIGINT);
-    sigaddset(&caught, SIGTERM);
-
-    struct sigaction hangup;
-    if (sigaction(SIGHUP, NULL, &hangup) == 0 && hangup.sa_handler != SIG_IGN) /* honours nohup */
-        sigaddset(&caught, SIGHUP);
-
-    if (children) {
-        signal(SIGCHLD, SIG_DFL); /* an inherited SIG_IGN would discard exit statuses */
-        sigaddset(&caught, SIGCHLD);
-        prctl(PR_SET_CHILD_SUBREAPER, 1);
-    }
-
-    pthread_sigmask(SIG_SETMASK, &caught, NULL);
-    *out = signalfd(-1, &caught, SFD_CLOEXEC | SFD_NONBLOCK);
-    return *out < 0 ? error_set_errno(err, STATUS_FAILED, "catch signals") : STATUS_OK;
-}
-
-int process_next_signal(int fd, pid_t *sender)
-{
-    struct signalfd_siginfo info;
-    if (read(fd, &info, sizeof info) != sizeof info)
-        return 0;
-    if (sender)
-        *sender = (pid_t)info.ssi_pid;
-    return (int)info.ssi_signo;
 }
 
 /* A child's id cannot be reused until we reap it, so what waitid accepts is safe to kill. */

@@ -17,19 +17,11 @@ struct launch {
     int orphan_signal;              /* what it gets when the launching thread ends */
 };
 
-/* The child leads a process group of its own, so a terminal's Ctrl-C reaches only us. It
- * inherits our blocked signals, so one sent early waits for its process_catch_signals. */
+/* The child leads a process group of its own, so a terminal's Ctrl-C reaches only us. It starts with
+ * signals blocked, so one that is sent early waits for its signals_catch. */
 enum status process_launch(const struct launch *launch, pid_t *out, struct error *err);
 
-/* Blocks SIGINT, SIGTERM, SIGHUP and, with `children`, SIGCHLD, and returns a descriptor that
- * reads them. With `children` our orphaned descendants also become our children. Call it before
- * any thread starts, since threads inherit the mask. */
-enum status process_catch_signals(bool children, int *out, struct error *err);
-
-/* The next signal caught, or 0. `sender` may be NULL. */
-int process_next_signal(int fd, pid_t *sender);
-
-/* Kills and reaps every descendant. Needs process_catch_signals with `children`. */
+/* Kills and reaps every descendant. Needs signals_catch with `children`. */
 void process_kill_descendants(void);
 
 /* As "was killed by signal 9 (SIGKILL)" or "exited with status 3". */

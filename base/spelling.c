@@ -58,7 +58,9 @@ void spelling_advise(struct spelling *spelling, const char *label, struct error 
 {
     struct text advice = {0};
     text_printf(&advice, "%s", err->message);
-    if (spelling->nearest[0])
+    if (strchr(spelling->typed, ':'))
+        text_printf(&advice, "; a colon needs a space after it");
+    else if (spelling->nearest[0])
         text_printf(&advice, "; did you mean '%s'?", spelling->nearest);
     text_printf(&advice, " (%s: %s)", label, spelling->known.length ? spelling->known.data : "none");
 

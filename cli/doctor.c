@@ -1,4 +1,4 @@
-/* `troupe doctor`: what this build and machine offer. Whatever it calls working, it has just tried. */
+/* `troupe doctor`: what this build and machine offer.  */
 #include "base/version.h"
 #include "cli/command.h"
 #include "plugins/loader/plugin.h"

@@ -3,9 +3,11 @@
 #include "base/clock.h"
 #include "base/file.h"
 #include "base/process.h"
+#include "base/signals.h"
 
 #include <fcntl.h>
 #include <inttypes.h>
+#include <poll.h>
 #include <signal.h>
 #include <stdio.h>
 #include <stdlib.h>
@@ -71,22 +73,20 @@ bool local_reap(struct local_cluster *cluster)
     return reap(cluster, &cluster->node, "node agent") || scheduler;
 }
 
-void local_stop(struct local_cluster *cluster, int64_t patience_ms)
+void local_stop(struct local_cluster *cluster, int signals, int64_t patience_ms)
 {
     if (cluster->scheduler)
         kill(cluster->scheduler, SIGTERM);
     if (cluster->node)
         kill(cluster->node, SIGTERM);
 
-    sigset_t child_exits;
-    sigemptyset(&child_exits);
-    sigaddset(&child_exits, SIGCHLD);
     for (int64_t deadline = clock_milliseconds() + patience_ms;;) {
         local_reap(cluster);
         int64_t left = deadline - clock_milliseconds();
         if ((!cluster->scheduler && !cluster->node) || left <= 0)
             break;
-        sigtimedwait(&child_exits, NULL, &(struct timespec){left / 1000, left % 1000 * 1000000});
+        poll(&(struct pollfd){signals, POLLIN, 0}, 1, (int)left);
+        signals_next(signals, NULL);
     }
     process_kill_descendants();
 }

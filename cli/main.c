@@ -1,15 +1,17 @@
 /* The `troupe` command. */
 #include "base/memory.h"
+#include "base/signals.h"
 #include "base/spelling.h"
 #include "base/version.h"
 #include "cli/command.h"
 #include "worker/device/cpu/blas.h"
 
-#include <signal.h>
+#include <fcntl.h>
 #include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
 #include <sys/resource.h>
+#include <unistd.h>
 
 static const struct command *const commands[] = {
     &command_run,       &command_check, &command_keys,  &command_doctor,
@@ -75,8 +77,14 @@ static enum status dispatch(int argc, char **argv, struct error *err)
 
 static void prepare_process(void)
 {
-    signal(SIGPIPE, SIG_IGN); /* a lost peer, and a file that is too large, are errors to report */
-    signal(SIGXFSZ, SIG_IGN);
+    for (int fd;
+         (fd = open("/dev/null", O_RDWR)) >= 0;) { /* a closed stdout must not become some other file */
+        if (fd > STDERR_FILENO) {
+            close(fd);
+            break;
+        }
+    }
+    signals_survive_failed_writes();
     blas_start();
 
     struct rlimit files; /* Gloo has a socket for each peer, and the scheduler a log for each worker */
@@ -96,7 +104,7 @@ int main(int argc, char **argv)
 
     struct error err = {""};
     enum status status = dispatch(argc - 1, argv + 1, &err);
-    if (status == STATUS_OK && fflush(stdout) != 0)
+    if (status == STATUS_OK && (fflush(stdout) != 0 || ferror(stdout)))
         status = error_set_errno(&err, STATUS_FAILED, "write to standard output");
 
     if (status != STATUS_OK && err.message[0])

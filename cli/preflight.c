@@ -5,12 +5,29 @@
 #include "rpc/proto/message.h"
 #include "worker/collective/collective.h"
 
+#include <fnmatch.h>
 #include <stdio.h>
 #include <string.h>
 
 size_t memory_total(struct memory_use use)
 {
     return use.parameters + use.gradients + use.optimizer + use.activations;
+}
+
+/* Only a warning: one list of globs may serve several models. */
+static void warn_of_idle_globs(const OptimizerSpec *optimizer, const struct model *model)
+{
+    for (size_t i = 0; i < optimizer->n_no_decay; i++) {
+        size_t tensor = 0;
+        while (tensor < model->tensor_count &&
+               fnmatch(optimizer->no_decay[i], model->tensors[tensor].name, 0) != 0)
+            tensor++;
+        if (tensor == model->tensor_count)
+            fprintf(
+                stderr,
+                "warning: optimizer.no_decay: %s matches no tensor; a glob matches a whole name, such as %s\n",
+                phrase_quoted(optimizer->no_decay[i]).string, model->tensors[tensor - 1].name);
+    }
 }
 
 static void measure(const struct workload *workload, struct preflight *out)
@@ -52,6 +69,7 @@ enum status preflight_check(const struct arguments *arguments, struct preflight 
         workload_open(&workload, out->job, true, &faults);
 
     if (out->job && faults.count == 0) {
+        warn_of_idle_globs(out->job->optimizer, &workload.model);
         measure(&workload, out);
     } else {
         fprintf(stderr, "%s\n", text_string(&faults.lines));

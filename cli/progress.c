@@ -1,27 +1,31 @@
 #include "cli/progress.h"
 
 #include "base/clock.h"
+#include "base/memory.h"
+#include "base/numbers.h"
 
+#include <errno.h>
 #include <inttypes.h>
 #include <jansson.h>
 #include <math.h>
-#include <stdio.h>
+#include <poll.h>
 #include <stdlib.h>
 #include <string.h>
 #include <sys/ioctl.h>
 #include <unistd.h>
 
 enum { REDRAW_MS = 100, LEAST_BAR = 8, MOST_BAR = 30 };
+enum { SAFE_WRITE_BYTES = 256 }; /* that a pipe or a terminal with any room takes without waiting */
 
 static const double rate_memory_seconds = 5;
 
-void progress_start(struct progress *progress, int64_t total_steps, int64_t steps_per_epoch,
-                    int64_t log_every)
+void progress_start(struct progress *progress, int64_t total_steps, int64_t log_every)
 {
     const char *terminal = getenv("TERM");
     *progress = (struct progress){
         .total_steps = total_steps,
-        .steps_per_epoch = steps_per_epoch,
+        .metric_steps = json_object(),
+        .wake = -1,
         .log_every = log_every,
         .is_terminal = isatty(STDERR_FILENO) && !(terminal && strcmp(terminal, "dumb") == 0),
     };
@@ -29,7 +33,23 @@ void progress_start(struct progress *progress, int64_t total_steps, int64_t step
 
 void progress_free(struct progress *progress)
 {
+    json_decref(progress->metric_steps);
     text_free(&progress->validation);
+}
+
+static void emit(const struct progress *progress, const char *string)
+{
+    struct pollfd ends[] = {{STDERR_FILENO, POLLOUT, 0}, {progress->wake, POLLIN, 0}};
+    for (size_t left = strlen(string); left > 0;) {
+        if (poll(ends, COUNT_OF(ends), progress->is_hurried ? 0 : -1) < 0 && errno == EINTR)
+            continue;
+        ssize_t length =
+            ends[0].revents == POLLOUT ? write(STDERR_FILENO, string, size_min(left, SAFE_WRITE_BYTES)) : 0;
+        if (length <= 0)
+            return;
+        string += length;
+        left -= (size_t)length;
+    }
 }
 
 static void describe_step(const struct progress *progress, struct text *out)
@@ -55,6 +75,7 @@ static void draw(struct progress *progress)
     int columns = (window.ws_col ? window.ws_col : 80) - 1;
 
     struct text words = {0}, line = {0};
+    text_printf(&line, "\r");
     describe_step(progress, &words);
     int width = columns - (int)words.length - 3;
     width = width > MOST_BAR ? MOST_BAR : width;
@@ -68,8 +89,10 @@ static void draw(struct progress *progress)
                         i + 1 < width ? "" : "] ");
     }
     text_printf(&line, "%s", text_string(&words));
+    text_truncate(&line, 1 + (size_t)columns);
+    text_printf(&line, "\033[K");
 
-    fprintf(stderr, "\r%.*s\033[K", columns, text_string(&line));
+    emit(progress, line.data);
     progress->is_drawn = true;
     progress->drawn_at = clock_milliseconds();
     text_free(&line);
@@ -79,7 +102,7 @@ static void draw(struct progress *progress)
 void progress_clear(struct progress *progress)
 {
     if (progress->is_drawn)
-        fputs("\r\033[K", stderr);
+        emit(progress, "\r\033[K");
     progress->is_drawn = false;
 }
 
@@ -90,10 +113,11 @@ void progress_say(struct progress *progress, const char *format, ...)
     va_start(arguments, format);
     text_vprintf(&line, format, arguments);
     va_end(arguments);
+    text_printf(&line, "\n");
 
     bool was_drawn = progress->is_drawn;
     progress_clear(progress);
-    fprintf(stderr, "%s\n", text_string(&line));
+    emit(progress, line.data);
     if (was_drawn)
         draw(progress);
     text_free(&line);
@@ -153,14 +177,16 @@ static void show_membership(struct progress *progress, const json_t *event)
                  string_in(json_array_get(workers, 0), "device"), string_in(event, "backend"));
 }
 
-/* Metrics are thinned as steps are, but those at an epoch's end are always shown. */
+/* A metric that comes with every step is thinned as steps are. */
 static void show_metric(struct progress *progress, const json_t *event)
 {
+    const char *name = string_in(event, "name");
     int64_t step = json_integer_value(json_object_get(event, "step"));
-    if (step % progress->log_every == 0 || step % progress->steps_per_epoch == 0 ||
-        step == progress->total_steps)
-        progress_say(progress, "step %" PRId64 "  %s %.6g", step, string_in(event, "name"),
-                     number_in(event, "value"));
+    bool is_frequent = number_in(progress->metric_steps, name) >= (double)step - 1;
+    json_object_set_new(progress->metric_steps, name, json_integer(step));
+
+    if (!is_frequent || step % progress->log_every == 0 || step == progress->total_steps)
+        progress_say(progress, "step %" PRId64 "  %s %.6g", step, name, number_in(event, "value"));
 }
 
 void progress_event(struct progress *progress, const char *json)

@@ -7,10 +7,16 @@
 #include <stdint.h>
 
 struct progress {
-    int64_t total_steps, steps_per_epoch, log_every;
+    int64_t total_steps, log_every;
+    struct json_t *metric_steps; /* by name, when each was last logged */
     bool is_terminal;
     int64_t drawn_at; /* when the bar was last drawn */
     bool is_drawn;
+
+    /* A full pipe or a paused terminal must not keep us from an interrupt. Output waits for room only
+     * until `wake` is readable, and not at all once `is_hurried`; what does not fit is dropped. */
+    int wake;
+    bool is_hurried;
 
     int64_t step, epoch;
     double loss;
@@ -19,8 +25,7 @@ struct progress {
     struct text validation;         /* the latest, in words */
 };
 
-void progress_start(struct progress *progress, int64_t total_steps, int64_t steps_per_epoch,
-                    int64_t log_every);
+void progress_start(struct progress *progress, int64_t total_steps, int64_t log_every);
 void progress_event(struct progress *progress, const char *json);
 
 /* Prints a line above the bar. */

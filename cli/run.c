@@ -1,7 +1,7 @@
 /* `troupe run`: starts a private cluster, submits the job to it, and follows it to its end. */
 #include "base/machine.h"
 #include "base/memory.h"
-#include "base/process.h"
+#include "base/signals.h"
 #include "cli/local.h"
 #include "cli/preflight.h"
 #include "cli/progress.h"
@@ -11,6 +11,7 @@
 #include <ctype.h>
 #include <errno.h>
 #include <inttypes.h>
+#include <poll.h>
 #include <signal.h>
 #include <stdio.h>
 #include <stdlib.h>
@@ -88,6 +89,7 @@ static void interrupt(struct run *run, int caught)
     bool is_repeated = run->interruption != NULL;
     if (!is_repeated)
         run->interruption = describe_interruption(caught);
+    run->progress.is_hurried = true;
     if (!run->client) {
         give_up(run);
         return;
@@ -101,7 +103,7 @@ static void interrupt(struct run *run, int caught)
 static void take_signals(void *context)
 {
     struct run *run = context;
-    for (int caught; (caught = process_next_signal(run->signals, NULL));) {
+    for (int caught; (caught = signals_next(run->signals, NULL));) {
         if (caught != SIGCHLD)
             interrupt(run, caught);
         else if (local_reap(&run->cluster) && !run->interruption) /* a scheduler that lives reports first */
@@ -111,7 +113,7 @@ static void take_signals(void *context)
 
 static enum status follow(struct run *run, const char *folder)
 {
-    enum status status = process_catch_signals(true, &run->signals, run->err);
+    enum status status = signals_catch(true, &run->signals, run->err);
     if (status == STATUS_OK)
         status = local_start_scheduler(&run->cluster, folder, &run->ready, run->err);
     if (status == STATUS_OK)
@@ -123,18 +125,35 @@ static enum status follow(struct run *run, const char *folder)
     if (status != STATUS_OK)
         return status;
 
+    run->progress.wake = run->signals;
     timer_start(run->loop, &run->deadline, START_MS, give_up, run);
     loop_run(run->loop);
     return run->status;
+}
+
+static void leave_at_once(int caught)
+{
+    static const char message[] = "troupe: interrupted\n";
+    (void)caught;
+    bool has_room = poll(&(struct pollfd){STDERR_FILENO, POLLOUT, 0}, 1, 0) == 1;
+    _exit(has_room && write(STDERR_FILENO, message, sizeof message - 1) < 0 ? 1 : 130);
+}
+
+/* For before the cluster starts and after it has stopped, when there is nothing to clean up. */
+static void exit_on_interrupt(void)
+{
+    signal(SIGINT, leave_at_once);
+    signal(SIGTERM, leave_at_once);
 }
 
 static enum status supervise(struct run *run, const char *folder)
 {
     enum status status = follow(run, folder);
     progress_clear(&run->progress);
-    local_stop(&run->cluster, status == STATUS_OK ? EXIT_MS : HASTY_EXIT_MS);
+    local_stop(&run->cluster, run->signals, status == STATUS_OK ? EXIT_MS : HASTY_EXIT_MS);
     client_destroy(run->client);
     loop_destroy(run->loop);
+    exit_on_interrupt();
 
     if (run->interruption && !run->has_ended)
         return error_set(run->err, STATUS_INTERRUPTED, "%s", run->interruption);
@@ -178,18 +197,20 @@ static enum status check_memory(const struct preflight *facts, struct error *err
                      facts->job->workers, phrase_bytes(each).string, phrase_bytes(machine_memory()).string);
 }
 
-/* Until the cluster starts there is nothing to clean up. */
-static void leave_at_once(int caught)
+static void print_summary(const struct run *run, const char *folder)
 {
-    static const char message[] = "troupe: interrupted\n";
-    (void)caught;
-    _exit(write(STDERR_FILENO, message, sizeof message - 1) < 0 ? 1 : 130);
+    const struct progress *progress = &run->progress;
+    printf("%s: %" PRId64 " steps", run->job->name, progress->step);
+    if (progress->step > 0)
+        printf("  loss %#.4g", progress->loss);
+    if (progress->validation.length > 0)
+        printf("  %s", progress->validation.data);
+    printf("\nresults in %s\n", folder);
 }
 
 static enum status run_job(const struct arguments *arguments, struct error *err)
 {
-    signal(SIGINT, leave_at_once);
-    signal(SIGTERM, leave_at_once);
+    exit_on_interrupt();
 
     struct preflight facts;
     enum status status = preflight_check(arguments, &facts, err);
@@ -197,7 +218,7 @@ static enum status run_job(const struct arguments *arguments, struct error *err)
         return status;
 
     struct run run = {.job = facts.job, .err = err};
-    progress_start(&run.progress, facts.total_steps, facts.steps_per_epoch, facts.job->trainer->log_every);
+    progress_start(&run.progress, facts.total_steps, facts.job->trainer->log_every);
     char *folder = arguments->out ? string_copy(arguments->out) : NULL;
 
     status = check_memory(&facts, err);
@@ -206,9 +227,11 @@ static enum status run_job(const struct arguments *arguments, struct error *err)
     if (status == STATUS_OK)
         status = supervise(&run, folder);
     if (status == STATUS_OK)
-        printf("%s: %" PRId64 " steps  loss %#.4g%s%s\nresults in %s\n", facts.job->name, run.progress.step,
-               run.progress.loss, run.progress.validation.length ? "  " : "",
-               text_string(&run.progress.validation), folder);
+        print_summary(&run, folder);
+    if (run.interruption && status != STATUS_OK) { /* main would wait for room to say it */
+        progress_say(&run.progress, "troupe: %s", err->message);
+        err->message[0] = '\0';
+    }
 
     free(folder);
     progress_free(&run.progress);

@@ -76,8 +76,8 @@ static enum status write_new(const char *folder, const char *name, const struct 
 
 static enum status check_unused(const char *folder, struct error *err)
 {
-    static const char *const names[] = {"events.jsonl", "model.safetensors", "job.yaml", "format.json",
-                                        "logs/rank-0.log"};
+    static const char *const names[] = {"events.jsonl", "model.safetensors", ("model.safetensors" PARTIAL),
+                                        "job.yaml",     "format.json",       "logs/rank-0.log"};
     for (size_t i = 0; i < COUNT_OF(names); i++) {
         char *path = path_join(folder, names[i]);
         struct stat info;

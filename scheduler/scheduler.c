@@ -1,6 +1,6 @@
 #include "scheduler/scheduler.h"
 
-#include "base/process.h"
+#include "base/signals.h"
 #include "rpc/proto/message.h"
 #include "rpc/transport/server.h"
 #include "scheduler/driver.h"
@@ -29,12 +29,13 @@ static void tick(void *context)
 static void take_signal(void *context)
 {
     struct service *service = context;
-    if (!process_next_signal(service->signals, NULL))
+    if (!signals_next(service->signals, NULL))
         return;
 
     for (uint32_t job = 0; job < service->scheduler.job_count; job++)
-        scheduler_decide(&service->scheduler, (struct event){EVENT_JOB_CANCELLED, .job = job,
-                                                             .text = "the scheduler was shut down"});
+        scheduler_decide(&service->scheduler,
+                         (struct event){EVENT_JOB_CANCELLED, .job = job,
+                                        .text = "`troupe run` was killed, or its scheduler got SIGTERM"});
     loop_stop(service->scheduler.loop);
 }
 
@@ -64,7 +65,7 @@ enum status scheduler_serve(const struct scheduler_settings *settings, struct er
     struct scheduler *scheduler = &service.scheduler;
     struct server *server = NULL;
 
-    enum status status = process_catch_signals(false, &service.signals, err);
+    enum status status = signals_catch(false, &service.signals, err);
     if (status == STATUS_OK)
         status = loop_create(&scheduler->loop, err);
     if (status == STATUS_OK)

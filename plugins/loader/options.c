@@ -64,9 +64,11 @@ static const struct plugin_option *ask(troupe_options *handle, const char *name)
 {
     struct serving *serving = serving_of(handle);
     note_question(serving, name);
-    for (size_t i = 0; i < serving->options->count; i++)
-        if (strcmp(serving->options->items[i].name, name) == 0)
-            return &serving->options->items[i];
+    for (size_t i = 0; i < serving->options->count; i++) {
+        const struct plugin_option *option = &serving->options->items[i];
+        if (strcmp(option->name, name) == 0 && (option->is_list || option->count > 0))
+            return option;
+    }
     return NULL;
 }
 

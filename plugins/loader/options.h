@@ -5,7 +5,7 @@
 
 struct plugin_option {
     const char *name;
-    char *const *values; /* exactly one, unless `is_list` */
+    char *const *values; /* unless `is_list`: one, or none to ask for the default */
     size_t count;
     bool is_list;
 };

@@ -6,6 +6,7 @@
 
 #include <dirent.h>
 #include <dlfcn.h>
+#include <link.h>
 #include <stdlib.h>
 #include <string.h>
 #include <unistd.h>
@@ -46,13 +47,34 @@ void plugin_list_stock(const struct plugin_kind *kind, struct text *out)
     text_free(&spelling.known);
 }
 
+/* dlopen maps what the headers promise, and dies of SIGBUS if the file is shorter. */
+static bool is_truncated(struct mapping file)
+{
+    const ElfW(Ehdr) *header = (const void *)file.bytes;
+    if (file.size < sizeof *header || memcmp(header->e_ident, ELFMAG, SELFMAG) != 0)
+        return false; /* dlopen says what it is */
+
+    for (size_t i = 0, at = header->e_phoff; i < header->e_phnum; i++, at += sizeof(ElfW(Phdr))) {
+        ElfW(Phdr) segment;
+        if (at > file.size - sizeof segment)
+            return true;
+        memcpy(&segment, file.bytes + at, sizeof segment);
+        if (segment.p_offset > file.size || segment.p_filesz > file.size - segment.p_offset)
+            return true;
+    }
+    return false;
+}
+
 static enum status load_file(const char *path, struct plugin *plugin, struct error *err)
 {
     struct mapping file;
     enum status status = file_map(path, &file, err); /* dlopen explains badly, and hangs on a FIFO */
     if (status != STATUS_OK)
         return status;
+    bool truncated = is_truncated(file);
     file_unmap(&file);
+    if (truncated)
+        return error_set(err, STATUS_INVALID, "%s: the library is truncated", path);
 
     void *library = dlopen(path, RTLD_NOW | RTLD_LOCAL);
     if (!library)

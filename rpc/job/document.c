@@ -66,6 +66,10 @@ static void explain_syntax(struct parser *parser)
     }
     if (yaml->error == YAML_SCANNER_ERROR && memchr(parser->bytes, '\t', parser->size))
         text_printf(&why, "; indent with spaces, not tabs");
+    if (memmem(parser->bytes, parser->size, "\xC2\xA0", 2))
+        text_printf(&why, "; the file has no-break spaces, which YAML does not take for spaces");
+    if (memmem(parser->bytes, parser->size, "```", 3))
+        text_printf(&why, "; remove the lines with ```");
 
     give_up(parser, line_at(parser, line), why.data);
     text_free(&why);

@@ -28,7 +28,7 @@ static void read_option(const struct reading *reading, const char *key, const st
     option->name = string_copy(node->name);
     option->is_list = node->kind == NODE_LIST;
 
-    for (size_t i = 0; i < (option->is_list ? node->count : 1); i++) {
+    for (size_t i = 0; i < (node->kind == NODE_SCALAR ? 1 : node->count); i++) {
         const struct node *item = option->is_list ? node->children[i] : node;
         const char *text = value_scalar(reading, key, item, "a value or a list of values");
         if (text)
@@ -47,13 +47,15 @@ static PluginSpec *read_plugin(const struct reading *reading, const char *key, c
 
     for (size_t i = 0; i < node->count; i++) {
         const struct node *child = node->children[i];
-        if (child->kind == NODE_NULL)
+        bool is_location = strcmp(child->name, "plugin") == 0;
+        bool is_weights = has_weights && strcmp(child->name, "weights") == 0;
+        if (child->kind == NODE_NULL && (is_location || is_weights))
             continue;
 
         char *inner = string_format("%s.%s", key, child->name);
-        if (strcmp(child->name, "plugin") == 0) {
+        if (is_location) {
             read_location(reading, inner, child, spec);
-        } else if (has_weights && strcmp(child->name, "weights") == 0) {
+        } else if (is_weights) {
             char *path = value_path(reading, inner, child);
             spec->weights = path ? path : spec->weights;
         } else {
@@ -81,8 +83,10 @@ static void write_plugin(const PluginSpec *spec, struct text *out)
         text_printf(out, ": ");
         if (option->is_list)
             value_write_strings(option->values, option->n_values, out);
+        else if (option->n_values > 0)
+            value_write_string(option->values[0], out);
         else
-            value_write_string(option->n_values ? option->values[0] : "", out);
+            text_printf(out, "null");
     }
     if (*spec->weights) {
         text_printf(out, ", weights: ");

@@ -19,6 +19,13 @@ WARMUP = 20  # steps left out of every rate, as in torch_train.py
 TUNING = {"MALLOC_MMAP_THRESHOLD_": str(1 << 30), "MALLOC_TRIM_THRESHOLD_": str(1 << 30)}
 
 
+STOPS = [
+    ("a killed worker", signal.SIGKILL, False),
+    ("Ctrl-C", None, True),
+    ("Ctrl-C with a frozen worker", signal.SIGSTOP, True),
+]
+
+
 @dataclass
 class Result:
     rate: float  # samples a second
@@ -62,15 +69,15 @@ def time_pytorch(python: str, distributed: bool) -> Result:
     return Result(report["samples_per_s"], report["launch_to_first_step_s"], report["test_accuracy"][-1])
 
 
-def time_stop(troupe: str, backend: str, kill_worker: bool) -> float:
+def time_stop(troupe: str, backend: str, to_worker: int | None, interrupt: bool) -> float:
     with running(troupe, f"backend={backend}", "trainer.max_epochs=1000") as run:
         workers = run.await_steps(WARMUP)
         began = time.monotonic()
-        if kill_worker:
-            os.kill(workers[1], signal.SIGKILL)
-        else:
+        if to_worker:
+            os.kill(workers[1], to_worker)
+        if interrupt:
             run.process.send_signal(signal.SIGINT)
-        run.finish(1 if kill_worker else 130)
+        run.finish(130 if interrupt else 1)
         return time.monotonic() - began
 
 
@@ -109,10 +116,8 @@ def main() -> None:
     report(results)
     total = sum(phases.values())
     print("\nA step, on shm:", ", ".join(f"{name} {seconds / total:.1%}" for name, seconds in phases.items()))
-    for cause, kill_worker in (("a killed worker", True), ("Ctrl-C", False)):
-        slowest = max(
-            time_stop(args.troupe, b, kill_worker) for b in ("shm", "gloo") for _ in range(args.rounds)
-        )
+    for cause, to_worker, interrupt in STOPS:
+        slowest = max(time_stop(args.troupe, b, to_worker, interrupt) for b in ["shm", "gloo"] * args.rounds)
         print(f"From {cause} to the command's exit: at most {slowest:.2f} s")
 
 

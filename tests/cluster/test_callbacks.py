@@ -1,5 +1,6 @@
 """The callback table: order, what hooks can do, and the signature guard."""
 
+import re
 import shutil
 import subprocess
 
@@ -61,6 +62,13 @@ def test_a_metric_is_the_mean_over_the_workers_that_log_it(project, backend):
         for name, value in [("rank", 1.5), ("loss", step["loss"]), ('only "last"', 7)]
     ]
     assert [(metric["step"], metric["name"], metric["value"]) for metric in run.events("metric")] == expected
+
+
+def test_only_metrics_of_every_step_are_thinned_on_stderr(project):
+    stop, log = (probe(hook="on_train_batch_end", action=a, step=s) for a, s in [("stop", 7), ("log", 0)])
+    shown = project.train(callbacks=[stop, log, "epoch_stats"], trainer__log_every=3).stderr
+    assert re.findall(r"step (\d)  rank", shown) == ["1", "3", "6"]
+    assert re.findall(r"step (\d)  epoch_time_s", shown) == ["4", "7"]
 
 
 def test_a_metric_that_is_not_a_number_is_null(project):
@@ -170,5 +178,7 @@ def test_a_plugin_built_against_other_headers_is_refused_before_step_1(project, 
 def test_what_is_not_a_callback_is_refused(project):
     assert compile_plugin(project, "int nothing;").returncode == 0
     assert "is not a troupe plugin" in project.refusal(callbacks=["./libreport.so"])
+    (project.folder / "cut.so").write_bytes((project.folder / "libreport.so").read_bytes()[:5000])
+    assert "cut.so: the library is truncated" in project.refusal(callbacks=["./cut.so"])
     assert "invalid ELF header" in project.refusal(callbacks=["./x.npy"])
     assert "expected a model plugin, found a callback plugin" in project.refusal(model=probe())

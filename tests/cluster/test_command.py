@@ -80,6 +80,29 @@ def test_faults_of_keys_plugins_and_data_are_listed_together(project):
     ]
 
 
+@pytest.mark.parametrize("typo", ["loss:mse", "weights:w.safetensors", "los: "])
+def test_an_unknown_option_without_a_value_is_refused(project, typo):
+    project.job.write_text(project.JOB.replace("sizes", f"{typo}, sizes"))
+    assert f"model.{typo.removesuffix(': ')}: unknown option" in project.refusal()
+
+
+def test_an_empty_option_has_its_default(project):
+    assert project.train(model__loss=None).model_bytes() == project.train().model_bytes()
+
+
+def test_a_glob_that_matches_no_tensor_gets_a_warning(project):
+    warnings = re.findall(
+        r"no_decay: (\S+) matches no", project.train(optimizer__no_decay=["bias", "*.bias"]).stderr
+    )
+    assert warnings == ["'bias'"]
+
+
+def test_closed_or_full_output(project):
+    assert len(project.train(options={"preexec_fn": lambda: os.closerange(0, 3)}).weights()) == 4
+    with open("/dev/full", "w") as full:
+        assert "write to standard output" in project.command("keys", stdout=full).finish(1).stderr
+
+
 def test_a_model_too_large_for_this_machine_is_refused(project):
     assert "and this machine has" in project.refusal(model__sizes=[4, 700000, 700000, 3])
     assert "limit of 2^40 parameters" in project.refusal(model__sizes=[4, 1 << 24, 1 << 24, 3])

@@ -4,6 +4,7 @@ tests/bench/train.py measures how long the endings take."""
 import os
 import resource
 import signal
+import subprocess
 from pathlib import Path
 
 import pytest
@@ -69,11 +70,23 @@ def test_an_interrupt_does_not_wait_for_a_stuck_worker(project):
 
 @pytest.mark.parametrize("role", ["_scheduler", "_node"])
 def test_an_interrupt_does_not_wait_for_a_frozen_cluster(project, role):
-    run = project.start(**ENDLESS)
+    run = project.start(recovery__timeout="1h", **ENDLESS)
     run.await_training()
     os.kill(run.pid_of(role), signal.SIGSTOP)
     run.process.send_signal(signal.SIGINT)
     assert "Ctrl-C" in run.finish(130).stderr
+
+
+def test_an_interrupt_does_not_wait_for_a_reader_of_stderr(project):
+    run = project.start(**{**ENDLESS, "trainer__log_every": 1}, options={"stderr": subprocess.PIPE})
+    wait_until(lambda: len(run.events("step")) > 3000, "more has been said than a pipe holds")
+    run.process.send_signal(signal.SIGINT)
+    assert run.finish(130).events()[-1]["state"] == "cancelled"
+
+
+def test_a_plugins_children_have_ordinary_signals(project):
+    run = project.train(callbacks=[probe(hook="setup", action="terminate")])
+    assert run.log(0) == run.log(1) == "signal 15\n"
 
 
 def start_with_children(project, **settings):

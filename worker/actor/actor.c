@@ -2,7 +2,7 @@
 
 #include "base/clock.h"
 #include "base/memory.h"
-#include "base/process.h"
+#include "base/signals.h"
 #include "rpc/proto/message.h"
 #include "rpc/transport/channel.h"
 #include "worker/actor/outbox.h"
@@ -19,6 +19,8 @@ struct actor {
     struct outbox outbox;
     int signals;
     bool line_closed, methods_done; /* the loop's thread ends when both are true */
+    enum status status;
+    struct error *err;
 
     pthread_mutex_t lock; /* over the rest */
     pthread_cond_t news;
@@ -53,14 +55,11 @@ static void take_signal(void *context)
 {
     struct actor *actor = context;
     pid_t sender;
-    int caught = process_next_signal(actor->signals, &sender);
+    int caught = signals_next(actor->signals, &sender);
     if (caught && sender == getppid()) {
         stop(actor);
     } else if (caught) {
-        sigset_t all;
-        sigfillset(&all);
         signal(caught, SIG_DFL);
-        pthread_sigmask(SIG_UNBLOCK, &all, NULL);
         raise(caught);
     }
 }
@@ -73,8 +72,9 @@ static void drained(void *context)
 
 static void closed(void *context, enum status status, const char *why)
 {
-    (void)status, (void)why;
     struct actor *actor = context;
+    if (status != STATUS_OK && !actor->methods_done)
+        actor->status = error_set(actor->err, STATUS_FAILED, "lost the scheduler: %s", why);
     actor->line_closed = true;
     outbox_closed(&actor->outbox);
     stop(actor);
@@ -203,14 +203,16 @@ static enum status serve(struct actor *actor, struct error *err)
     settings->class->destroy(actor->self);
     outbox_free(&actor->outbox);
     channel_destroy(channel);
-    return failure ? error_set(err, STATUS_FAILED, "start a thread: %s", strerror(failure)) : STATUS_OK;
+    return failure ? error_set(err, STATUS_FAILED, "start a thread: %s", strerror(failure)) : actor->status;
 }
 
 enum status actor_serve(const struct actor_settings *settings, struct error *err)
 {
-    struct actor actor = {
-        .settings = settings, .lock = PTHREAD_MUTEX_INITIALIZER, .news = PTHREAD_COND_INITIALIZER};
-    enum status status = process_catch_signals(false, &actor.signals, err);
+    struct actor actor = {.settings = settings,
+                          .err = err,
+                          .lock = PTHREAD_MUTEX_INITIALIZER,
+                          .news = PTHREAD_COND_INITIALIZER};
+    enum status status = signals_catch(false, &actor.signals, err);
     if (status == STATUS_OK)
         status = loop_create(&actor.loop, err);
     if (status == STATUS_OK)

@@ -1,6 +1,7 @@
 #include "worker/node/agent.h"
 
 #include "base/process.h"
+#include "base/signals.h"
 #include "rpc/transport/channel.h"
 #include "worker/node/child.h"
 
@@ -139,7 +140,7 @@ static void take_order(void *context, const void *message)
 static void take_signals(void *context)
 {
     struct agent *agent = context;
-    for (int caught; (caught = process_next_signal(agent->signals, NULL));) {
+    for (int caught; (caught = signals_next(agent->signals, NULL));) {
         if (caught == SIGCHLD)
             bury_the_dead(agent);
         else
@@ -187,7 +188,7 @@ static void serve(struct agent *agent)
 enum status agent_serve(const struct agent_settings *settings, struct error *err)
 {
     struct agent agent = {.settings = settings};
-    enum status status = process_catch_signals(true, &agent.signals, err);
+    enum status status = signals_catch(true, &agent.signals, err);
     if (status == STATUS_OK)
         status = loop_create(&agent.loop, err);
     if (status == STATUS_OK)

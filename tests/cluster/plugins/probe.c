@@ -6,9 +6,10 @@
 #include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
+#include <sys/wait.h>
 #include <unistd.h>
 
-enum action { NOTHING, STOP, FAIL, LOG, CRASH, EXIT, HANG, DAWDLE, SPAWN, FLOOD };
+enum action { NOTHING, STOP, FAIL, LOG, CRASH, EXIT, HANG, DAWDLE, SPAWN, TERMINATE, FLOOD };
 
 struct probe {
     bool trace;
@@ -19,8 +20,8 @@ struct probe {
 
 static troupe_status create(void **self, troupe_options *options)
 {
-    static const char *const actions[] = {"nothing", "stop",   "fail",  "log",   "crash", "exit",
-                                          "hang",    "dawdle", "spawn", "flood", NULL};
+    static const char *const actions[] = {"nothing", "stop",   "fail",  "log",       "crash", "exit",
+                                          "hang",    "dawdle", "spawn", "terminate", "flood", NULL};
     struct probe *probe = *self = malloc(sizeof *probe);
     if (!probe)
         return troupe_fail(options, "out of memory");
@@ -56,6 +57,17 @@ static void spawn_children(void)
     puts("spawned");
 }
 
+static void terminate_child(void)
+{
+    pid_t child = fork();
+    if (child == 0)
+        _exit(execlp("sleep", "sleep", "600", (char *)NULL));
+
+    int status = 0;
+    if (child > 0 && kill(child, SIGTERM) == 0 && waitpid(child, &status, 0) == child)
+        printf("signal %d\n", WTERMSIG(status));
+}
+
 static troupe_status act(struct probe *probe, troupe_trainer *trainer)
 {
     switch (probe->action) {
@@ -76,7 +88,8 @@ static troupe_status act(struct probe *probe, troupe_trainer *trainer)
         _exit(0);
     case HANG:
         puts("hanging");
-        sleep(600);
+        for (unsigned left = 600; left > 0;)
+            left = sleep(left);
         break;
     case DAWDLE:
         sleep(6);
@@ -84,6 +97,9 @@ static troupe_status act(struct probe *probe, troupe_trainer *trainer)
         break;
     case SPAWN:
         spawn_children();
+        break;
+    case TERMINATE:
+        terminate_child();
         break;
     case FLOOD:
         for (int i = 0; i < 20000; i++)

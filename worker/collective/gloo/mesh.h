@@ -1,5 +1,5 @@
 /* Gloo's TCP transport behind a C interface: a connection to every peer, and transfers that another
- * thread can abort. The process must ignore SIGPIPE. */
+ * thread can abort. The process must survive SIGPIPE. */
 #pragma once
 
 #ifdef __cplusplus

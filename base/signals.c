@@ -1,0 +1,74 @@
+#include "base/signals.h"
+
+#include <errno.h>
+#include <fcntl.h>
+#include <signal.h>
+#include <sys/prctl.h>
+#include <unistd.h>
+
+struct caught {
+    int number;
+    pid_t sender;
+};
+
+static int ends[2];
+static pid_t catcher;
+
+static void note(int number, siginfo_t *info, void *context)
+{
+    (void)context;
+    int saved = errno;
+    if (getpid() != catcher) { /* a plugin has forked, and the child should die as any would */
+        signal(number, SIG_DFL);
+        raise(number);
+    } else if (write(ends[1], &(struct caught){number, info->si_pid}, sizeof(struct caught)) < 0) {
+        errno = saved; /* the pipe is full, so the loop has thousands to go on with */
+    }
+}
+
+enum status signals_catch(bool children, int *out, struct error *err)
+{
+    if (pipe2(ends, O_CLOEXEC | O_NONBLOCK) != 0)
+        return error_set_errno(err, STATUS_FAILED, "catch signals");
+    catcher = getpid();
+    *out = ends[0];
+
+    struct sigaction action = {.sa_sigaction = note, .sa_flags = SA_SIGINFO | SA_RESTART | SA_NOCLDSTOP},
+                     hangup;
+    sigaction(SIGINT, &action, NULL);
+    sigaction(SIGTERM, &action, NULL);
+    if (sigaction(SIGHUP, NULL, &hangup) == 0 && hangup.sa_handler != SIG_IGN) /* honours nohup */
+        sigaction(SIGHUP, &action, NULL);
+    if (children) {
+        sigaction(SIGCHLD, &action, NULL);
+        prctl(PR_SET_CHILD_SUBREAPER, 1);
+    }
+
+    sigset_t none; /* process_launch leaves them blocked until here */
+    sigemptyset(&none);
+    pthread_sigmask(SIG_SETMASK, &none, NULL);
+    return STATUS_OK;
+}
+
+int signals_next(int fd, pid_t *sender)
+{
+    struct caught caught;
+    if (read(fd, &caught, sizeof caught) != sizeof caught)
+        return 0;
+    if (sender)
+        *sender = caught.sender;
+    return caught.number;
+}
+
+static void disregard(int number)
+{
+    (void)number;
+}
+
+/* Not SIG_IGN, which programs that plugins start would inherit. */
+void signals_survive_failed_writes(void)
+{
+    struct sigaction action = {.sa_handler = disregard, .sa_flags = SA_RESTART};
+    sigaction(SIGPIPE, &action, NULL);
+    sigaction(SIGXFSZ, &action, NULL);
+}
