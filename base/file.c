@@ -132,3 +132,13 @@ char *path_of_program(void)
     char *path = realpath("/proc/self/exe", NULL);
     return path ? path : string_copy(program_invocation_name);
 }
+
+char *path_in_library(const char *name)
+{
+    char *program = path_of_program(), *bin = path_folder(program), *prefix = path_folder(bin);
+    char *path = string_format("%s/lib/troupe/%s", prefix, name);
+    free(prefix);
+    free(bin);
+    free(program);
+    return path;
+}

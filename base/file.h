@@ -31,3 +31,4 @@ char *path_join(const char *folder, const char *path); /* an absolute `path` sta
 char *path_absolute(const char *path);
 char *path_folder(const char *path);
 char *path_of_program(void);
+char *path_in_library(const char *name); /* in ../lib/troupe from the program, wherever that was moved */

@@ -4,6 +4,8 @@
 #include "plugins/loader/plugin.h"
 #include "worker/collective/collective.h"
 #include "worker/collective/shm/segment.h"
+#include "worker/device/cpu/cpu.h"
+#include "worker/device/gpu.h"
 
 #include <stdio.h>
 
@@ -15,14 +17,28 @@ static bool report(const char *kind, const char *name, enum status status, const
     return status == STATUS_OK;
 }
 
-static bool examine_device(const struct device_ops *device)
+static bool examine_cpu(void)
 {
     struct error err;
     struct text description = {0};
-    enum status status = device->describe(&description, &err);
-    bool good = report("device", device->name, status, text_string(&description), &err);
+    enum status status = cpu_describe(&description, &err);
+    bool good = report("device", "cpu", status, text_string(&description), &err);
     text_free(&description);
     return good;
+}
+
+/* A machine without GPUs is not a sick one. */
+static void list_gpus(void)
+{
+    struct error err;
+    struct gpus gpus;
+    bool has_gpus = gpus_discover(&gpus, &err) == STATUS_OK;
+    for (size_t i = 0; has_gpus && i < gpus.count; i++)
+        printf("%-10s cuda:%-4s %s, %s\n", "device", gpus.items[i].entry, gpus.items[i].name,
+               phrase_bytes(gpus.items[i].memory).string);
+    if (!has_gpus)
+        printf("%-10s %-9s not available: %s\n", "device", "cuda", err.message);
+    report("backend", "nccl", STATUS_OK, has_gpus ? "available" : "not available: it needs a GPU", &err);
 }
 
 static bool examine_backend(const struct backend *backend)
@@ -30,8 +46,11 @@ static bool examine_backend(const struct backend *backend)
     struct error err;
     struct text address = {0};
     struct collective *group = NULL;
-    struct membership first_of_two = {.world_size = 2, .node_threads = 2, .host = "127.0.0.1"};
-    enum status status = collective_listen(backend, &first_of_two, NULL, &group, &address, &err);
+    struct membership first_of_two = {.world_size = 2,
+                                      .node_threads = 2,
+                                      .host = "127.0.0.1",
+                                      .device = &(struct device){.ops = &cpu_device}};
+    enum status status = collective_listen(backend, &first_of_two, &group, &address, &err);
     collective_destroy(group);
     text_free(&address);
     return report("backend", backend_name(backend), status, "available", &err);
@@ -67,9 +86,8 @@ static enum status doctor(const struct arguments *arguments, struct error *err)
     (void)arguments;
     printf("troupe %s, plugin ABI %d.%d\n", TROUPE_VERSION, TROUPE_ABI_MAJOR, TROUPE_ABI_MINOR);
 
-    bool good = true;
-    for (const struct device_ops *const *device = devices; *device; device++)
-        good &= examine_device(*device);
+    bool good = examine_cpu();
+    list_gpus();
     for (const struct backend *const *backend = backends; *backend; backend++)
         good &= examine_backend(*backend);
     good &= examine_shared_memory();

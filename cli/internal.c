@@ -32,11 +32,13 @@ static enum status run_node(const struct arguments *arguments, struct error *err
     enum status status = contact_import(&settings.contact, err);
     if (status == STATUS_OK)
         status = read_count(arguments->operands[0], &settings.cpus, err);
+    if (status == STATUS_OK && strcmp(arguments->operands[1], "gpus") == 0)
+        status = gpus_discover(&settings.gpus, err);
     return status == STATUS_OK ? agent_serve(&settings, err) : status;
 }
 
 const struct command command_node = {
-    .name = "_node", .usage = "CPUS", .details = DETAILS, .operand_count = 1, .run = run_node};
+    .name = "_node", .usage = "CPUS gpus|no-gpus", .details = DETAILS, .operand_count = 2, .run = run_node};
 
 static enum status run_actor(const struct arguments *arguments, struct error *err)
 {

@@ -14,12 +14,12 @@
 #include <sys/wait.h>
 #include <unistd.h>
 
-static enum status launch(const struct local_cluster *cluster, const char *command, const char *operand,
-                          int extra, pid_t *out, struct error *err)
+static enum status launch(const struct local_cluster *cluster, const char *command,
+                          const char *const operands[2], int extra, pid_t *out, struct error *err)
 {
     char *program = path_of_program(), *variable = contact_export(&cluster->contact);
     struct launch child = {
-        .arguments = (const char *const[]){program, command, "--", operand, NULL},
+        .arguments = (const char *const[]){program, command, "--", operands[0], operands[1], NULL},
         .environment = (const char *const[]){variable, NULL},
         .output = STDERR_FILENO,
         .extra = extra,
@@ -41,17 +41,19 @@ enum status local_start_scheduler(struct local_cluster *cluster, const char *res
     if (pipe2(ends, O_CLOEXEC) != 0)
         return error_set_errno(err, STATUS_FAILED, "make a pipe");
 
-    status = launch(cluster, "_scheduler", results, ends[1], &cluster->scheduler, err);
+    status = launch(cluster, "_scheduler", (const char *const[]){results, NULL}, ends[1], &cluster->scheduler,
+                    err);
     close(ends[1]);
     *ready = ends[0];
     return status;
 }
 
-enum status local_start_node(struct local_cluster *cluster, int64_t cpus, struct error *err)
+enum status local_start_node(struct local_cluster *cluster, int64_t cpus, bool with_gpus, struct error *err)
 {
     char count[24];
     snprintf(count, sizeof count, "%" PRId64, cpus);
-    return launch(cluster, "_node", count, 0, &cluster->node, err);
+    return launch(cluster, "_node", (const char *const[]){count, with_gpus ? "gpus" : "no-gpus"}, 0,
+                  &cluster->node, err);
 }
 
 static bool reap(struct local_cluster *cluster, pid_t *pid, const char *name)

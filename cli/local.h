@@ -19,7 +19,7 @@ struct local_cluster {
 /* `*ready` is a descriptor that reaches its end once the scheduler listens, or has died. */
 enum status local_start_scheduler(struct local_cluster *cluster, const char *results, int *ready,
                                   struct error *err);
-enum status local_start_node(struct local_cluster *cluster, int64_t cpus, struct error *err);
+enum status local_start_node(struct local_cluster *cluster, int64_t cpus, bool with_gpus, struct error *err);
 
 /* After SIGCHLD. Returns whether either has exited. */
 bool local_reap(struct local_cluster *cluster);

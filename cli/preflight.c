@@ -4,8 +4,10 @@
 #include "rpc/job/job.h"
 #include "rpc/proto/message.h"
 #include "worker/collective/collective.h"
+#include "worker/device/gpu.h"
 
 #include <fnmatch.h>
+#include <inttypes.h>
 #include <stdio.h>
 #include <string.h>
 
@@ -30,6 +32,33 @@ static void warn_of_idle_globs(const OptimizerSpec *optimizer, const struct mode
     }
 }
 
+/* With `device: auto`, each worker gets a GPU if there are enough. */
+static void deal_gpus(JobSpec *job, struct faults *faults)
+{
+    bool is_wanted = job->resources->gpus > 0;
+    bool is_welcome = strcmp(job->device, "auto") == 0 && !node_find(faults->document, "resources.gpus");
+    if (faults->count > 0 || !(is_wanted || (is_welcome && gpus_might_exist())))
+        return;
+
+    struct error err;
+    struct gpus gpus;
+    bool has_any = gpus_discover(&gpus, &err) == STATUS_OK;
+    if (has_any && gpus.count >= (size_t)job->workers) {
+        if (is_welcome)
+            job_use_gpus(job);
+        return;
+    }
+
+    if (has_any)
+        error_format(
+            &err, "%" PRId64 " workers need a GPU each, and only %zu %s visible here (see `troupe doctor`)",
+            job->workers, gpus.count, gpus.count == 1 ? "is" : "are");
+    if (!is_wanted)
+        fprintf(stderr, "warning: device: auto is the CPU: %s\n", err.message);
+    else if (has_any || strcmp(job->device, "cuda") != 0) /* otherwise the workload blames the device */
+        faults_add(faults, has_any ? "workers" : "resources.gpus", "%s", err.message);
+}
+
 static void measure(const struct workload *workload, struct preflight *out)
 {
     const JobSpec *job = out->job;
@@ -45,7 +74,8 @@ static void measure(const struct workload *workload, struct preflight *out)
     out->val_samples = workload->val.samples;
     out->steps_per_epoch = plan.steps_per_epoch;
     out->total_steps = plan.total_steps;
-    out->shares_parameters = plan.zero_stage > 0 && backend_shares_common(backend);
+    out->shares_parameters =
+        plan.zero_stage > 0 && workload->device->is_host && backend_shares_common(backend);
     out->memory = plan_memory(&plan, 0, out->shares_parameters);
     plan_free(&plan);
 }
@@ -65,8 +95,10 @@ enum status preflight_check(const struct arguments *arguments, struct preflight 
     struct job_text text = {path, text_string(&bytes), bytes.length, arguments->settings,
                             arguments->setting_count};
     *out = (struct preflight){.job = job_parse(&text, &faults)};
-    if (out->job)
+    if (out->job) {
+        deal_gpus(out->job, &faults);
         workload_open(&workload, out->job, true, &faults);
+    }
 
     if (out->job && faults.count == 0) {
         warn_of_idle_globs(out->job->optimizer, &workload.model);

@@ -69,7 +69,8 @@ static void submit(void *context)
     watch_stop(run->readiness);
     timer_stop(run->loop, &run->deadline);
 
-    run->status = local_start_node(&run->cluster, run->job->workers * run->job->resources->cpus, run->err);
+    run->status = local_start_node(&run->cluster, run->job->workers * run->job->resources->cpus,
+                                   run->job->resources->gpus > 0, run->err);
     if (run->status == STATUS_OK)
         run->client = client_submit(run->loop, &run->cluster.contact, run->job,
                                     &(struct job_listener){show_event, show_output, take_outcome, run});
@@ -185,11 +186,11 @@ static enum status claim_folder(const char *name, char **out, struct error *err)
     return status;
 }
 
-/* Better said now than by the kernel's killer, a minute from now. */
+/* Better said now than by the kernel's killer, a minute from now. A GPU says so itself, at once. */
 static enum status check_memory(const struct preflight *facts, struct error *err)
 {
     size_t each = memory_total(facts->memory);
-    if (each <= machine_memory() / (size_t)facts->job->workers)
+    if (strcmp(facts->job->device, "cuda") == 0 || each <= machine_memory() / (size_t)facts->job->workers)
         return STATUS_OK;
     return error_set(err, STATUS_INVALID,
                      "%" PRId64 " workers need %s each, and this machine has %s; "

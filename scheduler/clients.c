@@ -52,7 +52,8 @@ static void submit(void *context, const void *message)
         .results = results,
         .workers = memory_new((size_t)spec->workers, sizeof(struct worker)),
     };
-    struct demand demand = {(uint32_t)spec->workers, spec->resources->cpus, spec->recovery->timeout};
+    struct demand demand = {(uint32_t)spec->workers, spec->resources->cpus, spec->recovery->timeout,
+                            (uint32_t)spec->resources->gpus};
     scheduler_decide(scheduler, (struct event){EVENT_JOB_SUBMITTED, .demand = demand});
     answer(client, (uint32_t)scheduler->job_count - 1);
 }

@@ -22,6 +22,7 @@ static void order_node(struct scheduler *scheduler, const struct effect *effect)
     if (effect->kind == EFFECT_SPAWN) {
         spawn.actor = &actor;
         spawn.class_name = "executor";
+        spawn.gpus = scheduler->core.jobs[effect->job].workers[effect->worker].gpus;
         spawn.heartbeat_ms = scheduler->core.jobs[effect->job].demand.timeout_ms / HEARTBEATS_PER_TIMEOUT;
         order.kind_case = NODE_ORDER__KIND_SPAWN;
         order.spawn = &spawn;
@@ -39,6 +40,8 @@ static char *choose_backend(const struct scheduler *scheduler, uint32_t job)
     const struct core_job *placed = &scheduler->core.jobs[job];
     if (strcmp(scheduler->jobs[job].spec->backend, "auto") != 0)
         return scheduler->jobs[job].spec->backend;
+    if (strcmp(scheduler->jobs[job].spec->device, "cuda") == 0)
+        return "nccl";
     return placement_neighbours(placed, 0) == placed->demand.workers ? "shm" : "gloo";
 }
 

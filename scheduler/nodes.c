@@ -17,7 +17,8 @@ static void join(struct node_link *link, const NodeHello *hello)
     link->joined = true;
     link->node = (uint32_t)scheduler->node_count;
     *APPEND(scheduler->nodes, scheduler->node_count) = (struct node){link->stream, string_copy(hello->host)};
-    scheduler_decide(scheduler, (struct event){EVENT_NODE_JOINED, .text = hello->name, .cpus = hello->cpus});
+    scheduler_decide(scheduler, (struct event){EVENT_NODE_JOINED, .text = hello->name, .cpus = hello->cpus,
+                                               .gpus = hello->gpus});
 }
 
 static void take_output(struct scheduler *scheduler, const Output *output)

@@ -39,6 +39,10 @@ unit_test(loader loader)
 unit_test(safetensors properties)
 unit_test(transport transport)
 
+if(TROUPE_HAS_CUDA)
+  add_subdirectory(gpu)
+endif()
+
 foreach(name gated probe)
   troupe_plugin(test_${name} cluster/plugins/${name}.c ${CMAKE_CURRENT_BINARY_DIR}/plugins)
 endforeach()

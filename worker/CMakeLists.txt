@@ -3,9 +3,9 @@ find_path(BLIS_INCLUDE_DIR blis.h PATH_SUFFIXES blis REQUIRED)
 find_library(GLOO_LIBRARY gloo REQUIRED)
 
 troupe_library(device
-  SOURCES device/device.c device/cpu/blas.c device/cpu/cpu.c device/cpu/kernels.c device/cpu/loss.c
+  SOURCES device/device.c device/gpu.c device/cpu/blas.c device/cpu/cpu.c device/cpu/kernels.c device/cpu/loss.c
           device/cpu/team.c
-  USES base ${BLIS_LIBRARY})
+  USES base ${BLIS_LIBRARY} ${CMAKE_DL_LIBS})
 target_include_directories(device SYSTEM PRIVATE ${BLIS_INCLUDE_DIR})
 
 # The vector kernels, once for each instruction set. kernels.c chooses among them at run time.
@@ -29,8 +29,12 @@ if(CMAKE_SYSTEM_PROCESSOR MATCHES "x86_64|AMD64")
   add_kernel_set(avx512 -mavx512f -mavx512vl -mfma -mprfchw -mprefer-vector-width=512)
 endif()
 
+if(TROUPE_HAS_CUDA)
+  add_subdirectory(device/cuda)
+endif()
+
 troupe_library(collective
-  SOURCES collective/backend.c collective/collective.c collective/gloo/gloo.c collective/gloo/mesh.cc
+  SOURCES collective/backend.c collective/collective.c collective/detour.c collective/gloo/gloo.c collective/gloo/mesh.cc
           collective/shm/board.c collective/shm/segment.c collective/shm/shm.c
   USES device ${GLOO_LIBRARY})
 
@@ -40,7 +44,7 @@ troupe_library(data
   USES job PkgConfig::gzip PkgConfig::jansson)
 
 troupe_library(actor SOURCES actor/actor.c actor/outbox.c USES transport)
-troupe_library(node SOURCES node/agent.c node/child.c USES transport)
+troupe_library(node SOURCES node/agent.c node/child.c USES device transport)
 
 troupe_library(train
   SOURCES optim/optimizer.c optim/schedule.c

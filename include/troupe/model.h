@@ -1,5 +1,6 @@
 /* Model plugins: named tensors, and a forward and a backward pass over a micro-batch. A model that
- * computes only through the kernels below runs on every device.
+ * computes only through the kernels below runs on every device; on a GPU it must not touch a matrix's data
+ * itself.
  *
  * Beside create and destroy there are three hooks, all required:
  *
@@ -99,7 +100,7 @@ static inline troupe_buffer troupe_declare_buffer(troupe_blueprint *blueprint, s
 
 /* Memory. Ask in every pass: it may move between them. */
 
-/* [samples, inputs] */
+/* [samples, inputs]. Read only, as the targets are. */
 static inline troupe_matrix troupe_inputs(troupe_pass *pass)
 {
     return pass->api->inputs(pass);

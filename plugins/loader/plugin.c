@@ -11,14 +11,10 @@
 #include <string.h>
 #include <unistd.h>
 
-/* Stock plugins lie at ../lib/troupe/<kind>s/<name>.so from the program, wherever that was moved. */
 static char *stock_folder(const struct plugin_kind *kind)
 {
-    char *program = path_of_program(), *bin = path_folder(program), *prefix = path_folder(bin);
-    char *folder = string_format("%s/lib/troupe/%ss", prefix, kind->name);
-    free(prefix);
-    free(bin);
-    free(program);
+    char *name = string_format("%ss", kind->name), *folder = path_in_library(name);
+    free(name);
     return folder;
 }
 

@@ -18,6 +18,9 @@ struct job_text {
  * section exists, and every key that faults_touch clears is usable. The caller calls message_free. */
 JobSpec *job_parse(const struct job_text *text, struct faults *faults);
 
+/* Gives each worker a GPU, and trains there. */
+void job_use_gpus(JobSpec *job);
+
 /* Appends YAML that parses back to the same job from any folder. */
 void job_write(const JobSpec *job, struct text *out);
 

@@ -26,10 +26,12 @@ const struct key job_keys[] = {
      .help = "Worker processes"},
     {"resources.cpus", &key_integer, "1", FROM(1, 1024),
      .help = "Threads per worker"},
+    {"resources.gpus", &key_integer, "0", FROM(0, 1),
+     .help = "GPUs per worker; if it is not set, `run` gives each worker one when there are enough"},
     {"device", &key_choice, "auto", .choices = WORDS("auto", "cpu", "cuda"),
-     .help = "Where the model runs"},
+     .help = "Where the model runs; auto is cuda for a worker with a GPU, and cuda implies one"},
     {"backend", &key_choice, "auto", .choices = WORDS("auto", "shm", "gloo", "nccl"),
-     .help = "How workers exchange tensors; auto is shm on one node"},
+     .help = "How workers exchange tensors; auto is nccl on GPUs, otherwise shm on one node"},
     {"model", &key_model, NULL, .required = true,
      .help = "A stock model or a path, with its options; weights is a safetensors file to start from"},
 
@@ -90,7 +92,6 @@ const struct key job_keys[] = {
     {"recovery.timeout", &key_duration, "10s", .bounds = {.least = 100, .most = 86400e3},
      .help = "Silence after which a worker is dead; a slow step is not silence"},
 
-    {"resources.gpus", &key_unbuilt, "0", .awaits = "training on GPUs"},
     {"placement", &key_unbuilt, "pack", .awaits = "placement on a cluster"},
     {"labels", &key_unbuilt, NULL, .awaits = "placement on a cluster"},
     {"priority", &key_unbuilt, "0", .awaits = "placement on a cluster"},

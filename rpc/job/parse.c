@@ -139,6 +139,28 @@ static void resolve_optimizer(OptimizerSpec *optimizer, struct faults *faults)
         optimizer->weight_decay = adamw_weight_decay;
 }
 
+static void resolve_device(JobSpec *job, struct faults *faults)
+{
+    if (faults_touch(faults, "device") || faults_touch(faults, "resources.gpus"))
+        return;
+
+    bool refuses_gpus = job->resources->gpus == 0 && node_find(faults->document, "resources.gpus");
+    bool wants_nccl = strcmp(job->backend, "nccl") == 0, is_auto = strcmp(job->device, "auto") == 0;
+    if (refuses_gpus && strcmp(job->device, "cuda") == 0)
+        faults_add(faults, "resources.gpus", "must be 1 with device: cuda");
+    else if (wants_nccl && (refuses_gpus || strcmp(job->device, "cpu") == 0))
+        faults_add(faults, "backend", "nccl needs device: cuda (available on the CPU: auto, shm, gloo)");
+    else if (is_auto ? wants_nccl || job->resources->gpus > 0 : strcmp(job->device, "cuda") == 0)
+        job_use_gpus(job);
+}
+
+void job_use_gpus(JobSpec *job)
+{
+    free(job->device);
+    job->device = string_copy("cuda");
+    job->resources->gpus = 1;
+}
+
 /* The file's name without its ending, in characters that any format can hold. */
 static char *name_from_path(const char *path)
 {
@@ -152,6 +174,7 @@ static void resolve(JobSpec *job, const char *path, struct faults *faults)
     if (!*job->name)
         job->name = name_from_path(path);
 
+    resolve_device(job, faults);
     resolve_optimizer(job->optimizer, faults);
 
     if (!job->trainer->max_epochs && !job->trainer->max_steps &&

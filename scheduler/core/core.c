@@ -116,6 +116,7 @@ static void lose_worker(struct step *step, struct core_job *job, uint32_t rank, 
     job->workers[rank].state = WORKER_GONE;
     job->living--;
     step->core->nodes[job->workers[rank].node].free_cpus += job->demand.cpus;
+    step->core->nodes[job->workers[rank].node].free_gpus |= job->workers[rank].gpus;
 
     if (fault || !is_stopping(job))
         fail(step, job, STATUS_FAILED,
@@ -226,7 +227,11 @@ struct effects core_step(struct core *core, const struct event *event)
         break;
     case EVENT_NODE_JOINED:
         *APPEND(core->nodes, core->node_count) = (struct core_node){
-            .name = string_copy(event->text), .free_cpus = event->cpus, .heard = event->now};
+            .name = string_copy(event->text),
+            .free_cpus = event->cpus,
+            .free_gpus = event->gpus < 64 ? (UINT64_C(1) << event->gpus) - 1 : UINT64_MAX,
+            .heard = event->now,
+        };
         break;
     case EVENT_NODE_HEARD:
         core->nodes[event->node].heard = event->now;

@@ -29,12 +29,13 @@ struct demand {
     uint32_t workers;
     int64_t cpus; /* each */
     int64_t timeout_ms;
+    uint32_t gpus; /* each */
 };
 
 struct event {
     enum event_kind {
         EVENT_TICK,
-        EVENT_NODE_JOINED,    /* text: its name; cpus */
+        EVENT_NODE_JOINED,    /* text: its name; cpus; gpus, at most 64 */
         EVENT_NODE_HEARD,     /* node */
         EVENT_NODE_LOST,      /* node */
         EVENT_JOB_SUBMITTED,  /* demand */
@@ -46,7 +47,7 @@ struct event {
         EVENT_ACTOR_EXITED,   /* job, worker; text: the fault, or empty */
     } kind;
     int64_t now; /* milliseconds; never goes back */
-    uint32_t node, job, worker;
+    uint32_t node, job, worker, gpus;
     const char *text; /* borrowed for the step */
     enum status status;
     int64_t cpus, grace_ms;
@@ -75,12 +76,14 @@ struct effects {
 struct core_node {
     char *name;
     int64_t free_cpus, heard;
+    uint64_t free_gpus; /* a bit for each */
     bool lost;
 };
 
 struct core_worker {
     enum { WORKER_SPAWNED, WORKER_CALLED, WORKER_IDLE, WORKER_GONE } state;
     uint32_t node;
+    uint64_t gpus; /* a bit for each of its node's that is its own */
     int64_t heard;
 };
 

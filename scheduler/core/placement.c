@@ -4,7 +4,17 @@
 
 static int64_t seats(const struct core_node *node, const struct demand *demand)
 {
-    return node->lost ? 0 : node->free_cpus / demand->cpus;
+    int64_t by_cpus = node->lost ? 0 : node->free_cpus / demand->cpus;
+    int64_t by_gpus = demand->gpus ? __builtin_popcountll(node->free_gpus) / (int)demand->gpus : by_cpus;
+    return by_gpus < by_cpus ? by_gpus : by_cpus;
+}
+
+static uint64_t take_gpus(struct core_node *node, uint32_t count)
+{
+    uint64_t before = node->free_gpus;
+    for (; count > 0; count--)
+        node->free_gpus &= node->free_gpus - 1; /* the lowest */
+    return before ^ node->free_gpus;
 }
 
 /* The tightest node that seats them all, which keeps large nodes for large gangs; or else the roomiest. */
@@ -32,6 +42,7 @@ struct core_worker *placement_claim(struct core *core, const struct demand *dema
         uint32_t node = choose_node(core, demand, demand->workers - rank);
         for (; rank < demand->workers && seats(&core->nodes[node], demand) > 0; rank++) {
             workers[rank].node = node;
+            workers[rank].gpus = take_gpus(&core->nodes[node], demand->gpus);
             core->nodes[node].free_cpus -= demand->cpus;
         }
     }

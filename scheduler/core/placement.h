@@ -3,7 +3,7 @@
 
 #include "scheduler/core/core.h"
 
-/* Packs the workers onto as few nodes as it can, and takes their CPUs. NULL if they do not all fit.
+/* Packs the workers onto as few nodes as it can, and takes their CPUs and GPUs. NULL if they do not all fit.
  * The caller owns the array. */
 struct core_worker *placement_claim(struct core *core, const struct demand *demand);
 

@@ -18,6 +18,10 @@ TROUPE = BUILD / "bin/troupe"
 SANITIZED = bool(os.environ.get("TROUPE_SANITIZE"))
 PATIENCE = 120  # seconds; only a hang takes this long
 BACKENDS = ["shm", "gloo"]
+CASES = [
+    ROOT / "tests/reference/cases" / name
+    for name in ("mlp-adam-mse", "mlp-adamw", "mlp-sgd-clip", "mlp-three-parameters")
+]
 
 
 def wait_until(condition, what):

@@ -32,7 +32,7 @@ def test_help_is_everywhere(project, command):
         (["check", "absent.yaml"], "absent.yaml: No such file"),
         (["check", "/dev/zero"], "larger than the limit of 1.0 MiB"),
         (["run", "job.yaml", "--out", "x.npy/run"], "create the folder x.npy"),
-        (["_node", "2"], "not by hand"),
+        (["_node", "2", "no-gpus"], "not by hand"),
     ],
 )
 def test_bad_usage_exits_with_2(project, arguments, message):
@@ -55,11 +55,9 @@ def test_a_bad_backend_is_blamed_and_sharding_is_not(project):
     )
 
 
-def test_what_this_build_lacks_is_refused_and_auto_works(project):
-    assert "device: cuda is not in this build (available: auto, cpu)" in project.refusal(device="cuda")
-    assert "backend: nccl is not in this build (available: auto, shm, gloo)" in project.refusal(
-        backend="nccl"
-    )
+def test_what_this_machine_lacks_is_refused_and_auto_works(project):
+    assert "device: cuda is not available (available: auto, cpu): " in project.refusal(device="cuda")
+    assert "backend: nccl needs a GPU (available: auto, shm, gloo)" in project.refusal(backend="nccl")
     assert "TROUPE_KERNELS" in project.refusal(options={"env": {"TROUPE_KERNELS": "mmx"}})
 
     (membership,) = project.train(device="auto", backend="auto").events("membership")

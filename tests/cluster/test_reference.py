@@ -2,12 +2,7 @@
 
 import check
 import pytest
-from harness import BACKENDS, ROOT, TROUPE
-
-CASES = [
-    ROOT / "tests/reference/cases" / name
-    for name in ("mlp-adam-mse", "mlp-adamw", "mlp-sgd-clip", "mlp-three-parameters")
-]
+from harness import BACKENDS, CASES, TROUPE
 
 
 @pytest.mark.parametrize("backend", BACKENDS)

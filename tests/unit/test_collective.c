@@ -1,10 +1,11 @@
-/* One suite for every back end. Each rank is a process, and this one stands in for the scheduler. */
+/* One suite for every back end. Each rank is a process, and this one stands in for the scheduler.
+ * With the argument "cuda" the device is a GPU, and NCCL is among the back ends. */
 #include "tests/unit/unit.h"
 
 #include "base/random.h"
 #include "worker/collective/collective.h"
-#include "worker/device/cpu/cpu.h"
 
+#include <math.h>
 #include <pthread.h>
 #include <signal.h>
 #include <stdio.h>
@@ -27,10 +28,13 @@ struct stage {
 struct rank {
     int rank, world;
     struct stage *stage;
+    struct device *device;
     struct collective *group;
     struct address addresses[MOST_RANKS];
     struct error err;
 };
+
+static const char *device_name = "cpu";
 
 __attribute__((noreturn)) static void check_failed(const char *condition, int line)
 {
@@ -38,13 +42,18 @@ __attribute__((noreturn)) static void check_failed(const char *condition, int li
     _exit(1);
 }
 
-static void play(struct rank *self, const struct backend *backend, void (*part)(struct rank *self))
+static void play(struct rank *self, const char *backend_name, void (*part)(struct rank *self))
 {
-    struct device *device = NULL;
+    const struct device_ops *ops = NULL;
+    const struct backend *backend = NULL;
+    CHECK(device_find(device_name, &ops, &self->err) == STATUS_OK);
+    CHECK(backend_find(backend_name, &backend, &self->err) == STATUS_OK);
+    CHECK(ops->open(&(struct device_settings){1, self->world}, &self->device, &self->err) == STATUS_OK);
+    CHECK(ops->reserve(self->device, 0, &self->err) == STATUS_OK);
+
     struct text address = {0};
-    struct membership membership = {self->rank, self->world, self->world, "127.0.0.1"};
-    CHECK(cpu_device.open(&(struct device_settings){1, self->world}, &device, &self->err) == STATUS_OK);
-    CHECK(collective_listen(backend, &membership, device, &self->group, &address, &self->err) == STATUS_OK);
+    struct membership membership = {self->rank, self->world, self->world, "127.0.0.1", self->device};
+    CHECK(collective_listen(backend, &membership, &self->group, &address, &self->err) == STATUS_OK);
 
     memcpy(self->stage->addresses[self->rank], text_string(&address),
            self->stage->sizes[self->rank] = address.length);
@@ -54,7 +63,7 @@ static void play(struct rank *self, const struct backend *backend, void (*part)(
 
     part(self);
     collective_destroy(self->group);
-    device->ops->close(device);
+    ops->close(self->device);
     text_free(&address);
 }
 
@@ -115,13 +124,21 @@ static void leave(struct rank *self)
 static enum status run(struct rank *self, enum operation_kind kind, enum item_type type, void *buffer,
                        size_t count)
 {
-    return collective_run(
-        self->group, &(struct operation){kind, type, buffer, count, .root = self->world - 1}, &self->err);
+    struct operation operation = {kind, type, buffer, count, .root = self->world - 1, .is_on_host = true};
+    return collective_run(self->group, &operation, &self->err);
 }
 
+static enum status barrier(struct rank *self)
+{
+    return run(self, OPERATION_ALL_REDUCE, ITEM_FLOAT, &(float){0}, 1);
+}
+
+/* On the CPU these round differently in any other order. With a GPU there is NCCL, which promises no
+ * order, so there they are short enough to add exactly. */
 static float value_of(int rank, size_t index)
 {
-    return (float)random_uniform((uint64_t)rank, index) - 0.5F;
+    float value = (float)random_uniform((uint64_t)rank, index) - 0.5F;
+    return strcmp(device_name, "cpu") == 0 ? value : roundf(value * 4096);
 }
 
 static float sum_of(int world, size_t index)
@@ -166,7 +183,10 @@ static void compute(struct rank *self)
     size_t most = 300007 * (size_t)self->world;
     void *near = NULL, *private = memory_new(most, sizeof(float));
     join(self);
-    CHECK(collective_allocate(self->group, most * sizeof(float), &near, &self->err) == STATUS_OK);
+    if (self->device->ops->is_host)
+        CHECK(collective_allocate(self->group, most * sizeof(float), &near, &self->err) == STATUS_OK);
+    else
+        near = private;
 
     for (size_t i = 0; i < COUNT_OF(counts); i++) {
         check_operations(self, near, counts[i]);
@@ -186,23 +206,35 @@ static void sums_are_in_rank_order_for_any_size_and_memory(void **state)
         on_ranks(state, world, compute);
 }
 
+static float fetch(struct rank *self, const float *on_device)
+{
+    float value = 0;
+    CHECK(self->device->ops->download(self->device, &value, on_device, sizeof value, &self->err) ==
+          STATUS_OK);
+    return value;
+}
+
 static void queue_up(struct rank *self)
 {
-    enum { QUEUED = 50, COUNT = 700 };
-    static float buffers[QUEUED][COUNT];
+    enum { QUEUED = 100, COUNT = 700 };
     uint64_t tickets[QUEUED];
+    void *memory = NULL;
     join(self);
-    for (int i = 0; i < QUEUED; i++)
-        tickets[i] = collective_start(self->group, &(struct operation){OPERATION_ALL_REDUCE, ITEM_FLOAT,
-                                                                       filled(self, buffers[i], COUNT),
-                                                                       .count = COUNT - (size_t)i});
+    CHECK(collective_allocate(self->group, QUEUED * COUNT * sizeof(float), &memory, &self->err) == STATUS_OK);
+
+    float(*buffers)[COUNT] = memory, values[COUNT];
+    for (int i = 0; i < QUEUED; i++) {
+        device_upload(self->device, buffers[i], filled(self, values, COUNT), sizeof values);
+        struct operation sum = {OPERATION_ALL_REDUCE, ITEM_FLOAT, buffers[i], .count = COUNT - 3 * (size_t)i};
+        tickets[i] = collective_start(self->group, &sum);
+    }
 
     for (int i = self->rank; i < QUEUED; i += 7) { /* ranks need not wait at the same points */
         CHECK(collective_wait(self->group, tickets[i], &self->err) == STATUS_OK);
-        CHECK(buffers[i][5] == sum_of(self->world, 5));
+        CHECK(fetch(self, &buffers[i][5]) == sum_of(self->world, 5));
     }
-    CHECK(run(self, OPERATION_ALL_REDUCE, ITEM_BYTE, NULL, 0) == STATUS_OK);
-    CHECK(buffers[QUEUED - 1][5] == sum_of(self->world, 5));
+    CHECK(barrier(self) == STATUS_OK);
+    CHECK(fetch(self, &buffers[QUEUED - 1][5]) == sum_of(self->world, 5));
     leave(self);
 }
 
@@ -220,11 +252,13 @@ static void share_common(struct rank *self)
 
     float *common = memory;
     for (size_t round = 0; round < 200; round++) {
-        common[self->rank] = value_of(self->rank, round);
-        CHECK(run(self, OPERATION_ALL_GATHER, ITEM_FLOAT, common, 1) == STATUS_OK);
+        device_upload(self->device, &common[self->rank], &(float){value_of(self->rank, round)},
+                      sizeof(float));
+        struct operation gather = {OPERATION_ALL_GATHER, ITEM_FLOAT, common, .count = 1};
+        CHECK(collective_run(self->group, &gather, &self->err) == STATUS_OK);
         for (int rank = 0; rank < self->world; rank++)
-            CHECK(common[rank] == value_of(rank, round));
-        CHECK(run(self, OPERATION_ALL_REDUCE, ITEM_BYTE, NULL, 0) == STATUS_OK);
+            CHECK(fetch(self, &common[rank]) == value_of(rank, round));
+        CHECK(barrier(self) == STATUS_OK);
     }
     leave(self);
 }
@@ -237,7 +271,9 @@ static void common_memory_is_whole_after_each_gather(void **state)
 static enum status exchange(struct rank *self, struct parcel send, struct parcel receive)
 {
     return collective_run(
-        self->group, &(struct operation){OPERATION_EXCHANGE, .send = send, .receive = receive}, &self->err);
+        self->group,
+        &(struct operation){OPERATION_EXCHANGE, .send = send, .receive = receive, .is_on_host = true},
+        &self->err);
 }
 
 static void pass_around(struct rank *self)
@@ -276,6 +312,8 @@ static void disagree(struct rank *self)
 
 static void ranks_that_disagree_are_named(void **state)
 {
+    if (strcmp(*state, "nccl") == 0)
+        skip(); /* NCCL itself hangs or corrupts: only a check on the host would tell */
     on_ranks(state, 3, disagree);
 }
 
@@ -300,7 +338,7 @@ static void expect_abort(struct rank *self, bool while_connecting)
     CHECK(status == STATUS_BROKEN);
 
     pthread_join(thread, NULL);
-    CHECK(run(self, OPERATION_ALL_REDUCE, ITEM_BYTE, NULL, 0) == STATUS_BROKEN);
+    CHECK(barrier(self) == STATUS_BROKEN);
 }
 
 /* The last rank is alive, but never comes. */
@@ -348,12 +386,14 @@ static void abort_releases_a_rank_wherever_it_waits(void **state)
     }
 }
 
-int main(void)
+int main(int argc, char **argv)
 {
+    static char *const names[] = {"shm", "gloo", "nccl"};
+    device_name = argc > 1 ? argv[1] : device_name;
     signal(SIGPIPE, SIG_IGN);
     int failures = 0;
-    for (const struct backend *const *backend = backends; *backend; backend++) {
-        void *state = (void *)*backend;
+    for (size_t i = 0; i < COUNT_OF(names) - (strcmp(device_name, "cpu") == 0); i++) {
+        void *state = names[i];
         const struct CMUnitTest tests[] = {
             cmocka_unit_test_prestate(sums_are_in_rank_order_for_any_size_and_memory, state),
             cmocka_unit_test_prestate(queued_operations_finish_in_order, state),
@@ -362,7 +402,7 @@ int main(void)
             cmocka_unit_test_prestate(ranks_that_disagree_are_named, state),
             cmocka_unit_test_prestate(abort_releases_a_rank_wherever_it_waits, state),
         };
-        print_message("backend %s\n", backend_name(*backend));
+        print_message("backend %s\n", names[i]);
         failures += cmocka_run_group_tests(tests, NULL, NULL);
     }
     return failures;

@@ -47,7 +47,7 @@ static void add_node(struct simulation *sim, const char *name, int64_t cpus)
 
 static void submit(struct simulation *sim, uint32_t workers)
 {
-    tell(sim, (struct event){EVENT_JOB_SUBMITTED, .demand = {workers, 1, 10000}});
+    tell(sim, (struct event){EVENT_JOB_SUBMITTED, .demand = {workers, 1, 10000, 0}});
 }
 
 /* Of job 0. */
@@ -162,16 +162,23 @@ TEST(a_silent_node_is_dropped_with_its_workers)
     assert_contains(sim->core.jobs[0].error, "rank 1 was lost with node b");
 }
 
-enum { NODES = 4, CPUS = 3 };
+enum { NODES = 4, CPUS = 3, GPUS = 2 };
 
 static void check_invariants(const struct core *core)
 {
     int64_t used[NODES] = {0};
+    uint64_t taken[NODES] = {0};
     for (const struct core_job *job = core->jobs; job < core->jobs + core->job_count; job++) {
         uint32_t living = 0;
         for (uint32_t rank = 0; job->workers && rank < job->demand.workers; rank++) {
-            living += job->workers[rank].state != WORKER_GONE;
-            used[job->workers[rank].node] += job->workers[rank].state != WORKER_GONE;
+            const struct core_worker *worker = &job->workers[rank];
+            if (worker->state == WORKER_GONE)
+                continue;
+            living++;
+            used[worker->node]++;
+            assert_int_equal(__builtin_popcountll(worker->gpus), job->demand.gpus);
+            assert_int_equal(taken[worker->node] & worker->gpus, 0); /* a GPU has one actor */
+            taken[worker->node] |= worker->gpus;
         }
         assert_int_equal(living > 0, job->state == JOB_RUNNING);
         assert_true(!job_has_ended(job) || (job->state == JOB_SUCCEEDED) == (job->error == NULL));
@@ -179,6 +186,7 @@ static void check_invariants(const struct core *core)
     for (size_t node = 0; node < core->node_count; node++) {
         assert_in_range(used[node], 0, core->nodes[node].lost ? 0 : CPUS);
         assert_int_equal(core->nodes[node].free_cpus, CPUS - used[node]);
+        assert_int_equal(core->nodes[node].free_gpus ^ taken[node], (1 << GPUS) - 1);
     }
 }
 
@@ -198,7 +206,7 @@ static struct event random_event(struct dice *dice, const struct core *core)
         .worker = (uint32_t)dice_below(dice, 5),
         .text = dice_below(dice, 9) ? "" : "trouble",
         .status = dice_below(dice, 50) ? STATUS_OK : STATUS_BROKEN,
-        .demand = {1 + (uint32_t)dice_below(dice, 5), 1, 10000},
+        .demand = {1 + (uint32_t)dice_below(dice, 5), 1, 10000, (uint32_t)dice_below(dice, 2)},
     };
 }
 
@@ -209,7 +217,7 @@ TEST(no_history_overfills_a_node_or_ends_a_job_twice)
     for (uint64_t seed = 0; seed < 100; seed++) {
         struct dice dice = {.seed = seed};
         for (int node = 0; node < NODES; node++)
-            add_node(sim, "n", CPUS);
+            tell(sim, (struct event){EVENT_NODE_JOINED, .text = "n", .cpus = CPUS, .gpus = GPUS});
 
         size_t endings = 0;
         for (int i = 0; i < 1000; i++) {

@@ -89,6 +89,8 @@ TEST(one_mistake_is_one_fault)
     assert_fault(GOOD, "workers", "expected KEY=VALUE");
     assert_fault(GOOD, "workers=[1", "--set: workers: not valid YAML");
     assert_fault(GOOD, "model.sizes.7=1", "there is no '7' in a list");
+    assert_fault(GOOD "device: cuda\n", "resources.gpus=0", "resources.gpus: must be 1 with device: cuda");
+    assert_fault(GOOD "device: cpu\n", "backend=nccl", "backend: nccl needs device: cuda");
     assert_fault(GOOD, "version=2", "version: expected");
 }
 
@@ -101,7 +103,7 @@ TEST(a_feature_that_is_not_built_is_refused_by_name)
         "data.shard=by_file",
         "checkpoint.every_steps=5",
         "recovery.mirrors=1",
-        "resources.gpus=1",
+        "labels={a: b}",
         "command=[ls]",
         "data.val={text: a.txt}",
         "placement=spread",

@@ -1,5 +1,7 @@
 #include "worker/collective/backend.h"
 
+#include "worker/device/gpu.h"
+
 #include <assert.h>
 #include <inttypes.h>
 #include <stdio.h>
@@ -9,16 +11,18 @@ const struct backend *const backends[] = {&shm_backend, &gloo_backend, NULL};
 
 enum status backend_find(const char *name, const struct backend **out, struct error *err)
 {
-    struct text available = {0};
-    const struct backend *const *backend = backends;
-    for (; *backend && strcmp(name, (*backend)->name) != 0; backend++)
-        text_printf(&available, ", %s", (*backend)->name);
+    for (const struct backend *const *backend = backends; *backend; backend++) {
+        *out = *backend;
+        if (strcmp(name, (*backend)->name) == 0)
+            return STATUS_OK;
+    }
 
-    *out = *backend;
-    if (!*backend)
-        error_format(err, "%s is not in this build (available: auto%s)", name, text_string(&available));
-    text_free(&available);
-    return *backend ? STATUS_OK : STATUS_INVALID;
+    const struct device_ops *gpu;
+    const struct gpu_module *module;
+    if (device_find("cuda", &gpu, err) != STATUS_OK || gpu_module_load(&module, err) != STATUS_OK)
+        return error_set(err, STATUS_INVALID, "%s needs a GPU (available: auto, shm, gloo)", name);
+    *out = module->backend;
+    return STATUS_OK;
 }
 
 const char *backend_name(const struct backend *backend)

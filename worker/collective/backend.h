@@ -18,6 +18,10 @@ struct backend {
     /* Blocks. Never called again after a failure, nor on two threads at once, nor for a group of one. */
     enum status (*run)(void *link, const struct operation *operation, struct error *err);
 
+    /* Set if the back end works on the device, where `run` only queues. Has later kernels wait for the
+     * operation that was that many from the first. */
+    void (*await)(void *link, uint64_t ticket);
+
     /* NULL if the device's own memory is as good. */
     enum status (*allocate)(void *link, size_t bytes, bool common, void **out, struct error *err);
 

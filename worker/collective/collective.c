@@ -1,9 +1,11 @@
 /* The queue in front of a back end. Operations leave it in order, run by whichever thread is free:
- * the one that waits, or for a back end that overlaps, a courier. */
+ * the one that waits, or for a back end that overlaps, a courier. A back end that works on the device has its
+ * own queue there, and gets each operation at once. */
 #include "worker/collective/collective.h"
 
 #include "base/memory.h"
 #include "worker/collective/backend.h"
+#include "worker/collective/detour.h"
 
 #include <pthread.h>
 #include <stdlib.h>
@@ -16,6 +18,8 @@ struct collective {
     int world_size;
     pthread_t courier;
     bool has_courier;
+    bool is_staged; /* the back end works on the host, and the device is a GPU */
+    struct detour detour;
 
     pthread_mutex_t lock; /* over the rest */
     pthread_cond_t queued, finished;
@@ -27,6 +31,24 @@ struct collective {
     struct error failure;
 };
 
+static enum status run_staged(struct collective *group, const struct operation *operation, struct error *err)
+{
+    struct operation copy;
+    enum status status = detour_enter(&group->detour, operation, &copy, err);
+    if (status == STATUS_OK)
+        status = group->backend->run(group->link, &copy, err);
+    return status == STATUS_OK ? detour_leave(&group->detour, operation, err) : status;
+}
+
+static enum status run(struct collective *group, const struct operation *operation, struct error *err)
+{
+    if (group->world_size == 1)
+        return STATUS_OK;
+    if (group->is_staged && !operation->is_on_host)
+        return run_staged(group, operation, err);
+    return group->backend->run(group->link, operation, err);
+}
+
 /* With the lock held, which it lets go of meanwhile. */
 static void run_next(struct collective *group)
 {
@@ -35,8 +57,7 @@ static void run_next(struct collective *group)
     group->is_running = true;
     pthread_mutex_unlock(&group->lock);
 
-    enum status status =
-        group->world_size > 1 ? group->backend->run(group->link, &operation, &err) : STATUS_OK;
+    enum status status = run(group, &operation, &err);
 
     pthread_mutex_lock(&group->lock);
     group->is_running = false;
@@ -105,25 +126,43 @@ uint64_t collective_start(struct collective *group, const struct operation *oper
 {
     pthread_mutex_lock(&group->lock);
     uint64_t ticket = enqueue(group, operation);
+    if (group->backend->await && can_run(group))
+        run_next(group);
     pthread_cond_signal(&group->queued);
     pthread_mutex_unlock(&group->lock);
     return ticket;
 }
 
-enum status collective_wait(struct collective *group, uint64_t ticket, struct error *err)
+/* With `operation`, waits for that in place of `ticket`, without waking the courier for it. */
+static enum status finish(struct collective *group, const struct operation *operation, uint64_t ticket,
+                          struct error *err)
 {
     pthread_mutex_lock(&group->lock);
+    if (operation)
+        ticket = enqueue(group, operation);
     enum status status = await(group, ticket, err);
     pthread_mutex_unlock(&group->lock);
+
+    if (status == STATUS_OK && group->backend->await && group->world_size > 1)
+        group->backend->await(group->link, ticket);
     return status;
+}
+
+enum status collective_wait(struct collective *group, uint64_t ticket, struct error *err)
+{
+    return finish(group, NULL, ticket, err);
 }
 
 enum status collective_run(struct collective *group, const struct operation *operation, struct error *err)
 {
-    pthread_mutex_lock(&group->lock);
-    enum status status = await(group, enqueue(group, operation), err);
-    pthread_mutex_unlock(&group->lock);
-    return status;
+    if (!operation->is_on_host || !group->backend->await)
+        return finish(group, operation, 0, err);
+
+    struct operation copy;
+    enum status status = detour_enter(&group->detour, operation, &copy, err);
+    if (status == STATUS_OK)
+        status = finish(group, &copy, 0, err);
+    return status == STATUS_OK ? detour_leave(&group->detour, operation, err) : status;
 }
 
 void collective_abort(struct collective *group)
@@ -136,8 +175,7 @@ void collective_abort(struct collective *group)
 }
 
 enum status collective_listen(const struct backend *backend, const struct membership *membership,
-                              struct device *device, struct collective **out, struct text *address,
-                              struct error *err)
+                              struct collective **out, struct text *address, struct error *err)
 {
     void *link = NULL;
     enum status status = backend->listen(membership, &link, address, err);
@@ -146,15 +184,22 @@ enum status collective_listen(const struct backend *backend, const struct member
 
     struct collective *group = memory_new(1, sizeof *group);
     *group = (struct collective){
-        .backend = backend, .link = link, .device = device, .world_size = membership->world_size};
+        .backend = backend,
+        .link = link,
+        .device = membership->device,
+        .world_size = membership->world_size,
+        .is_staged = !backend->await && !membership->device->ops->is_host,
+        .detour = {*membership, .is_on_device = backend->await != NULL},
+    };
     group->capacity = 16;
     group->queue = memory_new(group->capacity, sizeof *group->queue);
     pthread_mutex_init(&group->lock, NULL);
     pthread_cond_init(&group->queued, NULL);
     pthread_cond_init(&group->finished, NULL);
 
-    /* Without a courier nothing overlaps, but everything works. */
-    if (backend->overlaps && membership->world_size > 1)
+    /* Without a courier nothing overlaps, but everything works. It could not use a GPU, which is one
+     * thread's. */
+    if (backend->overlaps && !group->is_staged && membership->world_size > 1)
         group->has_courier = pthread_create(&group->courier, NULL, run_courier, group) == 0;
     *out = group;
     return STATUS_OK;
@@ -183,6 +228,7 @@ void collective_destroy(struct collective *group)
     }
 
     group->backend->close(group->link);
+    detour_free(&group->detour);
     pthread_cond_destroy(&group->finished);
     pthread_cond_destroy(&group->queued);
     pthread_mutex_destroy(&group->lock);
@@ -193,7 +239,7 @@ void collective_destroy(struct collective *group)
 static enum status allocate(struct collective *group, size_t bytes, bool common, void **out,
                             struct error *err)
 {
-    if (!group->backend->allocate || group->world_size == 1)
+    if (!group->backend->allocate || group->is_staged || group->world_size == 1)
         return group->device->ops->allocate(group->device, bytes, out, err);
     return group->backend->allocate(group->link, bytes, common, out, err);
 }

@@ -1,8 +1,8 @@
 /* The collective seam: one worker's end of a group.
  *
- * All ranks issue the same operations in the same order, in place, and sums are taken in rank order,
- * so every back end gives every rank the same bits. Any call may return STATUS_BROKEN, after which
- * all do. Training thread only, but for collective_abort. */
+ * All ranks issue the same operations in the same order, in place, on device memory, and all get the
+ * same bits. But for NCCL's, sums are taken in rank order. Any call may return STATUS_BROKEN, after which
+ * all do; with NCCL, so may the device's download. Training thread only, but for collective_abort. */
 #pragma once
 
 #include "base/error.h"
@@ -15,7 +15,7 @@
 enum operation_kind {
     OPERATION_REDUCE_SCATTER, /* `buffer` has a part for each rank, and each gets the sum of its own */
     OPERATION_ALL_GATHER,     /* each rank's part reaches the others */
-    OPERATION_ALL_REDUCE,     /* with a count of 0, a barrier */
+    OPERATION_ALL_REDUCE,     /* of nothing, it may do nothing: a barrier needs an item */
     OPERATION_BROADCAST,      /* from `root` */
     OPERATION_EXCHANGE,       /* point to point: only the ranks named take part */
 };
@@ -39,12 +39,14 @@ struct operation {
     size_t count; /* of one part, where the buffer has parts */
     int root;
     struct parcel send, receive;
+    bool is_on_host; /* its buffers are not the device's. Only collective_run takes such an operation. */
 };
 
 struct membership {
     int rank, world_size;
-    int node_threads; /* all of the job's on this node */
-    const char *host; /* where peers reach this node */
+    int node_threads;      /* all of the job's on this node */
+    const char *host;      /* where peers reach this node */
+    struct device *device; /* outlives the group */
 };
 
 /* What one rank's listen returned. */
@@ -56,7 +58,7 @@ struct address {
 struct collective;
 struct backend;
 
-/* This build's back ends, NULL last. */
+/* Those that need no GPU, NULL last. */
 extern const struct backend *const backends[];
 
 /* A refusal says what is available. */
@@ -66,8 +68,7 @@ const char *backend_name(const struct backend *backend);
 /* Joining has two steps, with the scheduler between them: every rank listens, which appends its
  * address, then every rank connects, given all the addresses by rank. The caller owns *out. */
 enum status collective_listen(const struct backend *backend, const struct membership *membership,
-                              struct device *device, struct collective **out, struct text *address,
-                              struct error *err);
+                              struct collective **out, struct text *address, struct error *err);
 enum status collective_connect(struct collective *group, const struct address *addresses, struct error *err);
 
 /* Accepts NULL. */
@@ -86,7 +87,7 @@ enum status collective_allocate_common(struct collective *group, size_t bytes, v
 bool backend_shares_common(const struct backend *backend);
 
 /* Queues an operation, which may go on in the background. Leave its buffer alone until a wait for
- * its ticket, or for a later one, has returned. */
+ * its ticket, or for a later one, has returned. With NCCL that wait is the device's, not the host's. */
 uint64_t collective_start(struct collective *group, const struct operation *operation);
 enum status collective_wait(struct collective *group, uint64_t ticket, struct error *err);
 

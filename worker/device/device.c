@@ -1,21 +1,36 @@
 #include "worker/device/device.h"
 
+#include "base/numbers.h"
 #include "worker/device/cpu/cpu.h"
+#include "worker/device/cpu/kernels.h"
+#include "worker/device/gpu.h"
 
 #include <string.h>
 
-const struct device_ops *const devices[] = {&cpu_device, NULL};
-
 enum status device_find(const char *name, const struct device_ops **out, struct error *err)
 {
-    struct text available = {0};
-    const struct device_ops *const *device = devices;
-    for (; *device && strcmp(name, "auto") != 0 && strcmp(name, (*device)->name) != 0; device++)
-        text_printf(&available, ", %s", (*device)->name);
+    if (strcmp(name, "cuda") != 0) {
+        const struct kernel_set *kernels;
+        *out = &cpu_device;
+        return kernel_set_choose(&kernels, err);
+    }
 
-    *out = *device;
-    if (!*device)
-        error_format(err, "%s is not in this build (available: auto%s)", name, text_string(&available));
-    text_free(&available);
-    return *device ? STATUS_OK : STATUS_INVALID;
+    struct gpus gpus;
+    const struct gpu_module *module;
+    enum status status = gpus_discover(&gpus, err);
+    if (status == STATUS_OK)
+        status = gpu_module_load(&module, err);
+    if (status != STATUS_OK)
+        return error_wrap(err, status, "cuda is not available (available: auto, cpu)");
+    *out = module->device;
+    return STATUS_OK;
+}
+
+void device_upload(struct device *device, void *destination, const void *host, size_t bytes)
+{
+    for (size_t at = 0; at < bytes; at += DEVICE_CHUNK_BYTES) {
+        size_t length = size_min(DEVICE_CHUNK_BYTES, bytes - at);
+        memcpy(device->ops->stage(device, (char *)destination + at, length), (const char *)host + at, length);
+        device->ops->upload(device);
+    }
 }

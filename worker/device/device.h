@@ -13,9 +13,12 @@
 #include <stdbool.h>
 #include <stddef.h>
 
+/* `stage` always takes this much. */
+enum { DEVICE_CHUNK_BYTES = 1 << 20 };
+
 struct device {
     const struct device_ops *ops;
-    char name[32]; /* as "cpu" */
+    char name[104]; /* as "cpu" or "cuda:0" */
 };
 
 struct device_settings {
@@ -36,22 +39,24 @@ struct loss {
 };
 
 struct device_ops {
-    const char *name;
+    bool is_host; /* its memory is the host's after all, and collectives may treat it so */
+
     enum status (*open)(const struct device_settings *settings, struct device **out, struct error *err);
     void (*close)(struct device *device);
-
-    /* Lines for `troupe doctor`. Fails, with the reason, if no such device can be opened here. */
-    enum status (*describe)(struct text *out, struct error *err);
 
     /* Zeroed, and freed when the device is closed. */
     enum status (*allocate)(struct device *device, size_t bytes, void **out, struct error *err);
     size_t (*peak_memory)(struct device *device);
 
-    /* Fill the host memory that each `stage` returns, then `upload` sends all of it on its way. */
+    /* Once, before the first `stage`: this much may be uploaded between two downloads without a wait. */
+    enum status (*reserve)(struct device *device, size_t bytes, struct error *err);
+
+    /* Fill the host memory that `stage` returns, then `upload` sends it on its way. It is at most what
+     * was reserved. */
     void *(*stage)(struct device *device, void *destination, size_t bytes);
     void (*upload)(struct device *device);
 
-    /* Waits for all queued work, and reports its failure. */
+    /* Waits for all queued work, and reports its failure. With no bytes it does just that. */
     enum status (*download)(struct device *device, void *host, const void *source, size_t bytes,
                             struct error *err);
 
@@ -77,8 +82,8 @@ struct device_ops {
     void (*squared_error)(struct device *device, const struct loss *loss);
 };
 
-/* This build's devices, NULL last. */
-extern const struct device_ops *const devices[];
-
-/* `name` may be "auto". A refusal says what is available. */
+/* "auto" is the CPU by now: a job that has GPUs says "cuda". A refusal says why, and what is available. */
 enum status device_find(const char *name, const struct device_ops **out, struct error *err);
+
+/* Any amount, in chunks. */
+void device_upload(struct device *device, void *destination, const void *host, size_t bytes);

@@ -80,7 +80,7 @@ static void spawn(struct agent *agent, const SpawnOrder *order)
 {
     struct error err;
     struct child *child = NULL;
-    if (child_spawn(agent->loop, &agent->settings->contact, order, &child, &err) != STATUS_OK) {
+    if (child_spawn(agent->loop, agent->settings, order, &child, &err) != STATUS_OK) {
         error_prefix(&err, "did not start");
         report_exit(agent, order->actor, err.message);
         return;
@@ -175,6 +175,7 @@ static void serve(struct agent *agent)
     hello.name = (char *)agent->settings->name;
     hello.host = (char *)agent->settings->host;
     hello.cpus = agent->settings->cpus;
+    hello.gpus = (uint32_t)agent->settings->gpus.count;
     NodeReport report = NODE_REPORT__INIT;
     report.kind_case = NODE_REPORT__KIND_HELLO;
     report.hello = &hello;

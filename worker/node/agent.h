@@ -3,6 +3,7 @@
 
 #include "base/error.h"
 #include "rpc/transport/contact.h"
+#include "worker/device/gpu.h"
 
 #include <stdint.h>
 
@@ -11,6 +12,7 @@ struct agent_settings {
     const char *name;
     const char *host; /* where other nodes' workers reach this one's */
     int64_t cpus;
+    struct gpus gpus;
 };
 
 /* Serves until SIGTERM or until the scheduler is gone. No descendant is alive when it returns. */

@@ -13,7 +13,16 @@
 #include <sys/wait.h>
 #include <unistd.h>
 
-static enum status launch_actor(const struct contact *contact, const SpawnOrder *order, int output,
+/* An actor sees its own GPUs and no others. */
+static void export_gpus(const struct gpus *gpus, uint64_t own, struct text *out)
+{
+    text_printf(out, "CUDA_VISIBLE_DEVICES=");
+    for (size_t i = 0, count = 0; i < gpus->count; i++)
+        if (own >> i & 1)
+            text_printf(out, "%s%s", count++ ? "," : "", gpus->items[i].entry);
+}
+
+static enum status launch_actor(const struct agent_settings *node, const SpawnOrder *order, int output,
                                 pid_t *out, struct error *err)
 {
     char job[16], worker[16], heartbeat[24];
@@ -21,21 +30,28 @@ static enum status launch_actor(const struct contact *contact, const SpawnOrder 
     snprintf(worker, sizeof worker, "%u", order->actor->worker);
     snprintf(heartbeat, sizeof heartbeat, "%" PRId64, order->heartbeat_ms);
 
-    char *program = path_of_program(), *variable = contact_export(contact);
+    char *program = path_of_program(), *variable = contact_export(&node->contact);
+    struct text visible = {0};
+    export_gpus(&node->gpus, order->gpus, &visible);
+    char host[64]; /* NCCL refuses two ranks on one GPU, unless it takes them for two hosts */
+    snprintf(host, sizeof host, "NCCL_HOSTID=troupe-%s-%s", job, worker);
+
     struct launch launch = {
         .arguments =
             (const char *const[]){program, "_actor", order->class_name, job, worker, heartbeat, NULL},
-        .environment = (const char *const[]){variable, NULL},
+        .environment =
+            (const char *const[]){variable, visible.data, node->gpus.are_shared ? host : NULL, NULL},
         .output = output,
         .orphan_signal = SIGKILL,
     };
     enum status status = process_launch(&launch, out, err);
+    text_free(&visible);
     free(variable);
     free(program);
     return status;
 }
 
-enum status child_spawn(struct loop *loop, const struct contact *contact, const SpawnOrder *order,
+enum status child_spawn(struct loop *loop, const struct agent_settings *node, const SpawnOrder *order,
                         struct child **out, struct error *err)
 {
     int output[2];
@@ -43,7 +59,7 @@ enum status child_spawn(struct loop *loop, const struct contact *contact, const 
         return error_set_errno(err, STATUS_FAILED, "make a pipe");
 
     pid_t pid = 0;
-    enum status status = launch_actor(contact, order, output[1], &pid, err);
+    enum status status = launch_actor(node, order, output[1], &pid, err);
     close(output[1]);
     if (status != STATUS_OK) {
         close(output[0]);

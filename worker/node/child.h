@@ -2,8 +2,8 @@
 #pragma once
 
 #include "rpc/proto/scheduler.pb-c.h"
-#include "rpc/transport/contact.h"
 #include "rpc/transport/loop.h"
+#include "worker/node/agent.h"
 
 #include <sys/types.h>
 
@@ -23,7 +23,7 @@ struct child {
 };
 
 /* On success the caller owns *out, and calls child_reap once its process has exited. */
-enum status child_spawn(struct loop *loop, const struct contact *contact, const SpawnOrder *order,
+enum status child_spawn(struct loop *loop, const struct agent_settings *node, const SpawnOrder *order,
                         struct child **out, struct error *err);
 
 /* SIGTERM now, and SIGKILL for its whole group after `grace_ms`. A second call can only hasten that. */

@@ -55,13 +55,14 @@ static enum status open_group(struct executor *executor, const Seat *seat, struc
     const struct backend *backend;
     struct collective *group = NULL;
     struct device_settings settings = {(int)executor->job->resources->cpus, seat->node_threads};
-    struct membership membership = {seat->rank, seat->world_size, seat->node_threads, seat->host};
+    struct membership membership = {seat->rank, seat->world_size, seat->node_threads, seat->host, NULL};
 
     enum status status = executor->workload.device->open(&settings, &executor->device, err);
+    membership.device = executor->device;
     if (status == STATUS_OK)
         status = backend_find(seat->backend, &backend, err);
     if (status == STATUS_OK)
-        status = collective_listen(backend, &membership, executor->device, &group, address, err);
+        status = collective_listen(backend, &membership, &group, address, err);
     if (status == STATUS_OK)
         adopt_group(executor, group);
     return status;

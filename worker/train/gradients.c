@@ -39,6 +39,8 @@ struct gradients {
     size_t sent, landed; /* buckets of this round, which go and arrive in order */
 };
 
+static enum status add_slot(struct gradients *gradients, struct slot **out, struct error *err);
+
 enum status gradients_create(const struct plan *plan, size_t rank, struct device *device,
                              struct collective *group, struct gradients **out, struct error *err)
 {
@@ -64,6 +66,14 @@ enum status gradients_create(const struct plan *plan, size_t rank, struct device
     };
     for (size_t i = 0; gradients->stage < 2 && i < layout->bucket_count; i++)
         gradients->buckets[i].memory = gradients->buffer + layout->buckets[i].offset;
+    struct slot *slot;
+    for (size_t i = 0; status == STATUS_OK && gradients->stage == 2 && i < plan->slots; i++)
+        status = add_slot(gradients, &slot, err);
+    if (status != STATUS_OK) {
+        gradients_destroy(gradients);
+        return error_wrap(err, status, "the gradients");
+    }
+
     *out = gradients;
     return STATUS_OK;
 }
@@ -123,7 +133,7 @@ static struct slot *find_slot(const struct gradients *gradients, size_t share)
 }
 
 /* A new slot fits any bucket that has none, so a model that finishes one before it begins the next
- * needs a single slot, and each that it keeps open (as for tied weights) adds one. */
+ * needs no more than the plan's. Each that it keeps open (as for tied weights) may add one, in step 1. */
 static enum status add_slot(struct gradients *gradients, struct slot **out, struct error *err)
 {
     const struct layout *layout = gradients->layout;

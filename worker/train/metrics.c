@@ -59,7 +59,9 @@ static void publish_means(struct queue *queues, size_t count, struct actor *acto
 static enum status gather(struct collective *group, void *parts, size_t bytes_each, struct error *err)
 {
     return collective_run(
-        group, &(struct operation){OPERATION_ALL_GATHER, ITEM_BYTE, parts, .count = bytes_each}, err);
+        group,
+        &(struct operation){OPERATION_ALL_GATHER, ITEM_BYTE, parts, .count = bytes_each, .is_on_host = true},
+        err);
 }
 
 enum status metrics_publish(struct metrics *metrics, struct collective *group, size_t rank, size_t world_size,

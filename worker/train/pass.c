@@ -21,17 +21,28 @@ static troupe_matrix matrix_of(void *data, size_t rows, size_t columns)
     return (troupe_matrix){data, rows, columns, .stride = columns, .type = TROUPE_FLOAT32};
 }
 
+static size_t targets_offset(const struct sample_format *format, size_t samples)
+{
+    return round_up(samples * format->inputs, 32);
+}
+
+static size_t batch_bytes(const struct sample_format *format, size_t samples)
+{
+    return (targets_offset(format, samples) + samples * sample_target_width(format)) * sizeof(float);
+}
+
 static troupe_matrix get_inputs(troupe_pass *handle)
 {
     struct pass *pass = pass_of(handle);
-    return matrix_of(pass->inputs, pass->samples, model_of(pass)->format.inputs);
+    return matrix_of(pass->batch, pass->positions.count, model_of(pass)->format.inputs);
 }
 
 static troupe_matrix get_targets(troupe_pass *handle)
 {
     struct pass *pass = pass_of(handle);
     troupe_matrix targets =
-        matrix_of(pass->targets, pass->samples, sample_target_width(&model_of(pass)->format));
+        matrix_of(pass->batch + targets_offset(&model_of(pass)->format, pass->positions.count),
+                  pass->positions.count, sample_target_width(&model_of(pass)->format));
     targets.type = model_of(pass)->format.has_classes ? TROUPE_INT32 : TROUPE_FLOAT32;
     return targets;
 }
@@ -48,7 +59,7 @@ static troupe_matrix get_buffer(troupe_pass *handle, troupe_buffer buffer)
     struct pass *pass = pass_of(handle);
     if (!is_declared(pass, buffer, model_of(pass)->buffer_count, "buffer"))
         return matrix_of(NULL, 0, 0);
-    return matrix_of(pass->buffers[buffer], pass->samples, model_of(pass)->buffer_columns[buffer]);
+    return matrix_of(pass->buffers[buffer], pass->positions.count, model_of(pass)->buffer_columns[buffer]);
 }
 
 static troupe_matrix tensor_matrix(const struct pass *pass, troupe_tensor id, float *data)
@@ -163,8 +174,8 @@ static void take_loss(troupe_pass *handle, troupe_matrix gradient, troupe_matrix
     if (format->has_classes != of_classes)
         verdict_fail(&pass->verdict, "this loss needs targets of %s",
                      of_classes ? "TROUPE_CLASSES" : "TROUPE_VALUES");
-    if (!fits(pass, "the loss: outputs", outputs, pass->samples, format->outputs, false) ||
-        !fits(pass, "the loss: gradient", gradient, pass->samples, format->outputs, false))
+    if (!fits(pass, "the loss: outputs", outputs, pass->positions.count, format->outputs, false) ||
+        !fits(pass, "the loss: gradient", gradient, pass->positions.count, format->outputs, false))
         return;
 
     struct loss loss = {gradient, outputs, get_targets(handle), pass->sample_weight, pass->score};
@@ -189,12 +200,17 @@ static void fail(troupe_call *call, const char *format, va_list arguments)
 
 /* The trainer's side */
 
-static enum status allocate_rows(struct pass *pass, size_t columns, void **out, struct error *err)
+size_t pass_upload_bytes(const struct plan *plan)
 {
-    size_t bytes = pass->plan->micro_batch_size * columns * sizeof(float);
-    enum status status = pass->device->ops->allocate(pass->device, bytes, out, err);
-    return status == STATUS_OK ? status
-                               : error_wrap(err, status, "the activations (trainer.micro_batch_size)");
+    return batch_bytes(&plan->workload->model.format, plan->micro_batch_size);
+}
+
+static enum status allocate(struct pass *pass, size_t bytes, float **out, struct error *err)
+{
+    void *memory = NULL;
+    enum status status = pass->device->ops->allocate(pass->device, bytes, &memory, err);
+    *out = memory;
+    return status == STATUS_OK ? status : error_wrap(err, status, "the activations");
 }
 
 enum status pass_open(struct pass *pass, struct error *err)
@@ -217,15 +233,10 @@ enum status pass_open(struct pass *pass, struct error *err)
     pass->handle = (troupe_pass){{fail}, &api};
     pass->buffers = memory_new(model->buffer_count, sizeof *pass->buffers);
 
-    void *memory = NULL;
-    enum status status = allocate_rows(pass, model->format.inputs, &memory, err);
-    pass->inputs = memory;
-    if (status == STATUS_OK)
-        status = allocate_rows(pass, sample_target_width(&model->format), &pass->targets, err);
-    for (size_t i = 0; status == STATUS_OK && i < model->buffer_count; i++) {
-        status = allocate_rows(pass, model->buffer_columns[i], &memory, err);
-        pass->buffers[i] = memory;
-    }
+    enum status status = allocate(pass, pass_upload_bytes(pass->plan), &pass->batch, err);
+    for (size_t i = 0; status == STATUS_OK && i < model->buffer_count; i++)
+        status = allocate(pass, pass->plan->micro_batch_size * model->buffer_columns[i] * sizeof(float),
+                          &pass->buffers[i], err);
     return status;
 }
 
@@ -236,14 +247,18 @@ void pass_close(struct pass *pass)
 
 void pass_load(struct pass *pass, const struct dataset *dataset, struct order order, struct range positions)
 {
+    if (pass->dataset == dataset && pass->order.key == order.key &&
+        pass->positions.first == positions.first && pass->positions.count == positions.count)
+        return;
+    pass->dataset = dataset;
+    pass->order = order;
+    pass->positions = positions;
+
     struct device *device = pass->device;
-    size_t column_bytes = positions.count * sizeof(float);
-    float *inputs = device->ops->stage(device, pass->inputs, column_bytes * dataset->format.inputs);
-    void *targets =
-        device->ops->stage(device, pass->targets, column_bytes * sample_target_width(&dataset->format));
-    dataset_gather(dataset, order, positions, inputs, targets);
+    float *staged = device->ops->stage(device, pass->batch, batch_bytes(&dataset->format, positions.count));
+    dataset_gather(dataset, order, positions, staged,
+                   staged + targets_offset(&dataset->format, positions.count));
     device->ops->upload(device);
-    pass->samples = positions.count;
 }
 
 static enum status call_model(struct pass *pass, int hook, struct error *err)

@@ -12,11 +12,15 @@ struct pass {
     struct gradients *gradients;
 
     /* Device memory. */
-    float *parameters, *inputs, **buffers;
-    void *targets;
+    float *parameters, **buffers;
+    float *batch; /* the inputs, then the targets */
     struct score *score;
 
-    size_t samples;
+    /* What `batch` holds. */
+    const struct dataset *dataset;
+    struct order order;
+    struct range positions;
+
     float sample_weight;
     bool in_backward, has_loss;
     struct verdict verdict;
@@ -29,6 +33,10 @@ enum status pass_open(struct pass *pass, struct error *err);
 /* Accepts a zeroed one. */
 void pass_close(struct pass *pass);
 
+/* The bytes that loading a full micro-batch uploads. */
+size_t pass_upload_bytes(const struct plan *plan);
+
+/* Does nothing if those samples are loaded, so it can be called early, to prefetch them. */
 void pass_load(struct pass *pass, const struct dataset *dataset, struct order order, struct range positions);
 
 /* Adds to the score. `batch_samples` counts the whole batch, over all workers. */

@@ -11,6 +11,7 @@ void plan_make(struct plan *plan, const struct workload *workload, size_t world_
         .batch_size = (size_t)trainer->batch_size,
     };
     layout_make(&plan->layout, &workload->model, world_size);
+    plan->slots = size_min(workload->device->is_host ? 1 : 2, plan->layout.bucket_count);
 
     size_t largest_batch =
         size_min(plan->batch_size, size_max(workload->train.samples, workload->val.samples));
@@ -61,12 +62,12 @@ struct memory_use plan_memory(const struct plan *plan, size_t rank, bool shares_
     for (size_t buffer = 0; buffer < model->buffer_count; buffer++)
         columns += model->buffer_columns[buffer];
 
-    size_t one_bucket = layout->largest_share * layout->world_size;
+    size_t in_flight = plan->slots * layout->largest_share * layout->world_size;
     return (struct memory_use){
         .parameters = sizeof(float) *
                       (shares_parameters && plan->zero_stage > 0 ? layout->shard_length : layout->length),
         .gradients =
-            sizeof(float) * (plan->zero_stage == 2 ? layout->shard_length + one_bucket : layout->length),
+            sizeof(float) * (plan->zero_stage == 2 ? layout->shard_length + in_flight : layout->length),
         .optimizer = sizeof(float) * updated * optimizer_moments(plan->workload->job->optimizer),
         .activations = sizeof(float) * columns * plan->micro_batch_size,
     };

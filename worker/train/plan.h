@@ -10,6 +10,7 @@ struct plan {
     int zero_stage; /* a lone worker has nothing to partition, and runs as stage 0 */
     size_t batch_size;
     size_t micro_batch_size; /* the most that any pass gets */
+    size_t slots;            /* buckets in flight at stage 2: a GPU fills one while another leaves */
     int64_t steps_per_epoch, total_steps;
 };
 

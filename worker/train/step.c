@@ -7,13 +7,25 @@
 #include <inttypes.h>
 #include <math.h>
 
+static struct range micro_batch(const struct trainer *trainer, struct range batch, size_t round)
+{
+    struct range share = plan_share(trainer->plan, batch, trainer->rank);
+    size_t size = trainer->plan->micro_batch_size;
+    return range_overlap(share, (struct range){share.first + round * size, size});
+}
+
+static void load(struct trainer *trainer, struct range positions)
+{
+    const struct workload *workload = trainer->plan->workload;
+    if (positions.count > 0)
+        pass_load(&trainer->pass, &workload->train, order_of_epoch(workload->job, trainer->epoch), positions);
+    profile_mark(&trainer->profile, PHASE_DATA);
+}
+
 static enum status run_micro_batch(struct trainer *trainer, struct range positions, size_t batch_samples,
                                    struct error *err)
 {
-    const struct workload *workload = trainer->plan->workload;
-    pass_load(&trainer->pass, &workload->train, order_of_epoch(workload->job, trainer->epoch), positions);
-    profile_mark(&trainer->profile, PHASE_DATA);
-
+    load(trainer, positions);
     enum status status = pass_forward(&trainer->pass, batch_samples, err);
     profile_mark(&trainer->profile, PHASE_FORWARD);
     if (status == STATUS_OK)
@@ -26,15 +38,14 @@ static enum status compute_gradient(struct trainer *trainer, struct range batch,
 {
     const struct plan *plan = trainer->plan;
     struct range share = plan_share(plan, batch, trainer->rank);
-    size_t size = plan->micro_batch_size;
 
     /* At stage 2 every round is a collective, so all keep pace with rank 0, whose share is the largest. */
     size_t paced = plan->zero_stage == 2 ? plan_share(plan, batch, 0).count : share.count;
-    size_t rounds = size_max(1, divide_up(paced, size));
+    size_t rounds = size_max(1, divide_up(paced, plan->micro_batch_size));
 
     enum status status = STATUS_OK;
     for (size_t round = 0; status == STATUS_OK && round < rounds; round++) {
-        struct range positions = range_overlap(share, (struct range){share.first + round * size, size});
+        struct range positions = micro_batch(trainer, batch, round);
         gradients_begin_round(trainer->gradients, round, rounds);
         if (positions.count > 0)
             status = run_micro_batch(trainer, positions, batch.count, err);
@@ -123,6 +134,9 @@ enum status trainer_step(struct trainer *trainer, size_t index, struct error *er
     enum status status = fire(trainer, TROUPE_ID_on_train_batch_start, err);
     if (status == STATUS_OK)
         status = compute_gradient(trainer, plan_batch(plan, &plan->workload->train, index), err);
+    if (status ==
+        STATUS_OK) /* a GPU is still busy with this step, so the next one's samples travel meanwhile */
+        load(trainer, micro_batch(trainer, plan_batch(plan, &plan->workload->train, index + 1), 0));
     if (status == STATUS_OK)
         status = fire(trainer, TROUPE_ID_on_after_backward, err);
     if (status == STATUS_OK)

@@ -5,6 +5,17 @@
 #include <math.h>
 #include <stdlib.h>
 
+/* Room for all that a step uploads, the prefetch included. Past the limit, a step waits more than once. */
+static enum status reserve_uploads(struct trainer *trainer, struct error *err)
+{
+    enum { MOST_BYTES = 256 << 20, SLACK = 256 /* for alignment */ };
+    const struct plan *plan = trainer->plan;
+    size_t share = plan_share(plan, plan_batch(plan, &plan->workload->train, 0), 0).count;
+    size_t each = pass_upload_bytes(plan) + SLACK, uploads = 1 + divide_up(share, plan->micro_batch_size);
+    size_t bytes = each * size_min(uploads, 1 + MOST_BYTES / each) + DEVICE_CHUNK_BYTES; /* and the vote */
+    return trainer->device->ops->reserve(trainer->device, bytes, err);
+}
+
 static enum status allocate_parameters(struct trainer *trainer, struct error *err)
 {
     size_t bytes = trainer->plan->layout.length * sizeof(float);
@@ -57,7 +68,9 @@ enum status trainer_open(struct trainer *trainer, struct error *err)
     trainer->loss = NAN;
     callbacks_open(trainer);
 
-    enum status status = allocate_parameters(trainer, err);
+    enum status status = reserve_uploads(trainer, err);
+    if (status == STATUS_OK)
+        status = allocate_parameters(trainer, err);
     if (status == STATUS_OK)
         status =
             gradients_create(plan, trainer->rank, trainer->device, trainer->group, &trainer->gradients, err);

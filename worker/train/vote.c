@@ -25,9 +25,7 @@ enum status vote_hold(struct vote *vote, struct error *err)
 {
     struct device *device = vote->device;
     size_t skipped = offsetof(struct ballot, samples), bytes = vote->bytes - skipped;
-    memcpy(device->ops->stage(device, (char *)vote->on_device + skipped, bytes), (char *)vote->cast + skipped,
-           bytes);
-    device->ops->upload(device);
+    device_upload(device, (char *)vote->on_device + skipped, (char *)vote->cast + skipped, bytes);
     memset(vote->cast, 0, vote->bytes);
 
     struct operation sum = {OPERATION_ALL_REDUCE, ITEM_DOUBLE, vote->on_device,

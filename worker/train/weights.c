@@ -11,7 +11,7 @@
 #include <string.h>
 #include <sys/mman.h>
 
-enum { CHUNK = STREAM_CHUNK_BYTES / sizeof(float) };
+enum { CHUNK = DEVICE_CHUNK_BYTES / sizeof(float) };
 
 /* An element depends only on the seed, its tensor and its index, so any worker can make any part. */
 static void draw(const struct tensor *tensor, uint64_t key, struct range part, float *out)

@@ -99,11 +99,8 @@ static void check_machine(struct workload *workload, struct faults *faults)
 {
     const JobSpec *job = workload->job;
     struct error err;
-    struct text description = {0};
-    if (!faults_touch(faults, "device") && (device_find(job->device, &workload->device, &err) != STATUS_OK ||
-                                            workload->device->describe(&description, &err) != STATUS_OK))
+    if (!faults_touch(faults, "device") && device_find(job->device, &workload->device, &err) != STATUS_OK)
         faults_add(faults, "device", "%s", err.message);
-    text_free(&description);
 
     const struct backend *backend;
     if (!faults_touch(faults, "backend") && strcmp(job->backend, "auto") != 0 &&

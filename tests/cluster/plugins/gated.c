@@ -8,7 +8,7 @@
 #include <stdlib.h>
 
 enum { WIDTH = 4 };
-enum mischief { NONE, INFINITE_GRADIENT, WRONG_SHAPE, LATE_GRADIENT, NO_LOSS };
+enum mischief { NONE, INFINITE_GRADIENT, WRONG_SHAPE, LATE_GRADIENT, NO_LOSS, HOST_POINTER };
 
 struct gated {
     enum mischief mischief;
@@ -18,8 +18,8 @@ struct gated {
 
 static troupe_status create(void **self, troupe_options *options)
 {
-    static const char *const kinds[] = {"none",          "infinite_gradient", "wrong_shape",
-                                        "late_gradient", "no_loss",           NULL};
+    static const char *const kinds[] = {"none",    "infinite_gradient", "wrong_shape", "late_gradient",
+                                        "no_loss", "host_pointer",      NULL};
     struct gated *gated = *self = calloc(1, sizeof *gated);
     if (!gated)
         return troupe_fail(options, "out of memory");
@@ -62,7 +62,10 @@ static troupe_status forward(void *self, troupe_pass *pass)
 
     troupe_matmul(pass, hidden, troupe_inputs(pass),
                   gated->mischief == WRONG_SHAPE ? troupe_parameter(pass, gated->idle) : w);
-    troupe_add_bias(pass, hidden, troupe_parameter(pass, gated->middle), TROUPE_IDENTITY);
+    troupe_matrix middle = troupe_parameter(pass, gated->middle);
+    if (gated->mischief == HOST_POINTER)
+        middle.data = self;
+    troupe_add_bias(pass, hidden, middle, TROUPE_IDENTITY);
     troupe_matmul(pass, output, hidden, w);
     if (is_open(pass))
         troupe_add_bias(pass, output, troupe_parameter(pass, gated->gate), TROUPE_IDENTITY);

@@ -99,7 +99,7 @@ static enum status cpu_open(const struct device_settings *settings, struct devic
     return STATUS_OK;
 }
 
-static enum status cpu_describe(struct text *out, struct error *err)
+enum status cpu_describe(struct text *out, struct error *err)
 {
     const struct kernel_set *chosen, *sets[KERNEL_SET_COUNT];
     enum status status = kernel_set_choose(&chosen, err);
@@ -120,6 +120,12 @@ static size_t cpu_peak_memory(struct device *device)
     return machine_peak_resident();
 }
 
+static enum status cpu_reserve(struct device *device, size_t bytes, struct error *err)
+{
+    (void)device, (void)bytes, (void)err;
+    return STATUS_OK;
+}
+
 static void *cpu_stage(struct device *device, void *destination, size_t bytes)
 {
     (void)device, (void)bytes;
@@ -135,7 +141,8 @@ static enum status cpu_download(struct device *device, void *host, const void *s
                                 struct error *err)
 {
     (void)device, (void)err;
-    memcpy(host, source, bytes);
+    if (bytes > 0)
+        memcpy(host, source, bytes);
     return STATUS_OK;
 }
 
@@ -302,12 +309,12 @@ static void cpu_sum_rows(struct device *device, troupe_matrix sum, troupe_matrix
 }
 
 const struct device_ops cpu_device = {
-    .name = "cpu",
+    .is_host = true,
     .open = cpu_open,
     .close = cpu_close,
-    .describe = cpu_describe,
     .allocate = cpu_allocate,
     .peak_memory = cpu_peak_memory,
+    .reserve = cpu_reserve,
     .stage = cpu_stage,
     .upload = cpu_upload,
     .download = cpu_download,

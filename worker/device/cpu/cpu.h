@@ -4,3 +4,6 @@
 #include "worker/device/device.h"
 
 extern const struct device_ops cpu_device;
+
+/* Appends a line for `troupe doctor`. */
+enum status cpu_describe(struct text *out, struct error *err);

@@ -1,0 +1,208 @@
+"""The CUDA module's own source, over the simulation in tests/gpu/sim, and the real module without a GPU."""
+
+import os
+import re
+import shutil
+import signal
+import subprocess
+from pathlib import Path
+
+import check
+import numpy as np
+import pytest
+from harness import BUILD, CASES, ROOT, SANITIZED, TROUPE, gated, probe, wait_until
+
+SIMULATION = BUILD / "tests/gpu/cuda_sim.so"
+MODULE = BUILD / "lib/troupe/devices/cuda.so"
+pytestmark = pytest.mark.skipif(not MODULE.exists(), reason="this build found no CUDA toolkit")
+without_driver = pytest.mark.skipif(Path("/proc/driver/nvidia").exists(), reason="this machine has a driver")
+
+
+@pytest.fixture(autouse=True)
+def simulated(monkeypatch, no_gpus):
+    monkeypatch.setenv("TROUPE_CUDA_MODULE", str(SIMULATION))
+    monkeypatch.delenv("CUDA_VISIBLE_DEVICES")
+
+
+def devices_of(run):
+    return [worker["device"] for worker in run.events("membership")[0]["workers"]]
+
+
+@pytest.mark.parametrize("stage", [0, 1, 2])
+@pytest.mark.parametrize(("backend", "workers"), [("nccl", 1), ("nccl", 2), ("nccl", 3), ("gloo", 3)])
+@pytest.mark.parametrize("case", CASES, ids=lambda case: case.name)
+def test_reference_case(case, backend, workers, stage):
+    settings = ["device=cuda", f"backend={backend}", f"workers={workers}", f"trainer.zero_stage={stage}"]
+    assert check.run_case(str(TROUPE), case, settings) <= check.UPDATE_TOLERANCE
+
+
+def wide_job(project):
+    """Its batches are large enough to travel on the upload stream."""
+    rng = np.random.default_rng(3)
+    source = project.source("wide-", rng.normal(size=(96, 1100)), rng.integers(0, 3, 96))
+    trainer = {"max_steps": 4, "batch_size": 32, "micro_batch_size": 8, "zero_stage": 2}
+    return {
+        "model__sizes": [1100, 6, 3],
+        "data": {"train": source},
+        "optimizer": {"lr": 0.01},
+        "trainer": trainer,
+    }
+
+
+@pytest.mark.parametrize("backend", ["nccl", "shm"])
+def test_prefetched_batches_give_the_cpus_result(project, backend):
+    job = wide_job(project)
+    on_gpu, on_cpu = project.train(device="cuda", backend=backend, **job), project.train(device="cpu", **job)
+    assert on_gpu.column("loss") == pytest.approx(on_cpu.column("loss"), rel=1e-5)
+    for name, values in on_cpu.weights().items():
+        np.testing.assert_allclose(on_gpu.weights()[name], values, atol=1e-6)
+
+
+# Streams: 0 computes, 1 uploads, 2 is NCCL's. These are all the waits that the module has.
+@pytest.mark.parametrize("wait", ["0,1", "0,2", "2,0"])
+def test_without_any_one_stream_wait_the_result_is_wrong(project, wait):
+    job = wide_job(project)
+    right = project.train(**job).column("loss")
+    run = project.start(options={"env": {"SIM_FORGET": wait}}, recovery__timeout="1h", **job)
+    run.process.wait(120)
+    assert run.process.returncode != 0 or run.column("loss") != pytest.approx(right, rel=1e-3)
+
+
+@pytest.mark.parametrize(
+    ("mischief", "message"),
+    [("host_pointer", "a kernel's argument is not in device memory"), ("none", "SEGV")],
+    ids=["a host pointer given to a kernel", "device memory read by the host"],
+)
+def test_mixing_up_host_and_device_memory_fails(project, mischief, message):
+    source = project.source("four-", project.x, project.x)
+    run = project.start(model=gated(mischief=mischief), data={"train": source})
+    assert run.process.wait(120) == 1
+    assert message in run.stderr
+
+
+@pytest.mark.parametrize("stage", [0, 1, 2])
+def test_a_step_waits_once_and_allocates_nothing(project, stage):
+    def counts(steps):
+        job = wide_job(project)
+        job["trainer"] |= {"max_steps": steps, "zero_stage": stage}
+        log = project.train(options={"env": {"SIM_COUNT": "1"}}, **job).log(1)
+        return np.array(re.fullmatch(r"waits (\d+) allocations (\d+)\n", log).groups(), int)
+
+    assert (counts(3) - counts(1)).tolist() == [2, 0]
+
+
+def test_metrics_stops_and_peak_memory_work_over_nccl(project):
+    callbacks = [
+        "epoch_stats",
+        probe(hook="on_train_epoch_end", action="log"),
+        probe(hook="on_train_batch_end", step=3, rank=1, action="stop"),
+    ]
+    run = project.train(workers=3, callbacks=callbacks)
+    metrics = {metric["name"]: metric["value"] for metric in run.events("metric")}
+    assert run.column("step") == [1, 2, 3]
+    assert metrics["rank"] == 1
+    assert 33 < metrics["peak_memory_mib"] < 36  # cuBLAS's workspace, the inbox, and little else
+
+
+@pytest.mark.parametrize(
+    ("visible", "entries"),
+    [
+        (None, ["0", "1"]),
+        ("2,0", ["2", "0"]),
+        ("3, 1,-1,0", ["3", "1"]),
+        ("GPU-1badcafe,GPU-0bad", ["GPU-1badcafe", "GPU-0bad"]),
+        ("MIG-0badcafe,MIG-1badcafe", ["MIG-0badcafe", "MIG-1badcafe"]),
+    ],
+)
+def test_each_worker_gets_its_own_entry(project, monkeypatch, visible, entries):
+    if visible:
+        monkeypatch.setenv("CUDA_VISIBLE_DEVICES", visible)
+    run = project.train(trainer__max_steps=1)
+    assert devices_of(run) == [f"cuda:{entry}" for entry in entries]
+    assert run.events("membership")[0]["backend"] == "nccl"
+    listed = re.findall(
+        r"^device +cuda:(\S+) +Simulated GPU", project.command("doctor").finish().stdout, re.M
+    )
+    assert listed == (entries if visible else ["0", "1", "2", "3"])
+
+
+@pytest.mark.parametrize(
+    ("env", "settings"),
+    [
+        ({"CUDA_VISIBLE_DEVICES": ""}, {}),
+        ({"CUDA_VISIBLE_DEVICES": "1,7,0"}, {}),
+        ({"SIM_DRIVER": "11080"}, {}),
+        ({}, {"resources__gpus": 0}),
+        ({}, {"device": "cpu", "resources__gpus": 1}),
+    ],
+)
+def test_the_cpu_is_used_when_gpus_are_too_few_or_unwanted(project, env, settings):
+    run = project.train(options={"env": env}, **settings)
+    assert devices_of(run) == ["cpu", "cpu"]
+    assert ("warning: device: auto is the CPU" in run.stderr) == any(env.values())
+
+
+def test_ranks_can_share_a_gpu_for_tests(project):
+    run = project.train(
+        workers=3, options={"env": {"SIM_GPUS": "1", "TROUPE_GPU_SHARING": "3"}}, trainer__max_steps=1
+    )
+    assert devices_of(run) == ["cuda:0"] * 3
+
+
+@pytest.mark.parametrize(
+    ("env", "message"),
+    [
+        ({"SIM_DRIVER": "0"}, "no NVIDIA driver is installed"),
+        ({"SIM_DRIVER": "11080"}, "the NVIDIA driver is too old: it supports CUDA 11.8"),
+        ({"SIM_GPUS": "0"}, "but no GPU"),
+        ({"CUDA_VISIBLE_DEVICES": ""}, "no GPU is visible, with CUDA_VISIBLE_DEVICES=''"),
+        ({"SIM_GPUS": "1"}, "workers: 2 workers need a GPU each, and only 1 is visible"),
+        ({"TROUPE_CUDA_MODULE": str(BUILD / "absent.so")}, "this build has no CUDA module"),
+        ({"TROUPE_CUDA_MODULE": probe()["plugin"]}, "is not the CUDA module of troupe"),
+    ],
+)
+def test_a_missing_gpu_is_explained(project, env, message):
+    assert message in project.refusal(device="cuda", options={"env": env})
+
+
+def test_running_out_of_memory_says_how_much_and_what_helps(project):
+    run = project.start(
+        model__sizes=[4, 3000, 3000, 3], options={"env": {"SIM_MEMORY": str(80 << 20)}}
+    ).finish(1)
+    assert re.search(
+        r"the gradients: cuda:\d is out of memory: 36\d{6} bytes .* wanted, and \d+ .* free", run.stderr
+    )
+    assert "trainer.zero_stage" in run.stderr and "trainer.micro_batch_size" in run.stderr
+
+
+def test_a_killed_worker_releases_its_peers_from_nccl(project):
+    run = project.start(workers=3, callbacks=[probe(hook="on_after_backward", step=2, rank=1, action="hang")])
+    wait_until(lambda: "hanging" in run.log(1), "rank 1 hangs")
+    os.kill(run.events("membership")[0]["workers"][1]["pid"], signal.SIGKILL)
+    assert re.search(r"troupe: rank 1 .* \(SIGKILL\)", run.finish(1).stderr)
+
+
+@without_driver
+def test_the_real_module_loads_and_finds_no_driver(project, monkeypatch):
+    monkeypatch.delenv("TROUPE_CUDA_MODULE")
+    assert "no NVIDIA driver is installed" in project.refusal(device="cuda")
+    assert devices_of(project.train()) == ["cpu", "cpu"]
+
+
+@without_driver
+@pytest.mark.skipif(SANITIZED, reason="the bundle is of the optimised build")
+def test_the_bundle_runs_from_another_folder(project, monkeypatch):
+    packed = project.folder / "packed"
+    subprocess.run([ROOT / "tests/gpu/pack.sh", BUILD, packed], check=True)
+    bundle = Path(shutil.move(packed, project.folder / "else where"))
+    assert sum(path.stat().st_size for path in bundle.rglob("*")) < 60 << 20
+
+    command = [bundle / "run", "--only", "kernels,reference", "--cases", "mlp-three-*"]
+    done = subprocess.run(command, cwd="/", capture_output=True, text=True, timeout=300)
+    assert done.returncode == 0, done.stdout + done.stderr
+    assert "PASS  kernels" in done.stdout and "PASS  reference" in done.stdout
+
+    monkeypatch.delenv("TROUPE_CUDA_MODULE")
+    done = subprocess.run(command, cwd="/", capture_output=True, text=True, timeout=300)
+    assert done.returncode == 2
+    assert "no NVIDIA driver is installed" in done.stderr

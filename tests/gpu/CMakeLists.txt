@@ -1,0 +1,21 @@
+# The CUDA module's own sources, over the simulation. It takes only headers from the toolkit.
+set(sim_sources sim/cublas.cc sim/grid.cc sim/memory.cc sim/nccl.cc sim/runtime.cc)
+add_library(cuda_sim MODULE
+  ${cuda_host_sources} ${cuda_kernel_sources} ${sim_sources} ${PROJECT_SOURCE_DIR}/worker/collective/shm/segment.c)
+set_source_files_properties(${cuda_kernel_sources} PROPERTIES
+  LANGUAGE CXX COMPILE_OPTIONS "-include;${CMAKE_CURRENT_SOURCE_DIR}/sim/kernel_prelude.h;-fno-strict-aliasing")
+target_include_directories(cuda_sim SYSTEM PRIVATE ${CUDAToolkit_INCLUDE_DIRS} ${NCCL_INCLUDE_DIR})
+target_link_libraries(cuda_sim PRIVATE base)
+set_target_properties(cuda_sim PROPERTIES PREFIX "")
+
+# These two go in the GPU bundle, so they lie beside troupe, and find the module as it does.
+foreach(program test_kernels bench_update)
+  add_executable(${program} ${program}.c)
+  target_link_libraries(${program} PRIVATE device unit)
+  set_target_properties(${program} PROPERTIES RUNTIME_OUTPUT_DIRECTORY ${PROJECT_BINARY_DIR}/bin)
+endforeach()
+
+add_test(NAME gpu.kernels COMMAND test_kernels)
+add_test(NAME gpu.collective COMMAND test_collective cuda)
+set_tests_properties(gpu.kernels gpu.collective PROPERTIES
+  TIMEOUT 300 ENVIRONMENT "TROUPE_CUDA_MODULE=$<TARGET_FILE:cuda_sim>;CUDA_VISIBLE_DEVICES=0")

@@ -1,0 +1,204 @@
+#!/usr/bin/env python3
+"""Checks and measures troupe on this machine's first GPU. pack.sh makes this the bundle's `run`.
+
+Exits with 0 if every stage passed, 1 if one failed or fell short, and 2 if there is no GPU.
+The benchmark needs PyTorch in this Python, and the sanitizer stage compute-sanitizer on the PATH.
+"""
+
+import argparse
+import json
+import os
+import random
+import re
+import signal
+import struct
+import subprocess
+import sys
+import tempfile
+import time
+from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+from statistics import median
+
+HERE = Path(__file__).resolve().parent
+TROUPE = str(HERE / "bin/troupe")
+SIZES, BATCH, STEPS, WARMUP = [784, 512, 512, 10], 128, 1500, 200  # the model of tests/bench/mlp.yaml
+LEAST_BANDWIDTH, LEAST_LEAD = 0.85, 1.5
+
+
+class Failure(Exception):
+    pass
+
+
+class Stage:
+    """Runs commands until its time is up."""
+
+    def __init__(self, seconds: int, cases: list[Path]) -> None:
+        self.deadline = time.monotonic() + seconds
+        self.cases = cases
+
+    def run(self, *command: object, env: dict[str, str] | None = None) -> str:
+        """Commands get the bundle's libraries, unless `env` says otherwise."""
+        words = [str(word) for word in command]
+        with subprocess.Popen(
+            words,
+            env={**os.environ, "LD_LIBRARY_PATH": library_path(), **(env or {})},
+            text=True,
+            stdout=subprocess.PIPE,
+            stderr=subprocess.STDOUT,
+            start_new_session=True,
+        ) as process:
+            try:
+                output = process.communicate(timeout=max(0, self.deadline - time.monotonic()))[0]
+            except subprocess.TimeoutExpired:
+                os.killpg(process.pid, signal.SIGKILL)
+                raise Failure(f"out of time in: {' '.join(words)}") from None
+        if process.returncode != 0:
+            raise Failure(f"exit {process.returncode} from: {' '.join(words)}\n{output[-3000:]}")
+        return output
+
+
+def library_path() -> str:
+    """cuBLAS and NCCL come from the toolkit, or else from the wheels that came with PyTorch."""
+    wheels = [folder for path in sys.path for folder in Path(path).glob("nvidia/*/lib")]
+    given = os.environ.get("LD_LIBRARY_PATH", "").split(":")
+    return ":".join(
+        str(folder) for folder in [HERE / "lib/system", *given, "/usr/local/cuda/lib64", *wheels] if folder
+    )
+
+
+def kernels(stage: Stage) -> str:
+    stage.run(HERE / "bin/test_kernels")
+    return "every kernel agrees with the CPU's"
+
+
+def reference(stage: Stage) -> str:
+    """Ranks share the GPU, as separate hosts for NCCL, so its traffic goes over loopback."""
+    sharing = {"TROUPE_GPU_SHARING": "3", "NCCL_SOCKET_IFNAME": "lo", "NCCL_IB_DISABLE": "1"}
+    spreads = [("nccl", 1, 1), *(("nccl", n, zero) for n in (2, 3) for zero in (0, 1, 2)), ("gloo", 2, 2)]
+
+    def check(spread: tuple[str, int, int]) -> None:
+        backend, workers, zero = spread
+        settings = [f"--set={s}" for s in ("device=cuda", f"backend={backend}", f"trainer.zero_stage={zero}")]
+        stage.run(
+            sys.executable,
+            HERE / "check.py",
+            TROUPE,
+            *stage.cases,
+            f"--workers={workers}",
+            *settings,
+            env=sharing,
+        )
+
+    with ThreadPoolExecutor(max(1, min(4, len(os.sched_getaffinity(0)) // 4))) as pool:
+        list(pool.map(check, spreads))
+    return f"{len(stage.cases) * len(spreads)} runs on 1 to 3 ranks match PyTorch"
+
+
+def sanitizer(stage: Stage) -> str:
+    """Only our own kernels are checked, whose names all hold that of their struct, "..._task"."""
+    tools = ("memcheck", "racecheck", "synccheck")
+    for tool in tools:
+        options = ["--tool", tool, "--kernel-name", "kns=_task", "--error-exitcode", 1]
+        stage.run("compute-sanitizer", *options, HERE / "bin/test_kernels")
+    return f"{', '.join(tools)} found nothing"
+
+
+def bandwidth(stage: Stage) -> str:
+    rates = json.loads(stage.run(HERE / "bin/bench_update", 1 << 27))
+    share = rates["update_gb_per_s"] / rates["copy_gb_per_s"]
+    report = f"AdamW moves {rates['update_gb_per_s']:.0f} GB/s, {share:.0%} of a copy's {rates['copy_gb_per_s']:.0f}"
+    if share < LEAST_BANDWIDTH:
+        raise Failure(f"{report}; the target is {LEAST_BANDWIDTH:.0%}")
+    return report
+
+
+def write_job(folder: Path) -> Path:
+    """Random bytes of Fashion-MNIST's shape, as IDX."""
+    samples, rng = 60000, random.Random(0)
+    (folder / "x").write_bytes(
+        struct.pack(">III", 0x802, samples, SIZES[0]) + rng.randbytes(samples * SIZES[0])
+    )
+    (folder / "y").write_bytes(
+        struct.pack(">II", 0x801, samples) + bytes(rng.choices(range(SIZES[-1]), k=samples))
+    )
+    job = {
+        "device": "cuda",
+        "model": {"plugin": "mlp", "sizes": SIZES},
+        "data": {"train": {"x": "x", "y": "y"}, "normalize": {"std": 255}},
+        "optimizer": {"name": "adamw"},
+        "trainer": {"max_steps": STEPS, "batch_size": BATCH, "log_every": STEPS},
+    }
+    (folder / "job.yaml").write_text(json.dumps(job))
+    return folder / "job.yaml"
+
+
+def speed(stage: Stage) -> str:
+    peer = [HERE / "torch_step.py", "--sizes", *SIZES, "--batch", BATCH, "--steps", STEPS, "--warmup", WARMUP]
+    ours, theirs = [], []
+    with tempfile.TemporaryDirectory() as scratch:
+        job = write_job(Path(scratch))
+        for out in (Path(scratch, f"run-{turn}") for turn in range(3)):
+            stage.run(TROUPE, "run", job, "--out", out)
+            events = [json.loads(line) for line in (out / "events.jsonl").read_text().splitlines()]
+            times = [event["time"] for event in events if event["event"] == "step"]
+            ours.append((times[-1] - times[WARMUP - 1]) / (STEPS - WARMUP))
+
+            own_libraries = {"LD_LIBRARY_PATH": os.environ.get("LD_LIBRARY_PATH", "")}
+            result = json.loads(stage.run(sys.executable, *peer, env=own_libraries).splitlines()[-1])
+            theirs.append(result["step_s"])
+
+    phases = next(event["phases"] for event in events if event["event"] == "profile")
+    profile = ", ".join(f"{phase['name']} {1e6 * phase['seconds'] / STEPS:.0f}" for phase in phases)
+    lead = median(theirs) / median(ours)
+    report = (
+        f"a step takes {1e6 * median(ours):.0f} us ({profile}), and PyTorch {result['torch']}'s "
+        f"{1e6 * median(theirs):.0f}: {lead:.2f}x"
+    )
+    if lead < LEAST_LEAD:
+        raise Failure(f"{report}; the target is {LEAST_LEAD}x")
+    return report
+
+
+# With their seconds, which add up to under 8 minutes.
+STAGES: dict[str, tuple[Callable[[Stage], str], int]] = {
+    "kernels": (kernels, 40),
+    "reference": (reference, 190),
+    "sanitizer": (sanitizer, 110),
+    "bandwidth": (bandwidth, 20),
+    "speed": (speed, 90),
+}
+
+
+def main() -> int:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--only", default=",".join(STAGES), help="stages to run (default: %(default)s)")
+    parser.add_argument("--cases", default="*", help="a glob of the reference cases to run")
+    args = parser.parse_args()
+    cases = sorted((HERE / "cases").glob(args.cases))
+    if not cases or not STAGES.keys() >= set(args.only.split(",")):
+        parser.error("no such case or stage")
+
+    doctor = Stage(20, cases).run(TROUPE, "doctor")
+    first = re.search(r"^device +cuda:(\S+)", doctor, re.MULTILINE)
+    print(doctor, file=sys.stdout if first else sys.stderr, flush=True)
+    if not first:
+        print("There is no usable GPU here, so nothing was checked.", file=sys.stderr)
+        return 2
+    os.environ["CUDA_VISIBLE_DEVICES"] = first[1]
+
+    failed = False
+    for name in args.only.split(","):
+        play, seconds = STAGES[name]
+        began = time.monotonic()
+        try:
+            verdict = f"PASS  {name}: {play(Stage(seconds, cases))}"
+        except (Failure, OSError) as problem:
+            verdict, failed = f"FAIL  {name}: {problem}", True
+        print(f"{verdict} ({time.monotonic() - began:.0f} s)", flush=True)
+    return int(failed)
+
+
+if __name__ == "__main__":
+    sys.exit(main())

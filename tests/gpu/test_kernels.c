@@ -1,0 +1,225 @@
+/* Every kernel of the CUDA device against the CPU's, on a GPU or over the simulation. A case is one
+ * function that is played on both devices, and leaves its results in one arena. */
+#include "tests/unit/unit.h"
+
+#include "base/numbers.h"
+#include "worker/device/cpu/blas.h"
+#include "worker/device/cpu/cpu.h"
+
+#include <math.h>
+#include <stdio.h>
+
+enum { ARENA_FLOATS = 1 << 22 };
+
+struct bench {
+    struct device *device;
+    float *arena;
+    struct score *score;
+    size_t used;
+    struct dice dice;
+};
+
+static struct bench benches[2];
+
+/* Leaves a gap after it, which no kernel may touch. `skew` misaligns it. */
+static float *take(struct bench *bench, size_t count, size_t skew, float least)
+{
+    size_t length = round_up(skew + count + 1, 32);
+    assert_true(bench->used + length <= ARENA_FLOATS);
+    float *values = memory_new(length, sizeof *values), *place = bench->arena + bench->used;
+    for (size_t i = 0; i < length; i++)
+        values[i] = fmaxf(least, dice_float(&bench->dice));
+
+    device_upload(bench->device, place, values, length * sizeof *values);
+    free(values);
+    bench->used += length;
+    return place + skew;
+}
+
+static troupe_matrix matrix(struct bench *bench, size_t rows, size_t columns, uint32_t flags)
+{
+    if (flags & TROUPE_TRANSPOSED)
+        return troupe_transposed(matrix(bench, columns, rows, 0));
+    size_t stride = columns + dice_below(&bench->dice, 2);
+    return (troupe_matrix){take(bench, rows * stride, 0, -1), rows, columns, stride, TROUPE_FLOAT32, flags};
+}
+
+static void assert_close(double found, double expected, double tolerance, const char *what, size_t index)
+{
+    if (!(fabs(found - expected) <= tolerance * (1 + fabs(expected))))
+        fail_msg("%s %zu is %.9g on the GPU, and %.9g on the CPU", what, index, found, expected);
+}
+
+static void compare(void (*play)(struct bench *bench, size_t a, size_t b), size_t a, size_t b,
+                    double tolerance)
+{
+    float *results[2];
+    struct score scores[2];
+    for (int i = 0; i < 2; i++) {
+        struct bench *bench = &benches[i];
+        struct device *device = bench->device;
+        struct error err;
+        bench->used = 0;
+        bench->dice = (struct dice){.seed = a * 1000 + b};
+        device_upload(device, bench->score, &(struct score){1, 2}, sizeof(struct score));
+        play(bench, a, b);
+
+        results[i] = memory_new(bench->used, sizeof(float));
+        if (device->ops->download(device, results[i], bench->arena, bench->used * sizeof(float), &err) !=
+                STATUS_OK ||
+            device->ops->download(device, &scores[i], bench->score, sizeof scores[i], &err) != STATUS_OK)
+            fail_msg("%s", err.message);
+    }
+
+    for (size_t i = 0; i < benches[0].used; i++)
+        assert_close(results[1][i], results[0][i], tolerance, "float", i);
+    assert_close(scores[1].loss, scores[0].loss, 1e-6, "sum", 0);
+    assert_close(scores[1].correct, scores[0].correct, 0, "sum", 1);
+    free(results[0]);
+    free(results[1]);
+}
+
+static void play_products(struct bench *bench, size_t m, size_t n)
+{
+    size_t k = m + 5;
+    for (uint32_t form = 0; form < 8; form++) {
+        troupe_matrix a = matrix(bench, m, k, form & 1), b = matrix(bench, k, n, form >> 1 & 1);
+        bench->device->ops->matmul(bench->device, matrix(bench, m, n, form & 4 ? TROUPE_ACCUMULATE : 0), a,
+                                   b);
+    }
+}
+
+static void play_layer(struct bench *bench, size_t rows, size_t columns)
+{
+    struct device *device = bench->device;
+    for (int variant = 0; variant < 2; variant++) {
+        troupe_matrix x = matrix(bench, rows, columns, 0), gradient = matrix(bench, rows, columns, 0);
+        device->ops->add_bias(device, x, matrix(bench, 1, columns, 0), variant);
+        device->ops->relu_backward(device, gradient, x);
+        device->ops->sum_rows(device, matrix(bench, 1, columns, variant ? TROUPE_ACCUMULATE : 0), gradient);
+    }
+}
+
+static void play_losses(struct bench *bench, size_t rows, size_t columns)
+{
+    struct device *device = bench->device;
+    int32_t *labels = memory_new(rows, sizeof *labels);
+    for (size_t i = 0; i < rows; i++)
+        labels[i] = (int32_t)dice_below(&bench->dice, size_min(columns, 3));
+    troupe_matrix classes = {take(bench, rows, 0, -1), rows, 1, 1, .type = TROUPE_INT32};
+    device_upload(device, classes.data, labels, rows * sizeof *labels);
+    free(labels);
+
+    troupe_matrix outputs = matrix(bench, rows, columns, 0), values = matrix(bench, rows, columns, 0);
+    troupe_matrix tied = {take(bench, rows * columns, 0, 0.99F), rows, columns, columns,
+                          .type = TROUPE_FLOAT32};
+    device->ops->cross_entropy(
+        device, &(struct loss){matrix(bench, rows, columns, 0), outputs, classes, 0.5F, bench->score});
+    device->ops->cross_entropy(device, &(struct loss){tied, tied, classes, 1, bench->score});
+    device->ops->squared_error(
+        device, &(struct loss){matrix(bench, rows, columns, 0), outputs, values, 0.5F, bench->score});
+}
+
+static void play_flat(struct bench *bench, size_t count, size_t skew)
+{
+    struct device *device = bench->device;
+    float *values = take(bench, count, skew, -1), *others = take(bench, count, 0, -1);
+    device->ops->add_squares(device, &bench->score->loss, values, count);
+    device->ops->copy(device, others, values, count, true);
+    device->ops->add_squares(device, &bench->score->loss, others, count);
+    device->ops->copy(device, values, others, count / 2 + 1, false);
+    device->ops->zero(device, others, count / 3 * sizeof(float));
+}
+
+/* More spans than one launch takes, aligned and not. */
+static void play_update(struct bench *bench, size_t kind, size_t longest)
+{
+    struct update_span spans[60];
+    for (size_t i = 0; i < COUNT_OF(spans); i++) {
+        size_t count = 1 + dice_below(&bench->dice, longest);
+        spans[i] = (struct update_span){
+            .count = count, .rate = 0.01F * (float)i, .correction = 3, .l2 = 0.1F, .shrink = 0.9F};
+        spans[i].parameters = take(bench, count, i % 3, -1);
+        spans[i].gradient = take(bench, count, i % 3, -1);
+        spans[i].first_moment = kind == UPDATE_SGD ? NULL : take(bench, count, 0, -1);
+        spans[i].second_moment = kind == UPDATE_ADAM ? take(bench, count, 0, 0.01F) : NULL;
+    }
+    struct update_rule rule = {(enum update_kind)kind, 0.7F, 0.5F, 0.9F, 0.1F, 0.999F, 0.001F, 1e-8F};
+    bench->device->ops->update(bench->device, &rule, spans, COUNT_OF(spans));
+}
+
+static const size_t shapes[][2] = {{1, 1}, {7, 10}, {9, 33}, {70, 300}};
+
+TEST(products)
+{
+    for (size_t i = 0; i < COUNT_OF(shapes); i++)
+        compare(play_products, shapes[i][0], shapes[i][1],
+                2e-5); /* TF32 would be a hundred times as far off */
+}
+
+TEST(bias_relu_and_row_sums)
+{
+    for (size_t i = 0; i < COUNT_OF(shapes); i++)
+        compare(play_layer, shapes[i][0], shapes[i][1], 2e-5);
+}
+
+TEST(losses)
+{
+    for (size_t i = 0; i < COUNT_OF(shapes); i++)
+        compare(play_losses, shapes[i][0], shapes[i][1], 1e-6);
+    compare(play_losses, 8200, 2, 1e-6); /* more rows than the grid has teams */
+}
+
+TEST(norms_and_copies)
+{
+    static const size_t counts[] = {1, 5, 1024, 4099, 1100003};
+    for (size_t i = 0; i < COUNT_OF(counts); i++)
+        compare(play_flat, counts[i], i % 2, 0);
+}
+
+TEST(updates)
+{
+    for (size_t kind = UPDATE_SGD; kind <= UPDATE_ADAM; kind++) {
+        compare(play_update, kind, 9, 1e-6);
+        compare(play_update, kind, 3000, 1e-6);
+    }
+}
+
+static enum status open_bench(struct bench *bench, const char *name, struct error *err)
+{
+    const struct device_ops *ops;
+    void *arena = NULL, *score = NULL;
+    enum status status = device_find(name, &ops, err);
+    if (status == STATUS_OK)
+        status = ops->open(&(struct device_settings){1, 1}, &bench->device, err);
+    if (status == STATUS_OK)
+        status = ops->reserve(bench->device, 0, err);
+    if (status == STATUS_OK)
+        status = ops->allocate(bench->device, ARENA_FLOATS * sizeof(float), &arena, err);
+    if (status == STATUS_OK)
+        status = ops->allocate(bench->device, sizeof(struct score), &score, err);
+    bench->arena = arena;
+    bench->score = score;
+    return status;
+}
+
+int main(void)
+{
+    struct error err;
+    blas_start();
+    if (open_bench(&benches[0], "cpu", &err) != STATUS_OK ||
+        open_bench(&benches[1], "cuda", &err) != STATUS_OK) {
+        fprintf(stderr, "%s\n", err.message);
+        return 2;
+    }
+
+    const struct CMUnitTest tests[] = {
+        cmocka_unit_test(products), cmocka_unit_test(bias_relu_and_row_sums),
+        cmocka_unit_test(losses),   cmocka_unit_test(norms_and_copies),
+        cmocka_unit_test(updates),
+    };
+    int failures = cmocka_run_group_tests(tests, NULL, NULL);
+    for (int i = 0; i < 2; i++)
+        benches[i].device->ops->close(benches[i].device);
+    return failures;
+}

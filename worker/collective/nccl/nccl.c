@@ -1,0 +1,226 @@
+/* The NCCL back end, part of the CUDA module. Operations run on a stream of their own: each waits, through
+ * an event, for the kernels queued before it, and later kernels wait for it only when told to.
+ *
+ * The communicator is non-blocking, so every call may only be under way when it returns, and is polled
+ * to its end. An abort from another thread just raises a flag: NCCL allows ncclCommAbort only while no
+ * other thread is inside it, so the training thread calls it, from whichever poll it is in. */
+#include "base/memory.h"
+#include "worker/collective/backend.h"
+#include "worker/device/cuda/cuda.h"
+
+#include <nccl.h>
+#include <sched.h>
+#include <stdatomic.h>
+#include <stdlib.h>
+#include <string.h>
+
+/* Reused in turn. Waiting for one that has been reused waits for a later operation, which is safe. */
+enum { DONE_EVENTS = 64 };
+
+struct nccl {
+    struct cuda *cuda;
+    int rank, world_size;
+    ncclComm_t communicator; /* NULL before connecting, and once aborted */
+    cudaStream_t stream;
+    cudaEvent_t ready, done[DONE_EVENTS];
+    uint64_t queued;
+    atomic_bool is_aborted;
+};
+
+static void abandon(struct nccl *nccl)
+{
+    if (nccl->communicator)
+        ncclCommAbort(nccl->communicator); /* which also ends its kernels */
+    nccl->communicator = NULL;
+    atomic_store(&nccl->is_aborted, true);
+}
+
+static enum status judge(struct nccl *nccl, ncclResult_t result, struct error *err)
+{
+    enum status status = STATUS_OK;
+    if (atomic_load(&nccl->is_aborted)) {
+        status = error_set(err, STATUS_BROKEN, "the job was stopped");
+    } else if (result != ncclSuccess && result != ncclInProgress) {
+        /* A lost peer shows as either of these. Should there be no other cause, this one is reported. */
+        bool may_be_a_peer = result == ncclRemoteError || result == ncclSystemError;
+        status = error_set(err, may_be_a_peer ? STATUS_BROKEN : STATUS_FAILED, "NCCL: %s: %s",
+                           ncclGetErrorString(result), ncclGetLastError(NULL));
+    }
+
+    if (status != STATUS_OK)
+        abandon(nccl);
+    return status;
+}
+
+static ncclResult_t state_of(const struct nccl *nccl)
+{
+    ncclResult_t state = ncclSuccess;
+    ncclResult_t result =
+        nccl->communicator ? ncclCommGetAsyncError(nccl->communicator, &state) : ncclSuccess;
+    return result == ncclSuccess ? state : result;
+}
+
+static enum status watch(void *context, struct error *err)
+{
+    return judge(context, state_of(context), err);
+}
+
+/* Sees a call through. An operation is on the stream only then. */
+static enum status finish(struct nccl *nccl, ncclResult_t result, struct error *err)
+{
+    while (result == ncclInProgress && !atomic_load(&nccl->is_aborted)) {
+        sched_yield();
+        result = state_of(nccl);
+    }
+    return judge(nccl, result, err);
+}
+
+static ncclResult_t exchange(struct nccl *nccl, const struct parcel *send, const struct parcel *receive)
+{
+    ncclResult_t results[4] = {ncclGroupStart()};
+    if (send->peer != NOBODY)
+        results[1] =
+            ncclSend(send->buffer, send->bytes, ncclUint8, send->peer, nccl->communicator, nccl->stream);
+    if (receive->peer != NOBODY)
+        results[2] = ncclRecv(receive->buffer, receive->bytes, ncclUint8, receive->peer, nccl->communicator,
+                              nccl->stream);
+    results[3] = ncclGroupEnd();
+
+    for (size_t i = 0; i < 3; i++)
+        if (results[i] != ncclSuccess && results[i] != ncclInProgress)
+            return results[i];
+    return results[3];
+}
+
+static ncclResult_t issue(struct nccl *nccl, const struct operation *operation)
+{
+    if (operation->kind == OPERATION_EXCHANGE)
+        return exchange(nccl, &operation->send, &operation->receive);
+
+    ncclDataType_t type = operation->type == ITEM_FLOAT    ? ncclFloat32
+                          : operation->type == ITEM_DOUBLE ? ncclFloat64
+                                                           : ncclUint8;
+    size_t count = operation->count;
+    char *whole = operation->buffer,
+         *ours = whole + (size_t)nccl->rank * count * operation->type; /* NCCL's "in place" */
+    if (operation->kind == OPERATION_REDUCE_SCATTER)
+        return ncclReduceScatter(whole, ours, count, type, ncclSum, nccl->communicator, nccl->stream);
+    if (operation->kind == OPERATION_ALL_GATHER)
+        return ncclAllGather(ours, whole, count, type, nccl->communicator, nccl->stream);
+    if (operation->kind == OPERATION_ALL_REDUCE)
+        return ncclAllReduce(whole, whole, count, type, ncclSum, nccl->communicator, nccl->stream);
+    return ncclBroadcast(whole, whole, count, type, operation->root, nccl->communicator, nccl->stream);
+}
+
+static enum status nccl_run(void *link, const struct operation *operation, struct error *err)
+{
+    struct nccl *nccl = link;
+    struct cuda *cuda = nccl->cuda;
+    cuda_check(cuda, cudaEventRecord(nccl->ready, cuda->compute), "start a collective");
+    cuda_check(cuda, cudaStreamWaitEvent(nccl->stream, nccl->ready, 0), "start a collective");
+
+    enum status status = cuda_status(cuda, err);
+    if (status == STATUS_OK)
+        status = finish(nccl, nccl->communicator ? issue(nccl, operation) : ncclSuccess, err);
+    if (status != STATUS_OK)
+        return status;
+
+    cuda_check(cuda, cudaEventRecord(nccl->done[++nccl->queued % DONE_EVENTS], nccl->stream),
+               "start a collective");
+    return cuda_status(cuda, err);
+}
+
+static void nccl_await(void *link, uint64_t ticket)
+{
+    struct nccl *nccl = link;
+    cuda_check(nccl->cuda, cudaStreamWaitEvent(nccl->cuda->compute, nccl->done[ticket % DONE_EVENTS], 0),
+               "wait for a collective");
+}
+
+static void nccl_abort(void *link)
+{
+    atomic_store(&((struct nccl *)link)->is_aborted, true);
+}
+
+/* Aborts even after success: all our work has been waited for, and ncclCommDestroy can wait on peers. */
+static void nccl_close(void *link)
+{
+    struct nccl *nccl = link;
+    abandon(nccl);
+    nccl->cuda->watch = NULL;
+    for (size_t i = 0; i < DONE_EVENTS && nccl->done[i]; i++)
+        cudaEventDestroy(nccl->done[i]);
+    if (nccl->ready)
+        cudaEventDestroy(nccl->ready);
+    if (nccl->stream)
+        cudaStreamDestroy(nccl->stream);
+    free(nccl);
+}
+
+static enum status create_stream(struct nccl *nccl, struct error *err)
+{
+    struct cuda *cuda = nccl->cuda;
+    int least = 0,
+        greatest = 0; /* so that a collective, on which peers wait, is not queued behind backward */
+    cuda_check(cuda, cudaDeviceGetStreamPriorityRange(&least, &greatest), "create a stream");
+    cuda_check(cuda, cudaStreamCreateWithPriority(&nccl->stream, cudaStreamNonBlocking, greatest),
+               "create a stream");
+    cuda_check(cuda, cudaEventCreateWithFlags(&nccl->ready, cudaEventDisableTiming), "create an event");
+    for (size_t i = 0; i < DONE_EVENTS; i++)
+        cuda_check(cuda, cudaEventCreateWithFlags(&nccl->done[i], cudaEventDisableTiming), "create an event");
+    return cuda_status(cuda, err);
+}
+
+/* Rank 0's address is the unique id. */
+static enum status nccl_listen(const struct membership *membership, void **link, struct text *address,
+                               struct error *err)
+{
+    if (membership->device->ops != &cuda_device)
+        return error_set(err, STATUS_INVALID, "needs device: cuda");
+
+    struct nccl *nccl = memory_new(1, sizeof *nccl);
+    nccl->cuda = cuda_of(membership->device);
+    nccl->rank = membership->rank;
+    nccl->world_size = membership->world_size;
+
+    enum status status = create_stream(nccl, err);
+    if (status == STATUS_OK && nccl->rank == 0 && nccl->world_size > 1)
+        status = judge(nccl, ncclGetUniqueId(text_extend(address, sizeof(ncclUniqueId))), err);
+    if (status != STATUS_OK) {
+        nccl_close(nccl);
+        return status;
+    }
+
+    nccl->cuda->watch = watch;
+    nccl->cuda->watch_context = nccl;
+    *link = nccl;
+    return STATUS_OK;
+}
+
+static enum status nccl_connect(void *link, const struct address *addresses, struct error *err)
+{
+    struct nccl *nccl = link;
+    ncclUniqueId id;
+    if (nccl->world_size == 1)
+        return STATUS_OK;
+    if (addresses[0].size != sizeof id)
+        return error_set(err, STATUS_FAILED, "rank 0's address is malformed");
+    memcpy(&id, addresses[0].bytes, sizeof id);
+
+    ncclConfig_t config = NCCL_CONFIG_INITIALIZER;
+    config.blocking = 0;
+    ncclResult_t result =
+        ncclCommInitRankConfig(&nccl->communicator, nccl->world_size, id, nccl->rank, &config);
+    return finish(nccl, result == ncclSuccess ? ncclInProgress : result,
+                  err); /* success may only mean "begun" */
+}
+
+const struct backend nccl_backend = {
+    .name = "nccl",
+    .listen = nccl_listen,
+    .connect = nccl_connect,
+    .run = nccl_run,
+    .await = nccl_await,
+    .abort = nccl_abort,
+    .close = nccl_close,
+};

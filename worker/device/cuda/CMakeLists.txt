@@ -1,0 +1,17 @@
+# The CUDA module: the device and NCCL. tests/gpu builds the same sources over its simulation.
+set(here ${CMAKE_CURRENT_SOURCE_DIR})
+set(cuda_host_sources ${here}/cuda.c ${here}/ferry.c ${here}/module.c ${PROJECT_SOURCE_DIR}/worker/collective/nccl/nccl.c
+    CACHE INTERNAL "")
+set(cuda_kernel_sources ${here}/layers.cu ${here}/update.cu CACHE INTERNAL "")
+
+add_library(cuda_module MODULE ${cuda_host_sources} ${cuda_kernel_sources})
+target_include_directories(cuda_module SYSTEM PRIVATE ${NCCL_INCLUDE_DIR})
+target_link_libraries(cuda_module PRIVATE base CUDA::cudart_static CUDA::cublas ${NCCL_LIBRARY})
+target_link_options(cuda_module PRIVATE $<$<NOT:$<BOOL:${TROUPE_SANITIZE}>>:LINKER:--no-undefined>)
+if(TROUPE_WERROR)
+  target_compile_options(cuda_module PRIVATE $<$<COMPILE_LANGUAGE:CUDA>:-Werror=all-warnings>)
+endif()
+set_target_properties(cuda_module PROPERTIES
+  PREFIX "" OUTPUT_NAME cuda LIBRARY_OUTPUT_DIRECTORY ${PROJECT_BINARY_DIR}/lib/troupe/devices
+  CUDA_STANDARD 17 CUDA_VISIBILITY_PRESET hidden CUDA_ARCHITECTURES "${TROUPE_CUDA_ARCHITECTURES}")
+add_dependencies(stock_plugins cuda_module)

@@ -1,0 +1,222 @@
+#include "worker/device/cuda/cuda.h"
+
+#include "base/memory.h"
+
+#include <stdio.h>
+#include <stdlib.h>
+
+/* What cuBLAS's manual asks for on Hopper. Given this, it allocates nothing in a step. */
+enum { BLAS_WORKSPACE_BYTES = 32 << 20 };
+
+struct cuda *cuda_of(struct device *device)
+{
+    return CONTAINER_OF(device, struct cuda, device);
+}
+
+bool cuda_check(struct cuda *cuda, cudaError_t result, const char *doing)
+{
+    if (result != cudaSuccess && cuda->status == STATUS_OK)
+        cuda->status = error_set(&cuda->failure, STATUS_FAILED, "%s: %s: %s", cuda->device.name, doing,
+                                 cudaGetErrorString(result));
+    return cuda->status == STATUS_OK;
+}
+
+static bool check_blas(struct cuda *cuda, cublasStatus_t result, const char *doing)
+{
+    if (result != CUBLAS_STATUS_SUCCESS && cuda->status == STATUS_OK)
+        cuda->status = error_set(&cuda->failure, STATUS_FAILED, "%s: %s: %s", cuda->device.name, doing,
+                                 cublasGetStatusString(result));
+    return cuda->status == STATUS_OK;
+}
+
+enum status cuda_status(const struct cuda *cuda, struct error *err)
+{
+    if (cuda->status != STATUS_OK)
+        *err = cuda->failure;
+    return cuda->status;
+}
+
+static void cuda_zero(struct device *device, void *memory, size_t bytes)
+{
+    struct cuda *cuda = cuda_of(device);
+    cuda_check(cuda, cudaMemsetAsync(memory, 0, bytes, cuda->compute), "zero memory");
+}
+
+static enum status out_of_memory(const struct cuda *cuda, size_t bytes, struct error *err)
+{
+    size_t free_bytes = 0, total = 0;
+    cudaGetLastError(); /* clears it */
+    cudaMemGetInfo(&free_bytes, &total);
+    return error_set(err, STATUS_NO_MEMORY,
+                     "%s is out of memory: %zu bytes (%s) are wanted, and %zu (%s) of %s are free; a smaller "
+                     "trainer.micro_batch_size would help, or more workers with trainer.zero_stage 1 or 2",
+                     cuda->device.name, bytes, phrase_bytes(bytes).string, free_bytes,
+                     phrase_bytes(free_bytes).string, phrase_bytes(total).string);
+}
+
+static enum status cuda_allocate(struct device *device, size_t bytes, void **out, struct error *err)
+{
+    struct cuda *cuda = cuda_of(device);
+    bytes += bytes == 0;
+    cudaError_t result = cudaMalloc(out, bytes);
+    if (result == cudaErrorMemoryAllocation)
+        return out_of_memory(cuda, bytes, err);
+
+    if (cuda_check(cuda, result, "allocate memory")) {
+        *APPEND(cuda->blocks, cuda->block_count) = *out;
+        cuda->bytes_held += bytes;
+        cuda_zero(device, *out, bytes);
+    }
+    return cuda_status(cuda, err);
+}
+
+static size_t cuda_peak_memory(struct device *device)
+{
+    return cuda_of(device)->bytes_held; /* nothing is freed before the end */
+}
+
+static void cuda_close(struct device *device)
+{
+    struct cuda *cuda = cuda_of(device);
+    if (cuda->blas)
+        cublasDestroy(cuda->blas);
+    for (size_t i = 0; i < cuda->block_count; i++)
+        cudaFree(cuda->blocks[i]);
+    ferry_close(cuda);
+    if (cuda->compute)
+        cudaStreamDestroy(cuda->compute);
+    free(cuda->blocks);
+    free(cuda);
+}
+
+static enum status start(struct cuda *cuda, struct error *err)
+{
+    if (!cuda_check(cuda, cudaSetDevice(0), "open it") || /* the node shows a worker only its own */
+        !cuda_check(cuda, cudaStreamCreateWithFlags(&cuda->compute, cudaStreamNonBlocking),
+                    "create a stream"))
+        return cuda_status(cuda, err);
+    ferry_open(cuda);
+
+    void *workspace = NULL, *sums = NULL;
+    enum status status = cuda_allocate(&cuda->device, BLAS_WORKSPACE_BYTES, &workspace, err);
+    if (status == STATUS_OK)
+        status = cuda_allocate(&cuda->device, sizeof(struct block_sums), &sums, err);
+    if (status != STATUS_OK)
+        return status;
+    cuda->launcher = (struct launcher){cuda->compute, sums};
+
+    /* In this order: setting the stream resets the workspace. cuBLAS's default is true fp32, not TF32. */
+    if (check_blas(cuda, cublasCreate(&cuda->blas), "start cuBLAS") &&
+        check_blas(cuda, cublasSetStream(cuda->blas, cuda->compute), "start cuBLAS"))
+        check_blas(cuda, cublasSetWorkspace(cuda->blas, workspace, BLAS_WORKSPACE_BYTES), "start cuBLAS");
+    return cuda_status(cuda, err);
+}
+
+static enum status cuda_open(const struct device_settings *settings, struct device **out, struct error *err)
+{
+    (void)settings;
+    const char *entry = getenv("CUDA_VISIBLE_DEVICES");
+    struct cuda *cuda = memory_new(1, sizeof *cuda);
+    cuda->device.ops = &cuda_device;
+    snprintf(cuda->device.name, sizeof cuda->device.name, "cuda:%s", entry ? entry : "0");
+
+    enum status status = start(cuda, err);
+    if (status != STATUS_OK) {
+        cuda_close(&cuda->device);
+        return status;
+    }
+    *out = &cuda->device;
+    return STATUS_OK;
+}
+
+static cublasOperation_t operation_of(troupe_matrix matrix)
+{
+    return matrix.flags & TROUPE_TRANSPOSED ? CUBLAS_OP_T : CUBLAS_OP_N;
+}
+
+/* cuBLAS is column-major, so it sees every matrix transposed, and is asked for cᵀ = bᵀ aᵀ. */
+static void cuda_matmul(struct device *device, troupe_matrix c, troupe_matrix a, troupe_matrix b)
+{
+    struct cuda *cuda = cuda_of(device);
+    float alpha = 1, beta = c.flags & TROUPE_ACCUMULATE ? 1 : 0;
+    check_blas(cuda,
+               cublasSgemm_64(cuda->blas, operation_of(b), operation_of(a), (int64_t)c.columns,
+                              (int64_t)c.rows, (int64_t)a.columns, &alpha, b.data, (int64_t)b.stride, a.data,
+                              (int64_t)a.stride, &beta, c.data, (int64_t)c.stride),
+               "multiply matrices");
+}
+
+static void cuda_copy(struct device *device, float *destination, const float *source, size_t count,
+                      bool accumulate)
+{
+    struct cuda *cuda = cuda_of(device);
+    cuda_check(cuda,
+               accumulate ? launch_add(cuda->launcher, destination, source, count)
+                          : cudaMemcpyAsync(destination, source, count * sizeof *source,
+                                            cudaMemcpyDeviceToDevice, cuda->compute),
+               "copy");
+}
+
+static void cuda_add_squares(struct device *device, double *total, const float *values, size_t count)
+{
+    struct cuda *cuda = cuda_of(device);
+    cuda_check(cuda, launch_add_squares(cuda->launcher, total, values, count), "take the norm");
+}
+
+static void cuda_update(struct device *device, const struct update_rule *rule,
+                        const struct update_span *spans, size_t count)
+{
+    struct cuda *cuda = cuda_of(device);
+    cuda_check(cuda, launch_update(cuda->launcher, rule, spans, count), "update");
+}
+
+static void cuda_add_bias(struct device *device, troupe_matrix x, troupe_matrix bias, bool relu)
+{
+    struct cuda *cuda = cuda_of(device);
+    cuda_check(cuda, launch_add_bias(cuda->launcher, x, bias, relu), "troupe_add_bias");
+}
+
+static void cuda_relu_backward(struct device *device, troupe_matrix gradient, troupe_matrix output)
+{
+    struct cuda *cuda = cuda_of(device);
+    cuda_check(cuda, launch_relu_backward(cuda->launcher, gradient, output), "troupe_relu_backward");
+}
+
+static void cuda_sum_rows(struct device *device, troupe_matrix sum, troupe_matrix x)
+{
+    struct cuda *cuda = cuda_of(device);
+    cuda_check(cuda, launch_sum_rows(cuda->launcher, sum, x), "troupe_sum_rows");
+}
+
+static void cuda_cross_entropy(struct device *device, const struct loss *loss)
+{
+    struct cuda *cuda = cuda_of(device);
+    cuda_check(cuda, launch_cross_entropy(cuda->launcher, loss), "troupe_cross_entropy");
+}
+
+static void cuda_squared_error(struct device *device, const struct loss *loss)
+{
+    struct cuda *cuda = cuda_of(device);
+    cuda_check(cuda, launch_squared_error(cuda->launcher, loss), "troupe_squared_error");
+}
+
+const struct device_ops cuda_device = {
+    .open = cuda_open,
+    .close = cuda_close,
+    .allocate = cuda_allocate,
+    .peak_memory = cuda_peak_memory,
+    .reserve = ferry_reserve,
+    .stage = ferry_stage,
+    .upload = ferry_upload,
+    .download = ferry_download,
+    .zero = cuda_zero,
+    .copy = cuda_copy,
+    .add_squares = cuda_add_squares,
+    .update = cuda_update,
+    .matmul = cuda_matmul,
+    .add_bias = cuda_add_bias,
+    .relu_backward = cuda_relu_backward,
+    .sum_rows = cuda_sum_rows,
+    .cross_entropy = cuda_cross_entropy,
+    .squared_error = cuda_squared_error,
+};

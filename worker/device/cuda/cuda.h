@@ -1,0 +1,61 @@
+/* The CUDA device, as the rest of its module sees it. Training thread only.
+ *
+ * Kernels run on one stream, `compute`. Copies from the host and NCCL have streams of their own, tied
+ * to it by events. A failure of queued work is kept, and told by the next download. */
+#pragma once
+
+#include "worker/device/cuda/kernels.h"
+#include "worker/device/device.h"
+
+#include <cublas_v2.h>
+#include <cuda_runtime_api.h>
+
+/* Memory for what goes between host and device. Uploads take it from the front until the host has next
+ * waited for the device, when all of it is free again. */
+struct ferry {
+    cudaStream_t stream;
+    cudaEvent_t arrived;
+    char *pinned, *inbox; /* on the host, and its twin on the device */
+    size_t capacity, used;
+    char *returns; /* pinned, for downloads */
+
+    /* What has been staged. */
+    void *destination;
+    size_t bytes;
+};
+
+struct cuda {
+    struct device device;
+    cudaStream_t compute;
+    cublasHandle_t blas;
+    struct launcher launcher;
+    struct ferry ferry;
+
+    void **blocks;
+    size_t block_count, bytes_held;
+
+    enum status status;
+    struct error failure;
+
+    /* Asked while the host waits. A wait for a dead peer would otherwise never end. */
+    enum status (*watch)(void *context, struct error *err);
+    void *watch_context;
+};
+
+extern const struct device_ops cuda_device;
+extern const struct backend nccl_backend;
+
+struct cuda *cuda_of(struct device *device);
+
+/* Keeps the first failure. Returns whether there has been none. */
+bool cuda_check(struct cuda *cuda, cudaError_t result, const char *doing);
+enum status cuda_status(const struct cuda *cuda, struct error *err);
+
+/* ferry.c. These are the device's functions of the same names. */
+void ferry_open(struct cuda *cuda);
+void ferry_close(struct cuda *cuda);
+enum status ferry_reserve(struct device *device, size_t bytes, struct error *err);
+void *ferry_stage(struct device *device, void *destination, size_t bytes);
+void ferry_upload(struct device *device);
+enum status ferry_download(struct device *device, void *host, const void *source, size_t bytes,
+                           struct error *err);

@@ -1,0 +1,171 @@
+/* The kernels that models call, but for matrix products. */
+#include "worker/device/cuda/block.cuh"
+
+namespace
+{
+
+/* A block seen as teams of one warp each. */
+constexpr unsigned LANES = 32, TEAMS = THREADS / LANES;
+
+__device__ inline float *row_of(const troupe_matrix &matrix, size_t row)
+{
+    return static_cast<float *>(matrix.data) + row * matrix.stride;
+}
+
+/* A thread has one column, and strides down it. */
+dim3 blocks_over(const troupe_matrix &matrix)
+{
+    return {blocks_for(matrix.columns, THREADS, SIZE_MAX), blocks_for(matrix.rows, 4, 65535)};
+}
+
+struct pair_task {
+    troupe_matrix out, in;
+};
+
+template <bool relu> __global__ void add_bias(pair_task task)
+{
+    size_t column = thread_in_grid();
+    for (size_t row = blockIdx.y; column < task.out.columns && row < task.out.rows; row += gridDim.y) {
+        float value = row_of(task.out, row)[column] + row_of(task.in, 0)[column];
+        row_of(task.out, row)[column] = relu && value < 0 ? 0 : value; /* keeps a NaN, for the vote to find */
+    }
+}
+
+__global__ void relu_backward(pair_task task)
+{
+    size_t column = thread_in_grid();
+    for (size_t row = blockIdx.y; column < task.out.columns && row < task.out.rows; row += gridDim.y)
+        if (!(row_of(task.in, row)[column] > 0))
+            row_of(task.out, row)[column] = 0;
+}
+
+/* A block has LANES columns, and each of its teams some of the rows. */
+__global__ void sum_rows(pair_task task)
+{
+    __shared__ float parts[TEAMS][LANES];
+    unsigned lane = threadIdx.x % LANES, team = threadIdx.x / LANES;
+    size_t column = static_cast<size_t>(blockIdx.x) * LANES + lane;
+
+    float sum = 0;
+    for (size_t row = team; column < task.in.columns && row < task.in.rows; row += TEAMS)
+        sum += row_of(task.in, row)[column];
+    parts[team][lane] = sum;
+    __syncthreads();
+    if (team != 0 || column >= task.in.columns)
+        return;
+
+    for (unsigned other = 1; other < TEAMS; other++)
+        sum += parts[other][lane];
+    float *out = row_of(task.out, 0) + column;
+    *out = task.out.flags & TROUPE_ACCUMULATE ? *out + sum : sum;
+}
+
+struct loss_task {
+    troupe_matrix gradient, outputs, targets; /* the first two may be one */
+    double sample_weight;
+    score *totals;
+    block_sums *sums;
+};
+
+struct peak {
+    float value;
+    unsigned index;
+};
+
+/* A tie goes to the first class, as in torch.argmax. */
+__device__ inline peak higher(peak a, peak b)
+{
+    return b.value > a.value || (b.value == a.value && b.index < a.index) ? b : a;
+}
+
+/* A team has one row at a time. Teams that are past the last row keep step with the rest. */
+__global__ void cross_entropy(loss_task task)
+{
+    __shared__ peak peaks[TEAMS][LANES];
+    __shared__ double masses[TEAMS][LANES];
+    unsigned lane = threadIdx.x % LANES, team = threadIdx.x / LANES;
+
+    double2 score = {0, 0};
+    for (size_t first = blockIdx.x * TEAMS; first < task.outputs.rows; first += gridDim.x * TEAMS) {
+        bool is_real = first + team < task.outputs.rows;
+        size_t row = is_real ? first + team : first;
+        unsigned classes = is_real ? static_cast<unsigned>(task.outputs.columns) : 0;
+        unsigned label = static_cast<unsigned>(static_cast<const int32_t *>(task.targets.data)[row]);
+        const float *logits = row_of(task.outputs, row);
+        float *gradient = row_of(task.gradient, row), chosen = is_real ? logits[label] : 0;
+
+        peak best = {-INFINITY, 0};
+        for (unsigned i = lane; i < classes; i += LANES)
+            best = higher(best, {logits[i], i});
+        peaks[team][lane] = best;
+        __syncthreads();
+        for (unsigned other = 0; other < LANES; other++)
+            best = higher(best, peaks[team][other]);
+
+        double mass = 0;
+        for (unsigned i = lane; i < classes; i += LANES)
+            mass += gradient[i] = expf(logits[i] - best.value);
+        masses[team][lane] = mass;
+        __syncthreads();
+        mass = 0;
+        for (unsigned other = 0; other < LANES; other++)
+            mass += masses[team][other];
+
+        for (unsigned i = lane; i < classes; i += LANES)
+            gradient[i] = static_cast<float>((gradient[i] / mass - (i == label)) * task.sample_weight);
+        if (is_real && lane == 0) {
+            score.x += log(mass) + (best.value - chosen);
+            score.y += best.index == label;
+        }
+    }
+    grid_sum(score, task.sums, &task.totals->loss, &task.totals->correct);
+}
+
+__global__ void squared_error(loss_task task)
+{
+    size_t width = task.outputs.columns;
+    auto slope = static_cast<float>(2 * task.sample_weight / static_cast<double>(width));
+
+    double total = 0;
+    for (size_t i = thread_in_grid(); i < task.outputs.rows * width; i += threads_in_grid()) {
+        size_t row = i / width, column = i % width;
+        float error = row_of(task.outputs, row)[column] - row_of(task.targets, row)[column];
+        row_of(task.gradient, row)[column] = slope * error;
+        total += static_cast<double>(error) * error;
+    }
+    grid_sum({total / static_cast<double>(width), 0}, task.sums, &task.totals->loss, nullptr);
+}
+
+loss_task task_of(const loss *loss, launcher on)
+{
+    return {loss->gradient, loss->outputs, loss->targets, loss->sample_weight, loss->score, on.sums};
+}
+
+} // namespace
+
+cudaError_t launch_add_bias(launcher on, troupe_matrix x, troupe_matrix bias, bool relu)
+{
+    return launch<pair_task>(relu ? add_bias<true> : add_bias<false>, blocks_over(x), on, {x, bias});
+}
+
+cudaError_t launch_relu_backward(launcher on, troupe_matrix gradient, troupe_matrix output)
+{
+    return launch(relu_backward, blocks_over(gradient), on, {gradient, output});
+}
+
+cudaError_t launch_sum_rows(launcher on, troupe_matrix sum, troupe_matrix x)
+{
+    return launch(sum_rows, blocks_for(x.columns, LANES, SIZE_MAX), on, {sum, x});
+}
+
+cudaError_t launch_cross_entropy(launcher on, const loss *loss)
+{
+    return launch(cross_entropy, blocks_for(loss->outputs.rows, TEAMS, MOST_SUMMING_BLOCKS), on,
+                  task_of(loss, on));
+}
+
+cudaError_t launch_squared_error(launcher on, const loss *loss)
+{
+    size_t count = loss->outputs.rows * loss->outputs.columns;
+    return launch(squared_error, blocks_for(count, 4 * THREADS, MOST_SUMMING_BLOCKS), on, task_of(loss, on));
+}
