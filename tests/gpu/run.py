@@ -107,8 +107,9 @@ def sanitizer(stage: Stage) -> str:
 
 def bandwidth(stage: Stage) -> str:
     rates = json.loads(stage.run(HERE / "bin/bench_update", 1 << 27))
-    share = rates["update_gb_per_s"] / rates["copy_gb_per_s"]
-    report = f"AdamW moves {rates['update_gb_per_s']:.0f} GB/s, {share:.0%} of a copy's {rates['copy_gb_per_s']:.0f}"
+    update, copy = rates["update_gb_per_s"], rates["copy_gb_per_s"]
+    share = update / copy
+    report = f"AdamW moves {update:.0f} GB/s, {share:.0%} of a copy's {copy:.0f}"
     if share < LEAST_BANDWIDTH:
         raise Failure(f"{report}; the target is {LEAST_BANDWIDTH:.0%}")
     return report
