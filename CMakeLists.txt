@@ -18,6 +18,7 @@ foreach(language C CXX)
   set(CMAKE_${language}_VISIBILITY_PRESET hidden)
   set(CMAKE_${language}_EXTENSIONS OFF)
 endforeach()
+set(CMAKE_POSITION_INDEPENDENT_CODE ON) # the client library and the CUDA module have copies of our parts
 set(CMAKE_C_STANDARD 11)
 set(CMAKE_CXX_STANDARD 17)
 set(CMAKE_EXPORT_COMPILE_COMMANDS ON)
@@ -44,6 +45,9 @@ pkg_check_modules(grpc REQUIRED IMPORTED_TARGET grpc) # Debian's gRPCConfig.cmak
 pkg_check_modules(protobuf_c REQUIRED IMPORTED_TARGET libprotobuf-c>=1.4)
 pkg_check_modules(yaml REQUIRED IMPORTED_TARGET yaml-0.1)
 pkg_check_modules(jansson REQUIRED IMPORTED_TARGET jansson)
+pkg_check_modules(xxhash REQUIRED IMPORTED_TARGET libxxhash>=0.8)
+pkg_check_modules(crypto REQUIRED IMPORTED_TARGET libcrypto>=3)
+pkg_check_modules(sqlite REQUIRED IMPORTED_TARGET sqlite3)
 pkg_check_modules(gzip REQUIRED IMPORTED_TARGET zlib libdeflate)
 
 # One of troupe's parts. Its includes are spelt from the repository's root.

@@ -5,11 +5,16 @@
 #include <stdio.h>
 #include <string.h>
 
-static void append_cause(struct error *err, const char *cause)
+static void append(struct error *err, const char *joint, const char *more)
 {
     size_t length = strlen(err->message);
-    if (snprintf(err->message + length, sizeof err->message - length, ": %s", cause) < 0)
+    if (snprintf(err->message + length, sizeof err->message - length, "%s%s", joint, more) < 0)
         err->message[length] = '\0';
+}
+
+void error_advise(struct error *err, const char *advice)
+{
+    append(err, "; ", advice);
 }
 
 void error_format(struct error *err, const char *format, ...)
@@ -28,7 +33,7 @@ void error_format_errno(struct error *err, const char *format, ...)
     va_start(arguments, format);
     vsnprintf(err->message, sizeof err->message, format, arguments);
     va_end(arguments);
-    append_cause(err, cause);
+    append(err, ": ", cause);
 }
 
 void error_prefix(struct error *err, const char *format, ...)
@@ -39,10 +44,10 @@ void error_prefix(struct error *err, const char *format, ...)
     va_start(arguments, format);
     vsnprintf(err->message, sizeof err->message, format, arguments);
     va_end(arguments);
-    append_cause(err, cause.message);
+    append(err, ": ", cause.message);
 }
 
 enum status status_from_wire(int number)
 {
-    return number >= STATUS_OK && number <= STATUS_INTERRUPTED ? (enum status)number : STATUS_FAILED;
+    return number >= STATUS_OK && number <= STATUS_UNANIMOUS ? (enum status)number : STATUS_FAILED;
 }

@@ -9,6 +9,7 @@ enum status {
     STATUS_NO_MEMORY,   /* a tensor or a data set did not fit */
     STATUS_BROKEN,      /* a peer went away; the real cause is known elsewhere */
     STATUS_INTERRUPTED, /* someone asked for the work to end */
+    STATUS_UNANIMOUS,   /* a failure that all workers found together, and so is no one rank's */
 };
 
 struct error {
@@ -29,6 +30,9 @@ void error_format_errno(struct error *err, const char *format, ...) PRINTF_LIKE(
 
 /* Reads "<format>: <the message so far>". */
 void error_prefix(struct error *err, const char *format, ...) PRINTF_LIKE(2);
+
+/* Reads "<the message so far>; <advice>". */
+void error_advise(struct error *err, const char *advice);
 
 /* For a number that came from another process. Unknown ones are failures. */
 enum status status_from_wire(int number);

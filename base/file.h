@@ -2,8 +2,10 @@
 #pragma once
 
 #include "base/error.h"
+#include "base/string_list.h"
 #include "base/text.h"
 
+#include <stdbool.h>
 #include <stddef.h>
 
 struct mapping {
@@ -26,9 +28,42 @@ enum status file_write(int fd, const char *path, const void *bytes, size_t size,
 /* As mkdir -p. */
 enum status folder_create(const char *path, struct error *err);
 
+/* Creates the file, which must not exist. With `is_durable`, it is on the disk when this returns. */
+enum status file_create(const char *path, const void *bytes, size_t size, bool is_durable, struct error *err);
+
+/* Puts a folder's entries on the disk, as after a rename. */
+enum status folder_sync(const char *path, struct error *err);
+
+/* Appends the relative names of the regular files in a folder and below it. A link counts only if it leads to
+ * one. `skips`, which may be NULL, is asked of each file and folder. Stops soon after `limit` names. */
+void folder_list(const char *folder, bool (*skips)(const char *path, const char *name), size_t limit,
+                 struct strings *out);
+
+/* Locks it against other processes for as long as *fd is open. Fails at once if it is locked. */
+enum status folder_lock(const char *path, const char *by_whom, int *fd, struct error *err);
+
+/* Creates the folders on the way to a file. */
+enum status path_prepare(const char *path, struct error *err);
+
+/* 0 if it is not there. */
+size_t file_size(const char *path);
+
+/* Replaces the file in one step. Only its owner can read it, and it is on the disk when this returns. */
+enum status file_replace_private(const char *path, const struct text *contents, struct error *err);
+
+/* As rm -rf, without following links. */
+void path_remove(const char *path);
+
+bool path_exists(const char *path);
+bool folder_holds(const char *folder, const char *name);
+
+/* Whether it is relative and made only of plain names, and so stays inside any folder. */
+bool path_is_confined(const char *path);
+
 /* The caller frees each result. */
 char *path_join(const char *folder, const char *path); /* an absolute `path` stands alone */
 char *path_absolute(const char *path);
 char *path_folder(const char *path);
 char *path_of_program(void);
-char *path_in_library(const char *name); /* in ../lib/troupe from the program, wherever that was moved */
+char *path_installed(const char *path);  /* from the folder above the program's, wherever that was moved */
+char *path_in_library(const char *name); /* in lib/troupe there */

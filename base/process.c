@@ -30,12 +30,13 @@ static const char **merge_environment(const char *const *overrides)
         if (!overridden(*variable, overrides))
             *APPEND(merged, count) = *variable;
     for (; *overrides; overrides++)
-        *APPEND(merged, count) = *overrides;
+        if (!overridden(*overrides, overrides + 1))
+            *APPEND(merged, count) = *overrides;
     *APPEND(merged, count) = NULL;
     return merged;
 }
 
-/* Runs between fork and exec, so only async-signal-safe calls. Returns only on failure.
+/* This and the keeper run after a fork, so they make only async-signal-safe calls. Returns only on failure.
  * posix_spawn cannot set the parent-death signal. */
 static void become(const struct launch *launch, const char **environment, pid_t parent)
 {
@@ -44,7 +45,7 @@ static void become(const struct launch *launch, const char **environment, pid_t 
 
     int nothing = open("/dev/null", O_RDONLY | O_CLOEXEC);
     if (dup2(nothing, STDIN_FILENO) < 0 || dup2(launch->output, STDOUT_FILENO) < 0 ||
-        dup2(launch->output, STDERR_FILENO) < 0)
+        dup2(launch->errors, STDERR_FILENO) < 0 || (launch->folder && chdir(launch->folder) != 0))
         return;
 
     if (launch->extra &&
@@ -52,7 +53,63 @@ static void become(const struct launch *launch, const char **environment, pid_t 
         return;
 
     signal(SIGTTOU, SIG_IGN); /* it is outside the terminal's foreground group, yet may write there */
-    execve(launch->arguments[0], (char *const *)launch->arguments, (char *const *)environment);
+    sigset_t none;
+    sigemptyset(&none);
+    if (launch->is_foreign)
+        sigprocmask(SIG_SETMASK, &none, NULL);
+    environ = (char **)environment;
+    execvp(launch->arguments[0], (char *const *)launch->arguments);
+}
+
+static _Noreturn void report_errno(int report)
+{
+    _exit(write(report, &errno, sizeof errno) < 0 ? 126 : 127);
+}
+
+/* So that ps does not show a second node agent. */
+static void retitle(const char *title)
+{
+    char line[4096];
+    int fd = open("/proc/self/cmdline", O_RDONLY);
+    ssize_t length = fd < 0 ? 0 : read(fd, line, sizeof line);
+    if (length > (ssize_t)strlen(title))
+        strncpy(program_invocation_name, title, (size_t)length - 1);
+    prctl(PR_SET_NAME, title);
+}
+
+static _Noreturn void keep(const struct launch *launch, const char **environment, pid_t parent, int report)
+{
+    pid_t keeper = getpid(), child = -1;
+    if (setpgid(0, 0) == 0 && prctl(PR_SET_CHILD_SUBREAPER, 1) == 0 && prctl(PR_SET_PDEATHSIG, SIGHUP) == 0 &&
+        getppid() == parent)
+        child = _Fork();
+    if (child == 0)
+        become(launch, environment, keeper);
+    if (child <= 0)
+        report_errno(report);
+
+    launch->ward->pid = child;
+    retitle("troupe-keeper");
+    close_range(0, ~0U, 0);
+
+    sigset_t all;
+    sigfillset(&all);
+    for (siginfo_t dead = {0}; dead.si_pid != child;) {
+        int caught = sigwaitinfo(&all, NULL), passed = caught == SIGHUP    ? SIGKILL
+                                                       : caught == SIGTERM ? SIGTERM
+                                                                           : 0;
+        if (passed && (kill(-child, passed) != 0 || passed == SIGKILL))
+            kill(child, passed); /* it may have left its group */
+        while (waitid(P_ALL, 0, &dead, WEXITED | WNOHANG | WNOWAIT) == 0 && dead.si_pid != 0 &&
+               dead.si_pid != child)
+            waitpid(dead.si_pid, NULL, 0);
+    }
+
+    kill(-child, SIGKILL); /* before the wait, while the id cannot belong to anyone else */
+    waitpid(child, &launch->ward->wait_status, 0);
+    launch->ward->has_ended = true;
+    process_kill_descendants();
+    _exit(0);
 }
 
 enum status process_launch(const struct launch *launch, pid_t *out, struct error *err)
@@ -67,8 +124,10 @@ enum status process_launch(const struct launch *launch, pid_t *out, struct error
     pthread_sigmask(SIG_BLOCK, &all, &before);
     pid_t parent = getpid(), child = fork();
     if (child == 0) {
+        if (launch->ward)
+            keep(launch, environment, parent, report[1]);
         become(launch, environment, parent);
-        _exit(write(report[1], &errno, sizeof errno) < 0 ? 126 : 127);
+        report_errno(report[1]);
     }
     int cause = child < 0 ? errno : 0;
     pthread_sigmask(SIG_SETMASK, &before, NULL);
@@ -85,24 +144,31 @@ enum status process_launch(const struct launch *launch, pid_t *out, struct error
     return STATUS_OK;
 }
 
-/* A child's id cannot be reused until we reap it, so what waitid accepts is safe to kill. */
+/* A child's id cannot be reused until we reap it, so what waitid accepts is safe to kill. A keeper cannot
+ * allocate, as opendir would. */
 static size_t kill_children(void)
 {
-    DIR *processes = opendir("/proc");
-    if (!processes)
+    siginfo_t info;
+    int processes = waitid(P_ALL, 0, &info, WEXITED | WNOHANG | WNOWAIT) == 0
+                        ? open("/proc", O_RDONLY | O_DIRECTORY | O_CLOEXEC)
+                        : -1;
+    if (processes < 0)
         return 0;
 
     size_t killed = 0;
-    for (struct dirent *entry; (entry = readdir(processes));) {
-        pid_t pid = (pid_t)strtol(entry->d_name, NULL, 10);
-        siginfo_t info;
-        if (pid > 0 && waitid(P_PID, (id_t)pid, &info, WEXITED | WNOHANG | WNOWAIT) == 0 &&
-            kill(pid, SIGKILL) == 0) {
-            waitpid(pid, NULL, 0);
-            killed++;
+    _Alignas(struct dirent64) char entries[8192];
+    for (ssize_t length; (length = getdents64(processes, entries, sizeof entries)) > 0;) {
+        for (struct dirent64 *entry = (void *)entries; (char *)entry < entries + length;
+             entry = (void *)((char *)entry + entry->d_reclen)) {
+            pid_t pid = (pid_t)strtol(entry->d_name, NULL, 10);
+            if (pid > 0 && waitid(P_PID, (id_t)pid, &info, WEXITED | WNOHANG | WNOWAIT) == 0 &&
+                kill(pid, SIGKILL) == 0) {
+                waitpid(pid, NULL, 0);
+                killed++;
+            }
         }
     }
-    closedir(processes);
+    close(processes);
     return killed;
 }
 

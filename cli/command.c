@@ -1,43 +1,67 @@
 #include "cli/command.h"
 
 #include "base/memory.h"
+#include "base/scalar.h"
 #include "base/spelling.h"
 
 #include <getopt.h>
+#include <poll.h>
+#include <signal.h>
 #include <stdio.h>
 #include <string.h>
+#include <unistd.h>
 
-enum { OPTION_HELP = 'h', OPTION_RESUME = 'r', OPTION_COPIES = 'n' };
+enum { FIRST_LONG_OPTION = 256 };
 
 static const struct {
-    enum flag flag;
     const char *name, *value, *help;
-} flags[] = {
-    {FLAG_OUT, "out", "DIR", "the results folder; by default runs/NAME-N, with the first free N"},
-    {FLAG_SET, "set", "KEY=VALUE",
-     "replaces a dotted key of the job file with a YAML value; may be repeated"},
-    {FLAG_MARKDOWN, "markdown", NULL, "prints a Markdown table"},
+} flags[FLAG_COUNT] = {
+    [FLAG_COPIES] = {"-n", "N", "runs the COMMAND after -- on N workers; MIN:MAX makes it elastic"},
+    [FLAG_OUT] = {"--out", "DIR",
+                  "the results folder; `run` takes runs/NAME-N by default, with the first free N"},
+    [FLAG_SET] = {"--set", "KEY=VALUE",
+                  "replaces a dotted key of the job file with a YAML value; may be repeated"},
+    [FLAG_RESUME] = {"--resume", "DIR", "goes on from a checkpoint, or from the newest whole one of a run"},
+    [FLAG_WAIT] = {"--wait", NULL, "shows the job's progress, and exits as it ends"},
+    [FLAG_FOLLOW] = {"--follow", NULL, "goes on until the job ends"},
+    [FLAG_RANK] = {"--rank", "N", "only that worker's, with no prefix"},
+    [FLAG_JSON] = {"--json", NULL, "prints JSON"},
+    [FLAG_MARKDOWN] = {"--markdown", NULL, "prints a Markdown table"},
+    [FLAG_UNDO] = {"--undo", NULL, "lets the node take work again"},
+    [FLAG_STATE] = {"--state", "DIR", "the folder for the queue, uploads, results and cluster.yaml"},
+    [FLAG_LISTEN] = {"--listen", "HOST:PORT",
+                     "by default 127.0.0.1:0; port 0 picks a free one, and keeps it"},
+    [FLAG_NAME] = {"--name", "NAME", "by default the host's name"},
+    [FLAG_CPUS] = {"--cpus", "N", "to offer; by default all cores"},
+    [FLAG_GPUS] = {"--gpus", "LIST", "to offer, as in CUDA_VISIBLE_DEVICES; by default all that are visible"},
+    [FLAG_LABEL] = {"--label", "K=V", "for a job's `labels` to ask for; may be repeated"},
+    [FLAG_ADVERTISE] = {"--advertise", "ADDR", "the address at which other machines reach this one"},
+    [FLAG_WORK] = {"--work", "DIR", "for jobs' folders and the cache of uploads; by default a temporary one"},
+    [FLAG_CLUSTER] = {"--cluster", "FILE",
+                      "the scheduler's cluster.yaml; by default the one in TROUPE_CLUSTER"},
 };
+
+static bool takes(const struct command *command, int flag)
+{
+    return command->flags >> flag & 1;
+}
 
 void command_print_help(const struct command *command)
 {
     printf("usage: troupe %s %s\n\n%s\n\noptions:\n", command->name, command->usage, command->details);
-    for (size_t i = 0; i < COUNT_OF(flags); i++)
-        if (command->flags & flags[i].flag)
-            printf("  --%s %-*s %s\n", flags[i].name, 14 - (int)strlen(flags[i].name),
+    for (int i = 0; i < FLAG_COUNT; i++)
+        if (takes(command, i))
+            printf("  %s %-*s %s\n", flags[i].name, 18 - (int)strlen(flags[i].name),
                    flags[i].value ? flags[i].value : "", flags[i].help);
-    printf("  -h, --help        prints this\n");
+    printf("  -h, --help          prints this\n");
 }
 
 static enum status refuse_option(const struct command *command, const char *typed, struct error *err)
 {
     struct spelling spelling = {.typed = typed};
-    for (size_t i = 0; i < COUNT_OF(flags); i++) {
-        struct phrase name;
-        snprintf(name.string, sizeof name.string, "--%s", flags[i].name);
-        if (command->flags & flags[i].flag)
-            spelling_offer(&spelling, name.string);
-    }
+    for (int i = 0; i < FLAG_COUNT; i++)
+        if (takes(command, i))
+            spelling_offer(&spelling, flags[i].name);
     spelling_offer(&spelling, "--help");
 
     error_format(err, "%s has no option %s", command->name, phrase_quoted(typed).string);
@@ -48,50 +72,74 @@ static enum status refuse_option(const struct command *command, const char *type
 static enum status take_option(const struct command *command, int option, const char *typed,
                                struct arguments *out, struct error *err)
 {
-    if (option == OPTION_HELP)
-        out->help = true;
-    else if (option == FLAG_SET)
-        *APPEND(out->settings, out->setting_count) = optarg;
-    else if (option == FLAG_MARKDOWN)
-        out->markdown = true;
-    else if (option == FLAG_OUT && *optarg)
-        out->out = optarg;
-    else if (option == FLAG_OUT || option == ':')
-        return error_set(err, STATUS_INVALID, "%s needs a value", option == FLAG_OUT ? "--out" : typed);
-    else if (command == &command_run && (option == OPTION_RESUME || option == OPTION_COPIES))
-        return error_set(err, STATUS_INVALID, "%s is not available in this release",
-                         option == OPTION_RESUME ? "--resume: checkpointing"
-                                                 : "-n: running a command as a job");
-    else
-        return refuse_option(command, typed, err);
+    int flag = option == 'n' ? FLAG_COPIES : option - FIRST_LONG_OPTION;
+    out->help |= option == 'h';
+    if (option == 'h')
+        return STATUS_OK;
+    if (option == '?')
+        return refuse_option(
+            command, optopt > ' ' && optopt < FIRST_LONG_OPTION ? (char[]){'-', (char)optopt, '\0'} : typed,
+            err);
+    if (option == ':' || (optarg && !*optarg && flag != FLAG_GPUS && flag != FLAG_SET))
+        return error_set(err, STATUS_INVALID, "%s needs a value", option == ':' ? typed : flags[flag].name);
+
+    out->values[flag] = optarg ? optarg : "";
+    strings_add(&out->lists[flag], string_copy(out->values[flag]));
     return STATUS_OK;
 }
 
 enum status arguments_parse(const struct command *command, int argc, char **argv, struct arguments *out,
                             struct error *err)
 {
-    struct option options[COUNT_OF(flags) + 3] = {{"help", no_argument, NULL, OPTION_HELP},
-                                                  {"resume", optional_argument, NULL, OPTION_RESUME}};
-    for (size_t i = 0, count = 2; i < COUNT_OF(flags); i++)
-        if (command->flags & flags[i].flag)
-            options[count++] = (struct option){
-                flags[i].name, flags[i].value ? required_argument : no_argument, NULL, (int)flags[i].flag};
+    struct option options[FLAG_COUNT + 2] = {{"help", no_argument, NULL, 'h'}};
+    for (int i = FLAG_COPIES + 1, count = 1; i < FLAG_COUNT; i++)
+        if (takes(command, i))
+            options[count++] =
+                (struct option){flags[i].name + 2, flags[i].value ? required_argument : no_argument, NULL,
+                                FIRST_LONG_OPTION + i};
 
     *out = (struct arguments){0};
-    for (int option; (option = getopt_long(argc, argv, ":hn", options, NULL)) != -1;) {
-        char letter[] = {'-', (char)(option == OPTION_COPIES ? option : optopt), '\0'};
-        bool is_short = option == OPTION_COPIES || (option == '?' && optopt > ' ');
-        enum status status = take_option(command, option, is_short ? letter : argv[optind - 1], out, err);
+    for (int option; (option = getopt_long(argc, argv, takes(command, FLAG_COPIES) ? ":hn:" : ":h", options,
+                                           NULL)) != -1;) {
+        enum status status = take_option(command, option, argv[optind - 1], out, err);
         if (status != STATUS_OK)
             return status;
     }
 
+    int count = argc - optind;
     out->operands = argv + optind;
-    if (out->help || argc - optind == command->operand_count)
+    if (out->help || (out->values[FLAG_COPIES] ? count > 0 : count == command->operand_count))
         return STATUS_OK;
-    if (argc - optind > command->operand_count)
+    if (count > command->operand_count)
         return error_set(err, STATUS_INVALID, "unexpected %s; usage: troupe %s %s",
-                         phrase_quoted(argv[optind + command->operand_count]).string, command->name,
+                         phrase_quoted(out->operands[command->operand_count]).string, command->name,
                          command->usage);
     return error_set(err, STATUS_INVALID, "usage: troupe %s %s", command->name, command->usage);
+}
+
+void arguments_free(struct arguments *arguments)
+{
+    for (int i = 0; i < FLAG_COUNT; i++)
+        strings_free(&arguments->lists[i]);
+}
+
+enum status argument_integer(const char *what, const char *text, int64_t least, int64_t most, int64_t *out,
+                             struct error *err)
+{
+    return !text || scalar_integer(text, least, most, out, err) ? STATUS_OK
+                                                                : error_wrap(err, STATUS_INVALID, "%s", what);
+}
+
+static void leave_at_once(int caught)
+{
+    static const char message[] = "troupe: interrupted\n";
+    (void)caught;
+    bool has_room = poll(&(struct pollfd){STDERR_FILENO, POLLOUT, 0}, 1, 0) == 1;
+    _exit(has_room && write(STDERR_FILENO, message, sizeof message - 1) < 0 ? 1 : 130);
+}
+
+void exit_on_interrupt(void)
+{
+    signal(SIGINT, leave_at_once);
+    signal(SIGTERM, leave_at_once);
 }

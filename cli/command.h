@@ -2,19 +2,44 @@
 #pragma once
 
 #include "base/error.h"
+#include "base/string_list.h"
 
-#include <stdbool.h>
-#include <stddef.h>
+#include <stdint.h>
 
-enum flag { FLAG_OUT = 1, FLAG_SET = 2, FLAG_MARKDOWN = 4 };
+enum flag {
+    FLAG_COPIES,
+    FLAG_OUT,
+    FLAG_SET,
+    FLAG_RESUME,
+    FLAG_WAIT,
+    FLAG_FOLLOW,
+    FLAG_RANK,
+    FLAG_JSON,
+    FLAG_MARKDOWN,
+    FLAG_UNDO,
+    FLAG_STATE,
+    FLAG_LISTEN,
+    FLAG_NAME,
+    FLAG_CPUS,
+    FLAG_GPUS,
+    FLAG_LABEL,
+    FLAG_ADVERTISE,
+    FLAG_WORK,
+    FLAG_CLUSTER,
+    FLAG_COUNT,
+};
+
+#define TAKES(flag) (1U << FLAG_##flag)
 
 struct arguments {
-    char **operands;
-    const char *out;
-    const char **settings;
-    size_t setting_count;
-    bool markdown, help;
+    char **operands; /* NULL last; with -n, the command */
+    const char *
+        values[FLAG_COUNT]; /* the last given of each; NULL if none was, and "" for one that takes no value */
+    struct strings lists[FLAG_COUNT]; /* all that were given */
+    bool help;
 };
+
+struct remote;
 
 struct command {
     const char *name;
@@ -26,13 +51,29 @@ struct command {
 
     /* An empty message is not printed: the command has said all there is. */
     enum status (*run)(const struct arguments *arguments, struct error *err);
+
+    /* In its place, for one that talks to a cluster. */
+    enum status (*act)(struct remote *remote, struct error *err);
+    bool is_about_a_job;
 };
 
-extern const struct command command_run, command_check, command_keys, command_doctor;
-extern const struct command command_scheduler, command_node, command_actor;
+extern const struct command command_run, command_check, command_keys, command_doctor, command_plugin;
+extern const struct command command_scheduler, command_node, command_submit, command_jobs, command_nodes,
+    command_actors;
+extern const struct command command_status, command_events, command_logs, command_wait, command_fetch;
+extern const struct command command_cancel, command_scale, command_drain;
+extern const struct command command_private_scheduler, command_private_node, command_actor;
 
-/* `argv` begins with the command's name. The caller frees `out->settings`, even after a failure. */
+/* `argv` begins with the command's name. The caller calls arguments_free, even after a failure. */
 enum status arguments_parse(const struct command *command, int argc, char **argv, struct arguments *out,
                             struct error *err);
+void arguments_free(struct arguments *arguments);
+
+/* `what` names it in the error. Leaves *out alone if `text` is NULL. */
+enum status argument_integer(const char *what, const char *text, int64_t least, int64_t most, int64_t *out,
+                             struct error *err);
 
 void command_print_help(const struct command *command);
+
+/* Has SIGINT and SIGTERM end the process at once, with status 130. */
+void exit_on_interrupt(void);

@@ -22,6 +22,7 @@ static enum status launch(const struct local_cluster *cluster, const char *comma
         .arguments = (const char *const[]){program, command, "--", operands[0], operands[1], NULL},
         .environment = (const char *const[]){variable, NULL},
         .output = STDERR_FILENO,
+        .errors = STDERR_FILENO,
         .extra = extra,
         .orphan_signal = SIGTERM,
     };

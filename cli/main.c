@@ -3,7 +3,7 @@
 #include "base/signals.h"
 #include "base/spelling.h"
 #include "base/version.h"
-#include "cli/command.h"
+#include "cli/remote.h"
 #include "worker/device/cpu/blas.h"
 
 #include <fcntl.h>
@@ -14,8 +14,11 @@
 #include <unistd.h>
 
 static const struct command *const commands[] = {
-    &command_run,       &command_check, &command_keys,  &command_doctor,
-    &command_scheduler, &command_node,  &command_actor,
+    &command_run,          &command_check,  &command_keys,   &command_doctor, &command_plugin,
+    &command_scheduler,    &command_node,   &command_submit, &command_jobs,   &command_nodes,
+    &command_actors,       &command_status, &command_events, &command_logs,   &command_wait,
+    &command_cancel,       &command_scale,  &command_drain,  &command_fetch,  &command_private_scheduler,
+    &command_private_node, &command_actor,
 };
 
 static void print_overview(FILE *stream)
@@ -25,9 +28,9 @@ static void print_overview(FILE *stream)
         stream);
     for (size_t i = 0; i < COUNT_OF(commands); i++)
         if (commands[i]->summary)
-            fprintf(stream, "  %-8s %s\n", commands[i]->name, commands[i]->summary);
+            fprintf(stream, "  %-10s %s\n", commands[i]->name, commands[i]->summary);
     fputs("\n`troupe COMMAND --help` says more, and `troupe --version` names the release.\n"
-          "Exit status: 0 done, 1 the job failed, 2 bad usage or input, 130 interrupted.\n",
+          "Exit status: 0 done, 1 the job or request failed, 2 bad usage or input, 130 interrupted.\n",
           stream);
 }
 
@@ -70,8 +73,8 @@ static enum status dispatch(int argc, char **argv, struct error *err)
     if (status == STATUS_OK && arguments.help)
         command_print_help(command);
     else if (status == STATUS_OK)
-        status = command->run(&arguments, err);
-    free(arguments.settings);
+        status = command->run ? command->run(&arguments, err) : remote_run(command, &arguments, err);
+    arguments_free(&arguments);
     return status;
 }
 
@@ -87,7 +90,7 @@ static void prepare_process(void)
     signals_survive_failed_writes();
     blas_start();
 
-    struct rlimit files; /* Gloo has a socket for each peer, and the scheduler a log for each worker */
+    struct rlimit files; /* Gloo has a socket for each peer, and the scheduler one for each worker */
     if (getrlimit(RLIMIT_NOFILE, &files) == 0) {
         files.rlim_cur = files.rlim_max;
         setrlimit(RLIMIT_NOFILE, &files);

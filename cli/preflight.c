@@ -1,14 +1,18 @@
 #include "cli/preflight.h"
 
-#include "rpc/job/document.h"
+#include "base/whereabouts.h"
 #include "rpc/job/job.h"
 #include "rpc/proto/message.h"
 #include "worker/collective/collective.h"
+#include "worker/device/cpu/cpu.h"
 #include "worker/device/gpu.h"
+#include "worker/train/course.h"
+#include "worker/train/facts.h"
 
 #include <fnmatch.h>
 #include <inttypes.h>
 #include <stdio.h>
+#include <stdlib.h>
 #include <string.h>
 
 size_t memory_total(struct memory_use use)
@@ -32,87 +36,168 @@ static void warn_of_idle_globs(const OptimizerSpec *optimizer, const struct mode
     }
 }
 
-/* With `device: auto`, each worker gets a GPU if there are enough. */
-static void deal_gpus(JobSpec *job, struct faults *faults)
+/* With `device: auto`, each worker of a model gets a GPU if there are enough. */
+static void deal_gpus(JobSpec *job, struct workload *workload, struct faults *faults)
 {
     bool is_wanted = job->resources->gpus > 0;
-    bool is_welcome = strcmp(job->device, "auto") == 0 && !node_find(faults->document, "resources.gpus");
+    bool is_welcome = workload->job && !workload->model.is_cpu_only && strcmp(job->device, "auto") == 0 &&
+                      !node_find(faults->document, "resources.gpus");
     if (faults->count > 0 || !(is_wanted || (is_welcome && gpus_might_exist())))
         return;
 
     struct error err;
     struct gpus gpus;
+    int64_t each = is_wanted ? job->resources->gpus : 1;
     bool has_any = gpus_discover(&gpus, &err) == STATUS_OK;
-    if (has_any && gpus.count >= (size_t)job->workers) {
-        if (is_welcome)
+    if (has_any && gpus.count >= (size_t)(job->workers->max * each)) {
+        if (is_welcome && device_find("cuda", &workload->device, &err) == STATUS_OK)
             job_use_gpus(job);
         return;
     }
 
     if (has_any)
-        error_format(
-            &err, "%" PRId64 " workers need a GPU each, and only %zu %s visible here (see `troupe doctor`)",
-            job->workers, gpus.count, gpus.count == 1 ? "is" : "are");
-    if (!is_wanted)
+        error_format(&err,
+                     "%" PRId64 " workers need %s each, and only %zu %s visible here (see `troupe doctor`)",
+                     job->workers->max, each == 1 ? "a GPU" : "several GPUs", gpus.count,
+                     gpus.count == 1 ? "is" : "are");
+    if (is_wanted)
+        faults_add(faults,
+                   has_any                                         ? "workers"
+                   : node_find(faults->document, "resources.gpus") ? "resources.gpus"
+                                                                   : "device",
+                   "%s", err.message);
+    else
         fprintf(stderr, "warning: device: auto is the CPU: %s\n", err.message);
-    else if (has_any || strcmp(job->device, "cuda") != 0) /* otherwise the workload blames the device */
-        faults_add(faults, has_any ? "workers" : "resources.gpus", "%s", err.message);
 }
 
 static void measure(const struct workload *workload, struct preflight *out)
 {
-    const JobSpec *job = out->job;
+    const JobSpec *job = workload->job;
     struct plan plan;
-    plan_make(&plan, workload, (size_t)job->workers);
-
-    struct error unused; /* the workload has been checked; on one node, auto is shm */
-    const struct backend *backend;
-    backend_find(strcmp(job->backend, "auto") == 0 ? "shm" : job->backend, &backend, &unused);
+    plan_make(&plan, workload, (size_t)job->workers->max, NULL);
 
     out->parameters = workload->model.parameter_count;
     out->train_samples = workload->train.samples;
     out->val_samples = workload->val.samples;
     out->steps_per_epoch = plan.steps_per_epoch;
     out->total_steps = plan.total_steps;
-    out->shares_parameters =
-        plan.zero_stage > 0 && workload->device->is_host && backend_shares_common(backend);
+
+    struct error unused; /* on one node, auto is shm */
+    const struct backend *backend;
+    out->shares_parameters = plan_may_share_parameters(&plan) && workload->device->is_host &&
+                             backend_find(strcmp(job->backend, "auto") == 0 ? "shm" : job->backend, &backend,
+                                          &unused) == STATUS_OK &&
+                             backend_shares_common(backend);
     out->memory = plan_memory(&plan, 0, out->shares_parameters);
     plan_free(&plan);
 }
 
-enum status preflight_check(const struct arguments *arguments, struct preflight *out, struct error *err)
+struct excuses {
+    const JobSpec *job;
+    struct faults *faults;
+    bool any;
+};
+
+static void excuse_if_absent(void *context, const char *key, char **path)
 {
-    const char *path = arguments->operands[0];
-    struct text bytes = {0};
-    enum status status = file_read(path, DOCUMENT_MOST_BYTES, &bytes, err);
-    if (status != STATUS_OK) {
-        text_free(&bytes);
-        return status;
-    }
+    struct excuses *excuses = context;
+    if (job_uploads(excuses->job, *path) || path_exists(*path))
+        return;
+    faults_excuse(excuses->faults, key);
+    excuses->any = true;
+}
 
-    struct faults faults = {0};
+/* `workload` is NULL if it could not be opened whole. */
+static enum status choose_checkpoint(JobSpec *job, const char *path, const struct workload *workload,
+                                     struct error *err)
+{
+    if (job->n_command > 0)
+        return error_set(err, STATUS_INVALID, "--resume: a command has no checkpoints of troupe's");
+
+    struct checkpoint checkpoint = {0};
+    struct text passed_over = {0};
+    enum status status = checkpoint_open_newest(path, &checkpoint, &passed_over, err);
+    fputs(text_string(&passed_over), stderr);
+    text_free(&passed_over);
+    if (status == STATUS_OK && workload) {
+        Course *ours = course_create(workload, NULL);
+        facts_gather(workload, ours);
+        status = facts_check_stored(ours, &checkpoint, err);
+        message_free(ours);
+    }
+    if (status == STATUS_OK)
+        job->resume = path_absolute(checkpoint.folder);
+    checkpoint_close(&checkpoint);
+    return status == STATUS_OK ? status : error_wrap(err, status, "--resume");
+}
+
+static enum status examine(JobSpec *job, const char *resume, bool runs_here, struct faults *faults,
+                           struct preflight *out, struct error *err)
+{
     struct workload workload = {0};
-    struct job_text text = {path, text_string(&bytes), bytes.length, arguments->settings,
-                            arguments->setting_count};
-    *out = (struct preflight){.job = job_parse(&text, &faults)};
-    if (out->job) {
-        deal_gpus(out->job, &faults);
-        workload_open(&workload, out->job, true, &faults);
+    struct excuses excuses = {job, faults, .any = faults_touch(faults, "command") || job->n_command > 0};
+    bool has_model = !excuses.any;
+    if (!runs_here) {
+        faults_excuse(faults, "device");
+        faults_excuse(faults, "backend");
+        job_visit_paths(job, excuse_if_absent, &excuses);
     }
+    if (has_model)
+        workload_open(&workload, job, true, faults);
+    if (runs_here)
+        deal_gpus(job, &workload, faults);
+    else
+        workload.device = &cpu_device;
 
-    if (out->job && faults.count == 0) {
-        warn_of_idle_globs(out->job->optimizer, &workload.model);
+    if (faults->count == 0 && !excuses.any) {
+        warn_of_idle_globs(job->optimizer, &workload.model);
         measure(&workload, out);
-    } else {
+    }
+    enum status status = faults->count == 0 && resume
+                             ? choose_checkpoint(job, resume, excuses.any ? NULL : &workload, err)
+                             : STATUS_OK;
+    workload_close(&workload);
+    return status;
+}
+
+/* -n is one more setting, which comes first. */
+static JobSpec *read_job(const struct arguments *arguments, struct faults *faults)
+{
+    const char *copies = arguments->values[FLAG_COPIES], *colon = copies ? strchr(copies, ':') : NULL;
+    struct strings settings = {0};
+    if (copies)
+        strings_add(&settings, colon ? string_format("workers={min: %.*s, max: %s}", (int)(colon - copies),
+                                                     copies, colon + 1)
+                                     : string_format("workers=%s", copies));
+    for (size_t i = 0; i < arguments->lists[FLAG_SET].count; i++)
+        strings_add(&settings, string_copy(arguments->lists[FLAG_SET].items[i]));
+
+    JobSpec *job = job_read((struct job_text){copies ? "-n" : arguments->operands[0],
+                                              .settings = (const char *const *)settings.items,
+                                              .setting_count = settings.count,
+                                              .command = copies ? arguments->operands : NULL},
+                            faults);
+    strings_free(&settings);
+    return job;
+}
+
+enum status preflight_check(const struct arguments *arguments, bool runs_here, struct preflight *out,
+                            struct error *err)
+{
+    whereabouts_report_crashes();
+    struct faults faults = {0};
+    JobSpec *job = read_job(arguments, &faults);
+    *out = (struct preflight){.job = job};
+    enum status status =
+        job ? examine(job, arguments->values[FLAG_RESUME], runs_here, &faults, out, err) : STATUS_INVALID;
+    if (!job || faults.count > 0) {
         fprintf(stderr, "%s\n", text_string(&faults.lines));
         err->message[0] = '\0';
         status = STATUS_INVALID;
     }
 
-    workload_close(&workload);
     if (status != STATUS_OK)
-        message_free(out->job);
+        message_free(job);
     faults_free(&faults);
-    text_free(&bytes);
     return status;
 }

@@ -1,10 +1,11 @@
-/* All that can be known about a job before any worker starts. `check` and `run` share it. */
+/* All that can be known about a job before any worker starts. `check`, `run` and `submit` share it. */
 #pragma once
 
 #include "cli/command.h"
 #include "rpc/proto/job.pb-c.h"
 #include "worker/train/plan.h"
 
+/* Of a command, and of a job whose files only the nodes have, only `job` is set. */
 struct preflight {
     JobSpec *job;
     size_t parameters, train_samples, val_samples;
@@ -13,8 +14,10 @@ struct preflight {
     bool shares_parameters;
 };
 
-/* Reads the job file that `arguments` names, and prints its faults to stderr. On success the caller
- * calls message_free on `out->job`. */
-enum status preflight_check(const struct arguments *arguments, struct preflight *out, struct error *err);
+/* Reads the job that `arguments` gives, and prints its faults to stderr. Unless it `runs_here`, this
+ * machine's devices do not matter, nor do absolute paths that it lacks. On success the caller calls
+ * message_free on `out->job`. */
+enum status preflight_check(const struct arguments *arguments, bool runs_here, struct preflight *out,
+                            struct error *err);
 
 size_t memory_total(struct memory_use use);

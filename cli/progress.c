@@ -3,6 +3,7 @@
 #include "base/clock.h"
 #include "base/memory.h"
 #include "base/numbers.h"
+#include "rpc/job/outputs.h"
 
 #include <errno.h>
 #include <inttypes.h>
@@ -37,14 +38,13 @@ void progress_free(struct progress *progress)
     text_free(&progress->validation);
 }
 
-static void emit(const struct progress *progress, const char *string)
+static void emit_to(const struct progress *progress, int fd, const char *string, size_t left)
 {
-    struct pollfd ends[] = {{STDERR_FILENO, POLLOUT, 0}, {progress->wake, POLLIN, 0}};
-    for (size_t left = strlen(string); left > 0;) {
+    struct pollfd ends[] = {{fd, POLLOUT, 0}, {progress->wake, POLLIN, 0}};
+    while (left > 0) {
         if (poll(ends, COUNT_OF(ends), progress->is_hurried ? 0 : -1) < 0 && errno == EINTR)
             continue;
-        ssize_t length =
-            ends[0].revents == POLLOUT ? write(STDERR_FILENO, string, size_min(left, SAFE_WRITE_BYTES)) : 0;
+        ssize_t length = ends[0].revents == POLLOUT ? write(fd, string, size_min(left, SAFE_WRITE_BYTES)) : 0;
         if (length <= 0)
             return;
         string += length;
@@ -52,11 +52,18 @@ static void emit(const struct progress *progress, const char *string)
     }
 }
 
+static void emit(const struct progress *progress, const char *string)
+{
+    emit_to(progress, STDERR_FILENO, string, strlen(string));
+}
+
 static void describe_step(const struct progress *progress, struct text *out)
 {
-    text_printf(out, "step %" PRId64 "/%" PRId64 "  epoch %" PRId64 "  loss %#.4g", progress->step,
-                progress->total_steps, progress->epoch, progress->loss);
-    if (progress->seconds <= 0)
+    text_printf(out, "step %" PRId64, progress->step);
+    if (progress->total_steps > 0)
+        text_printf(out, "/%" PRId64, progress->total_steps);
+    text_printf(out, "  epoch %" PRId64 "  loss %#.4g", progress->epoch, progress->loss);
+    if (progress->seconds <= 0 || progress->total_steps == 0)
         return;
 
     double left =
@@ -79,7 +86,7 @@ static void draw(struct progress *progress)
     describe_step(progress, &words);
     int width = columns - (int)words.length - 3;
     width = width > MOST_BAR ? MOST_BAR : width;
-    if (width >= LEAST_BAR) {
+    if (width >= LEAST_BAR && progress->total_steps > 0) {
         double filled = width * (double)progress->step / (double)progress->total_steps;
         for (int i = 0; i < width; i++)
             text_printf(&line, "%s%c%s", i ? "" : "[",
@@ -172,9 +179,16 @@ static void show_validation(struct progress *progress, const json_t *event)
 static void show_membership(struct progress *progress, const json_t *event)
 {
     const json_t *workers = json_object_get(event, "workers");
+    const char *reason = string_in(event, "reason"),
+               *device = string_in(json_array_get(workers, 0), "device");
     size_t count = json_array_size(workers);
-    progress_say(progress, "training on %zu worker%s, device %s, backend %s", count, count == 1 ? "" : "s",
-                 string_in(json_array_get(workers, 0), "device"), string_in(event, "backend"));
+    struct text line = {0};
+    if (strcmp(reason, "start") != 0)
+        text_printf(&line, "after step %.0f, %s; ", number_in(event, "step"), reason);
+    text_printf(&line, "training on %zu worker%s, device %.*s, backend %s", count, count == 1 ? "" : "s",
+                (int)strcspn(device, ":"), device, string_in(event, "backend"));
+    progress_say(progress, "%s", line.data);
+    text_free(&line);
 }
 
 /* A metric that comes with every step is thinned as steps are. */
@@ -189,9 +203,9 @@ static void show_metric(struct progress *progress, const json_t *event)
         progress_say(progress, "step %" PRId64 "  %s %.6g", step, name, number_in(event, "value"));
 }
 
-void progress_event(struct progress *progress, const char *json)
+static void show_event(struct progress *progress, const char *json, size_t length)
 {
-    json_t *event = json_loads(json, 0, NULL);
+    json_t *event = json_loadb(json, length, 0, NULL);
     const char *kind = string_in(event, "event");
     if (strcmp(kind, "step") == 0)
         show_step(progress, event);
@@ -201,5 +215,20 @@ void progress_event(struct progress *progress, const char *json)
         show_membership(progress, event);
     else if (strcmp(kind, "metric") == 0)
         show_metric(progress, event);
+    else if (strcmp(kind, "rollback") == 0)
+        progress_say(progress, "no copy of some state is left; rolling back to step %.0f",
+                     number_in(event, "step"));
     json_decref(event);
+}
+
+void progress_line(void *context, uint32_t journal, const char *text, size_t length)
+{
+    struct progress *progress = context;
+    if (journal == JOURNAL_EVENTS)
+        show_event(progress, text, length);
+    else if (progress->passes_output)
+        emit_to(progress, journal_is_stderr(journal) ? STDERR_FILENO : STDOUT_FILENO, text, length);
+    else
+        progress_say(progress, "[rank %u] %.*s", journal_rank(journal),
+                     (int)length - (text[length - 1] == '\n'), text);
 }

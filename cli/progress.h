@@ -7,8 +7,9 @@
 #include <stdint.h>
 
 struct progress {
-    int64_t total_steps, log_every;
-    struct json_t *metric_steps; /* by name, when each was last logged */
+    int64_t total_steps, log_every; /* the first is 0 if it is not known */
+    bool passes_output;             /* what workers write goes to our stdout and stderr as it is */
+    struct json_t *metric_steps;    /* by name, when each was last logged */
     bool is_terminal;
     int64_t drawn_at; /* when the bar was last drawn */
     bool is_drawn;
@@ -26,7 +27,8 @@ struct progress {
 };
 
 void progress_start(struct progress *progress, int64_t total_steps, int64_t log_every);
-void progress_event(struct progress *progress, const char *json);
+/* For a `struct watching`, with the progress as its context. */
+void progress_line(void *context, uint32_t journal, const char *text, size_t length);
 
 /* Prints a line above the bar. */
 void progress_say(struct progress *progress, const char *format, ...) PRINTF_LIKE(2);

@@ -1,81 +1,59 @@
 /* `troupe run`: starts a private cluster, submits the job to it, and follows it to its end. */
+#include "base/clock.h"
 #include "base/machine.h"
-#include "base/memory.h"
 #include "base/signals.h"
 #include "cli/local.h"
 #include "cli/preflight.h"
 #include "cli/progress.h"
-#include "rpc/client/client.h"
+#include "rpc/client/watch.h"
 #include "rpc/proto/message.h"
 
 #include <ctype.h>
 #include <errno.h>
 #include <inttypes.h>
-#include <poll.h>
 #include <signal.h>
 #include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
 #include <sys/stat.h>
-#include <unistd.h>
 
-/* An interrupted run is over within two seconds, however its processes behave. */
-enum { GRACE_MS = 1000, WIND_DOWN_MS = 1400, HASTY_EXIT_MS = 300, EXIT_MS = 5000, START_MS = 30000 };
+/* An interrupted run is over within two seconds, however its processes behave, unless it has a large
+ * checkpoint to write or runs a command. */
+enum {
+    GRACE_MS = 1000,
+    COMMAND_GRACE_MS = 5000,
+    WIND_DOWN_MS = 400,
+    HASTY_EXIT_MS = 300,
+    EXIT_MS = 5000,
+    START_MS = 30000
+};
+enum { CHECKPOINT_BYTES_PER_MS = 50000 }; /* a slow disk's pace */
 
 struct run {
     const JobSpec *job;
-    struct loop *loop;
+    int64_t grace_ms;
     struct local_cluster cluster;
-    struct client *client;
+    struct client client;
+    struct watching watching;
     struct progress progress;
     int signals, ready;
+    bool is_ready;
     struct watch *readiness;
     struct timer deadline;
-
     const char *interruption; /* NULL until a signal comes */
-    bool has_ended;           /* as the scheduler reported */
-    enum status status;
-    struct error *err;
 };
-
-static void show_event(void *context, const char *json)
-{
-    progress_event(&((struct run *)context)->progress, json);
-}
-
-static void show_output(void *context, uint32_t rank, const char *line)
-{
-    progress_say(&((struct run *)context)->progress, "[rank %u] %s", rank, line);
-}
-
-static void take_outcome(void *context, enum status status, const char *error)
-{
-    struct run *run = context;
-    run->has_ended = true;
-    run->status = error_set(run->err, status, "%s", error);
-    loop_stop(run->loop);
-}
 
 static void give_up(void *context)
 {
     struct run *run = context;
-    run->status = error_set(run->err, STATUS_FAILED, "the scheduler or the node agent did not carry on");
-    loop_stop(run->loop);
+    run->client.is_abandoned = run->is_ready = true;
 }
 
-static void submit(void *context)
+static void note_readiness(void *context)
 {
     struct run *run = context;
     watch_stop(run->readiness);
-    timer_stop(run->loop, &run->deadline);
-
-    run->status = local_start_node(&run->cluster, run->job->workers * run->job->resources->cpus,
-                                   run->job->resources->gpus > 0, run->err);
-    if (run->status == STATUS_OK)
-        run->client = client_submit(run->loop, &run->cluster.contact, run->job,
-                                    &(struct job_listener){show_event, show_output, take_outcome, run});
-    else
-        loop_stop(run->loop);
+    run->is_ready = true;
 }
 
 static const char *describe_interruption(int caught)
@@ -91,14 +69,17 @@ static void interrupt(struct run *run, int caught)
     if (!is_repeated)
         run->interruption = describe_interruption(caught);
     run->progress.is_hurried = true;
-    if (!run->client) {
+    if (!run->watching.job) {
         give_up(run);
         return;
     }
 
-    client_cancel(run->client, run->interruption, is_repeated ? 0 : GRACE_MS);
-    if (!is_repeated)
-        timer_start(run->loop, &run->deadline, WIND_DOWN_MS, give_up, run);
+    Cancellation cancellation = CANCELLATION__INIT;
+    cancellation.job = run->watching.job;
+    cancellation.reason = (char *)run->interruption;
+    cancellation.grace_ms = is_repeated ? 0 : run->grace_ms;
+    client_tell(&run->client, "Cancel", &cancellation, NULL, NULL); /* the watch tells how it went */
+    timer_start(run->client.loop, &run->deadline, cancellation.grace_ms + WIND_DOWN_MS, give_up, run);
 }
 
 static void take_signals(void *context)
@@ -108,60 +89,64 @@ static void take_signals(void *context)
         if (caught != SIGCHLD)
             interrupt(run, caught);
         else if (local_reap(&run->cluster) && !run->interruption) /* a scheduler that lives reports first */
-            timer_start(run->loop, &run->deadline, GRACE_MS, give_up, run);
+            timer_start(run->client.loop, &run->deadline, GRACE_MS, give_up, run);
     }
 }
 
-static enum status follow(struct run *run, const char *folder)
+static enum status start_cluster(struct run *run, const char *folder, struct error *err)
 {
-    enum status status = signals_catch(true, &run->signals, run->err);
+    enum status status = signals_catch(true, &run->signals, err);
     if (status == STATUS_OK)
-        status = local_start_scheduler(&run->cluster, folder, &run->ready, run->err);
+        status = local_start_scheduler(&run->cluster, folder, &run->ready, err);
     if (status == STATUS_OK)
-        status = loop_create(&run->loop, run->err);
+        status = loop_create(&run->client.loop, err);
     if (status == STATUS_OK)
-        status = watch_start(run->loop, run->signals, take_signals, run, NULL, run->err);
+        status = watch_start(run->client.loop, run->signals, take_signals, run, NULL, err);
     if (status == STATUS_OK)
-        status = watch_start(run->loop, run->ready, submit, run, &run->readiness, run->err);
+        status = watch_start(run->client.loop, run->ready, note_readiness, run, &run->readiness, err);
     if (status != STATUS_OK)
         return status;
 
     run->progress.wake = run->signals;
-    timer_start(run->loop, &run->deadline, START_MS, give_up, run);
-    loop_run(run->loop);
-    return run->status;
+    run->client.contact = run->cluster.contact;
+    if (!loop_await_flag(run->client.loop, &run->is_ready, clock_milliseconds() + START_MS))
+        return error_set(err, STATUS_FAILED, "the scheduler did not start");
+    return local_start_node(&run->cluster, run->job->workers->max * run->job->resources->cpus,
+                            run->job->resources->gpus > 0, err);
 }
 
-static void leave_at_once(int caught)
+/* This machine is the one node, whatever the job says of placement. */
+static enum status submit(struct run *run, struct error *err)
 {
-    static const char message[] = "troupe: interrupted\n";
-    (void)caught;
-    bool has_room = poll(&(struct pollfd){STDERR_FILENO, POLLOUT, 0}, 1, 0) == 1;
-    _exit(has_room && write(STDERR_FILENO, message, sizeof message - 1) < 0 ? 1 : 130);
+    JobSpec here = *run->job;
+    here.n_labels = 0;
+    here.placement = "pack";
+    return client_submit_job(&run->client, &here, run->job, &run->watching.job, err);
 }
 
-/* For before the cluster starts and after it has stopped, when there is nothing to clean up. */
-static void exit_on_interrupt(void)
+static enum status supervise(struct run *run, const char *folder, struct error *err)
 {
-    signal(SIGINT, leave_at_once);
-    signal(SIGTERM, leave_at_once);
-}
+    run->watching =
+        (struct watching){.end_journal = UINT32_MAX, .line = progress_line, .context = &run->progress};
+    enum status status = start_cluster(run, folder, err);
+    if (status == STATUS_OK)
+        status = submit(run, err);
+    if (status == STATUS_OK)
+        status = client_await_job(&run->client, &run->watching, err);
+    bool has_ended = status == run->watching.outcome;
 
-static enum status supervise(struct run *run, const char *folder)
-{
-    enum status status = follow(run, folder);
     progress_clear(&run->progress);
     local_stop(&run->cluster, run->signals, status == STATUS_OK ? EXIT_MS : HASTY_EXIT_MS);
-    client_destroy(run->client);
-    loop_destroy(run->loop);
+    client_close(&run->client);
     exit_on_interrupt();
 
-    if (run->interruption && !run->has_ended)
-        return error_set(run->err, STATUS_INTERRUPTED, "%s", run->interruption);
+    if (run->interruption && !has_ended)
+        return error_set(err, STATUS_INTERRUPTED, "%s", run->interruption);
     if (run->cluster.fault.message[0])
-        return error_set(run->err, STATUS_FAILED, "%s", run->cluster.fault.message);
+        return error_set(err, STATUS_FAILED, "%s", run->cluster.fault.message);
     if (status == STATUS_INTERRUPTED && !run->interruption) /* someone else shut our scheduler down */
-        return STATUS_FAILED;
+        return has_ended ? STATUS_FAILED
+                         : error_set(err, STATUS_FAILED, "the scheduler or the node agent did not carry on");
     return status;
 }
 
@@ -190,12 +175,14 @@ static enum status claim_folder(const char *name, char **out, struct error *err)
 static enum status check_memory(const struct preflight *facts, struct error *err)
 {
     size_t each = memory_total(facts->memory);
-    if (strcmp(facts->job->device, "cuda") == 0 || each <= machine_memory() / (size_t)facts->job->workers)
+    if (strcmp(facts->job->device, "cuda") == 0 ||
+        each <= machine_memory() / (size_t)facts->job->workers->max)
         return STATUS_OK;
     return error_set(err, STATUS_INVALID,
                      "%" PRId64 " workers need %s each, and this machine has %s; "
                      "a smaller model, trainer.zero_stage: 2 or trainer.micro_batch_size would help",
-                     facts->job->workers, phrase_bytes(each).string, phrase_bytes(machine_memory()).string);
+                     facts->job->workers->max, phrase_bytes(each).string,
+                     phrase_bytes(machine_memory()).string);
 }
 
 static void print_summary(const struct run *run, const char *folder)
@@ -214,20 +201,25 @@ static enum status run_job(const struct arguments *arguments, struct error *err)
     exit_on_interrupt();
 
     struct preflight facts;
-    enum status status = preflight_check(arguments, &facts, err);
+    enum status status = preflight_check(arguments, true, &facts, err);
     if (status != STATUS_OK)
         return status;
 
-    struct run run = {.job = facts.job, .err = err};
+    bool is_command = facts.job->n_command > 0;
+    size_t checkpoint_bytes = facts.parameters * STRAND_COUNT * sizeof(float);
+    struct run run = {
+        facts.job, .grace_ms = is_command ? COMMAND_GRACE_MS
+                                          : GRACE_MS + (int64_t)(checkpoint_bytes / CHECKPOINT_BYTES_PER_MS)};
     progress_start(&run.progress, facts.total_steps, facts.job->trainer->log_every);
-    char *folder = arguments->out ? string_copy(arguments->out) : NULL;
+    run.progress.passes_output = is_command;
+    char *folder = arguments->values[FLAG_OUT] ? string_copy(arguments->values[FLAG_OUT]) : NULL;
 
     status = check_memory(&facts, err);
     if (status == STATUS_OK && !folder)
         status = claim_folder(facts.job->name, &folder, err);
     if (status == STATUS_OK)
-        status = supervise(&run, folder);
-    if (status == STATUS_OK)
+        status = supervise(&run, folder, err);
+    if (status == STATUS_OK && !is_command)
         print_summary(&run, folder);
     if (run.interruption && status != STATUS_OK) { /* main would wait for room to say it */
         progress_say(&run.progress, "troupe: %s", err->message);
@@ -242,13 +234,14 @@ static enum status run_job(const struct arguments *arguments, struct error *err)
 
 const struct command command_run = {
     .name = "run",
-    .usage = "JOB.yaml [--out DIR] [--set KEY=VALUE]...",
-    .summary = "trains a job on this machine",
+    .usage =
+        "JOB.yaml [--out DIR] [--set KEY=VALUE]... [--resume DIR]\n       troupe run -n N [--out DIR] -- COMMAND...",
+    .summary = "trains a job, or runs copies of a command, on this machine",
     .details =
         "Checks the job, then trains it on as many local workers as it asks for. The results folder gets\n"
-        "model.safetensors, events.jsonl, the resolved job.yaml and logs. An earlier run is never overwritten.\n"
-        "`troupe keys` lists what a job file can say.",
-    .flags = FLAG_OUT | FLAG_SET,
+        "model.safetensors, events.jsonl, checkpoints, the resolved job.yaml and logs. An earlier run is never\n"
+        "overwritten. `troupe keys` lists what a job file can say. A command is started as torchrun would.",
+    .flags = TAKES(COPIES) | TAKES(OUT) | TAKES(SET) | TAKES(RESUME),
     .operand_count = 1,
     .run = run_job,
 };

@@ -2,6 +2,21 @@ troupe_library(loader
   SOURCES loader/kind.c loader/options.c loader/plugin.c loader/table.c loader/verdict.c
   USES base ${CMAKE_DL_LIBS})
 
-troupe_plugin(mlp models/mlp.c ${PROJECT_BINARY_DIR}/lib/troupe/models)
-troupe_plugin(epoch_stats callbacks/epoch_stats.c ${PROJECT_BINARY_DIR}/lib/troupe/callbacks)
-add_custom_target(stock_plugins DEPENDS mlp epoch_stats)
+add_custom_target(stock_plugins)
+foreach(source models/mlp callbacks/best_model callbacks/csv_logger callbacks/early_stopping callbacks/epoch_stats
+        callbacks/tensorboard)
+  get_filename_component(name ${source} NAME)
+  get_filename_component(kind ${source} DIRECTORY)
+  troupe_plugin(${name} ${source}.c ${PROJECT_BINARY_DIR}/lib/troupe/${kind})
+  add_dependencies(stock_plugins ${name})
+endforeach()
+
+# What `troupe plugin new` copies, laid out as when installed.
+file(GLOB public_headers CONFIGURE_DEPENDS ${PROJECT_SOURCE_DIR}/include/troupe/*.h)
+foreach(header ${public_headers})
+  get_filename_component(name ${header} NAME)
+  configure_file(${header} ${PROJECT_BINARY_DIR}/include/troupe/${name} COPYONLY)
+endforeach()
+foreach(name Makefile job.yaml plugin.c)
+  configure_file(template/${name} ${PROJECT_BINARY_DIR}/share/troupe/template/${name} COPYONLY)
+endforeach()

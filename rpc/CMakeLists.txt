@@ -3,7 +3,7 @@ find_path(PROTO_INCLUDE_DIR protobuf-c/protobuf-c.proto HINTS ${protobuf_c_INCLU
 
 set(generated ${PROJECT_BINARY_DIR}/generated)
 file(MAKE_DIRECTORY ${generated})
-foreach(name job executor scheduler)
+foreach(name actor checkpoint course executor job scheduler store)
   list(APPEND protos ${CMAKE_CURRENT_SOURCE_DIR}/proto/${name}.proto)
   list(APPEND proto_code ${generated}/rpc/proto/${name}.pb-c.c ${generated}/rpc/proto/${name}.pb-c.h)
 endforeach()
@@ -13,16 +13,29 @@ add_custom_command(
   DEPENDS ${protos}
   VERBATIM)
 
-troupe_library(proto SOURCES proto/message.c ${proto_code} USES base PkgConfig::protobuf_c)
+troupe_library(proto SOURCES proto/json.c proto/message.c ${proto_code} USES base PkgConfig::jansson PkgConfig::protobuf_c)
 target_include_directories(proto PUBLIC ${generated})
 
 troupe_library(job
-  SOURCES job/document.c job/faults.c job/keys.c job/node.c job/parse.c job/plugins.c job/sources.c job/values.c
+  SOURCES job/document.c job/faults.c job/keys.c job/lists.c job/paths.c job/resolve.c job/manifest.c job/node.c job/outputs.c job/parse.c job/plugins.c job/sources.c job/values.c
           job/write.c
-  USES proto PkgConfig::yaml)
+  USES proto PkgConfig::jansson PkgConfig::yaml)
 
 troupe_library(transport
-  SOURCES transport/channel.c transport/contact.c transport/loop.c transport/server.c transport/stream.c
+  SOURCES transport/channel.c transport/contact.c transport/frames.c transport/line.c transport/loop.c
+          transport/server.c transport/stream.c
   USES proto PkgConfig::grpc)
 
-troupe_library(client SOURCES client/client.c USES transport)
+troupe_library(files SOURCES files/blobs.c files/chunks.c USES proto PkgConfig::crypto)
+
+troupe_library(client
+  SOURCES client/actors.c client/client.c client/cluster_file.c client/download.c client/library.c client/packing.c client/submit.c
+          client/watch.c
+  USES files job transport)
+
+# What programs that use <troupe/cluster.h> link against.
+add_library(troupe_client SHARED client/export.c)
+target_link_libraries(troupe_client PRIVATE client)
+target_include_directories(troupe_client INTERFACE ${PROJECT_SOURCE_DIR}/include)
+set_target_properties(troupe_client PROPERTIES
+  OUTPUT_NAME troupe SOVERSION 1 LIBRARY_OUTPUT_DIRECTORY ${PROJECT_BINARY_DIR}/lib)

@@ -1,109 +1,147 @@
-/* The stream that each actor keeps open. Its closing decides nothing: only the actor's node knows
- * whether the process is gone, and why. */
-#include "base/memory.h"
+/* The line that each actor keeps open. Its closing decides nothing: only the actor's node knows whether the
+ * process is gone, and why. */
+#include "rpc/files/chunks.h"
 #include "rpc/proto/message.h"
 #include "scheduler/driver.h"
 
 #include <stdlib.h>
 
-struct actor_link {
-    struct scheduler *scheduler;
-    struct stream *stream;
-    bool attached;
-    ActorId id;
-};
-
-static void tell_core(struct actor_link *link, enum event_kind kind, enum status status, const char *text)
+static struct event about(const struct link *link, enum event_kind kind)
 {
-    scheduler_decide(link->scheduler, (struct event){kind, .job = link->id.job, .worker = link->id.worker,
-                                                     .status = status, .text = text});
+    return (struct event){kind, .job = link->job, .worker = link->worker, .text = ""};
 }
 
-static void attach(struct actor_link *link, const ActorReport *report)
+static void take_reply(struct link *link, const ActorReply *reply)
 {
-    bool is_hello = report->kind_case == ACTOR_REPORT__KIND_HELLO;
-    struct worker *worker = is_hello ? scheduler_find_worker(link->scheduler, report->hello->actor) : NULL;
-    if (!worker || worker->pid) {
-        stream_finish(link->stream, STATUS_INVALID, "no such actor is expected");
+    struct worker *worker = scheduler_worker(link->scheduler, link->job, link->worker);
+    struct event event = about(link, EVENT_WORKER_REPLIED);
+    event.call = (enum call)(reply->id % CALLS_PER_GENERATION);
+    event.generation = reply->id / CALLS_PER_GENERATION;
+    event.status = status_from_wire(reply->status);
+    event.text = reply->error;
+
+    if (event.status == STATUS_OK && event.call == CALL_LISTEN) {
+        message_free(worker->endpoint);
+        worker->endpoint = message_unpack(&endpoint__descriptor, reply->result);
+    } else if (event.call == CALL_PREPARE && reply->result.len > 0) {
+        free(worker->address);
+        worker->address = string_format("%.*s", (int)reply->result.len, (const char *)reply->result.data);
+    }
+    scheduler_decide(link->scheduler, event);
+
+    struct job *job = scheduler_job(link->scheduler, link->job);
+    if (job)
+        followers_locate(job);
+}
+
+static void acknowledge(struct link *link)
+{
+    if (link->state != LINK_ATTACHED)
+        return;
+    ActorOrder order = ACTOR_ORDER__INIT;
+    order.acknowledged = scheduler_worker(link->scheduler, link->job, link->worker)->acknowledged;
+    const struct cursor *cursor = &scheduler_job(link->scheduler, link->job)->results.cursor;
+    order.next_record = cursor->next_record;
+    order.formed = cursor->formed;
+    stream_send(link->stream, &order);
+}
+
+static void attach(struct link *link, const ActorHello *hello)
+{
+    struct worker *worker = hello && hello->actor
+                                ? scheduler_worker(link->scheduler, hello->actor->job, hello->actor->worker)
+                                : NULL;
+    if (!worker) {
+        link_cut(&link, STATUS_INTERRUPTED, "this worker no longer counts");
         return;
     }
 
-    link->attached = true;
-    link->id.job = report->hello->actor->job;
-    link->id.worker = report->hello->actor->worker;
-    worker->stream = link->stream;
-    worker->pid = report->hello->pid;
-    tell_core(link, EVENT_ACTOR_ATTACHED, STATUS_OK, "");
+    link_cut(&worker->link, STATUS_BROKEN, "it has a newer line");
+    *link = (struct link){link->scheduler, link->stream, LINK_ATTACHED, .job = hello->actor->job,
+                          .worker = worker->id};
+    worker->link = link;
+    worker->pid = hello->pid;
+    acknowledge(link);
+    scheduler_decide(link->scheduler, about(link, EVENT_WORKER_ATTACHED));
+    if (hello->reply && link->state == LINK_ATTACHED)
+        take_reply(link, hello->reply);
 }
 
-static void take_reply(struct actor_link *link, struct worker *worker, const ActorReply *reply)
+/* This is the fence: a worker that has been evicted may run on, but nothing that it says is kept. */
+static void take_results(struct link *link, const ActorReport *report)
 {
-    enum status status = reply->outcome ? status_from_wire(reply->outcome->status) : STATUS_OK;
-    if (status == STATUS_OK && link->scheduler->core.jobs[link->id.job].call == CALL_LISTEN) {
-        message_free(worker->endpoint);
-        worker->endpoint = message_unpack(&endpoint__descriptor, reply->result);
-        if (!worker->endpoint) {
-            tell_core(link, EVENT_ACTOR_REPLIED, STATUS_FAILED, "its address is malformed");
-            return;
-        }
-    }
-    tell_core(link, EVENT_ACTOR_REPLIED, status, reply->outcome ? reply->outcome->error : "");
-}
+    struct scheduler *scheduler = link->scheduler;
+    struct job *job = scheduler_job(scheduler, link->job);
+    const struct core_job *placed = core_job(&scheduler->core, link->job);
+    if (!core_worker(placed, link->worker)->is_member)
+        return;
 
-static void store(struct actor_link *link, const ActorReport *report)
-{
     struct error err;
-    struct results *results = link->scheduler->jobs[link->id.job].results;
-    enum status status = results_add_records(results, report->records, report->n_records, &err);
-    scheduler_wrote(link->scheduler, link->id.job, status, &err);
+    if (report->n_records > 0)
+        job_record(scheduler, job, report->records, report->n_records);
+    if (report->kind_case == ACTOR_REPORT__KIND_FILE && !job->fault)
+        job_wrote(scheduler, job, chunk_write(job->results.folder, link->worker, report->file, NULL, &err),
+                  &err);
+    else if (report->kind_case == ACTOR_REPORT__KIND_CHECKPOINT &&
+             report->checkpoint->generation >= placed->trained)
+        checkpoints_take_part(scheduler, job, report->checkpoint);
+    else if (report->kind_case == ACTOR_REPORT__KIND_FORMATION &&
+             report->formation->generation >= placed->trained)
+        membership_formed(scheduler, job, report->formation);
 
-    if (report->kind_case == ACTOR_REPORT__KIND_FILE)
-        scheduler_wrote(link->scheduler, link->id.job, results_add_chunk(results, report->file, &err), &err);
+    if (link->state == LINK_ATTACHED)
+        scheduler_decide(scheduler, (struct event){EVENT_JOB_STEPPED, .job = link->job,
+                                                   .number = results_step(&job->results)});
+}
+
+static void take_heartbeat(struct link *link, struct worker *worker, const char *stuck)
+{
+    struct scheduler *scheduler = link->scheduler;
+    if (stuck && !worker->stuck) {
+        char *what = string_format("is stuck %s", stuck);
+        job_note(scheduler, scheduler_job(scheduler, link->job),
+                 core_worker(core_job(&scheduler->core, link->job), link->worker)->rank, what);
+        free(what);
+    }
+    free(worker->stuck);
+    worker->stuck = stuck ? string_copy(stuck) : NULL;
 }
 
 static void take_report(void *context, const void *message)
 {
-    struct actor_link *link = context;
+    struct link *link = context;
     const ActorReport *report = message;
-    if (!link->attached) {
-        attach(link, report);
+    if (link->state == LINK_NEW) {
+        attach(link, report->kind_case == ACTOR_REPORT__KIND_HELLO ? report->hello : NULL);
         return;
     }
 
-    struct worker *worker = scheduler_find_worker(link->scheduler, &link->id);
-    if (!worker) {
-        stream_finish(link->stream, STATUS_INTERRUPTED, "the job has ended");
-        return;
+    struct worker *worker = scheduler_worker(link->scheduler, link->job, link->worker);
+    if (report->number == 0) {
+        take_heartbeat(link, worker, report->kind_case == ACTOR_REPORT__KIND_STUCK ? report->stuck : NULL);
+    } else if (report->number > worker->acknowledged) {
+        worker->acknowledged = report->number;
+        take_results(link, report);
+        if (link->state == LINK_ATTACHED && report->kind_case == ACTOR_REPORT__KIND_REPLY)
+            take_reply(link, report->reply);
     }
-
-    store(link, report);
-    if (report->kind_case == ACTOR_REPORT__KIND_REPLY)
-        take_reply(link, worker, report->reply);
-    else
-        tell_core(link, EVENT_ACTOR_HEARD, STATUS_OK, "");
-}
-
-static void hang_up(void *context)
-{
-    struct actor_link *link = context;
-    stream_finish(link->stream, STATUS_OK, "");
+    acknowledge(link);
+    scheduler_decide(link->scheduler, about(link, EVENT_WORKER_HEARD));
 }
 
 static void detach(void *context, enum status status, const char *why)
 {
     (void)status, (void)why;
-    struct actor_link *link = context;
-    if (link->attached)
-        link->scheduler->jobs[link->id.job].workers[link->id.worker].stream = NULL;
+    struct link *link = context;
+    if (link->state == LINK_ATTACHED)
+        scheduler_worker(link->scheduler, link->job, link->worker)->link = NULL;
     free(link);
 }
 
-void accept_actor(void *context, struct stream *stream)
+void accept_actor(void *context, struct stream *stream, const void *detail)
 {
-    struct actor_link *link = memory_new(1, sizeof *link);
-    link->scheduler = context;
-    link->stream = stream;
-    stream_handle(stream,
-                  &(struct stream_handler){.message = take_report, .exhausted = hang_up, .closed = detach},
-                  link);
+    (void)detail;
+    struct link *link = memory_new(1, sizeof *link);
+    *link = (struct link){context, .stream = stream};
+    stream_handle(stream, &(struct stream_handler){.message = take_report, .closed = detach}, link);
 }

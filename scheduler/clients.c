@@ -1,200 +1,175 @@
-/* Submit, Cancel and Watch. */
-#include "base/memory.h"
+/* The calls that are answered at once. */
 #include "rpc/proto/message.h"
 #include "scheduler/driver.h"
 
 #include <stdlib.h>
+#include <string.h>
 
-enum { NEWS_BYTES = 64 << 10, NEWS_IN_FLIGHT = 4 };
-
-/* A client's call. One that watches a job is fed from the job's files, as fast as it reads, so a slow
- * or suspended client costs no memory. */
-struct follower {
-    struct follower *next;
+struct request {
     struct scheduler *scheduler;
     struct stream *stream;
-    uint32_t job;
-    size_t *offsets; /* by journal; NULL unless it watches */
+    const struct unary *unary;
 };
 
-static void answer(struct follower *client, uint32_t job)
+static void serve(void *context, const void *message)
 {
-    JobId id = JOB_ID__INIT;
-    id.id = job;
-    stream_send(client->stream, &id);
-    stream_finish(client->stream, STATUS_OK, "");
-}
-
-static bool knows_job(struct follower *client, uint32_t job)
-{
-    if (job >= client->scheduler->job_count)
-        stream_finish(client->stream, STATUS_INVALID, "there is no such job");
-    return job < client->scheduler->job_count;
-}
-
-static void submit(void *context, const void *message)
-{
-    struct follower *client = context;
-    struct scheduler *scheduler = client->scheduler;
-    JobSpec *spec = message_copy(message);
-
+    struct request *request = context;
     struct error err;
-    struct results *results = NULL;
-    enum status status = results_create(scheduler->results, spec, &results, &err);
-    if (status != STATUS_OK) {
-        message_free(spec);
-        stream_finish(client->stream, status, err.message);
-        return;
-    }
-
-    *APPEND(scheduler->jobs, scheduler->job_count) = (struct job){
-        .spec = spec,
-        .results = results,
-        .workers = memory_new((size_t)spec->workers, sizeof(struct worker)),
-    };
-    struct demand demand = {(uint32_t)spec->workers, spec->resources->cpus, spec->recovery->timeout,
-                            (uint32_t)spec->resources->gpus};
-    scheduler_decide(scheduler, (struct event){EVENT_JOB_SUBMITTED, .demand = demand});
-    answer(client, (uint32_t)scheduler->job_count - 1);
-}
-
-static void cancel(void *context, const void *message)
-{
-    struct follower *client = context;
-    const Cancellation *request = message;
-    if (!knows_job(client, request->job))
-        return;
-
-    scheduler_decide(client->scheduler,
-                     (struct event){EVENT_JOB_CANCELLED, .job = request->job, .text = request->reason,
-                                    .grace_ms = request->grace_ms});
-    answer(client, request->job);
-}
-
-/* Returns whether there was anything to send. */
-static bool send_news(struct follower *follower, size_t journal)
-{
-    uint8_t buffer[NEWS_BYTES];
-    const struct results *results = follower->scheduler->jobs[follower->job].results;
-    ProtobufCBinaryData bytes = {
-        results_read(results, journal, follower->offsets[journal], buffer, sizeof buffer), buffer};
-    if (bytes.len == 0)
-        return false;
-    follower->offsets[journal] += bytes.len;
-
-    ActorId actor = ACTOR_ID__INIT;
-    Output output = OUTPUT__INIT;
-    JobNews news = JOB_NEWS__INIT;
-    if (journal == JOURNAL_EVENTS) {
-        news.kind_case = JOB_NEWS__KIND_EVENTS;
-        news.events = bytes;
-    } else {
-        actor.job = follower->job;
-        actor.worker = (uint32_t)(journal - JOURNAL_FIRST_LOG);
-        output.actor = &actor;
-        output.text = bytes;
-        news.kind_case = JOB_NEWS__KIND_OUTPUT;
-        news.output = &output;
-    }
-    stream_send(follower->stream, &news);
-    return true;
-}
-
-static void send_outcome(struct follower *follower, const struct core_job *job)
-{
-    Outcome outcome = OUTCOME__INIT;
-    outcome.status = (int32_t)job->status;
-    outcome.error = job->error ? job->error : "";
-
-    JobNews news = JOB_NEWS__INIT;
-    news.kind_case = JOB_NEWS__KIND_OUTCOME;
-    news.outcome = &outcome;
-    stream_send(follower->stream, &news);
-    stream_finish(follower->stream, STATUS_OK, "");
-}
-
-static void feed(void *context)
-{
-    struct follower *follower = context;
-    if (!follower->offsets)
-        return;
-
-    size_t journals = results_journal_count(follower->scheduler->jobs[follower->job].results);
-    for (bool more = true; more;) {
-        if (stream_backlog(follower->stream) >= NEWS_IN_FLIGHT)
-            return;
-        more = false;
-        for (size_t journal = 0; journal < journals; journal++)
-            more |= send_news(follower, journal);
-    }
-
-    const struct core_job *job = &follower->scheduler->core.jobs[follower->job];
-    if (job_has_ended(job))
-        send_outcome(follower, job);
-}
-
-void followers_feed(struct scheduler *scheduler, uint32_t job)
-{
-    for (struct follower *follower = scheduler->jobs[job].followers; follower; follower = follower->next)
-        feed(follower);
-}
-
-static void watch(void *context, const void *message)
-{
-    struct follower *follower = context;
-    const JobId *id = message;
-    if (follower->offsets || !knows_job(follower, id->id))
-        return;
-
-    struct job *job = &follower->scheduler->jobs[id->id];
-    follower->job = id->id;
-    follower->offsets = memory_new(results_journal_count(job->results), sizeof *follower->offsets);
-    follower->next = job->followers;
-    job->followers = follower;
-    feed(follower);
+    enum status status = request->unary->serve(request->scheduler, message, request->stream, &err);
+    stream_finish(request->stream, status, status == STATUS_OK ? "" : err.message);
 }
 
 static void refuse_if_unasked(void *context)
 {
-    struct follower *client = context;
-    if (!client->offsets)
-        stream_finish(client->stream, STATUS_INVALID, "the call carried no request");
+    stream_finish(((struct request *)context)->stream, STATUS_INVALID, "the call carried no request");
 }
 
 static void forget(void *context, enum status status, const char *why)
 {
     (void)status, (void)why;
-    struct follower *client = context;
-    if (client->offsets) {
-        struct follower **link = &client->scheduler->jobs[client->job].followers;
-        while (*link != client)
-            link = &(*link)->next;
-        *link = client->next;
+    free(context);
+}
+
+void accept_unary(void *context, struct stream *stream, const void *detail)
+{
+    struct request *request = memory_new(1, sizeof *request);
+    *request = (struct request){context, stream, detail};
+    stream_handle(stream, &(struct stream_handler){serve, refuse_if_unasked, .closed = forget}, request);
+}
+
+static enum status submit(struct scheduler *scheduler, const void *request, struct stream *stream,
+                          struct error *err)
+{
+    Receipt receipt = RECEIPT__INIT;
+    enum status status = admit(scheduler, request, &receipt, err);
+    if (status == STATUS_OK)
+        stream_send(stream, &receipt);
+    free(receipt.missing);
+    return status;
+}
+
+struct listing {
+    struct stream *stream;
+    bool of_actors;
+};
+
+static void list(const struct listing *listing, JobNews *news)
+{
+    const char *kind = news && news->info ? news->info->kind : NULL;
+    if (kind && listing->of_actors == (strcmp(kind, "actor") == 0 || strcmp(kind, "group") == 0))
+        stream_send(listing->stream, news->info);
+    message_free(news);
+}
+
+static enum status list_ended(void *context, int64_t id, const ProtobufCBinaryData blobs[2],
+                              struct error *err)
+{
+    (void)id, (void)err;
+    list(context, message_unpack(&job_news__descriptor, blobs[0]));
+    return STATUS_OK;
+}
+
+static enum status list_jobs(struct scheduler *scheduler, const void *request, struct stream *stream,
+                             struct error *err)
+{
+    const JobQuery *query = request;
+    if (query->job) {
+        JobNews *news;
+        enum status status = job_look_up(scheduler, query->job, &news, err);
+        if (status == STATUS_OK)
+            stream_send(stream, news->info);
+        message_free(news);
+        return status;
     }
-    free(client->offsets);
-    free(client);
+
+    struct listing listing = {stream, query->of_actors};
+    for (size_t id = 0; id < scheduler->job_capacity; id++)
+        if (scheduler->jobs[id] && !job_has_ended(core_job(&scheduler->core, (uint32_t)id)))
+            list(&listing, job_describe(scheduler, scheduler->jobs[id]));
+    return store_read_ended_jobs(scheduler->store, 0, UINT32_MAX, list_ended, &listing, err);
 }
 
-static void accept_client(struct scheduler *scheduler, struct stream *stream,
-                          void (*serve)(void *, const void *))
+static enum status list_nodes(struct scheduler *scheduler, const void *request, struct stream *stream,
+                              struct error *err)
 {
-    struct follower *client = memory_new(1, sizeof *client);
-    client->scheduler = scheduler;
-    client->stream = stream;
-    stream_handle(stream, &(struct stream_handler){serve, refuse_if_unasked, feed, forget}, client);
+    (void)request, (void)err;
+    for (uint32_t node = 0; node < scheduler->core.node_count; node++) {
+        NodeInfo *info = node_describe_room(scheduler, node);
+        if (scheduler->core.nodes[node].state != NODE_LOST)
+            stream_send(stream, info);
+        message_free(info);
+    }
+    return STATUS_OK;
 }
 
-void accept_submit(void *context, struct stream *stream)
+static enum status confirm(const struct scheduler *scheduler, struct stream *stream, const char *note,
+                           struct error *err)
 {
-    accept_client(context, stream, submit);
+    if (scheduler->unstored.count > 0)
+        return error_set(err, STATUS_FAILED, "it is being done, but a restart would forget it: %s",
+                         scheduler->store_failure.message);
+
+    Receipt receipt = RECEIPT__INIT;
+    receipt.note = (char *)note;
+    stream_send(stream, &receipt);
+    return STATUS_OK;
 }
 
-void accept_cancel(void *context, struct stream *stream)
+static enum status cancel(struct scheduler *scheduler, const void *request, struct stream *stream,
+                          struct error *err)
 {
-    accept_client(context, stream, cancel);
+    const Cancellation *cancellation = request;
+    JobNews *news;
+    enum status status = job_look_up(scheduler, cancellation->job, &news, err);
+    if (status != STATUS_OK)
+        return status;
+
+    scheduler_decide(scheduler,
+                     (struct event){EVENT_JOB_CANCELLED, .job = cancellation->job,
+                                    .text = cancellation->reason, .number = cancellation->grace_ms});
+    status = confirm(scheduler, stream, news->info->end_case ? "it had already ended" : "", err);
+    message_free(news);
+    return status;
 }
 
-void accept_watch(void *context, struct stream *stream)
+static enum status scale(struct scheduler *scheduler, const void *request, struct stream *stream,
+                         struct error *err)
 {
-    accept_client(context, stream, watch);
+    const Scaling *scaling = request;
+    JobNews *news;
+    enum status status = job_look_up(scheduler, scaling->job, &news, err);
+    if (status != STATUS_OK)
+        return status;
+
+    const JobInfo *info = news->info;
+    if (info->end_case)
+        status = error_set(err, STATUS_FAILED, "job %s has ended", info->id);
+    else if (scaling->workers < info->min_workers || scaling->workers > info->max_workers)
+        status = error_set(err, STATUS_FAILED,
+                           "job %s has workers: {min: %lld, max: %lld}, and %lld is outside that", info->id,
+                           (long long)info->min_workers, (long long)info->max_workers,
+                           (long long)scaling->workers);
+    message_free(news);
+    if (status != STATUS_OK)
+        return status;
+
+    scheduler_decide(scheduler,
+                     (struct event){EVENT_JOB_SCALED, .job = scaling->job, .number = scaling->workers});
+    return confirm(scheduler, stream, "", err);
 }
+
+static enum status drain(struct scheduler *scheduler, const void *request, struct stream *stream,
+                         struct error *err)
+{
+    const Draining *draining = request;
+    uint32_t node = find_node(scheduler, draining->node);
+    if (node == scheduler->core.node_count || scheduler->core.nodes[node].state == NODE_LOST)
+        return error_set(err, STATUS_FAILED, "there is no node %s; `troupe nodes` lists them",
+                         phrase_quoted(draining->node).string);
+
+    enum status status = node_drain(scheduler, node, draining->is_undone ? DRAIN_NONE : DRAIN_ASKED, err);
+    return status == STATUS_OK ? confirm(scheduler, stream, "", err) : status;
+}
+
+const struct unary unary_submit = {submit}, unary_jobs = {list_jobs}, unary_nodes = {list_nodes};
+const struct unary unary_cancel = {cancel}, unary_scale = {scale}, unary_drain = {drain};

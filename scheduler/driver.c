@@ -1,193 +1,225 @@
 #include "scheduler/driver.h"
 
 #include "base/clock.h"
-#include "base/memory.h"
 #include "rpc/proto/message.h"
-#include "scheduler/core/placement.h"
 
+#include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
 
-enum { HEARTBEATS_PER_TIMEOUT = 5 };
-
-static void order_node(struct scheduler *scheduler, const struct effect *effect)
+void scheduler_say(const struct scheduler *scheduler, const char *format, ...)
 {
-    ActorId actor = ACTOR_ID__INIT;
-    actor.job = effect->job;
-    actor.worker = effect->worker;
+    struct text line = {0};
+    va_list arguments;
+    va_start(arguments, format);
+    text_vprintf(&line, format, arguments);
+    va_end(arguments);
+    if (!scheduler->private_results)
+        fprintf(stderr, "%s\n", text_string(&line));
+    text_free(&line);
+}
 
-    SpawnOrder spawn = SPAWN_ORDER__INIT;
-    StopOrder stop = STOP_ORDER__INIT;
-    NodeOrder order = NODE_ORDER__INIT;
-    if (effect->kind == EFFECT_SPAWN) {
-        spawn.actor = &actor;
-        spawn.class_name = "executor";
-        spawn.gpus = scheduler->core.jobs[effect->job].workers[effect->worker].gpus;
-        spawn.heartbeat_ms = scheduler->core.jobs[effect->job].demand.timeout_ms / HEARTBEATS_PER_TIMEOUT;
-        order.kind_case = NODE_ORDER__KIND_SPAWN;
-        order.spawn = &spawn;
-    } else {
-        stop.actor = &actor;
-        stop.grace_ms = effect->grace_ms;
-        order.kind_case = NODE_ORDER__KIND_STOP;
-        order.stop = &stop;
+struct job *scheduler_job(const struct scheduler *scheduler, uint32_t id)
+{
+    return id < scheduler->job_capacity ? scheduler->jobs[id] : NULL;
+}
+
+struct worker *scheduler_worker(struct scheduler *scheduler, uint32_t job_id, uint32_t id)
+{
+    struct job *job = scheduler_job(scheduler, job_id);
+    if (!job || !core_worker(core_job(&scheduler->core, job_id), id))
+        return NULL;
+    for (size_t i = 0; i < job->worker_count; i++)
+        if (job->workers[i]->id == id)
+            return job->workers[i];
+
+    struct worker *worker = *APPEND(job->workers, job->worker_count) = memory_new(1, sizeof *worker);
+    worker->id = id;
+    return worker;
+}
+
+void link_cut(struct link **link, enum status status, const char *why)
+{
+    if (*link) {
+        (*link)->state = LINK_CUT;
+        stream_finish((*link)->stream, status, why);
     }
-    stream_send(scheduler->nodes[effect->node].stream, &order);
+    *link = NULL;
 }
 
-static char *choose_backend(const struct scheduler *scheduler, uint32_t job)
+/* Those that the core no longer has; with no `placed`, all. */
+static void drop_workers(struct job *job, const struct core_job *placed)
 {
-    const struct core_job *placed = &scheduler->core.jobs[job];
-    if (strcmp(scheduler->jobs[job].spec->backend, "auto") != 0)
-        return scheduler->jobs[job].spec->backend;
-    if (strcmp(scheduler->jobs[job].spec->device, "cuda") == 0)
-        return "nccl";
-    return placement_neighbours(placed, 0) == placed->demand.workers ? "shm" : "gloo";
+    for (size_t i = job->worker_count; i-- > 0;) {
+        struct worker *worker = job->workers[i];
+        if (core_worker(placed, worker->id))
+            continue;
+
+        link_cut(&worker->link, STATUS_INTERRUPTED, "this worker no longer counts");
+        message_free(worker->endpoint);
+        free(worker->address);
+        free(worker->stuck);
+        free(worker);
+        job->workers[i] = job->workers[--job->worker_count];
+    }
 }
 
-static void pack_seat(const struct scheduler *scheduler, const struct effect *effect, struct text *out)
+char *job_folder(const struct scheduler *scheduler, uint32_t id)
 {
-    const struct core_job *job = &scheduler->core.jobs[effect->job];
-    Seat seat = SEAT__INIT;
-    seat.generation = job->generation;
-    seat.rank = (int32_t)effect->worker;
-    seat.world_size = (int32_t)job->demand.workers;
-    seat.node_threads = (int32_t)(placement_neighbours(job, effect->worker) * job->demand.cpus);
-    seat.backend = choose_backend(scheduler, effect->job);
-    seat.host = scheduler->nodes[effect->node].host;
-    message_pack(&seat, out);
+    return scheduler->private_results ? string_copy(scheduler->private_results)
+                                      : string_format("%s/%u", scheduler->job_folders, id);
 }
 
-static void pack_roster(const struct job *job, struct text *out)
+struct job *job_create(struct scheduler *scheduler, uint32_t id, Submission *submission)
 {
-    Roster roster = ROSTER__INIT;
-    for (int64_t rank = 0; rank < job->spec->workers; rank++)
-        *APPEND(roster.addresses, roster.n_addresses) = job->workers[rank].endpoint->address;
-    message_pack(&roster, out);
-    free(roster.addresses);
+    while (scheduler->job_capacity <= id)
+        *APPEND(scheduler->jobs, scheduler->job_capacity) = NULL;
+
+    struct job *job = scheduler->jobs[id] = memory_new(1, sizeof *job);
+    *job = (struct job){id,
+                        submission,
+                        {job_folder(scheduler, id), .is_durable = !scheduler->private_results},
+                        .submitted = (double)clock_unix_microseconds() / 1e6};
+    scheduler->live_jobs++;
+    if (submission->owner)
+        owners_expect(scheduler, submission->owner);
+    return job;
 }
 
-static void call_worker(struct scheduler *scheduler, const struct effect *effect)
+void job_destroy(struct scheduler *scheduler, struct job *job)
 {
-    static char *const methods[] = {
-        [CALL_PREPARE] = "prepare", [CALL_LISTEN] = "listen", [CALL_TRAIN] = "train"};
-    const struct job *job = &scheduler->jobs[effect->job];
-    struct stream *stream = job->workers[effect->worker].stream;
-    if (!stream) /* its node will report its exit, or its silence will tell */
-        return;
-
-    struct text argument = {0};
-    if (effect->call == CALL_PREPARE)
-        message_pack(job->spec, &argument);
-    else if (effect->call == CALL_LISTEN)
-        pack_seat(scheduler, effect, &argument);
-    else
-        pack_roster(job, &argument);
-
-    ActorCall call = ACTOR_CALL__INIT;
-    call.method = methods[effect->call];
-    call.argument = message_bytes(&argument);
-    stream_send(stream, &call);
-    text_free(&argument);
+    scheduler->jobs[job->id] = NULL;
+    scheduler->live_jobs--;
+    drop_workers(job, NULL);
+    checkpoints_forget_drafts(job);
+    message_free(job->membership);
+    message_free(job->submission);
+    free(job->workers);
+    free(job->results.folder);
+    free(job->fault);
+    free(job);
 }
 
-static void add_record(struct scheduler *scheduler, uint32_t job, Record *record)
+bool job_wrote(struct scheduler *scheduler, struct job *job, enum status status, const struct error *err)
+{
+    if (status != STATUS_OK && !job->fault) {
+        job->fault = string_copy(err->message);
+        *APPEND(scheduler->faulted.items, scheduler->faulted.count) = job->id;
+    }
+    return status == STATUS_OK;
+}
+
+bool job_record(struct scheduler *scheduler, struct job *job, Record *const *records, size_t count)
 {
     struct error err;
-    record->time = clock_unix_microseconds();
-    scheduler_wrote(scheduler, job, results_add_records(scheduler->jobs[job].results, &record, 1, &err),
-                    &err);
+    for (size_t i = 0; i < count; i++)
+        records[i]->time = records[i]->time ? records[i]->time : clock_unix_microseconds();
+    bool is_written =
+        job_wrote(scheduler, job, results_add_records(&job->results, records, count, &err), &err);
+    followers_feed(job, JOURNAL_EVENTS);
+    return is_written;
 }
 
-static void record_membership(struct scheduler *scheduler, uint32_t id)
+void job_log(struct scheduler *scheduler, struct job *job, uint32_t journal, ProtobufCBinaryData text)
 {
-    const struct core_job *placed = &scheduler->core.jobs[id];
-    MembershipRecord membership = MEMBERSHIP_RECORD__INIT;
-    membership.generation = (int64_t)placed->generation;
-    membership.reason = "start";
-    membership.backend = choose_backend(scheduler, id);
-
-    WorkerRecord *members = memory_new(placed->demand.workers, sizeof *members);
-    for (uint32_t rank = 0; rank < placed->demand.workers; rank++) {
-        const struct worker *worker = &scheduler->jobs[id].workers[rank];
-        WorkerRecord *member = *APPEND(membership.workers, membership.n_workers) = &members[rank];
-        worker_record__init(member);
-        member->rank = rank;
-        member->pid = worker->pid;
-        member->node = scheduler->core.nodes[placed->workers[rank].node].name;
-        member->device = worker->endpoint->device;
-        member->optimizer_bytes = (int64_t)worker->endpoint->optimizer_bytes;
-    }
-
-    Record record = RECORD__INIT;
-    record.kind_case = RECORD__KIND_MEMBERSHIP;
-    record.membership = &membership;
-    add_record(scheduler, id, &record);
-    free(membership.workers);
-    free(members);
+    struct error err;
+    job_wrote(scheduler, job, results_add_output(&job->results, journal, text, &err), &err);
+    followers_feed(job, journal);
 }
 
-static void record_end(struct scheduler *scheduler, uint32_t id)
+void job_note(struct scheduler *scheduler, struct job *job, uint32_t rank, const char *what)
 {
-    const struct core_job *job = &scheduler->core.jobs[id];
+    struct text line = {0};
+    text_printf(&line, "[troupe: rank %u %s]\n", rank, what);
+    job_log(scheduler, job, journal_of_rank(rank, job->submission->kind == JOB_KIND__COMMAND),
+            message_bytes(&line));
+    text_free(&line);
+}
+
+static void record_end(struct scheduler *scheduler, struct job *job, const struct core_job *placed)
+{
     EndRecord end = END_RECORD__INIT;
-    end.state = (char *)job_state_name(job->state);
-    if (job->error) {
-        end.cause_case = END_RECORD__CAUSE_ERROR;
-        end.error = job->error;
-    }
-
+    end.state = (char *)job_state_name(placed->state);
+    end.cause_case = placed->error ? END_RECORD__CAUSE_ERROR : END_RECORD__CAUSE__NOT_SET;
+    end.error = placed->error;
     Record record = RECORD__INIT;
     record.kind_case = RECORD__KIND_END;
     record.end = &end;
-    add_record(scheduler, id, &record);
+    job_record(scheduler, job, (Record *[]){&record}, 1);
+}
+
+static void take_change(struct scheduler *scheduler, uint32_t id)
+{
+    struct job *job = scheduler_job(scheduler, id);
+    const struct core_job *placed = core_job(&scheduler->core, id);
+    drop_workers(job, placed);
+    job->was_requeued |= placed->state == JOB_QUEUED && job->started > 0;
+    if (placed->state == JOB_RUNNING && job->started == 0)
+        job->started = (double)clock_unix_microseconds() / 1e6;
+    if (job_has_ended(placed))
+        record_end(scheduler, job, placed);
+
+    if (!job->is_unstored)
+        *APPEND(scheduler->unstored.items, scheduler->unstored.count) = id;
+    job->is_unstored = true;
 }
 
 static void carry_out(struct scheduler *scheduler, const struct effect *effect)
 {
-    switch (effect->kind) {
-    case EFFECT_SPAWN:
-    case EFFECT_STOP:
-        order_node(scheduler, effect);
-        break;
-    case EFFECT_CALL:
-        call_worker(scheduler, effect);
-        break;
-    case EFFECT_FORMED:
-        record_membership(scheduler, effect->job);
-        break;
-    case EFFECT_ENDED:
-        record_end(scheduler, effect->job);
-        break;
-    case EFFECT_DROP_NODE:
-        stream_finish(scheduler->nodes[effect->node].stream, STATUS_FAILED,
-                      "this node was silent for too long");
-        break;
+    const struct core_worker *worker = core_worker(core_job(&scheduler->core, effect->job), effect->worker);
+    if (effect->kind == EFFECT_STOP)
+        order_stop(scheduler, effect->node, effect->job, effect->worker, effect->number);
+    else if (effect->kind == EFFECT_DROP_NODE)
+        node_drop(scheduler, effect->node);
+    else if (effect->kind == EFFECT_SPAWN && worker)
+        order_spawn(scheduler, worker);
+    else if (effect->kind == EFFECT_CALL && worker)
+        order_call(scheduler, worker, effect->call);
+    else if (effect->kind == EFFECT_SUMMON && worker)
+        order_summons(scheduler, worker);
+}
+
+/* If the store fails, running jobs go on and it is tried again at each tick. Nothing is acknowledged
+ * meanwhile, and no job is seen to end. */
+static void decide_once(struct scheduler *scheduler, struct event event)
+{
+    event.now = scheduler->now;
+    struct effects effects = core_step(&scheduler->core, &event);
+    for (size_t i = 0; i < effects.count; i++)
+        if (effects.items[i].kind == EFFECT_CHANGED)
+            take_change(scheduler, effects.items[i].job);
+
+    if (scheduler->unstored.count > 0 && (effects.count > 0 || event.kind == EVENT_TICK)) {
+        bool was_failing = scheduler->store_failure.message[0];
+        if (ledger_flush(scheduler, &scheduler->store_failure) == STATUS_OK)
+            scheduler->store_failure.message[0] = '\0';
+        else if (!was_failing)
+            scheduler_say(scheduler, "%s", scheduler->store_failure.message);
+    }
+
+    for (size_t i = 0; i < effects.count; i++) {
+        struct job *changed =
+            effects.items[i].kind == EFFECT_CHANGED ? scheduler_job(scheduler, effects.items[i].job) : NULL;
+        if (changed)
+            followers_locate(changed);
+        carry_out(scheduler, &effects.items[i]);
+    }
+    free(effects.items);
+}
+
+/* A job's files are written before the event that they came with, which might be its end. */
+static void tell_faults(struct scheduler *scheduler)
+{
+    while (scheduler->faulted.count > 0) {
+        const struct job *job =
+            scheduler_job(scheduler, scheduler->faulted.items[--scheduler->faulted.count]);
+        if (job)
+            decide_once(scheduler, (struct event){EVENT_JOB_FAULTED, .job = job->id, .text = job->fault});
     }
 }
 
 void scheduler_decide(struct scheduler *scheduler, struct event event)
 {
-    event.now = scheduler->now;
-    struct effects effects = core_step(&scheduler->core, &event);
-    for (size_t i = 0; i < effects.count; i++)
-        carry_out(scheduler, &effects.items[i]);
-    free(effects.items);
-}
-
-void scheduler_wrote(struct scheduler *scheduler, uint32_t job, enum status status, const struct error *err)
-{
-    if (status != STATUS_OK)
-        scheduler_decide(scheduler, (struct event){EVENT_JOB_FAULTED, .job = job, .text = err->message});
-    followers_feed(scheduler, job);
-}
-
-struct worker *scheduler_find_worker(struct scheduler *scheduler, const ActorId *id)
-{
-    if (!id || id->job >= scheduler->job_count)
-        return NULL;
-
-    const struct core_job *job = &scheduler->core.jobs[id->job];
-    bool runs = job->state == JOB_RUNNING && id->worker < job->demand.workers;
-    return runs ? &scheduler->jobs[id->job].workers[id->worker] : NULL;
+    tell_faults(scheduler);
+    decide_once(scheduler, event);
 }

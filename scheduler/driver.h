@@ -1,58 +1,179 @@
-/* What surrounds the core: the services turn messages into events, and the driver turns effects into
- * messages and files. All of it runs on the loop's thread. */
+/* What surrounds the core: it turns messages into events, stores what the core decides, and carries that out.
+ * One thread. */
 #pragma once
 
-#include "rpc/proto/scheduler.pb-c.h"
 #include "rpc/transport/loop.h"
 #include "rpc/transport/stream.h"
 #include "scheduler/core/core.h"
+#include "scheduler/identity.h"
 #include "scheduler/results.h"
 
-struct node {
-    struct stream *stream; /* NULL once it is gone */
-    char *host;
+enum { MOST_LIVE_JOBS = 100000, MOST_ENDED_JOBS = 10000 };
+
+/* What the core need not know of a node (its site), a worker and a job. */
+struct site {
+    NodeHello *hello;
+    struct link *link;
+    uint64_t acknowledged;
 };
 
 struct worker {
-    struct stream *stream; /* NULL before it attaches, and once it is gone */
+    uint32_t id;
     int64_t pid;
-    Endpoint *endpoint; /* its answer to listen */
+    struct link *link;
+    uint64_t acknowledged;
+    Endpoint *endpoint; /* an executor's */
+    char *address;      /* any other actor's */
+    char *stuck;        /* NULL unless it is */
 };
 
 struct job {
-    JobSpec *spec;
-    struct results *results;
-    struct worker *workers;
+    uint32_t id;
+    Submission *submission;
+    struct results results;
+    struct worker **workers;
+    size_t worker_count;
     struct follower *followers;
+
+    double submitted, started; /* Unix seconds */
+    uint32_t port;             /* a command's MASTER_PORT */
+    bool was_requeued;         /* since its latest Formation */
+    bool is_unstored;
+
+    MembershipRecord *membership; /* of the generation that is forming */
+    struct draft *drafts;         /* of checkpoints */
+    size_t draft_count;
+    char *fault; /* that the core is yet to be told of */
 };
 
-/* Nodes and jobs have the numbers that they have in the core. */
+/* A node's or an actor's line. It is cut when what it belongs to is gone, or has a newer one. */
+struct link {
+    struct scheduler *scheduler;
+    struct stream *stream;
+    enum { LINK_NEW, LINK_ATTACHED, LINK_CUT } state;
+    uint32_t node, job, worker;
+};
+
+struct id_list {
+    uint32_t *items;
+    size_t count;
+};
+
 struct scheduler {
-    const char *results;
     struct loop *loop;
     struct core core;
-    struct node *nodes;
-    size_t node_count;
-    struct job *jobs;
-    size_t job_count;
-    int64_t now; /* the core's clock */
+    int64_t now;
+    struct store *store;
+    struct identity identity;
+    const char *private_results; /* set if it serves one `troupe run`: the folder for its job */
+    char *job_folders, *uploads;
+    bool is_closing;
+
+    struct site *nodes; /* as the core's */
+    struct job **jobs;  /* by id; NULL once it has ended */
+    size_t job_capacity, live_jobs;
+    struct id_list unstored, faulted;
+    struct error store_failure; /* while any is unstored */
+    struct owner *owners;
+    size_t owner_count;
 };
 
-/* Steps the core, and carries out what it decides. */
+/* driver.c */
 void scheduler_decide(struct scheduler *scheduler, struct event event);
+void scheduler_say(const struct scheduler *scheduler, const char *format, ...)
+    PRINTF_LIKE(2); /* in its own log */
 
-/* After writing to a job's results: fails the job if that failed, and tells its followers. */
-void scheduler_wrote(struct scheduler *scheduler, uint32_t job, enum status status, const struct error *err);
+/* NULL unless it lives. */
+struct job *scheduler_job(const struct scheduler *scheduler, uint32_t id);
+struct worker *scheduler_worker(struct scheduler *scheduler, uint32_t job, uint32_t id);
 
-/* NULL unless `id` names a worker of a job that runs. */
-struct worker *scheduler_find_worker(struct scheduler *scheduler, const ActorId *id);
+struct job *job_create(struct scheduler *scheduler, uint32_t id, Submission *submission); /* which it takes */
+void job_destroy(struct scheduler *scheduler, struct job *job);
+char *job_folder(const struct scheduler *scheduler, uint32_t id); /* the caller frees it */
 
-/* The routes, in clients.c, nodes.c and actors.c. `context` is the scheduler. */
-void accept_submit(void *context, struct stream *stream);
-void accept_watch(void *context, struct stream *stream);
-void accept_cancel(void *context, struct stream *stream);
-void accept_node(void *context, struct stream *stream);
-void accept_actor(void *context, struct stream *stream);
+/* A write of the job's results that failed fails the job, at the next event. Returns whether it succeeded. */
+bool job_wrote(struct scheduler *scheduler, struct job *job, enum status status, const struct error *err);
+bool job_record(struct scheduler *scheduler, struct job *job, Record *const *records, size_t count);
+void job_log(struct scheduler *scheduler, struct job *job, uint32_t journal, ProtobufCBinaryData text);
+void job_note(struct scheduler *scheduler, struct job *job, uint32_t rank,
+              const char *what); /* in that rank's log */
 
-/* Sends each of the job's followers what it has not seen. */
-void followers_feed(struct scheduler *scheduler, uint32_t job);
+/* Accepts NULL, and leaves it so. */
+void link_cut(struct link **link, enum status status, const char *why);
+
+/* ledger.c: jobs and nodes, to the store and back. */
+enum status ledger_flush(struct scheduler *scheduler, struct error *err); /* the jobs that are unstored */
+enum status ledger_restore(struct scheduler *scheduler, struct error *err);
+void ledger_sweep(struct scheduler *scheduler);
+
+/* admission.c. A receipt with no job lists the files that are missing. */
+enum status admit(struct scheduler *scheduler, const Submission *submission, Receipt *receipt,
+                  struct error *err);
+struct job *find_actor(const struct scheduler *scheduler, const char *name);
+
+/* `labels` holds those of the result, and the caller frees it. */
+struct demand demand_of(const Submission *submission, struct text *labels);
+void join_labels(char *const *labels, size_t count, struct text *out);
+
+/* info.c. The caller calls message_free on each result. */
+JobNews *job_describe(struct scheduler *scheduler, struct job *job);
+NodeInfo *node_describe_room(const struct scheduler *scheduler, uint32_t node);
+enum status job_look_up(struct scheduler *scheduler, uint32_t id, JobNews **out,
+                        struct error *err); /* live or ended */
+
+/* orders.c */
+void order_spawn(struct scheduler *scheduler, const struct core_worker *worker);
+void order_stop(struct scheduler *scheduler, uint32_t node, uint32_t job, uint32_t worker, int64_t grace_ms);
+void order_call(struct scheduler *scheduler, const struct core_worker *worker, enum call call);
+void order_summons(struct scheduler *scheduler, const struct core_worker *worker);
+const char *choose_backend(const struct scheduler *scheduler, const struct core_job *job, uint32_t ranks);
+
+/* The members of its latest generation, by rank; some may be NULL. The caller frees the list. */
+const struct core_worker **members_of(const struct core_job *job);
+
+/* An ActorCall's id. */
+enum { CALLS_PER_GENERATION = 4 };
+
+/* membership.c */
+void membership_prepare(struct scheduler *scheduler, struct job *job); /* when all have listened */
+void membership_formed(struct scheduler *scheduler, struct job *job, const Formation *formation);
+
+/* checkpoints.c */
+char *checkpoints_folder(const struct job *job);                 /* the caller frees it */
+int64_t *checkpoints_list(const struct job *job, size_t *count); /* the same; newest first */
+void checkpoints_take_part(struct scheduler *scheduler, struct job *job, const CheckpointPart *part);
+void checkpoints_forget_drafts(struct job *job);
+void checkpoints_remove_drafts(const struct job *job);
+
+/* nodes.c */
+uint32_t find_node(const struct scheduler *scheduler,
+                   const char *name); /* the count of nodes if there is none */
+struct event node_adopt_hello(struct scheduler *scheduler, const NodeHello *hello,
+                              struct text *labels); /* its joining */
+enum status node_drain(struct scheduler *scheduler, uint32_t node, enum drain drain, struct error *err);
+void node_drop(struct scheduler *scheduler, uint32_t node);
+
+/* followers.c */
+void followers_feed(struct job *job, uint32_t journal);
+void followers_locate(struct job *job);
+void followers_end(struct job *job, const JobNews *news);
+
+/* owners.c */
+void owners_expect(struct scheduler *scheduler, uint64_t id);
+void owners_tick(struct scheduler *scheduler);
+
+/* The routes. `detail` is a unary one's. */
+struct unary {
+    enum status (*serve)(struct scheduler *scheduler, const void *request, struct stream *stream,
+                         struct error *err);
+};
+extern const struct unary unary_submit, unary_jobs, unary_nodes, unary_cancel, unary_scale, unary_drain;
+
+void accept_unary(void *context, struct stream *stream, const void *detail);
+void accept_watch(void *context, struct stream *stream, const void *detail);
+void accept_locate(void *context, struct stream *stream, const void *detail);
+void accept_upload(void *context, struct stream *stream, const void *detail);
+void accept_fetch(void *context, struct stream *stream, const void *detail);
+void accept_owner(void *context, struct stream *stream, const void *detail);
+void accept_node(void *context, struct stream *stream, const void *detail);
+void accept_actor(void *context, struct stream *stream, const void *detail);

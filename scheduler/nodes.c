@@ -1,85 +1,234 @@
-/* The stream that each node agent keeps open. The node is lost when it closes. */
-#include "base/memory.h"
+/* The line that each node agent keeps open. */
+#include "rpc/files/chunks.h"
+#include "rpc/proto/message.h"
 #include "scheduler/driver.h"
 
 #include <stdlib.h>
+#include <string.h>
 
-struct node_link {
-    struct scheduler *scheduler;
-    struct stream *stream;
-    bool joined;
-    uint32_t node;
-};
+uint32_t find_node(const struct scheduler *scheduler, const char *name)
+{
+    uint32_t node = 0;
+    while (node < scheduler->core.node_count && strcmp(scheduler->core.nodes[node].name, name) != 0)
+        node++;
+    return node;
+}
 
-static void join(struct node_link *link, const NodeHello *hello)
+struct event node_adopt_hello(struct scheduler *scheduler, const NodeHello *given, struct text *labels)
+{
+    uint32_t index = find_node(scheduler, given->name);
+    if (index == scheduler->core.node_count)
+        scheduler->nodes = memory_grow(scheduler->nodes, index, sizeof *scheduler->nodes);
+
+    struct site *node = &scheduler->nodes[index];
+    if (node->hello && node->hello->instance != given->instance)
+        node->acknowledged = 0;
+    message_free(node->hello);
+    NodeHello *hello = node->hello = message_copy(given);
+    MESSAGE_CLEAR(hello, actors);
+
+    join_labels(hello->labels, hello->n_labels, labels);
+    return (struct event){EVENT_NODE_JOINED,
+                          .node = index,
+                          .gpus = hello->gpus,
+                          .text = hello->name,
+                          .labels = text_string(labels),
+                          .cpus = hello->cpus};
+}
+
+enum status node_drain(struct scheduler *scheduler, uint32_t node, enum drain drain, struct error *err)
+{
+    const NodeHello *hello = scheduler->nodes[node].hello;
+    enum status status = store_write_node(scheduler->store, hello->name, hello, (int)drain, err);
+    if (status == STATUS_OK || drain == DRAIN_SHUTDOWN)
+        scheduler_decide(scheduler, (struct event){EVENT_NODE_DRAINED, .node = node, .number = drain});
+    return status;
+}
+
+void node_drop(struct scheduler *scheduler, uint32_t node)
+{
+    const char *name = scheduler->core.nodes[node].name;
+    scheduler_say(scheduler, "node %s is gone", name);
+    link_cut(&scheduler->nodes[node].link, STATUS_BROKEN, "this node was given up for lost");
+    store_write_node(scheduler->store, name, NULL, 0, &(struct error){0}); /* if it stays, it is lost again */
+}
+
+static bool runs(const NodeHello *hello, const struct core_worker *worker)
+{
+    for (size_t i = 0; i < hello->n_actors; i++)
+        if (hello->actors[i]->job == worker->job->id && hello->actors[i]->worker == worker->id)
+            return true;
+    return false;
+}
+
+/* NULL unless it is placed on that node. */
+static const struct core_worker *placed_on(const struct scheduler *scheduler, uint32_t node,
+                                           const ActorId *id)
+{
+    const struct core_worker *worker =
+        id ? core_worker(core_job(&scheduler->core, id->job), id->worker) : NULL;
+    return worker && worker->node == node ? worker : NULL;
+}
+
+/* Gives again the orders that may have been lost, and ends what the two sides do not both have. */
+static void reconcile(struct scheduler *scheduler, uint32_t node, const NodeHello *hello)
+{
+    for (size_t i = 0; i < hello->n_actors; i++)
+        if (!placed_on(scheduler, node, hello->actors[i]))
+            order_stop(scheduler, node, hello->actors[i]->job, hello->actors[i]->worker, 0);
+
+    struct event *exits = NULL;
+    size_t count = 0;
+    for (const struct core_worker *worker = scheduler->core.nodes[node].workers; worker;
+         worker = worker->next) {
+        if (runs(hello, worker) && worker->state == WORKER_STOPPING)
+            order_stop(scheduler, node, worker->job->id, worker->id, worker->grace_ms);
+        else if (!runs(hello, worker) && worker->state == WORKER_SPAWNED)
+            order_spawn(scheduler, worker);
+        else if (!runs(hello, worker) && worker->state != WORKER_HELD)
+            *APPEND(exits, count) =
+                (struct event){EVENT_WORKER_EXITED, .job = worker->job->id, .worker = worker->id,
+                               .text = "ended while the scheduler was away", .number = 1};
+    }
+    for (size_t i = 0; i < count; i++)
+        scheduler_decide(scheduler, exits[i]);
+    free(exits);
+}
+
+static void acknowledge(const struct link *link)
+{
+    NodeOrder order = NODE_ORDER__INIT;
+    order.acknowledged =
+        link->scheduler->unstored.count > 0 ? 0 : link->scheduler->nodes[link->node].acknowledged;
+    if (link->state == LINK_ATTACHED)
+        stream_send(link->stream, &order);
+}
+
+/* An agent that restarts takes the place of its old self, but not of one that is still heard. */
+static enum status make_way(struct scheduler *scheduler, const NodeHello *hello, struct error *err)
+{
+    uint32_t index = find_node(scheduler, hello->name);
+    enum drain drain = DRAIN_NONE;
+    if (index < scheduler->core.node_count) {
+        struct site *node = &scheduler->nodes[index];
+        bool is_same = node->hello->instance == hello->instance;
+        if (!is_same && scheduler->core.nodes[index].state == NODE_UP)
+            return error_set(err, STATUS_INVALID,
+                             "the cluster already has a node named %s, at %s; give this one another --name",
+                             phrase_quoted(hello->name).string, node->hello->host);
+
+        link_cut(&node->link, STATUS_BROKEN, "it has a newer line");
+        if (!is_same)
+            scheduler_decide(scheduler, (struct event){EVENT_NODE_LOST, .node = index});
+        drain =
+            scheduler->core.nodes[index].state == NODE_LOST ? DRAIN_NONE : scheduler->core.nodes[index].drain;
+    }
+
+    NodeHello stored = *hello;
+    stored.n_actors = 0;
+    return store_write_node(scheduler->store, hello->name, &stored, (int)drain, err) == STATUS_OK
+               ? STATUS_OK
+               : STATUS_BROKEN;
+}
+
+static void join(struct link *link, const NodeHello *hello)
 {
     struct scheduler *scheduler = link->scheduler;
-    link->joined = true;
-    link->node = (uint32_t)scheduler->node_count;
-    *APPEND(scheduler->nodes, scheduler->node_count) = (struct node){link->stream, string_copy(hello->host)};
-    scheduler_decide(scheduler, (struct event){EVENT_NODE_JOINED, .text = hello->name, .cpus = hello->cpus,
-                                               .gpus = hello->gpus});
-}
-
-static void take_output(struct scheduler *scheduler, const Output *output)
-{
-    if (!scheduler_find_worker(scheduler, output->actor))
+    struct error err = {"a node says hello first"};
+    enum status status = hello ? make_way(scheduler, hello, &err) : STATUS_INVALID;
+    if (status != STATUS_OK) {
+        link_cut(&link, status, err.message);
         return;
+    }
 
-    struct error err;
-    uint32_t job = output->actor->job;
-    enum status status =
-        results_add_output(scheduler->jobs[job].results, output->actor->worker, output->text, &err);
-    scheduler_wrote(scheduler, job, status, &err);
+    struct text labels = {0};
+    struct event joined = node_adopt_hello(scheduler, hello, &labels);
+    link->state = LINK_ATTACHED;
+    link->node = joined.node;
+    scheduler->nodes[link->node].link = link;
+    acknowledge(link);
+    scheduler_say(scheduler, "node %s is here, at %s", hello->name, hello->host);
+
+    scheduler_decide(scheduler, joined);
+    reconcile(scheduler, link->node, hello);
+    text_free(&labels);
 }
 
-static void take_exit(struct scheduler *scheduler, const ActorExit *exit)
+static void take_file(struct scheduler *scheduler, struct job *job, uint32_t worker, const FileChunk *chunk)
 {
-    if (exit->actor)
-        scheduler_decide(scheduler, (struct event){EVENT_ACTOR_EXITED, .job = exit->actor->job,
-                                                   .worker = exit->actor->worker, .text = exit->fault});
+    struct error err;
+    char *folder = path_join(job->results.folder, OUTPUT_COMMAND_FILES);
+    job_wrote(scheduler, job, chunk_write(folder, worker, chunk, NULL, &err), &err);
+    free(folder);
+}
+
+static void take_worker_report(struct scheduler *scheduler, const struct core_worker *placed,
+                               const NodeReport *report)
+{
+    struct job *job = scheduler_job(scheduler, placed->job->id);
+    struct event event = {EVENT_WORKER_STARTED, .job = job->id, .worker = placed->id};
+    if (report->kind_case == NODE_REPORT__KIND_OUTPUT) {
+        job_log(scheduler, job, journal_of_rank(placed->rank, report->output->is_stderr),
+                report->output->text);
+    } else if (report->kind_case == NODE_REPORT__KIND_FILE) {
+        take_file(scheduler, job, placed->id, report->file);
+    } else if (report->kind_case == NODE_REPORT__KIND_START) {
+        scheduler_worker(scheduler, job->id, placed->id)->pid = report->start->pid;
+        job->port = report->start->port;
+        scheduler_decide(scheduler, event);
+    } else if (report->kind_case == NODE_REPORT__KIND_EXIT) {
+        if (*report->exit->fault && placed->state != WORKER_STOPPING && !scheduler->private_results)
+            job_note(scheduler, job, placed->rank, report->exit->fault);
+        event.kind = EVENT_WORKER_EXITED;
+        event.text = report->exit->fault;
+        event.number = report->exit->exit_code;
+        scheduler_decide(scheduler, event);
+    }
 }
 
 static void take_report(void *context, const void *message)
 {
-    struct node_link *link = context;
+    struct link *link = context;
+    struct scheduler *scheduler = link->scheduler;
     const NodeReport *report = message;
-    if (link->joined == (report->kind_case == NODE_REPORT__KIND_HELLO)) {
-        stream_finish(link->stream, STATUS_INVALID, "a node says hello first, and once");
+    if (link->state == LINK_NEW) {
+        join(link, report->kind_case == NODE_REPORT__KIND_HELLO ? report->hello : NULL);
         return;
     }
 
-    if (report->kind_case == NODE_REPORT__KIND_HELLO)
-        join(link, report->hello);
-    else if (report->kind_case == NODE_REPORT__KIND_OUTPUT)
-        take_output(link->scheduler, report->output);
-    else if (report->kind_case == NODE_REPORT__KIND_EXIT)
-        take_exit(link->scheduler, report->exit);
-    scheduler_decide(link->scheduler, (struct event){EVENT_NODE_HEARD, .node = link->node});
+    scheduler_decide(scheduler, (struct event){EVENT_NODE_HEARD, .node = link->node});
+    if (report->number > scheduler->nodes[link->node].acknowledged) {
+        scheduler->nodes[link->node].acknowledged = report->number;
+        const struct core_worker *placed = placed_on(scheduler, link->node, report->actor);
+        if (placed)
+            take_worker_report(scheduler, placed, report);
+        else if (report->kind_case == NODE_REPORT__KIND_IS_LEAVING)
+            node_drain(scheduler, link->node, DRAIN_SHUTDOWN, &(struct error){0});
+    }
+    acknowledge(link);
 }
 
-static void hang_up(void *context)
-{
-    struct node_link *link = context;
-    stream_finish(link->stream, STATUS_OK, "");
-}
-
-static void lose(void *context, enum status status, const char *why)
+/* A private scheduler's node never comes back. */
+static void detach(void *context, enum status status, const char *why)
 {
     (void)status, (void)why;
-    struct node_link *link = context;
-    if (link->joined) {
-        link->scheduler->nodes[link->node].stream = NULL;
-        scheduler_decide(link->scheduler, (struct event){EVENT_NODE_LOST, .node = link->node});
+    struct link *link = context;
+    struct scheduler *scheduler = link->scheduler;
+    if (link->state == LINK_ATTACHED) {
+        scheduler->nodes[link->node].link = NULL;
+        bool is_gone = scheduler->private_results ||
+                       (scheduler->core.nodes[link->node].drain == DRAIN_SHUTDOWN && !scheduler->is_closing);
+        if (is_gone || !scheduler->is_closing)
+            scheduler_decide(scheduler, (struct event){is_gone ? EVENT_NODE_LOST : EVENT_NODE_DISCONNECTED,
+                                                       .node = link->node});
     }
     free(link);
 }
 
-void accept_node(void *context, struct stream *stream)
+void accept_node(void *context, struct stream *stream, const void *detail)
 {
-    struct node_link *link = memory_new(1, sizeof *link);
-    link->scheduler = context;
-    link->stream = stream;
-    stream_handle(
-        stream, &(struct stream_handler){.message = take_report, .exhausted = hang_up, .closed = lose}, link);
+    (void)detail;
+    struct link *link = memory_new(1, sizeof *link);
+    *link = (struct link){context, .stream = stream};
+    stream_handle(stream, &(struct stream_handler){.message = take_report, .closed = detach}, link);
 }

@@ -1,236 +1,171 @@
 #include "scheduler/results.h"
 
-#include "base/file.h"
 #include "base/memory.h"
 #include "base/numbers.h"
 #include "base/version.h"
-#include "rpc/job/job.h"
-#include "scheduler/record.h"
+#include "rpc/files/chunks.h"
+#include "rpc/proto/json.h"
 
 #include <fcntl.h>
-#include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
 #include <sys/stat.h>
 #include <unistd.h>
 
-#define PARTIAL ".partial"
+#define EVENTS "events.jsonl"
+#define CURSOR "cursor" OUTPUT_PARTIAL
 
-/* A zeroed one is closed. */
-struct journal {
-    char *path;
-    int fd;
-    size_t size;
-};
+static char *journal_path(const char *folder, uint32_t journal)
+{
+    if (journal == JOURNAL_EVENTS)
+        return path_join(folder, EVENTS);
+    return string_format("%s/logs/rank-%u.%s", folder, journal_rank(journal),
+                         journal_is_stderr(journal) ? "err" : "log");
+}
 
-struct results {
-    char *folder;
-    struct journal *journals;
-    size_t journal_count;
-    struct journal incoming;
-    bool lost_a_chunk;
-};
-
-static enum status journal_open(struct journal *journal, const char *folder, const char *name,
-                                struct error *err)
+static enum status create_in(const char *folder, const char *name, const char *text, struct error *err)
 {
     char *path = path_join(folder, name);
-    int fd = open(path, O_RDWR | O_CREAT | O_EXCL | O_APPEND | O_CLOEXEC, 0666);
-    if (fd < 0) {
-        error_format_errno(err, "create %s", path);
-        free(path);
-        return STATUS_INVALID;
-    }
-    *journal = (struct journal){.path = path, .fd = fd};
-    return STATUS_OK;
+    enum status status = file_create(path, text, strlen(text), false, err);
+    free(path);
+    return status == STATUS_OK ? status : STATUS_INVALID;
 }
 
-static void journal_close(struct journal *journal)
+enum status results_create(struct results *results, const char *description, struct error *err)
 {
-    if (journal->path)
-        close(journal->fd);
-    free(journal->path);
-    *journal = (struct journal){0};
-}
-
-/* All or nothing, so that a full disk leaves no half line. */
-static enum status journal_append(struct journal *journal, const void *bytes, size_t size, struct error *err)
-{
-    enum status status = file_write(journal->fd, journal->path, bytes, size, err);
+    const char *folder = results->folder;
+    enum status status = output_check_unused(folder, err);
+    char *logs = path_join(folder, "logs");
+    char *format =
+        string_format("{\"format\": %d, \"troupe\": \"%s\"}\n", RESULTS_FORMAT_VERSION, TROUPE_VERSION);
     if (status == STATUS_OK)
-        journal->size += size;
-    else if (ftruncate(journal->fd, (off_t)journal->size) != 0)
-        error_prefix(err, "a write was left half done");
-    return status;
-}
-
-static enum status write_new(const char *folder, const char *name, const struct text *text, struct error *err)
-{
-    struct journal file = {0};
-    enum status status = journal_open(&file, folder, name, err);
+        status = folder_create(logs, err);
+    if (status == STATUS_OK) /* of two runs that race to here, one creates it */
+        status = create_in(folder, EVENTS, "", err);
     if (status == STATUS_OK)
-        status = journal_append(&file, text->data, text->length, err);
-    journal_close(&file);
-    return status;
-}
-
-static enum status check_unused(const char *folder, struct error *err)
-{
-    static const char *const names[] = {"events.jsonl", "model.safetensors", ("model.safetensors" PARTIAL),
-                                        "job.yaml",     "format.json",       "logs/rank-0.log"};
-    for (size_t i = 0; i < COUNT_OF(names); i++) {
-        char *path = path_join(folder, names[i]);
-        struct stat info;
-        bool exists = lstat(path, &info) == 0;
-        free(path);
-        if (exists)
-            return error_set(err, STATUS_INVALID,
-                             "%s already holds %s, and a run never overwrites; choose another --out", folder,
-                             names[i]);
-    }
-    return STATUS_OK;
-}
-
-static enum status write_descriptions(const char *folder, const JobSpec *job, struct error *err)
-{
-    struct text format = {0}, yaml = {0};
-    text_printf(&format, "{\"format\": %d, \"troupe\": \"%s\"}\n", RESULTS_FORMAT_VERSION, TROUPE_VERSION);
-    job_write(job, &yaml);
-
-    enum status status = write_new(folder, "format.json", &format, err);
-    if (status == STATUS_OK)
-        status = write_new(folder, "job.yaml", &yaml, err);
-    text_free(&yaml);
-    text_free(&format);
-    return status;
-}
-
-static enum status open_logs(struct results *results, struct error *err)
-{
-    char *logs = path_join(results->folder, "logs");
-    enum status status = folder_create(logs, err);
-    for (size_t i = JOURNAL_FIRST_LOG; status == STATUS_OK && i < results->journal_count; i++) {
-        char name[48];
-        snprintf(name, sizeof name, "rank-%zu.log", i - JOURNAL_FIRST_LOG);
-        status = journal_open(&results->journals[i], logs, name, err);
-    }
+        status = create_in(folder, "format.json", format, err);
+    if (status == STATUS_OK && *description)
+        status = create_in(folder, "job.yaml", description, err);
+    free(format);
     free(logs);
     return status;
 }
 
-enum status results_create(const char *folder, const JobSpec *job, struct results **out, struct error *err)
+enum status results_reopen(struct results *results, const char *description, struct error *err)
 {
-    struct results *results = memory_new(1, sizeof *results);
-    results->folder = string_copy(folder);
-    results->journal_count = JOURNAL_FIRST_LOG + (size_t)job->workers;
-    results->journals = memory_new(results->journal_count, sizeof *results->journals);
+    if (!folder_holds(results->folder, EVENTS))
+        return results_create(results, description, err);
 
-    enum status status = check_unused(folder, err);
-    if (status == STATUS_OK)
-        status = folder_create(folder, err);
-    if (status == STATUS_OK) /* of two runs that race to here, one creates it */
-        status = journal_open(&results->journals[JOURNAL_EVENTS], folder, "events.jsonl", err);
-    if (status == STATUS_OK)
-        status = write_descriptions(folder, job, err);
-    if (status == STATUS_OK)
-        status = open_logs(results, err);
-    if (status != STATUS_OK) {
-        results_destroy(results);
-        return status;
-    }
+    char *cursor = path_join(results->folder, CURSOR), *events = path_join(results->folder, EVENTS);
+    int fd = open(cursor, O_RDONLY | O_CLOEXEC);
+    if (fd < 0 || read(fd, &results->cursor, sizeof results->cursor) != sizeof results->cursor)
+        results->cursor = (struct cursor){0};
+    if (fd >= 0)
+        close(fd);
 
-    *out = results;
-    return STATUS_OK;
+    bool is_longer = file_size(events) > results->cursor.size;
+    enum status status = is_longer && truncate(events, (off_t)results->cursor.size) != 0
+                             ? error_set_errno(err, STATUS_FAILED, "write %s", events)
+                             : STATUS_OK;
+    free(events);
+    free(cursor);
+    return status;
 }
 
-void results_destroy(struct results *results)
+static enum status write_cursor(const struct results *results, struct error *err)
 {
-    if (!results)
-        return;
-
-    if (results->incoming.path)
-        unlink(results->incoming.path);
-    journal_close(&results->incoming);
-    for (size_t i = 0; i < results->journal_count; i++)
-        journal_close(&results->journals[i]);
-    free(results->journals);
-    free(results->folder);
-    free(results);
+    char *path = path_join(results->folder, CURSOR);
+    int fd = open(path, O_WRONLY | O_CREAT | O_CLOEXEC, 0666);
+    enum status status = fd >= 0 ? file_write(fd, path, &results->cursor, sizeof results->cursor, err)
+                                 : error_set_errno(err, STATUS_FAILED, "write %s", path);
+    if (fd >= 0)
+        close(fd);
+    free(path);
+    return status;
 }
 
 enum status results_add_records(struct results *results, Record *const *records, size_t count,
                                 struct error *err)
 {
     struct text lines = {0};
-    for (size_t i = 0; i < count; i++)
-        record_write_json(records[i], &lines);
+    uint64_t next = results->cursor.next_record;
+    bool is_end = false;
+    for (size_t i = 0; i < count; i++) {
+        if (records[i]->number == 0 || records[i]->number >= next)
+            record_write_json(records[i], &lines);
+        next = records[i]->number >= next && records[i]->number > 0 ? records[i]->number + 1 : next;
+        is_end |= records[i]->kind_case == RECORD__KIND_END;
+    }
 
-    enum status status = journal_append(&results->journals[JOURNAL_EVENTS], lines.data, lines.length, err);
+    size_t size;
+    char *path = journal_path(results->folder, JOURNAL_EVENTS);
+    enum status status = file_append(path, text_string(&lines), lines.length, &size, err);
+    free(path);
     text_free(&lines);
-    return status;
+    if (status != STATUS_OK || is_end) /* a job whose end was not stored ends again */
+        return status;
+
+    results->cursor.size = size;
+    results->cursor.next_record = next;
+    return results->is_durable ? write_cursor(results, err) : STATUS_OK;
 }
 
-enum status results_add_output(struct results *results, uint32_t rank, ProtobufCBinaryData text,
+enum status results_add_output(const struct results *results, uint32_t journal, ProtobufCBinaryData text,
                                struct error *err)
 {
     static const char notice[] = "\n[troupe: this log is full, and further output is dropped]\n";
-    struct journal *log = &results->journals[JOURNAL_FIRST_LOG + rank];
-    if (log->size >= RESULTS_MOST_LOG_BYTES)
-        return STATUS_OK;
-
-    enum status status =
-        journal_append(log, text.data, size_min(text.len, RESULTS_MOST_LOG_BYTES - log->size), err);
-    if (status == STATUS_OK && log->size == RESULTS_MOST_LOG_BYTES)
-        status = journal_append(log, notice, strlen(notice), err);
-    return status;
-}
-
-static enum status begin_file(struct results *results, const char *name, struct error *err)
-{
-    if (!*name || *name == '.' || strchr(name, '/'))
-        return error_set(err, STATUS_FAILED, "%s is not a name for a result", phrase_quoted(name).string);
-
-    char *partial = string_format("%s" PARTIAL, name);
-    enum status status = journal_open(&results->incoming, results->folder, partial, err);
-    free(partial);
-    return status;
-}
-
-static enum status commit_file(struct journal *file, struct error *err)
-{
-    char *path = string_format("%.*s", (int)(strlen(file->path) - strlen(PARTIAL)), file->path);
+    char *path = journal_path(results->folder, journal);
+    size_t size = file_size(path);
     enum status status = STATUS_OK;
-    if (fsync(file->fd) == 0 && rename(file->path, path) == 0)
-        journal_close(file);
-    else
-        status = error_set_errno(err, STATUS_FAILED, "write %s", path);
+    if (size < RESULTS_MOST_LOG_BYTES)
+        status = file_append(path, text.data, size_min(text.len, RESULTS_MOST_LOG_BYTES - size), &size, err);
+    if (status == STATUS_OK && size == RESULTS_MOST_LOG_BYTES)
+        status = file_append(path, notice, strlen(notice), &size, err);
     free(path);
     return status;
 }
 
-enum status results_add_chunk(struct results *results, const FileChunk *chunk, struct error *err)
+bool results_hide(const char *path, const char *name)
 {
-    if (results->lost_a_chunk)
-        return error_set(err, STATUS_FAILED, "an earlier part of %s was not written", chunk->name);
-
-    enum status status = results->incoming.path ? STATUS_OK : begin_file(results, chunk->name, err);
-    if (status == STATUS_OK)
-        status = journal_append(&results->incoming, chunk->data.data, chunk->data.len, err);
-    if (status == STATUS_OK && chunk->last)
-        status = commit_file(&results->incoming, err);
-    results->lost_a_chunk = status != STATUS_OK;
-    return status;
+    (void)path;
+    size_t length = strlen(name), ending = strlen(OUTPUT_PARTIAL);
+    return length > ending && strcmp(name + length - ending, OUTPUT_PARTIAL) == 0;
 }
 
-size_t results_journal_count(const struct results *results)
+/* A folder given with --out may hold anything of the user's, so only names that chunk_write makes are
+ * removed. */
+static bool remove_if_unfinished(const char *path, const char *name)
 {
-    return results->journal_count;
+    if (!results_hide(path, name))
+        return false;
+    const char *end = name + strlen(name) - strlen(OUTPUT_PARTIAL), *digits = end;
+    while (digits > name && digits[-1] >= '0' && digits[-1] <= '9')
+        digits--;
+    if (digits < end && digits > name && digits[-1] == '.')
+        unlink(path);
+    return true;
 }
 
-size_t results_read(const struct results *results, size_t journal, size_t offset, void *buffer,
-                    size_t capacity)
+void results_finish(const struct results *results)
 {
-    const struct journal *file = &results->journals[journal];
-    ssize_t length = offset < file->size ? pread(file->fd, buffer, capacity, (off_t)offset) : 0;
+    enum { MOST_FILES = 20000 };
+    struct strings names = {0};
+    folder_list(results->folder, remove_if_unfinished, MOST_FILES, &names);
+    strings_free(&names);
+
+    char *cursor = path_join(results->folder, CURSOR);
+    if (results->is_durable)
+        unlink(cursor);
+    free(cursor);
+}
+
+size_t results_read(const char *folder, uint32_t journal, uint64_t offset, void *buffer, size_t capacity)
+{
+    char *path = journal_path(folder, journal);
+    int fd = open(path, O_RDONLY | O_CLOEXEC);
+    ssize_t length = fd >= 0 ? pread(fd, buffer, capacity, (off_t)offset) : 0;
+    if (fd >= 0)
+        close(fd);
+    free(path);
     return length > 0 ? (size_t)length : 0;
 }

@@ -1,35 +1,50 @@
-/* A job's results folder. Only the scheduler writes there. docs/results.md describes it. */
+/* A job's results folder, which docs/results.md describes. No file of it is kept open, so that thousands of
+ * jobs cost no descriptors. */
 #pragma once
 
 #include "base/error.h"
 #include "base/text.h"
+#include "rpc/job/outputs.h"
 #include "rpc/proto/scheduler.pb-c.h"
 
 enum { RESULTS_FORMAT_VERSION = 1, RESULTS_MOST_LOG_BYTES = 16 << 20 };
 
-/* The files that only grow, and so can be followed: the events, then a log for each rank. */
-enum { JOURNAL_EVENTS, JOURNAL_FIRST_LOG };
+struct results {
+    char *folder;
+    bool is_durable; /* the cursor is kept in a file, for a scheduler that restarts */
 
-struct results;
+    /* This is a stored format. */
+    struct cursor {
+        uint64_t size;        /* of events.jsonl; what follows was not acknowledged, and will come again */
+        uint64_t next_record; /* every Record.number below it is there */
+        uint64_t formed;      /* the generation of the latest Formation */
+    } cursor;
+};
 
 /* Refuses a folder that holds anything of an earlier run's. */
-enum status results_create(const char *folder, const JobSpec *job, struct results **out, struct error *err);
+enum status results_create(struct results *results, const char *description, struct error *err);
 
-/* Removes a file that never got its last chunk. Accepts NULL. */
-void results_destroy(struct results *results);
+/* After a restart. */
+enum status results_reopen(struct results *results, const char *description, struct error *err);
 
+/* Passes over those that it has. */
 enum status results_add_records(struct results *results, Record *const *records, size_t count,
                                 struct error *err);
 
 /* What would pass the limit is dropped, and the log says so. */
-enum status results_add_output(struct results *results, uint32_t rank, ProtobufCBinaryData text,
+enum status results_add_output(const struct results *results, uint32_t journal, ProtobufCBinaryData text,
                                struct error *err);
 
-/* One file at a time. It appears whole, or not at all. */
-enum status results_add_chunk(struct results *results, const FileChunk *chunk, struct error *err);
-
-size_t results_journal_count(const struct results *results);
+/* Removes the cursor, and what never became whole. */
+void results_finish(const struct results *results);
 
 /* Returns the bytes read: 0 at the journal's end, or if it cannot be read. */
-size_t results_read(const struct results *results, size_t journal, size_t offset, void *buffer,
-                    size_t capacity);
+size_t results_read(const char *folder, uint32_t journal, uint64_t offset, void *buffer, size_t capacity);
+
+/* Whether a file or folder of that name is the scheduler's own, or is not whole. It suits folder_list. */
+bool results_hide(const char *path, const char *name);
+
+static inline int64_t results_step(const struct results *results)
+{
+    return (int64_t)(results->cursor.next_record >> OUTPUT_RECORD_STEP_SHIFT);
+}

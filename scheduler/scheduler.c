@@ -1,17 +1,21 @@
 #include "scheduler/scheduler.h"
 
+#include "base/file.h"
 #include "base/signals.h"
+#include "rpc/client/cluster_file.h"
 #include "rpc/proto/message.h"
 #include "rpc/transport/server.h"
 #include "scheduler/driver.h"
 
+#include <stdio.h>
 #include <stdlib.h>
 #include <unistd.h>
 
-enum { TICK_MS = 100 };
+enum { TICK_MS = 100, SWEEP_MS = 10 * 60 * 1000 };
 
 struct service {
     struct scheduler scheduler;
+    struct server *server;
     struct timer ticker;
     int signals;
 };
@@ -21,66 +25,160 @@ struct service {
 static void tick(void *context)
 {
     struct service *service = context;
-    service->scheduler.now += TICK_MS;
-    scheduler_decide(&service->scheduler, (struct event){.kind = EVENT_TICK});
-    timer_start(service->scheduler.loop, &service->ticker, TICK_MS, tick, service);
+    struct scheduler *scheduler = &service->scheduler;
+    if (scheduler->uploads && scheduler->now % SWEEP_MS == 0)
+        ledger_sweep(scheduler);
+    scheduler->now += TICK_MS;
+    owners_tick(scheduler);
+    scheduler_decide(scheduler, (struct event){.kind = EVENT_TICK});
+    timer_start(scheduler->loop, &service->ticker, TICK_MS, tick, service);
 }
 
 static void take_signal(void *context)
 {
     struct service *service = context;
+    struct scheduler *scheduler = &service->scheduler;
     if (!signals_next(service->signals, NULL))
         return;
 
-    for (uint32_t job = 0; job < service->scheduler.job_count; job++)
-        scheduler_decide(&service->scheduler,
+    for (uint32_t job = 0; scheduler->private_results && job < scheduler->job_capacity; job++)
+        scheduler_decide(scheduler,
                          (struct event){EVENT_JOB_CANCELLED, .job = job,
                                         .text = "`troupe run` was killed, or its scheduler got SIGTERM"});
-    loop_stop(service->scheduler.loop);
+    loop_stop(scheduler->loop);
 }
 
-static void scheduler_free(struct scheduler *scheduler)
+static enum status open_loop(struct service *service, struct error *err)
 {
-    for (struct job *job = scheduler->jobs; job < scheduler->jobs + scheduler->job_count; job++) {
-        for (int64_t rank = 0; rank < job->spec->workers; rank++)
-            message_free(job->workers[rank].endpoint);
-        free(job->workers);
-        results_destroy(job->results);
-        message_free(job->spec);
+    enum status status = signals_catch(false, &service->signals, err);
+    if (status == STATUS_OK)
+        status = loop_create(&service->scheduler.loop, err);
+    return status == STATUS_OK
+               ? watch_start(service->scheduler.loop, service->signals, take_signal, service, NULL, err)
+               : status;
+}
+
+static enum status listen_on(struct service *service, const struct contact *contact, struct error *err)
+{
+    static const struct route routes[] = {
+        {"Actor", accept_actor, NULL},
+        {"Node", accept_node, NULL},
+        {"Submit", accept_unary, &unary_submit},
+        {"Watch", accept_watch, NULL},
+        {"Locate", accept_locate, NULL},
+        {"Jobs", accept_unary, &unary_jobs},
+        {"Nodes", accept_unary, &unary_nodes},
+        {"Cancel", accept_unary, &unary_cancel},
+        {"Scale", accept_unary, &unary_scale},
+        {"Drain", accept_unary, &unary_drain},
+        {"Upload", accept_upload, NULL},
+        {"Fetch", accept_fetch, NULL},
+        {"Own", accept_owner, NULL},
+        {NULL, NULL, NULL},
+    };
+    struct scheduler *scheduler = &service->scheduler;
+    return server_create(scheduler->loop, contact, scheduler->identity.scheduler.key, &scheduler__descriptor,
+                         routes, scheduler, &service->server, err);
+}
+
+/* Serves if `status` allows, then closes everything. */
+static enum status serve(struct service *service, enum status status)
+{
+    struct scheduler *scheduler = &service->scheduler;
+    if (status == STATUS_OK) {
+        tick(service);
+        loop_run(scheduler->loop);
+        timer_stop(scheduler->loop, &service->ticker);
     }
-    for (size_t i = 0; i < scheduler->node_count; i++)
-        free(scheduler->nodes[i].host);
-    free(scheduler->jobs);
-    free(scheduler->nodes);
+
+    scheduler->is_closing = true;
+    server_destroy(service->server);
+    loop_destroy(scheduler->loop);
+    for (size_t id = 0; id < scheduler->job_capacity; id++)
+        if (scheduler->jobs[id])
+            job_destroy(scheduler, scheduler->jobs[id]);
+    for (size_t i = 0; i < scheduler->core.node_count; i++)
+        message_free(scheduler->nodes[i].hello);
     core_free(&scheduler->core);
+    store_close(scheduler->store);
+
+    void *parts[] = {scheduler->jobs,           scheduler->nodes,         scheduler->owners,
+                     scheduler->unstored.items, scheduler->faulted.items, scheduler->job_folders,
+                     scheduler->uploads};
+    for (size_t i = 0; i < COUNT_OF(parts); i++)
+        free(parts[i]);
+    return status;
+}
+
+enum status scheduler_serve_privately(const struct contact *contact, const char *results, int ready_fd,
+                                      struct error *err)
+{
+    struct service service = {.scheduler.private_results = results};
+    enum status status = store_open(NULL, &service.scheduler.store, err);
+    if (status == STATUS_OK)
+        status = open_loop(&service, err);
+    if (status == STATUS_OK)
+        status = listen_on(&service, contact, err);
+    close(ready_fd);
+    return serve(&service, status);
+}
+
+static enum status open_state(struct scheduler *scheduler, const char *state, int *lock, struct error *err)
+{
+    char *database = path_join(state, STORE_FILE_NAME);
+    scheduler->job_folders = path_join(state, "jobs");
+    scheduler->uploads = path_join(state, "uploads");
+    enum status status = folder_create(scheduler->uploads, err);
+    if (status == STATUS_OK)
+        status = folder_lock(state, "scheduler", lock, err);
+    if (status == STATUS_OK)
+        status = store_open(database, &scheduler->store, err);
+    if (status == STATUS_OK)
+        status = identity_load(scheduler->store, &scheduler->identity, err);
+    free(database);
+    return status == STATUS_OK ? ledger_restore(scheduler, err) : status;
+}
+
+static enum status listen_publicly(struct service *service, const struct scheduler_settings *settings,
+                                   struct contact *contact, struct error *err)
+{
+    struct scheduler *scheduler = &service->scheduler;
+    struct text port = {0};
+    enum status status = store_read_setting(scheduler->store, "port", &port, err);
+    *contact = scheduler->identity.contact;
+    snprintf(contact->certificate, sizeof contact->certificate, "%s",
+             scheduler->identity.scheduler.certificate);
+    contact_set_address(contact, settings->host,
+                        settings->port ? settings->port : (int)strtol(text_string(&port), NULL, 10));
+    if (status == STATUS_OK)
+        status = listen_on(service, contact, err);
+    if (status == STATUS_OK) {
+        text_truncate(&port, 0);
+        text_printf(&port, "%d", server_port(service->server));
+        status = store_write_setting(scheduler->store, "port", port.data, err);
+        contact_set_address(contact, settings->advertised_host, server_port(service->server));
+    }
+    text_free(&port);
+    return status;
 }
 
 enum status scheduler_serve(const struct scheduler_settings *settings, struct error *err)
 {
-    static const struct route routes[] = {
-        {"Submit", accept_submit}, {"Watch", accept_watch}, {"Cancel", accept_cancel},
-        {"Node", accept_node},     {"Actor", accept_actor}, {NULL, NULL},
-    };
-    struct service service = {.scheduler.results = settings->results};
-    struct scheduler *scheduler = &service.scheduler;
-    struct server *server = NULL;
+    struct service service = {0};
+    struct contact contact;
+    int lock = -1;
+    char *file = path_join(settings->state, CLUSTER_FILE_NAME);
+    enum status status = open_state(&service.scheduler, settings->state, &lock, err);
+    if (status == STATUS_OK)
+        status = open_loop(&service, err);
+    if (status == STATUS_OK)
+        status = listen_publicly(&service, settings, &contact, err);
+    if (status == STATUS_OK)
+        status = cluster_file_write(file, &contact, err);
+    if (status == STATUS_OK)
+        scheduler_say(&service.scheduler, "the scheduler listens at %s; nodes and clients need %s",
+                      contact.address, file);
 
-    enum status status = signals_catch(false, &service.signals, err);
-    if (status == STATUS_OK)
-        status = loop_create(&scheduler->loop, err);
-    if (status == STATUS_OK)
-        status = watch_start(scheduler->loop, service.signals, take_signal, &service, NULL, err);
-    if (status == STATUS_OK)
-        status = server_create(scheduler->loop, &settings->contact, &scheduler__descriptor, routes, scheduler,
-                               &server, err);
-    if (status == STATUS_OK) {
-        close(settings->ready_fd);
-        tick(&service);
-        loop_run(scheduler->loop);
-    }
-
-    server_destroy(server); /* loses every node, which ends every job */
-    loop_destroy(scheduler->loop);
-    scheduler_free(scheduler);
-    return status;
+    free(file);
+    return serve(&service, status); /* the lock lasts until we exit */
 }

@@ -5,10 +5,16 @@
 #include "rpc/transport/contact.h"
 
 struct scheduler_settings {
-    struct contact contact;
-    const char *results; /* the folder for its job */
-    int ready_fd;        /* closed once it listens */
+    const char *state; /* its folder */
+    const char *host;  /* to listen on */
+    int port;          /* 0 for the one that it had, or any */
+    const char *advertised_host;
 };
 
-/* Serves until SIGTERM, which cancels whatever has not ended. */
+/* Serves until SIGTERM. Jobs go on without it. */
 enum status scheduler_serve(const struct scheduler_settings *settings, struct error *err);
+
+/* For one `troupe run`: keeps nothing but the job's `results`, closes `ready_fd` once it listens, and at
+ * SIGTERM cancels what has not ended. */
+enum status scheduler_serve_privately(const struct contact *contact, const char *results, int ready_fd,
+                                      struct error *err);

@@ -13,6 +13,17 @@ foreach(reader job array safetensors)
 endforeach()
 add_custom_target(fuzzers DEPENDS ${fuzzers})
 
+add_executable(troupe-bench bench/actors.c)
+target_link_libraries(troupe-bench PRIVATE base troupe_client)
+set_target_properties(troupe-bench PROPERTIES RUNTIME_OUTPUT_DIRECTORY ${PROJECT_BINARY_DIR}/bin)
+add_dependencies(troupe-bench troupe counter)
+
+# The command with fault points. It finds the stock plugins through a link.
+add_executable(troupe_with_faults ${PROJECT_SOURCE_DIR}/cli/main.c cluster/faults.c)
+target_link_libraries(troupe_with_faults PRIVATE commands)
+set_target_properties(troupe_with_faults PROPERTIES OUTPUT_NAME troupe RUNTIME_OUTPUT_DIRECTORY ${CMAKE_CURRENT_BINARY_DIR}/bin)
+file(CREATE_LINK ../lib ${CMAKE_CURRENT_BINARY_DIR}/lib SYMBOLIC)
+
 pkg_check_modules(cmocka IMPORTED_TARGET cmocka)
 if(NOT cmocka_FOUND)
   message(WARNING "cmocka was not found, so the tests are left out")
@@ -21,6 +32,11 @@ endif()
 
 troupe_library(unit SOURCES unit/unit.c USES base PkgConfig::cmocka)
 
+troupe_library(simulation SOURCES unit/simulation.c USES core unit)
+
+add_executable(bench_core bench/core.c)
+target_link_libraries(bench_core PRIVATE core)
+
 function(unit_test name)
   add_executable(test_${name} unit/test_${name}.c)
   target_link_libraries(test_${name} PRIVATE unit ${ARGN})
@@ -28,10 +44,12 @@ function(unit_test name)
   set_tests_properties(unit.${name} PROPERTIES TIMEOUT 300)
 endfunction()
 
+unit_test(abi base)
 unit_test(array properties)
 unit_test(base)
 unit_test(collective collective)
-unit_test(core core)
+unit_test(core simulation)
+unit_test(histories simulation)
 unit_test(device device)
 unit_test(job properties)
 unit_test(layout train)
@@ -43,7 +61,10 @@ if(TROUPE_HAS_CUDA)
   add_subdirectory(gpu)
 endif()
 
-foreach(name gated probe)
+add_executable(actor_stories cluster/actor_stories.c)
+target_link_libraries(actor_stories PRIVATE troupe_client Threads::Threads)
+
+foreach(name gated idle probe toy)
   troupe_plugin(test_${name} cluster/plugins/${name}.c ${CMAKE_CURRENT_BINARY_DIR}/plugins)
 endforeach()
 

@@ -41,14 +41,15 @@ troupe_library(collective
 troupe_library(data
   SOURCES data/array.c data/array_source.c data/dataset.c data/element.c data/gzip.c data/header.c
           checkpoint/safetensors.c
-  USES job PkgConfig::gzip PkgConfig::jansson)
+  USES job PkgConfig::gzip PkgConfig::jansson PkgConfig::xxhash)
 
-troupe_library(actor SOURCES actor/actor.c actor/outbox.c USES transport)
-troupe_library(node SOURCES node/agent.c node/child.c USES device transport)
+troupe_library(actor SOURCES actor/actor.c actor/callers.c actor/outbox.c USES client loader)
+troupe_library(node SOURCES node/agent.c node/child.c node/lodging.c node/tenant.c USES client device)
 
 troupe_library(train
-  SOURCES optim/optimizer.c optim/schedule.c
-          train/callbacks.c train/executor.c train/gradients.c train/layout.c train/loop.c train/metrics.c
-          train/model.c train/pass.c train/plan.c train/profile.c train/step.c train/trainer.c train/validate.c
-          train/vote.c train/weights.c train/workload.c
+  SOURCES checkpoint/checkpoint.c checkpoint/writer.c optim/optimizer.c optim/schedule.c
+          train/agreement.c train/callbacks.c train/course.c train/deal.c train/executor.c train/facts.c
+          train/gradients.c train/layout.c train/loop.c train/model.c train/pass.c train/plan.c train/profile.c
+          train/regroup.c train/restore.c train/shards.c train/services.c train/snapshot.c train/station.c train/step.c train/traffic.c
+          train/validate.c train/vote.c train/weights.c train/wishes.c train/workload.c
   USES actor collective data loader)

@@ -1,6 +1,6 @@
 /* Model plugins: named tensors, and a forward and a backward pass over a micro-batch. A model that
- * computes only through the kernels below runs on every device; on a GPU it must not touch a matrix's data
- * itself.
+ * computes only through the kernels below runs on every device; one that touches a matrix's data itself
+ * says troupe_declare_cpu_only.
  *
  * Beside create and destroy there are three hooks, all required:
  *
@@ -46,6 +46,9 @@ typedef struct troupe_blueprint_api {
     troupe_tensor (*parameter)(troupe_blueprint *, const char *, const size_t *, size_t, troupe_start,
                                double);
     troupe_buffer (*buffer)(troupe_blueprint *, size_t);
+
+    /* Since 1.1. */
+    void (*cpu_only)(troupe_blueprint *);
 } troupe_blueprint_api;
 
 struct troupe_blueprint {
@@ -96,6 +99,12 @@ static inline troupe_tensor troupe_declare_parameter(troupe_blueprint *blueprint
 static inline troupe_buffer troupe_declare_buffer(troupe_blueprint *blueprint, size_t columns)
 {
     return blueprint->api->buffer(blueprint, columns);
+}
+
+/* The model reads or writes matrices itself. `device: auto` is then the CPU, and `cuda` is refused. */
+static inline void troupe_declare_cpu_only(troupe_blueprint *blueprint)
+{
+    blueprint->api->cpu_only(blueprint);
 }
 
 /* Memory. Ask in every pass: it may move between them. */

@@ -1,5 +1,6 @@
 /* What every troupe plugin has in common: a version, a table of hooks, failure and options.
- * Include <troupe/callback.h> or <troupe/model.h> rather than this. Compiles as C11 and C++11.
+ * Include <troupe/callback.h>, <troupe/model.h> or <troupe/actor.h> rather than this. Compiles as C11 and
+ * C++11.
  *
  * A plugin links against nothing. It exports one symbol, troupe_entry, and reaches troupe through
  * the handles that its hooks receive. A handle is valid until the hook returns, on the hook's thread.
@@ -17,7 +18,7 @@
 #include "signature.h"
 
 #define TROUPE_ABI_MAJOR 1
-#define TROUPE_ABI_MINOR 0
+#define TROUPE_ABI_MINOR 1
 
 typedef int32_t troupe_status;
 enum { TROUPE_OK = 0, TROUPE_FAILED = 1 };
@@ -77,6 +78,9 @@ typedef struct troupe_options_api {
     const char *(*text)(troupe_options *, const char *, const char *);
     int (*choice)(troupe_options *, const char *, const char *const *);
     void (*refuse)(troupe_options *, const char *, const char *);
+
+    /* Since 1.1. */
+    const char *(*file)(troupe_options *, const char *, const char *);
 } troupe_options_api;
 
 struct troupe_options {
@@ -140,6 +144,12 @@ static inline bool troupe_option_boolean(troupe_options *options, const char *na
 static inline const char *troupe_option_text(troupe_options *options, const char *name, const char *fallback)
 {
     return options->api->text(options, name, fallback);
+}
+
+/* As text, for the name of a file or folder that a callback may write in the job's results. */
+static inline const char *troupe_option_file(troupe_options *options, const char *name, const char *fallback)
+{
+    return options->api->file(options, name, fallback);
 }
 
 /* Returns an index in `choices`, which ends with NULL. The first is the fallback. */

@@ -2,6 +2,7 @@
 
 #include "base/memory.h"
 
+#include <troupe/actor.h>
 #include <troupe/callback.h>
 #include <troupe/model.h>
 
@@ -9,6 +10,7 @@
 #define RULE(hook) [TROUPE_ID_##hook] = {#hook, {TROUPE_FORMS_##hook(FORM, hook)}},
 
 static const struct hook_rule common_hooks[] = {TROUPE_COMMON_HOOKS(RULE)};
+static const struct hook_rule actor_hooks[] = {TROUPE_ACTOR_HOOKS(RULE)};
 static const struct hook_rule callback_hooks[] = {TROUPE_CALLBACK_HOOKS(RULE)};
 static const struct hook_rule model_hooks[] = {TROUPE_MODEL_HOOKS(RULE)};
 
@@ -18,6 +20,7 @@ const struct plugin_kind plugin_kind_callback = {
     .name = "callback",
     .hooks = callback_hooks,
     .hook_count = COUNT_OF(callback_hooks),
+    .together = (const int[]){TROUPE_ID_join_step, TROUPE_ID_join_main, TROUPE_ID_join_post, -1},
     .least_payload = offsetof(troupe_outputs, count) + sizeof(uint64_t),
     .payload = sizeof(troupe_outputs),
 };
@@ -30,3 +33,15 @@ const struct plugin_kind plugin_kind_model = {
     .least_payload = sizeof(troupe_matrix),
     .payload = sizeof(troupe_matrix),
 };
+
+const struct plugin_kind plugin_kind_actor = {
+    .name = "actor",
+    .hooks = actor_hooks,
+    .hook_count = TROUPE_ID_method,
+    .method = &actor_hooks[TROUPE_ID_method],
+    .least_payload = offsetof(troupe_request, size) + sizeof(size_t),
+    .payload = sizeof(troupe_request),
+};
+
+const struct plugin_kind *const plugin_kinds[] = {&plugin_kind_callback, &plugin_kind_model,
+                                                  &plugin_kind_actor, NULL};

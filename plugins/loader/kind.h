@@ -15,11 +15,16 @@ struct plugin_kind {
     const char *name;
     const struct hook_rule *hooks; /* indexed by TROUPE_ID_<hook> */
     size_t hook_count;
+    const struct hook_rule *method; /* if it may also have any number named "method NAME" */
+    const int *together;            /* hooks of which a plugin has all or none; -1 last */
     bool needs_every_hook;
     size_t least_payload, payload; /* in ABI minor 0, and now */
 };
 
-extern const struct plugin_kind plugin_kind_callback, plugin_kind_model;
+extern const struct plugin_kind plugin_kind_callback, plugin_kind_model, plugin_kind_actor;
+
+/* NULL last. */
+extern const struct plugin_kind *const plugin_kinds[];
 
 /* The hooks that every kind has. Only `hooks` and `hook_count` are set. */
 extern const struct plugin_kind plugin_kind_common;

@@ -5,20 +5,14 @@
 #include "base/spelling.h"
 #include "plugins/loader/verdict.h"
 
+#include <inttypes.h>
 #include <stdlib.h>
 #include <string.h>
-
-/* An option that the plugin has named, whether or not the job sets it. */
-struct question {
-    char *name;
-    bool blamed;
-};
 
 struct serving {
     troupe_options handle;
     const struct plugin_options *options;
-    struct question *questions;
-    size_t question_count;
+    struct questions *asked;
     struct verdict verdict;
     bool any_blamed;
 };
@@ -30,9 +24,9 @@ static struct serving *serving_of(troupe_options *handle)
 
 static struct question *find_question(const struct serving *serving, const char *name)
 {
-    for (size_t i = 0; i < serving->question_count; i++)
-        if (strcmp(serving->questions[i].name, name) == 0)
-            return &serving->questions[i];
+    for (size_t i = 0; i < serving->asked->count; i++)
+        if (strcmp(serving->asked->items[i].name, name) == 0)
+            return &serving->asked->items[i];
     return NULL;
 }
 
@@ -40,7 +34,7 @@ static struct question *note_question(struct serving *serving, const char *name)
 {
     struct question *question = find_question(serving, name);
     if (!question) {
-        question = APPEND(serving->questions, serving->question_count);
+        question = APPEND(serving->asked->items, serving->asked->count);
         question->name = string_copy(name);
     }
     return question;
@@ -72,12 +66,34 @@ static const struct plugin_option *ask(troupe_options *handle, const char *name)
     return NULL;
 }
 
+/* Empty, for the caller to fill. */
+static struct text *answer_to(troupe_options *handle, const char *name)
+{
+    struct text *answer = &note_question(serving_of(handle), name)->answer;
+    text_truncate(answer, 0);
+    return answer;
+}
+
 static const char *read_text(troupe_options *handle, const char *name, const char *fallback)
 {
     const struct plugin_option *option = ask(handle, name);
     if (option && option->is_list)
         refuse(handle, name, "expected one value, found a list");
-    return option && !option->is_list ? option->values[0] : fallback;
+
+    const char *value = option && !option->is_list ? option->values[0] : fallback;
+    text_printf(answer_to(handle, name), "%s", value ? value : "");
+    return value;
+}
+
+static const char *read_file(troupe_options *handle, const char *name, const char *fallback)
+{
+    struct error err;
+    const struct plugin_options *options = serving_of(handle)->options;
+    const char *text = read_text(handle, name, fallback);
+    if (!text || !options->check_file || options->check_file(text, &err) == STATUS_OK)
+        return text;
+    refuse(handle, name, err.message);
+    return fallback;
 }
 
 static int64_t read_integer(troupe_options *handle, const char *name, int64_t value, int64_t least,
@@ -87,6 +103,7 @@ static int64_t read_integer(troupe_options *handle, const char *name, int64_t va
     const char *text = read_text(handle, name, NULL);
     if (text && !scalar_integer(text, least, most, &value, &err))
         refuse(handle, name, err.message);
+    text_printf(answer_to(handle, name), "%" PRId64, value);
     return value;
 }
 
@@ -109,6 +126,9 @@ static size_t read_integers(troupe_options *handle, const char *name, int64_t *v
 
     if (!good)
         refuse(handle, name, err.message);
+    struct text *answer = answer_to(handle, name);
+    for (size_t i = 0; good && i < option->count; i++)
+        text_printf(answer, "%s%" PRId64 "%s", i ? ", " : "[", values[i], i + 1 < option->count ? "" : "]");
     return good ? option->count : 0;
 }
 
@@ -118,6 +138,7 @@ static double read_number(troupe_options *handle, const char *name, double value
     const char *text = read_text(handle, name, NULL);
     if (text && !scalar_number(text, (struct bounds){.least = least, .most = most}, &value, &err))
         refuse(handle, name, err.message);
+    text_printf(answer_to(handle, name), "%s", phrase_number(value).string);
     return value;
 }
 
@@ -127,6 +148,7 @@ static bool read_boolean(troupe_options *handle, const char *name, bool value)
     const char *text = read_text(handle, name, NULL);
     if (text && !scalar_boolean(text, &value, &err))
         refuse(handle, name, err.message);
+    text_printf(answer_to(handle, name), "%s", value ? "true" : "false");
     return value;
 }
 
@@ -137,6 +159,7 @@ static int read_choice(troupe_options *handle, const char *name, const char *con
     const char *text = read_text(handle, name, NULL);
     if (text && !scalar_choice(text, choices, &index, &err))
         refuse(handle, name, err.message);
+    text_printf(answer_to(handle, name), "%s", choices[index]);
     return index;
 }
 
@@ -154,14 +177,15 @@ static void blame_unknown(struct serving *serving)
 
         struct error err = {"unknown option"};
         struct spelling spelling = {.typed = name};
-        for (size_t j = 0; j < serving->question_count; j++)
-            spelling_offer(&spelling, serving->questions[j].name);
+        for (size_t j = 0; j < serving->asked->count; j++)
+            spelling_offer(&spelling, serving->asked->items[j].name);
         spelling_advise(&spelling, "options", &err);
         blame(serving, name, err.message);
     }
 }
 
-bool plugin_options_serve(const struct plugin_options *options, plugin_create_hook create, void **self)
+bool plugin_options_serve(const struct plugin_options *options, plugin_create_hook create, void **self,
+                          struct questions *asked)
 {
     static const troupe_options_api api = {
         .integer = read_integer,
@@ -171,8 +195,9 @@ bool plugin_options_serve(const struct plugin_options *options, plugin_create_ho
         .text = read_text,
         .choice = read_choice,
         .refuse = refuse,
+        .file = read_file,
     };
-    struct serving serving = {.handle = {{fail}, &api}, .options = options};
+    struct serving serving = {.handle = {{fail}, &api}, .options = options, .asked = asked};
     troupe_status returned = create ? create(self, &serving.handle) : TROUPE_OK;
 
     /* A hook that failed for a reason of its own may not have reached its other options. */
@@ -183,8 +208,15 @@ bool plugin_options_serve(const struct plugin_options *options, plugin_create_ho
     else
         blame_unknown(&serving);
 
-    for (size_t i = 0; i < serving.question_count; i++)
-        free(serving.questions[i].name);
-    free(serving.questions);
     return !serving.any_blamed;
+}
+
+void questions_free(struct questions *questions)
+{
+    for (size_t i = 0; i < questions->count; i++) {
+        free(questions->items[i].name);
+        text_free(&questions->items[i].answer);
+    }
+    free(questions->items);
+    *questions = (struct questions){0};
 }

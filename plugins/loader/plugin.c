@@ -3,13 +3,14 @@
 #include "base/file.h"
 #include "base/memory.h"
 #include "base/spelling.h"
+#include "base/whereabouts.h"
 
 #include <dirent.h>
 #include <dlfcn.h>
 #include <link.h>
+#include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
-#include <unistd.h>
 
 static char *stock_folder(const struct plugin_kind *kind)
 {
@@ -61,6 +62,28 @@ static bool is_truncated(struct mapping file)
     return false;
 }
 
+/* A version that we do not know is refused before its other fields are trusted. */
+static const struct plugin_kind *kind_claimed(const troupe_plugin *entry)
+{
+    bool is_readable = entry->abi_major == TROUPE_ABI_MAJOR && entry->size == sizeof *entry && entry->kind;
+    for (const struct plugin_kind *const *kind = plugin_kinds; is_readable && *kind; kind++)
+        if (strcmp(entry->kind, (*kind)->name) == 0)
+            return *kind;
+    return plugin_kinds[0];
+}
+
+enum status plugin_adopt(const troupe_plugin *entry, const struct plugin_kind *kind, struct plugin *out,
+                         struct error *err)
+{
+    *out = (struct plugin){.kind = kind ? kind : kind_claimed(entry)};
+    enum status status = hook_table_bind(entry, out->kind, &out->table, err);
+    if (status == STATUS_OK) {
+        out->entry = entry;
+        snprintf(out->title.string, sizeof out->title.string, "%s %s", out->kind->name, entry->name);
+    }
+    return status;
+}
+
 static enum status load_file(const char *path, struct plugin *plugin, struct error *err)
 {
     struct mapping file;
@@ -72,38 +95,45 @@ static enum status load_file(const char *path, struct plugin *plugin, struct err
     if (truncated)
         return error_set(err, STATUS_INVALID, "%s: the library is truncated", path);
 
+    whereabouts_enter(strrchr(path, '/') + 1, NULL); /* its constructors run */
     void *library = dlopen(path, RTLD_NOW | RTLD_LOCAL);
+    whereabouts_leave();
     if (!library)
         return error_set(err, STATUS_INVALID, "cannot load %s", dlerror());
 
     const troupe_plugin *entry = dlsym(library, "troupe_entry");
     if (!entry)
         return error_set(err, STATUS_INVALID,
-                         "%s is not a troupe plugin: it has no TROUPE_CALLBACK or TROUPE_MODEL", path);
+                         "%s is not a troupe plugin: it has no TROUPE_CALLBACK, TROUPE_MODEL or TROUPE_ACTOR",
+                         path);
 
-    status = hook_table_bind(entry, plugin->kind, &plugin->table, err);
-    if (status != STATUS_OK)
-        return error_wrap(err, status, "%s", path);
-    plugin->name = entry->name;
-    return STATUS_OK;
+    status = plugin_adopt(entry, plugin->kind, plugin, err);
+    return status == STATUS_OK ? status : error_wrap(err, status, "%s", path);
 }
 
 static enum status load_stock(const char *name, struct plugin *plugin, struct error *err)
 {
-    char *folder = stock_folder(plugin->kind), *path = string_format("%s/%s.so", folder, name);
-    enum status status = STATUS_INVALID;
-    if (access(path, F_OK) == 0) {
-        status = load_file(path, plugin, err);
-    } else {
-        struct spelling spelling = {.typed = name};
-        offer_stock(plugin->kind, &spelling);
-        error_format(err, "%s is neither a path nor a stock %s", phrase_quoted(name).string,
-                     plugin->kind->name);
-        spelling_advise(&spelling, "stock", err);
+    struct spelling spelling = {.typed = name};
+    for (const struct plugin_kind *const *kind = plugin_kinds; *kind; kind++) {
+        if (plugin->kind && plugin->kind != *kind)
+            continue;
+
+        char *folder = stock_folder(*kind), *path = string_format("%s/%s.so", folder, name);
+        bool exists = path_exists(path);
+        enum status status = exists ? load_file(path, plugin, err) : STATUS_INVALID;
+        free(path);
+        free(folder);
+        if (exists) {
+            text_free(&spelling.known);
+            return status;
+        }
+        offer_stock(*kind, &spelling);
     }
-    free(path);
-    free(folder);
-    return status;
+
+    error_format(err, "%s is neither a path nor a stock %s", phrase_quoted(name).string,
+                 plugin->kind ? plugin->kind->name : "plugin");
+    spelling_advise(&spelling, "stock", err);
+    return STATUS_INVALID;
 }
 
 enum status plugin_load(const char *location, const struct plugin_kind *kind, struct plugin *out,
@@ -116,14 +146,35 @@ enum status plugin_load(const char *location, const struct plugin_kind *kind, st
 bool plugin_create(struct plugin *plugin, const struct plugin_options *options)
 {
     plugin_create_hook create = (plugin_create_hook)plugin->table.common[TROUPE_ID_create].function;
-    return plugin_options_serve(options, create, &plugin->self);
+    whereabouts_enter(plugin->title.string, "create");
+    bool good = plugin_options_serve(options, create, &plugin->self, &plugin->options);
+    whereabouts_leave();
+    return good;
+}
+
+void plugin_enter(const struct plugin *plugin, int hook)
+{
+    whereabouts_enter(plugin->title.string, plugin->kind->hooks[hook].name);
+}
+
+enum status plugin_leave(const struct plugin *plugin, int hook, struct verdict *verdict,
+                         troupe_status returned, struct error *err)
+{
+    whereabouts_leave();
+    enum status status = verdict_take(verdict, returned, err);
+    if (status != STATUS_OK && status != STATUS_BROKEN)
+        error_prefix(err, "%s: hook %s", plugin->title.string, plugin->kind->hooks[hook].name);
+    return status;
 }
 
 void plugin_destroy(struct plugin *plugin)
 {
     typedef troupe_status(*destroy_hook) TROUPE_ARGS_DESTROY;
     destroy_hook destroy = (destroy_hook)plugin->table.common[TROUPE_ID_destroy].function;
+    whereabouts_enter(plugin->title.string, "destroy");
     if (destroy && plugin->self)
         destroy(plugin->self);
+    whereabouts_leave();
     plugin->self = NULL;
+    questions_free(&plugin->options);
 }

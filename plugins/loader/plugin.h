@@ -5,21 +5,35 @@
 #include "base/text.h"
 #include "plugins/loader/options.h"
 #include "plugins/loader/table.h"
+#include "plugins/loader/verdict.h"
 
 struct plugin {
-    const char *name; /* as the plugin calls itself */
+    const troupe_plugin *entry;
     const struct plugin_kind *kind;
+    struct phrase title; /* as "callback report" */
     struct hook_table table;
+    struct questions options; /* those that create asked for */
     void *self;
 };
 
 /* `location` is a path if it has a slash, and otherwise names a stock plugin. The library stays
- * loaded for the life of the process, so that its threads and exit handlers keep their code. */
+ * loaded for the life of the process, so that its threads and exit handlers keep their code. With no
+ * `kind`, it may be of any. */
 enum status plugin_load(const char *location, const struct plugin_kind *kind, struct plugin *out,
                         struct error *err);
 
+/* The same, for one that is part of this program. */
+enum status plugin_adopt(const troupe_plugin *entry, const struct plugin_kind *kind, struct plugin *out,
+                         struct error *err);
+
 /* Runs the create hook. Returns whether nothing was blamed. */
 bool plugin_create(struct plugin *plugin, const struct plugin_options *options);
+
+/* Around every other call of a hook, so that a crash names it. Leaving judges the call, and its error
+ * names the plugin and the hook. */
+void plugin_enter(const struct plugin *plugin, int hook);
+enum status plugin_leave(const struct plugin *plugin, int hook, struct verdict *verdict,
+                         troupe_status returned, struct error *err);
 
 /* Runs the destroy hook. Accepts a zeroed plugin. */
 void plugin_destroy(struct plugin *plugin);

@@ -49,11 +49,30 @@ static enum status bind_form(const troupe_hook *hook, const struct hook_rule *ru
     return STATUS_INVALID;
 }
 
-static enum status bind_hook(const troupe_hook *hook, const struct plugin_kind *kind,
-                             struct hook_table *table, struct error *err)
+const char *hook_method_name(const troupe_hook *hook)
+{
+    static const char prefix[] = "method ";
+    return strncmp(hook->name, prefix, strlen(prefix)) == 0 ? hook->name + strlen(prefix) : NULL;
+}
+
+/* Methods stay in the plugin's own list, and are only checked. */
+static enum status check_method(const troupe_hook *first, const troupe_hook *hook,
+                                const struct plugin_kind *kind, struct error *err)
+{
+    struct bound_hook bound = {0};
+    for (const troupe_hook *earlier = first; earlier < hook; earlier++)
+        if (strcmp(earlier->name, hook->name) == 0)
+            bound.function = earlier->function;
+    return bind_form(hook, kind->method, &bound, err);
+}
+
+static enum status bind_hook(const troupe_hook *first, const troupe_hook *hook,
+                             const struct plugin_kind *kind, struct hook_table *table, struct error *err)
 {
     if (!hook->name || !hook->signature || !hook->function)
         return error_set(err, STATUS_INVALID, "a hook lacks its name, signature or function");
+    if (kind->method && hook_method_name(hook))
+        return check_method(first, hook, kind, err);
 
     for (size_t i = 0; i < plugin_kind_common.hook_count; i++)
         if (strcmp(hook->name, plugin_kind_common.hooks[i].name) == 0)
@@ -70,6 +89,21 @@ static enum status bind_hook(const troupe_hook *hook, const struct plugin_kind *
     return STATUS_INVALID;
 }
 
+static enum status check_complete(const struct hook_table *table, const struct plugin_kind *kind,
+                                  struct error *err)
+{
+    for (size_t i = 0; kind->needs_every_hook && i < kind->hook_count; i++)
+        if (!table->hooks[i].function)
+            return error_set(err, STATUS_INVALID, "a %s needs the hook %s", kind->name, kind->hooks[i].name);
+
+    for (const int *present = kind->together; present && *present >= 0; present++)
+        for (const int *absent = kind->together; *absent >= 0; absent++)
+            if (table->hooks[*present].function && !table->hooks[*absent].function)
+                return error_set(err, STATUS_INVALID, "hook %s needs the hook %s beside it",
+                                 kind->hooks[*present].name, kind->hooks[*absent].name);
+    return STATUS_OK;
+}
+
 enum status hook_table_bind(const troupe_plugin *entry, const struct plugin_kind *kind,
                             struct hook_table *out, struct error *err)
 {
@@ -78,11 +112,6 @@ enum status hook_table_bind(const troupe_plugin *entry, const struct plugin_kind
 
     enum status status = check_header(entry, kind, err);
     for (uint32_t i = 0; status == STATUS_OK && i < entry->hook_count; i++)
-        status = bind_hook(&entry->hooks[i], kind, out, err);
-
-    for (size_t i = 0; status == STATUS_OK && kind->needs_every_hook && i < kind->hook_count; i++)
-        if (!out->hooks[i].function)
-            status =
-                error_set(err, STATUS_INVALID, "a %s needs the hook %s", kind->name, kind->hooks[i].name);
-    return status;
+        status = bind_hook(entry->hooks, &entry->hooks[i], kind, out, err);
+    return status == STATUS_OK ? check_complete(out, kind, err) : status;
 }

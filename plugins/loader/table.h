@@ -2,6 +2,7 @@
 #pragma once
 
 #include "base/error.h"
+#include "base/text.h"
 #include "plugins/loader/kind.h"
 
 enum { TABLE_MOST_HOOKS = 32 };
@@ -20,3 +21,6 @@ struct hook_table {
 /* A refusal says what was expected and what was found. */
 enum status hook_table_bind(const troupe_plugin *entry, const struct plugin_kind *kind,
                             struct hook_table *out, struct error *err);
+
+/* NULL unless it is a method. */
+const char *hook_method_name(const troupe_hook *hook);

@@ -7,6 +7,7 @@
 
 struct verdict {
     bool failed;
+    bool is_broken; /* the reason is a peer, not the plugin */
     struct error reason;
 };
 
@@ -15,6 +16,9 @@ void verdict_vfail(struct verdict *verdict, const char *format, va_list argument
 
 /* For a plugin's misuse of the host, which fails the call whatever the hook returns. */
 void verdict_fail(struct verdict *verdict, const char *format, ...) PRINTF_LIKE(2);
+
+/* For the outcome of what the host did for the plugin. Returns whether it succeeded. */
+bool verdict_note(struct verdict *verdict, enum status status, const struct error *err);
 
 /* Judges a finished call, and readies `verdict` for the next. */
 enum status verdict_take(struct verdict *verdict, troupe_status returned, struct error *err);

@@ -1,30 +1,64 @@
-/* A client of the scheduler, on its user's event loop. It follows one job. */
+/* A client of the scheduler. Its calls need the loop's lock, and turn the loop while they wait. */
 #pragma once
 
-#include "rpc/proto/job.pb-c.h"
-#include "rpc/transport/contact.h"
-#include "rpc/transport/loop.h"
+#include "rpc/proto/scheduler.pb-c.h"
+#include "rpc/transport/channel.h"
 
-#include <stddef.h>
-
-struct client;
-
-/* Lines come whole, without their newline, and are borrowed for the call. */
-struct job_listener {
-    void (*event)(void *context, const char *json);
-    void (*output)(void *context, uint32_t rank, const char *line);
-
-    /* Comes last, and once. STATUS_BROKEN with no job's error means that the scheduler is gone. */
-    void (*ended)(void *context, enum status status, const char *error);
-    void *context;
+/* Zeroed but for the first two, it is ready. */
+struct client {
+    struct loop *loop;
+    struct contact contact;
+    struct channel *channel;
+    bool is_abandoned; /* a callback sets it to end every wait, with STATUS_INTERRUPTED */
 };
 
-/* Submits the job and follows it to its end. */
-struct client *client_submit(struct loop *loop, const struct contact *contact, const JobSpec *job,
-                             const struct job_listener *listener);
+/* Reads the cluster file, or if that is NULL the one in TROUPE_CLUSTER, and makes a loop. */
+enum status client_open(struct client *client, const char *file, struct error *err);
 
-/* `reason` is borrowed until the job ends. */
-void client_cancel(struct client *client, const char *reason, int64_t grace_ms);
+/* With its loop. Accepts a zeroed one. */
+void client_close(struct client *client);
 
-/* Once the loop has stopped for good, and before it is destroyed. Accepts NULL. */
-void client_destroy(struct client *client);
+/* One call, for those who make their own. Set the first three fields. */
+struct exchange {
+    enum status (*take)(void *context, const void *reply, struct error *err); /* a failure ends the call */
+    void (*drained)(void *context);
+    void *context;
+
+    struct client *client;
+    struct stream *stream; /* NULL once it is over */
+    enum status status;
+    struct error failure;
+};
+
+/* With no `request`, the caller sends and finishes. */
+void exchange_start(struct exchange *exchange, struct client *client, const char *method,
+                    const void *request);
+void exchange_fail(struct exchange *exchange, enum status status); /* `failure` is set */
+
+/* If `deadline` passes, the call is dropped, with STATUS_INTERRUPTED. STATUS_BROKEN means that the scheduler
+ * is away. */
+enum status exchange_wait(struct exchange *exchange, int64_t deadline, struct error *err);
+
+/* Returns at once. Its reply goes to `handler`, which may be NULL. */
+struct stream *client_tell(struct client *client, const char *method, const void *request,
+                           const struct stream_handler *handler, void *context);
+
+/* Every reply, in a list that the caller frees with replies_free even after a failure. Success means at least
+ * `least` of them. */
+struct replies {
+    void **items;
+    size_t count;
+};
+enum status client_ask(struct client *client, const char *method, const void *request, size_t least,
+                       struct replies *out, struct error *err);
+void replies_free(struct replies *replies);
+
+/* submit.c. Uploads what the job needs, and changes its paths to match, unless the cluster is private. */
+enum status client_submit(struct client *client, Submission *submission, uint32_t *job, struct error *err);
+/* The results' job.yaml is `described`. */
+enum status client_submit_job(struct client *client, const JobSpec *spec, const JobSpec *described,
+                              uint32_t *job, struct error *err);
+
+/* download.c. Copies one folder of a job's results, or with "" all, into `destination`. */
+enum status client_download(struct client *client, uint32_t job, const char *folder, const char *destination,
+                            struct error *err);

@@ -7,9 +7,14 @@
 
 enum { MOST_LINES = 50 };
 
-static void add(struct faults *faults, int line, const char *key, const char *format, va_list arguments)
+void faults_excuse(struct faults *faults, const char *key)
 {
     *APPEND(faults->keys, faults->key_count) = string_copy(key);
+}
+
+static void add(struct faults *faults, int line, const char *key, const char *format, va_list arguments)
+{
+    faults_excuse(faults, key);
     if (++faults->count > MOST_LINES + 1)
         return;
 

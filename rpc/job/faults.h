@@ -23,6 +23,9 @@ void faults_add(struct faults *faults, const char *key, const char *format, ...)
 /* `line` may be 0 or LINE_COMMAND, and `key` empty. */
 void faults_add_at(struct faults *faults, int line, const char *key, const char *format, ...) PRINTF_LIKE(4);
 
+/* Has later checks pass over `key`, as if it were blamed. */
+void faults_excuse(struct faults *faults, const char *key);
+
 /* Whether `key`, something inside it or something around it was blamed. Checks that combine keys ask
  * first, so that one mistake is reported once. */
 bool faults_touch(const struct faults *faults, const char *key);

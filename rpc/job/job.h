@@ -5,12 +5,16 @@
 #include "rpc/job/faults.h"
 #include "rpc/proto/job.pb-c.h"
 
+/* A label that every node has: the CPU kernels that it computes with. */
+#define JOB_KERNELS_LABEL "troupe.kernels"
+
 struct job_text {
     const char *path; /* names faults, anchors relative paths, and gives the default name */
     const char *bytes;
     size_t size;
     const char *const *settings; /* KEY=VALUE, applied in order */
     size_t setting_count;
+    char *const *command; /* if set, the key of that name; NULL last */
 };
 
 /* Adds every fault that the text alone shows to `faults`, which starts zeroed and keeps the document,
@@ -18,8 +22,22 @@ struct job_text {
  * section exists, and every key that faults_touch clears is usable. The caller calls message_free. */
 JobSpec *job_parse(const struct job_text *text, struct faults *faults);
 
+/* As job_parse, for the file `text.path`, or with `text.command` for no file. */
+JobSpec *job_read(struct job_text text, struct faults *faults);
+
+/* Shows `visit` each path that a worker opens, with its dotted key. It may replace the path. */
+void job_visit_paths(JobSpec *job, void (*visit)(void *context, const char *key, char **path), void *context);
+
+/* Whether `submit` uploads that one. */
+bool job_uploads(const JobSpec *job, const char *path);
+
 /* Gives each worker a GPU, and trains there. */
 void job_use_gpus(JobSpec *job);
+
+bool job_is_by_file(const JobSpec *job);
+
+/* Into which its training sources are dealt: 1 unless it is sharded by file. */
+size_t job_lanes(const JobSpec *job);
 
 /* Appends YAML that parses back to the same job from any folder. */
 void job_write(const JobSpec *job, struct text *out);

@@ -23,11 +23,23 @@ const struct key job_keys[] = {
     {"name", &key_name, NULL,
      .help = "Names the job and its default results folder; by default the file's name"},
     {"workers", &key_workers, "1", FROM(1, JOB_MOST_WORKERS),
-     .help = "Worker processes"},
+     .help = "Worker processes; a range makes the job elastic"},
     {"resources.cpus", &key_integer, "1", FROM(1, 1024),
      .help = "Threads per worker"},
-    {"resources.gpus", &key_integer, "0", FROM(0, 1),
-     .help = "GPUs per worker; if it is not set, `run` gives each worker one when there are enough"},
+    {"resources.gpus", &key_integer, "0", FROM(0, 64),
+     .help = "GPUs per worker, of which a model takes one; if it is not set, `run` gives each worker one when there are enough"},
+    {"placement", &key_choice, "pack", .choices = WORDS("pack", "spread", "strict_pack", "strict_spread"),
+     .help = "As few nodes as possible or as many; the strict ones insist on one node, or on one each"},
+    {"labels", &key_map, NULL,
+     .help = "What a node must have been given with --label"},
+    {"priority", &key_integer, "0", FROM(-1000000, 1000000),
+     .help = "Higher runs first, and takes room from lower"},
+    {"command", &key_words, NULL,
+     .help = "A program and its arguments, to run in place of a model"},
+    {"env", &key_map, NULL,
+     .help = "Environment variables for the workers"},
+    {"files", &key_paths, NULL,
+     .help = "Further files and folders for `submit` to upload; for a command, in place of its whole folder"},
     {"device", &key_choice, "auto", .choices = WORDS("auto", "cpu", "cuda"),
      .help = "Where the model runs; auto is cuda for a worker with a GPU, and cuda implies one"},
     {"backend", &key_choice, "auto", .choices = WORDS("auto", "shm", "gloo", "nccl"),
@@ -41,10 +53,18 @@ const struct key job_keys[] = {
      .help = "Samples to validate on, after each epoch"},
     {"data.shuffle", &key_boolean, "true",
      .help = "One permutation per epoch, from the seed and the epoch alone"},
+    {"data.shard", &key_choice, "by_sample", .choices = WORDS("by_sample", "by_file"),
+     .help = "Splits each batch among the workers, or gives each worker sources of its own"},
     {"data.normalize.mean", &key_number, "0", .bounds = {.least = -1e30, .most = 1e30},
      .help = "Subtracted from every input"},
     {"data.normalize.std", &key_number, "1", .bounds = {.least = 1e-30, .most = 1e30},
      .help = "Then divides every input"},
+
+    {"join.divide_by", &key_choice, "samples",
+     .choices = WORDS("samples", "initial_world_size", "active_world_size"),
+     .help = "With by_file, what a step's gradient is averaged over once some workers have run out"},
+    {"join.throw_on_early_termination", &key_boolean, "false",
+     .help = "With by_file, fail as soon as one worker runs out before the others"},
 
     {"optimizer.name", &key_choice, "sgd", .choices = WORDS("sgd", "adam", "adamw"),
      .help = "As in torch.optim"},
@@ -82,6 +102,8 @@ const struct key job_keys[] = {
      .help = "Scales the whole gradient down to this norm"},
     {"trainer.clip_grad_value", &key_number, NULL, POSITIVE,
      .help = "Then clamps each of its elements"},
+    {"trainer.exact", &key_boolean, "false",
+     .help = "The same weights, byte for byte, on any number of workers and after any failures"},
     {"trainer.seed", &key_integer, "0", FROM(0, INT64_MAX),
      .help = "For starting weights and shuffling"},
     {"trainer.log_every", &key_integer, "10", FROM(1, INT64_MAX),
@@ -89,24 +111,20 @@ const struct key job_keys[] = {
 
     {"callbacks", &key_callbacks, NULL,
      .help = "Stock callbacks or paths, with their options"},
+    {"checkpoint.every_steps", &key_integer, NULL, FROM(1, INT64_MAX),
+     .help = "Steps between checkpoints; by default there is one after each epoch"},
+    {"checkpoint.keep", &key_integer, "3", FROM(1, INT32_MAX),
+     .help = "How many of the newest are kept"},
+    {"checkpoint.dir", &key_path, NULL,
+     .help = "Where they go, in place of the results folder's checkpoints/"},
+    {"recovery.mirrors", &key_integer, "0", FROM(0, JOB_MOST_WORKERS),
+     .help = "Spare copies of each optimizer shard; an elastic job's default is 1"},
+    {"recovery.max_restarts", &key_integer, "3", FROM(0, INT32_MAX),
+     .help = "Failures in a row that get no further than the furthest step; a command's default is 0"},
     {"recovery.timeout", &key_duration, "10s", .bounds = {.least = 100, .most = 86400e3},
      .help = "Silence after which a worker is dead; a slow step is not silence"},
 
-    {"placement", &key_unbuilt, "pack", .awaits = "placement on a cluster"},
-    {"labels", &key_unbuilt, NULL, .awaits = "placement on a cluster"},
-    {"priority", &key_unbuilt, "0", .awaits = "placement on a cluster"},
-    {"command", &key_unbuilt, NULL, .awaits = "running a command as a job"},
-    {"env", &key_unbuilt, NULL, .awaits = "running a command as a job"},
-    {"data.shard", &key_unbuilt, "by_sample", .awaits = "sharding by file"},
-    {"join.divide_by", &key_unbuilt, "samples", .awaits = "Join"},
-    {"join.throw_on_early_termination", &key_unbuilt, "false", .awaits = "Join"},
     {"trainer.precision", &key_unbuilt, "fp32", .awaits = "mixed precision"},
-    {"trainer.exact", &key_unbuilt, "false", .awaits = "exact mode"},
-    {"checkpoint.every_steps", &key_unbuilt, NULL, .awaits = "checkpointing"},
-    {"checkpoint.keep", &key_unbuilt, NULL, .awaits = "checkpointing"},
-    {"checkpoint.dir", &key_unbuilt, NULL, .awaits = "checkpointing"},
-    {"recovery.mirrors", &key_unbuilt, "0", .awaits = "recovery from failures"},
-    {"recovery.max_restarts", &key_unbuilt, "0", .awaits = "recovery from failures"},
 };
 /* clang-format on */
 
@@ -133,6 +151,17 @@ struct field key_field(const struct key *key, ProtobufCMessage *job)
         message = *inner;
         part += length + 1;
     }
+}
+
+bool key_is_for_models(const struct key *key)
+{
+    static const char *const prefixes[] = {"backend",     "model",           "data.",    "join.",
+                                           "optimizer.",  "schedule.",       "trainer.", "callbacks",
+                                           "checkpoint.", "recovery.mirrors"};
+    for (size_t i = 0; i < COUNT_OF(prefixes); i++)
+        if (strncmp(key->name, prefixes[i], strlen(prefixes[i])) == 0)
+            return true;
+    return false;
 }
 
 bool key_applies(const struct key *key, const char *optimizer)

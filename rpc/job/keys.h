@@ -5,7 +5,7 @@
 #include "base/text.h"
 #include "rpc/job/faults.h"
 
-#include <protobuf-c/protobuf-c.h>
+#include "rpc/proto/job.pb-c.h"
 
 enum { JOB_FORMAT_VERSION = 1, JOB_MOST_WORKERS = 1024 };
 
@@ -19,7 +19,7 @@ struct field {
 
 struct reading {
     struct faults *faults;
-    const char *folder; /* that relative paths start from */
+    JobSpec *job; /* whose `folder` is set */
 };
 
 struct key_type {
@@ -57,4 +57,8 @@ extern const size_t job_key_count;
 /* Creates the messages on the way to it. */
 struct field key_field(const struct key *key, ProtobufCMessage *job);
 
+bool key_is_for_models(const struct key *key); /* and not for commands */
 bool key_applies(const struct key *key, const char *optimizer);
+
+/* resolve.c. `path` gives the default name. */
+void job_resolve(JobSpec *job, const char *path, struct faults *faults);

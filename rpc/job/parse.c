@@ -1,4 +1,4 @@
-/* Text to JobSpec: first unknown keys, then each value on its own, then combinations. */
+/* Text to JobSpec: first unknown keys, then each value on its own. Combinations are for resolve.c. */
 #include "base/file.h"
 #include "base/memory.h"
 #include "base/spelling.h"
@@ -9,8 +9,6 @@
 
 #include <stdlib.h>
 #include <string.h>
-
-static const double adamw_weight_decay = 0.01;
 
 /* What follows "<section>." in the key's name; NULL if it lies elsewhere. */
 static const char *within(const struct key *key, const char *section)
@@ -105,81 +103,33 @@ static void check_section(const char *section, const struct node *node, struct f
     }
 }
 
-static void read_key(const struct reading *reading, const struct key *key, JobSpec *job)
+static void read_key(const struct reading *reading, const struct key *key)
 {
+    bool is_idle = key_is_for_models(key) && node_find(reading->faults->document, "command");
     const struct node *node = node_find(reading->faults->document, key->name);
-    struct field field = key->awaits ? (struct field){0} : key_field(key, &job->base);
-    if (node) {
+    struct field field = key->awaits ? (struct field){0} : key_field(key, &reading->job->base);
+    if (node && is_idle) {
+        faults_add(reading->faults, key->name, "is for a model, and this job runs a command");
+    } else if (node) {
         key->type->read(reading, key, node, field);
     } else if (key->fallback) {
         struct node *fallback = document_parse(key->fallback, strlen(key->fallback), reading->faults);
         key->type->read(reading, key, fallback, field);
         node_destroy(fallback);
-    } else if (key->required && !faults_touch(reading->faults, key->name)) {
+    } else if (key->required && !is_idle && !faults_touch(reading->faults, key->name)) {
         faults_add(reading->faults, key->name, "is required: %s", key->type->describe(key).string);
     }
 }
 
-static void resolve_optimizer(OptimizerSpec *optimizer, struct faults *faults)
+static void set_command(struct node *document, char *const *command)
 {
-    if (faults_touch(faults, "optimizer.name"))
-        return;
-
-    for (size_t i = 0; i < job_key_count; i++) {
-        const struct key *key = &job_keys[i];
-        if (!key_applies(key, optimizer->name) && node_find(faults->document, key->name) &&
-            !faults_touch(faults, key->name))
-            faults_add(faults, key->name, "is not a setting of %s", optimizer->name);
+    struct node *list = node_create(NODE_LIST, LINE_COMMAND);
+    for (; *command; command++) {
+        struct node *word = node_create(NODE_SCALAR, LINE_COMMAND);
+        word->text = string_copy(*command);
+        node_adopt(list, NULL, word);
     }
-
-    if (optimizer->nesterov && optimizer->momentum == 0 && !faults_touch(faults, "optimizer.momentum") &&
-        !faults_touch(faults, "optimizer.nesterov"))
-        faults_add(faults, "optimizer.nesterov", "needs optimizer.momentum above 0");
-    if (strcmp(optimizer->name, "adamw") == 0 && !node_find(faults->document, "optimizer.weight_decay"))
-        optimizer->weight_decay = adamw_weight_decay;
-}
-
-static void resolve_device(JobSpec *job, struct faults *faults)
-{
-    if (faults_touch(faults, "device") || faults_touch(faults, "resources.gpus"))
-        return;
-
-    bool refuses_gpus = job->resources->gpus == 0 && node_find(faults->document, "resources.gpus");
-    bool wants_nccl = strcmp(job->backend, "nccl") == 0, is_auto = strcmp(job->device, "auto") == 0;
-    if (refuses_gpus && strcmp(job->device, "cuda") == 0)
-        faults_add(faults, "resources.gpus", "must be 1 with device: cuda");
-    else if (wants_nccl && (refuses_gpus || strcmp(job->device, "cpu") == 0))
-        faults_add(faults, "backend", "nccl needs device: cuda (available on the CPU: auto, shm, gloo)");
-    else if (is_auto ? wants_nccl || job->resources->gpus > 0 : strcmp(job->device, "cuda") == 0)
-        job_use_gpus(job);
-}
-
-void job_use_gpus(JobSpec *job)
-{
-    free(job->device);
-    job->device = string_copy("cuda");
-    job->resources->gpus = 1;
-}
-
-/* The file's name without its ending, in characters that any format can hold. */
-static char *name_from_path(const char *path)
-{
-    const char *slash = strrchr(path, '/'), *base = slash ? slash + 1 : path;
-    size_t length = strspn(base, "abcdefghijklmnopqrstuvwxyzABCDEFGHIJKLMNOPQRSTUVWXYZ0123456789_-");
-    return length > 0 ? string_format("%.*s", length < 64 ? (int)length : 64, base) : string_copy("job");
-}
-
-static void resolve(JobSpec *job, const char *path, struct faults *faults)
-{
-    if (!*job->name)
-        job->name = name_from_path(path);
-
-    resolve_device(job, faults);
-    resolve_optimizer(job->optimizer, faults);
-
-    if (!job->trainer->max_epochs && !job->trainer->max_steps &&
-        !faults_touch(faults, "trainer.max_epochs") && !faults_touch(faults, "trainer.max_steps"))
-        faults_add(faults, "trainer.max_epochs", "is required, unless trainer.max_steps is set");
+    node_adopt(document, "command", list);
 }
 
 JobSpec *job_parse(const struct job_text *text, struct faults *faults)
@@ -189,19 +139,38 @@ JobSpec *job_parse(const struct job_text *text, struct faults *faults)
     if (!faults->document)
         return NULL;
 
+    if (text->command)
+        set_command(faults->document, text->command);
     for (size_t i = 0; i < text->setting_count; i++)
         document_set(faults->document, text->settings[i], faults);
     check_section("", faults->document, faults);
     if (faults_touch(faults, "*")) /* which only a fault of the whole document does */
         return NULL;
 
-    char *absolute = path_absolute(text->path), *folder = path_folder(absolute);
+    char *absolute = path_absolute(text->path);
     JobSpec *job = message_create(&job_spec__descriptor);
-    for (size_t i = 0; i < job_key_count; i++)
-        read_key(&(struct reading){faults, folder}, &job_keys[i], job);
-    resolve(job, text->path, faults);
-
-    free(folder);
+    job->folder = path_folder(absolute);
     free(absolute);
+    for (size_t i = 0; i < job_key_count; i++)
+        read_key(&(struct reading){faults, job}, &job_keys[i]);
+    job_resolve(job, text->command ? text->command[0] : text->path, faults);
+    return job;
+}
+
+JobSpec *job_read(struct job_text text, struct faults *faults)
+{
+    struct error err;
+    struct text bytes = {0};
+    JobSpec *job = NULL;
+    if (text.command)
+        text_printf(&bytes, "{}");
+    if (text.command || file_read(text.path, DOCUMENT_MOST_BYTES, &bytes, &err) == STATUS_OK) {
+        text.bytes = text_string(&bytes);
+        text.size = bytes.length;
+        job = job_parse(&text, faults);
+    } else {
+        faults_add_at(faults, 0, "", "%s", err.message);
+    }
+    text_free(&bytes);
     return job;
 }

@@ -3,6 +3,7 @@
 #include "base/file.h"
 #include "base/memory.h"
 #include "base/spelling.h"
+#include "rpc/proto/message.h"
 
 #include <ctype.h>
 #include <inttypes.h>
@@ -31,7 +32,11 @@ char *value_path(const struct reading *reading, const char *key, const struct no
         faults_add(reading->faults, key, "expected a path of 1 to %d bytes", PATH_MAX - 1);
         return NULL;
     }
-    return home && strncmp(path, "~/", 2) == 0 ? path_join(home, path + 2) : path_join(reading->folder, path);
+    char *absolute = home && strncmp(path, "~/", 2) == 0 ? path_join(home, path + 2)
+                                                         : path_join(reading->job->folder, path);
+    if (*path != '/')
+        *APPEND(reading->job->relative, reading->job->n_relative) = string_copy(absolute);
+    return absolute;
 }
 
 void value_blame_unknown(const struct reading *reading, const char *key, const char *name,
@@ -135,16 +140,60 @@ static struct phrase describe_integer(const struct key *key)
 
 const struct key_type key_integer = {read_integer, write_integer, describe_integer};
 
+static void read_range(const struct reading *reading, const struct key *key, const struct node *node,
+                       WorkersSpec *range)
+{
+    for (size_t i = 0; i < node->count; i++) {
+        const char *name = node->children[i]->name;
+        char *dotted = string_format("%s.%s", key->name, name);
+        struct key inner = {dotted, &key_integer, .least = key->least, .most = key->most};
+        int64_t *end = strcmp(name, "min") == 0 ? &range->min : strcmp(name, "max") == 0 ? &range->max : NULL;
+        if (end)
+            read_integer(reading, &inner, node->children[i], (struct field){.value = end});
+        else
+            value_blame_unknown(reading, dotted, name, (const char *const[]){"min", "max", NULL});
+        free(dotted);
+    }
+
+    if (faults_touch(reading->faults, key->name))
+        return;
+    if (!range->min || !range->max)
+        faults_add(reading->faults, key->name, "a range needs both min and max");
+    else if (range->min > range->max)
+        faults_add(reading->faults, key->name, "min is %" PRId64 ", which is above max, %" PRId64, range->min,
+                   range->max);
+}
+
 static void read_workers(const struct reading *reading, const struct key *key, const struct node *node,
                          struct field field)
 {
-    if (node->kind == NODE_MAP)
-        value_blame_unbuilt(reading, key->name, "elastic training, with a range of workers,");
-    else
-        read_integer(reading, key, node, field);
+    WorkersSpec *range = *(WorkersSpec **)field.value = message_create(&workers_spec__descriptor);
+    if (node->kind == NODE_MAP) {
+        read_range(reading, key, node, range);
+    } else {
+        read_integer(reading, key, node, (struct field){.value = &range->max});
+        range->min = range->max;
+    }
 }
 
-const struct key_type key_workers = {read_workers, write_integer, describe_integer};
+static void write_workers(const struct key *key, struct field field, struct text *out)
+{
+    (void)key;
+    const WorkersSpec *range = *(WorkersSpec **)field.value;
+    if (range->min < range->max)
+        text_printf(out, "{min: %" PRId64 ", max: %" PRId64 "}", range->min, range->max);
+    else
+        text_printf(out, "%" PRId64, range->max);
+}
+
+static struct phrase describe_workers(const struct key *key)
+{
+    struct phrase phrase;
+    snprintf(phrase.string, sizeof phrase.string, "%.70s, or {min, max}", describe_integer(key).string);
+    return phrase;
+}
+
+const struct key_type key_workers = {read_workers, write_workers, describe_workers};
 
 /* Numbers */
 
@@ -275,7 +324,8 @@ const struct key_type key_duration = {read_duration, write_duration, describe_du
 static void write_string(const struct key *key, struct field field, struct text *out)
 {
     (void)key;
-    value_write_string(*(char **)field.value, out);
+    if (**(char **)field.value)
+        value_write_string(*(char **)field.value, out);
 }
 
 static void read_choice(const struct reading *reading, const struct key *key, const struct node *node,
@@ -328,31 +378,21 @@ static void read_name(const struct reading *reading, const struct key *key, cons
 
 const struct key_type key_name = {read_name, write_string, describe_name};
 
-static void read_words(const struct reading *reading, const struct key *key, const struct node *node,
-                       struct field field)
+static void read_path(const struct reading *reading, const struct key *key, const struct node *node,
+                      struct field field)
 {
-    char ***words = field.value;
-    for (size_t i = 0; i < (node->kind == NODE_LIST ? node->count : 1); i++) {
-        const char *text = scalar_of(reading, key, node->kind == NODE_LIST ? node->children[i] : node);
-        if (text)
-            *APPEND(*words, *field.count) = string_copy(text);
-    }
+    char *path = value_path(reading, key->name, node);
+    if (path)
+        *(char **)field.value = path;
 }
 
-static void write_words(const struct key *key, struct field field, struct text *out)
+static struct phrase describe_path(const struct key *key)
 {
     (void)key;
-    if (*field.count > 0)
-        value_write_strings(*(char ***)field.value, *field.count, out);
+    return (struct phrase){"a path"};
 }
 
-static struct phrase describe_words(const struct key *key)
-{
-    (void)key;
-    return (struct phrase){"a list of strings"};
-}
-
-const struct key_type key_words = {read_words, write_words, describe_words};
+const struct key_type key_path = {read_path, write_string, describe_path};
 
 /* Keys that wait for their feature */
 

@@ -5,12 +5,15 @@
 
 /* Plain ones, in values.c. */
 extern const struct key_type key_integer, key_number, key_boolean, key_choice, key_duration, key_name;
-extern const struct key_type key_pair, key_words, key_workers, key_unbuilt;
+extern const struct key_type key_path, key_pair, key_workers, key_unbuilt;
+
+/* In lists.c. */
+extern const struct key_type key_words, key_paths, key_map;
 
 /* Those with keys of their own, in plugins.c and sources.c. */
 extern const struct key_type key_model, key_callbacks, key_sources;
 
-/* The rest serves those three files. */
+/* The rest serves those files. */
 
 /* The scalar's text. NULL, after blaming `key`, if the node is anything else. */
 const char *value_scalar(const struct reading *reading, const char *key, const struct node *node,

@@ -20,7 +20,8 @@ void job_write(const JobSpec *job, struct text *out)
     const char *previous = "";
     for (size_t i = 0; i < job_key_count; i++) {
         const struct key *key = &job_keys[i];
-        if (key->awaits || !key_applies(key, job->optimizer->name))
+        if (key->awaits || !key_applies(key, job->optimizer->name) ||
+            (job->n_command > 0 && key_is_for_models(key)))
             continue;
 
         struct text value = {0};

@@ -1,7 +1,5 @@
 #include "rpc/proto/message.h"
 
-#include "base/memory.h"
-
 void *message_create(const ProtobufCMessageDescriptor *descriptor)
 {
     void *message = memory_new(1, descriptor->sizeof_message);

@@ -7,14 +7,14 @@
 #include <grpc/grpc_security.h>
 #include <stdlib.h>
 
-enum { KEEPALIVE_MS = 10000, KEEPALIVE_TIMEOUT_MS = 20000 };
-enum { MOST_MESSAGE_BYTES = 32 << 20 }; /* Gloo's roster grows with the square of the workers */
+enum { CONNECT_MS = 5000 };
 
 struct channel {
     struct loop *loop;
     grpc_channel *grpc;
     const ProtobufCServiceDescriptor *service;
     char *authorization;
+    size_t references; /* its owner's, and one for each call: gRPC fails those that have yet to connect */
 };
 
 struct channel *channel_create(struct loop *loop, const struct contact *contact,
@@ -31,10 +31,18 @@ struct channel *channel_create(struct loop *loop, const struct contact *contact,
          * would usually wake to find one overdue. */
         integer_argument(GRPC_ARG_HTTP2_BDP_PROBE, 0),
         integer_argument(GRPC_ARG_HTTP2_STREAM_LOOKAHEAD_BYTES, STREAM_CHUNK_BYTES),
+        integer_argument(GRPC_ARG_USE_LOCAL_SUBCHANNEL_POOL, 1), /* or it inherits an old channel's backoff */
+        integer_argument(GRPC_ARG_MIN_RECONNECT_BACKOFF_MS, CONNECT_MS),
+        integer_argument(GRPC_ARG_SERVICE_CONFIG_DISABLE_RESOLUTION, 1),
+        integer_argument(GRPC_ARG_MINIMAL_STACK, 1),
+        {.type = GRPC_ARG_STRING, .key = GRPC_SSL_TARGET_NAME_OVERRIDE_ARG, .value.string = CERTIFICATE_NAME},
     };
-    grpc_channel_credentials *credentials = grpc_insecure_credentials_create();
+    grpc_channel_credentials *credentials =
+        contact_is_private(contact) ? grpc_insecure_credentials_create()
+                                    : grpc_ssl_credentials_create(contact->certificate, NULL, NULL, NULL);
 
     struct channel *channel = memory_new(1, sizeof *channel);
+    channel->references = 1;
     channel->loop = loop;
     channel->service = service;
     channel->authorization = string_format(TOKEN_PREFIX "%s", contact->token);
@@ -46,11 +54,16 @@ struct channel *channel_create(struct loop *loop, const struct contact *contact,
 
 void channel_destroy(struct channel *channel)
 {
-    if (!channel)
+    if (!channel || --channel->references > 0)
         return;
     grpc_channel_destroy(channel->grpc);
     free(channel->authorization);
     free(channel);
+}
+
+bool channel_has_failed(const struct channel *channel)
+{
+    return grpc_channel_check_connectivity_state(channel->grpc, 0) == GRPC_CHANNEL_TRANSIENT_FAILURE;
 }
 
 struct stream *channel_call(struct channel *channel, const char *method, const struct stream_handler *handler,
@@ -68,8 +81,10 @@ struct stream *channel_call(struct channel *channel, const char *method, const s
     grpc_slice_unref(path);
     free(name);
 
-    struct stream *stream = stream_start_client(
-        channel->loop, call, grpc_slice_from_copied_string(channel->authorization), descriptor->output);
+    channel->references++;
+    struct stream *stream =
+        stream_start_client(channel->loop, channel, call,
+                            grpc_slice_from_copied_string(channel->authorization), descriptor->output);
     stream_handle(stream, handler, context);
     return stream;
 }

@@ -1,4 +1,4 @@
-/* The client's end of a connection. Loop thread only. */
+/* The client's end of a connection. */
 #pragma once
 
 #include "rpc/transport/contact.h"
@@ -7,13 +7,16 @@
 
 struct channel;
 
-/* Connects at the first call. A server that is absent fails calls at once, and a frozen one within
- * half a minute. */
+/* Connects at the first call. A server that is absent fails calls at once, one that cannot be reached within
+ * 5 s, and one that freezes within half a minute. */
 struct channel *channel_create(struct loop *loop, const struct contact *contact,
                                const ProtobufCServiceDescriptor *service);
 
 /* Open calls go on. Accepts NULL. */
 void channel_destroy(struct channel *channel);
+
+/* It would then fail calls for a while without trying, so make a new one. */
+bool channel_has_failed(const struct channel *channel);
 
 /* `method` is its name in the service. */
 struct stream *channel_call(struct channel *channel, const char *method, const struct stream_handler *handler,

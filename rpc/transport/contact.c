@@ -1,44 +1,99 @@
 #include "rpc/transport/contact.h"
 
+#include "base/clock.h"
 #include "base/memory.h"
+#include "base/scalar.h"
 
 #include <stdio.h>
 #include <stdlib.h>
+#include <string.h>
 #include <sys/random.h>
 
 #define VARIABLE "TROUPE_CONTACT"
+#define PRIVATE_PREFIX "unix-abstract:troupe-"
 
 enum { TOKEN_BYTES = 32, NAME_BYTES = 12 };
 
-static void write_hex(const unsigned char *bytes, size_t count, char *out)
+static enum status write_random(size_t count, char *out, struct error *err)
 {
+    unsigned char bytes[TOKEN_BYTES];
+    if (getrandom(bytes, count, 0) != (ssize_t)count)
+        return error_set_errno(err, STATUS_FAILED, "make a token");
     for (size_t i = 0; i < count; i++)
         snprintf(out + 2 * i, 3, "%02x", bytes[i]);
+    return STATUS_OK;
+}
+
+enum status contact_create_token(struct contact *out, struct error *err)
+{
+    return write_random(TOKEN_BYTES, out->token, err);
 }
 
 enum status contact_create_private(struct contact *out, struct error *err)
 {
-    unsigned char random[TOKEN_BYTES + NAME_BYTES];
-    if (getrandom(random, sizeof random, 0) != sizeof random)
-        return error_set_errno(err, STATUS_FAILED, "make a token");
+    *out = (struct contact){.address = PRIVATE_PREFIX};
+    enum status status = write_random(NAME_BYTES, out->address + strlen(PRIVATE_PREFIX), err);
+    return status == STATUS_OK ? contact_create_token(out, err) : status;
+}
 
-    write_hex(random, TOKEN_BYTES, out->token);
-    int length = snprintf(out->address, sizeof out->address, "unix-abstract:troupe-");
-    write_hex(random + TOKEN_BYTES, NAME_BYTES, out->address + length);
+bool contact_is_private(const struct contact *contact)
+{
+    return strncmp(contact->address, PRIVATE_PREFIX, strlen(PRIVATE_PREFIX)) == 0;
+}
+
+void contact_set_address(struct contact *contact, const char *host, int port)
+{
+    snprintf(contact->address, sizeof contact->address, strchr(host, ':') ? "[%.255s]:%d" : "%.255s:%d", host,
+             port);
+}
+
+void contact_explain(const struct contact *contact, const char *why, struct error *err)
+{
+    const char *last = strrchr(why, ':');
+    if (contact_is_private(contact))
+        error_format(err, "lost the scheduler: %s", why);
+    else if (strstr(why, "handshake"))
+        error_format(
+            err,
+            "what listens at %s does not have the certificate in the cluster file; copy the scheduler's cluster.yaml again",
+            contact->address);
+    else
+        error_format(err, "cannot reach the scheduler at %s:%s%s", contact->address, last ? "" : " ",
+                     last ? last + 1 : why);
+}
+
+enum status address_split(const char *address, char **host, int *port, struct error *err)
+{
+    const char *colon = strrchr(address, ':');
+    int64_t number;
+    if (!colon || colon == address || colon - address > 255 ||
+        !scalar_integer(colon + 1, 0, 65535, &number, err))
+        return error_set(err, STATUS_INVALID, "expected HOST:PORT, found %s", phrase_quoted(address).string);
+
+    bool has_brackets = address[0] == '[' && colon[-1] == ']';
+    *host = string_format("%.*s", (int)(colon - address) - 2 * has_brackets, address + has_brackets);
+    *port = (int)number;
     return STATUS_OK;
 }
 
 char *contact_export(const struct contact *contact)
 {
-    return string_format(VARIABLE "=%s %s", contact->address, contact->token);
+    return string_format(VARIABLE "=%s %s %s", contact->address, contact->token, contact->certificate);
 }
 
 enum status contact_import(struct contact *out, struct error *err)
 {
     const char *value = getenv(VARIABLE);
-    if (!value || sscanf(value, "%127s %64s", out->address, out->token) != 2)
-        return error_set(err, STATUS_INVALID, "this command is started by `troupe run`, not by hand");
+    *out = (struct contact){0};
+    if (!value || sscanf(value, "%287s %64s %1023[^*]", out->address, out->token, out->certificate) < 2)
+        return error_set(err, STATUS_INVALID, "this command is started by troupe itself, not by hand");
 
     unsetenv(VARIABLE);
     return STATUS_OK;
+}
+
+uint64_t random_identity(void)
+{
+    uint64_t identity = (uint64_t)clock_unix_microseconds();
+    return getrandom(&identity, sizeof identity, 0) < 0 ? identity : identity | 1;
 }

@@ -1,16 +1,40 @@
-/* Where a scheduler listens, and the token that it asks of every call. */
+/* Where a server listens, the token that it asks of every call, and how to know it. */
 #pragma once
 
 #include "base/error.h"
 
+#include <stdbool.h>
+#include <stdint.h>
+
+enum { PEM_MOST_BYTES = 1024 };
+
+/* Every certificate is made out to this name. A client trusts one certificate only, so the name proves
+ * nothing, and the server can be reached by any address. */
+#define CERTIFICATE_NAME "troupe"
+
 struct contact {
-    char address[128]; /* a gRPC target */
+    char address[288]; /* HOST:PORT, or a private socket */
     char token[65];
+    char certificate[PEM_MOST_BYTES]; /* empty only for a private socket */
 };
 
 /* A random token, and a random Unix socket in the abstract namespace, which has no file to leave
  * behind. Any local user can connect to such a socket, so it is the token that makes it private. */
 enum status contact_create_private(struct contact *out, struct error *err);
+
+/* Anything else is TLS. */
+bool contact_is_private(const struct contact *contact);
+
+enum status contact_create_token(struct contact *out, struct error *err);
+
+/* Puts brackets around an IPv6 host. */
+void contact_set_address(struct contact *contact, const char *host, int port);
+
+/* Words the failure of a call to the scheduler, of which gRPC said `why`. */
+void contact_explain(const struct contact *contact, const char *why, struct error *err);
+
+/* Takes HOST:PORT apart. The caller frees *host. */
+enum status address_split(const char *address, char **host, int *port, struct error *err);
 
 /* Children get the contact through their environment, which, unlike an argument list, other users
  * cannot read. The caller frees the "NAME=VALUE" string. */
@@ -18,3 +42,6 @@ char *contact_export(const struct contact *contact);
 
 /* Also removes it from the environment, so call it before any thread starts. */
 enum status contact_import(struct contact *out, struct error *err);
+
+/* Never 0. For telling one process from any other. */
+uint64_t random_identity(void);

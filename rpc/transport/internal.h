@@ -1,13 +1,15 @@
 /* What the transport's files share. Nothing outside this folder sees gRPC. */
 #pragma once
 
-#include "rpc/transport/loop.h"
-#include "rpc/transport/stream.h"
+#include "rpc/transport/channel.h"
 
 #include <grpc/grpc.h>
 
 #define TOKEN_HEADER "authorization"
 #define TOKEN_PREFIX "Bearer "
+
+enum { KEEPALIVE_MS = 10000, KEEPALIVE_TIMEOUT_MS = 20000 };
+enum { MOST_MESSAGE_BYTES = 32 << 20 }; /* Gloo's roster grows with the square of the workers */
 
 /* The tag of every operation on the queue. */
 struct completion {
@@ -17,15 +19,12 @@ struct completion {
 /* Operations may start only while this is not NULL: the loop is being destroyed otherwise. */
 grpc_completion_queue *loop_queue(struct loop *loop);
 
-/* Handles one completion, however long it takes to come. */
-void loop_turn(struct loop *loop);
-
 /* The head of the list of live streams. */
 struct stream **loop_streams(struct loop *loop);
 
-/* Each takes `call`. The client's also takes `authorization`. */
-struct stream *stream_start_client(struct loop *loop, grpc_call *call, grpc_slice authorization,
-                                   const ProtobufCMessageDescriptor *incoming);
+/* Each takes `call`. The client's also takes `authorization`, and a reference to the channel. */
+struct stream *stream_start_client(struct loop *loop, struct channel *channel, grpc_call *call,
+                                   grpc_slice authorization, const ProtobufCMessageDescriptor *incoming);
 struct stream *stream_start_server(struct loop *loop, grpc_call *call,
                                    const ProtobufCMessageDescriptor *incoming);
 

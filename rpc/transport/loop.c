@@ -1,6 +1,6 @@
 /* The completion queue cannot wait on descriptors, so a helper thread waits on them with epoll and
  * posts what is ready. It has no public alarm either: an empty batch on a call that leads nowhere
- * completes at once, and is what wakes the loop for a post. */
+ * completes at once, and is what wakes the loop. */
 #include "rpc/transport/internal.h"
 
 #include "base/clock.h"
@@ -14,10 +14,7 @@
 #include <sys/eventfd.h>
 #include <unistd.h>
 
-struct post {
-    loop_task *task;
-    void *context;
-};
+enum { ATTENDANT_PATIENCE_MS = 2 };
 
 /* Events name a watch by its descriptor, never by address: it may be stopped while one is on its
  * way. The worst that follows is one needless call of a later watch on the same number. */
@@ -35,13 +32,20 @@ struct loop {
     struct timer *timers; /* soonest first */
     struct stream *streams;
 
+    pthread_mutex_t lock;
+    pthread_cond_t turned, deserted;
+    bool is_polled; /* some thread waits on the queue, until `polled_until` */
+    int64_t polled_until;
+    uint64_t turns;
+    size_t waiters;
+    pthread_t attendant;
+    bool is_attended, attendant_sleeps;
+
     grpc_channel *nowhere;
     grpc_call *doorbell;
     struct completion rung;
 
-    pthread_mutex_t lock; /* over the next five */
-    struct post *posts;
-    size_t post_count;
+    pthread_mutex_t bell_lock; /* over the next three */
     int *ready;
     size_t ready_count;
     bool ringing;
@@ -62,20 +66,16 @@ struct stream **loop_streams(struct loop *loop)
     return &loop->streams;
 }
 
-/* With the lock held. */
-static void ring(struct loop *loop)
+/* `fd` is one that is ready, or -1. */
+static void ring(struct loop *loop, int fd)
 {
+    pthread_mutex_lock(&loop->bell_lock);
+    if (fd >= 0)
+        *APPEND(loop->ready, loop->ready_count) = fd;
     if (!loop->ringing)
         grpc_call_start_batch(loop->doorbell, NULL, 0, &loop->rung, NULL);
     loop->ringing = true;
-}
-
-void loop_post(struct loop *loop, loop_task *task, void *context)
-{
-    pthread_mutex_lock(&loop->lock);
-    *APPEND(loop->posts, loop->post_count) = (struct post){task, context};
-    ring(loop);
-    pthread_mutex_unlock(&loop->lock);
+    pthread_mutex_unlock(&loop->bell_lock);
 }
 
 static int arm(struct loop *loop, int operation, int fd)
@@ -100,21 +100,16 @@ static void answer_doorbell(struct completion *completion, bool ok)
     (void)ok;
     struct loop *loop = CONTAINER_OF(completion, struct loop, rung);
 
-    pthread_mutex_lock(&loop->lock);
-    struct post *posts = loop->posts;
+    pthread_mutex_lock(&loop->bell_lock);
     int *ready = loop->ready;
-    size_t post_count = loop->post_count, ready_count = loop->ready_count;
-    loop->posts = NULL;
+    size_t ready_count = loop->ready_count;
     loop->ready = NULL;
-    loop->post_count = loop->ready_count = 0;
+    loop->ready_count = 0;
     loop->ringing = false;
-    pthread_mutex_unlock(&loop->lock);
+    pthread_mutex_unlock(&loop->bell_lock);
 
-    for (size_t i = 0; i < post_count && !loop->closing; i++)
-        posts[i].task(posts[i].context);
     for (size_t i = 0; i < ready_count && !loop->closing; i++)
         serve_descriptor(loop, ready[i]);
-    free(posts);
     free(ready);
 }
 
@@ -127,11 +122,7 @@ static void *run_watcher(void *context)
             continue;
         if (event.data.fd == loop->quit)
             return NULL;
-
-        pthread_mutex_lock(&loop->lock);
-        *APPEND(loop->ready, loop->ready_count) = event.data.fd;
-        ring(loop);
-        pthread_mutex_unlock(&loop->lock);
+        ring(loop, event.data.fd);
     }
 }
 
@@ -182,11 +173,22 @@ void timer_start(struct loop *loop, struct timer *timer, int64_t milliseconds, l
         link = &(*link)->next;
     *timer = (struct timer){*link, due, task, context};
     *link = timer;
+    if (loop->is_polled && due < loop->polled_until)
+        ring(loop, -1);
 }
 
-static grpc_completion_type complete_one(struct loop *loop, gpr_timespec deadline)
+static grpc_completion_type complete_one(struct loop *loop, int64_t deadline)
 {
-    grpc_event event = grpc_completion_queue_next(loop->queue, deadline, NULL);
+    gpr_timespec until = deadline == LOOP_FOR_EVER
+                             ? gpr_inf_future(GPR_CLOCK_MONOTONIC)
+                             : gpr_time_from_millis(deadline - clock_milliseconds(), GPR_TIMESPAN);
+    loop->is_polled = true;
+    loop->polled_until = deadline;
+    pthread_mutex_unlock(&loop->lock);
+    grpc_event event = grpc_completion_queue_next(loop->queue, until, NULL);
+    pthread_mutex_lock(&loop->lock);
+    loop->is_polled = false;
+
     if (event.type == GRPC_OP_COMPLETE) {
         struct completion *completion = event.tag;
         completion->done(completion, event.success);
@@ -194,26 +196,112 @@ static grpc_completion_type complete_one(struct loop *loop, gpr_timespec deadlin
     return event.type;
 }
 
-void loop_turn(struct loop *loop)
+static void turn(struct loop *loop, int64_t deadline)
 {
-    complete_one(loop, gpr_inf_future(GPR_CLOCK_MONOTONIC));
+    struct timer *timer = loop->timers;
+    if (timer && timer->due <= clock_milliseconds()) {
+        loop->timers = timer->next;
+        timer->task(timer->context);
+    } else {
+        complete_one(loop, timer && timer->due < deadline ? timer->due : deadline);
+    }
+    loop->turns++;
+    pthread_cond_broadcast(&loop->turned);
+}
+
+static void sleep_on(struct loop *loop, pthread_cond_t *condition, int64_t deadline)
+{
+    struct timespec until = {deadline / 1000, deadline % 1000 * 1000000};
+    if (deadline == LOOP_FOR_EVER)
+        pthread_cond_wait(condition, &loop->lock);
+    else
+        pthread_cond_clockwait(condition, &loop->lock, CLOCK_MONOTONIC, &until);
+}
+
+bool loop_await(struct loop *loop, bool (*is_true)(void *context), void *context, int64_t deadline)
+{
+    bool came_true = is_true(context);
+    loop->waiters++;
+    for (bool has_time = true; !came_true && has_time; came_true = is_true(context)) {
+        if (loop->is_polled)
+            sleep_on(loop, &loop->turned, deadline);
+        else
+            turn(loop, deadline);
+        has_time = deadline == LOOP_FOR_EVER || clock_milliseconds() < deadline;
+    }
+
+    if (--loop->waiters == 0 && loop->attendant_sleeps)
+        pthread_cond_signal(&loop->deserted);
+    return came_true;
+}
+
+static bool is_set(void *flag)
+{
+    return *(bool *)flag;
+}
+
+bool loop_await_flag(struct loop *loop, bool *flag, int64_t deadline)
+{
+    return loop_await(loop, is_set, flag, deadline);
+}
+
+/* It naps while others are busy turning the loop, so that they never have to wake it. */
+static void *attend(void *context)
+{
+    struct loop *loop = context;
+    pthread_mutex_lock(&loop->lock);
+    for (uint64_t seen = loop->turns; loop->is_attended;) {
+        bool others_turned = loop->turns != seen;
+        seen = loop->turns;
+        if (others_turned) {
+            sleep_on(loop, &loop->deserted, clock_milliseconds() + ATTENDANT_PATIENCE_MS);
+        } else if (loop->waiters > 0) {
+            loop->attendant_sleeps = true;
+            sleep_on(loop, &loop->deserted, LOOP_FOR_EVER);
+            loop->attendant_sleeps = false;
+        } else {
+            turn(loop, LOOP_FOR_EVER);
+            seen = loop->turns - (loop->waiters > 0);
+        }
+    }
+    pthread_mutex_unlock(&loop->lock);
+    return NULL;
+}
+
+enum status loop_attend(struct loop *loop, struct error *err)
+{
+    errno = pthread_create(&loop->attendant, NULL, attend, loop);
+    loop->is_attended = errno == 0;
+    return loop->is_attended ? STATUS_OK : error_set_errno(err, STATUS_FAILED, "start a thread");
+}
+
+void loop_dismiss(struct loop *loop)
+{
+    if (!loop->is_attended)
+        return;
+
+    loop->is_attended = false;
+    ring(loop, -1);
+    pthread_cond_signal(&loop->deserted);
+    pthread_mutex_unlock(&loop->lock);
+    pthread_join(loop->attendant, NULL);
+    pthread_mutex_lock(&loop->lock);
+}
+
+void loop_lock(struct loop *loop)
+{
+    pthread_mutex_lock(&loop->lock);
+}
+
+void loop_unlock(struct loop *loop)
+{
+    pthread_mutex_unlock(&loop->lock);
 }
 
 void loop_run(struct loop *loop)
 {
-    for (loop->stopped = false; !loop->stopped;) {
-        struct timer *timer = loop->timers;
-        int64_t wait = timer ? timer->due - clock_milliseconds() : 0;
-        if (!timer) {
-            loop_turn(loop);
-        } else if (wait > 0) {
-            complete_one(
-                loop, gpr_time_add(gpr_now(GPR_CLOCK_MONOTONIC), gpr_time_from_millis(wait, GPR_TIMESPAN)));
-        } else {
-            loop->timers = timer->next;
-            timer->task(timer->context);
-        }
-    }
+    loop->stopped = false;
+    loop_await_flag(loop, &loop->stopped, LOOP_FOR_EVER);
 }
 
 void loop_stop(struct loop *loop)
@@ -236,6 +324,10 @@ enum status loop_create(struct loop **out, struct error *err)
 
     struct loop *loop = memory_new(1, sizeof *loop);
     pthread_mutex_init(&loop->lock, NULL);
+    pthread_mutex_init(&loop->bell_lock, NULL);
+    pthread_cond_init(&loop->turned, NULL);
+    pthread_cond_init(&loop->deserted, NULL);
+    pthread_mutex_lock(&loop->lock);
     loop->queue = grpc_completion_queue_create_for_next(NULL);
     loop->nowhere = grpc_lame_client_channel_create("doorbell", GRPC_STATUS_UNAVAILABLE, "doorbell");
     loop->doorbell =
@@ -264,6 +356,7 @@ void loop_destroy(struct loop *loop)
     if (!loop)
         return;
 
+    loop_dismiss(loop);
     if (loop->watching && eventfd_write(loop->quit, 1) == 0)
         pthread_join(loop->watcher, NULL);
     for (struct watch *watch = loop->watches, *next; watch; watch = next) {
@@ -276,12 +369,16 @@ void loop_destroy(struct loop *loop)
     loop->closing = true;
     streams_cancel_all(loop->streams);
     grpc_completion_queue_shutdown(loop->queue);
-    while (complete_one(loop, gpr_inf_future(GPR_CLOCK_MONOTONIC)) != GRPC_QUEUE_SHUTDOWN)
+    while (complete_one(loop, LOOP_FOR_EVER) != GRPC_QUEUE_SHUTDOWN)
         continue;
 
     grpc_call_unref(loop->doorbell);
     grpc_channel_destroy(loop->nowhere);
     grpc_completion_queue_destroy(loop->queue);
+    pthread_mutex_unlock(&loop->lock);
+    pthread_cond_destroy(&loop->deserted);
+    pthread_cond_destroy(&loop->turned);
+    pthread_mutex_destroy(&loop->bell_lock);
     pthread_mutex_destroy(&loop->lock);
     free(loop);
 }

@@ -1,6 +1,9 @@
-/* An event loop over one gRPC completion queue. Streams, timers, watched descriptors and posted tasks
- * all call back on the thread that runs it, so their users need no locks. Only loop_post may be
- * called from another thread. */
+/* An event loop over one gRPC completion queue. Streams, timers and watched descriptors all call back with
+ * the loop's lock held, and everything in this folder needs that lock. A program with one thread takes it
+ * once.
+ *
+ * There is no loop thread as such: whoever waits for something turns the loop, so a reply reaches its caller
+ * with no thread between them. While nobody waits, an attendant can. */
 #pragma once
 
 #include "base/error.h"
@@ -21,17 +24,31 @@ struct timer {
     void *context;
 };
 
+/* The caller holds the lock at first. */
 enum status loop_create(struct loop **out, struct error *err);
 
-/* Cancels the streams that are left, without calling their handlers. Accepts NULL. */
+/* With the lock held. Cancels the streams that are left, without calling their handlers. Accepts NULL. */
 void loop_destroy(struct loop *loop);
+
+void loop_lock(struct loop *loop);
+void loop_unlock(struct loop *loop);
+
+#define LOOP_FOR_EVER INT64_MAX
+
+/* Lets go of the lock meanwhile. Returns whether it came true by `deadline`, on clock_milliseconds. Not from
+ * a callback. */
+bool loop_await(struct loop *loop, bool (*is_true)(void *context), void *context, int64_t deadline);
+bool loop_await_flag(struct loop *loop, bool *flag, int64_t deadline);
 
 /* Returns after a callback has called loop_stop. */
 void loop_run(struct loop *loop);
 void loop_stop(struct loop *loop);
 
-/* Tasks run in the order posted. Those still waiting when the loop is destroyed are dropped. */
-void loop_post(struct loop *loop, loop_task *task, void *context);
+/* Starts the attendant, which turns the loop whenever nobody else has for a moment. */
+enum status loop_attend(struct loop *loop, struct error *err);
+
+/* Has it end. Nothing is then called back unless someone waits. */
+void loop_dismiss(struct loop *loop);
 
 /* Fires once. Starting a running timer restarts it. */
 void timer_start(struct loop *loop, struct timer *timer, int64_t milliseconds, loop_task *task,

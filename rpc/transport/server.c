@@ -4,12 +4,14 @@
 #include "rpc/transport/internal.h"
 
 #include <grpc/grpc_security.h>
+#include <limits.h>
 #include <stdlib.h>
 #include <string.h>
 
 struct server {
     struct loop *loop;
     grpc_server *grpc;
+    int port;
     const ProtobufCServiceDescriptor *service;
     const struct route *routes;
     void *context;
@@ -71,7 +73,8 @@ static void dispatch(struct server *server)
     } else {
         const ProtobufCMethodDescriptor *method =
             protobuf_c_service_descriptor_get_method_by_name(server->service, route->method);
-        route->accept(server->context, stream_start_server(server->loop, server->call, method->input));
+        route->accept(server->context, stream_start_server(server->loop, server->call, method->input),
+                      route->detail);
     }
 }
 
@@ -104,7 +107,7 @@ static void went_down(struct completion *completion, bool ok)
     CONTAINER_OF(completion, struct server, shutdown)->is_down = true;
 }
 
-enum status server_create(struct loop *loop, const struct contact *contact,
+enum status server_create(struct loop *loop, const struct contact *contact, const char *key,
                           const ProtobufCServiceDescriptor *service, const struct route *routes,
                           void *context, struct server **out, struct error *err)
 {
@@ -114,22 +117,33 @@ enum status server_create(struct loop *loop, const struct contact *contact,
         integer_argument(GRPC_ARG_KEEPALIVE_PERMIT_WITHOUT_CALLS, 1),
         integer_argument(GRPC_ARG_HTTP2_BDP_PROBE, 0), /* see channel.c */
         integer_argument(GRPC_ARG_HTTP2_STREAM_LOOKAHEAD_BYTES, STREAM_CHUNK_BYTES),
+        integer_argument(GRPC_ARG_MAX_RECEIVE_MESSAGE_LENGTH, MOST_MESSAGE_BYTES),
+        integer_argument(GRPC_ARG_HTTP2_MAX_PINGS_WITHOUT_DATA, 0),
+        integer_argument(GRPC_ARG_KEEPALIVE_TIMEOUT_MS, KEEPALIVE_TIMEOUT_MS),
+        /* A private socket closes when its peer dies, and one that is only suspended may stay so. */
+        integer_argument(GRPC_ARG_KEEPALIVE_TIME_MS, contact_is_private(contact) ? INT_MAX : KEEPALIVE_MS),
     };
     grpc_server *grpc = grpc_server_create(&(grpc_channel_args){COUNT_OF(arguments), arguments}, NULL);
     grpc_server_register_completion_queue(grpc, loop_queue(loop), NULL);
 
-    grpc_server_credentials *credentials = grpc_insecure_server_credentials_create();
+    grpc_ssl_pem_key_cert_pair identity = {key, contact->certificate};
+    grpc_server_credentials *credentials =
+        contact_is_private(contact) ? grpc_insecure_server_credentials_create()
+                                    : grpc_ssl_server_credentials_create(NULL, &identity, 1, 0, NULL);
     int port = grpc_server_add_http2_port(grpc, contact->address, credentials);
     grpc_server_credentials_release(credentials);
     if (port == 0) {
         grpc_server_destroy(grpc);
-        return error_set(err, STATUS_FAILED, "cannot listen on %s", contact->address);
+        return error_set(err, STATUS_FAILED,
+                         "cannot listen on %s: the port is taken, or the address is not this machine's",
+                         contact->address);
     }
 
     struct server *server = memory_new(1, sizeof *server);
     *server = (struct server){
         .loop = loop,
         .grpc = grpc,
+        .port = port,
         .service = service,
         .routes = routes,
         .context = context,
@@ -143,6 +157,17 @@ enum status server_create(struct loop *loop, const struct contact *contact,
     return STATUS_OK;
 }
 
+int server_port(const struct server *server)
+{
+    return server->port;
+}
+
+static bool is_quiet(void *context)
+{
+    const struct server *server = context;
+    return server->is_down && !server->is_awaiting && !streams_include_server(*loop_streams(server->loop));
+}
+
 void server_destroy(struct server *server)
 {
     if (!server)
@@ -151,8 +176,7 @@ void server_destroy(struct server *server)
     server->is_closing = true;
     grpc_server_shutdown_and_notify(server->grpc, loop_queue(server->loop), &server->shutdown);
     grpc_server_cancel_all_calls(server->grpc);
-    while (!server->is_down || server->is_awaiting || streams_include_server(*loop_streams(server->loop)))
-        loop_turn(server->loop);
+    loop_await(server->loop, is_quiet, server, LOOP_FOR_EVER);
 
     grpc_server_destroy(server->grpc);
     free(server->authorization);

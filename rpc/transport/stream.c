@@ -19,6 +19,7 @@ struct outgoing {
 struct stream {
     struct stream *next, **link;
     struct loop *loop;
+    struct channel *channel; /* a client's */
     grpc_call *call;
     bool is_server;
     const ProtobufCMessageDescriptor *incoming;
@@ -47,6 +48,7 @@ static const grpc_status_code codes[] = {
     [STATUS_NO_MEMORY] = GRPC_STATUS_RESOURCE_EXHAUSTED,
     [STATUS_BROKEN] = GRPC_STATUS_UNAVAILABLE,
     [STATUS_INTERRUPTED] = GRPC_STATUS_ABORTED,
+    [STATUS_UNANIMOUS] = GRPC_STATUS_FAILED_PRECONDITION,
 };
 
 static enum status status_of(grpc_status_code code)
@@ -108,6 +110,7 @@ static void settle(struct stream *stream)
     grpc_metadata_array_destroy(&stream->headers);
     grpc_metadata_array_destroy(&stream->trailers);
     grpc_call_unref(stream->call);
+    channel_destroy(stream->channel);
     free(stream);
 }
 
@@ -219,10 +222,11 @@ static struct stream *stream_create(struct loop *loop, grpc_call *call,
     return stream;
 }
 
-struct stream *stream_start_client(struct loop *loop, grpc_call *call, grpc_slice authorization,
-                                   const ProtobufCMessageDescriptor *incoming)
+struct stream *stream_start_client(struct loop *loop, struct channel *channel, grpc_call *call,
+                                   grpc_slice authorization, const ProtobufCMessageDescriptor *incoming)
 {
     struct stream *stream = stream_create(loop, call, incoming);
+    stream->channel = channel;
     stream->authorization.key = grpc_slice_from_static_string(TOKEN_HEADER);
     stream->authorization.value = authorization;
 
@@ -311,10 +315,14 @@ bool streams_include_server(const struct stream *first)
     return first != NULL;
 }
 
+void stream_abandon(struct stream *stream)
+{
+    stream_handle(stream, NULL, NULL);
+    grpc_call_cancel(stream->call, NULL);
+}
+
 void streams_cancel_all(struct stream *first)
 {
-    for (struct stream *stream = first; stream; stream = stream->next) {
-        stream_handle(stream, NULL, NULL);
-        grpc_call_cancel(stream->call, NULL);
-    }
+    for (struct stream *stream = first; stream; stream = stream->next)
+        stream_abandon(stream);
 }

@@ -1,11 +1,12 @@
 /* One call, seen from either end, as a stream of protobuf messages each way. A unary call is a stream
- * with one message each way. Loop thread only. */
+ * with one message each way. */
 #pragma once
 
 #include "base/error.h"
 #include "base/text.h"
 
 #include <protobuf-c/protobuf-c.h>
+#include <stdbool.h>
 
 /* gRPC refuses messages over 4 MiB and is slow well before that, so bulk data goes in chunks. */
 enum { STREAM_CHUNK_BYTES = 1 << 20 };
@@ -38,3 +39,6 @@ size_t stream_backlog(const struct stream *stream); /* in messages */
 /* After what is queued, a server ends the call with this status. A client only says that it has no
  * more to send. Later messages are dropped. */
 void stream_finish(struct stream *stream, enum status status, const char *why);
+
+/* Ends the call at once. No handler is called again. */
+void stream_abandon(struct stream *stream);

@@ -1,267 +1,393 @@
-#include "scheduler/core/core.h"
-
+/* Takes each event to the part that it concerns, then lets jobs settle and room be given out until nothing
+ * changes. */
 #include "base/memory.h"
-#include "scheduler/core/placement.h"
+#include "scheduler/core/room.h"
+#include "scheduler/core/step.h"
 
 #include <stdlib.h>
 
-/* What one call of core_step works on. */
-struct step {
-    struct core *core;
-    int64_t now;
-    struct effects effects;
-};
-
-static struct effect *emit(struct step *step, enum effect_kind kind, const struct core_job *job)
+struct effect *emit(struct step *step, enum effect_kind kind, const struct core_worker *worker)
 {
     struct effect *effect = APPEND(step->effects.items, step->effects.count);
-    effect->kind = kind;
-    effect->job = job ? (uint32_t)(job - step->core->jobs) : 0;
+    *effect = worker ? (struct effect){kind, worker->node, worker->job->id, .worker = worker->id}
+                     : (struct effect){.kind = kind};
     return effect;
 }
 
-static struct effect *emit_to(struct step *step, enum effect_kind kind, const struct core_job *job,
-                              uint32_t rank)
+void job_touch(struct step *step, struct core_job *job)
 {
-    struct effect *effect = emit(step, kind, job);
-    effect->worker = rank;
-    effect->node = job->workers[rank].node;
-    return effect;
+    if (!job->is_unsettled)
+        *APPEND(step->unsettled.items, step->unsettled.count) = job;
+    if (!job->is_changed)
+        *APPEND(step->changed.items, step->changed.count) = job;
+    job->is_unsettled = job->is_changed = true;
 }
 
-static bool is_stopping(const struct core_job *job)
+struct core_job *core_job(const struct core *core, uint32_t id)
 {
-    return job->ending != JOB_QUEUED;
+    return id >= core->first_job && id - core->first_job < core->job_count ? core->jobs[id - core->first_job]
+                                                                           : NULL;
 }
 
-static void end_if_empty(struct step *step, struct core_job *job)
+struct core_worker *core_worker(const struct core_job *job, uint32_t id)
 {
-    if (job->living == 0 && !job_has_ended(job)) {
-        job->state = job->ending;
-        emit(step, EFFECT_ENDED, job);
+    for (size_t i = 0; job && i < job->worker_count; i++)
+        if (job->workers[i]->id == id)
+            return job->workers[i];
+    return NULL;
+}
+
+/* Nodes */
+
+static void admit_node(struct core *core, const struct event *event)
+{
+    if (event->node == core->node_count)
+        core->nodes = memory_grow(core->nodes, core->node_count, sizeof *core->nodes);
+    struct core_node *node = &core->nodes[event->node];
+    if (!node->name || node->state == NODE_LOST) {
+        uint64_t gpus = event->gpus < 64 ? (UINT64_C(1) << event->gpus) - 1 : UINT64_MAX;
+        free(node->name);
+        free(node->labels);
+        *node = (struct core_node){string_copy(event->text),
+                                   string_copy(event->labels ? event->labels : ""),
+                                   .cpus = event->cpus,
+                                   .free_cpus = event->cpus,
+                                   .gpus = gpus,
+                                   .free_gpus = gpus};
     }
+    node->state = NODE_UP;
+    node->heard = event->now;
+    room_admit(core, event->node);
 }
 
-static void stop(struct step *step, struct core_job *job, enum job_state ending, int64_t grace_ms)
+/* A group's actors may have been waiting for the node. */
+static void wake_groups(struct step *step, const struct core_node *node)
 {
-    job->ending = ending;
-    for (uint32_t rank = 0; job->workers && rank < job->demand.workers; rank++)
-        if (job->workers[rank].state != WORKER_GONE && !step->core->nodes[job->workers[rank].node].lost)
-            emit_to(step, EFFECT_STOP, job, rank)->grace_ms = grace_ms;
-    end_if_empty(step, job);
+    for (const struct core_worker *worker = node->workers; worker; worker = worker->next)
+        if (worker->job->demand.kind == KIND_GROUP)
+            job_touch(step, worker->job);
 }
 
-/* Takes `error`. The first cause stands, except that a broken group is only a symptom: it yields to
- * a real cause, which may well be reported later. */
-static void fail(struct step *step, struct core_job *job, enum status status, char *error)
+/* Workers are listed newest first, so an actor goes before the seat that it sits in. */
+static void lose_workers(struct step *step, uint32_t index, int64_t silence, const char *how)
 {
-    bool was_stopping = is_stopping(job);
-    if (job->error && (job->status != STATUS_BROKEN || status == STATUS_BROKEN)) {
-        free(error);
-        return;
+    const struct core_node *node = &step->core->nodes[index];
+    for (struct core_worker *worker = node->workers, *next; worker; worker = next) {
+        next = worker->next;
+        const struct core_job *job = worker->job;
+        if (silence <= (worker->seat ? worker->seat->job : job)->demand.timeout_ms)
+            continue;
+
+        emit(step, EFFECT_STOP, worker); /* in case the node is listening after all */
+        worker_lose(step, worker,
+                    job->demand.kind == KIND_ACTOR
+                        ? string_format("it was lost with node %s, %s", node->name, how)
+                        : string_format("rank %u was lost with node %s, %s", worker->rank, node->name, how),
+                    1);
     }
-
-    free(job->error);
-    job->error = error;
-    job->status = status;
-    job->ending = JOB_FAILED;
-    if (!was_stopping)
-        stop(step, job, JOB_FAILED, CORE_FAILURE_GRACE_MS);
-}
-
-static void cancel(struct step *step, struct core_job *job, const struct event *event)
-{
-    if (!is_stopping(job)) {
-        job->error = string_copy(event->text);
-        job->status = STATUS_INTERRUPTED;
-    }
-    stop(step, job, is_stopping(job) ? job->ending : JOB_CANCELLED, event->grace_ms);
-}
-
-static void call(struct step *step, struct core_job *job, uint32_t rank)
-{
-    job->workers[rank].state = WORKER_CALLED;
-    emit_to(step, EFFECT_CALL, job, rank)->call = job->call;
-}
-
-static void advance(struct step *step, struct core_job *job)
-{
-    if (job->call == CALL_TRAIN) {
-        stop(step, job, JOB_SUCCEEDED, CORE_SUCCESS_GRACE_MS);
-        return;
-    }
-
-    job->call++;
-    job->awaited = job->demand.workers;
-    if (job->call == CALL_LISTEN)
-        job->generation++;
-    else
-        emit(step, EFFECT_FORMED, job);
-    for (uint32_t rank = 0; rank < job->demand.workers; rank++)
-        call(step, job, rank);
-}
-
-static void take_reply(struct step *step, struct core_job *job, const struct event *event)
-{
-    job->workers[event->worker].state = WORKER_IDLE;
-    if (event->status != STATUS_OK)
-        fail(step, job, event->status, string_format("rank %u: %s", event->worker, event->text));
-    else if (!is_stopping(job) && --job->awaited == 0)
-        advance(step, job);
-}
-
-/* Takes `fault`, which is NULL if the worker left because it was told to. */
-static void lose_worker(struct step *step, struct core_job *job, uint32_t rank, char *fault)
-{
-    job->workers[rank].state = WORKER_GONE;
-    job->living--;
-    step->core->nodes[job->workers[rank].node].free_cpus += job->demand.cpus;
-    step->core->nodes[job->workers[rank].node].free_gpus |= job->workers[rank].gpus;
-
-    if (fault || !is_stopping(job))
-        fail(step, job, STATUS_FAILED,
-             fault ? fault : string_format("rank %u was stopped by its node", rank));
-    end_if_empty(step, job);
 }
 
 static void lose_node(struct step *step, uint32_t node, const char *how)
 {
-    struct core *core = step->core;
-    core->nodes[node].lost = true;
-    for (struct core_job *job = core->jobs + core->oldest_live; job < core->jobs + core->queue_head; job++)
-        for (uint32_t rank = 0; job->state == JOB_RUNNING && rank < job->demand.workers; rank++)
-            if (job->workers[rank].node == node && job->workers[rank].state != WORKER_GONE)
-                lose_worker(
-                    step, job, rank,
-                    string_format("rank %u was lost with node %s, %s", rank, core->nodes[node].name, how));
+    step->core->nodes[node].state = NODE_LOST;
+    room_update(step->core, node);
+    lose_workers(step, node, INT64_MAX, how);
+    emit(step, EFFECT_DROP_NODE, NULL)->node = node;
 }
 
-static int64_t at_least(int64_t value, int64_t least)
+static void check_node(struct step *step, uint32_t index)
 {
-    return value > least ? value : least;
+    struct core_node *node = &step->core->nodes[index];
+    int64_t silence = step->now - node->heard;
+    if (node->state == NODE_DISCONNECTED && silence > CORE_RECONNECT_MS)
+        lose_node(step, index, "whose agent went away");
+    if (node->state == NODE_LOST || silence <= CORE_NODE_SILENCE_MS)
+        return;
+
+    if (node->state == NODE_UP) {
+        node->state = NODE_SILENT;
+        room_update(step->core, index);
+    }
+    lose_workers(step, index, silence, "which fell silent (recovery.timeout)");
+    if (!node->workers && silence > CORE_NODE_TIMEOUT_MS)
+        lose_node(step, index, "");
 }
 
-static void check_silence(struct step *step, struct core_job *job, uint32_t rank)
+/* What cannot move without a loss is left to finish, unless the node is shutting down. */
+static void drain_node(struct step *step, uint32_t index, enum drain drain)
 {
-    const struct core_worker *worker = &job->workers[rank];
-    int64_t timeout = job->demand.timeout_ms;
-    int64_t limit = worker->state == WORKER_SPAWNED ? at_least(timeout, CORE_STARTUP_MS) : timeout;
+    struct core_node *node = &step->core->nodes[index];
+    node->drain = node->drain == DRAIN_SHUTDOWN ? DRAIN_SHUTDOWN : drain;
+    room_update(step->core, index);
+    for (struct core_worker *worker = node->workers; drain && worker; worker = worker->next)
+        if (drain == DRAIN_SHUTDOWN || worker->job->yielding_at)
+            worker_dismiss(step, worker,
+                           string_format("node %s was %s", node->name,
+                                         drain == DRAIN_SHUTDOWN ? "shut down" : "drained"));
+}
 
-    if (step->now - step->core->nodes[worker->node].heard > at_least(timeout, CORE_LEAST_NODE_TIMEOUT_MS)) {
-        emit(step, EFFECT_DROP_NODE, NULL)->node = worker->node;
-        lose_node(step, worker->node, "which fell silent (recovery.timeout)");
-    } else if (!is_stopping(job) && step->now - worker->heard > limit) {
-        fail(step, job, STATUS_FAILED,
-             string_format("rank %u was silent for %gs (recovery.timeout)", rank, (double)limit / 1e3));
+static void take_node_event(struct step *step, const struct event *event)
+{
+    struct core_node *node = &step->core->nodes[event->node];
+    if (node->state == NODE_LOST)
+        return;
+
+    if (event->kind == EVENT_NODE_LOST) {
+        lose_node(step, event->node, "whose agent went away");
+    } else if (event->kind == EVENT_NODE_DRAINED) {
+        drain_node(step, event->node, (enum drain)event->number);
+    } else {
+        node->heard = step->now;
+        if (event->kind == EVENT_NODE_HEARD && node->state == NODE_UP)
+            return;
+        node->state = event->kind == EVENT_NODE_HEARD ? NODE_UP : NODE_DISCONNECTED;
+        room_update(step->core, event->node);
+        wake_groups(step, node);
+        for (const struct core_worker *worker = node->workers; worker; worker = worker->next)
+            if (worker->job->suspicion)
+                job_touch(step, worker->job);
     }
 }
 
 static void tick(struct step *step)
 {
     struct core *core = step->core;
-    for (struct core_job *job = core->jobs + core->oldest_live; job < core->jobs + core->queue_head; job++)
-        for (uint32_t rank = 0; job->state == JOB_RUNNING && rank < job->demand.workers; rank++)
-            if (job->workers[rank].state != WORKER_GONE)
-                check_silence(step, job, rank);
+    for (uint32_t node = 0; node < core->node_count; node++)
+        check_node(step, node);
+    for (size_t i = 0; i < core->yielding.count; i++)
+        if (core->yielding.items[i]->demand.kind == KIND_TRAINING)
+            training_tick(step, core->yielding.items[i]);
+    preempt(step);
 }
 
-static void take_actor_event(struct step *step, struct core_job *job, const struct event *event)
+/* Jobs */
+
+struct core_job *core_restore_job(struct core *core, uint32_t id, const struct demand *demand)
 {
-    if (job->state != JOB_RUNNING || event->worker >= job->demand.workers)
-        return;
-    struct core_worker *worker = &job->workers[event->worker];
-    if (worker->state == WORKER_GONE)
+    if (core->job_count == 0)
+        core->first_job = id;
+    while (core->first_job + core->job_count <= id)
+        *APPEND(core->jobs, core->job_count) = NULL;
+
+    struct core_job *job = core->jobs[id - core->first_job] = memory_new(1, sizeof *job);
+    *job = (struct core_job){
+        .id = id, .demand = *demand, .target = demand->most, .shape = shape_acquire(core, demand)};
+    job->demand.labels = job->shape->labels;
+    if (demand->group)
+        group_add(core, job);
+    return job;
+}
+
+static void submit(struct step *step, const struct event *event)
+{
+    job_touch(step, core_restore_job(step->core, event->job, &event->demand));
+    if (event->demand.group)
+        job_touch(step, core_job(step->core, event->demand.group));
+}
+
+static void cancel(struct step *step, struct core_job *job, const struct event *event)
+{
+    bool is_decided = job->is_stopping && job->ending != JOB_QUEUED;
+    if (!is_decided) {
+        job->error = string_copy(event->text);
+        job->status = STATUS_INTERRUPTED;
+    }
+    job_stop(step, job, is_decided ? job->ending : JOB_CANCELLED, event->number);
+}
+
+static void scale(struct step *step, struct core_job *job, uint32_t target)
+{
+    job->target = target;
+    job_touch(step, job);
+    if (job->state == JOB_RUNNING && job_staying(job) < target)
+        job_set_cause(job, string_format("scaled to %u", target));
+    for (size_t i = job->worker_count; i-- > 0 && job_staying(job) > target;)
+        worker_dismiss(step, job->workers[i], string_format("scaled to %u", target));
+}
+
+static void take_reply(struct step *step, struct core_worker *worker, const struct event *event)
+{
+    struct core_job *job = worker->job;
+    bool is_fault =
+        event->status != STATUS_OK && event->status != STATUS_BROKEN && event->status != STATUS_INTERRUPTED;
+    if (is_fault && (worker->state != WORKER_STOPPING || job->is_stopping)) {
+        bool names_rank = job->demand.kind == KIND_TRAINING && event->status != STATUS_UNANIMOUS;
+        job_fail(step, job, event->status == STATUS_INVALID ? STATUS_INVALID : STATUS_FAILED,
+                 names_rank ? string_format("rank %u: %s", worker->rank, event->text)
+                            : string_copy(event->text));
+    } else if (event->call == CALL_PREPARE && worker->state == WORKER_STARTED && event->status == STATUS_OK) {
+        worker->state = WORKER_READY;
+        job_touch(step, job);
+    } else if (event->call != CALL_PREPARE && worker->state == WORKER_READY) {
+        training_take_reply(step, worker, event);
+    }
+}
+
+static void start_worker(struct step *step, struct core_worker *worker)
+{
+    struct core_job *job = worker->job;
+    worker->state = WORKER_STARTED;
+    if (job->demand.kind != KIND_COMMAND)
         return;
 
+    job_touch(step, job);
+    for (size_t i = 0; i < job->worker_count; i++)
+        if (job->workers[i]->state == WORKER_HELD)
+            worker_spawn(step, job->workers[i]);
+}
+
+static char *describe_exit(const struct core_worker *worker, const char *fault)
+{
+    if (worker->job->demand.kind == KIND_ACTOR)
+        return string_format("its process %s", *fault ? fault : "ended");
+    return *fault ? string_format("rank %u %s", worker->rank, fault) : NULL;
+}
+
+static void take_worker_event(struct step *step, struct core_worker *worker, const struct event *event)
+{
     worker->heard = step->now;
-    if (event->kind == EVENT_ACTOR_ATTACHED && worker->state == WORKER_SPAWNED && !is_stopping(job))
-        call(step, job, event->worker);
-    else if (event->kind == EVENT_ACTOR_REPLIED && worker->state == WORKER_CALLED)
-        take_reply(step, job, event);
-    else if (event->kind == EVENT_ACTOR_EXITED)
-        lose_worker(step, job, event->worker,
-                    *event->text ? string_format("rank %u %s", event->worker, event->text) : NULL);
+    if (worker->state == WORKER_SPAWNED &&
+        (event->kind == EVENT_WORKER_STARTED || event->kind == EVENT_WORKER_ATTACHED))
+        start_worker(step, worker);
+
+    if (event->kind == EVENT_WORKER_ATTACHED && worker->state == WORKER_STARTED)
+        emit(step, EFFECT_CALL, worker)->call = CALL_PREPARE;
+    else if (event->kind == EVENT_WORKER_ATTACHED)
+        training_remind(step, worker);
+    else if (event->kind == EVENT_WORKER_REPLIED)
+        take_reply(step, worker, event);
+    else if (event->kind == EVENT_WORKER_EXITED)
+        worker_lose(step, worker, describe_exit(worker, event->text), (int)event->number);
 }
 
 static void take_job_event(struct step *step, const struct event *event)
 {
-    if (event->job >= step->core->job_count || job_has_ended(&step->core->jobs[event->job]))
+    struct core_job *job = core_job(step->core, event->job);
+    if (!job || job_has_ended(job))
         return;
 
-    struct core_job *job = &step->core->jobs[event->job];
-    if (event->kind == EVENT_JOB_CANCELLED)
+    struct core_worker *worker = event->kind >= EVENT_WORKER_STARTED ? core_worker(job, event->worker) : NULL;
+    if (worker)
+        take_worker_event(step, worker, event);
+    else if (event->kind == EVENT_JOB_CANCELLED)
         cancel(step, job, event);
     else if (event->kind == EVENT_JOB_FAULTED)
-        fail(step, job, STATUS_FAILED, string_copy(event->text));
-    else
-        take_actor_event(step, job, event);
+        job_fail(step, job, STATUS_FAILED, string_copy(event->text));
+    else if (event->kind == EVENT_JOB_SCALED)
+        scale(step, job, (uint32_t)event->number);
+    else if (event->kind == EVENT_JOB_FORMED)
+        training_formed(step, job, event->generation);
+    else if (event->kind == EVENT_JOB_STEPPED)
+        job->step = event->number;
 }
 
-/* First come, first served: a job that does not fit holds back those behind it. */
-static void place_queued(struct step *step)
+/* Room is given out before a job settles, so that it knows whether more workers are coming. */
+static void settle(struct step *step)
 {
     struct core *core = step->core;
-    for (; core->queue_head < core->job_count; core->queue_head++) {
-        struct core_job *job = &core->jobs[core->queue_head];
-        if (job->state != JOB_QUEUED)
-            continue;
-        job->workers = placement_claim(core, &job->demand);
-        if (!job->workers)
-            return;
-
-        job->state = JOB_RUNNING;
-        job->awaited = job->living = job->demand.workers;
-        for (uint32_t rank = 0; rank < job->demand.workers; rank++) {
-            job->workers[rank].heard = step->now;
-            emit_to(step, EFFECT_SPAWN, job, rank);
+    for (size_t next = 0, filed = 0; next < step->unsettled.count || core->needs_pass;) {
+        for (; filed < step->unsettled.count; filed++)
+            job_file_away(core, step->unsettled.items[filed]);
+        if (core->needs_pass) {
+            queue_pass(step);
+        } else {
+            struct core_job *job = step->unsettled.items[next++];
+            job->is_unsettled = false;
+            job_settle(step, job);
+            job_file_away(core, job);
         }
     }
+
+    for (size_t i = 0; i < step->changed.count; i++) {
+        step->changed.items[i]->is_changed = false;
+        emit(step, EFFECT_CHANGED, NULL)->job = step->changed.items[i]->id;
+    }
+    free(step->unsettled.items);
+    free(step->changed.items);
 }
 
 struct effects core_step(struct core *core, const struct event *event)
 {
     struct step step = {.core = core, .now = event->now};
-    switch (event->kind) {
-    case EVENT_TICK:
+    if (event->kind == EVENT_TICK) {
         tick(&step);
-        break;
-    case EVENT_NODE_JOINED:
-        *APPEND(core->nodes, core->node_count) = (struct core_node){
-            .name = string_copy(event->text),
-            .free_cpus = event->cpus,
-            .free_gpus = event->gpus < 64 ? (UINT64_C(1) << event->gpus) - 1 : UINT64_MAX,
-            .heard = event->now,
-        };
-        break;
-    case EVENT_NODE_HEARD:
-        core->nodes[event->node].heard = event->now;
-        break;
-    case EVENT_NODE_LOST:
-        lose_node(&step, event->node, "whose agent went away");
-        break;
-    case EVENT_JOB_SUBMITTED:
-        APPEND(core->jobs, core->job_count)->demand = event->demand;
-        break;
-    default:
+    } else if (event->kind == EVENT_NODE_JOINED) {
+        admit_node(core, event);
+        wake_groups(&step, &core->nodes[event->node]);
+    } else if (event->kind < EVENT_JOB_SUBMITTED) {
+        take_node_event(&step, event);
+    } else if (event->kind == EVENT_JOB_SUBMITTED) {
+        submit(&step, event);
+    } else {
         take_job_event(&step, event);
     }
 
-    place_queued(&step);
-    while (core->oldest_live < core->queue_head && job_has_ended(&core->jobs[core->oldest_live]))
-        core->oldest_live++;
+    for (size_t i = 0; i < core->restored.count; i++)
+        job_touch(&step, core->restored.items[i]);
+    core->restored.count = 0;
+    settle(&step);
     return step.effects;
+}
+
+void core_restore_node(struct core *core, const struct event *joined, enum drain drain)
+{
+    admit_node(core, joined);
+    core->nodes[joined->node].state = NODE_SILENT;
+    core->nodes[joined->node].drain = drain;
+    room_update(core, joined->node);
+}
+
+struct core_worker *core_restore_worker(struct core *core, struct core_job *job, uint32_t node, uint64_t gpus,
+                                        struct core_worker *seat)
+{
+    return room_take(core, job, node, gpus, seat);
+}
+
+/* A generation that had not formed is given up. */
+void core_resume_job(struct core *core, struct core_job *job)
+{
+    if (job->phase != GROUP_TRAINING && job->phase != GROUP_FINISHING) {
+        job->phase = GROUP_BROKEN;
+        job->aborted = job->generation;
+    }
+    job_file_away(core, job);
+    if (job->state == JOB_RUNNING || job->is_stopping)
+        *APPEND(core->restored.items, core->restored.count) = job;
+}
+
+void core_forget(struct core *core, uint32_t id)
+{
+    struct core_job *job = core_job(core, id);
+    core->jobs[id - core->first_job] = NULL;
+    shape_release(core, job->shape);
+    for (size_t i = 0; i < job->worker_count; i++)
+        free(job->workers[i]);
+    free(job->workers);
+    free(job->error);
+    free(job->cause);
+    free(job->suspicion);
+    free(job);
 }
 
 void core_free(struct core *core)
 {
-    for (size_t i = 0; i < core->node_count; i++)
-        free(core->nodes[i].name);
     for (size_t i = 0; i < core->job_count; i++) {
-        free(core->jobs[i].workers);
-        free(core->jobs[i].error);
+        if (core->jobs[i] && core->jobs[i]->queue)
+            queue_remove(core, core->jobs[i]);
+        if (core->jobs[i])
+            core_forget(core, core->jobs[i]->id);
     }
-    free(core->nodes);
-    free(core->jobs);
+    while (core->shape_count > 0)
+        shape_release(core, core->shapes[0]);
+    for (size_t i = 0; i < core->node_count; i++) {
+        free(core->nodes[i].name);
+        free(core->nodes[i].labels);
+    }
+
+    void *arrays[] = {core->nodes,        core->jobs,           core->shapes,        core->queues,
+                      core->hungry.items, core->yielding.items, core->restored.items};
+    for (size_t i = 0; i < COUNT_OF(arrays); i++)
+        free(arrays[i]);
     *core = (struct core){0};
 }
 

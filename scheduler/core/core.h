@@ -1,71 +1,107 @@
-/* The scheduler's decisions: a function from an event to effects. It has no clock, socket or lock,
- * so any order of failures can be played to it in a test.
+/* The scheduler's decisions: a function from an event to effects. It has no clock, socket or lock, so any
+ * order of failures can be played to it in a test. No event but a tick costs more as nodes or jobs are added.
  *
- * A job's life: its whole gang is placed and spawned; every worker is called to prepare, then to
- * listen, then to train, each call waiting for all of the one before; every worker is stopped. The
- * job ends, and its room is free, only when the last of its processes is gone.
- *
- * Nodes and jobs are numbered from 0, in the order of their NODE_JOINED and JOB_SUBMITTED. Events
- * about what has ended are ignored. */
+ * Everything that takes room is a job: training, a command, an actor, or a placement group, whose workers are
+ * only seats. A job's room is free, and it ends, only when its processes are gone. Events about what has
+ * ended are ignored. */
 #pragma once
 
 #include "base/error.h"
+#include "base/text.h"
 
 #include <stdbool.h>
 #include <stddef.h>
 #include <stdint.h>
 
 enum {
-    CORE_STARTUP_MS = 30000,           /* the least time that a new process has to be heard */
-    CORE_LEAST_NODE_TIMEOUT_MS = 3000, /* three of a node's heartbeats */
-    CORE_FAILURE_GRACE_MS = 1000,      /* from SIGTERM to SIGKILL */
+    CORE_STARTUP_MS = 30000,     /* the least time that a new process has to be heard */
+    CORE_NODE_SILENCE_MS = 3000, /* three heartbeats, after which a node gets no new work */
+    CORE_NODE_TIMEOUT_MS = 10000,
+    CORE_RECONNECT_MS = 1000, /* that a node has to come back once its connection has closed */
+    CORE_SUSPICION_MS = 1000, /* that a broken group waits to learn who died */
+
+    /* From SIGTERM to SIGKILL. */
+    CORE_FAILURE_GRACE_MS = 1000,
+    CORE_COMMAND_GRACE_MS = 5000,
     CORE_SUCCESS_GRACE_MS = 10000,
+    CORE_CHECKPOINT_GRACE_MS = 300000,
+
+    CORE_MOST_WORKERS = 1024,
+    CORE_GUARDS = 4,
 };
 
+/* The values of these enums are stored: add at the end. */
 enum job_state { JOB_QUEUED, JOB_RUNNING, JOB_SUCCEEDED, JOB_FAILED, JOB_CANCELLED };
-enum call { CALL_PREPARE, CALL_LISTEN, CALL_TRAIN };
+enum job_kind { KIND_TRAINING, KIND_COMMAND, KIND_ACTOR, KIND_GROUP };
+enum worker_state {
+    WORKER_HELD,     /* a seat with no process: a group's, or a command's until rank 0 has found a port */
+    WORKER_SPAWNED,  /* its node has been told to start it */
+    WORKER_STARTED,  /* it has a process, and if it is an actor it is getting ready */
+    WORKER_READY,    /* it has answered its first call */
+    WORKER_STOPPING, /* it no longer counts, but still takes its room */
+};
+
+enum strategy { STRATEGY_PACK, STRATEGY_SPREAD, STRATEGY_STRICT_PACK, STRATEGY_STRICT_SPREAD };
+
+/* A training job's executors prepare once. In each generation all listen, and then all train. */
+enum call { CALL_PREPARE = 1, CALL_LISTEN, CALL_TRAIN };
+enum group_phase { GROUP_BROKEN, GROUP_LISTENING, GROUP_FORMING, GROUP_TRAINING, GROUP_FINISHING };
 
 struct demand {
-    uint32_t workers;
-    int64_t cpus; /* each */
-    int64_t timeout_ms;
-    uint32_t gpus; /* each */
+    enum job_kind kind;
+    uint32_t least, most; /* workers */
+    int64_t cpus;         /* each */
+    uint32_t gpus;
+    enum strategy strategy;
+    const char *labels; /* "key=value\n" for each; may be NULL */
+    int64_t priority, timeout_ms;
+    uint32_t max_restarts;
+    uint32_t group; /* the job in whose seats an actor sits, or 0 */
 };
 
 struct event {
     enum event_kind {
         EVENT_TICK,
-        EVENT_NODE_JOINED,    /* text: its name; cpus; gpus, at most 64 */
-        EVENT_NODE_HEARD,     /* node */
-        EVENT_NODE_LOST,      /* node */
-        EVENT_JOB_SUBMITTED,  /* demand */
-        EVENT_JOB_CANCELLED,  /* job; text: why; grace_ms */
-        EVENT_JOB_FAULTED,    /* job; text: what the scheduler could not do for it */
-        EVENT_ACTOR_ATTACHED, /* job, worker */
-        EVENT_ACTOR_HEARD,    /* job, worker */
-        EVENT_ACTOR_REPLIED,  /* job, worker; status; text: the error */
-        EVENT_ACTOR_EXITED,   /* job, worker; text: the fault, or empty */
+        EVENT_NODE_JOINED,       /* node: a new one is the next number; text: its name; cpus; gpus; labels */
+        EVENT_NODE_HEARD,        /* node */
+        EVENT_NODE_DISCONNECTED, /* node */
+        EVENT_NODE_LOST,         /* node */
+        EVENT_NODE_DRAINED,      /* node; number: an enum drain */
+        EVENT_JOB_SUBMITTED,     /* job: above any before, and above 0; demand */
+        EVENT_JOB_CANCELLED,     /* job; text: why; number: the grace */
+        EVENT_JOB_FAULTED,       /* job; text: what the scheduler could not do for it */
+        EVENT_JOB_SCALED,        /* job; number: workers, within its range */
+        EVENT_JOB_FORMED,        /* job; generation */
+        EVENT_JOB_STEPPED,       /* job; number: the step */
+        EVENT_WORKER_STARTED,    /* job, worker */
+        EVENT_WORKER_ATTACHED,   /* job, worker: its line is up, perhaps again */
+        EVENT_WORKER_HEARD,      /* job, worker */
+        EVENT_WORKER_REPLIED,    /* job, worker; call, generation; status; text: the error */
+        EVENT_WORKER_EXITED,     /* job, worker; text: the fault, or empty; number: its exit code */
     } kind;
     int64_t now; /* milliseconds; never goes back */
     uint32_t node, job, worker, gpus;
-    const char *text; /* borrowed for the step */
+    const char *text, *labels; /* borrowed for the step */
     enum status status;
-    int64_t cpus, grace_ms;
+    enum call call;
+    uint64_t generation;
+    int64_t cpus, number;
     struct demand demand;
 };
 
 struct effect {
     enum effect_kind {
-        EFFECT_SPAWN,     /* job, worker, node */
+        EFFECT_CHANGED,   /* job: store it before carrying out any other effect */
+        EFFECT_SPAWN,     /* job, worker */
+        EFFECT_STOP,      /* job, worker, node; number: the grace */
         EFFECT_CALL,      /* job, worker, call */
-        EFFECT_STOP,      /* job, worker, node, grace_ms */
-        EFFECT_FORMED,    /* job: its group is complete */
-        EFFECT_ENDED,     /* job */
-        EFFECT_DROP_NODE, /* node: it fell silent, and counts as lost */
+        EFFECT_SUMMON,    /* job, worker: tell it the job's `paused` and `aborted` */
+        EFFECT_ENDED,     /* job: the caller then calls core_forget */
+        EFFECT_DROP_NODE, /* node: it counts as lost */
     } kind;
     uint32_t node, job, worker;
     enum call call;
-    int64_t grace_ms;
+    int64_t number;
 };
 
 struct effects {
@@ -73,50 +109,132 @@ struct effects {
     size_t count;
 };
 
+enum drain { DRAIN_NONE, DRAIN_ASKED, DRAIN_SHUTDOWN };
+
 struct core_node {
-    char *name;
-    int64_t free_cpus, heard;
-    uint64_t free_gpus; /* a bit for each */
-    bool lost;
+    char *name, *labels;
+    enum { NODE_UP, NODE_SILENT, NODE_DISCONNECTED, NODE_LOST } state;
+    enum drain drain;
+    int64_t cpus, free_cpus, heard;
+    uint64_t gpus, free_gpus; /* a bit for each */
+    struct core_worker *workers;
+    uint32_t mark; /* scratch, and 0 between events */
 };
 
 struct core_worker {
-    enum { WORKER_SPAWNED, WORKER_CALLED, WORKER_IDLE, WORKER_GONE } state;
-    uint32_t node;
+    struct core_job *job;
+    uint32_t id; /* no other worker of its job ever has it */
+    uint32_t rank, node;
     uint64_t gpus; /* a bit for each of its node's that is its own */
-    int64_t heard;
+    enum worker_state state;
+    int64_t heard, grace_ms;
+    uint64_t serial;                     /* of its placement, among all */
+    struct core_worker *next, *previous; /* on its node */
+
+    /* In training. */
+    bool is_leaving; /* it should hand its shards over and go */
+    bool is_member;  /* of the latest generation, perhaps as a leaver */
+    bool has_served; /* in any generation, so it may hold state */
+    bool owes_listen, owes_train;
+
+    /* An actor's seat in a group; and of such a seat, what is free. */
+    struct core_worker *seat;
+    int64_t free_cpus;
+    uint64_t free_gpus;
 };
 
 struct core_job {
+    uint32_t id;
     enum job_state state;
     struct demand demand;
-    struct core_worker *workers; /* by rank, once placed; those of one node are adjacent */
-    uint64_t generation;
-    enum call call;           /* the latest made */
-    uint32_t awaited, living; /* replies, and processes */
+    uint32_t target; /* the workers that it would like */
+    struct core_worker **workers;
+    size_t worker_count;
+    uint32_t next_worker;
 
-    /* Once `ending` is other than JOB_QUEUED, the job is stopping and will end that way. */
+    /* Once it is stopping, it will end as `ending` says, or with JOB_QUEUED wait to be placed again. */
+    bool is_stopping;
     enum job_state ending;
     enum status status;
     char *error; /* NULL on success */
+    int exit_code;
+
+    /* Failures. */
+    char *cause; /* of the latest change of workers; NULL at the start */
+    uint32_t failures, restarts;
+    int64_t step, furthest, failed_at;
+    uint64_t placements_at_failure;
+
+    /* In training. `generation` is the latest begun, and `trained` the latest whose reports count. */
+    enum group_phase phase;
+    uint64_t generation, trained, paused, aborted;
+    uint32_t world_size, leavers;
+    bool has_formed;
+    char *suspicion; /* how the group broke, while nobody is known to have died */
+    int64_t suspected_at;
+
+    /* The core's own. */
+    struct shape *shape;
+    struct queue *queue;
+    struct core_job *before, *after; /* in its queue, or among its group's actors */
+    struct core_job *actors;         /* a group's */
+    size_t hungry_at, yielding_at;   /* its place in those lists, plus 1 */
+    bool is_changed, is_unsettled;
 };
 
-/* Zeroed, it is an empty cluster. Others may read it. */
+struct job_list {
+    struct core_job **items;
+    size_t count;
+};
+
+/* Zeroed, it is an empty cluster. Others may read the nodes, and jobs through core_job. */
 struct core {
     struct core_node *nodes;
     size_t node_count;
-    struct core_job *jobs;
+    struct core_job **jobs; /* by id, from `first_job` on */
     size_t job_count;
-    size_t queue_head;  /* no earlier job is queued */
-    size_t oldest_live; /* every earlier job has ended */
+    uint32_t first_job;
+
+    struct shape **shapes;
+    size_t shape_count;
+    struct queue **queues;
+    size_t queue_count;
+    struct guard *guards[CORE_GUARDS];
+    struct job_list hungry;   /* running, with fewer workers than their target */
+    struct job_list yielding; /* running, and able to give room up: training, and elastic commands */
+    struct job_list restored; /* and yet to be looked at */
+    uint64_t placements, passes;
+    bool needs_pass;
 };
 
 struct effects core_step(struct core *core, const struct event *event);
+
+/* NULL unless it is there. */
+struct core_job *core_job(const struct core *core, uint32_t id);
+struct core_worker *core_worker(const struct core_job *job, uint32_t id);
+
+void core_forget(struct core *core, uint32_t id);
 void core_free(struct core *core);
+
+/* Appends why the job waits, for all its workers or for some; nothing if it does not. */
+void core_explain(const struct core *core, const struct core_job *job, struct text *out);
+
+/* After a restart, and before any event: each node, then each job in order. The caller sets the job's stored
+ * fields, adds its workers and sets theirs, then resumes it. */
+void core_restore_node(struct core *core, const struct event *joined, enum drain drain);
+struct core_job *core_restore_job(struct core *core, uint32_t id, const struct demand *demand);
+struct core_worker *core_restore_worker(struct core *core, struct core_job *job, uint32_t node, uint64_t gpus,
+                                        struct core_worker *seat);
+void core_resume_job(struct core *core, struct core_job *job);
 
 static inline bool job_has_ended(const struct core_job *job)
 {
     return job->state > JOB_RUNNING;
+}
+
+static inline bool worker_stays(const struct core_worker *worker)
+{
+    return worker->state != WORKER_STOPPING && !worker->is_leaving;
 }
 
 const char *job_state_name(enum job_state state);

@@ -1,16 +1,20 @@
 """Starting troupe on the benchmark job, and following its events."""
 
 import json
+import os
 import subprocess
 import tempfile
 import time
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
+from statistics import median
 from typing import Any
 
 JOB = Path(__file__).with_name("mlp.yaml")
 PATIENCE = 300  # seconds
+WARMUP = 20  # steps left out of every rate, as in torch_train.py
+TUNING = {"MALLOC_MMAP_THRESHOLD_": str(1 << 30), "MALLOC_TRIM_THRESHOLD_": str(1 << 30)}
 
 Event = dict[str, Any]
 
@@ -33,7 +37,16 @@ class Running:
             if self.process.poll() is not None or time.time() > self.started + PATIENCE:
                 raise RuntimeError(f"{self.process.args!r} did not reach step {count}")
             time.sleep(0.05)
-        return [worker["pid"] for worker in self.events("membership")[0]["workers"]]
+        return self.workers()
+
+    def workers(self) -> list[int]:
+        return [worker["pid"] for worker in self.events("membership")[-1]["workers"]]
+
+    def rate(self) -> float:
+        """Samples a second by the wall clock, so with reporting, which PyTorch's rate leaves out."""
+        steps = self.events("step")
+        seconds: float = steps[-1]["time"] - steps[WARMUP - 1]["time"]
+        return int(sum(step["samples"] for step in steps[WARMUP:])) / seconds
 
     def finish(self, expected: int = 0) -> None:
         if self.process.wait(PATIENCE) != expected:
@@ -49,3 +62,22 @@ def running(troupe: str, *settings: str) -> Iterator[Running]:
         finally:
             run.process.terminate()
             run.process.wait(PATIENCE)
+
+
+def run_peer(command: list[str], **environment: str) -> Event:
+    """Runs PyTorch or Ray, tuned and with no network but loopback. Returns the JSON that it prints last."""
+    done = subprocess.run(
+        [str(JOB.with_name("isolated.sh")), *command],
+        env={**os.environ, **TUNING, **environment},
+        capture_output=True,
+        text=True,
+        timeout=PATIENCE,
+    )
+    if done.returncode != 0:
+        raise RuntimeError(f"{command} failed:\n{done.stderr[-2000:]}")
+    report: Event = json.loads(done.stdout.splitlines()[-1])
+    return report
+
+
+def spread(values: list[float], form: str) -> str:
+    return f"{median(values):{form}} ({min(values):{form}} - {max(values):{form}})"

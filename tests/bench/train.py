@@ -1,10 +1,8 @@
 """Trains mlp.yaml with troupe and with tuned PyTorch, in turn, and times troupe's starts and stops."""
 
 import argparse
-import json
 import os
 import signal
-import subprocess
 import time
 from collections import defaultdict
 from collections.abc import Callable
@@ -12,13 +10,9 @@ from dataclasses import dataclass
 from pathlib import Path
 from statistics import median
 
-from running import PATIENCE, running
+from running import WARMUP, run_peer, running
 
 HERE = Path(__file__).parent
-WARMUP = 20  # steps left out of every rate, as in torch_train.py
-TUNING = {"MALLOC_MMAP_THRESHOLD_": str(1 << 30), "MALLOC_TRIM_THRESHOLD_": str(1 << 30)}
-
-
 STOPS = [
     ("a killed worker", signal.SIGKILL, False),
     ("Ctrl-C", None, True),
@@ -34,17 +28,15 @@ class Result:
 
 
 def time_troupe(troupe: str, settings: list[str], phases: dict[str, float]) -> Result:
-    """The rate is by the wall clock, so it includes reporting, which PyTorch's leaves out."""
     with running(troupe, *settings) as run:
         run.finish()
         steps = run.events("step")
         for profile in run.events("profile"):
             for phase in profile["phases"]:
                 phases[phase["name"]] += phase["seconds"]
-        rate = sum(step["samples"] for step in steps[WARMUP:]) / (
-            steps[-1]["time"] - steps[WARMUP - 1]["time"]
+        return Result(
+            run.rate(), steps[0]["time"] - run.started, run.events("validation")[-1]["val_accuracy"]
         )
-        return Result(rate, steps[0]["time"] - run.started, run.events("validation")[-1]["val_accuracy"])
 
 
 def time_pytorch(python: str, distributed: bool) -> Result:
@@ -55,22 +47,12 @@ def time_pytorch(python: str, distributed: bool) -> Result:
     else:
         command = [python, *script, "--mode", "local", "--threads", "2"]
 
-    environment = {**os.environ, **TUNING, "OMP_NUM_THREADS": "1" if distributed else "2"}
-    done = subprocess.run(
-        [str(HERE / "isolated.sh"), *command],
-        env=environment,
-        capture_output=True,
-        text=True,
-        timeout=PATIENCE,
-    )
-    if done.returncode != 0:
-        raise RuntimeError(f"PyTorch failed:\n{done.stderr[-2000:]}")
-    report = json.loads(done.stdout.splitlines()[-1])
+    report = run_peer(command, OMP_NUM_THREADS="1" if distributed else "2")
     return Result(report["samples_per_s"], report["launch_to_first_step_s"], report["test_accuracy"][-1])
 
 
 def time_stop(troupe: str, backend: str, to_worker: int | None, interrupt: bool) -> float:
-    with running(troupe, f"backend={backend}", "trainer.max_epochs=1000") as run:
+    with running(troupe, f"backend={backend}", "trainer.max_epochs=1000", "recovery.max_restarts=0") as run:
         workers = run.await_steps(WARMUP)
         began = time.monotonic()
         if to_worker:

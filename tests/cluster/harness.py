@@ -15,13 +15,17 @@ from safetensors.numpy import load_file
 ROOT = Path(__file__).resolve().parents[2]
 BUILD = Path(os.environ.get("TROUPE_BUILD", ROOT / "build"))
 TROUPE = BUILD / "bin/troupe"
+TROUPE_WITH_FAULTS = BUILD / "tests/bin/troupe"
 SANITIZED = bool(os.environ.get("TROUPE_SANITIZE"))
-PATIENCE = 120  # seconds; only a hang takes this long
+PATIENCE = int(os.environ.get("TROUPE_TEST_PATIENCE", 120))  # seconds; only a hang takes this long
 BACKENDS = ["shm", "gloo"]
 CASES = [
     ROOT / "tests/reference/cases" / name
     for name in ("mlp-adam-mse", "mlp-adamw", "mlp-sgd-clip", "mlp-three-parameters")
 ]
+
+
+JOIN_CASES = sorted((ROOT / "tests/reference/cases").glob("join-*"))
 
 
 def wait_until(condition, what):
@@ -40,16 +44,101 @@ def gated(**options):
     return {"plugin": str(BUILD / "tests/plugins/gated.so"), **options}
 
 
-class Run:
+def example(name, **options):
+    return {"plugin": str(BUILD / f"examples/{name}.so"), **options}
+
+
+def as_flags(settings):
+    """`trainer__seed=1` sets trainer.seed."""
+    for key, value in settings.items():
+        text = yaml.safe_dump(value, default_flow_style=True, width=10**6).removesuffix("...\n")
+        yield f"--set={key.replace('__', '.')}={text}"
+
+
+class Results:
+    """A job's results folder, `out`."""
+
+    def events(self, kind=None):
+        path = self.out / "events.jsonl"
+        lines = path.read_text().split("\n")[:-1] if path.exists() else []
+        return [event for event in map(json.loads, lines) if kind in (None, event["event"])]
+
+    def last(self, kind):
+        """Quick however long the job is. None if there is no such event."""
+        text = (self.out / "events.jsonl").read_text()
+        at = text.rfind(f'{{"event": "{kind}"', 0, text.rfind("\n"))
+        return json.loads(text[at : text.index("\n", at)]) if at >= 0 else None
+
+    def column(self, key, kind="step"):
+        return [event[key] for event in self.events(kind)]
+
+    def metric(self, name):
+        return [(event["step"], event["value"]) for event in self.events("metric") if event["name"] == name]
+
+    def log(self, rank):
+        path = self.out / f"logs/rank-{rank}.log"
+        return path.read_text() if path.exists() else ""
+
+    def workers(self):
+        """The process ids of the latest generation, by rank."""
+        return [worker["pid"] for worker in self.events("membership")[-1]["workers"]]
+
+    def checkpoints(self):
+        return sorted(int(path.name[5:]) for path in self.out.glob("checkpoints/step-*"))
+
+    def weights(self):
+        return load_file(self.out / "model.safetensors")
+
+    def model_bytes(self):
+        return (self.out / "model.safetensors").read_bytes()
+
+
+class Faults:
+    """Arms the fault points of TROUPE_WITH_FAULTS, as faults.c describes."""
+
+    def __init__(self, folder):
+        self.folder = folder
+        folder.mkdir()
+        self.options = {"program": [TROUPE_WITH_FAULTS], "env": {"TROUPE_FAULTS": str(folder)}}
+
+    def arm(self, who, point, step="any", action="kill"):
+        draft = self.folder / "draft"
+        draft.write_text(action)
+        draft.rename(self.folder / f"{who}.{point}.{step}")
+
+    def hold(self, *steps):
+        """Has every worker wait as it begins those steps."""
+        for step in steps:
+            self.arm("all", "step", step)
+
+    def await_held(self, results, step):
+        """Returns the workers' process ids, once all wait and what they have done is reported."""
+
+        def held():
+            pids = results.events("membership") and results.workers()
+            is_there = pids and results.column("step")[-1:] in ([step - 1], [])
+            is_there = is_there and (step == 1 or results.events("step"))
+            return is_there and all((self.folder / f"{pid}.held").exists() for pid in pids) and pids
+
+        return wait_until(held, f"the workers wait at step {step}")
+
+    def release(self, step):
+        (self.folder / f"all.step.{step}").unlink()
+
+    def have_fired(self):
+        return all(path.suffix in (".fired", ".held") for path in self.folder.iterdir())
+
+
+class Run(Results):
     """One troupe command. All its descendants inherit a tag in their environment."""
 
-    def __init__(self, folder, arguments, out=None, env=None, **popen):
+    def __init__(self, folder, arguments, out=None, env=None, program=(TROUPE,), **popen):
         self.tag = f"TROUPE_TEST_{uuid.uuid4().hex}"
         self.out = out
         self._stdout, self._stderr = folder / f"{self.tag}.out", folder / f"{self.tag}.err"
         with self._stdout.open("w") as stdout, self._stderr.open("w") as stderr:
             self.process = subprocess.Popen(
-                [TROUPE, *map(str, arguments)],
+                [*program, *map(str, arguments)],
                 cwd=folder,
                 env={**os.environ, self.tag: "1", **(env or {})},
                 start_new_session=True,
@@ -92,33 +181,15 @@ class Run:
                 pass
         self.process.wait()
 
-    def events(self, kind=None):
-        path = self.out / "events.jsonl"
-        lines = path.read_text().split("\n")[:-1] if path.exists() else []
-        return [event for event in map(json.loads, lines) if kind in (None, event["event"])]
-
-    def column(self, key, kind="step"):
-        return [event[key] for event in self.events(kind)]
-
-    def log(self, rank):
-        path = self.out / f"logs/rank-{rank}.log"
-        return path.read_text() if path.exists() else ""
-
     def await_training(self):
         """Returns the workers' process ids."""
         wait_until(lambda: self.events("step") or self.process.poll() is not None, "the first step")
         assert self.process.poll() is None, self.stderr
-        return [worker["pid"] for worker in self.events("membership")[0]["workers"]]
-
-    def weights(self):
-        return load_file(self.out / "model.safetensors")
-
-    def model_bytes(self):
-        return (self.out / "model.safetensors").read_bytes()
+        return self.workers()
 
 
 class Project:
-    """A folder with a small job: 50 samples, so four steps to an epoch. `trainer__seed=1` sets a key."""
+    """A folder with a small job: 50 samples, so four steps to an epoch."""
 
     JOB = (
         "name: small\n"
@@ -150,19 +221,52 @@ class Project:
         self.runs.append(Run(self.folder, arguments, **options))
         return self.runs[-1]
 
-    def start(self, *, options=None, **settings):
+    def start(self, *flags, options=None, **settings):
         out = self.folder / f"out-{len(self.runs)}"
-        arguments = ["run", "job.yaml", "--out", out]
-        for key, value in settings.items():
-            text = yaml.safe_dump(value, default_flow_style=True).removesuffix("...\n")
-            arguments += ["--set", f"{key.replace('__', '.')}={text}"]
-        return self.command(*arguments, out=out, **(options or {}))
+        return self.command(
+            "run", "job.yaml", "--out", out, *flags, *as_flags(settings), out=out, **(options or {})
+        )
 
-    def train(self, **settings):
-        return self.start(**settings).finish()
+    def train(self, *flags, **settings):
+        return self.start(*flags, **settings).finish()
 
-    def refusal(self, **settings):
+    def refusal(self, *flags, **settings):
         """What a job that must be refused before it starts is told."""
-        run = self.start(**settings).finish(2)
+        run = self.start(*flags, **settings).finish(2)
         assert not run.out.exists()
         return run.stderr
+
+
+# A job of 12 steps whose bytes no failure may change. Its optimizer has state, and its rate and clipping vary.
+EXACT = {
+    "model__sizes": [4, 90, 70, 3],
+    "schedule": {"name": "cosine", "warmup_steps": 2},
+    "trainer": {
+        "max_epochs": 3,
+        "batch_size": 16,
+        "micro_batch_size": 3,
+        "exact": True,
+        "clip_grad_norm": 0.7,
+    },
+}
+
+
+def assert_same_events(results, reference, last_step=None):
+    """Each step and validation is reported once, unless a rollback precedes its repeat. With `last_step`, the job was
+    stopped there, perhaps before its validation."""
+
+    def essence(events):
+        kept = []
+        for event in events:
+            if event["event"] == "rollback":
+                kept = [earlier for earlier in kept if earlier["step"] <= event["step"]]
+            elif event["event"] in ("step", "validation") and (not last_step or event["step"] < last_step):
+                kept.append({key: value for key, value in event.items() if key not in ("time", "world_size")})
+        return kept
+
+    assert essence(results.events()) == essence(reference.events())
+
+
+def assert_same_training(results, reference):
+    assert results.model_bytes() == reference.model_bytes()
+    assert_same_events(results, reference)

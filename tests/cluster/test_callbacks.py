@@ -1,11 +1,9 @@
-"""The callback table: order, what hooks can do, and the signature guard."""
+"""Callbacks: the order of hooks, and what they can do."""
 
 import re
-import shutil
-import subprocess
 
 import pytest
-from harness import BACKENDS, ROOT, probe
+from harness import BACKENDS, probe
 
 STEP_HOOKS = ["on_train_batch_start", "on_after_backward", "on_before_optimizer_step", "on_train_batch_end"]
 
@@ -17,13 +15,19 @@ def test_hooks_fire_in_lightnings_order_on_every_worker(project):
     def epoch_end(epoch, step):
         batches = ["on_validation_batch_start", "on_validation_batch_end"] * 2
         validation = ["on_validation_epoch_start", *batches, "on_validation_epoch_end"]
-        hooks = ["on_validation_start", *validation, "on_validation_end", "on_train_epoch_end"]
+        hooks = [
+            "on_validation_start",
+            *validation,
+            "on_validation_end",
+            "on_train_epoch_end",
+            "on_save_checkpoint",
+        ]
         return [f"{hook} {epoch} {step}" for hook in hooks]
 
     run = project.train(workers=3, callbacks=[probe(trace=True)], trainer__max_steps=5)
     for rank in range(3):  # rank 2 has no sample in step 4
         assert run.log(rank).splitlines() == [
-            *["setup 0 0", "on_fit_start 0 0", "on_train_start 0 0"],
+            *["setup 0 0", "on_membership_change 0 0", "on_fit_start 0 0", "on_train_start 0 0"],
             *["on_train_epoch_start 0 0", *steps(0, [1, 2, 3, 4]), *epoch_end(0, 4)],
             *["on_train_epoch_start 1 4", *steps(1, [5]), *epoch_end(1, 5)],
             *["on_train_end 1 5", "on_fit_end 1 5", "teardown 1 5"],
@@ -108,77 +112,74 @@ def test_wrong_and_unknown_options_are_refused(project):
     assert "callbacks.1.rank: expected a whole number from -1 to 1024, found 'x'" in refusal
 
 
-def compile_plugin(project, source, compiler="cc", include=ROOT / "include"):
-    language = "c++" if compiler == "c++" else "c"
-    command = [
-        compiler,
-        "-shared",
-        "-fPIC",
-        "-Wall",
-        "-I",
-        include,
-        "-x",
-        language,
-        "-",
-        "-o",
-        "libreport.so",
-    ]
-    text = f"#include <troupe/callback.h>\n{source}\n"
-    return subprocess.run(command, input=text, cwd=project.folder, capture_output=True, text=True)
+@pytest.mark.parametrize("backend", BACKENDS)
+def test_hooks_can_reduce_and_broadcast(project, backend):
+    run = project.train(workers=3, backend=backend, callbacks=[probe(hook="on_train_end", action="together")])
+    found = {metric["name"]: metric["value"] for metric in run.events("metric")}
+    assert found == {"sum": 6, "mean": 2, "min": 1, "max": 3, "broadcast": 2}
 
 
-def report(parameters="void *self, troupe_trainer *trainer", hook="on_train_epoch_end"):
-    return (
-        f'static troupe_status report({parameters}) {{ troupe_log(trainer, "here", 1); return TROUPE_OK; }}\n'
-        f'TROUPE_CALLBACK("report", TROUPE_HOOK({hook}, report));'
+@pytest.mark.parametrize("stage", [0, 1, 2])
+def test_hooks_can_read_whole_tensors(project, stage):
+    callback = probe(hook="on_before_optimizer_step", action="tensors")
+    run = project.train(workers=3, trainer__zero_stage=stage, callbacks=[callback])
+    assert [value**0.5 for _, value in run.metric("squares")] == pytest.approx(run.column("grad_norm"))
+    assert (
+        run.metric("layers.1.bias")[-1][1]
+        == project.train(workers=3, trainer__max_steps=7).weights()["layers.1.bias"][0]
     )
 
 
-@pytest.mark.parametrize("compiler", ["cc", "c++"])
-def test_both_forms_of_on_train_epoch_end_are_called(project, compiler):
-    for outputs in ("", ", const troupe_outputs *outputs"):
-        built = compile_plugin(project, report(f"void *self, troupe_trainer *trainer{outputs}"), compiler)
-        assert (built.returncode, built.stderr) == (0, "")
-        assert project.train(callbacks=["./libreport.so"]).column("step", "metric") == [4, 8]
+def test_a_rate_that_one_worker_sets_holds_for_all_from_the_next_update(project):
+    callback = probe(hook="on_train_batch_start", step=3, rank=1, action="rate")
+    assert project.train(callbacks=[callback]).column("lr") == [0.01] * 2 + [1.5] * 6
 
 
-@pytest.mark.parametrize("compiler", ["cc", "c++"])
-def test_a_wrong_signature_or_name_does_not_compile(project, compiler):
-    built = compile_plugin(project, report("void *self, troupe_trainer *trainer, int outputs"), compiler)
-    assert built.returncode != 0
-    assert "must be one of [troupe_status (void *, troupe_trainer *)]" in built.stderr
-
-    built = compile_plugin(project, report(hook="on_epoch_end"), compiler)
-    assert built.returncode != 0
-    assert "on_epoch_end" in built.stderr
+def test_a_checkpoint_that_one_worker_asks_for(project):
+    callback = probe(hook="on_after_backward", step=2, rank=1, action="checkpoint")
+    assert project.train(callbacks=[callback]).column("step", "checkpoint") == [2, 4, 8]
 
 
 @pytest.mark.parametrize(
-    ("header", "old", "new", "message"),
+    ("hook", "action", "cause"),
     [
-        ("plugin.h", "ABI_MAJOR 1", "ABI_MAJOR 2", "ABI version: expected 1."),
-        (
-            "callback.h",
-            "OUTPUTS (void *, troupe_trainer *, const",
-            "OUTPUTS (void *, troupe_trainer *,",
-            "hook on_train_epoch_end: expected",
-        ),
+        ("on_train_batch_end", "rate", "rank 0 set 0.5, but rank 1 set 1.5"),
+        ("on_save_checkpoint", "barrier", "hook on_save_checkpoint: this hook may not call troupe_barrier"),
+        ("on_train_end", "tensors", "this hook may not call troupe_read_gradient"),
+        ("setup", "escape", "'../escaped' is not a path"),
     ],
 )
-def test_a_plugin_built_against_other_headers_is_refused_before_step_1(project, header, old, new, message):
-    include = shutil.copytree(ROOT / "include", project.folder / "include")
-    path = include / "troupe" / header
-    path.write_text(path.read_text().replace(old, new))
-    outputs = ", troupe_outputs *outputs" if header == "callback.h" else ""
-    built = compile_plugin(project, report(f"void *self, troupe_trainer *trainer{outputs}"), include=include)
-    assert built.returncode == 0, built.stderr
-    assert f"libreport.so: {message}" in project.refusal(callbacks=["./libreport.so"])
+def test_a_misused_call_fails_the_job_by_name(project, hook, action, cause):
+    assert cause in project.start(callbacks=[probe(hook=hook, action=action)]).finish(1).stderr
 
 
-def test_what_is_not_a_callback_is_refused(project):
-    assert compile_plugin(project, "int nothing;").returncode == 0
-    assert "is not a troupe plugin" in project.refusal(callbacks=["./libreport.so"])
-    (project.folder / "cut.so").write_bytes((project.folder / "libreport.so").read_bytes()[:5000])
-    assert "cut.so: the library is truncated" in project.refusal(callbacks=["./cut.so"])
-    assert "invalid ELF header" in project.refusal(callbacks=["./x.npy"])
-    assert "expected a model plugin, found a callback plugin" in project.refusal(model=probe())
+@pytest.mark.parametrize("backend", BACKENDS)
+@pytest.mark.parametrize(
+    "hook",
+    ["setup", "on_train_batch_start", "on_after_backward", "on_train_batch_end", "on_validation_batch_end"],
+)
+def test_a_collective_that_others_skip_names_the_ranks(project, backend, hook):
+    run = project.start(workers=3, backend=backend, callbacks=[probe(hook=hook, rank=2, action="barrier")])
+    error = run.finish(1).events()[-1]["error"]
+    assert re.search(
+        f"rank [01] is in .*, but rank 2 is in troupe_barrier of callback probe, hook {hook}", error
+    )
+
+
+@pytest.mark.parametrize("backend", BACKENDS)
+def test_a_hook_that_fails_while_others_enter_a_collective_is_the_cause(project, backend):
+    callbacks = [
+        probe(hook="on_train_epoch_end", rank=2, action="fail"),
+        probe(hook="on_train_epoch_end", action="barrier"),
+    ]
+    run = project.start(workers=3, backend=backend, callbacks=callbacks, recovery__timeout="1h").finish(1)
+    assert run.events()[-1]["error"] == "rank 2: callback probe: hook on_train_epoch_end: as asked, at step 4"
+
+
+def test_a_crash_that_repeats_names_plugin_hook_rank_and_signal(project):
+    run = project.start(callbacks=[probe(hook="on_after_backward", step=3, rank=1, action="crash")]).finish(1)
+    assert re.fullmatch(
+        r"rank 1 \(pid \d+\) was killed by signal 6 \(SIGABRT\) in callback probe: hook on_after_backward; "
+        "that is failure 4 in a row, and 3 restarts are allowed",
+        run.events()[-1]["error"],
+    )

@@ -26,8 +26,11 @@ def test_help_is_everywhere(project, command):
         (["run", "job.yaml", "workers=2"], "unexpected 'workers=2'"),
         (["run", "job.yaml", "--ot", "x"], "did you mean '--out'?"),
         (["run", "job.yaml", "--out"], "--out needs a value"),
-        (["run", "job.yaml", "--resume", "x"], "--resume: checkpointing is not available"),
-        (["run", "-n", "2", "--", "true"], "-n: running a command as a job is not available"),
+        (["run", "job.yaml", "--resume", "x"], "--resume: x does not exist"),
+        (["run", "-n", "0", "--", "true"], "workers: expected a whole number from 1"),
+        (["jobs"], "which cluster?"),
+        (["node", "--gpus", "0,0"], "--gpus: expected up to 64 different"),
+        (["scheduler", "--state", "s", "--listen", "8000"], "--listen: expected HOST:PORT"),
         (["check", "job.yaml", "--out", "x"], "check has no option '--out'"),
         (["check", "absent.yaml"], "absent.yaml: No such file"),
         (["check", "/dev/zero"], "larger than the limit of 1.0 MiB"),
@@ -142,7 +145,7 @@ def test_the_results_folder(project):
     assert json.loads((run.out / "format.json").read_text())["format"] == 1
     assert sorted(path.name for path in (run.out / "logs").iterdir()) == [f"rank-{i}.log" for i in range(3)]
 
-    events = [event for event in run.events() if event["event"] != "profile"]
+    events = [event for event in run.events() if event["event"] not in ("profile", "checkpoint")]
     kinds = ["membership", *["step"] * 4, "validation", *["step"] * 2, "validation", "end"]
     assert [event["event"] for event in events] == kinds
     assert all(re.search(r'"time": \d{10}\.\d{6},', line) for line in (run.out / "events.jsonl").open())

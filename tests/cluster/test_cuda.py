@@ -1,16 +1,26 @@
 """The CUDA module's own source, over the simulation in tests/gpu/sim, and the real module without a GPU."""
 
-import os
 import re
 import shutil
-import signal
 import subprocess
 from pathlib import Path
 
 import check
 import numpy as np
 import pytest
-from harness import BUILD, CASES, ROOT, SANITIZED, TROUPE, gated, probe, wait_until
+from harness import (
+    BUILD,
+    CASES,
+    EXACT,
+    JOIN_CASES,
+    ROOT,
+    SANITIZED,
+    TROUPE,
+    Project,
+    assert_same_training,
+    gated,
+    probe,
+)
 
 SIMULATION = BUILD / "tests/gpu/cuda_sim.so"
 MODULE = BUILD / "lib/troupe/devices/cuda.so"
@@ -63,7 +73,9 @@ def test_prefetched_batches_give_the_cpus_result(project, backend):
 def test_without_any_one_stream_wait_the_result_is_wrong(project, wait):
     job = wide_job(project)
     right = project.train(**job).column("loss")
-    run = project.start(options={"env": {"SIM_FORGET": wait}}, recovery__timeout="1h", **job)
+    run = project.start(
+        options={"env": {"SIM_FORGET": wait}}, recovery={"timeout": "1h", "max_restarts": 0}, **job
+    )
     run.process.wait(120)
     assert run.process.returncode != 0 or run.column("loss") != pytest.approx(right, rel=1e-3)
 
@@ -85,6 +97,7 @@ def test_a_step_waits_once_and_allocates_nothing(project, stage):
     def counts(steps):
         job = wide_job(project)
         job["trainer"] |= {"max_steps": steps, "zero_stage": stage}
+        job["checkpoint"] = {"every_steps": 99}
         log = project.train(options={"env": {"SIM_COUNT": "1"}}, **job).log(1)
         return np.array(re.fullmatch(r"waits (\d+) allocations (\d+)\n", log).groups(), int)
 
@@ -119,7 +132,7 @@ def test_each_worker_gets_its_own_entry(project, monkeypatch, visible, entries):
         monkeypatch.setenv("CUDA_VISIBLE_DEVICES", visible)
     run = project.train(trainer__max_steps=1)
     assert devices_of(run) == [f"cuda:{entry}" for entry in entries]
-    assert run.events("membership")[0]["backend"] == "nccl"
+    assert run.events("membership")[0]["backend"] == ("shm" if "MIG" in entries[0] else "nccl")
     listed = re.findall(
         r"^device +cuda:(\S+) +Simulated GPU", project.command("doctor").finish().stdout, re.M
     )
@@ -155,6 +168,7 @@ def test_ranks_can_share_a_gpu_for_tests(project):
         ({"SIM_DRIVER": "0"}, "no NVIDIA driver is installed"),
         ({"SIM_DRIVER": "11080"}, "the NVIDIA driver is too old: it supports CUDA 11.8"),
         ({"SIM_GPUS": "0"}, "but no GPU"),
+        ({"SIM_MAJOR": "7"}, "has compute capability 7.0, and this build needs 8.0"),
         ({"CUDA_VISIBLE_DEVICES": ""}, "no GPU is visible, with CUDA_VISIBLE_DEVICES=''"),
         ({"SIM_GPUS": "1"}, "workers: 2 workers need a GPU each, and only 1 is visible"),
         ({"TROUPE_CUDA_MODULE": str(BUILD / "absent.so")}, "this build has no CUDA module"),
@@ -172,14 +186,67 @@ def test_running_out_of_memory_says_how_much_and_what_helps(project):
     assert re.search(
         r"the gradients: cuda:\d is out of memory: 36\d{6} bytes .* wanted, and \d+ .* free", run.stderr
     )
-    assert "trainer.zero_stage" in run.stderr and "trainer.micro_batch_size" in run.stderr
+    assert run.stderr.endswith("more workers with trainer.zero_stage: 2 would help\n")
 
 
-def test_a_killed_worker_releases_its_peers_from_nccl(project):
-    run = project.start(workers=3, callbacks=[probe(hook="on_after_backward", step=2, rank=1, action="hang")])
-    wait_until(lambda: "hanging" in run.log(1), "rank 1 hangs")
-    os.kill(run.events("membership")[0]["workers"][1]["pid"], signal.SIGKILL)
-    assert re.search(r"troupe: rank 1 .* \(SIGKILL\)", run.finish(1).stderr)
+@pytest.mark.parametrize("stage", [0, 1, 2])
+@pytest.mark.parametrize("case", JOIN_CASES, ids=lambda case: case.name)
+def test_join_reference_case(case, stage):
+    settings = ["device=cuda", "backend=nccl", f"trainer.zero_stage={stage}"]
+    assert check.run_case(str(TROUPE), case, settings) <= check.UPDATE_TOLERANCE
+
+
+def test_a_collective_that_others_skip_names_the_ranks(project):
+    run = project.start(callbacks=[probe(hook="on_after_backward", rank=1, action="barrier")]).finish(1)
+    assert "rank 0 is in the vote, but rank 1 is in troupe_barrier of callback probe" in run.stderr
+
+
+SMALL = {**EXACT, "model__sizes": [4, 9, 3], "trainer__max_epochs": 2}
+
+
+@pytest.fixture(scope="module")
+def on_one_gpu(tmp_path_factory):
+    options = {"env": {"TROUPE_CUDA_MODULE": str(SIMULATION), "CUDA_VISIBLE_DEVICES": "0"}}
+    return Project(tmp_path_factory.mktemp("one-gpu")).train(
+        workers=1, device="cuda", options=options, **SMALL
+    )
+
+
+@pytest.mark.parametrize(
+    ("point", "backend", "stage", "mirrors"),
+    [
+        *[(point, "nccl", 1, 1) for point in ["backward", "mirror", "vote", "update", "validation"]],
+        ("reduce", "nccl", 2, 1),
+        ("gather", "gloo", 2, 1),
+        ("vote", "nccl", 1, 0),
+    ],
+)
+def test_a_kill_changes_no_bit(project, faults, on_one_gpu, point, backend, stage, mirrors):
+    faults.arm("one", point, 4)
+    recovery = {"mirrors": mirrors}
+    run = project.train(
+        options=faults.options,
+        workers=3,
+        backend=backend,
+        recovery=recovery,
+        **SMALL,
+        trainer__zero_stage=stage,
+    )
+    assert_same_training(run, on_one_gpu)
+    assert faults.have_fired() and len(run.events("rollback")) == 1 - mirrors
+
+
+def test_leavers_hand_over_and_the_result_resumes_on_other_gpus(cluster, project, on_one_gpu):
+    cluster.add_node("a", 3)
+    cluster.faults.hold(2)
+    job = cluster.submit(device="cuda", workers={"min": 1, "max": 3}, recovery__mirrors=0, **SMALL)
+    cluster.faults.await_held(job, 2)
+    cluster.troupe("scale", job.id, 2)
+    cluster.faults.release(job.await_generation(2, 2))
+    assert_same_training(job.finish(), on_one_gpu)
+    assert job.column("backend", "membership") == ["nccl"] * 2 and not job.events("rollback")
+    resumed = project.train("--resume", job.out / "checkpoints/step-4", workers=4, **SMALL)
+    assert resumed.model_bytes() == on_one_gpu.model_bytes()
 
 
 @without_driver

@@ -5,7 +5,7 @@ import subprocess
 
 import memory
 import pytest
-from harness import ROOT, SANITIZED, TROUPE
+from harness import ROOT, SANITIZED, TROUPE, example
 
 FASHION = ROOT / "examples/fashion/job.yaml"
 full_size = pytest.mark.skipif(SANITIZED, reason="sanitizers multiply time and memory")
@@ -37,6 +37,35 @@ def test_the_example_callback_builds_as_the_guide_says_and_stops_the_job(project
     means = run.column("value", "metric")
     assert means[0] == pytest.approx(sum(run.column("loss")[:4]) / 4)
     assert means[-1] < 0.6 <= min(means[:-1])
+
+
+@pytest.mark.parametrize(
+    ("guide", "source"),
+    [
+        ("plugins.md", "callback/plateau.cc"),
+        ("plugins.md", "callback/count_inputs.c"),
+        ("plugins.md", "model/residual.c"),
+        ("actors.md", "actors/counter.c"),
+        ("actors.md", "actors/count.c"),
+    ],
+)
+def test_a_guides_code_is_the_examples(guide, source):
+    assert (ROOT / "examples" / source).read_text() in (ROOT / "docs" / guide).read_text()
+
+
+def test_the_example_in_cpp_halves_the_rate_on_a_plateau(project):
+    val = project.source("wrong-", project.x, (project.y + 1) % 3)
+    run = project.train(callbacks=[example("plateau", patience=1)], data__val=val, trainer__max_epochs=6)
+    losses, rates = run.column("val_loss", "validation"), run.column("lr")[::4]
+    halvings = [sum(losses[i] >= min(losses[:i]) for i in range(1, epoch)) for epoch in range(6)]
+    assert rates == [0.01 / 2**count for count in halvings] and halvings[-1] > 0
+
+
+def test_the_example_model_learns_alike_on_any_number_of_workers(project):
+    job = {"model": example("residual", inputs=4, width=8, classes=3), "trainer__max_epochs": 30}
+    one, three = project.train(workers=1, **job), project.train(workers=3, trainer__zero_stage=2, **job)
+    assert three.column("loss") == pytest.approx(one.column("loss"), rel=1e-3)
+    assert one.column("val_accuracy", "validation")[-1] >= 0.9
 
 
 def test_the_reference_of_keys_is_current(project):

@@ -10,7 +10,13 @@ from pathlib import Path
 import pytest
 from harness import BACKENDS, probe, wait_until
 
-ENDLESS = {"trainer__max_epochs": 10**9, "trainer__log_every": 10**9, "model__sizes": [4, 300, 300, 3]}
+ENDLESS = {
+    "trainer__max_epochs": 10**9,
+    "trainer__log_every": 10**9,
+    "model__sizes": [4, 300, 300, 3],
+    "checkpoint__every_steps": 10**9,
+    "recovery__max_restarts": 0,
+}
 
 
 def parent_of(pid):
@@ -29,8 +35,9 @@ def test_workers_are_processes_of_the_node_agent(project):
     run = project.start(workers=3, **ENDLESS)
     workers = run.await_training()
     scheduler, node = run.pid_of("_scheduler"), run.pid_of("_node")
-    assert run.processes().keys() == {run.process.pid, scheduler, node, *workers}
-    assert {parent_of(pid) for pid in workers} == {node}
+    keepers = {parent_of(pid) for pid in workers}
+    assert run.processes().keys() == {run.process.pid, scheduler, node, *keepers, *workers}
+    assert {parent_of(pid) for pid in keepers} == {node}
     assert parent_of(scheduler) == parent_of(node) == run.process.pid
 
 
@@ -47,7 +54,9 @@ def test_a_killed_worker_is_named(project, backend, rank, number):
 
 @pytest.mark.parametrize(("action", "cause"), [("crash", "(SIGABRT)"), ("exit", "exited with status 0")])
 def test_a_worker_that_ends_itself_is_named(project, action, cause):
-    run = project.start(callbacks=[probe(hook="on_train_batch_end", rank=1, action=action)]).finish(1)
+    run = project.start(
+        callbacks=[probe(hook="on_train_batch_end", rank=1, action=action)], **ENDLESS
+    ).finish(1)
     assert_ended(run, "failed", cause)
     assert "troupe: rank 1 " in run.stderr
 
@@ -158,7 +167,10 @@ def test_a_log_is_capped(project):
 
 @pytest.mark.parametrize(
     ("name", "settings"),
-    [("events.jsonl", ENDLESS), ("model.safetensors", {"model__sizes": [4, 900, 900, 3]})],
+    [
+        ("events.jsonl", ENDLESS),
+        ("model.safetensors", {"model__sizes": [4, 900, 900, 3], "checkpoint__every_steps": 100}),
+    ],
 )
 def test_a_file_that_cannot_be_written_fails_the_job_by_name(project, name, settings):
     def limit():

@@ -34,9 +34,9 @@ class Failure(Exception):
 class Stage:
     """Runs commands until its time is up."""
 
-    def __init__(self, seconds: int, cases: list[Path]) -> None:
+    def __init__(self, seconds: float, cases: list[Path], jobs: int = 1) -> None:
         self.deadline = time.monotonic() + seconds
-        self.cases = cases
+        self.cases, self.jobs = cases, jobs
 
     def run(self, *command: object, env: dict[str, str] | None = None) -> str:
         """Commands get the bundle's libraries, unless `env` says otherwise."""
@@ -91,7 +91,7 @@ def reference(stage: Stage) -> str:
             env=sharing,
         )
 
-    with ThreadPoolExecutor(max(1, min(4, len(os.sched_getaffinity(0)) // 4))) as pool:
+    with ThreadPoolExecutor(stage.jobs) as pool:
         list(pool.map(check, spreads))
     return f"{len(stage.cases) * len(spreads)} runs on 1 to 3 ranks match PyTorch"
 
@@ -176,6 +176,11 @@ def main() -> int:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--only", default=",".join(STAGES), help="stages to run (default: %(default)s)")
     parser.add_argument("--cases", default="*", help="a glob of the reference cases to run")
+    jobs = max(1, min(4, len(os.sched_getaffinity(0)) // 4))
+    parser.add_argument(
+        "--jobs", type=int, default=jobs, help="reference runs at once (default: %(default)s)"
+    )
+    parser.add_argument("--patience", type=float, default=1, help="multiplies each stage's time limit")
     args = parser.parse_args()
     cases = sorted((HERE / "cases").glob(args.cases))
     if not cases or not STAGES.keys() >= set(args.only.split(",")):
@@ -194,7 +199,7 @@ def main() -> int:
         play, seconds = STAGES[name]
         began = time.monotonic()
         try:
-            verdict = f"PASS  {name}: {play(Stage(seconds, cases))}"
+            verdict = f"PASS  {name}: {play(Stage(seconds * args.patience, cases, args.jobs))}"
         except (Failure, OSError) as problem:
             verdict, failed = f"FAIL  {name}: {problem}", True
         print(f"{verdict} ({time.monotonic() - began:.0f} s)", flush=True)

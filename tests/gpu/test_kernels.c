@@ -54,7 +54,7 @@ static void compare(void (*play)(struct bench *bench, size_t a, size_t b), size_
                     double tolerance)
 {
     float *results[2];
-    struct score scores[2];
+    struct score scores[2] = {0};
     for (int i = 0; i < 2; i++) {
         struct bench *bench = &benches[i];
         struct device *device = bench->device;

@@ -59,7 +59,8 @@ static void play(struct rank *self, const char *backend_name, void (*part)(struc
            self->stage->sizes[self->rank] = address.length);
     pthread_barrier_wait(&self->stage->all);
     for (int rank = 0; rank < self->world; rank++)
-        self->addresses[rank] = (struct address){self->stage->addresses[rank], self->stage->sizes[rank]};
+        self->addresses[rank] =
+            (struct address){self->stage->addresses[rank], self->stage->sizes[rank], NULL};
 
     part(self);
     collective_destroy(self->group);
@@ -304,7 +305,8 @@ static void disagree(struct rank *self)
 {
     static float buffer[9000];
     join(self);
-    CHECK(run(self, OPERATION_ALL_REDUCE, ITEM_FLOAT, buffer, self->rank == 2 ? 9000 : 8) == STATUS_FAILED);
+    CHECK(run(self, OPERATION_ALL_REDUCE, ITEM_FLOAT, buffer, self->rank == 2 ? 9000 : 8) ==
+          STATUS_UNANIMOUS);
     CHECK(strstr(self->err.message, "rank 2 is in an all-reduce of 9000 floats"));
     CHECK(strstr(self->err.message, "is in an all-reduce of 8 floats"));
     leave(self);

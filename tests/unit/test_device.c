@@ -204,7 +204,7 @@ TEST(blis_does_not_fall_back_to_generic_kernels)
     const struct kernel_set *sets[KERNEL_SET_COUNT];
     if (kernel_sets_usable(sets) == 1)
         skip();
-    assert_string_not_equal(blas_start(), "generic");
+    assert_string_not_equal(blas_name(), "generic");
 }
 
 int main(void)

@@ -19,8 +19,9 @@ struct parsed {
 static struct parsed parse(const char *yaml, const char *setting)
 {
     struct parsed parsed = {0};
-    parsed.job = job_parse(&(struct job_text){"/jobs/a.yaml", yaml, strlen(yaml), &setting, setting != NULL},
-                           &parsed.faults);
+    parsed.job =
+        job_parse(&(struct job_text){"/jobs/a.yaml", yaml, strlen(yaml), &setting, setting != NULL, NULL},
+                  &parsed.faults);
     return parsed;
 }
 
@@ -47,7 +48,7 @@ TEST(defaults_are_filled_in_and_paths_made_absolute)
     assert_string_equal(job->name, "a");
     assert_string_equal(job->optimizer->name, "adamw");
     assert_true(job->optimizer->weight_decay == 0.01 && job->optimizer->betas[1] == 0.999);
-    assert_true(job->workers == 1 && job->trainer->zero_stage == 1 && job->data->shuffle);
+    assert_true(job->workers->max == 1 && job->trainer->zero_stage == 1 && job->data->shuffle);
     assert_int_equal(job->recovery->timeout, 10000);
     assert_string_equal(job->data->train[0]->x, "/jobs/x.npy");
     assert_string_equal(job->data->train[0]->y, "/data/y.npy");
@@ -92,24 +93,22 @@ TEST(one_mistake_is_one_fault)
     assert_fault(GOOD "device: cuda\n", "resources.gpus=0", "resources.gpus: must be 1 with device: cuda");
     assert_fault(GOOD "device: cpu\n", "backend=nccl", "backend: nccl needs device: cuda");
     assert_fault(GOOD, "version=2", "version: expected");
+    assert_fault(GOOD, "workers={min: 3, max: 2}", "workers: min is 3, which is above max, 2");
+    assert_fault(GOOD, "workers={max: 2}", "a range needs both min and max");
+    assert_fault(GOOD, "workers={min: 0, max: 2}", "workers.min: expected a whole number from 1");
+    assert_fault(GOOD, "trainer.exact=true", "trainer.exact: needs trainer.micro_batch_size");
+    assert_fault(GOOD, "labels=[a]", "labels: expected a map");
+    assert_fault(GOOD, "resources.gpus=2", "must be 0 or 1 for a model");
+    assert_fault(GOOD "workers: 2\nbackend: shm\n", "placement=spread", "shm needs all workers on one node");
+    assert_fault("command: [ls]\n", "trainer.seed=1",
+                 "trainer.seed: is for a model, and this job runs a command");
+    assert_fault("command: python a.py\n", NULL, "command: expected a list");
+    assert_fault("command: []\n", NULL, "command: needs a program");
 }
 
 TEST(a_feature_that_is_not_built_is_refused_by_name)
 {
-    static const char *const settings[] = {
-        "workers={min: 1, max: 4}",
-        "trainer.precision=bf16",
-        "trainer.exact=true",
-        "data.shard=by_file",
-        "checkpoint.every_steps=5",
-        "recovery.mirrors=1",
-        "labels={a: b}",
-        "command=[ls]",
-        "data.val={text: a.txt}",
-        "placement=spread",
-        "env={A: b}",
-        "join.divide_by=active_world_size",
-    };
+    static const char *const settings[] = {"trainer.precision=bf16", "data.val={text: a.txt}"};
     for (size_t i = 0; i < COUNT_OF(settings); i++)
         assert_fault(GOOD, settings[i], "is not available in this release");
 
@@ -173,6 +172,7 @@ TEST(any_text_is_refused_or_prints_back_the_same)
         "*a",   "-", "- ", "#", "\\u2028", "\\x85", "\\t",  "\xC3\xA9", "1e308", "!!str ", "? ", "|\n", NULL};
     struct text sample = {0};
     text_printf(&sample, GOOD
+                "workers: {min: 1, max: 2}\nenv: {A: b c}\nfiles: [d]\n"
                 "name: \"a b\"\noptimizer: {name: adam, betas: [0.5, 0.6], no_decay: [\"*.bias\", 'x']}\n"
                 "callbacks:\n  - {plugin: ./a.so, note: \"some words\", list: []}\n  - epoch_stats\n");
     unit_mutate(&sample, words, 20000, job_holds);

@@ -25,13 +25,13 @@ static void check_bucket(const struct layout *layout, size_t index, size_t *next
 
 static void check_owners(const struct layout *layout, size_t tensor)
 {
-    size_t next = layout->tensors[tensor].offset;
+    size_t next = 0;
     for (size_t rank = 0; rank < layout->world_size; rank++) {
         struct range owned = layout_owned(layout, tensor, rank);
         assert_true(owned.count == 0 || owned.first == next);
         next += owned.count;
     }
-    assert_int_equal(next, layout->tensors[tensor].offset + layout->model->tensors[tensor].count);
+    assert_int_equal(next, layout->model->tensors[tensor].count);
 }
 
 TEST(every_parameter_has_one_place_and_one_owner)
@@ -45,7 +45,7 @@ TEST(every_parameter_has_one_place_and_one_owner)
                 1 + dice_below(&dice, (size_t)1 << dice_below(&dice, 24));
 
         struct layout layout;
-        layout_make(&layout, &model, 1 + dice_below(&dice, 13));
+        layout_make(&layout, &model, 1 + dice_below(&dice, 13), seed % 2 ? 1 : 1024);
         size_t next_tensor = model.tensor_count, end = 0;
         for (size_t i = 0; i < layout.bucket_count; i++)
             check_bucket(&layout, i, &next_tensor, &end);

@@ -20,28 +20,28 @@ struct scene {
 /* The server answers Watch(n) with n messages, then refuses. */
 static void count_up(void *context, const void *message)
 {
-    for (uint32_t i = 0; i < ((const JobId *)message)->id; i++) {
+    for (uint32_t i = 0; i < ((const WatchRequest *)message)->job; i++) {
         JobNews news = JOB_NEWS__INIT;
-        news.kind_case = JOB_NEWS__KIND_EVENTS;
-        news.events = (ProtobufCBinaryData){sizeof i, (uint8_t *)&i};
+        news.text = (ProtobufCBinaryData){sizeof i, (uint8_t *)&i};
         stream_send(context, &news);
     }
     stream_finish(context, STATUS_INVALID, "that is all: \xC3\xA9\n");
 }
 
-static void accept_watch(void *context, struct stream *stream)
+static void accept_watch(void *context, struct stream *stream, const void *detail)
 {
+    (void)detail;
     ((struct scene *)context)->accepted++;
     stream_handle(stream, &(struct stream_handler){.message = count_up}, stream);
 }
 
-static const struct route routes[] = {{"Watch", accept_watch}, {NULL, NULL}};
+static const struct route routes[] = {{"Watch", accept_watch, NULL}, {NULL, NULL, NULL}};
 
 static void receive(void *context, const void *message)
 {
     struct scene *scene = context;
     uint32_t expected = (uint32_t)scene->received++;
-    assert_memory_equal(((const JobNews *)message)->events.data, &expected, sizeof expected);
+    assert_memory_equal(((const JobNews *)message)->text.data, &expected, sizeof expected);
 }
 
 static void closed(void *context, enum status status, const char *why)
@@ -53,8 +53,8 @@ static void closed(void *context, enum status status, const char *why)
 
 static void call(struct scene *scene, const struct contact *contact)
 {
-    JobId request = JOB_ID__INIT;
-    request.id = MESSAGES;
+    WatchRequest request = WATCH_REQUEST__INIT;
+    request.job = MESSAGES;
     struct channel *channel = channel_create(scene->loop, contact, &scheduler__descriptor);
     stream_send(
         channel_call(channel, "Watch", &(struct stream_handler){.message = receive, .closed = closed}, scene),
@@ -96,22 +96,22 @@ TEST(two_servers_cannot_share_an_address)
 {
     struct scene *scene = *state;
     struct server *second;
-    assert_int_equal(server_create(scene->loop, &scene->contact, &scheduler__descriptor, routes, scene,
+    assert_int_equal(server_create(scene->loop, &scene->contact, "", &scheduler__descriptor, routes, scene,
                                    &second, &scene->why),
                      STATUS_FAILED);
 }
 
-static void count_post(void *context)
+static void stop(void *loop)
 {
-    struct scene *scene = context;
-    if (++scene->received == MESSAGES)
-        loop_stop(scene->loop);
+    loop_stop(loop);
 }
 
-static void *post_many(void *context)
+static void *start_timer(void *loop)
 {
-    for (int i = 0; i < MESSAGES; i++)
-        loop_post(((struct scene *)context)->loop, count_post, context);
+    static struct timer timer;
+    loop_lock(loop); /* which it gets only once the loop waits */
+    timer_start(loop, &timer, 0, stop, loop);
+    loop_unlock(loop);
     return NULL;
 }
 
@@ -119,18 +119,17 @@ TEST(another_thread_can_wake_the_loop)
 {
     struct scene *scene = *state;
     pthread_t thread;
-    assert_int_equal(pthread_create(&thread, NULL, post_many, scene), 0);
+    assert_int_equal(pthread_create(&thread, NULL, start_timer, scene->loop), 0);
     loop_run(scene->loop);
-    pthread_join(thread, NULL);
-    assert_int_equal(scene->received, MESSAGES);
+    assert_int_equal(pthread_join(thread, NULL), 0);
 }
 
 static int set_up(void **state)
 {
     struct scene *scene = *state = memory_new(1, sizeof *scene);
     return loop_create(&scene->loop, &scene->why) || contact_create_private(&scene->contact, &scene->why) ||
-           server_create(scene->loop, &scene->contact, &scheduler__descriptor, routes, scene, &scene->server,
-                         &scene->why);
+           server_create(scene->loop, &scene->contact, "", &scheduler__descriptor, routes, scene,
+                         &scene->server, &scene->why);
 }
 
 static int tear_down(void **state)

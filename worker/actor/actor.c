@@ -1,52 +1,38 @@
-#include "worker/actor/actor.h"
-
-#include "base/clock.h"
-#include "base/memory.h"
 #include "base/signals.h"
+#include "base/spelling.h"
+#include "base/whereabouts.h"
 #include "rpc/proto/message.h"
-#include "rpc/transport/channel.h"
-#include "worker/actor/outbox.h"
+#include "worker/actor/host.h"
 
 #include <signal.h>
 #include <stdlib.h>
 #include <string.h>
 #include <unistd.h>
 
-struct actor {
-    const struct actor_settings *settings;
-    void *self;
-    struct loop *loop;
-    struct outbox outbox;
-    int signals;
-    bool line_closed, methods_done; /* the loop's thread ends when both are true */
-    enum status status;
-    struct error *err;
-
-    pthread_mutex_t lock; /* over the rest */
-    pthread_cond_t news;
-    ActorCall **calls;
-    size_t call_count, next_call;
-    bool is_stopping;
-};
-
-/* The loop's thread */
-
-static void stop(struct actor *actor)
+void actor_enqueue(struct actor *actor, struct caller *caller, uint64_t id, const char *method,
+                   struct text argument)
 {
-    pthread_mutex_lock(&actor->lock);
-    actor->is_stopping = true;
-    pthread_cond_signal(&actor->news);
-    pthread_mutex_unlock(&actor->lock);
-    actor->settings->class->interrupt(actor->self);
+    struct invocation *invocation = *actor->last = memory_new(1, sizeof *invocation);
+    *invocation = (struct invocation){NULL, caller, id, string_copy(method), argument};
+    actor->last = &invocation->next;
+    if (caller)
+        caller->references++;
 }
 
-static void take_call(void *context, const void *message)
+void actor_interrupt(struct actor *actor, const void *note, size_t size)
 {
-    struct actor *actor = context;
-    pthread_mutex_lock(&actor->lock);
-    *APPEND(actor->calls, actor->call_count) = message_copy(message);
-    pthread_cond_signal(&actor->news);
-    pthread_mutex_unlock(&actor->lock);
+    typedef troupe_status(*interrupt_hook) TROUPE_ARGS_NOTE;
+    interrupt_hook interrupt =
+        actor->is_born ? (interrupt_hook)actor->plugin.table.hooks[TROUPE_ID_interrupt].function : NULL;
+    if (interrupt)
+        interrupt(actor->plugin.self, note, size);
+}
+
+void actor_stop(struct actor *actor)
+{
+    if (!actor->is_stopping)
+        actor_interrupt(actor, NULL, 0);
+    actor->is_stopping = actor->library.client.is_abandoned = true;
 }
 
 /* Only the node may ask for an orderly stop. Anyone else's signal kills us in the usual way, so that
@@ -57,172 +43,210 @@ static void take_signal(void *context)
     pid_t sender;
     int caught = signals_next(actor->signals, &sender);
     if (caught && sender == getppid()) {
-        stop(actor);
+        actor_stop(actor);
     } else if (caught) {
         signal(caught, SIG_DFL);
         raise(caught);
     }
 }
 
-static void drained(void *context)
+/* What methods can call */
+
+struct actor *actor_of(troupe_request *request)
 {
-    struct actor *actor = context;
-    outbox_drained(&actor->outbox);
+    return CONTAINER_OF(request, struct actor, request);
 }
 
-static void closed(void *context, enum status status, const char *why)
+troupe_status actor_conclude(troupe_request *request, enum status status, const struct error *err)
 {
-    struct actor *actor = context;
-    if (status != STATUS_OK && !actor->methods_done)
-        actor->status = error_set(actor->err, STATUS_FAILED, "lost the scheduler: %s", why);
-    actor->line_closed = true;
-    outbox_closed(&actor->outbox);
-    stop(actor);
-    if (actor->methods_done)
-        loop_stop(actor->loop);
+    actor_of(request)->conclusion = status;
+    return status == STATUS_OK ? TROUPE_OK : troupe_fail(request, "%s", err->message);
 }
 
-/* The scheduler closes the line once it has read everything, so nothing is lost by our exit. */
-static void say_goodbye(void *context)
+static void fail(troupe_call *call, const char *format, va_list arguments)
 {
-    struct actor *actor = context;
-    actor->methods_done = true;
-    outbox_finish(&actor->outbox);
-    if (actor->line_closed)
-        loop_stop(actor->loop);
+    verdict_vfail(&CONTAINER_OF(call, struct actor, request.call)->verdict, format, arguments);
 }
 
-static void *run_loop(void *context)
+static void add_to_result(troupe_request *request, const void *bytes, size_t size)
 {
-    loop_run(context);
-    return NULL;
+    struct actor *actor = actor_of(request);
+    if (size > FRAMES_MOST_BYTES - actor->result.length)
+        verdict_fail(&actor->verdict, "its result is over the limit of %s",
+                     phrase_bytes(FRAMES_MOST_BYTES).string);
+    else
+        text_append(&actor->result, bytes, size);
 }
 
-/* The methods' thread */
-
-void actor_publish(struct actor *actor, Record *record)
+static troupe_cluster *own_cluster(troupe_request *request)
 {
-    record->time = clock_unix_microseconds();
-    ActorReport report = ACTOR_REPORT__INIT;
-    report.records = &record;
-    report.n_records = 1;
-    outbox_put(&actor->outbox, &report);
+    return &actor_of(request)->library.handle;
 }
 
-void actor_send_chunk(struct actor *actor, FileChunk *chunk)
+/* Running them */
+
+static void blame_option(void *context, const char *option, const char *why)
 {
-    ActorReport report = ACTOR_REPORT__INIT;
-    report.kind_case = ACTOR_REPORT__KIND_FILE;
-    report.file = chunk;
-    outbox_put(&actor->outbox, &report);
+    struct text *faults = context;
+    text_printf(faults, "%s%s%s%s", faults->length ? "; " : "", option ? option : "", option ? ": " : "",
+                why);
 }
 
-/* NULL once the actor is stopping. The actor keeps the call. */
-static const ActorCall *await_call(struct actor *actor)
+static enum status create_instance(struct actor *actor, struct error *err)
 {
-    pthread_mutex_lock(&actor->lock);
-    while (!actor->is_stopping && actor->next_call == actor->call_count)
-        pthread_cond_wait(&actor->news, &actor->lock);
-    const ActorCall *call = actor->is_stopping ? NULL : actor->calls[actor->next_call++];
-    pthread_mutex_unlock(&actor->lock);
-    return call;
-}
+    const PluginSpec *spec = actor->spec;
+    enum status status = spec ? plugin_load(spec->plugin, &plugin_kind_actor, &actor->plugin, err)
+                              : plugin_adopt(actor->settings->class, &plugin_kind_actor, &actor->plugin, err);
+    if (status != STATUS_OK)
+        return status;
 
-static enum status run_call(struct actor *actor, const ActorCall *call, struct text *result,
-                            struct error *err)
-{
-    const struct actor_method *method = actor->settings->class->methods;
-    while (method->name && strcmp(method->name, call->method) != 0)
-        method++;
-    if (!method->name)
-        return error_set(err, STATUS_FAILED, "%s has no method %s", actor->settings->class->name,
-                         call->method);
-
-    void *argument = message_unpack(method->argument, call->argument);
-    if (!argument)
-        return error_set(err, STATUS_FAILED, "the argument of %s is malformed", call->method);
-
-    enum status status = method->run(actor->self, argument, result, err);
-    message_free(argument);
+    struct text faults = {0};
+    size_t count = spec ? spec->n_options : 0;
+    struct plugin_option *items = memory_new(count, sizeof *items);
+    for (size_t i = 0; i < count; i++)
+        items[i] = (struct plugin_option){spec->options[i]->name, spec->options[i]->values,
+                                          spec->options[i]->n_values, false};
+    if (!plugin_create(&actor->plugin, &(struct plugin_options){items, count, blame_option, &faults, NULL}))
+        status = error_set(err, STATUS_INVALID, "%s: %s", actor->plugin.title.string, text_string(&faults));
+    free(items);
+    text_free(&faults);
     return status;
 }
 
-static void answer(struct actor *actor, const ActorCall *call)
+static enum status be_born(struct actor *actor, const struct invocation *invocation, struct error *err)
+{
+    Birth *birth =
+        *invocation->method ? NULL : message_unpack(&birth__descriptor, message_bytes(&invocation->argument));
+    actor->spec = birth && birth->plugin ? message_copy(birth->plugin) : NULL;
+    loop_unlock(actor->loop);
+    enum status status = create_instance(actor, err);
+    loop_lock(actor->loop);
+
+    actor->is_born = status == STATUS_OK;
+    if (status == STATUS_OK && birth)
+        status = callers_listen(actor, birth, &actor->result, err);
+    message_free(birth);
+    return status;
+}
+
+static enum status find_method(const struct plugin *plugin, const char *name, const troupe_hook **out,
+                               struct error *err)
+{
+    const troupe_plugin *entry = plugin->entry;
+    for (*out = entry->hooks; *out < entry->hooks + entry->hook_count; ++*out)
+        if (hook_method_name(*out) && strcmp(hook_method_name(*out), name) == 0)
+            return STATUS_OK;
+
+    struct spelling spelling = {.typed = name};
+    for (uint32_t i = 0; i < entry->hook_count; i++)
+        if (hook_method_name(&entry->hooks[i]))
+            spelling_offer(&spelling, hook_method_name(&entry->hooks[i]));
+    error_format(err, "%s has no method %s", plugin->title.string, phrase_quoted(name).string);
+    spelling_advise(&spelling, "methods", err);
+    return STATUS_FAILED;
+}
+
+static enum status run_method(struct actor *actor, const struct invocation *invocation, struct error *err)
+{
+    typedef troupe_status(*method_hook) TROUPE_ARGS_METHOD;
+    static const troupe_request_api api = {add_to_result, own_cluster};
+    const troupe_hook *method;
+    enum status status = find_method(&actor->plugin, invocation->method, &method, err);
+    if (status != STATUS_OK)
+        return status;
+
+    actor->request =
+        (troupe_request){{fail}, &api, text_string(&invocation->argument), invocation->argument.length};
+    actor->conclusion = STATUS_OK;
+    loop_unlock(actor->loop);
+    if (actor->spec)
+        whereabouts_enter(actor->plugin.title.string, method->name);
+    troupe_status returned = ((method_hook)method->function)(actor->plugin.self, &actor->request);
+    whereabouts_leave();
+    loop_lock(actor->loop);
+
+    status = verdict_take(&actor->verdict, returned, err);
+    if (actor->conclusion != STATUS_OK)
+        return actor->conclusion;
+    return status == STATUS_OK ? status
+                               : error_wrap(err, status, "%s: %s", actor->plugin.title.string, method->name);
+}
+
+static void answer(struct actor *actor, const struct invocation *invocation)
 {
     struct error err;
-    struct text result = {0};
-    Outcome outcome = OUTCOME__INIT;
-    outcome.status = (int32_t)run_call(actor, call, &result, &err);
-    if (outcome.status != STATUS_OK)
-        outcome.error = err.message;
+    bool is_birth = !actor->is_born && !*invocation->method;
+    enum status status = actor->is_born ? STATUS_OK : be_born(actor, invocation, &err);
+    if (status == STATUS_OK && !is_birth)
+        status = run_method(actor, invocation, &err);
 
     ActorReply reply = ACTOR_REPLY__INIT;
-    reply.outcome = &outcome;
-    reply.result = message_bytes(&result);
-    ActorReport report = ACTOR_REPORT__INIT;
-    report.kind_case = ACTOR_REPORT__KIND_REPLY;
-    report.reply = &reply;
-    outbox_put(&actor->outbox, &report);
-    text_free(&result);
+    reply.id = invocation->id;
+    reply.status = (int32_t)status;
+    reply.error = status == STATUS_OK ? reply.error : err.message;
+    reply.result = status == STATUS_OK ? message_bytes(&actor->result)
+                                       : (ProtobufCBinaryData){strlen(err.message), (uint8_t *)err.message};
+    if (invocation->caller)
+        caller_reply(invocation->caller, reply.result, status != STATUS_OK);
+    else
+        outbox_reply(actor, &reply);
+    text_free(&actor->result);
 }
 
-static void say_hello(const struct actor_settings *settings, struct stream *stream)
+static void drop_first(struct actor *actor)
 {
-    ActorId id = ACTOR_ID__INIT;
-    id.job = settings->job;
-    id.worker = settings->worker;
-    ActorHello hello = ACTOR_HELLO__INIT;
-    hello.actor = &id;
-    hello.pid = getpid();
-
-    ActorReport report = ACTOR_REPORT__INIT;
-    report.kind_case = ACTOR_REPORT__KIND_HELLO;
-    report.hello = &hello;
-    stream_send(stream, &report);
+    struct invocation *invocation = actor->first;
+    actor->first = invocation->next;
+    actor->last = actor->first ? actor->last : &actor->first;
+    if (invocation->caller)
+        caller_release(invocation->caller);
+    free(invocation->method);
+    text_free(&invocation->argument);
+    free(invocation);
 }
 
-static enum status serve(struct actor *actor, struct error *err)
+static bool has_work(void *context)
 {
-    static const struct stream_handler handler = {.message = take_call, .drained = drained, .closed = closed};
-    const struct actor_settings *settings = actor->settings;
-    struct channel *channel = channel_create(actor->loop, &settings->contact, &scheduler__descriptor);
-    struct stream *stream = channel_call(channel, "Actor", &handler, actor);
-    say_hello(settings, stream);
-    outbox_open(&actor->outbox, actor->loop, stream, settings->heartbeat_ms);
-    actor->self = settings->class->create(actor);
+    const struct actor *actor = context;
+    return actor->first || actor->is_stopping;
+}
 
-    pthread_t thread;
-    int failure = pthread_create(&thread, NULL, run_loop, actor->loop);
-    if (!failure) {
-        for (const ActorCall *call; (call = await_call(actor));)
-            answer(actor, call);
-        loop_post(actor->loop, say_goodbye, actor);
-        pthread_join(thread, NULL);
+static void serve(struct actor *actor)
+{
+    library_open(&actor->library, actor->loop, &actor->settings->contact);
+    actor->library.is_borrowed = true;
+    outbox_open(actor);
+    while (loop_await(actor->loop, has_work, actor, LOOP_FOR_EVER) && !actor->is_stopping) {
+        answer(actor, actor->first);
+        drop_first(actor);
     }
 
-    settings->class->destroy(actor->self);
-    outbox_free(&actor->outbox);
-    channel_destroy(channel);
-    return failure ? error_set(err, STATUS_FAILED, "start a thread: %s", strerror(failure)) : actor->status;
+    actor->is_born = false;
+    actor->examine = NULL;
+    loop_unlock(actor->loop);
+    plugin_destroy(&actor->plugin);
+    loop_lock(actor->loop);
+
+    outbox_close(actor);
+    server_destroy(actor->server);
+    library_close(&actor->library);
+    while (actor->first)
+        drop_first(actor);
+    message_free(actor->spec);
 }
 
 enum status actor_serve(const struct actor_settings *settings, struct error *err)
 {
-    struct actor actor = {.settings = settings,
-                          .err = err,
-                          .lock = PTHREAD_MUTEX_INITIALIZER,
-                          .news = PTHREAD_COND_INITIALIZER};
+    struct actor actor = {.settings = settings, .last = &actor.first};
     enum status status = signals_catch(false, &actor.signals, err);
     if (status == STATUS_OK)
         status = loop_create(&actor.loop, err);
     if (status == STATUS_OK)
         status = watch_start(actor.loop, actor.signals, take_signal, &actor, NULL, err);
     if (status == STATUS_OK)
-        status = serve(&actor, err);
-
+        status = loop_attend(actor.loop, err);
+    if (status == STATUS_OK)
+        serve(&actor);
     loop_destroy(actor.loop);
-    for (size_t i = 0; i < actor.call_count; i++)
-        message_free(actor.calls[i]);
-    free(actor.calls);
     return status;
 }

@@ -1,43 +1,50 @@
-/* An actor is a process with a table of methods. They run one at a time, in order, on the thread that
- * calls actor_serve, while another thread keeps the line to the scheduler alive. */
+/* An actor is a process with a table of methods. They run one at a time, in order, on the thread that calls
+ * actor_serve, while another keeps the line to the scheduler alive. Calls come over that line, or straight
+ * from clients. */
 #pragma once
 
-#include "base/error.h"
-#include "base/text.h"
-#include "rpc/proto/scheduler.pb-c.h"
-#include "rpc/transport/contact.h"
+#include "rpc/client/client.h"
+
+#include <troupe/actor.h>
 
 struct actor;
 
-struct actor_method {
-    const char *name; /* NULL ends a list */
-    const ProtobufCMessageDescriptor *argument;
-
-    /* The argument is borrowed for the call. Appends a packed message to `result`, or nothing. */
-    enum status (*run)(void *self, const void *argument, struct text *result, struct error *err);
-};
-
-struct actor_class {
-    const char *name;
-    const struct actor_method *methods;
-    void *(*create)(struct actor *actor);
-    void (*destroy)(void *self);
-
-    /* The actor is being stopped: a running method should return soon. Called on the other thread. */
-    void (*interrupt)(void *self);
-};
-
 struct actor_settings {
     struct contact contact;
-    const struct actor_class *class;
+    const troupe_plugin *class; /* unless its first call is a Birth, which names a plugin */
     uint32_t job, worker;
     int64_t heartbeat_ms;
 };
 
-/* Serves until its node sends SIGTERM or the scheduler is gone. */
+/* Serves until its node sends SIGTERM, or the scheduler disowns it. */
 enum status actor_serve(const struct actor_settings *settings, struct error *err);
 
-/* For methods. What they send arrives in order, before their reply. Both wait while the scheduler
- * lags far behind, and do nothing once it is gone. */
-void actor_publish(struct actor *actor, Record *record); /* sets its time */
-void actor_send_chunk(struct actor *actor, FileChunk *chunk);
+/* The rest is for classes that are part of troupe. */
+
+struct actor *actor_of(troupe_request *request);
+
+/* What a method returns, so that the scheduler learns which kind of failure it was. */
+troupe_status actor_conclude(troupe_request *request, enum status status, const struct error *err);
+
+/* `examine` runs before each heartbeat, on the other thread, and may append what the actor is stuck in. */
+void actor_set_examiner(struct actor *actor, void (*examine)(void *self, struct text *stuck));
+
+/* Any thread may call these. What they send arrives in order, and waits in memory while the scheduler is
+ * away. */
+void actor_publish(struct actor *actor, Record *record);
+void actor_report(struct actor *actor, const ActorReport *report);
+void actor_send_file(struct actor *actor, const FileChunk *chunk); /* of any size */
+
+/* Returns false, having sent nothing, if the scheduler is away and too much is waiting for it. */
+bool actor_offer_file(struct actor *actor, const char *name, ProtobufCBinaryData bytes);
+
+/* Waits until the scheduler has all that was sent. An actor that is being stopped does not wait. */
+enum status actor_flush(struct actor *actor, struct error *err);
+
+/* Every Record.number below it is kept. It is 0 until the scheduler has heard of that generation, which may
+ * be a rollback. */
+uint64_t actor_acknowledged(struct actor *actor, uint64_t generation);
+
+/* As client_download, for its own job. */
+enum status actor_download(struct actor *actor, const char *folder, const char *destination,
+                           struct error *err);

@@ -1,90 +1,232 @@
-#include "worker/actor/outbox.h"
-
+/* An actor's line to the scheduler. Records wait a moment for company: every message wakes other processes,
+ * on cores that training wants. */
+#include "base/clock.h"
+#include "base/numbers.h"
 #include "rpc/proto/message.h"
+#include "worker/actor/host.h"
 
-enum { LINGER_MS = 50, MOST_BATCH_BYTES = 256 << 10 };
+#include <stdio.h>
+#include <unistd.h>
 
-static void send_packed(struct outbox *outbox)
+enum { LINGER_MS = 50, MOST_BATCH_BYTES = 256 << 10, FAREWELL_MS = 300000 };
+enum { IN_FLIGHT_BYTES = 8 << 20, MOST_SPOOLED_BYTES = 256 << 20 };
+
+static void send_batch(void *context)
 {
-    stream_send_packed(outbox->stream, &outbox->packed);
-    text_truncate(&outbox->packed, 0);
-    outbox->is_sealed = false;
-    pthread_cond_signal(&outbox->taken);
+    struct actor *actor = context;
+    timer_stop(actor->loop, &actor->linger);
+    if (actor->line && actor->batch.length > 0)
+        line_send(actor->line, &actor->batch);
+    text_free(&actor->batch);
 }
 
-static void flush(void *context)
+void actor_publish(struct actor *actor, Record *record)
 {
-    struct outbox *outbox = context;
-    pthread_mutex_lock(&outbox->lock);
-    if (outbox->stream && stream_backlog(outbox->stream) == 0) /* or else outbox_drained follows */
-        send_packed(outbox);
-    pthread_mutex_unlock(&outbox->lock);
-    timer_start(outbox->loop, &outbox->timer, outbox->heartbeat_ms, flush, outbox);
+    ActorReport report = ACTOR_REPORT__INIT;
+    report.records = &record;
+    report.n_records = 1;
+
+    loop_lock(actor->loop);
+    if (actor->batch.length == 0)
+        timer_start(actor->loop, &actor->linger, LINGER_MS, send_batch, actor);
+    message_pack(&report, &actor->batch);
+    if (actor->batch.length >= MOST_BATCH_BYTES)
+        send_batch(actor);
+    loop_unlock(actor->loop);
 }
 
-static void flush_soon(void *context)
+/* Returns its number. */
+static uint64_t send_report(struct actor *actor, const ActorReport *report)
 {
-    struct outbox *outbox = context;
-    int64_t delay = LINGER_MS < outbox->heartbeat_ms ? LINGER_MS : outbox->heartbeat_ms;
-    timer_start(outbox->loop, &outbox->timer, delay, flush, outbox);
+    message_pack(report, &actor->batch);
+    uint64_t number = actor->line ? line_send(actor->line, &actor->batch) : 0;
+    send_batch(actor);
+    return number;
 }
 
-void outbox_open(struct outbox *outbox, struct loop *loop, struct stream *stream, int64_t heartbeat_ms)
+void actor_report(struct actor *actor, const ActorReport *report)
 {
-    *outbox = (struct outbox){.loop = loop, .stream = stream, .heartbeat_ms = heartbeat_ms};
-    pthread_mutex_init(&outbox->lock, NULL);
-    pthread_cond_init(&outbox->taken, NULL);
-    timer_start(loop, &outbox->timer, heartbeat_ms, flush, outbox);
+    loop_lock(actor->loop);
+    send_report(actor, report);
+    loop_unlock(actor->loop);
 }
 
-void outbox_free(struct outbox *outbox)
+void outbox_reply(struct actor *actor, const ActorReply *reply)
 {
-    pthread_cond_destroy(&outbox->taken);
-    pthread_mutex_destroy(&outbox->lock);
-    text_free(&outbox->packed);
+    message_free(actor->reply);
+    ActorReport report = ACTOR_REPORT__INIT;
+    report.kind_case = ACTOR_REPORT__KIND_REPLY;
+    report.reply = actor->reply = message_copy(reply);
+    actor->reply_number = send_report(actor, &report);
 }
 
-void outbox_put(struct outbox *outbox, const ActorReport *report)
+static bool has_room(void *context)
 {
-    pthread_mutex_lock(&outbox->lock);
-    while (outbox->stream && outbox->is_sealed)
-        pthread_cond_wait(&outbox->taken, &outbox->lock);
+    const struct actor *actor = context;
+    return !actor->line || !line_is_up(actor->line) || line_backlog(actor->line) < IN_FLIGHT_BYTES;
+}
 
-    if (outbox->stream) {
-        bool was_empty = outbox->packed.length == 0;
-        message_pack(report, &outbox->packed);
-        outbox->is_sealed =
-            report->kind_case != ACTOR_REPORT__KIND__NOT_SET || outbox->packed.length >= MOST_BATCH_BYTES;
-        if (outbox->is_sealed || was_empty)
-            loop_post(outbox->loop, outbox->is_sealed ? flush : flush_soon, outbox);
+void actor_send_file(struct actor *actor, const FileChunk *whole)
+{
+    FileChunk chunk = *whole;
+    ActorReport report = ACTOR_REPORT__INIT;
+    report.kind_case = ACTOR_REPORT__KIND_FILE;
+    report.file = &chunk;
+
+    for (size_t left = whole->data.len;; chunk.data.data += chunk.data.len, chunk.offset += chunk.data.len) {
+        chunk.data.len = size_min(left, STREAM_CHUNK_BYTES);
+        left -= chunk.data.len;
+        chunk.last = whole->last && left == 0;
+        loop_lock(actor->loop);
+        loop_await(actor->loop, has_room, actor, LOOP_FOR_EVER);
+        send_report(actor, &report);
+        loop_unlock(actor->loop);
+        if (left == 0)
+            return;
     }
-    pthread_mutex_unlock(&outbox->lock);
 }
 
-void outbox_drained(struct outbox *outbox)
+bool actor_offer_file(struct actor *actor, const char *name, ProtobufCBinaryData bytes)
 {
-    pthread_mutex_lock(&outbox->lock);
-    if (outbox->is_sealed)
-        send_packed(outbox);
-    else if (outbox->packed.length > 0)
-        flush_soon(outbox);
-    pthread_mutex_unlock(&outbox->lock);
+    loop_lock(actor->loop);
+    bool fits = actor->line &&
+                (line_is_up(actor->line) || line_backlog(actor->line) + bytes.len <= MOST_SPOOLED_BYTES);
+    loop_unlock(actor->loop);
+
+    FileChunk chunk = FILE_CHUNK__INIT;
+    chunk.name = (char *)name;
+    chunk.data = bytes;
+    chunk.last = true;
+    if (fits)
+        actor_send_file(actor, &chunk);
+    return fits;
 }
 
-void outbox_finish(struct outbox *outbox)
+static bool is_empty(void *context)
 {
-    pthread_mutex_lock(&outbox->lock);
-    if (outbox->stream) {
-        send_packed(outbox);
-        stream_finish(outbox->stream, STATUS_OK, "");
+    const struct actor *actor = context;
+    return !actor->line || line_backlog(actor->line) == 0;
+}
+
+static bool is_empty_or_stopping(void *context)
+{
+    return is_empty(context) || ((const struct actor *)context)->is_stopping;
+}
+
+enum status actor_flush(struct actor *actor, struct error *err)
+{
+    loop_lock(actor->loop);
+    send_batch(actor);
+    loop_await(actor->loop, is_empty_or_stopping, actor, LOOP_FOR_EVER);
+    bool has_line = actor->line != NULL;
+    loop_unlock(actor->loop);
+    return has_line ? STATUS_OK : error_set(err, STATUS_BROKEN, "lost the scheduler");
+}
+
+uint64_t actor_acknowledged(struct actor *actor, uint64_t generation)
+{
+    loop_lock(actor->loop);
+    uint64_t next = actor->formed >= generation ? actor->next_record : 0;
+    loop_unlock(actor->loop);
+    return next;
+}
+
+enum status actor_download(struct actor *actor, const char *folder, const char *destination,
+                           struct error *err)
+{
+    loop_lock(actor->loop);
+    enum status status =
+        client_download(&actor->library.client, actor->settings->job, folder, destination, err);
+    loop_unlock(actor->loop);
+    return status;
+}
+
+void actor_set_examiner(struct actor *actor, void (*examine)(void *self, struct text *stuck))
+{
+    loop_lock(actor->loop);
+    actor->examine = examine;
+    loop_unlock(actor->loop);
+}
+
+static void beat(void *context)
+{
+    struct actor *actor = context;
+    struct text stuck = {0};
+    if (actor->examine)
+        actor->examine(actor->plugin.self, &stuck);
+
+    ActorReport report = ACTOR_REPORT__INIT;
+    report.kind_case = stuck.data ? ACTOR_REPORT__KIND_STUCK : ACTOR_REPORT__KIND__NOT_SET;
+    report.stuck = stuck.data;
+    if (actor->line)
+        line_try(actor->line, &report);
+    text_free(&stuck);
+    timer_start(actor->loop, &actor->heart, actor->settings->heartbeat_ms, beat, actor);
+}
+
+static void greet(void *context, struct stream *stream)
+{
+    const struct actor *actor = context;
+    ActorId id = ACTOR_ID__INIT;
+    id.job = actor->settings->job;
+    id.worker = actor->settings->worker;
+    ActorHello hello = ACTOR_HELLO__INIT;
+    hello.actor = &id;
+    hello.pid = getpid();
+    hello.reply = actor->reply_number <= actor->acknowledged ? actor->reply : NULL;
+
+    ActorReport report = ACTOR_REPORT__INIT;
+    report.kind_case = ACTOR_REPORT__KIND_HELLO;
+    report.hello = &hello;
+    stream_send(stream, &report);
+}
+
+static void take_order(void *context, const void *message)
+{
+    struct actor *actor = context;
+    const ActorOrder *order = message;
+    if (order->kind_case == ACTOR_ORDER__KIND_INTERRUPT) {
+        actor_interrupt(actor, order->interrupt.len > 0 ? (void *)order->interrupt.data : "",
+                        order->interrupt.len);
+    } else if (order->kind_case == ACTOR_ORDER__KIND_CALL && order->call->id > actor->latest_call) {
+        struct text argument = {0};
+        text_append(&argument, order->call->argument.data, order->call->argument.len);
+        actor_enqueue(actor, NULL, order->call->id, order->call->method, argument);
+        actor->latest_call = order->call->id;
+    } else if (order->kind_case == ACTOR_ORDER__KIND__NOT_SET) {
+        line_acknowledge(actor->line, order->acknowledged);
+        actor->acknowledged =
+            order->acknowledged > actor->acknowledged ? order->acknowledged : actor->acknowledged;
+        actor->next_record = order->next_record;
+        actor->formed = order->formed;
     }
-    pthread_mutex_unlock(&outbox->lock);
 }
 
-void outbox_closed(struct outbox *outbox)
+static void lose_line(void *context, enum status status, const char *why)
 {
-    pthread_mutex_lock(&outbox->lock);
-    outbox->stream = NULL;
-    pthread_cond_signal(&outbox->taken);
-    pthread_mutex_unlock(&outbox->lock);
+    (void)status, (void)why; /* the scheduler or the node says what became of the job */
+    struct actor *actor = context;
+    line_close(actor->line);
+    actor->line = NULL;
+    actor_stop(actor);
+}
+
+/* While the scheduler is away, it is for the node to say when to give up. */
+void outbox_open(struct actor *actor)
+{
+    int64_t patience = contact_is_private(&actor->settings->contact) ? 0 : INT64_MAX;
+    struct line_settings settings = {"Actor",    patience,           patience,        greet,
+                                     take_order, .ended = lose_line, .context = actor};
+    actor->line = line_open(actor->loop, &actor->settings->contact, &settings);
+    beat(actor);
+}
+
+void outbox_close(struct actor *actor)
+{
+    send_batch(actor);
+    loop_await(actor->loop, is_empty, actor, clock_milliseconds() + FAREWELL_MS);
+    timer_stop(actor->loop, &actor->heart);
+    line_close(actor->line);
+    actor->line = NULL;
+    message_free(actor->reply);
 }

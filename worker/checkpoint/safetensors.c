@@ -178,10 +178,25 @@ void safetensors_close(struct safetensors *file)
     *file = (struct safetensors){0};
 }
 
+const struct stored_tensor *safetensors_seek(const struct safetensors *file, const char *name)
+{
+    size_t low = 0;
+    for (size_t high = file->count; low < high;) {
+        size_t middle = (low + high) / 2;
+        if (strcmp(file->tensors[middle].name, name) < 0)
+            low = middle + 1;
+        else
+            high = middle;
+    }
+    return file->tensors + low;
+}
+
 const struct stored_tensor *safetensors_find(const struct safetensors *file, const char *name)
 {
-    struct stored_tensor key = {.name = (char *)name};
-    return file->count ? bsearch(&key, file->tensors, file->count, sizeof key, compare_names) : NULL;
+    if (file->count == 0)
+        return NULL;
+    const struct stored_tensor *found = safetensors_seek(file, name);
+    return found < file->tensors + file->count && strcmp(found->name, name) == 0 ? found : NULL;
 }
 
 void safetensors_write_header(const struct stored_tensor *tensors, size_t count, struct text *out)

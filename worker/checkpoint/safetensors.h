@@ -34,6 +34,9 @@ void safetensors_close(struct safetensors *file);
 /* NULL if it is not there. */
 const struct stored_tensor *safetensors_find(const struct safetensors *file, const char *name);
 
+/* The first whose name is not before `name`, which may be one past the last. */
+const struct stored_tensor *safetensors_seek(const struct safetensors *file, const char *name);
+
 /* Appends what precedes the data of a file with these tensors, in this order, in fp32. Reads only
  * their names, which must be UTF-8, and shapes. */
 void safetensors_write_header(const struct stored_tensor *tensors, size_t count, struct text *out);

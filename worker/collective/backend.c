@@ -35,35 +35,50 @@ bool backend_shares_common(const struct backend *backend)
     return backend->allocate != NULL;
 }
 
-struct signature signature_of(const struct operation *operation)
+void signature_make(struct signature *signature, const struct operation *operation)
 {
-    return (struct signature){operation->count, (int16_t)operation->kind, (int16_t)operation->type,
-                              operation->root};
+    *signature = (struct signature){operation->count, operation->occasion, (int16_t)operation->kind,
+                                    (int16_t)operation->type, .root = operation->root};
+    if (operation->purpose)
+        memcpy(signature->purpose, operation->purpose,
+               strnlen(operation->purpose, sizeof signature->purpose - 1));
 }
 
-static struct phrase phrase_signature(struct signature signature)
+static void describe(const struct signature *signature, int rank, struct text *out)
 {
     static const char *const kinds[] = {"a reduce-scatter", "an all-gather", "an all-reduce", "a broadcast"};
-    const char *items = signature.type == ITEM_BYTE    ? "bytes"
-                        : signature.type == ITEM_FLOAT ? "floats"
-                                                       : "doubles";
+    const char *items = signature->type == ITEM_BYTE    ? "bytes"
+                        : signature->type == ITEM_FLOAT ? "floats"
+                                                        : "doubles";
 
-    struct phrase phrase;
-    int length = snprintf(phrase.string, sizeof phrase.string, "%s of %" PRIu64 " %s",
-                          kinds[signature.kind & 3], signature.count, items);
-    if (signature.kind == OPERATION_BROADCAST)
-        snprintf(phrase.string + length, sizeof phrase.string - (size_t)length, " from rank %d",
-                 signature.root);
-    return phrase;
+    text_printf(out, "rank %d is in %s", rank, signature->purpose);
+    if (signature->type == 0) /* a fence */
+        return;
+    text_printf(out, "%s%s of %" PRIu64 " %s", *signature->purpose ? " (" : "", kinds[signature->kind & 3],
+                signature->count, items);
+    if (signature->kind == OPERATION_BROADCAST)
+        text_printf(out, " from rank %d", signature->root);
+    text_printf(out, "%s", *signature->purpose ? ")" : "");
 }
 
-enum status signature_check(struct signature ours, int rank, struct signature theirs, int peer,
+/* Either rank may report first, so both say the same. */
+enum status signature_check(const struct signature *ours, int rank, const struct signature *theirs, int peer,
                             struct error *err)
 {
-    if (memcmp(&ours, &theirs, sizeof ours) == 0)
+    if (memcmp(ours, theirs, sizeof *ours) == 0)
         return STATUS_OK;
-    return error_set(err, STATUS_FAILED, "rank %d is in %s, but rank %d is in %s", rank,
-                     phrase_signature(ours).string, peer, phrase_signature(theirs).string);
+    if (peer < rank)
+        return signature_check(theirs, peer, ours, rank, err);
+
+    struct text both = {0};
+    describe(ours, rank, &both);
+    text_printf(&both, ", but ");
+    describe(theirs, peer, &both);
+    if (ours->occasion != theirs->occasion && strcmp(ours->purpose, theirs->purpose) == 0)
+        text_printf(&both, ", in %s call", theirs->occasion > ours->occasion ? "a later" : "an earlier");
+    error_format(err, "the workers disagree about a collective: %s", both.data);
+    text_free(&both);
+    return STATUS_UNANIMOUS;
 }
 
 enum status parcel_check(const struct parcel *receive, int rank, size_t bytes_sent, struct error *err)

@@ -18,14 +18,16 @@ struct backend {
     /* Blocks. Never called again after a failure, nor on two threads at once, nor for a group of one. */
     enum status (*run)(void *link, const struct operation *operation, struct error *err);
 
-    /* Set if the back end works on the device, where `run` only queues. Has later kernels wait for the
+    /* Set if the back end works on the device, where `run` only queues, and checks no signature.
+     * Has later kernels wait for the
      * operation that was that many from the first. */
     void (*await)(void *link, uint64_t ticket);
 
     /* NULL if the device's own memory is as good. */
     enum status (*allocate)(void *link, size_t bytes, bool common, void **out, struct error *err);
 
-    void (*abort)(void *link); /* any thread */
+    void (*abort)(void *link);  /* any thread */
+    void (*retire)(void *link); /* follows an abort, on the training thread; may be NULL */
     void (*close)(void *link);
 };
 
@@ -33,15 +35,16 @@ extern const struct backend shm_backend, gloo_backend;
 
 /* What the ranks must agree on. It has no padding. */
 struct signature {
-    uint64_t count;
+    uint64_t count, occasion;
     int16_t kind, type;
     int32_t root;
+    char purpose[168];
 };
 
-struct signature signature_of(const struct operation *operation);
+void signature_make(struct signature *signature, const struct operation *operation);
 
 /* Names both ranks and what each asked for, if they differ. */
-enum status signature_check(struct signature ours, int rank, struct signature theirs, int peer,
+enum status signature_check(const struct signature *ours, int rank, const struct signature *theirs, int peer,
                             struct error *err);
 enum status parcel_check(const struct parcel *receive, int rank, size_t bytes_sent, struct error *err);
 

@@ -3,23 +3,26 @@
  * own queue there, and gets each operation at once. */
 #include "worker/collective/collective.h"
 
+#include "base/fault.h"
 #include "base/memory.h"
 #include "worker/collective/backend.h"
 #include "worker/collective/detour.h"
 
 #include <pthread.h>
+#include <stdatomic.h>
 #include <stdlib.h>
 #include <string.h>
 
 struct collective {
     const struct backend *backend;
     void *link;
-    struct device *device;
-    int world_size;
+    struct pool pool;
+    int rank, world_size;
     pthread_t courier;
-    bool has_courier;
+    bool has_courier, is_retired;
     bool is_staged; /* the back end works on the host, and the device is a GPU */
     struct detour detour;
+    atomic_bool is_awaited;
 
     pthread_mutex_t lock; /* over the rest */
     pthread_cond_t queued, finished;
@@ -140,7 +143,9 @@ static enum status finish(struct collective *group, const struct operation *oper
     pthread_mutex_lock(&group->lock);
     if (operation)
         ticket = enqueue(group, operation);
+    atomic_store_explicit(&group->is_awaited, true, memory_order_relaxed);
     enum status status = await(group, ticket, err);
+    atomic_store_explicit(&group->is_awaited, false, memory_order_relaxed);
     pthread_mutex_unlock(&group->lock);
 
     if (status == STATUS_OK && group->backend->await && group->world_size > 1)
@@ -153,11 +158,9 @@ enum status collective_wait(struct collective *group, uint64_t ticket, struct er
     return finish(group, NULL, ticket, err);
 }
 
-enum status collective_run(struct collective *group, const struct operation *operation, struct error *err)
+static enum status run_from_host(struct collective *group, const struct operation *operation,
+                                 struct error *err)
 {
-    if (!operation->is_on_host || !group->backend->await)
-        return finish(group, operation, 0, err);
-
     struct operation copy;
     enum status status = detour_enter(&group->detour, operation, &copy, err);
     if (status == STATUS_OK)
@@ -165,13 +168,68 @@ enum status collective_run(struct collective *group, const struct operation *ope
     return status == STATUS_OK ? detour_leave(&group->detour, operation, err) : status;
 }
 
+static enum status call_roll(struct collective *group, const struct operation *operation, struct error *err)
+{
+    struct signature *all = memory_new((size_t)group->world_size, sizeof *all);
+    signature_make(&all[group->rank], operation);
+    enum status status = run_from_host(
+        group, &(struct operation){OPERATION_ALL_GATHER, ITEM_BYTE, all, .count = sizeof *all}, err);
+    for (int peer = 0; status == STATUS_OK && peer < group->world_size; peer++)
+        status = signature_check(&all[group->rank], group->rank, &all[peer], peer, err);
+    free(all);
+    return status;
+}
+
+static bool is_unchecked(const struct collective *group)
+{
+    return group->backend->await && group->world_size > 1;
+}
+
+enum status collective_run(struct collective *group, const struct operation *operation, struct error *err)
+{
+    if (!operation->is_on_host || !is_unchecked(group))
+        return finish(group, operation, 0, err);
+
+    enum status status = operation->kind == OPERATION_EXCHANGE ? STATUS_OK : call_roll(group, operation, err);
+    return status == STATUS_OK ? run_from_host(group, operation, err) : status;
+}
+
+enum status collective_fence(struct collective *group, const char *purpose, struct error *err)
+{
+    return is_unchecked(group) ? call_roll(group, &(struct operation){.purpose = purpose}, err) : STATUS_OK;
+}
+
 void collective_abort(struct collective *group)
 {
     pthread_mutex_lock(&group->lock);
     if (group->status == STATUS_OK)
-        group->status = error_set(&group->failure, STATUS_BROKEN, "the job was stopped");
+        group->status = error_set(&group->failure, STATUS_BROKEN, "the group was aborted");
     pthread_mutex_unlock(&group->lock);
+    FAULT_POINT("abort");
     group->backend->abort(group->link);
+}
+
+bool collective_is_awaited(const struct collective *group)
+{
+    return group->is_awaited;
+}
+
+void collective_retire(struct collective *group)
+{
+    if (group->is_retired)
+        return;
+
+    struct error ignored;
+    group->is_retired = true;
+    collective_abort(group);
+    finish(group, NULL, group->issued, &ignored);
+    if (group->backend->retire)
+        group->backend->retire(group->link);
+}
+
+bool collective_is_ordered(const struct collective *group)
+{
+    return !is_unchecked(group);
 }
 
 enum status collective_listen(const struct backend *backend, const struct membership *membership,
@@ -186,7 +244,8 @@ enum status collective_listen(const struct backend *backend, const struct member
     *group = (struct collective){
         .backend = backend,
         .link = link,
-        .device = membership->device,
+        .pool = {membership->device},
+        .rank = membership->rank,
         .world_size = membership->world_size,
         .is_staged = !backend->await && !membership->device->ops->is_host,
         .detour = {*membership, .is_on_device = backend->await != NULL},
@@ -207,7 +266,9 @@ enum status collective_listen(const struct backend *backend, const struct member
 
 enum status collective_connect(struct collective *group, const struct address *addresses, struct error *err)
 {
+    group->is_awaited = true;
     enum status status = group->backend->connect(group->link, addresses, err);
+    group->is_awaited = false;
     return status == STATUS_OK ? status : error_wrap(err, status, "backend %s", group->backend->name);
 }
 
@@ -229,6 +290,7 @@ void collective_destroy(struct collective *group)
 
     group->backend->close(group->link);
     detour_free(&group->detour);
+    pool_release(&group->pool);
     pthread_cond_destroy(&group->finished);
     pthread_cond_destroy(&group->queued);
     pthread_mutex_destroy(&group->lock);
@@ -236,20 +298,23 @@ void collective_destroy(struct collective *group)
     free(group);
 }
 
-static enum status allocate(struct collective *group, size_t bytes, bool common, void **out,
-                            struct error *err)
+static enum status allocate(struct collective *group, size_t bytes, bool common, void *out, struct error *err)
 {
     if (!group->backend->allocate || group->is_staged || group->world_size == 1)
-        return group->device->ops->allocate(group->device, bytes, out, err);
-    return group->backend->allocate(group->link, bytes, common, out, err);
+        return pool_allocate(&group->pool, bytes, out, err);
+
+    void *memory = NULL;
+    enum status status = group->backend->allocate(group->link, bytes, common, &memory, err);
+    memcpy(out, &memory, sizeof memory);
+    return status;
 }
 
-enum status collective_allocate(struct collective *group, size_t bytes, void **out, struct error *err)
+enum status collective_allocate(struct collective *group, size_t bytes, void *out, struct error *err)
 {
     return allocate(group, bytes, false, out, err);
 }
 
-enum status collective_allocate_common(struct collective *group, size_t bytes, void **out, struct error *err)
+enum status collective_allocate_common(struct collective *group, size_t bytes, void *out, struct error *err)
 {
     enum status status = collective_wait(group, group->issued, err);
     return status == STATUS_OK ? allocate(group, bytes, true, out, err) : status;

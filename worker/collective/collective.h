@@ -2,7 +2,10 @@
  *
  * All ranks issue the same operations in the same order, in place, on device memory, and all get the
  * same bits. But for NCCL's, sums are taken in rank order. Any call may return STATUS_BROKEN, after which
- * all do; with NCCL, so may the device's download. Training thread only, but for collective_abort. */
+ * all do; with NCCL, so may the device's download. Ranks that disagree about an operation are named, but see
+ * collective_fence.
+ *
+ * Training thread only, but for collective_abort. */
 #pragma once
 
 #include "base/error.h"
@@ -40,6 +43,10 @@ struct operation {
     int root;
     struct parcel send, receive;
     bool is_on_host; /* its buffers are not the device's. Only collective_run takes such an operation. */
+
+    /* Ranks must agree on these too. */
+    const char *purpose; /* as "the vote"; may be NULL */
+    uint64_t occasion;   /* tells apart those of one purpose */
 };
 
 struct membership {
@@ -53,6 +60,7 @@ struct membership {
 struct address {
     const void *bytes;
     size_t size;
+    const char *host; /* for errors; may be NULL */
 };
 
 struct collective;
@@ -77,13 +85,24 @@ void collective_destroy(struct collective *group);
 /* From any thread: calls under way and calls to come return STATUS_BROKEN at once. */
 void collective_abort(struct collective *group);
 
-/* Zeroed device memory that operations move at least cost. It lasts as long as the group. */
-enum status collective_allocate(struct collective *group, size_t bytes, void **out, struct error *err);
+/* From any thread: whether the training thread is waiting for its peers. */
+bool collective_is_awaited(const struct collective *group);
+
+/* Aborts, and returns once nothing of the group's runs any more. Its memory stays, and the device is fit for
+ * another group. */
+void collective_retire(struct collective *group);
+
+/* Whether its sums are taken in rank order. */
+bool collective_is_ordered(const struct collective *group);
+
+/* Zeroed device memory that operations move at least cost. It lasts as long as the group. `out` is the
+ * address of any kind of pointer. */
+enum status collective_allocate(struct collective *group, size_t bytes, void *out, struct error *err);
 
 /* The same, for contents that all ranks hold alike. All call it together, and may get one copy between
  * them: a rank writes only its own parts, between a collective that ends everyone's reading and
  * the all-gather of those parts. */
-enum status collective_allocate_common(struct collective *group, size_t bytes, void **out, struct error *err);
+enum status collective_allocate_common(struct collective *group, size_t bytes, void *out, struct error *err);
 bool backend_shares_common(const struct backend *backend);
 
 /* Queues an operation, which may go on in the background. Leave its buffer alone until a wait for
@@ -93,3 +112,8 @@ enum status collective_wait(struct collective *group, uint64_t ticket, struct er
 
 /* Finishes what is queued, then this. */
 enum status collective_run(struct collective *group, const struct operation *operation, struct error *err);
+
+/* Follows code that may have run operations on some ranks only. NCCL cannot tell when ranks disagree, so
+ * there each operation on the host begins with a roll call, and this is one too. Elsewhere it does nothing.
+ */
+enum status collective_fence(struct collective *group, const char *purpose, struct error *err);

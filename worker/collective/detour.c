@@ -86,6 +86,9 @@ enum status detour_leave(struct detour *detour, const struct operation *original
 
 void detour_free(struct detour *detour)
 {
-    if (!detour->is_on_device) /* the device frees its own */
+    struct device *device = detour->membership.device;
+    if (!detour->is_on_device)
         pages_unmap(detour->memory, detour->capacity);
+    else if (detour->memory)
+        device->ops->release(device, detour->memory);
 }

@@ -4,6 +4,8 @@
 #include "base/numbers.h"
 #include "worker/data/gzip.h"
 
+#include <xxhash.h>
+
 static enum status check_size(const struct header *header, size_t size, struct error *err)
 {
     if (size == header->file_size)
@@ -134,4 +136,15 @@ size_t array_find_unusable_row(const struct array *array)
     if (index == count)
         return array->rows;
     return array->header.fortran_order ? index % array->rows : index / array->columns;
+}
+
+uint64_t array_digest(const struct array *array, uint64_t seed)
+{
+    enum { BLOCKS = 256, BLOCK_BYTES = 256 << 10 };
+    size_t bytes = array->rows * array->columns * array->header.element.size;
+    for (size_t i = 0; i < BLOCKS; i++) {
+        struct range block = range_split(bytes, i, BLOCKS);
+        seed = XXH3_64bits_withSeed(array->data + block.first, size_min(block.count, BLOCK_BYTES), seed);
+    }
+    return seed;
 }

@@ -5,6 +5,8 @@
 #include "base/file.h"
 #include "worker/data/header.h"
 
+#include <stdint.h>
+
 #define ARRAY_MOST_UNPACKED_BYTES ((size_t)4 << 30)
 
 /* A zeroed one is closed. */
@@ -31,3 +33,6 @@ void array_prefetch_row(const struct array *array, size_t row);
 
 /* A row that holds NaN, an infinity or a number beyond single precision; `rows` if none does. */
 size_t array_find_unusable_row(const struct array *array);
+
+/* A hash of its stored values: all of them up to 64 MiB, and past that as many, evenly spread. */
+uint64_t array_digest(const struct array *array, uint64_t seed);

@@ -29,6 +29,12 @@ static void prefetch_sample(const struct source *source, size_t index)
     array_prefetch_row(&arrays->y, index);
 }
 
+static uint64_t digest_arrays(const struct source *source)
+{
+    const struct array_source *arrays = (const struct array_source *)source;
+    return array_digest(&arrays->y, array_digest(&arrays->x, 0));
+}
+
 static void close_arrays(struct source *source)
 {
     struct array_source *arrays = (struct array_source *)source;
@@ -118,7 +124,8 @@ struct source *source_open_arrays(const SourceSpec *spec, const char *key,
         return NULL;
     }
 
-    arrays->source = (struct source){arrays->x.rows, read_sample, prefetch_sample, close_arrays};
+    arrays->source =
+        (struct source){arrays->x.rows, read_sample, prefetch_sample, digest_arrays, close_arrays};
     arrays->has_classes = request->format && request->format->has_classes;
     return &arrays->source;
 }

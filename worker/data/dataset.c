@@ -6,30 +6,43 @@
 
 #include <stdlib.h>
 
-struct order order_of_epoch(const JobSpec *job, int64_t epoch)
+struct order order_of_epoch(const struct dataset *dataset, size_t lane, const JobSpec *job, int64_t epoch)
 {
-    return (struct order){job->data->shuffle,
-                          random_key((uint64_t)job->trainer->seed, RANDOM_SHUFFLE, (uint64_t)epoch)};
+    uint64_t instance = (uint64_t)lane << 40 | (uint64_t)epoch;
+    return (struct order){dataset->lanes[lane], job->data->shuffle,
+                          random_key((uint64_t)job->trainer->seed, RANDOM_SHUFFLE, instance)};
 }
 
-void dataset_open(struct dataset *dataset, SourceSpec *const *specs, size_t count, const char *key,
-                  const NormalizeSpec *normalize, const struct source_request *request)
+static void add_source(struct dataset *dataset, const SourceSpec *spec, const char *key,
+                       const struct source_request *request)
 {
-    *dataset = (struct dataset){.mean = (float)normalize->mean, .std = (float)normalize->std};
+    struct source *source =
+        faults_touch(request->faults, key) ? NULL : source_open_arrays(spec, key, request);
+    if (source) {
+        dataset->samples += source->samples;
+        dataset->ends[dataset->source_count] = dataset->samples;
+        *APPEND(dataset->sources, dataset->source_count) = source;
+    }
+}
+
+void dataset_open(struct dataset *dataset, SourceSpec *const *specs, size_t count, size_t lanes,
+                  const char *key, const NormalizeSpec *normalize, const struct source_request *request)
+{
+    *dataset =
+        (struct dataset){.mean = (float)normalize->mean, .std = (float)normalize->std, .lane_count = lanes};
     dataset->ends = memory_new(count, sizeof *dataset->ends);
+    dataset->lanes = memory_new(lanes, sizeof *dataset->lanes);
     if (request->format)
         dataset->format = *request->format;
 
-    for (size_t i = 0; i < count; i++) {
-        char *inner = job_source_key(key, i, count);
-        struct source *source =
-            faults_touch(request->faults, inner) ? NULL : source_open_arrays(specs[i], inner, request);
-        if (source) {
-            dataset->samples += source->samples;
-            dataset->ends[dataset->source_count] = dataset->samples;
-            *APPEND(dataset->sources, dataset->source_count) = source;
+    for (size_t lane = 0; lane < lanes; lane++) {
+        size_t first = dataset->samples;
+        for (size_t i = lane; i < count; i += lanes) {
+            char *inner = job_source_key(key, i, count);
+            add_source(dataset, specs[i], inner, request);
+            free(inner);
         }
-        free(inner);
+        dataset->lanes[lane] = (struct range){first, dataset->samples - first};
     }
 
     if (count > 0 && dataset->samples == 0 && !faults_touch(request->faults, key))
@@ -42,7 +55,16 @@ void dataset_close(struct dataset *dataset)
         dataset->sources[i]->close(dataset->sources[i]);
     free(dataset->sources);
     free(dataset->ends);
+    free(dataset->lanes);
     *dataset = (struct dataset){0};
+}
+
+uint64_t dataset_digest(const struct dataset *dataset)
+{
+    uint64_t digest = 0;
+    for (size_t i = 0; i < dataset->source_count; i++)
+        digest = random_bits(digest, dataset->sources[i]->digest(dataset->sources[i]));
+    return digest;
 }
 
 struct sample {
@@ -52,7 +74,8 @@ struct sample {
 
 static struct sample find_sample(const struct dataset *dataset, struct order order, size_t position)
 {
-    size_t index = order.is_shuffled ? random_permute(order.key, position, dataset->samples) : position;
+    size_t index = order.lane.first +
+                   (order.is_shuffled ? random_permute(order.key, position, order.lane.count) : position);
     size_t low = 0, high = dataset->source_count - 1;
     while (low < high) {
         size_t middle = (low + high) / 2;

@@ -1,4 +1,5 @@
-/* A list of sources, one after another, read in an epoch's order and normalised. */
+/* A list of sources, dealt to lanes, read in an epoch's order and normalised. Lane r of L has the sources r,
+ * r + L and so on, one after another. */
 #pragma once
 
 #include "base/numbers.h"
@@ -11,23 +12,28 @@ struct dataset {
     size_t samples;
     struct sample_format format;
     float mean, std;
-    struct source **sources;
-    size_t *ends; /* of each source, in the whole */
+    struct range *lanes; /* in the whole */
+    size_t lane_count;
+    struct source **sources; /* lane by lane */
+    size_t *ends;            /* of each source, in the whole */
     size_t source_count;
 };
 
-/* Where an epoch's positions lead. Zeroed, it is the files' own order. */
+/* Where an epoch's positions lead. */
 struct order {
+    struct range lane;
     bool is_shuffled;
     uint64_t key;
 };
 
-struct order order_of_epoch(const JobSpec *job, int64_t epoch);
+struct order order_of_epoch(const struct dataset *dataset, size_t lane, const JobSpec *job, int64_t epoch);
 
 /* Blames `key`, or keys within it, for whatever is wrong. */
-void dataset_open(struct dataset *dataset, SourceSpec *const *specs, size_t count, const char *key,
-                  const NormalizeSpec *normalize, const struct source_request *request);
+void dataset_open(struct dataset *dataset, SourceSpec *const *specs, size_t count, size_t lanes,
+                  const char *key, const NormalizeSpec *normalize, const struct source_request *request);
 void dataset_close(struct dataset *dataset);
+
+uint64_t dataset_digest(const struct dataset *dataset);
 
 /* Fills host memory with a row for each position. */
 void dataset_gather(const struct dataset *dataset, struct order order, struct range positions, float *inputs,

@@ -5,6 +5,7 @@
 #include "rpc/proto/job.pb-c.h"
 
 #include <stdbool.h>
+#include <stdint.h>
 
 /* What the model takes. */
 struct sample_format {
@@ -21,6 +22,7 @@ struct source {
     size_t samples;
     void (*read)(const struct source *source, size_t index, float *inputs, void *target);
     void (*prefetch)(const struct source *source, size_t index);
+    uint64_t (*digest)(const struct source *source); /* differs if the samples do */
     void (*close)(struct source *source);
 };
 

@@ -16,6 +16,8 @@
 /* `stage` always takes this much. */
 enum { DEVICE_CHUNK_BYTES = 1 << 20 };
 
+enum { SQUARES_BLOCK = 1024, SQUARES_BINS = 32, SQUARES_BIN_SHIFT = 26 /* a float's bits to its bin */ };
+
 struct device {
     const struct device_ops *ops;
     char name[104]; /* as "cpu" or "cuda:0" */
@@ -44,11 +46,12 @@ struct device_ops {
     enum status (*open)(const struct device_settings *settings, struct device **out, struct error *err);
     void (*close)(struct device *device);
 
-    /* Zeroed, and freed when the device is closed. */
+    /* Zeroed. It lasts until it is released, which waits for queued work, or the device is closed. */
     enum status (*allocate)(struct device *device, size_t bytes, void **out, struct error *err);
+    void (*release)(struct device *device, void *memory);
     size_t (*peak_memory)(struct device *device);
 
-    /* Once, before the first `stage`: this much may be uploaded between two downloads without a wait. */
+    /* Before the first `stage`: at least this much may be uploaded between two downloads without a wait. */
     enum status (*reserve)(struct device *device, size_t bytes, struct error *err);
 
     /* Fill the host memory that `stage` returns, then `upload` sends it on its way. It is at most what
@@ -69,6 +72,11 @@ struct device_ops {
     /* *total += the sum of squares. */
     void (*add_squares)(struct device *device, double *total, const float *values, size_t count);
 
+    /* The same for whole blocks of SQUARES_BLOCK, with a total that no order of the blocks can change. Each
+     * block's sum is rounded to a float, and added to the bin for its exponent, where a double holds the sum
+     * of 2^21 such floats exactly. */
+    void (*bin_squares)(struct device *device, double bins[SQUARES_BINS], const float *values, size_t count);
+
     /* Scales, clips and applies the gradient in one pass. */
     void (*update)(struct device *device, const struct update_rule *rule, const struct update_span *spans,
                    size_t count);
@@ -87,3 +95,14 @@ enum status device_find(const char *name, const struct device_ops **out, struct 
 
 /* Any amount, in chunks. */
 void device_upload(struct device *device, void *destination, const void *host, size_t bytes);
+
+/* Device memory that is released all at once. Zeroed but for `device`, it is empty. */
+struct pool {
+    struct device *device;
+    void **blocks;
+    size_t count;
+};
+
+/* `out` is the address of any kind of pointer. */
+enum status pool_allocate(struct pool *pool, size_t bytes, void *out, struct error *err);
+void pool_release(struct pool *pool);

@@ -3,7 +3,10 @@
  *     g = clamp(gradient * scale, -clamp, clamp) + l2 * p;   p *= shrink
  *     SGD:    m = momentum * m + g;   p -= rate * (nesterov ? g + momentum * m : m)
  *     Adam:   m += (1 - beta1) (g - m);   v = beta2 * v + (1 - beta2) g g
- *             p -= rate * m / (sqrt(v) * correction + eps) */
+ *             p -= rate * m / (sqrt(v) * correction + eps)
+ *
+ * Kernels add 0 to the gradient, which turns -0 into 0: an idle worker's zeros would do so too, and exact
+ * mode must not tell the difference. */
 #pragma once
 
 #include <stddef.h>

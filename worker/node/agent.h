@@ -1,11 +1,9 @@
-/* The node agent's process: offers this machine to the scheduler, and owns the actors placed here. */
+/* The node agent's process: offers this machine to the scheduler, and owns the workers placed here. */
 #pragma once
 
-#include "base/error.h"
+#include "base/string_list.h"
 #include "rpc/transport/contact.h"
 #include "worker/device/gpu.h"
-
-#include <stdint.h>
 
 struct agent_settings {
     struct contact contact;
@@ -13,7 +11,11 @@ struct agent_settings {
     const char *host; /* where other nodes' workers reach this one's */
     int64_t cpus;
     struct gpus gpus;
+    struct strings labels;
+    const char
+        *work; /* a folder that is ours alone; NULL if the scheduler is private, and nothing is uploaded */
 };
 
-/* Serves until SIGTERM or until the scheduler is gone. No descendant is alive when it returns. */
+/* Serves until SIGTERM, and then until the workers have handed over. No descendant is alive when it returns.
+ */
 enum status agent_serve(const struct agent_settings *settings, struct error *err);

@@ -1,36 +1,33 @@
-/* One actor's process, with its process group and its output. Loop thread only. */
+/* One worker's process, with its keeper and its output. */
 #pragma once
 
+#include "base/process.h"
+#include "base/whereabouts.h"
 #include "rpc/proto/scheduler.pb-c.h"
 #include "rpc/transport/loop.h"
 #include "worker/node/agent.h"
 
-#include <sys/types.h>
-
 struct child {
-    struct child *next;
     struct loop *loop;
-    ActorId id;
-    pid_t pid;
-
-    int output;          /* non-blocking */
-    struct watch *watch; /* NULL while the output is not being read */
-    bool output_ended;
-
+    const SpawnOrder *order;
+    pid_t keeper;
+    struct ward *ward;
+    const struct whereabouts *whereabouts;
+    int outputs[2]; /* non-blocking; only a command has the second, for its stderr */
     bool told_to_stop, killed;
     struct timer grace;
-    void *owner;
 };
 
-/* On success the caller owns *out, and calls child_reap once its process has exited. */
+/* Borrows `order`. `folder` may be NULL. On success the caller owns *out. */
 enum status child_spawn(struct loop *loop, const struct agent_settings *node, const SpawnOrder *order,
-                        struct child **out, struct error *err);
+                        const char *folder, struct child **out, struct error *err);
 
-/* SIGTERM now, and SIGKILL for its whole group after `grace_ms`. A second call can only hasten that. */
+/* SIGTERM now, and SIGKILL for all its descendants after `grace_ms`. A second call can only hasten that. */
 void child_stop(struct child *child, int64_t grace_ms);
 
-/* Kills what is left of its group, and collects its status. Says what went wrong, or nothing if it
- * ended because it was told to. */
-struct phrase child_reap(struct child *child);
+/* Once its keeper has exited with `wait_status`. Appends what went wrong, or nothing if it ended because it
+ * was told to or is a command that succeeded. Returns its exit code, as a shell would give it. */
+int child_judge(const struct child *child, int wait_status, struct text *fault);
 
+/* Accepts NULL. */
 void child_destroy(struct child *child);

@@ -1,31 +1,11 @@
 #include "worker/optim/optimizer.h"
 
 #include "base/memory.h"
-#include "base/numbers.h"
 
 #include <fnmatch.h>
 #include <math.h>
 #include <stdlib.h>
 #include <string.h>
-
-enum { ALIGNMENT = 32 }; /* floats */
-
-struct part {
-    size_t tensor;
-    double decay;
-    int64_t steps;
-    struct update_span span;
-};
-
-struct optimizer {
-    const JobSpec *job;
-    struct device *device;
-    struct update_rule rule;
-    bool decouples_decay;
-    struct part *parts;
-    size_t count;
-    struct update_span *spans; /* those of one step */
-};
 
 static enum update_kind kind_of(const OptimizerSpec *spec)
 {
@@ -62,77 +42,47 @@ static struct update_rule rule_of(const JobSpec *job)
     };
 }
 
-enum status optimizer_create(const JobSpec *job, struct device *device, const struct owned_part *parts,
-                             size_t count, struct optimizer **out, struct error *err)
+void optimizer_add(struct optimizer *optimizer, size_t tensor, const char *name, struct update_span span)
 {
-    size_t moments = optimizer_moments(job->optimizer), length = 0;
-    for (size_t i = 0; i < count; i++)
-        length += round_up(parts[i].count, ALIGNMENT);
-
-    void *memory;
-    enum status status = device->ops->allocate(device, moments * length * sizeof(float), &memory, err);
-    if (status != STATUS_OK)
-        return error_wrap(err, status, "the optimizer's state");
-
-    struct optimizer *optimizer = memory_new(1, sizeof *optimizer);
-    *optimizer = (struct optimizer){
-        .job = job,
-        .device = device,
-        .rule = rule_of(job),
-        .decouples_decay = strcmp(job->optimizer->name, "adamw") == 0,
-        .parts = memory_new(count, sizeof *optimizer->parts),
-        .count = count,
-        .spans = memory_new(count, sizeof *optimizer->spans),
-    };
-
-    for (size_t i = 0, at = 0; i < count; at += round_up(parts[i++].count, ALIGNMENT)) {
-        optimizer->parts[i] = (struct part){
-            .tensor = parts[i].tensor,
-            .decay = decays(job->optimizer, parts[i].name) ? job->optimizer->weight_decay : 0,
-            .span = {.parameters = parts[i].parameters,
-                     .gradient = parts[i].gradient,
-                     .first_moment = moments > 0 ? (float *)memory + at : NULL,
-                     .second_moment = moments > 1 ? (float *)memory + length + at : NULL,
-                     .count = parts[i].count},
-        };
-    }
-    *out = optimizer;
-    return STATUS_OK;
+    const OptimizerSpec *spec = optimizer->job->optimizer;
+    optimizer->spans = memory_grow(optimizer->spans, optimizer->count, sizeof *optimizer->spans);
+    *APPEND(optimizer->parts, optimizer->count) =
+        (struct optimizer_part){tensor, decays(spec, name) ? spec->weight_decay : 0, span};
 }
 
-void optimizer_destroy(struct optimizer *optimizer)
+void optimizer_free(struct optimizer *optimizer)
 {
-    if (!optimizer)
-        return;
     free(optimizer->spans);
     free(optimizer->parts);
-    free(optimizer);
+    *optimizer = (struct optimizer){0};
 }
 
-static struct update_span next_span(const struct optimizer *optimizer, struct part *part, double rate)
+static struct update_span span_of(const OptimizerSpec *spec, const struct optimizer_part *part,
+                                  const struct update *update)
 {
     struct update_span span = part->span;
-    span.l2 = optimizer->decouples_decay ? 0 : (float)part->decay;
-    span.shrink = optimizer->decouples_decay ? (float)(1 - rate * part->decay) : 1;
-    span.rate = (float)rate;
+    bool decouples_decay = strcmp(spec->name, "adamw") == 0;
+    span.l2 = decouples_decay ? 0 : (float)part->decay;
+    span.shrink = decouples_decay ? (float)(1 - update->rate * part->decay) : 1;
+    span.rate = (float)update->rate;
 
-    part->steps++;
-    if (optimizer->rule.kind == UPDATE_ADAM) {
-        const double *betas = optimizer->job->optimizer->betas;
-        span.rate = (float)(rate / (1 - pow(betas[0], (double)part->steps)));
-        span.correction = (float)(1 / sqrt(1 - pow(betas[1], (double)part->steps)));
+    if (kind_of(spec) == UPDATE_ADAM) {
+        double steps = (double)update->steps[part->tensor];
+        span.rate = (float)(update->rate / (1 - pow(spec->betas[0], steps)));
+        span.correction = (float)(1 / sqrt(1 - pow(spec->betas[1], steps)));
     }
     return span;
 }
 
-void optimizer_step(struct optimizer *optimizer, double rate, double norm, const double *users)
+void optimizer_step(struct optimizer *optimizer, const struct update *update)
 {
+    struct update_rule rule = rule_of(optimizer->job);
     double limit = optimizer->job->trainer->clip_grad_norm;
-    optimizer->rule.scale = limit > 0 ? (float)fmin(1, limit / (norm + 1e-6)) : 1; /* as clip_grad_norm_ */
+    rule.scale = limit > 0 ? (float)fmin(1, limit / (update->norm + 1e-6)) : 1; /* as clip_grad_norm_ */
 
     size_t count = 0;
-    for (struct part *part = optimizer->parts; part < optimizer->parts + optimizer->count; part++)
-        if (users[part->tensor] > 0)
-            optimizer->spans[count++] = next_span(optimizer, part, rate);
-    optimizer->device->ops->update(optimizer->device, &optimizer->rule, optimizer->spans, count);
+    for (size_t i = 0; i < optimizer->count; i++)
+        if (update->users[optimizer->parts[i].tensor] > 0)
+            optimizer->spans[count++] = span_of(optimizer->job->optimizer, &optimizer->parts[i], update);
+    optimizer->device->ops->update(optimizer->device, &rule, optimizer->spans, count);
 }

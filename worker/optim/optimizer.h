@@ -1,30 +1,37 @@
-/* SGD, Adam and AdamW over the parts of tensors that one worker owns. Training thread only. */
+/* SGD, Adam and AdamW, over whatever parts of tensors a worker holds. It keeps no state of the training's.
+ * Training thread only. */
 #pragma once
 
 #include "rpc/proto/job.pb-c.h"
 #include "worker/device/device.h"
 
-struct optimizer;
-
-/* Part of one tensor, in device memory that outlives the optimizer. */
-struct owned_part {
+struct optimizer_part {
     size_t tensor;
-    const char *name; /* the tensor's */
-    float *parameters;
-    const float *gradient;
+    double decay;
+    struct update_span span; /* its memory and count */
+};
+
+/* Zeroed but for the first two, it has no parts. */
+struct optimizer {
+    const JobSpec *job;
+    struct device *device;
+    struct optimizer_part *parts;
+    struct update_span *spans; /* those of one step */
     size_t count;
 };
 
-/* How many floats of state it keeps for each parameter. */
+/* One step, as all workers see it. */
+struct update {
+    double rate, norm;    /* `norm` is that of the whole gradient, which it clips by */
+    const double *users;  /* by tensor; one that has none is skipped, with its decay */
+    const int64_t *steps; /* by tensor: its updates, this one included */
+};
+
+/* How many floats of state it needs for each parameter. */
 size_t optimizer_moments(const OptimizerSpec *spec);
 
-/* Borrows `job`. On success the caller owns *out. */
-enum status optimizer_create(const JobSpec *job, struct device *device, const struct owned_part *parts,
-                             size_t count, struct optimizer **out, struct error *err);
+/* `span` gives device memory that outlives the optimizer. */
+void optimizer_add(struct optimizer *optimizer, size_t tensor, const char *name, struct update_span span);
 
-/* Accepts NULL. */
-void optimizer_destroy(struct optimizer *optimizer);
-
-/* Clips by `norm`, that of the whole gradient, and updates. A tensor whose entry in `users` is 0 is
- * skipped, with its decay and its count of steps. */
-void optimizer_step(struct optimizer *optimizer, double rate, double norm, const double *users);
+void optimizer_step(struct optimizer *optimizer, const struct update *update);
+void optimizer_free(struct optimizer *optimizer);

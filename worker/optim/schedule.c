@@ -3,9 +3,9 @@
 #include <math.h>
 #include <string.h>
 
-static double factor(const ScheduleSpec *schedule, double step, double total)
+double schedule_factor(const ScheduleSpec *schedule, int64_t steps_taken, int64_t total_steps)
 {
-    double warmup = (double)schedule->warmup_steps;
+    double step = (double)steps_taken, total = (double)total_steps, warmup = (double)schedule->warmup_steps;
     if (step < warmup)
         return step / warmup;
 
@@ -15,9 +15,4 @@ static double factor(const ScheduleSpec *schedule, double step, double total)
     if (strcmp(schedule->name, "cosine") == 0)
         return 0.5 * (1 + cos(M_PI * (step - warmup) / length));
     return 1;
-}
-
-double schedule_rate(const JobSpec *job, int64_t steps_taken, int64_t total_steps)
-{
-    return job->optimizer->lr * factor(job->schedule, (double)steps_taken, (double)total_steps);
 }

@@ -3,5 +3,5 @@
 
 #include "rpc/proto/job.pb-c.h"
 
-/* For the step that follows `steps_taken`, so a warm-up begins at 0. */
-double schedule_rate(const JobSpec *job, int64_t steps_taken, int64_t total_steps);
+/* What multiplies the rate in the step that follows `steps_taken`, so a warm-up begins at 0. */
+double schedule_factor(const ScheduleSpec *schedule, int64_t steps_taken, int64_t total_steps);

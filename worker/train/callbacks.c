@@ -1,141 +1,155 @@
-/* Calls the callbacks' hooks, and serves the calls of <troupe/callback.h> meanwhile. */
-#include "base/memory.h"
+/* Calls the callbacks' hooks. services.c answers what they call meanwhile. */
+#include "rpc/proto/message.h"
 #include "worker/train/trainer.h"
 
 #include <stdio.h>
+#include <stdlib.h>
 #include <string.h>
 
-static struct trainer *trainer_of(troupe_trainer *handle)
-{
-    return CONTAINER_OF(handle, struct trainer, handle);
-}
-
-static int get_rank(troupe_trainer *handle)
-{
-    return (int)trainer_of(handle)->rank;
-}
-
-static int get_world_size(troupe_trainer *handle)
-{
-    return (int)trainer_of(handle)->plan->layout.world_size;
-}
-
-static int get_epoch(troupe_trainer *handle)
-{
-    return (int)trainer_of(handle)->epoch;
-}
-
-static int64_t get_step(troupe_trainer *handle)
-{
-    return trainer_of(handle)->step;
-}
-
-static double get_loss(troupe_trainer *handle)
-{
-    return trainer_of(handle)->loss;
-}
-
-static uint64_t get_peak_memory(troupe_trainer *handle)
-{
-    struct device *device = trainer_of(handle)->device;
-    return device->ops->peak_memory(device);
-}
-
-static void log_metric(troupe_trainer *handle, const char *name, double value)
-{
-    struct trainer *trainer = trainer_of(handle);
-    size_t length = name ? strlen(name) : 0;
-    if (length == 0 || length > METRIC_MOST_NAME_BYTES) {
-        verdict_fail(&trainer->verdict, "troupe_log needs a name of 1 to %d bytes, not %s",
-                     METRIC_MOST_NAME_BYTES, phrase_quoted(name ? name : "").string);
-        return;
-    }
-
-    struct metric *metric = APPEND(trainer->metrics.items, trainer->metrics.count);
-    *metric = (struct metric){.call = trainer->hook_calls, .step = trainer->step, .value = value};
-    memcpy(metric->name, name, length + 1);
-}
-
-static void request_stop(troupe_trainer *handle)
-{
-    trainer_of(handle)->wants_stop = true;
-}
-
-static void fail(troupe_call *call, const char *format, va_list arguments)
-{
-    verdict_vfail(&CONTAINER_OF(call, struct trainer, handle.call)->verdict, format, arguments);
-}
-
-void callbacks_open(struct trainer *trainer)
-{
-    static const troupe_trainer_api api = {
-        .rank = get_rank,
-        .world_size = get_world_size,
-        .epoch = get_epoch,
-        .step = get_step,
-        .loss = get_loss,
-        .peak_memory = get_peak_memory,
-        .log = log_metric,
-        .request_stop = request_stop,
-    };
-    trainer->handle = (troupe_trainer){{fail}, &api};
-}
+/* What some hooks take beside the trainer. */
+struct extras {
+    const char *message;
+    const char **names;
+    double *values;
+    size_t count;
+};
 
 bool callbacks_have(const struct trainer *trainer, int hook)
 {
-    const struct workload *workload = trainer->plan->workload;
-    for (size_t i = 0; i < workload->callback_count; i++)
-        if (workload->callbacks[i].table.hooks[hook].function)
+    for (size_t i = 0; i < trainer->workload.callback_count; i++)
+        if (trainer->workload.callbacks[i].table.hooks[hook].function)
             return true;
     return false;
 }
 
-/* The only place where a hook's function is cast back to the type that the loader found it to have. */
-static troupe_status invoke(struct trainer *trainer, const struct plugin *plugin, int hook,
-                            const char *message)
+/* Callbacks of one name are matched in order, so a job that resumes may add or drop others. */
+static const CallbackState *state_of(const struct trainer *trainer, const struct plugin *plugin)
 {
-    typedef troupe_status(*plain_hook) TROUPE_ARGS_TRAINER;
-    typedef troupe_status(*outputs_hook) TROUPE_ARGS_OUTPUTS;
-    typedef troupe_status(*message_hook) TROUPE_ARGS_MESSAGE;
-    const struct bound_hook *bound = &plugin->table.hooks[hook];
+    size_t earlier = 0;
+    for (const struct plugin *other = trainer->workload.callbacks; other < plugin; other++)
+        earlier += strcmp(other->entry->name, plugin->entry->name) == 0;
 
-    if (hook == TROUPE_ID_on_exception)
-        return ((message_hook)bound->function)(plugin->self, &trainer->handle, message);
-    if (hook == TROUPE_ID_on_train_epoch_end && bound->form == 1)
-        return ((outputs_hook)bound->function)(
-            plugin->self, &trainer->handle, &(troupe_outputs){trainer->epoch_losses, trainer->epoch_steps});
-    return ((plain_hook)bound->function)(plugin->self, &trainer->handle);
+    const TrainerState *state = trainer->course->state;
+    for (size_t i = 0; i < state->n_callbacks; i++)
+        if (strcmp(state->callbacks[i]->name, plugin->entry->name) == 0 && earlier-- == 0)
+            return state->callbacks[i];
+    return NULL;
 }
 
-static enum status fire_one(struct trainer *trainer, const struct plugin *plugin, int hook,
-                            const char *message, struct error *err)
+/* The only place where a hook's function is cast back to the type that the loader found it to have. */
+static troupe_status invoke(struct trainer *trainer, const struct plugin *plugin, int hook,
+                            const struct extras *extras)
 {
+#define AS(form) ((troupe_status(*) TROUPE_ARGS_##form)plugin->table.hooks[hook].function)
+    troupe_trainer *handle = &trainer->hooks.handle;
+    const TrainerState *state = trainer->course->state;
+    const CallbackState *saved = hook == TROUPE_ID_on_load_checkpoint ? state_of(trainer, plugin) : NULL;
+
+    if (hook == TROUPE_ID_on_exception)
+        return AS(MESSAGE)(plugin->self, handle, extras->message);
+    if (hook == TROUPE_ID_on_log)
+        return AS(FIGURES)(plugin->self, handle, extras->names, extras->values, extras->count);
+    if (hook == TROUPE_ID_join_post)
+        return AS(JOINER)(plugin->self, handle, troupe_samples(handle) > 0);
+    if (hook == TROUPE_ID_on_load_checkpoint)
+        return saved ? AS(STATE)(plugin->self, handle, saved->state.data ? (void *)saved->state.data : "",
+                                 saved->state.len)
+                     : TROUPE_OK;
+    if (hook == TROUPE_ID_on_train_epoch_end && plugin->table.hooks[hook].form == 1)
+        return AS(OUTPUTS)(plugin->self, handle,
+                           &(troupe_outputs){state->epoch_losses, state->n_epoch_losses});
+    return AS(TRAINER)(plugin->self, handle);
+#undef AS
+}
+
+static enum status call(struct trainer *trainer, size_t index, int hook, const struct extras *extras,
+                        struct error *err)
+{
+    struct hooks *hooks = &trainer->hooks;
+    const struct plugin *plugin = &trainer->workload.callbacks[index];
     if (!plugin->table.hooks[hook].function)
         return STATUS_OK;
 
-    trainer->hook_calls++;
-    enum status status = verdict_take(&trainer->verdict, invoke(trainer, plugin, hook, message), err);
-    if (status != STATUS_OK)
-        error_prefix(err, "callback %s: hook %s", plugin->name, plugin->kind->hooks[hook].name);
+    hooks->plugin = plugin;
+    hooks->hook = hook;
+    plugin_enter(plugin, hook);
+    return plugin_leave(plugin, hook, &hooks->verdict, invoke(trainer, plugin, hook, extras), err);
+}
+
+enum status callback_fire_unnumbered(struct trainer *trainer, size_t index, int hook, struct error *err)
+{
+    return call(trainer, index, hook, &(struct extras){0}, err);
+}
+
+enum status callback_fire(struct trainer *trainer, size_t index, int hook, struct error *err)
+{
+    struct hooks *hooks = &trainer->hooks;
+    if (!trainer->workload.callbacks[index].table.hooks[hook].function || ++hooks->call <= hooks->done)
+        return STATUS_OK;
+
+    enum status status = callback_fire_unnumbered(trainer, index, hook, err);
+    hooks->was_cut_short = status != STATUS_OK;
+    hooks->done += status == STATUS_OK;
     return status;
 }
 
 enum status callbacks_fire(struct trainer *trainer, int hook, struct error *err)
 {
-    const struct workload *workload = trainer->plan->workload;
     enum status status = STATUS_OK;
-    for (size_t i = 0; status == STATUS_OK && i < workload->callback_count; i++)
-        status = fire_one(trainer, &workload->callbacks[i], hook, NULL, err);
+    for (size_t i = 0; status == STATUS_OK && i < trainer->workload.callback_count; i++)
+        status = callback_fire(trainer, i, hook, err);
     return status;
 }
 
-void callbacks_fire_failure(struct trainer *trainer, const char *message)
+enum status callbacks_log(struct trainer *trainer, struct error *err)
+{
+    const TrainerState *state = trainer->course->state;
+    bool is_due = state->step % trainer->workload.job->trainer->log_every == 0;
+    struct extras fresh = {0};
+    for (size_t i = 0; i < state->n_figures; i++) {
+        const Figure *figure = state->figures[i];
+        if (figure->tick <= trainer->hooks.logged || figure->tick > trainer->course->ticks ||
+            (figure->is_frequent && !is_due))
+            continue;
+        fresh.values = memory_grow(fresh.values, fresh.count, sizeof *fresh.values);
+        fresh.values[fresh.count] = figure->value;
+        *APPEND(fresh.names, fresh.count) = figure->name;
+    }
+    trainer->hooks.logged = trainer->course->ticks;
+
+    enum status status = STATUS_OK;
+    for (size_t i = 0; status == STATUS_OK && fresh.count > 0 && i < trainer->workload.callback_count; i++)
+        status = call(trainer, i, TROUPE_ID_on_log, &fresh, err);
+    free(fresh.names);
+    free(fresh.values);
+    return status;
+}
+
+enum status callbacks_save(struct trainer *trainer, struct error *err)
+{
+    TrainerState *state = trainer->course->state;
+    MESSAGE_CLEAR(state, callbacks);
+
+    enum status status = STATUS_OK;
+    for (size_t i = 0; status == STATUS_OK && i < trainer->workload.callback_count; i++) {
+        status = callback_fire_unnumbered(trainer, i, TROUPE_ID_on_save_checkpoint, err);
+        CallbackState *saved = *MESSAGE_APPEND(state, callbacks) =
+            message_create(&callback_state__descriptor);
+        saved->name = string_copy(trainer->workload.callbacks[i].entry->name);
+        saved->state = message_bytes(&trainer->hooks.saved);
+        trainer->hooks.saved = (struct text){0};
+    }
+    return status;
+}
+
+void callbacks_abandon(struct trainer *trainer, const char *message)
 {
     static const int hooks[] = {TROUPE_ID_on_exception, TROUPE_ID_teardown};
-    const struct workload *workload = trainer->plan->workload;
     struct error err;
-    for (size_t i = 0; i < COUNT_OF(hooks); i++)
-        for (size_t j = 0; j < workload->callback_count; j++)
-            if (fire_one(trainer, &workload->callbacks[j], hooks[i], message, &err) != STATUS_OK)
+    trainer->hooks.company = COMPANY_NONE;
+    for (size_t i = message ? 0 : 1; trainer->hooks.are_set_up && i < COUNT_OF(hooks); i++)
+        for (size_t j = 0; j < trainer->workload.callback_count; j++)
+            if (call(trainer, j, hooks[i], &(struct extras){.message = message}, &err) != STATUS_OK)
                 fprintf(stderr, "%s\n", err.message);
+    trainer->hooks.are_set_up = false;
 }

@@ -1,166 +1,340 @@
 #include "worker/train/executor.h"
 
-#include "base/memory.h"
+#include "base/clock.h"
+#include "base/fault.h"
+#include "base/whereabouts.h"
 #include "rpc/proto/message.h"
-#include "worker/train/trainer.h"
+#include "worker/train/facts.h"
+#include "worker/train/regroup.h"
 
+#include <inttypes.h>
 #include <pthread.h>
+#include <stdio.h>
 #include <stdlib.h>
+#include <unistd.h>
 
 struct executor {
-    struct actor *actor;
     JobSpec *job;
-    struct workload workload;
-    struct plan plan;
-    struct device *device;
-    size_t rank;
+    struct trainer trainer;
+    struct station *next; /* from listen to train */
+    struct collective
+        *handover; /* with leavers; it lasts until the next listen, in case a peer still reads from it */
+    Roster *roster;
+    struct error ending; /* why its latest generation ended */
 
-    pthread_mutex_t lock; /* over the rest, against `interrupt` */
-    struct collective *group;
-    bool is_interrupted;
+    pthread_mutex_t lock; /* over the rest, against the other thread */
+    Summons summons;
+    uint64_t generation;          /* that it has listened for */
+    struct collective *groups[2]; /* of that generation, until they are retired */
+    bool is_training;
+    int64_t aborted_at;
 };
 
-static enum status out_of_turn(struct error *err)
+/* The other thread */
+
+/* With the lock held. */
+static void obey(struct executor *executor)
 {
-    return error_set(err, STATUS_FAILED, "an executor is called to prepare, listen and train, once each");
+    executor->trainer.summons.pause = executor->summons.paused >= executor->generation;
+    if (executor->summons.aborted < executor->generation || executor->aborted_at)
+        return;
+
+    executor->aborted_at = clock_nanoseconds();
+    for (size_t i = 0; i < COUNT_OF(executor->groups); i++)
+        if (executor->groups[i])
+            collective_abort(executor->groups[i]);
 }
 
-static enum status prepare(void *self, const void *argument, struct text *result, struct error *err)
+static troupe_status interrupt(void *self, const void *note, size_t size)
 {
-    (void)result;
     struct executor *executor = self;
-    if (executor->job)
-        return out_of_turn(err);
-
-    struct faults faults = {0};
-    executor->job = message_copy(argument);
-    workload_open(&executor->workload, executor->job, false, &faults);
-    enum status status = faults_status(&faults, err);
-    faults_free(&faults);
-    return status;
+    Summons *summons =
+        note ? message_unpack(&summons__descriptor, (ProtobufCBinaryData){size, (uint8_t *)note}) : NULL;
+    pthread_mutex_lock(&executor->lock);
+    if (summons) {
+        executor->summons.paused = summons->paused;
+        executor->summons.aborted = summons->aborted;
+        obey(executor);
+    }
+    pthread_mutex_unlock(&executor->lock);
+    if (!note)
+        executor->trainer.summons.interrupt = true;
+    message_free(summons);
+    return TROUPE_OK;
 }
 
-static void adopt_group(struct executor *executor, struct collective *group)
+/* A worker that waits for its peers is not the one that is stuck, unless it goes on waiting after an abort.
+ * Then it ends itself, and is replaced. */
+static void examine(void *self, struct text *stuck)
+{
+    struct executor *executor = self;
+    const struct profile *profile = &executor->trainer.profile;
+    enum phase phase = profile->phase;
+    int64_t now = clock_nanoseconds(), spent = now - profile->entered,
+            timeout = executor->job->recovery->timeout * 1000000;
+
+    pthread_mutex_lock(&executor->lock);
+    bool is_meeting = phase == PHASE_REDUCE || phase == PHASE_VOTE || phase == PHASE_GATHER;
+    bool is_waiting = is_meeting && !executor->trainer.workload.device->is_host;
+    for (size_t i = 0; i < COUNT_OF(executor->groups); i++)
+        is_waiting |= executor->groups[i] && collective_is_awaited(executor->groups[i]);
+    bool is_overdue = executor->is_training && spent > timeout / 2;
+    bool ignores_abort = is_overdue && (is_meeting || is_waiting) && executor->aborted_at &&
+                         now - executor->aborted_at > timeout;
+    pthread_mutex_unlock(&executor->lock);
+
+    if (ignores_abort) {
+        fprintf(stderr, "troupe: a collective did not return when it was aborted, so this worker ends\n");
+        _exit(EXIT_FAILURE);
+    }
+    if (is_overdue && !is_waiting) {
+        text_printf(stuck, "in the phase %s of step %" PRId64 ", for %.0fs", phase_name(phase), profile->step,
+                    (double)spent / 1e9);
+        whereabouts_describe(whereabouts_own(), stuck);
+    }
+}
+
+/* The training thread */
+
+static void set_groups(struct executor *executor, uint64_t generation, struct collective *group,
+                       struct collective *handover)
 {
     pthread_mutex_lock(&executor->lock);
-    executor->group = group;
-    if (executor->is_interrupted)
-        collective_abort(group);
+    executor->generation = generation;
+    executor->groups[0] = group;
+    executor->groups[1] = handover;
+    executor->aborted_at = 0;
+    obey(executor);
     pthread_mutex_unlock(&executor->lock);
 }
 
-static enum status open_group(struct executor *executor, const Seat *seat, struct text *address,
-                              struct error *err)
+static void set_training(struct executor *executor, bool is_training)
 {
-    const struct backend *backend;
-    struct collective *group = NULL;
-    struct device_settings settings = {(int)executor->job->resources->cpus, seat->node_threads};
-    struct membership membership = {seat->rank, seat->world_size, seat->node_threads, seat->host, NULL};
-
-    enum status status = executor->workload.device->open(&settings, &executor->device, err);
-    membership.device = executor->device;
-    if (status == STATUS_OK)
-        status = backend_find(seat->backend, &backend, err);
-    if (status == STATUS_OK)
-        status = collective_listen(backend, &membership, &group, address, err);
-    if (status == STATUS_OK)
-        adopt_group(executor, group);
-    return status;
+    pthread_mutex_lock(&executor->lock);
+    executor->is_training = is_training;
+    pthread_mutex_unlock(&executor->lock);
 }
 
-static enum status listen(void *self, const void *argument, struct text *result, struct error *err)
+static enum status unpack(const troupe_request *request, const ProtobufCMessageDescriptor *descriptor,
+                          bool is_in_turn, void *out, struct error *err)
+{
+    void *message =
+        is_in_turn
+            ? message_unpack(descriptor, (ProtobufCBinaryData){request->size, (uint8_t *)request->argument})
+            : NULL;
+    *(void **)out = message;
+    return message ? STATUS_OK
+                   : error_set(err, STATUS_FAILED, "an executor got a %s that is malformed or out of turn",
+                               descriptor->short_name);
+}
+
+static enum status load(struct executor *executor, struct error *err)
+{
+    struct trainer *trainer = &executor->trainer;
+    const JobSpec *job = executor->job;
+    struct faults faults = {0};
+    workload_open(&trainer->workload, job, false, &faults);
+    enum status status = faults_status(&faults, err);
+    faults_free(&faults);
+    if (status != STATUS_OK)
+        return status;
+
+    trainer->own = course_create(&trainer->workload, NULL);
+    facts_gather(&trainer->workload, trainer->own);
+    hooks_open(&trainer->hooks);
+    actor_set_examiner(trainer->actor, examine);
+    struct device_settings settings = {(int)job->resources->cpus,
+                                       (int)(job->resources->cpus * job->workers->max)};
+    status = trainer->workload.device->open(&settings, &trainer->device, err);
+    return status == STATUS_OK ? trainer->device->ops->reserve(trainer->device, DEVICE_CHUNK_BYTES, err)
+                               : status;
+}
+
+static troupe_status prepare(void *self, troupe_request *request)
 {
     struct executor *executor = self;
-    const Seat *seat = argument;
-    if (!executor->job || executor->plan.workload)
-        return out_of_turn(err);
-    executor->rank = (size_t)seat->rank;
-    plan_make(&executor->plan, &executor->workload, (size_t)seat->world_size);
+    struct error err;
+    executor->trainer.actor = executor->trainer.writer.actor = actor_of(request);
+    enum status status = unpack(request, &job_spec__descriptor, true, &executor->job, &err);
+    return actor_conclude(request, status == STATUS_OK ? load(executor, &err) : status, &err);
+}
 
-    struct text address = {0};
-    enum status status = open_group(executor, seat, &address, err);
-    if (status == STATUS_OK) {
-        Endpoint endpoint = ENDPOINT__INIT;
-        endpoint.address = message_bytes(&address);
-        endpoint.device = executor->device->name;
-        endpoint.optimizer_bytes = plan_memory(&executor->plan, executor->rank, false).optimizer;
-        message_pack(&endpoint, result);
-    }
-    text_free(&address);
+static enum status listen_as(struct executor *executor, const Seat *seat, const char *name, size_t world_size,
+                             struct collective **out, ProtobufCBinaryData *address, struct error *err)
+{
+    const struct backend *backend;
+    struct text bytes = {0};
+    struct membership membership = {(int)seat->rank, (int)world_size, seat->node_threads, seat->host,
+                                    executor->trainer.device};
+    enum status status = backend_find(name, &backend, err);
+    if (status == STATUS_OK)
+        status = collective_listen(backend, &membership, out, &bytes, err);
+    *address = message_bytes(&bytes);
     return status;
 }
 
-static enum status connect_group(struct executor *executor, const Roster *roster, struct error *err)
+static void leave_groups(struct executor *executor)
 {
-    struct address *addresses = memory_new(roster->n_addresses, sizeof *addresses);
-    for (size_t rank = 0; rank < roster->n_addresses; rank++)
-        addresses[rank] = (struct address){roster->addresses[rank].data, roster->addresses[rank].len};
+    set_groups(executor, executor->generation, NULL, NULL);
+    station_destroy(executor->next);
+    if (executor->handover)
+        collective_retire(executor->handover);
+    collective_destroy(executor->handover);
+    executor->next = NULL;
+    executor->handover = NULL;
+}
 
-    enum status status = collective_connect(executor->group, addresses, err);
+static enum status take_seat(struct executor *executor, Seat *seat, Endpoint *endpoint, struct error *err)
+{
+    struct trainer *trainer = &executor->trainer;
+    leave_groups(executor);
+    struct station *station = executor->next = memory_new(1, sizeof *station);
+    *station =
+        (struct station){seat->generation, seat->rank, .device = trainer->device, .nodes = seat->nodes};
+    plan_make(&station->plan, &trainer->workload, seat->n_nodes, seat->nodes);
+    seat->nodes = NULL;
+    seat->n_nodes = 0;
+
+    size_t world_size = station->plan.world_size;
+    enum status status = STATUS_OK;
+    if (seat->rank < world_size)
+        status =
+            listen_as(executor, seat, seat->backend, world_size, &station->group, &endpoint->address, err);
+    if (status == STATUS_OK && seat->leavers > 0)
+        status = listen_as(executor, seat, seat->handover_backend, world_size + seat->leavers,
+                           &executor->handover, &endpoint->handover_address, err);
+    set_groups(executor, seat->generation, station->group, executor->handover);
+
+    endpoint->host = string_copy(seat->host);
+    endpoint->device = string_copy(trainer->device->name);
+    endpoint->optimizer_bytes =
+        seat->rank < world_size ? plan_memory(&station->plan, seat->rank, false).optimizer : 0;
+    trainer_describe(trainer, endpoint);
+    return status;
+}
+
+static troupe_status listen(void *self, troupe_request *request)
+{
+    struct executor *executor = self;
+    struct error err;
+    struct text packed = {0};
+    Seat *seat;
+    Endpoint *endpoint = message_create(&endpoint__descriptor);
+    FAULT_POINT("listen");
+    enum status status = unpack(request, &seat__descriptor, executor->trainer.device != NULL, &seat, &err);
+    if (status == STATUS_OK)
+        status = take_seat(executor, seat, endpoint, &err);
+
+    message_pack(endpoint, &packed);
+    troupe_reply(request, packed.data, packed.length);
+    text_free(&packed);
+    message_free(endpoint);
+    message_free(seat);
+    return actor_conclude(request, status, &err);
+}
+
+static enum status connect_group(struct collective *group, const Roster *roster, bool is_handover,
+                                 struct error *err)
+{
+    struct address *addresses = memory_new(roster->n_endpoints, sizeof *addresses);
+    for (size_t rank = 0; rank < roster->n_endpoints; rank++) {
+        const Endpoint *endpoint = roster->endpoints[rank];
+        ProtobufCBinaryData bytes = is_handover ? endpoint->handover_address : endpoint->address;
+        addresses[rank] = (struct address){bytes.data, bytes.len, endpoint->host};
+    }
+
+    enum status status = group ? collective_connect(group, addresses, err) : STATUS_OK;
     free(addresses);
     return status;
 }
 
-static enum status train(void *self, const void *argument, struct text *result, struct error *err)
+/* All have listened, so nobody is still in the old group, even after a pause. */
+static enum status run_generation(struct executor *executor, struct error *err)
 {
-    (void)result;
-    struct executor *executor = self;
-    const Roster *roster = argument;
-    if (!executor->group || roster->n_addresses != executor->plan.layout.world_size)
-        return out_of_turn(err);
+    struct trainer *trainer = &executor->trainer;
+    struct station *station = executor->next;
+    profile_enter(&trainer->profile, PHASE_REGROUP);
+    trainer->is_pausing = trainer->is_interrupted = false;
+    trainer->writer.folder = executor->roster->folder;
+    if (trainer->station)
+        collective_retire(trainer->station->group);
 
-    struct trainer trainer = {&executor->plan, executor->device, executor->group, executor->actor,
-                              .rank = executor->rank};
-    enum status status = connect_group(executor, roster, err);
+    enum status status = connect_group(executor->handover, executor->roster, true, err);
     if (status == STATUS_OK)
-        status = trainer_open(&trainer, err);
-    if (status == STATUS_OK)
-        status = trainer_fit(&trainer, err);
-    trainer_close(&trainer);
-    return status;
+        status = connect_group(station->group, executor->roster, false, err);
+    if (status != STATUS_OK)
+        return status;
+
+    executor->next = NULL;
+    status = regroup(&(struct muster){trainer, executor->roster, station->rank,
+                                      executor->handover ? executor->handover : station->group, station,
+                                      .is_leaver = !station->group},
+                     err);
+    profile_enter(&trainer->profile, PHASE_BETWEEN);
+    return status == STATUS_OK ? trainer_fit(trainer, err) : status;
 }
 
-static void interrupt(void *self)
+static troupe_status train(void *self, troupe_request *request)
 {
     struct executor *executor = self;
-    pthread_mutex_lock(&executor->lock);
-    executor->is_interrupted = true;
-    if (executor->group)
-        collective_abort(executor->group);
-    pthread_mutex_unlock(&executor->lock);
+    struct trainer *trainer = &executor->trainer;
+    struct error *err = &executor->ending;
+    message_free(executor->roster);
+    enum status status = unpack(request, &roster__descriptor, executor->next != NULL, &executor->roster, err);
+    set_training(executor, true);
+    if (status == STATUS_OK)
+        status = run_generation(executor, err);
+
+    /* So peers learn of a break at once. A leaver that is done, or a pause, must not pass for one. */
+    if (status == STATUS_BROKEN && !trainer->is_pausing && executor->groups[0])
+        collective_retire(executor->groups[0]);
+    writer_wait(&trainer->writer);
+    set_training(executor, false);
+
+    if (status != STATUS_BROKEN && trainer->course)
+        trainer_replay(trainer);
+    if (status == STATUS_OK)
+        profile_publish(&trainer->profile, trainer->station->rank, trainer->actor);
+    return actor_conclude(request, status, err);
 }
 
-static void *create(struct actor *actor)
+static troupe_status create(void **self, troupe_options *options)
 {
-    struct executor *executor = memory_new(1, sizeof *executor);
-    executor->actor = actor;
+    (void)options;
+    struct executor *executor = *self = memory_new(1, sizeof *executor);
     pthread_mutex_init(&executor->lock, NULL);
-    return executor;
+    return TROUPE_OK;
 }
 
-static void destroy(void *self)
+static troupe_status destroy(void *self)
 {
     struct executor *executor = self;
-    collective_destroy(executor->group);
-    if (executor->device)
-        executor->device->ops->close(executor->device);
-    plan_free(&executor->plan);
-    workload_close(&executor->workload);
-    message_free(executor->job);
+    struct trainer *trainer = &executor->trainer;
+    bool has_left = executor->roster && executor->handover && !executor->groups[0];
+    if (trainer->station && trainer->station->group && trainer->course) {
+        collective_retire(trainer->station->group);
+        callbacks_abandon(trainer, has_left ? NULL : executor->ending.message);
+    }
+
+    leave_groups(executor);
+    writer_free(&trainer->writer);
+    trainer_drop_formers(trainer);
+    station_destroy(trainer->station);
+    if (trainer->device)
+        trainer->device->ops->close(trainer->device);
+    wishes_free(&trainer->hooks.wishes);
+    workload_close(&trainer->workload);
+
+    void *messages[] = {trainer->course, trainer->own, executor->roster, executor->job};
+    for (size_t i = 0; i < COUNT_OF(messages); i++)
+        message_free(messages[i]);
     pthread_mutex_destroy(&executor->lock);
     free(executor);
+    return TROUPE_OK;
 }
 
-const struct actor_class executor_class = {
-    .name = "executor",
-    .methods =
-        (const struct actor_method[]){
-            {"prepare", &job_spec__descriptor, prepare},
-            {"listen", &seat__descriptor, listen},
-            {"train", &roster__descriptor, train},
-            {NULL, NULL, NULL},
-        },
-    .create = create,
-    .destroy = destroy,
-    .interrupt = interrupt,
-};
+TROUPE_ACTOR("executor", TROUPE_HOOK(create, create), TROUPE_HOOK(destroy, destroy),
+             TROUPE_HOOK(interrupt, interrupt), TROUPE_METHOD("prepare", prepare),
+             TROUPE_METHOD("listen", listen), TROUPE_METHOD("train", train));
+
+const troupe_plugin *const executor_class = &troupe_entry;

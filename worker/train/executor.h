@@ -1,6 +1,6 @@
 /* The actor that trains. rpc/proto/executor.proto describes its methods. */
 #pragma once
 
-#include "worker/actor/actor.h"
+#include <troupe/actor.h>
 
-extern const struct actor_class executor_class;
+extern const troupe_plugin *const executor_class;

@@ -1,6 +1,7 @@
 #include "worker/train/gradients.h"
 
 #include "base/memory.h"
+#include "worker/train/traffic.h"
 
 #include <stdlib.h>
 
@@ -11,7 +12,7 @@ struct tensor_state {
 };
 
 struct bucket_state {
-    float *memory; /* at stage 2, NULL while it has no slot */
+    float *memory; /* NULL while it awaits a slot */
     size_t unreleased;
     uint64_t ticket;
 };
@@ -23,13 +24,15 @@ struct slot {
 };
 
 struct gradients {
+    const struct plan *plan;
     const struct layout *layout;
-    int stage;
     size_t rank;
     struct device *device;
     struct collective *group;
 
-    float *buffer; /* the whole gradient, or at stage 2 our shares */
+    bool has_slots, keeps_only_shares;
+    float *buffer; /* the whole gradient, or only our shares */
+    float *inbox;  /* in exact mode, every rank's part of our share of one bucket */
     struct tensor_state *tensors;
     struct bucket_state *buckets;
     struct slot *slots;
@@ -45,35 +48,35 @@ enum status gradients_create(const struct plan *plan, size_t rank, struct device
                              struct collective *group, struct gradients **out, struct error *err)
 {
     const struct layout *layout = &plan->layout;
-    void *buffer;
-    enum status status =
-        plan->zero_stage == 2
-            ? device->ops->allocate(device, layout->shard_length * sizeof(float), &buffer, err)
-            : collective_allocate(group, layout->length * sizeof(float), &buffer, err);
-    if (status != STATUS_OK)
-        return error_wrap(err, status, "the gradients");
-
     struct gradients *gradients = memory_new(1, sizeof *gradients);
     *gradients = (struct gradients){
+        .plan = plan,
         .layout = layout,
-        .stage = plan->zero_stage,
         .rank = rank,
         .device = device,
         .group = group,
-        .buffer = buffer,
+        .has_slots = plan->slots > 0,
+        .keeps_only_shares = plan->slots > 0 && plan->zero_stage > 0,
         .tensors = memory_new(layout->model->tensor_count, sizeof *gradients->tensors),
         .buckets = memory_new(layout->bucket_count, sizeof *gradients->buckets),
     };
-    for (size_t i = 0; gradients->stage < 2 && i < layout->bucket_count; i++)
-        gradients->buckets[i].memory = gradients->buffer + layout->buckets[i].offset;
+
+    size_t length = gradients->keeps_only_shares ? layout->shard_length : layout->length;
+    enum status status = collective_allocate(group, length * sizeof(float), &gradients->buffer, err);
+    if (status == STATUS_OK && plan->is_exact)
+        status = collective_allocate(group, layout->largest_share * layout->world_size * sizeof(float),
+                                     &gradients->inbox, err);
+
     struct slot *slot;
-    for (size_t i = 0; status == STATUS_OK && gradients->stage == 2 && i < plan->slots; i++)
+    for (size_t i = 0; status == STATUS_OK && i < plan->slots; i++)
         status = add_slot(gradients, &slot, err);
     if (status != STATUS_OK) {
         gradients_destroy(gradients);
-        return error_wrap(err, status, "the gradients");
+        return status;
     }
 
+    for (size_t i = 0; !gradients->has_slots && i < layout->bucket_count; i++)
+        gradients->buckets[i].memory = gradients->buffer + layout->buckets[i].offset;
     *out = gradients;
     return STATUS_OK;
 }
@@ -97,26 +100,64 @@ void gradients_begin_round(struct gradients *gradients, size_t round, size_t rou
     for (size_t i = 0; i < gradients->layout->model->tensor_count; i++) {
         struct tensor_state *tensor = &gradients->tensors[i];
         tensor->used &= round > 0;
-        tensor->written &= round > 0 && gradients->stage < 2;
+        tensor->written &= round > 0 && !gradients->has_slots;
         tensor->released = false;
     }
     for (size_t i = 0; i < gradients->layout->bucket_count; i++)
         gradients->buckets[i].unreleased = gradients->layout->buckets[i].tensors.count;
 }
 
-/* Waits for the oldest bucket that is on its way. At stage 2, keeps our share and frees its slot. */
+float *gradients_share(const struct gradients *gradients, const struct bucket *bucket)
+{
+    return gradients->buffer + (gradients->keeps_only_shares
+                                    ? bucket->shard_offset
+                                    : bucket->offset + gradients->rank * bucket->share);
+}
+
+/* A reduce-scatter would add the round's micro-batches to each other first, or with NCCL in any order. */
+static bool sums_by_hand(const struct gradients *gradients)
+{
+    return gradients->plan->is_exact &&
+           !(gradients->is_first_round && collective_is_ordered(gradients->group));
+}
+
+static enum status sum_by_hand(struct gradients *gradients, const struct bucket *bucket, float *memory,
+                               struct error *err)
+{
+    size_t world = gradients->layout->world_size, rank = gradients->rank,
+           bytes = bucket->share * sizeof(float);
+    struct traffic traffic = {.rank = rank, .world_size = world};
+    for (size_t peer = 0; peer < world; peer++) {
+        if (peer != rank) {
+            traffic_send(&traffic, peer, memory + peer * bucket->share, bytes);
+            traffic_receive(&traffic, peer, gradients->inbox + peer * bucket->share, bytes);
+        }
+    }
+
+    enum status status = traffic_run(&traffic, gradients->group, err);
+    for (size_t from = 0; status == STATUS_OK && from < world; from++)
+        gradients->device->ops->copy(gradients->device, gradients_share(gradients, bucket),
+                                     (from == rank ? memory : gradients->inbox) + from * bucket->share,
+                                     bucket->share, from > 0 || !gradients->is_first_round);
+    return status;
+}
+
+/* Waits for the oldest bucket that is on its way. If it has a slot, keeps our share and frees that. */
 static enum status land(struct gradients *gradients, struct error *err)
 {
     const struct bucket *bucket = &gradients->layout->buckets[gradients->landed];
     struct bucket_state *state = &gradients->buckets[gradients->landed++];
-    enum status status = collective_wait(gradients->group, state->ticket, err);
-    if (status == STATUS_OK && gradients->stage == 2) {
-        gradients->device->ops->copy(gradients->device, gradients->buffer + bucket->shard_offset,
+    enum status status =
+        sums_by_hand(gradients) ? STATUS_OK : collective_wait(gradients->group, state->ticket, err);
+    if (status != STATUS_OK || !gradients->has_slots)
+        return status;
+
+    if (!sums_by_hand(gradients))
+        gradients->device->ops->copy(gradients->device, gradients_share(gradients, bucket),
                                      state->memory + gradients->rank * bucket->share, bucket->share,
                                      !gradients->is_first_round);
-        state->memory = NULL;
-    }
-    return status;
+    state->memory = NULL;
+    return STATUS_OK;
 }
 
 /* The smallest free slot that fits. */
@@ -184,7 +225,7 @@ static void zero_unwritten(struct gradients *gradients, struct range tensors)
 {
     for (size_t i = tensors.first; i < tensors.first + tensors.count; i++) {
         size_t extent = gradients->layout->tensors[i].extent;
-        size_t clean = gradients->stage == 2 ? gradients->layout->model->tensors[i].count : extent;
+        size_t clean = gradients->has_slots ? gradients->layout->model->tensors[i].count : extent;
         size_t from = gradients->tensors[i].written ? clean : 0;
         if (from < extent)
             gradients->device->ops->zero(gradients->device, memory_of(gradients, i) + from,
@@ -200,15 +241,17 @@ static enum status send(struct gradients *gradients, struct error *err)
     if (status != STATUS_OK)
         return status;
     zero_unwritten(gradients, bucket->tensors);
+    gradients->sent++;
+    if (sums_by_hand(gradients))
+        return sum_by_hand(gradients, bucket, state->memory, err);
 
-    struct operation operation = {OPERATION_REDUCE_SCATTER, ITEM_FLOAT, state->memory,
-                                  .count = bucket->share};
-    if (gradients->stage == 0) {
+    struct operation operation = {OPERATION_REDUCE_SCATTER, ITEM_FLOAT, state->memory, .count = bucket->share,
+                                  .purpose = "the sum of the gradients"};
+    if (gradients->plan->zero_stage == 0 && !gradients->has_slots) {
         operation.kind = OPERATION_ALL_REDUCE;
         operation.count *= gradients->layout->world_size;
     }
     state->ticket = collective_start(gradients->group, &operation);
-    gradients->sent++;
     return STATUS_OK;
 }
 
@@ -237,11 +280,24 @@ enum status gradients_release(struct gradients *gradients, size_t tensor, struct
     gradients->tensors[tensor].released = true;
 
     enum status status = STATUS_OK;
-    while (status == STATUS_OK && (gradients->stage == 2 || gradients->is_last_round) &&
+    while (status == STATUS_OK && (gradients->has_slots || gradients->is_last_round) &&
            gradients->sent < gradients->layout->bucket_count &&
            gradients->buckets[gradients->sent].unreleased == 0)
         status = send(gradients, err);
     return status;
+}
+
+/* For exact mode at stage 0, where each worker needs every share. */
+static enum status gather_shares(struct gradients *gradients, struct error *err)
+{
+    uint64_t ticket = 0;
+    for (size_t i = 0; i < gradients->layout->bucket_count; i++) {
+        const struct bucket *bucket = &gradients->layout->buckets[i];
+        struct operation gather = {OPERATION_ALL_GATHER, ITEM_FLOAT, gradients->buffer + bucket->offset,
+                                   .count = bucket->share, .purpose = "the sum of the gradients"};
+        ticket = collective_start(gradients->group, &gather);
+    }
+    return collective_wait(gradients->group, ticket, err);
 }
 
 enum status gradients_end_round(struct gradients *gradients, struct error *err)
@@ -251,6 +307,9 @@ enum status gradients_end_round(struct gradients *gradients, struct error *err)
         status = gradients_release(gradients, tensor, err);
     while (status == STATUS_OK && gradients->landed < gradients->sent)
         status = land(gradients, err);
+    if (status == STATUS_OK && gradients->is_last_round && gradients->has_slots &&
+        !gradients->keeps_only_shares)
+        status = gather_shares(gradients, err);
     return status;
 }
 
@@ -259,26 +318,20 @@ bool gradients_used(const struct gradients *gradients, size_t tensor)
     return gradients->tensors[tensor].used;
 }
 
-static const float *our_share(const struct gradients *gradients, const struct bucket *bucket)
-{
-    return gradients->buffer +
-           (gradients->stage == 2 ? bucket->shard_offset : bucket->offset + gradients->rank * bucket->share);
-}
-
-void gradients_add_squares(const struct gradients *gradients, double *total)
+void gradients_add_squares(const struct gradients *gradients, double *totals)
 {
     const struct layout *layout = gradients->layout;
+    const struct device_ops *ops = gradients->device->ops;
     for (const struct bucket *bucket = layout->buckets; bucket < layout->buckets + layout->bucket_count;
          bucket++)
-        gradients->device->ops->add_squares(gradients->device, total, our_share(gradients, bucket),
-                                            bucket->share);
+        (gradients->plan->is_exact ? ops->bin_squares : ops->add_squares)(
+            gradients->device, totals, gradients_share(gradients, bucket), bucket->share);
 }
 
-const float *gradients_summed(const struct gradients *gradients, size_t tensor, size_t offset)
+const float *gradients_summed(const struct gradients *gradients, size_t tensor, size_t element)
 {
-    if (gradients->stage < 2)
-        return gradients->buffer + offset;
-
-    const struct bucket *bucket = &gradients->layout->buckets[gradients->layout->tensors[tensor].bucket];
-    return our_share(gradients, bucket) + (offset - bucket->offset - gradients->rank * bucket->share);
+    const struct layout *layout = gradients->layout;
+    return gradients->buffer + (gradients->keeps_only_shares
+                                    ? layout_in_shard(layout, tensor, element, gradients->rank)
+                                    : layout->tensors[tensor].offset + element);
 }

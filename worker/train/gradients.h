@@ -4,7 +4,11 @@
  * A step is rounds, each with one backward pass or none. At stages 0 and 1 they accumulate in a full
  * buffer, which leaves in the last. At stage 2 there is no full buffer: a bucket is written into a
  * slot, leaves in every round, and only this worker's share is kept. All workers then need the same
- * number of rounds. */
+ * number of rounds.
+ *
+ * Exact mode uses slots at every stage. Round r has the micro-batches r * world_size onwards, by rank, and
+ * they are added to the sum so far one by one. So the sum runs through the micro-batches in order, whoever
+ * computed them. */
 #pragma once
 
 #include "worker/collective/collective.h"
@@ -36,8 +40,10 @@ enum status gradients_end_round(struct gradients *gradients, struct error *err);
 /* Whether this worker wrote the tensor in any round. */
 bool gradients_used(const struct gradients *gradients, size_t tensor);
 
-/* Adds this worker's part of the squared norm to *total, which is in device memory. */
-void gradients_add_squares(const struct gradients *gradients, double *total);
+/* Adds this worker's part of the squared norm to device memory: one double, or in exact mode SQUARES_BINS. */
+void gradients_add_squares(const struct gradients *gradients, double *totals);
 
-/* Where the sum arrives for `offset` of the flat buffer, which this worker updates. It never moves. */
-const float *gradients_summed(const struct gradients *gradients, size_t tensor, size_t offset);
+/* Where the sum arrives for this worker's share of a bucket, and for an element of its own shard. Neither
+ * moves. */
+float *gradients_share(const struct gradients *gradients, const struct bucket *bucket);
+const float *gradients_summed(const struct gradients *gradients, size_t tensor, size_t element);

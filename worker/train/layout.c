@@ -23,7 +23,7 @@ static void add_bucket(struct layout *layout, struct range tensors, size_t count
         end = layout->tensors[i].offset + length;
     }
 
-    size_t share = divide_up(end - offset, layout->world_size);
+    size_t share = round_up(divide_up(end - offset, layout->world_size), layout->grain);
     struct bucket *bucket = APPEND(layout->buckets, layout->bucket_count);
     *bucket = (struct bucket){tensors, offset, align(share, share), align(layout->shard_length, share)};
     layout->length = offset + bucket->share * layout->world_size;
@@ -35,9 +35,9 @@ static void add_bucket(struct layout *layout, struct range tensors, size_t count
         layout->tensors[i].extent = end - layout->tensors[i].offset;
 }
 
-void layout_make(struct layout *layout, const struct model *model, size_t world_size)
+void layout_make(struct layout *layout, const struct model *model, size_t world_size, size_t grain)
 {
-    *layout = (struct layout){.model = model, .world_size = world_size};
+    *layout = (struct layout){.model = model, .world_size = world_size, .grain = grain};
     layout->tensors = memory_new(model->tensor_count, sizeof *layout->tensors);
 
     size_t target = size_min(model->parameter_count / BUCKETS_WANTED, MOST_BUCKET_TARGET);
@@ -60,7 +60,16 @@ void layout_free(struct layout *layout)
 
 struct range layout_owned(const struct layout *layout, size_t tensor, size_t rank)
 {
-    const struct bucket *bucket = &layout->buckets[layout->tensors[tensor].bucket];
-    return range_overlap((struct range){layout->tensors[tensor].offset, layout->model->tensors[tensor].count},
-                         (struct range){bucket->offset + rank * bucket->share, bucket->share});
+    const struct placing *placing = &layout->tensors[tensor];
+    const struct bucket *bucket = &layout->buckets[placing->bucket];
+    struct range both = range_overlap((struct range){placing->offset, layout->model->tensors[tensor].count},
+                                      (struct range){bucket->offset + rank * bucket->share, bucket->share});
+    return (struct range){both.first - placing->offset, both.count};
+}
+
+size_t layout_in_shard(const struct layout *layout, size_t tensor, size_t element, size_t rank)
+{
+    const struct placing *placing = &layout->tensors[tensor];
+    const struct bucket *bucket = &layout->buckets[placing->bucket];
+    return bucket->shard_offset + (placing->offset + element - bucket->offset - rank * bucket->share);
 }

@@ -20,16 +20,20 @@ struct placing {
 struct layout {
     const struct model *model;
     size_t world_size;
+    size_t grain; /* that every share is a multiple of */
     struct placing *tensors;
     struct bucket *buckets; /* in the order that backward completes them: the last tensors first */
     size_t bucket_count;
     size_t length, shard_length, largest_share;
 };
 
-void layout_make(struct layout *layout, const struct model *model, size_t world_size);
+void layout_make(struct layout *layout, const struct model *model, size_t world_size, size_t grain);
 
 /* Accepts a zeroed one. */
 void layout_free(struct layout *layout);
 
-/* What of a tensor lies in a rank's share, as offsets in the flat buffer. */
+/* What of a tensor lies in a rank's share, as its own elements. */
 struct range layout_owned(const struct layout *layout, size_t tensor, size_t rank);
+
+/* Where an element of that part lies in a buffer that holds the rank's share of every bucket. */
+size_t layout_in_shard(const struct layout *layout, size_t tensor, size_t element, size_t rank);

@@ -1,67 +1,133 @@
-/* The order of epochs and hooks. Wherever a hook may have asked for a stop, the workers agree before
- * they take another step. */
+/* Runs the stages of the course, one after another. */
+#include "rpc/job/outputs.h"
+#include "rpc/proto/message.h"
 #include "worker/train/trainer.h"
 
-#include <stdlib.h>
-
-static bool has_steps_left(const struct trainer *trainer)
+int stage_hook(enum stage stage)
 {
-    return !trainer->is_stopping && trainer->step < trainer->plan->total_steps;
+    static const int hooks[] = {
+        [STAGE_SETUP] = TROUPE_ID_setup,
+        [STAGE_LOAD] = TROUPE_ID_on_load_checkpoint,
+        [STAGE_MEMBERSHIP] = TROUPE_ID_on_membership_change,
+        [STAGE_FIT_START] = TROUPE_ID_on_fit_start,
+        [STAGE_TRAIN_START] = TROUPE_ID_on_train_start,
+        [STAGE_EPOCH_START] = TROUPE_ID_on_train_epoch_start,
+        [STAGE_STEP] = -1,
+        [STAGE_BATCH_END] = -1,
+        [STAGE_JOIN_POST] = TROUPE_ID_join_post,
+        [STAGE_VALIDATION_START] = TROUPE_ID_on_validation_start,
+        [STAGE_VALIDATION_EPOCH_START] = TROUPE_ID_on_validation_epoch_start,
+        [STAGE_VALIDATION] = -1,
+        [STAGE_VALIDATION_EPOCH_END] = TROUPE_ID_on_validation_epoch_end,
+        [STAGE_VALIDATION_END] = TROUPE_ID_on_validation_end,
+        [STAGE_EPOCH_END] = TROUPE_ID_on_train_epoch_end,
+        [STAGE_SAVE] = -1,
+        [STAGE_TRAIN_END] = TROUPE_ID_on_train_end,
+        [STAGE_FIT_END] = TROUPE_ID_on_fit_end,
+        [STAGE_TEARDOWN] = TROUPE_ID_teardown,
+        [STAGE_DONE] = -1,
+    };
+    return hooks[stage];
 }
 
-static enum status fire_and_agree(struct trainer *trainer, int hook, struct error *err)
+static void tick(struct trainer *trainer)
 {
-    enum status status = callbacks_fire(trainer, hook, err);
-    return status == STATUS_OK ? trainer_agree(trainer, err) : status;
+    trainer->course->ticks++;
+    trainer->course->calls = trainer->hooks.call;
 }
 
-static enum status run_epoch(struct trainer *trainer, struct error *err)
+void trainer_complete_stage(struct trainer *trainer)
 {
-    free(trainer->epoch_losses);
-    trainer->epoch_losses = NULL;
-    trainer->epoch_steps = 0;
-
-    enum status status = fire_and_agree(trainer, TROUPE_ID_on_train_epoch_start, err);
-    int64_t batch = 0;
-    for (; status == STATUS_OK && batch < trainer->plan->steps_per_epoch && has_steps_left(trainer); batch++)
-        status = trainer_step(trainer, (size_t)batch, err);
-
-    if (status == STATUS_OK && batch > 0 && trainer->plan->workload->val.samples > 0)
-        status = trainer_validate(trainer, err);
-    return status == STATUS_OK ? fire_and_agree(trainer, TROUPE_ID_on_train_epoch_end, err) : status;
+    tick(trainer);
+    course_advance(trainer->course, &trainer->station->plan);
 }
 
-static enum status train(struct trainer *trainer, struct error *err)
+/* The workers agree after each callback, so the next sees what it logged. */
+static enum status fire_next(struct trainer *trainer, int hook, struct error *err)
 {
-    enum status status = callbacks_fire(trainer, TROUPE_ID_setup, err);
-    if (status == STATUS_OK)
-        status = callbacks_fire(trainer, TROUPE_ID_on_fit_start, err);
-    if (status == STATUS_OK)
-        status = fire_and_agree(trainer, TROUPE_ID_on_train_start, err);
-
-    for (int64_t epoch = 0; status == STATUS_OK && has_steps_left(trainer); epoch++) {
-        trainer->epoch = epoch;
-        status = run_epoch(trainer, err);
+    const struct workload *workload = &trainer->workload;
+    size_t index = trainer->course->callback;
+    while (index < workload->callback_count && !workload->callbacks[index].table.hooks[hook].function)
+        index++;
+    if (index == workload->callback_count) {
+        trainer_complete_stage(trainer);
+        return STATUS_OK;
     }
 
-    /* All wait for the weights to be saved, so that a failure in the last hooks loses nothing. */
+    profile_enter(&trainer->profile, PHASE_BETWEEN);
+    enum status status = callback_fire(trainer, index, hook, err);
     if (status == STATUS_OK)
-        status = weights_save(trainer, err);
+        status = trainer_agree(trainer, hook, err);
+    if (status == STATUS_OK) {
+        tick(trainer);
+        trainer->course->callback = (uint32_t)index + 1;
+    }
+    return status;
+}
+
+/* All wait until the scheduler has the weights, so that no later failure can lose them. */
+static enum status save(struct trainer *trainer, struct error *err)
+{
+    enum status status = trainer->station->rank == 0 ? weights_send(trainer, OUTPUT_MODEL, err) : STATUS_OK;
+    writer_wait(&trainer->writer);
     if (status == STATUS_OK)
-        status = trainer_agree(trainer, err);
+        status = actor_flush(trainer->actor, err);
     if (status == STATUS_OK)
-        status = fire_and_agree(trainer, TROUPE_ID_on_train_end, err);
-    return status == STATUS_OK ? fire_and_agree(trainer, TROUPE_ID_on_fit_end, err) : status;
+        status = trainer_agree(trainer, TROUPE_ID_on_train_epoch_end, err);
+    if (status == STATUS_OK)
+        trainer_complete_stage(trainer);
+    return status;
+}
+
+static enum status run_stage(struct trainer *trainer, struct error *err)
+{
+    enum stage stage = trainer->course->stage;
+    if (stage == STAGE_SETUP || stage == STAGE_TEARDOWN)
+        trainer->hooks.are_set_up = stage == STAGE_SETUP;
+
+    switch (stage) {
+    case STAGE_STEP:
+        return trainer_step(trainer, err);
+    case STAGE_BATCH_END:
+        return trainer_end_batch(trainer, err);
+    case STAGE_VALIDATION:
+        return trainer_validate(trainer, err);
+    case STAGE_SAVE:
+        return save(trainer, err);
+    default:
+        return fire_next(trainer, stage_hook(stage), err);
+    }
+}
+
+/* What each worker does by itself between two stages. A step and its on_train_batch_end count as one. */
+static enum status tidy(struct trainer *trainer, struct error *err)
+{
+    Course *course = trainer->course;
+    enum status status = trainer->hooks.are_set_up ? callbacks_log(trainer, err) : STATUS_OK;
+    bool is_due = trainer->is_interrupted || (course->wants_checkpoint && course_is_at_rest(course));
+    if (status == STATUS_OK && is_due) {
+        course->wants_checkpoint = false;
+        if (course->state->step != course->checkpointed)
+            status = trainer_checkpoint(trainer, err);
+    }
+    if (status != STATUS_OK || (!trainer->is_pausing && !trainer->is_interrupted))
+        return status;
+
+    writer_wait(&trainer->writer);
+    return trainer->is_interrupted ? error_set(err, STATUS_INTERRUPTED, "the job was interrupted")
+                                   : error_set(err, STATUS_BROKEN, "the workers paused");
 }
 
 enum status trainer_fit(struct trainer *trainer, struct error *err)
 {
-    enum status status = train(trainer, err);
-    if (status != STATUS_OK) {
-        callbacks_fire_failure(trainer, err->message);
-        return status;
+    enum status status = STATUS_OK;
+    while (status == STATUS_OK && trainer->course->stage != STAGE_DONE) {
+        if (trainer->course->stage != STAGE_BATCH_END)
+            status = tidy(trainer, err);
+        if (status == STATUS_OK)
+            status = run_stage(trainer, err);
     }
-
-    profile_publish(&trainer->profile, trainer->rank, trainer->step, trainer->actor);
-    return fire_and_agree(trainer, TROUPE_ID_teardown, err);
+    if (status == STATUS_OK)
+        writer_wait(&trainer->writer);
+    return status;
 }

@@ -44,10 +44,8 @@ static bool is_new_name(const struct model *model, const char *name)
     for (const char *c = name; *c; c++)
         if (!isgraph((unsigned char)*c))
             return false;
-    for (size_t i = 0; i < model->tensor_count; i++)
-        if (strcmp(model->tensors[i].name, name) == 0)
-            return false;
-    return *name && strlen(name) <= MOST_NAME_BYTES && strcmp(name, "__metadata__") != 0;
+    return *name && strlen(name) <= MOST_NAME_BYTES && strcmp(name, "__metadata__") != 0 &&
+           !model_find(model, name);
 }
 
 static troupe_tensor declare_parameter(troupe_blueprint *handle, const char *name, const size_t *shape,
@@ -88,6 +86,11 @@ static troupe_buffer declare_buffer(troupe_blueprint *handle, size_t columns)
     return (troupe_buffer)(drafting->model->buffer_count - 1);
 }
 
+static void declare_cpu_only(troupe_blueprint *handle)
+{
+    drafting_of(handle)->model->is_cpu_only = true;
+}
+
 static void fail(troupe_call *call, const char *format, va_list arguments)
 {
     verdict_vfail(&CONTAINER_OF(call, struct drafting, handle.call)->verdict, format, arguments);
@@ -95,15 +98,25 @@ static void fail(troupe_call *call, const char *format, va_list arguments)
 
 enum status model_declare(struct model *model, struct error *err)
 {
-    static const troupe_blueprint_api api = {declare_samples, declare_parameter, declare_buffer};
+    static const troupe_blueprint_api api = {declare_samples, declare_parameter, declare_buffer,
+                                             declare_cpu_only};
     typedef troupe_status(*declare_hook) TROUPE_ARGS_BLUEPRINT;
     declare_hook declare = (declare_hook)model->plugin.table.hooks[TROUPE_ID_declare].function;
 
     struct drafting drafting = {.handle = {{fail}, &api}, .model = model};
-    enum status status = verdict_take(&drafting.verdict, declare(model->plugin.self, &drafting.handle), err);
-    if (status == STATUS_OK && (model->format.inputs == 0 || model->tensor_count == 0))
-        status = error_set(err, STATUS_FAILED, "must declare the samples and at least one parameter");
-    return status == STATUS_OK ? status : error_wrap(err, status, "%s: hook declare", model->plugin.name);
+    plugin_enter(&model->plugin, TROUPE_ID_declare);
+    troupe_status returned = declare(model->plugin.self, &drafting.handle);
+    if (returned == TROUPE_OK && (model->format.inputs == 0 || model->tensor_count == 0))
+        verdict_fail(&drafting.verdict, "must declare the samples and at least one parameter");
+    return plugin_leave(&model->plugin, TROUPE_ID_declare, &drafting.verdict, returned, err);
+}
+
+const struct tensor *model_find(const struct model *model, const char *name)
+{
+    for (size_t i = 0; name && i < model->tensor_count; i++)
+        if (strcmp(model->tensors[i].name, name) == 0)
+            return &model->tensors[i];
+    return NULL;
 }
 
 void model_free(struct model *model)

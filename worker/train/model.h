@@ -22,9 +22,13 @@ struct model {
     size_t tensor_count, parameter_count;
     size_t *buffer_columns;
     size_t buffer_count;
+    bool is_cpu_only;
 };
 
 /* Runs the declare hook of `model->plugin`, which has been created. */
 enum status model_declare(struct model *model, struct error *err);
+
+/* NULL if it has none of that name. */
+const struct tensor *model_find(const struct model *model, const char *name);
 
 void model_free(struct model *model);

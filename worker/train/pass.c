@@ -84,15 +84,6 @@ static bool may_touch_gradient(struct pass *pass, troupe_tensor tensor)
     return is_declared(pass, tensor, model_of(pass)->tensor_count, "parameter") && !pass->verdict.failed;
 }
 
-static bool succeeded(struct pass *pass, enum status status, const struct error *err)
-{
-    if (status != STATUS_OK) {
-        verdict_fail(&pass->verdict, "%s", err->message);
-        pass->trouble = status;
-    }
-    return status == STATUS_OK;
-}
-
 static troupe_matrix get_gradient(troupe_pass *handle, troupe_tensor tensor)
 {
     struct pass *pass = pass_of(handle);
@@ -100,7 +91,8 @@ static troupe_matrix get_gradient(troupe_pass *handle, troupe_tensor tensor)
     float *data = NULL;
     bool accumulate = false;
     if (!may_touch_gradient(pass, tensor) ||
-        !succeeded(pass, gradients_acquire(pass->gradients, (size_t)tensor, &data, &accumulate, &err), &err))
+        !verdict_note(&pass->verdict,
+                      gradients_acquire(pass->gradients, (size_t)tensor, &data, &accumulate, &err), &err))
         return matrix_of(NULL, 0, 0);
 
     troupe_matrix gradient = tensor_matrix(pass, tensor, data);
@@ -113,7 +105,7 @@ static void gradient_done(troupe_pass *handle, troupe_tensor tensor)
     struct pass *pass = pass_of(handle);
     struct error err;
     if (may_touch_gradient(pass, tensor))
-        succeeded(pass, gradients_release(pass->gradients, (size_t)tensor, &err), &err);
+        verdict_note(&pass->verdict, gradients_release(pass->gradients, (size_t)tensor, &err), &err);
 }
 
 /* Kernels */
@@ -205,14 +197,6 @@ size_t pass_upload_bytes(const struct plan *plan)
     return batch_bytes(&plan->workload->model.format, plan->micro_batch_size);
 }
 
-static enum status allocate(struct pass *pass, size_t bytes, float **out, struct error *err)
-{
-    void *memory = NULL;
-    enum status status = pass->device->ops->allocate(pass->device, bytes, &memory, err);
-    *out = memory;
-    return status == STATUS_OK ? status : error_wrap(err, status, "the activations");
-}
-
 enum status pass_open(struct pass *pass, struct error *err)
 {
     static const troupe_pass_api api = {
@@ -231,24 +215,29 @@ enum status pass_open(struct pass *pass, struct error *err)
     };
     const struct model *model = model_of(pass);
     pass->handle = (troupe_pass){{fail}, &api};
+    pass->pool = (struct pool){.device = pass->device};
     pass->buffers = memory_new(model->buffer_count, sizeof *pass->buffers);
 
-    enum status status = allocate(pass, pass_upload_bytes(pass->plan), &pass->batch, err);
+    enum status status = pool_allocate(&pass->pool, pass_upload_bytes(pass->plan), &pass->batch, err);
     for (size_t i = 0; status == STATUS_OK && i < model->buffer_count; i++)
-        status = allocate(pass, pass->plan->micro_batch_size * model->buffer_columns[i] * sizeof(float),
-                          &pass->buffers[i], err);
+        status = pool_allocate(&pass->pool,
+                               pass->plan->micro_batch_size * model->buffer_columns[i] * sizeof(float),
+                               &pass->buffers[i], err);
     return status;
 }
 
 void pass_close(struct pass *pass)
 {
+    pool_release(&pass->pool);
     free(pass->buffers);
+    *pass = (struct pass){0};
 }
 
 void pass_load(struct pass *pass, const struct dataset *dataset, struct order order, struct range positions)
 {
     if (pass->dataset == dataset && pass->order.key == order.key &&
-        pass->positions.first == positions.first && pass->positions.count == positions.count)
+        pass->order.lane.first == order.lane.first && pass->positions.first == positions.first &&
+        pass->positions.count == positions.count)
         return;
     pass->dataset = dataset;
     pass->order = order;
@@ -266,19 +255,19 @@ static enum status call_model(struct pass *pass, int hook, struct error *err)
     typedef troupe_status(*pass_hook) TROUPE_ARGS_PASS;
     const struct plugin *plugin = &model_of(pass)->plugin;
     pass->in_backward = hook == TROUPE_ID_backward;
+    plugin_enter(plugin, hook);
     troupe_status returned = ((pass_hook)plugin->table.hooks[hook].function)(plugin->self, &pass->handle);
 
     if (returned == TROUPE_OK && !pass->has_loss)
         verdict_fail(&pass->verdict, "computed no loss");
-    enum status status = verdict_take(&pass->verdict, returned, err);
-    if (status == STATUS_OK || pass->trouble == STATUS_BROKEN)
-        return pass->trouble;
-    return error_wrap(err, status, "model %s: hook %s", plugin->name, plugin->kind->hooks[hook].name);
+    return plugin_leave(plugin, hook, &pass->verdict, returned, err);
 }
 
-enum status pass_forward(struct pass *pass, size_t batch_samples, struct error *err)
+enum status pass_forward(struct pass *pass, const struct stint *stint, struct score *scores,
+                         struct error *err)
 {
-    pass->sample_weight = 1 / (float)batch_samples;
+    pass->sample_weight = stint->weight;
+    pass->score = scores + stint->score;
     pass->has_loss = false;
     return call_model(pass, TROUPE_ID_forward, err);
 }

@@ -3,6 +3,7 @@
 #pragma once
 
 #include "plugins/loader/verdict.h"
+#include "worker/train/deal.h"
 #include "worker/train/gradients.h"
 
 struct pass {
@@ -12,6 +13,7 @@ struct pass {
     struct gradients *gradients;
 
     /* Device memory. */
+    struct pool pool;
     float *parameters, **buffers;
     float *batch; /* the inputs, then the targets */
     struct score *score;
@@ -24,10 +26,9 @@ struct pass {
     float sample_weight;
     bool in_backward, has_loss;
     struct verdict verdict;
-    enum status trouble; /* other than the model's own doing, such as a broken group */
 };
 
-/* The caller has set `plan`, `device`, `gradients`, `parameters` and `score`. */
+/* The caller has set `plan`, `device`, `gradients` and `parameters`. */
 enum status pass_open(struct pass *pass, struct error *err);
 
 /* Accepts a zeroed one. */
@@ -39,6 +40,7 @@ size_t pass_upload_bytes(const struct plan *plan);
 /* Does nothing if those samples are loaded, so it can be called early, to prefetch them. */
 void pass_load(struct pass *pass, const struct dataset *dataset, struct order order, struct range positions);
 
-/* Adds to the score. `batch_samples` counts the whole batch, over all workers. */
-enum status pass_forward(struct pass *pass, size_t batch_samples, struct error *err);
+/* Adds to the stint's one of `scores`. Its samples have been loaded. */
+enum status pass_forward(struct pass *pass, const struct stint *stint, struct score *scores,
+                         struct error *err);
 enum status pass_backward(struct pass *pass, struct error *err);

@@ -1,4 +1,4 @@
-/* The arithmetic of a job on a number of workers: its steps, its shares and its memory. */
+/* The arithmetic of a job on a number of workers: its steps, its shards and its memory. */
 #pragma once
 
 #include "worker/train/layout.h"
@@ -7,11 +7,17 @@
 struct plan {
     const struct workload *workload;
     struct layout layout;
-    int zero_stage; /* a lone worker has nothing to partition, and runs as stage 0 */
+    size_t world_size;
+    int zero_stage; /* 0 whatever the job says, if every worker would hold every shard */
+    bool is_exact;
     size_t batch_size;
     size_t micro_batch_size; /* the most that any pass gets */
-    size_t slots;            /* buckets in flight at stage 2: a GPU fills one while another leaves */
+    size_t slots; /* buckets in flight, if they leave in every round; a GPU fills one while another leaves */
     int64_t steps_per_epoch, total_steps;
+
+    /* Shard s is rank s's own, and is mirrored by others. At stage 0 there is one, which all hold. */
+    size_t shard_count, copies;
+    size_t *holders; /* [shard_count][copies] */
 };
 
 /* Bytes on one worker's device. */
@@ -19,19 +25,28 @@ struct memory_use {
     size_t parameters, gradients, optimizer, activations;
 };
 
-void plan_make(struct plan *plan, const struct workload *workload, size_t world_size);
+/* `nodes` has a number for each rank's node; NULL puts them all on one. */
+void plan_make(struct plan *plan, const struct workload *workload, size_t world_size, const uint32_t *nodes);
 
 /* Accepts a zeroed one. */
 void plan_free(struct plan *plan);
 
-/* The positions in an epoch's order that make batch `index`. The last may be short. */
-struct range plan_batch(const struct plan *plan, const struct dataset *dataset, size_t index);
+static inline size_t plan_own_shard(const struct plan *plan, size_t rank)
+{
+    return plan->zero_stage > 0 ? rank : 0;
+}
 
-/* A rank's part of a batch, which may be empty. */
-struct range plan_share(const struct plan *plan, struct range batch, size_t rank);
+bool plan_holds(const struct plan *plan, size_t rank, size_t shard);
 
-/* What of a tensor a rank updates, as offsets in the flat buffer. */
-struct range plan_updated(const struct plan *plan, size_t tensor, size_t rank);
+/* What of a tensor lies in a shard, as its own elements. */
+struct range plan_part(const struct plan *plan, size_t tensor, size_t shard);
 
-/* With `shares_parameters`, the workers hold one copy between them, and each is charged its part. */
+/* Whether the workers of one node may keep one copy of the parameters between them. With mirrors they may
+ * not: a worker that is killed in mid-update would tear it. */
+static inline bool plan_may_share_parameters(const struct plan *plan)
+{
+    return plan->zero_stage > 0 && plan->copies == 1;
+}
+
+/* With `shares_parameters`, each worker is charged its part of the one copy. */
 struct memory_use plan_memory(const struct plan *plan, size_t rank, bool shares_parameters);

@@ -1,38 +1,49 @@
 #include "worker/train/profile.h"
 
 #include "base/clock.h"
+#include "base/fault.h"
 
-void profile_resume(struct profile *profile)
+const char *phase_name(enum phase phase)
 {
-    profile->last_mark = clock_nanoseconds();
+    static const char *const names[PHASE_COUNT] = {"between",   "data",       "forward",    "backward",
+                                                   "reduce",    "vote",       "update",     "gather",
+                                                   "callbacks", "validation", "checkpoint", "regroup"};
+    return names[phase];
 }
 
-void profile_mark(struct profile *profile, enum phase phase)
+void profile_begin_step(struct profile *profile, int64_t step)
+{
+    profile->steps++;
+    profile->step = step;
+    FAULT_STEP(step);
+}
+
+void profile_enter(struct profile *profile, enum phase phase)
 {
     int64_t now = clock_nanoseconds();
-    profile->nanoseconds[phase] += now - profile->last_mark;
-    profile->last_mark = now;
+    profile->nanoseconds[profile->phase] += now - profile->entered;
+    atomic_store_explicit(&profile->entered, now, memory_order_relaxed);
+    atomic_store_explicit(&profile->phase, phase, memory_order_relaxed);
+    FAULT_POINT(phase_name(phase));
 }
 
-void profile_publish(const struct profile *profile, size_t rank, int64_t steps, struct actor *actor)
+void profile_publish(const struct profile *profile, size_t rank, struct actor *actor)
 {
-    static char *const names[PHASE_COUNT] = {"data", "forward", "backward", "reduce",
-                                             "vote", "update",  "gather",   "callbacks"};
+    ProfileRecord report = PROFILE_RECORD__INIT;
     PhaseRecord phases[PHASE_COUNT], *pointers[PHASE_COUNT];
-    for (int i = 0; i < PHASE_COUNT; i++) {
-        phase_record__init(&phases[i]);
-        phases[i].name = names[i];
-        phases[i].seconds = (double)profile->nanoseconds[i] / 1e9;
-        pointers[i] = &phases[i];
+    for (enum phase phase = PHASE_DATA; phase <= PHASE_CALLBACKS; phase++) {
+        phase_record__init(&phases[phase]);
+        phases[phase].name = (char *)phase_name(phase);
+        phases[phase].seconds = (double)profile->nanoseconds[phase] / 1e9;
+        pointers[report.n_phases++] = &phases[phase];
     }
 
-    ProfileRecord report = PROFILE_RECORD__INIT;
     report.rank = (int64_t)rank;
-    report.steps = steps;
+    report.steps = profile->steps;
     report.phases = pointers;
-    report.n_phases = PHASE_COUNT;
     Record record = RECORD__INIT;
     record.kind_case = RECORD__KIND_PROFILE;
     record.profile = &report;
+    record.time = clock_unix_microseconds();
     actor_publish(actor, &record);
 }

@@ -1,9 +1,12 @@
-/* Where the time of training steps goes, by the host's clock. */
+/* Which phase the training thread is in, and where the time of its steps has gone, by the host's clock. */
 #pragma once
 
 #include "worker/actor/actor.h"
 
+#include <stdatomic.h>
+
 enum phase {
+    PHASE_BETWEEN,
     PHASE_DATA,
     PHASE_FORWARD,
     PHASE_BACKWARD,
@@ -11,17 +14,22 @@ enum phase {
     PHASE_VOTE,
     PHASE_UPDATE,
     PHASE_GATHER,
-    PHASE_CALLBACKS, /* with reporting */
+    PHASE_CALLBACKS,
+    PHASE_VALIDATION, /* this and the rest are no part of a step */
+    PHASE_CHECKPOINT,
+    PHASE_REGROUP,
     PHASE_COUNT,
 };
 
+/* A zeroed one is ready. Any thread may read the atomic fields. */
 struct profile {
-    int64_t last_mark, nanoseconds[PHASE_COUNT];
+    _Atomic enum phase phase;
+    _Atomic int64_t entered, step;
+    int64_t steps, nanoseconds[PHASE_COUNT];
 };
 
-void profile_resume(struct profile *profile);
+void profile_begin_step(struct profile *profile, int64_t step);
+void profile_enter(struct profile *profile, enum phase phase);
+const char *phase_name(enum phase phase);
 
-/* Charges the time since the last mark to `phase`. */
-void profile_mark(struct profile *profile, enum phase phase);
-
-void profile_publish(const struct profile *profile, size_t rank, int64_t steps, struct actor *actor);
+void profile_publish(const struct profile *profile, size_t rank, struct actor *actor);

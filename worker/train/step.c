@@ -1,149 +1,240 @@
 /* One training step: backward, reduce, vote, update, gather. Weights and optimizer state change only
  * after the vote, which a worker joins only once it holds every gradient that it will apply. */
-#include "base/memory.h"
+#include "base/fault.h"
+#include "rpc/proto/message.h"
 #include "worker/optim/schedule.h"
 #include "worker/train/trainer.h"
 
 #include <inttypes.h>
 #include <math.h>
 
-static struct range micro_batch(const struct trainer *trainer, struct range batch, size_t round)
+static void load(struct trainer *trainer, const struct stint *stint)
 {
-    struct range share = plan_share(trainer->plan, batch, trainer->rank);
-    size_t size = trainer->plan->micro_batch_size;
-    return range_overlap(share, (struct range){share.first + round * size, size});
+    const struct workload *workload = &trainer->workload;
+    struct order order =
+        order_of_epoch(&workload->train, stint->lane, workload->job, trainer->course->state->epoch);
+    pass_load(&trainer->station->pass, &workload->train, order, stint->positions);
 }
 
-static void load(struct trainer *trainer, struct range positions)
+static enum status run_stint(struct trainer *trainer, const struct stint *stint, struct error *err)
 {
-    const struct workload *workload = trainer->plan->workload;
-    if (positions.count > 0)
-        pass_load(&trainer->pass, &workload->train, order_of_epoch(workload->job, trainer->epoch), positions);
-    profile_mark(&trainer->profile, PHASE_DATA);
+    struct station *station = trainer->station;
+    profile_enter(&trainer->profile, PHASE_DATA);
+    load(trainer, stint);
+
+    profile_enter(&trainer->profile, PHASE_FORWARD);
+    enum status status = pass_forward(&station->pass, stint, station->vote.scores, err);
+    profile_enter(&trainer->profile, PHASE_BACKWARD);
+    return status == STATUS_OK ? pass_backward(&station->pass, err) : status;
 }
 
-static enum status run_micro_batch(struct trainer *trainer, struct range positions, size_t batch_samples,
-                                   struct error *err)
+static enum status compute_gradient(struct trainer *trainer, struct error *err)
 {
-    load(trainer, positions);
-    enum status status = pass_forward(&trainer->pass, batch_samples, err);
-    profile_mark(&trainer->profile, PHASE_FORWARD);
-    if (status == STATUS_OK)
-        status = pass_backward(&trainer->pass, err);
-    profile_mark(&trainer->profile, PHASE_BACKWARD);
-    return status;
-}
+    struct station *station = trainer->station;
+    const struct deal *deal = &station->deal;
 
-static enum status compute_gradient(struct trainer *trainer, struct range batch, struct error *err)
-{
-    const struct plan *plan = trainer->plan;
-    struct range share = plan_share(plan, batch, trainer->rank);
-
-    /* At stage 2 every round is a collective, so all keep pace with rank 0, whose share is the largest. */
-    size_t paced = plan->zero_stage == 2 ? plan_share(plan, batch, 0).count : share.count;
-    size_t rounds = size_max(1, divide_up(paced, plan->micro_batch_size));
-
+    /* With slots every round is a collective, so all keep pace with the busiest. */
+    size_t rounds = size_max(1, station->plan.slots > 0 ? deal->most_stints : deal->count);
     enum status status = STATUS_OK;
     for (size_t round = 0; status == STATUS_OK && round < rounds; round++) {
-        struct range positions = micro_batch(trainer, batch, round);
-        gradients_begin_round(trainer->gradients, round, rounds);
-        if (positions.count > 0)
-            status = run_micro_batch(trainer, positions, batch.count, err);
+        gradients_begin_round(station->gradients, round, rounds);
+        if (round < deal->count)
+            status = run_stint(trainer, &deal->stints[round], err);
+        profile_enter(&trainer->profile, PHASE_REDUCE);
         if (status == STATUS_OK)
-            status = gradients_end_round(trainer->gradients, err);
-        profile_mark(&trainer->profile, PHASE_REDUCE);
+            status = gradients_end_round(station->gradients, err);
     }
 
-    trainer->vote.cast->samples = (double)share.count;
-    return status;
+    FAULT_POINT("mirror");
+    station->vote.cast->samples = (double)deal->samples;
+    return status == STATUS_OK ? station_feed_mirrors(station, err) : status;
 }
 
-static enum status vote_on_step(struct trainer *trainer, StepRecord *step, struct error *err)
+/* A GPU is still busy with this step, so the next one's samples travel meanwhile. */
+static void prefetch(struct trainer *trainer, size_t batch)
 {
-    struct vote *vote = &trainer->vote;
-    gradients_add_squares(trainer->gradients, &vote->on_device->squared_norm);
-    for (size_t tensor = 0; tensor < trainer->plan->workload->model.tensor_count; tensor++)
-        vote->cast->users[tensor] = gradients_used(trainer->gradients, tensor);
-
-    enum status status = vote_hold(vote, err);
-    profile_mark(&trainer->profile, PHASE_VOTE);
-    if (status != STATUS_OK)
-        return status;
-
-    step->samples = (int64_t)vote->tally->samples;
-    step->loss = vote->tally->score.loss / vote->tally->samples;
-    step->grad_norm = sqrt(vote->tally->squared_norm);
-    if (!isfinite(step->loss) || !isfinite(step->grad_norm))
-        return error_set(err, STATUS_FAILED,
-                         "step %" PRId64 ": the %s is not finite, so no worker took the step; "
-                         "try a lower optimizer.lr, or data.normalize",
-                         step->step, isfinite(step->loss) ? "gradient" : "loss");
-
-    trainer->loss = *APPEND(trainer->epoch_losses, trainer->epoch_steps) = step->loss;
-    return STATUS_OK;
-}
-
-static enum status apply(struct trainer *trainer, const StepRecord *step, struct error *err)
-{
-    optimizer_step(trainer->optimizer, step->lr, step->grad_norm, trainer->vote.tally->users);
-    profile_mark(&trainer->profile, PHASE_UPDATE);
-
-    enum status status = weights_gather(trainer, err);
-    profile_mark(&trainer->profile, PHASE_GATHER);
-    return status;
+    struct station *station = trainer->station;
+    profile_enter(&trainer->profile, PHASE_DATA);
+    deal_batch(&station->deal, &station->plan, &trainer->workload.train, batch, station->rank);
+    if (station->deal.count > 0)
+        load(trainer, &station->deal.stints[0]);
 }
 
 static enum status fire(struct trainer *trainer, int hook, struct error *err)
 {
-    enum status status = callbacks_fire(trainer, hook, err);
-    profile_mark(&trainer->profile, PHASE_CALLBACKS);
+    if (!callbacks_have(trainer, hook))
+        return STATUS_OK;
+    profile_enter(&trainer->profile, PHASE_CALLBACKS);
+    return callbacks_fire(trainer, hook, err);
+}
+
+static enum status fence(struct trainer *trainer, uint64_t calls_before, const char *purpose,
+                         struct error *err)
+{
+    return trainer->hooks.call > calls_before ? collective_fence(trainer->station->group, purpose, err)
+                                              : STATUS_OK;
+}
+
+static enum status refuse_dry_lane(struct trainer *trainer, struct error *err)
+{
+    const struct station *station = trainer->station;
+    size_t lane = station->deal.dry_lane;
+    if (lane == SIZE_MAX || !trainer->workload.job->join->throw_on_early_termination)
+        return STATUS_OK;
+
+    enum status status =
+        trainer_agree(trainer, TROUPE_ID_on_train_batch_end, err); /* so that all get this far */
+    if (status != STATUS_OK)
+        return status;
+    return error_set(err, STATUS_UNANIMOUS,
+                     "step %" PRId64
+                     ": rank %zu ran out of data before the others, after the %zu samples of lane %zu "
+                     "(join.throw_on_early_termination)",
+                     trainer_step_number(trainer), lane % station->plan.world_size,
+                     trainer->workload.train.lanes[lane].count, lane);
+}
+
+static enum status reach_vote(struct trainer *trainer, struct error *err)
+{
+    struct station *station = trainer->station;
+    size_t batch = course_batch(trainer->course, &station->plan, trainer_step_number(trainer));
+    deal_batch(&station->deal, &station->plan, &trainer->workload.train, batch, station->rank);
+    bool has_joined = station->deal.samples == 0;
+
+    uint64_t calls = trainer->hooks.call;
+    enum status status = refuse_dry_lane(trainer, err);
+    if (status == STATUS_OK)
+        status = fire(trainer, TROUPE_ID_on_train_batch_start, err);
+    if (status == STATUS_OK)
+        status = fence(trainer, calls, "the sum of the gradients", err);
+    if (status == STATUS_OK)
+        status = compute_gradient(trainer, err);
+    if (status != STATUS_OK)
+        return status;
+    prefetch(trainer, batch + 1);
+
+    calls = trainer->hooks.call;
+    status = fire(trainer, has_joined ? TROUPE_ID_join_main : TROUPE_ID_join_step, err);
+    if (status == STATUS_OK)
+        status = fire(trainer, TROUPE_ID_on_after_backward, err);
+    return status == STATUS_OK ? fence(trainer, calls, "the vote", err) : status;
+}
+
+static void set_figure(struct trainer *trainer, const char *name, double value)
+{
+    course_set_figure(trainer->course, name, value, trainer_step_number(trainer))->is_frequent = true;
+}
+
+static enum status vote_on_step(struct trainer *trainer, StepRecord *step, struct error *err)
+{
+    struct station *station = trainer->station;
+    struct vote *vote = &station->vote;
+    profile_enter(&trainer->profile, PHASE_VOTE);
+    gradients_add_squares(station->gradients, vote->squares);
+    for (size_t tensor = 0; tensor < trainer->workload.model.tensor_count; tensor++)
+        vote->cast->users[tensor] = gradients_used(station->gradients, tensor);
+    for (size_t i = 0; i < trainer->hooks.wishes.count; i++)
+        vote->cast->rates += trainer->hooks.wishes.items[i].kind == WISH_RATE;
+
+    enum status status = trainer_vote(trainer, err);
+    if (status != STATUS_OK)
+        return status;
+
+    step->samples = (int64_t)vote->tally->samples;
+    step->loss = vote->score.loss / vote->tally->samples;
+    step->grad_norm = sqrt(vote->squared_norm);
+    if (!isfinite(step->loss) || !isfinite(step->grad_norm))
+        return error_set(err, STATUS_UNANIMOUS,
+                         "step %" PRId64 ": the %s is not finite, so no worker took the step; "
+                         "try a lower optimizer.lr, or data.normalize",
+                         step->step, isfinite(step->loss) ? "gradient" : "loss");
+
+    set_figure(trainer, "loss", step->loss);
+    set_figure(trainer, "grad_norm", step->grad_norm);
+    return STATUS_OK;
+}
+
+/* The wishes are only looked at here, and granted after the step. Meeting also keeps a worker from updating
+ * shared parameters that another's hook still reads. */
+static enum status settle_rate(struct trainer *trainer, StepRecord *step, struct error *err)
+{
+    const int hook = TROUPE_ID_on_before_optimizer_step;
+    struct wishes all = {0};
+    const struct wish *rate = NULL;
+    enum status status = fire(trainer, hook, err);
+    if (status == STATUS_OK && (callbacks_have(trainer, hook) || trainer->station->vote.tally->rates > 0))
+        status = trainer_hear_wishes(trainer, hook, &all, err);
+    if (status == STATUS_OK)
+        status = wishes_find_rate(&all, &rate, err);
+
+    const JobSpec *job = trainer->workload.job;
+    step->lr = (rate ? rate->value : course_rate(trainer->course, job)) *
+               schedule_factor(job->schedule, step->step - 1, trainer->station->plan.total_steps);
+    wishes_free(&all);
     return status;
 }
 
-/* A stop that a step's hook asks for must be known before the next step begins, which takes a second
- * vote. Jobs without such hooks are spared it. */
-static enum status conclude(struct trainer *trainer, StepRecord *step, struct error *err)
+void station_update(struct station *station, const Course *course)
 {
+    optimizer_step(&station->optimizer,
+                   &(struct update){course->rate, course->norm, course->users, course->state->tensor_steps});
+}
+
+static void commit(struct trainer *trainer, StepRecord *step)
+{
+    Course *course = trainer->course;
+    set_figure(trainer, "lr", step->lr);
+    course->updated_in = trainer->station->generation;
+    course->rate = step->lr;
+    course->norm = step->grad_norm;
+    for (size_t tensor = 0; tensor < course->n_users; tensor++) {
+        course->users[tensor] = trainer->station->vote.tally->users[tensor];
+        course->state->tensor_steps[tensor] += course->users[tensor] > 0;
+    }
+    course->state->step++;
+    *MESSAGE_APPEND(course->state, epoch_losses) = step->loss;
+    trainer_complete_stage(trainer);
+
+    profile_enter(&trainer->profile, PHASE_UPDATE);
+    station_update(trainer->station, course);
     Record record = RECORD__INIT;
     record.kind_case = RECORD__KIND_STEP;
     record.step = step;
-    if (trainer->rank == 0)
-        actor_publish(trainer->actor, &record);
-
-    bool has_hooks = false;
-    for (int hook = TROUPE_ID_on_train_batch_start; hook <= TROUPE_ID_on_train_batch_end; hook++)
-        has_hooks |= callbacks_have(trainer, hook);
-
-    enum status status = callbacks_fire(trainer, TROUPE_ID_on_train_batch_end, err);
-    if (status == STATUS_OK && has_hooks)
-        status = trainer_agree(trainer, err);
-    profile_mark(&trainer->profile, PHASE_CALLBACKS);
-    return status;
+    trainer_record(trainer, &record);
 }
 
-enum status trainer_step(struct trainer *trainer, size_t index, struct error *err)
+enum status trainer_step(struct trainer *trainer, struct error *err)
 {
-    const struct plan *plan = trainer->plan;
     StepRecord step = STEP_RECORD__INIT;
-    step.lr = schedule_rate(plan->workload->job, trainer->step, plan->total_steps);
-    step.step = ++trainer->step;
-    step.epoch = trainer->epoch;
-    step.world_size = (int64_t)plan->layout.world_size;
-    profile_resume(&trainer->profile);
+    step.step = trainer_step_number(trainer);
+    step.epoch = trainer->course->state->epoch;
+    step.world_size = (int64_t)trainer->station->plan.world_size;
+    profile_begin_step(&trainer->profile, step.step);
 
-    enum status status = fire(trainer, TROUPE_ID_on_train_batch_start, err);
-    if (status == STATUS_OK)
-        status = compute_gradient(trainer, plan_batch(plan, &plan->workload->train, index), err);
-    if (status ==
-        STATUS_OK) /* a GPU is still busy with this step, so the next one's samples travel meanwhile */
-        load(trainer, micro_batch(trainer, plan_batch(plan, &plan->workload->train, index + 1), 0));
-    if (status == STATUS_OK)
-        status = fire(trainer, TROUPE_ID_on_after_backward, err);
+    enum status status = reach_vote(trainer, err);
     if (status == STATUS_OK)
         status = vote_on_step(trainer, &step, err);
     if (status == STATUS_OK)
-        status = fire(trainer, TROUPE_ID_on_before_optimizer_step, err);
+        status = settle_rate(trainer, &step, err);
+    if (status != STATUS_OK)
+        return status;
+
+    commit(trainer, &step);
+    profile_enter(&trainer->profile, PHASE_GATHER);
+    return station_gather(trainer->station, err);
+}
+
+/* A stop that a step's hook asks for must be known before the next step begins, which takes a meeting. Jobs
+ * without such hooks are spared it. */
+enum status trainer_end_batch(struct trainer *trainer, struct error *err)
+{
+    profile_enter(&trainer->profile, PHASE_CALLBACKS);
+    enum status status = callbacks_fire(trainer, TROUPE_ID_on_train_batch_end, err);
+    if (status == STATUS_OK &&
+        (trainer->hooks.call > trainer->course->agreed_calls || trainer->course->owes_agreement))
+        status = trainer_agree(trainer, TROUPE_ID_on_train_batch_end, err);
     if (status == STATUS_OK)
-        status = apply(trainer, &step, err);
-    return status == STATUS_OK ? conclude(trainer, &step, err) : status;
+        trainer_complete_stage(trainer);
+    profile_enter(&trainer->profile, PHASE_BETWEEN);
+    return status;
 }

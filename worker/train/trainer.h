@@ -1,70 +1,114 @@
-/* One worker's training state, and the parts of the loop that share it. Training thread only. */
+/* One worker's training state, and the parts of the loop that share it. Training thread only, but for
+ * `summons`. */
 #pragma once
 
-#include "worker/actor/actor.h"
-#include "worker/optim/optimizer.h"
-#include "worker/train/metrics.h"
-#include "worker/train/pass.h"
+#include "worker/checkpoint/writer.h"
+#include "worker/train/course.h"
 #include "worker/train/profile.h"
-#include "worker/train/vote.h"
+#include "worker/train/station.h"
+#include "worker/train/wishes.h"
 
 #include <troupe/callback.h>
 
-struct trainer {
-    /* Given, and borrowed. */
-    const struct plan *plan;
-    struct device *device;
-    struct collective *group;
-    struct actor *actor;
-    size_t rank;
+#include <stdatomic.h>
 
-    float *parameters; /* flat, in device memory */
-    struct gradients *gradients;
-    struct optimizer *optimizer;
-    struct pass pass;
-    struct vote vote;
-    struct profile profile;
-
-    int64_t epoch, step; /* as troupe_epoch and troupe_step have them */
-    double loss;         /* of the latest step */
-    bool is_stopping;    /* as the workers have agreed */
-
-    /* What callbacks see and leave. */
+/* The callbacks' side of the loop. */
+struct hooks {
     troupe_trainer handle;
     struct verdict verdict;
-    uint64_t hook_calls;
-    struct metrics metrics;
-    double *epoch_losses;
-    size_t epoch_steps;
-    bool wants_stop;
+    struct wishes wishes;
+
+    /* Calls are numbered alike on all workers. One that is done is not made again when its stage is repeated.
+     */
+    uint64_t call, done;
+    bool was_cut_short; /* a peer was lost inside the call after `done` */
+    uint64_t logged;    /* the tick up to which on_log has had the figures */
+    bool are_set_up;    /* setup has fired, and teardown has not */
+
+    /* The call under way. */
+    const struct plugin *plugin;
+    int hook;
+    enum { COMPANY_ALL, COMPANY_CATCHING_UP, COMPANY_NONE } company;
+    struct text saved;
 };
 
-/* trainer.c. All workers open together. Closing accepts one that is half open. */
-enum status trainer_open(struct trainer *trainer, struct error *err);
-void trainer_close(struct trainer *trainer);
+/* What the workers act on together, at their next vote. Any thread may set these. */
+struct summons {
+    atomic_bool pause, interrupt;
+};
 
-/* Holds a vote, then acts on what callbacks have asked for since the last: a stop, and metrics. */
-enum status trainer_agree(struct trainer *trainer, struct error *err);
+struct trainer {
+    struct workload workload;
+    struct device *device;
+    struct actor *actor;
+    struct summons summons;
 
-/* loop.c: the whole job. */
+    struct station *station; /* NULL until the first group has formed */
+    Course *course;
+    Course *own;              /* a course at the start, with the facts as this worker found them */
+    struct station **formers; /* of earlier generations, until everyone has the shards of a later one */
+    size_t former_count;
+    bool is_pausing, is_interrupted; /* as the latest vote had it */
+
+    struct hooks hooks;
+    struct writer writer;
+    struct profile profile;
+};
+
+/* The step under way, or else the last one taken. */
+static inline int64_t trainer_step_number(const struct trainer *trainer)
+{
+    return trainer->course->state->step + (trainer->course->stage == STAGE_STEP);
+}
+
+/* loop.c */
+
+/* Runs stages to the end of the job. A pause, like a lost peer, is STATUS_BROKEN. */
 enum status trainer_fit(struct trainer *trainer, struct error *err);
 
-/* step.c: the next training step, on batch `index` of the epoch. */
-enum status trainer_step(struct trainer *trainer, size_t index, struct error *err);
+/* Ends the stage under way. It follows the stage's last collective, with nothing between that can fail. */
+void trainer_complete_stage(struct trainer *trainer);
 
-/* validate.c: one pass over the validation data. */
+/* The hook of a stage that fires just one; otherwise -1. */
+int stage_hook(enum stage stage);
+
+/* agreement.c. The first three are collective. */
+enum status trainer_vote(struct trainer *trainer, struct error *err);
+enum status trainer_hear_wishes(struct trainer *trainer, int hook, struct wishes *out, struct error *err);
+enum status trainer_agree(struct trainer *trainer, int hook, struct error *err); /* hears and grants them */
+void trainer_record(struct trainer *trainer, Record *record);
+
+/* Publishes again the records that the scheduler may lack. */
+void trainer_replay(struct trainer *trainer);
+
+/* step.c and validate.c: the stages of those names. */
+enum status trainer_step(struct trainer *trainer, struct error *err);
+enum status trainer_end_batch(struct trainer *trainer, struct error *err);
 enum status trainer_validate(struct trainer *trainer, struct error *err);
 
-/* weights.c */
-enum status weights_start(struct trainer *trainer, struct error *err);
-enum status weights_gather(struct trainer *trainer,
-                           struct error *err); /* every worker gets the others' shares */
-enum status weights_save(struct trainer *trainer, struct error *err);
+/* Applies the course's latest update to what the station holds. */
+void station_update(struct station *station, const Course *course);
+
+/* weights.c. With no checkpoint, the weights are the job's first. */
+enum status weights_load(struct station *station, const struct checkpoint *checkpoint, struct error *err);
+enum status weights_send(struct trainer *trainer, const char *name, struct error *err);
+
+/* snapshot.c: starts writing a checkpoint of where the course stands. */
+enum status trainer_checkpoint(struct trainer *trainer, struct error *err);
+
+/* services.c */
+void hooks_open(struct hooks *hooks);
 
 /* callbacks.c. `hook` is a TROUPE_ID_. */
-void callbacks_open(struct trainer *trainer);
 bool callbacks_have(const struct trainer *trainer, int hook);
+enum status callback_fire(struct trainer *trainer, size_t index, int hook, struct error *err);
 enum status callbacks_fire(struct trainer *trainer, int hook, struct error *err);
 
-/* Fires on_exception, then teardown. Their own failures are only logged. */
-void callbacks_fire_failure(struct trainer *trainer, const char *message);
+/* These calls have no number, and so are always made. */
+enum status callback_fire_unnumbered(struct trainer *trainer, size_t index, int hook, struct error *err);
+enum status callbacks_log(struct trainer *trainer, struct error *err);
+enum status callbacks_save(struct trainer *trainer, struct error *err); /* into the course's state */
+
+/* If they are set up: on_exception unless `message` is NULL, then teardown. Their failures are only printed.
+ */
+void callbacks_abandon(struct trainer *trainer, const char *message);

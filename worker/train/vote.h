@@ -1,35 +1,39 @@
-/* The vote: one small all-reduce that every decision goes through, so that no worker decides anything
- * alone. Each casts a ballot, and all get the same sums. */
+/* The vote: one small all-reduce that decides a step, so that no worker decides it alone.
+ * Each casts a ballot, and all get the same sums. */
 #pragma once
 
 #include "worker/collective/collective.h"
+#include "worker/train/plan.h"
 
-/* Only doubles, since it travels as an array of them. */
+/* The host's part. Only doubles, since it travels as an array of them. */
 struct ballot {
-    /* Kernels add to these on the device, between votes. */
+    double samples;
+    double rates;              /* that callbacks have set, and that are not agreed yet */
+    double pauses, interrupts; /* workers that have been asked to */
+    double users[];            /* by tensor: workers that wrote its gradient */
+};
+
+/* A zeroed one is closed. */
+struct vote {
+    struct pool pool;
+    struct collective *group;
+    size_t ballot_length, bins, score_count; /* what follows one another in the doubles that travel */
+    double *on_device;
+
+    /* Kernels add to these, in device memory, between votes. */
+    double *squares;
+    struct score *scores;
+
+    struct ballot *cast; /* ours, to be filled; cleared by each vote */
+
+    /* The latest result. */
+    struct ballot *tally;
     struct score score;
     double squared_norm;
-
-    /* The host sets these. */
-    double samples;
-    double stops;   /* workers that ask to stop */
-    double metrics; /* logged, and not yet published */
-    double users[]; /* by tensor: workers that wrote its gradient */
 };
 
-struct vote {
-    struct device *device;
-    struct collective *group;
-    size_t bytes;
-    struct ballot *on_device;
-    struct ballot *cast;  /* ours, to be filled; cleared by each vote */
-    struct ballot *tally; /* the latest result */
-};
-
-enum status vote_open(struct vote *vote, struct device *device, struct collective *group, size_t tensors,
-                      struct error *err);
-
-/* Accepts a zeroed one. */
+enum status vote_open(struct vote *vote, const struct plan *plan, struct device *device,
+                      struct collective *group, struct error *err);
 void vote_close(struct vote *vote);
 
 /* The one place in a step where the host waits for the device. */

@@ -1,5 +1,5 @@
-/* The parameters' way in, around and out. */
-#include "base/memory.h"
+/* The parameters' way in and out. */
+#include "base/fault.h"
 #include "base/random.h"
 #include "rpc/proto/message.h"
 #include "rpc/transport/stream.h"
@@ -24,53 +24,53 @@ static void draw(const struct tensor *tensor, uint64_t key, struct range part, f
     }
 }
 
-static void start_tensor(struct trainer *trainer, size_t index)
+static enum status fill(const struct workload *workload, const struct checkpoint *checkpoint,
+                        enum strand strand, size_t index, struct range elements, float *out,
+                        struct error *err)
 {
-    const struct workload *workload = trainer->plan->workload;
     const struct tensor *tensor = &workload->model.tensors[index];
-    const struct stored_tensor *stored = safetensors_find(&workload->weights, tensor->name);
-    uint64_t key = random_key((uint64_t)workload->job->trainer->seed, RANDOM_WEIGHTS, index);
-    struct range ours = plan_updated(trainer->plan, index, trainer->rank);
-    struct device *device = trainer->device;
+    if (checkpoint)
+        return checkpoint_read(checkpoint, strand, tensor->name, elements, out, err);
 
-    for (size_t at = ours.first; at < ours.first + ours.count; at += CHUNK) {
-        struct range part = {at - trainer->plan->layout.tensors[index].offset,
-                             size_min(CHUNK, ours.first + ours.count - at)};
-        float *values = device->ops->stage(device, trainer->parameters + at, part.count * sizeof(float));
-        if (stored)
-            elements_read(stored->element, stored->data + part.first * stored->element.size, part.count,
-                          values);
-        else
-            draw(tensor, key, part, values);
-        device->ops->upload(device);
-    }
+    const struct stored_tensor *stored = safetensors_find(&workload->weights, tensor->name);
+    if (stored)
+        elements_read(stored->element, stored->data + elements.first * stored->element.size, elements.count,
+                      out);
+    else
+        draw(tensor, random_key((uint64_t)workload->job->trainer->seed, RANDOM_WEIGHTS, index), elements,
+             out);
+    return STATUS_OK;
 }
 
-enum status weights_start(struct trainer *trainer, struct error *err)
+static enum status load_part(struct station *station, const struct checkpoint *checkpoint, size_t shard,
+                             enum strand strand, size_t tensor, struct error *err)
 {
-    const struct workload *workload = trainer->plan->workload;
-    for (size_t tensor = 0; tensor < workload->model.tensor_count; tensor++)
-        start_tensor(trainer, tensor);
+    struct device *device = station->device;
+    struct range part = plan_part(&station->plan, tensor, shard);
+    enum status status = STATUS_OK;
+    for (size_t done = 0; status == STATUS_OK && done < part.count; done += CHUNK) {
+        struct range chunk = {part.first + done, size_min(CHUNK, part.count - done)};
+        float *values = device->ops->stage(device, station_at(station, shard, strand, tensor, chunk.first),
+                                           chunk.count * sizeof(float));
+        status = fill(station->plan.workload, checkpoint, strand, tensor, chunk, values, err);
+        device->ops->upload(device);
+    }
+    return status;
+}
+
+enum status weights_load(struct station *station, const struct checkpoint *checkpoint, struct error *err)
+{
+    const struct workload *workload = station->plan.workload;
+    size_t strands = checkpoint ? station->strand_count : 1; /* moments start as zeros */
+    enum status status = STATUS_OK;
+    for (size_t i = 0; i < station->holding_count; i++)
+        for (size_t strand = 0; strand < strands; strand++)
+            for (size_t tensor = 0; status == STATUS_OK && tensor < workload->model.tensor_count; tensor++)
+                status = load_part(station, checkpoint, station->holdings[i].shard, strand, tensor, err);
 
     if (workload->weights.owned.bytes) /* the file's pages need not stay resident */
         madvise((void *)workload->weights.owned.bytes, workload->weights.owned.size, MADV_DONTNEED);
-    return weights_gather(trainer, err);
-}
-
-enum status weights_gather(struct trainer *trainer, struct error *err)
-{
-    const struct layout *layout = &trainer->plan->layout;
-    if (trainer->plan->zero_stage == 0)
-        return STATUS_OK;
-
-    uint64_t ticket = 0;
-    for (size_t i = layout->bucket_count; i-- > 0;) {
-        const struct bucket *bucket = &layout->buckets[i];
-        struct operation gather = {OPERATION_ALL_GATHER, ITEM_FLOAT, trainer->parameters + bucket->offset,
-                                   .count = bucket->share};
-        ticket = collective_start(trainer->group, &gather);
-    }
-    return collective_wait(trainer->group, ticket, err);
+    return status;
 }
 
 static void write_header(const struct model *model, struct text *out)
@@ -86,21 +86,21 @@ static void write_header(const struct model *model, struct text *out)
     free(entries);
 }
 
-static void send_bytes(struct trainer *trainer, struct text *bytes, bool last)
+static void send_bytes(struct trainer *trainer, FileChunk *chunk, struct text *bytes)
 {
-    FileChunk chunk = FILE_CHUNK__INIT;
-    chunk.name = "model.safetensors";
-    chunk.data = message_bytes(bytes);
-    chunk.last = last;
-    actor_send_chunk(trainer->actor, &chunk);
+    chunk->data = message_bytes(bytes);
+    actor_send_file(trainer->actor, chunk);
+    chunk->offset += bytes->length;
     text_truncate(bytes, 0);
 }
 
 /* No later vote would notice if the last update overflowed, so the values are checked on their way. */
-static enum status send_tensor(struct trainer *trainer, size_t index, struct text *bytes, struct error *err)
+static enum status send_tensor(struct trainer *trainer, size_t index, FileChunk *chunk, struct text *bytes,
+                               struct error *err)
 {
-    const struct tensor *tensor = &trainer->plan->workload->model.tensors[index];
-    const float *values = trainer->parameters + trainer->plan->layout.tensors[index].offset;
+    const struct station *station = trainer->station;
+    const struct tensor *tensor = &trainer->workload.model.tensors[index];
+    const float *values = station->parameters + station->plan.layout.tensors[index].offset;
     for (size_t at = 0; at < tensor->count; at += CHUNK) {
         size_t count = size_min(CHUNK, tensor->count - at);
         unsigned char *copy = text_extend(bytes, count * sizeof(float));
@@ -110,29 +110,30 @@ static enum status send_tensor(struct trainer *trainer, size_t index, struct tex
             return status;
         if (elements_find_unusable((struct element){ELEMENT_FLOAT, sizeof(float), false}, copy, count) <
             count)
-            return error_set(err, STATUS_FAILED, "after step %" PRId64 ", %s is not finite", trainer->step,
-                             tensor->name);
+            return error_set(err, STATUS_FAILED, "after step %" PRId64 ", %s is not finite",
+                             trainer->course->state->step, tensor->name);
 
         if (bytes->length >= STREAM_CHUNK_BYTES)
-            send_bytes(trainer, bytes, false);
+            send_bytes(trainer, chunk, bytes);
     }
     return STATUS_OK;
 }
 
-enum status weights_save(struct trainer *trainer, struct error *err)
+enum status weights_send(struct trainer *trainer, const char *name, struct error *err)
 {
-    if (trainer->rank != 0)
-        return STATUS_OK;
-
-    const struct model *model = &trainer->plan->workload->model;
+    const struct model *model = &trainer->workload.model;
+    FileChunk chunk = FILE_CHUNK__INIT;
+    chunk.name = (char *)name;
     struct text bytes = {0};
     write_header(model, &bytes);
 
     enum status status = STATUS_OK;
     for (size_t tensor = 0; status == STATUS_OK && tensor < model->tensor_count; tensor++)
-        status = send_tensor(trainer, tensor, &bytes, err);
+        status = send_tensor(trainer, tensor, &chunk, &bytes, err);
+    FAULT_POINT("save");
+    chunk.last = true;
     if (status == STATUS_OK)
-        send_bytes(trainer, &bytes, true);
+        send_bytes(trainer, &chunk, &bytes);
     text_free(&bytes);
     return status;
 }

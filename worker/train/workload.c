@@ -1,6 +1,8 @@
 #include "worker/train/workload.h"
 
 #include "base/memory.h"
+#include "rpc/job/job.h"
+#include "rpc/job/outputs.h"
 #include "worker/collective/collective.h"
 
 #include <stdlib.h>
@@ -36,7 +38,8 @@ static bool open_plugin(const PluginSpec *spec, const struct plugin_kind *kind, 
         const OptionSpec *option = spec->options[i];
         items[i] = (struct plugin_option){option->name, option->values, option->n_values, option->is_list};
     }
-    bool good = plugin_create(out, &(struct plugin_options){items, spec->n_options, blame_part, &culprit});
+    bool good = plugin_create(
+        out, &(struct plugin_options){items, spec->n_options, blame_part, &culprit, output_check_name});
     free(items);
     return good;
 }
@@ -108,20 +111,17 @@ static void check_machine(struct workload *workload, struct faults *faults)
         faults_add(faults, "backend", "%s", err.message);
 }
 
-void workload_open(struct workload *workload, const JobSpec *job, bool scan, struct faults *faults)
+static void close_callbacks(struct workload *workload)
 {
-    *workload = (struct workload){.job = job};
-    check_machine(workload, faults);
+    for (size_t i = 0; i < workload->callback_count; i++)
+        plugin_destroy(&workload->callbacks[i]);
+    free(workload->callbacks);
+}
 
-    bool has_model = open_model(workload, faults);
-    if (has_model && *job->model->weights)
-        open_weights(workload, scan, faults);
-
-    const DataSpec *data = job->data;
-    struct source_request request = {has_model ? &workload->model.format : NULL, scan, faults};
-    dataset_open(&workload->train, data->train, data->n_train, "data.train", data->normalize, &request);
-    dataset_open(&workload->val, data->val, data->n_val, "data.val", data->normalize, &request);
-
+void workload_renew_callbacks(struct workload *workload, struct faults *faults)
+{
+    const JobSpec *job = workload->job;
+    close_callbacks(workload);
     workload->callbacks = memory_new(job->n_callbacks, sizeof *workload->callbacks);
     workload->callback_count = job->n_callbacks;
     for (size_t i = 0; i < job->n_callbacks; i++) {
@@ -132,11 +132,29 @@ void workload_open(struct workload *workload, const JobSpec *job, bool scan, str
     }
 }
 
+void workload_open(struct workload *workload, const JobSpec *job, bool scan, struct faults *faults)
+{
+    *workload = (struct workload){.job = job};
+    check_machine(workload, faults);
+
+    bool has_model = open_model(workload, faults);
+    if (has_model && *job->model->weights)
+        open_weights(workload, scan, faults);
+    if (has_model && workload->model.is_cpu_only && strcmp(job->device, "cuda") == 0)
+        faults_add(faults, "model.plugin", "%s runs only on the CPU; set device: cpu",
+                   workload->model.plugin.title.string);
+
+    const DataSpec *data = job->data;
+    struct source_request request = {has_model ? &workload->model.format : NULL, scan, faults};
+    dataset_open(&workload->train, data->train, data->n_train, job_lanes(job), "data.train", data->normalize,
+                 &request);
+    dataset_open(&workload->val, data->val, data->n_val, 1, "data.val", data->normalize, &request);
+    workload_renew_callbacks(workload, faults);
+}
+
 void workload_close(struct workload *workload)
 {
-    for (size_t i = 0; i < workload->callback_count; i++)
-        plugin_destroy(&workload->callbacks[i]);
-    free(workload->callbacks);
+    close_callbacks(workload);
     dataset_close(&workload->val);
     dataset_close(&workload->train);
     safetensors_close(&workload->weights);

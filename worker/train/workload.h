@@ -2,7 +2,7 @@
  * worker starts, and each worker does it again for itself. */
 #pragma once
 
-#include "worker/checkpoint/safetensors.h"
+#include "worker/checkpoint/checkpoint.h"
 #include "worker/data/dataset.h"
 #include "worker/device/device.h"
 #include "worker/train/model.h"
@@ -21,5 +21,8 @@ struct workload {
 /* Borrows `job`. Adds to `faults`, and passes over the keys that are already blamed. With `scan` it
  * also reads inputs and weights through, for values that are not finite. */
 void workload_open(struct workload *workload, const JobSpec *job, bool scan, struct faults *faults);
+
+/* Destroys the callbacks, and creates them anew. */
+void workload_renew_callbacks(struct workload *workload, struct faults *faults);
 
 void workload_close(struct workload *workload);

@@ -9,7 +9,25 @@
 #include <sys/wait.h>
 #include <unistd.h>
 
-enum action { NOTHING, STOP, FAIL, LOG, CRASH, EXIT, HANG, DAWDLE, SPAWN, TERMINATE, FLOOD };
+enum action {
+    NOTHING,
+    STOP,
+    FAIL,
+    LOG,
+    CRASH,
+    EXIT,
+    HANG,
+    DAWDLE,
+    SPAWN,
+    TERMINATE,
+    FLOOD,
+    BARRIER,
+    TOGETHER,
+    RATE,
+    CHECKPOINT,
+    TENSORS,
+    ESCAPE
+};
 
 struct probe {
     bool trace;
@@ -20,8 +38,9 @@ struct probe {
 
 static troupe_status create(void **self, troupe_options *options)
 {
-    static const char *const actions[] = {"nothing", "stop",   "fail",  "log",       "crash", "exit",
-                                          "hang",    "dawdle", "spawn", "terminate", "flood", NULL};
+    static const char *const actions[] = {
+        "nothing",   "stop",  "fail",    "log",      "crash", "exit",       "hang",    "dawdle", "spawn",
+        "terminate", "flood", "barrier", "together", "rate",  "checkpoint", "tensors", "escape", NULL};
     struct probe *probe = *self = malloc(sizeof *probe);
     if (!probe)
         return troupe_fail(options, "out of memory");
@@ -68,6 +87,44 @@ static void terminate_child(void)
         printf("signal %d\n", WTERMSIG(status));
 }
 
+static troupe_status work_together(troupe_trainer *trainer)
+{
+    static const char *const names[] = {"sum", "mean", "min", "max"};
+    for (int i = 0; i < 4; i++) {
+        double value = troupe_rank(trainer) + 1;
+        if (troupe_all_reduce(trainer, &value, 1, (troupe_reduction)(TROUPE_SUM + i)) != TROUPE_OK)
+            return TROUPE_FAILED;
+        troupe_log(trainer, names[i], value);
+    }
+
+    int word = troupe_rank(trainer);
+    troupe_status status = troupe_broadcast(trainer, &word, sizeof word, troupe_world_size(trainer) - 1);
+    troupe_log(trainer, "broadcast", word);
+    return status;
+}
+
+/* Logs the last bias, and the whole gradient's squared norm. */
+static troupe_status read_tensors(troupe_trainer *trainer)
+{
+    float values[64];
+    double squares = 0;
+    const char *name = "";
+    for (size_t i = 0; troupe_tensor_name(trainer, i); i++) {
+        name = troupe_tensor_name(trainer, i);
+        size_t count = troupe_tensor_size(trainer, name);
+        if (count > 64 || troupe_read_gradient(trainer, name, values, count) != TROUPE_OK)
+            return TROUPE_FAILED;
+        for (size_t j = 0; j < count; j++)
+            squares += (double)values[j] * values[j];
+    }
+
+    troupe_log(trainer, "squares", squares);
+    if (troupe_read_parameter(trainer, name, values, troupe_tensor_size(trainer, name)) != TROUPE_OK)
+        return TROUPE_FAILED;
+    troupe_log(trainer, name, values[0]);
+    return TROUPE_OK;
+}
+
 static troupe_status act(struct probe *probe, troupe_trainer *trainer)
 {
     switch (probe->action) {
@@ -105,6 +162,22 @@ static troupe_status act(struct probe *probe, troupe_trainer *trainer)
         for (int i = 0; i < 20000; i++)
             printf("%01000d\n", i);
         break;
+    case BARRIER:
+        return troupe_barrier(trainer);
+    case TOGETHER:
+        return work_together(trainer);
+    case RATE:
+        troupe_set_learning_rate(trainer, 0.5 + troupe_rank(trainer));
+        break;
+    case CHECKPOINT:
+        troupe_request_checkpoint(trainer);
+        probe->action = NOTHING;
+        break;
+    case TENSORS:
+        return read_tensors(trainer);
+    case ESCAPE:
+        troupe_write_file(trainer, "../escaped", "", 0);
+        break;
     case NOTHING:
         break;
     }
@@ -123,7 +196,7 @@ static troupe_status visit(struct probe *probe, troupe_trainer *trainer, const c
 
 /* clang-format off */
 #define PLAIN_HOOKS(X) \
-    X(setup) X(on_fit_start) X(on_train_start) X(on_train_epoch_start) X(on_train_batch_start) \
+    X(setup) X(on_membership_change) X(on_save_checkpoint) X(on_fit_start) X(on_train_start) X(on_train_epoch_start) X(on_train_batch_start) \
     X(on_after_backward) X(on_before_optimizer_step) X(on_train_batch_end) X(on_validation_start) \
     X(on_validation_epoch_start) X(on_validation_batch_start) X(on_validation_batch_end) \
     X(on_validation_epoch_end) X(on_validation_end) X(on_train_epoch_end) X(on_train_end) X(on_fit_end) X(teardown)
@@ -144,5 +217,11 @@ static troupe_status on_exception(void *self, troupe_trainer *trainer, const cha
     return visit(self, trainer, "on_exception");
 }
 
-TROUPE_CALLBACK("probe",
-                PLAIN_HOOKS(REGISTER) REGISTER(on_exception) REGISTER(create) TROUPE_HOOK(destroy, destroy));
+static troupe_status on_load_checkpoint(void *self, troupe_trainer *trainer, const void *state, size_t size)
+{
+    (void)state, (void)size;
+    return visit(self, trainer, "on_load_checkpoint");
+}
+
+TROUPE_CALLBACK("probe", PLAIN_HOOKS(REGISTER) REGISTER(on_exception) REGISTER(on_load_checkpoint)
+                             REGISTER(create) TROUPE_HOOK(destroy, destroy));

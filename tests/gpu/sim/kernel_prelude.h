@@ -24,6 +24,18 @@ inline unsigned atomicInc(unsigned *address, unsigned limit)
     return old;
 }
 
+inline void atomicAdd(double *address, double value)
+{
+    *address += value;
+}
+
+inline unsigned __float_as_uint(float value)
+{
+    unsigned bits;
+    __builtin_memcpy(&bits, &value, sizeof bits);
+    return bits;
+}
+
 template <class Task>
 cudaError_t cudaLaunchKernelEx(const cudaLaunchConfig_t *config, void (*kernel)(Task), const Task &task)
 {

@@ -146,6 +146,7 @@ ncclResult_t ncclGetUniqueId(ncclUniqueId *uniqueId)
 {
     error err;
     segment_name name;
+    segment_close(&created);
     if (segment_create(MOST_RANKS * sizeof(seat), &created, &name, &err) != STATUS_OK)
         return ncclSystemError;
     *uniqueId = {};
@@ -197,7 +198,6 @@ ncclResult_t ncclCommAbort(ncclComm_t comm)
 {
     *comm->is_aborted = true;
     segment_close(&comm->memory);
-    segment_close(&created);
     delete comm;
     return ncclSuccess;
 }

@@ -119,6 +119,7 @@ cudaError_t cudaGetDeviceProperties(cudaDeviceProp *prop, int device)
     size_t free_bytes;
     snprintf(prop->name, sizeof prop->name, "Simulated GPU %ld",
              visible_gpus().at(static_cast<size_t>(device)));
+    prop->major = static_cast<int>(sim::setting("SIM_MAJOR", 9));
     return cudaMemGetInfo(&free_bytes, &prop->totalGlobalMem);
 }
 

@@ -9,6 +9,7 @@
  * Environment:
  *   SIM_GPUS=N           how many there are (4); GPU i has the UUID GPU-<i>badcafe
  *   SIM_DRIVER=N         the driver's CUDA version; 0 for no driver
+ *   SIM_MAJOR=N          their compute capability (9)
  *   SIM_MEMORY=N         bytes on each
  *   SIM_FORGET=A,B       stream A's waits for stream B do nothing; streams count from 0 as created
  *   SIM_COUNT=1          prints how often the host waited and allocated, at exit */

@@ -41,7 +41,7 @@ static uint64_t data_tag(uint64_t a, uint64_t b)
 static void begin(struct gloo *gloo, const struct operation *operation)
 {
     struct signature *ours = &gloo->signatures[gloo->rank];
-    *ours = signature_of(operation);
+    signature_make(ours, operation);
     gloo->operation = operation;
     gloo->tag =
         data_tag(ours->count, (uint64_t)ours->root << 32 | (uint64_t)ours->kind << 16 | (uint64_t)ours->type);
@@ -60,7 +60,8 @@ static enum status settle(struct gloo *gloo, size_t spared, struct error *err)
 {
     enum status status = mesh_wait(gloo->mesh, gloo->unchecked, err);
     for (int peer = 0; status == STATUS_OK && gloo->unchecked > 0 && peer < gloo->world_size; peer++)
-        status = signature_check(gloo->signatures[gloo->rank], gloo->rank, gloo->signatures[peer], peer, err);
+        status =
+            signature_check(&gloo->signatures[gloo->rank], gloo->rank, &gloo->signatures[peer], peer, err);
     gloo->unchecked = 0;
     return status == STATUS_OK ? mesh_wait(gloo->mesh, mesh_pending(gloo->mesh) - spared, err) : status;
 }

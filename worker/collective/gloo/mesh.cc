@@ -122,7 +122,11 @@ status mesh_listen(const membership *membership, mesh **out, struct text *addres
         *out = created.release();
         return STATUS_OK;
     } catch (const std::exception &problem) {
-        return error_set(err, STATUS_FAILED, "listen on %s: %s", membership->host, problem.what());
+        return error_set(
+            err, STATUS_FAILED,
+            "rank %d could not reach rank %d at %s, where it cannot even listen (%s); its node's --advertise must be an address of that machine",
+            (membership->rank + 1) % membership->world_size, membership->rank, membership->host,
+            problem.what());
     }
 }
 
@@ -134,6 +138,16 @@ static bool set_connecting(mesh *mesh, bool is_connecting)
     return !mesh->is_aborted;
 }
 
+static std::string unreachable(int rank, int peer, const address *addresses, const std::exception &problem)
+{
+    auto name = [&](int who) {
+        return "rank " + std::to_string(who) +
+               (addresses[who].host ? std::string(" at ") + addresses[who].host : "");
+    };
+    return name(rank) + " and " + name(peer) + " cannot connect (" + problem.what() +
+           "); each node's --advertise must be an address that the other nodes can reach";
+}
+
 status mesh_connect(mesh *mesh, const address *addresses, struct error *err)
 {
     for (int peer = 0; peer < mesh->world_size && set_connecting(mesh, true); peer++) {
@@ -143,7 +157,7 @@ status mesh_connect(mesh *mesh, const address *addresses, struct error *err)
                 pair->connect(read_entry(addresses[peer], mesh->rank, pair->address().bytes().size()));
             }
         } catch (const std::exception &problem) {
-            return give_up(mesh, "connect to rank " + std::to_string(peer) + ": " + problem.what(), err);
+            return give_up(mesh, unreachable(mesh->rank, peer, addresses, problem), err);
         }
     }
     return set_connecting(mesh, false) ? STATUS_OK : give_up(mesh, "", err);

@@ -142,12 +142,27 @@ static void nccl_abort(void *link)
     atomic_store(&((struct nccl *)link)->is_aborted, true);
 }
 
+/* What the device was told of a lost peer was no fault of its own. */
+static void nccl_retire(void *link)
+{
+    struct nccl *nccl = link;
+    abandon(nccl);
+    if (nccl->cuda->watch_context != nccl)
+        return;
+
+    nccl->cuda->watch = NULL;
+    nccl->cuda->watch_context = NULL;
+    if (nccl->cuda->status == STATUS_BROKEN)
+        nccl->cuda->status = STATUS_OK;
+    if (nccl->queued > 0) /* what was cut short still has to drain */
+        nccl_await(nccl, nccl->queued);
+}
+
 /* Aborts even after success: all our work has been waited for, and ncclCommDestroy can wait on peers. */
 static void nccl_close(void *link)
 {
     struct nccl *nccl = link;
-    abandon(nccl);
-    nccl->cuda->watch = NULL;
+    nccl_retire(nccl);
     for (size_t i = 0; i < DONE_EVENTS && nccl->done[i]; i++)
         cudaEventDestroy(nccl->done[i]);
     if (nccl->ready)
@@ -191,8 +206,6 @@ static enum status nccl_listen(const struct membership *membership, void **link,
         return status;
     }
 
-    nccl->cuda->watch = watch;
-    nccl->cuda->watch_context = nccl;
     *link = nccl;
     return STATUS_OK;
 }
@@ -201,6 +214,8 @@ static enum status nccl_connect(void *link, const struct address *addresses, str
 {
     struct nccl *nccl = link;
     ncclUniqueId id;
+    nccl->cuda->watch = watch;
+    nccl->cuda->watch_context = nccl;
     if (nccl->world_size == 1)
         return STATUS_OK;
     if (addresses[0].size != sizeof id)
@@ -222,5 +237,6 @@ const struct backend nccl_backend = {
     .run = nccl_run,
     .await = nccl_await,
     .abort = nccl_abort,
+    .retire = nccl_retire,
     .close = nccl_close,
 };

@@ -48,10 +48,11 @@ static enum status expose(struct shm *shm, const void *buffer, size_t bytes, str
 /* Posts our notice, waits for all the others, and checks that they are for the same operation. */
 static enum status meet(struct shm *shm, const struct operation *operation, struct error *err)
 {
-    struct signature ours = notice_of(shm, shm->board.rank)->signature = signature_of(operation);
+    struct signature *ours = &notice_of(shm, shm->board.rank)->signature;
+    signature_make(ours, operation);
     enum status status = board_barrier(&shm->board, err);
     for (int peer = 0; status == STATUS_OK && peer < shm->board.world_size; peer++)
-        status = signature_check(ours, shm->board.rank, notice_of(shm, peer)->signature, peer, err);
+        status = signature_check(ours, shm->board.rank, &notice_of(shm, peer)->signature, peer, err);
     return status;
 }
 

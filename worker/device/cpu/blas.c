@@ -16,10 +16,14 @@ static void choose_kernels(void)
 #endif
 }
 
-const char *blas_start(void)
+void blas_start(void)
 {
     choose_kernels();
     bli_init();
+}
+
+const char *blas_name(void)
+{
     return bli_arch_string(bli_arch_query_id());
 }
 

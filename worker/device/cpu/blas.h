@@ -3,9 +3,10 @@
 
 #include <troupe/matrix.h>
 
-/* Picks BLIS's kernels, once for the process, and returns their name. It sets an environment variable,
+/* Picks BLIS's kernels, once for the process. It sets an environment variable,
  * so main calls it before any thread starts. */
-const char *blas_start(void);
+void blas_start(void);
+const char *blas_name(void);
 
 /* c = a b, or += with TROUPE_ACCUMULATE. */
 void blas_matmul(troupe_matrix c, troupe_matrix a, troupe_matrix b);

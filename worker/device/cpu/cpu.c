@@ -62,6 +62,16 @@ static enum status cpu_allocate(struct device *device, size_t bytes, void **out,
     return status;
 }
 
+static void cpu_release(struct device *device, void *memory)
+{
+    struct cpu *cpu = cpu_of(device);
+    struct block *block = cpu->blocks;
+    while (block->pages != memory)
+        block++;
+    pages_unmap(block->pages, block->bytes);
+    *block = cpu->blocks[--cpu->block_count];
+}
+
 static void cpu_close(struct device *device)
 {
     struct cpu *cpu = cpu_of(device);
@@ -99,6 +109,14 @@ static enum status cpu_open(const struct device_settings *settings, struct devic
     return STATUS_OK;
 }
 
+void cpu_name_kernels(struct text *out)
+{
+    struct error err;
+    const struct kernel_set *chosen;
+    text_printf(out, "%s+%s", kernel_set_choose(&chosen, &err) == STATUS_OK ? chosen->name : "none",
+                blas_name());
+}
+
 enum status cpu_describe(struct text *out, struct error *err)
 {
     const struct kernel_set *chosen, *sets[KERNEL_SET_COUNT];
@@ -110,7 +128,7 @@ enum status cpu_describe(struct text *out, struct error *err)
                 phrase_bytes(machine_memory()).string, chosen->name);
     for (size_t i = 0, count = kernel_sets_usable(sets); i < count; i++)
         text_printf(out, "%s %s", i ? "," : "", sets[i]->name);
-    text_printf(out, "); BLIS %s", blas_start());
+    text_printf(out, "); BLIS %s", blas_name());
     return STATUS_OK;
 }
 
@@ -189,6 +207,18 @@ static void cpu_add_squares(struct device *device, double *total, const float *v
     team_run(cpu->team, count, ELEMENT_GRAIN, run_squares, &(struct squares_task){cpu, values, count});
     for (size_t member = 0; member < cpu->threads; member++)
         *total += cpu->partial_sums[member];
+}
+
+static void cpu_bin_squares(struct device *device, double bins[SQUARES_BINS], const float *values,
+                            size_t count)
+{
+    for (size_t at = 0; at < count; at += SQUARES_BLOCK) {
+        union {
+            float value;
+            uint32_t bits;
+        } sum = {cpu_of(device)->kernels->block_squares(values + at)};
+        bins[(sum.bits >> SQUARES_BIN_SHIFT) % SQUARES_BINS] += sum.value;
+    }
 }
 
 struct update_task {
@@ -313,6 +343,7 @@ const struct device_ops cpu_device = {
     .open = cpu_open,
     .close = cpu_close,
     .allocate = cpu_allocate,
+    .release = cpu_release,
     .peak_memory = cpu_peak_memory,
     .reserve = cpu_reserve,
     .stage = cpu_stage,
@@ -321,6 +352,7 @@ const struct device_ops cpu_device = {
     .zero = cpu_zero,
     .copy = cpu_copy,
     .add_squares = cpu_add_squares,
+    .bin_squares = cpu_bin_squares,
     .update = cpu_update,
     .matmul = cpu_matmul,
     .add_bias = cpu_add_bias,

@@ -20,6 +20,7 @@ struct kernel_set {
     /* out = (sources[0] + sources[1]) + ..., where `out` may be one of the sources. */
     void (*sum)(float *out, const float *const *sources, size_t source_count, size_t count);
     double (*sum_squares)(const float *values, size_t count);
+    float (*block_squares)(const float *values); /* of SQUARES_BLOCK */
 
     /* `others_read` hints that other cores will read the parameters next. */
     void (*update)(const struct update_rule *rule, const struct update_span *span, bool others_read);

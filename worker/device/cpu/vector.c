@@ -4,6 +4,7 @@
  * no reassociation, an element gets the same bits in a vector body and in its tail, in every set. */
 #include "base/numbers.h"
 #include "worker/device/cpu/kernels.h"
+#include "worker/device/device.h"
 
 #include <math.h>
 #include <stdint.h>
@@ -77,6 +78,19 @@ static double sum_squares(const float *values, size_t count)
     return total;
 }
 
+static float block_squares(const float *values)
+{
+    float lanes[LANES] = {0};
+    for (size_t i = 0; i < SQUARES_BLOCK; i += LANES)
+        for (size_t lane = 0; lane < LANES; lane++)
+            lanes[lane] += values[i + lane] * values[i + lane];
+#pragma GCC unroll 6
+    for (size_t half = LANES / 2; half > 0; half /= 2)
+        for (size_t lane = 0; lane < half; lane++)
+            lanes[lane] += lanes[lane + half];
+    return lanes[0];
+}
+
 /* Inlined with a constant `kind`, which leaves a loop without branches. */
 __attribute__((always_inline)) static inline void update_as(enum update_kind kind, struct update_rule rule,
                                                             struct update_span span, struct range run,
@@ -84,7 +98,7 @@ __attribute__((always_inline)) static inline void update_as(enum update_kind kin
 {
 #pragma omp simd
     for (size_t i = run.first; i < run.first + run.count; i++) {
-        float p = span.parameters[i], g = span.gradient[i] * rule.scale;
+        float p = span.parameters[i], g = span.gradient[i] * rule.scale + 0.0F;
         g = g < rule.clamp ? g : rule.clamp;
         g = g > -rule.clamp ? g : -rule.clamp;
         g += span.l2 * p;
@@ -173,6 +187,7 @@ const struct kernel_set KERNEL_NAME(kernels) = {
     .name = NAME(SET),
     .sum = sum,
     .sum_squares = sum_squares,
+    .block_squares = block_squares,
     .update = update,
     .add_bias = add_bias,
     .relu_backward = relu_backward,

@@ -7,6 +7,12 @@ set(cuda_kernel_sources ${here}/layers.cu ${here}/update.cu CACHE INTERNAL "")
 add_library(cuda_module MODULE ${cuda_host_sources} ${cuda_kernel_sources})
 target_include_directories(cuda_module SYSTEM PRIVATE ${NCCL_INCLUDE_DIR})
 target_link_libraries(cuda_module PRIVATE base CUDA::cudart_static CUDA::cublas ${NCCL_LIBRARY})
+string(REGEX MATCHALL "[0-9]+" architectures "${TROUPE_CUDA_ARCHITECTURES};999")
+list(SORT architectures COMPARE NATURAL)
+list(GET architectures 0 least)
+target_compile_definitions(cuda_module PRIVATE LEAST_ARCHITECTURE=$<IF:$<EQUAL:${least},999>,0,${least}>)
+# An element must get the same bits on the vector path and off it, whatever the compiler would contract.
+set_source_files_properties(update.cu PROPERTIES COMPILE_OPTIONS -fmad=false)
 if(NOT TROUPE_SANITIZE) # clang leaves its runtime to the program
   target_link_options(cuda_module PRIVATE LINKER:--no-undefined)
 endif()
@@ -15,5 +21,5 @@ if(TROUPE_WERROR)
 endif()
 set_target_properties(cuda_module PROPERTIES
   PREFIX "" OUTPUT_NAME cuda LIBRARY_OUTPUT_DIRECTORY ${PROJECT_BINARY_DIR}/lib/troupe/devices
-  CUDA_STANDARD 17 CUDA_VISIBILITY_PRESET hidden CUDA_ARCHITECTURES "${TROUPE_CUDA_ARCHITECTURES}")
+  BUILD_RPATH ${CUDAToolkit_LIBRARY_DIR} CUDA_STANDARD 17 CUDA_VISIBILITY_PRESET hidden CUDA_ARCHITECTURES "${TROUPE_CUDA_ARCHITECTURES}")
 add_dependencies(stock_plugins cuda_module)

@@ -1,6 +1,7 @@
 #include "worker/device/cuda/cuda.h"
 
 #include "base/memory.h"
+#include "base/numbers.h"
 
 #include <stdio.h>
 #include <stdlib.h>
@@ -48,8 +49,7 @@ static enum status out_of_memory(const struct cuda *cuda, size_t bytes, struct e
     cudaGetLastError(); /* clears it */
     cudaMemGetInfo(&free_bytes, &total);
     return error_set(err, STATUS_NO_MEMORY,
-                     "%s is out of memory: %zu bytes (%s) are wanted, and %zu (%s) of %s are free; a smaller "
-                     "trainer.micro_batch_size would help, or more workers with trainer.zero_stage 1 or 2",
+                     "%s is out of memory: %zu bytes (%s) are wanted, and %zu (%s) of %s are free",
                      cuda->device.name, bytes, phrase_bytes(bytes).string, free_bytes,
                      phrase_bytes(free_bytes).string, phrase_bytes(total).string);
 }
@@ -63,16 +63,31 @@ static enum status cuda_allocate(struct device *device, size_t bytes, void **out
         return out_of_memory(cuda, bytes, err);
 
     if (cuda_check(cuda, result, "allocate memory")) {
-        *APPEND(cuda->blocks, cuda->block_count) = *out;
+        *APPEND(cuda->blocks, cuda->block_count) = (struct cuda_block){*out, bytes};
         cuda->bytes_held += bytes;
+        cuda->peak_bytes = size_max(cuda->peak_bytes, cuda->bytes_held);
         cuda_zero(device, *out, bytes);
     }
     return cuda_status(cuda, err);
 }
 
+static void cuda_release(struct device *device, void *memory)
+{
+    struct cuda *cuda = cuda_of(device);
+    struct cuda_block *block = cuda->blocks;
+    while (block->memory != memory)
+        block++;
+
+    struct error told_later;
+    ferry_download(device, NULL, NULL, 0, &told_later);
+    cudaFree(memory);
+    cuda->bytes_held -= block->bytes;
+    *block = cuda->blocks[--cuda->block_count];
+}
+
 static size_t cuda_peak_memory(struct device *device)
 {
-    return cuda_of(device)->bytes_held; /* nothing is freed before the end */
+    return cuda_of(device)->peak_bytes;
 }
 
 static void cuda_close(struct device *device)
@@ -81,7 +96,7 @@ static void cuda_close(struct device *device)
     if (cuda->blas)
         cublasDestroy(cuda->blas);
     for (size_t i = 0; i < cuda->block_count; i++)
-        cudaFree(cuda->blocks[i]);
+        cudaFree(cuda->blocks[i].memory);
     ferry_close(cuda);
     if (cuda->compute)
         cudaStreamDestroy(cuda->compute);
@@ -163,6 +178,13 @@ static void cuda_add_squares(struct device *device, double *total, const float *
     cuda_check(cuda, launch_add_squares(cuda->launcher, total, values, count), "take the norm");
 }
 
+static void cuda_bin_squares(struct device *device, double bins[SQUARES_BINS], const float *values,
+                             size_t count)
+{
+    struct cuda *cuda = cuda_of(device);
+    cuda_check(cuda, launch_bin_squares(cuda->launcher, bins, values, count), "take the norm");
+}
+
 static void cuda_update(struct device *device, const struct update_rule *rule,
                         const struct update_span *spans, size_t count)
 {
@@ -204,6 +226,7 @@ const struct device_ops cuda_device = {
     .open = cuda_open,
     .close = cuda_close,
     .allocate = cuda_allocate,
+    .release = cuda_release,
     .peak_memory = cuda_peak_memory,
     .reserve = ferry_reserve,
     .stage = ferry_stage,
@@ -212,6 +235,7 @@ const struct device_ops cuda_device = {
     .zero = cuda_zero,
     .copy = cuda_copy,
     .add_squares = cuda_add_squares,
+    .bin_squares = cuda_bin_squares,
     .update = cuda_update,
     .matmul = cuda_matmul,
     .add_bias = cuda_add_bias,

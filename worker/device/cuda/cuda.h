@@ -31,8 +31,11 @@ struct cuda {
     struct launcher launcher;
     struct ferry ferry;
 
-    void **blocks;
-    size_t block_count, bytes_held;
+    struct cuda_block {
+        void *memory;
+        size_t bytes;
+    } * blocks;
+    size_t block_count, bytes_held, peak_bytes;
 
     enum status status;
     struct error failure;

@@ -36,7 +36,11 @@ enum status ferry_reserve(struct device *device, size_t bytes, struct error *err
 {
     struct cuda *cuda = cuda_of(device);
     struct ferry *ferry = &cuda->ferry;
-    assert(!ferry->pinned);
+    if (ferry->pinned && bytes <= ferry->capacity)
+        return STATUS_OK;
+    if (ferry->inbox)
+        device->ops->release(device, ferry->inbox);
+    cudaFreeHost(ferry->pinned);
     ferry->capacity = round_up(size_max(bytes, DEVICE_CHUNK_BYTES), ALIGNMENT);
 
     void *pinned = NULL, *inbox = NULL;

@@ -28,6 +28,7 @@ cudaError_t launch_update(struct launcher on, const struct update_rule *rule, co
                           size_t count);
 cudaError_t launch_add(struct launcher on, float *total, const float *values, size_t count);
 cudaError_t launch_add_squares(struct launcher on, double *total, const float *values, size_t count);
+cudaError_t launch_bin_squares(struct launcher on, double *bins, const float *values, size_t count);
 
 /* layers.cu */
 cudaError_t launch_add_bias(struct launcher on, troupe_matrix x, troupe_matrix bias, bool relu);

@@ -39,22 +39,23 @@ __global__ void relu_backward(pair_task task)
             row_of(task.out, row)[column] = 0;
 }
 
-/* A block has LANES columns, and each of its teams some of the rows. */
-__global__ void sum_rows(pair_task task)
+/* A block has `width` columns, and each of its teams some of the rows. */
+template <unsigned width> __global__ void sum_rows(pair_task task)
 {
-    __shared__ float parts[TEAMS][LANES];
-    unsigned lane = threadIdx.x % LANES, team = threadIdx.x / LANES;
-    size_t column = static_cast<size_t>(blockIdx.x) * LANES + lane;
+    constexpr unsigned teams = THREADS / width;
+    __shared__ float parts[teams][width];
+    unsigned lane = threadIdx.x % width, team = threadIdx.x / width;
+    size_t column = static_cast<size_t>(blockIdx.x) * width + lane;
 
     float sum = 0;
-    for (size_t row = team; column < task.in.columns && row < task.in.rows; row += TEAMS)
+    for (size_t row = team; column < task.in.columns && row < task.in.rows; row += teams)
         sum += row_of(task.in, row)[column];
     parts[team][lane] = sum;
     __syncthreads();
     if (team != 0 || column >= task.in.columns)
         return;
 
-    for (unsigned other = 1; other < TEAMS; other++)
+    for (unsigned other = 1; other < teams; other++)
         sum += parts[other][lane];
     float *out = row_of(task.out, 0) + column;
     *out = task.out.flags & TROUPE_ACCUMULATE ? *out + sum : sum;
@@ -155,7 +156,11 @@ cudaError_t launch_relu_backward(launcher on, troupe_matrix gradient, troupe_mat
 
 cudaError_t launch_sum_rows(launcher on, troupe_matrix sum, troupe_matrix x)
 {
-    return launch(sum_rows, blocks_for(x.columns, LANES, SIZE_MAX), on, {sum, x});
+    constexpr unsigned SECTOR =
+        8; /* the fewest floats that memory gives at once; a tall matrix needs the blocks */
+    if (x.rows > THREADS)
+        return launch<pair_task>(sum_rows<SECTOR>, blocks_for(x.columns, SECTOR, SIZE_MAX), on, {sum, x});
+    return launch<pair_task>(sum_rows<LANES>, blocks_for(x.columns, LANES, SIZE_MAX), on, {sum, x});
 }
 
 cudaError_t launch_cross_entropy(launcher on, const loss *loss)

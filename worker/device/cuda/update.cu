@@ -18,7 +18,7 @@ template <update_kind kind>
 __device__ inline void update_one(const update_rule &rule, const update_span &span, float &p, float g,
                                   float &m, float &v)
 {
-    g = fmaxf(fminf(g * rule.scale, rule.clamp), -rule.clamp) + span.l2 * p;
+    g = fmaxf(fminf(g * rule.scale + 0.0F, rule.clamp), -rule.clamp) + span.l2 * p;
     float step = g;
     if (kind == UPDATE_ADAM) {
         m += rule.one_minus_beta1 * (g - m);
@@ -122,6 +122,22 @@ __global__ void add_squares(squares_task task)
     grid_sum({total, 0}, task.sums, task.total, nullptr);
 }
 
+struct bins_task {
+    double *bins;
+    const float *values;
+};
+
+/* These additions are exact, so their order does not matter. */
+__global__ void bin_squares(bins_task task)
+{
+    static_assert(PER_BLOCK == SQUARES_BLOCK, "a block of threads has a block of values");
+    float4 v = vector_at(task.values, thread_in_grid() * PER_THREAD);
+    auto sum = static_cast<float>(block_sum({v.x * v.x + v.y * v.y + v.z * v.z + v.w * v.w, 0}).x);
+    if (threadIdx.x == 0)
+        atomicAdd(&task.bins[(__float_as_uint(sum) >> SQUARES_BIN_SHIFT) % SQUARES_BINS],
+                  static_cast<double>(sum));
+}
+
 } // namespace
 
 cudaError_t launch_update(launcher on, const update_rule *rule, const update_span *spans, size_t count)
@@ -150,4 +166,9 @@ cudaError_t launch_add_squares(launcher on, double *total, const float *values, 
 {
     return launch(add_squares, blocks_for(count, 4 * PER_BLOCK, MOST_SUMMING_BLOCKS), on,
                   {total, values, count, on.sums});
+}
+
+cudaError_t launch_bin_squares(launcher on, double *bins, const float *values, size_t count)
+{
+    return launch(bin_squares, blocks_for(count, PER_BLOCK, SIZE_MAX), on, {bins, values});
 }

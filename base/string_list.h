@@ -1,0 +1,17 @@
+/* A list of strings that it owns. A zeroed one is empty. */
+#pragma once
+
+#include <stdbool.h>
+#include <stddef.h>
+
+struct strings {
+    char **items;
+    size_t count;
+};
+
+/* Takes `string`. */
+void strings_add(struct strings *strings, char *string);
+
+bool strings_have(const struct strings *strings, const char *string);
+void strings_sort(struct strings *strings);
+void strings_free(struct strings *strings);

@@ -1,0 +1,100 @@
+#include "base/whereabouts.h"
+
+#include "base/memory.h"
+
+#include <signal.h>
+#include <string.h>
+#include <sys/mman.h>
+#include <unistd.h>
+
+static struct whereabouts unshared, *ours = &unshared;
+
+static void copy(char *field, size_t size, const char *string)
+{
+    size_t length = strnlen(string, size - 1);
+    memcpy(field, string, length);
+    field[length] = '\0';
+}
+
+void whereabouts_enter(const char *who, const char *hook)
+{
+    copy(ours->hook, sizeof ours->hook, hook ? hook : "");
+    copy(ours->who, sizeof ours->who, who);
+}
+
+void whereabouts_leave(void)
+{
+    ours->who[0] = '\0';
+}
+
+const struct whereabouts *whereabouts_own(void)
+{
+    return ours;
+}
+
+static void *map(int fd, int protection)
+{
+    void *page = mmap(NULL, sizeof(struct whereabouts), protection, MAP_SHARED, fd, 0);
+    return page == MAP_FAILED ? NULL : page;
+}
+
+enum status whereabouts_create(int *fd, const struct whereabouts **out, struct error *err)
+{
+    *fd = memfd_create("troupe-whereabouts", MFD_CLOEXEC);
+    if (*fd >= 0 && ftruncate(*fd, sizeof **out) == 0 && (*out = map(*fd, PROT_READ)))
+        return STATUS_OK;
+
+    error_format_errno(err, "make a shared page");
+    if (*fd >= 0)
+        close(*fd);
+    return STATUS_FAILED;
+}
+
+void whereabouts_release(const struct whereabouts *view)
+{
+    pages_unmap((void *)view, sizeof *view);
+}
+
+void whereabouts_describe(const struct whereabouts *view, struct text *out)
+{
+    if (view->who[0]) /* a wild write may have taken the NULs */
+        text_printf(out, " in %.*s%s%.*s", (int)sizeof view->who, view->who, view->hook[0] ? ": hook " : "",
+                    (int)sizeof view->hook, view->hook);
+}
+
+enum status whereabouts_adopt(int fd, struct error *err)
+{
+    struct whereabouts *page = map(fd, PROT_READ | PROT_WRITE);
+    if (!page)
+        return error_set_errno(err, STATUS_FAILED, "map the parent's page");
+    close(fd);
+    ours = page;
+    return STATUS_OK;
+}
+
+static void report_crash(int number)
+{
+    if (!ours->who[0]) { /* our own bug, which deserves its core file */
+        raise(number);
+        return;
+    }
+
+    const char *parts[] = {"troupe: ", ours->who,           ours->hook[0] ? ": hook " : "",
+                           ours->hook, " crashed with SIG", sigabbrev_np(number),
+                           "\n"};
+    for (size_t i = 0; i < COUNT_OF(parts); i++)
+        if (write(STDERR_FILENO, parts[i], strlen(parts[i])) < 0)
+            break;
+    _exit(2);
+}
+
+void whereabouts_report_crashes(void)
+{
+    static char stack[64 << 10];
+    sigaltstack(&(stack_t){.ss_sp = stack, .ss_size = sizeof stack}, NULL);
+
+    static const int crashes[] = {SIGSEGV, SIGBUS, SIGFPE, SIGILL, SIGABRT, SIGTRAP};
+    struct sigaction action = {.sa_handler = report_crash, .sa_flags = SA_ONSTACK | SA_RESETHAND};
+    for (size_t i = 0; i < COUNT_OF(crashes); i++)
+        sigaction(crashes[i], &action, NULL);
+}

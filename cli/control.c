@@ -1,0 +1,109 @@
+/* `troupe cancel`, `scale` and `drain`. */
+#include "base/clock.h"
+#include "cli/remote.h"
+
+#include <stdio.h>
+#include <string.h>
+
+enum { CANCEL_GRACE_MS = 5000, DRAIN_PATIENCE_MS = 330000, POLL_MS = 50 };
+
+static enum status request(struct remote *remote, const char *method, const void *message, struct error *err)
+{
+    struct replies replies;
+    enum status status = client_ask(&remote->client, method, message, 1, &replies, err);
+    if (status == STATUS_OK && *((Receipt *)replies.items[0])->note)
+        fprintf(stderr, "job %u: %s\n", remote->job, ((Receipt *)replies.items[0])->note);
+    replies_free(&replies);
+    return status;
+}
+
+static enum status cancel(struct remote *remote, struct error *err)
+{
+    Cancellation cancellation = CANCELLATION__INIT;
+    cancellation.job = remote->job;
+    cancellation.reason = "cancelled by `troupe cancel`";
+    cancellation.grace_ms = CANCEL_GRACE_MS;
+    return request(remote, "Cancel", &cancellation, err);
+}
+
+static enum status scale(struct remote *remote, struct error *err)
+{
+    Scaling scaling = SCALING__INIT;
+    scaling.job = remote->job;
+    enum status status =
+        argument_integer("N", remote->arguments->operands[1], 0, INT32_MAX, &scaling.workers, err);
+    return status == STATUS_OK ? request(remote, "Scale", &scaling, err) : status;
+}
+
+static enum status look_at_node(struct remote *remote, const char *name, bool *is_draining, struct error *err)
+{
+    struct replies nodes;
+    enum status status = client_ask(&remote->client, "Nodes", &(JobQuery)JOB_QUERY__INIT, 0, &nodes, err);
+    *is_draining = false;
+    for (size_t i = 0; i < nodes.count; i++) {
+        const NodeInfo *node = nodes.items[i];
+        if (strcmp(node->name, name) != 0)
+            continue;
+        *is_draining = strcmp(node->state, "draining") == 0;
+        if (!*is_draining && node->workers > 0)
+            fprintf(stderr,
+                    "node %s: %lld workers of commands or actors cannot be moved, and are left to finish\n",
+                    name, (long long)node->workers);
+    }
+    replies_free(&nodes);
+    return status;
+}
+
+static enum status drain(struct remote *remote, struct error *err)
+{
+    Draining draining = DRAINING__INIT;
+    draining.node = remote->arguments->operands[0];
+    draining.is_undone = remote->arguments->values[FLAG_UNDO] != NULL;
+    enum status status = request(remote, "Drain", &draining, err);
+
+    int64_t deadline = clock_milliseconds() + DRAIN_PATIENCE_MS;
+    for (bool is_draining = !draining.is_undone; status == STATUS_OK && is_draining;) {
+        if (clock_milliseconds() > deadline)
+            return error_set(err, STATUS_FAILED,
+                             "node %s still has workers that have not handed over; see `troupe jobs`",
+                             draining.node);
+        loop_await_flag(remote->client.loop, &(bool){false}, clock_milliseconds() + POLL_MS);
+        status = look_at_node(remote, draining.node, &is_draining, err);
+    }
+    return status;
+}
+
+const struct command command_cancel = {
+    .name = "cancel",
+    .usage = "JOB",
+    .summary = "stops it",
+    .details = "Sends a job's workers SIGTERM, and SIGKILL 5 s later. Training takes a checkpoint first.",
+    .flags = TAKES(CLUSTER),
+    .operand_count = 1,
+    .act = cancel,
+    .is_about_a_job = true,
+};
+
+const struct command command_scale = {
+    .name = "scale",
+    .usage = "JOB N",
+    .summary = "sets how many workers an elastic job should have",
+    .details =
+        "Has an elastic job shrink to N workers, or grow to N as far as there is room. No step is lost.",
+    .flags = TAKES(CLUSTER),
+    .operand_count = 2,
+    .act = scale,
+    .is_about_a_job = true,
+};
+
+const struct command command_drain = {
+    .name = "drain",
+    .usage = "NODE [--undo]",
+    .summary = "moves training off a node, and gives it no more work",
+    .details =
+        "Gives a node no more work, and returns once its training workers have handed their shards over.\n"
+        "Actors, and commands of a fixed size, are left to finish.",
+    .flags = TAKES(UNDO) | TAKES(CLUSTER),
+    .operand_count = 1,
+    .act = drain,
+};

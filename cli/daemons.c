@@ -1,0 +1,189 @@
+/* `troupe scheduler` and `troupe node`. */
+#include "base/file.h"
+#include "base/machine.h"
+#include "base/memory.h"
+#include "base/network.h"
+#include "cli/command.h"
+#include "rpc/client/cluster_file.h"
+#include "rpc/job/job.h"
+#include "scheduler/scheduler.h"
+#include "worker/device/cpu/cpu.h"
+#include "worker/node/agent.h"
+
+#include <ctype.h>
+#include <stdio.h>
+#include <stdlib.h>
+#include <string.h>
+#include <unistd.h>
+
+static enum status run_scheduler(const struct arguments *arguments, struct error *err)
+{
+    const char *const *values = arguments->values;
+    if (!values[FLAG_STATE])
+        return error_set(err, STATUS_INVALID, "usage: troupe scheduler %s", command_scheduler.usage);
+
+    char *host;
+    struct scheduler_settings settings = {.state = values[FLAG_STATE]};
+    if (address_split(values[FLAG_LISTEN] ? values[FLAG_LISTEN] : "127.0.0.1:0", &host, &settings.port,
+                      err) != STATUS_OK)
+        return error_wrap(err, STATUS_INVALID, "--listen");
+
+    char *outward = host_is_any(host) ? host_outward() : NULL;
+    settings.host = host;
+    settings.advertised_host = values[FLAG_ADVERTISE] ? values[FLAG_ADVERTISE] : outward ? outward : host;
+    enum status status = scheduler_serve(&settings, err);
+    free(outward);
+    free(host);
+    return status;
+}
+
+const struct command command_scheduler = {
+    .name = "scheduler",
+    .usage = "--state DIR [--listen HOST:PORT] [--advertise ADDR]",
+    .summary = "runs a cluster's scheduler",
+    .details =
+        "Runs until SIGTERM. Once it listens it writes DIR/cluster.yaml, which nodes and clients need, and which\n"
+        "lets whoever has it run code on the nodes. Jobs go on while it is down; start it again with the same DIR.",
+    .flags = TAKES(STATE) | TAKES(LISTEN) | TAKES(ADVERTISE),
+    .run = run_scheduler,
+};
+
+static bool is_one_line(const char *text)
+{
+    for (const char *c = text; *c; c++)
+        if (iscntrl((unsigned char)*c))
+            return false;
+    return strlen(text) <= 255;
+}
+
+static enum status take_labels(const struct strings *given, struct strings *out, struct error *err)
+{
+    for (size_t i = 0; i < given->count; i++) {
+        const char *label = given->items[i];
+        if (!strchr(label, '=') || *label == '=' || !is_one_line(label))
+            return error_set(err, STATUS_INVALID, "--label: expected KEY=VALUE, found %s",
+                             phrase_quoted(label).string);
+        strings_add(out, string_copy(label));
+    }
+
+    struct text kernels = {0};
+    text_printf(&kernels, JOB_KERNELS_LABEL "=");
+    cpu_name_kernels(&kernels);
+    strings_add(out, kernels.data);
+    return STATUS_OK;
+}
+
+static enum status take_gpu_list(const char *list, struct gpus *out, struct error *err)
+{
+    for (const char *entry = list; *entry; entry += *entry == ',') {
+        size_t length = strcspn(entry, ",");
+        bool is_good = length > 0 && length < sizeof out->items->entry && out->count < MOST_GPUS &&
+                       (strspn(entry, "0123456789") == length || strncmp(entry, "GPU-", 4) == 0 ||
+                        strncmp(entry, "MIG-", 4) == 0);
+        for (size_t i = 0; i < out->count; i++)
+            is_good &=
+                strlen(out->items[i].entry) != length || memcmp(out->items[i].entry, entry, length) != 0;
+        if (!is_good)
+            return error_set(err, STATUS_INVALID,
+                             "--gpus: expected up to %d different indices or UUIDs, with commas, found %s",
+                             MOST_GPUS, phrase_quoted(list).string);
+        memcpy(out->items[out->count++].entry, entry, length);
+        entry += length;
+    }
+    return STATUS_OK;
+}
+
+/* A list is taken as it is: a command may have a use for GPUs that this build cannot drive. */
+static enum status find_gpus(const char *list, struct gpus *out, struct error *err)
+{
+    if (list)
+        return take_gpu_list(strcmp(list, "none") == 0 ? "" : list, out, err);
+    if (gpus_might_exist() && gpus_discover(out, err) != STATUS_OK) {
+        fprintf(stderr, "warning: this node offers no GPU: %s\n", err->message);
+        out->count = 0;
+    }
+    return STATUS_OK;
+}
+
+/* Peers connect by address, since they may not know our name. */
+static enum status find_host(const char *advertised, const struct contact *contact, char **out,
+                             struct error *err)
+{
+    if (advertised && host_is_any(advertised))
+        return error_set(err, STATUS_INVALID, "--advertise: %s is no address that others can reach",
+                         advertised);
+    if (advertised)
+        return host_resolve(advertised, out, err) == STATUS_OK
+                   ? STATUS_OK
+                   : error_wrap(err, STATUS_INVALID, "--advertise");
+
+    char *scheduler;
+    enum status status = address_split(contact->address, &scheduler, &(int){0}, err);
+    if (status != STATUS_OK)
+        return status;
+    *out = host_toward(scheduler);
+    free(scheduler);
+    return *out ? STATUS_OK
+                : error_set(err, STATUS_FAILED, "this machine has no route to the scheduler at %s",
+                            contact->address);
+}
+
+static enum status serve_in(const char *given, struct agent_settings *settings, struct error *err)
+{
+    const char *temporary = getenv("TMPDIR");
+    char *folder = given
+                       ? path_absolute(given)
+                       : path_join(temporary && *temporary == '/' ? temporary : "/tmp", "troupe-node-XXXXXX");
+    settings->work = folder;
+    enum status status =
+        given || mkdtemp(folder) ? STATUS_OK : error_set_errno(err, STATUS_FAILED, "create %s", folder);
+    if (status == STATUS_OK) {
+        status = agent_serve(settings, err);
+        if (!given)
+            path_remove(folder);
+    }
+    free(folder);
+    return status;
+}
+
+static enum status run_node(const struct arguments *arguments, struct error *err)
+{
+    const char *const *values = arguments->values;
+    char name[256] = "node", *host = NULL;
+    gethostname(name, sizeof name - 1);
+    struct agent_settings settings = {.name = values[FLAG_NAME] ? values[FLAG_NAME] : name,
+                                      .cpus = machine_cores()};
+
+    enum status status = is_one_line(settings.name)
+                             ? STATUS_OK
+                             : error_set(err, STATUS_INVALID, "--name: expected one line of up to 255 bytes");
+    if (status == STATUS_OK)
+        status = argument_integer("--cpus", values[FLAG_CPUS], 0, 1 << 20, &settings.cpus, err);
+    if (status == STATUS_OK)
+        status = take_labels(&arguments->lists[FLAG_LABEL], &settings.labels, err);
+    if (status == STATUS_OK)
+        status = find_gpus(values[FLAG_GPUS], &settings.gpus, err);
+    if (status == STATUS_OK)
+        status = cluster_file_read(values[FLAG_CLUSTER], &settings.contact, err);
+    if (status == STATUS_OK)
+        status = find_host(values[FLAG_ADVERTISE], &settings.contact, &host, err);
+
+    settings.host = host;
+    if (status == STATUS_OK)
+        status = serve_in(values[FLAG_WORK], &settings, err);
+    strings_free(&settings.labels);
+    free(host);
+    return status;
+}
+
+const struct command command_node = {
+    .name = "node",
+    .usage = "[--name NAME] [--cpus N] [--gpus LIST] [--label K=V]... [--advertise ADDR] [--work DIR]",
+    .summary = "offers this machine to a cluster",
+    .details =
+        "Runs the workers that the scheduler places here. At SIGTERM, training workers hand their shards over\n"
+        "before it exits.",
+    .flags = TAKES(NAME) | TAKES(CPUS) | TAKES(GPUS) | TAKES(LABEL) | TAKES(ADVERTISE) | TAKES(WORK) |
+             TAKES(CLUSTER),
+    .run = run_node,
+};

@@ -1,0 +1,59 @@
+/* `troupe submit`. */
+#include "cli/preflight.h"
+#include "cli/progress.h"
+#include "cli/remote.h"
+#include "rpc/client/watch.h"
+#include "rpc/proto/message.h"
+
+#include <stdio.h>
+
+static enum status show_to_the_end(struct remote *remote, const struct preflight *facts, struct error *err)
+{
+    struct progress progress;
+    progress_start(&progress, facts->total_steps, facts->job->trainer->log_every);
+    JobQuery query = JOB_QUERY__INIT;
+    query.job = remote->job;
+    struct replies replies;
+    if (client_ask(&remote->client, "Jobs", &query, 1, &replies, err) == STATUS_OK &&
+        ((JobInfo *)replies.items[0])->why_case == JOB_INFO__WHY_REASON)
+        progress_say(&progress, "job %u waits: %s", remote->job, ((JobInfo *)replies.items[0])->reason);
+    replies_free(&replies);
+
+    struct watching watching = {remote->job, .end_journal = UINT32_MAX, .line = progress_line,
+                                .context = &progress};
+    enum status status = client_await_job(&remote->client, &watching, err);
+    progress_clear(&progress);
+    progress_free(&progress);
+    return status == STATUS_OK ? status : error_wrap(err, STATUS_FAILED, "job %u", remote->job);
+}
+
+static enum status submit(struct remote *remote, struct error *err)
+{
+    struct preflight facts;
+    enum status status = preflight_check(remote->arguments, false, &facts, err);
+    if (status != STATUS_OK)
+        return status;
+
+    status = client_submit_job(&remote->client, facts.job, facts.job, &remote->job, err);
+    if (status == STATUS_OK) {
+        printf("%u\n", remote->job);
+        fflush(stdout);
+    }
+    if (status == STATUS_OK && remote->arguments->values[FLAG_WAIT])
+        status = show_to_the_end(remote, &facts, err);
+    message_free(facts.job);
+    return status;
+}
+
+const struct command command_submit = {
+    .name = "submit",
+    .usage =
+        "JOB.yaml [--set KEY=VALUE]... [--resume DIR] [--wait]\n       troupe submit -n N [--wait] -- COMMAND...",
+    .summary = "queues a job or a command on a cluster, and prints its id",
+    .details =
+        "Checks the job, uploads the files that it names by relative paths, and queues it. A command takes its\n"
+        "whole folder along. Ctrl-C during --wait leaves the job running.",
+    .flags = TAKES(COPIES) | TAKES(SET) | TAKES(RESUME) | TAKES(WAIT) | TAKES(CLUSTER),
+    .operand_count = 1,
+    .act = submit,
+};

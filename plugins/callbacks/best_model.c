@@ -1,0 +1,35 @@
+/* The stock `best_model` callback: keeps the weights of the epoch whose metric was best. */
+#include "monitor.h"
+
+struct keeper {
+    struct monitor monitor;
+    const char *file;
+};
+
+static troupe_status create(void **self, troupe_options *options)
+{
+    troupe_status status = monitor_create(self, sizeof(struct keeper), options);
+    if (status == TROUPE_OK)
+        ((struct keeper *)*self)->file = troupe_option_file(options, "file", "best.safetensors");
+    return status;
+}
+
+/* Also when the workers change: the one that was sending the file may be gone. */
+static troupe_status save_if_best(void *self, troupe_trainer *trainer)
+{
+    const struct keeper *keeper = self;
+    if (troupe_rank(trainer) == 0 && keeper->monitor.record.step == troupe_step(trainer))
+        troupe_save_weights(trainer, keeper->file);
+    return TROUPE_OK;
+}
+
+static troupe_status judge(void *self, troupe_trainer *trainer, const troupe_outputs *outputs)
+{
+    if (outputs->count == 0)
+        return TROUPE_OK;
+    troupe_status status = monitor_judge(self, trainer);
+    return status == TROUPE_OK ? save_if_best(self, trainer) : status;
+}
+
+TROUPE_CALLBACK("best_model", TROUPE_HOOK(create, create), TROUPE_HOOK(on_train_epoch_end, judge),
+                TROUPE_HOOK(on_membership_change, save_if_best), MONITOR_HOOKS);

@@ -1,0 +1,77 @@
+/* What early_stopping and best_model share: the best value that a metric has had at an epoch's end. */
+#pragma once
+
+#include <troupe/callback.h>
+
+#include <math.h>
+#include <stdlib.h>
+#include <string.h>
+
+struct monitor {
+    const char *name;
+    double sign, min_delta; /* times `sign`, less is better */
+
+    /* Saved in checkpoints. */
+    struct record {
+        double best; /* times `sign` */
+        int64_t step, epochs_since;
+    } record;
+};
+
+/* A plugin's state begins with its monitor, so that it can use these as its hooks. */
+
+static inline troupe_status monitor_create(void **self, size_t size, troupe_options *options)
+{
+    static const char *const modes[] = {"auto", "min", "max", NULL};
+    struct monitor *monitor = *self = calloc(1, size);
+    if (!monitor)
+        return troupe_fail(options, "out of memory");
+
+    monitor->name = troupe_option_text(options, "monitor", "val_loss");
+    int mode = troupe_option_choice(options, "mode", modes);
+    monitor->sign = mode == 2 || (mode == 0 && strstr(monitor->name, "acc")) ? -1 : 1;
+    monitor->min_delta = troupe_option_number(options, "min_delta", 0, 0, INFINITY);
+    monitor->record = (struct record){.best = INFINITY, .step = -1};
+    return TROUPE_OK;
+}
+
+static troupe_status monitor_destroy(void *self)
+{
+    free(self);
+    return TROUPE_OK;
+}
+
+static troupe_status monitor_save(void *self, troupe_trainer *trainer)
+{
+    troupe_save_state(trainer, &((struct monitor *)self)->record, sizeof(struct record));
+    return TROUPE_OK;
+}
+
+static troupe_status monitor_load(void *self, troupe_trainer *trainer, const void *state, size_t size)
+{
+    if (size != sizeof(struct record))
+        return troupe_fail(trainer, "its saved state has %zu bytes, not %zu", size, sizeof(struct record));
+    memcpy(&((struct monitor *)self)->record, state, size);
+    return TROUPE_OK;
+}
+
+/* Leaves `epochs_since` at 0 if this epoch is the best. */
+static inline troupe_status monitor_judge(struct monitor *monitor, troupe_trainer *trainer)
+{
+    double value;
+    if (!troupe_metric(trainer, monitor->name, &value))
+        return troupe_fail(trainer,
+                           "there is no metric '%s' to monitor: val_loss and val_accuracy need data.val, and "
+                           "a callback that logs one must be listed before this one",
+                           monitor->name);
+
+    if (monitor->sign * value < monitor->record.best - monitor->min_delta)
+        monitor->record = (struct record){monitor->sign * value, troupe_step(trainer), 0};
+    else
+        monitor->record.epochs_since++;
+    return TROUPE_OK;
+}
+
+#define MONITOR_HOOKS \
+    TROUPE_HOOK(destroy, monitor_destroy), TROUPE_HOOK(on_save_checkpoint, monitor_save), \
+        TROUPE_HOOK(on_load_checkpoint, monitor_load)

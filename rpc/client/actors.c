@@ -1,0 +1,266 @@
+/* A proxy asks the scheduler where its actor is, and connects. When the stream breaks it asks why, fails the
+ * calls that had left with that cause, and looks for the actor's next life on behalf of the rest. */
+#include "rpc/client/actors.h"
+
+#include "base/clock.h"
+#include "rpc/proto/message.h"
+#include "rpc/transport/frames.h"
+
+#include <stdio.h>
+#include <stdlib.h>
+#include <string.h>
+
+enum { INQUEST_MS = 3000, RETRY_MS = 200, PATIENCE_MS = 30000 /* for a scheduler that is away */ };
+
+struct proxy {
+    struct client *client;
+    troupe_id id;
+    uint32_t life;
+    struct framer framer;
+    troupe_future *first, **last;
+    size_t pending;
+
+    struct stream *inquiry; /* a Locate */
+    struct timer timer;
+    bool is_waiting; /* for the timer */
+    int64_t away_since;
+    size_t doomed; /* of the pending calls, those that went to a stream that broke */
+    char *breakage;
+};
+
+static void future_destroy(troupe_future *future)
+{
+    *future->link = future->older;
+    if (future->older)
+        future->older->link = future->link;
+    text_free(&future->data);
+    free(future);
+}
+
+void future_release(troupe_future *future)
+{
+    future->is_released = true;
+    if (future->is_done)
+        future_destroy(future);
+}
+
+/* Takes `data`. */
+static void settle_first(struct proxy *proxy, struct text data, bool has_failed)
+{
+    troupe_future *future = proxy->first;
+    proxy->first = future->next;
+    proxy->last = proxy->first ? proxy->last : &proxy->first;
+    proxy->pending--;
+    future->is_done = true;
+    future->has_failed = has_failed;
+    future->data = data;
+    if (future->is_released)
+        future_destroy(future);
+}
+
+static void fail_calls(struct proxy *proxy, size_t count, const char *what, const char *why)
+{
+    for (; count > 0 && proxy->first; count--) {
+        struct text reason = {0};
+        text_printf(&reason, "actor %u %s: %s", proxy->id, what, why);
+        settle_first(proxy, reason, true);
+    }
+}
+
+static void give_up(struct proxy *proxy, const char *what, const char *why)
+{
+    fail_calls(proxy, proxy->pending, what, why);
+    framer_free(&proxy->framer);
+    proxy->away_since = 0;
+}
+
+static void stop_inquiring(struct proxy *proxy)
+{
+    if (proxy->inquiry)
+        stream_abandon(proxy->inquiry);
+    proxy->inquiry = NULL;
+    proxy->is_waiting = false;
+    timer_stop(proxy->client->loop, &proxy->timer);
+}
+
+static void inquire(struct proxy *proxy);
+
+static void resume(void *context)
+{
+    struct proxy *proxy = context;
+    stop_inquiring(proxy);
+    if (proxy->doomed > 0)
+        fail_calls(proxy, proxy->doomed, "cannot be reached", proxy->breakage);
+    proxy->doomed = 0;
+    if (proxy->framer.count > 0)
+        inquire(proxy);
+}
+
+static void take_replies(void *context, const void *message)
+{
+    struct proxy *proxy = context;
+    const Frames *frames = message;
+    struct text data;
+    for (size_t i = 0; i < frames->n_frames && proxy->first; i++)
+        if (framer_take(&proxy->framer, frames->frames[i], &data))
+            settle_first(proxy, data, frames->frames[i]->has_failed);
+}
+
+static void flush(void *context)
+{
+    framer_flush(&((struct proxy *)context)->framer);
+}
+
+static void lose_stream(void *context, enum status status, const char *why)
+{
+    (void)status;
+    struct proxy *proxy = context;
+    framer_free(&proxy->framer);
+    free(proxy->breakage);
+    proxy->breakage = string_copy(why);
+    proxy->doomed = proxy->pending;
+    inquire(proxy);
+    proxy->is_waiting = true;
+    timer_start(proxy->client->loop, &proxy->timer, proxy->doomed > 0 ? INQUEST_MS : RETRY_MS, resume, proxy);
+}
+
+static void connect_to(struct proxy *proxy, const Location *location)
+{
+    static const struct stream_handler handler = {
+        .message = take_replies, .drained = flush, .closed = lose_stream};
+    struct contact contact = proxy->client->contact;
+    snprintf(contact.address, sizeof contact.address, "%s", location->address);
+    snprintf(contact.certificate, sizeof contact.certificate, "%s", location->certificate);
+
+    struct channel *channel = channel_create(proxy->client->loop, &contact, &actor_host__descriptor);
+    proxy->framer.stream = channel_call(channel, "Call", &handler, proxy);
+    channel_destroy(channel);
+    proxy->life = location->life;
+    framer_flush(&proxy->framer);
+}
+
+static void take_location(void *context, const void *message)
+{
+    struct proxy *proxy = context;
+    const Location *location = message;
+    bool was_inquest = proxy->is_waiting;
+    stop_inquiring(proxy);
+    proxy->away_since = 0;
+    if (was_inquest) {
+        fail_calls(proxy, proxy->doomed, "died", location->cause);
+        proxy->doomed = 0;
+        resume(proxy);
+    } else if (*location->address) {
+        connect_to(proxy, location);
+    } else {
+        give_up(proxy, "is dead", location->cause);
+    }
+}
+
+static void lose_inquiry(void *context, enum status status, const char *why)
+{
+    struct proxy *proxy = context;
+    proxy->inquiry = NULL;
+    if (proxy->is_waiting)
+        return;
+
+    struct error err;
+    proxy->away_since = proxy->away_since ? proxy->away_since : clock_milliseconds();
+    proxy->is_waiting = status == STATUS_BROKEN && clock_milliseconds() - proxy->away_since < PATIENCE_MS;
+    contact_explain(&proxy->client->contact, why, &err);
+    if (proxy->is_waiting)
+        timer_start(proxy->client->loop, &proxy->timer, RETRY_MS, resume, proxy);
+    else
+        give_up(proxy, "cannot be found", status == STATUS_BROKEN ? err.message : why);
+}
+
+static void inquire(struct proxy *proxy)
+{
+    LocateRequest request = LOCATE_REQUEST__INIT;
+    request.job = proxy->id;
+    request.life = proxy->life;
+    proxy->life = 0;
+    proxy->inquiry =
+        client_tell(proxy->client, "Locate", &request,
+                    &(struct stream_handler){.message = take_location, .closed = lose_inquiry}, proxy);
+}
+
+static struct proxy *proxy_of(struct directory *directory, troupe_id id)
+{
+    size_t at = 0;
+    for (size_t end = directory->count; at < end;) {
+        size_t middle = at + (end - at) / 2;
+        if (directory->proxies[middle]->id < id)
+            at = middle + 1;
+        else
+            end = middle;
+    }
+    if (at < directory->count && directory->proxies[at]->id == id)
+        return directory->proxies[at];
+
+    struct proxy *proxy = memory_new(1, sizeof *proxy);
+    *proxy = (struct proxy){directory->client, id, .last = &proxy->first};
+    (void)APPEND(directory->proxies, directory->count);
+    for (size_t i = directory->count - 1; i > at; i--)
+        directory->proxies[i] = directory->proxies[i - 1];
+    return directory->proxies[at] = proxy;
+}
+
+static void send_frame(struct proxy *proxy, const char *method, const void *data, size_t size)
+{
+    Frame frame = FRAME__INIT;
+    frame.is_interrupt = !method;
+    frame.method = method ? (char *)method : frame.method;
+    frame.data = (ProtobufCBinaryData){size, (uint8_t *)data};
+    framer_send(&proxy->framer, frame);
+    if (!proxy->framer.stream && !proxy->inquiry && !proxy->is_waiting)
+        inquire(proxy);
+}
+
+troupe_future *directory_call(struct directory *directory, troupe_id actor, const char *method,
+                              const void *argument, size_t size)
+{
+    troupe_future *future = memory_new(1, sizeof *future);
+    future->link = &directory->futures;
+    future->older = directory->futures;
+    if (future->older)
+        future->older->link = &future->older;
+    directory->futures = future;
+
+    if (!method || size > FRAMES_MOST_BYTES) {
+        future->is_done = future->has_failed = true;
+        text_printf(&future->data, "a call needs a method's name, and an argument of at most %s",
+                    phrase_bytes(FRAMES_MOST_BYTES).string);
+        return future;
+    }
+
+    struct proxy *proxy = proxy_of(directory, actor);
+    *proxy->last = future;
+    proxy->last = &future->next;
+    proxy->pending++;
+    send_frame(proxy, method, argument, size);
+    return future;
+}
+
+void directory_interrupt(struct directory *directory, troupe_id actor, const void *note, size_t size)
+{
+    send_frame(proxy_of(directory, actor), NULL, note, size);
+}
+
+void directory_free(struct directory *directory)
+{
+    for (size_t i = 0; i < directory->count; i++) {
+        struct proxy *proxy = directory->proxies[i];
+        stop_inquiring(proxy);
+        if (proxy->framer.stream)
+            stream_abandon(proxy->framer.stream);
+        framer_free(&proxy->framer);
+        free(proxy->breakage);
+        free(proxy);
+    }
+    for (troupe_future *future = directory->futures, *older; future; future = older) {
+        older = future->older;
+        future_destroy(future);
+    }
+    free(directory->proxies);
+}

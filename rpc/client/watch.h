@@ -1,0 +1,26 @@
+/* Reads a job's events and logs, as they are or to its end. */
+#pragma once
+
+#include "rpc/client/client.h"
+
+struct watching {
+    uint32_t job;
+    uint32_t first_journal, end_journal; /* as in rpc/job/outputs.h */
+    bool follows;
+    int64_t deadline; /* 0 for none */
+
+    /* Gets each line with its ending, which only a last or a very long one lacks. */
+    void (*line)(void *context, uint32_t journal, const char *text, size_t length);
+    void *context;
+
+    /* How the job stood at the end. The caller calls message_free on `info`. */
+    JobInfo *info;
+    enum status outcome;
+};
+
+/* While it follows, a scheduler that goes away has ten minutes to come back, and no line is lost or repeated.
+ */
+enum status client_watch(struct client *client, struct watching *watching, struct error *err);
+
+/* Follows the job, and fails as it does, with its error. Frees `info`. */
+enum status client_await_job(struct client *client, struct watching *watching, struct error *err);

@@ -1,0 +1,30 @@
+/* A folder of files that are named by their SHA-256: the scheduler's uploads, and a node's cache of them. */
+#pragma once
+
+#include "base/error.h"
+
+#include <stdbool.h>
+#include <stdint.h>
+
+/* Of one job. */
+enum { BLOBS_MOST_FILES = 10000 };
+#define BLOBS_MOST_BYTES ((uint64_t)16 << 30)
+
+enum { BLOBS_KEPT_DAYS = 7 };
+#define BLOBS_MOST_IDLE_BYTES ((uint64_t)32 << 30)
+
+struct digest {
+    char hex[65];
+};
+
+/* Of a regular file as far as it reached when it was opened, which is *bytes. */
+enum status blob_hash(const char *path, struct digest *out, uint64_t *bytes, struct error *err);
+
+bool blob_is_name(const char *name);
+
+/* Returns whether it is there, and counts as a use of it. */
+bool blob_touch(const char *folder, const char *name);
+
+/* Removes those that have not been used for BLOBS_KEPT_DAYS, and then the oldest until BLOBS_MOST_IDLE_BYTES
+ * are left. It spares any that was used in the last hour, so touch those that are needed first. */
+void blobs_sweep(const char *folder);

@@ -1,0 +1,83 @@
+/* The types of key that hold several strings. */
+#include "base/memory.h"
+#include "rpc/job/values.h"
+
+#include <stdlib.h>
+#include <string.h>
+
+static void read_words(const struct reading *reading, const struct key *key, const struct node *node,
+                       struct field field)
+{
+    char ***words = field.value;
+    for (size_t i = 0; i < (node->kind == NODE_LIST ? node->count : 1); i++) {
+        const struct node *item = node->kind == NODE_LIST ? node->children[i] : node;
+        const char *text = value_scalar(reading, key->name, item, key->type->describe(key).string);
+        char *word = !text                     ? NULL
+                     : key->type == &key_paths ? value_path(reading, key->name, item)
+                                               : string_copy(text);
+        if (word)
+            *APPEND(*words, *field.count) = word;
+    }
+}
+
+static void write_words(const struct key *key, struct field field, struct text *out)
+{
+    (void)key;
+    if (*field.count > 0)
+        value_write_strings(*(char ***)field.value, *field.count, out);
+}
+
+static struct phrase describe_words(const struct key *key)
+{
+    return key->type == &key_paths ? (struct phrase){"a list of paths"}
+                                   : (struct phrase){"a list of strings"};
+}
+
+const struct key_type key_words = {read_words, write_words, describe_words};
+const struct key_type key_paths = {read_words, write_words, describe_words};
+
+static struct phrase describe_map(const struct key *key)
+{
+    (void)key;
+    return (struct phrase){"a map of names to strings"};
+}
+
+/* Each entry is kept as NAME=VALUE. */
+static void read_map(const struct reading *reading, const struct key *key, const struct node *node,
+                     struct field field)
+{
+    if (node->kind != NODE_MAP) {
+        faults_add(reading->faults, key->name, "expected %s, found %s", describe_map(key).string,
+                   node_describe(node));
+        return;
+    }
+
+    char ***entries = field.value;
+    for (size_t i = 0; i < node->count; i++) {
+        const struct node *entry = node->children[i];
+        char *dotted = string_format("%s.%s", key->name, entry->name);
+        const char *value = value_scalar(reading, dotted, entry, "a string");
+        if (!*entry->name || strpbrk(entry->name, "=\n"))
+            faults_add(reading->faults, key->name, "%s is not a name", phrase_quoted(entry->name).string);
+        else if (value)
+            *APPEND(*entries, *field.count) = string_format("%s=%s", entry->name, value);
+        free(dotted);
+    }
+}
+
+static void write_map(const struct key *key, struct field field, struct text *out)
+{
+    (void)key;
+    for (size_t i = 0; i < *field.count; i++) {
+        char *name = string_copy((*(char ***)field.value)[i]), *value = name + strcspn(name, "=");
+        *value++ = '\0';
+        text_printf(out, "%s", i == 0 ? "{" : ", ");
+        value_write_string(name, out);
+        text_printf(out, ": ");
+        value_write_string(value, out);
+        text_printf(out, "%s", i + 1 == *field.count ? "}" : "");
+        free(name);
+    }
+}
+
+const struct key_type key_map = {read_map, write_map, describe_map};

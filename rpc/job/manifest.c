@@ -1,0 +1,84 @@
+#include "rpc/job/manifest.h"
+
+#include "base/file.h"
+#include "base/memory.h"
+#include "base/version.h"
+#include "rpc/job/outputs.h"
+#include "rpc/proto/message.h"
+
+#include <inttypes.h>
+#include <jansson.h>
+#include <stdlib.h>
+#include <string.h>
+
+enum { MOST_MANIFEST_BYTES = 1 << 20 };
+
+enum status manifest_write(const char *folder, const CheckpointPart *whole, struct error *err)
+{
+    struct text json = {0};
+    text_printf(&json, "{\"format\": %d, \"troupe\": \"%s\", \"step\": %" PRId64 ", \"files\": [",
+                CHECKPOINT_FORMAT__CHECKPOINT_FORMAT_NEWEST, TROUPE_VERSION, whole->step);
+    for (size_t i = 0; i < whole->n_files; i++)
+        text_printf(&json, "%s\n  {\"name\": \"%s\", \"bytes\": %" PRIu64 ", \"xxh3\": \"%016" PRIx64 "\"}",
+                    i ? "," : "", whole->files[i]->name, whole->files[i]->bytes, whole->files[i]->checksum);
+    text_printf(&json, "\n]}\n");
+
+    char *path = path_join(folder, OUTPUT_MANIFEST);
+    enum status status = file_create(path, json.data, json.length, true, err);
+    free(path);
+    text_free(&json);
+    return status;
+}
+
+static bool read_file_entry(json_t *entry, CheckpointPart *whole)
+{
+    const char *name, *checksum;
+    json_int_t bytes;
+    if (json_unpack(entry, "{s:s, s:I, s:s}", "name", &name, "bytes", &bytes, "xxh3", &checksum) != 0 ||
+        !path_is_confined(name) || strchr(name, '/'))
+        return false;
+
+    StoredFile *file = *APPEND(whole->files, whole->n_files) = message_create(&stored_file__descriptor);
+    file->name = string_copy(name);
+    file->bytes = (uint64_t)bytes;
+    file->checksum = strtoull(checksum, NULL, 16);
+    return true;
+}
+
+static enum status read_json(json_t *root, CheckpointPart *whole, struct error *err)
+{
+    json_int_t format = json_integer_value(json_object_get(root, "format")), step = 0;
+    if (format > CHECKPOINT_FORMAT__CHECKPOINT_FORMAT_NEWEST)
+        return error_set(err, STATUS_INVALID, "has the format %lld, and this troupe reads up to %d", format,
+                         CHECKPOINT_FORMAT__CHECKPOINT_FORMAT_NEWEST);
+
+    json_t *files = NULL;
+    bool good = format > 0 && json_unpack(root, "{s:I, s:o}", "step", &step, "files", &files) == 0;
+    for (size_t i = 0; good && i < json_array_size(files); i++)
+        good = read_file_entry(json_array_get(files, i), whole);
+    whole->step = step;
+    return good ? STATUS_OK : error_set(err, STATUS_INVALID, "is not a checkpoint's manifest");
+}
+
+enum status manifest_read(const char *folder, CheckpointPart **out, struct error *err)
+{
+    char *path = path_join(folder, OUTPUT_MANIFEST);
+    struct text bytes = {0};
+    *out = message_create(&checkpoint_part__descriptor);
+
+    enum status status = file_read(path, MOST_MANIFEST_BYTES, &bytes, err);
+    if (status == STATUS_OK) {
+        json_t *root = json_loadb(text_string(&bytes), bytes.length, 0, NULL);
+        status = read_json(root, *out, err);
+        if (status != STATUS_OK)
+            error_prefix(err, "%s", path);
+        json_decref(root);
+    }
+    if (status != STATUS_OK) {
+        message_free(*out);
+        *out = NULL;
+    }
+    text_free(&bytes);
+    free(path);
+    return status;
+}

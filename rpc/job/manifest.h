@@ -1,0 +1,11 @@
+/* A checkpoint's manifest.json, which lists its files. docs/checkpoints.md describes it. */
+#pragma once
+
+#include "base/error.h"
+#include "rpc/proto/checkpoint.pb-c.h"
+
+/* Creates it in `folder`, and has it on the disk. */
+enum status manifest_write(const char *folder, const CheckpointPart *whole, struct error *err);
+
+/* Sets the step and the files. On success the caller calls message_free on *out. */
+enum status manifest_read(const char *folder, CheckpointPart **out, struct error *err);

@@ -1,0 +1,49 @@
+/* Names within a job's results, which its workers and the scheduler must both know. */
+#pragma once
+
+#include "base/error.h"
+
+#include <stdbool.h>
+#include <stddef.h>
+#include <stdint.h>
+
+#define OUTPUT_MODEL "model.safetensors"
+#define OUTPUT_CHECKPOINTS "checkpoints"
+#define OUTPUT_COMMAND_FILES "files"
+#define OUTPUT_MANIFEST "manifest.json"
+#define OUTPUT_PARTIAL ".partial" /* ends the name of what is not whole yet */
+
+enum { OUTPUT_RECORD_STEP_SHIFT = 24 }; /* see Record.number */
+
+/* Refuses a folder that holds anything of an earlier run's. */
+enum status output_check_unused(const char *folder, struct error *err);
+
+/* Whether a plugin may write a file of that name. */
+enum status output_check_name(const char *name, struct error *err);
+
+/* A checkpoint's folder, and the one that it is put together in. The caller frees each. */
+char *output_checkpoint(const char *folder, int64_t step);
+char *output_checkpoint_draft(const char *folder, int64_t step, uint64_t generation);
+void output_remove_drafts(const char *folder);
+
+/* The steps of the checkpoints' folders in `folder`, newest first. The caller frees them. */
+int64_t *output_list_checkpoints(const char *folder, size_t *count);
+
+/* The files that only grow, and so can be followed: the events, then for each rank its log and a command's
+ * stderr. */
+enum { JOURNAL_EVENTS, JOURNAL_FIRST_LOG };
+
+static inline uint32_t journal_of_rank(uint32_t rank, bool is_stderr)
+{
+    return JOURNAL_FIRST_LOG + 2 * rank + is_stderr;
+}
+
+static inline uint32_t journal_rank(uint32_t journal)
+{
+    return (journal - JOURNAL_FIRST_LOG) / 2;
+}
+
+static inline bool journal_is_stderr(uint32_t journal)
+{
+    return (journal - JOURNAL_FIRST_LOG) % 2;
+}

@@ -1,0 +1,108 @@
+/* Works by reflection, so a new field or event needs only a line of executor.proto. Jansson escapes
+ * the strings; numbers are printed here, because it cannot give each its shortest form. */
+#include "rpc/proto/json.h"
+
+#include "base/memory.h"
+
+#include <assert.h>
+#include <inttypes.h>
+#include <jansson.h>
+#include <math.h>
+#include <stdbool.h>
+#include <stdlib.h>
+#include <string.h>
+
+static void write_string(const char *string, struct text *out)
+{
+    json_t *value = json_string(string);
+    if (!value) {
+        char *ascii = string_copy(string);
+        for (char *c = ascii; *c; c++)
+            if (*c & 0x80)
+                *c = '?';
+        value = json_string(ascii);
+        free(ascii);
+    }
+
+    size_t length = json_dumpb(value, NULL, 0, JSON_ENCODE_ANY);
+    json_dumpb(value, text_extend(out, length), length, JSON_ENCODE_ANY);
+    json_decref(value);
+}
+
+static void write_double(double number, struct text *out)
+{
+    struct phrase digits = phrase_number(number);
+    if (isfinite(number))
+        text_printf(out, "%s%s", digits.string, strpbrk(digits.string, ".e") ? "" : ".0");
+    else
+        text_printf(out, "null");
+}
+
+static const void *member(const ProtobufCMessage *message, unsigned offset)
+{
+    return (const char *)message + offset;
+}
+
+static bool is_present(const ProtobufCMessage *message, const ProtobufCFieldDescriptor *field)
+{
+    return !(field->flags & PROTOBUF_C_FIELD_FLAG_ONEOF) ||
+           *(const uint32_t *)member(message, field->quantifier_offset) == field->id;
+}
+
+static void write_list(const ProtobufCMessage *message, const ProtobufCFieldDescriptor *field,
+                       struct text *out)
+{
+    assert(field->label == PROTOBUF_C_LABEL_REPEATED);
+    void *const *items = *(void *const *const *)member(message, field->offset);
+
+    text_printf(out, "[");
+    for (size_t i = 0; i < *(const size_t *)member(message, field->quantifier_offset); i++) {
+        text_printf(out, "%s", i ? ", " : "");
+        if (field->type == PROTOBUF_C_TYPE_STRING)
+            write_string(items[i], out);
+        else
+            message_write_json(items[i], out);
+    }
+    text_printf(out, "]");
+}
+
+static void write_fields(const ProtobufCMessage *message, const char *separator, struct text *out)
+{
+    for (unsigned i = 0; i < message->descriptor->n_fields; i++) {
+        const ProtobufCFieldDescriptor *field = &message->descriptor->fields[i];
+        const void *value = member(message, field->offset);
+        if (!is_present(message, field))
+            continue;
+
+        text_printf(out, "%s\"%s\": ", separator, field->name);
+        separator = ", ";
+        if (field->type == PROTOBUF_C_TYPE_INT64)
+            text_printf(out, "%" PRId64, *(const int64_t *)value);
+        else if (field->type == PROTOBUF_C_TYPE_DOUBLE)
+            write_double(*(const double *)value, out);
+        else if (field->label != PROTOBUF_C_LABEL_REPEATED)
+            write_string(*(char *const *)value, out);
+        else
+            write_list(message, field, out);
+    }
+}
+
+void message_write_json(const void *message, struct text *out)
+{
+    text_printf(out, "{");
+    write_fields(message, "", out);
+    text_printf(out, "}");
+}
+
+void record_write_json(const Record *record, struct text *out)
+{
+    const ProtobufCFieldDescriptor *kind =
+        protobuf_c_message_descriptor_get_field(&record__descriptor, record->kind_case);
+    if (!kind)
+        return;
+
+    text_printf(out, "{\"event\": \"%s\", \"time\": %" PRId64 ".%06" PRId64, kind->name,
+                record->time / 1000000, record->time % 1000000);
+    write_fields(*(ProtobufCMessage *const *)member(&record->base, kind->offset), ", ", out);
+    text_printf(out, "}\n");
+}

@@ -1,0 +1,11 @@
+/* Messages as JSON, with their fields' names. A field of a oneof is left out unless it is set. */
+#pragma once
+
+#include "base/text.h"
+#include "rpc/proto/executor.pb-c.h"
+
+/* Appends an object. Its fields are int64, double, string, and lists of strings or of such messages. */
+void message_write_json(const void *message, struct text *out);
+
+/* Appends a line of events.jsonl, or nothing for a record of a kind that this release does not know. */
+void record_write_json(const Record *record, struct text *out);

@@ -1,0 +1,232 @@
+/* Checks a submission, stores it, and hands it to the core. */
+#include "base/file.h"
+#include "rpc/files/blobs.h"
+#include "rpc/job/job.h"
+#include "rpc/proto/message.h"
+#include "scheduler/driver.h"
+
+#include <stdlib.h>
+#include <string.h>
+
+_Static_assert((int)KIND_COMMAND == JOB_KIND__COMMAND && (int)KIND_ACTOR == JOB_KIND__ACTOR &&
+                   (int)KIND_GROUP == JOB_KIND__GROUP,
+               "the core numbers the kinds as the protocol does");
+
+static const char *const strategies[] = {"pack", "spread", "strict_pack", "strict_spread"};
+
+static size_t strategy_named(const char *name)
+{
+    size_t strategy = 0;
+    while (strategy < COUNT_OF(strategies) && strcmp(name, strategies[strategy]) != 0)
+        strategy++;
+    return strategy;
+}
+
+void join_labels(char *const *labels, size_t count, struct text *out)
+{
+    for (size_t i = 0; i < count; i++)
+        text_printf(out, "%s\n", labels[i]);
+}
+
+struct demand demand_of(const Submission *submission, struct text *labels)
+{
+    const JobSpec *spec = submission->spec;
+    join_labels(spec->labels, spec->n_labels, labels);
+    return (struct demand){
+        .kind = (enum job_kind)submission->kind,
+        .least = (uint32_t)spec->workers->min,
+        .most = (uint32_t)spec->workers->max,
+        .cpus = spec->resources->cpus,
+        .gpus = (uint32_t)spec->resources->gpus,
+        .strategy = strcmp(spec->backend, "shm") == 0 ? STRATEGY_STRICT_PACK
+                                                      : (enum strategy)strategy_named(spec->placement),
+        .labels = text_string(labels),
+        .priority = spec->priority,
+        .timeout_ms = spec->recovery->timeout,
+        .max_restarts = (uint32_t)spec->recovery->max_restarts,
+        .group = submission->group,
+    };
+}
+
+struct job *find_actor(const struct scheduler *scheduler, const char *name)
+{
+    for (size_t id = scheduler->core.first_job; id < scheduler->job_capacity; id++) {
+        struct job *job = scheduler->jobs[id];
+        if (job && job->submission->kind == JOB_KIND__ACTOR && strcmp(job->submission->spec->name, name) == 0)
+            return job;
+    }
+    return NULL;
+}
+
+static bool is_complete(const Submission *submission)
+{
+    const JobSpec *spec = submission->spec;
+    if (!spec || !spec->workers || !spec->resources || !spec->recovery || spec->recovery->timeout <= 0)
+        return false;
+    if (submission->kind == JOB_KIND__TRAINING)
+        return spec->model && spec->trainer && spec->checkpoint && !submission->group;
+    if (submission->kind == JOB_KIND__ACTOR)
+        return spec->model && spec->workers->max == 1;
+    return !submission->group && (submission->kind == JOB_KIND__GROUP ||
+                                  (submission->kind == JOB_KIND__COMMAND && spec->n_command > 0));
+}
+
+static enum status check_demand(const JobSpec *spec, struct error *err)
+{
+    if (spec->workers->min < 1 || spec->workers->min > spec->workers->max ||
+        spec->workers->max > CORE_MOST_WORKERS)
+        return error_set(err, STATUS_INVALID, "there must be from 1 to %d workers or seats",
+                         CORE_MOST_WORKERS);
+    if (spec->resources->cpus < 0 || spec->resources->gpus < 0 || spec->resources->gpus > 64 ||
+        spec->recovery->max_restarts < 0)
+        return error_set(err, STATUS_INVALID,
+                         "cpus and max_restarts must be at least 0, and gpus from 0 to 64");
+    if (strategy_named(spec->placement) == COUNT_OF(strategies))
+        return error_set(err, STATUS_INVALID,
+                         "placement: expected pack, spread, strict_pack or strict_spread, found %s",
+                         phrase_quoted(spec->placement).string);
+    for (size_t i = 0; i < spec->n_labels; i++)
+        if (!strchr(spec->labels[i], '=') || strchr(spec->labels[i], '\n'))
+            return error_set(err, STATUS_INVALID, "labels: expected KEY=VALUE, found %s",
+                             phrase_quoted(spec->labels[i]).string);
+    return STATUS_OK;
+}
+
+static enum status check_actor(const struct scheduler *scheduler, const Submission *submission,
+                               struct error *err)
+{
+    const JobSpec *spec = submission->spec;
+    const struct job *namesake = *spec->name ? find_actor(scheduler, spec->name) : NULL;
+    if (namesake)
+        return error_set(err, STATUS_INVALID, "actor %u already has the name %s", namesake->id,
+                         phrase_quoted(spec->name).string);
+    if (!submission->group)
+        return STATUS_OK;
+
+    const struct core_job *group = core_job(&scheduler->core, submission->group);
+    if (!group || group->demand.kind != KIND_GROUP || group->is_stopping || job_has_ended(group))
+        return error_set(err, STATUS_INVALID, "there is no placement group %u", submission->group);
+    if (spec->resources->cpus > group->demand.cpus || spec->resources->gpus > group->demand.gpus ||
+        spec->n_labels > 0)
+        return error_set(
+            err, STATUS_INVALID,
+            "an actor of placement group %u may ask for up to %lld CPUs and %u GPUs, and for no labels",
+            group->id, (long long)group->demand.cpus, group->demand.gpus);
+    return STATUS_OK;
+}
+
+static enum status check_checkpoints(const JobSpec *spec, struct error *err)
+{
+    size_t count = 0;
+    if (*spec->checkpoint->dir && !*spec->resume)
+        free(output_list_checkpoints(spec->checkpoint->dir, &count));
+    if (count > 0)
+        return error_set(
+            err, STATUS_INVALID,
+            "checkpoint.dir: %s holds an earlier run's checkpoints; go on from them with --resume, or choose another",
+            spec->checkpoint->dir);
+    return STATUS_OK;
+}
+
+static enum status check_files(const struct scheduler *scheduler, const Submission *submission,
+                               Receipt *receipt, struct error *err)
+{
+    uint64_t room = BLOBS_MOST_BYTES;
+    for (size_t i = 0; i < submission->n_files; i++) {
+        const UploadedFile *file = submission->files[i];
+        if (!path_is_confined(file->name) || !blob_is_name(file->sha256) || !scheduler->uploads)
+            return error_set(err, STATUS_INVALID,
+                             "the upload %s is not a path inside the job's folder, with a SHA-256",
+                             phrase_quoted(file->name).string);
+        if (i == BLOBS_MOST_FILES || file->bytes > room)
+            return error_set(err, STATUS_INVALID, "a job may upload %d files and %s in all", BLOBS_MOST_FILES,
+                             phrase_bytes(BLOBS_MOST_BYTES).string);
+        room -= file->bytes;
+        if (!blob_touch(scheduler->uploads, file->sha256))
+            *APPEND(receipt->missing, receipt->n_missing) = (uint32_t)i;
+    }
+    return STATUS_OK;
+}
+
+static enum status check(const struct scheduler *scheduler, const Submission *submission, Receipt *receipt,
+                         struct error *err)
+{
+    if (!is_complete(submission))
+        return error_set(err, STATUS_INVALID, "the submission is incomplete");
+    if (scheduler->live_jobs >= MOST_LIVE_JOBS)
+        return error_set(err, STATUS_FAILED,
+                         "the cluster has its limit of %d jobs and actors that have not ended",
+                         MOST_LIVE_JOBS);
+
+    enum status status = check_demand(submission->spec, err);
+    if (status == STATUS_OK && submission->kind == JOB_KIND__ACTOR)
+        status = check_actor(scheduler, submission, err);
+    if (status == STATUS_OK && submission->kind == JOB_KIND__TRAINING)
+        status = check_checkpoints(submission->spec, err);
+    return status == STATUS_OK ? check_files(scheduler, submission, receipt, err) : status;
+}
+
+/* NULL if the job cannot run on that node. */
+static const char *kernels_of(const struct scheduler *scheduler, uint32_t node, const JobSpec *spec)
+{
+    const NodeHello *hello = scheduler->nodes[node].hello;
+    const struct strings labels = {hello->labels, hello->n_labels};
+    for (size_t i = 0; i < spec->n_labels; i++)
+        if (!strings_have(&labels, spec->labels[i]))
+            return NULL;
+    for (size_t i = 0; scheduler->core.nodes[node].state != NODE_LOST && i < labels.count; i++)
+        if (strncmp(labels.items[i], JOB_KERNELS_LABEL "=", strlen(JOB_KERNELS_LABEL) + 1) == 0)
+            return labels.items[i];
+    return NULL;
+}
+
+/* CPU kernels differ in their bits, so an exact job keeps to one set: that of most nodes, if any has a
+ * majority. */
+static void pin_kernels(const struct scheduler *scheduler, JobSpec *spec)
+{
+    const char *leader = NULL;
+    size_t lead = 0;
+    for (uint32_t node = 0; node < scheduler->core.node_count; node++) {
+        const char *kernels = kernels_of(scheduler, node, spec);
+        if (kernels && lead == 0)
+            leader = kernels;
+        if (kernels)
+            lead = strcmp(kernels, leader) == 0 ? lead + 1 : lead - 1;
+    }
+    if (leader && !strings_have(&(struct strings){spec->labels, spec->n_labels}, leader))
+        *MESSAGE_APPEND(spec, labels) = string_copy(leader);
+}
+
+enum status admit(struct scheduler *scheduler, const Submission *given, Receipt *receipt, struct error *err)
+{
+    enum status status = check(scheduler, given, receipt, err);
+    if (status != STATUS_OK || receipt->n_missing > 0)
+        return status;
+
+    Submission *submission = message_copy(given);
+    if (submission->kind == JOB_KIND__TRAINING && submission->spec->trainer->exact &&
+        submission->spec->resources->gpus == 0)
+        pin_kernels(scheduler, submission->spec);
+
+    uint32_t id = 0;
+    status = store_add_job(scheduler->store, submission, &id, err);
+    if (status != STATUS_OK) {
+        message_free(submission);
+        return status;
+    }
+
+    struct job *job = job_create(scheduler, id, submission);
+    status = results_create(&job->results, submission->description, err);
+    if (status != STATUS_OK) {
+        store_remove_job(scheduler->store, id, &(struct error){0});
+        job_destroy(scheduler, job);
+        return scheduler->private_results ? status : STATUS_FAILED;
+    }
+
+    struct text labels = {0};
+    scheduler_decide(
+        scheduler, (struct event){EVENT_JOB_SUBMITTED, .job = id, .demand = demand_of(submission, &labels)});
+    text_free(&labels);
+    receipt->job = id;
+    return STATUS_OK;
+}

@@ -1,0 +1,252 @@
+/* Which job gets room next: first those that have lost workers that they need, then the queue by priority and
+ * age, then elastic jobs that would like more. */
+#include "base/memory.h"
+#include "scheduler/core/room.h"
+#include "scheduler/core/step.h"
+
+#include <inttypes.h>
+#include <stdlib.h>
+
+static bool outranks(const struct core_job *a, const struct core_job *b)
+{
+    return a->demand.priority != b->demand.priority ? a->demand.priority > b->demand.priority : a->id < b->id;
+}
+
+static bool wants_the_same(const struct core_job *a, const struct core_job *b)
+{
+    return a->shape == b->shape && a->demand.least == b->demand.least &&
+           a->demand.strategy == b->demand.strategy && a->demand.priority == b->demand.priority;
+}
+
+void queue_add(struct core *core, struct core_job *job)
+{
+    for (size_t i = 0; !job->queue && i < core->queue_count; i++)
+        if (wants_the_same(core->queues[i]->first, job))
+            job->queue = core->queues[i];
+    if (!job->queue)
+        job->queue = *APPEND(core->queues, core->queue_count) = memory_new(1, sizeof *job->queue);
+
+    /* A new job goes last, and one that has run before goes near the front. */
+    struct queue *queue = job->queue;
+    job->after = queue->last && queue->last->id < job->id ? NULL : queue->first;
+    while (job->after && job->after->id < job->id)
+        job->after = job->after->after;
+    job->before = job->after ? job->after->before : queue->last;
+    *(job->before ? &job->before->after : &queue->first) = job;
+    *(job->after ? &job->after->before : &queue->last) = job;
+    core->needs_pass = true;
+}
+
+static void drop_guard(struct guard **slot)
+{
+    if (*slot)
+        prospect_close(&(*slot)->prospect);
+    free(*slot);
+    *slot = NULL;
+}
+
+void queue_remove(struct core *core, struct core_job *job)
+{
+    struct queue *queue = job->queue;
+    *(job->before ? &job->before->after : &queue->first) = job->after;
+    *(job->after ? &job->after->before : &queue->last) = job->before;
+    job->queue = NULL;
+    job->before = job->after = NULL;
+    for (size_t i = 0; i < CORE_GUARDS; i++)
+        if (core->guards[i] && core->guards[i]->job == job)
+            drop_guard(&core->guards[i]);
+    core->needs_pass = true;
+    if (queue->first)
+        return;
+
+    size_t at = 0;
+    while (core->queues[at] != queue)
+        at++;
+    core->queues[at] = core->queues[--core->queue_count];
+    free(queue);
+}
+
+static bool fits(const struct tally *tally, const struct core_job *job)
+{
+    return tally_room(tally, job->demand.strategy) >= job->demand.least;
+}
+
+/* One that could not run even on an empty cluster holds nobody back. */
+static bool is_blocked(const struct core_job *job)
+{
+    return !fits(&job->shape->free, job) && fits(&job->shape->whole, job);
+}
+
+struct core_job *queue_first_blocked(const struct core *core)
+{
+    struct core_job *best = NULL;
+    for (size_t i = 0; i < core->queue_count; i++)
+        if (is_blocked(core->queues[i]->first) && (!best || outranks(core->queues[i]->first, best)))
+            best = core->queues[i]->first;
+    return best;
+}
+
+/* NULL if all the guards are for better jobs. */
+struct guard *queue_guard(struct core *core, struct core_job *job)
+{
+    struct guard **worst = &core->guards[0];
+    for (struct guard **slot = core->guards; slot < core->guards + CORE_GUARDS; slot++) {
+        if (*slot && (*slot)->job == job)
+            return *slot;
+        if (*slot && !fits(&(*slot)->job->shape->whole, (*slot)->job))
+            drop_guard(slot);
+        if (*worst && (!*slot || outranks((*worst)->job, (*slot)->job)))
+            worst = slot;
+    }
+    if (*worst && outranks((*worst)->job, job))
+        return NULL;
+
+    drop_guard(worst);
+    struct guard *guard = *worst = memory_new(1, sizeof *guard);
+    guard->job = job;
+    guard->since = core->placements;
+    prospect_open(&guard->prospect, core, job->shape);
+    return guard;
+}
+
+static bool holds_back(const struct guard *guard, const struct core_job *job)
+{
+    return guard && outranks(guard->job, job) && (job->demand.cpus > 0 || job->demand.gpus > 0) &&
+           (guard->is_preempting || fits(&guard->prospect.tally, guard->job));
+}
+
+static bool takes_guarded_room(const struct core *core, const struct core_job *job)
+{
+    for (size_t i = 0; i < CORE_GUARDS; i++)
+        for (size_t j = 0; holds_back(core->guards[i], job) && j < job->worker_count; j++)
+            if (core->guards[i]->job->shape->nodes[job->workers[j]->node].whole > 0)
+                return true;
+    return false;
+}
+
+static bool try_to_place(struct step *step, struct core_job *job)
+{
+    struct core *core = step->core;
+    for (size_t i = 0; i < CORE_GUARDS; i++)
+        if (holds_back(core->guards[i], job) && core->guards[i]->job->shape == job->shape)
+            return false;
+    for (size_t i = 0; i < core->queue_count; i++)
+        if (outranks(core->queues[i]->first, job) && is_blocked(core->queues[i]->first))
+            queue_guard(core, core->queues[i]->first);
+
+    int64_t room = room_for(job);
+    room_claim(core, job, room < job->target ? (uint32_t)room : job->target);
+    if (takes_guarded_room(core, job)) {
+        while (job->worker_count > 0)
+            room_release(core, job->workers[job->worker_count - 1]);
+        return false;
+    }
+
+    queue_remove(core, job);
+    job_launch(step, job, 0);
+    return true;
+}
+
+static struct core_job *first_fitting(const struct core *core)
+{
+    struct core_job *best = NULL;
+    for (size_t i = 0; i < core->queue_count; i++) {
+        struct core_job *job = core->queues[i]->first;
+        if (job->queue->barred != core->passes && fits(&job->shape->free, job) &&
+            (!best || outranks(job, best)))
+            best = job;
+    }
+    return best;
+}
+
+static void grow(struct step *step, struct core_job *job, uint32_t size)
+{
+    int64_t room = job->is_stopping ? 0 : room_for(job),
+            wanted = room > 0 ? (int64_t)size - (int64_t)job_staying(job) : 0;
+    if (wanted <= 0)
+        return;
+
+    if (job->demand.kind == KIND_COMMAND) {
+        job_requeue(step, job, string_copy("there is room for more workers"));
+        return;
+    }
+    size_t before = job->worker_count;
+    room_claim(step->core, job, (uint32_t)(room < wanted ? room : wanted));
+    job_launch(step, job, before);
+}
+
+/* The room that it frees is about to be its own again. Two that took it from each other would restart for
+ * ever. */
+static bool any_command_restarts(const struct core *core)
+{
+    for (size_t i = 0; i < core->yielding.count; i++) {
+        const struct core_job *job = core->yielding.items[i];
+        if (job->demand.kind == KIND_COMMAND && job->is_stopping && job->ending == JOB_QUEUED)
+            return true;
+    }
+    return false;
+}
+
+void queue_pass(struct step *step)
+{
+    struct core *core = step->core;
+    core->passes++;
+    for (size_t i = 0; i < core->hungry.count; i++)
+        grow(step, core->hungry.items[i], core->hungry.items[i]->demand.least);
+
+    for (struct core_job *job; (job = first_fitting(core));)
+        if (!try_to_place(step, job))
+            job->queue->barred = core->passes;
+
+    const struct core_job *blocked = core->hungry.count > 0 ? queue_first_blocked(core) : NULL;
+    for (size_t i = 0; i < core->hungry.count; i++)
+        if ((!blocked || blocked->demand.priority < core->hungry.items[i]->demand.priority) &&
+            room_for(core->hungry.items[i]) > 0 && !any_command_restarts(core))
+            grow(step, core->hungry.items[i], core->hungry.items[i]->target);
+    core->needs_pass = false;
+}
+
+static void describe_need(const struct core_job *job, struct text *out)
+{
+    static const char *const strategies[] = {"", "", ", all on one node", ", each on a node of its own"};
+    const struct demand *demand = &job->demand;
+    text_printf(out, "it needs %u worker%s with %" PRId64 " CPU%s", demand->least,
+                demand->least == 1 ? "" : "s", demand->cpus, demand->cpus == 1 ? "" : "s");
+    if (demand->gpus > 0)
+        text_printf(out, " and %u GPU%s", demand->gpus, demand->gpus == 1 ? "" : "s");
+    for (const char *c = job->shape->labels; *c; c++)
+        text_printf(out, "%s%c", c == job->shape->labels ? " and the labels " : "", *c == '\n' ? ',' : *c);
+    text_truncate(out, out->length - (*job->shape->labels != '\0'));
+    text_printf(out, "%s", demand->least > 1 ? strategies[demand->strategy] : "");
+}
+
+static void explain_queued(const struct core *core, const struct core_job *job, struct text *out)
+{
+    const struct core_job *ahead = job->before ? job->queue->first : NULL;
+    for (size_t i = 0; !ahead && i < CORE_GUARDS; i++)
+        if (holds_back(core->guards[i], job))
+            ahead = core->guards[i]->job;
+
+    int64_t whole = tally_room(&job->shape->whole, job->demand.strategy);
+    describe_need(job, out);
+    if (whole < job->demand.least)
+        text_printf(out, ", and even with nothing running the cluster's nodes have room for %" PRId64, whole);
+    else if (!fits(&job->shape->free, job))
+        text_printf(out, ", and there is room for %" PRId64 " now", room_for(job));
+    if (whole >= job->demand.least && ahead)
+        text_printf(out, "; job %u goes first", ahead->id);
+}
+
+void core_explain(const struct core *core, const struct core_job *job, struct text *out)
+{
+    size_t staying = job_staying(job);
+    if (job->queue) {
+        explain_queued(core, job, out);
+    } else if (job->state == JOB_QUEUED) {
+        text_printf(out, "it waits for a seat in placement group %u", job->demand.group);
+    } else if (job->hungry_at && job->demand.kind != KIND_COMMAND && staying < job->demand.least) {
+        text_printf(out, "waiting for workers, with its state kept: ");
+        describe_need(job, out);
+        text_printf(out, ", and has %zu", staying);
+    }
+}

@@ -1,0 +1,199 @@
+/* Jobs and nodes on their way to the store, and back after a restart. */
+#include "base/file.h"
+#include "rpc/files/blobs.h"
+#include "rpc/proto/message.h"
+#include "rpc/proto/store.pb-c.h"
+#include "scheduler/driver.h"
+
+#include <stdlib.h>
+
+/* The fields that a StoredJob and a StoredWorker have from the core, as they are. */
+/* clang-format off */
+#define JOB_FIELDS(X) \
+    X(state) X(target) X(next_worker) X(is_stopping) X(ending) X(status) X(exit_code) X(failures) X(restarts) X(step) \
+    X(furthest) X(phase) X(generation) X(trained) X(aborted) X(world_size) X(has_formed)
+#define WORKER_FIELDS(X) X(id) X(rank) X(state) X(grace_ms) X(is_leaving) X(is_member) X(has_served)
+/* clang-format on */
+#define STORE(field) stored->field = placed->field;
+#define RESTORE(field) placed->field = stored->field;
+
+static StoredWorker *store_worker(struct scheduler *scheduler, const struct core_worker *placed)
+{
+    StoredWorker *stored = message_create(&stored_worker__descriptor);
+    WORKER_FIELDS(STORE)
+    stored->node = string_copy(scheduler->core.nodes[placed->node].name);
+    stored->gpus = placed->gpus;
+    stored->seat = placed->seat ? placed->seat->id : 0;
+    stored->pid = scheduler_worker(scheduler, placed->job->id, placed->id)->pid;
+    return stored;
+}
+
+static enum status store_progress(struct scheduler *scheduler, const struct job *job,
+                                  const struct core_job *placed, struct error *err)
+{
+    StoredJob *stored = message_create(&stored_job__descriptor);
+    JOB_FIELDS(STORE)
+    stored->error = string_copy(placed->error ? placed->error : "");
+    stored->cause = string_copy(placed->cause ? placed->cause : "");
+    stored->submitted = job->submitted;
+    stored->started = job->started;
+    stored->port = job->port;
+    stored->was_requeued = job->was_requeued;
+    for (size_t i = 0; i < placed->worker_count; i++)
+        *APPEND(stored->workers, stored->n_workers) = store_worker(scheduler, placed->workers[i]);
+
+    enum status status = store_update_job(scheduler->store, job->id, stored, err);
+    message_free(stored);
+    return status;
+}
+
+static void bury(struct scheduler *scheduler, struct job *job, const JobNews *news)
+{
+    const JobInfo *info = news->info;
+    scheduler_say(scheduler, "%s %u %s%s%s", job->submission->kind == JOB_KIND__ACTOR ? "actor" : "job",
+                  job->id, info->state, info->why_case ? ": " : "", info->why_case ? info->error : "");
+    checkpoints_remove_drafts(job);
+    results_finish(&job->results);
+    followers_end(job, news);
+    core_forget(&scheduler->core, job->id);
+    job_destroy(scheduler, job);
+}
+
+enum status ledger_flush(struct scheduler *scheduler, struct error *err)
+{
+    struct id_list *ids = &scheduler->unstored;
+    JobNews **ends = memory_new(ids->count, sizeof *ends);
+    enum status status = store_begin(scheduler->store, err);
+    for (size_t i = 0; status == STATUS_OK && i < ids->count; i++) {
+        struct job *job = scheduler_job(scheduler, ids->items[i]);
+        const struct core_job *placed = core_job(&scheduler->core, job->id);
+        ends[i] = job_has_ended(placed) ? job_describe(scheduler, job) : NULL;
+        status = ends[i] ? store_end_job(scheduler->store, job->id, ends[i], err)
+                         : store_progress(scheduler, job, placed, err);
+    }
+    status = store_commit(scheduler->store, status, err);
+
+    for (size_t i = 0; i < ids->count; i++) {
+        struct job *job = scheduler_job(scheduler, ids->items[i]);
+        job->is_unstored = status != STATUS_OK;
+        if (ends[i] && status == STATUS_OK)
+            bury(scheduler, job, ends[i]);
+        message_free(ends[i]);
+    }
+    ids->count = status == STATUS_OK ? 0 : ids->count;
+    free(ends);
+    return status;
+}
+
+static enum status restore_node(void *context, int64_t drain, const ProtobufCBinaryData blobs[2],
+                                struct error *err)
+{
+    struct scheduler *scheduler = context;
+    NodeHello *hello = message_unpack(&node_hello__descriptor, blobs[0]);
+    if (!hello)
+        return error_set(err, STATUS_INVALID, "the record of a node in " STORE_FILE_NAME " is damaged");
+
+    struct text labels = {0};
+    struct event joined = node_adopt_hello(scheduler, hello, &labels);
+    core_restore_node(&scheduler->core, &joined, (enum drain)drain);
+    text_free(&labels);
+    message_free(hello);
+    return STATUS_OK;
+}
+
+static void restore_worker(struct scheduler *scheduler, struct core_job *job, const StoredWorker *stored)
+{
+    struct core *core = &scheduler->core;
+    uint32_t node = find_node(scheduler, stored->node);
+    struct core_worker *seat =
+        job->demand.group ? core_worker(core_job(core, job->demand.group), stored->seat) : NULL;
+    if (node == core->node_count)
+        return;
+
+    struct core_worker *placed = core_restore_worker(core, job, node, stored->gpus, seat);
+    WORKER_FIELDS(RESTORE)
+    scheduler_worker(scheduler, job->id, placed->id)->pid = stored->pid;
+}
+
+static void restore_progress(struct scheduler *scheduler, struct job *job, struct core_job *placed,
+                             const StoredJob *stored)
+{
+    JOB_FIELDS(RESTORE)
+    placed->error = stored->status != STATUS_OK ? string_copy(stored->error) : NULL;
+    placed->cause = *stored->cause ? string_copy(stored->cause) : NULL;
+    job->submitted = stored->submitted;
+    job->started = stored->started;
+    job->port = stored->port;
+    job->was_requeued = stored->was_requeued;
+    for (size_t i = 0; i < stored->n_workers; i++)
+        restore_worker(scheduler, placed, stored->workers[i]);
+}
+
+static enum status restore_job(void *context, int64_t id, const ProtobufCBinaryData blobs[2],
+                               struct error *err)
+{
+    struct scheduler *scheduler = context;
+    Submission *submission = message_unpack(&submission__descriptor, blobs[0]);
+    StoredJob *stored = message_unpack(&stored_job__descriptor, blobs[1]);
+    if (!submission || !submission->spec || !stored) {
+        message_free(submission);
+        message_free(stored);
+        return error_set(err, STATUS_INVALID, "the record of job %lld in " STORE_FILE_NAME " is damaged",
+                         (long long)id);
+    }
+
+    struct text labels = {0};
+    struct demand demand = demand_of(submission, &labels);
+    struct job *job = job_create(scheduler, (uint32_t)id, submission);
+    struct core_job *placed = core_restore_job(&scheduler->core, job->id, &demand);
+    if (blobs[1].len > 0)
+        restore_progress(scheduler, job, placed, stored);
+    job_wrote(scheduler, job, results_reopen(&job->results, submission->description, err), err);
+    placed->step = results_step(&job->results);
+    core_resume_job(&scheduler->core, placed);
+    text_free(&labels);
+    message_free(stored);
+    return STATUS_OK;
+}
+
+enum status ledger_restore(struct scheduler *scheduler, struct error *err)
+{
+    enum status status = store_read_nodes(scheduler->store, restore_node, scheduler, err);
+    return status == STATUS_OK ? store_read_live_jobs(scheduler->store, restore_job, scheduler, err) : status;
+}
+
+static enum status note_id(void *context, int64_t id, const ProtobufCBinaryData blobs[2], struct error *err)
+{
+    (void)blobs, (void)err;
+    struct id_list *ids = context;
+    *APPEND(ids->items, ids->count) = (uint32_t)id;
+    return STATUS_OK;
+}
+
+static enum status forget_old_jobs(struct scheduler *scheduler, struct error *err)
+{
+    struct id_list old = {0};
+    enum status status = store_read_old_jobs(scheduler->store, MOST_ENDED_JOBS, note_id, &old, err);
+    if (status == STATUS_OK)
+        status = store_begin(scheduler->store, err);
+    for (size_t i = 0; status == STATUS_OK && i < old.count; i++) {
+        char *folder = job_folder(scheduler, old.items[i]);
+        path_remove(folder);
+        free(folder);
+        status = store_remove_job(scheduler->store, old.items[i], err);
+    }
+    free(old.items);
+    return store_commit(scheduler->store, status, err);
+}
+
+void ledger_sweep(struct scheduler *scheduler)
+{
+    for (size_t id = 0; id < scheduler->job_capacity; id++)
+        for (size_t i = 0; scheduler->jobs[id] && i < scheduler->jobs[id]->submission->n_files; i++)
+            blob_touch(scheduler->uploads, scheduler->jobs[id]->submission->files[i]->sha256);
+    blobs_sweep(scheduler->uploads);
+
+    struct error err;
+    if (forget_old_jobs(scheduler, &err) != STATUS_OK)
+        scheduler_say(scheduler, "%s", err.message);
+}

@@ -1,0 +1,53 @@
+/* The scheduler's SQLite database. A change is on the disk when its call, or store_commit, returns. */
+#pragma once
+
+#include "base/error.h"
+#include "base/text.h"
+
+#include <protobuf-c/protobuf-c.h>
+#include <stdbool.h>
+
+#define STORE_FILE_NAME "troupe.db"
+
+enum { STORE_SCHEMA_VERSION = 1 };
+
+struct store;
+
+/* With no `path` it lies in memory. On success the caller owns *out. */
+enum status store_open(const char *path, struct store **out, struct error *err);
+
+/* Accepts NULL. */
+void store_close(struct store *store);
+
+/* Makes the changes between them one. Committing takes the status so far, and undoes them after a failure. */
+enum status store_begin(struct store *store, struct error *err);
+enum status store_commit(struct store *store, enum status status, struct error *err);
+
+/* Appends nothing if it is not set. */
+enum status store_read_setting(struct store *store, const char *name, struct text *out, struct error *err);
+enum status store_write_setting(struct store *store, const char *name, const char *value, struct error *err);
+
+/* Gets each row of a query: a number, and up to two messages' bytes. */
+typedef enum status store_reader(void *context, int64_t number, const ProtobufCBinaryData blobs[2],
+                                 struct error *err);
+
+/* `hello` is a NodeHello; NULL removes the node. Rows are its drain and its hello. */
+enum status store_write_node(struct store *store, const char *name, const void *hello, int drain,
+                             struct error *err);
+enum status store_read_nodes(struct store *store, store_reader *read, void *context, struct error *err);
+
+/* A job has a Submission and a StoredJob, and once it has ended only its last JobNews. No id is used twice.
+ */
+enum status store_add_job(struct store *store, const void *submission, uint32_t *id, struct error *err);
+enum status store_update_job(struct store *store, uint32_t id, const void *progress, struct error *err);
+enum status store_end_job(struct store *store, uint32_t id, const void *news, struct error *err);
+enum status store_remove_job(struct store *store, uint32_t id, struct error *err);
+
+/* In the order of their ids. */
+enum status store_read_live_jobs(struct store *store, store_reader *read, void *context, struct error *err);
+enum status store_read_ended_jobs(struct store *store, uint32_t first, uint32_t last, store_reader *read,
+                                  void *context, struct error *err);
+
+/* The ids of the ended jobs but the newest `kept`. */
+enum status store_read_old_jobs(struct store *store, uint32_t kept, store_reader *read, void *context,
+                                struct error *err);

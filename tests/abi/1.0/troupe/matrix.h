@@ -1,0 +1,32 @@
+/* A view of a matrix in the memory of the worker's device. */
+#ifndef TROUPE_MATRIX_H
+#define TROUPE_MATRIX_H
+
+#include <stddef.h>
+#include <stdint.h>
+
+enum { TROUPE_FLOAT32 = 1, TROUPE_INT32 = 2 };
+
+enum {
+    TROUPE_TRANSPOSED = 1, /* element (i, j) lies at data[j * stride + i], not data[i * stride + j] */
+    TROUPE_ACCUMULATE = 2, /* whoever writes here adds to what is there; otherwise it is rubbish */
+};
+
+/* Passed by value, so frozen for the life of a major version. */
+typedef struct troupe_matrix {
+    void *data;
+    size_t rows, columns, stride;
+    uint32_t type, flags;
+} troupe_matrix;
+
+/* The same memory, seen transposed. */
+static inline troupe_matrix troupe_transposed(troupe_matrix matrix)
+{
+    size_t rows = matrix.rows;
+    matrix.rows = matrix.columns;
+    matrix.columns = rows;
+    matrix.flags ^= TROUPE_TRANSPOSED;
+    return matrix;
+}
+
+#endif

@@ -1,0 +1,189 @@
+/* Model plugins: named tensors, and a forward and a backward pass over a micro-batch. A model that
+ * computes only through the kernels below runs on every device; one that touches a matrix's data itself
+ * says troupe_declare_cpu_only.
+ *
+ * Beside create and destroy there are three hooks, all required:
+ *
+ *   declare(void *self, troupe_blueprint *blueprint)
+ *       Once, after create: what a sample is, the parameters, and the buffers that passes need.
+ *   forward(void *self, troupe_pass *pass)
+ *       Computes the micro-batch's loss, in training and validation. It has at least one sample.
+ *   backward(void *self, troupe_pass *pass)
+ *       Follows forward in training, and writes the gradients.
+ *
+ * A misused call, such as a kernel on shapes that do not fit, does nothing, and fails the job with
+ * a message when the hook returns. */
+#ifndef TROUPE_MODEL_H
+#define TROUPE_MODEL_H
+
+#include "matrix.h"
+#include "plugin.h"
+
+/* Defines the plugin: a name, then its TROUPE_HOOK()s. */
+#define TROUPE_MODEL(name, ...) TROUPE_PLUGIN_("model", troupe_matrix, name, __VA_ARGS__)
+
+typedef struct troupe_blueprint troupe_blueprint;
+typedef struct troupe_pass troupe_pass;
+
+#define TROUPE_ARGS_BLUEPRINT (void *, troupe_blueprint *)
+#define TROUPE_ARGS_PASS (void *, troupe_pass *)
+#define TROUPE_FORMS_declare(X, hook) X(hook, BLUEPRINT)
+#define TROUPE_FORMS_forward(X, hook) X(hook, PASS)
+#define TROUPE_FORMS_backward(X, hook) X(hook, PASS)
+#define TROUPE_MODEL_HOOKS(X) X(declare) X(forward) X(backward)
+
+TROUPE_DECLARE_HOOKS_(TROUPE_MODEL_HOOKS)
+
+typedef int32_t troupe_tensor; /* names a parameter and its gradient */
+typedef int32_t troupe_buffer; /* names scratch memory with a row per sample */
+
+typedef enum { TROUPE_CLASSES = 1, TROUPE_VALUES } troupe_target;
+typedef enum { TROUPE_CONSTANT = 1, TROUPE_UNIFORM, TROUPE_NORMAL } troupe_start;
+typedef enum { TROUPE_IDENTITY = 0, TROUPE_RELU } troupe_activation;
+
+typedef struct troupe_blueprint_api {
+    void (*samples)(troupe_blueprint *, size_t, troupe_target, size_t);
+    troupe_tensor (*parameter)(troupe_blueprint *, const char *, const size_t *, size_t, troupe_start,
+                               double);
+    troupe_buffer (*buffer)(troupe_blueprint *, size_t);
+
+    /* Since 1.1. */
+    void (*cpu_only)(troupe_blueprint *);
+} troupe_blueprint_api;
+
+struct troupe_blueprint {
+    troupe_call call;
+    const troupe_blueprint_api *api;
+};
+
+typedef struct troupe_pass_api {
+    troupe_matrix (*inputs)(troupe_pass *);
+    troupe_matrix (*targets)(troupe_pass *);
+    troupe_matrix (*buffer)(troupe_pass *, troupe_buffer);
+    troupe_matrix (*parameter)(troupe_pass *, troupe_tensor);
+    troupe_matrix (*gradient)(troupe_pass *, troupe_tensor);
+    void (*gradient_done)(troupe_pass *, troupe_tensor);
+    void (*matmul)(troupe_pass *, troupe_matrix, troupe_matrix, troupe_matrix);
+    void (*add_bias)(troupe_pass *, troupe_matrix, troupe_matrix, troupe_activation);
+    void (*relu_backward)(troupe_pass *, troupe_matrix, troupe_matrix);
+    void (*sum_rows)(troupe_pass *, troupe_matrix, troupe_matrix);
+    void (*cross_entropy)(troupe_pass *, troupe_matrix, troupe_matrix);
+    void (*squared_error)(troupe_pass *, troupe_matrix, troupe_matrix);
+} troupe_pass_api;
+
+struct troupe_pass {
+    troupe_call call;
+    const troupe_pass_api *api;
+};
+
+/* Declaring */
+
+/* A sample is `inputs` numbers, and either one of `outputs` classes or `outputs` values. */
+static inline void troupe_declare_samples(troupe_blueprint *blueprint, size_t inputs, troupe_target target,
+                                          size_t outputs)
+{
+    blueprint->api->samples(blueprint, inputs, target, outputs);
+}
+
+/* Without `model.weights` it starts as `scale`, uniform within plus or minus `scale`, or normal with
+ * that deviation. Declare parameters in the order that forward uses them: gradients leave in the
+ * opposite order, while backward still runs. */
+static inline troupe_tensor troupe_declare_parameter(troupe_blueprint *blueprint, const char *name,
+                                                     const size_t *shape, size_t rank, troupe_start start,
+                                                     double scale)
+{
+    return blueprint->api->parameter(blueprint, name, shape, rank, start, scale);
+}
+
+/* Keeps its contents from forward to backward. */
+static inline troupe_buffer troupe_declare_buffer(troupe_blueprint *blueprint, size_t columns)
+{
+    return blueprint->api->buffer(blueprint, columns);
+}
+
+/* The model reads or writes matrices itself. `device: auto` is then the CPU, and `cuda` is refused. */
+static inline void troupe_declare_cpu_only(troupe_blueprint *blueprint)
+{
+    blueprint->api->cpu_only(blueprint);
+}
+
+/* Memory. Ask in every pass: it may move between them. */
+
+/* [samples, inputs]. Read only, as the targets are. */
+static inline troupe_matrix troupe_inputs(troupe_pass *pass)
+{
+    return pass->api->inputs(pass);
+}
+
+/* [samples, 1] of TROUPE_INT32 classes, or [samples, outputs] of values. */
+static inline troupe_matrix troupe_targets(troupe_pass *pass)
+{
+    return pass->api->targets(pass);
+}
+
+/* [samples, columns] */
+static inline troupe_matrix troupe_scratch(troupe_pass *pass, troupe_buffer buffer)
+{
+    return pass->api->buffer(pass, buffer);
+}
+
+/* Read only. Its last dimension gives the columns, and the others the rows. */
+static inline troupe_matrix troupe_parameter(troupe_pass *pass, troupe_tensor tensor)
+{
+    return pass->api->parameter(pass, tensor);
+}
+
+/* In backward, once for each write: the view's TROUPE_ACCUMULATE says whether to add or overwrite.
+ * A tensor that no worker asks for in a step is left alone by the optimizer. */
+static inline troupe_matrix troupe_gradient(troupe_pass *pass, troupe_tensor tensor)
+{
+    return pass->api->gradient(pass, tensor);
+}
+
+/* Promises that this pass is done with the gradient, so that it can leave and its memory be reused. */
+static inline void troupe_gradient_done(troupe_pass *pass, troupe_tensor tensor)
+{
+    pass->api->gradient_done(pass, tensor);
+}
+
+/* Kernels. The first matrix is the one written. */
+
+/* c = a b. Only a and b may be transposed. */
+static inline void troupe_matmul(troupe_pass *pass, troupe_matrix c, troupe_matrix a, troupe_matrix b)
+{
+    pass->api->matmul(pass, c, a, b);
+}
+
+/* x = activation(x + bias), where bias is one row. */
+static inline void troupe_add_bias(troupe_pass *pass, troupe_matrix x, troupe_matrix bias,
+                                   troupe_activation activation)
+{
+    pass->api->add_bias(pass, x, bias, activation);
+}
+
+/* Zeroes `gradient` wherever the ReLU's `output` is zero. */
+static inline void troupe_relu_backward(troupe_pass *pass, troupe_matrix gradient, troupe_matrix output)
+{
+    pass->api->relu_backward(pass, gradient, output);
+}
+
+/* `sum`, one row, is the sum of the rows of x. */
+static inline void troupe_sum_rows(troupe_pass *pass, troupe_matrix sum, troupe_matrix x)
+{
+    pass->api->sum_rows(pass, sum, x);
+}
+
+/* The losses compare `outputs` with the targets and report the result. They overwrite `gradient`
+ * with that of the step's mean loss, so backward needs no further scaling. */
+
+static inline void troupe_cross_entropy(troupe_pass *pass, troupe_matrix gradient, troupe_matrix outputs)
+{
+    pass->api->cross_entropy(pass, gradient, outputs);
+}
+
+static inline void troupe_squared_error(troupe_pass *pass, troupe_matrix gradient, troupe_matrix outputs)
+{
+    pass->api->squared_error(pass, gradient, outputs);
+}
+
+#endif

@@ -1,0 +1,91 @@
+"""Kills workers of mlp.yaml, with one mirror, beside torchrun's restart from a checkpoint."""
+
+import argparse
+import os
+import signal
+import time
+from pathlib import Path
+from statistics import median
+
+from running import PATIENCE, Running, run_peer, running, spread
+
+ELASTIC = [
+    "workers={min: 1, max: 2}",
+    "trainer.max_epochs=100000",
+    "checkpoint.every_steps=1000000",
+    "data.val=null",
+]
+SIZES = {"the benchmark's": 512, "10 times as large": 2200, "100 times as large": 7800}
+STORM_SECONDS, KILL_EVERY = 40, 5
+
+
+def await_full_strength(run: Running, generations: int) -> None:
+    deadline = time.monotonic() + PATIENCE
+    while len(groups := run.events("membership")) < generations or len(groups[-1]["workers"]) < 2:
+        if time.monotonic() > deadline or run.process.poll() is not None:
+            raise RuntimeError("the worker was not replaced")
+        time.sleep(0.3)  # reading the events takes a core from the workers
+    run.await_steps(groups[-1]["step"] + 3)
+
+
+def pauses(troupe: str, width: int, kills: int) -> list[float]:
+    """From each kill to the end of the first step that the survivor takes in its new group."""
+    found = []
+    with running(troupe, *ELASTIC, f"model.sizes=[784, {width}, {width}, 10]") as run:
+        await_full_strength(run, 1)
+        for kill in range(kills):
+            generations, victim = len(run.events("membership")), run.workers()[kill % 2]
+            killed = time.time()
+            os.kill(victim, signal.SIGKILL)
+            time.sleep(0.5)
+            await_full_strength(run, generations + 1)
+            regrouped = run.events("membership")[generations]["step"]
+            found.append(run.events("step")[regrouped]["time"] - killed)
+
+        steps = [event["step"] for event in run.events("step")]
+        if run.events("rollback") or steps != list(range(1, len(steps) + 1)):
+            raise RuntimeError("a step was lost")
+    return found
+
+
+def rate_in_a_storm(troupe: str, kills: bool) -> float:
+    with running(troupe, *ELASTIC) as run:
+        await_full_strength(run, 1)
+        began = time.monotonic()
+        for turn in range(STORM_SECONDS // KILL_EVERY):
+            victim = run.workers()[turn % 2]
+            if kills:
+                os.kill(victim, signal.SIGKILL)
+            time.sleep(began + (turn + 1) * KILL_EVERY - time.monotonic())
+        return run.rate()
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("troupe")
+    parser.add_argument("--peer", required=True, help="a Python that has PyTorch")
+    parser.add_argument("--rounds", type=int, default=3)
+    args = parser.parse_args()
+
+    script = str(Path(__file__).with_name("torch_elastic.py"))
+    reports = [
+        run_peer([args.peer, script], TORCH_DISABLE_SHARE_RDZV_TCP_STORE="1") for _ in range(args.rounds)
+    ]
+    torchrun = [report["kill_to_next_step_s"] for report in reports]
+    print(
+        f"torchrun: {spread(torchrun, '.2f')} s to the next step, and {reports[0]['steps_lost']} steps lost"
+    )
+
+    for name, width in SIZES.items():
+        seconds = pauses(args.troupe, width, args.rounds * (4 if width == 512 else 1))
+        lead = f", {median(torchrun) / median(seconds):.0f}x faster" if width == 512 else ""
+        print(f"troupe, a model {name}: {spread(seconds, '.3f')} s, and none lost{lead}")
+
+    kept = [
+        rate_in_a_storm(args.troupe, True) / rate_in_a_storm(args.troupe, False) for _ in range(args.rounds)
+    ]
+    print(f"With a kill every {KILL_EVERY} s: {spread(kept, '.1%')} of the undisturbed throughput")
+
+
+if __name__ == "__main__":
+    main()

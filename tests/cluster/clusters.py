@@ -1,0 +1,142 @@
+"""A real scheduler with real nodes, on loopback or in network namespaces of their own."""
+
+import json
+import os
+import shutil
+import signal
+import subprocess
+import uuid
+
+import pytest
+from harness import TROUPE_WITH_FAULTS, Faults, Results, as_flags, wait_until
+
+
+class Job(Results):
+    """Its results are read from the scheduler's folder."""
+
+    def __init__(self, cluster, id):
+        self.cluster, self.id, self.out = cluster, id, cluster.state / "jobs" / id
+
+    def status(self):
+        return self.cluster.json("status", self.id)
+
+    def await_state(self, state):
+        return wait_until(lambda: (s := self.status())["state"] == state and s, f"job {self.id} is {state}")
+
+    def await_workers(self, count):
+        """Until that many, newcomers included, have been asked to form a group."""
+
+        def count_ready():
+            return sum(worker["state"] == "running" for worker in self.status()["workers"])
+
+        wait_until(lambda: count_ready() == count, f"job {self.id} has {count} workers")
+
+    def await_generation(self, count, step):
+        """A summons travels apart from our release of the workers, so they are let go a step at a time, from `step`,
+        until that many groups have formed. Returns the step at which they then wait."""
+        while len(self.events("membership")) < count:
+            self.cluster.faults.hold(step + 1)
+            self.cluster.faults.release(step)
+            step += 1
+            self.cluster.faults.await_held(self, step)
+        return step
+
+    def finish(self, status=0):
+        self.cluster.troupe("wait", self.id, status=status)
+        return self
+
+
+class Cluster:
+    def __init__(self, project):
+        self.project, self.nodes = project, {}
+        self.home = project.folder.with_name(f"{project.folder.name}-cluster")
+        self.home.mkdir()
+        self.state = self.home / "state"
+        self.file = self.state / "cluster.yaml"
+        self.faults = Faults(self.home / "faults")
+        self.env = {"TROUPE_CLUSTER": str(self.file), "TMPDIR": str(self.home), **self.faults.options["env"]}
+        self.prefix = []  # of the scheduler's and clients' commands
+
+    def start(self, *arguments, prefix=None, env=None, program=TROUPE_WITH_FAULTS, **options):
+        command = [*(self.prefix if prefix is None else prefix), program]
+        return self.project.command(*arguments, program=command, env={**self.env, **(env or {})}, **options)
+
+    def troupe(self, *arguments, status=0, **options):
+        return self.start(*arguments, **options).finish(status)
+
+    def json(self, *arguments):
+        return json.loads(self.troupe(*arguments, "--json").stdout)
+
+    def start_scheduler(self, *flags, **options):
+        self.scheduler = self.start("scheduler", "--state", self.state, *flags, **options)
+        wait_until(lambda: "listens" in self.scheduler.stderr or self.scheduler.process.poll(), "it listens")
+        assert self.scheduler.process.poll() is None, self.scheduler.stderr
+        return self
+
+    def kill_scheduler(self):
+        self.scheduler.process.kill()
+        self.scheduler.process.wait()
+
+    def add_node(self, name, cpus=1, *flags, **options):
+        node = self.nodes[name] = self.start("node", "--name", name, "--cpus", cpus, *flags, **options)
+        wait_until(lambda: "has joined" in node.stderr or node.process.poll(), f"node {name} joins")
+        assert node.process.poll() is None, node.stderr
+        return node
+
+    def add_nodes(self, names, cpus=1):
+        return [self.add_node(name, cpus) for name in names]
+
+    def submit(self, *flags, job="job.yaml", **settings):
+        return Job(self, self.troupe("submit", job, *flags, *as_flags(settings)).stdout.strip())
+
+    def submit_script(self, count, script, **settings):
+        run = self.troupe("submit", "-n", count, *as_flags(settings), "--", "sh", "-c", script)
+        return Job(self, run.stdout.strip())
+
+    def shut_down(self):
+        """Every daemon that still runs must exit cleanly, and leave nothing."""
+        assert self.scheduler.process.poll() in (None, 0, -signal.SIGKILL), self.scheduler.stderr
+        for daemon in [*self.nodes.values(), self.scheduler]:
+            if daemon.process.poll() is None:
+                daemon.process.terminate()
+                daemon.finish()
+
+
+class Network:
+    """Namespaces on one bridge, which lies in a namespace too: nothing of the machine's is touched."""
+
+    def __init__(self):
+        self.stem, self.names = f"troupe-{uuid.uuid4().hex[:8]}", []
+        if os.geteuid() != 0 or not shutil.which("ip"):
+            pytest.skip("network namespaces need root and iproute2")
+        try:
+            self._add("hub")
+            self._ip("hub", "link add name bridge type bridge")
+            self._ip("hub", "link set dev bridge up")
+        except subprocess.CalledProcessError as problem:
+            self.remove()
+            pytest.skip(f"no rights to make network namespaces: {problem.stderr}")
+
+    def _add(self, name):
+        subprocess.run(["ip", "netns", "add", f"{self.stem}-{name}"], check=True, capture_output=True)
+        self.names.append(name)
+        self._ip(name, "link set lo up")
+
+    def _ip(self, name, command):
+        subprocess.run(["ip", "-n", f"{self.stem}-{name}", *command.split()], check=True, capture_output=True)
+
+    def add_host(self, name):
+        """Returns the prefix that runs a command there. The first host is 10.77.0.2."""
+        self._add(name)
+        self._ip("hub", f"link add to-{name} type veth peer name eth0 netns {self.stem}-{name}")
+        self._ip("hub", f"link set to-{name} master bridge up")
+        self._ip(name, f"address add 10.77.0.{len(self.names)}/24 dev eth0")
+        self._ip(name, "link set eth0 up")
+        return ["ip", "netns", "exec", f"{self.stem}-{name}"]
+
+    def set_cable(self, name, is_plugged):
+        self._ip("hub", f"link set to-{name} {'master bridge' if is_plugged else 'nomaster'}")
+
+    def remove(self):
+        for name in self.names:
+            subprocess.run(["ip", "netns", "delete", f"{self.stem}-{name}"], check=True)

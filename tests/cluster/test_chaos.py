@@ -1,0 +1,151 @@
+"""A seeded storm of faults on a cluster. `./dev chaos` runs a long one.
+
+Each job trains until the storm has dealt it its faults, and is then stopped. One worker, in peace, must reach the same
+bytes in as many steps. A rollback is allowed only after a fault that may have taken every copy of a shard."""
+
+import os
+import random
+import signal
+from collections import Counter
+from contextlib import suppress
+
+import pytest
+from harness import EXACT, assert_same_events, example, wait_until
+from test_recovery import OTHER_POINTS, REGROUP_POINTS, STEP_POINTS
+
+FAULTS = int(os.environ.get("TROUPE_CHAOS_FAULTS", 40))
+SEED = int(os.environ.get("TROUPE_CHAOS_SEED", 1))
+FAULTS_PER_JOB = 40
+ENDLESS = {**EXACT, "schedule": {"warmup_steps": 9}, "trainer__max_epochs": 10**8, "optimizer__lr": 1e-4}
+
+
+class Storm:
+    def __init__(self, cluster, dice, job, mirrors):
+        self.cluster, self.dice, self.job, self.mirrors = cluster, dice, job, mirrors
+        self.gone = set()  # workers that must not be in the next group
+        self.may_roll_back = False
+
+    def settle(self):
+        """Until a group without the victims has taken a step, by when every shard has all its copies again."""
+
+        def is_calm():
+            status = self.job.status()
+            assert status["state"] in ("running", "queued"), status
+            last = self.job.last("membership")
+            self.group = last["workers"] if last else []
+            pids = {worker["pid"] for worker in self.group}
+            is_whole = {(w["pid"], w["state"]) for w in status["workers"]} == {
+                (pid, "running") for pid in pids
+            }
+            return pids and is_whole and not pids & self.gone and status["step"] > last["step"] + 1
+
+        wait_until(is_calm, "the job trains again")
+
+    def victims(self, count):
+        pids = [worker["pid"] for worker in self.dice.sample(self.group, min(count, len(self.group)))]
+        self.gone.update(pids)
+        self.may_roll_back = len(pids) > min(self.mirrors, len(self.group) - 1)
+        return pids
+
+    def kill(self, count=1):
+        for pid in self.victims(count):
+            with suppress(ProcessLookupError):
+                os.kill(pid, signal.SIGKILL)
+
+    def kill_several(self):
+        self.kill(self.dice.randint(2, 4))
+
+    def kill_at_a_point(self):
+        points = [point for point in STEP_POINTS + OTHER_POINTS if point != "data"]
+        self.cluster.faults.arm(self.victims(1)[0], self.dice.choice(points))
+
+    def kill_during_a_recovery(self):
+        first, *rest = self.victims(2)
+        for pid in rest:
+            self.cluster.faults.arm(pid, self.dice.choice(REGROUP_POINTS[:2]))
+        self.cluster.faults.arm(first, self.dice.choice(STEP_POINTS[1:]))
+
+    def freeze(self):
+        os.kill(self.victims(1)[0], signal.SIGSTOP)
+
+    def scale(self):
+        self.cluster.troupe("scale", self.job.id, self.dice.randint(2, 7))
+
+    def drain(self):
+        name = self.dice.choice(self.group)["node"]
+        self.cluster.troupe("drain", name)
+        self.cluster.troupe("drain", "--undo", name)
+
+    def replace_a_node(self, number=signal.SIGKILL):
+        name = self.dice.choice(self.group)["node"]
+        pids = [worker["pid"] for worker in self.group if worker["node"] == name]
+        self.gone.update(pids)
+        self.may_roll_back = number == signal.SIGKILL and len(pids) > min(self.mirrors, len(self.group) - 1)
+        node = self.cluster.nodes[name]
+        node.process.send_signal(number)
+        wait_until(lambda: node.process.poll() is not None and not node.processes(), "the node is gone")
+        self.cluster.add_node(name, 2)
+
+    def shut_a_node_down(self):
+        self.replace_a_node(signal.SIGTERM)
+
+    def restart_the_scheduler(self, kills=0):
+        self.cluster.kill_scheduler()
+        self.kill(kills)
+        self.cluster.start_scheduler()
+        wait_until(
+            lambda: {node["state"] for node in self.cluster.json("nodes")} == {"up"}, "the nodes are back"
+        )
+
+    def kill_while_the_scheduler_is_away(self):
+        self.restart_the_scheduler(kills=1)
+
+    def strike(self):
+        weights = {
+            self.kill: 6,
+            self.kill_at_a_point: 8,
+            self.kill_several: 2,
+            self.kill_during_a_recovery: 3,
+            self.freeze: 1,
+            self.scale: 4,
+            self.drain: 2,
+            self.replace_a_node: 2,
+            self.shut_a_node_down: 1,
+            self.restart_the_scheduler: 1,
+            self.kill_while_the_scheduler_is_away: 1,
+        }
+        fault = self.dice.choices(list(weights), list(weights.values()))[0]
+        self.may_roll_back, before = False, self.job.last("rollback")
+        fault()
+        self.settle()
+        assert self.may_roll_back or self.job.last("rollback") == before, f"{fault.__name__} lost a step"
+        return fault.__name__
+
+
+@pytest.mark.parametrize("seed", range(SEED, SEED + -(-FAULTS // FAULTS_PER_JOB)))
+def test_storm(cluster, project, seed):
+    dice, mirrors = random.Random(seed), 1 + seed // 3 % 2
+    settings = {**ENDLESS, "trainer__zero_stage": seed % 3, "checkpoint__every_steps": 25}
+    callbacks = [example("count_inputs")]
+    recovery = {"mirrors": mirrors, "timeout": "3s", "max_restarts": 100}
+    if seed % 4 == 0:  # on one node, so through shared memory
+        settings["placement"] = "strict_pack"
+    cluster.add_nodes("abcd", 2)
+    job = cluster.submit(**settings, workers={"min": 1, "max": 7}, recovery=recovery, callbacks=callbacks)
+
+    storm = Storm(cluster, dice, job, mirrors)
+    storm.settle()
+    dealt = Counter(storm.strike() for _ in range(min(FAULTS, FAULTS_PER_JOB)))
+    cluster.troupe("cancel", job.id)
+    last = job.finish(1).column("step")[-1]
+
+    ending = {**settings, "trainer__max_steps": last + 1, "checkpoint__every_steps": 10**9, "workers": 1}
+    calm = project.train(**ending)
+    resumed = project.train("--resume", job.out, **ending)
+    assert resumed.column("step") == [last + 1]
+    assert resumed.model_bytes() == calm.model_bytes()
+    assert_same_events(job, calm, last)
+    assert {value for _, value in job.metric("inputs")} == {50}
+    print(
+        f"seed {seed}: {dealt.total()} faults, {last} steps, {len(job.events('rollback'))} rollbacks: {dict(dealt)}"
+    )

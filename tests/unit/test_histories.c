@@ -1,0 +1,133 @@
+/* Seeded random histories. The simulation checks each event; here, that every job comes to an end once things
+ * calm. */
+#include "tests/unit/simulation.h"
+
+enum { HISTORIES = 400, EVENTS_PER_NODE = 70, NODES = 6, MOST_WORKERS = 4 };
+
+static void submit_any(struct simulation *sim, struct dice *dice)
+{
+    struct demand demand = {
+        .kind = (enum job_kind)dice_below(dice, 4),
+        .least = 1 + (uint32_t)dice_below(dice, 3),
+        .cpus = 1 + (int64_t)dice_below(dice, 2),
+        .gpus = dice_below(dice, 4) == 0,
+        .strategy = (enum strategy)dice_below(dice, 4),
+        .labels = dice_below(dice, 5) == 0 ? "zone=x\n" : NULL,
+        .priority = (int64_t)dice_below(dice, 3),
+        .max_restarts = (uint32_t)dice_below(dice, 4),
+    };
+    demand.most = demand.least + (demand.kind <= KIND_COMMAND ? (uint32_t)dice_below(dice, 2) : 0);
+
+    const struct core_job *group = core_job(&sim->core, 1 + (uint32_t)dice_below(dice, sim->jobs + 1));
+    if (demand.kind == KIND_ACTOR)
+        demand.least = demand.most = 1;
+    if (demand.kind == KIND_ACTOR && group && group->demand.kind == KIND_GROUP && !group->is_stopping)
+        demand =
+            (struct demand){KIND_ACTOR, .gpus = group->demand.gpus, .max_restarts = 2, .group = group->id};
+    simulation_submit(sim, demand);
+}
+
+static void rejoin(struct simulation *sim, uint32_t node, int64_t cpus, uint32_t gpus)
+{
+    simulate(sim, (struct event){EVENT_NODE_JOINED, .node = node, .gpus = gpus, .text = "again",
+                                 .labels = "zone=x\n", .cpus = cpus});
+}
+
+static void disturb_job(struct simulation *sim, struct dice *dice, const struct core_job *job)
+{
+    const struct core_worker *worker =
+        job->worker_count ? job->workers[dice_below(dice, job->worker_count)] : NULL;
+    size_t roll = dice_below(dice, 8);
+    if (roll == 0)
+        simulate(sim,
+                 (struct event){EVENT_JOB_CANCELLED, .job = job->id, .text = "cancelled", .number = 5000});
+    else if (roll == 1)
+        simulate(sim, (struct event){EVENT_JOB_SCALED, .job = job->id,
+                                     .number = dice_below(dice, 2) ? job->demand.least : job->demand.most});
+    else if (roll < 4 && worker && worker->state != WORKER_HELD)
+        simulate(sim, (struct event){EVENT_WORKER_EXITED, .job = job->id, .worker = worker->id,
+                                     .text = "was killed"});
+    else if (roll == 4 && worker && worker->is_member && job->phase == GROUP_TRAINING)
+        simulate(sim,
+                 (struct event){EVENT_WORKER_REPLIED, .job = job->id, .worker = worker->id, .text = "broke",
+                                .status = STATUS_BROKEN, .call = CALL_TRAIN, .generation = job->generation});
+    else
+        simulation_finish(sim, job->id);
+}
+
+static void happen(struct simulation *sim, struct dice *dice)
+{
+    uint32_t node = (uint32_t)dice_below(dice, sim->core.node_count);
+    const struct core_job *job = core_job(&sim->core, 1 + (uint32_t)dice_below(dice, sim->jobs + 1));
+    size_t roll = dice_below(dice, 100);
+    if (roll < 55 && sim->answer_count > 0)
+        simulation_answer(sim, dice_below(dice, sim->answer_count));
+    else if (roll < 62)
+        submit_any(sim, dice);
+    else if (roll < 86 && job)
+        disturb_job(sim, dice, job);
+    else if (roll < 90)
+        simulation_pass_time(sim, dice_below(dice, 8) ? 500 : 11000, dice_below(dice, 4) ? ALL_HEARD : node);
+    else if (roll < 92)
+        simulate(sim, (struct event){roll == 90 ? EVENT_NODE_LOST : EVENT_NODE_DISCONNECTED, .node = node});
+    else if (roll < 94)
+        simulate(sim,
+                 (struct event){EVENT_NODE_DRAINED, .node = node, .number = (int64_t)dice_below(dice, 3)});
+    else
+        rejoin(sim, node, 1 + (int64_t)dice_below(dice, 6), (uint32_t)dice_below(dice, 3));
+}
+
+/* Actors and groups run until they are cancelled, and the rest must finish on nodes with room for any of
+ * them. */
+static void wind_down(struct simulation *sim)
+{
+    for (uint32_t node = 0; node < NODES; node++) {
+        if (sim->core.nodes[node].drain || sim->core.nodes[node].state != NODE_UP || node < MOST_WORKERS)
+            simulate(sim, (struct event){EVENT_NODE_LOST, .node = node});
+        rejoin(sim, node, (int64_t)2 * MOST_WORKERS, MOST_WORKERS);
+    }
+
+    for (uint32_t round = 0, live = 1; live > 0; round++) {
+        assert_true(round < 10 + 2 * sim->jobs);
+        live = 0;
+        for (uint32_t id = 1; id <= sim->jobs; id++) {
+            const struct core_job *job = core_job(&sim->core, id);
+            live += job != NULL;
+            if (job && job->demand.kind >= KIND_ACTOR)
+                simulate(sim, (struct event){EVENT_JOB_CANCELLED, .job = id, .text = "cancelled"});
+            else
+                simulation_finish(sim, id);
+        }
+        simulation_settle(sim);
+        simulation_pass_time(sim, 500, ALL_HEARD);
+    }
+}
+
+TEST(any_history_keeps_the_books_and_ends_every_job)
+{
+    size_t endings[JOB_CANCELLED + 1] = {0};
+    for (uint64_t seed = 0; seed < HISTORIES; seed++) {
+        struct dice dice = {.seed = seed};
+        struct simulation sim = {0};
+        for (int node = 0; node < NODES; node++) {
+            simulation_add_node(&sim, 1 + (int64_t)dice_below(&dice, 6), (uint32_t)dice_below(&dice, 3),
+                                node % 2 ? "zone=x\n" : "");
+            for (int i = 0; i < EVENTS_PER_NODE; i++)
+                happen(&sim, &dice);
+        }
+        wind_down(&sim);
+
+        for (uint32_t i = 0; i < sim.jobs; i++)
+            endings[sim.endings[i]]++;
+        simulation_free(&sim);
+    }
+    assert_int_equal(endings[JOB_QUEUED], 0);
+    assert_true(endings[JOB_SUCCEEDED] > HISTORIES && endings[JOB_FAILED] > HISTORIES &&
+                endings[JOB_CANCELLED] > HISTORIES);
+}
+
+int main(void)
+{
+    const struct CMUnitTest tests[] = {cmocka_unit_test(any_history_keeps_the_books_and_ends_every_job)};
+    return cmocka_run_group_tests(tests, NULL, NULL);
+}

@@ -1,0 +1,156 @@
+#include "worker/checkpoint/checkpoint.h"
+
+#include "base/memory.h"
+#include "rpc/job/manifest.h"
+#include "rpc/job/outputs.h"
+#include "rpc/proto/message.h"
+
+#include <inttypes.h>
+#include <stdlib.h>
+#include <string.h>
+#include <xxhash.h>
+
+static const char *const strand_names[STRAND_COUNT] = {"weights", "first_moment", "second_moment"};
+
+char *checkpoint_part_name(enum strand strand, const char *tensor, size_t first)
+{
+    return string_format("%s/%s@%zu", strand_names[strand], tensor, first);
+}
+
+static enum status check_file(struct mapping file, const StoredFile *listed, bool verify, struct error *err)
+{
+    if (file.size != listed->bytes)
+        return error_set(err, STATUS_INVALID, "has %zu bytes, and the manifest says %" PRIu64, file.size,
+                         listed->bytes);
+    if (verify && XXH3_64bits(file.bytes, file.size) != listed->checksum)
+        return error_set(err, STATUS_INVALID, "its checksum is not the manifest's");
+    return STATUS_OK;
+}
+
+/* Takes the mapping, unless it fails. */
+static enum status take_file(struct checkpoint *checkpoint, struct mapping file, const char *name,
+                             struct error *err)
+{
+    if (strcmp(name, CHECKPOINT_STATE_FILE) != 0 || checkpoint->state) {
+        struct safetensors shard;
+        enum status status = safetensors_parse(file, &shard, err);
+        shard.owned = file;
+        if (status == STATUS_OK)
+            *APPEND(checkpoint->shards, checkpoint->shard_count) = shard;
+        return status;
+    }
+
+    checkpoint->state =
+        message_unpack(&trainer_state__descriptor, (ProtobufCBinaryData){file.size, (uint8_t *)file.bytes});
+    if (!checkpoint->state)
+        return error_set(err, STATUS_INVALID, "is malformed");
+    file_unmap(&file);
+    return STATUS_OK;
+}
+
+static enum status open_file(struct checkpoint *checkpoint, const StoredFile *listed, bool verify,
+                             struct error *err)
+{
+    char *path = path_join(checkpoint->folder, listed->name);
+    struct mapping file;
+    enum status status = file_map(path, &file, err);
+    if (status == STATUS_OK) {
+        status = check_file(file, listed, verify, err);
+        if (status == STATUS_OK)
+            status = take_file(checkpoint, file, listed->name, err);
+        if (status != STATUS_OK) {
+            error_prefix(err, "%s", path);
+            file_unmap(&file);
+        }
+    }
+    free(path);
+    return status;
+}
+
+enum status checkpoint_open(const char *folder, bool verify, struct checkpoint *out, struct error *err)
+{
+    *out = (struct checkpoint){.folder = string_copy(folder)};
+    enum status status = manifest_read(folder, &out->manifest, err);
+    for (size_t i = 0; status == STATUS_OK && i < out->manifest->n_files; i++)
+        status = open_file(out, out->manifest->files[i], verify, err);
+    if (status == STATUS_OK && !out->state)
+        status = error_set(err, STATUS_INVALID, "%s: its manifest lists no " CHECKPOINT_STATE_FILE, folder);
+    if (status != STATUS_OK)
+        checkpoint_close(out);
+    return status;
+}
+
+enum status checkpoint_open_newest(const char *path, struct checkpoint *out, struct text *passed_over,
+                                   struct error *err)
+{
+    if (folder_holds(path, OUTPUT_MANIFEST) || folder_holds(path, CHECKPOINT_STATE_FILE))
+        return checkpoint_open(path, true, out, err);
+
+    char *folder =
+        folder_holds(path, OUTPUT_CHECKPOINTS) ? path_join(path, OUTPUT_CHECKPOINTS) : string_copy(path);
+    size_t count;
+    int64_t *steps = output_list_checkpoints(folder, &count);
+    enum status status = STATUS_INVALID;
+    for (size_t i = 0; status != STATUS_OK && i < count; i++) {
+        char *candidate = output_checkpoint(folder, steps[i]);
+        status = checkpoint_open(candidate, true, out, err);
+        if (status != STATUS_OK)
+            text_printf(passed_over, "the checkpoint step-%" PRId64 " is damaged: %s\n", steps[i],
+                        err->message);
+        free(candidate);
+    }
+
+    if (status != STATUS_OK)
+        error_format(err, "%s %s", path,
+                     count > 0           ? "holds no checkpoint that is whole"
+                     : path_exists(path) ? "holds no checkpoint"
+                                         : "does not exist");
+    free(steps);
+    free(folder);
+    return status;
+}
+
+void checkpoint_close(struct checkpoint *checkpoint)
+{
+    for (size_t i = 0; i < checkpoint->shard_count; i++)
+        safetensors_close(&checkpoint->shards[i]);
+    free(checkpoint->shards);
+    message_free(checkpoint->state);
+    message_free(checkpoint->manifest);
+    free(checkpoint->folder);
+    *checkpoint = (struct checkpoint){0};
+}
+
+/* Copies what the shard has of `wanted`, and returns how much that was. `prefix` ends with the "@". */
+static size_t read_shard(const struct safetensors *shard, const char *prefix, struct range wanted, float *out)
+{
+    size_t found = 0, length = strlen(prefix);
+    for (const struct stored_tensor *part = safetensors_seek(shard, prefix);
+         part < shard->tensors + shard->count && strncmp(part->name, prefix, length) == 0; part++) {
+        char *end;
+        struct range held = {strtoull(part->name + length, &end, 10), part->count};
+        struct range both = range_overlap(held, wanted);
+        if (*end || both.count == 0)
+            continue;
+
+        elements_read(part->element, part->data + (both.first - held.first) * part->element.size, both.count,
+                      out + (both.first - wanted.first));
+        found += both.count;
+    }
+    return found;
+}
+
+enum status checkpoint_read(const struct checkpoint *checkpoint, enum strand strand, const char *tensor,
+                            struct range elements, float *out, struct error *err)
+{
+    char *prefix = string_format("%s/%s@", strand_names[strand], tensor);
+    size_t found = 0;
+    for (size_t i = 0; i < checkpoint->shard_count; i++)
+        found += read_shard(&checkpoint->shards[i], prefix, elements, out);
+    free(prefix);
+
+    if (found != elements.count)
+        return error_set(err, STATUS_INVALID, "%s lacks part of the %s of %s", checkpoint->folder,
+                         strand_names[strand], tensor);
+    return STATUS_OK;
+}

@@ -1,0 +1,38 @@
+/* A checkpoint, opened for reading. Its tensors are addressed by name and offset, so any number of workers
+ * can read what any number wrote. */
+#pragma once
+
+#include "base/numbers.h"
+#include "rpc/proto/checkpoint.pb-c.h"
+#include "worker/checkpoint/safetensors.h"
+
+#define CHECKPOINT_STATE_FILE "state.pb"
+
+/* What there is for each element of a parameter. An optimizer may lack the moments. */
+enum strand { STRAND_WEIGHTS, STRAND_FIRST_MOMENT, STRAND_SECOND_MOMENT, STRAND_COUNT };
+
+/* A zeroed one is closed. */
+struct checkpoint {
+    char *folder;
+    CheckpointPart *manifest;
+    TrainerState *state;
+    struct safetensors *shards;
+    size_t shard_count;
+};
+
+/* Checks every file's size and, with `verify`, its checksum. Errors name the file. */
+enum status checkpoint_open(const char *folder, bool verify, struct checkpoint *out, struct error *err);
+
+/* Opens the newest that is whole in a checkpoint's folder, a folder of them, or a run's folder. Appends a
+ * line to `passed_over` for each newer one that is damaged. */
+enum status checkpoint_open_newest(const char *path, struct checkpoint *out, struct text *passed_over,
+                                   struct error *err);
+
+void checkpoint_close(struct checkpoint *checkpoint);
+
+/* Copies some of a tensor's elements, or fails if any of them is missing. */
+enum status checkpoint_read(const struct checkpoint *checkpoint, enum strand strand, const char *tensor,
+                            struct range elements, float *out, struct error *err);
+
+/* What a shard's file calls the part of a tensor that begins at `first`. The caller frees it. */
+char *checkpoint_part_name(enum strand strand, const char *tensor, size_t first);
