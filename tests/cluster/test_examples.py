@@ -1,12 +1,15 @@
 """The examples and the docs, as they stand."""
 
+import os
 import re
 import subprocess
 
 import memory
 import pytest
+import yaml
 from harness import ROOT, SANITIZED, TROUPE, example
 
+DEPLOY = ROOT / "examples/deploy"
 FASHION = ROOT / "examples/fashion/job.yaml"
 full_size = pytest.mark.skipif(SANITIZED, reason="sanitizers multiply time and memory")
 
@@ -66,6 +69,29 @@ def test_the_example_model_learns_alike_on_any_number_of_workers(project):
     one, three = project.train(workers=1, **job), project.train(workers=3, trainer__zero_stage=2, **job)
     assert three.column("loss") == pytest.approx(one.column("loss"), rel=1e-3)
     assert one.column("val_accuracy", "validation")[-1] >= 0.9
+
+
+def test_the_slurm_script_with_a_stand_in_for_srun(project):
+    srun = project.folder / "srun"
+    srun.write_text('#!/bin/sh\nshift\nexec "$@" --cpus 2\n')
+    srun.chmod(0o755)
+    path = f"{project.folder}:{TROUPE.parent}:{os.environ['PATH']}"
+    env = {"PATH": path, "SLURM_JOB_ID": "7", "TROUPE_LISTEN": "127.0.0.1:0", "TMPDIR": str(project.folder)}
+    run = project.command(
+        "job.yaml", program=[DEPLOY / "slurm.sh"], env=env, out=project.folder / "results-7"
+    )
+    assert run.finish().model_bytes() == project.train().model_bytes()
+
+
+def test_the_commands_of_the_units_and_manifests_parse(project):
+    units = [
+        re.search(r"^ExecStart=(.*)", path.read_text(), re.M)[1].split() for path in DEPLOY.glob("*.service")
+    ]
+    manifests = list(yaml.safe_load_all((DEPLOY / "kubernetes.yaml").read_text()))[1:]
+    pods = [manifest["spec"]["template"]["spec"]["containers"][0]["command"] for manifest in manifests]
+    assert len(units) == len(pods) == 2
+    for command in units + pods:
+        assert f"usage: troupe {command[1]}" in project.command(*command[1:], "--help").finish().stdout
 
 
 def test_the_reference_of_keys_is_current(project):
