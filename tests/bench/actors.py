@@ -42,9 +42,8 @@ def main() -> None:
 
     for name, (read, form) in FIGURES.items():
         troupe, ray = [read(report) for report in ours], [read(report) for report in theirs]
-        print(
-            f"{name}: troupe {spread(troupe, form)}, Ray {spread(ray, form)}: {median(troupe) / median(ray):.3g}x"
-        )
+        lead = median(troupe) / median(ray)
+        print(f"{name}: troupe {spread(troupe, form)}, Ray {spread(ray, form)}: {lead:.3g}x")
 
 
 if __name__ == "__main__":

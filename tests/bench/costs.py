@@ -16,7 +16,7 @@ def rate(troupe: str, settings: list[str]) -> float:
 
 
 def callbacks_share(troupe: str, setting: str) -> float:
-    """Of the worker that spends least there: the other's time in that phase is mostly its wait for this one."""
+    """Of the worker that spends least there: the other's time there is mostly its wait for this one."""
     with running(troupe, setting) as run:
         run.finish()
         profiles = [{p["name"]: p["seconds"] for p in event["phases"]} for event in run.events("profile")]

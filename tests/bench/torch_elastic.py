@@ -1,4 +1,4 @@
-"""torchrun recovery: SIGKILL a worker (or a whole agent), time the next completed step. Prints one JSON line last.
+"""torchrun recovery: SIGKILL a worker or an agent, and time the next step. Prints one JSON line last.
 
 ./isolated.sh python torch_elastic.py --kill worker|agent|host-agent
 """

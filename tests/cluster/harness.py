@@ -237,7 +237,7 @@ class Project:
         return run.stderr
 
 
-# A job of 12 steps whose bytes no failure may change. Its optimizer has state, and its rate and clipping vary.
+# A job of 12 steps whose bytes no failure may change. Its optimizer has state; its rate and clipping vary.
 EXACT = {
     "model__sizes": [4, 90, 70, 3],
     "schedule": {"name": "cosine", "warmup_steps": 2},
@@ -252,8 +252,8 @@ EXACT = {
 
 
 def assert_same_events(results, reference, last_step=None):
-    """Each step and validation is reported once, unless a rollback precedes its repeat. With `last_step`, the job was
-    stopped there, perhaps before its validation."""
+    """Each step and validation is reported once, unless a rollback precedes its repeat. With `last_step`,
+    the job was stopped there, perhaps before its validation."""
 
     def essence(events):
         kept = []

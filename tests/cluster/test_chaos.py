@@ -1,7 +1,8 @@
 """A seeded storm of faults on a cluster. `./dev chaos` runs a long one.
 
-Each job trains until the storm has dealt it its faults, and is then stopped. One worker, in peace, must reach the same
-bytes in as many steps. A rollback is allowed only after a fault that may have taken every copy of a shard."""
+Each job trains until the storm has dealt it its faults, and is then stopped. One worker, in peace, must reach
+the same bytes in as many steps. A rollback is allowed only after a fault that may have taken every copy of a
+shard."""
 
 import os
 import random
@@ -26,7 +27,7 @@ class Storm:
         self.may_roll_back = False
 
     def settle(self):
-        """Until a group without the victims has taken a step, by when every shard has all its copies again."""
+        """Until a group without the victims has taken a step, by when every shard has its copies again."""
 
         def is_calm():
             status = self.job.status()
@@ -146,6 +147,5 @@ def test_storm(cluster, project, seed):
     assert resumed.model_bytes() == calm.model_bytes()
     assert_same_events(job, calm, last)
     assert {value for _, value in job.metric("inputs")} == {50}
-    print(
-        f"seed {seed}: {dealt.total()} faults, {last} steps, {len(job.events('rollback'))} rollbacks: {dict(dealt)}"
-    )
+    rollbacks = len(job.events("rollback"))
+    print(f"seed {seed}: {dealt.total()} faults, {last} steps, {rollbacks} rollbacks: {dict(dealt)}")

@@ -66,7 +66,8 @@ def test_a_wrong_signature_does_not_compile_and_the_forms_are_named(project, com
     built = compile_plugin(project, source, compiler)
     assert built.returncode != 0
     assert "hook on_train_epoch_end" in built.stderr
-    forms = "[troupe_status (void *, troupe_trainer *)] [troupe_status (void *, troupe_trainer *, const troupe_outputs *)]"
+    form = "[troupe_status (void *, troupe_trainer *{})]".format
+    forms = f"{form('')} {form(', const troupe_outputs *')}"
     assert f"must be one of {forms}" in built.stderr
 
 

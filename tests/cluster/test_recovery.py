@@ -112,7 +112,8 @@ def test_callbacks_state_carries_over_to_a_newcomer(project, faults, undisturbed
     assert run.log(1).count("on_membership_change") == 2
     assert run.log(1).count("on_train_epoch_end") == 3
     assert re.search(
-        r"setup.*\non_fit_start.*\non_train_start.*\non_train_epoch_start 0 [234]\n(on_validation.*\n)*on_load_checkpoint",
+        r"setup.*\non_fit_start.*\non_train_start.*\non_train_epoch_start 0 [234]\n"
+        r"(on_validation.*\n)*on_load_checkpoint",
         run.log(0),
     )
 

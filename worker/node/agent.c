@@ -140,6 +140,12 @@ static void note_break(void *context, const char *why)
     service->is_up = false;
     SAY(service, "lost the scheduler (%s); the workers go on, and wait for it\n", why);
     tenants_advance(&service->agent);
+
+    bool has_workers = false;
+    for (const struct tenant *tenant = service->agent.tenants; tenant; tenant = tenant->next)
+        has_workers |= tenant->child != NULL;
+    if (service->leave_number && !has_workers) /* there is nothing to hand over */
+        timer_start(service->agent.client.loop, &service->handover, 0, end_handover, service);
 }
 
 /* Whoever started a private scheduler reports its end. */

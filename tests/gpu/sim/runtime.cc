@@ -30,6 +30,7 @@ struct CUevent_st {
 namespace
 {
 
+std::deque<CUstream_st> all_streams; /* one that is destroyed still finishes its work, which others may await */
 std::vector<cudaStream_t> streams;
 long waits;
 
@@ -142,8 +143,8 @@ cudaError_t cudaDeviceGetStreamPriorityRange(int *leastPriority, int *greatestPr
 
 cudaError_t cudaStreamCreateWithFlags(cudaStream_t *pStream, unsigned /*flags*/)
 {
-    static int created;
-    streams.push_back(*pStream = new CUstream_st{created++, {}, 0, 0, false});
+    all_streams.push_back({static_cast<int>(all_streams.size()), {}, 0, 0, false});
+    streams.push_back(*pStream = &all_streams.back());
     return cudaSuccess;
 }
 
@@ -155,7 +156,6 @@ cudaError_t cudaStreamCreateWithPriority(cudaStream_t *pStream, unsigned flags, 
 cudaError_t cudaStreamDestroy(cudaStream_t stream)
 {
     streams.erase(std::find(streams.begin(), streams.end(), stream));
-    delete stream;
     return cudaSuccess;
 }
 
