@@ -5,7 +5,7 @@
 #include <stdint.h>
 
 /* Keeps the uses of one seed apart. */
-enum random_purpose { RANDOM_WEIGHTS = 1, RANDOM_SHUFFLE };
+enum random_purpose { RANDOM_WEIGHTS = 1, RANDOM_SHUFFLE, RANDOM_SAMPLING };
 
 uint64_t random_key(uint64_t seed, enum random_purpose purpose, uint64_t instance);
 uint64_t random_bits(uint64_t key, uint64_t position);

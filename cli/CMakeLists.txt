@@ -1,5 +1,5 @@
 troupe_library(commands
-  SOURCES check.c command.c control.c daemons.c doctor.c follow.c internal.c listing.c local.c plugin.c preflight.c
+  SOURCES check.c command.c control.c daemons.c doctor.c evaluate.c generate.c predict.c trained.c follow.c internal.c listing.c local.c plugin.c preflight.c
           progress.c remote.c run.c submit.c
   USES client node scheduler train)
 

@@ -23,6 +23,7 @@ static void print_estimates(const struct preflight *facts)
     print_memory("optimizer state", facts->memory.optimizer, "");
     print_memory("activations", facts->memory.activations, "");
     print_memory("total", memory_total(facts->memory), "");
+    print_memory("a checkpoint", facts->memory.checkpoint, "  (more, on the host, while one is written)");
 }
 
 static enum status check(const struct arguments *arguments, struct error *err)

@@ -11,6 +11,12 @@ enum flag {
     FLAG_OUT,
     FLAG_SET,
     FLAG_RESUME,
+    FLAG_WEIGHTS,
+    FLAG_INPUT,
+    FLAG_PROMPT,
+    FLAG_TOKENS,
+    FLAG_LENGTH,
+    FLAG_TEMPERATURE,
     FLAG_WAIT,
     FLAG_FOLLOW,
     FLAG_RANK,
@@ -58,6 +64,7 @@ struct command {
 };
 
 extern const struct command command_run, command_check, command_keys, command_doctor, command_plugin;
+extern const struct command command_evaluate, command_predict;
 extern const struct command command_scheduler, command_node, command_submit, command_jobs, command_nodes,
     command_actors;
 extern const struct command command_status, command_events, command_logs, command_wait, command_fetch;

@@ -161,7 +161,7 @@ static enum status examine(JobSpec *job, const char *resume, bool runs_here, str
 }
 
 /* -n is one more setting, which comes first. */
-static JobSpec *read_job(const struct arguments *arguments, struct faults *faults)
+JobSpec *preflight_read_job(const struct arguments *arguments, struct faults *faults)
 {
     const char *copies = arguments->values[FLAG_COPIES], *colon = copies ? strchr(copies, ':') : NULL;
     struct strings settings = {0};
@@ -181,23 +181,30 @@ static JobSpec *read_job(const struct arguments *arguments, struct faults *fault
     return job;
 }
 
+enum status preflight_report(struct faults *faults, struct error *err)
+{
+    bool has_faults = faults->count > 0;
+    if (has_faults) {
+        fprintf(stderr, "%s\n", text_string(&faults->lines));
+        err->message[0] = '\0';
+    }
+    faults_free(faults);
+    return has_faults ? STATUS_INVALID : STATUS_OK;
+}
+
 enum status preflight_check(const struct arguments *arguments, bool runs_here, struct preflight *out,
                             struct error *err)
 {
     whereabouts_report_crashes();
     struct faults faults = {0};
-    JobSpec *job = read_job(arguments, &faults);
+    JobSpec *job = preflight_read_job(arguments, &faults);
     *out = (struct preflight){.job = job};
+
     enum status status =
         job ? examine(job, arguments->values[FLAG_RESUME], runs_here, &faults, out, err) : STATUS_INVALID;
-    if (!job || faults.count > 0) {
-        fprintf(stderr, "%s\n", text_string(&faults.lines));
-        err->message[0] = '\0';
+    if (preflight_report(&faults, err) != STATUS_OK)
         status = STATUS_INVALID;
-    }
-
     if (status != STATUS_OK)
         message_free(job);
-    faults_free(&faults);
     return status;
 }

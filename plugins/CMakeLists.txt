@@ -3,7 +3,7 @@ troupe_library(loader
   USES base ${CMAKE_DL_LIBS})
 
 add_custom_target(stock_plugins)
-foreach(source models/mlp callbacks/best_model callbacks/csv_logger callbacks/early_stopping callbacks/epoch_stats
+foreach(source models/gpt2 models/mlp callbacks/best_model callbacks/csv_logger callbacks/early_stopping callbacks/epoch_stats
         callbacks/tensorboard)
   get_filename_component(name ${source} NAME)
   get_filename_component(kind ${source} DIRECTORY)

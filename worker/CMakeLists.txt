@@ -1,16 +1,17 @@
 find_library(BLIS_LIBRARY blis REQUIRED)
 find_path(BLIS_INCLUDE_DIR blis.h PATH_SUFFIXES blis REQUIRED)
+find_library(CSV_LIBRARY csv REQUIRED)
 find_library(GLOO_LIBRARY gloo REQUIRED)
 
 troupe_library(device
-  SOURCES device/device.c device/gpu.c device/cpu/blas.c device/cpu/cpu.c device/cpu/kernels.c device/cpu/loss.c
+  SOURCES device/device.c device/gpu.c device/cpu/attention.c device/cpu/blas.c device/cpu/layers.c device/cpu/sequence.c device/cpu/cpu.c device/cpu/kernels.c device/cpu/loss.c
           device/cpu/team.c
   USES base ${BLIS_LIBRARY} ${CMAKE_DL_LIBS})
 target_include_directories(device SYSTEM PRIVATE ${BLIS_INCLUDE_DIR})
 
 # The vector kernels, once for each instruction set. kernels.c chooses among them at run time.
 function(add_kernel_set name)
-  add_library(kernels_${name} OBJECT device/cpu/vector.c)
+  add_library(kernels_${name} OBJECT device/cpu/rows.c device/cpu/vector.c)
   target_link_libraries(kernels_${name} PRIVATE base)
   target_compile_definitions(kernels_${name} PRIVATE SET=${name})
   target_compile_options(kernels_${name} PRIVATE -fopenmp-simd -fno-math-errno -fno-trapping-math ${ARGN})
@@ -22,7 +23,7 @@ function(add_kernel_set name)
 endfunction()
 
 set_source_files_properties(device/cpu/vector.c PROPERTIES COMPILE_OPTIONS -ffp-contract=off)
-set_source_files_properties(device/cpu/thin.c PROPERTIES COMPILE_OPTIONS -ffp-contract=fast)
+set_source_files_properties(device/cpu/rows.c device/cpu/thin.c PROPERTIES COMPILE_OPTIONS -ffp-contract=fast)
 add_kernel_set(portable)
 if(CMAKE_SYSTEM_PROCESSOR MATCHES "x86_64|AMD64")
   add_kernel_set(avx2 -mavx2 -mfma -mprfchw)
@@ -39,9 +40,9 @@ troupe_library(collective
   USES device ${GLOO_LIBRARY})
 
 troupe_library(data
-  SOURCES data/array.c data/array_source.c data/dataset.c data/element.c data/gzip.c data/header.c
+  SOURCES data/array.c data/array_source.c data/dataset.c data/element.c data/csv.c data/decimal.c data/decoder.c data/gzip.c data/header.c data/schema.c data/table.c data/table_source.c data/token_source.c
           checkpoint/safetensors.c
-  USES job PkgConfig::gzip PkgConfig::jansson PkgConfig::xxhash)
+  USES job ${CSV_LIBRARY} PkgConfig::gzip PkgConfig::jansson PkgConfig::xxhash)
 
 troupe_library(actor SOURCES actor/actor.c actor/callers.c actor/outbox.c USES client loader)
 troupe_library(node SOURCES node/agent.c node/child.c node/lodging.c node/tenant.c USES client device)
@@ -49,7 +50,7 @@ troupe_library(node SOURCES node/agent.c node/child.c node/lodging.c node/tenant
 troupe_library(train
   SOURCES checkpoint/checkpoint.c checkpoint/writer.c optim/optimizer.c optim/schedule.c
           train/agreement.c train/callbacks.c train/course.c train/deal.c train/executor.c train/facts.c
-          train/gradients.c train/layout.c train/loop.c train/model.c train/pass.c train/plan.c train/profile.c
-          train/regroup.c train/restore.c train/shards.c train/services.c train/snapshot.c train/station.c train/step.c train/traffic.c
+          train/gradients.c train/inference.c train/kernels.c train/layout.c train/pretrained.c train/loop.c train/model.c train/pass.c train/plan.c train/profile.c
+          train/regroup.c train/restore.c train/scaler.c train/shards.c train/services.c train/snapshot.c train/station.c train/step.c train/traffic.c
           train/validate.c train/vote.c train/weights.c train/wishes.c train/workload.c
   USES actor collective data loader)

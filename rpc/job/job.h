@@ -45,5 +45,8 @@ void job_write(const JobSpec *job, struct text *out);
 /* The dotted key of one of `count` sources, which the caller frees. */
 char *job_source_key(const char *key, size_t index, size_t count);
 
+/* The file that has its inputs. */
+const char *job_source_path(const SourceSpec *spec);
+
 /* Appends the reference of keys: aligned text, or a Markdown table. */
 void job_describe_keys(bool markdown, struct text *out);

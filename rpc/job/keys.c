@@ -48,7 +48,7 @@ const struct key job_keys[] = {
      .help = "A stock model or a path, with its options; weights is a safetensors file to start from"},
 
     {"data.train", &key_sources, NULL, .required = true,
-     .help = "Samples to train on: NPY or IDX files, plain or gzipped"},
+     .help = "Samples to train on"},
     {"data.val", &key_sources, NULL,
      .help = "Samples to validate on, after each epoch"},
     {"data.shuffle", &key_boolean, "true",
@@ -98,6 +98,8 @@ const struct key job_keys[] = {
      .help = "Most samples per forward pass; by default a worker's whole share"},
     {"trainer.zero_stage", &key_integer, "1", FROM(0, 2),
      .help = "Partitions nothing (0), the optimizer's state (1), or gradients too (2)"},
+    {"trainer.precision", &key_choice, "fp32", .choices = WORDS("fp32", "bf16", "fp16"),
+     .help = "Of the weights that passes read and of the traffic; fp16 scales the loss dynamically"},
     {"trainer.clip_grad_norm", &key_number, NULL, POSITIVE,
      .help = "Scales the whole gradient down to this norm"},
     {"trainer.clip_grad_value", &key_number, NULL, POSITIVE,
@@ -123,8 +125,6 @@ const struct key job_keys[] = {
      .help = "Failures in a row that get no further than the furthest step; a command's default is 0"},
     {"recovery.timeout", &key_duration, "10s", .bounds = {.least = 100, .most = 86400e3},
      .help = "Silence after which a worker is dead; a slow step is not silence"},
-
-    {"trainer.precision", &key_unbuilt, "fp32", .awaits = "mixed precision"},
 };
 /* clang-format on */
 

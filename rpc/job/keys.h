@@ -45,10 +45,6 @@ struct key {
     struct bounds bounds;          /* numbers and times */
     const char *const *choices;    /* NULL last */
     const char *const *optimizers; /* that take this key; NULL for any */
-
-    /* Names the feature, if it is not built yet. Such a key has no field, and the only value that
-     * it takes is `fallback`, which is how troupe behaves without the feature. */
-    const char *awaits;
 };
 
 extern const struct key job_keys[];

@@ -41,7 +41,7 @@ static void offer_members(const char *section, struct spelling *spelling)
 {
     const char *last = "";
     for (size_t i = 0; i < job_key_count; i++) {
-        const char *rest = job_keys[i].awaits ? NULL : within(&job_keys[i], section);
+        const char *rest = within(&job_keys[i], section);
         size_t length = rest ? strcspn(rest, ".") : 0;
         if (!rest || strncmp(rest, last, length + 1) == 0)
             continue;
@@ -107,7 +107,7 @@ static void read_key(const struct reading *reading, const struct key *key)
 {
     bool is_idle = key_is_for_models(key) && node_find(reading->faults->document, "command");
     const struct node *node = node_find(reading->faults->document, key->name);
-    struct field field = key->awaits ? (struct field){0} : key_field(key, &reading->job->base);
+    struct field field = key_field(key, &reading->job->base);
     if (node && is_idle) {
         faults_add(reading->faults, key->name, "is for a model, and this job runs a command");
     } else if (node) {

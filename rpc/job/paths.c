@@ -27,6 +27,9 @@ static void show_sources(const struct visitor *visitor, const char *section, Sou
         char *key = job_source_key(section, i, count);
         show(visitor, key, "x", &sources[i]->x);
         show(visitor, key, "y", &sources[i]->y);
+        show(visitor, key, "csv", &sources[i]->csv);
+        show(visitor, key, "text", &sources[i]->text);
+        show(visitor, key, "tokens", &sources[i]->tokens);
         free(key);
     }
 }

@@ -50,11 +50,6 @@ void value_blame_unknown(const struct reading *reading, const char *key, const c
     faults_add(reading->faults, key, "%s", err.message);
 }
 
-void value_blame_unbuilt(const struct reading *reading, const char *key, const char *feature)
-{
-    faults_add(reading->faults, key, "%s is not available in this release", feature);
-}
-
 static bool is_plain(const char *string)
 {
     if (!*string || strcasecmp(string, "null") == 0 ||
@@ -393,19 +388,3 @@ static struct phrase describe_path(const struct key *key)
 }
 
 const struct key_type key_path = {read_path, write_string, describe_path};
-
-/* Keys that wait for their feature */
-
-static void read_unbuilt(const struct reading *reading, const struct key *key, const struct node *node,
-                         struct field field)
-{
-    (void)field;
-    if (!key->fallback)
-        value_blame_unbuilt(reading, key->name, key->awaits);
-    else if (!node->text || strcasecmp(node->text, key->fallback) != 0)
-        faults_add(reading->faults, key->name,
-                   "%s is not available in this release, which allows only %s here", key->awaits,
-                   key->fallback);
-}
-
-const struct key_type key_unbuilt = {.read = read_unbuilt};

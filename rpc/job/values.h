@@ -5,7 +5,7 @@
 
 /* Plain ones, in values.c. */
 extern const struct key_type key_integer, key_number, key_boolean, key_choice, key_duration, key_name;
-extern const struct key_type key_path, key_pair, key_workers, key_unbuilt;
+extern const struct key_type key_path, key_pair, key_workers;
 
 /* In lists.c. */
 extern const struct key_type key_words, key_paths, key_map;
@@ -25,8 +25,6 @@ char *value_path(const struct reading *reading, const char *key, const struct no
 /* `words` ends with NULL. */
 void value_blame_unknown(const struct reading *reading, const char *key, const char *name,
                          const char *const *words);
-
-void value_blame_unbuilt(const struct reading *reading, const char *key, const char *feature);
 
 /* Appends a YAML scalar that reads back as `string`, in a block or inside braces. */
 void value_write_string(const char *string, struct text *out);

@@ -20,8 +20,7 @@ void job_write(const JobSpec *job, struct text *out)
     const char *previous = "";
     for (size_t i = 0; i < job_key_count; i++) {
         const struct key *key = &job_keys[i];
-        if (key->awaits || !key_applies(key, job->optimizer->name) ||
-            (job->n_command > 0 && key_is_for_models(key)))
+        if (!key_applies(key, job->optimizer->name) || (job->n_command > 0 && key_is_for_models(key)))
             continue;
 
         struct text value = {0};
@@ -48,8 +47,6 @@ void job_describe_keys(bool markdown, struct text *out)
 
     for (size_t i = 0; i < job_key_count; i++) {
         const struct key *key = &job_keys[i];
-        if (key->awaits)
-            continue;
 
         struct phrase values = key->type->describe(key);
         const char *fallback = key->fallback ? key->fallback : key->required ? "required" : "";

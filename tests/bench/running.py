@@ -20,10 +20,10 @@ Event = dict[str, Any]
 
 
 class Running:
-    def __init__(self, troupe: str, out: Path, settings: list[str]) -> None:
+    def __init__(self, troupe: str, out: Path, settings: list[str], job: Path) -> None:
         self.out = out
         self.started = time.time()
-        command = [troupe, "run", str(JOB), "--out", str(out), *(f"--set={s}" for s in settings)]
+        command = [troupe, "run", str(job), "--out", str(out), *(f"--set={s}" for s in settings)]
         self.process = subprocess.Popen(command, stdout=subprocess.DEVNULL, stderr=subprocess.DEVNULL)
 
     def events(self, kind: str) -> list[Event]:
@@ -54,9 +54,9 @@ class Running:
 
 
 @contextmanager
-def running(troupe: str, *settings: str) -> Iterator[Running]:
+def running(troupe: str, *settings: str, job: Path = JOB) -> Iterator[Running]:
     with tempfile.TemporaryDirectory() as folder:
-        run = Running(troupe, Path(folder), list(settings))
+        run = Running(troupe, Path(folder), list(settings), job)
         try:
             yield run
         finally:

@@ -25,6 +25,7 @@ CASES = [
 ]
 
 
+GPT_CASE = ROOT / "tests/reference/cases/gpt2-adamw"
 JOIN_CASES = sorted((ROOT / "tests/reference/cases").glob("join-*"))
 
 
@@ -147,7 +148,7 @@ class Run(Results):
 
     @property
     def stdout(self):
-        return self._stdout.read_text()
+        return self._stdout.read_text(errors="backslashreplace")
 
     @property
     def stderr(self):
@@ -248,6 +249,16 @@ EXACT = {
         "exact": True,
         "clip_grad_norm": 0.7,
     },
+}
+
+# The same for a transformer, in 8 steps.
+GPT = {
+    "model": {"plugin": "gpt2", "layers": 2, "heads": 3, "width": 24, "context": 19, "vocab": 61},
+    "data": {
+        "train": {"tokens": str(GPT_CASE / "train-1000.npy")},
+        "val": {"tokens": str(GPT_CASE / "val-200.npy")},
+    },
+    "trainer": {"max_steps": 8, "batch_size": 10, "micro_batch_size": 2, "exact": True, "clip_grad_norm": 1},
 }
 
 

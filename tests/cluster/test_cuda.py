@@ -1,5 +1,6 @@
 """The CUDA module's own source, over the simulation in tests/gpu/sim, and the real module without a GPU."""
 
+import json
 import re
 import shutil
 import subprocess
@@ -12,6 +13,8 @@ from harness import (
     BUILD,
     CASES,
     EXACT,
+    GPT,
+    GPT_CASE,
     JOIN_CASES,
     ROOT,
     SANITIZED,
@@ -44,6 +47,42 @@ def devices_of(run):
 def test_reference_case(case, backend, workers, stage):
     settings = ["device=cuda", f"backend={backend}", f"workers={workers}", f"trainer.zero_stage={stage}"]
     assert check.run_case(str(TROUPE), case, settings) <= check.UPDATE_TOLERANCE
+
+
+@pytest.mark.parametrize(("workers", "stage"), [(1, 1), (2, 0), (3, 1), (5, 2)])
+def test_gpt_reference_case(workers, stage, monkeypatch):
+    monkeypatch.setenv("SIM_GPUS", "5")
+    settings = ["device=cuda", f"workers={workers}", f"trainer.zero_stage={stage}"]
+    assert check.run_case(str(TROUPE), GPT_CASE, settings) <= check.UPDATE_TOLERANCE
+
+
+def short_gpt(**trainer):
+    job = {**GPT, "model__layers": 1, "data__val": None}
+    return {**job, "trainer": {**GPT["trainer"], "max_steps": 3, "batch_size": 4, **trainer}}
+
+
+@pytest.mark.parametrize(
+    ("precision", "backend", "stage"), [("bf16", "nccl", 2), ("fp16", "nccl", 0), ("bf16", "gloo", 1)]
+)
+def test_sixteen_bits_follow_the_cpu(project, precision, backend, stage):
+    job = short_gpt(precision=precision, exact=False, zero_stage=stage)
+    on_gpu, on_cpu = project.train(device="cuda", backend=backend, **job), project.train(device="cpu", **job)
+    assert on_gpu.column("loss") == pytest.approx(on_cpu.column("loss"), rel=2e-3)
+    assert on_gpu.column("grad_norm") == pytest.approx(on_cpu.column("grad_norm"), rel=2e-2)
+
+    scores = [
+        project.command("evaluate", run.out / "job.yaml", "--weights", on_gpu.out).finish().stdout
+        for run in (on_gpu, on_cpu)
+    ]
+    assert json.loads(scores[0]) == pytest.approx(json.loads(scores[1]), rel=1e-5)
+
+
+def test_a_kill_changes_no_bit_of_a_transformer_in_bf16(project, faults):
+    job = short_gpt(precision="bf16")
+    faults.arm("one", "backward", 2)
+    run = project.train(options=faults.options, workers=3, device="cuda", recovery={"mirrors": 1}, **job)
+    assert_same_training(run, project.train(workers=1, device="cuda", **job))
+    assert faults.have_fired()
 
 
 def wide_job(project):

@@ -20,6 +20,7 @@ struct bench {
 };
 
 static struct bench benches[2];
+static uint32_t precision; /* of the parameters in the case under way */
 
 /* Leaves a gap after it, which no kernel may touch. `skew` misaligns it. */
 static float *take(struct bench *bench, size_t count, size_t skew, float least)
@@ -44,9 +45,28 @@ static troupe_matrix matrix(struct bench *bench, size_t rows, size_t columns, ui
     return (troupe_matrix){take(bench, rows * stride, 0, -1), rows, columns, stride, TROUPE_FLOAT32, flags};
 }
 
+/* Its values are eighths, which every precision holds, so that no device rounds them. */
+static troupe_matrix coarse(struct bench *bench, size_t rows, size_t columns, uint32_t flags, uint32_t type)
+{
+    if (flags & TROUPE_TRANSPOSED)
+        return troupe_transposed(coarse(bench, columns, rows, 0, type));
+
+    troupe_matrix wide = matrix(bench, rows, columns, 0), narrow = matrix(bench, rows, columns, 0);
+    float *values = memory_new(rows * wide.stride, sizeof *values);
+    for (size_t i = 0; i < rows * wide.stride; i++)
+        values[i] = roundf(8 * dice_float(&bench->dice)) / 8;
+    device_upload(bench->device, wide.data, values, rows * wide.stride * sizeof *values);
+    free(values);
+
+    narrow.type = type;
+    bench->device->ops->convert(bench->device, narrow, wide);
+    return narrow;
+}
+
 static void assert_close(double found, double expected, double tolerance, const char *what, size_t index)
 {
-    if (!(fabs(found - expected) <= tolerance * (1 + fabs(expected))))
+    if (found != expected && !(isnan(found) && isnan(expected)) &&
+        !(fabs(found - expected) <= tolerance * (1 + fabs(expected))))
         fail_msg("%s %zu is %.9g on the GPU, and %.9g on the CPU", what, index, found, expected);
 }
 
@@ -83,7 +103,12 @@ static void play_products(struct bench *bench, size_t m, size_t n)
 {
     size_t k = m + 5;
     for (uint32_t form = 0; form < 8; form++) {
-        troupe_matrix a = matrix(bench, m, k, form & 1), b = matrix(bench, k, n, form >> 1 & 1);
+        bool is_exact = precision == TROUPE_FLOAT32;
+        troupe_matrix a =
+            is_exact ? matrix(bench, m, k, form & 1) : coarse(bench, m, k, form & 1, TROUPE_FLOAT32);
+        troupe_matrix b = is_exact
+                              ? matrix(bench, k, n, form >> 1 & 1)
+                              : coarse(bench, k, n, form >> 1 & 1, form & 4 ? precision : TROUPE_FLOAT32);
         bench->device->ops->matmul(bench->device, matrix(bench, m, n, form & 4 ? TROUPE_ACCUMULATE : 0), a,
                                    b);
     }
@@ -94,7 +119,7 @@ static void play_layer(struct bench *bench, size_t rows, size_t columns)
     struct device *device = bench->device;
     for (int variant = 0; variant < 2; variant++) {
         troupe_matrix x = matrix(bench, rows, columns, 0), gradient = matrix(bench, rows, columns, 0);
-        device->ops->add_bias(device, x, matrix(bench, 1, columns, 0), variant);
+        device->ops->add_bias(device, x, coarse(bench, 1, columns, 0, precision), variant);
         device->ops->relu_backward(device, gradient, x);
         device->ops->sum_rows(device, matrix(bench, 1, columns, variant ? TROUPE_ACCUMULATE : 0), gradient);
     }
@@ -118,6 +143,85 @@ static void play_losses(struct bench *bench, size_t rows, size_t columns)
     device->ops->cross_entropy(device, &(struct loss){tied, tied, classes, 1, bench->score});
     device->ops->squared_error(
         device, &(struct loss){matrix(bench, rows, columns, 0), outputs, values, 0.5F, bench->score});
+}
+
+static void play_rows(struct bench *bench, size_t rows, size_t columns)
+{
+    struct device *device = bench->device;
+    for (uint32_t flags = 0; flags <= TROUPE_ACCUMULATE; flags += TROUPE_ACCUMULATE) {
+        struct layer_norm norm = {.out = matrix(bench, rows, columns, 0)};
+        norm.x = matrix(bench, rows, columns, 0);
+        norm.gain = coarse(bench, 1, columns, 0, precision);
+        norm.bias = coarse(bench, 1, columns, 0, precision);
+        norm.x_gradient = matrix(bench, rows, columns, flags);
+        norm.gain_gradient = matrix(bench, 1, columns, flags);
+        device->ops->layer_norm(device, &norm);
+        norm.out = matrix(bench, rows, columns, 0);
+        device->ops->layer_norm_backward(device, &norm);
+
+        device->ops->gelu(device, matrix(bench, rows, columns, 0), norm.x);
+        device->ops->gelu_backward(device, norm.out, norm.x);
+        device->ops->convert(device, matrix(bench, rows, columns, flags), norm.x);
+    }
+}
+
+/* Floats of every size, through 16 bits and back. */
+static void play_rounding(struct bench *bench, size_t count, size_t unused)
+{
+    (void)unused;
+    float *values = memory_new(count, sizeof *values);
+    for (size_t i = 0; i < count; i++)
+        values[i] = ldexpf(roundf(4096 * dice_float(&bench->dice)), (int)(i % 48) - 40);
+    troupe_matrix wide = matrix(bench, 1, count, 0), narrow = matrix(bench, 1, count, 0);
+    device_upload(bench->device, wide.data, values, count * sizeof *values);
+    free(values);
+
+    narrow.type = precision;
+    bench->device->ops->convert(bench->device, narrow, wide);
+    bench->device->ops->convert(bench->device, wide, narrow);
+}
+
+static void play_embedding(struct bench *bench, size_t length, size_t width)
+{
+    enum { SAMPLES = 3, VOCABULARY = 11 };
+    struct device *device = bench->device;
+    int32_t *tokens = memory_new(SAMPLES * length, sizeof *tokens);
+    for (size_t i = 0; i < SAMPLES * length; i++)
+        tokens[i] = (int32_t)dice_below(&bench->dice, VOCABULARY - 1);
+    struct embedding embedding = {
+        .tokens = {take(bench, SAMPLES * length, 0, -1), SAMPLES, length, length, .type = TROUPE_INT32}};
+    device_upload(device, embedding.tokens.data, tokens, SAMPLES * length * sizeof *tokens);
+    free(tokens);
+
+    embedding.out = matrix(bench, SAMPLES * length, width, 0);
+    embedding.table = coarse(bench, VOCABULARY, width, 0, precision);
+    embedding.positions = coarse(bench, length, width, 0, precision);
+    device->ops->embed(device, &embedding);
+    for (uint32_t flags = 0; flags <= TROUPE_ACCUMULATE; flags += TROUPE_ACCUMULATE) {
+        embedding.table = matrix(bench, VOCABULARY, width, flags);
+        embedding.positions = matrix(bench, length, width, flags);
+        device->ops->embed_backward(device, &embedding);
+    }
+}
+
+static void play_attention(struct bench *bench, size_t length, size_t head_width)
+{
+    size_t heads = 3, rows = 2 * length, width = heads * head_width;
+    struct attention attention = {matrix(bench, rows, width, 0), .heads = heads, .length = length};
+    attention.qkv = matrix(bench, rows, 3 * width, 0);
+    bench->device->ops->attention(bench->device, &attention);
+    attention.out = matrix(bench, rows, width, 0);
+    attention.qkv_gradient = matrix(bench, rows, 3 * width, 0);
+    bench->device->ops->attention_backward(bench->device, &attention);
+}
+
+static void play_bins(struct bench *bench, size_t blocks, size_t unused)
+{
+    (void)unused;
+    double *bins = (void *)take(bench, (size_t)2 * SQUARES_BINS, 0, -1);
+    troupe_matrix values = coarse(bench, 1, blocks * SQUARES_BLOCK, 0, TROUPE_FLOAT32);
+    bench->device->ops->zero(bench->device, bins, SQUARES_BINS * sizeof *bins);
+    bench->device->ops->bin_squares(bench->device, bins, values.data, values.columns);
 }
 
 static void play_flat(struct bench *bench, size_t count, size_t skew)
@@ -163,6 +267,30 @@ TEST(bias_relu_and_row_sums)
         compare(play_layer, shapes[i][0], shapes[i][1], 2e-5);
 }
 
+TEST(layer_norm_and_gelu)
+{
+    for (size_t i = 1; i < COUNT_OF(shapes); i++)
+        compare(play_rows, shapes[i][0], shapes[i][1], 3e-5);
+}
+
+TEST(rounding)
+{
+    compare(play_rounding, 5000, 0, 0);
+}
+
+TEST(embeddings)
+{
+    for (size_t i = 0; i < COUNT_OF(shapes); i++)
+        compare(play_embedding, shapes[i][0], shapes[i][1], 1e-6);
+}
+
+TEST(causal_attention)
+{
+    static const size_t sizes[][2] = {{1, 1}, {19, 8}, {70, 5}, {137, 16}};
+    for (size_t i = 0; i < COUNT_OF(sizes); i++)
+        compare(play_attention, sizes[i][0], sizes[i][1], precision == TROUPE_FLOAT32 ? 1e-5 : 3e-2);
+}
+
 TEST(losses)
 {
     for (size_t i = 0; i < COUNT_OF(shapes); i++)
@@ -175,6 +303,7 @@ TEST(norms_and_copies)
     static const size_t counts[] = {1, 5, 1024, 4099, 1100003};
     for (size_t i = 0; i < COUNT_OF(counts); i++)
         compare(play_flat, counts[i], i % 2, 0);
+    compare(play_bins, 37, 0, 0);
 }
 
 TEST(updates)
@@ -191,7 +320,7 @@ static enum status open_bench(struct bench *bench, const char *name, struct erro
     void *arena = NULL, *score = NULL;
     enum status status = device_find(name, &ops, err);
     if (status == STATUS_OK)
-        status = ops->open(&(struct device_settings){1, 1}, &bench->device, err);
+        status = ops->open(&(struct device_settings){1, 1, precision}, &bench->device, err);
     if (status == STATUS_OK)
         status = ops->reserve(bench->device, 0, err);
     if (status == STATUS_OK)
@@ -205,21 +334,33 @@ static enum status open_bench(struct bench *bench, const char *name, struct erro
 
 int main(void)
 {
-    struct error err;
-    blas_start();
-    if (open_bench(&benches[0], "cpu", &err) != STATUS_OK ||
-        open_bench(&benches[1], "cuda", &err) != STATUS_OK) {
-        fprintf(stderr, "%s\n", err.message);
-        return 2;
-    }
-
-    const struct CMUnitTest tests[] = {
-        cmocka_unit_test(products), cmocka_unit_test(bias_relu_and_row_sums),
-        cmocka_unit_test(losses),   cmocka_unit_test(norms_and_copies),
-        cmocka_unit_test(updates),
+    static const uint32_t precisions[] = {TROUPE_FLOAT32, TROUPE_BFLOAT16, TROUPE_FLOAT16};
+    const struct CMUnitTest at_any_precision[] = {
+        cmocka_unit_test(products),
+        cmocka_unit_test(bias_relu_and_row_sums),
+        cmocka_unit_test(layer_norm_and_gelu),
+        cmocka_unit_test(rounding),
+        cmocka_unit_test(embeddings),
+        cmocka_unit_test(causal_attention),
     };
-    int failures = cmocka_run_group_tests(tests, NULL, NULL);
-    for (int i = 0; i < 2; i++)
-        benches[i].device->ops->close(benches[i].device);
+    const struct CMUnitTest of_floats[] = {cmocka_unit_test(losses), cmocka_unit_test(norms_and_copies),
+                                           cmocka_unit_test(updates)};
+
+    blas_start();
+    int failures = 0;
+    for (size_t i = 0; i < COUNT_OF(precisions); i++) {
+        struct error err;
+        precision = precisions[i];
+        if (open_bench(&benches[0], "cpu", &err) != STATUS_OK ||
+            open_bench(&benches[1], "cuda", &err) != STATUS_OK) {
+            fprintf(stderr, "%s\n", err.message);
+            return 2;
+        }
+
+        failures += cmocka_run_group_tests(at_any_precision, NULL, NULL);
+        failures += i == 0 ? cmocka_run_group_tests(of_floats, NULL, NULL) : 0;
+        for (int side = 0; side < 2; side++)
+            benches[side].device->ops->close(benches[side].device);
+    }
     return failures;
 }

@@ -26,11 +26,14 @@ TEST(tables_of_functions_keep_their_order)
                  F(get), F(wait_any), F(release), F(submit), F(wait), F(events), F(figure));
 #undef F
 #define F(field) offsetof(troupe_blueprint_api, field)
-    ASSERT_SLOTS(F(samples), F(parameter), F(buffer), F(cpu_only));
+    ASSERT_SLOTS(F(samples), F(parameter), F(buffer), F(cpu_only), F(alias), F(croppable), F(ignored),
+                 F(file));
 #undef F
 #define F(field) offsetof(troupe_pass_api, field)
     ASSERT_SLOTS(F(inputs), F(targets), F(buffer), F(parameter), F(gradient), F(gradient_done), F(matmul),
-                 F(add_bias), F(relu_backward), F(sum_rows), F(cross_entropy), F(squared_error));
+                 F(add_bias), F(relu_backward), F(sum_rows), F(cross_entropy), F(squared_error), F(copy),
+                 F(embed), F(embed_backward), F(layer_norm), F(layer_norm_backward), F(gelu),
+                 F(gelu_backward), F(attention), F(attention_backward));
 #undef F
 #define F(field) offsetof(troupe_options_api, field)
     ASSERT_SLOTS(F(integer), F(integers), F(number), F(boolean), F(text), F(choice), F(refuse), F(file));

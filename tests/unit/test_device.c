@@ -18,8 +18,9 @@ static void on_every_device(void (*check)(struct device *device))
         for (int threads = 1; threads <= 3; threads += 2) {
             struct device *device;
             struct error err;
-            assert_int_equal(cpu_device.open(&(struct device_settings){threads, 64}, &device, &err),
-                             STATUS_OK);
+            assert_int_equal(
+                cpu_device.open(&(struct device_settings){threads, 64, TROUPE_FLOAT32}, &device, &err),
+                STATUS_OK);
             check(device);
             device->ops->close(device);
         }

@@ -106,15 +106,13 @@ TEST(one_mistake_is_one_fault)
     assert_fault("command: []\n", NULL, "command: needs a program");
 }
 
-TEST(a_feature_that_is_not_built_is_refused_by_name)
+TEST(a_source_has_one_form)
 {
-    static const char *const settings[] = {"trainer.precision=bf16", "data.val={text: a.txt}"};
-    for (size_t i = 0; i < COUNT_OF(settings); i++)
-        assert_fault(GOOD, settings[i], "is not available in this release");
-
-    struct parsed parsed = parse(GOOD, "trainer.precision=FP32"); /* which is what happens anyway */
-    assert_int_equal(parsed.faults.count, 0);
-    parsed_free(&parsed);
+    assert_fault(GOOD, "data.val={text: a.txt, x: b}", "has both x and text");
+    assert_fault(GOOD, "data.val={csv: a.csv}", "needs label, the name of the column");
+    assert_fault(GOOD, "data.val={token: a.bin}", "did you mean 'tokens'?");
+    assert_fault(GOOD, "data.val={}", "expected {x, y}, {csv, label}, {text} or {tokens}");
+    assert_fault(GOOD, "trainer.precision=16", "bf16");
 }
 
 TEST(broken_yaml_is_named_by_line)
@@ -185,7 +183,7 @@ int main(void)
         cmocka_unit_test(defaults_are_filled_in_and_paths_made_absolute),
         cmocka_unit_test(every_fault_is_listed_with_its_line),
         cmocka_unit_test(one_mistake_is_one_fault),
-        cmocka_unit_test(a_feature_that_is_not_built_is_refused_by_name),
+        cmocka_unit_test(a_source_has_one_form),
         cmocka_unit_test(broken_yaml_is_named_by_line),
         cmocka_unit_test(a_setting_replaces_what_was_there),
         cmocka_unit_test(an_alias_is_a_copy),

@@ -22,6 +22,11 @@ static enum status parse_type(const char *name, struct element *out, struct erro
         {"F16", {ELEMENT_FLOAT, 2, false}},
         {"BF16", {ELEMENT_BFLOAT, 2, false}},
         {"F64", {ELEMENT_FLOAT, 8, false}},
+        /* Only for masks and counters, which are passed over. */
+        {"BOOL", {ELEMENT_UNSIGNED, 1, false}},
+        {"U8", {ELEMENT_UNSIGNED, 1, false}},
+        {"I32", {ELEMENT_SIGNED, 4, false}},
+        {"I64", {ELEMENT_SIGNED, 8, false}},
     };
     for (size_t i = 0; i < COUNT_OF(types); i++) {
         if (strcmp(name, types[i].name) == 0) {

@@ -11,6 +11,8 @@
 #include <stdlib.h>
 #include <xxhash.h>
 
+enum { MOST_KEPT_BYTES = 64 << 20 };
+
 static enum status store(const struct writer *writer, const char *name, const struct text *bytes,
                          StoredFile *out, struct error *err)
 {
@@ -45,6 +47,8 @@ static void *run_writer(void *context)
     part.files = (StoredFile *[]){&files[0], &files[1]};
     enum status status = store(writer, name, &writer->shard, &files[part.n_files++], &err);
     FAULT_POINT("checkpoint-shard");
+    if (writer->shard.capacity > MOST_KEPT_BYTES)
+        text_free(&writer->shard);
     if (status == STATUS_OK && writer->state.length > 0)
         status = store(writer, CHECKPOINT_STATE_FILE, &writer->state, &files[part.n_files++], &err);
     FAULT_POINT("checkpoint-state");

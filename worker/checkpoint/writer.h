@@ -12,7 +12,7 @@ struct writer {
     pthread_t thread;
     bool is_busy;
 
-    /* For the caller to fill, while it is idle. The texts keep their memory from one checkpoint to the next.
+    /* For the caller to fill, while it is idle. Small texts keep their memory for the next checkpoint.
      */
     CheckpointPart part; /* the step, the generation and the count of parts */
     size_t rank;

@@ -48,6 +48,7 @@ static void describe(const struct signature *signature, int rank, struct text *o
 {
     static const char *const kinds[] = {"a reduce-scatter", "an all-gather", "an all-reduce", "a broadcast"};
     const char *items = signature->type == ITEM_BYTE    ? "bytes"
+                        : signature->type == ITEM_HALF  ? "16-bit floats"
                         : signature->type == ITEM_FLOAT ? "floats"
                                                         : "doubles";
 
@@ -89,11 +90,31 @@ enum status parcel_check(const struct parcel *receive, int rank, size_t bytes_se
                      receive->bytes, receive->peer, bytes_sent);
 }
 
-void items_sum(const struct kernel_set *kernels, enum item_type type, void *out, const void *const *sources,
-               size_t source_count, size_t count)
+static void sum_halves(const struct kernel_set *kernels, uint32_t type, uint16_t *out,
+                       const void *const *sources, size_t source_count, size_t count)
 {
-    assert(type != ITEM_BYTE || count == 0);
-    if (type == ITEM_FLOAT) {
+    enum { BLOCK = 1024 };
+    for (size_t at = 0; at < count; at += BLOCK) {
+        float total[BLOCK], more[BLOCK];
+        size_t length = size_min(BLOCK, count - at);
+        for (size_t source = 0; source < source_count; source++) {
+            kernels->widen(source ? more : total, (const uint16_t *)sources[source] + at, length, type);
+            if (source > 0)
+                kernels->add(total, more, length);
+        }
+        kernels->narrow(out + at, total, length, type);
+    }
+}
+
+void items_sum(const struct kernel_set *kernels, const struct operation *operation, void *out,
+               const void *const *sources, size_t source_count, size_t count)
+{
+    assert(operation->type != ITEM_BYTE || count == 0);
+    if (operation->type == ITEM_HALF) {
+        sum_halves(kernels, operation->half_type, out, sources, source_count, count);
+        return;
+    }
+    if (operation->type == ITEM_FLOAT) {
         kernels->sum(out, (const float *const *)sources, source_count, count);
         return;
     }

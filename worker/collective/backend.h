@@ -48,6 +48,7 @@ enum status signature_check(const struct signature *ours, int rank, const struct
                             struct error *err);
 enum status parcel_check(const struct parcel *receive, int rank, size_t bytes_sent, struct error *err);
 
-/* out = the sum of the sources, in their order. `out` may be one of them. */
-void items_sum(const struct kernel_set *kernels, enum item_type type, void *out, const void *const *sources,
-               size_t source_count, size_t count);
+/* out = the sum of the sources, in their order. `out` may be one of them. Halves are rounded once, at the
+ * end. */
+void items_sum(const struct kernel_set *kernels, const struct operation *operation, void *out,
+               const void *const *sources, size_t source_count, size_t count);

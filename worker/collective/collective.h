@@ -24,7 +24,7 @@ enum operation_kind {
 };
 
 /* Bytes cannot be summed. */
-enum item_type { ITEM_BYTE = 1, ITEM_FLOAT = 4, ITEM_DOUBLE = 8 /* each is its size */ };
+enum item_type { ITEM_BYTE = 1, ITEM_HALF = 2, ITEM_FLOAT = 4, ITEM_DOUBLE = 8 /* each is its size */ };
 
 enum { NOBODY = -1 };
 
@@ -42,7 +42,8 @@ struct operation {
     size_t count; /* of one part, where the buffer has parts */
     int root;
     struct parcel send, receive;
-    bool is_on_host; /* its buffers are not the device's. Only collective_run takes such an operation. */
+    uint32_t half_type; /* of ITEM_HALFs that are summed: TROUPE_BFLOAT16 or TROUPE_FLOAT16 */
+    bool is_on_host;    /* its buffers are not the device's. Only collective_run takes such an operation. */
 
     /* Ranks must agree on these too. */
     const char *purpose; /* as "the vote"; may be NULL */

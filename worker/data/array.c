@@ -148,3 +148,10 @@ uint64_t array_digest(const struct array *array, uint64_t seed)
     }
     return seed;
 }
+
+struct array array_over(struct mapping bytes, struct element element, size_t columns)
+{
+    size_t rows = bytes.size / element.size / columns;
+    struct header header = {.element = element, .rank = 2, .shape = {rows, columns}, .file_size = bytes.size};
+    return (struct array){header, rows, columns, bytes.bytes, .owned = bytes};
+}

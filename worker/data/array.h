@@ -23,6 +23,9 @@ enum status array_open(const char *path, struct array *out, struct error *err);
 /* The same for a file's contents, which it borrows. */
 enum status array_parse(struct mapping file, struct array *out, struct error *err);
 
+/* Takes bytes that have no header. */
+struct array array_over(struct mapping bytes, struct element element, size_t columns);
+
 void array_close(struct array *array);
 
 double array_at(const struct array *array, size_t row, size_t column);

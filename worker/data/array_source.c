@@ -12,14 +12,17 @@ struct array_source {
     bool has_classes;
 };
 
-static void read_sample(const struct source *source, size_t index, float *inputs, void *target)
+static enum status read_sample(const struct source *source, size_t index, void *inputs, void *target,
+                               struct error *err)
 {
+    (void)err;
     const struct array_source *arrays = (const struct array_source *)source;
     array_read_row(&arrays->x, index, inputs);
     if (arrays->has_classes)
-        *(int32_t *)target = (int32_t)array_at(&arrays->y, index, 0);
-    else
+        *(int32_t *)target = arrays->y.data ? (int32_t)array_at(&arrays->y, index, 0) : 0;
+    else if (arrays->y.data)
         array_read_row(&arrays->y, index, target);
+    return STATUS_OK;
 }
 
 static void prefetch_sample(const struct source *source, size_t index)
@@ -100,11 +103,8 @@ static bool open_part(struct array *array, const char *path, const char *key, bo
     if (status == STATUS_OK && request->format && check_fit(array, is_target, request, &err) != STATUS_OK)
         status = error_wrap(&err, STATUS_INVALID, "%s", path);
 
-    if (status != STATUS_OK) {
-        char *inner = string_format("%s.%s", key, is_target ? "y" : "x");
-        faults_add(request->faults, inner, "%s", err.message);
-        free(inner);
-    }
+    if (status != STATUS_OK)
+        source_blame(request, key, is_target ? "y" : "x", &err);
     return status == STATUS_OK;
 }
 
@@ -113,8 +113,8 @@ struct source *source_open_arrays(const SourceSpec *spec, const char *key,
 {
     struct array_source *arrays = memory_new(1, sizeof *arrays);
     bool good = open_part(&arrays->x, spec->x, key, false, request);
-    good &= open_part(&arrays->y, spec->y, key, true, request);
-    if (good && arrays->x.rows != arrays->y.rows) {
+    good &= !*spec->y || open_part(&arrays->y, spec->y, key, true, request);
+    if (good && *spec->y && arrays->x.rows != arrays->y.rows) {
         faults_add(request->faults, key, "%s has %zu samples, but %s has %zu", spec->x, arrays->x.rows,
                    spec->y, arrays->y.rows);
         good = false;

@@ -13,11 +13,33 @@ struct order order_of_epoch(const struct dataset *dataset, size_t lane, const Jo
                           random_key((uint64_t)job->trainer->seed, RANDOM_SHUFFLE, instance)};
 }
 
+void source_blame(const struct source_request *request, const char *key, const char *part,
+                  const struct error *err)
+{
+    char *inner = string_format("%s.%s", key, part);
+    faults_add(request->faults, inner, "%s", err->message);
+    free(inner);
+}
+
+static struct source *open_source(const SourceSpec *spec, const char *key,
+                                  const struct source_request *request)
+{
+    bool has_tokens = *spec->text || *spec->tokens;
+    if (request->format && request->format->is_sequence != has_tokens) {
+        faults_add(request->faults, key,
+                   has_tokens ? "the model takes numbers, from {x, y} or {csv, label}, and not tokens"
+                              : "the model takes tokens, from {text} or {tokens}");
+        return NULL;
+    }
+    return (has_tokens   ? source_open_tokens
+            : *spec->csv ? source_open_table
+                         : source_open_arrays)(spec, key, request);
+}
+
 static void add_source(struct dataset *dataset, const SourceSpec *spec, const char *key,
                        const struct source_request *request)
 {
-    struct source *source =
-        faults_touch(request->faults, key) ? NULL : source_open_arrays(spec, key, request);
+    struct source *source = faults_touch(request->faults, key) ? NULL : open_source(spec, key, request);
     if (source) {
         dataset->samples += source->samples;
         dataset->ends[dataset->source_count] = dataset->samples;
@@ -45,8 +67,10 @@ void dataset_open(struct dataset *dataset, SourceSpec *const *specs, size_t coun
         dataset->lanes[lane] = (struct range){first, dataset->samples - first};
     }
 
-    if (count > 0 && dataset->samples == 0 && !faults_touch(request->faults, key))
-        faults_add(request->faults, key, "%s has no samples", specs[0]->x);
+    if (count > 0 && request->format && dataset->samples == 0 && !faults_touch(request->faults, key))
+        faults_add(request->faults, key, "%s has no samples%s", job_source_path(specs[0]),
+                   dataset->format.is_sequence ? ": one takes a token more than the model's context" : "");
+    schema_settle(request->schema, dataset->format.outputs);
 }
 
 void dataset_close(struct dataset *dataset)
@@ -93,8 +117,8 @@ static void normalize(float *values, size_t count, float mean, float std)
         values[i] = (values[i] - mean) / std;
 }
 
-void dataset_gather(const struct dataset *dataset, struct order order, struct range positions, float *inputs,
-                    void *targets)
+enum status dataset_gather(const struct dataset *dataset, struct order order, struct range positions,
+                           float *inputs, void *targets, struct error *err)
 {
     _Static_assert(sizeof(int32_t) == sizeof(float), "either kind of target has the same stride");
     size_t width = dataset->format.inputs, target_width = sample_target_width(&dataset->format);
@@ -107,9 +131,12 @@ void dataset_gather(const struct dataset *dataset, struct order order, struct ra
             next.source->prefetch(next.source, next.index);
         }
 
-        sample.source->read(sample.source, sample.index, inputs + row * width,
-                            (float *)targets + row * target_width);
+        enum status status = sample.source->read(sample.source, sample.index, inputs + row * width,
+                                                 (float *)targets + row * target_width, err);
+        if (status != STATUS_OK)
+            return status;
         if (dataset->mean != 0 || dataset->std != 1)
             normalize(inputs + row * width, width, dataset->mean, dataset->std);
     }
+    return STATUS_OK;
 }

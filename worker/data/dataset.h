@@ -36,5 +36,5 @@ void dataset_close(struct dataset *dataset);
 uint64_t dataset_digest(const struct dataset *dataset);
 
 /* Fills host memory with a row for each position. */
-void dataset_gather(const struct dataset *dataset, struct order order, struct range positions, float *inputs,
-                    void *targets);
+enum status dataset_gather(const struct dataset *dataset, struct order order, struct range positions,
+                           float *inputs, void *targets, struct error *err);

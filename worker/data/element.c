@@ -1,5 +1,6 @@
 #include "worker/data/element.h"
 
+#include "base/floats.h"
 #include "base/numbers.h"
 
 #include <math.h>
@@ -8,24 +9,6 @@
 
 _Static_assert(__BYTE_ORDER__ == __ORDER_LITTLE_ENDIAN__,
                "files are read and written as little-endian memory");
-
-static float float_from_bits(uint32_t bits)
-{
-    float value;
-    memcpy(&value, &bits, sizeof value);
-    return value;
-}
-
-static double half_from_bits(uint64_t bits)
-{
-    int exponent = (int)(bits >> 10 & 0x1F);
-    double fraction = (double)(bits & 0x3FF);
-    double magnitude = exponent == 0   ? ldexp(fraction, -24)
-                       : exponent < 31 ? ldexp(fraction + 1024, exponent - 25)
-                       : fraction == 0 ? INFINITY
-                                       : NAN;
-    return bits & 0x8000 ? -magnitude : magnitude;
-}
 
 double element_read(struct element element, const unsigned char *bytes)
 {
@@ -40,9 +23,9 @@ double element_read(struct element element, const unsigned char *bytes)
     if (element.kind == ELEMENT_SIGNED)
         return (double)(int64_t)((bits ^ sign) - sign);
     if (element.kind == ELEMENT_BFLOAT)
-        return float_from_bits((uint32_t)bits << 16);
+        return float_from_bfloat((uint16_t)bits);
     if (element.size == 2)
-        return half_from_bits(bits);
+        return float_from_half((uint16_t)bits);
     if (element.size == 4)
         return float_from_bits((uint32_t)bits);
 

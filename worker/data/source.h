@@ -3,6 +3,7 @@
 
 #include "rpc/job/faults.h"
 #include "rpc/proto/job.pb-c.h"
+#include "worker/data/schema.h"
 
 #include <stdbool.h>
 #include <stdint.h>
@@ -10,17 +11,25 @@
 /* What the model takes. */
 struct sample_format {
     size_t inputs, outputs;
-    bool has_classes; /* the target is one int32 below `outputs`; otherwise `outputs` floats */
+    bool has_classes; /* a target is an int32 below `outputs`; otherwise `outputs` floats */
+    bool is_sequence; /* the inputs are int32 tokens, and each has a target */
 };
+
+/* The targets that one sample has, and so its rows in a pass. */
+static inline size_t sample_rows(const struct sample_format *format)
+{
+    return format->is_sequence ? format->inputs : 1;
+}
 
 static inline size_t sample_target_width(const struct sample_format *format)
 {
-    return format->has_classes ? 1 : format->outputs;
+    return format->has_classes ? sample_rows(format) : format->outputs;
 }
 
 struct source {
     size_t samples;
-    void (*read)(const struct source *source, size_t index, float *inputs, void *target);
+    enum status (*read)(const struct source *source, size_t index, void *inputs, void *target,
+                        struct error *err);
     void (*prefetch)(const struct source *source, size_t index);
     uint64_t (*digest)(const struct source *source); /* differs if the samples do */
     void (*close)(struct source *source);
@@ -30,10 +39,19 @@ struct source_request {
     const struct sample_format *format; /* NULL if the model is at fault: check only the files themselves */
     bool scan;                          /* also look for NaN, in files up to SOURCE_MOST_SCANNED_BYTES */
     struct faults *faults;
+    struct schema *schema; /* that the tables of a job share; it outlives them */
 };
 
 #define SOURCE_MOST_SCANNED_BYTES ((size_t)1 << 30)
 
-/* A file of inputs and a file of targets. NULL after blaming `key` or a key within it. */
+/* Each gives NULL after blaming `key` or a key within it. Without `y` or `label` every target is 0. */
 struct source *source_open_arrays(const SourceSpec *spec, const char *key,
                                   const struct source_request *request);
+struct source *source_open_table(const SourceSpec *spec, const char *key,
+                                 const struct source_request *request);
+struct source *source_open_tokens(const SourceSpec *spec, const char *key,
+                                  const struct source_request *request);
+
+/* For those three. */
+void source_blame(const struct source_request *request, const char *key, const char *part,
+                  const struct error *err);

@@ -24,21 +24,56 @@ struct device {
 };
 
 struct device_settings {
-    int threads;      /* this worker's */
-    int node_threads; /* all of the job's on this node */
+    int threads;        /* this worker's */
+    int node_threads;   /* all of the job's on this node */
+    uint32_t precision; /* a 16-bit type, to which it may round the factors of every product; otherwise it
+                           must not */
 };
 
 /* What a loss kernel adds to, in device memory. */
 struct score {
-    double loss;    /* summed over samples */
-    double correct; /* samples */
+    double loss;    /* summed over rows, which are samples or tokens */
+    double correct; /* rows */
 };
 
 struct loss {
     troupe_matrix gradient, outputs, targets;
-    float sample_weight; /* the gradient is that of each sample's loss times this */
+    float sample_weight; /* the gradient is that of each row's loss times this */
     struct score *score;
 };
+
+/* The arguments of the kernels of those names in <troupe/model.h>. Going backward, `out` is its gradient. */
+struct embedding {
+    troupe_matrix out, tokens, table, positions; /* backward, the last two are gradients as well */
+};
+
+struct layer_norm {
+    troupe_matrix out, x, gain, bias;
+    troupe_matrix x_gradient, gain_gradient;
+};
+
+struct attention {
+    troupe_matrix out, qkv, qkv_gradient;
+    size_t heads, length; /* of a sample, in rows */
+};
+
+#define LAYER_NORM_EPSILON 1e-5F
+
+/* GELU is x times the logistic function of a cubic in x, with these coefficients. */
+#define GELU_LINEAR 1.5957691216F
+#define GELU_CUBIC (GELU_LINEAR * 0.044715F)
+
+/* Of a TROUPE_ type. */
+static inline size_t type_size(uint32_t type)
+{
+    return type == TROUPE_BFLOAT16 || type == TROUPE_FLOAT16 ? 2 : 4;
+}
+
+static inline troupe_matrix vector_of(const void *data, size_t count, uint32_t type)
+{
+    troupe_matrix vector = {(void *)data, 1, count, count, type, 0};
+    return vector;
+}
 
 struct device_ops {
     bool is_host; /* its memory is the host's after all, and collectives may treat it so */
@@ -69,6 +104,10 @@ struct device_ops {
     void (*copy)(struct device *device, float *destination, const float *source, size_t count,
                  bool accumulate);
 
+    /* The same between matrices, of which one may be 16-bit. It rounds to the nearest, and adds only if
+     * neither is. */
+    void (*convert)(struct device *device, troupe_matrix to, troupe_matrix from);
+
     /* *total += the sum of squares. */
     void (*add_squares)(struct device *device, double *total, const float *values, size_t count);
 
@@ -81,13 +120,21 @@ struct device_ops {
     void (*update)(struct device *device, const struct update_rule *rule, const struct update_span *spans,
                    size_t count);
 
-    /* As in <troupe/model.h>. */
+    /* As in <troupe/model.h>. Where a parameter may stand, the matrix may be 16-bit. */
     void (*matmul)(struct device *device, troupe_matrix c, troupe_matrix a, troupe_matrix b);
     void (*add_bias)(struct device *device, troupe_matrix x, troupe_matrix bias, bool relu);
     void (*relu_backward)(struct device *device, troupe_matrix gradient, troupe_matrix output);
     void (*sum_rows)(struct device *device, troupe_matrix sum, troupe_matrix x);
     void (*cross_entropy)(struct device *device, const struct loss *loss);
     void (*squared_error)(struct device *device, const struct loss *loss);
+    void (*embed)(struct device *device, const struct embedding *embedding);
+    void (*embed_backward)(struct device *device, const struct embedding *embedding);
+    void (*layer_norm)(struct device *device, const struct layer_norm *norm);
+    void (*layer_norm_backward)(struct device *device, const struct layer_norm *norm);
+    void (*gelu)(struct device *device, troupe_matrix out, troupe_matrix x);
+    void (*gelu_backward)(struct device *device, troupe_matrix gradient, troupe_matrix x);
+    void (*attention)(struct device *device, const struct attention *attention);
+    void (*attention_backward)(struct device *device, const struct attention *attention);
 };
 
 /* "auto" is the CPU by now: a job that has GPUs says "cuda". A refusal says why, and what is available. */

@@ -79,6 +79,7 @@ void optimizer_step(struct optimizer *optimizer, const struct update *update)
     struct update_rule rule = rule_of(optimizer->job);
     double limit = optimizer->job->trainer->clip_grad_norm;
     rule.scale = limit > 0 ? (float)fmin(1, limit / (update->norm + 1e-6)) : 1; /* as clip_grad_norm_ */
+    rule.scale /= (float)update->loss_scale;
 
     size_t count = 0;
     for (size_t i = 0; i < optimizer->count; i++)

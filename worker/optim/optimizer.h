@@ -23,6 +23,7 @@ struct optimizer {
 /* One step, as all workers see it. */
 struct update {
     double rate, norm;    /* `norm` is that of the whole gradient, which it clips by */
+    double loss_scale;    /* that the gradient, but not its norm, has been multiplied by */
     const double *users;  /* by tensor; one that has none is skipped, with its decay */
     const int64_t *steps; /* by tensor: its updates, this one included */
 };

@@ -144,7 +144,8 @@ static enum status load(struct executor *executor, struct error *err)
     hooks_open(&trainer->hooks);
     actor_set_examiner(trainer->actor, examine);
     struct device_settings settings = {(int)job->resources->cpus,
-                                       (int)(job->resources->cpus * job->workers->max)};
+                                       (int)(job->resources->cpus * job->workers->max),
+                                       workload_precision(&trainer->workload)};
     status = trainer->workload.device->open(&settings, &trainer->device, err);
     return status == STATUS_OK ? trainer->device->ops->reserve(trainer->device, DEVICE_CHUNK_BYTES, err)
                                : status;

@@ -27,7 +27,8 @@ static void gather_model(const struct model *model, TrainerState *state)
     NOTE(state, string_copy("model.plugin"), "%s", model->plugin.entry->name);
     for (size_t i = 0; i < model->plugin.options.count; i++) {
         const struct question *option = &model->plugin.options.items[i];
-        NOTE(state, string_format("model.%s", option->name), "%s", text_string(&option->answer));
+        if (strcmp(option->name, "recompute") != 0) /* which trades memory for time, and changes no result */
+            NOTE(state, string_format("model.%s", option->name), "%s", text_string(&option->answer));
     }
     for (size_t i = 0; i < model->tensor_count; i++) {
         const struct tensor *tensor = &model->tensors[i];

@@ -31,8 +31,9 @@ struct gradients {
     struct collective *group;
 
     bool has_slots, keeps_only_shares;
-    float *buffer; /* the whole gradient, or only our shares */
-    float *inbox;  /* in exact mode, every rank's part of our share of one bucket */
+    float *buffer;  /* the whole gradient, or only our shares */
+    float *inbox;   /* in exact mode, every rank's part of our share of one bucket */
+    void *wires[2]; /* bucket i travels in number i modulo the plan's count */
     struct tensor_state *tensors;
     struct bucket_state *buckets;
     struct slot *slots;
@@ -67,6 +68,10 @@ enum status gradients_create(const struct plan *plan, size_t rank, struct device
         status = collective_allocate(group, layout->largest_share * layout->world_size * sizeof(float),
                                      &gradients->inbox, err);
 
+    for (size_t i = 0; status == STATUS_OK && i < plan->wires; i++)
+        status = collective_allocate(group,
+                                     layout->largest_share * layout->world_size * type_size(plan->precision),
+                                     &gradients->wires[i], err);
     struct slot *slot;
     for (size_t i = 0; status == STATUS_OK && i < plan->slots; i++)
         status = add_slot(gradients, &slot, err);
@@ -142,6 +147,26 @@ static enum status sum_by_hand(struct gradients *gradients, const struct bucket 
     return status;
 }
 
+static bool sums_whole(const struct gradients *gradients)
+{
+    return gradients->plan->zero_stage == 0 && !gradients->has_slots;
+}
+
+/* Between a bucket's memory and its wire: all of it on the way out, and on the way back what was summed here.
+ */
+static void convert(struct gradients *gradients, size_t index, bool is_leaving)
+{
+    size_t share = gradients->layout->buckets[index].share;
+    struct range part = is_leaving || sums_whole(gradients)
+                            ? (struct range){0, share * gradients->layout->world_size}
+                            : (struct range){gradients->rank * share, share};
+    uint16_t *wire = gradients->wires[index % gradients->plan->wires];
+    troupe_matrix narrow = vector_of(wire + part.first, part.count, gradients->plan->precision);
+    troupe_matrix wide = vector_of(gradients->buckets[index].memory + part.first, part.count, TROUPE_FLOAT32);
+    gradients->device->ops->convert(gradients->device, is_leaving ? narrow : wide,
+                                    is_leaving ? wide : narrow);
+}
+
 /* Waits for the oldest bucket that is on its way. If it has a slot, keeps our share and frees that. */
 static enum status land(struct gradients *gradients, struct error *err)
 {
@@ -149,6 +174,8 @@ static enum status land(struct gradients *gradients, struct error *err)
     struct bucket_state *state = &gradients->buckets[gradients->landed++];
     enum status status =
         sums_by_hand(gradients) ? STATUS_OK : collective_wait(gradients->group, state->ticket, err);
+    if (status == STATUS_OK && gradients->plan->wires > 0)
+        convert(gradients, gradients->landed - 1, false);
     if (status != STATUS_OK || !gradients->has_slots)
         return status;
 
@@ -238,6 +265,9 @@ static enum status send(struct gradients *gradients, struct error *err)
     const struct bucket *bucket = &gradients->layout->buckets[gradients->sent];
     struct bucket_state *state = &gradients->buckets[gradients->sent];
     enum status status = give_memory(gradients, gradients->sent, err);
+    size_t wires = gradients->plan->wires;
+    if (status == STATUS_OK && wires > 0 && gradients->sent - gradients->landed == wires)
+        status = land(gradients, err);
     if (status != STATUS_OK)
         return status;
     zero_unwritten(gradients, bucket->tensors);
@@ -247,7 +277,13 @@ static enum status send(struct gradients *gradients, struct error *err)
 
     struct operation operation = {OPERATION_REDUCE_SCATTER, ITEM_FLOAT, state->memory, .count = bucket->share,
                                   .purpose = "the sum of the gradients"};
-    if (gradients->plan->zero_stage == 0 && !gradients->has_slots) {
+    if (wires > 0) {
+        convert(gradients, gradients->sent - 1, true);
+        operation.type = ITEM_HALF;
+        operation.half_type = gradients->plan->precision;
+        operation.buffer = gradients->wires[(gradients->sent - 1) % wires];
+    }
+    if (sums_whole(gradients)) {
         operation.kind = OPERATION_ALL_REDUCE;
         operation.count *= gradients->layout->world_size;
     }

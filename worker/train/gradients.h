@@ -8,7 +8,10 @@
  *
  * Exact mode uses slots at every stage. Round r has the micro-batches r * world_size onwards, by rank, and
  * they are added to the sum so far one by one. So the sum runs through the micro-batches in order, whoever
- * computed them. */
+ * computed them.
+ *
+ * Gradients are written and kept as floats. With a 16-bit precision they travel in it, except in exact mode.
+ */
 #pragma once
 
 #include "worker/collective/collective.h"

@@ -1,5 +1,4 @@
 /* Runs the stages of the course, one after another. */
-#include "rpc/job/outputs.h"
 #include "rpc/proto/message.h"
 #include "worker/train/trainer.h"
 
@@ -68,7 +67,7 @@ static enum status fire_next(struct trainer *trainer, int hook, struct error *er
 /* All wait until the scheduler has the weights, so that no later failure can lose them. */
 static enum status save(struct trainer *trainer, struct error *err)
 {
-    enum status status = trainer->station->rank == 0 ? weights_send(trainer, OUTPUT_MODEL, err) : STATUS_OK;
+    enum status status = weights_send_final(trainer, err);
     writer_wait(&trainer->writer);
     if (status == STATUS_OK)
         status = actor_flush(trainer->actor, err);

@@ -1,7 +1,9 @@
 #include "worker/train/model.h"
 
 #include "base/memory.h"
+#include "base/numbers.h"
 #include "plugins/loader/verdict.h"
+#include "rpc/job/outputs.h"
 
 #include <ctype.h>
 #include <math.h>
@@ -32,11 +34,12 @@ static bool is_width(size_t columns)
 static void declare_samples(troupe_blueprint *handle, size_t inputs, troupe_target target, size_t outputs)
 {
     struct drafting *drafting = drafting_of(handle);
-    if (!is_width(inputs) || !is_width(outputs) || (target != TROUPE_CLASSES && target != TROUPE_VALUES))
+    if (!is_width(inputs) || !is_width(outputs) || target < TROUPE_CLASSES || target > TROUPE_TOKENS)
         verdict_fail(&drafting->verdict,
                      "troupe_declare_samples needs a kind of target, and 1 to %zu inputs and outputs",
                      MOST_COLUMNS);
-    drafting->model->format = (struct sample_format){inputs, outputs, target == TROUPE_CLASSES};
+    drafting->model->format =
+        (struct sample_format){inputs, outputs, target != TROUPE_VALUES, target == TROUPE_TOKENS};
 }
 
 static bool is_new_name(const struct model *model, const char *name)
@@ -91,6 +94,43 @@ static void declare_cpu_only(troupe_blueprint *handle)
     drafting_of(handle)->model->is_cpu_only = true;
 }
 
+static struct tensor *declared(troupe_blueprint *handle, troupe_tensor id)
+{
+    struct drafting *drafting = drafting_of(handle);
+    if (id >= 0 && (size_t)id < drafting->model->tensor_count)
+        return &drafting->model->tensors[id];
+    verdict_fail(&drafting->verdict, "no parameter has the number %d", id);
+    return NULL;
+}
+
+static void declare_alias(troupe_blueprint *handle, troupe_tensor id, const char *name)
+{
+    struct tensor *tensor = declared(handle, id);
+    if (tensor)
+        strings_add(&tensor->aliases, string_copy(name));
+}
+
+static void declare_croppable(troupe_blueprint *handle, troupe_tensor id)
+{
+    struct tensor *tensor = declared(handle, id);
+    if (tensor)
+        tensor->is_croppable = true;
+}
+
+static void declare_ignored(troupe_blueprint *handle, const char *glob)
+{
+    strings_add(&drafting_of(handle)->model->ignored, string_copy(glob));
+}
+
+static void declare_file(troupe_blueprint *handle, const char *name, const char *text)
+{
+    struct drafting *drafting = drafting_of(handle);
+    struct error err;
+    if (verdict_note(&drafting->verdict, output_check_name(name, &err), &err))
+        *APPEND(drafting->model->files, drafting->model->file_count) =
+            (struct model_file){string_copy(name), string_copy(text)};
+}
+
 static void fail(troupe_call *call, const char *format, va_list arguments)
 {
     verdict_vfail(&CONTAINER_OF(call, struct drafting, handle.call)->verdict, format, arguments);
@@ -98,8 +138,9 @@ static void fail(troupe_call *call, const char *format, va_list arguments)
 
 enum status model_declare(struct model *model, struct error *err)
 {
-    static const troupe_blueprint_api api = {declare_samples, declare_parameter, declare_buffer,
-                                             declare_cpu_only};
+    static const troupe_blueprint_api api = {declare_samples,  declare_parameter, declare_buffer,
+                                             declare_cpu_only, declare_alias,     declare_croppable,
+                                             declare_ignored,  declare_file};
     typedef troupe_status(*declare_hook) TROUPE_ARGS_BLUEPRINT;
     declare_hook declare = (declare_hook)model->plugin.table.hooks[TROUPE_ID_declare].function;
 
@@ -119,11 +160,25 @@ const struct tensor *model_find(const struct model *model, const char *name)
     return NULL;
 }
 
+/* A vocabulary is seldom a round number, and tensor cores need rows that start at one. */
+size_t model_buffer_stride(const struct model *model, size_t buffer)
+{
+    return round_up(model->buffer_columns[buffer], model->format.is_sequence ? 16 : 1);
+}
+
 void model_free(struct model *model)
 {
     plugin_destroy(&model->plugin);
-    for (size_t i = 0; i < model->tensor_count; i++)
+    for (size_t i = 0; i < model->tensor_count; i++) {
         free(model->tensors[i].name);
+        strings_free(&model->tensors[i].aliases);
+    }
+    for (size_t i = 0; i < model->file_count; i++) {
+        free(model->files[i].name);
+        free(model->files[i].text);
+    }
+    strings_free(&model->ignored);
+    free(model->files);
     free(model->tensors);
     free(model->buffer_columns);
     *model = (struct model){0};

@@ -1,6 +1,7 @@
 /* A model plugin, and what its declare hook said. */
 #pragma once
 
+#include "base/string_list.h"
 #include "plugins/loader/plugin.h"
 #include "worker/data/element.h"
 #include "worker/data/source.h"
@@ -12,6 +13,12 @@ struct tensor {
     size_t rank, shape[MOST_DIMENSIONS], count;
     troupe_start start;
     double scale;
+    struct strings aliases;
+    bool is_croppable;
+};
+
+struct model_file {
+    char *name, *text;
 };
 
 /* A zeroed one is empty. */
@@ -23,6 +30,9 @@ struct model {
     size_t *buffer_columns;
     size_t buffer_count;
     bool is_cpu_only;
+    struct strings ignored; /* globs */
+    struct model_file *files;
+    size_t file_count;
 };
 
 /* Runs the declare hook of `model->plugin`, which has been created. */
@@ -30,5 +40,8 @@ enum status model_declare(struct model *model, struct error *err);
 
 /* NULL if it has none of that name. */
 const struct tensor *model_find(const struct model *model, const char *name);
+
+/* The floats from one row of a buffer to the next. */
+size_t model_buffer_stride(const struct model *model, size_t buffer);
 
 void model_free(struct model *model);

@@ -2,19 +2,22 @@
  * thread only. */
 #pragma once
 
+#include "base/memory.h"
 #include "plugins/loader/verdict.h"
 #include "worker/train/deal.h"
 #include "worker/train/gradients.h"
 
 struct pass {
     troupe_pass handle;
+    troupe_pass_api api;
     const struct plan *plan;
     struct device *device;
     struct gradients *gradients;
 
     /* Device memory. */
     struct pool pool;
-    float *parameters, **buffers;
+    void *parameters;
+    float **buffers;
     float *batch; /* the inputs, then the targets */
     struct score *score;
 
@@ -22,8 +25,12 @@ struct pass {
     const struct dataset *dataset;
     struct order order;
     struct range positions;
+    size_t length;  /* of a sample, in rows */
+    bool is_spoilt; /* the samples could not be read, for this reason */
+    struct error fault;
 
-    float sample_weight;
+    float loss_scale, row_weight;
+    troupe_matrix outputs; /* that the model gave its loss. With no `score`, they are left as they were. */
     bool in_backward, has_loss;
     struct verdict verdict;
 };
@@ -40,7 +47,19 @@ size_t pass_upload_bytes(const struct plan *plan);
 /* Does nothing if those samples are loaded, so it can be called early, to prefetch them. */
 void pass_load(struct pass *pass, const struct dataset *dataset, struct order order, struct range positions);
 
-/* Adds to the stint's one of `scores`. Its samples have been loaded. */
+/* Adds to the stint's one of `scores`. Its samples have been loaded. With no `scores` it only computes
+ * `outputs`. */
 enum status pass_forward(struct pass *pass, const struct stint *stint, struct score *scores,
                          struct error *err);
 enum status pass_backward(struct pass *pass, struct error *err);
+
+/* Computes `outputs` for one sequence, which may be shorter than a sample. */
+enum status pass_continue(struct pass *pass, const int32_t *tokens, size_t count, struct error *err);
+
+static inline struct pass *pass_of(troupe_pass *handle)
+{
+    return CONTAINER_OF(handle, struct pass, handle);
+}
+
+/* kernels.c: fills in the calls that compute. */
+void kernels_offer(troupe_pass_api *api);

@@ -68,11 +68,15 @@ void plan_make(struct plan *plan, const struct workload *workload, size_t world_
         .world_size = world_size,
         .zero_stage = world_size > copies ? (int)job->trainer->zero_stage : 0,
         .is_exact = job->trainer->exact,
+        .precision = workload_precision(workload),
         .batch_size = (size_t)job->trainer->batch_size,
     };
     layout_make(&plan->layout, &workload->model, world_size, plan->is_exact ? SQUARES_BLOCK : 1);
+    size_t in_flight = size_min(workload->device->is_host ? 1 : 2, plan->layout.bucket_count);
     if (plan->zero_stage == 2 || plan->is_exact)
-        plan->slots = size_min(workload->device->is_host ? 1 : 2, plan->layout.bucket_count);
+        plan->slots = in_flight;
+    if (plan->precision != TROUPE_FLOAT32 && world_size > 1 && !plan->is_exact)
+        plan->wires = in_flight;
 
     plan->shard_count = plan->zero_stage > 0 ? world_size : 1;
     plan->copies = plan->zero_stage > 0 ? copies : world_size;
@@ -109,12 +113,19 @@ struct range plan_part(const struct plan *plan, size_t tensor, size_t shard)
     return (struct range){0, plan->workload->model.tensors[tensor].count};
 }
 
+static size_t floats_per_sample(const struct model *model)
+{
+    size_t floats = model->format.inputs + sample_target_width(&model->format);
+    for (size_t buffer = 0; buffer < model->buffer_count; buffer++)
+        floats += sample_rows(&model->format) * model_buffer_stride(model, buffer);
+    return floats;
+}
+
 struct memory_use plan_memory(const struct plan *plan, size_t rank, bool shares_parameters)
 {
     const struct model *model = &plan->workload->model;
     const struct layout *layout = &plan->layout;
-
-    size_t held = 0, mirrored = 0, columns = model->format.inputs + sample_target_width(&model->format);
+    size_t held = 0, mirrored = 0;
     for (size_t shard = 0; shard < plan->shard_count; shard++) {
         if (!plan_holds(plan, rank, shard))
             continue;
@@ -122,16 +133,18 @@ struct memory_use plan_memory(const struct plan *plan, size_t rank, bool shares_
             held += plan_part(plan, tensor, shard).count;
         mirrored += shard == plan_own_shard(plan, rank) ? 0 : layout->shard_length;
     }
-    for (size_t buffer = 0; buffer < model->buffer_count; buffer++)
-        columns += model->buffer_columns[buffer];
 
-    size_t in_flight = (plan->slots + plan->is_exact) * layout->largest_share * layout->world_size;
+    bool has_masters = plan->precision != TROUPE_FLOAT32;
+    size_t size = type_size(plan->precision), moments = optimizer_moments(plan->workload->job->optimizer);
+    size_t bucket = layout->largest_share * layout->world_size;
     size_t summed = plan->slots > 0 && plan->zero_stage > 0 ? layout->shard_length : layout->length;
     return (struct memory_use){
-        .parameters =
-            sizeof(float) * (mirrored + (shares_parameters ? layout->shard_length : layout->length)),
-        .gradients = sizeof(float) * (mirrored + summed + in_flight),
-        .optimizer = sizeof(float) * held * optimizer_moments(plan->workload->job->optimizer),
-        .activations = sizeof(float) * columns * plan->micro_batch_size,
+        .parameters = size * ((has_masters ? 0 : mirrored) +
+                              (shares_parameters ? layout->shard_length : layout->length)),
+        .gradients = sizeof(float) * (mirrored + summed + (plan->slots + plan->is_exact) * bucket) +
+                     size * plan->wires * bucket,
+        .optimizer = sizeof(float) * held * (moments + has_masters),
+        .activations = sizeof(float) * floats_per_sample(model) * plan->micro_batch_size,
+        .checkpoint = sizeof(float) * layout->shard_length * (moments + 1),
     };
 }

@@ -10,6 +10,9 @@ struct plan {
     size_t world_size;
     int zero_stage; /* 0 whatever the job says, if every worker would hold every shard */
     bool is_exact;
+    uint32_t precision; /* of the parameters. If it is 16-bit, each shard has fp32 master weights. */
+    size_t wires; /* 16-bit copies of buckets that may be on their way; with none, gradients travel as they
+                     are */
     size_t batch_size;
     size_t micro_batch_size; /* the most that any pass gets */
     size_t slots; /* buckets in flight, if they leave in every round; a GPU fills one while another leaves */
@@ -23,6 +26,7 @@ struct plan {
 /* Bytes on one worker's device. */
 struct memory_use {
     size_t parameters, gradients, optimizer, activations;
+    size_t checkpoint; /* on the host, while one is written */
 };
 
 /* `nodes` has a number for each rank's node; NULL puts them all on one. */

@@ -1,6 +1,7 @@
 /* Answers the calls of <troupe/trainer.h>. */
 #include "base/memory.h"
 #include "rpc/job/outputs.h"
+#include "worker/train/scaler.h"
 #include "worker/train/trainer.h"
 
 #include <math.h>
@@ -134,10 +135,7 @@ static troupe_status read_parameter(troupe_trainer *handle, const char *name, fl
     size_t tensor;
     if (!find_tensor(handle, name, count, &tensor))
         return TROUPE_FAILED;
-    const float *source = station->parameters + station->plan.layout.tensors[tensor].offset;
-    return outcome(
-        handle, station->device->ops->download(station->device, values, source, count * sizeof *values, &err),
-        &err);
+    return outcome(handle, station_read(station, tensor, (struct range){0, count}, values, &err), &err);
 }
 
 /* Asking */
@@ -306,6 +304,9 @@ static troupe_status read_gradient(troupe_trainer *handle, const char *name, flo
                                                gradients_summed(station->gradients, tensor, ours.first),
                                                ours.count * sizeof *values, &err),
                 &err);
+
+    for (size_t i = 0; i < ours.count; i++)
+        values[ours.first + i] /= (float)scaler_value(trainer_of(handle)->course->state, &station->plan);
 
     char doing[96];
     snprintf(doing, sizeof doing, "troupe_read_gradient (%.64s)", name);

@@ -19,7 +19,7 @@ static enum status reserve_uploads(struct station *station, struct error *err)
 
 static enum status open_parameters(struct station *station, struct error *err)
 {
-    size_t bytes = station->plan.layout.length * sizeof(float);
+    size_t bytes = station->plan.layout.length * type_size(station->plan.precision);
     if (station->plan.zero_stage == 0)
         return pool_allocate(&station->pool, bytes, &station->parameters, err);
     if (plan_may_share_parameters(&station->plan))
@@ -54,7 +54,7 @@ float *station_at(const struct station *station, size_t shard, enum strand stran
     if (memory)
         return memory + offset_in(&station->plan, shard, tensor, element);
     return strand == STRAND_WEIGHTS
-               ? station->parameters + station->plan.layout.tensors[tensor].offset + element
+               ? (float *)station->parameters + station->plan.layout.tensors[tensor].offset + element
                : NULL;
 }
 
@@ -90,7 +90,8 @@ static enum status add_holding(struct station *station, size_t shard, struct err
 
     enum status status =
         is_mirror ? pool_allocate(&station->pool, bytes, &holding->gradient, err) : STATUS_OK;
-    for (size_t strand = is_mirror ? STRAND_WEIGHTS : STRAND_FIRST_MOMENT;
+    for (size_t strand = is_mirror || plan->precision != TROUPE_FLOAT32 ? STRAND_WEIGHTS
+                                                                        : STRAND_FIRST_MOMENT;
          status == STATUS_OK && strand < station->strand_count; strand++)
         status = pool_allocate(&station->pool, bytes, &holding->strands[strand], err);
     if (status == STATUS_OK)
@@ -189,18 +190,59 @@ enum status station_feed_mirrors(struct station *station, struct error *err)
     return traffic_run(&traffic, station->group, err);
 }
 
+static void *parameters_at(const struct station *station, size_t offset)
+{
+    return (char *)station->parameters + offset * type_size(station->plan.precision);
+}
+
+static void round_masters(struct station *station, size_t to, size_t from, size_t count)
+{
+    const float *masters =
+        holding_of(station, plan_own_shard(&station->plan, station->rank))->strands[STRAND_WEIGHTS];
+    if (masters)
+        station->device->ops->convert(station->device,
+                                      vector_of(parameters_at(station, to), count, station->plan.precision),
+                                      vector_of(masters + from, count, TROUPE_FLOAT32));
+}
+
 enum status station_gather(struct station *station, struct error *err)
 {
     const struct layout *layout = &station->plan.layout;
-    if (station->plan.zero_stage == 0)
+    if (station->plan.zero_stage == 0) {
+        round_masters(station, 0, 0, layout->length);
         return STATUS_OK;
+    }
 
     uint64_t ticket = 0;
     for (size_t i = layout->bucket_count; i-- > 0;) {
         const struct bucket *bucket = &layout->buckets[i];
-        struct operation gather = {OPERATION_ALL_GATHER, ITEM_FLOAT, station->parameters + bucket->offset,
-                                   .count = bucket->share, .purpose = "the gathering of the parameters"};
+        round_masters(station, bucket->offset + station->rank * bucket->share, bucket->shard_offset,
+                      bucket->share);
+        struct operation gather = {OPERATION_ALL_GATHER,
+                                   (enum item_type)type_size(station->plan.precision),
+                                   parameters_at(station, bucket->offset),
+                                   .count = bucket->share,
+                                   .half_type = station->plan.precision,
+                                   .purpose = "the gathering of the parameters"};
         ticket = collective_start(station->group, &gather);
     }
     return collective_wait(station->group, ticket, err);
+}
+
+enum status station_read(const struct station *station, size_t tensor, struct range elements, float *out,
+                         struct error *err)
+{
+    uint32_t type = station->plan.precision;
+    const void *source = parameters_at(station, station->plan.layout.tensors[tensor].offset + elements.first);
+    if (type == TROUPE_FLOAT32)
+        return station->device->ops->download(station->device, out, source, elements.count * sizeof *out,
+                                              err);
+
+    unsigned char *halves = memory_new(elements.count, 2);
+    enum status status =
+        station->device->ops->download(station->device, halves, source, elements.count * 2, err);
+    elements_read((struct element){type == TROUPE_BFLOAT16 ? ELEMENT_BFLOAT : ELEMENT_FLOAT, 2, false},
+                  halves, elements.count, out);
+    free(halves);
+    return status;
 }

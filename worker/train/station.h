@@ -6,8 +6,8 @@
 #include "worker/train/pass.h"
 #include "worker/train/vote.h"
 
-/* What a worker keeps of one shard, in device memory. The weights and the gradient of its own are NULL here:
- * they lie in the parameters, and where the sum arrives. */
+/* What a worker keeps of one shard, in device memory. The gradient of its own is NULL here: it lies where the
+ * sum arrives. So are its weights, if the parameters are floats and can serve. */
 struct holding {
     size_t shard;
     float *strands[STRAND_COUNT], *gradient;
@@ -22,7 +22,7 @@ struct station {
     uint32_t *nodes; /* that the plan was made for */
     bool is_whole;   /* its holdings are those of the course's step */
 
-    float *parameters; /* flat, in device memory */
+    void *parameters; /* flat, in device memory, in the plan's precision */
     struct gradients *gradients;
     struct pool pool;
     struct holding *holdings;
@@ -47,5 +47,9 @@ float *station_at(const struct station *station, size_t shard, enum strand stran
 /* Each owner sends its summed gradient to its mirrors: two sums in different orders would drift apart. */
 enum status station_feed_mirrors(struct station *station, struct error *err);
 
-/* Every worker gets the others' shards of the parameters. */
+/* Makes every worker's parameters those of the shards. */
 enum status station_gather(struct station *station, struct error *err);
+
+/* Downloads part of a parameter, as passes see it. */
+enum status station_read(const struct station *station, size_t tensor, struct range elements, float *out,
+                         struct error *err);

@@ -3,6 +3,7 @@
 #include "base/fault.h"
 #include "rpc/proto/message.h"
 #include "worker/optim/schedule.h"
+#include "worker/train/scaler.h"
 #include "worker/train/trainer.h"
 
 #include <inttypes.h>
@@ -21,6 +22,7 @@ static enum status run_stint(struct trainer *trainer, const struct stint *stint,
     struct station *station = trainer->station;
     profile_enter(&trainer->profile, PHASE_DATA);
     load(trainer, stint);
+    station->pass.loss_scale = (float)scaler_value(trainer->course->state, &station->plan);
 
     profile_enter(&trainer->profile, PHASE_FORWARD);
     enum status status = pass_forward(&station->pass, stint, station->vote.scores, err);
@@ -141,9 +143,12 @@ static enum status vote_on_step(struct trainer *trainer, StepRecord *step, struc
         return status;
 
     step->samples = (int64_t)vote->tally->samples;
-    step->loss = vote->score.loss / vote->tally->samples;
-    step->grad_norm = sqrt(vote->squared_norm);
-    if (!isfinite(step->loss) || !isfinite(step->grad_norm))
+    step->loss =
+        vote->score.loss / vote->tally->samples / (double)sample_rows(&trainer->workload.model.format);
+    step->loss_scale = scaler_value(trainer->course->state, &station->plan);
+    step->scaling_case = station->plan.precision == TROUPE_FLOAT16 ? STEP_RECORD__SCALING_LOSS_SCALE : 0;
+    step->grad_norm = isfinite(step->loss) ? sqrt(vote->squared_norm) / step->loss_scale : NAN;
+    if (!isfinite(step->grad_norm) && !scaler_may_skip(trainer->course->state, &station->plan))
         return error_set(err, STATUS_UNANIMOUS,
                          "step %" PRId64 ": the %s is not finite, so no worker took the step; "
                          "try a lower optimizer.lr, or data.normalize",
@@ -176,8 +181,8 @@ static enum status settle_rate(struct trainer *trainer, StepRecord *step, struct
 
 void station_update(struct station *station, const Course *course)
 {
-    optimizer_step(&station->optimizer,
-                   &(struct update){course->rate, course->norm, course->users, course->state->tensor_steps});
+    optimizer_step(&station->optimizer, &(struct update){course->rate, course->norm, course->loss_scale,
+                                                         course->users, course->state->tensor_steps});
 }
 
 static void commit(struct trainer *trainer, StepRecord *step)
@@ -187,8 +192,11 @@ static void commit(struct trainer *trainer, StepRecord *step)
     course->updated_in = trainer->station->generation;
     course->rate = step->lr;
     course->norm = step->grad_norm;
+    course->loss_scale = step->loss_scale;
+    bool is_skipped = !isfinite(step->grad_norm);
+    scaler_advance(course->state, &trainer->station->plan, is_skipped);
     for (size_t tensor = 0; tensor < course->n_users; tensor++) {
-        course->users[tensor] = trainer->station->vote.tally->users[tensor];
+        course->users[tensor] = is_skipped ? 0 : trainer->station->vote.tally->users[tensor];
         course->state->tensor_steps[tensor] += course->users[tensor] > 0;
     }
     course->state->step++;

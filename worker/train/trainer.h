@@ -91,7 +91,8 @@ void station_update(struct station *station, const Course *course);
 
 /* weights.c. With no checkpoint, the weights are the job's first. */
 enum status weights_load(struct station *station, const struct checkpoint *checkpoint, struct error *err);
-enum status weights_send(struct trainer *trainer, const char *name, struct error *err);
+enum status weights_send(struct trainer *trainer, const char *name, struct error *err); /* the parameters */
+enum status weights_send_final(struct trainer *trainer, struct error *err); /* the masters; collective */
 
 /* snapshot.c: starts writing a checkpoint of where the course stands. */
 enum status trainer_checkpoint(struct trainer *trainer, struct error *err);

@@ -51,11 +51,12 @@ static void record_result(struct trainer *trainer, const struct totals *totals)
     validation.step = trainer->course->state->step;
     validation.epoch = trainer->course->state->epoch;
     validation.samples = (int64_t)totals->samples;
-    validation.val_loss = totals->score.loss / totals->samples;
+    double rows = totals->samples * (double)sample_rows(&trainer->workload.model.format);
+    validation.val_loss = totals->score.loss / rows;
     course_set_figure(trainer->course, "val_loss", validation.val_loss, validation.step)->is_frequent = false;
     if (trainer->workload.model.format.has_classes) {
         validation.accuracy_case = VALIDATION_RECORD__ACCURACY_VAL_ACCURACY;
-        validation.val_accuracy = totals->score.correct / totals->samples;
+        validation.val_accuracy = totals->score.correct / rows;
         course_set_figure(trainer->course, "val_accuracy", validation.val_accuracy, validation.step)
             ->is_frequent = false;
     }

@@ -1,15 +1,16 @@
 /* The parameters' way in and out. */
 #include "base/fault.h"
 #include "base/random.h"
+#include "rpc/job/outputs.h"
 #include "rpc/proto/message.h"
 #include "rpc/transport/stream.h"
+#include "worker/train/traffic.h"
 #include "worker/train/trainer.h"
 
 #include <inttypes.h>
 #include <math.h>
 #include <stdlib.h>
 #include <string.h>
-#include <sys/mman.h>
 
 enum { CHUNK = DEVICE_CHUNK_BYTES / sizeof(float) };
 
@@ -32,10 +33,8 @@ static enum status fill(const struct workload *workload, const struct checkpoint
     if (checkpoint)
         return checkpoint_read(checkpoint, strand, tensor->name, elements, out, err);
 
-    const struct stored_tensor *stored = safetensors_find(&workload->weights, tensor->name);
-    if (stored)
-        elements_read(stored->element, stored->data + elements.first * stored->element.size, elements.count,
-                      out);
+    if (workload->weights.stored)
+        pretrained_read(&workload->weights, index, elements, out);
     else
         draw(tensor, random_key((uint64_t)workload->job->trainer->seed, RANDOM_WEIGHTS, index), elements,
              out);
@@ -68,8 +67,7 @@ enum status weights_load(struct station *station, const struct checkpoint *check
             for (size_t tensor = 0; status == STATUS_OK && tensor < workload->model.tensor_count; tensor++)
                 status = load_part(station, checkpoint, station->holdings[i].shard, strand, tensor, err);
 
-    if (workload->weights.owned.bytes) /* the file's pages need not stay resident */
-        madvise((void *)workload->weights.owned.bytes, workload->weights.owned.size, MADV_DONTNEED);
+    pretrained_forget_pages(&workload->weights);
     return status;
 }
 
@@ -86,54 +84,128 @@ static void write_header(const struct model *model, struct text *out)
     free(entries);
 }
 
-static void send_bytes(struct trainer *trainer, FileChunk *chunk, struct text *bytes)
+/* A file of weights on its way to the scheduler. */
+struct sending {
+    struct trainer *trainer;
+    bool is_sender; /* and does not just hand its master weights over */
+    float *inbox;   /* for those of others; NULL if the parameters are sent */
+    FileChunk chunk;
+    struct text bytes;
+};
+
+static void send_bytes(struct sending *sending)
 {
-    chunk->data = message_bytes(bytes);
-    actor_send_file(trainer->actor, chunk);
-    chunk->offset += bytes->length;
-    text_truncate(bytes, 0);
+    sending->chunk.data = message_bytes(&sending->bytes);
+    actor_send_file(sending->trainer->actor, &sending->chunk);
+    sending->chunk.offset += sending->bytes.length;
+    text_truncate(&sending->bytes, 0);
+}
+
+/* Brings master weights from a shard's owner to rank 0. */
+static enum status fetch_masters(const struct sending *sending, size_t shard, size_t tensor,
+                                 struct range elements, float *out, struct error *err)
+{
+    struct station *station = sending->trainer->station;
+    size_t bytes = elements.count * sizeof(float);
+    float *masters = shard == station->rank
+                         ? station_at(station, shard, STRAND_WEIGHTS, tensor, elements.first)
+                         : sending->inbox;
+
+    struct traffic traffic = {.rank = station->rank, .world_size = station->plan.world_size};
+    if (shard != 0 && station->rank == shard)
+        traffic_send(&traffic, 0, masters, bytes);
+    if (shard != 0 && station->rank == 0)
+        traffic_receive(&traffic, shard, masters, bytes);
+    enum status status = traffic_run(&traffic, station->group, err);
+    return status == STATUS_OK && out
+               ? station->device->ops->download(station->device, out, masters, bytes, err)
+               : status;
 }
 
 /* No later vote would notice if the last update overflowed, so the values are checked on their way. */
-static enum status send_tensor(struct trainer *trainer, size_t index, FileChunk *chunk, struct text *bytes,
-                               struct error *err)
+static enum status send_part(struct sending *sending, size_t shard, size_t tensor, struct error *err)
 {
-    const struct station *station = trainer->station;
-    const struct tensor *tensor = &trainer->workload.model.tensors[index];
-    const float *values = station->parameters + station->plan.layout.tensors[index].offset;
-    for (size_t at = 0; at < tensor->count; at += CHUNK) {
-        size_t count = size_min(CHUNK, tensor->count - at);
-        unsigned char *copy = text_extend(bytes, count * sizeof(float));
-        enum status status =
-            trainer->device->ops->download(trainer->device, copy, values + at, count * sizeof(float), err);
+    const struct trainer *trainer = sending->trainer;
+    struct range part = plan_part(&trainer->station->plan, tensor, shard);
+    for (size_t done = 0; done < part.count; done += CHUNK) {
+        struct range chunk = {part.first + done, size_min(CHUNK, part.count - done)};
+        float *values = sending->is_sender ? text_extend(&sending->bytes, chunk.count * sizeof(float)) : NULL;
+        enum status status = sending->inbox ? fetch_masters(sending, shard, tensor, chunk, values, err)
+                                            : station_read(trainer->station, tensor, chunk, values, err);
         if (status != STATUS_OK)
             return status;
-        if (elements_find_unusable((struct element){ELEMENT_FLOAT, sizeof(float), false}, copy, count) <
-            count)
-            return error_set(err, STATUS_FAILED, "after step %" PRId64 ", %s is not finite",
-                             trainer->course->state->step, tensor->name);
 
-        if (bytes->length >= STREAM_CHUNK_BYTES)
-            send_bytes(trainer, chunk, bytes);
+        for (size_t i = 0; values && i < chunk.count; i++)
+            if (!isfinite(values[i]))
+                return error_set(err, STATUS_FAILED, "after step %" PRId64 ", %s is not finite",
+                                 trainer->course->state->step, trainer->workload.model.tensors[tensor].name);
+        if (sending->bytes.length >= STREAM_CHUNK_BYTES)
+            send_bytes(sending);
     }
     return STATUS_OK;
 }
 
-enum status weights_send(struct trainer *trainer, const char *name, struct error *err)
+static enum status send_weights(struct sending *sending, const char *name, struct error *err)
 {
-    const struct model *model = &trainer->workload.model;
-    FileChunk chunk = FILE_CHUNK__INIT;
-    chunk.name = (char *)name;
-    struct text bytes = {0};
-    write_header(model, &bytes);
+    const struct plan *plan = &sending->trainer->station->plan;
+    file_chunk__init(&sending->chunk);
+    sending->chunk.name = (char *)name;
+    if (sending->is_sender)
+        write_header(&plan->workload->model, &sending->bytes);
 
     enum status status = STATUS_OK;
-    for (size_t tensor = 0; status == STATUS_OK && tensor < model->tensor_count; tensor++)
-        status = send_tensor(trainer, tensor, &chunk, &bytes, err);
-    FAULT_POINT("save");
-    chunk.last = true;
-    if (status == STATUS_OK)
-        send_bytes(trainer, &chunk, &bytes);
-    text_free(&bytes);
+    for (size_t tensor = 0; tensor < plan->workload->model.tensor_count; tensor++)
+        for (size_t shard = 0; status == STATUS_OK && shard < plan->shard_count; shard++)
+            status = send_part(sending, shard, tensor, err);
+
+    sending->chunk.last = true;
+    if (status == STATUS_OK && sending->is_sender) {
+        FAULT_POINT("save");
+        send_bytes(sending);
+    }
+    text_free(&sending->bytes);
     return status;
+}
+
+static void send_text(struct trainer *trainer, const char *name, const char *text)
+{
+    FileChunk chunk = FILE_CHUNK__INIT;
+    chunk.name = (char *)name;
+    chunk.data = (ProtobufCBinaryData){strlen(text), (uint8_t *)text};
+    chunk.last = true;
+    actor_send_file(trainer->actor, &chunk);
+}
+
+/* What is needed beside the weights to use them. */
+static void send_companions(struct trainer *trainer)
+{
+    const struct workload *workload = &trainer->workload;
+    for (size_t i = 0; i < workload->model.file_count; i++)
+        send_text(trainer, workload->model.files[i].name, workload->model.files[i].text);
+    if (workload->schema.columns.count == 0)
+        return;
+
+    struct text json = {0};
+    schema_write(&workload->schema, &json);
+    send_text(trainer, SCHEMA_FILE, json.data);
+    text_free(&json);
+}
+
+enum status weights_send(struct trainer *trainer, const char *name, struct error *err)
+{
+    send_companions(trainer);
+    return send_weights(&(struct sending){trainer, .is_sender = true}, name, err);
+}
+
+enum status weights_send_final(struct trainer *trainer, struct error *err)
+{
+    const struct station *station = trainer->station;
+    if (station->plan.precision == TROUPE_FLOAT32)
+        return station->rank == 0 ? weights_send(trainer, OUTPUT_MODEL, err) : STATUS_OK;
+
+    struct sending sending = {trainer, .is_sender = station->rank == 0};
+    if (sending.is_sender)
+        send_companions(trainer);
+    enum status status = collective_allocate(station->group, DEVICE_CHUNK_BYTES, &sending.inbox, err);
+    return status == STATUS_OK ? send_weights(&sending, OUTPUT_MODEL, err) : status;
 }

@@ -57,47 +57,6 @@ static bool open_model(struct workload *workload, struct faults *faults)
     return good;
 }
 
-static enum status check_stored(const struct tensor *tensor, const struct stored_tensor *stored, bool scan,
-                                struct error *err)
-{
-    struct phrase shape = phrase_shape(tensor->shape, tensor->rank);
-    if (!stored)
-        return error_set(err, STATUS_INVALID, "is missing; the model needs the shape %s", shape.string);
-    if (stored->rank != tensor->rank ||
-        memcmp(stored->shape, tensor->shape, tensor->rank * sizeof(size_t)) != 0)
-        return error_set(err, STATUS_INVALID, "has the shape %s, but the model needs %s",
-                         phrase_shape(stored->shape, stored->rank).string, shape.string);
-    if (scan && elements_find_unusable(stored->element, stored->data, stored->count) < stored->count)
-        return error_set(err, STATUS_INVALID, "holds NaN or an infinite value");
-    return STATUS_OK;
-}
-
-static void open_weights(struct workload *workload, bool scan, struct faults *faults)
-{
-    const char *path = workload->job->model->weights;
-    struct safetensors *file = &workload->weights;
-    struct error err;
-    if (safetensors_open(path, file, &err) != STATUS_OK) {
-        faults_add(faults, "model.weights", "%s", err.message);
-        return;
-    }
-
-    bool *wanted = memory_new(file->count, sizeof *wanted);
-    for (size_t i = 0; i < workload->model.tensor_count; i++) {
-        const struct tensor *tensor = &workload->model.tensors[i];
-        const struct stored_tensor *stored = safetensors_find(file, tensor->name);
-        if (check_stored(tensor, stored, scan, &err) != STATUS_OK)
-            faults_add(faults, "model.weights", "%s: tensor '%s' %s", path, tensor->name, err.message);
-        if (stored)
-            wanted[stored - file->tensors] = true;
-    }
-    for (size_t i = 0; i < file->count; i++)
-        if (!wanted[i])
-            faults_add(faults, "model.weights", "%s: tensor %s is not one of the model's", path,
-                       phrase_quoted(file->tensors[i].name).string);
-    free(wanted);
-}
-
 static void check_machine(struct workload *workload, struct faults *faults)
 {
     const JobSpec *job = workload->job;
@@ -132,23 +91,70 @@ void workload_renew_callbacks(struct workload *workload, struct faults *faults)
     }
 }
 
-void workload_open(struct workload *workload, const JobSpec *job, bool scan, struct faults *faults)
+uint32_t workload_precision(const struct workload *workload)
+{
+    const char *name = workload->job->trainer->precision;
+    return strcmp(name, "bf16") == 0   ? TROUPE_BFLOAT16
+           : strcmp(name, "fp16") == 0 ? TROUPE_FLOAT16
+                                       : TROUPE_FLOAT32;
+}
+
+static void check_model(const struct workload *workload, struct faults *faults)
+{
+    const JobSpec *job = workload->job;
+    const struct model *model = &workload->model;
+    if (model->is_cpu_only && strcmp(job->device, "cuda") == 0)
+        faults_add(faults, "model.plugin", "%s runs only on the CPU; set device: cpu",
+                   model->plugin.title.string);
+    if (model->is_cpu_only && workload_precision(workload) != TROUPE_FLOAT32)
+        faults_add(faults, "trainer.precision", "%s reads its parameters itself, so they must be fp32",
+                   model->plugin.title.string);
+
+    bool normalizes = job->data->normalize->mean != 0 || job->data->normalize->std != 1;
+    if (model->format.is_sequence && normalizes && !faults_touch(faults, "data.normalize"))
+        faults_add(faults, "data.normalize", "is not for tokens");
+}
+
+void workload_open_model(struct workload *workload, const JobSpec *job, bool scan, struct faults *faults)
 {
     *workload = (struct workload){.job = job};
     check_machine(workload, faults);
+    if (!open_model(workload, faults)) {
+        workload->model.format = (struct sample_format){0};
+        return;
+    }
 
-    bool has_model = open_model(workload, faults);
-    if (has_model && *job->model->weights)
-        open_weights(workload, scan, faults);
-    if (has_model && workload->model.is_cpu_only && strcmp(job->device, "cuda") == 0)
-        faults_add(faults, "model.plugin", "%s runs only on the CPU; set device: cpu",
-                   workload->model.plugin.title.string);
+    if (*job->model->weights)
+        pretrained_open(&workload->weights, job->model->weights, &workload->model, scan, faults);
+    check_model(workload, faults);
+}
 
-    const DataSpec *data = job->data;
-    struct source_request request = {has_model ? &workload->model.format : NULL, scan, faults};
-    dataset_open(&workload->train, data->train, data->n_train, job_lanes(job), "data.train", data->normalize,
-                 &request);
+static struct source_request request_of(struct workload *workload, bool scan, struct faults *faults)
+{
+    const struct sample_format *format = &workload->model.format;
+    return (struct source_request){format->inputs ? format : NULL, scan, faults, &workload->schema};
+}
+
+void workload_open_train(struct workload *workload, bool scan, struct faults *faults)
+{
+    const DataSpec *data = workload->job->data;
+    struct source_request request = request_of(workload, scan, faults);
+    dataset_open(&workload->train, data->train, data->n_train, job_lanes(workload->job), "data.train",
+                 data->normalize, &request);
+}
+
+void workload_open_val(struct workload *workload, bool scan, struct faults *faults)
+{
+    const DataSpec *data = workload->job->data;
+    struct source_request request = request_of(workload, scan, faults);
     dataset_open(&workload->val, data->val, data->n_val, 1, "data.val", data->normalize, &request);
+}
+
+void workload_open(struct workload *workload, const JobSpec *job, bool scan, struct faults *faults)
+{
+    workload_open_model(workload, job, scan, faults);
+    workload_open_train(workload, scan, faults);
+    workload_open_val(workload, scan, faults);
     workload_renew_callbacks(workload, faults);
 }
 
@@ -157,7 +163,8 @@ void workload_close(struct workload *workload)
     close_callbacks(workload);
     dataset_close(&workload->val);
     dataset_close(&workload->train);
-    safetensors_close(&workload->weights);
+    schema_free(&workload->schema);
+    pretrained_close(&workload->weights);
     model_free(&workload->model);
     *workload = (struct workload){0};
 }

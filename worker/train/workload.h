@@ -5,15 +5,16 @@
 #include "worker/checkpoint/checkpoint.h"
 #include "worker/data/dataset.h"
 #include "worker/device/device.h"
-#include "worker/train/model.h"
+#include "worker/train/pretrained.h"
 
 /* A zeroed one is closed. */
 struct workload {
     const JobSpec *job;
     const struct device_ops *device;
     struct model model;
-    struct safetensors weights; /* closed without model.weights */
+    struct pretrained weights; /* closed without model.weights */
     struct dataset train, val;
+    struct schema schema;
     struct plugin *callbacks;
     size_t callback_count;
 };
@@ -21,6 +22,14 @@ struct workload {
 /* Borrows `job`. Adds to `faults`, and passes over the keys that are already blamed. With `scan` it
  * also reads inputs and weights through, for values that are not finite. */
 void workload_open(struct workload *workload, const JobSpec *job, bool scan, struct faults *faults);
+
+/* The parts of that, for using a trained model. The first starts the workload. */
+void workload_open_model(struct workload *workload, const JobSpec *job, bool scan, struct faults *faults);
+void workload_open_train(struct workload *workload, bool scan, struct faults *faults);
+void workload_open_val(struct workload *workload, bool scan, struct faults *faults);
+
+/* The TROUPE_ type of the parameters that passes read. */
+uint32_t workload_precision(const struct workload *workload);
 
 /* Destroys the callbacks, and creates them anew. */
 void workload_renew_callbacks(struct workload *workload, struct faults *faults);

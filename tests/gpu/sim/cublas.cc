@@ -1,6 +1,8 @@
 /* Column-major products, as cuBLAS's manual defines them. */
 #include "tests/gpu/sim/sim.h"
 
+#include "base/floats.h"
+
 #include <cublas_v2.h>
 
 struct cublasContext {
@@ -10,23 +12,36 @@ struct cublasContext {
 namespace
 {
 
-/* op(matrix), which is `rows` by `columns`. */
-struct operand {
-    const float *data;
-    cublasOperation_t operation;
-    int64_t rows, columns, leading;
+float round_to(cudaDataType type, float value)
+{
+    return type == CUDA_R_32F   ? value
+           : type == CUDA_R_16F ? float_from_half(half_from_float(value))
+                                : float_from_bfloat(bfloat_from_float(value));
+}
 
-    bool is_valid() const
+/* op(matrix), which is `rows` by `columns`, for each of a batch. */
+struct operand {
+    const void *data;
+    cudaDataType type;
+    cublasOperation_t operation;
+    int64_t rows, columns, leading, step;
+
+    bool is_valid(int64_t count) const
     {
         int64_t height = operation == CUBLAS_OP_N ? rows : columns, width = rows + columns - height;
-        sim::require_device(data, static_cast<size_t>((width - 1) * leading + height) * sizeof(float),
-                            "a matrix for cuBLAS");
+        auto elements = static_cast<size_t>((count - 1) * step + (width - 1) * leading + height);
+        sim::require_device(data, elements * (type == CUDA_R_32F ? 4 : 2), "a matrix for cuBLAS");
         return leading >= height;
     }
 
-    double at(int64_t row, int64_t column) const
+    float at(int64_t index, int64_t row, int64_t column) const
     {
-        return operation == CUBLAS_OP_N ? data[column * leading + row] : data[row * leading + column];
+        int64_t place =
+            index * step + (operation == CUBLAS_OP_N ? column * leading + row : row * leading + column);
+        if (type == CUDA_R_32F)
+            return static_cast<const float *>(data)[place];
+        return (type == CUDA_R_16F ? float_from_half
+                                   : float_from_bfloat)(static_cast<const uint16_t *>(data)[place]);
     }
 };
 
@@ -61,25 +76,39 @@ const char *cublasGetStatusString(cublasStatus_t /*status*/)
     return "an unsupported value or parameter was passed to the function";
 }
 
-cublasStatus_t cublasSgemm_64(cublasHandle_t handle, cublasOperation_t transa, cublasOperation_t transb,
-                              int64_t m, int64_t n, int64_t k, const float *alpha, const float *A,
-                              int64_t lda, const float *B, int64_t ldb, const float *beta, float *C,
-                              int64_t ldc)
+/* The manual's table of types allows an fp32 result from factors of one type, and the FAST kinds only for
+ * fp32 factors. */
+cublasStatus_t cublasGemmStridedBatchedEx_64(cublasHandle_t handle, cublasOperation_t transa,
+                                             cublasOperation_t transb, int64_t m, int64_t n, int64_t k,
+                                             const void *alpha, const void *A, cudaDataType Atype,
+                                             int64_t lda, long long strideA, const void *B,
+                                             cudaDataType Btype, int64_t ldb, long long strideB,
+                                             const void *beta, void *C, cudaDataType Ctype, int64_t ldc,
+                                             long long strideC, int64_t batchCount,
+                                             cublasComputeType_t computeType, cublasGemmAlgo_t /*algo*/)
 {
-    operand a = {A, transa, m, k, lda}, b = {B, transb, k, n, ldb}, c = {C, CUBLAS_OP_N, m, n, ldc};
-    if (!a.is_valid() || !b.is_valid() || !c.is_valid())
+    operand a = {A, Atype, transa, m, k, lda, strideA}, b = {B, Btype, transb, k, n, ldb, strideB},
+            c = {C, Ctype, CUBLAS_OP_N, m, n, ldc, strideC};
+    if (!a.is_valid(batchCount) || !b.is_valid(batchCount) || !c.is_valid(batchCount))
         return CUBLAS_STATUS_INVALID_VALUE;
+    if (Atype != Btype || Ctype != CUDA_R_32F || (computeType != CUBLAS_COMPUTE_32F && Atype != CUDA_R_32F))
+        return CUBLAS_STATUS_NOT_SUPPORTED;
 
-    sim::enqueue(handle->stream, [=, scale = *alpha, keep = *beta] {
-        for (int64_t j = 0; j < n; j++) {
-            for (int64_t i = 0; i < m; i++) {
-                double sum = 0;
-                for (int64_t p = 0; p < k; p++)
-                    sum += a.at(i, p) * b.at(p, j);
-                C[j * ldc + i] = static_cast<float>(scale * sum + (keep == 0 ? 0 : keep * c.at(i, j)));
-            }
-        }
-        return true;
-    });
+    cudaDataType factors = computeType == CUBLAS_COMPUTE_32F            ? CUDA_R_32F
+                           : computeType == CUBLAS_COMPUTE_32F_FAST_16F ? CUDA_R_16F
+                                                                        : CUDA_R_16BF;
+    sim::enqueue(handle->stream,
+                 [=, scale = *static_cast<const float *>(alpha), keep = *static_cast<const float *>(beta)] {
+                     for (int64_t cell = 0; cell < batchCount * m * n; cell++) {
+                         int64_t index = cell / (m * n), j = cell / m % n, i = cell % m;
+                         double sum = 0;
+                         for (int64_t p = 0; p < k; p++)
+                             sum += static_cast<double>(round_to(factors, a.at(index, i, p))) *
+                                    round_to(factors, b.at(index, p, j));
+                         static_cast<float *>(C)[index * strideC + j * ldc + i] =
+                             static_cast<float>(scale * sum + (keep == 0 ? 0 : keep * c.at(index, i, j)));
+                     }
+                     return true;
+                 });
     return CUBLAS_STATUS_SUCCESS;
 }

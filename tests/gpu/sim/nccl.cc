@@ -2,6 +2,7 @@
 #include "tests/gpu/sim/sim.h"
 
 extern "C" {
+#include "base/floats.h"
 #include "worker/collective/shm/segment.h"
 }
 
@@ -24,7 +25,7 @@ constexpr size_t MOST_RANKS = 8, MOST_BYTES = 32 << 20;
 enum kind { REDUCE_SCATTER, ALL_GATHER, ALL_REDUCE, BROADCAST };
 
 struct call {
-    size_t kind, count, size, root;
+    size_t kind, count, size, root, type;
 };
 
 struct seat {
@@ -85,6 +86,19 @@ template <class Number> void sum(const ncclComm &comm, void *out, size_t first, 
     }
 }
 
+/* As a ring does, it rounds after every addition. */
+void sum_halves(const ncclComm &comm, bool is_bfloat, void *out, size_t first, size_t count)
+{
+    auto widen = is_bfloat ? float_from_bfloat : float_from_half;
+    for (size_t i = 0; i < count; i++) {
+        uint16_t total = 0;
+        for (size_t rank = comm.world; rank-- > 0;)
+            total = (is_bfloat ? bfloat_from_float : half_from_float)(
+                widen(total) + widen(reinterpret_cast<const uint16_t *>(comm.seats[rank].data)[first + i]));
+        static_cast<uint16_t *>(out)[i] = total;
+    }
+}
+
 void combine(const ncclComm &comm, const call &what, char *out)
 {
     if (!comm.all([&](const seat &peer) { return memcmp(&peer.what, &what, sizeof what) == 0; }))
@@ -96,6 +110,8 @@ void combine(const ncclComm &comm, const call &what, char *out)
     else if (what.kind == ALL_GATHER)
         for (size_t rank = 0; rank < comm.world; rank++)
             memcpy(out + rank * bytes, comm.seats[rank].data, bytes);
+    else if (what.size == 2)
+        sum_halves(comm, what.type == ncclBfloat16, out, first, what.count);
     else
         (what.size == sizeof(float) ? sum<float> : sum<double>)(comm, out, first, what.count);
 }
@@ -106,8 +122,9 @@ ncclResult_t collective(kind which, const void *sendbuff, void *recvbuff, size_t
     call what = {which, count,
                  type == ncclFloat64   ? 8U
                  : type == ncclFloat32 ? 4U
-                                       : 1U,
-                 static_cast<size_t>(root)};
+                 : type == ncclUint8   ? 1U
+                                       : 2U,
+                 static_cast<size_t>(root), type};
     const char *in = static_cast<const char *>(sendbuff);
     char *out = static_cast<char *>(recvbuff);
     size_t part = count * what.size, whole = part * comm->world, ours = part * comm->rank;

@@ -30,7 +30,8 @@ struct CUevent_st {
 namespace
 {
 
-std::deque<CUstream_st> all_streams; /* one that is destroyed still finishes its work, which others may await */
+std::deque<CUstream_st>
+    all_streams; /* one that is destroyed still finishes its work, which others may await */
 std::vector<cudaStream_t> streams;
 long waits;
 

@@ -94,7 +94,7 @@ static void sum_pieces(struct gloo *gloo, size_t round, struct range ours)
     for (int rank = 0; rank < gloo->world_size; rank++)
         gloo->sources[rank] =
             rank == gloo->rank ? item_at(gloo, ours.first) : scratch_piece(gloo, round, rank);
-    items_sum(gloo->kernels, gloo->operation->type, item_at(gloo, ours.first), gloo->sources,
+    items_sum(gloo->kernels, gloo->operation, item_at(gloo, ours.first), gloo->sources,
               (size_t)gloo->world_size, ours.count);
 }
 

@@ -97,9 +97,11 @@ static ncclResult_t issue(struct nccl *nccl, const struct operation *operation)
     if (operation->kind == OPERATION_EXCHANGE)
         return exchange(nccl, &operation->send, &operation->receive);
 
-    ncclDataType_t type = operation->type == ITEM_FLOAT    ? ncclFloat32
-                          : operation->type == ITEM_DOUBLE ? ncclFloat64
-                                                           : ncclUint8;
+    ncclDataType_t type = operation->type == ITEM_FLOAT             ? ncclFloat32
+                          : operation->type == ITEM_DOUBLE          ? ncclFloat64
+                          : operation->type == ITEM_BYTE            ? ncclUint8
+                          : operation->half_type == TROUPE_BFLOAT16 ? ncclBfloat16
+                                                                    : ncclFloat16;
     size_t count = operation->count;
     char *whole = operation->buffer,
          *ours = whole + (size_t)nccl->rank * count * operation->type; /* NCCL's "in place" */

@@ -67,19 +67,20 @@ static enum status all_reduce_small(struct shm *shm, const struct operation *ope
 
     for (int rank = 0; rank < shm->board.world_size; rank++)
         shm->sources[rank] = notice_of(shm, rank)->payload;
-    items_sum(shm->kernels, operation->type, operation->buffer, shm->sources, (size_t)shm->board.world_size,
+    items_sum(shm->kernels, operation, operation->buffer, shm->sources, (size_t)shm->board.world_size,
               operation->count);
     return STATUS_OK;
 }
 
 /* `items` is the length of the whole buffer, here and below. */
-static void sum_own_part(struct shm *shm, enum item_type type, size_t items)
+static void sum_own_part(struct shm *shm, const struct operation *operation, size_t items)
 {
+    size_t type = operation->type;
     size_t world = (size_t)shm->board.world_size;
     struct range part = range_split(items, (size_t)shm->board.rank, world);
     for (size_t rank = 0; rank < world; rank++)
         shm->sources[rank] = shm->buffers[rank] + part.first * type;
-    items_sum(shm->kernels, type, shm->buffers[shm->board.rank] + part.first * type, shm->sources, world,
+    items_sum(shm->kernels, operation, shm->buffers[shm->board.rank] + part.first * type, shm->sources, world,
               part.count);
 }
 
@@ -115,7 +116,7 @@ static enum status combine(struct shm *shm, const struct operation *operation, s
 
     enum status status = STATUS_OK;
     if (kind == OPERATION_REDUCE_SCATTER || kind == OPERATION_ALL_REDUCE)
-        sum_own_part(shm, operation->type, items);
+        sum_own_part(shm, operation, items);
     if (kind == OPERATION_ALL_REDUCE)
         status = board_barrier(&shm->board, err);
     if (status != STATUS_OK)

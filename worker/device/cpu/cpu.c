@@ -1,15 +1,10 @@
-/* Memory, and the cutting of each kernel's work among the worker's threads. The cuts depend only on
- * shapes and the thread count, so a job gives the same bits every time. */
+/* The CPU device: its memory, and the kernels over flat buffers. */
 #include "worker/device/cpu/cpu.h"
 
 #include "base/beacon.h"
 #include "base/machine.h"
-#include "base/memory.h"
-#include "base/numbers.h"
 #include "worker/device/cpu/blas.h"
-#include "worker/device/cpu/kernels.h"
-#include "worker/device/cpu/loss.h"
-#include "worker/device/cpu/team.h"
+#include "worker/device/cpu/internal.h"
 
 #include <stdlib.h>
 #include <string.h>
@@ -17,32 +12,6 @@
 #if defined(__x86_64__)
 #include <pmmintrin.h>
 #endif
-
-/* The least that is worth a thread: elements, and multiply-adds. */
-enum { ELEMENT_GRAIN = 1 << 15, PRODUCT_GRAIN = 1 << 18 };
-enum { LINE = 16 /* floats in a cache line */ };
-
-struct block {
-    void *pages;
-    size_t bytes;
-};
-
-struct cpu {
-    struct device device;
-    const struct kernel_set *kernels;
-    struct team *team;
-    size_t threads;
-    bool has_company;     /* the job has other threads or workers on this node */
-    double *partial_sums; /* one for each thread */
-    float *scratch;       /* THIN_SCRATCH_FLOATS for each thread */
-    struct block *blocks;
-    size_t block_count;
-};
-
-static struct cpu *cpu_of(struct device *device)
-{
-    return CONTAINER_OF(device, struct cpu, device);
-}
 
 /* Adam's moments decay into denormal numbers, which cost a hundred cycles each on many processors. */
 static void flush_denormals(void)
@@ -62,6 +31,15 @@ static enum status cpu_allocate(struct device *device, size_t bytes, void **out,
     return status;
 }
 
+float *cpu_workspace(struct cpu *cpu, enum workspace_use use, size_t count)
+{
+    struct workspace *workspace = &cpu->workspaces[use];
+    if (count > workspace->count)
+        *workspace =
+            (struct workspace){memory_resize(workspace->floats, (count + LINE) * sizeof(float)), count};
+    return workspace->floats + (LINE - (uintptr_t)workspace->floats / sizeof(float) % LINE) % LINE;
+}
+
 static void cpu_release(struct device *device, void *memory)
 {
     struct cpu *cpu = cpu_of(device);
@@ -78,6 +56,8 @@ static void cpu_close(struct device *device)
     team_destroy(cpu->team);
     for (size_t i = 0; i < cpu->block_count; i++)
         pages_unmap(cpu->blocks[i].pages, cpu->blocks[i].bytes);
+    for (size_t i = 0; i < WORKSPACE_COUNT; i++)
+        free(cpu->workspaces[i].floats);
     free(cpu->blocks);
     free(cpu->partial_sums);
     free(cpu);
@@ -179,14 +159,6 @@ static void cpu_copy(struct device *device, float *destination, const float *sou
         memcpy(destination, source, count * sizeof *source);
 }
 
-/* A member's part of `count` floats, in whole cache lines. */
-static struct range cut(size_t count, size_t member, size_t members)
-{
-    struct range lines = range_split(divide_up(count, LINE), member, members);
-    size_t first = size_min(lines.first * LINE, count);
-    return (struct range){first, size_min(lines.count * LINE, count - first)};
-}
-
 struct squares_task {
     struct cpu *cpu;
     const float *values;
@@ -256,88 +228,6 @@ static void cpu_update(struct device *device, const struct update_rule *rule, co
     team_run(cpu->team, elements, ELEMENT_GRAIN, run_update, &(struct update_task){cpu, rule, spans, count});
 }
 
-struct matrix_task {
-    const struct cpu *cpu;
-    troupe_matrix out, a, b;
-    bool relu;
-};
-
-static void multiply(const struct cpu *cpu, size_t member, troupe_matrix c, troupe_matrix a, troupe_matrix b)
-{
-    if (cpu->kernels->thin_matmul && size_min(size_min(c.rows, c.columns), a.columns) <= THIN_MOST)
-        cpu->kernels->thin_matmul(c, a, b, cpu->scratch + member * THIN_SCRATCH_FLOATS);
-    else
-        blas_matmul(c, a, b);
-}
-
-static void run_matmul(void *context, size_t member, size_t members)
-{
-    const struct matrix_task *task = context;
-    bool by_rows = task->out.rows > task->out.columns;
-    struct range part = cut(by_rows ? task->out.rows : task->out.columns, member, members);
-    if (part.count > 0 && by_rows)
-        multiply(task->cpu, member, matrix_rows(task->out, part), matrix_rows(task->a, part), task->b);
-    else if (part.count > 0)
-        multiply(task->cpu, member, matrix_columns(task->out, part), task->a, matrix_columns(task->b, part));
-}
-
-static void cpu_matmul(struct device *device, troupe_matrix c, troupe_matrix a, troupe_matrix b)
-{
-    struct cpu *cpu = cpu_of(device);
-    team_run(cpu->team, c.rows * c.columns * a.columns, PRODUCT_GRAIN, run_matmul,
-             &(struct matrix_task){cpu, c, a, .b = b});
-}
-
-static void run_add_bias(void *context, size_t member, size_t members)
-{
-    const struct matrix_task *task = context;
-    struct range rows = range_split(task->out.rows, member, members);
-    for (size_t row = rows.first; row < rows.first + rows.count; row++)
-        task->cpu->kernels->add_bias(matrix_at(task->out, row, 0), task->a.data, task->out.columns,
-                                     task->relu);
-}
-
-static void cpu_add_bias(struct device *device, troupe_matrix x, troupe_matrix bias, bool relu)
-{
-    struct cpu *cpu = cpu_of(device);
-    team_run(cpu->team, x.rows * x.columns, ELEMENT_GRAIN, run_add_bias,
-             &(struct matrix_task){cpu, x, bias, .relu = relu});
-}
-
-static void run_relu_backward(void *context, size_t member, size_t members)
-{
-    const struct matrix_task *task = context;
-    struct range rows = range_split(task->out.rows, member, members);
-    for (size_t row = rows.first; row < rows.first + rows.count; row++)
-        task->cpu->kernels->relu_backward(matrix_at(task->out, row, 0), matrix_at(task->a, row, 0),
-                                          task->out.columns);
-}
-
-static void cpu_relu_backward(struct device *device, troupe_matrix gradient, troupe_matrix output)
-{
-    struct cpu *cpu = cpu_of(device);
-    team_run(cpu->team, gradient.rows * gradient.columns, ELEMENT_GRAIN, run_relu_backward,
-             &(struct matrix_task){cpu, gradient, .a = output});
-}
-
-static void run_sum_rows(void *context, size_t member, size_t members)
-{
-    const struct matrix_task *task = context;
-    struct range columns = cut(task->out.columns, member, members);
-    float *sum = matrix_at(task->out, 0, columns.first);
-    if (!(task->out.flags & TROUPE_ACCUMULATE))
-        memset(sum, 0, columns.count * sizeof *sum);
-    for (size_t row = 0; row < task->a.rows; row++)
-        task->cpu->kernels->add(sum, matrix_at(task->a, row, columns.first), columns.count);
-}
-
-static void cpu_sum_rows(struct device *device, troupe_matrix sum, troupe_matrix x)
-{
-    struct cpu *cpu = cpu_of(device);
-    team_run(cpu->team, x.rows * x.columns, ELEMENT_GRAIN, run_sum_rows,
-             &(struct matrix_task){cpu, sum, .a = x});
-}
-
 const struct device_ops cpu_device = {
     .is_host = true,
     .open = cpu_open,
@@ -360,4 +250,13 @@ const struct device_ops cpu_device = {
     .sum_rows = cpu_sum_rows,
     .cross_entropy = cpu_cross_entropy,
     .squared_error = cpu_squared_error,
+    .convert = cpu_convert,
+    .embed = cpu_embed,
+    .embed_backward = cpu_embed_backward,
+    .layer_norm = cpu_layer_norm,
+    .layer_norm_backward = cpu_layer_norm_backward,
+    .gelu = cpu_gelu,
+    .gelu_backward = cpu_gelu_backward,
+    .attention = cpu_attention,
+    .attention_backward = cpu_attention,
 };

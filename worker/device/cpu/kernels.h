@@ -14,6 +14,25 @@ enum { THIN_MOST = 256, THIN_SCRATCH_FLOATS = 72 << 10 };
 
 typedef void thin_kernel(troupe_matrix c, troupe_matrix a, troupe_matrix b, float *scratch);
 
+/* Kernels over one row, in rows.c. Their bits depend on the set. */
+struct row_kernels {
+    /* Turns logits into `weight` times their softmax, after scaling them. Returns the sum of their
+     * exponentials over that of the highest. */
+    float (*softmax)(float *out, const float *logits, size_t count, float scale, float weight);
+
+    /* gradient = scale * p * (gradient - p . gradient) */
+    void (*softmax_backward)(float *gradient, const float *p, size_t count, float scale);
+    float (*peak)(const float *values, size_t count);
+
+    void (*gelu)(float *out, const float *x, size_t count);
+    void (*gelu_backward)(float *gradient, const float *x, size_t count);
+    void (*layer_norm)(float *out, const float *x, const float *gain, const float *bias, size_t count);
+
+    /* Adds to both gradients. */
+    void (*layer_norm_backward)(float *x_gradient, float *gain_gradient, const float *out_gradient,
+                                const float *x, const float *gain, size_t count);
+};
+
 struct kernel_set {
     const char *name;
 
@@ -29,6 +48,12 @@ struct kernel_set {
     void (*relu_backward)(float *gradient, const float *output, size_t count);
     void (*add)(float *total, const float *values, size_t count);
 
+    /* `type` is a 16-bit one. */
+    void (*narrow)(uint16_t *to, const float *from, size_t count, uint32_t type);
+    void (*widen)(float *to, const uint16_t *from, size_t count, uint32_t type);
+
+    const struct row_kernels *rows;
+
     /* As troupe_matmul, for any shapes. NULL where BLIS does them all. */
     thin_kernel *thin_matmul;
 };
@@ -39,6 +64,7 @@ struct kernel_set {
 #define KERNEL_NAME_JOINED(stem, set) stem##_##set
 
 extern const struct kernel_set kernels_avx512, kernels_avx2, kernels_portable;
+extern const struct row_kernels rows_avx512, rows_avx2, rows_portable;
 thin_kernel thin_matmul_avx512, thin_matmul_avx2;
 
 enum { KERNEL_SET_COUNT = 3 };

@@ -1,31 +1,45 @@
-#include "worker/device/cpu/loss.h"
-
-#include "worker/device/cpu/matrix.h"
+#include "worker/device/cpu/internal.h"
 
 #include <math.h>
 
-void cpu_cross_entropy(struct device *device, const struct loss *loss)
+struct loss_task {
+    const struct cpu *cpu;
+    const struct loss *loss;
+    float *losses, *hits; /* by row, so that they are summed in one order */
+};
+
+static void run_cross_entropy(void *context, size_t member, size_t members)
 {
-    (void)device;
+    const struct loss_task *task = context;
+    const struct loss *loss = task->loss;
+    const struct row_kernels *kernels = task->cpu->kernels->rows;
     size_t classes = loss->outputs.columns;
-    for (size_t row = 0; row < loss->outputs.rows; row++) {
+    struct range rows = range_split(loss->outputs.rows, member, members);
+    for (size_t row = rows.first; row < rows.first + rows.count; row++) {
         const float *logits = matrix_at(loss->outputs, row, 0);
         float *gradient = matrix_at(loss->gradient, row, 0); /* which may be the logits */
         size_t label = (size_t)((const int32_t *)loss->targets.data)[row];
 
-        size_t best = 0;
-        for (size_t i = 1; i < classes; i++)
-            best = logits[i] > logits[best] ? i : best;
-        float peak = logits[best], margin = peak - logits[label];
+        /* A tie goes to the first class, as in torch.argmax. */
+        float chosen = logits[label], before = kernels->peak(logits, label),
+              margin = fmaxf(before, kernels->peak(logits + label, classes - label)) - chosen;
+        task->hits[row] = (float)(margin == 0 && before < chosen);
+        task->losses[row] =
+            logf(kernels->softmax(gradient, logits, classes, 1, loss->sample_weight)) + margin;
+        gradient[label] -= loss->sample_weight;
+    }
+}
 
-        double total = 0;
-        for (size_t i = 0; i < classes; i++)
-            total += gradient[i] = expf(logits[i] - peak);
-        for (size_t i = 0; i < classes; i++)
-            gradient[i] = (float)(gradient[i] / total - (i == label)) * loss->sample_weight;
-
-        loss->score->loss += log(total) + margin;
-        loss->score->correct += best == label;
+void cpu_cross_entropy(struct device *device, const struct loss *loss)
+{
+    struct cpu *cpu = cpu_of(device);
+    size_t rows = loss->outputs.rows;
+    float *results = cpu_workspace(cpu, WORKSPACE_KERNEL, 2 * rows);
+    team_run(cpu->team, rows * loss->outputs.columns, ELEMENT_GRAIN, run_cross_entropy,
+             &(struct loss_task){cpu, loss, results, results + rows});
+    for (size_t row = 0; row < rows; row++) {
+        loss->score->loss += results[row];
+        loss->score->correct += results[rows + row];
     }
 }
 

@@ -176,7 +176,8 @@ static void multiply_block(troupe_matrix c, troupe_matrix a, troupe_matrix b, fl
         troupe_matrix part = matrix_rows(a, rows);
         if (matrix_is_transposed(part)) {
             transpose(strip, part.columns, part.data, part.stride, part.columns, part.rows);
-            part = (troupe_matrix){strip, part.rows, part.columns, .stride = part.columns};
+            part = (troupe_matrix){strip, part.rows, part.columns, .stride = part.columns,
+                                   .type = TROUPE_FLOAT32};
         }
         multiply_strip(matrix_rows(c, rows), part, scratch);
     }
@@ -185,7 +186,7 @@ static void multiply_block(troupe_matrix c, troupe_matrix a, troupe_matrix b, fl
 void KERNEL_NAME(thin_matmul)(troupe_matrix c, troupe_matrix a, troupe_matrix b, float *scratch)
 {
     /* x wᵀ is done as (w xᵀ)ᵀ, so that it is the batch that is packed and the weights that stream. */
-    if (matrix_is_transposed(b) && b.columns > a.rows) {
+    if (matrix_is_transposed(b) && b.columns > a.rows && a.rows <= THIN_MOST && b.rows > PANEL) {
         troupe_matrix batch = troupe_transposed(a);
         a = troupe_transposed(b);
         b = batch;

@@ -2,6 +2,7 @@
  *
  * They are plain loops that the compiler vectorises. With no contraction into fused multiply-adds and
  * no reassociation, an element gets the same bits in a vector body and in its tail, in every set. */
+#include "base/floats.h"
 #include "base/numbers.h"
 #include "worker/device/cpu/kernels.h"
 #include "worker/device/device.h"
@@ -180,6 +181,22 @@ static void relu_backward(float *gradient, const float *output, size_t count)
     }
 }
 
+static void narrow(uint16_t *restrict to, const float *restrict from, size_t count, uint32_t type)
+{
+    for (size_t i = 0; type == TROUPE_BFLOAT16 && i < count; i++)
+        to[i] = bfloat_from_float(from[i]);
+    for (size_t i = 0; type == TROUPE_FLOAT16 && i < count; i++)
+        to[i] = half_from_float(from[i]);
+}
+
+static void widen(float *restrict to, const uint16_t *restrict from, size_t count, uint32_t type)
+{
+    for (size_t i = 0; type == TROUPE_BFLOAT16 && i < count; i++)
+        to[i] = float_from_bfloat(from[i]);
+    for (size_t i = 0; type == TROUPE_FLOAT16 && i < count; i++)
+        to[i] = float_from_half(from[i]);
+}
+
 #define QUOTE(word) #word
 #define NAME(set) QUOTE(set)
 
@@ -192,6 +209,9 @@ const struct kernel_set KERNEL_NAME(kernels) = {
     .add_bias = add_bias,
     .relu_backward = relu_backward,
     .add = add,
+    .narrow = narrow,
+    .widen = widen,
+    .rows = &KERNEL_NAME(rows),
 #ifdef HAS_THIN_MATMUL
     .thin_matmul = KERNEL_NAME(thin_matmul),
 #endif

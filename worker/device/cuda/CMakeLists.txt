@@ -1,12 +1,12 @@
 # The CUDA module: the device and NCCL. tests/gpu builds the same sources over its simulation.
 set(here ${CMAKE_CURRENT_SOURCE_DIR})
-set(cuda_host_sources ${here}/cuda.c ${here}/ferry.c ${here}/module.c ${PROJECT_SOURCE_DIR}/worker/collective/nccl/nccl.c
+set(cuda_host_sources ${here}/cuda.c ${here}/ferry.c ${here}/module.c ${here}/products.c ${PROJECT_SOURCE_DIR}/worker/collective/nccl/nccl.c
     CACHE INTERNAL "")
-set(cuda_kernel_sources ${here}/layers.cu ${here}/update.cu CACHE INTERNAL "")
+set(cuda_kernel_sources ${here}/layers.cu ${here}/sequence.cu ${here}/update.cu CACHE INTERNAL "")
 
 add_library(cuda_module MODULE ${cuda_host_sources} ${cuda_kernel_sources})
 target_include_directories(cuda_module SYSTEM PRIVATE ${NCCL_INCLUDE_DIR})
-target_link_libraries(cuda_module PRIVATE base CUDA::cudart_static CUDA::cublas ${NCCL_LIBRARY})
+target_link_libraries(cuda_module PRIVATE base m CUDA::cudart_static CUDA::cublas ${NCCL_LIBRARY})
 string(REGEX MATCHALL "[0-9]+" architectures "${TROUPE_CUDA_ARCHITECTURES};999")
 list(SORT architectures COMPARE NATURAL)
 list(GET architectures 0 least)

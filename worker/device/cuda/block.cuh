@@ -7,6 +7,8 @@
 #include "base/numbers.h"
 #include "worker/device/cuda/kernels.h"
 
+#include <cuda_bf16.h>
+#include <cuda_fp16.h>
 #include <math.h>
 #include <stdint.h>
 
@@ -40,6 +42,52 @@ __device__ inline size_t threads_in_grid()
 __device__ inline bool is_vector_aligned(const void *address)
 {
     return reinterpret_cast<size_t>(address) % sizeof(float4) == 0;
+}
+
+/* A block seen as teams of one warp each. */
+constexpr unsigned LANES = 32, TEAMS = THREADS / LANES;
+
+__device__ inline float *row_of(const troupe_matrix &matrix, size_t row)
+{
+    return static_cast<float *>(matrix.data) + row * matrix.stride;
+}
+
+/* Of a matrix that may be 16-bit. */
+__device__ inline float element_of(const troupe_matrix &matrix, size_t row, size_t column)
+{
+    size_t at = row * matrix.stride + column;
+    if (matrix.type == TROUPE_FLOAT32)
+        return static_cast<const float *>(matrix.data)[at];
+    return matrix.type == TROUPE_BFLOAT16
+               ? __bfloat162float(static_cast<const __nv_bfloat16 *>(matrix.data)[at])
+               : __half2float(static_cast<const __half *>(matrix.data)[at]);
+}
+
+/* A thread has one column, and strides down it. */
+inline dim3 blocks_over(const troupe_matrix &matrix)
+{
+    return {blocks_for(matrix.columns, THREADS, SIZE_MAX), blocks_for(matrix.rows, 4, 65535)};
+}
+
+struct pair_task {
+    troupe_matrix out, in;
+};
+
+/* Every thread of the block calls it, and gets both sums over its team, or with `takes_highest` the highest.
+ */
+template <bool takes_highest = false> __device__ inline float2 team_sum(float2 value)
+{
+    __shared__ float2 parts[THREADS];
+    __syncthreads(); /* the last call's readers are done */
+    parts[threadIdx.x] = value;
+    __syncthreads();
+
+    const float2 *team = parts + threadIdx.x / LANES * LANES;
+    value = team[0];
+    for (unsigned lane = 1; lane < LANES; lane++)
+        value = {takes_highest ? fmaxf(value.x, team[lane].x) : value.x + team[lane].x,
+                 value.y + team[lane].y};
+    return value;
 }
 
 /* Every thread of the block calls it, and only thread 0 gets the sum. */

@@ -22,7 +22,7 @@ bool cuda_check(struct cuda *cuda, cudaError_t result, const char *doing)
     return cuda->status == STATUS_OK;
 }
 
-static bool check_blas(struct cuda *cuda, cublasStatus_t result, const char *doing)
+bool cuda_check_blas(struct cuda *cuda, cublasStatus_t result, const char *doing)
 {
     if (result != CUBLAS_STATUS_SUCCESS && cuda->status == STATUS_OK)
         cuda->status = error_set(&cuda->failure, STATUS_FAILED, "%s: %s: %s", cuda->device.name, doing,
@@ -121,18 +121,20 @@ static enum status start(struct cuda *cuda, struct error *err)
     cuda->launcher = (struct launcher){cuda->compute, sums};
 
     /* In this order: setting the stream resets the workspace. cuBLAS's default is true fp32, not TF32. */
-    if (check_blas(cuda, cublasCreate(&cuda->blas), "start cuBLAS") &&
-        check_blas(cuda, cublasSetStream(cuda->blas, cuda->compute), "start cuBLAS"))
-        check_blas(cuda, cublasSetWorkspace(cuda->blas, workspace, BLAS_WORKSPACE_BYTES), "start cuBLAS");
+    if (cuda_check_blas(cuda, cublasCreate(&cuda->blas), "start cuBLAS") &&
+        cuda_check_blas(cuda, cublasSetStream(cuda->blas, cuda->compute), "start cuBLAS"))
+        cuda_check_blas(cuda, cublasSetWorkspace(cuda->blas, workspace, BLAS_WORKSPACE_BYTES),
+                        "start cuBLAS");
     return cuda_status(cuda, err);
 }
 
 static enum status cuda_open(const struct device_settings *settings, struct device **out, struct error *err)
 {
-    (void)settings;
+
     const char *entry = getenv("CUDA_VISIBLE_DEVICES");
     struct cuda *cuda = memory_new(1, sizeof *cuda);
     cuda->device.ops = &cuda_device;
+    cuda->precision = type_size(settings->precision) == 2 ? settings->precision : TROUPE_FLOAT32;
     snprintf(cuda->device.name, sizeof cuda->device.name, "cuda:%s", entry ? entry : "0");
 
     enum status status = start(cuda, err);
@@ -144,21 +146,69 @@ static enum status cuda_open(const struct device_settings *settings, struct devi
     return STATUS_OK;
 }
 
-static cublasOperation_t operation_of(troupe_matrix matrix)
+troupe_matrix cuda_workspace(struct cuda *cuda, size_t index, size_t rows, size_t columns, uint32_t type)
 {
-    return matrix.flags & TROUPE_TRANSPOSED ? CUBLAS_OP_T : CUBLAS_OP_N;
+    enum { TENSOR_CORE_ALIGNMENT = 8 };
+    struct cuda_block *space = &cuda->workspaces[index];
+    size_t stride = round_up(columns, TENSOR_CORE_ALIGNMENT), bytes = rows * stride * type_size(type);
+    if (bytes > space->bytes && cuda->status == STATUS_OK) {
+        struct error err;
+        if (space->memory)
+            cuda_release(&cuda->device, space->memory);
+        *space = (struct cuda_block){0};
+        enum status status = cuda_allocate(&cuda->device, bytes, &space->memory, &err);
+        space->bytes = status == STATUS_OK ? bytes : 0;
+        if (status == STATUS_NO_MEMORY)
+            cuda->status = error_set(&cuda->failure, status,
+                                     "%s; a smaller trainer.micro_batch_size would help", err.message);
+    }
+    return (troupe_matrix){space->memory, rows, columns, stride, .type = type};
 }
 
-/* cuBLAS is column-major, so it sees every matrix transposed, and is asked for cᵀ = bᵀ aᵀ. */
-static void cuda_matmul(struct device *device, troupe_matrix c, troupe_matrix a, troupe_matrix b)
+static void cuda_convert(struct device *device, troupe_matrix to, troupe_matrix from)
 {
     struct cuda *cuda = cuda_of(device);
-    float alpha = 1, beta = c.flags & TROUPE_ACCUMULATE ? 1 : 0;
-    check_blas(cuda,
-               cublasSgemm_64(cuda->blas, operation_of(b), operation_of(a), (int64_t)c.columns,
-                              (int64_t)c.rows, (int64_t)a.columns, &alpha, b.data, (int64_t)b.stride, a.data,
-                              (int64_t)a.stride, &beta, c.data, (int64_t)c.stride),
-               "multiply matrices");
+    cuda_check(cuda, launch_convert(cuda->launcher, to, from), "convert");
+}
+
+static void cuda_gelu(struct device *device, troupe_matrix out, troupe_matrix x)
+{
+    struct cuda *cuda = cuda_of(device);
+    cuda_check(cuda, launch_gelu(cuda->launcher, out, x, false), "troupe_gelu");
+}
+
+static void cuda_gelu_backward(struct device *device, troupe_matrix gradient, troupe_matrix x)
+{
+    struct cuda *cuda = cuda_of(device);
+    cuda_check(cuda, launch_gelu(cuda->launcher, gradient, x, true), "troupe_gelu_backward");
+}
+
+static void cuda_embed(struct device *device, const struct embedding *embedding)
+{
+    struct cuda *cuda = cuda_of(device);
+    cuda_check(cuda, launch_embed(cuda->launcher, embedding, false), "troupe_embed");
+}
+
+static void cuda_embed_backward(struct device *device, const struct embedding *embedding)
+{
+    struct cuda *cuda = cuda_of(device);
+    cuda_check(cuda, launch_embed(cuda->launcher, embedding, true), "troupe_embed_backward");
+}
+
+static void cuda_layer_norm(struct device *device, const struct layer_norm *norm)
+{
+    struct cuda *cuda = cuda_of(device);
+    cuda_check(cuda, launch_layer_norm(cuda->launcher, norm, (troupe_matrix){0}), "troupe_layer_norm");
+}
+
+static void cuda_layer_norm_backward(struct device *device, const struct layer_norm *norm)
+{
+    struct cuda *cuda = cuda_of(device);
+    troupe_matrix terms = cuda_workspace(cuda, 0, norm->x.rows, norm->x.columns, TROUPE_FLOAT32);
+    if (cuda->status == STATUS_OK &&
+        cuda_check(cuda, launch_layer_norm(cuda->launcher, norm, terms), "troupe_layer_norm_backward"))
+        cuda_check(cuda, launch_sum_rows(cuda->launcher, norm->gain_gradient, terms),
+                   "troupe_layer_norm_backward");
 }
 
 static void cuda_copy(struct device *device, float *destination, const float *source, size_t count,
@@ -243,4 +293,13 @@ const struct device_ops cuda_device = {
     .sum_rows = cuda_sum_rows,
     .cross_entropy = cuda_cross_entropy,
     .squared_error = cuda_squared_error,
+    .convert = cuda_convert,
+    .embed = cuda_embed,
+    .embed_backward = cuda_embed_backward,
+    .layer_norm = cuda_layer_norm,
+    .layer_norm_backward = cuda_layer_norm_backward,
+    .gelu = cuda_gelu,
+    .gelu_backward = cuda_gelu_backward,
+    .attention = cuda_attention,
+    .attention_backward = cuda_attention_backward,
 };

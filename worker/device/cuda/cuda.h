@@ -28,13 +28,14 @@ struct cuda {
     struct device device;
     cudaStream_t compute;
     cublasHandle_t blas;
+    uint32_t precision; /* the type of the factors of products */
     struct launcher launcher;
     struct ferry ferry;
 
     struct cuda_block {
         void *memory;
         size_t bytes;
-    } * blocks;
+    } * blocks, workspaces[2];
     size_t block_count, bytes_held, peak_bytes;
 
     enum status status;
@@ -53,6 +54,16 @@ struct cuda *cuda_of(struct device *device);
 /* Keeps the first failure. Returns whether there has been none. */
 bool cuda_check(struct cuda *cuda, cudaError_t result, const char *doing);
 enum status cuda_status(const struct cuda *cuda, struct error *err);
+bool cuda_check_blas(struct cuda *cuda, cublasStatus_t result, const char *doing);
+
+/* A matrix for the kernel under way, in workspace 0 or 1, which grow in a job's first step. Check the status.
+ */
+troupe_matrix cuda_workspace(struct cuda *cuda, size_t index, size_t rows, size_t columns, uint32_t type);
+
+/* products.c. These are the device's functions. */
+void cuda_matmul(struct device *device, troupe_matrix c, troupe_matrix a, troupe_matrix b);
+void cuda_attention(struct device *device, const struct attention *attention);
+void cuda_attention_backward(struct device *device, const struct attention *attention);
 
 /* ferry.c. These are the device's functions of the same names. */
 void ferry_open(struct cuda *cuda);

@@ -4,29 +4,39 @@
 namespace
 {
 
-/* A block seen as teams of one warp each. */
-constexpr unsigned LANES = 32, TEAMS = THREADS / LANES;
-
-__device__ inline float *row_of(const troupe_matrix &matrix, size_t row)
+__global__ void convert(pair_task task)
 {
-    return static_cast<float *>(matrix.data) + row * matrix.stride;
+    size_t column = thread_in_grid();
+    for (size_t row = blockIdx.y; column < task.out.columns && row < task.out.rows; row += gridDim.y) {
+        size_t at = row * task.out.stride + column;
+        float value = element_of(task.in, row, column);
+        if (task.out.type == TROUPE_BFLOAT16)
+            static_cast<__nv_bfloat16 *>(task.out.data)[at] = __float2bfloat16(value);
+        else if (task.out.type == TROUPE_FLOAT16)
+            static_cast<__half *>(task.out.data)[at] = __float2half(value);
+        else
+            row_of(task.out, row)[column] =
+                task.out.flags & TROUPE_ACCUMULATE ? row_of(task.out, row)[column] + value : value;
+    }
 }
 
-/* A thread has one column, and strides down it. */
-dim3 blocks_over(const troupe_matrix &matrix)
+template <bool backward> __global__ void gelu(pair_task task)
 {
-    return {blocks_for(matrix.columns, THREADS, SIZE_MAX), blocks_for(matrix.rows, 4, 65535)};
+    size_t column = thread_in_grid();
+    for (size_t row = blockIdx.y; column < task.out.columns && row < task.out.rows; row += gridDim.y) {
+        float x = row_of(task.in, row)[column],
+              gate = 1 / (1 + expf(-x * (GELU_LINEAR + GELU_CUBIC * x * x)));
+        float &out = row_of(task.out, row)[column];
+        out = backward ? out * (gate + gate * (1 - gate) * x * (GELU_LINEAR + 3 * GELU_CUBIC * x * x))
+                       : x * gate;
+    }
 }
-
-struct pair_task {
-    troupe_matrix out, in;
-};
 
 template <bool relu> __global__ void add_bias(pair_task task)
 {
     size_t column = thread_in_grid();
     for (size_t row = blockIdx.y; column < task.out.columns && row < task.out.rows; row += gridDim.y) {
-        float value = row_of(task.out, row)[column] + row_of(task.in, 0)[column];
+        float value = row_of(task.out, row)[column] + element_of(task.in, 0, column);
         row_of(task.out, row)[column] = relu && value < 0 ? 0 : value; /* keeps a NaN, for the vote to find */
     }
 }
@@ -112,8 +122,10 @@ __global__ void cross_entropy(loss_task task)
         for (unsigned other = 0; other < LANES; other++)
             mass += masses[team][other];
 
+        auto factor = static_cast<float>(task.sample_weight / mass),
+             weight = static_cast<float>(task.sample_weight);
         for (unsigned i = lane; i < classes; i += LANES)
-            gradient[i] = static_cast<float>((gradient[i] / mass - (i == label)) * task.sample_weight);
+            gradient[i] = gradient[i] * factor - (i == label ? weight : 0);
         if (is_real && lane == 0) {
             score.x += log(mass) + (best.value - chosen);
             score.y += best.index == label;
@@ -143,6 +155,16 @@ loss_task task_of(const loss *loss, launcher on)
 }
 
 } // namespace
+
+cudaError_t launch_convert(launcher on, troupe_matrix to, troupe_matrix from)
+{
+    return launch(convert, blocks_over(to), on, {to, from});
+}
+
+cudaError_t launch_gelu(launcher on, troupe_matrix out, troupe_matrix x, bool backward)
+{
+    return launch<pair_task>(backward ? gelu<true> : gelu<false>, blocks_over(out), on, {out, x});
+}
 
 cudaError_t launch_add_bias(launcher on, troupe_matrix x, troupe_matrix bias, bool relu)
 {

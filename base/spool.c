@@ -1,0 +1,48 @@
+#include "base/spool.h"
+
+#include "base/memory.h"
+
+#include <fcntl.h>
+#include <stdlib.h>
+#include <sys/mman.h>
+#include <unistd.h>
+
+static const char *spool_folder(void)
+{
+    const char *chosen = getenv("TMPDIR");
+    return chosen && *chosen ? chosen : access("/var/tmp", W_OK) == 0 ? "/var/tmp" : "/tmp";
+}
+
+enum status spool_open(struct spool *spool, struct error *err)
+{
+    char *path = path_join(spool_folder(), "troupe-XXXXXX");
+    int fd = mkostemp(path, O_CLOEXEC);
+    spool->file = fd >= 0 && unlink(path) == 0 ? fdopen(fd, "w+") : NULL;
+    free(path);
+    return spool->file ? STATUS_OK
+                       : error_set_errno(err, STATUS_FAILED, "create a file in %s (TMPDIR)", spool_folder());
+}
+
+void spool_write(struct spool *spool, const void *bytes, size_t size)
+{
+    fwrite_unlocked(bytes, 1, size, spool->file);
+}
+
+enum status spool_finish(struct spool *spool, struct mapping *out, struct error *err)
+{
+    long size = fflush(spool->file) == 0 && !ferror(spool->file) ? ftell(spool->file) : -1;
+    void *pages = size > 0 ? mmap(NULL, (size_t)size, PROT_READ, MAP_SHARED, fileno(spool->file), 0) : NULL;
+    bool good = size >= 0 && pages != MAP_FAILED;
+
+    *out = good ? (struct mapping){pages, (size_t)size} : (struct mapping){0};
+    enum status status =
+        good ? STATUS_OK : error_set_errno(err, STATUS_FAILED, "write a file in %s (TMPDIR)", spool_folder());
+    spool_discard(spool);
+    return status;
+}
+
+void spool_discard(struct spool *spool)
+{
+    fclose(spool->file);
+    spool->file = NULL;
+}

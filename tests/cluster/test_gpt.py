@@ -1,0 +1,211 @@
+"""The gpt2 model, its tokens and its checkpoints, and the 16-bit precisions."""
+
+import json
+import shutil
+
+
+import numpy as np
+import pytest
+from harness import BACKENDS, GPT, GPT_CASE, SANITIZED, Project, assert_same_training
+from safetensors.numpy import load_file, save_file
+
+TEXT = "/usr/share/common-licenses/GPL-3"
+
+
+@pytest.fixture
+def case(project):
+    shutil.copytree(GPT_CASE, project.folder, dirs_exist_ok=True)
+    return project
+
+
+def test_recomputing_changes_no_bit_and_saves_memory(case):
+    assert case.train(model__recompute=True).model_bytes() == case.train().model_bytes()
+
+    def activations(recompute):
+        flags = ["--set=model={plugin: gpt2, context: 19}", f"--set=model.recompute={recompute}"]
+        return float(
+            case.command("check", "job.yaml", *flags).finish().stdout.split("activations")[1].split()[0]
+        )
+
+    assert activations(True) < 0.5 * activations(False)
+
+
+def test_every_spelling_of_tokens_gives_one_result(case):
+    tokens = np.load(case.folder / "train-1000.npy")
+    tokens.astype("<u2").tofile(case.folder / "raw.bin")
+    tokens.astype("u1").tofile(case.folder / "bytes.txt")
+    np.save(case.folder / "square.npy", np.asfortranarray(tokens.reshape(40, 25).astype(">i8")))
+    sources = [{"tokens": "raw.bin"}, {"text": "bytes.txt"}, [{"tokens": "square.npy"}]]
+    assert {case.train(data__train=source).model_bytes() for source in sources} == {
+        case.train().model_bytes()
+    }
+
+
+def test_bad_tokens_are_refused(case):
+    np.save(case.folder / "high.npy", np.arange(70))
+    np.save(case.folder / "short.npy", np.arange(19))
+    (case.folder / "odd.bin").write_bytes(b"abc")
+    assert "token 61 is 61, out of range" in case.refusal(data__train={"tokens": "high.npy"})
+    assert "one takes a token more than" in case.refusal(data__train={"tokens": "short.npy"})
+    assert "odd number of bytes" in case.refusal(data__train={"tokens": "odd.bin"})
+    assert "the model takes tokens" in case.refusal(data__train={"x": "x.npy", "y": "y.npy"})
+    assert "data.normalize: is not for tokens" in case.refusal(data__normalize={"std": 255})
+
+
+def test_a_checkpoint_loads_as_it_is_published(case):
+    weights = {
+        name: values.astype("f2") for name, values in load_file(case.folder / "init.safetensors").items()
+    }
+    save_file(
+        {name: values.astype("f4") for name, values in weights.items()}, case.folder / "init.safetensors"
+    )
+    published = {name.removeprefix("transformer."): values for name, values in weights.items()}
+    published["lm_head.weight"] = published["wte.weight"].copy()
+    published["wpe.weight"] = np.concatenate([published["wpe.weight"]] * 2)
+    published["h.0.attn.bias"] = np.ones((1, 1, 38, 38), bool)
+    published["h.0.attn.masked_bias"] = np.array(-1e4, "f4")
+    folder = case.folder / "published"
+    folder.mkdir()
+    save_file(published, folder / "model.safetensors")
+    (folder / "config.json").write_text('{"n_head": 4}')
+
+    run = case.train(model__weights="published")
+    assert run.model_bytes() == case.train().model_bytes()
+    assert "config.json has n_head 4, and this model has 3" in run.stderr
+    assert json.loads((run.out / "config.json").read_text())["n_embd"] == 24
+
+    published["lm_head.weight"] += 1
+    save_file(published, folder / "model.safetensors")
+    assert "'lm_head.weight' differs from 'wte.weight'" in case.refusal(model__weights="published")
+
+
+def test_evaluate_agrees_with_validation(case):
+    run = case.train(workers=2)
+    score = json.loads(case.command("evaluate", "job.yaml", "--weights", run.out).finish().stdout)
+    assert score == pytest.approx({key: run.last("validation")[key] for key in score}, rel=1e-6)
+    assert list(score) == ["val_loss", "val_accuracy", "samples"]
+
+
+def test_a_model_that_has_learnt_a_text_continues_it(project):
+    (project.folder / "song.txt").write_text("row, row, row your boat; " * 40)
+    model = {"plugin": "gpt2", "layers": 1, "heads": 2, "width": 32, "context": 16, "vocab": 256}
+    run = project.train(model=model, data={"train": {"text": "song.txt"}}, trainer__max_epochs=50)
+
+    def predict(*flags, status=0):
+        done = project.command("predict", run.out / "job.yaml", "--weights", run.out, *flags).finish(status)
+        return done.stderr if status else done.stdout
+
+    assert predict("--prompt", "your b", "--length", 30) == "your boat; row, row, row your boat; \n"
+    assert predict("--tokens", "121,111", "--length", 2) == "121,111,117,114\n"
+    wild = ["--prompt", "your", "--temperature", 1.5, "--length", 40]
+    draws = [
+        project.command(
+            "predict", run.out / "job.yaml", "--weights", run.out, *wild, f"--set=trainer.seed={seed}"
+        )
+        for seed in (1, 1, 2)
+    ]
+    first, again, other = (draw.finish().stdout for draw in draws)
+    assert first == again != other
+    assert "either --prompt or --tokens" in predict(status=2)
+    assert "--tokens: expected a whole number from 0 to 255" in predict("--tokens", 256, status=2)
+
+
+@pytest.fixture(scope="module", params=["fp32", "bf16", "fp16"])
+def alone(request, tmp_path_factory):
+    """The job's settings, and its run on one worker."""
+    job = {**GPT, "trainer__precision": request.param}
+    return job, Project(tmp_path_factory.mktemp("alone")).train(workers=1, device="cpu", **job)
+
+
+@pytest.mark.parametrize(("workers", "stage", "backend"), [(2, 0, "gloo"), (3, 1, "shm"), (5, 2, "gloo")])
+def test_exact_mode_holds(project, alone, workers, stage, backend):
+    job, reference = alone
+    assert_same_training(
+        project.train(workers=workers, backend=backend, **job, trainer__zero_stage=stage), reference
+    )
+
+
+@pytest.mark.parametrize(
+    ("point", "mirrors"), [("backward", 1), ("update", 1), ("gather", 1), ("save", 1), ("vote", 0)]
+)
+def test_a_kill_changes_no_bit(project, faults, alone, point, mirrors):
+    job, reference = alone
+    faults.arm("one", point, "any" if point == "save" else 6)
+    run = project.train(
+        options=faults.options,
+        workers=4,
+        recovery={"mirrors": mirrors},
+        checkpoint__every_steps=3,
+        **job,
+        trainer__zero_stage=2,
+    )
+    assert_same_training(run, reference)
+    assert faults.have_fired() and len(run.events("rollback")) == 1 - mirrors
+
+
+@pytest.mark.parametrize("backend", BACKENDS)
+@pytest.mark.parametrize("stage", [0, 1, 2])
+@pytest.mark.parametrize(("precision", "tolerance"), [("bf16", 2e-3), ("fp16", 3e-4)])
+def test_sixteen_bit_traffic_follows_fp32(case, precision, tolerance, stage, backend):
+    run = case.train(workers=3, backend=backend, trainer__precision=precision, trainer__zero_stage=stage)
+    full = case.train()
+    assert run.column("loss") == pytest.approx(full.column("loss"), rel=tolerance)
+    assert run.column("loss") != pytest.approx(full.column("loss"), rel=1e-6)
+    masters = run.weights()["transformer.wte.weight"]
+    assert (masters.view("u4") & 0x1FFF).any(), "the result has more than 16 bits"
+
+
+@pytest.mark.skipif(SANITIZED, reason="sanitizers multiply time")
+def test_after_200_steps_each_precision_is_within_two_percent(project):
+    model = {"plugin": "gpt2", "layers": 2, "heads": 2, "width": 64, "context": 64, "vocab": 256}
+    job = {"model": model, "data": {"train": {"text": TEXT}}, "optimizer__lr": 1e-3}
+    runs = [
+        project.train(**job, trainer={"max_steps": 200, "batch_size": 16, "precision": name})
+        for name in ("fp32", "bf16", "fp16")
+    ]
+    full, *narrow = (run.column("loss")[-1] for run in runs)
+    assert full < 3 and narrow == pytest.approx([full] * 2, rel=0.02)
+
+
+def overflowing(project):
+    """Only rank 1 has a sample whose gradient is beyond fp16, in each epoch's first step."""
+    x = project.x.copy()
+    x[12] *= 1e3
+    data = {"train": project.source("huge-", x, (project.y + 1) % 3), "shuffle": False}
+    return {
+        "data": data,
+        "optimizer": {"lr": 1e-6},
+        "trainer": {"max_epochs": 12, "batch_size": 16, "precision": "fp16"},
+    }
+
+
+def test_an_overflow_on_one_worker_makes_all_skip(project):
+    job = overflowing(project)
+    steps = project.train(**job).events("step")
+    skipped = [step["step"] for step in steps if step["grad_norm"] is None]
+    assert skipped[:3] == [1, 5, 9] and skipped[-1] < 45
+    assert [step["loss_scale"] for step in steps] == [
+        2**16 / 2 ** sum(at < step["step"] for at in skipped) for step in steps
+    ]
+
+    job["optimizer"], job["trainer"]["max_steps"] = {"name": "adamw", "lr": 1}, 1
+    after_skip = project.train(**job).model_bytes()
+    job["optimizer"]["lr"] = 0
+    assert after_skip == project.train(**job).model_bytes()
+
+
+def test_the_loss_scale_survives_a_regroup_and_a_checkpoint(project, faults):
+    job = overflowing(project)
+    calm = project.train(**job, checkpoint__keep=20)
+    faults.arm("one", "backward", 7)
+    shaken = project.train(options=faults.options, recovery={"mirrors": 1}, **job)
+    resumed = project.train("--resume", calm.out / "checkpoints/step-8", **job)
+    assert shaken.column("loss_scale")[:9] == calm.column("loss_scale")[:9] and faults.have_fired()
+    assert resumed.column("loss_scale") == calm.column("loss_scale")[8:]
+    assert resumed.model_bytes() == calm.model_bytes()
+
+
+def test_a_job_that_no_scale_helps_fails(project):
+    data = {"train": project.source("vast-", project.x * 1e30, project.y)}
+    run = project.start(data=data, trainer={"max_steps": 99, "batch_size": 16, "precision": "fp16"}).finish(1)
+    assert "the gradient is not finite" in run.stderr and run.column("loss_scale")[-1] <= 2**-23
