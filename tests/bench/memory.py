@@ -1,6 +1,7 @@
-"""The workers' summed PSS at each ZeRO stage: 4 workers, AdamW, five hidden layers of 2048."""
+"""The workers' PSS at each ZeRO stage, with AdamW: a wide MLP, and GPT-2 124M beside `troupe check`."""
 
 import re
+import subprocess
 import sys
 from pathlib import Path
 
@@ -9,13 +10,47 @@ from running import running
 JOB = ["workers=4", "model.sizes=[784, 2048, 2048, 2048, 2048, 2048, 10]", "trainer.max_epochs=1000"]
 
 
-def summed_pss(troupe: str, backend: str, stage: int) -> int:
-    """In bytes, once every buffer has been used."""
-    with running(troupe, *JOB, f"backend={backend}", f"trainer.zero_stage={stage}") as run:
-        rollups = [Path(f"/proc/{pid}/smaps_rollup").read_text() for pid in run.await_steps(3)]
+GPT = Path(__file__).with_name("gpt.yaml")
+
+
+def measure(troupe: str, settings: list[str], job: Path) -> int:
+    """The sum over the workers in bytes, once every buffer has been used."""
+    with running(troupe, *settings, job=job) as run:
+        rollups = [Path(f"/proc/{pid}/smaps_rollup").read_text() for pid in run.await_steps(2)]
     return 1024 * sum(
         int(size) for text in rollups for size in re.findall(r"^Pss: +(\d+)", text, re.MULTILINE)
     )
+
+
+def summed_pss(troupe: str, backend: str, stage: int) -> int:
+    return measure(
+        troupe, [*JOB, f"backend={backend}", f"trainer.zero_stage={stage}"], GPT.with_name("mlp.yaml")
+    )
+
+
+def predicted(troupe: str, settings: list[str]) -> float:
+    report = subprocess.check_output([troupe, "check", GPT, *(f"--set={s}" for s in settings)], text=True)
+    [(size, unit)] = re.findall(r"total +([\d.]+) ([MG])iB", report)
+    return float(size) * (1 << {"M": 20, "G": 30}[unit])
+
+
+def compare_gpt(troupe: str) -> None:
+    print(
+        "\nGPT-2 124M, one sample of 1,024 tokens a worker, MiB a worker\n\nworkers  stage  predicted  measured"
+    )
+    for workers in (1, 2, 4):
+        for stage in (0, 1, 2):
+            settings = [
+                "model={plugin: gpt2}",
+                f"workers={workers}",
+                f"trainer.batch_size={workers}",
+                f"trainer.zero_stage={stage}",
+            ]
+            guess, found = predicted(troupe, settings), measure(troupe, settings, GPT) / workers
+            print(
+                f"{workers:7}{stage:7}{guess / 2**20:11.0f}{found / 2**20:10.0f}{found / guess - 1:+8.1%}",
+                flush=True,
+            )
 
 
 def main() -> None:
@@ -24,6 +59,7 @@ def main() -> None:
         pss = [summed_pss(sys.argv[1], backend, stage) for stage in (0, 1, 2)]
         sizes = "".join(f"{size >> 20:9}" for size in pss)
         print(f"{backend:7}{sizes}{pss[1] / pss[0]:7.2f}{pss[2] / pss[1]:7.2f}")
+    compare_gpt(sys.argv[1])
 
 
 if __name__ == "__main__":

@@ -79,5 +79,19 @@ def run_peer(command: list[str], **environment: str) -> Event:
     return report
 
 
+def tuned_ddp(python: str, *flags: str) -> Event:
+    """torch_train.py on 2 workers, at its best."""
+    launcher = ["-m", "torch.distributed.run", "--nproc-per-node=2", "--master-addr=127.0.0.1"]
+    script = [
+        str(JOB.with_name("torch_train.py")),
+        "--mode=ddp",
+        "--fused",
+        "--flush-denormal",
+        "--bucket-view",
+        "--pin",
+    ]
+    return run_peer(["chrt", "-b", "0", python, *launcher, *script, *flags], OMP_NUM_THREADS="1")
+
+
 def spread(values: list[float], form: str) -> str:
     return f"{median(values):{form}} ({min(values):{form}} - {max(values):{form}})"

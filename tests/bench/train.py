@@ -1,4 +1,4 @@
-"""Trains mlp.yaml with troupe and with tuned PyTorch, in turn, and times troupe's starts and stops."""
+"""Trains mlp.yaml and gpt.yaml with troupe and with tuned PyTorch, in turn, and times starts and stops."""
 
 import argparse
 import os
@@ -10,9 +10,10 @@ from dataclasses import dataclass
 from pathlib import Path
 from statistics import median
 
-from running import WARMUP, run_peer, running
+from running import WARMUP, run_peer, running, spread, tuned_ddp
 
 HERE = Path(__file__).parent
+GPT_CONTEXT, GPT_STEPS = 128, 100
 STOPS = [
     ("a killed worker", signal.SIGKILL, False),
     ("Ctrl-C", None, True),
@@ -40,14 +41,19 @@ def time_troupe(troupe: str, settings: list[str], phases: dict[str, float]) -> R
 
 
 def time_pytorch(python: str, distributed: bool) -> Result:
-    script = [str(HERE / "torch_train.py"), "--fused", "--flush-denormal", "--epochs", "1"]
-    if distributed:
-        launcher = ["-m", "torch.distributed.run", "--nproc-per-node", "2", "--master-addr", "127.0.0.1"]
-        command = ["chrt", "-b", "0", python, *launcher, *script, "--mode", "ddp", "--bucket-view", "--pin"]
-    else:
-        command = [python, *script, "--mode", "local", "--threads", "2"]
-
-    report = run_peer(command, OMP_NUM_THREADS="1" if distributed else "2")
+    alone = [
+        python,
+        str(HERE / "torch_train.py"),
+        "--fused",
+        "--flush-denormal",
+        "--mode=local",
+        "--threads=2",
+    ]
+    report = (
+        tuned_ddp(python, "--epochs=1")
+        if distributed
+        else run_peer([*alone, "--epochs=1"], OMP_NUM_THREADS="2")
+    )
     return Result(report["samples_per_s"], report["launch_to_first_step_s"], report["test_accuracy"][-1])
 
 
@@ -73,6 +79,19 @@ def report(results: dict[str, list[Result]]) -> None:
             f"{median(run.first_step for run in runs):10.2f} s{median(run.accuracy for run in runs):10.1%}"
             f"  {median(leads):.2f}x ({min(leads):.2f} - {max(leads):.2f})"
         )
+
+
+def compare_gpt(troupe: str, python: str, rounds: int) -> None:
+    ours, theirs = [], []
+    for _ in range(rounds):
+        with running(troupe, f"trainer.max_steps={GPT_STEPS}", job=HERE / "gpt.yaml") as run:
+            run.finish()
+            ours.append(run.rate() * GPT_CONTEXT)
+        theirs.append(tuned_ddp(python, "--model=gpt", f"--steps={GPT_STEPS}")["tokens_per_s"])
+
+    leads = [a / b for a, b in zip(ours, theirs, strict=True)]
+    print(f"\nThe GPT, tokens/s: troupe {spread(ours, ',.0f')}, tuned DDP {spread(theirs, ',.0f')}")
+    print(f"troupe's lead, by round: {spread(leads, '.2f')}")
 
 
 def main() -> None:
@@ -101,6 +120,7 @@ def main() -> None:
     for cause, to_worker, interrupt in STOPS:
         slowest = max(time_stop(args.troupe, b, to_worker, interrupt) for b in ["shm", "gloo"] * args.rounds)
         print(f"From {cause} to the command's exit: at most {slowest:.2f} s")
+    compare_gpt(args.troupe, args.peer, args.rounds)
 
 
 if __name__ == "__main__":

@@ -303,7 +303,7 @@ def test_the_bundle_runs_from_another_folder(project, monkeypatch):
     bundle = Path(shutil.move(packed, project.folder / "else where"))
     assert sum(path.stat().st_size for path in bundle.rglob("*")) < 60 << 20
 
-    command = [bundle / "run", "--only", "kernels,reference", "--cases", "mlp-three-*"]
+    command = [bundle / "run", "--only", "kernels,reference", "--cases", "mlp-three-*", "--patience", "10"]
     done = subprocess.run(command, cwd="/", capture_output=True, text=True, timeout=300)
     assert done.returncode == 0, done.stdout + done.stderr
     assert "PASS  kernels" in done.stdout and "PASS  reference" in done.stdout

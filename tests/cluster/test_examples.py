@@ -2,7 +2,9 @@
 
 import os
 import re
+import shutil
 import subprocess
+import sys
 
 import memory
 import pytest
@@ -28,6 +30,39 @@ def test_memory_falls_with_each_stage(backend):
     pss = [memory.summed_pss(str(TROUPE), backend, stage) for stage in (0, 1, 2)]
     assert pss[1] <= 0.72 * pss[0]
     assert pss[2] <= 0.9 * pss[1]
+
+
+def test_the_table_example_names_new_figures(project):
+    job = ROOT / "examples/table/job.yaml"
+    project.command("run", job, "--out", "shapes").finish()
+    found = project.command(
+        "predict", job, "--weights", "shapes", "--input", job.with_name("new.csv")
+    ).finish()
+    assert re.findall(r"^\w+", found.stdout, re.M) == ["prediction", "square", "circle", "triangle"]
+
+
+@full_size
+def test_the_fortunes_example_starts_to_learn(project):
+    out = project.folder / "out"
+    settings = ["--set=trainer.max_steps=20", "--set=schedule.warmup_steps=2"]
+    run = project.command(
+        "run", ROOT / "examples/fortunes/job.yaml", "--out", out, *settings, out=out
+    ).finish()
+    assert run.last("validation")["val_loss"] < 3.6  # from ln 256, which is 5.5
+
+
+@full_size
+def test_the_image_gpt_needs_less_memory_at_each_stage(project):
+    script = shutil.copytree(ROOT / "examples/image-gpt", project.folder / "copy") / "stages.py"
+    shown = (
+        project.command(
+            script, TROUPE, "--set=model.layers=3", "--set=model.context=49", program=[sys.executable]
+        )
+        .finish()
+        .stdout
+    )
+    first, second, third = map(int, re.findall(r"(\d+) MiB", shown))
+    assert first > second > third
 
 
 def test_the_example_callback_builds_as_the_guide_says_and_stops_the_job(project):

@@ -12,6 +12,6 @@ cp -r "$build/lib/troupe" "$bundle/lib"
 ldd "${programs[@]}" | awk '$2 == "=>" { print $3 }' | sort -u |
     grep -vE '/lib(c|m|dl|rt|pthread|stdc\+\+|gcc_s)\.so' | xargs cp -L -t "$bundle/lib/system"
 
-cp -r "$tests/reference/cases" "$tests/reference/check.py" "$tests/gpu/torch_step.py" "$bundle"
+cp -r "$tests/reference/cases" "$tests/reference/check.py" "$tests"/gpu/torch_{step,gpt}.py "$tests/bench/torch_models.py" "$bundle"
 cp "$tests/gpu/run.py" "$bundle/run"
 echo "Packed $(du -sm "$bundle" | cut -f1) MiB. On the GPU machine, run $(basename "$bundle")/run"

@@ -24,6 +24,8 @@ from statistics import median
 HERE = Path(__file__).resolve().parent
 TROUPE = str(HERE / "bin/troupe")
 SIZES, BATCH, STEPS, WARMUP = [784, 512, 512, 10], 128, 1500, 200  # the model of tests/bench/mlp.yaml
+GPT = {"layers": 12, "heads": 12, "width": 768, "context": 1024, "vocab": 50257}
+GPT_BATCH, GPT_STEPS, GPT_WARMUP = 8, 25, 5
 LEAST_BANDWIDTH, LEAST_LEAD = 0.85, 1.5
 
 
@@ -135,40 +137,72 @@ def write_job(folder: Path) -> Path:
     return folder / "job.yaml"
 
 
+def time_ours(stage: Stage, job: Path, warmup: int) -> tuple[float, str]:
+    """The seconds of a step, and its phases in microseconds."""
+    with tempfile.TemporaryDirectory() as out:
+        stage.run(TROUPE, "run", job, "--out", out)
+        events = [json.loads(line) for line in Path(out, "events.jsonl").read_text().splitlines()]
+    times = [event["time"] for event in events if event["event"] == "step"]
+    phases = next(event["phases"] for event in events if event["event"] == "profile")
+    profile = ", ".join(f"{phase['name']} {1e6 * phase['seconds'] / len(times):.0f}" for phase in phases)
+    return (times[-1] - times[warmup - 1]) / (len(times) - warmup), profile
+
+
+def time_theirs(stage: Stage, script: str, *flags: object) -> float:
+    own_libraries = {"LD_LIBRARY_PATH": os.environ.get("LD_LIBRARY_PATH", "")}
+    printed = stage.run(sys.executable, HERE / script, *flags, env=own_libraries)
+    return float(json.loads(printed.splitlines()[-1])["step_s"])
+
+
+def judge(ours: tuple[float, str], theirs: dict[str, float], target: float) -> str:
+    seconds, profile = ours
+    leads = [f"{name} {1e6 * step:.0f} us: {step / seconds:.2f}x" for name, step in theirs.items()]
+    report = f"a step takes {1e6 * seconds:.0f} us ({profile}); {'; '.join(leads)}"
+    if min(theirs.values()) / seconds < target:
+        raise Failure(f"{report}; the target is {target}x")
+    return report
+
+
 def speed(stage: Stage) -> str:
-    peer = [HERE / "torch_step.py", "--sizes", *SIZES, "--batch", BATCH, "--steps", STEPS, "--warmup", WARMUP]
-    ours, theirs = [], []
+    flags = ["--sizes", *SIZES, "--batch", BATCH, "--steps", STEPS, "--warmup", WARMUP]
     with tempfile.TemporaryDirectory() as scratch:
         job = write_job(Path(scratch))
-        for out in (Path(scratch, f"run-{turn}") for turn in range(3)):
-            stage.run(TROUPE, "run", job, "--out", out)
-            events = [json.loads(line) for line in (out / "events.jsonl").read_text().splitlines()]
-            times = [event["time"] for event in events if event["event"] == "step"]
-            ours.append((times[-1] - times[WARMUP - 1]) / (STEPS - WARMUP))
+        rounds = [
+            (time_ours(stage, job, WARMUP), time_theirs(stage, "torch_step.py", *flags)) for _ in range(3)
+        ]
+    ours, theirs = zip(*rounds, strict=True)
+    return judge(sorted(ours)[1], {"PyTorch": median(theirs)}, LEAST_LEAD)
 
-            own_libraries = {"LD_LIBRARY_PATH": os.environ.get("LD_LIBRARY_PATH", "")}
-            result = json.loads(stage.run(sys.executable, *peer, env=own_libraries).splitlines()[-1])
-            theirs.append(result["step_s"])
 
-    phases = next(event["phases"] for event in events if event["event"] == "profile")
-    profile = ", ".join(f"{phase['name']} {1e6 * phase['seconds'] / STEPS:.0f}" for phase in phases)
-    lead = median(theirs) / median(ours)
-    report = (
-        f"a step takes {1e6 * median(ours):.0f} us ({profile}), and PyTorch {result['torch']}'s "
-        f"{1e6 * median(theirs):.0f}: {lead:.2f}x"
+def gpt(stage: Stage) -> str:
+    job = {
+        "device": "cuda",
+        "model": {"plugin": "gpt2", **GPT},
+        "data": {"train": {"text": "tokens"}},
+        "optimizer": {"name": "adamw"},
+        "trainer": {"max_steps": GPT_STEPS, "batch_size": GPT_BATCH, "precision": "bf16"},
+        "checkpoint": {"every_steps": 2 * GPT_STEPS},
+    }
+    with tempfile.TemporaryDirectory() as scratch:
+        Path(scratch, "tokens").write_bytes(random.Random(0).randbytes(1 << 20))
+        Path(scratch, "job.yaml").write_text(json.dumps(job))
+        ours = time_ours(stage, Path(scratch, "job.yaml"), GPT_WARMUP)
+
+    sizes = {**GPT, "batch": GPT_BATCH, "steps": GPT_STEPS, "warmup": GPT_WARMUP}
+    flags = ["torch_gpt.py", *(f"--{name}={size}" for name, size in sizes.items())]
+    return judge(
+        ours, {"eager": time_theirs(stage, *flags), "compiled": time_theirs(stage, *flags, "--compile")}, 1
     )
-    if lead < LEAST_LEAD:
-        raise Failure(f"{report}; the target is {LEAST_LEAD}x")
-    return report
 
 
 # With their seconds, which add up to under 8 minutes.
 STAGES: dict[str, tuple[Callable[[Stage], str], int]] = {
-    "kernels": (kernels, 40),
-    "reference": (reference, 190),
-    "sanitizer": (sanitizer, 110),
-    "bandwidth": (bandwidth, 20),
-    "speed": (speed, 90),
+    "kernels": (kernels, 20),
+    "reference": (reference, 150),
+    "sanitizer": (sanitizer, 90),
+    "bandwidth": (bandwidth, 10),
+    "speed": (speed, 60),
+    "gpt": (gpt, 130),
 }
 
 

@@ -15,8 +15,7 @@ double scaler_value(const TrainerState *state, const struct plan *plan)
 
 bool scaler_may_skip(const TrainerState *state, const struct plan *plan)
 {
-    return plan->precision == TROUPE_FLOAT16 &&
-           scaler_value(state, plan) > least_scale;
+    return plan->precision == TROUPE_FLOAT16 && scaler_value(state, plan) > least_scale;
 }
 
 void scaler_advance(TrainerState *state, const struct plan *plan, bool was_skipped)

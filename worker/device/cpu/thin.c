@@ -19,7 +19,12 @@ enum { LANES = 16, TILE_VECTORS = 4 };
 enum { LANES = 8, TILE_VECTORS = 2 };
 #endif
 enum { TILE_ROWS = 6, PANEL = TILE_VECTORS * LANES, LINE = 16 };
-enum { MOST_DEPTH = 1024, PACKED_FLOATS = THIN_SCRATCH_FLOATS - TILE_ROWS * MOST_DEPTH };
+enum { MOST_DEPTH = 1024 };
+
+/* A transposed `a` is turned a slab at a time, for each block of `b`. A shallow slab leaves room for wide
+ * blocks, and so is turned seldom. */
+enum { SLAB_ROWS = 8 * TILE_ROWS, SLAB_DEPTH = 128, SLAB_STRIDE = SLAB_DEPTH + LINE };
+enum { PACKED_FLOATS = THIN_SCRATCH_FLOATS - SLAB_ROWS * SLAB_STRIDE };
 
 typedef float vector __attribute__((vector_size(LANES * sizeof(float)), aligned(sizeof(float)), may_alias));
 
@@ -75,21 +80,25 @@ static void multiply(size_t vectors, const struct tile *tile)
         multiply_as(TILE_VECTORS - 1, tile);
 }
 
+static inline void transpose_square(float *to, size_t to_stride, const float *from, size_t from_stride)
+{
+    __m128 rows[4];
+    for (size_t i = 0; i < 4; i++)
+        rows[i] = _mm_loadu_ps(from + i * from_stride);
+    _MM_TRANSPOSE4_PS(rows[0], rows[1], rows[2], rows[3]);
+    for (size_t i = 0; i < 4; i++)
+        _mm_storeu_ps(to + i * to_stride, rows[i]);
+}
+
 /* to[j][i] = from[i][j], for `rows` by `columns` of `from`. */
 static void transpose(float *to, size_t to_stride, const float *from, size_t from_stride, size_t rows,
                       size_t columns)
 {
     size_t whole_rows = rows / 4 * 4, whole_columns = columns / 4 * 4;
-    for (size_t j = 0; j < whole_columns; j += 4) {
-        for (size_t i = 0; i < whole_rows; i += 4) {
-            __m128 block[4];
-            for (size_t n = 0; n < 4; n++)
-                block[n] = _mm_loadu_ps(from + (i + n) * from_stride + j);
-            _MM_TRANSPOSE4_PS(block[0], block[1], block[2], block[3]);
-            for (size_t n = 0; n < 4; n++)
-                _mm_storeu_ps(to + (j + n) * to_stride + i, block[n]);
-        }
-    }
+    for (size_t line = 0; line < whole_columns; line += LINE)
+        for (size_t i = 0; i < whole_rows; i += 4)
+            for (size_t j = line; j < size_min(line + LINE, whole_columns); j += 4)
+                transpose_square(to + j * to_stride + i, to_stride, from + i * from_stride + j, from_stride);
 
     for (size_t i = 0; i < rows; i++)
         for (size_t j = i < whole_rows ? whole_columns : 0; j < columns; j++)
@@ -132,11 +141,18 @@ static void multiply_aside(struct tile tile, troupe_matrix c)
     tile.accumulate = false;
     multiply(divide_up(c.columns, LANES), &tile);
 
-    for (size_t j = 0; j < c.columns; j++) {
-        for (size_t i = 0; i < c.rows; i++) {
-            float *out = matrix_at(c, i, j);
-            *out = c.flags & TROUPE_ACCUMULATE ? *out + buffer[i * PANEL + j] : buffer[i * PANEL + j];
-        }
+    bool adds = c.flags & TROUPE_ACCUMULATE;
+    if (matrix_is_transposed(c)) {
+        for (size_t j = 0; j < c.columns; j++)
+            for (size_t i = 0; i < c.rows; i++)
+                *matrix_at(c, i, j) =
+                    adds ? *matrix_at(c, i, j) + buffer[i * PANEL + j] : buffer[i * PANEL + j];
+        return;
+    }
+    for (size_t i = 0; i < c.rows; i++) {
+        float *row = matrix_at(c, i, 0);
+        for (size_t j = 0; j < c.columns; j++)
+            row[j] = adds ? row[j] + buffer[i * PANEL + j] : buffer[i * PANEL + j];
     }
 }
 
@@ -169,17 +185,20 @@ static void multiply_strip(troupe_matrix c, troupe_matrix a, const float *packed
 /* `b` fits the scratch memory. */
 static void multiply_block(troupe_matrix c, troupe_matrix a, troupe_matrix b, float *scratch)
 {
-    float *strip = scratch + PACKED_FLOATS;
     pack(scratch, b);
-    for (size_t i = 0; i < c.rows; i += TILE_ROWS) {
-        struct range rows = {i, size_min(TILE_ROWS, c.rows - i)};
-        troupe_matrix part = matrix_rows(a, rows);
-        if (matrix_is_transposed(part)) {
-            transpose(strip, part.columns, part.data, part.stride, part.columns, part.rows);
-            part = (troupe_matrix){strip, part.rows, part.columns, .stride = part.columns,
+    for (size_t first = 0; first < c.rows; first += SLAB_ROWS) {
+        troupe_matrix slab = matrix_rows(a, (struct range){first, size_min(SLAB_ROWS, c.rows - first)});
+        if (matrix_is_transposed(slab)) {
+            transpose(scratch + PACKED_FLOATS, SLAB_STRIDE, slab.data, slab.stride, slab.columns, slab.rows);
+            slab = (troupe_matrix){scratch + PACKED_FLOATS, slab.rows, slab.columns, SLAB_STRIDE,
                                    .type = TROUPE_FLOAT32};
         }
-        multiply_strip(matrix_rows(c, rows), part, scratch);
+
+        for (size_t i = 0; i < slab.rows; i += TILE_ROWS) {
+            size_t rows = size_min(TILE_ROWS, slab.rows - i);
+            multiply_strip(matrix_rows(c, (struct range){first + i, rows}),
+                           matrix_rows(slab, (struct range){i, rows}), scratch);
+        }
     }
 }
 
@@ -193,7 +212,8 @@ void KERNEL_NAME(thin_matmul)(troupe_matrix c, troupe_matrix a, troupe_matrix b,
         c = troupe_transposed(c);
     }
 
-    size_t depth = divide_up(a.columns, divide_up(a.columns, MOST_DEPTH));
+    size_t depth =
+        divide_up(a.columns, divide_up(a.columns, matrix_is_transposed(a) ? SLAB_DEPTH : MOST_DEPTH));
     size_t width = PACKED_FLOATS / depth / PANEL * PANEL;
     for (size_t k = 0; k < a.columns; k += depth, c.flags |= TROUPE_ACCUMULATE) {
         struct range inner = {k, size_min(depth, a.columns - k)};
