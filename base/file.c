@@ -267,9 +267,16 @@ char *path_folder(const char *path)
     return string_format("%.*s", slash == path ? 1 : (int)(slash - path), path);
 }
 
+static const char *own_program = "/proc/self/exe";
+
+void path_set_program(const char *path)
+{
+    own_program = path;
+}
+
 char *path_of_program(void)
 {
-    char *path = realpath("/proc/self/exe", NULL);
+    char *path = realpath(own_program, NULL);
     return path ? path : string_copy(program_invocation_name);
 }
 

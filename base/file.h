@@ -67,3 +67,6 @@ char *path_folder(const char *path);
 char *path_of_program(void);
 char *path_installed(const char *path);  /* from the folder above the program's, wherever that was moved */
 char *path_in_library(const char *name); /* in lib/troupe there */
+
+/* Names the troupe command, in a process that is some other program. Borrows `path` for good. */
+void path_set_program(const char *path);

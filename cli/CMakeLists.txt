@@ -1,9 +1,13 @@
 troupe_library(commands
-  SOURCES check.c command.c control.c daemons.c doctor.c evaluate.c generate.c predict.c trained.c follow.c internal.c listing.c local.c plugin.c preflight.c
-          progress.c remote.c run.c submit.c
+  SOURCES actor.c check.c command.c control.c daemons.c doctor.c entry.c evaluate.c follow.c generate.c internal.c listing.c
+          local.c plugin.c predict.c preflight.c progress.c remote.c run.c submit.c trained.c
   USES client node scheduler train)
 
 add_executable(troupe main.c)
 target_link_libraries(troupe PRIVATE commands)
 set_target_properties(troupe PROPERTIES RUNTIME_OUTPUT_DIRECTORY ${PROJECT_BINARY_DIR}/bin)
-add_dependencies(troupe stock_plugins)
+add_dependencies(troupe stock_plugins executor)
+
+add_library(executor MODULE host.c)
+target_link_libraries(executor PRIVATE commands)
+set_target_properties(executor PROPERTIES PREFIX "" LIBRARY_OUTPUT_DIRECTORY ${PROJECT_BINARY_DIR}/lib/troupe)

@@ -37,7 +37,7 @@ static enum status check(const struct arguments *arguments, struct error *err)
     job_write(facts.job, &yaml);
     fputs(text_string(&yaml), stdout);
     text_free(&yaml);
-    if (facts.job->n_command == 0)
+    if (facts.job->n_command == 0 && !job_is_python(facts.job))
         print_estimates(&facts);
     message_free(facts.job);
     return STATUS_OK;

@@ -69,6 +69,7 @@ extern const struct command command_scheduler, command_node, command_submit, com
     command_actors;
 extern const struct command command_status, command_events, command_logs, command_wait, command_fetch;
 extern const struct command command_cancel, command_scale, command_drain;
+#define INTERNAL_DETAILS "A process that troupe itself starts."
 extern const struct command command_private_scheduler, command_private_node, command_actor;
 
 /* `argv` begins with the command's name. The caller calls arguments_free, even after a failure. */

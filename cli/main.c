@@ -1,17 +1,13 @@
 /* The `troupe` command. */
 #include "base/memory.h"
-#include "base/signals.h"
 #include "base/spelling.h"
 #include "base/version.h"
+#include "cli/entry.h"
 #include "cli/remote.h"
-#include "worker/device/cpu/blas.h"
 
-#include <fcntl.h>
 #include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
-#include <sys/resource.h>
-#include <unistd.h>
 
 static const struct command *const commands[] = {
     &command_run,          &command_check,
@@ -85,39 +81,13 @@ static enum status dispatch(int argc, char **argv, struct error *err)
     return status;
 }
 
-static void prepare_process(void)
-{
-    for (int fd;
-         (fd = open("/dev/null", O_RDWR)) >= 0;) { /* a closed stdout must not become some other file */
-        if (fd > STDERR_FILENO) {
-            close(fd);
-            break;
-        }
-    }
-    signals_survive_failed_writes();
-    blas_start();
-
-    struct rlimit files; /* Gloo has a socket for each peer, and the scheduler one for each worker */
-    if (getrlimit(RLIMIT_NOFILE, &files) == 0) {
-        files.rlim_cur = files.rlim_max;
-        setrlimit(RLIMIT_NOFILE, &files);
-    }
-}
-
 int main(int argc, char **argv)
 {
     if (argc < 2) {
         print_overview(stderr);
         return 2;
     }
-    prepare_process();
-
+    process_enter();
     struct error err = {""};
-    enum status status = dispatch(argc - 1, argv + 1, &err);
-    if (status == STATUS_OK && (fflush(stdout) != 0 || ferror(stdout)))
-        status = error_set_errno(&err, STATUS_FAILED, "write to standard output");
-
-    if (status != STATUS_OK && err.message[0])
-        fprintf(stderr, "troupe: %s\n", err.message);
-    return status == STATUS_OK ? 0 : status == STATUS_INVALID ? 2 : status == STATUS_INTERRUPTED ? 130 : 1;
+    return process_leave(dispatch(argc - 1, argv + 1, &err), &err);
 }

@@ -63,9 +63,9 @@ static enum status write_samples(const char *folder, struct error *err)
     for (uint64_t i = 0; i < SAMPLES; i++) {
         float features[FEATURES];
         uint8_t class = 0;
-        for (uint8_t j = 0; j < FEATURES; j++) {
+        for (size_t j = 0; j < FEATURES; j++) {
             features[j] = (float)random_normal(0, i * FEATURES + j);
-            class = j < CLASSES && features[j] > features[class] ? j : class;
+            class = j < CLASSES && features[j] > features[class] ? (uint8_t)j : class;
         }
         text_append(&x, features, sizeof features);
         text_append(&y, &class, 1);

@@ -137,19 +137,26 @@ static enum status examine(JobSpec *job, const char *resume, bool runs_here, str
     struct workload workload = {0};
     struct excuses excuses = {job, faults, .any = faults_touch(faults, "command") || job->n_command > 0};
     bool has_model = !excuses.any;
+    if (job_is_python(job)) { /* only its workers can open the bundle */
+        excuses.any = true;
+        out->total_steps = job->python->steps;
+        out->parameters = (size_t)job->python->parameters;
+    }
     if (!runs_here) {
         faults_excuse(faults, "device");
         faults_excuse(faults, "backend");
         job_visit_paths(job, excuse_if_absent, &excuses);
     }
-    if (has_model)
+    if (has_model && job_is_python(job))
+        workload_open_python(&workload, job, (struct cargo){0}, faults);
+    else if (has_model)
         workload_open(&workload, job, true, faults);
     if (runs_here)
         deal_gpus(job, &workload, faults);
     else
         workload.device = &cpu_device;
 
-    if (faults->count == 0 && !excuses.any) {
+    if (has_model && faults->count == 0 && !excuses.any) {
         warn_of_idle_globs(job->optimizer, &workload.model);
         measure(&workload, out);
     }

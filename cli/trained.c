@@ -79,6 +79,9 @@ enum status trained_open(const struct arguments *arguments, struct trained *out,
     *out = (struct trained){.job = preflight_read_job(arguments, &faults)};
     if (out->job && out->job->n_command > 0)
         faults_add(&faults, "command", "this job has no model");
+    if (out->job && job_is_python(out->job))
+        faults_add(&faults, "python",
+                   "this job's model is a PyTorch module; use Trainer.validate, or call the module");
     if (out->job && faults.count == 0)
         open_workload(arguments, out, &faults);
 

@@ -64,7 +64,8 @@ static bool is_complete(const Submission *submission)
     if (!spec || !spec->workers || !spec->resources || !spec->recovery || spec->recovery->timeout <= 0)
         return false;
     if (submission->kind == JOB_KIND__TRAINING)
-        return spec->model && spec->trainer && spec->checkpoint && !submission->group;
+        return (spec->model || job_is_python(spec)) && spec->trainer && spec->checkpoint &&
+               !submission->group;
     if (submission->kind == JOB_KIND__ACTOR)
         return spec->model && spec->workers->max == 1;
     return !submission->group && (submission->kind == JOB_KIND__GROUP ||

@@ -107,8 +107,7 @@ enum status ledger_restore(struct scheduler *scheduler, struct error *err);
 void ledger_sweep(struct scheduler *scheduler);
 
 /* admission.c. A receipt with no job lists the files that are missing. */
-enum status admit(struct scheduler *scheduler, const Submission *submission, Receipt *receipt,
-                  struct error *err);
+enum status admit(struct scheduler *scheduler, const Submission *given, Receipt *receipt, struct error *err);
 struct job *find_actor(const struct scheduler *scheduler, const char *name);
 
 /* `labels` holds those of the result, and the caller frees it. */
@@ -117,14 +116,14 @@ void join_labels(char *const *labels, size_t count, struct text *out);
 
 /* info.c. The caller calls message_free on each result. */
 JobNews *job_describe(struct scheduler *scheduler, struct job *job);
-NodeInfo *node_describe_room(const struct scheduler *scheduler, uint32_t node);
+NodeInfo *node_describe_room(const struct scheduler *scheduler, uint32_t index);
 enum status job_look_up(struct scheduler *scheduler, uint32_t id, JobNews **out,
                         struct error *err); /* live or ended */
 
 /* orders.c */
 void order_spawn(struct scheduler *scheduler, const struct core_worker *worker);
 void order_stop(struct scheduler *scheduler, uint32_t node, uint32_t job, uint32_t worker, int64_t grace_ms);
-void order_call(struct scheduler *scheduler, const struct core_worker *worker, enum call call);
+void order_call(struct scheduler *scheduler, const struct core_worker *worker, enum call which);
 void order_summons(struct scheduler *scheduler, const struct core_worker *worker);
 const char *choose_backend(const struct scheduler *scheduler, const struct core_job *job, uint32_t ranks);
 
@@ -148,7 +147,7 @@ void checkpoints_remove_drafts(const struct job *job);
 /* nodes.c */
 uint32_t find_node(const struct scheduler *scheduler,
                    const char *name); /* the count of nodes if there is none */
-struct event node_adopt_hello(struct scheduler *scheduler, const NodeHello *hello,
+struct event node_adopt_hello(struct scheduler *scheduler, const NodeHello *given,
                               struct text *labels); /* its joining */
 enum status node_drain(struct scheduler *scheduler, uint32_t node, enum drain drain, struct error *err);
 void node_drop(struct scheduler *scheduler, uint32_t node);

@@ -1,6 +1,7 @@
 /* What nodes and actors are told. An order to one whose line is down is dropped, and given again when it is
  * back. */
 #include "base/file.h"
+#include "rpc/job/job.h"
 #include "rpc/proto/actor.pb-c.h"
 #include "rpc/proto/message.h"
 #include "scheduler/driver.h"
@@ -75,6 +76,7 @@ void order_spawn(struct scheduler *scheduler, const struct core_worker *worker)
     spawn.files = job->submission->files;
     spawn.n_files = job->submission->n_files;
     spawn.heartbeat_ms = spec->recovery->timeout / HEARTBEATS_PER_TIMEOUT;
+    spawn.python = job_is_python(spec) ? spec->python : NULL;
     for (size_t i = 0; i < spec->n_env; i++)
         strings_add(&env, string_copy(spec->env[i]));
     if (job->submission->kind == JOB_KIND__COMMAND) {

@@ -50,7 +50,8 @@ troupe_library(node SOURCES node/agent.c node/child.c node/lodging.c node/tenant
 troupe_library(train
   SOURCES checkpoint/checkpoint.c checkpoint/writer.c optim/optimizer.c optim/schedule.c
           train/agreement.c train/callbacks.c train/course.c train/deal.c train/executor.c train/facts.c
-          train/gradients.c train/inference.c train/kernels.c train/layout.c train/pretrained.c train/loop.c train/model.c train/pass.c train/plan.c train/profile.c
-          train/regroup.c train/restore.c train/scaler.c train/shards.c train/services.c train/snapshot.c train/station.c train/step.c train/traffic.c
+          train/gradients.c train/guest.c train/inference.c train/kernels.c train/layout.c train/loop.c train/model.c
+          train/pass.c train/plan.c train/pretrained.c train/profile.c train/regroup.c train/restore.c train/scaler.c
+          train/scene.c train/services.c train/shards.c train/snapshot.c train/station.c train/step.c train/traffic.c
           train/validate.c train/vote.c train/weights.c train/wishes.c train/workload.c
   USES actor collective data loader)

@@ -24,13 +24,13 @@ struct logger {
 
 static void add(struct bytes *bytes, const void *more, size_t size)
 {
-    if (size > bytes->capacity - bytes->size) {
-        char *data = realloc(bytes->data, 2 * (bytes->size + size));
+    if (!bytes->data || size > bytes->capacity - bytes->size) {
+        char *data = realloc(bytes->data, 2 * (bytes->size + size) + 1);
         bytes->ran_out |= !data;
         if (!data)
             return;
         bytes->data = data;
-        bytes->capacity = 2 * (bytes->size + size);
+        bytes->capacity = 2 * (bytes->size + size) + 1;
     }
     if (size > 0)
         memcpy(bytes->data + bytes->size, more, size);

@@ -24,8 +24,10 @@ static inline troupe_status monitor_create(void **self, size_t size, troupe_opti
 {
     static const char *const modes[] = {"auto", "min", "max", NULL};
     struct monitor *monitor = *self = calloc(1, size);
-    if (!monitor)
-        return troupe_fail(options, "out of memory");
+    if (!monitor) {
+        troupe_fail(options, "out of memory");
+        return TROUPE_FAILED;
+    }
 
     monitor->name = troupe_option_text(options, "monitor", "val_loss");
     int mode = troupe_option_choice(options, "mode", modes);

@@ -22,7 +22,7 @@ struct job_text {
  * section exists, and every key that faults_touch clears is usable. The caller calls message_free. */
 JobSpec *job_parse(const struct job_text *text, struct faults *faults);
 
-/* As job_parse, for the file `text.path`, or with `text.command` for no file. */
+/* As job_parse, for the file `text.path`, which is stdin if it is "-", or with `text.command` for no file. */
 JobSpec *job_read(struct job_text text, struct faults *faults);
 
 /* Shows `visit` each path that a worker opens, with its dotted key. It may replace the path. */
@@ -34,6 +34,7 @@ bool job_uploads(const JobSpec *job, const char *path);
 /* Gives each worker a GPU, and trains there. */
 void job_use_gpus(JobSpec *job);
 
+bool job_is_python(const JobSpec *job);
 bool job_is_by_file(const JobSpec *job);
 
 /* Into which its training sources are dealt: 1 unless it is sharded by file. */

@@ -54,6 +54,7 @@ extern const size_t job_key_count;
 struct field key_field(const struct key *key, ProtobufCMessage *job);
 
 bool key_is_for_models(const struct key *key); /* and not for commands */
+bool key_is_replaced_by_python(const struct key *key);
 bool key_applies(const struct key *key, const char *optimizer);
 
 /* resolve.c. `path` gives the default name. */

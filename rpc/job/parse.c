@@ -103,20 +103,28 @@ static void check_section(const char *section, const struct node *node, struct f
     }
 }
 
+/* What the job runs that leaves the key idle; NULL if the key counts. */
+static const char *find_rival(const struct node *document, const struct key *key)
+{
+    if (key_is_for_models(key) && node_find(document, "command"))
+        return "a command";
+    return key_is_replaced_by_python(key) && node_find(document, "python.bundle") ? "Python" : NULL;
+}
+
 static void read_key(const struct reading *reading, const struct key *key)
 {
-    bool is_idle = key_is_for_models(key) && node_find(reading->faults->document, "command");
+    const char *rival = find_rival(reading->faults->document, key);
     const struct node *node = node_find(reading->faults->document, key->name);
     struct field field = key_field(key, &reading->job->base);
-    if (node && is_idle) {
-        faults_add(reading->faults, key->name, "is for a model, and this job runs a command");
+    if (node && rival) {
+        faults_add(reading->faults, key->name, "is for a model, and this job runs %s", rival);
     } else if (node) {
         key->type->read(reading, key, node, field);
     } else if (key->fallback) {
         struct node *fallback = document_parse(key->fallback, strlen(key->fallback), reading->faults);
         key->type->read(reading, key, fallback, field);
         node_destroy(fallback);
-    } else if (key->required && !is_idle && !faults_touch(reading->faults, key->name)) {
+    } else if (key->required && !rival && !faults_touch(reading->faults, key->name)) {
         faults_add(reading->faults, key->name, "is required: %s", key->type->describe(key).string);
     }
 }
@@ -164,7 +172,9 @@ JobSpec *job_read(struct job_text text, struct faults *faults)
     JobSpec *job = NULL;
     if (text.command)
         text_printf(&bytes, "{}");
-    if (text.command || file_read(text.path, DOCUMENT_MOST_BYTES, &bytes, &err) == STATUS_OK) {
+    bool is_piped = !text.command && strcmp(text.path, "-") == 0;
+    if (text.command ||
+        file_read(is_piped ? "/dev/stdin" : text.path, DOCUMENT_MOST_BYTES, &bytes, &err) == STATUS_OK) {
         text.bytes = text_string(&bytes);
         text.size = bytes.length;
         job = job_parse(&text, faults);

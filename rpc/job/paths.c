@@ -41,6 +41,8 @@ void job_visit_paths(JobSpec *job, void (*visit)(void *context, const char *key,
         show(&visitor, "model", "plugin", &job->model->plugin);
         show(&visitor, "model", "weights", &job->model->weights);
     }
+    if (job->python)
+        show(&visitor, "python", "bundle", &job->python->bundle);
     if (job->data) {
         show_sources(&visitor, "data.train", job->data->train, job->data->n_train);
         show_sources(&visitor, "data.val", job->data->val, job->data->n_val);

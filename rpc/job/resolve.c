@@ -50,6 +50,11 @@ size_t job_lanes(const JobSpec *job)
     return job_is_by_file(job) && job->workers->max > 0 ? (size_t)job->workers->max : 1;
 }
 
+bool job_is_python(const JobSpec *job)
+{
+    return job->python && *job->python->bundle;
+}
+
 bool job_is_by_file(const JobSpec *job)
 {
     return strcmp(job->data->shard, "by_file") == 0;
@@ -83,7 +88,8 @@ static char *name_from_path(const char *path)
 {
     const char *slash = strrchr(path, '/'), *base = slash ? slash + 1 : path;
     size_t length = strspn(base, "abcdefghijklmnopqrstuvwxyzABCDEFGHIJKLMNOPQRSTUVWXYZ0123456789_-");
-    return length > 0 ? string_format("%.*s", length < 64 ? (int)length : 64, base) : string_copy("job");
+    return length > 0 && strcmp(path, "-") != 0 ? string_format("%.*s", length < 64 ? (int)length : 64, base)
+                                                : string_copy("job");
 }
 
 static void resolve_exactness(const JobSpec *job, struct faults *faults)
@@ -112,6 +118,8 @@ static void resolve_training(JobSpec *job, struct faults *faults)
     resolve_optimizer(job->optimizer, faults);
     resolve_sharding(job, faults);
     resolve_exactness(job, faults);
+    if (node_find(faults->document, "python") && !job_is_python(job) && !faults_touch(faults, "python"))
+        faults_add(faults, "python.bundle", "is required beside the other python keys");
     if (job->workers->min < job->workers->max && !node_find(faults->document, "recovery.mirrors"))
         job->recovery->mirrors = 1;
 

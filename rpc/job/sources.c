@@ -70,13 +70,15 @@ static void check_form(const struct reading *reading, const char *key, const Sou
         faults_add(reading->faults, key, "expected " FORMS);
 
     for (const struct part *part = parts; first < end && part < end; part++) {
-        bool is_set = **field_of(spec, part);
-        if (is_set && part->form != first->form)
+        if (**field_of(spec, part) && part->form != first->form) {
             faults_add(reading->faults, key, "has both %s and %s; a source is " FORMS, first->name,
                        part->name);
-        else if (!is_set && part->form == first->form)
-            faults_add(reading->faults, key, "needs %s, %s", part->name, part->meaning);
+            return;
+        }
     }
+    for (const struct part *part = first; part < end; part++)
+        if (part->form == first->form && !**field_of(spec, part))
+            faults_add(reading->faults, key, "needs %s, %s", part->name, part->meaning);
 }
 
 static SourceSpec *read_source(const struct reading *reading, const char *key, const struct node *node)

@@ -142,9 +142,10 @@ static void read_range(const struct reading *reading, const struct key *key, con
         const char *name = node->children[i]->name;
         char *dotted = string_format("%s.%s", key->name, name);
         struct key inner = {dotted, &key_integer, .least = key->least, .most = key->most};
-        int64_t *end = strcmp(name, "min") == 0 ? &range->min : strcmp(name, "max") == 0 ? &range->max : NULL;
-        if (end)
-            read_integer(reading, &inner, node->children[i], (struct field){.value = end});
+        bool is_min = strcmp(name, "min") == 0;
+        if (is_min || strcmp(name, "max") == 0)
+            read_integer(reading, &inner, node->children[i],
+                         (struct field){.value = is_min ? &range->min : &range->max});
         else
             value_blame_unknown(reading, dotted, name, (const char *const[]){"min", "max", NULL});
         free(dotted);

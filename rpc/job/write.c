@@ -20,7 +20,8 @@ void job_write(const JobSpec *job, struct text *out)
     const char *previous = "";
     for (size_t i = 0; i < job_key_count; i++) {
         const struct key *key = &job_keys[i];
-        if (!key_applies(key, job->optimizer->name) || (job->n_command > 0 && key_is_for_models(key)))
+        if (!key_applies(key, job->optimizer->name) || (job->n_command > 0 && key_is_for_models(key)) ||
+            (job_is_python(job) && key_is_replaced_by_python(key)))
             continue;
 
         struct text value = {0};

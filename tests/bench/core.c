@@ -112,10 +112,10 @@ static bool run(size_t divisor)
     for (size_t i = 0; i < load.time_count; i++)
         total += load.times[i];
     qsort(load.times, load.time_count, sizeof *load.times, ascending);
+    size_t percentile = load.time_count * 99 / 100;
     printf("%zu nodes, %u actors, %u queued jobs: %zu events in %.3f s; p99 %.4f ms, longest %.2f ms\n",
            NODES / divisor, actors, all - actors, load.time_count, (double)total / 1e9,
-           (double)load.times[load.time_count * 99 / 100] / 1e6,
-           (double)load.times[load.time_count - 1] / 1e6);
+           (double)load.times[percentile] / 1e6, (double)load.times[load.time_count - 1] / 1e6);
 
     core_free(&load.core);
     free(load.times);

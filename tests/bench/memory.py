@@ -35,9 +35,7 @@ def predicted(troupe: str, settings: list[str]) -> float:
 
 
 def compare_gpt(troupe: str) -> None:
-    print(
-        "\nGPT-2 124M, one sample of 1,024 tokens a worker, MiB a worker\n\nworkers  stage  predicted  measured"
-    )
+    print("\nGPT-2 124M, a sample of 1,024 tokens and MiB, a worker\n\nworkers  stage  predicted  measured")
     for workers in (1, 2, 4):
         for stage in (0, 1, 2):
             settings = [

@@ -37,6 +37,18 @@ def wait_until(condition, what):
     return value
 
 
+def processes_tagged(tag):
+    """Command lines by process id."""
+    found = {}
+    for entry in Path("/proc").glob("[0-9]*"):
+        try:
+            if tag.encode() in (entry / "environ").read_bytes():
+                found[int(entry.name)] = (entry / "cmdline").read_text().split("\0")
+        except OSError:
+            pass  # it has ended
+    return found
+
+
 def probe(**options):
     return {"plugin": str(BUILD / "tests/plugins/probe.so"), **options}
 
@@ -155,15 +167,7 @@ class Run(Results):
         return self._stderr.read_text(errors="replace")
 
     def processes(self):
-        """Command lines by process id."""
-        found = {}
-        for entry in Path("/proc").glob("[0-9]*"):
-            try:
-                if self.tag.encode() in (entry / "environ").read_bytes():
-                    found[int(entry.name)] = (entry / "cmdline").read_text().split("\0")
-            except OSError:
-                pass  # it has ended
-        return found
+        return processes_tagged(self.tag)
 
     def pid_of(self, role):
         return next(pid for pid, command in self.processes().items() if role in command)

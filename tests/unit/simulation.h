@@ -34,6 +34,6 @@ uint32_t simulation_add_node(struct simulation *sim, int64_t cpus, uint32_t gpus
 uint32_t simulation_submit(struct simulation *sim, struct demand demand);
 
 /* Its workers come to their end, with success. */
-void simulation_finish(struct simulation *sim, uint32_t job);
+void simulation_finish(struct simulation *sim, uint32_t id);
 
 void simulation_free(struct simulation *sim);

@@ -151,19 +151,24 @@ TEST(the_norm_is_accurate_and_sees_an_infinity)
     on_every_device(check_squares);
 }
 
-TEST(cross_entropy_survives_large_logits)
+static void check_large_logits(struct device *device)
 {
     float logits[] = {1000, 0, -1000, 5, 5, 5}, gradient[6];
     int32_t labels[] = {1, 0};
     struct score score = {0};
-    cpu_device.cross_entropy(NULL, &(struct loss){{gradient, 2, 3, .stride = 3},
-                                                  {logits, 2, 3, .stride = 3},
-                                                  {labels, 2, 1, .stride = 1},
-                                                  0.5F,
-                                                  &score});
+    device->ops->cross_entropy(device, &(struct loss){{gradient, 2, 3, .stride = 3},
+                                                      {logits, 2, 3, .stride = 3},
+                                                      {labels, 2, 1, .stride = 1},
+                                                      0.5F,
+                                                      &score});
     assert_true(fabs(score.loss - 1000 - log(3)) < 1e-6);
     assert_true(score.correct == 1); /* a tie goes to the first class, as in torch.argmax */
     assert_true(gradient[0] == 0.5F && gradient[1] == -0.5F && gradient[2] == 0);
+}
+
+TEST(cross_entropy_survives_large_logits)
+{
+    on_every_device(check_large_logits);
 }
 
 enum { COUNT = 1000 };

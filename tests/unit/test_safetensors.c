@@ -57,7 +57,7 @@ TEST(a_refusal_names_the_tensor_and_the_cause)
     assert_refused("{" TENSOR("a", "F32", "[2]", "[0,8]") "}", 7, "tensor 'a': truncated");
     assert_refused("{" TENSOR("a", "F32", "[2]", "[0,8]") "}", 9, "bytes after its last tensor");
     assert_refused("{" TENSOR("a", "F32", "[3]", "[0,8]") "}", 8, "do not fit its shape [3]");
-    assert_refused("{" TENSOR("a", "I64", "[1]", "[0,8]") "}", 8, "has the type 'I64'");
+    assert_refused("{" TENSOR("a", "C64", "[1]", "[0,8]") "}", 8, "has the type 'C64'");
     assert_refused("{" TENSOR("a", "F32", "[-2]", "[0,8]") "}", 8, "its shape is not");
     assert_refused("{" TENSOR("a", "F32", "[4611686018427387904]", "[0,0]") "}", 0, "do not fit");
     assert_refused("{" TENSOR("a", "F32", "[2]", "[0,8]") "," TENSOR("b", "F32", "[1]", "[4,8]") "}", 8,

@@ -33,7 +33,7 @@ void actor_set_examiner(struct actor *actor, void (*examine)(void *self, struct 
  * away. */
 void actor_publish(struct actor *actor, Record *record);
 void actor_report(struct actor *actor, const ActorReport *report);
-void actor_send_file(struct actor *actor, const FileChunk *chunk); /* of any size */
+void actor_send_file(struct actor *actor, const FileChunk *whole); /* of any size */
 
 /* Returns false, having sent nothing, if the scheduler is away and too much is waiting for it. */
 bool actor_offer_file(struct actor *actor, const char *name, ProtobufCBinaryData bytes);

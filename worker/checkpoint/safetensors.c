@@ -204,21 +204,21 @@ const struct stored_tensor *safetensors_find(const struct safetensors *file, con
     return found < file->tensors + file->count && strcmp(found->name, name) == 0 ? found : NULL;
 }
 
-void safetensors_write_header(const struct stored_tensor *tensors, size_t count, struct text *out)
+void safetensors_write_entries(const struct header_entry *entries, size_t count, struct text *out)
 {
     /* transformers refuses a file whose "format" is not a framework's. */
     json_t *header =
         json_pack("{s:{s:s, s:s}}", METADATA, "format", "pt", "troupe_format", WEIGHTS_FORMAT_VERSION);
     json_int_t offset = 0;
-    for (const struct stored_tensor *tensor = tensors; tensor < tensors + count; tensor++) {
+    for (const struct header_entry *tensor = entries; tensor < entries + count; tensor++) {
         json_t *shape = json_array();
         for (size_t i = 0; i < tensor->rank; i++)
             json_array_append_new(shape, json_integer((json_int_t)tensor->shape[i]));
 
-        json_int_t end = offset + (json_int_t)(tensor->count * sizeof(float));
-        json_object_set_new(
-            header, tensor->name,
-            json_pack("{s:s, s:o, s:[II]}", "dtype", "F32", "shape", shape, "data_offsets", offset, end));
+        json_int_t end = offset + (json_int_t)tensor->bytes;
+        json_object_set_new(header, tensor->name,
+                            json_pack("{s:s, s:o, s:[II]}", "dtype", tensor->dtype, "shape", shape,
+                                      "data_offsets", offset, end));
         offset = end;
     }
 
@@ -228,4 +228,14 @@ void safetensors_write_header(const struct stored_tensor *tensors, size_t count,
     char *json = memset(text_extend(out, padded), ' ', padded);
     json_dumpb(header, json, length, JSON_COMPACT);
     json_decref(header);
+}
+
+void safetensors_write_header(const struct stored_tensor *tensors, size_t count, struct text *out)
+{
+    struct header_entry *entries = memory_new(count, sizeof *entries);
+    for (size_t i = 0; i < count; i++)
+        entries[i] = (struct header_entry){tensors[i].name, "F32", tensors[i].shape, tensors[i].rank,
+                                           tensors[i].count * sizeof(float)};
+    safetensors_write_entries(entries, count, out);
+    free(entries);
 }

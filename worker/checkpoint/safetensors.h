@@ -40,3 +40,12 @@ const struct stored_tensor *safetensors_seek(const struct safetensors *file, con
 /* Appends what precedes the data of a file with these tensors, in this order, in fp32. Reads only
  * their names, which must be UTF-8, and shapes. */
 void safetensors_write_header(const struct stored_tensor *tensors, size_t count, struct text *out);
+
+/* The same for tensors of any type. */
+struct header_entry {
+    const char *name, *dtype;
+    const size_t *shape;
+    size_t rank, bytes;
+};
+
+void safetensors_write_entries(const struct header_entry *entries, size_t count, struct text *out);

@@ -244,7 +244,7 @@ enum status collective_listen(const struct backend *backend, const struct member
     *group = (struct collective){
         .backend = backend,
         .link = link,
-        .pool = {membership->device},
+        .pool = {.device = membership->device},
         .rank = membership->rank,
         .world_size = membership->world_size,
         .is_staged = !backend->await && !membership->device->ops->is_host,

@@ -13,6 +13,12 @@ struct order order_of_epoch(const struct dataset *dataset, size_t lane, const Jo
                           random_key((uint64_t)job->trainer->seed, RANDOM_SHUFFLE, instance)};
 }
 
+size_t order_sample(struct order order, size_t position)
+{
+    return order.lane.first +
+           (order.is_shuffled ? random_permute(order.key, position, order.lane.count) : position);
+}
+
 void source_blame(const struct source_request *request, const char *key, const char *part,
                   const struct error *err)
 {
@@ -73,6 +79,15 @@ void dataset_open(struct dataset *dataset, SourceSpec *const *specs, size_t coun
     schema_settle(request->schema, dataset->format.outputs);
 }
 
+void dataset_outline(struct dataset *dataset, const size_t *counts, size_t lanes)
+{
+    *dataset = (struct dataset){.lanes = memory_new(lanes, sizeof *dataset->lanes), .lane_count = lanes};
+    for (size_t lane = 0; lane < lanes; lane++) {
+        dataset->lanes[lane] = (struct range){dataset->samples, counts[lane]};
+        dataset->samples += counts[lane];
+    }
+}
+
 void dataset_close(struct dataset *dataset)
 {
     for (size_t i = 0; i < dataset->source_count; i++)
@@ -98,8 +113,7 @@ struct sample {
 
 static struct sample find_sample(const struct dataset *dataset, struct order order, size_t position)
 {
-    size_t index = order.lane.first +
-                   (order.is_shuffled ? random_permute(order.key, position, order.lane.count) : position);
+    size_t index = order_sample(order, position);
     size_t low = 0, high = dataset->source_count - 1;
     while (low < high) {
         size_t middle = (low + high) / 2;

@@ -26,11 +26,18 @@ struct order {
     uint64_t key;
 };
 
+/* The sample at a position, numbered through all lanes. */
+size_t order_sample(struct order order, size_t position);
+
 struct order order_of_epoch(const struct dataset *dataset, size_t lane, const JobSpec *job, int64_t epoch);
 
 /* Blames `key`, or keys within it, for whatever is wrong. */
 void dataset_open(struct dataset *dataset, SourceSpec *const *specs, size_t count, size_t lanes,
                   const char *key, const NormalizeSpec *normalize, const struct source_request *request);
+
+/* One with no sources, whose samples are only dealt. `counts` has each lane's. */
+void dataset_outline(struct dataset *dataset, const size_t *counts, size_t lanes);
+
 void dataset_close(struct dataset *dataset);
 
 uint64_t dataset_digest(const struct dataset *dataset);

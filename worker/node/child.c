@@ -39,11 +39,19 @@ static void describe_command(const SpawnOrder *order, struct strings *words, str
         strings_add(env, string_format("OMP_NUM_THREADS=%lld", (long long)order->cpus));
 }
 
+/* Under `troupe run` the caller's comes first, and on a cluster the node's. */
+static const char *choose_python(const struct agent_settings *node, const PythonSpec *python)
+{
+    const char *own = getenv("TROUPE_PYTHON");
+    bool is_here = access(python->interpreter, X_OK) == 0;
+    return own && *own && !(is_here && !node->work) ? own : is_here ? python->interpreter : "python3";
+}
+
 static void describe_actor(const struct agent_settings *node, const SpawnOrder *order, struct strings *words,
                            struct strings *env)
 {
-    strings_add(words, path_of_program());
-    strings_add(words, string_copy("_actor"));
+    strings_add(words, order->python ? string_copy(choose_python(node, order->python)) : path_of_program());
+    strings_add(words, string_copy(order->python ? "-Pmtroupe._executor" : "_actor"));
     strings_add(words, string_format("%u", order->actor->job));
     strings_add(words, string_format("%u", order->actor->worker));
     strings_add(words, string_format("%lld", (long long)order->heartbeat_ms));

@@ -49,7 +49,7 @@ struct tenant *tenant_find(const struct agent *agent, const ActorId *id);
 void tenants_bury(struct agent *agent);
 
 /* Takes each as far as it can go now. Call it whenever the line may have more room, or a wait may be over. */
-void tenants_advance(void *agent);
+void tenants_advance(void *context); /* the agent */
 
 void tenants_forget(struct agent *agent, uint64_t acknowledged);
 

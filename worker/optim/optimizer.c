@@ -7,17 +7,14 @@
 #include <stdlib.h>
 #include <string.h>
 
-static enum update_kind kind_of(const OptimizerSpec *spec)
+static bool is_adam(const OptimizerSpec *spec)
 {
-    if (strcmp(spec->name, "sgd") != 0)
-        return UPDATE_ADAM;
-    return spec->nesterov ? UPDATE_NESTEROV : spec->momentum > 0 ? UPDATE_MOMENTUM : UPDATE_SGD;
+    return strcmp(spec->name, "sgd") != 0;
 }
 
 size_t optimizer_moments(const OptimizerSpec *spec)
 {
-    enum update_kind kind = kind_of(spec);
-    return kind == UPDATE_ADAM ? 2 : kind != UPDATE_SGD;
+    return is_adam(spec) ? 2 : spec->momentum > 0;
 }
 
 static bool decays(const OptimizerSpec *spec, const char *tensor_name)
@@ -28,26 +25,12 @@ static bool decays(const OptimizerSpec *spec, const char *tensor_name)
     return true;
 }
 
-static struct update_rule rule_of(const JobSpec *job)
+void optimizer_add(struct optimizer *optimizer, size_t tensor, size_t group, const char *name,
+                   struct update_span span)
 {
-    const OptimizerSpec *spec = job->optimizer;
-    return (struct update_rule){
-        .kind = kind_of(spec),
-        .clamp = job->trainer->clip_grad_value > 0 ? (float)job->trainer->clip_grad_value : INFINITY,
-        .momentum = (float)spec->momentum,
-        .one_minus_beta1 = (float)(1 - spec->betas[0]),
-        .beta2 = (float)spec->betas[1],
-        .one_minus_beta2 = (float)(1 - spec->betas[1]),
-        .eps = (float)spec->eps,
-    };
-}
-
-void optimizer_add(struct optimizer *optimizer, size_t tensor, const char *name, struct update_span span)
-{
-    const OptimizerSpec *spec = optimizer->job->optimizer;
     optimizer->spans = memory_grow(optimizer->spans, optimizer->count, sizeof *optimizer->spans);
     *APPEND(optimizer->parts, optimizer->count) =
-        (struct optimizer_part){tensor, decays(spec, name) ? spec->weight_decay : 0, span};
+        (struct optimizer_part){tensor, group, decays(optimizer->job->optimizer, name), span};
 }
 
 void optimizer_free(struct optimizer *optimizer)
@@ -57,33 +40,64 @@ void optimizer_free(struct optimizer *optimizer)
     *optimizer = (struct optimizer){0};
 }
 
-static struct update_span span_of(const OptimizerSpec *spec, const struct optimizer_part *part,
+static struct update_rule rule_of(const JobSpec *job, const struct tuning *tuning,
                                   const struct update *update)
 {
-    struct update_span span = part->span;
-    bool decouples_decay = strcmp(spec->name, "adamw") == 0;
-    span.l2 = decouples_decay ? 0 : (float)part->decay;
-    span.shrink = decouples_decay ? (float)(1 - update->rate * part->decay) : 1;
-    span.rate = (float)update->rate;
+    double limit = job->trainer->clip_grad_norm;
+    float clipping = limit > 0 ? (float)fmin(1, limit / (update->norm + 1e-6)) : 1; /* as clip_grad_norm_ */
+    bool has_momentum = job->optimizer->momentum > 0 && tuning->momentum > 0;
+    return (struct update_rule){
+        .kind = is_adam(job->optimizer) ? UPDATE_ADAM
+                : !has_momentum         ? UPDATE_SGD
+                : tuning->nesterov      ? UPDATE_NESTEROV
+                                        : UPDATE_MOMENTUM,
+        .scale = clipping / (float)update->loss_scale,
+        .clamp = job->trainer->clip_grad_value > 0 ? (float)job->trainer->clip_grad_value : INFINITY,
+        .momentum = (float)tuning->momentum,
+        .one_minus_beta1 = (float)(1 - tuning->beta1),
+        .beta2 = (float)tuning->beta2,
+        .one_minus_beta2 = (float)(1 - tuning->beta2),
+        .eps = (float)tuning->eps,
+    };
+}
 
-    if (kind_of(spec) == UPDATE_ADAM) {
+static struct update_span span_of(const struct optimizer_part *part, enum update_kind kind,
+                                  const struct tuning *tuning, const struct update *update)
+{
+    struct update_span span = part->span;
+    double rate = update->rate * tuning->rate_factor, decay = part->decays ? tuning->decay : 0;
+    span.l2 = tuning->decouples_decay ? 0 : (float)decay;
+    span.shrink = tuning->decouples_decay ? (float)(1 - rate * decay) : 1;
+    span.rate = (float)rate;
+
+    if (kind == UPDATE_ADAM) {
         double steps = (double)update->steps[part->tensor];
-        span.rate = (float)(update->rate / (1 - pow(spec->betas[0], steps)));
-        span.correction = (float)(1 / sqrt(1 - pow(spec->betas[1], steps)));
+        span.rate = (float)(rate / (1 - pow(tuning->beta1, steps)));
+        span.correction = (float)(1 / sqrt(1 - pow(tuning->beta2, steps)));
     }
     return span;
 }
 
+static void step_group(struct optimizer *optimizer, size_t group, const struct tuning *tuning,
+                       const struct update *update)
+{
+    struct update_rule rule = rule_of(optimizer->job, tuning, update);
+    size_t count = 0;
+    for (const struct optimizer_part *part = optimizer->parts; part < optimizer->parts + optimizer->count;
+         part++)
+        if (part->group == group && update->users[part->tensor] > 0)
+            optimizer->spans[count++] = span_of(part, rule.kind, tuning, update);
+    optimizer->device->ops->update(optimizer->device, &rule, optimizer->spans, count);
+}
+
 void optimizer_step(struct optimizer *optimizer, const struct update *update)
 {
-    struct update_rule rule = rule_of(optimizer->job);
-    double limit = optimizer->job->trainer->clip_grad_norm;
-    rule.scale = limit > 0 ? (float)fmin(1, limit / (update->norm + 1e-6)) : 1; /* as clip_grad_norm_ */
-    rule.scale /= (float)update->loss_scale;
-
-    size_t count = 0;
-    for (size_t i = 0; i < optimizer->count; i++)
-        if (update->users[optimizer->parts[i].tensor] > 0)
-            optimizer->spans[count++] = span_of(optimizer->job->optimizer, &optimizer->parts[i], update);
-    optimizer->device->ops->update(optimizer->device, &rule, optimizer->spans, count);
+    const OptimizerSpec *spec = optimizer->job->optimizer;
+    if (update->group_count == 0)
+        step_group(optimizer, 0,
+                   &(struct tuning){1, spec->betas[0], spec->betas[1], spec->eps, spec->weight_decay,
+                                    strcmp(spec->name, "adamw") == 0, spec->momentum, spec->nesterov},
+                   update);
+    for (size_t group = 0; group < update->group_count; group++)
+        step_group(optimizer, group, &update->groups[group], update);
 }

@@ -78,7 +78,8 @@ void deal_batch(struct deal *deal, const struct plan *plan, const struct dataset
     cutting.pieces = cutting.is_by_file ? data->lane_count
                      : plan->is_exact   ? deal_scores(plan)
                                         : plan->world_size;
-    *deal = (struct deal){.stints = deal->stints, .capacity = deal->capacity, .dry_lane = SIZE_MAX};
+    *deal =
+        (struct deal){data, index, .stints = deal->stints, .capacity = deal->capacity, .dry_lane = SIZE_MAX};
 
     for (size_t worker = 0; worker < plan->world_size; worker++) {
         size_t stints = 0;

@@ -17,6 +17,8 @@ struct stint {
 
 /* A zeroed one is empty, and each deal_batch reuses its memory. */
 struct deal {
+    const struct dataset *data;
+    size_t index; /* of the batch */
     struct stint *stints;
     size_t count, capacity;
     size_t samples;     /* this worker's */

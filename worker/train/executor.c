@@ -3,6 +3,7 @@
 #include "base/clock.h"
 #include "base/fault.h"
 #include "base/whereabouts.h"
+#include "rpc/job/job.h"
 #include "rpc/proto/message.h"
 #include "worker/train/facts.h"
 #include "worker/train/regroup.h"
@@ -128,20 +129,36 @@ static enum status unpack(const troupe_request *request, const ProtobufCMessageD
                                descriptor->short_name);
 }
 
+/* A guest comes first, so that its CUDA libraries are the ones that the process gets. */
+static enum status open_workload(struct workload *workload, const JobSpec *job, struct error *err)
+{
+    struct faults faults = {0};
+    struct cargo cargo = {0};
+    if (!job_is_python(job))
+        workload_open(workload, job, false, &faults);
+    else if (guest_open(job, &cargo, err) == STATUS_OK)
+        workload_open_python(workload, job, cargo, &faults);
+    else
+        return STATUS_FAILED;
+
+    enum status status = faults_status(&faults, err);
+    faults_free(&faults);
+    return status;
+}
+
 static enum status load(struct executor *executor, struct error *err)
 {
     struct trainer *trainer = &executor->trainer;
     const JobSpec *job = executor->job;
-    struct faults faults = {0};
-    workload_open(&trainer->workload, job, false, &faults);
-    enum status status = faults_status(&faults, err);
-    faults_free(&faults);
+    enum status status = open_workload(&trainer->workload, job, err);
     if (status != STATUS_OK)
         return status;
 
     trainer->own = course_create(&trainer->workload, NULL);
     facts_gather(&trainer->workload, trainer->own);
     hooks_open(&trainer->hooks);
+    trainer->tunings = memory_new(trainer->workload.cargo.group_count, sizeof *trainer->tunings);
+    scene_attach(trainer);
     actor_set_examiner(trainer->actor, examine);
     struct device_settings settings = {(int)job->resources->cpus,
                                        (int)(job->resources->cpus * job->workers->max),
@@ -324,6 +341,7 @@ static troupe_status destroy(void *self)
     if (trainer->device)
         trainer->device->ops->close(trainer->device);
     wishes_free(&trainer->hooks.wishes);
+    free(trainer->tunings);
     workload_close(&trainer->workload);
 
     void *messages[] = {trainer->course, trainer->own, executor->roster, executor->job};

@@ -167,6 +167,8 @@ void pass_load(struct pass *pass, const struct dataset *dataset, struct order or
     pass->order = order;
     pass->positions = positions;
     pass->length = sample_rows(&dataset->format);
+    if (dataset->source_count == 0) /* a guest reads its own */
+        return;
 
     struct device *device = pass->device;
     float *staged = device->ops->stage(device, pass->batch, batch_bytes(&dataset->format, positions.count));
@@ -197,7 +199,7 @@ enum status pass_forward(struct pass *pass, const struct stint *stint, struct sc
 
     pass->row_weight = stint->weight * pass->loss_scale / (float)pass->length;
     pass->score = scores ? scores + stint->score : NULL;
-    pass->has_loss = false;
+    pass->has_loss = pass->plan->workload->cargo.model != NULL; /* a guest needs no kernel for it */
     return call_model(pass, TROUPE_ID_forward, err);
 }
 

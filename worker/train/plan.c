@@ -5,6 +5,7 @@
 #include "worker/optim/optimizer.h"
 
 #include <stdlib.h>
+#include <string.h>
 
 /* Best is a node that has no copy yet, then a worker with few mirrors, then the next rank. */
 static size_t choose_mirror(const struct plan *plan, const uint32_t *nodes, const size_t *holders,
@@ -68,6 +69,7 @@ void plan_make(struct plan *plan, const struct workload *workload, size_t world_
         .world_size = world_size,
         .zero_stage = world_size > copies ? (int)job->trainer->zero_stage : 0,
         .is_exact = job->trainer->exact,
+        .scales_loss = strcmp(job->trainer->precision, "fp16") == 0,
         .precision = workload_precision(workload),
         .batch_size = (size_t)job->trainer->batch_size,
     };

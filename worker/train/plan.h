@@ -9,7 +9,7 @@ struct plan {
     struct layout layout;
     size_t world_size;
     int zero_stage; /* 0 whatever the job says, if every worker would hold every shard */
-    bool is_exact;
+    bool is_exact, scales_loss;
     uint32_t precision; /* of the parameters. If it is 16-bit, each shard has fp32 master weights. */
     size_t wires; /* 16-bit copies of buckets that may be on their way; with none, gradients travel as they
                      are */
@@ -46,10 +46,11 @@ bool plan_holds(const struct plan *plan, size_t rank, size_t shard);
 struct range plan_part(const struct plan *plan, size_t tensor, size_t shard);
 
 /* Whether the workers of one node may keep one copy of the parameters between them. With mirrors they may
- * not: a worker that is killed in mid-update would tear it. */
+ * not: a worker that is killed in mid-update would tear it. Nor may a guest's, whose module is free to write
+ * to its parameters. */
 static inline bool plan_may_share_parameters(const struct plan *plan)
 {
-    return plan->zero_stage > 0 && plan->copies == 1;
+    return plan->zero_stage > 0 && plan->copies == 1 && !plan->workload->cargo.model;
 }
 
 /* With `shares_parameters`, each worker is charged its part of the one copy. */

@@ -10,17 +10,17 @@ static const double first_scale = 0x1p16, least_scale = 0x1p-24, most_scale = 0x
 
 double scaler_value(const TrainerState *state, const struct plan *plan)
 {
-    return plan->precision != TROUPE_FLOAT16 ? 1 : state->loss_scale ? state->loss_scale->value : first_scale;
+    return !plan->scales_loss ? 1 : state->loss_scale ? state->loss_scale->value : first_scale;
 }
 
 bool scaler_may_skip(const TrainerState *state, const struct plan *plan)
 {
-    return plan->precision == TROUPE_FLOAT16 && scaler_value(state, plan) > least_scale;
+    return plan->scales_loss && scaler_value(state, plan) > least_scale;
 }
 
 void scaler_advance(TrainerState *state, const struct plan *plan, bool was_skipped)
 {
-    if (plan->precision != TROUPE_FLOAT16)
+    if (!plan->scales_loss)
         return;
     if (!state->loss_scale) {
         state->loss_scale = message_create(&loss_scale__descriptor);

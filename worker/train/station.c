@@ -62,6 +62,7 @@ static void add_parts(struct station *station, const struct holding *holding)
 {
     const struct plan *plan = &station->plan;
     const struct model *model = &plan->workload->model;
+    const size_t *groups = plan->workload->cargo.groups;
     for (size_t tensor = 0; tensor < model->tensor_count; tensor++) {
         struct range part = plan_part(plan, tensor, holding->shard);
         if (part.count == 0)
@@ -76,7 +77,8 @@ static void add_parts(struct station *station, const struct holding *holding)
             .second_moment = station_at(station, holding->shard, STRAND_SECOND_MOMENT, tensor, part.first),
             .count = part.count,
         };
-        optimizer_add(&station->optimizer, tensor, model->tensors[tensor].name, span);
+        optimizer_add(&station->optimizer, tensor, groups ? groups[tensor] : 0, model->tensors[tensor].name,
+                      span);
     }
 }
 

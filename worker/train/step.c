@@ -8,6 +8,7 @@
 
 #include <inttypes.h>
 #include <math.h>
+#include <string.h>
 
 static void load(struct trainer *trainer, const struct stint *stint)
 {
@@ -146,7 +147,7 @@ static enum status vote_on_step(struct trainer *trainer, StepRecord *step, struc
     step->loss =
         vote->score.loss / vote->tally->samples / (double)sample_rows(&trainer->workload.model.format);
     step->loss_scale = scaler_value(trainer->course->state, &station->plan);
-    step->scaling_case = station->plan.precision == TROUPE_FLOAT16 ? STEP_RECORD__SCALING_LOSS_SCALE : 0;
+    step->scaling_case = station->plan.scales_loss ? STEP_RECORD__SCALING_LOSS_SCALE : 0;
     step->grad_norm = isfinite(step->loss) ? sqrt(vote->squared_norm) / step->loss_scale : NAN;
     if (!isfinite(step->grad_norm) && !scaler_may_skip(trainer->course->state, &station->plan))
         return error_set(err, STATUS_UNANIMOUS,
@@ -176,21 +177,36 @@ static enum status settle_rate(struct trainer *trainer, StepRecord *step, struct
     step->lr = (rate ? rate->value : course_rate(trainer->course, job)) *
                schedule_factor(job->schedule, step->step - 1, trainer->station->plan.total_steps);
     wishes_free(&all);
-    return status;
+    return status == STATUS_OK ? guest_tune(&trainer->workload.cargo, trainer->tunings, err) : status;
 }
 
 void station_update(struct station *station, const Course *course)
 {
-    optimizer_step(&station->optimizer, &(struct update){course->rate, course->norm, course->loss_scale,
-                                                         course->users, course->state->tensor_steps});
+    optimizer_step(&station->optimizer,
+                   &(struct update){course->rate, course->norm, course->loss_scale, course->users,
+                                    course->state->tensor_steps, (const struct tuning *)course->tunings,
+                                    course->n_tunings * sizeof(double) / sizeof(struct tuning)});
+}
+
+/* With several groups of parameters, the step reports the first one's rate. */
+static void keep_tunings(struct trainer *trainer, StepRecord *step)
+{
+    Course *course = trainer->course;
+    size_t bytes = trainer->workload.cargo.group_count * sizeof *trainer->tunings;
+    if (bytes == 0)
+        return;
+    course->tunings = memcpy(memory_resize(course->tunings, bytes), trainer->tunings, bytes);
+    course->n_tunings = bytes / sizeof *course->tunings;
+    step->lr *= trainer->tunings[0].rate_factor;
 }
 
 static void commit(struct trainer *trainer, StepRecord *step)
 {
     Course *course = trainer->course;
-    set_figure(trainer, "lr", step->lr);
     course->updated_in = trainer->station->generation;
     course->rate = step->lr;
+    keep_tunings(trainer, step);
+    set_figure(trainer, "lr", step->lr);
     course->norm = step->grad_norm;
     course->loss_scale = step->loss_scale;
     bool is_skipped = !isfinite(step->grad_norm);

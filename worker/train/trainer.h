@@ -50,6 +50,7 @@ struct trainer {
     size_t former_count;
     bool is_pausing, is_interrupted; /* as the latest vote had it */
 
+    struct tuning *tunings; /* of the guest's groups, for the step under way */
     struct hooks hooks;
     struct writer writer;
     struct profile profile;
@@ -96,6 +97,9 @@ enum status weights_send_final(struct trainer *trainer, struct error *err); /* t
 
 /* snapshot.c: starts writing a checkpoint of where the course stands. */
 enum status trainer_checkpoint(struct trainer *trainer, struct error *err);
+
+/* scene.c: which trainer a guest sees. */
+void scene_attach(const struct trainer *trainer);
 
 /* services.c */
 void hooks_open(struct hooks *hooks);

@@ -17,7 +17,7 @@ enum status vote_open(struct vote *vote, const struct plan *plan, struct device 
                       struct collective *group, struct error *err)
 {
     *vote = (struct vote){
-        .pool = {device},
+        .pool = {.device = device},
         .group = group,
         .ballot_length = sizeof(struct ballot) / sizeof(double) + plan->workload->model.tensor_count,
         .bins = plan->is_exact ? SQUARES_BINS : 1,

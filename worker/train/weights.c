@@ -33,7 +33,9 @@ static enum status fill(const struct workload *workload, const struct checkpoint
     if (checkpoint)
         return checkpoint_read(checkpoint, strand, tensor->name, elements, out, err);
 
-    if (workload->weights.stored)
+    if (workload->cargo.weights)
+        memcpy(out, workload->cargo.weights[index] + elements.first, elements.count * sizeof *out);
+    else if (workload->weights.stored)
         pretrained_read(&workload->weights, index, elements, out);
     else
         draw(tensor, random_key((uint64_t)workload->job->trainer->seed, RANDOM_WEIGHTS, index), elements,
@@ -71,16 +73,19 @@ enum status weights_load(struct station *station, const struct checkpoint *check
     return status;
 }
 
-static void write_header(const struct model *model, struct text *out)
+static void write_header(const struct model *model, const struct extra *extras, size_t count,
+                         struct text *out)
 {
-    struct stored_tensor *entries = memory_new(model->tensor_count, sizeof *entries);
-    for (size_t i = 0; i < model->tensor_count; i++) {
-        const struct tensor *tensor = &model->tensors[i];
-        entries[i] =
-            (struct stored_tensor){.name = tensor->name, .rank = tensor->rank, .count = tensor->count};
-        memcpy(entries[i].shape, tensor->shape, sizeof tensor->shape);
-    }
-    safetensors_write_header(entries, model->tensor_count, out);
+    struct header_entry *entries = memory_new(model->tensor_count + count, sizeof *entries), *entry = entries;
+    for (const struct tensor *tensor = model->tensors; tensor < model->tensors + model->tensor_count;
+         tensor++)
+        *entry++ = (struct header_entry){tensor->name, "F32", tensor->shape, tensor->rank,
+                                         tensor->count * sizeof(float)};
+    for (size_t i = 0; i < count; i++)
+        *entry++ = (struct header_entry){extras[i].name, extras[i].dtype, extras[i].shape, extras[i].rank,
+                                         extras[i].bytes};
+
+    safetensors_write_entries(entries, model->tensor_count + count, out);
     free(entries);
 }
 
@@ -150,13 +155,19 @@ static enum status send_weights(struct sending *sending, const char *name, struc
     const struct plan *plan = &sending->trainer->station->plan;
     file_chunk__init(&sending->chunk);
     sending->chunk.name = (char *)name;
+    const struct extra *extras = NULL;
+    size_t extra_count = 0;
+    enum status status = sending->is_sender ? guest_list_extras(&extras, &extra_count, err) : STATUS_OK;
     if (sending->is_sender)
-        write_header(&plan->workload->model, &sending->bytes);
+        write_header(&plan->workload->model, extras, extra_count, &sending->bytes);
 
-    enum status status = STATUS_OK;
     for (size_t tensor = 0; tensor < plan->workload->model.tensor_count; tensor++)
         for (size_t shard = 0; status == STATUS_OK && shard < plan->shard_count; shard++)
             status = send_part(sending, shard, tensor, err);
+    for (size_t i = 0; status == STATUS_OK && i < extra_count; i++) {
+        text_append(&sending->bytes, extras[i].data, extras[i].bytes);
+        send_bytes(sending);
+    }
 
     sending->chunk.last = true;
     if (status == STATUS_OK && sending->is_sender) {

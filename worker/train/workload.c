@@ -44,10 +44,23 @@ static bool open_plugin(const PluginSpec *spec, const struct plugin_kind *kind, 
     return good;
 }
 
+static bool adopt_plugin(const troupe_plugin *entry, const struct plugin_kind *kind, struct faults *faults,
+                         struct plugin *out)
+{
+    struct error err;
+    if (plugin_adopt(entry, kind, out, &err) == STATUS_OK)
+        return plugin_create(
+            out, &(struct plugin_options){NULL, 0, blame_part, &(struct culprit){faults, "python"}, NULL});
+    faults_add(faults, "python", "%s", err.message);
+    return false;
+}
+
 static bool open_model(struct workload *workload, struct faults *faults)
 {
-    const PluginSpec *spec = workload->job->model;
-    if (!open_plugin(spec, &plugin_kind_model, (struct culprit){faults, "model"}, &workload->model.plugin))
+    struct plugin *plugin = &workload->model.plugin;
+    if (workload->cargo.model ? !adopt_plugin(workload->cargo.model, &plugin_kind_model, faults, plugin)
+                              : !open_plugin(workload->job->model, &plugin_kind_model,
+                                             (struct culprit){faults, "model"}, plugin))
         return false;
 
     struct error err;
@@ -81,19 +94,22 @@ void workload_renew_callbacks(struct workload *workload, struct faults *faults)
 {
     const JobSpec *job = workload->job;
     close_callbacks(workload);
-    workload->callbacks = memory_new(job->n_callbacks, sizeof *workload->callbacks);
-    workload->callback_count = job->n_callbacks;
+    size_t brought = workload->cargo.callback_count;
+    workload->callback_count = brought + job->n_callbacks;
+    workload->callbacks = memory_new(workload->callback_count, sizeof *workload->callbacks);
+    for (size_t i = 0; i < brought; i++)
+        adopt_plugin(&workload->cargo.callbacks[i], &plugin_kind_callback, faults, &workload->callbacks[i]);
     for (size_t i = 0; i < job->n_callbacks; i++) {
         char *key = string_format("callbacks.%zu", i);
         open_plugin(job->callbacks[i], &plugin_kind_callback, (struct culprit){faults, key},
-                    &workload->callbacks[i]);
+                    &workload->callbacks[brought + i]);
         free(key);
     }
 }
 
 uint32_t workload_precision(const struct workload *workload)
 {
-    const char *name = workload->job->trainer->precision;
+    const char *name = workload->cargo.model ? "fp32" : workload->job->trainer->precision;
     return strcmp(name, "bf16") == 0   ? TROUPE_BFLOAT16
            : strcmp(name, "fp16") == 0 ? TROUPE_FLOAT16
                                        : TROUPE_FLOAT32;
@@ -148,6 +164,18 @@ void workload_open_val(struct workload *workload, bool scan, struct faults *faul
     const DataSpec *data = workload->job->data;
     struct source_request request = request_of(workload, scan, faults);
     dataset_open(&workload->val, data->val, data->n_val, 1, "data.val", data->normalize, &request);
+}
+
+void workload_open_python(struct workload *workload, const JobSpec *job, struct cargo cargo,
+                          struct faults *faults)
+{
+    *workload = (struct workload){.job = job, .cargo = cargo};
+    check_machine(workload, faults);
+    if (cargo.model && open_model(workload, faults)) {
+        dataset_outline(&workload->train, cargo.lanes, cargo.lane_count);
+        dataset_outline(&workload->val, &cargo.val_samples, 1);
+    }
+    workload_renew_callbacks(workload, faults);
 }
 
 void workload_open(struct workload *workload, const JobSpec *job, bool scan, struct faults *faults)

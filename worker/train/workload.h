@@ -5,17 +5,19 @@
 #include "worker/checkpoint/checkpoint.h"
 #include "worker/data/dataset.h"
 #include "worker/device/device.h"
+#include "worker/train/guest.h"
 #include "worker/train/pretrained.h"
 
 /* A zeroed one is closed. */
 struct workload {
     const JobSpec *job;
     const struct device_ops *device;
+    struct cargo cargo;
     struct model model;
     struct pretrained weights; /* closed without model.weights */
     struct dataset train, val;
     struct schema schema;
-    struct plugin *callbacks;
+    struct plugin *callbacks; /* the guest's, then the job's */
     size_t callback_count;
 };
 
@@ -23,7 +25,11 @@ struct workload {
  * also reads inputs and weights through, for values that are not finite. */
 void workload_open(struct workload *workload, const JobSpec *job, bool scan, struct faults *faults);
 
-/* The parts of that, for using a trained model. The first starts the workload. */
+/* The same for a Python job. With a zeroed `cargo`, it opens what is not the guest's. */
+void workload_open_python(struct workload *workload, const JobSpec *job, struct cargo cargo,
+                          struct faults *faults);
+
+/* The parts of workload_open, for using a trained model. The first starts the workload. */
 void workload_open_model(struct workload *workload, const JobSpec *job, bool scan, struct faults *faults);
 void workload_open_train(struct workload *workload, bool scan, struct faults *faults);
 void workload_open_val(struct workload *workload, bool scan, struct faults *faults);

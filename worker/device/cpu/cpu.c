@@ -66,7 +66,7 @@ static void cpu_close(struct device *device)
 static enum status cpu_open(const struct device_settings *settings, struct device **out, struct error *err)
 {
     struct cpu *cpu = memory_new(1, sizeof *cpu);
-    cpu->device = (struct device){&cpu_device, "cpu"};
+    cpu->device = (struct device){.ops = &cpu_device, .name = "cpu"};
     cpu->threads = (size_t)settings->threads;
     cpu->has_company = settings->node_threads > 1;
     cpu->partial_sums = memory_new(cpu->threads, sizeof *cpu->partial_sums);

@@ -110,6 +110,7 @@ static enum status start(struct cuda *cuda, struct error *err)
         !cuda_check(cuda, cudaStreamCreateWithFlags(&cuda->compute, cudaStreamNonBlocking),
                     "create a stream"))
         return cuda_status(cuda, err);
+    cuda->device.stream = cuda->compute;
     ferry_open(cuda);
 
     void *workspace = NULL, *sums = NULL;

@@ -5,7 +5,9 @@
 #include <stddef.h>
 #include <stdint.h>
 
-enum { TROUPE_FLOAT32 = 1, TROUPE_INT32 = 2 };
+/* With trainer.precision, a parameter has one of the last two. Everything else that a model sees stays
+ * 32-bit. */
+enum { TROUPE_FLOAT32 = 1, TROUPE_INT32 = 2, TROUPE_BFLOAT16 = 3, TROUPE_FLOAT16 = 4 };
 
 enum {
     TROUPE_TRANSPOSED = 1, /* element (i, j) lies at data[j * stride + i], not data[i * stride + j] */

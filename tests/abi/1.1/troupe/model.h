@@ -35,9 +35,9 @@ typedef struct troupe_pass troupe_pass;
 TROUPE_DECLARE_HOOKS_(TROUPE_MODEL_HOOKS)
 
 typedef int32_t troupe_tensor; /* names a parameter and its gradient */
-typedef int32_t troupe_buffer; /* names scratch memory with a row per sample */
+typedef int32_t troupe_buffer; /* names scratch memory with a row per sample, or per token */
 
-typedef enum { TROUPE_CLASSES = 1, TROUPE_VALUES } troupe_target;
+typedef enum { TROUPE_CLASSES = 1, TROUPE_VALUES, TROUPE_TOKENS } troupe_target;
 typedef enum { TROUPE_CONSTANT = 1, TROUPE_UNIFORM, TROUPE_NORMAL } troupe_start;
 typedef enum { TROUPE_IDENTITY = 0, TROUPE_RELU } troupe_activation;
 
@@ -49,6 +49,10 @@ typedef struct troupe_blueprint_api {
 
     /* Since 1.1. */
     void (*cpu_only)(troupe_blueprint *);
+    void (*alias)(troupe_blueprint *, troupe_tensor, const char *);
+    void (*croppable)(troupe_blueprint *, troupe_tensor);
+    void (*ignored)(troupe_blueprint *, const char *);
+    void (*file)(troupe_blueprint *, const char *, const char *);
 } troupe_blueprint_api;
 
 struct troupe_blueprint {
@@ -69,6 +73,18 @@ typedef struct troupe_pass_api {
     void (*sum_rows)(troupe_pass *, troupe_matrix, troupe_matrix);
     void (*cross_entropy)(troupe_pass *, troupe_matrix, troupe_matrix);
     void (*squared_error)(troupe_pass *, troupe_matrix, troupe_matrix);
+
+    /* Since 1.1. */
+    void (*copy)(troupe_pass *, troupe_matrix, troupe_matrix);
+    void (*embed)(troupe_pass *, troupe_matrix, troupe_matrix, troupe_matrix);
+    void (*embed_backward)(troupe_pass *, troupe_matrix, troupe_matrix, troupe_matrix);
+    void (*layer_norm)(troupe_pass *, troupe_matrix, troupe_matrix, troupe_matrix, troupe_matrix);
+    void (*layer_norm_backward)(troupe_pass *, troupe_matrix, troupe_matrix, troupe_matrix, troupe_matrix,
+                                troupe_matrix);
+    void (*gelu)(troupe_pass *, troupe_matrix, troupe_matrix);
+    void (*gelu_backward)(troupe_pass *, troupe_matrix, troupe_matrix);
+    void (*attention)(troupe_pass *, troupe_matrix, troupe_matrix, size_t);
+    void (*attention_backward)(troupe_pass *, troupe_matrix, troupe_matrix, troupe_matrix, size_t);
 } troupe_pass_api;
 
 struct troupe_pass {
@@ -78,7 +94,8 @@ struct troupe_pass {
 
 /* Declaring */
 
-/* A sample is `inputs` numbers, and either one of `outputs` classes or `outputs` values. */
+/* A sample is `inputs` numbers, and either one of `outputs` classes or `outputs` values. With TROUPE_TOKENS
+ * it is `inputs` tokens below `outputs`, and the target of each is the next. */
 static inline void troupe_declare_samples(troupe_blueprint *blueprint, size_t inputs, troupe_target target,
                                           size_t outputs)
 {
@@ -101,27 +118,54 @@ static inline troupe_buffer troupe_declare_buffer(troupe_blueprint *blueprint, s
     return blueprint->api->buffer(blueprint, columns);
 }
 
-/* The model reads or writes matrices itself. `device: auto` is then the CPU, and `cuda` is refused. */
+/* The model reads or writes matrices itself. `device: auto` is then the CPU; `cuda` and 16-bit precisions are
+ * refused. */
 static inline void troupe_declare_cpu_only(troupe_blueprint *blueprint)
 {
     blueprint->api->cpu_only(blueprint);
 }
 
+/* Another name that the tensor may have in `model.weights`. If the file has it under several, they must be
+ * equal. */
+static inline void troupe_declare_alias(troupe_blueprint *blueprint, troupe_tensor tensor, const char *name)
+{
+    blueprint->api->alias(blueprint, tensor, name);
+}
+
+/* There its first dimension may be longer, and the rest is left out. */
+static inline void troupe_declare_croppable(troupe_blueprint *blueprint, troupe_tensor tensor)
+{
+    blueprint->api->croppable(blueprint, tensor);
+}
+
+/* Tensors there whose names match are passed over. Any other that is not the model's is refused. */
+static inline void troupe_declare_ignored(troupe_blueprint *blueprint, const char *glob)
+{
+    blueprint->api->ignored(blueprint, glob);
+}
+
+/* A file that is written beside model.safetensors. */
+static inline void troupe_declare_file(troupe_blueprint *blueprint, const char *name, const char *text)
+{
+    blueprint->api->file(blueprint, name, text);
+}
+
 /* Memory. Ask in every pass: it may move between them. */
 
-/* [samples, inputs]. Read only, as the targets are. */
+/* [samples, inputs]. Read only, as the targets are. Tokens are TROUPE_INT32, and in `troupe predict` may be
+ * fewer. */
 static inline troupe_matrix troupe_inputs(troupe_pass *pass)
 {
     return pass->api->inputs(pass);
 }
 
-/* [samples, 1] of TROUPE_INT32 classes, or [samples, outputs] of values. */
+/* [samples, 1] of TROUPE_INT32 classes, [samples, outputs] of values, or tokens shaped as the inputs. */
 static inline troupe_matrix troupe_targets(troupe_pass *pass)
 {
     return pass->api->targets(pass);
 }
 
-/* [samples, columns] */
+/* [samples, columns], or with tokens [samples * tokens, columns] */
 static inline troupe_matrix troupe_scratch(troupe_pass *pass, troupe_buffer buffer)
 {
     return pass->api->buffer(pass, buffer);
@@ -173,8 +217,67 @@ static inline void troupe_sum_rows(troupe_pass *pass, troupe_matrix sum, troupe_
     pass->api->sum_rows(pass, sum, x);
 }
 
+/* Obeys TROUPE_ACCUMULATE, as every gradient that is written below does. */
+static inline void troupe_copy(troupe_pass *pass, troupe_matrix to, troupe_matrix from)
+{
+    pass->api->copy(pass, to, from);
+}
+
+/* Each token's row of `table`, plus its position's row of `positions`. */
+static inline void troupe_embed(troupe_pass *pass, troupe_matrix out, troupe_matrix table,
+                                troupe_matrix positions)
+{
+    pass->api->embed(pass, out, table, positions);
+}
+
+static inline void troupe_embed_backward(troupe_pass *pass, troupe_matrix table_gradient,
+                                         troupe_matrix positions_gradient, troupe_matrix out_gradient)
+{
+    pass->api->embed_backward(pass, table_gradient, positions_gradient, out_gradient);
+}
+
+/* Over each row, with an epsilon of 1e-5. */
+static inline void troupe_layer_norm(troupe_pass *pass, troupe_matrix out, troupe_matrix x,
+                                     troupe_matrix gain, troupe_matrix bias)
+{
+    pass->api->layer_norm(pass, out, x, gain, bias);
+}
+
+/* The bias's gradient is troupe_sum_rows of `out_gradient`. */
+static inline void troupe_layer_norm_backward(troupe_pass *pass, troupe_matrix x_gradient,
+                                              troupe_matrix gain_gradient, troupe_matrix out_gradient,
+                                              troupe_matrix x, troupe_matrix gain)
+{
+    pass->api->layer_norm_backward(pass, x_gradient, gain_gradient, out_gradient, x, gain);
+}
+
+/* With the tanh approximation. */
+static inline void troupe_gelu(troupe_pass *pass, troupe_matrix out, troupe_matrix x)
+{
+    pass->api->gelu(pass, out, x);
+}
+
+/* Multiplies `gradient` by the slope at x. */
+static inline void troupe_gelu_backward(troupe_pass *pass, troupe_matrix gradient, troupe_matrix x)
+{
+    pass->api->gelu_backward(pass, gradient, x);
+}
+
+/* Causal, within each sample. A row of `qkv` has the queries of all heads, then the keys, then the values. */
+static inline void troupe_attention(troupe_pass *pass, troupe_matrix out, troupe_matrix qkv, size_t heads)
+{
+    pass->api->attention(pass, out, qkv, heads);
+}
+
+/* Computes the attention weights again, so none are kept. It overwrites `qkv_gradient`. */
+static inline void troupe_attention_backward(troupe_pass *pass, troupe_matrix qkv_gradient,
+                                             troupe_matrix out_gradient, troupe_matrix qkv, size_t heads)
+{
+    pass->api->attention_backward(pass, qkv_gradient, out_gradient, qkv, heads);
+}
+
 /* The losses compare `outputs` with the targets and report the result. They overwrite `gradient`
- * with that of the step's mean loss, so backward needs no further scaling. */
+ * with that of the step's mean loss, so backward needs no further scaling. It may be `outputs` itself. */
 
 static inline void troupe_cross_entropy(troupe_pass *pass, troupe_matrix gradient, troupe_matrix outputs)
 {

@@ -1,0 +1,33 @@
+/* The process of one actor, as its node starts it. */
+#include "worker/actor/actor.h"
+#include "base/process.h"
+#include "base/whereabouts.h"
+#include "cli/command.h"
+#include "worker/train/executor.h"
+
+#include <stdio.h>
+
+static enum status run_actor(const struct arguments *arguments, struct error *err)
+{
+    struct actor_settings settings = {.class = executor_class};
+    int64_t numbers[3] = {0};
+    enum status status = contact_import(&settings.contact, err);
+    if (status == STATUS_OK)
+        status = whereabouts_adopt(PROCESS_EXTRA_FD, err);
+    for (int i = 0; status == STATUS_OK && i < 3; i++)
+        status = argument_integer("an operand", arguments->operands[i], 0, UINT32_MAX, &numbers[i], err);
+    if (status != STATUS_OK)
+        return status;
+
+    settings.job = (uint32_t)numbers[0];
+    settings.worker = (uint32_t)numbers[1];
+    settings.heartbeat_ms = numbers[2];
+    setvbuf(stdout, NULL, _IOLBF, 0); /* what a plugin prints appears as it goes, and survives a kill */
+    return actor_serve(&settings, err);
+}
+
+const struct command command_actor = {.name = "_actor",
+                                      .usage = "JOB WORKER HEARTBEAT_MS",
+                                      .details = INTERNAL_DETAILS,
+                                      .operand_count = 3,
+                                      .run = run_actor};

@@ -1,0 +1,124 @@
+"""What `fit` was given as data, checked and dealt to lanes."""
+
+import itertools
+import warnings
+from collections.abc import Callable, Iterable, Iterator, Sequence, Sized
+from dataclasses import dataclass, field
+from typing import Any
+
+from torch.utils.data import (
+    DataLoader,
+    Dataset,
+    IterableDataset,
+    RandomSampler,
+    SequentialSampler,
+    default_collate,
+)
+
+from .errors import Refused
+
+
+def is_stream(source: object) -> bool:
+    """As opposed to a map-style dataset."""
+    return isinstance(source, IterableDataset) or not hasattr(source, "__getitem__")
+
+
+@dataclass
+class Lane:
+    sources: list[Any]
+    count: int
+    is_cut: bool = False  # it goes on, but the job ends first
+
+
+@dataclass
+class Data:
+    name: str
+    sources: list[Any] = field(default_factory=list)
+    collate: Callable[[list[Any]], Any] = default_collate
+    lanes: list[Lane] = field(default_factory=list)
+
+    # What DataLoaders said.
+    batch_size: int | None = None
+    shuffle: bool | None = None
+    drops_last: bool = False
+
+    @property
+    def samples(self) -> int:
+        return sum(lane.count for lane in self.lanes)
+
+    @property
+    def has_streams(self) -> bool:
+        return any(map(is_stream, self.sources))
+
+    def deal(self, lanes: int, batch_size: int, most_steps: int | None) -> None:
+        """Lane r reads sources r, r + lanes and so on. A stream with no length is read, to count it."""
+        share = batch_size // lanes
+        limit = None if most_steps is None else most_steps * share
+        for first in range(lanes):
+            sources = self.sources[first::lanes]
+            counts = [count_samples(source, limit) for source in sources]
+            is_cut = any(
+                n == limit and not isinstance(s, Sized) for s, n in zip(sources, counts, strict=True)
+            )
+            self.lanes.append(Lane(sources, sum(counts), is_cut))
+
+        if self.sources and self.samples == 0:
+            raise Refused(f"{self.name} has no samples")
+        if self.drops_last and any(lane.count % share for lane in self.lanes):
+            raise Refused(f"{self.name}: drop_last is not supported; take a Subset of whole batches")
+
+
+def count_samples(source: Any, limit: int | None) -> int:
+    return len(source) if isinstance(source, Sized) else sum(1 for _ in itertools.islice(source, limit))
+
+
+def unwrap(loader: DataLoader[Any], data: Data) -> object:
+    sampler: object = loader.sampler
+    shuffles = type(sampler) is RandomSampler and not sampler.replacement and sampler._num_samples is None
+    if loader.batch_size is None:
+        raise Refused(
+            f"{data.name}: a batch_sampler or batch_size=None is not supported; troupe makes the batches"
+        )
+    if not (shuffles or type(sampler) is SequentialSampler or is_stream(loader.dataset)):
+        raise Refused(f"{data.name}: a {type(sampler).__name__} is not supported; troupe deals the samples")
+    if loader.num_workers > 0:
+        warnings.warn(
+            f"{data.name}: num_workers has no effect; each worker loads its own samples", stacklevel=5
+        )
+
+    said = (loader.batch_size, shuffles, loader.collate_fn)
+    if data.batch_size is not None and said != (data.batch_size, data.shuffle, data.collate):
+        raise Refused(f"{data.name}: its DataLoaders differ in batch_size, shuffle or collate_fn")
+    data.batch_size, data.shuffle, data.collate = said
+    data.drops_last |= loader.drop_last
+    return loader.dataset
+
+
+def check_source(source: object, name: str) -> None:
+    kind = type(source).__name__
+    if isinstance(source, Iterator) and not isinstance(source, IterableDataset):
+        raise Refused(f"{name}: a {kind} can be read only once; wrap what makes it in an IterableDataset")
+    if isinstance(source, (str, bytes, dict)) or not isinstance(
+        source, Iterable if is_stream(source) else Sized
+    ):
+        raise Refused(
+            f"{name}: expected a dataset (with __len__ and __getitem__, or with __iter__), "
+            f"a DataLoader or a list of them, found a {kind}"
+        )
+
+
+def is_list_of_sources(given: object) -> bool:
+    """A list of samples is a dataset itself."""
+    return isinstance(given, (list, tuple)) and all(
+        isinstance(item, (Dataset, DataLoader)) or (isinstance(item, Iterable) and is_stream(item))
+        for item in given
+    )
+
+
+def gather(given: Any, name: str) -> Data:
+    data = Data(name)
+    items: Sequence[Any] = [] if given is None else given if is_list_of_sources(given) else [given]
+    for item in items:
+        data.sources.append(unwrap(item, data) if isinstance(item, DataLoader) else item)
+        check_source(data.sources[-1], name)
+    return data

@@ -1,0 +1,108 @@
+"""Checks what a Trainer was given, and works out the job's keys and the workers' bundle from it."""
+
+import inspect
+import math
+from contextlib import nullcontext
+from typing import Any
+
+from ._bundle import Bundle, Plan
+from ._data import Data, gather
+from ._settings import Keys, look_up, put, resolve
+from ._task import Task, accepts
+from .callback import check_callback, overrides
+from .errors import Refused
+from .worker import Worker
+
+
+def hosts_of(task: Task) -> list[Any]:
+    """Those whose hooks for data run here, once, before the workers get copies of them."""
+    return [task.datamodule, task.module if task.is_lightning else None]
+
+
+def call_all(owners: list[Any], name: str, *arguments: object) -> None:
+    for owner in owners:
+        if overrides(owner, name):
+            method = getattr(owner, name)
+            method(*arguments) if accepts(inspect.signature(method), len(arguments)) else method()
+
+
+def find_data(given: Any, task: Task, name: str) -> Data:
+    owner = next((each for each in hosts_of(task) if overrides(each, f"{name}_dataloader")), None)
+    return gather(
+        getattr(owner, f"{name}_dataloader")() if given is None and owner is not None else given, name
+    )
+
+
+def adopt(job: Keys, key: str, value: object, source: str) -> None:
+    given = look_up(job, key)
+    if given is None and value is not None:
+        put(job, key, value)
+    elif value is not None and given != value:
+        raise Refused(f"{key} is {given!r}, but {source} makes it {value!r}")
+
+
+def adopt_data(job: Keys, train: Data, val: Data) -> None:
+    if train.sources:
+        adopt(job, "trainer.batch_size", train.batch_size, "the DataLoader")
+        adopt(job, "data.shuffle", False if train.has_streams else train.shuffle, "the data")
+    else:
+        job.pop("join", None)
+        job["data"] = {}
+        job["trainer"] = {"batch_size": val.batch_size, **job.get("trainer", {}), "max_epochs": 1}
+    if train.has_streams and len(train.sources) > 1 and look_up(job, "data.shard") is None:
+        put(job, "data.shard", "by_file")
+
+
+def make_plan(stage: str, resolved: Keys, train: Data, val: Data) -> Plan:
+    keys, workers = resolved["trainer"], resolved["workers"]
+    most = workers["max"] if isinstance(workers, dict) else workers
+    lanes = most if resolved["data"]["shard"] == "by_file" else 1
+    size, epochs, steps = keys["batch_size"], keys.get("max_epochs"), keys.get("max_steps")
+    train.deal(lanes, size, steps)
+    val.deal(1, size, None)
+
+    per_epoch = math.ceil(max(lane.count for lane in train.lanes) / (size // lanes))
+    total = min(limit for limit in (epochs and epochs * per_epoch, steps) if limit is not None)
+    batches = math.ceil(val.samples / size)
+    return Plan(stage, most, keys["seed"], keys["precision"], size, epochs, steps, per_epoch, total, batches)
+
+
+def adopt_optimizer(job: Keys, plan: Plan, task: Task) -> None:
+    optimization = None
+    if plan.stage == "fit":
+        with Worker(plan, task)._attached() if task.is_lightning else nullcontext():
+            optimization = task.configure()
+    if optimization and "optimizer" in job:
+        raise Refused("the optimizer is given twice: as a torch.optim one, and in the Trainer's keywords")
+    if optimization:
+        job["optimizer"] = optimization.keys
+
+    parameters = sum(each.numel() for each in task.learners(optimization).values())
+    if parameters == 0 and plan.stage == "fit":
+        raise Refused("the module has no parameter to train")
+    job["python"] = {"steps": plan.total_steps, "parameters": parameters}
+
+
+def describe(
+    stage: str, task: Task, given_train: Any, given_val: Any, callbacks: list[Any], job: Keys
+) -> Bundle:
+    """Checks all that can be checked here, and completes `job`."""
+    call_all(hosts_of(task), "prepare_data")
+    call_all(hosts_of(task), "setup", stage)
+    call_all(hosts_of(task), "configure_model")
+    train = find_data(given_train, task, "train") if stage == "fit" else Data("train")
+    val = find_data(given_val, task, "val")
+    if not (train if stage == "fit" else val).sources:
+        raise Refused(f"{stage} needs data")
+
+    task.check(trains=stage == "fit", validates=bool(val.sources))
+    if overrides(task.module, "configure_callbacks"):
+        more = task.module.configure_callbacks()
+        callbacks += more if isinstance(more, (list, tuple)) else [more]
+    for callback in callbacks:
+        check_callback(callback)
+
+    adopt_data(job, train, val)
+    plan = make_plan(stage, resolve(job), train, val)
+    adopt_optimizer(job, plan, task)
+    return Bundle(plan, task, train, val, callbacks)

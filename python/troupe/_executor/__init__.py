@@ -1,0 +1,1 @@
+"""The side that runs in a worker, as the guest of worker/train/guest.h."""

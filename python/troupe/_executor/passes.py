@@ -1,0 +1,156 @@
+"""The module as a model plugin: its forward and backward passes."""
+
+import ctypes
+import math
+from collections.abc import Callable
+from contextlib import nullcontext
+from typing import TYPE_CHECKING, Any, NamedTuple
+
+import torch
+
+from .._bundle import Bundle
+from .._task import loss_of
+from ..callback import overrides
+from . import abi, chance
+from .feed import Feed
+from .views import Views, view_of
+
+if TYPE_CHECKING:
+    from ..worker import Worker
+
+AUTOCAST = {"bf16": torch.bfloat16, "fp16": torch.float16}
+VALUES, CONSTANT = 2, 1
+
+
+class Attempt(NamedTuple):
+    """At one batch. After a failure there is another."""
+
+    generation: int
+    step: int
+    validation_batch: int | None
+
+    @staticmethod
+    def of(worker: "Worker") -> "Attempt":
+        scene = worker._scene
+        return Attempt(scene.generation, scene.step, scene.batch if worker.validating else None)
+
+
+class Passes:
+    def __init__(self, bundle: Bundle, worker: "Worker", views: Views) -> None:
+        plan, task = bundle.plan, bundle.task
+        self.plan, self.worker, self.views = plan, worker, views
+        self.feeds = {
+            True: Feed(bundle.train, plan.seed, plan.batch_size),
+            False: Feed(bundle.val, plan.seed, plan.batch_size),
+        }
+        self.steppers = {
+            is_training: task.stepper(name)
+            for is_training, name in ((True, "training_step"), (False, "validation_step"))
+            if self.feeds[is_training].data.sources
+        }
+        self.move = task.mover(worker.device)
+        self.before_backward = (
+            task.module.on_before_backward if overrides(task.module, "on_before_backward") else None
+        )
+        self.before_training: Callable[[], None] = lambda: None
+
+        self.stint = abi.Stint()
+        self.waiting: tuple[tuple[Attempt, int], Any] | None = None  # a batch that a hook has seen
+        self.loss: torch.Tensor | None = None
+        self.latest: tuple[Attempt, Any, Any] | None = None  # with its batch and its outputs
+
+    def declare(self, blueprint: abi.Handle) -> None:
+        blueprint.call("declare_samples", 1, VALUES, 1)  # troupe deals their numbers, and never sees them
+        for name, parameter in zip(self.views.names, self.views.parameters, strict=True):
+            shape = abi.array(ctypes.c_size_t, parameter.shape)
+            blueprint.call("declare_parameter", name.encode(), shape, parameter.dim(), CONSTANT, 0)
+
+    def _seed(self, use: chance.Use) -> None:
+        chance.seed(
+            self.plan.seed, use, self.stint.is_training, self.worker.current_epoch, self.stint.position
+        )
+
+    def _load(self) -> Any:
+        waiting, self.waiting = self.waiting, None
+        if waiting and waiting[0] == (Attempt.of(self.worker), self.stint.position):
+            return waiting[1]
+        self._seed(chance.Use.LOADING)
+        samples = self.stint.samples[: self.stint.count]
+        return self.move(self.feeds[self.stint.is_training].batch(samples, self.worker.current_epoch))
+
+    def first_batch(self) -> Any:
+        """For the hooks at a batch's start: this worker's first micro-batch, or None."""
+        abi.library().troupe_guest_stint(None, self.stint)
+        if self.stint.count == 0:
+            return None
+        batch = self._load()
+        self.waiting = (Attempt.of(self.worker), self.stint.position), batch
+        return batch
+
+    def last_pass(self) -> tuple[Any, Any]:
+        """For those at its end: the last micro-batch and its outputs, or Nones."""
+        now = Attempt.of(self.worker)
+        wanted = (now.step, now.validation_batch) if self.worker.validating else (now.step - 1, None)
+        return self.latest[1:] if self.latest and self.latest[0][1:] == wanted else (None, None)
+
+    def forward(self, handle: abi.Handle) -> None:
+        stint, worker, metrics = self.stint, self.worker, self.worker._metrics
+        assert metrics
+        abi.library().troupe_guest_stint(handle.address, stint)
+        worker._place = "training_step" if stint.is_training else "validation_step"
+        attempt = Attempt.of(worker)
+        metrics.begin_pass(attempt, stint.count)
+        if stint.is_training:
+            self.before_training()
+
+        batch, logged = self._load(), len(metrics.of_passes)
+        self._seed(chance.Use.FORWARD)
+        precision = AUTOCAST.get(self.plan.precision)
+        with (
+            torch.set_grad_enabled(stint.is_training),
+            torch.autocast(worker.device.type, precision) if precision else nullcontext(),
+        ):
+            outputs = self.steppers[stint.is_training](batch, worker._scene.batch)
+
+        loss = loss_of(outputs)
+        if stint.is_training:
+            if loss is None and outputs is not None:
+                raise TypeError(
+                    f"expected the loss as one number, alone or under 'loss', found {outputs!r:.200}"
+                )
+            self.loss = loss
+            outputs = (
+                {**(outputs if isinstance(outputs, dict) else {}), "loss": loss.detach()}
+                if loss is not None
+                else None
+            )
+            self._score(0.0 if loss is None else loss)
+        else:
+            named = metrics.logged_in_pass("val_loss", logged)
+            self._score(named if named is not None else loss if loss is not None else math.nan)
+        self.latest = attempt, batch, outputs
+
+    def _score(self, mean: torch.Tensor | float) -> None:
+        """The mean over the pass's samples."""
+        mean = mean.detach().reshape(()) if isinstance(mean, torch.Tensor) else mean
+        if self.worker.device.type == "cpu":
+            ctypes.c_double.from_address(self.stint.score).value += float(mean) * self.stint.count
+        else:
+            view_of(self.stint.score, [1], torch.float64, self.worker.device).add_(
+                mean, alpha=self.stint.count
+            )
+
+    def backward(self, handle: abi.Handle) -> None:
+        loss, self.loss = self.loss, None
+        if loss is None:
+            return
+        self.views.check()
+        if self.before_backward:
+            self.before_backward(loss)
+
+        self.views.backward = handle
+        try:
+            loss = loss.float()  # the loss scale may not fit in 16 bits
+            torch.autograd.backward(loss, torch.full_like(loss, self.stint.weight * self.stint.count))
+        finally:
+            self.views.backward = None

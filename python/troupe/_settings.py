@@ -1,0 +1,97 @@
+"""Turns a Trainer's keywords into a job's keys. The command checks their values."""
+
+import copy
+import functools
+import re
+from collections.abc import Mapping
+from typing import Any
+
+import yaml
+
+from ._command import STDIN, ask
+from .errors import Refused, suggest
+
+Keys = dict[str, Any]
+
+NOT_FOR_PYTHON = ("command", "model", "python", "data.train", "data.val", "data.normalize")
+COUNTERPARTS = {
+    "accelerator": "device",
+    "accumulate_grad_batches": "micro_batch_size, with batch_size for the whole step",
+    "default_root_dir": "out",
+    "deterministic": "exact",
+    "devices": "workers",
+    "gradient_clip_val": "clip_grad_norm or clip_grad_value",
+    "log_every_n_steps": "log_every",
+    "logger": "the callbacks 'csv_logger' and 'tensorboard'",
+    "num_nodes": "workers and cluster",
+    "num_workers": "workers",
+    "strategy": "zero_stage",
+    "use_gpu": "device",
+}
+
+
+@functools.cache
+def keywords() -> dict[str, str]:
+    """The dotted key that each stands for. A key also goes by its last word, and with _ for its dot."""
+    keys = re.findall(r"^\| `([\w.]+)`", ask("keys", "--markdown"), re.MULTILINE)
+    found: dict[str, str] = {}
+    for key in keys:
+        if not key.startswith(NOT_FOR_PYTHON):
+            section, _, last = key.partition(".")
+            for keyword, meaning in (
+                (section, section),
+                (key, key),
+                (key.replace(".", "_"), key),
+                (last, key),
+            ):
+                if keyword:
+                    found.setdefault(keyword, meaning)
+    return found
+
+
+def look_up(job: Keys, key: str) -> Any:
+    section, _, last = key.partition(".")
+    value = job.get(section)
+    if not last:
+        return value
+    return value.get(last) if isinstance(value, dict) else None
+
+
+def put(job: Keys, key: str, value: object) -> None:
+    section, _, last = key.partition(".")
+    if key.startswith(NOT_FOR_PYTHON):
+        raise Refused(f"{key} is not for a Python job, whose model and data are the arguments of fit")
+    if look_up(job, key) is not None or (last and not isinstance(job.setdefault(section, {}), dict)):
+        raise Refused(f"{key} is given twice")
+    if last:
+        job[section][last] = copy.copy(value)
+    else:
+        job[section] = copy.copy(value)
+
+
+def job_of(settings: Mapping[str, Any]) -> Keys:
+    job: Keys = {}
+    for keyword, value in settings.items():
+        key = keywords().get(keyword)
+        if key is None:
+            advice = (
+                f"; use {COUNTERPARTS[keyword]}" if keyword in COUNTERPARTS else suggest(keyword, keywords())
+            )
+            raise Refused(f"Trainer has no keyword {keyword!r}{advice}")
+
+        if key == "workers" and isinstance(value, tuple) and len(value) == 2:
+            put(job, key, {"min": value[0], "max": value[1]})
+        elif key == "optimizer" and isinstance(value, str):
+            put(job, "optimizer.name", value)
+        elif isinstance(value, Mapping) and "." not in key:
+            for inner, each in value.items():
+                put(job, f"{key}.{inner}", each)
+        elif value is not None:
+            put(job, key, value)
+    return job
+
+
+def resolve(job: Keys) -> Keys:
+    """Its keys about the loop, checked and with their defaults. None of them depends on this machine."""
+    part: Keys = {key: job[key] for key in ("workers", "data", "join", "trainer") if key in job}
+    return dict(yaml.safe_load(ask("check", STDIN, job={**part, "device": "cpu", "python": {"bundle": "."}})))

@@ -1,0 +1,137 @@
+"""Callbacks in Python: their hooks, and the check of their signatures."""
+
+import inspect
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any
+
+from .errors import Refused, suggest
+
+Form = tuple[str, ...]
+
+# Every hook may take just (trainer, module). These are the forms in which it may take more.
+HOOKS: dict[str, list[Form]] = {
+    "setup": [("stage",)],
+    "on_load_checkpoint": [("checkpoint",)],
+    "on_membership_change": [],
+    "on_fit_start": [],
+    "on_train_start": [],
+    "on_train_epoch_start": [],
+    "on_train_batch_start": [("batch", "batch_idx")],
+    "join_step": [],
+    "join_main": [],
+    "on_after_backward": [],
+    "on_before_optimizer_step": [("optimizer",)],
+    "on_train_batch_end": [("outputs", "batch", "batch_idx")],
+    "join_post": [("is_last_joiner",)],
+    "on_validation_start": [],
+    "on_validation_epoch_start": [],
+    "on_validation_batch_start": [("batch", "batch_idx"), ("batch", "batch_idx", "dataloader_idx")],
+    "on_validation_batch_end": [
+        ("outputs", "batch", "batch_idx"),
+        ("outputs", "batch", "batch_idx", "dataloader_idx"),
+    ],
+    "on_validation_epoch_end": [],
+    "on_validation_end": [],
+    "on_train_epoch_end": [("outputs",)],
+    "on_save_checkpoint": [("checkpoint",)],
+    "on_train_end": [],
+    "on_fit_end": [],
+    "on_exception": [("exception",)],
+    "teardown": [("stage",)],
+}
+JOINABLE = {"join_step", "join_main", "join_post"}
+EXTRAS = {name for forms in HOOKS.values() for form in forms for name in form}
+OTHER_LOOPS = ("on_test_", "on_predict_", "on_sanity_check_")  # which `fit` and `validate` do not run
+LIGHTNING = ("lightning", "pytorch_lightning", "lightning_fabric")
+
+
+class Callback:
+    """A base for callbacks, though any object with hooks will do.
+
+    Each worker runs a copy. Hooks are methods with the names of <troupe/callback.h>, and fire as it says.
+    They take a troupe.Worker and the module, and optionally what Lightning passes after those. State that
+    must reach a newcomer or a checkpoint goes through `state_dict` and `load_state_dict`.
+    """
+
+
+@dataclass(frozen=True)
+class Hook:
+    function: Callable[..., Any]
+    extras: Form
+
+
+def is_lightnings(thing: object) -> bool:
+    return str(getattr(thing, "__module__", "")).partition(".")[0] in LIGHTNING
+
+
+def overrides(owner: object, name: str) -> bool:
+    """Whether it has that method, other than from Lightning's base classes."""
+    method = getattr(owner, name, None)
+    return callable(method) and not is_lightnings(method)
+
+
+def is_named_as(parameter: inspect.Parameter, extra: str) -> bool:
+    return parameter.name.lstrip("_") in (extra, "")
+
+
+def match(function: Callable[..., Any], name: str, leading: Form) -> Form | None:
+    """The extras that it takes. They go by name, since a count cannot tell an older form from today's."""
+    if inspect.iscoroutinefunction(function) or inspect.isgeneratorfunction(function):
+        return None
+    parameters = inspect.signature(function).parameters.values()
+    if any(each.kind == each.KEYWORD_ONLY and each.default is each.empty for each in parameters):
+        return None
+
+    named = [each for each in parameters if each.kind <= each.POSITIONAL_OR_KEYWORD]
+    first, rest = named[: len(leading)], named[len(leading) :]
+    if any(each.name in EXTRAS for each in first):
+        return None
+    if any(each.kind == each.VAR_POSITIONAL for each in parameters):
+        if name == "on_train_epoch_end":  # it could mean either form
+            return None
+        forms = [form for form in [*HOOKS[name], ()] if len(form) >= len(rest)]
+    else:
+        forms = [form for form in [(), *HOOKS[name]] if len(leading) + len(form) == len(named)]
+    return next((form for form in forms if all(map(is_named_as, rest, form))), None)
+
+
+def find_hooks(owner: object, is_module: bool = False) -> dict[str, Hook]:
+    leading = () if is_module else ("trainer", "module")
+    title = f"{'module' if is_module else 'callback'} {type(owner).__name__}"
+    hooks = {}
+    for name, forms in HOOKS.items():
+        if not overrides(owner, name):
+            continue
+        function = getattr(owner, name)
+        extras = match(function, name, leading)
+        if extras is None:
+            expected = " or ".join(f"({', '.join(('self', *leading, *form))})" for form in [(), *forms])
+            found = inspect.signature(getattr(function, "__func__", function))
+            raise Refused(f"{title}: hook {name}: expected a plain method {expected}, found {found}")
+        hooks[name] = Hook(function, extras)
+
+    if 0 < len(JOINABLE & hooks.keys()) < len(JOINABLE):
+        raise Refused(f"{title}: a joinable needs all of join_step, join_main and join_post")
+    return hooks
+
+
+def check_callback(callback: object) -> None:
+    name = type(callback).__name__
+    if isinstance(callback, type):
+        raise Refused(f"callbacks: expected an instance, found the class {callback.__name__}")
+    stock = [base for base in type(callback).__mro__ if is_lightnings(base) and base.__name__ != "Callback"]
+    if stock:
+        raise Refused(
+            f"callback {name}: Lightning's {stock[0].__name__} needs Lightning's own Trainer; "
+            "use checkpoint={...}, or a stock callback such as {'plugin': 'early_stopping'} or 'best_model'"
+        )
+
+    for method in dir(callback):
+        is_unknown = method.startswith("on_") and method not in HOOKS and not method.startswith(OTHER_LOOPS)
+        if is_unknown and overrides(callback, method):
+            raise Refused(f"callback {name}: there is no hook {method}{suggest(method, HOOKS)}")
+    if overrides(callback, "state_dict") != overrides(callback, "load_state_dict"):
+        raise Refused(f"callback {name}: state_dict and load_state_dict go together")
+    if not find_hooks(callback) and not overrides(callback, "state_dict"):
+        raise Refused(f"callback {name} has no hook, such as on_train_epoch_end(self, trainer, module)")

@@ -1,0 +1,96 @@
+"""Submits jobs to a cluster, and follows them."""
+
+import json
+import os
+import subprocess
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from ._command import STDIN, PathLike, as_yaml, ask, failure, started
+from .errors import JobFailed
+
+Record = dict[str, Any]
+
+
+class Client:
+    """`cluster` is the scheduler's cluster.yaml, by default the one that TROUPE_CLUSTER names."""
+
+    def __init__(self, cluster: PathLike | None = None) -> None:
+        self._flags = [] if cluster is None else [f"--cluster={os.path.abspath(cluster)}"]
+
+    def submit(
+        self,
+        job: PathLike | Mapping[str, Any],
+        settings: Mapping[str, Any] | None = None,
+        *,
+        resume: PathLike | None = None,
+    ) -> "Job":
+        """Queues a job file, or its keys as a dict. `settings` replace dotted keys, as `--set` does."""
+        flags = [f"--set={key}={as_yaml(value)}" for key, value in (settings or {}).items()]
+        flags += [] if resume is None else [f"--resume={os.fspath(resume)}"]
+        if isinstance(job, Mapping):
+            return self.job(ask("submit", *self._flags, *flags, STDIN, job={"name": "job", **job}))
+        return self.job(ask("submit", *self._flags, *flags, os.path.abspath(job)))
+
+    def submit_command(self, command: Sequence[str], workers: int = 1) -> "Job":
+        """Queues copies of a program, as torchrun would start them, with the current folder."""
+        return self.job(ask("submit", *self._flags, "-n", workers, "--", *command))
+
+    def job(self, id: int | str) -> "Job":
+        return Job(self, int(id))
+
+    def jobs(self) -> list[Record]:
+        return list(json.loads(ask("jobs", *self._flags, "--json")))
+
+    def nodes(self) -> list[Record]:
+        return list(json.loads(ask("nodes", *self._flags, "--json")))
+
+
+@dataclass(frozen=True)
+class Job:
+    client: Client
+    id: int
+
+    def _words(self, command: str, *more: object) -> list[object]:
+        return [command, *self.client._flags, self.id, *more]
+
+    def status(self) -> Record:
+        """What `troupe status --json` gives, such as "state"."""
+        return dict(json.loads(ask(*self._words("status", "--json"))))
+
+    def logs(self, rank: int | None = None) -> str:
+        return ask(*self._words("logs", *([] if rank is None else ["--rank", rank])))
+
+    def events(self, follow: bool = False) -> Iterator[Record]:
+        with started(*self._words("events", *(["--follow"] if follow else []))) as process:
+            yield from map(json.loads, process.stdout or ())
+            errors = process.communicate()[1]
+        if process.returncode != 0:
+            raise failure(process.returncode, errors)
+
+    def wait(self, timeout: float | None = None) -> Record:
+        """Returns its status if it succeeds. A TimeoutError leaves it running."""
+        with started(*self._words("wait")) as process:
+            try:
+                errors = process.communicate(timeout=timeout)[1]
+            except subprocess.TimeoutExpired:
+                raise TimeoutError(f"job {self.id} has not ended after {timeout} s") from None
+
+        status = self.status()
+        if status["state"] == "succeeded":
+            return status
+        problem = failure(process.returncode, errors)
+        raise JobFailed(str(problem)) if status["state"] in ("failed", "cancelled") else problem
+
+    def cancel(self) -> None:
+        ask(*self._words("cancel"))
+
+    def scale(self, workers: int) -> None:
+        ask(*self._words("scale", workers))
+
+    def fetch(self, out: PathLike) -> Path:
+        """Copies its results folder here."""
+        ask(*self._words("fetch", "--out", os.fspath(out)))
+        return Path(out)

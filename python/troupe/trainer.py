@@ -1,0 +1,149 @@
+"""The Trainer: describes a job, hands it to troupe's executors, and takes the weights back."""
+
+import copy
+import os
+import sys
+import tempfile
+from collections.abc import Callable, Iterable
+from pathlib import Path
+from typing import Any
+
+import torch
+from safetensors import safe_open
+from torch import nn
+
+from . import _bundle, _launch
+from ._command import PathLike
+from ._describe import call_all, describe, hosts_of
+from ._settings import Keys, job_of, look_up
+from ._task import Task
+from .callback import check_callback
+from .client import Record
+from .errors import Refused
+
+
+class Trainer:
+    """Keywords are the job file's keys: by section (checkpoint={"keep": 1}), or by their last word (keep=1).
+
+    `callbacks` are Python objects, or plugins as a job file names them. `out` is the results folder, by
+    default runs/NAME-N. `cluster` is a cluster.yaml, to submit there in place of running here.
+    """
+
+    def __init__(
+        self,
+        *,
+        callbacks: Iterable[Any] = (),
+        out: PathLike | None = None,
+        cluster: PathLike | None = None,
+        resume: PathLike | None = None,
+        **keys: Any,
+    ) -> None:
+        self._job = job_of(keys)
+        self._out, self._cluster, self._resume = out, cluster, resume
+        self._callbacks: list[Any] = []
+        for callback in callbacks:
+            if isinstance(callback, (str, dict, os.PathLike)):
+                self._job.setdefault("callbacks", []).append(callback)
+            else:
+                check_callback(callback)
+                self._callbacks.append(callback)
+
+        # Of the latest call.
+        self.out: Path | None = None
+        self.callback_metrics: dict[str, float] = {}
+        self.global_step = 0
+
+    def fit(
+        self,
+        module: nn.Module,
+        train: Any = None,
+        val: Any = None,
+        *,
+        datamodule: Any = None,
+        loss: Callable[..., torch.Tensor] | None = None,
+        optimizer: Any = None,
+        resume: PathLike | None = None,
+    ) -> None:
+        """Trains the module, which then holds the trained weights and buffers.
+
+        The data is a dataset, a DataLoader or a list of them. A plain nn.Module needs `loss`, of its outputs
+        and the targets. `optimizer` is a torch.optim one, or a function from the parameters to what
+        configure_optimizers would return. `resume` is a results folder or one checkpoint.
+        """
+        if hasattr(train, "train_dataloader"):
+            train, datamodule = None, train
+        out = self._run("fit", Task(module, loss, optimizer, datamodule), train, val, resume or self._resume)
+
+        state = module.state_dict()
+        with safe_open(out / "model.safetensors", "pt") as stored, torch.no_grad():
+            module.load_state_dict(
+                {name: stored.get_tensor(name) for name in state.keys() & stored.keys()}, False
+            )
+
+    def validate(
+        self,
+        module: nn.Module,
+        val: Any = None,
+        *,
+        datamodule: Any = None,
+        loss: Callable[..., torch.Tensor] | None = None,
+    ) -> list[dict[str, float]]:
+        """Returns the metrics in a list of one, as Lightning does."""
+        if hasattr(val, "val_dataloader"):
+            val, datamodule = None, val
+        self._run("validate", Task(module, loss, None, datamodule), None, val, None)
+        return [dict(self.callback_metrics)]
+
+    def events(self) -> list[Record]:
+        """The lines of the latest call's events.jsonl."""
+        return _launch.read_events(self.out) if self.out else []
+
+    def _run(self, stage: str, task: Task, train: Any, val: Any, resume: PathLike | None) -> Path:
+        if not isinstance(task.module, nn.Module):
+            raise Refused(f"expected an nn.Module, found a {type(task.module).__name__}")
+        if self._out is not None and self.out is None:
+            _launch.check_unused(Path(self._out))
+
+        job = {"name": type(task.module).__name__.lower(), **copy.deepcopy(self._job)}
+        bundle = describe(stage, task, train, val, list(self._callbacks), job)
+        if self._cluster is None and not torch.cuda.is_available():
+            keep_off_gpus(job)
+
+        with tempfile.TemporaryDirectory(prefix="troupe-") as scratch:
+            _bundle.save(bundle, Path(scratch), self._cluster is not None)
+            relative = os.path.relpath(os.path.realpath(scratch))  # only such paths are uploaded
+            job["python"] |= {"bundle": relative if self._cluster else scratch, "interpreter": sys.executable}
+            out = self._launch(stage, job, [] if resume is None else [f"--resume={os.fspath(resume)}"])
+
+        call_all(hosts_of(task), "teardown", stage)
+        return out
+
+    def _launch(self, stage: str, job: Keys, flags: list[str]) -> Path:
+        """The first call gets `out` itself, and each later one a folder in it."""
+        if self._out is None:
+            out = _launch.claim_folder(Path("runs"), str(job["name"]))
+        else:
+            out = _launch.claim_folder(Path(self._out), stage) if self.out else Path(self._out)
+
+        try:
+            if self._cluster is None:
+                _launch.run_here(job, flags, out)
+            else:
+                _launch.run_on_cluster(job, flags, out, self._cluster)
+        finally:
+            if events := _launch.read_events(out):
+                self.out, self.callback_metrics = out, _launch.latest_metrics(events)
+                self.global_step = next((event["step"] for event in events[::-1] if "step" in event), 0)
+        return out
+
+
+def keep_off_gpus(job: Keys) -> None:
+    """troupe may see a GPU that this PyTorch cannot use."""
+    if (
+        str(job.get("device")).lower() == "cuda"
+        or job.get("backend") == "nccl"
+        or look_up(job, "resources.gpus")
+    ):
+        raise Refused("the job asks for GPUs, and torch.cuda.is_available() is False here")
+    if str(job.get("device", "auto")).lower() == "auto":
+        job["device"] = "cpu"
