@@ -5,6 +5,7 @@
 #include <ifaddrs.h>
 #include <net/if.h>
 #include <netdb.h>
+#include <stdio.h>
 #include <string.h>
 #include <unistd.h>
 
@@ -69,4 +70,44 @@ enum status host_resolve(const char *host, char **out, struct error *err)
     *out = spell(preferred(all)->ai_addr);
     freeaddrinfo(all);
     return STATUS_OK;
+}
+
+static bool is_loopback(const struct sockaddr *address)
+{
+    return address->sa_family == AF_INET
+               ? ntohl(((const struct sockaddr_in *)address)->sin_addr.s_addr) >> 24 == IN_LOOPBACKNET
+               : IN6_IS_ADDR_LOOPBACK(&((const struct sockaddr_in6 *)address)->sin6_addr);
+}
+
+static bool bind_and_listen(int fd, const struct addrinfo *wanted, int *port)
+{
+    struct sockaddr_in6 bound = {0}; /* an IPv4 address has its port in the same place */
+    if (wanted->ai_family == AF_INET6)
+        setsockopt(fd, IPPROTO_IPV6, IPV6_V6ONLY, &(int){1}, sizeof(int));
+    setsockopt(fd, SOL_SOCKET, SO_REUSEADDR, &(int){1}, sizeof(int));
+    bool listens = bind(fd, wanted->ai_addr, wanted->ai_addrlen) == 0 && listen(fd, SOMAXCONN) == 0 &&
+                   getsockname(fd, (struct sockaddr *)&bound, &(socklen_t){sizeof bound}) == 0;
+    *port = ntohs(bound.sin6_port);
+    return listens;
+}
+
+enum status listener_open(const char *host, int port, struct listener *out, struct error *err)
+{
+    struct addrinfo *all;
+    char service[16];
+    snprintf(service, sizeof service, "%d", port);
+    int failure = getaddrinfo(host, service, &(struct addrinfo){.ai_socktype = SOCK_STREAM}, &all);
+    if (failure)
+        return error_set(err, STATUS_INVALID, "%.255s: %s", host, gai_strerror(failure));
+
+    const struct addrinfo *wanted = preferred(all);
+    *out = (struct listener){socket(wanted->ai_family, SOCK_STREAM | SOCK_CLOEXEC | SOCK_NONBLOCK, 0),
+                             .is_loopback = is_loopback(wanted->ai_addr)};
+    enum status status = out->fd >= 0 && bind_and_listen(out->fd, wanted, &out->port)
+                             ? STATUS_OK
+                             : error_set_errno(err, STATUS_FAILED, "listen on %.255s:%d", host, port);
+    if (status != STATUS_OK && out->fd >= 0)
+        close(out->fd);
+    freeaddrinfo(all);
+    return status;
 }

@@ -18,3 +18,11 @@ char *host_toward(const char *peer);
 
 /* A name or an address, as an address. */
 enum status host_resolve(const char *host, char **out, struct error *err);
+
+struct listener {
+    int fd, port;
+    bool is_loopback;
+};
+
+/* A non-blocking TCP socket on that address and no other. Port 0 picks a free one. */
+enum status listener_open(const char *host, int port, struct listener *out, struct error *err);

@@ -1,7 +1,8 @@
 troupe_library(commands
-  SOURCES actor.c check.c command.c control.c daemons.c doctor.c entry.c evaluate.c follow.c generate.c internal.c listing.c
-          local.c plugin.c predict.c preflight.c progress.c remote.c run.c submit.c trained.c
-  USES client node scheduler train)
+  SOURCES actor.c check.c command.c commands.c control.c daemons.c dashboard.c doctor.c entry.c evaluate.c follow.c
+          generate.c internal.c listing.c local.c manual.c plugin.c predict.c preflight.c progress.c remote.c run.c
+          submit.c trace.c trained.c
+  USES client dashboard node scheduler train)
 
 add_executable(troupe main.c)
 target_link_libraries(troupe PRIVATE commands)

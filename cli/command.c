@@ -13,9 +13,7 @@
 
 enum { FIRST_LONG_OPTION = 256 };
 
-static const struct {
-    const char *name, *value, *help;
-} flags[FLAG_COUNT] = {
+const struct flag_rule flags[FLAG_COUNT] = {
     [FLAG_COPIES] = {"-n", "N", "runs the COMMAND after -- on N workers; MIN:MAX makes it elastic"},
     [FLAG_OUT] = {"--out", "PATH",
                   "where the results go; `run` takes runs/NAME-N by default, with the first free N"},
@@ -30,6 +28,10 @@ static const struct {
     [FLAG_LENGTH] = {"--length", "N", "tokens to add; by default 200"},
     [FLAG_TEMPERATURE] = {"--temperature", "T",
                           "by default 0, which takes the likeliest; trainer.seed seeds the draws"},
+    [FLAG_TRACE] = {"--trace", "FILE",
+                    "writes every worker's phases there, for Perfetto; `submit` then waits"},
+    [FLAG_DASHBOARD] = {"--dashboard", "HOST:PORT",
+                        "serves a read-only page and /metrics there, and prints its link"},
     [FLAG_WAIT] = {"--wait", NULL, "shows the job's progress, and exits as it ends"},
     [FLAG_FOLLOW] = {"--follow", NULL, "goes on until the job ends"},
     [FLAG_RANK] = {"--rank", "N", "only that worker's, with no prefix"},
@@ -49,7 +51,7 @@ static const struct {
                       "the scheduler's cluster.yaml; by default the one in TROUPE_CLUSTER"},
 };
 
-static bool takes(const struct command *command, int flag)
+bool command_takes(const struct command *command, int flag)
 {
     return command->flags >> flag & 1;
 }
@@ -58,7 +60,7 @@ void command_print_help(const struct command *command)
 {
     printf("usage: troupe %s %s\n\n%s\n\noptions:\n", command->name, command->usage, command->details);
     for (int i = 0; i < FLAG_COUNT; i++)
-        if (takes(command, i))
+        if (command_takes(command, i))
             printf("  %s %-*s %s\n", flags[i].name, 18 - (int)strlen(flags[i].name),
                    flags[i].value ? flags[i].value : "", flags[i].help);
     printf("  -h, --help          prints this\n");
@@ -68,7 +70,7 @@ static enum status refuse_option(const struct command *command, const char *type
 {
     struct spelling spelling = {.typed = typed};
     for (int i = 0; i < FLAG_COUNT; i++)
-        if (takes(command, i))
+        if (command_takes(command, i))
             spelling_offer(&spelling, flags[i].name);
     spelling_offer(&spelling, "--help");
 
@@ -101,14 +103,14 @@ enum status arguments_parse(const struct command *command, int argc, char **argv
 {
     struct option options[FLAG_COUNT + 2] = {{"help", no_argument, NULL, 'h'}};
     for (int i = FLAG_COPIES + 1, count = 1; i < FLAG_COUNT; i++)
-        if (takes(command, i))
+        if (command_takes(command, i))
             options[count++] =
                 (struct option){flags[i].name + 2, flags[i].value ? required_argument : no_argument, NULL,
                                 FIRST_LONG_OPTION + i};
 
     *out = (struct arguments){0};
-    for (int option; (option = getopt_long(argc, argv, takes(command, FLAG_COPIES) ? ":hn:" : ":h", options,
-                                           NULL)) != -1;) {
+    for (int option; (option = getopt_long(argc, argv, command_takes(command, FLAG_COPIES) ? ":hn:" : ":h",
+                                           options, NULL)) != -1;) {
         enum status status = take_option(command, option, argv[optind - 1], out, err);
         if (status != STATUS_OK)
             return status;

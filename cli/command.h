@@ -17,6 +17,8 @@ enum flag {
     FLAG_TOKENS,
     FLAG_LENGTH,
     FLAG_TEMPERATURE,
+    FLAG_TRACE,
+    FLAG_DASHBOARD,
     FLAG_WAIT,
     FLAG_FOLLOW,
     FLAG_RANK,
@@ -34,6 +36,12 @@ enum flag {
     FLAG_CLUSTER,
     FLAG_COUNT,
 };
+
+struct flag_rule {
+    const char *name, *value, *help; /* `value` is NULL if it takes none */
+};
+
+extern const struct flag_rule flags[FLAG_COUNT];
 
 #define TAKES(flag) (1U << FLAG_##flag)
 
@@ -70,7 +78,11 @@ extern const struct command command_scheduler, command_node, command_submit, com
 extern const struct command command_status, command_events, command_logs, command_wait, command_fetch;
 extern const struct command command_cancel, command_scale, command_drain;
 #define INTERNAL_DETAILS "A process that troupe itself starts."
-extern const struct command command_private_scheduler, command_private_node, command_actor;
+extern const struct command command_private_scheduler, command_private_node, command_actor, command_dashboard;
+extern const struct command command_manual, command_completion;
+
+/* commands.c. NULL last. */
+extern const struct command *const commands[];
 
 /* `argv` begins with the command's name. The caller calls arguments_free, even after a failure. */
 enum status arguments_parse(const struct command *command, int argc, char **argv, struct arguments *out,
@@ -81,6 +93,7 @@ void arguments_free(struct arguments *arguments);
 enum status argument_integer(const char *what, const char *text, int64_t least, int64_t most, int64_t *out,
                              struct error *err);
 
+bool command_takes(const struct command *command, int flag);
 void command_print_help(const struct command *command);
 
 /* Has SIGINT and SIGTERM end the process at once, with status 130. */

@@ -4,6 +4,7 @@
 #include "base/memory.h"
 #include "base/network.h"
 #include "cli/command.h"
+#include "cli/dashboard.h"
 #include "rpc/client/cluster_file.h"
 #include "rpc/job/job.h"
 #include "scheduler/scheduler.h"
@@ -15,6 +16,18 @@
 #include <stdlib.h>
 #include <string.h>
 #include <unistd.h>
+
+struct companion {
+    struct dashboard_process dashboard;
+    char *jobs;
+};
+
+static enum status start_dashboard(void *context, const struct contact *contact,
+                                   const struct credentials *credentials, struct error *err)
+{
+    struct companion *companion = context;
+    return dashboard_start(&companion->dashboard, contact, credentials, companion->jobs, err);
+}
 
 static enum status run_scheduler(const struct arguments *arguments, struct error *err)
 {
@@ -31,7 +44,16 @@ static enum status run_scheduler(const struct arguments *arguments, struct error
     char *outward = host_is_any(host) ? host_outward() : NULL;
     settings.host = host;
     settings.advertised_host = values[FLAG_ADVERTISE] ? values[FLAG_ADVERTISE] : outward ? outward : host;
-    enum status status = scheduler_serve(&settings, err);
+
+    struct companion companion = {.jobs = path_join(settings.state, SCHEDULER_JOBS)};
+    settings.opened = start_dashboard;
+    settings.context = &companion;
+    enum status status =
+        dashboard_listen(&companion.dashboard, values[FLAG_DASHBOARD], values[FLAG_ADVERTISE], err);
+    if (status == STATUS_OK)
+        status = scheduler_serve(&settings, err);
+    dashboard_stop(&companion.dashboard);
+    free(companion.jobs);
     free(outward);
     free(host);
     return status;
@@ -39,12 +61,12 @@ static enum status run_scheduler(const struct arguments *arguments, struct error
 
 const struct command command_scheduler = {
     .name = "scheduler",
-    .usage = "--state DIR [--listen HOST:PORT] [--advertise ADDR]",
+    .usage = "--state DIR [--listen HOST:PORT] [--advertise ADDR] [--dashboard HOST:PORT]",
     .summary = "runs a cluster's scheduler",
     .details =
         "Runs until SIGTERM. Once it listens it writes DIR/cluster.yaml, which nodes and clients need, and which\n"
         "lets whoever has it run code on the nodes. Jobs go on while it is down; start it again with the same DIR.",
-    .flags = TAKES(STATE) | TAKES(LISTEN) | TAKES(ADVERTISE),
+    .flags = TAKES(STATE) | TAKES(LISTEN) | TAKES(DASHBOARD) | TAKES(ADVERTISE),
     .run = run_scheduler,
 };
 

@@ -1,5 +1,4 @@
 /* The `troupe` command. */
-#include "base/memory.h"
 #include "base/spelling.h"
 #include "base/version.h"
 #include "cli/entry.h"
@@ -9,27 +8,12 @@
 #include <stdlib.h>
 #include <string.h>
 
-static const struct command *const commands[] = {
-    &command_run,          &command_check,
-    &command_evaluate,     &command_predict,
-    &command_keys,         &command_doctor,
-    &command_plugin,       &command_scheduler,
-    &command_node,         &command_submit,
-    &command_jobs,         &command_nodes,
-    &command_actors,       &command_status,
-    &command_events,       &command_logs,
-    &command_wait,         &command_cancel,
-    &command_scale,        &command_drain,
-    &command_fetch,        &command_private_scheduler,
-    &command_private_node, &command_actor,
-};
-
 static void print_overview(FILE *stream)
 {
     fputs(
         "troupe trains models on groups of worker processes.\n\nusage: troupe COMMAND [OPTIONS]\n\ncommands:\n",
         stream);
-    for (size_t i = 0; i < COUNT_OF(commands); i++)
+    for (size_t i = 0; commands[i]; i++)
         if (commands[i]->summary)
             fprintf(stream, "  %-10s %s\n", commands[i]->name, commands[i]->summary);
     fputs("\n`troupe COMMAND --help` says more, and `troupe --version` names the release.\n"
@@ -39,14 +23,14 @@ static void print_overview(FILE *stream)
 
 static enum status find_command(const char *name, const struct command **out, struct error *err)
 {
-    for (size_t i = 0; i < COUNT_OF(commands); i++) {
+    for (size_t i = 0; commands[i]; i++) {
         *out = commands[i];
         if (strcmp(name, commands[i]->name) == 0)
             return STATUS_OK;
     }
 
     struct spelling spelling = {.typed = name};
-    for (size_t i = 0; i < COUNT_OF(commands); i++)
+    for (size_t i = 0; commands[i]; i++)
         if (commands[i]->summary)
             spelling_offer(&spelling, commands[i]->name);
     error_format(err, "this release has no command %s", phrase_quoted(name).string);

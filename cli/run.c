@@ -1,11 +1,15 @@
 /* `troupe run`: starts a private cluster, submits the job to it, and follows it to its end. */
 #include "base/clock.h"
+#include "base/file.h"
 #include "base/machine.h"
 #include "base/signals.h"
+#include "cli/dashboard.h"
 #include "cli/local.h"
 #include "cli/preflight.h"
 #include "cli/progress.h"
+#include "cli/trace.h"
 #include "rpc/client/watch.h"
+#include "rpc/job/outputs.h"
 #include "rpc/proto/message.h"
 
 #include <ctype.h>
@@ -33,6 +37,7 @@ struct run {
     const JobSpec *job;
     int64_t grace_ms;
     struct local_cluster cluster;
+    struct dashboard_process dashboard;
     struct client client;
     struct watching watching;
     struct progress progress;
@@ -111,6 +116,9 @@ static enum status start_cluster(struct run *run, const char *folder, struct err
     run->client.contact = run->cluster.contact;
     if (!loop_await_flag(run->client.loop, &run->is_ready, clock_milliseconds() + START_MS))
         return error_set(err, STATUS_FAILED, "the scheduler did not start");
+    status = dashboard_start(&run->dashboard, &run->cluster.contact, NULL, folder, err);
+    if (status != STATUS_OK)
+        return status;
     return local_start_node(&run->cluster, run->job->workers->max * run->job->resources->cpus,
                             run->job->resources->gpus > 0, err);
 }
@@ -136,6 +144,7 @@ static enum status supervise(struct run *run, const char *folder, struct error *
     bool has_ended = status == run->watching.outcome;
 
     progress_clear(&run->progress);
+    dashboard_stop(&run->dashboard);
     local_stop(&run->cluster, run->signals, status == STATUS_OK ? EXIT_MS : HASTY_EXIT_MS);
     client_close(&run->client);
     exit_on_interrupt();
@@ -196,6 +205,26 @@ static void print_summary(const struct run *run, const char *folder)
     printf("\nresults in %s\n", folder);
 }
 
+/* Whatever can be refused is, before the folder is claimed. */
+static enum status carry_out(struct run *run, const char *const *given, char **folder, struct error *err)
+{
+    enum status status = trace_check(given[FLAG_TRACE], err);
+    if (status == STATUS_OK)
+        status = dashboard_listen(&run->dashboard, given[FLAG_DASHBOARD], NULL, err);
+    if (status == STATUS_OK && !*folder)
+        status = claim_folder(run->job->name, folder, err);
+    if (status != STATUS_OK)
+        return status;
+
+    status = supervise(run, *folder, err);
+    if (given[FLAG_TRACE] && run->watching.job) {
+        char *lines = path_join(*folder, OUTPUT_TRACE);
+        status = trace_export(lines, given[FLAG_TRACE], status, err);
+        free(lines);
+    }
+    return status;
+}
+
 static enum status run_job(const struct arguments *arguments, struct error *err)
 {
     exit_on_interrupt();
@@ -215,10 +244,8 @@ static enum status run_job(const struct arguments *arguments, struct error *err)
     char *folder = arguments->values[FLAG_OUT] ? string_copy(arguments->values[FLAG_OUT]) : NULL;
 
     status = check_memory(&facts, err);
-    if (status == STATUS_OK && !folder)
-        status = claim_folder(facts.job->name, &folder, err);
     if (status == STATUS_OK)
-        status = supervise(&run, folder, err);
+        status = carry_out(&run, arguments->values, &folder, err);
     if (status == STATUS_OK && !is_command)
         print_summary(&run, folder);
     if (run.interruption && status != STATUS_OK) { /* main would wait for room to say it */
@@ -235,13 +262,13 @@ static enum status run_job(const struct arguments *arguments, struct error *err)
 const struct command command_run = {
     .name = "run",
     .usage =
-        "JOB.yaml [--out DIR] [--set KEY=VALUE]... [--resume DIR]\n       troupe run -n N [--out DIR] -- COMMAND...",
+        "JOB.yaml [--out DIR] [--set KEY=VALUE]... [--resume DIR] [--dashboard HOST:PORT] [--trace FILE]\n       troupe run -n N [--out DIR] -- COMMAND...",
     .summary = "trains a job, or runs copies of a command, on this machine",
     .details =
         "Checks the job, then trains it on as many local workers as it asks for. The results folder gets\n"
         "model.safetensors, events.jsonl, checkpoints, the resolved job.yaml and logs. An earlier run is never\n"
         "overwritten. `troupe keys` lists what a job file can say. A command is started as torchrun would.",
-    .flags = TAKES(COPIES) | TAKES(OUT) | TAKES(SET) | TAKES(RESUME),
+    .flags = TAKES(COPIES) | TAKES(OUT) | TAKES(SET) | TAKES(RESUME) | TAKES(DASHBOARD) | TAKES(TRACE),
     .operand_count = 1,
     .run = run_job,
 };

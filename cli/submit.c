@@ -1,11 +1,16 @@
 /* `troupe submit`. */
+#include "base/file.h"
 #include "cli/preflight.h"
 #include "cli/progress.h"
 #include "cli/remote.h"
+#include "cli/trace.h"
 #include "rpc/client/watch.h"
+#include "rpc/job/outputs.h"
 #include "rpc/proto/message.h"
 
 #include <stdio.h>
+#include <stdlib.h>
+#include <unistd.h>
 
 static enum status show_to_the_end(struct remote *remote, const struct preflight *facts, struct error *err)
 {
@@ -27,10 +32,26 @@ static enum status show_to_the_end(struct remote *remote, const struct preflight
     return status == STATUS_OK ? status : error_wrap(err, STATUS_FAILED, "job %u", remote->job);
 }
 
+static enum status fetch_trace(struct remote *remote, const char *path, enum status status, struct error *err)
+{
+    struct error failure;
+    char *copy = string_format("%s.%d" OUTPUT_PARTIAL, path, getpid());
+    if (client_download(&remote->client, remote->job, OUTPUT_TRACE, copy, &failure) == STATUS_OK)
+        status = trace_export(copy, path, status, err);
+    else if (status == STATUS_OK)
+        status = error_set(err, STATUS_FAILED, "the job succeeded, but --trace: %s", failure.message);
+    path_remove(copy);
+    free(copy);
+    return status;
+}
+
 static enum status submit(struct remote *remote, struct error *err)
 {
     struct preflight facts;
-    enum status status = preflight_check(remote->arguments, false, &facts, err);
+    const char *trace = remote->arguments->values[FLAG_TRACE];
+    enum status status = trace_check(trace, err);
+    if (status == STATUS_OK)
+        status = preflight_check(remote->arguments, false, &facts, err);
     if (status != STATUS_OK)
         return status;
 
@@ -39,8 +60,10 @@ static enum status submit(struct remote *remote, struct error *err)
         printf("%u\n", remote->job);
         fflush(stdout);
     }
-    if (status == STATUS_OK && remote->arguments->values[FLAG_WAIT])
+    if (status == STATUS_OK && (remote->arguments->values[FLAG_WAIT] || trace))
         status = show_to_the_end(remote, &facts, err);
+    if (remote->job && trace)
+        status = fetch_trace(remote, trace, status, err);
     message_free(facts.job);
     return status;
 }
@@ -48,12 +71,12 @@ static enum status submit(struct remote *remote, struct error *err)
 const struct command command_submit = {
     .name = "submit",
     .usage =
-        "JOB.yaml [--set KEY=VALUE]... [--resume DIR] [--wait]\n       troupe submit -n N [--wait] -- COMMAND...",
+        "JOB.yaml [--set KEY=VALUE]... [--resume DIR] [--wait] [--trace FILE]\n       troupe submit -n N [--wait] -- COMMAND...",
     .summary = "queues a job or a command on a cluster, and prints its id",
     .details =
         "Checks the job, uploads the files that it names by relative paths, and queues it. A command takes its\n"
         "whole folder along. Ctrl-C during --wait leaves the job running.",
-    .flags = TAKES(COPIES) | TAKES(SET) | TAKES(RESUME) | TAKES(WAIT) | TAKES(CLUSTER),
+    .flags = TAKES(COPIES) | TAKES(SET) | TAKES(RESUME) | TAKES(WAIT) | TAKES(TRACE) | TAKES(CLUSTER),
     .operand_count = 1,
     .act = submit,
 };

@@ -36,6 +36,6 @@ troupe_library(client
 # What programs that use <troupe/cluster.h> link against.
 add_library(troupe_client SHARED client/export.c)
 target_link_libraries(troupe_client PRIVATE client)
-target_include_directories(troupe_client INTERFACE ${PROJECT_SOURCE_DIR}/include)
+target_include_directories(troupe_client INTERFACE $<BUILD_INTERFACE:${PROJECT_SOURCE_DIR}/include>)
 set_target_properties(troupe_client PROPERTIES
   OUTPUT_NAME troupe SOVERSION 1 LIBRARY_OUTPUT_DIRECTORY ${PROJECT_BINARY_DIR}/lib)

@@ -6,3 +6,10 @@ troupe_library(scheduler
   SOURCES actors.c admission.c checkpoints.c clients.c driver.c followers.c identity.c info.c ledger.c membership.c
           nodes.c orders.c owners.c results.c scheduler.c store.c transfers.c
   USES client core PkgConfig::crypto PkgConfig::sqlite)
+
+troupe_library(dashboard
+  SOURCES dashboard/curve.c dashboard/metrics.c dashboard/page.c dashboard/server.c dashboard/views.c
+  USES scheduler PkgConfig::http)
+file(GLOB page_parts CONFIGURE_DEPENDS dashboard/page/*)
+set_source_files_properties(dashboard/page.c PROPERTIES
+  OBJECT_DEPENDS "${page_parts}" COMPILE_DEFINITIONS PAGE_FOLDER="${CMAKE_CURRENT_SOURCE_DIR}/dashboard/page")

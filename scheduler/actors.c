@@ -94,8 +94,9 @@ static void take_results(struct link *link, const ActorReport *report)
                                                    .number = results_step(&job->results)});
 }
 
-static void take_heartbeat(struct link *link, struct worker *worker, const char *stuck)
+static void take_heartbeat(struct link *link, struct worker *worker, const ActorReport *report)
 {
+    const char *stuck = report->kind_case == ACTOR_REPORT__KIND_STUCK ? report->stuck : NULL;
     struct scheduler *scheduler = link->scheduler;
     if (stuck && !worker->stuck) {
         char *what = string_format("is stuck %s", stuck);
@@ -105,6 +106,8 @@ static void take_heartbeat(struct link *link, struct worker *worker, const char 
     }
     free(worker->stuck);
     worker->stuck = stuck ? string_copy(stuck) : NULL;
+    message_free(worker->profile);
+    worker->profile = report->profile ? message_copy(report->profile) : NULL;
 }
 
 static void take_report(void *context, const void *message)
@@ -118,7 +121,7 @@ static void take_report(void *context, const void *message)
 
     struct worker *worker = scheduler_worker(link->scheduler, link->job, link->worker);
     if (report->number == 0) {
-        take_heartbeat(link, worker, report->kind_case == ACTOR_REPORT__KIND_STUCK ? report->stuck : NULL);
+        take_heartbeat(link, worker, report);
     } else if (report->number > worker->acknowledged) {
         worker->acknowledged = report->number;
         take_results(link, report);

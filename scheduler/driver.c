@@ -59,6 +59,7 @@ static void drop_workers(struct job *job, const struct core_job *placed)
         message_free(worker->endpoint);
         free(worker->address);
         free(worker->stuck);
+        message_free(worker->profile);
         free(worker);
         job->workers[i] = job->workers[--job->worker_count];
     }

@@ -22,9 +22,10 @@ struct worker {
     int64_t pid;
     struct link *link;
     uint64_t acknowledged;
-    Endpoint *endpoint; /* an executor's */
-    char *address;      /* any other actor's */
-    char *stuck;        /* NULL unless it is */
+    Endpoint *endpoint;     /* an executor's */
+    char *address;          /* any other actor's */
+    char *stuck;            /* NULL unless it is */
+    ProfileRecord *profile; /* from its latest heartbeat */
 };
 
 struct job {

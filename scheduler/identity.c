@@ -20,7 +20,7 @@ static bool describe_subject(X509 *certificate)
     return good;
 }
 
-static enum status credentials_create(struct credentials *out, struct error *err)
+enum status credentials_create(struct credentials *out, struct error *err)
 {
     EVP_PKEY *key = EVP_EC_gen("P-256");
     X509 *certificate = X509_new();

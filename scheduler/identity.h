@@ -9,6 +9,8 @@ struct credentials {
     char certificate[PEM_MOST_BYTES], key[PEM_MOST_BYTES];
 };
 
+enum status credentials_create(struct credentials *out, struct error *err);
+
 /* Actors have credentials apart from the scheduler's, so that no node can pass for the scheduler. */
 struct identity {
     struct contact contact; /* only its token is set */

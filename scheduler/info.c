@@ -30,6 +30,9 @@ static WorkerInfo *describe_worker(struct scheduler *scheduler, const struct cor
         info->trouble_case = WORKER_INFO__TROUBLE_STUCK;
         info->stuck = string_copy(worker->stuck);
     }
+    info->steps = worker->profile ? worker->profile->steps : 0;
+    for (size_t i = 0; worker->profile && i < worker->profile->n_phases; i++)
+        *MESSAGE_APPEND(info, phases) = message_copy(worker->profile->phases[i]);
     return info;
 }
 

@@ -159,6 +159,14 @@ void results_finish(const struct results *results)
     free(cursor);
 }
 
+size_t results_size(const char *folder, uint32_t journal)
+{
+    char *path = journal_path(folder, journal);
+    size_t size = file_size(path);
+    free(path);
+    return size;
+}
+
 size_t results_read(const char *folder, uint32_t journal, uint64_t offset, void *buffer, size_t capacity)
 {
     char *path = journal_path(folder, journal);

@@ -38,6 +38,8 @@ enum status results_add_output(const struct results *results, uint32_t journal, 
 /* Removes the cursor, and what never became whole. */
 void results_finish(const struct results *results);
 
+size_t results_size(const char *folder, uint32_t journal);
+
 /* Returns the bytes read: 0 at the journal's end, or if it cannot be read. */
 size_t results_read(const char *folder, uint32_t journal, uint64_t offset, void *buffer, size_t capacity);
 

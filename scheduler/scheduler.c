@@ -1,6 +1,7 @@
 #include "scheduler/scheduler.h"
 
 #include "base/file.h"
+#include "base/network.h"
 #include "base/signals.h"
 #include "rpc/client/cluster_file.h"
 #include "rpc/proto/message.h"
@@ -9,6 +10,7 @@
 
 #include <stdio.h>
 #include <stdlib.h>
+#include <string.h>
 #include <unistd.h>
 
 enum { TICK_MS = 100, SWEEP_MS = 10 * 60 * 1000 };
@@ -126,7 +128,7 @@ enum status scheduler_serve_privately(const struct contact *contact, const char 
 static enum status open_state(struct scheduler *scheduler, const char *state, int *lock, struct error *err)
 {
     char *database = path_join(state, STORE_FILE_NAME);
-    scheduler->job_folders = path_join(state, "jobs");
+    scheduler->job_folders = path_join(state, SCHEDULER_JOBS);
     scheduler->uploads = path_join(state, "uploads");
     enum status status = folder_create(scheduler->uploads, err);
     if (status == STATUS_OK)
@@ -156,6 +158,12 @@ static enum status listen_publicly(struct service *service, const struct schedul
         text_truncate(&port, 0);
         text_printf(&port, "%d", server_port(service->server));
         status = store_write_setting(scheduler->store, "port", port.data, err);
+    }
+    if (status == STATUS_OK) {
+        const char *loopback = strchr(settings->host, ':') ? "::1" : "127.0.0.1";
+        contact_set_address(contact, host_is_any(settings->host) ? loopback : settings->host,
+                            server_port(service->server));
+        status = settings->opened(settings->context, contact, &scheduler->identity.scheduler, err);
         contact_set_address(contact, settings->advertised_host, server_port(service->server));
     }
     text_free(&port);

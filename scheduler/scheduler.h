@@ -1,14 +1,20 @@
 /* The scheduler's process: places jobs on nodes, brings their workers together, and keeps their results. */
 #pragma once
 
-#include "base/error.h"
-#include "rpc/transport/contact.h"
+#include "scheduler/identity.h"
+
+#define SCHEDULER_JOBS "jobs" /* in its state: a results folder for each, named by its id */
 
 struct scheduler_settings {
     const char *state; /* its folder */
     const char *host;  /* to listen on */
     int port;          /* 0 for the one that it had, or any */
     const char *advertised_host;
+
+    /* Once it listens, and before it writes the cluster file. `contact` is for this machine. */
+    enum status (*opened)(void *context, const struct contact *contact, const struct credentials *credentials,
+                          struct error *err);
+    void *context;
 };
 
 /* Serves until SIGTERM. Jobs go on without it. */

@@ -68,12 +68,21 @@ foreach(name gated idle probe toy)
   troupe_plugin(test_${name} cluster/plugins/${name}.c ${CMAKE_CURRENT_BINARY_DIR}/plugins)
 endforeach()
 
+# One test for each file of a folder, run by that Python's pytest.
+function(pytest_folder folder python)
+  file(GLOB files CONFIGURE_DEPENDS ${folder}/test_*.py)
+  foreach(file ${files})
+    string(REGEX REPLACE ".*/test_(.*)\\.py" "${folder}.\\1" name ${file})
+    add_test(NAME ${name} COMMAND ${python} -B -m pytest -q ${file} WORKING_DIRECTORY ${PROJECT_SOURCE_DIR})
+    set_tests_properties(${name} PROPERTIES
+      TIMEOUT 900 ENVIRONMENT "TROUPE_BUILD=${PROJECT_BINARY_DIR};TROUPE_SANITIZE=${TROUPE_SANITIZE}" ${ARGN})
+  endforeach()
+endfunction()
+
 set(TROUPE_TEST_PYTHON ${PROJECT_SOURCE_DIR}/build/tools/bin/python
     CACHE FILEPATH "A Python with tests/requirements.txt installed")
-file(GLOB cluster_tests CONFIGURE_DEPENDS cluster/test_*.py)
-foreach(file ${cluster_tests})
-  string(REGEX REPLACE ".*/test_(.*)\\.py" "cluster.\\1" name ${file})
-  add_test(NAME ${name} COMMAND ${TROUPE_TEST_PYTHON} -B -m pytest -q ${file} WORKING_DIRECTORY ${PROJECT_SOURCE_DIR})
-  set_tests_properties(${name} PROPERTIES
-    TIMEOUT 900 ENVIRONMENT "TROUPE_BUILD=${PROJECT_BINARY_DIR};TROUPE_SANITIZE=${TROUPE_SANITIZE}")
-endforeach()
+set(TROUPE_TORCH_PYTHON "" CACHE FILEPATH "One with tests/requirements-torch.txt, to test the Python package too")
+pytest_folder(cluster ${TROUPE_TEST_PYTHON})
+if(TROUPE_TORCH_PYTHON AND NOT TROUPE_SANITIZE)
+  pytest_folder(python ${TROUPE_TORCH_PYTHON} COST 100) # the longest start first
+endif()

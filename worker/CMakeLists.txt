@@ -52,6 +52,6 @@ troupe_library(train
           train/agreement.c train/callbacks.c train/course.c train/deal.c train/executor.c train/facts.c
           train/gradients.c train/guest.c train/inference.c train/kernels.c train/layout.c train/loop.c train/model.c
           train/pass.c train/plan.c train/pretrained.c train/profile.c train/regroup.c train/restore.c train/scaler.c
-          train/scene.c train/services.c train/shards.c train/snapshot.c train/station.c train/step.c train/traffic.c
-          train/validate.c train/vote.c train/weights.c train/wishes.c train/workload.c
+          train/scene.c train/services.c train/shards.c train/snapshot.c train/station.c train/step.c train/trace.c
+          train/traffic.c train/validate.c train/vote.c train/weights.c train/wishes.c train/workload.c
   USES actor collective data loader)

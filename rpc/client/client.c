@@ -1,5 +1,6 @@
 #include "rpc/client/client.h"
 
+#include "base/clock.h"
 #include "rpc/client/cluster_file.h"
 #include "rpc/proto/message.h"
 
@@ -109,7 +110,8 @@ enum status client_ask(struct client *client, const char *method, const void *re
     *out = (struct replies){0};
     struct exchange exchange = {.take = keep_reply, .context = out};
     exchange_start(&exchange, client, method, request);
-    enum status status = exchange_wait(&exchange, LOOP_FOR_EVER, err);
+    enum status status = exchange_wait(
+        &exchange, client->patience_ms ? clock_milliseconds() + client->patience_ms : LOOP_FOR_EVER, err);
     return status == STATUS_OK && out->count < least
                ? error_set(err, STATUS_FAILED, "the scheduler gave no answer")
                : status;

@@ -119,6 +119,8 @@ const struct key job_keys[] = {
     {"trainer.log_every", &key_integer, "10", FROM(1, INT64_MAX),
      .help = "Steps between progress lines; every step has an event"},
 
+    {"trainer.trace", &key_boolean, "false",
+     .help = "Records every worker's phases in the results; --trace sets it, and writes them for Perfetto"},
     {"callbacks", &key_callbacks, NULL,
      .help = "Stock callbacks or paths, with their options"},
     {"checkpoint.every_steps", &key_integer, NULL, FROM(1, INT64_MAX),

@@ -12,17 +12,22 @@
 #include <stdlib.h>
 #include <string.h>
 
-static void write_string(const char *string, struct text *out)
+char *string_valid_utf8(const char *string)
 {
     json_t *value = json_string(string);
-    if (!value) {
-        char *ascii = string_copy(string);
-        for (char *c = ascii; *c; c++)
-            if (*c & 0x80)
-                *c = '?';
-        value = json_string(ascii);
-        free(ascii);
-    }
+    char *copy = string_copy(string);
+    for (char *c = copy; !value && *c; c++)
+        if (*c & 0x80)
+            *c = '?';
+    json_decref(value);
+    return copy;
+}
+
+static void write_string(const char *string, struct text *out)
+{
+    char *valid = string_valid_utf8(string);
+    json_t *value = json_string_nocheck(valid);
+    free(valid);
 
     size_t length = json_dumpb(value, NULL, 0, JSON_ENCODE_ANY);
     json_dumpb(value, text_extend(out, length), length, JSON_ENCODE_ANY);

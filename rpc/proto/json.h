@@ -9,3 +9,6 @@ void message_write_json(const void *message, struct text *out);
 
 /* Appends a line of events.jsonl, or nothing for a record of a kind that this release does not know. */
 void record_write_json(const Record *record, struct text *out);
+
+/* A copy, with ? for every byte past ASCII unless the whole is UTF-8. The caller frees it. */
+char *string_valid_utf8(const char *string);

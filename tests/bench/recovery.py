@@ -28,23 +28,22 @@ def await_full_strength(run: Running, generations: int) -> None:
     run.await_steps(groups[-1]["step"] + 3)
 
 
-def pauses(troupe: str, width: int, kills: int) -> list[float]:
+def pauses(run: Running, kills: int) -> list[float]:
     """From each kill to the end of the first step that the survivor takes in its new group."""
     found = []
-    with running(troupe, *ELASTIC, f"model.sizes=[784, {width}, {width}, 10]") as run:
-        await_full_strength(run, 1)
-        for kill in range(kills):
-            generations, victim = len(run.events("membership")), run.workers()[kill % 2]
-            killed = time.time()
-            os.kill(victim, signal.SIGKILL)
-            time.sleep(0.5)
-            await_full_strength(run, generations + 1)
-            regrouped = run.events("membership")[generations]["step"]
-            found.append(run.events("step")[regrouped]["time"] - killed)
+    await_full_strength(run, 1)
+    for kill in range(kills):
+        generations, victim = len(run.events("membership")), run.workers()[kill % 2]
+        killed = time.time()
+        os.kill(victim, signal.SIGKILL)
+        time.sleep(0.5)
+        await_full_strength(run, generations + 1)
+        regrouped = run.events("membership")[generations]["step"]
+        found.append(run.events("step")[regrouped]["time"] - killed)
 
-        steps = [event["step"] for event in run.events("step")]
-        if run.events("rollback") or steps != list(range(1, len(steps) + 1)):
-            raise RuntimeError("a step was lost")
+    steps = [event["step"] for event in run.events("step")]
+    if run.events("rollback") or steps != list(range(1, len(steps) + 1)):
+        raise RuntimeError("a step was lost")
     return found
 
 
@@ -60,6 +59,16 @@ def rate_in_a_storm(troupe: str, kills: bool) -> float:
         return run.rate()
 
 
+def torchrun_pauses(python: str, rounds: int) -> list[float]:
+    script = str(Path(__file__).with_name("torch_elastic.py"))
+    reports = [run_peer([python, script], TORCH_DISABLE_SHARE_RDZV_TCP_STORE="1") for _ in range(rounds)]
+    torchrun = [report["kill_to_next_step_s"] for report in reports]
+    print(
+        f"torchrun: {spread(torchrun, '.2f')} s to the next step, and {reports[0]['steps_lost']} steps lost"
+    )
+    return torchrun
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("troupe")
@@ -67,17 +76,10 @@ def main() -> None:
     parser.add_argument("--rounds", type=int, default=3)
     args = parser.parse_args()
 
-    script = str(Path(__file__).with_name("torch_elastic.py"))
-    reports = [
-        run_peer([args.peer, script], TORCH_DISABLE_SHARE_RDZV_TCP_STORE="1") for _ in range(args.rounds)
-    ]
-    torchrun = [report["kill_to_next_step_s"] for report in reports]
-    print(
-        f"torchrun: {spread(torchrun, '.2f')} s to the next step, and {reports[0]['steps_lost']} steps lost"
-    )
-
+    torchrun = torchrun_pauses(args.peer, args.rounds)
     for name, width in SIZES.items():
-        seconds = pauses(args.troupe, width, args.rounds * (4 if width == 512 else 1))
+        with running(args.troupe, *ELASTIC, f"model.sizes=[784, {width}, {width}, 10]") as run:
+            seconds = pauses(run, args.rounds * (4 if width == 512 else 1))
         lead = f", {median(torchrun) / median(seconds):.0f}x faster" if width == 512 else ""
         print(f"troupe, a model {name}: {spread(seconds, '.3f')} s, and none lost{lead}")
 

@@ -2,11 +2,12 @@
 
 import json
 import os
+import signal
 import subprocess
 import tempfile
 import time
-from collections.abc import Iterator
-from contextlib import contextmanager
+from collections.abc import Callable, Iterator
+from contextlib import AbstractContextManager, contextmanager
 from pathlib import Path
 from statistics import median
 from typing import Any
@@ -20,10 +21,9 @@ Event = dict[str, Any]
 
 
 class Running:
-    def __init__(self, troupe: str, out: Path, settings: list[str], job: Path) -> None:
+    def __init__(self, command: list[str], out: Path) -> None:
         self.out = out
         self.started = time.time()
-        command = [troupe, "run", str(job), "--out", str(out), *(f"--set={s}" for s in settings)]
         self.process = subprocess.Popen(command, stdout=subprocess.DEVNULL, stderr=subprocess.DEVNULL)
 
     def events(self, kind: str) -> list[Event]:
@@ -54,14 +54,19 @@ class Running:
 
 
 @contextmanager
-def running(troupe: str, *settings: str, job: Path = JOB) -> Iterator[Running]:
+def started(command: Callable[[str], list[str]]) -> Iterator[Running]:
+    """`command` takes the results folder."""
     with tempfile.TemporaryDirectory() as folder:
-        run = Running(troupe, Path(folder), list(settings), job)
+        run = Running(command(folder), Path(folder))
         try:
             yield run
         finally:
-            run.process.terminate()
+            run.process.send_signal(signal.SIGINT)
             run.process.wait(PATIENCE)
+
+
+def running(troupe: str, *settings: str, job: Path = JOB) -> AbstractContextManager[Running]:
+    return started(lambda out: [troupe, "run", str(job), "--out", out, *(f"--set={s}" for s in settings)])
 
 
 def run_peer(command: list[str], **environment: str) -> Event:

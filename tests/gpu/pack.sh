@@ -8,7 +8,8 @@ programs=("$build"/bin/{troupe,test_kernels,bench_update})
 
 mkdir -p "$bundle"/{bin,lib/system}
 cp "${programs[@]}" "$bundle/bin"
-cp -r "$build/lib/troupe" "$bundle/lib"
+mkdir "$bundle/lib/troupe"
+cp -r "$build"/lib/troupe/*/ "$bundle/lib/troupe"
 ldd "${programs[@]}" | awk '$2 == "=>" { print $3 }' | sort -u |
     grep -vE '/lib(c|m|dl|rt|pthread|stdc\+\+|gcc_s)\.so' | xargs cp -L -t "$bundle/lib/system"
 

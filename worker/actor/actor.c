@@ -57,6 +57,11 @@ struct actor *actor_of(troupe_request *request)
     return CONTAINER_OF(request, struct actor, request);
 }
 
+uint32_t actor_worker(const struct actor *actor)
+{
+    return actor->settings->worker;
+}
+
 troupe_status actor_conclude(troupe_request *request, enum status status, const struct error *err)
 {
     actor_of(request)->conclusion = status;

@@ -22,12 +22,13 @@ enum status actor_serve(const struct actor_settings *settings, struct error *err
 /* The rest is for classes that are part of troupe. */
 
 struct actor *actor_of(troupe_request *request);
+uint32_t actor_worker(const struct actor *actor); /* no other of its job ever has this number */
 
 /* What a method returns, so that the scheduler learns which kind of failure it was. */
 troupe_status actor_conclude(troupe_request *request, enum status status, const struct error *err);
 
-/* `examine` runs before each heartbeat, on the other thread, and may append what the actor is stuck in. */
-void actor_set_examiner(struct actor *actor, void (*examine)(void *self, struct text *stuck));
+/* `examine` runs before each heartbeat, on the other thread, and may fill it in. */
+void actor_set_examiner(struct actor *actor, void (*examine)(void *self, ActorReport *heartbeat));
 
 /* Any thread may call these. What they send arrives in order, and waits in memory while the scheduler is
  * away. */

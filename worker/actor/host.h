@@ -44,7 +44,7 @@ struct actor {
     struct line *line; /* NULL once the scheduler has ended it */
     struct text batch; /* records that wait for company */
     struct timer linger, heart;
-    void (*examine)(void *self, struct text *stuck);
+    void (*examine)(void *self, ActorReport *heartbeat);
     uint64_t latest_call, reply_number, acknowledged;
     ActorReply *reply; /* the latest */
     uint64_t next_record, formed;

@@ -141,7 +141,7 @@ enum status actor_download(struct actor *actor, const char *folder, const char *
     return status;
 }
 
-void actor_set_examiner(struct actor *actor, void (*examine)(void *self, struct text *stuck))
+void actor_set_examiner(struct actor *actor, void (*examine)(void *self, ActorReport *heartbeat))
 {
     loop_lock(actor->loop);
     actor->examine = examine;
@@ -151,16 +151,12 @@ void actor_set_examiner(struct actor *actor, void (*examine)(void *self, struct 
 static void beat(void *context)
 {
     struct actor *actor = context;
-    struct text stuck = {0};
+    ActorReport *report = message_create(&actor_report__descriptor);
     if (actor->examine)
-        actor->examine(actor->plugin.self, &stuck);
-
-    ActorReport report = ACTOR_REPORT__INIT;
-    report.kind_case = stuck.data ? ACTOR_REPORT__KIND_STUCK : ACTOR_REPORT__KIND__NOT_SET;
-    report.stuck = stuck.data;
+        actor->examine(actor->plugin.self, report);
     if (actor->line)
-        line_try(actor->line, &report);
-    text_free(&stuck);
+        line_try(actor->line, report);
+    message_free(report);
     timer_start(actor->loop, &actor->heart, actor->settings->heartbeat_ms, beat, actor);
 }
 

@@ -66,7 +66,7 @@ static troupe_status interrupt(void *self, const void *note, size_t size)
 
 /* A worker that waits for its peers is not the one that is stuck, unless it goes on waiting after an abort.
  * Then it ends itself, and is replaced. */
-static void examine(void *self, struct text *stuck)
+static void examine(void *self, ActorReport *heartbeat)
 {
     struct executor *executor = self;
     const struct profile *profile = &executor->trainer.profile;
@@ -88,10 +88,14 @@ static void examine(void *self, struct text *stuck)
         fprintf(stderr, "troupe: a collective did not return when it was aborted, so this worker ends\n");
         _exit(EXIT_FAILURE);
     }
+    heartbeat->profile = profile_summarize(profile);
     if (is_overdue && !is_waiting) {
-        text_printf(stuck, "in the phase %s of step %" PRId64 ", for %.0fs", phase_name(phase), profile->step,
-                    (double)spent / 1e9);
-        whereabouts_describe(whereabouts_own(), stuck);
+        struct text stuck = {0};
+        text_printf(&stuck, "in the phase %s of step %" PRId64 ", for %.0fs", phase_name(phase),
+                    profile->step, (double)spent / 1e9);
+        whereabouts_describe(whereabouts_own(), &stuck);
+        heartbeat->kind_case = ACTOR_REPORT__KIND_STUCK;
+        heartbeat->stuck = stuck.data;
     }
 }
 
@@ -271,6 +275,8 @@ static enum status run_generation(struct executor *executor, struct error *err)
 {
     struct trainer *trainer = &executor->trainer;
     struct station *station = executor->next;
+    if (executor->job->trainer->trace)
+        trace_begin(&trainer->profile.trace, trainer->actor, station->rank);
     profile_enter(&trainer->profile, PHASE_REGROUP);
     trainer->is_pausing = trainer->is_interrupted = false;
     trainer->writer.folder = executor->roster->folder;
@@ -307,6 +313,8 @@ static troupe_status train(void *self, troupe_request *request)
     if (status == STATUS_BROKEN && !trainer->is_pausing && executor->groups[0])
         collective_retire(executor->groups[0]);
     writer_wait(&trainer->writer);
+    profile_enter(&trainer->profile, PHASE_BETWEEN);
+    trace_flush(&trainer->profile.trace);
     set_training(executor, false);
 
     if (status != STATUS_BROKEN && trainer->course)

@@ -2,6 +2,7 @@
 
 #include "base/clock.h"
 #include "base/fault.h"
+#include "rpc/proto/message.h"
 
 const char *phase_name(enum phase phase)
 {
@@ -21,29 +22,34 @@ void profile_begin_step(struct profile *profile, int64_t step)
 void profile_enter(struct profile *profile, enum phase phase)
 {
     int64_t now = clock_nanoseconds();
-    profile->nanoseconds[profile->phase] += now - profile->entered;
+    atomic_fetch_add_explicit(&profile->nanoseconds[profile->phase], now - profile->entered,
+                              memory_order_relaxed);
+    if (profile->trace.actor && profile->phase != PHASE_BETWEEN)
+        trace_add(&profile->trace, phase_name(profile->phase), profile->step, profile->entered, now);
     atomic_store_explicit(&profile->entered, now, memory_order_relaxed);
     atomic_store_explicit(&profile->phase, phase, memory_order_relaxed);
     FAULT_POINT(phase_name(phase));
 }
 
+ProfileRecord *profile_summarize(const struct profile *profile)
+{
+    ProfileRecord *summary = message_create(&profile_record__descriptor);
+    summary->steps = profile->steps;
+    for (enum phase phase = PHASE_DATA; phase <= PHASE_CALLBACKS; phase++) {
+        PhaseRecord *record = *MESSAGE_APPEND(summary, phases) = message_create(&phase_record__descriptor);
+        record->name = string_copy(phase_name(phase));
+        record->seconds = (double)profile->nanoseconds[phase] / 1e9;
+    }
+    return summary;
+}
+
 void profile_publish(const struct profile *profile, size_t rank, struct actor *actor)
 {
-    ProfileRecord report = PROFILE_RECORD__INIT;
-    PhaseRecord phases[PHASE_COUNT], *pointers[PHASE_COUNT];
-    for (enum phase phase = PHASE_DATA; phase <= PHASE_CALLBACKS; phase++) {
-        phase_record__init(&phases[phase]);
-        phases[phase].name = (char *)phase_name(phase);
-        phases[phase].seconds = (double)profile->nanoseconds[phase] / 1e9;
-        pointers[report.n_phases++] = &phases[phase];
-    }
-
-    report.rank = (int64_t)rank;
-    report.steps = profile->steps;
-    report.phases = pointers;
     Record record = RECORD__INIT;
     record.kind_case = RECORD__KIND_PROFILE;
-    record.profile = &report;
+    record.profile = profile_summarize(profile);
+    record.profile->rank = (int64_t)rank;
     record.time = clock_unix_microseconds();
     actor_publish(actor, &record);
+    message_free(record.profile);
 }

@@ -1,7 +1,7 @@
 /* Which phase the training thread is in, and where the time of its steps has gone, by the host's clock. */
 #pragma once
 
-#include "worker/actor/actor.h"
+#include "worker/train/trace.h"
 
 #include <stdatomic.h>
 
@@ -25,11 +25,15 @@ enum phase {
 struct profile {
     _Atomic enum phase phase;
     _Atomic int64_t entered, step;
-    int64_t steps, nanoseconds[PHASE_COUNT];
+    _Atomic int64_t steps, nanoseconds[PHASE_COUNT];
+    struct trace trace;
 };
 
 void profile_begin_step(struct profile *profile, int64_t step);
 void profile_enter(struct profile *profile, enum phase phase);
 const char *phase_name(enum phase phase);
+
+/* Any thread may call this. The caller calls message_free. */
+ProfileRecord *profile_summarize(const struct profile *profile);
 
 void profile_publish(const struct profile *profile, size_t rank, struct actor *actor);

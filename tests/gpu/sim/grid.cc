@@ -1,7 +1,9 @@
 /* A block's threads are coroutines, each running alone from one __syncthreads to the next. They take
  * turns forwards and backwards, and blocks run last to first, so that nothing can lean on an order. */
+#undef _FORTIFY_SOURCE /* its longjmp refuses to change stacks */
 #include "tests/gpu/sim/kernel_prelude.h"
 
+#include <csetjmp>
 #include <sys/mman.h>
 #include <ucontext.h>
 
@@ -13,50 +15,67 @@ namespace
 
 constexpr size_t STACK_BYTES = 64 << 10, MOST_THREADS = 1024;
 
+/* A fiber is born once, and then runs one thread after another. Turns are taken with _longjmp, since
+ * swapcontext makes a system call. */
 struct fiber {
-    ucontext_t context;
-    bool has_ended;
+    jmp_buf place;
+    bool is_born, has_ended;
 };
 
-ucontext_t conductor;
+jmp_buf conductor;
 fiber fibers[MOST_THREADS];
 const std::function<void()> *body;
 bool is_in_fiber;
 
-void run_fiber()
+void yield()
 {
-    (*body)();
-    fibers[threadIdx.x].has_ended = true;
+    if (!_setjmp(fibers[threadIdx.x].place))
+        _longjmp(conductor, 1);
 }
 
-void resume(unsigned thread, bool is_first_turn)
+void run_fiber()
+{
+    for (;;) {
+        (*body)();
+        fibers[threadIdx.x].has_ended = true;
+        yield();
+    }
+}
+
+void enter_new_fiber(unsigned thread)
 {
     static auto *stacks = static_cast<char *>(mmap(
         nullptr, STACK_BYTES * MOST_THREADS, PROT_READ | PROT_WRITE, MAP_PRIVATE | MAP_ANONYMOUS, -1, 0));
-    fiber &self = fibers[thread];
-    if (is_first_turn) {
-        getcontext(&self.context);
-        self.context.uc_stack = {stacks + thread * STACK_BYTES, 0, STACK_BYTES};
-        self.context.uc_link = &conductor;
-        self.has_ended = false;
-        makecontext(&self.context, run_fiber, 0);
-    }
+    static ucontext_t context;
+    getcontext(&context);
+    context.uc_stack = {stacks + thread * STACK_BYTES, 0, STACK_BYTES};
+    makecontext(&context, run_fiber, 0);
+    fibers[thread].is_born = true;
+    setcontext(&context);
+}
 
+void resume(unsigned thread)
+{
     threadIdx = {thread, 0, 0};
+    fibers[thread].has_ended = false;
     is_in_fiber = true;
-    swapcontext(&conductor, &self.context);
+    if (!_setjmp(conductor)) {
+        if (!fibers[threadIdx.x].is_born)
+            enter_new_fiber(threadIdx.x);
+        _longjmp(fibers[threadIdx.x].place, 1);
+    }
     is_in_fiber = false;
 }
 
 void run_block(unsigned threads)
 {
-    resume(0, true);
+    resume(0);
     for (unsigned thread = 1; thread < threads; thread++) {
         threadIdx = {thread, 0, 0};
         if (fibers[0].has_ended) /* there is no barrier, so the others need no stacks */
             (*body)();
         else
-            resume(thread, true);
+            resume(thread);
     }
 
     for (bool backwards = true; !fibers[0].has_ended; backwards = !backwards) {
@@ -64,7 +83,7 @@ void run_block(unsigned threads)
             if (fibers[i].has_ended)
                 sim::die("thread %u skipped a __syncthreads", i);
         for (unsigned i = 0; i < threads; i++)
-            resume(backwards ? threads - 1 - i : i, false);
+            resume(backwards ? threads - 1 - i : i);
         for (unsigned i = 0; fibers[0].has_ended && i < threads; i++)
             if (!fibers[i].has_ended)
                 sim::die("thread 0 skipped a __syncthreads");
@@ -77,7 +96,7 @@ void __syncthreads()
 {
     if (!is_in_fiber)
         sim::die("thread 0 skipped a __syncthreads");
-    swapcontext(&fibers[threadIdx.x].context, &conductor);
+    yield();
 }
 
 void sim::run_grid(dim3 blocks, dim3 threads, const std::function<void()> &thread)

@@ -1,0 +1,243 @@
+/* HTTP, over libevent: who may ask, and which view answers. */
+#include "base/memory.h"
+#include "scheduler/dashboard/dashboard.h"
+#include "scheduler/dashboard/page.h"
+#include "scheduler/dashboard/views.h"
+
+#include <event2/buffer.h>
+#include <event2/bufferevent_ssl.h>
+#include <event2/event.h>
+#include <event2/http.h>
+#include <event2/keyvalq_struct.h>
+#include <inttypes.h>
+#include <openssl/hmac.h>
+#include <openssl/ssl.h>
+#include <stdio.h>
+#include <stdlib.h>
+#include <string.h>
+#include <strings.h>
+
+enum {
+    IDLE_SECONDS = 30,
+    PATIENCE_MS = 5000,
+    MOST_HEADER_BYTES = 16 << 10,
+    TOKEN_BYTES = 20,
+    UNAUTHORIZED = 401
+};
+
+#define PLAIN "text/plain; charset=utf-8"
+
+struct server {
+    struct views views;
+    struct phrase token;
+    SSL_CTX *tls;
+};
+
+struct answer {
+    int code;
+    const char *type;
+    struct text body;
+    char nonce[24];
+};
+
+struct phrase dashboard_token(const struct contact *contact)
+{
+    static const unsigned char purpose[] = "dashboard";
+    unsigned char digest[EVP_MAX_MD_SIZE];
+    struct phrase token;
+    if (!HMAC(EVP_sha256(), contact->token, (int)strlen(contact->token), purpose, sizeof purpose, digest,
+              NULL))
+        abort();
+    for (size_t i = 0; i < TOKEN_BYTES; i++)
+        snprintf(token.string + 2 * i, 3, "%02x", digest[i]);
+    return token;
+}
+
+static bool is_same_secret(const char *given, const char *secret)
+{
+    return strlen(given) == strlen(secret) && CRYPTO_memcmp(given, secret, strlen(secret)) == 0;
+}
+
+static bool is_token(const struct server *server, const char *given)
+{
+    return given && (is_same_secret(given, server->token.string) ||
+                     is_same_secret(given, server->views.client.contact.token));
+}
+
+static bool is_authorized(const struct server *server, struct evhttp_request *request)
+{
+    static const char scheme[] = "Bearer ";
+    const char *header = evhttp_find_header(evhttp_request_get_input_headers(request), "Authorization");
+    if (header && strncasecmp(header, scheme, strlen(scheme)) == 0)
+        return is_token(server, header + strlen(scheme));
+
+    struct evkeyvalq fields;
+    const char *query = evhttp_uri_get_query(evhttp_request_get_evhttp_uri(request));
+    evhttp_parse_query_str(query ? query : "", &fields);
+    bool has_token = is_token(server, evhttp_find_header(&fields, "token"));
+    evhttp_clear_headers(&fields);
+    return has_token;
+}
+
+/* Whether `path` is `pattern`, where each # stands for a number. */
+static bool matches(const char *path, const char *pattern, uint32_t *numbers)
+{
+    for (; *pattern; pattern++) {
+        size_t length = *pattern == '#' ? strspn(path, "0123456789") : *path == *pattern;
+        if (length == 0 || length > 9)
+            return false;
+        if (*pattern == '#')
+            *numbers++ = (uint32_t)strtoul(path, NULL, 10);
+        path += length;
+    }
+    return !*path;
+}
+
+static enum status route(struct views *views, const char *path, struct answer *answer, struct error *err)
+{
+    uint32_t numbers[2] = {0};
+    answer->type = "application/json";
+    if (matches(path, "/api/cluster", numbers))
+        return view_cluster(views, &answer->body, err);
+    if (matches(path, "/api/jobs/#", numbers) && numbers[0] > 0)
+        return view_job(views, numbers[0], &answer->body, err);
+
+    if (matches(path, "/metrics", numbers)) {
+        answer->type = "text/plain; version=0.0.4; charset=utf-8";
+        return view_metrics(views, &answer->body, err);
+    }
+    if (matches(path, "/api/jobs/#/logs/#", numbers)) {
+        answer->type = PLAIN;
+        view_log(views, numbers[0], numbers[1], &answer->body);
+        return STATUS_OK;
+    }
+    if (!matches(path, "/", numbers))
+        return error_set(err, STATUS_FAILED, "there is no such page");
+    answer->type = "text/html; charset=utf-8";
+    page_write(answer->nonce, &answer->body);
+    return STATUS_OK;
+}
+
+static void refuse(struct answer *answer, int code, const char *why)
+{
+    answer->code = code;
+    answer->type = PLAIN;
+    text_truncate(&answer->body, 0);
+    text_printf(&answer->body, "%s\n", why);
+}
+
+static void send_answer(struct evhttp_request *request, const struct answer *answer)
+{
+    char *policy =
+        string_format("default-src 'none'; script-src 'nonce-%s'; style-src 'nonce-%s'; connect-src 'self'; "
+                      "img-src data:; base-uri 'none'; frame-ancestors 'none'",
+                      answer->nonce, answer->nonce);
+    const char *const headers[][2] = {
+        {"Content-Type", answer->type},
+        {"Content-Security-Policy", policy},
+        {"X-Content-Type-Options", "nosniff"},
+        {"Referrer-Policy", "no-referrer"},
+        {"Cache-Control", "no-store"},
+        {"WWW-Authenticate", answer->code == UNAUTHORIZED ? "Bearer" : NULL},
+        {"Allow", answer->code == HTTP_BADMETHOD ? "GET, HEAD" : NULL},
+    };
+    for (size_t i = 0; i < COUNT_OF(headers); i++)
+        if (headers[i][1])
+            evhttp_add_header(evhttp_request_get_output_headers(request), headers[i][0], headers[i][1]);
+    free(policy);
+
+    if (evhttp_request_get_command(request) != EVHTTP_REQ_HEAD)
+        evbuffer_add(evhttp_request_get_output_buffer(request), text_string(&answer->body),
+                     answer->body.length);
+    evhttp_send_reply(request, answer->code, NULL, NULL);
+}
+
+static void handle(struct evhttp_request *request, void *context)
+{
+    struct server *server = context;
+    struct error err;
+    struct answer answer = {.code = HTTP_OK};
+    snprintf(answer.nonce, sizeof answer.nonce, "%016" PRIx64, random_identity());
+    const char *path = evhttp_uri_get_path(evhttp_request_get_evhttp_uri(request));
+
+    enum status status;
+    if (!is_authorized(server, request))
+        refuse(&answer, UNAUTHORIZED,
+               "This needs the link that troupe printed, or the header Authorization: Bearer TOKEN.");
+    else if (!(evhttp_request_get_command(request) & (EVHTTP_REQ_GET | EVHTTP_REQ_HEAD)))
+        refuse(&answer, HTTP_BADMETHOD, "The dashboard is read-only.");
+    else if ((status = route(&server->views, path ? path : "", &answer, &err)) != STATUS_OK)
+        refuse(&answer, status == STATUS_FAILED ? HTTP_NOTFOUND : HTTP_SERVUNAVAIL,
+               status == STATUS_FAILED ? err.message : "The scheduler does not answer.");
+    send_answer(request, &answer);
+    text_free(&answer.body);
+}
+
+/* Given NULL, libevent would go on in plain text. */
+static struct bufferevent *accept_tls(struct event_base *base, void *tls)
+{
+    SSL *session = SSL_new(tls);
+    struct bufferevent *connection =
+        session ? bufferevent_openssl_socket_new(base, -1, session, BUFFEREVENT_SSL_ACCEPTING,
+                                                 BEV_OPT_CLOSE_ON_FREE)
+                : NULL;
+    if (!connection)
+        abort();
+    return connection;
+}
+
+static SSL_CTX *open_tls(const char *pem)
+{
+    BIO *text = BIO_new_mem_buf(pem, -1);
+    X509 *certificate = PEM_read_bio_X509(text, NULL, NULL, NULL);
+    EVP_PKEY *key = PEM_read_bio_PrivateKey(text, NULL, NULL, NULL);
+    SSL_CTX *tls = SSL_CTX_new(TLS_server_method());
+    if (!tls || !SSL_CTX_set_min_proto_version(tls, TLS1_2_VERSION) ||
+        !SSL_CTX_use_certificate(tls, certificate) || !SSL_CTX_use_PrivateKey(tls, key)) {
+        SSL_CTX_free(tls);
+        tls = NULL;
+    }
+    EVP_PKEY_free(key);
+    X509_free(certificate);
+    BIO_free(text);
+    return tls;
+}
+
+static enum status serve(struct server *server, int listener, struct error *err)
+{
+    struct event_base *base = event_base_new();
+    struct evhttp *http = base ? evhttp_new(base) : NULL;
+    if (http && evhttp_accept_socket(http, listener) == 0) {
+        evhttp_set_allowed_methods(http, UINT16_MAX); /* so that each gets its 401 */
+        evhttp_set_max_headers_size(http, MOST_HEADER_BYTES);
+        evhttp_set_max_body_size(http, MOST_HEADER_BYTES);
+        evhttp_set_timeout(http, IDLE_SECONDS);
+        evhttp_set_bevcb(http, server->tls ? accept_tls : NULL, server->tls);
+        evhttp_set_gencb(http, handle, server);
+        event_base_dispatch(base);
+    }
+    if (http)
+        evhttp_free(http);
+    if (base)
+        event_base_free(base);
+    return error_set_errno(err, STATUS_FAILED, "serve the dashboard");
+}
+
+enum status dashboard_serve(const struct dashboard_settings *settings, struct error *err)
+{
+    struct server server = {
+        .views = {.client = {.contact = settings->contact, .patience_ms = PATIENCE_MS},
+                  .folder = settings->folder},
+        .token = dashboard_token(&settings->contact),
+        .tls = *settings->pem ? open_tls(settings->pem) : NULL,
+    };
+    if (*settings->pem && !server.tls)
+        return error_set(err, STATUS_FAILED, "OpenSSL refuses the dashboard's certificate");
+
+    enum status status = loop_create(&server.views.client.loop, err);
+    if (status == STATUS_OK)
+        status = serve(&server, settings->listener, err);
+    client_close(&server.views.client);
+    SSL_CTX_free(server.tls);
+    return status;
+}

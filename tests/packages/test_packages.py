@@ -1,0 +1,54 @@
+"""Each way of installing troupe, outside the checkout. Those through git use what is committed."""
+
+import os
+import sys
+
+import pytest
+from harness import BUILD, ROOT
+from installed import assert_usable, shell
+
+UV = ROOT / "build/tools/bin/uv"
+
+
+@pytest.mark.parametrize(
+    "install",
+    [
+        f"{UV} tool run --quiet pip wheel --no-deps {ROOT} && {UV} pip install troupe-*.whl",
+        f"{UV} pip install git+file://{ROOT}",
+    ],
+    ids=["wheel", "git"],
+)
+def test_the_python_package(tmp_path, install):
+    shown = shell(
+        f"""
+        {sys.executable} -m venv env && . env/bin/activate
+        {install} lightning
+        cp -r {ROOT}/examples/{{pytorch,table}} .
+        troupe run table/job.yaml
+        python pytorch/convnet.py --steps 150
+        """,
+        tmp_path,
+    )
+    assert "results in runs/shapes-1" in shown and float(shown.split("accuracy ")[-1][:5]) > 0.7
+
+
+def test_a_clone(tmp_path):
+    shell(
+        f"""
+        git clone file://{ROOT} clone
+        cmake -S clone -B clone/build -G Ninja -DBUILD_TESTING=OFF -DTROUPE_CUDA=OFF && cmake --build clone/build
+        cmake --install clone/build --prefix prefix && rm -rf clone
+        """,
+        tmp_path,
+    )
+    assert_usable(tmp_path / "prefix", tmp_path)
+
+
+def test_the_deb(tmp_path):
+    package = max(BUILD.glob("troupe_*.deb"), key=os.path.getmtime)
+    needs = shell(f"dpkg-deb --field {package} Depends && dpkg-deb --extract {package} root", tmp_path)
+    assert (
+        all(name in needs for name in ("libgrpc", "libprotobuf-c", "libblis", "libevent"))
+        and "cuda" not in needs
+    )
+    assert_usable(tmp_path / "root/usr", tmp_path)

@@ -1,0 +1,31 @@
+"""The example and the guide's code, as they stand."""
+
+import re
+import sys
+
+from harness import ROOT
+
+
+def test_the_convolutional_example_learns(project):
+    run = project.command(
+        ROOT / "examples/pytorch/convnet.py", "--steps=150", program=[sys.executable]
+    ).finish()
+    assert float(re.match(r"accuracy (\S+), results in runs/convnet-1", run.stdout)[1]) > 0.7
+    assert "% right" in run.stderr
+
+
+def test_the_guides_programs_run_as_one(project):
+    program = "".join(
+        re.findall(r"```python\n(.*?)```", (ROOT / "docs/python.md").read_text(), re.DOTALL)[:-1]
+    )
+    run = project.command("-c", program, program=[sys.executable]).finish()
+    assert "val_loss" in run.stdout and "weight_norm" in run.stdout
+
+
+def test_the_guides_client(project, cluster):
+    cluster.add_node("a", 2)
+    program = re.findall(r"```python\n(.*?)```", (ROOT / "docs/python.md").read_text(), re.DOTALL)[-1]
+    run = project.command(
+        "-c", f"import troupe\n{program}", program=[sys.executable], env=cluster.env
+    ).finish()
+    assert "succeeded" in run.stdout and (project.folder / "runs/fetched/model.safetensors").exists()
