@@ -78,7 +78,7 @@ static enum status print_completion(const struct arguments *arguments, struct er
             printf("%s ", commands[i]->name);
 
     printf("--help --version'\n    elif [[ ${COMP_WORDS[COMP_CWORD - 1]} == --set ]]; then\n"
-           "        compopt -o nospace 2>/dev/null\n        words='");
+           "        compopt -o nospace 2>/dev/null || true\n        words='");
     for (size_t i = 0; i < job_key_count; i++)
         printf("%s= ", job_keys[i].name);
 

@@ -6,11 +6,10 @@ from pathlib import Path
 
 import lightning
 import torch
+import troupe
 from torch import Tensor, nn
 from torch.nn import functional as F
 from torch.utils.data import TensorDataset
-
-import troupe
 
 DATA = Path("/usr/share/datasets/fashion-mnist")
 

@@ -4,9 +4,8 @@ import argparse
 from pathlib import Path
 
 import torch
-from transformers import AutoModelForCausalLM, AutoTokenizer
-
 import troupe
+from transformers import AutoModelForCausalLM, AutoTokenizer
 
 CONTEXT = 64
 
@@ -24,7 +23,7 @@ def main() -> None:
         AutoModelForCausalLM.from_pretrained(args.model),
     )
     tokens = torch.tensor(tokenizer(args.text.read_text(), verbose=False).input_ids)
-    samples = [{"input_ids": row, "labels": row} for row in tokens.split(CONTEXT) if len(row) == CONTEXT]
+    samples = [{"input_ids": row, "labels": row} for row in tokens.unfold(0, CONTEXT, CONTEXT)]
     train, val = samples[:-8], samples[-8:]
 
     trainer = troupe.Trainer(

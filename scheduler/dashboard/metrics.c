@@ -41,7 +41,7 @@ static const struct {
     [RATE] = {"job_samples_per_second", "gauge", "Throughput, over the latest few hundred steps."},
     [STUCK] = {"job_stuck_workers", "gauge", "Workers that have been in one phase for too long."},
     [PHASES] = {"worker_phase_seconds_total", "counter",
-                "Time that a worker has spent in a phase of its steps."},
+                "Time that a worker has spent in a phase, since the last regroup."},
 };
 
 /* A family's lines must stand together. */

@@ -26,9 +26,8 @@ def compare(python: str, model: str, rounds: int) -> None:
         theirs.append(tuned_ddp(python, f"--model={model}", f"--steps={steps}")[f"{unit}_per_s"])
 
     leads = [a / b for a, b in zip(ours, theirs, strict=True)]
-    print(
-        f"{model}, {unit}/s: troupe {spread(ours, ',.0f')}, DDP {spread(theirs, ',.0f')}, lead {spread(leads, '.2f')}"
-    )
+    print(f"{model}, {unit}/s: troupe {spread(ours, ',.0f')}, DDP {spread(theirs, ',.0f')}")
+    print(f"troupe's lead, by round: {spread(leads, '.2f')}")
 
 
 def main() -> None:

@@ -4,12 +4,11 @@ import argparse
 from pathlib import Path
 
 import torch
+import troupe
 from torch.nn import functional as F
 from torch.utils.data import TensorDataset
 from torch_models import CONTEXT, GPT, mlp
 from torch_train import load_split, read_idx
-
-import troupe
 
 DATA = "/usr/share/datasets/fashion-mnist"
 

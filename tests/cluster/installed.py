@@ -32,7 +32,7 @@ def assert_usable(prefix, folder):
         cmake -B built . -DCMAKE_PREFIX_PATH="$PREFIX" >&2 && cmake --build built >&2
         cc -shared -fPIC $(pkg-config --cflags troupe) good_enough.c -o other.so
         cc count.c $(pkg-config --cflags --libs troupe) -o count
-        troupe run "$EXAMPLES/table/job.yaml" --set "callbacks=[$PWD/built/libenough.so, $PWD/other.so, epoch_stats]"
+        troupe run "$EXAMPLES/table/job.yaml" --set "callbacks=[$PWD/built/libenough.so, $PWD/other.so]"
         troupe plugin new fresh && make -C fresh run
         """,
         folder,

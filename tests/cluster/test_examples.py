@@ -1,4 +1,4 @@
-"""The examples and the docs, as they stand."""
+"""The examples, as they stand."""
 
 import os
 import re
@@ -127,12 +127,3 @@ def test_the_commands_of_the_units_and_manifests_parse(project):
     assert len(units) == len(pods) == 2
     for command in units + pods:
         assert f"usage: troupe {command[1]}" in project.command(*command[1:], "--help").finish().stdout
-
-
-def test_the_reference_of_keys_is_current(project):
-    assert project.command("keys", "--markdown").finish().stdout in (ROOT / "docs/job-file.md").read_text()
-
-
-def test_the_readmes_job_is_the_example():
-    job = re.search(r"```yaml\n(.*?)```", (ROOT / "README.md").read_text(), re.DOTALL)[1]
-    assert job in FASHION.read_text()

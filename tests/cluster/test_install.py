@@ -32,5 +32,5 @@ def test_the_man_page_is_well_formed_and_has_every_command(prefix):
     [("sc", "scheduler scale"), ("run --r", "--resume"), ("run x --set trainer.ze", "trainer.zero_stage=")],
 )
 def test_completion(prefix, typed, offered):
-    script = f"COMP_WORDS=(troupe {typed}) COMP_CWORD={len(typed.split())}; _troupe || true; echo ${{COMPREPLY[*]}}"
+    script = f"COMP_WORDS=(troupe {typed}) COMP_CWORD={len(typed.split())}; _troupe; echo ${{COMPREPLY[*]}}"
     assert shell(f". share/bash-completion/completions/troupe; {script}", prefix) == f"{offered}\n"

@@ -36,7 +36,8 @@ def test_a_clone(tmp_path):
     shell(
         f"""
         git clone file://{ROOT} clone
-        cmake -S clone -B clone/build -G Ninja -DBUILD_TESTING=OFF -DTROUPE_CUDA=OFF && cmake --build clone/build
+        cmake -S clone -B clone/build -G Ninja -DBUILD_TESTING=OFF -DTROUPE_CUDA=OFF
+        cmake --build clone/build
         cmake --install clone/build --prefix prefix && rm -rf clone
         """,
         tmp_path,

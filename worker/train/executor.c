@@ -88,7 +88,7 @@ static void examine(void *self, ActorReport *heartbeat)
         fprintf(stderr, "troupe: a collective did not return when it was aborted, so this worker ends\n");
         _exit(EXIT_FAILURE);
     }
-    heartbeat->profile = profile_summarize(profile);
+    heartbeat->profile = tally_summarize(&profile->recent);
     if (is_overdue && !is_waiting) {
         struct text stuck = {0};
         text_printf(&stuck, "in the phase %s of step %" PRId64 ", for %.0fs", phase_name(phase),
@@ -277,7 +277,7 @@ static enum status run_generation(struct executor *executor, struct error *err)
     struct station *station = executor->next;
     if (executor->job->trainer->trace)
         trace_begin(&trainer->profile.trace, trainer->actor, station->rank);
-    profile_enter(&trainer->profile, PHASE_REGROUP);
+    profile_begin_generation(&trainer->profile);
     trainer->is_pausing = trainer->is_interrupted = false;
     trainer->writer.folder = executor->roster->folder;
     if (trainer->station)

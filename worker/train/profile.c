@@ -14,7 +14,8 @@ const char *phase_name(enum phase phase)
 
 void profile_begin_step(struct profile *profile, int64_t step)
 {
-    profile->steps++;
+    profile->whole.steps++;
+    profile->recent.steps++;
     profile->step = step;
     FAULT_STEP(step);
 }
@@ -22,8 +23,8 @@ void profile_begin_step(struct profile *profile, int64_t step)
 void profile_enter(struct profile *profile, enum phase phase)
 {
     int64_t now = clock_nanoseconds();
-    atomic_fetch_add_explicit(&profile->nanoseconds[profile->phase], now - profile->entered,
-                              memory_order_relaxed);
+    profile->whole.nanoseconds[profile->phase] += now - profile->entered;
+    profile->recent.nanoseconds[profile->phase] += now - profile->entered;
     if (profile->trace.actor && profile->phase != PHASE_BETWEEN)
         trace_add(&profile->trace, phase_name(profile->phase), profile->step, profile->entered, now);
     atomic_store_explicit(&profile->entered, now, memory_order_relaxed);
@@ -31,14 +32,22 @@ void profile_enter(struct profile *profile, enum phase phase)
     FAULT_POINT(phase_name(phase));
 }
 
-ProfileRecord *profile_summarize(const struct profile *profile)
+void profile_begin_generation(struct profile *profile)
+{
+    profile_enter(profile, PHASE_REGROUP);
+    profile->recent.steps = 0;
+    for (enum phase phase = 0; phase < PHASE_COUNT; phase++)
+        profile->recent.nanoseconds[phase] = 0;
+}
+
+ProfileRecord *tally_summarize(const struct tally *tally)
 {
     ProfileRecord *summary = message_create(&profile_record__descriptor);
-    summary->steps = profile->steps;
+    summary->steps = tally->steps;
     for (enum phase phase = PHASE_DATA; phase <= PHASE_CALLBACKS; phase++) {
         PhaseRecord *record = *MESSAGE_APPEND(summary, phases) = message_create(&phase_record__descriptor);
         record->name = string_copy(phase_name(phase));
-        record->seconds = (double)profile->nanoseconds[phase] / 1e9;
+        record->seconds = (double)tally->nanoseconds[phase] / 1e9;
     }
     return summary;
 }
@@ -47,7 +56,7 @@ void profile_publish(const struct profile *profile, size_t rank, struct actor *a
 {
     Record record = RECORD__INIT;
     record.kind_case = RECORD__KIND_PROFILE;
-    record.profile = profile_summarize(profile);
+    record.profile = tally_summarize(&profile->whole);
     record.profile->rank = (int64_t)rank;
     record.time = clock_unix_microseconds();
     actor_publish(actor, &record);

@@ -21,11 +21,15 @@ enum phase {
     PHASE_COUNT,
 };
 
+struct tally {
+    _Atomic int64_t steps, nanoseconds[PHASE_COUNT];
+};
+
 /* A zeroed one is ready. Any thread may read the atomic fields. */
 struct profile {
     _Atomic enum phase phase;
     _Atomic int64_t entered, step;
-    _Atomic int64_t steps, nanoseconds[PHASE_COUNT];
+    struct tally whole, recent;
     struct trace trace;
 };
 
@@ -33,7 +37,10 @@ void profile_begin_step(struct profile *profile, int64_t step);
 void profile_enter(struct profile *profile, enum phase phase);
 const char *phase_name(enum phase phase);
 
-/* Any thread may call this. The caller calls message_free. */
-ProfileRecord *profile_summarize(const struct profile *profile);
+/* A worker's share of the work changes with the group, so `recent` starts again. */
+void profile_begin_generation(struct profile *profile);
+
+/* The caller calls message_free. */
+ProfileRecord *tally_summarize(const struct tally *tally);
 
 void profile_publish(const struct profile *profile, size_t rank, struct actor *actor);

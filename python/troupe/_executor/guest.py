@@ -111,6 +111,8 @@ class Guest:
         ours = functools.partial(Adapter, self, is_ours=True)
 
         adapters = [ours("troupe.metrics", self._new_metrics), ours("troupe.module", state.reset)]
+        if not self.bundle.task.is_lightning and not self.bundle.callbacks:
+            adapters[0].hooks.clear()  # nothing can log, so steps are spared two meetings
         for callback in self.bundle.callbacks:
             adapters.append(
                 Adapter(self, type(callback).__name__, functools.partial(self._copy_of, callback))

@@ -150,7 +150,7 @@ class Passes:
 
         self.views.backward = handle
         try:
-            loss = loss.float()  # the loss scale may not fit in 16 bits
-            torch.autograd.backward(loss, torch.full_like(loss, self.stint.weight * self.stint.count))
+            # In fp32, since the loss scale may not fit in 16 bits.
+            torch.autograd.backward(loss.float() * (self.stint.weight * self.stint.count))
         finally:
             self.views.backward = None

@@ -80,7 +80,16 @@ class Views:
         if view is None:
             view = view_of(matrix.data, self.parameters[index].shape, torch.float32, self.device)
             self.gradients[index, matrix.data] = view
-        self.parameters[index].grad = view if matrix.flags & abi.ACCUMULATE else view.zero_()
+        if not matrix.flags & abi.ACCUMULATE:
+            self._clear(view)
+        self.parameters[index].grad = view
+
+    def _clear(self, view: torch.Tensor) -> None:
+        """Unlike zero_, memset does not first fetch what it overwrites from a peer's cache."""
+        if view.is_cpu:
+            ctypes.memset(view.data_ptr(), 0, view.nbytes)
+        else:
+            view.zero_()
 
     def _close_gradient(self, index: int, parameter: nn.Parameter) -> None:
         parameter.grad = None

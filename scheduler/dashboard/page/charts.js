@@ -33,8 +33,9 @@ function axes(svg, steps, values) {
   const y = (value) => bottom - ((Math.min(value, high) - low) / (high - low)) * (bottom - MARGIN.top);
 
   for (const value of ticks(low, high)) {
+    const label = value >= 1e4 && value < 1e12 ? value.toLocaleString("en", { notation: "compact" }) : figure(value);
     svg.append(shape("line", { class: "grid", x1: MARGIN.left, x2: right, y1: y(value), y2: y(value) }));
-    svg.append(shape("text", { x: MARGIN.left - 6, y: y(value) + 4, "text-anchor": "end" }, figure(value)));
+    svg.append(shape("text", { x: MARGIN.left - 6, y: y(value) + 4, "text-anchor": "end" }, label));
   }
   for (const step of ticks(first, last, 1)) {
     const anchor = x(step) > right - 24 ? "end" : "middle";

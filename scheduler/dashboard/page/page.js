@@ -82,6 +82,7 @@ const earlier = new Map(); // by worker: two readings of its profile, so that a 
 function secondsPerStep(key, worker) {
   const now = { at: Date.now(), steps: worker.steps, ...Object.fromEntries(worker.phases.map((p) => [p.name, p.seconds])) };
   let [from, latest] = earlier.get(key) ?? [{ steps: 0 }, now];
+  if (now.steps < latest.steps) [from, latest] = [{ steps: 0 }, now]; // the counts start again at a regroup
   if (now.at - latest.at > WINDOW_MS && now.steps - latest.steps >= WINDOW_STEPS) [from, latest] = [latest, now];
   earlier.set(key, [from, latest]);
   const steps = now.steps - from.steps;
@@ -103,7 +104,7 @@ function showWorkers({ job, profiles, marks }) {
   const workers = job.workers.length > 0 ? job.workers : last.map((worker) => ({
     steps: 0, phases: [], ...worker, ...profiles.findLast((profile) => profile.rank === worker.rank), state: "ended",
   }));
-  const all = workers.map((worker) => secondsPerStep(`${job.id} ${worker.node} ${worker.pid}`, worker));
+  const all = workers.map((worker) => secondsPerStep(`${job.id} ${marks.at(-1)?.time} ${worker.state} ${worker.node} ${worker.pid}`, worker));
   const longest = Math.max(...all.map((times) => sum(Object.values(times ?? {}))));
 
   const rows = workers.map((worker, i) => {
