@@ -18,17 +18,6 @@ bool strings_have(const struct strings *strings, const char *string)
     return false;
 }
 
-static int compare(const void *a, const void *b)
-{
-    return strcmp(*(char *const *)a, *(char *const *)b);
-}
-
-void strings_sort(struct strings *strings)
-{
-    if (strings->count > 0)
-        qsort(strings->items, strings->count, sizeof *strings->items, compare);
-}
-
 void strings_free(struct strings *strings)
 {
     for (size_t i = 0; i < strings->count; i++)

@@ -13,5 +13,4 @@ struct strings {
 void strings_add(struct strings *strings, char *string);
 
 bool strings_have(const struct strings *strings, const char *string);
-void strings_sort(struct strings *strings);
 void strings_free(struct strings *strings);

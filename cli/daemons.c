@@ -64,8 +64,10 @@ const struct command command_scheduler = {
     .usage = "--state DIR [--listen HOST:PORT] [--advertise ADDR] [--dashboard HOST:PORT]",
     .summary = "runs a cluster's scheduler",
     .details =
-        "Runs until SIGTERM. Once it listens it writes DIR/cluster.yaml, which nodes and clients need, and which\n"
-        "lets whoever has it run code on the nodes. Jobs go on while it is down; start it again with the same DIR.",
+        "Runs until SIGTERM. Once it listens it writes DIR/cluster.yaml, which nodes and clients need, "
+        "and which\n"
+        "lets whoever has it run code on the nodes. Jobs go on while it is down; "
+        "start it again with the same DIR.",
     .flags = TAKES(STATE) | TAKES(LISTEN) | TAKES(DASHBOARD) | TAKES(ADVERTISE),
     .run = run_scheduler,
 };

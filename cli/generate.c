@@ -36,10 +36,10 @@ static enum status read_text(const struct trained *trained, const char *text, st
 {
     size_t vocabulary = trained->workload.model.format.outputs;
     if (vocabulary > BYTE_TOKENS && !*trained->job->data->train[0]->text)
-        return error_set(
-            err, STATUS_INVALID,
-            "--prompt is for a model whose tokens are bytes, and this one has %zu; give the tokenizer's numbers with --tokens",
-            vocabulary);
+        return error_set(err, STATUS_INVALID,
+                         "--prompt is for a model whose tokens are bytes, and this one has %zu; "
+                         "give the tokenizer's numbers with --tokens",
+                         vocabulary);
 
     for (const unsigned char *byte = (const unsigned char *)text; *byte; byte++) {
         if (*byte >= vocabulary)

@@ -182,8 +182,8 @@ const struct command command_status = {
     .name = "status",
     .usage = "JOB [--json]",
     .summary = "shows a job's state and workers, and why it waits or failed",
-    .details =
-        "Shows a job's state, why it waits or why it failed, and each worker, with the phase of any that is stuck.",
+    .details = "Shows a job's state, why it waits or why it failed, and each worker, with the phase of any "
+               "that is stuck.",
     .flags = TAKES(JSON) | TAKES(CLUSTER),
     .operand_count = 1,
     .act = show_status,

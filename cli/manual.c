@@ -71,24 +71,35 @@ static void print_flags(const struct command *command)
 static enum status print_completion(const struct arguments *arguments, struct error *err)
 {
     (void)arguments, (void)err;
-    printf(
-        "_troupe() {\n    local typed=${COMP_WORDS[COMP_CWORD]} words=\n    if ((COMP_CWORD == 1)); then\n        words='");
+    printf("_troupe() {\n"
+           "    local typed=${COMP_WORDS[COMP_CWORD]} words=\n"
+           "    if ((COMP_CWORD == 1)); then\n"
+           "        words='");
     for (size_t i = 0; commands[i]; i++)
         if (commands[i]->summary)
             printf("%s ", commands[i]->name);
 
-    printf("--help --version'\n    elif [[ ${COMP_WORDS[COMP_CWORD - 1]} == --set ]]; then\n"
-           "        compopt -o nospace 2>/dev/null || true\n        words='");
+    printf("--help --version'\n"
+           "    elif [[ ${COMP_WORDS[COMP_CWORD - 1]} == --set ]]; then\n"
+           "        compopt -o nospace 2>/dev/null || true\n"
+           "        words='");
     for (size_t i = 0; i < job_key_count; i++)
         printf("%s= ", job_keys[i].name);
 
-    printf("'\n    elif [[ $typed == -* ]]; then\n        case ${COMP_WORDS[1]} in\n");
+    printf("'\n"
+           "    elif [[ $typed == -* ]]; then\n"
+           "        case ${COMP_WORDS[1]} in\n");
     for (size_t i = 0; commands[i]; i++)
         if (commands[i]->summary)
             print_flags(commands[i]);
-    printf(
-        "        esac\n    elif [[ $COMP_CWORD == 2 && ${COMP_WORDS[1]} == plugin ]]; then\n        words='new inspect'\n    fi\n"
-        "    mapfile -t COMPREPLY < <(compgen -W \"$words\" -- \"$typed\")\n}\ncomplete -o default -F _troupe troupe\n");
+
+    printf("        esac\n"
+           "    elif [[ $COMP_CWORD == 2 && ${COMP_WORDS[1]} == plugin ]]; then\n"
+           "        words='new inspect'\n"
+           "    fi\n"
+           "    mapfile -t COMPREPLY < <(compgen -W \"$words\" -- \"$typed\")\n"
+           "}\n"
+           "complete -o default -F _troupe troupe\n");
     return STATUS_OK;
 }
 

@@ -262,7 +262,8 @@ static enum status run_job(const struct arguments *arguments, struct error *err)
 const struct command command_run = {
     .name = "run",
     .usage =
-        "JOB.yaml [--out DIR] [--set KEY=VALUE]... [--resume DIR] [--dashboard HOST:PORT] [--trace FILE]\n       troupe run -n N [--out DIR] -- COMMAND...",
+        "JOB.yaml [--out DIR] [--set KEY=VALUE]... [--resume DIR] [--dashboard HOST:PORT] [--trace FILE]\n"
+        "       troupe run -n N [--out DIR] -- COMMAND...",
     .summary = "trains a job, or runs copies of a command, on this machine",
     .details =
         "Checks the job, then trains it on as many local workers as it asks for. The results folder gets\n"

@@ -122,10 +122,10 @@ static enum status check_checkpoints(const JobSpec *spec, struct error *err)
     if (*spec->checkpoint->dir && !*spec->resume)
         free(output_list_checkpoints(spec->checkpoint->dir, &count));
     if (count > 0)
-        return error_set(
-            err, STATUS_INVALID,
-            "checkpoint.dir: %s holds an earlier run's checkpoints; go on from them with --resume, or choose another",
-            spec->checkpoint->dir);
+        return error_set(err, STATUS_INVALID,
+                         "checkpoint.dir: %s holds an earlier run's checkpoints; "
+                         "go on from them with --resume, or choose another",
+                         spec->checkpoint->dir);
     return STATUS_OK;
 }
 

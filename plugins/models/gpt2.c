@@ -126,7 +126,8 @@ static void declare_configuration(const struct gpt *gpt, troupe_blueprint *bluep
         "{\"model_type\": \"gpt2\", \"architectures\": [\"GPT2LMHeadModel\"],\n"
         " \"n_layer\": %zu, \"n_head\": %zu, \"n_embd\": %zu, \"n_positions\": %zu, \"vocab_size\": %zu,\n"
         " \"activation_function\": \"gelu_new\", \"layer_norm_epsilon\": 1e-05, \"tie_word_embeddings\": true,\n"
-        " \"attn_pdrop\": 0.0, \"embd_pdrop\": 0.0, \"resid_pdrop\": 0.0, \"bos_token_id\": %s, \"eos_token_id\": %s}\n",
+        " \"attn_pdrop\": 0.0, \"embd_pdrop\": 0.0, \"resid_pdrop\": 0.0, \"bos_token_id\": %s, "
+        "\"eos_token_id\": %s}\n",
         gpt->layers, gpt->heads, gpt->width, gpt->context, gpt->vocab, end, end);
     troupe_declare_file(blueprint, "config.json", json);
 }

@@ -42,7 +42,8 @@ static enum status add_file(struct packing *packing, const char *path, const cha
     if (packing->names.count == BLOBS_MOST_FILES || packing->bytes > BLOBS_MOST_BYTES)
         return error_set(
             packing->err, STATUS_INVALID,
-            "%s: a job may upload %d files and %s in all; list what it needs in `files`, and name large data by an absolute path that the nodes have",
+            "%s: a job may upload %d files and %s in all; "
+            "list what it needs in `files`, and name large data by an absolute path that the nodes have",
             path, BLOBS_MOST_FILES, phrase_bytes(BLOBS_MOST_BYTES).string);
 
     UploadedFile *file = *MESSAGE_APPEND(packing->submission, files) =

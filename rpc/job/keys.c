@@ -27,7 +27,8 @@ const struct key job_keys[] = {
     {"resources.cpus", &key_integer, "1", FROM(1, 1024),
      .help = "Threads per worker"},
     {"resources.gpus", &key_integer, "0", FROM(0, 64),
-     .help = "GPUs per worker, of which a model takes one; if it is not set, `run` gives each worker one when there are enough"},
+     .help = "GPUs per worker, of which a model takes one; "
+             "if it is not set, `run` gives each worker one when there are enough"},
     {"placement", &key_choice, "pack", .choices = WORDS("pack", "spread", "strict_pack", "strict_spread"),
      .help = "As few nodes as possible or as many; the strict ones insist on one node, or on one each"},
     {"labels", &key_map, NULL,

@@ -53,10 +53,10 @@ void contact_explain(const struct contact *contact, const char *why, struct erro
     if (contact_is_private(contact))
         error_format(err, "lost the scheduler: %s", why);
     else if (strstr(why, "handshake"))
-        error_format(
-            err,
-            "what listens at %s does not have the certificate in the cluster file; copy the scheduler's cluster.yaml again",
-            contact->address);
+        error_format(err,
+                     "what listens at %s does not have the certificate in the cluster file; "
+                     "copy the scheduler's cluster.yaml again",
+                     contact->address);
     else
         error_format(err, "cannot reach the scheduler at %s:%s%s", contact->address, last ? "" : " ",
                      last ? last + 1 : why);

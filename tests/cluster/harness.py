@@ -1,5 +1,6 @@
 """Runs the real troupe command, and finds every process that it started."""
 
+import contextlib
 import json
 import os
 import signal
@@ -178,12 +179,13 @@ class Run(Results):
         assert "Sanitizer" not in self.stderr and "runtime error" not in self.stderr, self.stderr[-4000:]
         return self
 
-    def kill_all(self):
+    def signal_all(self, number):
         for pid in self.processes():
-            try:
-                os.kill(pid, signal.SIGKILL)
-            except ProcessLookupError:
-                pass
+            with contextlib.suppress(ProcessLookupError):
+                os.kill(pid, number)
+
+    def kill_all(self):
+        self.signal_all(signal.SIGKILL)
         self.process.wait()
 
     def await_training(self):

@@ -143,13 +143,11 @@ def test_a_frozen_node_is_fenced_when_it_wakes(cluster, undisturbed):
     cluster.faults.hold(3, 11)
     job = cluster.submit(**ELASTIC, recovery__timeout="2s")
     evicted = cluster.faults.await_held(job, 3)[0]
-    for pid in frozen.processes():
-        os.kill(pid, signal.SIGSTOP)
+    frozen.signal_all(signal.SIGSTOP)
     cluster.faults.release(3)
     cluster.faults.await_held(job, 11)
 
-    for pid in frozen.processes():
-        os.kill(pid, signal.SIGCONT)
+    frozen.signal_all(signal.SIGCONT)
     wait_until(lambda: evicted not in frozen.processes(), "the evicted worker is gone")
     cluster.faults.release(11)
     assert_same_training(job.finish(), undisturbed)

@@ -2,6 +2,8 @@
 set(sim_sources sim/cublas.cc sim/grid.cc sim/memory.cc sim/nccl.cc sim/runtime.cc)
 add_library(cuda_sim MODULE
   ${cuda_host_sources} ${cuda_kernel_sources} ${sim_sources} ${PROJECT_SOURCE_DIR}/worker/collective/shm/segment.c)
+# Kernels change stacks behind AddressSanitizer's back. Their memory has guard pages instead.
+set_source_files_properties(${cuda_kernel_sources} sim/grid.cc PROPERTIES COMPILE_FLAGS -fno-sanitize=address)
 set_source_files_properties(${cuda_kernel_sources} PROPERTIES
   LANGUAGE CXX COMPILE_OPTIONS "-include;${CMAKE_CURRENT_SOURCE_DIR}/sim/kernel_prelude.h;-fno-strict-aliasing")
 target_include_directories(cuda_sim SYSTEM PRIVATE ${CUDAToolkit_INCLUDE_DIRS} ${NCCL_INCLUDE_DIR})

@@ -78,7 +78,8 @@ static enum status check_labels(const struct array *array, size_t classes, struc
         if (!(label >= 0 && label < (double)classes) || label != floor(label))
             return error_set(
                 err, STATUS_INVALID,
-                "sample %zu has the label %s, out of range: the model's %zu classes are the whole numbers 0 to %zu",
+                "sample %zu has the label %s, out of range: the model's %zu classes are the whole "
+                "numbers 0 to %zu",
                 row, phrase_number(label).string, classes, classes - 1);
     }
     return STATUS_OK;

@@ -86,10 +86,10 @@ static enum status read_number(struct attempt *attempt, size_t column, float *ou
     if (!attempt->is_sure && strchr(cell, ',')) {
         attempt->is_sure = !decimal_parse(cell, (struct notation){'.', true}, &grouped);
         if (!attempt->doubt.message[0])
-            (void)REFUSE_CELL(
-                attempt, column, &attempt->doubt,
-                "nothing tells whether the comma in %s is a decimal one; save the table without thousands separators, and with decimal points",
-                phrase_quoted(cell).string);
+            (void)REFUSE_CELL(attempt, column, &attempt->doubt,
+                              "nothing tells whether the comma in %s is a decimal one; "
+                              "save the table without thousands separators, and with decimal points",
+                              phrase_quoted(cell).string);
     }
     attempt->cells_read++;
     *out = (float)value;

@@ -196,7 +196,8 @@ static troupe_status visit(struct probe *probe, troupe_trainer *trainer, const c
 
 /* clang-format off */
 #define PLAIN_HOOKS(X) \
-    X(setup) X(on_membership_change) X(on_save_checkpoint) X(on_fit_start) X(on_train_start) X(on_train_epoch_start) X(on_train_batch_start) \
+    X(setup) X(on_membership_change) X(on_save_checkpoint) X(on_fit_start) X(on_train_start) \
+    X(on_train_epoch_start) X(on_train_batch_start) \
     X(on_after_backward) X(on_before_optimizer_step) X(on_train_batch_end) X(on_validation_start) \
     X(on_validation_epoch_start) X(on_validation_batch_start) X(on_validation_batch_end) \
     X(on_validation_epoch_end) X(on_validation_end) X(on_train_epoch_end) X(on_train_end) X(on_fit_end) X(teardown)

@@ -122,11 +122,11 @@ status mesh_listen(const membership *membership, mesh **out, struct text *addres
         *out = created.release();
         return STATUS_OK;
     } catch (const std::exception &problem) {
-        return error_set(
-            err, STATUS_FAILED,
-            "rank %d could not reach rank %d at %s, where it cannot even listen (%s); its node's --advertise must be an address of that machine",
-            (membership->rank + 1) % membership->world_size, membership->rank, membership->host,
-            problem.what());
+        return error_set(err, STATUS_FAILED,
+                         "rank %d could not reach rank %d at %s, where it cannot even listen (%s); "
+                         "its node's --advertise must be an address of that machine",
+                         (membership->rank + 1) % membership->world_size, membership->rank, membership->host,
+                         problem.what());
     }
 }
 
