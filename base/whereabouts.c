@@ -3,6 +3,8 @@
 #include "base/memory.h"
 
 #include <signal.h>
+#include <stdio.h>
+#include <stdlib.h>
 #include <string.h>
 #include <sys/mman.h>
 #include <unistd.h>
@@ -88,8 +90,17 @@ static void report_crash(int number)
     _exit(2);
 }
 
+static void report_exit(void)
+{
+    if (!ours->who[0])
+        return;
+    fprintf(stderr, "troupe: %s%s%s called exit\n", ours->who, ours->hook[0] ? ": hook " : "", ours->hook);
+    _exit(2);
+}
+
 void whereabouts_report_crashes(void)
 {
+    atexit(report_exit);
     static char stack[64 << 10];
     sigaltstack(&(stack_t){.ss_sp = stack, .ss_size = sizeof stack}, NULL);
 

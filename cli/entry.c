@@ -42,8 +42,10 @@ void process_enter(void)
 
 int process_leave(enum status status, struct error *err)
 {
-    if (status == STATUS_OK && (fflush(stdout) != 0 || ferror(stdout)))
+    if (status == STATUS_OK && fflush(stdout) != 0)
         status = error_set_errno(err, STATUS_FAILED, "write to standard output");
+    if (status == STATUS_OK && ferror(stdout))
+        status = error_set(err, STATUS_FAILED, "write to standard output: not all of it was taken");
     if (status != STATUS_OK && err->message[0])
         fprintf(stderr, "troupe: %s\n", err->message);
     return status == STATUS_OK ? 0 : status == STATUS_INVALID ? 2 : status == STATUS_INTERRUPTED ? 130 : 1;

@@ -66,6 +66,17 @@ static enum status await_end(struct remote *remote, struct error *err)
     return status == STATUS_OK ? status : STATUS_FAILED;
 }
 
+static void warn_if_unfinished(struct remote *remote)
+{
+    JobQuery query = JOB_QUERY__INIT;
+    query.job = remote->job;
+    struct replies replies;
+    if (client_ask(&remote->client, "Jobs", &query, 1, &replies, &(struct error){0}) == STATUS_OK &&
+        !((JobInfo *)replies.items[0])->end_case)
+        fprintf(stderr, "warning: job %u has not ended, so these are its results so far\n", remote->job);
+    replies_free(&replies);
+}
+
 static enum status fetch(struct remote *remote, struct error *err)
 {
     const char *folder = remote->arguments->values[FLAG_OUT];
@@ -74,6 +85,8 @@ static enum status fetch(struct remote *remote, struct error *err)
 
     char *logs = path_join(folder, "logs");
     enum status status = output_check_unused(folder, err);
+    if (status == STATUS_OK)
+        warn_if_unfinished(remote);
     if (status == STATUS_OK)
         status = client_download(&remote->client, remote->job, "", folder, err);
     if (status == STATUS_OK)

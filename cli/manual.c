@@ -4,6 +4,7 @@
 #include "rpc/job/keys.h"
 
 #include <stdio.h>
+#include <string.h>
 
 /* One line of roff's input. */
 static void print_roff(const char *text)
@@ -12,6 +13,8 @@ static void print_roff(const char *text)
     for (const char *c = text; *c; c++) {
         if (*c == '\\' || *c == '-')
             fputs(*c == '-' ? "\\-" : "\\e", stdout);
+        else if (strncmp(c, "\n ", 2) == 0) /* a further usage */
+            fputs("\n.br\n", stdout), c += strspn(c + 1, " ");
         else
             putchar(*c == '\n' ? ' ' : *c);
     }

@@ -109,7 +109,7 @@ static void excuse_if_absent(void *context, const char *key, char **path)
 
 /* `workload` is NULL if it could not be opened whole. */
 static enum status choose_checkpoint(JobSpec *job, const char *path, const struct workload *workload,
-                                     struct error *err)
+                                     int64_t total_steps, struct error *err)
 {
     if (job->n_command > 0)
         return error_set(err, STATUS_INVALID, "--resume: a command has no checkpoints of troupe's");
@@ -125,6 +125,11 @@ static enum status choose_checkpoint(JobSpec *job, const char *path, const struc
         status = facts_check_stored(ours, &checkpoint, err);
         message_free(ours);
     }
+    if (status == STATUS_OK && total_steps > 0 && checkpoint.state->step >= total_steps)
+        fprintf(stderr,
+                "warning: the checkpoint is of step %" PRId64 ", and the job ends at step %" PRId64 "; "
+                "to train on, raise trainer.max_epochs or trainer.max_steps\n",
+                checkpoint.state->step, total_steps);
     if (status == STATUS_OK)
         job->resume = path_absolute(checkpoint.folder);
     checkpoint_close(&checkpoint);
@@ -160,9 +165,10 @@ static enum status examine(JobSpec *job, const char *resume, bool runs_here, str
         warn_of_idle_globs(job->optimizer, &workload.model);
         measure(&workload, out);
     }
-    enum status status = faults->count == 0 && resume
-                             ? choose_checkpoint(job, resume, excuses.any ? NULL : &workload, err)
-                             : STATUS_OK;
+    enum status status =
+        faults->count == 0 && resume
+            ? choose_checkpoint(job, resume, excuses.any ? NULL : &workload, out->total_steps, err)
+            : STATUS_OK;
     workload_close(&workload);
     return status;
 }
@@ -178,7 +184,9 @@ JobSpec *preflight_read_job(const struct arguments *arguments, struct faults *fa
                                      : string_format("workers=%s", copies));
     for (size_t i = 0; i < arguments->lists[FLAG_SET].count; i++)
         strings_add(&settings, string_copy(arguments->lists[FLAG_SET].items[i]));
-    if (arguments->values[FLAG_TRACE])
+    if (arguments->values[FLAG_TRACE] && copies)
+        faults_add(faults, "--trace", "is for training, and a command has no phases");
+    else if (arguments->values[FLAG_TRACE])
         strings_add(&settings, string_copy("trainer.trace=true"));
 
     JobSpec *job = job_read((struct job_text){copies ? "-n" : arguments->operands[0],

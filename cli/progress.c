@@ -38,7 +38,8 @@ void progress_free(struct progress *progress)
     text_free(&progress->validation);
 }
 
-static void emit_to(const struct progress *progress, int fd, const char *string, size_t left)
+/* Returns an errno, or 0 even if it dropped some for want of room. */
+static int emit_to(const struct progress *progress, int fd, const char *string, size_t left)
 {
     struct pollfd ends[] = {{fd, POLLOUT, 0}, {progress->wake, POLLIN, 0}};
     while (left > 0) {
@@ -46,10 +47,11 @@ static void emit_to(const struct progress *progress, int fd, const char *string,
             continue;
         ssize_t length = ends[0].revents == POLLOUT ? write(fd, string, size_min(left, SAFE_WRITE_BYTES)) : 0;
         if (length <= 0)
-            return;
+            return ends[0].revents & POLLERR ? EPIPE : length < 0 && errno != EAGAIN ? errno : 0;
         string += length;
         left -= (size_t)length;
     }
+    return 0;
 }
 
 static void emit(const struct progress *progress, const char *string)
@@ -226,8 +228,11 @@ void progress_line(void *context, uint32_t journal, const char *text, size_t len
     struct progress *progress = context;
     if (journal == JOURNAL_EVENTS)
         show_event(progress, text, length);
+    else if (progress->passes_output && journal_is_stderr(journal))
+        emit_to(progress, STDERR_FILENO, text, length);
     else if (progress->passes_output)
-        emit_to(progress, journal_is_stderr(journal) ? STDERR_FILENO : STDOUT_FILENO, text, length);
+        progress->stdout_errno =
+            progress->stdout_errno ? progress->stdout_errno : emit_to(progress, STDOUT_FILENO, text, length);
     else
         progress_say(progress, "[rank %u] %.*s", journal_rank(journal),
                      (int)length - (text[length - 1] == '\n'), text);

@@ -18,6 +18,7 @@ struct progress {
      * until `wake` is readable, and not at all once `is_hurried`; what does not fit is dropped. */
     int wake;
     bool is_hurried;
+    int stdout_errno; /* once what was passed there could not be written */
 
     int64_t step, epoch;
     double loss;

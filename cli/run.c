@@ -68,11 +68,11 @@ static const char *describe_interruption(int caught)
                                : "interrupted by SIGHUP";
 }
 
-static void interrupt(struct run *run, int caught)
+static void interrupt(struct run *run, const char *why)
 {
     bool is_repeated = run->interruption != NULL;
     if (!is_repeated)
-        run->interruption = describe_interruption(caught);
+        run->interruption = why;
     run->progress.is_hurried = true;
     if (!run->watching.job) {
         give_up(run);
@@ -87,12 +87,21 @@ static void interrupt(struct run *run, int caught)
     timer_start(run->client.loop, &run->deadline, cancellation.grace_ms + WIND_DOWN_MS, give_up, run);
 }
 
+/* As when `head` has had enough. */
+static void show_line(void *context, uint32_t journal, const char *text, size_t length)
+{
+    struct run *run = context;
+    progress_line(&run->progress, journal, text, length);
+    if (run->progress.stdout_errno && !run->interruption)
+        interrupt(run, "its output could not be written");
+}
+
 static void take_signals(void *context)
 {
     struct run *run = context;
     for (int caught; (caught = signals_next(run->signals, NULL));) {
         if (caught != SIGCHLD)
-            interrupt(run, caught);
+            interrupt(run, describe_interruption(caught));
         else if (local_reap(&run->cluster) && !run->interruption) /* a scheduler that lives reports first */
             timer_start(run->client.loop, &run->deadline, GRACE_MS, give_up, run);
     }
@@ -134,8 +143,7 @@ static enum status submit(struct run *run, struct error *err)
 
 static enum status supervise(struct run *run, const char *folder, struct error *err)
 {
-    run->watching =
-        (struct watching){.end_journal = UINT32_MAX, .line = progress_line, .context = &run->progress};
+    run->watching = (struct watching){.end_journal = UINT32_MAX, .line = show_line, .context = run};
     enum status status = start_cluster(run, folder, err);
     if (status == STATUS_OK)
         status = submit(run, err);
@@ -149,6 +157,9 @@ static enum status supervise(struct run *run, const char *folder, struct error *
     client_close(&run->client);
     exit_on_interrupt();
 
+    if (run->progress.stdout_errno)
+        return error_set(err, STATUS_FAILED, "write to standard output: %s",
+                         strerror(run->progress.stdout_errno));
     if (run->interruption && !has_ended)
         return error_set(err, STATUS_INTERRUPTED, "%s", run->interruption);
     if (run->cluster.fault.message[0])

@@ -22,23 +22,11 @@ static void use_input(JobSpec *job, const char *path)
     *(names_a_table(path) ? &source->csv : &source->x) = path_absolute(path);
 }
 
-/* Training stored which columns and classes its tables have. Without that, they are read again. */
-static bool recall_schema(struct workload *workload, struct faults *faults)
-{
-    struct error err;
-    char *path = pretrained_sibling(&workload->weights, SCHEMA_FILE);
-    bool is_stored = path_exists(path);
-    if (is_stored && schema_read(&workload->schema, path, workload->model.format.outputs, &err) != STATUS_OK)
-        faults_add(faults, "model.weights", "%s", err.message);
-    free(path);
-    return is_stored;
-}
-
 static void open_data(struct trained *trained, struct faults *faults)
 {
     struct workload *workload = &trained->workload;
     const DataSpec *data = trained->job->data;
-    bool lacks_schema = *data->train[0]->csv && !recall_schema(workload, faults);
+    bool lacks_schema = *data->train[0]->csv && workload->schema.columns.count == 0;
     if (data->n_val == 0 || lacks_schema)
         workload_open_train(workload, true, faults);
     workload_open_val(workload, true, faults);

@@ -1,24 +1,28 @@
-"""What travels from the caller to the workers. It lasts only as long as the job."""
+"""What travels between the caller and the workers. The bundle lasts only as long as the job."""
 
 import json
 import pickle
 import sys
 import sysconfig
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from dataclasses import dataclass
 from pathlib import Path
-from types import ModuleType
+from types import ModuleType, SimpleNamespace
 from typing import Any
 
 import cloudpickle
 import torch
+from torch.nn.utils.parametrize import is_parametrized
 
 from ._data import Data
 from ._task import Task
 from .errors import Refused
 
 ABOUT, OBJECTS = "about.json", "objects.pt"
+
+# What may come back in the results, beside model.safetensors.
+LAST_WEIGHTS, CALLBACK_STATES = "model-after-fit.safetensors", "callbacks.pickle"
 
 
 @dataclass
@@ -32,9 +36,9 @@ class Plan:
     batch_size: int
     max_epochs: int | None
     max_steps: int | None
-    steps_per_epoch: int
-    total_steps: int
-    val_batches: int
+    steps_per_epoch: int = 0
+    total_steps: int = 0
+    val_batches: int = 0
 
 
 @dataclass
@@ -76,6 +80,14 @@ def local_code_by_value() -> Iterator[None]:
             cloudpickle.unregister_pickle_by_value(module)
 
 
+class Pickler(cloudpickle.Pickler):  # type: ignore[misc]
+    def reducer_override(self, thing: Any) -> Any:
+        """A parametrized module refuses, since pickle could not find its class. Here that goes by value."""
+        if isinstance(thing, torch.nn.Module) and is_parametrized(thing):
+            return object.__new__, (type(thing),), vars(thing)
+        return super().reducer_override(thing)
+
+
 def python_version() -> str:
     return f"{sys.version_info.major}.{sys.version_info.minor}"
 
@@ -84,13 +96,10 @@ def save(bundle: Bundle, folder: Path, is_for_cluster: bool) -> None:
     about = {"python": python_version(), "path": [] if is_for_cluster else [str(each) for each in sys.path]}
     (folder / ABOUT).write_text(json.dumps(about))
     try:
-        if is_for_cluster:
-            with local_code_by_value():
-                torch.save(bundle, folder / OBJECTS, pickle_module=cloudpickle, pickle_protocol=5)
-        else:
-            torch.save(bundle, folder / OBJECTS, pickle_module=cloudpickle, pickle_protocol=5)
-    except (TypeError, AttributeError, NotImplementedError, pickle.PicklingError) as problem:
-        raise Refused(f"the module, data and callbacks go to the workers as a pickle: {problem}") from problem
+        with local_code_by_value() if is_for_cluster else nullcontext():
+            torch.save(bundle, folder / OBJECTS, SimpleNamespace(Pickler=Pickler, __name__=__name__), 5)
+    except (TypeError, AttributeError, RuntimeError, pickle.PicklingError) as problem:
+        raise Refused(f"the module, data and callbacks travel as a pickle: {problem}") from problem
 
 
 def load(folder: Path) -> Bundle:

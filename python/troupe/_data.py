@@ -1,6 +1,8 @@
 """What `fit` was given as data, checked and dealt to lanes."""
 
 import itertools
+import math
+import time
 import warnings
 from collections.abc import Callable, Iterable, Iterator, Sequence, Sized
 from dataclasses import dataclass, field
@@ -28,6 +30,7 @@ class Lane:
     sources: list[Any]
     count: int
     is_cut: bool = False  # it goes on, but the job ends first
+    dropped: int = 0  # in each epoch, beside `count`
 
 
 @dataclass
@@ -62,19 +65,32 @@ class Data:
             )
             self.lanes.append(Lane(sources, sum(counts), is_cut))
 
+        for lane in self.lanes:
+            lane.dropped = lane.count % share if self.drops_last else 0
+            lane.count -= lane.dropped
         if self.sources and self.samples == 0:
-            raise Refused(f"{self.name} has no samples")
-        if self.drops_last and any(lane.count % share for lane in self.lanes):
-            raise Refused(f"{self.name}: drop_last is not supported; take a Subset of whole batches")
+            raise Refused(f"{self.name} has no samples{' in whole batches' if self.drops_last else ''}")
 
 
 def count_samples(source: Any, limit: int | None) -> int:
-    return len(source) if isinstance(source, Sized) else sum(1 for _ in itertools.islice(source, limit))
+    if isinstance(source, Sized):
+        return len(source)
+    count, patience = 0, time.monotonic() + 10
+    for count, _ in enumerate(itertools.islice(source, limit), 1):  # noqa: B007
+        if time.monotonic() > patience:
+            patience = math.inf
+            warnings.warn(
+                f"still counting a {type(source).__name__}; give it __len__, or set max_steps",
+                stacklevel=1,
+            )
+    return count
 
 
 def unwrap(loader: DataLoader[Any], data: Data) -> object:
     sampler: object = loader.sampler
     shuffles = type(sampler) is RandomSampler and not sampler.replacement and sampler._num_samples is None
+    if type(loader).__iter__ is not DataLoader.__iter__:
+        raise Refused(f"{data.name}: a {type(loader).__name__} with its own __iter__ is not supported")
     if loader.batch_size is None:
         raise Refused(
             f"{data.name}: a batch_sampler or batch_size=None is not supported; troupe makes the batches"
@@ -96,6 +112,8 @@ def unwrap(loader: DataLoader[Any], data: Data) -> object:
 
 def check_source(source: object, name: str) -> None:
     kind = type(source).__name__
+    if isinstance(source, tuple) and all(hasattr(each, "shape") for each in source):
+        raise Refused(f"{name}: expected a dataset, found a tuple of arrays; use TensorDataset(x, y)")
     if isinstance(source, Iterator) and not isinstance(source, IterableDataset):
         raise Refused(f"{name}: a {kind} can be read only once; wrap what makes it in an IterableDataset")
     if isinstance(source, (str, bytes, dict)) or not isinstance(

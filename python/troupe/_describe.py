@@ -2,7 +2,7 @@
 
 import inspect
 import math
-from contextlib import nullcontext
+import warnings
 from typing import Any
 
 from ._bundle import Bundle, Plan
@@ -53,24 +53,43 @@ def adopt_data(job: Keys, train: Data, val: Data) -> None:
         put(job, "data.shard", "by_file")
 
 
-def make_plan(stage: str, resolved: Keys, train: Data, val: Data) -> Plan:
-    keys, workers = resolved["trainer"], resolved["workers"]
-    most = workers["max"] if isinstance(workers, dict) else workers
-    lanes = most if resolved["data"]["shard"] == "by_file" else 1
-    size, epochs, steps = keys["batch_size"], keys.get("max_epochs"), keys.get("max_steps")
-    train.deal(lanes, size, steps)
-    val.deal(1, size, None)
+def sketch_plan(stage: str, job: Keys) -> Plan:
+    """What is known without the data. The keys are not checked yet, unless they are resolved ones."""
+    keys, workers = job.get("trainer", {}), job.get("workers", 1)
+    return Plan(
+        stage,
+        workers.get("max", 1) if isinstance(workers, dict) else workers if isinstance(workers, int) else 1,
+        keys.get("seed", 0),
+        keys.get("precision", "fp32"),
+        keys.get("batch_size", 0),
+        keys.get("max_epochs"),
+        keys.get("max_steps"),
+    )
 
-    per_epoch = math.ceil(max(lane.count for lane in train.lanes) / (size // lanes))
-    total = min(limit for limit in (epochs and epochs * per_epoch, steps) if limit is not None)
-    batches = math.ceil(val.samples / size)
-    return Plan(stage, most, keys["seed"], keys["precision"], size, epochs, steps, per_epoch, total, batches)
+
+def make_plan(stage: str, resolved: Keys, train: Data, val: Data) -> Plan:
+    plan = sketch_plan(stage, resolved)
+    lanes = plan.workers if resolved["data"]["shard"] == "by_file" else 1
+    train.deal(lanes, plan.batch_size, plan.max_steps)
+    val.deal(1, plan.batch_size, None)
+    if val.batch_size and val.batch_size < resolved["trainer"].get(
+        "micro_batch_size", plan.batch_size // plan.workers
+    ):
+        warnings.warn(
+            "validation takes the job's batch_size; micro_batch_size limits every pass", stacklevel=5
+        )
+
+    plan.steps_per_epoch = math.ceil(max(lane.count for lane in train.lanes) / (plan.batch_size // lanes))
+    limits = (plan.max_epochs and plan.max_epochs * plan.steps_per_epoch, plan.max_steps)
+    plan.total_steps = min(limit for limit in limits if limit is not None)
+    plan.val_batches = math.ceil(val.samples / plan.batch_size)
+    return plan
 
 
 def adopt_optimizer(job: Keys, plan: Plan, task: Task) -> None:
     optimization = None
     if plan.stage == "fit":
-        with Worker(plan, task)._attached() if task.is_lightning else nullcontext():
+        with Worker(plan, task)._attached():
             optimization = task.configure()
     if optimization and "optimizer" in job:
         raise Refused("the optimizer is given twice: as a torch.optim one, and in the Trainer's keywords")
@@ -87,11 +106,12 @@ def describe(
     stage: str, task: Task, given_train: Any, given_val: Any, callbacks: list[Any], job: Keys
 ) -> Bundle:
     """Checks all that can be checked here, and completes `job`."""
-    call_all(hosts_of(task), "prepare_data")
-    call_all(hosts_of(task), "setup", stage)
-    call_all(hosts_of(task), "configure_model")
-    train = find_data(given_train, task, "train") if stage == "fit" else Data("train")
-    val = find_data(given_val, task, "val")
+    with Worker(sketch_plan(stage, job), task)._attached():
+        call_all(hosts_of(task), "prepare_data")
+        call_all(hosts_of(task), "setup", stage)
+        call_all(hosts_of(task), "configure_model")
+        train = find_data(given_train, task, "train") if stage == "fit" else Data("train")
+        val = find_data(given_val, task, "val")
     if not (train if stage == "fit" else val).sources:
         raise Refused(f"{stage} needs data")
 

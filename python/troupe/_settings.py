@@ -21,6 +21,8 @@ COUNTERPARTS = {
     "deterministic": "exact",
     "devices": "workers",
     "gradient_clip_val": "clip_grad_norm or clip_grad_value",
+    "limit_train_batches": "max_steps, or a Subset",
+    "limit_val_batches": "a Subset",
     "log_every_n_steps": "log_every",
     "logger": "the callbacks 'csv_logger' and 'tensorboard'",
     "num_nodes": "workers and cluster",
@@ -75,7 +77,9 @@ def job_of(settings: Mapping[str, Any]) -> Keys:
         key = keywords().get(keyword)
         if key is None:
             advice = (
-                f"; use {COUNTERPARTS[keyword]}" if keyword in COUNTERPARTS else suggest(keyword, keywords())
+                f"; use {COUNTERPARTS[keyword]}"
+                if keyword in COUNTERPARTS
+                else suggest(keyword, keywords(), 0.8)
             )
             raise Refused(f"Trainer has no keyword {keyword!r}{advice}")
 

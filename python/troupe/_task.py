@@ -71,6 +71,10 @@ class Task:
                     raise Refused(
                         f"the parameter {name} is {parameter.dtype}; call module.float(), and set precision="
                     )
+                if parameter._backward_hooks or parameter._post_accumulate_grad_hooks:
+                    raise Refused(
+                        f"the parameter {name} has a hook, which cannot travel; register it in on_fit_start"
+                    )
                 learners[name] = parameter
         return learners
 

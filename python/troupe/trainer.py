@@ -2,9 +2,10 @@
 
 import copy
 import os
+import pickle
 import sys
 import tempfile
-from collections.abc import Callable, Iterable
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
@@ -20,6 +21,7 @@ from ._task import Task
 from .callback import check_callback
 from .client import Record
 from .errors import Refused
+from .worker import Worker
 
 
 class Trainer:
@@ -32,7 +34,7 @@ class Trainer:
     def __init__(
         self,
         *,
-        callbacks: Iterable[Any] = (),
+        callbacks: Any = None,
         out: PathLike | None = None,
         cluster: PathLike | None = None,
         resume: PathLike | None = None,
@@ -41,7 +43,9 @@ class Trainer:
         self._job = job_of(keys)
         self._out, self._cluster, self._resume = out, cluster, resume
         self._callbacks: list[Any] = []
-        for callback in callbacks:
+        for callback in (
+            callbacks if isinstance(callbacks, (list, tuple)) else [callbacks] if callbacks else []
+        ):
             if isinstance(callback, (str, dict, os.PathLike)):
                 self._job.setdefault("callbacks", []).append(callback)
             else:
@@ -63,22 +67,29 @@ class Trainer:
         loss: Callable[..., torch.Tensor] | None = None,
         optimizer: Any = None,
         resume: PathLike | None = None,
+        train_dataloaders: Any = None,
+        val_dataloaders: Any = None,
+        ckpt_path: PathLike | None = None,
     ) -> None:
         """Trains the module, which then holds the trained weights and buffers.
 
         The data is a dataset, a DataLoader or a list of them. A plain nn.Module needs `loss`, of its outputs
         and the targets. `optimizer` is a torch.optim one, or a function from the parameters to what
-        configure_optimizers would return. `resume` is a results folder or one checkpoint.
+        configure_optimizers would return. `resume` is a results folder or one checkpoint. The last three are
+        Lightning's names for `train`, `val` and `resume`.
         """
+        train, val = train_dataloaders if train is None else train, val_dataloaders if val is None else val
+        resume = resume or ckpt_path
         if hasattr(train, "train_dataloader"):
             train, datamodule = None, train
         out = self._run("fit", Task(module, loss, optimizer, datamodule), train, val, resume or self._resume)
 
-        state = module.state_dict()
-        with safe_open(out / "model.safetensors", "pt") as stored, torch.no_grad():
-            module.load_state_dict(
-                {name: stored.get_tensor(name) for name in state.keys() & stored.keys()}, False
-            )
+        last = out / _bundle.LAST_WEIGHTS
+        load_weights(module, last if last.exists() else out / "model.safetensors")
+        if (out / _bundle.CALLBACK_STATES).exists():
+            for index, state in pickle.loads((out / _bundle.CALLBACK_STATES).read_bytes()).items():
+                if index < len(self._callbacks):  # the rest are the module's own
+                    self._callbacks[index].load_state_dict(state)
 
     def validate(
         self,
@@ -115,7 +126,8 @@ class Trainer:
             job["python"] |= {"bundle": relative if self._cluster else scratch, "interpreter": sys.executable}
             out = self._launch(stage, job, [] if resume is None else [f"--resume={os.fspath(resume)}"])
 
-        call_all(hosts_of(task), "teardown", stage)
+        with Worker(bundle.plan, task)._attached():
+            call_all(hosts_of(task), "teardown", stage)
         return out
 
     def _launch(self, stage: str, job: Keys, flags: list[str]) -> Path:
@@ -135,6 +147,19 @@ class Trainer:
                 self.out, self.callback_metrics = out, _launch.latest_metrics(events)
                 self.global_step = next((event["step"] for event in events[::-1] if "step" in event), 0)
         return out
+
+
+def load_weights(module: nn.Module, path: Path) -> None:
+    """A buffer may have been None, or of another shape."""
+    state = module.state_dict()
+    with safe_open(path, "pt") as stored:
+        for name in stored.keys():
+            value = stored.get_tensor(name)
+            if name in state and state[name].shape == value.shape:
+                state[name].copy_(value)
+            else:
+                owner, _, attribute = name.rpartition(".")
+                setattr(module.get_submodule(owner), attribute, value.clone())
 
 
 def keep_off_gpus(job: Keys) -> None:

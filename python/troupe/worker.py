@@ -2,7 +2,7 @@
 
 import pickle
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from types import SimpleNamespace
 from typing import TYPE_CHECKING, Any, TypeVar
 
@@ -36,12 +36,14 @@ class Worker:
         self.loggers: list[object] = []
         self.max_epochs = plan.max_epochs
         self.max_steps = plan.max_steps or -1
-        self.estimated_stepping_batches = plan.total_steps
-        self.num_training_batches = plan.steps_per_epoch
-        self.num_val_batches = [plan.val_batches]
+        if plan.steps_per_epoch or plan.val_batches:  # in `setup`, the data is not known yet
+            self.estimated_stepping_batches = plan.total_steps
+            self.num_training_batches = plan.steps_per_epoch
+            self.num_val_batches = [plan.val_batches]
         self.precision = plan.precision
         self.validating = False
 
+        self._is_lightning = task.is_lightning
         self._scene = abi.Scene(world_size=plan.workers)
         self._handle: abi.Handle | None = None  # in a hook
         self._place = ""  # the hook or the step that is running
@@ -50,7 +52,13 @@ class Worker:
         self._wants_stop = False
 
     def __getattr__(self, name: str) -> Any:
-        raise AttributeError(f"troupe's trainer has no {name!r}; see help(troupe.Worker)")
+        raise AttributeError(f"troupe's trainer has no {name!r} here; see help(troupe.Worker)")
+
+    def __setattr__(self, name: str, value: object) -> None:
+        is_ours = name.startswith("_") or name in ("should_stop", "device", "validating")
+        if not is_ours and "_wants_stop" in vars(self):
+            raise AttributeError(f"setting trainer.{name} during a job is not supported")
+        super().__setattr__(name, value)
 
     def _call(self, function: str, *arguments: object) -> Any:
         if self._handle is None:
@@ -63,13 +71,15 @@ class Worker:
     def _attached(self) -> Iterator[None]:
         """Stands in for Lightning's Trainer, and for its self.log."""
         module = self.lightning_module
-        before = vars(module).get("_trainer")
-        module.trainer, module.log = self, self.log
-        try:
+        with ExitStack() as undo:
+            if self._is_lightning:
+                undo.callback(setattr, module, "trainer", vars(module).get("_trainer"))
+                undo.callback(delattr, module, "log")
+                module.trainer, module.log = self, self.log
+            if self.datamodule is not None:
+                undo.callback(setattr, self.datamodule, "trainer", getattr(self.datamodule, "trainer", None))
+                self.datamodule.trainer = self
             yield
-        finally:
-            module.trainer = before
-            del module.log
 
     # Reading
 
@@ -153,10 +163,16 @@ class Worker:
         metric_attribute: str | None = None,
         rank_zero_only: bool = False,
     ) -> None:
-        """Lightning's self.log. Every value is reduced over the workers, and becomes a `metric` event."""
+        """Lightning's self.log. It makes a `metric` event.
+
+        A step's values are always reduced over the workers. A hook's are averaged over those that log them,
+        or with `sync_dist`, which all must then call, reduced by `reduce_fx`.
+        """
         if self._metrics is None:
             raise Error("log is for steps and hooks")
-        self._metrics.record(name, value, on_step, on_epoch, reduce_fx, batch_size)
+        self._metrics.record(
+            name, value, on_step, on_epoch, reduce_fx, batch_size, sync_dist and not rank_zero_only
+        )
 
     def request_stop(self) -> None:
         """The step under way is finished, none begins another, and the job succeeds."""

@@ -52,13 +52,13 @@ enum status cluster_file_read(const char *path, struct contact *out, struct erro
                          " in the scheduler's --state folder");
 
     struct text bytes = {0};
-    struct faults faults = {0};
+    struct faults faults = {.file = path};
     *out = (struct contact){0};
     enum status status = file_read(path, MOST_BYTES, &bytes, err);
     if (status == STATUS_OK) {
         faults.document = document_parse(text_string(&bytes), bytes.length, &faults);
         status = faults.document ? read_contact(faults.document, out, err)
-                                 : error_set(err, STATUS_INVALID, "it is not YAML");
+                                 : error_set(err, STATUS_INVALID, "%s", text_string(&faults.lines));
         if (status != STATUS_OK)
             error_prefix(err, "%s is not a usable cluster file", path);
     }

@@ -4,8 +4,10 @@
 #include "rpc/client/cluster_file.h"
 #include "rpc/files/blobs.h"
 #include "rpc/job/job.h"
+#include "rpc/job/outputs.h"
 #include "rpc/proto/message.h"
 
+#include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
 #include <sys/stat.h>
@@ -59,9 +61,14 @@ static enum status add_file(struct packing *packing, const char *path, const cha
 /* A cluster's own files hold its secrets, and the rest are large and no input. */
 static bool is_left_out(const char *path, const char *name)
 {
-    static const char *const names[] = {".git", "__pycache__", "runs", CLUSTER_FILE_NAME};
+    static const char *const names[] = {".git", "__pycache__", CLUSTER_FILE_NAME};
     static const char *const marks[] = {"pyvenv.cfg", "conda-meta", "troupe.db", "troupe-node"};
-    bool is_found = false;
+    struct stat info;
+    if (lstat(path, &info) == 0 && S_ISLNK(info.st_mode) && stat(path, &info) == 0 && S_ISDIR(info.st_mode))
+        fprintf(stderr, "warning: %s is a link to a folder, and is uploaded only if `files` lists it\n",
+                path);
+
+    bool is_found = strcmp(name, "runs") == 0 && !folder_holds(path, "__init__.py");
     for (size_t i = 0; i < COUNT_OF(names); i++)
         is_found |= strcmp(name, names[i]) == 0;
     for (size_t i = 0; i < COUNT_OF(marks); i++)
@@ -107,12 +114,30 @@ static void take_along(struct packing *packing, char **path)
     free(name);
 }
 
+/* `path` has been taken along as `name`. */
+static void take_schema(struct packing *packing, const char *path, const char *name)
+{
+    char *here = path_folder(path), *there = path_folder(name);
+    char *schema = path_join(here, OUTPUT_SCHEMA), *copy = path_join(there, OUTPUT_SCHEMA);
+    if (packing->status == STATUS_OK && path_exists(schema))
+        packing->status = add_path(packing, schema, copy + strlen("./"));
+    free(copy);
+    free(schema);
+    free(there);
+    free(here);
+}
+
 static void take_if_relative(void *context, const char *key, char **path)
 {
-    (void)key;
     struct packing *packing = context;
-    if (job_uploads(packing->submission->spec, *path))
-        take_along(packing, path);
+    if (!job_uploads(packing->submission->spec, *path))
+        return;
+
+    char *original = string_copy(*path);
+    take_along(packing, path);
+    if (strcmp(key, "model.weights") == 0)
+        take_schema(packing, original, *path);
+    free(original);
 }
 
 enum status submission_pack(Submission *submission, struct strings *paths, struct error *err)

@@ -11,6 +11,7 @@
 #define OUTPUT_CHECKPOINTS "checkpoints"
 #define OUTPUT_COMMAND_FILES "files"
 #define OUTPUT_MANIFEST "manifest.json"
+#define OUTPUT_SCHEMA "table.json"
 #define OUTPUT_TRACE "trace"
 #define OUTPUT_TRACE_LINES "phases.jsonl"
 #define OUTPUT_PARTIAL ".partial" /* ends the name of what is not whole yet */

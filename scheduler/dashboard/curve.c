@@ -2,6 +2,7 @@
  * slower. */
 #include "scheduler/dashboard/curve.h"
 
+#include "base/clock.h"
 #include "base/memory.h"
 #include "base/numbers.h"
 #include "scheduler/results.h"
@@ -142,6 +143,21 @@ void curve_read_end(struct curve *curve, const char *folder)
     curve_read(curve, folder);
 }
 
+double curve_rate(const struct curve *curve)
+{
+    enum { LATEST_SPANS = 50, PATIENCE_SECONDS = 10, PATIENCE_STEPS = 3 };
+    if (curve->count == 0)
+        return NAN;
+    const struct span *next = curve->spans + curve->count - size_min(curve->count, LATEST_SPANS);
+    struct span latest = *next++;
+    while (next < curve->spans + curve->count)
+        merge(&latest, next++);
+
+    double idle = (double)clock_unix_microseconds() / 1e6 - curve->time;
+    double step_seconds = latest.seconds / (double)(latest.last - latest.first + 1);
+    return idle > PATIENCE_SECONDS + PATIENCE_STEPS * step_seconds ? 0 : latest.samples / latest.seconds;
+}
+
 static void write_number(const char *separator, double number, struct text *out)
 {
     if (isfinite(number))
@@ -160,6 +176,7 @@ static void write_events(const char *name, const struct strings *events, struct 
 
 void curve_write_json(const struct curve *curve, struct text *out)
 {
+    write_number(", \"rate\": ", curve_rate(curve), out);
     text_printf(out, ", \"spans\": [");
     for (const struct span *span = curve->spans; span < curve->spans + curve->count; span++) {
         text_printf(out, "%s{\"step\": %" PRId64, span > curve->spans ? ", " : "", span->last);

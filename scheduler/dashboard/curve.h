@@ -34,6 +34,9 @@ bool curve_read(struct curve *curve, const char *folder);
 /* Reads only the latest few hundred steps into an empty one. */
 void curve_read_end(struct curve *curve, const char *folder);
 
+/* Samples a second over its latest steps: NaN before it can be known, and 0 once they have stopped. */
+double curve_rate(const struct curve *curve);
+
 /* Appends members to an object that has some. */
 void curve_write_json(const struct curve *curve, struct text *out);
 

@@ -38,7 +38,7 @@ static const struct {
     [RESTARTS] = {"job_restarts_total", "counter", "Failures that a job has recovered from."},
     [STEP] = {"job_step", "gauge", "The latest step."},
     [LOSS] = {"job_loss", "gauge", "The loss of the latest step."},
-    [RATE] = {"job_samples_per_second", "gauge", "Throughput, over the latest few hundred steps."},
+    [RATE] = {"job_samples_per_second", "gauge", "Throughput, over the latest steps; 0 once they stop."},
     [STUCK] = {"job_stuck_workers", "gauge", "Workers that have been in one phase for too long."},
     [PHASES] = {"worker_phase_seconds_total", "counter",
                 "Time that a worker has spent in a phase, since the last regroup."},
@@ -107,17 +107,11 @@ static void add_progress(struct page *page, const struct text *labels, const cha
 {
     struct curve curve = {0};
     curve_read_end(&curve, folder);
-    double samples = 0, seconds = 0;
-    for (size_t i = 0; i < curve.count; i++) {
-        samples += curve.spans[i].samples;
-        seconds += curve.spans[i].seconds;
-    }
     if (curve.count > 0) {
         add(page, STEP, labels, (double)curve.spans[curve.count - 1].last);
         add(page, LOSS, labels, curve.latest_loss);
+        add(page, RATE, labels, curve_rate(&curve));
     }
-    if (seconds > 0)
-        add(page, RATE, labels, samples / seconds);
     curve_free(&curve);
 }
 

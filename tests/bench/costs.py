@@ -15,12 +15,12 @@ def rate(troupe: str, settings: list[str]) -> float:
         return run.rate()
 
 
-def callbacks_share(troupe: str, setting: str) -> float:
-    """Of the worker that spends least there: the other's time there is mostly its wait for this one."""
+def meeting_share(troupe: str, setting: str) -> float:
+    """Of hooks and votes, on the worker that spends least there: the other's time is mostly its wait."""
     with running(troupe, setting) as run:
         run.finish()
         profiles = [{p["name"]: p["seconds"] for p in event["phases"]} for event in run.events("profile")]
-        return float(min(phases["callbacks"] / sum(phases.values()) for phases in profiles))
+        return float(min((p["callbacks"] + p["vote"]) / sum(p.values()) for p in profiles))
 
 
 def main() -> None:
@@ -44,8 +44,11 @@ def main() -> None:
         costs = [1 - rate(args.troupe, featured) / rate(args.troupe, plain) for _ in range(args.rounds)]
         print(f"{name}: {spread(costs, '.1%')} of the throughput")
     if args.what == "callbacks":
-        shares = [callbacks_share(args.troupe, ten) for _ in range(args.rounds)]
-        print(f"their phase: {spread(shares, '.2%')} of a step")
+        shares = [
+            meeting_share(args.troupe, ten) - meeting_share(args.troupe, "callbacks=")
+            for _ in range(args.rounds)
+        ]
+        print(f"what they add to hooks and votes: {spread(shares, '.2%')} of a step")
 
 
 if __name__ == "__main__":

@@ -197,3 +197,25 @@ def test_a_terminal_gets_a_bar(project):
     os.close(ours)
     assert re.search(r"\r\[=+\] step 8/8 .* loss .* samples/s .* left", shown)
     assert shown.endswith("\r\x1b[K")
+
+
+def test_run_ends_when_its_output_cannot_be_written(project):
+    with open("/dev/full", "w") as full:
+        run = project.command(
+            "run", "-n", 1, "--", "sh", "-c", "echo a; exec sleep 1000", stdout=full
+        ).finish(1)
+    assert "write to standard output: No space left" in run.stderr
+
+    reader, writer = os.pipe()
+    os.close(reader)
+    assert "Broken pipe" in project.command("run", "-n", 2, "--", "yes", stdout=writer).finish(1).stderr
+    os.close(writer)
+
+
+def test_a_link_to_a_folder_is_named_and_a_package_called_runs_is_uploaded(project, cluster):
+    (project.folder / "code/runs").mkdir(parents=True)
+    (project.folder / "code/runs/__init__.py").touch()
+    (project.folder / "linked").symlink_to("code")
+    cluster.add_node("a")
+    run = cluster.troupe("submit", "-n", 1, "--wait", "--", "test", "-e", "code/runs/__init__.py")
+    assert "linked is a link to a folder" in run.stderr

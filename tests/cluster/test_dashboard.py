@@ -136,7 +136,7 @@ def test_a_million_steps_make_a_small_page_and_a_straggler_stands_out(cluster, s
     with (job.out / "events.jsonl").open("a") as events:
         line = '{"event": "step", "time": %f, "step": %d, "epoch": 0, "loss": %d.0, "samples": 16}\n'
         events.writelines(
-            line % (2e9 + step / 100, step, 1 + 99 * (step == 777777)) for step in range(9, 10**6 + 1)
+            line % (1e9 + step / 100, step, 1 + 99 * (step == 777777)) for step in range(9, 10**6 + 1)
         )
         for rank, work in enumerate((1, 3, 1.1)):
             phases = [
@@ -148,6 +148,7 @@ def test_a_million_steps_make_a_small_page_and_a_straggler_stands_out(cluster, s
     page.goto(site.link)
     expect(page.locator("#workers tr:has(.straggler) td:first-child")).to_have_text(["1"])
     spans = site.json("/api/jobs/1")["spans"]
+    assert site.json("/api/jobs/1")["rate"] == 0  # those steps are long past
     assert 500 <= len(spans) <= 1000 and spans[-1]["step"] == 10**6
     assert max(span["most"] for span in spans) == 100 and spans[-1]["rate"] == pytest.approx(1600, rel=1e-3)
 
@@ -216,6 +217,8 @@ def test_a_trace_has_every_workers_phases(project, cluster):
     project.train("--trace", "traces/here.json")
     assert_whole_trace(project.folder / "traces/here.json", 8)
     assert "--trace: job.yaml/x" in project.refusal("--trace", "job.yaml/x")
+    assert "only an earlier trace is overwritten" in project.refusal("--trace", "job.yaml")
+    project.train("--trace", "traces/here.json")
 
     cluster.add_nodes("ab")
     cluster.submit("--trace", "there.json")

@@ -4,10 +4,11 @@ import csv
 import gzip
 import io
 import json
+import shutil
 
 import numpy as np
 import pytest
-from harness import Project
+from harness import ROOT, Project
 
 NAMES = ["Länge", "width, cm", "c", "d", "kind"]
 KINDS = ["Ahorn", 'Bü"che', "Eiche, alt"]
@@ -156,3 +157,16 @@ def test_predict_gives_values_for_the_validation_data(project):
     project.command("predict", run.out / "job.yaml", "--weights", run.out, "--out", "values.npy").finish()
     np.testing.assert_allclose(np.load(project.folder / "values.npy"), outputs_of(run, project.x), atol=1e-5)
     assert "--weights is needed" in project.command("evaluate", "job.yaml").finish(2).stderr
+
+
+def test_training_from_weights_keeps_their_columns_and_classes(project, cluster):
+    job = shutil.copytree(ROOT / "examples/table", project.folder, dirs_exist_ok=True) / "job.yaml"
+    rows = [line.split(";") for line in job.with_name("shapes.csv").read_text().splitlines()]
+    rows = [row[::-1] for row in rows if len(row) > 1 and "circle" not in row]
+    job.with_name("other.csv").write_text("".join(";".join(row) + "\n" for row in rows))
+
+    weights = f"{project.train().out.name}/model.safetensors"
+    again = {"model__weights": weights, "data__train__csv": "other.csv", "trainer__max_epochs": 1}
+    cluster.add_node("a")
+    for results in (project.train(**again), cluster.submit(**again).finish()):
+        assert results.column("loss")[0] < 0.5

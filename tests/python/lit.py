@@ -31,8 +31,16 @@ class Classifier(L.LightningModule):
         self.log_dict({"val_loss": F.cross_entropy(scores, batch[1]), "val_acc": self.accuracy})
         self.log("highest", scores.max(), reduce_fx="max")
 
+    def setup(self, stage):
+        self.workers = self.trainer.world_size
+
+    def on_validation_epoch_end(self):
+        self.log("computed", self.accuracy.compute())
+        self.log("shares", 12 / self.workers, reduce_fx="sum", sync_dist=True)
+
     def on_train_epoch_end(self):
         self.log("position", float(100 * self.current_epoch + self.global_step))
+        self.log("next_rate", self.optimizers().param_groups[0]["lr"])
 
     def configure_optimizers(self):
         matrices, vectors = (
@@ -74,10 +82,13 @@ class Tied(Classifier):
         self.frozen, self.first, self.second = (nn.Linear(6, 6) for _ in range(3))
         self.frozen.requires_grad_(False)
         self.second.weight = self.first.weight
-        self.convolution = nn.Conv1d(1, 1, 3, padding=1)
+        self.convolution = nn.utils.parametrizations.weight_norm(nn.Conv1d(1, 1, 3, padding=1))
 
     def forward(self, x):
         return self.net(self.second(self.convolution(self.first(self.frozen(x))[:, None]).tanh()[:, 0]))
+
+    def on_train_end(self):
+        self.net[0].bias.data.mul_(2)
 
     def on_train_epoch_start(self):
         self.convolution.requires_grad_(self.current_epoch > 0)

@@ -37,6 +37,10 @@ class Duck(nn.Module):
         super().__init__()
         self.net = mlp(*middle)
 
+    def on_fit_start(self):
+        """A newcomer's call must change nothing, and a mirror must see the others'."""
+        self.net[0].weight.data.mul_(0.5)
+
     def training_step(self, batch, batch_idx):
         loss = F.cross_entropy(self.net(batch[0]), batch[1])
         self.log("train_loss", loss, on_epoch=True)
@@ -85,9 +89,6 @@ class Patience:
         self.calls += 1
         if trainer.global_step >= self.step and trainer.world_size < self.workers:
             time.sleep(0.5)
-
-    def on_train_end(self, trainer, module):
-        trainer.log("calls", self.calls)
 
     def state_dict(self):
         return {"calls": self.calls}

@@ -30,7 +30,10 @@ def test_it_ends_as_under_lightning(kind, workers):
     torch.manual_seed(0)
     ours = kind()
     theirs, before = copy.deepcopy(ours), copy.deepcopy(ours.state_dict())
-    train, val = DataLoader(samples(50), 16), DataLoader(samples(21, seed=1), 16)
+    train, val = (
+        DataLoader(samples(50), 16, drop_last=kind is lit.Classifier),
+        DataLoader(samples(21, seed=1), 16),
+    )
 
     reference = L.Trainer(
         max_epochs=4, gradient_clip_val=0.8, callbacks=[lit.Watcher()], num_sanity_val_steps=0, **QUIET
@@ -74,6 +77,12 @@ def varied(**methods):
     return type("Varied", (lit.Classifier,), methods)()
 
 
+def hooked():
+    module = lit.Classifier()
+    module.net[0].bias.register_hook(torch.neg)
+    return module
+
+
 def optimizing(make):
     return varied(configure_optimizers=lambda self: make(list(self.parameters())))
 
@@ -91,6 +100,7 @@ def optimizing(make):
         (varied(training_epoch_end=lambda self, outputs: None), "training_epoch_end is not supported"),
         (varied(on_train_epoch_ends=lambda self: None), "did you mean 'on_train_epoch_end'"),
         (varied(training_step=lambda self, batch, index, optimizer_idx: 0), "expected .batch, batch_idx."),
+        (hooked(), "net.0.bias has a hook"),
         (lit.Classifier().double(), "net.0.weight is torch.float64"),
     ],
 )

@@ -38,20 +38,21 @@ def test_with_dropout_the_bits_are_the_same_after_kills_and_after_resuming():
 
 class UntilWhole(Patience):
     def on_train_epoch_end(self, trainer, module):
-        means = trainer.all_gather(module.net[1].running_mean)
+        means = trainer.all_gather(module.net[1].running_mean + module.net[0].weight.sum())
         assert all(torch.equal(mean, means[0]) for mean in means)
         trainer.should_stop = trainer.global_step > self.step and trainer.world_size == self.workers
 
 
 def test_buffers_and_callbacks_state_reach_a_newcomer_and_survive_a_rollback():
     for mirrors in (1, 0):
+        counter = UntilWhole(7, 2)
         module = Victim({6 + mirrors: 0}, nn.BatchNorm1d(17))
         trainer = troupe.Trainer(
-            workers=(1, 2) if mirrors else 2, max_epochs=999, batch_size=12, callbacks=[UntilWhole(7, 2)]
+            workers=(1, 2) if mirrors else 2, max_epochs=999, batch_size=12, callbacks=counter
         )
         trainer.fit(module, samples(48), samples(9))
         assert column(trainer, "step", "rollback") == ([] if mirrors else [4])
-        assert module.net[1].num_batches_tracked == trainer.global_step == trainer.callback_metrics["calls"]
+        assert module.net[1].num_batches_tracked == trainer.global_step == counter.calls
 
 
 def test_on_a_cluster_whose_nodes_lack_the_code(cluster):

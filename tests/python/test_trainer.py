@@ -160,7 +160,7 @@ def test_a_wrong_signature_is_refused_with_expected_and_found(hook, found):
         ({}, samples(0), "no samples"),
         ({}, iter(samples(8)), "can be read only once"),
         ({}, DataLoader(samples(8), 2), "batch_size is 4, but the DataLoader makes it 2"),
-        ({}, DataLoader(samples(9), 4, drop_last=True), "drop_last"),
+        ({}, samples(8).tensors, "use TensorDataset"),
         ({}, DataLoader(samples(8), 4, sampler=WeightedRandomSampler([1], 1)), "WeightedRandomSampler"),
         ({}, [(sys.stdin.read, iter(x for x in ()))], "pickle"),
     ],

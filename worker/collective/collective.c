@@ -3,6 +3,7 @@
  * own queue there, and gets each operation at once. */
 #include "worker/collective/collective.h"
 
+#include "base/clock.h"
 #include "base/fault.h"
 #include "base/memory.h"
 #include "worker/collective/backend.h"
@@ -136,6 +137,13 @@ uint64_t collective_start(struct collective *group, const struct operation *oper
     return ticket;
 }
 
+static _Atomic int64_t nanoseconds_waited;
+
+int64_t collective_nanoseconds(void)
+{
+    return nanoseconds_waited;
+}
+
 /* With `operation`, waits for that in place of `ticket`, without waking the courier for it. */
 static enum status finish(struct collective *group, const struct operation *operation, uint64_t ticket,
                           struct error *err)
@@ -144,7 +152,9 @@ static enum status finish(struct collective *group, const struct operation *oper
     if (operation)
         ticket = enqueue(group, operation);
     atomic_store_explicit(&group->is_awaited, true, memory_order_relaxed);
+    int64_t began = clock_nanoseconds();
     enum status status = await(group, ticket, err);
+    nanoseconds_waited += clock_nanoseconds() - began;
     atomic_store_explicit(&group->is_awaited, false, memory_order_relaxed);
     pthread_mutex_unlock(&group->lock);
 

@@ -89,6 +89,9 @@ void collective_abort(struct collective *group);
 /* From any thread: whether the training thread is waiting for its peers. */
 bool collective_is_awaited(const struct collective *group);
 
+/* The time that this process has spent waiting for operations, in all its groups. */
+int64_t collective_nanoseconds(void);
+
 /* Aborts, and returns once nothing of the group's runs any more. Its memory stays, and the device is fit for
  * another group. */
 void collective_retire(struct collective *group);

@@ -7,8 +7,6 @@
 
 #include <stdint.h>
 
-#define SCHEMA_FILE "table.json"
-
 struct label {
     char *name;
     double number; /* NaN unless the name is one */

@@ -275,7 +275,7 @@ static enum status run_generation(struct executor *executor, struct error *err)
 {
     struct trainer *trainer = &executor->trainer;
     struct station *station = executor->next;
-    if (executor->job->trainer->trace)
+    if (executor->job->trainer->trace && station->group) /* a leaver keeps its rank's name */
         trace_begin(&trainer->profile.trace, trainer->actor, station->rank);
     profile_begin_generation(&trainer->profile);
     trainer->is_pausing = trainer->is_interrupted = false;

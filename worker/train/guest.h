@@ -50,6 +50,7 @@ struct scene {
     size_t batch;        /* that was last dealt */
     void *stream;
     float *parameters; /* in device memory; it moves with each generation */
+    bool is_catching_up;
 };
 
 /* One pass. */

@@ -3,6 +3,7 @@
 #include "base/clock.h"
 #include "base/fault.h"
 #include "rpc/proto/message.h"
+#include "worker/collective/collective.h"
 
 const char *phase_name(enum phase phase)
 {
@@ -20,11 +21,25 @@ void profile_begin_step(struct profile *profile, int64_t step)
     FAULT_STEP(step);
 }
 
+/* Time spent on other workers is not a worker's own, or a straggler would look like the rest. */
+static enum phase phase_of_waits(enum phase phase)
+{
+    return phase == PHASE_BACKWARD ? PHASE_REDUCE : phase == PHASE_CALLBACKS ? PHASE_VOTE : phase;
+}
+
+static void count(struct profile *profile, enum phase phase, int64_t nanoseconds)
+{
+    profile->whole.nanoseconds[phase] += nanoseconds;
+    profile->recent.nanoseconds[phase] += nanoseconds;
+}
+
 void profile_enter(struct profile *profile, enum phase phase)
 {
     int64_t now = clock_nanoseconds();
-    profile->whole.nanoseconds[profile->phase] += now - profile->entered;
-    profile->recent.nanoseconds[profile->phase] += now - profile->entered;
+    int64_t all_waits = collective_nanoseconds(), waited = all_waits - profile->waits_before;
+    profile->waits_before = all_waits;
+    count(profile, profile->phase, now - profile->entered - waited);
+    count(profile, phase_of_waits(profile->phase), waited);
     if (profile->trace.actor && profile->phase != PHASE_BETWEEN)
         trace_add(&profile->trace, phase_name(profile->phase), profile->step, profile->entered, now);
     atomic_store_explicit(&profile->entered, now, memory_order_relaxed);

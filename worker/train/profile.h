@@ -29,6 +29,7 @@ struct tally {
 struct profile {
     _Atomic enum phase phase;
     _Atomic int64_t entered, step;
+    int64_t waits_before; /* this phase */
     struct tally whole, recent;
     struct trace trace;
 };

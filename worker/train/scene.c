@@ -20,6 +20,7 @@ void troupe_guest_look(struct scene *out)
         .batch = station->deal.index,
         .stream = seen->device->stream,
         .parameters = station->parameters,
+        .is_catching_up = seen->hooks.company == COMPANY_CATCHING_UP,
     };
 }
 

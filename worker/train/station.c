@@ -90,10 +90,13 @@ static enum status add_holding(struct station *station, size_t shard, struct err
     struct holding *holding = APPEND(station->holdings, station->holding_count);
     holding->shard = shard;
 
+    /* A guest may write to its parameters, and a copy would miss that. But an aborted gather on a GPU may
+     * spoil them. */
+    bool copies_weights = is_mirror && !(plan->workload->cargo.model && station->device->ops->is_host);
     enum status status =
         is_mirror ? pool_allocate(&station->pool, bytes, &holding->gradient, err) : STATUS_OK;
-    for (size_t strand = is_mirror || plan->precision != TROUPE_FLOAT32 ? STRAND_WEIGHTS
-                                                                        : STRAND_FIRST_MOMENT;
+    for (size_t strand = copies_weights || plan->precision != TROUPE_FLOAT32 ? STRAND_WEIGHTS
+                                                                             : STRAND_FIRST_MOMENT;
          status == STATUS_OK && strand < station->strand_count; strand++)
         status = pool_allocate(&station->pool, bytes, &holding->strands[strand], err);
     if (status == STATUS_OK)

@@ -198,7 +198,7 @@ static void send_companions(struct trainer *trainer)
 
     struct text json = {0};
     schema_write(&workload->schema, &json);
-    send_text(trainer, SCHEMA_FILE, json.data);
+    send_text(trainer, OUTPUT_SCHEMA, json.data);
     text_free(&json);
 }
 

@@ -1,10 +1,12 @@
 #include "worker/train/workload.h"
 
+#include "base/file.h"
 #include "base/memory.h"
 #include "rpc/job/job.h"
 #include "rpc/job/outputs.h"
 #include "worker/collective/collective.h"
 
+#include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
 
@@ -131,6 +133,21 @@ static void check_model(const struct workload *workload, struct faults *faults)
         faults_add(faults, "data.normalize", "is not for tokens");
 }
 
+/* Weights that were trained on tables suit only the same columns and classes, in the same order. */
+static void recall_schema(struct workload *workload, bool warns, struct faults *faults)
+{
+    struct error err;
+    char *path = pretrained_sibling(&workload->weights, OUTPUT_SCHEMA);
+    if (path_exists(path) &&
+        schema_read(&workload->schema, path, workload->model.format.outputs, &err) != STATUS_OK)
+        faults_add(faults, "model.weights", "%s", err.message);
+    if (warns && !path_exists(path))
+        fprintf(stderr,
+                "warning: there is no %s, so columns and classes are taken in the order of data.train\n",
+                path);
+    free(path);
+}
+
 void workload_open_model(struct workload *workload, const JobSpec *job, bool scan, struct faults *faults)
 {
     *workload = (struct workload){.job = job};
@@ -142,6 +159,8 @@ void workload_open_model(struct workload *workload, const JobSpec *job, bool sca
 
     if (*job->model->weights)
         pretrained_open(&workload->weights, job->model->weights, &workload->model, scan, faults);
+    if (workload->weights.stored && job->data->n_train > 0 && *job->data->train[0]->csv)
+        recall_schema(workload, scan, faults);
     check_model(workload, faults);
 }
 

@@ -118,6 +118,7 @@ class Scene(Structure):
         ("batch", c_size_t),
         ("stream", c_void_p),
         ("parameters", c_void_p),
+        ("is_catching_up", c_bool),
     ]
 
 

@@ -3,8 +3,8 @@
 import ctypes
 import functools
 import pickle
-from collections.abc import Callable
-from contextlib import nullcontext
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager
 from typing import TYPE_CHECKING, Any
 
 import cloudpickle
@@ -20,8 +20,17 @@ if TYPE_CHECKING:
 STATE_FORMAT = 1
 FORMS = {"on_train_epoch_end": "OUTPUTS", "on_exception": "MESSAGE", "join_post": "JOINER"}
 AFTER_BACKWARD = ("on_after_backward", "on_before_optimizer_step")
+OPENING = ("setup", "on_fit_start", "on_train_start")
 WITH_STATE = ("on_save_checkpoint", "on_load_checkpoint")
 IN_VALIDATE = ("setup", "teardown", "on_exception", "on_membership_change", "on_validation_", *WITH_STATE)
+
+
+@contextmanager
+def unchanged(tensors: list[torch.Tensor]) -> Iterator[None]:
+    copies = [tensor.detach().to("cpu", copy=True) for tensor in tensors]
+    yield
+    for tensor, copy in zip(tensors, copies, strict=True):
+        tensor.data.copy_(copy)
 
 
 class Adapter:
@@ -88,11 +97,22 @@ class Adapter:
         if name == "on_train_batch_start" and isinstance(answer, int) and answer == -1:
             raise NotImplementedError("returning -1 to skip the rest of the epoch is not supported")
 
+    def _is_replayed(self, name: str) -> bool:
+        """Whether what the hook does to the weights is already in those that this worker was given."""
+        worker = self.guest.worker
+        if name == "on_train_epoch_start" and worker.global_step % worker.num_training_batches > 0:
+            return True
+        return bool(worker._scene.is_catching_up) or (name in OPENING and worker.global_step > 0)
+
     def _fire(self, name: str, address: int, given: Any = None) -> None:
-        with self.guest.in_hook(name, address) as handle:
-            shows_gradients = name in AFTER_BACKWARD and not self.is_ours
-            with self.guest.views.summed_gradients(handle) if shows_gradients else nullcontext():
-                self._call(name, self.hooks[name], given)
+        with self.guest.in_hook(name, address) as handle, ExitStack() as stack:
+            if not self.is_ours and name in AFTER_BACKWARD:
+                stack.enter_context(self.guest.views.summed_gradients(handle))
+            if not self.is_ours and self._is_replayed(name):
+                stack.enter_context(unchanged([*self.guest.views.parameters, *self.guest.module.buffers()]))
+            self._call(name, self.hooks[name], given)
+            if not self.is_ours and not name.endswith(("batch_start", "batch_end")):
+                self.guest.views.reclaim()
             if self.guest.worker._wants_stop:
                 self.guest.worker._wants_stop = False
                 handle.call("request_stop")

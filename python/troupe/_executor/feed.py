@@ -39,7 +39,7 @@ class Cursor:
                 self.position += 1
             is_long = (
                 self.position == self.lane.count
-                and not self.lane.is_cut
+                and not (self.lane.is_cut or self.lane.dropped)
                 and next(self.samples, END) is not END
             )
 
@@ -78,6 +78,9 @@ class Feed:
             return self.data.collate(self._read_stream(lane, epoch, indices[0], len(indices)))
 
         dataset = self.maps[lane]
+        if self.data.lanes[lane].dropped and self.data.shuffle:  # so that each epoch drops others
+            turn = hash((self.seed, epoch, lane))
+            indices = [(index + turn) % len(dataset) for index in indices]
         if type(dataset) is TensorDataset and self.data.collate is default_collate:
             chosen = torch.tensor(indices)
             return [tensor.index_select(0, chosen) for tensor in dataset.tensors]

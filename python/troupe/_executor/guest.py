@@ -7,17 +7,18 @@ import gc
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
 from pathlib import Path
+from types import SimpleNamespace
 from typing import Any
 
 import torch
 from torch import nn
 
 from .. import _bundle
-from ..callback import is_lightnings
+from ..callback import is_lightnings, overrides
 from ..worker import Worker
 from . import abi, chance
 from .adapter import Adapter
-from .keepers import AfterValidation, ModuleState, Rates
+from .keepers import Closing, ModuleState, Rates
 from .metrics import Metrics
 from .passes import Passes
 from .views import Views
@@ -49,9 +50,8 @@ class Guest:
         self.worker = Worker(self.plan, bundle.task)
         self.worker.device = torch.device("cuda:0" if is_on_gpu else "cpu")
         self.lifetime = ExitStack()
-        if bundle.task.is_lightning:
-            self.lifetime.enter_context(self.worker._attached())
-        else:
+        self.lifetime.enter_context(self.worker._attached())
+        if not bundle.task.is_lightning:
             self.module.train()
 
         self.optimization = self.worker._optimization = (
@@ -113,15 +113,21 @@ class Guest:
         adapters = [ours("troupe.metrics", self._new_metrics), ours("troupe.module", state.reset)]
         if not self.bundle.task.is_lightning and not self.bundle.callbacks:
             adapters[0].hooks.clear()  # nothing can log, so steps are spared two meetings
-        for callback in self.bundle.callbacks:
-            adapters.append(
-                Adapter(self, type(callback).__name__, functools.partial(self._copy_of, callback))
-            )
+        theirs = [
+            Adapter(self, type(each).__name__, functools.partial(self._copy_of, each))
+            for each in self.bundle.callbacks
+        ]
+        adapters += theirs
         if self.bundle.task.is_lightning:
             adapters.append(Adapter(self, "module", lambda: self.module))
+        if overrides(data := self.bundle.task.datamodule, "state_dict"):
+            keeper = SimpleNamespace(state_dict=data.state_dict, load_state_dict=data.load_state_dict)
+            adapters.append(ours("datamodule", lambda: keeper))
         if self.optimization:
             adapters.append(ours("troupe.rates", Rates(self.optimization).reset))
-        return [*adapters, ours("troupe.validation", lambda: AfterValidation(state))]
+
+        closing = Closing(state, theirs)
+        return [*adapters, ours("troupe.closing", lambda: closing)]
 
     def _enter(self) -> None:
         scene = self.worker._scene

@@ -3,15 +3,18 @@
 import copy
 from typing import TYPE_CHECKING, Any
 
+import cloudpickle
 import torch
 from torch import nn
 
+from .._bundle import CALLBACK_STATES, LAST_WEIGHTS
 from .._optimizer import Optimization, Schedule
 from ..callback import overrides
 from .passes import Attempt
 
 if TYPE_CHECKING:
     from ..worker import Worker
+    from .adapter import Adapter
 
 Tensors = dict[str, torch.Tensor]
 
@@ -30,6 +33,7 @@ class ModuleState:
         self.first = self._copies()
         self.modes: list[bool] = []  # to go back to after validation
         self.before: tuple[Attempt, Tensors] | None = None  # as they were when the latest step began
+        self.at_train_end: list[float] = []
         self.initial = self.state_dict()
 
     def _buffers(self) -> Tensors:
@@ -101,19 +105,39 @@ class ModuleState:
         module.eval()
         trainer.validating = True
 
+    def fingerprint(self) -> list[float]:
+        tensors = [*self.module.parameters(), *self.module.buffers()]
+        return [float(each.detach().double().nansum()) for each in tensors if each.is_floating_point()]
+
+    def on_train_end(self, trainer: "Worker", module: nn.Module) -> None:
+        self.at_train_end = self.fingerprint() if trainer.rank == 0 else []
+
     def end_validation(self) -> None:
         self._restore_modes()
         self.worker.validating = False
 
 
-class AfterValidation:
-    """Comes last, so that every other on_validation_end still sees the module evaluating."""
+class Closing:
+    """Comes last, so every other hook at an end still sees what was."""
 
-    def __init__(self, state: ModuleState) -> None:
-        self.state = state
+    def __init__(self, state: ModuleState, callbacks: list["Adapter"]) -> None:
+        self.state, self.callbacks = state, callbacks
 
-    def on_validation_end(self, trainer: object, module: object) -> None:
+    def on_validation_end(self, trainer: "Worker", module: object) -> None:
         self.state.end_validation()
+        self.on_train_epoch_end(trainer, module)
+
+    def on_train_epoch_end(self, trainer: "Worker", module: object) -> None:
+        assert trainer._metrics
+        trainer._metrics.reset_spent()
+
+    def on_fit_end(self, trainer: "Worker", module: object) -> None:
+        """model.safetensors is written by now, but hooks may have gone on to put other weights in place."""
+        if trainer.rank == 0 and self.state.fingerprint() != self.state.at_train_end:
+            trainer.save_weights(LAST_WEIGHTS)
+        states = {i: each.owner.state_dict() for i, each in enumerate(self.callbacks) if each.has_state}
+        if trainer.rank == 0 and states:
+            trainer.write_file(CALLBACK_STATES, cloudpickle.dumps(states))
 
 
 class Rates:
@@ -123,7 +147,7 @@ class Rates:
         self.optimization = optimization
         self.initial = copy.deepcopy(self.state_dict())
         vars(optimization.optimizer)["_opt_called"] = True  # or schedulers warn that it has not stepped
-        if any(schedule.interval == "step" for schedule in optimization.schedules):
+        if optimization.schedules:
             self.on_train_batch_end = self._end_batch
 
     def reset(self) -> "Rates":
@@ -157,14 +181,21 @@ class Rates:
         else:
             schedule.scheduler.step(*([] if metric is None else [metric]))
 
-    def _step_all(self, interval: str, count: int, worker: "Worker") -> None:
+    def _step_all(self, interval: str, count: int, worker: "Worker", plateaus: tuple[bool, ...]) -> None:
         for schedule in self.optimization.schedules:
-            if schedule.interval == interval and count % schedule.frequency == 0:
+            if (
+                schedule.interval == interval
+                and count % schedule.frequency == 0
+                and schedule.reduce_on_plateau in plateaus
+            ):
                 self._step(schedule, worker)
 
     def _end_batch(self, trainer: "Worker", module: object) -> None:
-        self._step_all("step", (trainer.global_step - 1) % trainer.num_training_batches + 1, trainer)
+        batches = (trainer.global_step - 1) % trainer.num_training_batches + 1
+        self._step_all("step", batches, trainer, plateaus=(False, True))
+        if batches == trainer.num_training_batches:
+            self._step_all("epoch", trainer.current_epoch + 1, trainer, plateaus=(False,))
 
     def on_train_epoch_end(self, trainer: "Worker", module: object) -> None:
         if trainer.global_step % trainer.num_training_batches == 0:  # a job may resume inside an epoch
-            self._step_all("epoch", trainer.current_epoch + 1, trainer)
+            self._step_all("epoch", trainer.current_epoch + 1, trainer, plateaus=(True,))

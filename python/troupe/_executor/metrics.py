@@ -66,6 +66,7 @@ class Metrics:
         self.of_hooks: list[Entry] = []
         self.attempt: Attempt | None = None  # whose passes those are
         self.samples = 1  # of the latest pass
+        self.spent: list[Any] = []
 
         # The same on every worker.
         self.kinds: list[Kind] = []
@@ -105,6 +106,7 @@ class Metrics:
         on_epoch: bool | None,
         reduce: Any,
         samples: int | None,
+        is_collective: bool,
     ) -> None:
         reduction = REDUCTIONS.get(reduce.lower() if isinstance(reduce, str) else reduce)
         if reduction is None:
@@ -118,7 +120,13 @@ class Metrics:
 
         place = self.worker._place
         if place not in IN_TRAINING + IN_VALIDATION:
-            self._emit(name, self._conclude(value) if is_metric(value) else float(value))
+            number = self._conclude(value) if is_metric(value) else float(value)
+            self._emit(
+                name,
+                self._reduce(number, reduction, samples)
+                if is_collective and not is_metric(value)
+                else number,
+            )
             return
 
         trains = place in IN_TRAINING
@@ -137,11 +145,18 @@ class Metrics:
             self.of_passes.append((kind, value, self.samples if samples is None else samples))
             return
         if on_step:
-            self._emit(f"{name}_step" if on_epoch else name, float(value))
+            number = self._reduce(float(value), reduction, samples) if is_collective else float(value)
+            self._emit(f"{name}_step" if on_epoch else name, number)
         if on_epoch:
             self.of_hooks.append(
                 (kind._replace(on_step=False), value, self.samples if samples is None else samples)
             )
+
+    def _reduce(self, value: float, reduction: str, samples: int | None) -> float:
+        if reduction != "mean":
+            return self.worker.all_reduce([value], reduction)[0]
+        total, weight = self.worker.all_reduce([value * (samples or 1), samples or 1])
+        return total / weight
 
     def _emit(self, name: str, value: float) -> None:
         self.worker._call("log", name.encode(), value)
@@ -149,8 +164,13 @@ class Metrics:
     def _conclude(self, metric: Any) -> float:
         metric._computed = None  # so that every worker takes part in its collectives
         value = float(metric.compute())
-        metric.reset()
+        self.spent.append(metric)
         return value
+
+    def reset_spent(self) -> None:
+        """Once the epoch's other hooks have had their chance to compute them."""
+        while self.spent:
+            self.spent.pop().reset()
 
     def _pool(self) -> Totals:
         """One all-reduce, unless there are extremes or some worker has a new name."""

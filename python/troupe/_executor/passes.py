@@ -144,11 +144,10 @@ class Passes:
         loss, self.loss = self.loss, None
         if loss is None:
             return
-        self.views.check()
         if self.before_backward:
             self.before_backward(loss)
 
-        self.views.backward = handle
+        self.views.begin_backward(handle)
         try:
             # In fp32, since the loss scale may not fit in 16 bits.
             torch.autograd.backward(loss.float() * (self.stint.weight * self.stint.count))

@@ -38,6 +38,7 @@ class Views:
         self.weights: list[torch.Tensor] = []
         self.gradients: dict[tuple[int, int], torch.Tensor] = {}  # by tensor and address
         self.backward: abi.Handle | None = None
+        self.closed: set[int] = set()
 
         for index, parameter in enumerate(self.parameters):
             parameter.register_hook(functools.partial(self._open_gradient, index))  # type: ignore[no-untyped-call]
@@ -57,11 +58,16 @@ class Views:
             self.weights.append(view_of(address, parameter.shape, torch.float32, self.device))
             parameter.data, parameter.grad = self.weights[-1], None
 
-    def check(self) -> None:
+    def reclaim(self) -> None:
         """Takes back a parameter whose data the module has replaced, as RNNs do on a GPU."""
         for parameter, weight in zip(self.parameters, self.weights, strict=True):
             if parameter.data_ptr() != weight.data_ptr():
                 parameter.data = weight.copy_(parameter.data)
+
+    def begin_backward(self, handle: abi.Handle) -> None:
+        self.reclaim()
+        self.backward = handle
+        self.closed.clear()
         for name, parameter in self.frozen.items():
             if parameter.requires_grad:
                 raise RuntimeError(
@@ -72,6 +78,10 @@ class Views:
     def _open_gradient(self, index: int, gradient: torch.Tensor | None) -> None:
         if self.backward is None or gradient is None:  # as in torch.autograd.grad
             return
+        if index in self.closed:
+            raise RuntimeError(
+                f"{self.names[index]} got two gradients in one pass; checkpoint with use_reentrant=False"
+            )
         matrix = self.backward.call("gradient", index)
         if not matrix.data:
             raise abi.Abandoned
@@ -95,6 +105,7 @@ class Views:
         parameter.grad = None
         if self.backward is None:
             raise RuntimeError("troupe calls backward itself; manual optimization is not supported")
+        self.closed.add(index)
         self.backward.call("gradient_done", index)
 
     @contextmanager
@@ -106,15 +117,14 @@ class Views:
             trainer.call("read_gradient", name.encode(), copy.data_ptr(), copy.numel())
             copies.append(copy.to(self.device))
 
-        versions = [copy._version for copy in copies]
         for parameter, copy in zip(self.parameters, copies, strict=True):
-            parameter.grad = copy
+            parameter.grad = copy.clone()
         try:
             yield
-            for name, parameter, copy, version in zip(
-                self.names, self.parameters, copies, versions, strict=True
-            ):
-                if parameter.grad is not copy or copy._version != version:
+            for name, parameter, copy in zip(self.names, self.parameters, copies, strict=True):
+                if parameter.grad is None or not torch.equal(
+                    parameter.grad.view(torch.int32), copy.view(torch.int32)
+                ):
                     raise RuntimeError(
                         f"a hook may read the gradient of {name}, but not change it; see clip_grad_norm"
                     )

@@ -127,13 +127,12 @@ function describeMark(mark) {
   return { step: mark.step, time: mark.time, kind: mark.workers ? "regroup" : "rollback", text };
 }
 
-function showFigures({ job, spans, validations }) {
-  const recent = spans.slice(-WINDOW_STEPS).map((span) => span.rate).filter(Boolean);
+function showFigures({ job, spans, validations, rate }) {
   const training = job.kind !== "training" ? {} : {
     Step: figure(job.step),
     Loss: figure(spans.at(-1)?.loss),
     "Validation loss": figure(validations.at(-1)?.val_loss),
-    "Samples a second": figure(recent.length / sum(recent.map((rate) => 1 / rate))),
+    "Samples a second": figure(job.ended ? null : rate),
   };
   const figures = {
     ...training,
