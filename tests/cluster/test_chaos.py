@@ -56,15 +56,19 @@ class Storm:
     def kill_several(self):
         self.kill(self.dice.randint(2, 4))
 
+    def arm(self, pid, points):
+        """A step has six micro-batches, so a seventh worker makes no pass."""
+        missed = ("data", "forward", "backward") if pid in [w["pid"] for w in self.group[6:]] else ("data",)
+        self.cluster.faults.arm(pid, self.dice.choice([point for point in points if point not in missed]))
+
     def kill_at_a_point(self):
-        points = [point for point in STEP_POINTS + OTHER_POINTS if point != "data"]
-        self.cluster.faults.arm(self.victims(1)[0], self.dice.choice(points))
+        self.arm(self.victims(1)[0], STEP_POINTS + OTHER_POINTS)
 
     def kill_during_a_recovery(self):
         first, *rest = self.victims(2)
         for pid in rest:
-            self.cluster.faults.arm(pid, self.dice.choice(REGROUP_POINTS[:2]))
-        self.cluster.faults.arm(first, self.dice.choice(STEP_POINTS[1:]))
+            self.arm(pid, REGROUP_POINTS[:2])
+        self.arm(first, STEP_POINTS[1:])
 
     def freeze(self):
         os.kill(self.victims(1)[0], signal.SIGSTOP)

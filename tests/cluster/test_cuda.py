@@ -49,7 +49,9 @@ def test_reference_case(case, backend, workers, stage):
     assert check.run_case(str(TROUPE), case, settings) <= check.UPDATE_TOLERANCE
 
 
-@pytest.mark.parametrize(("workers", "stage"), [(1, 1), (2, 0), (3, 1), (5, 2)])
+@pytest.mark.parametrize(
+    ("workers", "stage"), [(count, stage) for count in (1, 2, 3, 5) for stage in range(3)]
+)
 def test_gpt_reference_case(workers, stage, monkeypatch):
     monkeypatch.setenv("SIM_GPUS", "5")
     settings = ["device=cuda", f"workers={workers}", f"trainer.zero_stage={stage}"]
