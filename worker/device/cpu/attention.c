@@ -58,7 +58,11 @@ static troupe_matrix weigh(const struct head *head, struct range strip, struct r
     for (size_t i = 0; i < strip.count; i++) {
         float *row = matrix_at(weights, i, 0);
         size_t visible = strip.first + i + 1;
-        head->task->cpu->kernels->rows->softmax(row, row, visible, scale_of(head), 1);
+        size_t whole =
+            size_min(round_up(visible, LINE), seen.count); /* a ragged end would go a float at a time */
+        for (size_t j = visible; j < whole; j++)
+            row[j] = -INFINITY;
+        head->task->cpu->kernels->rows->softmax(row, row, whole, scale_of(head), 1);
         memset(row + visible, 0, (seen.count - visible) * sizeof *row);
     }
     return weights;

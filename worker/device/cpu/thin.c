@@ -109,7 +109,7 @@ static void transpose(float *to, size_t to_stride, const float *from, size_t fro
 static void pack(float *packed, troupe_matrix b)
 {
     enum { ROWS_AHEAD = 8 };
-    size_t depth = b.rows, whole = b.columns / PANEL * PANEL;
+    size_t depth = b.rows, whole = b.columns / PANEL * PANEL, vectors = b.columns / LANES * LANES;
     if (whole < b.columns)
         memset(packed + whole * depth, 0, depth * PANEL * sizeof(float));
 
@@ -122,12 +122,12 @@ static void pack(float *packed, troupe_matrix b)
 
     for (size_t k = 0; k < depth; k++) {
         const float *row = matrix_at(b, k, 0);
-        for (size_t j = 0; j < whole; j += LANES) {
+        for (size_t j = 0; j < vectors; j += LANES) {
             __builtin_prefetch(row + ROWS_AHEAD * b.stride + j);
             *(vector *)(packed + j / PANEL * PANEL * depth + k * PANEL + j % PANEL) =
                 *(const vector *)(row + j);
         }
-        for (size_t j = whole; j < b.columns; j++)
+        for (size_t j = vectors; j < b.columns; j++)
             packed[whole * depth + k * PANEL + j - whole] = row[j];
     }
 }
