@@ -37,9 +37,9 @@ static void merge(struct span *into, const struct span *next)
 
 static void add_span(struct curve *curve, struct span span)
 {
-    struct span *last = curve->count > 0 ? &curve->spans[curve->count - 1] : NULL;
-    if (last && last->first >> curve->doublings == span.first >> curve->doublings)
-        merge(last, &span);
+    if (curve->count > 0 &&
+        curve->spans[curve->count - 1].first >> curve->doublings == span.first >> curve->doublings)
+        merge(&curve->spans[curve->count - 1], &span);
     else
         curve->spans[curve->count++] = span;
 }

@@ -58,12 +58,11 @@ static enum stage stage_after(Course *course, const struct plan *plan)
 {
     TrainerState *state = course->state;
     int64_t every = plan->workload->job->checkpoint->every_steps;
-    bool only_validates = plan->steps_per_epoch == 0;
     switch ((enum stage)course->stage) {
-    case STAGE_MEMBERSHIP:
-        return only_validates ? STAGE_VALIDATION_START : STAGE_FIT_START;
+    case STAGE_MEMBERSHIP: /* a job with no steps only validates */
+        return plan->steps_per_epoch == 0 ? STAGE_VALIDATION_START : STAGE_FIT_START;
     case STAGE_VALIDATION_END:
-        return only_validates ? STAGE_TEARDOWN : STAGE_EPOCH_END;
+        return plan->steps_per_epoch == 0 ? STAGE_TEARDOWN : STAGE_EPOCH_END;
     case STAGE_TRAIN_START:
         return between_epochs(state, plan);
     case STAGE_EPOCH_START:
