@@ -1,5 +1,8 @@
 #include "base/machine.h"
 
+#include "base/cgroup.h"
+
+#include <math.h>
 #include <sched.h>
 #include <stdio.h>
 #include <stdlib.h>
@@ -9,14 +12,16 @@
 int machine_cores(void)
 {
     cpu_set_t allowed;
-    return sched_getaffinity(0, sizeof allowed, &allowed) == 0 ? CPU_COUNT(&allowed) : get_nprocs();
+    int cores = sched_getaffinity(0, sizeof allowed, &allowed) == 0 ? CPU_COUNT(&allowed) : get_nprocs();
+    return (int)fmin(cores, fmax(1, floor(cgroup_cores())));
 }
 
 size_t machine_memory(void)
 {
     struct sysinfo info = {0};
     sysinfo(&info);
-    return (info.totalram + info.totalswap) * info.mem_unit;
+    double swap = (double)info.totalswap * info.mem_unit;
+    return (size_t)fmin((double)info.totalram * info.mem_unit + swap, cgroup_memory(swap));
 }
 
 /* Not getrusage, whose figure survives exec and so includes the parent's. */

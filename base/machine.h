@@ -1,4 +1,4 @@
-/* What this process may use, and has used. */
+/* What this process may use, within its cgroup's limits, and has used. */
 #pragma once
 
 #include <stddef.h>

@@ -6,7 +6,7 @@
 #include <string.h>
 #include <sys/mman.h>
 
-static void *require(void *memory)
+void *memory_require(void *memory)
 {
     if (!memory) {
         fputs("troupe: out of memory\n", stderr);
@@ -17,12 +17,12 @@ static void *require(void *memory)
 
 void *memory_new(size_t count, size_t size)
 {
-    return require(calloc(count ? count : 1, size));
+    return memory_require(calloc(count ? count : 1, size));
 }
 
 void *memory_resize(void *memory, size_t size)
 {
-    return require(realloc(memory, size));
+    return memory_require(realloc(memory, size));
 }
 
 void *memory_grow(void *array, size_t count, size_t size)
@@ -36,7 +36,7 @@ void *memory_grow(void *array, size_t count, size_t size)
 
 char *string_copy(const char *string)
 {
-    return require(strdup(string));
+    return memory_require(strdup(string));
 }
 
 char *string_format(const char *format, ...)
@@ -46,7 +46,7 @@ char *string_format(const char *format, ...)
     va_start(arguments, format);
     int length = vasprintf(&string, format, arguments);
     va_end(arguments);
-    return require(length < 0 ? NULL : string);
+    return memory_require(length < 0 ? NULL : string);
 }
 
 enum status pages_map(size_t bytes, void **out, struct error *err)

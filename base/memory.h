@@ -14,6 +14,9 @@
 #define APPEND(array, count) \
     ((array) = memory_grow(array, count, sizeof(__typeof__(*(array)))), &(array)[(count)++])
 
+/* For what a library has allocated. */
+void *memory_require(void *memory) __attribute__((returns_nonnull));
+
 /* The caller frees each result with free(). */
 void *memory_new(size_t count, size_t size) __attribute__((returns_nonnull)); /* zeroed */
 void *memory_resize(void *memory, size_t size) __attribute__((returns_nonnull));

@@ -35,9 +35,10 @@ if(TROUPE_HAS_CUDA)
 endif()
 
 troupe_library(collective
-  SOURCES collective/backend.c collective/collective.c collective/detour.c collective/gloo/gloo.c collective/gloo/mesh.cc
-          collective/shm/board.c collective/shm/segment.c collective/shm/shm.c
-  USES device ${GLOO_LIBRARY})
+  SOURCES collective/backend.c collective/collective.c collective/detour.c collective/gloo/gloo.c collective/gloo/handshake.c
+          collective/gloo/mesh.cc collective/shm/board.c collective/shm/segment.c collective/shm/shm.c
+  USES device ${GLOO_LIBRARY} PkgConfig::crypto)
+target_compile_options(collective PRIVATE -idirafter ${CMAKE_CURRENT_SOURCE_DIR}/collective/gloo/missing)
 
 troupe_library(data
   SOURCES data/array.c data/array_source.c data/dataset.c data/element.c data/csv.c data/decimal.c data/decoder.c data/gzip.c data/header.c data/schema.c data/table.c data/table_source.c data/token_source.c

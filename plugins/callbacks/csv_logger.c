@@ -66,6 +66,7 @@ static void add_heading(struct bytes *out, const char *name)
 {
     bool is_quoted = strpbrk(name, ",\"\r\n") != NULL;
     add(out, ",\"", 1 + is_quoted);
+    add(out, "'", strchr("=+-@\t\r", *name) != NULL); /* or a spreadsheet would take it for a formula */
     for (; *name; name++)
         add(out, *name == '"' ? "\"\"" : name, *name == '"' ? 2 : 1);
     add(out, "\"", is_quoted);

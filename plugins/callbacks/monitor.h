@@ -4,6 +4,7 @@
 #include <troupe/callback.h>
 
 #include <math.h>
+#include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
 
@@ -67,7 +68,12 @@ static inline troupe_status monitor_judge(struct monitor *monitor, troupe_traine
                            "a callback that logs one must be listed before this one",
                            monitor->name);
 
-    if (monitor->sign * value < monitor->record.best - monitor->min_delta)
+    if (!isfinite(value) && troupe_rank(trainer) == 0)
+        fprintf(stderr, "warning: %s is %s at step %lld, which counts as no improvement%s\n", monitor->name,
+                isnan(value) ? "NaN" : "not finite", (long long)troupe_step(trainer),
+                monitor->record.step < 0 ? "; no epoch has been best yet" : "");
+
+    if (isfinite(value) && monitor->sign * value < monitor->record.best - monitor->min_delta)
         monitor->record = (struct record){monitor->sign * value, troupe_step(trainer), 0};
     else
         monitor->record.epochs_since++;

@@ -2,6 +2,8 @@
 
 #include "base/memory.h"
 
+#include <math.h>
+#include <stdlib.h>
 #include <string.h>
 
 /* Those that spreadsheets and web pages leave in cells: the no-break ones and the byte order mark too. */
@@ -91,11 +93,21 @@ const char *csv_cell(const struct csv *csv, size_t index)
     return index < csv->count ? csv->cells.data + ((const size_t *)(void *)csv->offsets.data)[index] : "";
 }
 
+/* A signed number is no formula. */
+static bool looks_like_formula(const char *cell)
+{
+    char *end;
+    bool is_number = isfinite(strtod(cell, &end)) && !*end;
+    return *cell && strchr("=+-@\t\r", *cell) && !is_number;
+}
+
 void csv_append_cell(struct text *out, const char *cell)
 {
-    size_t size = strlen(cell), quoted = csv_write(NULL, 0, cell, size);
-    if (strpbrk(cell, ",\"\r\n"))
-        csv_write(text_extend(out, quoted), quoted, cell, size);
+    char *text = string_format("%s%s", looks_like_formula(cell) ? "'" : "", cell);
+    size_t size = strlen(text), quoted = csv_write(NULL, 0, text, size);
+    if (strpbrk(text, ",;\t\"\r\n"))
+        csv_write(text_extend(out, quoted), quoted, text, size);
     else
-        text_append(out, cell, size);
+        text_append(out, text, size);
+    free(text);
 }

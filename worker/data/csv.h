@@ -25,5 +25,6 @@ bool csv_next(struct csv *csv);
 /* Without the spaces around it. Empty past the last. */
 const char *csv_cell(const struct csv *csv, size_t index);
 
-/* Appends a cell, in quotes if it needs them. */
+/* Appends a cell, in quotes if it needs them. Text that a spreadsheet would take for a formula gets an
+ * apostrophe in front. */
 void csv_append_cell(struct text *out, const char *cell);

@@ -2,7 +2,9 @@
 
 #include "base/memory.h"
 #include "base/spelling.h"
+#include "base/string_map.h"
 
+#include <ctype.h>
 #include <stdlib.h>
 #include <string.h>
 
@@ -45,20 +47,48 @@ void table_start(const struct table *table, struct csv *csv)
         continue;
 }
 
-/* Letter case matters only between columns that differ in nothing else. */
-static enum status find_column(const struct table *table, const char *name, size_t *out, struct error *err)
+/* The header's columns by name: as they are written, and then in lower case. */
+struct header_index {
+    struct string_map spellings[2];
+};
+
+struct namesakes {
+    size_t count, column;
+};
+
+static char *respell(const char *name, size_t spelling)
 {
-    int (*const comparisons[])(const char *, const char *) = {strcmp, strcasecmp};
-    for (size_t way = 0; way < COUNT_OF(comparisons); way++) {
-        size_t matches = 0;
-        for (size_t i = 0; i < table->names.count; i++)
-            if (comparisons[way](table->names.items[i], name) == 0)
-                *out = i, matches++;
-        if (matches > 1)
-            return error_set(err, STATUS_INVALID, "line %zu: %zu columns are named %s", table->header_line,
-                             matches, phrase_quoted(name).string);
-        if (matches == 1)
-            return STATUS_OK;
+    char *copy = string_copy(name);
+    for (char *c = copy; spelling > 0 && *c; c++)
+        *c = (char)tolower((unsigned char)*c);
+    return copy;
+}
+
+static void index_column(struct header_index *index, const char *name, size_t column)
+{
+    for (size_t i = 0; i < COUNT_OF(index->spellings); i++) {
+        char *key = respell(name, i);
+        struct map_item *item = string_map_put(&index->spellings[i], key);
+        struct namesakes *found = item->value = item->value ? item->value : memory_new(1, sizeof *found);
+        *found = (struct namesakes){found->count + 1, column};
+        free(key);
+    }
+}
+
+/* Letter case matters only between columns that differ in nothing else. */
+static enum status find_column(const struct table *table, const struct header_index *index, const char *name,
+                               size_t *out, struct error *err)
+{
+    for (size_t i = 0; i < COUNT_OF(index->spellings); i++) {
+        char *key = respell(name, i);
+        const struct namesakes *found = string_map_get(&index->spellings[i], key);
+        free(key);
+        if (!found)
+            continue;
+        *out = found->column;
+        return found->count == 1 ? STATUS_OK
+                                 : error_set(err, STATUS_INVALID, "line %zu: %zu columns are named %s",
+                                             table->header_line, found->count, phrase_quoted(name).string);
     }
 
     struct spelling spelling = {.typed = name};
@@ -85,12 +115,15 @@ enum status table_find(struct mapping text, const char *label, struct schema *sc
         return error_set(err, STATUS_INVALID, "is empty");
 
     struct csv csv;
+    struct header_index index = {0};
     table_start(out, &csv);
-    for (size_t i = 0; i < csv.count; i++)
+    for (size_t i = 0; i < csv.count; i++) {
         strings_add(&out->names, string_copy(csv_cell(&csv, i)));
+        index_column(&index, csv_cell(&csv, i), i);
+    }
     csv_stop(&csv);
 
-    enum status status = *label ? find_column(out, label, &out->label, err) : STATUS_OK;
+    enum status status = *label ? find_column(out, &index, label, &out->label, err) : STATUS_OK;
     bool is_first = schema->columns.count == 0;
     for (size_t i = 0; status == STATUS_OK && is_first && i < out->names.count; i++)
         if (is_input(out, i))
@@ -98,7 +131,9 @@ enum status table_find(struct mapping text, const char *label, struct schema *sc
 
     out->inputs = memory_new(schema->columns.count, sizeof *out->inputs);
     for (size_t i = 0; status == STATUS_OK && i < schema->columns.count; i++)
-        status = find_column(out, schema->columns.items[i], &out->inputs[i], err);
+        status = find_column(out, &index, schema->columns.items[i], &out->inputs[i], err);
+    for (size_t i = 0; i < COUNT_OF(index.spellings); i++)
+        string_map_free(&index.spellings[i], free);
     return status;
 }
 

@@ -1,26 +1,29 @@
 /* Only Gloo's transport is used, and only its unbound buffers, whose waits can be aborted one by one.
- * Its algorithms hide their buffers, and its rendezvous would wait on a store of its own. */
+ * Its algorithms hide their buffers, and its rendezvous would wait on a store of its own. Its pairs take
+ * whoever connects first, so they are given connections that handshake.c has made. */
 #include "worker/collective/gloo/mesh.h"
 
+extern "C" {
+#include "worker/collective/gloo/handshake.h"
+}
+
 #include <gloo/transport/tcp/device.h>
+#include <gloo/transport/tcp/pair.h>
 
 #include <deque>
 #include <exception>
+#include <fcntl.h>
 #include <mutex>
-#include <netinet/in.h>
 #include <pthread.h>
 #include <sched.h>
-#include <stdexcept>
 #include <string>
+#include <unistd.h>
 #include <vector>
 
 namespace transport = gloo::transport;
 
 namespace
 {
-
-/* Gloo waits five times this for a connection. */
-constexpr std::chrono::seconds connect_timeout(6);
 
 /* A slow peer is not a dead one. The scheduler knows the difference, and has us abort. */
 constexpr std::chrono::hours transfer_timeout(24 * 365);
@@ -53,43 +56,34 @@ private:
     sched_param parameters{};
 };
 
-/* An address has an entry for each rank: a length, then Gloo's bytes without their trailing zeros.
- * Those begin with a sockaddr_storage, whose unused part Gloo leaves as it found it on the stack. */
-void append_entry(std::vector<char> bytes, struct text *out)
-{
-    for (size_t i = sizeof(sockaddr_in6); i < sizeof(sockaddr_storage) && i < bytes.size(); i++)
-        bytes[i] = 0;
-    while (!bytes.empty() && bytes.back() == 0)
-        bytes.pop_back();
-    bytes.insert(bytes.begin(), static_cast<char>(bytes.size()));
-    text_append(out, bytes.data(), bytes.size());
-}
-
-std::vector<char> read_entry(const address &from, int index, size_t full_size)
-{
-    const auto *bytes = static_cast<const unsigned char *>(from.bytes);
-    size_t at = 0;
-    for (; index > 0 && at < from.size; index--)
-        at += 1U + bytes[at];
-    if (at >= from.size || bytes[at] >= from.size - at)
-        throw std::runtime_error("its address is malformed");
-
-    std::vector<char> entry(bytes + at + 1, bytes + at + 1 + bytes[at]);
-    entry.resize(full_size);
-    return entry;
-}
+/* Reaches the protected members of a pair that Gloo has made. */
+struct pair_internals : transport::tcp::Pair {
+    /* Puts a copy of the socket in the place of the pair's listener, which has been open on loopback for some
+     * microseconds. False if a stranger was quicker. */
+    static bool adopt(transport::Pair &generic, int socket)
+    {
+        auto &pair = static_cast<transport::tcp::Pair &>(generic);
+        std::lock_guard<std::mutex> guard(pair.*&pair_internals::m_);
+        if (pair.*&pair_internals::state_ != LISTENING)
+            return false;
+        dup3(socket, pair.*&pair_internals::fd_, O_CLOEXEC);
+        (pair.*&pair_internals::handleConnected)();
+        return true;
+    }
+};
 
 } // namespace
 
 struct mesh {
     int rank = 0, world_size = 0;
+    std::unique_ptr<handshake, decltype(&handshake_destroy)> greeter{nullptr, handshake_destroy};
     std::shared_ptr<transport::Device> device;
     std::string failure; /* of a transfer that could not start */
 
     std::mutex lock; /* held to change what follows, and by mesh_abort to read it */
     std::shared_ptr<transport::Context> context;
     std::deque<transfer> transfers;
-    bool is_connecting = false, is_aborted = false;
+    bool is_aborted = false;
 };
 
 /* After any error Gloo's context is unusable, and must be destroyed on the thread that uses it. */
@@ -98,69 +92,56 @@ static status give_up(mesh *mesh, const std::string &why, struct error *err)
     std::lock_guard<std::mutex> guard(mesh->lock);
     mesh->transfers.clear();
     mesh->context.reset();
-    mesh->is_connecting = false;
     return error_set(err, STATUS_BROKEN, "%s", mesh->is_aborted ? "the job was stopped" : why.c_str());
+}
+
+static std::string lost(int peer, const std::exception &problem)
+{
+    return "lost rank " + std::to_string(peer) + ": " + problem.what();
 }
 
 status mesh_listen(const membership *membership, mesh **out, struct text *address, struct error *err)
 {
+    handshake *greeter = nullptr;
+    if (status failure = handshake_listen(membership, &greeter, address, err))
+        return failure;
+
     try {
         auto created = std::make_unique<mesh>();
         created->rank = membership->rank;
         created->world_size = membership->world_size;
+        created->greeter.reset(greeter);
         {
             batch_scheduling batch;
-            created->device = transport::tcp::CreateDevice(transport::tcp::attr(membership->host));
+            created->device = transport::tcp::CreateDevice(transport::tcp::attr("127.0.0.1"));
         }
         created->context = created->device->createContext(created->rank, created->world_size);
-        created->context->setTimeout(connect_timeout);
-
-        for (int peer = 0; peer < created->world_size; peer++)
-            append_entry(peer == created->rank ? std::vector<char>()
-                                               : created->context->createPair(peer)->address().bytes(),
-                         address);
         *out = created.release();
         return STATUS_OK;
     } catch (const std::exception &problem) {
-        return error_set(err, STATUS_FAILED,
-                         "rank %d could not reach rank %d at %s, where it cannot even listen (%s); "
-                         "its node's --advertise must be an address of that machine",
-                         (membership->rank + 1) % membership->world_size, membership->rank, membership->host,
-                         problem.what());
+        return error_set(err, STATUS_FAILED, "start Gloo: %s", problem.what());
     }
-}
-
-/* Returns whether to go on. */
-static bool set_connecting(mesh *mesh, bool is_connecting)
-{
-    std::lock_guard<std::mutex> guard(mesh->lock);
-    mesh->is_connecting = is_connecting;
-    return !mesh->is_aborted;
-}
-
-static std::string unreachable(int rank, int peer, const address *addresses, const std::exception &problem)
-{
-    auto name = [&](int who) {
-        return "rank " + std::to_string(who) +
-               (addresses[who].host ? std::string(" at ") + addresses[who].host : "");
-    };
-    return name(rank) + " and " + name(peer) + " cannot connect (" + problem.what() +
-           "); each node's --advertise must be an address that the other nodes can reach";
 }
 
 status mesh_connect(mesh *mesh, const address *addresses, struct error *err)
 {
-    for (int peer = 0; peer < mesh->world_size && set_connecting(mesh, true); peer++) {
+    std::vector<int> sockets(mesh->world_size);
+    if (handshake_connect(mesh->greeter.get(), addresses, sockets.data(), err) != STATUS_OK)
+        return give_up(mesh, std::string(err->message), err);
+
+    std::string failure;
+    for (int peer = 0; peer < mesh->world_size; peer++) {
+        if (peer == mesh->rank)
+            continue;
         try {
-            if (peer != mesh->rank) {
-                auto &pair = mesh->context->getPair(peer);
-                pair->connect(read_entry(addresses[peer], mesh->rank, pair->address().bytes().size()));
-            }
+            while (!pair_internals::adopt(*mesh->context->createPair(peer), sockets[peer]))
+                continue;
         } catch (const std::exception &problem) {
-            return give_up(mesh, unreachable(mesh->rank, peer, addresses, problem), err);
+            failure = lost(peer, problem);
         }
+        close(sockets[peer]);
     }
-    return set_connecting(mesh, false) ? STATUS_OK : give_up(mesh, "", err);
+    return failure.empty() ? STATUS_OK : give_up(mesh, failure, err);
 }
 
 void mesh_destroy(mesh *mesh)
@@ -176,16 +157,7 @@ void mesh_abort(mesh *mesh)
         pending.buffer->abortWaitSend();
         pending.buffer->abortWaitRecv();
     }
-
-    /* Closing a pair wakes a wait for its connection, though not a wait for a transfer. */
-    for (int peer = 0; mesh->is_connecting && peer < mesh->world_size; peer++)
-        if (peer != mesh->rank)
-            mesh->context->getPair(peer)->close();
-}
-
-static std::string lost(int peer, const std::exception &problem)
-{
-    return "lost rank " + std::to_string(peer) + ": " + problem.what();
+    handshake_abort(mesh->greeter.get());
 }
 
 static void start(mesh *mesh, int peer, bool is_send, uint64_t tag, void *buffer, size_t bytes)

@@ -1,0 +1,90 @@
+#include "base/cgroup.h"
+
+#include "base/memory.h"
+
+#include <math.h>
+#include <stdbool.h>
+#include <stdio.h>
+#include <stdlib.h>
+#include <string.h>
+
+/* "max" and -1 stand for no limit. */
+static double read_number(const char *group, const char *file, int field)
+{
+    char *path = string_format("%s/%s", group, file), words[2][32] = {"", ""};
+    FILE *stream = fopen(path, "re");
+    double number = stream && fscanf(stream, "%31s %31s", words[0], words[1]) > field &&
+                            strspn(words[field], "0123456789") > 0
+                        ? strtod(words[field], NULL)
+                        : INFINITY;
+    if (stream)
+        fclose(stream);
+    free(path);
+    return number;
+}
+
+/* The folder of our group for that controller: version 1's if it has one, and otherwise version 2's. */
+static char *find_group(const char *controller)
+{
+    FILE *groups = fopen("/proc/self/cgroup", "re");
+    char *folder = NULL, *wanted = string_format(",%s,", controller);
+    for (char line[4096]; groups && fgets(line, sizeof line, groups);) {
+        char *rest = line, *id = strsep(&rest, ":"), *names = strsep(&rest, ":"), *path = strsep(&rest, "\n");
+        char *list = string_format(",%s,", path ? names : "");
+        bool is_own = strstr(list, wanted) != NULL;
+        if (path && (is_own || (!folder && strcmp(id, "0") == 0))) {
+            free(folder);
+            folder = string_format("/sys/fs/cgroup%s%s%s", is_own ? "/" : "", is_own ? controller : "", path);
+        }
+        free(list);
+    }
+    if (groups)
+        fclose(groups);
+    free(wanted);
+    return folder;
+}
+
+/* A container may show its own group at the mount's root, under a path that names it as its host does. Going
+ * up finds that too. */
+static double least_limit(const char *controller, double (*limit_of)(const char *group))
+{
+    char *group = find_group(controller);
+    double least = INFINITY;
+    for (; group && strlen(group) >= strlen("/sys/fs/cgroup"); *strrchr(group, '/') = '\0')
+        least = fmin(least, limit_of(group));
+    free(group);
+    return least;
+}
+
+/* Files that are absent give NaN, which fmin passes over. */
+static double cores_of(const char *group)
+{
+    return fmin(read_number(group, "cpu.max", 0) / read_number(group, "cpu.max", 1),
+                read_number(group, "cpu.cfs_quota_us", 0) / read_number(group, "cpu.cfs_period_us", 0));
+}
+
+static double memory_of(const char *group)
+{
+    return fmin(read_number(group, "memory.max", 0), read_number(group, "memory.limit_in_bytes", 0));
+}
+
+static double swap_of(const char *group)
+{
+    return read_number(group, "memory.swap.max", 0);
+}
+
+static double memory_and_swap_of(const char *group)
+{
+    return read_number(group, "memory.memsw.limit_in_bytes", 0);
+}
+
+double cgroup_cores(void)
+{
+    return least_limit("cpu", cores_of);
+}
+
+double cgroup_memory(double machine_swap)
+{
+    return fmin(least_limit("memory", memory_of) + fmin(machine_swap, least_limit("memory", swap_of)),
+                least_limit("memory", memory_and_swap_of));
+}

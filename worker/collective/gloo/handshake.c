@@ -1,0 +1,258 @@
+#include "worker/collective/gloo/handshake.h"
+
+#include "base/clock.h"
+#include "base/memory.h"
+#include "base/network.h"
+
+#include <errno.h>
+#include <netdb.h>
+#include <openssl/crypto.h>
+#include <openssl/hmac.h>
+#include <poll.h>
+#include <stdlib.h>
+#include <string.h>
+#include <sys/eventfd.h>
+#include <sys/random.h>
+#include <unistd.h>
+
+enum { PATIENCE_MS = 30000, SECRET_BYTES = 32, MOST_STRANGERS = 256 };
+
+struct endpoint {
+    struct sockaddr_storage socket;
+    uint8_t secret[SECRET_BYTES];
+};
+
+struct greeting {
+    int32_t rank;
+    uint8_t proof[SECRET_BYTES];
+};
+
+/* One that has yet to greet us. */
+struct connection {
+    int fd;
+    int peer; /* that we dialled; NOBODY if it was accepted */
+    bool is_dialling;
+    struct greeting heard;
+    size_t heard_bytes;
+};
+
+struct handshake {
+    int rank, world_size;
+    int listener, aborted;
+
+    /* While it connects. */
+    const struct address *addresses;
+    int *sockets, missing;
+    struct connection *pending; /* oldest first */
+    size_t pending_count;
+};
+
+enum status handshake_listen(const struct membership *membership, struct handshake **out,
+                             struct text *address, struct error *err)
+{
+    struct listener listener;
+    if (listener_open(membership->host, 0, &listener, err) != STATUS_OK) {
+        error_prefix(err, "rank %d could not reach rank %d at %s, where it cannot even listen",
+                     (membership->rank + 1) % membership->world_size, membership->rank, membership->host);
+        error_advise(err, "its node's --advertise must be an address of that machine");
+        return STATUS_FAILED;
+    }
+
+    struct handshake *handshake = memory_new(1, sizeof *handshake);
+    *handshake = (struct handshake){membership->rank, membership->world_size, listener.fd,
+                                    .aborted = eventfd(0, EFD_CLOEXEC)};
+    struct endpoint ours = {0};
+    if (handshake->aborted < 0 || getrandom(ours.secret, SECRET_BYTES, 0) != SECRET_BYTES ||
+        getsockname(listener.fd, (struct sockaddr *)&ours.socket, &(socklen_t){sizeof ours.socket}) != 0) {
+        error_format_errno(err, "listen for the other ranks");
+        handshake_destroy(handshake);
+        return STATUS_FAILED;
+    }
+
+    text_append(address, &ours, sizeof ours);
+    *out = handshake;
+    return STATUS_OK;
+}
+
+static struct endpoint endpoint_of(const struct handshake *handshake, int rank)
+{
+    struct endpoint endpoint = {0};
+    if (handshake->addresses[rank].size == sizeof endpoint)
+        memcpy(&endpoint, handshake->addresses[rank].bytes, sizeof endpoint);
+    return endpoint;
+}
+
+/* It is good for that one pair and direction, and gives no secret away. */
+static struct greeting greeting_between(const struct handshake *handshake, int from, int to)
+{
+    struct greeting greeting = {.rank = from};
+    struct endpoint sender = endpoint_of(handshake, from), receiver = endpoint_of(handshake, to);
+    HMAC(EVP_sha256(), receiver.secret, SECRET_BYTES, sender.secret, SECRET_BYTES, greeting.proof, NULL);
+    return greeting;
+}
+
+static bool greet(const struct handshake *handshake, int fd, int peer)
+{
+    struct greeting greeting = greeting_between(handshake, handshake->rank, peer);
+    return send(fd, &greeting, sizeof greeting, MSG_NOSIGNAL) == sizeof greeting;
+}
+
+static bool is_genuine(const struct handshake *handshake, const struct connection *connection)
+{
+    int peer = connection->heard.rank;
+    bool is_awaited = connection->peer != NOBODY ? peer == connection->peer
+                                                 : peer > handshake->rank && peer < handshake->world_size;
+    if (!is_awaited || handshake->sockets[peer] >= 0)
+        return false;
+    struct greeting expected = greeting_between(handshake, peer, handshake->rank);
+    return CRYPTO_memcmp(expected.proof, connection->heard.proof, SECRET_BYTES) == 0;
+}
+
+static enum status unreachable(const struct handshake *handshake, int peer, int cause, struct error *err)
+{
+    const char *here = handshake->addresses[handshake->rank].host, *there = handshake->addresses[peer].host;
+    return error_set(err, STATUS_BROKEN,
+                     "rank %d%s%s and rank %d%s%s cannot connect (%s); "
+                     "each node's --advertise must be an address that the other nodes can reach",
+                     handshake->rank, here ? " at " : "", here ? here : "", peer, there ? " at " : "",
+                     there ? there : "", strerror(cause));
+}
+
+static enum status dial(struct handshake *handshake, int peer, struct error *err)
+{
+    struct endpoint theirs = endpoint_of(handshake, peer);
+    int fd = socket(theirs.socket.ss_family, SOCK_STREAM | SOCK_CLOEXEC | SOCK_NONBLOCK, 0);
+    if (fd >= 0)
+        *APPEND(handshake->pending, handshake->pending_count) =
+            (struct connection){fd, peer, .is_dialling = true};
+    bool has_begun = fd >= 0 && (connect(fd, (struct sockaddr *)&theirs.socket, sizeof theirs.socket) == 0 ||
+                                 errno == EINPROGRESS);
+    return has_begun ? STATUS_OK : unreachable(handshake, peer, errno, err);
+}
+
+/* Takes the connection a step further. Returns an errno if it is of no use. */
+static int advance(struct handshake *handshake, struct connection *connection)
+{
+    if (connection->is_dialling) { /* a failure to connect comes out here */
+        connection->is_dialling = false;
+        return greet(handshake, connection->fd, connection->peer) ? 0 : errno;
+    }
+
+    ssize_t length = read(connection->fd, (char *)&connection->heard + connection->heard_bytes,
+                          sizeof connection->heard - connection->heard_bytes);
+    if (length <= 0)
+        return length == 0 ? ECONNRESET : errno == EAGAIN ? 0 : errno;
+    connection->heard_bytes += (size_t)length;
+    if (connection->heard_bytes < sizeof connection->heard)
+        return 0;
+
+    if (!is_genuine(handshake, connection))
+        return EPROTO;
+    if (connection->peer == NOBODY && !greet(handshake, connection->fd, connection->heard.rank))
+        return errno;
+    handshake->sockets[connection->heard.rank] = connection->fd;
+    handshake->missing--;
+    connection->fd = -1;
+    return 0;
+}
+
+/* A peer greets as soon as it has connected, so when room is short the oldest of the silent must go. */
+static void prune(struct handshake *handshake)
+{
+    size_t kept = 0, most = (size_t)handshake->world_size + MOST_STRANGERS;
+    for (size_t i = 0; i < handshake->pending_count; i++) {
+        struct connection *connection = &handshake->pending[i];
+        if (connection->fd >= 0 && connection->peer == NOBODY && kept + handshake->pending_count - i > most)
+            close(connection->fd);
+        else if (connection->fd >= 0)
+            handshake->pending[kept++] = *connection;
+    }
+    handshake->pending_count = kept;
+}
+
+static enum status take_turn(struct handshake *handshake, int timeout_ms, struct error *err)
+{
+    size_t count = handshake->pending_count;
+    struct pollfd *polled = memory_new(count + 2, sizeof *polled);
+    for (size_t i = 0; i < count; i++)
+        polled[i] = (struct pollfd){handshake->pending[i].fd,
+                                    .events = handshake->pending[i].is_dialling ? POLLOUT : POLLIN};
+    polled[count] = (struct pollfd){handshake->listener, .events = POLLIN};
+    polled[count + 1] = (struct pollfd){handshake->aborted, .events = POLLIN};
+    poll(polled, count + 2, timeout_ms);
+
+    enum status status =
+        polled[count + 1].revents ? error_set(err, STATUS_BROKEN, "the job was stopped") : STATUS_OK;
+    for (size_t i = 0; status == STATUS_OK && i < count; i++) {
+        struct connection *connection = &handshake->pending[i];
+        int cause = polled[i].revents ? advance(handshake, connection) : 0;
+        if (cause && connection->peer != NOBODY) {
+            status = unreachable(handshake, connection->peer, cause, err);
+        } else if (cause) {
+            close(connection->fd);
+            connection->fd = -1;
+        }
+    }
+
+    int fd =
+        polled[count].revents ? accept4(handshake->listener, NULL, NULL, SOCK_CLOEXEC | SOCK_NONBLOCK) : -1;
+    if (fd >= 0)
+        *APPEND(handshake->pending, handshake->pending_count) = (struct connection){fd, .peer = NOBODY};
+    prune(handshake);
+    free(polled);
+    return status;
+}
+
+static int first_missing(const struct handshake *handshake)
+{
+    int peer = 0;
+    while (peer == handshake->rank || handshake->sockets[peer] >= 0)
+        peer++;
+    return peer;
+}
+
+enum status handshake_connect(struct handshake *handshake, const struct address *addresses, int *sockets,
+                              struct error *err)
+{
+    handshake->addresses = addresses;
+    handshake->sockets = sockets;
+    handshake->missing = handshake->world_size - 1;
+    for (int peer = 0; peer < handshake->world_size; peer++)
+        sockets[peer] = -1;
+
+    enum status status = STATUS_OK;
+    for (int peer = 0; status == STATUS_OK && peer < handshake->rank; peer++)
+        status = dial(handshake, peer, err);
+    for (int64_t deadline = clock_milliseconds() + PATIENCE_MS;
+         status == STATUS_OK && handshake->missing > 0;) {
+        int64_t left = deadline - clock_milliseconds();
+        status = left > 0 ? take_turn(handshake, (int)left, err)
+                          : unreachable(handshake, first_missing(handshake), ETIMEDOUT, err);
+    }
+
+    close(handshake->listener);
+    handshake->listener = -1;
+    while (handshake->pending_count > 0)
+        close(handshake->pending[--handshake->pending_count].fd);
+    for (int peer = 0; status != STATUS_OK && peer < handshake->world_size; peer++)
+        if (sockets[peer] >= 0)
+            close(sockets[peer]);
+    return status;
+}
+
+void handshake_abort(struct handshake *handshake)
+{
+    eventfd_write(handshake->aborted, 1);
+}
+
+void handshake_destroy(struct handshake *handshake)
+{
+    if (!handshake)
+        return;
+    if (handshake->listener >= 0)
+        close(handshake->listener);
+    if (handshake->aborted >= 0)
+        close(handshake->aborted);
+    free(handshake->pending);
+    free(handshake);
+}
