@@ -1,17 +1,23 @@
 #include "base/file.h"
 
 #include "base/memory.h"
+#include "base/numbers.h"
 
 #include <dirent.h>
 #include <errno.h>
 #include <fcntl.h>
-#include <ftw.h>
+#include <fnmatch.h>
+#include <fts.h>
+#include <linux/fs.h>
 #include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
 #include <sys/file.h>
+#include <sys/ioctl.h>
 #include <sys/mman.h>
+#include <sys/sendfile.h>
 #include <sys/stat.h>
+#include <sys/statvfs.h>
 #include <unistd.h>
 
 static enum status map_open_file(int fd, const char *path, struct mapping *out, struct error *err)
@@ -76,6 +82,15 @@ enum status file_read(const char *path, size_t limit, struct text *out, struct e
     return status;
 }
 
+size_t file_read_at(const char *path, uint64_t offset, void *buffer, size_t capacity)
+{
+    int fd = open(path, O_RDONLY | O_CLOEXEC);
+    ssize_t length = fd >= 0 ? pread(fd, buffer, capacity, (off_t)offset) : 0;
+    if (fd >= 0)
+        close(fd);
+    return length > 0 ? (size_t)length : 0;
+}
+
 enum status file_write(int fd, const char *path, const void *bytes, size_t size, struct error *err)
 {
     for (size_t done = 0; done < size;) {
@@ -130,35 +145,58 @@ enum status folder_sync(const char *path, struct error *err)
     return status;
 }
 
-static void list_below(const char *root, const char *prefix, bool (*skips)(const char *, const char *),
-                       size_t limit, struct strings *out)
+enum status folder_create_private(const char *path, struct error *err)
 {
-    char *folder = path_join(root, prefix);
-    DIR *entries = opendir(folder);
-    for (struct dirent *entry; entries && out->count <= limit && (entry = readdir(entries));) {
-        char *name = string_format("%s%s", prefix, entry->d_name), *path = path_join(root, name);
-        struct stat info;
-        bool is_wanted = path_is_confined(entry->d_name) && lstat(path, &info) == 0 &&
-                         !(skips && skips(path, entry->d_name));
-        if (is_wanted && S_ISDIR(info.st_mode)) {
-            char *inner = string_format("%s/", name);
-            list_below(root, inner, skips, limit, out);
-            free(inner);
-        } else if (is_wanted && stat(path, &info) == 0 && S_ISREG(info.st_mode)) {
-            strings_add(out, string_copy(name));
-        }
-        free(path);
-        free(name);
-    }
-    if (entries)
-        closedir(entries);
-    free(folder);
+    bool is_new = !path_exists(path);
+    enum status status = folder_create(path, err);
+    if (status == STATUS_OK && is_new)
+        chmod(path, S_IRWXU); /* which a file system without modes refuses */
+    return status;
 }
 
-void folder_list(const char *folder, bool (*skips)(const char *path, const char *name), size_t limit,
-                 struct strings *out)
+enum status folder_make_private(const char *path, struct error *err)
 {
-    list_below(folder, "", skips, limit, out);
+    struct stat info;
+    enum status status = folder_create(path, err);
+    if (status != STATUS_OK)
+        return status;
+    if (stat(path, &info) != 0 || (info.st_mode & (S_IRWXG | S_IRWXO) && chmod(path, S_IRWXU) != 0))
+        return error_set_errno(err, STATUS_INVALID, "close %s to other users", path);
+    return info.st_uid == geteuid() ? STATUS_OK
+                                    : error_set(err, STATUS_INVALID, "%s belongs to another user", path);
+}
+
+void folder_list(const char *folder, const char *glob, struct strings *out)
+{
+    struct dirent **entries = NULL;
+    int count = scandir(folder, &entries, NULL, versionsort);
+    for (int i = 0; i < count; i++) {
+        if (path_is_confined(entries[i]->d_name) && fnmatch(glob, entries[i]->d_name, FNM_EXTMATCH) == 0)
+            strings_add(out, string_copy(entries[i]->d_name));
+        free(entries[i]);
+    }
+    free(entries);
+}
+
+size_t folder_count(const char *folder, const char *glob)
+{
+    struct strings names = {0};
+    folder_list(folder, glob, &names);
+    size_t count = names.count;
+    strings_free(&names);
+    return count;
+}
+
+void folder_remove_matching(const char *folder, const char *glob)
+{
+    struct strings names = {0};
+    folder_list(folder, glob, &names);
+    for (size_t i = 0; i < names.count; i++) {
+        char *path = path_join(folder, names.items[i]);
+        path_remove(path);
+        free(path);
+    }
+    strings_free(&names);
 }
 
 enum status folder_lock(const char *path, const char *by_whom, int *fd, struct error *err)
@@ -169,6 +207,7 @@ enum status folder_lock(const char *path, const char *by_whom, int *fd, struct e
     if (flock(*fd, LOCK_EX | LOCK_NB) == 0 || errno != EWOULDBLOCK) /* some file systems have no locks */
         return STATUS_OK;
     close(*fd);
+    *fd = -1;
     return error_set(err, STATUS_INVALID, "%s is in use by another %s", path, by_whom);
 }
 
@@ -210,22 +249,126 @@ bool folder_holds(const char *folder, const char *name)
     return exists;
 }
 
-static int remove_entry(const char *path, const struct stat *info, int type, struct FTW *place)
+static enum status open_to_write(const char *path, int flags, int *fd, struct error *err)
 {
-    (void)info, (void)type, (void)place;
-    remove(path);
-    return 0;
+    *fd = open(path, O_WRONLY | O_CREAT | O_CLOEXEC | flags, 0666);
+    if (*fd < 0 && errno == ENOENT && path_prepare(path, err) == STATUS_OK)
+        *fd = open(path, O_WRONLY | O_CREAT | O_CLOEXEC | flags, 0666);
+    return *fd >= 0 ? STATUS_OK : error_set_errno(err, STATUS_FAILED, "write %s", path);
+}
+
+enum status file_append(const char *path, const void *bytes, size_t count, size_t *size, struct error *err)
+{
+    int fd;
+    enum status status = open_to_write(path, O_APPEND, &fd, err);
+    if (status != STATUS_OK)
+        return status;
+
+    off_t before = lseek(fd, 0, SEEK_END);
+    status = file_write(fd, path, bytes, count, err);
+    if (status != STATUS_OK && ftruncate(fd, before) != 0)
+        error_prefix(err, "a write was left half done");
+    *size = (size_t)before + (status == STATUS_OK ? count : 0);
+    close(fd);
+    return status;
+}
+
+/* Where the file system can, the two share their blocks. */
+enum status file_copy(int from, int to, const char *path, struct error *err)
+{
+    enum { MOST_AT_ONCE = 1 << 30 };
+    if (ioctl(to, FICLONE, from) == 0)
+        return STATUS_OK;
+    for (off_t offset = 0;;) {
+        ssize_t length = sendfile(to, from, &offset, MOST_AT_ONCE);
+        if (length <= 0)
+            return length == 0 ? STATUS_OK : error_set_errno(err, STATUS_FAILED, "write %s", path);
+    }
+}
+
+enum status file_link(const char *source, const char *path, struct error *err)
+{
+    enum status status = path_prepare(path, err);
+    unlink(path);
+    if (status != STATUS_OK || link(source, path) == 0)
+        return status;
+
+    struct stat info;
+    int from = open(source, O_RDONLY | O_CLOEXEC | O_NOFOLLOW);
+    int to = from >= 0 && fstat(from, &info) == 0
+                 ? open(path, O_WRONLY | O_CREAT | O_EXCL | O_CLOEXEC, info.st_mode)
+                 : -1;
+    status = to >= 0 ? file_copy(from, to, path, err)
+                     : error_set_errno(err, STATUS_FAILED, "copy %s to %s", source, path);
+    if (status == STATUS_OK && fsync(to) != 0)
+        status = error_set_errno(err, STATUS_FAILED, "write %s", path);
+    if (from >= 0)
+        close(from);
+    if (to >= 0)
+        close(to);
+    return status;
+}
+
+bool files_are_equal(const char *a, const char *b)
+{
+    struct error ignored;
+    struct mapping left = {0}, right = {0};
+    size_t size = file_size(a);
+    bool are_equal = size == file_size(b) &&
+                     (size == 0 || (file_map(a, &left, &ignored) == STATUS_OK &&
+                                    file_map(b, &right, &ignored) == STATUS_OK && left.size == right.size &&
+                                    memcmp(left.bytes, right.bytes, left.size) == 0));
+    file_unmap(&left);
+    file_unmap(&right);
+    return are_equal;
+}
+
+uint64_t disk_spare_bytes(const char *path)
+{
+    enum { MOST_RESERVED = 256 << 20, RESERVED_PART = 20 };
+    struct statvfs disk;
+    if (statvfs(path, &disk) != 0) {
+        char *folder = path_folder(path);
+        uint64_t spare = errno == ENOENT && strcmp(folder, path) != 0 ? disk_spare_bytes(folder) : UINT64_MAX;
+        free(folder);
+        return spare;
+    }
+
+    uint64_t available = disk.f_bavail * disk.f_frsize,
+             reserved = size_min(MOST_RESERVED, disk.f_blocks * disk.f_frsize / RESERVED_PART);
+    return disk.f_blocks == 0 ? UINT64_MAX : available > reserved ? available - reserved : 0;
 }
 
 void path_remove(const char *path)
 {
-    nftw(path, remove_entry, 16, FTW_DEPTH | FTW_PHYS | FTW_MOUNT);
+    FTS *walk = fts_open((char *[]){(char *)path, NULL}, FTS_PHYSICAL | FTS_NOCHDIR | FTS_XDEV, NULL);
+    for (FTSENT *entry; walk && (entry = fts_read(walk));) {
+        if (entry->fts_info != FTS_D)
+            remove(entry->fts_path);
+        else if (~entry->fts_statp->st_mode & S_IRWXU) /* or it could not be emptied */
+            chmod(entry->fts_path, S_IRWXU);
+    }
+    if (walk)
+        fts_close(walk);
+}
+
+const char *path_temporary(void)
+{
+    const char *chosen = getenv("TMPDIR");
+    return chosen && *chosen ? chosen : access("/var/tmp", W_OK) == 0 ? "/var/tmp" : "/tmp";
 }
 
 bool path_exists(const char *path)
 {
     struct stat info;
     return lstat(path, &info) == 0;
+}
+
+bool paths_are_one(const char *a, const char *b)
+{
+    struct stat left, right;
+    return stat(a, &left) == 0 && stat(b, &right) == 0 && left.st_dev == right.st_dev &&
+           left.st_ino == right.st_ino;
 }
 
 bool path_is_confined(const char *path)

@@ -6,6 +6,7 @@
 #include <net/if.h>
 #include <netdb.h>
 #include <stdio.h>
+#include <stdlib.h>
 #include <string.h>
 #include <unistd.h>
 
@@ -33,6 +34,22 @@ char *host_outward(void)
             host = spell(one->ifa_addr);
     freeifaddrs(all);
     return host ? host : string_copy("127.0.0.1");
+}
+
+char *host_interface(const char *host)
+{
+    struct ifaddrs *all = NULL;
+    char *name = NULL;
+    getifaddrs(&all);
+    for (const struct ifaddrs *one = all; one && !name; one = one->ifa_next) {
+        int family = one->ifa_addr ? one->ifa_addr->sa_family : AF_UNSPEC;
+        char *address = family == AF_INET || family == AF_INET6 ? spell(one->ifa_addr) : NULL;
+        if (address && strcmp(address, host) == 0)
+            name = string_copy(one->ifa_name);
+        free(address);
+    }
+    freeifaddrs(all);
+    return name;
 }
 
 /* IPv4 if the name has it. */

@@ -16,6 +16,9 @@ char *host_outward(void);
  * name. */
 char *host_toward(const char *peer);
 
+/* The name of the interface that has that address; NULL if none does. */
+char *host_interface(const char *host);
+
 /* A name or an address, as an address. */
 enum status host_resolve(const char *host, char **out, struct error *err);
 

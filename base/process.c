@@ -9,20 +9,21 @@
 #include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
+#include <sys/mman.h>
 #include <sys/prctl.h>
 #include <sys/wait.h>
 #include <unistd.h>
 
 static bool overridden(const char *variable, const char *const *overrides)
 {
-    size_t length = strcspn(variable, "=") + 1;
+    size_t length = strcspn(variable, "=");
     for (; *overrides; overrides++)
-        if (strncmp(variable, *overrides, length) == 0)
+        if (strcspn(*overrides, "=") == length && strncmp(variable, *overrides, length) == 0)
             return true;
     return false;
 }
 
-static const char **merge_environment(const char *const *overrides)
+const char **process_environment(const char *const *overrides)
 {
     const char **merged = NULL;
     size_t count = 0;
@@ -30,7 +31,7 @@ static const char **merge_environment(const char *const *overrides)
         if (!overridden(*variable, overrides))
             *APPEND(merged, count) = *variable;
     for (; *overrides; overrides++)
-        if (!overridden(*overrides, overrides + 1))
+        if (strchr(*overrides, '=') && !overridden(*overrides, overrides + 1))
             *APPEND(merged, count) = *overrides;
     *APPEND(merged, count) = NULL;
     return merged;
@@ -40,11 +41,13 @@ static const char **merge_environment(const char *const *overrides)
  * posix_spawn cannot set the parent-death signal. */
 static void become(const struct launch *launch, const char **environment, pid_t parent)
 {
-    if (setpgid(0, 0) != 0 || prctl(PR_SET_PDEATHSIG, launch->orphan_signal) != 0 || getppid() != parent)
+    bool has_session = launch->is_foreign && launch->ward;
+    if ((has_session ? setsid() : setpgid(0, 0)) < 0 || prctl(PR_SET_PDEATHSIG, launch->orphan_signal) != 0 ||
+        getppid() != parent)
         return;
 
-    int nothing = open("/dev/null", O_RDONLY | O_CLOEXEC);
-    if (dup2(nothing, STDIN_FILENO) < 0 || dup2(launch->output, STDOUT_FILENO) < 0 ||
+    int input = launch->shares_input ? STDIN_FILENO : open("/dev/null", O_RDONLY | O_CLOEXEC);
+    if (dup2(input, STDIN_FILENO) < 0 || dup2(launch->output, STDOUT_FILENO) < 0 ||
         dup2(launch->errors, STDERR_FILENO) < 0 || (launch->folder && chdir(launch->folder) != 0))
         return;
 
@@ -52,7 +55,8 @@ static void become(const struct launch *launch, const char **environment, pid_t 
         (dup2(launch->extra, PROCESS_EXTRA_FD) < 0 || fcntl(PROCESS_EXTRA_FD, F_SETFD, 0) < 0))
         return;
 
-    signal(SIGTTOU, SIG_IGN); /* it is outside the terminal's foreground group, yet may write there */
+    /* Outside the terminal's foreground group, it may still write there. */
+    signal(SIGTTOU, has_session ? SIG_DFL : SIG_IGN);
     sigset_t none;
     sigemptyset(&none);
     if (launch->is_foreign)
@@ -77,37 +81,106 @@ static void retitle(const char *title)
     prctl(PR_SET_NAME, title);
 }
 
+/* A child's id cannot be reused until we reap it, so what waitid accepts is safe to signal. A keeper cannot
+ * allocate, as opendir would. Those in `spared_group` are left alone, and those that are killed are reaped.
+ */
+static size_t signal_children(int number, pid_t spared_group)
+{
+    siginfo_t info;
+    int processes = waitid(P_ALL, 0, &info, WEXITED | WNOHANG | WNOWAIT) == 0
+                        ? open("/proc", O_RDONLY | O_DIRECTORY | O_CLOEXEC)
+                        : -1;
+    if (processes < 0)
+        return 0;
+
+    size_t count = 0;
+    _Alignas(struct dirent64) char entries[8192];
+    for (ssize_t length; (length = getdents64(processes, entries, sizeof entries)) > 0;) {
+        for (struct dirent64 *entry = (void *)entries; (char *)entry < entries + length;
+             entry = (void *)((char *)entry + entry->d_reclen)) {
+            pid_t pid = (pid_t)strtol(entry->d_name, NULL, 10);
+            if (pid <= 0 || waitid(P_PID, (id_t)pid, &info, WEXITED | WNOHANG | WNOWAIT) != 0 ||
+                (spared_group && getpgid(pid) == spared_group) || kill(pid, number) != 0)
+                continue;
+            if (number == SIGKILL)
+                waitpid(pid, NULL, 0);
+            count++;
+        }
+    }
+    close(processes);
+    return count;
+}
+
+void process_kill_descendants(void)
+{
+    while (signal_children(SIGKILL, 0) > 0) /* each round's orphans are the next round's children */
+        continue;
+}
+
+/* A group's id is not reused while it has members, so it is forgotten as soon as it may have none. */
+struct keeper {
+    struct ward *ward;
+    pid_t parent, group;
+};
+
+static void pass_signal(const struct keeper *keeper, int number)
+{
+    if (keeper->group) {
+        kill(-keeper->group, number);
+        kill(-keeper->group, SIGCONT);
+    }
+    if (number != SIGUSR1 && number != SIGUSR2)
+        signal_children(number, keeper->group); /* those that have left it, and have no parent to tell them */
+}
+
+/* Returns whether any child is left. */
+static bool reap_children(struct keeper *keeper)
+{
+    int wait_status;
+    pid_t dead;
+    while ((dead = waitpid(-1, &wait_status, WNOHANG)) > 0) {
+        if (dead == keeper->ward->pid && !keeper->ward->has_ended) {
+            keeper->ward->wait_status = wait_status;
+            keeper->ward->has_ended = true;
+            kill(keeper->parent, SIGCHLD);
+        }
+    }
+    if (keeper->ward->has_ended && keeper->group && kill(-keeper->group, 0) != 0)
+        keeper->group = 0;
+    return dead == 0;
+}
+
 static _Noreturn void keep(const struct launch *launch, const char **environment, pid_t parent, int report)
 {
-    pid_t keeper = getpid(), child = -1;
-    if (setpgid(0, 0) == 0 && prctl(PR_SET_CHILD_SUBREAPER, 1) == 0 && prctl(PR_SET_PDEATHSIG, SIGHUP) == 0 &&
-        getppid() == parent)
+    pid_t self = getpid(), child = -1;
+    if (setpgid(0, 0) == 0 && prctl(PR_SET_CHILD_SUBREAPER, 1) == 0 &&
+        prctl(PR_SET_PDEATHSIG, PROCESS_KILL_ALL) == 0 && getppid() == parent)
         child = _Fork();
     if (child == 0)
-        become(launch, environment, keeper);
+        become(launch, environment, self);
     if (child <= 0)
         report_errno(report);
 
-    launch->ward->pid = child;
+    struct keeper keeper = {launch->ward, parent, child};
+    keeper.ward->pid = child;
     retitle("troupe-keeper");
-    close_range(0, ~0U, 0);
+    closefrom(0);
 
     sigset_t all;
     sigfillset(&all);
-    for (siginfo_t dead = {0}; dead.si_pid != child;) {
-        int caught = sigwaitinfo(&all, NULL), passed = caught == SIGHUP    ? SIGKILL
-                                                       : caught == SIGTERM ? SIGTERM
-                                                                           : 0;
-        if (passed && (kill(-child, passed) != 0 || passed == SIGKILL))
-            kill(child, passed); /* it may have left its group */
-        while (waitid(P_ALL, 0, &dead, WEXITED | WNOHANG | WNOWAIT) == 0 && dead.si_pid != 0 &&
-               dead.si_pid != child)
-            waitpid(dead.si_pid, NULL, 0);
+    for (int caught = 0; caught != PROCESS_KILL_ALL && reap_children(&keeper) &&
+                         (launch->is_foreign || !keeper.ward->has_ended);) {
+        siginfo_t from;
+        caught = sigwaitinfo(&all, &from);
+        if (caught > 0 && caught != PROCESS_KILL_ALL && from.si_pid == parent)
+            pass_signal(&keeper, caught);
     }
 
-    kill(-child, SIGKILL); /* before the wait, while the id cannot belong to anyone else */
-    waitpid(child, &launch->ward->wait_status, 0);
-    launch->ward->has_ended = true;
+    if (keeper.group)
+        kill(-keeper.group, SIGKILL);
+    if (!keeper.ward->has_ended && kill(child, SIGKILL) == 0) /* it may have left its group */
+        waitpid(child, &keeper.ward->wait_status, 0);
+    keeper.ward->has_ended = true;
     process_kill_descendants();
     _exit(0);
 }
@@ -118,7 +191,7 @@ enum status process_launch(const struct launch *launch, pid_t *out, struct error
     if (pipe2(report, O_CLOEXEC) != 0)
         return error_set_errno(err, STATUS_FAILED, "start %s", launch->arguments[0]);
 
-    const char **environment = merge_environment(launch->environment);
+    const char **environment = process_environment(launch->environment);
     sigset_t all, before;
     sigfillset(&all);
     pthread_sigmask(SIG_BLOCK, &all, &before);
@@ -144,38 +217,30 @@ enum status process_launch(const struct launch *launch, pid_t *out, struct error
     return STATUS_OK;
 }
 
-/* A child's id cannot be reused until we reap it, so what waitid accepts is safe to kill. A keeper cannot
- * allocate, as opendir would. */
-static size_t kill_children(void)
+enum status process_capture(const char *const *arguments, const char *folder, struct text *output,
+                            struct error *err)
 {
-    siginfo_t info;
-    int processes = waitid(P_ALL, 0, &info, WEXITED | WNOHANG | WNOWAIT) == 0
-                        ? open("/proc", O_RDONLY | O_DIRECTORY | O_CLOEXEC)
-                        : -1;
-    if (processes < 0)
-        return 0;
-
-    size_t killed = 0;
-    _Alignas(struct dirent64) char entries[8192];
-    for (ssize_t length; (length = getdents64(processes, entries, sizeof entries)) > 0;) {
-        for (struct dirent64 *entry = (void *)entries; (char *)entry < entries + length;
-             entry = (void *)((char *)entry + entry->d_reclen)) {
-            pid_t pid = (pid_t)strtol(entry->d_name, NULL, 10);
-            if (pid > 0 && waitid(P_PID, (id_t)pid, &info, WEXITED | WNOHANG | WNOWAIT) == 0 &&
-                kill(pid, SIGKILL) == 0) {
-                waitpid(pid, NULL, 0);
-                killed++;
-            }
-        }
-    }
-    close(processes);
-    return killed;
-}
-
-void process_kill_descendants(void)
-{
-    while (kill_children() > 0) /* each round's orphans are the next round's children */
+    int files[2] = {memfd_create("stdout", MFD_CLOEXEC), memfd_create("stderr", MFD_CLOEXEC)};
+    struct launch launch = {
+        arguments,         (const char *const[]){NULL}, folder, files[0], files[1], .orphan_signal = SIGKILL,
+        .is_foreign = true};
+    pid_t child;
+    int wait_status = 0;
+    enum status status = process_launch(&launch, &child, err);
+    while (status == STATUS_OK && waitpid(child, &wait_status, 0) < 0 && errno == EINTR)
         continue;
+
+    int wanted = files[wait_status != 0];
+    size_t size = status == STATUS_OK ? (size_t)lseek(wanted, 0, SEEK_END) : 0;
+    char *bytes = text_extend(output, size);
+    if (status == STATUS_OK && pread(wanted, bytes, size, 0) != (ssize_t)size)
+        status = error_set_errno(err, STATUS_FAILED, "read the output of %s", arguments[0]);
+    else if (status == STATUS_OK && wait_status != 0)
+        status = error_set(err, STATUS_FAILED, "%s %s: %.*s", arguments[0],
+                           phrase_wait_status(wait_status).string, (int)strcspn(bytes, "\n"), bytes);
+    close(files[0]);
+    close(files[1]);
+    return status;
 }
 
 struct phrase phrase_wait_status(int wait_status)

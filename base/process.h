@@ -4,30 +4,37 @@
 #include "base/error.h"
 #include "base/text.h"
 
+#include <signal.h>
+#include <stdatomic.h>
 #include <stdbool.h>
 #include <sys/types.h>
 
 enum { PROCESS_EXTRA_FD = 3 };
 
+#define PROCESS_KILL_ALL SIGRTMIN /* for a keeper */
+
 /* What a keeper knows of its ward. It lies in memory that they share with their parent. */
 struct ward {
     pid_t pid;
-    bool has_ended;
+    atomic_bool has_ended;
     int wait_status;
 };
 
 struct launch {
-    const char *const *arguments;   /* the program first, which is looked for on its PATH; NULL last */
-    const char *const *environment; /* NAME=VALUE on top of ours, where a later one wins; NULL last */
-    const char *folder;             /* to run in; NULL for ours */
-    int output, errors;             /* become its stdout and stderr */
-    int extra;                      /* becomes its PROCESS_EXTRA_FD, unless 0 */
-    int orphan_signal;              /* what it gets when the launching thread ends */
-    bool is_foreign;                /* it will not call signals_catch */
+    const char *const *arguments; /* the program first, which is looked for on its PATH; NULL last */
+    const char *const
+        *environment;   /* on top of ours, and a later one wins: NAME=VALUE, or NAME to unset it */
+    const char *folder; /* to run in; NULL for ours */
+    int output, errors; /* become its stdout and stderr */
+    int extra;          /* becomes its PROCESS_EXTRA_FD, unless 0 */
+    int orphan_signal;  /* what it gets when the launching thread ends */
+    bool is_foreign;    /* it will not call signals_catch */
+    bool shares_input;  /* it gets our stdin, and not /dev/null */
 
-    /* If set, our child is a keeper, and the program is the keeper's. A keeper passes SIGTERM on, and answers
-     * SIGHUP, or our death, with SIGKILL. It exits once the program and all its descendants are gone, and
-     * kills those that outlive the program. */
+    /* If set, our child is a keeper, and the program is the keeper's. A keeper passes our signals on to the
+     * program's whole group, and sends us SIGCHLD when the program has ended. It kills all its descendants at
+     * PROCESS_KILL_ALL, at our death, or at the end of a program that is not foreign, and exits once they are
+     * gone. A foreign program leads a session, so it can read a terminal that is not its own. */
     struct ward *ward;
 };
 
@@ -35,7 +42,14 @@ struct launch {
  * starts with signals blocked, so one that is sent early waits for its signals_catch. */
 enum status process_launch(const struct launch *launch, pid_t *out, struct error *err);
 
-/* Kills and reaps every descendant. Needs signals_catch with `children`. */
+/* Ours, with changes like those of a launch. The caller frees the list, which borrows its strings. */
+const char **process_environment(const char *const *overrides);
+
+/* Runs a program to its end in that folder, and appends its stdout. It must exit with 0. */
+enum status process_capture(const char *const *arguments, const char *folder, struct text *output,
+                            struct error *err);
+
+/* Kills and reaps every descendant. Needs SIGNALS_OF_PARENT. */
 void process_kill_descendants(void);
 
 /* As "was killed by signal 9 (SIGKILL)" or "exited with status 3". */

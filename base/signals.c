@@ -26,7 +26,7 @@ static void note(int number, siginfo_t *info, void *context)
     }
 }
 
-enum status signals_catch(bool children, int *out, struct error *err)
+enum status signals_catch(enum signal_set set, int *out, struct error *err)
 {
     if (pipe2(ends, O_CLOEXEC | O_NONBLOCK) != 0)
         return error_set_errno(err, STATUS_FAILED, "catch signals");
@@ -39,7 +39,12 @@ enum status signals_catch(bool children, int *out, struct error *err)
     sigaction(SIGTERM, &action, NULL);
     if (sigaction(SIGHUP, NULL, &hangup) == 0 && hangup.sa_handler != SIG_IGN) /* honours nohup */
         sigaction(SIGHUP, &action, NULL);
-    if (children) {
+    if (set >= SIGNALS_OF_SERVICE) {
+        sigaction(SIGUSR1, &action, NULL);
+        sigaction(SIGUSR2, &action, NULL);
+    }
+    if (set >= SIGNALS_OF_PARENT) {
+        sigaction(SIGQUIT, &action, NULL);
         sigaction(SIGCHLD, &action, NULL);
         prctl(PR_SET_CHILD_SUBREAPER, 1);
     }

@@ -7,9 +7,15 @@
 #include <stdbool.h>
 #include <sys/types.h>
 
-/* From now on SIGINT, SIGTERM, SIGHUP and, with `children`, SIGCHLD make *out readable. With `children`
- * our orphaned descendants also become our children. Once in a process. */
-enum status signals_catch(bool children, int *out, struct error *err);
+/* Each has those before it too. */
+enum signal_set {
+    SIGNALS_TO_STOP,    /* SIGINT, SIGTERM and SIGHUP */
+    SIGNALS_OF_SERVICE, /* SIGUSR1 and SIGUSR2, with which batch systems warn of their time limits */
+    SIGNALS_OF_PARENT,  /* SIGQUIT and SIGCHLD. Our orphaned descendants also become our children. */
+};
+
+/* From now on those signals make *out readable. Once in a process. */
+enum status signals_catch(enum signal_set set, int *out, struct error *err);
 
 /* The next signal caught, or 0. `sender` may be NULL. */
 int signals_next(int fd, pid_t *sender);

@@ -7,20 +7,15 @@
 #include <sys/mman.h>
 #include <unistd.h>
 
-static const char *spool_folder(void)
-{
-    const char *chosen = getenv("TMPDIR");
-    return chosen && *chosen ? chosen : access("/var/tmp", W_OK) == 0 ? "/var/tmp" : "/tmp";
-}
-
 enum status spool_open(struct spool *spool, struct error *err)
 {
-    char *path = path_join(spool_folder(), "troupe-XXXXXX");
+    char *path = path_join(path_temporary(), "troupe-XXXXXX");
     int fd = mkostemp(path, O_CLOEXEC);
     spool->file = fd >= 0 && unlink(path) == 0 ? fdopen(fd, "w+") : NULL;
     free(path);
-    return spool->file ? STATUS_OK
-                       : error_set_errno(err, STATUS_FAILED, "create a file in %s (TMPDIR)", spool_folder());
+    return spool->file
+               ? STATUS_OK
+               : error_set_errno(err, STATUS_FAILED, "create a file in %s (TMPDIR)", path_temporary());
 }
 
 void spool_write(struct spool *spool, const void *bytes, size_t size)
@@ -36,7 +31,8 @@ enum status spool_finish(struct spool *spool, struct mapping *out, struct error 
 
     *out = good ? (struct mapping){pages, (size_t)size} : (struct mapping){0};
     enum status status =
-        good ? STATUS_OK : error_set_errno(err, STATUS_FAILED, "write a file in %s (TMPDIR)", spool_folder());
+        good ? STATUS_OK
+             : error_set_errno(err, STATUS_FAILED, "write a file in %s (TMPDIR)", path_temporary());
     spool_discard(spool);
     return status;
 }

@@ -9,7 +9,7 @@ struct spool {
     FILE *file;
 };
 
-/* In TMPDIR, or else /var/tmp, which unlike /tmp is seldom memory. */
+/* In path_temporary(). */
 enum status spool_open(struct spool *spool, struct error *err);
 
 /* A failure is reported by spool_finish. */

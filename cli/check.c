@@ -37,7 +37,7 @@ static enum status check(const struct arguments *arguments, struct error *err)
     job_write(facts.job, &yaml);
     fputs(text_string(&yaml), stdout);
     text_free(&yaml);
-    if (facts.job->n_command == 0 && !job_is_python(facts.job))
+    if (facts.parameters > 0)
         print_estimates(&facts);
     message_free(facts.job);
     return STATUS_OK;
@@ -45,7 +45,7 @@ static enum status check(const struct arguments *arguments, struct error *err)
 
 const struct command command_check = {
     .name = "check",
-    .usage = "JOB.yaml [--set KEY=VALUE]... [--resume DIR]",
+    .usage = "JOB.yaml [--set KEY=VALUE]... [--resume FROM]",
     .summary = "checks a job, and prints it resolved, with its memory per worker",
     .details =
         "Checks the job file, its plugins, data and weights, and lists every fault. For a good job it prints\n"

@@ -19,7 +19,8 @@ const struct flag_rule flags[FLAG_COUNT] = {
                   "where the results go; `run` takes runs/NAME-N by default, with the first free N"},
     [FLAG_SET] = {"--set", "KEY=VALUE",
                   "replaces a dotted key of the job file with a YAML value; may be repeated"},
-    [FLAG_RESUME] = {"--resume", "DIR", "goes on from a checkpoint, or from the newest whole one of a run"},
+    [FLAG_RESUME] = {"--resume", "FROM",
+                     "goes on from a checkpoint, a run's newest whole one, or with `submit` a job's id"},
     [FLAG_WEIGHTS] = {"--weights", "FILE",
                       "a safetensors file, or a run's folder; by default the job's model.weights"},
     [FLAG_INPUT] = {"--input", "FILE", "a table, or an NPY or IDX file, of inputs; by default data.val"},
@@ -46,7 +47,8 @@ const struct flag_rule flags[FLAG_COUNT] = {
     [FLAG_GPUS] = {"--gpus", "LIST", "to offer, as in CUDA_VISIBLE_DEVICES; by default all that are visible"},
     [FLAG_LABEL] = {"--label", "K=V", "for a job's `labels` to ask for; may be repeated"},
     [FLAG_ADVERTISE] = {"--advertise", "ADDR", "the address at which other machines reach this one"},
-    [FLAG_WORK] = {"--work", "DIR", "for jobs' folders and the cache of uploads; by default a temporary one"},
+    [FLAG_WORK] = {"--work", "DIR",
+                   "for jobs' folders and the cache of uploads; by default one in TMPDIR or /var/tmp"},
     [FLAG_CLUSTER] = {"--cluster", "FILE",
                       "the scheduler's cluster.yaml; by default the one in TROUPE_CLUSTER"},
 };
@@ -140,16 +142,24 @@ enum status argument_integer(const char *what, const char *text, int64_t least, 
                                                                 : error_wrap(err, STATUS_INVALID, "%s", what);
 }
 
+static const char *_Atomic last_words;
+
 static void leave_at_once(int caught)
 {
-    static const char message[] = "troupe: interrupted\n";
     (void)caught;
+    const char *message = last_words;
     bool has_room = poll(&(struct pollfd){STDERR_FILENO, POLLOUT, 0}, 1, 0) == 1;
-    _exit(has_room && write(STDERR_FILENO, message, sizeof message - 1) < 0 ? 1 : 130);
+    _exit(has_room && write(STDERR_FILENO, message, strlen(message)) < 0 ? 1 : 130);
+}
+
+void exit_on_interrupt_saying(const char *message)
+{
+    last_words = message;
+    signal(SIGINT, leave_at_once);
+    signal(SIGTERM, leave_at_once);
 }
 
 void exit_on_interrupt(void)
 {
-    signal(SIGINT, leave_at_once);
-    signal(SIGTERM, leave_at_once);
+    exit_on_interrupt_saying("troupe: interrupted\n");
 }

@@ -76,7 +76,7 @@ extern const struct command command_evaluate, command_predict;
 extern const struct command command_scheduler, command_node, command_submit, command_jobs, command_nodes,
     command_actors;
 extern const struct command command_status, command_events, command_logs, command_wait, command_fetch;
-extern const struct command command_cancel, command_scale, command_drain;
+extern const struct command command_cancel, command_remove, command_scale, command_drain;
 #define INTERNAL_DETAILS "A process that troupe itself starts."
 extern const struct command command_private_scheduler, command_private_node, command_actor, command_dashboard;
 extern const struct command command_manual, command_completion;
@@ -98,3 +98,4 @@ void command_print_help(const struct command *command);
 
 /* Has SIGINT and SIGTERM end the process at once, with status 130. */
 void exit_on_interrupt(void);
+void exit_on_interrupt_saying(const char *message); /* which it borrows for good */

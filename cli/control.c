@@ -1,11 +1,11 @@
-/* `troupe cancel`, `scale` and `drain`. */
+/* `troupe cancel`, `remove`, `scale` and `drain`. */
 #include "base/clock.h"
 #include "cli/remote.h"
 
 #include <stdio.h>
 #include <string.h>
 
-enum { CANCEL_GRACE_MS = 5000, DRAIN_PATIENCE_MS = 330000, POLL_MS = 50 };
+enum { DRAIN_PATIENCE_MS = 330000, POLL_MS = 50 };
 
 static enum status request(struct remote *remote, const char *method, const void *message, struct error *err)
 {
@@ -22,8 +22,15 @@ static enum status cancel(struct remote *remote, struct error *err)
     Cancellation cancellation = CANCELLATION__INIT;
     cancellation.job = remote->job;
     cancellation.reason = "cancelled by `troupe cancel`";
-    cancellation.grace_ms = CANCEL_GRACE_MS;
+    cancellation.grace_ms = -1;
     return request(remote, "Cancel", &cancellation, err);
+}
+
+static enum status remove_job(struct remote *remote, struct error *err)
+{
+    JobQuery query = JOB_QUERY__INIT;
+    query.job = remote->job;
+    return request(remote, "Remove", &query, err);
 }
 
 static enum status scale(struct remote *remote, struct error *err)
@@ -77,10 +84,24 @@ const struct command command_cancel = {
     .name = "cancel",
     .usage = "JOB",
     .summary = "stops it",
-    .details = "Sends a job's workers SIGTERM, and SIGKILL 5 s later. Training takes a checkpoint first.",
+    .details =
+        "Training stops after a checkpoint, however long that takes. A command gets SIGTERM, and SIGKILL\n"
+        "after recovery.stop_timeout. What either has written is kept.",
     .flags = TAKES(CLUSTER),
     .operand_count = 1,
     .act = cancel,
+    .is_about_a_job = true,
+};
+
+const struct command command_remove = {
+    .name = "remove",
+    .usage = "JOB",
+    .summary = "deletes it, with its results",
+    .details =
+        "Deletes a job that has ended, with its results, from the scheduler. Its checkpoint.dir is left alone.",
+    .flags = TAKES(CLUSTER),
+    .operand_count = 1,
+    .act = remove_job,
     .is_about_a_job = true,
 };
 

@@ -152,24 +152,6 @@ static enum status find_host(const char *advertised, const struct contact *conta
                             contact->address);
 }
 
-static enum status serve_in(const char *given, struct agent_settings *settings, struct error *err)
-{
-    const char *temporary = getenv("TMPDIR");
-    char *folder = given
-                       ? path_absolute(given)
-                       : path_join(temporary && *temporary == '/' ? temporary : "/tmp", "troupe-node-XXXXXX");
-    settings->work = folder;
-    enum status status =
-        given || mkdtemp(folder) ? STATUS_OK : error_set_errno(err, STATUS_FAILED, "create %s", folder);
-    if (status == STATUS_OK) {
-        status = agent_serve(settings, err);
-        if (!given)
-            path_remove(folder);
-    }
-    free(folder);
-    return status;
-}
-
 static enum status run_node(const struct arguments *arguments, struct error *err)
 {
     const char *const *values = arguments->values;
@@ -192,9 +174,12 @@ static enum status run_node(const struct arguments *arguments, struct error *err
     if (status == STATUS_OK)
         status = find_host(values[FLAG_ADVERTISE], &settings.contact, &host, err);
 
+    char *work = values[FLAG_WORK] ? path_absolute(values[FLAG_WORK]) : NULL;
     settings.host = host;
+    settings.work = work;
     if (status == STATUS_OK)
-        status = serve_in(values[FLAG_WORK], &settings, err);
+        status = agent_serve(&settings, err);
+    free(work);
     strings_free(&settings.labels);
     free(host);
     return status;
@@ -205,8 +190,8 @@ const struct command command_node = {
     .usage = "[--name NAME] [--cpus N] [--gpus LIST] [--label K=V]... [--advertise ADDR] [--work DIR]",
     .summary = "offers this machine to a cluster",
     .details =
-        "Runs the workers that the scheduler places here. At SIGTERM, training workers hand their shards over\n"
-        "before it exits.",
+        "Runs the workers that the scheduler places here. At SIGTERM, training workers hand their shards over,\n"
+        "and commands return their files, before it exits.",
     .flags = TAKES(NAME) | TAKES(CPUS) | TAKES(GPUS) | TAKES(LABEL) | TAKES(ADVERTISE) | TAKES(WORK) |
              TAKES(CLUSTER),
     .run = run_node,

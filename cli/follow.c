@@ -1,12 +1,11 @@
 /* `troupe events`, `logs`, `wait` and `fetch`. */
-#include "base/file.h"
 #include "cli/remote.h"
+#include "rpc/client/download.h"
 #include "rpc/client/watch.h"
 #include "rpc/job/outputs.h"
 #include "rpc/proto/message.h"
 
 #include <stdio.h>
-#include <stdlib.h>
 
 struct printer {
     struct client *client;
@@ -66,33 +65,25 @@ static enum status await_end(struct remote *remote, struct error *err)
     return status == STATUS_OK ? status : STATUS_FAILED;
 }
 
-static void warn_if_unfinished(struct remote *remote)
-{
-    JobQuery query = JOB_QUERY__INIT;
-    query.job = remote->job;
-    struct replies replies;
-    if (client_ask(&remote->client, "Jobs", &query, 1, &replies, &(struct error){0}) == STATUS_OK &&
-        !((JobInfo *)replies.items[0])->end_case)
-        fprintf(stderr, "warning: job %u has not ended, so these are its results so far\n", remote->job);
-    replies_free(&replies);
-}
-
 static enum status fetch(struct remote *remote, struct error *err)
 {
     const char *folder = remote->arguments->values[FLAG_OUT];
     if (!folder)
         return error_set(err, STATUS_INVALID, "usage: troupe fetch %s", command_fetch.usage);
 
-    char *logs = path_join(folder, "logs");
-    enum status status = output_check_unused(folder, err);
-    if (status == STATUS_OK)
-        warn_if_unfinished(remote);
-    if (status == STATUS_OK)
-        status = client_download(&remote->client, remote->job, "", folder, err);
-    if (status == STATUS_OK)
-        status = folder_create(logs, err);
-    free(logs);
-    return status;
+    bool has_ended;
+    enum status status = client_fetch_results(&remote->client, remote->job, folder, &has_ended, err);
+    if (status == STATUS_OK && !has_ended)
+        fprintf(stderr, "warning: job %u has not ended, so these are its results so far\n", remote->job);
+    if (status != STATUS_OK || !has_ended)
+        return status;
+
+    JobQuery query = JOB_QUERY__INIT;
+    query.job = remote->job;
+    struct replies replies; /* if this fails, the results are only kept for longer */
+    client_ask(&remote->client, "MarkFetched", &query, 1, &replies, &(struct error){0});
+    replies_free(&replies);
+    return STATUS_OK;
 }
 
 const struct command command_events = {
@@ -133,7 +124,8 @@ const struct command command_fetch = {
     .name = "fetch",
     .usage = "JOB --out DIR",
     .summary = "copies its results here",
-    .details = "Copies a job's results, as they are now, into a folder like the one that `run` writes.",
+    .details = "Copies a job's results, as they are now, into a folder like the one that `run` writes.\n"
+               "Repeat it to get what has changed since.",
     .flags = TAKES(OUT) | TAKES(CLUSTER),
     .operand_count = 1,
     .act = fetch,

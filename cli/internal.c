@@ -26,7 +26,7 @@ const struct command command_private_scheduler = {.name = "_scheduler",
 
 static enum status run_node(const struct arguments *arguments, struct error *err)
 {
-    struct agent_settings settings = {.name = "local", .host = "127.0.0.1"};
+    struct agent_settings settings = {.name = "local", .host = "127.0.0.1", .is_private = true};
     enum status status = contact_import(&settings.contact, err);
     if (status == STATUS_OK)
         status = argument_integer("CPUS", arguments->operands[0], 0, INT32_MAX, &settings.cpus, err);

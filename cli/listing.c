@@ -155,7 +155,7 @@ const struct command command_jobs = {
     .name = "jobs",
     .usage = "[--json]",
     .summary = "lists a cluster's jobs",
-    .details = "Lists the jobs that wait or run, and the latest 10,000 that have ended.",
+    .details = "Lists the jobs that wait or run, and those that have ended and are still kept.",
     .flags = TAKES(JSON) | TAKES(CLUSTER),
     .act = list_jobs,
 };

@@ -25,6 +25,7 @@ static enum status launch(const struct local_cluster *cluster, const char *comma
         .errors = STDERR_FILENO,
         .extra = extra,
         .orphan_signal = SIGTERM,
+        .shares_input = true,
     };
     enum status status = process_launch(&child, out, err);
     free(variable);
@@ -76,13 +77,17 @@ bool local_reap(struct local_cluster *cluster)
     return reap(cluster, &cluster->node, "node agent") || scheduler;
 }
 
-void local_stop(struct local_cluster *cluster, int signals, int64_t patience_ms)
+void local_signal(const struct local_cluster *cluster, int number)
 {
     if (cluster->scheduler)
-        kill(cluster->scheduler, SIGTERM);
+        kill(cluster->scheduler, number);
     if (cluster->node)
-        kill(cluster->node, SIGTERM);
+        kill(cluster->node, number);
+}
 
+void local_stop(struct local_cluster *cluster, int signals, int64_t patience_ms)
+{
+    local_signal(cluster, SIGTERM);
     for (int64_t deadline = clock_milliseconds() + patience_ms;;) {
         local_reap(cluster);
         int64_t left = deadline - clock_milliseconds();

@@ -24,6 +24,9 @@ enum status local_start_node(struct local_cluster *cluster, int64_t cpus, bool w
 /* After SIGCHLD. Returns whether either has exited. */
 bool local_reap(struct local_cluster *cluster);
 
+/* To both. */
+void local_signal(const struct local_cluster *cluster, int number);
+
 /* Asks both to exit, waits up to `patience_ms`, then kills every descendant that is left.
  * `signals` is from signals_catch. */
 void local_stop(struct local_cluster *cluster, int signals, int64_t patience_ms);

@@ -1,19 +1,21 @@
 #include "cli/preflight.h"
 
+#include "base/process.h"
 #include "base/whereabouts.h"
+#include "cli/resume.h"
+#include "rpc/job/env.h"
 #include "rpc/job/job.h"
 #include "rpc/proto/message.h"
 #include "worker/collective/collective.h"
 #include "worker/device/cpu/cpu.h"
 #include "worker/device/gpu.h"
-#include "worker/train/course.h"
-#include "worker/train/facts.h"
 
 #include <fnmatch.h>
 #include <inttypes.h>
 #include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
+#include <unistd.h>
 
 size_t memory_total(struct memory_use use)
 {
@@ -107,33 +109,56 @@ static void excuse_if_absent(void *context, const char *key, char **path)
     excuses->any = true;
 }
 
-/* `workload` is NULL if it could not be opened whole. */
-static enum status choose_checkpoint(JobSpec *job, const char *path, const struct workload *workload,
-                                     int64_t total_steps, struct error *err)
+/* The dynamic loader reads its variables only as a process starts, so only the workers can load such a
+ * plugin. */
+static void excuse_if_unloadable(void *context, const char *key, char **path)
 {
-    if (job->n_command > 0)
-        return error_set(err, STATUS_INVALID, "--resume: a command has no checkpoints of troupe's");
+    struct excuses *excuses = context;
+    if (fnmatch("*plugin", key, 0) != 0 || !path_exists(*path) ||
+        plugin_load(*path, NULL, &(struct plugin){0}, &(struct error){0}) == STATUS_OK)
+        return;
+    faults_excuse(excuses->faults, key);
+    excuses->any = true;
+}
 
-    struct checkpoint checkpoint = {0};
-    struct text passed_over = {0};
-    enum status status = checkpoint_open_newest(path, &checkpoint, &passed_over, err);
-    fputs(text_string(&passed_over), stderr);
-    text_free(&passed_over);
-    if (status == STATUS_OK && workload) {
-        Course *ours = course_create(workload, NULL);
-        facts_gather(workload, ours);
-        status = facts_check_stored(ours, &checkpoint, err);
-        message_free(ours);
-    }
-    if (status == STATUS_OK && total_steps > 0 && checkpoint.state->step >= total_steps)
-        fprintf(stderr,
-                "warning: the checkpoint is of step %" PRId64 ", and the job ends at step %" PRId64 "; "
-                "to train on, raise trainer.max_epochs or trainer.max_steps\n",
-                checkpoint.state->step, total_steps);
-    if (status == STATUS_OK)
-        job->resume = path_absolute(checkpoint.folder);
-    checkpoint_close(&checkpoint);
-    return status == STATUS_OK ? status : error_wrap(err, status, "--resume");
+static bool guides_loader(const JobSpec *job)
+{
+    for (size_t i = 0; i < job->n_env; i++)
+        if (strncmp(job->env[i], "LD_", strlen("LD_")) == 0)
+            return true;
+    return false;
+}
+
+/* Plugins see the job's `env`, as they will in a worker. What only the nodes can expand is left for them. */
+static void open_workload(struct workload *workload, const JobSpec *job, struct faults *faults)
+{
+    struct strings changes = {0};
+    env_expand(job->env, job->n_env, &changes, &(struct error){0});
+    strings_add(&changes, NULL);
+    char **ours = environ;
+    const char **theirs = process_environment((const char *const *)changes.items);
+
+    environ = (char **)theirs;
+    if (job_is_python(job))
+        workload_open_python(workload, job, (struct cargo){0}, faults);
+    else
+        workload_open(workload, job, true, faults);
+    environ = ours;
+    free(theirs);
+    strings_free(&changes);
+}
+
+/* A shell would have split it. */
+static void check_program(const JobSpec *job, struct faults *faults)
+{
+    const char *word = job->n_command == 1 ? job->command[0] : "";
+    char *path = path_join(job->folder, word);
+    if (strchr(word, ' ') && *word != '/' && !path_exists(path))
+        faults_add(faults, "command",
+                   "%s is one word, and no program has that name; leave the quotes out, or put "
+                   "`sh -c` before it",
+                   phrase_quoted(word).string);
+    free(path);
 }
 
 static enum status examine(JobSpec *job, const char *resume, bool runs_here, struct faults *faults,
@@ -145,21 +170,22 @@ static enum status examine(JobSpec *job, const char *resume, bool runs_here, str
     if (job_is_python(job)) { /* only its workers can open the bundle */
         excuses.any = true;
         out->total_steps = job->python->steps;
-        out->parameters = (size_t)job->python->parameters;
     }
     if (!runs_here) {
         faults_excuse(faults, "device");
         faults_excuse(faults, "backend");
         job_visit_paths(job, excuse_if_absent, &excuses);
     }
-    if (has_model && job_is_python(job))
-        workload_open_python(&workload, job, (struct cargo){0}, faults);
-    else if (has_model)
-        workload_open(&workload, job, true, faults);
+    if (guides_loader(job))
+        job_visit_paths(job, excuse_if_unloadable, &excuses);
+    check_program(job, faults);
+    if (has_model)
+        open_workload(&workload, job, faults);
     if (runs_here)
         deal_gpus(job, &workload, faults);
     else
         workload.device = &cpu_device;
+    env_check(job, runs_here, faults);
 
     if (has_model && faults->count == 0 && !excuses.any) {
         warn_of_idle_globs(job->optimizer, &workload.model);
@@ -167,7 +193,7 @@ static enum status examine(JobSpec *job, const char *resume, bool runs_here, str
     }
     enum status status =
         faults->count == 0 && resume
-            ? choose_checkpoint(job, resume, excuses.any ? NULL : &workload, out->total_steps, err)
+            ? resume_choose(job, resume, runs_here, excuses.any ? NULL : &workload, out->total_steps, err)
             : STATUS_OK;
     workload_close(&workload);
     return status;

@@ -15,7 +15,7 @@
 #include <sys/ioctl.h>
 #include <unistd.h>
 
-enum { REDRAW_MS = 100, LEAST_BAR = 8, MOST_BAR = 30 };
+enum { REDRAW_MS = 100, HURRIED_WAIT_MS = 500, LEAST_BAR = 8, MOST_BAR = 30 };
 enum { SAFE_WRITE_BYTES = 256 }; /* that a pipe or a terminal with any room takes without waiting */
 
 static const double rate_memory_seconds = 5;
@@ -39,22 +39,30 @@ void progress_free(struct progress *progress)
 }
 
 /* Returns an errno, or 0 even if it dropped some for want of room. */
-static int emit_to(const struct progress *progress, int fd, const char *string, size_t left)
+static int emit_to(struct progress *progress, int fd, const char *string, size_t left)
 {
-    struct pollfd ends[] = {{fd, POLLOUT, 0}, {progress->wake, POLLIN, 0}};
+    bool *has_stalled = &progress->has_stalled[fd == STDERR_FILENO];
     while (left > 0) {
-        if (poll(ends, COUNT_OF(ends), progress->is_hurried ? 0 : -1) < 0 && errno == EINTR)
-            continue;
-        ssize_t length = ends[0].revents == POLLOUT ? write(fd, string, size_min(left, SAFE_WRITE_BYTES)) : 0;
-        if (length <= 0)
-            return ends[0].revents & POLLERR ? EPIPE : length < 0 && errno != EAGAIN ? errno : 0;
-        string += length;
-        left -= (size_t)length;
+        struct pollfd ends[] = {{fd, POLLOUT, 0}, {progress->wake, POLLIN, 0}};
+        if (poll(ends, COUNT_OF(ends), *has_stalled ? 0 : progress->is_hurried ? HURRIED_WAIT_MS : -1) == 0) {
+            *has_stalled = true;
+            return 0;
+        }
+        if (ends[1].revents)
+            progress->awake(progress->context);
+        if (ends[0].revents & ~POLLOUT)
+            return ends[0].revents & POLLERR ? EPIPE : 0;
+
+        ssize_t length = ends[0].revents ? write(fd, string, size_min(left, SAFE_WRITE_BYTES)) : 0;
+        if (length < 0 && errno != EAGAIN && errno != EINTR)
+            return errno;
+        string += length > 0 ? length : 0;
+        left -= length > 0 ? (size_t)length : 0;
     }
     return 0;
 }
 
-static void emit(const struct progress *progress, const char *string)
+static void emit(struct progress *progress, const char *string)
 {
     emit_to(progress, STDERR_FILENO, string, strlen(string));
 }
@@ -124,7 +132,7 @@ void progress_say(struct progress *progress, const char *format, ...)
     va_end(arguments);
     text_printf(&line, "\n");
 
-    bool was_drawn = progress->is_drawn;
+    bool was_drawn = progress->is_drawn && progress->step > 0;
     progress_clear(progress);
     emit(progress, line.data);
     if (was_drawn)
@@ -223,6 +231,21 @@ static void show_event(struct progress *progress, const char *json, size_t lengt
     json_decref(event);
 }
 
+/* A worker's own progress bar stays on one line, as ours does. */
+static void show_log_line(struct progress *progress, uint32_t rank, const char *text, size_t length)
+{
+    char last = text[length - 1];
+    int shown = (int)length - (last == '\n' || last == '\r');
+    if (last == '\r' && progress->is_terminal) {
+        char *line = string_format("\r[rank %u] %.*s\033[K", rank, shown, text);
+        emit(progress, line);
+        free(line);
+        progress->is_drawn = true;
+    } else if (last != '\r' || shown > 0) {
+        progress_say(progress, "[rank %u] %.*s", rank, shown, text);
+    }
+}
+
 void progress_line(void *context, uint32_t journal, const char *text, size_t length)
 {
     struct progress *progress = context;
@@ -234,6 +257,5 @@ void progress_line(void *context, uint32_t journal, const char *text, size_t len
         progress->stdout_errno =
             progress->stdout_errno ? progress->stdout_errno : emit_to(progress, STDOUT_FILENO, text, length);
     else
-        progress_say(progress, "[rank %u] %.*s", journal_rank(journal),
-                     (int)length - (text[length - 1] == '\n'), text);
+        show_log_line(progress, journal_rank(journal), text, length);
 }

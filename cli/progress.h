@@ -14,11 +14,14 @@ struct progress {
     int64_t drawn_at; /* when the bar was last drawn */
     bool is_drawn;
 
-    /* A full pipe or a paused terminal must not keep us from an interrupt. Output waits for room only
-     * until `wake` is readable, and not at all once `is_hurried`; what does not fit is dropped. */
+    /* A full pipe or a paused terminal must not keep us from an interrupt. While output waits for room,
+     * `awake` is called whenever `wake` is readable. Once `is_hurried`, what a reader is slow to take is
+     * dropped. */
     int wake;
-    bool is_hurried;
-    int stdout_errno; /* once what was passed there could not be written */
+    void (*awake)(void *context);
+    void *context;
+    bool is_hurried, has_stalled[2]; /* stdout, stderr */
+    int stdout_errno;                /* once what was passed there could not be written */
 
     int64_t step, epoch;
     double loss;

@@ -21,21 +21,17 @@
 #include <string.h>
 #include <sys/stat.h>
 
-/* An interrupted run is over within two seconds, however its processes behave, unless it has a large
- * checkpoint to write or runs a command. */
 enum {
-    GRACE_MS = 1000,
-    COMMAND_GRACE_MS = 5000,
-    WIND_DOWN_MS = 400,
+    START_MS = 30000,
+    NOTICE_MS = 1000,    /* an interrupted run that takes longer says why */
+    LAST_WORD_MS = 1000, /* for the scheduler to say how the job ended, once it or the node agent has died */
+    WIND_DOWN_MS = 400,  /* for the same, once the workers are being killed */
     HASTY_EXIT_MS = 300,
     EXIT_MS = 5000,
-    START_MS = 30000
 };
-enum { CHECKPOINT_BYTES_PER_MS = 50000 }; /* a slow disk's pace */
 
 struct run {
     const JobSpec *job;
-    int64_t grace_ms;
     struct local_cluster cluster;
     struct dashboard_process dashboard;
     struct client client;
@@ -44,8 +40,8 @@ struct run {
     int signals, ready;
     bool is_ready;
     struct watch *readiness;
-    struct timer deadline;
-    const char *interruption; /* NULL until a signal comes */
+    struct timer deadline, notice;
+    char *interruption; /* NULL until a signal comes */
 };
 
 static void give_up(void *context)
@@ -61,18 +57,16 @@ static void note_readiness(void *context)
     run->is_ready = true;
 }
 
-static const char *describe_interruption(int caught)
+static void explain_wait(void *context)
 {
-    return caught == SIGINT    ? "interrupted by Ctrl-C (SIGINT)"
-           : caught == SIGTERM ? "interrupted by SIGTERM"
-                               : "interrupted by SIGHUP";
+    struct run *run = context;
+    progress_say(&run->progress, "troupe: waiting for %s; Ctrl-C again kills the workers",
+                 run->job->n_command > 0 ? "the command to stop" : "the last checkpoint");
 }
 
-static void interrupt(struct run *run, const char *why)
+/* How long the workers may take is for the scheduler to say. */
+static void cancel(struct run *run, int number, bool kills)
 {
-    bool is_repeated = run->interruption != NULL;
-    if (!is_repeated)
-        run->interruption = why;
     run->progress.is_hurried = true;
     if (!run->watching.job) {
         give_up(run);
@@ -81,10 +75,15 @@ static void interrupt(struct run *run, const char *why)
 
     Cancellation cancellation = CANCELLATION__INIT;
     cancellation.job = run->watching.job;
-    cancellation.reason = (char *)run->interruption;
-    cancellation.grace_ms = is_repeated ? 0 : run->grace_ms;
+    cancellation.reason = run->interruption;
+    cancellation.grace_ms = kills ? 0 : -1;
+    cancellation.signal = number;
+    local_signal(&run->cluster, SIGCONT);
     client_tell(&run->client, "Cancel", &cancellation, NULL, NULL); /* the watch tells how it went */
-    timer_start(run->client.loop, &run->deadline, cancellation.grace_ms + WIND_DOWN_MS, give_up, run);
+    if (kills)
+        timer_start(run->client.loop, &run->deadline, WIND_DOWN_MS, give_up, run);
+    else
+        timer_start(run->client.loop, &run->notice, NOTICE_MS, explain_wait, run);
 }
 
 /* As when `head` has had enough. */
@@ -92,24 +91,41 @@ static void show_line(void *context, uint32_t journal, const char *text, size_t 
 {
     struct run *run = context;
     progress_line(&run->progress, journal, text, length);
-    if (run->progress.stdout_errno && !run->interruption)
-        interrupt(run, "its output could not be written");
+    if (run->progress.stdout_errno && !run->interruption) {
+        run->interruption = string_copy("its output could not be written");
+        cancel(run, SIGTERM, false);
+    }
+}
+
+/* Only a person's second signal kills: a terminal that closes sends SIGHUP twice, and a batch system follows
+ * its warning with SIGTERM. */
+static void take_signal(struct run *run, int caught)
+{
+    if (caught == SIGCHLD) {
+        if (local_reap(&run->cluster))
+            timer_start(run->client.loop, &run->deadline, LAST_WORD_MS, give_up, run);
+    } else if (caught == SIGUSR2 || (caught == SIGUSR1 && run->job->n_command > 0)) {
+        if (run->cluster.node)
+            kill(run->cluster.node, caught);
+    } else if (!run->interruption) {
+        run->interruption = caught == SIGINT ? string_copy("interrupted by Ctrl-C (SIGINT)")
+                                             : string_format("interrupted by SIG%s", sigabbrev_np(caught));
+        cancel(run, caught, false);
+    } else if (caught == SIGINT || caught == SIGQUIT) {
+        cancel(run, caught, true);
+    }
 }
 
 static void take_signals(void *context)
 {
     struct run *run = context;
-    for (int caught; (caught = signals_next(run->signals, NULL));) {
-        if (caught != SIGCHLD)
-            interrupt(run, describe_interruption(caught));
-        else if (local_reap(&run->cluster) && !run->interruption) /* a scheduler that lives reports first */
-            timer_start(run->client.loop, &run->deadline, GRACE_MS, give_up, run);
-    }
+    for (int caught; (caught = signals_next(run->signals, NULL));)
+        take_signal(run, caught);
 }
 
 static enum status start_cluster(struct run *run, const char *folder, struct error *err)
 {
-    enum status status = signals_catch(true, &run->signals, err);
+    enum status status = signals_catch(SIGNALS_OF_PARENT, &run->signals, err);
     if (status == STATUS_OK)
         status = local_start_scheduler(&run->cluster, folder, &run->ready, err);
     if (status == STATUS_OK)
@@ -122,6 +138,8 @@ static enum status start_cluster(struct run *run, const char *folder, struct err
         return status;
 
     run->progress.wake = run->signals;
+    run->progress.awake = take_signals;
+    run->progress.context = run;
     run->client.contact = run->cluster.contact;
     if (!loop_await_flag(run->client.loop, &run->is_ready, clock_milliseconds() + START_MS))
         return error_set(err, STATUS_FAILED, "the scheduler did not start");
@@ -144,6 +162,7 @@ static enum status submit(struct run *run, struct error *err)
 static enum status supervise(struct run *run, const char *folder, struct error *err)
 {
     run->watching = (struct watching){.end_journal = UINT32_MAX, .line = show_line, .context = run};
+    run->watching.is_unbuffered = run->job->n_command > 0 && run->job->workers->max == 1;
     enum status status = start_cluster(run, folder, err);
     if (status == STATUS_OK)
         status = submit(run, err);
@@ -151,6 +170,7 @@ static enum status supervise(struct run *run, const char *folder, struct error *
         status = client_await_job(&run->client, &run->watching, err);
     bool has_ended = status == run->watching.outcome;
 
+    run->progress.wake = -1;
     progress_clear(&run->progress);
     dashboard_stop(&run->dashboard);
     local_stop(&run->cluster, run->signals, status == STATUS_OK ? EXIT_MS : HASTY_EXIT_MS);
@@ -182,7 +202,7 @@ static enum status claim_folder(const char *name, char **out, struct error *err)
     for (unsigned number = 1; status == STATUS_OK; number++) {
         free(*out);
         *out = string_format("runs/%s-%u", stem, number);
-        if (mkdir(*out, 0777) == 0)
+        if (mkdir(*out, S_IRWXU) == 0)
             break;
         if (errno != EEXIST)
             status = error_set_errno(err, STATUS_INVALID, "create the folder %s", *out);
@@ -246,10 +266,7 @@ static enum status run_job(const struct arguments *arguments, struct error *err)
         return status;
 
     bool is_command = facts.job->n_command > 0;
-    size_t checkpoint_bytes = facts.parameters * STRAND_COUNT * sizeof(float);
-    struct run run = {
-        facts.job, .grace_ms = is_command ? COMMAND_GRACE_MS
-                                          : GRACE_MS + (int64_t)(checkpoint_bytes / CHECKPOINT_BYTES_PER_MS)};
+    struct run run = {.job = facts.job};
     progress_start(&run.progress, facts.total_steps, facts.job->trainer->log_every);
     run.progress.passes_output = is_command;
     char *folder = arguments->values[FLAG_OUT] ? string_copy(arguments->values[FLAG_OUT]) : NULL;
@@ -265,6 +282,7 @@ static enum status run_job(const struct arguments *arguments, struct error *err)
     }
 
     free(folder);
+    free(run.interruption);
     progress_free(&run.progress);
     message_free(facts.job);
     return status;
@@ -273,13 +291,14 @@ static enum status run_job(const struct arguments *arguments, struct error *err)
 const struct command command_run = {
     .name = "run",
     .usage =
-        "JOB.yaml [--out DIR] [--set KEY=VALUE]... [--resume DIR] [--dashboard HOST:PORT] [--trace FILE]\n"
+        "JOB.yaml [--out DIR] [--set KEY=VALUE]... [--resume FROM] [--dashboard HOST:PORT] [--trace FILE]\n"
         "       troupe run -n N [--out DIR] -- COMMAND...",
     .summary = "trains a job, or runs copies of a command, on this machine",
     .details =
         "Checks the job, then trains it on as many local workers as it asks for. The results folder gets\n"
         "model.safetensors, events.jsonl, checkpoints, the resolved job.yaml and logs. An earlier run is never\n"
-        "overwritten. `troupe keys` lists what a job file can say. A command is started as torchrun would.",
+        "overwritten. `troupe keys` lists what a job file can say. A command is started as torchrun would.\n"
+        "Ctrl-C stops training after a checkpoint, and goes on to a command. A second one kills.",
     .flags = TAKES(COPIES) | TAKES(OUT) | TAKES(SET) | TAKES(RESUME) | TAKES(DASHBOARD) | TAKES(TRACE),
     .operand_count = 1,
     .run = run_job,

@@ -4,6 +4,7 @@
 #include "cli/progress.h"
 #include "cli/remote.h"
 #include "cli/trace.h"
+#include "rpc/client/download.h"
 #include "rpc/client/watch.h"
 #include "rpc/job/outputs.h"
 #include "rpc/proto/message.h"
@@ -36,7 +37,11 @@ static enum status fetch_trace(struct remote *remote, const char *path, enum sta
 {
     struct error failure;
     char *copy = string_format("%s.%d" OUTPUT_PARTIAL, path, getpid());
-    if (client_download(&remote->client, remote->job, OUTPUT_TRACE, copy, &failure) == STATUS_OK)
+    FileQuery query = FILE_QUERY__INIT;
+    query.source = FILE_SOURCE__RESULTS;
+    query.job = remote->job;
+    query.folder = OUTPUT_TRACE;
+    if (client_download_folder(&remote->client, &query, copy, &failure) == STATUS_OK)
         status = trace_export(copy, path, status, err);
     else if (status == STATUS_OK)
         status = error_set(err, STATUS_FAILED, "the job succeeded, but --trace: %s", failure.message);
@@ -55,11 +60,13 @@ static enum status submit(struct remote *remote, struct error *err)
     if (status != STATUS_OK)
         return status;
 
+    exit_on_interrupt_saying("troupe: interrupted; " CLIENT_MAY_BE_QUEUED "\n");
     status = client_submit_job(&remote->client, facts.job, facts.job, &remote->job, err);
-    if (status == STATUS_OK) {
-        printf("%u\n", remote->job);
-        fflush(stdout);
-    }
+    if (status == STATUS_OK && (printf("%u\n", remote->job) < 0 || fflush(stdout) != 0))
+        status = error_set_errno(err, STATUS_FAILED, "job %u is queued, but its id could not be written",
+                                 remote->job);
+    exit_on_interrupt();
+
     if (status == STATUS_OK && (remote->arguments->values[FLAG_WAIT] || trace))
         status = show_to_the_end(remote, &facts, err);
     if (remote->job && trace)
@@ -70,12 +77,13 @@ static enum status submit(struct remote *remote, struct error *err)
 
 const struct command command_submit = {
     .name = "submit",
-    .usage = "JOB.yaml [--set KEY=VALUE]... [--resume DIR] [--wait] [--trace FILE]\n"
-             "       troupe submit -n N [--wait] -- COMMAND...",
+    .usage = "JOB.yaml [--set KEY=VALUE]... [--resume FROM] [--wait] [--trace FILE]\n"
+             "       troupe submit -n N [--resume JOB] [--wait] -- COMMAND...",
     .summary = "queues a job or a command on a cluster, and prints its id",
     .details =
         "Checks the job, uploads the files that it names by relative paths, and queues it. A command takes its\n"
-        "whole folder along. Ctrl-C during --wait leaves the job running.",
+        "folder along, but for cluster files, .env and what git ignores. Ctrl-C during --wait leaves the job\n"
+        "running.",
     .flags = TAKES(COPIES) | TAKES(SET) | TAKES(RESUME) | TAKES(WAIT) | TAKES(TRACE) | TAKES(CLUSTER),
     .operand_count = 1,
     .act = submit,

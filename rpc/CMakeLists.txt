@@ -3,7 +3,7 @@ find_path(PROTO_INCLUDE_DIR protobuf-c/protobuf-c.proto HINTS ${protobuf_c_INCLU
 
 set(generated ${PROJECT_BINARY_DIR}/generated)
 file(MAKE_DIRECTORY ${generated})
-foreach(name actor checkpoint course executor job scheduler store)
+foreach(name actor checkpoint course executor files job scheduler store)
   list(APPEND protos ${CMAKE_CURRENT_SOURCE_DIR}/proto/${name}.proto)
   list(APPEND proto_code ${generated}/rpc/proto/${name}.pb-c.c ${generated}/rpc/proto/${name}.pb-c.h)
 endforeach()
@@ -17,7 +17,7 @@ troupe_library(proto SOURCES proto/json.c proto/message.c ${proto_code} USES bas
 target_include_directories(proto PUBLIC ${generated})
 
 troupe_library(job
-  SOURCES job/document.c job/faults.c job/keys.c job/lists.c job/paths.c job/resolve.c job/manifest.c job/node.c job/outputs.c job/parse.c job/plugins.c job/sources.c job/values.c
+  SOURCES job/document.c job/env.c job/faults.c job/keys.c job/lists.c job/paths.c job/resolve.c job/manifest.c job/node.c job/outputs.c job/parse.c job/plugins.c job/sources.c job/values.c
           job/write.c
   USES proto PkgConfig::jansson PkgConfig::yaml)
 
@@ -26,11 +26,13 @@ troupe_library(transport
           transport/server.c transport/stream.c
   USES proto PkgConfig::grpc)
 
-troupe_library(files SOURCES files/blobs.c files/chunks.c USES proto PkgConfig::crypto)
+troupe_library(files
+  SOURCES files/blobs.c files/chunks.c files/entry.c files/list_file.c files/receiver.c files/sender.c
+  USES transport PkgConfig::crypto)
 
 troupe_library(client
-  SOURCES client/actors.c client/client.c client/cluster_file.c client/download.c client/library.c client/packing.c client/submit.c
-          client/watch.c
+  SOURCES client/actors.c client/client.c client/cluster_file.c client/download.c client/exclusions.c
+          client/fetch.c client/library.c client/packing.c client/submit.c client/watch.c
   USES files job transport)
 
 # What programs that use <troupe/cluster.h> link against.

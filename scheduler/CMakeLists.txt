@@ -3,8 +3,9 @@ troupe_library(core
   USES base)
 
 troupe_library(scheduler
-  SOURCES actors.c admission.c checkpoints.c clients.c driver.c followers.c identity.c info.c ledger.c membership.c
-          nodes.c orders.c owners.c results.c scheduler.c store.c transfers.c
+  SOURCES actors.c admission.c checkpoint_dir.c checkpoints.c clients.c downloads.c driver.c followers.c
+          identity.c info.c job_files.c ledger.c logs.c membership.c nodes.c orders.c owners.c results.c retention.c
+          scheduler.c store.c submissions.c transfers.c
   USES client core PkgConfig::crypto PkgConfig::sqlite)
 
 troupe_library(dashboard

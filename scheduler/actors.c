@@ -5,6 +5,7 @@
 #include "scheduler/driver.h"
 
 #include <stdlib.h>
+#include <string.h>
 
 static struct event about(const struct link *link, enum event_kind kind)
 {
@@ -67,6 +68,17 @@ static void attach(struct link *link, const ActorHello *hello)
         take_reply(link, hello->reply);
 }
 
+static enum status take_chunk(const struct job *job, uint32_t worker, const FileChunk *chunk,
+                              struct error *err)
+{
+    if (strncmp(chunk->name, OUTPUT_CHECKPOINTS "/", strlen(OUTPUT_CHECKPOINTS "/")) == 0)
+        return checkpoints_take_chunk(job, worker, chunk, err);
+    enum status status = chunk_write(job->results.folder, worker, chunk, err);
+    return status == STATUS_OK && chunk->last && chunk->is_kept_in_checkpoints
+               ? checkpoints_keep_weights(job, chunk->name, err)
+               : status;
+}
+
 /* This is the fence: a worker that has been evicted may run on, but nothing that it says is kept. */
 static void take_results(struct link *link, const ActorReport *report)
 {
@@ -80,8 +92,7 @@ static void take_results(struct link *link, const ActorReport *report)
     if (report->n_records > 0)
         job_record(scheduler, job, report->records, report->n_records);
     if (report->kind_case == ACTOR_REPORT__KIND_FILE && !job->fault)
-        job_wrote(scheduler, job, chunk_write(job->results.folder, link->worker, report->file, NULL, &err),
-                  &err);
+        job_wrote(scheduler, job, take_chunk(job, link->worker, report->file, &err), &err);
     else if (report->kind_case == ACTOR_REPORT__KIND_CHECKPOINT &&
              report->checkpoint->generation >= placed->trained)
         checkpoints_take_part(scheduler, job, report->checkpoint);
@@ -120,7 +131,10 @@ static void take_report(void *context, const void *message)
     }
 
     struct worker *worker = scheduler_worker(link->scheduler, link->job, link->worker);
+    struct event heard = about(link, EVENT_WORKER_HEARD);
+    heard.number = report->number > 0 || report->progress != worker->progress;
     if (report->number == 0) {
+        worker->progress = report->progress;
         take_heartbeat(link, worker, report);
     } else if (report->number > worker->acknowledged) {
         worker->acknowledged = report->number;
@@ -129,7 +143,7 @@ static void take_report(void *context, const void *message)
             take_reply(link, report->reply);
     }
     acknowledge(link);
-    scheduler_decide(link->scheduler, about(link, EVENT_WORKER_HEARD));
+    scheduler_decide(link->scheduler, heard);
 }
 
 static void detach(void *context, enum status status, const char *why)

@@ -1,5 +1,6 @@
 /* Checks a submission, stores it, and hands it to the core. */
 #include "base/file.h"
+#include "base/string_map.h"
 #include "rpc/files/blobs.h"
 #include "rpc/job/job.h"
 #include "rpc/proto/message.h"
@@ -7,6 +8,7 @@
 
 #include <stdlib.h>
 #include <string.h>
+#include <unistd.h>
 
 _Static_assert((int)KIND_COMMAND == JOB_KIND__COMMAND && (int)KIND_ACTOR == JOB_KIND__ACTOR &&
                    (int)KIND_GROUP == JOB_KIND__GROUP,
@@ -43,6 +45,7 @@ struct demand demand_of(const Submission *submission, struct text *labels)
         .labels = text_string(labels),
         .priority = spec->priority,
         .timeout_ms = spec->recovery->timeout,
+        .stop_timeout_ms = spec->recovery->stop_timeout,
         .max_restarts = (uint32_t)spec->recovery->max_restarts,
         .group = submission->group,
     };
@@ -61,7 +64,8 @@ struct job *find_actor(const struct scheduler *scheduler, const char *name)
 static bool is_complete(const Submission *submission)
 {
     const JobSpec *spec = submission->spec;
-    if (!spec || !spec->workers || !spec->resources || !spec->recovery || spec->recovery->timeout <= 0)
+    if (!spec || !spec->workers || !spec->resources || !spec->recovery || spec->recovery->timeout <= 0 ||
+        spec->recovery->stop_timeout <= 0)
         return false;
     if (submission->kind == JOB_KIND__TRAINING)
         return (spec->model || job_is_python(spec)) && spec->trainer && spec->checkpoint &&
@@ -116,40 +120,59 @@ static enum status check_actor(const struct scheduler *scheduler, const Submissi
     return STATUS_OK;
 }
 
-static enum status check_checkpoints(const JobSpec *spec, struct error *err)
+static enum status check_resumed_job(struct scheduler *scheduler, const Submission *submission,
+                                     struct error *err)
 {
-    size_t count = 0;
-    if (*spec->checkpoint->dir && !*spec->resume)
-        free(output_list_checkpoints(spec->checkpoint->dir, &count));
-    if (count > 0)
-        return error_set(err, STATUS_INVALID,
-                         "checkpoint.dir: %s holds an earlier run's checkpoints; "
-                         "go on from them with --resume, or choose another",
-                         spec->checkpoint->dir);
-    return STATUS_OK;
+    uint32_t id = submission->spec->resumed_job;
+    const char *kind = submission->kind == JOB_KIND__COMMAND ? "command" : "training";
+    JobNews *news;
+    enum status status = job_look_up(scheduler, id, &news, err);
+    if (status == STATUS_OK && scheduler_job(scheduler, id))
+        status = error_set(err, STATUS_INVALID, "job %u has not ended; wait for it, or cancel it", id);
+    else if (status == STATUS_OK && strcmp(news->info->kind, kind) != 0)
+        status = error_set(err, STATUS_INVALID, "the kind of job %u is %s, and of this one %s", id,
+                           news->info->kind, kind);
+    message_free(news);
+    return status == STATUS_OK ? status : error_wrap(err, STATUS_INVALID, "--resume");
 }
 
 static enum status check_files(const struct scheduler *scheduler, const Submission *submission,
                                Receipt *receipt, struct error *err)
 {
-    uint64_t room = BLOBS_MOST_BYTES;
-    for (size_t i = 0; i < submission->n_files; i++) {
-        const UploadedFile *file = submission->files[i];
-        if (!path_is_confined(file->name) || !blob_is_name(file->sha256) || !scheduler->uploads)
-            return error_set(err, STATUS_INVALID,
-                             "the upload %s is not a path inside the job's folder, with a SHA-256",
-                             phrase_quoted(file->name).string);
-        if (i == BLOBS_MOST_FILES || file->bytes > room)
-            return error_set(err, STATUS_INVALID, "a job may upload %d files and %s in all", BLOBS_MOST_FILES,
-                             phrase_bytes(BLOBS_MOST_BYTES).string);
-        room -= file->bytes;
-        if (!blob_touch(scheduler->uploads, file->sha256))
+    uint64_t bytes = 0, missing_bytes = 0;
+    struct string_map missing = {0};
+    enum status status = STATUS_OK;
+    for (size_t i = 0; status == STATUS_OK && i < submission->n_files; i++) {
+        FileEntry *file = submission->files[i];
+        bool is_regular = file->kind == FILE_KIND__REGULAR;
+        if (!path_is_confined(file->name) || (is_regular && !blob_is_name(file->sha256)) ||
+            !scheduler->uploads) {
+            status = error_set(err, STATUS_INVALID,
+                               "the upload %s is not a path inside the job's folder, with a SHA-256",
+                               phrase_quoted(file->name).string);
+        } else if (i == BLOBS_MOST_FILES || file->bytes > BLOBS_MOST_BYTES - bytes) {
+            status = error_set(err, STATUS_INVALID, "a job may upload %d files and %s in all",
+                               BLOBS_MOST_FILES, phrase_bytes(BLOBS_MOST_BYTES).string);
+        } else if (is_regular && !string_map_get(&missing, file->sha256) &&
+                   !blob_touch(scheduler->uploads, file->sha256)) {
+            string_map_put(&missing, file->sha256)->value = file;
             *APPEND(receipt->missing, receipt->n_missing) = (uint32_t)i;
+            missing_bytes += file->bytes;
+        }
+        bytes += file->bytes;
     }
-    return STATUS_OK;
+    string_map_free(&missing, NULL);
+
+    if (status == STATUS_OK && missing_bytes > 0 && missing_bytes > disk_spare_bytes(scheduler->uploads))
+        return error_set(err, STATUS_FAILED,
+                         "the job uploads %s, and the scheduler's disk has room for %s: "
+                         "`troupe remove JOB` frees a job's results",
+                         phrase_bytes(missing_bytes).string,
+                         phrase_bytes(disk_spare_bytes(scheduler->uploads)).string);
+    return status;
 }
 
-static enum status check(const struct scheduler *scheduler, const Submission *submission, Receipt *receipt,
+static enum status check(struct scheduler *scheduler, const Submission *submission, Receipt *receipt,
                          struct error *err)
 {
     if (!is_complete(submission))
@@ -162,8 +185,10 @@ static enum status check(const struct scheduler *scheduler, const Submission *su
     enum status status = check_demand(submission->spec, err);
     if (status == STATUS_OK && submission->kind == JOB_KIND__ACTOR)
         status = check_actor(scheduler, submission, err);
+    if (status == STATUS_OK && submission->spec->resumed_job)
+        status = check_resumed_job(scheduler, submission, err);
     if (status == STATUS_OK && submission->kind == JOB_KIND__TRAINING)
-        status = check_checkpoints(submission->spec, err);
+        status = checkpoints_admit(scheduler, submission->spec, err);
     return status == STATUS_OK ? check_files(scheduler, submission, receipt, err) : status;
 }
 
@@ -198,36 +223,59 @@ static void pin_kernels(const struct scheduler *scheduler, JobSpec *spec)
         *MESSAGE_APPEND(spec, labels) = string_copy(leader);
 }
 
-enum status admit(struct scheduler *scheduler, const Submission *given, Receipt *receipt, struct error *err)
+/* Takes the submission. */
+static enum status store(struct scheduler *scheduler, Submission *submission, struct job **out,
+                         struct error *err)
 {
-    enum status status = check(scheduler, given, receipt, err);
-    if (status != STATUS_OK || receipt->n_missing > 0)
-        return status;
-
-    Submission *submission = message_copy(given);
-    if (submission->kind == JOB_KIND__TRAINING && submission->spec->trainer->exact &&
-        submission->spec->resources->gpus == 0)
-        pin_kernels(scheduler, submission->spec);
-
+    int lock;
     uint32_t id = 0;
-    status = store_add_job(scheduler->store, submission, &id, err);
+    submission->identity = random_identity();
+    enum status status = checkpoints_claim(submission, true, &lock, err);
+    if (status == STATUS_OK)
+        status = store_add_job(scheduler->store, submission, &id, err);
     if (status != STATUS_OK) {
+        if (lock >= 0)
+            close(lock);
         message_free(submission);
         return status;
     }
 
-    struct job *job = job_create(scheduler, id, submission);
-    status = results_create(&job->results, submission->description, err);
+    struct job *job = *out = job_create(scheduler, id, submission);
+    job->checkpoint_lock = lock;
+    status = output_check_unused(job->results.folder, err);
+    if (status == STATUS_OK && (status = job_create_results(scheduler, job, err)) != STATUS_OK &&
+        !scheduler->private_results)
+        path_remove(job->results.folder);
+    if (status == STATUS_OK)
+        return status;
+
+    store_remove_job(scheduler->store, id, &(struct error){0});
+    job_destroy(scheduler, job);
+    return scheduler->private_results ? status : STATUS_FAILED;
+}
+
+enum status admit(struct scheduler *scheduler, Submission *submission, Receipt *receipt, struct error *err)
+{
+    enum status status = check(scheduler, submission, receipt, err);
+    if (status != STATUS_OK || receipt->n_missing > 0) {
+        message_free(submission);
+        return status;
+    }
+    if (submission->kind == JOB_KIND__TRAINING && submission->spec->trainer->exact &&
+        submission->spec->resources->gpus == 0)
+        pin_kernels(scheduler, submission->spec);
+
+    struct job *job;
+    status = store(scheduler, submission, &job, err);
     if (status != STATUS_OK) {
-        store_remove_job(scheduler->store, id, &(struct error){0});
-        job_destroy(scheduler, job);
-        return scheduler->private_results ? status : STATUS_FAILED;
+        retention_advise(scheduler, err);
+        return status;
     }
 
     struct text labels = {0};
-    scheduler_decide(
-        scheduler, (struct event){EVENT_JOB_SUBMITTED, .job = id, .demand = demand_of(submission, &labels)});
+    receipt->job = job->id;
+    scheduler_decide(scheduler, (struct event){EVENT_JOB_SUBMITTED, .job = job->id,
+                                               .demand = demand_of(submission, &labels)});
     text_free(&labels);
-    receipt->job = id;
     return STATUS_OK;
 }

@@ -1,146 +1,238 @@
-/* Workers write their parts of a checkpoint into a draft. When all have, it gets its manifest and its name.
- */
+/* Workers write their parts of a checkpoint into a draft. When all have, it gets its manifest and its name,
+ * and only then are older ones removed.
+ *
+ * All that is known of a draft is on the disk, and each step can be done twice, so a scheduler that dies at
+ * any point carries on when the last worker repeats its report. */
 #include "base/fault.h"
 #include "base/file.h"
+#include "rpc/files/chunks.h"
 #include "rpc/job/manifest.h"
 #include "rpc/proto/message.h"
 #include "scheduler/driver.h"
 
+#include <errno.h>
+#include <fcntl.h>
+#include <inttypes.h>
 #include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
+#include <unistd.h>
 
-struct draft {
-    CheckpointPart *whole;
-    uint32_t parts; /* that have come */
-};
+#define REPORTS OUTPUT_PRIVATE "/checkpoint-parts" /* has a folder for each draft, of CheckpointParts */
+#define COMMITTED ".committed"
 
-char *checkpoints_folder(const struct job *job)
+static void prune_drafts(const char *folder, const CheckpointPart *whole, bool spares_its_own)
 {
-    const CheckpointSpec *spec = job->submission->spec->checkpoint;
-    char *folder =
-        spec && *spec->dir ? string_copy(spec->dir) : path_join(job->results.folder, OUTPUT_CHECKPOINTS);
-    char *absolute = path_absolute(folder);
-    free(folder);
-    return absolute;
+    struct strings names = {0};
+    folder_list(folder, OUTPUT_DRAFT_GLOB, &names);
+    for (size_t i = 0; i < names.count; i++) {
+        char *end, *path = path_join(folder, names.items[i]);
+        int64_t step = strtoll(names.items[i] + 1, &end, 10);
+        uint64_t generation = strtoull(end + 1, NULL, 10);
+        if (generation < whole->generation ||
+            (generation == whole->generation && step + spares_its_own <= whole->step))
+            path_remove(path);
+        free(path);
+    }
+    strings_free(&names);
 }
 
-/* A job that resumed in checkpoint.dir may find later ones there, which are not of its own course. */
-int64_t *checkpoints_list(const struct job *job, size_t *count)
+/* Each loses its name first, so that a crash leaves none that is half there. Later ones were passed over as
+ * damaged, and are left to be replaced. */
+static void prune(const char *folder, const CheckpointPart *whole, int64_t keep)
 {
-    char *folder = checkpoints_folder(job);
-    size_t all;
-    int64_t *steps = output_list_checkpoints(folder, &all);
-    *count = 0;
-    for (size_t i = 0; job->results.cursor.formed && i < all; i++)
-        if (steps[i] <= results_step(&job->results))
-            steps[(*count)++] = steps[i];
-    free(folder);
-    return steps;
+    size_t count;
+    int64_t *steps = output_list_checkpoints(folder, &count);
+    for (size_t i = 0; i < count; i++) {
+        char *path = output_checkpoint(folder, steps[i]),
+             *doomed = output_checkpoint_draft(folder, steps[i], 0);
+        if (steps[i] <= whole->step && keep > 0)
+            keep -= checkpoint_is_whole(path);
+        else if (steps[i] < whole->step)
+            rename(path, doomed);
+        free(doomed);
+        free(path);
+    }
+    free(steps);
+    prune_drafts(folder, whole, false);
 }
 
-/* It loses its name first, so that a crash leaves none that is half there. */
-static void remove_checkpoint(const char *folder, int64_t step)
+/* An earlier one of the same step is left under a draft's name. */
+static bool take_name(const char *folder, const char *draft, const char *path, int64_t step)
 {
-    char *path = output_checkpoint(folder, step), *doomed = output_checkpoint_draft(folder, step, 0);
-    if (rename(path, doomed) == 0)
-        path_remove(doomed);
+    if (rename(draft, path) == 0 || renameat2(AT_FDCWD, draft, AT_FDCWD, path, RENAME_EXCHANGE) == 0)
+        return true;
+
+    char *doomed = output_checkpoint_draft(folder, step, 0); /* NFS cannot exchange */
+    path_remove(doomed);
+    bool is_named = path_exists(draft) && rename(path, doomed) == 0 && rename(draft, path) == 0;
     free(doomed);
-    free(path);
+    return is_named;
+}
+
+static bool has_manifest_of(const char *path, const CheckpointPart *whole)
+{
+    CheckpointPart *found;
+    bool is_same =
+        manifest_read(path, &found, &(struct error){0}) == STATUS_OK && found->n_files == whole->n_files;
+    for (size_t i = 0; is_same && i < whole->n_files; i++)
+        is_same = found->files[i]->checksum == whole->files[i]->checksum;
+    message_free(found);
+    return is_same;
+}
+
+static enum status seal(const struct job *job, const char *draft, const CheckpointPart *whole,
+                        struct error *err)
+{
+    char *saved = checkpoints_saved_weights(job), *copy = path_join(draft, OUTPUT_SAVED_WEIGHTS);
+    enum status status = tree_link(saved, copy, NULL, NULL, err);
+    if (status == STATUS_OK && path_exists(copy))
+        status = folder_sync(copy, err);
+    if (status == STATUS_OK)
+        status = manifest_write(draft, whole, err);
+    FAULT_POINT("checkpoint-manifest");
+    free(copy);
+    free(saved);
+    return status == STATUS_OK ? folder_sync(draft, err) : status;
 }
 
 static enum status commit(const struct job *job, const CheckpointPart *whole, struct error *err)
 {
     char *folder = checkpoints_folder(job), *path = output_checkpoint(folder, whole->step);
     char *draft = output_checkpoint_draft(folder, whole->step, whole->generation);
-    enum status status = manifest_write(draft, whole, err);
-    FAULT_POINT("checkpoint-manifest");
-    if (status == STATUS_OK)
-        status = folder_sync(draft, err);
-    if (status == STATUS_OK)
-        remove_checkpoint(folder, whole->step);
-    if (status == STATUS_OK && rename(draft, path) != 0)
-        status = error_set_errno(err, STATUS_FAILED, "write %s", path);
+    enum status status = checkpoints_check_claim(job, err);
+    bool is_ready = status == STATUS_OK && manifest_check_files(draft, whole, err) == STATUS_OK;
+    bool is_stale =
+        path_exists(draft) && folder_holds(draft, OUTPUT_MANIFEST) && !has_manifest_of(draft, whole);
+    if (is_ready && !is_stale) {
+        status = seal(job, draft, whole, err);
+        if (status == STATUS_OK && !take_name(folder, draft, path, whole->step))
+            status = error_set_errno(err, STATUS_FAILED, "write %s", path);
+    } else if (status == STATUS_OK && !has_manifest_of(path, whole)) {
+        status =
+            error_wrap(err, STATUS_FAILED, "the checkpoint of step %" PRId64 " is not whole", whole->step);
+    }
+    FAULT_POINT("checkpoint-named");
+
     if (status == STATUS_OK)
         status = folder_sync(folder, err);
-
-    size_t count = 0;
-    int64_t *steps = status == STATUS_OK ? checkpoints_list(job, &count) : NULL;
-    for (size_t i = (size_t)job->submission->spec->checkpoint->keep; i < count; i++)
-        remove_checkpoint(folder, steps[i]);
-    free(steps);
+    if (status == STATUS_OK)
+        prune(folder, whole, job->submission->spec->checkpoint->keep);
     free(draft);
     free(path);
     free(folder);
     return status;
 }
 
-static struct draft *draft_for(struct job *job, const CheckpointPart *part)
+/* NULL until the folder has every part. One that a power cut has emptied never will be whole. */
+static CheckpointPart *join_reports(const char *reports, const CheckpointPart *latest)
 {
-    for (struct draft *draft = job->drafts; job->drafts && draft < job->drafts + job->draft_count; draft++)
-        if (draft->whole->step == part->step && draft->whole->generation == part->generation)
-            return draft;
+    struct strings names = {0};
+    struct text packed = {0};
+    folder_list(reports, "[!.]*", &names);
+    size_t found = 0;
+    for (size_t i = 0; names.count == latest->parts && i < names.count; i++) {
+        char *path = path_join(reports, names.items[i]);
+        size_t before = packed.length;
+        found += file_read(path, STREAM_CHUNK_BYTES, &packed, &(struct error){0}) == STATUS_OK &&
+                 packed.length > before;
+        free(path);
+    }
 
-    struct draft *draft = APPEND(job->drafts, job->draft_count);
-    draft->whole = message_create(&checkpoint_part__descriptor);
-    draft->whole->step = part->step;
-    draft->whole->generation = part->generation;
-    return draft;
+    /* Messages that follow one another read as one, with all their files. */
+    CheckpointPart *whole =
+        found == latest->parts ? message_unpack(&checkpoint_part__descriptor, message_bytes(&packed)) : NULL;
+    text_free(&packed);
+    strings_free(&names);
+    return whole;
 }
 
-/* Returns whether it was new. */
-static bool add_part(struct draft *draft, const CheckpointPart *part)
+static enum status store_report(const char *reports, const char *name, const void *message, struct error *err)
 {
-    for (size_t i = 0; i < draft->whole->n_files; i++)
-        if (strcmp(draft->whole->files[i]->name, part->files[0]->name) == 0)
-            return false;
-    for (size_t i = 0; i < part->n_files; i++)
-        *APPEND(draft->whole->files, draft->whole->n_files) = message_copy(part->files[i]);
-    return true;
+    struct text packed = {0};
+    char *path = path_join(reports, name);
+    message_pack(message, &packed);
+    unlink(path);
+    enum status status = file_append(path, packed.data, packed.length, &(size_t){0}, err);
+    free(path);
+    text_free(&packed);
+    return status;
+}
+
+static void announce(struct scheduler *scheduler, struct job *job, int64_t step)
+{
+    PointRecord point = POINT_RECORD__INIT;
+    point.step = step;
+    Record record = RECORD__INIT;
+    record.kind_case = RECORD__KIND_CHECKPOINT;
+    record.checkpoint = &point;
+    job_record(scheduler, job, (Record *[]){&record}, 1);
 }
 
 void checkpoints_take_part(struct scheduler *scheduler, struct job *job, const CheckpointPart *part)
 {
     struct error err;
     if (*part->error)
-        job_wrote(scheduler, job,
-                  error_set(&err, STATUS_FAILED, "the checkpoint of step %lld: %s", (long long)part->step,
-                            part->error),
-                  &err);
-    if (job->fault || part->n_files == 0)
+        job_wrote(
+            scheduler, job,
+            error_set(&err, STATUS_FAILED, "the checkpoint of step %" PRId64 ": %s", part->step, part->error),
+            &err);
+    if (job->fault || part->n_files == 0 || !path_is_confined(part->files[0]->name))
         return;
 
-    struct draft *draft = draft_for(job, part);
-    draft->parts += add_part(draft, part);
-    if (draft->parts < part->parts)
-        return;
-
-    PointRecord point = POINT_RECORD__INIT;
-    point.step = part->step;
-    Record record = RECORD__INIT;
-    record.kind_case = RECORD__KIND_CHECKPOINT;
-    record.checkpoint = &point;
-    if (job_wrote(scheduler, job, commit(job, draft->whole, &err), &err))
-        job_record(scheduler, job, (Record *[]){&record}, 1);
-    message_free(draft->whole);
-    *draft = job->drafts[--job->draft_count];
+    char *all = path_join(job->results.folder, REPORTS);
+    char *reports = output_checkpoint_draft(all, part->step, part->generation);
+    bool is_stored = !folder_holds(reports, COMMITTED) &&
+                     job_wrote(scheduler, job, store_report(reports, part->files[0]->name, part, &err), &err);
+    CheckpointPart *whole = is_stored ? join_reports(reports, part) : NULL;
+    if (whole && job_wrote(scheduler, job, commit(job, whole, &err), &err)) {
+        announce(scheduler, job, part->step);
+        job_wrote(scheduler, job, store_report(reports, COMMITTED, whole, &err), &err);
+        job_wrote(scheduler, job, results_sync(&job->results, &err), &err);
+        prune_drafts(all, whole, true);
+    }
+    message_free(whole);
+    free(reports);
+    free(all);
 }
 
-void checkpoints_forget_drafts(struct job *job)
+enum status checkpoints_take_chunk(const struct job *job, uint32_t worker, const FileChunk *chunk,
+                                   struct error *err)
 {
-    for (size_t i = 0; i < job->draft_count; i++)
-        message_free(job->drafts[i].whole);
-    free(job->drafts);
-    job->drafts = NULL;
-    job->draft_count = 0;
-}
-
-void checkpoints_remove_drafts(const struct job *job)
-{
-    if (job->submission->kind != JOB_KIND__TRAINING)
-        return;
-
+    FileChunk inner = *chunk;
+    inner.name += strlen(OUTPUT_CHECKPOINTS "/");
     char *folder = checkpoints_folder(job);
-    output_remove_drafts(folder);
+    enum status status =
+        chunk_is_stale(folder, worker, &inner) ? STATUS_OK : chunk_write(folder, worker, &inner, err);
+    free(folder);
+    return status;
+}
+
+enum status checkpoints_keep_weights(const struct job *job, const char *name, struct error *err)
+{
+    char *saved = checkpoints_saved_weights(job), *copy = path_join(saved, name);
+    char *path = path_join(job->results.folder, name);
+    enum status status = file_link(path, copy, err);
+    free(path);
+    free(copy);
+    free(saved);
+    return status;
+}
+
+void checkpoints_finish(const struct job *job)
+{
+    if (job->submission->kind != JOB_KIND__TRAINING ||
+        checkpoints_check_claim(job, &(struct error){0}) != STATUS_OK)
+        return;
+
+    char *folder = checkpoints_folder(job), *saved = checkpoints_saved_weights(job);
+    char *reports = path_join(job->results.folder, REPORTS);
+    folder_remove_matching(folder, OUTPUT_DRAFT_GLOB);
+    path_remove(saved);
+    path_remove(reports);
+    if (*job->submission->spec->checkpoint->dir)
+        folder_remove_matching(folder, OUTPUT_CLAIM);
+    free(reports);
+    free(saved);
     free(folder);
 }

@@ -37,17 +37,6 @@ void accept_unary(void *context, struct stream *stream, const void *detail)
     stream_handle(stream, &(struct stream_handler){serve, refuse_if_unasked, .closed = forget}, request);
 }
 
-static enum status submit(struct scheduler *scheduler, const void *request, struct stream *stream,
-                          struct error *err)
-{
-    Receipt receipt = RECEIPT__INIT;
-    enum status status = admit(scheduler, request, &receipt, err);
-    if (status == STATUS_OK)
-        stream_send(stream, &receipt);
-    free(receipt.missing);
-    return status;
-}
-
 struct listing {
     struct stream *stream;
     bool of_actors;
@@ -55,8 +44,7 @@ struct listing {
 
 static void list(const struct listing *listing, JobNews *news)
 {
-    const char *kind = news && news->info ? news->info->kind : NULL;
-    if (kind && listing->of_actors == (strcmp(kind, "actor") == 0 || strcmp(kind, "group") == 0))
+    if (news && news->info && listing->of_actors == info_is_of_actor(news->info))
         stream_send(listing->stream, news->info);
     message_free(news);
 }
@@ -124,6 +112,9 @@ static enum status cancel(struct scheduler *scheduler, const void *request, stru
     if (status != STATUS_OK)
         return status;
 
+    struct job *job = scheduler_job(scheduler, cancellation->job);
+    if (job)
+        job->stop_signal = cancellation->signal;
     scheduler_decide(scheduler,
                      (struct event){EVENT_JOB_CANCELLED, .job = cancellation->job,
                                     .text = cancellation->reason, .number = cancellation->grace_ms});
@@ -171,5 +162,5 @@ static enum status drain(struct scheduler *scheduler, const void *request, struc
     return status == STATUS_OK ? confirm(scheduler, stream, "", err) : status;
 }
 
-const struct unary unary_submit = {submit}, unary_jobs = {list_jobs}, unary_nodes = {list_nodes};
+const struct unary unary_jobs = {list_jobs}, unary_nodes = {list_nodes};
 const struct unary unary_cancel = {cancel}, unary_scale = {scale}, unary_drain = {drain};

@@ -6,6 +6,7 @@
 #include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
+#include <unistd.h>
 
 void scheduler_say(const struct scheduler *scheduler, const char *format, ...)
 {
@@ -80,11 +81,30 @@ struct job *job_create(struct scheduler *scheduler, uint32_t id, Submission *sub
     *job = (struct job){id,
                         submission,
                         {job_folder(scheduler, id), .is_durable = !scheduler->private_results},
-                        .submitted = (double)clock_unix_microseconds() / 1e6};
+                        .submitted = (double)clock_unix_microseconds() / 1e6,
+                        .checkpoint_lock = -1};
+    job->files.results = job->results.folder;
     scheduler->live_jobs++;
     if (submission->owner)
         owners_expect(scheduler, submission->owner);
     return job;
+}
+
+/* What it inherits comes first, so that after a crash all of this is done again. */
+enum status job_create_results(struct scheduler *scheduler, struct job *job, struct error *err)
+{
+    const Submission *submission = job->submission;
+    enum status status = STATUS_OK;
+    if (submission->spec->resumed_job) {
+        char *earlier = job_folder(scheduler, submission->spec->resumed_job);
+        status = job_files_inherit(&job->files, earlier, err);
+        free(earlier);
+    }
+    if (status == STATUS_OK && submission->kind == JOB_KIND__TRAINING)
+        status = checkpoints_open(scheduler, job, err);
+    return status == STATUS_OK
+               ? results_create(&job->results, submission->description, submission->spec->n_env > 0, err)
+               : status;
 }
 
 void job_destroy(struct scheduler *scheduler, struct job *job)
@@ -92,7 +112,10 @@ void job_destroy(struct scheduler *scheduler, struct job *job)
     scheduler->jobs[job->id] = NULL;
     scheduler->live_jobs--;
     drop_workers(job, NULL);
-    checkpoints_forget_drafts(job);
+    if (job->checkpoint_lock >= 0)
+        close(job->checkpoint_lock);
+    job_files_free(&job->files);
+    free(job->data);
     message_free(job->membership);
     message_free(job->submission);
     free(job->workers);
@@ -104,7 +127,9 @@ void job_destroy(struct scheduler *scheduler, struct job *job)
 bool job_wrote(struct scheduler *scheduler, struct job *job, enum status status, const struct error *err)
 {
     if (status != STATUS_OK && !job->fault) {
-        job->fault = string_copy(err->message);
+        struct error advised = *err;
+        retention_advise(scheduler, &advised);
+        job->fault = string_copy(advised.message);
         *APPEND(scheduler->faulted.items, scheduler->faulted.count) = job->id;
     }
     return status == STATUS_OK;
@@ -124,7 +149,8 @@ bool job_record(struct scheduler *scheduler, struct job *job, Record *const *rec
 void job_log(struct scheduler *scheduler, struct job *job, uint32_t journal, ProtobufCBinaryData text)
 {
     struct error err;
-    job_wrote(scheduler, job, results_add_output(&job->results, journal, text, &err), &err);
+    uint64_t unread = job_passes_output(scheduler, job) ? followers_offset(job, journal) : UINT64_MAX;
+    job_wrote(scheduler, job, results_add_output(&job->results, journal, text, unread, &err), &err);
     followers_feed(job, journal);
 }
 
@@ -139,6 +165,10 @@ void job_note(struct scheduler *scheduler, struct job *job, uint32_t rank, const
 
 static void record_end(struct scheduler *scheduler, struct job *job, const struct core_job *placed)
 {
+    struct error err;
+    if (!scheduler->private_results && job_files_finish(&job->files, &err) != STATUS_OK)
+        scheduler_say(scheduler, "job %u: %s", job->id, err.message);
+
     EndRecord end = END_RECORD__INIT;
     end.state = (char *)job_state_name(placed->state);
     end.cause_case = placed->error ? END_RECORD__CAUSE_ERROR : END_RECORD__CAUSE__NOT_SET;
@@ -147,6 +177,8 @@ static void record_end(struct scheduler *scheduler, struct job *job, const struc
     record.kind_case = RECORD__KIND_END;
     record.end = &end;
     job_record(scheduler, job, (Record *[]){&record}, 1);
+    if (placed->demand.kind == KIND_TRAINING && results_sync(&job->results, &err) != STATUS_OK)
+        scheduler_say(scheduler, "job %u: %s", job->id, err.message);
 }
 
 static void take_change(struct scheduler *scheduler, uint32_t id)

@@ -6,6 +6,7 @@
 #include "rpc/transport/stream.h"
 #include "scheduler/core/core.h"
 #include "scheduler/identity.h"
+#include "scheduler/job_files.h"
 #include "scheduler/results.h"
 
 enum { MOST_LIVE_JOBS = 100000, MOST_ENDED_JOBS = 10000 };
@@ -26,12 +27,14 @@ struct worker {
     char *address;          /* any other actor's */
     char *stuck;            /* NULL unless it is */
     ProfileRecord *profile; /* from its latest heartbeat */
+    uint64_t progress;      /* the same */
 };
 
 struct job {
     uint32_t id;
     Submission *submission;
     struct results results;
+    struct job_files files;
     struct worker **workers;
     size_t worker_count;
     struct follower *followers;
@@ -39,12 +42,13 @@ struct job {
     double submitted, started; /* Unix seconds */
     uint32_t port;             /* a command's MASTER_PORT */
     bool was_requeued;         /* since its latest Formation */
+    int stop_signal;           /* that cancelled a command; 0 for the usual one */
+    char *data;                /* as its first Formation had it; NULL until then */
     bool is_unstored;
 
     MembershipRecord *membership; /* of the generation that is forming */
-    struct draft *drafts;         /* of checkpoints */
-    size_t draft_count;
-    char *fault; /* that the core is yet to be told of */
+    int checkpoint_lock;          /* on its checkpoint.dir, or -1 */
+    char *fault;                  /* that the core is yet to be told of */
 };
 
 /* A node's or an actor's line. It is cut when what it belongs to is gone, or has a newer one. */
@@ -89,6 +93,7 @@ struct job *scheduler_job(const struct scheduler *scheduler, uint32_t id);
 struct worker *scheduler_worker(struct scheduler *scheduler, uint32_t job, uint32_t id);
 
 struct job *job_create(struct scheduler *scheduler, uint32_t id, Submission *submission); /* which it takes */
+enum status job_create_results(struct scheduler *scheduler, struct job *job, struct error *err);
 void job_destroy(struct scheduler *scheduler, struct job *job);
 char *job_folder(const struct scheduler *scheduler, uint32_t id); /* the caller frees it */
 
@@ -102,13 +107,24 @@ void job_note(struct scheduler *scheduler, struct job *job, uint32_t rank,
 /* Accepts NULL, and leaves it so. */
 void link_cut(struct link **link, enum status status, const char *why);
 
+/* Whether its output goes straight to the caller of `troupe run`, and so none may be dropped. */
+static inline bool job_passes_output(const struct scheduler *scheduler, const struct job *job)
+{
+    return scheduler->private_results && job->submission->kind == JOB_KIND__COMMAND;
+}
+
 /* ledger.c: jobs and nodes, to the store and back. */
 enum status ledger_flush(struct scheduler *scheduler, struct error *err); /* the jobs that are unstored */
 enum status ledger_restore(struct scheduler *scheduler, struct error *err);
-void ledger_sweep(struct scheduler *scheduler);
 
-/* admission.c. A receipt with no job lists the files that are missing. */
-enum status admit(struct scheduler *scheduler, const Submission *given, Receipt *receipt, struct error *err);
+/* retention.c */
+void retention_sweep(struct scheduler *scheduler);
+char *
+retention_warning(const struct scheduler *scheduler); /* NULL unless room is short; the caller frees it */
+void retention_advise(const struct scheduler *scheduler, struct error *err); /* adds that */
+
+/* admission.c. Takes the submission. A receipt with no job lists the files that are missing. */
+enum status admit(struct scheduler *scheduler, Submission *submission, Receipt *receipt, struct error *err);
 struct job *find_actor(const struct scheduler *scheduler, const char *name);
 
 /* `labels` holds those of the result, and the caller frees it. */
@@ -120,6 +136,7 @@ JobNews *job_describe(struct scheduler *scheduler, struct job *job);
 NodeInfo *node_describe_room(const struct scheduler *scheduler, uint32_t index);
 enum status job_look_up(struct scheduler *scheduler, uint32_t id, JobNews **out,
                         struct error *err); /* live or ended */
+bool info_is_of_actor(const JobInfo *info); /* or of a placement group */
 
 /* orders.c */
 void order_spawn(struct scheduler *scheduler, const struct core_worker *worker);
@@ -138,12 +155,30 @@ enum { CALLS_PER_GENERATION = 4 };
 void membership_prepare(struct scheduler *scheduler, struct job *job); /* when all have listened */
 void membership_formed(struct scheduler *scheduler, struct job *job, const Formation *formation);
 
+/* checkpoint_dir.c. The caller frees each path. */
+char *checkpoints_folder(const struct job *job);
+char *checkpoints_saved_weights(const struct job *job); /* the folder of those that callbacks have saved */
+bool checkpoint_is_whole(const char *path);
+
+/* Refuses a folder of another run's checkpoints, and finds the step of a job that resumes another by its id.
+ */
+enum status checkpoints_admit(const struct scheduler *scheduler, JobSpec *spec, struct error *err);
+
+/* Has checkpoint.dir to itself until *lock, unless that is -1, is closed. */
+enum status checkpoints_claim(const Submission *submission, bool is_new, int *lock, struct error *err);
+enum status checkpoints_check_claim(const struct job *job, struct error *err);
+struct phrase checkpoints_claim_of(const Submission *submission); /* empty without a checkpoint.dir */
+
+/* Gives a new job the checkpoints that it resumes from. */
+enum status checkpoints_open(const struct scheduler *scheduler, const struct job *job, struct error *err);
+
 /* checkpoints.c */
-char *checkpoints_folder(const struct job *job);                 /* the caller frees it */
-int64_t *checkpoints_list(const struct job *job, size_t *count); /* the same; newest first */
+enum status checkpoints_take_chunk(const struct job *job, uint32_t worker, const FileChunk *chunk,
+                                   struct error *err); /* whose name begins with OUTPUT_CHECKPOINTS */
 void checkpoints_take_part(struct scheduler *scheduler, struct job *job, const CheckpointPart *part);
-void checkpoints_forget_drafts(struct job *job);
-void checkpoints_remove_drafts(const struct job *job);
+enum status checkpoints_keep_weights(const struct job *job, const char *name,
+                                     struct error *err); /* later ones hold that file of the results */
+void checkpoints_finish(const struct job *job);
 
 /* nodes.c */
 uint32_t find_node(const struct scheduler *scheduler,
@@ -152,9 +187,12 @@ struct event node_adopt_hello(struct scheduler *scheduler, const NodeHello *give
                               struct text *labels); /* its joining */
 enum status node_drain(struct scheduler *scheduler, uint32_t node, enum drain drain, struct error *err);
 void node_drop(struct scheduler *scheduler, uint32_t node);
+void node_acknowledge(struct scheduler *scheduler, uint32_t node);
 
 /* followers.c */
 void followers_feed(struct job *job, uint32_t journal);
+uint64_t followers_offset(const struct job *job, uint32_t journal); /* of the first, or 0 if there is none */
+bool followers_are_behind(const struct job *job);                   /* by much, or there is none */
 void followers_locate(struct job *job);
 void followers_end(struct job *job, const JobNews *news);
 
@@ -167,12 +205,15 @@ struct unary {
     enum status (*serve)(struct scheduler *scheduler, const void *request, struct stream *stream,
                          struct error *err);
 };
-extern const struct unary unary_submit, unary_jobs, unary_nodes, unary_cancel, unary_scale, unary_drain;
+extern const struct unary unary_jobs, unary_nodes, unary_cancel, unary_scale, unary_drain;
+extern const struct unary unary_list, unary_mark_fetched, unary_remove;
 
 void accept_unary(void *context, struct stream *stream, const void *detail);
+void accept_submit(void *context, struct stream *stream, const void *detail);
 void accept_watch(void *context, struct stream *stream, const void *detail);
 void accept_locate(void *context, struct stream *stream, const void *detail);
 void accept_upload(void *context, struct stream *stream, const void *detail);
+void accept_return(void *context, struct stream *stream, const void *detail);
 void accept_fetch(void *context, struct stream *stream, const void *detail);
 void accept_owner(void *context, struct stream *stream, const void *detail);
 void accept_node(void *context, struct stream *stream, const void *detail);

@@ -6,7 +6,7 @@
 
 #include <stdlib.h>
 
-enum { NEWS_BYTES = 64 << 10, NEWS_IN_FLIGHT = 4 };
+enum { NEWS_BYTES = 64 << 10, NEWS_IN_FLIGHT = 4, MOST_LAG_BYTES = 1 << 20 };
 
 struct follower {
     struct follower *next, **link; /* among its job's; `link` is NULL while it is not */
@@ -54,11 +54,11 @@ static bool send_news(struct follower *follower, uint32_t journal)
     JobNews news = JOB_NEWS__INIT;
     news.journal = journal;
     news.text = (ProtobufCBinaryData){
-        results_read(follower->folder, journal, place->offset, buffer, sizeof buffer), buffer};
-    place->offset += news.text.len;
+        results_follow(follower->folder, journal, &place->offset, buffer, sizeof buffer), buffer};
+    news.offset = place->offset;
     if (news.text.len > 0)
         stream_send(follower->stream, &news);
-    return news.text.len == sizeof buffer;
+    return news.text.len > 0;
 }
 
 static void feed(void *context)
@@ -87,6 +87,41 @@ void followers_feed(struct job *job, uint32_t journal)
             feed(follower);
         }
     }
+}
+
+/* The caller of `troupe run`, which is the earliest to follow its logs. */
+static const struct follower *first_log_follower(const struct job *job)
+{
+    const struct follower *first = NULL;
+    for (const struct follower *follower = job->followers; follower; follower = follower->next)
+        first = follower->end_journal > JOURNAL_FIRST_LOG ? follower : first;
+    return first;
+}
+
+uint64_t followers_offset(const struct job *job, uint32_t journal)
+{
+    const struct follower *follower = first_log_follower(job);
+    return follower && journal < follower->end_journal ? follower->places[journal].offset : 0;
+}
+
+bool followers_are_behind(const struct job *job)
+{
+    const struct follower *follower = first_log_follower(job);
+    for (uint32_t journal = JOURNAL_FIRST_LOG; follower && journal < follower->end_journal; journal++)
+        if (follower->places[journal].may_have_more &&
+            results_length(follower->folder, journal) > follower->places[journal].offset + MOST_LAG_BYTES)
+            return true;
+    return !follower;
+}
+
+/* A private scheduler's node may have been waiting for this follower. */
+static void feed_more(void *context)
+{
+    struct follower *follower = context;
+    feed(follower);
+    const struct job *job = scheduler_job(follower->scheduler, follower->job);
+    if (job && job_passes_output(follower->scheduler, job) && follower->scheduler->core.node_count > 0)
+        node_acknowledge(follower->scheduler, 0);
 }
 
 /* NULL if the call is refused, or has had its request. */
@@ -239,7 +274,7 @@ static void accept_follower(struct scheduler *scheduler, struct stream *stream,
     struct follower *follower = memory_new(1, sizeof *follower);
     follower->scheduler = scheduler;
     follower->stream = stream;
-    stream_handle(stream, &(struct stream_handler){take, refuse_if_unasked, feed, forget}, follower);
+    stream_handle(stream, &(struct stream_handler){take, refuse_if_unasked, feed_more, forget}, follower);
 }
 
 void accept_watch(void *context, struct stream *stream, const void *detail)

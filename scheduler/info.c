@@ -4,6 +4,7 @@
 #include "scheduler/driver.h"
 
 #include <stdlib.h>
+#include <string.h>
 
 static const char *worker_state_name(const struct core_worker *worker)
 {
@@ -91,6 +92,11 @@ JobNews *job_describe(struct scheduler *scheduler, struct job *job)
     if (info->workers)
         qsort(info->workers, info->n_workers, sizeof *info->workers, by_rank);
     return news;
+}
+
+bool info_is_of_actor(const JobInfo *info)
+{
+    return strcmp(info->kind, "actor") == 0 || strcmp(info->kind, "group") == 0;
 }
 
 static enum status take_news(void *context, int64_t id, const ProtobufCBinaryData blobs[2], struct error *err)

@@ -1,6 +1,5 @@
 /* Jobs and nodes on their way to the store, and back after a restart. */
 #include "base/file.h"
-#include "rpc/files/blobs.h"
 #include "rpc/proto/message.h"
 #include "rpc/proto/store.pb-c.h"
 #include "scheduler/driver.h"
@@ -11,8 +10,10 @@
 /* clang-format off */
 #define JOB_FIELDS(X) \
     X(state) X(target) X(next_worker) X(is_stopping) X(ending) X(status) X(exit_code) X(failures) X(restarts) X(step) \
-    X(furthest) X(phase) X(generation) X(trained) X(aborted) X(world_size) X(has_formed)
-#define WORKER_FIELDS(X) X(id) X(rank) X(state) X(grace_ms) X(is_leaving) X(is_member) X(has_served)
+    X(furthest) X(phase) X(generation) X(trained) X(aborted) X(world_size) X(has_formed) X(finished) \
+    X(blames_rank)
+#define WORKER_FIELDS(X) X(id) X(rank) X(state) X(grace_ms) X(is_leaving) X(is_member) X(has_served) X(has_ended) \
+    X(owes_files)
 /* clang-format on */
 #define STORE(field) stored->field = placed->field;
 #define RESTORE(field) placed->field = stored->field;
@@ -39,6 +40,10 @@ static enum status store_progress(struct scheduler *scheduler, const struct job 
     stored->started = job->started;
     stored->port = job->port;
     stored->was_requeued = job->was_requeued;
+    stored->data = string_copy(job->data ? job->data : "");
+    for (size_t i = 0; i < placed->former_node_count; i++)
+        *APPEND(stored->former_nodes, stored->n_former_nodes) =
+            string_copy(scheduler->core.nodes[placed->former_nodes[i]].name);
     for (size_t i = 0; i < placed->worker_count; i++)
         *APPEND(stored->workers, stored->n_workers) = store_worker(scheduler, placed->workers[i]);
 
@@ -52,7 +57,7 @@ static void bury(struct scheduler *scheduler, struct job *job, const JobNews *ne
     const JobInfo *info = news->info;
     scheduler_say(scheduler, "%s %u %s%s%s", job->submission->kind == JOB_KIND__ACTOR ? "actor" : "job",
                   job->id, info->state, info->why_case ? ": " : "", info->why_case ? info->error : "");
-    checkpoints_remove_drafts(job);
+    checkpoints_finish(job);
     results_finish(&job->results);
     followers_end(job, news);
     core_forget(&scheduler->core, job->id);
@@ -125,8 +130,39 @@ static void restore_progress(struct scheduler *scheduler, struct job *job, struc
     job->started = stored->started;
     job->port = stored->port;
     job->was_requeued = stored->was_requeued;
+    job->data = *stored->data ? string_copy(stored->data) : NULL;
+    for (size_t i = 0; i < stored->n_former_nodes; i++) {
+        uint32_t node = find_node(scheduler, stored->former_nodes[i]);
+        if (node < scheduler->core.node_count)
+            *APPEND(placed->former_nodes, placed->former_node_count) = node;
+    }
     for (size_t i = 0; i < stored->n_workers; i++)
         restore_worker(scheduler, placed, stored->workers[i]);
+}
+
+/* Version 1 had no stop timeout, and of an upload's mode and date only whether it could be run. */
+static void migrate(Submission *submission)
+{
+    enum { STOP_TIMEOUT_MS = 30000 };
+    if (submission->identity)
+        return;
+
+    submission->spec->recovery->stop_timeout = STOP_TIMEOUT_MS;
+    for (size_t i = 0; i < submission->n_files; i++) {
+        submission->files[i]->mode = submission->files[i]->is_executable ? 0755 : 0644;
+        submission->files[i]->modified = INT64_C(1000000000000000000);
+    }
+}
+
+static enum status reopen_results(struct scheduler *scheduler, struct job *job, struct error *err)
+{
+    enum status status = checkpoints_claim(job->submission, false, &job->checkpoint_lock, err);
+    if (status == STATUS_OK)
+        status = checkpoints_check_claim(job, err);
+    struct error later, *first = status == STATUS_OK ? err : &later;
+    enum status reopened = results_exist(job->results.folder) ? results_reopen(&job->results, first)
+                                                              : job_create_results(scheduler, job, first);
+    return status == STATUS_OK ? reopened : status;
 }
 
 static enum status restore_job(void *context, int64_t id, const ProtobufCBinaryData blobs[2],
@@ -135,20 +171,21 @@ static enum status restore_job(void *context, int64_t id, const ProtobufCBinaryD
     struct scheduler *scheduler = context;
     Submission *submission = message_unpack(&submission__descriptor, blobs[0]);
     StoredJob *stored = message_unpack(&stored_job__descriptor, blobs[1]);
-    if (!submission || !submission->spec || !stored) {
+    if (!submission || !submission->spec || !submission->spec->recovery || !stored) {
         message_free(submission);
         message_free(stored);
         return error_set(err, STATUS_INVALID, "the record of job %lld in " STORE_FILE_NAME " is damaged",
                          (long long)id);
     }
 
+    migrate(submission);
     struct text labels = {0};
     struct demand demand = demand_of(submission, &labels);
     struct job *job = job_create(scheduler, (uint32_t)id, submission);
     struct core_job *placed = core_restore_job(&scheduler->core, job->id, &demand);
     if (blobs[1].len > 0)
         restore_progress(scheduler, job, placed, stored);
-    job_wrote(scheduler, job, results_reopen(&job->results, submission->description, err), err);
+    job_wrote(scheduler, job, reopen_results(scheduler, job, err), err);
     placed->step = results_step(&job->results);
     core_resume_job(&scheduler->core, placed);
     text_free(&labels);
@@ -156,44 +193,28 @@ static enum status restore_job(void *context, int64_t id, const ProtobufCBinaryD
     return STATUS_OK;
 }
 
+/* A database that was put back from an older copy would give out their ids again. */
+static enum status report_unknown_results(struct scheduler *scheduler, struct error *err)
+{
+    struct strings ids = {0};
+    folder_list(scheduler->job_folders, "+([0-9])", &ids);
+    int64_t last_known = 0, last = ids.count > 0 ? strtoll(ids.items[ids.count - 1], NULL, 10) : 0;
+    strings_free(&ids);
+
+    enum status status = store_read_last_id(scheduler->store, &last_known, err);
+    if (status != STATUS_OK || last <= last_known || last >= UINT32_MAX)
+        return status;
+    scheduler_say(scheduler,
+                  STORE_FILE_NAME
+                  " is older than %s, and does not know jobs %lld to %lld; their results stay there",
+                  scheduler->job_folders, (long long)last_known + 1, (long long)last);
+    return store_skip_ids(scheduler->store, (uint32_t)last, err);
+}
+
 enum status ledger_restore(struct scheduler *scheduler, struct error *err)
 {
-    enum status status = store_read_nodes(scheduler->store, restore_node, scheduler, err);
-    return status == STATUS_OK ? store_read_live_jobs(scheduler->store, restore_job, scheduler, err) : status;
-}
-
-static enum status note_id(void *context, int64_t id, const ProtobufCBinaryData blobs[2], struct error *err)
-{
-    (void)blobs, (void)err;
-    struct id_list *ids = context;
-    *APPEND(ids->items, ids->count) = (uint32_t)id;
-    return STATUS_OK;
-}
-
-static enum status forget_old_jobs(struct scheduler *scheduler, struct error *err)
-{
-    struct id_list old = {0};
-    enum status status = store_read_old_jobs(scheduler->store, MOST_ENDED_JOBS, note_id, &old, err);
+    enum status status = report_unknown_results(scheduler, err);
     if (status == STATUS_OK)
-        status = store_begin(scheduler->store, err);
-    for (size_t i = 0; status == STATUS_OK && i < old.count; i++) {
-        char *folder = job_folder(scheduler, old.items[i]);
-        path_remove(folder);
-        free(folder);
-        status = store_remove_job(scheduler->store, old.items[i], err);
-    }
-    free(old.items);
-    return store_commit(scheduler->store, status, err);
-}
-
-void ledger_sweep(struct scheduler *scheduler)
-{
-    for (size_t id = 0; id < scheduler->job_capacity; id++)
-        for (size_t i = 0; scheduler->jobs[id] && i < scheduler->jobs[id]->submission->n_files; i++)
-            blob_touch(scheduler->uploads, scheduler->jobs[id]->submission->files[i]->sha256);
-    blobs_sweep(scheduler->uploads);
-
-    struct error err;
-    if (forget_old_jobs(scheduler, &err) != STATUS_OK)
-        scheduler_say(scheduler, "%s", err.message);
+        status = store_read_nodes(scheduler->store, restore_node, scheduler, err);
+    return status == STATUS_OK ? store_read_live_jobs(scheduler->store, restore_job, scheduler, err) : status;
 }

@@ -61,6 +61,7 @@ void membership_formed(struct scheduler *scheduler, struct job *job, const Forma
     if (formation->is_restored)
         cursor->next_record = formation->next_record;
     job->was_requeued = false;
+    job->data = job->data ? job->data : string_copy(formation->data);
     job_record(scheduler, job, records, count);
     scheduler_decide(scheduler,
                      (struct event){EVENT_JOB_FORMED, .job = job->id, .generation = formation->generation});

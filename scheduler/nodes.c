@@ -1,5 +1,4 @@
 /* The line that each node agent keeps open. */
-#include "rpc/files/chunks.h"
 #include "rpc/proto/message.h"
 #include "scheduler/driver.h"
 
@@ -26,6 +25,7 @@ struct event node_adopt_hello(struct scheduler *scheduler, const NodeHello *give
     message_free(node->hello);
     NodeHello *hello = node->hello = message_copy(given);
     MESSAGE_CLEAR(hello, actors);
+    MESSAGE_CLEAR(hello, finished);
 
     join_labels(hello->labels, hello->n_labels, labels);
     return (struct event){EVENT_NODE_JOINED,
@@ -95,13 +95,30 @@ static void reconcile(struct scheduler *scheduler, uint32_t node, const NodeHell
     free(exits);
 }
 
-static void acknowledge(const struct link *link)
+/* A command that prints faster than its reader reads must wait, as in a shell. */
+static bool must_wait(const struct scheduler *scheduler)
 {
+    const struct job *job =
+        scheduler->private_results ? scheduler_job(scheduler, scheduler->core.first_job) : NULL;
+    return job && job_passes_output(scheduler, job) && followers_are_behind(job);
+}
+
+void node_acknowledge(struct scheduler *scheduler, uint32_t node)
+{
+    const struct site *site = &scheduler->nodes[node];
     NodeOrder order = NODE_ORDER__INIT;
-    order.acknowledged =
-        link->scheduler->unstored.count > 0 ? 0 : link->scheduler->nodes[link->node].acknowledged;
-    if (link->state == LINK_ATTACHED)
-        stream_send(link->stream, &order);
+    order.acknowledged = scheduler->unstored.count > 0 || must_wait(scheduler) ? 0 : site->acknowledged;
+    if (site->link)
+        stream_send(site->link->stream, &order);
+}
+
+static void take_finished(struct scheduler *scheduler, uint32_t node, const NodeHello *hello)
+{
+    for (size_t i = 0; i < hello->n_finished; i++)
+        if (placed_on(scheduler, node, hello->finished[i]))
+            scheduler_decide(scheduler,
+                             (struct event){EVENT_WORKER_FINISHED, .job = hello->finished[i]->job,
+                                            .worker = hello->finished[i]->worker, .owes_files = true});
 }
 
 /* An agent that restarts takes the place of its old self, but not of one that is still heard. */
@@ -118,14 +135,16 @@ static enum status make_way(struct scheduler *scheduler, const NodeHello *hello,
                              phrase_quoted(hello->name).string, node->hello->host);
 
         link_cut(&node->link, STATUS_BROKEN, "it has a newer line");
-        if (!is_same)
+        if (!is_same) {
+            take_finished(scheduler, index, hello);
             scheduler_decide(scheduler, (struct event){EVENT_NODE_LOST, .node = index});
+        }
         drain =
             scheduler->core.nodes[index].state == NODE_LOST ? DRAIN_NONE : scheduler->core.nodes[index].drain;
     }
 
     NodeHello stored = *hello;
-    stored.n_actors = 0;
+    stored.n_actors = stored.n_finished = 0;
     return store_write_node(scheduler->store, hello->name, &stored, (int)drain, err) == STATUS_OK
                ? STATUS_OK
                : STATUS_BROKEN;
@@ -146,20 +165,12 @@ static void join(struct link *link, const NodeHello *hello)
     link->state = LINK_ATTACHED;
     link->node = joined.node;
     scheduler->nodes[link->node].link = link;
-    acknowledge(link);
+    node_acknowledge(scheduler, link->node);
     scheduler_say(scheduler, "node %s is here, at %s", hello->name, hello->host);
 
     scheduler_decide(scheduler, joined);
     reconcile(scheduler, link->node, hello);
     text_free(&labels);
-}
-
-static void take_file(struct scheduler *scheduler, struct job *job, uint32_t worker, const FileChunk *chunk)
-{
-    struct error err;
-    char *folder = path_join(job->results.folder, OUTPUT_COMMAND_FILES);
-    job_wrote(scheduler, job, chunk_write(folder, worker, chunk, NULL, &err), &err);
-    free(folder);
 }
 
 static void take_worker_report(struct scheduler *scheduler, const struct core_worker *placed,
@@ -170,18 +181,24 @@ static void take_worker_report(struct scheduler *scheduler, const struct core_wo
     if (report->kind_case == NODE_REPORT__KIND_OUTPUT) {
         job_log(scheduler, job, journal_of_rank(placed->rank, report->output->is_stderr),
                 report->output->text);
-    } else if (report->kind_case == NODE_REPORT__KIND_FILE) {
-        take_file(scheduler, job, placed->id, report->file);
     } else if (report->kind_case == NODE_REPORT__KIND_START) {
         scheduler_worker(scheduler, job->id, placed->id)->pid = report->start->pid;
         job->port = report->start->port;
         scheduler_decide(scheduler, event);
+    } else if (report->kind_case == NODE_REPORT__KIND_END) {
+        if (*report->end->fault && placed->state != WORKER_STOPPING && !scheduler->private_results)
+            job_note(scheduler, job, placed->rank, report->end->fault);
+        event.kind = report->end->has_finished ? EVENT_WORKER_FINISHED : EVENT_WORKER_ENDED;
+        event.text = report->end->fault;
+        event.number = report->end->exit_code;
+        event.owes_files = report->end->owes_files;
+        scheduler_decide(scheduler, event);
     } else if (report->kind_case == NODE_REPORT__KIND_EXIT) {
-        if (*report->exit->fault && placed->state != WORKER_STOPPING && !scheduler->private_results)
-            job_note(scheduler, job, placed->rank, report->exit->fault);
+        if (*report->exit->unreturned)
+            scheduler_decide(scheduler, (struct event){EVENT_JOB_FAULTED, .job = job->id,
+                                                       .text = report->exit->unreturned});
         event.kind = EVENT_WORKER_EXITED;
-        event.text = report->exit->fault;
-        event.number = report->exit->exit_code;
+        event.text = "";
         scheduler_decide(scheduler, event);
     }
 }
@@ -205,7 +222,7 @@ static void take_report(void *context, const void *message)
         else if (report->kind_case == NODE_REPORT__KIND_IS_LEAVING)
             node_drain(scheduler, link->node, DRAIN_SHUTDOWN, &(struct error){0});
     }
-    acknowledge(link);
+    node_acknowledge(scheduler, link->node);
 }
 
 /* A private scheduler's node never comes back. */

@@ -1,6 +1,7 @@
 /* What nodes and actors are told. An order to one whose line is down is dropped, and given again when it is
  * back. */
 #include "base/file.h"
+#include "base/numbers.h"
 #include "rpc/job/job.h"
 #include "rpc/proto/actor.pb-c.h"
 #include "rpc/proto/message.h"
@@ -73,12 +74,14 @@ void order_spawn(struct scheduler *scheduler, const struct core_worker *worker)
     spawn.actor = &actor;
     spawn.gpus = worker->gpus;
     spawn.cpus = spec->resources->cpus;
-    spawn.files = job->submission->files;
-    spawn.n_files = job->submission->n_files;
-    spawn.heartbeat_ms = spec->recovery->timeout / HEARTBEATS_PER_TIMEOUT;
+    spawn.rank = worker->rank;
+    spawn.attempt = worker_attempt(worker);
+    spawn.stop_timeout_ms = spec->recovery->stop_timeout;
+    spawn.heartbeat_ms =
+        (int64_t)size_min(spec->recovery->timeout, spec->recovery->stop_timeout) / HEARTBEATS_PER_TIMEOUT;
     spawn.python = job_is_python(spec) ? spec->python : NULL;
-    for (size_t i = 0; i < spec->n_env; i++)
-        strings_add(&env, string_copy(spec->env[i]));
+    spawn.job_env = spec->env;
+    spawn.n_job_env = spec->n_env;
     if (job->submission->kind == JOB_KIND__COMMAND) {
         describe_gang(scheduler, worker, &spawn, &env);
         spawn.command = spec->command;
@@ -105,6 +108,7 @@ void order_stop(struct scheduler *scheduler, uint32_t node, uint32_t job, uint32
     StopOrder stop = STOP_ORDER__INIT;
     stop.actor = &actor;
     stop.grace_ms = grace_ms;
+    stop.signal = scheduler_job(scheduler, job) ? scheduler_job(scheduler, job)->stop_signal : 0;
 
     NodeOrder order = NODE_ORDER__INIT;
     order.kind_case = NODE_ORDER__KIND_STOP;
@@ -179,7 +183,10 @@ static void pack_roster(struct scheduler *scheduler, const struct core_job *plac
     char *folder = checkpoints_folder(job);
     if (scheduler->private_results || *job->submission->spec->checkpoint->dir)
         roster.folder = folder;
-    roster.checkpoints = checkpoints_list(job, &roster.n_checkpoints);
+    struct phrase claim = checkpoints_claim_of(job->submission);
+    roster.claim = claim.string;
+    roster.data = job->data ? job->data : roster.data;
+    roster.checkpoints = output_list_checkpoints(folder, &roster.n_checkpoints);
     message_pack(&roster, out);
     membership_prepare(scheduler, job);
     free(roster.checkpoints);

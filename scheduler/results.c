@@ -1,19 +1,24 @@
 #include "scheduler/results.h"
 
+#include "base/file.h"
 #include "base/memory.h"
-#include "base/numbers.h"
 #include "base/version.h"
-#include "rpc/files/chunks.h"
+#include "rpc/files/entry.h"
+#include "rpc/files/receiver.h"
 #include "rpc/proto/json.h"
+#include "scheduler/logs.h"
 
 #include <fcntl.h>
+#include <fnmatch.h>
+#include <jansson.h>
+#include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
-#include <sys/stat.h>
 #include <unistd.h>
 
 #define EVENTS "events.jsonl"
 #define CURSOR "cursor" OUTPUT_PARTIAL
+#define FETCHED OUTPUT_PRIVATE "/was-fetched"
 
 static char *journal_path(const char *folder, uint32_t journal)
 {
@@ -31,13 +36,29 @@ static enum status create_in(const char *folder, const char *name, const char *t
     return status == STATUS_OK ? status : STATUS_INVALID;
 }
 
-enum status results_create(struct results *results, const char *description, struct error *err)
+static enum status write_description(const char *folder, const char *description, bool has_secrets,
+                                     struct error *err)
+{
+    if (!has_secrets)
+        return create_in(folder, "job.yaml", description, err);
+
+    char *path = path_join(folder, "job.yaml");
+    struct text text = {0};
+    text_printf(&text, "%s", description);
+    enum status status = file_replace_private(path, &text, err);
+    text_free(&text);
+    free(path);
+    return status;
+}
+
+enum status results_create(struct results *results, const char *description, bool has_secrets,
+                           struct error *err)
 {
     const char *folder = results->folder;
-    enum status status = output_check_unused(folder, err);
     char *logs = path_join(folder, "logs");
     char *format =
         string_format("{\"format\": %d, \"troupe\": \"%s\"}\n", RESULTS_FORMAT_VERSION, TROUPE_VERSION);
+    enum status status = folder_create_private(folder, err);
     if (status == STATUS_OK)
         status = folder_create(logs, err);
     if (status == STATUS_OK) /* of two runs that race to here, one creates it */
@@ -45,30 +66,78 @@ enum status results_create(struct results *results, const char *description, str
     if (status == STATUS_OK)
         status = create_in(folder, "format.json", format, err);
     if (status == STATUS_OK && *description)
-        status = create_in(folder, "job.yaml", description, err);
+        status = write_description(folder, description, has_secrets, err);
     free(format);
     free(logs);
     return status;
 }
 
-enum status results_reopen(struct results *results, const char *description, struct error *err)
+bool results_exist(const char *folder)
 {
-    if (!folder_holds(results->folder, EVENTS))
-        return results_create(results, description, err);
+    return folder_holds(folder, EVENTS);
+}
 
+/* From the events themselves, up to the first that is not whole. Any more of their last step are lost. */
+static struct cursor rebuild_cursor(const char *events)
+{
+    struct cursor cursor = {0};
+    FILE *file = fopen(events, "re");
+    char *line = NULL;
+    size_t capacity = 0;
+    for (ssize_t length;
+         file && (length = getline(&line, &capacity, file)) > 0 && line[length - 1] == '\n';) {
+        const char *kind = "";
+        json_int_t step = -1, generation = (json_int_t)cursor.formed;
+        json_t *event = json_loadb(line, (size_t)length, 0, NULL);
+        bool counts = json_unpack(event, "{s:s, s?I, s?I}", "event", &kind, "step", &step, "generation",
+                                  &generation) == 0 &&
+                      strcmp(kind, "end") != 0;
+        if (counts && (strcmp(kind, "step") == 0 || strcmp(kind, "rollback") == 0))
+            cursor.next_record = ((uint64_t)(step + 1) << OUTPUT_RECORD_STEP_SHIFT) - 1;
+        json_decref(event);
+        if (!counts)
+            break;
+        cursor.size += (uint64_t)length;
+        cursor.formed = (uint64_t)generation;
+    }
+    if (file)
+        fclose(file);
+    free(line);
+    return cursor;
+}
+
+enum status results_reopen(struct results *results, struct error *err)
+{
     char *cursor = path_join(results->folder, CURSOR), *events = path_join(results->folder, EVENTS);
-    int fd = open(cursor, O_RDONLY | O_CLOEXEC);
-    if (fd < 0 || read(fd, &results->cursor, sizeof results->cursor) != sizeof results->cursor)
-        results->cursor = (struct cursor){0};
-    if (fd >= 0)
-        close(fd);
+    char *private_folder = path_join(results->folder, OUTPUT_PRIVATE);
+    receiver_sweep(private_folder);
+    bool is_read =
+        file_read_at(cursor, 0, &results->cursor, sizeof results->cursor) == sizeof results->cursor;
+    if (!is_read || results->cursor.size == 0 || results->cursor.size > file_size(events))
+        results->cursor = rebuild_cursor(events);
 
     bool is_longer = file_size(events) > results->cursor.size;
     enum status status = is_longer && truncate(events, (off_t)results->cursor.size) != 0
                              ? error_set_errno(err, STATUS_FAILED, "write %s", events)
                              : STATUS_OK;
+    free(private_folder);
     free(events);
     free(cursor);
+    return status;
+}
+
+enum status results_sync(const struct results *results, struct error *err)
+{
+    if (!results->is_durable)
+        return STATUS_OK;
+
+    struct strings paths = {0};
+    strings_add(&paths, path_join(results->folder, EVENTS));
+    if (folder_holds(results->folder, CURSOR))
+        strings_add(&paths, path_join(results->folder, CURSOR));
+    strings_add(&paths, string_copy(results->folder));
+    enum status status = paths_sync(&paths, err);
+    strings_free(&paths);
     return status;
 }
 
@@ -111,52 +180,75 @@ enum status results_add_records(struct results *results, Record *const *records,
 }
 
 enum status results_add_output(const struct results *results, uint32_t journal, ProtobufCBinaryData text,
-                               struct error *err)
+                               uint64_t unread, struct error *err)
 {
-    static const char notice[] = "\n[troupe: this log is full, and further output is dropped]\n";
     char *path = journal_path(results->folder, journal);
-    size_t size = file_size(path);
-    enum status status = STATUS_OK;
-    if (size < RESULTS_MOST_LOG_BYTES)
-        status = file_append(path, text.data, size_min(text.len, RESULTS_MOST_LOG_BYTES - size), &size, err);
-    if (status == STATUS_OK && size == RESULTS_MOST_LOG_BYTES)
-        status = file_append(path, notice, strlen(notice), &size, err);
+    enum status status = log_append(path, text.data, text.len, unread, err);
     free(path);
     return status;
 }
 
-bool results_hide(const char *path, const char *name)
+/* What a job wrote in its working directory may have any name. */
+static bool is_the_jobs_own(const char *name)
 {
-    (void)path;
-    size_t length = strlen(name), ending = strlen(OUTPUT_PARTIAL);
-    return length > ending && strcmp(name + length - ending, OUTPUT_PARTIAL) == 0;
+    return strncmp(name, OUTPUT_FILES "/", strlen(OUTPUT_FILES "/")) == 0 ||
+           strncmp(name, OUTPUT_NODE_FILES "/", strlen(OUTPUT_NODE_FILES "/")) == 0;
 }
+
+bool results_hide(const char *name)
+{
+    return !is_the_jobs_own(name) &&
+           (strcmp(name, OUTPUT_PRIVATE) == 0 || fnmatch("*" OUTPUT_PARTIAL, name, 0) == 0);
+}
+
+struct tidying {
+    const char *folder;
+    size_t left; /* to look at */
+};
 
 /* A folder given with --out may hold anything of the user's, so only names that chunk_write makes are
  * removed. */
-static bool remove_if_unfinished(const char *path, const char *name)
+static bool remove_if_unfinished(void *context, const char *name, const struct stat *info)
 {
-    if (!results_hide(path, name))
-        return false;
-    const char *end = name + strlen(name) - strlen(OUTPUT_PARTIAL), *digits = end;
-    while (digits > name && digits[-1] >= '0' && digits[-1] <= '9')
-        digits--;
-    if (digits < end && digits > name && digits[-1] == '.')
+    struct tidying *tidying = context;
+    if (S_ISREG(info->st_mode) && results_hide(name) &&
+        fnmatch("*.+([0-9])" OUTPUT_PARTIAL, name, FNM_EXTMATCH) == 0) {
+        char *path = path_join(tidying->folder, name);
         unlink(path);
-    return true;
+        free(path);
+    }
+    tidying->left -= tidying->left > 0;
+    return tidying->left > 0 && strcmp(name, OUTPUT_FILES) != 0 && strcmp(name, OUTPUT_NODE_FILES) != 0;
 }
 
 void results_finish(const struct results *results)
 {
     enum { MOST_FILES = 20000 };
-    struct strings names = {0};
-    folder_list(results->folder, remove_if_unfinished, MOST_FILES, &names);
-    strings_free(&names);
+    tree_walk(results->folder, "", remove_if_unfinished, &(struct tidying){results->folder, MOST_FILES},
+              &(struct error){0});
 
-    char *cursor = path_join(results->folder, CURSOR);
+    char *cursor = path_join(results->folder, CURSOR),
+         *private_folder = path_join(results->folder, OUTPUT_PRIVATE);
     if (results->is_durable)
         unlink(cursor);
+    rmdir(private_folder);
+    free(private_folder);
     free(cursor);
+}
+
+enum status results_set_fetched(const char *folder, bool are_fetched, struct error *err)
+{
+    char *path = path_join(folder, FETCHED);
+    enum status status = are_fetched ? file_append(path, "", 0, &(size_t){0}, err) : STATUS_OK;
+    if (!are_fetched)
+        unlink(path);
+    free(path);
+    return status;
+}
+
+bool results_are_fetched(const char *folder)
+{
+    return folder_holds(folder, FETCHED);
 }
 
 size_t results_size(const char *folder, uint32_t journal)
@@ -170,10 +262,23 @@ size_t results_size(const char *folder, uint32_t journal)
 size_t results_read(const char *folder, uint32_t journal, uint64_t offset, void *buffer, size_t capacity)
 {
     char *path = journal_path(folder, journal);
-    int fd = open(path, O_RDONLY | O_CLOEXEC);
-    ssize_t length = fd >= 0 ? pread(fd, buffer, capacity, (off_t)offset) : 0;
-    if (fd >= 0)
-        close(fd);
+    size_t length = file_read_at(path, offset, buffer, capacity);
     free(path);
-    return length > 0 ? (size_t)length : 0;
+    return length;
+}
+
+uint64_t results_length(const char *folder, uint32_t journal)
+{
+    char *path = journal_path(folder, journal);
+    uint64_t length = log_length(path);
+    free(path);
+    return length;
+}
+
+size_t results_follow(const char *folder, uint32_t journal, uint64_t *offset, void *buffer, size_t capacity)
+{
+    char *path = journal_path(folder, journal);
+    size_t length = log_read(path, offset, buffer, capacity);
+    free(path);
+    return length;
 }

@@ -8,6 +8,7 @@
 #include "rpc/transport/server.h"
 #include "scheduler/driver.h"
 
+#include <signal.h>
 #include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
@@ -29,7 +30,7 @@ static void tick(void *context)
     struct service *service = context;
     struct scheduler *scheduler = &service->scheduler;
     if (scheduler->uploads && scheduler->now % SWEEP_MS == 0)
-        ledger_sweep(scheduler);
+        retention_sweep(scheduler);
     scheduler->now += TICK_MS;
     owners_tick(scheduler);
     scheduler_decide(scheduler, (struct event){.kind = EVENT_TICK});
@@ -40,7 +41,9 @@ static void take_signal(void *context)
 {
     struct service *service = context;
     struct scheduler *scheduler = &service->scheduler;
-    if (!signals_next(service->signals, NULL))
+    int caught = signals_next(service->signals, NULL);
+    if (!caught || caught == SIGUSR1 ||
+        caught == SIGUSR2) /* such a warning is for those that save their work */
         return;
 
     for (uint32_t job = 0; scheduler->private_results && job < scheduler->job_capacity; job++)
@@ -52,7 +55,7 @@ static void take_signal(void *context)
 
 static enum status open_loop(struct service *service, struct error *err)
 {
-    enum status status = signals_catch(false, &service->signals, err);
+    enum status status = signals_catch(SIGNALS_OF_SERVICE, &service->signals, err);
     if (status == STATUS_OK)
         status = loop_create(&service->scheduler.loop, err);
     return status == STATUS_OK
@@ -65,7 +68,7 @@ static enum status listen_on(struct service *service, const struct contact *cont
     static const struct route routes[] = {
         {"Actor", accept_actor, NULL},
         {"Node", accept_node, NULL},
-        {"Submit", accept_unary, &unary_submit},
+        {"Submit", accept_submit, NULL},
         {"Watch", accept_watch, NULL},
         {"Locate", accept_locate, NULL},
         {"Jobs", accept_unary, &unary_jobs},
@@ -74,7 +77,11 @@ static enum status listen_on(struct service *service, const struct contact *cont
         {"Scale", accept_unary, &unary_scale},
         {"Drain", accept_unary, &unary_drain},
         {"Upload", accept_upload, NULL},
+        {"ReturnFiles", accept_return, NULL},
+        {"List", accept_unary, &unary_list},
         {"Fetch", accept_fetch, NULL},
+        {"MarkFetched", accept_unary, &unary_mark_fetched},
+        {"Remove", accept_unary, &unary_remove},
         {"Own", accept_owner, NULL},
         {NULL, NULL, NULL},
     };
@@ -125,14 +132,41 @@ enum status scheduler_serve_privately(const struct contact *contact, const char 
     return serve(&service, status);
 }
 
+/* A folder that holds other things too is not ours to close, but ours within it are. */
+static enum status make_folders(const struct scheduler *scheduler, const char *state, struct error *err)
+{
+    static const char others[] = "!(" SCHEDULER_JOBS "|uploads|" STORE_FILE_NAME "*|" CLUSTER_FILE_NAME "*)";
+    enum status status = folder_create(state, err);
+    if (status == STATUS_OK && folder_count(state, others) == 0)
+        chmod(state, S_IRWXU);
+    if (status == STATUS_OK)
+        status = folder_make_private(scheduler->job_folders, err);
+    return status == STATUS_OK ? folder_make_private(scheduler->uploads, err) : status;
+}
+
+static enum status check_database(const struct scheduler *scheduler, const char *database, struct error *err)
+{
+    size_t jobs = file_size(database) == 0 ? folder_count(scheduler->job_folders, "+([0-9])") : 0;
+    return jobs == 0
+               ? STATUS_OK
+               : error_set(err, STATUS_INVALID,
+                           "%s is missing or empty, but %s has the results of %zu job%s; put it back, "
+                           "or move that folder away to start a new cluster, with a new " CLUSTER_FILE_NAME,
+                           database, scheduler->job_folders, jobs, jobs == 1 ? "" : "s");
+}
+
 static enum status open_state(struct scheduler *scheduler, const char *state, int *lock, struct error *err)
 {
     char *database = path_join(state, STORE_FILE_NAME);
     scheduler->job_folders = path_join(state, SCHEDULER_JOBS);
     scheduler->uploads = path_join(state, "uploads");
-    enum status status = folder_create(scheduler->uploads, err);
+    enum status status = make_folders(scheduler, state, err);
     if (status == STATUS_OK)
         status = folder_lock(state, "scheduler", lock, err);
+    if (status == STATUS_OK) {
+        receiver_sweep(scheduler->uploads);
+        status = check_database(scheduler, database, err);
+    }
     if (status == STATUS_OK)
         status = store_open(database, &scheduler->store, err);
     if (status == STATUS_OK)

@@ -234,11 +234,21 @@ enum status store_read_ended_jobs(struct store *store, uint32_t first, uint32_t 
         err);
 }
 
-enum status store_read_old_jobs(struct store *store, uint32_t kept, store_reader *read, void *context,
-                                struct error *err)
+enum status store_read_last_id(struct store *store, int64_t *id, struct error *err)
 {
     return run(store,
-               (struct statement){"SELECT id FROM history ORDER BY id DESC LIMIT -1 OFFSET :number",
-                                  .number = kept, .read = read, .context = context},
+               (struct statement){"SELECT seq FROM sqlite_sequence WHERE name = 'jobs'", .read = take_number,
+                                  .context = id},
                err);
+}
+
+enum status store_skip_ids(struct store *store, uint32_t last, struct error *err)
+{
+    enum status status = store_begin(store, err);
+    if (status == STATUS_OK)
+        status =
+            run(store, (struct statement){"INSERT INTO jobs VALUES (:number, x'')", .number = last}, err);
+    if (status == STATUS_OK)
+        status = store_remove_job(store, last, err);
+    return store_commit(store, status, err);
 }

@@ -48,6 +48,6 @@ enum status store_read_live_jobs(struct store *store, store_reader *read, void *
 enum status store_read_ended_jobs(struct store *store, uint32_t first, uint32_t last, store_reader *read,
                                   void *context, struct error *err);
 
-/* The ids of the ended jobs but the newest `kept`. */
-enum status store_read_old_jobs(struct store *store, uint32_t kept, store_reader *read, void *context,
-                                struct error *err);
+/* The highest that was ever given out. Leaves *id alone if none was. */
+enum status store_read_last_id(struct store *store, int64_t *id, struct error *err);
+enum status store_skip_ids(struct store *store, uint32_t last, struct error *err);

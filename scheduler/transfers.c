@@ -1,142 +1,208 @@
-/* Upload and Fetch. */
-#include "rpc/files/blobs.h"
-#include "rpc/files/chunks.h"
+/* Upload and ReturnFiles: the calls that bring files. */
+#include "base/file.h"
 #include "rpc/proto/message.h"
 #include "scheduler/driver.h"
 
 #include <stdlib.h>
+#include <string.h>
 
-enum { IN_FLIGHT = 4 };
-
-struct transfer {
+struct inflow {
     struct scheduler *scheduler;
     struct stream *stream;
-    uint64_t identity;
-    bool was_asked, is_over;
-    struct chunk_reader reader;
+    bool is_over;
+    struct file_receiver receiver;
+
+    /* ReturnFiles. */
+    FileOrigin *origin;
+    char *results, *staging;
+    bool has_refused;
 };
 
-static void finish(struct transfer *transfer, enum status status, const struct error *err)
+static void finish(struct inflow *inflow, enum status status, struct error *err)
 {
-    transfer->is_over = true;
-    stream_finish(transfer->stream, status, status == STATUS_OK ? "" : err->message);
-}
-
-static void store_chunk(void *context, const void *message)
-{
-    struct transfer *transfer = context;
-    const FileChunk *chunk = message;
-    struct error err;
-    enum status status;
-    if (!transfer->scheduler->uploads || !blob_is_name(chunk->name) || chunk->is_appended ||
-        chunk->offset > BLOBS_MOST_BYTES)
-        status = error_set(&err, STATUS_INVALID, "an upload is named by its SHA-256, and has at most %s",
-                           phrase_bytes(BLOBS_MOST_BYTES).string);
-    else
-        status = chunk_write(transfer->scheduler->uploads, transfer->identity, chunk, chunk->name, &err);
     if (status != STATUS_OK)
-        finish(transfer, status, &err);
+        retention_advise(inflow->scheduler, err);
+    inflow->is_over = true;
+    receiver_free(&inflow->receiver);
+    stream_finish(inflow->stream, status, status == STATUS_OK ? "" : err->message);
 }
 
-static void end_upload(void *context)
+/* Upload */
+
+static enum status store_uploads(struct inflow *inflow, struct error *err)
 {
-    struct transfer *transfer = context;
+    const struct file_receiver *receiver = &inflow->receiver;
+    enum status status = receiver_sync(receiver, err);
+    for (size_t i = 0; status == STATUS_OK && i < receiver->count; i++)
+        status = blob_store(receiver->parent, receiver->files[i].entry->sha256, receiver->files[i].path, err);
+    receiver_clear(&inflow->receiver);
+    return status == STATUS_OK ? folder_sync(receiver->parent, err) : status;
+}
+
+static void take_uploads(void *context, const void *message)
+{
+    struct inflow *inflow = context;
+    const FileBatch *batch = message;
     struct error err;
-    finish(transfer,
-           transfer->scheduler->uploads ? folder_sync(transfer->scheduler->uploads, &err) : STATUS_OK, &err);
+    enum status status = STATUS_OK;
+    for (size_t i = 0; i < batch->n_pieces; i++)
+        if (batch->pieces[i]->offset > BLOBS_MOST_BYTES)
+            status = error_set(&err, STATUS_INVALID, "an upload has at most %s",
+                               phrase_bytes(BLOBS_MOST_BYTES).string);
+    if (status == STATUS_OK)
+        status = receiver_take(&inflow->receiver, batch, &err);
+    if (status == STATUS_OK && receiver_is_full(&inflow->receiver))
+        status = store_uploads(inflow, &err);
+    if (status != STATUS_OK)
+        finish(inflow, status, &err);
 }
 
-static void pump(void *context)
+/* A call that broke comes here too, and what did arrive whole need not travel again. */
+static void end_uploads(void *context)
 {
-    struct transfer *transfer = context;
+    struct inflow *inflow = context;
     struct error err;
-    while (transfer->was_asked && !transfer->is_over && stream_backlog(transfer->stream) < IN_FLIGHT) {
-        FileChunk chunk;
-        bool is_done = chunk_reader_is_done(&transfer->reader);
-        enum status status = is_done ? STATUS_OK : chunk_read(&transfer->reader, &chunk, &err);
-        if (is_done || status != STATUS_OK)
-            finish(transfer, status, &err);
-        else if (*chunk.name)
-            stream_send(transfer->stream, &chunk);
-    }
+    if (!inflow->is_over)
+        finish(inflow, store_uploads(inflow, &err), &err);
 }
 
-/* A job that runs may prune a checkpoint while it is being read. */
-static enum status list_results(struct transfer *transfer, const FetchRequest *request, struct error *err)
+/* ReturnFiles */
+
+static void refuse_file(void *context, const char *name, const char *why)
 {
+    struct inflow *inflow = context;
+    struct error err;
+    error_format(&err, "the scheduler could not %s", why);
+    retention_advise(inflow->scheduler, &err);
+    FileRefusal refusal = FILE_REFUSAL__INIT;
+    refusal.name = (char *)name;
+    refusal.why = err.message;
+    stream_send(inflow->stream, &refusal);
+    inflow->has_refused = true;
+}
+
+static enum status begin_return(struct inflow *inflow, const FileOrigin *origin, struct error *err)
+{
+    if (!origin)
+        return error_set(err, STATUS_INVALID, "the files have no origin");
+
     JobNews *news;
-    enum status status = job_look_up(transfer->scheduler, request->job, &news, err);
+    enum status status = job_look_up(inflow->scheduler, origin->job, &news, err);
     message_free(news);
     if (status != STATUS_OK)
         return status;
-    if (*request->folder && !path_is_confined(request->folder))
-        return error_set(err, STATUS_INVALID, "%s is not a folder of the results",
-                         phrase_quoted(request->folder).string);
 
-    struct strings names = {0};
-    char *root = job_folder(transfer->scheduler, request->job), *folder = path_join(root, request->folder);
-    folder_list(folder, results_hide, SIZE_MAX, &names);
-    for (size_t i = 0; i < names.count; i++)
-        chunk_reader_add(&transfer->reader, folder, names.items[i]);
-    transfer->reader.skips_missing = true;
-    strings_free(&names);
-    free(folder);
-    free(root);
+    inflow->origin = message_copy(origin);
+    inflow->results = job_folder(inflow->scheduler, origin->job);
+    inflow->receiver.parent = inflow->staging = path_join(inflow->results, OUTPUT_PRIVATE);
+    inflow->receiver.refuse = refuse_file;
     return STATUS_OK;
 }
 
-static void start_fetch(void *context, const void *message)
+/* This is the fence: a node that was given up for lost may write on, but replaces nothing. */
+static bool is_current(const struct scheduler *scheduler, const FileOrigin *origin)
 {
-    struct transfer *transfer = context;
-    const FetchRequest *request = message;
-    if (transfer->was_asked)
-        return;
-
-    struct error err;
-    enum status status = request->job ? list_results(transfer, request, &err) : STATUS_OK;
-    for (size_t i = 0; status == STATUS_OK && i < request->n_sha256; i++) {
-        if (transfer->scheduler->uploads && blob_is_name(request->sha256[i]))
-            chunk_reader_add(&transfer->reader, transfer->scheduler->uploads, request->sha256[i]);
-        else
-            status = error_set(&err, STATUS_INVALID, "an upload is named by its SHA-256");
-    }
-
-    transfer->was_asked = true;
-    if (status != STATUS_OK)
-        finish(transfer, status, &err);
-    pump(transfer);
+    const struct core_job *job = core_job(&scheduler->core, origin->job);
+    for (size_t i = 0; job && !origin->is_leftover && i < job->worker_count; i++)
+        if (worker_attempt(job->workers[i]) == origin->attempt &&
+            strcmp(scheduler->core.nodes[job->workers[i]->node].name, origin->node) == 0)
+            return true;
+    return false;
 }
 
-static void refuse_if_unasked(void *context)
+static enum status commit_to_live_job(struct inflow *inflow, struct job *job, struct error *err)
 {
-    struct transfer *transfer = context;
-    if (!transfer->was_asked)
-        stream_finish(transfer->stream, STATUS_INVALID, "the call carried no request");
+    struct scheduler *scheduler = inflow->scheduler;
+    bool had_conflict = job->files.first_conflict != NULL;
+    enum status status = job_files_commit(&job->files, inflow->origin, is_current(scheduler, inflow->origin),
+                                          &inflow->receiver, err);
+    if (job->files.first_conflict && !had_conflict) {
+        char *what =
+            string_format("and another node both wrote %s; the lowest rank's copy is in " OUTPUT_FILES
+                          "/, and the others are in " OUTPUT_NODE_FILES "/",
+                          phrase_quoted(job->files.first_conflict).string);
+        job_note(scheduler, job, inflow->origin->rank, what);
+        free(what);
+    }
+    return status;
+}
+
+static enum status commit_to_ended_job(struct inflow *inflow, struct error *err)
+{
+    struct job_files files = {.results = inflow->results};
+    enum status status = results_exist(inflow->results)
+                             ? job_files_commit(&files, inflow->origin, false, &inflow->receiver, err)
+                             : error_set(err, STATUS_FAILED, "job %u has been removed", inflow->origin->job);
+    if (status == STATUS_OK)
+        status = job_files_finish(&files, err);
+    if (status == STATUS_OK)
+        status = results_set_fetched(inflow->results, false, err);
+    job_files_free(&files);
+    return status;
+}
+
+/* What was removed may have been the older copy of what was refused. Removals come last. */
+static enum status commit_return(struct inflow *inflow, struct error *err)
+{
+    struct file_receiver *receiver = &inflow->receiver;
+    while (inflow->has_refused && receiver->count > 0 &&
+           receiver->files[receiver->count - 1].entry->kind == FILE_KIND__REMOVED)
+        message_free(receiver->files[--receiver->count].entry);
+
+    struct job *job = scheduler_job(inflow->scheduler, inflow->origin->job);
+    return job ? commit_to_live_job(inflow, job, err) : commit_to_ended_job(inflow, err);
+}
+
+static void take_returned(void *context, const void *message)
+{
+    struct inflow *inflow = context;
+    const FileBatch *batch = message;
+    struct error err;
+    enum status status = inflow->origin ? STATUS_OK : begin_return(inflow, batch->origin, &err);
+    if (status == STATUS_OK)
+        status = receiver_take(&inflow->receiver, batch, &err);
+    if (status != STATUS_OK || batch->is_last)
+        finish(inflow, status == STATUS_OK ? commit_return(inflow, &err) : status, &err);
+}
+
+static void drop_unfinished_return(void *context)
+{
+    struct inflow *inflow = context;
+    if (!inflow->is_over)
+        finish(inflow, STATUS_INVALID, &(struct error){"the files broke off"});
 }
 
 static void forget(void *context, enum status status, const char *why)
 {
     (void)status, (void)why;
-    chunk_reader_free(&((struct transfer *)context)->reader);
-    free(context);
+    struct inflow *inflow = context;
+    receiver_free(&inflow->receiver);
+    message_free(inflow->origin);
+    free(inflow->results);
+    free(inflow->staging);
+    free(inflow);
 }
 
-static void accept_transfer(struct scheduler *scheduler, struct stream *stream,
-                            const struct stream_handler *handler)
+static void accept_inflow(struct scheduler *scheduler, struct stream *stream, struct stream_handler handler)
 {
-    struct transfer *transfer = memory_new(1, sizeof *transfer);
-    *transfer = (struct transfer){scheduler, stream, .identity = random_identity()};
-    stream_handle(stream, handler, transfer);
+    struct inflow *inflow = memory_new(1, sizeof *inflow);
+    *inflow = (struct inflow){scheduler, stream,
+                              .receiver = {scheduler->uploads, .spares_room = true, .context = inflow}};
+    handler.closed = forget;
+    stream_handle(stream, &handler, inflow);
+    if (scheduler->private_results)
+        finish(inflow, STATUS_INVALID, &(struct error){"`troupe run` takes no files"});
 }
 
 void accept_upload(void *context, struct stream *stream, const void *detail)
 {
     (void)detail;
-    accept_transfer(context, stream, &(struct stream_handler){store_chunk, end_upload, .closed = forget});
+    accept_inflow(context, stream, (struct stream_handler){take_uploads, .exhausted = end_uploads});
 }
 
-void accept_fetch(void *context, struct stream *stream, const void *detail)
+void accept_return(void *context, struct stream *stream, const void *detail)
 {
     (void)detail;
-    accept_transfer(context, stream, &(struct stream_handler){start_fetch, refuse_if_unasked, pump, forget});
+    accept_inflow(context, stream,
+                  (struct stream_handler){take_returned, .exhausted = drop_unfinished_return});
 }

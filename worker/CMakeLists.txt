@@ -41,12 +41,16 @@ troupe_library(collective
 target_compile_options(collective PRIVATE -idirafter ${CMAKE_CURRENT_SOURCE_DIR}/collective/gloo/missing)
 
 troupe_library(data
-  SOURCES data/array.c data/array_source.c data/dataset.c data/element.c data/csv.c data/decimal.c data/decoder.c data/gzip.c data/header.c data/schema.c data/table.c data/table_source.c data/token_source.c
+  SOURCES data/array.c data/array_source.c data/dataset.c data/element.c data/csv.c data/decimal.c data/decoder.c data/gzip.c data/header.c data/schema.c data/stamps.c data/table.c data/table_source.c data/token_source.c
           checkpoint/safetensors.c
   USES job ${CSV_LIBRARY} PkgConfig::gzip PkgConfig::jansson PkgConfig::xxhash)
 
 troupe_library(actor SOURCES actor/actor.c actor/callers.c actor/outbox.c USES client loader)
-troupe_library(node SOURCES node/agent.c node/child.c node/lodging.c node/tenant.c USES client device)
+troupe_library(node
+  SOURCES node/agent.c node/checkout.c node/child.c node/environment.c node/folder_index.c node/helper_thread.c
+          node/leftovers.c node/open_files.c node/output_pipe.c node/returning.c node/tenant.c node/work_folder.c
+          node/working_dir.c
+  USES client device)
 
 troupe_library(train
   SOURCES checkpoint/checkpoint.c checkpoint/writer.c optim/optimizer.c optim/schedule.c

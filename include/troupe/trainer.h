@@ -203,7 +203,8 @@ static inline void troupe_append_file(troupe_trainer *trainer, const char *name,
     trainer->api->append_file(trainer, name, bytes, size);
 }
 
-/* Replaces the file with the weights as they are now, in the format of model.safetensors. */
+/* Replaces the file with the weights as they are now, in the format of model.safetensors. It returns
+ * once the scheduler has them. Later checkpoints keep the file, so a job that resumes has it too. */
 static inline void troupe_save_weights(troupe_trainer *trainer, const char *name)
 {
     trainer->api->save_weights(trainer, name);

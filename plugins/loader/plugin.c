@@ -7,6 +7,7 @@
 
 #include <dirent.h>
 #include <dlfcn.h>
+#include <errno.h>
 #include <link.h>
 #include <stdio.h>
 #include <stdlib.h>
@@ -84,6 +85,14 @@ enum status plugin_adopt(const troupe_plugin *entry, const struct plugin_kind *k
     return status;
 }
 
+static enum status refuse_library(const char *why, struct error *err)
+{
+    error_format(err, "cannot load %s", why);
+    if (strstr(why, strerror(ENOENT))) /* the plugin itself is there */
+        error_advise(err, "on a cluster, name the libraries that a plugin brings in the job's `files`");
+    return STATUS_INVALID;
+}
+
 static enum status load_file(const char *path, struct plugin *plugin, struct error *err)
 {
     struct mapping file;
@@ -99,7 +108,7 @@ static enum status load_file(const char *path, struct plugin *plugin, struct err
     void *library = dlopen(path, RTLD_NOW | RTLD_LOCAL);
     whereabouts_leave();
     if (!library)
-        return error_set(err, STATUS_INVALID, "cannot load %s", dlerror());
+        return refuse_library(dlerror(), err);
 
     const troupe_plugin *entry = dlsym(library, "troupe_entry");
     if (!entry)

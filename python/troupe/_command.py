@@ -16,7 +16,6 @@ from .errors import Error, Refused
 PathLike = str | os.PathLike[str]
 Process = subprocess.Popen[str]
 STDIN = "-"
-PATIENCE = 60  # seconds for a command that has been told to stop
 
 
 def home() -> Path:
@@ -74,9 +73,14 @@ def started(
 
 
 def stop(process: Process) -> None:
+    """Waits for a last checkpoint, for as long as that makes progress. Another Ctrl-C kills."""
     process.send_signal(signal.SIGINT)
     try:
-        process.communicate(timeout=PATIENCE)
+        process.communicate()
+    except KeyboardInterrupt:
+        process.send_signal(signal.SIGINT)
+        process.communicate()
+        raise
     finally:
         process.kill()
 

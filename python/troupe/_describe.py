@@ -99,7 +99,7 @@ def adopt_optimizer(job: Keys, plan: Plan, task: Task) -> None:
     parameters = sum(each.numel() for each in task.learners(optimization).values())
     if parameters == 0 and plan.stage == "fit":
         raise Refused("the module has no parameter to train")
-    job["python"] = {"steps": plan.total_steps, "parameters": parameters}
+    job["python"] = {"steps": plan.total_steps}
 
 
 def describe(

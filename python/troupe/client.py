@@ -25,18 +25,24 @@ class Client:
         job: PathLike | Mapping[str, Any],
         settings: Mapping[str, Any] | None = None,
         *,
-        resume: PathLike | None = None,
+        resume: "Job | PathLike | None" = None,
     ) -> "Job":
-        """Queues a job file, or its keys as a dict. `settings` replace dotted keys, as `--set` does."""
+        """Queues a job file, or its keys as a dict. `settings` replace dotted keys, as `--set` does.
+        `resume` is an earlier job, a results folder or one checkpoint."""
         flags = [f"--set={key}={as_yaml(value)}" for key, value in (settings or {}).items()]
-        flags += [] if resume is None else [f"--resume={os.fspath(resume)}"]
+        if resume is not None:
+            flags.append(f"--resume={resume.id if isinstance(resume, Job) else os.fspath(resume)}")
         if isinstance(job, Mapping):
             return self.job(ask("submit", *self._flags, *flags, STDIN, job={"name": "job", **job}))
         return self.job(ask("submit", *self._flags, *flags, os.path.abspath(job)))
 
-    def submit_command(self, command: Sequence[str], workers: int = 1) -> "Job":
-        """Queues copies of a program, as torchrun would start them, with the current folder."""
-        return self.job(ask("submit", *self._flags, "-n", workers, "--", *command))
+    def submit_command(
+        self, command: Sequence[str], workers: int = 1, *, resume: "Job | None" = None
+    ) -> "Job":
+        """Queues copies of a program, as torchrun would start them, with the current folder and what the job
+        `resume` wrote."""
+        flags = [] if resume is None else [f"--resume={resume.id}"]
+        return self.job(ask("submit", *self._flags, *flags, "-n", workers, "--", *command))
 
     def job(self, id: int | str) -> "Job":
         return Job(self, int(id))
@@ -87,10 +93,14 @@ class Job:
     def cancel(self) -> None:
         ask(*self._words("cancel"))
 
+    def remove(self) -> None:
+        """Deletes it from the scheduler, with its results. It must have ended."""
+        ask(*self._words("remove"))
+
     def scale(self, workers: int) -> None:
         ask(*self._words("scale", workers))
 
     def fetch(self, out: PathLike) -> Path:
-        """Copies its results folder here."""
+        """Copies its results folder here, or brings a copy up to date."""
         ask(*self._words("fetch", "--out", os.fspath(out)))
         return Path(out)

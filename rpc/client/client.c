@@ -46,6 +46,15 @@ void exchange_fail(struct exchange *exchange, enum status status)
     exchange->status = status;
 }
 
+void exchange_send_files(struct exchange *exchange, struct file_sender *sender)
+{
+    enum status status = sender_pump(sender, exchange->stream, &exchange->failure);
+    if (status != STATUS_OK)
+        exchange_fail(exchange, status);
+    else if (sender->is_done)
+        stream_finish(exchange->stream, STATUS_OK, "");
+}
+
 static void take_reply(void *context, const void *reply)
 {
     struct exchange *exchange = context;

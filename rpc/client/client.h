@@ -1,8 +1,14 @@
 /* A client of the scheduler. Its calls need the loop's lock, and turn the loop while they wait. */
 #pragma once
 
+#include "base/string_list.h"
+#include "rpc/files/sender.h"
 #include "rpc/proto/scheduler.pb-c.h"
 #include "rpc/transport/channel.h"
+
+enum { CLIENT_NAMES_AT_ONCE = 4096 }; /* of files, in one message */
+
+#define CLIENT_MAY_BE_QUEUED "the job may have been queued, so see `troupe jobs` before you submit it again"
 
 /* Zeroed but for the first two, it is ready. */
 struct client {
@@ -36,6 +42,9 @@ void exchange_start(struct exchange *exchange, struct client *client, const char
                     const void *request);
 void exchange_fail(struct exchange *exchange, enum status status); /* `failure` is set */
 
+/* Sends as many as there is room for, and finishes after the last. Call it at first, and from `drained`. */
+void exchange_send_files(struct exchange *exchange, struct file_sender *sender);
+
 /* If `deadline` passes, the call is dropped, with STATUS_INTERRUPTED. STATUS_BROKEN means that the scheduler
  * is away. */
 enum status exchange_wait(struct exchange *exchange, int64_t deadline, struct error *err);
@@ -59,7 +68,3 @@ enum status client_submit(struct client *client, Submission *submission, uint32_
 /* The results' job.yaml is `described`. */
 enum status client_submit_job(struct client *client, const JobSpec *spec, const JobSpec *described,
                               uint32_t *job, struct error *err);
-
-/* download.c. Copies one folder of a job's results, or with "" all, into `destination`. */
-enum status client_download(struct client *client, uint32_t job, const char *folder, const char *destination,
-                            struct error *err);

@@ -1,20 +1,95 @@
-#include "rpc/client/client.h"
-#include "rpc/files/chunks.h"
+#include "rpc/client/download.h"
 
-#include <unistd.h>
+#include "base/numbers.h"
+#include "rpc/files/entry.h"
+#include "rpc/proto/message.h"
 
-static enum status store_chunk(void *destination, const void *chunk, struct error *err)
+static enum status take_list(void *context, const void *message, struct error *err)
 {
-    return chunk_write(destination, (uint64_t)getpid(), chunk, NULL, err);
+    (void)err;
+    FileList **whole = context;
+    const FileList *part = message;
+    if (!*whole) /* the first has no entries */
+        *whole = message_copy(part);
+    else
+        for (size_t i = 0; i < part->n_entries; i++)
+            *APPEND((*whole)->entries, (*whole)->n_entries) = message_copy(part->entries[i]);
+    return STATUS_OK;
 }
 
-enum status client_download(struct client *client, uint32_t job, const char *folder, const char *destination,
-                            struct error *err)
+enum status client_list(struct client *client, const FileQuery *query, FileList **out, struct error *err)
 {
-    FetchRequest request = FETCH_REQUEST__INIT;
-    request.job = job;
-    request.folder = (char *)folder;
-    struct exchange exchange = {.take = store_chunk, .context = (char *)destination};
-    exchange_start(&exchange, client, "Fetch", &request);
+    *out = NULL;
+    struct exchange exchange = {.take = take_list, .context = out};
+    exchange_start(&exchange, client, "List", query);
+    enum status status = exchange_wait(&exchange, LOOP_FOR_EVER, err);
+    return status == STATUS_OK && !*out ? error_set(err, STATUS_FAILED, "the scheduler gave no answer")
+                                        : status;
+}
+
+static enum status place_staged(struct download *download, struct error *err)
+{
+    enum status status = download->place(download->context, &download->receiver, err);
+    receiver_clear(&download->receiver);
+    return status;
+}
+
+static enum status take_batch(void *context, const void *batch, struct error *err)
+{
+    struct download *download = context;
+    enum status status = receiver_take(&download->receiver, batch, err);
+    return status == STATUS_OK && receiver_is_full(&download->receiver) ? place_staged(download, err)
+                                                                        : status;
+}
+
+static enum status ask_for_files(struct client *client, struct download *download, struct error *err)
+{
+    struct exchange exchange = {.take = take_batch, .context = download};
+    exchange_start(&exchange, client, "Fetch", NULL);
+    FileQuery query = download->query;
+    for (size_t first = 0; first < download->names.count; first += query.n_names) {
+        query.names = download->names.items + first;
+        query.n_names = size_min(CLIENT_NAMES_AT_ONCE, download->names.count - first);
+        stream_send(exchange.stream, &query);
+    }
+    stream_finish(exchange.stream, STATUS_OK, "");
     return exchange_wait(&exchange, LOOP_FOR_EVER, err);
+}
+
+enum status client_download_files(struct client *client, struct download *download, struct error *err)
+{
+    enum status status = download->names.count > 0 ? ask_for_files(client, download, err) : STATUS_OK;
+    if (download->receiver.count > 0) {
+        enum status placed = place_staged(download, status == STATUS_OK ? err : &(struct error){0});
+        status = status == STATUS_OK ? placed : status;
+    }
+    receiver_free(&download->receiver);
+    strings_free(&download->names);
+    return status;
+}
+
+enum status download_place_in_tree(void *tree, const struct file_receiver *receiver, struct error *err)
+{
+    enum status status = STATUS_OK;
+    for (size_t i = 0; status == STATUS_OK && i < receiver->count; i++)
+        status = entry_place(tree, receiver->files[i].entry, receiver->files[i].path, err);
+    return status;
+}
+
+enum status client_download_folder(struct client *client, const FileQuery *query, const char *destination,
+                                   struct error *err)
+{
+    FileList *list;
+    struct tree tree = {.root = destination};
+    struct download download = {*query, .receiver = {destination}, .place = download_place_in_tree,
+                                .context = &tree};
+    enum status status = client_list(client, query, &list, err);
+    for (size_t i = 0; status == STATUS_OK && i < list->n_entries; i++)
+        if (list->entries[i]->kind == FILE_KIND__REGULAR)
+            strings_add(&download.names, string_copy(list->entries[i]->name));
+    if (status == STATUS_OK)
+        status = client_download_files(client, &download, err);
+    tree_free(&tree);
+    message_free(list);
+    return status;
 }

@@ -12,7 +12,7 @@
 #include <stdlib.h>
 #include <string.h>
 
-enum { NODE_TIMEOUT_MS = 10000, KILL_GRACE_MS = 1000 };
+enum { NODE_TIMEOUT_MS = 10000, KILL_GRACE_MS = 1000, CANCEL_GRACE_MS = 5000 };
 
 static _Thread_local struct error latest;
 
@@ -86,6 +86,7 @@ static Submission *describe_seats(JobKind kind, const troupe_group_spec *seats, 
     spec->resources->gpus = seats->gpus;
     spec->recovery = message_create(&recovery_spec__descriptor);
     spec->recovery->timeout = NODE_TIMEOUT_MS;
+    spec->recovery->stop_timeout = CANCEL_GRACE_MS;
     spec->recovery->max_restarts = max_restarts;
     spec->placement = string_copy(seats->placement ? seats->placement : "pack");
     copy_list(seats->labels, &spec->labels, &spec->n_labels);

@@ -1,8 +1,9 @@
 #include "rpc/client/packing.h"
 
 #include "base/file.h"
-#include "rpc/client/cluster_file.h"
+#include "rpc/client/exclusions.h"
 #include "rpc/files/blobs.h"
+#include "rpc/files/entry.h"
 #include "rpc/job/job.h"
 #include "rpc/job/outputs.h"
 #include "rpc/proto/message.h"
@@ -10,105 +11,169 @@
 #include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
-#include <sys/stat.h>
 
 struct packing {
     Submission *submission;
-    struct strings *paths, names;
+    struct strings *paths;
+    struct string_map names;
+    struct exclusions exclusions;
     uint64_t bytes;
     enum status status;
     struct error *err;
 };
 
+/* A folder that is being added. */
+struct packed_folder {
+    struct packing *packing;
+    const char *root; /* its real path */
+    const char *name;
+    bool heeds_git;
+};
+
+/* The rest of `path`, if it lies below `folder`. */
+static const char *path_below(const char *folder, const char *path)
+{
+    size_t length = strlen(folder);
+    return strncmp(path, folder, length) == 0 && path[length] == '/' ? path + length + 1 : NULL;
+}
+
 /* What lies outside the job's folder goes into a folder of its own. */
 static char *name_on_node(const struct packing *packing, const char *path)
 {
-    const char *folder = packing->submission->spec->folder;
-    size_t length = strlen(folder);
-    const char *inner = strncmp(path, folder, length) == 0 && path[length] == '/' ? path + length + 1 : "/";
-    while (strncmp(inner, "./", 2) == 0)
+    const char *inner = path_below(packing->submission->spec->folder, path);
+    while (inner && strncmp(inner, "./", 2) == 0)
         inner += 2;
-    if (!*inner || strcmp(inner, ".") == 0 || path_is_confined(inner))
-        return string_copy(*inner ? inner : ".");
+    char *name = string_copy(inner && *inner ? inner : ".");
+    for (char *end = name + strlen(name); end > name + 1 && end[-1] == '/';)
+        *--end = '\0';
+    if (inner && (strcmp(name, ".") == 0 || path_is_confined(name)))
+        return name;
 
-    const char *base = strrchr(path, '/') + 1;
+    free(name);
+    const char *base = basename(path);
     return string_format(".outside/%zu/%s", packing->names.count, path_is_confined(base) ? base : "folder");
 }
 
-static enum status add_file(struct packing *packing, const char *path, const char *name,
+/* NULL if the name is taken, or a limit is passed. */
+static FileEntry *add_entry(struct packing *packing, const char *path, const char *name,
                             const struct stat *info)
 {
-    if (strings_have(&packing->names, name))
-        return STATUS_OK;
-    packing->bytes += (uint64_t)info->st_size;
-    if (packing->names.count == BLOBS_MOST_FILES || packing->bytes > BLOBS_MOST_BYTES)
-        return error_set(
+    if (packing->status != STATUS_OK || string_map_get(&packing->names, name))
+        return NULL;
+    packing->bytes += S_ISREG(info->st_mode) ? (uint64_t)info->st_size : 0;
+    if (packing->names.count == BLOBS_MOST_FILES || packing->bytes > BLOBS_MOST_BYTES) {
+        packing->status = error_set(
             packing->err, STATUS_INVALID,
             "%s: a job may upload %d files and %s in all; "
             "list what it needs in `files`, and name large data by an absolute path that the nodes have",
             path, BLOBS_MOST_FILES, phrase_bytes(BLOBS_MOST_BYTES).string);
-
-    UploadedFile *file = *MESSAGE_APPEND(packing->submission, files) =
-        message_create(&uploaded_file__descriptor);
-    file->name = string_copy(name);
-    file->bytes = (uint64_t)info->st_size;
-    file->is_executable = (info->st_mode & S_IXUSR) != 0;
-    strings_add(&packing->names, string_copy(name));
-    strings_add(packing->paths, string_copy(path));
-    return STATUS_OK;
-}
-
-/* A cluster's own files hold its secrets, and the rest are large and no input. */
-static bool is_left_out(const char *path, const char *name)
-{
-    static const char *const names[] = {".git", "__pycache__", CLUSTER_FILE_NAME};
-    static const char *const marks[] = {"pyvenv.cfg", "conda-meta", "troupe.db", "troupe-node"};
-    struct stat info;
-    if (lstat(path, &info) == 0 && S_ISLNK(info.st_mode) && stat(path, &info) == 0 && S_ISDIR(info.st_mode))
-        fprintf(stderr, "warning: %s is a link to a folder, and is uploaded only if `files` lists it\n",
-                path);
-
-    bool is_found = strcmp(name, "runs") == 0 && !folder_holds(path, "__init__.py");
-    for (size_t i = 0; i < COUNT_OF(names); i++)
-        is_found |= strcmp(name, names[i]) == 0;
-    for (size_t i = 0; i < COUNT_OF(marks); i++)
-        is_found |= folder_holds(path, marks[i]);
-
-    struct contact contact;
-    struct error ignored;
-    const char *ending = strrchr(name, '.');
-    return is_found || (ending && strcmp(ending, ".yaml") == 0 &&
-                        cluster_file_read(path, &contact, &ignored) == STATUS_OK);
-}
-
-static enum status add_path(struct packing *packing, const char *path, const char *name)
-{
-    struct stat info;
-    if (stat(path, &info) != 0)
-        return error_set_errno(packing->err, STATUS_INVALID, "%s", path);
-    if (!S_ISDIR(info.st_mode))
-        return add_file(packing, path, name, &info);
-
-    struct strings inside = {0};
-    folder_list(path, is_left_out, BLOBS_MOST_FILES + 1, &inside);
-    enum status status = STATUS_OK;
-    for (size_t i = 0; status == STATUS_OK && i < inside.count; i++) {
-        char *file = path_join(path, inside.items[i]);
-        char *inner =
-            strcmp(name, ".") == 0 ? string_copy(inside.items[i]) : path_join(name, inside.items[i]);
-        status = add_path(packing, file, inner);
-        free(inner);
-        free(file);
+        return NULL;
     }
-    strings_free(&inside);
-    return status;
+
+    FileEntry *entry = entry_describe(name, path, info);
+    *APPEND(packing->submission->files, packing->submission->n_files) = entry;
+    string_map_put(&packing->names, name)->value = entry;
+    strings_add(packing->paths, string_copy(path));
+    return entry;
+}
+
+/* One that names a place inside the folder by an absolute path would lead nowhere on a node. */
+static void make_relative(FileEntry *link, const char *name_in_folder, const char *target_in_folder)
+{
+    struct text target = {0};
+    for (const char *c = name_in_folder; (c = strchr(c, '/')); c++)
+        text_printf(&target, "../");
+    text_printf(&target, "%s", target_in_folder);
+    free(link->target);
+    link->target = target.data;
+}
+
+/* A link stays one, unless it leads to a file outside the folder. Then that file goes in its place. */
+static void add_link(const struct packed_folder *folder, const char *path, const char *inner,
+                     const char *name, const struct stat *info)
+{
+    struct packing *packing = folder->packing;
+    struct stat behind;
+    char *real = realpath(path, NULL);
+    const char *inside = real ? path_below(folder->root, real) : NULL;
+    bool leads_out = real && !inside && stat(real, &behind) == 0;
+
+    if (leads_out && S_ISREG(behind.st_mode)) {
+        if (!exclusions_apply(&packing->exclusions, real, name, &behind))
+            add_entry(packing, real, name, &behind);
+    } else {
+        FileEntry *link = add_entry(packing, path, name, info);
+        if (link && inside && *link->target == '/')
+            make_relative(link, inner, inside);
+        if (link && leads_out)
+            fprintf(
+                stderr,
+                "%s goes as a link to %s, which the nodes must have; `files` can name the folder itself\n",
+                name, link->target);
+    }
+    free(real);
+}
+
+static bool add_member(void *context, const char *inner, const struct stat *info)
+{
+    const struct packed_folder *folder = context;
+    struct packing *packing = folder->packing;
+    char *path = path_join(folder->root, inner);
+    char *name = strcmp(folder->name, ".") == 0 ? string_copy(inner) : path_join(folder->name, inner);
+    const FileEntry *namesake = string_map_get(&packing->names, name);
+    bool goes = packing->status == STATUS_OK && mode_travels(info->st_mode) &&
+                !(namesake && S_ISLNK(info->st_mode)) &&
+                !exclusions_apply(&packing->exclusions, path, name, info);
+
+    if (goes && S_ISLNK(info->st_mode))
+        add_link(folder, path, inner, name, info);
+    else if (goes)
+        add_entry(packing, path, name, info);
+    if (goes && S_ISDIR(info->st_mode) && folder->heeds_git && folder_holds(path, ".git") &&
+        packing->status == STATUS_OK)
+        packing->status = exclusions_ask_git(&packing->exclusions, path, packing->err);
+    free(name);
+    free(path);
+    return goes;
+}
+
+/* Git has a say only in the job's whole folder: whoever names another wants what it holds. */
+static void add_folder(struct packing *packing, const char *path, const char *name, const struct stat *info)
+{
+    char *root = realpath(path, NULL);
+    struct packed_folder folder = {packing, root ? root : path, name, .heeds_git = strcmp(name, ".") == 0};
+    if (folder.heeds_git)
+        packing->status = exclusions_ask_git(&packing->exclusions, folder.root, packing->err);
+    else
+        add_entry(packing, path, name, info);
+
+    struct error unreadable;
+    if (packing->status == STATUS_OK &&
+        tree_walk(folder.root, "", add_member, &folder, &unreadable) != STATUS_OK &&
+        packing->status == STATUS_OK)
+        packing->status = error_set(packing->err, STATUS_INVALID, "%s", unreadable.message);
+    free(root);
+}
+
+static void add_path(struct packing *packing, const char *path, const char *name)
+{
+    struct stat info;
+    if (packing->status != STATUS_OK)
+        return;
+    if (stat(path, &info) != 0)
+        packing->status = error_set_errno(packing->err, STATUS_INVALID, "%s", path);
+    else if (S_ISDIR(info.st_mode))
+        add_folder(packing, path, name, &info);
+    else if (S_ISREG(info.st_mode))
+        add_entry(packing, path, name, &info);
+    else
+        packing->status = error_set(packing->err, STATUS_INVALID, "%s: is not a regular file", path);
 }
 
 static void take_along(struct packing *packing, char **path)
 {
     char *name = name_on_node(packing, *path);
-    if (packing->status == STATUS_OK)
-        packing->status = add_path(packing, *path, name);
+    add_path(packing, *path, name);
     free(*path);
     *path = string_format("./%s", name);
     free(name);
@@ -119,8 +184,8 @@ static void take_schema(struct packing *packing, const char *path, const char *n
 {
     char *here = path_folder(path), *there = path_folder(name);
     char *schema = path_join(here, OUTPUT_SCHEMA), *copy = path_join(there, OUTPUT_SCHEMA);
-    if (packing->status == STATUS_OK && path_exists(schema))
-        packing->status = add_path(packing, schema, copy + strlen("./"));
+    if (path_exists(schema))
+        add_path(packing, schema, copy + strlen("./"));
     free(copy);
     free(schema);
     free(there);
@@ -140,23 +205,41 @@ static void take_if_relative(void *context, const char *key, char **path)
     free(original);
 }
 
-enum status submission_pack(Submission *submission, struct strings *paths, struct error *err)
+/* The whole folder comes last, so that what is named in it goes as it was asked for. */
+static void add_everything(struct packing *packing)
 {
-    JobSpec *spec = submission->spec;
-    struct packing packing = {submission, paths, .err = err};
-    job_visit_paths(spec, take_if_relative, &packing);
-    for (size_t i = 0; i < spec->n_files; i++)
-        take_along(&packing, &spec->files[i]);
+    JobSpec *spec = packing->submission->spec;
+    bool takes_folder = spec->n_command > 0 && spec->n_files == 0;
+    job_visit_paths(spec, take_if_relative, packing);
     if (*spec->resume)
-        take_along(&packing, &spec->resume);
-    if (packing.status == STATUS_OK && spec->n_command > 0 && spec->n_files == 0)
-        packing.status = add_path(&packing, spec->folder, ".");
-    strings_free(&packing.names);
+        take_along(packing, &spec->resume);
+    for (size_t i = 0; i < spec->n_files; i++) {
+        char *name = name_on_node(packing, spec->files[i]);
+        if (strcmp(name, ".") == 0)
+            takes_folder = true;
+        else
+            take_along(packing, &spec->files[i]);
+        free(name);
+    }
+    if (takes_folder)
+        add_path(packing, spec->folder, ".");
+}
+
+enum status submission_pack(Submission *submission, const char *token, struct strings *paths,
+                            struct error *err)
+{
+    struct packing packing = {submission, paths, .exclusions.token = token, .err = err};
+    add_everything(&packing);
+    exclusions_report(&packing.exclusions, &packing.names);
+    string_map_free(&packing.names, NULL);
 
     for (size_t i = 0; packing.status == STATUS_OK && i < paths->count; i++) {
+        FileEntry *file = submission->files[i];
         struct digest digest = {""};
-        packing.status = blob_hash(paths->items[i], &digest, &submission->files[i]->bytes, err);
-        submission->files[i]->sha256 = string_copy(digest.hex);
+        if (file->kind != FILE_KIND__REGULAR)
+            continue;
+        packing.status = blob_hash(paths->items[i], &digest, &file->bytes, err);
+        file->sha256 = string_copy(digest.hex);
     }
     return packing.status;
 }

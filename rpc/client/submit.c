@@ -1,68 +1,126 @@
 /* A submission is made, and if the scheduler lacks some of its files, made again once they are uploaded. */
+#include "base/numbers.h"
 #include "rpc/client/client.h"
 #include "rpc/client/packing.h"
-#include "rpc/files/chunks.h"
+#include "rpc/files/sender.h"
 #include "rpc/job/job.h"
 #include "rpc/proto/message.h"
 
-enum { IN_FLIGHT = 4 };
+#include <fcntl.h>
+#include <stdio.h>
 
 struct upload {
     struct exchange exchange;
-    struct chunk_reader reader;
+    struct file_sender sender;
+    const Submission *submission;
+    const struct strings *paths;
+    const Receipt *receipt;
+    size_t next; /* of those that are missing */
 };
+
+static enum status open_missing(void *context, struct outgoing_file *file, struct error *err)
+{
+    struct upload *upload = context;
+    size_t index =
+        upload->next < upload->receipt->n_missing ? upload->receipt->missing[upload->next++] : SIZE_MAX;
+    if (index >= upload->paths->count)
+        return STATUS_OK;
+
+    file->fd = open(upload->paths->items[index], O_RDONLY | O_CLOEXEC | O_NONBLOCK);
+    if (file->fd < 0)
+        return error_set_errno(err, STATUS_FAILED, "read %s", upload->paths->items[index]);
+    file->entry = message_copy(upload->submission->files[index]);
+    return STATUS_OK;
+}
 
 static void pump(void *context)
 {
     struct upload *upload = context;
-    struct exchange *exchange = &upload->exchange;
-    while (!chunk_reader_is_done(&upload->reader) && stream_backlog(exchange->stream) < IN_FLIGHT) {
-        FileChunk chunk;
-        enum status status = chunk_read(&upload->reader, &chunk, &exchange->failure);
-        if (status != STATUS_OK) {
-            exchange_fail(exchange, status);
-            return;
-        }
-        stream_send(exchange->stream, &chunk);
-    }
-    if (chunk_reader_is_done(&upload->reader))
-        stream_finish(exchange->stream, STATUS_OK, "");
+    exchange_send_files(&upload->exchange, &upload->sender);
 }
 
 static enum status upload_missing(struct client *client, const Submission *submission,
                                   const struct strings *paths, const Receipt *receipt, struct error *err)
 {
-    struct upload upload = {.exchange = {.drained = pump, .context = &upload}};
-    upload.reader.limits = memory_new(receipt->n_missing, sizeof *upload.reader.limits);
-    for (size_t i = 0; i < receipt->n_missing && receipt->missing[i] < paths->count; i++) {
-        const UploadedFile *file = submission->files[receipt->missing[i]];
-        strings_add(&upload.reader.paths, string_copy(paths->items[receipt->missing[i]]));
-        strings_add(&upload.reader.names, string_copy(file->sha256));
-        upload.reader.limits[i] = file->bytes;
-    }
-
+    struct upload upload = {{.drained = pump, .context = &upload},
+                            {open_missing, .context = &upload},
+                            submission,
+                            paths,
+                            .receipt = receipt};
     exchange_start(&upload.exchange, client, "Upload", NULL);
     pump(&upload);
     enum status status = exchange_wait(&upload.exchange, LOOP_FOR_EVER, err);
-    chunk_reader_free(&upload.reader);
+    sender_free(&upload.sender);
     return status == STATUS_OK ? status : error_wrap(err, status, "upload the job's files");
+}
+
+struct offer {
+    struct exchange exchange;
+    const Submission *submission;
+    bool was_sent;
+    Receipt *receipt;
+};
+
+static void send_submission(struct stream *stream, const Submission *whole)
+{
+    Submission part = *whole;
+    size_t first = 0;
+    do {
+        part.n_files = size_min(CLIENT_NAMES_AT_ONCE, whole->n_files - first);
+        part.files = part.n_files > 0 ? whole->files + first : NULL;
+        first += part.n_files;
+        part.has_more = first < whole->n_files;
+        stream_send(stream, &part);
+        submission__init(&part);
+    } while (first < whole->n_files);
+    stream_finish(stream, STATUS_OK, "");
+}
+
+static enum status take_receipt(void *context, const void *receipt, struct error *err)
+{
+    (void)err;
+    struct offer *offer = context;
+    if (!offer->was_sent)
+        send_submission(offer->exchange.stream, offer->submission);
+    else if (!offer->receipt)
+        offer->receipt = message_copy(receipt);
+    offer->was_sent = true;
+    return STATUS_OK;
+}
+
+/* On success the caller calls message_free on *out. */
+static enum status make_offer(struct client *client, const Submission *submission, Receipt **out,
+                              struct error *err)
+{
+    struct offer offer = {{take_receipt, .context = &offer}, .submission = submission};
+    exchange_start(&offer.exchange, client, "Submit", NULL);
+    enum status status = exchange_wait(&offer.exchange, LOOP_FOR_EVER, err);
+    *out = offer.receipt;
+    if (offer.receipt)
+        return STATUS_OK;
+    if (status == STATUS_BROKEN && offer.was_sent)
+        error_advise(err, CLIENT_MAY_BE_QUEUED);
+    return status == STATUS_OK ? error_set(err, STATUS_FAILED, "the scheduler gave no answer") : status;
 }
 
 enum status client_submit(struct client *client, Submission *submission, uint32_t *job, struct error *err)
 {
     struct strings paths = {0};
-    enum status status =
-        contact_is_private(&client->contact) ? STATUS_OK : submission_pack(submission, &paths, err);
+    enum status status = contact_is_private(&client->contact)
+                             ? STATUS_OK
+                             : submission_pack(submission, client->contact.token, &paths, err);
     *job = 0;
     for (int tries = 0; status == STATUS_OK && !*job; tries++) {
-        struct replies replies;
-        status = client_ask(client, "Submit", submission, 1, &replies, err);
+        Receipt *receipt;
+        status = make_offer(client, submission, &receipt, err);
         if (status == STATUS_OK)
-            *job = ((const Receipt *)replies.items[0])->job;
+            *job = receipt->job;
+        if (*job && *receipt->note)
+            fprintf(stderr, "warning: %s\n", receipt->note);
         if (status == STATUS_OK && !*job)
-            status = tries == 0 ? upload_missing(client, submission, &paths, replies.items[0], err)
+            status = tries == 0 ? upload_missing(client, submission, &paths, receipt, err)
                                 : error_set(err, STATUS_FAILED, "the scheduler did not keep the job's files");
-        replies_free(&replies);
+        message_free(receipt);
     }
     strings_free(&paths);
     return status;

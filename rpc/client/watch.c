@@ -49,9 +49,9 @@ static enum status take_news(void *context, const void *message, struct error *e
     for (WatchRequest *request = &reader->request; request->n_offsets <= news->journal;
          (void)APPEND(request->offsets, request->n_offsets))
         reader->rests = memory_grow(reader->rests, request->n_offsets, sizeof *reader->rests);
-    reader->request.offsets[news->journal] += news->text.len;
+    reader->request.offsets[news->journal] = news->offset;
     text_append(&reader->rests[news->journal], news->text.data, news->text.len);
-    pass_lines(reader, news->journal, false);
+    pass_lines(reader, news->journal, reader->watching->is_unbuffered);
     return STATUS_OK;
 }
 

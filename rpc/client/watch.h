@@ -7,7 +7,8 @@ struct watching {
     uint32_t job;
     uint32_t first_journal, end_journal; /* as in rpc/job/outputs.h */
     bool follows;
-    int64_t deadline; /* 0 for none */
+    bool is_unbuffered; /* a log's line is passed on before it is whole, as a prompt must be */
+    int64_t deadline;   /* 0 for none */
 
     /* Gets each line with its ending, which only a last or a very long one lacks. */
     void (*line)(void *context, uint32_t journal, const char *text, size_t length);

@@ -2,6 +2,7 @@
 
 #include "base/file.h"
 #include "base/memory.h"
+#include "base/numbers.h"
 
 #include <fcntl.h>
 #include <openssl/evp.h>
@@ -14,22 +15,53 @@
 
 enum { HOUR = 3600, DAY = 24 * HOUR };
 
+struct hasher *hasher_create(void)
+{
+    EVP_MD_CTX *context = memory_require(EVP_MD_CTX_new());
+    return memory_require(EVP_DigestInit_ex(context, EVP_sha256(), NULL) ? context : NULL);
+}
+
+void hasher_add(struct hasher *hasher, const void *bytes, size_t size)
+{
+    EVP_DigestUpdate((EVP_MD_CTX *)hasher, bytes, size);
+}
+
+struct digest hasher_finish(struct hasher *hasher)
+{
+    struct digest digest = {""};
+    unsigned char bytes[sizeof digest.hex / 2] = {0};
+    EVP_DigestFinal_ex((EVP_MD_CTX *)hasher, bytes, NULL);
+    for (size_t i = 0; i < 2 * sizeof bytes; i++)
+        digest.hex[i] = "0123456789abcdef"[bytes[i / 2] >> (i % 2 ? 0 : 4) & 0xF];
+    return digest;
+}
+
+void hasher_destroy(struct hasher *hasher)
+{
+    EVP_MD_CTX_free((EVP_MD_CTX *)hasher);
+}
+
+struct digest digest_of(const char *text)
+{
+    struct hasher *hasher = hasher_create();
+    hasher_add(hasher, text, strlen(text));
+    struct digest digest = hasher_finish(hasher);
+    hasher_destroy(hasher);
+    return digest;
+}
+
 static bool hash_open_file(int fd, uint64_t size, struct digest *out, uint64_t *bytes)
 {
-    EVP_MD_CTX *context = EVP_MD_CTX_new();
-    bool good = context && EVP_DigestInit_ex(context, EVP_sha256(), NULL);
+    struct hasher *hasher = hasher_create();
     unsigned char buffer[64 << 10];
-    *bytes = 0;
-    for (ssize_t length = 1; good && length > 0; *bytes += (uint64_t)length) {
-        length = read(fd, buffer, size - *bytes < sizeof buffer ? size - *bytes : sizeof buffer);
-        good = length >= 0 && EVP_DigestUpdate(context, buffer, (size_t)length);
-    }
+    ssize_t length = 1;
+    for (*bytes = 0; *bytes < size && (length = read(fd, buffer, size_min(size - *bytes, sizeof buffer))) > 0;
+         *bytes += (uint64_t)length)
+        hasher_add(hasher, buffer, (size_t)length);
 
-    good = good && EVP_DigestFinal_ex(context, buffer, NULL);
-    for (size_t i = 0; good && i < sizeof out->hex / 2; i++)
-        snprintf(out->hex + 2 * i, 3, "%02x", buffer[i]);
-    EVP_MD_CTX_free(context);
-    return good;
+    *out = hasher_finish(hasher);
+    hasher_destroy(hasher);
+    return length >= 0;
 }
 
 enum status blob_hash(const char *path, struct digest *out, uint64_t *bytes, struct error *err)
@@ -61,6 +93,19 @@ bool blob_touch(const char *folder, const char *name)
     return exists;
 }
 
+enum status blob_store(const char *folder, const char *name, const char *staged, struct error *err)
+{
+    if (!staged || !blob_is_name(name))
+        return error_set(err, STATUS_INVALID, "an upload is a file that is named by its SHA-256");
+
+    char *path = path_join(folder, name);
+    bool is_stored = chmod(staged, S_IRUSR | S_IWUSR) == 0 && utimensat(AT_FDCWD, staged, NULL, 0) == 0 &&
+                     rename(staged, path) == 0;
+    enum status status = is_stored ? STATUS_OK : error_set_errno(err, STATUS_FAILED, "write %s", path);
+    free(path);
+    return status;
+}
+
 struct idle_blob {
     char *path;
     time_t age;
@@ -76,7 +121,7 @@ static int youngest_first(const void *a, const void *b)
 void blobs_sweep(const char *folder)
 {
     struct strings names = {0};
-    folder_list(folder, NULL, SIZE_MAX, &names);
+    folder_list(folder, "*", &names);
     struct idle_blob *blobs = memory_new(names.count, sizeof *blobs);
     for (size_t i = 0; i < names.count; i++) {
         struct stat info;

@@ -6,10 +6,12 @@
 #include "rpc/job/outputs.h"
 #include "rpc/proto/message.h"
 
+#include <fcntl.h>
 #include <inttypes.h>
 #include <jansson.h>
 #include <stdlib.h>
 #include <string.h>
+#include <unistd.h>
 
 enum { MOST_MANIFEST_BYTES = 1 << 20 };
 
@@ -24,6 +26,7 @@ enum status manifest_write(const char *folder, const CheckpointPart *whole, stru
     text_printf(&json, "\n]}\n");
 
     char *path = path_join(folder, OUTPUT_MANIFEST);
+    unlink(path); /* a scheduler may have died just here */
     enum status status = file_create(path, json.data, json.length, true, err);
     free(path);
     text_free(&json);
@@ -80,5 +83,32 @@ enum status manifest_read(const char *folder, CheckpointPart **out, struct error
     }
     text_free(&bytes);
     free(path);
+    return status;
+}
+
+static enum status check_file(const char *path, uint64_t bytes, struct error *err)
+{
+    char last;
+    int fd = open(path, O_RDONLY | O_CLOEXEC | O_NONBLOCK);
+    off_t size = fd >= 0 ? lseek(fd, 0, SEEK_END) : -1;
+    enum status status = size >= 0 && (size == 0 || pread(fd, &last, 1, size - 1) == 1)
+                             ? STATUS_OK
+                             : error_set_errno(err, STATUS_FAILED, "read %s", path);
+    if (status == STATUS_OK && (uint64_t)size != bytes)
+        status = error_set(err, STATUS_FAILED, "%s has %lld bytes, and %" PRIu64 " were written", path,
+                           (long long)size, bytes);
+    if (fd >= 0)
+        close(fd);
+    return status;
+}
+
+enum status manifest_check_files(const char *folder, const CheckpointPart *whole, struct error *err)
+{
+    enum status status = STATUS_OK;
+    for (size_t i = 0; status == STATUS_OK && i < whole->n_files; i++) {
+        char *path = path_join(folder, whole->files[i]->name);
+        status = check_file(path, whole->files[i]->bytes, err);
+        free(path);
+    }
     return status;
 }

@@ -9,3 +9,6 @@ enum status manifest_write(const char *folder, const CheckpointPart *whole, stru
 
 /* Sets the step and the files. On success the caller calls message_free on *out. */
 enum status manifest_read(const char *folder, CheckpointPart **out, struct error *err);
+
+/* That each file can be read from here, and has its size. */
+enum status manifest_check_files(const char *folder, const CheckpointPart *whole, struct error *err);

@@ -4,7 +4,6 @@
 #include "base/memory.h"
 
 #include <dirent.h>
-#include <fnmatch.h>
 #include <inttypes.h>
 #include <stdlib.h>
 #include <string.h>
@@ -33,6 +32,8 @@ enum status output_check_name(const char *name, struct error *err)
                          phrase_quoted(name).string, MOST_NAME_BYTES);
 
     size_t length = strcspn(name, "/");
+    if (strncmp(name, OUTPUT_PRIVATE, strlen(OUTPUT_PRIVATE)) == 0)
+        return error_set(err, STATUS_INVALID, OUTPUT_PRIVATE " in the results folder is troupe's own");
     for (size_t i = 0; i < COUNT_OF(ours); i++)
         if (strlen(ours[i]) == length && memcmp(name, ours[i], length) == 0)
             return error_set(err, STATUS_INVALID, "%s in the results folder is troupe's own", ours[i]);
@@ -49,19 +50,16 @@ char *output_checkpoint_draft(const char *folder, int64_t step, uint64_t generat
     return string_format("%s/.%" PRId64 "-%" PRIu64 OUTPUT_PARTIAL, folder, step, generation);
 }
 
-void output_remove_drafts(const char *folder)
+bool output_has_claim(const char *folder, const char *claim)
 {
-    DIR *entries = opendir(folder);
-    if (!entries)
-        return;
-
-    for (struct dirent *entry; (entry = readdir(entries));) {
-        char *path = path_join(folder, entry->d_name);
-        if (fnmatch(".[0-9]*-[0-9]*" OUTPUT_PARTIAL, entry->d_name, 0) == 0)
-            path_remove(path);
-        free(path);
-    }
-    closedir(entries);
+    enum { MOST_CLAIM_BYTES = 256 };
+    char *path = path_join(folder, OUTPUT_CLAIM);
+    struct text found = {0};
+    bool has_it = !*claim || (file_read(path, MOST_CLAIM_BYTES, &found, &(struct error){0}) == STATUS_OK &&
+                              strcmp(text_string(&found), claim) == 0);
+    text_free(&found);
+    free(path);
+    return has_it;
 }
 
 static int newest_first(const void *a, const void *b)

@@ -9,12 +9,20 @@
 
 #define OUTPUT_MODEL "model.safetensors"
 #define OUTPUT_CHECKPOINTS "checkpoints"
-#define OUTPUT_COMMAND_FILES "files"
+#define OUTPUT_FILES "files"                 /* what the job wrote in its working directory */
+#define OUTPUT_NODE_FILES "files-by-node"    /* copies of those that could not have the name */
+#define OUTPUT_PRIVATE ".troupe"             /* bookkeeping, which is no result */
+#define OUTPUT_CLAIM ".troupe-job"           /* in checkpoint.dir: which job is using it */
+#define OUTPUT_SAVED_WEIGHTS "saved-weights" /* in a checkpoint: what callbacks had saved by then */
 #define OUTPUT_MANIFEST "manifest.json"
 #define OUTPUT_SCHEMA "table.json"
 #define OUTPUT_TRACE "trace"
 #define OUTPUT_TRACE_LINES "phases.jsonl"
 #define OUTPUT_PARTIAL ".partial" /* ends the name of what is not whole yet */
+#define OUTPUT_DRAFT_GLOB ".[0-9]*-[0-9]*" OUTPUT_PARTIAL
+
+/* Names a folder for what a worker needs for a moment, since its working directory is among the results. */
+#define OUTPUT_SCRATCH_VARIABLE "TROUPE_SCRATCH"
 
 enum { OUTPUT_RECORD_STEP_SHIFT = 24 }; /* see Record.number */
 
@@ -24,10 +32,13 @@ enum status output_check_unused(const char *folder, struct error *err);
 /* Whether a plugin may write a file of that name. */
 enum status output_check_name(const char *name, struct error *err);
 
+/* Whether `folder` is the one in which that claim was written, and not just another of the same path. An
+ * empty claim always holds. */
+bool output_has_claim(const char *folder, const char *claim);
+
 /* A checkpoint's folder, and the one that it is put together in. The caller frees each. */
 char *output_checkpoint(const char *folder, int64_t step);
 char *output_checkpoint_draft(const char *folder, int64_t step, uint64_t generation);
-void output_remove_drafts(const char *folder);
 
 /* The steps of the checkpoints' folders in `folder`, newest first. The caller frees them. */
 int64_t *output_list_checkpoints(const char *folder, size_t *count);

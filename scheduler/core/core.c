@@ -192,7 +192,9 @@ static void cancel(struct step *step, struct core_job *job, const struct event *
         job->error = string_copy(event->text);
         job->status = STATUS_INTERRUPTED;
     }
-    job_stop(step, job, is_decided ? job->ending : JOB_CANCELLED, event->number);
+    job->blames_rank = false;
+    int64_t grace_ms = event->number >= 0 ? event->number : job_grace(job);
+    job_stop(step, job, is_decided ? job->ending : JOB_CANCELLED, grace_ms);
 }
 
 static void scale(struct step *step, struct core_job *job, uint32_t target)
@@ -238,7 +240,7 @@ static void start_worker(struct step *step, struct core_worker *worker)
 
 static char *describe_exit(const struct core_worker *worker, const char *fault)
 {
-    if (worker->job->demand.kind == KIND_ACTOR)
+    if (worker->job->demand.kind == KIND_ACTOR && !worker->has_ended)
         return string_format("its process %s", *fault ? fault : "ended");
     return *fault ? string_format("rank %u %s", worker->rank, fault) : NULL;
 }
@@ -246,6 +248,7 @@ static char *describe_exit(const struct core_worker *worker, const char *fault)
 static void take_worker_event(struct step *step, struct core_worker *worker, const struct event *event)
 {
     worker->heard = step->now;
+    worker->owes_files |= event->owes_files;
     if (worker->state == WORKER_SPAWNED &&
         (event->kind == EVENT_WORKER_STARTED || event->kind == EVENT_WORKER_ATTACHED))
         start_worker(step, worker);
@@ -256,6 +259,12 @@ static void take_worker_event(struct step *step, struct core_worker *worker, con
         training_remind(step, worker);
     else if (event->kind == EVENT_WORKER_REPLIED)
         take_reply(step, worker, event);
+    else if (event->kind == EVENT_WORKER_HEARD && event->number)
+        worker->job->progressed_at = step->now;
+    else if (event->kind == EVENT_WORKER_ENDED)
+        worker_end(step, worker, describe_exit(worker, event->text), (int)event->number);
+    else if (event->kind == EVENT_WORKER_FINISHED)
+        worker_finish(step, worker);
     else if (event->kind == EVENT_WORKER_EXITED)
         worker_lose(step, worker, describe_exit(worker, event->text), (int)event->number);
 }
@@ -272,7 +281,7 @@ static void take_job_event(struct step *step, const struct event *event)
     else if (event->kind == EVENT_JOB_CANCELLED)
         cancel(step, job, event);
     else if (event->kind == EVENT_JOB_FAULTED)
-        job_fail(step, job, STATUS_FAILED, string_copy(event->text));
+        job_lose_results(step, job, string_copy(event->text));
     else if (event->kind == EVENT_JOB_SCALED)
         scale(step, job, (uint32_t)event->number);
     else if (event->kind == EVENT_JOB_FORMED)
@@ -363,6 +372,7 @@ void core_forget(struct core *core, uint32_t id)
     for (size_t i = 0; i < job->worker_count; i++)
         free(job->workers[i]);
     free(job->workers);
+    free(job->former_nodes);
     free(job->error);
     free(job->cause);
     free(job->suspicion);

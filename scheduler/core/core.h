@@ -22,9 +22,10 @@ enum {
 
     /* From SIGTERM to SIGKILL. */
     CORE_FAILURE_GRACE_MS = 1000,
-    CORE_COMMAND_GRACE_MS = 5000,
     CORE_SUCCESS_GRACE_MS = 10000,
-    CORE_CHECKPOINT_GRACE_MS = 300000,
+    CORE_UNTIL_STALLED = INT32_MAX, /* the core kills it once its job has made no progress for a while */
+
+    CORE_REQUEUE_STALL_MS = 300000, /* the least such while, when nobody is waiting at a terminal */
 
     CORE_MOST_WORKERS = 1024,
     CORE_GUARDS = 4,
@@ -54,7 +55,7 @@ struct demand {
     uint32_t gpus;
     enum strategy strategy;
     const char *labels; /* "key=value\n" for each; may be NULL */
-    int64_t priority, timeout_ms;
+    int64_t priority, timeout_ms, stop_timeout_ms;
     uint32_t max_restarts;
     uint32_t group; /* the job in whose seats an actor sits, or 0 */
 };
@@ -68,22 +69,25 @@ struct event {
         EVENT_NODE_LOST,         /* node */
         EVENT_NODE_DRAINED,      /* node; number: an enum drain */
         EVENT_JOB_SUBMITTED,     /* job: above any before, and above 0; demand */
-        EVENT_JOB_CANCELLED,     /* job; text: why; number: the grace */
+        EVENT_JOB_CANCELLED,     /* job; text: why; number: the grace, or if negative the job's own */
         EVENT_JOB_FAULTED,       /* job; text: what the scheduler could not do for it */
         EVENT_JOB_SCALED,        /* job; number: workers, within its range */
         EVENT_JOB_FORMED,        /* job; generation */
         EVENT_JOB_STEPPED,       /* job; number: the step */
         EVENT_WORKER_STARTED,    /* job, worker */
         EVENT_WORKER_ATTACHED,   /* job, worker: its line is up, perhaps again */
-        EVENT_WORKER_HEARD,      /* job, worker */
+        EVENT_WORKER_HEARD,      /* job, worker; number: 1 if it has made progress */
         EVENT_WORKER_REPLIED,    /* job, worker; call, generation; status; text: the error */
-        EVENT_WORKER_EXITED,     /* job, worker; text: the fault, or empty; number: its exit code */
+        EVENT_WORKER_ENDED,      /* job, worker; text: the fault, or empty; number: its exit code */
+        EVENT_WORKER_FINISHED,   /* job, worker: a command has ended by succeeding, and not when told to */
+        EVENT_WORKER_EXITED,     /* as ENDED, which may have come: its room is free, and its files are kept */
     } kind;
     int64_t now; /* milliseconds; never goes back */
     uint32_t node, job, worker, gpus;
     const char *text, *labels; /* borrowed for the step */
     enum status status;
     enum call call;
+    bool owes_files; /* when a worker has ended or finished */
     uint64_t generation;
     int64_t cpus, number;
     struct demand demand;
@@ -127,6 +131,8 @@ struct core_worker {
     uint32_t rank, node;
     uint64_t gpus; /* a bit for each of its node's that is its own */
     enum worker_state state;
+    bool has_ended;  /* its process has, but what that left may still be running */
+    bool owes_files; /* and its node is yet to return what it wrote */
     int64_t heard, grace_ms;
     uint64_t serial;                     /* of its placement, among all */
     struct core_worker *next, *previous; /* on its node */
@@ -165,13 +171,19 @@ struct core_job {
     int64_t step, furthest, failed_at;
     uint64_t placements_at_failure;
 
+    /* Of a command's latest start. */
+    uint32_t finished;      /* ranks */
+    bool blames_rank;       /* it is stopping because one failed */
+    uint32_t *former_nodes; /* by their lowest rank */
+    size_t former_node_count;
+
     /* In training. `generation` is the latest begun, and `trained` the latest whose reports count. */
     enum group_phase phase;
     uint64_t generation, trained, paused, aborted;
     uint32_t world_size, leavers;
     bool has_formed;
     char *suspicion; /* how the group broke, while nobody is known to have died */
-    int64_t suspected_at;
+    int64_t suspected_at, progressed_at;
 
     /* The core's own. */
     struct shape *shape;
@@ -235,6 +247,13 @@ static inline bool job_has_ended(const struct core_job *job)
 static inline bool worker_stays(const struct core_worker *worker)
 {
     return worker->state != WORKER_STOPPING && !worker->is_leaving;
+}
+
+/* A command's or an actor's workers start together, with ids in the order of their ranks. Training has one
+ * attempt, whose workers come and go. */
+static inline uint32_t worker_attempt(const struct core_worker *worker)
+{
+    return worker->job->demand.kind == KIND_TRAINING ? 0 : worker->id - worker->rank;
 }
 
 const char *job_state_name(enum job_state state);

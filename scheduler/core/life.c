@@ -57,12 +57,24 @@ static uint32_t free_rank(const struct core_job *job, size_t ranked)
     return rank;
 }
 
+static void remember_nodes(struct core_job *job)
+{
+    job->former_node_count = 0;
+    for (size_t i = 0; i < job->worker_count; i++)
+        if (i == 0 || job->workers[i]->node != job->workers[i - 1]->node)
+            *APPEND(job->former_nodes, job->former_node_count) = job->workers[i]->node;
+}
+
 void job_launch(struct step *step, struct core_job *job, size_t first_new)
 {
     if (job->state == JOB_QUEUED) {
         sort_by_node(step->core, job);
         job->world_size = (uint32_t)job->worker_count;
+        job->finished = 0;
+        job->blames_rank = false;
     }
+    if (job->demand.kind == KIND_COMMAND)
+        remember_nodes(job);
 
     for (size_t i = first_new; i < job->worker_count; i++) {
         struct core_worker *worker = job->workers[i];
@@ -91,8 +103,14 @@ void worker_stop(struct step *step, struct core_worker *worker, int64_t grace_ms
     job_touch(step, worker->job);
 }
 
+int64_t job_grace(const struct core_job *job)
+{
+    return job->demand.kind == KIND_TRAINING ? CORE_UNTIL_STALLED : job->demand.stop_timeout_ms;
+}
+
 void job_stop(struct step *step, struct core_job *job, enum job_state ending, int64_t grace_ms)
 {
+    job->progressed_at = job->is_stopping ? job->progressed_at : step->now;
     job->is_stopping = true;
     job->ending = ending;
     job_touch(step, job);
@@ -100,8 +118,10 @@ void job_stop(struct step *step, struct core_job *job, enum job_state ending, in
     /* A whole group that is interrupted takes a checkpoint first. */
     if (job->demand.kind == KIND_TRAINING && (ending == JOB_FAILED || job->phase != GROUP_TRAINING))
         training_break(step, job);
-    for (size_t i = 0; i < job->worker_count; i++)
-        worker_stop(step, job->workers[i], grace_ms);
+    for (size_t i = 0; i < job->worker_count; i++) {
+        bool has_nothing_to_save = grace_ms == CORE_UNTIL_STALLED && !job->workers[i]->has_served;
+        worker_stop(step, job->workers[i], has_nothing_to_save ? CORE_FAILURE_GRACE_MS : grace_ms);
+    }
     for (struct core_job *actor = job->actors; actor; actor = actor->after)
         job_fail(step, actor, STATUS_FAILED, string_format("its placement group %u was removed", job->id));
 }
@@ -116,7 +136,18 @@ void job_fail(struct step *step, struct core_job *job, enum status status, char 
     job->error = error;
     job->status = status;
     job_stop(step, job, JOB_FAILED,
-             job->demand.kind == KIND_COMMAND ? CORE_COMMAND_GRACE_MS : CORE_FAILURE_GRACE_MS);
+             job->demand.kind == KIND_COMMAND ? job_grace(job) : CORE_FAILURE_GRACE_MS);
+}
+
+void job_lose_results(struct step *step, struct core_job *job, char *why)
+{
+    job->blames_rank = false;
+    if (job->error) {
+        char *both = string_format("%s; %s", job->error, why);
+        free(job->error);
+        job->error = both;
+    }
+    job_fail(step, job, STATUS_FAILED, why);
 }
 
 void job_requeue(struct step *step, struct core_job *job, char *why)
@@ -126,8 +157,7 @@ void job_requeue(struct step *step, struct core_job *job, char *why)
         return;
     }
     job_set_cause(job, why);
-    job_stop(step, job, JOB_QUEUED,
-             job->demand.kind == KIND_TRAINING ? CORE_CHECKPOINT_GRACE_MS : CORE_COMMAND_GRACE_MS);
+    job_stop(step, job, JOB_QUEUED, job_grace(job));
 }
 
 /* Workers that die together, as with their node, are one failure. */
@@ -191,24 +221,86 @@ static void release(struct step *step, struct core_worker *worker)
     room_release(step->core, worker);
 }
 
+/* Ranks fail when a peer's node goes, and sooner than we can know of that. */
+static void acquit_rank(struct core_job *job, char *cause)
+{
+    job->restarts -= job->ending == JOB_QUEUED;
+    job->failures--;
+    job->blames_rank = false;
+    job->ending = JOB_QUEUED;
+    job->status = STATUS_OK;
+    job->exit_code = 0;
+    free(job->error);
+    job->error = NULL;
+    job_set_cause(job, cause);
+}
+
+/* Of a command or an actor. An elastic command that loses a node has not failed, but shrinks. */
+static void count_failure(struct step *step, struct core_worker *worker, char *fault, int exit_code)
+{
+    struct core_job *job = worker->job;
+    bool is_resized = job->demand.kind == KIND_COMMAND && is_elastic(job) &&
+                      step->core->nodes[worker->node].state != NODE_UP;
+    if (is_resized && job->blames_rank) {
+        acquit_rank(job, fault);
+    } else if (is_resized || job->is_stopping) {
+        job_requeue(step, job, fault);
+    } else {
+        if (job_survives(step, job, worker, fault))
+            job_stop(step, job, JOB_QUEUED, job_grace(job));
+        else
+            job->exit_code = exit_code;
+        job->blames_rank = true;
+    }
+}
+
+void worker_end(struct step *step, struct core_worker *worker, char *fault, int exit_code)
+{
+    struct core_job *job = worker->job;
+    bool had_ended = worker->has_ended;
+    worker->has_ended = true;
+    job_touch(step, job);
+    if (!had_ended && job->demand.kind == KIND_TRAINING) {
+        training_lose(step, worker, fault);
+        return;
+    }
+
+    if (worker->state != WORKER_STOPPING) {
+        worker->state = WORKER_STOPPING;
+        worker->grace_ms = job_grace(job); /* for what it has left running */
+    }
+    if (fault && !had_ended && job->demand.kind != KIND_GROUP)
+        count_failure(step, worker, fault, exit_code);
+    else
+        free(fault);
+}
+
+/* Work that is done is not done again, even if an order to start afresh has crossed the news. */
+void worker_finish(struct step *step, struct core_worker *worker)
+{
+    struct core_job *job = worker->job;
+    job->finished += !worker->has_ended;
+    worker_end(step, worker, NULL, 0);
+    if (job->finished == job->world_size && job->is_stopping && job->ending == JOB_QUEUED)
+        job->ending = JOB_SUCCEEDED;
+}
+
 void worker_lose(struct step *step, struct core_worker *worker, char *fault, int exit_code)
 {
     struct core_job *job = worker->job;
-    bool counts =
-        fault && !job->is_stopping && worker->state != WORKER_STOPPING && job->demand.kind != KIND_GROUP;
-    bool is_resized = job->demand.kind == KIND_COMMAND && is_elastic(job) &&
-                      step->core->nodes[worker->node].state != NODE_UP;
-
-    if (job->demand.kind == KIND_TRAINING) {
-        training_lose(step, worker, fault);
-    } else if (!counts) {
+    bool lacks_files = fault && worker->owes_files;
+    bool is_over = job->is_stopping ? job->ending != JOB_QUEUED : job->finished == job->world_size;
+    if (lacks_files && is_over) {
+        job_lose_results(
+            step, job,
+            string_format("%s, after it had ended but before all its files were returned; "
+                          "the node keeps them in its --work folder, and returns them when it is back",
+                          fault));
         free(fault);
-    } else if (is_resized) {
-        job_requeue(step, job, fault);
-    } else if (job_survives(step, job, worker, fault)) {
-        job_stop(step, job, JOB_QUEUED, CORE_COMMAND_GRACE_MS);
+    } else if (lacks_files && job->demand.kind == KIND_COMMAND) {
+        count_failure(step, worker, fault, exit_code);
     } else {
-        job->exit_code = exit_code;
+        worker_end(step, worker, fault, exit_code);
     }
     release(step, worker);
 }

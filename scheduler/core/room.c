@@ -315,12 +315,25 @@ static uint32_t choose_tightest(const struct shape *shape, int32_t wanted)
     return shape->rings[wanted < shape->free.most ? wanted : shape->free.most];
 }
 
+/* Rank 0 of a command that starts again goes where the lowest rank was that still has its node: a script may
+ * keep state outside its folder. */
+static uint32_t choose_survivor(const struct core_job *job, uint32_t count)
+{
+    int32_t needed = job->demand.strategy == STRATEGY_STRICT_PACK ? (int32_t)count : 1;
+    for (size_t i = 0; job->worker_count == 0 && i < job->former_node_count; i++)
+        if (job->shape->nodes[job->former_nodes[i]].free >= needed)
+            return job->former_nodes[i];
+    return NO_NODE;
+}
+
 void room_claim(struct core *core, struct core_job *job, uint32_t count)
 {
     bool spreads = job->demand.strategy == STRATEGY_SPREAD || job->demand.strategy == STRATEGY_STRICT_SPREAD;
     mark_nodes(core, job, true);
     for (; count > 0; count--) {
-        uint32_t node = spreads ? choose_unused(core, job->shape) : choose_used(core, job);
+        uint32_t node = choose_survivor(job, count);
+        if (node == NO_NODE)
+            node = spreads ? choose_unused(core, job->shape) : choose_used(core, job);
         if (node == NO_NODE)
             node = spreads ? choose_used(core, job) : choose_tightest(job->shape, (int32_t)count);
         room_take(core, job, node, lowest_gpus(core->nodes[node].free_gpus, job->demand.gpus), NULL);

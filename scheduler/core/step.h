@@ -29,6 +29,7 @@ void job_launch(struct step *step, struct core_job *job, size_t first_new);
 void job_settle(struct step *step, struct core_job *job);
 void job_stop(struct step *step, struct core_job *job, enum job_state ending, int64_t grace_ms);
 void job_fail(struct step *step, struct core_job *job, enum status status, char *error);
+void job_lose_results(struct step *step, struct core_job *job, char *why); /* which is said after any error */
 void job_requeue(struct step *step, struct core_job *job, char *why);
 void job_set_cause(struct core_job *job, char *cause);
 void job_file_away(struct core *core, struct core_job *job); /* puts it in the lists that it belongs in */
@@ -40,8 +41,13 @@ void worker_spawn(struct step *step, struct core_worker *worker);
 void worker_stop(struct step *step, struct core_worker *worker, int64_t grace_ms);
 void worker_dismiss(struct step *step, struct core_worker *worker,
                     char *why); /* it should leave in good order */
+void worker_finish(struct step *step, struct core_worker *worker);
+
+/* The first when its process has ended, and the second when nothing of it is left. */
+void worker_end(struct step *step, struct core_worker *worker, char *fault, int exit_code);
 void worker_lose(struct step *step, struct core_worker *worker, char *fault,
-                 int exit_code); /* `fault` may be NULL */
+                 int exit_code);               /* `fault` may be NULL */
+int64_t job_grace(const struct core_job *job); /* when it is stopped in good order */
 size_t job_staying(const struct core_job *job);
 
 /* training.c */

@@ -266,8 +266,25 @@ static void settle_suspicion(struct step *step, struct core_job *job)
         job_fail(step, job, STATUS_FAILED, cause);
 }
 
+/* A job that stops has as long for its last checkpoint as that takes, while any of its workers gets on. */
+static void watch_last_checkpoint(struct step *step, struct core_job *job)
+{
+    int64_t limit = job->demand.stop_timeout_ms;
+    if (job->ending == JOB_QUEUED && limit < CORE_REQUEUE_STALL_MS)
+        limit = CORE_REQUEUE_STALL_MS;
+    for (size_t i = 0; i < job->worker_count; i++) {
+        struct core_worker *worker = job->workers[i];
+        bool is_overdue =
+            step->now - job->progressed_at > limit || step->now - worker->heard > job->demand.timeout_ms;
+        if (worker->grace_ms == CORE_UNTIL_STALLED && is_overdue)
+            worker_stop(step, worker, 0);
+    }
+}
+
 void training_tick(struct step *step, struct core_job *job)
 {
+    if (job->is_stopping)
+        watch_last_checkpoint(step, job);
     for (size_t i = 0; !job->is_stopping && i < job->worker_count; i++) {
         struct core_worker *worker = job->workers[i];
         int64_t limit = job->demand.timeout_ms;

@@ -163,6 +163,7 @@ uint32_t simulation_submit(struct simulation *sim, struct demand demand)
     demand.most = demand.most ? demand.most : demand.least;
     demand.cpus += !demand.cpus;
     demand.timeout_ms = 10000;
+    demand.stop_timeout_ms = 30000;
     *APPEND(sim->endings, sim->jobs) = JOB_QUEUED;
     simulate(sim, (struct event){EVENT_JOB_SUBMITTED, .job = sim->jobs, .demand = demand});
     return sim->jobs;

@@ -243,7 +243,7 @@ static void serve(struct actor *actor)
 enum status actor_serve(const struct actor_settings *settings, struct error *err)
 {
     struct actor actor = {.settings = settings, .last = &actor.first};
-    enum status status = signals_catch(false, &actor.signals, err);
+    enum status status = signals_catch(SIGNALS_TO_STOP, &actor.signals, err);
     if (status == STATUS_OK)
         status = loop_create(&actor.loop, err);
     if (status == STATUS_OK)

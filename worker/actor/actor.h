@@ -46,6 +46,6 @@ enum status actor_flush(struct actor *actor, struct error *err);
  * be a rollback. */
 uint64_t actor_acknowledged(struct actor *actor, uint64_t generation);
 
-/* As client_download, for its own job. */
-enum status actor_download(struct actor *actor, const char *folder, const char *destination,
-                           struct error *err);
+/* Copies one of its job's checkpoints from the scheduler. */
+enum status actor_download_checkpoint(struct actor *actor, const char *name, const char *destination,
+                                      struct error *err);

@@ -46,6 +46,7 @@ struct actor {
     struct timer linger, heart;
     void (*examine)(void *self, ActorReport *heartbeat);
     uint64_t latest_call, reply_number, acknowledged;
+    uint64_t progress; /* chunks of files sent */
     ActorReply *reply; /* the latest */
     uint64_t next_record, formed;
 };

@@ -2,6 +2,7 @@
  * on cores that training wants. */
 #include "base/clock.h"
 #include "base/numbers.h"
+#include "rpc/client/download.h"
 #include "rpc/proto/message.h"
 #include "worker/actor/host.h"
 
@@ -80,6 +81,7 @@ void actor_send_file(struct actor *actor, const FileChunk *whole)
         loop_lock(actor->loop);
         loop_await(actor->loop, has_room, actor, LOOP_FOR_EVER);
         send_report(actor, &report);
+        actor->progress++;
         loop_unlock(actor->loop);
         if (left == 0)
             return;
@@ -131,12 +133,15 @@ uint64_t actor_acknowledged(struct actor *actor, uint64_t generation)
     return next;
 }
 
-enum status actor_download(struct actor *actor, const char *folder, const char *destination,
-                           struct error *err)
+enum status actor_download_checkpoint(struct actor *actor, const char *name, const char *destination,
+                                      struct error *err)
 {
+    FileQuery query = FILE_QUERY__INIT;
+    query.source = FILE_SOURCE__CHECKPOINTS;
+    query.job = actor->settings->job;
+    query.folder = (char *)name;
     loop_lock(actor->loop);
-    enum status status =
-        client_download(&actor->library.client, actor->settings->job, folder, destination, err);
+    enum status status = client_download_folder(&actor->library.client, &query, destination, err);
     loop_unlock(actor->loop);
     return status;
 }
@@ -152,6 +157,7 @@ static void beat(void *context)
 {
     struct actor *actor = context;
     ActorReport *report = message_create(&actor_report__descriptor);
+    report->progress = actor->progress;
     if (actor->examine)
         actor->examine(actor->plugin.self, report);
     if (actor->line)

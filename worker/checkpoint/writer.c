@@ -3,33 +3,65 @@
 #include "base/fault.h"
 #include "base/file.h"
 #include "base/memory.h"
+#include "base/numbers.h"
 #include "rpc/job/outputs.h"
 #include "rpc/proto/message.h"
 #include "worker/checkpoint/checkpoint.h"
 
+#include <errno.h>
+#include <fcntl.h>
 #include <stdio.h>
 #include <stdlib.h>
+#include <unistd.h>
 #include <xxhash.h>
 
-enum { MOST_KEPT_BYTES = 64 << 20 };
+enum { MOST_KEPT_BYTES = 64 << 20, PIECE_BYTES = 8 << 20 };
 
-static enum status store(const struct writer *writer, const char *name, const struct text *bytes,
-                         StoredFile *out, struct error *err)
+bool roster_shares_folder(const Roster *roster)
+{
+    return *roster->folder && output_has_claim(roster->folder, roster->claim);
+}
+
+/* Each piece reaches the disk while the next is written, so no one call, not even the fsync, is long enough
+ * to look like a stall. */
+static enum status write_durably(struct writer *writer, const char *path, const struct text *bytes,
+                                 struct error *err)
+{
+    int fd = open(path, O_WRONLY | O_CREAT | O_EXCL | O_CLOEXEC, 0666);
+    enum status status = fd >= 0 ? STATUS_OK : error_set_errno(err, STATUS_FAILED, "create %s", path);
+    for (size_t at = 0; status == STATUS_OK && at < bytes->length; at += PIECE_BYTES) {
+        size_t count = size_min(PIECE_BYTES, bytes->length - at);
+        status = file_write(fd, path, bytes->data + at, count, err);
+        if (status == STATUS_OK && at + count < bytes->length &&
+            sync_file_range(fd, 0, 0, SYNC_FILE_RANGE_WAIT_BEFORE | SYNC_FILE_RANGE_WRITE) != 0 &&
+            errno != ENOSYS)
+            status = error_set_errno(err, STATUS_FAILED, "write %s", path);
+        writer->written += count;
+    }
+    if (status == STATUS_OK && fsync(fd) != 0)
+        status = error_set_errno(err, STATUS_FAILED, "write %s", path);
+    if (fd >= 0)
+        close(fd);
+    return status;
+}
+
+static enum status store(struct writer *writer, const char *name, const struct text *bytes, StoredFile *out,
+                         struct error *err)
 {
     stored_file__init(out);
     out->name = (char *)name;
     out->bytes = bytes->length;
     out->checksum = XXH3_64bits(bytes->data, bytes->length);
 
-    bool is_shared = *writer->folder;
-    char *draft = output_checkpoint_draft(is_shared ? writer->folder : OUTPUT_CHECKPOINTS, writer->part.step,
-                                          writer->part.generation);
+    bool is_shared = roster_shares_folder(writer->roster);
+    char *draft = output_checkpoint_draft(is_shared ? writer->roster->folder : OUTPUT_CHECKPOINTS,
+                                          writer->part.step, writer->part.generation);
     char *path = path_join(draft, name);
     enum status status = is_shared ? folder_create(draft, err)
                          : actor_offer_file(writer->actor, path, message_bytes(bytes)) ? STATUS_OK
                                                                                        : STATUS_BROKEN;
     if (status == STATUS_OK && is_shared)
-        status = file_create(path, bytes->data, bytes->length, true, err);
+        status = write_durably(writer, path, bytes, err);
     free(path);
     free(draft);
     return status;

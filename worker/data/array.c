@@ -37,6 +37,7 @@ static enum status unpack(struct mapping file, struct array *array, struct error
     if (status != STATUS_OK)
         return status;
     array->owned = (struct mapping){pages, expected};
+    array->is_unpacked = true;
 
     status = gzip_unpack(file, pages, expected, &size, err);
     return status == STATUS_OK ? check_size(&array->header, size, err) : status;
@@ -138,13 +139,16 @@ size_t array_find_unusable_row(const struct array *array)
     return array->header.fortran_order ? index % array->rows : index / array->columns;
 }
 
-uint64_t array_digest(const struct array *array, uint64_t seed)
+uint64_t array_digest(const struct array *array, enum digest_part part, uint64_t seed)
 {
     enum { BLOCKS = 256, BLOCK_BYTES = 256 << 10 };
     size_t bytes = array->rows * array->columns * array->header.element.size;
     for (size_t i = 0; i < BLOCKS; i++) {
         struct range block = range_split(bytes, i, BLOCKS);
-        seed = XXH3_64bits_withSeed(array->data + block.first, size_min(block.count, BLOCK_BYTES), seed);
+        size_t sampled = size_min(block.count, BLOCK_BYTES);
+        seed = part == DIGEST_SAMPLE
+                   ? XXH3_64bits_withSeed(array->data + block.first, sampled, seed)
+                   : XXH3_64bits_withSeed(array->data + block.first + sampled, block.count - sampled, seed);
     }
     return seed;
 }

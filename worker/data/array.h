@@ -15,6 +15,7 @@ struct array {
     size_t rows, columns;
     const unsigned char *data;
     struct mapping owned;
+    bool is_unpacked;
 };
 
 /* Errors name the path. */
@@ -37,5 +38,8 @@ void array_prefetch_row(const struct array *array, size_t row);
 /* A row that holds NaN, an infinity or a number beyond single precision; `rows` if none does. */
 size_t array_find_unusable_row(const struct array *array);
 
-/* A hash of its stored values: all of them up to 64 MiB, and past that as many, evenly spread. */
-uint64_t array_digest(const struct array *array, uint64_t seed);
+/* Stored values are hashed in two parts, because checkpoints of version 1 know only the first: up to 64 MiB
+ * of them, evenly spread, and then the rest. */
+enum digest_part { DIGEST_SAMPLE, DIGEST_REST };
+
+uint64_t array_digest(const struct array *array, enum digest_part part, uint64_t seed);

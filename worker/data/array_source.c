@@ -32,10 +32,10 @@ static void prefetch_sample(const struct source *source, size_t index)
     array_prefetch_row(&arrays->y, index);
 }
 
-static uint64_t digest_arrays(const struct source *source)
+static uint64_t digest_arrays(const struct source *source, enum digest_part part)
 {
     const struct array_source *arrays = (const struct array_source *)source;
-    return array_digest(&arrays->y, array_digest(&arrays->x, 0));
+    return array_digest(&arrays->y, part, array_digest(&arrays->x, part, 0));
 }
 
 static void close_arrays(struct source *source)
@@ -106,6 +106,8 @@ static bool open_part(struct array *array, const char *path, const char *key, bo
 
     if (status != STATUS_OK)
         source_blame(request, key, is_target ? "y" : "x", &err);
+    else if (!array->is_unpacked)
+        stamps_add(request->mapped, path);
     return status == STATUS_OK;
 }
 

@@ -98,11 +98,11 @@ void dataset_close(struct dataset *dataset)
     *dataset = (struct dataset){0};
 }
 
-uint64_t dataset_digest(const struct dataset *dataset)
+uint64_t dataset_digest(const struct dataset *dataset, enum digest_part part)
 {
     uint64_t digest = 0;
     for (size_t i = 0; i < dataset->source_count; i++)
-        digest = random_bits(digest, dataset->sources[i]->digest(dataset->sources[i]));
+        digest = random_bits(digest, dataset->sources[i]->digest(dataset->sources[i], part));
     return digest;
 }
 

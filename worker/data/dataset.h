@@ -40,7 +40,7 @@ void dataset_outline(struct dataset *dataset, const size_t *counts, size_t lanes
 
 void dataset_close(struct dataset *dataset);
 
-uint64_t dataset_digest(const struct dataset *dataset);
+uint64_t dataset_digest(const struct dataset *dataset, enum digest_part part);
 
 /* Fills host memory with a row for each position. */
 enum status dataset_gather(const struct dataset *dataset, struct order order, struct range positions,

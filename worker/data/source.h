@@ -3,7 +3,9 @@
 
 #include "rpc/job/faults.h"
 #include "rpc/proto/job.pb-c.h"
+#include "worker/data/array.h"
 #include "worker/data/schema.h"
+#include "worker/data/stamps.h"
 
 #include <stdbool.h>
 #include <stdint.h>
@@ -31,7 +33,7 @@ struct source {
     enum status (*read)(const struct source *source, size_t index, void *inputs, void *target,
                         struct error *err);
     void (*prefetch)(const struct source *source, size_t index);
-    uint64_t (*digest)(const struct source *source); /* differs if the samples do */
+    uint64_t (*digest)(const struct source *source, enum digest_part part); /* differs if the samples do */
     void (*close)(struct source *source);
 };
 
@@ -40,6 +42,7 @@ struct source_request {
     bool scan;                          /* also look for NaN, in files up to SOURCE_MOST_SCANNED_BYTES */
     struct faults *faults;
     struct schema *schema; /* that the tables of a job share; it outlives them */
+    struct stamps *mapped; /* gets the files that stay mapped */
 };
 
 #define SOURCE_MOST_SCANNED_BYTES ((size_t)1 << 30)

@@ -40,10 +40,10 @@ static void prefetch_sample(const struct source *source, size_t index)
     array_prefetch_row(&((const struct table_source *)source)->rows, index);
 }
 
-static uint64_t digest_table(const struct source *source)
+static uint64_t digest_table(const struct source *source, enum digest_part part)
 {
     const struct table_source *table = (const struct table_source *)source;
-    return array_digest(&table->rows, table->label_digest);
+    return array_digest(&table->rows, part, table->label_digest);
 }
 
 static void close_table(struct source *source)

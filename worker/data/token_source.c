@@ -47,9 +47,9 @@ static void prefetch_sample(const struct source *source, size_t index)
     array_prefetch_row(&tokens->array, index * tokens->context / tokens->array.columns);
 }
 
-static uint64_t digest_tokens(const struct source *source)
+static uint64_t digest_tokens(const struct source *source, enum digest_part part)
 {
-    return array_digest(&((const struct token_source *)source)->array, 0);
+    return array_digest(&((const struct token_source *)source)->array, part, 0);
 }
 
 static void close_tokens(struct source *source)
@@ -108,6 +108,8 @@ struct source *source_open_tokens(const SourceSpec *spec, const char *key,
         return NULL;
     }
 
+    if (!tokens->array.is_unpacked)
+        stamps_add(request->mapped, tokens->path);
     tokens->source = (struct source){count ? (count - 1) / tokens->context : 0, read_sample, prefetch_sample,
                                      digest_tokens, close_tokens};
     return &tokens->source;

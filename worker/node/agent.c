@@ -2,66 +2,82 @@
 
 #include "base/signals.h"
 #include "rpc/proto/message.h"
+#include "worker/node/leftovers.h"
 #include "worker/node/tenant.h"
 
 #include <signal.h>
 #include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
+#include <sys/eventfd.h>
+#include <unistd.h>
 
 enum {
     HEARTBEAT_MS = 1000,
-    BEATS_PER_SWEEP = 600,
-    LODGING_IDLE_MS = 60 * 60 * 1000,
+    DIR_IDLE_MS = 60 * 60 * 1000,
     FIRST_PATIENCE_MS = 60000, /* for a scheduler that is being started beside us */
     HANDOVER_MS = 120000,
-    GRACE_MS = 5000,
 };
 
 struct service {
     struct agent agent;
-    uint64_t instance, beats;
+    struct work_folder work;
+    struct leftovers leftovers;
+    uint64_t instance;
     struct timer heart, handover;
     int signals;
+    int warning; /* the signal for commands in place of SIGTERM, if a batch system has sent us one */
     bool is_up;
     uint64_t leave_number, acknowledged; /* the first is 0 until we have said that we are leaving */
     enum status status;
     struct error *err;
 };
 
-#define SAY(service, ...) ((service)->agent.settings->work ? (void)fprintf(stderr, __VA_ARGS__) : (void)0)
+#define SAY(service, ...) \
+    ((service)->agent.settings->is_private ? (void)0 : (void)fprintf(stderr, __VA_ARGS__))
 
+/* Without the scheduler there is nothing to hand over, and what cannot be returned is kept. */
 static bool is_done(void *context)
 {
     const struct service *service = context;
     const struct agent *agent = &service->agent;
+    bool is_alone = !agent->line || (service->leave_number && !line_is_up(agent->line));
     for (const struct tenant *tenant = agent->tenants; tenant; tenant = tenant->next)
-        if (tenant->child || agent->line)
+        if (tenant->child || !is_alone)
             return false;
-    return !agent->line || (service->leave_number && service->acknowledged >= service->leave_number);
+    return is_alone || (service->leave_number && service->acknowledged >= service->leave_number);
 }
 
 /* The scheduler learns of it as of a node that is lost. */
-static void close_down(struct service *service, int64_t grace_ms)
+static void close_down(struct service *service, bool has_grace)
 {
     line_close(service->agent.line);
     service->agent.line = NULL;
     for (struct tenant *tenant = service->agent.tenants; tenant; tenant = tenant->next)
-        tenant_stop(tenant, grace_ms);
+        tenant_stop(tenant, service->warning, has_grace ? tenant->order->stop_timeout_ms : 0);
 }
 
+/* A worker that is saving its work, or returning it, is waited for. Each has limits of its own. */
 static void end_handover(void *context)
 {
-    close_down(context, GRACE_MS);
+    struct service *service = context;
+    const struct agent *agent = &service->agent;
+    bool is_saving = false;
+    for (const struct tenant *tenant = agent->tenants; tenant; tenant = tenant->next)
+        is_saving |= tenant->state == TENANT_DEPARTING || (tenant->child && tenant->child->told_to_stop);
+    if (is_saving && agent->line && line_is_up(agent->line))
+        timer_start(agent->loop, &service->handover, HEARTBEAT_MS, end_handover, service);
+    else
+        close_down(service, true);
 }
 
 static void leave(struct service *service)
 {
     struct agent *agent = &service->agent;
-    if (!agent->settings->work || !agent->line || service->leave_number) {
-        close_down(service, 0);
+    if (agent->settings->is_private || !agent->line || service->leave_number) {
+        close_down(service, false);
     } else if (!line_is_up(agent->line)) {
-        close_down(service, GRACE_MS);
+        close_down(service, true);
     } else {
         struct text packed = {0};
         NodeReport report = NODE_REPORT__INIT;
@@ -69,8 +85,24 @@ static void leave(struct service *service)
         report.is_leaving = true;
         message_pack(&report, &packed);
         service->leave_number = line_send(agent->line, &packed);
-        timer_start(agent->client.loop, &service->handover, HANDOVER_MS, end_handover, service);
+        timer_start(agent->loop, &service->handover, HANDOVER_MS, end_handover, service);
         SAY(service, "leaving once the workers have handed over; a second signal kills them\n");
+    }
+}
+
+/* On a cluster, SIGUSR1 warns that this node's time is nearly up, and a SIGTERM that follows is no second
+ * signal. Otherwise it is for the commands, and they may go on. */
+static void take_signal(struct service *service, int caught)
+{
+    struct agent *agent = &service->agent;
+    bool is_warning = caught == SIGUSR1 && !agent->settings->is_private;
+    if (caught == SIGUSR2 || (caught == SIGUSR1 && !is_warning)) {
+        for (const struct tenant *tenant = agent->tenants; tenant; tenant = tenant->next)
+            if (tenant->child)
+                child_signal(tenant->child, caught);
+    } else if (!service->leave_number || !(is_warning || (service->warning && caught == SIGTERM))) {
+        service->warning = is_warning ? caught : 0;
+        leave(service);
     }
 }
 
@@ -78,10 +110,26 @@ static void take_signals(void *context)
 {
     struct service *service = context;
     for (int caught; (caught = signals_next(service->signals, NULL));) {
-        if (caught == SIGCHLD)
-            tenants_bury(&service->agent);
-        else
-            leave(service);
+        tenants_bury(&service->agent);
+        if (caught != SIGCHLD)
+            take_signal(service, caught);
+    }
+}
+
+static void take_news_of_dirs(void *context)
+{
+    struct agent *agent = context;
+    eventfd_read(agent->dir_settings.news, &(eventfd_t){0});
+    tenants_advance(agent);
+}
+
+/* By now the scheduler has stored what our hello said of them. */
+static void forget_finished(struct work_folder *work)
+{
+    while (work->finished_count > 0) {
+        ActorId *id = work->finished[--work->finished_count];
+        work_folder_mark_finished(work, id, false);
+        message_free(id);
     }
 }
 
@@ -90,9 +138,12 @@ static void take_order(void *context, const void *message)
     struct service *service = context;
     struct agent *agent = &service->agent;
     const NodeOrder *order = message;
-    if (!service->is_up)
+    if (!service->is_up) {
         SAY(service, "node %s has joined the cluster at %s\n", agent->settings->name,
             agent->settings->contact.address);
+        forget_finished(&service->work);
+        tenants_advance(agent);
+    }
     service->is_up = true;
 
     if (order->kind_case == NODE_ORDER__KIND_SPAWN && !tenant_find(agent, order->spawn->actor)) {
@@ -101,7 +152,8 @@ static void take_order(void *context, const void *message)
         tenants_bury(agent); /* one that has already exited did not do so on this order */
         struct tenant *tenant = tenant_find(agent, order->stop->actor);
         if (tenant)
-            tenant_stop(tenant, order->stop->grace_ms);
+            tenant_stop(tenant, order->stop->signal ? order->stop->signal : service->warning,
+                        order->stop->grace_ms);
     } else if (order->acknowledged > service->acknowledged) {
         service->acknowledged = order->acknowledged;
         line_acknowledge(agent->line, order->acknowledged);
@@ -122,6 +174,8 @@ static void greet(void *context, struct stream *stream)
     hello.labels = settings->labels.items;
     hello.n_labels = settings->labels.count;
     hello.instance = service->instance;
+    hello.finished = service->work.finished;
+    hello.n_finished = service->work.finished_count;
     for (size_t i = 0; i < settings->gpus.count; i++)
         hello.has_mig |= strncmp(settings->gpus.items[i].entry, "MIG-", 4) == 0;
     for (const struct tenant *tenant = service->agent.tenants; tenant; tenant = tenant->next)
@@ -140,12 +194,6 @@ static void note_break(void *context, const char *why)
     service->is_up = false;
     SAY(service, "lost the scheduler (%s); the workers go on, and wait for it\n", why);
     tenants_advance(&service->agent);
-
-    bool has_workers = false;
-    for (const struct tenant *tenant = service->agent.tenants; tenant; tenant = tenant->next)
-        has_workers |= tenant->child != NULL;
-    if (service->leave_number && !has_workers) /* there is nothing to hand over */
-        timer_start(service->agent.client.loop, &service->handover, 0, end_handover, service);
 }
 
 /* Whoever started a private scheduler reports its end. */
@@ -157,8 +205,8 @@ static void lose_line(void *context, enum status status, const char *why)
         contact_explain(&settings->contact, why, service->err);
     else
         error_format(service->err, "the scheduler refused this node: %s", why);
-    service->status = settings->work ? STATUS_FAILED : STATUS_OK;
-    close_down(service, 0);
+    service->status = settings->is_private ? STATUS_OK : STATUS_FAILED;
+    close_down(service, false);
 }
 
 static void beat(void *context)
@@ -168,15 +216,14 @@ static void beat(void *context)
     if (agent->line)
         line_try(agent->line, &(NodeReport)NODE_REPORT__INIT);
     tenants_advance(agent);
-    if (service->beats++ % BEATS_PER_SWEEP == 0)
-        tenants_sweep(agent, LODGING_IDLE_MS);
-    timer_start(agent->client.loop, &service->heart, HEARTBEAT_MS, beat, service);
+    tenants_sweep(agent, DIR_IDLE_MS);
+    timer_start(agent->loop, &service->heart, HEARTBEAT_MS, beat, service);
 }
 
 static void serve(struct service *service)
 {
     struct agent *agent = &service->agent;
-    bool is_private = !agent->settings->work;
+    bool is_private = agent->settings->is_private;
     struct line_settings settings = {"Node",
                                      is_private ? 0 : FIRST_PATIENCE_MS,
                                      is_private ? 0 : INT64_MAX,
@@ -185,54 +232,42 @@ static void serve(struct service *service)
                                      note_break,
                                      lose_line,
                                      service};
-    agent->line = line_open(agent->client.loop, &agent->client.contact, &settings);
+    agent->line = line_open(agent->loop, &agent->settings->contact, &settings);
     beat(service);
-    loop_await(agent->client.loop, is_done, service, LOOP_FOR_EVER);
-
+    loop_await(agent->loop, is_done, service, LOOP_FOR_EVER);
     line_close(agent->line);
-    if (agent->fetch)
-        stream_abandon(agent->fetch);
 }
 
-/* The mark keeps a client from uploading the folder. What jobs an earlier agent left is of no more use. */
-static enum status open_work(struct agent *agent, struct error *err)
+static enum status open_work(struct service *service, struct error *err)
 {
-    const char *work = agent->settings->work;
-    char *jobs = path_join(work, "jobs"), *mark = path_join(work, "troupe-node");
-    agent->cache = path_join(work, "cache");
-    enum status status = folder_create(work, err);
+    struct agent *agent = &service->agent;
+    const struct agent_settings *settings = agent->settings;
+    agent->dir_settings = (struct dir_settings){&service->work, &settings->contact, settings->name,
+                                                eventfd(0, EFD_CLOEXEC | EFD_NONBLOCK)};
+    enum status status = work_folder_open(&service->work, settings->work, &settings->contact, err);
     if (status == STATUS_OK)
-        status = folder_lock(work, "node", &(int){0}, err); /* until we exit */
-    if (status == STATUS_OK && !path_exists(mark) && (path_exists(jobs) || path_exists(agent->cache)))
-        status = error_set(err, STATUS_INVALID, "--work: %s has a jobs or cache folder that is not a node's",
-                           work);
-    if (status == STATUS_OK && !path_exists(mark))
-        status = file_create(mark, "1\n", 2, false, err);
-    if (status == STATUS_OK)
-        path_remove(jobs);
-    free(mark);
-    free(jobs);
-    return status;
+        status = watch_start(agent->loop, agent->dir_settings.news, take_news_of_dirs, agent, NULL, err);
+    return status == STATUS_OK ? leftovers_start(&service->leftovers, &agent->dir_settings, err) : status;
 }
 
 enum status agent_serve(const struct agent_settings *settings, struct error *err)
 {
-    struct service service = {
-        .agent = {settings, .client.contact = settings->contact}, .instance = random_identity(), .err = err};
+    struct service service = {.agent = {settings}, .instance = random_identity(), .err = err};
     struct agent *agent = &service.agent;
-    enum status status = settings->work ? open_work(agent, err) : STATUS_OK;
+    enum status status = signals_catch(SIGNALS_OF_PARENT, &service.signals, err);
     if (status == STATUS_OK)
-        status = signals_catch(true, &service.signals, err);
+        status = loop_create(&agent->loop, err);
     if (status == STATUS_OK)
-        status = loop_create(&agent->client.loop, err);
-    if (status == STATUS_OK)
-        status = watch_start(agent->client.loop, service.signals, take_signals, &service, NULL, err);
+        status = watch_start(agent->loop, service.signals, take_signals, &service, NULL, err);
+    if (status == STATUS_OK && !settings->is_private)
+        status = open_work(&service, err);
     if (status == STATUS_OK)
         serve(&service);
 
     process_kill_descendants();
+    leftovers_stop(&service.leftovers);
     tenants_free(agent);
-    client_close(&agent->client);
-    free(agent->cache);
+    loop_destroy(agent->loop);
+    work_folder_close(&service.work);
     return status == STATUS_OK ? service.status : status;
 }

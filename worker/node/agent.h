@@ -12,8 +12,9 @@ struct agent_settings {
     int64_t cpus;
     struct gpus gpus;
     struct strings labels;
-    const char
-        *work; /* a folder that is ours alone; NULL if the scheduler is private, and nothing is uploaded */
+    const char *work; /* NULL for a temporary one */
+    bool
+        is_private; /* its scheduler serves one `troupe run`, so no file travels, and it has no work folder */
 };
 
 /* Serves until SIGTERM, and then until the workers have handed over. No descendant is alive when it returns.

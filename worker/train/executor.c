@@ -88,6 +88,7 @@ static void examine(void *self, ActorReport *heartbeat)
         fprintf(stderr, "troupe: a collective did not return when it was aborted, so this worker ends\n");
         _exit(EXIT_FAILURE);
     }
+    heartbeat->progress += (uint64_t)profile->entered + executor->trainer.writer.written;
     heartbeat->profile = tally_summarize(&profile->recent);
     if (is_overdue && !is_waiting) {
         struct text stuck = {0};
@@ -279,7 +280,7 @@ static enum status run_generation(struct executor *executor, struct error *err)
         trace_begin(&trainer->profile.trace, trainer->actor, station->rank);
     profile_begin_generation(&trainer->profile);
     trainer->is_pausing = trainer->is_interrupted = false;
-    trainer->writer.folder = executor->roster->folder;
+    trainer->writer.roster = executor->roster;
     if (trainer->station)
         collective_retire(trainer->station->group);
 
@@ -312,6 +313,8 @@ static troupe_status train(void *self, troupe_request *request)
     /* So peers learn of a break at once. A leaver that is done, or a pause, must not pass for one. */
     if (status == STATUS_BROKEN && !trainer->is_pausing && executor->groups[0])
         collective_retire(executor->groups[0]);
+    profile_enter(&trainer->profile,
+                  PHASE_CHECKPOINT); /* it is out of any collective, however long this takes */
     writer_wait(&trainer->writer);
     profile_enter(&trainer->profile, PHASE_BETWEEN);
     trace_flush(&trainer->profile.trace);

@@ -40,7 +40,13 @@ static void gather_model(const struct model *model, TrainerState *state)
 static Fact *describe_data(const char *key, const struct dataset *data)
 {
     return fact_create(string_copy(key), string_format("%zu samples with the digest %016" PRIx64,
-                                                       data->samples, dataset_digest(data)));
+                                                       data->samples, dataset_digest(data, DIGEST_SAMPLE)));
+}
+
+static Fact *describe_rest(const char *key, const struct dataset *data)
+{
+    return fact_create(string_format("%s's second digest", key),
+                       string_format("%016" PRIx64, dataset_digest(data, DIGEST_REST)));
 }
 
 /* A step's number must go on meaning the same samples. */
@@ -48,6 +54,7 @@ static void gather_order(const struct workload *workload, TrainerState *state)
 {
     const JobSpec *job = workload->job;
     *MESSAGE_APPEND(state, facts) = describe_data("data.train", &workload->train);
+    *MESSAGE_APPEND(state, facts) = describe_rest("data.train", &workload->train);
     NOTE(state, string_copy("data.normalize"), "{mean: %s, std: %s}",
          phrase_number(job->data->normalize->mean).string, phrase_number(job->data->normalize->std).string);
     NOTE(state, string_copy("data.shard"), "%s", job->data->shard);
@@ -81,6 +88,7 @@ void facts_gather(const struct workload *workload, Course *course)
 
     MESSAGE_CLEAR(course, facts);
     *MESSAGE_APPEND(course, facts) = describe_data("data.val", &workload->val);
+    *MESSAGE_APPEND(course, facts) = describe_rest("data.val", &workload->val);
     *MESSAGE_APPEND(course, facts) = describe_plugin(string_copy("model"), &workload->model.plugin);
     if (workload->job->trainer->exact && workload->device->is_host) {
         struct text kernels = {0};
@@ -117,19 +125,85 @@ bool facts_compare(Fact *const *ours, size_t count, Fact *const *theirs, size_t 
     return differences == 0;
 }
 
-enum status facts_check_stored(const Course *ours, const struct checkpoint *checkpoint, struct error *err)
+static bool is_about_data(const Fact *fact)
+{
+    return strncmp(fact->name, "data.", strlen("data.")) == 0;
+}
+
+/* Compares those of a checkpoint's facts that are about the data, or those that are not. */
+static bool compare_stored(const Course *ours, const TrainerState *stored, bool of_data, struct text *out)
+{
+    Fact **chosen = NULL;
+    size_t count = 0;
+    for (size_t i = 0; i < stored->n_facts; i++)
+        if (is_about_data(stored->facts[i]) == of_data)
+            *APPEND(chosen, count) = stored->facts[i];
+    bool is_same =
+        facts_compare(ours->state->facts, ours->state->n_facts, chosen, count, "in the checkpoint", out);
+    free(chosen);
+    return is_same;
+}
+
+bool facts_have_same_data(const Course *ours, const TrainerState *stored)
+{
+    struct text differences = {0};
+    bool is_same = compare_stored(ours, stored, true, &differences);
+    text_free(&differences);
+    return is_same;
+}
+
+enum status facts_check_stored(const JobSpec *job, const Course *ours, const struct checkpoint *checkpoint,
+                               struct error *err)
 {
     const TrainerState *stored = checkpoint->state;
     struct text differences = {0};
-    if (facts_compare(ours->state->facts, ours->state->n_facts, stored->facts, stored->n_facts,
-                      "in the checkpoint", &differences) &&
-        stored->n_tensor_steps != ours->n_users)
+    bool is_same = compare_stored(ours, stored, false, &differences);
+    if (is_same && stored->n_tensor_steps != ours->n_users)
         text_printf(&differences, "the model has %zu tensors here, but %zu in the checkpoint", ours->n_users,
                     stored->n_tensor_steps);
+    else if (is_same && !job->checkpoint->resume_on_other_data &&
+             !compare_stored(ours, stored, true, &differences))
+        text_printf(&differences, "; if that is meant, set checkpoint.resume_on_other_data");
 
     enum status status = differences.length == 0 ? STATUS_OK
                                                  : error_set(err, STATUS_INVALID, "%s is of another job: %s",
                                                              checkpoint->folder, differences.data);
     text_free(&differences);
     return status;
+}
+
+static void describe_facts_of_data(Fact *const *facts, size_t count, struct text *out)
+{
+    for (size_t i = 0; i < count; i++)
+        if (is_about_data(facts[i]))
+            text_printf(out, "%s\n", facts[i]->value);
+}
+
+char *facts_describe_data(const Course *ours)
+{
+    struct text text = {0};
+    describe_facts_of_data(ours->state->facts, ours->state->n_facts, &text);
+    describe_facts_of_data(ours->facts, ours->n_facts, &text);
+    return text.data;
+}
+
+enum status facts_check_data(const struct workload *workload, const Course *ours, const char *first,
+                             struct error *err)
+{
+    char *now = facts_describe_data(ours);
+    bool is_same = !*first || strcmp(now, first) == 0;
+    free(now);
+    if (is_same)
+        return STATUS_OK;
+
+    struct text paths = {0};
+    const DataSpec *data = workload->job->data;
+    for (size_t i = 0; i < data->n_train + data->n_val; i++) {
+        const SourceSpec *source = i < data->n_train ? data->train[i] : data->val[i - data->n_train];
+        text_printf(&paths, "%s%s%s%s", i ? ", " : ": ", job_source_path(source), *source->y ? ", " : "",
+                    source->y);
+    }
+    error_format(err, "data.train or data.val has changed since the job began%s", text_string(&paths));
+    text_free(&paths);
+    return STATUS_FAILED;
 }

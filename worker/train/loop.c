@@ -67,7 +67,9 @@ static enum status fire_next(struct trainer *trainer, int hook, struct error *er
 /* All wait until the scheduler has the weights, so that no later failure can lose them. */
 static enum status save(struct trainer *trainer, struct error *err)
 {
-    enum status status = weights_send_final(trainer, err);
+    enum status status = stamps_check(&trainer->workload.mapped_data, err);
+    if (status == STATUS_OK)
+        status = weights_send_final(trainer, err);
     writer_wait(&trainer->writer);
     if (status == STATUS_OK)
         status = actor_flush(trainer->actor, err);
@@ -103,6 +105,8 @@ static enum status tidy(struct trainer *trainer, struct error *err)
 {
     Course *course = trainer->course;
     enum status status = trainer->hooks.are_set_up ? callbacks_log(trainer, err) : STATUS_OK;
+    if (status == STATUS_OK)
+        status = stamps_check_now_and_then(&trainer->workload.mapped_data, err);
     bool is_due = trainer->is_interrupted || (course->wants_checkpoint && course_is_at_rest(course));
     if (status == STATUS_OK && is_due) {
         course->wants_checkpoint = false;

@@ -340,12 +340,14 @@ static void announce(struct trainer *trainer, bool is_restored)
     formation.step = trainer->course->state->step;
     formation.is_restored = is_restored;
     formation.next_record = trainer->course->state->next_record;
+    formation.data = facts_describe_data(trainer->own);
 
     ActorReport report = ACTOR_REPORT__INIT;
     report.kind_case = ACTOR_REPORT__KIND_FORMATION;
     report.formation = &formation;
     trainer_replay(trainer);
     actor_report(trainer->actor, &report);
+    free(formation.data);
 }
 
 /* Until training has begun there is nothing worth carrying over. */

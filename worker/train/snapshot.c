@@ -48,7 +48,9 @@ enum status trainer_checkpoint(struct trainer *trainer, struct error *err)
     text_truncate(&writer->shard, 0);
     text_truncate(&writer->state, 0);
 
-    enum status status = callbacks_save(trainer, err);
+    enum status status = stamps_check(&trainer->workload.mapped_data, err);
+    if (status == STATUS_OK)
+        status = callbacks_save(trainer, err);
     if (status == STATUS_OK && station->rank == 0)
         message_pack(state, &writer->state);
     MESSAGE_CLEAR(state, callbacks);

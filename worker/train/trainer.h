@@ -94,6 +94,7 @@ void station_update(struct station *station, const Course *course);
 enum status weights_load(struct station *station, const struct checkpoint *checkpoint, struct error *err);
 enum status weights_send(struct trainer *trainer, const char *name, struct error *err); /* the parameters */
 enum status weights_send_final(struct trainer *trainer, struct error *err); /* the masters; collective */
+void weights_send_companions(struct trainer *trainer); /* what is needed beside them, to use them */
 
 /* snapshot.c: starts writing a checkpoint of where the course stands. */
 enum status trainer_checkpoint(struct trainer *trainer, struct error *err);

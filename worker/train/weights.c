@@ -92,8 +92,9 @@ static void write_header(const struct model *model, const struct extra *extras, 
 /* A file of weights on its way to the scheduler. */
 struct sending {
     struct trainer *trainer;
-    bool is_sender; /* and does not just hand its master weights over */
-    float *inbox;   /* for those of others; NULL if the parameters are sent */
+    bool is_sender;    /* and does not just hand its master weights over */
+    float *inbox;      /* for those of others; NULL if the parameters are sent */
+    bool is_callbacks; /* and not the final model */
     FileChunk chunk;
     struct text bytes;
 };
@@ -155,6 +156,7 @@ static enum status send_weights(struct sending *sending, const char *name, struc
     const struct plan *plan = &sending->trainer->station->plan;
     file_chunk__init(&sending->chunk);
     sending->chunk.name = (char *)name;
+    sending->chunk.is_kept_in_checkpoints = sending->is_callbacks;
     const struct extra *extras = NULL;
     size_t extra_count = 0;
     enum status status = sending->is_sender ? guest_list_extras(&extras, &extra_count, err) : STATUS_OK;
@@ -187,8 +189,7 @@ static void send_text(struct trainer *trainer, const char *name, const char *tex
     actor_send_file(trainer->actor, &chunk);
 }
 
-/* What is needed beside the weights to use them. */
-static void send_companions(struct trainer *trainer)
+void weights_send_companions(struct trainer *trainer)
 {
     const struct workload *workload = &trainer->workload;
     for (size_t i = 0; i < workload->model.file_count; i++)
@@ -202,21 +203,28 @@ static void send_companions(struct trainer *trainer)
     text_free(&json);
 }
 
+/* It waits for the scheduler, because the callback's state will outlive this worker and say that they are
+ * saved. */
 enum status weights_send(struct trainer *trainer, const char *name, struct error *err)
 {
-    send_companions(trainer);
-    return send_weights(&(struct sending){trainer, .is_sender = true}, name, err);
+    weights_send_companions(trainer);
+    enum status status = stamps_check(&trainer->workload.mapped_data, err);
+    if (status == STATUS_OK)
+        status = send_weights(&(struct sending){trainer, .is_sender = true, .is_callbacks = true}, name, err);
+    return status == STATUS_OK ? actor_flush(trainer->actor, err) : status;
 }
 
 enum status weights_send_final(struct trainer *trainer, struct error *err)
 {
     const struct station *station = trainer->station;
-    if (station->plan.precision == TROUPE_FLOAT32)
-        return station->rank == 0 ? weights_send(trainer, OUTPUT_MODEL, err) : STATUS_OK;
-
     struct sending sending = {trainer, .is_sender = station->rank == 0};
+    bool needs_masters = station->plan.precision != TROUPE_FLOAT32;
     if (sending.is_sender)
-        send_companions(trainer);
-    enum status status = collective_allocate(station->group, DEVICE_CHUNK_BYTES, &sending.inbox, err);
-    return status == STATUS_OK ? send_weights(&sending, OUTPUT_MODEL, err) : status;
+        weights_send_companions(trainer);
+    enum status status = needs_masters
+                             ? collective_allocate(station->group, DEVICE_CHUNK_BYTES, &sending.inbox, err)
+                             : STATUS_OK;
+    return status == STATUS_OK && (sending.is_sender || needs_masters)
+               ? send_weights(&sending, OUTPUT_MODEL, err)
+               : status;
 }

@@ -167,7 +167,8 @@ void workload_open_model(struct workload *workload, const JobSpec *job, bool sca
 static struct source_request request_of(struct workload *workload, bool scan, struct faults *faults)
 {
     const struct sample_format *format = &workload->model.format;
-    return (struct source_request){format->inputs ? format : NULL, scan, faults, &workload->schema};
+    return (struct source_request){format->inputs ? format : NULL, scan, faults, &workload->schema,
+                                   &workload->mapped_data};
 }
 
 void workload_open_train(struct workload *workload, bool scan, struct faults *faults)
@@ -211,6 +212,7 @@ void workload_close(struct workload *workload)
     dataset_close(&workload->val);
     dataset_close(&workload->train);
     schema_free(&workload->schema);
+    stamps_free(&workload->mapped_data);
     pretrained_close(&workload->weights);
     model_free(&workload->model);
     *workload = (struct workload){0};

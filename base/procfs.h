@@ -1,0 +1,33 @@
+/* What /proc says of other processes. */
+#pragma once
+
+#include <stddef.h>
+#include <sys/stat.h>
+#include <sys/types.h>
+
+struct process_info {
+    pid_t pid, parent;
+    enum {
+        PROCESS_ALIVE,
+        PROCESS_DYING, /* its files may be open still, but are no longer shown */
+        PROCESS_DEAD,
+    } state;
+};
+
+/* In the order of their ids. The caller frees the items. */
+struct process_list {
+    struct process_info *items;
+    size_t count;
+};
+
+struct process_list procfs_list_descendants(const pid_t *ancestors, size_t count);
+
+/* NULL unless it is there. */
+const struct process_info *process_list_find(const struct process_list *list, pid_t pid);
+
+/* Gets the rest of a file's path, the flags that it was opened with, and its state now. */
+typedef void procfs_visitor(void *context, pid_t pid, const char *name, int flags, const struct stat *info);
+
+/* Visits each regular file that the process has open for writing, and whose real path begins with `prefix`.
+ */
+void procfs_visit_written_files(pid_t pid, const char *prefix, procfs_visitor *visit, void *context);

@@ -1,0 +1,164 @@
+#include "base/tree.h"
+
+#include "base/file.h"
+#include "base/memory.h"
+
+#include <errno.h>
+#include <fcntl.h>
+#include <fts.h>
+#include <stdio.h>
+#include <stdlib.h>
+#include <string.h>
+#include <unistd.h>
+
+/* A sync of the whole file system also waits for other people's writes, but for the disk only once. */
+enum { MOST_SINGLE_SYNCS = 64 };
+
+enum status tree_walk(const char *root, const char *start, tree_visitor *visit, void *context,
+                      struct error *err)
+{
+    char *top = string_format("%s/%s", root, start);
+    size_t prefix = strlen(root) + 1;
+    FTS *walk = memory_require(fts_open((char *[]){top, NULL}, FTS_PHYSICAL | FTS_NOCHDIR, NULL));
+
+    enum status status = STATUS_OK;
+    for (FTSENT *entry; (entry = fts_read(walk));) {
+        int kind = entry->fts_info;
+        bool is_unreadable = kind == FTS_DNR || kind == FTS_NS || kind == FTS_ERR;
+        if (is_unreadable && entry->fts_errno != ENOENT && entry->fts_errno != ENOTDIR)
+            status =
+                error_set(err, STATUS_FAILED, "read %s: %s", entry->fts_path, strerror(entry->fts_errno));
+        if (is_unreadable || kind == FTS_DP || entry->fts_pathlen <= prefix)
+            continue;
+        if (!visit(context, entry->fts_path + prefix, entry->fts_statp))
+            fts_set(walk, entry, FTS_SKIP);
+    }
+    fts_close(walk);
+    free(top);
+    return status;
+}
+
+static bool is_real_folder(const char *path, bool makes_it)
+{
+    struct stat info;
+    if (lstat(path, &info) == 0 && S_ISDIR(info.st_mode))
+        return true;
+    if (makes_it)
+        unlink(path);
+    return makes_it && mkdir(path, 0777) == 0;
+}
+
+static char *path_within(struct tree *tree, const char *name, bool makes_folders)
+{
+    errno = EINVAL;
+    if (!path_is_confined(name))
+        return NULL;
+
+    char *path = string_format("%s/%s", tree->root, name), *folder = path_folder(path);
+    bool is_known = tree->checked && strcmp(tree->checked, folder) == 0;
+    bool is_good = is_known || !makes_folders || path_exists(tree->root) || mkdir(tree->root, 0777) == 0 ||
+                   folder_create(tree->root, &(struct error){0}) == STATUS_OK;
+    for (char *slash = path + strlen(tree->root); !is_known && is_good && (slash = strchr(slash + 1, '/'));) {
+        *slash = '\0';
+        is_good = is_real_folder(path, makes_folders);
+        *slash = '/';
+    }
+
+    /* A root that is absent is not made for a look. */
+    free(tree->checked);
+    tree->checked =
+        is_good && (is_known || makes_folders || path_exists(folder)) ? string_copy(folder) : NULL;
+    free(folder);
+    if (is_good)
+        return path;
+    free(path);
+    return NULL;
+}
+
+char *tree_find(struct tree *tree, const char *name)
+{
+    return path_within(tree, name, false);
+}
+
+enum status tree_prepare(struct tree *tree, const char *name, char **path, struct error *err)
+{
+    *path = path_within(tree, name, true);
+    return *path ? STATUS_OK : error_set_errno(err, STATUS_FAILED, "write %s/%s", tree->root, name);
+}
+
+enum status tree_move_in(struct tree *tree, const char *name, const char *source, struct error *err)
+{
+    char *path;
+    enum status status = tree_prepare(tree, name, &path, err);
+    if (status == STATUS_OK && rename(source, path) != 0) {
+        if (errno == EISDIR || errno == ENOTDIR ||
+            errno == ENOTEMPTY) /* only a file replaces a file at once */
+            path_remove(path);
+        if (rename(source, path) != 0)
+            status = error_set_errno(err, STATUS_FAILED, "write %s", path);
+    }
+    free(path);
+    return status;
+}
+
+void tree_remove(struct tree *tree, const char *name)
+{
+    char *path = tree_find(tree, name);
+    if (path && unlink(path) != 0 && errno != ENOENT)
+        path_remove(path);
+    free(path);
+}
+
+void tree_free(struct tree *tree)
+{
+    free(tree->checked);
+    tree->checked = NULL;
+}
+
+struct linking {
+    const char *from;
+    struct tree to;
+    tree_visitor *skips;
+    void *context;
+    enum status status;
+    struct error *err;
+};
+
+static bool link_entry(void *context, const char *name, const struct stat *info)
+{
+    struct linking *linking = context;
+    if (linking->status != STATUS_OK || (linking->skips && linking->skips(linking->context, name, info)))
+        return false;
+
+    char *source = path_join(linking->from, name), *target;
+    linking->status = tree_prepare(&linking->to, name, &target, linking->err);
+    if (linking->status == STATUS_OK && S_ISDIR(info->st_mode))
+        mkdir(target, info->st_mode);
+    else if (linking->status == STATUS_OK)
+        linking->status = file_link(source, target, linking->err);
+    free(target);
+    free(source);
+    return true;
+}
+
+enum status tree_link(const char *from, const char *to, tree_visitor *skips, void *context, struct error *err)
+{
+    struct linking linking = {from, {.root = to}, skips, context, .err = err};
+    enum status status = tree_walk(from, "", link_entry, &linking, err);
+    tree_free(&linking.to);
+    return status == STATUS_OK ? linking.status : status;
+}
+
+enum status paths_sync(const struct strings *paths, struct error *err)
+{
+    bool is_wholesale = paths->count > MOST_SINGLE_SYNCS;
+    enum status status = STATUS_OK;
+    for (size_t i = 0; status == STATUS_OK && i < (is_wholesale ? 1 : paths->count); i++) {
+        int fd = open(paths->items[i], O_RDONLY | O_CLOEXEC);
+        if (fd < 0 || ((is_wholesale ? syncfs(fd) : fsync(fd)) != 0 && errno != EINVAL /* it has no need */))
+            status = error_set_errno(err, STATUS_FAILED, "write %s", paths->items[i]);
+        if (fd >= 0)
+            close(fd);
+    }
+    return status;
+}

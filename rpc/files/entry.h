@@ -1,0 +1,36 @@
+/* A FileEntry, from the disk and back to it. */
+#pragma once
+
+#include "base/tree.h"
+#include "rpc/proto/files.pb-c.h"
+
+#include <stdint.h>
+
+static inline int64_t timespec_nanoseconds(struct timespec time)
+{
+    return time.tv_sec * INT64_C(1000000000) + time.tv_nsec;
+}
+
+/* Devices, sockets and pipes do not. */
+static inline bool mode_travels(mode_t mode)
+{
+    return S_ISREG(mode) || S_ISDIR(mode) || S_ISLNK(mode);
+}
+
+/* `info` is that of `path`, where only a link is read. The caller calls message_free. */
+FileEntry *entry_describe(const char *name, const char *path, const struct stat *info);
+
+/* Whether they have the same kind, and then the same size and date or the same target. */
+bool entry_matches(const FileEntry *a, const FileEntry *b);
+
+/* Gives a file or folder its mode and date. Its owner can always read it, and change a folder. */
+enum status entry_apply(const FileEntry *entry, int fd, const char *path, struct error *err);
+
+/* Gives the name to a folder, a link, or the file that lies at `staged`. */
+enum status entry_place(struct tree *tree, const FileEntry *entry, const char *staged, struct error *err);
+
+/* A folder's mode and date, once all that it holds has been placed. */
+void entry_finish_folder(struct tree *tree, const FileEntry *entry);
+
+/* Frees a map's value. */
+void entry_free(void *entry);

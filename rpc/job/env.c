@@ -1,0 +1,91 @@
+#include "rpc/job/env.h"
+
+#include "base/memory.h"
+
+#include <stdlib.h>
+#include <string.h>
+
+#define NAME_CHARACTERS "ABCDEFGHIJKLMNOPQRSTUVWXYZabcdefghijklmnopqrstuvwxyz0123456789_"
+
+static bool is_named(const char *entry, const char *name, size_t length)
+{
+    return strcspn(entry, "=") == length && strncmp(entry, name, length) == 0;
+}
+
+static const char *look_up(const struct strings *changes, const char *name, size_t length)
+{
+    for (size_t i = changes->count; i-- > 0;)
+        if (is_named(changes->items[i], name, length))
+            return changes->items[i][length] ? changes->items[i] + length + 1 : NULL;
+
+    char *copy = string_format("%.*s", (int)length, name);
+    const char *value = getenv(copy);
+    free(copy);
+    return value;
+}
+
+static enum status expand(const char *entry, const struct strings *changes, struct text *out,
+                          struct error *err)
+{
+    const char *at = entry + strcspn(entry, "=");
+    int own_length = (int)(at - entry);
+    text_append(out, entry, (size_t)own_length);
+    while (*at) {
+        bool has_braces = strncmp(at, "${", 2) == 0, is_escaped = strncmp(at, "$${", 3) == 0;
+        const char *name = at + 1 + has_braces;
+        size_t length = *at == '$' ? strspn(name, NAME_CHARACTERS) : 0;
+        bool is_own = is_named(entry, name, length);
+        if (length == 0 || (has_braces ? name[length] != '}' : !is_own)) {
+            text_append(out, at + is_escaped, 1 + is_escaped);
+            at += is_escaped ? 3 : 1;
+            continue;
+        }
+
+        const char *value = look_up(changes, name, length);
+        if (!value && !is_own)
+            return error_set(err, STATUS_INVALID, "env.%.*s: %.*s is not set there; for a plain ${ write $${",
+                             own_length, entry, (int)length, name);
+        text_printf(out, "%s", value ? value : "");
+        at = name + length + has_braces;
+    }
+    return STATUS_OK;
+}
+
+enum status env_expand(char *const *entries, size_t count, struct strings *changes, struct error *err)
+{
+    enum status status = STATUS_OK;
+    for (size_t i = 0; status == STATUS_OK && i < count; i++) {
+        struct text expanded = {0};
+        status = expand(entries[i], changes, &expanded, err);
+        strings_add(changes, expanded.data);
+    }
+    return status;
+}
+
+/* NULL if the job may set it. */
+static const char *objection_to(const JobSpec *job, const char *entry, bool runs_here)
+{
+    static const char *const gang[] = {"RANK",       "LOCAL_RANK",       "GROUP_RANK",
+                                       "WORLD_SIZE", "LOCAL_WORLD_SIZE", "GROUP_WORLD_SIZE"};
+    for (size_t i = 0; job->n_command > 0 && i < COUNT_OF(gang); i++)
+        if (is_named(entry, gang[i], strlen(gang[i])))
+            return "is set by troupe for each rank";
+
+    static const char gpus[] = "CUDA_VISIBLE_DEVICES";
+    bool may_choose_gpus = job->resources->gpus == 0 && ((runs_here && job->n_command > 0) ||
+                                                         strcmp(entry + strcspn(entry, "="), "=") == 0);
+    return is_named(entry, gpus, strlen(gpus)) && !may_choose_gpus
+               ? "is set by troupe, to the GPUs that the job is given; ask for them with resources.gpus"
+               : NULL;
+}
+
+void env_check(const JobSpec *job, bool runs_here, struct faults *faults)
+{
+    for (size_t i = 0; i < job->n_env; i++) {
+        const char *objection = objection_to(job, job->env[i], runs_here);
+        char *key = string_format("env.%.*s", (int)strcspn(job->env[i], "="), job->env[i]);
+        if (objection)
+            faults_add(faults, key, "%s", objection);
+        free(key);
+    }
+}

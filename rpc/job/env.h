@@ -1,0 +1,15 @@
+/* A job's `env`, whose values may refer to other variables. */
+#pragma once
+
+#include "base/error.h"
+#include "base/string_list.h"
+#include "rpc/job/faults.h"
+#include "rpc/proto/job.pb-c.h"
+
+/* Appends each NAME=VALUE to `changes`, which is a list for struct launch. ${OTHER} stands for the value that
+ * it has by then, and $${ for a plain ${. A variable's own name needs no braces, and may be unset:
+ * PATH=bin:$PATH. */
+enum status env_expand(char *const *entries, size_t count, struct strings *changes, struct error *err);
+
+/* Blames the variables that troupe must set itself. */
+void env_check(const JobSpec *job, bool runs_here, struct faults *faults);

@@ -1,0 +1,37 @@
+/* What a job has written in its working directories, as the scheduler keeps it in the job's results.
+ *
+ * files/ has the one whole copy of each name, and is what a node is given when the job starts there again. Of
+ * nodes that write one name without having seen each other's, the one with the lowest rank has it. Any other
+ * copy, and any that is unfinished, goes to files-by-node/NODE/. A list file remembers who wrote each name,
+ * and which were removed. */
+#pragma once
+
+#include "base/string_map.h"
+#include "base/tree.h"
+#include "rpc/files/receiver.h"
+
+/* Zeroed but for `results`, the folder, which it borrows, it is ready. */
+struct job_files {
+    const char *results;
+    bool is_loaded;
+    struct string_map records; /* FileEntries */
+    uint64_t sequence;
+    char *first_conflict; /* a name that two nodes wrote */
+};
+
+/* Moves in what a node has returned, and has it on the disk. From an origin that is not current, everything
+ * counts as unfinished. */
+enum status job_files_commit(struct job_files *files, const FileOrigin *origin, bool is_current,
+                             const struct file_receiver *receiver, struct error *err);
+
+/* Adds what a working directory should hold to `out`, whose values entry_free frees. */
+enum status job_files_list(struct job_files *files, FileEntry *const *uploads, size_t upload_count,
+                           struct string_map *out, struct error *err);
+
+/* Once the job has ended, an unfinished file is better than none: it gets its name if that is free. */
+enum status job_files_finish(struct job_files *files, struct error *err);
+
+/* Starts them as those of an earlier job, whose results those are. */
+enum status job_files_inherit(struct job_files *files, const char *results, struct error *err);
+
+void job_files_free(struct job_files *files);

@@ -1,0 +1,30 @@
+/* Notices that a file has been written since it was mapped, which changes the samples under a job. One that
+ * is replaced by another of its name does not. */
+#pragma once
+
+#include "base/error.h"
+
+#include <stdbool.h>
+#include <stddef.h>
+#include <stdint.h>
+#include <sys/stat.h>
+
+struct stamp {
+    char *path;
+    struct stat info;
+};
+
+/* A zeroed list is empty. */
+struct stamps {
+    struct stamp *items;
+    size_t count;
+    int64_t next_check;
+};
+
+void stamps_add(struct stamps *stamps, const char *path);
+void stamps_free(struct stamps *stamps);
+
+/* The error names the file. */
+enum status stamps_check(const struct stamps *stamps, struct error *err);
+enum status stamps_check_now_and_then(struct stamps *stamps,
+                                      struct error *err); /* cheap enough for each step */

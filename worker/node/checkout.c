@@ -1,0 +1,158 @@
+#include "worker/node/checkout.h"
+
+#include "base/file.h"
+#include "rpc/client/download.h"
+#include "rpc/files/entry.h"
+#include "rpc/proto/message.h"
+
+#include <fcntl.h>
+#include <stdlib.h>
+#include <string.h>
+#include <unistd.h>
+
+struct checkout {
+    struct client *client;
+    const struct work_folder *work;
+    const FileOrigin *origin;
+    const struct folder_index *index;
+    FileQuery query;
+    FileList *list;
+    struct tree tree;
+    FileEntry **missing;
+    size_t missing_count;
+};
+
+/* Two nodes' files may have the same size and date. */
+static bool is_here(const struct checkout *checkout, const FileEntry *entry)
+{
+    const struct indexed_file *file = string_map_get(&checkout->index->files, entry->name);
+    if (!file || !stamps_are_equal(&file->seen, &file->whole))
+        return false;
+    if (entry->kind == FILE_KIND__FOLDER)
+        return S_ISDIR(file->seen.mode);
+    return entry->kind == FILE_KIND__REGULAR && S_ISREG(file->seen.mode) &&
+           file->seen.bytes == (int64_t)entry->bytes && file->seen.modified == entry->modified &&
+           (file->seen.mode & ACCESSPERMS) == entry->mode &&
+           (!file->was_written || strcmp(entry->node, checkout->origin->node) == 0);
+}
+
+/* An upload's folders need not be listed themselves. */
+static void spare(struct string_map *spared, const char *name)
+{
+    char *path = string_copy(name);
+    for (char *end = path + strlen(path); end && !string_map_get(spared, path);) {
+        string_map_put(spared, path)->value = spared;
+        if ((end = strrchr(path, '/')))
+            *end = '\0';
+    }
+    free(path);
+}
+
+static void remove_the_rest(struct checkout *checkout)
+{
+    struct string_map spared = {0};
+    for (size_t i = 0; i < checkout->list->n_entries; i++) {
+        FileEntry *entry = checkout->list->entries[i];
+        if (is_here(checkout, entry))
+            spare(&spared, entry->name);
+        else
+            *APPEND(checkout->missing, checkout->missing_count) = entry;
+    }
+
+    struct map_item **items = string_map_items(&checkout->index->files);
+    for (struct map_item **item = items; *item; item++)
+        if (!string_map_get(&spared, (*item)->key))
+            tree_remove(&checkout->tree, (*item)->key);
+    free(items);
+    string_map_free(&spared, NULL);
+}
+
+static enum status store_in_cache(void *context, const struct file_receiver *receiver, struct error *err)
+{
+    (void)context;
+    enum status status = receiver_sync(receiver, err);
+    for (size_t i = 0; status == STATUS_OK && i < receiver->count; i++)
+        status = blob_store(receiver->parent, receiver->files[i].entry->sha256, receiver->files[i].path, err);
+    return status;
+}
+
+static enum status fill_cache(struct checkout *checkout, struct error *err)
+{
+    struct download download = {FILE_QUERY__INIT, .receiver = {checkout->work->cache},
+                                .place = store_in_cache};
+    struct string_map asked = {0};
+    for (size_t i = 0; i < checkout->missing_count; i++) {
+        const char *name = checkout->missing[i]->sha256;
+        if (blob_is_name(name) && !string_map_get(&asked, name) && !blob_touch(checkout->work->cache, name)) {
+            string_map_put(&asked, name)->value = checkout;
+            strings_add(&download.names, string_copy(name));
+        }
+    }
+    string_map_free(&asked, NULL);
+    return client_download_files(checkout->client, &download, err);
+}
+
+/* A job gets a copy, since it may change what it is given. */
+static enum status copy_upload(struct checkout *checkout, const FileEntry *entry, struct error *err)
+{
+    char *blob = path_join(checkout->work->cache, entry->sha256), *path;
+    enum status status = tree_prepare(&checkout->tree, entry->name, &path, err);
+    int from = open(blob, O_RDONLY | O_CLOEXEC);
+    int to = path && from >= 0 ? open(path, O_WRONLY | O_CREAT | O_EXCL | O_CLOEXEC, 0600) : -1;
+    if (status == STATUS_OK)
+        status = to >= 0 ? file_copy(from, to, path, err)
+                         : error_set_errno(err, STATUS_FAILED, "copy %s to %s", blob, path);
+    if (status == STATUS_OK)
+        status = entry_apply(entry, to, path, err);
+    if (from >= 0)
+        close(from);
+    if (to >= 0)
+        close(to);
+    free(path);
+    free(blob);
+    return status;
+}
+
+static enum status add_missing(struct checkout *checkout, struct error *err)
+{
+    struct download written = {checkout->query, .receiver = {checkout->work->scratch},
+                               .place = download_place_in_tree, .context = &checkout->tree};
+    enum status status = fill_cache(checkout, err);
+    for (size_t i = 0; status == STATUS_OK && i < checkout->missing_count; i++) {
+        const FileEntry *entry = checkout->missing[i];
+        if (entry->kind != FILE_KIND__REGULAR)
+            status = entry_place(&checkout->tree, entry, NULL, err);
+        else if (blob_is_name(entry->sha256))
+            status = copy_upload(checkout, entry, err);
+        else
+            strings_add(&written.names, string_copy(entry->name));
+    }
+    if (status == STATUS_OK)
+        status = client_download_files(checkout->client, &written, err);
+    strings_free(&written.names);
+    return status;
+}
+
+enum status checkout(struct client *client, const struct work_folder *work, FileOrigin *origin,
+                     const struct folder_index *index, struct error *err)
+{
+    struct checkout checkout = {client, work, origin, index, FILE_QUERY__INIT, .tree = {index->root}};
+    checkout.query.source = FILE_SOURCE__WORKING_DIR;
+    checkout.query.job = origin->job;
+
+    enum status status = client_list(client, &checkout.query, &checkout.list, err);
+    if (status == STATUS_OK)
+        status = folder_create(index->root, err);
+    if (status == STATUS_OK) {
+        origin->sequence = checkout.list->sequence;
+        remove_the_rest(&checkout);
+        status = add_missing(&checkout, err);
+    }
+    for (size_t i = 0; status == STATUS_OK && i < checkout.list->n_entries; i++)
+        entry_finish_folder(&checkout.tree, checkout.list->entries[i]);
+
+    tree_free(&checkout.tree);
+    free(checkout.missing);
+    message_free(checkout.list);
+    return status;
+}

@@ -1,0 +1,67 @@
+#include "worker/node/environment.h"
+
+#include "base/file.h"
+#include "base/memory.h"
+#include "base/network.h"
+#include "rpc/job/env.h"
+#include "rpc/job/outputs.h"
+
+#include <stdlib.h>
+
+/* A worker sees its job's GPUs and no others. A command of `troupe run` that asks for none keeps what we
+ * have. */
+static void export_gpus(const struct agent_settings *node, const SpawnOrder *order, struct strings *env)
+{
+    if (order->n_command > 0 && !order->gpus && node->is_private)
+        return;
+
+    struct text visible = {0};
+    text_printf(&visible, "CUDA_VISIBLE_DEVICES=");
+    for (size_t i = 0, count = 0; i < node->gpus.count; i++)
+        if (order->gpus >> i & 1)
+            text_printf(&visible, "%s%s", count++ ? "," : "", node->gpus.items[i].entry);
+    strings_add(env, visible.data);
+    if (node->gpus.are_shared) /* NCCL refuses two ranks on one GPU, unless it takes them for two hosts */
+        strings_add(env, string_format("NCCL_HOSTID=troupe-%u-%u", order->actor->job, order->actor->worker));
+}
+
+/* Left to itself, PyTorch's Gloo listens wherever the host's name leads, which is often loopback. */
+static void export_for_command(const struct agent_settings *node, const SpawnOrder *order,
+                               struct strings *env)
+{
+    char *interface = getenv("GLOO_SOCKET_IFNAME") ? NULL : host_interface(node->host);
+    if (interface)
+        strings_add(env, string_format("GLOO_SOCKET_IFNAME=%s", interface));
+    free(interface);
+
+    strings_add(env, string_format("MASTER_PORT=%u", order->port));
+    strings_add(env, string_copy("PYTHONUNBUFFERED=1"));
+    if (!getenv("OMP_NUM_THREADS"))
+        strings_add(env, string_format("OMP_NUM_THREADS=%lld", (long long)order->cpus));
+    if (!node->is_private)
+        strings_add(env, string_copy("TROUPE_CLUSTER"));
+}
+
+enum status environment_describe(const struct agent_settings *node, const SpawnOrder *order,
+                                 const char *folder, const char *scratch, struct strings *out,
+                                 struct error *err)
+{
+    const char *own_folder = getenv("PWD");
+    if (folder && !(own_folder && paths_are_one(own_folder, folder))) /* a shell's may go through a link */
+        strings_add(out, string_format("PWD=%s", folder));
+    if (!node->is_private)
+        strings_add(out, string_copy("OLDPWD"));
+
+    if (order->n_command > 0)
+        export_for_command(node, order, out);
+    else if (scratch)
+        strings_add(out, string_format(OUTPUT_SCRATCH_VARIABLE "=%s", scratch));
+    for (size_t i = 0; i < order->n_env; i++)
+        strings_add(out, string_copy(order->env[i]));
+    export_gpus(node, order, out);
+
+    enum status status = env_expand(order->job_env, order->n_job_env, out, err);
+    if (order->n_command == 0)
+        strings_add(out, contact_export(&node->contact));
+    return status;
+}

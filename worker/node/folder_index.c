@@ -1,0 +1,228 @@
+#include "worker/node/folder_index.h"
+
+#include "base/clock.h"
+#include "base/file.h"
+#include "base/memory.h"
+#include "rpc/files/entry.h"
+
+#include <errno.h>
+#include <stdlib.h>
+#include <string.h>
+#include <sys/inotify.h>
+#include <unistd.h>
+
+/* The pause after a scan, in times its length: when a change called for it, and when it is our only way. */
+enum { REST_AFTER_NEWS = 4, REST_WHEN_POLLING = 200, LEAST_POLLING_MS = 1000 };
+
+struct stamp stamp_of(const struct stat *info)
+{
+    return (struct stamp){info->st_mode, info->st_ino, info->st_size, timespec_nanoseconds(info->st_mtim),
+                          timespec_nanoseconds(info->st_ctim)};
+}
+
+/* A folder's dates change with whatever is in it. */
+bool stamps_are_equal(const struct stamp *a, const struct stamp *b)
+{
+    return a->mode == b->mode &&
+           (S_ISDIR(a->mode) || (a->inode == b->inode && a->bytes == b->bytes && a->modified == b->modified &&
+                                 a->changed == b->changed));
+}
+
+static void review(struct folder_index *index, const char *name, struct indexed_file *file)
+{
+    if (!stamps_are_equal(&file->seen, &file->whole) || (!file->seen.mode && file->partial.mode)) {
+        string_map_put(&index->pending, name)->value = file;
+        return;
+    }
+
+    string_map_remove(&index->pending, name);
+    if (!file->seen.mode) {
+        free(file);
+        string_map_remove(&index->files, name);
+    }
+}
+
+void index_settle(struct folder_index *index, const char *name, struct stamp whole)
+{
+    struct indexed_file *file = string_map_get(&index->files, name);
+    *file = (struct indexed_file){whole, whole, .was_written = true, file->scan,
+                                  .is_restless = file->is_restless};
+    review(index, name, file);
+}
+
+static void note_gone(struct folder_index *index, const char *name)
+{
+    struct indexed_file *file = string_map_get(&index->files, name);
+    if (!file || !file->seen.mode)
+        return;
+
+    /* By then we know of whatever was written before it was removed. */
+    enum { REMOVAL_DELAY_MS = 500 };
+    file->seen = (struct stamp){0};
+    file->due = clock_milliseconds() + REMOVAL_DELAY_MS;
+    review(index, name, file);
+}
+
+static void watch_folder(struct folder_index *index, const char *name)
+{
+    static const uint32_t events = IN_CREATE | IN_DELETE | IN_MOVE | IN_MODIFY | IN_CLOSE_WRITE | IN_ATTRIB |
+                                   IN_ONLYDIR | IN_DONT_FOLLOW | IN_EXCL_UNLINK;
+    char *path = path_join(index->root, name);
+    int watch = index->is_watched ? inotify_add_watch(index->notifier, path, events) : -1;
+    index->is_watched &= watch >= 0 || errno == ENOENT || errno == ENOTDIR;
+    free(path);
+    if (watch < 0)
+        return;
+
+    while (index->watched_count <= (size_t)watch)
+        *APPEND(index->watched, index->watched_count) = NULL;
+    free(index->watched[watch]);
+    index->watched[watch] = string_format("%s%s", name, *name ? "/" : "");
+}
+
+/* A folder is watched before it is read, so nothing in it is missed. */
+static bool note_present(void *context, const char *name, const struct stat *info)
+{
+    struct folder_index *index = context;
+    if (!mode_travels(info->st_mode) || strcmp(basename(name), "__pycache__") == 0) {
+        note_gone(index, name);
+        return false;
+    }
+
+    struct map_item *item = string_map_put(&index->files, name);
+    struct indexed_file *file = item->value = item->value ? item->value : memory_new(1, sizeof *file);
+    file->seen = stamp_of(info);
+    file->scan = index->scans;
+    file->due = 0;
+    if (file->seen.changed < index->trusts_before)
+        file->whole = file->seen;
+    review(index, name, file);
+    if (S_ISDIR(info->st_mode))
+        watch_folder(index, name);
+    return true;
+}
+
+/* What could not be read is not taken to be gone. */
+void index_scan(struct folder_index *index)
+{
+    int64_t began = clock_nanoseconds();
+    index->scans++;
+    index->needs_scan = false;
+    index->unreadable.message[0] = '\0';
+    watch_folder(index, "");
+    if (tree_walk(index->root, "", note_present, index, &index->unreadable) == STATUS_OK) {
+        struct map_item **items = string_map_items(&index->files);
+        for (struct map_item **item = items; *item; item++)
+            if (((const struct indexed_file *)(*item)->value)->scan != index->scans)
+                note_gone(index, (*item)->key);
+        free(items);
+    }
+
+    int64_t rest =
+        (clock_nanoseconds() - began) * (index->is_watched ? REST_AFTER_NEWS : REST_WHEN_POLLING) / 1000000;
+    index->next_scan =
+        clock_milliseconds() + (index->is_watched || rest > LEAST_POLLING_MS ? rest : LEAST_POLLING_MS);
+}
+
+void index_build(struct folder_index *index, int64_t returned_before, bool watches)
+{
+    index_free(index);
+    index->notifier = watches ? inotify_init1(IN_NONBLOCK | IN_CLOEXEC) : -1;
+    index->is_watched = index->has_notifier = index->notifier >= 0;
+    index->trusts_before = returned_before;
+    index_scan(index);
+    index->trusts_before = 0;
+}
+
+/* A name's value is set if a new folder has it. */
+static void take_event(struct folder_index *index, const struct inotify_event *event,
+                       struct string_map *names)
+{
+    char **folder =
+        event->wd >= 0 && (size_t)event->wd < index->watched_count ? &index->watched[event->wd] : NULL;
+    bool is_folder = event->mask & IN_ISDIR;
+    index->needs_scan |= event->mask & IN_Q_OVERFLOW || (is_folder && event->mask & IN_MOVED_FROM);
+    if (folder && event->mask & IN_IGNORED) {
+        free(*folder);
+        *folder = NULL;
+    } else if (folder && *folder && event->len > 0) {
+        char *name = string_format("%s%s", *folder, event->name);
+        struct map_item *item = string_map_put(names, name);
+        item->value = is_folder && event->mask & (IN_CREATE | IN_MOVED_TO) ? index : item->value;
+        free(name);
+    }
+}
+
+static void read_events(struct folder_index *index, struct string_map *names)
+{
+    enum { MOST_READS = 64 }; /* a job can make events faster than we read them */
+    _Alignas(struct inotify_event) char events[64 << 10];
+    ssize_t length;
+    for (int i = 0; i < MOST_READS && (length = read(index->notifier, events, sizeof events)) > 0; i++) {
+        for (char *at = events; at < events + length;) {
+            const struct inotify_event *event = (void *)at;
+            take_event(index, event, names);
+            at += sizeof *event + event->len;
+        }
+    }
+}
+
+static bool is_in_a_folder(const struct folder_index *index, const char *name)
+{
+    char *folder = path_folder(name);
+    const struct indexed_file *parent = string_map_get(&index->files, folder);
+    bool is_in_one = !strchr(name, '/') || (parent && S_ISDIR(parent->seen.mode));
+    free(folder);
+    return is_in_one;
+}
+
+static void examine(struct folder_index *index, const char *name, bool is_new_folder)
+{
+    struct stat info;
+    char *path = path_join(index->root, name);
+    bool is_reachable = is_in_a_folder(index, name);
+    if (is_reachable && lstat(path, &info) == 0) {
+        if (note_present(index, name, &info) && is_new_folder)
+            tree_walk(index->root, name, note_present, index, &(struct error){0});
+    } else if (!is_reachable || errno == ENOENT || errno == ENOTDIR) {
+        note_gone(index, name);
+    }
+    free(path);
+}
+
+bool index_refresh(struct folder_index *index)
+{
+    struct string_map names = {0};
+    if (index->has_notifier)
+        read_events(index, &names);
+    bool has_news = names.count > 0 || index->needs_scan;
+
+    if ((index->needs_scan || !index->is_watched) && clock_milliseconds() >= index->next_scan) {
+        index_scan(index);
+    } else if (!index->needs_scan) {
+        struct map_item **items = string_map_items(&names);
+        for (struct map_item **item = items; *item; item++)
+            examine(index, (*item)->key, (*item)->value != NULL);
+        free(items);
+    }
+    string_map_free(&names, NULL);
+    return has_news;
+}
+
+void index_stop_watching(struct folder_index *index)
+{
+    if (index->has_notifier)
+        close(index->notifier);
+    strings_free(&(struct strings){index->watched, index->watched_count});
+    index->watched = NULL;
+    index->watched_count = 0;
+    index->has_notifier = index->is_watched = false;
+}
+
+void index_free(struct folder_index *index)
+{
+    index_stop_watching(index);
+    string_map_free(&index->pending, NULL);
+    string_map_free(&index->files, free);
+    *index = (struct folder_index){.root = index->root};
+}

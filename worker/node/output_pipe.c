@@ -1,0 +1,135 @@
+#include "worker/node/output_pipe.h"
+
+#include "base/numbers.h"
+#include "rpc/proto/message.h"
+
+#include <errno.h>
+#include <fcntl.h>
+#include <inttypes.h>
+#include <stdio.h>
+#include <string.h>
+#include <unistd.h>
+
+enum {
+    PIECE_BYTES = 64 << 10,    /* a pipe's usual capacity */
+    IN_FLIGHT_BYTES = 4 << 20, /* of the whole node */
+    MOST_HELD_BYTES = 12 << 20,
+    HEAD_BYTES = 2 << 20,
+    TAIL_BYTES = 5 << 20, /* so the notice of what was dropped is within what a full log keeps */
+};
+
+static void send_text(const struct output_pipe *pipe, const char *text, size_t length)
+{
+    Output output = OUTPUT__INIT;
+    output.is_stderr = pipe->is_stderr;
+    NodeReport report = NODE_REPORT__INIT;
+    report.actor = pipe->actor;
+    report.kind_case = NODE_REPORT__KIND_OUTPUT;
+    report.output = &output;
+    for (size_t done = 0; *pipe->line && done < length; done += output.text.len) {
+        struct text packed = {0};
+        output.text = (ProtobufCBinaryData){size_min(PIECE_BYTES, length - done), (uint8_t *)text + done};
+        message_pack(&report, &packed);
+        line_send(*pipe->line, &packed);
+    }
+}
+
+static void send_held(struct output_pipe *pipe)
+{
+    size_t head = pipe->dropped ? HEAD_BYTES : pipe->held.length;
+    send_text(pipe, pipe->held.data, head);
+    if (pipe->dropped) {
+        struct text notice = {0};
+        text_printf(&notice,
+                    "\n[troupe: %" PRIu64 " bytes were dropped here, while the scheduler was away]\n",
+                    pipe->dropped);
+        send_text(pipe, notice.data, notice.length);
+        send_text(pipe, pipe->held.data + head, pipe->held.length - head);
+        text_free(&notice);
+    }
+    text_free(&pipe->held);
+    pipe->dropped = 0;
+}
+
+static bool is_up(const struct output_pipe *pipe)
+{
+    return *pipe->line && line_is_up(*pipe->line);
+}
+
+static void take(struct output_pipe *pipe, const char *text, size_t length)
+{
+    struct text *held = &pipe->held;
+    text_append(held, text, length);
+    if (is_up(pipe)) {
+        send_held(pipe);
+    } else if (held->length > MOST_HELD_BYTES) {
+        pipe->dropped += held->length - HEAD_BYTES - TAIL_BYTES;
+        memmove(held->data + HEAD_BYTES, held->data + held->length - TAIL_BYTES, TAIL_BYTES);
+        text_truncate(held, HEAD_BYTES + TAIL_BYTES);
+    }
+}
+
+static void stop_reading(struct output_pipe *pipe)
+{
+    watch_stop(pipe->watch);
+    pipe->watch = NULL;
+}
+
+static size_t read_some(struct output_pipe *pipe)
+{
+    char buffer[PIECE_BYTES];
+    ssize_t length = read(pipe->fd, buffer, sizeof buffer);
+    if (length > 0) {
+        take(pipe, buffer, (size_t)length);
+    } else if (length == 0 || errno != EAGAIN) {
+        stop_reading(pipe);
+        close(pipe->fd);
+        pipe->fd = -1;
+    }
+    return length > 0 ? (size_t)length : 0;
+}
+
+static bool is_congested(const struct output_pipe *pipe)
+{
+    return is_up(pipe) && line_backlog(*pipe->line) >= IN_FLIGHT_BYTES;
+}
+
+/* Each worker is let to print some whenever there is room, so none is starved by another. */
+static void forward(void *context)
+{
+    read_some(context);
+    if (is_congested(context))
+        stop_reading(context);
+}
+
+/* One that cannot be watched now is tried again after the next heartbeat. */
+void output_pipe_resume(struct output_pipe *pipe)
+{
+    if (is_up(pipe))
+        send_held(pipe);
+    if (pipe->fd >= 0 && !pipe->watch && !is_congested(pipe))
+        watch_start(pipe->loop, pipe->fd, forward, pipe, &pipe->watch, &(struct error){0});
+}
+
+/* No more than the pipe holds, since a descendant may go on printing. */
+void output_pipe_drain(struct output_pipe *pipe)
+{
+    int left = pipe->fd >= 0 ? fcntl(pipe->fd, F_GETPIPE_SZ) : 0;
+    for (size_t length; left > 0 && (length = read_some(pipe)) > 0;)
+        left -= (int)length;
+    send_held(pipe);
+}
+
+void output_pipe_say(struct output_pipe *pipe, const struct text *words)
+{
+    take(pipe, words->data, words->length);
+}
+
+void output_pipe_close(struct output_pipe *pipe)
+{
+    stop_reading(pipe);
+    if (pipe->fd >= 0)
+        close(pipe->fd);
+    pipe->fd = -1;
+    text_free(&pipe->held);
+}

@@ -1,0 +1,251 @@
+#include "worker/node/working_dir.h"
+
+#include "base/clock.h"
+#include "base/file.h"
+#include "base/memory.h"
+#include "worker/node/checkout.h"
+#include "worker/node/returning.h"
+
+#include <stdio.h>
+#include <stdlib.h>
+#include <sys/eventfd.h>
+
+/* Files that are written together should go together, so we wait for a quiet moment, but not for long. */
+enum { TICK_MS = 250, MOST_DELAY_MS = 2000, RECONNECT_MS = 500, RETRY_MS = 10000 };
+
+#define FAR_FUTURE (INT64_C(4000000000) * 1000000000)
+
+/* No file that changes from now on has an earlier date. */
+static int64_t before_now(void)
+{
+    enum { MOST_TICK_US = 10000 };
+    return (clock_unix_microseconds() - MOST_TICK_US) * 1000;
+}
+
+static void note(struct working_dir *dir, const char *format, ...) PRINTF_LIKE(2);
+static void note(struct working_dir *dir, const char *format, ...)
+{
+    va_list arguments;
+    va_start(arguments, format);
+    pthread_mutex_lock(&dir->helper.lock);
+    text_printf(&dir->notes, "[troupe: ");
+    text_vprintf(&dir->notes, format, arguments);
+    text_printf(&dir->notes, "]\n");
+    pthread_mutex_unlock(&dir->helper.lock);
+    va_end(arguments);
+    eventfd_write(dir->settings->news, 1);
+}
+
+/* Each of the next three does some work of its phase, and returns for how long to rest before more, or DONE.
+ */
+enum { DONE = -1 };
+
+static int64_t fill(struct working_dir *dir)
+{
+    const struct work_folder *work = dir->settings->work;
+    enum status status = dir->is_kept ? error_set(&dir->failure, STATUS_FAILED,
+                                                  "%s has files that were not returned", dir->path)
+                                      : work_folder_mark(work, dir->job, FAR_FUTURE, &dir->failure);
+    if (status != STATUS_OK)
+        return DONE;
+
+    status = checkout(&dir->helper.client, work, &dir->origin, &dir->index, &dir->failure);
+    index_build(&dir->index, INT64_MAX, status == STATUS_OK);
+    if (status == STATUS_OK)
+        status = work_folder_mark(work, dir->job, before_now(), &dir->failure);
+    if (status == STATUS_OK)
+        status = folder_create(dir->scratch, &dir->failure);
+
+    dir->is_filled = status == STATUS_OK;
+    if (dir->is_filled) {
+        dir->failure.message[0] = '\0';
+        open_files_reset(&dir->open_files, dir->path);
+    } else {
+        index_free(&dir->index);
+        work_folder_remove(work, dir->job);
+    }
+    return status == STATUS_BROKEN ? RECONNECT_MS : DONE;
+}
+
+static enum status return_files(struct working_dir *dir, bool is_final, int64_t began, struct error *err)
+{
+    struct returning returning = {&dir->helper.client, &dir->origin, &dir->index,
+                                  &dir->open_files,    dir->scratch, .is_final = is_final};
+    enum status status = returning_run(&returning, err);
+    dir->returned_at = clock_milliseconds();
+    if (status == STATUS_OK && !dir->index.needs_scan && !dir->index.unreadable.message[0] &&
+        (is_final || dir->index.is_watched))
+        work_folder_mark(dir->settings->work, dir->job, returning_horizon(&dir->index, began), err);
+
+    for (size_t i = 0; i < returning.cut_off.count; i++)
+        note(
+            dir,
+            "%s was cut off as it was being written, so its last whole copy stands; this one is in files-by-node/",
+            phrase_quoted(returning.cut_off.items[i]).string);
+    strings_free(&returning.cut_off);
+    return status == STATUS_OK && returning.failure.message[0]
+               ? error_set(err, STATUS_FAILED, "%s", returning.failure.message)
+               : status;
+}
+
+static int64_t follow(struct working_dir *dir)
+{
+    int64_t began = before_now();
+    bool is_busy = index_refresh(&dir->index);
+    dir->was_written |= dir->index.pending.count > 0;
+    if ((is_busy && clock_milliseconds() - dir->returned_at < MOST_DELAY_MS) ||
+        !returning_is_due(&dir->index))
+        return TICK_MS;
+
+    struct error err;
+    enum status status = return_files(dir, false, began, &err);
+    if (status == STATUS_OK || status == STATUS_BROKEN || status == STATUS_INTERRUPTED)
+        return status == STATUS_OK ? TICK_MS : RECONNECT_MS;
+    if (!dir->has_warned)
+        note(dir, "not all files have been returned, and they will be tried again: %s", err.message);
+    dir->has_warned = true;
+    return returning_is_due(&dir->index) ? RETRY_MS : TICK_MS;
+}
+
+static int64_t finish(struct working_dir *dir)
+{
+    struct error err;
+    int64_t began = before_now();
+    index_scan(&dir->index);
+    dir->was_written |= dir->index.pending.count > 0;
+    enum status status = return_files(dir, true, began, &err);
+    if (status == STATUS_BROKEN || status == STATUS_INTERRUPTED)
+        return RECONNECT_MS;
+
+    dir->is_filled = false;
+    if (status != STATUS_OK || dir->index.unreadable.message[0]) {
+        char *kept = work_folder_keep(dir->settings->work, dir->job);
+        error_format(&dir->failure, "node %s could not return all the job's files, and keeps them in %s: %s",
+                     dir->settings->node, kept,
+                     status != STATUS_OK ? err.message : dir->index.unreadable.message);
+        fprintf(stderr, "job %u: %s\n", dir->job, dir->failure.message);
+        index_free(&dir->index);
+        dir->is_kept = path_exists(dir->path);
+        free(kept);
+    }
+    return DONE;
+}
+
+static int64_t work_on(struct working_dir *dir, enum dir_phase phase)
+{
+    if (phase == DIR_OPENING)
+        return fill(dir);
+    if (phase == DIR_OPEN)
+        return follow(dir);
+    if (phase == DIR_CLOSING && dir->is_filled)
+        return finish(dir);
+    if (phase == DIR_CLOSING)
+        dir->failure.message[0] = '\0';
+    if (phase == DIR_REMOVING && !dir->is_kept)
+        work_folder_remove(dir->settings->work, dir->job);
+    return DONE;
+}
+
+static enum dir_phase phase_after(const struct working_dir *dir, enum dir_phase phase)
+{
+    return phase == DIR_REMOVING                    ? DIR_REMOVED
+           : phase == DIR_OPENING && dir->is_filled ? DIR_OPEN
+                                                    : DIR_CLOSED;
+}
+
+static void run(void *context)
+{
+    struct working_dir *dir = context;
+    struct helper_thread *helper = &dir->helper;
+    pthread_mutex_lock(&helper->lock);
+    for (enum dir_phase phase; (phase = dir->phase) != DIR_REMOVED && !helper->is_quitting;) {
+        pthread_mutex_unlock(&helper->lock);
+        int64_t rest = work_on(dir, phase);
+        pthread_mutex_lock(&helper->lock);
+        if (dir->phase != phase)
+            continue;
+        if (rest != DONE || phase == DIR_CLOSED) {
+            helper_sleep(helper, rest);
+        } else {
+            dir->phase = phase_after(dir, phase);
+            eventfd_write(dir->settings->news, 1);
+        }
+    }
+    pthread_mutex_unlock(&helper->lock);
+}
+
+enum status working_dir_create(const struct dir_settings *settings, uint32_t job, struct working_dir **out,
+                               struct error *err)
+{
+    struct working_dir *dir = memory_new(1, sizeof *dir);
+    dir->settings = settings;
+    dir->index.root = dir->path = work_folder_job(settings->work, job);
+    dir->is_kept = path_exists(dir->path);
+    dir->scratch = work_folder_scratch(settings->work, job);
+    open_files_init(&dir->open_files);
+    file_origin__init(&dir->origin);
+    dir->origin.job = dir->job = job;
+    dir->origin.node = (char *)settings->node;
+
+    enum status status = helper_start(&dir->helper, settings->contact, run, dir, err);
+    if (status == STATUS_OK)
+        *out = dir;
+    else
+        working_dir_destroy(dir);
+    return status;
+}
+
+static void enter(struct working_dir *dir, enum dir_phase phase)
+{
+    pthread_mutex_lock(&dir->helper.lock);
+    dir->phase = phase;
+    helper_wake(&dir->helper);
+    pthread_mutex_unlock(&dir->helper.lock);
+}
+
+void working_dir_open(struct working_dir *dir, uint32_t attempt, uint32_t rank)
+{
+    dir->origin.attempt = dir->attempt = attempt;
+    dir->origin.rank = rank;
+    enter(dir, DIR_OPENING);
+}
+
+void working_dir_close(struct working_dir *dir)
+{
+    enter(dir, DIR_CLOSING);
+}
+
+void working_dir_remove(struct working_dir *dir)
+{
+    enter(dir, DIR_REMOVING);
+}
+
+void working_dir_take_notes(struct working_dir *dir, struct text *out)
+{
+    pthread_mutex_lock(&dir->helper.lock);
+    text_append(out, dir->notes.data, dir->notes.length);
+    text_free(&dir->notes);
+    pthread_mutex_unlock(&dir->helper.lock);
+}
+
+void working_dir_destroy(struct working_dir *dir)
+{
+    helper_join(&dir->helper);
+    if (dir->is_filled)
+        index_scan(&dir->index);
+    if (dir->is_filled && dir->index.pending.count + dir->index.unreadable.message[0] > 0) {
+        char *kept = work_folder_keep(dir->settings->work, dir->job);
+        fprintf(stderr, "job %u: its files are kept in %s, until this node can return them\n", dir->job,
+                kept);
+        free(kept);
+    } else if (!dir->is_kept && dir->phase != DIR_REMOVED) {
+        work_folder_remove(dir->settings->work, dir->job);
+    }
+
+    index_free(&dir->index);
+    open_files_free(&dir->open_files);
+    text_free(&dir->notes);
+    free(dir->scratch);
+    free(dir->path);
+    free(dir);
+}
