@@ -93,7 +93,6 @@ static enum status list_files(struct scheduler *scheduler, const void *request, 
             string_format("%s %u %.6f", digest_of(scheduler->identity.scheduler.certificate).hex, query->job,
                           news->info->submitted);
         header.has_ended = !job;
-        header.sequence = job ? job->files.sequence : 0;
         stream_send(stream, &header);
         send_entries(stream, &listing.entries);
         free(header.identity);

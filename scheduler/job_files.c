@@ -31,13 +31,7 @@ static enum status load(struct job_files *files, struct error *err)
 
     char *path = path_join(files->results, RECORDS);
     enum status status = list_file_read(path, &files->records, NULL, err);
-    struct map_item **items = string_map_items(&files->records);
-    for (struct map_item **item = items; *item; item++) {
-        const FileEntry *record = (*item)->value;
-        files->sequence = record->sequence > files->sequence ? record->sequence : files->sequence;
-    }
     files->is_loaded = status == STATUS_OK;
-    free(items);
     free(path);
     return status;
 }
@@ -68,7 +62,6 @@ static FileEntry *add_record(struct change *change, const char *name, FileKind k
     FileEntry *record = message_create(&file_entry__descriptor);
     record->name = string_copy(name);
     record->kind = kind;
-    record->sequence = change->files->sequence + 1;
     return *APPEND(change->records->entries, change->records->n_entries) = record;
 }
 
@@ -83,7 +76,6 @@ static enum status change_end(struct change *change)
         strings_add(&paths, path_join(files->results, RECORDS));
         sync_later(change, files->results, RECORDS);
         status = list_file_append(paths.items[0], change->records, err);
-        files->sequence++;
     }
     for (size_t i = 0; i < change->records->n_entries; i++)
         entries_put(&files->records, change->records->entries[i]);
@@ -138,13 +130,13 @@ static bool is_there_already(struct change *change, const struct staged_file *fi
     return is_same;
 }
 
-/* The record of another node's copy, if the origin never saw that. */
+/* The record of another node's copy, if that ran beside the origin. */
 static const FileEntry *find_rival(const struct change *change, const FileOrigin *origin, const char *name)
 {
     const FileEntry *record = string_map_get(&change->files->records, name);
     bool is_file = record && (record->kind == FILE_KIND__REGULAR || record->kind == FILE_KIND__LINK);
-    return is_file && record->sequence > origin->sequence && strcmp(record->node, origin->node) != 0 ? record
-                                                                                                     : NULL;
+    return is_file && record->attempt == origin->attempt && strcmp(record->node, origin->node) != 0 ? record
+                                                                                                    : NULL;
 }
 
 /* Keeps both copies if they differ. Returns whether the newcomer is to have the name. */
@@ -194,6 +186,7 @@ static void commit_one(struct change *change, const FileOrigin *origin, struct t
         FileEntry *record = add_record(change, entry->name, entry->kind);
         record->node = string_copy(origin->node);
         record->rank = origin->rank;
+        record->attempt = origin->attempt;
     }
 }
 

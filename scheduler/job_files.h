@@ -1,7 +1,7 @@
 /* What a job has written in its working directories, as the scheduler keeps it in the job's results.
  *
  * files/ has the one whole copy of each name, and is what a node is given when the job starts there again. Of
- * nodes that write one name without having seen each other's, the one with the lowest rank has it. Any other
+ * nodes that write one name while they run together, the one with the lowest rank has it. Any other
  * copy, and any that is unfinished, goes to files-by-node/NODE/. A list file remembers who wrote each name,
  * and which were removed. */
 #pragma once
@@ -15,8 +15,7 @@ struct job_files {
     const char *results;
     bool is_loaded;
     struct string_map records; /* FileEntries */
-    uint64_t sequence;
-    char *first_conflict; /* a name that two nodes wrote */
+    char *first_conflict;      /* a name that two nodes wrote */
 };
 
 /* Moves in what a node has returned, and has it on the disk. From an origin that is not current, everything

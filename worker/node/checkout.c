@@ -133,7 +133,7 @@ static enum status add_missing(struct checkout *checkout, struct error *err)
     return status;
 }
 
-enum status checkout(struct client *client, const struct work_folder *work, FileOrigin *origin,
+enum status checkout(struct client *client, const struct work_folder *work, const FileOrigin *origin,
                      const struct folder_index *index, struct error *err)
 {
     struct checkout checkout = {client, work, origin, index, FILE_QUERY__INIT, .tree = {index->root}};
@@ -144,7 +144,6 @@ enum status checkout(struct client *client, const struct work_folder *work, File
     if (status == STATUS_OK)
         status = folder_create(index->root, err);
     if (status == STATUS_OK) {
-        origin->sequence = checkout.list->sequence;
         remove_the_rest(&checkout);
         status = add_missing(&checkout, err);
     }

@@ -6,7 +6,7 @@
 #include "worker/node/folder_index.h"
 #include "worker/node/work_folder.h"
 
-/* `index` says what is there from an earlier attempt, and is of no more use afterwards. Sets the origin's
- * sequence. STATUS_BROKEN means that the scheduler is away. */
-enum status checkout(struct client *client, const struct work_folder *work, FileOrigin *origin,
+/* `index` says what is there from an earlier attempt, and is of no more use afterwards.
+ * STATUS_BROKEN means that the scheduler is away. */
+enum status checkout(struct client *client, const struct work_folder *work, const FileOrigin *origin,
                      const struct folder_index *index, struct error *err);
