@@ -45,6 +45,18 @@ class Job(Results):
         self.cluster.troupe("wait", self.id, status=status)
         return self
 
+    def await_log(self, text, rank=0):
+        wait_until(lambda: text in self.log(rank), f"rank {rank} of job {self.id} says {text!r}")
+
+    def await_file(self, name):
+        wait_until((self.out / "files" / name).exists, f"{name} has reached the scheduler")
+
+    def fetch(self):
+        """Returns the folder, which is the same each time."""
+        out = self.cluster.home / f"fetched-{self.id}"
+        self.cluster.troupe("fetch", self.id, "--out", out)
+        return out
+
 
 class Cluster:
     def __init__(self, project):
@@ -77,11 +89,22 @@ class Cluster:
         self.scheduler.process.kill()
         self.scheduler.process.wait()
 
+    def stop_scheduler(self):
+        self.scheduler.process.terminate()
+        self.scheduler.finish()
+
     def add_node(self, name, cpus=1, *flags, **options):
         node = self.nodes[name] = self.start("node", "--name", name, "--cpus", cpus, *flags, **options)
         wait_until(lambda: "has joined" in node.stderr or node.process.poll(), f"node {name} joins")
         assert node.process.poll() is None, node.stderr
         return node
+
+    def work(self, name):
+        return self.home / f"work-{name}"
+
+    def add_machine(self, name, cpus=1, **options):
+        """A node with a work folder of its own, where no other node finds what it has left."""
+        return self.add_node(name, cpus, "--work", self.work(name), **options)
 
     def add_nodes(self, names, cpus=1):
         return [self.add_node(name, cpus) for name in names]
@@ -89,9 +112,12 @@ class Cluster:
     def submit(self, *flags, job="job.yaml", **settings):
         return Job(self, self.troupe("submit", job, *flags, *as_flags(settings)).stdout.strip())
 
-    def submit_script(self, count, script, **settings):
-        run = self.troupe("submit", "-n", count, *as_flags(settings), "--", "sh", "-c", script)
+    def submit_command(self, count, command, *flags, **settings):
+        run = self.troupe("submit", "-n", count, *flags, *as_flags(settings), "--", *command)
         return Job(self, run.stdout.strip())
+
+    def submit_script(self, count, script, *flags, **settings):
+        return self.submit_command(count, ["sh", "-c", script], *flags, **settings)
 
     def shut_down(self):
         """Every daemon that still runs must exit cleanly, and leave nothing."""

@@ -2,7 +2,7 @@ import pytest
 
 pytest.register_assert_rewrite("harness", "clusters")
 
-from clusters import Cluster  # noqa: E402
+from clusters import Cluster, Network  # noqa: E402
 from harness import EXACT, Faults, Project  # noqa: E402
 
 
@@ -33,6 +33,13 @@ def cluster(project):
     for hold in cluster.faults.folder.glob("all.*"):
         hold.unlink()
     cluster.shut_down()
+
+
+@pytest.fixture
+def network():
+    network = Network()
+    yield network
+    network.remove()
 
 
 @pytest.fixture(scope="session")

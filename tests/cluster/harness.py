@@ -3,6 +3,8 @@
 import contextlib
 import json
 import os
+import shlex
+import shutil
 import signal
 import subprocess
 import time
@@ -10,6 +12,7 @@ import uuid
 from pathlib import Path
 
 import numpy as np
+import pytest
 import yaml
 from safetensors.numpy import load_file
 
@@ -48,6 +51,44 @@ def processes_tagged(tag):
         except OSError:
             pass  # it has ended
     return found
+
+
+def is_frozen(pid):
+    return "State:\tT" in Path(f"/proc/{pid}/status").read_text()
+
+
+def require(*command):
+    """Skips the test on a machine that cannot run this."""
+    if not shutil.which(command[0]) or subprocess.run(command, capture_output=True).returncode != 0:
+        pytest.skip(f"this machine cannot run: {shlex.join(command)}")
+
+
+def after(script):
+    """A prefix that runs a command once that script has prepared its process."""
+    return ["sh", "-c", f'{script} && exec "$@"', "sh"]
+
+
+def mounting(folder, size="16m"):
+    """A prefix for a command that finds an empty disk of its own at that folder."""
+    prefix = ["unshare", "--mount", *after(f"mount -t tmpfs -o size={size} none {folder}")]
+    require(*prefix, "true")
+    return prefix
+
+
+def until_exists(path):
+    """A line of shell that waits for the file."""
+    return f"until [ -e {path} ]; do sleep 0.02; done"
+
+
+def slow_disk(folder, bytes_per_second=None):
+    """The environment in which TROUPE_WITH_FAULTS has that folder on the disk of slow_disk.c."""
+    rate = {"TROUPE_SLOW_DISK_RATE": str(bytes_per_second)} if bytes_per_second else {}
+    return {"TROUPE_SLOW_DISK": str(folder), **rate}
+
+
+def contents(folder):
+    """The text of each file there, by its path from there."""
+    return {str(path.relative_to(folder)): path.read_text() for path in folder.rglob("*") if path.is_file()}
 
 
 def probe(**options):
@@ -136,6 +177,12 @@ class Faults:
 
         return wait_until(held, f"the workers wait at step {step}")
 
+    def await_holding(self, pid):
+        wait_until((self.folder / f"{pid}.held").exists, f"process {pid} waits at a fault point")
+
+    def disarm(self, who, point, step="any"):
+        (self.folder / f"{who}.{point}.{step}").unlink()
+
     def release(self, step):
         (self.folder / f"all.step.{step}").unlink()
 
@@ -162,6 +209,10 @@ class Run(Results):
     @property
     def stdout(self):
         return self._stdout.read_text(errors="backslashreplace")
+
+    @property
+    def stdout_bytes(self):
+        return self._stdout.read_bytes()
 
     @property
     def stderr(self):

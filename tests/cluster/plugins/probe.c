@@ -2,6 +2,7 @@
  * `action` in `hook` on `rank`, from `step` on. */
 #include <troupe/callback.h>
 
+#include <math.h>
 #include <signal.h>
 #include <stdio.h>
 #include <stdlib.h>
@@ -26,7 +27,9 @@ enum action {
     RATE,
     CHECKPOINT,
     TENSORS,
-    ESCAPE
+    ESCAPE,
+    LOG_NAN,
+    SCRIBBLE
 };
 
 struct probe {
@@ -38,9 +41,10 @@ struct probe {
 
 static troupe_status create(void **self, troupe_options *options)
 {
-    static const char *const actions[] = {
-        "nothing",   "stop",  "fail",    "log",      "crash", "exit",       "hang",    "dawdle", "spawn",
-        "terminate", "flood", "barrier", "together", "rate",  "checkpoint", "tensors", "escape", NULL};
+    static const char *const actions[] = {"nothing", "stop",    "fail",     "log",      "crash",
+                                          "exit",    "hang",    "dawdle",   "spawn",    "terminate",
+                                          "flood",   "barrier", "together", "rate",     "checkpoint",
+                                          "tensors", "escape",  "log_nan",  "scribble", NULL};
     struct probe *probe = *self = malloc(sizeof *probe);
     if (!probe)
         return troupe_fail(options, "out of memory");
@@ -85,6 +89,16 @@ static void terminate_child(void)
     int status = 0;
     if (child > 0 && kill(child, SIGTERM) == 0 && waitpid(child, &status, 0) == child)
         printf("signal %d\n", WTERMSIG(status));
+}
+
+/* Writes notes.txt in the working directory, in place if it is there. */
+static void scribble(void)
+{
+    FILE *file = fopen("notes.txt", "w");
+    if (file) {
+        fputs("scribbled\n", file);
+        fclose(file);
+    }
 }
 
 static troupe_status work_together(troupe_trainer *trainer)
@@ -177,6 +191,12 @@ static troupe_status act(struct probe *probe, troupe_trainer *trainer)
         return read_tensors(trainer);
     case ESCAPE:
         troupe_write_file(trainer, "../escaped", "", 0);
+        break;
+    case LOG_NAN:
+        troupe_log(trainer, "score", NAN);
+        break;
+    case SCRIBBLE:
+        scribble();
         break;
     case NOTHING:
         break;
