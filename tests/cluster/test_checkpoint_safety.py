@@ -1,0 +1,153 @@
+"""A checkpoint that is promised is taken, and one that was taken is kept."""
+
+import json
+import os
+import signal
+
+import pytest
+from harness import EXACT, SANITIZED, assert_same_training, mounting, slow_disk, wait_until
+
+NEVER = 10**9
+ENDLESS = {"trainer__max_epochs": NEVER, "trainer__log_every": NEVER, "checkpoint__every_steps": NEVER}
+
+# Its checkpoint has 64 MB, which the slow disk writes steadily in twice the stop timeout.
+STOP_SECONDS = 6 if SANITIZED else 2
+LARGE = {**ENDLESS, "workers": 1, "model__sizes": [4, 2300, 2300, 3]}
+LARGE["recovery__stop_timeout"] = f"{STOP_SECONDS}s"
+RATE = 32_000_000 // STOP_SECONDS
+
+
+def whole_ones(folder):
+    """The names of all that is there, each of which must be a checkpoint with all that it lists."""
+    for checkpoint in folder.iterdir():
+        files = json.loads((checkpoint / "manifest.json").read_text())["files"]
+        assert [(checkpoint / file["name"]).stat().st_size for file in files] == [f["bytes"] for f in files]
+    return {checkpoint.name for checkpoint in folder.iterdir()}
+
+
+def test_cancel_waits_for_a_last_checkpoint_that_is_progressing(cluster):
+    folder = cluster.home / "checkpoints"
+    cluster.add_node("a", env=slow_disk(folder, RATE))
+    job = cluster.submit(**LARGE, checkpoint__dir=str(folder))
+    wait_until(lambda: job.events("step"), "it trains")
+    cluster.troupe("cancel", job.id)
+    assert job.finish(1).status()["state"] == "cancelled"
+    assert whole_ones(folder) == {f"step-{job.last('step')['step']}"}
+
+
+def test_ctrl_c_waits_for_a_last_checkpoint_that_is_progressing(project, faults):
+    folder = project.folder / "checkpoints"
+    faults.options["env"] |= slow_disk(folder, RATE)
+    run = project.start(options=faults.options, **LARGE, checkpoint__dir=str(folder))
+    run.await_training()
+    run.process.send_signal(signal.SIGINT)
+    run.finish(130)
+    assert whole_ones(folder) == {f"step-{run.last('step')['step']}"}
+
+
+def test_a_last_checkpoint_that_has_stalled_is_given_up(project, faults):
+    faults.arm("all", "checkpoint-shard")
+    run = project.start(options=faults.options, **ENDLESS, recovery__stop_timeout="500ms")
+    run.await_training()
+    run.process.send_signal(signal.SIGINT)
+    assert run.finish(130).checkpoints() == []
+
+
+def test_survivors_outlive_a_failure_during_a_slow_checkpoint(cluster, undisturbed):
+    folder = cluster.home / "checkpoints"
+    for name in "abc":
+        cluster.add_node(name, env=slow_disk(folder, 9000))  # over 4 s for each survivor's shard
+    cluster.faults.hold(9)
+    job = cluster.submit(
+        **EXACT,
+        workers={"min": 2, "max": 3},
+        checkpoint={"dir": str(folder), "every_steps": 7},
+        recovery__timeout="2s",
+    )
+    *survivors, victim = cluster.faults.await_held(job, 9)
+    wait_until(lambda: len(list(folder.glob("*/shard-*"))) == 3, "all are writing")
+    os.kill(victim, signal.SIGKILL)
+    cluster.faults.release(9)
+    assert_same_training(job.finish(), undisturbed)
+    assert job.workers()[:2] == survivors and not job.events("rollback")
+
+
+@pytest.mark.parametrize("point", ["checkpoint-manifest", "checkpoint-named"])
+def test_a_job_outlives_a_scheduler_that_is_killed_as_it_commits_a_checkpoint(cluster, undisturbed, point):
+    cluster.add_node("a", 2)
+    cluster.faults.hold(6)
+    cluster.faults.arm(cluster.scheduler.process.pid, point)
+    job = cluster.submit(**EXACT)
+    wait_until(cluster.scheduler.process.poll, "the scheduler is killed")
+    cluster.start_scheduler()
+    wait_until(lambda: job.events("checkpoint"), "the checkpoint is announced")
+    cluster.faults.release(6)
+    assert_same_training(job.finish(), undisturbed)
+    assert job.column("step", "checkpoint") == [4, 8, 12] and not job.events("rollback")
+    assert whole_ones(job.out / "checkpoints") == {"step-4", "step-8", "step-12"}
+
+
+def test_unfinished_checkpoints_do_not_pile_up(project, faults):
+    run = project.start(options=faults.options, **{**ENDLESS, "checkpoint__every_steps": 20})
+    run.await_training()
+    for count in 2, 3, 4:
+        faults.arm(run.workers()[1], "checkpoint-shard")
+        wait_until(lambda count=count: len(run.events("membership")) == count, "the worker is replaced")
+
+    def drafts():
+        generations = run.column("generation", "membership")[:-1]
+        return [path for number in generations for path in run.out.glob(f"checkpoints/.*-{number}.partial")]
+
+    wait_until(lambda: not drafts(), "what the dead left is removed")
+    run.process.send_signal(signal.SIGINT)
+    run.finish(130)
+
+
+def test_a_newcomer_that_lacks_checkpoint_dir_costs_no_checkpoint(cluster, project, undisturbed):
+    folder = cluster.home / "mount/checkpoints"
+    folder.parent.mkdir()
+    lacking = mounting(folder.parent)
+    cluster.add_node("a")
+    cluster.faults.hold(3)
+    job = cluster.submit(
+        **EXACT, workers={"min": 1, "max": 2}, checkpoint={"dir": str(folder), "every_steps": 1, "keep": 2}
+    )
+    cluster.faults.await_held(job, 3)
+    cluster.add_node("b", prefix=lacking)
+    job.await_workers(2)
+    cluster.faults.release(job.await_generation(2, 3))
+    job.finish()
+    assert whole_ones(folder) == {"step-11", "step-12"}
+    assert project.train("--resume", folder / "step-11", **EXACT).model_bytes() == undisturbed.model_bytes()
+
+
+def test_a_checkpoint_dir_that_is_in_use_is_refused(cluster, project):
+    folder = cluster.home / "checkpoints"
+    cluster.add_node("a", 2)
+    cluster.faults.hold(2)
+    first = cluster.submit(checkpoint__dir=str(folder))
+    cluster.faults.await_held(first, 2)
+    second = cluster.troupe("submit", "job.yaml", f"--set=checkpoint.dir={folder}", status=2)
+    assert f"{folder} is in use by another job" in second.stderr
+    assert f"{folder} is in use by another job" in project.start(checkpoint__dir=str(folder)).finish(2).stderr
+    cluster.faults.release(2)
+    first.finish()
+    assert whole_ones(folder) == {"step-4", "step-8"}
+
+
+def test_a_power_cut_that_empties_the_bookkeeping_does_not_send_a_job_back_to_its_start(cluster, undisturbed):
+    node = cluster.add_node("a", 2)
+    cluster.faults.hold(7)
+    job = cluster.submit(**EXACT)
+    cluster.faults.await_held(job, 7)
+    wait_until(lambda: job.events("checkpoint"), "the checkpoint is whole")
+    cluster.kill_scheduler()
+    node.kill_all()
+    for path in [*job.out.iterdir(), *job.out.glob(".troupe/**/*")]:
+        if path.is_file() and path.name not in ("events.jsonl", "format.json", "job.yaml"):
+            path.write_bytes(b"")
+
+    cluster.faults.release(7)
+    cluster.start_scheduler().add_node("a", 2)
+    assert_same_training(job.finish(), undisturbed)
+    assert job.column("step", "rollback") == [4]
