@@ -33,7 +33,7 @@ def test_a_job_travels_with_its_files_and_comes_back(cluster, project):
 
     local, out = project.train(*flags, backend="gloo"), project.folder / "fetched"
     fetched = cluster.troupe("fetch", id, "--out", out, out=out)
-    assert {p.relative_to(out) for p in out.rglob("*")} == {
+    assert {p.relative_to(out) for p in out.rglob("*") if ".troupe" not in p.parts} == {
         p.relative_to(local.out) for p in local.out.rglob("*")
     }
     assert fetched.model_bytes() == local.model_bytes()
@@ -42,7 +42,7 @@ def test_a_job_travels_with_its_files_and_comes_back(cluster, project):
     assert cluster.troupe("logs", id, "--rank", 1).stdout == local.log(1)
     assert "[rank 0] teardown 1 8\n" in cluster.troupe("logs", id, "--follow").stdout
     assert [(job["id"], job["state"]) for job in cluster.json("jobs")] == [(id, "succeeded")]
-    assert "already holds" in cluster.troupe("fetch", id, "--out", out, status=2).stderr
+    assert "already holds" in cluster.troupe("fetch", id, "--out", local.out, status=2).stderr
 
 
 def test_uploads_are_kept_by_content_and_swept_when_old(cluster, project):
@@ -160,7 +160,7 @@ def test_run_passes_a_commands_output_through(project):
 @pytest.mark.parametrize("how", ["cancel", "kill the worker", "kill the agent"])
 def test_a_child_that_ignores_sigterm_is_gone_before_its_slot_is_reused(cluster, how):
     node = cluster.add_node("a")
-    job = cluster.submit_script(1, STUBBORN)
+    job = cluster.submit_script(1, STUBBORN, recovery__stop_timeout="1s")
     pids = wait_until(lambda: len(found := sleepers(node)) == 2 and found, "both sleep")
     after = cluster.submit_script(1, " && ".join(f"[ ! -e /proc/{pid}/cwd ]" for pid in pids))
     if how == "cancel":

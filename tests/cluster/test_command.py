@@ -212,10 +212,12 @@ def test_run_ends_when_its_output_cannot_be_written(project):
     os.close(writer)
 
 
-def test_a_link_to_a_folder_is_named_and_a_package_called_runs_is_uploaded(project, cluster):
+def test_a_link_to_a_folder_travels_and_a_package_called_runs_is_uploaded(project, cluster):
     (project.folder / "code/runs").mkdir(parents=True)
     (project.folder / "code/runs/__init__.py").touch()
-    (project.folder / "linked").symlink_to("code")
+    (project.folder / "inner").symlink_to(project.folder / "code")
+    (project.folder / "outer").symlink_to(cluster.home)
     cluster.add_node("a")
-    run = cluster.troupe("submit", "-n", 1, "--wait", "--", "test", "-e", "code/runs/__init__.py")
-    assert "linked is a link to a folder" in run.stderr
+    script = "[ $(readlink inner) = code ] && [ -e inner/runs/__init__.py ] && [ -L outer ]"
+    run = cluster.troupe("submit", "-n", 1, "--wait", "--", "sh", "-c", script)
+    assert f"outer goes as a link to {cluster.home}" in run.stderr

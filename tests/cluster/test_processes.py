@@ -70,8 +70,9 @@ def test_an_interrupt_cancels_the_job(project, backend, number):
     assert_ended(run.finish(130), "cancelled", number.name)
 
 
-def test_an_interrupt_does_not_wait_for_a_stuck_worker(project):
-    run = project.start(callbacks=[probe(hook="on_train_batch_end", rank=1, action="hang")])
+def test_an_interrupt_waits_only_so_long_for_a_stuck_worker(project):
+    stuck = probe(hook="on_train_batch_end", rank=1, action="hang")
+    run = project.start(callbacks=[stuck], recovery__stop_timeout="1s")
     wait_until(lambda: "hanging" in run.log(1), "rank 1 hangs")
     run.process.send_signal(signal.SIGINT)
     assert "Ctrl-C" in run.finish(130).stderr
@@ -161,8 +162,8 @@ def test_training_goes_on_while_the_command_is_suspended(project):
 
 def test_a_log_is_capped(project):
     run = project.train(callbacks=[probe(hook="setup", rank=1, action="flood")])
-    assert run.log(1).endswith("further output is dropped]\n")
-    assert 16 << 20 <= len(run.log(1)) < 17 << 20
+    assert run.log(1).count("[troupe: this log is full; bytes dropped here:") == 1
+    assert 8 << 20 <= len(run.log(1)) <= 16 << 20
 
 
 @pytest.mark.parametrize(

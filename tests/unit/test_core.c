@@ -174,6 +174,31 @@ STORY(a_commands_first_failure_is_its_cause_and_room_waits_for_the_rest)
     assert_string_equal(sim->last_error.data, "rank 1 was killed");
 }
 
+static void end_rank(struct simulation *sim, int kind, uint32_t job, size_t index)
+{
+    TELL(kind, .job = job, .worker = core_job(&sim->core, job)->workers[index]->id, .text = "");
+}
+
+STORY(a_command_that_grows_keeps_rank_0_where_it_was)
+{
+    add_nodes(sim, 1, 1);
+    SUBMIT(KIND_COMMAND, .most = 4);
+    assert_trace("start 1 on a; ");
+    add_nodes(sim, 1, 3);
+    assert_trace("start 1 on a; start 1 on b; start 1 on b; start 1 on b; ");
+}
+
+STORY(a_command_that_has_finished_is_not_run_again_when_its_node_leaves)
+{
+    add_nodes(sim, 2, 1);
+    SUBMIT(KIND_COMMAND, .max_restarts = 3);
+    assert_trace("start 1 on a; ");
+    end_rank(sim, EVENT_WORKER_FINISHED, 1, 0);
+    assert_trace("");
+    TELL(EVENT_NODE_DRAINED, .node = 0, .number = DRAIN_LEAVING);
+    assert_trace("1 succeeded; ");
+}
+
 static void tell_story(void **state)
 {
     struct simulation sim = {0};
@@ -202,6 +227,8 @@ int main(void)
         TOLD(scaling_and_draining_keep_the_leavers_until_the_group_has_formed),
         TOLD(a_higher_priority_shrinks_elastic_jobs_before_it_evicts_any),
         TOLD(a_commands_first_failure_is_its_cause_and_room_waits_for_the_rest),
+        TOLD(a_command_that_grows_keeps_rank_0_where_it_was),
+        TOLD(a_command_that_has_finished_is_not_run_again_when_its_node_leaves),
     };
     return cmocka_run_group_tests(tests, NULL, NULL);
 }
