@@ -14,8 +14,9 @@
 #include <sys/file.h>
 #include <unistd.h>
 
-#define DIR_LINK OUTPUT_PRIVATE "/checkpoint-dir" /* in the results, for whoever resumes the job by its id \
-                                                   */
+#define DIR_LINK \
+    OUTPUT_PRIVATE "/checkpoint-dir" /* in the results, for whoever resumes the job by its id \
+                                      */
 
 static const char *dir_of(const Submission *submission)
 {

@@ -82,25 +82,34 @@ static enum status place_downloads(void *fetch, const struct file_receiver *rece
     return status == STATUS_OK ? place_all(fetch, receiver->files, receiver->count, err) : status;
 }
 
-/* What is gone from the results stays here, but for the copies that stood in for unfinished files. */
-static void remove_stand_ins(struct fetch *fetch, const FileList *list)
+/* What is gone from the results is its owner's by now, and stays, but for the copies that stood in for
+ * unfinished files. */
+static void review_removed(struct fetch *fetch, const FileList *list)
 {
-    struct string_map listed = {0};
-    for (size_t i = 0; i < list->n_entries; i++)
-        if (strncmp(list->entries[i]->name, OUTPUT_NODE_FILES, strlen(OUTPUT_NODE_FILES)) == 0)
-            string_map_put(&listed, list->entries[i]->name)->value = list->entries[i];
+    for (size_t i = 0; i < list->n_entries; i++) {
+        message_free(string_map_get(&fetch->fetched, list->entries[i]->name));
+        string_map_remove(&fetch->fetched, list->entries[i]->name);
+    }
 
+    const char *example = NULL;
+    size_t kept = 0;
     struct map_item **items = string_map_items(&fetch->fetched);
     for (size_t i = fetch->fetched.count; i-- > 0;) {
-        bool is_stale = strncmp(items[i]->key, OUTPUT_NODE_FILES, strlen(OUTPUT_NODE_FILES)) == 0 &&
-                        !string_map_get(&listed, items[i]->key) && lies_here_as(fetch, items[i]->value);
-        char *path = is_stale ? tree_find(&fetch->tree, items[i]->key) : NULL;
-        if (path)
+        const FileEntry *entry = items[i]->value;
+        char *path = lies_here_as(fetch, entry) ? tree_find(&fetch->tree, entry->name) : NULL;
+        if (path && strncmp(entry->name, OUTPUT_NODE_FILES, strlen(OUTPUT_NODE_FILES)) == 0) {
             remove(path);
+        } else if (path && entry->kind != FILE_KIND__FOLDER) {
+            example = entry->name;
+            kept++;
+        }
         free(path);
     }
+    if (kept > 0)
+        fprintf(stderr,
+                "%s keeps %zu file%s from an earlier fetch that the job has since removed, such as %s\n",
+                fetch->tree.root, kept, kept == 1 ? "" : "s", phrase_quoted(example).string);
     free(items);
-    string_map_free(&listed, NULL);
 }
 
 static enum status update(struct client *client, struct fetch *fetch, const FileQuery *query,
@@ -124,7 +133,7 @@ static enum status update(struct client *client, struct fetch *fetch, const File
     if (status == STATUS_OK)
         status = client_download_files(client, &download, err);
     if (status == STATUS_OK)
-        remove_stand_ins(fetch, list);
+        review_removed(fetch, list);
     for (size_t i = 0; status == STATUS_OK && i < list->n_entries; i++)
         entry_finish_folder(&fetch->tree, list->entries[i]);
     strings_free(&download.names);

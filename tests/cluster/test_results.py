@@ -29,16 +29,18 @@ def test_a_fetch_while_the_job_runs_can_be_repeated(cluster):
     assert (out / "files/same").stat().st_ino == untouched
 
 
-def test_what_a_command_removes_or_renames_is_gone_from_a_repeated_fetch(cluster):
+def test_a_repeated_fetch_keeps_and_names_what_the_job_has_since_removed(cluster):
     cluster.add_node("a")
     gate = cluster.home / "gate"
     job = cluster.submit_script(1, f"touch old draft; {until_exists(gate)}; rm old; mv draft final")
     job.await_file("old")
     job.await_file("draft")
-    assert contents(job.fetch() / "files") == {"old": "", "draft": ""}
+    out = job.fetch()
+    assert contents(out / "files") == {"old": "", "draft": ""}
     gate.touch()
     assert contents(job.finish().out / "files") == {"final": ""}
-    assert contents(job.fetch() / "files") == {"final": ""}
+    assert "keeps 2 files from an earlier fetch" in cluster.troupe("fetch", job.id, "--out", out).stderr
+    assert contents(out / "files") == {"old": "", "draft": "", "final": ""}
 
 
 def test_a_repeated_fetch_spares_what_its_owner_has_changed(cluster):

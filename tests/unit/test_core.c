@@ -195,7 +195,8 @@ STORY(a_command_that_has_finished_is_not_run_again_when_its_node_leaves)
     assert_trace("start 1 on a; ");
     end_rank(sim, EVENT_WORKER_FINISHED, 1, 0);
     assert_trace("");
-    TELL(EVENT_NODE_DRAINED, .node = 0, .number = DRAIN_LEAVING);
+    TELL(EVENT_NODE_DRAINED, .node = 0, .number = DRAIN_SHUTDOWN);
+    end_rank(sim, EVENT_WORKER_EXITED, 1, 0);
     assert_trace("1 succeeded; ");
 }
 
