@@ -81,7 +81,7 @@ enum status client_download_folder(struct client *client, const FileQuery *query
 {
     FileList *list;
     struct tree tree = {.root = destination};
-    struct download download = {*query, .receiver = {destination}, .place = download_place_in_tree,
+    struct download download = {*query, .receiver.parent = destination, .place = download_place_in_tree,
                                 .context = &tree};
     enum status status = client_list(client, query, &list, err);
     for (size_t i = 0; status == STATUS_OK && i < list->n_entries; i++)

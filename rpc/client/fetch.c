@@ -115,7 +115,7 @@ static void review_removed(struct fetch *fetch, const FileList *list)
 static enum status update(struct client *client, struct fetch *fetch, const FileQuery *query,
                           const FileList *list, struct error *err)
 {
-    struct download download = {*query, .receiver = {fetch->private_folder}, .place = place_downloads,
+    struct download download = {*query, .receiver.parent = fetch->private_folder, .place = place_downloads,
                                 .context = fetch};
     struct staged_file *others = NULL;
     size_t other_count = 0;

@@ -252,7 +252,7 @@ static enum status open_work(struct service *service, struct error *err)
 
 enum status agent_serve(const struct agent_settings *settings, struct error *err)
 {
-    struct service service = {.agent = {settings}, .instance = random_identity(), .err = err};
+    struct service service = {.agent.settings = settings, .instance = random_identity(), .err = err};
     struct agent *agent = &service.agent;
     enum status status = signals_catch(SIGNALS_OF_PARENT, &service.signals, err);
     if (status == STATUS_OK)

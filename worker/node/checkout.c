@@ -78,7 +78,7 @@ static enum status store_in_cache(void *context, const struct file_receiver *rec
 
 static enum status fill_cache(struct checkout *checkout, struct error *err)
 {
-    struct download download = {FILE_QUERY__INIT, .receiver = {checkout->work->cache},
+    struct download download = {FILE_QUERY__INIT, .receiver.parent = checkout->work->cache,
                                 .place = store_in_cache};
     struct string_map asked = {0};
     for (size_t i = 0; i < checkout->missing_count; i++) {
@@ -115,7 +115,7 @@ static enum status copy_upload(struct checkout *checkout, const FileEntry *entry
 
 static enum status add_missing(struct checkout *checkout, struct error *err)
 {
-    struct download written = {checkout->query, .receiver = {checkout->work->scratch},
+    struct download written = {checkout->query, .receiver.parent = checkout->work->scratch,
                                .place = download_place_in_tree, .context = &checkout->tree};
     enum status status = fill_cache(checkout, err);
     for (size_t i = 0; status == STATUS_OK && i < checkout->missing_count; i++) {
@@ -136,11 +136,13 @@ static enum status add_missing(struct checkout *checkout, struct error *err)
 enum status checkout(struct client *client, const struct work_folder *work, const FileOrigin *origin,
                      const struct folder_index *index, struct error *err)
 {
-    struct checkout checkout = {client, work, origin, index, FILE_QUERY__INIT, .tree = {index->root}};
+    struct checkout checkout = {client, work, origin, index, FILE_QUERY__INIT, .tree.root = index->root};
     checkout.query.source = FILE_SOURCE__WORKING_DIR;
     checkout.query.job = origin->job;
 
-    enum status status = client_list(client, &checkout.query, &checkout.list, err);
+    FileList *list;
+    enum status status = client_list(client, &checkout.query, &list, err);
+    checkout.list = list;
     if (status == STATUS_OK)
         status = folder_create(index->root, err);
     if (status == STATUS_OK) {

@@ -80,13 +80,13 @@ static void move_out(struct tenant *tenant)
         tenant->is_closing_dir = true;
         working_dir_close(dir);
     }
-    if (tenant->is_closing_dir && dir->phase != DIR_CLOSED)
+    if (dir && tenant->is_closing_dir && dir->phase != DIR_CLOSED)
         return;
 
     pass_notes(tenant);
     drain_outputs(tenant);
     ActorExit exit = ACTOR_EXIT__INIT;
-    exit.unreturned = tenant->is_closing_dir ? dir->failure.message : exit.unreturned;
+    exit.unreturned = dir && tenant->is_closing_dir ? dir->failure.message : exit.unreturned;
     NodeReport message = NODE_REPORT__INIT;
     message.kind_case = NODE_REPORT__KIND_EXIT;
     message.exit = &exit;
@@ -250,7 +250,9 @@ static enum status enter_dir(struct tenant *tenant, struct error *err)
     struct working_dir **link = &agent->dirs;
     while (*link && (*link)->job != order->actor->job)
         link = &(*link)->next;
-    if (!*link && working_dir_create(&agent->dir_settings, order->actor->job, link, err) != STATUS_OK)
+    if (!*link)
+        working_dir_create(&agent->dir_settings, order->actor->job, link, err);
+    if (!*link)
         return STATUS_FAILED;
 
     struct working_dir *dir = *link;
@@ -267,14 +269,13 @@ static enum status enter_dir(struct tenant *tenant, struct error *err)
 static void move_in(struct tenant *tenant)
 {
     struct error err;
-    if (!tenant->agent->dir_settings.work || (tenant->dir && tenant->dir->phase == DIR_OPEN))
+    bool needs_dir = tenant->agent->dir_settings.work != NULL;
+    if (needs_dir && !tenant->dir && enter_dir(tenant, &err) != STATUS_OK)
+        turn_away(tenant, err.message);
+    else if (!needs_dir || (tenant->dir && tenant->dir->phase == DIR_OPEN))
         start(tenant);
     else if (tenant->dir && tenant->dir->phase == DIR_CLOSED)
         turn_away(tenant, tenant->dir->failure.message);
-    else if (!tenant->dir && enter_dir(tenant, &err) != STATUS_OK)
-        turn_away(tenant, err.message);
-    else if (tenant->dir && tenant->dir->phase == DIR_OPEN)
-        start(tenant);
 }
 
 /* Tenants are in the order of their coming, so a directory is left before its next user asks for it. */
