@@ -107,7 +107,7 @@ void procfs_visit_written_files(pid_t pid, const char *prefix, procfs_visitor *v
         int flags = read_flags(pid, entry->d_name);
         if ((flags & O_ACCMODE) != O_RDONLY && fstatat(dirfd(entries), entry->d_name, &info, 0) == 0 &&
             S_ISREG(info.st_mode) && info.st_nlink > 0)
-            visit(context, pid, path + strlen(prefix), flags, &info);
+            visit(context, pid, path + strlen(prefix), flags);
     }
     if (entries)
         closedir(entries);

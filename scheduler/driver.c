@@ -97,7 +97,7 @@ enum status job_create_results(struct scheduler *scheduler, struct job *job, str
     enum status status = STATUS_OK;
     if (submission->spec->resumed_job) {
         char *earlier = job_folder(scheduler, submission->spec->resumed_job);
-        status = job_files_inherit(&job->files, earlier, err);
+        status = job_files_inherit(&job->files, earlier, submission->files, submission->n_files, err);
         free(earlier);
     }
     if (status == STATUS_OK && submission->kind == JOB_KIND__TRAINING)
@@ -166,7 +166,8 @@ void job_note(struct scheduler *scheduler, struct job *job, uint32_t rank, const
 static void record_end(struct scheduler *scheduler, struct job *job, const struct core_job *placed)
 {
     struct error err;
-    if (!scheduler->private_results && job_files_finish(&job->files, &err) != STATUS_OK)
+    if (!scheduler->private_results &&
+        job_files_finish(&job->files, job->submission->files, job->submission->n_files, &err) != STATUS_OK)
         scheduler_say(scheduler, "job %u: %s", job->id, err.message);
 
     EndRecord end = END_RECORD__INIT;

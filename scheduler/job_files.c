@@ -97,19 +97,22 @@ static enum status change_end(struct change *change)
     return change->status == STATUS_OK ? status : change->status;
 }
 
-/* A node's name may be any line of text. */
-static char *node_folder(const struct job_files *files, const char *node)
+/* A node's name may be any line of text. Each attempt has its own, so that none undoes another's copies. */
+static char *node_folder(const struct job_files *files, const char *node, uint32_t attempt)
 {
-    char *folder =
-        string_format("%s/" OUTPUT_NODE_FILES "/%s%s", files->results, *node == '.' ? "_" : "", node);
-    for (char *c = folder + strlen(folder) - strlen(node); *c; c++)
+    char *name = attempt ? string_format("%s.%u", node, attempt) : string_copy(node);
+    for (char *c = name; *c; c++)
         *c = *c == '/' ? '_' : *c;
+    char *folder =
+        string_format("%s/" OUTPUT_NODE_FILES "/%s%s", files->results, *name == '.' ? "_" : "", name);
+    free(name);
     return folder;
 }
 
-static void set_aside(struct change *change, const char *node, const FileEntry *entry, const char *path)
+static void set_aside(struct change *change, const char *node, uint32_t attempt, const FileEntry *entry,
+                      const char *path)
 {
-    char *root = node_folder(change->files, node);
+    char *root = node_folder(change->files, node, attempt);
     struct tree tree = {.root = root};
     change->status = path ? tree_move_in(&tree, entry->name, path, change->err)
                           : entry_place(&tree, entry, NULL, change->err);
@@ -135,8 +138,10 @@ static const FileEntry *find_rival(const struct change *change, const FileOrigin
 {
     const FileEntry *record = string_map_get(&change->files->records, name);
     bool is_file = record && (record->kind == FILE_KIND__REGULAR || record->kind == FILE_KIND__LINK);
-    return is_file && record->attempt == origin->attempt && strcmp(record->node, origin->node) != 0 ? record
-                                                                                                    : NULL;
+    return is_file && *record->node && record->attempt == origin->attempt &&
+                   strcmp(record->node, origin->node) != 0
+               ? record
+               : NULL;
 }
 
 /* Keeps both copies if they differ. Returns whether the newcomer is to have the name. */
@@ -146,7 +151,8 @@ static bool settle_rivalry(struct change *change, const FileOrigin *origin, cons
     bool wins = origin->rank <= rival->rank;
     char *path = tree_find(&change->tree, rival->name);
     if (path && path_exists(path) && !is_there_already(change, file)) {
-        set_aside(change, wins ? rival->node : origin->node, file->entry, wins ? path : file->path);
+        set_aside(change, wins ? rival->node : origin->node, origin->attempt, file->entry,
+                  wins ? path : file->path);
         if (!change->files->first_conflict)
             change->files->first_conflict = string_copy(rival->name);
     }
@@ -197,7 +203,7 @@ enum status job_files_commit(struct job_files *files, const FileOrigin *origin, 
     if (change.status == STATUS_OK)
         change.status = receiver_sync(receiver, err);
 
-    char *own_root = node_folder(files, origin->node);
+    char *own_root = node_folder(files, origin->node, origin->attempt);
     struct tree own = {.root = own_root};
     bool has_own = path_exists(own_root);
     for (size_t i = 0; change.status == STATUS_OK && i < receiver->count; i++) {
@@ -206,13 +212,23 @@ enum status job_files_commit(struct job_files *files, const FileOrigin *origin, 
         if (is_current && !file->entry->is_unfinished)
             commit_one(&change, origin, has_own ? &own : NULL, file);
         else if (has_contents && !is_there_already(&change, file))
-            set_aside(&change, origin->node, file->entry, file->path);
+            set_aside(&change, origin->node, origin->attempt, file->entry, file->path);
     }
     for (size_t i = 0; is_current && i < receiver->count; i++)
         entry_finish_folder(&change.tree, receiver->files[i].entry);
     tree_free(&own);
     free(own_root);
     return change_end(&change);
+}
+
+bool job_files_have_later(struct job_files *files, uint32_t attempt)
+{
+    bool is_any = load(files, &(struct error){0}) != STATUS_OK;
+    struct map_item **items = string_map_items(&files->records);
+    for (struct map_item **item = items; *item; item++)
+        is_any |= ((const FileEntry *)(*item)->value)->attempt > attempt;
+    free(items);
+    return is_any;
 }
 
 struct listing {
@@ -278,7 +294,7 @@ static bool is_free(struct change *change, const char *name)
 }
 
 /* Names are NODE/NAME, and are taken last first, so that a folder is empty by its turn. */
-enum status job_files_finish(struct job_files *files, struct error *err)
+static enum status name_unfinished(struct job_files *files, struct error *err)
 {
     char *root = path_join(files->results, OUTPUT_NODE_FILES);
     struct strings names = {0};
@@ -304,7 +320,30 @@ enum status job_files_finish(struct job_files *files, struct error *err)
     return status;
 }
 
-static bool is_unfinished(void *files, const char *name, const struct stat *info)
+/* The record of each upload that the job has changed or removed gets its digest. */
+static enum status note_changed_uploads(struct job_files *files, FileEntry *const *uploads,
+                                        size_t upload_count, struct error *err)
+{
+    struct change change = change_begin(files, err);
+    for (size_t i = 0; i < upload_count; i++) {
+        const FileEntry *record = string_map_get(&files->records, uploads[i]->name);
+        if (record && !*record->sha256 && *uploads[i]->sha256) {
+            FileEntry *copy = *APPEND(change.records->entries, change.records->n_entries) =
+                message_copy(record);
+            copy->sha256 = string_copy(uploads[i]->sha256);
+        }
+    }
+    return change_end(&change);
+}
+
+enum status job_files_finish(struct job_files *files, FileEntry *const *uploads, size_t upload_count,
+                             struct error *err)
+{
+    enum status status = name_unfinished(files, err);
+    return status == STATUS_OK ? note_changed_uploads(files, uploads, upload_count, err) : status;
+}
+
+static bool is_left_behind(void *files, const char *name, const struct stat *info)
 {
     (void)info;
     const FileEntry *record = string_map_get(&((struct job_files *)files)->records, name);
@@ -312,21 +351,28 @@ static bool is_unfinished(void *files, const char *name, const struct stat *info
 }
 
 /* No file in files/ is ever changed in place, so the two jobs can share them. */
-enum status job_files_inherit(struct job_files *files, const char *results, struct error *err)
+enum status job_files_inherit(struct job_files *files, const char *results, FileEntry *const *uploads,
+                              size_t upload_count, struct error *err)
 {
     struct job_files earlier = {.results = results};
     struct change change = change_begin(files, err);
     char *root = path_join(results, OUTPUT_FILES);
     if (change.status == STATUS_OK)
         change.status = load(&earlier, err);
+    for (size_t i = 0; i < upload_count; i++) {
+        FileEntry *record = string_map_get(&earlier.records, uploads[i]->name);
+        if (record && *record->sha256 && strcmp(record->sha256, uploads[i]->sha256) != 0)
+            record->is_unfinished = true; /* the user has edited it since, so the upload stands */
+    }
     if (change.status == STATUS_OK)
-        change.status = tree_link(root, change.root, is_unfinished, &earlier, err);
+        change.status = tree_link(root, change.root, is_left_behind, &earlier, err);
 
     struct map_item **items = string_map_items(&earlier.records);
     for (struct map_item **item = items; *item; item++) {
-        sync_later(&change, change.root, (*item)->key);
-        if (((const FileEntry *)(*item)->value)->kind == FILE_KIND__REMOVED)
-            add_record(&change, (*item)->key, FILE_KIND__REMOVED);
+        const FileEntry *record = (*item)->value;
+        sync_later(&change, change.root, record->name);
+        if (!record->is_unfinished && (record->kind == FILE_KIND__REMOVED || *record->sha256))
+            add_record(&change, record->name, record->kind); /* of no node */
     }
     free(items);
     free(root);

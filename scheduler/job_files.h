@@ -27,10 +27,16 @@ enum status job_files_commit(struct job_files *files, const FileOrigin *origin, 
 enum status job_files_list(struct job_files *files, FileEntry *const *uploads, size_t upload_count,
                            struct string_map *out, struct error *err);
 
-/* Once the job has ended, an unfinished file is better than none: it gets its name if that is free. */
-enum status job_files_finish(struct job_files *files, struct error *err);
+/* Whether an attempt after that one has written any. */
+bool job_files_have_later(struct job_files *files, uint32_t attempt);
 
-/* Starts them as those of an earlier job, whose results those are. */
-enum status job_files_inherit(struct job_files *files, const char *results, struct error *err);
+/* Once the job has ended, an unfinished file is better than none: it gets its name if that is free. */
+enum status job_files_finish(struct job_files *files, FileEntry *const *uploads, size_t upload_count,
+                             struct error *err);
+
+/* Starts them as those of an earlier job, whose results those are. An upload that differs from that job's
+ * stands, whatever the job made of its own. */
+enum status job_files_inherit(struct job_files *files, const char *results, FileEntry *const *uploads,
+                              size_t upload_count, struct error *err);
 
 void job_files_free(struct job_files *files);

@@ -1,5 +1,6 @@
 /* Upload and ReturnFiles: the calls that bring files. */
 #include "base/file.h"
+#include "rpc/files/entry.h"
 #include "rpc/proto/message.h"
 #include "scheduler/driver.h"
 
@@ -99,14 +100,20 @@ static enum status begin_return(struct inflow *inflow, const FileOrigin *origin,
     return STATUS_OK;
 }
 
-/* This is the fence: a node that was given up for lost may write on, but replaces nothing. */
+/* This is the fence: a node that was given up for lost may write on, but replaces nothing. What a node has
+ * kept counts until the job starts again. */
 static bool is_current(const struct scheduler *scheduler, const FileOrigin *origin)
 {
     const struct core_job *job = core_job(&scheduler->core, origin->job);
-    for (size_t i = 0; job && !origin->is_leftover && i < job->worker_count; i++)
+    if (!job || origin->is_unjudged)
+        return false;
+    if (origin->is_leftover && job->demand.kind == KIND_COMMAND)
+        return origin->attempt + job->world_size == job->next_worker;
+
+    for (size_t i = 0; i < job->worker_count; i++)
         if (worker_attempt(job->workers[i]) == origin->attempt &&
             strcmp(scheduler->core.nodes[job->workers[i]->node].name, origin->node) == 0)
-            return true;
+            return !origin->is_leftover;
     return false;
 }
 
@@ -130,24 +137,40 @@ static enum status commit_to_live_job(struct inflow *inflow, struct job *job, st
 static enum status commit_to_ended_job(struct inflow *inflow, struct error *err)
 {
     struct job_files files = {.results = inflow->results};
+    const FileOrigin *origin = inflow->origin;
+    bool is_last_word =
+        origin->is_leftover && !origin->is_unjudged && !job_files_have_later(&files, origin->attempt);
     enum status status = results_exist(inflow->results)
-                             ? job_files_commit(&files, inflow->origin, false, &inflow->receiver, err)
+                             ? job_files_commit(&files, origin, is_last_word, &inflow->receiver, err)
                              : error_set(err, STATUS_FAILED, "job %u has been removed", inflow->origin->job);
     if (status == STATUS_OK)
-        status = job_files_finish(&files, err);
+        status = job_files_finish(&files, NULL, 0, err);
     if (status == STATUS_OK)
         status = results_set_fetched(inflow->results, false, err);
     job_files_free(&files);
     return status;
 }
 
-/* What was removed may have been the older copy of what was refused. Removals come last. */
-static enum status commit_return(struct inflow *inflow, struct error *err)
+/* What was removed may have been the older copy of what was refused. */
+static bool must_wait(const struct inflow *inflow, const FileEntry *entry, int64_t missing_since)
+{
+    if (entry->kind == FILE_KIND__REMOVED)
+        return inflow->has_refused;
+    return entry->kind != FILE_KIND__FOLDER &&
+           may_name_missing_file(entry->bytes, entry->modified, missing_since);
+}
+
+static enum status commit_return(struct inflow *inflow, int64_t missing_since, struct error *err)
 {
     struct file_receiver *receiver = &inflow->receiver;
-    while (inflow->has_refused && receiver->count > 0 &&
-           receiver->files[receiver->count - 1].entry->kind == FILE_KIND__REMOVED)
-        message_free(receiver->files[--receiver->count].entry);
+    size_t kept = 0;
+    for (size_t i = 0; i < receiver->count; i++) {
+        if (must_wait(inflow, receiver->files[i].entry, missing_since))
+            staged_file_free(&receiver->files[i]);
+        else
+            receiver->files[kept++] = receiver->files[i];
+    }
+    receiver->count = kept;
 
     struct job *job = scheduler_job(inflow->scheduler, inflow->origin->job);
     return job ? commit_to_live_job(inflow, job, err) : commit_to_ended_job(inflow, err);
@@ -162,7 +185,8 @@ static void take_returned(void *context, const void *message)
     if (status == STATUS_OK)
         status = receiver_take(&inflow->receiver, batch, &err);
     if (status != STATUS_OK || batch->is_last)
-        finish(inflow, status == STATUS_OK ? commit_return(inflow, &err) : status, &err);
+        finish(inflow, status == STATUS_OK ? commit_return(inflow, batch->missing_since, &err) : status,
+               &err);
 }
 
 static void drop_unfinished_return(void *context)

@@ -17,6 +17,15 @@ static inline bool mode_travels(mode_t mode)
     return S_ISREG(mode) || S_ISDIR(mode) || S_ISLNK(mode);
 }
 
+enum { SMALL_FILE_BYTES = 4096 };
+
+/* A small file or a link may say that earlier files are ready, as `latest` and `DONE` do. So it must not
+ * arrive without one that was finished at that time, or 0 if none is missing. */
+static inline bool may_name_missing_file(uint64_t bytes, int64_t modified, int64_t missing_since)
+{
+    return missing_since != 0 && bytes <= SMALL_FILE_BYTES && modified >= missing_since;
+}
+
 /* `info` is that of `path`, where only a link is read. The caller calls message_free. */
 FileEntry *entry_describe(const char *name, const char *path, const struct stat *info);
 

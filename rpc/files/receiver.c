@@ -16,7 +16,7 @@
 
 enum { FULL_FILES = 25000, FULL_BYTES = 256 << 20 };
 
-static void free_staged(struct staged_file *file)
+void staged_file_free(struct staged_file *file)
 {
     message_free(file->entry);
     free(file->path);
@@ -29,7 +29,7 @@ static void drop_current(struct file_receiver *receiver)
         close(receiver->fd);
         unlink(receiver->current.path);
     }
-    free_staged(&receiver->current);
+    staged_file_free(&receiver->current);
     hasher_destroy(receiver->hasher);
     receiver->hasher = NULL;
 }
@@ -160,7 +160,7 @@ enum status receiver_sync(const struct file_receiver *receiver, struct error *er
 void receiver_clear(struct file_receiver *receiver)
 {
     for (size_t i = 0; i < receiver->count; i++)
-        free_staged(&receiver->files[i]);
+        staged_file_free(&receiver->files[i]);
     free(receiver->files);
     receiver->files = NULL;
     receiver->count = receiver->bytes = 0;

@@ -30,6 +30,9 @@ struct file_receiver {
     struct hasher *hasher;
 };
 
+/* Its contents stay staged until the receiver is freed. */
+void staged_file_free(struct staged_file *file);
+
 /* A file whose entry has a SHA-256 must match it. */
 enum status receiver_take(struct file_receiver *receiver, const FileBatch *batch, struct error *err);
 

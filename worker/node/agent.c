@@ -1,5 +1,6 @@
 #include "worker/node/agent.h"
 
+#include "base/clock.h"
 #include "base/signals.h"
 #include "rpc/proto/message.h"
 #include "worker/node/leftovers.h"
@@ -27,7 +28,7 @@ struct service {
     struct timer heart, handover;
     int signals;
     int warning; /* the signal for commands in place of SIGTERM, if a batch system has sent us one */
-    bool is_up;
+    bool is_up, has_closed_down;
     uint64_t leave_number, acknowledged; /* the first is 0 until we have said that we are leaving */
     enum status status;
     struct error *err;
@@ -53,6 +54,7 @@ static void close_down(struct service *service, bool has_grace)
 {
     line_close(service->agent.line);
     service->agent.line = NULL;
+    service->has_closed_down = true;
     for (struct tenant *tenant = service->agent.tenants; tenant; tenant = tenant->next)
         tenant_stop(tenant, service->warning, has_grace ? tenant->order->stop_timeout_ms : 0);
 }
@@ -220,10 +222,21 @@ static void beat(void *context)
     timer_start(agent->loop, &service->heart, HEARTBEAT_MS, beat, service);
 }
 
+static bool is_ready_to_join(void *context)
+{
+    const struct service *service = context;
+    return service->leftovers.were_tried || service->has_closed_down;
+}
+
 static void serve(struct service *service)
 {
     struct agent *agent = &service->agent;
     bool is_private = agent->settings->is_private;
+    if (!is_private) /* our hello starts jobs again, which should find what they last wrote here */
+        loop_await(agent->loop, is_ready_to_join, service, clock_milliseconds() + FIRST_PATIENCE_MS);
+    if (service->has_closed_down)
+        return;
+
     struct line_settings settings = {"Node",
                                      is_private ? 0 : FIRST_PATIENCE_MS,
                                      is_private ? 0 : INT64_MAX,

@@ -46,7 +46,7 @@ void index_settle(struct folder_index *index, const char *name, struct stamp who
 {
     struct indexed_file *file = string_map_get(&index->files, name);
     *file = (struct indexed_file){whole, whole, .was_written = true, file->scan,
-                                  .is_restless = file->is_restless};
+                                  .is_restless = file->is_restless && whole.bytes > SMALL_FILE_BYTES};
     review(index, name, file);
 }
 
@@ -56,8 +56,8 @@ static void note_gone(struct folder_index *index, const char *name)
     if (!file || !file->seen.mode)
         return;
 
-    /* By then we know of whatever was written before it was removed. */
-    enum { REMOVAL_DELAY_MS = 500 };
+    /* By then every node has begun to return whatever was written before it was removed. */
+    enum { REMOVAL_DELAY_MS = 2500 };
     file->seen = (struct stamp){0};
     file->due = clock_milliseconds() + REMOVAL_DELAY_MS;
     review(index, name, file);
@@ -91,6 +91,7 @@ static bool note_present(void *context, const char *name, const struct stat *inf
 
     struct map_item *item = string_map_put(&index->files, name);
     struct indexed_file *file = item->value = item->value ? item->value : memory_new(1, sizeof *file);
+    file->was_renamed &= file->seen.modified == timespec_nanoseconds(info->st_mtim);
     file->seen = stamp_of(info);
     file->scan = index->scans;
     file->due = 0;
@@ -134,7 +135,7 @@ void index_build(struct folder_index *index, int64_t returned_before, bool watch
     index->trusts_before = 0;
 }
 
-/* A name's value is set if a new folder has it. */
+/* A name's value is the uint32_t mask of its latest event that brought it new contents, if any did. */
 static void take_event(struct folder_index *index, const struct inotify_event *event,
                        struct string_map *names)
 {
@@ -148,7 +149,9 @@ static void take_event(struct folder_index *index, const struct inotify_event *e
     } else if (folder && *folder && event->len > 0) {
         char *name = string_format("%s%s", *folder, event->name);
         struct map_item *item = string_map_put(names, name);
-        item->value = is_folder && event->mask & (IN_CREATE | IN_MOVED_TO) ? index : item->value;
+        item->value = item->value ? item->value : memory_new(1, sizeof event->mask);
+        if (event->mask & (IN_CREATE | IN_MOVED_TO) || (event->mask & IN_MODIFY && !is_folder))
+            *(uint32_t *)item->value = event->mask;
         free(name);
     }
 }
@@ -197,15 +200,21 @@ bool index_refresh(struct folder_index *index)
         read_events(index, &names);
     bool has_news = names.count > 0 || index->needs_scan;
 
-    if ((index->needs_scan || !index->is_watched) && clock_milliseconds() >= index->next_scan) {
+    bool scans = (index->needs_scan || !index->is_watched) && clock_milliseconds() >= index->next_scan;
+    if (scans)
         index_scan(index);
-    } else if (!index->needs_scan) {
-        struct map_item **items = string_map_items(&names);
-        for (struct map_item **item = items; *item; item++)
-            examine(index, (*item)->key, (*item)->value != NULL);
-        free(items);
+
+    struct map_item **items = string_map_items(&names);
+    for (struct map_item **item = items; *item; item++) {
+        uint32_t arrival = *(uint32_t *)(*item)->value;
+        if (!scans && !index->needs_scan)
+            examine(index, (*item)->key, arrival & IN_ISDIR);
+        struct indexed_file *file = arrival ? string_map_get(&index->files, (*item)->key) : NULL;
+        if (file)
+            file->was_renamed = index->is_watched && !index->needs_scan && arrival & IN_MOVED_TO;
     }
-    string_map_free(&names, NULL);
+    free(items);
+    string_map_free(&names, free);
     return has_news;
 }
 

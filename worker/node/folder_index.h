@@ -30,6 +30,8 @@ struct indexed_file {
     int64_t next_partial; /* before which it is not sent again while it is open */
     int64_t next_try;     /* after a failure */
     bool is_restless;     /* it changed while it was being sent */
+    bool was_renamed;     /* to this name, and not written since */
+    int64_t shrank_at;    /* when it was first found much shorter than `whole`, in Unix nanoseconds */
 };
 
 /* Zeroed but for `root`, which it borrows, it is empty. */

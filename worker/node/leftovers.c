@@ -2,34 +2,56 @@
 
 #include "base/clock.h"
 #include "base/file.h"
+#include "rpc/files/entry.h"
+#include "rpc/files/list_file.h"
 #include "worker/node/returning.h"
 
 #include <stdio.h>
 #include <stdlib.h>
+#include <sys/eventfd.h>
 
 enum { SWEEP_MS = 10 * 60 * 1000, RECONNECT_MS = 1000 };
 
+static void read_verdicts(const char *kept, FileOrigin *origin, struct open_files *judged)
+{
+    struct string_map verdicts = {0};
+    char *path = path_join(kept, WORK_KEPT_VERDICTS);
+    list_file_read(path, &verdicts, NULL, &(struct error){0});
+    const FileEntry *top = string_map_get(&verdicts, ".");
+    origin->is_unjudged = !top;
+    origin->attempt = top ? top->attempt : 0;
+    origin->rank = top ? top->rank : 0;
+
+    struct map_item **items = string_map_items(&verdicts);
+    for (struct map_item **item = items; *item; item++)
+        open_files_note_cut_off(judged, (*item)->key);
+    free(items);
+    string_map_free(&verdicts, entry_free);
+    free(path);
+}
+
 /* Sets *count to the files that the scheduler lacked. */
-static enum status return_changes(struct leftovers *leftovers, uint32_t job, const char *files, int64_t since,
-                                  size_t *count, struct error *err)
+static enum status return_changes(struct leftovers *leftovers, uint32_t job, const char *kept,
+                                  const char *files, int64_t since, size_t *count, struct error *err)
 {
     FileOrigin origin = FILE_ORIGIN__INIT;
     origin.job = job;
     origin.node = (char *)leftovers->settings->node;
     origin.is_leftover = true;
 
+    struct open_files judged;
+    open_files_init(&judged);
+    read_verdicts(kept, &origin, &judged);
     struct folder_index index = {.root = files};
-    struct open_files none;
-    open_files_init(&none);
     index_build(&index, since, false);
     *count = index.pending.count;
 
-    struct returning returning = {&leftovers->helper.client, &origin, &index, &none, .is_final = true};
+    struct returning returning = {&leftovers->helper.client, &origin, &index, &judged, .is_final = true};
     enum status status = returning_run(&returning, err);
     const char *failure = returning.failure.message[0] ? returning.failure.message : index.unreadable.message;
     if (status == STATUS_OK && *failure)
         status = error_set(err, STATUS_FAILED, "%s", failure);
-    open_files_free(&none);
+    open_files_free(&judged);
     index_free(&index);
     return status;
 }
@@ -45,7 +67,7 @@ static enum status attend_to(struct leftovers *leftovers, const char *name)
     int64_t since, began = clock_unix_microseconds() * 1000;
     size_t count = 0;
     enum status status = work_folder_read_mark(work, mark, &since)
-                             ? return_changes(leftovers, job, files, since, &count, &err)
+                             ? return_changes(leftovers, job, kept, files, since, &count, &err)
                              : error_set(&err, STATUS_INVALID, "they are not known to be of this cluster");
 
     if (status == STATUS_OK && count == 0) {
@@ -75,8 +97,11 @@ static void run(void *context)
         for (size_t i = 0; !is_away && i < names.count; i++)
             is_away = attend_to(leftovers, names.items[i]) == STATUS_BROKEN;
         strings_free(&names);
-        if (!is_away)
+        if (!is_away) {
+            leftovers->were_tried = true;
+            eventfd_write(leftovers->settings->news, 1);
             blobs_sweep(work->cache);
+        }
 
         pthread_mutex_lock(&leftovers->helper.lock);
         helper_sleep(&leftovers->helper, is_away ? RECONNECT_MS : SWEEP_MS);

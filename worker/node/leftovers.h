@@ -7,6 +7,7 @@
 struct leftovers {
     const struct dir_settings *settings;
     struct helper_thread helper;
+    atomic_bool were_tried;      /* all of them, with the scheduler there */
     struct string_map explained; /* the kept directories that our log has told of */
 };
 

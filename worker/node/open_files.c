@@ -1,27 +1,30 @@
 #include "worker/node/open_files.h"
 
+#include "base/file.h"
 #include "base/memory.h"
+#include "base/numbers.h"
 #include "base/procfs.h"
 #include "rpc/files/entry.h"
 
+#include <ctype.h>
 #include <fcntl.h>
 #include <stdlib.h>
 #include <string.h>
 
 #define MILLISECONDS(count) (INT64_C(1000000) * (count))
 #define LONG_OPEN MILLISECONDS(5000)
-#define DOUBT MILLISECONDS(1000)        /* by when the death of a writer's program has been reported */
-#define LAST_WRITE MILLISECONDS(100)    /* whoever writes that long after a signal has survived it */
-#define LAST_MOMENTS MILLISECONDS(1000) /* in which a file may have been opened unseen */
+#define LAST_WRITE MILLISECONDS(100)      /* whoever writes that long after a signal has survived it */
+#define TIME_TO_REPORT MILLISECONDS(1000) /* from a writer's death until we know of it */
+#define TIME_TO_FAIL MILLISECONDS(5000)   /* from an error in a save until the program has exited */
 
 /* Times are Unix nanoseconds. */
 struct open_file {
     pid_t writer;
     bool is_open, only_appends, is_read_too;
-    int64_t opened, modified; /* when it was first seen open, and its date when it last was */
-    int64_t doubt_until;
-    int64_t cut_until;       /* a version that is dated no later was cut off */
-    bool outlived_a_failure; /* of a program that exited by itself, and so may or may not have closed it */
+    bool is_log;                   /* though it was not opened for appending */
+    int64_t first_seen, last_seen; /* open */
+    int64_t doubt_until;           /* its writer is gone, and may have been killed */
+    int64_t cut_until; /* it was open at a signal or a death, so writes until then prove nothing */
 };
 
 /* The clock that dates files, so whatever is written later has no earlier date. */
@@ -50,9 +53,10 @@ void open_files_reset(struct open_files *open_files, const char *directory)
     pthread_mutex_lock(&open_files->lock);
     string_map_free(&open_files->files, free);
     free(open_files->prefix);
+    open_files->has_ended_early = false;
     open_files->prefix = string_format("%s/", real ? real : directory);
     open_files->keeper_count = 0;
-    open_files->signalled_at = open_files->killed_at = 0;
+    open_files->signalled_at = open_files->failure_until = 0;
     pthread_mutex_unlock(&open_files->lock);
     free(real);
 }
@@ -69,18 +73,23 @@ struct look {
     struct string_map found; /* of the open_files that are open now */
 };
 
-static void note_writer(void *context, pid_t pid, const char *name, int flags, const struct stat *info)
+static struct open_file *record_of(struct open_files *open_files, const char *name)
+{
+    struct map_item *item = string_map_put(&open_files->files, name);
+    return item->value = item->value ? item->value : memory_new(1, sizeof(struct open_file));
+}
+
+static void note_writer(void *context, pid_t pid, const char *name, int flags)
 {
     struct look *look = context;
-    struct map_item *item = string_map_put(&look->open_files->files, name);
-    struct open_file *file = item->value = item->value ? item->value : memory_new(1, sizeof *file);
+    struct open_file *file = record_of(look->open_files, name);
     bool is_first = !string_map_get(&look->found, name);
     string_map_put(&look->found, name)->value = file;
 
-    file->opened = file->is_open ? file->opened : look->open_files->looked_at;
-    file->is_open = true;
+    if (!file->is_open)
+        *file = (struct open_file){.is_open = true, .first_seen = look->open_files->looked_at};
+    file->last_seen = look->open_files->looked_at;
     file->writer = pid;
-    file->modified = timespec_nanoseconds(info->st_mtim);
     file->only_appends = (is_first || file->only_appends) && flags & O_APPEND;
     file->is_read_too = (is_first || file->is_read_too) && (flags & O_ACCMODE) == O_RDWR;
 }
@@ -92,23 +101,20 @@ static bool note_closed(struct open_file *file, const struct process_list *proce
     bool was_in_doubt = file->doubt_until > 0;
     if ((file->is_open && (!writer || writer->state != PROCESS_ALIVE)) ||
         (was_in_doubt && writer && writer->state == PROCESS_DYING))
-        file->doubt_until = file->only_appends ? 0 : now + DOUBT;
+        file->doubt_until = file->only_appends || file->is_log ? 0 : now + TIME_TO_REPORT;
     else if (file->doubt_until <= now)
         file->doubt_until = 0;
     file->is_open = false;
-    return file->doubt_until || file->cut_until || file->outlived_a_failure;
+    return file->doubt_until || file->cut_until;
 }
 
 static void look_around(struct open_files *open_files)
 {
     struct look look = {.open_files = open_files};
     open_files->looked_at = file_time();
-    open_files->is_any_dying = false;
     struct process_list processes = procfs_list_descendants(open_files->keepers, open_files->keeper_count);
-    for (size_t i = 0; i < processes.count; i++) {
-        open_files->is_any_dying |= processes.items[i].state == PROCESS_DYING;
+    for (size_t i = 0; i < processes.count; i++)
         procfs_visit_written_files(processes.items[i].pid, open_files->prefix, note_writer, &look);
-    }
 
     struct map_item **items = string_map_items(&open_files->files);
     for (struct map_item **item = items; *item; item++) {
@@ -132,10 +138,15 @@ int64_t open_files_look(struct open_files *open_files)
     return looked_at;
 }
 
-/* Logs and databases are kept open by design, and made to outlast their programs. */
-static bool is_fragile(const struct open_file *file, int64_t now)
+static bool has_been_open_long(const struct open_file *file)
 {
-    return !file->only_appends && !(file->is_read_too && now - file->opened > LONG_OPEN);
+    return file->last_seen - file->first_seen > LONG_OPEN;
+}
+
+/* Logs and databases are kept open by design, and made to outlast their programs. */
+static bool is_fragile(const struct open_file *file)
+{
+    return !file->only_appends && !file->is_log && !(file->is_read_too && has_been_open_long(file));
 }
 
 void open_files_note_signal(struct open_files *open_files)
@@ -146,7 +157,7 @@ void open_files_note_signal(struct open_files *open_files)
     struct map_item **items = string_map_items(&open_files->files);
     for (struct map_item **item = items; *item; item++) {
         struct open_file *file = (*item)->value;
-        if (file->is_open && is_fragile(file, now))
+        if (file->is_open && is_fragile(file))
             file->cut_until = now + LAST_WRITE;
     }
     free(items);
@@ -157,54 +168,146 @@ void open_files_note_end(struct open_files *open_files, pid_t pid, int exit_code
 {
     enum { FIRST_SIGNAL_CODE = 129, LAST_SIGNAL_CODE = 192 };
     bool was_killed = exit_code >= FIRST_SIGNAL_CODE && exit_code <= LAST_SIGNAL_CODE;
-    int64_t now = file_time();
     pthread_mutex_lock(&open_files->lock);
-    if (was_killed)
-        open_files->killed_at = was_signalled ? open_files->signalled_at : now;
+    open_files->has_ended_early = was_signalled || exit_code != 0;
+    int64_t when = was_signalled ? open_files->signalled_at : file_time();
+    if (exit_code != 0) {
+        int64_t from = when - (was_signalled ? TIME_TO_REPORT : TIME_TO_FAIL);
+        bool is_same_failure = from <= open_files->failure_until;
+        if (!is_same_failure || from < open_files->failure_from)
+            open_files->failure_from = from;
+        if (when + LAST_WRITE > open_files->failure_until)
+            open_files->failure_until = when + LAST_WRITE;
+    }
 
     struct map_item **items = string_map_items(&open_files->files);
     for (struct map_item **item = items; *item; item++) {
         struct open_file *file = (*item)->value;
-        bool was_open = (file->is_open || file->doubt_until) && is_fragile(file, now);
-        if (exit_code == 0 && file->writer == pid && file->cut_until) /* it is whole if it was written on */
-            file->cut_until = file->modified;
-        else if (was_open && was_killed && !was_signalled)
-            file->cut_until = now + LAST_WRITE;
-        else if (was_open && exit_code != 0 && !was_signalled)
-            file->outlived_a_failure = true;
+        if (exit_code == 0 && file->writer == pid && file->cut_until) /* it has survived the signal */
+            file->cut_until = open_files->signalled_at;
+        else if (was_killed && !was_signalled && (file->is_open || file->doubt_until) && is_fragile(file))
+            file->cut_until = when + LAST_WRITE;
     }
     free(items);
     pthread_mutex_unlock(&open_files->lock);
 }
 
-static enum file_state judge(const struct open_files *open_files, const struct open_file *file,
-                             const struct stamp *now, const struct stamp *whole, bool are_all_gone)
+void open_files_note_changes(struct open_files *open_files, const struct folder_index *index)
 {
-    bool has_shrunk = S_ISREG(whole->mode) && now->bytes < whole->bytes;
-    if (file && file->is_open && !are_all_gone) {
-        if (file->only_appends && !has_shrunk)
-            return FILE_APPENDED;
-        return open_files->looked_at - file->opened > LONG_OPEN ? FILE_UNFINISHED : FILE_OPENED;
+    struct map_item **items = string_map_items(&index->pending);
+    pthread_mutex_lock(&open_files->lock);
+    for (struct map_item **item = items; *item; item++) {
+        const struct stamp *seen = &((const struct indexed_file *)(*item)->value)->seen;
+        if (!S_ISDIR(seen->mode) && seen->changed > open_files->latest_finish &&
+            !string_map_get(&open_files->files, (*item)->key))
+            open_files->latest_finish = seen->changed;
     }
-    if (file && now->changed <= file->cut_until)
-        return FILE_UNFINISHED;
-
-    /* Where nobody saw how it was closed, one that has shrunk is suspect. */
-    bool was_at_death = (file && file->outlived_a_failure && now->modified == file->modified) ||
-                        (now->modified > open_files->killed_at - LAST_MOMENTS &&
-                         now->modified <= open_files->killed_at + LAST_WRITE);
-    if (has_shrunk && was_at_death)
-        return FILE_UNFINISHED;
-    bool is_in_doubt = (file && file->doubt_until) || (has_shrunk && open_files->is_any_dying);
-    return is_in_doubt && !are_all_gone ? FILE_IN_DOUBT : FILE_FINISHED;
+    pthread_mutex_unlock(&open_files->lock);
+    free(items);
 }
 
-enum file_state open_files_judge(struct open_files *open_files, const char *name, const struct stamp *now,
-                                 const struct stamp *whole, bool are_all_gone)
+void open_files_note_cut_off(struct open_files *open_files, const char *name)
 {
     pthread_mutex_lock(&open_files->lock);
-    enum file_state state =
-        judge(open_files, string_map_get(&open_files->files, name), now, whole, are_all_gone);
+    *record_of(open_files, name) = (struct open_file){.last_seen = INT64_MAX, .cut_until = INT64_MAX};
+    pthread_mutex_unlock(&open_files->lock);
+}
+
+/* Judging */
+
+struct evidence {
+    const struct open_files *open_files;
+    const char *name;
+    struct open_file *record; /* NULL unless it has been seen open */
+    struct indexed_file *file;
+    const struct stamp *now;
+};
+
+static int64_t missing_bytes(const struct evidence *of)
+{
+    return S_ISREG(of->file->whole.mode) ? of->file->whole.bytes - of->now->bytes : 0;
+}
+
+/* Snapshots of one job have much the same size. */
+static bool is_much_shorter(const struct evidence *of)
+{
+    int64_t quarter = of->file->whole.bytes / 4;
+    return missing_bytes(of) > (quarter < SMALL_FILE_BYTES ? quarter : SMALL_FILE_BYTES);
+}
+
+/* Text is of use up to any line, so long as it displaces nothing. */
+static bool can_be_a_log(const struct evidence *of)
+{
+    if (of->file->whole.mode)
+        return false;
+
+    unsigned char tail[64];
+    char *path = string_format("%s%s", of->open_files->prefix, of->name);
+    size_t size = (size_t)of->now->bytes, length = size_min(size, sizeof tail);
+    bool is_text =
+        length > 0 && file_read_at(path, size - length, tail, length) == length && tail[length - 1] == '\n';
+    for (size_t i = 0; is_text && i < length; i++)
+        is_text = !iscntrl(tail[i]) || isspace(tail[i]);
+    free(path);
+    return is_text;
+}
+
+static enum file_state judge_open(const struct evidence *of)
+{
+    struct open_file *record = of->record;
+    record->is_log |= has_been_open_long(record) && can_be_a_log(of);
+    if ((record->only_appends || record->is_log) && missing_bytes(of) <= 0)
+        return FILE_APPENDED;
+    return has_been_open_long(record) ? FILE_UNFINISHED : FILE_OPENED;
+}
+
+static bool has_job_gone_on(const struct evidence *of)
+{
+    int64_t finish = of->open_files->latest_finish;
+    return finish > of->record->last_seen && finish >= of->now->changed && missing_bytes(of) <= 0;
+}
+
+static bool was_cut_off(const struct evidence *of)
+{
+    const struct open_files *open_files = of->open_files;
+    const struct open_file *record = of->record;
+    bool was_interrupted = record && record->cut_until;
+    bool is_of_a_failure =
+        of->now->modified > open_files->failure_from && of->now->modified <= open_files->failure_until;
+    if (is_much_shorter(of))
+        return was_interrupted || is_of_a_failure;
+    if (!was_interrupted || of->now->changed > record->cut_until || has_job_gone_on(of))
+        return false;
+
+    bool was_kept_open =
+        record->first_seen && (has_been_open_long(record) || open_files->latest_finish > record->first_seen);
+    return !was_kept_open || !can_be_a_log(of);
+}
+
+/* A program that fails in a save closes the file first, so one that has shrunk waits for the news. */
+static bool is_in_doubt(const struct evidence *of)
+{
+    int64_t now = file_time();
+    if (!is_much_shorter(of))
+        return of->record && of->record->doubt_until && !has_job_gone_on(of);
+    if (!of->file->shrank_at)
+        of->file->shrank_at = now;
+    return now - of->file->shrank_at <
+           (of->file->whole.bytes > SMALL_FILE_BYTES ? TIME_TO_FAIL : TIME_TO_REPORT);
+}
+
+enum file_state open_files_judge(struct open_files *open_files, const char *name, struct indexed_file *file,
+                                 const struct stamp *now, bool are_all_gone)
+{
+    pthread_mutex_lock(&open_files->lock);
+    struct evidence evidence = {open_files, name, string_map_get(&open_files->files, name), file, now};
+    enum file_state state = FILE_FINISHED;
+    if (evidence.record && evidence.record->is_open && !are_all_gone)
+        state = judge_open(&evidence);
+    else if (!file->was_renamed && was_cut_off(&evidence))
+        state = FILE_UNFINISHED;
+    else if (!file->was_renamed && !are_all_gone && is_in_doubt(&evidence))
+        state = FILE_IN_DOUBT;
     pthread_mutex_unlock(&open_files->lock);
     return state;
 }

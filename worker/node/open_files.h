@@ -1,13 +1,17 @@
 /* Which files of a working directory its processes have not finished writing.
  *
- * /proc shows which are open for writing. But a process that dies closes its files too, so the agent tells of
- * each signal and each death, and a file that was cut off by one stays unfinished until it is written again.
+ * /proc shows which are open for writing. But a program that is stopped, or fails, closes its files too, so
+ * the agent tells of each signal and each death, and we weigh the evidence for a file that was closed about
+ * then:
+ * - It is whole if it got its name by a rename, or if the job went on to finish another file.
+ * - It was cut off if it is much shorter than its last whole copy, or if its writing ended with the signal.
  * Any thread may call these. */
 #pragma once
 
 #include "worker/node/folder_index.h"
 
 #include <pthread.h>
+#include <stdatomic.h>
 
 enum file_state {
     FILE_FINISHED,
@@ -23,8 +27,12 @@ struct open_files {
     pid_t *keepers;
     size_t keeper_count;
     struct string_map files;
-    bool is_any_dying;
-    int64_t looked_at, signalled_at, killed_at; /* Unix nanoseconds */
+    atomic_bool has_ended_early; /* the latest worker to end was stopped, or failed */
+
+    /* Unix nanoseconds. */
+    int64_t looked_at, signalled_at;
+    int64_t latest_finish;               /* of a file that we do not know to have been open */
+    int64_t failure_from, failure_until; /* when a file may have been cut off unseen */
 };
 
 void open_files_init(struct open_files *open_files);
@@ -45,6 +53,12 @@ void open_files_note_signal(struct open_files *open_files);
 /* A worker's process has ended with that exit code, as a shell gives it. */
 void open_files_note_end(struct open_files *open_files, pid_t pid, int exit_code, bool was_signalled);
 
-/* As of the latest look, or with `are_all_gone` once no process is left. */
-enum file_state open_files_judge(struct open_files *open_files, const char *name, const struct stamp *now,
-                                 const struct stamp *whole, bool are_all_gone);
+/* Before the index's pending files are judged. */
+void open_files_note_changes(struct open_files *open_files, const struct folder_index *index);
+
+/* An earlier agent has judged it so. */
+void open_files_note_cut_off(struct open_files *open_files, const char *name);
+
+/* Judges the version `now`, as of the latest look, or with `are_all_gone` once no process is left. */
+enum file_state open_files_judge(struct open_files *open_files, const char *name, struct indexed_file *file,
+                                 const struct stamp *now, bool are_all_gone);

@@ -38,12 +38,14 @@ struct round {
     struct exchange exchange;
     struct file_sender sender;
     struct string_map by_name;
-    struct change **changes; /* a folder before what is in it; then removals, in the opposite order */
+    struct change **changes; /* by their turns */
     size_t count, next;
     struct change *current;
     int64_t looked_at;
     int looks;
-    bool is_incomplete; /* something that is finished, or may be, does not go */
+    bool is_incomplete;    /* something that is finished, or may be, does not go */
+    int64_t missing_since; /* when the first of those was finished, if a small file may name it; or 0 */
+    bool lacks_successor;  /* a new file was cut off, so what it was to replace is not removed */
 };
 
 static bool is_due(const struct indexed_file *file, int64_t now)
@@ -81,11 +83,18 @@ static void fail(struct round *round, struct change *change, const char *why)
     round->is_incomplete = true;
 }
 
-static enum file_state judge(const struct round *round, const char *name, const struct indexed_file *file,
+static void note_missing(struct round *round, const struct indexed_file *file)
+{
+    round->is_incomplete = true;
+    if (!round->returning->is_final && (!round->missing_since || file->seen.changed < round->missing_since))
+        round->missing_since = file->seen.changed;
+}
+
+static enum file_state judge(const struct round *round, const char *name, struct indexed_file *file,
                              const struct stamp *now)
 {
     const struct returning *returning = round->returning;
-    return open_files_judge(returning->open_files, name, now, &file->whole, returning->is_final);
+    return open_files_judge(returning->open_files, name, file, now, returning->is_final);
 }
 
 /* Choosing */
@@ -99,7 +108,8 @@ static bool is_worth_sending(struct round *round, struct indexed_file *file, enu
     if (state == FILE_FINISHED || round->returning->is_final)
         return true;
 
-    round->is_incomplete |= state == FILE_IN_DOUBT;
+    if (state == FILE_IN_DOUBT)
+        note_missing(round, file);
     file->due = now + (state == FILE_UNFINISHED ? LATER_MS : SOON_MS);
     if (state == FILE_IN_DOUBT || state == FILE_OPENED)
         return state == FILE_OPENED && file->is_restless;
@@ -124,6 +134,30 @@ static void add_change(struct round *round, const char *name, struct indexed_fil
     free(path);
 }
 
+/* Small files go early, before they can name large ones that we have not listed. A folder comes before what
+ * is in it, and is removed after that. */
+enum turn { TURN_SMALL, TURN_LARGE, TURN_REMOVED };
+
+static enum turn turn_of(const struct stamp *seen)
+{
+    return !seen->mode                                             ? TURN_REMOVED
+           : S_ISREG(seen->mode) && seen->bytes > SMALL_FILE_BYTES ? TURN_LARGE
+                                                                   : TURN_SMALL;
+}
+
+static void put_in_order(struct round *round)
+{
+    struct map_item **items = string_map_items(&round->by_name);
+    for (enum turn turn = TURN_SMALL; turn <= TURN_REMOVED; turn++) {
+        for (size_t i = 0, count = round->by_name.count; i < count; i++) {
+            struct change *change = items[turn == TURN_REMOVED ? count - 1 - i : i]->value;
+            if (turn_of(&change->file->seen) == turn)
+                *APPEND(round->changes, round->count) = change;
+        }
+    }
+    free(items);
+}
+
 static void choose(struct round *round)
 {
     const struct returning *returning = round->returning;
@@ -141,16 +175,11 @@ static void choose(struct round *round)
         if (is_worth_sending(round, file, state, now))
             add_change(round, (*item)->key, file);
         file->is_restless |= state == FILE_OPENED && file->whole.mode;
+        round->lacks_successor |= returning->is_final && returning->open_files->has_ended_early &&
+                                  state == FILE_UNFINISHED && !file->whole.mode;
     }
     free(items);
-
-    items = string_map_items(&round->by_name);
-    for (size_t i = 0, count = round->by_name.count; i < 2 * count; i++) {
-        struct change *change = items[i < count ? i : 2 * count - 1 - i]->value;
-        if ((change->file->seen.mode != 0) == (i < count))
-            *APPEND(round->changes, round->count) = change;
-    }
-    free(items);
+    put_in_order(round);
 }
 
 /* Sending */
@@ -176,6 +205,14 @@ static bool take_copy(const struct round *round, struct change *change, struct o
     return is_good;
 }
 
+/* A small file that is newer than our list may name one that is not in it. It waits, but only once. */
+static bool is_ahead(const struct change *change)
+{
+    const struct indexed_file *file = change->file;
+    return turn_of(&file->seen) == TURN_SMALL && !file->is_restless &&
+           !stamps_are_equal(&change->stamp, &file->seen);
+}
+
 /* Whether the file that has been opened can go. What changed after our latest look may be open unseen. */
 static bool is_ready(struct round *round, struct change *change, struct outgoing_file *out)
 {
@@ -188,6 +225,9 @@ static bool is_ready(struct round *round, struct change *change, struct outgoing
     out->entry->is_unfinished = change->state == FILE_UNFINISHED;
     if (round->returning->is_final || change->state == FILE_APPENDED || change->state == FILE_UNFINISHED)
         return true;
+
+    if (is_ahead(change))
+        return false;
 
     bool is_settled = change->stamp.changed < round->looked_at ||
                       change->stamp.changed > clock_unix_microseconds() * 1000 + CLOCK_SKEW_NS;
@@ -207,6 +247,10 @@ static void open_regular(struct round *round, struct change *change, const char 
             return;
 
         outgoing_close(out);
+        if (is_ahead(change)) {
+            change->file->is_restless = true;
+            return;
+        }
         if (looks == LOOKS_PER_FILE || round->looks++ >= MOST_LOOKS)
             return;
         usleep(LOOK_PAUSE_US);
@@ -224,13 +268,17 @@ static void open_change(struct round *round, struct change *change, struct outgo
     } else if (mode && lstat(path, &info) == 0 && (info.st_mode & S_IFMT) == (mode & S_IFMT)) {
         change->stamp = stamp_of(&info);
         out->entry = entry_describe(change->name, path, &info);
-    } else if (!mode && !round->is_incomplete) {
+    } else if (!mode && !round->is_incomplete && !round->lacks_successor) {
         out->entry = message_create(&file_entry__descriptor);
         out->entry->name = string_copy(change->name);
         out->entry->kind = FILE_KIND__REMOVED;
     }
     change->is_sent = out->entry != NULL;
-    round->is_incomplete |= !change->is_sent && change->state != FILE_OPENED;
+    bool is_missing = mode && !change->is_sent && change->state != FILE_OPENED;
+    round->is_incomplete |= is_missing;
+    if (is_missing && turn_of(&change->file->seen) == TURN_LARGE &&
+        change->file->next_try <= clock_milliseconds())
+        note_missing(round, change->file);
     free(path);
 }
 
@@ -255,7 +303,8 @@ static bool confirm(void *context, int fd, const char *failure)
         fail(round, change, err.message);
     } else if (failure || (must_be_whole && has_changed)) {
         change->is_sent = false;
-        change->file->is_restless = round->is_incomplete = true;
+        change->file->is_restless = true;
+        note_missing(round, change->file);
     }
     return change->is_sent;
 }
@@ -267,6 +316,7 @@ static void pump(void *context)
     if (round->sender.is_done) {
         FileBatch last = FILE_BATCH__INIT;
         last.is_last = true;
+        last.missing_since = round->missing_since;
         stream_send(round->exchange.stream, &last);
         stream_finish(round->exchange.stream, STATUS_OK, "");
     }
@@ -317,12 +367,16 @@ enum status returning_run(struct returning *returning, struct error *err)
                           .sender = {.next = open_next, .confirm = confirm, .context = &round}};
     if (!returning->is_final)
         round.looked_at = open_files_look(returning->open_files);
+    open_files_note_changes(returning->open_files, returning->index);
     choose(&round);
 
     enum status status = round.count > 0 ? send_changes(&round, err) : STATUS_OK;
     for (size_t i = 0; status == STATUS_OK && i < round.count; i++) {
         struct change *change = round.changes[i];
-        if (change->is_sent)
+        const struct stamp *sent = &change->stamp;
+        if (change->is_sent &&
+            (!sent->mode || S_ISDIR(sent->mode) ||
+             !may_name_missing_file((uint64_t)sent->bytes, sent->modified, round.missing_since)))
             settle(returning, change);
         else
             change->file->due = clock_milliseconds() + SOON_MS;

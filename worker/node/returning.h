@@ -1,7 +1,8 @@
 /* Returns a working directory's pending files to the scheduler, as one change.
  *
  * A file goes as whole only if nobody had it open before it was read and it is the same afterwards. A removal
- * goes only beside all that was written before it, which may be its successor. */
+ * goes only beside all that was written before it, which may be its successor. So does a small file, which
+ * may name that successor. */
 #pragma once
 
 #include "rpc/client/client.h"

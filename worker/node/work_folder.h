@@ -4,7 +4,7 @@
  *     jobs/N/          a job's working directory. What else a job makes in jobs/ is never touched.
  *     marks/N          names the job's cluster, and is dated so that what changed before has been returned
  *     marks/N-W        worker W has finished, and the scheduler may not know
- *     kept/N-XXXXXX/   files/ and its mark, of a working directory that could not be returned
+ *     kept/N-XXXXXX/   files/, its mark and its verdicts, of a working directory that could not be returned
  *     scratch/         whatever is under way
  *
  * Any thread may use it once it is open. */
@@ -17,8 +17,7 @@
 
 struct work_folder {
     char *root, *cache, *jobs, *marks, *kept, *scratch;
-    char mark[80]; /* what this cluster's marks hold: the version of all this, and a digest of its certificate
-                    */
+    char mark[80]; /* what marks hold: the version of all this, and a digest of the cluster's certificate */
     bool is_temporary;
     ActorId **finished; /* by an earlier agent's marks */
     size_t finished_count;
@@ -40,12 +39,15 @@ char *work_folder_scratch(const struct work_folder *work, uint32_t job);
 enum status work_folder_mark(const struct work_folder *work, uint32_t job, int64_t time, struct error *err);
 void work_folder_mark_finished(const struct work_folder *work, const ActorId *worker, bool is_marked);
 
-/* Moves a job's working directory to kept/, and returns where its files are then. The caller frees that. */
-char *work_folder_keep(const struct work_folder *work, uint32_t job);
+/* Moves a job's working directory to kept/, and returns where its files are then. The caller frees that. If
+ * it knows which files are not whole, it gives those and their origin. */
+char *work_folder_keep(const struct work_folder *work, uint32_t job, const FileOrigin *origin,
+                       const struct strings *cut_off);
 void work_folder_remove(const struct work_folder *work, uint32_t job);
 
 #define WORK_KEPT_FILES "files"
 #define WORK_KEPT_MARK "mark"
+#define WORK_KEPT_VERDICTS "verdicts" /* a list file: "." with the origin, and each file that was cut off */
 
 /* The date of the mark at `path`. False if it is not one of this cluster's. */
 bool work_folder_read_mark(const struct work_folder *work, const char *path, int64_t *time);

@@ -107,11 +107,37 @@ static int64_t follow(struct working_dir *dir)
     return returning_is_due(&dir->index) ? RETRY_MS : TICK_MS;
 }
 
+/* Its events say how each file came, and a scan misses nothing. */
+static void list_everything(struct working_dir *dir)
+{
+    index_refresh(&dir->index);
+    index_scan(&dir->index);
+}
+
+/* Returns where its files are then, for the caller to free. */
+static char *keep(struct working_dir *dir)
+{
+    struct strings cut_off = {0};
+    open_files_note_changes(&dir->open_files, &dir->index);
+    struct map_item **items = string_map_items(&dir->index.pending);
+    for (struct map_item **item = items; *item; item++) {
+        struct indexed_file *file = (*item)->value;
+        if (S_ISREG(file->seen.mode) &&
+            open_files_judge(&dir->open_files, (*item)->key, file, &file->seen, true) == FILE_UNFINISHED)
+            strings_add(&cut_off, string_copy((*item)->key));
+    }
+    free(items);
+
+    char *kept = work_folder_keep(dir->settings->work, dir->job, &dir->origin, &cut_off);
+    strings_free(&cut_off);
+    return kept;
+}
+
 static int64_t finish(struct working_dir *dir)
 {
     struct error err;
     int64_t began = before_now();
-    index_scan(&dir->index);
+    list_everything(dir);
     dir->was_written |= dir->index.pending.count > 0;
     enum status status = return_files(dir, true, began, &err);
     if (status == STATUS_BROKEN || status == STATUS_INTERRUPTED)
@@ -119,7 +145,7 @@ static int64_t finish(struct working_dir *dir)
 
     dir->is_filled = false;
     if (status != STATUS_OK || dir->index.unreadable.message[0]) {
-        char *kept = work_folder_keep(dir->settings->work, dir->job);
+        char *kept = keep(dir);
         error_format(&dir->failure, "node %s could not return all the job's files, and keeps them in %s: %s",
                      dir->settings->node, kept,
                      status != STATUS_OK ? err.message : dir->index.unreadable.message);
@@ -232,9 +258,9 @@ void working_dir_destroy(struct working_dir *dir)
 {
     helper_join(&dir->helper);
     if (dir->is_filled)
-        index_scan(&dir->index);
+        list_everything(dir);
     if (dir->is_filled && dir->index.pending.count + dir->index.unreadable.message[0] > 0) {
-        char *kept = work_folder_keep(dir->settings->work, dir->job);
+        char *kept = keep(dir);
         fprintf(stderr, "job %u: its files are kept in %s, until this node can return them\n", dir->job,
                 kept);
         free(kept);
