@@ -12,7 +12,7 @@ struct caught {
 };
 
 static int ends[2];
-static pid_t catcher;
+static pid_t catcher, deciding_parent;
 
 static void note(int number, siginfo_t *info, void *context)
 {
@@ -39,11 +39,9 @@ enum status signals_catch(enum signal_set set, int *out, struct error *err)
     sigaction(SIGTERM, &action, NULL);
     if (sigaction(SIGHUP, NULL, &hangup) == 0 && hangup.sa_handler != SIG_IGN) /* honours nohup */
         sigaction(SIGHUP, &action, NULL);
-    if (set >= SIGNALS_OF_SERVICE) {
-        sigaction(SIGUSR1, &action, NULL);
-        sigaction(SIGUSR2, &action, NULL);
-    }
-    if (set >= SIGNALS_OF_PARENT) {
+    sigaction(SIGUSR1, &action, NULL);
+    sigaction(SIGUSR2, &action, NULL);
+    if (set == SIGNALS_OF_PARENT) {
         sigaction(SIGQUIT, &action, NULL);
         sigaction(SIGCHLD, &action, NULL);
         prctl(PR_SET_CHILD_SUBREAPER, 1);
@@ -55,14 +53,28 @@ enum status signals_catch(enum signal_set set, int *out, struct error *err)
     return STATUS_OK;
 }
 
+void signals_defer_to_parent(void)
+{
+    deciding_parent = getppid();
+}
+
+static bool is_for_parent_to_decide(struct caught caught)
+{
+    return deciding_parent && getppid() == deciding_parent && caught.sender != deciding_parent &&
+           caught.number != SIGCHLD;
+}
+
 int signals_next(int fd, pid_t *sender)
 {
-    struct caught caught;
-    if (read(fd, &caught, sizeof caught) != sizeof caught)
-        return 0;
-    if (sender)
-        *sender = caught.sender;
-    return caught.number;
+    for (struct caught caught; read(fd, &caught, sizeof caught) == sizeof caught;) {
+        if (sender)
+            *sender = caught.sender;
+        if (!is_for_parent_to_decide(caught))
+            return caught.number;
+        if (caught.number == SIGTERM)
+            kill(deciding_parent, SIGTERM);
+    }
+    return 0;
 }
 
 static void disregard(int number)

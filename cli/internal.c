@@ -1,6 +1,7 @@
 /* The processes that `troupe run` is made of. These commands are no interface: troupe
  * starts them. */
 #include "base/process.h"
+#include "base/signals.h"
 
 #include "cli/command.h"
 #include "scheduler/scheduler.h"
@@ -12,6 +13,7 @@
 static enum status run_scheduler(const struct arguments *arguments, struct error *err)
 {
     struct contact contact;
+    signals_defer_to_parent();
     enum status status = contact_import(&contact, err);
     return status == STATUS_OK
                ? scheduler_serve_privately(&contact, arguments->operands[0], PROCESS_EXTRA_FD, err)
@@ -27,6 +29,7 @@ const struct command command_private_scheduler = {.name = "_scheduler",
 static enum status run_node(const struct arguments *arguments, struct error *err)
 {
     struct agent_settings settings = {.name = "local", .host = "127.0.0.1", .is_private = true};
+    signals_defer_to_parent();
     enum status status = contact_import(&settings.contact, err);
     if (status == STATUS_OK)
         status = argument_integer("CPUS", arguments->operands[0], 0, INT32_MAX, &settings.cpus, err);

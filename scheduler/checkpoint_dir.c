@@ -14,9 +14,9 @@
 #include <sys/file.h>
 #include <unistd.h>
 
-#define DIR_LINK \
-    OUTPUT_PRIVATE "/checkpoint-dir" /* in the results, for whoever resumes the job by its id \
-                                      */
+/* In the results of a job with a checkpoint.dir, for whoever resumes it by its id. */
+#define DIR_LINK OUTPUT_PRIVATE "/checkpoint-dir"
+#define LAST_MANIFEST OUTPUT_PRIVATE "/last-manifest"
 
 static const char *dir_of(const Submission *submission)
 {
@@ -77,6 +77,28 @@ static enum status write_claim(int fd, const char *path, const Submission *submi
                                                  : status;
 }
 
+/* A `troupe run` locks its events, and so its checkpoints/. */
+static bool is_of_a_live_run(const char *dir)
+{
+    char *events = path_join(dir, "../" OUTPUT_EVENTS),
+         *checkpoints = path_join(dir, "../" OUTPUT_CHECKPOINTS);
+    int fd = paths_are_one(dir, checkpoints) ? open(events, O_RDONLY | O_CLOEXEC) : -1;
+    bool is_locked = fd >= 0 && flock(fd, LOCK_SH | LOCK_NB) != 0 && errno == EWOULDBLOCK;
+    if (fd >= 0)
+        close(fd);
+    free(checkpoints);
+    free(events);
+    return is_locked;
+}
+
+void checkpoints_lock_results(struct job *job)
+{
+    char *events = path_join(job->results.folder, OUTPUT_EVENTS);
+    if (job->checkpoint_lock < 0 && (job->checkpoint_lock = open(events, O_RDWR | O_CLOEXEC)) >= 0)
+        flock(job->checkpoint_lock, LOCK_EX | LOCK_NB);
+    free(events);
+}
+
 /* The lock keeps out other jobs while we live, and the claim tells us whether one came while we did not. */
 enum status checkpoints_claim(const Submission *submission, bool is_new, int *lock, struct error *err)
 {
@@ -86,13 +108,15 @@ enum status checkpoints_claim(const Submission *submission, bool is_new, int *lo
         return STATUS_OK;
 
     char *path = path_join(dir, OUTPUT_CLAIM);
-    enum status status = folder_create_private(dir, err);
-    if (status == STATUS_OK && (*lock = open(path, O_RDWR | O_CREAT | O_CLOEXEC, 0666)) < 0)
+    bool is_in_use = is_of_a_live_run(dir), is_first = is_new || !submission->identity;
+    enum status status = is_first ? folder_create_private(dir, err) : STATUS_OK;
+    if (status == STATUS_OK && !is_in_use &&
+        (*lock = open(path, O_RDWR | O_CLOEXEC | (is_first ? O_CREAT : 0), 0600)) < 0)
         status = error_set_errno(err, STATUS_INVALID, "write %s", path);
-    if (status == STATUS_OK && flock(*lock, LOCK_EX | LOCK_NB) != 0 && errno == EWOULDBLOCK)
+    if (status == STATUS_OK && (is_in_use || (flock(*lock, LOCK_EX | LOCK_NB) != 0 && errno == EWOULDBLOCK)))
         status =
             error_set(err, STATUS_INVALID, "%s is in use by another job; give each a folder of its own", dir);
-    if (status == STATUS_OK && (is_new || !submission->identity))
+    if (status == STATUS_OK && is_first)
         status = write_claim(*lock, path, submission, err);
     if (status == STATUS_OK && is_new)
         folder_remove_matching(dir, "@(" OUTPUT_DRAFT_GLOB "|." OUTPUT_SAVED_WEIGHTS ")");
@@ -127,20 +151,66 @@ static int64_t newest_step(const char *folder)
     return newest;
 }
 
+/* The caller frees it. */
+static char *newest_manifest(const char *folder)
+{
+    char *checkpoint = output_checkpoint(folder, newest_step(folder)),
+         *path = path_join(checkpoint, OUTPUT_MANIFEST);
+    free(checkpoint);
+    return path;
+}
+
+static bool ends_with_manifest(const char *folder, const char *manifest)
+{
+    char *newest = newest_manifest(folder);
+    bool is_same = files_are_equal(newest, manifest);
+    free(newest);
+    return is_same;
+}
+
+void checkpoints_note_last(const struct job *job)
+{
+    char *manifest = newest_manifest(dir_of(job->submission)),
+         *copy = path_join(job->results.folder, LAST_MANIFEST);
+    if (folder_holds(job->results.folder, DIR_LINK) && path_exists(manifest))
+        file_link(manifest, copy, &(struct error){0}); /* without it, the job is not resumed by its id */
+    free(copy);
+    free(manifest);
+}
+
+/* Sets *is_there if the job's checkpoint.dir ends with the checkpoint that it resumes from. */
+static enum status admit_resumed_job(const struct scheduler *scheduler, JobSpec *spec, bool *is_there,
+                                     struct error *err)
+{
+    uint32_t id = spec->resumed_job;
+    char *folder = folder_of_ended_job(scheduler, id), *manifest = newest_manifest(folder);
+    char *results = job_folder(scheduler, id), *last = path_join(results, LAST_MANIFEST);
+    spec->resumed_case = JOB_SPEC__RESUMED_RESUMED_STEP;
+    spec->resumed_step = newest_step(folder);
+    *is_there = *spec->checkpoint->dir && ends_with_manifest(spec->checkpoint->dir, manifest);
+
+    enum status status = STATUS_OK;
+    if (spec->resumed_step < 0)
+        status = error_set(err, STATUS_INVALID, "--resume: job %u has no checkpoint that is whole", id);
+    else if (folder_holds(results, DIR_LINK) && !files_are_equal(manifest, last))
+        status =
+            error_set(err, STATUS_INVALID,
+                      "--resume: the newest checkpoint in job %u's checkpoint.dir is no longer its last; "
+                      "give the id of the job that wrote it, or a checkpoint's path",
+                      id);
+    free(last);
+    free(results);
+    free(manifest);
+    free(folder);
+    return status;
+}
+
 enum status checkpoints_admit(const struct scheduler *scheduler, JobSpec *spec, struct error *err)
 {
     const char *dir = spec->checkpoint->dir;
     bool resumes_there = spec->resumed_case == JOB_SPEC__RESUMED_RESUMED_STEP;
-    if (spec->resumed_job) {
-        char *folder = folder_of_ended_job(scheduler, spec->resumed_job);
-        spec->resumed_case = JOB_SPEC__RESUMED_RESUMED_STEP;
-        spec->resumed_step = newest_step(folder);
-        resumes_there = paths_are_one(folder, dir);
-        free(folder);
-        if (spec->resumed_step < 0)
-            return error_set(err, STATUS_INVALID, "--resume: job %u has no checkpoint that is whole",
-                             spec->resumed_job);
-    }
+    if (spec->resumed_job && admit_resumed_job(scheduler, spec, &resumes_there, err) != STATUS_OK)
+        return STATUS_INVALID;
 
     if (*dir && !resumes_there && folder_count(dir, "step-+([0-9])") > 0)
         return error_set(err, STATUS_INVALID,

@@ -3,6 +3,7 @@
  *
  * All that is known of a draft is on the disk, and each step can be done twice, so a scheduler that dies at
  * any point carries on when the last worker repeats its report. */
+#include "base/clock.h"
 #include "base/fault.h"
 #include "base/file.h"
 #include "rpc/files/chunks.h"
@@ -29,8 +30,8 @@ static void prune_drafts(const char *folder, const CheckpointPart *whole, bool s
         char *end, *path = path_join(folder, names.items[i]);
         int64_t step = strtoll(names.items[i] + 1, &end, 10);
         uint64_t generation = strtoull(end + 1, NULL, 10);
-        if (generation < whole->generation ||
-            (generation == whole->generation && step + spares_its_own <= whole->step))
+        bool is_earlier = spares_its_own ? step < whole->step : step <= whole->step;
+        if (generation < whole->generation || (generation == whole->generation && is_earlier))
             path_remove(path);
         free(path);
     }
@@ -39,8 +40,10 @@ static void prune_drafts(const char *folder, const CheckpointPart *whole, bool s
 
 /* Each loses its name first, so that a crash leaves none that is half there. Later ones were passed over as
  * damaged, and are left to be replaced. */
-static void prune(const char *folder, const CheckpointPart *whole, int64_t keep)
+static void prune(const struct job *job, const char *folder, const CheckpointPart *whole)
 {
+    int64_t keep = job->submission->spec->checkpoint->keep;
+    int64_t spared = clock_milliseconds() < job->fetched_until ? job->fetched_step : -1;
     size_t count;
     int64_t *steps = output_list_checkpoints(folder, &count);
     for (size_t i = 0; i < count; i++) {
@@ -48,7 +51,7 @@ static void prune(const char *folder, const CheckpointPart *whole, int64_t keep)
              *doomed = output_checkpoint_draft(folder, steps[i], 0);
         if (steps[i] <= whole->step && keep > 0)
             keep -= checkpoint_is_whole(path);
-        else if (steps[i] < whole->step)
+        else if (steps[i] < whole->step && steps[i] != spared)
             rename(path, doomed);
         free(doomed);
         free(path);
@@ -117,7 +120,7 @@ static enum status commit(const struct job *job, const CheckpointPart *whole, st
     if (status == STATUS_OK)
         status = folder_sync(folder, err);
     if (status == STATUS_OK)
-        prune(folder, whole, job->submission->spec->checkpoint->keep);
+        prune(job, folder, whole);
     free(draft);
     free(path);
     free(folder);
@@ -202,8 +205,13 @@ enum status checkpoints_take_chunk(const struct job *job, uint32_t worker, const
     FileChunk inner = *chunk;
     inner.name += strlen(OUTPUT_CHECKPOINTS "/");
     char *folder = checkpoints_folder(job);
+    char *draft = string_format("%s/%.*s", folder, (int)strcspn(inner.name, "/"), inner.name);
+    bool is_stale = chunk_is_stale(folder, worker, &inner);
     enum status status =
-        chunk_is_stale(folder, worker, &inner) ? STATUS_OK : chunk_write(folder, worker, &inner, err);
+        is_stale || !path_is_confined(inner.name) ? STATUS_OK : folder_create_private(draft, err);
+    if (status == STATUS_OK && !is_stale)
+        status = chunk_write(folder, worker, &inner, err);
+    free(draft);
     free(folder);
     return status;
 }
@@ -212,7 +220,9 @@ enum status checkpoints_keep_weights(const struct job *job, const char *name, st
 {
     char *saved = checkpoints_saved_weights(job), *copy = path_join(saved, name);
     char *path = path_join(job->results.folder, name);
-    enum status status = file_link(path, copy, err);
+    enum status status = folder_create_private(saved, err);
+    if (status == STATUS_OK)
+        status = file_link(path, copy, err);
     free(path);
     free(copy);
     free(saved);
@@ -230,8 +240,10 @@ void checkpoints_finish(const struct job *job)
     folder_remove_matching(folder, OUTPUT_DRAFT_GLOB);
     path_remove(saved);
     path_remove(reports);
-    if (*job->submission->spec->checkpoint->dir)
+    if (*job->submission->spec->checkpoint->dir) {
+        checkpoints_note_last(job);
         folder_remove_matching(folder, OUTPUT_CLAIM);
+    }
     free(reports);
     free(saved);
     free(folder);

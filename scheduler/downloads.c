@@ -1,4 +1,5 @@
 /* List and Fetch: the calls that take files away. */
+#include "base/clock.h"
 #include "base/file.h"
 #include "base/numbers.h"
 #include "rpc/client/client.h"
@@ -32,6 +33,24 @@ static enum status find_root(struct scheduler *scheduler, const FileQuery *query
     free(source);
     free(results);
     return STATUS_OK;
+}
+
+/* A job may prune checkpoints faster than they can be fetched, so the newest that was listed stays meanwhile.
+ */
+static void spare_checkpoint(struct job *job, bool is_listing)
+{
+    enum { SPARED_MS = 30000 };
+    if (!job || job->submission->kind != JOB_KIND__TRAINING)
+        return;
+    if (is_listing) {
+        size_t count;
+        char *folder = path_join(job->results.folder, OUTPUT_CHECKPOINTS);
+        int64_t *steps = output_list_checkpoints(folder, &count);
+        job->fetched_step = count > 0 ? steps[0] : -1;
+        free(steps);
+        free(folder);
+    }
+    job->fetched_until = clock_milliseconds() + SPARED_MS;
 }
 
 /* List */
@@ -78,6 +97,9 @@ static enum status list_files(struct scheduler *scheduler, const void *request, 
     if (status == STATUS_OK)
         status = find_root(scheduler, query, &root, err);
 
+    if (query->source == FILE_SOURCE__RESULTS)
+        spare_checkpoint(job, true);
+
     struct listing listing = {.root = root};
     if (status == STATUS_OK && query->source == FILE_SOURCE__WORKING_DIR)
         status = job_files_list(&job->files, job->submission->files, job->submission->n_files,
@@ -112,6 +134,7 @@ struct outflow {
     struct stream *stream;
     char *root;
     struct tree tree;
+    uint32_t results_of; /* the job, if these are its results */
     bool are_uploads, has_begun;
     struct strings names;
     size_t next;
@@ -141,6 +164,7 @@ static void pump(void *context)
 {
     struct outflow *outflow = context;
     struct error err;
+    spare_checkpoint(scheduler_job(outflow->scheduler, outflow->results_of), false);
     tree_free(&outflow->tree); /* which may have changed since the last turn */
     enum status status =
         outflow->has_begun ? sender_pump(&outflow->sender, outflow->stream, &err) : STATUS_OK;
@@ -161,6 +185,7 @@ static void take_query(void *context, const void *message)
     }
 
     outflow->tree.root = outflow->root;
+    outflow->results_of = query->source == FILE_SOURCE__RESULTS ? query->job : 0;
     outflow->are_uploads = query->source == FILE_SOURCE__UPLOADS;
     for (size_t i = 0; i < query->n_names; i++)
         strings_add(&outflow->names, string_copy(query->names[i]));

@@ -102,9 +102,11 @@ enum status job_create_results(struct scheduler *scheduler, struct job *job, str
     }
     if (status == STATUS_OK && submission->kind == JOB_KIND__TRAINING)
         status = checkpoints_open(scheduler, job, err);
-    return status == STATUS_OK
-               ? results_create(&job->results, submission->description, submission->spec->n_env > 0, err)
-               : status;
+    if (status == STATUS_OK)
+        status = results_create(&job->results, submission->description, submission->spec->n_env > 0, err);
+    if (status == STATUS_OK && scheduler->private_results)
+        checkpoints_lock_results(job);
+    return status;
 }
 
 void job_destroy(struct scheduler *scheduler, struct job *job)

@@ -46,9 +46,10 @@ struct job {
     char *data;                /* as its first Formation had it; NULL until then */
     bool is_unstored;
 
-    MembershipRecord *membership; /* of the generation that is forming */
-    int checkpoint_lock;          /* on its checkpoint.dir, or -1 */
-    char *fault;                  /* that the core is yet to be told of */
+    MembershipRecord *membership;        /* of the generation that is forming */
+    int checkpoint_lock;                 /* on the folder of its checkpoints, or -1 */
+    int64_t fetched_step, fetched_until; /* that checkpoint is being fetched, and stays until then */
+    char *fault;                         /* that the core is yet to be told of */
 };
 
 /* A node's or an actor's line. It is cut when what it belongs to is gone, or has a newer one. */
@@ -168,6 +169,12 @@ enum status checkpoints_admit(const struct scheduler *scheduler, JobSpec *spec, 
 enum status checkpoints_claim(const Submission *submission, bool is_new, int *lock, struct error *err);
 enum status checkpoints_check_claim(const struct job *job, struct error *err);
 struct phrase checkpoints_claim_of(const Submission *submission); /* empty without a checkpoint.dir */
+
+/* Under `troupe run`, so that no other run takes the results' checkpoints/ for its checkpoint.dir. */
+void checkpoints_lock_results(struct job *job);
+
+/* Once it has ended, so that nobody takes a later job's checkpoints for its own. */
+void checkpoints_note_last(const struct job *job);
 
 /* Gives a new job the checkpoints that it resumes from. */
 enum status checkpoints_open(const struct scheduler *scheduler, const struct job *job, struct error *err);

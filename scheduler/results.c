@@ -16,14 +16,13 @@
 #include <string.h>
 #include <unistd.h>
 
-#define EVENTS "events.jsonl"
 #define CURSOR "cursor" OUTPUT_PARTIAL
 #define FETCHED OUTPUT_PRIVATE "/was-fetched"
 
 static char *journal_path(const char *folder, uint32_t journal)
 {
     if (journal == JOURNAL_EVENTS)
-        return path_join(folder, EVENTS);
+        return path_join(folder, OUTPUT_EVENTS);
     return string_format("%s/logs/rank-%u.%s", folder, journal_rank(journal),
                          journal_is_stderr(journal) ? "err" : "log");
 }
@@ -62,7 +61,7 @@ enum status results_create(struct results *results, const char *description, boo
     if (status == STATUS_OK)
         status = folder_create(logs, err);
     if (status == STATUS_OK) /* of two runs that race to here, one creates it */
-        status = create_in(folder, EVENTS, "", err);
+        status = create_in(folder, OUTPUT_EVENTS, "", err);
     if (status == STATUS_OK)
         status = create_in(folder, "format.json", format, err);
     if (status == STATUS_OK && *description)
@@ -74,7 +73,7 @@ enum status results_create(struct results *results, const char *description, boo
 
 bool results_exist(const char *folder)
 {
-    return folder_holds(folder, EVENTS);
+    return folder_holds(folder, OUTPUT_EVENTS);
 }
 
 /* From the events themselves, up to the first that is not whole. Any more of their last step are lost. */
@@ -108,7 +107,7 @@ static struct cursor rebuild_cursor(const char *events)
 
 enum status results_reopen(struct results *results, struct error *err)
 {
-    char *cursor = path_join(results->folder, CURSOR), *events = path_join(results->folder, EVENTS);
+    char *cursor = path_join(results->folder, CURSOR), *events = path_join(results->folder, OUTPUT_EVENTS);
     char *private_folder = path_join(results->folder, OUTPUT_PRIVATE);
     receiver_sweep(private_folder);
     bool is_read =
@@ -132,7 +131,7 @@ enum status results_sync(const struct results *results, struct error *err)
         return STATUS_OK;
 
     struct strings paths = {0};
-    strings_add(&paths, path_join(results->folder, EVENTS));
+    strings_add(&paths, path_join(results->folder, OUTPUT_EVENTS));
     if (folder_holds(results->folder, CURSOR))
         strings_add(&paths, path_join(results->folder, CURSOR));
     strings_add(&paths, string_copy(results->folder));

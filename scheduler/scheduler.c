@@ -48,8 +48,7 @@ static void take_signal(void *context)
 
     for (uint32_t job = 0; scheduler->private_results && job < scheduler->job_capacity; job++)
         scheduler_decide(scheduler,
-                         (struct event){EVENT_JOB_CANCELLED, .job = job,
-                                        .text = "`troupe run` was killed, or its scheduler got SIGTERM"});
+                         (struct event){EVENT_JOB_CANCELLED, .job = job, .text = "`troupe run` was killed"});
     loop_stop(scheduler->loop);
 }
 
@@ -171,6 +170,8 @@ static enum status open_state(struct scheduler *scheduler, const char *state, in
         status = store_open(database, &scheduler->store, err);
     if (status == STATUS_OK)
         status = identity_load(scheduler->store, &scheduler->identity, err);
+    if (status == STATUS_OK) /* so that a copy of the main file alone still has the cluster's secrets */
+        status = store_flush_log(scheduler->store, err);
     free(database);
     return status == STATUS_OK ? ledger_restore(scheduler, err) : status;
 }

@@ -117,6 +117,11 @@ enum status store_open(const char *path, struct store **out, struct error *err)
     return status;
 }
 
+enum status store_flush_log(struct store *store, struct error *err)
+{
+    return run(store, (struct statement){.sql = "PRAGMA wal_checkpoint"}, err);
+}
+
 void store_close(struct store *store)
 {
     if (!store)

@@ -17,6 +17,9 @@ struct store;
 enum status store_open(const char *path, struct store **out, struct error *err);
 
 /* Accepts NULL. */
+/* Copies what is in SQLite's write-ahead log to the main file. */
+enum status store_flush_log(struct store *store, struct error *err);
+
 void store_close(struct store *store);
 
 /* Makes the changes between them one. Committing takes the status so far, and undoes them after a failure. */

@@ -1,25 +1,20 @@
 /* The stock `best_model` callback: keeps the weights of the epoch whose metric was best. */
 #include "monitor.h"
 
-struct keeper {
-    struct monitor monitor;
-    const char *file;
-};
-
 static troupe_status create(void **self, troupe_options *options)
 {
-    troupe_status status = monitor_create(self, sizeof(struct keeper), options);
+    troupe_status status = monitor_create(self, sizeof(struct monitor), options);
     if (status == TROUPE_OK)
-        ((struct keeper *)*self)->file = troupe_option_file(options, "file", "best.safetensors");
+        ((struct monitor *)*self)->file = troupe_option_file(options, "file", "best.safetensors");
     return status;
 }
 
 /* Also when the workers change: the one that was sending the file may be gone. */
 static troupe_status save_if_best(void *self, troupe_trainer *trainer)
 {
-    const struct keeper *keeper = self;
-    if (troupe_rank(trainer) == 0 && keeper->monitor.record.step == troupe_step(trainer))
-        troupe_save_weights(trainer, keeper->file);
+    const struct monitor *monitor = self;
+    if (troupe_rank(trainer) == 0 && monitor->record.step == troupe_step(trainer))
+        troupe_save_weights(trainer, monitor->file);
     return TROUPE_OK;
 }
 

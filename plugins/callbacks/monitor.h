@@ -11,12 +11,18 @@
 struct monitor {
     const char *name;
     double sign, min_delta; /* times `sign`, less is better */
+    const char *file;       /* that has the best weights, or "" */
 
-    /* Saved in checkpoints. */
+    /* Saved in checkpoints, followed by what it is the record of. Version 1 lacks that. */
     struct record {
         double best; /* times `sign` */
         int64_t step, epochs_since;
     } record;
+};
+
+struct saved_monitor {
+    struct record record;
+    char subject[512];
 };
 
 /* A plugin's state begins with its monitor, so that it can use these as its hooks. */
@@ -34,6 +40,7 @@ static inline troupe_status monitor_create(void **self, size_t size, troupe_opti
     int mode = troupe_option_choice(options, "mode", modes);
     monitor->sign = mode == 2 || (mode == 0 && strstr(monitor->name, "acc")) ? -1 : 1;
     monitor->min_delta = troupe_option_number(options, "min_delta", 0, 0, INFINITY);
+    monitor->file = "";
     monitor->record = (struct record){.best = INFINITY, .step = -1};
     return TROUPE_OK;
 }
@@ -44,17 +51,33 @@ static troupe_status monitor_destroy(void *self)
     return TROUPE_OK;
 }
 
+static struct saved_monitor monitor_describe(const struct monitor *monitor)
+{
+    struct saved_monitor saved = {monitor->record, ""};
+    snprintf(saved.subject, sizeof saved.subject, "the %s %s%s%s", monitor->sign > 0 ? "least" : "greatest",
+             monitor->name, *monitor->file ? " in " : "", monitor->file);
+    return saved;
+}
+
 static troupe_status monitor_save(void *self, troupe_trainer *trainer)
 {
-    troupe_save_state(trainer, &((struct monitor *)self)->record, sizeof(struct record));
+    struct saved_monitor saved = monitor_describe(self);
+    troupe_save_state(trainer, &saved, sizeof saved.record + strlen(saved.subject));
     return TROUPE_OK;
 }
 
+/* Another metric's record says nothing of this one. */
 static troupe_status monitor_load(void *self, troupe_trainer *trainer, const void *state, size_t size)
 {
-    if (size != sizeof(struct record))
-        return troupe_fail(trainer, "its saved state has %zu bytes, not %zu", size, sizeof(struct record));
-    memcpy(&((struct monitor *)self)->record, state, size);
+    struct saved_monitor saved = {0}, ours = monitor_describe(self);
+    if (size < sizeof saved.record || size >= sizeof saved)
+        return troupe_fail(trainer, "its saved state has %zu bytes, and so is not its own", size);
+    memcpy(&saved, state, size);
+    if (!*saved.subject || strcmp(saved.subject, ours.subject) == 0)
+        ((struct monitor *)self)->record = saved.record;
+    else if (troupe_rank(trainer) == 0)
+        fprintf(stderr, "the checkpoint kept %s, so the search for %s starts afresh\n", saved.subject,
+                ours.subject);
     return TROUPE_OK;
 }
 

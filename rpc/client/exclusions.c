@@ -63,6 +63,7 @@ enum status exclusions_ask_git(struct exclusions *exclusions, const char *folder
     bool has_rules = folder_holds(folder, ".gitignore") || folder_holds(root, ".gitignore");
     text_free(&listing);
     free(root);
+    exclusions->has_git_failed |= status != STATUS_OK;
     if (status == STATUS_OK || !has_rules)
         return STATUS_OK;
 
@@ -101,10 +102,12 @@ static const char *reason_for(const struct exclusions *exclusions, const char *p
     const char *base = basename(path);
     if (string_map_get(&exclusions->ignored, path))
         return "git ignores it";
-    if (S_ISDIR(info->st_mode))
-        return reason_for_folder(path, base);
-    if (strstr(base, ".env") &&
-        fnmatch("@(*.env|.envrc|.env.!(example|sample|template))", base, FNM_EXTMATCH) == 0)
+    const char *reason = S_ISDIR(info->st_mode) ? reason_for_folder(path, base) : NULL;
+    const char *secrets =
+        S_ISDIR(info->st_mode) ? ".env?(s)" : "@(*.env|.envrc|.env[-._~]!(example|sample|template))";
+    if (reason)
+        return reason;
+    if (strstr(base, ".env") && fnmatch(secrets, base, FNM_EXTMATCH) == 0)
         return "it may hold secrets";
     return holds_token(exclusions, path, info) ? "it holds a cluster's token" : NULL;
 }

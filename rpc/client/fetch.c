@@ -112,6 +112,20 @@ static void review_removed(struct fetch *fetch, const FileList *list)
     free(items);
 }
 
+/* A job that runs may have pruned one since it was listed. */
+static void remove_partial_checkpoints(struct fetch *fetch, const FileList *list)
+{
+    static const char prefix[] = OUTPUT_CHECKPOINTS "/";
+    for (size_t i = 0; i < list->n_entries; i++) {
+        const char *name = list->entries[i]->name;
+        if (strncmp(name, prefix, strlen(prefix)) != 0 || folder_holds(fetch->tree.root, name))
+            continue;
+        char *step = string_format("%.*s", (int)(strlen(prefix) + strcspn(name + strlen(prefix), "/")), name);
+        tree_remove(&fetch->tree, step);
+        free(step);
+    }
+}
+
 static enum status update(struct client *client, struct fetch *fetch, const FileQuery *query,
                           const FileList *list, struct error *err)
 {
@@ -132,8 +146,10 @@ static enum status update(struct client *client, struct fetch *fetch, const File
     enum status status = place_all(fetch, others, other_count, err);
     if (status == STATUS_OK)
         status = client_download_files(client, &download, err);
-    if (status == STATUS_OK)
+    if (status == STATUS_OK) {
+        remove_partial_checkpoints(fetch, list);
         review_removed(fetch, list);
+    }
     for (size_t i = 0; status == STATUS_OK && i < list->n_entries; i++)
         entry_finish_folder(&fetch->tree, list->entries[i]);
     strings_free(&download.names);

@@ -129,8 +129,9 @@ static bool add_member(void *context, const char *inner, const struct stat *info
         add_link(folder, path, inner, name, info);
     else if (goes)
         add_entry(packing, path, name, info);
-    if (goes && S_ISDIR(info->st_mode) && folder->heeds_git && folder_holds(path, ".git") &&
-        packing->status == STATUS_OK)
+    if (goes && S_ISDIR(info->st_mode) && folder->heeds_git && packing->status == STATUS_OK &&
+        (folder_holds(path, ".git") ||
+         (packing->exclusions.has_git_failed && folder_holds(path, ".gitignore"))))
         packing->status = exclusions_ask_git(&packing->exclusions, path, packing->err);
     free(name);
     free(path);

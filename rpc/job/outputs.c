@@ -10,8 +10,8 @@
 
 enum { MOST_NAME_BYTES = 200 };
 
-static const char *const ours[] = {"events.jsonl", OUTPUT_MODEL,       "job.yaml",
-                                   "format.json",  OUTPUT_CHECKPOINTS, "logs"};
+static const char *const ours[] = {OUTPUT_EVENTS, OUTPUT_MODEL,       "job.yaml",
+                                   "format.json", OUTPUT_CHECKPOINTS, "logs"};
 
 enum status output_check_unused(const char *folder, struct error *err)
 {

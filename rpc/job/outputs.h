@@ -17,6 +17,7 @@
 #define OUTPUT_MANIFEST "manifest.json"
 #define OUTPUT_SCHEMA "table.json"
 #define OUTPUT_TRACE "trace"
+#define OUTPUT_EVENTS "events.jsonl"
 #define OUTPUT_TRACE_LINES "phases.jsonl"
 #define OUTPUT_PARTIAL ".partial" /* ends the name of what is not whole yet */
 #define OUTPUT_DRAFT_GLOB ".[0-9]*-[0-9]*" OUTPUT_PARTIAL

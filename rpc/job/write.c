@@ -54,7 +54,7 @@ void job_describe_keys(bool markdown, struct text *out)
         if (markdown)
             text_printf(out, "| `%s` | %s | %s | ", key->name, values.string, fallback);
         else
-            text_printf(out, "%-26s%s%s%s%s\n%26s", key->name, values.string, *fallback ? "; " : "",
+            text_printf(out, "%-25s %s%s%s%s\n%26s", key->name, values.string, *fallback ? "; " : "",
                         key->fallback ? "default " : "", fallback, "");
         append_meaning(key, out);
         text_printf(out, "%s\n", markdown ? " |" : "");

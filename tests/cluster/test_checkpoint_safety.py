@@ -45,6 +45,14 @@ def test_ctrl_c_waits_for_a_last_checkpoint_that_is_progressing(project, faults)
     assert whole_ones(folder) == {f"step-{run.last('step')['step']}"}
 
 
+@pytest.mark.parametrize("number", [signal.SIGTERM, signal.SIGUSR1], ids=lambda number: number.name)
+def test_a_signal_to_every_process_takes_a_checkpoint(project, number):
+    run = project.start(**ENDLESS)
+    run.await_training()
+    run.signal_all(number)
+    assert run.finish(130).checkpoints() == [run.last("step")["step"]]
+
+
 def test_a_last_checkpoint_that_has_stalled_is_given_up(project, faults):
     faults.arm("all", "checkpoint-shard")
     run = project.start(options=faults.options, **ENDLESS, recovery__stop_timeout="500ms")
@@ -133,6 +141,35 @@ def test_a_checkpoint_dir_that_is_in_use_is_refused(cluster, project):
     cluster.faults.release(2)
     first.finish()
     assert whole_ones(folder) == {"step-4", "step-8"}
+
+
+def test_the_checkpoints_of_a_live_run_are_no_other_runs_checkpoint_dir(project, faults):
+    faults.hold(6)
+    first = project.start(options=faults.options)
+    wait_until(first.checkpoints, "it has a checkpoint")
+    second = project.start("--resume", first.out, checkpoint__dir=str(first.out / "checkpoints"))
+    assert "is in use by another job" in second.finish(2).stderr
+    faults.release(6)
+    assert first.finish().checkpoints() == [4, 8]
+
+
+def test_checkpoints_in_a_folder_that_is_open_to_all_are_private(project):
+    folder = project.folder / "scratch"
+    folder.mkdir(mode=0o777)
+    project.train(checkpoint__dir=str(folder))
+    assert {path.name: path.stat().st_mode & 0o777 for path in folder.iterdir()} == {
+        "step-4": 0o700,
+        "step-8": 0o700,
+    }
+
+
+def test_a_fetch_brings_whole_checkpoints_of_a_job_that_prunes_them_meanwhile(cluster):
+    cluster.add_node("a", 2)
+    job = cluster.submit(**{**ENDLESS, "checkpoint__every_steps": 5}, checkpoint__keep=1)
+    wait_until(job.checkpoints, "it has a checkpoint")
+    assert whole_ones(job.fetch() / "checkpoints")
+    cluster.troupe("cancel", job.id)
+    job.finish(1)
 
 
 def test_a_power_cut_that_empties_the_bookkeeping_does_not_send_a_job_back_to_its_start(cluster, undisturbed):

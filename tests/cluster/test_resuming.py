@@ -28,6 +28,25 @@ def test_training_goes_on_from_an_earlier_job_by_its_id(cluster, project):
     assert first.checkpoints() == [4, 8]
 
 
+def test_a_job_is_not_resumed_from_a_later_jobs_checkpoint(cluster):
+    cluster.add_node("a", 2)
+    folder = str(cluster.home / "checkpoints")
+    first = cluster.submit(checkpoint__dir=folder).finish()
+    second = cluster.submit("--resume", first.id, checkpoint__dir=folder, trainer__max_epochs=3).finish()
+    assert (
+        "is no longer its last" in cluster.troupe("submit", "job.yaml", "--resume", first.id, status=2).stderr
+    )
+    assert cluster.submit("--resume", second.id, trainer__max_epochs=4).finish().column("step")[0] == 13
+
+
+def test_a_resume_that_failed_can_be_repeated_with_the_same_checkpoint_dir(cluster):
+    cluster.add_node("a", 2)
+    first = cluster.submit().finish()
+    again = {"checkpoint__dir": str(cluster.home / "checkpoints"), "trainer__max_epochs": 3}
+    cluster.submit("--resume", first.id, **again, trainer__seed=4).finish(1)
+    assert cluster.submit("--resume", first.id, **again).finish().column("step") == [9, 10, 11, 12]
+
+
 def test_a_checkpoint_in_checkpoint_dir_is_not_uploaded(cluster):
     cluster.add_node("a", 2)
     folder = cluster.home / "checkpoints"
@@ -67,6 +86,21 @@ def test_the_best_model_is_in_the_results_of_a_resumed_job(project):
     first = project.train(**PEAKING)
     second = project.train("--resume", first.out, **PEAKING, trainer__max_steps=17)
     assert best(second) == best(first) != first.model_bytes()
+
+
+def test_a_resume_that_monitors_another_metric_starts_its_search_afresh(project):
+    first = project.train(callbacks=[{"plugin": "best_model", "monitor": "val_accuracy"}])
+    second = project.train("--resume", first.out, callbacks=[{"plugin": "best_model"}], trainer__max_epochs=3)
+    assert best(second) == second.model_bytes() and "starts afresh" in second.stderr
+
+
+def test_a_checkpoint_whose_best_model_is_damaged_is_passed_over(project):
+    first = project.train(**PEAKING)
+    damaged = first.out / "checkpoints/step-16/saved-weights/best.safetensors"
+    damaged.unlink()
+    damaged.write_bytes(best(first)[:-8])
+    second = project.train("--resume", first.out, **PEAKING)
+    assert "step-16 is damaged" in second.stderr and best(second) == best(first)
 
 
 @pytest.mark.parametrize("when", ["as it saves", "in the next step"])

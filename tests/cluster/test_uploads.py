@@ -37,6 +37,20 @@ def test_secrets_are_left_out_and_named(cluster, secrets):
     assert "'cluster.yml' (it holds a cluster's token)" in said
 
 
+def test_other_names_for_env_files_are_left_out(cluster, project):
+    (project.folder / ".envs").mkdir()
+    for name in ".env~", ".env-prod", ".env_local", ".envs/web", ".env.example":
+        (project.folder / name).write_text("API_KEY=1\n")
+    assert [name for name in listing(cluster)[0] if ".env" in name] == [".env.example"]
+
+
+def test_rules_that_git_cannot_be_asked_about_are_refused(cluster, project):
+    for name in ".git", "inner":
+        (project.folder / name).mkdir()
+    (project.folder / "inner/.gitignore").write_text("*.key\n")
+    assert "ask git what it ignores" in cluster.troupe("submit", "-n", 1, "--", "true", status=2).stderr
+
+
 def test_files_can_name_what_would_be_left_out(cluster, secrets):
     names, said = listing(cluster, "--set=files=[., .env, settings.local]")
     assert names & {*secrets, "x.npy"} == {".env", "settings.local", "x.npy"}

@@ -3,7 +3,7 @@
 import re
 
 import pytest
-from harness import contents, until_exists
+from harness import contents, until_exists, wait_until
 
 RESUMES = "echo from $(cat step || echo 0); [ -e step ] && exit; echo 900 >step; echo saved; exec sleep 600"
 
@@ -69,6 +69,24 @@ def test_a_half_written_file_never_replaces_the_whole_one(cluster, end):
     assert (job.fetch() / "files/model").read_text() == "whole\n"
 
 
+def test_what_a_node_kept_while_the_scheduler_was_away_is_there_when_the_job_starts_again(cluster):
+    first, gate, saved = cluster.add_machine("a"), cluster.home / "gate", cluster.home / "saved"
+    writes = f"echo 1 | tee model other; {until_exists(gate)}; echo 2 >model; exec 3>other; touch {saved}"
+    job = cluster.submit_script(
+        1, unless_second(writes, "echo found $(cat model other); echo 3 >other"), recovery__max_restarts=1
+    )
+    job.await_file("model")
+    job.await_file("other")
+    cluster.stop_scheduler()
+    gate.touch()
+    wait_until(saved.exists, "it has saved")
+    shut_down(first)
+
+    cluster.start_scheduler().add_machine("a", env={"IS_SECOND": "1"})
+    assert job.finish().log(0).endswith("found 2 1\n")
+    assert contents(job.out / "files-by-node") == {"a/other": ""}
+
+
 def test_what_a_command_removes_or_renames_is_gone_after_a_move(cluster):
     first, gate = cluster.add_machine("a"), cluster.home / "gate"
     changes = f"mkdir old; touch old/1 draft; {until_exists(gate)}; rm -r old x.npy; mv draft final"
@@ -108,6 +126,16 @@ def test_a_command_goes_on_from_an_earlier_ones_folder(cluster):
     second = cluster.submit_script(1, counts, "--resume", first.id).finish()
     assert contents(second.fetch() / "files") == {"step": "2\n", "notes": "kept\n"}
     assert contents(first.fetch() / "files") == {"step": "1\n", "notes": "kept\n"}
+
+
+def test_an_upload_that_was_edited_since_wins_over_what_the_earlier_job_made_of_it(cluster, project):
+    cluster.add_node("a")
+    for name in "edited", "unedited":
+        (project.folder / name).write_text("uploaded\n")
+    first = cluster.submit_script(1, "echo written | tee edited unedited").finish()
+    (project.folder / "edited").write_text("mended\n")
+    second = cluster.submit_script(1, "cat edited unedited", "--resume", first.id).finish()
+    assert second.log(0) == "mended\nwritten\n"
 
 
 def test_a_job_that_runs_cannot_be_resumed(cluster):

@@ -35,18 +35,29 @@ void actor_stop(struct actor *actor)
     actor->is_stopping = actor->library.client.is_abandoned = true;
 }
 
-/* Only the node may ask for an orderly stop. Anyone else's signal kills us in the usual way, so that
- * the node reports it as the cause. */
+static void die_unless_stopping(void *context)
+{
+    const struct actor *actor = context;
+    if (!actor->is_stopping) {
+        signal(actor->outside_signal, SIG_DFL);
+        raise(actor->outside_signal);
+    }
+}
+
+/* Only the node may ask for an orderly stop. Anyone else's signal kills us in the usual way, so that the node
+ * reports it as the cause. But a batch system signals every process, and then the node's request soon
+ * follows. */
 static void take_signal(void *context)
 {
+    enum { WAIT_FOR_NODE_MS = 2000 };
     struct actor *actor = context;
     pid_t sender;
     int caught = signals_next(actor->signals, &sender);
     if (caught && sender == getppid()) {
         actor_stop(actor);
-    } else if (caught) {
-        signal(caught, SIG_DFL);
-        raise(caught);
+    } else if (caught && !actor->outside_signal) {
+        actor->outside_signal = caught;
+        timer_start(actor->loop, &actor->dying, WAIT_FOR_NODE_MS, die_unless_stopping, actor);
     }
 }
 
@@ -243,7 +254,7 @@ static void serve(struct actor *actor)
 enum status actor_serve(const struct actor_settings *settings, struct error *err)
 {
     struct actor actor = {.settings = settings, .last = &actor.first};
-    enum status status = signals_catch(SIGNALS_TO_STOP, &actor.signals, err);
+    enum status status = signals_catch(SIGNALS_OF_SERVICE, &actor.signals, err);
     if (status == STATUS_OK)
         status = loop_create(&actor.loop, err);
     if (status == STATUS_OK)

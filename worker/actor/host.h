@@ -32,7 +32,8 @@ struct actor {
     bool is_born, is_stopping;
     struct invocation *first, **last;
     struct server *server;
-    int signals;
+    int signals, outside_signal;
+    struct timer dying;
 
     /* The call under way; these need no lock. */
     troupe_request request;

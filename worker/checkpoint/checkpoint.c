@@ -1,6 +1,7 @@
 #include "worker/checkpoint/checkpoint.h"
 
 #include "base/memory.h"
+#include "base/tree.h"
 #include "rpc/job/manifest.h"
 #include "rpc/job/outputs.h"
 #include "rpc/proto/message.h"
@@ -67,6 +68,33 @@ static enum status open_file(struct checkpoint *checkpoint, const StoredFile *li
     return status;
 }
 
+struct weights_check {
+    char *folder;
+    enum status status;
+    struct error *err;
+};
+
+static bool check_weights(void *context, const char *name, const struct stat *info)
+{
+    struct weights_check *check = context;
+    struct safetensors weights;
+    char *path = path_join(check->folder, name);
+    if (check->status == STATUS_OK && S_ISREG(info->st_mode) &&
+        (check->status = safetensors_open(path, &weights, check->err)) == STATUS_OK)
+        safetensors_close(&weights);
+    free(path);
+    return true;
+}
+
+/* The manifest does not list these, but each one's header gives its size. */
+static enum status check_saved_weights(const char *folder, struct error *err)
+{
+    struct weights_check check = {path_join(folder, OUTPUT_SAVED_WEIGHTS), .err = err};
+    enum status status = tree_walk(check.folder, "", check_weights, &check, err);
+    free(check.folder);
+    return status == STATUS_OK && check.status == STATUS_OK ? STATUS_OK : STATUS_INVALID;
+}
+
 enum status checkpoint_open(const char *folder, bool verify, struct checkpoint *out, struct error *err)
 {
     *out = (struct checkpoint){.folder = string_copy(folder)};
@@ -75,6 +103,8 @@ enum status checkpoint_open(const char *folder, bool verify, struct checkpoint *
         status = open_file(out, out->manifest->files[i], verify, err);
     if (status == STATUS_OK && !out->state)
         status = error_set(err, STATUS_INVALID, "%s: its manifest lists no " CHECKPOINT_STATE_FILE, folder);
+    if (status == STATUS_OK)
+        status = check_saved_weights(folder, err);
     if (status != STATUS_OK)
         checkpoint_close(out);
     return status;

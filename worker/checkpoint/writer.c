@@ -57,7 +57,7 @@ static enum status store(struct writer *writer, const char *name, const struct t
     char *draft = output_checkpoint_draft(is_shared ? writer->roster->folder : OUTPUT_CHECKPOINTS,
                                           writer->part.step, writer->part.generation);
     char *path = path_join(draft, name);
-    enum status status = is_shared ? folder_create(draft, err)
+    enum status status = is_shared ? folder_create_private(draft, err)
                          : actor_offer_file(writer->actor, path, message_bytes(bytes)) ? STATUS_OK
                                                                                        : STATUS_BROKEN;
     if (status == STATUS_OK && is_shared)

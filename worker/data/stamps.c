@@ -12,7 +12,7 @@ void stamps_add(struct stamps *stamps, const char *path)
 {
     struct stat info;
     if (stat(path, &info) == 0)
-        *APPEND(stamps->items, stamps->count) = (struct stamp){string_copy(path), info};
+        *APPEND(stamps->items, stamps->count) = (struct data_stamp){string_copy(path), info};
 }
 
 void stamps_free(struct stamps *stamps)
@@ -23,7 +23,7 @@ void stamps_free(struct stamps *stamps)
     *stamps = (struct stamps){0};
 }
 
-static bool was_written(const struct stamp *stamp)
+static bool was_written(const struct data_stamp *stamp)
 {
     struct stat now;
     const struct stat *then = &stamp->info;

@@ -9,14 +9,14 @@
 #include <stdint.h>
 #include <sys/stat.h>
 
-struct stamp {
+struct data_stamp {
     char *path;
     struct stat info;
 };
 
 /* A zeroed list is empty. */
 struct stamps {
-    struct stamp *items;
+    struct data_stamp *items;
     size_t count;
     int64_t next_check;
 };

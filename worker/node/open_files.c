@@ -184,7 +184,7 @@ void open_files_note_end(struct open_files *open_files, pid_t pid, int exit_code
     for (struct map_item **item = items; *item; item++) {
         struct open_file *file = (*item)->value;
         if (exit_code == 0 && file->writer == pid && file->cut_until) /* it has survived the signal */
-            file->cut_until = open_files->signalled_at;
+            file->cut_until = open_files->signalled_at - 1;
         else if (was_killed && !was_signalled && (file->is_open || file->doubt_until) && is_fragile(file))
             file->cut_until = when + LAST_WRITE;
     }

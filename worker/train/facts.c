@@ -43,6 +43,7 @@ static Fact *describe_data(const char *key, const struct dataset *data)
                                                        data->samples, dataset_digest(data, DIGEST_SAMPLE)));
 }
 
+/* Of the bytes that the first digest leaves out. Checkpoints of the first release have only that one. */
 static Fact *describe_rest(const char *key, const struct dataset *data)
 {
     return fact_create(string_format("%s's second digest", key),

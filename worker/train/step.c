@@ -149,7 +149,11 @@ static enum status vote_on_step(struct trainer *trainer, StepRecord *step, struc
     step->loss_scale = scaler_value(trainer->course->state, &station->plan);
     step->scaling_case = station->plan.scales_loss ? STEP_RECORD__SCALING_LOSS_SCALE : 0;
     step->grad_norm = isfinite(step->loss) ? sqrt(vote->squared_norm) / step->loss_scale : NAN;
-    if (!isfinite(step->grad_norm) && !scaler_may_skip(trainer->course->state, &station->plan))
+    bool has_diverged =
+        !isfinite(step->grad_norm) && !scaler_may_skip(trainer->course->state, &station->plan);
+    if (has_diverged && stamps_check(&trainer->workload.mapped_data, err) != STATUS_OK)
+        return STATUS_FAILED;
+    if (has_diverged)
         return error_set(err, STATUS_UNANIMOUS,
                          "step %" PRId64 ": the %s is not finite, so no worker took the step; "
                          "try a lower optimizer.lr, or data.normalize",
