@@ -270,10 +270,33 @@ enum status job_files_list(struct job_files *files, FileEntry *const *uploads, s
     return status;
 }
 
-static bool collect_name(void *names, const char *name, const struct stat *info)
+/* One of the files in files-by-node/. */
+struct spare_copy {
+    int64_t modified;
+    char *name; /* NODE/NAME */
+};
+
+struct spare_copies {
+    struct spare_copy *files;
+    size_t count;
+    struct strings folders;
+};
+
+static bool collect_copy(void *context, const char *name, const struct stat *info)
 {
-    strings_add(names, string_format("%s%s", name, S_ISDIR(info->st_mode) ? "/" : ""));
+    struct spare_copies *copies = context;
+    if (S_ISDIR(info->st_mode))
+        strings_add(&copies->folders, string_copy(name));
+    else if (strchr(name, '/'))
+        *APPEND(copies->files, copies->count) =
+            (struct spare_copy){timespec_nanoseconds(info->st_mtim), string_copy(name)};
     return true;
+}
+
+static int newest_first(const void *a, const void *b)
+{
+    int64_t left = ((const struct spare_copy *)a)->modified, right = ((const struct spare_copy *)b)->modified;
+    return (left < right) - (left > right);
 }
 
 static bool is_free(struct change *change, const char *name)
@@ -293,31 +316,42 @@ static bool is_free(struct change *change, const char *name)
     return is_vacant;
 }
 
-/* Names are NODE/NAME, and are taken last first, so that a folder is empty by its turn. */
+static void take_name_if_free(struct change *change, const char *root, const struct spare_copy *copy)
+{
+    const char *name = strchr(copy->name, '/') + 1;
+    char *path = path_join(root, copy->name);
+    if (change->status == STATUS_OK && is_free(change, name)) {
+        add_record(change, name, FILE_KIND__REGULAR)->is_unfinished = true;
+        change->status = tree_move_in(&change->tree, name, path, change->err);
+        sync_later(change, change->root, name);
+    }
+    free(path);
+}
+
 static enum status name_unfinished(struct job_files *files, struct error *err)
 {
     char *root = path_join(files->results, OUTPUT_NODE_FILES);
-    struct strings names = {0};
-    enum status status = tree_walk(root, "", collect_name, &names, err);
-    if (status == STATUS_OK && names.count > 0) {
-        struct change change = change_begin(files, err);
-        for (size_t i = names.count; change.status == STATUS_OK && i-- > 0;) {
-            char *path = path_join(root, names.items[i]), *slash = strchr(names.items[i], '/');
-            if (!slash || path[strlen(path) - 1] == '/') {
-                rmdir(path);
-            } else if (is_free(&change, slash + 1)) {
-                add_record(&change, slash + 1, FILE_KIND__REGULAR)->is_unfinished = true;
-                change.status = tree_move_in(&change.tree, slash + 1, path, err);
-                sync_later(&change, change.root, slash + 1);
-            }
-            free(path);
-        }
-        status = change_end(&change);
+    struct spare_copies copies = {0};
+    struct change change = change_begin(files, err);
+    if (change.status == STATUS_OK)
+        change.status = tree_walk(root, "", collect_copy, &copies, err);
+    if (copies.files)
+        qsort(copies.files, copies.count, sizeof *copies.files, newest_first);
+    for (size_t i = 0; i < copies.count; i++) {
+        take_name_if_free(&change, root, &copies.files[i]);
+        free(copies.files[i].name);
+    }
+
+    for (size_t i = copies.folders.count; i-- > 0;) { /* those that are empty by their turn */
+        char *path = path_join(root, copies.folders.items[i]);
+        rmdir(path);
+        free(path);
     }
     rmdir(root);
-    strings_free(&names);
+    strings_free(&copies.folders);
+    free(copies.files);
     free(root);
-    return status;
+    return change_end(&change);
 }
 
 /* The record of each upload that the job has changed or removed gets its digest. */

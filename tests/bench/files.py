@@ -82,6 +82,10 @@ def cluster_with_files(troupe: str, count: int) -> Iterator[Cluster]:
 def round_trip(troupe: str, count: int) -> Figures:
     """The job renames the folder, which costs it nothing, and makes every file a new one."""
     with cluster_with_files(troupe, count) as cluster:
+        began = time.monotonic()
+        subprocess.run("cp -a project copy && sync", shell=True, cwd=cluster.home, check=True)
+        copying = time.monotonic() - began
+
         figures = {}
         figures["submit, s"], figures["submit, MiB"] = cluster.call(
             "submit", "-n1", "--", "mv", "images", "made"
@@ -89,6 +93,7 @@ def round_trip(troupe: str, count: int) -> Figures:
         figures["to the node and back, s"], _ = cluster.call("wait", "1")
         figures["fetch, s"], figures["fetch, MiB"] = cluster.call("fetch", "1", "--out", "out")
         figures["in all, s"] = sum(value for name, value in figures.items() if name.endswith(", s"))
+        figures["cp -a and sync, s"] = copying
         for name in cluster.daemons:
             figures[f"{name}, MiB"] = cluster.peak_mib(name)
         subprocess.run(["diff", "-r", "images", "out/files/made"], cwd=cluster.project, check=True)
@@ -111,7 +116,7 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("troupe", type=os.path.abspath)
     parser.add_argument("--files", type=int, default=100_000)
-    parser.add_argument("--rounds", type=int, default=5)
+    parser.add_argument("--rounds", type=int, default=3)
     arguments = parser.parse_args()
 
     few, many = arguments.files // 10, arguments.files

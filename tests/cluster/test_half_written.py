@@ -28,7 +28,7 @@ def save_slowly(name):
             file.write(bytes(1))
             time.sleep(0.01)
 
-write("model", 100_000)
+write("model", 1_000_000)
 while not os.path.exists(sys.argv[1]):
     time.sleep(0.01)
 """
@@ -61,7 +61,7 @@ HANDLERS = {
 def test_a_save_that_a_handler_breaks_off_replaces_nothing(cluster, handler):
     saving = "threading.Thread(target=save_slowly, args=['model'], daemon=True).start(); time.sleep(600)"
     found = found_after(cluster, f"signal.signal(signal.SIGTERM, lambda *_: {handler})\n{saving}")
-    assert found == {"model": 100_000}
+    assert found == {"model": 1_000_000}
 
 
 FAILURES = {
@@ -72,12 +72,17 @@ FAILURES = {
 
 @pytest.mark.parametrize("failure", FAILURES.values(), ids=FAILURES)
 def test_a_save_that_fails_replaces_nothing(cluster, failure):
-    assert found_after(cluster, failure, is_stopped=False) == {"model": 100_000}
+    assert found_after(cluster, failure, is_stopped=False) == {"model": 1_000_000}
 
 
 def test_a_smaller_file_that_is_renamed_into_place_is_whole(cluster):
     found = found_after(cluster, "write('draft', 10); os.rename('draft', 'model'); ready()")
     assert found == {"model": 10}
+
+
+def test_a_slightly_shorter_save_that_others_follow_is_whole_though_the_program_then_fails(cluster):
+    saves = "write('model', 995_000); write('epoch', 1); 1 / 0"
+    assert found_after(cluster, saves, is_stopped=False) == {"epoch": 1, "model": 995_000}
 
 
 def test_a_smaller_file_that_a_handler_saves_is_whole(cluster):
@@ -88,7 +93,7 @@ def test_a_smaller_file_that_a_handler_saves_is_whole(cluster):
 def test_a_file_stays_until_its_successor_is_whole(cluster):
     handler = "lambda *_: (os.remove('model'), os._exit(143))"
     saving = "file = open('model-2', 'wb', buffering=0); file.write(bytes(100)); ready()"
-    assert found_after(cluster, f"signal.signal(signal.SIGTERM, {handler}); {saving}") == {"model": 100_000}
+    assert found_after(cluster, f"signal.signal(signal.SIGTERM, {handler}); {saving}") == {"model": 1_000_000}
 
 
 def test_a_log_that_was_opened_for_writing_is_found_again(cluster):
@@ -120,3 +125,26 @@ def test_a_marker_never_arrives_before_the_file_that_it_names(cluster):
 
     wait_until(has_the_last, "the last one has arrived")
     job.finish()
+
+
+def test_files_that_keep_changing_their_sizes_hold_back_no_marker(cluster):
+    cluster.add_machine("a")
+    samples = "for n in $(seq 24); do head -c $(shuf -n1 -i 10000-99999) /dev/zero >sample-$n; done"
+    marks = "echo $i >latest.new; mv latest.new latest"
+    job = cluster.submit_script(1, f"while i=$((i + 1)); do {samples}; {marks}; sleep 0.7; done")
+    job.await_file("latest")
+    wait_until(lambda: int((job.out / "files/latest").read_text()) > 4, "a later marker has arrived")
+    cluster.troupe("cancel", job.id)
+    job.finish(1)
+
+
+def test_the_newest_unfinished_copy_gets_the_name(cluster):
+    cluster.add_machine("a")
+    writes = "exec 3>scores.bin; printf $WORLD_SIZE >&3; echo ready; sleep 600"
+    job = cluster.submit_script("1:2", f"[ $RANK = 0 ] || exec sleep 600; {writes}")
+    job.await_log("ready")
+    cluster.add_machine("b")
+    wait_until(lambda: job.log(0).count("ready") == 2, "it has grown")
+    cluster.troupe("cancel", job.id)
+    assert contents(job.finish(1).out / "files") == {"scores.bin": "2"}
+    assert contents(job.out / "files-by-node") == {"a/scores.bin": "1"}

@@ -71,19 +71,19 @@ def test_a_half_written_file_never_replaces_the_whole_one(cluster, end):
 
 def test_what_a_node_kept_while_the_scheduler_was_away_is_there_when_the_job_starts_again(cluster):
     first, gate, saved = cluster.add_machine("a"), cluster.home / "gate", cluster.home / "saved"
-    writes = f"echo 1 | tee model other; {until_exists(gate)}; echo 2 >model; exec 3>other; touch {saved}"
-    job = cluster.submit_script(
-        1, unless_second(writes, "echo found $(cat model other); echo 3 >other"), recovery__max_restarts=1
-    )
-    job.await_file("model")
-    job.await_file("other")
+    writes = f"mkdir draft; echo 1 | tee model other draft/shard; {until_exists(gate)}; "
+    writes += f"echo 2 >model; mv draft final; exec 3>other; touch {saved}"
+    reads = "echo found $(cat model other */shard) */; echo 3 >other"
+    job = cluster.submit_script(1, unless_second(writes, reads), recovery__max_restarts=1)
+    for name in "model", "other", "draft/shard":
+        job.await_file(name)
     cluster.stop_scheduler()
     gate.touch()
     wait_until(saved.exists, "it has saved")
     shut_down(first)
 
     cluster.start_scheduler().add_machine("a", env={"IS_SECOND": "1"})
-    assert job.finish().log(0).endswith("found 2 1\n")
+    assert job.finish().log(0).endswith("found 2 1 1 final/\n")
     assert contents(job.out / "files-by-node") == {"a/other": ""}
 
 

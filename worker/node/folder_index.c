@@ -50,6 +50,14 @@ void index_settle(struct folder_index *index, const char *name, struct stamp who
     review(index, name, file);
 }
 
+void index_unsettle(struct folder_index *index, const char *name, bool has_another)
+{
+    struct map_item *item = string_map_put(&index->files, name);
+    struct indexed_file *file = item->value = item->value ? item->value : memory_new(1, sizeof *file);
+    file->whole = (struct stamp){.mode = has_another ? S_IFREG : 0};
+    review(index, name, file);
+}
+
 static void note_gone(struct folder_index *index, const char *name)
 {
     struct indexed_file *file = string_map_get(&index->files, name);

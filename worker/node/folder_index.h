@@ -63,5 +63,8 @@ void index_scan(struct folder_index *index);
  * and its name if that is the index's. */
 void index_settle(struct folder_index *index, const char *name, struct stamp whole);
 
+/* Whatever its date says, the scheduler has another version, or none. */
+void index_unsettle(struct folder_index *index, const char *name, bool has_another);
+
 void index_stop_watching(struct folder_index *index);
 void index_free(struct folder_index *index);

@@ -9,13 +9,15 @@
 #include <stdio.h>
 #include <stdlib.h>
 #include <sys/eventfd.h>
+#include <unistd.h>
 
 enum { SWEEP_MS = 10 * 60 * 1000, RECONNECT_MS = 1000 };
 
-static void read_verdicts(const char *kept, FileOrigin *origin, struct open_files *judged)
+/* Dates alone do not show what was removed, or lies in a folder that was renamed. */
+static void read_verdicts(const char *path, FileOrigin *origin, struct folder_index *index,
+                          struct open_files *judged)
 {
     struct string_map verdicts = {0};
-    char *path = path_join(kept, WORK_KEPT_VERDICTS);
     list_file_read(path, &verdicts, NULL, &(struct error){0});
     const FileEntry *top = string_map_get(&verdicts, ".");
     origin->is_unjudged = !top;
@@ -23,11 +25,15 @@ static void read_verdicts(const char *kept, FileOrigin *origin, struct open_file
     origin->rank = top ? top->rank : 0;
 
     struct map_item **items = string_map_items(&verdicts);
-    for (struct map_item **item = items; *item; item++)
-        open_files_note_cut_off(judged, (*item)->key);
+    for (struct map_item **item = items; *item; item++) {
+        const FileEntry *verdict = (*item)->value;
+        if (verdict != top)
+            index_unsettle(index, verdict->name, verdict->mode != 0);
+        if (verdict->is_unfinished)
+            open_files_note_cut_off(judged, verdict->name);
+    }
     free(items);
     string_map_free(&verdicts, entry_free);
-    free(path);
 }
 
 /* Sets *count to the files that the scheduler lacked. */
@@ -41,9 +47,10 @@ static enum status return_changes(struct leftovers *leftovers, uint32_t job, con
 
     struct open_files judged;
     open_files_init(&judged);
-    read_verdicts(kept, &origin, &judged);
     struct folder_index index = {.root = files};
     index_build(&index, since, false);
+    char *verdicts = path_join(kept, WORK_KEPT_VERDICTS);
+    read_verdicts(verdicts, &origin, &index, &judged);
     *count = index.pending.count;
 
     struct returning returning = {&leftovers->helper.client, &origin, &index, &judged, .is_final = true};
@@ -51,6 +58,9 @@ static enum status return_changes(struct leftovers *leftovers, uint32_t job, con
     const char *failure = returning.failure.message[0] ? returning.failure.message : index.unreadable.message;
     if (status == STATUS_OK && *failure)
         status = error_set(err, STATUS_FAILED, "%s", failure);
+    if (status == STATUS_OK)
+        unlink(verdicts);
+    free(verdicts);
     open_files_free(&judged);
     index_free(&index);
     return status;

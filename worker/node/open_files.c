@@ -192,15 +192,27 @@ void open_files_note_end(struct open_files *open_files, pid_t pid, int exit_code
     pthread_mutex_unlock(&open_files->lock);
 }
 
+static int64_t missing_bytes(const struct indexed_file *file, const struct stamp *now)
+{
+    return S_ISREG(file->whole.mode) ? file->whole.bytes - now->bytes : 0;
+}
+
+/* Snapshots of one job have much the same size. */
+static bool is_shorter(const struct indexed_file *file, const struct stamp *now)
+{
+    int64_t quarter = file->whole.bytes / 4;
+    return missing_bytes(file, now) > (quarter < SMALL_FILE_BYTES ? quarter : SMALL_FILE_BYTES);
+}
+
 void open_files_note_changes(struct open_files *open_files, const struct folder_index *index)
 {
     struct map_item **items = string_map_items(&index->pending);
     pthread_mutex_lock(&open_files->lock);
     for (struct map_item **item = items; *item; item++) {
-        const struct stamp *seen = &((const struct indexed_file *)(*item)->value)->seen;
-        if (!S_ISDIR(seen->mode) && seen->changed > open_files->latest_finish &&
-            !string_map_get(&open_files->files, (*item)->key))
-            open_files->latest_finish = seen->changed;
+        const struct indexed_file *file = (*item)->value;
+        if (!S_ISDIR(file->seen.mode) && file->seen.changed > open_files->latest_finish &&
+            !is_shorter(file, &file->seen) && !string_map_get(&open_files->files, (*item)->key))
+            open_files->latest_finish = file->seen.changed;
     }
     pthread_mutex_unlock(&open_files->lock);
     free(items);
@@ -210,6 +222,7 @@ void open_files_note_cut_off(struct open_files *open_files, const char *name)
 {
     pthread_mutex_lock(&open_files->lock);
     *record_of(open_files, name) = (struct open_file){.last_seen = INT64_MAX, .cut_until = INT64_MAX};
+    open_files->has_ended_early = true;
     pthread_mutex_unlock(&open_files->lock);
 }
 
@@ -223,16 +236,20 @@ struct evidence {
     const struct stamp *now;
 };
 
-static int64_t missing_bytes(const struct evidence *of)
+static bool has_job_gone_on(const struct evidence *of)
 {
-    return S_ISREG(of->file->whole.mode) ? of->file->whole.bytes - of->now->bytes : 0;
+    int64_t finish = of->open_files->latest_finish;
+    return finish >= of->now->changed && (!of->record || finish > of->record->last_seen);
 }
 
-/* Snapshots of one job have much the same size. */
-static bool is_much_shorter(const struct evidence *of)
+/* A compressed snapshot may be a little shorter, but a handler may write something after one that is not
+ * whole. */
+static bool looks_truncated(const struct evidence *of)
 {
-    int64_t quarter = of->file->whole.bytes / 4;
-    return missing_bytes(of) > (quarter < SMALL_FILE_BYTES ? quarter : SMALL_FILE_BYTES);
+    enum { MOST_VARIATION = 32 }; /* one part in so many */
+    return is_shorter(of->file, of->now) &&
+           (missing_bytes(of->file, of->now) > of->file->whole.bytes / MOST_VARIATION ||
+            !has_job_gone_on(of));
 }
 
 /* Text is of use up to any line, so long as it displaces nothing. */
@@ -256,15 +273,9 @@ static enum file_state judge_open(const struct evidence *of)
 {
     struct open_file *record = of->record;
     record->is_log |= has_been_open_long(record) && can_be_a_log(of);
-    if ((record->only_appends || record->is_log) && missing_bytes(of) <= 0)
+    if ((record->only_appends || record->is_log) && missing_bytes(of->file, of->now) <= 0)
         return FILE_APPENDED;
     return has_been_open_long(record) ? FILE_UNFINISHED : FILE_OPENED;
-}
-
-static bool has_job_gone_on(const struct evidence *of)
-{
-    int64_t finish = of->open_files->latest_finish;
-    return finish > of->record->last_seen && finish >= of->now->changed && missing_bytes(of) <= 0;
 }
 
 static bool was_cut_off(const struct evidence *of)
@@ -274,7 +285,7 @@ static bool was_cut_off(const struct evidence *of)
     bool was_interrupted = record && record->cut_until;
     bool is_of_a_failure =
         of->now->modified > open_files->failure_from && of->now->modified <= open_files->failure_until;
-    if (is_much_shorter(of))
+    if (looks_truncated(of))
         return was_interrupted || is_of_a_failure;
     if (!was_interrupted || of->now->changed > record->cut_until || has_job_gone_on(of))
         return false;
@@ -288,7 +299,7 @@ static bool was_cut_off(const struct evidence *of)
 static bool is_in_doubt(const struct evidence *of)
 {
     int64_t now = file_time();
-    if (!is_much_shorter(of))
+    if (!looks_truncated(of))
         return of->record && of->record->doubt_until && !has_job_gone_on(of);
     if (!of->file->shrank_at)
         of->file->shrank_at = now;

@@ -108,7 +108,7 @@ static bool is_worth_sending(struct round *round, struct indexed_file *file, enu
     if (state == FILE_FINISHED || round->returning->is_final)
         return true;
 
-    if (state == FILE_IN_DOUBT)
+    if (state == FILE_IN_DOUBT && !file->whole.mode)
         note_missing(round, file);
     file->due = now + (state == FILE_UNFINISHED ? LATER_MS : SOON_MS);
     if (state == FILE_IN_DOUBT || state == FILE_OPENED)

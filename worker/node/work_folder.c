@@ -72,36 +72,22 @@ void work_folder_mark_finished(const struct work_folder *work, const ActorId *wo
     free(path);
 }
 
-static void write_verdicts(const char *kept, const FileOrigin *origin, const struct strings *cut_off)
-{
-    FileList *list = message_create(&file_list__descriptor);
-    for (size_t i = 0; i <= cut_off->count; i++) {
-        FileEntry *entry = *APPEND(list->entries, list->n_entries) = message_create(&file_entry__descriptor);
-        entry->name = string_copy(i == 0 ? "." : cut_off->items[i - 1]);
-        entry->attempt = origin->attempt;
-        entry->rank = origin->rank;
-    }
-    char *path = path_join(kept, WORK_KEPT_VERDICTS);
-    list_file_append(path, list, &(struct error){0}); /* without them, no file is trusted */
-    free(path);
-    message_free(list);
-}
-
 /* On a disk too full for a new folder, it stays where it is until the agent starts again. */
-char *work_folder_keep(const struct work_folder *work, uint32_t job, const FileOrigin *origin,
-                       const struct strings *cut_off)
+char *work_folder_keep(const struct work_folder *work, uint32_t job, FileList *verdicts)
 {
     char *folder = work_folder_job(work, job), *mark = numbered(work->marks, job);
     char *kept = string_format("%s/%u-XXXXXX", work->kept, job);
     bool has_room = mkdtemp(kept) != NULL;
     char *files = path_join(kept, WORK_KEPT_FILES), *kept_mark = path_join(kept, WORK_KEPT_MARK);
-    if (has_room && origin)
-        write_verdicts(kept, origin, cut_off);
+    char *list = path_join(kept, WORK_KEPT_VERDICTS);
+    if (has_room && verdicts)
+        list_file_append(list, verdicts, &(struct error){0}); /* without them, no file is trusted */
     bool is_moved = has_room && rename(folder, files) == 0;
     if (is_moved)
         rename(mark, kept_mark);
 
     free(is_moved ? folder : files);
+    free(list);
     free(kept_mark);
     free(kept);
     free(mark);
@@ -135,7 +121,7 @@ static void take_over(struct work_folder *work)
 
     folder_list(work->jobs, "+([0-9])", &names);
     for (size_t i = 0; i < names.count; i++)
-        free(work_folder_keep(work, (uint32_t)strtoul(names.items[i], NULL, 10), NULL, NULL));
+        free(work_folder_keep(work, (uint32_t)strtoul(names.items[i], NULL, 10), NULL));
     strings_free(&names);
     folder_remove_matching(work->scratch, "*");
     receiver_sweep(work->cache);

@@ -39,15 +39,15 @@ char *work_folder_scratch(const struct work_folder *work, uint32_t job);
 enum status work_folder_mark(const struct work_folder *work, uint32_t job, int64_t time, struct error *err);
 void work_folder_mark_finished(const struct work_folder *work, const ActorId *worker, bool is_marked);
 
-/* Moves a job's working directory to kept/, and returns where its files are then. The caller frees that. If
- * it knows which files are not whole, it gives those and their origin. */
-char *work_folder_keep(const struct work_folder *work, uint32_t job, const FileOrigin *origin,
-                       const struct strings *cut_off);
+/* Moves a job's working directory to kept/, and returns where its files are then. The caller frees that.
+ * `verdicts` may be NULL. It has "." with the attempt and rank, and each name that is pending: with the mode
+ * of the scheduler's copy, or 0, and whether ours was cut off. */
+char *work_folder_keep(const struct work_folder *work, uint32_t job, FileList *verdicts);
 void work_folder_remove(const struct work_folder *work, uint32_t job);
 
 #define WORK_KEPT_FILES "files"
 #define WORK_KEPT_MARK "mark"
-#define WORK_KEPT_VERDICTS "verdicts" /* a list file: "." with the origin, and each file that was cut off */
+#define WORK_KEPT_VERDICTS "verdicts"
 
 /* The date of the mark at `path`. False if it is not one of this cluster's. */
 bool work_folder_read_mark(const struct work_folder *work, const char *path, int64_t *time);
