@@ -335,7 +335,7 @@ static enum status name_unfinished(struct job_files *files, struct error *err)
     struct change change = change_begin(files, err);
     if (change.status == STATUS_OK)
         change.status = tree_walk(root, "", collect_copy, &copies, err);
-    if (copies.files)
+    if (copies.count > 0)
         qsort(copies.files, copies.count, sizeof *copies.files, newest_first);
     for (size_t i = 0; i < copies.count; i++) {
         take_name_if_free(&change, root, &copies.files[i]);

@@ -8,6 +8,7 @@
 
 #include <stdio.h>
 #include <stdlib.h>
+#include <string.h>
 #include <sys/eventfd.h>
 #include <unistd.h>
 
@@ -27,7 +28,7 @@ static void read_verdicts(const char *path, FileOrigin *origin, struct folder_in
     struct map_item **items = string_map_items(&verdicts);
     for (struct map_item **item = items; *item; item++) {
         const FileEntry *verdict = (*item)->value;
-        if (verdict != top)
+        if (strcmp(verdict->name, ".") != 0)
             index_unsettle(index, verdict->name, verdict->mode != 0);
         if (verdict->is_unfinished)
             open_files_note_cut_off(judged, verdict->name);
