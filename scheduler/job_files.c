@@ -196,6 +196,12 @@ static void commit_one(struct change *change, const FileOrigin *origin, struct t
     }
 }
 
+/* So that even a crash leaves no small file without a large one that it names. Removals come last anyway. */
+static bool is_placed_first(const FileEntry *entry)
+{
+    return entry->kind == FILE_KIND__FOLDER || entry->bytes > SMALL_FILE_BYTES;
+}
+
 enum status job_files_commit(struct job_files *files, const FileOrigin *origin, bool is_current,
                              const struct file_receiver *receiver, struct error *err)
 {
@@ -206,9 +212,11 @@ enum status job_files_commit(struct job_files *files, const FileOrigin *origin, 
     char *own_root = node_folder(files, origin->node, origin->attempt);
     struct tree own = {.root = own_root};
     bool has_own = path_exists(own_root);
-    for (size_t i = 0; change.status == STATUS_OK && i < receiver->count; i++) {
-        const struct staged_file *file = &receiver->files[i];
+    for (size_t i = 0; change.status == STATUS_OK && i < 2 * receiver->count; i++) {
+        const struct staged_file *file = &receiver->files[i % receiver->count];
         bool has_contents = file->entry->kind == FILE_KIND__REGULAR || file->entry->kind == FILE_KIND__LINK;
+        if (is_placed_first(file->entry) != (i < receiver->count))
+            continue;
         if (is_current && !file->entry->is_unfinished)
             commit_one(&change, origin, has_own ? &own : NULL, file);
         else if (has_contents && !is_there_already(&change, file))
