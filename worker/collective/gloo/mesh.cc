@@ -116,6 +116,7 @@ status mesh_listen(const membership *membership, mesh **out, struct text *addres
             created->device = transport::tcp::CreateDevice(transport::tcp::attr("127.0.0.1"));
         }
         created->context = created->device->createContext(created->rank, created->world_size);
+        created->context->setTimeout(transfer_timeout); /* which Gloo leaves uninitialised */
         *out = created.release();
         return STATUS_OK;
     } catch (const std::exception &problem) {
