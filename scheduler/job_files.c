@@ -212,15 +212,18 @@ enum status job_files_commit(struct job_files *files, const FileOrigin *origin, 
     char *own_root = node_folder(files, origin->node, origin->attempt);
     struct tree own = {.root = own_root};
     bool has_own = path_exists(own_root);
-    for (size_t i = 0; change.status == STATUS_OK && i < 2 * receiver->count; i++) {
-        const struct staged_file *file = &receiver->files[i % receiver->count];
-        bool has_contents = file->entry->kind == FILE_KIND__REGULAR || file->entry->kind == FILE_KIND__LINK;
-        if (is_placed_first(file->entry) != (i < receiver->count))
-            continue;
-        if (is_current && !file->entry->is_unfinished)
-            commit_one(&change, origin, has_own ? &own : NULL, file);
-        else if (has_contents && !is_there_already(&change, file))
-            set_aside(&change, origin->node, origin->attempt, file->entry, file->path);
+    for (int pass = 0; pass < 2; pass++) {
+        for (size_t i = 0; change.status == STATUS_OK && i < receiver->count; i++) {
+            const struct staged_file *file = &receiver->files[i];
+            bool has_contents =
+                file->entry->kind == FILE_KIND__REGULAR || file->entry->kind == FILE_KIND__LINK;
+            if (is_placed_first(file->entry) != (pass == 0))
+                continue;
+            if (is_current && !file->entry->is_unfinished)
+                commit_one(&change, origin, has_own ? &own : NULL, file);
+            else if (has_contents && !is_there_already(&change, file))
+                set_aside(&change, origin->node, origin->attempt, file->entry, file->path);
+        }
     }
     for (size_t i = 0; is_current && i < receiver->count; i++)
         entry_finish_folder(&change.tree, receiver->files[i].entry);
