@@ -34,16 +34,16 @@ const struct whereabouts *whereabouts_own(void)
     return ours;
 }
 
-static void *map(int fd, int protection)
+static void *map(int fd)
 {
-    void *page = mmap(NULL, sizeof(struct whereabouts), protection, MAP_SHARED, fd, 0);
+    void *page = mmap(NULL, sizeof(struct whereabouts), PROT_READ | PROT_WRITE, MAP_SHARED, fd, 0);
     return page == MAP_FAILED ? NULL : page;
 }
 
-enum status whereabouts_create(int *fd, const struct whereabouts **out, struct error *err)
+enum status whereabouts_create(int *fd, struct whereabouts **out, struct error *err)
 {
     *fd = memfd_create("troupe-whereabouts", MFD_CLOEXEC);
-    if (*fd >= 0 && ftruncate(*fd, sizeof **out) == 0 && (*out = map(*fd, PROT_READ)))
+    if (*fd >= 0 && ftruncate(*fd, sizeof **out) == 0 && (*out = map(*fd)))
         return STATUS_OK;
 
     error_format_errno(err, "make a shared page");
@@ -66,7 +66,7 @@ void whereabouts_describe(const struct whereabouts *view, struct text *out)
 
 enum status whereabouts_adopt(int fd, struct error *err)
 {
-    struct whereabouts *page = map(fd, PROT_READ | PROT_WRITE);
+    struct whereabouts *page = map(fd);
     if (!page)
         return error_set_errno(err, STATUS_FAILED, "map the parent's page");
     close(fd);

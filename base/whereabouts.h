@@ -5,8 +5,13 @@
 #include "base/error.h"
 #include "base/text.h"
 
+#include <stdatomic.h>
+
 struct whereabouts {
     char who[104], hook[40]; /* `who` is empty outside plugins */
+
+    /* The parent's to set. Its SIGTERM is lost if it merges with someone else's. */
+    atomic_bool is_told_to_stop;
 };
 
 /* One thread only. `hook` may be NULL. */
@@ -15,7 +20,7 @@ void whereabouts_leave(void);
 const struct whereabouts *whereabouts_own(void);
 
 /* The parent's side. It gives *fd to the child, and ends its view with whereabouts_release. */
-enum status whereabouts_create(int *fd, const struct whereabouts **out, struct error *err);
+enum status whereabouts_create(int *fd, struct whereabouts **out, struct error *err);
 void whereabouts_release(const struct whereabouts *view);
 
 /* Appends " in callback x: hook y", or nothing. */

@@ -37,8 +37,10 @@ void actor_stop(struct actor *actor)
 
 static void die_unless_stopping(void *context)
 {
-    const struct actor *actor = context;
-    if (!actor->is_stopping) {
+    struct actor *actor = context;
+    if (actor->is_stopping || whereabouts_own()->is_told_to_stop) {
+        actor_stop(actor);
+    } else {
         signal(actor->outside_signal, SIG_DFL);
         raise(actor->outside_signal);
     }

@@ -137,6 +137,8 @@ void child_stop(struct child *child, int signal, int64_t grace_ms)
     bool may_be_passed = signal == SIGINT || signal == SIGHUP || signal == SIGQUIT || signal == SIGUSR1;
     if (!child->told_to_stop || clock_milliseconds() + grace_ms < child->grace.due)
         timer_start(child->loop, &child->grace, grace_ms, kill_all, child);
+    if (child->whereabouts)
+        child->whereabouts->is_told_to_stop = true;
     if (!child->told_to_stop && grace_ms > 0 && child->order->n_command > 0)
         child_signal(child, may_be_passed ? signal : SIGTERM);
     else if (!child->told_to_stop && grace_ms > 0)

@@ -14,7 +14,7 @@ struct child {
     struct working_dir *dir;
     pid_t keeper;
     struct ward *ward;
-    const struct whereabouts *whereabouts;
+    struct whereabouts *whereabouts;
     int outputs[2]; /* non-blocking, and the caller's to close; only a command has the second, for its stderr
                      */
     bool told_to_stop, killed;
