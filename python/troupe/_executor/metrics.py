@@ -147,7 +147,7 @@ class Metrics:
         if on_step:
             number = self._reduce(float(value), reduction, samples) if is_collective else float(value)
             self._emit(f"{name}_step" if on_epoch else name, number)
-        if on_epoch:
+        if on_epoch or kind.metric:  # every worker must learn of a Metric, to reset it
             self.of_hooks.append(
                 (kind._replace(on_step=False), value, self.samples if samples is None else samples)
             )
@@ -217,9 +217,14 @@ class Metrics:
 
     def _end_epoch(self, is_training: bool) -> None:
         self._end_batch()
+        module = self.worker.lightning_module
+        self.spent += [
+            module.get_submodule(kind.metric)
+            for kind in self.kinds
+            if kind.metric and kind.is_training == is_training
+        ]
         for kind in [kind for kind in self.of_epoch if kind.is_training == is_training]:
             total = self.of_epoch.pop(kind)
-            module = self.worker.lightning_module
             value = self._conclude(module.get_submodule(kind.metric)) if kind.metric else result(kind, *total)
             self._emit(kind.name, value)
             if kind.on_step:
