@@ -16,13 +16,14 @@ import torch
 from torch.nn.utils.parametrize import is_parametrized
 
 from ._data import Data
-from ._task import Task
+from ._task import Task, uncompiled
 from .errors import Refused
 
 ABOUT, OBJECTS = "about.json", "objects.pt"
 
 # What may come back in the results, beside model.safetensors.
 LAST_WEIGHTS, CALLBACK_STATES = "model-after-fit.safetensors", "callbacks.pickle"
+EXTRA_STATES = "extra-state.pickle"
 
 
 @dataclass
@@ -39,6 +40,19 @@ class Plan:
     steps_per_epoch: int = 0
     total_steps: int = 0
     val_batches: int = 0
+    val_batch_size: int | None = None  # its DataLoader's, if passes are split for it
+    keeps_compiled_names: bool = False  # as the checkpoint does that it resumes from
+
+    # These two are not in the job's keys, so that a checkpoint's can replace them without a refusal.
+    torch_seed: int = 0  # the caller's, unless `seed` was given
+    shuffle_seed: int = 0  # of a permutation on top of troupe's; 0 for none
+
+    @property
+    def worker_seed(self) -> int:
+        return self.seed + self.torch_seed
+
+    def stored_name(self, name: str) -> str:
+        return name if self.keeps_compiled_names else uncompiled(name)
 
 
 @dataclass

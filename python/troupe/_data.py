@@ -44,6 +44,7 @@ class Data:
     batch_size: int | None = None
     shuffle: bool | None = None
     drops_last: bool = False
+    seeds: list[int] = field(default_factory=list)  # of the generators that they shuffle with
 
     @property
     def samples(self) -> int:
@@ -80,7 +81,8 @@ def count_samples(source: Any, limit: int | None) -> int:
         if time.monotonic() > patience:
             patience = math.inf
             warnings.warn(
-                f"still counting a {type(source).__name__}; give it __len__, or set max_steps",
+                f"still counting a {type(source).__name__}; give it __len__, "
+                "or if it is for training, set max_steps",
                 stacklevel=1,
             )
     return count
@@ -97,6 +99,13 @@ def unwrap(loader: DataLoader[Any], data: Data) -> object:
         )
     if not (shuffles or type(sampler) is SequentialSampler or is_stream(loader.dataset)):
         raise Refused(f"{data.name}: a {type(sampler).__name__} is not supported; troupe deals the samples")
+    if loader.num_workers > 0 and loader.worker_init_fn is not None:
+        raise Refused(f"{data.name}: a worker_init_fn is not supported; troupe starts no loader processes")
+    if loader.num_workers > 1 and is_stream(loader.dataset):
+        raise Refused(
+            f"{data.name}: num_workers={loader.num_workers} is not supported for an iterable dataset, "
+            "whose batches depend on it; use 0"
+        )
     if loader.num_workers > 0:
         warnings.warn(
             f"{data.name}: num_workers has no effect; each worker loads its own samples", stacklevel=5
@@ -107,6 +116,8 @@ def unwrap(loader: DataLoader[Any], data: Data) -> object:
         raise Refused(f"{data.name}: its DataLoaders differ in batch_size, shuffle or collate_fn")
     data.batch_size, data.shuffle, data.collate = said
     data.drops_last |= loader.drop_last
+    if isinstance(sampler, RandomSampler) and sampler.generator is not None:
+        data.seeds.append(sampler.generator.initial_seed())
     return loader.dataset
 
 

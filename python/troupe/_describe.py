@@ -2,8 +2,9 @@
 
 import inspect
 import math
-import warnings
 from typing import Any
+
+import torch
 
 from ._bundle import Bundle, Plan
 from ._data import Data, gather
@@ -71,19 +72,36 @@ def make_plan(stage: str, resolved: Keys, train: Data, val: Data) -> Plan:
     plan = sketch_plan(stage, resolved)
     lanes = plan.workers if resolved["data"]["shard"] == "by_file" else 1
     train.deal(lanes, plan.batch_size, plan.max_steps)
-    val.deal(1, plan.batch_size, None)
+    val.deal(1, val.batch_size or plan.batch_size, None)
     if val.batch_size and val.batch_size < resolved["trainer"].get(
         "micro_batch_size", plan.batch_size // plan.workers
     ):
-        warnings.warn(
-            "validation takes the job's batch_size; micro_batch_size limits every pass", stacklevel=5
-        )
+        plan.val_batch_size = val.batch_size
 
     plan.steps_per_epoch = math.ceil(max(lane.count for lane in train.lanes) / (plan.batch_size // lanes))
     limits = (plan.max_epochs and plan.max_epochs * plan.steps_per_epoch, plan.max_steps)
     plan.total_steps = min(limit for limit in limits if limit is not None)
-    plan.val_batches = math.ceil(val.samples / plan.batch_size)
+    plan.val_batches = math.ceil(val.samples / (plan.val_batch_size or plan.batch_size))
     return plan
+
+
+def check_val_batch_size(plan: Plan, owners: list[Any]) -> None:
+    """troupe deals validation, and fires its hooks, by the job's batches. Smaller ones are cut from those."""
+    if plan.val_batch_size is None:
+        return
+    problem = f"val: the DataLoader's batch_size of {plan.val_batch_size}"
+    if plan.batch_size % plan.val_batch_size:
+        raise Refused(f"{problem} is smaller than the job's {plan.batch_size}, and must then divide it")
+    for hook in ("on_validation_batch_start", "on_validation_batch_end"):
+        if any(overrides(owner, hook) for owner in owners):
+            raise Refused(f"{problem} must be the job's {plan.batch_size}, by which {hook} fires")
+
+
+def adopt_seeds(job: Keys, plan: Plan, train: Data, shuffles: bool) -> None:
+    if look_up(job, "trainer.seed") is None:
+        plan.torch_seed = torch.initial_seed()
+    if shuffles:
+        plan.shuffle_seed = abs(hash(tuple(train.seeds))) if train.seeds else plan.torch_seed
 
 
 def adopt_optimizer(job: Keys, plan: Plan, task: Task) -> None:
@@ -123,6 +141,9 @@ def describe(
         check_callback(callback)
 
     adopt_data(job, train, val)
-    plan = make_plan(stage, resolve(job), train, val)
+    resolved = resolve(job)
+    plan = make_plan(stage, resolved, train, val)
+    check_val_batch_size(plan, [task.module, *callbacks])
+    adopt_seeds(job, plan, train, resolved["data"]["shuffle"])
     adopt_optimizer(job, plan, task)
     return Bundle(plan, task, train, val, callbacks)

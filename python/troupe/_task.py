@@ -1,5 +1,6 @@
 """How a module turns a batch into a loss: as Lightning defines it, or through a loss function."""
 
+import copy
 import inspect
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
@@ -41,6 +42,11 @@ class Task:
     def is_lightning(self) -> bool:
         """It is enough that it looks like one."""
         return hasattr(self.module, "training_step") or hasattr(self.module, "validation_step")
+
+    @property
+    def module_class(self) -> type:
+        """Not that of torch.compile's wrapper."""
+        return type(getattr(self.module, "_orig_mod", self.module))
 
     def configure(self) -> Optimization | None:
         """None leaves the optimizer to the job's keys."""
@@ -94,7 +100,7 @@ class Task:
             raise Refused(f"module {title} computes its own loss, so loss= is not for it")
         if trains and not getattr(self.module, "automatic_optimization", True):
             raise Refused(f"module {title}: automatic_optimization = False is not supported")
-        for name in dir(type(self.module)):
+        for name in dir(self.module_class):
             if name in UNSUPPORTED and overrides(self.module, name):
                 raise Refused(f"module {title}: {name} is not supported")
             advice = suggest(name, HOOKS, 0.9) if name.startswith("on_") and name not in HOOKS else ""
@@ -147,6 +153,43 @@ class Task:
                 "a plain nn.Module needs loss=, unless its samples are dicts and it returns the loss"
             )
         return self.module(**batch)
+
+
+def uncompiled(name: str) -> str:
+    """Without what torch.compile's wrappers add to a name in the state_dict."""
+    return ".".join(part for part in name.split(".") if part != "_orig_mod")
+
+
+def enter_train_mode(module: nn.Module) -> None:
+    """Parts in eval mode stay so. If all are, as from_pretrained leaves them, only the frozen ones do."""
+    staying = [each for each in module.modules() if not each.training]
+    if len(staying) == len(list(module.modules())):
+        frozen = [each for each in staying if {p.requires_grad for p in each.parameters()} == {False}]
+        staying = [part for each in frozen for part in each.modules()]
+
+    module.train()  # which a module may override
+    for each in staying:
+        each.training = False
+
+
+class ExtraState:
+    """What submodules add to the state_dict with get_extra_state. It goes in and out as copies."""
+
+    def __init__(self, module: nn.Module) -> None:
+        self.owners = {
+            uncompiled(name): each
+            for name, each in module.named_modules()
+            if type(each).get_extra_state is not nn.Module.get_extra_state
+            and type(each).set_extra_state is not nn.Module.set_extra_state
+        }
+
+    def get(self) -> dict[str, Any]:
+        return {name: copy.deepcopy(owner.get_extra_state()) for name, owner in self.owners.items()}
+
+    def set(self, states: dict[str, Any]) -> None:
+        for name, owner in self.owners.items():
+            if name in states:
+                owner.set_extra_state(copy.deepcopy(states[name]))
 
 
 def accepts(signature: inspect.Signature, count: int) -> bool:

@@ -3,6 +3,7 @@
 import copy
 import os
 import pickle
+import re
 import sys
 import tempfile
 from collections.abc import Callable
@@ -17,7 +18,7 @@ from . import _bundle, _launch
 from ._command import PathLike
 from ._describe import call_all, describe, hosts_of
 from ._settings import Keys, job_of, look_up
-from ._task import Task
+from ._task import ExtraState, Task, uncompiled
 from .callback import check_callback
 from .client import Record
 from .errors import Refused
@@ -86,6 +87,8 @@ class Trainer:
 
         last = out / _bundle.LAST_WEIGHTS
         load_weights(module, last if last.exists() else out / "model.safetensors")
+        if (out / _bundle.EXTRA_STATES).exists():
+            ExtraState(module).set(pickle.loads((out / _bundle.EXTRA_STATES).read_bytes()))
         if (out / _bundle.CALLBACK_STATES).exists():
             for index, state in pickle.loads((out / _bundle.CALLBACK_STATES).read_bytes()).items():
                 if index < len(self._callbacks):  # the rest are the module's own
@@ -115,8 +118,9 @@ class Trainer:
         if self._out is not None and self.out is None:
             _launch.check_unused(Path(self._out))
 
-        job = {"name": type(task.module).__name__.lower(), **copy.deepcopy(self._job)}
+        job = {"name": task.module_class.__name__.lower(), **copy.deepcopy(self._job)}
         bundle = describe(stage, task, train, val, list(self._callbacks), job)
+        bundle.plan.keeps_compiled_names = resume is not None and has_compiled_names(Path(resume))
         if self._cluster is None and not torch.cuda.is_available():
             keep_off_gpus(job)
 
@@ -149,16 +153,29 @@ class Trainer:
         return out
 
 
+def has_compiled_names(resume: Path) -> bool:
+    """The first release stored tensors under such names, and a job that resumes cannot rename them."""
+    states = [
+        *resume.glob("state.pb"),
+        *resume.glob("step-*/state.pb"),
+        *resume.glob("checkpoints/step-*/state.pb"),
+    ]
+    fact = re.compile(rb"(?s)the model's tensor \d+\x12.{1,2}[^ ]*_orig_mod\.")
+    return any(fact.search(state.read_bytes()) for state in states)
+
+
 def load_weights(module: nn.Module, path: Path) -> None:
     """A buffer may have been None, or of another shape."""
-    state = module.state_dict()
+    state = {uncompiled(name): value for name, value in module.state_dict().items()}
     with safe_open(path, "pt") as stored:
-        for name in stored.keys():
-            value = stored.get_tensor(name)
+        for key in stored.keys():
+            name, value = uncompiled(key), stored.get_tensor(key)
+            owner, _, attribute = name.rpartition(".")
+            if attribute == "_extra_state":  # which is for set_extra_state
+                continue
             if name in state and state[name].shape == value.shape:
                 state[name].copy_(value)
             else:
-                owner, _, attribute = name.rpartition(".")
                 setattr(module.get_submodule(owner), attribute, value.clone())
 
 

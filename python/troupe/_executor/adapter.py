@@ -10,6 +10,7 @@ from typing import TYPE_CHECKING, Any
 import cloudpickle
 import torch
 
+from .._task import ExtraState
 from ..callback import Hook, find_hooks, overrides
 from ..errors import JobFailed
 from . import abi
@@ -26,9 +27,10 @@ IN_VALIDATE = ("setup", "teardown", "on_exception", "on_membership_change", "on_
 
 
 @contextmanager
-def unchanged(tensors: list[torch.Tensor]) -> Iterator[None]:
-    copies = [tensor.detach().to("cpu", copy=True) for tensor in tensors]
+def unchanged(tensors: list[torch.Tensor], extra: ExtraState) -> Iterator[None]:
+    copies, states = [tensor.detach().to("cpu", copy=True) for tensor in tensors], extra.get()
     yield
+    extra.set(states)
     for tensor, copy in zip(tensors, copies, strict=True):
         tensor.data.copy_(copy)
 
@@ -109,7 +111,8 @@ class Adapter:
             if not self.is_ours and name in AFTER_BACKWARD:
                 stack.enter_context(self.guest.views.summed_gradients(handle))
             if not self.is_ours and self._is_replayed(name):
-                stack.enter_context(unchanged([*self.guest.views.parameters, *self.guest.module.buffers()]))
+                tensors = [*self.guest.views.parameters, *self.guest.module.buffers()]
+                stack.enter_context(unchanged(tensors, ExtraState(self.guest.module)))
             self._call(name, self.hooks[name], given)
             if not self.is_ours and not name.endswith(("batch_start", "batch_end")):
                 self.guest.views.reclaim()

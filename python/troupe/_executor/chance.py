@@ -15,6 +15,7 @@ class Use(IntEnum):
     FORWARD = 2
     STREAM = 3
     SETUP = 4
+    EPOCH = 5
 
 
 def seed(*position: int) -> None:

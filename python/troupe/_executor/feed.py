@@ -1,14 +1,17 @@
 """Makes batches from the samples that troupe deals."""
 
 import bisect
+import functools
 import itertools
 from collections import deque
 from collections.abc import Iterator
 from typing import Any
 
+import numpy as np
 import torch
 from torch.utils.data import ConcatDataset, TensorDataset, default_collate
 
+from .._bundle import Plan
 from .._data import Data, Lane, is_stream
 from .chance import Strand, Use
 
@@ -17,6 +20,11 @@ END = object()
 
 def read_through(source: Any) -> Iterator[Any]:
     return iter(source) if is_stream(source) else (source[index] for index in range(len(source)))
+
+
+@functools.cache
+def permutation(seed: int, lane: int, count: int) -> Any:
+    return np.random.default_rng([seed, lane]).permutation(count)
 
 
 class Cursor:
@@ -52,8 +60,8 @@ class Cursor:
 
 
 class Feed:
-    def __init__(self, data: Data, seed: int, batch_size: int) -> None:
-        self.data, self.seed, self.batch_size = data, seed, batch_size
+    def __init__(self, data: Data, plan: Plan, is_training: bool) -> None:
+        self.data, self.plan, self.is_training = data, plan, is_training
         self.starts = [0, *itertools.accumulate(lane.count for lane in data.lanes)]
         self.cursors: dict[int, tuple[int, Cursor]] = {}  # by lane, with its epoch
         self.maps: dict[int, Any] = {
@@ -65,8 +73,8 @@ class Feed:
     def _read_stream(self, lane: int, epoch: int, first: int, count: int) -> list[Any]:
         begun, cursor = self.cursors.get(lane, (-1, None))
         if cursor is None or begun != epoch or first < cursor.earliest:
-            strand = Strand(self.seed, Use.STREAM, epoch, lane)
-            cursor = Cursor(self.data.name, self.data.lanes[lane], 2 * self.batch_size, strand)
+            strand = Strand(self.plan.worker_seed, Use.STREAM, epoch, lane)
+            cursor = Cursor(self.data.name, self.data.lanes[lane], 2 * self.plan.batch_size, strand)
             self.cursors[lane] = epoch, cursor
         return cursor.take(first, count)
 
@@ -79,8 +87,10 @@ class Feed:
 
         dataset = self.maps[lane]
         if self.data.lanes[lane].dropped and self.data.shuffle:  # so that each epoch drops others
-            turn = hash((self.seed, epoch, lane))
+            turn = hash((self.plan.seed, epoch, lane))
             indices = [(index + turn) % len(dataset) for index in indices]
+        if self.is_training and self.plan.shuffle_seed:
+            indices = permutation(self.plan.shuffle_seed, lane, len(dataset))[indices].tolist()
         if type(dataset) is TensorDataset and self.data.collate is default_collate:
             chosen = torch.tensor(indices)
             return [tensor.index_select(0, chosen) for tensor in dataset.tensors]

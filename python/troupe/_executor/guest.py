@@ -14,11 +14,12 @@ import torch
 from torch import nn
 
 from .. import _bundle
+from .._task import enter_train_mode
 from ..callback import is_lightnings, overrides
 from ..worker import Worker
 from . import abi, chance
 from .adapter import Adapter
-from .keepers import Closing, ModuleState, Rates
+from .keepers import Closing, Epochs, ModuleState, Plateaus, Rates
 from .metrics import Metrics
 from .passes import Passes
 from .views import Views
@@ -46,13 +47,13 @@ class Guest:
 
         bundle = self.bundle = _bundle.load(folder)
         self.plan, self.module = bundle.plan, bundle.task.module
-        chance.seed(self.plan.seed, chance.Use.SETUP)
+        chance.seed(self.plan.worker_seed, chance.Use.SETUP)
         self.worker = Worker(self.plan, bundle.task)
         self.worker.device = torch.device("cuda:0" if is_on_gpu else "cpu")
         self.lifetime = ExitStack()
         self.lifetime.enter_context(self.worker._attached())
         if not bundle.task.is_lightning:
-            self.module.train()
+            enter_train_mode(self.module)
 
         self.optimization = self.worker._optimization = (
             bundle.task.configure() if self.plan.stage == "fit" else None
@@ -84,7 +85,8 @@ class Guest:
         self.module.to(self.worker.device)
         for parameter, weight in zip(learners.values(), self.first_weights, strict=True):
             parameter.data = torch.zeros((), device=self.worker.device).expand(weight.shape)
-        return Views(learners, frozen, self.worker.device)
+        named = {self.plan.stored_name(name): each for name, each in learners.items()}
+        return Views(named, frozen, self.worker.device)
 
     def _new_metrics(self) -> Metrics:
         self.worker.validating = self.worker._wants_stop = False
@@ -105,8 +107,8 @@ class Guest:
         return fresh
 
     def _adapt_callbacks(self) -> list[Adapter]:
-        """In Lightning's order: callbacks, the module, and then a scheduler that may watch what those log."""
-        state = ModuleState(self.worker)
+        """In Lightning's order: schedulers, callbacks, the module, and then plateau schedulers."""
+        state = ModuleState(self.worker, self.plan)
         self.passes.before_training = state.before_training
         ours = functools.partial(Adapter, self, is_ours=True)
 
@@ -117,14 +119,20 @@ class Guest:
             Adapter(self, type(each).__name__, functools.partial(self._copy_of, each))
             for each in self.bundle.callbacks
         ]
-        adapters += theirs
-        if self.bundle.task.is_lightning:
-            adapters.append(Adapter(self, "module", lambda: self.module))
+        own = [Adapter(self, "module", lambda: self.module)] if self.bundle.task.is_lightning else []
+        has_hooks = any(each.hooks for each in theirs + own)
+        rates = Rates(self.optimization, has_hooks) if self.optimization else None
+
+        if (epochs := Epochs(self.bundle.train, self.plan.worker_seed)).datasets:
+            adapters.append(ours("troupe.epochs", lambda: epochs))
+        if rates:
+            adapters.append(ours("troupe.rates", rates.reset))
+        adapters += theirs + own
         if overrides(data := self.bundle.task.datamodule, "state_dict"):
             keeper = SimpleNamespace(state_dict=data.state_dict, load_state_dict=data.load_state_dict)
             adapters.append(ours("datamodule", lambda: keeper))
-        if self.optimization:
-            adapters.append(ours("troupe.rates", Rates(self.optimization).reset))
+        if rates and any(each.reduce_on_plateau for each in rates.optimization.schedules):
+            adapters.append(ours("troupe.plateaus", functools.partial(Plateaus, rates)))
 
         closing = Closing(state, theirs)
         return [*adapters, ours("troupe.closing", lambda: closing)]
@@ -199,12 +207,12 @@ class Guest:
         self._enter()
         known = {id(each) for each in self.views.parameters}
         self.extras = {
-            name: value.detach().cpu().contiguous()
+            self.plan.stored_name(name): value.detach().cpu().contiguous()
             for name, value in self.module.state_dict(keep_vars=True).items()
             if torch.is_tensor(value)
             and value.dtype in DTYPES
             and id(value) not in known
-            and name not in self.views.names
+            and self.plan.stored_name(name) not in self.views.names
         }
         self.listing = abi.array(
             abi.Extra,

@@ -1,15 +1,18 @@
 """Callbacks of our own, which keep what PyTorch holds outside troupe's buffers alike on all workers."""
 
 import copy
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 import cloudpickle
 import torch
 from torch import nn
 
-from .._bundle import CALLBACK_STATES, LAST_WEIGHTS
+from .._bundle import CALLBACK_STATES, EXTRA_STATES, LAST_WEIGHTS, Plan
+from .._data import Data
 from .._optimizer import Optimization, Schedule
+from .._task import ExtraState, uncompiled
 from ..callback import overrides
+from . import chance
 from .passes import Attempt
 
 if TYPE_CHECKING:
@@ -19,20 +22,29 @@ if TYPE_CHECKING:
 Tensors = dict[str, torch.Tensor]
 
 
-class ModuleState:
-    """Buffers, training modes and which parameters are frozen. As under DDP, rank 0's buffers count."""
+class Snapshot(NamedTuple):
+    attempt: Attempt
+    buffers: Tensors
+    extra: dict[str, Any]
 
-    def __init__(self, worker: "Worker") -> None:
-        self.worker, self.module = worker, worker.lightning_module
+
+class ModuleState:
+    """Buffers, extra state, training modes, what is frozen, and the seeds. As under DDP, rank 0's count."""
+
+    def __init__(self, worker: "Worker", plan: Plan) -> None:
+        self.worker, self.module, self.plan = worker, worker.lightning_module, plan
+        self.extra = ExtraState(self.module)
         self.places = {
-            f"{prefix}.{name}".lstrip("."): (owner, name)
+            uncompiled(f"{prefix}.{name}".lstrip(".")): (owner, name)
             for prefix, owner in self.module.named_modules()
             for name, _ in owner.named_buffers(recurse=False)
             if name not in owner._non_persistent_buffers_set
         }
         self.first = self._copies()
+        self.parts = [each for each in self.module.modules() if "_orig_mod" not in each._modules]
+        self.first_modes = [each.training for each in self.parts]
         self.modes: list[bool] = []  # to go back to after validation
-        self.before: tuple[Attempt, Tensors] | None = None  # as they were when the latest step began
+        self.before: Snapshot | None = None  # as they were when the latest step began
         self.at_train_end: list[float] = []
         self.initial = self.state_dict()
 
@@ -64,44 +76,63 @@ class ModuleState:
     def before_training(self) -> None:
         """A step that is computed again must not count twice."""
         attempt = Attempt.of(self.worker)
-        if not self.places or (self.before and self.before[0] == attempt):
+        if not (self.places or self.extra.owners) or (self.before and self.before.attempt == attempt):
             return
-        if self.before and self.before[0].step == attempt.step:
-            self._put(self.before[1])
-        self.before = attempt, self._copies()
+        if self.before and self.before.attempt.step == attempt.step:
+            self._put(self.before.buffers)
+            self.extra.set(self.before.extra)
+        self.before = Snapshot(attempt, self._copies(), self.extra.get())
 
-    def _settled(self) -> Tensors:
-        """Without what a step under way has done to them."""
-        return (
-            self.before[1]
-            if self.before and self.before[0].step == self.worker.global_step
-            else self._buffers()
-        )
+    def _settled(self) -> tuple[Tensors, dict[str, Any]]:
+        """Buffers and extra state, without what a step under way has done to them."""
+        if self.before and self.before.attempt.step == self.worker.global_step:
+            return self.before.buffers, self.before.extra
+        return self._buffers(), self.extra.get()
 
     def state_dict(self) -> dict[str, Any]:
+        buffers, extra = self._settled()
         return {
-            "buffers": self._changed(self._settled()),
-            "modes": self.modes or [each.training for each in self.module.modules()],
+            "buffers": self._changed(buffers),
+            "extra": extra,
+            "seeds": (self.plan.torch_seed, self.plan.shuffle_seed),
+            "first_modes": self.first_modes,
+            "modes": self.modes or [each.training for each in self.parts],
             "learning": [each.requires_grad for each in self.module.parameters()],
         }
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
-        self._put(state["buffers"])
-        self.before, self.modes = None, state["modes"]
+        """The first release stored no "extra", "seeds" or "first_modes" in it."""
+        self._put({uncompiled(key): value for key, value in state["buffers"].items()})
+        self.extra.set(state.get("extra", {}))
+        self.plan.torch_seed, self.plan.shuffle_seed = state.get("seeds", (0, 0))
+        self.before, self.modes = None, self._modes_from(state)
         for parameter, learns in zip(self.module.parameters(), state["learning"], strict=True):
             parameter.requires_grad_(learns)
         if not self.worker.validating:
             self._restore_modes()
 
+    def _modes_from(self, state: dict[str, Any]) -> list[bool]:
+        """A part that the caller has put into another mode since the checkpoint keeps that."""
+        modes = state["modes"]
+        if len(modes) != len(self.parts):  # the first release counted torch.compile's wrappers
+            modes = [
+                mode for mode, each in zip(modes, self.module.modules(), strict=True) if each in self.parts
+            ]
+        firsts = state.get("first_modes", [True] * len(modes))
+        return [
+            saved if theirs == ours else ours
+            for saved, theirs, ours in zip(modes, firsts, self.first_modes, strict=True)
+        ]
+
     def _restore_modes(self) -> None:
-        for each, mode in zip(self.module.modules(), self.modes, strict=True):
+        for each, mode in zip(self.parts, self.modes, strict=True):
             each.training = mode
         self.modes = []
 
     def on_validation_start(self, trainer: "Worker", module: nn.Module) -> None:
         if self.places:
             self._put(trainer.broadcast(self._changed(self._buffers())))
-        self.modes = self.modes or [each.training for each in module.modules()]
+        self.modes = self.modes or [each.training for each in self.parts]
         module.eval()
         trainer.validating = True
 
@@ -115,6 +146,24 @@ class ModuleState:
     def end_validation(self) -> None:
         self._restore_modes()
         self.worker.validating = False
+
+
+class Epochs:
+    """Calls the training data's set_epoch before other hooks can. A newcomer catches up with this hook."""
+
+    def __init__(self, data: Data, seed: int) -> None:
+        self.datasets, self.seed = [each for each in data.sources if hasattr(each, "set_epoch")], seed
+        self.lengths = self._lengths()
+
+    def _lengths(self) -> list[int]:
+        return [len(each) for each in self.datasets if hasattr(each, "__len__")]
+
+    def on_train_epoch_start(self, trainer: "Worker", module: object) -> None:
+        chance.seed(self.seed, chance.Use.EPOCH, trainer.current_epoch)
+        for dataset in self.datasets:
+            dataset.set_epoch(trainer.current_epoch)
+        if self._lengths() != self.lengths:
+            raise ValueError("train: a set_epoch that changes the dataset's length is not supported")
 
 
 class Closing:
@@ -138,13 +187,16 @@ class Closing:
         states = {i: each.owner.state_dict() for i, each in enumerate(self.callbacks) if each.has_state}
         if trainer.rank == 0 and states:
             trainer.write_file(CALLBACK_STATES, cloudpickle.dumps(states))
+        if trainer.rank == 0 and self.state.extra.owners:
+            trainer.write_file(EXTRA_STATES, cloudpickle.dumps(self.state.extra.get()))
 
 
 class Rates:
     """Steps the schedulers when Lightning would, and keeps the settings of the parameter groups."""
 
-    def __init__(self, optimization: Optimization) -> None:
-        self.optimization = optimization
+    def __init__(self, optimization: Optimization, has_hooks: bool) -> None:
+        self.optimization, self.has_hooks = optimization, has_hooks
+        self.first_groups = copy.deepcopy(self._groups())  # as the caller configured them
         self.initial = copy.deepcopy(self.state_dict())
         vars(optimization.optimizer)["_opt_called"] = True  # or schedulers warn that it has not stepped
         if optimization.schedules:
@@ -154,10 +206,14 @@ class Rates:
         self.load_state_dict(copy.deepcopy(self.initial))
         return self
 
-    def state_dict(self) -> dict[str, Any]:
+    def _groups(self) -> list[dict[str, Any]]:
         groups = self.optimization.optimizer.param_groups
+        return [{key: value for key, value in group.items() if key != "params"} for group in groups]
+
+    def state_dict(self) -> dict[str, Any]:
         return {
-            "groups": [{key: value for key, value in group.items() if key != "params"} for group in groups],
+            "groups": self._groups(),
+            "first_groups": self.first_groups,
             "schedulers": [schedule.scheduler.state_dict() for schedule in self.optimization.schedules],
         }
 
@@ -169,6 +225,37 @@ class Rates:
             group.update(settings)
         for schedule, saved in zip(schedules, state["schedulers"], strict=True):
             schedule.scheduler.load_state_dict(saved)
+        self._apply_changes(state.get("first_groups") or self._infer_first_groups())
+
+    def _infer_first_groups(self) -> list[dict[str, Any]]:
+        """The first release did not store them. These are the settings that cannot have moved since."""
+        if not (self.optimization.schedules or self.has_hooks):
+            return self._groups()
+        return [{key: group[key] for key in group if key.endswith("_lr")} for group in self._groups()]
+
+    def _apply_changes(self, earlier: list[dict[str, Any]]) -> None:
+        """What the caller configures otherwise than the checkpoint's job did replaces what was loaded."""
+        groups, has_new_rate = self.optimization.optimizer.param_groups, False
+        for group, old, new in zip(groups, earlier, self.first_groups, strict=True):
+            changes = {key: value for key, value in new.items() if old.get(key, value) != value}
+            has_new_rate |= any(key == "lr" or key.endswith("_lr") for key in changes)
+            if "lr" in changes and old["lr"]:  # a plateau or a hook may have lowered it
+                changes["lr"] = new["lr"] * (group["lr"] / old["lr"])
+            group.update(copy.deepcopy(changes))
+        if has_new_rate and not all(each.reduce_on_plateau for each in self.optimization.schedules):
+            self._replay_schedule()
+
+    def _replay_schedule(self) -> None:
+        """Each kind of scheduler keeps the rate in its own way, so the new one is stepped to where it was."""
+        scheduler, *others = (each.scheduler for each in self.optimization.schedules)
+        if others or not hasattr(scheduler, "last_epoch"):
+            raise ValueError(
+                "a new lr on resume is not supported with several schedulers, or without last_epoch"
+            )
+        reached = scheduler.last_epoch
+        self.reset()
+        for _ in range(reached - scheduler.last_epoch):
+            scheduler.step()
 
     def _step(self, schedule: Schedule, worker: "Worker") -> None:
         metric = worker.callback_metrics.get(schedule.monitor or "") if schedule.reduce_on_plateau else None
@@ -181,21 +268,42 @@ class Rates:
         else:
             schedule.scheduler.step(*([] if metric is None else [metric]))
 
-    def _step_all(self, interval: str, count: int, worker: "Worker", plateaus: tuple[bool, ...]) -> None:
+    def step_all(self, interval: str, worker: "Worker", plateaus: bool) -> None:
+        batches = (worker.global_step - 1) % worker.num_training_batches + 1
+        count = batches if interval == "step" else worker.current_epoch + 1
         for schedule in self.optimization.schedules:
             if (
                 schedule.interval == interval
                 and count % schedule.frequency == 0
-                and schedule.reduce_on_plateau in plateaus
+                and schedule.reduce_on_plateau == plateaus
             ):
                 self._step(schedule, worker)
 
     def _end_batch(self, trainer: "Worker", module: object) -> None:
-        batches = (trainer.global_step - 1) % trainer.num_training_batches + 1
-        self._step_all("step", batches, trainer, plateaus=(False, True))
-        if batches == trainer.num_training_batches:
-            self._step_all("epoch", trainer.current_epoch + 1, trainer, plateaus=(False,))
+        self.step_all("step", trainer, plateaus=False)
+        if is_epoch_done(trainer):
+            self.step_all("epoch", trainer, plateaus=False)
+
+
+class Plateaus:
+    """Steps the schedulers that monitor a metric: after validation and the hooks that may log it."""
+
+    def __init__(self, rates: Rates) -> None:
+        self.rates = rates
+
+    def on_train_batch_end(self, trainer: "Worker", module: object) -> None:
+        if not (is_epoch_done(trainer) and trainer.num_val_batches[0]):
+            self.rates.step_all("step", trainer, plateaus=True)
+
+    def on_validation_end(self, trainer: "Worker", module: object) -> None:
+        if is_epoch_done(trainer):
+            self.rates.step_all("step", trainer, plateaus=True)
 
     def on_train_epoch_end(self, trainer: "Worker", module: object) -> None:
-        if trainer.global_step % trainer.num_training_batches == 0:  # a job may resume inside an epoch
-            self._step_all("epoch", trainer.current_epoch + 1, trainer, plateaus=(True,))
+        if is_epoch_done(trainer):
+            self.rates.step_all("epoch", trainer, plateaus=True)
+
+
+def is_epoch_done(worker: "Worker") -> bool:
+    """A job may stop and resume inside one."""
+    return worker.global_step % worker.num_training_batches == 0
