@@ -16,6 +16,7 @@ class Classifier(L.LightningModule):
         self.save_hyperparameters()
         self.net = nn.Sequential(nn.Linear(6, width), nn.LayerNorm(width), nn.GELU(), nn.Linear(width, 3))
         self.accuracy = torchmetrics.Accuracy("multiclass", num_classes=3)
+        self.seen, self.seen_in_hook, self.validated = (torchmetrics.SumMetric() for _ in range(3))
 
     def forward(self, x):
         return self.net(x)
@@ -23,23 +24,41 @@ class Classifier(L.LightningModule):
     def training_step(self, batch, batch_idx):
         loss = F.cross_entropy(self(batch[0]), batch[1])
         self.log("train_loss", loss, on_step=True, on_epoch=True, prog_bar=True)
+        self.seen.update(len(batch[0]))
+        self.seen(0)  # a step's value that does not depend on the workers' shares
+        self.log("seen", self.seen, on_step=True, on_epoch=False)
         return {"loss": loss}
+
+    def on_train_batch_end(self, outputs, batch, batch_idx):
+        self.log(
+            "mean_rate", self.optimizers().param_groups[0]["lr"], on_step=False, on_epoch=True, batch_size=1
+        )
+        self.seen_in_hook.update(1 / self.workers)
+        self.seen_in_hook(0)
+        self.log("seen_in_hook", self.seen_in_hook)
 
     def validation_step(self, batch, batch_idx):
         scores = self(batch[0])
         self.accuracy(scores, batch[1])
         self.log_dict({"val_loss": F.cross_entropy(scores, batch[1]), "val_acc": self.accuracy})
         self.log("highest", scores.max(), reduce_fx="max")
+        self.validated.update(len(scores))
+        self.validated(0)
+        self.log("validated", self.validated, on_step=True, on_epoch=False)
+        if self.workers == 1:
+            self.log_dict({"mean_highest": scores.max(), "mean_index": float(batch_idx)})
 
     def setup(self, stage):
         self.workers = self.trainer.world_size
 
     def on_validation_epoch_end(self):
         self.log("computed", self.accuracy.compute())
+        self.log("all_validated", self.validated.compute())
         self.log("shares", 12 / self.workers, reduce_fx="sum", sync_dist=True)
 
     def on_train_epoch_end(self):
         self.log("position", float(100 * self.current_epoch + self.global_step))
+        self.log_dict({"all_seen": self.seen.compute(), "all_seen_in_hook": self.seen_in_hook.compute()})
         self.log("next_rate", self.optimizers().param_groups[0]["lr"])
 
     def configure_optimizers(self):
@@ -71,7 +90,11 @@ class Sometimes(Classifier):
     def configure_optimizers(self):
         optimizer = torch.optim.Adam(self.parameters(), 0.01, weight_decay=0.05)
         scheduler = lr_scheduler.ReduceLROnPlateau(optimizer, "max", 0.5, patience=0)
-        return {"optimizer": optimizer, "lr_scheduler": {"scheduler": scheduler, "monitor": "val_loss"}}
+        by_step = lr_scheduler.ReduceLROnPlateau(optimizer, "max", 0.9, patience=0)
+        return [optimizer], [
+            {"scheduler": scheduler, "monitor": "val_loss"},
+            {"scheduler": by_step, "monitor": "val_loss", "interval": "step", "strict": False},
+        ]
 
 
 class Tied(Classifier):

@@ -32,7 +32,9 @@ def test_it_ends_as_under_lightning(kind, workers):
     theirs, before = copy.deepcopy(ours), copy.deepcopy(ours.state_dict())
     train, val = (
         DataLoader(samples(50), 16, drop_last=kind is lit.Classifier),
-        DataLoader(samples(21, seed=1), 16),
+        DataLoader(samples(21, seed=1), 4, drop_last=True)
+        if workers == 1
+        else DataLoader(samples(21, seed=1), 16),
     )
 
     reference = L.Trainer(
@@ -43,7 +45,7 @@ def test_it_ends_as_under_lightning(kind, workers):
         workers=workers,
         max_epochs=4,
         clip_grad_norm=0.8,
-        micro_batch_size=5,
+        micro_batch_size=8 if workers == 1 else 5,
         zero_stage=workers - 1,
         callbacks=[lit.Watcher()],
     )
@@ -51,6 +53,9 @@ def test_it_ends_as_under_lightning(kind, workers):
 
     assert_same_update(ours, theirs, before)
     expected = {name: float(value) for name, value in reference.callback_metrics.items()}
+    if workers > 1:  # each has only a share of a batch
+        del expected["mean_highest"], expected["mean_index"]
+    del trainer.callback_metrics["validated"]  # Lightning leaves out what validation logs only by step
     assert trainer.callback_metrics == pytest.approx(expected, rel=1e-3)
     assert ours._trainer is None and "log" not in vars(ours)
 
@@ -67,6 +72,7 @@ def test_validate_takes_a_datamodule_and_changes_nothing():
     module = lit.Classifier()
     before = copy.deepcopy(module.state_dict())
     found = troupe.Trainer().validate(module, Flowers())
+    del found[0]["validated"]  # Lightning leaves out what validation logs only by step
     assert found[0] == pytest.approx(
         L.Trainer(**QUIET).validate(module, Flowers(), verbose=False)[0], rel=1e-5
     )
@@ -100,6 +106,10 @@ def optimizing(make):
         (varied(training_epoch_end=lambda self, outputs: None), "training_epoch_end is not supported"),
         (varied(on_train_epoch_ends=lambda self: None), "did you mean 'on_train_epoch_end'"),
         (varied(training_step=lambda self, batch, index, optimizer_idx: 0), "expected .batch, batch_idx."),
+        (
+            torch.compile(varied(backward=lambda self, loss: None), backend="eager"),
+            "backward is not supported",
+        ),
         (hooked(), "net.0.bias has a hook"),
         (lit.Classifier().double(), "net.0.weight is torch.float64"),
     ],

@@ -19,12 +19,14 @@ def assert_identical(ours, theirs):
 
 def test_with_dropout_the_bits_are_the_same_after_kills_and_after_resuming():
     reference, calm = troupe.Trainer(max_epochs=6, **EXACT), Duck(nn.Dropout(0.3))
+    torch.manual_seed(7)
     reference.fit(calm, *DATA)
 
     trainer, victim = (
         troupe.Trainer(workers=(1, 3), max_steps=14, **EXACT),
         Victim({3: 0, 10: 1}, nn.Dropout(0.3)),
     )
+    torch.manual_seed(7)
     trainer.fit(victim, *DATA)
     assert column(trainer, "step") == list(range(1, 15)) and not column(trainer, "step", "rollback")
     pids = [{worker["pid"] for worker in workers} for workers in column(trainer, "workers", "membership")]
@@ -32,6 +34,7 @@ def test_with_dropout_the_bits_are_the_same_after_kills_and_after_resuming():
     assert metric(trainer, "train_loss_epoch")[:3] == pytest.approx(metric(reference, "train_loss_epoch")[:3])
 
     resumed = Duck(nn.Dropout(0.3))
+    torch.manual_seed(8)  # the checkpoint's counts
     troupe.Trainer(workers=2, zero_stage=2, max_epochs=6, **EXACT).fit(resumed, *DATA, resume=trainer.out)
     assert_identical(resumed, calm)
 
@@ -59,8 +62,9 @@ def test_on_a_cluster_whose_nodes_lack_the_code(cluster):
     for name in "ab":
         cluster.add_node(name, 1, env={"TROUPE_PYTHON": sys.executable})
     here, there = Duck(), Duck()
-    troupe.Trainer(max_epochs=2, **EXACT).fit(here, *DATA)
-    trainer = troupe.Trainer(workers=2, max_epochs=2, cluster=cluster.file, **EXACT)
+    troupe.Trainer(max_epochs=2, seed=3, **EXACT).fit(here, *DATA)
+    torch.manual_seed(7)  # the keyword counts
+    trainer = troupe.Trainer(workers=2, max_epochs=2, seed=3, cluster=cluster.file, **EXACT)
     trainer.fit(there, *DATA)
     assert column(trainer, "backend", "membership") == ["gloo"]
     assert_identical(there, here)

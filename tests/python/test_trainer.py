@@ -55,6 +55,7 @@ class Everything(troupe.Callback):
     def on_train_epoch_end(self, trainer, module, outputs):
         trainer.log("outputs", sum(each["loss"] for each in outputs))
         trainer.log("ranks", sum(trainer.all_gather(trainer.rank + 1)))
+        trainer.log("val_f1", 0.5 + trainer.current_epoch / 10)
         trainer.set_learning_rate(0.001)
 
 
@@ -65,7 +66,7 @@ class Stopper:
 
 def test_callbacks_of_python_and_stock_ones_work_together_in_fp16():
     module = Duck(nn.BatchNorm1d(17))
-    callbacks = [Everything(), Stopper(), {"plugin": "best_model"}]
+    callbacks = [Everything(), Stopper(), {"plugin": "best_model", "monitor": "val_f1"}]
     trainer = troupe.Trainer(workers=2, max_epochs=9, batch_size=16, precision="fp16", callbacks=callbacks)
     trainer.fit(module, samples(32), samples(9))
 
@@ -74,8 +75,9 @@ def test_callbacks_of_python_and_stock_ones_work_together_in_fp16():
     assert metric(trainer, "ranks") == [3, 3]
     assert column(trainer, "lr") == pytest.approx([0.01, 0.01, 0.001, 0.0008])
     assert column(trainer, "loss_scale")[0] == 2**16
-    assert load_file(trainer.out / "best.safetensors").keys() == module.state_dict().keys()
     assert module.net[1].num_batches_tracked == 4
+    highest_f1 = load_file(trainer.out / "best.safetensors")
+    torch.testing.assert_close(highest_f1, module.state_dict(), rtol=0, atol=0)
 
 
 class Faulty(Duck):
@@ -162,6 +164,8 @@ def test_a_wrong_signature_is_refused_with_expected_and_found(hook, found):
         ({}, DataLoader(samples(8), 2), "batch_size is 4, but the DataLoader makes it 2"),
         ({}, samples(8).tensors, "use TensorDataset"),
         ({}, DataLoader(samples(8), 4, sampler=WeightedRandomSampler([1], 1)), "WeightedRandomSampler"),
+        ({}, DataLoader(samples(8), 4, num_workers=1, worker_init_fn=print), "worker_init_fn"),
+        ({}, DataLoader(Stream(samples(8)), 4, num_workers=2), "num_workers=2 is not supported"),
         ({}, [(sys.stdin.read, iter(x for x in ()))], "pickle"),
     ],
 )
@@ -169,3 +173,16 @@ def test_a_bad_job_is_refused_before_any_worker_starts(keywords, data, named):
     with pytest.raises(troupe.Refused, match=named):
         troupe.Trainer(max_epochs=1, batch_size=4, out="out", **keywords).fit(Duck(), data)
     assert not os.path.exists("out")
+
+
+@pytest.mark.parametrize(
+    ("size", "callbacks", "named"),
+    [
+        (3, [], "batch_size of 3 .* must then divide it"),
+        (2, [callback(on_validation_batch_end=lambda self, trainer, module: 0)], "on_validation_batch_end"),
+    ],
+)
+def test_validation_batches_that_cannot_be_kept_are_refused(size, callbacks, named):
+    trainer = troupe.Trainer(max_epochs=1, batch_size=4, callbacks=callbacks)
+    with pytest.raises(troupe.Refused, match=named):
+        trainer.fit(Duck(), samples(8), DataLoader(samples(8), size))
