@@ -55,6 +55,11 @@ void file_unmap(struct mapping *mapping)
     *mapping = (struct mapping){0};
 }
 
+bool mapping_begins_with(struct mapping mapping, const char *bytes, size_t size)
+{
+    return mapping.size >= size && memcmp(mapping.bytes, bytes, size) == 0;
+}
+
 static enum status read_open_file(int fd, const char *path, size_t limit, struct text *out, struct error *err)
 {
     for (size_t total = 0; total <= limit;) {
@@ -362,6 +367,12 @@ bool path_exists(const char *path)
 {
     struct stat info;
     return lstat(path, &info) == 0;
+}
+
+bool path_is_folder(const char *path)
+{
+    struct stat info;
+    return stat(path, &info) == 0 && S_ISDIR(info.st_mode);
 }
 
 bool paths_are_one(const char *a, const char *b)

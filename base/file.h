@@ -20,6 +20,8 @@ enum status file_map(const char *path, struct mapping *out, struct error *err);
 /* Accepts a zeroed mapping. */
 void file_unmap(struct mapping *mapping);
 
+bool mapping_begins_with(struct mapping mapping, const char *bytes, size_t size);
+
 /* Appends the file, which may be a pipe, to `out`. More than `limit` bytes are refused. */
 enum status file_read(const char *path, size_t limit, struct text *out, struct error *err);
 
@@ -83,6 +85,7 @@ void path_remove(const char *path);
 const char *path_temporary(void);
 
 bool path_exists(const char *path);
+bool path_is_folder(const char *path);
 bool paths_are_one(const char *a, const char *b); /* they lead to one file or folder */
 bool folder_holds(const char *folder, const char *name);
 

@@ -5,6 +5,7 @@
 
 #include <ctype.h>
 #include <errno.h>
+#include <fnmatch.h>
 #include <inttypes.h>
 #include <math.h>
 #include <stdio.h>
@@ -62,12 +63,22 @@ static bool refuse(struct error *err, const char *expected, const char *found)
     return error_set(err, false, "expected %s, found %s", expected, phrase_quoted(found).string);
 }
 
+/* 010 is eight to YAML 1.1, and what is left of 1,024 in a list. 10.000 is ten thousand in much of the world.
+ */
+static bool is_misleading(const char *numeral, int64_t value)
+{
+    return fnmatch("?([+-])[1-9]?([0-9])?([0-9]).000", numeral, FNM_EXTMATCH) == 0 ||
+           (fnmatch("?([+-])0+([0-9])", numeral, FNM_EXTMATCH) == 0 && (value >= 8 || value <= -8));
+}
+
 bool scalar_integer(const char *text, int64_t least, int64_t most, int64_t *out, struct error *err)
 {
     char numeral[NUMERAL_MAX];
     int64_t value;
     if (*take_numeral(text, numeral) || !numeral_integer(numeral, &value) || value < least || value > most)
         return refuse(err, phrase_integers(least, most).string, text);
+    if (is_misleading(numeral, value))
+        return refuse(err, "a whole number with no leading zero and no separator of thousands", text);
     *out = value;
     return true;
 }

@@ -15,6 +15,8 @@ static void print_estimates(const struct preflight *facts)
 {
     printf("\n# %zu parameters, %zu training and %zu validation samples\n", facts->parameters,
            facts->train_samples, facts->val_samples);
+    if (*facts->table)
+        printf("# %s\n", facts->table);
     printf("# %" PRId64 " steps, %" PRId64 " to an epoch\n", facts->total_steps, facts->steps_per_epoch);
     printf("# memory per worker, beside its data:\n");
     print_memory("parameters", facts->memory.parameters,

@@ -21,9 +21,10 @@ const struct flag_rule flags[FLAG_COUNT] = {
                   "replaces a dotted key of the job file with a YAML value; may be repeated"},
     [FLAG_RESUME] = {"--resume", "FROM",
                      "goes on from a checkpoint, a run's newest whole one, or with `submit` a job's id"},
-    [FLAG_WEIGHTS] = {"--weights", "FILE",
-                      "a safetensors file, or a run's folder; by default the job's model.weights"},
-    [FLAG_INPUT] = {"--input", "FILE", "a table, or an NPY or IDX file, of inputs; by default data.val"},
+    [FLAG_WEIGHTS] =
+        {"--weights", "FILE",
+         "a safetensors file, or a run's or a model's folder; by default the job's model.weights"},
+    [FLAG_INPUT] = {"--input", "FILE", "a table, or an NPY, NPZ or IDX file, of inputs; by default data.val"},
     [FLAG_PROMPT] = {"--prompt", "TEXT", "to continue, with a model whose tokens are bytes"},
     [FLAG_TOKENS] = {"--tokens", "LIST", "to continue, as in 464,3290"},
     [FLAG_LENGTH] = {"--length", "N", "tokens to add; by default 200"},

@@ -1,6 +1,6 @@
 /* `troupe predict`: each sample's class or values, as CSV or NPY. */
 #include "cli/trained.h"
-#include "worker/data/csv.h"
+#include "worker/data/table/csv.h"
 
 #include <fnmatch.h>
 #include <math.h>
@@ -53,7 +53,7 @@ static void write_csv_row(const struct trained *trained, const float *outputs, s
     for (size_t i = 0; i < count; i++)
         total += exp((double)outputs[i] - outputs[best]);
 
-    const char *label = schema_label_of(&trained->workload.schema, (int32_t)best);
+    const char *label = vocabulary_name(&trained->workload.schema.labels, (int32_t)best);
     csv_append_cell(out, label ? label : phrase_number((double)best).string);
     text_printf(out, ",%.6g\n", 1 / total);
 }
@@ -119,7 +119,8 @@ const struct command command_predict = {
     .summary = "uses a trained model on new inputs, or continues a prompt",
     .details =
         "Gives each sample's class and its probability, or its values, as CSV. An --out that ends in .npy gets\n"
-        "an array of class numbers or values. A model of tokens prints the prompt and its continuation.",
+        "an array of class numbers or values. A model of tokens prints the prompt and its continuation.\n"
+        "A source's options apply to --input as in --set input.encoding=latin1.",
     .flags = TAKES(WEIGHTS) | TAKES(INPUT) | TAKES(OUT) | TAKES(PROMPT) | TAKES(TOKENS) | TAKES(LENGTH) |
              TAKES(TEMPERATURE) | TAKES(SET),
     .operand_count = 1,

@@ -22,22 +22,6 @@ size_t memory_total(struct memory_use use)
     return use.parameters + use.gradients + use.optimizer + use.activations;
 }
 
-/* Only a warning: one list of globs may serve several models. */
-static void warn_of_idle_globs(const OptimizerSpec *optimizer, const struct model *model)
-{
-    for (size_t i = 0; i < optimizer->n_no_decay; i++) {
-        size_t tensor = 0;
-        while (tensor < model->tensor_count &&
-               fnmatch(optimizer->no_decay[i], model->tensors[tensor].name, 0) != 0)
-            tensor++;
-        if (tensor == model->tensor_count)
-            fprintf(
-                stderr,
-                "warning: optimizer.no_decay: %s matches no tensor; a glob matches a whole name, such as %s\n",
-                phrase_quoted(optimizer->no_decay[i]).string, model->tensors[tensor - 1].name);
-    }
-}
-
 /* With `device: auto`, each worker of a model gets a GPU if there are enough. */
 static void deal_gpus(JobSpec *job, struct workload *workload, struct faults *faults)
 {
@@ -83,6 +67,12 @@ static void measure(const struct workload *workload, struct preflight *out)
     out->val_samples = workload->val.samples;
     out->steps_per_epoch = plan.steps_per_epoch;
     out->total_steps = plan.total_steps;
+    if (workload->schema.column_count > 0) {
+        struct text description = {0};
+        schema_describe(&workload->schema, &description);
+        snprintf(out->table, sizeof out->table, "%s", description.data);
+        text_free(&description);
+    }
 
     struct error unused; /* on one node, auto is shm */
     const struct backend *backend;
@@ -187,10 +177,8 @@ static enum status examine(JobSpec *job, const char *resume, bool runs_here, str
         workload.device = &cpu_device;
     env_check(job, runs_here, faults);
 
-    if (has_model && faults->count == 0 && !excuses.any) {
-        warn_of_idle_globs(job->optimizer, &workload.model);
+    if (has_model && faults->count == 0 && !excuses.any)
         measure(&workload, out);
-    }
     enum status status =
         faults->count == 0 && resume
             ? resume_choose(job, resume, runs_here, excuses.any ? NULL : &workload, out->total_steps, err)

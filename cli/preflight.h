@@ -12,6 +12,7 @@ struct preflight {
     int64_t steps_per_epoch, total_steps;
     struct memory_use memory; /* of the worker that needs most */
     bool shares_parameters;
+    char table[4096]; /* how its columns make the inputs; empty if there is none */
 };
 
 /* Reads the job that `arguments` gives, and prints its faults to stderr. Unless it `runs_here`, this

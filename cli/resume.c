@@ -50,11 +50,12 @@ static enum status choose_checkpoint(JobSpec *job, const char *path, const struc
 
     if (workload)
         status = check_facts(workload, &checkpoint, err);
-    if (status == STATUS_OK && total_steps > 0 && checkpoint.state->step >= total_steps)
+    if (status == STATUS_OK && workload)
+        status = course_check_end(checkpoint.state, total_steps, err);
+    if (status == STATUS_OK && checkpoint.state->step == total_steps)
         fprintf(stderr,
-                "warning: the checkpoint is of step %" PRId64 ", and the job ends at step %" PRId64 "; "
-                "to train on, raise trainer.max_epochs or trainer.max_steps\n",
-                checkpoint.state->step, total_steps);
+                "The job ends at step %" PRId64 ", which the checkpoint has reached; " COURSE_END_ADVICE "\n",
+                total_steps);
 
     char *parent = path_join(checkpoint.folder, "..");
     if (status == STATUS_OK && paths_are_one(parent, job->checkpoint->dir))

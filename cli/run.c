@@ -9,8 +9,10 @@
 #include "cli/progress.h"
 #include "cli/trace.h"
 #include "rpc/client/watch.h"
+#include "rpc/job/job.h"
 #include "rpc/job/outputs.h"
 #include "rpc/proto/message.h"
+#include "worker/device/cpu/cpu.h"
 
 #include <ctype.h>
 #include <errno.h>
@@ -150,7 +152,7 @@ static enum status start_cluster(struct run *run, const char *folder, struct err
                             run->job->resources->gpus > 0, err);
 }
 
-/* This machine is the one node, whatever the job says of placement. */
+/* The node has been found to suit the job's labels and placement, and need not wait for that. */
 static enum status submit(struct run *run, struct error *err)
 {
     JobSpec here = *run->job;
@@ -225,6 +227,29 @@ static enum status check_memory(const struct preflight *facts, struct error *err
                      phrase_bytes(machine_memory()).string);
 }
 
+/* This machine is the one node, and has only the label that every node has. */
+static enum status check_placement(const JobSpec *job, struct error *err)
+{
+    if (strcmp(job->placement, "strict_spread") == 0 && job->workers->max > 1)
+        return error_set(err, STATUS_INVALID,
+                         "placement: strict_spread needs a node for each worker, and `run` has one; "
+                         "submit the job, or drop the key with --set placement=");
+
+    struct text ours = {0};
+    text_printf(&ours, JOB_KERNELS_LABEL "=");
+    cpu_name_kernels(&ours);
+    enum status status = STATUS_OK;
+    for (size_t i = 0; status == STATUS_OK && i < job->n_labels; i++)
+        if (strcmp(job->labels[i], ours.data) != 0)
+            status =
+                error_set(err, STATUS_INVALID,
+                          "labels: the job needs %s, and this machine has only %s, which TROUPE_KERNELS can "
+                          "change; submit the job, or drop its labels with --set labels=",
+                          phrase_quoted(job->labels[i]).string, ours.data);
+    text_free(&ours);
+    return status;
+}
+
 static void print_summary(const struct run *run, const char *folder)
 {
     const struct progress *progress = &run->progress;
@@ -271,7 +296,9 @@ static enum status run_job(const struct arguments *arguments, struct error *err)
     run.progress.passes_output = is_command;
     char *folder = arguments->values[FLAG_OUT] ? string_copy(arguments->values[FLAG_OUT]) : NULL;
 
-    status = check_memory(&facts, err);
+    status = check_placement(facts.job, err);
+    if (status == STATUS_OK)
+        status = check_memory(&facts, err);
     if (status == STATUS_OK)
         status = carry_out(&run, arguments->values, &folder, err);
     if (status == STATUS_OK && !is_command)

@@ -1,40 +1,54 @@
 #include "cli/trained.h"
 
+#include "base/memory.h"
 #include "base/whereabouts.h"
 #include "cli/preflight.h"
 #include "rpc/job/job.h"
 #include "rpc/proto/message.h"
 #include "worker/device/gpu.h"
 
-#include <fnmatch.h>
 #include <stdlib.h>
 #include <string.h>
 
-static bool names_a_table(const char *path)
+/* What is no array is a table, whatever its name. One that cannot be read is blamed when it is opened. */
+static bool holds_a_table(const char *path)
 {
-    return fnmatch("*.@(csv|tsv|txt)?(.gz)", path, FNM_EXTMATCH | FNM_CASEFOLD) == 0;
+    struct mapping file = {0};
+    bool is_table = file_map(path, &file, &(struct error){0}) == STATUS_OK && !array_detect(file);
+    file_unmap(&file);
+    return is_table;
 }
 
-static void use_input(JobSpec *job, const char *path)
+static void use_input(JobSpec *job, const char *path, const struct strings *options, struct faults *faults)
 {
     MESSAGE_CLEAR(job->data, val);
     SourceSpec *source = *MESSAGE_APPEND(job->data, val) = message_create(&source_spec__descriptor);
-    *(names_a_table(path) ? &source->csv : &source->x) = path_absolute(path);
+    *(holds_a_table(path) ? &source->csv : &source->x) = path_absolute(path);
+    job_read_input_options(source, options, faults);
 }
 
-static void open_data(struct trained *trained, struct faults *faults)
+/* Weights that name no columns have been found to take those of data.train. */
+static void open_data(struct trained *trained, const char *val_key, struct faults *faults)
 {
     struct workload *workload = &trained->workload;
     const DataSpec *data = trained->job->data;
-    bool lacks_schema = *data->train[0]->csv && workload->schema.columns.count == 0;
-    if (data->n_val == 0 || lacks_schema)
+    workload_recall_schema(workload, job_first_table(data->val, data->n_val), false, faults);
+    if (faults->count > 0)
+        return;
+
+    if (data->n_val == 0 ||
+        (job_first_table(data->train, data->n_train) && workload->schema.column_count == 0))
         workload_open_train(workload, true, faults);
-    workload_open_val(workload, true, faults);
+    if (strcmp(val_key, JOB_INPUT_KEY) == 0)
+        faults->file = NULL; /* which has no line about it */
+    workload_open_val(workload, val_key, true, faults);
     trained->data = data->n_val > 0 ? &workload->val : &workload->train;
 }
 
-static void open_workload(const struct arguments *arguments, struct trained *out, struct faults *faults)
+static void open_workload(const struct arguments *arguments, const struct strings *input_options,
+                          struct trained *out, struct faults *faults)
 {
+    const char *input = arguments->values[FLAG_INPUT];
     JobSpec *job = out->job;
     struct workload *workload = &out->workload;
     if (arguments->values[FLAG_WEIGHTS]) {
@@ -42,8 +56,8 @@ static void open_workload(const struct arguments *arguments, struct trained *out
             free(job->model->weights);
         job->model->weights = path_absolute(arguments->values[FLAG_WEIGHTS]);
     }
-    if (arguments->values[FLAG_INPUT])
-        use_input(job, arguments->values[FLAG_INPUT]);
+    if (input)
+        use_input(job, input, input_options, faults);
     if (!*job->model->weights)
         faults_add(faults, "model.weights", "is not set, so --weights is needed");
     if (faults->count > 0)
@@ -52,11 +66,29 @@ static void open_workload(const struct arguments *arguments, struct trained *out
     faults_excuse(faults, "backend");
     workload_open_model(workload, job, true, faults);
     if (faults->count == 0 && !arguments->values[FLAG_PROMPT] && !arguments->values[FLAG_TOKENS])
-        open_data(out, faults);
+        open_data(out, input ? JOB_INPUT_KEY : "data.val", faults);
 
     struct error unused; /* the device stays the CPU */
     if (strcmp(job->device, "auto") == 0 && !workload->model.is_cpu_only && gpus_might_exist())
         device_find("cuda", &workload->device, &unused);
+}
+
+/* The settings that are about --input go to `input_options`, and the others to the job. */
+static JobSpec *read_job(const struct arguments *arguments, struct strings *input_options,
+                         struct faults *faults)
+{
+    struct arguments rest = *arguments;
+    rest.lists[FLAG_SET] = (struct strings){0};
+    for (size_t i = 0; i < arguments->lists[FLAG_SET].count; i++) {
+        const char *setting = arguments->lists[FLAG_SET].items[i];
+        bool is_input = arguments->values[FLAG_INPUT] &&
+                        strncmp(setting, JOB_INPUT_KEY ".", strlen(JOB_INPUT_KEY ".")) == 0;
+        strings_add(is_input ? input_options : &rest.lists[FLAG_SET], string_copy(setting));
+    }
+
+    JobSpec *job = preflight_read_job(&rest, faults);
+    strings_free(&rest.lists[FLAG_SET]);
+    return job;
 }
 
 enum status trained_open(const struct arguments *arguments, struct trained *out, struct error *err)
@@ -64,14 +96,16 @@ enum status trained_open(const struct arguments *arguments, struct trained *out,
     exit_on_interrupt();
     whereabouts_report_crashes();
     struct faults faults = {0};
-    *out = (struct trained){.job = preflight_read_job(arguments, &faults)};
+    struct strings input_options = {0};
+    *out = (struct trained){.job = read_job(arguments, &input_options, &faults)};
     if (out->job && out->job->n_command > 0)
         faults_add(&faults, "command", "this job has no model");
     if (out->job && job_is_python(out->job))
         faults_add(&faults, "python",
                    "this job's model is a PyTorch module; use Trainer.validate, or call the module");
     if (out->job && faults.count == 0)
-        open_workload(arguments, out, &faults);
+        open_workload(arguments, &input_options, out, &faults);
+    strings_free(&input_options);
 
     enum status status = preflight_report(&faults, err);
     return status == STATUS_OK

@@ -18,7 +18,7 @@ target_include_directories(proto PUBLIC ${generated})
 
 troupe_library(job
   SOURCES job/document.c job/env.c job/faults.c job/keys.c job/lists.c job/paths.c job/resolve.c job/manifest.c job/node.c job/outputs.c job/parse.c job/plugins.c job/sources.c job/values.c
-          job/write.c
+          job/weights_files.c job/write.c
   USES proto PkgConfig::jansson PkgConfig::yaml)
 
 troupe_library(transport

@@ -1,6 +1,6 @@
 troupe_library(properties SOURCES fuzz/properties.c USES data)
 
-foreach(reader job array safetensors)
+foreach(reader job array safetensors table)
   # An object in every build, so that it cannot rot; a program only where libFuzzer is linked.
   add_library(fuzz_${reader}_entry OBJECT fuzz/entry.c)
   target_compile_definitions(fuzz_${reader}_entry PRIVATE PROPERTY=${reader}_holds)
@@ -56,6 +56,7 @@ unit_test(job properties)
 unit_test(layout train)
 unit_test(loader loader)
 unit_test(safetensors properties)
+unit_test(table properties)
 unit_test(transport transport)
 
 if(TROUPE_HAS_CUDA)

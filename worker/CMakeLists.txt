@@ -1,6 +1,6 @@
 find_library(BLIS_LIBRARY blis REQUIRED)
 find_path(BLIS_INCLUDE_DIR blis.h PATH_SUFFIXES blis REQUIRED)
-find_library(CSV_LIBRARY csv REQUIRED)
+find_library(UNISTRING_LIBRARY unistring REQUIRED)
 find_library(GLOO_LIBRARY gloo REQUIRED)
 
 troupe_library(device
@@ -41,9 +41,13 @@ troupe_library(collective
 target_compile_options(collective PRIVATE -idirafter ${CMAKE_CURRENT_SOURCE_DIR}/collective/gloo/missing)
 
 troupe_library(data
-  SOURCES data/array.c data/array_source.c data/dataset.c data/element.c data/csv.c data/decimal.c data/decoder.c data/gzip.c data/header.c data/schema.c data/stamps.c data/table.c data/table_source.c data/token_source.c
-          checkpoint/safetensors.c
-  USES job ${CSV_LIBRARY} PkgConfig::gzip PkgConfig::jansson PkgConfig::xxhash)
+  SOURCES data/array.c data/array_source.c data/contents.c data/dataset.c data/element.c data/gzip.c data/header.c
+          data/magic.c data/npz.c data/stamps.c data/token_source.c
+          data/table/advice.c data/table/convert.c data/table/csv.c data/table/decimal.cc data/table/infer.c data/table/layout.c
+          data/table/names.c data/table/notation.c data/table/schema.c data/table/schema_json.c data/table/source.c
+          data/table/survey.c data/table/table.c data/table/value.c data/table/vocabulary.c
+          checkpoint/model_folder.c checkpoint/safetensors.c
+  USES job ${UNISTRING_LIBRARY} PkgConfig::unpacking PkgConfig::jansson PkgConfig::xxhash)
 
 troupe_library(actor SOURCES actor/actor.c actor/callers.c actor/outbox.c USES client loader)
 troupe_library(node
@@ -56,6 +60,7 @@ troupe_library(train
   SOURCES checkpoint/checkpoint.c checkpoint/writer.c optim/optimizer.c optim/schedule.c
           train/agreement.c train/callbacks.c train/course.c train/deal.c train/executor.c train/facts.c
           train/gradients.c train/guest.c train/inference.c train/kernels.c train/layout.c train/loop.c train/model.c
+          train/model_config.c
           train/pass.c train/plan.c train/pretrained.c train/profile.c train/regroup.c train/restore.c train/scaler.c
           train/scene.c train/services.c train/shards.c train/snapshot.c train/station.c train/step.c train/trace.c
           train/traffic.c train/validate.c train/vote.c train/weights.c train/wishes.c train/workload.c

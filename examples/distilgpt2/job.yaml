@@ -3,7 +3,7 @@
 #   troupe run job.yaml --out runs/tuned
 name: distilgpt2
 workers: 2
-model: {plugin: gpt2, layers: 6, context: 256, weights: pretrained.safetensors}
+model: {plugin: gpt2, layers: 6, context: 256, weights: pretrained}
 data:
   train: {tokens: train.npy}
   val: {tokens: val.npy}

@@ -21,7 +21,9 @@ def main() -> None:
     cut = len(tokens) * 4 // 5
     np.save(args.into / "train.npy", tokens[:cut])
     np.save(args.into / "val.npy", tokens[cut:])
-    shutil.copyfile(hf_hub_download(MODEL, "model.safetensors"), args.into / "pretrained.safetensors")
+    (args.into / "pretrained").mkdir(exist_ok=True)
+    for name in "model.safetensors", "config.json":
+        shutil.copyfile(hf_hub_download(MODEL, name), args.into / "pretrained" / name)
 
 
 if __name__ == "__main__":

@@ -19,8 +19,6 @@ typedef struct troupe_trainer_api {
     uint64_t (*peak_memory)(troupe_trainer *);
     void (*log)(troupe_trainer *, const char *, double);
     void (*request_stop)(troupe_trainer *);
-
-    /* Since 1.1. */
     size_t (*samples)(troupe_trainer *);
     bool (*metric)(troupe_trainer *, const char *, double *);
     double (*learning_rate)(troupe_trainer *);

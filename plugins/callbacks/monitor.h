@@ -4,6 +4,7 @@
 #include <troupe/callback.h>
 
 #include <math.h>
+#include <regex.h>
 #include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
@@ -25,6 +26,32 @@ struct saved_monitor {
     char subject[512];
 };
 
+static inline bool monitor_name_has(const char *name, const char *pattern)
+{
+    regex_t words;
+    if (regcomp(&words, pattern, REG_EXTENDED | REG_ICASE | REG_NOSUB) != 0)
+        return false;
+    bool is_there = regexec(&words, name, 0, NULL, 0) == 0;
+    regfree(&words);
+    return is_there;
+}
+
+/* 1 if the name says that less is better, -1 if more is, and 0 if it says neither. A loss is a loss whatever
+ * it is made of, as dice_loss is, unless it is negated or merely qualifies the rest. */
+static inline int monitor_guess_sign(const char *name)
+{
+#define WHOLE_WORD(words) "(^|[^a-z])(" words ")([^a-z]|$)"
+    if (monitor_name_has(name,
+                         WHOLE_WORD("neg|negative|minus|inverse|gain|drop|gap|reduction|improvement|scale")))
+        return 0;
+    if (monitor_name_has(name, "loss|error|perplexity|" WHOLE_WORD("err|r?mse|mae|mape|nll|ppl|wer|cer")))
+        return 1;
+    return -monitor_name_has(
+        name, "accuracy|precision|recall|acc([^a-z]|$)|" WHOLE_WORD(
+                  "f1|f1score|auc|auroc|auprc|m?ap|m?iou|dice|mcc|r2|bleu|rougel?|ndcg|reward"));
+#undef WHOLE_WORD
+}
+
 /* A plugin's state begins with its monitor, so that it can use these as its hooks. */
 
 static inline troupe_status monitor_create(void **self, size_t size, troupe_options *options)
@@ -38,7 +65,10 @@ static inline troupe_status monitor_create(void **self, size_t size, troupe_opti
 
     monitor->name = troupe_option_text(options, "monitor", "val_loss");
     int mode = troupe_option_choice(options, "mode", modes);
-    monitor->sign = mode == 2 || (mode == 0 && strstr(monitor->name, "acc")) ? -1 : 1;
+    monitor->sign = mode == 0 ? monitor_guess_sign(monitor->name) : mode == 1 ? 1 : -1;
+    if (monitor->sign == 0)
+        troupe_option_refuse(options, "mode",
+                             "the metric's name does not tell which way is better; set it to min or max");
     monitor->min_delta = troupe_option_number(options, "min_delta", 0, 0, INFINITY);
     monitor->file = "";
     monitor->record = (struct record){.best = INFINITY, .step = -1};

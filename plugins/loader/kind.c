@@ -21,7 +21,6 @@ const struct plugin_kind plugin_kind_callback = {
     .hooks = callback_hooks,
     .hook_count = COUNT_OF(callback_hooks),
     .together = (const int[]){TROUPE_ID_join_step, TROUPE_ID_join_main, TROUPE_ID_join_post, -1},
-    .least_payload = offsetof(troupe_outputs, count) + sizeof(uint64_t),
     .payload = sizeof(troupe_outputs),
 };
 
@@ -30,7 +29,6 @@ const struct plugin_kind plugin_kind_model = {
     .hooks = model_hooks,
     .hook_count = COUNT_OF(model_hooks),
     .needs_every_hook = true,
-    .least_payload = sizeof(troupe_matrix),
     .payload = sizeof(troupe_matrix),
 };
 
@@ -39,7 +37,6 @@ const struct plugin_kind plugin_kind_actor = {
     .hooks = actor_hooks,
     .hook_count = TROUPE_ID_method,
     .method = &actor_hooks[TROUPE_ID_method],
-    .least_payload = offsetof(troupe_request, size) + sizeof(size_t),
     .payload = sizeof(troupe_request),
 };
 

@@ -18,7 +18,7 @@ struct plugin_kind {
     const struct hook_rule *method; /* if it may also have any number named "method NAME" */
     const int *together;            /* hooks of which a plugin has all or none; -1 last */
     bool needs_every_hook;
-    size_t least_payload, payload; /* in ABI minor 0, and now */
+    size_t payload; /* the size of the struct that its hooks are passed */
 };
 
 extern const struct plugin_kind plugin_kind_callback, plugin_kind_model, plugin_kind_actor;

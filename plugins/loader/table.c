@@ -21,7 +21,7 @@ static enum status check_header(const troupe_plugin *entry, const struct plugin_
     if (strcmp(entry->kind, kind->name) != 0)
         return error_set(err, STATUS_INVALID, "expected a %s plugin, found a %s plugin", kind->name,
                          entry->kind);
-    if (entry->payload_size < kind->least_payload || entry->payload_size > kind->payload)
+    if (entry->payload_size != kind->payload)
         return error_set(err, STATUS_INVALID,
                          "size of the structs passed to hooks: expected %zu bytes, found %u", kind->payload,
                          entry->payload_size);

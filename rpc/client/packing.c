@@ -5,7 +5,7 @@
 #include "rpc/files/blobs.h"
 #include "rpc/files/entry.h"
 #include "rpc/job/job.h"
-#include "rpc/job/outputs.h"
+#include "rpc/job/weights_files.h"
 #include "rpc/proto/message.h"
 
 #include <stdio.h>
@@ -181,16 +181,20 @@ static void take_along(struct packing *packing, char **path)
 }
 
 /* `path` has been taken along as `name`. */
-static void take_schema(struct packing *packing, const char *path, const char *name)
+static void take_companions(struct packing *packing, const char *path, const char *name)
 {
+    struct strings companions = {0};
+    weights_list_companions(path, &companions);
     char *here = path_folder(path), *there = path_folder(name);
-    char *schema = path_join(here, OUTPUT_SCHEMA), *copy = path_join(there, OUTPUT_SCHEMA);
-    if (path_exists(schema))
-        add_path(packing, schema, copy + strlen("./"));
-    free(copy);
-    free(schema);
+    for (size_t i = 0; i < companions.count; i++) {
+        char *original = path_join(here, companions.items[i]), *copy = path_join(there, companions.items[i]);
+        add_path(packing, original, copy + strlen("./"));
+        free(copy);
+        free(original);
+    }
     free(there);
     free(here);
+    strings_free(&companions);
 }
 
 static void take_if_relative(void *context, const char *key, char **path)
@@ -201,8 +205,8 @@ static void take_if_relative(void *context, const char *key, char **path)
 
     char *original = string_copy(*path);
     take_along(packing, path);
-    if (strcmp(key, "model.weights") == 0)
-        take_schema(packing, original, *path);
+    if (strcmp(key, "model.weights") == 0 && !path_is_folder(original))
+        take_companions(packing, original, *path);
     free(original);
 }
 

@@ -3,9 +3,12 @@
 #include "base/memory.h"
 #include "base/numbers.h"
 
+#include <fnmatch.h>
 #include <stdlib.h>
 #include <string.h>
 #include <yaml.h>
+
+#define STANDARD_TAG "tag:yaml.org,2002:"
 
 struct anchor {
     char *name;
@@ -23,7 +26,8 @@ struct parser {
     size_t nodes;
     struct anchor *anchors;
     size_t anchor_count;
-    struct node *discarded; /* repeated keys' values, which anchors may still point into */
+    struct node
+        *discarded; /* the values of repeated keys and of merge keys, which anchors may still point into */
 };
 
 static int line_at(const struct parser *parser, size_t lines_before)
@@ -121,6 +125,38 @@ static struct node *read_alias(struct parser *parser, int depth)
     return give_up(parser, current_line(parser), err.message);
 }
 
+/* A key gives its value a type, so the standard tags add nothing. Any other asks for something that is not
+ * done. PyYAML writes a tuple with a tag of its own. */
+static bool check_tag(struct parser *parser, const yaml_char_t *tag)
+{
+    const char *allowed = parser->event.type == YAML_SCALAR_EVENT ? STANDARD_TAG "@(str|int|float|bool|null)"
+                          : parser->event.type == YAML_SEQUENCE_START_EVENT ? STANDARD_TAG
+                              "@(seq|python/tuple)"
+                                                                            : STANDARD_TAG "map";
+    const char *name = (const char *)tag;
+    if (!name || fnmatch(allowed, name, FNM_EXTMATCH) == 0)
+        return true;
+
+    bool is_standard = strncmp(name, STANDARD_TAG, strlen(STANDARD_TAG)) == 0;
+    struct error err;
+    error_format(
+        &err, "the YAML tag %s%.80s is not supported; write the value itself, in quotes if it begins with !",
+        is_standard ? "!!" : "", name + (is_standard ? strlen(STANDARD_TAG) : 0));
+    give_up(parser, current_line(parser), err.message);
+    return false;
+}
+
+static bool has_tag(const yaml_event_t *scalar, const char *tag)
+{
+    return scalar->data.scalar.tag && strcmp((const char *)scalar->data.scalar.tag, tag) == 0;
+}
+
+/* Neither quotes nor a tag make it mere text. */
+static bool is_plain(const yaml_event_t *scalar)
+{
+    return scalar->data.scalar.style == YAML_PLAIN_SCALAR_STYLE && !has_tag(scalar, YAML_STR_TAG);
+}
+
 static struct node *read_scalar(struct parser *parser)
 {
     static const char *const nulls[] = {"", "~", "null", "Null", "NULL"};
@@ -128,9 +164,11 @@ static struct node *read_scalar(struct parser *parser)
     if (strlen(text) != parser->event.data.scalar.length)
         return give_up(parser, current_line(parser), "a value holds a NUL character");
 
-    for (size_t i = 0; parser->event.data.scalar.style == YAML_PLAIN_SCALAR_STYLE && i < COUNT_OF(nulls); i++)
-        if (strcmp(text, nulls[i]) == 0)
-            return node_create(NODE_NULL, current_line(parser));
+    bool is_null = has_tag(&parser->event, YAML_NULL_TAG);
+    for (size_t i = 0; is_plain(&parser->event) && i < COUNT_OF(nulls); i++)
+        is_null |= strcmp(text, nulls[i]) == 0;
+    if (is_null)
+        return node_create(NODE_NULL, current_line(parser));
 
     struct node *node = node_create(NODE_SCALAR, current_line(parser));
     node->text = string_copy(text);
@@ -163,13 +201,51 @@ static bool read_child(struct parser *parser, struct node *parent, const char *n
     return child != NULL;
 }
 
-static bool read_entry(struct parser *parser, struct node *parent, int depth)
+/* The value of `<<` is a map, or a list of maps. Each goes into `merged`, which borrows it. */
+static bool read_merge(struct parser *parser, struct node *merged, int line, int depth)
 {
-    int line = current_line(parser);
-    if (parent->kind == NODE_MAP && parser->event.type != YAML_SCALAR_EVENT)
-        return give_up(parser, line, "a key must be a single word");
+    struct node *value = advance(parser) ? read_node(parser, depth + 1) : NULL;
+    if (!value)
+        return false;
 
-    char *name = parent->kind == NODE_MAP ? string_copy((const char *)parser->event.data.scalar.value)
+    node_adopt(parser->discarded, NULL, value);
+    if (merged->count > 0)
+        return give_up(parser, line, "a map has one merge key; merge several with <<: [*first, *second]");
+    for (size_t i = 0; i < (value->kind == NODE_LIST ? value->count : 1); i++) {
+        struct node *map = value->kind == NODE_LIST ? value->children[i] : value;
+        if (map->kind != NODE_MAP)
+            return give_up(parser, line, "the merge key << takes a map, or a list of maps");
+        *APPEND(merged->children, merged->count) = map;
+    }
+    return true;
+}
+
+/* The map's own keys win, and then those of the earlier map. */
+static void apply_merge(struct node *map, const struct node *merged)
+{
+    for (size_t i = 0; i < merged->count; i++) {
+        for (size_t j = 0; j < merged->children[i]->count; j++) {
+            const struct node *entry = merged->children[i]->children[j];
+            if (!node_slot(map, entry->name, strlen(entry->name)))
+                node_adopt(map, entry->name, node_copy(entry));
+        }
+    }
+}
+
+static bool read_entry(struct parser *parser, struct node *parent, struct node *merged, int depth)
+{
+    const yaml_event_t *event = &parser->event;
+    int line = current_line(parser);
+    if (parent->kind == NODE_MAP) {
+        if (event->type != YAML_SCALAR_EVENT)
+            return give_up(parser, line, "a key must be a single word");
+        if (is_plain(event) && strcmp((const char *)event->data.scalar.value, "<<") == 0)
+            return read_merge(parser, merged, line, depth);
+        if (!check_tag(parser, event->data.scalar.tag))
+            return false;
+    }
+
+    char *name = parent->kind == NODE_MAP ? string_copy((const char *)event->data.scalar.value)
                                           : string_format("%zu", parent->count);
     bool good =
         (parent->kind == NODE_LIST || advance(parser)) && read_child(parser, parent, name, line, depth);
@@ -180,15 +256,18 @@ static bool read_entry(struct parser *parser, struct node *parent, int depth)
 static struct node *read_collection(struct parser *parser, enum node_kind kind, int depth)
 {
     yaml_event_type_t end = kind == NODE_MAP ? YAML_MAPPING_END_EVENT : YAML_SEQUENCE_END_EVENT;
-    struct node *node = node_create(kind, current_line(parser));
-    while (advance(parser)) {
-        if (parser->event.type == end)
-            return node;
-        if (!read_entry(parser, node, depth))
+    struct node *node = node_create(kind, current_line(parser)), merged = {.kind = NODE_LIST};
+    bool good;
+    while ((good = advance(parser)) && parser->event.type != end)
+        if (!(good = read_entry(parser, node, &merged, depth)))
             break;
-    }
-    node_destroy(node);
-    return NULL;
+
+    if (good)
+        apply_merge(node, &merged);
+    else
+        node_destroy(node);
+    free(merged.children);
+    return good ? node : NULL;
 }
 
 static struct node *read_node(struct parser *parser, int depth)
@@ -200,6 +279,11 @@ static struct node *read_node(struct parser *parser, int depth)
         return NULL;
 
     bool scalar = event->type == YAML_SCALAR_EVENT, map = event->type == YAML_MAPPING_START_EVENT;
+    if (!check_tag(parser, scalar ? event->data.scalar.tag
+                           : map  ? event->data.mapping_start.tag
+                                  : event->data.sequence_start.tag))
+        return NULL;
+
     const yaml_char_t *label = scalar ? event->data.scalar.anchor
                                : map  ? event->data.mapping_start.anchor
                                       : event->data.sequence_start.anchor;

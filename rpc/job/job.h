@@ -1,12 +1,16 @@
 /* The job file: the text form of a JobSpec. */
 #pragma once
 
+#include "base/string_list.h"
 #include "base/text.h"
 #include "rpc/job/faults.h"
 #include "rpc/proto/job.pb-c.h"
 
 /* A label that every node has: the CPU kernels that it computes with. */
 #define JOB_KERNELS_LABEL "troupe.kernels"
+
+/* The source that `predict --input` names has this key in --set, and in errors. */
+#define JOB_INPUT_KEY "input"
 
 struct job_text {
     const char *path; /* names faults, anchors relative paths, and gives the default name */
@@ -48,6 +52,12 @@ char *job_source_key(const char *key, size_t index, size_t count);
 
 /* The file that has its inputs. */
 const char *job_source_path(const SourceSpec *spec);
+
+/* NULL if none of the sources is a table. */
+const SourceSpec *job_first_table(SourceSpec *const *specs, size_t count);
+
+/* Applies settings such as "input.encoding=latin1" to a source that has its file. */
+void job_read_input_options(SourceSpec *spec, const struct strings *settings, struct faults *faults);
 
 /* Appends the reference of keys: aligned text, or a Markdown table. */
 void job_describe_keys(bool markdown, struct text *out);

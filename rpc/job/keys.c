@@ -9,7 +9,6 @@
 #include <stdlib.h>
 #include <string.h>
 
-#define WORDS(...) ((const char *const[]){__VA_ARGS__, NULL})
 #define FROM(low, high) .least = (low), .most = (high)
 #define POSITIVE .bounds = {.least = 0, .most = INFINITY, .above = true}
 #define NOT_NEGATIVE .bounds = {.least = 0, .most = INFINITY}
@@ -32,7 +31,7 @@ const struct key job_keys[] = {
     {"placement", &key_choice, "pack", .choices = WORDS("pack", "spread", "strict_pack", "strict_spread"),
      .help = "As few nodes as possible or as many; the strict ones insist on one node, or on one each"},
     {"labels", &key_map, NULL,
-     .help = "What a node must have been given with --label"},
+     .help = "What a node must have been given with --label; the node of `run` has only troupe.kernels"},
     {"priority", &key_integer, "0", FROM(-1000000, 1000000),
      .help = "Higher runs first, and takes room from lower"},
     {"command", &key_words, NULL,
@@ -46,7 +45,7 @@ const struct key job_keys[] = {
     {"backend", &key_choice, "auto", .choices = WORDS("auto", "shm", "gloo", "nccl"),
      .help = "How workers exchange tensors; auto is nccl on GPUs, otherwise shm on one node"},
     {"model", &key_model, NULL, .required = true,
-     .help = "A stock model or a path, with its options; weights is a safetensors file to start from"},
+     .help = "A stock model or a path, with its options; weights is a safetensors file, or a folder, to start from"},
 
     {"python.bundle", &key_path, NULL,
      .help = "A PyTorch module and its data, in place of model and data; troupe.Trainer sets the python keys"},
@@ -66,6 +65,20 @@ const struct key job_keys[] = {
      .help = "Subtracted from every input"},
     {"data.normalize.std", &key_number, "1", .bounds = {.least = 1e-30, .most = 1e30},
      .help = "Then divides every input"},
+    {"data.table.ignore", &key_words, NULL,
+     .help = "Columns that are no inputs"},
+    {"data.table.numeric", &key_words, NULL,
+     .help = "Columns that are inputs as numbers, even if they seem to number the rows"},
+    {"data.table.categorical", &key_words, NULL,
+     .help = "Columns that are inputs as categories, whatever they hold"},
+    {"data.table.missing", &key_words, NULL,
+     .help = "What marks a missing value, beside an empty cell; in place of NA, null and their like"},
+    {"data.table.spellings", &key_choice, NULL, .choices = WORDS("merge", "keep"),
+     .help = "Whether Cat and cat are one label or category, or two; if it is not set, such a pair is refused"},
+    {"data.table.unseen_categories", &key_choice, NULL, .choices = WORDS("refuse", "ignore"),
+     .help = "A category that training did not see is refused by default; ignore sets none of its column's inputs"},
+    {"data.table.columns", &key_choice, NULL, .choices = WORDS("by_name", "by_position"),
+     .help = "With by_position, weights that name no columns take those of data.train, in their order"},
 
     {"join.divide_by", &key_choice, "samples",
      .choices = WORDS("samples", "initial_world_size", "active_world_size"),
@@ -88,7 +101,7 @@ const struct key job_keys[] = {
     {"optimizer.nesterov", &key_boolean, "false", .optimizers = WORDS("sgd"),
      .help = "Nesterov momentum"},
     {"optimizer.no_decay", &key_words, NULL,
-     .help = "Globs of tensor names that get no weight decay"},
+     .help = "Globs of tensor names that get no weight decay; each must match some tensor"},
 
     {"schedule.name", &key_choice, "constant", .choices = WORDS("constant", "cosine", "linear"),
      .help = "As in transformers, over the job's total steps"},
@@ -181,7 +194,7 @@ bool key_is_for_models(const struct key *key)
 bool key_is_replaced_by_python(const struct key *key)
 {
     return strcmp(key->name, "model") == 0 || key->type == &key_sources ||
-           strstr(key->name, "data.normalize");
+           strstr(key->name, "data.normalize") || strstr(key->name, "data.table");
 }
 
 bool key_applies(const struct key *key, const char *optimizer)

@@ -9,6 +9,8 @@
 
 enum { JOB_FORMAT_VERSION = 1, JOB_MOST_WORKERS = 1024 };
 
+#define WORDS(...) ((const char *const[]){__VA_ARGS__, NULL})
+
 struct key;
 
 /* A field of a JobSpec or of a message within it. */

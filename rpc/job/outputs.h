@@ -8,6 +8,8 @@
 #include <stdint.h>
 
 #define OUTPUT_MODEL "model.safetensors"
+#define OUTPUT_CONFIG "config.json"
+#define OUTPUT_GENERATION_CONFIG "generation_config.json"
 #define OUTPUT_CHECKPOINTS "checkpoints"
 #define OUTPUT_FILES "files"                 /* what the job wrote in its working directory */
 #define OUTPUT_NODE_FILES "files-by-node"    /* copies of those that could not have the name */

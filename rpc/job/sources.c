@@ -1,5 +1,6 @@
 /* The `data.train` and `data.val` keys: one source, or a list whose samples follow one another. */
 #include "base/memory.h"
+#include "rpc/job/document.h"
 #include "rpc/job/job.h"
 #include "rpc/job/values.h"
 #include "rpc/proto/message.h"
@@ -13,19 +14,34 @@ char *job_source_key(const char *key, size_t index, size_t count)
 }
 
 #define FORMS "{x, y}, {csv, label}, {text} or {tokens}"
+#define FIELD(name) #name, offsetof(SourceSpec, name)
 
-/* The parts of a source. One that needs another stands next to it. */
+enum form { ARRAYS = 1, TABLE = 2, TEXT = 4, TOKENS = 8 };
+
+/* The keys of a source. Those that make a form come first, and its options follow. */
 static const struct part {
-    const char *name, *meaning;
+    const char *name;
     size_t offset;
-    int form;
+    unsigned forms;
+    enum { PATH, WORD, OPTION, BOOLEAN_OPTION } kind;
+    const char *meaning;
+    const char *const *choices; /* NULL for any */
 } parts[] = {
-    {"x", "the file of inputs", offsetof(SourceSpec, x), 0},
-    {"y", "the file of targets", offsetof(SourceSpec, y), 0},
-    {"csv", "the table's file", offsetof(SourceSpec, csv), 1},
-    {"label", "the name of the column of targets", offsetof(SourceSpec, label), 1},
-    {"text", "a file whose bytes are the tokens", offsetof(SourceSpec, text), 2},
-    {"tokens", "a file of tokens", offsetof(SourceSpec, tokens), 3},
+    {FIELD(x), ARRAYS, PATH, .meaning = "the file of inputs"},
+    {FIELD(y), ARRAYS, PATH, .meaning = "the file of targets"},
+    {FIELD(csv), TABLE, PATH, .meaning = "the table's file"},
+    {FIELD(label), TABLE, WORD, .meaning = "the name of the column of targets"},
+    {FIELD(text), TEXT, PATH, .meaning = "a file of text, whose bytes are the tokens"},
+    {FIELD(tokens), TOKENS, PATH, .meaning = "a file of tokens"},
+
+    {FIELD(x_array), ARRAYS, OPTION, .meaning = "the name of an array in an NPZ file"},
+    {FIELD(y_array), ARRAYS, OPTION, .meaning = "the name of an array in an NPZ file"},
+    {FIELD(tokens_array), TOKENS, OPTION, .meaning = "the name of an array in an NPZ file"},
+    {FIELD(dtype), TOKENS, OPTION, "the type of raw tokens",
+     WORDS("uint8", "int16", "uint16", "int32", "uint32", "int64", "uint64")},
+    {FIELD(encoding), TABLE | TEXT, OPTION, .meaning = "the name of an encoding"},
+    {FIELD(decimal), TABLE, OPTION, "the decimal mark", WORDS("point", "comma")},
+    {FIELD(header), TABLE, BOOLEAN_OPTION, .meaning = "true or false"},
 };
 
 static char **field_of(const SourceSpec *spec, const struct part *part)
@@ -33,9 +49,9 @@ static char **field_of(const SourceSpec *spec, const struct part *part)
     return (void *)((char *)spec + part->offset);
 }
 
-static bool is_path(const struct part *part)
+static bool is_option(const struct part *part)
 {
-    return part->offset != offsetof(SourceSpec, label);
+    return part->kind >= OPTION;
 }
 
 const char *job_source_path(const SourceSpec *spec)
@@ -43,42 +59,77 @@ const char *job_source_path(const SourceSpec *spec)
     return *spec->csv ? spec->csv : *spec->text ? spec->text : *spec->tokens ? spec->tokens : spec->x;
 }
 
-static void read_part(const struct reading *reading, const char *key, const struct node *node,
-                      SourceSpec *spec)
+const SourceSpec *job_first_table(SourceSpec *const *specs, size_t count)
 {
-    const char *names[COUNT_OF(parts) + 1] = {0};
-    for (size_t i = 0; i < COUNT_OF(parts); i++) {
-        names[i] = parts[i].name;
-        if (strcmp(node->name, parts[i].name) != 0)
-            continue;
-
-        const char *word = is_path(&parts[i]) ? NULL : value_scalar(reading, key, node, parts[i].meaning);
-        char *value = is_path(&parts[i]) ? value_path(reading, key, node) : word ? string_copy(word) : NULL;
-        if (value)
-            *field_of(spec, &parts[i]) = value;
-        return;
-    }
-    value_blame_unknown(reading, key, node->name, names);
+    for (size_t i = 0; i < count; i++)
+        if (*specs[i]->csv)
+            return specs[i];
+    return NULL;
 }
 
-static void check_form(const struct reading *reading, const char *key, const SourceSpec *spec)
+/* NULL after blaming `key`. The caller frees it. */
+static char *read_value(const struct reading *reading, const char *key, const struct node *node,
+                        const struct part *part)
+{
+    if (part->kind == PATH)
+        return value_path(reading, key, node);
+
+    struct error err;
+    bool truth;
+    int choice;
+    const char *word = value_scalar(reading, key, node, part->meaning);
+    if (!word)
+        return NULL;
+    if (part->kind == BOOLEAN_OPTION)
+        word = !scalar_boolean(word, &truth, &err) ? NULL : truth ? "true" : "false";
+    else if (part->choices)
+        word = scalar_choice(word, part->choices, &choice, &err) ? part->choices[choice] : NULL;
+    if (!word)
+        faults_add(reading->faults, key, "%s", err.message);
+    return word ? string_copy(word) : NULL;
+}
+
+/* With `only_options`, what makes a form is unknown. */
+static void read_parts(const struct reading *reading, const char *key, const struct node *map,
+                       bool only_options, SourceSpec *spec)
+{
+    for (size_t i = 0; i < map->count; i++) {
+        const struct node *node = map->children[i];
+        const char *names[COUNT_OF(parts) + 1] = {0}, **name = names;
+        const struct part *found = NULL;
+        for (const struct part *part = parts; part < parts + COUNT_OF(parts); part++)
+            if ((!only_options || is_option(part)) && strcmp(*name++ = part->name, node->name) == 0)
+                found = part;
+
+        char *inner = string_format("%s.%s", key, node->name), *value;
+        if (!found)
+            value_blame_unknown(reading, inner, node->name, names);
+        else if (!(node->kind == NODE_NULL && is_option(found)) &&
+                 (value = read_value(reading, inner, node, found)))
+            *field_of(spec, found) = value;
+        free(inner);
+    }
+}
+
+/* Returns the part that tells its form, or NULL after blaming `key`. */
+static const struct part *find_form(struct faults *faults, const char *key, const SourceSpec *spec)
 {
     const struct part *first = parts, *end = parts + COUNT_OF(parts);
-    while (first < end && !**field_of(spec, first))
+    while (!is_option(first) && !**field_of(spec, first))
         first++;
-    if (first == end)
-        faults_add(reading->faults, key, "expected " FORMS);
+    if (is_option(first)) {
+        faults_add(faults, key, "expected " FORMS);
+        return NULL;
+    }
 
-    for (const struct part *part = parts; first < end && part < end; part++) {
-        if (**field_of(spec, part) && part->form != first->form) {
-            faults_add(reading->faults, key, "has both %s and %s; a source is " FORMS, first->name,
-                       part->name);
-            return;
+    for (const struct part *part = parts; part < end; part++) {
+        if (**field_of(spec, part) && !(part->forms & first->forms)) {
+            faults_add(faults, key, "has both %s and %s%s", first->name, part->name,
+                       is_option(part) ? ", which is for another kind of file" : "; a source is " FORMS);
+            return NULL;
         }
     }
-    for (const struct part *part = first; part < end; part++)
-        if (part->form == first->form && !**field_of(spec, part))
-            faults_add(reading->faults, key, "needs %s, %s", part->name, part->meaning);
+    return first;
 }
 
 static SourceSpec *read_source(const struct reading *reading, const char *key, const struct node *node)
@@ -89,14 +140,26 @@ static SourceSpec *read_source(const struct reading *reading, const char *key, c
         return spec;
     }
 
-    for (size_t i = 0; i < node->count; i++) {
-        char *inner = string_format("%s.%s", key, node->children[i]->name);
-        read_part(reading, inner, node->children[i], spec);
-        free(inner);
-    }
-    if (!faults_touch(reading->faults, key))
-        check_form(reading, key, spec);
+    read_parts(reading, key, node, false, spec);
+    const struct part *first =
+        faults_touch(reading->faults, key) ? NULL : find_form(reading->faults, key, spec);
+    for (const struct part *part = parts; first && !is_option(part); part++)
+        if (part->forms == first->forms && !**field_of(spec, part))
+            faults_add(reading->faults, key, "needs %s, %s", part->name, part->meaning);
     return spec;
+}
+
+void job_read_input_options(SourceSpec *spec, const struct strings *settings, struct faults *faults)
+{
+    struct node *root = node_create(NODE_MAP, LINE_COMMAND);
+    for (size_t i = 0; i < settings->count; i++)
+        document_set(root, settings->items[i], faults);
+
+    const struct node *options = node_find(root, JOB_INPUT_KEY);
+    if (options)
+        read_parts(&(struct reading){.faults = faults}, JOB_INPUT_KEY, options, true, spec);
+    find_form(faults, JOB_INPUT_KEY, spec);
+    node_destroy(root);
 }
 
 static void read_sources(const struct reading *reading, const struct key *key, const struct node *node,

@@ -2,6 +2,7 @@
  * the strings; numbers are printed here, because it cannot give each its shortest form. */
 #include "rpc/proto/json.h"
 
+#include "base/file.h"
 #include "base/memory.h"
 
 #include <assert.h>
@@ -110,4 +111,25 @@ void record_write_json(const Record *record, struct text *out)
                 record->time / 1000000, record->time % 1000000);
     write_fields(*(ProtobufCMessage *const *)member(&record->base, kind->offset), ", ", out);
     text_printf(out, "}\n");
+}
+
+enum status json_read_file(const char *path, json_t **out, struct error *err)
+{
+    *out = NULL;
+    struct mapping file;
+    enum status status = file_map(path, &file, err);
+    if (status != STATUS_OK)
+        return status;
+
+    json_error_t problem;
+    json_t *root = json_loadb((const char *)file.bytes, file.size, 0, &problem);
+    file_unmap(&file);
+    if (!root)
+        return error_set(err, STATUS_INVALID, "%s:%d: not valid JSON: %s", path, problem.line, problem.text);
+    if (!json_is_object(root)) {
+        json_decref(root);
+        return error_set(err, STATUS_INVALID, "%s: expected a JSON object", path);
+    }
+    *out = root;
+    return STATUS_OK;
 }

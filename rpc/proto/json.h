@@ -12,3 +12,7 @@ void record_write_json(const Record *record, struct text *out);
 
 /* A copy, with ? for every byte past ASCII unless the whole is UTF-8. The caller frees it. */
 char *string_valid_utf8(const char *string);
+
+/* The file must hold an object, which the caller releases with json_decref. The error names the path. */
+struct json_t;
+enum status json_read_file(const char *path, struct json_t **out, struct error *err);

@@ -1,6 +1,6 @@
 import pytest
 
-pytest.register_assert_rewrite("harness", "clusters")
+pytest.register_assert_rewrite("harness", "clusters", "tables")
 
 from clusters import Cluster, Network  # noqa: E402
 from harness import EXACT, Faults, Project  # noqa: E402

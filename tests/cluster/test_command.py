@@ -91,11 +91,20 @@ def test_an_empty_option_has_its_default(project):
     assert project.train(model__loss=None).model_bytes() == project.train().model_bytes()
 
 
-def test_a_glob_that_matches_no_tensor_gets_a_warning(project):
-    warnings = re.findall(
-        r"no_decay: (\S+) matches no", project.train(optimizer__no_decay=["bias", "*.bias"]).stderr
+def test_a_glob_that_matches_no_tensor_is_refused(project):
+    refusal = project.refusal(optimizer__no_decay=["bias", "*.bias"])
+    assert re.findall(r"no_decay: (\S+) matches no", refusal) == ["'bias'"]
+
+
+def test_run_refuses_a_label_or_a_placement_that_this_machine_does_not_suit(project):
+    portable = {"env": {"TROUPE_KERNELS": "portable"}}
+    refusal = project.refusal(options=portable, labels={"zone": "a"})
+    label = re.search(r"needs 'zone=a', and this machine has only troupe.kernels=(portable\S+),", refusal)[1]
+    project.train(options=portable, labels={"troupe.kernels": label})
+    assert "needs 'troupe.kernels=avx2" in project.refusal(
+        options=portable, labels={"troupe.kernels": "avx2"}
     )
-    assert warnings == ["'bias'"]
+    assert "strict_spread needs a node for each" in project.refusal(placement="strict_spread")
 
 
 def test_closed_or_full_output(project):

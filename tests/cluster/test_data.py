@@ -1,6 +1,8 @@
 """Data and weights as other tools write them, and what is said of bad ones."""
 
 import gzip
+import json
+import lzma
 import os
 import struct
 
@@ -41,6 +43,66 @@ def test_idx_and_gzip_are_told_by_their_contents(project, whole_numbers):
     for contents in (idx(x.astype("u1"), 0x08), gzip.compress(idx(x.astype(">f4"), 0x0D))):
         (project.folder / "x.npy").write_bytes(contents)
         assert project.train().model_bytes() == expected
+
+
+@pytest.mark.parametrize("save", [np.savez, np.savez_compressed])
+def test_an_npz_trains_as_its_arrays(project, save):
+    save(project.folder / "both.npz", y=project.y, X=project.x)
+    save(project.folder / "keras.npz", x_test=project.x[:9], x_train=project.x, y_train=project.y)
+    save(project.folder / "one.npz", np.asfortranarray(project.x))
+    keras = {"x": "keras.npz", "y": "keras.npz"}
+    sources = [
+        {"x": "both.npz", "y": "both.npz"},
+        {**keras, "x_array": "x_train", "y_array": "y_train"},
+        {"x": "one.npz", "y": "y.npy"},
+    ]
+    assert {project.train(data__train=each).model_bytes() for each in sources} == {
+        project.train().model_bytes()
+    }
+    assert "has no array 'x'; set data.train.x_array" in project.refusal(data__train=keras)
+    assert "has no array 'y'" in project.refusal(data__train={"x": "one.npz", "y": "one.npz"})
+    assert "is not an NPZ file, so leave data.train.y_array out" in project.refusal(data__train__y_array="y")
+
+
+def test_a_damaged_npz_is_refused(project):
+    path = project.folder / "x.npz"
+    np.savez(path, x=project.x)
+    good = path.read_bytes()
+    for damaged in good[:-30], good[:500] + bytes([good[500] ^ 1]) + good[501:]:
+        path.write_bytes(damaged)
+        assert "truncated or corrupt" in project.refusal(data__train__x="x.npz")
+
+
+def test_nan_in_a_file_too_large_to_scan_gets_no_prediction(project):
+    width = 1024
+    run = project.train(
+        model__sizes=[width, 3], data={"train": project.source("", np.eye(3, width), range(3))}
+    )
+    large = np.lib.format.open_memmap(
+        project.folder / "large.npy", "w+", float, ((1 << 27) // width + 1, width)
+    )
+    large[5, 0] = np.nan  # the rest is a hole, which takes no room
+    del large
+    predicted = project.command("predict", run.out / "job.yaml", "--weights", run.out, "--input", "large.npy")
+    assert "large.npy: sample 5 holds NaN" in predicted.finish(2).stderr and not predicted.stdout
+
+
+def test_weights_of_a_later_release_or_in_another_format_are_named(project):
+    weights = project.train().weights()
+    save_file(weights, project.folder / "later.safetensors", {"troupe_format": "2"})
+    assert "troupe_format '2', and this troupe reads up to 1" in project.refusal(
+        model__weights="later.safetensors"
+    )
+    save_file(weights, project.folder / "table.safetensors", {"troupe_table": json.dumps({"format": 3})})
+    assert "has the format 3, and this troupe reads up to 2" in project.refusal(
+        model__weights="table.safetensors"
+    )
+
+    (project.folder / "old").mkdir()
+    np.savez((project.folder / "old/pytorch_model.bin").open("wb"))
+    assert "save them as safetensors" in project.refusal(model__weights="old")
+    (project.folder / "old/model.safetensors").write_text("version https://git-lfs.example/spec/v1\n")
+    assert "is a Git LFS pointer" in project.refusal(model__weights="old")
 
 
 def test_a_list_of_sources_is_their_concatenation(project):
@@ -94,7 +156,8 @@ def test_data_that_does_not_fit_is_refused(project, change, message):
         (lambda path, good: path.write_bytes(good[:-1]), "truncated"),
         (lambda path, good: path.write_bytes(gzip.compress(good[:-4])), "truncated"),
         (lambda path, good: path.write_bytes(gzip.compress(good)[:-9]), "the gzip stream is truncated"),
-        (lambda path, good: path.write_text("1,2,3,4\n"), "not an NPY or IDX file"),
+        (lambda path, good: path.write_text("1,2,3,4\n"), "not an NPY, NPZ or IDX file"),
+        (lambda path, good: path.write_bytes(lzma.compress(good)), "is compressed with xz; unpack it"),
     ],
 )
 def test_a_damaged_file_is_named(project, damage, message):

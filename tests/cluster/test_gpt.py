@@ -1,4 +1,4 @@
-"""The gpt2 model, its tokens and its checkpoints, and the 16-bit precisions."""
+"""The gpt2 model, and the 16-bit precisions."""
 
 import json
 import shutil
@@ -6,7 +6,6 @@ import shutil
 import numpy as np
 import pytest
 from harness import BACKENDS, GPT, GPT_CASE, SANITIZED, Project, assert_same_training
-from safetensors.numpy import load_file, save_file
 
 TEXT = "/usr/share/common-licenses/GPL-3"
 
@@ -27,55 +26,6 @@ def test_recomputing_changes_no_bit_and_saves_memory(case):
         )
 
     assert activations(True) < 0.5 * activations(False)
-
-
-def test_every_spelling_of_tokens_gives_one_result(case):
-    tokens = np.load(case.folder / "train-1000.npy")
-    tokens.astype("<u2").tofile(case.folder / "raw.bin")
-    tokens.astype("u1").tofile(case.folder / "bytes.txt")
-    np.save(case.folder / "square.npy", np.asfortranarray(tokens.reshape(40, 25).astype(">i8")))
-    sources = [{"tokens": "raw.bin"}, {"text": "bytes.txt"}, [{"tokens": "square.npy"}]]
-    assert {case.train(data__train=source).model_bytes() for source in sources} == {
-        case.train().model_bytes()
-    }
-
-
-def test_bad_tokens_are_refused(case):
-    np.save(case.folder / "high.npy", np.arange(70))
-    np.save(case.folder / "short.npy", np.arange(19))
-    (case.folder / "odd.bin").write_bytes(b"abc")
-    assert "token 61 is 61, out of range" in case.refusal(data__train={"tokens": "high.npy"})
-    assert "one takes a token more than" in case.refusal(data__train={"tokens": "short.npy"})
-    assert "odd number of bytes" in case.refusal(data__train={"tokens": "odd.bin"})
-    assert "the model takes tokens" in case.refusal(data__train={"x": "x.npy", "y": "y.npy"})
-    assert "data.normalize: is not for tokens" in case.refusal(data__normalize={"std": 255})
-
-
-def test_a_checkpoint_loads_as_it_is_published(case):
-    weights = {
-        name: values.astype("f2") for name, values in load_file(case.folder / "init.safetensors").items()
-    }
-    save_file(
-        {name: values.astype("f4") for name, values in weights.items()}, case.folder / "init.safetensors"
-    )
-    published = {name.removeprefix("transformer."): values for name, values in weights.items()}
-    published["lm_head.weight"] = published["wte.weight"].copy()
-    published["wpe.weight"] = np.concatenate([published["wpe.weight"]] * 2)
-    published["h.0.attn.bias"] = np.ones((1, 1, 38, 38), bool)
-    published["h.0.attn.masked_bias"] = np.array(-1e4, "f4")
-    folder = case.folder / "published"
-    folder.mkdir()
-    save_file(published, folder / "model.safetensors")
-    (folder / "config.json").write_text('{"n_head": 4}')
-
-    run = case.train(model__weights="published")
-    assert run.model_bytes() == case.train().model_bytes()
-    assert "config.json has n_head 4, and this model has 3" in run.stderr
-    assert json.loads((run.out / "config.json").read_text())["n_embd"] == 24
-
-    published["lm_head.weight"] += 1
-    save_file(published, folder / "model.safetensors")
-    assert "'lm_head.weight' differs from 'wte.weight'" in case.refusal(model__weights="published")
 
 
 def test_evaluate_agrees_with_validation(case):

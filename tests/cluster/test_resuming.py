@@ -127,6 +127,14 @@ def test_the_best_model_outlives_a_worker_that_saved_it_while_the_scheduler_was_
 @pytest.mark.parametrize("callback", ["best_model", "early_stopping"])
 def test_a_monitored_metric_that_is_nan_is_reported_and_never_best(project, callback):
     scorer = probe(hook="on_train_epoch_end", action="log_nan")
-    run = project.train(callbacks=[scorer, {"plugin": callback, "monitor": "score"}])
+    run = project.train(callbacks=[scorer, {"plugin": callback, "monitor": "score", "mode": "max"}])
     assert "warning: score is NaN at step 4, which counts as no improvement" in run.stderr
     assert not (run.out / "best.safetensors").exists()
+
+
+def test_a_checkpoint_from_past_the_jobs_end_is_refused(project):
+    first = project.train()
+    assert "is of step 8, and the job ends at step 4" in project.refusal(
+        "--resume", first.out, trainer__max_epochs=1
+    )
+    assert project.train("--resume", first.out).model_bytes() == first.model_bytes()

@@ -32,8 +32,29 @@ def test_early_stopping_keeps_its_count_when_the_job_resumes(project):
 
 
 def test_a_metric_that_does_not_exist_is_named(project):
-    run = project.start(callbacks=[{"plugin": "early_stopping", "monitor": "val_los"}]).finish(1)
+    run = project.start(callbacks=[{"plugin": "early_stopping", "monitor": "val_los", "mode": "min"}]).finish(
+        1
+    )
     assert "there is no metric 'val_los'" in run.stderr
+
+
+def test_a_metrics_name_tells_which_way_is_better_or_a_mode_is_asked_for(project):
+    ways = {
+        b"least": ["val_loss", "accumulated_loss", "diceLoss", "val/RMSE", "top5_error"],
+        b"greatest": ["val_f1", "valAcc", "val_accuracy", "mAP@50", "roc_auc"],
+    }
+    names = [name for way in ways.values() for name in way]
+    callbacks = [{"plugin": "early_stopping", "monitor": name} for name in names]
+    run = project.start(callbacks=callbacks, checkpoint__every_steps=1).finish(1)  # nothing logs most of them
+    state = (run.out / "checkpoints/step-1/state.pb").read_bytes()
+    assert [
+        name for way in ways for name in ways[way] if b"the %s %s" % (way, name.encode()) not in state
+    ] == []
+
+    for name in "score", "neg_loss", "accelerator_seconds":
+        assert "callbacks.0.mode: the metric's name does not tell" in project.refusal(
+            callbacks=[{"plugin": "best_model", "monitor": name}]
+        )
 
 
 def test_csv_logger(project):

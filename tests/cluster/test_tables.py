@@ -3,89 +3,119 @@
 import csv
 import gzip
 import io
-import json
 import shutil
+import unicodedata
 
 import numpy as np
 import pytest
 from harness import ROOT, Project
+from tables import german, inputs_of, job, predict, schema_of, tensors_of, text_of, write
 
 NAMES = ["Länge", "width, cm", "c", "d", "kind"]
 KINDS = ["Ahorn", 'Bü"che', "Eiche, alt"]
 TABLE = {"data": {"train": {"csv": "table.csv", "label": "kind"}}}
 
 
+def numbers_of(project):
+    return (project.x.astype(float) * [1, 1, 1, 3000]).round(2)
+
+
 def rows_of(project, number=repr):
-    x = (project.x.astype(float) * [1, 1, 1, 3000]).round(2)
-    return [
-        NAMES,
-        *([*(number(float(value)) for value in row), KINDS[y]] for row, y in zip(x, project.y, strict=True)),
-    ]
-
-
-def text_of(rows, **dialect):
-    text = io.StringIO()
-    csv.writer(text, **{"lineterminator": "\n", **dialect}).writerows(rows)
-    return text.getvalue()
+    rows = zip(numbers_of(project), project.y, strict=True)
+    return [NAMES, *([*(number(float(value)) for value in row), KINDS[y]] for row, y in rows)]
 
 
 def commas(value):
     return repr(value).replace(".", ",")
 
 
-def german(value):
-    return f"{value:,.2f}".translate(str.maketrans(",.", ".,"))
+def as_r_writes(rows, delimiter):
+    """Text in quotes, and row names that have no cell in the header."""
+    rows = [rows[0], *([str(i), *row] for i, row in enumerate(rows[1:], 1))]
+    return text_of(rows, delimiter=delimiter, quoting=csv.QUOTE_NONNUMERIC)
+
+
+def aligned(rows):
+    return "".join(
+        " ".join(text_of([[cell]], delimiter=" ")[:-1].rjust(14) for cell in row) + " \n" for row in rows
+    )
 
 
 SAVED = {
-    "semicolons and decimal commas": lambda p: text_of(rows_of(p, commas), delimiter=";").encode("cp1252"),
-    "quoted decimal commas": lambda p: text_of(rows_of(p, commas)).encode(),
-    "thousands": lambda p: text_of(rows_of(p, "{:,.2f}".format)).encode(),
-    "German thousands": lambda p: text_of(rows_of(p, german), delimiter=";").encode(),
-    "tabs in UTF-16": lambda p: text_of(rows_of(p), delimiter="\t", lineterminator="\r\n").encode("utf-16"),
-    "UTF-16 with no mark": lambda p: text_of(rows_of(p)).encode("utf-16-be"),
-    "a mark and quotes": lambda p: text_of(rows_of(p), quoting=csv.QUOTE_ALL).encode("utf-8-sig"),
-    "old Mac lines": lambda p: text_of(rows_of(p), lineterminator="\r").rstrip().encode(),
-    "a title": lambda p: ("sep=;\nTrees, by kind;;;;\n\n" + text_of(rows_of(p), delimiter=";")).encode(),
-    "empty rows": lambda p: text_of(rows_of(p), lineterminator="\n,,,,\n\n").encode(),
-    "spaces": lambda p: text_of([[f" {cell}\xa0" for cell in row] for row in rows_of(p)]).encode(),
-    "an index": lambda p: text_of([[i or "", *row, ""] for i, row in enumerate(rows_of(p))]).encode(),
-    "the label first": lambda p: text_of([[row[-1], *row[:-1]] for row in rows_of(p)]).encode(),
-    "gzip": lambda p: gzip.compress(text_of(rows_of(p)).encode()),
+    "tabs": lambda p: text_of(rows_of(p), delimiter="\t", lineterminator="\r\n"),
+    "a mark and quotes": lambda p: "\ufeff" + text_of(rows_of(p), quoting=csv.QUOTE_ALL),
+    "old Mac lines": lambda p: text_of(rows_of(p), lineterminator="\r").rstrip(),
+    "a title": lambda p: "sep=;\nTrees, by kind;;;;\nkind;tree\n\n" + text_of(rows_of(p), delimiter=";"),
+    "empty rows": lambda p: text_of(rows_of(p), lineterminator="\n,,,,\n\n"),
+    "padding": lambda p: text_of([[f" {cell}\xa0" for cell in row] for row in rows_of(p)]),
+    "an index": lambda p: text_of([[i or "", *row, ""] for i, row in enumerate(rows_of(p))]),
+    "the label first": lambda p: text_of([[row[-1], *row[:-1]] for row in rows_of(p)]),
+    "decomposed accents": lambda p: unicodedata.normalize("NFD", text_of(rows_of(p))),
+    "two tables joined": lambda p: text_of([*rows_of(p)[:9], NAMES, *rows_of(p)[9:]]),
+    "spaces": lambda p: text_of(rows_of(p), delimiter=" "),
+    "aligned": lambda p: aligned(rows_of(p)),
+    "numpy's header": lambda p: "# " + text_of(rows_of(p), delimiter=" "),
+    "R's spaces": lambda p: as_r_writes(rows_of(p, float), " "),
+    "R's commas": lambda p: as_r_writes(rows_of(p, float), ","),
 }
 
-
-def write(project, rows, name="table.csv"):
-    (project.folder / name).write_text(text_of(rows))
+# The way to spell a number, the delimiter, and what the weights then say of it.
+NOTATIONS = {
+    "decimal commas": (commas, ";", ("comma", False)),
+    "quoted decimal commas": (commas, ",", ("comma", False)),
+    "thousands": ("{:,.2f}".format, ",", ("point", True)),
+    "German thousands": (german, ";", ("comma", True)),
+}
 
 
 @pytest.fixture(scope="module")
 def clean(tmp_path_factory):
     project = Project(tmp_path_factory.mktemp("clean"))
     write(project, rows_of(project))
-    return project.train(workers=1, device="cpu", **TABLE)
+    return project.train(**job(4))
 
 
 @pytest.mark.parametrize("way", SAVED)
 def test_it_gives_the_clean_files_result(project, clean, way):
-    (project.folder / "table.csv").write_bytes(SAVED[way](project))
-    run = project.train(workers=1, **TABLE)
-    assert run.model_bytes() == clean.model_bytes()
-    assert (run.out / "table.json").read_text() == (clean.out / "table.json").read_text()
+    (project.folder / "table.csv").write_text(SAVED[way](project), newline="")
+    assert project.train(**job(4)).model_bytes() == clean.model_bytes()
+
+
+@pytest.mark.parametrize("way", NOTATIONS)
+def test_another_notation_gives_the_same_tensors(project, clean, way):
+    spell, delimiter, (mark, is_grouped) = NOTATIONS[way]
+    write(project, rows_of(project, spell), delimiter=delimiter)
+    run = project.train(**job(4))
+    assert tensors_of(run) == tensors_of(clean)
+    assert schema_of(run) == schema_of(clean) | {"decimal": mark, "thousands": is_grouped}
+
+
+@pytest.mark.parametrize("encoding", ["cp1250", "utf-16", "utf-16be"])
+def test_another_encoding_is_refused_until_it_is_given(project, encoding):
+    labels = ["góry", "las", "łąka"]
+    rows = [[*"abcd", "kind"], *([*row, labels[y]] for row, y in zip(project.x, project.y, strict=True))]
+    (project.folder / "table.csv").write_bytes(gzip.compress(text_of(rows).encode(encoding)))
+    assert "set data.train.encoding" in project.refusal(**job(4))
+    run = project.train(**job(4, encoding=encoding))
+    assert list(schema_of(run)["classes"].values()) == labels
+
+    assert "set input.encoding" in predict(project, run, "table.csv", status=2)
+    expected = predict(project, run, write(project, rows, "plain.csv"))
+    assert predict(project, run, "table.csv", f"input.encoding={encoding}") == expected
 
 
 @pytest.mark.parametrize("labels", [KINDS, ["0", "1.0", "2"], ["-1", "2", "10"]])
 def test_a_table_is_its_arrays(project, labels):
     rows = rows_of(project)
     write(project, [NAMES, *([*row[:-1], labels[KINDS.index(row[-1])]] for row in rows[1:])])
-    arrays = project.source("same-", np.array([row[:-1] for row in rows[1:]], float), project.y)
-    assert project.train(**TABLE).model_bytes() == project.train(data={"train": arrays}).model_bytes()
+    arrays = project.source("same-", numbers_of(project), project.y)
+    assert tensors_of(project.train(**TABLE)) == tensors_of(project.train(data={"train": arrays}))
 
 
 def test_later_tables_are_matched_by_name(project, clean):
     rows = rows_of(project)
     write(project, rows[:3], "a.csv")
-    write(project, [row[::-1] for row in [NAMES, *rows[3:]]], "b.csv")
+    write(project, [row[::-1] for row in [[name.upper() for name in NAMES], *rows[3:]]], "b.csv")
     sources = [{"csv": name, "label": "kind"} for name in ("a.csv", "b.csv")]
     assert project.train(workers=1, data={"train": sources}).model_bytes() == clean.model_bytes()
 
@@ -93,16 +123,24 @@ def test_later_tables_are_matched_by_name(project, clean):
 @pytest.mark.parametrize(
     ("row", "column", "cell", "message"),
     [
-        (7, 2, "", "line 8, column 3 (c): the cell is empty"),
-        (7, 4, "", "line 8, column 5 (kind): the cell is empty"),
-        (9, 0, "n/a", "line 10, column 1 (Länge): 'n/a' is not a number"),
-        (9, 0, "nan", "line 10, column 1 (Länge): 'nan' is not a number"),
-        (30, 3, "1,5", "line 31, column 4 (d): '1,5' is not a number written as the others are"),
+        (7, 4, "", "line 8, column 5 (kind): the empty cell leaves the row without a label"),
+        (7, 4, "NA", "line 8, column 5 (kind): 'NA' leaves the row without a label"),
+        (9, 0, "-", "line 10, column 1 (Länge): '-' is not a number; correct it, or if it marks a missing"),
+        (1, 0, "cm", "line 2, column 1 (Länge): 'cm' is not a number"),
+        (9, 0, "inf", "line 10, column 1 (Länge): 'inf' is not a number"),
+        (9, 0, "$1.50", "line 10, column 1 (Länge): '$1.50' is not a number; write a plain number"),
+        (
+            30,
+            3,
+            "1,5",
+            "line 31, column 4 (d): '1,5' is not a number with a decimal point, as the others are",
+        ),
+        (30, 2, "1,500", "line 31, column 3 (c): '1,500' could be a fraction or a number of thousands"),
         (2, 3, "1e99", "line 3, column 4 (d): '1e99' is beyond single precision"),
         (50, 4, "Esche", "line 51, column 5 (kind): 'Esche' makes 4 different labels, but the model has 3"),
         (0, 4, "kinds", "has no column 'kind'; did you mean 'kinds'?"),
-        (0, 3, "c", "line 1: 2 columns are named 'c'"),
-        (0, 3, "", "has 3 columns of inputs"),
+        (0, 3, "c", "line 1: several columns are named 'c'"),
+        (0, 3, "", "the model has 4 inputs, but 3 columns, from 'Länge' to 'c', make 3 inputs"),
     ],
 )
 def test_a_bad_cell_is_named(project, row, column, cell, message):
@@ -112,9 +150,103 @@ def test_a_bad_cell_is_named(project, row, column, cell, message):
     assert f"table.csv: {message}" in project.refusal(**TABLE)
 
 
-def test_a_comma_that_could_be_either_is_refused(project):
-    write(project, [NAMES, [1, 2, 3, "4,500", "a"], [1, 2, 3, 900, "b"]])
-    assert "line 2, column 4 (d): nothing tells whether the comma in '4,500'" in project.refusal(**TABLE)
+@pytest.mark.parametrize(
+    ("ending", "message"),
+    [
+        ("Source: a survey", "line 52 has 1 cell, but line 1 makes 5 columns"),
+        ("1,2,3,4,500,Ahorn", "line 52 has 6 cells"),
+        ('1,2,3,4,"Ahorn\n1,2,3,4,Ahorn', "line 52, column 5 (kind): '\"Ahorn' begins with a quote"),
+        ("{},{},{},{},Total", "its last row has the totals of the others"),
+    ],
+)
+def test_a_row_that_is_no_sample_is_named(project, ending, message):
+    ending = ending.format(*numbers_of(project).sum(0).round(2))
+    (project.folder / "table.csv").write_text(text_of(rows_of(project)) + ending)
+    assert message in project.refusal(**job(4, classes=4))
+
+
+@pytest.mark.parametrize(
+    ("delimiter", "cell", "trained", "expected"),
+    [
+        (",", "1.250", None, 1.25),
+        (";", "1,250", None, 1.25),
+        (";", "1.250", None, None),
+        ("\t", "1.250", None, None),
+        (",", "1,250", None, None),
+        (";", "1.250", ("point", False), 1.25),
+        (";", "1.250", ("comma", True), 1250),
+        ("\t", "1,250", ("comma", False), 1.25),
+        (",", "1,250", ("point", True), 1250),
+        (";", "1.250", ("comma", False), None),
+        (";", "1,250", ("point", False), None),
+        (",", "1.250", ("comma", True), None),
+        (";", "1.25", ("comma", True), 1.25),
+    ],
+)
+def test_a_number_that_could_be_either_is_read_as_in_training_or_refused(
+    project, delimiter, cell, trained, expected
+):
+    schema = trained and {"format": 2, "inputs": ["a", "b"], "decimal": trained[0], "thousands": trained[1]}
+    name = write(project, [["a", "b"], [640, 1], [cell, 2]], delimiter=delimiter)
+    if expected:
+        assert inputs_of(project, name, 2, schema=schema)[1, 0] == expected
+        return
+    refusal = inputs_of(project, name, 2, schema=schema, status=2)
+    assert f"line 3, column 1 (a): '{cell}' could be a fraction" in refusal and "set input.decimal" in refusal
+    told = [
+        inputs_of(project, name, 2, f"input.decimal={mark}", schema=schema) for mark in ("point", "comma")
+    ]
+    assert [each[1, 0] for each in told] == ([1.25, 1250] if "." in cell else [1250, 1.25])
+
+
+def test_the_notation_travels_inside_the_weights(project):
+    write(project, rows_of(project, german), delimiter=";")
+    run = project.train(**job(4), data__normalize={"std": 1000})
+    alone = shutil.copy(run.out / "model.safetensors", project.folder / "alone.safetensors")
+    grouped, plain = ([NAMES[:4], [1, 2, 3, cell]] for cell in ("1.250", "1250"))
+    expected = predict(project, run, write(project, plain, "plain.csv", delimiter=";"))
+    assert predict(project, run, write(project, grouped, "new.csv", delimiter=";"), weights=alone) == expected
+
+
+@pytest.mark.parametrize("first_class", [0, 1])
+def test_a_table_with_no_header_keeps_its_first_row(project, first_class):
+    rows = [[y, *x] for x, y in zip(numbers_of(project), [first_class, *project.y[1:]], strict=True)]
+    write(project, [range(5), *rows])  # a data frame's default names
+    named = project.train(**job(4, label="0"))
+    assert named.column("samples")[:4] == [16, 16, 16, 2]
+
+    write(project, rows)
+    assert "line 1 has numbers where a header would" in project.refusal(**job(4, label="0"))
+    assert project.train(**job(4, label="0", header=False)).model_bytes() == named.model_bytes()
+
+    new = write(project, [row[1:] for row in rows], "new.csv")
+    assert "set input.header" in predict(project, named, new, status=2)
+    assert predict(project, named, new, "input.header=no") == predict(
+        project, named, "table.csv", "input.header=no"
+    )
+
+
+@pytest.mark.parametrize(
+    ("rows", "settings"),
+    [
+        ([[0.5, 1, 2, 3, "Ahorn"], [1.5, 2, 3, 4, "Eiche"], [1, 2, 3, 4, "Ahorn"]], job(4, label="Ahorn")),
+        ([[0, 1, 2], [1, 1, 5], [2, 0, 3]], job(2, label="0")),
+        ([[1, "male", 2.5], [0, "female", 1.5]], job(3, label="1")),
+    ],
+)
+def test_a_first_row_that_may_be_a_sample_is_not_taken_for_a_header(project, rows, settings):
+    write(project, rows)
+    assert "set data.train.header" in project.refusal(**settings)
+
+
+def test_a_model_of_arrays_takes_a_tables_columns_in_their_order(project):
+    x = numbers_of(project).astype("f4")
+    frame = [["", *range(4)], *([i, *row] for i, row in enumerate(x))]
+    np.testing.assert_array_equal(inputs_of(project, write(project, frame, "new.dat"), 4), x)
+    assert "set input.header" in inputs_of(project, write(project, x), 4, status=2)
+    np.testing.assert_array_equal(inputs_of(project, "table.csv", 4, "input.header=false"), x)
+    assert inputs_of(project, write(project, [["a"], [1.5], [2]]), 1).tolist() == [[1.5], [2]]
+    assert "the weights hold no mean" in inputs_of(project, write(project, [["a"], [1], ["NA"]]), 1, status=2)
 
 
 def outputs_of(run, x):
@@ -142,9 +274,7 @@ def test_predict_names_the_classes_without_the_training_data(project):
     odds = np.exp(outputs_of(run, project.x))
     assert [row["prediction"] for row in found] == [KINDS[i] for i in odds.argmax(1)]
     assert [float(row["probability"]) for row in found] == pytest.approx(odds.max(1) / odds.sum(1), rel=1e-4)
-    assert json.loads((run.out / "table.json").read_text())["classes"] == {
-        kind: i for i, kind in enumerate(KINDS)
-    }
+    assert schema_of(run)["classes"] == {str(i): kind for i, kind in enumerate(KINDS)}
 
     project.command(*command, "--out", "classes.npy").finish()
     assert np.array_equal(np.load(project.folder / "classes.npy"), odds.argmax(1))
@@ -160,10 +290,10 @@ def test_predict_gives_values_for_the_validation_data(project):
 
 
 def test_training_from_weights_keeps_their_columns_and_classes(project, cluster):
-    job = shutil.copytree(ROOT / "examples/table", project.folder, dirs_exist_ok=True) / "job.yaml"
-    rows = [line.split(";") for line in job.with_name("shapes.csv").read_text().splitlines()]
+    path = shutil.copytree(ROOT / "examples/table", project.folder, dirs_exist_ok=True) / "job.yaml"
+    rows = [line.split(";") for line in path.with_name("shapes.csv").read_text().splitlines()]
     rows = [row[::-1] for row in rows if len(row) > 1 and "circle" not in row]
-    job.with_name("other.csv").write_text("".join(";".join(row) + "\n" for row in rows))
+    path.with_name("other.csv").write_text("".join(";".join(row) + "\n" for row in rows))
 
     weights = f"{project.train().out.name}/model.safetensors"
     again = {"model__weights": weights, "data__train__csv": "other.csv", "trainer__max_epochs": 1}

@@ -4,12 +4,14 @@
 #include "rpc/job/job.h"
 #include "rpc/proto/message.h"
 #include "worker/checkpoint/safetensors.h"
-#include "worker/data/array.h"
+#include "worker/data/dataset.h"
 
 #include <assert.h>
 #include <math.h>
 #include <stdlib.h>
 #include <string.h>
+#include <sys/mman.h>
+#include <unistd.h>
 
 /* Returns whether the text was accepted. */
 static bool reprint(const char *bytes, size_t size, struct text *out)
@@ -43,7 +45,8 @@ bool array_holds(const unsigned char *bytes, size_t size)
 {
     struct array array;
     struct error err = {""};
-    if (array_parse((struct mapping){bytes, size}, &array, &err) != STATUS_OK) {
+    if (array_parse((struct contents){.view = {bytes, size}}, (struct npz_choice){"", "x", "data", false},
+                    &array, &err) != STATUS_OK) {
         assert(err.message[0]);
         return false;
     }
@@ -78,4 +81,61 @@ bool safetensors_holds(const unsigned char *bytes, size_t size)
     }
     safetensors_close(&file);
     return true;
+}
+
+/* Reads the table for training, and then again as a later one, by the schema as it is stored. */
+static bool read_table_twice(SourceSpec *spec, const struct sample_format *format, struct faults *faults)
+{
+    struct schema schema = {0};
+    float *inputs[2] = {NULL};
+    size_t bytes = 0;
+    for (size_t turn = 0; turn < 2 && faults->count == 0; turn++) {
+        struct dataset data;
+        struct error err;
+        dataset_open(&data, &spec, 1, 1, "data.train", &(NormalizeSpec){.std = 1},
+                     &(struct source_request){format, .is_training = turn == 0, .faults = faults,
+                                              .table = &(TableSpec)TABLE_SPEC__INIT, .schema = &schema});
+        assert(turn == 0 || faults->count == 0);
+        if (faults->count == 0) {
+            struct range all = {0, data.samples};
+            bytes = data.samples * (format->inputs + 1) * sizeof(float);
+            inputs[turn] = memory_new(bytes, 1);
+            enum status status = dataset_gather(&data, (struct order){.lane = all}, all, inputs[turn],
+                                                inputs[turn] + data.samples * format->inputs, &err);
+            assert(status == STATUS_OK && floats_are_finite(inputs[turn], data.samples * format->inputs));
+
+            char *json = schema_to_json(&schema, false);
+            schema_free(&schema);
+            status = schema_from_json(&schema, (struct mapping){(unsigned char *)json, strlen(json)},
+                                      format->outputs, &err);
+            assert(status == STATUS_OK);
+            free(json);
+        }
+        dataset_close(&data);
+    }
+
+    assert(!inputs[1] || (inputs[0] && memcmp(inputs[0], inputs[1], bytes) == 0));
+    free(inputs[0]);
+    free(inputs[1]);
+    schema_free(&schema);
+    return faults->count == 0;
+}
+
+bool table_holds(const unsigned char *bytes, size_t size)
+{
+    int fd = memfd_create("table", MFD_CLOEXEC);
+    enum status status = file_write(fd, "table", bytes, size, &(struct error){0});
+    assert(status == STATUS_OK);
+
+    SourceSpec spec = SOURCE_SPEC__INIT;
+    spec.csv = string_format("/proc/self/fd/%d", fd);
+    spec.label = "kind";
+    struct faults faults = {0};
+    bool accepted =
+        read_table_twice(&spec, &(struct sample_format){TABLE_INPUTS, 8, .has_classes = true}, &faults);
+
+    faults_free(&faults);
+    free(spec.csv);
+    close(fd);
+    return accepted;
 }

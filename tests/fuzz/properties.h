@@ -11,3 +11,7 @@ bool job_holds(const unsigned char *bytes, size_t size);
 /* Every element of an accepted file can be read, and a refusal has a reason. */
 bool array_holds(const unsigned char *bytes, size_t size);
 bool safetensors_holds(const unsigned char *bytes, size_t size);
+
+/* The label is "kind". Training and a later reading give the same finite inputs. */
+enum { TABLE_INPUTS = 5 };
+bool table_holds(const unsigned char *bytes, size_t size);

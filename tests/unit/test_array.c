@@ -39,11 +39,17 @@ static struct mapping view(const struct text *file)
     return (struct mapping){(const unsigned char *)file->data, file->length};
 }
 
+static enum status parse(const struct text *file, struct array *out, struct error *err)
+{
+    return array_parse((struct contents){.view = view(file)}, (struct npz_choice){"", "x", "data", false},
+                       out, err);
+}
+
 static void assert_refused(struct text file, const char *part)
 {
     struct array array;
     struct error err;
-    assert_int_equal(array_parse(view(&file), &array, &err), STATUS_INVALID);
+    assert_int_equal(parse(&file, &array, &err), STATUS_INVALID);
     assert_contains(err.message, part);
     text_free(&file);
 }
@@ -57,7 +63,7 @@ TEST(idx_is_big_endian_and_gzip_may_have_members)
     for (int i = 0; i < 2; i++) {
         struct array array;
         struct error err;
-        assert_int_equal(array_parse(view(i ? &zipped : &plain), &array, &err), STATUS_OK);
+        assert_int_equal(parse(i ? &zipped : &plain, &array, &err), STATUS_OK);
         assert_true(array.rows == 2 && array.columns == 2);
         assert_true(array_at(&array, 0, 0) == 1 && array_at(&array, 0, 1) == 256);
         assert_true(array_at(&array, 1, 0) == -2 && array_at(&array, 1, 1) == -32768);

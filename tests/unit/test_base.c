@@ -37,7 +37,10 @@ TEST(whole_numbers_are_exact_and_bounded)
     int64_t value;
     assert_true(scalar_integer("9223372036854775807", 0, INT64_MAX, &value, &err) && value == INT64_MAX);
     assert_true(scalar_integer("1e3", 0, 1000, &value, &err) && value == 1000);
-    assert_true(scalar_integer("010", 0, 1000, &value, &err) && value == 10);
+    assert_true(scalar_integer("007", 0, 1000, &value, &err) && value == 7);
+    assert_true(scalar_integer("10.0", 0, 1000, &value, &err) && value == 10);
+    assert_false(scalar_integer("010", 0, 1000, &value, &err));
+    assert_false(scalar_integer("10.000", 0, 1000, &value, &err));
     assert_false(scalar_integer("9223372036854775808", 0, INT64_MAX, &value, &err));
     assert_false(scalar_integer("2.5", 0, 10, &value, &err));
     assert_string_equal(err.message, "expected a whole number from 0 to 10, found '2.5'");

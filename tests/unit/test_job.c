@@ -125,6 +125,54 @@ TEST(broken_yaml_is_named_by_line)
     assert_fault("- a\n- b\n", NULL, ":1: expected a map of keys, found a list");
 }
 
+TEST(a_tag_is_obeyed_or_refused)
+{
+    struct parsed parsed = parse(GOOD "name: !!str null\nworkers: !!int '2'\nschedule: !!null ''\n"
+                                      "optimizer: !!map {name: adam, betas: !!python/tuple [0.5, 0.25]}\n",
+                                 NULL);
+    assert_int_equal(parsed.faults.count, 0);
+    assert_string_equal(parsed.job->name, "null");
+    assert_true(parsed.job->workers->max == 2 && parsed.job->optimizer->betas[1] == 0.25);
+    parsed_free(&parsed);
+
+    assert_fault(GOOD "env: {A: !ENV '${B}'}\n", NULL, ":5: the YAML tag !ENV is not supported");
+    assert_fault(GOOD "optimizer: !include other.yaml\n", NULL, "tag !include");
+    assert_fault(GOOD "files: !join [a, b]\n", NULL, "tag !join");
+    assert_fault(GOOD "env: !!set {A, B}\n", NULL, "tag !!set");
+    assert_fault(GOOD "name: !!binary YQ==\n", NULL, "tag !!binary");
+    assert_fault(GOOD "!x name: a\n", NULL, "tag !x");
+    assert_fault(GOOD, "name=! grep", "in quotes if it begins with !");
+}
+
+TEST(a_merge_key_takes_what_the_map_lacks)
+{
+    struct parsed parsed = parse(GOOD "labels: &one {a: 1, b: 1, c: 1}\n"
+                                      "env: {a: 0, <<: [{b: 2}, *one, {<<: {d: 4}}], '<<': 5}\n",
+                                 NULL);
+    static const char *const expected[] = {"a=0", "<<=5", "b=2", "c=1", "d=4"};
+    assert_int_equal(parsed.faults.count, 0);
+    assert_int_equal(parsed.job->n_env, COUNT_OF(expected));
+    for (size_t i = 0; i < COUNT_OF(expected); i++)
+        assert_string_equal(parsed.job->env[i], expected[i]);
+    parsed_free(&parsed);
+
+    assert_fault(GOOD "env: {<<: a}\n", NULL, "the merge key << takes a map");
+    assert_fault(GOOD "env: {<<: {a: 1}, <<: {b: 2}}\n", NULL, "a map has one merge key");
+}
+
+TEST(a_number_that_was_cut_at_its_thousands_is_refused)
+{
+    assert_fault(GOOD, "trainer.max_steps=10.000", "no separator of thousands");
+}
+
+TEST(an_option_suits_its_source)
+{
+    assert_fault(GOOD, "data.train.encoding=latin1", "has both x and encoding");
+    assert_fault(GOOD, "data.train={tokens: a, dtype: float32}",
+                 "data.train.dtype: 'float32' is not allowed");
+    assert_fault(GOOD, "data.train={csv: a, label: b, header: 0}", "expected true or false");
+}
+
 TEST(a_setting_replaces_what_was_there)
 {
     struct parsed parsed = parse(GOOD "optimizer: {name: adam, lr: 5}\n", "optimizer={momentum: 0.5}");
@@ -165,9 +213,10 @@ TEST(limits_are_stated)
 
 TEST(any_text_is_refused_or_prints_back_the_same)
 {
-    static const char *const words[] = {
-        "null", "~", "\"", "'", ": ",      "\n",    "\n  ", "[",        "]",     "{",      "}",  ", ",  "&a ",
-        "*a",   "-", "- ", "#", "\\u2028", "\\x85", "\\t",  "\xC3\xA9", "1e308", "!!str ", "? ", "|\n", NULL};
+    static const char *const words[] = {"null",  "~",      "\"", "'",       ": ",    "\n",  "\n  ",
+                                        "[",     "]",      "{",  "}",       ", ",    "&a ", "*a",
+                                        "-",     "- ",     "#",  "\\u2028", "\\x85", "\\t", "\xC3\xA9",
+                                        "1e308", "!!str ", "? ", "|\n",     "<<: ",  "!",   NULL};
     struct text sample = {0};
     text_printf(&sample, GOOD
                 "workers: {min: 1, max: 2}\nenv: {A: b c}\nfiles: [d]\n"
@@ -185,6 +234,10 @@ int main(void)
         cmocka_unit_test(one_mistake_is_one_fault),
         cmocka_unit_test(a_source_has_one_form),
         cmocka_unit_test(broken_yaml_is_named_by_line),
+        cmocka_unit_test(a_tag_is_obeyed_or_refused),
+        cmocka_unit_test(a_merge_key_takes_what_the_map_lacks),
+        cmocka_unit_test(a_number_that_was_cut_at_its_thousands_is_refused),
+        cmocka_unit_test(an_option_suits_its_source),
         cmocka_unit_test(a_setting_replaces_what_was_there),
         cmocka_unit_test(an_alias_is_a_copy),
         cmocka_unit_test(limits_are_stated),

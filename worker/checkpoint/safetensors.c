@@ -2,6 +2,7 @@
 
 #include "base/memory.h"
 #include "base/numbers.h"
+#include "worker/data/magic.h"
 
 #include <jansson.h>
 #include <stdint.h>
@@ -112,6 +113,13 @@ static enum status check_coverage(struct safetensors *file, struct mapping data,
 static enum status parse_header(json_t *header, struct mapping data, struct safetensors *out,
                                 struct error *err)
 {
+    out->metadata = json_incref(json_object_get(header, METADATA));
+    const char *version = safetensors_metadata(out, WEIGHTS_FORMAT_KEY);
+    if (version && strcmp(version, WEIGHTS_FORMAT_VERSION) != 0)
+        return error_set(err, STATUS_INVALID,
+                         "has the " WEIGHTS_FORMAT_KEY " %s, and this troupe reads up to %s",
+                         phrase_quoted(version).string, WEIGHTS_FORMAT_VERSION);
+
     out->tensors = memory_new(json_object_size(header), sizeof *out->tensors);
     for (void *at = json_object_iter(header); at; at = json_object_iter_next(header, at)) {
         const char *name = json_object_iter_key(at);
@@ -134,13 +142,15 @@ enum status safetensors_parse(struct mapping file, struct safetensors *out, stru
 {
     *out = (struct safetensors){0};
     if (file.size <= LENGTH_BYTES || file.bytes[LENGTH_BYTES] != '{')
-        return error_set(err, STATUS_INVALID, "not a safetensors file");
+        return magic_refuse(file, err) != STATUS_OK
+                   ? STATUS_INVALID
+                   : error_set(err, STATUS_INVALID, "not a safetensors file");
 
     uint64_t length;
     memcpy(&length, file.bytes, sizeof length);
     if (length > SAFETENSORS_MOST_HEADER_BYTES)
-        return error_set(err, STATUS_INVALID, "its header is longer than the limit of %s",
-                         phrase_bytes(SAFETENSORS_MOST_HEADER_BYTES).string);
+        return error_set(err, STATUS_INVALID, "its header is longer than the limit of %d bytes",
+                         SAFETENSORS_MOST_HEADER_BYTES);
     if (length > file.size - LENGTH_BYTES)
         return error_set(err, STATUS_INVALID, "truncated: the file ends inside its header");
 
@@ -179,8 +189,14 @@ void safetensors_close(struct safetensors *file)
     for (size_t i = 0; i < file->count; i++)
         free(file->tensors[i].name);
     free(file->tensors);
+    json_decref(file->metadata);
     file_unmap(&file->owned);
     *file = (struct safetensors){0};
+}
+
+const char *safetensors_metadata(const struct safetensors *file, const char *key)
+{
+    return json_string_value(json_object_get(file->metadata, key));
 }
 
 const struct stored_tensor *safetensors_seek(const struct safetensors *file, const char *name)
@@ -204,11 +220,16 @@ const struct stored_tensor *safetensors_find(const struct safetensors *file, con
     return found < file->tensors + file->count && strcmp(found->name, name) == 0 ? found : NULL;
 }
 
-void safetensors_write_entries(const struct header_entry *entries, size_t count, struct text *out)
+void safetensors_write_entries(const struct header_entry *entries, size_t count,
+                               const struct strings *metadata, struct text *out)
 {
     /* transformers refuses a file whose "format" is not a framework's. */
     json_t *header =
-        json_pack("{s:{s:s, s:s}}", METADATA, "format", "pt", "troupe_format", WEIGHTS_FORMAT_VERSION);
+        json_pack("{s:{s:s, s:s}}", METADATA, "format", "pt", WEIGHTS_FORMAT_KEY, WEIGHTS_FORMAT_VERSION);
+    for (size_t i = 0; i + 1 < metadata->count; i += 2)
+        json_object_set_new(json_object_get(header, METADATA), metadata->items[i],
+                            json_string(metadata->items[i + 1]));
+
     json_int_t offset = 0;
     for (const struct header_entry *tensor = entries; tensor < entries + count; tensor++) {
         json_t *shape = json_array();
@@ -236,6 +257,6 @@ void safetensors_write_header(const struct stored_tensor *tensors, size_t count,
     for (size_t i = 0; i < count; i++)
         entries[i] = (struct header_entry){tensors[i].name, "F32", tensors[i].shape, tensors[i].rank,
                                            tensors[i].count * sizeof(float)};
-    safetensors_write_entries(entries, count, out);
+    safetensors_write_entries(entries, count, &(struct strings){0}, out);
     free(entries);
 }

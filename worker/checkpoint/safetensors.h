@@ -4,9 +4,10 @@
 #include "base/file.h"
 #include "worker/data/element.h"
 
-enum { SAFETENSORS_MOST_HEADER_BYTES = 16 << 20 };
+enum { SAFETENSORS_MOST_HEADER_BYTES = 100 * 1000 * 1000 }; /* as the format has it */
 
 /* Of the names and meanings of the tensors that troupe writes; kept in the file's metadata. */
+#define WEIGHTS_FORMAT_KEY "troupe_format"
 #define WEIGHTS_FORMAT_VERSION "1"
 
 struct stored_tensor {
@@ -20,6 +21,7 @@ struct stored_tensor {
 struct safetensors {
     struct stored_tensor *tensors; /* sorted by name */
     size_t count;
+    struct json_t *metadata; /* may be NULL */
     struct mapping owned;
 };
 
@@ -30,6 +32,9 @@ enum status safetensors_open(const char *path, struct safetensors *out, struct e
 enum status safetensors_parse(struct mapping file, struct safetensors *out, struct error *err);
 
 void safetensors_close(struct safetensors *file);
+
+/* NULL if the file's metadata has no such key. */
+const char *safetensors_metadata(const struct safetensors *file, const char *key);
 
 /* NULL if it is not there. */
 const struct stored_tensor *safetensors_find(const struct safetensors *file, const char *name);
@@ -48,4 +53,6 @@ struct header_entry {
     size_t rank, bytes;
 };
 
-void safetensors_write_entries(const struct header_entry *entries, size_t count, struct text *out);
+/* `metadata` has further keys, each followed by its value. */
+void safetensors_write_entries(const struct header_entry *entries, size_t count,
+                               const struct strings *metadata, struct text *out);

@@ -16,42 +16,42 @@ static enum status check_size(const struct header *header, size_t size, struct e
                      size - header->size);
 }
 
-static enum status unpack(struct mapping file, struct array *array, struct error *err)
+/* The file's start, which is unpacked into `buffer` if need be. */
+static struct mapping start_of(struct mapping file, unsigned char buffer[static HEADER_MOST_BYTES])
 {
-    unsigned char start[HEADER_MOST_BYTES];
-    size_t size = gzip_peek(file, start, sizeof start);
-    if (size == 0)
-        return error_set(err, STATUS_INVALID, "the gzip stream is empty, truncated or corrupt");
-
-    enum status status = header_parse(start, size, &array->header, err);
-    if (status != STATUS_OK)
-        return status;
-    size_t expected = array->header.file_size;
-    if (expected > ARRAY_MOST_UNPACKED_BYTES)
-        return error_set(err, STATUS_INVALID,
-                         "would unpack to %s, over the limit of %s; gunzip it, so that it is mapped",
-                         phrase_bytes(expected).string, phrase_bytes(ARRAY_MOST_UNPACKED_BYTES).string);
-
-    void *pages;
-    status = pages_map(expected, &pages, err);
-    if (status != STATUS_OK)
-        return status;
-    array->owned = (struct mapping){pages, expected};
-    array->is_unpacked = true;
-
-    status = gzip_unpack(file, pages, expected, &size, err);
-    return status == STATUS_OK ? check_size(&array->header, size, err) : status;
+    return gzip_detect(file) ? (struct mapping){buffer, gzip_peek(file, buffer, HEADER_MOST_BYTES)} : file;
 }
 
-enum status array_parse(struct mapping file, struct array *out, struct error *err)
+bool array_detect(struct mapping file)
 {
-    *out = (struct array){0};
+    unsigned char buffer[HEADER_MOST_BYTES];
+    struct mapping start = start_of(file, buffer);
+    return header_is_npy(start) || header_is_idx(start) || npz_detect(start);
+}
+
+/* A header that promises too much spares us finding that out. */
+static enum status unpack(struct contents *file, struct npz_choice choice, struct error *err)
+{
+    unsigned char buffer[HEADER_MOST_BYTES];
+    struct header header;
+    enum status status = STATUS_OK;
+    if (gzip_detect(file->view) && header_parse(start_of(file->view, buffer), &header, err) == STATUS_OK)
+        status = contents_check_unpacked_size(header.file_size, err);
+    if (status == STATUS_OK)
+        status = contents_unpack(file, err);
+    return status == STATUS_OK ? npz_extract(file, choice, err) : status;
+}
+
+enum status array_parse(struct contents file, struct npz_choice choice, struct array *out, struct error *err)
+{
+    enum status status = unpack(&file, choice, err);
+    *out = (struct array){.contents = file};
     const struct header *header = &out->header;
 
-    enum status status =
-        gzip_detect(file) ? unpack(file, out, err) : header_parse(file.bytes, file.size, &out->header, err);
-    if (status == STATUS_OK && !out->owned.bytes)
-        status = check_size(header, file.size, err);
+    if (status == STATUS_OK)
+        status = header_parse(file.view, &out->header, err);
+    if (status == STATUS_OK)
+        status = check_size(header, file.view.size, err);
     if (status == STATUS_OK && header->rank == 0)
         status = error_set(err, STATUS_INVALID, "holds a single number, not a row for each sample");
     if (status == STATUS_OK && !shape_bytes(header->shape + 1, header->rank - 1, 1, &out->columns))
@@ -62,28 +62,24 @@ enum status array_parse(struct mapping file, struct array *out, struct error *er
     }
 
     out->rows = header->shape[0];
-    out->data = (out->owned.bytes ? out->owned.bytes : file.bytes) + header->size;
+    out->data = file.view.bytes + header->size;
     return STATUS_OK;
 }
 
-enum status array_open(const char *path, struct array *out, struct error *err)
+enum status array_open(const char *path, struct npz_choice choice, struct array *out, struct error *err)
 {
-    struct mapping file;
-    enum status status = file_map(path, &file, err);
+    struct contents file;
+    enum status status = contents_map(path, &file, err);
     if (status != STATUS_OK)
         return status;
 
-    status = array_parse(file, out, err);
-    if (status == STATUS_OK && !out->owned.bytes)
-        out->owned = file;
-    else
-        file_unmap(&file);
+    status = array_parse(file, choice, out, err);
     return status == STATUS_OK ? status : error_wrap(err, status, "%s", path);
 }
 
 void array_close(struct array *array)
 {
-    file_unmap(&array->owned);
+    contents_close(&array->contents);
     *array = (struct array){0};
 }
 
@@ -153,9 +149,9 @@ uint64_t array_digest(const struct array *array, enum digest_part part, uint64_t
     return seed;
 }
 
-struct array array_over(struct mapping bytes, struct element element, size_t columns)
+struct array array_over(struct contents contents, struct element element, size_t columns)
 {
-    size_t rows = bytes.size / element.size / columns;
-    struct header header = {.element = element, .rank = 2, .shape = {rows, columns}, .file_size = bytes.size};
-    return (struct array){header, rows, columns, bytes.bytes, .owned = bytes};
+    size_t size = contents.view.size, rows = size / element.size / columns;
+    struct header header = {.element = element, .rank = 2, .shape = {rows, columns}, .file_size = size};
+    return (struct array){header, rows, columns, contents.view.bytes, contents};
 }

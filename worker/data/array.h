@@ -1,31 +1,32 @@
-/* An NPY or IDX file as a table: the first dimension counts rows, and the others are flattened.
- * A plain file is mapped, so the workers of a node share it. A gzipped one is unpacked by each. */
+/* An array in an NPY, NPZ or IDX file, as rows: the first dimension counts them, and the others are
+ * flattened. A plain file is mapped, so the workers of a node share it. A gzipped or NPZ one is unpacked by
+ * each. */
 #pragma once
 
-#include "base/file.h"
 #include "worker/data/header.h"
+#include "worker/data/npz.h"
 
 #include <stdint.h>
-
-#define ARRAY_MOST_UNPACKED_BYTES ((size_t)4 << 30)
 
 /* A zeroed one is closed. */
 struct array {
     struct header header;
     size_t rows, columns;
     const unsigned char *data;
-    struct mapping owned;
-    bool is_unpacked;
+    struct contents contents;
 };
 
 /* Errors name the path. */
-enum status array_open(const char *path, struct array *out, struct error *err);
+enum status array_open(const char *path, struct npz_choice choice, struct array *out, struct error *err);
 
-/* The same for a file's contents, which it borrows. */
-enum status array_parse(struct mapping file, struct array *out, struct error *err);
+/* The same for a file's contents, which it takes even if it fails. */
+enum status array_parse(struct contents file, struct npz_choice choice, struct array *out, struct error *err);
 
-/* Takes bytes that have no header. */
-struct array array_over(struct mapping bytes, struct element element, size_t columns);
+/* Takes contents that have no header. */
+struct array array_over(struct contents contents, struct element element, size_t columns);
+
+/* Whether the file begins as one of the three formats does, gzipped or not. */
+bool array_detect(struct mapping file);
 
 void array_close(struct array *array);
 

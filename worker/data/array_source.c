@@ -6,23 +6,42 @@
 #include <stdint.h>
 #include <stdlib.h>
 
+/* A file that is larger is not read through before training. */
+#define MOST_SCANNED_BYTES ((size_t)1 << 30)
+
 struct array_source {
     struct source source;
     struct array x, y;
+    const SourceSpec *spec;
     bool has_classes;
 };
+
+static enum status refuse_sample(size_t index, struct error *err)
+{
+    return error_set(err, STATUS_INVALID, "sample %zu holds NaN or an infinite value", index);
+}
+
+/* A ReLU turns NaN into 0, so the loss would not always show it. */
+static enum status read_finite(const struct array *array, const char *path, size_t index, float *out,
+                               struct error *err)
+{
+    array_read_row(array, index, out);
+    if (array->header.element.kind != ELEMENT_FLOAT || floats_are_finite(out, array->columns))
+        return STATUS_OK;
+    enum status status = refuse_sample(index, err);
+    return error_wrap(err, status, "%s", path);
+}
 
 static enum status read_sample(const struct source *source, size_t index, void *inputs, void *target,
                                struct error *err)
 {
-    (void)err;
     const struct array_source *arrays = (const struct array_source *)source;
-    array_read_row(&arrays->x, index, inputs);
+    enum status status = read_finite(&arrays->x, arrays->spec->x, index, inputs, err);
     if (arrays->has_classes)
         *(int32_t *)target = arrays->y.data ? (int32_t)array_at(&arrays->y, index, 0) : 0;
-    else if (arrays->y.data)
-        array_read_row(&arrays->y, index, target);
-    return STATUS_OK;
+    else if (arrays->y.data && status == STATUS_OK)
+        status = read_finite(&arrays->y, arrays->spec->y, index, target, err);
+    return status;
 }
 
 static void prefetch_sample(const struct source *source, size_t index)
@@ -59,11 +78,9 @@ static enum status check_values(const struct array *array, size_t wanted, const 
                          "its shape %s gives %zu values a sample, but the model has %zu %s",
                          shape_of(array).string, array->columns, wanted, what);
 
-    size_t row = scan && array->header.file_size <= SOURCE_MOST_SCANNED_BYTES ? array_find_unusable_row(array)
-                                                                              : array->rows;
-    if (row < array->rows)
-        return error_set(err, STATUS_INVALID, "sample %zu holds NaN or an infinite value", row);
-    return STATUS_OK;
+    size_t row =
+        scan && array->header.file_size <= MOST_SCANNED_BYTES ? array_find_unusable_row(array) : array->rows;
+    return row < array->rows ? refuse_sample(row, err) : STATUS_OK;
 }
 
 static enum status check_labels(const struct array *array, size_t classes, struct error *err)
@@ -96,17 +113,22 @@ static enum status check_fit(const struct array *array, bool is_target, const st
     return check_values(array, format->outputs, "outputs", request->scan, err);
 }
 
-static bool open_part(struct array *array, const char *path, const char *key, bool is_target,
+static bool open_part(struct array *array, const SourceSpec *spec, const char *key, bool is_target,
                       const struct source_request *request)
 {
+    const char *path = is_target ? spec->y : spec->x;
+    struct npz_choice choice = {.name = is_target ? spec->y_array : spec->x_array,
+                                .role = is_target ? "y" : "x",
+                                .source_key = key,
+                                .is_shared = paths_are_one(spec->x, spec->y)};
     struct error err;
-    enum status status = array_open(path, array, &err);
+    enum status status = array_open(path, choice, array, &err);
     if (status == STATUS_OK && request->format && check_fit(array, is_target, request, &err) != STATUS_OK)
         status = error_wrap(&err, STATUS_INVALID, "%s", path);
 
     if (status != STATUS_OK)
-        source_blame(request, key, is_target ? "y" : "x", &err);
-    else if (!array->is_unpacked)
+        source_blame(request, key, choice.role, &err);
+    else if (!array->contents.is_copy)
         stamps_add(request->mapped, path);
     return status == STATUS_OK;
 }
@@ -115,8 +137,8 @@ struct source *source_open_arrays(const SourceSpec *spec, const char *key,
                                   const struct source_request *request)
 {
     struct array_source *arrays = memory_new(1, sizeof *arrays);
-    bool good = open_part(&arrays->x, spec->x, key, false, request);
-    good &= !*spec->y || open_part(&arrays->y, spec->y, key, true, request);
+    bool good = open_part(&arrays->x, spec, key, false, request);
+    good &= !*spec->y || open_part(&arrays->y, spec, key, true, request);
     if (good && *spec->y && arrays->x.rows != arrays->y.rows) {
         faults_add(request->faults, key, "%s has %zu samples, but %s has %zu", spec->x, arrays->x.rows,
                    spec->y, arrays->y.rows);
@@ -129,6 +151,7 @@ struct source *source_open_arrays(const SourceSpec *spec, const char *key,
 
     arrays->source =
         (struct source){arrays->x.rows, read_sample, prefetch_sample, digest_arrays, close_arrays};
+    arrays->spec = spec;
     arrays->has_classes = request->format && request->format->has_classes;
     return &arrays->source;
 }

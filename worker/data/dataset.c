@@ -5,6 +5,7 @@
 #include "rpc/job/job.h"
 
 #include <stdlib.h>
+#include <string.h>
 
 struct order order_of_epoch(const struct dataset *dataset, size_t lane, const JobSpec *job, int64_t epoch)
 {
@@ -22,7 +23,7 @@ size_t order_sample(struct order order, size_t position)
 void source_blame(const struct source_request *request, const char *key, const char *part,
                   const struct error *err)
 {
-    char *inner = string_format("%s.%s", key, part);
+    char *inner = strcmp(key, JOB_INPUT_KEY) == 0 ? string_copy(key) : string_format("%s.%s", key, part);
     faults_add(request->faults, inner, "%s", err->message);
     free(inner);
 }
@@ -63,6 +64,7 @@ void dataset_open(struct dataset *dataset, SourceSpec *const *specs, size_t coun
     if (request->format)
         dataset->format = *request->format;
 
+    tables_prepare(specs, count, key, request);
     for (size_t lane = 0; lane < lanes; lane++) {
         size_t first = dataset->samples;
         for (size_t i = lane; i < count; i += lanes) {
@@ -76,7 +78,7 @@ void dataset_open(struct dataset *dataset, SourceSpec *const *specs, size_t coun
     if (count > 0 && request->format && dataset->samples == 0 && !faults_touch(request->faults, key))
         faults_add(request->faults, key, "%s has no samples%s", job_source_path(specs[0]),
                    dataset->format.is_sequence ? ": one takes a token more than the model's context" : "");
-    schema_settle(request->schema, dataset->format.outputs);
+    tables_finish(specs, count, key, request);
 }
 
 void dataset_outline(struct dataset *dataset, const size_t *counts, size_t lanes)

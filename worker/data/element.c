@@ -3,6 +3,7 @@
 #include "base/floats.h"
 #include "base/numbers.h"
 
+#include <float.h>
 #include <math.h>
 #include <stdint.h>
 #include <string.h>
@@ -53,6 +54,15 @@ void elements_read(struct element element, const unsigned char *restrict bytes, 
         for (size_t i = 0; i < count; i++)
             out[i] = (float)element_read(element, bytes + i * element.size);
     }
+}
+
+/* With no early exit, so that it is vectorised. */
+bool floats_are_finite(const float *values, size_t count)
+{
+    int are_finite = 1;
+    for (size_t i = 0; i < count; i++)
+        are_finite &= fabsf(values[i]) <= FLT_MAX;
+    return are_finite;
 }
 
 size_t elements_find_unusable(struct element element, const unsigned char *bytes, size_t count)

@@ -18,6 +18,8 @@ double element_read(struct element element, const unsigned char *bytes);
 /* Reads `count` adjacent ones. */
 void elements_read(struct element element, const unsigned char *bytes, size_t count, float *out);
 
+bool floats_are_finite(const float *values, size_t count);
+
 /* The index of the first that is NaN, infinite or beyond single precision; `count` if none is. */
 size_t elements_find_unusable(struct element element, const unsigned char *bytes, size_t count);
 

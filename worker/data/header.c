@@ -2,6 +2,7 @@
 
 #include "base/memory.h"
 #include "base/text.h"
+#include "worker/data/magic.h"
 
 #include <ctype.h>
 #include <stdint.h>
@@ -175,23 +176,23 @@ static enum status parse_npy(const unsigned char *bytes, size_t size, struct hea
     return parse_dictionary(&(struct cursor){bytes + 8 + length.size, bytes + out->size}, out, err);
 }
 
-static bool starts_with(const unsigned char *bytes, size_t size, const char *magic, size_t length)
+bool header_is_npy(struct mapping file)
 {
-    return size >= length && memcmp(bytes, magic, length) == 0;
+    return mapping_begins_with(file, NPY_MAGIC, strlen(NPY_MAGIC));
 }
 
-enum status header_parse(const unsigned char *bytes, size_t size, struct header *out, struct error *err)
+bool header_is_idx(struct mapping file)
 {
-    enum status status;
-    if (starts_with(bytes, size, NPY_MAGIC, strlen(NPY_MAGIC)))
-        status = parse_npy(bytes, size, out, err);
-    else if (starts_with(bytes, size, "\0\0", 2))
-        status = parse_idx(bytes, size, out, err);
-    else if (starts_with(bytes, size, "PK", 2))
-        status =
-            error_set(err, STATUS_INVALID, "is a zip archive, such as .npz; save each array with numpy.save");
-    else
-        status = error_set(err, STATUS_INVALID, "not an NPY or IDX file");
+    return mapping_begins_with(file, "\0\0", 2);
+}
+
+enum status header_parse(struct mapping file, struct header *out, struct error *err)
+{
+    enum status status = header_is_npy(file)   ? parse_npy(file.bytes, file.size, out, err)
+                         : header_is_idx(file) ? parse_idx(file.bytes, file.size, out, err)
+                         : magic_refuse(file, err) != STATUS_OK
+                             ? STATUS_INVALID
+                             : error_set(err, STATUS_INVALID, "not an NPY, NPZ or IDX file");
     if (status != STATUS_OK)
         return status;
 

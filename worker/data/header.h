@@ -1,7 +1,7 @@
 /* The headers of NPY and IDX files. */
 #pragma once
 
-#include "base/error.h"
+#include "base/file.h"
 #include "worker/data/element.h"
 
 enum { HEADER_MOST_BYTES = 1 << 16 };
@@ -14,5 +14,7 @@ struct header {
     size_t file_size;   /* that it implies */
 };
 
-/* Tells the format by its first bytes. `bytes` may be only the file's start. */
-enum status header_parse(const unsigned char *bytes, size_t size, struct header *out, struct error *err);
+/* For all three, `file` may be only the file's start. */
+bool header_is_npy(struct mapping file);
+bool header_is_idx(struct mapping file);
+enum status header_parse(struct mapping file, struct header *out, struct error *err);

@@ -4,8 +4,8 @@
 #include "rpc/job/faults.h"
 #include "rpc/proto/job.pb-c.h"
 #include "worker/data/array.h"
-#include "worker/data/schema.h"
 #include "worker/data/stamps.h"
+#include "worker/data/table/schema.h"
 
 #include <stdbool.h>
 #include <stdint.h>
@@ -39,13 +39,13 @@ struct source {
 
 struct source_request {
     const struct sample_format *format; /* NULL if the model is at fault: check only the files themselves */
-    bool scan;                          /* also look for NaN, in files up to SOURCE_MOST_SCANNED_BYTES */
+    bool scan;                          /* also look for bad values now, and not only as they are read */
+    bool is_training;
     struct faults *faults;
+    const TableSpec *table;
     struct schema *schema; /* that the tables of a job share; it outlives them */
     struct stamps *mapped; /* gets the files that stay mapped */
 };
-
-#define SOURCE_MOST_SCANNED_BYTES ((size_t)1 << 30)
 
 /* Each gives NULL after blaming `key` or a key within it. Without `y` or `label` every target is 0. */
 struct source *source_open_arrays(const SourceSpec *spec, const char *key,
@@ -55,6 +55,12 @@ struct source *source_open_table(const SourceSpec *spec, const char *key,
 struct source *source_open_tokens(const SourceSpec *spec, const char *key,
                                   const struct source_request *request);
 
-/* For those three. */
+/* Before and after a list of sources is opened, for the tables among them. These blame `key` too. */
+void tables_prepare(SourceSpec *const *specs, size_t count, const char *key,
+                    const struct source_request *request);
+void tables_finish(SourceSpec *const *specs, size_t count, const char *key,
+                   const struct source_request *request);
+
+/* For the sources themselves. */
 void source_blame(const struct source_request *request, const char *key, const char *part,
                   const struct error *err);

@@ -1,13 +1,18 @@
 /* One run of tokens, cut into samples of a context and one more, which overlap by that one. */
 #include "base/memory.h"
+#include "base/numbers.h"
 #include "rpc/job/job.h"
 #include "worker/data/array.h"
+#include "worker/data/magic.h"
 #include "worker/data/source.h"
 
 #include <fnmatch.h>
 #include <math.h>
 #include <stdlib.h>
 #include <string.h>
+#include <unistr.h>
+
+#define DEFAULT_DTYPE "uint16"
 
 struct token_source {
     struct source source;
@@ -58,24 +63,92 @@ static void close_tokens(struct source *source)
     free(source);
 }
 
-static enum status open_array(const SourceSpec *spec, struct array *out, struct error *err)
+/* The dtypes that a job file may give, as "uint16". */
+static struct element element_of(const char *dtype)
 {
-    const char *path = job_source_path(spec);
-    if (*spec->tokens && fnmatch("*.bin", path, FNM_CASEFOLD) != 0)
-        return array_open(path, out, err);
+    return (struct element){*dtype == 'u' ? ELEMENT_UNSIGNED : ELEMENT_SIGNED,
+                            .size = strtoul(strstr(dtype, "int") + strlen("int"), NULL, 10) / 8};
+}
 
-    struct mapping file;
-    enum status status = file_map(path, &file, err);
+/* What raw tokens seem to be, if they are not the uint16 that is the default. Wider ones have an upper half
+ * that is as good as zero, in either byte order. Bytes that are all UTF-8 are hardly pairs above 255. */
+static const char *suspect_other_width(struct mapping file, size_t vocabulary)
+{
+    enum { MOST_EXAMINED = 1 << 24, LEAST_TEXT_PAIRS = 32 };
+    size_t count = size_min(file.size / sizeof(uint16_t), MOST_EXAMINED), above_a_byte = 0;
+    uint16_t greatest[2] = {0}, upper_half = (uint16_t)((vocabulary - 1) >> 16);
+    for (size_t i = 0; i < count; i++) {
+        uint16_t half;
+        memcpy(&half, file.bytes + i * sizeof half, sizeof half);
+        greatest[i % 2] = half > greatest[i % 2] ? half : greatest[i % 2];
+        above_a_byte += half > UINT8_MAX;
+    }
+
+    if (file.size % 4 == 0 && (greatest[1] <= upper_half ? greatest[0] > upper_half : greatest[0] == 0))
+        return "every other one is next to zero, as if the tokens were uint32 or int64";
+    if (count >= LEAST_TEXT_PAIRS && above_a_byte > count / 2 && !u8_check(file.bytes, file.size))
+        return "its bytes could all be text, or tokens of uint8";
+    return NULL;
+}
+
+static enum status check_raw(struct mapping file, const SourceSpec *spec, size_t vocabulary, const char *key,
+                             struct error *err)
+{
+    enum status status = magic_refuse(file, err);
+    const char *dtype = *spec->dtype ? spec->dtype : DEFAULT_DTYPE, *doubt;
+    if (status == STATUS_OK && file.size % element_of(dtype).size != 0)
+        return error_set(err, STATUS_INVALID,
+                         "has %zu bytes, so it is not raw %s; set %s.dtype to what it is", file.size, dtype,
+                         key);
+    if (status == STATUS_OK && !*spec->dtype && vocabulary && (doubt = suspect_other_width(file, vocabulary)))
+        return error_set(err, STATUS_INVALID, "is taken for raw %s, but %s; set %s.dtype to what it is",
+                         dtype, doubt, key);
+    return status;
+}
+
+static bool is_raw(struct mapping file, const SourceSpec *spec)
+{
+    bool may_be_raw = *spec->dtype || fnmatch("*.bin?(.gz)", spec->tokens, FNM_EXTMATCH | FNM_CASEFOLD) == 0;
+    return may_be_raw && !header_is_npy(file) && !*spec->tokens_array;
+}
+
+/* Takes `file`. */
+static enum status read_tokens(struct token_source *tokens, struct contents file, const SourceSpec *spec,
+                               const char *key, struct error *err)
+{
+    enum status status = contents_unpack(&file, err);
+    if (status != STATUS_OK || is_raw(file.view, spec)) {
+        tokens->array = array_over(file, element_of(*spec->dtype ? spec->dtype : DEFAULT_DTYPE), 1);
+        return status == STATUS_OK ? check_raw(file.view, spec, tokens->vocabulary, key, err) : status;
+    }
+
+    struct npz_choice choice = {.name = spec->tokens_array, .role = "tokens", .source_key = key};
+    bool is_array = array_detect(file.view);
+    status = array_parse(file, choice, &tokens->array, err);
+    if (status == STATUS_OK && *spec->dtype)
+        return error_set(err, STATUS_INVALID, "has a header that gives its type, so leave %s.dtype out", key);
+    if (!is_array)
+        error_advise(err, "raw tokens need a name that ends in .bin, or a dtype");
+    return status;
+}
+
+static enum status open_array(struct token_source *tokens, const SourceSpec *spec, const char *key,
+                              struct error *err)
+{
+    struct contents file;
+    enum status status = contents_map(tokens->path, &file, err);
     if (status != STATUS_OK)
         return status;
 
-    *out = array_over(file, (struct element){ELEMENT_UNSIGNED, .size = *spec->text ? 1 : 2}, 1);
-    if (*spec->tokens && file.size >= 6 && memcmp(file.bytes, "\x93NUMPY", 6) == 0)
-        return error_set(err, STATUS_INVALID,
-                         "%s is an NPY file, and a name that ends in .bin stands for raw uint16", path);
-    if (*spec->tokens && file.size % 2)
-        return error_set(err, STATUS_INVALID, "%s has an odd number of bytes, so it is not raw uint16", path);
-    return STATUS_OK;
+    if (*spec->text) {
+        status = contents_decode(&file, spec->encoding, key, err);
+        tokens->array = array_over(file, element_of("uint8"), 1);
+        if (status == STATUS_INVALID && !*spec->encoding)
+            error_advise(err, "to train on a file's bytes as they are, use {tokens: FILE, dtype: uint8}");
+    } else {
+        status = read_tokens(tokens, file, spec, key, err);
+    }
+    return status == STATUS_OK ? status : error_wrap(err, status, "%s", tokens->path);
 }
 
 /* Reading checks each token too, so a large file is only looked into. */
@@ -98,7 +171,7 @@ struct source *source_open_tokens(const SourceSpec *spec, const char *key,
     tokens->vocabulary = request->format ? request->format->outputs : 0;
 
     struct error err;
-    enum status status = open_array(spec, &tokens->array, &err);
+    enum status status = open_array(tokens, spec, key, &err);
     size_t count = tokens->array.rows * tokens->array.columns;
     if (status == STATUS_OK && request->format && request->scan)
         status = scan(tokens, count, &err);
@@ -108,7 +181,7 @@ struct source *source_open_tokens(const SourceSpec *spec, const char *key,
         return NULL;
     }
 
-    if (!tokens->array.is_unpacked)
+    if (!tokens->array.contents.is_copy)
         stamps_add(request->mapped, tokens->path);
     tokens->source = (struct source){count ? (count - 1) / tokens->context : 0, read_sample, prefetch_sample,
                                      digest_tokens, close_tokens};

@@ -4,6 +4,7 @@
 #include "rpc/job/outputs.h"
 #include "rpc/proto/message.h"
 
+#include <inttypes.h>
 #include <string.h>
 
 Course *course_create(const struct workload *workload, const TrainerState *stored)
@@ -142,4 +143,14 @@ void course_forget_records(Course *course, uint64_t below)
     course->n_records -= count;
     if (count > 0)
         memmove(course->records, course->records + count, course->n_records * sizeof *course->records);
+}
+
+enum status course_check_end(const TrainerState *stored, int64_t total_steps, struct error *err)
+{
+    if (stored->step <= total_steps)
+        return STATUS_OK;
+    return error_set(err, STATUS_INVALID,
+                     "the checkpoint is of step %" PRId64 ", and the job ends at step %" PRId64
+                     "; " COURSE_END_ADVICE,
+                     stored->step, total_steps);
 }

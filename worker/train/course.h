@@ -51,3 +51,8 @@ Figure *course_set_figure(Course *course, const char *name, double value, int64_
 /* Numbers the record, and keeps a copy until course_forget_records passes it. */
 void course_add_record(Course *course, Record *record);
 void course_forget_records(Course *course, uint64_t below);
+
+#define COURSE_END_ADVICE "to train on, raise trainer.max_epochs or trainer.max_steps"
+
+/* Refuses a checkpoint from past the job's end, whose weights are not those that the job asks for. */
+enum status course_check_end(const TrainerState *stored, int64_t total_steps, struct error *err);

@@ -50,6 +50,17 @@ static Fact *describe_rest(const char *key, const struct dataset *data)
                        string_format("%016" PRIx64, dataset_digest(data, DIGEST_REST)));
 }
 
+/* Other data may follow a checkpoint, but not if its weights would then stand for other things. */
+static void gather_schema(const struct schema *schema, TrainerState *state)
+{
+    if (schema->column_count == 0)
+        return;
+    NOTE(state, string_copy("the digest of the table's columns and categories, in their order,"),
+         "%016" PRIx64, schema_digest_inputs(schema));
+    NOTE(state, string_copy("the digest of the table's labels"), "%016" PRIx64,
+         schema_digest_classes(schema));
+}
+
 /* A step's number must go on meaning the same samples. */
 static void gather_order(const struct workload *workload, TrainerState *state)
 {
@@ -83,6 +94,7 @@ void facts_gather(const struct workload *workload, Course *course)
     const OptimizerSpec *optimizer = workload->job->optimizer;
     MESSAGE_CLEAR(course->state, facts);
     gather_model(&workload->model, course->state);
+    gather_schema(&workload->schema, course->state);
     gather_order(workload, course->state);
     NOTE(course->state, string_copy("optimizer.name"), "%s%s", optimizer->name,
          optimizer->momentum > 0 ? " with momentum" : "");

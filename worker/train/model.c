@@ -126,9 +126,13 @@ static void declare_file(troupe_blueprint *handle, const char *name, const char 
 {
     struct drafting *drafting = drafting_of(handle);
     struct error err;
-    if (verdict_note(&drafting->verdict, output_check_name(name, &err), &err))
-        *APPEND(drafting->model->files, drafting->model->file_count) =
-            (struct model_file){string_copy(name), string_copy(text)};
+    struct model *model = drafting->model;
+    if (!verdict_note(&drafting->verdict, output_check_name(name, &err), &err))
+        return;
+
+    *APPEND(model->files, model->file_count) = (struct model_file){string_copy(name), string_copy(text)};
+    if (strcmp(name, OUTPUT_CONFIG) == 0 && !model->config)
+        model->config = string_copy(text);
 }
 
 static void fail(troupe_call *call, const char *format, va_list arguments)
@@ -179,6 +183,7 @@ void model_free(struct model *model)
     }
     strings_free(&model->ignored);
     free(model->files);
+    free(model->config);
     free(model->tensors);
     free(model->buffer_columns);
     *model = (struct model){0};

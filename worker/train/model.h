@@ -33,6 +33,7 @@ struct model {
     struct strings ignored; /* globs */
     struct model_file *files;
     size_t file_count;
+    char *config; /* the text of its config.json as it was declared, or NULL */
 };
 
 /* Runs the declare hook of `model->plugin`, which has been created. */

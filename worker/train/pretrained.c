@@ -1,10 +1,10 @@
 #include "worker/train/pretrained.h"
 
 #include "base/memory.h"
+#include "base/string_map.h"
 #include "rpc/job/outputs.h"
 
 #include <fnmatch.h>
-#include <jansson.h>
 #include <stdlib.h>
 #include <string.h>
 #include <sys/mman.h>
@@ -18,6 +18,18 @@ static bool has_shape_for(const struct stored_tensor *stored, const struct tenso
     return fits;
 }
 
+static bool are_equal(const struct stored_tensor *a, const struct stored_tensor *b, size_t count)
+{
+    if (a->element.kind == b->element.kind && a->element.size == b->element.size &&
+        memcmp(a->data, b->data, count * a->element.size) == 0)
+        return true;
+    for (size_t i = 0; i < count; i++)
+        if (element_read(a->element, a->data + i * a->element.size) !=
+            element_read(b->element, b->data + i * b->element.size))
+            return false;
+    return true;
+}
+
 static enum status check_stored(const struct tensor *tensor, const struct stored_tensor *stored,
                                 const struct stored_tensor *twin, bool scan, struct error *err)
 {
@@ -29,18 +41,16 @@ static enum status check_stored(const struct tensor *tensor, const struct stored
         return error_set(err, STATUS_INVALID, "holds whole numbers; weights are F32, F16, BF16 or F64");
     if (scan && elements_find_unusable(stored->element, stored->data, stored->count) < stored->count)
         return error_set(err, STATUS_INVALID, "holds NaN or an infinite value");
-
-    for (size_t i = 0; scan && twin && i < tensor->count; i++)
-        if (element_read(stored->element, stored->data + i * stored->element.size) !=
-            element_read(twin->element, twin->data + i * twin->element.size))
-            return error_set(err, STATUS_INVALID, "differs from '%s', and the model has one tensor for both",
-                             twin->name);
+    if (twin && !are_equal(stored, twin, tensor->count))
+        return error_set(err, STATUS_INVALID, "differs from '%s', and the model has one tensor for both",
+                         twin->name);
     return STATUS_OK;
 }
 
 struct matching {
     struct pretrained *weights;
-    bool scan, *is_wanted; /* by stored tensor */
+    bool scan;
+    struct string_map wanted; /* the names of those that are the model's */
     struct faults *faults;
     size_t fault_count;
 };
@@ -50,24 +60,24 @@ static void blame(struct matching *matching, const char *tensor, const char *wha
 {
     enum { MOST_FAULTS = 8 };
     if (++matching->fault_count <= MOST_FAULTS)
-        faults_add(matching->faults, "model.weights", "%s: tensor %s %s%s", matching->weights->path,
+        faults_add(matching->faults, "model.weights", "%s: tensor %s %s%s", matching->weights->folder.path,
                    phrase_quoted(tensor).string, what,
                    matching->fault_count == MOST_FAULTS ? "; any further faults are left out" : "");
 }
 
 static const struct stored_tensor *match(struct matching *matching, const struct tensor *tensor)
 {
-    const struct safetensors *file = &matching->weights->file;
     const struct stored_tensor *found = NULL;
     struct error err;
     bool is_there = false;
     for (size_t i = 0; i <= tensor->aliases.count; i++) {
         const struct stored_tensor *stored =
-            safetensors_find(file, i ? tensor->aliases.items[i - 1] : tensor->name);
+            model_folder_find(&matching->weights->folder, i ? tensor->aliases.items[i - 1] : tensor->name);
         if (!stored)
             continue;
 
-        is_there = matching->is_wanted[stored - file->tensors] = true;
+        is_there = true;
+        string_map_put(&matching->wanted, stored->name)->value = matching;
         if (check_stored(tensor, stored, found, matching->scan, &err) != STATUS_OK)
             blame(matching, stored->name, err.message);
         else
@@ -90,59 +100,61 @@ static bool is_ignored(const struct model *model, const char *name)
     return false;
 }
 
-/* No shape shows how many heads a transformer has, but its configuration does. */
-static void warn_of_contradictions(const struct pretrained *weights, const struct model_file *file)
+static void blame_strangers(struct matching *matching, const struct safetensors *file,
+                            const struct model *model)
 {
-    char *path = pretrained_sibling(weights, file->name);
-    json_t *ours = json_loads(file->text, 0, NULL), *theirs = json_load_file(path, 0, NULL);
-    for (void *at = json_object_iter(ours); at; at = json_object_iter_next(ours, at)) {
-        const json_t *here = json_object_iter_value(at),
-                     *there = json_object_get(theirs, json_object_iter_key(at));
-        if (json_is_integer(here) && json_is_integer(there) && !json_equal(here, there))
-            fprintf(stderr, "warning: model.weights: %s has %s %lld, and this model has %lld\n", path,
-                    json_object_iter_key(at), json_integer_value(there), json_integer_value(here));
-    }
-    json_decref(ours);
-    json_decref(theirs);
-    free(path);
+    for (size_t i = 0; i < file->count; i++)
+        if (!string_map_get(&matching->wanted, file->tensors[i].name) &&
+            !is_ignored(model, file->tensors[i].name))
+            blame(matching, file->tensors[i].name, "is not one of the model's");
 }
 
 void pretrained_open(struct pretrained *weights, const char *path, const struct model *model, bool scan,
                      struct faults *faults)
 {
     struct error err;
-    weights->path = folder_holds(path, OUTPUT_MODEL) ? path_join(path, OUTPUT_MODEL) : string_copy(path);
-    if (safetensors_open(weights->path, &weights->file, &err) != STATUS_OK) {
+    if (model_folder_open(&weights->folder, path, &err) != STATUS_OK) {
         faults_add(faults, "model.weights", "%s", err.message);
         return;
     }
 
-    struct matching matching = {weights, scan, memory_new(weights->file.count, sizeof(bool)), faults, 0};
+    struct matching matching = {weights, scan, .faults = faults};
     weights->stored = memory_new(model->tensor_count, sizeof(struct stored_tensor *));
     for (size_t i = 0; i < model->tensor_count; i++)
         weights->stored[i] = match(&matching, &model->tensors[i]);
-    for (size_t i = 0; i < weights->file.count; i++)
-        if (!matching.is_wanted[i] && !is_ignored(model, weights->file.tensors[i].name))
-            blame(&matching, weights->file.tensors[i].name, "is not one of the model's");
-    free(matching.is_wanted);
-
-    for (size_t i = 0; scan && i < model->file_count; i++)
-        warn_of_contradictions(weights, &model->files[i]);
+    for (size_t i = 0; i < weights->folder.shard_count; i++)
+        blame_strangers(&matching, &weights->folder.shards[i], model);
+    string_map_free(&matching.wanted, NULL);
+    pretrained_forget_pages(weights);
 }
 
 void pretrained_close(struct pretrained *weights)
 {
-    safetensors_close(&weights->file);
+    model_folder_close(&weights->folder);
     free(weights->stored);
-    free(weights->path);
     *weights = (struct pretrained){0};
 }
 
-char *pretrained_sibling(const struct pretrained *weights, const char *name)
+enum status pretrained_read_schema(const struct pretrained *weights, bool may_be_beside, size_t outputs,
+                                   struct schema *out, struct error *err)
 {
-    char *folder = path_folder(weights->path), *path = path_join(folder, name);
-    free(folder);
-    return path;
+    const char *json = model_folder_metadata(&weights->folder, METADATA_SCHEMA);
+    if (json) {
+        struct mapping text = {(const unsigned char *)json, strlen(json)};
+        enum status status = schema_from_json(out, text, outputs, err);
+        return status == STATUS_OK
+                   ? status
+                   : error_wrap(err, status, "%s: its " METADATA_SCHEMA, weights->folder.path);
+    }
+
+    char *path = model_folder_sibling(&weights->folder, OUTPUT_SCHEMA);
+    struct mapping file = {0};
+    enum status status = may_be_beside && path_exists(path) ? file_map(path, &file, err) : STATUS_OK;
+    if (file.bytes && (status = schema_from_json(out, file, outputs, err)) != STATUS_OK)
+        error_prefix(err, "%s", path);
+    file_unmap(&file);
+    free(path);
+    return status;
 }
 
 void pretrained_read(const struct pretrained *weights, size_t tensor, struct range elements, float *out)
@@ -153,6 +165,7 @@ void pretrained_read(const struct pretrained *weights, size_t tensor, struct ran
 
 void pretrained_forget_pages(const struct pretrained *weights)
 {
-    if (weights->file.owned.bytes)
-        madvise((void *)weights->file.owned.bytes, weights->file.owned.size, MADV_DONTNEED);
+    for (size_t i = 0; i < weights->folder.shard_count; i++)
+        madvise((void *)weights->folder.shards[i].owned.bytes, weights->folder.shards[i].owned.size,
+                MADV_DONTNEED);
 }

@@ -1,25 +1,29 @@
-/* `model.weights`: a file of tensors, matched to the model's. */
+/* `model.weights`: stored tensors, matched to the model's, and what was stored with them. */
 #pragma once
 
 #include "base/numbers.h"
-#include "worker/checkpoint/safetensors.h"
+#include "worker/checkpoint/model_folder.h"
 #include "worker/train/model.h"
+
+/* Keys in the metadata of weights that troupe writes, so that they serve without the files beside them. */
+#define METADATA_SCHEMA "troupe_table"
+#define METADATA_CONFIG "troupe_config"
 
 /* A zeroed one is closed. */
 struct pretrained {
-    char *path;
-    struct safetensors file;
+    struct model_folder folder;
     const struct stored_tensor **stored; /* by the model's tensor */
 };
 
-/* `path` may be a folder that holds model.safetensors. Blames model.weights. With `scan` it reads every
- * value, and warns of a file beside the weights that contradicts one that the model declares. */
+/* Blames model.weights. With `scan` it reads every value. */
 void pretrained_open(struct pretrained *weights, const char *path, const struct model *model, bool scan,
                      struct faults *faults);
 void pretrained_close(struct pretrained *weights);
 
-/* The path of a file in the weights' folder, which the caller frees. */
-char *pretrained_sibling(const struct pretrained *weights, const char *name);
+/* Reads the schema that is in the weights, or with `may_be_beside` in a file beside them, where version 1 has
+ * it. Leaves it empty if there is none. */
+enum status pretrained_read_schema(const struct pretrained *weights, bool may_be_beside, size_t outputs,
+                                   struct schema *out, struct error *err);
 
 void pretrained_read(const struct pretrained *weights, size_t tensor, struct range elements, float *out);
 

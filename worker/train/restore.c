@@ -79,7 +79,8 @@ static enum status open_checkpoint(const struct muster *muster, struct checkpoin
         state->is_epoch_open = false;
         state->n_epoch_losses = 0;
     }
-    return facts_check_stored(job, trainer->own, out, err);
+    status = facts_check_stored(job, trainer->own, out, err);
+    return status == STATUS_OK ? course_check_end(state, muster->station->plan.total_steps, err) : status;
 }
 
 struct resending {

@@ -73,9 +73,22 @@ enum status weights_load(struct station *station, const struct checkpoint *check
     return status;
 }
 
-static void write_header(const struct model *model, const struct extra *extras, size_t count,
+static void list_metadata(const struct workload *workload, struct strings *out)
+{
+    if (workload->schema.column_count > 0) {
+        strings_add(out, string_copy(METADATA_SCHEMA));
+        strings_add(out, schema_to_json(&workload->schema, false));
+    }
+    if (workload->model.config) {
+        strings_add(out, string_copy(METADATA_CONFIG));
+        strings_add(out, string_copy(workload->model.config));
+    }
+}
+
+static void write_header(const struct workload *workload, const struct extra *extras, size_t count,
                          struct text *out)
 {
+    const struct model *model = &workload->model;
     struct header_entry *entries = memory_new(model->tensor_count + count, sizeof *entries), *entry = entries;
     for (const struct tensor *tensor = model->tensors; tensor < model->tensors + model->tensor_count;
          tensor++)
@@ -85,7 +98,10 @@ static void write_header(const struct model *model, const struct extra *extras, 
         *entry++ = (struct header_entry){extras[i].name, extras[i].dtype, extras[i].shape, extras[i].rank,
                                          extras[i].bytes};
 
-    safetensors_write_entries(entries, model->tensor_count + count, out);
+    struct strings metadata = {0};
+    list_metadata(workload, &metadata);
+    safetensors_write_entries(entries, model->tensor_count + count, &metadata, out);
+    strings_free(&metadata);
     free(entries);
 }
 
@@ -161,7 +177,7 @@ static enum status send_weights(struct sending *sending, const char *name, struc
     size_t extra_count = 0;
     enum status status = sending->is_sender ? guest_list_extras(&extras, &extra_count, err) : STATUS_OK;
     if (sending->is_sender)
-        write_header(&plan->workload->model, extras, extra_count, &sending->bytes);
+        write_header(plan->workload, extras, extra_count, &sending->bytes);
 
     for (size_t tensor = 0; tensor < plan->workload->model.tensor_count; tensor++)
         for (size_t shard = 0; status == STATUS_OK && shard < plan->shard_count; shard++)
@@ -194,13 +210,13 @@ void weights_send_companions(struct trainer *trainer)
     const struct workload *workload = &trainer->workload;
     for (size_t i = 0; i < workload->model.file_count; i++)
         send_text(trainer, workload->model.files[i].name, workload->model.files[i].text);
-    if (workload->schema.columns.count == 0)
+    if (workload->schema.column_count == 0)
         return;
 
-    struct text json = {0};
-    schema_write(&workload->schema, &json);
-    send_text(trainer, OUTPUT_SCHEMA, json.data);
-    text_free(&json);
+    char *json = schema_to_json(&workload->schema, true), *text = string_format("%s\n", json);
+    send_text(trainer, OUTPUT_SCHEMA, text);
+    free(text);
+    free(json);
 }
 
 /* It waits for the scheduler, because the callback's state will outlive this worker and say that they are

@@ -5,8 +5,9 @@
 #include "rpc/job/job.h"
 #include "rpc/job/outputs.h"
 #include "worker/collective/collective.h"
+#include "worker/train/model_config.h"
 
-#include <stdio.h>
+#include <fnmatch.h>
 #include <stdlib.h>
 #include <string.h>
 
@@ -133,19 +134,21 @@ static void check_model(const struct workload *workload, struct faults *faults)
         faults_add(faults, "data.normalize", "is not for tokens");
 }
 
-/* Weights that were trained on tables suit only the same columns and classes, in the same order. */
-static void recall_schema(struct workload *workload, bool warns, struct faults *faults)
+static void check_no_decay(const struct workload *workload, struct faults *faults)
 {
-    struct error err;
-    char *path = pretrained_sibling(&workload->weights, OUTPUT_SCHEMA);
-    if (path_exists(path) &&
-        schema_read(&workload->schema, path, workload->model.format.outputs, &err) != STATUS_OK)
-        faults_add(faults, "model.weights", "%s", err.message);
-    if (warns && !path_exists(path))
-        fprintf(stderr,
-                "warning: there is no %s, so columns and classes are taken in the order of data.train\n",
-                path);
-    free(path);
+    const OptimizerSpec *optimizer = workload->job->optimizer;
+    const struct model *model = &workload->model;
+    for (size_t i = 0; i < optimizer->n_no_decay; i++) {
+        size_t tensor = 0;
+        while (tensor < model->tensor_count &&
+               fnmatch(optimizer->no_decay[i], model->tensors[tensor].name, 0) != 0)
+            tensor++;
+        if (tensor == model->tensor_count)
+            faults_add(
+                faults, "optimizer.no_decay",
+                "%s matches no tensor; a glob matches a whole name, such as %s, so begin it with * or take it out",
+                phrase_quoted(optimizer->no_decay[i]).string, model->tensors[tensor - 1].name);
+    }
 }
 
 void workload_open_model(struct workload *workload, const JobSpec *job, bool scan, struct faults *faults)
@@ -157,33 +160,90 @@ void workload_open_model(struct workload *workload, const JobSpec *job, bool sca
         return;
     }
 
-    if (*job->model->weights)
+    if (*job->model->weights && !faults_touch(faults, "model.weights"))
         pretrained_open(&workload->weights, job->model->weights, &workload->model, scan, faults);
-    if (workload->weights.stored && job->data->n_train > 0 && *job->data->train[0]->csv)
-        recall_schema(workload, scan, faults);
+    if (workload->weights.stored)
+        model_config_adopt(&workload->model, &workload->weights.folder, faults);
     check_model(workload, faults);
+}
+
+static const TableSpec *table_settings(const JobSpec *job)
+{
+    static const TableSpec none = TABLE_SPEC__INIT;
+    return job->data->table ? job->data->table : &none;
+}
+
+void workload_recall_schema(struct workload *workload, bool has_tables, bool will_train,
+                            struct faults *faults)
+{
+    const struct model_folder *folder = &workload->weights.folder;
+    const DataSpec *data = workload->job->data;
+    bool trains_on_tables = job_first_table(data->train, data->n_train);
+    if (!workload->weights.stored || faults_touch(faults, "model.weights"))
+        return;
+
+    struct error err;
+    if (pretrained_read_schema(&workload->weights, has_tables || trains_on_tables,
+                               workload->model.format.outputs, &workload->schema, &err) != STATUS_OK) {
+        faults_add(faults, "model.weights", "%s", err.message);
+        return;
+    }
+
+    /* Weights from elsewhere may be a mere starting point. Ours were trained on columns in some order. */
+    bool is_mere_start = will_train && !model_folder_metadata(folder, WEIGHTS_FORMAT_KEY);
+    if (workload->schema.column_count == 0 && trains_on_tables && !is_mere_start &&
+        strcmp(table_settings(workload->job)->columns, "by_position") != 0)
+        faults_add(
+            faults, "model.weights",
+            "%s names no columns or classes, and has no " OUTPUT_SCHEMA " beside it; put that there, or set "
+            "data.table.columns to by_position if data.train has them in the order that the weights know",
+            folder->path);
 }
 
 static struct source_request request_of(struct workload *workload, bool scan, struct faults *faults)
 {
     const struct sample_format *format = &workload->model.format;
-    return (struct source_request){format->inputs ? format : NULL, scan, faults, &workload->schema,
-                                   &workload->mapped_data};
+    return (struct source_request){.format = format->inputs ? format : NULL,
+                                   .scan = scan,
+                                   .faults = faults,
+                                   .table = table_settings(workload->job),
+                                   .schema = &workload->schema,
+                                   .mapped = &workload->mapped_data};
 }
 
 void workload_open_train(struct workload *workload, bool scan, struct faults *faults)
 {
     const DataSpec *data = workload->job->data;
     struct source_request request = request_of(workload, scan, faults);
+    request.is_training = true;
     dataset_open(&workload->train, data->train, data->n_train, job_lanes(workload->job), "data.train",
                  data->normalize, &request);
 }
 
-void workload_open_val(struct workload *workload, bool scan, struct faults *faults)
+void workload_open_val(struct workload *workload, const char *key, bool scan, struct faults *faults)
 {
     const DataSpec *data = workload->job->data;
     struct source_request request = request_of(workload, scan, faults);
-    dataset_open(&workload->val, data->val, data->n_val, 1, "data.val", data->normalize, &request);
+    dataset_open(&workload->val, data->val, data->n_val, 1, key, data->normalize, &request);
+}
+
+/* Quoting it in a header can double its size. */
+static void check_schema(const struct workload *workload, bool has_tables, struct faults *faults)
+{
+    enum { MOST_SCHEMA_BYTES = 32 << 20 };
+    const TableSpec *settings = table_settings(workload->job);
+    if (!has_tables && protobuf_c_message_get_packed_size(&settings->base) > 0 &&
+        !faults_touch(faults, "data"))
+        faults_add(faults, "data.table", "is for tables, and no source is one");
+    if (faults->count > 0 || workload->schema.column_count == 0)
+        return;
+
+    char *json = schema_to_json(&workload->schema, false);
+    if (strlen(json) > MOST_SCHEMA_BYTES)
+        faults_add(faults, "data.train",
+                   "the names of its columns, categories and labels pass the limit of %s",
+                   phrase_bytes(MOST_SCHEMA_BYTES).string);
+    free(json);
 }
 
 void workload_open_python(struct workload *workload, const JobSpec *job, struct cargo cargo,
@@ -192,6 +252,7 @@ void workload_open_python(struct workload *workload, const JobSpec *job, struct 
     *workload = (struct workload){.job = job, .cargo = cargo};
     check_machine(workload, faults);
     if (cargo.model && open_model(workload, faults)) {
+        check_no_decay(workload, faults);
         dataset_outline(&workload->train, cargo.lanes, cargo.lane_count);
         dataset_outline(&workload->val, &cargo.val_samples, 1);
     }
@@ -200,9 +261,15 @@ void workload_open_python(struct workload *workload, const JobSpec *job, struct 
 
 void workload_open(struct workload *workload, const JobSpec *job, bool scan, struct faults *faults)
 {
+    const DataSpec *data = job->data;
+    bool has_tables = job_first_table(data->train, data->n_train) || job_first_table(data->val, data->n_val);
     workload_open_model(workload, job, scan, faults);
+    if (workload->model.format.inputs > 0)
+        check_no_decay(workload, faults);
+    workload_recall_schema(workload, has_tables, true, faults);
     workload_open_train(workload, scan, faults);
-    workload_open_val(workload, scan, faults);
+    workload_open_val(workload, "data.val", scan, faults);
+    check_schema(workload, has_tables, faults);
     workload_renew_callbacks(workload, faults);
 }
 

@@ -46,8 +46,6 @@ typedef struct troupe_blueprint_api {
     troupe_tensor (*parameter)(troupe_blueprint *, const char *, const size_t *, size_t, troupe_start,
                                double);
     troupe_buffer (*buffer)(troupe_blueprint *, size_t);
-
-    /* Since 1.1. */
     void (*cpu_only)(troupe_blueprint *);
     void (*alias)(troupe_blueprint *, troupe_tensor, const char *);
     void (*croppable)(troupe_blueprint *, troupe_tensor);
@@ -73,8 +71,6 @@ typedef struct troupe_pass_api {
     void (*sum_rows)(troupe_pass *, troupe_matrix, troupe_matrix);
     void (*cross_entropy)(troupe_pass *, troupe_matrix, troupe_matrix);
     void (*squared_error)(troupe_pass *, troupe_matrix, troupe_matrix);
-
-    /* Since 1.1. */
     void (*copy)(troupe_pass *, troupe_matrix, troupe_matrix);
     void (*embed)(troupe_pass *, troupe_matrix, troupe_matrix, troupe_matrix);
     void (*embed_backward)(troupe_pass *, troupe_matrix, troupe_matrix, troupe_matrix);

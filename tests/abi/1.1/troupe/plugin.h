@@ -78,8 +78,6 @@ typedef struct troupe_options_api {
     const char *(*text)(troupe_options *, const char *, const char *);
     int (*choice)(troupe_options *, const char *, const char *const *);
     void (*refuse)(troupe_options *, const char *, const char *);
-
-    /* Since 1.1. */
     const char *(*file)(troupe_options *, const char *, const char *);
 } troupe_options_api;
 

@@ -1,0 +1,128 @@
+#include "worker/data/contents.h"
+
+#include "base/spool.h"
+#include "worker/data/gzip.h"
+#include "worker/data/magic.h"
+
+#include <errno.h>
+#include <iconv.h>
+#include <string.h>
+#include <unistr.h>
+
+#define BYTE_ORDER_MARK "\xEF\xBB\xBF"
+
+enum status contents_map(const char *path, struct contents *out, struct error *err)
+{
+    *out = (struct contents){0};
+    enum status status = file_map(path, &out->owned, err);
+    out->view = out->owned;
+    return status;
+}
+
+void contents_close(struct contents *contents)
+{
+    file_unmap(&contents->owned);
+    *contents = (struct contents){0};
+}
+
+void contents_replace(struct contents *contents, struct mapping copy)
+{
+    contents_close(contents);
+    *contents = (struct contents){copy, copy, .is_copy = true};
+}
+
+enum status contents_check_unpacked_size(size_t bytes, struct error *err)
+{
+    return bytes <= CONTENTS_MOST_UNPACKED_BYTES
+               ? STATUS_OK
+               : error_set(err, STATUS_INVALID,
+                           "would unpack to %s, over the limit of %s; unpack it first, so that it is mapped",
+                           phrase_bytes(bytes).string, phrase_bytes(CONTENTS_MOST_UNPACKED_BYTES).string);
+}
+
+enum status contents_unpack(struct contents *contents, struct error *err)
+{
+    if (!gzip_detect(contents->view))
+        return STATUS_OK;
+
+    struct mapping unpacked;
+    enum status status = gzip_unpack(contents->view, CONTENTS_MOST_UNPACKED_BYTES, &unpacked, err);
+    if (status == STATUS_OK)
+        contents_replace(contents, unpacked);
+    return status;
+}
+
+static enum status convert(struct contents *contents, iconv_t converter, struct error *err)
+{
+    struct spool spool;
+    enum status status = spool_open(&spool, err);
+    if (status != STATUS_OK)
+        return status;
+
+    char *in = (char *)contents->view.bytes, piece[64 << 10];
+    size_t size = contents->view.size, left = size;
+    for (bool has_more = true; has_more;) {
+        char *out = piece;
+        size_t room = sizeof piece;
+        has_more = iconv(converter, &in, &left, &out, &room) == (size_t)-1 && errno == E2BIG;
+        spool_write(&spool, piece, sizeof piece - room);
+    }
+
+    char *out = piece; /* some encodings hold a letter back, in case an accent follows */
+    iconv(converter, NULL, NULL, &out, &(size_t){sizeof piece});
+    spool_write(&spool, piece, (size_t)(out - piece));
+
+    struct mapping text;
+    status = spool_finish(&spool, &text, err);
+    contents_replace(contents, text);
+    return left == 0 ? status : error_set(err, STATUS_INVALID, "byte %zu is at fault", size - left);
+}
+
+/* Text has no NUL, whereas UTF-16 that is taken for UTF-8 may have no other fault. */
+static enum status check_utf8(struct mapping text, struct error *err)
+{
+    const unsigned char *fault = memchr(text.bytes, '\0', text.size);
+    const unsigned char *earlier = u8_check(text.bytes, fault ? (size_t)(fault - text.bytes) : text.size);
+    fault = earlier ? earlier : fault;
+    if (!fault)
+        return STATUS_OK;
+
+    size_t line = 1;
+    for (const unsigned char *at = text.bytes; at < fault; at++)
+        line += *at == '\n';
+    return error_set(err, STATUS_INVALID, "line %zu has the byte 0x%02X", line, *fault);
+}
+
+enum status contents_decode(struct contents *contents, const char *encoding, const char *source_key,
+                            struct error *err)
+{
+    enum status status = contents_unpack(contents, err);
+    if (status == STATUS_OK)
+        status = magic_refuse(contents->view, err);
+    if (status != STATUS_OK)
+        return status;
+
+    if (*encoding) {
+        iconv_t converter = iconv_open("UTF-8", encoding);
+        if ((intptr_t)converter == -1)
+            return error_set(err, STATUS_INVALID,
+                             "there is no encoding %s; `iconv -l` lists them, such as latin1 and utf-16le",
+                             phrase_quoted(encoding).string);
+        status = convert(contents, converter, err);
+        iconv_close(converter);
+    }
+
+    struct mapping *text = &contents->view;
+    if (mapping_begins_with(*text, BYTE_ORDER_MARK, strlen(BYTE_ORDER_MARK)))
+        *text = (struct mapping){text->bytes + strlen(BYTE_ORDER_MARK), text->size - strlen(BYTE_ORDER_MARK)};
+    if (status == STATUS_OK && text->size > 0)
+        status = check_utf8(*text, err);
+    if (status != STATUS_INVALID)
+        return status;
+
+    const struct error fault = *err;
+    return error_set(err, status,
+                     "is not text in %s: %s; save it as UTF-8, or set %s.encoding to the one that it has, "
+                     "such as windows-1252 or utf-16",
+                     *encoding ? encoding : "UTF-8", fault.message, source_key);
+}

@@ -1,0 +1,45 @@
+#include "worker/data/table/advice.h"
+
+#include "rpc/job/values.h"
+
+#include <string.h>
+
+struct listing listing_of(const TableSpec *settings, enum role role)
+{
+    if (role == ROLE_IGNORED)
+        return (struct listing){"data.table.ignore", settings->ignore, settings->n_ignore};
+    if (role == ROLE_NUMERIC)
+        return (struct listing){"data.table.numeric", settings->numeric, settings->n_numeric};
+    return (struct listing){"data.table.categorical", settings->categorical, settings->n_categorical};
+}
+
+void advise_listing(struct listing listing, char *const *names, size_t count, struct text *out)
+{
+    text_printf(out, "%s=[", listing.key);
+    for (size_t i = 0; i < listing.count + count; i++) {
+        text_printf(out, "%s", i ? ", " : "");
+        value_write_string(i < listing.count ? listing.names[i] : names[i - listing.count], out);
+    }
+    text_printf(out, "]");
+}
+
+void advise_on_stray_text(const TableSpec *settings, const char *cell, const char *column,
+                          bool may_be_categorical, struct text *out)
+{
+    enum { MOST_MARKER_BYTES = 32 };
+    if (!strpbrk(cell, "0123456789") && strlen(cell) <= MOST_MARKER_BYTES) {
+        text_printf(out, "correct it, or if it marks a missing value, set ");
+        advise_listing((struct listing){"data.table.missing", settings->missing, settings->n_missing},
+                       (char *const *)&cell, 1, out);
+        if (may_be_categorical)
+            text_printf(out, "; if the column holds categories, name it in data.table.categorical");
+    } else if (may_be_categorical) {
+        text_printf(out, "correct it, or if the column holds categories, set ");
+        advise_listing(listing_of(settings, ROLE_CATEGORICAL), (char *const *)&column, 1, out);
+    } else {
+        text_printf(
+            out,
+            "write a plain number, with no unit or sign of currency; a column of something else belongs in "
+            "data.table.ignore or data.table.categorical");
+    }
+}

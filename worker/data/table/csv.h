@@ -1,0 +1,46 @@
+/* The rows of delimited UTF-8 text, one at a time, with the line on which each begins. libcsv takes longer to
+ * split a table twice than pandas does to read it, so this splits it, and copies nothing. */
+#pragma once
+
+#include "base/file.h"
+
+/* As a delimiter, CSV_SPACES is any run of spaces and tabs, and CSV_NO_DELIMITER makes each line one cell. */
+enum { CSV_SPACES = ' ', CSV_NO_DELIMITER = '\n' };
+
+/* Borrows from the text. Its quotes and the spaces around it are left out. */
+struct cell {
+    const char *text;
+    size_t length;
+    enum {
+        CELL_BARE,
+        CELL_QUOTED,
+        CELL_BADLY_QUOTED, /* a quote opens it and none closes it, so it is read as a bare one */
+    } quoting;
+};
+
+struct csv {
+    /* The row at hand */
+    struct cell *cells;
+    size_t width; /* of all its cells */
+    size_t count; /* of those up to the last that is not empty */
+    size_t line;
+
+    const char *at, *end;
+    char delimiter;
+    size_t next_line, capacity;
+    struct text spelling;
+};
+
+/* Borrows the text. */
+void csv_start(struct csv *csv, struct mapping text, char delimiter);
+void csv_stop(struct csv *csv);
+
+/* Passes over empty rows. False at the end. */
+bool csv_next(struct csv *csv);
+
+/* The cell as a string, with doubled quotes made single and each line end "\n". It lasts until the next. */
+const char *csv_spell(struct csv *csv, struct cell cell);
+
+/* Appends a cell, in quotes if it needs them. Text that a spreadsheet would take for a formula gets an
+ * apostrophe in front. */
+void csv_append_cell(struct text *out, const char *cell);

@@ -1,0 +1,244 @@
+#include "worker/data/table/infer.h"
+
+#include "base/memory.h"
+#include "rpc/job/job.h"
+#include "worker/data/table/advice.h"
+#include "worker/data/table/survey.h"
+
+#include <fnmatch.h>
+#include <stdlib.h>
+#include <string.h>
+
+enum {
+    LEAST_COUNTED_ROWS = 10, /* fewer may be 1, 2, 3 by chance */
+    FEW_CATEGORIES = 12,     /* so many are categories, whatever they look like */
+};
+
+struct inference {
+    const struct source_request *request;
+    const char *key;
+    struct survey survey;
+    enum role *roles;        /* by the survey's column */
+    struct strings unusable; /* the columns whose text is too varied to be categories */
+    size_t left_out;
+};
+
+/* Choosing the columns */
+
+/* Returns the role of each of the table's columns, which the caller frees. */
+static enum role *read_roles(struct table *table, const struct source_request *request)
+{
+    enum role *roles = memory_new(table->names.count, sizeof *roles);
+    for (enum role role = ROLE_IGNORED; role < ROLE_COUNT; role++) {
+        struct listing listing = listing_of(request->table, role);
+        for (size_t i = 0; i < listing.count; i++) {
+            struct error err;
+            size_t column;
+            if (table_find_column(table, listing.names[i], &column, &err) != STATUS_OK)
+                faults_add(request->faults, listing.key, "%s: %s", table->spec->csv, err.message);
+            else if (column == table->label || (roles[column] && roles[column] != role))
+                faults_add(request->faults, listing.key, "%s is %s", phrase_quoted(listing.names[i]).string,
+                           column == table->label ? "the label, and this key is for inputs"
+                                                  : "in another of data.table's lists too");
+            else
+                roles[column] = role;
+        }
+    }
+    return roles;
+}
+
+/* Data frames save their index with no name, and give it this one when they read it back. */
+static enum status choose_columns(struct inference *inference, struct table *table, struct error *err)
+{
+    enum status status = STATUS_OK;
+    enum role *roles = inference->roles = read_roles(table, inference->request);
+    for (size_t i = 0; status == STATUS_OK && i < table->names.count; i++) {
+        const char *name = table->names.items[i];
+        bool is_index = !*name || (strcmp(name, "Unnamed: 0") == 0 && !roles[i]);
+        if (i == table->label || is_index || roles[i] == ROLE_IGNORED)
+            continue;
+        status = table_find_column(table, name, &(size_t){0}, err);
+        roles[inference->survey.column_count] = roles[i];
+        survey_add_column(&inference->survey, string_copy(name));
+    }
+    return status;
+}
+
+static void survey_source(struct inference *inference, const SourceSpec *spec, const char *key)
+{
+    const struct schema *schema = inference->request->schema;
+    struct error err;
+    struct table table;
+    enum status status = table_open(&table, spec, key, schema, &err);
+    if (status == STATUS_OK) {
+        status = inference->roles ? STATUS_OK : choose_columns(inference, &table, &err);
+        if (status == STATUS_OK)
+            status = survey_read(&inference->survey, &table, &schema->missing_markers, &err);
+        if (status != STATUS_OK)
+            error_prefix(&err, "%s", spec->csv);
+    }
+    if (status != STATUS_OK)
+        source_blame(inference->request, key, "csv", &err);
+    table_close(&table);
+}
+
+/* Deciding on each */
+
+static bool is_named_as_an_id(const char *name)
+{
+    static const char *const words =
+        "@(?(*[ ._-])@(id|idx|index|uuid|key|no|nr)?(.)|?(row|line|record|sample|obs)?([ ._-])?(id|num|number)|"
+        "level_0|unnamed: *|...+([0-9])|#)";
+    return fnmatch(words, name, FNM_EXTMATCH | FNM_CASEFOLD) == 0 ||
+           fnmatch("*[a-z]I[dD]", name, 0) == 0; /* as PassengerId */
+}
+
+static bool numbers_the_rows(struct column_survey *column)
+{
+    if (column->numbers >= LEAST_COUNTED_ROWS && survey_counts_rows(column))
+        return true;
+    return !column->has_fraction && !column->has_missing && column->hash_count > 1 &&
+           is_named_as_an_id(column->name) && survey_count_distinct(column) == column->hash_count;
+}
+
+static void leave_out(struct inference *inference, const struct column_survey *column, const char *why)
+{
+    enum { MOST_NAMED = 8 };
+    if (++inference->left_out <= MOST_NAMED)
+        text_printf(&inference->request->schema->left_out,
+                    "; %s %s, so it is left out unless data.table.numeric names it",
+                    phrase_quoted(column->name).string, why);
+}
+
+static void refuse_mixture(const struct inference *inference, struct column_survey *column)
+{
+    struct text advice = {0};
+    advise_on_stray_text(inference->request->table, column->first_text, column->name,
+                         !column->has_fraction && survey_count_distinct(column) <= FEW_CATEGORIES, &advice);
+    faults_add(inference->request->faults, inference->key, "%s; %s", column->first_text_place, advice.data);
+    text_free(&advice);
+}
+
+/* Names, dates and prices with a sign of currency would each make a category of one row. */
+static bool is_too_varied(struct column_survey *column)
+{
+    size_t distinct = survey_count_distinct(column);
+    return distinct > FEW_CATEGORIES && (2 * distinct > column->hash_count || !column->has_letter);
+}
+
+static void refuse_unusable(const struct inference *inference, const struct column_survey *first)
+{
+    struct text advice = {0};
+    advise_listing(listing_of(inference->request->table, ROLE_IGNORED), inference->unusable.items,
+                   inference->unusable.count, &advice);
+    faults_add(inference->request->faults, inference->key,
+               "%s, and its column is too varied to be categories; write plain numbers there, or leave such "
+               "columns out with %s, or name them in data.table.categorical",
+               first->first_text_place, advice.data);
+    text_free(&advice);
+}
+
+static void decide_for_training(struct inference *inference)
+{
+    struct schema *schema = inference->request->schema;
+    const struct survey *survey = &inference->survey;
+    const struct column_survey *first_unusable = NULL;
+    for (size_t i = 0; i < survey->column_count; i++) {
+        struct column_survey *column = &survey->columns[i];
+        if (inference->roles[i] || !survey->has_rows) {
+            schema_add_column(schema, column->name, inference->roles[i] == ROLE_CATEGORICAL);
+        } else if (column->numbers + column->texts == 0) {
+            leave_out(inference, column, "has no values");
+        } else if (survey->column_count > 1 && numbers_the_rows(column)) {
+            leave_out(inference, column, "numbers the rows");
+        } else if (column->texts > 0 && (column->numbers >= column->texts || column->has_fraction)) {
+            refuse_mixture(inference, column);
+        } else if (column->texts > 0 && is_too_varied(column)) {
+            strings_add(&inference->unusable, string_copy(column->name));
+            first_unusable = first_unusable ? first_unusable : column;
+        } else {
+            schema_add_column(schema, column->name, column->texts > 0);
+        }
+    }
+    if (first_unusable)
+        refuse_unusable(inference, first_unusable);
+    schema->is_learning = true;
+}
+
+static void decide_by_position(struct inference *inference)
+{
+    const struct survey *survey = &inference->survey;
+    bool has_too_many = survey->column_count > inference->request->format->inputs;
+    for (size_t i = 0; i < survey->column_count; i++) {
+        if (has_too_many && !inference->roles[i] && numbers_the_rows(&survey->columns[i]))
+            leave_out(inference, &survey->columns[i], "numbers the rows");
+        else
+            schema_add_column(inference->request->schema, survey->columns[i].name, false);
+    }
+    if (inference->request->table->n_categorical > 0)
+        faults_add(inference->request->faults, "data.table.categorical",
+                   "needs a model that is trained on a table, which decides the categories");
+}
+
+void schema_infer(SourceSpec *const *specs, size_t count, const char *key,
+                  const struct source_request *request)
+{
+    struct inference inference = {request, key, .roles = NULL};
+    size_t earlier_faults = request->faults->count;
+    for (size_t i = 0; i < count && request->faults->count == earlier_faults; i++) {
+        char *inner = job_source_key(key, i, count);
+        if (*specs[i]->csv)
+            survey_source(&inference, specs[i], inner);
+        free(inner);
+    }
+
+    if (request->faults->count == earlier_faults)
+        (request->is_training ? decide_for_training : decide_by_position)(&inference);
+    if (request->faults->count == earlier_faults && request->schema->column_count == 0)
+        faults_add(
+            request->faults, key,
+            "has no column for inputs, beside the label%s; the delimiter is a comma, a semicolon, a tab, "
+            "| or spaces",
+            text_string(&request->schema->left_out));
+    strings_free(&inference.unusable);
+    free(inference.roles);
+    survey_free(&inference.survey);
+}
+
+/* Checking a schema that is given */
+
+static enum role role_in(const struct schema *schema, const struct name_index *index, const char *name)
+{
+    char *folded = name_fold(name);
+    size_t place = name_index_find(index, folded);
+    free(folded);
+    return place == NAME_REPEATED              ? ROLE_UNSTATED
+           : place == NAME_ABSENT              ? ROLE_IGNORED
+           : schema->columns[place].categories ? ROLE_CATEGORICAL
+                                               : ROLE_NUMERIC;
+}
+
+void schema_check_settings(const struct source_request *request)
+{
+    static const char *const uses[ROLE_COUNT] = {[ROLE_IGNORED] = "without it",
+                                                 [ROLE_NUMERIC] = "on it as numbers",
+                                                 [ROLE_CATEGORICAL] = "on it as categories"};
+    const struct schema *schema = request->schema;
+    struct name_index index = {0};
+    for (size_t i = 0; i < schema->column_count; i++) {
+        char *folded = name_fold(schema->columns[i].name);
+        name_index_add(&index, folded, i);
+        free(folded);
+    }
+
+    for (enum role role = ROLE_IGNORED; role < ROLE_COUNT; role++) {
+        struct listing listing = listing_of(request->table, role);
+        for (size_t i = 0; i < listing.count; i++) {
+            enum role trained = role_in(schema, &index, listing.names[i]);
+            if (trained && trained != role)
+                faults_add(request->faults, listing.key, "names %s, but the weights were trained %s",
+                           phrase_quoted(listing.names[i]).string, uses[trained]);
+        }
+    }
+    name_index_free(&index);
+}

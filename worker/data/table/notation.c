@@ -1,0 +1,99 @@
+#include "worker/data/table/notation.h"
+
+#include "base/memory.h"
+
+#include <math.h>
+#include <stdlib.h>
+#include <string.h>
+
+char notation_first_mark(const struct table *table, struct notation trained)
+{
+    if (*table->spec->decimal)
+        return strcmp(table->spec->decimal, "comma") == 0 ? ',' : '.';
+    return (char)(trained.mark ? trained.mark : table->layout.delimiter == ';' ? ',' : '.');
+}
+
+void evidence_start(struct evidence *evidence, const struct table *table, char mark)
+{
+    *evidence = (struct evidence){mark, .columns = memory_new(table->names.count, sizeof *evidence->columns)};
+}
+
+void evidence_stop(struct evidence *evidence)
+{
+    free(evidence->columns);
+}
+
+void evidence_note(struct evidence *evidence, const struct rows *rows, size_t column, struct decimal number)
+{
+    if (!number.has_mark && !number.is_grouped)
+        return;
+
+    struct column_evidence *own = &evidence->columns[column];
+    own->has_fraction |= number.has_mark;
+    own->is_surely_grouped |= number.is_grouped && !number.is_ambiguous;
+    evidence->has_fraction = evidence->has_fraction || number.value != floor(number.value);
+    evidence->is_grouped |= number.is_grouped;
+    evidence->is_sure |= !number.is_ambiguous;
+    if (number.is_ambiguous && !evidence->ambiguous[number.is_grouped].line)
+        evidence->ambiguous[number.is_grouped] = rows_place(rows, column);
+    if (number.is_ambiguous && number.is_grouped && !own->lone_group.line)
+        own->lone_group = rows_place(rows, column);
+}
+
+/* For a table in which every dot and comma is ambiguous. 0 if nothing tells. Those who set cells apart by
+ * commas or spaces write decimal points, and spreadsheets take semicolons where the comma is the decimal
+ * mark. */
+static char likely_mark(char delimiter, struct notation trained, bool has_dot, bool has_comma)
+{
+    bool expects_point = delimiter == ',' || delimiter == CSV_SPACES;
+    if (!trained.mark)
+        return (char)(expects_point && !has_comma ? '.' : delimiter == ';' && !has_dot ? ',' : 0);
+
+    bool has_other = trained.mark == '.' ? has_comma : has_dot;
+    bool may_group = trained.is_grouped && !(has_dot && trained.mark == ',' && expects_point);
+    return (char)(!has_other || may_group ? trained.mark : 0);
+}
+
+/* Whoever groups thousands writes as many decimals in each number. So 1,250 among 3.5 and 0.75 is more likely
+ * a slip than a thousand. */
+static const struct cell_place *find_slip(const struct table *table, const struct evidence *evidence)
+{
+    for (size_t i = 0; i < table->names.count; i++) {
+        const struct column_evidence *column = &evidence->columns[i];
+        if (column->lone_group.line && column->has_fraction && !column->is_surely_grouped)
+            return &column->lone_group;
+    }
+    return NULL;
+}
+
+enum status notation_judge(const struct table *table, const struct evidence *evidence,
+                           struct notation trained, char *mark, struct error *err)
+{
+    const struct cell_place *fraction = &evidence->ambiguous[false], *group = &evidence->ambiguous[true];
+    *mark = evidence->mark;
+    if (*table->spec->decimal || (!fraction->line && !group->line))
+        return STATUS_OK;
+
+    const struct cell_place *doubt = group->line ? group : fraction;
+    if (evidence->is_sure) {
+        doubt = trained.is_grouped && trained.mark == *mark ? NULL : find_slip(table, evidence);
+    } else {
+        const struct cell_place *dot = *mark == '.' ? fraction : group,
+                                *comma = *mark == '.' ? group : fraction;
+        *mark = likely_mark(table->layout.delimiter, trained, dot->line > 0, comma->line > 0);
+        doubt = *mark ? NULL : doubt;
+    }
+    return doubt
+               ? table_refuse_cell(table, *doubt, err,
+                                   "could be a fraction or a number of thousands; set %s.decimal to point or "
+                                   "comma, whichever is the decimal mark",
+                                   table->key)
+               : STATUS_OK;
+}
+
+void notation_learn(struct notation *trained, const struct evidence *evidence)
+{
+    if (!trained->mark && (evidence->has_fraction || evidence->is_grouped))
+        trained->mark = evidence->mark;
+    trained->is_grouped |= evidence->is_grouped && trained->mark == evidence->mark;
+}

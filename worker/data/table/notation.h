@@ -1,0 +1,34 @@
+/* Tells which decimal mark a table has. Most numbers show it, but 1.250 may be one or a thousand. */
+#pragma once
+
+#include "worker/data/table/decimal.h"
+#include "worker/data/table/table.h"
+
+/* What the numbers of one column have shown, when read with one mark. */
+struct column_evidence {
+    bool has_fraction, is_surely_grouped;
+    struct cell_place
+        lone_group; /* the first that is taken for thousands, and would be a fraction otherwise */
+};
+
+struct evidence {
+    char mark;
+    bool is_sure, is_grouped, has_fraction;
+    struct cell_place
+        ambiguous[2]; /* the first that is read as a fraction, and the first read as thousands */
+    struct column_evidence *columns; /* by the table's */
+};
+
+/* The mark to try first: the source's, or else a likely one. `trained` is what earlier tables had. */
+char notation_first_mark(const struct table *table, struct notation trained);
+
+void evidence_start(struct evidence *evidence, const struct table *table, char mark);
+void evidence_stop(struct evidence *evidence);
+void evidence_note(struct evidence *evidence, const struct rows *rows, size_t column, struct decimal number);
+
+/* After a table has been read with the evidence's mark: the right mark, or a refusal if nothing tells. */
+enum status notation_judge(const struct table *table, const struct evidence *evidence,
+                           struct notation trained, char *mark, struct error *err);
+
+/* Adds what a training table has shown, once its mark is known to be right. */
+void notation_learn(struct notation *trained, const struct evidence *evidence);
