@@ -13,9 +13,13 @@ enum status spool_open(struct spool *spool, struct error *err)
     int fd = mkostemp(path, O_CLOEXEC);
     spool->file = fd >= 0 && unlink(path) == 0 ? fdopen(fd, "w+") : NULL;
     free(path);
-    return spool->file
-               ? STATUS_OK
-               : error_set_errno(err, STATUS_FAILED, "create a file in %s (TMPDIR)", path_temporary());
+    if (!spool->file)
+        return error_set_errno(err, STATUS_FAILED, "create a file in %s (TMPDIR)", path_temporary());
+
+    enum { BUFFER_BYTES = 256 << 10 };
+    spool->buffer = memory_resize(NULL, BUFFER_BYTES);
+    setvbuf(spool->file, spool->buffer, _IOFBF, BUFFER_BYTES);
+    return STATUS_OK;
 }
 
 void spool_write(struct spool *spool, const void *bytes, size_t size)
@@ -40,5 +44,6 @@ enum status spool_finish(struct spool *spool, struct mapping *out, struct error 
 void spool_discard(struct spool *spool)
 {
     fclose(spool->file);
-    spool->file = NULL;
+    free(spool->buffer);
+    *spool = (struct spool){0};
 }

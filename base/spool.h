@@ -7,6 +7,7 @@
 
 struct spool {
     FILE *file;
+    char *buffer;
 };
 
 /* In path_temporary(). */

@@ -1,6 +1,7 @@
 find_library(BLIS_LIBRARY blis REQUIRED)
 find_path(BLIS_INCLUDE_DIR blis.h PATH_SUFFIXES blis REQUIRED)
 find_library(UNISTRING_LIBRARY unistring REQUIRED)
+find_package(FastFloat REQUIRED)
 find_library(GLOO_LIBRARY gloo REQUIRED)
 
 troupe_library(device
@@ -47,7 +48,7 @@ troupe_library(data
           data/table/names.c data/table/notation.c data/table/schema.c data/table/schema_json.c data/table/source.c
           data/table/survey.c data/table/table.c data/table/value.c data/table/vocabulary.c
           checkpoint/model_folder.c checkpoint/safetensors.c
-  USES job ${UNISTRING_LIBRARY} PkgConfig::unpacking PkgConfig::jansson PkgConfig::xxhash)
+  USES job FastFloat::fast_float ${UNISTRING_LIBRARY} PkgConfig::unpacking PkgConfig::jansson PkgConfig::xxhash)
 
 troupe_library(actor SOURCES actor/actor.c actor/callers.c actor/outbox.c USES client loader)
 troupe_library(node

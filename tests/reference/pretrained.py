@@ -39,7 +39,7 @@ def main(troupe):
         folder = Path(scratch)
         shutil.copy(EXAMPLE / "job.yaml", folder)
         subprocess.run([sys.executable, EXAMPLE / "prepare.py", TEXT, "--into", folder], check=True)
-        before = compare(troupe, folder, folder / "pretrained.safetensors", "distilbert/distilgpt2")
+        before = compare(troupe, folder, folder / "pretrained", "distilbert/distilgpt2")
         subprocess.run([troupe, "run", folder / "job.yaml", "--out", folder / "tuned"], check=True)
         assert compare(troupe, folder, folder / "tuned", folder / "tuned") < before
 

@@ -1,5 +1,6 @@
 #include "worker/data/contents.h"
 
+#include "base/numbers.h"
 #include "base/spool.h"
 #include "worker/data/gzip.h"
 #include "worker/data/magic.h"
@@ -78,12 +79,36 @@ static enum status convert(struct contents *contents, iconv_t converter, struct 
     return left == 0 ? status : error_set(err, STATUS_INVALID, "byte %zu is at fault", size - left);
 }
 
-/* Text has no NUL, whereas UTF-16 that is taken for UTF-8 may have no other fault. */
+/* With no early exit, so that it is vectorised. */
+static bool is_plain_ascii(const unsigned char *bytes, size_t size)
+{
+    unsigned char bits = 0;
+    for (size_t i = 0; i < size; i++)
+        bits |= bytes[i] | (unsigned char)(bytes[i] - 1);
+    return bits < 0x80;
+}
+
+/* Text has no NUL, whereas UTF-16 that is taken for UTF-8 may have no other fault. u8_check alone would take
+ * a fifth of the time that a table of numbers needs. */
+static const unsigned char *find_fault(struct mapping text)
+{
+    enum { BLOCK_BYTES = 4096 };
+    const unsigned char *fault = NULL, *end = text.bytes + text.size;
+    for (const unsigned char *at = text.bytes, *next; !fault && at < end; at = next) {
+        for (next = at + size_min(BLOCK_BYTES, (size_t)(end - at)); next < end && *next >= 0x80;)
+            next++;
+        if (!is_plain_ascii(at, (size_t)(next - at))) {
+            const unsigned char *nul = memchr(at, '\0', (size_t)(next - at));
+            fault = u8_check(at, (size_t)((nul ? nul : next) - at));
+            fault = fault ? fault : nul;
+        }
+    }
+    return fault;
+}
+
 static enum status check_utf8(struct mapping text, struct error *err)
 {
-    const unsigned char *fault = memchr(text.bytes, '\0', text.size);
-    const unsigned char *earlier = u8_check(text.bytes, fault ? (size_t)(fault - text.bytes) : text.size);
-    fault = earlier ? earlier : fault;
+    const unsigned char *fault = find_fault(text);
     if (!fault)
         return STATUS_OK;
 

@@ -66,7 +66,7 @@ static inline enum status read_number(struct conversion *conversion, size_t colu
     if (fabs(number.value) > FLT_MAX)
         return REFUSE(conversion, column, err, "is beyond single precision");
 
-    evidence_note(&conversion->evidence, &conversion->rows, column, number);
+    evidence_note(&conversion->evidence, &conversion->rows, column, &number);
     conversion->numbers_read++;
     *out = (float)number.value;
     return STATUS_OK;

@@ -2,9 +2,12 @@
 
 #include "base/memory.h"
 
+#include <limits.h>
 #include <math.h>
 #include <stdlib.h>
 #include <string.h>
+
+#define EACH_BYTE UINT64_C(0x0101010101010101)
 
 /* Those that spreadsheets and web pages leave in cells: the no-break ones and the byte order mark too. */
 static const char *const spaces[] = {" ",        "\t",           "\r",           "\n",
@@ -58,66 +61,92 @@ static bool ends_cell(char c, char delimiter)
     return c == delimiter || (c <= '\r' && (is_line_end(c) || (c == '\t' && delimiter == CSV_SPACES)));
 }
 
-static const char *skip_blanks(const struct csv *csv, const char *at)
+/* The bytes of a word that are below `limit`, as their high bits. Only the first that it marks is sure. */
+static uint64_t mark_bytes_below(uint64_t word, unsigned char limit)
 {
-    while (at < csv->end && (*at == ' ' || (*at == '\t' && csv->delimiter != '\t')))
+    return (word - EACH_BYTE * limit) & ~word & EACH_BYTE * 0x80;
+}
+
+/* Looks at eight bytes at a time, since a loop over each would mispredict the length of every cell. */
+static inline const char *find_cell_end(const char *at, const char *end, char delimiter)
+{
+    for (uint64_t word; end - at >= (ptrdiff_t)sizeof word;) {
+        memcpy(&word, at, sizeof word);
+        uint64_t marks = mark_bytes_below(word ^ EACH_BYTE * (unsigned char)delimiter, 1) |
+                         mark_bytes_below(word, '\r' + 1);
+        if (marks) {
+            at += __builtin_ctzll(marks) / CHAR_BIT;
+            break;
+        }
+        at += sizeof word;
+    }
+    while (at < end && !ends_cell(*at, delimiter))
         at++;
     return at;
 }
 
-/* Reads the cell that a quote opens, unless no quote closes it where a cell can end. */
-static bool read_quoted(struct csv *csv, struct cell *out)
+static inline const char *skip_blanks(const char *at, const char *end, char delimiter)
 {
-    const char *text = csv->at + 1, *close = text;
-    while ((close = memchr(close, '"', (size_t)(csv->end - close))) && close + 1 < csv->end &&
-           close[1] == '"')
+    while (at < end && (*at == ' ' || (*at == '\t' && delimiter != '\t')))
+        at++;
+    return at;
+}
+
+/* Reads the cell that a quote opens, and returns its end. NULL if no quote closes it where a cell can end. */
+static const char *read_quoted(struct csv *csv, const char *quote, struct cell *out)
+{
+    const char *text = quote + 1, *close = text, *end = csv->end;
+    while ((close = memchr(close, '"', (size_t)(end - close))) && close + 1 < end && close[1] == '"')
         close += 2;
-    const char *after = !close                         ? NULL
-                        : csv->delimiter == CSV_SPACES ? close + 1
-                                                       : skip_blanks(csv, close + 1);
-    if (!after || (after < csv->end && !ends_cell(*after, csv->delimiter)))
-        return false;
+    if (!close)
+        return NULL;
+    const char *after =
+        csv->delimiter == CSV_SPACES ? close + 1 : skip_blanks(close + 1, end, csv->delimiter);
+    if (after < end && !ends_cell(*after, csv->delimiter))
+        return NULL;
 
     for (const char *at = text; at < close; at++)
         csv->next_line += *at == '\n' || (*at == '\r' && at[1] != '\n');
     *out = (struct cell){text, (size_t)(close - text), CELL_QUOTED};
-    csv->at = after;
-    return true;
+    return after;
 }
 
-static inline void read_cell(struct csv *csv, struct cell *out)
+/* Returns its end. */
+static inline const char *read_cell(struct csv *csv, const char *at, struct cell *out)
 {
-    bool has_quote = csv->at < csv->end && *csv->at == '"';
-    if (!has_quote || !read_quoted(csv, out)) {
-        const char *at = csv->at;
-        while (at < csv->end && !ends_cell(*at, csv->delimiter))
-            at++;
-        *out = (struct cell){csv->at, (size_t)(at - csv->at), has_quote ? CELL_BADLY_QUOTED : CELL_BARE};
-        csv->at = at;
+    at = skip_blanks(at, csv->end, csv->delimiter);
+    bool has_quote = at < csv->end && *at == '"';
+    const char *after = has_quote ? read_quoted(csv, at, out) : NULL;
+    if (!after) {
+        after = find_cell_end(at, csv->end, csv->delimiter);
+        *out = (struct cell){at, (size_t)(after - at), has_quote ? CELL_BADLY_QUOTED : CELL_BARE};
     }
     trim(out);
+    return after;
 }
 
 static void read_row(struct csv *csv)
 {
     csv->line = csv->next_line++;
-    csv->width = csv->count = 0;
-    for (bool has_more = true; has_more; csv->at += has_more) {
-        if (csv->width == csv->capacity) {
+    size_t width = 0, count = 0;
+    const char *at = csv->at;
+    for (;; at++) {
+        if (width == csv->capacity) {
             csv->capacity = 2 * csv->capacity + 16;
             csv->cells = memory_resize(csv->cells, csv->capacity * sizeof *csv->cells);
         }
-        struct cell *cell = &csv->cells[csv->width++];
-        csv->at = skip_blanks(csv, csv->at);
-        read_cell(csv, cell);
-        csv->count = cell->length > 0 ? csv->width : csv->count;
-        has_more = csv->at < csv->end && !is_line_end(*csv->at);
+        struct cell *cell = &csv->cells[width++];
+        at = read_cell(csv, at, cell);
+        count = cell->length > 0 ? width : count;
+        if (at == csv->end || is_line_end(*at))
+            break;
     }
 
-    const struct cell *last = &csv->cells[csv->width - 1];
-    csv->width -= csv->delimiter == CSV_SPACES && last->length == 0 && last->quoting == CELL_BARE;
-    csv->at += csv->at < csv->end && *csv->at == '\r';
-    csv->at += csv->at < csv->end && *csv->at == '\n';
+    const struct cell *last = &csv->cells[width - 1];
+    csv->width = width - (csv->delimiter == CSV_SPACES && last->length == 0 && last->quoting == CELL_BARE);
+    csv->count = count;
+    at += at < csv->end && *at == '\r';
+    csv->at = at + (at < csv->end && *at == '\n');
 }
 
 bool csv_next(struct csv *csv)

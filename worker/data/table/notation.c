@@ -2,7 +2,6 @@
 
 #include "base/memory.h"
 
-#include <math.h>
 #include <stdlib.h>
 #include <string.h>
 
@@ -15,7 +14,8 @@ char notation_first_mark(const struct table *table, struct notation trained)
 
 void evidence_start(struct evidence *evidence, const struct table *table, char mark)
 {
-    *evidence = (struct evidence){mark, .columns = memory_new(table->names.count, sizeof *evidence->columns)};
+    *evidence = (struct evidence){mark, .column_count = table->names.count};
+    evidence->columns = memory_new(evidence->column_count, sizeof *evidence->columns);
 }
 
 void evidence_stop(struct evidence *evidence)
@@ -23,21 +23,13 @@ void evidence_stop(struct evidence *evidence)
     free(evidence->columns);
 }
 
-void evidence_note(struct evidence *evidence, const struct rows *rows, size_t column, struct decimal number)
+void evidence_note_ambiguous(struct evidence *evidence, const struct rows *rows, size_t column,
+                             bool is_grouped)
 {
-    if (!number.has_mark && !number.is_grouped)
-        return;
-
-    struct column_evidence *own = &evidence->columns[column];
-    own->has_fraction |= number.has_mark;
-    own->is_surely_grouped |= number.is_grouped && !number.is_ambiguous;
-    evidence->has_fraction = evidence->has_fraction || number.value != floor(number.value);
-    evidence->is_grouped |= number.is_grouped;
-    evidence->is_sure |= !number.is_ambiguous;
-    if (number.is_ambiguous && !evidence->ambiguous[number.is_grouped].line)
-        evidence->ambiguous[number.is_grouped] = rows_place(rows, column);
-    if (number.is_ambiguous && number.is_grouped && !own->lone_group.line)
-        own->lone_group = rows_place(rows, column);
+    if (!evidence->ambiguous[is_grouped].line)
+        evidence->ambiguous[is_grouped] = rows_place(rows, column);
+    if (is_grouped && !evidence->columns[column].lone_group.line)
+        evidence->columns[column].lone_group = rows_place(rows, column);
 }
 
 /* For a table in which every dot and comma is ambiguous. 0 if nothing tells. Those who set cells apart by
@@ -56,9 +48,9 @@ static char likely_mark(char delimiter, struct notation trained, bool has_dot, b
 
 /* Whoever groups thousands writes as many decimals in each number. So 1,250 among 3.5 and 0.75 is more likely
  * a slip than a thousand. */
-static const struct cell_place *find_slip(const struct table *table, const struct evidence *evidence)
+static const struct cell_place *find_slip(const struct evidence *evidence)
 {
-    for (size_t i = 0; i < table->names.count; i++) {
+    for (size_t i = 0; i < evidence->column_count; i++) {
         const struct column_evidence *column = &evidence->columns[i];
         if (column->lone_group.line && column->has_fraction && !column->is_surely_grouped)
             return &column->lone_group;
@@ -76,7 +68,7 @@ enum status notation_judge(const struct table *table, const struct evidence *evi
 
     const struct cell_place *doubt = group->line ? group : fraction;
     if (evidence->is_sure) {
-        doubt = trained.is_grouped && trained.mark == *mark ? NULL : find_slip(table, evidence);
+        doubt = trained.is_grouped && trained.mark == *mark ? NULL : find_slip(evidence);
     } else {
         const struct cell_place *dot = *mark == '.' ? fraction : group,
                                 *comma = *mark == '.' ? group : fraction;
@@ -93,7 +85,11 @@ enum status notation_judge(const struct table *table, const struct evidence *evi
 
 void notation_learn(struct notation *trained, const struct evidence *evidence)
 {
-    if (!trained->mark && (evidence->has_fraction || evidence->is_grouped))
+    bool is_grouped = evidence->ambiguous[true].line > 0;
+    for (size_t i = 0; i < evidence->column_count; i++)
+        is_grouped |= evidence->columns[i].is_surely_grouped;
+
+    if (!trained->mark && (evidence->has_fraction || is_grouped))
         trained->mark = evidence->mark;
-    trained->is_grouped |= evidence->is_grouped && trained->mark == evidence->mark;
+    trained->is_grouped |= is_grouped && trained->mark == evidence->mark;
 }

@@ -4,6 +4,8 @@
 #include "worker/data/table/decimal.h"
 #include "worker/data/table/table.h"
 
+#include <math.h>
+
 /* What the numbers of one column have shown, when read with one mark. */
 struct column_evidence {
     bool has_fraction, is_surely_grouped;
@@ -13,10 +15,11 @@ struct column_evidence {
 
 struct evidence {
     char mark;
-    bool is_sure, is_grouped, has_fraction;
+    bool is_sure, has_fraction;
     struct cell_place
         ambiguous[2]; /* the first that is read as a fraction, and the first read as thousands */
     struct column_evidence *columns; /* by the table's */
+    size_t column_count;
 };
 
 /* The mark to try first: the source's, or else a likely one. `trained` is what earlier tables had. */
@@ -24,7 +27,23 @@ char notation_first_mark(const struct table *table, struct notation trained);
 
 void evidence_start(struct evidence *evidence, const struct table *table, char mark);
 void evidence_stop(struct evidence *evidence);
-void evidence_note(struct evidence *evidence, const struct rows *rows, size_t column, struct decimal number);
+void evidence_note_ambiguous(struct evidence *evidence, const struct rows *rows, size_t column,
+                             bool is_grouped);
+
+static inline void evidence_note(struct evidence *evidence, const struct rows *rows, size_t column,
+                                 const struct decimal *number)
+{
+    struct column_evidence *own = &evidence->columns[column];
+    if (number->is_ambiguous) {
+        evidence_note_ambiguous(evidence, rows, column, number->is_grouped);
+    } else if (number->is_grouped || number->has_mark) {
+        evidence->is_sure = true;
+        own->is_surely_grouped |= number->is_grouped;
+    }
+    own->has_fraction |= number->has_mark;
+    if (!evidence->has_fraction && number->has_mark)
+        evidence->has_fraction = number->value != floor(number->value);
+}
 
 /* After a table has been read with the evidence's mark: the right mark, or a refusal if nothing tells. */
 enum status notation_judge(const struct table *table, const struct evidence *evidence,
