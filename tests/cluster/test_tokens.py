@@ -47,6 +47,8 @@ SAME = {
         {},
     ),
     "UTF-16, gzipped": (gzip.compress(TEXT.encode("utf-16")), "text", {"encoding": "utf-16"}),
+    "Windows' line ends": (TEXT.replace("\n", "\r\n").encode(), "text", {}),
+    "old Mac line ends": (TEXT.replace("\n", "\r").encode(), "text", {}),
     "a code page": (TEXT.encode("cp1250"), "text", {"encoding": "windows-1250"}),
     "raw": (TOKENS.astype("<u2").tobytes(), "tokens", {"name": "a.bin"}),
     "raw, gzipped": (gzip.compress(TOKENS.astype("<u2").tobytes()), "tokens", {"name": "a.bin.gz"}),

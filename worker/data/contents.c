@@ -151,3 +151,28 @@ enum status contents_decode(struct contents *contents, const char *encoding, con
                      "such as windows-1252 or utf-16",
                      *encoding ? encoding : "UTF-8", fault.message, source_key);
 }
+
+enum status contents_unify_line_ends(struct contents *contents, struct error *err)
+{
+    const unsigned char *at = contents->view.bytes, *end = at + contents->view.size;
+    const unsigned char *first_feed = memchr(at, '\n', contents->view.size);
+    if (!memchr(at, '\r', (size_t)((first_feed ? first_feed : end) - at)))
+        return STATUS_OK;
+
+    struct spool spool;
+    enum status status = spool_open(&spool, err);
+    if (status != STATUS_OK)
+        return status;
+
+    for (const unsigned char *cr; (cr = memchr(at, '\r', (size_t)(end - at))); at = cr + 1) {
+        spool_write(&spool, at, (size_t)(cr - at));
+        if (cr + 1 == end || cr[1] != '\n')
+            spool_write(&spool, "\n", 1);
+    }
+    spool_write(&spool, at, (size_t)(end - at));
+
+    struct mapping text;
+    status = spool_finish(&spool, &text, err);
+    contents_replace(contents, text);
+    return status;
+}

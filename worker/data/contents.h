@@ -24,6 +24,10 @@ enum status contents_unpack(struct contents *contents, struct error *err);
 enum status contents_decode(struct contents *contents, const char *encoding, const char *source_key,
                             struct error *err);
 
+/* If the first line ends in CR or CR LF, as some systems save text, each such ending becomes LF. A stray CR
+ * further on is part of the text, and not worth a copy of a large corpus. */
+enum status contents_unify_line_ends(struct contents *contents, struct error *err);
+
 /* Takes `copy` in place of what they were. */
 void contents_replace(struct contents *contents, struct mapping copy);
 

@@ -112,7 +112,19 @@ static bool is_raw(struct mapping file, const SourceSpec *spec)
     return may_be_raw && !header_is_npy(file) && !*spec->tokens_array;
 }
 
-/* Takes `file`. */
+/* This and the next take `file`. */
+static enum status read_text(struct token_source *tokens, struct contents file, const SourceSpec *spec,
+                             const char *key, struct error *err)
+{
+    enum status status = contents_decode(&file, spec->encoding, key, err);
+    if (status == STATUS_INVALID && !*spec->encoding)
+        error_advise(err, "to train on a file's bytes as they are, use {tokens: FILE, dtype: uint8}");
+    if (status == STATUS_OK)
+        status = contents_unify_line_ends(&file, err);
+    tokens->array = array_over(file, element_of("uint8"), 1);
+    return status;
+}
+
 static enum status read_tokens(struct token_source *tokens, struct contents file, const SourceSpec *spec,
                                const char *key, struct error *err)
 {
@@ -140,14 +152,7 @@ static enum status open_array(struct token_source *tokens, const SourceSpec *spe
     if (status != STATUS_OK)
         return status;
 
-    if (*spec->text) {
-        status = contents_decode(&file, spec->encoding, key, err);
-        tokens->array = array_over(file, element_of("uint8"), 1);
-        if (status == STATUS_INVALID && !*spec->encoding)
-            error_advise(err, "to train on a file's bytes as they are, use {tokens: FILE, dtype: uint8}");
-    } else {
-        status = read_tokens(tokens, file, spec, key, err);
-    }
+    status = (*spec->text ? read_text : read_tokens)(tokens, file, spec, key, err);
     return status == STATUS_OK ? status : error_wrap(err, status, "%s", tokens->path);
 }
 

@@ -105,7 +105,7 @@ static enum status read_table(struct table *table, const struct source_request *
                          format->outputs);
 
     enum status status = table_convert(table, request, out, err);
-    if (status == STATUS_OK && has_target && ends_in_totals(out, request->schema, !format->has_classes))
+    if (status == STATUS_OK && ends_in_totals(out, request->schema, has_target && !format->has_classes))
         return error_set(
             err, STATUS_INVALID,
             "its last row has the totals of the others; delete it, or move it up if it is a sample");
