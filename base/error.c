@@ -12,9 +12,14 @@ static void append(struct error *err, const char *joint, const char *more)
         err->message[length] = '\0';
 }
 
-void error_advise(struct error *err, const char *advice)
+void error_advise(struct error *err, const char *format, ...)
 {
-    append(err, "; ", advice);
+    struct error advice;
+    va_list arguments;
+    va_start(arguments, format);
+    vsnprintf(advice.message, sizeof advice.message, format, arguments);
+    va_end(arguments);
+    append(err, "; ", advice.message);
 }
 
 void error_format(struct error *err, const char *format, ...)

@@ -31,8 +31,8 @@ void error_format_errno(struct error *err, const char *format, ...) PRINTF_LIKE(
 /* Reads "<format>: <the message so far>". */
 void error_prefix(struct error *err, const char *format, ...) PRINTF_LIKE(2);
 
-/* Reads "<the message so far>; <advice>". */
-void error_advise(struct error *err, const char *advice);
+/* Reads "<the message so far>; <format>". */
+void error_advise(struct error *err, const char *format, ...) PRINTF_LIKE(2);
 
 /* For a number that came from another process. Unknown ones are failures. */
 enum status status_from_wire(int number);

@@ -151,6 +151,14 @@ static void check_program(const JobSpec *job, struct faults *faults)
     free(path);
 }
 
+static void check_files(const JobSpec *job, struct faults *faults)
+{
+    for (size_t i = 0; i < job->n_files; i++)
+        if (!path_exists(job->files[i]))
+            faults_add(faults, "files", "%s: there is no such file or folder, and globs are not expanded",
+                       job->files[i]);
+}
+
 static enum status examine(JobSpec *job, const char *resume, bool runs_here, struct faults *faults,
                            struct preflight *out, struct error *err)
 {
@@ -169,6 +177,7 @@ static enum status examine(JobSpec *job, const char *resume, bool runs_here, str
     if (guides_loader(job))
         job_visit_paths(job, excuse_if_unloadable, &excuses);
     check_program(job, faults);
+    check_files(job, faults);
     if (has_model)
         open_workload(&workload, job, faults);
     if (runs_here)

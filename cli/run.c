@@ -241,11 +241,11 @@ static enum status check_placement(const JobSpec *job, struct error *err)
     enum status status = STATUS_OK;
     for (size_t i = 0; status == STATUS_OK && i < job->n_labels; i++)
         if (strcmp(job->labels[i], ours.data) != 0)
-            status =
-                error_set(err, STATUS_INVALID,
-                          "labels: the job needs %s, and this machine has only %s, which TROUPE_KERNELS can "
-                          "change; submit the job, or drop its labels with --set labels=",
-                          phrase_quoted(job->labels[i]).string, ours.data);
+            status = error_set(
+                err, STATUS_INVALID,
+                "labels: the job needs %s, and this machine has only %s, whose first part follows "
+                "TROUPE_KERNELS; submit the job, or change its labels, or drop them with --set labels=",
+                phrase_quoted(job->labels[i]).string, ours.data);
     text_free(&ours);
     return status;
 }

@@ -23,7 +23,7 @@ void retention_advise(const struct scheduler *scheduler, struct error *err)
 {
     char *warning = retention_warning(scheduler);
     if (warning)
-        error_advise(err, warning);
+        error_advise(err, "%s", warning);
     free(warning);
 }
 

@@ -3,6 +3,7 @@
 
 #include <troupe/callback.h>
 
+#include <ctype.h>
 #include <math.h>
 #include <regex.h>
 #include <stdio.h>
@@ -26,30 +27,45 @@ struct saved_monitor {
     char subject[512];
 };
 
-static inline bool monitor_name_has(const char *name, const char *pattern)
-{
-    regex_t words;
-    if (regcomp(&words, pattern, REG_EXTENDED | REG_ICASE | REG_NOSUB) != 0)
-        return false;
-    bool is_there = regexec(&words, name, 0, NULL, 0) == 0;
-    regfree(&words);
-    return is_there;
-}
+#define WORD(words) "(^|[^a-z])(" words ")([^a-z]|$)"
+#define ENDING(words) "(" words ")([^a-z]|$)"
 
-/* 1 if the name says that less is better, -1 if more is, and 0 if it says neither. A loss is a loss whatever
- * it is made of, as dice_loss is, unless it is negated or merely qualifies the rest. */
+/* What a metric's name tells. The first that matches counts, so dice_loss is a loss. */
+static const struct {
+    const char *pattern;
+    int sign;
+} monitor_meanings[] = {
+    {WORD("neg|negative|minus|inverse|gain|drop|gap|reduction|improvement|scale|std|var|distance|miss|free|"
+          "inaccuracy") "|(^|[^a-z0-9])1 ?-",
+     0},
+    {ENDING("loss|losses|error|errors|perplexity") "|" WORD("err|r?mse|mae|mape|nll|ppl|wer|cer"), 1},
+    {ENDING("acc|accuracy|precision|recall") "|" WORD(
+         "f1|f1score|auc|auroc|auprc|m?ap|m?iou|dice|mcc|r2|bleu|rougel?|ndcg|reward"),
+     -1},
+};
+
+/* 1 if less is better, -1 if more is, and 0 if the name does not tell. */
 static inline int monitor_guess_sign(const char *name)
 {
-#define WHOLE_WORD(words) "(^|[^a-z])(" words ")([^a-z]|$)"
-    if (monitor_name_has(name,
-                         WHOLE_WORD("neg|negative|minus|inverse|gain|drop|gap|reduction|improvement|scale")))
-        return 0;
-    if (monitor_name_has(name, "loss|error|perplexity|" WHOLE_WORD("err|r?mse|mae|mape|nll|ppl|wer|cer")))
-        return 1;
-    return -monitor_name_has(
-        name, "accuracy|precision|recall|acc([^a-z]|$)|" WHOLE_WORD(
-                  "f1|f1score|auc|auroc|auprc|m?ap|m?iou|dice|mcc|r2|bleu|rougel?|ndcg|reward"));
-#undef WHOLE_WORD
+    char words[1024]; /* the name, and then again with its CamelCase apart */
+    size_t length = (size_t)snprintf(words, sizeof words, "%.300s ", name);
+    for (const char *c = name; *c && length + 3 < sizeof words; c++) {
+        words[length++] = *c;
+        if (islower((unsigned char)c[0]) && isupper((unsigned char)c[1]))
+            words[length++] = ' ';
+    }
+    words[length] = '\0';
+
+    for (size_t i = 0; i < sizeof monitor_meanings / sizeof *monitor_meanings; i++) {
+        regex_t pattern;
+        if (regcomp(&pattern, monitor_meanings[i].pattern, REG_EXTENDED | REG_ICASE | REG_NOSUB) != 0)
+            return 0;
+        bool matches = regexec(&pattern, words, 0, NULL, 0) == 0;
+        regfree(&pattern);
+        if (matches)
+            return monitor_meanings[i].sign;
+    }
+    return 0;
 }
 
 /* A plugin's state begins with its monitor, so that it can use these as its hooks. */

@@ -117,7 +117,7 @@ static void declare_block(struct gpt *gpt, troupe_blueprint *blueprint, size_t i
     block->kept = gpt->recomputes && index > 0 ? gpt->blocks[0].kept : declare_activations(blueprint, width);
 }
 
-/* Has every field that changes what transformers computes, and that no shape shows. Weights that come with
+/* Has every field that changes what transformers computes. Weights that come with
  * other values are refused. */
 static void declare_configuration(const struct gpt *gpt, troupe_blueprint *blueprint)
 {
@@ -129,9 +129,10 @@ static void declare_configuration(const struct gpt *gpt, troupe_blueprint *bluep
         " \"n_layer\": %zu, \"n_head\": %zu, \"n_embd\": %zu, \"n_positions\": %zu, \"vocab_size\": %zu,\n"
         " \"activation_function\": \"gelu_new\", \"layer_norm_epsilon\": 1e-05, \"tie_word_embeddings\": true,\n"
         " \"scale_attn_weights\": true, \"scale_attn_by_inverse_layer_idx\": false, \"add_cross_attention\": false,\n"
+        " \"is_causal\": true, \"pruned_heads\": {}, \"n_inner\": %zu,\n"
         " \"attn_pdrop\": 0.0, \"embd_pdrop\": 0.0, \"resid_pdrop\": 0.0, \"bos_token_id\": %s, "
         "\"eos_token_id\": %s}\n",
-        gpt->layers, gpt->heads, gpt->width, gpt->context, gpt->vocab, end, end);
+        gpt->layers, gpt->heads, gpt->width, gpt->context, gpt->vocab, EXPANSION * gpt->width, end, end);
     troupe_declare_file(blueprint, "config.json", json);
 }
 

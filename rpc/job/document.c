@@ -26,8 +26,7 @@ struct parser {
     size_t nodes;
     struct anchor *anchors;
     size_t anchor_count;
-    struct node
-        *discarded; /* the values of repeated keys and of merge keys, which anchors may still point into */
+    struct node *discarded; /* values that are not in the tree, and that anchors may still point into */
 };
 
 static int line_at(const struct parser *parser, size_t lines_before)
@@ -129,12 +128,13 @@ static struct node *read_alias(struct parser *parser, int depth)
  * done. PyYAML writes a tuple with a tag of its own. */
 static bool check_tag(struct parser *parser, const yaml_char_t *tag)
 {
-    const char *allowed = parser->event.type == YAML_SCALAR_EVENT ? STANDARD_TAG "@(str|int|float|bool|null)"
-                          : parser->event.type == YAML_SEQUENCE_START_EVENT ? STANDARD_TAG
-                              "@(seq|python/tuple)"
-                                                                            : STANDARD_TAG "map";
+    static const char *const allowed[] = {
+        [YAML_SCALAR_EVENT] = STANDARD_TAG "@(str|int|float|bool|null)",
+        [YAML_SEQUENCE_START_EVENT] = STANDARD_TAG "@(seq|python/tuple)",
+        [YAML_MAPPING_START_EVENT] = STANDARD_TAG "map",
+    };
     const char *name = (const char *)tag;
-    if (!name || fnmatch(allowed, name, FNM_EXTMATCH) == 0)
+    if (!name || fnmatch(allowed[parser->event.type], name, FNM_EXTMATCH) == 0)
         return true;
 
     bool is_standard = strncmp(name, STANDARD_TAG, strlen(STANDARD_TAG)) == 0;
@@ -164,11 +164,10 @@ static struct node *read_scalar(struct parser *parser)
     if (strlen(text) != parser->event.data.scalar.length)
         return give_up(parser, current_line(parser), "a value holds a NUL character");
 
-    bool is_null = has_tag(&parser->event, YAML_NULL_TAG);
-    for (size_t i = 0; is_plain(&parser->event) && i < COUNT_OF(nulls); i++)
-        is_null |= strcmp(text, nulls[i]) == 0;
-    if (is_null)
-        return node_create(NODE_NULL, current_line(parser));
+    bool may_be_null = is_plain(&parser->event) || has_tag(&parser->event, YAML_NULL_TAG);
+    for (size_t i = 0; may_be_null && i < COUNT_OF(nulls); i++)
+        if (strcmp(text, nulls[i]) == 0)
+            return node_create(NODE_NULL, current_line(parser));
 
     struct node *node = node_create(NODE_SCALAR, current_line(parser));
     node->text = string_copy(text);

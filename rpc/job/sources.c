@@ -41,6 +41,8 @@ static const struct part {
      WORDS("uint8", "int16", "uint16", "int32", "uint32", "int64", "uint64")},
     {FIELD(encoding), TABLE | TEXT, OPTION, .meaning = "the name of an encoding"},
     {FIELD(decimal), TABLE, OPTION, "the decimal mark", WORDS("point", "comma")},
+    {FIELD(delimiter), TABLE, OPTION, "the delimiter's name",
+     WORDS("comma", "semicolon", "tab", "pipe", "spaces")},
     {FIELD(header), TABLE, BOOLEAN_OPTION, .meaning = "true or false"},
 };
 
@@ -89,16 +91,16 @@ static char *read_value(const struct reading *reading, const char *key, const st
     return word ? string_copy(word) : NULL;
 }
 
-/* With `only_options`, what makes a form is unknown. */
-static void read_parts(const struct reading *reading, const char *key, const struct node *map,
-                       bool only_options, SourceSpec *spec)
+/* If the source `has_file` already, the keys for files are unknown. */
+static void read_parts(const struct reading *reading, const char *key, const struct node *map, bool has_file,
+                       SourceSpec *spec)
 {
     for (size_t i = 0; i < map->count; i++) {
         const struct node *node = map->children[i];
         const char *names[COUNT_OF(parts) + 1] = {0}, **name = names;
         const struct part *found = NULL;
         for (const struct part *part = parts; part < parts + COUNT_OF(parts); part++)
-            if ((!only_options || is_option(part)) && strcmp(*name++ = part->name, node->name) == 0)
+            if ((!has_file || part->kind != PATH) && strcmp(*name++ = part->name, node->name) == 0)
                 found = part;
 
         char *inner = string_format("%s.%s", key, node->name), *value;

@@ -12,7 +12,7 @@
 
 bool weights_is_index(const char *path)
 {
-    return fnmatch("*.index.json", path, 0) == 0;
+    return fnmatch("*.index*.json", path, 0) == 0;
 }
 
 static enum status list_shards(json_t *places, struct strings *out, struct error *err)

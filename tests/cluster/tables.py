@@ -45,7 +45,7 @@ def predict(project, run, name, *settings, weights=None, status=0):
 
 
 def inputs_of(project, name, width, *settings, schema=None, status=0):
-    """What the model gets for each row of a table, as one that gives its inputs back shows. Or the refusal."""
+    """What the model gets for each row of a table, as one that gives it back shows. Or the refusal."""
     identity = {"layers.0.weight": np.eye(width, dtype="f4"), "layers.0.bias": np.zeros(width, "f4")}
     metadata = schema and {"troupe_table": json.dumps({**schema, "classes": {}})}
     save_file(identity, project.folder / "identity.safetensors", metadata)

@@ -94,6 +94,7 @@ def test_an_empty_option_has_its_default(project):
 def test_a_glob_that_matches_no_tensor_is_refused(project):
     refusal = project.refusal(optimizer__no_decay=["bias", "*.bias"])
     assert re.findall(r"no_decay: (\S+) matches no", refusal) == ["'bias'"]
+    assert "globs are not expanded" in project.refusal(files=["*.npy"])
 
 
 def test_run_refuses_a_label_or_a_placement_that_this_machine_does_not_suit(project):

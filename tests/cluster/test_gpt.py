@@ -3,7 +3,6 @@
 import json
 import shutil
 
-import numpy as np
 import pytest
 from harness import BACKENDS, GPT, GPT_CASE, SANITIZED, Project, assert_same_training
 

@@ -83,6 +83,7 @@ def test_a_checkpoint_loads_as_it_is_published(case, clean):
         ("scale_attn_weights", False),
         ("scale_attn_by_inverse_layer_idx", True),
         ("tie_word_embeddings", False),
+        ("is_causal", False),
         ("n_head", 4),
         ("num_attention_heads", 4),
         ("model_type", "imagegpt"),

@@ -80,6 +80,12 @@ def test_a_missing_number_becomes_the_mean_and_sets_an_input_of_its_own(project,
     )
 
 
+def test_an_empty_row_gets_its_prediction_if_training_had_such_gaps(project):
+    schema = {"format": 2, "inputs": ["a"], "means": [7], "missing_indicators": ["a"]}
+    (project.folder / "new.csv").write_text('a\n1.5\n""\n\n3.5\n')
+    assert inputs_of(project, "new.csv", 2, schema=schema).tolist() == [[1.5, 0], [7, 1], [3.5, 0]]
+
+
 def test_the_jobs_markers_replace_the_usual_ones(project):
     regions, depths = ["EU", "NA", ""] * 16 + ["EU"] * 2, ["-999.0", "3.5"] * 25
     write(project, table_of(project, region=regions, depth=depths))
@@ -123,8 +129,9 @@ def test_other_whole_numbers_are_inputs(project):
         [f"Ms {i}" for i in range(50)],
         [f"2024-01-{i % 20 + 1:02}" for i in range(50)],
         [f"${i}" for i in range(50)],
+        [f"{i % 20} kg" for i in range(50)],
     ],
-    ids=["names", "dates", "prices"],
+    ids=["names", "dates", "prices", "units"],
 )
 def test_text_too_varied_for_categories_is_refused_with_advice_that_works(project, cells):
     write(project, table_of(project, **{"one, it": cells, "other": cells}))

@@ -125,7 +125,7 @@ def test_later_tables_are_matched_by_name(project, clean):
     [
         (7, 4, "", "line 8, column 5 (kind): the empty cell leaves the row without a label"),
         (7, 4, "NA", "line 8, column 5 (kind): 'NA' leaves the row without a label"),
-        (9, 0, "-", "line 10, column 1 (Länge): '-' is not a number; correct it, or if it marks a missing"),
+        (9, 0, "-", "line 10, column 1 (Länge): '-' is not a number; correct it, or delete a row of units"),
         (1, 0, "cm", "line 2, column 1 (Länge): 'cm' is not a number"),
         (9, 0, "inf", "line 10, column 1 (Länge): 'inf' is not a number"),
         (9, 0, "$1.50", "line 10, column 1 (Länge): '$1.50' is not a number; write a plain number"),
@@ -156,6 +156,8 @@ def test_a_bad_cell_is_named(project, row, column, cell, message):
         ("Source: a survey", "line 52 has 1 cell, but line 1 makes 5 columns"),
         ("1,2,3,4,500,Ahorn", "line 52 has 6 cells"),
         ('1,2,3,4,"Ahorn\n1,2,3,4,Ahorn', "line 52, column 5 (kind): '\"Ahorn' begins with a quote"),
+        ("1,2,3,4,500,", "line 52 has 6 cells"),
+        ('1,2,3,4,"Ahorn\n1,2,3,4,Ahorn"', "lines 52 to 53 each look like a row, but quotes join them"),
         ("{},{},{},{},Total", "its last row has the totals of the others"),
     ],
 )
@@ -180,6 +182,8 @@ def test_a_row_that_is_no_sample_is_named(project, ending, message):
         (";", "1.250", ("comma", False), None),
         (";", "1,250", ("point", False), None),
         (",", "1.250", ("comma", True), None),
+        (";", "1,250", ("point", True), None),
+        (",", "1,250", ("comma", False), None),
         (";", "1.25", ("comma", True), 1.25),
     ],
 )
@@ -221,8 +225,9 @@ def test_a_table_with_no_header_keeps_its_first_row(project, first_class):
 
     new = write(project, [row[1:] for row in rows], "new.csv")
     assert "set input.header" in predict(project, named, new, status=2)
+    assert "set input.label" in predict(project, named, "table.csv", "input.header=no", status=2)
     assert predict(project, named, new, "input.header=no") == predict(
-        project, named, "table.csv", "input.header=no"
+        project, named, "table.csv", "input.header=no", "input.label=0"
     )
 
 
@@ -231,6 +236,9 @@ def test_a_table_with_no_header_keeps_its_first_row(project, first_class):
     [
         ([[0.5, 1, 2, 3, "Ahorn"], [1.5, 2, 3, 4, "Eiche"], [1, 2, 3, 4, "Ahorn"]], job(4, label="Ahorn")),
         ([[0, 1, 2], [1, 1, 5], [2, 0, 3]], job(2, label="0")),
+        ([[1, 2, 3], [1.5, 1, 0], [2.5, 0, 1]], job(2, label="3")),
+        ([[5.1, 3.5, "setosa"], [4.9, 3, "setosa"]], job(2, label="2")),
+        ([[39, "Gov", 13], [50, "Self", 2], [38, "Gov", 9]], job(2, label="2", header=True)),
         ([[1, "male", 2.5], [0, "female", 1.5]], job(3, label="1")),
     ],
 )
@@ -239,13 +247,59 @@ def test_a_first_row_that_may_be_a_sample_is_not_taken_for_a_header(project, row
     assert "set data.train.header" in project.refusal(**settings)
 
 
+@pytest.mark.parametrize(
+    "row", ["5.1,3.5,Iris setosa", "5,1;3,5;Iris setosa", "5.1\t3.5\tIris setosa", '5.1   3.5\t"Iris setosa"']
+)
+@pytest.mark.parametrize("count", [1, 3])
+def test_the_delimiter_is_found_without_a_header(project, row, count):
+    (project.folder / "table.csv").write_text(f"{row}\n" * count)
+    schema = schema_of(project.train(**job(2, label="2", header=False)))
+    assert (schema["means"], schema["classes"]) == (pytest.approx([5.1, 3.5]), {"0": "Iris setosa"})
+
+
+def test_a_delimiter_that_is_given_is_obeyed(project):
+    (project.folder / "table.csv").write_text("1;5,2;5,0\n")
+    assert schema_of(project.train(**job(2, label="2", header=False, delimiter="comma")))["categories"] == {
+        "0": ["1;5"],
+        "1": ["2;5"],
+    }
+
+
+@pytest.mark.parametrize("header", [["", "size", "Na", "spam"], ["size", "Na", "spam"]], ids=["pandas", "R"])
+def test_a_sample_that_holds_the_labels_name_is_no_header(project, header):
+    rows = [[f"{i}", ["large", "small"][i % 2], i / 2, ["ham", "spam"][i % 3 == 2]] for i in range(9)]
+    write(project, [["# columns:", *header[-2:]], header, *rows], delimiter="\t")
+    run = project.train(**job(3, label="spam"))
+    assert (run.column("samples")[0], schema_of(run)["inputs"]) == (9, ["size", "Na"])
+
+
+@pytest.mark.parametrize(
+    ("text", "message"),
+    [
+        ("a,b,kind\n1,2,0\n4.5,1\n", "line 3 has 2 cells"),
+        ("a,b,note\n1,250,3,\n4,5,\n", "line 2 has 4 cells"),
+        ("a\tb\n1\t2\t9\n4\t5\t9\n", "line 2 has 3 cells"),
+    ],
+)
+def test_a_row_whose_cells_may_have_moved_is_refused(project, text, message):
+    (project.folder / "new.csv").write_text(text)
+    assert message in inputs_of(project, "new.csv", 2, schema={"format": 2, "inputs": ["a", "b"]}, status=2)
+
+
+def test_training_tables_that_differ_leave_no_notation(project):
+    write(project, rows_of(project), "a.csv")
+    write(project, rows_of(project, german), "b.csv", delimiter=";")
+    sources = [{"csv": name, "label": "kind"} for name in ("a.csv", "b.csv", "a.csv")]
+    assert schema_of(project.train(data={"train": sources}))["decimal"] is None
+
+
 def test_a_model_of_arrays_takes_a_tables_columns_in_their_order(project):
     x = numbers_of(project).astype("f4")
     frame = [["", *range(4)], *([i, *row] for i, row in enumerate(x))]
     np.testing.assert_array_equal(inputs_of(project, write(project, frame, "new.dat"), 4), x)
     assert "set input.header" in inputs_of(project, write(project, x), 4, status=2)
     np.testing.assert_array_equal(inputs_of(project, "table.csv", 4, "input.header=false"), x)
-    assert inputs_of(project, write(project, [["a"], [1.5], [2]]), 1).tolist() == [[1.5], [2]]
+    assert inputs_of(project, write(project, [["a"], ["1 250"], ["2 500"]]), 1).tolist() == [[1250], [2500]]
     assert "the weights hold no mean" in inputs_of(project, write(project, [["a"], [1], ["NA"]]), 1, status=2)
 
 

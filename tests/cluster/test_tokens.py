@@ -46,6 +46,11 @@ SAME = {
         "text",
         {},
     ),
+    "gzip with padding": (
+        gzip.compress(b"W") + bytes(9) + gzip.compress(TEXT[1:].encode()) + bytes(3),
+        "text",
+        {},
+    ),
     "UTF-16, gzipped": (gzip.compress(TEXT.encode("utf-16")), "text", {"encoding": "utf-16"}),
     "Windows' line ends": (TEXT.replace("\n", "\r\n").encode(), "text", {}),
     "old Mac line ends": (TEXT.replace("\n", "\r").encode(), "text", {}),
@@ -78,6 +83,7 @@ def test_it_gives_the_clean_texts_result(project, clean, way):
         (bz2.compress(TEXT.encode()), "is compressed with bzip2"),
         (lzma.compress(TEXT.encode()), "is compressed with xz"),
         (saved_by(tar, TEXT.encode()), "is a tar archive"),
+        (gzip.compress(TEXT.encode()) + b"more", "is followed by 4 bytes that are not gzip"),
         (saved_by(np.save, TOKENS), "is an NPY file"),
         (gzip.compress(TEXT.encode())[:-9], "the gzip stream is truncated"),
     ],
@@ -88,6 +94,9 @@ def test_what_is_not_utf8_text_is_refused(project, contents, message):
 
 
 def test_an_encoding_that_is_unknown_or_wrong_is_refused(project):
+    for saved, given in ("utf-8", "latin1"), ("utf-16-be", "utf-16le"):
+        settings = job_for(project, f"\ufeff{TEXT}".encode(saved), "text", encoding=given)
+        assert "its byte order mark is another encoding's" in project.refusal(**settings)
     assert "there is no encoding 'klingon'" in project.refusal(
         **job_for(project, b"a", "text", encoding="klingon")
     )
@@ -103,6 +112,9 @@ def test_an_encoding_that_is_unknown_or_wrong_is_refused(project):
         (TOKENS.astype(">i4"), 65536, "as if the tokens were uint32"),
         (TOKENS.astype("<i8"), 256, "as if the tokens were uint32 or int64"),
         (TOKENS.astype("<u4") * 700, 150_000, "as if the tokens were uint32"),
+        (np.append(TOKENS, [-100, 100_257]).astype("<i4"), 50257, "as if the tokens were uint32"),
+        (TOKENS.astype("<u4") % 4, 4, "as if the tokens were uint32"),
+        (np.arange(600).astype("u1") // 2 + 9, 50257, "or tokens of uint8"),
         (TOKENS, 65536, "its bytes could all be text"),
         (TOKENS[:3], 256, "has 3 bytes, so it is not raw uint16"),
     ],

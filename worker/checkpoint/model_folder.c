@@ -72,7 +72,7 @@ static enum status find_in_folder(const char *path, char **out, struct error *er
                      "%s is a folder with neither " OUTPUT_MODEL " nor " WEIGHTS_INDEX "%s", path,
                      folder_count(path, "*.@(bin|pt|pth|ckpt|h5|msgpack)") > 0
                          ? "; load its weights where they were made, and save them as safetensors"
-                         : "");
+                         : "; name the file of weights, or their index");
 }
 
 enum status model_folder_open(struct model_folder *folder, const char *path, struct error *err)

@@ -11,6 +11,7 @@
 #include <unistr.h>
 
 #define BYTE_ORDER_MARK "\xEF\xBB\xBF"
+#define SWAPPED_MARK "\xEF\xBF\xBE" /* what the other byte order makes of it */
 
 enum status contents_map(const char *path, struct contents *out, struct error *err)
 {
@@ -118,6 +119,11 @@ static enum status check_utf8(struct mapping text, struct error *err)
     return error_set(err, STATUS_INVALID, "line %zu has the byte 0x%02X", line, *fault);
 }
 
+static bool has_mark(struct mapping text)
+{
+    return mapping_begins_with(text, BYTE_ORDER_MARK, strlen(BYTE_ORDER_MARK));
+}
+
 enum status contents_decode(struct contents *contents, const char *encoding, const char *source_key,
                             struct error *err)
 {
@@ -127,6 +133,7 @@ enum status contents_decode(struct contents *contents, const char *encoding, con
     if (status != STATUS_OK)
         return status;
 
+    bool had_utf8_mark = has_mark(contents->view);
     if (*encoding) {
         iconv_t converter = iconv_open("UTF-8", encoding);
         if ((intptr_t)converter == -1)
@@ -138,7 +145,10 @@ enum status contents_decode(struct contents *contents, const char *encoding, con
     }
 
     struct mapping *text = &contents->view;
-    if (mapping_begins_with(*text, BYTE_ORDER_MARK, strlen(BYTE_ORDER_MARK)))
+    if (status == STATUS_OK &&
+        (had_utf8_mark ? !has_mark(*text) : mapping_begins_with(*text, SWAPPED_MARK, 3)))
+        status = error_set(err, STATUS_INVALID, "its byte order mark is another encoding's");
+    if (has_mark(*text))
         *text = (struct mapping){text->bytes + strlen(BYTE_ORDER_MARK), text->size - strlen(BYTE_ORDER_MARK)};
     if (status == STATUS_OK && text->size > 0)
         status = check_utf8(*text, err);

@@ -53,7 +53,7 @@ static enum status resize(struct mapping *pages, size_t size, struct error *err)
     return STATUS_OK;
 }
 
-/* Grows `pages` whenever a member does not fit. As gunzip does, it passes over what trails the last. */
+/* Grows `pages` whenever a member does not fit. */
 static enum status unpack_members(struct libdeflate_decompressor *decompressor, struct mapping file,
                                   size_t limit, struct mapping *pages, struct error *err)
 {
@@ -67,6 +67,8 @@ static enum status unpack_members(struct libdeflate_decompressor *decompressor, 
         if (result == LIBDEFLATE_SUCCESS) {
             file = (struct mapping){file.bytes + consumed, file.size - consumed};
             size += produced;
+            while (file.size > 0 && *file.bytes == 0) /* padding, as on a tape */
+                file = (struct mapping){file.bytes + 1, file.size - 1};
         } else if (result != LIBDEFLATE_INSUFFICIENT_SPACE) {
             status = error_set(err, STATUS_INVALID, "the gzip stream is truncated or corrupt");
         } else if (pages->size < limit) {
@@ -77,6 +79,9 @@ static enum status unpack_members(struct libdeflate_decompressor *decompressor, 
                                phrase_bytes(limit).string);
         }
     }
+    if (status == STATUS_OK && file.size > 0)
+        return error_set(err, STATUS_INVALID, "the gzip stream is followed by %zu bytes that are not gzip",
+                         file.size);
     if (status == STATUS_OK && size == 0)
         return error_set(err, STATUS_INVALID, "the gzip stream is empty");
     return status == STATUS_OK ? resize(pages, size, err) : status;

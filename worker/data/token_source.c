@@ -70,29 +70,46 @@ static struct element element_of(const char *dtype)
                             .size = strtoul(strstr(dtype, "int") + strlen("int"), NULL, 10) / 8};
 }
 
-/* What raw tokens seem to be, if they are not the uint16 that is the default. Wider ones have an upper half
- * that is as good as zero, in either byte order. Bytes that are all UTF-8 are hardly pairs above 255. */
-static const char *suspect_other_width(struct mapping file, size_t vocabulary)
-{
-    enum { MOST_EXAMINED = 1 << 24, LEAST_TEXT_PAIRS = 32 };
-    size_t count = size_min(file.size / sizeof(uint16_t), MOST_EXAMINED), above_a_byte = 0;
-    uint16_t greatest[2] = {0}, upper_half = (uint16_t)((vocabulary - 1) >> 16);
-    for (size_t i = 0; i < count; i++) {
-        uint16_t half;
-        memcpy(&half, file.bytes + i * sizeof half, sizeof half);
-        greatest[i % 2] = half > greatest[i % 2] ? half : greatest[i % 2];
-        above_a_byte += half > UINT8_MAX;
-    }
+enum { MOST_EXAMINED_PAIRS = 1 << 24 };
 
-    if (file.size % 4 == 0 && (greatest[1] <= upper_half ? greatest[0] > upper_half : greatest[0] == 0))
-        return "every other one is next to zero, as if the tokens were uint32 or int64";
-    if (count >= LEAST_TEXT_PAIRS && above_a_byte > count / 2 && !u8_check(file.bytes, file.size))
-        return "its bytes could all be text, or tokens of uint8";
-    return NULL;
+/* A token wider than uint16 has an upper half that is at most `small`, or all ones if it is negative. So
+ * nearly all the pairs of bytes that are more than that stand at even places, or in the other byte order at
+ * odd ones. */
+static bool has_upper_halves(struct mapping file, uint16_t small)
+{
+    size_t large[2] = {0};
+    for (size_t i = 0; i < size_min(file.size / sizeof(uint16_t), MOST_EXAMINED_PAIRS); i++) {
+        uint16_t pair;
+        memcpy(&pair, file.bytes + i * sizeof pair, sizeof pair);
+        large[i % 2] += pair > small && pair != UINT16_MAX;
+    }
+    return file.size % 4 == 0 && size_max(large[0], large[1]) > 8 * size_min(large[0], large[1]) + 3;
 }
 
-static enum status check_raw(struct mapping file, const SourceSpec *spec, size_t vocabulary, const char *key,
-                             struct error *err)
+/* The low bytes of large uint16 tokens take every value. Those of narrower ones are like the high bytes. */
+static bool has_single_bytes(struct mapping file)
+{
+    enum { LEAST_PAIRS = 32 };
+    size_t pairs = size_min(file.size / 2, MOST_EXAMINED_PAIRS), above_a_byte = 0;
+    unsigned char greatest[2] = {0};
+    for (size_t i = 0; i < 2 * pairs; i++) {
+        greatest[i % 2] = file.bytes[i] > greatest[i % 2] ? file.bytes[i] : greatest[i % 2];
+        above_a_byte += i % 2 && file.bytes[i];
+    }
+    return pairs >= LEAST_PAIRS && above_a_byte > pairs / 2 &&
+           ((greatest[0] == greatest[1] && greatest[0] < UINT8_MAX) || !u8_check(file.bytes, file.size));
+}
+
+/* Why raw tokens seem not to be the uint16 that is the default, or NULL. */
+static const char *doubt_width(struct mapping file)
+{
+    enum { UPPER_HALF_OF_A_MILLION = 15 };
+    if (has_upper_halves(file, 0) || has_upper_halves(file, UPPER_HALF_OF_A_MILLION))
+        return "every other one is next to zero, as if the tokens were uint32 or int64";
+    return has_single_bytes(file) ? "its bytes could all be text, or tokens of uint8" : NULL;
+}
+
+static enum status check_raw(struct mapping file, const SourceSpec *spec, const char *key, struct error *err)
 {
     enum status status = magic_refuse(file, err);
     const char *dtype = *spec->dtype ? spec->dtype : DEFAULT_DTYPE, *doubt;
@@ -100,7 +117,7 @@ static enum status check_raw(struct mapping file, const SourceSpec *spec, size_t
         return error_set(err, STATUS_INVALID,
                          "has %zu bytes, so it is not raw %s; set %s.dtype to what it is", file.size, dtype,
                          key);
-    if (status == STATUS_OK && !*spec->dtype && vocabulary && (doubt = suspect_other_width(file, vocabulary)))
+    if (status == STATUS_OK && !*spec->dtype && (doubt = doubt_width(file)))
         return error_set(err, STATUS_INVALID, "is taken for raw %s, but %s; set %s.dtype to what it is",
                          dtype, doubt, key);
     return status;
@@ -109,7 +126,7 @@ static enum status check_raw(struct mapping file, const SourceSpec *spec, size_t
 static bool is_raw(struct mapping file, const SourceSpec *spec)
 {
     bool may_be_raw = *spec->dtype || fnmatch("*.bin?(.gz)", spec->tokens, FNM_EXTMATCH | FNM_CASEFOLD) == 0;
-    return may_be_raw && !header_is_npy(file) && !*spec->tokens_array;
+    return may_be_raw && !header_is_npy(file) && !npz_detect(file) && !*spec->tokens_array;
 }
 
 /* This and the next take `file`. */
@@ -117,7 +134,8 @@ static enum status read_text(struct token_source *tokens, struct contents file, 
                              const char *key, struct error *err)
 {
     enum status status = contents_decode(&file, spec->encoding, key, err);
-    if (status == STATUS_INVALID && !*spec->encoding)
+    if (status == STATUS_INVALID && !*spec->encoding &&
+        magic_refuse(file.view, &(struct error){0}) == STATUS_OK)
         error_advise(err, "to train on a file's bytes as they are, use {tokens: FILE, dtype: uint8}");
     if (status == STATUS_OK)
         status = contents_unify_line_ends(&file, err);
@@ -131,7 +149,7 @@ static enum status read_tokens(struct token_source *tokens, struct contents file
     enum status status = contents_unpack(&file, err);
     if (status != STATUS_OK || is_raw(file.view, spec)) {
         tokens->array = array_over(file, element_of(*spec->dtype ? spec->dtype : DEFAULT_DTYPE), 1);
-        return status == STATUS_OK ? check_raw(file.view, spec, tokens->vocabulary, key, err) : status;
+        return status == STATUS_OK ? check_raw(file.view, spec, key, err) : status;
     }
 
     struct npz_choice choice = {.name = spec->tokens_array, .role = "tokens", .source_key = key};

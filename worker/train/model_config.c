@@ -36,8 +36,8 @@ static const struct rule {
     {"num_attention_heads", COMPARED, "n_head"},
     {"num_hidden_layers", COMPARED, "n_layer"},
 
-    /* The weights need code that is not transformers' own. */
-    {"@(auto_map|quantization_config)", REFUSED, NULL},
+    /* The weights need code that is not transformers' own, or are in another file. */
+    {"@(auto_map|quantization_config|transformers_weights)", REFUSED, NULL},
 };
 
 static struct rule rule_for(const char *field, const json_t *ours)
@@ -86,9 +86,10 @@ static void compare(const json_t *ours, json_t *theirs, const char *where, struc
         struct rule rule = rule_for(field, ours);
         const json_t *there = json_object_iter_value(at);
         const json_t *here = json_object_get(ours, rule.synonym ? rule.synonym : field);
-        bool counts = is_transformers || (json_is_integer(here) && json_is_integer(there));
-        if (counts && (rule.treatment == REFUSED ? !here && !json_is_null(there)
-                                                 : rule.treatment == COMPARED && here && !agree(here, there)))
+        bool counts =
+            is_transformers ? !json_is_null(there) : json_is_integer(here) && json_is_integer(there);
+        if (counts &&
+            (rule.treatment == REFUSED ? !here : rule.treatment == COMPARED && here && !agree(here, there)))
             blame_field(where, field, there, here, faults);
     }
 }
@@ -116,7 +117,8 @@ static bool adopt_file(struct model_file *file, const struct model_folder *weigh
     char *path = model_folder_sibling(weights, file->name);
     json_t *ours = json_loads(file->text, 0, NULL), *theirs = NULL;
     if (json_is_object(ours) && path_exists(path) && json_read_file(path, &theirs, &err) != STATUS_OK)
-        faults_add(faults, "model.weights", "%s", err.message);
+        faults_add(faults, "model.weights", "%s; correct it, or remove it if it is not about these weights",
+                   err.message);
 
     compare(ours, theirs, path, faults);
     bool is_transformers = json_object_get(ours, "model_type") && json_object_get(theirs, "model_type");

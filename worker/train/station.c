@@ -147,7 +147,7 @@ enum status station_open(struct station *station, struct error *err)
     for (size_t i = 0; i < COUNT_OF(parts); i++) {
         enum status status = parts[i].open(station, err);
         if (status == STATUS_NO_MEMORY)
-            error_advise(err, parts[i].advice);
+            error_advise(err, "%s", parts[i].advice);
         if (status != STATUS_OK)
             return error_wrap(err, status, "%s", parts[i].what);
     }

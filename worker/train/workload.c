@@ -146,7 +146,7 @@ static void check_no_decay(const struct workload *workload, struct faults *fault
         if (tensor == model->tensor_count)
             faults_add(
                 faults, "optimizer.no_decay",
-                "%s matches no tensor; a glob matches a whole name, such as %s, so begin it with * or take it out",
+                "%s matches no tensor that is trained; a glob matches a whole name, such as %s, so begin it with * or take it out",
                 phrase_quoted(optimizer->no_decay[i]).string, model->tensors[tensor - 1].name);
     }
 }

@@ -28,7 +28,7 @@ void advise_on_stray_text(const TableSpec *settings, const char *cell, const cha
 {
     enum { MOST_MARKER_BYTES = 32 };
     if (!strpbrk(cell, "0123456789") && strlen(cell) <= MOST_MARKER_BYTES) {
-        text_printf(out, "correct it, or if it marks a missing value, set ");
+        text_printf(out, "correct it, or delete a row of units; if it marks a missing value, set ");
         advise_listing((struct listing){"data.table.missing", settings->missing, settings->n_missing},
                        (char *const *)&cell, 1, out);
         if (may_be_categorical)

@@ -2,6 +2,7 @@
 
 #include "base/memory.h"
 #include "base/numbers.h"
+#include "base/spelling.h"
 #include "base/spool.h"
 #include "worker/data/table/advice.h"
 #include "worker/data/table/notation.h"
@@ -141,12 +142,28 @@ static enum status read_input(struct conversion *conversion, size_t index, float
     return status;
 }
 
+static enum status refuse_new_label(struct conversion *conversion, size_t column, const char *label,
+                                    struct error *err)
+{
+    const struct vocabulary *labels = &conversion->request->schema->labels;
+    struct spelling spelling = {.typed = label};
+    for (size_t i = 0; i < labels->count && i < 20; i++)
+        spelling_offer(&spelling, labels->terms[i].name);
+    enum status status =
+        REFUSE(conversion, column, err,
+               "makes %zu different labels, but the model has %zu classes; correct it, or give the "
+               "model more outputs",
+               labels->count + 1, conversion->request->format->outputs);
+    spelling_advise(&spelling, "the others begin with", err);
+    return status;
+}
+
 static enum status read_class(struct conversion *conversion, size_t column, float *out, struct error *err)
 {
     const struct table *table = conversion->table;
     struct vocabulary *labels = &conversion->request->schema->labels;
     const char *spelling = csv_spell(&conversion->rows.csv, rows_cell(&conversion->rows, column));
-    if (!*table->spec->header && table->layout.header.values > 0 &&
+    if (!*table->spec->header && table->layout.header.has_number &&
         strcmp(spelling, table->names.items[column]) == 0 &&
         !decimal_parse(spelling, strlen(spelling), '.', &(struct decimal){0}))
         return REFUSE(
@@ -155,11 +172,10 @@ static enum status read_class(struct conversion *conversion, size_t column, floa
             "to false, which names the columns 0, 1 and so on, or to true",
             table->layout.header.line, table->key);
 
-    size_t place = NAME_ABSENT, classes = conversion->request->format->outputs;
+    size_t place = NAME_ABSENT;
     enum status status = find_term(conversion, column, labels, spelling, &place, err);
-    if (status == STATUS_OK && place == NAME_ABSENT && labels->count >= classes)
-        return REFUSE(conversion, column, err, "makes %zu different labels, but the model has %zu classes",
-                      labels->count + 1, classes);
+    if (status == STATUS_OK && place == NAME_ABSENT && labels->count >= conversion->request->format->outputs)
+        return refuse_new_label(conversion, column, spelling, err);
     if (status == STATUS_OK)
         *out = (float)(place == NAME_ABSENT ? vocabulary_add(labels, spelling) : place);
     return status;
@@ -176,12 +192,13 @@ static enum status read_row(struct conversion *conversion, float *row, struct er
         return status;
 
     struct cell cell = rows_cell(&conversion->rows, label);
-    if (value_is_missing(cell, &schema->missing_markers))
+    bool has_classes = conversion->request->format->has_classes;
+    if (value_is_missing(cell, &schema->missing_markers) &&
+        !(has_classes && decimal_parse(cell.text, cell.length, '.', &(struct decimal){0})))
         return REFUSE(
             conversion, label, err, "leaves the row without a label; fill it in or delete the row%s",
             cell.length ? ", or if it is one, set data.table.missing to the markers that are not" : "");
-    return (conversion->request->format->has_classes ? read_class : read_number)(
-        conversion, label, &row[schema->column_count], err);
+    return (has_classes ? read_class : read_number)(conversion, label, &row[schema->column_count], err);
 }
 
 static enum status read_rows(struct conversion *conversion, char mark, struct array *out, struct error *err)
@@ -200,6 +217,8 @@ static enum status read_rows(struct conversion *conversion, char mark, struct ar
     size_t width = conversion->request->schema->column_count + 1;
     float *row = memory_new(width, sizeof *row);
     rows_start(&conversion->rows, conversion->table, conversion->least_width);
+    conversion->rows.csv.keeps_empty_rows = /* so that predictions stay beside their rows */
+        conversion->table->label == NAME_ABSENT && schema_expects_empty_rows(conversion->request->schema);
     while (status == STATUS_OK && rows_next(&conversion->rows, err)) {
         status = read_row(conversion, row, err);
         spool_write(&spool, row, width * sizeof *row);

@@ -128,8 +128,8 @@ static inline const char *read_cell(struct csv *csv, const char *at, struct cell
 static void read_row(struct csv *csv)
 {
     csv->line = csv->next_line++;
-    size_t width = 0, count = 0;
-    const char *at = csv->at;
+    size_t width = 0, filled = 0;
+    const char *at = csv->start = csv->at;
     for (;; at++) {
         if (width == csv->capacity) {
             csv->capacity = 2 * csv->capacity + 16;
@@ -137,23 +137,45 @@ static void read_row(struct csv *csv)
         }
         struct cell *cell = &csv->cells[width++];
         at = read_cell(csv, at, cell);
-        count = cell->length > 0 ? width : count;
+        filled = cell->length > 0 ? width : filled;
         if (at == csv->end || is_line_end(*at))
             break;
     }
 
     const struct cell *last = &csv->cells[width - 1];
     csv->width = width - (csv->delimiter == CSV_SPACES && last->length == 0 && last->quoting == CELL_BARE);
-    csv->count = count;
+    csv->filled = filled;
     at += at < csv->end && *at == '\r';
     csv->at = at + (at < csv->end && *at == '\n');
 }
 
 bool csv_next(struct csv *csv)
 {
-    for (csv->count = 0; csv->count == 0 && csv->at < csv->end;)
+    while (csv->at < csv->end) {
         read_row(csv);
-    return csv->count > 0;
+        if (csv->filled > 0 ||
+            (csv->keeps_empty_rows && (csv->width > 1 || csv->cells[0].quoting != CELL_BARE)))
+            return true;
+    }
+    return false;
+}
+
+bool csv_joins_rows(const struct csv *csv)
+{
+    enum { LEAST_COMMAS = 3 }; /* prose has fewer to a line often enough */
+    if (csv->next_line == csv->line + 1 || csv->width <= (csv->delimiter == ',' ? LEAST_COMMAS : 1))
+        return false;
+
+    size_t cells = 1;
+    for (const char *at = csv->start; at < csv->at; at++) {
+        cells += *at == csv->delimiter;
+        if (at + 1 < csv->at && (!is_line_end(*at) || (*at == '\r' && at[1] == '\n')))
+            continue;
+        if (cells != csv->width)
+            return false;
+        cells = 1;
+    }
+    return true;
 }
 
 const char *csv_spell(struct csv *csv, struct cell cell)

@@ -21,12 +21,14 @@ struct cell {
 struct csv {
     /* The row at hand */
     struct cell *cells;
-    size_t width; /* of all its cells */
-    size_t count; /* of those up to the last that is not empty */
+    size_t width;  /* of all its cells */
+    size_t filled; /* of those up to the last that is not empty */
     size_t line;
+    const char *start;
 
     const char *at, *end;
     char delimiter;
+    bool keeps_empty_rows; /* those with a delimiter or quotes, which a blank line lacks */
     size_t next_line, capacity;
     struct text spelling;
 };
@@ -37,6 +39,10 @@ void csv_stop(struct csv *csv);
 
 /* Passes over empty rows. False at the end. */
 bool csv_next(struct csv *csv);
+
+/* Whether each of the row's several lines could be a row of its own, so that stray quotes have likely joined
+ * them. */
+bool csv_joins_rows(const struct csv *csv);
 
 /* The cell as a string, with doubled quotes made single and each line end "\n". It lasts until the next. */
 const char *csv_spell(struct csv *csv, struct cell cell);

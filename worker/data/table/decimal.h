@@ -25,7 +25,7 @@ static inline bool decimal_could_be_group(const char *digits, size_t count)
 }
 
 /* For decimal_parse. It takes any number, and needs at least a byte. */
-bool decimal_parse_long(const char *text, size_t length, char mark, struct decimal *out);
+bool decimal_parse_long(const char *start, size_t length, char mark, struct decimal *out);
 
 /* Counts and pixels have one to three digits, in no order that a loop's branch could learn. */
 static inline bool decimal_parse_small(const char *text, size_t length, struct decimal *out)

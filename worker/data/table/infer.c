@@ -55,6 +55,9 @@ static enum status choose_columns(struct inference *inference, struct table *tab
     for (size_t i = 0; status == STATUS_OK && i < table->names.count; i++) {
         const char *name = table->names.items[i];
         bool is_index = !*name || (strcmp(name, "Unnamed: 0") == 0 && !roles[i]);
+        if (!*name && i > table->layout.header.indent && !inference->left_out++)
+            text_printf(&inference->request->schema->left_out, "; column %zu has no name, so it is left out",
+                        i + 1);
         if (i == table->label || is_index || roles[i] == ROLE_IGNORED)
             continue;
         status = table_find_column(table, name, &(size_t){0}, err);
@@ -87,10 +90,10 @@ static void survey_source(struct inference *inference, const SourceSpec *spec, c
 static bool is_named_as_an_id(const char *name)
 {
     static const char *const words =
-        "@(?(*[ ._-])@(id|idx|index|uuid|key|no|nr)?(.)|?(row|line|record|sample|obs)?([ ._-])?(id|num|number)|"
-        "level_0|unnamed: *|...+([0-9])|#)";
+        "@(?(*[ ._-])@(id|idx|uuid|key|no|nr)?(.)|index|level_0|unnamed: *|...+([0-9])|#|"
+        "?(row|line|record|sample|obs)?([ ._-])?(id|index|num|number)|row?([ ._])name?(s))";
     return fnmatch(words, name, FNM_EXTMATCH | FNM_CASEFOLD) == 0 ||
-           fnmatch("*[a-z]I[dD]", name, 0) == 0; /* as PassengerId */
+           fnmatch("*@([a-z]Id|ID)", name, FNM_EXTMATCH) == 0; /* as PassengerId and CUSTID */
 }
 
 static bool numbers_the_rows(struct column_survey *column)
@@ -123,7 +126,7 @@ static void refuse_mixture(const struct inference *inference, struct column_surv
 static bool is_too_varied(struct column_survey *column)
 {
     size_t distinct = survey_count_distinct(column);
-    return distinct > FEW_CATEGORIES && (2 * distinct > column->hash_count || !column->has_letter);
+    return distinct > FEW_CATEGORIES && (2 * distinct > column->hash_count || !column->has_word);
 }
 
 static void refuse_unusable(const struct inference *inference, const struct column_survey *first)
@@ -156,6 +159,9 @@ static void decide_for_training(struct inference *inference)
         } else if (column->texts > 0 && is_too_varied(column)) {
             strings_add(&inference->unusable, string_copy(column->name));
             first_unusable = first_unusable ? first_unusable : column;
+        } else if (column->texts > 0 && column->numbers > 0 &&
+                   survey_count_distinct(column) > FEW_CATEGORIES) {
+            refuse_mixture(inference, column);
         } else {
             schema_add_column(schema, column->name, column->texts > 0);
         }
@@ -168,6 +174,7 @@ static void decide_for_training(struct inference *inference)
 static void decide_by_position(struct inference *inference)
 {
     const struct survey *survey = &inference->survey;
+    inference->request->schema->is_by_position = true;
     bool has_too_many = survey->column_count > inference->request->format->inputs;
     for (size_t i = 0; i < survey->column_count; i++) {
         if (has_too_many && !inference->roles[i] && numbers_the_rows(&survey->columns[i]))

@@ -13,12 +13,6 @@ enum { MOST_TITLE_ROWS = 100, MOST_NAME_BYTES = 4096 };
 /* In a tie the earlier wins, since numbers have commas and spaces of their own. */
 static const char delimiters[] = {'\t', ';', '|', ',', CSV_SPACES};
 
-struct search {
-    struct mapping text;
-    const char *known; /* folded */
-    bool has_header;
-};
-
 /* numpy.savetxt puts "# " before its header. */
 static bool is_known(struct csv *csv, size_t column, bool is_text, const char *known)
 {
@@ -38,11 +32,15 @@ static struct row_summary summarize_next(struct csv *csv, const char *known)
     if (!csv_next(csv))
         return (struct row_summary){0};
 
-    struct row_summary row = {csv->line, csv->width, csv->count,
+    struct row_summary row = {csv->line,
+                              csv->width,
+                              csv->filled,
                               .is_first_quoted = csv->cells[0].quoting == CELL_QUOTED,
+                              .is_comment = csv->cells[0].length > 0 && *csv->cells[0].text == '#',
                               .values_count_up = true};
     double previous = 0;
-    for (size_t i = 0; i < csv->count; i++) {
+    for (size_t i = 0; i < csv->filled; i++) {
+        row.indent += csv->cells[i].length == 0 && row.indent == i;
         if (csv->cells[i].length == 0)
             continue;
 
@@ -53,10 +51,12 @@ static struct row_summary summarize_next(struct csv *csv, const char *known)
             row.texts++;
             continue;
         }
+        row.has_number |= kind == VALUE_NUMBER;
         row.has_fraction |= number.has_mark;
         row.values_count_up &=
             kind == VALUE_NUMBER && !number.has_mark && (row.values == 0 || number.value == previous + 1);
         previous = number.value;
+        row.first_value = row.values == 0 ? number.value : row.first_value;
         row.values++;
     }
     return row;
@@ -64,13 +64,23 @@ static struct row_summary summarize_next(struct csv *csv, const char *known)
 
 bool layout_allows_row_names(const struct layout *layout)
 {
-    return layout->delimiter == CSV_SPACES || layout->delimiter == '\t' || layout->next.is_first_quoted;
+    bool may_be_bare =
+        layout->delimiter == '\t' || (layout->delimiter == CSV_SPACES && layout->header.filled > 1);
+    return may_be_bare || layout->next.is_first_quoted;
 }
 
-/* What speaks for a row being the header, most telling first. */
+/* What speaks for a choice, most telling first. */
 struct merit {
     size_t scores[6];
 };
+
+static bool is_greater(struct merit a, struct merit b)
+{
+    for (size_t i = 0; i < COUNT_OF(a.scores); i++)
+        if (a.scores[i] != b.scores[i])
+            return a.scores[i] > b.scores[i];
+    return false;
+}
 
 /* Spaces are the last resort, since titles, names and numbers have them too. */
 static size_t rank_of_names(const struct layout *layout)
@@ -79,71 +89,99 @@ static size_t rank_of_names(const struct layout *layout)
     return names == 1 ? 1 : layout->delimiter == CSV_SPACES ? 2 : 3;
 }
 
-/* Among one delimiter's rows, the header is the first of the widest. Among delimiters, the right one leaves
- * the numbers in the row below in one piece. */
-static struct merit merit_of(const struct layout *layout, bool is_among_delimiters)
+static bool next_row_fits(const struct layout *layout)
 {
-    const struct row_summary *header = &layout->header, *next = &layout->next;
-    size_t names = header->texts + header->values;
-    size_t known = header->has_known_name ? rank_of_names(layout) : 0;
     size_t slack = layout->delimiter == CSV_SPACES; /* for the "#" of numpy.savetxt */
-    bool fits = next->width + slack >= header->count &&
-                next->count <= header->width + layout_allows_row_names(layout);
-    bool is_text = header->texts >= header->values;
-    if (!is_among_delimiters)
-        return (struct merit){{known, fits, is_text ? names : 0}};
-    return (struct merit){
-        {known, fits, next->texts == 0, is_text ? rank_of_names(layout) : 0, next->values, names}};
+    return layout->next.width + slack >= layout->header.filled &&
+           layout->next.filled <= layout->header.width + layout_allows_row_names(layout);
 }
 
-static bool is_better(const struct layout *layout, const struct layout *best, bool is_among_delimiters)
+/* The header is the first of the widest rows. A sample may hold the known name too, so it must not seem wider
+ * just because its index has no name. */
+static struct merit merit_of_header(const struct layout *layout)
 {
-    struct merit ours = merit_of(layout, is_among_delimiters), theirs = merit_of(best, is_among_delimiters);
-    for (size_t i = 0; i < COUNT_OF(ours.scores); i++)
-        if (ours.scores[i] != theirs.scores[i])
-            return ours.scores[i] > theirs.scores[i];
-    return false;
+    const struct row_summary *row = &layout->header, *next = &layout->next;
+    bool is_above_row_names = layout_allows_row_names(layout) && !row->has_number && next->has_number &&
+                              next->filled == row->filled + 1;
+    size_t columns = row->indent + row->texts + row->values + is_above_row_names;
+    bool could_be_names = row->has_known_name || row->texts >= row->values;
+    return (struct merit){{row->has_known_name ? rank_of_names(layout) : 0, next_row_fits(layout),
+                           could_be_names ? columns : 0, !row->is_comment}};
+}
+
+/* The right delimiter leaves the numbers below the header in one piece. */
+static struct merit merit_of_delimiter(const struct layout *layout)
+{
+    const struct row_summary *header = &layout->header, *next = &layout->next;
+    size_t rank = rank_of_names(layout);
+    return (struct merit){{header->has_known_name ? rank : 0, next_row_fits(layout), next->texts == 0,
+                           header->texts >= header->values ? rank : 0, next->values, header->filled}};
+}
+
+/* With no header to go by, it makes rows of one width, with the most numbers in them. */
+static struct merit merit_without_header(const struct row_summary *rows, size_t count)
+{
+    size_t alike = 0, values = 0;
+    for (size_t i = 0; i < count; i++) {
+        alike += rows[i].width == rows[0].width;
+        values += rows[i].values;
+    }
+    return (struct merit){{rows[0].width > 1 && 2 * alike > count, values}};
 }
 
 static size_t find_data_above(const struct row_summary *rows, const struct row_summary *header)
 {
-    for (const struct row_summary *row = rows; row->line < header->line; row++)
-        if (row->count >= header->count && row->values > row->texts && !row->values_count_up)
+    for (const struct row_summary *row = rows; row->line < header->line; row++) {
+        bool is_like_a_sample =
+            header->has_number ? row->has_number : row->values > row->texts && !row->values_count_up;
+        if (row->filled >= header->filled && is_like_a_sample)
             return row->line;
+    }
     return 0;
 }
 
-static struct layout find_with(const struct search *search, char delimiter)
+static struct merit find_with(struct mapping text, struct layout_hints hints, struct layout *out)
 {
     struct csv csv;
-    struct row_summary rows[MOST_TITLE_ROWS + 2];
-    csv_start(&csv, search->text, delimiter);
-    rows[0] = summarize_next(&csv, search->known);
-
-    struct layout best = {0};
-    for (size_t i = 0; rows[i].line && i <= (search->has_header ? MOST_TITLE_ROWS : 0); i++) {
-        rows[i + 1] = summarize_next(&csv, search->known);
-        struct layout layout = {delimiter, rows[i], rows[i + 1], 0};
-        if (i == 0 || is_better(&layout, &best, false))
-            best = layout;
-    }
+    struct row_summary rows[MOST_TITLE_ROWS + 3] = {0};
+    size_t count = 0;
+    csv_start(&csv, text, hints.delimiter);
+    while (count < MOST_TITLE_ROWS + 2 && (rows[count] = summarize_next(&csv, hints.known_name)).line)
+        count++;
     csv_stop(&csv);
-    best.data_line_above = find_data_above(rows, &best.header);
-    return best;
+
+    *out = (struct layout){hints.delimiter, rows[0], rows[1], 0};
+    if (!hints.has_header)
+        return merit_without_header(rows, count);
+
+    for (size_t i = 1; i < count && i <= MOST_TITLE_ROWS; i++) {
+        struct layout layout = {hints.delimiter, rows[i], rows[i + 1], 0};
+        if (is_greater(merit_of_header(&layout), merit_of_header(out)))
+            *out = layout;
+    }
+    out->data_line_above = find_data_above(rows, &out->header);
+    return merit_of_delimiter(out);
 }
 
-bool layout_find(struct mapping text, const char *known, bool has_header, struct layout *out)
+bool layout_find(struct mapping text, struct layout_hints hints, struct layout *out)
 {
-    char *folded = name_fold(has_header ? known : "");
+    char *folded = name_fold(hints.known_name);
+    struct merit best = {{0}};
     *out = (struct layout){0};
     for (size_t i = 0; i < COUNT_OF(delimiters); i++) {
-        struct layout layout = find_with(&(struct search){text, folded, has_header}, delimiters[i]);
-        if (layout.delimiter && (!out->delimiter || is_better(&layout, out, true)))
+        if (hints.delimiter && hints.delimiter != delimiters[i])
+            continue;
+        struct layout layout;
+        struct merit merit =
+            find_with(text, (struct layout_hints){folded, delimiters[i], hints.has_header}, &layout);
+        if (layout.header.line && (!out->header.line || is_greater(merit, best))) {
             *out = layout;
+            best = merit;
+        }
     }
     free(folded);
 
-    if (out->header.width == 1 && out->next.width <= 1)
+    if (out->header.width == 1 && out->next.width <= 1 && !hints.delimiter)
         out->delimiter = CSV_NO_DELIMITER;
     return out->header.line > 0;
 }

@@ -6,10 +6,12 @@
 /* What the search needs to know of a row. */
 struct row_summary {
     size_t line;
-    size_t width, count;  /* as in struct csv */
+    size_t width, filled; /* as in struct csv */
     size_t texts, values; /* a value is a number, or marks a missing one */
-    bool has_known_name, has_fraction, is_first_quoted;
+    size_t indent;        /* the empty cells before the first of those */
+    bool has_known_name, has_number, has_fraction, is_first_quoted, is_comment;
     bool values_count_up; /* as 0, 1, 2 or 2019, 2020 do */
+    double first_value;
 };
 
 struct layout {
@@ -19,8 +21,14 @@ struct layout {
     size_t data_line_above;    /* of a row above the header that looks like a sample, or 0 */
 };
 
-/* `known` is the name of some column, or empty. False if the text has no row. */
-bool layout_find(struct mapping text, const char *known, bool has_header, struct layout *out);
+struct layout_hints {
+    const char *known_name; /* of some column, or empty */
+    char delimiter;         /* 0 for any */
+    bool has_header;
+};
+
+/* False if the text has no row. */
+bool layout_find(struct mapping text, struct layout_hints hints, struct layout *out);
 
 /* Whether rows may begin with a name that has no cell in the header, as R writes them. */
 bool layout_allows_row_names(const struct layout *layout);

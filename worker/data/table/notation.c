@@ -37,13 +37,12 @@ void evidence_note_ambiguous(struct evidence *evidence, const struct rows *rows,
  * mark. */
 static char likely_mark(char delimiter, struct notation trained, bool has_dot, bool has_comma)
 {
-    bool expects_point = delimiter == ',' || delimiter == CSV_SPACES;
-    if (!trained.mark)
-        return (char)(expects_point && !has_comma ? '.' : delimiter == ';' && !has_dot ? ',' : 0);
-
-    bool has_other = trained.mark == '.' ? has_comma : has_dot;
-    bool may_group = trained.is_grouped && !(has_dot && trained.mark == ',' && expects_point);
-    return (char)(!has_other || may_group ? trained.mark : 0);
+    char usual = (char)(delimiter == ',' || delimiter == CSV_SPACES ? '.'
+                        : delimiter == ';' && has_comma             ? ','
+                                                                    : 0);
+    struct notation likely = trained.mark ? trained : (struct notation){.mark = usual};
+    bool has_other = likely.mark == '.' ? has_comma : has_dot;
+    return (char)((usual && usual != likely.mark) || (has_other && !likely.is_grouped) ? 0 : likely.mark);
 }
 
 /* Whoever groups thousands writes as many decimals in each number. So 1,250 among 3.5 and 0.75 is more likely
@@ -89,7 +88,9 @@ void notation_learn(struct notation *trained, const struct evidence *evidence)
     for (size_t i = 0; i < evidence->column_count; i++)
         is_grouped |= evidence->columns[i].is_surely_grouped;
 
-    if (!trained->mark && (evidence->has_fraction || is_grouped))
-        trained->mark = evidence->mark;
-    trained->is_grouped |= is_grouped && trained->mark == evidence->mark;
+    if (trained->is_mixed || !(evidence->has_fraction || is_grouped))
+        return;
+    *trained = trained->mark && trained->mark != evidence->mark
+                   ? (struct notation){.is_mixed = true}
+                   : (struct notation){evidence->mark, .is_grouped = trained->is_grouped || is_grouped};
 }

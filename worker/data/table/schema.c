@@ -41,6 +41,16 @@ size_t schema_inputs(const struct schema *schema)
     return inputs;
 }
 
+bool schema_expects_empty_rows(const struct schema *schema)
+{
+    for (const struct column *column = schema->columns; column < schema->columns + schema->column_count;
+         column++)
+        if (column->categories ? vocabulary_find(column->categories, "") == NAME_ABSENT
+                               : !column->has_missing)
+            return false;
+    return true;
+}
+
 void schema_describe(const struct schema *schema, struct text *out)
 {
     enum { MOST_NAMED = 12 };

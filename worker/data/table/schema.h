@@ -21,6 +21,7 @@ struct column {
 struct notation {
     char mark;       /* the decimal one; 0 if no number has shown it */
     bool is_grouped; /* the other of dot and comma sets thousands apart */
+    bool is_mixed;   /* the training tables differ, so there is no mark; it is not stored */
 };
 
 /* A zeroed one is empty. */
@@ -31,6 +32,7 @@ struct schema {
     struct notation notation;
     struct strings missing_markers; /* none for the usual ones */
 
+    bool is_by_position;  /* it is of one table, for a model that knows no names */
     bool is_learning;     /* the training tables that are being read add to the columns */
     struct text left_out; /* which columns and why, for people; it is not stored */
 };
@@ -43,6 +45,9 @@ void schema_settle(struct schema *schema, size_t classes);
 
 /* The model's inputs that the columns make. */
 size_t schema_inputs(const struct schema *schema);
+
+/* Whether training had a missing value in every column. */
+bool schema_expects_empty_rows(const struct schema *schema);
 
 /* Says, on one line, how they come to be so many. */
 void schema_describe(const struct schema *schema, struct text *out);

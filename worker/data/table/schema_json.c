@@ -109,7 +109,7 @@ static void read_notation(struct schema *schema, const json_t *root)
     const char *mark = json_string_value(json_object_get(root, "decimal"));
     if (mark)
         schema->notation = (struct notation){strcmp(mark, "comma") == 0 ? ',' : '.',
-                                             json_is_true(json_object_get(root, "thousands"))};
+                                             .is_grouped = json_is_true(json_object_get(root, "thousands"))};
 
     const json_t *markers = json_object_get(root, "missing_markers");
     for (size_t i = 0; string_at(markers, i); i++)

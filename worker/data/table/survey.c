@@ -49,12 +49,10 @@ static void note_text(struct column_survey *column, struct rows *rows, size_t at
         column->first_text = string_copy(csv_spell(&rows->csv, cell));
     }
 
-    bool has_digit = false;
-    for (size_t i = 0; !column->has_letter && i < cell.length; i++) {
-        column->has_letter = isalpha((unsigned char)cell.text[i]);
-        has_digit |= isdigit((unsigned char)cell.text[i]) != 0;
-    }
-    column->has_letter |= !has_digit; /* in any script */
+    size_t first = 0;
+    while (first < cell.length && !isalnum((unsigned char)cell.text[first]))
+        first++;
+    column->has_word |= first == cell.length || !isdigit((unsigned char)cell.text[first]);
     sample(column, cell);
 }
 

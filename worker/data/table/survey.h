@@ -10,7 +10,7 @@ struct column_survey {
     char *name;
     size_t numbers, texts;
     bool has_fraction, has_missing;
-    bool has_letter;        /* in some text, which is thus no date or price */
+    bool has_word;          /* some text has a letter before any digit, unlike a date, a price or 60 kg */
     char *first_text;       /* the cell */
     char *first_text_place; /* it and where it is, as an error names it */
 

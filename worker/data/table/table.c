@@ -3,7 +3,7 @@
 #include "base/memory.h"
 #include "base/numbers.h"
 #include "base/spelling.h"
-#include "worker/data/table/decimal.h"
+#include "worker/data/table/value.h"
 
 #include <stdlib.h>
 #include <string.h>
@@ -47,6 +47,10 @@ enum status table_find_column(struct table *table, const char *name, size_t *out
         spelling_offer(&spelling, table->names.items[i]);
     error_format(err, "has no column %s", phrase_quoted(name).string);
     spelling_advise(&spelling, table->has_header ? "the header seems to be" : "with no header they are", err);
+    if (table->has_header && *name && !name[strspn(name, "0123456789")])
+        error_advise(err, "if there is no header, set %s.header=false", table->key);
+    else if (table->names.count == 1)
+        error_advise(err, "%s.delimiter can say what sets the cells apart", table->key);
     return STATUS_INVALID;
 }
 
@@ -58,21 +62,25 @@ static void skip_to_line(struct csv *csv, size_t line)
         continue;
 }
 
-/* Without a header, a table that has just the inputs has them in their order. */
+/* With no header and no label, a table has just the inputs of a trained model, in their order. */
+static bool has_only_inputs(const struct table *table, const struct schema *schema)
+{
+    return !table->has_header && !*table->spec->label && schema->column_count > 0 && !schema->is_by_position;
+}
+
 static void read_names(struct table *table, const struct schema *schema)
 {
     struct csv csv;
     csv_start(&csv, table->file.view, table->layout.delimiter);
     skip_to_line(&csv, table->layout.header.line);
-    bool has_only_inputs = !*table->spec->label && csv.width == schema->column_count;
     bool has_comment_sign = table->has_header && csv.delimiter == CSV_SPACES &&
-                            csv.count > table->layout.next.count &&
+                            csv.filled > table->layout.next.filled &&
                             strcmp(csv_spell(&csv, csv.cells[0]), "#") == 0;
 
-    for (size_t i = has_comment_sign; i < (table->has_header ? csv.count : csv.width); i++) {
-        char *name = table->has_header ? name_normalize(csv_spell(&csv, csv.cells[i]))
-                     : has_only_inputs ? string_copy(schema->columns[i].name)
-                                       : string_format("%zu", i);
+    for (size_t i = has_comment_sign; i < (table->has_header ? csv.filled : csv.width); i++) {
+        char *name = table->has_header                ? name_normalize(csv_spell(&csv, csv.cells[i]))
+                     : has_only_inputs(table, schema) ? string_copy(schema->columns[i].name)
+                                                      : string_format("%zu", i);
         name_index_add(&table->by_name, name, table->names.count);
         strings_add(&table->names, name);
     }
@@ -92,25 +100,40 @@ static bool is_surely_header(struct table *table, const char *known, const struc
     bool has_all_columns = schema->column_count > 0;
     for (size_t i = 0; has_all_columns && i < schema->column_count; i++)
         has_all_columns = find(table, schema->columns[i].name) != NAME_ABSENT;
-    return (has_all_columns || (header->values_count_up && header->values > 1)) &&
-           (header->values > FEW_COLUMNS || next->has_fraction);
+    if (header->values > FEW_COLUMNS)
+        return has_all_columns || header->values_count_up;
+    return header->values_count_up && header->values > 1 && header->first_value == 0 && next->has_fraction;
 }
 
 static enum status check_header(struct table *table, const char *known, const struct schema *schema,
                                 struct error *err)
 {
     const struct layout *layout = &table->layout;
-    if (*table->spec->header || (!layout->data_line_above && is_surely_header(table, known, schema)))
+    bool is_a_sample = layout->data_line_above && layout->header.has_number;
+    if (!is_a_sample &&
+        (*table->spec->header || (!layout->data_line_above && is_surely_header(table, known, schema))))
         return STATUS_OK;
-    return error_set(
-        err, STATUS_INVALID,
-        "line %zu has numbers where a header would have the names of columns; set %s.header to "
-        "false if the table has none, which names them 0, 1 and so on, or to true if line %zu is it",
-        layout->data_line_above ? layout->data_line_above : layout->header.line, table->key,
-        layout->header.line);
+
+    error_format(
+        err,
+        "line %zu has numbers where a header would have the names of columns; if the table has none, set "
+        "%s.header to false, which names them 0, 1 and so on",
+        layout->data_line_above ? layout->data_line_above : layout->header.line, table->key);
+    if (!is_a_sample)
+        error_advise(err, "if line %zu is the header, set it to true", layout->header.line);
+    return STATUS_INVALID;
 }
 
-/* Rows that are a cell longer than the header begin with their names, if those differ and are no fractions.
+/* Without quotes, a number is a row's name only if it is the row's number. */
+static bool could_name_row(struct cell cell, size_t row)
+{
+    struct decimal number;
+    return cell.quoting == CELL_QUOTED ||
+           value_read(cell, 0, &(struct strings){0}, &number) != VALUE_NUMBER ||
+           (!number.has_mark && (number.value == (double)row || number.value == (double)row + 1));
+}
+
+/* Rows that are a cell longer than the header begin with their names, if those all differ.
  */
 static bool has_row_names(const struct table *table)
 {
@@ -124,19 +147,29 @@ static bool has_row_names(const struct table *table)
     csv_start(&csv, table->file.view, table->layout.delimiter);
     skip_to_line(&csv, table->layout.header.line);
     for (size_t row = 0; are_names && row < EXAMINED_ROWS && csv_next(&csv); row++) {
-        struct cell cell = csv.cells[0];
-        struct decimal number;
-        bool is_fraction = cell.quoting == CELL_BARE && decimal_parse(cell.text, cell.length, '.', &number) &&
-                           number.has_mark;
-        const char *name = csv_spell(&csv, cell);
-        are_names =
-            csv.width > table->names.count && !is_fraction && name_index_find(&seen, name) == NAME_ABSENT;
+        const char *name = csv_spell(&csv, csv.cells[0]);
+        are_names = csv.width > table->names.count && could_name_row(csv.cells[0], row) &&
+                    name_index_find(&seen, name) == NAME_ABSENT;
         name_index_add(&seen, name, row);
-        is_any_longer |= csv.count > table->names.count;
+        is_any_longer |= csv.filled > table->names.count;
     }
     name_index_free(&seen);
     csv_stop(&csv);
     return are_names && is_any_longer;
+}
+
+/* 0 if the source names none. */
+static char delimiter_named(const char *name)
+{
+    static const struct {
+        const char *name;
+        char delimiter;
+    } delimiters[] = {
+        {"comma", ','}, {"semicolon", ';'}, {"tab", '\t'}, {"pipe", '|'}, {"spaces", CSV_SPACES}};
+    for (size_t i = 0; i < COUNT_OF(delimiters); i++)
+        if (strcmp(name, delimiters[i].name) == 0)
+            return delimiters[i].delimiter;
+    return 0;
 }
 
 static enum status find_table(struct table *table, const struct schema *schema, struct error *err)
@@ -146,8 +179,15 @@ static enum status find_table(struct table *table, const struct schema *schema, 
     enum status status = contents_decode(&table->file, table->spec->encoding, table->key, err);
     if (status != STATUS_OK)
         return status;
-    if (!layout_find(table->file.view, known, table->has_header, &table->layout))
+    struct layout_hints hints = {known, delimiter_named(table->spec->delimiter), table->has_header};
+    if (!layout_find(table->file.view, hints, &table->layout))
         return error_set(err, STATUS_INVALID, "is empty");
+    if (has_only_inputs(table, schema) && table->layout.header.width != schema->column_count)
+        return error_set(
+            err, STATUS_INVALID,
+            "has no header and %zu columns, but the model takes %zu; give it just those, or if it has "
+            "all that the training table had, set %s.label to the label's column",
+            table->layout.header.width, schema->column_count, table->key);
 
     read_names(table, schema);
     table->has_row_names = has_row_names(table);
@@ -188,38 +228,57 @@ void rows_start(struct rows *rows, const struct table *table, size_t least_width
         skip_to_line(&rows->csv, table->layout.header.line);
 }
 
-/* Tables that were joined with cat have their header again. One with numbers could be a sample. */
+/* Tables that were joined with cat have their header again. One of numbers could be a sample. */
 static bool repeats_header(struct rows *rows)
 {
     const struct table *table = rows->table;
-    bool is_same =
-        table->has_header && table->layout.header.values == 0 && rows->csv.count == table->names.count;
-    for (size_t i = rows->csv.count; is_same && i-- > 0;)
+    bool is_same = table->has_header && table->layout.header.texts > table->layout.header.values &&
+                   rows->csv.filled == table->names.count;
+    for (size_t i = rows->csv.filled; is_same && i-- > 0;)
         is_same = rows->csv.cells[i].length == strlen(table->names.items[i]) &&
                   memcmp(rows->csv.cells[i].text, table->names.items[i], rows->csv.cells[i].length) == 0;
     return is_same;
 }
 
-bool rows_next(struct rows *rows, struct error *err)
+/* A cell too many or too few moves the others, so rows may differ in width only by the header's empty end. */
+static enum status check_width(struct rows *rows, struct error *err)
 {
     const struct table *table = rows->table;
     const struct csv *csv = &rows->csv;
+    size_t least = table->names.count + table->has_row_names,
+           most = table->layout.header.width + table->has_row_names;
+    size_t width = csv->width > least && csv->width <= most ? least : csv->width;
+    bool fits_header = csv->filled <= least && width >= rows->least_width + table->has_row_names;
+    if (fits_header && !rows->first.line)
+        rows->first = (struct first_row){csv->line, width};
+    if (fits_header && width == rows->first.width)
+        return STATUS_OK;
+
+    bool blames_first = fits_header && width == least;
+    size_t found = blames_first ? rows->first.width : width;
+    return error_set(err, STATUS_INVALID, "line %zu has %zu cell%s, but line %zu makes %zu columns; %s",
+                     blames_first ? rows->first.line : csv->line, found, found == 1 ? "" : "s",
+                     table->layout.header.line, least,
+                     found > least
+                         ? "name every column, and put quotes around a cell that holds the delimiter"
+                         : "delete the line if it is no sample, and write NA for a missing value");
+}
+
+bool rows_next(struct rows *rows, struct error *err)
+{
     do {
         if (!csv_next(&rows->csv))
             return false;
     } while (repeats_header(rows));
 
-    size_t expected = table->names.count + table->has_row_names;
-    if (csv->count <= expected && csv->width >= rows->least_width + table->has_row_names)
-        return true;
-
-    bool is_long = csv->count > expected;
-    rows->status = error_set(
-        err, STATUS_INVALID, "line %zu has %zu cell%s, but line %zu makes %zu columns; %s", csv->line,
-        is_long ? csv->count : csv->width, csv->width == 1 ? "" : "s", table->layout.header.line, expected,
-        is_long ? "name every column, and put quotes around a cell that holds the delimiter"
-                : "delete the line if it is no sample, and write NA for a missing value");
-    return false;
+    rows->status =
+        !csv_joins_rows(&rows->csv)
+            ? check_width(rows, err)
+            : error_set(err, STATUS_INVALID,
+                        "lines %zu to %zu each look like a row, but quotes join them; put quotes around a "
+                        "cell that has a quote, and write that one twice",
+                        rows->csv.line, rows->csv.next_line - 1);
+    return rows->status == STATUS_OK;
 }
 
 enum status rows_stop(struct rows *rows)

@@ -32,10 +32,13 @@ struct rows {
     const struct table *table;
     struct csv csv;
     size_t least_width;
+    struct first_row {
+        size_t line, width;
+    } first;
     enum status status;
 };
 
-/* A row may end early, if it has the first `least_width` columns. */
+/* Rows may all end early, if they have the first `least_width` columns. */
 void rows_start(struct rows *rows, const struct table *table, size_t least_width);
 
 /* False at the end, and at a row that does not fit the header. */

@@ -13,7 +13,7 @@
  * decimal comma, and the .0 of a whole number. */
 static struct term term_of(const char *spelling)
 {
-    struct term term = {name_normalize(spelling), NAN, -1};
+    struct term term = {name_normalize(spelling), .number = NAN, .index = -1};
     char *comma = strchr(term.name, ',');
     struct decimal decimal;
     if (!decimal_parse(term.name, strlen(term.name), comma ? ',' : '.', &decimal) || decimal.is_grouped)
@@ -68,7 +68,9 @@ void vocabulary_add_spelling(struct vocabulary *vocabulary, const char *spelling
 size_t vocabulary_add(struct vocabulary *vocabulary, const char *spelling)
 {
     size_t place = vocabulary->count;
-    struct term term = *APPEND(vocabulary->terms, vocabulary->count) = term_of(spelling);
+    struct term term = term_of(spelling);
+    term.first_spelling = string_copy(spelling);
+    *APPEND(vocabulary->terms, vocabulary->count) = term;
     vocabulary_add_spelling(vocabulary, term.name, place);
 
     char *folded = folded_name(&term);
@@ -136,13 +138,13 @@ const char *vocabulary_name(const struct vocabulary *vocabulary, int32_t index)
     return NULL;
 }
 
-/* Checkpoints hold this, so a number counts by its value, as it did in their first version. */
+/* Checkpoints hold this, so it stays as their first version has it. */
 uint64_t vocabulary_digest(const struct vocabulary *vocabulary, uint64_t seed)
 {
     for (size_t i = 0; i < vocabulary->count; i++) {
         const struct term *term = &vocabulary->terms[i];
         struct phrase number = phrase_number(isnan(term->number) ? 0 : term->number);
-        const char *name = isnan(term->number) ? term->name : number.string;
+        const char *name = isnan(term->number) ? term->first_spelling : number.string;
         seed = XXH3_64bits_withSeed(name, strlen(name), seed);
     }
     return seed;
@@ -150,8 +152,10 @@ uint64_t vocabulary_digest(const struct vocabulary *vocabulary, uint64_t seed)
 
 void vocabulary_free(struct vocabulary *vocabulary)
 {
-    for (size_t i = 0; i < vocabulary->count; i++)
+    for (size_t i = 0; i < vocabulary->count; i++) {
         free(vocabulary->terms[i].name);
+        free(vocabulary->terms[i].first_spelling);
+    }
     free(vocabulary->terms);
     name_index_free(&vocabulary->spellings);
     name_index_free(&vocabulary->folded);

@@ -4,7 +4,7 @@
 #include "worker/data/table/names.h"
 
 struct term {
-    char *name;
+    char *name, *first_spelling;
     double number; /* NaN unless the name is one */
     int32_t index; /* its class, or its input among the column's; -1 until it is settled */
 };
