@@ -54,6 +54,18 @@ class Data:
     def has_streams(self) -> bool:
         return any(map(is_stream, self.sources))
 
+    def with_set_epoch(self) -> list[Any]:
+        """Each once, even inside a Subset or the like. One that has set_epoch answers for those inside it."""
+        seen, waiting = {}, list(self.sources)
+        while waiting:
+            each = waiting.pop(0)
+            if id(each) not in seen and not hasattr(each, "set_epoch"):
+                several = getattr(each, "datasets", None)
+                several = list(several.values()) if isinstance(several, dict) else several
+                waiting += several if isinstance(several, (list, tuple)) else [getattr(each, "dataset", None)]
+            seen[id(each)] = each
+        return [each for each in seen.values() if hasattr(each, "set_epoch")]
+
     def deal(self, lanes: int, batch_size: int, most_steps: int | None) -> None:
         """Lane r reads sources r, r + lanes and so on. A stream with no length is read, to count it."""
         share = batch_size // lanes

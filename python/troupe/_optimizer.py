@@ -5,7 +5,7 @@ from dataclasses import dataclass, fields
 from typing import Any
 
 import torch
-from torch.optim.lr_scheduler import ReduceLROnPlateau
+from torch.optim.lr_scheduler import LRScheduler, ReduceLROnPlateau
 
 from .errors import Refused, suggest
 
@@ -24,6 +24,25 @@ class Schedule:
     strict: bool = True
     name: str | None = None
     reduce_on_plateau: bool = False
+
+    def settings(self) -> dict[str, Any]:
+        """Before the first step, these tell one schedule from another."""
+        own = {"class": type(self.scheduler).__name__, "pace": (self.interval, self.frequency)}
+        return {key: plain(value) for key, value in self.scheduler.state_dict().items()} | own
+
+
+def plain(value: Any, depth: int = 8) -> Any:
+    """What can be compared between processes. Of a function or a module, that is only its type."""
+    value = value.tolist() if hasattr(value, "tolist") else value
+    if value is None or isinstance(value, (int, float, str)):
+        return value if value == value else "nan"
+    if depth and isinstance(value, Mapping):
+        return {str(plain(key)): plain(each, depth - 1) for key, each in value.items()}
+    if depth and isinstance(value, (list, tuple, range)):
+        return [plain(each, depth - 1) for each in value]
+    if depth and isinstance(value, LRScheduler):  # inside another
+        return plain(value.state_dict(), depth - 1)
+    return type(value).__name__
 
 
 @dataclass

@@ -161,11 +161,12 @@ def uncompiled(name: str) -> str:
 
 
 def enter_train_mode(module: nn.Module) -> None:
-    """Parts in eval mode stay so. If all are, as from_pretrained leaves them, only the frozen ones do."""
+    """Parts in eval mode stay so, unless all are and nothing is frozen, as from_pretrained leaves it."""
     staying = [each for each in module.modules() if not each.training]
     if len(staying) == len(list(module.modules())):
-        frozen = [each for each in staying if {p.requires_grad for p in each.parameters()} == {False}]
-        staying = [part for each in frozen for part in each.modules()]
+        if not all(each.requires_grad for each in module.parameters()):
+            return
+        staying = []
 
     module.train()  # which a module may override
     for each in staying:

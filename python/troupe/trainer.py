@@ -3,15 +3,15 @@
 import copy
 import os
 import pickle
-import re
 import sys
 import tempfile
 from collections.abc import Callable
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
 import torch
-from safetensors import safe_open
+from safetensors import SafetensorError, safe_open
 from torch import nn
 
 from . import _bundle, _launch
@@ -155,13 +155,12 @@ class Trainer:
 
 def has_compiled_names(resume: Path) -> bool:
     """The first release stored tensors under such names, and a job that resumes cannot rename them."""
-    states = [
-        *resume.glob("state.pb"),
-        *resume.glob("step-*/state.pb"),
-        *resume.glob("checkpoints/step-*/state.pb"),
-    ]
-    fact = re.compile(rb"(?s)the model's tensor \d+\x12.{1,2}[^ ]*_orig_mod\.")
-    return any(fact.search(state.read_bytes()) for state in states)
+    for folder in (".", "step-*", "checkpoints/step-*"):
+        for path in resume.glob(f"{folder}/shard-*.safetensors"):
+            with suppress(SafetensorError, OSError), safe_open(path, "pt") as shard:  # troupe names damage
+                if any("_orig_mod." in name for name in shard.keys()):
+                    return True
+    return False
 
 
 def load_weights(module: nn.Module, path: Path) -> None:

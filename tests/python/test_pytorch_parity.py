@@ -2,6 +2,7 @@
 
 import copy
 import os
+import pickle
 import random
 import signal
 from unittest import mock
@@ -11,10 +12,15 @@ import pytest
 import torch
 import troupe
 from plain import assert_same_update, column, is_first_time, mlp, samples
-from safetensors.torch import load_file
+from safetensors.torch import load_file, save_file
 from torch import nn
 from torch.nn import functional as F
-from torch.utils.data import DataLoader, Dataset, IterableDataset, default_collate
+from torch.optim import lr_scheduler as schedulers
+from torch.utils.data import ConcatDataset, DataLoader, Dataset, IterableDataset, Subset, default_collate
+from troupe._executor.keepers import Rates
+from troupe._optimizer import read_optimization
+from troupe._task import enter_train_mode
+from troupe.trainer import has_compiled_names
 
 
 class Recorder(nn.Linear):
@@ -80,7 +86,7 @@ class WarmUp(nn.Module):
     passes = 0
 
     def forward(self, x):
-        self.passes += self.training
+        self.passes += torch.is_grad_enabled()
         return x * self.passes / 12
 
     def get_extra_state(self):
@@ -93,11 +99,11 @@ class WarmUp(nn.Module):
 class Distilled(nn.Module):
     def __init__(self):
         super().__init__()
-        self.student, self.warm_up = mlp(), WarmUp()
+        self.student, self.warm_up, self.norm = mlp(), WarmUp(), nn.BatchNorm1d(6, affine=False).eval()
         self.teacher = mlp(nn.BatchNorm1d(17), nn.Dropout()).requires_grad_(False).eval()
 
     def forward(self, x):
-        return self.warm_up(self.student(x) - self.teacher(x))
+        return self.warm_up(self.student(self.norm(x)) - self.teacher(x))
 
 
 class Kill:
@@ -108,10 +114,10 @@ class Kill:
             os.kill(os.getpid(), signal.SIGKILL)
 
 
-def annealed(rate, decay):
+def annealed(steps, decay):
     def configure(parameters):
-        optimizer = torch.optim.SGD([p for p in parameters if p.requires_grad], rate, weight_decay=decay)
-        scheduler = torch.optim.lr_scheduler.CosineAnnealingLR(optimizer, 12, eta_min=0.05)
+        optimizer = torch.optim.SGD([p for p in parameters if p.requires_grad], 0.9, weight_decay=decay)
+        scheduler = schedulers.CosineAnnealingLR(optimizer, steps, eta_min=0.05)
         return [optimizer], [{"scheduler": scheduler, "interval": "step"}]
 
     return configure
@@ -132,40 +138,100 @@ def train_plainly(module, sources, configure, steps):
         schedule["scheduler"].step()
 
 
-def test_modes_epochs_and_extra_state_outlast_a_kill_and_a_resume_at_a_new_rate():
+def test_modes_epochs_and_extra_state_outlast_a_kill_and_a_resume_on_a_new_schedule():
     start, sources = Distilled(), [ToldMap(0), ToldStream(1)]
     theirs, before = copy.deepcopy(start), copy.deepcopy(start.state_dict())
     keys = {"workers": 2, "mirrors": 1, "batch_size": 8}
+    train = [ConcatDataset([Subset(sources[0], range(5)), Subset(sources[0], range(5, 12))]), sources[1]]
+    val = Subset(sources[0], range(4))  # which has no samples until it is told an epoch
 
     ours = copy.deepcopy(start)
     ours.student, ours.teacher = (
         torch.compile(part, backend="eager") for part in (ours.student, ours.teacher)
     )
     first = troupe.Trainer(max_steps=7, callbacks=Kill(), **keys)
-    first.fit(ours, sources, samples(4), loss=F.cross_entropy, optimizer=annealed(0.9, 0))
+    first.fit(ours, train, val, loss=F.cross_entropy, optimizer=annealed(12, 0))
     assert os.path.exists("killed") and not column(first, "step", "rollback")
     assert ours.warm_up.passes == 7
     assert load_file(first.out / "model.safetensors").keys() == before.keys() - {"warm_up._extra_state"}
 
-    train_plainly(theirs, copy.deepcopy(sources), annealed(0.9, 0), range(7))
+    train_plainly(theirs, copy.deepcopy(sources), annealed(12, 0), range(7))
     assert_same_update(ours.student._orig_mod, theirs.student, start.student.state_dict())
 
-    ours = copy.deepcopy(start).eval()  # as from_pretrained would leave it
+    ours = torch.compile(copy.deepcopy(start).eval(), backend="eager")  # partly frozen, so it stays so
     second = troupe.Trainer(max_epochs=4, resume=first.out, **keys)
-    second.fit(ours, sources, loss=F.cross_entropy, optimizer=annealed(0.3, 0.1))
+    second.fit(ours, train, loss=F.cross_entropy, optimizer=annealed(20, 0.1))
+    assert load_file(second.out / "model.safetensors").keys() == before.keys() - {"warm_up._extra_state"}
 
-    train_plainly(theirs, sources, annealed(0.3, 0.1), range(7, 12))
-    torch.testing.assert_close(ours.state_dict(), theirs.state_dict(), rtol=1e-4, atol=1e-5)
+    train_plainly(theirs, sources, annealed(20, 0.1), range(7, 12))
+    torch.testing.assert_close(ours._orig_mod.state_dict(), theirs.state_dict(), rtol=1e-4, atol=1e-5)
 
 
-def test_without_a_scheduler_a_new_rate_counts_after_a_resume():
-    def fit(rate, **keys):
-        trainer = troupe.Trainer(batch_size=8, **keys)
-        module = torch.compile(mlp(), backend="eager")
-        trainer.fit(
-            module, samples(8), loss=F.cross_entropy, optimizer=torch.optim.SGD(module.parameters(), rate)
-        )
-        assert load_file(trainer.out / "model.safetensors").keys() == mlp().state_dict().keys()
-        return trainer
+def test_a_module_in_eval_mode_with_nothing_frozen_enters_train_mode():
+    module = mlp(nn.Dropout()).eval()
+    enter_train_mode(module)
+    assert all(each.training for each in module.modules())
 
-    assert column(fit(0.01, max_epochs=2, resume=fit(0.1, max_epochs=1).out), "lr") == pytest.approx([0.01])
+
+def test_compiled_names_are_found_past_a_damaged_shard(tmp_path):
+    folder = tmp_path / "checkpoints/step-1"
+    folder.mkdir(parents=True)
+    (folder / "shard-0.safetensors").write_text("damaged")
+    assert not has_compiled_names(tmp_path)
+    save_file({"weights/_orig_mod.bias@0": torch.zeros(1)}, folder / "shard-1.safetensors")
+    assert all(map(has_compiled_names, (tmp_path, folder.parent, folder)))
+
+
+def rates_of(kind=None, *settings, lr=1.0, interval="epoch", steps_itself=False):
+    optimizer = torch.optim.SGD([torch.zeros(1)], lr)
+    scheduler = kind and getattr(schedulers, kind)(optimizer, *settings)
+    schedules = [{"scheduler": scheduler, "interval": interval, "monitor": "loss"}] if kind else []
+    return Rates(read_optimization(([optimizer], schedules)), False, steps_itself)
+
+
+def advance(rates, steps):
+    """Returns the rate of each step. The loss never improves."""
+    seen = []
+    for _ in range(steps):
+        seen.append(rates.optimization.optimizer.param_groups[0]["lr"])
+        for each in rates.optimization.schedules:
+            each.scheduler.step(*[1.0] * each.reduce_on_plateau)
+    return seen
+
+
+def resume(old, new, without=()):
+    advance(old, 2)
+    state = pickle.loads(pickle.dumps(old.state_dict()))
+    new.load_state_dict({key: state[key] for key in state if key not in without})
+    return advance(new, 2)
+
+
+@pytest.mark.parametrize("without", [(), ("first_groups", "first_schedules")], ids=["now", "first_release"])
+def test_what_was_changed_counts_after_a_resume(without):
+    for old, new, expected in [
+        (rates_of(), rates_of(lr=0.1), [0.1, 0.1]),
+        (rates_of("StepLR", 1, 0.5), rates_of("StepLR", 1, 0.5, lr=4.0), [1, 0.5]),
+        (rates_of("StepLR", 1, 0.5), rates_of("StepLR", 1, 0.9), [0.81, 0.729]),
+        (rates_of("LambdaLR", lambda n: 1), rates_of("LambdaLR", lambda n: 0.5**n), [0.25, 0.125]),
+        (
+            rates_of("ReduceLROnPlateau", "min", 0.5, 0),
+            rates_of("ReduceLROnPlateau", "min", 0.1, 0),
+            [0.5, 0.05],
+        ),
+    ]:
+        assert resume(old, new, without) == pytest.approx(expected)
+
+    old = rates_of("StepLR", 1, 0.5)
+    old.optimization.optimizer.param_groups[0]["lr"] = 8.0  # as a hook may, which a replay would undo
+    assert resume(old, rates_of("StepLR", 1, 0.5), without) == [2, 1]
+
+
+def test_another_scheduler_is_replayed_or_refused():
+    assert resume(rates_of("StepLR", 9, 0.5), rates_of("ExponentialLR", 0.5)) == [0.25, 0.125]
+    for new, cause in [
+        (rates_of("StepLR", 1, 0.5, interval="step"), "interval"),
+        (rates_of("StepLR", 1, 0.9, steps_itself=True), "lr_scheduler_step"),
+        (rates_of("ReduceLROnPlateau"), "ReduceLROnPlateau"),
+    ]:
+        with pytest.raises(ValueError, match=cause):
+            resume(rates_of("StepLR", 1, 0.5), new)

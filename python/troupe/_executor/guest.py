@@ -99,6 +99,7 @@ class Guest:
             *self.module.modules(),
             *self.module.parameters(),
             *self.bundle.train.sources,
+            *self.bundle.train.with_set_epoch(),
             *self.bundle.val.sources,
         ]
         fresh = copy.deepcopy(callback, {id(each): each for each in shared})
@@ -121,7 +122,8 @@ class Guest:
         ]
         own = [Adapter(self, "module", lambda: self.module)] if self.bundle.task.is_lightning else []
         has_hooks = any(each.hooks for each in theirs + own)
-        rates = Rates(self.optimization, has_hooks) if self.optimization else None
+        steps_itself = overrides(self.module, "lr_scheduler_step")
+        rates = Rates(self.optimization, has_hooks, steps_itself) if self.optimization else None
 
         if (epochs := Epochs(self.bundle.train, self.plan.worker_seed)).datasets:
             adapters.append(ours("troupe.epochs", lambda: epochs))

@@ -1,17 +1,18 @@
 """Callbacks of our own, which keep what PyTorch holds outside troupe's buffers alike on all workers."""
 
 import copy
+import math
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 import cloudpickle
 import torch
 from torch import nn
+from torch.optim.lr_scheduler import LambdaLR
 
 from .._bundle import CALLBACK_STATES, EXTRA_STATES, LAST_WEIGHTS, Plan
 from .._data import Data
-from .._optimizer import Optimization, Schedule
+from .._optimizer import Optimization, Schedule, plain
 from .._task import ExtraState, uncompiled
-from ..callback import overrides
 from . import chance
 from .passes import Attempt
 
@@ -20,6 +21,9 @@ if TYPE_CHECKING:
     from .adapter import Adapter
 
 Tensors = dict[str, torch.Tensor]
+
+# What PyTorch's schedulers change as they step, beside their private attributes.
+PROGRESS = ("last_epoch", "T_cur", "T_i", "best", "num_bad_epochs", "cooldown_counter")
 
 
 class Snapshot(NamedTuple):
@@ -152,7 +156,7 @@ class Epochs:
     """Calls the training data's set_epoch before other hooks can. A newcomer catches up with this hook."""
 
     def __init__(self, data: Data, seed: int) -> None:
-        self.datasets, self.seed = [each for each in data.sources if hasattr(each, "set_epoch")], seed
+        self.datasets, self.seed = data.with_set_epoch(), seed
         self.lengths = self._lengths()
 
     def _lengths(self) -> list[int]:
@@ -194,16 +198,27 @@ class Closing:
 class Rates:
     """Steps the schedulers when Lightning would, and keeps the settings of the parameter groups."""
 
-    def __init__(self, optimization: Optimization, has_hooks: bool) -> None:
-        self.optimization, self.has_hooks = optimization, has_hooks
+    def __init__(self, optimization: Optimization, has_hooks: bool, steps_itself: bool) -> None:
+        self.optimization, self.has_hooks, self.steps_itself = optimization, has_hooks, steps_itself
         self.first_groups = copy.deepcopy(self._groups())  # as the caller configured them
+        self.first_schedules = [each.settings() for each in optimization.schedules]
+        self.lambdas = [
+            (each, plain(each.get_last_lr()))
+            for schedule in optimization.schedules
+            for each in getattr(schedule.scheduler, "_schedulers", [schedule.scheduler])
+            if type(each) is LambdaLR and not any(each.state_dict()["lr_lambdas"])  # else they have state
+        ]
         self.initial = copy.deepcopy(self.state_dict())
         vars(optimization.optimizer)["_opt_called"] = True  # or schedulers warn that it has not stepped
         if optimization.schedules:
             self.on_train_batch_end = self._end_batch
 
     def reset(self) -> "Rates":
-        self.load_state_dict(copy.deepcopy(self.initial))
+        initial = copy.deepcopy(self.initial)
+        for group, settings in zip(self.optimization.optimizer.param_groups, initial["groups"], strict=True):
+            group.update(settings)
+        for schedule, saved in zip(self.optimization.schedules, initial["schedulers"], strict=True):
+            schedule.scheduler.load_state_dict(saved)
         return self
 
     def _groups(self) -> list[dict[str, Any]]:
@@ -214,6 +229,7 @@ class Rates:
         return {
             "groups": self._groups(),
             "first_groups": self.first_groups,
+            "first_schedules": self.first_schedules,
             "schedulers": [schedule.scheduler.state_dict() for schedule in self.optimization.schedules],
         }
 
@@ -223,9 +239,31 @@ class Rates:
             raise ValueError("the checkpoint has another number of parameter groups or of schedulers")
         for group, settings in zip(groups, state["groups"], strict=True):
             group.update(settings)
-        for schedule, saved in zip(schedules, state["schedulers"], strict=True):
-            schedule.scheduler.load_state_dict(saved)
-        self._apply_changes(state.get("first_groups") or self._infer_first_groups())
+        has_new_rate = self._apply_changes(state.get("first_groups") or self._infer_first_groups())
+
+        replays = has_new_rate and not all(each.reduce_on_plateau for each in schedules)
+        earlier = state.get("first_schedules") or map(self._infer_settings, schedules, state["schedulers"])
+        for index, (schedule, old) in enumerate(zip(schedules, earlier, strict=True)):
+            saved, new = state["schedulers"][index], self.first_schedules[index]
+            changed = {key for key, value in new.items() if old.get(key, value) != value} - {"_last_lr"}
+            if "pace" in changed:
+                raise ValueError("a scheduler's interval and frequency cannot change on resume")
+            if not changed:
+                schedule.scheduler.load_state_dict(saved)
+            elif schedule.reduce_on_plateau and "class" not in changed:
+                first = self.initial["schedulers"][index]
+                schedule.scheduler.load_state_dict(saved | {key: first[key] for key in changed})
+            else:
+                replays = True
+        if replays or any(has_new_function(*each) for each in self.lambdas):
+            self._replay_schedule(state["schedulers"][0])
+
+    def _infer_settings(self, schedule: Schedule, saved: dict[str, Any]) -> dict[str, Any]:
+        """As _infer_first_groups does, for a scheduler."""
+        if self.has_hooks or self.steps_itself or type(schedule.scheduler).__module__ != LambdaLR.__module__:
+            return {}
+        fixed = saved.keys() - {*PROGRESS, "lr_lambdas"}
+        return {key: plain(saved[key]) for key in fixed if not key.startswith("_")}
 
     def _infer_first_groups(self) -> list[dict[str, Any]]:
         """The first release did not store them. These are the settings that cannot have moved since."""
@@ -233,7 +271,7 @@ class Rates:
             return self._groups()
         return [{key: group[key] for key in group if key.endswith("_lr")} for group in self._groups()]
 
-    def _apply_changes(self, earlier: list[dict[str, Any]]) -> None:
+    def _apply_changes(self, earlier: list[dict[str, Any]]) -> bool:
         """What the caller configures otherwise than the checkpoint's job did replaces what was loaded."""
         groups, has_new_rate = self.optimization.optimizer.param_groups, False
         for group, old, new in zip(groups, earlier, self.first_groups, strict=True):
@@ -242,20 +280,23 @@ class Rates:
             if "lr" in changes and old["lr"]:  # a plateau or a hook may have lowered it
                 changes["lr"] = new["lr"] * (group["lr"] / old["lr"])
             group.update(copy.deepcopy(changes))
-        if has_new_rate and not all(each.reduce_on_plateau for each in self.optimization.schedules):
-            self._replay_schedule()
+        return has_new_rate
 
-    def _replay_schedule(self) -> None:
+    def _replay_schedule(self, saved: dict[str, Any]) -> None:
         """Each kind of scheduler keeps the rate in its own way, so the new one is stepped to where it was."""
-        scheduler, *others = (each.scheduler for each in self.optimization.schedules)
-        if others or not hasattr(scheduler, "last_epoch"):
-            raise ValueError(
-                "a new lr on resume is not supported with several schedulers, or without last_epoch"
-            )
-        reached = scheduler.last_epoch
+        schedule, *others = self.optimization.schedules
+        obstacles = {
+            "several schedulers": bool(others),
+            "lr_scheduler_step": self.steps_itself,
+            "a change to ReduceLROnPlateau": schedule.reduce_on_plateau,
+            "a scheduler that has no last_epoch": "last_epoch" not in saved
+            or not hasattr(schedule.scheduler, "last_epoch"),
+        }
+        for obstacle in filter(obstacles.get, obstacles):
+            raise ValueError(f"a new lr or schedule on resume is not supported with {obstacle}")
         self.reset()
-        for _ in range(reached - scheduler.last_epoch):
-            scheduler.step()
+        for _ in range(saved["last_epoch"] - schedule.scheduler.last_epoch):
+            schedule.scheduler.step()
 
     def _step(self, schedule: Schedule, worker: "Worker") -> None:
         metric = worker.callback_metrics.get(schedule.monitor or "") if schedule.reduce_on_plateau else None
@@ -263,7 +304,7 @@ class Rates:
             if schedule.strict:
                 known = ", ".join(worker.callback_metrics)
                 raise KeyError(f"the scheduler monitors {schedule.monitor}, and there is only: {known}")
-        elif overrides(worker.lightning_module, "lr_scheduler_step"):
+        elif self.steps_itself:
             worker.lightning_module.lr_scheduler_step(schedule.scheduler, metric)
         else:
             schedule.scheduler.step(*([] if metric is None else [metric]))
@@ -302,6 +343,17 @@ class Plateaus:
     def on_train_epoch_end(self, trainer: "Worker", module: object) -> None:
         if is_epoch_done(trainer):
             self.rates.step_all("epoch", trainer, plateaus=True)
+
+
+def has_new_function(scheduler: LambdaLR, first_rates: list[float]) -> bool:
+    """No state holds it. One that no longer gives its own first rates reads more than its argument."""
+
+    def gives(count: int, rates: list[Any]) -> bool:
+        each = zip(scheduler.base_lrs, scheduler.lr_lambdas, rates, strict=True)
+        return all(math.isclose(base * factor(count), rate, rel_tol=1e-6) for base, factor, rate in each)
+
+    reached = scheduler.last_epoch
+    return reached > 0 and not gives(reached, scheduler.get_last_lr()) and gives(0, first_rates)
 
 
 def is_epoch_done(worker: "Worker") -> bool:
