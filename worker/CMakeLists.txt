@@ -45,8 +45,8 @@ troupe_library(data
   SOURCES data/array.c data/array_source.c data/contents.c data/dataset.c data/element.c data/gzip.c data/header.c
           data/magic.c data/npz.c data/stamps.c data/token_source.c
           data/table/advice.c data/table/convert.c data/table/csv.c data/table/decimal.cc data/table/infer.c data/table/layout.c
-          data/table/names.c data/table/notation.c data/table/schema.c data/table/schema_json.c data/table/source.c
-          data/table/survey.c data/table/table.c data/table/value.c data/table/vocabulary.c
+          data/table/names.c data/table/notation.c data/table/rows.c data/table/schema.c data/table/schema_json.c
+          data/table/source.c data/table/survey.c data/table/table.c data/table/value.c data/table/vocabulary.c
           checkpoint/model_folder.c checkpoint/safetensors.c
   USES job FastFloat::fast_float ${UNISTRING_LIBRARY} PkgConfig::unpacking PkgConfig::jansson PkgConfig::xxhash)
 

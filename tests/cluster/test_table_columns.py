@@ -83,7 +83,7 @@ def test_a_missing_number_becomes_the_mean_and_sets_an_input_of_its_own(project,
 def test_an_empty_row_gets_its_prediction_if_training_had_such_gaps(project):
     schema = {"format": 2, "inputs": ["a"], "means": [7], "missing_indicators": ["a"]}
     (project.folder / "new.csv").write_text('a\n1.5\n""\n\n3.5\n')
-    assert inputs_of(project, "new.csv", 2, schema=schema).tolist() == [[1.5, 0], [7, 1], [3.5, 0]]
+    assert inputs_of(project, "new.csv", 2, schema=schema).tolist() == [[1.5, 0], [7, 1], [7, 1], [3.5, 0]]
 
 
 def test_the_jobs_markers_replace_the_usual_ones(project):
@@ -141,6 +141,11 @@ def test_text_too_varied_for_categories_is_refused_with_advice_that_works(projec
     )
     assert advice_in(refusal) == '--set=data.table.ignore=["one, it", other]'
     assert_trains_as(project, project.train(**job(2, table={"ignore": ["one, it", "other"]})))
+
+
+def test_numbers_far_down_a_column_of_text_are_noticed(project):
+    write(project, [["dose", "kind"], *[["-", 0]] * 5000, [0.25, 1]])
+    assert advice_in(project.refusal(**job(2))) == '--set=data.table.missing=["-"]'
 
 
 def test_numbers_may_be_categories(project):

@@ -56,6 +56,7 @@ SAVED = {
     "aligned": lambda p: aligned(rows_of(p)),
     "numpy's header": lambda p: "# " + text_of(rows_of(p), delimiter=" "),
     "R's spaces": lambda p: as_r_writes(rows_of(p, float), " "),
+    "bare row names": lambda p: text_of([NAMES, *([i, *row] for i, row in enumerate(rows_of(p)[1:]))]),
     "R's commas": lambda p: as_r_writes(rows_of(p, float), ","),
 }
 
@@ -257,6 +258,15 @@ def test_the_delimiter_is_found_without_a_header(project, row, count):
     assert (schema["means"], schema["classes"]) == (pytest.approx([5.1, 3.5]), {"0": "Iris setosa"})
 
 
+def test_spaces_are_the_last_resort_without_a_header(project):
+    write(project, [["18 to 25 years", 1.5, 0], ["26 to 40 years", 2.5, 1]])
+    schema = schema_of(project.train(**job(3, label="2", header=False)))
+    assert schema["categories"] == {"0": ["18 to 25 years", "26 to 40 years"]}
+
+    val = {"csv": write(project, [[0, "18 to 25 years", 1.5, 0]], "val.csv"), "label": "3", "header": False}
+    assert "where the label is '2'" in project.refusal(**job(3, label="2", header=False), data__val=val)
+
+
 def test_a_delimiter_that_is_given_is_obeyed(project):
     (project.folder / "table.csv").write_text("1;5,2;5,0\n")
     assert schema_of(project.train(**job(2, label="2", header=False, delimiter="comma")))["categories"] == {
@@ -279,6 +289,9 @@ def test_a_sample_that_holds_the_labels_name_is_no_header(project, header):
         ("a,b,kind\n1,2,0\n4.5,1\n", "line 3 has 2 cells"),
         ("a,b,note\n1,250,3,\n4,5,\n", "line 2 has 4 cells"),
         ("a\tb\n1\t2\t9\n4\t5\t9\n", "line 2 has 3 cells"),
+        ("a,b,\n1,2,\n3,4,check\n", "line 3 has 3 cells, but line 1 makes 2 columns"),
+        ('"a","b"\n"1",7.5,\n', "put a delimiter before that line if they begin with their names"),
+        (" a b\n0 7.5 \n1  6.5\n", "line 2 has 2 cells, but line 1 makes 3 columns"),
     ],
 )
 def test_a_row_whose_cells_may_have_moved_is_refused(project, text, message):

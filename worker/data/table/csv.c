@@ -154,28 +154,34 @@ bool csv_next(struct csv *csv)
     while (csv->at < csv->end) {
         read_row(csv);
         if (csv->filled > 0 ||
-            (csv->keeps_empty_rows && (csv->width > 1 || csv->cells[0].quoting != CELL_BARE)))
+            (csv->keeps_empty_rows && (csv->width > 1 || csv->delimiter == CSV_NO_DELIMITER)))
             return true;
     }
     return false;
 }
 
+void csv_skip_to_line(struct csv *csv, size_t line)
+{
+    while (csv_next(csv) && csv->line < line)
+        continue;
+}
+
 bool csv_joins_rows(const struct csv *csv)
 {
-    enum { LEAST_COMMAS = 3 }; /* prose has fewer to a line often enough */
-    if (csv->next_line == csv->line + 1 || csv->width <= (csv->delimiter == ',' ? LEAST_COMMAS : 1))
+    enum { LEAST_COMMAS = 6 }; /* prose has fewer in the right places often enough */
+    if (csv->next_line == csv->line + 1 || csv->width < 2)
         return false;
 
-    size_t cells = 1;
+    size_t in_line = 0, in_all = 0;
     for (const char *at = csv->start; at < csv->at; at++) {
-        cells += *at == csv->delimiter;
-        if (at + 1 < csv->at && (!is_line_end(*at) || (*at == '\r' && at[1] == '\n')))
-            continue;
-        if (cells != csv->width)
+        in_line += *at == csv->delimiter;
+        bool ends_line = is_line_end(*at) ? at > csv->start && !is_line_end(at[-1]) : at + 1 == csv->at;
+        if (ends_line && in_line != csv->width - 1)
             return false;
-        cells = 1;
+        in_all += ends_line ? in_line : 0;
+        in_line = ends_line ? 0 : in_line;
     }
-    return true;
+    return csv->delimiter != ',' || in_all >= LEAST_COMMAS;
 }
 
 const char *csv_spell(struct csv *csv, struct cell cell)

@@ -28,7 +28,7 @@ struct csv {
 
     const char *at, *end;
     char delimiter;
-    bool keeps_empty_rows; /* those with a delimiter or quotes, which a blank line lacks */
+    bool keeps_empty_rows; /* but for blank lines, unless there is only one column */
     size_t next_line, capacity;
     struct text spelling;
 };
@@ -39,6 +39,9 @@ void csv_stop(struct csv *csv);
 
 /* Passes over empty rows. False at the end. */
 bool csv_next(struct csv *csv);
+
+/* Reads on until the row at hand begins on that line, or later. */
+void csv_skip_to_line(struct csv *csv, size_t line);
 
 /* Whether each of the row's several lines could be a row of its own, so that stray quotes have likely joined
  * them. */

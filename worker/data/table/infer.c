@@ -51,6 +51,8 @@ static enum role *read_roles(struct table *table, const struct source_request *r
 static enum status choose_columns(struct inference *inference, struct table *table, struct error *err)
 {
     enum status status = STATUS_OK;
+    if (table->label != NAME_ABSENT)
+        inference->request->schema->label = string_copy(table->names.items[table->label]);
     enum role *roles = inference->roles = read_roles(table, inference->request);
     for (size_t i = 0; status == STATUS_OK && i < table->names.count; i++) {
         const char *name = table->names.items[i];

@@ -49,6 +49,8 @@ static struct row_summary summarize_next(struct csv *csv, const char *known)
         row.has_known_name |= *known && is_known(csv, i, kind == VALUE_TEXT, known);
         if (kind == VALUE_TEXT) {
             row.texts++;
+            row.has_delimiter_in_text |=
+                csv->cells[i].quoting == CELL_BARE && strpbrk(csv_spell(csv, csv->cells[i]), ",;|");
             continue;
         }
         row.has_number |= kind == VALUE_NUMBER;
@@ -101,8 +103,9 @@ static bool next_row_fits(const struct layout *layout)
 static struct merit merit_of_header(const struct layout *layout)
 {
     const struct row_summary *row = &layout->header, *next = &layout->next;
-    bool is_above_row_names = layout_allows_row_names(layout) && !row->has_number && next->has_number &&
-                              next->filled == row->filled + 1;
+    bool is_above_a_sample =
+        !row->has_number && (next->has_number || (row->has_known_name && !next->has_known_name));
+    bool is_above_row_names = is_above_a_sample && next->filled == row->filled + 1;
     size_t columns = row->indent + row->texts + row->values + is_above_row_names;
     bool could_be_names = row->has_known_name || row->texts >= row->values;
     return (struct merit){{row->has_known_name ? rank_of_names(layout) : 0, next_row_fits(layout),
@@ -118,15 +121,18 @@ static struct merit merit_of_delimiter(const struct layout *layout)
                            header->texts >= header->values ? rank : 0, next->values, header->filled}};
 }
 
-/* With no header to go by, it makes rows of one width, with the most numbers in them. */
-static struct merit merit_without_header(const struct row_summary *rows, size_t count)
+/* With no header to go by, it makes rows of one width, with many numbers and little text in them. Spaces
+ * count only if they leave no other delimiter in a cell. */
+static struct merit merit_without_header(const struct row_summary *rows, size_t count, char delimiter)
 {
-    size_t alike = 0, values = 0;
+    size_t alike = 0, values_less_texts = SIZE_MAX / 2;
+    bool is_possible = rows[0].width > 1;
     for (size_t i = 0; i < count; i++) {
         alike += rows[i].width == rows[0].width;
-        values += rows[i].values;
+        values_less_texts += rows[i].values - rows[i].texts;
+        is_possible &= !(delimiter == CSV_SPACES && rows[i].has_delimiter_in_text);
     }
-    return (struct merit){{rows[0].width > 1 && 2 * alike > count, values}};
+    return (struct merit){{is_possible && 2 * alike > count, rows[0].width == 1, values_less_texts}};
 }
 
 static size_t find_data_above(const struct row_summary *rows, const struct row_summary *header)
@@ -152,7 +158,7 @@ static struct merit find_with(struct mapping text, struct layout_hints hints, st
 
     *out = (struct layout){hints.delimiter, rows[0], rows[1], 0};
     if (!hints.has_header)
-        return merit_without_header(rows, count);
+        return merit_without_header(rows, count, hints.delimiter);
 
     for (size_t i = 1; i < count && i <= MOST_TITLE_ROWS; i++) {
         struct layout layout = {hints.delimiter, rows[i], rows[i + 1], 0};

@@ -9,7 +9,7 @@ struct row_summary {
     size_t width, filled; /* as in struct csv */
     size_t texts, values; /* a value is a number, or marks a missing one */
     size_t indent;        /* the empty cells before the first of those */
-    bool has_known_name, has_number, has_fraction, is_first_quoted, is_comment;
+    bool has_known_name, has_number, has_fraction, is_first_quoted, is_comment, has_delimiter_in_text;
     bool values_count_up; /* as 0, 1, 2 or 2019, 2020 do */
     double first_value;
 };

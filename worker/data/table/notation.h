@@ -2,7 +2,7 @@
 #pragma once
 
 #include "worker/data/table/decimal.h"
-#include "worker/data/table/table.h"
+#include "worker/data/table/rows.h"
 
 #include <math.h>
 

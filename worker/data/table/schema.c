@@ -133,6 +133,7 @@ void schema_free(struct schema *schema)
         free(column->name);
     }
     free(schema->columns);
+    free(schema->label);
     vocabulary_free(&schema->labels);
     strings_free(&schema->missing_markers);
     text_free(&schema->left_out);

@@ -28,6 +28,7 @@ struct notation {
 struct schema {
     struct column *columns;
     size_t column_count;
+    char *label; /* the name of their column; NULL if it is not known */
     struct vocabulary labels;
     struct notation notation;
     struct strings missing_markers; /* none for the usual ones */

@@ -42,13 +42,13 @@ char *schema_to_json(const struct schema *schema, bool is_indented)
         json_array_append_new(markers, json_string(schema->missing_markers.items[i]));
 
     struct notation notation = schema->notation;
-    json_t *root = json_pack("{s:i, s:o, s:o, s:o, s:o, s:o, s:s?, s:b, s:o}", "format", SCHEMA_FORMAT,
+    json_t *root = json_pack("{s:i, s:o, s:o, s:o, s:o, s:o, s:s?, s:b, s:s?, s:o}", "format", SCHEMA_FORMAT,
                              "inputs", inputs, "means", means, "categories", categories, "missing_indicators",
                              flagged, "missing_markers", markers, "decimal",
                              !notation.mark         ? NULL
                              : notation.mark == '.' ? "point"
                                                     : "comma",
-                             "thousands", notation.is_grouped, "classes", classes);
+                             "thousands", notation.is_grouped, "label", schema->label, "classes", classes);
     char *json = json_dumps(root, JSON_SORT_KEYS | JSON_REAL_PRECISION(FLT_DECIMAL_DIG) |
                                       (is_indented ? JSON_INDENT(2) : JSON_COMPACT));
     json_decref(root);
@@ -104,8 +104,11 @@ static bool read_classes(struct vocabulary *labels, json_t *classes, json_int_t 
     return json_is_object(classes);
 }
 
-static void read_notation(struct schema *schema, const json_t *root)
+static void read_conventions(struct schema *schema, const json_t *root)
 {
+    const char *label = json_string_value(json_object_get(root, "label"));
+    schema->label = label ? string_copy(label) : NULL;
+
     const char *mark = json_string_value(json_object_get(root, "decimal"));
     if (mark)
         schema->notation = (struct notation){strcmp(mark, "comma") == 0 ? ',' : '.',
@@ -122,7 +125,7 @@ enum status schema_from_json(struct schema *schema, struct mapping json, size_t 
     json_int_t format = json_integer_value(json_object_get(root, "format"));
     bool good = format >= 1 && format <= SCHEMA_FORMAT && read_columns(schema, root) &&
                 read_classes(&schema->labels, json_object_get(root, "classes"), format, outputs);
-    read_notation(schema, root);
+    read_conventions(schema, root);
     json_decref(root);
     if (good)
         return STATUS_OK;

@@ -62,7 +62,7 @@ static bool is_clear(const struct column_survey *column)
 {
     enum { ENOUGH_NUMBERS = 256 };
     if (column->texts > 0 || column->has_fraction)
-        return column->has_fraction || column->hash_count == SURVEY_SAMPLED_CELLS;
+        return column->has_fraction;
     return column->numbers >= ENOUGH_NUMBERS && column->breaks_count &&
            (uint64_t)column->greatest - (uint64_t)column->least < column->numbers - 1;
 }

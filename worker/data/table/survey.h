@@ -2,7 +2,7 @@
  * is clear, so for most tables it ends early. */
 #pragma once
 
-#include "worker/data/table/table.h"
+#include "worker/data/table/rows.h"
 
 enum { SURVEY_SAMPLED_CELLS = 4096 };
 

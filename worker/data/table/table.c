@@ -1,10 +1,10 @@
 #include "worker/data/table/table.h"
 
 #include "base/memory.h"
-#include "base/numbers.h"
 #include "base/spelling.h"
 #include "worker/data/table/value.h"
 
+#include <ctype.h>
 #include <stdlib.h>
 #include <string.h>
 
@@ -56,12 +56,6 @@ enum status table_find_column(struct table *table, const char *name, size_t *out
 
 /* The header */
 
-static void skip_to_line(struct csv *csv, size_t line)
-{
-    while (csv_next(csv) && csv->line < line)
-        continue;
-}
-
 /* With no header and no label, a table has just the inputs of a trained model, in their order. */
 static bool has_only_inputs(const struct table *table, const struct schema *schema)
 {
@@ -72,7 +66,7 @@ static void read_names(struct table *table, const struct schema *schema)
 {
     struct csv csv;
     csv_start(&csv, table->file.view, table->layout.delimiter);
-    skip_to_line(&csv, table->layout.header.line);
+    csv_skip_to_line(&csv, table->layout.header.line);
     bool has_comment_sign = table->has_header && csv.delimiter == CSV_SPACES &&
                             csv.filled > table->layout.next.filled &&
                             strcmp(csv_spell(&csv, csv.cells[0]), "#") == 0;
@@ -90,17 +84,18 @@ static void read_names(struct table *table, const struct schema *schema)
 /* Numbers are names only if something shows it. Otherwise they may be the first sample. */
 static bool is_surely_header(struct table *table, const char *known, const struct schema *schema)
 {
-    enum { FEW_COLUMNS = 4 }; /* a sample of so few whole numbers may count up by chance */
     const struct row_summary *header = &table->layout.header, *next = &table->layout.next;
     bool is_known_a_number = decimal_parse(known, strlen(known), '.', &(struct decimal){0});
-    if (header->values == 0 || (header->has_known_name && !is_known_a_number) ||
-        (header->texts >= header->values && next->texts < header->texts && next->values > header->values))
+    bool has_text_above_number =
+        header->texts >= header->values && next->texts < header->texts && next->values > header->values;
+    if (header->values == 0 || (!is_known_a_number && (header->has_known_name || has_text_above_number)))
         return true;
 
     bool has_all_columns = schema->column_count > 0;
     for (size_t i = 0; has_all_columns && i < schema->column_count; i++)
         has_all_columns = find(table, schema->columns[i].name) != NAME_ABSENT;
-    if (header->values > FEW_COLUMNS)
+    if (header->values > FEW_COLUMNS ||
+        (has_all_columns && header->values > 1 && header->first_value > SMALL_NUMBER))
         return has_all_columns || header->values_count_up;
     return header->values_count_up && header->values > 1 && header->first_value == 0 && next->has_fraction;
 }
@@ -133,29 +128,54 @@ static bool could_name_row(struct cell cell, size_t row)
            (!number.has_mark && (number.value == (double)row || number.value == (double)row + 1));
 }
 
-/* Rows that are a cell longer than the header begin with their names, if those all differ.
- */
-static bool has_row_names(const struct table *table)
+/* What the first cells of the first rows look like. */
+struct first_column {
+    bool could_be_names; /* they all differ */
+    bool are_numbers, is_always_wider, is_ever_longer;
+    size_t rows;
+};
+
+static struct first_column examine_first_column(const struct table *table, struct csv *csv)
 {
     enum { EXAMINED_ROWS = 100 };
-    if (!table->has_header || !layout_allows_row_names(&table->layout))
-        return false;
-
-    struct csv csv;
     struct name_index seen = {0};
-    bool are_names = true, is_any_longer = false;
-    csv_start(&csv, table->file.view, table->layout.delimiter);
-    skip_to_line(&csv, table->layout.header.line);
-    for (size_t row = 0; are_names && row < EXAMINED_ROWS && csv_next(&csv); row++) {
-        const char *name = csv_spell(&csv, csv.cells[0]);
-        are_names = csv.width > table->names.count && could_name_row(csv.cells[0], row) &&
-                    name_index_find(&seen, name) == NAME_ABSENT;
-        name_index_add(&seen, name, row);
-        is_any_longer |= csv.filled > table->names.count;
+    struct first_column column = {.could_be_names = true, .are_numbers = true, .is_always_wider = true};
+    for (; column.could_be_names && column.rows < EXAMINED_ROWS && csv_next(csv); column.rows++) {
+        const char *name = csv_spell(csv, csv->cells[0]);
+        column.could_be_names =
+            could_name_row(csv->cells[0], column.rows) && name_index_find(&seen, name) == NAME_ABSENT;
+        column.are_numbers &= isdigit((unsigned char)*csv->start) && !name[strspn(name, "0123456789")];
+        column.is_always_wider &= csv->width > table->names.count;
+        column.is_ever_longer |= csv->filled > table->names.count;
+        name_index_add(&seen, name, column.rows);
     }
     name_index_free(&seen);
+    return column;
+}
+
+/* Rows that are a cell longer than the header begin with their names. Between spaces, so do row numbers that
+ * stand to the left of the header. */
+static enum status find_row_names(struct table *table, struct error *err)
+{
+    enum { FEW_ROWS = 2 }; /* which may begin with 1 and 2 by chance */
+    struct csv csv;
+    csv_start(&csv, table->file.view, table->layout.delimiter);
+    csv_skip_to_line(&csv, table->layout.header.line);
+    bool is_indented = csv.delimiter == CSV_SPACES && *csv.start == ' ';
+    struct first_column first = examine_first_column(table, &csv);
     csv_stop(&csv);
-    return are_names && is_any_longer;
+
+    if (!first.could_be_names || first.rows <= (layout_allows_row_names(&table->layout) ? 0 : FEW_ROWS))
+        return STATUS_OK;
+    table->has_row_names =
+        (first.is_always_wider && first.is_ever_longer) || (is_indented && first.are_numbers);
+    if (table->has_row_names || !first.is_always_wider || table->layout.header.width > table->names.count)
+        return STATUS_OK;
+    return error_set(
+        err, STATUS_INVALID,
+        "its rows have a cell more than line %zu, and their last is empty; put a delimiter before that "
+        "line if they begin with their names, and otherwise after it",
+        table->layout.header.line);
 }
 
 /* 0 if the source names none. */
@@ -185,14 +205,22 @@ static enum status find_table(struct table *table, const struct schema *schema, 
     if (has_only_inputs(table, schema) && table->layout.header.width != schema->column_count)
         return error_set(
             err, STATUS_INVALID,
-            "has no header and %zu columns, but the model takes %zu; give it just those, or if it has "
-            "all that the training table had, set %s.label to the label's column",
-            table->layout.header.width, schema->column_count, table->key);
+            "has no header and %zu columns, but the model takes %zu; give it just those, or set %s.label if it "
+            "has all that the training table had, or %s.delimiter if it was split wrongly",
+            table->layout.header.width, schema->column_count, table->key, table->key);
 
     read_names(table, schema);
-    table->has_row_names = has_row_names(table);
     status = check_header(table, known, schema, err);
-    return status == STATUS_OK && *label ? table_find_column(table, label, &table->label, err) : status;
+    if (status == STATUS_OK && table->has_header)
+        status = find_row_names(table, err);
+    if (status == STATUS_OK && *label)
+        status = table_find_column(table, label, &table->label, err);
+    if (status == STATUS_OK && !table->has_header && *label && schema->label &&
+        strcmp(label, schema->label) != 0)
+        return error_set(err, STATUS_INVALID,
+                         "has no header, so it must have the training table's columns, where the label is %s",
+                         phrase_quoted(schema->label).string);
+    return status;
 }
 
 enum status table_open(struct table *table, const SourceSpec *spec, const char *key,
@@ -214,93 +242,4 @@ void table_close(struct table *table)
     strings_free(&table->names);
     name_index_free(&table->by_name);
     name_index_free(&table->by_folded_name);
-}
-
-/* Rows */
-
-/* Between spaces, a cell that is absent moves all that follow it. */
-void rows_start(struct rows *rows, const struct table *table, size_t least_width)
-{
-    *rows = (struct rows){table, .least_width = table->layout.delimiter == CSV_SPACES ? table->names.count
-                                                                                      : least_width};
-    csv_start(&rows->csv, table->file.view, table->layout.delimiter);
-    if (table->has_header)
-        skip_to_line(&rows->csv, table->layout.header.line);
-}
-
-/* Tables that were joined with cat have their header again. One of numbers could be a sample. */
-static bool repeats_header(struct rows *rows)
-{
-    const struct table *table = rows->table;
-    bool is_same = table->has_header && table->layout.header.texts > table->layout.header.values &&
-                   rows->csv.filled == table->names.count;
-    for (size_t i = rows->csv.filled; is_same && i-- > 0;)
-        is_same = rows->csv.cells[i].length == strlen(table->names.items[i]) &&
-                  memcmp(rows->csv.cells[i].text, table->names.items[i], rows->csv.cells[i].length) == 0;
-    return is_same;
-}
-
-/* A cell too many or too few moves the others, so rows may differ in width only by the header's empty end. */
-static enum status check_width(struct rows *rows, struct error *err)
-{
-    const struct table *table = rows->table;
-    const struct csv *csv = &rows->csv;
-    size_t least = table->names.count + table->has_row_names,
-           most = table->layout.header.width + table->has_row_names;
-    size_t width = csv->width > least && csv->width <= most ? least : csv->width;
-    bool fits_header = csv->filled <= least && width >= rows->least_width + table->has_row_names;
-    if (fits_header && !rows->first.line)
-        rows->first = (struct first_row){csv->line, width};
-    if (fits_header && width == rows->first.width)
-        return STATUS_OK;
-
-    bool blames_first = fits_header && width == least;
-    size_t found = blames_first ? rows->first.width : width;
-    return error_set(err, STATUS_INVALID, "line %zu has %zu cell%s, but line %zu makes %zu columns; %s",
-                     blames_first ? rows->first.line : csv->line, found, found == 1 ? "" : "s",
-                     table->layout.header.line, least,
-                     found > least
-                         ? "name every column, and put quotes around a cell that holds the delimiter"
-                         : "delete the line if it is no sample, and write NA for a missing value");
-}
-
-bool rows_next(struct rows *rows, struct error *err)
-{
-    do {
-        if (!csv_next(&rows->csv))
-            return false;
-    } while (repeats_header(rows));
-
-    rows->status =
-        !csv_joins_rows(&rows->csv)
-            ? check_width(rows, err)
-            : error_set(err, STATUS_INVALID,
-                        "lines %zu to %zu each look like a row, but quotes join them; put quotes around a "
-                        "cell that has a quote, and write that one twice",
-                        rows->csv.line, rows->csv.next_line - 1);
-    return rows->status == STATUS_OK;
-}
-
-enum status rows_stop(struct rows *rows)
-{
-    csv_stop(&rows->csv);
-    return rows->status;
-}
-
-void table_blame_cell(const struct table *table, struct cell_place place, struct error *err,
-                      const char *format, ...)
-{
-    struct text what = {0};
-    text_append(&what, place.cell.text, size_min(place.cell.length, sizeof(struct phrase)));
-    struct phrase cell = what.length ? phrase_quoted(what.data) : (struct phrase){"the empty cell"};
-    text_truncate(&what, 0);
-
-    va_list arguments;
-    va_start(arguments, format);
-    text_vprintf(&what, format, arguments);
-    va_end(arguments);
-    error_format(err, "line %zu, column %zu (%.200s): %s %s", place.line,
-                 place.column + 1 + table->has_row_names, table->names.items[place.column], cell.string,
-                 text_string(&what));
-    text_free(&what);
 }
