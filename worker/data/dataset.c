@@ -55,8 +55,9 @@ static void add_source(struct dataset *dataset, const SourceSpec *spec, const ch
 }
 
 void dataset_open(struct dataset *dataset, SourceSpec *const *specs, size_t count, size_t lanes,
-                  const char *key, const NormalizeSpec *normalize, const struct source_request *request)
+                  const char *key, const NormalizeSpec *normalize, const struct source_request *given)
 {
+    struct source_request own = *given, *request = &own;
     *dataset =
         (struct dataset){.mean = (float)normalize->mean, .std = (float)normalize->std, .lane_count = lanes};
     dataset->ends = memory_new(count, sizeof *dataset->ends);

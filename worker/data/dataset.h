@@ -33,7 +33,7 @@ struct order order_of_epoch(const struct dataset *dataset, size_t lane, const Jo
 
 /* Blames `key`, or keys within it, for whatever is wrong. */
 void dataset_open(struct dataset *dataset, SourceSpec *const *specs, size_t count, size_t lanes,
-                  const char *key, const NormalizeSpec *normalize, const struct source_request *request);
+                  const char *key, const NormalizeSpec *normalize, const struct source_request *given);
 
 /* One with no sources, whose samples are only dealt. `counts` has each lane's. */
 void dataset_outline(struct dataset *dataset, const size_t *counts, size_t lanes);

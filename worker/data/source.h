@@ -43,8 +43,9 @@ struct source_request {
     bool is_training;
     struct faults *faults;
     const TableSpec *table;
-    struct schema *schema; /* that the tables of a job share; it outlives them */
-    struct stamps *mapped; /* gets the files that stay mapped */
+    struct schema *schema;     /* that the tables of a job share; it outlives them */
+    struct stamps *mapped;     /* gets the files that stay mapped */
+    struct table *first_table; /* kept open from tables_prepare on, so that it is unpacked and decoded once */
 };
 
 /* Each gives NULL after blaming `key` or a key within it. Without `y` or `label` every target is 0. */
@@ -56,10 +57,8 @@ struct source *source_open_tokens(const SourceSpec *spec, const char *key,
                                   const struct source_request *request);
 
 /* Before and after a list of sources is opened, for the tables among them. These blame `key` too. */
-void tables_prepare(SourceSpec *const *specs, size_t count, const char *key,
-                    const struct source_request *request);
-void tables_finish(SourceSpec *const *specs, size_t count, const char *key,
-                   const struct source_request *request);
+void tables_prepare(SourceSpec *const *specs, size_t count, const char *key, struct source_request *request);
+void tables_finish(SourceSpec *const *specs, size_t count, const char *key, struct source_request *request);
 
 /* For the sources themselves. */
 void source_blame(const struct source_request *request, const char *key, const char *part,

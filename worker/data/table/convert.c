@@ -18,7 +18,8 @@ enum { MOST_CATEGORIES = 1 << 16 };
 struct conversion {
     const struct table *table;
     const struct source_request *request;
-    size_t *columns; /* the table's, for each of the schema's */
+    size_t *columns;  /* the table's, for each of the schema's */
+    bool *is_numeric; /* for each of those too */
     size_t least_width;
 
     /* Of one pass over the rows, with one decimal mark */
@@ -52,8 +53,7 @@ static enum status refuse_text(struct conversion *conversion, size_t column, str
 }
 
 /* A missing one is NaN. */
-static inline enum status read_number(struct conversion *conversion, size_t column, float *out,
-                                      struct error *err)
+static enum status read_number(struct conversion *conversion, size_t column, float *out, struct error *err)
 {
     struct decimal number;
     enum value_kind kind = value_read(rows_cell(&conversion->rows, column), conversion->evidence.mark,
@@ -181,12 +181,38 @@ static enum status read_class(struct conversion *conversion, size_t column, floa
     return status;
 }
 
+/* What read_input does for a run of well-formed numbers, from the input `index` on, with none of its cost for
+ * each. Returns the input at which the run ends. */
+static size_t read_plain_numbers(struct conversion *conversion, size_t index, float *restrict row)
+{
+    const struct schema *schema = conversion->request->schema;
+    const size_t count = schema->missing_markers.count == 0 ? schema->column_count : 0,
+                 *columns = conversion->columns;
+    const bool *is_numeric = conversion->is_numeric;
+    const struct cell *cells = rows_cells(&conversion->rows);
+    const char mark = conversion->evidence.mark;
+
+    size_t first = index;
+    for (; index < count && is_numeric[index]; index++) {
+        struct decimal number;
+        const struct cell *cell = &cells[columns[index]];
+        if (!decimal_parse(cell->text, cell->length, mark, &number) || fabs(number.value) > FLT_MAX)
+            break;
+        if (number.has_mark || number.is_grouped)
+            evidence_note(&conversion->evidence, &conversion->rows, columns[index], &number);
+        row[index] = (float)number.value;
+    }
+    conversion->numbers_read += index - first;
+    return index;
+}
+
 static enum status read_row(struct conversion *conversion, float *row, struct error *err)
 {
     const struct schema *schema = conversion->request->schema;
     size_t label = conversion->table->label;
     enum status status = STATUS_OK;
-    for (size_t i = 0; status == STATUS_OK && i < schema->column_count; i++)
+    for (size_t i = 0;
+         status == STATUS_OK && (i = read_plain_numbers(conversion, i, row)) < schema->column_count; i++)
         status = read_input(conversion, i, &row[i], err);
     if (status != STATUS_OK || label == NAME_ABSENT)
         return status;
@@ -268,6 +294,7 @@ static enum status match_columns(struct conversion *conversion, struct table *ta
     enum status status = STATUS_OK;
     for (size_t i = 0; status == STATUS_OK && i < schema->column_count; i++) {
         size_t *column = &conversion->columns[i];
+        conversion->is_numeric[i] = !schema->columns[i].categories;
         status = table_find_column(table, schema->columns[i].name, column, err);
         if (status == STATUS_OK && is_taken[*column])
             status = error_set(err, STATUS_INVALID, "needs a column for the input %s, other than %s",
@@ -287,7 +314,8 @@ enum status table_convert(struct table *table, const struct source_request *requ
 {
     struct schema *schema = request->schema;
     struct conversion conversion = {table, request,
-                                    .columns = memory_new(schema->column_count, sizeof(size_t))};
+                                    .columns = memory_new(schema->column_count, sizeof(size_t)),
+                                    .is_numeric = memory_new(schema->column_count, sizeof(bool))};
     enum status status = match_columns(&conversion, table, err);
     if (status == STATUS_OK)
         status = read_with_either_mark(&conversion, out, err);
@@ -295,5 +323,6 @@ enum status table_convert(struct table *table, const struct source_request *requ
         notation_learn(&schema->notation, &conversion.evidence);
     evidence_stop(&conversion.evidence);
     free(conversion.columns);
+    free(conversion.is_numeric);
     return status;
 }

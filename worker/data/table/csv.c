@@ -76,6 +76,8 @@ static inline const char *find_cell_end(const char *at, const char *end, char de
                          mark_bytes_below(word, '\r' + 1);
         if (marks) {
             at += __builtin_ctzll(marks) / CHAR_BIT;
+            if (*at == delimiter)
+                return at;
             break;
         }
         at += sizeof word;
@@ -114,8 +116,9 @@ static const char *read_quoted(struct csv *csv, const char *quote, struct cell *
 /* Returns its end. */
 static inline const char *read_cell(struct csv *csv, const char *at, struct cell *out)
 {
-    at = skip_blanks(at, csv->end, csv->delimiter);
-    bool has_quote = at < csv->end && *at == '"';
+    bool begins_plainly = at<csv->end && * at> '"';
+    at = begins_plainly ? at : skip_blanks(at, csv->end, csv->delimiter);
+    bool has_quote = !begins_plainly && at < csv->end && *at == '"';
     const char *after = has_quote ? read_quoted(csv, at, out) : NULL;
     if (!after) {
         after = find_cell_end(at, csv->end, csv->delimiter);

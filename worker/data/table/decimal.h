@@ -42,7 +42,8 @@ static inline bool decimal_parse_small(const char *text, size_t length, struct d
  *
  * Most cells are a few digits and perhaps the mark. A double holds those digits and their power of ten
  * exactly, so one division rounds as it should. */
-static inline bool decimal_parse(const char *text, size_t length, char mark, struct decimal *out)
+__attribute__((always_inline)) static inline bool decimal_parse(const char *text, size_t length, char mark,
+                                                                struct decimal *out)
 {
     static const double powers[] = {1, 1e1, 1e2, 1e3, 1e4, 1e5, 1e6, 1e7, 1e8, 1e9, 1e10, 1e11, 1e12};
     if (length - 1 >= sizeof powers / sizeof *powers)

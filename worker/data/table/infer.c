@@ -71,20 +71,22 @@ static enum status choose_columns(struct inference *inference, struct table *tab
 
 static void survey_source(struct inference *inference, const SourceSpec *spec, const char *key)
 {
-    const struct schema *schema = inference->request->schema;
+    const struct source_request *request = inference->request;
+    bool is_first = !inference->roles;
     struct error err;
-    struct table table;
-    enum status status = table_open(&table, spec, key, schema, &err);
+    struct table later, *table = is_first ? request->first_table : &later;
+    enum status status = table_open(table, spec, key, request->schema, &err);
     if (status == STATUS_OK) {
-        status = inference->roles ? STATUS_OK : choose_columns(inference, &table, &err);
+        status = is_first ? choose_columns(inference, table, &err) : STATUS_OK;
         if (status == STATUS_OK)
-            status = survey_read(&inference->survey, &table, &schema->missing_markers, &err);
+            status = survey_read(&inference->survey, table, &request->schema->missing_markers, &err);
         if (status != STATUS_OK)
             error_prefix(&err, "%s", spec->csv);
     }
     if (status != STATUS_OK)
-        source_blame(inference->request, key, "csv", &err);
-    table_close(&table);
+        source_blame(request, key, "csv", &err);
+    if (!is_first || status != STATUS_OK)
+        table_close(table);
 }
 
 /* Deciding on each */

@@ -10,6 +10,9 @@
 
 enum { MOST_TITLE_ROWS = 100, MOST_NAME_BYTES = 4096 };
 
+/* Few rows of a title are so long, so the search need not read far into a wide table. */
+enum { LONG_ROW_BYTES = 16 << 10, MOST_LONG_ROWS = 10 };
+
 /* In a tie the earlier wins, since numbers have commas and spaces of their own. */
 static const char delimiters[] = {'\t', ';', '|', ',', CSV_SPACES};
 
@@ -25,6 +28,14 @@ static bool is_known(struct csv *csv, size_t column, bool is_text, const char *k
                    (column == 0 && *name == '#' && strcmp(name + strspn(name, "# "), known) == 0);
     free(name);
     return is_same;
+}
+
+static bool holds_a_delimiter(struct cell cell)
+{
+    bool holds = false;
+    for (size_t i = 0; !holds && cell.quoting == CELL_BARE && i < cell.length; i++)
+        holds = memchr(delimiters, cell.text[i], sizeof delimiters);
+    return holds;
 }
 
 static struct row_summary summarize_next(struct csv *csv, const char *known)
@@ -49,8 +60,7 @@ static struct row_summary summarize_next(struct csv *csv, const char *known)
         row.has_known_name |= *known && is_known(csv, i, kind == VALUE_TEXT, known);
         if (kind == VALUE_TEXT) {
             row.texts++;
-            row.has_delimiter_in_text |=
-                csv->cells[i].quoting == CELL_BARE && strpbrk(csv_spell(csv, csv->cells[i]), ",;|");
+            row.has_delimiter_in_text |= csv->delimiter == CSV_SPACES && holds_a_delimiter(csv->cells[i]);
             continue;
         }
         row.has_number |= kind == VALUE_NUMBER;
@@ -123,14 +133,14 @@ static struct merit merit_of_delimiter(const struct layout *layout)
 
 /* With no header to go by, it makes rows of one width, with many numbers and little text in them. Spaces
  * count only if they leave no other delimiter in a cell. */
-static struct merit merit_without_header(const struct row_summary *rows, size_t count, char delimiter)
+static struct merit merit_without_header(const struct row_summary *rows, size_t count)
 {
     size_t alike = 0, values_less_texts = SIZE_MAX / 2;
     bool is_possible = rows[0].width > 1;
     for (size_t i = 0; i < count; i++) {
         alike += rows[i].width == rows[0].width;
         values_less_texts += rows[i].values - rows[i].texts;
-        is_possible &= !(delimiter == CSV_SPACES && rows[i].has_delimiter_in_text);
+        is_possible &= !rows[i].has_delimiter_in_text;
     }
     return (struct merit){{is_possible && 2 * alike > count, rows[0].width == 1, values_less_texts}};
 }
@@ -152,13 +162,17 @@ static struct merit find_with(struct mapping text, struct layout_hints hints, st
     struct row_summary rows[MOST_TITLE_ROWS + 3] = {0};
     size_t count = 0;
     csv_start(&csv, text, hints.delimiter);
-    while (count < MOST_TITLE_ROWS + 2 && (rows[count] = summarize_next(&csv, hints.known_name)).line)
-        count++;
+    for (size_t long_rows = 0; count < MOST_TITLE_ROWS + 2 && long_rows < MOST_LONG_ROWS; count++) {
+        rows[count] = summarize_next(&csv, hints.known_name);
+        if (!rows[count].line)
+            break;
+        long_rows += csv.at - csv.start > LONG_ROW_BYTES;
+    }
     csv_stop(&csv);
 
     *out = (struct layout){hints.delimiter, rows[0], rows[1], 0};
     if (!hints.has_header)
-        return merit_without_header(rows, count, hints.delimiter);
+        return merit_without_header(rows, count);
 
     for (size_t i = 1; i < count && i <= MOST_TITLE_ROWS; i++) {
         struct layout layout = {hints.delimiter, rows[i], rows[i + 1], 0};

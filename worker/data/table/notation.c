@@ -16,11 +16,13 @@ void evidence_start(struct evidence *evidence, const struct table *table, char m
 {
     *evidence = (struct evidence){mark, .column_count = table->names.count};
     evidence->columns = memory_new(evidence->column_count, sizeof *evidence->columns);
+    evidence->lone_groups = memory_new(evidence->column_count, sizeof *evidence->lone_groups);
 }
 
 void evidence_stop(struct evidence *evidence)
 {
     free(evidence->columns);
+    free(evidence->lone_groups);
 }
 
 void evidence_note_ambiguous(struct evidence *evidence, const struct rows *rows, size_t column,
@@ -28,8 +30,8 @@ void evidence_note_ambiguous(struct evidence *evidence, const struct rows *rows,
 {
     if (!evidence->ambiguous[is_grouped].line)
         evidence->ambiguous[is_grouped] = rows_place(rows, column);
-    if (is_grouped && !evidence->columns[column].lone_group.line)
-        evidence->columns[column].lone_group = rows_place(rows, column);
+    if (is_grouped && !evidence->lone_groups[column].line)
+        evidence->lone_groups[column] = rows_place(rows, column);
 }
 
 /* For a table in which every dot and comma is ambiguous. 0 if nothing tells. Those who set cells apart by
@@ -51,8 +53,8 @@ static const struct cell_place *find_slip(const struct evidence *evidence)
 {
     for (size_t i = 0; i < evidence->column_count; i++) {
         const struct column_evidence *column = &evidence->columns[i];
-        if (column->lone_group.line && column->has_fraction && !column->is_surely_grouped)
-            return &column->lone_group;
+        if (evidence->lone_groups[i].line && column->has_fraction && !column->is_surely_grouped)
+            return &evidence->lone_groups[i];
     }
     return NULL;
 }

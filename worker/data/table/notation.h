@@ -9,8 +9,6 @@
 /* What the numbers of one column have shown, when read with one mark. */
 struct column_evidence {
     bool has_fraction, is_surely_grouped;
-    struct cell_place
-        lone_group; /* the first that is taken for thousands, and would be a fraction otherwise */
 };
 
 struct evidence {
@@ -20,6 +18,10 @@ struct evidence {
         ambiguous[2]; /* the first that is read as a fraction, and the first read as thousands */
     struct column_evidence *columns; /* by the table's */
     size_t column_count;
+
+    /* For each column, the first cell that is taken for thousands and would be a fraction otherwise. These
+     * are apart, so that a wide table's columns fit the cache. */
+    struct cell_place *lone_groups;
 };
 
 /* The mark to try first: the source's, or else a likely one. `trained` is what earlier tables had. */

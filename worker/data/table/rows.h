@@ -22,9 +22,14 @@ bool rows_next(struct rows *rows, struct error *err);
 /* Gives the status of rows_next. */
 enum status rows_stop(struct rows *rows);
 
+static inline const struct cell *rows_cells(const struct rows *rows)
+{
+    return rows->csv.cells + rows->table->has_row_names;
+}
+
 static inline struct cell rows_cell(const struct rows *rows, size_t column)
 {
-    return rows->csv.cells[column + rows->table->has_row_names];
+    return rows_cells(rows)[column];
 }
 
 /* Where a cell is, to name it in an error. */

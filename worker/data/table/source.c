@@ -62,16 +62,27 @@ static uint64_t digest_terms(const struct schema *schema)
 
 static void learn_means(const struct array *rows, struct schema *schema)
 {
+    double *sums = memory_new(schema->column_count, sizeof *sums); /* close together, for the cache */
+    for (size_t i = 0; i < schema->column_count; i++) {
+        sums[i] = schema->columns[i].sum;
+        schema->columns[i].count += rows->rows;
+    }
+
     for (size_t row = 0; row < rows->rows; row++) {
         const float *values = row_at(rows, row);
         for (size_t i = 0; i < schema->column_count; i++) {
-            struct column *column = &schema->columns[i];
-            bool is_missing = isnan(values[i]);
-            column->has_missing |= is_missing;
-            column->sum += is_missing ? 0 : values[i];
-            column->count += !is_missing;
+            if (isnan(values[i])) {
+                schema->columns[i].has_missing = true;
+                schema->columns[i].count--;
+            } else {
+                sums[i] += values[i];
+            }
         }
     }
+
+    for (size_t i = 0; i < schema->column_count; i++)
+        schema->columns[i].sum = sums[i];
+    free(sums);
 }
 
 /* Whether each number in the last row is the sum of its column, as in a spreadsheet's row of totals. Some
@@ -121,6 +132,17 @@ static bool is_schema_known(const struct source_request *request)
            !faults_touch(request->faults, "data.table") && !faults_touch(request->faults, "data.train");
 }
 
+static enum status take_table(struct table *out, const SourceSpec *spec, const char *key,
+                              const struct source_request *request, struct error *err)
+{
+    if (!request->first_table || request->first_table->spec != spec)
+        return table_open(out, spec, key, request->schema, err);
+    *out = *request->first_table;
+    out->key = key;
+    *request->first_table = (struct table){0};
+    return STATUS_OK;
+}
+
 struct source *source_open_table(const SourceSpec *spec, const char *key,
                                  const struct source_request *request)
 {
@@ -128,7 +150,7 @@ struct source *source_open_table(const SourceSpec *spec, const char *key,
     struct table table;
     struct array rows = {0};
     bool is_readable = is_schema_known(request) && request->schema->column_count > 0;
-    enum status status = table_open(&table, spec, key, request->schema, &err);
+    enum status status = take_table(&table, spec, key, request, &err);
     if (status == STATUS_OK && is_readable &&
         (status = read_table(&table, request, &rows, &err)) != STATUS_OK)
         error_prefix(&err, "%s", spec->csv);
@@ -151,8 +173,7 @@ struct source *source_open_table(const SourceSpec *spec, const char *key,
     return &source->source;
 }
 
-void tables_prepare(SourceSpec *const *specs, size_t count, const char *key,
-                    const struct source_request *request)
+void tables_prepare(SourceSpec *const *specs, size_t count, const char *key, struct source_request *request)
 {
     struct schema *schema = request->schema;
     if (!job_first_table(specs, count) || !is_schema_known(request) || faults_touch(request->faults, key) ||
@@ -164,15 +185,20 @@ void tables_prepare(SourceSpec *const *specs, size_t count, const char *key,
     for (size_t i = 0; i < request->table->n_missing; i++)
         strings_add(&schema->missing_markers, string_copy(request->table->missing[i]));
 
-    if (schema->column_count == 0)
-        schema_infer(specs, count, key, request);
-    else
+    if (schema->column_count > 0) {
         schema_check_settings(request);
+    } else {
+        request->first_table = memory_new(1, sizeof *request->first_table);
+        schema_infer(specs, count, key, request);
+    }
 }
 
-void tables_finish(SourceSpec *const *specs, size_t count, const char *key,
-                   const struct source_request *request)
+void tables_finish(SourceSpec *const *specs, size_t count, const char *key, struct source_request *request)
 {
+    if (request->first_table)
+        table_close(request->first_table);
+    free(request->first_table);
+
     struct schema *schema = request->schema;
     const SourceSpec *first = job_first_table(specs, count);
     if (!first || !is_schema_known(request) || faults_touch(request->faults, key))

@@ -242,4 +242,5 @@ void table_close(struct table *table)
     strings_free(&table->names);
     name_index_free(&table->by_name);
     name_index_free(&table->by_folded_name);
+    *table = (struct table){0};
 }
