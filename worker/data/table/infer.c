@@ -133,6 +133,14 @@ static bool is_too_varied(struct column_survey *column)
     return distinct > FEW_CATEGORIES && (2 * distinct > column->hash_count || !column->has_word);
 }
 
+/* Whether it is a column of numbers that has text too, and not one of text that has a few numbers. */
+static bool is_numeric_with_text(struct column_survey *column)
+{
+    return column->texts > 0 && column->numbers > 0 &&
+           (column->numbers >= column->texts || column->has_fraction ||
+            (survey_count_distinct(column) > FEW_CATEGORIES && !is_too_varied(column)));
+}
+
 static void refuse_unusable(const struct inference *inference, const struct column_survey *first)
 {
     struct text advice = {0};
@@ -158,14 +166,11 @@ static void decide_for_training(struct inference *inference)
             leave_out(inference, column, "has no values");
         } else if (survey->column_count > 1 && numbers_the_rows(column)) {
             leave_out(inference, column, "numbers the rows");
-        } else if (column->texts > 0 && (column->numbers >= column->texts || column->has_fraction)) {
+        } else if (is_numeric_with_text(column)) {
             refuse_mixture(inference, column);
         } else if (column->texts > 0 && is_too_varied(column)) {
             strings_add(&inference->unusable, string_copy(column->name));
             first_unusable = first_unusable ? first_unusable : column;
-        } else if (column->texts > 0 && column->numbers > 0 &&
-                   survey_count_distinct(column) > FEW_CATEGORIES) {
-            refuse_mixture(inference, column);
         } else {
             schema_add_column(schema, column->name, column->texts > 0);
         }
