@@ -5,10 +5,10 @@
 #include "base/network.h"
 #include "cli/command.h"
 #include "cli/dashboard.h"
+#include "cli/local.h"
 #include "rpc/client/cluster_file.h"
 #include "rpc/job/job.h"
 #include "scheduler/scheduler.h"
-#include "worker/device/cpu/cpu.h"
 #include "worker/node/agent.h"
 
 #include <ctype.h>
@@ -90,10 +90,7 @@ static enum status take_labels(const struct strings *given, struct strings *out,
         strings_add(out, string_copy(label));
     }
 
-    struct text kernels = {0};
-    text_printf(&kernels, JOB_KERNELS_LABEL "=");
-    cpu_name_kernels(&kernels);
-    strings_add(out, kernels.data);
+    strings_add(out, local_kernels_label());
     return STATUS_OK;
 }
 

@@ -4,6 +4,8 @@
 #include "base/file.h"
 #include "base/process.h"
 #include "base/signals.h"
+#include "rpc/job/job.h"
+#include "worker/device/cpu/cpu.h"
 
 #include <fcntl.h>
 #include <inttypes.h>
@@ -97,4 +99,12 @@ void local_stop(struct local_cluster *cluster, int signals, int64_t patience_ms)
         signals_next(signals, NULL);
     }
     process_kill_descendants();
+}
+
+char *local_kernels_label(void)
+{
+    struct text label = {0};
+    text_printf(&label, JOB_KERNELS_LABEL "=");
+    cpu_name_kernels(&label);
+    return label.data;
 }

@@ -30,3 +30,7 @@ void local_signal(const struct local_cluster *cluster, int number);
 /* Asks both to exit, waits up to `patience_ms`, then kills every descendant that is left.
  * `signals` is from signals_catch. */
 void local_stop(struct local_cluster *cluster, int signals, int64_t patience_ms);
+
+/* The label that this machine has as a node, for the CPU kernels that it computes with. The caller frees it.
+ */
+char *local_kernels_label(void);

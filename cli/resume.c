@@ -52,7 +52,7 @@ static enum status choose_checkpoint(JobSpec *job, const char *path, const struc
         status = check_facts(workload, &checkpoint, err);
     if (status == STATUS_OK && workload)
         status = course_check_end(checkpoint.state, total_steps, err);
-    if (status == STATUS_OK && checkpoint.state->step == total_steps)
+    if (status == STATUS_OK && total_steps > 0 && checkpoint.state->step == total_steps)
         fprintf(stderr,
                 "The job ends at step %" PRId64 ", which the checkpoint has reached; " COURSE_END_ADVICE "\n",
                 total_steps);

@@ -9,10 +9,8 @@
 #include "cli/progress.h"
 #include "cli/trace.h"
 #include "rpc/client/watch.h"
-#include "rpc/job/job.h"
 #include "rpc/job/outputs.h"
 #include "rpc/proto/message.h"
-#include "worker/device/cpu/cpu.h"
 
 #include <ctype.h>
 #include <errno.h>
@@ -235,18 +233,16 @@ static enum status check_placement(const JobSpec *job, struct error *err)
                          "placement: strict_spread needs a node for each worker, and `run` has one; "
                          "submit the job, or drop the key with --set placement=");
 
-    struct text ours = {0};
-    text_printf(&ours, JOB_KERNELS_LABEL "=");
-    cpu_name_kernels(&ours);
+    char *ours = local_kernels_label();
     enum status status = STATUS_OK;
     for (size_t i = 0; status == STATUS_OK && i < job->n_labels; i++)
-        if (strcmp(job->labels[i], ours.data) != 0)
+        if (strcmp(job->labels[i], ours) != 0)
             status = error_set(
                 err, STATUS_INVALID,
                 "labels: the job needs %s, and this machine has only %s, whose first part follows "
                 "TROUPE_KERNELS; submit the job, or change its labels, or drop them with --set labels=",
-                phrase_quoted(job->labels[i]).string, ours.data);
-    text_free(&ours);
+                phrase_quoted(job->labels[i]).string, ours);
+    free(ours);
     return status;
 }
 

@@ -32,7 +32,7 @@ static void open_data(struct trained *trained, const char *val_key, struct fault
 {
     struct workload *workload = &trained->workload;
     const DataSpec *data = trained->job->data;
-    workload_recall_schema(workload, job_first_table(data->val, data->n_val), false, faults);
+    workload_recall_schema(workload, false, faults);
     if (faults->count > 0)
         return;
 

@@ -144,10 +144,10 @@ static void check_no_decay(const struct workload *workload, struct faults *fault
                fnmatch(optimizer->no_decay[i], model->tensors[tensor].name, 0) != 0)
             tensor++;
         if (tensor == model->tensor_count)
-            faults_add(
-                faults, "optimizer.no_decay",
-                "%s matches no tensor that is trained; a glob matches a whole name, such as %s, so begin it with * or take it out",
-                phrase_quoted(optimizer->no_decay[i]).string, model->tensors[tensor - 1].name);
+            faults_add(faults, "optimizer.no_decay",
+                       "%s matches no tensor that is trained; a glob matches a whole name, such as %s, "
+                       "so begin it with * or take it out",
+                       phrase_quoted(optimizer->no_decay[i]).string, model->tensors[tensor - 1].name);
     }
 }
 
@@ -173,8 +173,13 @@ static const TableSpec *table_settings(const JobSpec *job)
     return job->data->table ? job->data->table : &none;
 }
 
-void workload_recall_schema(struct workload *workload, bool has_tables, bool will_train,
-                            struct faults *faults)
+static bool has_tables(const JobSpec *job)
+{
+    const DataSpec *data = job->data;
+    return job_first_table(data->train, data->n_train) || job_first_table(data->val, data->n_val);
+}
+
+void workload_recall_schema(struct workload *workload, bool will_train, struct faults *faults)
 {
     const struct model_folder *folder = &workload->weights.folder;
     const DataSpec *data = workload->job->data;
@@ -183,8 +188,8 @@ void workload_recall_schema(struct workload *workload, bool has_tables, bool wil
         return;
 
     struct error err;
-    if (pretrained_read_schema(&workload->weights, has_tables || trains_on_tables,
-                               workload->model.format.outputs, &workload->schema, &err) != STATUS_OK) {
+    if (pretrained_read_schema(&workload->weights, has_tables(workload->job), workload->model.format.outputs,
+                               &workload->schema, &err) != STATUS_OK) {
         faults_add(faults, "model.weights", "%s", err.message);
         return;
     }
@@ -228,11 +233,11 @@ void workload_open_val(struct workload *workload, const char *key, bool scan, st
 }
 
 /* Quoting it in a header can double its size. */
-static void check_schema(const struct workload *workload, bool has_tables, struct faults *faults)
+static void check_schema(const struct workload *workload, struct faults *faults)
 {
     enum { MOST_SCHEMA_BYTES = 32 << 20 };
     const TableSpec *settings = table_settings(workload->job);
-    if (!has_tables && protobuf_c_message_get_packed_size(&settings->base) > 0 &&
+    if (!has_tables(workload->job) && protobuf_c_message_get_packed_size(&settings->base) > 0 &&
         !faults_touch(faults, "data"))
         faults_add(faults, "data.table", "is for tables, and no source is one");
     if (faults->count > 0 || workload->schema.column_count == 0)
@@ -261,15 +266,13 @@ void workload_open_python(struct workload *workload, const JobSpec *job, struct 
 
 void workload_open(struct workload *workload, const JobSpec *job, bool scan, struct faults *faults)
 {
-    const DataSpec *data = job->data;
-    bool has_tables = job_first_table(data->train, data->n_train) || job_first_table(data->val, data->n_val);
     workload_open_model(workload, job, scan, faults);
     if (workload->model.format.inputs > 0)
         check_no_decay(workload, faults);
-    workload_recall_schema(workload, has_tables, true, faults);
+    workload_recall_schema(workload, true, faults);
     workload_open_train(workload, scan, faults);
     workload_open_val(workload, "data.val", scan, faults);
-    check_schema(workload, has_tables, faults);
+    check_schema(workload, faults);
     workload_renew_callbacks(workload, faults);
 }
 

@@ -32,8 +32,7 @@ void workload_open_python(struct workload *workload, const JobSpec *job, struct 
 
 /* The parts of workload_open, for using a trained model. The first starts the workload. */
 void workload_open_model(struct workload *workload, const JobSpec *job, bool scan, struct faults *faults);
-void workload_recall_schema(struct workload *workload, bool has_tables, bool will_train,
-                            struct faults *faults);
+void workload_recall_schema(struct workload *workload, bool will_train, struct faults *faults);
 void workload_open_train(struct workload *workload, bool scan, struct faults *faults);
 void workload_open_val(struct workload *workload, const char *key, bool scan, struct faults *faults);
 

@@ -4,7 +4,6 @@
 #include "worker/data/table/names.h"
 #include "worker/data/table/value.h"
 
-#include <math.h>
 #include <stdlib.h>
 #include <string.h>
 

@@ -10,14 +10,20 @@
 
 /* Columns */
 
-/* Few tables need the folded names, so they are made on demand. numpy.savetxt puts "# " before its header. */
-static size_t find_folded(struct table *table, const char *name)
+/* numpy.savetxt puts "# " before its header. */
+static void index_folded_names(struct table *table)
 {
-    for (size_t i = table->by_folded_name.places ? table->names.count : 0; i < table->names.count; i++) {
+    for (size_t i = 0; i < table->names.count; i++) {
         char *folded = name_fold(table->names.items[i]);
         name_index_add(&table->by_folded_name, folded + strspn(folded, "# "), i);
         free(folded);
     }
+}
+
+static size_t find_folded(struct table *table, const char *name)
+{
+    if (!table->by_folded_name.places) /* few tables need them */
+        index_folded_names(table);
 
     char *folded = name_fold(name);
     const char *bare = folded + strspn(folded, "# ");

@@ -31,8 +31,7 @@ bool value_is_missing(struct cell cell, const struct strings *markers)
     return is_missing;
 }
 
-enum value_kind value_read_slowly(struct cell cell, char mark, const struct strings *markers,
-                                  struct decimal *out)
+enum value_kind value_read(struct cell cell, char mark, const struct strings *markers, struct decimal *out)
 {
     if (markers->count > 0 && value_is_missing(cell, markers))
         return VALUE_MISSING;

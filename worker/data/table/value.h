@@ -10,14 +10,5 @@ enum value_kind { VALUE_MISSING, VALUE_NUMBER, VALUE_TEXT };
 /* An empty cell is missing, and so is one of `markers`. If there are none, NA, null and their like are. */
 bool value_is_missing(struct cell cell, const struct strings *markers);
 
-enum value_kind value_read_slowly(struct cell cell, char mark, const struct strings *markers,
-                                  struct decimal *out);
-
 /* `mark` is the decimal one, or 0 for whichever makes it a number. True and false are 1 and 0. */
-static inline enum value_kind value_read(struct cell cell, char mark, const struct strings *markers,
-                                         struct decimal *out)
-{
-    return mark && markers->count == 0 && decimal_parse(cell.text, cell.length, mark, out)
-               ? VALUE_NUMBER
-               : value_read_slowly(cell, mark, markers, out);
-}
+enum value_kind value_read(struct cell cell, char mark, const struct strings *markers, struct decimal *out);
