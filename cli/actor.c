@@ -1,7 +1,7 @@
 /* The process of one actor, as its node starts it. */
 #include "worker/actor/actor.h"
+#include "base/crash_context.h"
 #include "base/process.h"
-#include "base/whereabouts.h"
 #include "cli/command.h"
 #include "worker/train/executor.h"
 
@@ -13,7 +13,7 @@ static enum status run_actor(const struct arguments *arguments, struct error *er
     int64_t numbers[3] = {0};
     enum status status = contact_import(&settings.contact, err);
     if (status == STATUS_OK)
-        status = whereabouts_adopt(PROCESS_EXTRA_FD, err);
+        status = crash_context_adopt(PROCESS_EXTRA_FD, err);
     for (int i = 0; status == STATUS_OK && i < 3; i++)
         status = argument_integer("an operand", arguments->operands[i], 0, UINT32_MAX, &numbers[i], err);
     if (status != STATUS_OK)

@@ -1,10 +1,10 @@
 /* `troupe plugin new` and `troupe plugin inspect`. */
 #include "plugins/loader/plugin.h"
 
+#include "base/crash_context.h"
 #include "base/file.h"
 #include "base/memory.h"
 #include "base/random.h"
-#include "base/whereabouts.h"
 #include "cli/command.h"
 
 #include <stdio.h>
@@ -109,7 +109,7 @@ static enum status create_project(const char *folder, struct error *err)
 
 static enum status inspect(const char *file, struct error *err)
 {
-    whereabouts_report_crashes();
+    crash_context_report_crashes();
     struct plugin plugin;
     char *location = strchr(file, '.') || path_exists(file) ? path_absolute(file) : string_copy(file);
     enum status status = plugin_load(location, NULL, &plugin, err);

@@ -1,7 +1,7 @@
 #include "cli/preflight.h"
 
+#include "base/crash_context.h"
 #include "base/process.h"
-#include "base/whereabouts.h"
 #include "cli/resume.h"
 #include "rpc/job/env.h"
 #include "rpc/job/job.h"
@@ -23,12 +23,12 @@ size_t memory_total(struct memory_use use)
 }
 
 /* With `device: auto`, each worker of a model gets a GPU if there are enough. */
-static void deal_gpus(JobSpec *job, struct workload *workload, struct faults *faults)
+static void deal_gpus(JobSpec *job, struct workload *workload, struct diagnostics *diagnostics)
 {
     bool is_wanted = job->resources->gpus > 0;
     bool is_welcome = workload->job && !workload->model.is_cpu_only && strcmp(job->device, "auto") == 0 &&
-                      !node_find(faults->document, "resources.gpus");
-    if (faults->count > 0 || !(is_wanted || (is_welcome && gpus_might_exist())))
+                      !node_find(diagnostics->document, "resources.gpus");
+    if (diagnostics->count > 0 || !(is_wanted || (is_welcome && gpus_might_exist())))
         return;
 
     struct error err;
@@ -47,11 +47,11 @@ static void deal_gpus(JobSpec *job, struct workload *workload, struct faults *fa
                      job->workers->max, each == 1 ? "a GPU" : "several GPUs", gpus.count,
                      gpus.count == 1 ? "is" : "are");
     if (is_wanted)
-        faults_add(faults,
-                   has_any                                         ? "workers"
-                   : node_find(faults->document, "resources.gpus") ? "resources.gpus"
-                                                                   : "device",
-                   "%s", err.message);
+        diagnostics_add(diagnostics,
+                        has_any                                              ? "workers"
+                        : node_find(diagnostics->document, "resources.gpus") ? "resources.gpus"
+                                                                             : "device",
+                        "%s", err.message);
     else
         fprintf(stderr, "warning: device: auto is the CPU: %s\n", err.message);
 }
@@ -86,7 +86,7 @@ static void measure(const struct workload *workload, struct preflight *out)
 
 struct excuses {
     const JobSpec *job;
-    struct faults *faults;
+    struct diagnostics *diagnostics;
     bool any;
 };
 
@@ -95,7 +95,7 @@ static void excuse_if_absent(void *context, const char *key, char **path)
     struct excuses *excuses = context;
     if (job_uploads(excuses->job, *path) || path_exists(*path))
         return;
-    faults_excuse(excuses->faults, key);
+    diagnostics_suppress(excuses->diagnostics, key);
     excuses->any = true;
 }
 
@@ -107,7 +107,7 @@ static void excuse_if_unloadable(void *context, const char *key, char **path)
     if (fnmatch("*plugin", key, 0) != 0 || !path_exists(*path) ||
         plugin_load(*path, NULL, &(struct plugin){0}, &(struct error){0}) == STATUS_OK)
         return;
-    faults_excuse(excuses->faults, key);
+    diagnostics_suppress(excuses->diagnostics, key);
     excuses->any = true;
 }
 
@@ -120,7 +120,7 @@ static bool guides_loader(const JobSpec *job)
 }
 
 /* Plugins see the job's `env`, as they will in a worker. What only the nodes can expand is left for them. */
-static void open_workload(struct workload *workload, const JobSpec *job, struct faults *faults)
+static void open_workload(struct workload *workload, const JobSpec *job, struct diagnostics *diagnostics)
 {
     struct strings changes = {0};
     env_expand(job->env, job->n_env, &changes, &(struct error){0});
@@ -130,66 +130,67 @@ static void open_workload(struct workload *workload, const JobSpec *job, struct 
 
     environ = (char **)theirs;
     if (job_is_python(job))
-        workload_open_python(workload, job, (struct cargo){0}, faults);
+        workload_open_python(workload, job, (struct cargo){0}, diagnostics);
     else
-        workload_open(workload, job, true, faults);
+        workload_open(workload, job, true, diagnostics);
     environ = ours;
     free(theirs);
     strings_free(&changes);
 }
 
 /* A shell would have split it. */
-static void check_program(const JobSpec *job, struct faults *faults)
+static void check_program(const JobSpec *job, struct diagnostics *diagnostics)
 {
     const char *word = job->n_command == 1 ? job->command[0] : "";
     char *path = path_join(job->folder, word);
     if (strchr(word, ' ') && *word != '/' && !path_exists(path))
-        faults_add(faults, "command",
-                   "%s is one word, and no program has that name; leave the quotes out, or put "
-                   "`sh -c` before it",
-                   phrase_quoted(word).string);
+        diagnostics_add(diagnostics, "command",
+                        "%s is one word, and no program has that name; leave the quotes out, or put "
+                        "`sh -c` before it",
+                        phrase_quoted(word).string);
     free(path);
 }
 
-static void check_files(const JobSpec *job, struct faults *faults)
+static void check_files(const JobSpec *job, struct diagnostics *diagnostics)
 {
     for (size_t i = 0; i < job->n_files; i++)
         if (!path_exists(job->files[i]))
-            faults_add(faults, "files", "%s: there is no such file or folder, and globs are not expanded",
-                       job->files[i]);
+            diagnostics_add(diagnostics, "files",
+                            "%s: there is no such file or folder, and globs are not expanded", job->files[i]);
 }
 
-static enum status examine(JobSpec *job, const char *resume, bool runs_here, struct faults *faults,
+static enum status examine(JobSpec *job, const char *resume, bool runs_here, struct diagnostics *diagnostics,
                            struct preflight *out, struct error *err)
 {
     struct workload workload = {0};
-    struct excuses excuses = {job, faults, .any = faults_touch(faults, "command") || job->n_command > 0};
+    struct excuses excuses = {job, diagnostics,
+                              .any = diagnostics_cover(diagnostics, "command") || job->n_command > 0};
     bool has_model = !excuses.any;
     if (job_is_python(job)) { /* only its workers can open the bundle */
         excuses.any = true;
         out->total_steps = job->python->steps;
     }
     if (!runs_here) {
-        faults_excuse(faults, "device");
-        faults_excuse(faults, "backend");
+        diagnostics_suppress(diagnostics, "device");
+        diagnostics_suppress(diagnostics, "backend");
         job_visit_paths(job, excuse_if_absent, &excuses);
     }
     if (guides_loader(job))
         job_visit_paths(job, excuse_if_unloadable, &excuses);
-    check_program(job, faults);
-    check_files(job, faults);
+    check_program(job, diagnostics);
+    check_files(job, diagnostics);
     if (has_model)
-        open_workload(&workload, job, faults);
+        open_workload(&workload, job, diagnostics);
     if (runs_here)
-        deal_gpus(job, &workload, faults);
+        deal_gpus(job, &workload, diagnostics);
     else
         workload.device = &cpu_device;
-    env_check(job, runs_here, faults);
+    env_check(job, runs_here, diagnostics);
 
-    if (has_model && faults->count == 0 && !excuses.any)
+    if (has_model && diagnostics->count == 0 && !excuses.any)
         measure(&workload, out);
     enum status status =
-        faults->count == 0 && resume
+        diagnostics->count == 0 && resume
             ? resume_choose(job, resume, runs_here, excuses.any ? NULL : &workload, out->total_steps, err)
             : STATUS_OK;
     workload_close(&workload);
@@ -197,7 +198,7 @@ static enum status examine(JobSpec *job, const char *resume, bool runs_here, str
 }
 
 /* -n is one more setting, which comes first. */
-JobSpec *preflight_read_job(const struct arguments *arguments, struct faults *faults)
+JobSpec *preflight_read_job(const struct arguments *arguments, struct diagnostics *diagnostics)
 {
     const char *copies = arguments->values[FLAG_COPIES], *colon = copies ? strchr(copies, ':') : NULL;
     struct strings settings = {0};
@@ -208,7 +209,7 @@ JobSpec *preflight_read_job(const struct arguments *arguments, struct faults *fa
     for (size_t i = 0; i < arguments->lists[FLAG_SET].count; i++)
         strings_add(&settings, string_copy(arguments->lists[FLAG_SET].items[i]));
     if (arguments->values[FLAG_TRACE] && copies)
-        faults_add(faults, "--trace", "is for training, and a command has no phases");
+        diagnostics_add(diagnostics, "--trace", "is for training, and a command has no phases");
     else if (arguments->values[FLAG_TRACE])
         strings_add(&settings, string_copy("trainer.trace=true"));
 
@@ -216,33 +217,33 @@ JobSpec *preflight_read_job(const struct arguments *arguments, struct faults *fa
                                               .settings = (const char *const *)settings.items,
                                               .setting_count = settings.count,
                                               .command = copies ? arguments->operands : NULL},
-                            faults);
+                            diagnostics);
     strings_free(&settings);
     return job;
 }
 
-enum status preflight_report(struct faults *faults, struct error *err)
+enum status preflight_report(struct diagnostics *diagnostics, struct error *err)
 {
-    bool has_faults = faults->count > 0;
-    if (has_faults) {
-        fprintf(stderr, "%s\n", text_string(&faults->lines));
+    bool has_diagnostics = diagnostics->count > 0;
+    if (has_diagnostics) {
+        fprintf(stderr, "%s\n", text_string(&diagnostics->lines));
         err->message[0] = '\0';
     }
-    faults_free(faults);
-    return has_faults ? STATUS_INVALID : STATUS_OK;
+    diagnostics_free(diagnostics);
+    return has_diagnostics ? STATUS_INVALID : STATUS_OK;
 }
 
 enum status preflight_check(const struct arguments *arguments, bool runs_here, struct preflight *out,
                             struct error *err)
 {
-    whereabouts_report_crashes();
-    struct faults faults = {0};
-    JobSpec *job = preflight_read_job(arguments, &faults);
+    crash_context_report_crashes();
+    struct diagnostics diagnostics = {0};
+    JobSpec *job = preflight_read_job(arguments, &diagnostics);
     *out = (struct preflight){.job = job};
 
-    enum status status =
-        job ? examine(job, arguments->values[FLAG_RESUME], runs_here, &faults, out, err) : STATUS_INVALID;
-    if (preflight_report(&faults, err) != STATUS_OK)
+    enum status status = job ? examine(job, arguments->values[FLAG_RESUME], runs_here, &diagnostics, out, err)
+                             : STATUS_INVALID;
+    if (preflight_report(&diagnostics, err) != STATUS_OK)
         status = STATUS_INVALID;
     if (status != STATUS_OK)
         message_free(job);

@@ -21,8 +21,8 @@ struct preflight {
 enum status preflight_check(const struct arguments *arguments, bool runs_here, struct preflight *out,
                             struct error *err);
 
-/* Its first step and its last, which frees `faults`. */
-JobSpec *preflight_read_job(const struct arguments *arguments, struct faults *faults);
-enum status preflight_report(struct faults *faults, struct error *err);
+/* Its first step and its last, which frees `diagnostics`. */
+JobSpec *preflight_read_job(const struct arguments *arguments, struct diagnostics *diagnostics);
+enum status preflight_report(struct diagnostics *diagnostics, struct error *err);
 
 size_t memory_total(struct memory_use use);

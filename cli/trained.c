@@ -1,7 +1,7 @@
 #include "cli/trained.h"
 
+#include "base/crash_context.h"
 #include "base/memory.h"
-#include "base/whereabouts.h"
 #include "cli/preflight.h"
 #include "rpc/job/job.h"
 #include "rpc/proto/message.h"
@@ -19,34 +19,35 @@ static bool holds_a_table(const char *path)
     return is_table;
 }
 
-static void use_input(JobSpec *job, const char *path, const struct strings *options, struct faults *faults)
+static void use_input(JobSpec *job, const char *path, const struct strings *options,
+                      struct diagnostics *diagnostics)
 {
     MESSAGE_CLEAR(job->data, val);
     SourceSpec *source = *MESSAGE_APPEND(job->data, val) = message_create(&source_spec__descriptor);
     *(holds_a_table(path) ? &source->csv : &source->x) = path_absolute(path);
-    job_read_input_options(source, options, faults);
+    job_read_input_options(source, options, diagnostics);
 }
 
 /* Weights that name no columns have been found to take those of data.train. */
-static void open_data(struct trained *trained, const char *val_key, struct faults *faults)
+static void open_data(struct trained *trained, const char *val_key, struct diagnostics *diagnostics)
 {
     struct workload *workload = &trained->workload;
     const DataSpec *data = trained->job->data;
-    workload_recall_schema(workload, false, faults);
-    if (faults->count > 0)
+    workload_recall_schema(workload, false, diagnostics);
+    if (diagnostics->count > 0)
         return;
 
     if (data->n_val == 0 ||
         (job_first_table(data->train, data->n_train) && workload->schema.column_count == 0))
-        workload_open_train(workload, true, faults);
+        workload_open_train(workload, true, diagnostics);
     if (strcmp(val_key, JOB_INPUT_KEY) == 0)
-        faults->file = NULL; /* which has no line about it */
-    workload_open_val(workload, val_key, true, faults);
+        diagnostics->file = NULL; /* which has no line about it */
+    workload_open_val(workload, val_key, true, diagnostics);
     trained->data = data->n_val > 0 ? &workload->val : &workload->train;
 }
 
 static void open_workload(const struct arguments *arguments, const struct strings *input_options,
-                          struct trained *out, struct faults *faults)
+                          struct trained *out, struct diagnostics *diagnostics)
 {
     const char *input = arguments->values[FLAG_INPUT];
     JobSpec *job = out->job;
@@ -57,16 +58,16 @@ static void open_workload(const struct arguments *arguments, const struct string
         job->model->weights = path_absolute(arguments->values[FLAG_WEIGHTS]);
     }
     if (input)
-        use_input(job, input, input_options, faults);
+        use_input(job, input, input_options, diagnostics);
     if (!*job->model->weights)
-        faults_add(faults, "model.weights", "is not set, so --weights is needed");
-    if (faults->count > 0)
+        diagnostics_add(diagnostics, "model.weights", "is not set, so --weights is needed");
+    if (diagnostics->count > 0)
         return;
 
-    faults_excuse(faults, "backend");
-    workload_open_model(workload, job, true, faults);
-    if (faults->count == 0 && !arguments->values[FLAG_PROMPT] && !arguments->values[FLAG_TOKENS])
-        open_data(out, input ? JOB_INPUT_KEY : "data.val", faults);
+    diagnostics_suppress(diagnostics, "backend");
+    workload_open_model(workload, job, true, diagnostics);
+    if (diagnostics->count == 0 && !arguments->values[FLAG_PROMPT] && !arguments->values[FLAG_TOKENS])
+        open_data(out, input ? JOB_INPUT_KEY : "data.val", diagnostics);
 
     struct error unused; /* the device stays the CPU */
     if (strcmp(job->device, "auto") == 0 && !workload->model.is_cpu_only && gpus_might_exist())
@@ -75,7 +76,7 @@ static void open_workload(const struct arguments *arguments, const struct string
 
 /* The settings that are about --input go to `input_options`, and the others to the job. */
 static JobSpec *read_job(const struct arguments *arguments, struct strings *input_options,
-                         struct faults *faults)
+                         struct diagnostics *diagnostics)
 {
     struct arguments rest = *arguments;
     rest.lists[FLAG_SET] = (struct strings){0};
@@ -86,7 +87,7 @@ static JobSpec *read_job(const struct arguments *arguments, struct strings *inpu
         strings_add(is_input ? input_options : &rest.lists[FLAG_SET], string_copy(setting));
     }
 
-    JobSpec *job = preflight_read_job(&rest, faults);
+    JobSpec *job = preflight_read_job(&rest, diagnostics);
     strings_free(&rest.lists[FLAG_SET]);
     return job;
 }
@@ -94,20 +95,20 @@ static JobSpec *read_job(const struct arguments *arguments, struct strings *inpu
 enum status trained_open(const struct arguments *arguments, struct trained *out, struct error *err)
 {
     exit_on_interrupt();
-    whereabouts_report_crashes();
-    struct faults faults = {0};
+    crash_context_report_crashes();
+    struct diagnostics diagnostics = {0};
     struct strings input_options = {0};
-    *out = (struct trained){.job = read_job(arguments, &input_options, &faults)};
+    *out = (struct trained){.job = read_job(arguments, &input_options, &diagnostics)};
     if (out->job && out->job->n_command > 0)
-        faults_add(&faults, "command", "this job has no model");
+        diagnostics_add(&diagnostics, "command", "this job has no model");
     if (out->job && job_is_python(out->job))
-        faults_add(&faults, "python",
-                   "this job's model is a PyTorch module; use Trainer.validate, or call the module");
-    if (out->job && faults.count == 0)
-        open_workload(arguments, &input_options, out, &faults);
+        diagnostics_add(&diagnostics, "python",
+                        "this job's model is a PyTorch module; use Trainer.validate, or call the module");
+    if (out->job && diagnostics.count == 0)
+        open_workload(arguments, &input_options, out, &diagnostics);
     strings_free(&input_options);
 
-    enum status status = preflight_report(&faults, err);
+    enum status status = preflight_report(&diagnostics, err);
     return status == STATUS_OK
                ? inference_open(&out->inference, &out->workload, out->data ? out->data->samples : 1, err)
                : status;

@@ -17,12 +17,12 @@ troupe_library(proto SOURCES proto/json.c proto/message.c ${proto_code} USES bas
 target_include_directories(proto PUBLIC ${generated})
 
 troupe_library(job
-  SOURCES job/document.c job/env.c job/faults.c job/keys.c job/lists.c job/paths.c job/resolve.c job/manifest.c job/node.c job/outputs.c job/parse.c job/plugins.c job/sources.c job/values.c
+  SOURCES job/document.c job/env.c job/diagnostics.c job/keys.c job/lists.c job/paths.c job/resolve.c job/manifest.c job/node.c job/outputs.c job/parse.c job/plugins.c job/sources.c job/values.c
           job/weights_files.c job/write.c
   USES proto PkgConfig::jansson PkgConfig::yaml)
 
 troupe_library(transport
-  SOURCES transport/channel.c transport/contact.c transport/frames.c transport/line.c transport/loop.c
+  SOURCES transport/channel.c transport/contact.c transport/frames.c transport/reliable_stream.c transport/loop.c
           transport/server.c transport/stream.c
   USES proto PkgConfig::grpc)
 

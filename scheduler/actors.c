@@ -96,9 +96,9 @@ static void take_results(struct link *link, const ActorReport *report)
     else if (report->kind_case == ACTOR_REPORT__KIND_CHECKPOINT &&
              report->checkpoint->generation >= placed->trained)
         checkpoints_take_part(scheduler, job, report->checkpoint);
-    else if (report->kind_case == ACTOR_REPORT__KIND_FORMATION &&
-             report->formation->generation >= placed->trained)
-        membership_formed(scheduler, job, report->formation);
+    else if (report->kind_case == ACTOR_REPORT__KIND_GROUP_READY &&
+             report->group_ready->generation >= placed->trained)
+        membership_formed(scheduler, job, report->group_ready);
 
     if (link->state == LINK_ATTACHED)
         scheduler_decide(scheduler, (struct event){EVENT_JOB_STEPPED, .job = link->job,

@@ -212,7 +212,7 @@ static void carry_out(struct scheduler *scheduler, const struct effect *effect)
     else if (effect->kind == EFFECT_CALL && worker)
         order_call(scheduler, worker, effect->call);
     else if (effect->kind == EFFECT_SUMMON && worker)
-        order_summons(scheduler, worker);
+        order_stop_request(scheduler, worker);
 }
 
 /* If the store fails, running jobs go on and it is tried again at each tick. Nothing is acknowledged

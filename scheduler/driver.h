@@ -143,7 +143,7 @@ bool info_is_of_actor(const JobInfo *info); /* or of a placement group */
 void order_spawn(struct scheduler *scheduler, const struct core_worker *worker);
 void order_stop(struct scheduler *scheduler, uint32_t node, uint32_t job, uint32_t worker, int64_t grace_ms);
 void order_call(struct scheduler *scheduler, const struct core_worker *worker, enum call which);
-void order_summons(struct scheduler *scheduler, const struct core_worker *worker);
+void order_stop_request(struct scheduler *scheduler, const struct core_worker *worker);
 const char *choose_backend(const struct scheduler *scheduler, const struct core_job *job, uint32_t ranks);
 
 /* The members of its latest generation, by rank; some may be NULL. The caller frees the list. */
@@ -154,7 +154,7 @@ enum { CALLS_PER_GENERATION = 4 };
 
 /* membership.c */
 void membership_prepare(struct scheduler *scheduler, struct job *job); /* when all have listened */
-void membership_formed(struct scheduler *scheduler, struct job *job, const Formation *formation);
+void membership_formed(struct scheduler *scheduler, struct job *job, const GroupReady *group_ready);
 
 /* checkpoint_dir.c. The caller frees each path. */
 char *checkpoints_folder(const struct job *job);

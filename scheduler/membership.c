@@ -33,14 +33,14 @@ void membership_prepare(struct scheduler *scheduler, struct job *job)
     free(members);
 }
 
-void membership_formed(struct scheduler *scheduler, struct job *job, const Formation *formation)
+void membership_formed(struct scheduler *scheduler, struct job *job, const GroupReady *group_ready)
 {
     struct cursor *cursor = &job->results.cursor;
-    if (formation->generation <= cursor->formed)
+    if (group_ready->generation <= cursor->formed)
         return;
 
     PointRecord point = POINT_RECORD__INIT;
-    point.step = formation->step;
+    point.step = group_ready->step;
     Record rollback = RECORD__INIT, membership = RECORD__INIT, *records[2];
     rollback.kind_case = RECORD__KIND_ROLLBACK;
     rollback.rollback = &point;
@@ -49,20 +49,20 @@ void membership_formed(struct scheduler *scheduler, struct job *job, const Forma
 
     /* A job that was queued again with a checkpoint of its last step has lost nothing. */
     size_t count = 0;
-    if (formation->is_restored && cursor->formed &&
-        (formation->next_record < cursor->next_record || !job->was_requeued))
+    if (group_ready->is_restored && cursor->formed &&
+        (group_ready->next_record < cursor->next_record || !job->was_requeued))
         records[count++] = &rollback;
-    if (job->membership && (uint64_t)job->membership->generation == formation->generation) {
-        job->membership->step = formation->step;
+    if (job->membership && (uint64_t)job->membership->generation == group_ready->generation) {
+        job->membership->step = group_ready->step;
         records[count++] = &membership;
     }
 
-    cursor->formed = formation->generation;
-    if (formation->is_restored)
-        cursor->next_record = formation->next_record;
+    cursor->formed = group_ready->generation;
+    if (group_ready->is_restored)
+        cursor->next_record = group_ready->next_record;
     job->was_requeued = false;
-    job->data = job->data ? job->data : string_copy(formation->data);
+    job->data = job->data ? job->data : string_copy(group_ready->data);
     job_record(scheduler, job, records, count);
     scheduler_decide(scheduler,
-                     (struct event){EVENT_JOB_FORMED, .job = job->id, .generation = formation->generation});
+                     (struct event){EVENT_JOB_FORMED, .job = job->id, .generation = group_ready->generation});
 }

@@ -147,11 +147,12 @@ const char *choose_backend(const struct scheduler *scheduler, const struct core_
     return is_spread || strcmp(spec->backend, "gloo") == 0 ? "gloo" : "shm";
 }
 
-static void pack_seat(const struct scheduler *scheduler, const struct core_worker *worker, struct text *out)
+static void pack_rank_assignment(const struct scheduler *scheduler, const struct core_worker *worker,
+                                 struct text *out)
 {
     const struct core_job *job = worker->job;
     const struct core_worker **members = members_of(job);
-    Seat seat = SEAT__INIT;
+    RankAssignment seat = RANK_ASSIGNMENT__INIT;
     seat.generation = job->generation;
     seat.rank = worker->rank;
     for (uint32_t rank = 0; rank < job->world_size; rank++) {
@@ -168,12 +169,12 @@ static void pack_seat(const struct scheduler *scheduler, const struct core_worke
     free(members);
 }
 
-static void pack_roster(struct scheduler *scheduler, const struct core_job *placed, struct text *out)
+static void pack_members(struct scheduler *scheduler, const struct core_job *placed, struct text *out)
 {
     struct job *job = scheduler_job(scheduler, placed->id);
     const struct core_worker **members = members_of(placed);
     Endpoint absent = ENDPOINT__INIT;
-    Roster roster = ROSTER__INIT;
+    Members roster = MEMBERS__INIT;
     for (uint32_t rank = 0; rank < placed->world_size + placed->leavers; rank++) {
         Endpoint *endpoint =
             members[rank] ? scheduler_worker(scheduler, job->id, members[rank]->id)->endpoint : NULL;
@@ -195,14 +196,14 @@ static void pack_roster(struct scheduler *scheduler, const struct core_job *plac
     free(members);
 }
 
-static void pack_birth(struct scheduler *scheduler, const struct core_worker *worker, struct text *out)
+static void pack_actor_init(struct scheduler *scheduler, const struct core_worker *worker, struct text *out)
 {
-    Birth birth = BIRTH__INIT;
-    birth.plugin = scheduler_job(scheduler, worker->job->id)->submission->spec->model;
-    birth.host = scheduler->nodes[worker->node].hello->host;
-    birth.certificate = scheduler->identity.actors.certificate;
-    birth.key = scheduler->identity.actors.key;
-    message_pack(&birth, out);
+    ActorInit init = ACTOR_INIT__INIT;
+    init.plugin = scheduler_job(scheduler, worker->job->id)->submission->spec->model;
+    init.host = scheduler->nodes[worker->node].hello->host;
+    init.certificate = scheduler->identity.actors.certificate;
+    init.key = scheduler->identity.actors.key;
+    message_pack(&init, out);
 }
 
 static void order_actor(struct scheduler *scheduler, const struct core_worker *worker,
@@ -220,13 +221,13 @@ void order_call(struct scheduler *scheduler, const struct core_worker *worker, e
     const struct core_job *job = worker->job;
     struct text argument = {0};
     if (job->demand.kind == KIND_ACTOR)
-        pack_birth(scheduler, worker, &argument);
+        pack_actor_init(scheduler, worker, &argument);
     else if (which == CALL_PREPARE)
         message_pack(scheduler_job(scheduler, job->id)->submission->spec, &argument);
     else if (which == CALL_LISTEN)
-        pack_seat(scheduler, worker, &argument);
+        pack_rank_assignment(scheduler, worker, &argument);
     else
-        pack_roster(scheduler, job, &argument);
+        pack_members(scheduler, job, &argument);
 
     ActorCall call = ACTOR_CALL__INIT;
     call.id = (which == CALL_PREPARE ? 0 : job->generation * CALLS_PER_GENERATION) + which;
@@ -239,13 +240,13 @@ void order_call(struct scheduler *scheduler, const struct core_worker *worker, e
     text_free(&argument);
 }
 
-void order_summons(struct scheduler *scheduler, const struct core_worker *worker)
+void order_stop_request(struct scheduler *scheduler, const struct core_worker *worker)
 {
     struct text note = {0};
-    Summons summons = SUMMONS__INIT;
-    summons.paused = worker->job->paused;
-    summons.aborted = worker->job->aborted;
-    message_pack(&summons, &note);
+    StopRequest stop_request = STOP_REQUEST__INIT;
+    stop_request.paused = worker->job->paused;
+    stop_request.aborted = worker->job->aborted;
+    message_pack(&stop_request, &note);
 
     ActorOrder order = ACTOR_ORDER__INIT;
     order.kind_case = ACTOR_ORDER__KIND_INTERRUPT;

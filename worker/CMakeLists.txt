@@ -36,7 +36,7 @@ if(TROUPE_HAS_CUDA)
 endif()
 
 troupe_library(collective
-  SOURCES collective/backend.c collective/collective.c collective/detour.c collective/gloo/gloo.c collective/gloo/handshake.c
+  SOURCES collective/backend.c collective/collective.c collective/detour.c collective/p2p_batch.c collective/gloo/gloo.c collective/gloo/handshake.c
           collective/gloo/mesh.cc collective/shm/board.c collective/shm/segment.c collective/shm/shm.c
   USES device ${GLOO_LIBRARY} PkgConfig::crypto)
 target_compile_options(collective PRIVATE -idirafter ${CMAKE_CURRENT_SOURCE_DIR}/collective/gloo/missing)
@@ -64,5 +64,5 @@ troupe_library(train
           train/model_config.c
           train/pass.c train/plan.c train/pretrained.c train/profile.c train/regroup.c train/restore.c train/scaler.c
           train/scene.c train/services.c train/shards.c train/snapshot.c train/station.c train/step.c train/trace.c
-          train/traffic.c train/validate.c train/vote.c train/weights.c train/wishes.c train/workload.c
+          train/validate.c train/vote.c train/weights.c train/wishes.c train/workload.c
   USES actor collective data loader)

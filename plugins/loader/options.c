@@ -3,7 +3,7 @@
 #include "base/memory.h"
 #include "base/scalar.h"
 #include "base/spelling.h"
-#include "plugins/loader/verdict.h"
+#include "plugins/loader/call_result.h"
 
 #include <inttypes.h>
 #include <stdlib.h>
@@ -13,8 +13,8 @@ struct serving {
     troupe_options handle;
     const struct plugin_options *options;
     struct questions *asked;
-    struct verdict verdict;
-    bool any_blamed;
+    struct call_result call_result;
+    bool any_reported;
 };
 
 static struct serving *serving_of(troupe_options *handle)
@@ -40,17 +40,17 @@ static struct question *note_question(struct serving *serving, const char *name)
     return question;
 }
 
-static void blame(struct serving *serving, const char *name, const char *why)
+static void report(struct serving *serving, const char *name, const char *why)
 {
-    serving->options->blame(serving->options->context, name, why);
-    serving->any_blamed = true;
+    serving->options->report(serving->options->context, name, why);
+    serving->any_reported = true;
 }
 
 static void refuse(troupe_options *handle, const char *name, const char *why)
 {
     struct question *question = note_question(serving_of(handle), name);
     if (!question->blamed)
-        blame(serving_of(handle), name, why);
+        report(serving_of(handle), name, why);
     question->blamed = true;
 }
 
@@ -165,10 +165,10 @@ static int read_choice(troupe_options *handle, const char *name, const char *con
 
 static void fail(troupe_call *call, const char *format, va_list arguments)
 {
-    verdict_vfail(&CONTAINER_OF(call, struct serving, handle.call)->verdict, format, arguments);
+    call_result_vfail(&CONTAINER_OF(call, struct serving, handle.call)->call_result, format, arguments);
 }
 
-static void blame_unknown(struct serving *serving)
+static void report_unknown(struct serving *serving)
 {
     for (size_t i = 0; i < serving->options->count; i++) {
         const char *name = serving->options->items[i].name;
@@ -180,7 +180,7 @@ static void blame_unknown(struct serving *serving)
         for (size_t j = 0; j < serving->asked->count; j++)
             spelling_offer(&spelling, serving->asked->items[j].name);
         spelling_advise(&spelling, "options", &err);
-        blame(serving, name, err.message);
+        report(serving, name, err.message);
     }
 }
 
@@ -202,13 +202,13 @@ bool plugin_options_serve(const struct plugin_options *options, plugin_create_ho
 
     /* A hook that failed for a reason of its own may not have reached its other options. */
     struct error err;
-    bool explained = serving.any_blamed && !serving.verdict.failed;
-    if (!explained && verdict_take(&serving.verdict, returned, &err) != STATUS_OK)
-        blame(&serving, NULL, err.message);
+    bool explained = serving.any_reported && !serving.call_result.failed;
+    if (!explained && call_result_take(&serving.call_result, returned, &err) != STATUS_OK)
+        report(&serving, NULL, err.message);
     else
-        blame_unknown(&serving);
+        report_unknown(&serving);
 
-    return !serving.any_blamed;
+    return !serving.any_reported;
 }
 
 void questions_free(struct questions *questions)

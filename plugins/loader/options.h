@@ -18,7 +18,7 @@ struct plugin_options {
     size_t count;
 
     /* Told of each fault. `option` is NULL when the fault is no single option's. */
-    void (*blame)(void *context, const char *option, const char *why);
+    void (*report)(void *context, const char *option, const char *why);
     void *context;
 
     /* Judges a name in the job's results. NULL takes any. */

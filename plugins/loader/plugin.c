@@ -1,9 +1,9 @@
 #include "plugins/loader/plugin.h"
 
+#include "base/crash_context.h"
 #include "base/file.h"
 #include "base/memory.h"
 #include "base/spelling.h"
-#include "base/whereabouts.h"
 
 #include <dirent.h>
 #include <dlfcn.h>
@@ -104,9 +104,9 @@ static enum status load_file(const char *path, struct plugin *plugin, struct err
     if (truncated)
         return error_set(err, STATUS_INVALID, "%s: the library is truncated", path);
 
-    whereabouts_enter(strrchr(path, '/') + 1, NULL); /* its constructors run */
+    crash_context_enter(strrchr(path, '/') + 1, NULL); /* its constructors run */
     void *library = dlopen(path, RTLD_NOW | RTLD_LOCAL);
-    whereabouts_leave();
+    crash_context_leave();
     if (!library)
         return refuse_library(dlerror(), err);
 
@@ -155,22 +155,22 @@ enum status plugin_load(const char *location, const struct plugin_kind *kind, st
 bool plugin_create(struct plugin *plugin, const struct plugin_options *options)
 {
     plugin_create_hook create = (plugin_create_hook)plugin->table.common[TROUPE_ID_create].function;
-    whereabouts_enter(plugin->title.string, "create");
+    crash_context_enter(plugin->title.string, "create");
     bool good = plugin_options_serve(options, create, &plugin->self, &plugin->options);
-    whereabouts_leave();
+    crash_context_leave();
     return good;
 }
 
 void plugin_enter(const struct plugin *plugin, int hook)
 {
-    whereabouts_enter(plugin->title.string, plugin->kind->hooks[hook].name);
+    crash_context_enter(plugin->title.string, plugin->kind->hooks[hook].name);
 }
 
-enum status plugin_leave(const struct plugin *plugin, int hook, struct verdict *verdict,
+enum status plugin_leave(const struct plugin *plugin, int hook, struct call_result *call_result,
                          troupe_status returned, struct error *err)
 {
-    whereabouts_leave();
-    enum status status = verdict_take(verdict, returned, err);
+    crash_context_leave();
+    enum status status = call_result_take(call_result, returned, err);
     if (status != STATUS_OK && status != STATUS_BROKEN)
         error_prefix(err, "%s: hook %s", plugin->title.string, plugin->kind->hooks[hook].name);
     return status;
@@ -180,10 +180,10 @@ void plugin_destroy(struct plugin *plugin)
 {
     typedef troupe_status(*destroy_hook) TROUPE_ARGS_DESTROY;
     destroy_hook destroy = (destroy_hook)plugin->table.common[TROUPE_ID_destroy].function;
-    whereabouts_enter(plugin->title.string, "destroy");
+    crash_context_enter(plugin->title.string, "destroy");
     if (destroy && plugin->self)
         destroy(plugin->self);
-    whereabouts_leave();
+    crash_context_leave();
     plugin->self = NULL;
     questions_free(&plugin->options);
 }

@@ -3,9 +3,9 @@
 
 #include "base/error.h"
 #include "base/text.h"
+#include "plugins/loader/call_result.h"
 #include "plugins/loader/options.h"
 #include "plugins/loader/table.h"
-#include "plugins/loader/verdict.h"
 
 struct plugin {
     const troupe_plugin *entry;
@@ -32,7 +32,7 @@ bool plugin_create(struct plugin *plugin, const struct plugin_options *options);
 /* Around every other call of a hook, so that a crash names it. Leaving judges the call, and its error
  * names the plugin and the hook. */
 void plugin_enter(const struct plugin *plugin, int hook);
-enum status plugin_leave(const struct plugin *plugin, int hook, struct verdict *verdict,
+enum status plugin_leave(const struct plugin *plugin, int hook, struct call_result *call_result,
                          troupe_status returned, struct error *err);
 
 /* Runs the destroy hook. Accepts a zeroed plugin. */

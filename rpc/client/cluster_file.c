@@ -52,17 +52,17 @@ enum status cluster_file_read(const char *path, struct contact *out, struct erro
                          " in the scheduler's --state folder");
 
     struct text bytes = {0};
-    struct faults faults = {.file = path};
+    struct diagnostics diagnostics = {.file = path};
     *out = (struct contact){0};
     enum status status = file_read(path, MOST_BYTES, &bytes, err);
     if (status == STATUS_OK) {
-        faults.document = document_parse(text_string(&bytes), bytes.length, &faults);
-        status = faults.document ? read_contact(faults.document, out, err)
-                                 : error_set(err, STATUS_INVALID, "%s", text_string(&faults.lines));
+        diagnostics.document = document_parse(text_string(&bytes), bytes.length, &diagnostics);
+        status = diagnostics.document ? read_contact(diagnostics.document, out, err)
+                                      : error_set(err, STATUS_INVALID, "%s", text_string(&diagnostics.lines));
         if (status != STATUS_OK)
             error_prefix(err, "%s is not a usable cluster file", path);
     }
-    faults_free(&faults);
+    diagnostics_free(&diagnostics);
     text_free(&bytes);
     return status;
 }

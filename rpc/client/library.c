@@ -100,9 +100,10 @@ static troupe_status submit_owned(troupe_cluster *cluster, Submission *submissio
     struct library *library = enter(cluster);
     submission->owner = is_detached ? 0 : library->identity;
     if (!is_detached && !library->ownership)
-        library->ownership = line_open(
-            library->client.loop, &library->client.contact,
-            &(struct line_settings){"Own", INT64_MAX, INT64_MAX, claim_ownership, .context = library});
+        library->ownership =
+            reliable_stream_open(library->client.loop, &library->client.contact,
+                                 &(struct reliable_stream_settings){"Own", INT64_MAX, INT64_MAX,
+                                                                    claim_ownership, .context = library});
 
     enum status status = client_submit(&library->client, submission, id, &latest);
     message_free(submission);
@@ -263,10 +264,10 @@ static troupe_status submit(troupe_cluster *cluster, const char *file, const cha
     struct job_text text = {.path = file, .settings = settings};
     while (settings && settings[text.setting_count])
         text.setting_count++;
-    struct faults faults = {0};
-    JobSpec *spec = job_read(text, &faults);
-    enum status status = faults_status(&faults, &latest);
-    faults_free(&faults);
+    struct diagnostics diagnostics = {0};
+    JobSpec *spec = job_read(text, &diagnostics);
+    enum status status = diagnostics_status(&diagnostics, &latest);
+    diagnostics_free(&diagnostics);
 
     struct library *library = enter(cluster);
     if (status == STATUS_OK)
@@ -350,7 +351,7 @@ void library_open(struct library *library, struct loop *loop, const struct conta
 
 void library_close(struct library *library)
 {
-    line_close(library->ownership);
+    reliable_stream_close(library->ownership);
     directory_free(&library->directory);
     channel_destroy(library->client.channel);
 }

@@ -21,7 +21,7 @@ struct parser {
     const char *bytes;
     size_t size;
     bool from_command;
-    struct faults *faults;
+    struct diagnostics *diagnostics;
     struct text key; /* dotted, of the node being read */
     size_t nodes;
     struct anchor *anchors;
@@ -42,7 +42,8 @@ static int current_line(const struct parser *parser)
 /* Giving up blames the whole document, whose key is empty, unless it is the value of one setting. */
 static struct node *give_up(struct parser *parser, int line, const char *why)
 {
-    faults_add_at(parser->faults, line, parser->from_command ? text_string(&parser->key) : "", "%s", why);
+    diagnostics_add_at(parser->diagnostics, line, parser->from_command ? text_string(&parser->key) : "", "%s",
+                       why);
     return NULL;
 }
 
@@ -186,10 +187,10 @@ static bool read_child(struct parser *parser, struct node *parent, const char *n
     struct node **earlier = parent->kind == NODE_MAP ? node_slot(parent, name, strlen(name)) : NULL;
     if (child && earlier) {
         if (parser->from_command)
-            faults_add_at(parser->faults, line, parser->key.data, "repeated key");
+            diagnostics_add_at(parser->diagnostics, line, parser->key.data, "repeated key");
         else
-            faults_add_at(parser->faults, line, parser->key.data, "repeated key; it is first set on line %d",
-                          (*earlier)->line);
+            diagnostics_add_at(parser->diagnostics, line, parser->key.data,
+                               "repeated key; it is first set on line %d", (*earlier)->line);
         node_adopt(parser->discarded, NULL, child);
     } else if (child) {
         child->line = line;
@@ -324,9 +325,10 @@ static struct node *read_stream(struct parser *parser)
 }
 
 /* `key` is NULL for a file. */
-static struct node *parse(const char *bytes, size_t size, const char *key, struct faults *faults)
+static struct node *parse(const char *bytes, size_t size, const char *key, struct diagnostics *diagnostics)
 {
-    struct parser parser = {.bytes = bytes, .size = size, .from_command = key != NULL, .faults = faults};
+    struct parser parser = {
+        .bytes = bytes, .size = size, .from_command = key != NULL, .diagnostics = diagnostics};
     text_printf(&parser.key, "%s", key ? key : "");
     if (!yaml_parser_initialize(&parser.yaml)) {
         text_free(&parser.key);
@@ -347,13 +349,13 @@ static struct node *parse(const char *bytes, size_t size, const char *key, struc
     return root;
 }
 
-struct node *document_parse(const char *bytes, size_t size, struct faults *faults)
+struct node *document_parse(const char *bytes, size_t size, struct diagnostics *diagnostics)
 {
-    return parse(bytes, size, NULL, faults);
+    return parse(bytes, size, NULL, diagnostics);
 }
 
 /* Makes the maps that lead to `key`, and returns where its value goes. */
-static struct node **make_slot(struct node *parent, const char *key, struct faults *faults)
+static struct node **make_slot(struct node *parent, const char *key, struct diagnostics *diagnostics)
 {
     const char *part = key;
     for (int depth = 1; depth < DOCUMENT_MOST_DEPTH; depth++) {
@@ -368,8 +370,8 @@ static struct node **make_slot(struct node *parent, const char *key, struct faul
 
         struct node **slot = node_slot(parent, part, length);
         if (!slot) {
-            faults_add_at(faults, LINE_COMMAND, key, "there is no '%.*s' in %s", (int)length, part,
-                          node_describe(parent));
+            diagnostics_add_at(diagnostics, LINE_COMMAND, key, "there is no '%.*s' in %s", (int)length, part,
+                               node_describe(parent));
             return NULL;
         }
         if (part[length] == '\0')
@@ -377,23 +379,23 @@ static struct node **make_slot(struct node *parent, const char *key, struct faul
         parent = *slot;
         part += length + 1;
     }
-    faults_add_at(faults, LINE_COMMAND, key, "nested deeper than the limit of %d levels",
-                  DOCUMENT_MOST_DEPTH);
+    diagnostics_add_at(diagnostics, LINE_COMMAND, key, "nested deeper than the limit of %d levels",
+                       DOCUMENT_MOST_DEPTH);
     return NULL;
 }
 
-void document_set(struct node *root, const char *setting, struct faults *faults)
+void document_set(struct node *root, const char *setting, struct diagnostics *diagnostics)
 {
     const char *equals = strchr(setting, '=');
     if (!equals || equals == setting) {
-        faults_add_at(faults, LINE_COMMAND, "", "expected KEY=VALUE, found %s",
-                      phrase_quoted(setting).string);
+        diagnostics_add_at(diagnostics, LINE_COMMAND, "", "expected KEY=VALUE, found %s",
+                           phrase_quoted(setting).string);
         return;
     }
 
     char *key = string_format("%.*s", (int)(equals - setting), setting);
-    struct node *value = parse(equals + 1, strlen(equals + 1), key, faults);
-    struct node **slot = value ? make_slot(root, key, faults) : NULL;
+    struct node *value = parse(equals + 1, strlen(equals + 1), key, diagnostics);
+    struct node **slot = value ? make_slot(root, key, diagnostics) : NULL;
     if (slot) {
         value->name = (*slot)->name;
         (*slot)->name = NULL;

@@ -1,7 +1,7 @@
 /* YAML text to a tree of nodes, within limits that keep any input quick to refuse. */
 #pragma once
 
-#include "rpc/job/faults.h"
+#include "rpc/job/diagnostics.h"
 #include "rpc/job/node.h"
 
 enum {
@@ -12,7 +12,7 @@ enum {
 
 /* NULL if the text is not one YAML document. A repeated key is a fault, but the first is kept and
  * a tree returned. The caller owns it. */
-struct node *document_parse(const char *bytes, size_t size, struct faults *faults);
+struct node *document_parse(const char *bytes, size_t size, struct diagnostics *diagnostics);
 
 /* Applies "dotted.key=YAML value" to a map, replacing what was there. */
-void document_set(struct node *root, const char *setting, struct faults *faults);
+void document_set(struct node *root, const char *setting, struct diagnostics *diagnostics);

@@ -79,13 +79,13 @@ static const char *objection_to(const JobSpec *job, const char *entry, bool runs
                : NULL;
 }
 
-void env_check(const JobSpec *job, bool runs_here, struct faults *faults)
+void env_check(const JobSpec *job, bool runs_here, struct diagnostics *diagnostics)
 {
     for (size_t i = 0; i < job->n_env; i++) {
         const char *objection = objection_to(job, job->env[i], runs_here);
         char *key = string_format("env.%.*s", (int)strcspn(job->env[i], "="), job->env[i]);
         if (objection)
-            faults_add(faults, key, "%s", objection);
+            diagnostics_add(diagnostics, key, "%s", objection);
         free(key);
     }
 }

@@ -3,7 +3,7 @@
 
 #include "base/error.h"
 #include "base/string_list.h"
-#include "rpc/job/faults.h"
+#include "rpc/job/diagnostics.h"
 #include "rpc/proto/job.pb-c.h"
 
 /* Appends each NAME=VALUE to `changes`, which is a list for struct launch. ${OTHER} stands for the value that
@@ -12,4 +12,4 @@
 enum status env_expand(char *const *entries, size_t count, struct strings *changes, struct error *err);
 
 /* Blames the variables that troupe must set itself. */
-void env_check(const JobSpec *job, bool runs_here, struct faults *faults);
+void env_check(const JobSpec *job, bool runs_here, struct diagnostics *diagnostics);

@@ -3,7 +3,7 @@
 
 #include "base/string_list.h"
 #include "base/text.h"
-#include "rpc/job/faults.h"
+#include "rpc/job/diagnostics.h"
 #include "rpc/proto/job.pb-c.h"
 
 /* A label that every node has: the CPU kernels that it computes with. */
@@ -21,13 +21,13 @@ struct job_text {
     char *const *command; /* if set, the key of that name; NULL last */
 };
 
-/* Adds every fault that the text alone shows to `faults`, which starts zeroed and keeps the document,
+/* Adds every fault that the text alone shows to `diagnostics`, which starts zeroed and keeps the document,
  * so that later checks get lines too. Returns NULL if the text is unreadable. Otherwise every
- * section exists, and every key that faults_touch clears is usable. The caller calls message_free. */
-JobSpec *job_parse(const struct job_text *text, struct faults *faults);
+ * section exists, and every key that diagnostics_cover clears is usable. The caller calls message_free. */
+JobSpec *job_parse(const struct job_text *text, struct diagnostics *diagnostics);
 
 /* As job_parse, for the file `text.path`, which is stdin if it is "-", or with `text.command` for no file. */
-JobSpec *job_read(struct job_text text, struct faults *faults);
+JobSpec *job_read(struct job_text text, struct diagnostics *diagnostics);
 
 /* Shows `visit` each path that a worker opens, with its dotted key. It may replace the path. */
 void job_visit_paths(JobSpec *job, void (*visit)(void *context, const char *key, char **path), void *context);
@@ -57,7 +57,8 @@ const char *job_source_path(const SourceSpec *spec);
 const SourceSpec *job_first_table(SourceSpec *const *specs, size_t count);
 
 /* Applies settings such as "input.encoding=latin1" to a source that has its file. */
-void job_read_input_options(SourceSpec *spec, const struct strings *settings, struct faults *faults);
+void job_read_input_options(SourceSpec *spec, const struct strings *settings,
+                            struct diagnostics *diagnostics);
 
 /* Appends the reference of keys: aligned text, or a Markdown table. */
 void job_describe_keys(bool markdown, struct text *out);

@@ -3,7 +3,7 @@
 
 #include "base/scalar.h"
 #include "base/text.h"
-#include "rpc/job/faults.h"
+#include "rpc/job/diagnostics.h"
 
 #include "rpc/proto/job.pb-c.h"
 
@@ -20,7 +20,7 @@ struct field {
 };
 
 struct reading {
-    struct faults *faults;
+    struct diagnostics *diagnostics;
     JobSpec *job; /* whose `folder` is set */
 };
 
@@ -60,4 +60,4 @@ bool key_is_replaced_by_python(const struct key *key);
 bool key_applies(const struct key *key, const char *optimizer);
 
 /* resolve.c. `path` gives the default name. */
-void job_resolve(JobSpec *job, const char *path, struct faults *faults);
+void job_resolve(JobSpec *job, const char *path, struct diagnostics *diagnostics);

@@ -47,8 +47,8 @@ static void read_map(const struct reading *reading, const struct key *key, const
                      struct field field)
 {
     if (node->kind != NODE_MAP) {
-        faults_add(reading->faults, key->name, "expected %s, found %s", describe_map(key).string,
-                   node_describe(node));
+        diagnostics_add(reading->diagnostics, key->name, "expected %s, found %s", describe_map(key).string,
+                        node_describe(node));
         return;
     }
 
@@ -58,7 +58,8 @@ static void read_map(const struct reading *reading, const struct key *key, const
         char *dotted = string_format("%s.%s", key->name, entry->name);
         const char *value = value_scalar(reading, dotted, entry, "a string");
         if (!*entry->name || strpbrk(entry->name, "=\n"))
-            faults_add(reading->faults, key->name, "%s is not a name", phrase_quoted(entry->name).string);
+            diagnostics_add(reading->diagnostics, key->name, "%s is not a name",
+                            phrase_quoted(entry->name).string);
         else if (value)
             *APPEND(*entries, *field.count) = string_format("%s=%s", entry->name, value);
         free(dotted);

@@ -64,8 +64,8 @@ static const struct key *find_misplaced(const char *name)
     return NULL;
 }
 
-static void blame_unknown(const char *section, const struct node *node, const char *key,
-                          struct faults *faults)
+static void report_unknown(const char *section, const struct node *node, const char *key,
+                           struct diagnostics *diagnostics)
 {
     const struct key *misplaced = find_misplaced(node->name);
     struct spelling spelling = {.typed = node->name};
@@ -77,10 +77,10 @@ static void blame_unknown(const char *section, const struct node *node, const ch
     if (misplaced && strchr(node->name, '.'))
         error_format(&err, "unknown key; in a file, write '%s' as nested keys", misplaced->name);
     spelling_advise(&spelling, "allowed", &err);
-    faults_add_at(faults, node->line, key, "%s", err.message);
+    diagnostics_add_at(diagnostics, node->line, key, "%s", err.message);
 }
 
-static void check_section(const char *section, const struct node *node, struct faults *faults)
+static void check_section(const char *section, const struct node *node, struct diagnostics *diagnostics)
 {
     if (node->kind != NODE_MAP && node->kind != NODE_NULL) {
         struct spelling spelling = {.typed = ""};
@@ -88,7 +88,7 @@ static void check_section(const char *section, const struct node *node, struct f
         offer_members(section, &spelling);
         error_format(&err, "expected a map of keys, found %s", node_describe(node));
         spelling_advise(&spelling, "allowed", &err);
-        faults_add_at(faults, node->line, section, "%s", err.message);
+        diagnostics_add_at(diagnostics, node->line, section, "%s", err.message);
         return;
     }
 
@@ -96,9 +96,9 @@ static void check_section(const char *section, const struct node *node, struct f
         const struct node *child = node->children[i];
         char *key = string_format("%s%s%s", section, *section ? "." : "", *child->name ? child->name : "''");
         if (strchr(child->name, '.') || (!is_key(key) && !is_section(key)))
-            blame_unknown(section, child, key, faults);
+            report_unknown(section, child, key, diagnostics);
         else if (is_section(key))
-            check_section(key, child, faults);
+            check_section(key, child, diagnostics);
         free(key);
     }
 }
@@ -113,19 +113,19 @@ static const char *find_rival(const struct node *document, const struct key *key
 
 static void read_key(const struct reading *reading, const struct key *key)
 {
-    const char *rival = find_rival(reading->faults->document, key);
-    const struct node *node = node_find(reading->faults->document, key->name);
+    const char *rival = find_rival(reading->diagnostics->document, key);
+    const struct node *node = node_find(reading->diagnostics->document, key->name);
     struct field field = key_field(key, &reading->job->base);
     if (node && rival) {
-        faults_add(reading->faults, key->name, "is for a model, and this job runs %s", rival);
+        diagnostics_add(reading->diagnostics, key->name, "is for a model, and this job runs %s", rival);
     } else if (node) {
         key->type->read(reading, key, node, field);
     } else if (key->fallback) {
-        struct node *fallback = document_parse(key->fallback, strlen(key->fallback), reading->faults);
+        struct node *fallback = document_parse(key->fallback, strlen(key->fallback), reading->diagnostics);
         key->type->read(reading, key, fallback, field);
         node_destroy(fallback);
-    } else if (key->required && !rival && !faults_touch(reading->faults, key->name)) {
-        faults_add(reading->faults, key->name, "is required: %s", key->type->describe(key).string);
+    } else if (key->required && !rival && !diagnostics_cover(reading->diagnostics, key->name)) {
+        diagnostics_add(reading->diagnostics, key->name, "is required: %s", key->type->describe(key).string);
     }
 }
 
@@ -140,19 +140,19 @@ static void set_command(struct node *document, char *const *command)
     node_adopt(document, "command", list);
 }
 
-JobSpec *job_parse(const struct job_text *text, struct faults *faults)
+JobSpec *job_parse(const struct job_text *text, struct diagnostics *diagnostics)
 {
-    faults->file = text->path;
-    faults->document = document_parse(text->bytes, text->size, faults);
-    if (!faults->document)
+    diagnostics->file = text->path;
+    diagnostics->document = document_parse(text->bytes, text->size, diagnostics);
+    if (!diagnostics->document)
         return NULL;
 
     if (text->command)
-        set_command(faults->document, text->command);
+        set_command(diagnostics->document, text->command);
     for (size_t i = 0; i < text->setting_count; i++)
-        document_set(faults->document, text->settings[i], faults);
-    check_section("", faults->document, faults);
-    if (faults_touch(faults, "*")) /* which only a fault of the whole document does */
+        document_set(diagnostics->document, text->settings[i], diagnostics);
+    check_section("", diagnostics->document, diagnostics);
+    if (diagnostics_cover(diagnostics, "*")) /* which only a fault of the whole document does */
         return NULL;
 
     char *absolute = path_absolute(text->path);
@@ -160,12 +160,12 @@ JobSpec *job_parse(const struct job_text *text, struct faults *faults)
     job->folder = path_folder(absolute);
     free(absolute);
     for (size_t i = 0; i < job_key_count; i++)
-        read_key(&(struct reading){faults, job}, &job_keys[i]);
-    job_resolve(job, text->command ? text->command[0] : text->path, faults);
+        read_key(&(struct reading){diagnostics, job}, &job_keys[i]);
+    job_resolve(job, text->command ? text->command[0] : text->path, diagnostics);
     return job;
 }
 
-JobSpec *job_read(struct job_text text, struct faults *faults)
+JobSpec *job_read(struct job_text text, struct diagnostics *diagnostics)
 {
     struct error err;
     struct text bytes = {0};
@@ -177,9 +177,9 @@ JobSpec *job_read(struct job_text text, struct faults *faults)
         file_read(is_piped ? "/dev/stdin" : text.path, DOCUMENT_MOST_BYTES, &bytes, &err) == STATUS_OK) {
         text.bytes = text_string(&bytes);
         text.size = bytes.length;
-        job = job_parse(&text, faults);
+        job = job_parse(&text, diagnostics);
     } else {
-        faults_add_at(faults, 0, "", "%s", err.message);
+        diagnostics_add_at(diagnostics, 0, "", "%s", err.message);
     }
     text_free(&bytes);
     return job;

@@ -66,7 +66,7 @@ static PluginSpec *read_plugin(const struct reading *reading, const char *key, c
 
     if (!node_find(node, "plugin")) {
         char *inner = string_format("%s.plugin", key);
-        faults_add(reading->faults, inner, "is required: a stock plugin's name or a path");
+        diagnostics_add(reading->diagnostics, inner, "is required: a stock plugin's name or a path");
         free(inner);
     }
     return spec;
@@ -126,8 +126,8 @@ static void read_callbacks(const struct reading *reading, const struct key *key,
                            struct field field)
 {
     if (node->kind != NODE_LIST) {
-        faults_add(reading->faults, key->name, "expected %s, found %s", describe_callbacks(key).string,
-                   node_describe(node));
+        diagnostics_add(reading->diagnostics, key->name, "expected %s, found %s",
+                        describe_callbacks(key).string, node_describe(node));
         return;
     }
 

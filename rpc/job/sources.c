@@ -87,7 +87,7 @@ static char *read_value(const struct reading *reading, const char *key, const st
     else if (part->choices)
         word = scalar_choice(word, part->choices, &choice, &err) ? part->choices[choice] : NULL;
     if (!word)
-        faults_add(reading->faults, key, "%s", err.message);
+        diagnostics_add(reading->diagnostics, key, "%s", err.message);
     return word ? string_copy(word) : NULL;
 }
 
@@ -105,7 +105,7 @@ static void read_parts(const struct reading *reading, const char *key, const str
 
         char *inner = string_format("%s.%s", key, node->name), *value;
         if (!found)
-            value_blame_unknown(reading, inner, node->name, names);
+            value_report_unknown(reading, inner, node->name, names);
         else if (!(node->kind == NODE_NULL && is_option(found)) &&
                  (value = read_value(reading, inner, node, found)))
             *field_of(spec, found) = value;
@@ -114,20 +114,20 @@ static void read_parts(const struct reading *reading, const char *key, const str
 }
 
 /* Returns the part that tells its form, or NULL after blaming `key`. */
-static const struct part *find_form(struct faults *faults, const char *key, const SourceSpec *spec)
+static const struct part *find_form(struct diagnostics *diagnostics, const char *key, const SourceSpec *spec)
 {
     const struct part *first = parts, *end = parts + COUNT_OF(parts);
     while (!is_option(first) && !**field_of(spec, first))
         first++;
     if (is_option(first)) {
-        faults_add(faults, key, "expected " FORMS);
+        diagnostics_add(diagnostics, key, "expected " FORMS);
         return NULL;
     }
 
     for (const struct part *part = parts; part < end; part++) {
         if (**field_of(spec, part) && !(part->forms & first->forms)) {
-            faults_add(faults, key, "has both %s and %s%s", first->name, part->name,
-                       is_option(part) ? ", which is for another kind of file" : "; a source is " FORMS);
+            diagnostics_add(diagnostics, key, "has both %s and %s%s", first->name, part->name,
+                            is_option(part) ? ", which is for another kind of file" : "; a source is " FORMS);
             return NULL;
         }
     }
@@ -138,29 +138,29 @@ static SourceSpec *read_source(const struct reading *reading, const char *key, c
 {
     SourceSpec *spec = message_create(&source_spec__descriptor);
     if (node->kind != NODE_MAP) {
-        faults_add(reading->faults, key, "expected " FORMS ", found %s", node_describe(node));
+        diagnostics_add(reading->diagnostics, key, "expected " FORMS ", found %s", node_describe(node));
         return spec;
     }
 
     read_parts(reading, key, node, false, spec);
     const struct part *first =
-        faults_touch(reading->faults, key) ? NULL : find_form(reading->faults, key, spec);
+        diagnostics_cover(reading->diagnostics, key) ? NULL : find_form(reading->diagnostics, key, spec);
     for (const struct part *part = parts; first && !is_option(part); part++)
         if (part->forms == first->forms && !**field_of(spec, part))
-            faults_add(reading->faults, key, "needs %s, %s", part->name, part->meaning);
+            diagnostics_add(reading->diagnostics, key, "needs %s, %s", part->name, part->meaning);
     return spec;
 }
 
-void job_read_input_options(SourceSpec *spec, const struct strings *settings, struct faults *faults)
+void job_read_input_options(SourceSpec *spec, const struct strings *settings, struct diagnostics *diagnostics)
 {
     struct node *root = node_create(NODE_MAP, LINE_COMMAND);
     for (size_t i = 0; i < settings->count; i++)
-        document_set(root, settings->items[i], faults);
+        document_set(root, settings->items[i], diagnostics);
 
     const struct node *options = node_find(root, JOB_INPUT_KEY);
     if (options)
-        read_parts(&(struct reading){.faults = faults}, JOB_INPUT_KEY, options, true, spec);
-    find_form(faults, JOB_INPUT_KEY, spec);
+        read_parts(&(struct reading){.diagnostics = diagnostics}, JOB_INPUT_KEY, options, true, spec);
+    find_form(diagnostics, JOB_INPUT_KEY, spec);
     node_destroy(root);
 }
 
@@ -169,7 +169,7 @@ static void read_sources(const struct reading *reading, const struct key *key, c
 {
     size_t count = node->kind == NODE_LIST ? node->count : 1;
     if (count == 0 && key->required)
-        faults_add(reading->faults, key->name, "needs at least one source");
+        diagnostics_add(reading->diagnostics, key->name, "needs at least one source");
 
     SourceSpec ***specs = field.value;
     for (size_t i = 0; i < count; i++) {

@@ -19,7 +19,7 @@ const char *value_scalar(const struct reading *reading, const char *key, const s
                          const char *expected)
 {
     if (node->kind != NODE_SCALAR)
-        faults_add(reading->faults, key, "expected %s, found %s", expected, node_describe(node));
+        diagnostics_add(reading->diagnostics, key, "expected %s, found %s", expected, node_describe(node));
     return node->text;
 }
 
@@ -29,7 +29,7 @@ char *value_path(const struct reading *reading, const char *key, const struct no
     if (!path)
         return NULL;
     if (!*path || strlen(path) >= PATH_MAX) {
-        faults_add(reading->faults, key, "expected a path of 1 to %d bytes", PATH_MAX - 1);
+        diagnostics_add(reading->diagnostics, key, "expected a path of 1 to %d bytes", PATH_MAX - 1);
         return NULL;
     }
     char *absolute = home && strncmp(path, "~/", 2) == 0 ? path_join(home, path + 2)
@@ -39,15 +39,15 @@ char *value_path(const struct reading *reading, const char *key, const struct no
     return absolute;
 }
 
-void value_blame_unknown(const struct reading *reading, const char *key, const char *name,
-                         const char *const *words)
+void value_report_unknown(const struct reading *reading, const char *key, const char *name,
+                          const char *const *words)
 {
     struct error err = {"unknown key"};
     struct spelling spelling = {.typed = name};
     for (; *words; words++)
         spelling_offer(&spelling, *words);
     spelling_advise(&spelling, "allowed", &err);
-    faults_add(reading->faults, key, "%s", err.message);
+    diagnostics_add(reading->diagnostics, key, "%s", err.message);
 }
 
 static bool is_plain(const char *string)
@@ -118,7 +118,7 @@ static void read_integer(const struct reading *reading, const struct key *key, c
     struct error err;
     const char *text = scalar_of(reading, key, node);
     if (text && !scalar_integer(text, key->least, key->most, field.value, &err))
-        faults_add(reading->faults, key->name, "%s", err.message);
+        diagnostics_add(reading->diagnostics, key->name, "%s", err.message);
 }
 
 static void write_integer(const struct key *key, struct field field, struct text *out)
@@ -147,17 +147,17 @@ static void read_range(const struct reading *reading, const struct key *key, con
             read_integer(reading, &inner, node->children[i],
                          (struct field){.value = is_min ? &range->min : &range->max});
         else
-            value_blame_unknown(reading, dotted, name, (const char *const[]){"min", "max", NULL});
+            value_report_unknown(reading, dotted, name, (const char *const[]){"min", "max", NULL});
         free(dotted);
     }
 
-    if (faults_touch(reading->faults, key->name))
+    if (diagnostics_cover(reading->diagnostics, key->name))
         return;
     if (!range->min || !range->max)
-        faults_add(reading->faults, key->name, "a range needs both min and max");
+        diagnostics_add(reading->diagnostics, key->name, "a range needs both min and max");
     else if (range->min > range->max)
-        faults_add(reading->faults, key->name, "min is %" PRId64 ", which is above max, %" PRId64, range->min,
-                   range->max);
+        diagnostics_add(reading->diagnostics, key->name, "min is %" PRId64 ", which is above max, %" PRId64,
+                        range->min, range->max);
 }
 
 static void read_workers(const struct reading *reading, const struct key *key, const struct node *node,
@@ -199,7 +199,7 @@ static void read_number(const struct reading *reading, const struct key *key, co
     struct error err;
     const char *text = scalar_of(reading, key, node);
     if (text && !scalar_number(text, key->bounds, field.value, &err))
-        faults_add(reading->faults, key->name, "%s", err.message);
+        diagnostics_add(reading->diagnostics, key->name, "%s", err.message);
 }
 
 /* YAML 1.1 readers take 1e-08 for a string, and 1.0e-08 for a number. */
@@ -229,7 +229,8 @@ static void read_pair(const struct reading *reading, const struct key *key, cons
                       struct field field)
 {
     if (node->kind != NODE_LIST || node->count != 2) {
-        faults_add(reading->faults, key->name, "expected a list of two numbers, such as %s", key->fallback);
+        diagnostics_add(reading->diagnostics, key->name, "expected a list of two numbers, such as %s",
+                        key->fallback);
         return;
     }
 
@@ -269,7 +270,7 @@ static void read_boolean(const struct reading *reading, const struct key *key, c
     if (text && scalar_boolean(text, &value, &err))
         *(protobuf_c_boolean *)field.value = value;
     else if (text)
-        faults_add(reading->faults, key->name, "%s", err.message);
+        diagnostics_add(reading->diagnostics, key->name, "%s", err.message);
 }
 
 static void write_boolean(const struct key *key, struct field field, struct text *out)
@@ -294,7 +295,7 @@ static void read_duration(const struct reading *reading, const struct key *key, 
     struct error err;
     const char *text = scalar_of(reading, key, node);
     if (text && !scalar_duration(text, key->bounds, field.value, &err))
-        faults_add(reading->faults, key->name, "%s", err.message);
+        diagnostics_add(reading->diagnostics, key->name, "%s", err.message);
 }
 
 static void write_duration(const struct key *key, struct field field, struct text *out)
@@ -333,7 +334,7 @@ static void read_choice(const struct reading *reading, const struct key *key, co
     if (text && scalar_choice(text, key->choices, &index, &err))
         *(char **)field.value = string_copy(key->choices[index]);
     else if (text)
-        faults_add(reading->faults, key->name, "%s", err.message);
+        diagnostics_add(reading->diagnostics, key->name, "%s", err.message);
 }
 
 static struct phrase describe_choice(const struct key *key)
@@ -368,8 +369,8 @@ static void read_name(const struct reading *reading, const struct key *key, cons
     if (good)
         *(char **)field.value = string_copy(text);
     else
-        faults_add(reading->faults, key->name, "expected %s, found %s", describe_name(key).string,
-                   phrase_quoted(text).string);
+        diagnostics_add(reading->diagnostics, key->name, "expected %s, found %s", describe_name(key).string,
+                        phrase_quoted(text).string);
 }
 
 const struct key_type key_name = {read_name, write_string, describe_name};

@@ -23,8 +23,8 @@ const char *value_scalar(const struct reading *reading, const char *key, const s
 char *value_path(const struct reading *reading, const char *key, const struct node *node);
 
 /* `words` ends with NULL. */
-void value_blame_unknown(const struct reading *reading, const char *key, const char *name,
-                         const char *const *words);
+void value_report_unknown(const struct reading *reading, const char *key, const char *name,
+                          const char *const *words);
 
 /* Appends a YAML scalar that reads back as `string`, in a block or inside braces. */
 void value_write_string(const char *string, struct text *out);

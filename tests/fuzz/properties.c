@@ -16,15 +16,15 @@
 /* Returns whether the text was accepted. */
 static bool reprint(const char *bytes, size_t size, struct text *out)
 {
-    struct faults faults = {0};
-    JobSpec *job = job_parse(&(struct job_text){"/jobs/job.yaml", bytes, .size = size}, &faults);
-    bool accepted = faults.count == 0;
-    assert(accepted ? job != NULL : strncmp(text_string(&faults.lines), "/jobs/job.yaml:", 15) == 0);
+    struct diagnostics diagnostics = {0};
+    JobSpec *job = job_parse(&(struct job_text){"/jobs/job.yaml", bytes, .size = size}, &diagnostics);
+    bool accepted = diagnostics.count == 0;
+    assert(accepted ? job != NULL : strncmp(text_string(&diagnostics.lines), "/jobs/job.yaml:", 15) == 0);
     if (accepted)
         job_write(job, out);
 
     message_free(job);
-    faults_free(&faults);
+    diagnostics_free(&diagnostics);
     return accepted;
 }
 
@@ -84,19 +84,20 @@ bool safetensors_holds(const unsigned char *bytes, size_t size)
 }
 
 /* Reads the table for training, and then again as a later one, by the schema as it is stored. */
-static bool read_table_twice(SourceSpec *spec, const struct sample_format *format, struct faults *faults)
+static bool read_table_twice(SourceSpec *spec, const struct sample_format *format,
+                             struct diagnostics *diagnostics)
 {
     struct schema schema = {0};
     float *inputs[2] = {NULL};
     size_t bytes = 0;
-    for (size_t turn = 0; turn < 2 && faults->count == 0; turn++) {
+    for (size_t turn = 0; turn < 2 && diagnostics->count == 0; turn++) {
         struct dataset data;
         struct error err;
         dataset_open(&data, &spec, 1, 1, "data.train", &(NormalizeSpec){.std = 1},
-                     &(struct source_request){format, .is_training = turn == 0, .faults = faults,
+                     &(struct source_request){format, .is_training = turn == 0, .diagnostics = diagnostics,
                                               .table = &(TableSpec)TABLE_SPEC__INIT, .schema = &schema});
-        assert(turn == 0 || faults->count == 0);
-        if (faults->count == 0) {
+        assert(turn == 0 || diagnostics->count == 0);
+        if (diagnostics->count == 0) {
             struct range all = {0, data.samples};
             bytes = data.samples * (format->inputs + 1) * sizeof(float);
             inputs[turn] = memory_new(bytes, 1);
@@ -118,7 +119,7 @@ static bool read_table_twice(SourceSpec *spec, const struct sample_format *forma
     free(inputs[0]);
     free(inputs[1]);
     schema_free(&schema);
-    return faults->count == 0;
+    return diagnostics->count == 0;
 }
 
 bool table_holds(const unsigned char *bytes, size_t size)
@@ -130,11 +131,11 @@ bool table_holds(const unsigned char *bytes, size_t size)
     SourceSpec spec = SOURCE_SPEC__INIT;
     spec.csv = string_format("/proc/self/fd/%d", fd);
     spec.label = "kind";
-    struct faults faults = {0};
+    struct diagnostics diagnostics = {0};
     bool accepted =
-        read_table_twice(&spec, &(struct sample_format){TABLE_INPUTS, 8, .has_classes = true}, &faults);
+        read_table_twice(&spec, &(struct sample_format){TABLE_INPUTS, 8, .has_classes = true}, &diagnostics);
 
-    faults_free(&faults);
+    diagnostics_free(&diagnostics);
     free(spec.csv);
     close(fd);
     return accepted;

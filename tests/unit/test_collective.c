@@ -270,7 +270,7 @@ static void common_memory_is_whole_after_each_gather(void **state)
     on_ranks(state, 3, share_common);
 }
 
-static enum status exchange(struct rank *self, struct parcel send, struct parcel receive)
+static enum status exchange(struct rank *self, struct p2p_op send, struct p2p_op receive)
 {
     return collective_run(
         self->group,
@@ -284,16 +284,16 @@ static void pass_around(struct rank *self)
     static float out[COUNT], in[COUNT];
     int next = (self->rank + 1) % self->world, previous = (self->rank + self->world - 1) % self->world;
     join(self);
-    CHECK(exchange(self, (struct parcel){next, filled(self, out, COUNT), sizeof out},
-                   (struct parcel){previous, in, sizeof in}) == STATUS_OK);
+    CHECK(exchange(self, (struct p2p_op){next, filled(self, out, COUNT), sizeof out},
+                   (struct p2p_op){previous, in, sizeof in}) == STATUS_OK);
     for (size_t i = 0; i < COUNT; i++)
         CHECK(in[i] == value_of(previous, i));
 
-    struct parcel none = {.peer = NOBODY}; /* rank 1 takes no part */
+    struct p2p_op none = {.peer = NOBODY}; /* rank 1 takes no part */
     if (self->rank == 0)
-        CHECK(exchange(self, (struct parcel){2, out, 4}, none) == STATUS_OK);
+        CHECK(exchange(self, (struct p2p_op){2, out, 4}, none) == STATUS_OK);
     if (self->rank == 2)
-        CHECK(exchange(self, none, (struct parcel){0, in, 4}) == STATUS_OK && in[0] == value_of(0, 0));
+        CHECK(exchange(self, none, (struct p2p_op){0, in, 4}) == STATUS_OK && in[0] == value_of(0, 0));
     leave(self);
 }
 

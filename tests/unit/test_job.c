@@ -13,7 +13,7 @@
 
 struct parsed {
     JobSpec *job;
-    struct faults faults;
+    struct diagnostics diagnostics;
 };
 
 static struct parsed parse(const char *yaml, const char *setting)
@@ -21,22 +21,22 @@ static struct parsed parse(const char *yaml, const char *setting)
     struct parsed parsed = {0};
     parsed.job =
         job_parse(&(struct job_text){"/jobs/a.yaml", yaml, strlen(yaml), &setting, setting != NULL, NULL},
-                  &parsed.faults);
+                  &parsed.diagnostics);
     return parsed;
 }
 
 static void parsed_free(struct parsed *parsed)
 {
     message_free(parsed->job);
-    faults_free(&parsed->faults);
+    diagnostics_free(&parsed->diagnostics);
 }
 
 /* Expects one fault and no more. */
 static void assert_fault(const char *yaml, const char *setting, const char *part)
 {
     struct parsed parsed = parse(yaml, setting);
-    assert_contains(text_string(&parsed.faults.lines), part);
-    assert_null(strchr(text_string(&parsed.faults.lines), '\n'));
+    assert_contains(text_string(&parsed.diagnostics.lines), part);
+    assert_null(strchr(text_string(&parsed.diagnostics.lines), '\n'));
     parsed_free(&parsed);
 }
 
@@ -44,7 +44,7 @@ TEST(defaults_are_filled_in_and_paths_made_absolute)
 {
     struct parsed parsed = parse(GOOD "optimizer: {name: AdamW}\n", NULL);
     const JobSpec *job = parsed.job;
-    assert_int_equal(parsed.faults.count, 0);
+    assert_int_equal(parsed.diagnostics.count, 0);
     assert_string_equal(job->name, "a");
     assert_string_equal(job->optimizer->name, "adamw");
     assert_true(job->optimizer->weight_decay == 0.01 && job->optimizer->betas[1] == 0.999);
@@ -58,8 +58,8 @@ TEST(defaults_are_filled_in_and_paths_made_absolute)
 TEST(every_fault_is_listed_with_its_line)
 {
     struct parsed parsed = parse(GOOD "wrokers: 2\noptimizer:\n  lr: -1\n  name: lion\n", NULL);
-    const char *lines = text_string(&parsed.faults.lines);
-    assert_int_equal(parsed.faults.count, 3);
+    const char *lines = text_string(&parsed.diagnostics.lines);
+    assert_int_equal(parsed.diagnostics.count, 3);
     assert_contains(lines, "/jobs/a.yaml:5: wrokers: unknown key; did you mean 'workers'?");
     assert_contains(lines, "/jobs/a.yaml:7: optimizer.lr: expected a number of at least 0, found '-1'");
     assert_contains(lines,
@@ -130,7 +130,7 @@ TEST(a_tag_is_obeyed_or_refused)
     struct parsed parsed = parse(GOOD "name: !!str null\nworkers: !!int '2'\nschedule: !!null ''\n"
                                       "optimizer: !!map {name: adam, betas: !!python/tuple [0.5, 0.25]}\n",
                                  NULL);
-    assert_int_equal(parsed.faults.count, 0);
+    assert_int_equal(parsed.diagnostics.count, 0);
     assert_string_equal(parsed.job->name, "null");
     assert_true(parsed.job->workers->max == 2 && parsed.job->optimizer->betas[1] == 0.25);
     parsed_free(&parsed);
@@ -150,7 +150,7 @@ TEST(a_merge_key_takes_what_the_map_lacks)
                                       "env: {a: 0, <<: [{b: 2}, *one, {<<: {d: 4}}], '<<': 5}\n",
                                  NULL);
     static const char *const expected[] = {"a=0", "<<=5", "b=2", "c=1", "d=4"};
-    assert_int_equal(parsed.faults.count, 0);
+    assert_int_equal(parsed.diagnostics.count, 0);
     assert_int_equal(parsed.job->n_env, COUNT_OF(expected));
     for (size_t i = 0; i < COUNT_OF(expected); i++)
         assert_string_equal(parsed.job->env[i], expected[i]);

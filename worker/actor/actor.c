@@ -1,6 +1,6 @@
+#include "base/crash_context.h"
 #include "base/signals.h"
 #include "base/spelling.h"
-#include "base/whereabouts.h"
 #include "rpc/proto/message.h"
 #include "worker/actor/host.h"
 
@@ -22,8 +22,9 @@ void actor_enqueue(struct actor *actor, struct caller *caller, uint64_t id, cons
 void actor_interrupt(struct actor *actor, const void *note, size_t size)
 {
     typedef troupe_status(*interrupt_hook) TROUPE_ARGS_NOTE;
-    interrupt_hook interrupt =
-        actor->is_born ? (interrupt_hook)actor->plugin.table.hooks[TROUPE_ID_interrupt].function : NULL;
+    interrupt_hook interrupt = actor->is_initialized
+                                   ? (interrupt_hook)actor->plugin.table.hooks[TROUPE_ID_interrupt].function
+                                   : NULL;
     if (interrupt)
         interrupt(actor->plugin.self, note, size);
 }
@@ -38,7 +39,7 @@ void actor_stop(struct actor *actor)
 static void die_unless_stopping(void *context)
 {
     struct actor *actor = context;
-    if (actor->is_stopping || whereabouts_own()->is_told_to_stop) {
+    if (actor->is_stopping || crash_context_own()->is_told_to_stop) {
         actor_stop(actor);
     } else {
         signal(actor->outside_signal, SIG_DFL);
@@ -83,15 +84,15 @@ troupe_status actor_conclude(troupe_request *request, enum status status, const 
 
 static void fail(troupe_call *call, const char *format, va_list arguments)
 {
-    verdict_vfail(&CONTAINER_OF(call, struct actor, request.call)->verdict, format, arguments);
+    call_result_vfail(&CONTAINER_OF(call, struct actor, request.call)->call_result, format, arguments);
 }
 
 static void add_to_result(troupe_request *request, const void *bytes, size_t size)
 {
     struct actor *actor = actor_of(request);
     if (size > FRAMES_MOST_BYTES - actor->result.length)
-        verdict_fail(&actor->verdict, "its result is over the limit of %s",
-                     phrase_bytes(FRAMES_MOST_BYTES).string);
+        call_result_fail(&actor->call_result, "its result is over the limit of %s",
+                         phrase_bytes(FRAMES_MOST_BYTES).string);
     else
         text_append(&actor->result, bytes, size);
 }
@@ -103,11 +104,11 @@ static troupe_cluster *own_cluster(troupe_request *request)
 
 /* Running them */
 
-static void blame_option(void *context, const char *option, const char *why)
+static void report_option(void *context, const char *option, const char *why)
 {
-    struct text *faults = context;
-    text_printf(faults, "%s%s%s%s", faults->length ? "; " : "", option ? option : "", option ? ": " : "",
-                why);
+    struct text *diagnostics = context;
+    text_printf(diagnostics, "%s%s%s%s", diagnostics->length ? "; " : "", option ? option : "",
+                option ? ": " : "", why);
 }
 
 static enum status create_instance(struct actor *actor, struct error *err)
@@ -118,32 +119,35 @@ static enum status create_instance(struct actor *actor, struct error *err)
     if (status != STATUS_OK)
         return status;
 
-    struct text faults = {0};
+    struct text diagnostics = {0};
     size_t count = spec ? spec->n_options : 0;
     struct plugin_option *items = memory_new(count, sizeof *items);
     for (size_t i = 0; i < count; i++)
         items[i] = (struct plugin_option){spec->options[i]->name, spec->options[i]->values,
                                           spec->options[i]->n_values, false};
-    if (!plugin_create(&actor->plugin, &(struct plugin_options){items, count, blame_option, &faults, NULL}))
-        status = error_set(err, STATUS_INVALID, "%s: %s", actor->plugin.title.string, text_string(&faults));
+    if (!plugin_create(&actor->plugin,
+                       &(struct plugin_options){items, count, report_option, &diagnostics, NULL}))
+        status =
+            error_set(err, STATUS_INVALID, "%s: %s", actor->plugin.title.string, text_string(&diagnostics));
     free(items);
-    text_free(&faults);
+    text_free(&diagnostics);
     return status;
 }
 
-static enum status be_born(struct actor *actor, const struct invocation *invocation, struct error *err)
+static enum status initialize(struct actor *actor, const struct invocation *invocation, struct error *err)
 {
-    Birth *birth =
-        *invocation->method ? NULL : message_unpack(&birth__descriptor, message_bytes(&invocation->argument));
-    actor->spec = birth && birth->plugin ? message_copy(birth->plugin) : NULL;
+    ActorInit *init = *invocation->method
+                          ? NULL
+                          : message_unpack(&actor_init__descriptor, message_bytes(&invocation->argument));
+    actor->spec = init && init->plugin ? message_copy(init->plugin) : NULL;
     loop_unlock(actor->loop);
     enum status status = create_instance(actor, err);
     loop_lock(actor->loop);
 
-    actor->is_born = status == STATUS_OK;
-    if (status == STATUS_OK && birth)
-        status = callers_listen(actor, birth, &actor->result, err);
-    message_free(birth);
+    actor->is_initialized = status == STATUS_OK;
+    if (status == STATUS_OK && init)
+        status = callers_listen(actor, init, &actor->result, err);
+    message_free(init);
     return status;
 }
 
@@ -178,12 +182,12 @@ static enum status run_method(struct actor *actor, const struct invocation *invo
     actor->conclusion = STATUS_OK;
     loop_unlock(actor->loop);
     if (actor->spec)
-        whereabouts_enter(actor->plugin.title.string, method->name);
+        crash_context_enter(actor->plugin.title.string, method->name);
     troupe_status returned = ((method_hook)method->function)(actor->plugin.self, &actor->request);
-    whereabouts_leave();
+    crash_context_leave();
     loop_lock(actor->loop);
 
-    status = verdict_take(&actor->verdict, returned, err);
+    status = call_result_take(&actor->call_result, returned, err);
     if (actor->conclusion != STATUS_OK)
         return actor->conclusion;
     return status == STATUS_OK ? status
@@ -193,9 +197,9 @@ static enum status run_method(struct actor *actor, const struct invocation *invo
 static void answer(struct actor *actor, const struct invocation *invocation)
 {
     struct error err;
-    bool is_birth = !actor->is_born && !*invocation->method;
-    enum status status = actor->is_born ? STATUS_OK : be_born(actor, invocation, &err);
-    if (status == STATUS_OK && !is_birth)
+    bool is_init = !actor->is_initialized && !*invocation->method;
+    enum status status = actor->is_initialized ? STATUS_OK : initialize(actor, invocation, &err);
+    if (status == STATUS_OK && !is_init)
         status = run_method(actor, invocation, &err);
 
     ActorReply reply = ACTOR_REPLY__INIT;
@@ -239,8 +243,8 @@ static void serve(struct actor *actor)
         drop_first(actor);
     }
 
-    actor->is_born = false;
-    actor->examine = NULL;
+    actor->is_initialized = false;
+    actor->watchdog = NULL;
     loop_unlock(actor->loop);
     plugin_destroy(&actor->plugin);
     loop_lock(actor->loop);

@@ -27,8 +27,8 @@ uint32_t actor_worker(const struct actor *actor); /* no other of its job ever ha
 /* What a method returns, so that the scheduler learns which kind of failure it was. */
 troupe_status actor_conclude(troupe_request *request, enum status status, const struct error *err);
 
-/* `examine` runs before each heartbeat, on the other thread, and may fill it in. */
-void actor_set_examiner(struct actor *actor, void (*examine)(void *self, ActorReport *heartbeat));
+/* `watchdog` runs before each heartbeat, on the other thread, and may fill it in. */
+void actor_set_watchdog(struct actor *actor, void (*watchdog)(void *self, ActorReport *heartbeat));
 
 /* Any thread may call these. What they send arrives in order, and waits in memory while the scheduler is
  * away. */

@@ -64,20 +64,21 @@ static void accept_caller(void *context, struct stream *stream, const void *deta
         stream, &(struct stream_handler){.message = take_calls, .drained = flush, .closed = hang_up}, caller);
 }
 
-enum status callers_listen(struct actor *actor, const Birth *birth, struct text *address, struct error *err)
+enum status callers_listen(struct actor *actor, const ActorInit *init, struct text *address,
+                           struct error *err)
 {
     static const struct route routes[] = {{"Call", accept_caller, NULL}, {NULL, NULL, NULL}};
     struct contact contact = actor->settings->contact;
-    snprintf(contact.certificate, sizeof contact.certificate, "%s", birth->certificate);
-    contact_set_address(&contact, birth->host, 0);
-    enum status status = server_create(actor->loop, &contact, birth->key, &actor_host__descriptor, routes,
+    snprintf(contact.certificate, sizeof contact.certificate, "%s", init->certificate);
+    contact_set_address(&contact, init->host, 0);
+    enum status status = server_create(actor->loop, &contact, init->key, &actor_host__descriptor, routes,
                                        actor, &actor->server, err);
     if (status != STATUS_OK) {
         error_advise(err, "check its node's --advertise");
         return status;
     }
 
-    contact_set_address(&contact, birth->host, server_port(actor->server));
+    contact_set_address(&contact, init->host, server_port(actor->server));
     text_printf(address, "%s", contact.address);
     return STATUS_OK;
 }

@@ -29,7 +29,7 @@ struct actor {
     struct library library;
     struct plugin plugin;
     PluginSpec *spec; /* which holds the plugin's options */
-    bool is_born, is_stopping;
+    bool is_initialized, is_stopping;
     struct invocation *first, **last;
     struct server *server;
     int signals, outside_signal;
@@ -37,15 +37,15 @@ struct actor {
 
     /* The call under way; these need no lock. */
     troupe_request request;
-    struct verdict verdict;
+    struct call_result call_result;
     struct text result;
     enum status conclusion;
 
     /* outbox.c */
-    struct line *line; /* NULL once the scheduler has ended it */
-    struct text batch; /* records that wait for company */
+    struct reliable_stream *line; /* NULL once the scheduler has ended it */
+    struct text batch;            /* records that wait for company */
     struct timer linger, heart;
-    void (*examine)(void *self, ActorReport *heartbeat);
+    void (*watchdog)(void *self, ActorReport *heartbeat);
     uint64_t latest_call, reply_number, acknowledged;
     uint64_t progress; /* chunks of files sent */
     ActorReply *reply; /* the latest */
@@ -64,6 +64,7 @@ void outbox_reply(struct actor *actor, const ActorReply *reply);
 void outbox_close(struct actor *actor);
 
 /* callers.c. Listening appends the address. */
-enum status callers_listen(struct actor *actor, const Birth *birth, struct text *address, struct error *err);
+enum status callers_listen(struct actor *actor, const ActorInit *init, struct text *address,
+                           struct error *err);
 void caller_reply(struct caller *caller, ProtobufCBinaryData data, bool has_failed);
 void caller_release(struct caller *caller);

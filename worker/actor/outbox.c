@@ -17,7 +17,7 @@ static void send_batch(void *context)
     struct actor *actor = context;
     timer_stop(actor->loop, &actor->linger);
     if (actor->line && actor->batch.length > 0)
-        line_send(actor->line, &actor->batch);
+        reliable_stream_send(actor->line, &actor->batch);
     text_free(&actor->batch);
 }
 
@@ -40,7 +40,7 @@ void actor_publish(struct actor *actor, Record *record)
 static uint64_t send_report(struct actor *actor, const ActorReport *report)
 {
     message_pack(report, &actor->batch);
-    uint64_t number = actor->line ? line_send(actor->line, &actor->batch) : 0;
+    uint64_t number = actor->line ? reliable_stream_send(actor->line, &actor->batch) : 0;
     send_batch(actor);
     return number;
 }
@@ -64,7 +64,8 @@ void outbox_reply(struct actor *actor, const ActorReply *reply)
 static bool has_room(void *context)
 {
     const struct actor *actor = context;
-    return !actor->line || !line_is_up(actor->line) || line_backlog(actor->line) < IN_FLIGHT_BYTES;
+    return !actor->line || !reliable_stream_is_up(actor->line) ||
+           reliable_stream_backlog(actor->line) < IN_FLIGHT_BYTES;
 }
 
 void actor_send_file(struct actor *actor, const FileChunk *whole)
@@ -91,8 +92,8 @@ void actor_send_file(struct actor *actor, const FileChunk *whole)
 bool actor_offer_file(struct actor *actor, const char *name, ProtobufCBinaryData bytes)
 {
     loop_lock(actor->loop);
-    bool fits = actor->line &&
-                (line_is_up(actor->line) || line_backlog(actor->line) + bytes.len <= MOST_SPOOLED_BYTES);
+    bool fits = actor->line && (reliable_stream_is_up(actor->line) ||
+                                reliable_stream_backlog(actor->line) + bytes.len <= MOST_SPOOLED_BYTES);
     loop_unlock(actor->loop);
 
     FileChunk chunk = FILE_CHUNK__INIT;
@@ -107,7 +108,7 @@ bool actor_offer_file(struct actor *actor, const char *name, ProtobufCBinaryData
 static bool is_empty(void *context)
 {
     const struct actor *actor = context;
-    return !actor->line || line_backlog(actor->line) == 0;
+    return !actor->line || reliable_stream_backlog(actor->line) == 0;
 }
 
 static bool is_empty_or_stopping(void *context)
@@ -146,10 +147,10 @@ enum status actor_download_checkpoint(struct actor *actor, const char *name, con
     return status;
 }
 
-void actor_set_examiner(struct actor *actor, void (*examine)(void *self, ActorReport *heartbeat))
+void actor_set_watchdog(struct actor *actor, void (*watchdog)(void *self, ActorReport *heartbeat))
 {
     loop_lock(actor->loop);
-    actor->examine = examine;
+    actor->watchdog = watchdog;
     loop_unlock(actor->loop);
 }
 
@@ -158,10 +159,10 @@ static void beat(void *context)
     struct actor *actor = context;
     ActorReport *report = message_create(&actor_report__descriptor);
     report->progress = actor->progress;
-    if (actor->examine)
-        actor->examine(actor->plugin.self, report);
+    if (actor->watchdog)
+        actor->watchdog(actor->plugin.self, report);
     if (actor->line)
-        line_try(actor->line, report);
+        reliable_stream_try(actor->line, report);
     message_free(report);
     timer_start(actor->loop, &actor->heart, actor->settings->heartbeat_ms, beat, actor);
 }
@@ -196,7 +197,7 @@ static void take_order(void *context, const void *message)
         actor_enqueue(actor, NULL, order->call->id, order->call->method, argument);
         actor->latest_call = order->call->id;
     } else if (order->kind_case == ACTOR_ORDER__KIND__NOT_SET) {
-        line_acknowledge(actor->line, order->acknowledged);
+        reliable_stream_acknowledge(actor->line, order->acknowledged);
         actor->acknowledged =
             order->acknowledged > actor->acknowledged ? order->acknowledged : actor->acknowledged;
         actor->next_record = order->next_record;
@@ -208,7 +209,7 @@ static void lose_line(void *context, enum status status, const char *why)
 {
     (void)status, (void)why; /* the scheduler or the node says what became of the job */
     struct actor *actor = context;
-    line_close(actor->line);
+    reliable_stream_close(actor->line);
     actor->line = NULL;
     actor_stop(actor);
 }
@@ -217,9 +218,9 @@ static void lose_line(void *context, enum status status, const char *why)
 void outbox_open(struct actor *actor)
 {
     int64_t patience = contact_is_private(&actor->settings->contact) ? 0 : INT64_MAX;
-    struct line_settings settings = {"Actor",    patience,           patience,        greet,
-                                     take_order, .ended = lose_line, .context = actor};
-    actor->line = line_open(actor->loop, &actor->settings->contact, &settings);
+    struct reliable_stream_settings settings = {"Actor",    patience,           patience,        greet,
+                                                take_order, .ended = lose_line, .context = actor};
+    actor->line = reliable_stream_open(actor->loop, &actor->settings->contact, &settings);
     beat(actor);
 }
 
@@ -228,7 +229,7 @@ void outbox_close(struct actor *actor)
     send_batch(actor);
     loop_await(actor->loop, is_empty, actor, clock_milliseconds() + FAREWELL_MS);
     timer_stop(actor->loop, &actor->heart);
-    line_close(actor->line);
+    reliable_stream_close(actor->line);
     actor->line = NULL;
     message_free(actor->reply);
 }

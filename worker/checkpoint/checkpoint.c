@@ -11,11 +11,11 @@
 #include <string.h>
 #include <xxhash.h>
 
-static const char *const strand_names[STRAND_COUNT] = {"weights", "first_moment", "second_moment"};
+static const char *const array_names[STATE_ARRAY_COUNT] = {"weights", "first_moment", "second_moment"};
 
-char *checkpoint_part_name(enum strand strand, const char *tensor, size_t first)
+char *checkpoint_part_name(enum state_array array, const char *tensor, size_t first)
 {
-    return string_format("%s/%s@%zu", strand_names[strand], tensor, first);
+    return string_format("%s/%s@%zu", array_names[array], tensor, first);
 }
 
 static enum status check_file(struct mapping file, const StoredFile *listed, bool verify, struct error *err)
@@ -170,10 +170,10 @@ static size_t read_shard(const struct safetensors *shard, const char *prefix, st
     return found;
 }
 
-enum status checkpoint_read(const struct checkpoint *checkpoint, enum strand strand, const char *tensor,
+enum status checkpoint_read(const struct checkpoint *checkpoint, enum state_array array, const char *tensor,
                             struct range elements, float *out, struct error *err)
 {
-    char *prefix = string_format("%s/%s@", strand_names[strand], tensor);
+    char *prefix = string_format("%s/%s@", array_names[array], tensor);
     size_t found = 0;
     for (size_t i = 0; i < checkpoint->shard_count; i++)
         found += read_shard(&checkpoint->shards[i], prefix, elements, out);
@@ -181,6 +181,6 @@ enum status checkpoint_read(const struct checkpoint *checkpoint, enum strand str
 
     if (found != elements.count)
         return error_set(err, STATUS_INVALID, "%s lacks part of the %s of %s", checkpoint->folder,
-                         strand_names[strand], tensor);
+                         array_names[array], tensor);
     return STATUS_OK;
 }

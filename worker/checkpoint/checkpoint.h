@@ -9,7 +9,7 @@
 #define CHECKPOINT_STATE_FILE "state.pb"
 
 /* What there is for each element of a parameter. An optimizer may lack the moments. */
-enum strand { STRAND_WEIGHTS, STRAND_FIRST_MOMENT, STRAND_SECOND_MOMENT, STRAND_COUNT };
+enum state_array { STATE_WEIGHTS, STATE_FIRST_MOMENT, STATE_SECOND_MOMENT, STATE_ARRAY_COUNT };
 
 /* A zeroed one is closed. */
 struct checkpoint {
@@ -31,8 +31,8 @@ enum status checkpoint_open_newest(const char *path, struct checkpoint *out, str
 void checkpoint_close(struct checkpoint *checkpoint);
 
 /* Copies some of a tensor's elements, or fails if any of them is missing. */
-enum status checkpoint_read(const struct checkpoint *checkpoint, enum strand strand, const char *tensor,
+enum status checkpoint_read(const struct checkpoint *checkpoint, enum state_array array, const char *tensor,
                             struct range elements, float *out, struct error *err);
 
 /* What a shard's file calls the part of a tensor that begins at `first`. The caller frees it. */
-char *checkpoint_part_name(enum strand strand, const char *tensor, size_t first);
+char *checkpoint_part_name(enum state_array array, const char *tensor, size_t first);

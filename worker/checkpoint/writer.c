@@ -17,7 +17,7 @@
 
 enum { MOST_KEPT_BYTES = 64 << 20, PIECE_BYTES = 8 << 20 };
 
-bool roster_shares_folder(const Roster *roster)
+bool roster_shares_folder(const Members *roster)
 {
     return *roster->folder && output_has_claim(roster->folder, roster->claim);
 }

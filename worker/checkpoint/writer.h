@@ -17,12 +17,12 @@ struct writer {
      */
     CheckpointPart part; /* the step, the generation and the count of parts */
     size_t rank;
-    const Roster *roster;
+    const Members *roster;
     struct text shard, state; /* `state` is empty on all ranks but one */
 };
 
 /* Whether this node has the job's own folder of checkpoints. Otherwise they go by way of the scheduler. */
-bool roster_shares_folder(const Roster *roster);
+bool roster_shares_folder(const Members *roster);
 
 void writer_start(struct writer *writer);
 void writer_wait(struct writer *writer);

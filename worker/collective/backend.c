@@ -82,7 +82,7 @@ enum status signature_check(const struct signature *ours, int rank, const struct
     return STATUS_UNANIMOUS;
 }
 
-enum status parcel_check(const struct parcel *receive, int rank, size_t bytes_sent, struct error *err)
+enum status p2p_op_check(const struct p2p_op *receive, int rank, size_t bytes_sent, struct error *err)
 {
     if (receive->bytes == bytes_sent)
         return STATUS_OK;

@@ -46,7 +46,7 @@ void signature_make(struct signature *signature, const struct operation *operati
 /* Names both ranks and what each asked for, if they differ. */
 enum status signature_check(const struct signature *ours, int rank, const struct signature *theirs, int peer,
                             struct error *err);
-enum status parcel_check(const struct parcel *receive, int rank, size_t bytes_sent, struct error *err);
+enum status p2p_op_check(const struct p2p_op *receive, int rank, size_t bytes_sent, struct error *err);
 
 /* out = the sum of the sources, in their order. `out` may be one of them. Halves are rounded once, at the
  * end. */

@@ -29,7 +29,7 @@ enum item_type { ITEM_BYTE = 1, ITEM_HALF = 2, ITEM_FLOAT = 4, ITEM_DOUBLE = 8 /
 enum { NOBODY = -1 };
 
 /* One half of an exchange, which sends and receives at once so that a ring cannot deadlock. */
-struct parcel {
+struct p2p_op {
     int peer; /* another rank, or NOBODY */
     void *buffer;
     size_t bytes;
@@ -41,7 +41,7 @@ struct operation {
     void *buffer;
     size_t count; /* of one part, where the buffer has parts */
     int root;
-    struct parcel send, receive;
+    struct p2p_op send, receive;
     uint32_t half_type; /* of ITEM_HALFs that are summed: TROUPE_BFLOAT16 or TROUPE_FLOAT16 */
     bool is_on_host;    /* its buffers are not the device's. Only collective_run takes such an operation. */
 

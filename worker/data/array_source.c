@@ -127,7 +127,7 @@ static bool open_part(struct array *array, const SourceSpec *spec, const char *k
         status = error_wrap(&err, STATUS_INVALID, "%s", path);
 
     if (status != STATUS_OK)
-        source_blame(request, key, choice.role, &err);
+        source_report(request, key, choice.role, &err);
     else if (!array->contents.is_copy)
         stamps_add(request->mapped, path);
     return status == STATUS_OK;
@@ -140,8 +140,8 @@ struct source *source_open_arrays(const SourceSpec *spec, const char *key,
     bool good = open_part(&arrays->x, spec, key, false, request);
     good &= !*spec->y || open_part(&arrays->y, spec, key, true, request);
     if (good && *spec->y && arrays->x.rows != arrays->y.rows) {
-        faults_add(request->faults, key, "%s has %zu samples, but %s has %zu", spec->x, arrays->x.rows,
-                   spec->y, arrays->y.rows);
+        diagnostics_add(request->diagnostics, key, "%s has %zu samples, but %s has %zu", spec->x,
+                        arrays->x.rows, spec->y, arrays->y.rows);
         good = false;
     }
     if (!good) {

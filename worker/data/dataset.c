@@ -20,11 +20,11 @@ size_t order_sample(struct order order, size_t position)
            (order.is_shuffled ? random_permute(order.key, position, order.lane.count) : position);
 }
 
-void source_blame(const struct source_request *request, const char *key, const char *part,
-                  const struct error *err)
+void source_report(const struct source_request *request, const char *key, const char *part,
+                   const struct error *err)
 {
     char *inner = strcmp(key, JOB_INPUT_KEY) == 0 ? string_copy(key) : string_format("%s.%s", key, part);
-    faults_add(request->faults, inner, "%s", err->message);
+    diagnostics_add(request->diagnostics, inner, "%s", err->message);
     free(inner);
 }
 
@@ -33,9 +33,9 @@ static struct source *open_source(const SourceSpec *spec, const char *key,
 {
     bool has_tokens = *spec->text || *spec->tokens;
     if (request->format && request->format->is_sequence != has_tokens) {
-        faults_add(request->faults, key,
-                   has_tokens ? "the model takes numbers, from {x, y} or {csv, label}, and not tokens"
-                              : "the model takes tokens, from {text} or {tokens}");
+        diagnostics_add(request->diagnostics, key,
+                        has_tokens ? "the model takes numbers, from {x, y} or {csv, label}, and not tokens"
+                                   : "the model takes tokens, from {text} or {tokens}");
         return NULL;
     }
     return (has_tokens   ? source_open_tokens
@@ -46,7 +46,8 @@ static struct source *open_source(const SourceSpec *spec, const char *key,
 static void add_source(struct dataset *dataset, const SourceSpec *spec, const char *key,
                        const struct source_request *request)
 {
-    struct source *source = faults_touch(request->faults, key) ? NULL : open_source(spec, key, request);
+    struct source *source =
+        diagnostics_cover(request->diagnostics, key) ? NULL : open_source(spec, key, request);
     if (source) {
         dataset->samples += source->samples;
         dataset->ends[dataset->source_count] = dataset->samples;
@@ -76,9 +77,11 @@ void dataset_open(struct dataset *dataset, SourceSpec *const *specs, size_t coun
         dataset->lanes[lane] = (struct range){first, dataset->samples - first};
     }
 
-    if (count > 0 && request->format && dataset->samples == 0 && !faults_touch(request->faults, key))
-        faults_add(request->faults, key, "%s has no samples%s", job_source_path(specs[0]),
-                   dataset->format.is_sequence ? ": one takes a token more than the model's context" : "");
+    if (count > 0 && request->format && dataset->samples == 0 &&
+        !diagnostics_cover(request->diagnostics, key))
+        diagnostics_add(request->diagnostics, key, "%s has no samples%s", job_source_path(specs[0]),
+                        dataset->format.is_sequence ? ": one takes a token more than the model's context"
+                                                    : "");
     tables_finish(specs, count, key, request);
 }
 

@@ -1,7 +1,7 @@
 /* The data seam: a count of samples, and any of them by index. */
 #pragma once
 
-#include "rpc/job/faults.h"
+#include "rpc/job/diagnostics.h"
 #include "rpc/proto/job.pb-c.h"
 #include "worker/data/array.h"
 #include "worker/data/stamps.h"
@@ -41,7 +41,7 @@ struct source_request {
     const struct sample_format *format; /* NULL if the model is at fault: check only the files themselves */
     bool scan;                          /* also look for bad values now, and not only as they are read */
     bool is_training;
-    struct faults *faults;
+    struct diagnostics *diagnostics;
     const TableSpec *table;
     struct schema *schema;     /* that the tables of a job share; it outlives them */
     struct stamps *mapped;     /* gets the files that stay mapped */
@@ -61,5 +61,5 @@ void tables_prepare(SourceSpec *const *specs, size_t count, const char *key, str
 void tables_finish(SourceSpec *const *specs, size_t count, const char *key, struct source_request *request);
 
 /* For the sources themselves. */
-void source_blame(const struct source_request *request, const char *key, const char *part,
-                  const struct error *err);
+void source_report(const struct source_request *request, const char *key, const char *part,
+                   const struct error *err);

@@ -42,7 +42,7 @@ static bool is_done(void *context)
 {
     const struct service *service = context;
     const struct agent *agent = &service->agent;
-    bool is_alone = !agent->line || (service->leave_number && !line_is_up(agent->line));
+    bool is_alone = !agent->line || (service->leave_number && !reliable_stream_is_up(agent->line));
     for (const struct tenant *tenant = agent->tenants; tenant; tenant = tenant->next)
         if (tenant->child || !is_alone)
             return false;
@@ -52,7 +52,7 @@ static bool is_done(void *context)
 /* The scheduler learns of it as of a node that is lost. */
 static void close_down(struct service *service, bool has_grace)
 {
-    line_close(service->agent.line);
+    reliable_stream_close(service->agent.line);
     service->agent.line = NULL;
     service->has_closed_down = true;
     for (struct tenant *tenant = service->agent.tenants; tenant; tenant = tenant->next)
@@ -67,7 +67,7 @@ static void end_handover(void *context)
     bool is_saving = false;
     for (const struct tenant *tenant = agent->tenants; tenant; tenant = tenant->next)
         is_saving |= tenant->state == TENANT_DEPARTING || (tenant->child && tenant->child->told_to_stop);
-    if (is_saving && agent->line && line_is_up(agent->line))
+    if (is_saving && agent->line && reliable_stream_is_up(agent->line))
         timer_start(agent->loop, &service->handover, HEARTBEAT_MS, end_handover, service);
     else
         close_down(service, true);
@@ -78,7 +78,7 @@ static void leave(struct service *service)
     struct agent *agent = &service->agent;
     if (agent->settings->is_private || !agent->line || service->leave_number) {
         close_down(service, false);
-    } else if (!line_is_up(agent->line)) {
+    } else if (!reliable_stream_is_up(agent->line)) {
         close_down(service, true);
     } else {
         struct text packed = {0};
@@ -86,7 +86,7 @@ static void leave(struct service *service)
         report.kind_case = NODE_REPORT__KIND_IS_LEAVING;
         report.is_leaving = true;
         message_pack(&report, &packed);
-        service->leave_number = line_send(agent->line, &packed);
+        service->leave_number = reliable_stream_send(agent->line, &packed);
         timer_start(agent->loop, &service->handover, HANDOVER_MS, end_handover, service);
         SAY(service, "leaving once the workers have handed over; a second signal kills them\n");
     }
@@ -158,7 +158,7 @@ static void take_order(void *context, const void *message)
                         order->stop->grace_ms);
     } else if (order->acknowledged > service->acknowledged) {
         service->acknowledged = order->acknowledged;
-        line_acknowledge(agent->line, order->acknowledged);
+        reliable_stream_acknowledge(agent->line, order->acknowledged);
         tenants_forget(agent, order->acknowledged);
         tenants_advance(agent);
     }
@@ -216,7 +216,7 @@ static void beat(void *context)
     struct service *service = context;
     struct agent *agent = &service->agent;
     if (agent->line)
-        line_try(agent->line, &(NodeReport)NODE_REPORT__INIT);
+        reliable_stream_try(agent->line, &(NodeReport)NODE_REPORT__INIT);
     tenants_advance(agent);
     tenants_sweep(agent, DIR_IDLE_MS);
     timer_start(agent->loop, &service->heart, HEARTBEAT_MS, beat, service);
@@ -237,18 +237,18 @@ static void serve(struct service *service)
     if (service->has_closed_down)
         return;
 
-    struct line_settings settings = {"Node",
-                                     is_private ? 0 : FIRST_PATIENCE_MS,
-                                     is_private ? 0 : INT64_MAX,
-                                     greet,
-                                     take_order,
-                                     note_break,
-                                     lose_line,
-                                     service};
-    agent->line = line_open(agent->loop, &agent->settings->contact, &settings);
+    struct reliable_stream_settings settings = {"Node",
+                                                is_private ? 0 : FIRST_PATIENCE_MS,
+                                                is_private ? 0 : INT64_MAX,
+                                                greet,
+                                                take_order,
+                                                note_break,
+                                                lose_line,
+                                                service};
+    agent->line = reliable_stream_open(agent->loop, &agent->settings->contact, &settings);
     beat(service);
     loop_await(agent->loop, is_done, service, LOOP_FOR_EVER);
-    line_close(agent->line);
+    reliable_stream_close(agent->line);
 }
 
 static enum status open_work(struct service *service, struct error *err)

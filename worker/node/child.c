@@ -86,7 +86,7 @@ enum status child_spawn(struct loop *loop, const struct agent_settings *node, co
     enum status status = open_pipe(&child->outputs[0], &theirs[0], err);
     if (status == STATUS_OK)
         status = is_command ? open_pipe(&child->outputs[1], &theirs[1], err)
-                            : whereabouts_create(&theirs[1], &child->whereabouts, err);
+                            : crash_context_create(&theirs[1], &child->crash_context, err);
     if (status == STATUS_OK) {
         status = launch(node, child,
                         (struct launch){.output = theirs[0],
@@ -137,8 +137,8 @@ void child_stop(struct child *child, int signal, int64_t grace_ms)
     bool may_be_passed = signal == SIGINT || signal == SIGHUP || signal == SIGQUIT || signal == SIGUSR1;
     if (!child->told_to_stop || clock_milliseconds() + grace_ms < child->grace.due)
         timer_start(child->loop, &child->grace, grace_ms, kill_all, child);
-    if (child->whereabouts)
-        child->whereabouts->is_told_to_stop = true;
+    if (child->crash_context)
+        child->crash_context->is_told_to_stop = true;
     if (!child->told_to_stop && grace_ms > 0 && child->order->n_command > 0)
         child_signal(child, may_be_passed ? signal : SIGTERM);
     else if (!child->told_to_stop && grace_ms > 0)
@@ -159,12 +159,12 @@ static void describe_fault(const struct child *child, int wait_status, struct te
 
     /* Whatever the process was doing when such a signal came is no clue. */
     bool came_from_outside = caught == SIGKILL || caught == SIGTERM || caught == SIGINT || caught == SIGHUP;
-    if (child->whereabouts && !came_from_outside)
-        whereabouts_describe(child->whereabouts, fault);
-    if (caught == SIGSEGV && child->order->gpus && child->whereabouts &&
-        strncmp(child->whereabouts->who, "model", 5) == 0)
+    if (child->crash_context && !came_from_outside)
+        crash_context_describe(child->crash_context, fault);
+    if (caught == SIGSEGV && child->order->gpus && child->crash_context &&
+        strncmp(child->crash_context->who, "model", 5) == 0)
         text_printf(fault, "; a model that touches its matrices' data from host code needs device: cpu");
-    if (caught == SIGBUS && child->whereabouts)
+    if (caught == SIGBUS && child->crash_context)
         text_printf(fault, "; that happens when a data file is cut short or saved again while it is in use");
 }
 
@@ -196,7 +196,7 @@ void child_destroy(struct child *child)
 
     timer_stop(child->loop, &child->grace);
     timer_stop(child->loop, &child->linger);
-    whereabouts_release(child->whereabouts);
+    crash_context_release(child->crash_context);
     pages_unmap(child->ward, sizeof *child->ward);
     free(child);
 }

@@ -1,8 +1,8 @@
 /* One worker's process, with its keeper and its output. */
 #pragma once
 
+#include "base/crash_context.h"
 #include "base/process.h"
-#include "base/whereabouts.h"
 #include "rpc/proto/scheduler.pb-c.h"
 #include "rpc/transport/loop.h"
 #include "worker/node/agent.h"
@@ -14,7 +14,7 @@ struct child {
     struct working_dir *dir;
     pid_t keeper;
     struct ward *ward;
-    struct whereabouts *whereabouts;
+    struct crash_context *crash_context;
     int outputs[2]; /* non-blocking, and the caller's to close; only a command has the second, for its stderr
                      */
     bool told_to_stop, killed;

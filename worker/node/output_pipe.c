@@ -30,7 +30,7 @@ static void send_text(const struct output_pipe *pipe, const char *text, size_t l
         struct text packed = {0};
         output.text = (ProtobufCBinaryData){size_min(PIECE_BYTES, length - done), (uint8_t *)text + done};
         message_pack(&report, &packed);
-        line_send(*pipe->line, &packed);
+        reliable_stream_send(*pipe->line, &packed);
     }
 }
 
@@ -53,7 +53,7 @@ static void send_held(struct output_pipe *pipe)
 
 static bool is_up(const struct output_pipe *pipe)
 {
-    return *pipe->line && line_is_up(*pipe->line);
+    return *pipe->line && reliable_stream_is_up(*pipe->line);
 }
 
 static void take(struct output_pipe *pipe, const char *text, size_t length)
@@ -91,7 +91,7 @@ static size_t read_some(struct output_pipe *pipe)
 
 static bool is_congested(const struct output_pipe *pipe)
 {
-    return is_up(pipe) && line_backlog(*pipe->line) >= IN_FLIGHT_BYTES;
+    return is_up(pipe) && reliable_stream_backlog(*pipe->line) >= IN_FLIGHT_BYTES;
 }
 
 /* Each worker is let to print some whenever there is room, so none is starved by another. */

@@ -4,11 +4,11 @@
 #pragma once
 
 #include "rpc/proto/scheduler.pb-c.h"
-#include "rpc/transport/line.h"
+#include "rpc/transport/reliable_stream.h"
 
 struct output_pipe {
     struct loop *loop;
-    struct line *const *line; /* the agent's, which may become NULL */
+    struct reliable_stream *const *line; /* the agent's, which may become NULL */
     ActorId *actor;
     bool is_stderr;
     int fd; /* non-blocking; -1 if there is none, or once it has ended */

@@ -15,7 +15,7 @@ static uint64_t report(struct tenant *tenant, NodeReport *message)
     struct text packed = {0};
     message->actor = tenant->order->actor;
     message_pack(message, &packed);
-    uint64_t number = tenant->agent->line ? line_send(tenant->agent->line, &packed) : UINT64_MAX;
+    uint64_t number = tenant->agent->line ? reliable_stream_send(tenant->agent->line, &packed) : UINT64_MAX;
     text_free(&packed);
     return number;
 }

@@ -22,7 +22,7 @@ struct tenant {
 struct agent {
     const struct agent_settings *settings;
     struct loop *loop;
-    struct line *line; /* NULL once we are closing down */
+    struct reliable_stream *line; /* NULL once we are closing down */
     struct tenant *tenants;
     struct dir_settings dir_settings; /* without a work folder if the scheduler is private */
     struct working_dir *dirs;

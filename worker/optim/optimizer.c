@@ -40,53 +40,53 @@ void optimizer_free(struct optimizer *optimizer)
     *optimizer = (struct optimizer){0};
 }
 
-static struct update_rule rule_of(const JobSpec *job, const struct tuning *tuning,
+static struct update_rule rule_of(const JobSpec *job, const struct param_group *param_group,
                                   const struct update *update)
 {
     double limit = job->trainer->clip_grad_norm;
     float clipping = limit > 0 ? (float)fmin(1, limit / (update->norm + 1e-6)) : 1; /* as clip_grad_norm_ */
-    bool has_momentum = job->optimizer->momentum > 0 && tuning->momentum > 0;
+    bool has_momentum = job->optimizer->momentum > 0 && param_group->momentum > 0;
     return (struct update_rule){
         .kind = is_adam(job->optimizer) ? UPDATE_ADAM
                 : !has_momentum         ? UPDATE_SGD
-                : tuning->nesterov      ? UPDATE_NESTEROV
+                : param_group->nesterov ? UPDATE_NESTEROV
                                         : UPDATE_MOMENTUM,
         .scale = clipping / (float)update->loss_scale,
         .clamp = job->trainer->clip_grad_value > 0 ? (float)job->trainer->clip_grad_value : INFINITY,
-        .momentum = (float)tuning->momentum,
-        .one_minus_beta1 = (float)(1 - tuning->beta1),
-        .beta2 = (float)tuning->beta2,
-        .one_minus_beta2 = (float)(1 - tuning->beta2),
-        .eps = (float)tuning->eps,
+        .momentum = (float)param_group->momentum,
+        .one_minus_beta1 = (float)(1 - param_group->beta1),
+        .beta2 = (float)param_group->beta2,
+        .one_minus_beta2 = (float)(1 - param_group->beta2),
+        .eps = (float)param_group->eps,
     };
 }
 
 static struct update_span span_of(const struct optimizer_part *part, enum update_kind kind,
-                                  const struct tuning *tuning, const struct update *update)
+                                  const struct param_group *param_group, const struct update *update)
 {
     struct update_span span = part->span;
-    double rate = update->rate * tuning->rate_factor, decay = part->decays ? tuning->decay : 0;
-    span.l2 = tuning->decouples_decay ? 0 : (float)decay;
-    span.shrink = tuning->decouples_decay ? (float)(1 - rate * decay) : 1;
+    double rate = update->rate * param_group->rate_factor, decay = part->decays ? param_group->decay : 0;
+    span.l2 = param_group->decouples_decay ? 0 : (float)decay;
+    span.shrink = param_group->decouples_decay ? (float)(1 - rate * decay) : 1;
     span.rate = (float)rate;
 
     if (kind == UPDATE_ADAM) {
         double steps = (double)update->steps[part->tensor];
-        span.rate = (float)(rate / (1 - pow(tuning->beta1, steps)));
-        span.correction = (float)(1 / sqrt(1 - pow(tuning->beta2, steps)));
+        span.rate = (float)(rate / (1 - pow(param_group->beta1, steps)));
+        span.correction = (float)(1 / sqrt(1 - pow(param_group->beta2, steps)));
     }
     return span;
 }
 
-static void step_group(struct optimizer *optimizer, size_t group, const struct tuning *tuning,
+static void step_group(struct optimizer *optimizer, size_t group, const struct param_group *param_group,
                        const struct update *update)
 {
-    struct update_rule rule = rule_of(optimizer->job, tuning, update);
+    struct update_rule rule = rule_of(optimizer->job, param_group, update);
     size_t count = 0;
     for (const struct optimizer_part *part = optimizer->parts; part < optimizer->parts + optimizer->count;
          part++)
         if (part->group == group && update->users[part->tensor] > 0)
-            optimizer->spans[count++] = span_of(part, rule.kind, tuning, update);
+            optimizer->spans[count++] = span_of(part, rule.kind, param_group, update);
     optimizer->device->ops->update(optimizer->device, &rule, optimizer->spans, count);
 }
 
@@ -95,8 +95,8 @@ void optimizer_step(struct optimizer *optimizer, const struct update *update)
     const OptimizerSpec *spec = optimizer->job->optimizer;
     if (update->group_count == 0)
         step_group(optimizer, 0,
-                   &(struct tuning){1, spec->betas[0], spec->betas[1], spec->eps, spec->weight_decay,
-                                    strcmp(spec->name, "adamw") == 0, spec->momentum, spec->nesterov},
+                   &(struct param_group){1, spec->betas[0], spec->betas[1], spec->eps, spec->weight_decay,
+                                         strcmp(spec->name, "adamw") == 0, spec->momentum, spec->nesterov},
                    update);
     for (size_t group = 0; group < update->group_count; group++)
         step_group(optimizer, group, &update->groups[group], update);

@@ -6,7 +6,7 @@
 #include "worker/device/device.h"
 
 /* The settings of one group of parameters. Only doubles, since it travels as an array of them. */
-struct tuning {
+struct param_group {
     double rate_factor;
     double beta1, beta2, eps;
     double decay, decouples_decay;
@@ -30,11 +30,11 @@ struct optimizer {
 
 /* One step, as all workers see it. */
 struct update {
-    double rate, norm;           /* `norm` is that of the whole gradient, which it clips by */
-    double loss_scale;           /* that the gradient, but not its norm, has been multiplied by */
-    const double *users;         /* by tensor; one that has none is skipped, with its decay */
-    const int64_t *steps;        /* by tensor: its updates, this one included */
-    const struct tuning *groups; /* with none, all parameters follow the job */
+    double rate, norm;                /* `norm` is that of the whole gradient, which it clips by */
+    double loss_scale;                /* that the gradient, but not its norm, has been multiplied by */
+    const double *users;              /* by tensor; one that has none is skipped, with its decay */
+    const int64_t *steps;             /* by tensor: its updates, this one included */
+    const struct param_group *groups; /* with none, all parameters follow the job */
     size_t group_count;
 };
 

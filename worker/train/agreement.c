@@ -7,8 +7,8 @@
 enum status trainer_vote(struct trainer *trainer, struct error *err)
 {
     struct vote *vote = &trainer->station->vote;
-    vote->cast->pauses = trainer->summons.pause;
-    vote->cast->interrupts = trainer->summons.interrupt;
+    vote->cast->pauses = trainer->stop_request.pause;
+    vote->cast->interrupts = trainer->stop_request.interrupt;
 
     enum status status = vote_hold(vote, err);
     if (status == STATUS_OK) {
@@ -56,7 +56,7 @@ static void grant(struct trainer *trainer, const struct wish *wish)
     record.kind_case = RECORD__KIND_METRIC;
     record.metric = &metric;
     trainer_record(trainer, &record);
-    course_set_figure(trainer->course, wish->name, wish->value, wish->step);
+    course_set_metric(trainer->course, wish->name, wish->value, wish->step);
 }
 
 enum status trainer_agree(struct trainer *trainer, int hook, struct error *err)

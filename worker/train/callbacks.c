@@ -73,7 +73,7 @@ static enum status call(struct trainer *trainer, size_t index, int hook, const s
     hooks->plugin = plugin;
     hooks->hook = hook;
     plugin_enter(plugin, hook);
-    return plugin_leave(plugin, hook, &hooks->verdict, invoke(trainer, plugin, hook, extras), err);
+    return plugin_leave(plugin, hook, &hooks->call_result, invoke(trainer, plugin, hook, extras), err);
 }
 
 enum status callback_fire_unnumbered(struct trainer *trainer, size_t index, int hook, struct error *err)
@@ -106,14 +106,14 @@ enum status callbacks_log(struct trainer *trainer, struct error *err)
     const TrainerState *state = trainer->course->state;
     bool is_due = state->step % trainer->workload.job->trainer->log_every == 0;
     struct extras fresh = {0};
-    for (size_t i = 0; i < state->n_figures; i++) {
-        const Figure *figure = state->figures[i];
-        if (figure->tick <= trainer->hooks.logged || figure->tick > trainer->course->ticks ||
-            (figure->is_frequent && !is_due))
+    for (size_t i = 0; i < state->n_metrics; i++) {
+        const Metric *metric = state->metrics[i];
+        if (metric->tick <= trainer->hooks.logged || metric->tick > trainer->course->ticks ||
+            (metric->is_frequent && !is_due))
             continue;
         fresh.values = memory_grow(fresh.values, fresh.count, sizeof *fresh.values);
-        fresh.values[fresh.count] = figure->value;
-        *APPEND(fresh.names, fresh.count) = figure->name;
+        fresh.values[fresh.count] = metric->value;
+        *APPEND(fresh.names, fresh.count) = metric->name;
     }
     trainer->hooks.logged = trainer->course->ticks;
 

@@ -19,8 +19,8 @@ Course *course_create(const struct workload *workload, const TrainerState *store
         stored ? message_copy(stored) : message_create(&trainer_state__descriptor);
     while (state->n_tensor_steps < tensors)
         *MESSAGE_APPEND(state, tensor_steps) = 0;
-    for (size_t i = 0; i < state->n_figures; i++)
-        state->figures[i]->tick = 0;
+    for (size_t i = 0; i < state->n_metrics; i++)
+        state->metrics[i]->tick = 0;
     return course;
 }
 
@@ -101,28 +101,28 @@ double course_rate(const Course *course, const JobSpec *job)
     return course->state->rate_case ? course->state->learning_rate : job->optimizer->lr;
 }
 
-const Figure *course_figure(const Course *course, const char *name)
+const Metric *course_metric(const Course *course, const char *name)
 {
-    for (size_t i = 0; i < course->state->n_figures; i++)
-        if (strcmp(course->state->figures[i]->name, name) == 0)
-            return course->state->figures[i];
+    for (size_t i = 0; i < course->state->n_metrics; i++)
+        if (strcmp(course->state->metrics[i]->name, name) == 0)
+            return course->state->metrics[i];
     return NULL;
 }
 
-Figure *course_set_figure(Course *course, const char *name, double value, int64_t step)
+Metric *course_set_metric(Course *course, const char *name, double value, int64_t step)
 {
-    Figure *figure = (Figure *)course_figure(course, name);
-    if (!figure) {
-        figure = *MESSAGE_APPEND(course->state, figures) = message_create(&figure__descriptor);
-        figure->name = string_copy(name);
-    } else if (figure->step != step) {
-        figure->is_frequent = figure->step == step - 1;
+    Metric *metric = (Metric *)course_metric(course, name);
+    if (!metric) {
+        metric = *MESSAGE_APPEND(course->state, metrics) = message_create(&metric__descriptor);
+        metric->name = string_copy(name);
+    } else if (metric->step != step) {
+        metric->is_frequent = metric->step == step - 1;
     }
 
-    figure->value = value;
-    figure->step = step;
-    figure->tick = course->ticks + 1;
-    return figure;
+    metric->value = value;
+    metric->step = step;
+    metric->tick = course->ticks + 1;
+    return metric;
 }
 
 void course_add_record(Course *course, Record *record)

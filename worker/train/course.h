@@ -45,8 +45,8 @@ size_t course_batch(const Course *course, const struct plan *plan, int64_t step)
 double course_rate(const Course *course, const JobSpec *job);
 
 /* The latest value of a metric; NULL if it has had none. */
-const Figure *course_figure(const Course *course, const char *name);
-Figure *course_set_figure(Course *course, const char *name, double value, int64_t step);
+const Metric *course_metric(const Course *course, const char *name);
+Metric *course_set_metric(Course *course, const char *name, double value, int64_t step);
 
 /* Numbers the record, and keeps a copy until course_forget_records passes it. */
 void course_add_record(Course *course, Record *record);

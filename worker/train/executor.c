@@ -1,8 +1,8 @@
 #include "worker/train/executor.h"
 
 #include "base/clock.h"
+#include "base/crash_context.h"
 #include "base/fault.h"
-#include "base/whereabouts.h"
 #include "rpc/job/job.h"
 #include "rpc/proto/message.h"
 #include "worker/train/facts.h"
@@ -20,11 +20,11 @@ struct executor {
     struct station *next; /* from listen to train */
     struct collective
         *handover; /* with leavers; it lasts until the next listen, in case a peer still reads from it */
-    Roster *roster;
+    Members *roster;
     struct error ending; /* why its latest generation ended */
 
     pthread_mutex_t lock; /* over the rest, against the other thread */
-    Summons summons;
+    StopRequest stop_request;
     uint64_t generation;          /* that it has listened for */
     struct collective *groups[2]; /* of that generation, until they are retired */
     bool is_training;
@@ -36,8 +36,8 @@ struct executor {
 /* With the lock held. */
 static void obey(struct executor *executor)
 {
-    executor->trainer.summons.pause = executor->summons.paused >= executor->generation;
-    if (executor->summons.aborted < executor->generation || executor->aborted_at)
+    executor->trainer.stop_request.pause = executor->stop_request.paused >= executor->generation;
+    if (executor->stop_request.aborted < executor->generation || executor->aborted_at)
         return;
 
     executor->aborted_at = clock_nanoseconds();
@@ -49,24 +49,24 @@ static void obey(struct executor *executor)
 static troupe_status interrupt(void *self, const void *note, size_t size)
 {
     struct executor *executor = self;
-    Summons *summons =
-        note ? message_unpack(&summons__descriptor, (ProtobufCBinaryData){size, (uint8_t *)note}) : NULL;
+    StopRequest *stop_request =
+        note ? message_unpack(&stop_request__descriptor, (ProtobufCBinaryData){size, (uint8_t *)note}) : NULL;
     pthread_mutex_lock(&executor->lock);
-    if (summons) {
-        executor->summons.paused = summons->paused;
-        executor->summons.aborted = summons->aborted;
+    if (stop_request) {
+        executor->stop_request.paused = stop_request->paused;
+        executor->stop_request.aborted = stop_request->aborted;
         obey(executor);
     }
     pthread_mutex_unlock(&executor->lock);
     if (!note)
-        executor->trainer.summons.interrupt = true;
-    message_free(summons);
+        executor->trainer.stop_request.interrupt = true;
+    message_free(stop_request);
     return TROUPE_OK;
 }
 
 /* A worker that waits for its peers is not the one that is stuck, unless it goes on waiting after an abort.
  * Then it ends itself, and is replaced. */
-static void examine(void *self, ActorReport *heartbeat)
+static void watchdog(void *self, ActorReport *heartbeat)
 {
     struct executor *executor = self;
     const struct profile *profile = &executor->trainer.profile;
@@ -94,7 +94,7 @@ static void examine(void *self, ActorReport *heartbeat)
         struct text stuck = {0};
         text_printf(&stuck, "in the phase %s of step %" PRId64 ", for %.0fs", phase_name(phase),
                     profile->step, (double)spent / 1e9);
-        whereabouts_describe(whereabouts_own(), &stuck);
+        crash_context_describe(crash_context_own(), &stuck);
         heartbeat->kind_case = ACTOR_REPORT__KIND_STUCK;
         heartbeat->stuck = stuck.data;
     }
@@ -137,17 +137,17 @@ static enum status unpack(const troupe_request *request, const ProtobufCMessageD
 /* A guest comes first, so that its CUDA libraries are the ones that the process gets. */
 static enum status open_workload(struct workload *workload, const JobSpec *job, struct error *err)
 {
-    struct faults faults = {0};
+    struct diagnostics diagnostics = {0};
     struct cargo cargo = {0};
     if (!job_is_python(job))
-        workload_open(workload, job, false, &faults);
+        workload_open(workload, job, false, &diagnostics);
     else if (guest_open(job, &cargo, err) == STATUS_OK)
-        workload_open_python(workload, job, cargo, &faults);
+        workload_open_python(workload, job, cargo, &diagnostics);
     else
         return STATUS_FAILED;
 
-    enum status status = faults_status(&faults, err);
-    faults_free(&faults);
+    enum status status = diagnostics_status(&diagnostics, err);
+    diagnostics_free(&diagnostics);
     return status;
 }
 
@@ -162,9 +162,9 @@ static enum status load(struct executor *executor, struct error *err)
     trainer->own = course_create(&trainer->workload, NULL);
     facts_gather(&trainer->workload, trainer->own);
     hooks_open(&trainer->hooks);
-    trainer->tunings = memory_new(trainer->workload.cargo.group_count, sizeof *trainer->tunings);
+    trainer->param_groups = memory_new(trainer->workload.cargo.group_count, sizeof *trainer->param_groups);
     scene_attach(trainer);
-    actor_set_examiner(trainer->actor, examine);
+    actor_set_watchdog(trainer->actor, watchdog);
     struct device_settings settings = {(int)job->resources->cpus,
                                        (int)(job->resources->cpus * job->workers->max),
                                        workload_precision(&trainer->workload)};
@@ -182,8 +182,9 @@ static troupe_status prepare(void *self, troupe_request *request)
     return actor_conclude(request, status == STATUS_OK ? load(executor, &err) : status, &err);
 }
 
-static enum status listen_as(struct executor *executor, const Seat *seat, const char *name, size_t world_size,
-                             struct collective **out, ProtobufCBinaryData *address, struct error *err)
+static enum status listen_as(struct executor *executor, const RankAssignment *seat, const char *name,
+                             size_t world_size, struct collective **out, ProtobufCBinaryData *address,
+                             struct error *err)
 {
     const struct backend *backend;
     struct text bytes = {0};
@@ -207,7 +208,8 @@ static void leave_groups(struct executor *executor)
     executor->handover = NULL;
 }
 
-static enum status take_seat(struct executor *executor, Seat *seat, Endpoint *endpoint, struct error *err)
+static enum status take_seat(struct executor *executor, RankAssignment *seat, Endpoint *endpoint,
+                             struct error *err)
 {
     struct trainer *trainer = &executor->trainer;
     leave_groups(executor);
@@ -241,10 +243,11 @@ static troupe_status listen(void *self, troupe_request *request)
     struct executor *executor = self;
     struct error err;
     struct text packed = {0};
-    Seat *seat;
+    RankAssignment *seat;
     Endpoint *endpoint = message_create(&endpoint__descriptor);
     FAULT_POINT("listen");
-    enum status status = unpack(request, &seat__descriptor, executor->trainer.device != NULL, &seat, &err);
+    enum status status =
+        unpack(request, &rank_assignment__descriptor, executor->trainer.device != NULL, &seat, &err);
     if (status == STATUS_OK)
         status = take_seat(executor, seat, endpoint, &err);
 
@@ -256,7 +259,7 @@ static troupe_status listen(void *self, troupe_request *request)
     return actor_conclude(request, status, &err);
 }
 
-static enum status connect_group(struct collective *group, const Roster *roster, bool is_handover,
+static enum status connect_group(struct collective *group, const Members *roster, bool is_handover,
                                  struct error *err)
 {
     struct address *addresses = memory_new(roster->n_endpoints, sizeof *addresses);
@@ -305,7 +308,8 @@ static troupe_status train(void *self, troupe_request *request)
     struct trainer *trainer = &executor->trainer;
     struct error *err = &executor->ending;
     message_free(executor->roster);
-    enum status status = unpack(request, &roster__descriptor, executor->next != NULL, &executor->roster, err);
+    enum status status =
+        unpack(request, &members__descriptor, executor->next != NULL, &executor->roster, err);
     set_training(executor, true);
     if (status == STATUS_OK)
         status = run_generation(executor, err);
@@ -352,7 +356,7 @@ static troupe_status destroy(void *self)
     if (trainer->device)
         trainer->device->ops->close(trainer->device);
     wishes_free(&trainer->hooks.wishes);
-    free(trainer->tunings);
+    free(trainer->param_groups);
     workload_close(&trainer->workload);
 
     void *messages[] = {trainer->course, trainer->own, executor->roster, executor->job};

@@ -1,7 +1,7 @@
 #include "worker/train/gradients.h"
 
 #include "base/memory.h"
-#include "worker/train/traffic.h"
+#include "worker/collective/p2p_batch.h"
 
 #include <stdlib.h>
 
@@ -131,15 +131,15 @@ static enum status sum_by_hand(struct gradients *gradients, const struct bucket 
 {
     size_t world = gradients->layout->world_size, rank = gradients->rank,
            bytes = bucket->share * sizeof(float);
-    struct traffic traffic = {.rank = rank, .world_size = world};
+    struct p2p_batch p2p_batch = {.rank = rank, .world_size = world};
     for (size_t peer = 0; peer < world; peer++) {
         if (peer != rank) {
-            traffic_send(&traffic, peer, memory + peer * bucket->share, bytes);
-            traffic_receive(&traffic, peer, gradients->inbox + peer * bucket->share, bytes);
+            p2p_batch_send(&p2p_batch, peer, memory + peer * bucket->share, bytes);
+            p2p_batch_receive(&p2p_batch, peer, gradients->inbox + peer * bucket->share, bytes);
         }
     }
 
-    enum status status = traffic_run(&traffic, gradients->group, err);
+    enum status status = p2p_batch_run(&p2p_batch, gradients->group, err);
     for (size_t from = 0; status == STATUS_OK && from < world; from++)
         gradients->device->ops->copy(gradients->device, gradients_share(gradients, bucket),
                                      (from == rank ? memory : gradients->inbox) + from * bucket->share,

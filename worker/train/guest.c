@@ -1,8 +1,8 @@
 #include "worker/train/guest.h"
 
+#include "base/crash_context.h"
 #include "base/memory.h"
-#include "base/whereabouts.h"
-#include "plugins/loader/verdict.h"
+#include "plugins/loader/call_result.h"
 
 #include <string.h>
 
@@ -10,12 +10,12 @@ static const struct guest *admitted;
 
 struct visit {
     troupe_call call;
-    struct verdict verdict;
+    struct call_result call_result;
 };
 
 static void fail(troupe_call *call, const char *format, va_list arguments)
 {
-    verdict_vfail(&CONTAINER_OF(call, struct visit, call)->verdict, format, arguments);
+    call_result_vfail(&CONTAINER_OF(call, struct visit, call)->call_result, format, arguments);
 }
 
 void troupe_guest_fail(troupe_call *call, const char *message)
@@ -38,25 +38,26 @@ enum status guest_open(const JobSpec *job, struct cargo *out, struct error *err)
         return error_set(err, STATUS_FAILED, "a Python job needs a Python process");
 
     struct visit visit = {.call = {fail}};
-    whereabouts_enter("Python", "open");
+    crash_context_enter("Python", "open");
     troupe_status returned = admitted->open(&visit.call, job->python->bundle,
                                             strcmp(job->device, "cuda") == 0, (int)job->resources->cpus, out);
-    whereabouts_leave();
-    return verdict_take(&visit.verdict, returned, err);
+    crash_context_leave();
+    return call_result_take(&visit.call_result, returned, err);
 }
 
-enum status guest_tune(const struct cargo *cargo, struct tuning *groups, struct error *err)
+enum status guest_tune(const struct cargo *cargo, struct param_group *groups, struct error *err)
 {
     if (cargo->group_count == 0)
         return STATUS_OK;
     struct visit visit = {.call = {fail}};
-    return verdict_take(&visit.verdict, admitted->tune(&visit.call, groups), err);
+    return call_result_take(&visit.call_result, admitted->tune(&visit.call, groups), err);
 }
 
 enum status guest_list_extras(const struct extra **out, size_t *count, struct error *err)
 {
     *count = 0;
     struct visit visit = {.call = {fail}};
-    return admitted ? verdict_take(&visit.verdict, admitted->list_extras(&visit.call, out, count), err)
-                    : STATUS_OK;
+    return admitted
+               ? call_result_take(&visit.call_result, admitted->list_extras(&visit.call, out, count), err)
+               : STATUS_OK;
 }

@@ -38,7 +38,7 @@ struct guest {
     size_t size; /* of this, a cargo and a scene together */
     troupe_status (*open)(troupe_call *call, const char *bundle, bool is_on_gpu, int threads,
                           struct cargo *out);
-    troupe_status (*tune)(troupe_call *call, struct tuning *groups);
+    troupe_status (*tune)(troupe_call *call, struct param_group *groups);
     troupe_status (*list_extras)(troupe_call *call, const struct extra **out, size_t *count);
 };
 
@@ -87,5 +87,5 @@ GUEST_EXPORT const char *troupe_guest_figure(size_t index, double *value);
 enum status guest_admit(const struct guest *guest, struct error *err);
 
 enum status guest_open(const JobSpec *job, struct cargo *out, struct error *err);
-enum status guest_tune(const struct cargo *cargo, struct tuning *groups, struct error *err);
+enum status guest_tune(const struct cargo *cargo, struct param_group *groups, struct error *err);
 enum status guest_list_extras(const struct extra **out, size_t *count, struct error *err);

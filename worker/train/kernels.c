@@ -12,14 +12,14 @@ static bool fits(struct pass *pass, const char *argument, troupe_matrix matrix, 
     bool has_floats =
         matrix.type == TROUPE_FLOAT32 || ((may_be & NARROW) && matrix.type == pass->plan->precision);
     if (matrix.rows != rows || matrix.columns != columns)
-        verdict_fail(&pass->verdict, "%s is [%zu, %zu], but must be [%zu, %zu]", argument, matrix.rows,
-                     matrix.columns, rows, columns);
+        call_result_fail(&pass->call_result, "%s is [%zu, %zu], but must be [%zu, %zu]", argument,
+                         matrix.rows, matrix.columns, rows, columns);
     else if (is_transposed && !(may_be & TRANSPOSED))
-        verdict_fail(&pass->verdict, "%s cannot be transposed", argument);
+        call_result_fail(&pass->call_result, "%s cannot be transposed", argument);
     else if (!matrix.data || rows == 0 || columns == 0 || !has_floats ||
              matrix.stride < (is_transposed ? rows : columns))
-        verdict_fail(&pass->verdict, "%s is not a matrix of floats", argument);
-    return !pass->verdict.failed;
+        call_result_fail(&pass->call_result, "%s is not a matrix of floats", argument);
+    return !pass->call_result.failed;
 }
 
 static bool is_like(struct pass *pass, const char *argument, troupe_matrix matrix, troupe_matrix other)
@@ -83,7 +83,7 @@ static bool is_embedding(struct pass *pass, const struct embedding *embedding, u
     const struct sample_format *format = format_of(pass);
     size_t width = embedding->out.columns;
     if (!format->is_sequence)
-        verdict_fail(&pass->verdict, "an embedding needs samples of TROUPE_TOKENS");
+        call_result_fail(&pass->call_result, "an embedding needs samples of TROUPE_TOKENS");
     return fits(pass, "the embedding: out", embedding->out, rows_of(pass), width, PLAIN) &&
            fits(pass, "the embedding: table", embedding->table, format->outputs, width, may_be) &&
            fits(pass, "the embedding: positions", embedding->positions, format->inputs, width,
@@ -153,8 +153,8 @@ static bool is_attention(struct pass *pass, const struct attention *attention)
 {
     size_t width = attention->out.columns;
     if (attention->heads == 0 || width % attention->heads != 0)
-        verdict_fail(&pass->verdict, "attention: %zu heads do not divide the width %zu", attention->heads,
-                     width);
+        call_result_fail(&pass->call_result, "attention: %zu heads do not divide the width %zu",
+                         attention->heads, width);
     return fits(pass, "attention: out", attention->out, rows_of(pass), width, PLAIN) &&
            fits(pass, "attention: qkv", attention->qkv, rows_of(pass), 3 * width, PLAIN);
 }
@@ -180,8 +180,8 @@ static void take_loss(troupe_pass *handle, troupe_matrix gradient, troupe_matrix
 {
     struct pass *pass = pass_of(handle);
     if (format_of(pass)->has_classes != of_classes)
-        verdict_fail(&pass->verdict, "this loss needs targets of %s",
-                     of_classes ? "TROUPE_CLASSES" : "TROUPE_VALUES");
+        call_result_fail(&pass->call_result, "this loss needs targets of %s",
+                         of_classes ? "TROUPE_CLASSES" : "TROUPE_VALUES");
     if (!fits(pass, "the loss: outputs", outputs, rows_of(pass), format_of(pass)->outputs, PLAIN) ||
         !is_like(pass, "the loss: gradient", gradient, outputs))
         return;

@@ -2,7 +2,7 @@
 
 #include "base/memory.h"
 #include "base/numbers.h"
-#include "plugins/loader/verdict.h"
+#include "plugins/loader/call_result.h"
 #include "rpc/job/outputs.h"
 
 #include <ctype.h>
@@ -18,7 +18,7 @@ enum { MOST_TENSORS = 1 << 14, MOST_NAME_BYTES = 255 };
 struct drafting {
     troupe_blueprint handle;
     struct model *model;
-    struct verdict verdict;
+    struct call_result call_result;
 };
 
 static struct drafting *drafting_of(troupe_blueprint *handle)
@@ -35,9 +35,9 @@ static void declare_samples(troupe_blueprint *handle, size_t inputs, troupe_targ
 {
     struct drafting *drafting = drafting_of(handle);
     if (!is_width(inputs) || !is_width(outputs) || target < TROUPE_CLASSES || target > TROUPE_TOKENS)
-        verdict_fail(&drafting->verdict,
-                     "troupe_declare_samples needs a kind of target, and 1 to %zu inputs and outputs",
-                     MOST_COLUMNS);
+        call_result_fail(&drafting->call_result,
+                         "troupe_declare_samples needs a kind of target, and 1 to %zu inputs and outputs",
+                         MOST_COLUMNS);
     drafting->model->format =
         (struct sample_format){inputs, outputs, target != TROUPE_VALUES, target == TROUPE_TOKENS};
 }
@@ -54,21 +54,22 @@ static bool is_new_name(const struct model *model, const char *name)
 static troupe_tensor declare_parameter(troupe_blueprint *handle, const char *name, const size_t *shape,
                                        size_t rank, troupe_start start, double scale)
 {
-    struct verdict *verdict = &drafting_of(handle)->verdict;
+    struct call_result *call_result = &drafting_of(handle)->call_result;
     struct model *model = drafting_of(handle)->model;
     size_t count = 0;
     if (!is_new_name(model, name))
-        verdict_fail(verdict,
-                     "the parameter %s needs a name of its own, in up to %d visible ASCII characters",
-                     phrase_quoted(name).string, MOST_NAME_BYTES);
+        call_result_fail(call_result,
+                         "the parameter %s needs a name of its own, in up to %d visible ASCII characters",
+                         phrase_quoted(name).string, MOST_NAME_BYTES);
     else if (rank > MOST_DIMENSIONS || !shape_bytes(shape, rank, 1, &count) || count == 0)
-        verdict_fail(verdict, "the parameter %s needs up to %d dimensions, none of them 0", name,
-                     MOST_DIMENSIONS);
+        call_result_fail(call_result, "the parameter %s needs up to %d dimensions, none of them 0", name,
+                         MOST_DIMENSIONS);
     else if (start < TROUPE_CONSTANT || start > TROUPE_NORMAL || !isfinite(scale))
-        verdict_fail(verdict, "the parameter %s needs a kind of start and a finite scale", name);
+        call_result_fail(call_result, "the parameter %s needs a kind of start and a finite scale", name);
     else if (count > MOST_PARAMETERS - model->parameter_count || model->tensor_count == MOST_TENSORS)
-        verdict_fail(verdict, "%s passes the limit of 2^40 parameters in %d tensors", name, MOST_TENSORS);
-    if (verdict->failed)
+        call_result_fail(call_result, "%s passes the limit of 2^40 parameters in %d tensors", name,
+                         MOST_TENSORS);
+    if (call_result->failed)
         return -1;
 
     struct tensor *tensor = APPEND(model->tensors, model->tensor_count);
@@ -84,7 +85,8 @@ static troupe_buffer declare_buffer(troupe_blueprint *handle, size_t columns)
 {
     struct drafting *drafting = drafting_of(handle);
     if (!is_width(columns))
-        verdict_fail(&drafting->verdict, "a buffer needs 1 to %zu columns, not %zu", MOST_COLUMNS, columns);
+        call_result_fail(&drafting->call_result, "a buffer needs 1 to %zu columns, not %zu", MOST_COLUMNS,
+                         columns);
     *APPEND(drafting->model->buffer_columns, drafting->model->buffer_count) = columns;
     return (troupe_buffer)(drafting->model->buffer_count - 1);
 }
@@ -99,7 +101,7 @@ static struct tensor *declared(troupe_blueprint *handle, troupe_tensor id)
     struct drafting *drafting = drafting_of(handle);
     if (id >= 0 && (size_t)id < drafting->model->tensor_count)
         return &drafting->model->tensors[id];
-    verdict_fail(&drafting->verdict, "no parameter has the number %d", id);
+    call_result_fail(&drafting->call_result, "no parameter has the number %d", id);
     return NULL;
 }
 
@@ -127,7 +129,7 @@ static void declare_file(troupe_blueprint *handle, const char *name, const char 
     struct drafting *drafting = drafting_of(handle);
     struct error err;
     struct model *model = drafting->model;
-    if (!verdict_note(&drafting->verdict, output_check_name(name, &err), &err))
+    if (!call_result_note(&drafting->call_result, output_check_name(name, &err), &err))
         return;
 
     *APPEND(model->files, model->file_count) = (struct model_file){string_copy(name), string_copy(text)};
@@ -137,7 +139,7 @@ static void declare_file(troupe_blueprint *handle, const char *name, const char 
 
 static void fail(troupe_call *call, const char *format, va_list arguments)
 {
-    verdict_vfail(&CONTAINER_OF(call, struct drafting, handle.call)->verdict, format, arguments);
+    call_result_vfail(&CONTAINER_OF(call, struct drafting, handle.call)->call_result, format, arguments);
 }
 
 enum status model_declare(struct model *model, struct error *err)
@@ -152,8 +154,8 @@ enum status model_declare(struct model *model, struct error *err)
     plugin_enter(&model->plugin, TROUPE_ID_declare);
     troupe_status returned = declare(model->plugin.self, &drafting.handle);
     if (returned == TROUPE_OK && (model->format.inputs == 0 || model->tensor_count == 0))
-        verdict_fail(&drafting.verdict, "must declare the samples and at least one parameter");
-    return plugin_leave(&model->plugin, TROUPE_ID_declare, &drafting.verdict, returned, err);
+        call_result_fail(&drafting.call_result, "must declare the samples and at least one parameter");
+    return plugin_leave(&model->plugin, TROUPE_ID_declare, &drafting.call_result, returned, err);
 }
 
 const struct tensor *model_find(const struct model *model, const char *name)

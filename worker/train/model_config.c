@@ -63,13 +63,13 @@ static bool agree(const json_t *a, const json_t *b)
     return json_equal(a, b) || (is_tanh_gelu(a) && is_tanh_gelu(b));
 }
 
-static void blame_field(const char *where, const char *field, const json_t *theirs, const json_t *ours,
-                        struct faults *faults)
+static void report_field(const char *where, const char *field, const json_t *theirs, const json_t *ours,
+                         struct diagnostics *diagnostics)
 {
     const size_t flags = JSON_ENCODE_ANY | JSON_REAL_PRECISION(9);
     char *there = json_dumps(theirs, flags), *here = ours ? json_dumps(ours, flags) : NULL;
-    faults_add(
-        faults, "model.weights",
+    diagnostics_add(
+        diagnostics, "model.weights",
         "%s has %s %.80s, and this model has %.80s; give the model the options that match, or if it has "
         "none for that, train these weights with PyTorch",
         where, field, there, here ? here : "none");
@@ -78,7 +78,7 @@ static void blame_field(const char *where, const char *field, const json_t *thei
 }
 
 /* A file that is not transformers' may say anything, so only its whole numbers are taken for the model's. */
-static void compare(const json_t *ours, json_t *theirs, const char *where, struct faults *faults)
+static void compare(const json_t *ours, json_t *theirs, const char *where, struct diagnostics *diagnostics)
 {
     bool is_transformers = json_object_get(ours, "model_type");
     for (void *at = json_object_iter(theirs); at; at = json_object_iter_next(theirs, at)) {
@@ -90,7 +90,7 @@ static void compare(const json_t *ours, json_t *theirs, const char *where, struc
             is_transformers ? !json_is_null(there) : json_is_integer(here) && json_is_integer(there);
         if (counts &&
             (rule.treatment == REFUSED ? !here : rule.treatment == COMPARED && here && !agree(here, there)))
-            blame_field(where, field, there, here, faults);
+            report_field(where, field, there, here, diagnostics);
     }
 }
 
@@ -111,16 +111,17 @@ static void merge(struct model_file *file, json_t *ours, json_t *theirs)
 }
 
 /* Returns whether it is transformers' configuration, on both sides. */
-static bool adopt_file(struct model_file *file, const struct model_folder *weights, struct faults *faults)
+static bool adopt_file(struct model_file *file, const struct model_folder *weights,
+                       struct diagnostics *diagnostics)
 {
     struct error err;
     char *path = model_folder_sibling(weights, file->name);
     json_t *ours = json_loads(file->text, 0, NULL), *theirs = NULL;
     if (json_is_object(ours) && path_exists(path) && json_read_file(path, &theirs, &err) != STATUS_OK)
-        faults_add(faults, "model.weights", "%s; correct it, or remove it if it is not about these weights",
-                   err.message);
+        diagnostics_add(diagnostics, "model.weights",
+                        "%s; correct it, or remove it if it is not about these weights", err.message);
 
-    compare(ours, theirs, path, faults);
+    compare(ours, theirs, path, diagnostics);
     bool is_transformers = json_object_get(ours, "model_type") && json_object_get(theirs, "model_type");
     if (is_transformers)
         merge(file, ours, theirs);
@@ -131,40 +132,41 @@ static bool adopt_file(struct model_file *file, const struct model_folder *weigh
 }
 
 static void compare_embedded(const struct model *model, const struct model_folder *weights,
-                             struct faults *faults)
+                             struct diagnostics *diagnostics)
 {
     const char *embedded = model_folder_metadata(weights, METADATA_CONFIG);
-    if (!embedded || !model->config || faults_touch(faults, "model.weights"))
+    if (!embedded || !model->config || diagnostics_cover(diagnostics, "model.weights"))
         return;
 
     json_t *ours = json_loads(model->config, 0, NULL), *theirs = json_loads(embedded, 0, NULL);
-    compare(ours, theirs, weights->path, faults);
+    compare(ours, theirs, weights->path, diagnostics);
     json_decref(ours);
     json_decref(theirs);
 }
 
 /* It overrides the token ids of config.json, and has the settings for sampling. */
 static void keep_generation_config(struct model *model, const struct model_folder *weights,
-                                   struct faults *faults)
+                                   struct diagnostics *diagnostics)
 {
     enum { MOST_BYTES = 1 << 20 };
     struct error err;
     struct text text = {0};
     char *path = model_folder_sibling(weights, OUTPUT_GENERATION_CONFIG);
     if (path_exists(path) && file_read(path, MOST_BYTES, &text, &err) != STATUS_OK)
-        faults_add(faults, "model.weights", "%s", err.message);
+        diagnostics_add(diagnostics, "model.weights", "%s", err.message);
     if (text.data)
         *APPEND(model->files, model->file_count) =
             (struct model_file){string_copy(OUTPUT_GENERATION_CONFIG), text.data};
     free(path);
 }
 
-void model_config_adopt(struct model *model, const struct model_folder *weights, struct faults *faults)
+void model_config_adopt(struct model *model, const struct model_folder *weights,
+                        struct diagnostics *diagnostics)
 {
     bool is_transformers = false;
     for (size_t i = 0; i < model->file_count; i++)
-        is_transformers |= adopt_file(&model->files[i], weights, faults);
-    compare_embedded(model, weights, faults);
+        is_transformers |= adopt_file(&model->files[i], weights, diagnostics);
+    compare_embedded(model, weights, diagnostics);
     if (is_transformers)
-        keep_generation_config(model, weights, faults);
+        keep_generation_config(model, weights, diagnostics);
 }

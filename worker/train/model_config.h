@@ -7,4 +7,5 @@
 
 /* Blames model.weights for each field that the model contradicts. The fields that it says nothing of, and the
  * ids of special tokens, go into the model's own files. */
-void model_config_adopt(struct model *model, const struct model_folder *weights, struct faults *faults);
+void model_config_adopt(struct model *model, const struct model_folder *weights,
+                        struct diagnostics *diagnostics);

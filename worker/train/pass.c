@@ -48,7 +48,7 @@ static troupe_matrix get_targets(troupe_pass *handle)
 static bool is_declared(struct pass *pass, int32_t id, size_t count, const char *what)
 {
     if (id < 0 || (size_t)id >= count)
-        verdict_fail(&pass->verdict, "no %s has the number %d", what, id);
+        call_result_fail(&pass->call_result, "no %s has the number %d", what, id);
     return id >= 0 && (size_t)id < count;
 }
 
@@ -84,8 +84,8 @@ static troupe_matrix get_parameter(troupe_pass *handle, troupe_tensor tensor)
 static bool may_touch_gradient(struct pass *pass, troupe_tensor tensor)
 {
     if (!pass->in_backward)
-        verdict_fail(&pass->verdict, "gradients are for backward");
-    return is_declared(pass, tensor, model_of(pass)->tensor_count, "parameter") && !pass->verdict.failed;
+        call_result_fail(&pass->call_result, "gradients are for backward");
+    return is_declared(pass, tensor, model_of(pass)->tensor_count, "parameter") && !pass->call_result.failed;
 }
 
 static troupe_matrix get_gradient(troupe_pass *handle, troupe_tensor tensor)
@@ -95,8 +95,8 @@ static troupe_matrix get_gradient(troupe_pass *handle, troupe_tensor tensor)
     float *data = NULL;
     bool accumulate = false;
     if (!may_touch_gradient(pass, tensor) ||
-        !verdict_note(&pass->verdict,
-                      gradients_acquire(pass->gradients, (size_t)tensor, &data, &accumulate, &err), &err))
+        !call_result_note(&pass->call_result,
+                          gradients_acquire(pass->gradients, (size_t)tensor, &data, &accumulate, &err), &err))
         return matrix_of(NULL, 0, 0);
 
     troupe_matrix gradient = tensor_matrix(pass, tensor, data);
@@ -109,12 +109,12 @@ static void gradient_done(troupe_pass *handle, troupe_tensor tensor)
     struct pass *pass = pass_of(handle);
     struct error err;
     if (may_touch_gradient(pass, tensor))
-        verdict_note(&pass->verdict, gradients_release(pass->gradients, (size_t)tensor, &err), &err);
+        call_result_note(&pass->call_result, gradients_release(pass->gradients, (size_t)tensor, &err), &err);
 }
 
 static void fail(troupe_call *call, const char *format, va_list arguments)
 {
-    verdict_vfail(&CONTAINER_OF(call, struct pass, handle.call)->verdict, format, arguments);
+    call_result_vfail(&CONTAINER_OF(call, struct pass, handle.call)->call_result, format, arguments);
 }
 
 /* The trainer's side */
@@ -187,8 +187,8 @@ static enum status call_model(struct pass *pass, int hook, struct error *err)
     troupe_status returned = ((pass_hook)plugin->table.hooks[hook].function)(plugin->self, &pass->handle);
 
     if (returned == TROUPE_OK && !pass->has_loss)
-        verdict_fail(&pass->verdict, "computed no loss");
-    return plugin_leave(plugin, hook, &pass->verdict, returned, err);
+        call_result_fail(&pass->call_result, "computed no loss");
+    return plugin_leave(plugin, hook, &pass->call_result, returned, err);
 }
 
 enum status pass_forward(struct pass *pass, const struct stint *stint, struct score *scores,

@@ -3,7 +3,7 @@
 #pragma once
 
 #include "base/memory.h"
-#include "plugins/loader/verdict.h"
+#include "plugins/loader/call_result.h"
 #include "worker/train/deal.h"
 #include "worker/train/gradients.h"
 
@@ -32,7 +32,7 @@ struct pass {
     float loss_scale, row_weight;
     troupe_matrix outputs; /* that the model gave its loss. With no `score`, they are left as they were. */
     bool in_backward, has_loss;
-    struct verdict verdict;
+    struct call_result call_result;
 };
 
 /* The caller has set `plan`, `device`, `gradients` and `parameters`. */

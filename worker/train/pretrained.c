@@ -51,18 +51,18 @@ struct matching {
     struct pretrained *weights;
     bool scan;
     struct string_map wanted; /* the names of those that are the model's */
-    struct faults *faults;
+    struct diagnostics *diagnostics;
     size_t fault_count;
 };
 
 /* A file of another model has hundreds of faults. */
-static void blame(struct matching *matching, const char *tensor, const char *what)
+static void report(struct matching *matching, const char *tensor, const char *what)
 {
-    enum { MOST_FAULTS = 8 };
-    if (++matching->fault_count <= MOST_FAULTS)
-        faults_add(matching->faults, "model.weights", "%s: tensor %s %s%s", matching->weights->folder.path,
-                   phrase_quoted(tensor).string, what,
-                   matching->fault_count == MOST_FAULTS ? "; any further faults are left out" : "");
+    enum { MOST_DIAGNOSTICS = 8 };
+    if (++matching->fault_count <= MOST_DIAGNOSTICS)
+        diagnostics_add(matching->diagnostics, "model.weights", "%s: tensor %s %s%s",
+                        matching->weights->folder.path, phrase_quoted(tensor).string, what,
+                        matching->fault_count == MOST_DIAGNOSTICS ? "; any further faults are left out" : "");
 }
 
 static const struct stored_tensor *match(struct matching *matching, const struct tensor *tensor)
@@ -79,7 +79,7 @@ static const struct stored_tensor *match(struct matching *matching, const struct
         is_there = true;
         string_map_put(&matching->wanted, stored->name)->value = matching;
         if (check_stored(tensor, stored, found, matching->scan, &err) != STATUS_OK)
-            blame(matching, stored->name, err.message);
+            report(matching, stored->name, err.message);
         else
             found = stored;
     }
@@ -87,7 +87,7 @@ static const struct stored_tensor *match(struct matching *matching, const struct
     if (!is_there) {
         error_format(&err, "is missing; the model needs the shape %s",
                      phrase_shape(tensor->shape, tensor->rank).string);
-        blame(matching, tensor->name, err.message);
+        report(matching, tensor->name, err.message);
     }
     return found;
 }
@@ -100,30 +100,30 @@ static bool is_ignored(const struct model *model, const char *name)
     return false;
 }
 
-static void blame_strangers(struct matching *matching, const struct safetensors *file,
-                            const struct model *model)
+static void report_unknown_tensors(struct matching *matching, const struct safetensors *file,
+                                   const struct model *model)
 {
     for (size_t i = 0; i < file->count; i++)
         if (!string_map_get(&matching->wanted, file->tensors[i].name) &&
             !is_ignored(model, file->tensors[i].name))
-            blame(matching, file->tensors[i].name, "is not one of the model's");
+            report(matching, file->tensors[i].name, "is not one of the model's");
 }
 
 void pretrained_open(struct pretrained *weights, const char *path, const struct model *model, bool scan,
-                     struct faults *faults)
+                     struct diagnostics *diagnostics)
 {
     struct error err;
     if (model_folder_open(&weights->folder, path, &err) != STATUS_OK) {
-        faults_add(faults, "model.weights", "%s", err.message);
+        diagnostics_add(diagnostics, "model.weights", "%s", err.message);
         return;
     }
 
-    struct matching matching = {weights, scan, .faults = faults};
+    struct matching matching = {weights, scan, .diagnostics = diagnostics};
     weights->stored = memory_new(model->tensor_count, sizeof(struct stored_tensor *));
     for (size_t i = 0; i < model->tensor_count; i++)
         weights->stored[i] = match(&matching, &model->tensors[i]);
     for (size_t i = 0; i < weights->folder.shard_count; i++)
-        blame_strangers(&matching, &weights->folder.shards[i], model);
+        report_unknown_tensors(&matching, &weights->folder.shards[i], model);
     string_map_free(&matching.wanted, NULL);
     pretrained_forget_pages(weights);
 }

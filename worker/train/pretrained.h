@@ -17,7 +17,7 @@ struct pretrained {
 
 /* Blames model.weights. With `scan` it reads every value. */
 void pretrained_open(struct pretrained *weights, const char *path, const struct model *model, bool scan,
-                     struct faults *faults);
+                     struct diagnostics *diagnostics);
 void pretrained_close(struct pretrained *weights);
 
 /* Reads the schema that is in the weights, or with `may_be_beside` in a file beside them, where version 1 has

@@ -14,7 +14,7 @@ static void describe_post(const struct station *station, Endpoint *endpoint)
     if (!station || !station->is_whole)
         return;
 
-    Post *post = *APPEND(endpoint->posts, endpoint->n_posts) = message_create(&post__descriptor);
+    HeldShards *post = *APPEND(endpoint->held, endpoint->n_held) = message_create(&held_shards__descriptor);
     post->generation = station->generation;
     post->rank = (uint32_t)station->rank;
     for (size_t rank = 0; rank < station->plan.world_size; rank++)
@@ -134,11 +134,11 @@ enum status muster_compare(const struct muster *muster, const Course *theirs, si
 /* The course */
 
 /* The one that is furthest; SIZE_MAX if none has any state. */
-static size_t find_donor(const Roster *roster)
+static size_t find_donor(const Members *roster)
 {
     size_t donor = SIZE_MAX;
     for (size_t rank = 0; rank < roster->n_endpoints; rank++)
-        if (roster->endpoints[rank]->n_posts > 0 &&
+        if (roster->endpoints[rank]->n_held > 0 &&
             (donor == SIZE_MAX || roster->endpoints[rank]->ticks > roster->endpoints[donor]->ticks))
             donor = rank;
     return donor;
@@ -156,7 +156,7 @@ static void adopt_course(const struct muster *muster, Course *course)
             station_update(station, course);
     }
 
-    const Roster *roster = muster->roster;
+    const Members *roster = muster->roster;
     if (course->checkpointed == course->state->step && course->updated_in &&
         (roster->n_checkpoints == 0 || roster->checkpoints[0] != course->checkpointed)) {
         course->checkpointed = -1;
@@ -170,15 +170,15 @@ static void adopt_course(const struct muster *muster, Course *course)
 
 static bool is_veteran(const Endpoint *endpoint, const Endpoint *donor)
 {
-    for (size_t i = 0; i < endpoint->n_posts; i++)
-        if (post_is_usable(endpoint->posts[i], endpoint, donor))
+    for (size_t i = 0; i < endpoint->n_held; i++)
+        if (post_is_usable(endpoint->held[i], endpoint, donor))
             return true;
     return false;
 }
 
 /* The worker whose callbacks others take after: one that was cut short in the earliest call, or else the
  * donor. */
-static size_t find_model(const Roster *roster, size_t donor)
+static size_t find_model(const Members *roster, size_t donor)
 {
     size_t model = donor;
     for (size_t rank = 0; rank < roster->n_endpoints; rank++) {
@@ -335,19 +335,19 @@ static enum status commit(const struct muster *muster, struct error *err)
 
 static void announce(struct trainer *trainer, bool is_restored)
 {
-    Formation formation = FORMATION__INIT;
-    formation.generation = trainer->station->generation;
-    formation.step = trainer->course->state->step;
-    formation.is_restored = is_restored;
-    formation.next_record = trainer->course->state->next_record;
-    formation.data = facts_describe_data(trainer->own);
+    GroupReady group_ready = GROUP_READY__INIT;
+    group_ready.generation = trainer->station->generation;
+    group_ready.step = trainer->course->state->step;
+    group_ready.is_restored = is_restored;
+    group_ready.next_record = trainer->course->state->next_record;
+    group_ready.data = facts_describe_data(trainer->own);
 
     ActorReport report = ACTOR_REPORT__INIT;
-    report.kind_case = ACTOR_REPORT__KIND_FORMATION;
-    report.formation = &formation;
+    report.kind_case = ACTOR_REPORT__KIND_GROUP_READY;
+    report.group_ready = &group_ready;
     trainer_replay(trainer);
     actor_report(trainer->actor, &report);
-    free(formation.data);
+    free(group_ready.data);
 }
 
 /* Until training has begun there is nothing worth carrying over. */

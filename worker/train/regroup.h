@@ -7,7 +7,7 @@
 
 struct muster {
     struct trainer *trainer;
-    const Roster *roster;
+    const Members *roster;
     size_t rank;              /* in the roster, where leavers come last */
     struct collective *group; /* of all in the roster */
     struct station *station;  /* of the new generation, not yet open. A leaver's has only its plan. */
@@ -42,7 +42,7 @@ enum status muster_compare(const struct muster *muster, const Course *theirs, si
 /* shards.c */
 
 /* Whether the post's shards are those of the donor's step, or will be once that step's update is applied. */
-bool post_is_usable(const Post *post, const Endpoint *holder, const Endpoint *donor);
+bool post_is_usable(const HeldShards *post, const Endpoint *holder, const Endpoint *donor);
 
 /* False if every copy of some shard is gone. Otherwise the caller calls inheritance_free. */
 bool inheritance_find(const struct muster *muster, const Endpoint *donor, struct inheritance *out);

@@ -38,7 +38,7 @@ static enum status open_own(const struct muster *muster, int64_t step, struct ch
 /* The newest that every worker can read. Leaves `out` closed if there is none. */
 static enum status open_newest(const struct muster *muster, struct checkpoint *out, struct error *err)
 {
-    const Roster *roster = muster->roster;
+    const Members *roster = muster->roster;
     for (size_t i = 0; i < roster->n_checkpoints; i++) {
         enum status status = open_own(muster, roster->checkpoints[i], out, err);
         if (status != STATUS_OK && status != STATUS_INVALID)
@@ -125,10 +125,10 @@ static enum status restore_saved_weights(struct trainer *trainer, const struct c
 
 static enum status forget_everything(struct trainer *trainer, struct error *err)
 {
-    struct faults faults = {0};
+    struct diagnostics diagnostics = {0};
     if (trainer->course) {
         callbacks_abandon(trainer, NULL);
-        workload_renew_callbacks(&trainer->workload, &faults);
+        workload_renew_callbacks(&trainer->workload, &diagnostics);
     }
     hooks_open(&trainer->hooks);
     trainer_drop_formers(trainer);
@@ -137,8 +137,8 @@ static enum status forget_everything(struct trainer *trainer, struct error *err)
     message_free(trainer->course);
     trainer->course = NULL;
 
-    enum status status = faults_status(&faults, err);
-    faults_free(&faults);
+    enum status status = diagnostics_status(&diagnostics, err);
+    diagnostics_free(&diagnostics);
     return status;
 }
 

@@ -58,8 +58,8 @@ void troupe_guest_stint(troupe_pass *pass, struct stint_view *out)
 
 const char *troupe_guest_figure(size_t index, double *value)
 {
-    if (index >= seen->course->state->n_figures)
+    if (index >= seen->course->state->n_metrics)
         return NULL;
-    *value = seen->course->state->figures[index]->value;
-    return seen->course->state->figures[index]->name;
+    *value = seen->course->state->metrics[index]->value;
+    return seen->course->state->metrics[index]->name;
 }

@@ -16,11 +16,11 @@ static struct trainer *trainer_of(troupe_trainer *handle)
     return CONTAINER_OF(handle, struct trainer, hooks.handle);
 }
 
-#define MISUSE(handle, ...) (verdict_fail(&trainer_of(handle)->hooks.verdict, __VA_ARGS__), false)
+#define MISUSE(handle, ...) (call_result_fail(&trainer_of(handle)->hooks.call_result, __VA_ARGS__), false)
 
 static troupe_status outcome(troupe_trainer *handle, enum status status, const struct error *err)
 {
-    return verdict_note(&trainer_of(handle)->hooks.verdict, status, err) ? TROUPE_OK : TROUPE_FAILED;
+    return call_result_note(&trainer_of(handle)->hooks.call_result, status, err) ? TROUPE_OK : TROUPE_FAILED;
 }
 
 /* Reading */
@@ -73,16 +73,16 @@ static size_t get_samples(troupe_trainer *handle)
 
 static bool get_metric(troupe_trainer *handle, const char *name, double *value)
 {
-    const Figure *figure = name ? course_figure(trainer_of(handle)->course, name) : NULL;
-    if (figure && value)
-        *value = figure->value;
-    return figure != NULL;
+    const Metric *metric = name ? course_metric(trainer_of(handle)->course, name) : NULL;
+    if (metric && value)
+        *value = metric->value;
+    return metric != NULL;
 }
 
 static double get_loss(troupe_trainer *handle)
 {
-    const Figure *figure = course_figure(trainer_of(handle)->course, "loss");
-    return figure ? figure->value : NAN;
+    const Metric *metric = course_metric(trainer_of(handle)->course, "loss");
+    return metric ? metric->value : NAN;
 }
 
 static double get_learning_rate(troupe_trainer *handle)
@@ -153,7 +153,7 @@ static struct wish *add_wish(troupe_trainer *handle, const char *function, enum 
 {
     struct hooks *hooks = &trainer_of(handle)->hooks;
     if (is_private(handle))
-        verdict_fail(&hooks->verdict, "this hook may not call %s", function);
+        call_result_fail(&hooks->call_result, "this hook may not call %s", function);
     if (is_private(handle) || hooks->company != COMPANY_ALL)
         return NULL;
 
@@ -166,8 +166,9 @@ static void log_metric(troupe_trainer *handle, const char *name, double value)
 {
     size_t length = name ? strlen(name) : 0;
     if (length == 0 || length > WISH_MOST_NAME_BYTES) {
-        verdict_fail(&trainer_of(handle)->hooks.verdict, "troupe_log needs a name of 1 to %d bytes, not %s",
-                     WISH_MOST_NAME_BYTES, phrase_quoted(name ? name : "").string);
+        call_result_fail(&trainer_of(handle)->hooks.call_result,
+                         "troupe_log needs a name of 1 to %d bytes, not %s", WISH_MOST_NAME_BYTES,
+                         phrase_quoted(name ? name : "").string);
         return;
     }
 
@@ -185,7 +186,7 @@ static void request_checkpoint(troupe_trainer *handle)
 {
     struct hooks *hooks = &trainer_of(handle)->hooks;
     if (hooks->hook == TROUPE_ID_teardown && hooks->company == COMPANY_ALL)
-        verdict_fail(&hooks->verdict, "this hook may not call troupe_request_checkpoint");
+        call_result_fail(&hooks->call_result, "this hook may not call troupe_request_checkpoint");
     else
         add_wish(handle, "troupe_request_checkpoint", WISH_CHECKPOINT, 0);
 }
@@ -194,8 +195,8 @@ static void set_learning_rate(troupe_trainer *handle, double rate)
 {
     struct hooks *hooks = &trainer_of(handle)->hooks;
     if (!(rate >= 0 && isfinite(rate))) {
-        verdict_fail(&hooks->verdict, "troupe_set_learning_rate needs a finite rate of at least 0, not %g",
-                     rate);
+        call_result_fail(&hooks->call_result,
+                         "troupe_set_learning_rate needs a finite rate of at least 0, not %g", rate);
         return;
     }
 
@@ -213,8 +214,8 @@ static troupe_status run_together(troupe_trainer *handle, const char *doing, str
     struct trainer *trainer = trainer_of(handle);
     struct hooks *hooks = &trainer->hooks;
     if (is_private(handle) || hooks->company == COMPANY_NONE)
-        verdict_fail(&hooks->verdict, "this hook may not call %s", doing);
-    if (hooks->verdict.failed)
+        call_result_fail(&hooks->call_result, "this hook may not call %s", doing);
+    if (hooks->call_result.failed)
         return TROUPE_FAILED;
     if (hooks->company == COMPANY_CATCHING_UP)
         return TROUPE_OK;
@@ -320,10 +321,10 @@ static void save_state(troupe_trainer *handle, const void *bytes, size_t size)
 {
     struct hooks *hooks = &trainer_of(handle)->hooks;
     if (hooks->hook != TROUPE_ID_on_save_checkpoint)
-        verdict_fail(&hooks->verdict, "troupe_save_state is for on_save_checkpoint");
+        call_result_fail(&hooks->call_result, "troupe_save_state is for on_save_checkpoint");
     else if (size > MOST_STATE_BYTES - hooks->saved.length)
-        verdict_fail(&hooks->verdict, "its state is over the limit of %s",
-                     phrase_bytes(MOST_STATE_BYTES).string);
+        call_result_fail(&hooks->call_result, "its state is over the limit of %s",
+                         phrase_bytes(MOST_STATE_BYTES).string);
     else
         text_append(&hooks->saved, bytes, size);
 }
@@ -365,7 +366,7 @@ static void save_weights(troupe_trainer *handle, const char *name)
 
 static void fail(troupe_call *call, const char *format, va_list arguments)
 {
-    verdict_vfail(&CONTAINER_OF(call, struct hooks, handle.call)->verdict, format, arguments);
+    call_result_vfail(&CONTAINER_OF(call, struct hooks, handle.call)->call_result, format, arguments);
 }
 
 void hooks_open(struct hooks *hooks)

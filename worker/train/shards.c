@@ -1,12 +1,12 @@
 /* Moves the shards of an earlier generation to their new owners and mirrors. */
 #include "base/memory.h"
+#include "worker/collective/p2p_batch.h"
 #include "worker/train/regroup.h"
-#include "worker/train/traffic.h"
 
 #include <stdlib.h>
 
 /* A worker that voted holds every gradient that it needs, so it can take the step that others took. */
-bool post_is_usable(const Post *post, const Endpoint *holder, const Endpoint *donor)
+bool post_is_usable(const HeldShards *post, const Endpoint *holder, const Endpoint *donor)
 {
     return holder->step == donor->step ||
            (holder->step == donor->step - 1 && post->generation == donor->updated_in);
@@ -32,7 +32,7 @@ static size_t giver_of(const struct inheritance *inheritance, size_t shard, size
     return giver;
 }
 
-static bool try_generation(const struct muster *muster, const Endpoint *donor, const Post *sample,
+static bool try_generation(const struct muster *muster, const Endpoint *donor, const HeldShards *sample,
                            struct inheritance *out)
 {
     out->generation = sample->generation;
@@ -42,10 +42,10 @@ static bool try_generation(const struct muster *muster, const Endpoint *donor, c
         out->ranks[old] = SIZE_MAX;
     for (size_t rank = 0; rank < muster->roster->n_endpoints; rank++) {
         const Endpoint *holder = muster->roster->endpoints[rank];
-        for (size_t i = 0; i < holder->n_posts; i++)
-            if (holder->posts[i]->generation == out->generation &&
-                post_is_usable(holder->posts[i], holder, donor))
-                out->ranks[holder->posts[i]->rank] = rank;
+        for (size_t i = 0; i < holder->n_held; i++)
+            if (holder->held[i]->generation == out->generation &&
+                post_is_usable(holder->held[i], holder, donor))
+                out->ranks[holder->held[i]->rank] = rank;
     }
 
     bool is_complete = true;
@@ -57,12 +57,12 @@ static bool try_generation(const struct muster *muster, const Endpoint *donor, c
 }
 
 /* NULL if there is none older than that. */
-static const Post *newest_post_before(const Roster *roster, uint64_t generation)
+static const HeldShards *newest_post_before(const Members *roster, uint64_t generation)
 {
-    const Post *newest = NULL;
+    const HeldShards *newest = NULL;
     for (size_t rank = 0; rank < roster->n_endpoints; rank++) {
-        for (size_t i = 0; i < roster->endpoints[rank]->n_posts; i++) {
-            const Post *post = roster->endpoints[rank]->posts[i];
+        for (size_t i = 0; i < roster->endpoints[rank]->n_held; i++) {
+            const HeldShards *post = roster->endpoints[rank]->held[i];
             if (post->generation < generation && (!newest || post->generation > newest->generation))
                 newest = post;
         }
@@ -72,7 +72,7 @@ static const Post *newest_post_before(const Roster *roster, uint64_t generation)
 
 bool inheritance_find(const struct muster *muster, const Endpoint *donor, struct inheritance *out)
 {
-    for (const Post *post = newest_post_before(muster->roster, UINT64_MAX); post;
+    for (const HeldShards *post = newest_post_before(muster->roster, UINT64_MAX); post;
          post = newest_post_before(muster->roster, post->generation))
         if (try_generation(muster, donor, post, out))
             return true;
@@ -86,25 +86,25 @@ struct delivery {
 };
 
 static void deliver(const struct delivery *delivery, const struct plan *old, const struct plan *new,
-                    struct traffic *traffic)
+                    struct p2p_batch *p2p_batch)
 {
-    size_t strands = delivery->from ? delivery->from->strand_count : delivery->to->strand_count;
+    size_t arrays = delivery->from ? delivery->from->array_count : delivery->to->array_count;
     for (size_t tensor = 0; tensor < old->workload->model.tensor_count; tensor++) {
         struct range both = range_overlap(plan_part(old, tensor, delivery->old_shard),
                                           plan_part(new, tensor, delivery->new_shard));
-        for (size_t strand = 0; both.count > 0 && strand < strands; strand++) {
+        for (size_t array = 0; both.count > 0 && array < arrays; array++) {
             float *source = delivery->from
-                                ? station_at(delivery->from, delivery->old_shard, strand, tensor, both.first)
+                                ? station_at(delivery->from, delivery->old_shard, array, tensor, both.first)
                                 : NULL;
             float *destination =
-                delivery->to ? station_at(delivery->to, delivery->new_shard, strand, tensor, both.first)
+                delivery->to ? station_at(delivery->to, delivery->new_shard, array, tensor, both.first)
                              : NULL;
             if (source && destination)
                 delivery->to->device->ops->copy(delivery->to->device, destination, source, both.count, false);
             else if (source)
-                traffic_send(traffic, delivery->taker, source, both.count * sizeof(float));
+                p2p_batch_send(p2p_batch, delivery->taker, source, both.count * sizeof(float));
             else
-                traffic_receive(traffic, delivery->giver, destination, both.count * sizeof(float));
+                p2p_batch_receive(p2p_batch, delivery->giver, destination, both.count * sizeof(float));
         }
     }
 }
@@ -113,7 +113,7 @@ enum status shards_move(const struct muster *muster, const struct inheritance *i
                         const struct station *old, struct error *err)
 {
     const struct plan *plan = &muster->station->plan;
-    struct traffic traffic = {.rank = muster->rank, .world_size = muster->roster->n_endpoints};
+    struct p2p_batch p2p_batch = {.rank = muster->rank, .world_size = muster->roster->n_endpoints};
     for (size_t holding = 0; holding < plan->shard_count * plan->copies; holding++) {
         for (size_t shard = 0; shard < inheritance->plan.shard_count; shard++) {
             size_t taker = plan->holders[holding], giver = giver_of(inheritance, shard, taker);
@@ -124,8 +124,8 @@ enum status shards_move(const struct muster *muster, const struct inheritance *i
                                         shard,
                                         holding / plan->copies};
             if (delivery.from || delivery.to)
-                deliver(&delivery, &inheritance->plan, plan, &traffic);
+                deliver(&delivery, &inheritance->plan, plan, &p2p_batch);
         }
     }
-    return traffic_run(&traffic, muster->group, err);
+    return p2p_batch_run(&p2p_batch, muster->group, err);
 }

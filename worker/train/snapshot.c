@@ -10,16 +10,16 @@ static enum status copy_shard(const struct station *station, struct text *out, s
     const struct model *model = &station->plan.workload->model;
     struct stored_tensor *parts = NULL;
     size_t count = 0;
-    for (size_t strand = 0; strand < station->strand_count; strand++) {
+    for (size_t array = 0; array < station->array_count; array++) {
         for (size_t tensor = 0; tensor < model->tensor_count; tensor++) {
             struct range ours = layout_owned(&station->plan.layout, tensor, station->rank);
             if (ours.count > 0)
                 *APPEND(parts, count) = (struct stored_tensor){
-                    .name = checkpoint_part_name(strand, model->tensors[tensor].name, ours.first),
+                    .name = checkpoint_part_name(array, model->tensors[tensor].name, ours.first),
                     .rank = 1,
                     .shape = {ours.count},
                     .count = ours.count,
-                    .data = (void *)station_at(station, plan_own_shard(&station->plan, station->rank), strand,
+                    .data = (void *)station_at(station, plan_own_shard(&station->plan, station->rank), array,
                                                tensor, ours.first),
                 };
         }

@@ -1,7 +1,7 @@
 #include "worker/train/station.h"
 
 #include "base/memory.h"
-#include "worker/train/traffic.h"
+#include "worker/collective/p2p_batch.h"
 
 #include <stdlib.h>
 
@@ -47,13 +47,13 @@ static size_t offset_in(const struct plan *plan, size_t shard, size_t tensor, si
                                 : plan->layout.tensors[tensor].offset + element;
 }
 
-float *station_at(const struct station *station, size_t shard, enum strand strand, size_t tensor,
+float *station_at(const struct station *station, size_t shard, enum state_array array, size_t tensor,
                   size_t element)
 {
-    float *memory = holding_of(station, shard)->strands[strand];
+    float *memory = holding_of(station, shard)->arrays[array];
     if (memory)
         return memory + offset_in(&station->plan, shard, tensor, element);
-    return strand == STRAND_WEIGHTS
+    return array == STATE_WEIGHTS
                ? (float *)station->parameters + station->plan.layout.tensors[tensor].offset + element
                : NULL;
 }
@@ -69,12 +69,12 @@ static void add_parts(struct station *station, const struct holding *holding)
             continue;
 
         struct update_span span = {
-            .parameters = station_at(station, holding->shard, STRAND_WEIGHTS, tensor, part.first),
+            .parameters = station_at(station, holding->shard, STATE_WEIGHTS, tensor, part.first),
             .gradient = holding->gradient
                             ? holding->gradient + offset_in(plan, holding->shard, tensor, part.first)
                             : gradients_summed(station->gradients, tensor, part.first),
-            .first_moment = station_at(station, holding->shard, STRAND_FIRST_MOMENT, tensor, part.first),
-            .second_moment = station_at(station, holding->shard, STRAND_SECOND_MOMENT, tensor, part.first),
+            .first_moment = station_at(station, holding->shard, STATE_FIRST_MOMENT, tensor, part.first),
+            .second_moment = station_at(station, holding->shard, STATE_SECOND_MOMENT, tensor, part.first),
             .count = part.count,
         };
         optimizer_add(&station->optimizer, tensor, groups ? groups[tensor] : 0, model->tensors[tensor].name,
@@ -95,10 +95,10 @@ static enum status add_holding(struct station *station, size_t shard, struct err
     bool copies_weights = is_mirror && !(plan->workload->cargo.model && station->device->ops->is_host);
     enum status status =
         is_mirror ? pool_allocate(&station->pool, bytes, &holding->gradient, err) : STATUS_OK;
-    for (size_t strand = copies_weights || plan->precision != TROUPE_FLOAT32 ? STRAND_WEIGHTS
-                                                                             : STRAND_FIRST_MOMENT;
-         status == STATUS_OK && strand < station->strand_count; strand++)
-        status = pool_allocate(&station->pool, bytes, &holding->strands[strand], err);
+    for (size_t array = copies_weights || plan->precision != TROUPE_FLOAT32 ? STATE_WEIGHTS
+                                                                            : STATE_FIRST_MOMENT;
+         status == STATUS_OK && array < station->array_count; array++)
+        status = pool_allocate(&station->pool, bytes, &holding->arrays[array], err);
     if (status == STATUS_OK)
         add_parts(station, holding);
     return status;
@@ -108,7 +108,7 @@ static enum status open_holdings(struct station *station, struct error *err)
 {
     const JobSpec *job = station->plan.workload->job;
     station->optimizer = (struct optimizer){.job = job, .device = station->device};
-    station->strand_count = STRAND_FIRST_MOMENT + optimizer_moments(job->optimizer);
+    station->array_count = STATE_FIRST_MOMENT + optimizer_moments(job->optimizer);
 
     enum status status = STATUS_OK;
     for (size_t shard = 0; status == STATUS_OK && shard < station->plan.shard_count; shard++)
@@ -180,19 +180,20 @@ enum status station_feed_mirrors(struct station *station, struct error *err)
     if (plan->zero_stage == 0 || plan->copies == 1)
         return STATUS_OK;
 
-    struct traffic traffic = {.rank = station->rank, .world_size = plan->world_size};
+    struct p2p_batch p2p_batch = {.rank = station->rank, .world_size = plan->world_size};
     for (size_t i = 0; i < plan->layout.bucket_count; i++) {
         const struct bucket *bucket = &plan->layout.buckets[i];
         size_t bytes = bucket->share * sizeof(float);
         for (size_t copy = 1; copy < plan->copies; copy++)
-            traffic_send(&traffic, plan->holders[station->rank * plan->copies + copy],
-                         gradients_share(station->gradients, bucket), bytes);
+            p2p_batch_send(&p2p_batch, plan->holders[station->rank * plan->copies + copy],
+                           gradients_share(station->gradients, bucket), bytes);
         for (const struct holding *holding = station->holdings;
              holding < station->holdings + station->holding_count; holding++)
             if (holding->gradient)
-                traffic_receive(&traffic, holding->shard, holding->gradient + bucket->shard_offset, bytes);
+                p2p_batch_receive(&p2p_batch, holding->shard, holding->gradient + bucket->shard_offset,
+                                  bytes);
     }
-    return traffic_run(&traffic, station->group, err);
+    return p2p_batch_run(&p2p_batch, station->group, err);
 }
 
 static void *parameters_at(const struct station *station, size_t offset)
@@ -203,7 +204,7 @@ static void *parameters_at(const struct station *station, size_t offset)
 static void round_masters(struct station *station, size_t to, size_t from, size_t count)
 {
     const float *masters =
-        holding_of(station, plan_own_shard(&station->plan, station->rank))->strands[STRAND_WEIGHTS];
+        holding_of(station, plan_own_shard(&station->plan, station->rank))->arrays[STATE_WEIGHTS];
     if (masters)
         station->device->ops->convert(station->device,
                                       vector_of(parameters_at(station, to), count, station->plan.precision),

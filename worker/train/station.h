@@ -10,7 +10,7 @@
  * sum arrives. So are its weights, if the parameters are floats and can serve. */
 struct holding {
     size_t shard;
-    float *strands[STRAND_COUNT], *gradient;
+    float *arrays[STATE_ARRAY_COUNT], *gradient;
 };
 
 struct station {
@@ -26,7 +26,7 @@ struct station {
     struct gradients *gradients;
     struct pool pool;
     struct holding *holdings;
-    size_t holding_count, strand_count;
+    size_t holding_count, array_count;
     struct optimizer optimizer;
     struct vote vote;
     struct pass pass;
@@ -41,7 +41,7 @@ enum status station_open(struct station *station, struct error *err);
 void station_destroy(struct station *station);
 
 /* Where an element of a shard that it holds lies. The rest of the tensor's part in that shard follows it. */
-float *station_at(const struct station *station, size_t shard, enum strand strand, size_t tensor,
+float *station_at(const struct station *station, size_t shard, enum state_array array, size_t tensor,
                   size_t element);
 
 /* Each owner sends its summed gradient to its mirrors: two sums in different orders would drift apart. */

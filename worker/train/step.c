@@ -123,9 +123,9 @@ static enum status reach_vote(struct trainer *trainer, struct error *err)
     return status == STATUS_OK ? fence(trainer, calls, "the vote", err) : status;
 }
 
-static void set_figure(struct trainer *trainer, const char *name, double value)
+static void set_metric(struct trainer *trainer, const char *name, double value)
 {
-    course_set_figure(trainer->course, name, value, trainer_step_number(trainer))->is_frequent = true;
+    course_set_metric(trainer->course, name, value, trainer_step_number(trainer))->is_frequent = true;
 }
 
 static enum status vote_on_step(struct trainer *trainer, StepRecord *step, struct error *err)
@@ -159,8 +159,8 @@ static enum status vote_on_step(struct trainer *trainer, StepRecord *step, struc
                          "try a lower optimizer.lr, or data.normalize",
                          step->step, isfinite(step->loss) ? "gradient" : "loss");
 
-    set_figure(trainer, "loss", step->loss);
-    set_figure(trainer, "grad_norm", step->grad_norm);
+    set_metric(trainer, "loss", step->loss);
+    set_metric(trainer, "grad_norm", step->grad_norm);
     return STATUS_OK;
 }
 
@@ -181,27 +181,28 @@ static enum status settle_rate(struct trainer *trainer, StepRecord *step, struct
     step->lr = (rate ? rate->value : course_rate(trainer->course, job)) *
                schedule_factor(job->schedule, step->step - 1, trainer->station->plan.total_steps);
     wishes_free(&all);
-    return status == STATUS_OK ? guest_tune(&trainer->workload.cargo, trainer->tunings, err) : status;
+    return status == STATUS_OK ? guest_tune(&trainer->workload.cargo, trainer->param_groups, err) : status;
 }
 
 void station_update(struct station *station, const Course *course)
 {
     optimizer_step(&station->optimizer,
                    &(struct update){course->rate, course->norm, course->loss_scale, course->users,
-                                    course->state->tensor_steps, (const struct tuning *)course->tunings,
-                                    course->n_tunings * sizeof(double) / sizeof(struct tuning)});
+                                    course->state->tensor_steps,
+                                    (const struct param_group *)course->param_groups,
+                                    course->n_param_groups * sizeof(double) / sizeof(struct param_group)});
 }
 
 /* With several groups of parameters, the step reports the first one's rate. */
 static void keep_tunings(struct trainer *trainer, StepRecord *step)
 {
     Course *course = trainer->course;
-    size_t bytes = trainer->workload.cargo.group_count * sizeof *trainer->tunings;
+    size_t bytes = trainer->workload.cargo.group_count * sizeof *trainer->param_groups;
     if (bytes == 0)
         return;
-    course->tunings = memcpy(memory_resize(course->tunings, bytes), trainer->tunings, bytes);
-    course->n_tunings = bytes / sizeof *course->tunings;
-    step->lr *= trainer->tunings[0].rate_factor;
+    course->param_groups = memcpy(memory_resize(course->param_groups, bytes), trainer->param_groups, bytes);
+    course->n_param_groups = bytes / sizeof *course->param_groups;
+    step->lr *= trainer->param_groups[0].rate_factor;
 }
 
 static void commit(struct trainer *trainer, StepRecord *step)
@@ -210,7 +211,7 @@ static void commit(struct trainer *trainer, StepRecord *step)
     course->updated_in = trainer->station->generation;
     course->rate = step->lr;
     keep_tunings(trainer, step);
-    set_figure(trainer, "lr", step->lr);
+    set_metric(trainer, "lr", step->lr);
     course->norm = step->grad_norm;
     course->loss_scale = step->loss_scale;
     bool is_skipped = !isfinite(step->grad_norm);

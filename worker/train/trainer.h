@@ -1,5 +1,5 @@
 /* One worker's training state, and the parts of the loop that share it. Training thread only, but for
- * `summons`. */
+ * `stop_request`. */
 #pragma once
 
 #include "worker/checkpoint/writer.h"
@@ -15,7 +15,7 @@
 /* The callbacks' side of the loop. */
 struct hooks {
     troupe_trainer handle;
-    struct verdict verdict;
+    struct call_result call_result;
     struct wishes wishes;
 
     /* Calls are numbered alike on all workers. One that is done is not made again when its stage is repeated.
@@ -33,7 +33,7 @@ struct hooks {
 };
 
 /* What the workers act on together, at their next vote. Any thread may set these. */
-struct summons {
+struct stop_request {
     atomic_bool pause, interrupt;
 };
 
@@ -41,7 +41,7 @@ struct trainer {
     struct workload workload;
     struct device *device;
     struct actor *actor;
-    struct summons summons;
+    struct stop_request stop_request;
 
     struct station *station; /* NULL until the first group has formed */
     Course *course;
@@ -50,7 +50,7 @@ struct trainer {
     size_t former_count;
     bool is_pausing, is_interrupted; /* as the latest vote had it */
 
-    struct tuning *tunings; /* of the guest's groups, for the step under way */
+    struct param_group *param_groups; /* of the guest's groups, for the step under way */
     struct hooks hooks;
     struct writer writer;
     struct profile profile;

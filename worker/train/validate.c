@@ -18,7 +18,8 @@ static enum status score_batch(struct trainer *trainer, size_t batch, struct err
     enum status status = collective_wait(station->group, 0, err); /* notices an abort */
     if (status == STATUS_OK)
         status = callbacks_fire(trainer, TROUPE_ID_on_validation_batch_start, err);
-    for (size_t i = 0; status == STATUS_OK && i < station->deal.count && !trainer->summons.interrupt; i++) {
+    for (size_t i = 0; status == STATUS_OK && i < station->deal.count && !trainer->stop_request.interrupt;
+         i++) {
         const struct stint *stint = &station->deal.stints[i];
         profile_enter(&trainer->profile, PHASE_VALIDATION);
         pass_load(&station->pass, data, (struct order){.lane = data->lanes[0]}, stint->positions);
@@ -53,11 +54,11 @@ static void record_result(struct trainer *trainer, const struct totals *totals)
     validation.samples = (int64_t)totals->samples;
     double rows = totals->samples * (double)sample_rows(&trainer->workload.model.format);
     validation.val_loss = totals->score.loss / rows;
-    course_set_figure(trainer->course, "val_loss", validation.val_loss, validation.step)->is_frequent = false;
+    course_set_metric(trainer->course, "val_loss", validation.val_loss, validation.step)->is_frequent = false;
     if (trainer->workload.model.format.has_classes) {
         validation.accuracy_case = VALIDATION_RECORD__ACCURACY_VAL_ACCURACY;
         validation.val_accuracy = totals->score.correct / rows;
-        course_set_figure(trainer->course, "val_accuracy", validation.val_accuracy, validation.step)
+        course_set_metric(trainer->course, "val_accuracy", validation.val_accuracy, validation.step)
             ->is_frequent = false;
     }
 

@@ -4,7 +4,7 @@
 #include "rpc/job/outputs.h"
 #include "rpc/proto/message.h"
 #include "rpc/transport/stream.h"
-#include "worker/train/traffic.h"
+#include "worker/collective/p2p_batch.h"
 #include "worker/train/trainer.h"
 
 #include <inttypes.h>
@@ -26,12 +26,12 @@ static void draw(const struct tensor *tensor, uint64_t key, struct range part, f
 }
 
 static enum status fill(const struct workload *workload, const struct checkpoint *checkpoint,
-                        enum strand strand, size_t index, struct range elements, float *out,
+                        enum state_array array, size_t index, struct range elements, float *out,
                         struct error *err)
 {
     const struct tensor *tensor = &workload->model.tensors[index];
     if (checkpoint)
-        return checkpoint_read(checkpoint, strand, tensor->name, elements, out, err);
+        return checkpoint_read(checkpoint, array, tensor->name, elements, out, err);
 
     if (workload->cargo.weights)
         memcpy(out, workload->cargo.weights[index] + elements.first, elements.count * sizeof *out);
@@ -44,16 +44,16 @@ static enum status fill(const struct workload *workload, const struct checkpoint
 }
 
 static enum status load_part(struct station *station, const struct checkpoint *checkpoint, size_t shard,
-                             enum strand strand, size_t tensor, struct error *err)
+                             enum state_array array, size_t tensor, struct error *err)
 {
     struct device *device = station->device;
     struct range part = plan_part(&station->plan, tensor, shard);
     enum status status = STATUS_OK;
     for (size_t done = 0; status == STATUS_OK && done < part.count; done += CHUNK) {
         struct range chunk = {part.first + done, size_min(CHUNK, part.count - done)};
-        float *values = device->ops->stage(device, station_at(station, shard, strand, tensor, chunk.first),
+        float *values = device->ops->stage(device, station_at(station, shard, array, tensor, chunk.first),
                                            chunk.count * sizeof(float));
-        status = fill(station->plan.workload, checkpoint, strand, tensor, chunk, values, err);
+        status = fill(station->plan.workload, checkpoint, array, tensor, chunk, values, err);
         device->ops->upload(device);
     }
     return status;
@@ -62,12 +62,12 @@ static enum status load_part(struct station *station, const struct checkpoint *c
 enum status weights_load(struct station *station, const struct checkpoint *checkpoint, struct error *err)
 {
     const struct workload *workload = station->plan.workload;
-    size_t strands = checkpoint ? station->strand_count : 1; /* moments start as zeros */
+    size_t arrays = checkpoint ? station->array_count : 1; /* moments start as zeros */
     enum status status = STATUS_OK;
     for (size_t i = 0; i < station->holding_count; i++)
-        for (size_t strand = 0; strand < strands; strand++)
+        for (size_t array = 0; array < arrays; array++)
             for (size_t tensor = 0; status == STATUS_OK && tensor < workload->model.tensor_count; tensor++)
-                status = load_part(station, checkpoint, station->holdings[i].shard, strand, tensor, err);
+                status = load_part(station, checkpoint, station->holdings[i].shard, array, tensor, err);
 
     pretrained_forget_pages(&workload->weights);
     return status;
@@ -130,15 +130,15 @@ static enum status fetch_masters(const struct sending *sending, size_t shard, si
     struct station *station = sending->trainer->station;
     size_t bytes = elements.count * sizeof(float);
     float *masters = shard == station->rank
-                         ? station_at(station, shard, STRAND_WEIGHTS, tensor, elements.first)
+                         ? station_at(station, shard, STATE_WEIGHTS, tensor, elements.first)
                          : sending->inbox;
 
-    struct traffic traffic = {.rank = station->rank, .world_size = station->plan.world_size};
+    struct p2p_batch p2p_batch = {.rank = station->rank, .world_size = station->plan.world_size};
     if (shard != 0 && station->rank == shard)
-        traffic_send(&traffic, 0, masters, bytes);
+        p2p_batch_send(&p2p_batch, 0, masters, bytes);
     if (shard != 0 && station->rank == 0)
-        traffic_receive(&traffic, shard, masters, bytes);
-    enum status status = traffic_run(&traffic, station->group, err);
+        p2p_batch_receive(&p2p_batch, shard, masters, bytes);
+    enum status status = p2p_batch_run(&p2p_batch, station->group, err);
     return status == STATUS_OK && out
                ? station->device->ops->download(station->device, out, masters, bytes, err)
                : status;

@@ -12,27 +12,27 @@
 #include <string.h>
 
 struct culprit {
-    struct faults *faults;
+    struct diagnostics *diagnostics;
     const char *key;
 };
 
-static void blame_part(void *context, const char *part, const char *why)
+static void report_part(void *context, const char *part, const char *why)
 {
     const struct culprit *culprit = context;
     char *key = part ? string_format("%s.%s", culprit->key, part) : string_copy(culprit->key);
-    faults_add(culprit->faults, key, "%s", why);
+    diagnostics_add(culprit->diagnostics, key, "%s", why);
     free(key);
 }
 
 static bool open_plugin(const PluginSpec *spec, const struct plugin_kind *kind, struct culprit culprit,
                         struct plugin *out)
 {
-    if (faults_touch(culprit.faults, culprit.key))
+    if (diagnostics_cover(culprit.diagnostics, culprit.key))
         return false;
 
     struct error err;
     if (plugin_load(spec->plugin, kind, out, &err) != STATUS_OK) {
-        blame_part(&culprit, "plugin", err.message);
+        report_part(&culprit, "plugin", err.message);
         return false;
     }
 
@@ -42,48 +42,49 @@ static bool open_plugin(const PluginSpec *spec, const struct plugin_kind *kind, 
         items[i] = (struct plugin_option){option->name, option->values, option->n_values, option->is_list};
     }
     bool good = plugin_create(
-        out, &(struct plugin_options){items, spec->n_options, blame_part, &culprit, output_check_name});
+        out, &(struct plugin_options){items, spec->n_options, report_part, &culprit, output_check_name});
     free(items);
     return good;
 }
 
-static bool adopt_plugin(const troupe_plugin *entry, const struct plugin_kind *kind, struct faults *faults,
-                         struct plugin *out)
+static bool adopt_plugin(const troupe_plugin *entry, const struct plugin_kind *kind,
+                         struct diagnostics *diagnostics, struct plugin *out)
 {
     struct error err;
     if (plugin_adopt(entry, kind, out, &err) == STATUS_OK)
-        return plugin_create(
-            out, &(struct plugin_options){NULL, 0, blame_part, &(struct culprit){faults, "python"}, NULL});
-    faults_add(faults, "python", "%s", err.message);
+        return plugin_create(out, &(struct plugin_options){NULL, 0, report_part,
+                                                           &(struct culprit){diagnostics, "python"}, NULL});
+    diagnostics_add(diagnostics, "python", "%s", err.message);
     return false;
 }
 
-static bool open_model(struct workload *workload, struct faults *faults)
+static bool open_model(struct workload *workload, struct diagnostics *diagnostics)
 {
     struct plugin *plugin = &workload->model.plugin;
-    if (workload->cargo.model ? !adopt_plugin(workload->cargo.model, &plugin_kind_model, faults, plugin)
+    if (workload->cargo.model ? !adopt_plugin(workload->cargo.model, &plugin_kind_model, diagnostics, plugin)
                               : !open_plugin(workload->job->model, &plugin_kind_model,
-                                             (struct culprit){faults, "model"}, plugin))
+                                             (struct culprit){diagnostics, "model"}, plugin))
         return false;
 
     struct error err;
     bool good = model_declare(&workload->model, &err) == STATUS_OK;
     if (!good)
-        faults_add(faults, "model", "%s", err.message);
+        diagnostics_add(diagnostics, "model", "%s", err.message);
     return good;
 }
 
-static void check_machine(struct workload *workload, struct faults *faults)
+static void check_machine(struct workload *workload, struct diagnostics *diagnostics)
 {
     const JobSpec *job = workload->job;
     struct error err;
-    if (!faults_touch(faults, "device") && device_find(job->device, &workload->device, &err) != STATUS_OK)
-        faults_add(faults, "device", "%s", err.message);
+    if (!diagnostics_cover(diagnostics, "device") &&
+        device_find(job->device, &workload->device, &err) != STATUS_OK)
+        diagnostics_add(diagnostics, "device", "%s", err.message);
 
     const struct backend *backend;
-    if (!faults_touch(faults, "backend") && strcmp(job->backend, "auto") != 0 &&
+    if (!diagnostics_cover(diagnostics, "backend") && strcmp(job->backend, "auto") != 0 &&
         backend_find(job->backend, &backend, &err) != STATUS_OK)
-        faults_add(faults, "backend", "%s", err.message);
+        diagnostics_add(diagnostics, "backend", "%s", err.message);
 }
 
 static void close_callbacks(struct workload *workload)
@@ -93,7 +94,7 @@ static void close_callbacks(struct workload *workload)
     free(workload->callbacks);
 }
 
-void workload_renew_callbacks(struct workload *workload, struct faults *faults)
+void workload_renew_callbacks(struct workload *workload, struct diagnostics *diagnostics)
 {
     const JobSpec *job = workload->job;
     close_callbacks(workload);
@@ -101,10 +102,11 @@ void workload_renew_callbacks(struct workload *workload, struct faults *faults)
     workload->callback_count = brought + job->n_callbacks;
     workload->callbacks = memory_new(workload->callback_count, sizeof *workload->callbacks);
     for (size_t i = 0; i < brought; i++)
-        adopt_plugin(&workload->cargo.callbacks[i], &plugin_kind_callback, faults, &workload->callbacks[i]);
+        adopt_plugin(&workload->cargo.callbacks[i], &plugin_kind_callback, diagnostics,
+                     &workload->callbacks[i]);
     for (size_t i = 0; i < job->n_callbacks; i++) {
         char *key = string_format("callbacks.%zu", i);
-        open_plugin(job->callbacks[i], &plugin_kind_callback, (struct culprit){faults, key},
+        open_plugin(job->callbacks[i], &plugin_kind_callback, (struct culprit){diagnostics, key},
                     &workload->callbacks[brought + i]);
         free(key);
     }
@@ -118,23 +120,23 @@ uint32_t workload_precision(const struct workload *workload)
                                        : TROUPE_FLOAT32;
 }
 
-static void check_model(const struct workload *workload, struct faults *faults)
+static void check_model(const struct workload *workload, struct diagnostics *diagnostics)
 {
     const JobSpec *job = workload->job;
     const struct model *model = &workload->model;
     if (model->is_cpu_only && strcmp(job->device, "cuda") == 0)
-        faults_add(faults, "model.plugin", "%s runs only on the CPU; set device: cpu",
-                   model->plugin.title.string);
+        diagnostics_add(diagnostics, "model.plugin", "%s runs only on the CPU; set device: cpu",
+                        model->plugin.title.string);
     if (model->is_cpu_only && workload_precision(workload) != TROUPE_FLOAT32)
-        faults_add(faults, "trainer.precision", "%s reads its parameters itself, so they must be fp32",
-                   model->plugin.title.string);
+        diagnostics_add(diagnostics, "trainer.precision",
+                        "%s reads its parameters itself, so they must be fp32", model->plugin.title.string);
 
     bool normalizes = job->data->normalize->mean != 0 || job->data->normalize->std != 1;
-    if (model->format.is_sequence && normalizes && !faults_touch(faults, "data.normalize"))
-        faults_add(faults, "data.normalize", "is not for tokens");
+    if (model->format.is_sequence && normalizes && !diagnostics_cover(diagnostics, "data.normalize"))
+        diagnostics_add(diagnostics, "data.normalize", "is not for tokens");
 }
 
-static void check_no_decay(const struct workload *workload, struct faults *faults)
+static void check_no_decay(const struct workload *workload, struct diagnostics *diagnostics)
 {
     const OptimizerSpec *optimizer = workload->job->optimizer;
     const struct model *model = &workload->model;
@@ -144,27 +146,28 @@ static void check_no_decay(const struct workload *workload, struct faults *fault
                fnmatch(optimizer->no_decay[i], model->tensors[tensor].name, 0) != 0)
             tensor++;
         if (tensor == model->tensor_count)
-            faults_add(faults, "optimizer.no_decay",
-                       "%s matches no tensor that is trained; a glob matches a whole name, such as %s, "
-                       "so begin it with * or take it out",
-                       phrase_quoted(optimizer->no_decay[i]).string, model->tensors[tensor - 1].name);
+            diagnostics_add(diagnostics, "optimizer.no_decay",
+                            "%s matches no tensor that is trained; a glob matches a whole name, such as %s, "
+                            "so begin it with * or take it out",
+                            phrase_quoted(optimizer->no_decay[i]).string, model->tensors[tensor - 1].name);
     }
 }
 
-void workload_open_model(struct workload *workload, const JobSpec *job, bool scan, struct faults *faults)
+void workload_open_model(struct workload *workload, const JobSpec *job, bool scan,
+                         struct diagnostics *diagnostics)
 {
     *workload = (struct workload){.job = job};
-    check_machine(workload, faults);
-    if (!open_model(workload, faults)) {
+    check_machine(workload, diagnostics);
+    if (!open_model(workload, diagnostics)) {
         workload->model.format = (struct sample_format){0};
         return;
     }
 
-    if (*job->model->weights && !faults_touch(faults, "model.weights"))
-        pretrained_open(&workload->weights, job->model->weights, &workload->model, scan, faults);
+    if (*job->model->weights && !diagnostics_cover(diagnostics, "model.weights"))
+        pretrained_open(&workload->weights, job->model->weights, &workload->model, scan, diagnostics);
     if (workload->weights.stored)
-        model_config_adopt(&workload->model, &workload->weights.folder, faults);
-    check_model(workload, faults);
+        model_config_adopt(&workload->model, &workload->weights.folder, diagnostics);
+    check_model(workload, diagnostics);
 }
 
 static const TableSpec *table_settings(const JobSpec *job)
@@ -179,18 +182,18 @@ static bool has_tables(const JobSpec *job)
     return job_first_table(data->train, data->n_train) || job_first_table(data->val, data->n_val);
 }
 
-void workload_recall_schema(struct workload *workload, bool will_train, struct faults *faults)
+void workload_recall_schema(struct workload *workload, bool will_train, struct diagnostics *diagnostics)
 {
     const struct model_folder *folder = &workload->weights.folder;
     const DataSpec *data = workload->job->data;
     bool trains_on_tables = job_first_table(data->train, data->n_train);
-    if (!workload->weights.stored || faults_touch(faults, "model.weights"))
+    if (!workload->weights.stored || diagnostics_cover(diagnostics, "model.weights"))
         return;
 
     struct error err;
     if (pretrained_read_schema(&workload->weights, has_tables(workload->job), workload->model.format.outputs,
                                &workload->schema, &err) != STATUS_OK) {
-        faults_add(faults, "model.weights", "%s", err.message);
+        diagnostics_add(diagnostics, "model.weights", "%s", err.message);
         return;
     }
 
@@ -198,82 +201,82 @@ void workload_recall_schema(struct workload *workload, bool will_train, struct f
     bool is_mere_start = will_train && !model_folder_metadata(folder, WEIGHTS_FORMAT_KEY);
     if (workload->schema.column_count == 0 && trains_on_tables && !is_mere_start &&
         strcmp(table_settings(workload->job)->columns, "by_position") != 0)
-        faults_add(
-            faults, "model.weights",
+        diagnostics_add(
+            diagnostics, "model.weights",
             "%s names no columns or classes, and has no " OUTPUT_SCHEMA " beside it; put that there, or set "
             "data.table.columns to by_position if data.train has them in the order that the weights know",
             folder->path);
 }
 
-static struct source_request request_of(struct workload *workload, bool scan, struct faults *faults)
+static struct source_request request_of(struct workload *workload, bool scan, struct diagnostics *diagnostics)
 {
     const struct sample_format *format = &workload->model.format;
     return (struct source_request){.format = format->inputs ? format : NULL,
                                    .scan = scan,
-                                   .faults = faults,
+                                   .diagnostics = diagnostics,
                                    .table = table_settings(workload->job),
                                    .schema = &workload->schema,
                                    .mapped = &workload->mapped_data};
 }
 
-void workload_open_train(struct workload *workload, bool scan, struct faults *faults)
+void workload_open_train(struct workload *workload, bool scan, struct diagnostics *diagnostics)
 {
     const DataSpec *data = workload->job->data;
-    struct source_request request = request_of(workload, scan, faults);
+    struct source_request request = request_of(workload, scan, diagnostics);
     request.is_training = true;
     dataset_open(&workload->train, data->train, data->n_train, job_lanes(workload->job), "data.train",
                  data->normalize, &request);
 }
 
-void workload_open_val(struct workload *workload, const char *key, bool scan, struct faults *faults)
+void workload_open_val(struct workload *workload, const char *key, bool scan, struct diagnostics *diagnostics)
 {
     const DataSpec *data = workload->job->data;
-    struct source_request request = request_of(workload, scan, faults);
+    struct source_request request = request_of(workload, scan, diagnostics);
     dataset_open(&workload->val, data->val, data->n_val, 1, key, data->normalize, &request);
 }
 
 /* Quoting it in a header can double its size. */
-static void check_schema(const struct workload *workload, struct faults *faults)
+static void check_schema(const struct workload *workload, struct diagnostics *diagnostics)
 {
     enum { MOST_SCHEMA_BYTES = 32 << 20 };
     const TableSpec *settings = table_settings(workload->job);
     if (!has_tables(workload->job) && protobuf_c_message_get_packed_size(&settings->base) > 0 &&
-        !faults_touch(faults, "data"))
-        faults_add(faults, "data.table", "is for tables, and no source is one");
-    if (faults->count > 0 || workload->schema.column_count == 0)
+        !diagnostics_cover(diagnostics, "data"))
+        diagnostics_add(diagnostics, "data.table", "is for tables, and no source is one");
+    if (diagnostics->count > 0 || workload->schema.column_count == 0)
         return;
 
     char *json = schema_to_json(&workload->schema, false);
     if (strlen(json) > MOST_SCHEMA_BYTES)
-        faults_add(faults, "data.train",
-                   "the names of its columns, categories and labels pass the limit of %s",
-                   phrase_bytes(MOST_SCHEMA_BYTES).string);
+        diagnostics_add(diagnostics, "data.train",
+                        "the names of its columns, categories and labels pass the limit of %s",
+                        phrase_bytes(MOST_SCHEMA_BYTES).string);
     free(json);
 }
 
 void workload_open_python(struct workload *workload, const JobSpec *job, struct cargo cargo,
-                          struct faults *faults)
+                          struct diagnostics *diagnostics)
 {
     *workload = (struct workload){.job = job, .cargo = cargo};
-    check_machine(workload, faults);
-    if (cargo.model && open_model(workload, faults)) {
-        check_no_decay(workload, faults);
+    check_machine(workload, diagnostics);
+    if (cargo.model && open_model(workload, diagnostics)) {
+        check_no_decay(workload, diagnostics);
         dataset_outline(&workload->train, cargo.lanes, cargo.lane_count);
         dataset_outline(&workload->val, &cargo.val_samples, 1);
     }
-    workload_renew_callbacks(workload, faults);
+    workload_renew_callbacks(workload, diagnostics);
 }
 
-void workload_open(struct workload *workload, const JobSpec *job, bool scan, struct faults *faults)
+void workload_open(struct workload *workload, const JobSpec *job, bool scan, struct diagnostics *diagnostics)
 {
-    workload_open_model(workload, job, scan, faults);
+    workload_open_model(workload, job, scan, diagnostics);
     if (workload->model.format.inputs > 0)
-        check_no_decay(workload, faults);
-    workload_recall_schema(workload, true, faults);
-    workload_open_train(workload, scan, faults);
-    workload_open_val(workload, "data.val", scan, faults);
-    check_schema(workload, faults);
-    workload_renew_callbacks(workload, faults);
+        check_no_decay(workload, diagnostics);
+    workload_recall_schema(workload, true, diagnostics);
+    workload_open_train(workload, scan, diagnostics);
+    workload_open_val(workload, "data.val", scan, diagnostics);
+    check_schema(workload, diagnostics);
+    workload_renew_callbacks(workload, diagnostics);
 }
 
 void workload_close(struct workload *workload)

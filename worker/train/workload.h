@@ -22,24 +22,26 @@ struct workload {
     size_t callback_count;
 };
 
-/* Borrows `job`. Adds to `faults`, and passes over the keys that are already blamed. With `scan` it
+/* Borrows `job`. Adds to `diagnostics`, and passes over the keys that are already blamed. With `scan` it
  * also reads inputs and weights through, for values that are not finite. */
-void workload_open(struct workload *workload, const JobSpec *job, bool scan, struct faults *faults);
+void workload_open(struct workload *workload, const JobSpec *job, bool scan, struct diagnostics *diagnostics);
 
 /* The same for a Python job. With a zeroed `cargo`, it opens what is not the guest's. */
 void workload_open_python(struct workload *workload, const JobSpec *job, struct cargo cargo,
-                          struct faults *faults);
+                          struct diagnostics *diagnostics);
 
 /* The parts of workload_open, for using a trained model. The first starts the workload. */
-void workload_open_model(struct workload *workload, const JobSpec *job, bool scan, struct faults *faults);
-void workload_recall_schema(struct workload *workload, bool will_train, struct faults *faults);
-void workload_open_train(struct workload *workload, bool scan, struct faults *faults);
-void workload_open_val(struct workload *workload, const char *key, bool scan, struct faults *faults);
+void workload_open_model(struct workload *workload, const JobSpec *job, bool scan,
+                         struct diagnostics *diagnostics);
+void workload_recall_schema(struct workload *workload, bool will_train, struct diagnostics *diagnostics);
+void workload_open_train(struct workload *workload, bool scan, struct diagnostics *diagnostics);
+void workload_open_val(struct workload *workload, const char *key, bool scan,
+                       struct diagnostics *diagnostics);
 
 /* The TROUPE_ type of the parameters that passes read. */
 uint32_t workload_precision(const struct workload *workload);
 
 /* Destroys the callbacks, and creates them anew. */
-void workload_renew_callbacks(struct workload *workload, struct faults *faults);
+void workload_renew_callbacks(struct workload *workload, struct diagnostics *diagnostics);
 
 void workload_close(struct workload *workload);

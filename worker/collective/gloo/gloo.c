@@ -13,7 +13,7 @@
 #include <stdlib.h>
 #include <string.h>
 
-enum { TAG_SIGNATURE, TAG_PARCEL_SIZE, FIRST_DATA_TAG };
+enum { TAG_SIGNATURE, TAG_P2P_SIZE, FIRST_DATA_TAG };
 
 /* Peers' contributions to a sum arrive in rounds, two at a time, so that scratch memory stays small. */
 enum { ROUND_BYTES = 1 << 20, LEAST_PIECE_BYTES = 16 << 10 };
@@ -180,13 +180,13 @@ static enum status broadcast(struct gloo *gloo, struct error *err)
 
 static enum status exchange(struct gloo *gloo, const struct operation *operation, struct error *err)
 {
-    const struct parcel *send = &operation->send, *receive = &operation->receive;
+    const struct p2p_op *send = &operation->send, *receive = &operation->receive;
     uint64_t *size_sent = &gloo->signatures[0].count, *size_offered = &gloo->signatures[1].count;
     *size_sent = send->bytes;
     if (receive->peer != NOBODY)
-        mesh_receive(gloo->mesh, receive->peer, TAG_PARCEL_SIZE, size_offered, sizeof *size_offered);
+        mesh_receive(gloo->mesh, receive->peer, TAG_P2P_SIZE, size_offered, sizeof *size_offered);
     if (send->peer != NOBODY)
-        mesh_send(gloo->mesh, send->peer, TAG_PARCEL_SIZE, size_sent, sizeof *size_sent);
+        mesh_send(gloo->mesh, send->peer, TAG_P2P_SIZE, size_sent, sizeof *size_sent);
     size_t sizes = mesh_pending(gloo->mesh);
 
     if (receive->peer != NOBODY && receive->bytes > 0)
@@ -196,7 +196,7 @@ static enum status exchange(struct gloo *gloo, const struct operation *operation
 
     enum status status = mesh_wait(gloo->mesh, sizes, err);
     if (status == STATUS_OK && receive->peer != NOBODY)
-        status = parcel_check(receive, gloo->rank, *size_offered, err);
+        status = p2p_op_check(receive, gloo->rank, *size_offered, err);
     return status == STATUS_OK ? settle(gloo, 0, err) : status;
 }
 

@@ -75,7 +75,7 @@ static enum status finish(struct nccl *nccl, ncclResult_t result, struct error *
     return judge(nccl, result, err);
 }
 
-static ncclResult_t exchange(struct nccl *nccl, const struct parcel *send, const struct parcel *receive)
+static ncclResult_t exchange(struct nccl *nccl, const struct p2p_op *send, const struct p2p_op *receive)
 {
     ncclResult_t results[4] = {ncclGroupStart()};
     if (send->peer != NOBODY)

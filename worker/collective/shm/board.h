@@ -27,10 +27,10 @@ struct board_seat {
     struct notice notices[2]; /* in turn, so that a quick rank's next cannot spoil a slow one's reading */
     struct segment_name segments[BOARD_MOST_SEGMENTS];
 
-    /* An exchange. The receiver clears `parcel_for` when it has its copy. */
-    atomic_int parcel_for; /* a rank plus 1 */
-    struct place parcel_place;
-    uint64_t parcel_bytes;
+    /* An exchange. The receiver clears `send_to` when it has its copy. */
+    atomic_int send_to; /* a rank plus 1 */
+    struct place send_place;
+    uint64_t send_bytes;
 };
 
 struct board_memory {

@@ -149,23 +149,23 @@ static enum status run_in_place(struct shm *shm, const struct operation *operati
     return status;
 }
 
-static enum status receive(struct shm *shm, const struct parcel *parcel, struct error *err)
+static enum status receive(struct shm *shm, const struct p2p_op *p2p_op, struct error *err)
 {
     struct board *board = &shm->board;
-    struct board_seat *sender = &board->memory->seats[parcel->peer];
+    struct board_seat *sender = &board->memory->seats[p2p_op->peer];
     char *bytes = NULL;
 
-    enum status status = board_await(board, &sender->parcel_for, board->rank + 1, err);
+    enum status status = board_await(board, &sender->send_to, board->rank + 1, err);
     if (status == STATUS_OK)
-        status = parcel_check(parcel, board->rank, sender->parcel_bytes, err);
+        status = p2p_op_check(p2p_op, board->rank, sender->send_bytes, err);
     if (status == STATUS_OK)
-        status = board_resolve(board, sender->parcel_place, &bytes, err);
+        status = board_resolve(board, sender->send_place, &bytes, err);
     if (status != STATUS_OK)
         return status;
 
-    if (parcel->bytes > 0)
-        memcpy(parcel->buffer, bytes, parcel->bytes);
-    atomic_store(&sender->parcel_for, 0);
+    if (p2p_op->bytes > 0)
+        memcpy(p2p_op->buffer, bytes, p2p_op->bytes);
+    atomic_store(&sender->send_to, 0);
     beacon_flash(&board->memory->beacon);
     return STATUS_OK;
 }
@@ -174,20 +174,20 @@ static enum status exchange(struct shm *shm, const struct operation *operation, 
 {
     struct board *board = &shm->board;
     struct board_seat *seat = &board->memory->seats[board->rank];
-    const struct parcel *send = &operation->send;
+    const struct p2p_op *send = &operation->send;
 
     if (send->peer != NOBODY) {
-        enum status status = expose(shm, send->buffer, send->bytes, &seat->parcel_place, err);
+        enum status status = expose(shm, send->buffer, send->bytes, &seat->send_place, err);
         if (status != STATUS_OK)
             return status;
-        seat->parcel_bytes = send->bytes;
-        atomic_store(&seat->parcel_for, send->peer + 1);
+        seat->send_bytes = send->bytes;
+        atomic_store(&seat->send_to, send->peer + 1);
         beacon_flash(&board->memory->beacon);
     }
 
     enum status status =
         operation->receive.peer == NOBODY ? STATUS_OK : receive(shm, &operation->receive, err);
-    return status == STATUS_OK ? board_await(board, &seat->parcel_for, 0, err) : status;
+    return status == STATUS_OK ? board_await(board, &seat->send_to, 0, err) : status;
 }
 
 static enum status shm_run(void *link, const struct operation *operation, struct error *err)

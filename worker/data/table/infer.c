@@ -35,11 +35,12 @@ static enum role *read_roles(struct table *table, const struct source_request *r
             struct error err;
             size_t column;
             if (table_find_column(table, listing.names[i], &column, &err) != STATUS_OK)
-                faults_add(request->faults, listing.key, "%s: %s", table->spec->csv, err.message);
+                diagnostics_add(request->diagnostics, listing.key, "%s: %s", table->spec->csv, err.message);
             else if (column == table->label || (roles[column] && roles[column] != role))
-                faults_add(request->faults, listing.key, "%s is %s", phrase_quoted(listing.names[i]).string,
-                           column == table->label ? "the label, and this key is for inputs"
-                                                  : "in another of data.table's lists too");
+                diagnostics_add(request->diagnostics, listing.key, "%s is %s",
+                                phrase_quoted(listing.names[i]).string,
+                                column == table->label ? "the label, and this key is for inputs"
+                                                       : "in another of data.table's lists too");
             else
                 roles[column] = role;
         }
@@ -84,7 +85,7 @@ static void survey_source(struct inference *inference, const SourceSpec *spec, c
             error_prefix(&err, "%s", spec->csv);
     }
     if (status != STATUS_OK)
-        source_blame(request, key, "csv", &err);
+        source_report(request, key, "csv", &err);
     if (!is_first || status != STATUS_OK)
         table_close(table);
 }
@@ -122,7 +123,8 @@ static void refuse_mixture(const struct inference *inference, struct column_surv
     struct text advice = {0};
     advise_on_stray_text(inference->request->table, column->first_text, column->name,
                          !column->has_fraction && survey_count_distinct(column) <= FEW_CATEGORIES, &advice);
-    faults_add(inference->request->faults, inference->key, "%s; %s", column->first_text_place, advice.data);
+    diagnostics_add(inference->request->diagnostics, inference->key, "%s; %s", column->first_text_place,
+                    advice.data);
     text_free(&advice);
 }
 
@@ -146,10 +148,11 @@ static void refuse_unusable(const struct inference *inference, const struct colu
     struct text advice = {0};
     advise_listing(listing_of(inference->request->table, ROLE_IGNORED), inference->unusable.items,
                    inference->unusable.count, &advice);
-    faults_add(inference->request->faults, inference->key,
-               "%s, and its column is too varied to be categories; write plain numbers there, or leave such "
-               "columns out with %s, or name them in data.table.categorical",
-               first->first_text_place, advice.data);
+    diagnostics_add(
+        inference->request->diagnostics, inference->key,
+        "%s, and its column is too varied to be categories; write plain numbers there, or leave such "
+        "columns out with %s, or name them in data.table.categorical",
+        first->first_text_place, advice.data);
     text_free(&advice);
 }
 
@@ -192,27 +195,27 @@ static void decide_by_position(struct inference *inference)
             schema_add_column(inference->request->schema, survey->columns[i].name, false);
     }
     if (inference->request->table->n_categorical > 0)
-        faults_add(inference->request->faults, "data.table.categorical",
-                   "needs a model that is trained on a table, which decides the categories");
+        diagnostics_add(inference->request->diagnostics, "data.table.categorical",
+                        "needs a model that is trained on a table, which decides the categories");
 }
 
 void schema_infer(SourceSpec *const *specs, size_t count, const char *key,
                   const struct source_request *request)
 {
     struct inference inference = {request, key, .roles = NULL};
-    size_t earlier_faults = request->faults->count;
-    for (size_t i = 0; i < count && request->faults->count == earlier_faults; i++) {
+    size_t earlier_diagnostics = request->diagnostics->count;
+    for (size_t i = 0; i < count && request->diagnostics->count == earlier_diagnostics; i++) {
         char *inner = job_source_key(key, i, count);
         if (*specs[i]->csv)
             survey_source(&inference, specs[i], inner);
         free(inner);
     }
 
-    if (request->faults->count == earlier_faults)
+    if (request->diagnostics->count == earlier_diagnostics)
         (request->is_training ? decide_for_training : decide_by_position)(&inference);
-    if (request->faults->count == earlier_faults && request->schema->column_count == 0)
-        faults_add(
-            request->faults, key,
+    if (request->diagnostics->count == earlier_diagnostics && request->schema->column_count == 0)
+        diagnostics_add(
+            request->diagnostics, key,
             "has no column for inputs, beside the label%s; the delimiter is a comma, a semicolon, a tab, "
             "| or spaces",
             text_string(&request->schema->left_out));
@@ -252,8 +255,9 @@ void schema_check_settings(const struct source_request *request)
         for (size_t i = 0; i < listing.count; i++) {
             enum role trained = role_in(schema, &index, listing.names[i]);
             if (trained && trained != role)
-                faults_add(request->faults, listing.key, "names %s, but the weights were trained %s",
-                           phrase_quoted(listing.names[i]).string, uses[trained]);
+                diagnostics_add(request->diagnostics, listing.key,
+                                "names %s, but the weights were trained %s",
+                                phrase_quoted(listing.names[i]).string, uses[trained]);
         }
     }
     name_index_free(&index);

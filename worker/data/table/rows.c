@@ -75,8 +75,8 @@ enum status rows_stop(struct rows *rows)
     return rows->status;
 }
 
-void table_blame_cell(const struct table *table, struct cell_place place, struct error *err,
-                      const char *format, ...)
+void table_report_cell(const struct table *table, struct cell_place place, struct error *err,
+                       const char *format, ...)
 {
     struct text what = {0};
     text_append(&what, place.cell.text, size_min(place.cell.length, sizeof(struct phrase)));

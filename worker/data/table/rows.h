@@ -44,8 +44,8 @@ static inline struct cell_place rows_place(const struct rows *rows, size_t colum
 }
 
 /* Reads "line 3, column 2 (name): 'cell' <format>". */
-void table_blame_cell(const struct table *table, struct cell_place place, struct error *err,
-                      const char *format, ...) PRINTF_LIKE(4);
+void table_report_cell(const struct table *table, struct cell_place place, struct error *err,
+                       const char *format, ...) PRINTF_LIKE(4);
 
 /* Yields STATUS_INVALID. */
-#define table_refuse_cell(...) (table_blame_cell(__VA_ARGS__), STATUS_INVALID)
+#define table_refuse_cell(...) (table_report_cell(__VA_ARGS__), STATUS_INVALID)

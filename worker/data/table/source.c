@@ -128,8 +128,9 @@ static enum status read_table(struct table *table, const struct source_request *
 /* A table's cells mean nothing unless all that decides the schema could be read. */
 static bool is_schema_known(const struct source_request *request)
 {
-    return request->format && !faults_touch(request->faults, "model.weights") &&
-           !faults_touch(request->faults, "data.table") && !faults_touch(request->faults, "data.train");
+    return request->format && !diagnostics_cover(request->diagnostics, "model.weights") &&
+           !diagnostics_cover(request->diagnostics, "data.table") &&
+           !diagnostics_cover(request->diagnostics, "data.train");
 }
 
 static enum status take_table(struct table *out, const SourceSpec *spec, const char *key,
@@ -158,8 +159,8 @@ struct source *source_open_table(const SourceSpec *spec, const char *key,
 
     if (status != STATUS_OK || !is_readable) {
         if (status != STATUS_OK)
-            source_blame(request, key, "csv", &err);
-        faults_excuse(request->faults, key);
+            source_report(request, key, "csv", &err);
+        diagnostics_suppress(request->diagnostics, key);
         array_close(&rows);
         return NULL;
     }
@@ -176,8 +177,8 @@ struct source *source_open_table(const SourceSpec *spec, const char *key,
 void tables_prepare(SourceSpec *const *specs, size_t count, const char *key, struct source_request *request)
 {
     struct schema *schema = request->schema;
-    if (!job_first_table(specs, count) || !is_schema_known(request) || faults_touch(request->faults, key) ||
-        request->format->is_sequence)
+    if (!job_first_table(specs, count) || !is_schema_known(request) ||
+        diagnostics_cover(request->diagnostics, key) || request->format->is_sequence)
         return;
 
     if (request->table->n_missing > 0)
@@ -201,7 +202,7 @@ void tables_finish(SourceSpec *const *specs, size_t count, const char *key, stru
 
     struct schema *schema = request->schema;
     const SourceSpec *first = job_first_table(specs, count);
-    if (!first || !is_schema_known(request) || faults_touch(request->faults, key))
+    if (!first || !is_schema_known(request) || diagnostics_cover(request->diagnostics, key))
         return;
 
     schema_settle(schema, request->format->outputs);
@@ -210,7 +211,8 @@ void tables_finish(SourceSpec *const *specs, size_t count, const char *key, stru
 
     struct text description = {0};
     schema_describe(schema, &description);
-    faults_add(request->faults, key, "%s: the model has %zu inputs, but %s; change the model, or data.table",
-               first->csv, request->format->inputs, description.data);
+    diagnostics_add(request->diagnostics, key,
+                    "%s: the model has %zu inputs, but %s; change the model, or data.table", first->csv,
+                    request->format->inputs, description.data);
     text_free(&description);
 }

@@ -44,7 +44,7 @@ static void note_text(struct column_survey *column, struct rows *rows, size_t at
     struct cell cell = rows_cell(rows, at);
     if (column->texts++ == 0) {
         struct error place;
-        table_blame_cell(rows->table, rows_place(rows, at), &place, "is not a number");
+        table_report_cell(rows->table, rows_place(rows, at), &place, "is not a number");
         column->first_text_place = string_format("%s: %s", rows->table->spec->csv, place.message);
         column->first_text = string_copy(csv_spell(&rows->csv, cell));
     }

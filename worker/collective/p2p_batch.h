@@ -5,15 +5,15 @@
 #include "worker/collective/collective.h"
 
 /* Zeroed but for the first two, it is empty. */
-struct traffic {
+struct p2p_batch {
     size_t rank, world_size;
-    struct parcel *sends, *receives;
+    struct p2p_op *sends, *receives;
     size_t send_count, receive_count;
 };
 
 /* Of device memory, to or from another rank. */
-void traffic_send(struct traffic *traffic, size_t to, void *buffer, size_t bytes);
-void traffic_receive(struct traffic *traffic, size_t from, void *buffer, size_t bytes);
+void p2p_batch_send(struct p2p_batch *p2p_batch, size_t to, void *buffer, size_t bytes);
+void p2p_batch_receive(struct p2p_batch *p2p_batch, size_t from, void *buffer, size_t bytes);
 
 /* Leaves it empty. */
-enum status traffic_run(struct traffic *traffic, struct collective *group, struct error *err);
+enum status p2p_batch_run(struct p2p_batch *p2p_batch, struct collective *group, struct error *err);

@@ -1,4 +1,4 @@
-#include "rpc/transport/line.h"
+#include "rpc/transport/reliable_stream.h"
 
 #include "base/clock.h"
 #include "rpc/proto/message.h"
@@ -15,10 +15,10 @@ struct kept {
     struct text packed;
 };
 
-struct line {
+struct reliable_stream {
     struct loop *loop;
     const struct contact *contact;
-    struct line_settings settings;
+    struct reliable_stream_settings settings;
     struct stream *stream; /* NULL between connections */
     struct timer retry;
     bool is_up, has_been_up;
@@ -31,7 +31,7 @@ struct line {
 
 static void pump(void *context)
 {
-    struct line *line = context;
+    struct reliable_stream *line = context;
     for (; line->is_up && line->unsent && stream_backlog(line->stream) < IN_FLIGHT;
          line->unsent = line->unsent->next)
         stream_send_packed(line->stream, &line->unsent->packed);
@@ -39,7 +39,7 @@ static void pump(void *context)
 
 static void take_message(void *context, const void *message)
 {
-    struct line *line = context;
+    struct reliable_stream *line = context;
     line->is_up = line->has_been_up = true;
     line->delay = 0;
     pump(line);
@@ -51,7 +51,7 @@ static void dial(void *context);
 
 static void closed(void *context, enum status status, const char *why)
 {
-    struct line *line = context;
+    struct reliable_stream *line = context;
     bool was_up = line->is_up;
     line->stream = NULL;
     line->is_up = false;
@@ -78,7 +78,7 @@ static void closed(void *context, enum status status, const char *why)
 static void dial(void *context)
 {
     static const struct stream_handler handler = {.message = take_message, .drained = pump, .closed = closed};
-    struct line *line = context;
+    struct reliable_stream *line = context;
     struct channel *channel = channel_create(line->loop, line->contact, &scheduler__descriptor);
     line->stream = channel_call(channel, line->settings.method, &handler, line);
     channel_destroy(channel);
@@ -87,15 +87,17 @@ static void dial(void *context)
     line->settings.greet(line->settings.context, line->stream);
 }
 
-struct line *line_open(struct loop *loop, const struct contact *contact, const struct line_settings *settings)
+struct reliable_stream *reliable_stream_open(struct loop *loop, const struct contact *contact,
+                                             const struct reliable_stream_settings *settings)
 {
-    struct line *line = memory_new(1, sizeof *line);
-    *line = (struct line){loop, contact, *settings, .down_since = clock_milliseconds(), .last = &line->first};
+    struct reliable_stream *line = memory_new(1, sizeof *line);
+    *line = (struct reliable_stream){loop, contact, *settings, .down_since = clock_milliseconds(),
+                                     .last = &line->first};
     dial(line);
     return line;
 }
 
-void line_close(struct line *line)
+void reliable_stream_close(struct reliable_stream *line)
 {
     if (!line)
         return;
@@ -103,11 +105,11 @@ void line_close(struct line *line)
     timer_stop(line->loop, &line->retry);
     if (line->stream)
         stream_abandon(line->stream);
-    line_acknowledge(line, UINT64_MAX);
+    reliable_stream_acknowledge(line, UINT64_MAX);
     free(line);
 }
 
-uint64_t line_send(struct line *line, struct text *packed)
+uint64_t reliable_stream_send(struct reliable_stream *line, struct text *packed)
 {
     Numbering numbering = NUMBERING__INIT;
     numbering.number = ++line->sent;
@@ -123,7 +125,7 @@ uint64_t line_send(struct line *line, struct text *packed)
     return line->sent;
 }
 
-void line_acknowledge(struct line *line, uint64_t number)
+void reliable_stream_acknowledge(struct reliable_stream *line, uint64_t number)
 {
     for (struct kept *kept; (kept = line->first) && kept->number <= number;) {
         line->first = kept->next;
@@ -136,18 +138,18 @@ void line_acknowledge(struct line *line, uint64_t number)
         line->last = &line->first;
 }
 
-void line_try(struct line *line, const void *message)
+void reliable_stream_try(struct reliable_stream *line, const void *message)
 {
     if (line->is_up && stream_backlog(line->stream) < IN_FLIGHT)
         stream_send(line->stream, message);
 }
 
-bool line_is_up(const struct line *line)
+bool reliable_stream_is_up(const struct reliable_stream *line)
 {
     return line->is_up;
 }
 
-size_t line_backlog(const struct line *line)
+size_t reliable_stream_backlog(const struct reliable_stream *line)
 {
     return line->backlog;
 }

@@ -7,7 +7,7 @@
 
 #include <stdatomic.h>
 
-struct whereabouts {
+struct crash_context {
     char who[104], hook[40]; /* `who` is empty outside plugins */
 
     /* The parent's to set. Its SIGTERM is lost if it merges with someone else's. */
@@ -15,19 +15,19 @@ struct whereabouts {
 };
 
 /* One thread only. `hook` may be NULL. */
-void whereabouts_enter(const char *who, const char *hook);
-void whereabouts_leave(void);
-const struct whereabouts *whereabouts_own(void);
+void crash_context_enter(const char *who, const char *hook);
+void crash_context_leave(void);
+const struct crash_context *crash_context_own(void);
 
-/* The parent's side. It gives *fd to the child, and ends its view with whereabouts_release. */
-enum status whereabouts_create(int *fd, struct whereabouts **out, struct error *err);
-void whereabouts_release(const struct whereabouts *view);
+/* The parent's side. It gives *fd to the child, and ends its view with crash_context_release. */
+enum status crash_context_create(int *fd, struct crash_context **out, struct error *err);
+void crash_context_release(const struct crash_context *view);
 
 /* Appends " in callback x: hook y", or nothing. */
-void whereabouts_describe(const struct whereabouts *view, struct text *out);
+void crash_context_describe(const struct crash_context *view, struct text *out);
 
 /* The child's side. Closes `fd`. */
-enum status whereabouts_adopt(int fd, struct error *err);
+enum status crash_context_adopt(int fd, struct error *err);
 
 /* For a process that nobody watches: a crash inside a plugin is printed, and exits with status 2. */
-void whereabouts_report_crashes(void);
+void crash_context_report_crashes(void);

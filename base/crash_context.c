@@ -1,4 +1,4 @@
-#include "base/whereabouts.h"
+#include "base/crash_context.h"
 
 #include "base/memory.h"
 
@@ -9,7 +9,7 @@
 #include <sys/mman.h>
 #include <unistd.h>
 
-static struct whereabouts unshared, *ours = &unshared;
+static struct crash_context unshared, *ours = &unshared;
 
 static void copy(char *field, size_t size, const char *string)
 {
@@ -18,29 +18,29 @@ static void copy(char *field, size_t size, const char *string)
     field[length] = '\0';
 }
 
-void whereabouts_enter(const char *who, const char *hook)
+void crash_context_enter(const char *who, const char *hook)
 {
     copy(ours->hook, sizeof ours->hook, hook ? hook : "");
     copy(ours->who, sizeof ours->who, who);
 }
 
-void whereabouts_leave(void)
+void crash_context_leave(void)
 {
     ours->who[0] = '\0';
 }
 
-const struct whereabouts *whereabouts_own(void)
+const struct crash_context *crash_context_own(void)
 {
     return ours;
 }
 
 static void *map(int fd)
 {
-    void *page = mmap(NULL, sizeof(struct whereabouts), PROT_READ | PROT_WRITE, MAP_SHARED, fd, 0);
+    void *page = mmap(NULL, sizeof(struct crash_context), PROT_READ | PROT_WRITE, MAP_SHARED, fd, 0);
     return page == MAP_FAILED ? NULL : page;
 }
 
-enum status whereabouts_create(int *fd, struct whereabouts **out, struct error *err)
+enum status crash_context_create(int *fd, struct crash_context **out, struct error *err)
 {
     *fd = memfd_create("troupe-whereabouts", MFD_CLOEXEC);
     if (*fd >= 0 && ftruncate(*fd, sizeof **out) == 0 && (*out = map(*fd)))
@@ -52,21 +52,21 @@ enum status whereabouts_create(int *fd, struct whereabouts **out, struct error *
     return STATUS_FAILED;
 }
 
-void whereabouts_release(const struct whereabouts *view)
+void crash_context_release(const struct crash_context *view)
 {
     pages_unmap((void *)view, sizeof *view);
 }
 
-void whereabouts_describe(const struct whereabouts *view, struct text *out)
+void crash_context_describe(const struct crash_context *view, struct text *out)
 {
     if (view->who[0]) /* a wild write may have taken the NULs */
         text_printf(out, " in %.*s%s%.*s", (int)sizeof view->who, view->who, view->hook[0] ? ": hook " : "",
                     (int)sizeof view->hook, view->hook);
 }
 
-enum status whereabouts_adopt(int fd, struct error *err)
+enum status crash_context_adopt(int fd, struct error *err)
 {
-    struct whereabouts *page = map(fd);
+    struct crash_context *page = map(fd);
     if (!page)
         return error_set_errno(err, STATUS_FAILED, "map the parent's page");
     close(fd);
@@ -98,7 +98,7 @@ static void report_exit(void)
     _exit(2);
 }
 
-void whereabouts_report_crashes(void)
+void crash_context_report_crashes(void)
 {
     atexit(report_exit);
     static char stack[64 << 10];

@@ -5,20 +5,20 @@
 
 #include <troupe/plugin.h>
 
-struct verdict {
+struct call_result {
     bool failed;
     bool is_broken; /* the reason is a peer, not the plugin */
     struct error reason;
 };
 
 /* For troupe_fail. Only the first reason is kept. */
-void verdict_vfail(struct verdict *verdict, const char *format, va_list arguments);
+void call_result_vfail(struct call_result *call_result, const char *format, va_list arguments);
 
 /* For a plugin's misuse of the host, which fails the call whatever the hook returns. */
-void verdict_fail(struct verdict *verdict, const char *format, ...) PRINTF_LIKE(2);
+void call_result_fail(struct call_result *call_result, const char *format, ...) PRINTF_LIKE(2);
 
 /* For the outcome of what the host did for the plugin. Returns whether it succeeded. */
-bool verdict_note(struct verdict *verdict, enum status status, const struct error *err);
+bool call_result_note(struct call_result *call_result, enum status status, const struct error *err);
 
-/* Judges a finished call, and readies `verdict` for the next. */
-enum status verdict_take(struct verdict *verdict, troupe_status returned, struct error *err);
+/* Judges a finished call, and readies `call_result` for the next. */
+enum status call_result_take(struct call_result *call_result, troupe_status returned, struct error *err);

@@ -1,12 +1,13 @@
 /* A call to the scheduler that is made again whenever it breaks, and that loses nothing meanwhile: what is
- * sent with line_send is numbered, and kept until it is acknowledged. So the scheduler may get it twice. */
+ * sent with reliable_stream_send is numbered, and kept until it is acknowledged. So the scheduler may get it
+ * twice. */
 #pragma once
 
 #include "rpc/transport/channel.h"
 
-struct line;
+struct reliable_stream;
 
-struct line_settings {
+struct reliable_stream_settings {
     const char *method;
 
     /* For how long the scheduler may be away, before it has first answered and after. */
@@ -23,18 +24,18 @@ struct line_settings {
 };
 
 /* Borrows `contact`. */
-struct line *line_open(struct loop *loop, const struct contact *contact,
-                       const struct line_settings *settings);
+struct reliable_stream *reliable_stream_open(struct loop *loop, const struct contact *contact,
+                                             const struct reliable_stream_settings *settings);
 
 /* Accepts NULL. */
-void line_close(struct line *line);
+void reliable_stream_close(struct reliable_stream *line);
 
 /* Takes what `packed` holds. Returns its number. */
-uint64_t line_send(struct line *line, struct text *packed);
-void line_acknowledge(struct line *line, uint64_t number);
+uint64_t reliable_stream_send(struct reliable_stream *line, struct text *packed);
+void reliable_stream_acknowledge(struct reliable_stream *line, uint64_t number);
 
 /* For a heartbeat: sent now or never. */
-void line_try(struct line *line, const void *message);
+void reliable_stream_try(struct reliable_stream *line, const void *message);
 
-bool line_is_up(const struct line *line);
-size_t line_backlog(const struct line *line); /* bytes that are not acknowledged */
+bool reliable_stream_is_up(const struct reliable_stream *line);
+size_t reliable_stream_backlog(const struct reliable_stream *line); /* bytes that are not acknowledged */

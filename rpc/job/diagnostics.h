@@ -8,7 +8,7 @@
 #include <stdbool.h>
 
 /* Zeroed, it serves a job that came from no file, and its lines begin with the key. */
-struct faults {
+struct diagnostics {
     const char *file;      /* borrowed */
     struct node *document; /* owned; gives keys their lines */
     struct text lines;
@@ -18,19 +18,21 @@ struct faults {
 };
 
 /* `key` is dotted. The line is its own, or that of the nearest section that has one. */
-void faults_add(struct faults *faults, const char *key, const char *format, ...) PRINTF_LIKE(3);
+void diagnostics_add(struct diagnostics *diagnostics, const char *key, const char *format, ...)
+    PRINTF_LIKE(3);
 
 /* `line` may be 0 or LINE_COMMAND, and `key` empty. */
-void faults_add_at(struct faults *faults, int line, const char *key, const char *format, ...) PRINTF_LIKE(4);
+void diagnostics_add_at(struct diagnostics *diagnostics, int line, const char *key, const char *format, ...)
+    PRINTF_LIKE(4);
 
 /* Has later checks pass over `key`, as if it were blamed. */
-void faults_excuse(struct faults *faults, const char *key);
+void diagnostics_suppress(struct diagnostics *diagnostics, const char *key);
 
 /* Whether `key`, something inside it or something around it was blamed. Checks that combine keys ask
  * first, so that one mistake is reported once. */
-bool faults_touch(const struct faults *faults, const char *key);
+bool diagnostics_cover(const struct diagnostics *diagnostics, const char *key);
 
 /* STATUS_INVALID with the lines as the message, or STATUS_OK if there are none. */
-enum status faults_status(const struct faults *faults, struct error *err);
+enum status diagnostics_status(const struct diagnostics *diagnostics, struct error *err);
 
-void faults_free(struct faults *faults);
+void diagnostics_free(struct diagnostics *diagnostics);
