@@ -72,12 +72,13 @@ endforeach()
 
 # One test for each file of a folder, run by that Python's pytest.
 function(pytest_folder folder python)
+  # Where bytecode may not be cached, every process would compile all that it imports again.
+  set(environment TROUPE_BUILD=${PROJECT_BINARY_DIR} TROUPE_SANITIZE=${TROUPE_SANITIZE} PYTHONDONTWRITEBYTECODE=)
   file(GLOB files CONFIGURE_DEPENDS ${folder}/test_*.py)
   foreach(file ${files})
     string(REGEX REPLACE ".*/test_(.*)\\.py" "${folder}.\\1" name ${file})
-    add_test(NAME ${name} COMMAND ${python} -B -m pytest -q ${file} WORKING_DIRECTORY ${PROJECT_SOURCE_DIR})
-    set_tests_properties(${name} PROPERTIES
-      TIMEOUT 900 ENVIRONMENT "TROUPE_BUILD=${PROJECT_BINARY_DIR};TROUPE_SANITIZE=${TROUPE_SANITIZE}" ${ARGN})
+    add_test(NAME ${name} COMMAND ${python} -m pytest -q ${file} WORKING_DIRECTORY ${PROJECT_SOURCE_DIR})
+    set_tests_properties(${name} PROPERTIES TIMEOUT 900 ENVIRONMENT "${environment}" ${ARGN})
   endforeach()
 endfunction()
 

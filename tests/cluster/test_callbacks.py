@@ -153,6 +153,7 @@ def test_a_misused_call_fails_the_job_by_name(project, hook, action, cause):
     assert cause in project.start(callbacks=[probe(hook=hook, action=action)]).finish(1).stderr
 
 
+@pytest.mark.matrix
 @pytest.mark.parametrize("backend", BACKENDS)
 @pytest.mark.parametrize(
     "hook",

@@ -41,6 +41,7 @@ def devices_of(run):
     return [worker["device"] for worker in run.events("membership")[0]["workers"]]
 
 
+@pytest.mark.matrix
 @pytest.mark.parametrize("stage", [0, 1, 2])
 @pytest.mark.parametrize(("backend", "workers"), [("nccl", 1), ("nccl", 2), ("nccl", 3), ("gloo", 3)])
 @pytest.mark.parametrize("case", CASES, ids=lambda case: case.name)
@@ -49,6 +50,7 @@ def test_reference_case(case, backend, workers, stage):
     assert check.run_case(str(TROUPE), case, settings) <= check.UPDATE_TOLERANCE
 
 
+@pytest.mark.matrix
 @pytest.mark.parametrize(
     ("workers", "stage"), [(count, stage) for count in (1, 2, 3, 5) for stage in range(3)]
 )
@@ -230,6 +232,7 @@ def test_running_out_of_memory_says_how_much_and_what_helps(project):
     assert run.stderr.endswith("more workers with trainer.zero_stage: 2 would help\n")
 
 
+@pytest.mark.matrix
 @pytest.mark.parametrize("stage", [0, 1, 2])
 @pytest.mark.parametrize("case", JOIN_CASES, ids=lambda case: case.name)
 def test_join_reference_case(case, stage):

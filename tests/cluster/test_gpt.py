@@ -65,6 +65,7 @@ def alone(request, tmp_path_factory):
     return job, Project(tmp_path_factory.mktemp("alone")).train(workers=1, device="cpu", **job)
 
 
+@pytest.mark.matrix
 @pytest.mark.parametrize(("workers", "stage", "backend"), [(2, 0, "gloo"), (3, 1, "shm"), (5, 2, "gloo")])
 def test_exact_mode_holds(project, alone, workers, stage, backend):
     job, reference = alone
@@ -73,6 +74,7 @@ def test_exact_mode_holds(project, alone, workers, stage, backend):
     )
 
 
+@pytest.mark.matrix
 @pytest.mark.parametrize(
     ("point", "mirrors"), [("backward", 1), ("update", 1), ("gather", 1), ("save", 1), ("vote", 0)]
 )
@@ -91,6 +93,7 @@ def test_a_kill_changes_no_bit(project, faults, alone, point, mirrors):
     assert faults.have_fired() and len(run.events("rollback")) == 1 - mirrors
 
 
+@pytest.mark.matrix(pairs=True)
 @pytest.mark.parametrize("backend", BACKENDS)
 @pytest.mark.parametrize("stage", [0, 1, 2])
 @pytest.mark.parametrize(("precision", "tolerance"), [("bf16", 2e-3), ("fp16", 3e-4)])

@@ -6,6 +6,7 @@ import pytest
 from harness import BACKENDS, JOIN_CASES, TROUPE, example
 
 
+@pytest.mark.matrix(pairs=True)
 @pytest.mark.parametrize("backend", BACKENDS)
 @pytest.mark.parametrize("stage", [0, 1, 2])
 @pytest.mark.parametrize("case", JOIN_CASES, ids=lambda case: case.name)

@@ -41,6 +41,7 @@ def test_workers_are_processes_of_the_node_agent(project):
     assert parent_of(scheduler) == parent_of(node) == run.process.pid
 
 
+@pytest.mark.matrix
 @pytest.mark.parametrize("backend", BACKENDS)
 @pytest.mark.parametrize(("rank", "number"), [(0, signal.SIGKILL), (2, signal.SIGKILL), (1, signal.SIGTERM)])
 def test_a_killed_worker_is_named(project, backend, rank, number):
@@ -61,6 +62,7 @@ def test_a_worker_that_ends_itself_is_named(project, action, cause):
     assert "troupe: rank 1 " in run.stderr
 
 
+@pytest.mark.matrix
 @pytest.mark.parametrize("backend", BACKENDS)
 @pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGTERM])
 def test_an_interrupt_cancels_the_job(project, backend, number):

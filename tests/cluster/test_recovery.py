@@ -35,6 +35,7 @@ def assert_nothing_lost(run, faults, undisturbed):
     assert not run.events("rollback")
 
 
+@pytest.mark.matrix
 @pytest.mark.parametrize("backend", BACKENDS)
 @pytest.mark.parametrize(("workers", "stage"), [(n, s) for n in range(2, 8) for s in range(3)])
 def test_any_number_of_workers_gives_the_same_bytes(project, undisturbed, workers, stage, backend):
@@ -43,6 +44,7 @@ def test_any_number_of_workers_gives_the_same_bytes(project, undisturbed, worker
     )
 
 
+@pytest.mark.matrix
 @pytest.mark.parametrize(("backend", "rank", "stage"), [("shm", 0, 1), ("gloo", 2, 2), ("shm", 3, 0)])
 @pytest.mark.parametrize("point", STEP_POINTS + OTHER_POINTS)
 def test_a_kill_at_any_point_loses_no_step(project, faults, undisturbed, point, backend, rank, stage):
@@ -54,6 +56,7 @@ def test_a_kill_at_any_point_loses_no_step(project, faults, undisturbed, point, 
     assert f"rank {rank} (pid {pids[rank]}) was killed" in run.events("membership")[1]["reason"]
 
 
+@pytest.mark.matrix
 @pytest.mark.parametrize("backend", BACKENDS)
 @pytest.mark.parametrize("point", REGROUP_POINTS)
 def test_a_second_kill_during_the_recovery_from_the_first(project, faults, undisturbed, point, backend):

@@ -5,6 +5,7 @@ import pytest
 from harness import BACKENDS, CASES, GPT_CASE, TROUPE
 
 
+@pytest.mark.matrix(pairs=True)
 @pytest.mark.parametrize("backend", BACKENDS)
 @pytest.mark.parametrize("stage", [0, 1, 2])
 @pytest.mark.parametrize("workers", [1, 2, 3, 5])

@@ -11,10 +11,6 @@ import troupe
 from plain import assert_same_update, samples
 from torch.utils.data import DataLoader
 
-# Each module meets each count of workers with TROUPE_TEST_ALL; otherwise each meets one.
-MODULES, COUNTS = [lit.Classifier, lit.Tied, lit.Sometimes], [1, 2, 3]
-EVERY = [(module, count) for module in MODULES for count in COUNTS]
-CASES = EVERY if os.environ.get("TROUPE_TEST_ALL") else list(zip(MODULES, COUNTS, strict=True))
 QUIET = {
     "logger": False,
     "enable_checkpointing": False,
@@ -25,7 +21,9 @@ QUIET = {
 pytestmark = pytest.mark.filterwarnings("ignore:::lightning")
 
 
-@pytest.mark.parametrize(("kind", "workers"), CASES)
+@pytest.mark.matrix
+@pytest.mark.parametrize("workers", [1, 2, 3])
+@pytest.mark.parametrize("kind", [lit.Classifier, lit.Tied, lit.Sometimes])
 def test_it_ends_as_under_lightning(kind, workers):
     torch.manual_seed(0)
     ours = kind()
