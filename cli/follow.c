@@ -78,11 +78,9 @@ static enum status fetch(struct remote *remote, struct error *err)
     if (status != STATUS_OK || !has_ended)
         return status;
 
-    JobQuery query = JOB_QUERY__INIT;
-    query.job = remote->job;
-    struct replies replies; /* if this fails, the results are only kept for longer */
-    client_ask(&remote->client, "MarkFetched", &query, 1, &replies, &(struct error){0});
-    replies_free(&replies);
+    void *receipt; /* if this fails, the results are only kept for longer */
+    client_ask_about_job(&remote->client, "MarkFetched", remote->job, &receipt, &(struct error){0});
+    message_free(receipt);
     return STATUS_OK;
 }
 

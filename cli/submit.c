@@ -17,13 +17,13 @@ static enum status show_to_the_end(struct remote *remote, const struct preflight
 {
     struct progress progress;
     progress_start(&progress, facts->total_steps, facts->job->trainer->log_every);
-    JobQuery query = JOB_QUERY__INIT;
-    query.job = remote->job;
-    struct replies replies;
-    if (client_ask(&remote->client, "Jobs", &query, 1, &replies, err) == STATUS_OK &&
-        ((JobInfo *)replies.items[0])->why_case == JOB_INFO__WHY_REASON)
-        progress_say(&progress, "job %u waits: %s", remote->job, ((JobInfo *)replies.items[0])->reason);
-    replies_free(&replies);
+
+    void *reply;
+    client_ask_about_job(&remote->client, "Jobs", remote->job, &reply, err);
+    const JobInfo *info = reply;
+    if (info && info->why_case == JOB_INFO__WHY_REASON)
+        progress_say(&progress, "job %u waits: %s", remote->job, info->reason);
+    message_free(reply);
 
     struct watching watching = {remote->job, .end_journal = UINT32_MAX, .line = progress_line,
                                 .context = &progress};

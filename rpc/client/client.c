@@ -64,7 +64,7 @@ static void take_reply(void *context, const void *reply)
         exchange_fail(exchange, status);
 }
 
-static void take_room(void *context)
+static void take_drained(void *context)
 {
     struct exchange *exchange = context;
     if (exchange->drained)
@@ -85,7 +85,7 @@ static void take_end(void *context, enum status status, const char *why)
 void exchange_start(struct exchange *exchange, struct client *client, const char *method, const void *request)
 {
     static const struct stream_handler handler = {
-        .message = take_reply, .drained = take_room, .closed = take_end};
+        .message = take_reply, .drained = take_drained, .closed = take_end};
     exchange->client = client;
     exchange->stream = client_tell(client, method, request, &handler, exchange);
 }
@@ -132,4 +132,16 @@ void replies_free(struct replies *replies)
         message_free(replies->items[i]);
     free(replies->items);
     *replies = (struct replies){0};
+}
+
+enum status client_ask_about_job(struct client *client, const char *method, uint32_t job, void **reply,
+                                 struct error *err)
+{
+    JobQuery query = JOB_QUERY__INIT;
+    query.job = job;
+    struct replies replies;
+    enum status status = client_ask(client, method, &query, 1, &replies, err);
+    *reply = status == STATUS_OK ? replies.items[--replies.count] : NULL;
+    replies_free(&replies);
+    return status;
 }

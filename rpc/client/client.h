@@ -63,6 +63,11 @@ enum status client_ask(struct client *client, const char *method, const void *re
                        struct replies *out, struct error *err);
 void replies_free(struct replies *replies);
 
+/* For a method that takes a JobQuery and has one reply: "Jobs" gives a JobInfo. *reply is NULL after a
+ * failure, and otherwise the caller calls message_free. */
+enum status client_ask_about_job(struct client *client, const char *method, uint32_t job, void **reply,
+                                 struct error *err);
+
 /* submit.c. Uploads what the job needs, and changes its paths to match, unless the cluster is private. */
 enum status client_submit(struct client *client, Submission *submission, uint32_t *job, struct error *err);
 /* The results' job.yaml is `described`. */

@@ -71,7 +71,7 @@ enum status view_cluster(struct views *views, struct text *out, struct error *er
     return status;
 }
 
-/* The one that was asked for longest ago makes room. */
+/* The least recently used is evicted. */
 static struct curve *curve_of(struct views *views, uint32_t job)
 {
     struct watched *chosen = views->watched;
@@ -86,20 +86,18 @@ static struct curve *curve_of(struct views *views, uint32_t job)
 
 enum status view_job(struct views *views, uint32_t job, struct text *out, struct error *err)
 {
-    JobQuery query = JOB_QUERY__INIT;
-    query.job = job;
-    struct replies replies;
-    enum status status = client_ask(&views->client, "Jobs", &query, 1, &replies, err);
+    void *info;
+    enum status status = client_ask_about_job(&views->client, "Jobs", job, &info, err);
     if (status == STATUS_OK) {
         char *folder = views_folder(views, job);
         struct curve *curve = curve_of(views, job);
         text_printf(out, "{\"is_loading\": %s, \"job\": ", curve_read(curve, folder) ? "false" : "true");
-        message_write_json(replies.items[0], out);
+        message_write_json(info, out);
         curve_write_json(curve, out);
         text_printf(out, "}");
         free(folder);
     }
-    replies_free(&replies);
+    message_free(info);
     return status;
 }
 
