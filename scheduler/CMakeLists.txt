@@ -1,5 +1,5 @@
 troupe_library(core
-  SOURCES core/core.c core/group.c core/life.c core/preempt.c core/queue.c core/room.c core/training.c
+  SOURCES core/capacity.c core/core.c core/group.c core/lifecycle.c core/preempt.c core/queue.c core/training.c
   USES base)
 
 troupe_library(scheduler

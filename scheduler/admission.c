@@ -36,8 +36,8 @@ struct demand demand_of(const Submission *submission, struct text *labels)
     join_labels(spec->labels, spec->n_labels, labels);
     return (struct demand){
         .kind = (enum job_kind)submission->kind,
-        .least = (uint32_t)spec->workers->min,
-        .most = (uint32_t)spec->workers->max,
+        .min_workers = (uint32_t)spec->workers->min,
+        .max_workers = (uint32_t)spec->workers->max,
         .cpus = spec->resources->cpus,
         .gpus = (uint32_t)spec->resources->gpus,
         .strategy = strcmp(spec->backend, "shm") == 0 ? STRATEGY_STRICT_PACK

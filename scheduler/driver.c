@@ -211,7 +211,7 @@ static void carry_out(struct scheduler *scheduler, const struct effect *effect)
         order_spawn(scheduler, worker);
     else if (effect->kind == EFFECT_CALL && worker)
         order_call(scheduler, worker, effect->call);
-    else if (effect->kind == EFFECT_SUMMON && worker)
+    else if (effect->kind == EFFECT_STOP_REQUEST && worker)
         order_stop_request(scheduler, worker);
 }
 
@@ -250,7 +250,8 @@ static void tell_faults(struct scheduler *scheduler)
         const struct job *job =
             scheduler_job(scheduler, scheduler->faulted.items[--scheduler->faulted.count]);
         if (job)
-            decide_once(scheduler, (struct event){EVENT_JOB_FAULTED, .job = job->id, .text = job->fault});
+            decide_once(scheduler,
+                        (struct event){EVENT_JOB_WRITE_FAILED, .job = job->id, .text = job->fault});
     }
 }
 

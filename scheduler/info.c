@@ -73,8 +73,8 @@ JobNews *job_describe(struct scheduler *scheduler, struct job *job)
     info->state = string_copy(job_state_name(placed->state));
     describe_why(&scheduler->core, placed, info);
     info->priority = placed->demand.priority;
-    info->min_workers = placed->demand.least;
-    info->max_workers = placed->demand.most;
+    info->min_workers = placed->demand.min_workers;
+    info->max_workers = placed->demand.max_workers;
     info->step = placed->step;
     info->restarts = placed->restarts;
     info->submitted = job->submitted;

@@ -10,9 +10,9 @@
 /* clang-format off */
 #define JOB_FIELDS(X) \
     X(state) X(target) X(next_worker) X(is_stopping) X(ending) X(status) X(exit_code) X(failures) X(restarts) X(step) \
-    X(furthest) X(phase) X(generation) X(trained) X(aborted) X(world_size) X(has_formed) X(finished) \
-    X(blames_rank)
-#define WORKER_FIELDS(X) X(id) X(rank) X(state) X(grace_ms) X(is_leaving) X(is_member) X(has_served) X(has_ended) \
+    X(furthest_step) X(phase) X(generation) X(trained) X(aborted) X(world_size) X(has_formed) X(finished) \
+    X(has_failed_rank)
+#define WORKER_FIELDS(X) X(id) X(rank) X(state) X(grace_ms) X(is_leaving) X(is_member) X(may_hold_state) X(has_ended) \
     X(owes_files)
 /* clang-format on */
 #define STORE(field) stored->field = placed->field;

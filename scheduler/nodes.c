@@ -85,7 +85,7 @@ static void reconcile(struct scheduler *scheduler, uint32_t node, const NodeHell
             order_stop(scheduler, node, worker->job->id, worker->id, worker->grace_ms);
         else if (!runs(hello, worker) && worker->state == WORKER_SPAWNED)
             order_spawn(scheduler, worker);
-        else if (!runs(hello, worker) && worker->state != WORKER_HELD)
+        else if (!runs(hello, worker) && worker->state != WORKER_RESERVED)
             *APPEND(exits, count) =
                 (struct event){EVENT_WORKER_EXITED, .job = worker->job->id, .worker = worker->id,
                                .text = "ended while the scheduler was away", .number = 1};
@@ -195,7 +195,7 @@ static void take_worker_report(struct scheduler *scheduler, const struct core_wo
         scheduler_decide(scheduler, event);
     } else if (report->kind_case == NODE_REPORT__KIND_EXIT) {
         if (*report->exit->unreturned)
-            scheduler_decide(scheduler, (struct event){EVENT_JOB_FAULTED, .job = job->id,
+            scheduler_decide(scheduler, (struct event){EVENT_JOB_WRITE_FAILED, .job = job->id,
                                                        .text = report->exit->unreturned});
         event.kind = EVENT_WORKER_EXITED;
         event.text = "";

@@ -1,4 +1,4 @@
-#include "scheduler/core/room.h"
+#include "scheduler/core/capacity.h"
 
 #include "base/memory.h"
 
@@ -8,23 +8,23 @@
 enum { MOST_IDLE_SHAPES = 32 }; /* kept in case they are wanted again */
 #define NO_NODE UINT32_MAX
 
-static void tally_move(struct tally *tally, int32_t from, int32_t to)
+static void histogram_move(struct slot_histogram *histogram, int32_t from, int32_t to)
 {
-    tally->counts[from]--;
-    tally->counts[to]++;
-    tally->seats += to - from;
-    tally->nodes += (to > 0) - (from > 0);
-    if (to > tally->most)
-        tally->most = to;
-    while (tally->most > 0 && tally->counts[tally->most] == 0)
-        tally->most--;
+    histogram->counts[from]--;
+    histogram->counts[to]++;
+    histogram->slots += to - from;
+    histogram->nodes += (to > 0) - (from > 0);
+    if (to > histogram->most)
+        histogram->most = to;
+    while (histogram->most > 0 && histogram->counts[histogram->most] == 0)
+        histogram->most--;
 }
 
-int64_t tally_room(const struct tally *tally, enum strategy strategy)
+int64_t histogram_capacity(const struct slot_histogram *histogram, enum strategy strategy)
 {
-    return strategy == STRATEGY_STRICT_PACK     ? tally->most
-           : strategy == STRATEGY_STRICT_SPREAD ? tally->nodes
-                                                : tally->seats;
+    return strategy == STRATEGY_STRICT_PACK     ? histogram->most
+           : strategy == STRATEGY_STRICT_SPREAD ? histogram->nodes
+                                                : histogram->slots;
 }
 
 static bool has_labels(const char *offered, const char *wanted)
@@ -40,57 +40,57 @@ static bool has_labels(const char *offered, const char *wanted)
     return true;
 }
 
-static int32_t seats_in(const struct shape *shape, const struct core *core, uint32_t node, int64_t cpus,
+static int32_t slots_in(const struct shape *shape, const struct core *core, uint32_t node, int64_t cpus,
                         int64_t gpus)
 {
     if (core->nodes[node].state != NODE_UP || core->nodes[node].drain || !shape->nodes[node].has_labels)
         return 0;
 
-    int64_t seats = CORE_MOST_WORKERS;
-    if (shape->cpus > 0 && cpus / shape->cpus < seats)
-        seats = cpus / shape->cpus;
-    if (shape->gpus > 0 && gpus / shape->gpus < seats)
-        seats = gpus / shape->gpus;
-    return seats > 0 ? (int32_t)seats : 0;
+    int64_t slots = CORE_MOST_WORKERS;
+    if (shape->cpus > 0 && cpus / shape->cpus < slots)
+        slots = cpus / shape->cpus;
+    if (shape->gpus > 0 && gpus / shape->gpus < slots)
+        slots = gpus / shape->gpus;
+    return slots > 0 ? (int32_t)slots : 0;
 }
 
 static void leave_ring(struct shape *shape, uint32_t node)
 {
-    const struct standing *standing = &shape->nodes[node];
-    shape->nodes[standing->previous].next = standing->next;
-    shape->nodes[standing->next].previous = standing->previous;
-    if (shape->rings[standing->free] == node)
-        shape->rings[standing->free] = standing->next == node ? NO_NODE : standing->next;
+    const struct node_slots *node_slots = &shape->nodes[node];
+    shape->nodes[node_slots->previous].next = node_slots->next;
+    shape->nodes[node_slots->next].previous = node_slots->previous;
+    if (shape->rings[node_slots->free] == node)
+        shape->rings[node_slots->free] = node_slots->next == node ? NO_NODE : node_slots->next;
 }
 
-/* At its end, so that nodes with equal room take turns. */
+/* At its end, so that nodes with equal capacity take turns. */
 static void enter_ring(struct shape *shape, uint32_t node)
 {
-    struct standing *standing = &shape->nodes[node];
-    uint32_t *first = &shape->rings[standing->free];
+    struct node_slots *node_slots = &shape->nodes[node];
+    uint32_t *first = &shape->rings[node_slots->free];
     if (*first == NO_NODE)
-        *first = standing->previous = node;
+        *first = node_slots->previous = node;
 
-    standing->next = *first;
-    standing->previous = shape->nodes[*first].previous;
-    shape->nodes[standing->previous].next = node;
+    node_slots->next = *first;
+    node_slots->previous = shape->nodes[*first].previous;
+    shape->nodes[node_slots->previous].next = node;
     shape->nodes[*first].previous = node;
 }
 
 static void shape_update(struct shape *shape, const struct core *core, uint32_t index)
 {
     const struct core_node *node = &core->nodes[index];
-    struct standing *standing = &shape->nodes[index];
-    int32_t free = seats_in(shape, core, index, node->free_cpus, __builtin_popcountll(node->free_gpus));
-    int32_t whole = seats_in(shape, core, index, node->cpus, __builtin_popcountll(node->gpus));
-    tally_move(&shape->free, standing->free, free);
-    tally_move(&shape->whole, standing->whole, whole);
+    struct node_slots *node_slots = &shape->nodes[index];
+    int32_t free = slots_in(shape, core, index, node->free_cpus, __builtin_popcountll(node->free_gpus));
+    int32_t total = slots_in(shape, core, index, node->cpus, __builtin_popcountll(node->gpus));
+    histogram_move(&shape->free, node_slots->free, free);
+    histogram_move(&shape->total, node_slots->total, total);
 
-    if (standing->free > 0)
+    if (node_slots->free > 0)
         leave_ring(shape, index);
-    standing->free = free;
-    standing->whole = whole;
-    if (standing->free > 0)
+    node_slots->free = free;
+    node_slots->total = total;
+    if (node_slots->free > 0)
         enter_ring(shape, index);
 }
 
@@ -143,49 +143,49 @@ void shape_release(struct core *core, struct shape *shape)
     free(shape);
 }
 
-void prospect_open(struct prospect *prospect, const struct core *core, const struct shape *shape)
+void projection_open(struct projection *projection, const struct core *core, const struct shape *shape)
 {
-    prospect->shape = shape;
-    prospect->tally = shape->free;
-    prospect->nodes = array_by_node(core, sizeof *prospect->nodes);
+    projection->shape = shape;
+    projection->histogram = shape->free;
+    projection->nodes = array_by_node(core, sizeof *projection->nodes);
     for (size_t node = 0; node < core->node_count; node++)
-        prospect->nodes[node].seats = shape->nodes[node].free;
+        projection->nodes[node].slots = shape->nodes[node].free;
 }
 
-void prospect_close(struct prospect *prospect)
+void projection_close(struct projection *projection)
 {
-    free(prospect->nodes);
+    free(projection->nodes);
 }
 
-static void prospect_update(struct prospect *prospect, const struct core *core, uint32_t index)
+static void projection_update(struct projection *projection, const struct core *core, uint32_t index)
 {
     const struct core_node *node = &core->nodes[index];
-    struct vacancy *vacancy = &prospect->nodes[index];
-    int32_t seats = seats_in(prospect->shape, core, index, node->free_cpus + vacancy->cpus,
-                             __builtin_popcountll(node->free_gpus) + vacancy->gpus);
-    tally_move(&prospect->tally, vacancy->seats, seats);
-    vacancy->seats = seats;
+    struct freed_resources *freed = &projection->nodes[index];
+    int32_t slots = slots_in(projection->shape, core, index, node->free_cpus + freed->cpus,
+                             __builtin_popcountll(node->free_gpus) + freed->gpus);
+    histogram_move(&projection->histogram, freed->slots, slots);
+    freed->slots = slots;
 }
 
-void prospect_count(struct prospect *prospect, const struct core *core, const struct core_worker *worker,
-                    int sign)
+void projection_count(struct projection *projection, const struct core *core,
+                      const struct core_worker *worker, int sign)
 {
-    prospect->nodes[worker->node].cpus += sign * worker->job->demand.cpus;
-    prospect->nodes[worker->node].gpus += sign * __builtin_popcountll(worker->gpus);
-    prospect_update(prospect, core, worker->node);
+    projection->nodes[worker->node].cpus += sign * worker->job->demand.cpus;
+    projection->nodes[worker->node].gpus += sign * __builtin_popcountll(worker->gpus);
+    projection_update(projection, core, worker->node);
 }
 
-void room_update(struct core *core, uint32_t node)
+void capacity_update(struct core *core, uint32_t node)
 {
     for (size_t i = 0; i < core->shape_count; i++)
         shape_update(core->shapes[i], core, node);
-    for (size_t i = 0; i < CORE_GUARDS; i++)
-        if (core->guards[i])
-            prospect_update(&core->guards[i]->prospect, core, node);
+    for (size_t i = 0; i < CORE_RESERVATIONS; i++)
+        if (core->reservations[i])
+            projection_update(&core->reservations[i]->projection, core, node);
     core->needs_pass = true;
 }
 
-void room_admit(struct core *core, uint32_t node)
+void capacity_add_node(struct core *core, uint32_t node)
 {
     bool is_new = node == core->node_count;
     core->node_count += is_new;
@@ -195,11 +195,11 @@ void room_admit(struct core *core, uint32_t node)
             shape->nodes = memory_grow(shape->nodes, node, sizeof *shape->nodes);
         shape->nodes[node].has_labels = has_labels(core->nodes[node].labels, shape->labels);
     }
-    for (size_t i = 0; is_new && i < CORE_GUARDS; i++)
-        if (core->guards[i])
-            core->guards[i]->prospect.nodes =
-                memory_grow(core->guards[i]->prospect.nodes, node, sizeof(struct vacancy));
-    room_update(core, node);
+    for (size_t i = 0; is_new && i < CORE_RESERVATIONS; i++)
+        if (core->reservations[i])
+            core->reservations[i]->projection.nodes =
+                memory_grow(core->reservations[i]->projection.nodes, node, sizeof(struct freed_resources));
+    capacity_update(core, node);
 }
 
 uint64_t lowest_gpus(uint64_t free_gpus, uint32_t count)
@@ -210,7 +210,7 @@ uint64_t lowest_gpus(uint64_t free_gpus, uint32_t count)
     return free_gpus ^ rest;
 }
 
-/* Takes the worker's room, or with a `sign` of -1 gives it back. */
+/* Takes the worker's resources, or with a `sign` of -1 gives them back. */
 static void charge(struct core *core, const struct core_worker *worker, int sign)
 {
     struct core_node *node = &core->nodes[worker->node];
@@ -219,14 +219,14 @@ static void charge(struct core *core, const struct core_worker *worker, int sign
     if (worker->seat)
         return;
 
-    for (size_t i = 0; i < CORE_GUARDS; i++)
-        if (core->guards[i] && worker->serial > core->guards[i]->since)
-            prospect_count(&core->guards[i]->prospect, core, worker, sign);
-    room_update(core, worker->node);
+    for (size_t i = 0; i < CORE_RESERVATIONS; i++)
+        if (core->reservations[i] && worker->serial > core->reservations[i]->since)
+            projection_count(&core->reservations[i]->projection, core, worker, sign);
+    capacity_update(core, worker->node);
 }
 
-struct core_worker *room_take(struct core *core, struct core_job *job, uint32_t node, uint64_t gpus,
-                              struct core_worker *seat)
+struct core_worker *capacity_take(struct core *core, struct core_job *job, uint32_t node, uint64_t gpus,
+                                  struct core_worker *seat)
 {
     struct core_worker *worker = *APPEND(job->workers, job->worker_count) = memory_new(1, sizeof *worker);
     *worker = (struct core_worker){
@@ -246,7 +246,7 @@ struct core_worker *room_take(struct core *core, struct core_job *job, uint32_t 
     return worker;
 }
 
-void room_release(struct core *core, struct core_worker *worker)
+void capacity_release(struct core *core, struct core_worker *worker)
 {
     struct core_job *job = worker->job;
     charge(core, worker, -1);
@@ -270,19 +270,19 @@ static void mark_nodes(struct core *core, const struct core_job *job, bool is_co
     }
 }
 
-int64_t room_for(const struct core_job *job)
+int64_t capacity_for(const struct core_job *job)
 {
     enum strategy strategy = job->demand.strategy;
-    int64_t room = tally_room(&job->shape->free, strategy);
+    int64_t capacity = histogram_capacity(&job->shape->free, strategy);
     for (size_t i = 0; strategy >= STRATEGY_STRICT_PACK && i < job->worker_count; i++) {
-        int32_t seats = job->shape->nodes[job->workers[i]->node].free;
+        int32_t slots = job->shape->nodes[job->workers[i]->node].free;
         if (worker_stays(job->workers[i]))
-            room = strategy == STRATEGY_STRICT_PACK ? seats : room - (seats > 0);
+            capacity = strategy == STRATEGY_STRICT_PACK ? slots : capacity - (slots > 0);
     }
-    return room;
+    return capacity;
 }
 
-/* Of the nodes that the job is on and that have room, the one where it has fewest. */
+/* Of the nodes that the job is on and that have a free slot, the one where it has fewest. */
 static uint32_t choose_used(const struct core *core, const struct core_job *job)
 {
     uint32_t best = NO_NODE;
@@ -295,20 +295,20 @@ static uint32_t choose_used(const struct core *core, const struct core_job *job)
     return best;
 }
 
-/* The roomiest that the job is not on. */
+/* Of the nodes that the job is not on, the one with the most free slots. */
 static uint32_t choose_unused(const struct core *core, const struct shape *shape)
 {
-    for (int32_t seats = shape->free.most; seats > 0; seats--) {
-        uint32_t node = shape->rings[seats];
-        for (int32_t left = shape->free.counts[seats]; left > 0; left--, node = shape->nodes[node].next)
+    for (int32_t slots = shape->free.most; slots > 0; slots--) {
+        uint32_t node = shape->rings[slots];
+        for (int32_t left = shape->free.counts[slots]; left > 0; left--, node = shape->nodes[node].next)
             if (core->nodes[node].mark == 0)
                 return node;
     }
     return NO_NODE;
 }
 
-/* The tightest that seats them all, which keeps large nodes for large gangs; or else the roomiest. */
-static uint32_t choose_tightest(const struct shape *shape, int32_t wanted)
+/* Best fit, which keeps large nodes for large gangs. If no node holds them all, the one that holds most. */
+static uint32_t choose_best_fit(const struct shape *shape, int32_t wanted)
 {
     while (wanted < shape->free.most && shape->free.counts[wanted] == 0)
         wanted++;
@@ -317,7 +317,7 @@ static uint32_t choose_tightest(const struct shape *shape, int32_t wanted)
 
 /* Rank 0 of a command that starts again goes where the lowest rank was that still has its node: a script may
  * keep state outside its folder. */
-static uint32_t choose_survivor(const struct core_job *job, uint32_t count)
+static uint32_t choose_former_node(const struct core_job *job, uint32_t count)
 {
     int32_t needed = job->demand.strategy == STRATEGY_STRICT_PACK ? (int32_t)count : 1;
     for (size_t i = 0; job->worker_count == 0 && i < job->former_node_count; i++)
@@ -326,17 +326,17 @@ static uint32_t choose_survivor(const struct core_job *job, uint32_t count)
     return NO_NODE;
 }
 
-void room_claim(struct core *core, struct core_job *job, uint32_t count)
+void capacity_claim(struct core *core, struct core_job *job, uint32_t count)
 {
     bool spreads = job->demand.strategy == STRATEGY_SPREAD || job->demand.strategy == STRATEGY_STRICT_SPREAD;
     mark_nodes(core, job, true);
     for (; count > 0; count--) {
-        uint32_t node = choose_survivor(job, count);
+        uint32_t node = choose_former_node(job, count);
         if (node == NO_NODE)
             node = spreads ? choose_unused(core, job->shape) : choose_used(core, job);
         if (node == NO_NODE)
-            node = spreads ? choose_used(core, job) : choose_tightest(job->shape, (int32_t)count);
-        room_take(core, job, node, lowest_gpus(core->nodes[node].free_gpus, job->demand.gpus), NULL);
+            node = spreads ? choose_used(core, job) : choose_best_fit(job->shape, (int32_t)count);
+        capacity_take(core, job, node, lowest_gpus(core->nodes[node].free_gpus, job->demand.gpus), NULL);
         core->nodes[node].mark++;
     }
     mark_nodes(core, job, false);

@@ -1,14 +1,16 @@
-/* Who has room for what. For each shape of worker that some job wants, the nodes are kept sorted by how many
- * more of them they could seat, so that finding room takes no search. */
+/* Free capacity, and placing workers in it. A shape is the resources and labels that one worker needs, and a
+ * slot is space on a node for one worker of a shape. For each shape that some job wants, the nodes are kept
+ * sorted by their free slots, so that placing a worker takes no search. */
 #pragma once
 
 #include "scheduler/core/core.h"
 
-/* How many nodes have each number of seats. */
-struct tally {
+/* How many nodes have each number of slots. */
+struct slot_histogram {
     int32_t counts[CORE_MOST_WORKERS + 1];
-    int32_t nodes, most; /* that have any; on one node */
-    int64_t seats;
+    int32_t nodes; /* that have any */
+    int32_t most;  /* on one node */
+    int64_t slots; /* in all */
 };
 
 struct shape {
@@ -17,63 +19,64 @@ struct shape {
     char *labels;
     size_t users;
 
-    struct tally free, whole;              /* now, and if nothing ran */
-    uint32_t rings[CORE_MOST_WORKERS + 1]; /* by free seats: a node of the ring of those that have so many */
-    struct standing {
+    struct slot_histogram free, total;     /* now, and if nothing ran */
+    uint32_t rings[CORE_MOST_WORKERS + 1]; /* nodes with equally many free slots form a circular list */
+    struct node_slots {
         uint32_t previous, next;
-        int32_t free, whole;
+        int32_t free, total;
         bool has_labels;
     } * nodes;
 };
 
-/* The room that a shape would have if some workers were gone. */
-struct prospect {
+/* The capacity that a shape would have if some workers were gone. */
+struct projection {
     const struct shape *shape;
-    struct tally tally;
-    struct vacancy {
+    struct slot_histogram histogram;
+    struct freed_resources {
         int64_t cpus;
-        int32_t gpus, seats;
+        int32_t gpus, slots;
     } * nodes;
 };
 
-/* Keeps a job that does not fit from starving. Later jobs may pass it for as long as it would not fit without
- * them either; after that, none may take room that it could use. */
-struct guard {
+/* Keeps backfill from starving a job that does not fit. Later jobs may start before it for as long as it
+ * would not fit even without them. After that, none may take capacity that it could use. */
+struct reservation {
     struct core_job *job;
-    uint64_t since;           /* workers placed later have passed it */
-    struct prospect prospect; /* without those */
-    bool is_preempting;       /* room is being made for it */
+    uint64_t since;               /* workers with a higher serial are backfill */
+    struct projection projection; /* without the backfill */
+    bool is_preempting;           /* other jobs are being preempted for it */
 };
 
 struct shape *shape_acquire(struct core *core, const struct demand *demand);
 void shape_release(struct core *core, struct shape *shape);
 
-/* The most workers of one gang that the tally could seat. */
-int64_t tally_room(const struct tally *tally, enum strategy strategy);
+/* The most workers of one gang that those slots could hold. */
+int64_t histogram_capacity(const struct slot_histogram *histogram, enum strategy strategy);
 
-void prospect_open(struct prospect *prospect, const struct core *core, const struct shape *shape);
-void prospect_close(struct prospect *prospect);
+void projection_open(struct projection *projection, const struct core *core, const struct shape *shape);
+void projection_close(struct projection *projection);
 
 /* With a `sign` of 1, counts the worker as gone. */
-void prospect_count(struct prospect *prospect, const struct core *core, const struct core_worker *worker,
-                    int sign);
+void projection_count(struct projection *projection, const struct core *core,
+                      const struct core_worker *worker, int sign);
 
-/* When a node joins, and a new one has been filled in just past the last; and after any other change to one.
- */
-void room_admit(struct core *core, uint32_t node);
-void room_update(struct core *core, uint32_t node);
+/* When a node joins. A new one has been filled in just past the last. */
+void capacity_add_node(struct core *core, uint32_t node);
+
+/* After any other change to a node. */
+void capacity_update(struct core *core, uint32_t node);
 
 /* How many more workers the job could have now. */
-int64_t room_for(const struct core_job *job);
+int64_t capacity_for(const struct core_job *job);
 
-/* Adds `count` workers, for which room_for has vouched. */
-void room_claim(struct core *core, struct core_job *job, uint32_t count);
+/* Adds `count` workers, which is at most capacity_for(job). */
+void capacity_claim(struct core *core, struct core_job *job, uint32_t count);
 
 /* Adds one, on that node or in that seat of a group. */
-struct core_worker *room_take(struct core *core, struct core_job *job, uint32_t node, uint64_t gpus,
-                              struct core_worker *seat);
+struct core_worker *capacity_take(struct core *core, struct core_job *job, uint32_t node, uint64_t gpus,
+                                  struct core_worker *seat);
 
 /* Removes and frees it. */
-void room_release(struct core *core, struct core_worker *worker);
+void capacity_release(struct core *core, struct core_worker *worker);
 
 uint64_t lowest_gpus(uint64_t free_gpus, uint32_t count);

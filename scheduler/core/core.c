@@ -1,7 +1,7 @@
-/* Takes each event to the part that it concerns, then lets jobs settle and room be given out until nothing
+/* Takes each event to the part that it concerns, then reconciles jobs and places workers until nothing
  * changes. */
 #include "base/memory.h"
-#include "scheduler/core/room.h"
+#include "scheduler/core/capacity.h"
 #include "scheduler/core/step.h"
 
 #include <stdlib.h>
@@ -16,11 +16,11 @@ struct effect *emit(struct step *step, enum effect_kind kind, const struct core_
 
 void job_touch(struct step *step, struct core_job *job)
 {
-    if (!job->is_unsettled)
-        *APPEND(step->unsettled.items, step->unsettled.count) = job;
+    if (!job->is_unreconciled)
+        *APPEND(step->unreconciled.items, step->unreconciled.count) = job;
     if (!job->is_changed)
         *APPEND(step->changed.items, step->changed.count) = job;
-    job->is_unsettled = job->is_changed = true;
+    job->is_unreconciled = job->is_changed = true;
 }
 
 struct core_job *core_job(const struct core *core, uint32_t id)
@@ -39,7 +39,7 @@ struct core_worker *core_worker(const struct core_job *job, uint32_t id)
 
 /* Nodes */
 
-static void admit_node(struct core *core, const struct event *event)
+static void add_node(struct core *core, const struct event *event)
 {
     if (event->node == core->node_count)
         core->nodes = memory_grow(core->nodes, core->node_count, sizeof *core->nodes);
@@ -57,7 +57,7 @@ static void admit_node(struct core *core, const struct event *event)
     }
     node->state = NODE_UP;
     node->heard = event->now;
-    room_admit(core, event->node);
+    capacity_add_node(core, event->node);
 }
 
 /* A group's actors may have been waiting for the node. */
@@ -90,7 +90,7 @@ static void lose_workers(struct step *step, uint32_t index, int64_t silence, con
 static void lose_node(struct step *step, uint32_t node, const char *how)
 {
     step->core->nodes[node].state = NODE_LOST;
-    room_update(step->core, node);
+    capacity_update(step->core, node);
     lose_workers(step, node, INT64_MAX, how);
     emit(step, EFFECT_DROP_NODE, NULL)->node = node;
 }
@@ -106,7 +106,7 @@ static void check_node(struct step *step, uint32_t index)
 
     if (node->state == NODE_UP) {
         node->state = NODE_SILENT;
-        room_update(step->core, index);
+        capacity_update(step->core, index);
     }
     lose_workers(step, index, silence, "which fell silent (recovery.timeout)");
     if (!node->workers && silence > CORE_NODE_TIMEOUT_MS)
@@ -118,12 +118,12 @@ static void drain_node(struct step *step, uint32_t index, enum drain drain)
 {
     struct core_node *node = &step->core->nodes[index];
     node->drain = node->drain == DRAIN_SHUTDOWN ? DRAIN_SHUTDOWN : drain;
-    room_update(step->core, index);
+    capacity_update(step->core, index);
     for (struct core_worker *worker = node->workers; drain && worker; worker = worker->next)
-        if (drain == DRAIN_SHUTDOWN || worker->job->yielding_at)
-            worker_dismiss(step, worker,
-                           string_format("node %s was %s", node->name,
-                                         drain == DRAIN_SHUTDOWN ? "shut down" : "drained"));
+        if (drain == DRAIN_SHUTDOWN || worker->job->preemptible_at)
+            worker_drain(step, worker,
+                         string_format("node %s was %s", node->name,
+                                       drain == DRAIN_SHUTDOWN ? "shut down" : "drained"));
 }
 
 static void take_node_event(struct step *step, const struct event *event)
@@ -141,10 +141,10 @@ static void take_node_event(struct step *step, const struct event *event)
         if (event->kind == EVENT_NODE_HEARD && node->state == NODE_UP)
             return;
         node->state = event->kind == EVENT_NODE_HEARD ? NODE_UP : NODE_DISCONNECTED;
-        room_update(step->core, event->node);
+        capacity_update(step->core, event->node);
         wake_groups(step, node);
         for (const struct core_worker *worker = node->workers; worker; worker = worker->next)
-            if (worker->job->suspicion)
+            if (worker->job->break_reason)
                 job_touch(step, worker->job);
     }
 }
@@ -154,9 +154,9 @@ static void tick(struct step *step)
     struct core *core = step->core;
     for (uint32_t node = 0; node < core->node_count; node++)
         check_node(step, node);
-    for (size_t i = 0; i < core->yielding.count; i++)
-        if (core->yielding.items[i]->demand.kind == KIND_TRAINING)
-            training_tick(step, core->yielding.items[i]);
+    for (size_t i = 0; i < core->preemptible.count; i++)
+        if (core->preemptible.items[i]->demand.kind == KIND_TRAINING)
+            training_tick(step, core->preemptible.items[i]);
     preempt(step);
 }
 
@@ -171,7 +171,7 @@ struct core_job *core_restore_job(struct core *core, uint32_t id, const struct d
 
     struct core_job *job = core->jobs[id - core->first_job] = memory_new(1, sizeof *job);
     *job = (struct core_job){
-        .id = id, .demand = *demand, .target = demand->most, .shape = shape_acquire(core, demand)};
+        .id = id, .demand = *demand, .target = demand->max_workers, .shape = shape_acquire(core, demand)};
     job->demand.labels = job->shape->labels;
     if (demand->group)
         group_add(core, job);
@@ -192,7 +192,7 @@ static void cancel(struct step *step, struct core_job *job, const struct event *
         job->error = string_copy(event->text);
         job->status = STATUS_INTERRUPTED;
     }
-    job->blames_rank = false;
+    job->has_failed_rank = false;
     int64_t grace_ms = event->number >= 0 ? event->number : job_grace(job);
     job_stop(step, job, is_decided ? job->ending : JOB_CANCELLED, grace_ms);
 }
@@ -201,18 +201,18 @@ static void scale(struct step *step, struct core_job *job, uint32_t target)
 {
     job->target = target;
     job_touch(step, job);
-    if (job->state == JOB_RUNNING && job_staying(job) < target)
+    if (job->state == JOB_RUNNING && job_count_staying(job) < target)
         job_set_cause(job, string_format("scaled to %u", target));
-    for (size_t i = job->worker_count; i-- > 0 && job_staying(job) > target;)
-        worker_dismiss(step, job->workers[i], string_format("scaled to %u", target));
+    for (size_t i = job->worker_count; i-- > 0 && job_count_staying(job) > target;)
+        worker_drain(step, job->workers[i], string_format("scaled to %u", target));
 }
 
 static void take_reply(struct step *step, struct core_worker *worker, const struct event *event)
 {
     struct core_job *job = worker->job;
-    bool is_fault =
+    bool is_failure =
         event->status != STATUS_OK && event->status != STATUS_BROKEN && event->status != STATUS_INTERRUPTED;
-    if (is_fault && (worker->state != WORKER_STOPPING || job->is_stopping)) {
+    if (is_failure && (worker->state != WORKER_STOPPING || job->is_stopping)) {
         bool names_rank = job->demand.kind == KIND_TRAINING && event->status != STATUS_UNANIMOUS;
         job_fail(step, job, event->status == STATUS_INVALID ? STATUS_INVALID : STATUS_FAILED,
                  names_rank ? string_format("rank %u: %s", worker->rank, event->text)
@@ -234,15 +234,15 @@ static void start_worker(struct step *step, struct core_worker *worker)
 
     job_touch(step, job);
     for (size_t i = 0; i < job->worker_count; i++)
-        if (job->workers[i]->state == WORKER_HELD)
+        if (job->workers[i]->state == WORKER_RESERVED)
             worker_spawn(step, job->workers[i]);
 }
 
-static char *describe_exit(const struct core_worker *worker, const char *fault)
+static char *describe_exit(const struct core_worker *worker, const char *failure)
 {
     if (worker->job->demand.kind == KIND_ACTOR && !worker->has_ended)
-        return string_format("its process %s", *fault ? fault : "ended");
-    return *fault ? string_format("rank %u %s", worker->rank, fault) : NULL;
+        return string_format("its process %s", *failure ? failure : "ended");
+    return *failure ? string_format("rank %u %s", worker->rank, failure) : NULL;
 }
 
 static void take_worker_event(struct step *step, struct core_worker *worker, const struct event *event)
@@ -256,7 +256,7 @@ static void take_worker_event(struct step *step, struct core_worker *worker, con
     if (event->kind == EVENT_WORKER_ATTACHED && worker->state == WORKER_STARTED)
         emit(step, EFFECT_CALL, worker)->call = CALL_PREPARE;
     else if (event->kind == EVENT_WORKER_ATTACHED)
-        training_remind(step, worker);
+        training_resend(step, worker);
     else if (event->kind == EVENT_WORKER_REPLIED)
         take_reply(step, worker, event);
     else if (event->kind == EVENT_WORKER_HEARD && event->number)
@@ -280,8 +280,8 @@ static void take_job_event(struct step *step, const struct event *event)
         take_worker_event(step, worker, event);
     else if (event->kind == EVENT_JOB_CANCELLED)
         cancel(step, job, event);
-    else if (event->kind == EVENT_JOB_FAULTED)
-        job_lose_results(step, job, string_copy(event->text));
+    else if (event->kind == EVENT_JOB_WRITE_FAILED)
+        job_fail_write(step, job, string_copy(event->text));
     else if (event->kind == EVENT_JOB_SCALED)
         scale(step, job, (uint32_t)event->number);
     else if (event->kind == EVENT_JOB_FORMED)
@@ -290,20 +290,20 @@ static void take_job_event(struct step *step, const struct event *event)
         job->step = event->number;
 }
 
-/* Room is given out before a job settles, so that it knows whether more workers are coming. */
-static void settle(struct step *step)
+/* Workers are placed before a job is reconciled, so that it knows whether more workers are coming. */
+static void reconcile(struct step *step)
 {
     struct core *core = step->core;
-    for (size_t next = 0, filed = 0; next < step->unsettled.count || core->needs_pass;) {
-        for (; filed < step->unsettled.count; filed++)
-            job_file_away(core, step->unsettled.items[filed]);
+    for (size_t next = 0, listed = 0; next < step->unreconciled.count || core->needs_pass;) {
+        for (; listed < step->unreconciled.count; listed++)
+            job_update_lists(core, step->unreconciled.items[listed]);
         if (core->needs_pass) {
             queue_pass(step);
         } else {
-            struct core_job *job = step->unsettled.items[next++];
-            job->is_unsettled = false;
-            job_settle(step, job);
-            job_file_away(core, job);
+            struct core_job *job = step->unreconciled.items[next++];
+            job->is_unreconciled = false;
+            job_reconcile(step, job);
+            job_update_lists(core, job);
         }
     }
 
@@ -311,7 +311,7 @@ static void settle(struct step *step)
         step->changed.items[i]->is_changed = false;
         emit(step, EFFECT_CHANGED, NULL)->job = step->changed.items[i]->id;
     }
-    free(step->unsettled.items);
+    free(step->unreconciled.items);
     free(step->changed.items);
 }
 
@@ -321,7 +321,7 @@ struct effects core_step(struct core *core, const struct event *event)
     if (event->kind == EVENT_TICK) {
         tick(&step);
     } else if (event->kind == EVENT_NODE_JOINED) {
-        admit_node(core, event);
+        add_node(core, event);
         wake_groups(&step, &core->nodes[event->node]);
     } else if (event->kind < EVENT_JOB_SUBMITTED) {
         take_node_event(&step, event);
@@ -334,22 +334,22 @@ struct effects core_step(struct core *core, const struct event *event)
     for (size_t i = 0; i < core->restored.count; i++)
         job_touch(&step, core->restored.items[i]);
     core->restored.count = 0;
-    settle(&step);
+    reconcile(&step);
     return step.effects;
 }
 
 void core_restore_node(struct core *core, const struct event *joined, enum drain drain)
 {
-    admit_node(core, joined);
+    add_node(core, joined);
     core->nodes[joined->node].state = NODE_SILENT;
     core->nodes[joined->node].drain = drain;
-    room_update(core, joined->node);
+    capacity_update(core, joined->node);
 }
 
 struct core_worker *core_restore_worker(struct core *core, struct core_job *job, uint32_t node, uint64_t gpus,
                                         struct core_worker *seat)
 {
-    return room_take(core, job, node, gpus, seat);
+    return capacity_take(core, job, node, gpus, seat);
 }
 
 /* A generation that had not formed is given up. */
@@ -359,7 +359,7 @@ void core_resume_job(struct core *core, struct core_job *job)
         job->phase = GROUP_BROKEN;
         job->aborted = job->generation;
     }
-    job_file_away(core, job);
+    job_update_lists(core, job);
     if (job->state == JOB_RUNNING || job->is_stopping)
         *APPEND(core->restored.items, core->restored.count) = job;
 }
@@ -375,7 +375,7 @@ void core_forget(struct core *core, uint32_t id)
     free(job->former_nodes);
     free(job->error);
     free(job->cause);
-    free(job->suspicion);
+    free(job->break_reason);
     free(job);
 }
 
@@ -394,8 +394,13 @@ void core_free(struct core *core)
         free(core->nodes[i].labels);
     }
 
-    void *arrays[] = {core->nodes,        core->jobs,           core->shapes,        core->queues,
-                      core->hungry.items, core->yielding.items, core->restored.items};
+    void *arrays[] = {core->nodes,
+                      core->jobs,
+                      core->shapes,
+                      core->queues,
+                      core->below_target.items,
+                      core->preemptible.items,
+                      core->restored.items};
     for (size_t i = 0; i < COUNT_OF(arrays); i++)
         free(arrays[i]);
     *core = (struct core){0};

@@ -1,9 +1,9 @@
 /* The scheduler's decisions: a function from an event to effects. It has no clock, socket or lock, so any
  * order of failures can be played to it in a test. No event but a tick costs more as nodes or jobs are added.
  *
- * Everything that takes room is a job: training, a command, an actor, or a placement group, whose workers are
- * only seats. A job's room is free, and it ends, only when its processes are gone. Events about what has
- * ended are ignored. */
+ * Everything that takes resources is a job: training, a command, an actor, or a placement group, whose
+ * workers are seats with no process. A job frees its resources, and ends, only when its processes are gone.
+ * Events about what has ended are ignored. */
 #pragma once
 
 #include "base/error.h"
@@ -18,28 +18,30 @@ enum {
     CORE_NODE_SILENCE_MS = 3000, /* three heartbeats, after which a node gets no new work */
     CORE_NODE_TIMEOUT_MS = 10000,
     CORE_RECONNECT_MS = 1000, /* that a node has to come back once its connection has closed */
-    CORE_SUSPICION_MS = 1000, /* that a broken group waits to learn who died */
+
+    /* Deaths this close together are one failure, and a broken group waits this long to learn who died. */
+    CORE_FAILURE_WINDOW_MS = 1000,
 
     /* From SIGTERM to SIGKILL. */
     CORE_FAILURE_GRACE_MS = 1000,
     CORE_SUCCESS_GRACE_MS = 10000,
     CORE_UNTIL_STALLED = INT32_MAX, /* the core kills it once its job has made no progress for a while */
 
-    CORE_REQUEUE_STALL_MS = 300000, /* the least such while, when nobody is waiting at a terminal */
+    CORE_REQUEUE_STALL_MS = 300000, /* that while is at least this for a job that is requeued */
 
     CORE_MOST_WORKERS = 1024,
-    CORE_GUARDS = 4,
+    CORE_RESERVATIONS = 4, /* queued jobs that are protected from backfill at one time */
 };
 
 /* The values of these enums are stored: add at the end. */
 enum job_state { JOB_QUEUED, JOB_RUNNING, JOB_SUCCEEDED, JOB_FAILED, JOB_CANCELLED };
 enum job_kind { KIND_TRAINING, KIND_COMMAND, KIND_ACTOR, KIND_GROUP };
 enum worker_state {
-    WORKER_HELD,     /* a seat with no process: a group's, or a command's until rank 0 has found a port */
+    WORKER_RESERVED, /* no process: a group's seat, or a command's rank until rank 0 has found a port */
     WORKER_SPAWNED,  /* its node has been told to start it */
     WORKER_STARTED,  /* it has a process, and if it is an actor it is getting ready */
     WORKER_READY,    /* it has answered its first call */
-    WORKER_STOPPING, /* it no longer counts, but still takes its room */
+    WORKER_STOPPING, /* it no longer counts, but still holds its resources */
 };
 
 enum strategy { STRATEGY_PACK, STRATEGY_SPREAD, STRATEGY_STRICT_PACK, STRATEGY_STRICT_SPREAD };
@@ -50,8 +52,8 @@ enum group_phase { GROUP_BROKEN, GROUP_LISTENING, GROUP_FORMING, GROUP_TRAINING,
 
 struct demand {
     enum job_kind kind;
-    uint32_t least, most; /* workers */
-    int64_t cpus;         /* each */
+    uint32_t min_workers, max_workers;
+    int64_t cpus; /* each */
     uint32_t gpus;
     enum strategy strategy;
     const char *labels; /* "key=value\n" for each; may be NULL */
@@ -70,17 +72,17 @@ struct event {
         EVENT_NODE_DRAINED,      /* node; number: an enum drain */
         EVENT_JOB_SUBMITTED,     /* job: above any before, and above 0; demand */
         EVENT_JOB_CANCELLED,     /* job; text: why; number: the grace, or if negative the job's own */
-        EVENT_JOB_FAULTED,       /* job; text: what the scheduler could not do for it */
+        EVENT_JOB_WRITE_FAILED,  /* job; text: which of its results could not be stored */
         EVENT_JOB_SCALED,        /* job; number: workers, within its range */
         EVENT_JOB_FORMED,        /* job; generation */
         EVENT_JOB_STEPPED,       /* job; number: the step */
         EVENT_WORKER_STARTED,    /* job, worker */
-        EVENT_WORKER_ATTACHED,   /* job, worker: its line is up, perhaps again */
+        EVENT_WORKER_ATTACHED,   /* job, worker: its stream is connected, perhaps again */
         EVENT_WORKER_HEARD,      /* job, worker; number: 1 if it has made progress */
         EVENT_WORKER_REPLIED,    /* job, worker; call, generation; status; text: the error */
-        EVENT_WORKER_ENDED,      /* job, worker; text: the fault, or empty; number: its exit code */
-        EVENT_WORKER_FINISHED,   /* job, worker: a command has ended by succeeding, and not when told to */
-        EVENT_WORKER_EXITED,     /* as ENDED, which may have come: its room is free, and its files are kept */
+        EVENT_WORKER_ENDED,      /* job, worker; text: the failure, or empty; number: exit code */
+        EVENT_WORKER_FINISHED,   /* job, worker: a command has succeeded, without being told to stop */
+        EVENT_WORKER_EXITED,     /* as ENDED, and its descendants are gone and its files returned */
     } kind;
     int64_t now; /* milliseconds; never goes back */
     uint32_t node, job, worker, gpus;
@@ -95,13 +97,13 @@ struct event {
 
 struct effect {
     enum effect_kind {
-        EFFECT_CHANGED,   /* job: store it before carrying out any other effect */
-        EFFECT_SPAWN,     /* job, worker */
-        EFFECT_STOP,      /* job, worker, node; number: the grace */
-        EFFECT_CALL,      /* job, worker, call */
-        EFFECT_SUMMON,    /* job, worker: tell it the job's `paused` and `aborted` */
-        EFFECT_ENDED,     /* job: the caller then calls core_forget */
-        EFFECT_DROP_NODE, /* node: it counts as lost */
+        EFFECT_CHANGED,      /* job: store it before carrying out any other effect */
+        EFFECT_SPAWN,        /* job, worker */
+        EFFECT_STOP,         /* job, worker, node; number: the grace */
+        EFFECT_CALL,         /* job, worker, call */
+        EFFECT_STOP_REQUEST, /* job, worker: tell it the job's `paused` and `aborted` */
+        EFFECT_ENDED,        /* job: the caller then calls core_forget */
+        EFFECT_DROP_NODE,    /* node: it counts as lost */
     } kind;
     uint32_t node, job, worker;
     enum call call;
@@ -119,7 +121,8 @@ struct core_node {
     char *name, *labels;
     enum { NODE_UP, NODE_SILENT, NODE_DISCONNECTED, NODE_LOST } state;
     enum drain drain;
-    int64_t cpus, free_cpus, heard;
+    int64_t cpus, free_cpus;
+    int64_t heard;            /* when it last sent anything */
     uint64_t gpus, free_gpus; /* a bit for each */
     struct core_worker *workers;
     uint32_t mark; /* scratch, and 0 between events */
@@ -134,16 +137,16 @@ struct core_worker {
     bool has_ended;  /* its process has, but what that left may still be running */
     bool owes_files; /* and its node is yet to return what it wrote */
     int64_t heard, grace_ms;
-    uint64_t serial;                     /* of its placement, among all */
+    uint64_t serial;                     /* the value of `placements` when it was placed */
     struct core_worker *next, *previous; /* on its node */
 
     /* In training. */
-    bool is_leaving; /* it should hand its shards over and go */
-    bool is_member;  /* of the latest generation, perhaps as a leaver */
-    bool has_served; /* in any generation, so it may hold state */
-    bool owes_listen, owes_train;
+    bool is_leaving;                          /* it should hand its shards over and go */
+    bool is_member;                           /* of the latest generation, perhaps as a leaver */
+    bool may_hold_state;                      /* it has been a member of some generation */
+    bool is_listen_pending, is_train_pending; /* it has been called, and has not replied */
 
-    /* An actor's seat in a group; and of such a seat, what is free. */
+    /* For an actor in a placement group, its seat. For a seat, what its actors leave free. */
     struct core_worker *seat;
     int64_t free_cpus;
     uint64_t free_gpus;
@@ -168,30 +171,31 @@ struct core_job {
     /* Failures. */
     char *cause; /* of the latest change of workers; NULL at the start */
     uint32_t failures, restarts;
-    int64_t step, furthest, failed_at;
+    int64_t step, furthest_step, failed_at;
     uint64_t placements_at_failure;
 
     /* Of a command's latest start. */
     uint32_t finished;      /* ranks */
-    bool blames_rank;       /* it is stopping because one failed */
+    bool has_failed_rank;   /* and is stopping for that reason */
     uint32_t *former_nodes; /* by their lowest rank */
     size_t former_node_count;
 
-    /* In training. `generation` is the latest begun, and `trained` the latest whose reports count. */
+    /* In training. `generation` is the latest begun. `trained` is the latest that was told to train, and
+     * reports from earlier ones are dropped. */
     enum group_phase phase;
     uint64_t generation, trained, paused, aborted;
     uint32_t world_size, leavers;
     bool has_formed;
-    char *suspicion; /* how the group broke, while nobody is known to have died */
-    int64_t suspected_at, progressed_at;
+    char *break_reason; /* how the group broke, while nobody is known to have died */
+    int64_t broken_at, progressed_at;
 
     /* The core's own. */
     struct shape *shape;
     struct queue *queue;
-    struct core_job *before, *after; /* in its queue, or among its group's actors */
-    struct core_job *actors;         /* a group's */
-    size_t hungry_at, yielding_at;   /* its place in those lists, plus 1 */
-    bool is_changed, is_unsettled;
+    struct core_job *before, *after;        /* in its queue, or among its group's actors */
+    struct core_job *actors;                /* a group's */
+    size_t below_target_at, preemptible_at; /* its place in those lists, plus 1 */
+    bool is_changed, is_unreconciled;
 };
 
 struct job_list {
@@ -211,11 +215,11 @@ struct core {
     size_t shape_count;
     struct queue **queues;
     size_t queue_count;
-    struct guard *guards[CORE_GUARDS];
-    struct job_list hungry;   /* running, with fewer workers than their target */
-    struct job_list yielding; /* running, and able to give room up: training, and elastic commands */
-    struct job_list restored; /* and yet to be looked at */
-    uint64_t placements, passes;
+    struct reservation *reservations[CORE_RESERVATIONS];
+    struct job_list below_target; /* running, with fewer workers than their target */
+    struct job_list preemptible;  /* running, and able to free resources: training, and elastic commands */
+    struct job_list restored;     /* after a restart, to be reconciled at the next event */
+    uint64_t placements, passes;  /* so far: workers placed, and passes over the queues */
     bool needs_pass;
 };
 

@@ -1,5 +1,5 @@
 /* A placement group holds seats, and its actors sit in them. */
-#include "scheduler/core/room.h"
+#include "scheduler/core/capacity.h"
 #include "scheduler/core/step.h"
 
 void group_add(struct core *core, struct core_job *actor)
@@ -48,7 +48,8 @@ void group_seat_actors(struct step *step, struct core_job *group)
         bool waits = actor->state == JOB_QUEUED && !actor->is_stopping;
         struct core_worker *seat = waits ? find_seat(step->core, group, &actor->demand) : NULL;
         if (seat) {
-            room_take(step->core, actor, seat->node, lowest_gpus(seat->free_gpus, actor->demand.gpus), seat);
+            capacity_take(step->core, actor, seat->node, lowest_gpus(seat->free_gpus, actor->demand.gpus),
+                          seat);
             job_launch(step, actor, 0);
         }
     }

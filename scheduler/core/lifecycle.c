@@ -1,12 +1,11 @@
-/* A job's life, whatever its kind: its workers start, fail and stop, and it ends or goes back to the queue.
- */
+/* The lifecycle of a job of any kind: its workers start, fail and stop, and it ends or is requeued. */
 #include "base/memory.h"
-#include "scheduler/core/room.h"
+#include "scheduler/core/capacity.h"
 #include "scheduler/core/step.h"
 
 #include <stdlib.h>
 
-size_t job_staying(const struct core_job *job)
+size_t job_count_staying(const struct core_job *job)
 {
     size_t count = 0;
     for (size_t i = 0; i < job->worker_count; i++)
@@ -43,7 +42,7 @@ static void sort_by_node(struct core *core, struct core_job *job)
         core->nodes[workers[i]->node].mark = 0;
 }
 
-/* A newcomer's is only for its log, until it joins a generation. */
+/* A new worker's rank only names its log, until it joins a generation. */
 static uint32_t free_rank(const struct core_job *job, size_t ranked)
 {
     bool is_taken[CORE_MOST_WORKERS] = {false};
@@ -71,7 +70,7 @@ void job_launch(struct step *step, struct core_job *job, size_t first_new)
         sort_by_node(step->core, job);
         job->world_size = (uint32_t)job->worker_count;
         job->finished = 0;
-        job->blames_rank = false;
+        job->has_failed_rank = false;
     }
     if (job->demand.kind == KIND_COMMAND)
         remember_nodes(job);
@@ -88,7 +87,7 @@ void job_launch(struct step *step, struct core_job *job, size_t first_new)
     job_touch(step, job);
 }
 
-/* A second order can only hasten it. One with no process is freed when its job settles. */
+/* A second order can only shorten the grace. One with no process is freed when its job is reconciled. */
 void worker_stop(struct step *step, struct core_worker *worker, int64_t grace_ms)
 {
     if (worker->state == WORKER_STOPPING && grace_ms >= worker->grace_ms)
@@ -96,7 +95,7 @@ void worker_stop(struct step *step, struct core_worker *worker, int64_t grace_ms
 
     worker->grace_ms = grace_ms;
     worker->is_leaving = true;
-    if (worker->state != WORKER_HELD) {
+    if (worker->state != WORKER_RESERVED) {
         worker->state = WORKER_STOPPING;
         emit(step, EFFECT_STOP, worker)->number = grace_ms;
     }
@@ -117,9 +116,9 @@ void job_stop(struct step *step, struct core_job *job, enum job_state ending, in
 
     /* A whole group that is interrupted takes a checkpoint first. */
     if (job->demand.kind == KIND_TRAINING && (ending == JOB_FAILED || job->phase != GROUP_TRAINING))
-        training_break(step, job);
+        training_abort(step, job);
     for (size_t i = 0; i < job->worker_count; i++) {
-        bool has_nothing_to_save = grace_ms == CORE_UNTIL_STALLED && !job->workers[i]->has_served;
+        bool has_nothing_to_save = grace_ms == CORE_UNTIL_STALLED && !job->workers[i]->may_hold_state;
         worker_stop(step, job->workers[i], has_nothing_to_save ? CORE_FAILURE_GRACE_MS : grace_ms);
     }
     for (struct core_job *actor = job->actors; actor; actor = actor->after)
@@ -139,9 +138,9 @@ void job_fail(struct step *step, struct core_job *job, enum status status, char 
              job->demand.kind == KIND_COMMAND ? job_grace(job) : CORE_FAILURE_GRACE_MS);
 }
 
-void job_lose_results(struct step *step, struct core_job *job, char *why)
+void job_fail_write(struct step *step, struct core_job *job, char *why)
 {
-    job->blames_rank = false;
+    job->has_failed_rank = false;
     if (job->error) {
         char *both = string_format("%s; %s", job->error, why);
         free(job->error);
@@ -161,16 +160,16 @@ void job_requeue(struct step *step, struct core_job *job, char *why)
 }
 
 /* Workers that die together, as with their node, are one failure. */
-bool job_survives(struct step *step, struct core_job *job, const struct core_worker *worker, char *cause)
+bool job_count_failure(struct step *step, struct core_job *job, const struct core_worker *worker, char *cause)
 {
-    if (job->step > job->furthest) {
-        job->furthest = job->step;
+    if (job->step > job->furthest_step) {
+        job->furthest_step = job->step;
         job->failures = 0;
     }
-    bool is_echo = worker && job->demand.kind == KIND_TRAINING && job->failures > 0 &&
-                   worker->serial <= job->placements_at_failure &&
-                   step->now - job->failed_at < CORE_SUSPICION_MS;
-    if (!is_echo) {
+    bool is_same_failure = worker && job->demand.kind == KIND_TRAINING && job->failures > 0 &&
+                           worker->serial <= job->placements_at_failure &&
+                           step->now - job->failed_at < CORE_FAILURE_WINDOW_MS;
+    if (!is_same_failure) {
         job->failures++;
         job->failed_at = step->now;
         job->placements_at_failure = step->core->placements;
@@ -178,7 +177,7 @@ bool job_survives(struct step *step, struct core_job *job, const struct core_wor
 
     bool survives = job->failures <= job->demand.max_restarts;
     if (survives) {
-        job->restarts += !is_echo;
+        job->restarts += !is_same_failure;
         job_set_cause(job, cause);
     } else if (job->demand.max_restarts == 0) {
         job_fail(step, job, STATUS_FAILED, cause);
@@ -194,10 +193,10 @@ bool job_survives(struct step *step, struct core_job *job, const struct core_wor
 
 static bool is_elastic(const struct core_job *job)
 {
-    return job->demand.least < job->demand.most;
+    return job->demand.min_workers < job->demand.max_workers;
 }
 
-void worker_dismiss(struct step *step, struct core_worker *worker, char *why)
+void worker_drain(struct step *step, struct core_worker *worker, char *why)
 {
     struct core_job *job = worker->job;
     if (!worker_stays(worker) || job->is_stopping) {
@@ -218,15 +217,15 @@ static void release(struct step *step, struct core_worker *worker)
     job_touch(step, worker->job);
     if (worker->seat)
         job_touch(step, worker->seat->job);
-    room_release(step->core, worker);
+    capacity_release(step->core, worker);
 }
 
-/* Ranks fail when a peer's node goes, and sooner than we can know of that. */
-static void acquit_rank(struct core_job *job, char *cause)
+/* When a node is lost, its peers' ranks fail before we learn of the loss. That was no failure of the job. */
+static void undo_rank_failure(struct core_job *job, char *cause)
 {
     job->restarts -= job->ending == JOB_QUEUED;
     job->failures--;
-    job->blames_rank = false;
+    job->has_failed_rank = false;
     job->ending = JOB_QUEUED;
     job->status = STATUS_OK;
     job->exit_code = 0;
@@ -236,32 +235,32 @@ static void acquit_rank(struct core_job *job, char *cause)
 }
 
 /* Of a command or an actor. An elastic command that loses a node has not failed, but shrinks. */
-static void count_failure(struct step *step, struct core_worker *worker, char *fault, int exit_code)
+static void take_failure(struct step *step, struct core_worker *worker, char *failure, int exit_code)
 {
     struct core_job *job = worker->job;
     bool is_resized = job->demand.kind == KIND_COMMAND && is_elastic(job) &&
                       step->core->nodes[worker->node].state != NODE_UP;
-    if (is_resized && job->blames_rank) {
-        acquit_rank(job, fault);
+    if (is_resized && job->has_failed_rank) {
+        undo_rank_failure(job, failure);
     } else if (is_resized || job->is_stopping) {
-        job_requeue(step, job, fault);
+        job_requeue(step, job, failure);
     } else {
-        if (job_survives(step, job, worker, fault))
+        if (job_count_failure(step, job, worker, failure))
             job_stop(step, job, JOB_QUEUED, job_grace(job));
         else
             job->exit_code = exit_code;
-        job->blames_rank = true;
+        job->has_failed_rank = true;
     }
 }
 
-void worker_end(struct step *step, struct core_worker *worker, char *fault, int exit_code)
+void worker_end(struct step *step, struct core_worker *worker, char *failure, int exit_code)
 {
     struct core_job *job = worker->job;
     bool had_ended = worker->has_ended;
     worker->has_ended = true;
     job_touch(step, job);
     if (!had_ended && job->demand.kind == KIND_TRAINING) {
-        training_lose(step, worker, fault);
+        training_lose(step, worker, failure);
         return;
     }
 
@@ -269,13 +268,13 @@ void worker_end(struct step *step, struct core_worker *worker, char *fault, int 
         worker->state = WORKER_STOPPING;
         worker->grace_ms = job_grace(job); /* for what it has left running */
     }
-    if (fault && !had_ended && job->demand.kind != KIND_GROUP)
-        count_failure(step, worker, fault, exit_code);
+    if (failure && !had_ended && job->demand.kind != KIND_GROUP)
+        take_failure(step, worker, failure, exit_code);
     else
-        free(fault);
+        free(failure);
 }
 
-/* Work that is done is not done again, even if an order to start afresh has crossed the news. */
+/* Work that is done is not done again, even if a restart was ordered before the report arrived. */
 void worker_finish(struct step *step, struct core_worker *worker)
 {
     struct core_job *job = worker->job;
@@ -285,22 +284,22 @@ void worker_finish(struct step *step, struct core_worker *worker)
         job->ending = JOB_SUCCEEDED;
 }
 
-void worker_lose(struct step *step, struct core_worker *worker, char *fault, int exit_code)
+void worker_lose(struct step *step, struct core_worker *worker, char *failure, int exit_code)
 {
     struct core_job *job = worker->job;
-    bool lacks_files = fault && worker->owes_files;
+    bool lacks_files = failure && worker->owes_files;
     bool is_over = job->is_stopping ? job->ending != JOB_QUEUED : job->finished == job->world_size;
     if (lacks_files && is_over) {
-        job_lose_results(
+        job_fail_write(
             step, job,
             string_format("%s, after it had ended but before all its files were returned; "
                           "the node keeps them in its --work folder, and returns them when it is back",
-                          fault));
-        free(fault);
+                          failure));
+        free(failure);
     } else if (lacks_files && job->demand.kind == KIND_COMMAND) {
-        count_failure(step, worker, fault, exit_code);
+        take_failure(step, worker, failure, exit_code);
     } else {
-        worker_end(step, worker, fault, exit_code);
+        worker_end(step, worker, failure, exit_code);
     }
     release(step, worker);
 }
@@ -319,19 +318,19 @@ static void set_listed(struct job_list *list, struct core_job *job, size_t offse
     }
 }
 
-void job_file_away(struct core *core, struct core_job *job)
+void job_update_lists(struct core *core, struct core_job *job)
 {
     enum job_kind kind = job->demand.kind;
     bool runs = job->state == JOB_RUNNING,
          waits = job->state == JOB_QUEUED && !job->is_stopping && !job->demand.group;
-    size_t staying = job_staying(job);
+    size_t staying = job_count_staying(job);
 
     /* A command that has ranks that are done is near its end, and does not start again. */
     bool can_grow = kind == KIND_COMMAND ? staying == job->world_size : job->phase != GROUP_FINISHING;
-    bool is_hungry = runs && !job->is_stopping && can_grow && staying < job->target;
-    core->needs_pass |= is_hungry && !job->hungry_at;
-    set_listed(&core->hungry, job, offsetof(struct core_job, hungry_at), is_hungry);
-    set_listed(&core->yielding, job, offsetof(struct core_job, yielding_at),
+    bool is_below_target = runs && !job->is_stopping && can_grow && staying < job->target;
+    core->needs_pass |= is_below_target && !job->below_target_at;
+    set_listed(&core->below_target, job, offsetof(struct core_job, below_target_at), is_below_target);
+    set_listed(&core->preemptible, job, offsetof(struct core_job, preemptible_at),
                runs && (kind == KIND_TRAINING || is_elastic(job)));
 
     if (waits && !job->queue)
@@ -340,7 +339,7 @@ void job_file_away(struct core *core, struct core_job *job)
         queue_remove(core, job);
 }
 
-static bool is_sat_in(const struct core_job *group, const struct core_worker *seat)
+static bool is_occupied(const struct core_job *group, const struct core_worker *seat)
 {
     for (const struct core_job *actor = group->actors; actor; actor = actor->after)
         if (actor->worker_count > 0 && actor->workers[0]->seat == seat)
@@ -348,7 +347,7 @@ static bool is_sat_in(const struct core_job *group, const struct core_worker *se
     return false;
 }
 
-static void conclude(struct step *step, struct core_job *job)
+static void finish_stopping(struct step *step, struct core_job *job)
 {
     job->state = job->ending;
     job->is_stopping = false;
@@ -364,17 +363,17 @@ static void conclude(struct step *step, struct core_job *job)
     emit(step, EFFECT_ENDED, NULL)->job = job->id;
 }
 
-void job_settle(struct step *step, struct core_job *job)
+void job_reconcile(struct step *step, struct core_job *job)
 {
     for (size_t i = job->worker_count; i-- > 0;)
-        if (job->workers[i]->state == WORKER_HELD && job->workers[i]->is_leaving &&
-            !is_sat_in(job, job->workers[i]))
+        if (job->workers[i]->state == WORKER_RESERVED && job->workers[i]->is_leaving &&
+            !is_occupied(job, job->workers[i]))
             release(step, job->workers[i]);
 
     enum job_kind kind = job->demand.kind;
     if (job->state == JOB_RUNNING && !job->is_stopping) {
         if (kind == KIND_TRAINING)
-            training_settle(step, job);
+            training_reconcile(step, job);
         else if (kind == KIND_GROUP)
             group_seat_actors(step, job);
         else if (job->worker_count == 0)
@@ -382,5 +381,5 @@ void job_settle(struct step *step, struct core_job *job)
     }
 
     if (job->is_stopping && job->worker_count == 0 && !job->actors)
-        conclude(step, job);
+        finish_stopping(step, job);
 }

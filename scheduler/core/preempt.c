@@ -1,32 +1,33 @@
-/* Makes room for the best job that waits, at the cost of lower priorities: first elastic jobs shrink, then
- * training jobs are checkpointed and queued again. Nothing is disturbed unless that would be enough. A
+/* Frees capacity for the best job that waits, at the cost of lower priorities: first elastic jobs shrink,
+ * then training jobs are checkpointed and queued again. Nothing is disturbed unless that would be enough. A
  * command of fixed size and an actor have no checkpoint, and are never preempted. */
 #include "base/memory.h"
-#include "scheduler/core/room.h"
+#include "scheduler/core/capacity.h"
 #include "scheduler/core/step.h"
 
 #include <stdlib.h>
 
-struct plot {
+struct preemption_plan {
     const struct core *core;
     const struct core_job *job;
-    struct prospect prospect;
-    struct core_worker **shed; /* from elastic jobs */
-    size_t shed_count;
+    struct projection projection;
+    struct core_worker **removed; /* from elastic jobs */
+    size_t removed_count;
     struct job_list victims, evicted;
 };
 
-static bool is_enough(const struct plot *plot)
+static bool is_enough(const struct preemption_plan *plan)
 {
-    return tally_room(&plot->prospect.tally, plot->job->demand.strategy) >= plot->job->demand.least;
+    return histogram_capacity(&plan->projection.histogram, plan->job->demand.strategy) >=
+           plan->job->demand.min_workers;
 }
 
-static bool is_in_the_way(const struct plot *plot, const struct core_worker *worker)
+static bool is_in_the_way(const struct preemption_plan *plan, const struct core_worker *worker)
 {
-    return worker_stays(worker) && plot->job->shape->nodes[worker->node].whole > 0;
+    return worker_stays(worker) && plan->job->shape->nodes[worker->node].total > 0;
 }
 
-static int least_deserving_first(const void *a, const void *b)
+static int lowest_priority_first(const void *a, const void *b)
 {
     const struct core_job *left = *(struct core_job *const *)a, *right = *(struct core_job *const *)b;
     if (left->demand.priority != right->demand.priority)
@@ -34,48 +35,49 @@ static int least_deserving_first(const void *a, const void *b)
     return left->id > right->id ? -1 : 1;
 }
 
-static void find_victims(struct plot *plot)
+static void find_victims(struct preemption_plan *plan)
 {
-    for (size_t i = 0; i < plot->core->yielding.count; i++) {
-        struct core_job *other = plot->core->yielding.items[i];
-        if (other->demand.priority >= plot->job->demand.priority)
+    for (size_t i = 0; i < plan->core->preemptible.count; i++) {
+        struct core_job *other = plan->core->preemptible.items[i];
+        if (other->demand.priority >= plan->job->demand.priority)
             continue;
         for (size_t j = 0; j < other->worker_count; j++)
             if (!worker_stays(other->workers[j]))
-                prospect_count(&plot->prospect, plot->core, other->workers[j], 1);
+                projection_count(&plan->projection, plan->core, other->workers[j], 1);
         if (!other->is_stopping)
-            *APPEND(plot->victims.items, plot->victims.count) = other;
+            *APPEND(plan->victims.items, plan->victims.count) = other;
     }
-    if (plot->victims.count > 0)
-        qsort(plot->victims.items, plot->victims.count, sizeof *plot->victims.items, least_deserving_first);
+    if (plan->victims.count > 0)
+        qsort(plan->victims.items, plan->victims.count, sizeof *plan->victims.items, lowest_priority_first);
 }
 
-static void plan_to_shrink(struct plot *plot, struct core_job *victim)
+static void plan_to_shrink(struct preemption_plan *plan, struct core_job *victim)
 {
-    size_t staying = job_staying(victim);
-    for (size_t i = victim->worker_count; i-- > 0 && staying > victim->demand.least && !is_enough(plot);) {
-        if (is_in_the_way(plot, victim->workers[i])) {
-            prospect_count(&plot->prospect, plot->core, victim->workers[i], 1);
-            *APPEND(plot->shed, plot->shed_count) = victim->workers[i];
+    size_t staying = job_count_staying(victim);
+    for (size_t i = victim->worker_count;
+         i-- > 0 && staying > victim->demand.min_workers && !is_enough(plan);) {
+        if (is_in_the_way(plan, victim->workers[i])) {
+            projection_count(&plan->projection, plan->core, victim->workers[i], 1);
+            *APPEND(plan->removed, plan->removed_count) = victim->workers[i];
             staying--;
         }
     }
 }
 
-static void plan_to_evict(struct plot *plot, struct core_job *victim)
+static void plan_to_evict(struct preemption_plan *plan, struct core_job *victim)
 {
     bool helps = false;
     for (size_t i = 0; victim->demand.kind == KIND_TRAINING && i < victim->worker_count; i++) {
         bool is_counted = false;
-        for (size_t j = 0; j < plot->shed_count; j++)
-            is_counted |= plot->shed[j] == victim->workers[i];
-        if (!is_counted && is_in_the_way(plot, victim->workers[i])) {
-            prospect_count(&plot->prospect, plot->core, victim->workers[i], 1);
+        for (size_t j = 0; j < plan->removed_count; j++)
+            is_counted |= plan->removed[j] == victim->workers[i];
+        if (!is_counted && is_in_the_way(plan, victim->workers[i])) {
+            projection_count(&plan->projection, plan->core, victim->workers[i], 1);
             helps = true;
         }
     }
     if (helps)
-        *APPEND(plot->evicted.items, plot->evicted.count) = victim;
+        *APPEND(plan->evicted.items, plan->evicted.count) = victim;
 }
 
 void preempt(struct step *step)
@@ -84,26 +86,26 @@ void preempt(struct step *step)
     if (!job)
         return;
 
-    struct plot plot = {step->core, job, .shed = NULL};
-    prospect_open(&plot.prospect, step->core, job->shape);
-    find_victims(&plot);
-    for (size_t i = 0; i < plot.victims.count && !is_enough(&plot); i++)
-        plan_to_shrink(&plot, plot.victims.items[i]);
-    for (size_t i = 0; i < plot.victims.count && !is_enough(&plot); i++)
-        plan_to_evict(&plot, plot.victims.items[i]);
+    struct preemption_plan plan = {step->core, job, .removed = NULL};
+    projection_open(&plan.projection, step->core, job->shape);
+    find_victims(&plan);
+    for (size_t i = 0; i < plan.victims.count && !is_enough(&plan); i++)
+        plan_to_shrink(&plan, plan.victims.items[i]);
+    for (size_t i = 0; i < plan.victims.count && !is_enough(&plan); i++)
+        plan_to_evict(&plan, plan.victims.items[i]);
 
-    bool succeeds = is_enough(&plot);
-    struct guard *guard = queue_guard(step->core, job);
-    step->core->needs_pass |= guard && guard->is_preempting != succeeds;
-    if (guard)
-        guard->is_preempting = succeeds;
-    for (size_t i = 0; succeeds && i < plot.evicted.count; i++)
-        job_requeue(step, plot.evicted.items[i], string_format("preempted by job %u", job->id));
-    for (size_t i = 0; succeeds && i < plot.shed_count; i++)
-        worker_dismiss(step, plot.shed[i], string_format("shrunk for job %u", job->id));
+    bool succeeds = is_enough(&plan);
+    struct reservation *reservation = queue_reserve(step->core, job);
+    step->core->needs_pass |= reservation && reservation->is_preempting != succeeds;
+    if (reservation)
+        reservation->is_preempting = succeeds;
+    for (size_t i = 0; succeeds && i < plan.evicted.count; i++)
+        job_requeue(step, plan.evicted.items[i], string_format("preempted by job %u", job->id));
+    for (size_t i = 0; succeeds && i < plan.removed_count; i++)
+        worker_drain(step, plan.removed[i], string_format("shrunk for job %u", job->id));
 
-    prospect_close(&plot.prospect);
-    free(plot.evicted.items);
-    free(plot.victims.items);
-    free(plot.shed);
+    projection_close(&plan.projection);
+    free(plan.evicted.items);
+    free(plan.victims.items);
+    free(plan.removed);
 }

@@ -8,53 +8,54 @@ struct step {
     struct core *core;
     int64_t now;
     struct effects effects;
-    struct job_list unsettled, changed;
+    struct job_list unreconciled, changed;
 };
 
 /* Jobs that want the same, at the same priority, in the order of their ids. If the first does not fit, none
  * does. */
 struct queue {
     struct core_job *first, *last;
-    uint64_t barred; /* the pass in which a guard last held it back */
+    uint64_t held_back_in_pass; /* the pass in which a reservation last blocked it */
 };
 
 /* core.c */
 struct effect *emit(struct step *step, enum effect_kind kind, const struct core_worker *worker);
 
-/* The job will be stored, and settled before the step ends. */
+/* The job will be stored, and reconciled before the step ends. */
 void job_touch(struct step *step, struct core_job *job);
 
-/* life.c: what jobs of every kind go through. Each takes the string that it is given. */
+/* lifecycle.c: what jobs of every kind go through. Each frees the string that it is given. */
 void job_launch(struct step *step, struct core_job *job, size_t first_new);
-void job_settle(struct step *step, struct core_job *job);
+void job_reconcile(struct step *step, struct core_job *job);
 void job_stop(struct step *step, struct core_job *job, enum job_state ending, int64_t grace_ms);
 void job_fail(struct step *step, struct core_job *job, enum status status, char *error);
-void job_lose_results(struct step *step, struct core_job *job, char *why); /* which is said after any error */
+void job_fail_write(struct step *step, struct core_job *job, char *why); /* `why` is added to any error */
 void job_requeue(struct step *step, struct core_job *job, char *why);
 void job_set_cause(struct core_job *job, char *cause);
-void job_file_away(struct core *core, struct core_job *job); /* puts it in the lists that it belongs in */
+void job_update_lists(struct core *core, struct core_job *job); /* its queue, below_target and preemptible */
 
 /* Counts a failure, and fails the job if that is one too many. Returns whether it goes on. */
-bool job_survives(struct step *step, struct core_job *job, const struct core_worker *worker, char *cause);
+bool job_count_failure(struct step *step, struct core_job *job, const struct core_worker *worker,
+                       char *cause);
 
 void worker_spawn(struct step *step, struct core_worker *worker);
 void worker_stop(struct step *step, struct core_worker *worker, int64_t grace_ms);
-void worker_dismiss(struct step *step, struct core_worker *worker,
-                    char *why); /* it should leave in good order */
+void worker_drain(struct step *step, struct core_worker *worker,
+                  char *why); /* it should leave in good order */
 void worker_finish(struct step *step, struct core_worker *worker);
 
 /* The first when its process has ended, and the second when nothing of it is left. */
-void worker_end(struct step *step, struct core_worker *worker, char *fault, int exit_code);
-void worker_lose(struct step *step, struct core_worker *worker, char *fault,
-                 int exit_code);               /* `fault` may be NULL */
+void worker_end(struct step *step, struct core_worker *worker, char *failure, int exit_code);
+void worker_lose(struct step *step, struct core_worker *worker, char *failure,
+                 int exit_code);               /* `failure` may be NULL */
 int64_t job_grace(const struct core_job *job); /* when it is stopped in good order */
-size_t job_staying(const struct core_job *job);
+size_t job_count_staying(const struct core_job *job);
 
 /* training.c */
-void training_settle(struct step *step, struct core_job *job);
-void training_break(struct step *step, struct core_job *job);
-void training_lose(struct step *step, struct core_worker *worker, char *fault);
-void training_remind(struct step *step, const struct core_worker *worker);
+void training_reconcile(struct step *step, struct core_job *job);
+void training_abort(struct step *step, struct core_job *job);
+void training_lose(struct step *step, struct core_worker *worker, char *failure);
+void training_resend(struct step *step, const struct core_worker *worker);
 void training_take_reply(struct step *step, struct core_worker *worker, const struct event *event);
 void training_formed(struct step *step, struct core_job *job, uint64_t generation);
 void training_tick(struct step *step, struct core_job *job);
@@ -64,7 +65,7 @@ void queue_add(struct core *core, struct core_job *job);
 void queue_remove(struct core *core, struct core_job *job);
 void queue_pass(struct step *step);
 struct core_job *queue_first_blocked(const struct core *core);
-struct guard *queue_guard(struct core *core, struct core_job *job);
+struct reservation *queue_reserve(struct core *core, struct core_job *job);
 
 /* group.c */
 void group_add(struct core *core, struct core_job *actor);

@@ -6,33 +6,33 @@
 
 #include <stdlib.h>
 
-struct census {
+struct worker_counts {
     uint32_t ready, pending; /* of those that stay */
-    uint32_t leavers, veterans;
-    bool differs; /* from the latest generation */
+    uint32_t leavers, survivors;
+    bool differs; /* the members would, from the latest generation */
 };
 
-static void summon(struct step *step, const struct core_job *job)
+static void request_stop(struct step *step, const struct core_job *job)
 {
     for (size_t i = 0; i < job->worker_count; i++)
-        if (job->workers[i]->has_served)
-            emit(step, EFFECT_SUMMON, job->workers[i]);
+        if (job->workers[i]->may_hold_state)
+            emit(step, EFFECT_STOP_REQUEST, job->workers[i]);
 }
 
-static void drop_suspicion(struct core_job *job)
+static void forget_break_reason(struct core_job *job)
 {
-    free(job->suspicion);
-    job->suspicion = NULL;
+    free(job->break_reason);
+    job->break_reason = NULL;
 }
 
-void training_break(struct step *step, struct core_job *job)
+void training_abort(struct step *step, struct core_job *job)
 {
-    drop_suspicion(job);
+    forget_break_reason(job);
     if (job->phase != GROUP_FINISHING)
         job->phase = GROUP_BROKEN;
     if (job->aborted < job->generation) {
         job->aborted = job->generation;
-        summon(step, job);
+        request_stop(step, job);
     }
     job_touch(step, job);
 }
@@ -42,14 +42,14 @@ static void call(struct step *step, const struct core_worker *worker, enum call 
     emit(step, EFFECT_CALL, worker)->call = which;
 }
 
-/* Its line may have been down when it was told. It ignores a call that it has had. */
-void training_remind(struct step *step, const struct core_worker *worker)
+/* Its stream may have been down when it was called. It ignores a call that it has had. */
+void training_resend(struct step *step, const struct core_worker *worker)
 {
-    if (worker->has_served)
-        emit(step, EFFECT_SUMMON, worker);
-    if (worker->owes_listen && worker->job->phase == GROUP_LISTENING)
+    if (worker->may_hold_state)
+        emit(step, EFFECT_STOP_REQUEST, worker);
+    if (worker->is_listen_pending && worker->job->phase == GROUP_LISTENING)
         call(step, worker, CALL_LISTEN);
-    if (worker->owes_train && worker->job->phase == GROUP_FORMING)
+    if (worker->is_train_pending && worker->job->phase == GROUP_FORMING)
         call(step, worker, CALL_TRAIN);
 }
 
@@ -64,7 +64,7 @@ static bool precedes(const struct core *core, const struct core_worker *a, const
 }
 
 /* Those of one node are adjacent, leavers come last, and otherwise the old order is kept. */
-static void give_ranks(struct core *core, struct core_job *job)
+static void assign_ranks(struct core *core, struct core_job *job)
 {
     uint32_t *ranks = memory_new(job->worker_count, sizeof *ranks);
     for (size_t i = 0; i < job->worker_count; i++) {
@@ -84,55 +84,55 @@ static void give_ranks(struct core *core, struct core_job *job)
     free(ranks);
 }
 
-static void begin_generation(struct step *step, struct core_job *job, const struct census *census)
+static void begin_generation(struct step *step, struct core_job *job, const struct worker_counts *counts)
 {
     if (job->phase == GROUP_TRAINING) {
         job->paused = job->generation;
-        summon(step, job);
+        request_stop(step, job);
     }
     job->generation++;
     job->phase = GROUP_LISTENING;
-    job->world_size = census->ready;
-    job->leavers = census->leavers;
+    job->world_size = counts->ready;
+    job->leavers = counts->leavers;
     job_touch(step, job);
 
     for (size_t i = 0; i < job->worker_count; i++) {
         struct core_worker *worker = job->workers[i];
-        worker->is_member = worker->owes_listen = worker->state == WORKER_READY;
-        worker->has_served |= worker->is_member;
+        worker->is_member = worker->is_listen_pending = worker->state == WORKER_READY;
+        worker->may_hold_state |= worker->is_member;
     }
-    give_ranks(step->core, job);
+    assign_ranks(step->core, job);
     for (size_t i = 0; i < job->worker_count; i++)
         if (job->workers[i]->is_member)
             call(step, job->workers[i], CALL_LISTEN);
 }
 
-static struct census take_census(struct step *step, struct core_job *job)
+static struct worker_counts count_workers(struct step *step, struct core_job *job)
 {
-    struct census census = {.differs = job->phase != GROUP_TRAINING};
+    struct worker_counts counts = {.differs = job->phase != GROUP_TRAINING};
     for (size_t i = 0; i < job->worker_count; i++) {
         struct core_worker *worker = job->workers[i];
-        if (worker->is_leaving && !worker->has_served)
+        if (worker->is_leaving && !worker->may_hold_state)
             worker_stop(step, worker, CORE_FAILURE_GRACE_MS);
         if (worker->state == WORKER_STOPPING)
             continue;
 
         bool is_ready = worker->state == WORKER_READY;
-        census.ready += is_ready && !worker->is_leaving;
-        census.pending += !is_ready;
-        census.leavers += worker->is_leaving;
-        census.veterans += worker->has_served;
-        census.differs |= worker->is_leaving || (is_ready && !worker->is_member);
+        counts.ready += is_ready && !worker->is_leaving;
+        counts.pending += !is_ready;
+        counts.leavers += worker->is_leaving;
+        counts.survivors += worker->may_hold_state;
+        counts.differs |= worker->is_leaving || (is_ready && !worker->is_member);
     }
-    return census;
+    return counts;
 }
 
-static bool anyone_owes(const struct core_job *job, enum call which)
+static bool is_any_pending(const struct core_job *job, enum call which)
 {
     for (size_t i = 0; i < job->worker_count; i++) {
         const struct core_worker *worker = job->workers[i];
         if (worker->state == WORKER_READY &&
-            (which == CALL_LISTEN ? worker->owes_listen : worker->owes_train))
+            (which == CALL_LISTEN ? worker->is_listen_pending : worker->is_train_pending))
             return true;
     }
     return false;
@@ -141,7 +141,7 @@ static bool anyone_owes(const struct core_job *job, enum call which)
 /* A group that broke as a node's connection closed need not wait to see whether that comes back. */
 static void evict_the_disconnected(struct step *step, struct core_job *job)
 {
-    for (size_t i = 0; job->suspicion && i < job->worker_count; i++) {
+    for (size_t i = 0; job->break_reason && i < job->worker_count; i++) {
         struct core_worker *worker = job->workers[i];
         const struct core_node *node = &step->core->nodes[worker->node];
         if (worker->is_member && node->state == NODE_DISCONNECTED)
@@ -151,51 +151,51 @@ static void evict_the_disconnected(struct step *step, struct core_job *job)
     }
 }
 
-void training_settle(struct step *step, struct core_job *job)
+void training_reconcile(struct step *step, struct core_job *job)
 {
     evict_the_disconnected(step, job);
-    struct census census = take_census(step, job);
-    if (job->phase == GROUP_FINISHING && !anyone_owes(job, CALL_TRAIN))
+    struct worker_counts counts = count_workers(step, job);
+    if (job->phase == GROUP_FINISHING && !is_any_pending(job, CALL_TRAIN))
         job_stop(step, job, JOB_SUCCEEDED, CORE_SUCCESS_GRACE_MS);
-    if (job->is_stopping || job->suspicion || !census.differs ||
+    if (job->is_stopping || job->break_reason || !counts.differs ||
         (job->phase != GROUP_BROKEN && job->phase != GROUP_TRAINING))
         return;
 
     /* Only survivors of a failure cannot afford to wait for the rest of the newcomers. */
-    bool is_urgent = job->phase == GROUP_BROKEN && census.veterans > 0;
-    if (census.ready >= job->demand.least && (is_urgent || census.pending == 0))
-        begin_generation(step, job, &census);
-    else if (census.ready + census.pending < job->demand.least &&
-             (census.veterans == 0 || job->phase == GROUP_TRAINING))
+    bool is_urgent = job->phase == GROUP_BROKEN && counts.survivors > 0;
+    if (counts.ready >= job->demand.min_workers && (is_urgent || counts.pending == 0))
+        begin_generation(step, job, &counts);
+    else if (counts.ready + counts.pending < job->demand.min_workers &&
+             (counts.survivors == 0 || job->phase == GROUP_TRAINING))
         job_requeue(step, job, string_copy(job->cause ? job->cause : "too few workers are left"));
 }
 
 /* It is killed, in case it still lives: it may only have fallen silent. */
-void training_lose(struct step *step, struct core_worker *worker, char *fault)
+void training_lose(struct step *step, struct core_worker *worker, char *failure)
 {
     struct core_job *job = worker->job;
-    bool was_needed = worker->is_member && (fault || worker->state != WORKER_STOPPING);
+    bool was_needed = worker->is_member && (failure || worker->state != WORKER_STOPPING);
     bool counts = !job->is_stopping && worker->state != WORKER_STOPPING && job->phase != GROUP_FINISHING;
     worker->is_member = false;
     worker_stop(step, worker, 0);
 
     if (was_needed)
-        training_break(step, job);
+        training_abort(step, job);
     if (was_needed && job->phase == GROUP_FINISHING && !job->is_stopping)
         job_stop(step, job, JOB_SUCCEEDED, CORE_SUCCESS_GRACE_MS);
     if (counts)
-        job_survives(step, job, worker,
-                     fault ? fault : string_format("rank %u was stopped by its node", worker->rank));
+        job_count_failure(step, job, worker,
+                          failure ? failure : string_format("rank %u was stopped by its node", worker->rank));
     else
-        free(fault);
+        free(failure);
 }
 
-static void suspect(struct step *step, struct core_worker *worker, const char *how)
+static void note_break(struct step *step, struct core_worker *worker, const char *how)
 {
     struct core_job *job = worker->job;
-    training_break(step, job);
-    job->suspicion = string_format("rank %u: %s", worker->rank, how);
-    job->suspected_at = step->now;
+    training_abort(step, job);
+    job->break_reason = string_format("rank %u: %s", worker->rank, how);
+    job->broken_at = step->now;
 }
 
 static void train(struct step *step, struct core_job *job)
@@ -203,7 +203,7 @@ static void train(struct step *step, struct core_job *job)
     job->phase = GROUP_FORMING;
     job->trained = job->generation;
     for (size_t i = 0; i < job->worker_count; i++) {
-        job->workers[i]->owes_train = job->workers[i]->is_member;
+        job->workers[i]->is_train_pending = job->workers[i]->is_member;
         if (job->workers[i]->is_member)
             call(step, job->workers[i], CALL_TRAIN);
     }
@@ -214,21 +214,21 @@ void training_take_reply(struct step *step, struct core_worker *worker, const st
     struct core_job *job = worker->job;
     bool is_current = event->generation == job->generation && job->aborted < job->generation;
     if (event->call == CALL_LISTEN && event->generation == job->generation)
-        worker->owes_listen = false;
+        worker->is_listen_pending = false;
     if (event->call == CALL_TRAIN && event->generation == job->trained)
-        worker->owes_train = false;
+        worker->is_train_pending = false;
 
     if (event->status == STATUS_OK && event->call == CALL_TRAIN) {
         job->phase = GROUP_FINISHING; /* and every worker has come through the last stage */
-        drop_suspicion(job);
+        forget_break_reason(job);
         job_touch(step, job);
     } else if (event->status == STATUS_OK) {
-        if (is_current && job->phase == GROUP_LISTENING && !anyone_owes(job, CALL_LISTEN))
+        if (is_current && job->phase == GROUP_LISTENING && !is_any_pending(job, CALL_LISTEN))
             train(step, job);
     } else if (job->phase == GROUP_FINISHING) {
         job_touch(step, job);
     } else if (is_current && worker->rank < job->world_size) {
-        suspect(step, worker, event->text);
+        note_break(step, worker, event->text);
     }
 }
 
@@ -250,23 +250,23 @@ void training_formed(struct step *step, struct core_job *job, uint64_t generatio
     }
 }
 
-/* Once all have been heard since the group broke, nobody died, and the fault lies between them. */
-static void settle_suspicion(struct step *step, struct core_job *job)
+/* Once all have been heard since the group broke, nobody died, and the failure lies in the network. */
+static void count_unexplained_break(struct step *step, struct core_job *job)
 {
     for (size_t i = 0; i < job->worker_count; i++)
-        if (job->workers[i]->is_member && job->workers[i]->heard <= job->suspected_at)
+        if (job->workers[i]->is_member && job->workers[i]->heard <= job->broken_at)
             return;
 
-    char *cause = job->suspicion;
-    job->suspicion = NULL;
+    char *cause = job->break_reason;
+    job->break_reason = NULL;
     job_touch(step, job);
     if (job->has_formed)
-        job_survives(step, job, NULL, cause);
+        job_count_failure(step, job, NULL, cause);
     else
         job_fail(step, job, STATUS_FAILED, cause);
 }
 
-/* A job that stops has as long for its last checkpoint as that takes, while any of its workers gets on. */
+/* A job that stops has as long for its last checkpoint as that takes, while any worker makes progress. */
 static void watch_last_checkpoint(struct step *step, struct core_job *job)
 {
     int64_t limit = job->demand.stop_timeout_ms;
@@ -297,6 +297,6 @@ void training_tick(struct step *step, struct core_job *job)
                                         (double)limit / 1e3));
     }
 
-    if (job->suspicion && step->now - job->suspected_at > CORE_SUSPICION_MS)
-        settle_suspicion(step, job);
+    if (job->break_reason && step->now - job->broken_at > CORE_FAILURE_WINDOW_MS)
+        count_unexplained_break(step, job);
 }

@@ -55,7 +55,7 @@ static void step(struct load *load, struct event event)
 
 /* There are as many ticks at either load, so a tick's cost, which grows with the nodes, counts in the total.
  */
-static void happen(struct load *load, struct event event, size_t divisor)
+static void play_event(struct load *load, struct event event, size_t divisor)
 {
     for (step(load, event); load->answered < load->answer_count;)
         step(load, load->answers[load->answered++]);
@@ -93,20 +93,21 @@ static bool run(size_t divisor)
     uint32_t actors = ACTORS / divisor, all = (ACTORS + JOBS) / divisor;
     struct event joined = {EVENT_NODE_JOINED, .gpus = 8, .text = "node", .cpus = CPUS};
     for (; joined.node < NODES / divisor; joined.node++)
-        happen(&load, joined, divisor);
+        play_event(&load, joined, divisor);
     struct demand actor = {KIND_ACTOR, 1, 1, 1, .timeout_ms = 10000, .max_restarts = 100};
     for (uint32_t id = 1; id <= all; id++)
-        happen(&load,
-               (struct event){EVENT_JOB_SUBMITTED, .job = id, .demand = id <= actors ? actor : any_gang(id)},
-               divisor);
+        play_event(
+            &load,
+            (struct event){EVENT_JOB_SUBMITTED, .job = id, .demand = id <= actors ? actor : any_gang(id)},
+            divisor);
     bool was_held = load.ended == 0;
 
     for (joined.node = 0; joined.node < NODES / divisor; joined.node += 20) {
-        happen(&load, (struct event){EVENT_NODE_LOST, .node = joined.node}, divisor);
-        happen(&load, joined, divisor);
+        play_event(&load, (struct event){EVENT_NODE_LOST, .node = joined.node}, divisor);
+        play_event(&load, joined, divisor);
     }
     for (uint32_t id = 1; id <= actors; id++)
-        happen(&load, (struct event){EVENT_JOB_CANCELLED, .job = id, .text = "done"}, divisor);
+        play_event(&load, (struct event){EVENT_JOB_CANCELLED, .job = id, .text = "done"}, divisor);
 
     int64_t total = 0;
     for (size_t i = 0; i < load.time_count; i++)

@@ -36,10 +36,10 @@ static void check_job(const struct core_job *job, bool was_queued)
                              (one->node == other->node ? STRATEGY_STRICT_SPREAD : STRATEGY_STRICT_PACK));
         }
     }
-    assert_true(staying <= job->demand.most);
+    assert_true(staying <= job->demand.max_workers);
     assert_true(job->state == JOB_RUNNING || job->worker_count == 0);
     assert_true(!was_queued || job->is_stopping || job->state != JOB_RUNNING ||
-                job->worker_count >= job->demand.least);
+                job->worker_count >= job->demand.min_workers);
 }
 
 static void expect(struct simulation *sim, struct event answer, const struct effect *effect)
@@ -61,7 +61,7 @@ static void trace_group(struct simulation *sim, const struct core_job *job)
     text_printf(&sim->trace, "; ");
 }
 
-static void obey(struct simulation *sim, const struct effect *effect)
+static void carry_out(struct simulation *sim, const struct effect *effect)
 {
     const struct core_job *job = core_job(&sim->core, effect->job);
     const struct core_worker *worker = core_worker(job, effect->worker);
@@ -98,7 +98,7 @@ void simulate(struct simulation *sim, struct event event)
     event.now = sim->now;
     struct effects effects = core_step(&sim->core, &event);
     for (size_t i = 0; i < effects.count; i++)
-        obey(sim, &effects.items[i]);
+        carry_out(sim, &effects.items[i]);
     for (size_t i = 0; i < effects.count; i++)
         if (effects.items[i].kind == EFFECT_ENDED)
             core_forget(&sim->core, effects.items[i].job);
@@ -159,8 +159,8 @@ uint32_t simulation_add_node(struct simulation *sim, int64_t cpus, uint32_t gpus
 
 uint32_t simulation_submit(struct simulation *sim, struct demand demand)
 {
-    demand.least += !demand.least;
-    demand.most = demand.most ? demand.most : demand.least;
+    demand.min_workers += !demand.min_workers;
+    demand.max_workers = demand.max_workers ? demand.max_workers : demand.min_workers;
     demand.cpus += !demand.cpus;
     demand.timeout_ms = 10000;
     demand.stop_timeout_ms = 30000;

@@ -5,7 +5,7 @@
 #include "scheduler/core/core.h"
 #include "tests/unit/unit.h"
 
-/* A zeroed one is empty. */
+/* A zeroed one is an empty cluster. */
 struct simulation {
     struct core core;
     int64_t now;

@@ -1,9 +1,9 @@
-/* Stories of placement and failure. A trace names a job by its id, and a leaver's node with a "-". */
+/* Scenarios of placement and failure. A trace names a job by its id, and a leaver's node with a "-". */
 #include "tests/unit/simulation.h"
 
-#define STORY(name) static void name(struct simulation *sim)
+#define SCENARIO(name) static void name(struct simulation *sim)
 #define SUBMIT(...) simulation_submit(sim, (struct demand){__VA_ARGS__})
-#define TELL(...) simulate(sim, (struct event){__VA_ARGS__})
+#define SEND(...) simulate(sim, (struct event){__VA_ARGS__})
 
 #define assert_trace(expected) \
     do { \
@@ -20,7 +20,7 @@ static void add_nodes(struct simulation *sim, size_t count, int64_t cpus)
 
 static void kill_worker(struct simulation *sim, uint32_t job, size_t index)
 {
-    TELL(EVENT_WORKER_EXITED, .job = job, .worker = core_job(&sim->core, job)->workers[index]->id,
+    SEND(EVENT_WORKER_EXITED, .job = job, .worker = core_job(&sim->core, job)->workers[index]->id,
          .text = "was killed");
 }
 
@@ -32,37 +32,37 @@ static void assert_explained(const struct simulation *sim, uint32_t job, const c
     text_free(&why);
 }
 
-STORY(each_strategy_places_a_gang_with_adjacent_ranks)
+SCENARIO(each_strategy_places_a_gang_with_adjacent_ranks)
 {
 
     add_nodes(sim, 3, 3);
-    SUBMIT(.least = 4, .strategy = STRATEGY_PACK);
+    SUBMIT(.min_workers = 4, .strategy = STRATEGY_PACK);
     assert_trace("form 1 g1 on a a a b; ");
     simulation_finish(sim, 1);
     assert_trace("1 succeeded; ");
 
-    SUBMIT(.least = 5, .strategy = STRATEGY_SPREAD);
+    SUBMIT(.min_workers = 5, .strategy = STRATEGY_SPREAD);
     assert_trace("form 2 g1 on c c a a b; ");
-    SUBMIT(.least = 3, .strategy = STRATEGY_STRICT_PACK);
-    SUBMIT(.least = 4, .strategy = STRATEGY_STRICT_SPREAD);
+    SUBMIT(.min_workers = 3, .strategy = STRATEGY_STRICT_PACK);
+    SUBMIT(.min_workers = 4, .strategy = STRATEGY_STRICT_SPREAD);
     assert_trace("");
     assert_explained(sim, 3, "all on one node, and there is room for 2 now");
     assert_explained(sim, 4, "even with nothing running the cluster's nodes have room for 3");
 }
 
-STORY(labels_and_gpus_narrow_the_nodes)
+SCENARIO(labels_and_gpus_narrow_the_nodes)
 {
     simulation_add_node(sim, 8, 0, "zone=x\n");
     simulation_add_node(sim, 8, 2, "zone=y\n");
     SUBMIT(KIND_COMMAND, .labels = "zone=y\n");
-    SUBMIT(KIND_COMMAND, .least = 2, .gpus = 1);
+    SUBMIT(KIND_COMMAND, .min_workers = 2, .gpus = 1);
     SUBMIT(KIND_COMMAND, .gpus = 1);
     SUBMIT(KIND_COMMAND, .labels = "zone=z\n");
     assert_trace("start 1 on b; start 2 on b; start 2 on b; ");
     assert_explained(sim, 4, "the labels zone=z");
 }
 
-STORY(priority_goes_first_then_age)
+SCENARIO(priority_goes_first_then_age)
 {
     add_nodes(sim, 1, 1);
     for (int i = 0; i < 4; i++)
@@ -76,11 +76,11 @@ STORY(priority_goes_first_then_age)
         "start 1 on a; start 4 on a; 1 succeeded; start 2 on a; 4 succeeded; start 3 on a; 2 succeeded; ");
 }
 
-STORY(backfill_cannot_starve_a_large_job)
+SCENARIO(backfill_cannot_starve_a_large_job)
 {
     add_nodes(sim, 1, 4);
-    SUBMIT(KIND_COMMAND, .least = 1, .cpus = 2);
-    SUBMIT(KIND_COMMAND, .least = 1, .cpus = 4);
+    SUBMIT(KIND_COMMAND, .min_workers = 1, .cpus = 2);
+    SUBMIT(KIND_COMMAND, .min_workers = 1, .cpus = 4);
     SUBMIT(.kind = KIND_COMMAND);
     assert_trace("start 1 on a; start 3 on a; ");
 
@@ -92,21 +92,21 @@ STORY(backfill_cannot_starve_a_large_job)
     assert_trace("start 2 on a; 3 succeeded; ");
 }
 
-STORY(losing_a_node_regroups_once_and_a_new_one_is_used)
+SCENARIO(losing_a_node_regroups_once_and_a_new_one_is_used)
 {
     add_nodes(sim, 2, 2);
-    SUBMIT(.least = 2, .most = 4, .max_restarts = 1);
+    SUBMIT(.min_workers = 2, .max_workers = 4, .max_restarts = 1);
     assert_trace("form 1 g1 on a a b b; ");
-    TELL(EVENT_NODE_LOST, .node = 1);
+    SEND(EVENT_NODE_LOST, .node = 1);
     assert_trace("form 1 g2 on a a; ");
     add_nodes(sim, 1, 3);
     assert_trace("form 1 g3 on a a c c; ");
 }
 
-STORY(below_its_least_a_job_waits_with_its_state)
+SCENARIO(below_its_minimum_a_job_waits_with_its_state)
 {
     add_nodes(sim, 2, 1);
-    SUBMIT(.least = 2, .max_restarts = 1);
+    SUBMIT(.min_workers = 2, .max_restarts = 1);
     assert_trace("form 1 g1 on a b; ");
     simulation_pass_time(sim, 10000, 0);
     assert_null(core_job(&sim->core, 1)->cause);
@@ -117,13 +117,13 @@ STORY(below_its_least_a_job_waits_with_its_state)
     assert_trace("form 1 g2 on c b; ");
 }
 
-STORY(a_failure_that_repeats_ends_the_job)
+SCENARIO(a_failure_that_repeats_ends_the_job)
 {
     add_nodes(sim, 1, 1);
     SUBMIT(.max_restarts = 1);
     for (int64_t step = 1; step <= 4; step++) {
         simulation_settle(sim);
-        TELL(EVENT_JOB_STEPPED, .job = 1, .number = step < 4 ? step : 3);
+        SEND(EVENT_JOB_STEPPED, .job = 1, .number = step < 4 ? step : 3);
         kill_worker(sim, 1, 0);
     }
     assert_int_equal(sim->endings[0], JOB_FAILED);
@@ -131,23 +131,23 @@ STORY(a_failure_that_repeats_ends_the_job)
                         "rank 0 was killed; that is failure 2 in a row, and 1 restart is allowed");
 }
 
-STORY(scaling_and_draining_keep_the_leavers_until_the_group_has_formed)
+SCENARIO(scaling_and_draining_keep_the_leavers_until_the_group_has_formed)
 {
     add_nodes(sim, 3, 1);
-    SUBMIT(.most = 3);
+    SUBMIT(.max_workers = 3);
     assert_trace("form 1 g1 on a b c; ");
-    TELL(EVENT_JOB_SCALED, .job = 1, .number = 2);
+    SEND(EVENT_JOB_SCALED, .job = 1, .number = 2);
     assert_trace("form 1 g2 on a b -c; ");
-    TELL(EVENT_NODE_DRAINED, .node = 0, .number = DRAIN_ASKED);
+    SEND(EVENT_NODE_DRAINED, .node = 0, .number = DRAIN_ASKED);
     assert_trace("form 1 g3 on c b -a; ");
     assert_null(sim->core.nodes[0].workers);
 }
 
-STORY(a_higher_priority_shrinks_elastic_jobs_before_it_evicts_any)
+SCENARIO(a_higher_priority_shrinks_elastic_jobs_before_it_evicts_any)
 {
     add_nodes(sim, 1, 5);
-    SUBMIT(.least = 2);
-    SUBMIT(.most = 3);
+    SUBMIT(.min_workers = 2);
+    SUBMIT(.max_workers = 3);
     assert_trace("form 1 g1 on a a; form 2 g1 on a a a; ");
     SUBMIT(KIND_COMMAND, .cpus = 2, .priority = 1);
     simulation_pass_time(sim, 500, ALL_HEARD);
@@ -161,10 +161,10 @@ STORY(a_higher_priority_shrinks_elastic_jobs_before_it_evicts_any)
     assert_trace("4 succeeded; form 1 g2 on a a; form 2 g3 on a; ");
 }
 
-STORY(a_commands_first_failure_is_its_cause_and_room_waits_for_the_rest)
+SCENARIO(a_commands_first_failure_is_its_cause_and_its_resources_wait_for_the_rest)
 {
     add_nodes(sim, 1, 2);
-    SUBMIT(KIND_COMMAND, .least = 2);
+    SUBMIT(KIND_COMMAND, .min_workers = 2);
     SUBMIT(KIND_COMMAND, .cpus = 2);
     assert_trace("start 1 on a; start 1 on a; ");
     kill_worker(sim, 1, 1);
@@ -176,60 +176,60 @@ STORY(a_commands_first_failure_is_its_cause_and_room_waits_for_the_rest)
 
 static void end_rank(struct simulation *sim, int kind, uint32_t job, size_t index)
 {
-    TELL(kind, .job = job, .worker = core_job(&sim->core, job)->workers[index]->id, .text = "");
+    SEND(kind, .job = job, .worker = core_job(&sim->core, job)->workers[index]->id, .text = "");
 }
 
-STORY(a_command_that_grows_keeps_rank_0_where_it_was)
+SCENARIO(a_command_that_grows_keeps_rank_0_where_it_was)
 {
     add_nodes(sim, 1, 1);
-    SUBMIT(KIND_COMMAND, .most = 4);
+    SUBMIT(KIND_COMMAND, .max_workers = 4);
     assert_trace("start 1 on a; ");
     add_nodes(sim, 1, 3);
     assert_trace("start 1 on a; start 1 on b; start 1 on b; start 1 on b; ");
 }
 
-STORY(a_command_that_has_finished_is_not_run_again_when_its_node_leaves)
+SCENARIO(a_command_that_has_finished_is_not_run_again_when_its_node_leaves)
 {
     add_nodes(sim, 2, 1);
     SUBMIT(KIND_COMMAND, .max_restarts = 3);
     assert_trace("start 1 on a; ");
     end_rank(sim, EVENT_WORKER_FINISHED, 1, 0);
     assert_trace("");
-    TELL(EVENT_NODE_DRAINED, .node = 0, .number = DRAIN_SHUTDOWN);
+    SEND(EVENT_NODE_DRAINED, .node = 0, .number = DRAIN_SHUTDOWN);
     end_rank(sim, EVENT_WORKER_EXITED, 1, 0);
     assert_trace("1 succeeded; ");
 }
 
-static void tell_story(void **state)
+static void run_scenario(void **state)
 {
     struct simulation sim = {0};
     (*(void (**)(struct simulation *)) * state)(&sim);
     simulation_free(&sim);
 }
 
-#define TOLD(story) \
+#define SCENARIO_TEST(scenario) \
     { \
-#story, tell_story, .initial_state = (void (*[])(struct simulation *)) \
+#scenario, run_scenario, .initial_state = (void (*[])(struct simulation *)) \
         { \
-            story \
+            scenario \
         } \
     }
 
 int main(void)
 {
     const struct CMUnitTest tests[] = {
-        TOLD(each_strategy_places_a_gang_with_adjacent_ranks),
-        TOLD(labels_and_gpus_narrow_the_nodes),
-        TOLD(priority_goes_first_then_age),
-        TOLD(backfill_cannot_starve_a_large_job),
-        TOLD(losing_a_node_regroups_once_and_a_new_one_is_used),
-        TOLD(below_its_least_a_job_waits_with_its_state),
-        TOLD(a_failure_that_repeats_ends_the_job),
-        TOLD(scaling_and_draining_keep_the_leavers_until_the_group_has_formed),
-        TOLD(a_higher_priority_shrinks_elastic_jobs_before_it_evicts_any),
-        TOLD(a_commands_first_failure_is_its_cause_and_room_waits_for_the_rest),
-        TOLD(a_command_that_grows_keeps_rank_0_where_it_was),
-        TOLD(a_command_that_has_finished_is_not_run_again_when_its_node_leaves),
+        SCENARIO_TEST(each_strategy_places_a_gang_with_adjacent_ranks),
+        SCENARIO_TEST(labels_and_gpus_narrow_the_nodes),
+        SCENARIO_TEST(priority_goes_first_then_age),
+        SCENARIO_TEST(backfill_cannot_starve_a_large_job),
+        SCENARIO_TEST(losing_a_node_regroups_once_and_a_new_one_is_used),
+        SCENARIO_TEST(below_its_minimum_a_job_waits_with_its_state),
+        SCENARIO_TEST(a_failure_that_repeats_ends_the_job),
+        SCENARIO_TEST(scaling_and_draining_keep_the_leavers_until_the_group_has_formed),
+        SCENARIO_TEST(a_higher_priority_shrinks_elastic_jobs_before_it_evicts_any),
+        SCENARIO_TEST(a_commands_first_failure_is_its_cause_and_its_resources_wait_for_the_rest),
+        SCENARIO_TEST(a_command_that_grows_keeps_rank_0_where_it_was),
+        SCENARIO_TEST(a_command_that_has_finished_is_not_run_again_when_its_node_leaves),
     };
     return cmocka_run_group_tests(tests, NULL, NULL);
 }

@@ -8,7 +8,7 @@ static void submit_any(struct simulation *sim, struct dice *dice)
 {
     struct demand demand = {
         .kind = (enum job_kind)dice_below(dice, 4),
-        .least = 1 + (uint32_t)dice_below(dice, 3),
+        .min_workers = 1 + (uint32_t)dice_below(dice, 3),
         .cpus = 1 + (int64_t)dice_below(dice, 2),
         .gpus = dice_below(dice, 4) == 0,
         .strategy = (enum strategy)dice_below(dice, 4),
@@ -16,11 +16,12 @@ static void submit_any(struct simulation *sim, struct dice *dice)
         .priority = (int64_t)dice_below(dice, 3),
         .max_restarts = (uint32_t)dice_below(dice, 4),
     };
-    demand.most = demand.least + (demand.kind <= KIND_COMMAND ? (uint32_t)dice_below(dice, 2) : 0);
+    demand.max_workers =
+        demand.min_workers + (demand.kind <= KIND_COMMAND ? (uint32_t)dice_below(dice, 2) : 0);
 
     const struct core_job *group = core_job(&sim->core, 1 + (uint32_t)dice_below(dice, sim->jobs + 1));
     if (demand.kind == KIND_ACTOR)
-        demand.least = demand.most = 1;
+        demand.min_workers = demand.max_workers = 1;
     if (demand.kind == KIND_ACTOR && group && group->demand.kind == KIND_GROUP && !group->is_stopping)
         demand =
             (struct demand){KIND_ACTOR, .gpus = group->demand.gpus, .max_restarts = 2, .group = group->id};
@@ -43,8 +44,9 @@ static void disturb_job(struct simulation *sim, struct dice *dice, const struct 
                  (struct event){EVENT_JOB_CANCELLED, .job = job->id, .text = "cancelled", .number = 5000});
     else if (roll == 1)
         simulate(sim, (struct event){EVENT_JOB_SCALED, .job = job->id,
-                                     .number = dice_below(dice, 2) ? job->demand.least : job->demand.most});
-    else if (roll < 4 && worker && worker->state != WORKER_HELD)
+                                     .number = dice_below(dice, 2) ? job->demand.min_workers
+                                                                   : job->demand.max_workers});
+    else if (roll < 4 && worker && worker->state != WORKER_RESERVED)
         simulate(sim, (struct event){EVENT_WORKER_EXITED, .job = job->id, .worker = worker->id,
                                      .text = "was killed"});
     else if (roll == 4 && worker && worker->is_member && job->phase == GROUP_TRAINING)
@@ -55,7 +57,7 @@ static void disturb_job(struct simulation *sim, struct dice *dice, const struct 
         simulation_finish(sim, job->id);
 }
 
-static void happen(struct simulation *sim, struct dice *dice)
+static void play_event(struct simulation *sim, struct dice *dice)
 {
     uint32_t node = (uint32_t)dice_below(dice, sim->core.node_count);
     const struct core_job *job = core_job(&sim->core, 1 + (uint32_t)dice_below(dice, sim->jobs + 1));
@@ -103,7 +105,7 @@ static void wind_down(struct simulation *sim)
     }
 }
 
-TEST(any_history_keeps_the_books_and_ends_every_job)
+TEST(any_history_keeps_the_invariants_and_ends_every_job)
 {
     size_t endings[JOB_CANCELLED + 1] = {0};
     for (uint64_t seed = 0; seed < HISTORIES; seed++) {
@@ -113,7 +115,7 @@ TEST(any_history_keeps_the_books_and_ends_every_job)
             simulation_add_node(&sim, 1 + (int64_t)dice_below(&dice, 6), (uint32_t)dice_below(&dice, 3),
                                 node % 2 ? "zone=x\n" : "");
             for (int i = 0; i < EVENTS_PER_NODE; i++)
-                happen(&sim, &dice);
+                play_event(&sim, &dice);
         }
         wind_down(&sim);
 
@@ -128,6 +130,6 @@ TEST(any_history_keeps_the_books_and_ends_every_job)
 
 int main(void)
 {
-    const struct CMUnitTest tests[] = {cmocka_unit_test(any_history_keeps_the_books_and_ends_every_job)};
+    const struct CMUnitTest tests[] = {cmocka_unit_test(any_history_keeps_the_invariants_and_ends_every_job)};
     return cmocka_run_group_tests(tests, NULL, NULL);
 }
