@@ -86,6 +86,9 @@ set(TROUPE_TEST_PYTHON ${PROJECT_SOURCE_DIR}/build/tools/bin/python
     CACHE FILEPATH "A Python with tests/requirements.txt installed")
 set(TROUPE_TORCH_PYTHON "" CACHE FILEPATH "One with tests/requirements-torch.txt, to test the Python package too")
 pytest_folder(cluster ${TROUPE_TEST_PYTHON})
+if(NOT TROUPE_SANITIZE)
+  pytest_folder(tools ${TROUPE_TEST_PYTHON})
+endif()
 if(TROUPE_TORCH_PYTHON AND NOT TROUPE_SANITIZE)
   pytest_folder(python ${TROUPE_TORCH_PYTHON} COST 100) # the longest start first
 endif()
