@@ -9,7 +9,7 @@
  *     TROUPE_ACTOR("echo", TROUPE_METHOD("echo", echo));
  *
  * An actor is a process. Its methods run one at a time, on one thread, and each caller's in the order that
- * they were called. A method that fails fails only its call. */
+ * they were called. If a method returns a failure, only that call fails. */
 #ifndef TROUPE_ACTOR_H
 #define TROUPE_ACTOR_H
 
@@ -41,8 +41,8 @@ struct troupe_request {
 /* Beside create and destroy, a class may have the hook
  *
  *   interrupt(void *self, const void *note, size_t size)
- *       Runs at once for troupe_interrupt, perhaps on another thread and beside a method. `note` is NULL when
- * the actor is being stopped. It must return soon, and may call nothing of troupe's. */
+ *       Runs as soon as a client calls troupe_interrupt, perhaps on another thread while a method runs.
+ *       `note` is NULL when the actor is being stopped. It must return soon, and must not call troupe. */
 #define TROUPE_ARGS_METHOD (void *, troupe_request *)
 #define TROUPE_ARGS_NOTE (void *, const void *, size_t)
 #define TROUPE_FORMS_method(X, hook) X(hook, METHOD)
@@ -57,7 +57,7 @@ static inline void troupe_reply(troupe_request *request, const void *bytes, size
     request->api->reply(request, bytes, size);
 }
 
-/* The cluster that this actor is in. It lasts as long as the actor, which owns what it spawns through it. */
+/* A client of this actor's cluster, valid for the actor's life. Actors that it spawns belong to this one. */
 static inline troupe_cluster *troupe_own_cluster(troupe_request *request)
 {
     return request->api->cluster(request);

@@ -33,34 +33,38 @@
  *     on_train_end, on_fit_end            model.safetensors is written
  *     teardown
  *
- * Two more fire between those. on_save_checkpoint follows the step that is saved, or if that ends an epoch,
- * on_train_epoch_end. on_log follows whatever produced figures.
+ * Two more fire between those. on_save_checkpoint follows the step that is saved. If that step ends an epoch,
+ * it follows on_train_epoch_end. on_log follows any step, validation or hook that produced metrics.
  *
  * When the job fails or is interrupted, on_exception and teardown fire in place of the rest, on the workers
- * that live. They have a second to finish.
+ * that are still alive. They have a second to finish.
  *
  * WHAT THEY MAY CALL. Every hook may call all of <troupe/trainer.h>, except:
  *
  *     on_log, on_save_checkpoint and
- *     on_load_checkpoint                  nothing under "Asking" or "Together"
- *     on_exception, and teardown then     the same: asking does nothing, and the rest fails
+ *     on_load_checkpoint                  nothing under "Requests" or "Collectives"
+ *     on_exception, and the teardown
+ *     that follows it                     the same: there, requests do nothing and collectives fail
  *     teardown                            not troupe_request_checkpoint
  *     troupe_read_gradient                only in join_step, join_main and the two hooks after them
  *     troupe_save_state                   only in on_save_checkpoint
  *
- * WHETHER THEY FIRE AGAIN. When workers are lost or added, those that stay go on from where they were, under
- * new ranks. on_membership_change tells them. No other hook fires twice there, even if its step is computed
- * again, unless the loss made a "Together" call fail. That hook then fires again on all, and a worker that
- * had got past it is first set back, through on_load_checkpoint, to the state of one that had not.
+ * WHETHER THEY FIRE AGAIN. When workers are lost or added, the survivors go on from where they were, perhaps
+ * with new ranks. on_membership_change tells them. No other hook fires twice on a survivor, even if its step
+ * is computed again.
  *
- * A newcomer catches up by itself: setup, on_fit_start, on_train_start, and the start hooks of the epoch and
- * the validation under way. In these, asking does nothing, and "Together" calls leave their values as they
- * are. It then gets on_load_checkpoint, with what on_save_checkpoint gave on one of the others.
+ * The exception is a hook whose collective failed because a worker was lost. That hook fires again on every
+ * worker. A worker that had already finished it is first set back: its on_load_checkpoint gets the state of a
+ * worker that had not.
  *
- * A job that rolls back has its callbacks torn down, destroyed and created again. As when it resumes, they go
- * through setup and the start hooks, then fire again all that had fired since the checkpoint.
+ * A worker that joins a running job catches up alone. It runs setup, on_fit_start, on_train_start, and the
+ * start hooks of the epoch and the validation under way. In these, requests do nothing, and collectives leave
+ * their values unchanged. Its on_load_checkpoint then gets what on_save_checkpoint saved on a survivor.
  *
- * So keep in on_save_checkpoint's state whatever must carry over, and keep that the same on every worker. */
+ * When a job rolls back, its callbacks are torn down, destroyed and created again. They go through setup and
+ * the start hooks, as in a job that resumes. Every hook that had fired since the checkpoint then fires again.
+ *
+ * So save whatever must carry over in on_save_checkpoint, and keep that state the same on every worker. */
 #ifndef TROUPE_CALLBACK_H
 #define TROUPE_CALLBACK_H
 
@@ -69,13 +73,14 @@
 /* Defines the plugin: a name, then one or more TROUPE_HOOK()s. */
 #define TROUPE_CALLBACK(name, ...) TROUPE_PLUGIN_("callback", troupe_outputs, name, __VA_ARGS__)
 
-/* Stands among the TROUPE_HOOK()s of a callback that runs collectives of its own for each input, as
- * PyTorch's Joinable does. A worker with no samples in a step has "joined", for the rest of the epoch.
+/* For a callback that runs its own collectives for each batch, like PyTorch's Joinable. List it with the
+ * TROUPE_HOOK()s. A worker with no samples in a step has "joined", for the rest of the epoch.
  *
  *   step(self, trainer)   In each step, on the workers that have samples.
- *   main(self, trainer)   In its place on those that have joined. It shadows the collectives of `step`.
+ *   main(self, trainer)   Instead of `step`, on those that have joined. It must run the same collectives.
  *   post(self, trainer, int is_last_joiner)
- *                         On all, after the epoch's steps. A last joiner had samples in the last of them. */
+ *                         On all, after the epoch's steps. `is_last_joiner` is true on the workers that had
+ *                         samples in its last step. */
 #define TROUPE_JOINABLE(step, main, post) \
     TROUPE_HOOK(join_step, step), TROUPE_HOOK(join_main, main), TROUPE_HOOK(join_post, post)
 
@@ -91,9 +96,9 @@ typedef struct troupe_outputs {
  *   on_exception         const char *message
  *   on_load_checkpoint   const void *state, size_t size: what rank 0 gave to troupe_save_state. It does not
  *                        fire for a callback that the checkpointed job lacked.
- *   on_log               const char *const *names, const double *values, size_t count: figures of
- *                        troupe_step(), the same on every worker, as troupe_metric names them. Those that
- *                        come with every step are thinned by trainer.log_every. */
+ *   on_log               const char *const *names, const double *values, size_t count: the metrics of
+ *                        step troupe_step(), named as in troupe_metric. They are the same on every worker.
+ *                        Those that every step has are given only every trainer.log_every steps. */
 #define TROUPE_ARGS_TRAINER (void *, troupe_trainer *)
 #define TROUPE_ARGS_OUTPUTS (void *, troupe_trainer *, const troupe_outputs *)
 #define TROUPE_ARGS_MESSAGE (void *, troupe_trainer *, const char *)

@@ -1,7 +1,7 @@
 /* The client of a cluster: actors, placement groups and jobs. Compiles as C11 and C++11.
  *
  * A program links with -ltroupe, for troupe_connect. An actor gets its cluster from troupe_own_cluster, and
- * links against nothing. Any number of threads may share one. A call that fails leaves its reason in
+ * links against nothing. Any number of threads may share one client. A call that fails leaves its reason in
  * troupe_error. */
 #ifndef TROUPE_CLUSTER_H
 #define TROUPE_CLUSTER_H
@@ -11,7 +11,7 @@
 enum { TROUPE_TIMED_OUT = 2 }; /* a troupe_status */
 enum { TROUPE_FOR_EVER = -1 }; /* a timeout; others are in milliseconds */
 
-/* Of an actor, a group or a job, as `troupe status` takes it. Any client of the cluster may use it. */
+/* The id of an actor, a group or a job, as `troupe status` takes it. Any client may use it. */
 typedef uint32_t troupe_id;
 
 typedef struct troupe_cluster troupe_cluster;
@@ -26,14 +26,14 @@ typedef struct troupe_actor_spec {
     const char *const *labels;
     int32_t cpus, gpus;   /* that it reserves */
     int32_t max_restarts; /* after it dies it is created anew, up to this many times */
-    troupe_id group;      /* it sits in a seat of this one */
+    troupe_id group;      /* the placement group in which it takes a seat */
     bool is_detached;     /* otherwise it is killed when this client disconnects or dies */
 } troupe_actor_spec;
 
-/* Seats that are reserved all at once, or not at all. */
+/* A placement group: equal shares of CPUs and GPUs, called seats, reserved all at once or not at all. */
 typedef struct troupe_group_spec {
     int32_t seats;
-    int32_t cpus, gpus;    /* of each */
+    int32_t cpus, gpus;    /* of each seat */
     const char *placement; /* as in a job file */
     const char *const *labels;
     bool is_detached;
@@ -68,7 +68,7 @@ struct troupe_cluster {
 TROUPE_EXTERN_ __attribute__((visibility("default"))) troupe_cluster *
 troupe_connect(const char *file, char *error, size_t size);
 
-/* Once no other thread uses it. Futures that are left end with it. */
+/* Call it once no other thread uses the client. Futures that were not released become invalid. */
 static inline void troupe_disconnect(troupe_cluster *cluster)
 {
     cluster->api->disconnect(cluster);
@@ -82,7 +82,7 @@ static inline const char *troupe_error(troupe_cluster *cluster)
 
 /* Actors */
 
-/* Returns once the scheduler has stored it. Calls made before it has room and is ready wait for that. */
+/* Returns once the scheduler has stored the actor. Calls wait until it has been placed and has started. */
 static inline troupe_status troupe_spawn(troupe_cluster *cluster, const troupe_actor_spec *spec,
                                          troupe_id *actor)
 {
@@ -107,8 +107,7 @@ static inline troupe_status troupe_kill(troupe_cluster *cluster, troupe_id id)
 }
 
 /* Copies the argument, of up to 1 GiB, and returns at once. Every future must be released. A call is made at
- * most once: if the actor dies first, the future fails with the cause, and later calls go to its next life.
- */
+ * most once: if the actor dies first, the future fails with the cause. Later calls wait for its restart. */
 static inline troupe_future *troupe_invoke(troupe_cluster *cluster, troupe_id actor, const char *method,
                                            const void *argument, size_t size)
 {
@@ -129,7 +128,7 @@ static inline troupe_status troupe_get(troupe_cluster *cluster, troupe_future *f
     return cluster->api->get(cluster, future, timeout, result, size);
 }
 
-/* Sets *index to the first that has a result or has failed. NULLs are passed over. */
+/* Sets *index to the first future that has a result or has failed. NULLs are skipped. */
 static inline troupe_status troupe_wait_any(troupe_cluster *cluster, troupe_future *const *futures,
                                             size_t count, int64_t timeout, size_t *index)
 {
@@ -144,21 +143,21 @@ static inline void troupe_release(troupe_cluster *cluster, troupe_future *future
 
 /* Jobs */
 
-/* As `troupe submit`, but that plugins and data are checked only on the nodes. `settings` are as --set, and
- * may be NULL. */
+/* Like `troupe submit`, except that plugins and data are checked only on the nodes. `settings` is a list of
+ * "KEY=VALUE", as for --set, or NULL. */
 static inline troupe_status troupe_submit(troupe_cluster *cluster, const char *job_file,
                                           const char *const *settings, troupe_id *job)
 {
     return cluster->api->submit(cluster, job_file, settings, job);
 }
 
-/* Succeeds if the job does. */
+/* Waits for the job to end. Returns TROUPE_OK only if it succeeded. */
 static inline troupe_status troupe_wait(troupe_cluster *cluster, troupe_id job, int64_t timeout)
 {
     return cluster->api->wait(cluster, job, timeout);
 }
 
-/* Shows `read` each line of events.jsonl so far. */
+/* Calls `read` with each line of events.jsonl so far. */
 static inline troupe_status troupe_events(troupe_cluster *cluster, troupe_id job, troupe_event_reader *read,
                                           void *context)
 {

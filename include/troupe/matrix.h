@@ -5,16 +5,16 @@
 #include <stddef.h>
 #include <stdint.h>
 
-/* With trainer.precision, a parameter has one of the last two. Everything else that a model sees stays
- * 32-bit. */
+/* With a 16-bit trainer.precision, parameters have one of the last two types. Everything else that a model
+ * sees stays 32-bit. */
 enum { TROUPE_FLOAT32 = 1, TROUPE_INT32 = 2, TROUPE_BFLOAT16 = 3, TROUPE_FLOAT16 = 4 };
 
 enum {
     TROUPE_TRANSPOSED = 1, /* element (i, j) lies at data[j * stride + i], not data[i * stride + j] */
-    TROUPE_ACCUMULATE = 2, /* whoever writes here adds to what is there; otherwise it is rubbish */
+    TROUPE_ACCUMULATE = 2, /* add to the contents; without this flag they are undefined, so overwrite */
 };
 
-/* Passed by value, so frozen for the life of a major version. */
+/* Passed by value, so its layout cannot change within a major version. */
 typedef struct troupe_matrix {
     void *data;
     size_t rows, columns, stride;

@@ -1,6 +1,6 @@
 /* Model plugins: named tensors, and a forward and a backward pass over a micro-batch. A model that
  * computes only through the kernels below runs on every device; one that touches a matrix's data itself
- * says troupe_declare_cpu_only.
+ * must call troupe_declare_cpu_only.
  *
  * Beside create and destroy there are three hooks, all required:
  *
@@ -90,16 +90,21 @@ struct troupe_pass {
 
 /* Declaring */
 
-/* A sample is `inputs` numbers, and either one of `outputs` classes or `outputs` values. With TROUPE_TOKENS
- * it is `inputs` tokens below `outputs`, and the target of each is the next. */
+/* Says what a sample is:
+ *
+ *   TROUPE_CLASSES   `inputs` numbers, with one of `outputs` classes as the target
+ *   TROUPE_VALUES    `inputs` numbers, with `outputs` numbers as the target
+ *   TROUPE_TOKENS    `inputs` tokens from a vocabulary of `outputs`. Each one's target is the next token. */
 static inline void troupe_declare_samples(troupe_blueprint *blueprint, size_t inputs, troupe_target target,
                                           size_t outputs)
 {
     blueprint->api->samples(blueprint, inputs, target, outputs);
 }
 
-/* Without `model.weights` it starts as `scale`, uniform within plus or minus `scale`, or normal with
- * that deviation. Declare parameters in the order that forward uses them: gradients leave in the
+/* `shape` has `rank` dimensions. Without `model.weights`, `start` gives the first values: the constant
+ * `scale`, uniform within plus or minus `scale`, or normal with that standard deviation.
+ *
+ * Declare parameters in the order that forward uses them. Gradients are sent to the other workers in the
  * opposite order, while backward still runs. */
 static inline troupe_tensor troupe_declare_parameter(troupe_blueprint *blueprint, const char *name,
                                                      const size_t *shape, size_t rank, troupe_start start,
@@ -108,7 +113,7 @@ static inline troupe_tensor troupe_declare_parameter(troupe_blueprint *blueprint
     return blueprint->api->parameter(blueprint, name, shape, rank, start, scale);
 }
 
-/* Keeps its contents from forward to backward. */
+/* Scratch memory, which keeps its contents from forward to backward. */
 static inline troupe_buffer troupe_declare_buffer(troupe_blueprint *blueprint, size_t columns)
 {
     return blueprint->api->buffer(blueprint, columns);
@@ -128,13 +133,13 @@ static inline void troupe_declare_alias(troupe_blueprint *blueprint, troupe_tens
     blueprint->api->alias(blueprint, tensor, name);
 }
 
-/* There its first dimension may be longer, and the rest is left out. */
+/* In `model.weights`, the tensor's first dimension may be longer. The extra rows are dropped. */
 static inline void troupe_declare_croppable(troupe_blueprint *blueprint, troupe_tensor tensor)
 {
     blueprint->api->croppable(blueprint, tensor);
 }
 
-/* Tensors there whose names match are passed over. Any other that is not the model's is refused. */
+/* Tensors in `model.weights` whose names match are skipped. Any other unknown tensor is refused. */
 static inline void troupe_declare_ignored(troupe_blueprint *blueprint, const char *glob)
 {
     blueprint->api->ignored(blueprint, glob);
@@ -146,10 +151,10 @@ static inline void troupe_declare_file(troupe_blueprint *blueprint, const char *
     blueprint->api->file(blueprint, name, text);
 }
 
-/* Memory. Ask in every pass: it may move between them. */
+/* Memory. Call these in every pass, since the memory may move between passes. */
 
-/* [samples, inputs]. Read only, as the targets are. Tokens are TROUPE_INT32, and in `troupe predict` may be
- * fewer. */
+/* [samples, inputs]. Read only, as the targets are. Tokens are TROUPE_INT32. In `troupe predict` a sample may
+ * have fewer than `inputs` tokens. */
 static inline troupe_matrix troupe_inputs(troupe_pass *pass)
 {
     return pass->api->inputs(pass);
@@ -173,14 +178,14 @@ static inline troupe_matrix troupe_parameter(troupe_pass *pass, troupe_tensor te
     return pass->api->parameter(pass, tensor);
 }
 
-/* In backward, once for each write: the view's TROUPE_ACCUMULATE says whether to add or overwrite.
- * A tensor that no worker asks for in a step is left alone by the optimizer. */
+/* Call it in backward, once for each write. The view's TROUPE_ACCUMULATE flag says whether to add or
+ * overwrite. The optimizer skips a tensor whose gradient no worker asks for in a step. */
 static inline troupe_matrix troupe_gradient(troupe_pass *pass, troupe_tensor tensor)
 {
     return pass->api->gradient(pass, tensor);
 }
 
-/* Promises that this pass is done with the gradient, so that it can leave and its memory be reused. */
+/* Promises that this pass is done with the gradient, so that it can be sent and its memory reused. */
 static inline void troupe_gradient_done(troupe_pass *pass, troupe_tensor tensor)
 {
     pass->api->gradient_done(pass, tensor);
@@ -213,7 +218,7 @@ static inline void troupe_sum_rows(troupe_pass *pass, troupe_matrix sum, troupe_
     pass->api->sum_rows(pass, sum, x);
 }
 
-/* Obeys TROUPE_ACCUMULATE, as every gradient that is written below does. */
+/* Obeys TROUPE_ACCUMULATE, as every kernel below does when it writes a gradient. */
 static inline void troupe_copy(troupe_pass *pass, troupe_matrix to, troupe_matrix from)
 {
     pass->api->copy(pass, to, from);

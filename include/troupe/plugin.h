@@ -144,7 +144,7 @@ static inline const char *troupe_option_text(troupe_options *options, const char
     return options->api->text(options, name, fallback);
 }
 
-/* As text, for the name of a file or folder that a callback may write in the job's results. */
+/* Like troupe_option_text, for the name of a file or folder that a callback may write in the results. */
 static inline const char *troupe_option_file(troupe_options *options, const char *name, const char *fallback)
 {
     return options->api->file(options, name, fallback);
@@ -156,7 +156,7 @@ static inline int troupe_option_choice(troupe_options *options, const char *name
     return options->api->choice(options, name, choices);
 }
 
-/* Refuses the job, blaming one option. An option is blamed once, for the first reason. */
+/* Refuses the job, with an error at that option. Only an option's first error is reported. */
 static inline troupe_status troupe_option_refuse(troupe_options *options, const char *name, const char *why)
 {
     options->api->refuse(options, name, why);

@@ -67,7 +67,7 @@ static inline int64_t troupe_step(troupe_trainer *trainer)
     return trainer->api->step(trainer);
 }
 
-/* This worker's samples in that step. With none, it has joined. */
+/* The number of this worker's samples in that step. With none, it has joined: see TROUPE_JOINABLE. */
 static inline size_t troupe_samples(troupe_trainer *trainer)
 {
     return trainer->api->samples(trainer);
@@ -80,8 +80,9 @@ static inline double troupe_loss(troupe_trainer *trainer)
 }
 
 /* The latest "loss", "lr", "grad_norm", "val_loss" or "val_accuracy", or the latest mean of what callbacks
- * have logged under a name. False if there has been none. A logged value counts from the end of its step,
- * of the validation batches, or else of the hook that logged it. */
+ * have logged under a name. False if there has been none. A value that is logged in a step can be read once
+ * that step ends, and one in a validation batch once all those batches end. Any other can be read once the
+ * hook that logged it ends. */
 static inline bool troupe_metric(troupe_trainer *trainer, const char *name, double *value)
 {
     return trainer->api->metric(trainer, name, value);
@@ -99,13 +100,13 @@ static inline uint64_t troupe_peak_memory(troupe_trainer *trainer)
     return trainer->api->peak_memory(trainer);
 }
 
-/* The model's parameters in order, and NULL past the last. */
+/* The name of the model's parameter at `index`, or NULL past the last. */
 static inline const char *troupe_tensor_name(troupe_trainer *trainer, size_t index)
 {
     return trainer->api->tensor_name(trainer, index);
 }
 
-/* Its count of floats; 0 if the model has no such parameter. */
+/* The parameter's number of floats; 0 if the model has no such parameter. */
 static inline size_t troupe_tensor_size(troupe_trainer *trainer, const char *name)
 {
     return trainer->api->tensor_size(trainer, name);
@@ -124,7 +125,7 @@ static inline troupe_status troupe_read_parameter(troupe_trainer *trainer, const
     return trainer->api->read_parameter(trainer, name, values, count);
 }
 
-/* Asking. Any one worker may, and all then act on it. */
+/* Requests. One worker's call is enough, and all workers then act on it. */
 
 /* Makes one `metric` event: the mean over the workers that log `name` here. A name is 1 to 63
  * bytes of UTF-8. */
@@ -133,13 +134,13 @@ static inline void troupe_log(troupe_trainer *trainer, const char *name, double 
     trainer->api->log(trainer, name, value);
 }
 
-/* A step under way is finished, none begins another, and the job succeeds. */
+/* Stops training after the step under way, if there is one. The job succeeds. */
 static inline void troupe_request_stop(troupe_trainer *trainer)
 {
     trainer->api->request_stop(trainer);
 }
 
-/* Of the step under way, or else of the last one taken. */
+/* Asks for a checkpoint of the step under way, or else of the last one taken. */
 static inline void troupe_request_checkpoint(troupe_trainer *trainer)
 {
     trainer->api->request_checkpoint(trainer);
@@ -152,8 +153,8 @@ static inline void troupe_set_learning_rate(troupe_trainer *trainer, double rate
     trainer->api->set_learning_rate(trainer, rate);
 }
 
-/* Together. Every worker makes the same calls in the same hook, on host memory; otherwise the job fails,
- * and names two ranks and what each was doing. After a failure, return from the hook. */
+/* Collectives, on host memory. Every worker must make the same calls in the same hook. Otherwise the job
+ * fails, and names two ranks and what each was doing. If a call fails, return from the hook. */
 
 /* In place. Every worker gets the same bits. */
 static inline troupe_status troupe_all_reduce(troupe_trainer *trainer, double *values, size_t count,
@@ -172,15 +173,17 @@ static inline troupe_status troupe_barrier(troupe_trainer *trainer)
     return trainer->api->barrier(trainer);
 }
 
-/* As troupe_read_parameter, for the step's gradient before clipping, which is spread over the workers. */
+/* Like troupe_read_parameter, for the step's gradient before clipping. It is a collective, because each
+ * worker may hold only part of the gradient. */
 static inline troupe_status troupe_read_gradient(troupe_trainer *trainer, const char *name, float *values,
                                                  size_t count)
 {
     return trainer->api->read_gradient(trainer, name, values, count);
 }
 
-/* Keeping. Files go to the job's results folder, wherever that is, so let one worker write each. A name is
- * a relative path, other than troupe's own files and folders. One that cannot be written fails the job. */
+/* State and files. All workers' files go to the job's one results folder, so let only one worker write each.
+ * A name is a relative path, and cannot be one of troupe's own files or folders. A file that cannot be
+ * written fails the job. */
 
 /* Adds to this callback's state in the checkpoint, up to 64 MiB. Only rank 0's is kept. */
 static inline void troupe_save_state(troupe_trainer *trainer, const void *bytes, size_t size)
@@ -188,7 +191,7 @@ static inline void troupe_save_state(troupe_trainer *trainer, const void *bytes,
     trainer->api->save_state(trainer, bytes, size);
 }
 
-/* Replaces the file, in one step. */
+/* Replaces the file atomically. */
 static inline void troupe_write_file(troupe_trainer *trainer, const char *name, const void *bytes,
                                      size_t size)
 {
