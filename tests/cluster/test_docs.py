@@ -11,6 +11,7 @@ from harness import ROOT, SANITIZED, TROUPE, as_flags
 
 PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
 FASHION = ROOT / "examples/fashion/job.yaml"
+ELASTIC = ROOT / "examples/elastic/job.yaml"
 
 # Other tests run these, or their like: the first word, and where.
 ELSEWHERE = {
@@ -29,6 +30,7 @@ def blocks(language):
     return [
         block
         for page in PAGES
+        if page.name != "tutorial.md"  # which test_tutorial.py runs
         for block in re.findall(rf"```{language}\n(.*?)```", page.read_text(), re.DOTALL)
     ]
 
@@ -87,6 +89,7 @@ def test_the_reference_of_keys_is_current(project):
     assert project.command("keys", "--markdown").finish().stdout in (ROOT / "docs/job-file.md").read_text()
 
 
-def test_the_readmes_job_is_the_example():
-    job = re.search(r"```yaml\n(.*?)```", (ROOT / "README.md").read_text(), re.DOTALL)[1]
+def test_the_readmes_jobs_are_the_examples():
+    job, elastic_lines = re.findall(r"```yaml\n(.*?)```", (ROOT / "README.md").read_text(), re.DOTALL)
     assert job in FASHION.read_text()
+    assert set(elastic_lines.splitlines()) <= set(ELASTIC.read_text().splitlines())
