@@ -2,7 +2,7 @@
 #pragma once
 
 #include "base/network.h"
-#include "scheduler/identity.h"
+#include "scheduler/storage/identity.h"
 
 #include <sys/types.h>
 

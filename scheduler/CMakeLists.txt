@@ -1,16 +1,36 @@
+# A library for each layer, from the bottom up. Each uses only those before it.
 troupe_library(core
   SOURCES core/capacity.c core/core.c core/group.c core/lifecycle.c core/preempt.c core/queue.c core/training.c
   USES base)
 
-troupe_library(scheduler
-  SOURCES actors.c admission.c checkpoint_dir.c checkpoints.c clients.c downloads.c driver.c followers.c
-          identity.c info.c job_files.c ledger.c logs.c membership.c nodes.c orders.c owners.c results.c retention.c
-          scheduler.c store.c submissions.c transfers.c
-  USES client core PkgConfig::crypto PkgConfig::sqlite)
+troupe_library(scheduler_storage
+  SOURCES storage/checkpoint_dir.c storage/checkpoints.c storage/identity.c storage/job_files.c storage/logs.c
+          storage/results.c storage/store.c
+  USES client PkgConfig::crypto PkgConfig::sqlite)
+
+troupe_library(scheduler_state
+  SOURCES state/demand.c state/job.c state/link.c state/node.c state/owner.c state/state.c
+  USES core scheduler_storage)
+
+troupe_library(scheduler_dispatch
+  SOURCES dispatch/actor_orders.c dispatch/info.c dispatch/journals.c dispatch/membership.c dispatch/node_orders.c
+          dispatch/subscribers.c
+  USES scheduler_state)
+
+troupe_library(scheduler_driver
+  SOURCES driver/decide.c driver/finalize.c driver/persistence.c
+  USES scheduler_dispatch)
+
+troupe_library(scheduler_service
+  SOURCES service/actors.c service/admission.c service/clients.c service/downloads.c service/nodes.c service/owners.c
+          service/request.c service/retention.c service/submissions.c service/subscriptions.c service/transfers.c
+  USES scheduler_driver)
+
+troupe_library(scheduler SOURCES scheduler.c USES scheduler_service)
 
 troupe_library(dashboard
   SOURCES dashboard/curve.c dashboard/metrics.c dashboard/page.c dashboard/server.c dashboard/views.c
-  USES scheduler PkgConfig::http)
+  USES scheduler_storage PkgConfig::http)
 file(GLOB page_parts CONFIGURE_DEPENDS dashboard/page/*)
 set_source_files_properties(dashboard/page.c PROPERTIES
   OBJECT_DEPENDS "${page_parts}" COMPILE_DEFINITIONS PAGE_FOLDER="${CMAKE_CURRENT_SOURCE_DIR}/dashboard/page")

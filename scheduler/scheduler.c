@@ -6,7 +6,19 @@
 #include "rpc/client/cluster_file.h"
 #include "rpc/proto/message.h"
 #include "rpc/transport/server.h"
-#include "scheduler/driver.h"
+#include "scheduler/driver/decide.h"
+#include "scheduler/driver/persistence.h"
+#include "scheduler/service/actors.h"
+#include "scheduler/service/clients.h"
+#include "scheduler/service/downloads.h"
+#include "scheduler/service/nodes.h"
+#include "scheduler/service/owners.h"
+#include "scheduler/service/retention.h"
+#include "scheduler/service/submissions.h"
+#include "scheduler/service/subscriptions.h"
+#include "scheduler/service/transfers.h"
+#include "scheduler/state/job.h"
+#include "scheduler/state/node.h"
 
 #include <signal.h>
 #include <stdio.h>
@@ -110,8 +122,12 @@ static enum status serve(struct service *service, enum status status)
     core_free(&scheduler->core);
     store_close(scheduler->store);
 
-    void *parts[] = {scheduler->jobs,           scheduler->nodes,         scheduler->owners,
-                     scheduler->unstored.items, scheduler->faulted.items, scheduler->job_folders,
+    void *parts[] = {scheduler->jobs,
+                     scheduler->nodes,
+                     scheduler->owners,
+                     scheduler->unstored.items,
+                     scheduler->failed_writes.items,
+                     scheduler->job_folders,
                      scheduler->uploads};
     for (size_t i = 0; i < COUNT_OF(parts); i++)
         free(parts[i]);
@@ -173,7 +189,7 @@ static enum status open_state(struct scheduler *scheduler, const char *state, in
     if (status == STATUS_OK) /* so that a copy of the main file alone still has the cluster's secrets */
         status = store_flush_log(scheduler->store, err);
     free(database);
-    return status == STATUS_OK ? ledger_restore(scheduler, err) : status;
+    return status == STATUS_OK ? persistence_restore(scheduler, err) : status;
 }
 
 static enum status listen_publicly(struct service *service, const struct scheduler_settings *settings,
@@ -219,7 +235,7 @@ enum status scheduler_serve(const struct scheduler_settings *settings, struct er
     if (status == STATUS_OK)
         status = cluster_file_write(file, &contact, err);
     if (status == STATUS_OK)
-        scheduler_say(&service.scheduler, "the scheduler listens at %s; nodes and clients need %s",
+        scheduler_log(&service.scheduler, "the scheduler listens at %s; nodes and clients need %s",
                       contact.address, file);
 
     free(file);

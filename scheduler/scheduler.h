@@ -1,7 +1,7 @@
 /* The scheduler's process: places jobs on nodes, brings their workers together, and keeps their results. */
 #pragma once
 
-#include "scheduler/identity.h"
+#include "scheduler/storage/identity.h"
 
 #define SCHEDULER_JOBS "jobs" /* in its state: a results folder for each, named by its id */
 

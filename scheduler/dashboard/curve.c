@@ -5,7 +5,7 @@
 #include "base/clock.h"
 #include "base/memory.h"
 #include "base/numbers.h"
-#include "scheduler/results.h"
+#include "scheduler/storage/results.h"
 
 #include <inttypes.h>
 #include <math.h>

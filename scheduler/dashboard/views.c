@@ -5,7 +5,7 @@
 #include "base/numbers.h"
 #include "rpc/proto/json.h"
 #include "rpc/proto/message.h"
-#include "scheduler/results.h"
+#include "scheduler/storage/results.h"
 
 #include <stdlib.h>
 #include <string.h>

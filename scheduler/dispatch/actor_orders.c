@@ -1,0 +1,116 @@
+#include "scheduler/dispatch/actor_orders.h"
+
+#include "rpc/proto/actor.pb-c.h"
+#include "rpc/proto/message.h"
+#include "scheduler/dispatch/membership.h"
+#include "scheduler/state/node.h"
+
+#include <stdlib.h>
+
+static void pack_rank_assignment(const struct scheduler *scheduler, const struct core_worker *worker,
+                                 struct text *out)
+{
+    const struct core_job *job = worker->job;
+    const struct core_worker **members = membership_by_rank(job);
+    RankAssignment assignment = RANK_ASSIGNMENT__INIT;
+    assignment.generation = job->generation;
+    assignment.rank = worker->rank;
+    for (uint32_t rank = 0; rank < job->world_size; rank++) {
+        *APPEND(assignment.nodes, assignment.n_nodes) = members[rank] ? members[rank]->node : 0;
+        assignment.node_threads += assignment.nodes[rank] == worker->node ? (int32_t)job->demand.cpus : 0;
+    }
+    assignment.backend = (char *)membership_backend(scheduler, job, job->world_size);
+    assignment.host = scheduler->nodes[worker->node].hello->host;
+    assignment.leavers = job->leavers;
+    assignment.handover_backend = (char *)membership_backend(scheduler, job, job->world_size + job->leavers);
+
+    message_pack(&assignment, out);
+    free(assignment.nodes);
+    free(members);
+}
+
+static void pack_members(struct scheduler *scheduler, const struct core_job *placed, struct text *out)
+{
+    struct job *job = job_find(scheduler, placed->id);
+    const struct core_worker **members = membership_by_rank(placed);
+    Endpoint absent = ENDPOINT__INIT;
+    Members list = MEMBERS__INIT;
+    for (uint32_t rank = 0; rank < placed->world_size + placed->leavers; rank++) {
+        Endpoint *endpoint =
+            members[rank] ? worker_find(scheduler, job->id, members[rank]->id)->endpoint : NULL;
+        *APPEND(list.endpoints, list.n_endpoints) = endpoint ? endpoint : &absent;
+    }
+
+    char *folder = checkpoints_folder(&job->checkpoints);
+    if (scheduler->private_results || *job->submission->spec->checkpoint->dir)
+        list.folder = folder;
+    struct phrase claim = checkpoints_claim_of(job->submission);
+    list.claim = claim.string;
+    list.data = job->data ? job->data : list.data;
+    list.checkpoints = output_list_checkpoints(folder, &list.n_checkpoints);
+    message_pack(&list, out);
+    membership_prepare(scheduler, job);
+    free(list.checkpoints);
+    free(folder);
+    free(list.endpoints);
+    free(members);
+}
+
+static void pack_actor_init(struct scheduler *scheduler, const struct core_worker *worker, struct text *out)
+{
+    ActorInit init = ACTOR_INIT__INIT;
+    init.plugin = job_find(scheduler, worker->job->id)->submission->spec->model;
+    init.host = scheduler->nodes[worker->node].hello->host;
+    init.certificate = scheduler->identity.actors.certificate;
+    init.key = scheduler->identity.actors.key;
+    message_pack(&init, out);
+}
+
+static void order_actor(struct scheduler *scheduler, const struct core_worker *worker,
+                        const ActorOrder *order)
+{
+    const struct link *link = worker_find(scheduler, worker->job->id, worker->id)->link;
+    if (link)
+        stream_send(link->stream, order);
+}
+
+void order_call(struct scheduler *scheduler, const struct core_worker *worker, enum call which)
+{
+    static char *const methods[] = {
+        [CALL_PREPARE] = "prepare", [CALL_LISTEN] = "listen", [CALL_TRAIN] = "train"};
+    const struct core_job *job = worker->job;
+    struct text argument = {0};
+    if (job->demand.kind == KIND_ACTOR)
+        pack_actor_init(scheduler, worker, &argument);
+    else if (which == CALL_PREPARE)
+        message_pack(job_find(scheduler, job->id)->submission->spec, &argument);
+    else if (which == CALL_LISTEN)
+        pack_rank_assignment(scheduler, worker, &argument);
+    else
+        pack_members(scheduler, job, &argument);
+
+    ActorCall call = ACTOR_CALL__INIT;
+    call.id = (which == CALL_PREPARE ? 0 : job->generation * CALLS_PER_GENERATION) + which;
+    call.method = job->demand.kind == KIND_ACTOR ? call.method : methods[which];
+    call.argument = message_bytes(&argument);
+    ActorOrder order = ACTOR_ORDER__INIT;
+    order.kind_case = ACTOR_ORDER__KIND_CALL;
+    order.call = &call;
+    order_actor(scheduler, worker, &order);
+    text_free(&argument);
+}
+
+void order_stop_request(struct scheduler *scheduler, const struct core_worker *worker)
+{
+    struct text note = {0};
+    StopRequest stop_request = STOP_REQUEST__INIT;
+    stop_request.paused = worker->job->paused;
+    stop_request.aborted = worker->job->aborted;
+    message_pack(&stop_request, &note);
+
+    ActorOrder order = ACTOR_ORDER__INIT;
+    order.kind_case = ACTOR_ORDER__KIND_INTERRUPT;
+    order.interrupt = message_bytes(&note);
+    order_actor(scheduler, worker, &order);
+    text_free(&note);
+}

@@ -1,0 +1,153 @@
+#include "scheduler/dispatch/info.h"
+
+#include "base/clock.h"
+#include "rpc/proto/message.h"
+#include "scheduler/state/node.h"
+
+#include <stdlib.h>
+#include <string.h>
+
+static const char *worker_state_name(const struct core_worker *worker)
+{
+    if (worker->state == WORKER_STOPPING || worker->is_leaving)
+        return worker->state == WORKER_STOPPING ? "stopping" : "leaving";
+    if (worker->job->demand.kind == KIND_GROUP)
+        return "reserved";
+    if (worker->job->demand.kind == KIND_TRAINING && worker->state == WORKER_READY)
+        return worker->is_member && worker->job->phase != GROUP_BROKEN ? "running" : "waiting";
+    return worker->state >= (worker->job->demand.kind == KIND_COMMAND ? WORKER_STARTED : WORKER_READY)
+               ? "running"
+               : "starting";
+}
+
+static WorkerInfo *describe_worker(struct scheduler *scheduler, const struct core_worker *placed)
+{
+    const struct worker *worker = worker_find(scheduler, placed->job->id, placed->id);
+    WorkerInfo *info = message_create(&worker_info__descriptor);
+    info->rank = placed->rank;
+    info->pid = worker->pid;
+    info->node = string_copy(scheduler->core.nodes[placed->node].name);
+    info->state = string_copy(worker_state_name(placed));
+    if (worker->stuck) {
+        info->trouble_case = WORKER_INFO__TROUBLE_STUCK;
+        info->stuck = string_copy(worker->stuck);
+    }
+    info->steps = worker->profile ? worker->profile->steps : 0;
+    for (size_t i = 0; worker->profile && i < worker->profile->n_phases; i++)
+        *MESSAGE_APPEND(info, phases) = message_copy(worker->profile->phases[i]);
+    return info;
+}
+
+static void describe_why(const struct core *core, const struct core_job *placed, JobInfo *info)
+{
+    struct text why = {0};
+    if (placed->error)
+        text_printf(&why, "%s", placed->error);
+    else
+        core_explain(core, placed, &why);
+    if (!placed->error && placed->cause && why.length > 0)
+        text_printf(&why, " (%s)", placed->cause);
+
+    info->why_case = !why.data       ? JOB_INFO__WHY__NOT_SET
+                     : placed->error ? JOB_INFO__WHY_ERROR
+                                     : JOB_INFO__WHY_REASON;
+    info->reason = why.data;
+}
+
+static int by_rank(const void *a, const void *b)
+{
+    int64_t left = (*(WorkerInfo *const *)a)->rank, right = (*(WorkerInfo *const *)b)->rank;
+    return (left > right) - (left < right);
+}
+
+JobNews *job_describe(struct scheduler *scheduler, struct job *job)
+{
+    static const char *const kinds[] = {"training", "command", "actor", "group"};
+    const struct core_job *placed = core_job(&scheduler->core, job->id);
+    JobNews *news = message_create(&job_news__descriptor);
+    JobInfo *info = news->info = message_create(&job_info__descriptor);
+    news->status = job_has_ended(placed) ? (int32_t)placed->status : STATUS_OK;
+
+    info->id = string_format("%u", job->id);
+    info->name = string_copy(job->submission->spec->name);
+    info->kind = string_copy(kinds[placed->demand.kind]);
+    info->state = string_copy(job_state_name(placed->state));
+    describe_why(&scheduler->core, placed, info);
+    info->priority = placed->demand.priority;
+    info->min_workers = placed->demand.min_workers;
+    info->max_workers = placed->demand.max_workers;
+    info->step = placed->step;
+    info->restarts = placed->restarts;
+    info->submitted = job->submitted;
+    info->started = job->started;
+    info->start_case = job->started > 0 ? JOB_INFO__START_STARTED : JOB_INFO__START__NOT_SET;
+    info->ended = (double)clock_unix_microseconds() / 1e6;
+    info->end_case = job_has_ended(placed) ? JOB_INFO__END_ENDED : JOB_INFO__END__NOT_SET;
+    if (placed->demand.kind == KIND_COMMAND && job_has_ended(placed) && placed->state != JOB_CANCELLED) {
+        info->ending_case = JOB_INFO__ENDING_EXIT_CODE;
+        info->exit_code = placed->state == JOB_FAILED && placed->exit_code == 0 ? 1 : placed->exit_code;
+    }
+
+    for (size_t i = 0; i < placed->worker_count; i++)
+        *APPEND(info->workers, info->n_workers) = describe_worker(scheduler, placed->workers[i]);
+    if (info->workers)
+        qsort(info->workers, info->n_workers, sizeof *info->workers, by_rank);
+    return news;
+}
+
+bool info_is_of_actor(const JobInfo *info)
+{
+    return strcmp(info->kind, "actor") == 0 || strcmp(info->kind, "group") == 0;
+}
+
+static enum status take_news(void *context, int64_t id, const ProtobufCBinaryData blobs[2], struct error *err)
+{
+    JobNews *news = message_unpack(&job_news__descriptor, blobs[0]);
+    if (news && news->info) {
+        *(JobNews **)context = news;
+        return STATUS_OK;
+    }
+    message_free(news);
+    return error_set(err, STATUS_FAILED, "the record of job %lld in " STORE_FILE_NAME " is damaged",
+                     (long long)id);
+}
+
+enum status job_look_up(struct scheduler *scheduler, uint32_t id, JobNews **out, struct error *err)
+{
+    struct job *job = job_find(scheduler, id);
+    *out = job ? job_describe(scheduler, job) : NULL;
+    enum status status =
+        job ? STATUS_OK : store_read_ended_jobs(scheduler->store, id, id, take_news, out, err);
+    return *out                  ? STATUS_OK
+           : status != STATUS_OK ? status
+                                 : error_set(err, STATUS_FAILED, "there is no job %u", id);
+}
+
+static const char *node_state_name(const struct core_node *node)
+{
+    if (node->state != NODE_UP)
+        return node->state == NODE_SILENT ? "silent" : "lost";
+    for (const struct core_worker *worker = node->workers; node->drain && worker; worker = worker->next)
+        if (!worker_stays(worker))
+            return "draining";
+    return node->drain ? "drained" : "up";
+}
+
+NodeInfo *node_get_info(const struct scheduler *scheduler, uint32_t index)
+{
+    const struct core_node *node = &scheduler->core.nodes[index];
+    const NodeHello *hello = scheduler->nodes[index].hello;
+    NodeInfo *info = message_create(&node_info__descriptor);
+    info->name = string_copy(node->name);
+    info->state = string_copy(node_state_name(node));
+    info->address = string_copy(hello->host);
+    info->cpus = node->cpus;
+    info->free_cpus = node->free_cpus;
+    info->gpus = __builtin_popcountll(node->gpus);
+    info->free_gpus = __builtin_popcountll(node->free_gpus);
+    for (const struct core_worker *worker = node->workers; worker; worker = worker->next)
+        info->workers += worker->job->demand.kind != KIND_GROUP;
+    for (size_t i = 0; i < hello->n_labels; i++)
+        *APPEND(info->labels, info->n_labels) = string_copy(hello->labels[i]);
+    return info;
+}

@@ -1,0 +1,136 @@
+#include "scheduler/service/subscriptions.h"
+
+#include "base/numbers.h"
+#include "rpc/proto/message.h"
+#include "scheduler/dispatch/info.h"
+#include "scheduler/dispatch/node_orders.h"
+#include "scheduler/dispatch/subscribers.h"
+#include "scheduler/service/request.h"
+
+#include <stdlib.h>
+
+/* A private scheduler's node may have been waiting for this subscriber to read. */
+static void feed_more(void *context)
+{
+    struct subscriber *subscriber = context;
+    subscriber_feed(subscriber);
+    const struct job *job = job_find(subscriber->scheduler, subscriber->job);
+    if (job && job_passes_output(subscriber->scheduler, job) && subscriber->scheduler->core.node_count > 0)
+        node_acknowledge(subscriber->scheduler, 0);
+}
+
+/* NULL if the call is refused, or has had its request. */
+static JobNews *look_up(struct subscriber *subscriber, uint32_t id)
+{
+    struct error err;
+    JobNews *news = NULL;
+    enum status status =
+        subscriber->was_asked ? STATUS_OK : job_look_up(subscriber->scheduler, id, &news, &err);
+    if (status != STATUS_OK)
+        stream_finish(subscriber->stream, status, err.message);
+    subscriber->was_asked = true;
+    subscriber->job = news ? id : subscriber->job;
+    return news;
+}
+
+static void watch(void *context, const void *message)
+{
+    struct subscriber *subscriber = context;
+    const WatchRequest *request = message;
+    JobNews *news = look_up(subscriber, request->job);
+    if (!news)
+        return;
+
+    uint32_t ranks = 2 * (uint32_t)news->info->max_workers; /* leavers rank after the rest */
+    subscriber->folder = scheduler_job_folder(subscriber->scheduler, request->job);
+    subscriber->first_journal = request->first_journal;
+    subscriber->end_journal = (uint32_t)size_min(request->end_journal, journal_of_rank(ranks, false));
+    subscriber->positions = memory_new(subscriber->end_journal, sizeof *subscriber->positions);
+    for (uint32_t journal = 0; journal < subscriber->end_journal; journal++)
+        subscriber->positions[journal] =
+            (struct position){journal < request->n_offsets ? request->offsets[journal] : 0, true};
+
+    struct job *job = job_find(subscriber->scheduler, request->job);
+    if (job && request->follows) {
+        subscriber_add(subscriber, job);
+        message_free(news);
+    } else {
+        subscriber->last = news;
+    }
+    stream_send(subscriber->stream, &(JobNews)JOB_NEWS__INIT);
+    subscriber_feed(subscriber);
+}
+
+static void locate_by_name(struct subscriber *subscriber, const char *name)
+{
+    struct error err;
+    const struct job *job = *name ? job_find_actor(subscriber->scheduler, name) : NULL;
+    error_format(&err, "no live actor is named %s", phrase_quoted(name).string);
+    subscriber->job = job ? job->id : 0;
+    if (job)
+        subscriber_send_location(subscriber, NULL, "");
+    else
+        stream_finish(subscriber->stream, STATUS_FAILED, err.message);
+}
+
+static void locate(void *context, const void *message)
+{
+    struct subscriber *subscriber = context;
+    const LocateRequest *request = message;
+    if (!request->job && !subscriber->was_asked) {
+        locate_by_name(subscriber, request->name);
+        return;
+    }
+
+    JobNews *news = look_up(subscriber, request->job);
+    struct job *job = job_find(subscriber->scheduler, request->job);
+    if (news && job && job->submission->kind == JOB_KIND__ACTOR) {
+        subscriber->life = request->life;
+        subscriber_add(subscriber, job);
+        subscriber_try_locate(subscriber);
+    } else if (news && job) {
+        stream_finish(subscriber->stream, STATUS_FAILED, "it is not an actor");
+    } else if (news) {
+        subscriber_end(subscriber, news);
+    }
+    message_free(news);
+}
+
+static void refuse_if_unasked(void *context)
+{
+    struct subscriber *subscriber = context;
+    if (!subscriber->was_asked)
+        call_refuse_empty(subscriber->stream);
+}
+
+static void forget(void *context, enum status status, const char *why)
+{
+    (void)status, (void)why;
+    struct subscriber *subscriber = context;
+    subscriber_remove(subscriber);
+    message_free(subscriber->last);
+    free(subscriber->positions);
+    free(subscriber->folder);
+    free(subscriber);
+}
+
+static void accept_subscriber(struct scheduler *scheduler, struct stream *stream,
+                              void (*take)(void *, const void *))
+{
+    struct subscriber *subscriber = memory_new(1, sizeof *subscriber);
+    subscriber->scheduler = scheduler;
+    subscriber->stream = stream;
+    stream_handle(stream, &(struct stream_handler){take, refuse_if_unasked, feed_more, forget}, subscriber);
+}
+
+void accept_watch(void *context, struct stream *stream, const void *detail)
+{
+    (void)detail;
+    accept_subscriber(context, stream, watch);
+}
+
+void accept_locate(void *context, struct stream *stream, const void *detail)
+{
+    (void)detail;
+    accept_subscriber(context, stream, locate);
+}

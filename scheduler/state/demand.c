@@ -1,0 +1,51 @@
+#include "scheduler/state/demand.h"
+
+#include "base/memory.h"
+
+#include <string.h>
+
+_Static_assert((int)KIND_COMMAND == JOB_KIND__COMMAND && (int)KIND_ACTOR == JOB_KIND__ACTOR &&
+                   (int)KIND_GROUP == JOB_KIND__GROUP,
+               "the core numbers the kinds as the protocol does");
+
+static const char *const strategies[] = {"pack", "spread", "strict_pack", "strict_spread"};
+
+static size_t strategy_named(const char *name)
+{
+    size_t strategy = 0;
+    while (strategy < COUNT_OF(strategies) && strcmp(name, strategies[strategy]) != 0)
+        strategy++;
+    return strategy;
+}
+
+bool strategy_is_known(const char *name)
+{
+    return strategy_named(name) < COUNT_OF(strategies);
+}
+
+void labels_join(char *const *labels, size_t count, struct text *out)
+{
+    for (size_t i = 0; i < count; i++)
+        text_printf(out, "%s\n", labels[i]);
+}
+
+struct demand demand_of(const Submission *submission, struct text *labels)
+{
+    const JobSpec *spec = submission->spec;
+    labels_join(spec->labels, spec->n_labels, labels);
+    return (struct demand){
+        .kind = (enum job_kind)submission->kind,
+        .min_workers = (uint32_t)spec->workers->min,
+        .max_workers = (uint32_t)spec->workers->max,
+        .cpus = spec->resources->cpus,
+        .gpus = (uint32_t)spec->resources->gpus,
+        .strategy = strcmp(spec->backend, "shm") == 0 ? STRATEGY_STRICT_PACK
+                                                      : (enum strategy)strategy_named(spec->placement),
+        .labels = text_string(labels),
+        .priority = spec->priority,
+        .timeout_ms = spec->recovery->timeout,
+        .stop_timeout_ms = spec->recovery->stop_timeout,
+        .max_restarts = (uint32_t)spec->recovery->max_restarts,
+        .group = submission->group,
+    };
+}

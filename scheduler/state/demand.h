@@ -1,0 +1,11 @@
+/* A submission's resources and labels, in the form that the core takes. */
+#pragma once
+
+#include "rpc/proto/scheduler.pb-c.h"
+#include "scheduler/core/core.h"
+
+/* The result borrows its labels from `labels`, which the caller frees. */
+struct demand demand_of(const Submission *submission, struct text *labels);
+
+bool strategy_is_known(const char *name);
+void labels_join(char *const *labels, size_t count, struct text *out);

@@ -1,0 +1,126 @@
+#include "scheduler/state/job.h"
+
+#include "base/clock.h"
+#include "rpc/proto/message.h"
+#include "scheduler/state/owner.h"
+
+#include <stdlib.h>
+#include <string.h>
+#include <unistd.h>
+
+struct job *job_create(struct scheduler *scheduler, uint32_t id, Submission *submission)
+{
+    while (scheduler->job_capacity <= id)
+        *APPEND(scheduler->jobs, scheduler->job_capacity) = NULL;
+
+    struct job *job = scheduler->jobs[id] = memory_new(1, sizeof *job);
+    *job = (struct job){id,
+                        submission,
+                        {scheduler_job_folder(scheduler, id), .is_durable = !scheduler->private_results},
+                        .submitted = (double)clock_unix_microseconds() / 1e6,
+                        .checkpoint_lock = -1};
+    job->checkpoints = (struct checkpoint_dir){submission, job->results.folder};
+    job->files.results = job->results.folder;
+    scheduler->live_jobs++;
+    if (submission->owner)
+        owner_get(scheduler, submission->owner);
+    return job;
+}
+
+void job_destroy(struct scheduler *scheduler, struct job *job)
+{
+    scheduler->jobs[job->id] = NULL;
+    scheduler->live_jobs--;
+    job_drop_workers(job, NULL);
+    if (job->checkpoint_lock >= 0)
+        close(job->checkpoint_lock);
+    job_files_free(&job->files);
+    free(job->data);
+    message_free(job->membership);
+    message_free(job->submission);
+    free(job->workers);
+    free(job->results.folder);
+    free(job->write_error);
+    free(job);
+}
+
+/* The folder counts as made once it has its events. So they come last, and after a crash all is done again.
+ */
+enum status job_create_results(const struct scheduler *scheduler, struct job *job, struct error *err)
+{
+    const Submission *submission = job->submission;
+    const JobSpec *spec = submission->spec;
+    char *resumed = spec->resumed_job ? scheduler_job_folder(scheduler, spec->resumed_job) : NULL;
+    enum status status =
+        resumed ? job_files_inherit(&job->files, resumed, submission->files, submission->n_files, err)
+                : STATUS_OK;
+    if (status == STATUS_OK && !scheduler->private_results)
+        status = checkpoints_note_dir(&job->checkpoints, err);
+    if (status == STATUS_OK && resumed && submission->kind == JOB_KIND__TRAINING)
+        status = checkpoints_inherit(&job->checkpoints, resumed, err);
+    free(resumed);
+
+    if (status == STATUS_OK)
+        status = results_create(&job->results, submission->description, spec->n_env > 0, err);
+    if (status == STATUS_OK && scheduler->private_results && job->checkpoint_lock < 0)
+        job->checkpoint_lock = checkpoints_lock_results(job->results.folder);
+    return status;
+}
+
+struct job *job_find(const struct scheduler *scheduler, uint32_t id)
+{
+    return id < scheduler->job_capacity ? scheduler->jobs[id] : NULL;
+}
+
+struct job *job_find_actor(const struct scheduler *scheduler, const char *name)
+{
+    for (size_t id = scheduler->core.first_job; id < scheduler->job_capacity; id++) {
+        struct job *job = scheduler->jobs[id];
+        if (job && job->submission->kind == JOB_KIND__ACTOR && strcmp(job->submission->spec->name, name) == 0)
+            return job;
+    }
+    return NULL;
+}
+
+struct worker *worker_find(struct scheduler *scheduler, uint32_t job_id, uint32_t id)
+{
+    struct job *job = job_find(scheduler, job_id);
+    if (!job || !core_worker(core_job(&scheduler->core, job_id), id))
+        return NULL;
+    for (size_t i = 0; i < job->worker_count; i++)
+        if (job->workers[i]->id == id)
+            return job->workers[i];
+
+    struct worker *worker = *APPEND(job->workers, job->worker_count) = memory_new(1, sizeof *worker);
+    worker->id = id;
+    return worker;
+}
+
+void job_drop_workers(struct job *job, const struct core_job *placed)
+{
+    for (size_t i = job->worker_count; i-- > 0;) {
+        struct worker *worker = job->workers[i];
+        if (core_worker(placed, worker->id))
+            continue;
+
+        link_cut(&worker->link, STATUS_INTERRUPTED, "this worker no longer counts");
+        message_free(worker->endpoint);
+        free(worker->address);
+        free(worker->stuck);
+        message_free(worker->profile);
+        free(worker);
+        job->workers[i] = job->workers[--job->worker_count];
+    }
+}
+
+bool job_check_write(struct scheduler *scheduler, struct job *job, enum status status,
+                     const struct error *err)
+{
+    if (status != STATUS_OK && !job->write_error) {
+        struct error advised = *err;
+        scheduler_add_disk_warning(scheduler, &advised);
+        job->write_error = string_copy(advised.message);
+        *APPEND(scheduler->failed_writes.items, scheduler->failed_writes.count) = job->id;
+    }
+    return status == STATUS_OK;
+}

@@ -1,0 +1,72 @@
+/* What the scheduler knows of a live job and its workers, beyond what the core needs. */
+#pragma once
+
+#include "scheduler/state/link.h"
+#include "scheduler/state/state.h"
+#include "scheduler/storage/checkpoint_dir.h"
+#include "scheduler/storage/job_files.h"
+#include "scheduler/storage/results.h"
+
+struct worker {
+    uint32_t id;
+    int64_t pid;
+    struct link *link;     /* NULL while it is not connected */
+    uint64_t acknowledged; /* the number of its latest report */
+    Endpoint *endpoint;    /* a training worker's */
+    char *address;         /* any other actor's */
+
+    /* From its latest heartbeat. */
+    char *stuck; /* NULL unless it is */
+    ProfileRecord *profile;
+    uint64_t progress;
+};
+
+struct job {
+    uint32_t id;
+    Submission *submission;
+    struct results results;
+    struct checkpoint_dir checkpoints;
+    struct job_files files;
+    struct worker **workers;
+    size_t worker_count;
+    struct subscriber *subscribers;
+
+    double submitted, started; /* Unix seconds */
+    uint32_t port;             /* a command's MASTER_PORT */
+    int stop_signal;           /* that cancelled a command; 0 for the usual one */
+    bool is_unstored;
+    char *write_error; /* the first write of its results that failed */
+
+    /* In training. */
+    MembershipRecord *membership;        /* of the generation that is forming */
+    bool was_requeued;                   /* since its latest GroupReady */
+    char *data;                          /* the data's digests, from its first GroupReady; NULL until then */
+    int checkpoint_lock;                 /* on the folder of its checkpoints, or -1 */
+    int64_t fetched_step, fetched_until; /* that checkpoint is being fetched, and is not pruned until then */
+};
+
+/* Takes the submission. The scheduler owns the job until job_destroy. */
+struct job *job_create(struct scheduler *scheduler, uint32_t id, Submission *submission);
+void job_destroy(struct scheduler *scheduler, struct job *job);
+
+/* Makes its results folder, with the files and checkpoints of any job that it resumes. */
+enum status job_create_results(const struct scheduler *scheduler, struct job *job, struct error *err);
+
+/* Each is NULL unless it is live. */
+struct job *job_find(const struct scheduler *scheduler, uint32_t id);
+struct job *job_find_actor(const struct scheduler *scheduler, const char *name);
+struct worker *worker_find(struct scheduler *scheduler, uint32_t job_id, uint32_t id);
+
+/* Frees the workers that the core no longer has, and cuts their links. With no `placed`, all of them. */
+void job_drop_workers(struct job *job, const struct core_job *placed);
+
+/* Takes the outcome of a write to the job's results, and returns whether it succeeded. A failure fails the
+ * job before the next event. */
+bool job_check_write(struct scheduler *scheduler, struct job *job, enum status status,
+                     const struct error *err);
+
+/* Whether its output goes straight to the caller of `troupe run`, and so none may be dropped. */
+static inline bool job_passes_output(const struct scheduler *scheduler, const struct job *job)
+{
+    return scheduler->private_results && job->submission->kind == JOB_KIND__COMMAND;
+}

@@ -1,0 +1,16 @@
+/* The scheduler's end of the reliable stream that a node or an actor keeps open. */
+#pragma once
+
+#include "rpc/transport/stream.h"
+
+/* Its stream's handler owns it, and frees it when the stream closes. A node or a worker points to it only
+ * while it is attached. It is cut when that is gone, or has connected again. */
+struct link {
+    struct scheduler *scheduler;
+    struct stream *stream;
+    enum { LINK_NEW, LINK_ATTACHED, LINK_CUT } state;
+    uint32_t node, job, worker;
+};
+
+/* Ends the stream with that status, and sets *link to NULL. Accepts NULL there. */
+void link_cut(struct link **link, enum status status, const char *why);

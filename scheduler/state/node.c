@@ -1,0 +1,37 @@
+#include "scheduler/state/node.h"
+
+#include "rpc/proto/message.h"
+#include "scheduler/state/demand.h"
+
+#include <string.h>
+
+uint32_t node_index(const struct scheduler *scheduler, const char *name)
+{
+    uint32_t node = 0;
+    while (node < scheduler->core.node_count && strcmp(scheduler->core.nodes[node].name, name) != 0)
+        node++;
+    return node;
+}
+
+struct event node_adopt_hello(struct scheduler *scheduler, const NodeHello *given, struct text *labels)
+{
+    uint32_t index = node_index(scheduler, given->name);
+    if (index == scheduler->core.node_count)
+        scheduler->nodes = memory_grow(scheduler->nodes, index, sizeof *scheduler->nodes);
+
+    struct node_state *node = &scheduler->nodes[index];
+    if (node->hello && node->hello->instance != given->instance)
+        node->acknowledged = 0;
+    message_free(node->hello);
+    NodeHello *hello = node->hello = message_copy(given);
+    MESSAGE_CLEAR(hello, actors);
+    MESSAGE_CLEAR(hello, finished);
+
+    labels_join(hello->labels, hello->n_labels, labels);
+    return (struct event){EVENT_NODE_JOINED,
+                          .node = index,
+                          .gpus = hello->gpus,
+                          .text = hello->name,
+                          .labels = text_string(labels),
+                          .cpus = hello->cpus};
+}

@@ -1,0 +1,19 @@
+/* What the scheduler knows of a node, beyond what the core needs. */
+#pragma once
+
+#include "rpc/proto/scheduler.pb-c.h"
+#include "scheduler/state/link.h"
+#include "scheduler/state/state.h"
+
+struct node_state {
+    NodeHello *hello;      /* without its lists of actors */
+    struct link *link;     /* NULL while it is not connected */
+    uint64_t acknowledged; /* the number of its latest report */
+};
+
+/* Its index, or the count of nodes if none has that name. */
+uint32_t node_index(const struct scheduler *scheduler, const char *name);
+
+/* Keeps a copy of the hello, and returns the event with which the node joins. The event borrows `labels`,
+ * which the caller frees. */
+struct event node_adopt_hello(struct scheduler *scheduler, const NodeHello *given, struct text *labels);

@@ -1,0 +1,45 @@
+#include "scheduler/state/state.h"
+
+#include "base/file.h"
+#include "base/memory.h"
+
+#include <stdio.h>
+#include <stdlib.h>
+
+#define LOW_DISK_BYTES ((uint64_t)1 << 30)
+
+void scheduler_log(const struct scheduler *scheduler, const char *format, ...)
+{
+    struct text line = {0};
+    va_list arguments;
+    va_start(arguments, format);
+    text_vprintf(&line, format, arguments);
+    va_end(arguments);
+    if (!scheduler->private_results)
+        fprintf(stderr, "%s\n", text_string(&line));
+    text_free(&line);
+}
+
+char *scheduler_job_folder(const struct scheduler *scheduler, uint32_t id)
+{
+    return scheduler->private_results ? string_copy(scheduler->private_results)
+                                      : string_format("%s/%u", scheduler->job_folders, id);
+}
+
+char *scheduler_disk_warning(const struct scheduler *scheduler)
+{
+    uint64_t spare = scheduler->job_folders ? disk_spare_bytes(scheduler->job_folders) : UINT64_MAX;
+    return spare >= LOW_DISK_BYTES
+               ? NULL
+               : string_format("the scheduler is short of room, with %s left on the disk of %s: "
+                               "`troupe remove JOB` frees a job's results",
+                               phrase_bytes(spare).string, scheduler->job_folders);
+}
+
+void scheduler_add_disk_warning(const struct scheduler *scheduler, struct error *err)
+{
+    char *warning = scheduler_disk_warning(scheduler);
+    if (warning)
+        error_advise(err, "%s", warning);
+    free(warning);
+}

@@ -1,0 +1,44 @@
+/* Everything that the scheduler holds in memory. All of state/ belongs to the deciding thread, which is the
+ * one that turns the event loop. */
+#pragma once
+
+#include "rpc/transport/loop.h"
+#include "scheduler/core/core.h"
+#include "scheduler/storage/identity.h"
+#include "scheduler/storage/store.h"
+
+struct id_list {
+    uint32_t *items;
+    size_t count;
+};
+
+struct scheduler {
+    struct loop *loop;
+    struct core core;
+    int64_t now; /* the core's clock */
+    struct store *store;
+    struct identity identity;
+    const char *private_results; /* set if it serves one `troupe run`: the folder for its job */
+    char *job_folders, *uploads; /* NULL in that case */
+    bool is_closing;
+
+    struct node_state *nodes; /* with the core's indices */
+    struct job **jobs;        /* by id; NULL once it has been finalized */
+    size_t job_capacity, live_jobs;
+    struct owner *owners;
+    size_t owner_count;
+
+    struct id_list unstored;      /* jobs whose latest change is not in the store */
+    struct error store_failure;   /* why, if the store has failed */
+    struct id_list failed_writes; /* jobs whose write_error the core is yet to be told of */
+};
+
+/* Prints a line in the scheduler's own log. */
+void scheduler_log(const struct scheduler *scheduler, const char *format, ...) PRINTF_LIKE(2);
+
+/* The results folder of a job, live or ended. The caller frees it. */
+char *scheduler_job_folder(const struct scheduler *scheduler, uint32_t id);
+
+/* NULL unless the disk is nearly full. The caller frees it. */
+char *scheduler_disk_warning(const struct scheduler *scheduler);
+void scheduler_add_disk_warning(const struct scheduler *scheduler, struct error *err);

@@ -1,0 +1,20 @@
+/* A cluster's secrets, which the scheduler makes at its first start and keeps in its store. */
+#pragma once
+
+#include "rpc/transport/contact.h"
+#include "scheduler/storage/store.h"
+
+/* A self-signed certificate and its key, as PEM. */
+struct credentials {
+    char certificate[PEM_MOST_BYTES], key[PEM_MOST_BYTES];
+};
+
+enum status credentials_create(struct credentials *out, struct error *err);
+
+/* Actors have credentials apart from the scheduler's, so that no node can pass for the scheduler. */
+struct identity {
+    struct contact contact; /* only its token is set */
+    struct credentials scheduler, actors;
+};
+
+enum status identity_load(struct store *store, struct identity *out, struct error *err);

@@ -1,0 +1,64 @@
+/* A job's results folder, which docs/results.md describes. No file of it is kept open, so that thousands of
+ * jobs cost no descriptors. */
+#pragma once
+
+#include "base/error.h"
+#include "base/text.h"
+#include "rpc/job/outputs.h"
+#include "rpc/proto/scheduler.pb-c.h"
+
+enum { RESULTS_FORMAT_VERSION = 1 };
+
+struct results {
+    char *folder;
+    bool is_durable; /* the cursor is kept in a file, for a scheduler that restarts */
+
+    /* This is a stored format. */
+    struct cursor {
+        uint64_t size;        /* of events.jsonl; what follows was not acknowledged, and will come again */
+        uint64_t next_record; /* every Record.number below it is there */
+        uint64_t formed;      /* the generation of the latest Formation */
+    } cursor;
+};
+
+/* With `has_secrets`, only its owner can read the description. */
+enum status results_create(struct results *results, const char *description, bool has_secrets,
+                           struct error *err);
+bool results_exist(const char *folder);
+
+/* After a restart. */
+enum status results_reopen(struct results *results, struct error *err);
+
+/* Puts the events, and the names of the folder's files, on the disk. */
+enum status results_sync(const struct results *results, struct error *err);
+
+/* Passes over those that it has. */
+enum status results_add_records(struct results *results, Record *const *records, size_t count,
+                                struct error *err);
+
+/* As log_append. */
+enum status results_add_output(const struct results *results, uint32_t journal, ProtobufCBinaryData text,
+                               uint64_t unread, struct error *err);
+
+/* Removes the cursor, and what never became whole. */
+void results_finish(const struct results *results);
+
+/* Whether their owner has had all of them since the job ended. */
+enum status results_set_fetched(const char *folder, bool are_fetched, struct error *err);
+bool results_are_fetched(const char *folder);
+
+/* A journal as it lies on the disk. Reading returns the bytes read: 0 at its end, or if it cannot be read. */
+size_t results_size(const char *folder, uint32_t journal);
+size_t results_read(const char *folder, uint32_t journal, uint64_t offset, void *buffer, size_t capacity);
+
+/* The same by the offsets of scheduler/storage/logs.h, which count what a full log has dropped. */
+uint64_t results_length(const char *folder, uint32_t journal);
+size_t results_follow(const char *folder, uint32_t journal, uint64_t *offset, void *buffer, size_t capacity);
+
+/* Whether what has that name in the folder is the scheduler's own, or is not whole. */
+bool results_hide(const char *name);
+
+static inline int64_t results_step(const struct results *results)
+{
+    return (int64_t)(results->cursor.next_record >> OUTPUT_RECORD_STEP_SHIFT);
+}
