@@ -1,23 +1,17 @@
 #include "base/file.h"
 
 #include "base/memory.h"
-#include "base/numbers.h"
 
-#include <dirent.h>
 #include <errno.h>
 #include <fcntl.h>
-#include <fnmatch.h>
-#include <fts.h>
 #include <linux/fs.h>
 #include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
-#include <sys/file.h>
 #include <sys/ioctl.h>
 #include <sys/mman.h>
 #include <sys/sendfile.h>
 #include <sys/stat.h>
-#include <sys/statvfs.h>
 #include <unistd.h>
 
 static enum status map_open_file(int fd, const char *path, struct mapping *out, struct error *err)
@@ -107,23 +101,6 @@ enum status file_write(int fd, const char *path, const void *bytes, size_t size,
     return STATUS_OK;
 }
 
-enum status folder_create(const char *path, struct error *err)
-{
-    char *prefix = string_format("%s/", path);
-    enum status status = STATUS_OK;
-    for (char *slash = strchr(prefix + 1, '/'); slash && status == STATUS_OK;
-         slash = strchr(slash + 1, '/')) {
-        *slash = '\0';
-        struct stat info;
-        if (mkdir(prefix, 0777) != 0 &&
-            (errno != EEXIST || stat(prefix, &info) != 0 || !S_ISDIR(info.st_mode)))
-            status = error_set_errno(err, STATUS_INVALID, "create the folder %s", prefix);
-        *slash = '/';
-    }
-    free(prefix);
-    return status;
-}
-
 enum status file_create(const char *path, const void *bytes, size_t size, bool is_durable, struct error *err)
 {
     int fd = open(path, O_WRONLY | O_CREAT | O_EXCL | O_CLOEXEC, 0666);
@@ -137,90 +114,6 @@ enum status file_create(const char *path, const void *bytes, size_t size, bool i
         status = error_set_errno(err, STATUS_FAILED, "write %s", path);
     if (status != STATUS_OK)
         unlink(path);
-    return status;
-}
-
-enum status folder_sync(const char *path, struct error *err)
-{
-    int fd = open(path, O_RDONLY | O_DIRECTORY | O_CLOEXEC);
-    bool is_synced = fd >= 0 && (fsync(fd) == 0 || errno == EINVAL /* this file system has no need */);
-    enum status status = is_synced ? STATUS_OK : error_set_errno(err, STATUS_FAILED, "write %s", path);
-    if (fd >= 0)
-        close(fd);
-    return status;
-}
-
-enum status folder_create_private(const char *path, struct error *err)
-{
-    bool is_new = !path_exists(path);
-    enum status status = folder_create(path, err);
-    if (status == STATUS_OK && is_new)
-        chmod(path, S_IRWXU); /* which a file system without modes refuses */
-    return status;
-}
-
-enum status folder_make_private(const char *path, struct error *err)
-{
-    struct stat info;
-    enum status status = folder_create(path, err);
-    if (status != STATUS_OK)
-        return status;
-    if (stat(path, &info) != 0 || (info.st_mode & (S_IRWXG | S_IRWXO) && chmod(path, S_IRWXU) != 0))
-        return error_set_errno(err, STATUS_INVALID, "close %s to other users", path);
-    return info.st_uid == geteuid() ? STATUS_OK
-                                    : error_set(err, STATUS_INVALID, "%s belongs to another user", path);
-}
-
-void folder_list(const char *folder, const char *glob, struct strings *out)
-{
-    struct dirent **entries = NULL;
-    int count = scandir(folder, &entries, NULL, versionsort);
-    for (int i = 0; i < count; i++) {
-        if (path_is_confined(entries[i]->d_name) && fnmatch(glob, entries[i]->d_name, FNM_EXTMATCH) == 0)
-            strings_add(out, string_copy(entries[i]->d_name));
-        free(entries[i]);
-    }
-    free(entries);
-}
-
-size_t folder_count(const char *folder, const char *glob)
-{
-    struct strings names = {0};
-    folder_list(folder, glob, &names);
-    size_t count = names.count;
-    strings_free(&names);
-    return count;
-}
-
-void folder_remove_matching(const char *folder, const char *glob)
-{
-    struct strings names = {0};
-    folder_list(folder, glob, &names);
-    for (size_t i = 0; i < names.count; i++) {
-        char *path = path_join(folder, names.items[i]);
-        path_remove(path);
-        free(path);
-    }
-    strings_free(&names);
-}
-
-enum status folder_lock(const char *path, const char *by_whom, int *fd, struct error *err)
-{
-    *fd = open(path, O_RDONLY | O_DIRECTORY | O_CLOEXEC);
-    if (*fd < 0)
-        return error_set_errno(err, STATUS_INVALID, "%s", path);
-    if (flock(*fd, LOCK_EX | LOCK_NB) == 0 || errno != EWOULDBLOCK) /* some file systems have no locks */
-        return STATUS_OK;
-    close(*fd);
-    *fd = -1;
-    return error_set(err, STATUS_INVALID, "%s is in use by another %s", path, by_whom);
-}
-
-enum status path_prepare(const char *path, struct error *err)
-{
-    char *folder = path_folder(path);
-    enum status status = path_exists(folder) ? STATUS_OK : folder_create(folder, err);
-    free(folder);
     return status;
 }
 
@@ -244,14 +137,6 @@ enum status file_replace_private(const char *path, const struct text *contents, 
         unlink(draft);
     free(draft);
     return status;
-}
-
-bool folder_holds(const char *folder, const char *name)
-{
-    char *path = path_join(folder, name);
-    bool exists = path_exists(path);
-    free(path);
-    return exists;
 }
 
 static enum status open_to_write(const char *path, int flags, int *fd, struct error *err)
@@ -326,127 +211,4 @@ bool files_are_equal(const char *a, const char *b)
     file_unmap(&left);
     file_unmap(&right);
     return are_equal;
-}
-
-uint64_t disk_spare_bytes(const char *path)
-{
-    enum { MOST_RESERVED = 256 << 20, RESERVED_PART = 20 };
-    struct statvfs disk;
-    if (statvfs(path, &disk) != 0) {
-        char *folder = path_folder(path);
-        uint64_t spare = errno == ENOENT && strcmp(folder, path) != 0 ? disk_spare_bytes(folder) : UINT64_MAX;
-        free(folder);
-        return spare;
-    }
-
-    uint64_t available = disk.f_bavail * disk.f_frsize,
-             reserved = size_min(MOST_RESERVED, disk.f_blocks * disk.f_frsize / RESERVED_PART);
-    return disk.f_blocks == 0 ? UINT64_MAX : available > reserved ? available - reserved : 0;
-}
-
-void path_remove(const char *path)
-{
-    FTS *walk = fts_open((char *[]){(char *)path, NULL}, FTS_PHYSICAL | FTS_NOCHDIR | FTS_XDEV, NULL);
-    for (FTSENT *entry; walk && (entry = fts_read(walk));) {
-        if (entry->fts_info != FTS_D)
-            remove(entry->fts_path);
-        else if (~entry->fts_statp->st_mode & S_IRWXU) /* or it could not be emptied */
-            chmod(entry->fts_path, S_IRWXU);
-    }
-    if (walk)
-        fts_close(walk);
-}
-
-const char *path_temporary(void)
-{
-    const char *chosen = getenv("TMPDIR");
-    return chosen && *chosen ? chosen : access("/var/tmp", W_OK) == 0 ? "/var/tmp" : "/tmp";
-}
-
-bool path_exists(const char *path)
-{
-    struct stat info;
-    return lstat(path, &info) == 0;
-}
-
-bool path_is_folder(const char *path)
-{
-    struct stat info;
-    return stat(path, &info) == 0 && S_ISDIR(info.st_mode);
-}
-
-bool paths_are_one(const char *a, const char *b)
-{
-    struct stat left, right;
-    return stat(a, &left) == 0 && stat(b, &right) == 0 && left.st_dev == right.st_dev &&
-           left.st_ino == right.st_ino;
-}
-
-bool path_is_confined(const char *path)
-{
-    for (const char *name = path;; name++) {
-        size_t length = strcspn(name, "/");
-        if (length <= 2 && strspn(name, ".") == length) /* empty, "." or ".." */
-            return false;
-        name += length;
-        if (!*name)
-            return true;
-    }
-}
-
-char *path_join(const char *folder, const char *path)
-{
-    if (path[0] == '/')
-        return string_copy(path);
-    while (path[0] == '.' && path[1] == '/')
-        path += 1 + strspn(path + 1, "/");
-
-    size_t length = strlen(folder);
-    return string_format("%s%s%s", folder, length > 0 && folder[length - 1] == '/' ? "" : "/", path);
-}
-
-char *path_absolute(const char *path)
-{
-    char *here = getcwd(NULL, 0);
-    char *absolute = path_join(here ? here : ".", path);
-    free(here);
-    return absolute;
-}
-
-char *path_folder(const char *path)
-{
-    const char *slash = strrchr(path, '/');
-    if (!slash)
-        return string_copy(".");
-    return string_format("%.*s", slash == path ? 1 : (int)(slash - path), path);
-}
-
-static const char *own_program = "/proc/self/exe";
-
-void path_set_program(const char *path)
-{
-    own_program = path;
-}
-
-char *path_of_program(void)
-{
-    char *path = realpath(own_program, NULL);
-    return path ? path : string_copy(program_invocation_name);
-}
-
-char *path_installed(const char *path)
-{
-    char *program = path_of_program(), *bin = path_folder(program), *prefix = path_folder(bin);
-    char *installed = path_join(prefix, path);
-    free(prefix);
-    free(bin);
-    free(program);
-    return installed;
-}
-
-char *path_in_library(const char *name)
-{
-    char *library = path_installed("lib/troupe"), *path = path_join(library, name);
-    free(library);
-    return path;
 }

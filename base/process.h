@@ -2,28 +2,21 @@
 #pragma once
 
 #include "base/error.h"
+#include "base/supervisor.h"
 #include "base/text.h"
 
-#include <signal.h>
-#include <stdatomic.h>
 #include <stdbool.h>
 #include <sys/types.h>
 
 enum { PROCESS_EXTRA_FD = 3 };
 
-#define PROCESS_KILL_ALL SIGRTMIN /* for a keeper */
-
-/* What a keeper knows of its ward. It lies in memory that they share with their parent. */
-struct ward {
-    pid_t pid;
-    atomic_bool has_ended;
-    int wait_status;
-};
-
 struct launch {
-    const char *const *arguments; /* the program first, which is looked for on its PATH; NULL last */
-    const char *const
-        *environment;   /* on top of ours, and a later one wins: NAME=VALUE, or NAME to unset it */
+    /* The program, which is looked for on the PATH, and its arguments. NULL last. */
+    const char *const *arguments;
+
+    /* Changes to our environment: NAME=VALUE, or NAME to unset it. A later one wins. NULL last. */
+    const char *const *environment;
+
     const char *folder; /* to run in; NULL for ours */
     int output, errors; /* become its stdout and stderr */
     int extra;          /* becomes its PROCESS_EXTRA_FD, unless 0 */
@@ -48,9 +41,6 @@ const char **process_environment(const char *const *overrides);
 /* Runs a program to its end in that folder, and appends its stdout. It must exit with 0. */
 enum status process_capture(const char *const *arguments, const char *folder, struct text *output,
                             struct error *err);
-
-/* Kills and reaps every descendant. Needs SIGNALS_OF_PARENT. */
-void process_kill_descendants(void);
 
 /* As "was killed by signal 9 (SIGKILL)" or "exited with status 3". */
 struct phrase phrase_wait_status(int wait_status);

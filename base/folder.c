@@ -1,0 +1,156 @@
+#include "base/folder.h"
+
+#include "base/memory.h"
+#include "base/numbers.h"
+#include "base/path.h"
+
+#include <dirent.h>
+#include <errno.h>
+#include <fcntl.h>
+#include <fnmatch.h>
+#include <fts.h>
+#include <stdio.h>
+#include <stdlib.h>
+#include <string.h>
+#include <sys/file.h>
+#include <sys/stat.h>
+#include <sys/statvfs.h>
+#include <unistd.h>
+
+enum status folder_create(const char *path, struct error *err)
+{
+    char *prefix = string_format("%s/", path);
+    enum status status = STATUS_OK;
+    for (char *slash = strchr(prefix + 1, '/'); slash && status == STATUS_OK;
+         slash = strchr(slash + 1, '/')) {
+        *slash = '\0';
+        struct stat info;
+        if (mkdir(prefix, 0777) != 0 &&
+            (errno != EEXIST || stat(prefix, &info) != 0 || !S_ISDIR(info.st_mode)))
+            status = error_set_errno(err, STATUS_INVALID, "create the folder %s", prefix);
+        *slash = '/';
+    }
+    free(prefix);
+    return status;
+}
+
+enum status folder_create_private(const char *path, struct error *err)
+{
+    bool is_new = !path_exists(path);
+    enum status status = folder_create(path, err);
+    if (status == STATUS_OK && is_new)
+        chmod(path, S_IRWXU); /* which a file system without modes refuses */
+    return status;
+}
+
+enum status folder_make_private(const char *path, struct error *err)
+{
+    struct stat info;
+    enum status status = folder_create(path, err);
+    if (status != STATUS_OK)
+        return status;
+    if (stat(path, &info) != 0 || (info.st_mode & (S_IRWXG | S_IRWXO) && chmod(path, S_IRWXU) != 0))
+        return error_set_errno(err, STATUS_INVALID, "close %s to other users", path);
+    return info.st_uid == geteuid() ? STATUS_OK
+                                    : error_set(err, STATUS_INVALID, "%s belongs to another user", path);
+}
+
+enum status path_prepare(const char *path, struct error *err)
+{
+    char *folder = path_folder(path);
+    enum status status = path_exists(folder) ? STATUS_OK : folder_create(folder, err);
+    free(folder);
+    return status;
+}
+
+enum status folder_sync(const char *path, struct error *err)
+{
+    int fd = open(path, O_RDONLY | O_DIRECTORY | O_CLOEXEC);
+    bool is_synced = fd >= 0 && (fsync(fd) == 0 || errno == EINVAL /* this file system has no need */);
+    enum status status = is_synced ? STATUS_OK : error_set_errno(err, STATUS_FAILED, "write %s", path);
+    if (fd >= 0)
+        close(fd);
+    return status;
+}
+
+enum status folder_lock(const char *path, const char *by_whom, int *fd, struct error *err)
+{
+    *fd = open(path, O_RDONLY | O_DIRECTORY | O_CLOEXEC);
+    if (*fd < 0)
+        return error_set_errno(err, STATUS_INVALID, "%s", path);
+    if (flock(*fd, LOCK_EX | LOCK_NB) == 0 || errno != EWOULDBLOCK) /* some file systems have no locks */
+        return STATUS_OK;
+    close(*fd);
+    *fd = -1;
+    return error_set(err, STATUS_INVALID, "%s is in use by another %s", path, by_whom);
+}
+
+bool folder_holds(const char *folder, const char *name)
+{
+    char *path = path_join(folder, name);
+    bool exists = path_exists(path);
+    free(path);
+    return exists;
+}
+
+void folder_list(const char *folder, const char *glob, struct strings *out)
+{
+    struct dirent **entries = NULL;
+    int count = scandir(folder, &entries, NULL, versionsort);
+    for (int i = 0; i < count; i++) {
+        if (path_is_confined(entries[i]->d_name) && fnmatch(glob, entries[i]->d_name, FNM_EXTMATCH) == 0)
+            strings_add(out, string_copy(entries[i]->d_name));
+        free(entries[i]);
+    }
+    free(entries);
+}
+
+size_t folder_count(const char *folder, const char *glob)
+{
+    struct strings names = {0};
+    folder_list(folder, glob, &names);
+    size_t count = names.count;
+    strings_free(&names);
+    return count;
+}
+
+void path_remove(const char *path)
+{
+    FTS *walk = fts_open((char *[]){(char *)path, NULL}, FTS_PHYSICAL | FTS_NOCHDIR | FTS_XDEV, NULL);
+    for (FTSENT *entry; walk && (entry = fts_read(walk));) {
+        if (entry->fts_info != FTS_D)
+            remove(entry->fts_path);
+        else if (~entry->fts_statp->st_mode & S_IRWXU) /* or it could not be emptied */
+            chmod(entry->fts_path, S_IRWXU);
+    }
+    if (walk)
+        fts_close(walk);
+}
+
+void folder_remove_matching(const char *folder, const char *glob)
+{
+    struct strings names = {0};
+    folder_list(folder, glob, &names);
+    for (size_t i = 0; i < names.count; i++) {
+        char *path = path_join(folder, names.items[i]);
+        path_remove(path);
+        free(path);
+    }
+    strings_free(&names);
+}
+
+uint64_t disk_spare_bytes(const char *path)
+{
+    enum { MOST_RESERVED = 256 << 20, RESERVED_PART = 20 };
+    struct statvfs disk;
+    if (statvfs(path, &disk) != 0) {
+        char *folder = path_folder(path);
+        uint64_t spare = errno == ENOENT && strcmp(folder, path) != 0 ? disk_spare_bytes(folder) : UINT64_MAX;
+        free(folder);
+        return spare;
+    }
+
+    uint64_t available = disk.f_bavail * disk.f_frsize,
+             reserved = size_min(MOST_RESERVED, disk.f_blocks * disk.f_frsize / RESERVED_PART);
+    return disk.f_blocks == 0 ? UINT64_MAX : available > reserved ? available - reserved : 0;
+}

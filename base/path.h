@@ -1,0 +1,27 @@
+/* Paths: taking them apart, joining them, and finding troupe's own files. Nothing here changes the disk. */
+#pragma once
+
+#include <stdbool.h>
+
+bool path_exists(const char *path);
+bool path_is_folder(const char *path);
+
+/* Whether both paths lead to the same file or folder. */
+bool paths_are_one(const char *a, const char *b);
+
+/* Whether the path is relative and made only of plain names, and so stays inside any folder. */
+bool path_is_confined(const char *path);
+
+/* TMPDIR, or else /var/tmp, which unlike /tmp is seldom in memory and survives a reboot. */
+const char *path_temporary(void);
+
+/* The caller frees each result. */
+char *path_join(const char *folder, const char *path); /* an absolute `path` ignores `folder` */
+char *path_absolute(const char *path);
+char *path_folder(const char *path);
+char *path_of_program(void);
+char *path_installed(const char *path);  /* under the install prefix: the folder above the program's */
+char *path_in_library(const char *name); /* under the prefix's lib/troupe */
+
+/* Says where the troupe command is, in a process that runs some other program. Keeps the pointer. */
+void path_set_program(const char *path);

@@ -1,0 +1,29 @@
+/* A supervisor is a small process between a parent and the program that it launches. It adopts the program's
+ * orphans, so that no descendant can outlive the program or the parent.
+ *
+ * - It passes the parent's signals on to the program's whole process group.
+ * - It sends the parent SIGCHLD when the program has ended.
+ * - It kills all its descendants on PROCESS_KILL_ALL, when the parent dies, or when a program that is not
+ *   external ends. It exits once they are gone. */
+#pragma once
+
+#include <signal.h>
+#include <stdatomic.h>
+#include <stdbool.h>
+#include <sys/types.h>
+
+#define PROCESS_KILL_ALL SIGRTMIN
+
+/* What a supervisor knows of its program. It lies in memory that the supervisor shares with the parent. */
+struct ward {
+    pid_t pid;
+    atomic_bool has_ended;
+    int wait_status;
+};
+
+/* For process_launch: the supervisor's main loop. It runs after a fork with all signals blocked, and so makes
+ * only async-signal-safe calls. */
+_Noreturn void supervisor_run(struct ward *ward, pid_t parent, pid_t child, bool is_foreign);
+
+/* Kills and reaps every descendant of this process, which must be a subreaper: see SIGNALS_OF_PARENT. */
+void process_kill_descendants(void);
