@@ -5,8 +5,9 @@ find_package(FastFloat REQUIRED)
 find_library(GLOO_LIBRARY gloo REQUIRED)
 
 troupe_library(device
-  SOURCES device/device.c device/gpu.c device/cpu/attention.c device/cpu/blas.c device/cpu/layers.c device/cpu/sequence.c device/cpu/cpu.c device/cpu/kernels.c device/cpu/loss.c
-          device/cpu/team.c
+  SOURCES device/device.c device/gpu.c device/cpu/attention.c device/cpu/blas.c device/cpu/cpu.c
+          device/cpu/kernels.c device/cpu/layers.c device/cpu/loss.c device/cpu/sequence.c device/cpu/team.c
+          device/cpu/workspace.c
   USES base ${BLIS_LIBRARY} ${CMAKE_DL_LIBS})
 target_include_directories(device SYSTEM PRIVATE ${BLIS_INCLUDE_DIR})
 
@@ -36,17 +37,18 @@ if(TROUPE_HAS_CUDA)
 endif()
 
 troupe_library(collective
-  SOURCES collective/backend.c collective/collective.c collective/detour.c collective/p2p_batch.c collective/gloo/gloo.c collective/gloo/handshake.c
+  SOURCES collective/backend.c collective/collective.c collective/detour.c collective/p2p_batch.c
+          collective/common/signature.c collective/common/sum.c collective/gloo/gloo.c collective/gloo/handshake.c
           collective/gloo/mesh.cc collective/shm/board.c collective/shm/segment.c collective/shm/shm.c
   USES device ${GLOO_LIBRARY} PkgConfig::crypto)
 target_compile_options(collective PRIVATE -idirafter ${CMAKE_CURRENT_SOURCE_DIR}/collective/gloo/missing)
 
 troupe_library(data
   SOURCES data/array.c data/array_source.c data/contents.c data/dataset.c data/element.c data/gzip.c data/header.c
-          data/magic.c data/npz.c data/stamps.c data/token_source.c
+          data/magic.c data/npz.c data/stamps.c data/table_source.c data/token_source.c
           data/table/advice.c data/table/convert.c data/table/csv.c data/table/decimal.cc data/table/infer.c data/table/layout.c
           data/table/names.c data/table/notation.c data/table/rows.c data/table/schema.c data/table/schema_json.c
-          data/table/source.c data/table/survey.c data/table/table.c data/table/value.c data/table/vocabulary.c
+          data/table/survey.c data/table/table.c data/table/value.c data/table/vocabulary.c
           checkpoint/model_folder.c checkpoint/safetensors.c
   USES job FastFloat::fast_float ${UNISTRING_LIBRARY} PkgConfig::unpacking PkgConfig::jansson PkgConfig::xxhash)
 

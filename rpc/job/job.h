@@ -50,7 +50,11 @@ void job_write(const JobSpec *job, struct text *out);
 /* The dotted key of one of `count` sources, which the caller frees. */
 char *job_source_key(const char *key, size_t index, size_t count);
 
-/* The file that has its inputs. */
+/* Reports an error in one of a source's files. `key` is the source's, and `part` is the file's, as "x". */
+void job_source_report(struct diagnostics *diagnostics, const char *key, const char *part,
+                       const struct error *err);
+
+/* The file that has the source's inputs. */
 const char *job_source_path(const SourceSpec *spec);
 
 /* NULL if none of the sources is a table. */

@@ -13,6 +13,14 @@ char *job_source_key(const char *key, size_t index, size_t count)
     return count > 1 ? string_format("%s.%zu", key, index) : string_copy(key);
 }
 
+void job_source_report(struct diagnostics *diagnostics, const char *key, const char *part,
+                       const struct error *err)
+{
+    char *inner = strcmp(key, JOB_INPUT_KEY) == 0 ? string_copy(key) : string_format("%s.%s", key, part);
+    diagnostics_add(diagnostics, inner, "%s", err->message);
+    free(inner);
+}
+
 #define FORMS "{x, y}, {csv, label}, {text} or {tokens}"
 #define FIELD(name) #name, offsetof(SourceSpec, name)
 

@@ -2,7 +2,6 @@
 #pragma once
 
 #include "worker/collective/collective.h"
-#include "worker/device/cpu/kernels.h"
 
 struct backend {
     const char *name;
@@ -32,23 +31,3 @@ struct backend {
 };
 
 extern const struct backend shm_backend, gloo_backend;
-
-/* What the ranks must agree on. It has no padding. */
-struct signature {
-    uint64_t count, occasion;
-    int16_t kind, type;
-    int32_t root;
-    char purpose[168];
-};
-
-void signature_make(struct signature *signature, const struct operation *operation);
-
-/* Names both ranks and what each asked for, if they differ. */
-enum status signature_check(const struct signature *ours, int rank, const struct signature *theirs, int peer,
-                            struct error *err);
-enum status p2p_op_check(const struct p2p_op *receive, int rank, size_t bytes_sent, struct error *err);
-
-/* out = the sum of the sources, in their order. `out` may be one of them. Halves are rounded once, at the
- * end. */
-void items_sum(const struct kernel_set *kernels, const struct operation *operation, void *out,
-               const void *const *sources, size_t source_count, size_t count);

@@ -7,6 +7,7 @@
 #include "base/fault.h"
 #include "base/memory.h"
 #include "worker/collective/backend.h"
+#include "worker/collective/common/signature.h"
 #include "worker/collective/detour.h"
 
 #include <pthread.h>

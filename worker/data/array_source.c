@@ -1,4 +1,5 @@
 #include "base/memory.h"
+#include "rpc/job/job.h"
 #include "worker/data/array.h"
 #include "worker/data/source.h"
 
@@ -127,7 +128,7 @@ static bool open_part(struct array *array, const SourceSpec *spec, const char *k
         status = error_wrap(&err, STATUS_INVALID, "%s", path);
 
     if (status != STATUS_OK)
-        source_report(request, key, choice.role, &err);
+        job_source_report(request->diagnostics, key, choice.role, &err);
     else if (!array->contents.is_copy)
         stamps_add(request->mapped, path);
     return status == STATUS_OK;

@@ -20,14 +20,6 @@ size_t order_sample(struct order order, size_t position)
            (order.is_shuffled ? random_permute(order.key, position, order.lane.count) : position);
 }
 
-void source_report(const struct source_request *request, const char *key, const char *part,
-                   const struct error *err)
-{
-    char *inner = strcmp(key, JOB_INPUT_KEY) == 0 ? string_copy(key) : string_format("%s.%s", key, part);
-    diagnostics_add(request->diagnostics, inner, "%s", err->message);
-    free(inner);
-}
-
 static struct source *open_source(const SourceSpec *spec, const char *key,
                                   const struct source_request *request)
 {

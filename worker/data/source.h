@@ -59,7 +59,3 @@ struct source *source_open_tokens(const SourceSpec *spec, const char *key,
 /* Before and after a list of sources is opened, for the tables among them. These blame `key` too. */
 void tables_prepare(SourceSpec *const *specs, size_t count, const char *key, struct source_request *request);
 void tables_finish(SourceSpec *const *specs, size_t count, const char *key, struct source_request *request);
-
-/* For the sources themselves. */
-void source_report(const struct source_request *request, const char *key, const char *part,
-                   const struct error *err);

@@ -199,7 +199,7 @@ struct source *source_open_tokens(const SourceSpec *spec, const char *key,
     if (status == STATUS_OK && request->format && request->scan)
         status = scan(tokens, count, &err);
     if (status != STATUS_OK) {
-        source_report(request, key, *spec->text ? "text" : "tokens", &err);
+        job_source_report(request->diagnostics, key, *spec->text ? "text" : "tokens", &err);
         close_tokens(&tokens->source);
         return NULL;
     }

@@ -8,6 +8,8 @@
 #include "base/numbers.h"
 #include "base/random.h"
 #include "worker/collective/backend.h"
+#include "worker/collective/common/signature.h"
+#include "worker/collective/common/sum.h"
 #include "worker/collective/gloo/mesh.h"
 
 #include <stdlib.h>

@@ -4,6 +4,7 @@
 
 #include "base/beacon.h"
 #include "worker/collective/backend.h"
+#include "worker/collective/common/signature.h"
 #include "worker/collective/shm/segment.h"
 
 #include <pthread.h>

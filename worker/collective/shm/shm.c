@@ -3,6 +3,7 @@
  * goes through a scratch segment first. */
 #include "base/memory.h"
 #include "base/numbers.h"
+#include "worker/collective/common/sum.h"
 #include "worker/collective/shm/board.h"
 
 #include <stdlib.h>

@@ -85,7 +85,7 @@ static void survey_source(struct inference *inference, const SourceSpec *spec, c
             error_prefix(&err, "%s", spec->csv);
     }
     if (status != STATUS_OK)
-        source_report(request, key, "csv", &err);
+        job_source_report(request->diagnostics, key, "csv", &err);
     if (!is_first || status != STATUS_OK)
         table_close(table);
 }

@@ -31,15 +31,6 @@ static enum status cpu_allocate(struct device *device, size_t bytes, void **out,
     return status;
 }
 
-float *cpu_workspace(struct cpu *cpu, enum workspace_use use, size_t count)
-{
-    struct workspace *workspace = &cpu->workspaces[use];
-    if (count > workspace->count)
-        *workspace =
-            (struct workspace){memory_resize(workspace->floats, (count + LINE) * sizeof(float)), count};
-    return workspace->floats + (LINE - (uintptr_t)workspace->floats / sizeof(float) % LINE) % LINE;
-}
-
 static void cpu_release(struct device *device, void *memory)
 {
     struct cpu *cpu = cpu_of(device);

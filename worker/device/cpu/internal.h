@@ -49,7 +49,7 @@ static inline struct range cut(size_t count, size_t member, size_t members)
     return (struct range){first, size_min(lines.count * LINE, count - first)};
 }
 
-/* cpu.c. Good until the next call for that use. */
+/* workspace.c. The floats are valid until the next call for the same use. */
 float *cpu_workspace(struct cpu *cpu, enum workspace_use use, size_t count);
 
 /* layers.c */

@@ -49,12 +49,20 @@ struct cuda {
 extern const struct device_ops cuda_device;
 extern const struct backend nccl_backend;
 
+/* status.c */
+
 struct cuda *cuda_of(struct device *device);
 
 /* Keeps the first failure. Returns whether there has been none. */
 bool cuda_check(struct cuda *cuda, cudaError_t result, const char *doing);
 enum status cuda_status(const struct cuda *cuda, struct error *err);
 bool cuda_check_blas(struct cuda *cuda, cublasStatus_t result, const char *doing);
+
+/* memory.c. All but the last implement the device_ops of the same names. */
+enum status cuda_allocate(struct device *device, size_t bytes, void **out, struct error *err);
+void cuda_release(struct device *device, void *memory);
+void cuda_zero(struct device *device, void *memory, size_t bytes);
+size_t cuda_peak_memory(struct device *device);
 
 /* A matrix for the kernel under way, in workspace 0 or 1, which grow in a job's first step. Check the status.
  */

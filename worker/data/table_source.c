@@ -1,7 +1,7 @@
 /* Tables as sources. Each is read once into rows of floats, which are encoded as samples are taken. */
-#include "worker/data/source.h"
 #include "base/memory.h"
 #include "rpc/job/job.h"
+#include "worker/data/source.h"
 #include "worker/data/table/convert.h"
 #include "worker/data/table/infer.h"
 
@@ -159,7 +159,7 @@ struct source *source_open_table(const SourceSpec *spec, const char *key,
 
     if (status != STATUS_OK || !is_readable) {
         if (status != STATUS_OK)
-            source_report(request, key, "csv", &err);
+            job_source_report(request->diagnostics, key, "csv", &err);
         diagnostics_suppress(request->diagnostics, key);
         array_close(&rows);
         return NULL;
