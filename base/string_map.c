@@ -35,6 +35,14 @@ struct map_item *string_map_put(struct string_map *map, const char *key)
     return item_at(node);
 }
 
+void *string_map_get_or_create(struct string_map *map, const char *key, size_t size)
+{
+    struct map_item *item = string_map_put(map, key);
+    if (!item->value)
+        item->value = memory_new(1, size);
+    return item->value;
+}
+
 void string_map_remove(struct string_map *map, const char *key)
 {
     struct map_item *item = item_at(tfind(key, &map->root, compare));

@@ -21,7 +21,10 @@ void *string_map_get(const struct string_map *map, const char *key);
 /* Adds the key, with a NULL value, unless it is there. */
 struct map_item *string_map_put(struct string_map *map, const char *key);
 
-/* Its value is the caller's to free. */
+/* Returns the key's value. If there is none, it first becomes `size` zeroed bytes from the heap. */
+void *string_map_get_or_create(struct string_map *map, const char *key, size_t size);
+
+/* The value is the caller's to free. */
 void string_map_remove(struct string_map *map, const char *key);
 
 /* All of them in order, NULL last. The caller frees the list. */

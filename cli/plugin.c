@@ -6,6 +6,7 @@
 #include "base/memory.h"
 #include "base/random.h"
 #include "cli/command.h"
+#include "worker/data/header.h"
 
 #include <stdio.h>
 #include <stdlib.h>
@@ -46,20 +47,12 @@ static enum status copy_template(const char *template, const char *folder, const
     return status;
 }
 
-static void begin_npy(const char *type, size_t columns, struct text *out)
-{
-    enum { HEADER_BYTES = 128 };
-    text_append(out, "\x93NUMPY\1\0\x76\0", 10);
-    text_printf(out, "{'descr': '%s', 'fortran_order': False, 'shape': (%d, %zu)}", type, SAMPLES, columns);
-    text_printf(out, "%*s\n", HEADER_BYTES - 1 - (int)out->length, "");
-}
-
 /* A sample's class is the largest of its first features. */
 static enum status write_samples(const char *folder, struct error *err)
 {
     struct text x = {0}, y = {0};
-    begin_npy("<f4", FEATURES, &x);
-    begin_npy("|u1", 1, &y);
+    header_write_npy("<f4", (size_t[]){SAMPLES, FEATURES}, 2, &x);
+    header_write_npy("|u1", (size_t[]){SAMPLES, 1}, 2, &y);
     for (uint64_t i = 0; i < SAMPLES; i++) {
         float features[FEATURES];
         uint8_t class = 0;

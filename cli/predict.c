@@ -9,15 +9,10 @@
 
 static void write_npy_header(const struct dataset *data, struct text *out)
 {
-    enum { HEADER_BYTES = 128, PREAMBLE_BYTES = 10 };
-    text_append(out, (const char[]){'\x93', 'N', 'U', 'M', 'P', 'Y', 1, 0, HEADER_BYTES - PREAMBLE_BYTES, 0},
-                PREAMBLE_BYTES);
-    text_printf(out, "{'descr': '%s', 'fortran_order': False, 'shape': (%zu,",
-                data->format.has_classes ? "<i8" : "<f4", data->samples);
-    if (!data->format.has_classes)
-        text_printf(out, " %zu", data->format.outputs);
-    text_printf(out, ")}");
-    text_printf(out, "%*s\n", HEADER_BYTES - 1 - (int)out->length, "");
+    if (data->format.has_classes)
+        header_write_npy("<i8", &data->samples, 1, out);
+    else
+        header_write_npy("<f4", (size_t[]){data->samples, data->format.outputs}, 2, out);
 }
 
 static void write_npy_row(const struct trained *trained, const float *outputs, struct text *out)

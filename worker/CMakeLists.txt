@@ -47,16 +47,16 @@ troupe_library(data
   SOURCES data/array.c data/array_source.c data/contents.c data/dataset.c data/element.c data/gzip.c data/header.c
           data/magic.c data/npz.c data/stamps.c data/table_source.c data/token_source.c
           data/table/advice.c data/table/convert.c data/table/csv.c data/table/decimal.cc data/table/infer.c data/table/layout.c
-          data/table/names.c data/table/notation.c data/table/rows.c data/table/schema.c data/table/schema_json.c
-          data/table/survey.c data/table/table.c data/table/value.c data/table/vocabulary.c
+          data/table/names.c data/table/notation.c data/table/numeric_header.c data/table/rows.c
+          data/table/schema.c data/table/schema_json.c data/table/survey.c data/table/table.c data/table/value.c data/table/vocabulary.c
           checkpoint/model_folder.c checkpoint/safetensors.c
   USES job FastFloat::fast_float ${UNISTRING_LIBRARY} PkgConfig::unpacking PkgConfig::jansson PkgConfig::xxhash)
 
 troupe_library(actor SOURCES actor/actor.c actor/callers.c actor/outbox.c USES client loader)
 troupe_library(node
   SOURCES node/agent.c node/checkout.c node/child.c node/environment.c node/folder_index.c node/helper_thread.c
-          node/leftovers.c node/open_files.c node/output_pipe.c node/returning.c node/tenant.c node/work_folder.c
-          node/working_dir.c
+          node/leftovers.c node/open_files.c node/output_pipe.c node/pending_list.c node/tenant.c
+          node/work_folder.c node/working_dir.c node/returning.c
   USES client device)
 
 troupe_library(train

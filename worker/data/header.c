@@ -202,3 +202,17 @@ enum status header_parse(struct mapping file, struct header *out, struct error *
                          phrase_shape(out->shape, out->rank).string);
     return STATUS_OK;
 }
+
+void header_write_npy(const char *type, const size_t *shape, size_t rank, struct text *out)
+{
+    enum { HEADER_BYTES = 128, PREAMBLE_BYTES = 10 };
+    size_t end = out->length + HEADER_BYTES;
+    text_append(out, NPY_MAGIC, strlen(NPY_MAGIC));
+    text_append(out, (const char[]){1, 0, HEADER_BYTES - PREAMBLE_BYTES, 0}, 4); /* the version and length */
+
+    text_printf(out, "{'descr': '%s', 'fortran_order': False, 'shape': (%zu,", type, shape[0]);
+    if (rank == 2)
+        text_printf(out, " %zu", shape[1]);
+    text_printf(out, ")}");
+    text_printf(out, "%*s\n", (int)(end - 1 - out->length), "");
+}

@@ -18,3 +18,6 @@ struct header {
 bool header_is_npy(struct mapping file);
 bool header_is_idx(struct mapping file);
 enum status header_parse(struct mapping file, struct header *out, struct error *err);
+
+/* Appends the header of an NPY file in C order, of one or two dimensions. `type` is numpy's, as "<f4". */
+void header_write_npy(const char *type, const size_t *shape, size_t rank, struct text *out);

@@ -52,8 +52,7 @@ void index_settle(struct folder_index *index, const char *name, struct stamp who
 
 void index_unsettle(struct folder_index *index, const char *name, bool has_another)
 {
-    struct map_item *item = string_map_put(&index->files, name);
-    struct indexed_file *file = item->value = item->value ? item->value : memory_new(1, sizeof *file);
+    struct indexed_file *file = string_map_get_or_create(&index->files, name, sizeof *file);
     file->whole = (struct stamp){.mode = has_another ? S_IFREG : 0};
     review(index, name, file);
 }
@@ -97,8 +96,7 @@ static bool note_present(void *context, const char *name, const struct stat *inf
         return false;
     }
 
-    struct map_item *item = string_map_put(&index->files, name);
-    struct indexed_file *file = item->value = item->value ? item->value : memory_new(1, sizeof *file);
+    struct indexed_file *file = string_map_get_or_create(&index->files, name, sizeof *file);
     file->was_renamed &= file->seen.modified == timespec_nanoseconds(info->st_mtim);
     file->seen = stamp_of(info);
     file->scan = index->scans;
@@ -156,10 +154,9 @@ static void take_event(struct folder_index *index, const struct inotify_event *e
         *folder = NULL;
     } else if (folder && *folder && event->len > 0) {
         char *name = string_format("%s%s", *folder, event->name);
-        struct map_item *item = string_map_put(names, name);
-        item->value = item->value ? item->value : memory_new(1, sizeof event->mask);
+        uint32_t *mask = string_map_get_or_create(names, name, sizeof *mask);
         if (event->mask & (IN_CREATE | IN_MOVED_TO) || (event->mask & IN_MODIFY && !is_folder))
-            *(uint32_t *)item->value = event->mask;
+            *mask = event->mask;
         free(name);
     }
 }

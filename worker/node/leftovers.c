@@ -2,8 +2,7 @@
 
 #include "base/clock.h"
 #include "base/file.h"
-#include "rpc/files/entry.h"
-#include "rpc/files/list_file.h"
+#include "worker/node/pending_list.h"
 #include "worker/node/returning.h"
 
 #include <stdio.h>
@@ -13,29 +12,6 @@
 #include <unistd.h>
 
 enum { SWEEP_MS = 10 * 60 * 1000, RECONNECT_MS = 1000 };
-
-/* Dates alone do not show what was removed, or lies in a folder that was renamed. */
-static void read_verdicts(const char *path, FileOrigin *origin, struct folder_index *index,
-                          struct open_files *judged)
-{
-    struct string_map verdicts = {0};
-    list_file_read(path, &verdicts, NULL, &(struct error){0});
-    const FileEntry *top = string_map_get(&verdicts, ".");
-    origin->is_unjudged = !top;
-    origin->attempt = top ? top->attempt : 0;
-    origin->rank = top ? top->rank : 0;
-
-    struct map_item **items = string_map_items(&verdicts);
-    for (struct map_item **item = items; *item; item++) {
-        const FileEntry *verdict = (*item)->value;
-        if (strcmp(verdict->name, ".") != 0)
-            index_unsettle(index, verdict->name, verdict->mode != 0);
-        if (verdict->is_unfinished)
-            open_files_note_cut_off(judged, verdict->name);
-    }
-    free(items);
-    string_map_free(&verdicts, entry_free);
-}
 
 /* Sets *count to the files that the scheduler lacked. */
 static enum status return_changes(struct leftovers *leftovers, uint32_t job, const char *kept,
@@ -51,7 +27,7 @@ static enum status return_changes(struct leftovers *leftovers, uint32_t job, con
     struct folder_index index = {.root = files};
     index_build(&index, since, false);
     char *verdicts = path_join(kept, WORK_KEPT_VERDICTS);
-    read_verdicts(verdicts, &origin, &index, &judged);
+    pending_list_read(verdicts, &origin, &index, &judged);
     *count = index.pending.count;
 
     struct returning returning = {&leftovers->helper.client, &origin, &index, &judged, .is_final = true};

@@ -75,8 +75,7 @@ struct look {
 
 static struct open_file *record_of(struct open_files *open_files, const char *name)
 {
-    struct map_item *item = string_map_put(&open_files->files, name);
-    return item->value = item->value ? item->value : memory_new(1, sizeof(struct open_file));
+    return string_map_get_or_create(&open_files->files, name, sizeof(struct open_file));
 }
 
 static void note_writer(void *context, pid_t pid, const char *name, int flags)

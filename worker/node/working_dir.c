@@ -5,6 +5,7 @@
 #include "base/memory.h"
 #include "rpc/proto/message.h"
 #include "worker/node/checkout.h"
+#include "worker/node/pending_list.h"
 #include "worker/node/returning.h"
 
 #include <stdio.h>
@@ -115,34 +116,10 @@ static void list_everything(struct working_dir *dir)
     index_scan(&dir->index);
 }
 
-static FileEntry *add_verdict(FileList *verdicts, const char *name)
-{
-    FileEntry *entry = *APPEND(verdicts->entries, verdicts->n_entries) =
-        message_create(&file_entry__descriptor);
-    entry->name = string_copy(name);
-    return entry;
-}
-
 /* Returns where its files are then, for the caller to free. */
 static char *keep(struct working_dir *dir)
 {
-    FileList *verdicts = message_create(&file_list__descriptor);
-    FileEntry *top = add_verdict(verdicts, ".");
-    top->attempt = dir->origin.attempt;
-    top->rank = dir->origin.rank;
-
-    open_files_note_changes(&dir->open_files, &dir->index);
-    struct map_item **items = string_map_items(&dir->index.pending);
-    for (struct map_item **item = items; *item; item++) {
-        struct indexed_file *file = (*item)->value;
-        FileEntry *verdict = add_verdict(verdicts, (*item)->key);
-        verdict->mode = file->whole.mode;
-        verdict->is_unfinished =
-            S_ISREG(file->seen.mode) &&
-            open_files_judge(&dir->open_files, (*item)->key, file, &file->seen, true) == FILE_UNFINISHED;
-    }
-    free(items);
-
+    FileList *verdicts = pending_list_create(&dir->origin, &dir->index, &dir->open_files);
     char *kept = work_folder_keep(dir->settings->work, dir->job, verdicts);
     message_free(verdicts);
     return kept;

@@ -6,6 +6,7 @@
 #include "base/spool.h"
 #include "worker/data/table/advice.h"
 #include "worker/data/table/notation.h"
+#include "worker/data/table/numeric_header.h"
 #include "worker/data/table/value.h"
 
 #include <float.h>
@@ -163,9 +164,8 @@ static enum status read_class(struct conversion *conversion, size_t column, floa
     const struct table *table = conversion->table;
     struct vocabulary *labels = &conversion->request->schema->labels;
     const char *spelling = csv_spell(&conversion->rows.csv, rows_cell(&conversion->rows, column));
-    if (!*table->spec->header && table->layout.header.has_number &&
-        strcmp(spelling, table->names.items[column]) == 0 &&
-        !decimal_parse(spelling, strlen(spelling), '.', &(struct decimal){0}))
+    if (!*table->spec->header &&
+        numeric_header_is_refuted(&table->layout, table->names.items[column], spelling))
         return REFUSE(
             conversion, column, err,
             "is its column's name too, so line %zu seems to be a sample and no header; set %s.header "

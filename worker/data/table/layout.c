@@ -2,6 +2,7 @@
 
 #include "base/memory.h"
 #include "worker/data/table/names.h"
+#include "worker/data/table/numeric_header.h"
 #include "worker/data/table/value.h"
 
 #include <stdlib.h>
@@ -15,7 +16,7 @@ enum { LONG_ROW_BYTES = 16 << 10, MOST_LONG_ROWS = 10 };
 /* In a tie the earlier wins, since numbers have commas and spaces of their own. */
 static const char delimiters[] = {'\t', ';', '|', ',', CSV_SPACES};
 
-/* numpy.savetxt puts "# " before its header. */
+/* Whether the cell is the column name that we know of. `known` is folded. */
 static bool is_known(struct csv *csv, size_t column, bool is_text, const char *known)
 {
     struct cell cell = csv->cells[column];
@@ -24,7 +25,7 @@ static bool is_known(struct csv *csv, size_t column, bool is_text, const char *k
 
     char *name = name_fold(csv_spell(csv, cell));
     bool is_same = strcmp(name, known) == 0 ||
-                   (column == 0 && *name == '#' && strcmp(name + strspn(name, "# "), known) == 0);
+                   (column == 0 && *name == '#' && strcmp(name_skip_comment_sign(name), known) == 0);
     free(name);
     return is_same;
 }
@@ -73,6 +74,18 @@ static struct row_summary summarize_next(struct csv *csv, const char *known)
     return row;
 }
 
+/* Between spaces, the "#" that numpy.savetxt puts before its header is a cell of its own. */
+static bool allows_comment_cell(const struct layout *layout)
+{
+    return layout->delimiter == CSV_SPACES;
+}
+
+bool layout_is_comment_cell(const struct layout *layout, const char *first_cell)
+{
+    return allows_comment_cell(layout) && layout->header.filled > layout->next.filled &&
+           strcmp(first_cell, "#") == 0;
+}
+
 bool layout_allows_row_names(const struct layout *layout)
 {
     bool may_be_bare =
@@ -102,7 +115,7 @@ static size_t rank_of_names(const struct layout *layout)
 
 static bool next_row_fits(const struct layout *layout)
 {
-    size_t slack = layout->delimiter == CSV_SPACES; /* for the "#" of numpy.savetxt */
+    size_t slack = allows_comment_cell(layout);
     return layout->next.width + slack >= layout->header.filled &&
            layout->next.filled <= layout->header.width + layout_allows_row_names(layout);
 }
@@ -144,17 +157,6 @@ static struct merit merit_without_header(const struct row_summary *rows, size_t 
     return (struct merit){{is_possible && 2 * alike > count, rows[0].width == 1, values_less_texts}};
 }
 
-static size_t find_data_above(const struct row_summary *rows, const struct row_summary *header)
-{
-    for (const struct row_summary *row = rows; row->line < header->line; row++) {
-        bool is_like_a_sample =
-            header->has_number ? row->has_number : row->values > row->texts && !row->values_count_up;
-        if (row->filled >= header->filled && is_like_a_sample)
-            return row->line;
-    }
-    return 0;
-}
-
 static struct merit find_with(struct mapping text, struct layout_hints hints, struct layout *out)
 {
     struct csv csv;
@@ -178,7 +180,7 @@ static struct merit find_with(struct mapping text, struct layout_hints hints, st
         if (is_greater(merit_of_header(&layout), merit_of_header(out)))
             *out = layout;
     }
-    out->data_line_above = find_data_above(rows, &out->header);
+    out->data_line_above = numeric_header_find_sample_above(rows, &out->header);
     return merit_of_delimiter(out);
 }
 

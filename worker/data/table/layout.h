@@ -30,5 +30,8 @@ struct layout_hints {
 /* False if the text has no row. */
 bool layout_find(struct mapping text, struct layout_hints hints, struct layout *out);
 
+/* Whether the header's first cell is only the "#" of numpy.savetxt, and names no column. */
+bool layout_is_comment_cell(const struct layout *layout, const char *first_cell);
+
 /* Whether rows may begin with a name that has no cell in the header, as R writes them. */
 bool layout_allows_row_names(const struct layout *layout);

@@ -36,6 +36,11 @@ char *name_fold(const char *name)
     return folded;
 }
 
+const char *name_skip_comment_sign(const char *folded)
+{
+    return folded + strspn(folded, "# ");
+}
+
 void name_index_add(struct name_index *index, const char *name, size_t place)
 {
     if (!index->places)

@@ -12,6 +12,9 @@ char *name_normalize(const char *name);
 /* The same for all names that differ only in letter case, in the form of a character, or in spacing. */
 char *name_fold(const char *name);
 
+/* A folded name without the "# " that numpy.savetxt puts before its header. Points into `folded`. */
+const char *name_skip_comment_sign(const char *folded);
+
 #define NAME_ABSENT SIZE_MAX
 #define NAME_REPEATED (SIZE_MAX - 1)
 

@@ -1,6 +1,7 @@
 #include "worker/data/table/rows.h"
 
 #include "base/numbers.h"
+#include "worker/data/table/numeric_header.h"
 
 #include <string.h>
 
@@ -18,8 +19,7 @@ void rows_start(struct rows *rows, const struct table *table, size_t least_width
 static bool repeats_header(struct rows *rows)
 {
     const struct table *table = rows->table;
-    bool is_same = table->has_header &&
-                   (table->layout.header.texts > 0 || table->layout.header.values > FEW_COLUMNS) &&
+    bool is_same = table->has_header && numeric_header_is_distinctive(&table->layout) &&
                    rows->csv.filled == table->names.count;
     for (size_t i = rows->csv.filled; is_same && i-- > 0;)
         is_same = rows->csv.cells[i].length == strlen(table->names.items[i]) &&

@@ -2,6 +2,7 @@
 
 #include "base/memory.h"
 #include "base/spelling.h"
+#include "worker/data/table/numeric_header.h"
 #include "worker/data/table/value.h"
 
 #include <ctype.h>
@@ -10,12 +11,11 @@
 
 /* Columns */
 
-/* numpy.savetxt puts "# " before its header. */
 static void index_folded_names(struct table *table)
 {
     for (size_t i = 0; i < table->names.count; i++) {
         char *folded = name_fold(table->names.items[i]);
-        name_index_add(&table->by_folded_name, folded + strspn(folded, "# "), i);
+        name_index_add(&table->by_folded_name, name_skip_comment_sign(folded), i);
         free(folded);
     }
 }
@@ -26,7 +26,7 @@ static size_t find_folded(struct table *table, const char *name)
         index_folded_names(table);
 
     char *folded = name_fold(name);
-    const char *bare = folded + strspn(folded, "# ");
+    const char *bare = name_skip_comment_sign(folded);
     size_t column = *bare ? name_index_find(&table->by_folded_name, bare) : NAME_ABSENT;
     free(folded);
     return column;
@@ -73,9 +73,8 @@ static void read_names(struct table *table, const struct schema *schema)
     struct csv csv;
     csv_start(&csv, table->file.view, table->layout.delimiter);
     csv_skip_to_line(&csv, table->layout.header.line);
-    bool has_comment_sign = table->has_header && csv.delimiter == CSV_SPACES &&
-                            csv.filled > table->layout.next.filled &&
-                            strcmp(csv_spell(&csv, csv.cells[0]), "#") == 0;
+    bool has_comment_sign =
+        table->has_header && layout_is_comment_cell(&table->layout, csv_spell(&csv, csv.cells[0]));
 
     for (size_t i = has_comment_sign; i < (table->has_header ? csv.filled : csv.width); i++) {
         char *name = table->has_header                ? name_normalize(csv_spell(&csv, csv.cells[i]))
@@ -87,23 +86,18 @@ static void read_names(struct table *table, const struct schema *schema)
     csv_stop(&csv);
 }
 
-/* Numbers are names only if something shows it. Otherwise they may be the first sample. */
+static bool has_all_columns(struct table *table, const struct schema *schema)
+{
+    for (size_t i = 0; i < schema->column_count; i++)
+        if (find(table, schema->columns[i].name) == NAME_ABSENT)
+            return false;
+    return schema->column_count > 0;
+}
+
 static bool is_surely_header(struct table *table, const char *known, const struct schema *schema)
 {
-    const struct row_summary *header = &table->layout.header, *next = &table->layout.next;
-    bool is_known_a_number = decimal_parse(known, strlen(known), '.', &(struct decimal){0});
-    bool has_text_above_number =
-        header->texts >= header->values && next->texts < header->texts && next->values > header->values;
-    if (header->values == 0 || (!is_known_a_number && (header->has_known_name || has_text_above_number)))
-        return true;
-
-    bool has_all_columns = schema->column_count > 0;
-    for (size_t i = 0; has_all_columns && i < schema->column_count; i++)
-        has_all_columns = find(table, schema->columns[i].name) != NAME_ABSENT;
-    if (header->values > FEW_COLUMNS ||
-        (has_all_columns && header->values > 1 && header->first_value > SMALL_NUMBER))
-        return has_all_columns || header->values_count_up;
-    return header->values_count_up && header->values > 1 && header->first_value == 0 && next->has_fraction;
+    return numeric_header_has_names(&table->layout, known) ||
+           numeric_header_is_deliberate(&table->layout, has_all_columns(table, schema));
 }
 
 static enum status check_header(struct table *table, const char *known, const struct schema *schema,

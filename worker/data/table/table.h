@@ -7,9 +7,6 @@
 #include "worker/data/table/layout.h"
 #include "worker/data/table/schema.h"
 
-/* A sample of so few whole numbers, that are so small, may look like a header of numbers by chance. */
-enum { FEW_COLUMNS = 4, SMALL_NUMBER = 100 };
-
 /* A zeroed one is closed. */
 struct table {
     const SourceSpec *spec;

@@ -59,7 +59,7 @@ static troupe_matrix weigh(const struct head *head, struct range strip, struct r
         float *row = matrix_at(weights, i, 0);
         size_t visible = strip.first + i + 1;
         size_t whole =
-            size_min(round_up(visible, LINE), seen.count); /* a ragged end would go a float at a time */
+            size_min(round_up(visible, CACHE_LINE), seen.count); /* a ragged end would go a float at a time */
         for (size_t j = visible; j < whole; j++)
             row[j] = -INFINITY;
         head->task->cpu->kernels->rows->softmax(row, row, whole, scale_of(head), 1);
@@ -121,7 +121,7 @@ void cpu_attention(struct device *device, const struct attention *attention)
 {
     struct cpu *cpu = cpu_of(device);
     struct attention_task task = {cpu, attention, attention->out.columns / attention->heads,
-                                  .stride = round_up(attention->length, LINE) | LINE};
+                                  .stride = round_up(attention->length, CACHE_LINE) | CACHE_LINE};
     task.workspace = cpu_workspace(cpu, WORKSPACE_KERNEL, cpu->threads * 2 * STRIP * task.stride);
     team_run(cpu->team, attention->out.rows * attention->length * attention->out.columns, PRODUCT_GRAIN,
              run_heads, &task);

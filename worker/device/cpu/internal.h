@@ -9,8 +9,6 @@
 
 /* The least that is worth a thread: elements, and multiply-adds. */
 enum { ELEMENT_GRAIN = 1 << 15, PRODUCT_GRAIN = 1 << 18 };
-enum { LINE = 16 /* floats in a cache line */ };
-
 /* What a kernel may be using at once: its own floats, and two 16-bit arguments as floats. */
 enum workspace_use { WORKSPACE_KERNEL, WORKSPACE_FIRST, WORKSPACE_SECOND, WORKSPACE_COUNT };
 
@@ -44,9 +42,9 @@ static inline struct cpu *cpu_of(struct device *device)
 /* A member's part of `count` floats, in whole cache lines. */
 static inline struct range cut(size_t count, size_t member, size_t members)
 {
-    struct range lines = range_split(divide_up(count, LINE), member, members);
-    size_t first = size_min(lines.first * LINE, count);
-    return (struct range){first, size_min(lines.count * LINE, count - first)};
+    struct range lines = range_split(divide_up(count, CACHE_LINE), member, members);
+    size_t first = size_min(lines.first * CACHE_LINE, count);
+    return (struct range){first, size_min(lines.count * CACHE_LINE, count - first)};
 }
 
 /* workspace.c. The floats are valid until the next call for the same use. */

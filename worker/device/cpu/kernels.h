@@ -9,6 +9,8 @@
 #include <stdbool.h>
 #include <stddef.h>
 
+enum { CACHE_LINE = 16 }; /* in floats */
+
 /* A product is thin if its shortest side is at most this. */
 enum { THIN_MOST = 256, THIN_SCRATCH_FLOATS = 72 << 10 };
 

@@ -86,7 +86,7 @@ void cpu_matmul(struct device *device, troupe_matrix c, troupe_matrix a, troupe_
     struct cpu *cpu = cpu_of(device);
     a = cpu_as_floats(cpu, WORKSPACE_FIRST, a);
     size_t rows = matrix_is_transposed(b) ? b.columns : b.rows;
-    size_t step = b.type == TROUPE_FLOAT32 ? rows : round_up(divide_up(WIDENED_FLOATS, b.stride), LINE);
+    size_t step = b.type == TROUPE_FLOAT32 ? rows : round_up(divide_up(WIDENED_FLOATS, b.stride), CACHE_LINE);
     for (size_t first = 0; first < rows; first += step) {
         struct range part = {first, size_min(step, rows - first)};
         if (matrix_is_transposed(b)) {

@@ -18,12 +18,12 @@ enum { LANES = 16, TILE_VECTORS = 4 };
 #else
 enum { LANES = 8, TILE_VECTORS = 2 };
 #endif
-enum { TILE_ROWS = 6, PANEL = TILE_VECTORS * LANES, LINE = 16 };
+enum { TILE_ROWS = 6, PANEL = TILE_VECTORS * LANES };
 enum { MOST_DEPTH = 1024 };
 
 /* A transposed `a` is turned a slab at a time, for each block of `b`. A shallow slab leaves room for wide
  * blocks, and so is turned seldom. */
-enum { SLAB_ROWS = 8 * TILE_ROWS, SLAB_DEPTH = 128, SLAB_STRIDE = SLAB_DEPTH + LINE };
+enum { SLAB_ROWS = 8 * TILE_ROWS, SLAB_DEPTH = 128, SLAB_STRIDE = SLAB_DEPTH + CACHE_LINE };
 enum { PACKED_FLOATS = THIN_SCRATCH_FLOATS - SLAB_ROWS * SLAB_STRIDE };
 
 typedef float vector __attribute__((vector_size(LANES * sizeof(float)), aligned(sizeof(float)), may_alias));
@@ -42,11 +42,11 @@ struct tile {
 __attribute__((always_inline)) static inline void multiply_as(size_t vectors, const struct tile *tile)
 {
     vector sums[TILE_ROWS][TILE_VECTORS] = {0};
-    for (size_t first = 0; first < tile->depth; first += LINE) {
+    for (size_t first = 0; first < tile->depth; first += CACHE_LINE) {
         for (size_t row = 0; row < TILE_ROWS; row++)
             __builtin_prefetch(tile->a[row] + first + tile->ahead, 0, 2);
 
-        for (size_t k = first, end = size_min(first + LINE, tile->depth); k < end; k++) {
+        for (size_t k = first, end = size_min(first + CACHE_LINE, tile->depth); k < end; k++) {
             const vector *b = (const vector *)(tile->panel + k * PANEL);
 #pragma GCC unroll 6
             for (size_t row = 0; row < TILE_ROWS; row++)
@@ -95,9 +95,9 @@ static void transpose(float *to, size_t to_stride, const float *from, size_t fro
                       size_t columns)
 {
     size_t whole_rows = rows / 4 * 4, whole_columns = columns / 4 * 4;
-    for (size_t line = 0; line < whole_columns; line += LINE)
+    for (size_t line = 0; line < whole_columns; line += CACHE_LINE)
         for (size_t i = 0; i < whole_rows; i += 4)
-            for (size_t j = line; j < size_min(line + LINE, whole_columns); j += 4)
+            for (size_t j = line; j < size_min(line + CACHE_LINE, whole_columns); j += 4)
                 transpose_square(to + j * to_stride + i, to_stride, from + i * from_stride + j, from_stride);
 
     for (size_t i = 0; i < rows; i++)
@@ -176,7 +176,7 @@ static void multiply_strip(troupe_matrix c, troupe_matrix a, const float *packed
 
         tile.c = matrix_at(c, 0, j);
         for (size_t row = 0; row < TILE_ROWS; row++) /* a peer may hold these lines: take them early */
-            for (size_t at = 0; at < width; at += LINE)
+            for (size_t at = 0; at < width; at += CACHE_LINE)
                 __builtin_prefetch(tile.c + row * c.stride + at, 1);
         multiply(width / LANES, &tile);
     }

@@ -15,7 +15,7 @@
 #include <xmmintrin.h>
 #endif
 
-enum { LANES = 64, BLOCK = 1024, LINE = 16 };
+enum { LANES = 64, BLOCK = 1024 };
 
 /* Lines that another core holds take too long to come for the processor's own prefetching, which also
  * stops at every page. So a sum goes in runs, and asks for a later run's lines. */
@@ -30,7 +30,7 @@ static void add(float *restrict total, const float *restrict values, size_t coun
 static void add_two(float *out, const float *a, const float *b, size_t count)
 {
     for (size_t at = 0; at < count; at += RUN) {
-        for (size_t line = at + AHEAD; line < at + AHEAD + RUN; line += LINE) {
+        for (size_t line = at + AHEAD; line < at + AHEAD + RUN; line += CACHE_LINE) {
             __builtin_prefetch(a + line);
             __builtin_prefetch(b + line);
         }
@@ -141,7 +141,7 @@ static void update(const struct update_rule *shared_rule, const struct update_sp
     struct update_span span = *shared_span;
 
     /* The first run ends at a cache line, so that the others begin at one. */
-    struct range run = {0, RUN - (uintptr_t)span.parameters / sizeof(float) % LINE};
+    struct range run = {0, RUN - (uintptr_t)span.parameters / sizeof(float) % CACHE_LINE};
     for (; run.first < span.count; run = (struct range){run.first + run.count, RUN}) {
         run.count = size_min(run.count, span.count - run.first);
         _Alignas(64) float aside[RUN];

@@ -6,6 +6,7 @@ float *cpu_workspace(struct cpu *cpu, enum workspace_use use, size_t count)
     struct workspace *workspace = &cpu->workspaces[use];
     if (count > workspace->count)
         *workspace =
-            (struct workspace){memory_resize(workspace->floats, (count + LINE) * sizeof(float)), count};
-    return workspace->floats + (LINE - (uintptr_t)workspace->floats / sizeof(float) % LINE) % LINE;
+            (struct workspace){memory_resize(workspace->floats, (count + CACHE_LINE) * sizeof(float)), count};
+    return workspace->floats +
+           (CACHE_LINE - (uintptr_t)workspace->floats / sizeof(float) % CACHE_LINE) % CACHE_LINE;
 }
