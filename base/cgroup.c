@@ -23,7 +23,8 @@ static double read_number(const char *group, const char *file, int field)
     return number;
 }
 
-/* The folder of our group for that controller: version 1's if it has one, and otherwise version 2's. */
+/* The folder of this process's cgroup for a controller: version 1's if there is one, and otherwise version
+ * 2's. */
 static char *find_group(const char *controller)
 {
     FILE *groups = fopen("/proc/self/cgroup", "re");
@@ -44,19 +45,19 @@ static char *find_group(const char *controller)
     return folder;
 }
 
-/* A container may show its own group at the mount's root, under a path that names it as its host does. Going
- * up finds that too. */
-static double least_limit(const char *controller, double (*limit_of)(const char *group))
+/* The lowest limit from our cgroup up to the root. A container may mount its own cgroup at the root, while
+ * /proc gives the host's path for it. Walking up finds that one too. */
+static double lowest_limit(const char *controller, double (*limit_of)(const char *group))
 {
     char *group = find_group(controller);
-    double least = INFINITY;
+    double lowest = INFINITY;
     for (; group && strlen(group) >= strlen("/sys/fs/cgroup"); *strrchr(group, '/') = '\0')
-        least = fmin(least, limit_of(group));
+        lowest = fmin(lowest, limit_of(group));
     free(group);
-    return least;
+    return lowest;
 }
 
-/* Files that are absent give NaN, which fmin passes over. */
+/* Files that are absent give NaN, which fmin ignores. */
 static double cores_of(const char *group)
 {
     return fmin(read_number(group, "cpu.max", 0) / read_number(group, "cpu.max", 1),
@@ -80,11 +81,11 @@ static double memory_and_swap_of(const char *group)
 
 double cgroup_cores(void)
 {
-    return least_limit("cpu", cores_of);
+    return lowest_limit("cpu", cores_of);
 }
 
 double cgroup_memory(double machine_swap)
 {
-    return fmin(least_limit("memory", memory_of) + fmin(machine_swap, least_limit("memory", swap_of)),
-                least_limit("memory", memory_and_swap_of));
+    return fmin(lowest_limit("memory", memory_of) + fmin(machine_swap, lowest_limit("memory", swap_of)),
+                lowest_limit("memory", memory_and_swap_of));
 }

@@ -1,4 +1,4 @@
-/* The two clocks: one for measuring, one for telling people when. */
+/* A monotonic clock for measuring time, and a wall clock for timestamps. */
 #pragma once
 
 #include <stdint.h>

@@ -42,7 +42,7 @@ static void *map(int fd)
 
 enum status crash_context_create(int *fd, struct crash_context **out, struct error *err)
 {
-    *fd = memfd_create("troupe-whereabouts", MFD_CLOEXEC);
+    *fd = memfd_create("troupe-crash-context", MFD_CLOEXEC);
     if (*fd >= 0 && ftruncate(*fd, sizeof **out) == 0 && (*out = map(*fd)))
         return STATUS_OK;
 
@@ -59,7 +59,7 @@ void crash_context_release(const struct crash_context *view)
 
 void crash_context_describe(const struct crash_context *view, struct text *out)
 {
-    if (view->who[0]) /* a wild write may have taken the NULs */
+    if (view->who[0]) /* a wild write may have overwritten the NULs */
         text_printf(out, " in %.*s%s%.*s", (int)sizeof view->who, view->who, view->hook[0] ? ": hook " : "",
                     (int)sizeof view->hook, view->hook);
 }
@@ -76,7 +76,7 @@ enum status crash_context_adopt(int fd, struct error *err)
 
 static void report_crash(int number)
 {
-    if (!ours->who[0]) { /* our own bug, which deserves its core file */
+    if (!ours->who[0]) { /* our own bug, so leave a core file */
         raise(number);
         return;
     }

@@ -10,7 +10,7 @@
 struct crash_context {
     char who[104], hook[40]; /* `who` is empty outside plugins */
 
-    /* The parent's to set. Its SIGTERM is lost if it merges with someone else's. */
+    /* Set by the parent, because its SIGTERM is lost if the kernel merges it with another sender's. */
     atomic_bool is_told_to_stop;
 };
 
@@ -29,5 +29,5 @@ void crash_context_describe(const struct crash_context *view, struct text *out);
 /* The child's side. Closes `fd`. */
 enum status crash_context_adopt(int fd, struct error *err);
 
-/* For a process that nobody watches: a crash inside a plugin is printed, and exits with status 2. */
+/* For a process with no parent that watches it: prints a crash inside a plugin, and exits with status 2. */
 void crash_context_report_crashes(void);

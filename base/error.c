@@ -5,10 +5,10 @@
 #include <stdio.h>
 #include <string.h>
 
-static void append(struct error *err, const char *joint, const char *more)
+static void append(struct error *err, const char *separator, const char *more)
 {
     size_t length = strlen(err->message);
-    if (snprintf(err->message + length, sizeof err->message - length, "%s%s", joint, more) < 0)
+    if (snprintf(err->message + length, sizeof err->message - length, "%s%s", separator, more) < 0)
         err->message[length] = '\0';
 }
 

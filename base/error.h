@@ -4,12 +4,12 @@
 /* The values travel between processes: add at the end. */
 enum status {
     STATUS_OK,
-    STATUS_INVALID,     /* the user's input is at fault: exit status 2 */
+    STATUS_INVALID,     /* the user's input is wrong: exit status 2 */
     STATUS_FAILED,      /* the work was tried and failed */
     STATUS_NO_MEMORY,   /* a tensor or a data set did not fit */
     STATUS_BROKEN,      /* a peer went away; the real cause is known elsewhere */
     STATUS_INTERRUPTED, /* someone asked for the work to end */
-    STATUS_UNANIMOUS,   /* a failure that all workers found together, and so is no one rank's */
+    STATUS_UNANIMOUS,   /* all workers found the failure together, so no one rank caused it */
 };
 
 struct error {
@@ -18,7 +18,7 @@ struct error {
 
 #define PRINTF_LIKE(at) __attribute__((format(printf, at, (at) + 1)))
 
-/* Each yields `status`. They are macros so that analysers see as much. */
+/* Each yields `status`. They are macros so that static analysers can see that. */
 #define error_set(err, status, ...) (error_format(err, __VA_ARGS__), (status))
 #define error_set_errno(err, status, ...) (error_format_errno(err, __VA_ARGS__), (status))
 #define error_wrap(err, status, ...) (error_prefix(err, __VA_ARGS__), (status))

@@ -163,7 +163,7 @@ enum status file_append(const char *path, const void *bytes, size_t count, size_
     return status;
 }
 
-/* Where the file system can, the two share their blocks. */
+/* A reflink where the file system has them, so that the two files share their blocks. */
 enum status file_copy(int from, int to, const char *path, struct error *err)
 {
     enum { MOST_AT_ONCE = 1 << 30 };

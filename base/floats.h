@@ -1,6 +1,6 @@
-/* Floats as bits, and the two 16-bit kinds. These have no branch, so loops over them vectorise, and they do
- * not depend on whether the processor flushes denormal numbers. Narrowing rounds to the nearest, and a tie to
- * even. */
+/* Conversions between float32, its bits, bfloat16 and float16. They have no branches, so loops over them
+ * vectorise, and they do not depend on whether the processor flushes denormal numbers. Narrowing rounds to
+ * the nearest, with ties to even. */
 #pragma once
 
 #include <stdint.h>
@@ -45,7 +45,8 @@ static inline uint16_t half_from_float(float value)
     uint32_t bits = bits_of_float(value), size = bits & 0x7FFFFFFF;
     uint32_t normal = (size - HALF_REBIAS + 0xFFF + (size >> 13 & 1)) >> 13;
     uint32_t tiny =
-        bits_of_float(float_from_bits(size) + 0.5F) - bits_of_float(0.5F); /* whose last place is 2^-24 */
+        /* The last bit of 0.5 is worth 2^-24. */
+        bits_of_float(float_from_bits(size) + 0.5F) - bits_of_float(0.5F);
     uint32_t huge = size > 0x7F800000 ? 0x7E00 : 0x7C00;
     return (uint16_t)((size >= bits_of_float(65536)     ? huge
                        : size < bits_of_float(0x1p-14F) ? tiny

@@ -39,7 +39,7 @@ enum status folder_create_private(const char *path, struct error *err)
     bool is_new = !path_exists(path);
     enum status status = folder_create(path, err);
     if (status == STATUS_OK && is_new)
-        chmod(path, S_IRWXU); /* which a file system without modes refuses */
+        chmod(path, S_IRWXU); /* fails on a file system without modes */
     return status;
 }
 
@@ -66,7 +66,8 @@ enum status path_prepare(const char *path, struct error *err)
 enum status folder_sync(const char *path, struct error *err)
 {
     int fd = open(path, O_RDONLY | O_DIRECTORY | O_CLOEXEC);
-    bool is_synced = fd >= 0 && (fsync(fd) == 0 || errno == EINVAL /* this file system has no need */);
+    bool is_synced =
+        fd >= 0 && (fsync(fd) == 0 || errno == EINVAL /* this file system cannot sync folders */);
     enum status status = is_synced ? STATUS_OK : error_set_errno(err, STATUS_FAILED, "write %s", path);
     if (fd >= 0)
         close(fd);
@@ -120,7 +121,7 @@ void path_remove(const char *path)
     for (FTSENT *entry; walk && (entry = fts_read(walk));) {
         if (entry->fts_info != FTS_D)
             remove(entry->fts_path);
-        else if (~entry->fts_statp->st_mode & S_IRWXU) /* or it could not be emptied */
+        else if (~entry->fts_statp->st_mode & S_IRWXU) /* otherwise it cannot be emptied */
             chmod(entry->fts_path, S_IRWXU);
     }
     if (walk)

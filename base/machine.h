@@ -8,5 +8,5 @@ int machine_cores(void);
 /* RAM and swap together. */
 size_t machine_memory(void);
 
-/* The most that was ever resident in this process, shared pages included. */
+/* The peak resident memory of this process, shared pages included. */
 size_t machine_peak_resident(void);

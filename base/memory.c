@@ -55,7 +55,7 @@ enum status pages_map(size_t bytes, void **out, struct error *err)
     if (pages == MAP_FAILED)
         return error_set_errno(err, STATUS_NO_MEMORY, "allocate %zu bytes", bytes);
 
-    madvise(pages, bytes, MADV_HUGEPAGE); /* only advice: it spares the TLB where it is taken */
+    madvise(pages, bytes, MADV_HUGEPAGE); /* only a hint, which saves TLB misses */
     *out = pages;
     return STATUS_OK;
 }

@@ -14,7 +14,7 @@
 #define APPEND(array, count) \
     ((array) = memory_grow(array, count, sizeof(__typeof__(*(array)))), &(array)[(count)++])
 
-/* For what a library has allocated. */
+/* Returns `memory`, which a library has allocated, or aborts if it is NULL. */
 void *memory_require(void *memory) __attribute__((returns_nonnull));
 
 /* The caller frees each result with free(). */

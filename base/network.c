@@ -10,7 +10,7 @@
 #include <string.h>
 #include <unistd.h>
 
-static char *spell(const struct sockaddr *address)
+static char *address_to_string(const struct sockaddr *address)
 {
     char host[NI_MAXHOST] = "";
     socklen_t size = address->sa_family == AF_INET ? sizeof(struct sockaddr_in) : sizeof(struct sockaddr_in6);
@@ -31,7 +31,7 @@ char *host_outward(void)
     for (const struct ifaddrs *one = all; one && !host; one = one->ifa_next)
         if (one->ifa_addr && one->ifa_addr->sa_family == AF_INET &&
             (one->ifa_flags & (IFF_UP | IFF_LOOPBACK)) == IFF_UP)
-            host = spell(one->ifa_addr);
+            host = address_to_string(one->ifa_addr);
     freeifaddrs(all);
     return host ? host : string_copy("127.0.0.1");
 }
@@ -43,7 +43,7 @@ char *host_interface(const char *host)
     getifaddrs(&all);
     for (const struct ifaddrs *one = all; one && !name; one = one->ifa_next) {
         int family = one->ifa_addr ? one->ifa_addr->sa_family : AF_UNSPEC;
-        char *address = family == AF_INET || family == AF_INET6 ? spell(one->ifa_addr) : NULL;
+        char *address = family == AF_INET || family == AF_INET6 ? address_to_string(one->ifa_addr) : NULL;
         if (address && strcmp(address, host) == 0)
             name = string_copy(one->ifa_name);
         free(address);
@@ -75,7 +75,7 @@ char *host_toward(const char *peer)
     if (fd >= 0)
         close(fd);
     freeaddrinfo(all);
-    return has_route ? spell((struct sockaddr *)&ours) : NULL;
+    return has_route ? address_to_string((struct sockaddr *)&ours) : NULL;
 }
 
 enum status host_resolve(const char *host, char **out, struct error *err)
@@ -84,7 +84,7 @@ enum status host_resolve(const char *host, char **out, struct error *err)
     int failure = getaddrinfo(host, NULL, &(struct addrinfo){.ai_socktype = SOCK_STREAM}, &all);
     if (failure)
         return error_set(err, STATUS_INVALID, "%.255s: %s", host, gai_strerror(failure));
-    *out = spell(preferred(all)->ai_addr);
+    *out = address_to_string(preferred(all)->ai_addr);
     freeaddrinfo(all);
     return STATUS_OK;
 }

@@ -5,21 +5,21 @@
 
 #include <stdbool.h>
 
-/* As 0.0.0.0, which means all of them. */
+/* Whether the host is a wildcard such as 0.0.0.0. */
 bool host_is_any(const char *host);
 
-/* One that other machines may reach: that of the first interface that is up and is not loopback, if there is
- * one. */
+/* An address that other machines may reach: that of the first interface that is up and is not loopback, or
+ * else 127.0.0.1. */
 char *host_outward(void);
 
-/* The one from which this machine reaches `peer`. Nothing is sent. NULL if there is no route, or no such
+/* The address from which this machine reaches `peer`. Nothing is sent. NULL if there is no route, or no such
  * name. */
 char *host_toward(const char *peer);
 
 /* The name of the interface that has that address; NULL if none does. */
 char *host_interface(const char *host);
 
-/* A name or an address, as an address. */
+/* Resolves a host's name, or an address, to a numeric address. */
 enum status host_resolve(const char *host, char **out, struct error *err);
 
 struct listener {

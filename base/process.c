@@ -36,11 +36,11 @@ const char **process_environment(const char *const *overrides)
     return merged;
 }
 
-/* This and the keeper run after a fork, so they make only async-signal-safe calls. Returns only on failure.
- * posix_spawn cannot set the parent-death signal. */
-static void become(const struct launch *launch, const char **environment, pid_t parent)
+/* Runs after a fork, so it makes only async-signal-safe calls. Returns only on failure. We cannot use
+ * posix_spawn, which cannot set the parent-death signal. */
+static void exec_program(const struct launch *launch, const char **environment, pid_t parent)
 {
-    bool has_session = launch->is_foreign && launch->ward;
+    bool has_session = launch->is_external && launch->supervised;
     if ((has_session ? setsid() : setpgid(0, 0)) < 0 || prctl(PR_SET_PDEATHSIG, launch->orphan_signal) != 0 ||
         getppid() != parent)
         return;
@@ -54,11 +54,11 @@ static void become(const struct launch *launch, const char **environment, pid_t 
         (dup2(launch->extra, PROCESS_EXTRA_FD) < 0 || fcntl(PROCESS_EXTRA_FD, F_SETFD, 0) < 0))
         return;
 
-    /* Outside the terminal's foreground group, it may still write there. */
+    /* The child is outside the terminal's foreground group, but may still write to the terminal. */
     signal(SIGTTOU, has_session ? SIG_DFL : SIG_IGN);
     sigset_t none;
     sigemptyset(&none);
-    if (launch->is_foreign)
+    if (launch->is_external)
         sigprocmask(SIG_SETMASK, &none, NULL);
     environ = (char **)environment;
     execvp(launch->arguments[0], (char *const *)launch->arguments);
@@ -69,18 +69,19 @@ static _Noreturn void report_errno(int report)
     _exit(write(report, &errno, sizeof errno) < 0 ? 126 : 127);
 }
 
-static _Noreturn void keep(const struct launch *launch, const char **environment, pid_t parent, int report)
+static _Noreturn void exec_supervised(const struct launch *launch, const char **environment, pid_t parent,
+                                      int report)
 {
     pid_t self = getpid(), child = -1;
     if (setpgid(0, 0) == 0 && prctl(PR_SET_CHILD_SUBREAPER, 1) == 0 &&
         prctl(PR_SET_PDEATHSIG, PROCESS_KILL_ALL) == 0 && getppid() == parent)
         child = _Fork();
     if (child == 0)
-        become(launch, environment, self);
+        exec_program(launch, environment, self);
     if (child <= 0)
         report_errno(report);
 
-    supervisor_run(launch->ward, parent, child, launch->is_foreign);
+    supervisor_run(launch->supervised, parent, child, launch->is_external);
 }
 
 enum status process_launch(const struct launch *launch, pid_t *out, struct error *err)
@@ -95,9 +96,9 @@ enum status process_launch(const struct launch *launch, pid_t *out, struct error
     pthread_sigmask(SIG_BLOCK, &all, &before);
     pid_t parent = getpid(), child = fork();
     if (child == 0) {
-        if (launch->ward)
-            keep(launch, environment, parent, report[1]);
-        become(launch, environment, parent);
+        if (launch->supervised)
+            exec_supervised(launch, environment, parent, report[1]);
+        exec_program(launch, environment, parent);
         report_errno(report[1]);
     }
     int cause = child < 0 ? errno : 0;
@@ -120,8 +121,8 @@ enum status process_capture(const char *const *arguments, const char *folder, st
 {
     int files[2] = {memfd_create("stdout", MFD_CLOEXEC), memfd_create("stderr", MFD_CLOEXEC)};
     struct launch launch = {
-        arguments,         (const char *const[]){NULL}, folder, files[0], files[1], .orphan_signal = SIGKILL,
-        .is_foreign = true};
+        arguments,          (const char *const[]){NULL}, folder, files[0], files[1], .orphan_signal = SIGKILL,
+        .is_external = true};
     pid_t child;
     int wait_status = 0;
     enum status status = process_launch(&launch, &child, err);

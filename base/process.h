@@ -19,23 +19,21 @@ struct launch {
 
     const char *folder; /* to run in; NULL for ours */
     int output, errors; /* become its stdout and stderr */
-    int extra;          /* becomes its PROCESS_EXTRA_FD, unless 0 */
-    int orphan_signal;  /* what it gets when the launching thread ends */
-    bool is_foreign;    /* it will not call signals_catch */
+    int extra;          /* a descriptor that becomes its PROCESS_EXTRA_FD, unless 0 */
+    int orphan_signal;  /* the signal that it gets when the launching thread ends */
+    bool is_external;   /* it is not troupe, so it will not call signals_catch */
     bool shares_input;  /* it gets our stdin, and not /dev/null */
 
-    /* If set, our child is a keeper, and the program is the keeper's. A keeper passes our signals on to the
-     * program's whole group, and sends us SIGCHLD when the program has ended. It kills all its descendants at
-     * PROCESS_KILL_ALL, at our death, or at the end of a program that is not foreign, and exits once they are
-     * gone. A foreign program leads a session, so it can read a terminal that is not its own. */
-    struct ward *ward;
+    /* If set, our child is a supervisor, which starts the program and reports on it here. An external program
+     * then leads a session, so it can read a terminal that is not its own. */
+    struct supervised *supervised;
 };
 
-/* The child leads a process group of its own, so a terminal's Ctrl-C reaches only us. Unless it is foreign it
- * starts with signals blocked, so one that is sent early waits for its signals_catch. */
+/* The child leads a process group of its own, so a terminal's Ctrl-C reaches only us. Unless it is external
+ * it starts with signals blocked, so a signal that is sent early waits for its signals_catch. */
 enum status process_launch(const struct launch *launch, pid_t *out, struct error *err);
 
-/* Ours, with changes like those of a launch. The caller frees the list, which borrows its strings. */
+/* Our environment, with changes as in struct launch. The caller frees the list, which borrows its strings. */
 const char **process_environment(const char *const *overrides);
 
 /* Runs a program to its end in that folder, and appends its stdout. It must exit with 0. */

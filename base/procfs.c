@@ -19,7 +19,7 @@ static bool read_process(pid_t pid, struct process_info *out)
     char path[32], line[1024] = "";
     snprintf(path, sizeof path, "/proc/%d/stat", pid);
     file_read_at(path, 0, line, sizeof line - 1);
-    char *rest = strrchr(line, ')'); /* which ends its name, whatever that holds */
+    char *rest = strrchr(line, ')'); /* ends the process's name, which may hold anything */
     if (!rest || strlen(rest) < strlen(") S "))
         return false;
 
@@ -52,7 +52,7 @@ const struct process_info *process_list_find(const struct process_list *list, pi
 static bool descends(const struct process_list *all, const struct process_info *process,
                      const pid_t *ancestors, size_t count)
 {
-    for (size_t depth = 0; process && depth < all->count; depth++) { /* ids are reused as we read */
+    for (size_t depth = 0; process && depth < all->count; depth++) { /* reused ids could make a cycle */
         for (size_t i = 0; i < count; i++)
             if (process->parent == ancestors[i])
                 return true;

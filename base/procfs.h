@@ -22,10 +22,10 @@ struct process_list {
 
 struct process_list procfs_list_descendants(const pid_t *ancestors, size_t count);
 
-/* NULL unless it is there. */
+/* NULL if the process is not in the list. */
 const struct process_info *process_list_find(const struct process_list *list, pid_t pid);
 
-/* Gets the rest of a file's path, the flags that it was opened with, and its state now. */
+/* Gets a file's path without the prefix, and the flags that it was opened with. */
 typedef void procfs_visitor(void *context, pid_t pid, const char *name, int flags);
 
 /* Visits each regular file that the process has open for writing, and whose real path begins with `prefix`.

@@ -15,8 +15,8 @@
 
 enum { NUMERAL_MAX = 64 };
 
-/* Copies the leading numeral without its digit separators, and returns what follows it.
- * Going by characters keeps out what strtod would also take: nan, inf and hexadecimal. */
+/* Copies the leading numeral without its digit separators, and returns what follows it. Checking the
+ * characters excludes what strtod would also accept: nan, inf and hexadecimal. */
 static const char *take_numeral(const char *text, char numeral[static NUMERAL_MAX])
 {
     size_t length = 0;
@@ -63,8 +63,8 @@ static bool refuse(struct error *err, const char *expected, const char *found)
     return error_set(err, false, "expected %s, found %s", expected, phrase_quoted(found).string);
 }
 
-/* 010 is eight to YAML 1.1, and what is left of 1,024 in a list. 10.000 is ten thousand in much of the world.
- */
+/* Whether the user may have meant another number. 010 is eight in YAML 1.1, and 024 is what is left of 1,024
+ * in a list. 10.000 is ten thousand in much of the world. */
 static bool is_misleading(const char *numeral, int64_t value)
 {
     return fnmatch("?([+-])[1-9]?([0-9])?([0-9]).000", numeral, FNM_EXTMATCH) == 0 ||

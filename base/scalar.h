@@ -1,4 +1,4 @@
-/* Reads the single values that people type. A refusal says what was expected and what was found. */
+/* Reads the single values that people type. An error says what was expected and what was found. */
 #pragma once
 
 #include "base/error.h"
@@ -10,8 +10,8 @@
 /* An infinite `most` is no limit. */
 struct bounds {
     double least, most;
-    bool above; /* `least` itself is out */
-    bool below; /* `most` itself is out */
+    bool above; /* `least` itself is excluded */
+    bool below; /* `most` itself is excluded */
 };
 
 /* Takes 1000, 1_000 and 1e3. */

@@ -11,29 +11,30 @@ struct caught {
     pid_t sender;
 };
 
-static int ends[2];
-static pid_t catcher, deciding_parent;
+static int pipe_ends[2];
+static pid_t catching_pid, deciding_parent;
 
-static void note(int number, siginfo_t *info, void *context)
+static void handle_signal(int number, siginfo_t *info, void *context)
 {
     (void)context;
     int saved = errno;
-    if (getpid() != catcher) { /* a plugin has forked, and the child should die as any would */
+    if (getpid() != catching_pid) { /* a plugin has forked, and the child should die as any would */
         signal(number, SIG_DFL);
         raise(number);
-    } else if (write(ends[1], &(struct caught){number, info->si_pid}, sizeof(struct caught)) < 0) {
-        errno = saved; /* the pipe is full, so the loop has thousands to go on with */
+    } else if (write(pipe_ends[1], &(struct caught){number, info->si_pid}, sizeof(struct caught)) < 0) {
+        errno = saved; /* the pipe is full, so thousands of signals are waiting */
     }
 }
 
 enum status signals_catch(enum signal_set set, int *out, struct error *err)
 {
-    if (pipe2(ends, O_CLOEXEC | O_NONBLOCK) != 0)
+    if (pipe2(pipe_ends, O_CLOEXEC | O_NONBLOCK) != 0)
         return error_set_errno(err, STATUS_FAILED, "catch signals");
-    catcher = getpid();
-    *out = ends[0];
+    catching_pid = getpid();
+    *out = pipe_ends[0];
 
-    struct sigaction action = {.sa_sigaction = note, .sa_flags = SA_SIGINFO | SA_RESTART | SA_NOCLDSTOP},
+    struct sigaction action = {.sa_sigaction = handle_signal,
+                               .sa_flags = SA_SIGINFO | SA_RESTART | SA_NOCLDSTOP},
                      hangup;
     sigaction(SIGINT, &action, NULL);
     sigaction(SIGTERM, &action, NULL);
@@ -77,7 +78,7 @@ int signals_next(int fd, pid_t *sender)
     return 0;
 }
 
-static void disregard(int number)
+static void ignore_signal(int number)
 {
     (void)number;
 }
@@ -85,7 +86,7 @@ static void disregard(int number)
 /* Not SIG_IGN, which programs that plugins start would inherit. */
 void signals_survive_failed_writes(void)
 {
-    struct sigaction action = {.sa_handler = disregard, .sa_flags = SA_RESTART};
+    struct sigaction action = {.sa_handler = ignore_signal, .sa_flags = SA_RESTART};
     sigaction(SIGPIPE, &action, NULL);
     sigaction(SIGXFSZ, &action, NULL);
 }

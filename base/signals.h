@@ -7,7 +7,7 @@
 #include <stdbool.h>
 #include <sys/types.h>
 
-/* The second has the first's too. */
+/* SIGNALS_OF_PARENT includes SIGNALS_OF_SERVICE. */
 enum signal_set {
     SIGNALS_OF_SERVICE, /* SIGINT, SIGTERM, SIGHUP, and SIGUSR1 and SIGUSR2, with which batch systems warn */
     SIGNALS_OF_PARENT,  /* SIGQUIT and SIGCHLD. Our orphaned descendants also become our children. */
@@ -19,9 +19,11 @@ enum status signals_catch(enum signal_set set, int *out, struct error *err);
 /* The next signal caught, or 0. `sender` may be NULL. */
 int signals_next(int fd, pid_t *sender);
 
-/* For a helper whose parent decides when it stops. A signal to every process of a job reaches the parent too,
- * so we drop those of other senders for as long as it lives, and pass on only their SIGTERM to it. */
+/* For a helper process whose parent decides when it stops. A signal to every process of a job reaches the
+ * parent too. So while the parent lives, the helper drops signals from other senders, except that it forwards
+ * their SIGTERM to the parent. */
 void signals_defer_to_parent(void);
 
-/* Has a lost peer, or a file that is too large, be an error and not the end of the process. */
+/* Makes SIGPIPE and SIGXFSZ harmless, so a write to a lost peer or past the size limit only returns an
+ * error. */
 void signals_survive_failed_writes(void);

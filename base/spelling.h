@@ -1,4 +1,4 @@
-/* Tells someone who typed an unknown word what they probably meant, and what is known. */
+/* "Did you mean": suggests the nearest known word for one that the user mistyped. */
 #pragma once
 
 #include "base/error.h"

@@ -10,12 +10,12 @@ struct spool {
     char *buffer;
 };
 
-/* In path_temporary(). */
+/* Creates the file in path_temporary(). */
 enum status spool_open(struct spool *spool, struct error *err);
 
 /* A failure is reported by spool_finish. */
 void spool_write(struct spool *spool, const void *bytes, size_t size);
 
-/* Closes it. The caller unmaps *out. */
+/* Closes the spool and maps what was written. The caller unmaps *out. */
 enum status spool_finish(struct spool *spool, struct mapping *out, struct error *err);
 void spool_discard(struct spool *spool);

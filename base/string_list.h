@@ -1,4 +1,4 @@
-/* A list of strings that it owns. A zeroed one is empty. */
+/* A list that owns its strings. A zeroed one is empty. */
 #pragma once
 
 #include <stdbool.h>

@@ -56,7 +56,7 @@ void string_map_remove(struct string_map *map, const char *key)
 static void collect(const void *node, VISIT visit, void *context)
 {
     struct map_item ***next = context;
-    if (visit == postorder || visit == leaf) /* which is between its two subtrees */
+    if (visit == postorder || visit == leaf) /* these give an in-order walk */
         *(*next)++ = item_at(node);
 }
 
@@ -67,7 +67,7 @@ struct map_item **string_map_items(const struct string_map *map)
     return items;
 }
 
-static void leave_key(void *key)
+static void free_nothing(void *key)
 {
     (void)key;
 }
@@ -75,7 +75,7 @@ static void leave_key(void *key)
 void string_map_free(struct string_map *map, void (*free_value)(void *value))
 {
     struct map_item **items = string_map_items(map);
-    tdestroy(map->root, leave_key);
+    tdestroy(map->root, free_nothing);
     for (struct map_item **item = items; *item; item++) {
         if (free_value)
             free_value((*item)->value);

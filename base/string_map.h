@@ -9,7 +9,7 @@ struct string_map {
     size_t count;
 };
 
-/* It stays where it is until it is removed. */
+/* An item keeps its address until it is removed. */
 struct map_item {
     void *value;
     char key[];
@@ -27,7 +27,7 @@ void *string_map_get_or_create(struct string_map *map, const char *key, size_t s
 /* The value is the caller's to free. */
 void string_map_remove(struct string_map *map, const char *key);
 
-/* All of them in order, NULL last. The caller frees the list. */
+/* All the items in order, NULL last. The caller frees the list. */
 struct map_item **string_map_items(const struct string_map *map);
 
 /* Leaves it empty. `free_value` may be NULL. */

@@ -10,7 +10,7 @@
 #include <unistd.h>
 
 /* So that ps does not show a second node agent. */
-static void retitle(const char *title)
+static void set_process_title(const char *title)
 {
     char line[4096];
     int fd = open("/proc/self/cmdline", O_RDONLY);
@@ -20,10 +20,10 @@ static void retitle(const char *title)
     prctl(PR_SET_NAME, title);
 }
 
-/* A child's id cannot be reused until we reap it, so what waitid accepts is safe to signal. A keeper cannot
- * allocate, as opendir would. Those in `spared_group` are left alone, and those that are killed are reaped.
- */
-static size_t signal_children(int number, pid_t spared_group)
+/* A child's id cannot be reused until we reap it, so what waitid accepts is safe to signal. This avoids
+ * opendir, because a supervisor must not allocate. Children in `skipped_group` are left alone, and children
+ * that are killed are reaped. */
+static size_t signal_children(int number, pid_t skipped_group)
 {
     siginfo_t info;
     int processes = waitid(P_ALL, 0, &info, WEXITED | WNOHANG | WNOWAIT) == 0
@@ -39,7 +39,7 @@ static size_t signal_children(int number, pid_t spared_group)
              entry = (void *)((char *)entry + entry->d_reclen)) {
             pid_t pid = (pid_t)strtol(entry->d_name, NULL, 10);
             if (pid <= 0 || waitid(P_PID, (id_t)pid, &info, WEXITED | WNOHANG | WNOWAIT) != 0 ||
-                (spared_group && getpgid(pid) == spared_group) || kill(pid, number) != 0)
+                (skipped_group && getpgid(pid) == skipped_group) || kill(pid, number) != 0)
                 continue;
             if (number == SIGKILL)
                 waitpid(pid, NULL, 0);
@@ -56,61 +56,62 @@ void process_kill_descendants(void)
         continue;
 }
 
-/* A group's id is not reused while it has members, so it is forgotten as soon as it may have none. */
-struct keeper {
-    struct ward *ward;
+/* A process group's id can be reused once it has no members, so `group` is cleared as soon as it may have
+ * none. */
+struct supervisor {
+    struct supervised *supervised;
     pid_t parent, group;
 };
 
-static void pass_signal(const struct keeper *keeper, int number)
+static void forward_signal(const struct supervisor *supervisor, int number)
 {
-    if (keeper->group) {
-        kill(-keeper->group, number);
-        kill(-keeper->group, SIGCONT);
+    if (supervisor->group) {
+        kill(-supervisor->group, number);
+        kill(-supervisor->group, SIGCONT);
     }
     if (number != SIGUSR1 && number != SIGUSR2)
-        signal_children(number, keeper->group); /* those that have left it, and have no parent to tell them */
+        signal_children(number, supervisor->group); /* orphans that left the group */
 }
 
 /* Returns whether any child is left. */
-static bool reap_children(struct keeper *keeper)
+static bool reap_children(struct supervisor *supervisor)
 {
     int wait_status;
     pid_t dead;
     while ((dead = waitpid(-1, &wait_status, WNOHANG)) > 0) {
-        if (dead == keeper->ward->pid && !keeper->ward->has_ended) {
-            keeper->ward->wait_status = wait_status;
-            keeper->ward->has_ended = true;
-            kill(keeper->parent, SIGCHLD);
+        if (dead == supervisor->supervised->pid && !supervisor->supervised->has_ended) {
+            supervisor->supervised->wait_status = wait_status;
+            supervisor->supervised->has_ended = true;
+            kill(supervisor->parent, SIGCHLD);
         }
     }
-    if (keeper->ward->has_ended && keeper->group && kill(-keeper->group, 0) != 0)
-        keeper->group = 0;
+    if (supervisor->supervised->has_ended && supervisor->group && kill(-supervisor->group, 0) != 0)
+        supervisor->group = 0;
     return dead == 0;
 }
 
-void supervisor_run(struct ward *ward, pid_t parent, pid_t child, bool is_foreign)
+void supervisor_run(struct supervised *supervised, pid_t parent, pid_t child, bool is_external)
 {
-    struct keeper keeper = {ward, parent, child};
-    keeper.ward->pid = child;
-    retitle("troupe-keeper");
+    struct supervisor supervisor = {supervised, parent, child};
+    supervisor.supervised->pid = child;
+    set_process_title("troupe-supervisor");
     closefrom(0);
 
     sigset_t all;
     sigfillset(&all);
-    for (int caught = 0;
-         caught != PROCESS_KILL_ALL && reap_children(&keeper) && (is_foreign || !keeper.ward->has_ended);) {
+    for (int caught = 0; caught != PROCESS_KILL_ALL && reap_children(&supervisor) &&
+                         (is_external || !supervisor.supervised->has_ended);) {
         siginfo_t from;
         caught = sigwaitinfo(&all, &from);
         if (caught > 0 && caught != PROCESS_KILL_ALL && from.si_pid == parent)
-            pass_signal(&keeper, caught);
+            forward_signal(&supervisor, caught);
     }
 
-    if (keeper.group)
-        kill(-keeper.group, SIGKILL);
-    if (!keeper.ward->has_ended && kill(child, SIGKILL) == 0) /* it may have left its group */
-        waitpid(child, &keeper.ward->wait_status, 0);
-    keeper.ward->has_ended = true;
+    if (supervisor.group)
+        kill(-supervisor.group, SIGKILL);
+    if (!supervisor.supervised->has_ended && kill(child, SIGKILL) == 0) /* it may have left its group */
+        waitpid(child, &supervisor.supervised->wait_status, 0);
+    supervisor.supervised->has_ended = true;
     process_kill_descendants();
     _exit(0);
 }

@@ -15,7 +15,7 @@
 #define PROCESS_KILL_ALL SIGRTMIN
 
 /* What a supervisor knows of its program. It lies in memory that the supervisor shares with the parent. */
-struct ward {
+struct supervised {
     pid_t pid;
     atomic_bool has_ended;
     int wait_status;
@@ -23,7 +23,7 @@ struct ward {
 
 /* For process_launch: the supervisor's main loop. It runs after a fork with all signals blocked, and so makes
  * only async-signal-safe calls. */
-_Noreturn void supervisor_run(struct ward *ward, pid_t parent, pid_t child, bool is_foreign);
+_Noreturn void supervisor_run(struct supervised *supervised, pid_t parent, pid_t child, bool is_external);
 
 /* Kills and reaps every descendant of this process, which must be a subreaper: see SIGNALS_OF_PARENT. */
 void process_kill_descendants(void);

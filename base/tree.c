@@ -11,7 +11,8 @@
 #include <string.h>
 #include <unistd.h>
 
-/* A sync of the whole file system also waits for other people's writes, but for the disk only once. */
+/* Above this many paths, one syncfs is quicker: it also waits for other programs' writes, but waits for the
+ * disk only once. */
 enum { MOST_SINGLE_SYNCS = 64 };
 
 enum status tree_walk(const char *root, const char *start, tree_visitor *visit, void *context,
@@ -64,7 +65,7 @@ static char *path_within(struct tree *tree, const char *name, bool makes_folders
         *slash = '/';
     }
 
-    /* A root that is absent is not made for a look. */
+    /* A look-up does not create a missing root, so its folder may not exist. */
     free(tree->checked);
     tree->checked =
         is_good && (is_known || makes_folders || path_exists(folder)) ? string_copy(folder) : NULL;
@@ -92,7 +93,7 @@ enum status tree_move_in(struct tree *tree, const char *name, const char *source
     enum status status = tree_prepare(tree, name, &path, err);
     if (status == STATUS_OK && rename(source, path) != 0) {
         if (errno == EISDIR || errno == ENOTDIR ||
-            errno == ENOTEMPTY) /* only a file replaces a file at once */
+            errno == ENOTEMPTY) /* rename only replaces like with like */
             path_remove(path);
         if (rename(source, path) != 0)
             status = error_set_errno(err, STATUS_FAILED, "write %s", path);
@@ -115,7 +116,7 @@ void tree_free(struct tree *tree)
     tree->checked = NULL;
 }
 
-struct linking {
+struct link_walk {
     const char *from;
     struct tree to;
     tree_visitor *skips;
@@ -126,16 +127,17 @@ struct linking {
 
 static bool link_entry(void *context, const char *name, const struct stat *info)
 {
-    struct linking *linking = context;
-    if (linking->status != STATUS_OK || (linking->skips && linking->skips(linking->context, name, info)))
+    struct link_walk *link_walk = context;
+    if (link_walk->status != STATUS_OK ||
+        (link_walk->skips && link_walk->skips(link_walk->context, name, info)))
         return false;
 
-    char *source = path_join(linking->from, name), *target;
-    linking->status = tree_prepare(&linking->to, name, &target, linking->err);
-    if (linking->status == STATUS_OK && S_ISDIR(info->st_mode))
+    char *source = path_join(link_walk->from, name), *target;
+    link_walk->status = tree_prepare(&link_walk->to, name, &target, link_walk->err);
+    if (link_walk->status == STATUS_OK && S_ISDIR(info->st_mode))
         mkdir(target, info->st_mode);
-    else if (linking->status == STATUS_OK)
-        linking->status = file_link(source, target, linking->err);
+    else if (link_walk->status == STATUS_OK)
+        link_walk->status = file_link(source, target, link_walk->err);
     free(target);
     free(source);
     return true;
@@ -143,19 +145,19 @@ static bool link_entry(void *context, const char *name, const struct stat *info)
 
 enum status tree_link(const char *from, const char *to, tree_visitor *skips, void *context, struct error *err)
 {
-    struct linking linking = {from, {.root = to}, skips, context, .err = err};
-    enum status status = tree_walk(from, "", link_entry, &linking, err);
-    tree_free(&linking.to);
-    return status == STATUS_OK ? linking.status : status;
+    struct link_walk link_walk = {from, {.root = to}, skips, context, .err = err};
+    enum status status = tree_walk(from, "", link_entry, &link_walk, err);
+    tree_free(&link_walk.to);
+    return status == STATUS_OK ? link_walk.status : status;
 }
 
 enum status paths_sync(const struct strings *paths, struct error *err)
 {
-    bool is_wholesale = paths->count > MOST_SINGLE_SYNCS;
+    bool uses_syncfs = paths->count > MOST_SINGLE_SYNCS;
     enum status status = STATUS_OK;
-    for (size_t i = 0; status == STATUS_OK && i < (is_wholesale ? 1 : paths->count); i++) {
+    for (size_t i = 0; status == STATUS_OK && i < (uses_syncfs ? 1 : paths->count); i++) {
         int fd = open(paths->items[i], O_RDONLY | O_CLOEXEC);
-        if (fd < 0 || ((is_wholesale ? syncfs(fd) : fsync(fd)) != 0 && errno != EINVAL /* it has no need */))
+        if (fd < 0 || ((uses_syncfs ? syncfs(fd) : fsync(fd)) != 0 && errno != EINVAL /* unsupported */))
             status = error_set_errno(err, STATUS_FAILED, "write %s", paths->items[i]);
         if (fd >= 0)
             close(fd);

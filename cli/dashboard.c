@@ -55,7 +55,7 @@ static enum status launch(struct dashboard_process *dashboard, const struct cont
         .errors = STDERR_FILENO,
         .extra = dashboard->listener.fd,
         .orphan_signal = SIGKILL,
-        .is_foreign = true,
+        .is_external = true,
     };
     enum status status = process_launch(&child, &dashboard->pid, err);
     close(dashboard->listener.fd);

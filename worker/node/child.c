@@ -53,9 +53,9 @@ static enum status launch(const struct agent_settings *node, struct child *child
     how.arguments = (const char *const *)words.items;
     how.environment = (const char *const *)env.items;
     if (status == STATUS_OK)
-        status = process_launch(&how, &child->keeper, err);
+        status = process_launch(&how, &child->supervisor, err);
     if (status == STATUS_OK && child->dir)
-        open_files_add_keeper(&child->dir->open_files, child->keeper);
+        open_files_add_keeper(&child->dir->open_files, child->supervisor);
     strings_free(&words);
     strings_free(&env);
     return status;
@@ -75,12 +75,13 @@ static enum status open_pipe(int *ours, int *theirs, struct error *err)
 enum status child_spawn(struct loop *loop, const struct agent_settings *node, const SpawnOrder *order,
                         struct working_dir *dir, struct child **out, struct error *err)
 {
-    struct ward *ward = mmap(NULL, sizeof *ward, PROT_READ | PROT_WRITE, MAP_SHARED | MAP_ANONYMOUS, -1, 0);
-    if (ward == MAP_FAILED)
+    struct supervised *supervised =
+        mmap(NULL, sizeof *supervised, PROT_READ | PROT_WRITE, MAP_SHARED | MAP_ANONYMOUS, -1, 0);
+    if (supervised == MAP_FAILED)
         return error_set_errno(err, STATUS_FAILED, "make a shared page");
 
     struct child *child = memory_new(1, sizeof *child);
-    *child = (struct child){loop, order, dir, .ward = ward, .outputs = {-1, -1}};
+    *child = (struct child){loop, order, dir, .supervised = supervised, .outputs = {-1, -1}};
     bool is_command = order->n_command > 0;
     int theirs[2] = {-1, -1}; /* its stdout, then a command's stderr or an actor's page */
     enum status status = open_pipe(&child->outputs[0], &theirs[0], err);
@@ -93,9 +94,9 @@ enum status child_spawn(struct loop *loop, const struct agent_settings *node, co
                                         .errors = theirs[is_command],
                                         .extra = is_command ? 0 : theirs[1],
                                         .orphan_signal = SIGKILL,
-                                        .is_foreign = is_command,
+                                        .is_external = is_command,
                                         .shares_input = is_command && node->is_private && order->rank == 0,
-                                        .ward = ward},
+                                        .supervised = supervised},
                         err);
         close(theirs[1]);
     }
@@ -119,8 +120,8 @@ static void kill_all(void *context)
     if (child->dir && !child->killed)
         open_files_note_signal(&child->dir->open_files);
     child->killed = true;
-    kill(child->keeper, PROCESS_KILL_ALL);
-    kill(child->keeper, SIGCONT);
+    kill(child->supervisor, PROCESS_KILL_ALL);
+    kill(child->supervisor, SIGCONT);
 }
 
 void child_signal(const struct child *child, int signal)
@@ -129,7 +130,7 @@ void child_signal(const struct child *child, int signal)
         return;
     if (child->dir)
         open_files_note_signal(&child->dir->open_files);
-    kill(child->keeper, signal);
+    kill(child->supervisor, signal);
 }
 
 void child_stop(struct child *child, int signal, int64_t grace_ms)
@@ -142,7 +143,7 @@ void child_stop(struct child *child, int signal, int64_t grace_ms)
     if (!child->told_to_stop && grace_ms > 0 && child->order->n_command > 0)
         child_signal(child, may_be_passed ? signal : SIGTERM);
     else if (!child->told_to_stop && grace_ms > 0)
-        kill(child->keeper, SIGTERM);
+        kill(child->supervisor, SIGTERM);
     child->told_to_stop = true;
 }
 
@@ -155,7 +156,7 @@ static void stop_the_rest(void *context)
 static void describe_fault(const struct child *child, int wait_status, struct text *fault)
 {
     int caught = WIFSIGNALED(wait_status) ? WTERMSIG(wait_status) : 0;
-    text_printf(fault, "(pid %d) %s", child->ward->pid, phrase_wait_status(wait_status).string);
+    text_printf(fault, "(pid %d) %s", child->supervised->pid, phrase_wait_status(wait_status).string);
 
     /* Whatever the process was doing when such a signal came is no clue. */
     bool came_from_outside = caught == SIGKILL || caught == SIGTERM || caught == SIGINT || caught == SIGHUP;
@@ -170,7 +171,7 @@ static void describe_fault(const struct child *child, int wait_status, struct te
 
 ActorEnd *child_judge(struct child *child, int wait_status)
 {
-    wait_status = child->ward->has_ended ? child->ward->wait_status : wait_status;
+    wait_status = child->supervised->has_ended ? child->supervised->wait_status : wait_status;
     bool is_command = child->order->n_command > 0;
     bool was_expected = wait_status == 0 ? child->told_to_stop || is_command : child->killed && is_command;
     ActorEnd *end = message_create(&actor_end__descriptor);
@@ -183,7 +184,7 @@ ActorEnd *child_judge(struct child *child, int wait_status)
     }
 
     if (child->dir)
-        open_files_note_end(&child->dir->open_files, child->ward->pid, end->exit_code,
+        open_files_note_end(&child->dir->open_files, child->supervised->pid, end->exit_code,
                             child->killed || (child->told_to_stop && is_command));
     timer_start(child->loop, &child->linger, LINGER_MS, stop_the_rest, child);
     return end;
@@ -197,6 +198,6 @@ void child_destroy(struct child *child)
     timer_stop(child->loop, &child->grace);
     timer_stop(child->loop, &child->linger);
     crash_context_release(child->crash_context);
-    pages_unmap(child->ward, sizeof *child->ward);
+    pages_unmap(child->supervised, sizeof *child->supervised);
     free(child);
 }

@@ -12,8 +12,8 @@ struct child {
     struct loop *loop;
     const SpawnOrder *order;
     struct working_dir *dir;
-    pid_t keeper;
-    struct ward *ward;
+    pid_t supervisor;
+    struct supervised *supervised;
     struct crash_context *crash_context;
     int outputs[2]; /* non-blocking, and the caller's to close; only a command has the second, for its stderr
                      */

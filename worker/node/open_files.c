@@ -61,10 +61,10 @@ void open_files_reset(struct open_files *open_files, const char *directory)
     free(real);
 }
 
-void open_files_add_keeper(struct open_files *open_files, pid_t keeper)
+void open_files_add_keeper(struct open_files *open_files, pid_t supervisor)
 {
     pthread_mutex_lock(&open_files->lock);
-    *APPEND(open_files->keepers, open_files->keeper_count) = keeper;
+    *APPEND(open_files->keepers, open_files->keeper_count) = supervisor;
     pthread_mutex_unlock(&open_files->lock);
 }
 

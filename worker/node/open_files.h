@@ -42,7 +42,7 @@ void open_files_free(struct open_files *open_files);
 void open_files_reset(struct open_files *open_files, const char *directory);
 
 /* That keeper's descendants work there. */
-void open_files_add_keeper(struct open_files *open_files, pid_t keeper);
+void open_files_add_keeper(struct open_files *open_files, pid_t supervisor);
 
 /* Returns the time from which a file that changes may have been opened unseen. */
 int64_t open_files_look(struct open_files *open_files);

@@ -123,7 +123,7 @@ static void turn_away(struct tenant *tenant, const char *why)
 void tenants_bury(struct agent *agent)
 {
     for (struct tenant *tenant = agent->tenants; tenant; tenant = tenant->next)
-        if (tenant->child && tenant->child->ward->has_ended && !tenant->has_ended)
+        if (tenant->child && tenant->child->supervised->has_ended && !tenant->has_ended)
             report_end(tenant, child_judge(tenant->child, 0));
 
     int wait_status;
@@ -131,8 +131,8 @@ void tenants_bury(struct agent *agent)
         struct tenant *dead = NULL;
         bool any_other_runs = false;
         for (struct tenant *tenant = agent->tenants; tenant; tenant = tenant->next) {
-            dead = tenant->child && tenant->child->keeper == pid ? tenant : dead;
-            any_other_runs |= tenant->child && tenant->child->keeper != pid;
+            dead = tenant->child && tenant->child->supervisor == pid ? tenant : dead;
+            any_other_runs |= tenant->child && tenant->child->supervisor != pid;
         }
         if (!any_other_runs) /* whoever is left had a keeper that was killed */
             process_kill_descendants();
@@ -229,7 +229,7 @@ static void start(struct tenant *tenant)
     }
 
     ActorStart started = ACTOR_START__INIT;
-    started.pid = tenant->child->ward->pid;
+    started.pid = tenant->child->supervised->pid;
     started.port = order->port;
     NodeReport message = NODE_REPORT__INIT;
     message.kind_case = NODE_REPORT__KIND_START;

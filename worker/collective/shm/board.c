@@ -10,7 +10,7 @@ enum status board_listen(struct board *board, const struct membership *membershi
 {
     board->rank = membership->rank;
     board->world_size = membership->world_size;
-    board->spin = beacon_spin_for(membership->node_threads);
+    board->spin = event_count_spin_time(membership->node_threads);
     board->segments = memory_new((size_t)board->world_size, sizeof *board->segments);
     pthread_mutex_init(&board->lock, NULL);
     if (board->rank != 0)
@@ -50,7 +50,7 @@ void board_abort(struct board *board)
     board->is_aborted = true;
     if (board->memory) {
         atomic_store(&board->memory->is_broken, true);
-        beacon_flash(&board->memory->beacon);
+        event_count_notify(&board->memory->event_count);
     }
     pthread_mutex_unlock(&board->lock);
 }
@@ -70,7 +70,7 @@ static enum status wait_for_news(struct board *board, unsigned seen, struct erro
 {
     if (atomic_load(&board->memory->is_broken))
         return error_set(err, STATUS_BROKEN, "the job was stopped");
-    beacon_wait(&board->memory->beacon, seen, board->spin);
+    event_count_wait(&board->memory->event_count, seen, board->spin);
     return STATUS_OK;
 }
 
@@ -79,11 +79,11 @@ enum status board_barrier(struct board *board, struct error *err)
     struct board_memory *memory = board->memory;
     uint64_t everyone = ++board->barriers * (uint64_t)board->world_size;
     if (atomic_fetch_add(&memory->arrivals, 1) + 1 == everyone)
-        beacon_flash(&memory->beacon);
+        event_count_notify(&memory->event_count);
 
     enum status status = STATUS_OK;
     while (status == STATUS_OK) {
-        unsigned seen = beacon_read(&memory->beacon);
+        unsigned seen = event_count_read(&memory->event_count);
         if (atomic_load(&memory->arrivals) >= everyone)
             break;
         status = wait_for_news(board, seen, err);
@@ -95,7 +95,7 @@ enum status board_await(struct board *board, atomic_int *word, int value, struct
 {
     enum status status = STATUS_OK;
     while (status == STATUS_OK) {
-        unsigned seen = beacon_read(&board->memory->beacon);
+        unsigned seen = event_count_read(&board->memory->event_count);
         if (atomic_load(word) == value)
             break;
         status = wait_for_news(board, seen, err);

@@ -2,7 +2,7 @@
  * where their buffers lie. Rank 0 creates it, and is otherwise not special. */
 #pragma once
 
-#include "base/beacon.h"
+#include "base/event_count.h"
 #include "worker/collective/backend.h"
 #include "worker/collective/common/signature.h"
 #include "worker/collective/shm/segment.h"
@@ -35,7 +35,7 @@ struct board_seat {
 };
 
 struct board_memory {
-    struct beacon beacon;
+    struct event_count event_count;
     atomic_uint_fast64_t arrivals;
     atomic_bool is_broken;
     struct board_seat seats[];

@@ -167,7 +167,7 @@ static enum status receive(struct shm *shm, const struct p2p_op *p2p_op, struct 
     if (p2p_op->bytes > 0)
         memcpy(p2p_op->buffer, bytes, p2p_op->bytes);
     atomic_store(&sender->send_to, 0);
-    beacon_flash(&board->memory->beacon);
+    event_count_notify(&board->memory->event_count);
     return STATUS_OK;
 }
 
@@ -183,7 +183,7 @@ static enum status exchange(struct shm *shm, const struct operation *operation, 
             return status;
         seat->send_bytes = send->bytes;
         atomic_store(&seat->send_to, send->peer + 1);
-        beacon_flash(&board->memory->beacon);
+        event_count_notify(&board->memory->event_count);
     }
 
     enum status status =

@@ -1,7 +1,7 @@
 /* The CPU device: its memory, and the kernels over flat buffers. */
 #include "worker/device/cpu/cpu.h"
 
-#include "base/beacon.h"
+#include "base/event_count.h"
 #include "base/machine.h"
 #include "worker/device/cpu/blas.h"
 #include "worker/device/cpu/internal.h"
@@ -70,7 +70,7 @@ static enum status cpu_open(const struct device_settings *settings, struct devic
     if (status == STATUS_OK)
         status = kernel_set_choose(&cpu->kernels, err);
     if (status == STATUS_OK)
-        status = team_create(cpu->threads, beacon_spin_for(settings->node_threads), &cpu->team, err);
+        status = team_create(cpu->threads, event_count_spin_time(settings->node_threads), &cpu->team, err);
     if (status != STATUS_OK) {
         cpu_close(&cpu->device);
         return status;

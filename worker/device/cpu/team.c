@@ -1,6 +1,6 @@
 #include "worker/device/cpu/team.h"
 
-#include "base/beacon.h"
+#include "base/event_count.h"
 #include "base/memory.h"
 
 #include <pthread.h>
@@ -14,7 +14,7 @@ struct helper {
 };
 
 struct team {
-    struct beacon start, finish;
+    struct event_count start, finish;
     atomic_size_t working;
     team_task *task; /* NULL tells the helpers to leave */
     void *context;
@@ -28,13 +28,13 @@ static void *help(void *context)
     struct helper *helper = context;
     struct team *team = helper->team;
     for (unsigned seen = 0;; seen++) {
-        beacon_wait(&team->start, seen, team->spin);
+        event_count_wait(&team->start, seen, team->spin);
         if (!team->task)
             return NULL;
 
         team->task(team->context, helper->member, team->size);
         if (atomic_fetch_sub(&team->working, 1) == 1)
-            beacon_flash(&team->finish);
+            event_count_notify(&team->finish);
     }
 }
 
@@ -74,7 +74,7 @@ void team_destroy(struct team *team)
         return;
 
     team->task = NULL;
-    beacon_flash(&team->start);
+    event_count_notify(&team->start);
     for (size_t i = 1; i < team->started; i++)
         pthread_join(team->helpers[i].thread, NULL);
     pages_unmap(team, team_bytes(team->size));
@@ -87,12 +87,12 @@ void team_run(struct team *team, size_t work, size_t grain, team_task *task, voi
         return;
     }
 
-    unsigned seen = beacon_read(&team->finish);
+    unsigned seen = event_count_read(&team->finish);
     team->task = task;
     team->context = context;
     atomic_store(&team->working, team->size - 1);
-    beacon_flash(&team->start);
+    event_count_notify(&team->start);
 
     task(context, 0, team->size);
-    beacon_wait(&team->finish, seen, team->spin);
+    event_count_wait(&team->finish, seen, team->spin);
 }
