@@ -55,8 +55,8 @@ troupe_library(data
 troupe_library(actor SOURCES actor/actor.c actor/callers.c actor/outbox.c USES client loader)
 troupe_library(node
   SOURCES node/agent.c node/checkout.c node/child.c node/environment.c node/folder_index.c node/helper_thread.c
-          node/leftovers.c node/open_files.c node/output_pipe.c node/pending_list.c node/tenant.c
-          node/work_folder.c node/working_dir.c node/returning.c
+          node/housekeeping.c node/open_files.c node/output_pipe.c node/pending_list.c node/work_folder.c
+          node/worker_handle.c node/working_dir.c node/writeback.c
   USES client device)
 
 troupe_library(train

@@ -1,10 +1,12 @@
+/* The node agent's main loop: its stream to the scheduler, the orders that come on it, signals and shutdown.
+ */
 #include "worker/node/agent.h"
 
 #include "base/clock.h"
 #include "base/signals.h"
 #include "rpc/proto/message.h"
-#include "worker/node/leftovers.h"
-#include "worker/node/tenant.h"
+#include "worker/node/housekeeping.h"
+#include "worker/node/worker_handle.h"
 
 #include <signal.h>
 #include <stdio.h>
@@ -16,94 +18,97 @@
 enum {
     HEARTBEAT_MS = 1000,
     DIR_IDLE_MS = 60 * 60 * 1000,
-    FIRST_PATIENCE_MS = 60000, /* for a scheduler that is being started beside us */
-    HANDOVER_MS = 120000,
+    FIRST_CONNECT_TIMEOUT_MS = 60000, /* for a scheduler that is being started beside us */
+    HANDOVER_TIMEOUT_MS = 120000,
 };
 
 struct service {
     struct agent agent;
     struct work_folder work;
-    struct leftovers leftovers;
+    struct housekeeping housekeeping;
     uint64_t instance;
-    struct timer heart, handover;
+    struct timer heartbeat, handover;
     int signals;
-    int warning; /* the signal for commands in place of SIGTERM, if a batch system has sent us one */
-    bool is_up, has_closed_down;
-    uint64_t leave_number, acknowledged; /* the first is 0 until we have said that we are leaving */
+    int warning_signal; /* a batch system's signal, which commands get in place of SIGTERM */
+    bool is_up, has_shut_down;
+    uint64_t leave_report, acknowledged; /* the first is 0 until we report that we are leaving */
     enum status status;
     struct error *err;
 };
 
-#define SAY(service, ...) \
+#define LOG(service, ...) \
     ((service)->agent.settings->is_private ? (void)0 : (void)fprintf(stderr, __VA_ARGS__))
 
-/* Without the scheduler there is nothing to hand over, and what cannot be returned is kept. */
+/* Without the scheduler there is nothing to hand over, and files that cannot be written back stay on disk. */
 static bool is_done(void *context)
 {
     const struct service *service = context;
     const struct agent *agent = &service->agent;
-    bool is_alone = !agent->line || (service->leave_number && !reliable_stream_is_up(agent->line));
-    for (const struct tenant *tenant = agent->tenants; tenant; tenant = tenant->next)
-        if (tenant->child || !is_alone)
+    bool has_no_scheduler =
+        !agent->scheduler || (service->leave_report && !reliable_stream_is_up(agent->scheduler));
+    for (const struct worker_handle *worker = agent->workers; worker; worker = worker->next)
+        if (worker->child || !has_no_scheduler)
             return false;
-    return is_alone || (service->leave_number && service->acknowledged >= service->leave_number);
+    return has_no_scheduler || (service->leave_report && service->acknowledged >= service->leave_report);
 }
 
-/* The scheduler learns of it as of a node that is lost. */
-static void close_down(struct service *service, bool has_grace)
+/* Stops at once, with no handover. To the scheduler this looks like a lost node. */
+static void shut_down(struct service *service, bool has_grace)
 {
-    reliable_stream_close(service->agent.line);
-    service->agent.line = NULL;
-    service->has_closed_down = true;
-    for (struct tenant *tenant = service->agent.tenants; tenant; tenant = tenant->next)
-        tenant_stop(tenant, service->warning, has_grace ? tenant->order->stop_timeout_ms : 0);
+    reliable_stream_close(service->agent.scheduler);
+    service->agent.scheduler = NULL;
+    service->has_shut_down = true;
+    for (struct worker_handle *worker = service->agent.workers; worker; worker = worker->next)
+        worker_stop(worker, service->warning_signal, has_grace ? worker->order->stop_timeout_ms : 0);
 }
 
-/* A worker that is saving its work, or returning it, is waited for. Each has limits of its own. */
+/* The handover's time is up, but we still wait for a worker that is saving its work or writing it back. Those
+ * steps have timeouts of their own. */
 static void end_handover(void *context)
 {
     struct service *service = context;
     const struct agent *agent = &service->agent;
     bool is_saving = false;
-    for (const struct tenant *tenant = agent->tenants; tenant; tenant = tenant->next)
-        is_saving |= tenant->state == TENANT_DEPARTING || (tenant->child && tenant->child->told_to_stop);
-    if (is_saving && agent->line && reliable_stream_is_up(agent->line))
+    for (const struct worker_handle *worker = agent->workers; worker; worker = worker->next)
+        is_saving |= worker->state == WORKER_EXITING || (worker->child && worker->child->told_to_stop);
+    if (is_saving && agent->scheduler && reliable_stream_is_up(agent->scheduler))
         timer_start(agent->loop, &service->handover, HEARTBEAT_MS, end_handover, service);
     else
-        close_down(service, true);
+        shut_down(service, true);
 }
 
 static void leave(struct service *service)
 {
     struct agent *agent = &service->agent;
-    if (agent->settings->is_private || !agent->line || service->leave_number) {
-        close_down(service, false);
-    } else if (!reliable_stream_is_up(agent->line)) {
-        close_down(service, true);
+    if (agent->settings->is_private || !agent->scheduler || service->leave_report) {
+        shut_down(service, false);
+    } else if (!reliable_stream_is_up(agent->scheduler)) {
+        shut_down(service, true);
     } else {
         struct text packed = {0};
         NodeReport report = NODE_REPORT__INIT;
         report.kind_case = NODE_REPORT__KIND_IS_LEAVING;
         report.is_leaving = true;
         message_pack(&report, &packed);
-        service->leave_number = reliable_stream_send(agent->line, &packed);
-        timer_start(agent->loop, &service->handover, HANDOVER_MS, end_handover, service);
-        SAY(service, "leaving once the workers have handed over; a second signal kills them\n");
+        service->leave_report = reliable_stream_send(agent->scheduler, &packed);
+        timer_start(agent->loop, &service->handover, HANDOVER_TIMEOUT_MS, end_handover, service);
+        LOG(service, "leaving once the workers have handed over; a second signal kills them\n");
     }
 }
 
-/* On a cluster, SIGUSR1 warns that this node's time is nearly up, and a SIGTERM that follows is no second
- * signal. Otherwise it is for the commands, and they may go on. */
+/* On a cluster, SIGUSR1 warns that this node's time is nearly up, and the SIGTERM that follows does not count
+ * as a second signal. SIGUSR2, and SIGUSR1 under `troupe run`, are forwarded to the commands, which may go
+ * on. */
 static void take_signal(struct service *service, int caught)
 {
     struct agent *agent = &service->agent;
     bool is_warning = caught == SIGUSR1 && !agent->settings->is_private;
     if (caught == SIGUSR2 || (caught == SIGUSR1 && !is_warning)) {
-        for (const struct tenant *tenant = agent->tenants; tenant; tenant = tenant->next)
-            if (tenant->child)
-                child_signal(tenant->child, caught);
-    } else if (!service->leave_number || !(is_warning || (service->warning && caught == SIGTERM))) {
-        service->warning = is_warning ? caught : 0;
+        for (const struct worker_handle *worker = agent->workers; worker; worker = worker->next)
+            if (worker->child)
+                child_signal(worker->child, caught);
+    } else if (!service->leave_report || !(is_warning || (service->warning_signal && caught == SIGTERM))) {
+        service->warning_signal = is_warning ? caught : 0;
         leave(service);
     }
 }
@@ -112,20 +117,20 @@ static void take_signals(void *context)
 {
     struct service *service = context;
     for (int caught; (caught = signals_next(service->signals, NULL));) {
-        tenants_bury(&service->agent);
+        workers_reap(&service->agent);
         if (caught != SIGCHLD)
             take_signal(service, caught);
     }
 }
 
-static void take_news_of_dirs(void *context)
+static void take_dir_events(void *context)
 {
     struct agent *agent = context;
-    eventfd_read(agent->dir_settings.news, &(eventfd_t){0});
-    tenants_advance(agent);
+    eventfd_read(agent->dir_settings.event_fd, &(eventfd_t){0});
+    workers_advance(agent);
 }
 
-/* By now the scheduler has stored what our hello said of them. */
+/* By now the scheduler has stored the finished workers that our hello listed. */
 static void forget_finished(struct work_folder *work)
 {
     while (work->finished_count > 0) {
@@ -141,30 +146,30 @@ static void take_order(void *context, const void *message)
     struct agent *agent = &service->agent;
     const NodeOrder *order = message;
     if (!service->is_up) {
-        SAY(service, "node %s has joined the cluster at %s\n", agent->settings->name,
+        LOG(service, "node %s has joined the cluster at %s\n", agent->settings->name,
             agent->settings->contact.address);
         forget_finished(&service->work);
-        tenants_advance(agent);
+        workers_advance(agent);
     }
     service->is_up = true;
 
-    if (order->kind_case == NODE_ORDER__KIND_SPAWN && !tenant_find(agent, order->spawn->actor)) {
-        tenant_arrive(agent, order->spawn);
+    if (order->kind_case == NODE_ORDER__KIND_SPAWN && !worker_find(agent, order->spawn->actor)) {
+        worker_spawn(agent, order->spawn);
     } else if (order->kind_case == NODE_ORDER__KIND_STOP) {
-        tenants_bury(agent); /* one that has already exited did not do so on this order */
-        struct tenant *tenant = tenant_find(agent, order->stop->actor);
-        if (tenant)
-            tenant_stop(tenant, order->stop->signal ? order->stop->signal : service->warning,
+        workers_reap(agent); /* one that has already exited did not do so on this order */
+        struct worker_handle *worker = worker_find(agent, order->stop->actor);
+        if (worker)
+            worker_stop(worker, order->stop->signal ? order->stop->signal : service->warning_signal,
                         order->stop->grace_ms);
     } else if (order->acknowledged > service->acknowledged) {
         service->acknowledged = order->acknowledged;
-        reliable_stream_acknowledge(agent->line, order->acknowledged);
-        tenants_forget(agent, order->acknowledged);
-        tenants_advance(agent);
+        reliable_stream_acknowledge(agent->scheduler, order->acknowledged);
+        workers_forget(agent, order->acknowledged);
+        workers_advance(agent);
     }
 }
 
-static void greet(void *context, struct stream *stream)
+static void send_hello(void *context, struct stream *stream)
 {
     const struct service *service = context;
     const struct agent_settings *settings = service->agent.settings;
@@ -180,8 +185,8 @@ static void greet(void *context, struct stream *stream)
     hello.n_finished = service->work.finished_count;
     for (size_t i = 0; i < settings->gpus.count; i++)
         hello.has_mig |= strncmp(settings->gpus.items[i].entry, "MIG-", 4) == 0;
-    for (const struct tenant *tenant = service->agent.tenants; tenant; tenant = tenant->next)
-        *APPEND(hello.actors, hello.n_actors) = tenant->order->actor;
+    for (const struct worker_handle *worker = service->agent.workers; worker; worker = worker->next)
+        *APPEND(hello.actors, hello.n_actors) = worker->order->actor;
 
     NodeReport report = NODE_REPORT__INIT;
     report.kind_case = NODE_REPORT__KIND_HELLO;
@@ -190,16 +195,16 @@ static void greet(void *context, struct stream *stream)
     free(hello.actors);
 }
 
-static void note_break(void *context, const char *why)
+static void note_disconnect(void *context, const char *why)
 {
     struct service *service = context;
     service->is_up = false;
-    SAY(service, "lost the scheduler (%s); the workers go on, and wait for it\n", why);
-    tenants_advance(&service->agent);
+    LOG(service, "lost the scheduler (%s); the workers go on, and wait for it\n", why);
+    workers_advance(&service->agent);
 }
 
-/* Whoever started a private scheduler reports its end. */
-static void lose_line(void *context, enum status status, const char *why)
+/* A private scheduler's end is no error here, because `troupe run` reports it. */
+static void lose_scheduler(void *context, enum status status, const char *why)
 {
     struct service *service = context;
     const struct agent_settings *settings = service->agent.settings;
@@ -208,47 +213,47 @@ static void lose_line(void *context, enum status status, const char *why)
     else
         error_format(service->err, "the scheduler refused this node: %s", why);
     service->status = settings->is_private ? STATUS_OK : STATUS_FAILED;
-    close_down(service, false);
+    shut_down(service, false);
 }
 
-static void beat(void *context)
+static void send_heartbeat(void *context)
 {
     struct service *service = context;
     struct agent *agent = &service->agent;
-    if (agent->line)
-        reliable_stream_try(agent->line, &(NodeReport)NODE_REPORT__INIT);
-    tenants_advance(agent);
-    tenants_sweep(agent, DIR_IDLE_MS);
-    timer_start(agent->loop, &service->heart, HEARTBEAT_MS, beat, service);
+    if (agent->scheduler)
+        reliable_stream_try(agent->scheduler, &(NodeReport)NODE_REPORT__INIT);
+    workers_advance(agent);
+    workers_remove_idle_dirs(agent, DIR_IDLE_MS);
+    timer_start(agent->loop, &service->heartbeat, HEARTBEAT_MS, send_heartbeat, service);
 }
 
 static bool is_ready_to_join(void *context)
 {
     const struct service *service = context;
-    return service->leftovers.were_tried || service->has_closed_down;
+    return service->housekeeping.were_tried || service->has_shut_down;
 }
 
 static void serve(struct service *service)
 {
     struct agent *agent = &service->agent;
     bool is_private = agent->settings->is_private;
-    if (!is_private) /* our hello starts jobs again, which should find what they last wrote here */
-        loop_await(agent->loop, is_ready_to_join, service, clock_milliseconds() + FIRST_PATIENCE_MS);
-    if (service->has_closed_down)
+    if (!is_private) /* our hello restarts jobs, which must find their last files */
+        loop_await(agent->loop, is_ready_to_join, service, clock_milliseconds() + FIRST_CONNECT_TIMEOUT_MS);
+    if (service->has_shut_down)
         return;
 
     struct reliable_stream_settings settings = {"Node",
-                                                is_private ? 0 : FIRST_PATIENCE_MS,
+                                                is_private ? 0 : FIRST_CONNECT_TIMEOUT_MS,
                                                 is_private ? 0 : INT64_MAX,
-                                                greet,
+                                                send_hello,
                                                 take_order,
-                                                note_break,
-                                                lose_line,
+                                                note_disconnect,
+                                                lose_scheduler,
                                                 service};
-    agent->line = reliable_stream_open(agent->loop, &agent->settings->contact, &settings);
-    beat(service);
+    agent->scheduler = reliable_stream_open(agent->loop, &agent->settings->contact, &settings);
+    send_heartbeat(service);
     loop_await(agent->loop, is_done, service, LOOP_FOR_EVER);
-    reliable_stream_close(agent->line);
+    reliable_stream_close(agent->scheduler);
 }
 
 static enum status open_work(struct service *service, struct error *err)
@@ -259,8 +264,9 @@ static enum status open_work(struct service *service, struct error *err)
                                                 eventfd(0, EFD_CLOEXEC | EFD_NONBLOCK)};
     enum status status = work_folder_open(&service->work, settings->work, &settings->contact, err);
     if (status == STATUS_OK)
-        status = watch_start(agent->loop, agent->dir_settings.news, take_news_of_dirs, agent, NULL, err);
-    return status == STATUS_OK ? leftovers_start(&service->leftovers, &agent->dir_settings, err) : status;
+        status = watch_start(agent->loop, agent->dir_settings.event_fd, take_dir_events, agent, NULL, err);
+    return status == STATUS_OK ? housekeeping_start(&service->housekeeping, &agent->dir_settings, err)
+                               : status;
 }
 
 enum status agent_serve(const struct agent_settings *settings, struct error *err)
@@ -278,8 +284,8 @@ enum status agent_serve(const struct agent_settings *settings, struct error *err
         serve(&service);
 
     process_kill_descendants();
-    leftovers_stop(&service.leftovers);
-    tenants_free(agent);
+    housekeeping_stop(&service.housekeeping);
+    workers_free(agent);
     loop_destroy(agent->loop);
     work_folder_close(&service.work);
     return status == STATUS_OK ? service.status : status;

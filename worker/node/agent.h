@@ -13,8 +13,7 @@ struct agent_settings {
     struct gpus gpus;
     struct strings labels;
     const char *work; /* NULL for a temporary one */
-    bool
-        is_private; /* its scheduler serves one `troupe run`, so no file travels, and it has no work folder */
+    bool is_private;  /* Serves one `troupe run`, so it transfers no files and has no work folder */
 };
 
 /* Serves until SIGTERM, and then until the workers have handed over. No descendant is alive when it returns.

@@ -22,49 +22,50 @@ struct checkout {
     size_t missing_count;
 };
 
-/* Two nodes' files may have the same size and date. */
-static bool is_here(const struct checkout *checkout, const FileEntry *entry)
+/* Whether our copy is the listed one. Two nodes' files may have the same size and time, so a file that was
+ * written here counts only if the list names this node. */
+static bool is_up_to_date(const struct checkout *checkout, const FileEntry *entry)
 {
     const struct indexed_file *file = string_map_get(&checkout->index->files, entry->name);
-    if (!file || !stamps_are_equal(&file->seen, &file->whole))
+    if (!file || !file_versions_are_equal(&file->local, &file->stored))
         return false;
     if (entry->kind == FILE_KIND__FOLDER)
-        return S_ISDIR(file->seen.mode);
-    return entry->kind == FILE_KIND__REGULAR && S_ISREG(file->seen.mode) &&
-           file->seen.bytes == (int64_t)entry->bytes && file->seen.modified == entry->modified &&
-           (file->seen.mode & ACCESSPERMS) == entry->mode &&
+        return S_ISDIR(file->local.mode);
+    return entry->kind == FILE_KIND__REGULAR && S_ISREG(file->local.mode) &&
+           file->local.bytes == (int64_t)entry->bytes && file->local.modified == entry->modified &&
+           (file->local.mode & ACCESSPERMS) == entry->mode &&
            (!file->was_written || strcmp(entry->node, checkout->origin->node) == 0);
 }
 
-/* An upload's folders need not be listed themselves. */
-static void spare(struct string_map *spared, const char *name)
+/* Keeps the name and its parent folders, which an upload need not list. */
+static void mark_kept(struct string_map *kept, const char *name)
 {
     char *path = string_copy(name);
-    for (char *end = path + strlen(path); end && !string_map_get(spared, path);) {
-        string_map_put(spared, path)->value = spared;
+    for (char *end = path + strlen(path); end && !string_map_get(kept, path);) {
+        string_map_put(kept, path)->value = kept;
         if ((end = strrchr(path, '/')))
             *end = '\0';
     }
     free(path);
 }
 
-static void remove_the_rest(struct checkout *checkout)
+static void remove_stale_files(struct checkout *checkout)
 {
-    struct string_map spared = {0};
+    struct string_map kept = {0};
     for (size_t i = 0; i < checkout->list->n_entries; i++) {
         FileEntry *entry = checkout->list->entries[i];
-        if (is_here(checkout, entry))
-            spare(&spared, entry->name);
+        if (is_up_to_date(checkout, entry))
+            mark_kept(&kept, entry->name);
         else
             *APPEND(checkout->missing, checkout->missing_count) = entry;
     }
 
     struct map_item **items = string_map_items(&checkout->index->files);
     for (struct map_item **item = items; *item; item++)
-        if (!string_map_get(&spared, (*item)->key))
+        if (!string_map_get(&kept, (*item)->key))
             tree_remove(&checkout->tree, (*item)->key);
     free(items);
-    string_map_free(&spared, NULL);
+    string_map_free(&kept, NULL);
 }
 
 static enum status store_in_cache(void *context, const struct file_receiver *receiver, struct error *err)
@@ -146,7 +147,7 @@ enum status checkout(struct client *client, const struct work_folder *work, cons
     if (status == STATUS_OK)
         status = folder_create(index->root, err);
     if (status == STATUS_OK) {
-        remove_the_rest(&checkout);
+        remove_stale_files(&checkout);
         status = add_missing(&checkout, err);
     }
     for (size_t i = 0; status == STATUS_OK && i < checkout.list->n_entries; i++)

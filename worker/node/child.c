@@ -13,9 +13,9 @@
 #include <sys/wait.h>
 #include <unistd.h>
 
-enum { LINGER_MS = 2000 };
+enum { ORPHAN_GRACE_MS = 2000 };
 
-/* Under `troupe run` the caller's comes first, and on a cluster the node's. */
+/* Under `troupe run` the submitter's interpreter wins. On a cluster the node's TROUPE_PYTHON does. */
 static const char *choose_python(const struct agent_settings *node, const PythonSpec *python)
 {
     const char *own = getenv("TROUPE_PYTHON");
@@ -55,19 +55,19 @@ static enum status launch(const struct agent_settings *node, struct child *child
     if (status == STATUS_OK)
         status = process_launch(&how, &child->supervisor, err);
     if (status == STATUS_OK && child->dir)
-        open_files_add_keeper(&child->dir->open_files, child->supervisor);
+        open_files_add_supervisor(&child->dir->open_files, child->supervisor);
     strings_free(&words);
     strings_free(&env);
     return status;
 }
 
-static enum status open_pipe(int *ours, int *theirs, struct error *err)
+static enum status open_pipe(int *read_end, int *theirs, struct error *err)
 {
     int ends[2];
     if (pipe2(ends, O_CLOEXEC) != 0)
         return error_set_errno(err, STATUS_FAILED, "make a pipe");
     fcntl(ends[0], F_SETFL, O_NONBLOCK);
-    *ours = ends[0];
+    *read_end = ends[0];
     *theirs = ends[1];
     return STATUS_OK;
 }
@@ -83,7 +83,7 @@ enum status child_spawn(struct loop *loop, const struct agent_settings *node, co
     struct child *child = memory_new(1, sizeof *child);
     *child = (struct child){loop, order, dir, .supervised = supervised, .outputs = {-1, -1}};
     bool is_command = order->n_command > 0;
-    int theirs[2] = {-1, -1}; /* its stdout, then a command's stderr or an actor's page */
+    int theirs[2] = {-1, -1}; /* stdout, then a command's stderr or an actor's crash context */
     enum status status = open_pipe(&child->outputs[0], &theirs[0], err);
     if (status == STATUS_OK)
         status = is_command ? open_pipe(&child->outputs[1], &theirs[1], err)
@@ -147,18 +147,18 @@ void child_stop(struct child *child, int signal, int64_t grace_ms)
     child->told_to_stop = true;
 }
 
-static void stop_the_rest(void *context)
+static void stop_orphans(void *context)
 {
     struct child *child = context;
     child_stop(child, SIGTERM, child->order->stop_timeout_ms);
 }
 
-static void describe_fault(const struct child *child, int wait_status, struct text *fault)
+static void describe_failure(const struct child *child, int wait_status, struct text *fault)
 {
     int caught = WIFSIGNALED(wait_status) ? WTERMSIG(wait_status) : 0;
     text_printf(fault, "(pid %d) %s", child->supervised->pid, phrase_wait_status(wait_status).string);
 
-    /* Whatever the process was doing when such a signal came is no clue. */
+    /* After such a signal, the hook that was running says nothing about the cause. */
     bool came_from_outside = caught == SIGKILL || caught == SIGTERM || caught == SIGINT || caught == SIGHUP;
     if (child->crash_context && !came_from_outside)
         crash_context_describe(child->crash_context, fault);
@@ -169,7 +169,7 @@ static void describe_fault(const struct child *child, int wait_status, struct te
         text_printf(fault, "; that happens when a data file is cut short or saved again while it is in use");
 }
 
-ActorEnd *child_judge(struct child *child, int wait_status)
+ActorEnd *child_describe_end(struct child *child, int wait_status)
 {
     wait_status = child->supervised->has_ended ? child->supervised->wait_status : wait_status;
     bool is_command = child->order->n_command > 0;
@@ -179,14 +179,14 @@ ActorEnd *child_judge(struct child *child, int wait_status)
     end->has_finished = is_command && wait_status == 0 && !child->told_to_stop;
     if (!was_expected) {
         struct text fault = {0};
-        describe_fault(child, wait_status, &fault);
+        describe_failure(child, wait_status, &fault);
         end->fault = fault.data;
     }
 
     if (child->dir)
         open_files_note_end(&child->dir->open_files, child->supervised->pid, end->exit_code,
                             child->killed || (child->told_to_stop && is_command));
-    timer_start(child->loop, &child->linger, LINGER_MS, stop_the_rest, child);
+    timer_start(child->loop, &child->orphan_grace, ORPHAN_GRACE_MS, stop_orphans, child);
     return end;
 }
 
@@ -196,7 +196,7 @@ void child_destroy(struct child *child)
         return;
 
     timer_stop(child->loop, &child->grace);
-    timer_stop(child->loop, &child->linger);
+    timer_stop(child->loop, &child->orphan_grace);
     crash_context_release(child->crash_context);
     pages_unmap(child->supervised, sizeof *child->supervised);
     free(child);

@@ -8,8 +8,8 @@
 
 #include <stdlib.h>
 
-/* A worker sees its job's GPUs and no others. A command of `troupe run` that asks for none keeps what we
- * have. */
+/* A worker sees its job's GPUs and no others. A command of `troupe run` that asks for none keeps the agent's
+ * own CUDA_VISIBLE_DEVICES. */
 static void export_gpus(const struct agent_settings *node, const SpawnOrder *order, struct strings *env)
 {
     if (order->n_command > 0 && !order->gpus && node->is_private)
@@ -25,7 +25,7 @@ static void export_gpus(const struct agent_settings *node, const SpawnOrder *ord
         strings_add(env, string_format("NCCL_HOSTID=troupe-%u-%u", order->actor->job, order->actor->worker));
 }
 
-/* Left to itself, PyTorch's Gloo listens wherever the host's name leads, which is often loopback. */
+/* By default, PyTorch's Gloo listens wherever the host's name leads, which is often loopback. */
 static void export_for_command(const struct agent_settings *node, const SpawnOrder *order,
                                struct strings *env)
 {

@@ -11,63 +11,64 @@
 #include <sys/inotify.h>
 #include <unistd.h>
 
-/* The pause after a scan, in times its length: when a change called for it, and when it is our only way. */
-enum { REST_AFTER_NEWS = 4, REST_WHEN_POLLING = 200, LEAST_POLLING_MS = 1000 };
+/* The pause after a scan, as a multiple of its duration: when an event caused the scan, and when we poll. */
+enum { PAUSE_AFTER_EVENT = 4, PAUSE_WHEN_POLLING = 200, LEAST_POLLING_MS = 1000 };
 
-struct stamp stamp_of(const struct stat *info)
+struct file_version file_version_of(const struct stat *info)
 {
-    return (struct stamp){info->st_mode, info->st_ino, info->st_size, timespec_nanoseconds(info->st_mtim),
-                          timespec_nanoseconds(info->st_ctim)};
+    return (struct file_version){info->st_mode, info->st_ino, info->st_size,
+                                 timespec_nanoseconds(info->st_mtim), timespec_nanoseconds(info->st_ctim)};
 }
 
-/* A folder's dates change with whatever is in it. */
-bool stamps_are_equal(const struct stamp *a, const struct stamp *b)
+/* A folder's times change with its contents, so only its mode counts. */
+bool file_versions_are_equal(const struct file_version *a, const struct file_version *b)
 {
     return a->mode == b->mode &&
            (S_ISDIR(a->mode) || (a->inode == b->inode && a->bytes == b->bytes && a->modified == b->modified &&
                                  a->changed == b->changed));
 }
 
-static void review(struct folder_index *index, const char *name, struct indexed_file *file)
+static void update_pending(struct folder_index *index, const char *name, struct indexed_file *file)
 {
-    if (!stamps_are_equal(&file->seen, &file->whole) || (!file->seen.mode && file->partial.mode)) {
+    if (!file_versions_are_equal(&file->local, &file->stored) ||
+        (!file->local.mode && file->stored_partial.mode)) {
         string_map_put(&index->pending, name)->value = file;
         return;
     }
 
     string_map_remove(&index->pending, name);
-    if (!file->seen.mode) {
+    if (!file->local.mode) {
         free(file);
         string_map_remove(&index->files, name);
     }
 }
 
-void index_settle(struct folder_index *index, const char *name, struct stamp whole)
+void index_mark_stored(struct folder_index *index, const char *name, struct file_version stored)
 {
     struct indexed_file *file = string_map_get(&index->files, name);
-    *file = (struct indexed_file){whole, whole, .was_written = true, file->scan,
-                                  .is_restless = file->is_restless && whole.bytes > SMALL_FILE_BYTES};
-    review(index, name, file);
+    *file = (struct indexed_file){stored, stored, .was_written = true, file->scan,
+                                  .is_volatile = file->is_volatile && stored.bytes > SMALL_FILE_BYTES};
+    update_pending(index, name, file);
 }
 
-void index_unsettle(struct folder_index *index, const char *name, bool has_another)
+void index_mark_pending(struct folder_index *index, const char *name, bool has_another)
 {
     struct indexed_file *file = string_map_get_or_create(&index->files, name, sizeof *file);
-    file->whole = (struct stamp){.mode = has_another ? S_IFREG : 0};
-    review(index, name, file);
+    file->stored = (struct file_version){.mode = has_another ? S_IFREG : 0};
+    update_pending(index, name, file);
 }
 
 static void note_gone(struct folder_index *index, const char *name)
 {
     struct indexed_file *file = string_map_get(&index->files, name);
-    if (!file || !file->seen.mode)
+    if (!file || !file->local.mode)
         return;
 
-    /* By then every node has begun to return whatever was written before it was removed. */
+    /* A removal waits until every node has begun to write back the files that came before it. */
     enum { REMOVAL_DELAY_MS = 2500 };
-    file->seen = (struct stamp){0};
+    file->local = (struct file_version){0};
     file->due = clock_milliseconds() + REMOVAL_DELAY_MS;
-    review(index, name, file);
+    update_pending(index, name, file);
 }
 
 static void watch_folder(struct folder_index *index, const char *name)
@@ -97,19 +98,19 @@ static bool note_present(void *context, const char *name, const struct stat *inf
     }
 
     struct indexed_file *file = string_map_get_or_create(&index->files, name, sizeof *file);
-    file->was_renamed &= file->seen.modified == timespec_nanoseconds(info->st_mtim);
-    file->seen = stamp_of(info);
+    file->was_renamed &= file->local.modified == timespec_nanoseconds(info->st_mtim);
+    file->local = file_version_of(info);
     file->scan = index->scans;
     file->due = 0;
-    if (file->seen.changed < index->trusts_before)
-        file->whole = file->seen;
-    review(index, name, file);
+    if (file->local.changed < index->stored_before)
+        file->stored = file->local;
+    update_pending(index, name, file);
     if (S_ISDIR(info->st_mode))
         watch_folder(index, name);
     return true;
 }
 
-/* What could not be read is not taken to be gone. */
+/* If part of the folder could not be read, no file is taken to be removed. */
 void index_scan(struct folder_index *index)
 {
     int64_t began = clock_nanoseconds();
@@ -125,20 +126,20 @@ void index_scan(struct folder_index *index)
         free(items);
     }
 
-    int64_t rest =
-        (clock_nanoseconds() - began) * (index->is_watched ? REST_AFTER_NEWS : REST_WHEN_POLLING) / 1000000;
-    index->next_scan =
-        clock_milliseconds() + (index->is_watched || rest > LEAST_POLLING_MS ? rest : LEAST_POLLING_MS);
+    int64_t pause_ms = (clock_nanoseconds() - began) *
+                       (index->is_watched ? PAUSE_AFTER_EVENT : PAUSE_WHEN_POLLING) / 1000000;
+    index->next_scan = clock_milliseconds() +
+                       (index->is_watched || pause_ms > LEAST_POLLING_MS ? pause_ms : LEAST_POLLING_MS);
 }
 
-void index_build(struct folder_index *index, int64_t returned_before, bool watches)
+void index_build(struct folder_index *index, int64_t stored_before, bool watches)
 {
     index_free(index);
     index->notifier = watches ? inotify_init1(IN_NONBLOCK | IN_CLOEXEC) : -1;
     index->is_watched = index->has_notifier = index->notifier >= 0;
-    index->trusts_before = returned_before;
+    index->stored_before = stored_before;
     index_scan(index);
-    index->trusts_before = 0;
+    index->stored_before = 0;
 }
 
 /* A name's value is the uint32_t mask of its latest event that brought it new contents, if any did. */
@@ -179,12 +180,12 @@ static bool is_in_a_folder(const struct folder_index *index, const char *name)
 {
     char *folder = path_folder(name);
     const struct indexed_file *parent = string_map_get(&index->files, folder);
-    bool is_in_one = !strchr(name, '/') || (parent && S_ISDIR(parent->seen.mode));
+    bool is_in_one = !strchr(name, '/') || (parent && S_ISDIR(parent->local.mode));
     free(folder);
     return is_in_one;
 }
 
-static void examine(struct folder_index *index, const char *name, bool is_new_folder)
+static void stat_name(struct folder_index *index, const char *name, bool is_new_folder)
 {
     struct stat info;
     char *path = path_join(index->root, name);
@@ -203,7 +204,7 @@ bool index_refresh(struct folder_index *index)
     struct string_map names = {0};
     if (index->has_notifier)
         read_events(index, &names);
-    bool has_news = names.count > 0 || index->needs_scan;
+    bool has_changes = names.count > 0 || index->needs_scan;
 
     bool scans = (index->needs_scan || !index->is_watched) && clock_milliseconds() >= index->next_scan;
     if (scans)
@@ -211,16 +212,16 @@ bool index_refresh(struct folder_index *index)
 
     struct map_item **items = string_map_items(&names);
     for (struct map_item **item = items; *item; item++) {
-        uint32_t arrival = *(uint32_t *)(*item)->value;
+        uint32_t mask = *(uint32_t *)(*item)->value;
         if (!scans && !index->needs_scan)
-            examine(index, (*item)->key, arrival & IN_ISDIR);
-        struct indexed_file *file = arrival ? string_map_get(&index->files, (*item)->key) : NULL;
+            stat_name(index, (*item)->key, mask & IN_ISDIR);
+        struct indexed_file *file = mask ? string_map_get(&index->files, (*item)->key) : NULL;
         if (file)
-            file->was_renamed = index->is_watched && !index->needs_scan && arrival & IN_MOVED_TO;
+            file->was_renamed = index->is_watched && !index->needs_scan && mask & IN_MOVED_TO;
     }
     free(items);
     string_map_free(&names, free);
-    return has_news;
+    return has_changes;
 }
 
 void index_stop_watching(struct folder_index *index)

@@ -4,20 +4,20 @@
 
 #include <errno.h>
 
-enum { WATCH_MS = 100 };
+enum { QUIT_POLL_MS = 100 };
 
-static void watch_for_quit(void *context)
+static void poll_for_quit(void *context)
 {
     struct helper_thread *helper = context;
     helper->client.is_abandoned = helper->is_quitting;
-    timer_start(helper->client.loop, &helper->watchman, WATCH_MS, watch_for_quit, helper);
+    timer_start(helper->client.loop, &helper->quit_timer, QUIT_POLL_MS, poll_for_quit, helper);
 }
 
 static void *run_helper(void *context)
 {
     struct helper_thread *helper = context;
     loop_lock(helper->client.loop);
-    watch_for_quit(helper);
+    poll_for_quit(helper);
     helper->run(helper->context);
     client_close(&helper->client);
     return NULL;

@@ -1,5 +1,5 @@
-/* A thread of the agent's for work that may take long, with a client of its own on which it can wait. The
- * agent's own thread must stay free for heartbeats and signals. */
+/* A thread for the agent's slow work, with its own client, on which it can block. The agent's main thread
+ * must stay free for heartbeats and signals. */
 #pragma once
 
 #include "rpc/client/client.h"
@@ -9,14 +9,14 @@
 
 struct helper_thread {
     pthread_t thread;
-    pthread_mutex_t lock; /* for its owner's use too */
+    pthread_mutex_t lock; /* the helper's owner may use it too */
     pthread_cond_t woken;
     atomic_bool is_quitting;
     bool is_running;
 
-    /* The thread's own. Every call ends, with STATUS_INTERRUPTED, soon after it is told to quit. */
+    /* Only for the helper thread. Every call ends, with STATUS_INTERRUPTED, soon after helper_join. */
     struct client client;
-    struct timer watchman;
+    struct timer quit_timer;
     void (*run)(void *context);
     void *context;
 };

@@ -13,7 +13,7 @@
 enum {
     PIECE_BYTES = 64 << 10,    /* a pipe's usual capacity */
     IN_FLIGHT_BYTES = 4 << 20, /* of the whole node */
-    MOST_HELD_BYTES = 12 << 20,
+    MAX_BUFFERED_BYTES = 12 << 20,
     HEAD_BYTES = 2 << 20,
     TAIL_BYTES = 5 << 20, /* so the notice of what was dropped is within what a full log keeps */
 };
@@ -26,46 +26,46 @@ static void send_text(const struct output_pipe *pipe, const char *text, size_t l
     report.actor = pipe->actor;
     report.kind_case = NODE_REPORT__KIND_OUTPUT;
     report.output = &output;
-    for (size_t done = 0; *pipe->line && done < length; done += output.text.len) {
+    for (size_t done = 0; *pipe->scheduler && done < length; done += output.text.len) {
         struct text packed = {0};
         output.text = (ProtobufCBinaryData){size_min(PIECE_BYTES, length - done), (uint8_t *)text + done};
         message_pack(&report, &packed);
-        reliable_stream_send(*pipe->line, &packed);
+        reliable_stream_send(*pipe->scheduler, &packed);
     }
 }
 
-static void send_held(struct output_pipe *pipe)
+static void send_buffered(struct output_pipe *pipe)
 {
-    size_t head = pipe->dropped ? HEAD_BYTES : pipe->held.length;
-    send_text(pipe, pipe->held.data, head);
+    size_t head = pipe->dropped ? HEAD_BYTES : pipe->buffered.length;
+    send_text(pipe, pipe->buffered.data, head);
     if (pipe->dropped) {
         struct text notice = {0};
         text_printf(&notice,
                     "\n[troupe: %" PRIu64 " bytes were dropped here, while the scheduler was away]\n",
                     pipe->dropped);
         send_text(pipe, notice.data, notice.length);
-        send_text(pipe, pipe->held.data + head, pipe->held.length - head);
+        send_text(pipe, pipe->buffered.data + head, pipe->buffered.length - head);
         text_free(&notice);
     }
-    text_free(&pipe->held);
+    text_free(&pipe->buffered);
     pipe->dropped = 0;
 }
 
 static bool is_up(const struct output_pipe *pipe)
 {
-    return *pipe->line && reliable_stream_is_up(*pipe->line);
+    return *pipe->scheduler && reliable_stream_is_up(*pipe->scheduler);
 }
 
 static void take(struct output_pipe *pipe, const char *text, size_t length)
 {
-    struct text *held = &pipe->held;
-    text_append(held, text, length);
+    struct text *buffered = &pipe->buffered;
+    text_append(buffered, text, length);
     if (is_up(pipe)) {
-        send_held(pipe);
-    } else if (held->length > MOST_HELD_BYTES) {
-        pipe->dropped += held->length - HEAD_BYTES - TAIL_BYTES;
-        memmove(held->data + HEAD_BYTES, held->data + held->length - TAIL_BYTES, TAIL_BYTES);
-        text_truncate(held, HEAD_BYTES + TAIL_BYTES);
+        send_buffered(pipe);
+    } else if (buffered->length > MAX_BUFFERED_BYTES) {
+        pipe->dropped += buffered->length - HEAD_BYTES - TAIL_BYTES;
+        memmove(buffered->data + HEAD_BYTES, buffered->data + buffered->length - TAIL_BYTES, TAIL_BYTES);
+        text_truncate(buffered, HEAD_BYTES + TAIL_BYTES);
     }
 }
 
@@ -91,10 +91,10 @@ static size_t read_some(struct output_pipe *pipe)
 
 static bool is_congested(const struct output_pipe *pipe)
 {
-    return is_up(pipe) && reliable_stream_backlog(*pipe->line) >= IN_FLIGHT_BYTES;
+    return is_up(pipe) && reliable_stream_backlog(*pipe->scheduler) >= IN_FLIGHT_BYTES;
 }
 
-/* Each worker is let to print some whenever there is room, so none is starved by another. */
+/* Each worker may send one piece whenever the backlog allows, so none is starved by another. */
 static void forward(void *context)
 {
     read_some(context);
@@ -102,27 +102,27 @@ static void forward(void *context)
         stop_reading(context);
 }
 
-/* One that cannot be watched now is tried again after the next heartbeat. */
+/* If the pipe cannot be watched now, the next heartbeat tries again. */
 void output_pipe_resume(struct output_pipe *pipe)
 {
     if (is_up(pipe))
-        send_held(pipe);
+        send_buffered(pipe);
     if (pipe->fd >= 0 && !pipe->watch && !is_congested(pipe))
         watch_start(pipe->loop, pipe->fd, forward, pipe, &pipe->watch, &(struct error){0});
 }
 
-/* No more than the pipe holds, since a descendant may go on printing. */
+/* Reads no more than the pipe holds, since a descendant may go on printing. */
 void output_pipe_drain(struct output_pipe *pipe)
 {
     int left = pipe->fd >= 0 ? fcntl(pipe->fd, F_GETPIPE_SZ) : 0;
     for (size_t length; left > 0 && (length = read_some(pipe)) > 0;)
         left -= (int)length;
-    send_held(pipe);
+    send_buffered(pipe);
 }
 
-void output_pipe_say(struct output_pipe *pipe, const struct text *words)
+void output_pipe_add_message(struct output_pipe *pipe, const struct text *message)
 {
-    take(pipe, words->data, words->length);
+    take(pipe, message->data, message->length);
 }
 
 void output_pipe_close(struct output_pipe *pipe)
@@ -131,5 +131,5 @@ void output_pipe_close(struct output_pipe *pipe)
     if (pipe->fd >= 0)
         close(pipe->fd);
     pipe->fd = -1;
-    text_free(&pipe->held);
+    text_free(&pipe->buffered);
 }

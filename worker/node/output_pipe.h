@@ -1,6 +1,6 @@
-/* One of a worker's output streams, on its way to the scheduler. While the scheduler is slow the worker
- * waits. While it is away the worker goes on, and the beginning and the end of what it prints are held, as a
- * log would keep them. */
+/* Forwards a worker's stdout or stderr to the scheduler. While the scheduler is slow, the worker waits. While
+ * the scheduler is unreachable, the worker goes on, and the beginning and the end of its output are buffered,
+ * as a full log would keep them. */
 #pragma once
 
 #include "rpc/proto/scheduler.pb-c.h"
@@ -8,23 +8,23 @@
 
 struct output_pipe {
     struct loop *loop;
-    struct reliable_stream *const *line; /* the agent's, which may become NULL */
+    struct reliable_stream *const *scheduler; /* the agent's, which may become NULL */
     ActorId *actor;
     bool is_stderr;
     int fd; /* non-blocking; -1 if there is none, or once it has ended */
 
     struct watch *watch; /* NULL while it is not being read */
-    struct text held;
-    uint64_t dropped; /* from the middle of that */
+    struct text buffered;
+    uint64_t dropped; /* bytes, from the middle of the buffer */
 };
 
-/* At first, and whenever the line may have come up or have more room. */
+/* Call it at first, and whenever the stream may have connected or drained. */
 void output_pipe_resume(struct output_pipe *pipe);
 
-/* Sends all that has been printed so far, whatever the line's state. */
+/* Sends all that has been printed so far, whatever the stream's state. */
 void output_pipe_drain(struct output_pipe *pipe);
 
-/* Adds troupe's own words. */
-void output_pipe_say(struct output_pipe *pipe, const struct text *words);
+/* Adds a message of troupe's own to the output. */
+void output_pipe_add_message(struct output_pipe *pipe, const struct text *message);
 
 void output_pipe_close(struct output_pipe *pipe);

@@ -28,10 +28,10 @@ FileList *pending_list_create(const FileOrigin *origin, struct folder_index *ind
     for (struct map_item **item = items; *item; item++) {
         struct indexed_file *file = (*item)->value;
         FileEntry *entry = add_entry(list, (*item)->key);
-        entry->mode = file->whole.mode;
+        entry->mode = file->stored.mode;
         entry->is_unfinished =
-            S_ISREG(file->seen.mode) &&
-            open_files_judge(open_files, (*item)->key, file, &file->seen, true) == FILE_UNFINISHED;
+            S_ISREG(file->local.mode) &&
+            open_files_classify(open_files, (*item)->key, file, &file->local, true) == FILE_UNFINISHED;
     }
     free(items);
     return list;
@@ -51,7 +51,7 @@ void pending_list_read(const char *path, FileOrigin *origin, struct folder_index
     for (struct map_item **item = items; *item; item++) {
         const FileEntry *entry = (*item)->value;
         if (strcmp(entry->name, ".") != 0)
-            index_unsettle(index, entry->name, entry->mode != 0);
+            index_mark_pending(index, entry->name, entry->mode != 0);
         if (entry->is_unfinished)
             open_files_note_cut_off(open_files, entry->name);
     }

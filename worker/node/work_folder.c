@@ -12,8 +12,8 @@
 #include <string.h>
 #include <unistd.h>
 
-#define SIGN "troupe-node" /* which also keeps a client from uploading the folder */
-#define OURS "cache|jobs|marks|kept|scratch"
+#define MARKER_FILE "troupe-node" /* this file also stops a client from uploading the folder */
+#define SUBFOLDERS "cache|jobs|marks|kept|scratch"
 
 enum { MOST_TEMPORARY_FOLDERS = 4096 };
 
@@ -72,17 +72,17 @@ void work_folder_mark_finished(const struct work_folder *work, const ActorId *wo
     free(path);
 }
 
-/* On a disk too full for a new folder, it stays where it is until the agent starts again. */
-char *work_folder_keep(const struct work_folder *work, uint32_t job, FileList *verdicts)
+/* If the disk is too full for a new folder, the files stay where they are until the agent restarts. */
+char *work_folder_keep(const struct work_folder *work, uint32_t job, FileList *pending)
 {
     char *folder = work_folder_job(work, job), *mark = numbered(work->marks, job);
     char *kept = string_format("%s/%u-XXXXXX", work->kept, job);
-    bool has_room = mkdtemp(kept) != NULL;
+    bool has_folder = mkdtemp(kept) != NULL;
     char *files = path_join(kept, WORK_KEPT_FILES), *kept_mark = path_join(kept, WORK_KEPT_MARK);
-    char *list = path_join(kept, WORK_KEPT_VERDICTS);
-    if (has_room && verdicts)
-        list_file_append(list, verdicts, &(struct error){0}); /* without them, no file is trusted */
-    bool is_moved = has_room && rename(folder, files) == 0;
+    char *list = path_join(kept, WORK_KEPT_PENDING);
+    if (has_folder && pending)
+        list_file_append(list, pending, &(struct error){0}); /* without the list, no file is trusted */
+    bool is_moved = has_folder && rename(folder, files) == 0;
     if (is_moved)
         rename(mark, kept_mark);
 
@@ -103,7 +103,7 @@ void work_folder_remove(const struct work_folder *work, uint32_t job)
     }
 }
 
-static void take_over(struct work_folder *work)
+static void recover_earlier_work(struct work_folder *work)
 {
     struct strings names = {0};
     folder_list(work->marks, "+([0-9])-+([0-9])", &names);
@@ -127,7 +127,7 @@ static void take_over(struct work_folder *work)
     receiver_sweep(work->cache);
 }
 
-/* A folder that holds other things too is not ours to close, but ours within it are. */
+/* The root is made private only if it holds nothing but our files. Our subfolders always are. */
 static enum status claim(const char *root, struct error *err)
 {
     enum status status = folder_create_private(root, err);
@@ -135,17 +135,17 @@ static enum status claim(const char *root, struct error *err)
         status = folder_lock(root, "node", &(int){0}, err);
     if (status != STATUS_OK)
         return status;
-    if (!folder_holds(root, SIGN) && folder_count(root, "@(" OURS ")") > 0)
+    if (!folder_holds(root, MARKER_FILE) && folder_count(root, "@(" SUBFOLDERS ")") > 0)
         return error_set(err, STATUS_INVALID,
                          "--work: %s has a jobs, cache, marks, kept or scratch folder that is not a node's",
                          root);
 
-    char *sign = path_join(root, SIGN);
-    if (folder_count(root, "!(" OURS "|" SIGN ")") == 0)
+    char *marker = path_join(root, MARKER_FILE);
+    if (folder_count(root, "!(" SUBFOLDERS "|" MARKER_FILE ")") == 0)
         chmod(root, S_IRWXU);
-    if (!path_exists(sign))
-        status = file_create(sign, "1\n", 2, false, err);
-    free(sign);
+    if (!path_exists(marker))
+        status = file_create(marker, "1\n", 2, false, err);
+    free(marker);
     return status;
 }
 
@@ -185,7 +185,7 @@ enum status work_folder_open(struct work_folder *work, const char *path, const s
         status = status == STATUS_OK ? folder_make_private(*folders[i], err) : status;
     }
     if (status == STATUS_OK)
-        take_over(work);
+        recover_earlier_work(work);
     return status;
 }
 

@@ -6,18 +6,19 @@
 #include "rpc/proto/message.h"
 #include "worker/node/checkout.h"
 #include "worker/node/pending_list.h"
-#include "worker/node/returning.h"
+#include "worker/node/writeback.h"
 
 #include <stdio.h>
 #include <stdlib.h>
 #include <sys/eventfd.h>
 
-/* Files that are written together should go together, so we wait for a quiet moment, but not for long. */
+/* Files that are written together should be sent together, so we wait for a quiet moment, but not for
+ * long. */
 enum { TICK_MS = 250, MOST_DELAY_MS = 2000, RECONNECT_MS = 500, RETRY_MS = 10000 };
 
 #define FAR_FUTURE (INT64_C(4000000000) * 1000000000)
 
-/* No file that changes from now on has an earlier date. */
+/* No file that changes from now on has an earlier time. */
 static int64_t before_now(void)
 {
     enum { MOST_TICK_US = 10000 };
@@ -35,11 +36,10 @@ static void note(struct working_dir *dir, const char *format, ...)
     text_printf(&dir->notes, "]\n");
     pthread_mutex_unlock(&dir->helper.lock);
     va_end(arguments);
-    eventfd_write(dir->settings->news, 1);
+    eventfd_write(dir->settings->event_fd, 1);
 }
 
-/* Each of the next three does some work of its phase, and returns for how long to rest before more, or DONE.
- */
+/* Each phase's function does some work, and returns how long to sleep before it is called again, or DONE. */
 enum { DONE = -1 };
 
 static int64_t fill(struct working_dir *dir)
@@ -69,75 +69,75 @@ static int64_t fill(struct working_dir *dir)
     return status == STATUS_BROKEN ? RECONNECT_MS : DONE;
 }
 
-static enum status return_files(struct working_dir *dir, bool is_final, int64_t began, struct error *err)
+static enum status write_back(struct working_dir *dir, bool is_final, int64_t began, struct error *err)
 {
-    struct returning returning = {&dir->helper.client, &dir->origin, &dir->index,
+    struct writeback writeback = {&dir->helper.client, &dir->origin, &dir->index,
                                   &dir->open_files,    dir->scratch, .is_final = is_final};
-    enum status status = returning_run(&returning, err);
-    dir->returned_at = clock_milliseconds();
+    enum status status = writeback_run(&writeback, err);
+    dir->written_back_at = clock_milliseconds();
     if (status == STATUS_OK && !dir->index.needs_scan && !dir->index.unreadable.message[0] &&
         (is_final || dir->index.is_watched))
-        work_folder_mark(dir->settings->work, dir->job, returning_horizon(&dir->index, began), err);
+        work_folder_mark(dir->settings->work, dir->job, writeback_horizon(&dir->index, began), err);
 
-    for (size_t i = 0; i < returning.cut_off.count; i++)
+    for (size_t i = 0; i < writeback.cut_off.count; i++)
         note(
             dir,
             "%s was cut off as it was being written, so its last whole copy stands; this one is in files-by-node/",
-            phrase_quoted(returning.cut_off.items[i]).string);
-    strings_free(&returning.cut_off);
-    return status == STATUS_OK && returning.failure.message[0]
-               ? error_set(err, STATUS_FAILED, "%s", returning.failure.message)
+            phrase_quoted(writeback.cut_off.items[i]).string);
+    strings_free(&writeback.cut_off);
+    return status == STATUS_OK && writeback.failure.message[0]
+               ? error_set(err, STATUS_FAILED, "%s", writeback.failure.message)
                : status;
 }
 
-static int64_t follow(struct working_dir *dir)
+static int64_t sync_changes(struct working_dir *dir)
 {
     int64_t began = before_now();
     bool is_busy = index_refresh(&dir->index);
     dir->was_written |= dir->index.pending.count > 0;
-    if ((is_busy && clock_milliseconds() - dir->returned_at < MOST_DELAY_MS) ||
-        !returning_is_due(&dir->index))
+    if ((is_busy && clock_milliseconds() - dir->written_back_at < MOST_DELAY_MS) ||
+        !writeback_is_due(&dir->index))
         return TICK_MS;
 
     struct error err;
-    enum status status = return_files(dir, false, began, &err);
+    enum status status = write_back(dir, false, began, &err);
     if (status == STATUS_OK || status == STATUS_BROKEN || status == STATUS_INTERRUPTED)
         return status == STATUS_OK ? TICK_MS : RECONNECT_MS;
     if (!dir->has_warned)
         note(dir, "not all files have been returned, and they will be tried again: %s", err.message);
     dir->has_warned = true;
-    return returning_is_due(&dir->index) ? RETRY_MS : TICK_MS;
+    return writeback_is_due(&dir->index) ? RETRY_MS : TICK_MS;
 }
 
-/* Its events say how each file came, and a scan misses nothing. */
+/* inotify's events tell which files were renamed into place, and a scan misses nothing. */
 static void list_everything(struct working_dir *dir)
 {
     index_refresh(&dir->index);
     index_scan(&dir->index);
 }
 
-/* Returns where its files are then, for the caller to free. */
-static char *keep(struct working_dir *dir)
+/* Moves the files to kept/, and returns their new path, which the caller frees. */
+static char *move_to_kept(struct working_dir *dir)
 {
-    FileList *verdicts = pending_list_create(&dir->origin, &dir->index, &dir->open_files);
-    char *kept = work_folder_keep(dir->settings->work, dir->job, verdicts);
-    message_free(verdicts);
+    FileList *pending = pending_list_create(&dir->origin, &dir->index, &dir->open_files);
+    char *kept = work_folder_keep(dir->settings->work, dir->job, pending);
+    message_free(pending);
     return kept;
 }
 
-static int64_t finish(struct working_dir *dir)
+static int64_t sync_final(struct working_dir *dir)
 {
     struct error err;
     int64_t began = before_now();
     list_everything(dir);
     dir->was_written |= dir->index.pending.count > 0;
-    enum status status = return_files(dir, true, began, &err);
+    enum status status = write_back(dir, true, began, &err);
     if (status == STATUS_BROKEN || status == STATUS_INTERRUPTED)
         return RECONNECT_MS;
 
     dir->is_filled = false;
     if (status != STATUS_OK || dir->index.unreadable.message[0]) {
-        char *kept = keep(dir);
+        char *kept = move_to_kept(dir);
         error_format(&dir->failure, "node %s could not return all the job's files, and keeps them in %s: %s",
                      dir->settings->node, kept,
                      status != STATUS_OK ? err.message : dir->index.unreadable.message);
@@ -154,9 +154,9 @@ static int64_t work_on(struct working_dir *dir, enum dir_phase phase)
     if (phase == DIR_OPENING)
         return fill(dir);
     if (phase == DIR_OPEN)
-        return follow(dir);
+        return sync_changes(dir);
     if (phase == DIR_CLOSING && dir->is_filled)
-        return finish(dir);
+        return sync_final(dir);
     if (phase == DIR_CLOSING)
         dir->failure.message[0] = '\0';
     if (phase == DIR_REMOVING && !dir->is_kept)
@@ -178,15 +178,15 @@ static void run(void *context)
     pthread_mutex_lock(&helper->lock);
     for (enum dir_phase phase; (phase = dir->phase) != DIR_REMOVED && !helper->is_quitting;) {
         pthread_mutex_unlock(&helper->lock);
-        int64_t rest = work_on(dir, phase);
+        int64_t sleep_ms = work_on(dir, phase);
         pthread_mutex_lock(&helper->lock);
         if (dir->phase != phase)
             continue;
-        if (rest != DONE || phase == DIR_CLOSED) {
-            helper_sleep(helper, rest);
+        if (sleep_ms != DONE || phase == DIR_CLOSED) {
+            helper_sleep(helper, sleep_ms);
         } else {
             dir->phase = phase_after(dir, phase);
-            eventfd_write(dir->settings->news, 1);
+            eventfd_write(dir->settings->event_fd, 1);
         }
     }
     pthread_mutex_unlock(&helper->lock);
@@ -213,7 +213,7 @@ enum status working_dir_create(const struct dir_settings *settings, uint32_t job
     return status;
 }
 
-static void enter(struct working_dir *dir, enum dir_phase phase)
+static void set_phase(struct working_dir *dir, enum dir_phase phase)
 {
     pthread_mutex_lock(&dir->helper.lock);
     dir->phase = phase;
@@ -225,17 +225,17 @@ void working_dir_open(struct working_dir *dir, uint32_t attempt, uint32_t rank)
 {
     dir->origin.attempt = dir->attempt = attempt;
     dir->origin.rank = rank;
-    enter(dir, DIR_OPENING);
+    set_phase(dir, DIR_OPENING);
 }
 
 void working_dir_close(struct working_dir *dir)
 {
-    enter(dir, DIR_CLOSING);
+    set_phase(dir, DIR_CLOSING);
 }
 
 void working_dir_remove(struct working_dir *dir)
 {
-    enter(dir, DIR_REMOVING);
+    set_phase(dir, DIR_REMOVING);
 }
 
 void working_dir_take_notes(struct working_dir *dir, struct text *out)
@@ -252,7 +252,7 @@ void working_dir_destroy(struct working_dir *dir)
     if (dir->is_filled)
         list_everything(dir);
     if (dir->is_filled && dir->index.pending.count + dir->index.unreadable.message[0] > 0) {
-        char *kept = keep(dir);
+        char *kept = move_to_kept(dir);
         fprintf(stderr, "job %u: its files are kept in %s, until this node can return them\n", dir->job,
                 kept);
         free(kept);

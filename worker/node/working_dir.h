@@ -1,6 +1,6 @@
-/* A job's folder on this node, which its workers here share and run in. A thread of its own fills it, returns
- * what they write as they go, and returns the rest when they are gone. Then the scheduler has everything, and
- * the folder only saves copying it all again at a restart.
+/* A job's folder on this node, which its workers here share and run in. A thread of its own fills it, writes
+ * back their files while they run, and writes back the rest when they are gone. Then the scheduler has
+ * everything, and the folder only saves copying it all again at a restart.
  *
  *     CLOSED --open--> OPENING --> OPEN --close--> CLOSING --> CLOSED --remove--> REMOVING --> REMOVED
  *
@@ -17,11 +17,11 @@ struct dir_settings {
     const struct work_folder *work;
     const struct contact *contact;
     const char *node;
-    int news; /* an eventfd, which is raised when a phase ends or there is a note */
+    int event_fd; /* an eventfd, signalled when a phase ends or there is a note */
 };
 
 struct working_dir {
-    /* The agent's own. */
+    /* For the agent's thread. */
     struct working_dir *next;
     uint32_t job, attempt;
     size_t users;
@@ -30,19 +30,19 @@ struct working_dir {
     char *path, *scratch;
     struct open_files open_files;
     _Atomic enum dir_phase phase;
-    atomic_bool was_written; /* in, by its workers */
+    atomic_bool was_written; /* its workers have changed something in it */
     struct error failure;    /* of the latest opening or closing, to be read once it is CLOSED; or empty */
 
-    /* The thread's. */
+    /* For the directory's own thread. */
     const struct dir_settings *settings;
     struct helper_thread helper;
     struct text notes; /* for the job's log; under the helper's lock */
     FileOrigin origin;
     struct folder_index index;
     bool is_filled; /* so it may hold what the scheduler lacks */
-    bool is_kept;   /* what is at its path could not be returned, nor moved away */
+    bool is_kept;   /* its files could be neither written back nor moved away */
     bool has_warned;
-    int64_t returned_at;
+    int64_t written_back_at;
 };
 
 /* Borrows `settings`. On success the caller owns *out, which is CLOSED. */
@@ -53,8 +53,8 @@ void working_dir_open(struct working_dir *dir, uint32_t attempt, uint32_t rank);
 void working_dir_close(struct working_dir *dir);
 void working_dir_remove(struct working_dir *dir);
 
-/* Appends its lines for the job's log, and forgets them. */
+/* Appends the directory's messages for the job's log, and forgets them. */
 void working_dir_take_notes(struct working_dir *dir, struct text *out);
 
-/* In any phase. What has not been returned stays on the disk. */
+/* In any phase. Files that have not been written back stay on the disk. */
 void working_dir_destroy(struct working_dir *dir);
