@@ -37,9 +37,9 @@ if(TROUPE_HAS_CUDA)
 endif()
 
 troupe_library(collective
-  SOURCES collective/backend.c collective/collective.c collective/detour.c collective/p2p_batch.c
+  SOURCES collective/backend.c collective/bounce_buffer.c collective/collective.c collective/p2p_batch.c
           collective/common/signature.c collective/common/sum.c collective/gloo/gloo.c collective/gloo/handshake.c
-          collective/gloo/mesh.cc collective/shm/board.c collective/shm/segment.c collective/shm/shm.c
+          collective/gloo/mesh.cc collective/shm/control_block.c collective/shm/segment.c collective/shm/shm.c
   USES device ${GLOO_LIBRARY} PkgConfig::crypto)
 target_compile_options(collective PRIVATE -idirafter ${CMAKE_CURRENT_SOURCE_DIR}/collective/gloo/missing)
 

@@ -1,3 +1,4 @@
+/* Finds a back end by name. */
 #include "worker/collective/backend.h"
 
 #include "worker/device/gpu.h"

@@ -1,4 +1,4 @@
-/* What a back end provides, and what back ends share. `link` is its own state. */
+/* The interface that a back end implements. `state` is the back end's own, and `listen` creates it. */
 #pragma once
 
 #include "worker/collective/collective.h"
@@ -6,28 +6,27 @@
 struct backend {
     const char *name;
 
-    /* Its operations mostly wait, so queued ones get a thread and overlap with computing. Otherwise
-     * they run when they are waited for. */
+    /* Set if its operations mostly wait, so that queued ones get a thread and overlap with computing.
+     * Otherwise they run when they are waited for. */
     bool overlaps;
 
-    enum status (*listen)(const struct membership *membership, void **link, struct text *address,
+    enum status (*listen)(const struct membership *membership, void **state, struct text *address,
                           struct error *err);
-    enum status (*connect)(void *link, const struct address *addresses, struct error *err);
+    enum status (*connect)(void *state, const struct address *addresses, struct error *err);
 
     /* Blocks. Never called again after a failure, nor on two threads at once, nor for a group of one. */
-    enum status (*run)(void *link, const struct operation *operation, struct error *err);
+    enum status (*run)(void *state, const struct operation *operation, struct error *err);
 
-    /* Set if the back end works on the device, where `run` only queues, and checks no signature.
-     * Has later kernels wait for the
-     * operation that was that many from the first. */
-    void (*await)(void *link, uint64_t ticket);
+    /* Set if the back end works on the device, where `run` only queues, and checks no signature. Makes later
+     * kernels wait for the operation with that ticket. Tickets count from 1. */
+    void (*await)(void *state, uint64_t ticket);
 
     /* NULL if the device's own memory is as good. */
-    enum status (*allocate)(void *link, size_t bytes, bool common, void **out, struct error *err);
+    enum status (*allocate)(void *state, size_t bytes, bool common, void **out, struct error *err);
 
-    void (*abort)(void *link);  /* any thread */
-    void (*retire)(void *link); /* follows an abort, on the training thread; may be NULL */
-    void (*close)(void *link);
+    void (*abort)(void *state);  /* any thread */
+    void (*retire)(void *state); /* follows an abort, on the training thread; may be NULL */
+    void (*close)(void *state);
 };
 
 extern const struct backend shm_backend, gloo_backend;

@@ -1,14 +1,14 @@
-/* The queue in front of a back end. Operations leave it in order, run by whichever thread is free:
- * the one that waits, or for a back end that overlaps, a courier. A back end that works on the device has its
- * own queue there, and gets each operation at once. */
+/* The queue in front of a back end. Operations leave it in order, run by whichever thread is free: the one
+ * that waits or, for a back end that overlaps, a background thread. A back end that works on the device has
+ * its own queue there, and gets each operation at once. */
 #include "worker/collective/collective.h"
 
 #include "base/clock.h"
 #include "base/fault.h"
 #include "base/memory.h"
 #include "worker/collective/backend.h"
+#include "worker/collective/bounce_buffer.h"
 #include "worker/collective/common/signature.h"
-#include "worker/collective/detour.h"
 
 #include <pthread.h>
 #include <stdatomic.h>
@@ -17,16 +17,16 @@
 
 struct collective {
     const struct backend *backend;
-    void *link;
+    void *state;
     struct pool pool;
     int rank, world_size;
-    pthread_t courier;
-    bool has_courier, is_retired;
+    pthread_t background_thread;
+    bool has_background_thread, is_retired;
     bool is_staged; /* the back end works on the host, and the device is a GPU */
-    struct detour detour;
+    struct bounce_buffer bounce;
     atomic_bool is_awaited;
 
-    pthread_mutex_t lock; /* over the rest */
+    pthread_mutex_t lock; /* guards the fields below */
     pthread_cond_t queued, finished;
     struct operation *queue; /* a ring: ticket t lies at (t - 1) % capacity */
     size_t capacity;
@@ -39,10 +39,10 @@ struct collective {
 static enum status run_staged(struct collective *group, const struct operation *operation, struct error *err)
 {
     struct operation copy;
-    enum status status = detour_enter(&group->detour, operation, &copy, err);
+    enum status status = bounce_buffer_copy_in(&group->bounce, operation, &copy, err);
     if (status == STATUS_OK)
-        status = group->backend->run(group->link, &copy, err);
-    return status == STATUS_OK ? detour_leave(&group->detour, operation, err) : status;
+        status = group->backend->run(group->state, &copy, err);
+    return status == STATUS_OK ? bounce_buffer_copy_out(&group->bounce, operation, err) : status;
 }
 
 static enum status run(struct collective *group, const struct operation *operation, struct error *err)
@@ -51,10 +51,10 @@ static enum status run(struct collective *group, const struct operation *operati
         return STATUS_OK;
     if (group->is_staged && !operation->is_on_host)
         return run_staged(group, operation, err);
-    return group->backend->run(group->link, operation, err);
+    return group->backend->run(group->state, operation, err);
 }
 
-/* With the lock held, which it lets go of meanwhile. */
+/* With the lock held, which it releases while the operation runs. */
 static void run_next(struct collective *group)
 {
     struct operation operation = group->queue[group->done % group->capacity];
@@ -79,7 +79,7 @@ static bool can_run(const struct collective *group)
     return group->status == STATUS_OK && !group->is_running && group->done < group->issued;
 }
 
-static void *run_courier(void *context)
+static void *run_in_background(void *context)
 {
     struct collective *group = context;
     pthread_mutex_lock(&group->lock);
@@ -145,7 +145,7 @@ int64_t collective_nanoseconds(void)
     return nanoseconds_waited;
 }
 
-/* With `operation`, waits for that in place of `ticket`, without waking the courier for it. */
+/* With `operation`, waits for that in place of `ticket`, without waking the background thread for it. */
 static enum status finish(struct collective *group, const struct operation *operation, uint64_t ticket,
                           struct error *err)
 {
@@ -160,7 +160,7 @@ static enum status finish(struct collective *group, const struct operation *oper
     pthread_mutex_unlock(&group->lock);
 
     if (status == STATUS_OK && group->backend->await && group->world_size > 1)
-        group->backend->await(group->link, ticket);
+        group->backend->await(group->state, ticket);
     return status;
 }
 
@@ -173,13 +173,14 @@ static enum status run_from_host(struct collective *group, const struct operatio
                                  struct error *err)
 {
     struct operation copy;
-    enum status status = detour_enter(&group->detour, operation, &copy, err);
+    enum status status = bounce_buffer_copy_in(&group->bounce, operation, &copy, err);
     if (status == STATUS_OK)
         status = finish(group, &copy, 0, err);
-    return status == STATUS_OK ? detour_leave(&group->detour, operation, err) : status;
+    return status == STATUS_OK ? bounce_buffer_copy_out(&group->bounce, operation, err) : status;
 }
 
-static enum status call_roll(struct collective *group, const struct operation *operation, struct error *err)
+static enum status compare_signatures(struct collective *group, const struct operation *operation,
+                                      struct error *err)
 {
     struct signature *all = memory_new((size_t)group->world_size, sizeof *all);
     signature_make(&all[group->rank], operation);
@@ -191,23 +192,25 @@ static enum status call_roll(struct collective *group, const struct operation *o
     return status;
 }
 
-static bool is_unchecked(const struct collective *group)
+static bool skips_signatures(const struct collective *group)
 {
     return group->backend->await && group->world_size > 1;
 }
 
 enum status collective_run(struct collective *group, const struct operation *operation, struct error *err)
 {
-    if (!operation->is_on_host || !is_unchecked(group))
+    if (!operation->is_on_host || !skips_signatures(group))
         return finish(group, operation, 0, err);
 
-    enum status status = operation->kind == OPERATION_EXCHANGE ? STATUS_OK : call_roll(group, operation, err);
+    enum status status =
+        operation->kind == OPERATION_EXCHANGE ? STATUS_OK : compare_signatures(group, operation, err);
     return status == STATUS_OK ? run_from_host(group, operation, err) : status;
 }
 
 enum status collective_fence(struct collective *group, const char *purpose, struct error *err)
 {
-    return is_unchecked(group) ? call_roll(group, &(struct operation){.purpose = purpose}, err) : STATUS_OK;
+    return skips_signatures(group) ? compare_signatures(group, &(struct operation){.purpose = purpose}, err)
+                                   : STATUS_OK;
 }
 
 void collective_abort(struct collective *group)
@@ -217,7 +220,7 @@ void collective_abort(struct collective *group)
         group->status = error_set(&group->failure, STATUS_BROKEN, "the group was aborted");
     pthread_mutex_unlock(&group->lock);
     FAULT_POINT("abort");
-    group->backend->abort(group->link);
+    group->backend->abort(group->state);
 }
 
 bool collective_is_awaited(const struct collective *group)
@@ -235,31 +238,31 @@ void collective_retire(struct collective *group)
     collective_abort(group);
     finish(group, NULL, group->issued, &ignored);
     if (group->backend->retire)
-        group->backend->retire(group->link);
+        group->backend->retire(group->state);
 }
 
 bool collective_is_ordered(const struct collective *group)
 {
-    return !is_unchecked(group);
+    return !skips_signatures(group);
 }
 
 enum status collective_listen(const struct backend *backend, const struct membership *membership,
                               struct collective **out, struct text *address, struct error *err)
 {
-    void *link = NULL;
-    enum status status = backend->listen(membership, &link, address, err);
+    void *state = NULL;
+    enum status status = backend->listen(membership, &state, address, err);
     if (status != STATUS_OK)
         return error_wrap(err, status, "backend %s", backend->name);
 
     struct collective *group = memory_new(1, sizeof *group);
     *group = (struct collective){
         .backend = backend,
-        .link = link,
+        .state = state,
         .pool = {.device = membership->device},
         .rank = membership->rank,
         .world_size = membership->world_size,
         .is_staged = !backend->await && !membership->device->ops->is_host,
-        .detour = {*membership, .is_on_device = backend->await != NULL},
+        .bounce = {*membership, .is_on_device = backend->await != NULL},
     };
     group->capacity = 16;
     group->queue = memory_new(group->capacity, sizeof *group->queue);
@@ -267,10 +270,11 @@ enum status collective_listen(const struct backend *backend, const struct member
     pthread_cond_init(&group->queued, NULL);
     pthread_cond_init(&group->finished, NULL);
 
-    /* Without a courier nothing overlaps, but everything works. It could not use a GPU, which is one
-     * thread's. */
+    /* If the thread does not start, nothing overlaps, but everything works. A staged group has none, because
+     * only the training thread may use the GPU. */
     if (backend->overlaps && !group->is_staged && membership->world_size > 1)
-        group->has_courier = pthread_create(&group->courier, NULL, run_courier, group) == 0;
+        group->has_background_thread =
+            pthread_create(&group->background_thread, NULL, run_in_background, group) == 0;
     *out = group;
     return STATUS_OK;
 }
@@ -278,7 +282,7 @@ enum status collective_listen(const struct backend *backend, const struct member
 enum status collective_connect(struct collective *group, const struct address *addresses, struct error *err)
 {
     group->is_awaited = true;
-    enum status status = group->backend->connect(group->link, addresses, err);
+    enum status status = group->backend->connect(group->state, addresses, err);
     group->is_awaited = false;
     return status == STATUS_OK ? status : error_wrap(err, status, "backend %s", group->backend->name);
 }
@@ -288,19 +292,19 @@ void collective_destroy(struct collective *group)
     if (!group)
         return;
 
-    if (group->has_courier) {
+    if (group->has_background_thread) {
         pthread_mutex_lock(&group->lock);
         bool is_running = group->is_running;
         group->is_closing = true;
         pthread_cond_signal(&group->queued);
         pthread_mutex_unlock(&group->lock);
         if (is_running)
-            group->backend->abort(group->link);
-        pthread_join(group->courier, NULL);
+            group->backend->abort(group->state);
+        pthread_join(group->background_thread, NULL);
     }
 
-    group->backend->close(group->link);
-    detour_free(&group->detour);
+    group->backend->close(group->state);
+    bounce_buffer_free(&group->bounce);
     pool_release(&group->pool);
     pthread_cond_destroy(&group->finished);
     pthread_cond_destroy(&group->queued);
@@ -315,7 +319,7 @@ static enum status allocate(struct collective *group, size_t bytes, bool common,
         return pool_allocate(&group->pool, bytes, out, err);
 
     void *memory = NULL;
-    enum status status = group->backend->allocate(group->link, bytes, common, &memory, err);
+    enum status status = group->backend->allocate(group->state, bytes, common, &memory, err);
     memcpy(out, &memory, sizeof memory);
     return status;
 }

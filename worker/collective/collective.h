@@ -1,11 +1,11 @@
-/* The collective seam: one worker's end of a group.
+/* The interface to collectives: one worker's end of a process group.
  *
- * All ranks issue the same operations in the same order, in place, on device memory, and all get the
- * same bits. But for NCCL's, sums are taken in rank order. Any call may return STATUS_BROKEN, after which
- * all do; with NCCL, so may the device's download. Ranks that disagree about an operation are named, but see
- * collective_fence.
+ * All ranks issue the same operations in the same order, in place, on device memory, and all get the same
+ * bits. Sums are taken in rank order, except on NCCL. Any call may return STATUS_BROKEN, after which every
+ * call does; with NCCL, so may the device's download. If ranks disagree about an operation, the error names
+ * them; for NCCL, see collective_fence.
  *
- * Training thread only, but for collective_abort. */
+ * Training thread only, except where a function says otherwise. */
 #pragma once
 
 #include "base/error.h"
@@ -18,9 +18,9 @@
 enum operation_kind {
     OPERATION_REDUCE_SCATTER, /* `buffer` has a part for each rank, and each gets the sum of its own */
     OPERATION_ALL_GATHER,     /* each rank's part reaches the others */
-    OPERATION_ALL_REDUCE,     /* of nothing, it may do nothing: a barrier needs an item */
+    OPERATION_ALL_REDUCE,     /* may be skipped if the count is 0, so a barrier needs an item */
     OPERATION_BROADCAST,      /* from `root` */
-    OPERATION_EXCHANGE,       /* point to point: only the ranks named take part */
+    OPERATION_EXCHANGE,       /* a send and a receive: only the ranks named take part */
 };
 
 /* Bytes cannot be summed. */
@@ -43,16 +43,16 @@ struct operation {
     int root;
     struct p2p_op send, receive;
     uint32_t half_type; /* of ITEM_HALFs that are summed: TROUPE_BFLOAT16 or TROUPE_FLOAT16 */
-    bool is_on_host;    /* its buffers are not the device's. Only collective_run takes such an operation. */
+    bool is_on_host;    /* Its buffers are in host memory. Only collective_run takes such an operation. */
 
     /* Ranks must agree on these too. */
     const char *purpose; /* as "the vote"; may be NULL */
-    uint64_t occasion;   /* tells apart those of one purpose */
+    uint64_t occasion;   /* tells apart operations with the same purpose */
 };
 
 struct membership {
     int rank, world_size;
-    int node_threads;      /* all of the job's on this node */
+    int node_threads;      /* the job's threads on this node, over all its workers */
     const char *host;      /* where peers reach this node */
     struct device *device; /* outlives the group */
 };
@@ -67,10 +67,10 @@ struct address {
 struct collective;
 struct backend;
 
-/* Those that need no GPU, NULL last. */
+/* The back ends that need no GPU, NULL last. */
 extern const struct backend *const backends[];
 
-/* A refusal says what is available. */
+/* An error says what is available. */
 enum status backend_find(const char *name, const struct backend **out, struct error *err);
 const char *backend_name(const struct backend *backend);
 
@@ -99,13 +99,13 @@ void collective_retire(struct collective *group);
 /* Whether its sums are taken in rank order. */
 bool collective_is_ordered(const struct collective *group);
 
-/* Zeroed device memory that operations move at least cost. It lasts as long as the group. `out` is the
+/* Zeroed device memory that is cheapest for operations to move. It lasts as long as the group. `out` is the
  * address of any kind of pointer. */
 enum status collective_allocate(struct collective *group, size_t bytes, void *out, struct error *err);
 
-/* The same, for contents that all ranks hold alike. All call it together, and may get one copy between
- * them: a rank writes only its own parts, between a collective that ends everyone's reading and
- * the all-gather of those parts. */
+/* As collective_allocate, for contents that are replicated on all ranks. All ranks call it together, and may
+ * share one copy. So a rank writes only its own parts, and only between a collective that ends everyone's
+ * reading and the all-gather of those parts. */
 enum status collective_allocate_common(struct collective *group, size_t bytes, void *out, struct error *err);
 bool backend_shares_common(const struct backend *backend);
 
@@ -114,10 +114,10 @@ bool backend_shares_common(const struct backend *backend);
 uint64_t collective_start(struct collective *group, const struct operation *operation);
 enum status collective_wait(struct collective *group, uint64_t ticket, struct error *err);
 
-/* Finishes what is queued, then this. */
+/* Finishes the queued operations, and then runs this one. */
 enum status collective_run(struct collective *group, const struct operation *operation, struct error *err);
 
-/* Follows code that may have run operations on some ranks only. NCCL cannot tell when ranks disagree, so
- * there each operation on the host begins with a roll call, and this is one too. Elsewhere it does nothing.
- */
+/* Call it after code that may have run operations on some ranks only. NCCL cannot detect ranks that disagree,
+ * so on NCCL each operation on host memory first compares the ranks' signatures, and so does this. On other
+ * back ends it does nothing. */
 enum status collective_fence(struct collective *group, const char *purpose, struct error *err);

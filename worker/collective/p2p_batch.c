@@ -4,46 +4,47 @@
 
 #include <stdlib.h>
 
-void p2p_batch_send(struct p2p_batch *p2p_batch, size_t to, void *buffer, size_t bytes)
+void p2p_batch_send(struct p2p_batch *batch, size_t to, void *buffer, size_t bytes)
 {
-    *APPEND(p2p_batch->sends, p2p_batch->send_count) = (struct p2p_op){(int)to, buffer, bytes};
+    *APPEND(batch->sends, batch->send_count) = (struct p2p_op){(int)to, buffer, bytes};
 }
 
-void p2p_batch_receive(struct p2p_batch *p2p_batch, size_t from, void *buffer, size_t bytes)
+void p2p_batch_receive(struct p2p_batch *batch, size_t from, void *buffer, size_t bytes)
 {
-    *APPEND(p2p_batch->receives, p2p_batch->receive_count) = (struct p2p_op){(int)from, buffer, bytes};
+    *APPEND(batch->receives, batch->receive_count) = (struct p2p_op){(int)from, buffer, bytes};
 }
 
-static struct p2p_op next_with(const struct p2p_op *p2p_ops, size_t count, size_t peer, size_t *at)
+static struct p2p_op next_for_peer(const struct p2p_op *ops, size_t count, size_t peer, size_t *at)
 {
     while (*at < count)
-        if (p2p_ops[(*at)++].peer == (int)peer)
-            return p2p_ops[*at - 1];
+        if (ops[(*at)++].peer == (int)peer)
+            return ops[*at - 1];
     return (struct p2p_op){.peer = NOBODY};
 }
 
-/* All go through the distances in step, so a rank's nth send at a distance meets its peer's nth receive. */
-enum status p2p_batch_run(struct p2p_batch *p2p_batch, struct collective *group, struct error *err)
+/* All ranks take the distances in the same order, so a rank's nth send at a distance meets its peer's nth
+ * receive. */
+enum status p2p_batch_run(struct p2p_batch *batch, struct collective *group, struct error *err)
 {
-    size_t world = p2p_batch->world_size;
+    size_t world = batch->world_size;
     uint64_t ticket = 0;
     for (size_t distance = 1; distance < world; distance++) {
         for (size_t sent = 0, received = 0;;) {
-            struct operation swap = {
+            struct operation exchange = {
                 OPERATION_EXCHANGE,
-                .send = next_with(p2p_batch->sends, p2p_batch->send_count,
-                                  (p2p_batch->rank + distance) % world, &sent),
-                .receive = next_with(p2p_batch->receives, p2p_batch->receive_count,
-                                     (p2p_batch->rank + world - distance) % world, &received),
+                .send =
+                    next_for_peer(batch->sends, batch->send_count, (batch->rank + distance) % world, &sent),
+                .receive = next_for_peer(batch->receives, batch->receive_count,
+                                         (batch->rank + world - distance) % world, &received),
             };
-            if (swap.send.peer == NOBODY && swap.receive.peer == NOBODY)
+            if (exchange.send.peer == NOBODY && exchange.receive.peer == NOBODY)
                 break;
-            ticket = collective_start(group, &swap);
+            ticket = collective_start(group, &exchange);
         }
     }
 
-    free(p2p_batch->sends);
-    free(p2p_batch->receives);
-    *p2p_batch = (struct p2p_batch){.rank = p2p_batch->rank, .world_size = world};
+    free(batch->sends);
+    free(batch->receives);
+    *batch = (struct p2p_batch){.rank = batch->rank, .world_size = world};
     return ticket ? collective_wait(group, ticket, err) : STATUS_OK;
 }

@@ -4,16 +4,16 @@
 
 #include "worker/collective/collective.h"
 
-/* Zeroed but for the first two, it is empty. */
+/* Zeroed but for `rank` and `world_size`, it is empty. */
 struct p2p_batch {
     size_t rank, world_size;
     struct p2p_op *sends, *receives;
     size_t send_count, receive_count;
 };
 
-/* Of device memory, to or from another rank. */
-void p2p_batch_send(struct p2p_batch *p2p_batch, size_t to, void *buffer, size_t bytes);
-void p2p_batch_receive(struct p2p_batch *p2p_batch, size_t from, void *buffer, size_t bytes);
+/* Each adds a transfer of device memory, to or from another rank. */
+void p2p_batch_send(struct p2p_batch *batch, size_t to, void *buffer, size_t bytes);
+void p2p_batch_receive(struct p2p_batch *batch, size_t from, void *buffer, size_t bytes);
 
-/* Leaves it empty. */
-enum status p2p_batch_run(struct p2p_batch *p2p_batch, struct collective *group, struct error *err);
+/* Runs the transfers, and leaves the batch empty. */
+enum status p2p_batch_run(struct p2p_batch *batch, struct collective *group, struct error *err);

@@ -30,7 +30,7 @@ static void describe(const struct signature *signature, int rank, struct text *o
     text_printf(out, "%s", *signature->purpose ? ")" : "");
 }
 
-/* Either rank may report first, so both say the same. */
+/* Either rank may report first, so both word the error the same. */
 enum status signature_check(const struct signature *ours, int rank, const struct signature *theirs, int peer,
                             struct error *err)
 {

@@ -1,9 +1,9 @@
-/* The Gloo back end. Each part goes straight to the rank that needs it, which moves as few bytes as a
- * ring does, in one hop, and lets sums be taken in rank order.
+/* The Gloo back end. Each part goes straight to the rank that needs it, which moves as few bytes as a ring
+ * does, in one hop, and lets sums be taken in rank order.
  *
- * Ranks must agree on sizes before Gloo sees them. To spare a round trip, an operation's signature
- * travels beside its data, and the data's tag is a hash of the signature: between ranks that disagree
- * no data is ever matched, and the signatures say why. */
+ * Ranks must agree on sizes before Gloo sees them. To save a round trip, an operation's signature travels
+ * beside its data, and the data's tag is a hash of the signature: between ranks that disagree no data is ever
+ * matched, and the signatures say why. */
 #include "base/memory.h"
 #include "base/numbers.h"
 #include "base/random.h"
@@ -57,15 +57,15 @@ static void begin(struct gloo *gloo, const struct operation *operation)
     gloo->unchecked = mesh_pending(gloo->mesh);
 }
 
-/* Waits for all but the newest `spared` transfers, and first for the signatures. */
-static enum status settle(struct gloo *gloo, size_t spared, struct error *err)
+/* Waits for all but the newest `keep_pending` transfers, and first for the signatures. */
+static enum status wait_for_transfers(struct gloo *gloo, size_t keep_pending, struct error *err)
 {
     enum status status = mesh_wait(gloo->mesh, gloo->unchecked, err);
     for (int peer = 0; status == STATUS_OK && gloo->unchecked > 0 && peer < gloo->world_size; peer++)
         status =
             signature_check(&gloo->signatures[gloo->rank], gloo->rank, &gloo->signatures[peer], peer, err);
     gloo->unchecked = 0;
-    return status == STATUS_OK ? mesh_wait(gloo->mesh, mesh_pending(gloo->mesh) - spared, err) : status;
+    return status == STATUS_OK ? mesh_wait(gloo->mesh, mesh_pending(gloo->mesh) - keep_pending, err) : status;
 }
 
 static char *item_at(const struct gloo *gloo, size_t index)
@@ -100,7 +100,7 @@ static void sum_pieces(struct gloo *gloo, size_t round, struct range ours)
               (size_t)gloo->world_size, ours.count);
 }
 
-/* What of one rank's part travels in one round. `items` is the length of the whole buffer. */
+/* The piece of one rank's part that travels in one round. `items` is the length of the whole buffer. */
 static struct range piece_of(const struct gloo *gloo, size_t items, int rank, size_t round)
 {
     size_t length = gloo->piece_bytes / gloo->operation->type;
@@ -126,12 +126,12 @@ static enum status reduce_scatter(struct gloo *gloo, size_t items, struct error 
     start_round(gloo, items, 0);
     for (size_t round = 0; piece_of(gloo, items, 0, round).count > 0;
          round++) { /* rank 0's part is the longest */
-        enum status status = settle(gloo, start_round(gloo, items, round + 1), err);
+        enum status status = wait_for_transfers(gloo, start_round(gloo, items, round + 1), err);
         if (status != STATUS_OK)
             return status;
         sum_pieces(gloo, round, piece_of(gloo, items, gloo->rank, round));
     }
-    return settle(gloo, 0, err);
+    return wait_for_transfers(gloo, 0, err);
 }
 
 static enum status all_gather(struct gloo *gloo, size_t items, struct error *err)
@@ -143,7 +143,7 @@ static enum status all_gather(struct gloo *gloo, size_t items, struct error *err
         receive_items(gloo, peer, item_at(gloo, theirs.first), theirs.count);
         send_items(gloo, peer, range_split(items, (size_t)gloo->rank, world));
     }
-    return settle(gloo, 0, err);
+    return wait_for_transfers(gloo, 0, err);
 }
 
 /* Everyone sends everything to everyone: one hop in place of two. */
@@ -155,7 +155,7 @@ static enum status all_reduce_small(struct gloo *gloo, struct error *err)
         send_items(gloo, peer, all);
     }
 
-    enum status status = settle(gloo, 0, err);
+    enum status status = wait_for_transfers(gloo, 0, err);
     if (status == STATUS_OK && all.count > 0)
         sum_pieces(gloo, 0, all);
     return status;
@@ -177,7 +177,7 @@ static enum status broadcast(struct gloo *gloo, struct error *err)
     receive_items(gloo, operation->root, operation->buffer, operation->count);
     for (int peer = 0; gloo->rank == operation->root && peer < gloo->world_size; peer++)
         send_items(gloo, peer, (struct range){0, operation->count});
-    return settle(gloo, 0, err);
+    return wait_for_transfers(gloo, 0, err);
 }
 
 static enum status exchange(struct gloo *gloo, const struct operation *operation, struct error *err)
@@ -199,10 +199,10 @@ static enum status exchange(struct gloo *gloo, const struct operation *operation
     enum status status = mesh_wait(gloo->mesh, sizes, err);
     if (status == STATUS_OK && receive->peer != NOBODY)
         status = p2p_op_check(receive, gloo->rank, *size_offered, err);
-    return status == STATUS_OK ? settle(gloo, 0, err) : status;
+    return status == STATUS_OK ? wait_for_transfers(gloo, 0, err) : status;
 }
 
-static enum status run_together(struct gloo *gloo, const struct operation *operation, struct error *err)
+static enum status run_collective(struct gloo *gloo, const struct operation *operation, struct error *err)
 {
     begin(gloo, operation);
     if (operation->kind == OPERATION_REDUCE_SCATTER)
@@ -212,13 +212,13 @@ static enum status run_together(struct gloo *gloo, const struct operation *opera
     return operation->kind == OPERATION_ALL_REDUCE ? all_reduce(gloo, err) : broadcast(gloo, err);
 }
 
-static enum status gloo_run(void *link, const struct operation *operation, struct error *err)
+static enum status gloo_run(void *state, const struct operation *operation, struct error *err)
 {
-    struct gloo *gloo = link;
+    struct gloo *gloo = state;
     enum status status = operation->kind == OPERATION_EXCHANGE ? exchange(gloo, operation, err)
-                                                               : run_together(gloo, operation, err);
+                                                               : run_collective(gloo, operation, err);
     if (status != STATUS_OK)
-        mesh_forget(gloo->mesh);
+        mesh_cancel_all(gloo->mesh);
     return status;
 }
 
@@ -227,9 +227,9 @@ static size_t scratch_bytes(const struct gloo *gloo)
     return 2 * (size_t)gloo->world_size * gloo->piece_bytes;
 }
 
-static void gloo_close(void *link)
+static void gloo_close(void *state)
 {
-    struct gloo *gloo = link;
+    struct gloo *gloo = state;
     mesh_destroy(gloo->mesh);
     pages_unmap(gloo->scratch, scratch_bytes(gloo));
     free(gloo->signatures);
@@ -237,7 +237,7 @@ static void gloo_close(void *link)
     free(gloo);
 }
 
-static enum status gloo_listen(const struct membership *membership, void **link, struct text *address,
+static enum status gloo_listen(const struct membership *membership, void **state, struct text *address,
                                struct error *err)
 {
     size_t world = (size_t)membership->world_size;
@@ -262,19 +262,19 @@ static enum status gloo_listen(const struct membership *membership, void **link,
         return status;
     }
 
-    *link = gloo;
+    *state = gloo;
     return STATUS_OK;
 }
 
-static enum status gloo_connect(void *link, const struct address *addresses, struct error *err)
+static enum status gloo_connect(void *state, const struct address *addresses, struct error *err)
 {
-    struct gloo *gloo = link;
+    struct gloo *gloo = state;
     return mesh_connect(gloo->mesh, addresses, err);
 }
 
-static void gloo_abort(void *link)
+static void gloo_abort(void *state)
 {
-    struct gloo *gloo = link;
+    struct gloo *gloo = state;
     mesh_abort(gloo->mesh);
 }
 

@@ -15,32 +15,32 @@
 #include <sys/random.h>
 #include <unistd.h>
 
-enum { PATIENCE_MS = 30000, SECRET_BYTES = 32, MOST_STRANGERS = 256 };
+enum { CONNECT_TIMEOUT_MS = 30000, SECRET_BYTES = 32, MAX_UNAUTHENTICATED = 256 };
 
 struct endpoint {
     struct sockaddr_storage socket;
     uint8_t secret[SECRET_BYTES];
 };
 
-struct greeting {
+struct hello {
     int32_t rank;
     uint8_t proof[SECRET_BYTES];
 };
 
-/* One that has yet to greet us. */
+/* A connection that is not authenticated yet. */
 struct connection {
     int fd;
     int peer; /* that we dialled; NOBODY if it was accepted */
     bool is_dialling;
-    struct greeting heard;
-    size_t heard_bytes;
+    struct hello received;
+    size_t received_bytes;
 };
 
 struct handshake {
     int rank, world_size;
     int listener, aborted;
 
-    /* While it connects. */
+    /* Only during handshake_connect. */
     const struct address *addresses;
     int *sockets, missing;
     struct connection *pending; /* oldest first */
@@ -82,30 +82,30 @@ static struct endpoint endpoint_of(const struct handshake *handshake, int rank)
     return endpoint;
 }
 
-/* It is good for that one pair and direction, and gives no secret away. */
-static struct greeting greeting_between(const struct handshake *handshake, int from, int to)
+/* The proof is valid for that one pair and direction, and reveals no secret. */
+static struct hello hello_between(const struct handshake *handshake, int from, int to)
 {
-    struct greeting greeting = {.rank = from};
+    struct hello hello = {.rank = from};
     struct endpoint sender = endpoint_of(handshake, from), receiver = endpoint_of(handshake, to);
-    HMAC(EVP_sha256(), receiver.secret, SECRET_BYTES, sender.secret, SECRET_BYTES, greeting.proof, NULL);
-    return greeting;
+    HMAC(EVP_sha256(), receiver.secret, SECRET_BYTES, sender.secret, SECRET_BYTES, hello.proof, NULL);
+    return hello;
 }
 
-static bool greet(const struct handshake *handshake, int fd, int peer)
+static bool send_hello(const struct handshake *handshake, int fd, int peer)
 {
-    struct greeting greeting = greeting_between(handshake, handshake->rank, peer);
-    return send(fd, &greeting, sizeof greeting, MSG_NOSIGNAL) == sizeof greeting;
+    struct hello hello = hello_between(handshake, handshake->rank, peer);
+    return send(fd, &hello, sizeof hello, MSG_NOSIGNAL) == sizeof hello;
 }
 
-static bool is_genuine(const struct handshake *handshake, const struct connection *connection)
+static bool is_authentic(const struct handshake *handshake, const struct connection *connection)
 {
-    int peer = connection->heard.rank;
+    int peer = connection->received.rank;
     bool is_awaited = connection->peer != NOBODY ? peer == connection->peer
                                                  : peer > handshake->rank && peer < handshake->world_size;
     if (!is_awaited || handshake->sockets[peer] >= 0)
         return false;
-    struct greeting expected = greeting_between(handshake, peer, handshake->rank);
-    return CRYPTO_memcmp(expected.proof, connection->heard.proof, SECRET_BYTES) == 0;
+    struct hello expected = hello_between(handshake, peer, handshake->rank);
+    return CRYPTO_memcmp(expected.proof, connection->received.proof, SECRET_BYTES) == 0;
 }
 
 static enum status unreachable(const struct handshake *handshake, int peer, int cause, struct error *err)
@@ -130,36 +130,37 @@ static enum status dial(struct handshake *handshake, int peer, struct error *err
     return has_begun ? STATUS_OK : unreachable(handshake, peer, errno, err);
 }
 
-/* Takes the connection a step further. Returns an errno if it is of no use. */
+/* Takes the connection a step further. Returns an errno if the connection is unusable. */
 static int advance(struct handshake *handshake, struct connection *connection)
 {
     if (connection->is_dialling) { /* a failure to connect comes out here */
         connection->is_dialling = false;
-        return greet(handshake, connection->fd, connection->peer) ? 0 : errno;
+        return send_hello(handshake, connection->fd, connection->peer) ? 0 : errno;
     }
 
-    ssize_t length = read(connection->fd, (char *)&connection->heard + connection->heard_bytes,
-                          sizeof connection->heard - connection->heard_bytes);
+    ssize_t length = read(connection->fd, (char *)&connection->received + connection->received_bytes,
+                          sizeof connection->received - connection->received_bytes);
     if (length <= 0)
         return length == 0 ? ECONNRESET : errno == EAGAIN ? 0 : errno;
-    connection->heard_bytes += (size_t)length;
-    if (connection->heard_bytes < sizeof connection->heard)
+    connection->received_bytes += (size_t)length;
+    if (connection->received_bytes < sizeof connection->received)
         return 0;
 
-    if (!is_genuine(handshake, connection))
+    if (!is_authentic(handshake, connection))
         return EPROTO;
-    if (connection->peer == NOBODY && !greet(handshake, connection->fd, connection->heard.rank))
+    if (connection->peer == NOBODY && !send_hello(handshake, connection->fd, connection->received.rank))
         return errno;
-    handshake->sockets[connection->heard.rank] = connection->fd;
+    handshake->sockets[connection->received.rank] = connection->fd;
     handshake->missing--;
     connection->fd = -1;
     return 0;
 }
 
-/* A peer greets as soon as it has connected, so when room is short the oldest of the silent must go. */
+/* A real peer sends its hello as soon as it has connected, so when there are too many silent connections the
+ * oldest are closed. */
 static void prune(struct handshake *handshake)
 {
-    size_t kept = 0, most = (size_t)handshake->world_size + MOST_STRANGERS;
+    size_t kept = 0, most = (size_t)handshake->world_size + MAX_UNAUTHENTICATED;
     for (size_t i = 0; i < handshake->pending_count; i++) {
         struct connection *connection = &handshake->pending[i];
         if (connection->fd >= 0 && connection->peer == NOBODY && kept + handshake->pending_count - i > most)
@@ -170,7 +171,7 @@ static void prune(struct handshake *handshake)
     handshake->pending_count = kept;
 }
 
-static enum status take_turn(struct handshake *handshake, int timeout_ms, struct error *err)
+static enum status poll_once(struct handshake *handshake, int timeout_ms, struct error *err)
 {
     size_t count = handshake->pending_count;
     struct pollfd *polled = memory_new(count + 2, sizeof *polled);
@@ -223,10 +224,10 @@ enum status handshake_connect(struct handshake *handshake, const struct address 
     enum status status = STATUS_OK;
     for (int peer = 0; status == STATUS_OK && peer < handshake->rank; peer++)
         status = dial(handshake, peer, err);
-    for (int64_t deadline = clock_milliseconds() + PATIENCE_MS;
+    for (int64_t deadline = clock_milliseconds() + CONNECT_TIMEOUT_MS;
          status == STATUS_OK && handshake->missing > 0;) {
         int64_t left = deadline - clock_milliseconds();
-        status = left > 0 ? take_turn(handshake, (int)left, err)
+        status = left > 0 ? poll_once(handshake, (int)left, err)
                           : unreachable(handshake, first_missing(handshake), ETIMEDOUT, err);
     }
 

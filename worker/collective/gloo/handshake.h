@@ -13,11 +13,12 @@ struct handshake;
 enum status handshake_listen(const struct membership *membership, struct handshake **out,
                              struct text *address, struct error *err);
 
-/* Once. On success the caller owns `sockets[peer]` for every other rank, and nothing listens any more. */
+/* Call it once. On success the caller owns `sockets[peer]` for every other rank, and nothing listens any
+ * more. */
 enum status handshake_connect(struct handshake *handshake, const struct address *addresses, int *sockets,
                               struct error *err);
 
-/* Any thread. It lasts. */
+/* Any thread. Later calls fail too. */
 void handshake_abort(struct handshake *handshake);
 
 /* Accepts NULL. */

@@ -25,7 +25,7 @@ namespace transport = gloo::transport;
 namespace
 {
 
-/* A slow peer is not a dead one. The scheduler knows the difference, and has us abort. */
+/* A slow peer is not a dead one. The scheduler knows the difference, and tells us to abort. */
 constexpr std::chrono::hours transfer_timeout(24 * 365);
 
 struct transfer {
@@ -59,7 +59,7 @@ private:
 /* Reaches the protected members of a pair that Gloo has made. */
 struct pair_internals : transport::tcp::Pair {
     /* Puts a copy of the socket in the place of the pair's listener, which has been open on loopback for some
-     * microseconds. False if a stranger was quicker. */
+     * microseconds. False if another process connected to it first. */
     static bool adopt(transport::Pair &generic, int socket)
     {
         auto &pair = static_cast<transport::tcp::Pair &>(generic);
@@ -76,7 +76,7 @@ struct pair_internals : transport::tcp::Pair {
 
 struct mesh {
     int rank = 0, world_size = 0;
-    std::unique_ptr<handshake, decltype(&handshake_destroy)> greeter{nullptr, handshake_destroy};
+    std::unique_ptr<handshake, decltype(&handshake_destroy)> connector{nullptr, handshake_destroy};
     std::shared_ptr<transport::Device> device;
     std::string failure; /* of a transfer that could not start */
 
@@ -87,7 +87,7 @@ struct mesh {
 };
 
 /* After any error Gloo's context is unusable, and must be destroyed on the thread that uses it. */
-static status give_up(mesh *mesh, const std::string &why, struct error *err)
+static status fail_all(mesh *mesh, const std::string &why, struct error *err)
 {
     std::lock_guard<std::mutex> guard(mesh->lock);
     mesh->transfers.clear();
@@ -102,15 +102,15 @@ static std::string lost(int peer, const std::exception &problem)
 
 status mesh_listen(const membership *membership, mesh **out, struct text *address, struct error *err)
 {
-    handshake *greeter = nullptr;
-    if (status failure = handshake_listen(membership, &greeter, address, err))
+    handshake *connector = nullptr;
+    if (status failure = handshake_listen(membership, &connector, address, err))
         return failure;
 
     try {
         auto created = std::make_unique<mesh>();
         created->rank = membership->rank;
         created->world_size = membership->world_size;
-        created->greeter.reset(greeter);
+        created->connector.reset(connector);
         {
             batch_scheduling batch;
             created->device = transport::tcp::CreateDevice(transport::tcp::attr("127.0.0.1"));
@@ -127,8 +127,8 @@ status mesh_listen(const membership *membership, mesh **out, struct text *addres
 status mesh_connect(mesh *mesh, const address *addresses, struct error *err)
 {
     std::vector<int> sockets(mesh->world_size);
-    if (handshake_connect(mesh->greeter.get(), addresses, sockets.data(), err) != STATUS_OK)
-        return give_up(mesh, std::string(err->message), err);
+    if (handshake_connect(mesh->connector.get(), addresses, sockets.data(), err) != STATUS_OK)
+        return fail_all(mesh, std::string(err->message), err);
 
     std::string failure;
     for (int peer = 0; peer < mesh->world_size; peer++) {
@@ -142,7 +142,7 @@ status mesh_connect(mesh *mesh, const address *addresses, struct error *err)
         }
         close(sockets[peer]);
     }
-    return failure.empty() ? STATUS_OK : give_up(mesh, failure, err);
+    return failure.empty() ? STATUS_OK : fail_all(mesh, failure, err);
 }
 
 void mesh_destroy(mesh *mesh)
@@ -158,7 +158,7 @@ void mesh_abort(mesh *mesh)
         pending.buffer->abortWaitSend();
         pending.buffer->abortWaitRecv();
     }
-    handshake_abort(mesh->greeter.get());
+    handshake_abort(mesh->connector.get());
 }
 
 static void start(mesh *mesh, int peer, bool is_send, uint64_t tag, void *buffer, size_t bytes)
@@ -198,16 +198,16 @@ size_t mesh_pending(const mesh *mesh)
 status mesh_wait(mesh *mesh, size_t count, struct error *err)
 {
     if (!mesh->failure.empty())
-        return give_up(mesh, mesh->failure, err);
+        return fail_all(mesh, mesh->failure, err);
 
     for (; count > 0; count--) {
         const transfer &oldest = mesh->transfers.front();
         try {
             if (!(oldest.is_send ? oldest.buffer->waitSend(transfer_timeout)
                                  : oldest.buffer->waitRecv(transfer_timeout)))
-                return give_up(mesh, "", err);
+                return fail_all(mesh, "", err);
         } catch (const std::exception &problem) {
-            return give_up(mesh, lost(oldest.peer, problem), err);
+            return fail_all(mesh, lost(oldest.peer, problem), err);
         }
 
         std::lock_guard<std::mutex> guard(mesh->lock);
@@ -216,7 +216,7 @@ status mesh_wait(mesh *mesh, size_t count, struct error *err)
     return STATUS_OK;
 }
 
-void mesh_forget(mesh *mesh)
+void mesh_cancel_all(mesh *mesh)
 {
     std::lock_guard<std::mutex> guard(mesh->lock);
     mesh->transfers.clear();

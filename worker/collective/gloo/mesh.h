@@ -18,7 +18,7 @@ enum status mesh_connect(struct mesh *mesh, const struct address *addresses, str
 /* Accepts NULL. */
 void mesh_destroy(struct mesh *mesh);
 
-/* Any thread. It lasts. */
+/* Any thread. Later calls fail too. */
 void mesh_abort(struct mesh *mesh);
 
 /* Each starts a transfer, and leaves its failure to mesh_wait. Those with one peer and tag match in
@@ -28,12 +28,12 @@ void mesh_receive(struct mesh *mesh, int peer, uint64_t tag, void *buffer, size_
 
 size_t mesh_pending(const struct mesh *mesh);
 
-/* Waits for the oldest `count` transfers. A failure gives up all of them and closes the connections,
- * which passes it on to the peers. */
+/* Waits for the oldest `count` transfers. A failure cancels all of them and closes the connections, which
+ * passes it on to the peers. */
 enum status mesh_wait(struct mesh *mesh, size_t count, struct error *err);
 
-/* Gives up all transfers: their buffers are not touched again. */
-void mesh_forget(struct mesh *mesh);
+/* Cancels all transfers: their buffers are not touched again. */
+void mesh_cancel_all(struct mesh *mesh);
 
 #ifdef __cplusplus
 }

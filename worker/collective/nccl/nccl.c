@@ -14,7 +14,7 @@
 #include <stdlib.h>
 #include <string.h>
 
-/* Reused in turn. Waiting for one that has been reused waits for a later operation, which is safe. */
+/* The events are a ring. Waiting for one that has been reused waits for a later operation, which is safe. */
 enum { DONE_EVENTS = 64 };
 
 struct nccl {
@@ -27,7 +27,7 @@ struct nccl {
     atomic_bool is_aborted;
 };
 
-static void abandon(struct nccl *nccl)
+static void abort_communicator(struct nccl *nccl)
 {
     if (nccl->communicator)
         ncclCommAbort(nccl->communicator); /* which also ends its kernels */
@@ -35,20 +35,20 @@ static void abandon(struct nccl *nccl)
     atomic_store(&nccl->is_aborted, true);
 }
 
-static enum status judge(struct nccl *nccl, ncclResult_t result, struct error *err)
+static enum status check_result(struct nccl *nccl, ncclResult_t result, struct error *err)
 {
     enum status status = STATUS_OK;
     if (atomic_load(&nccl->is_aborted)) {
         status = error_set(err, STATUS_BROKEN, "the job was stopped");
     } else if (result != ncclSuccess && result != ncclInProgress) {
-        /* A lost peer shows as either of these. Should there be no other cause, this one is reported. */
+        /* A lost peer shows as either of these. This error is reported only if no other cause turns up. */
         bool may_be_a_peer = result == ncclRemoteError || result == ncclSystemError;
         status = error_set(err, may_be_a_peer ? STATUS_BROKEN : STATUS_FAILED, "NCCL: %s: %s",
                            ncclGetErrorString(result), ncclGetLastError(NULL));
     }
 
     if (status != STATUS_OK)
-        abandon(nccl);
+        abort_communicator(nccl);
     return status;
 }
 
@@ -60,19 +60,19 @@ static ncclResult_t state_of(const struct nccl *nccl)
     return result == ncclSuccess ? state : result;
 }
 
-static enum status watch(void *context, struct error *err)
+static enum status check_async_error(void *context, struct error *err)
 {
-    return judge(context, state_of(context), err);
+    return check_result(context, state_of(context), err);
 }
 
-/* Sees a call through. An operation is on the stream only then. */
+/* Polls a non-blocking call to its end. An operation is on the stream only then. */
 static enum status finish(struct nccl *nccl, ncclResult_t result, struct error *err)
 {
     while (result == ncclInProgress && !atomic_load(&nccl->is_aborted)) {
         sched_yield();
         result = state_of(nccl);
     }
-    return judge(nccl, result, err);
+    return check_result(nccl, result, err);
 }
 
 static ncclResult_t exchange(struct nccl *nccl, const struct p2p_op *send, const struct p2p_op *receive)
@@ -114,9 +114,9 @@ static ncclResult_t issue(struct nccl *nccl, const struct operation *operation)
     return ncclBroadcast(whole, whole, count, type, operation->root, nccl->communicator, nccl->stream);
 }
 
-static enum status nccl_run(void *link, const struct operation *operation, struct error *err)
+static enum status nccl_run(void *state, const struct operation *operation, struct error *err)
 {
-    struct nccl *nccl = link;
+    struct nccl *nccl = state;
     struct cuda *cuda = nccl->cuda;
     cuda_check(cuda, cudaEventRecord(nccl->ready, cuda->compute), "start a collective");
     cuda_check(cuda, cudaStreamWaitEvent(nccl->stream, nccl->ready, 0), "start a collective");
@@ -132,23 +132,23 @@ static enum status nccl_run(void *link, const struct operation *operation, struc
     return cuda_status(cuda, err);
 }
 
-static void nccl_await(void *link, uint64_t ticket)
+static void nccl_await(void *state, uint64_t ticket)
 {
-    struct nccl *nccl = link;
+    struct nccl *nccl = state;
     cuda_check(nccl->cuda, cudaStreamWaitEvent(nccl->cuda->compute, nccl->done[ticket % DONE_EVENTS], 0),
                "wait for a collective");
 }
 
-static void nccl_abort(void *link)
+static void nccl_abort(void *state)
 {
-    atomic_store(&((struct nccl *)link)->is_aborted, true);
+    atomic_store(&((struct nccl *)state)->is_aborted, true);
 }
 
-/* What the device was told of a lost peer was no fault of its own. */
-static void nccl_retire(void *link)
+/* Clears the device's error if a lost peer caused it, since the device itself is fine. */
+static void nccl_retire(void *state)
 {
-    struct nccl *nccl = link;
-    abandon(nccl);
+    struct nccl *nccl = state;
+    abort_communicator(nccl);
     if (nccl->cuda->watch_context != nccl)
         return;
 
@@ -161,9 +161,9 @@ static void nccl_retire(void *link)
 }
 
 /* Aborts even after success: all our work has been waited for, and ncclCommDestroy can wait on peers. */
-static void nccl_close(void *link)
+static void nccl_close(void *state)
 {
-    struct nccl *nccl = link;
+    struct nccl *nccl = state;
     nccl_retire(nccl);
     for (size_t i = 0; i < DONE_EVENTS && nccl->done[i]; i++)
         cudaEventDestroy(nccl->done[i]);
@@ -189,7 +189,7 @@ static enum status create_stream(struct nccl *nccl, struct error *err)
 }
 
 /* Rank 0's address is the unique id. */
-static enum status nccl_listen(const struct membership *membership, void **link, struct text *address,
+static enum status nccl_listen(const struct membership *membership, void **state, struct text *address,
                                struct error *err)
 {
     if (membership->device->ops != &cuda_device)
@@ -202,21 +202,21 @@ static enum status nccl_listen(const struct membership *membership, void **link,
 
     enum status status = create_stream(nccl, err);
     if (status == STATUS_OK && nccl->rank == 0 && nccl->world_size > 1)
-        status = judge(nccl, ncclGetUniqueId(text_extend(address, sizeof(ncclUniqueId))), err);
+        status = check_result(nccl, ncclGetUniqueId(text_extend(address, sizeof(ncclUniqueId))), err);
     if (status != STATUS_OK) {
         nccl_close(nccl);
         return status;
     }
 
-    *link = nccl;
+    *state = nccl;
     return STATUS_OK;
 }
 
-static enum status nccl_connect(void *link, const struct address *addresses, struct error *err)
+static enum status nccl_connect(void *state, const struct address *addresses, struct error *err)
 {
-    struct nccl *nccl = link;
+    struct nccl *nccl = state;
     ncclUniqueId id;
-    nccl->cuda->watch = watch;
+    nccl->cuda->watch = check_async_error;
     nccl->cuda->watch_context = nccl;
     if (nccl->world_size == 1)
         return STATUS_OK;

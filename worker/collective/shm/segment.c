@@ -14,7 +14,7 @@ static enum status map(int fd, size_t size, struct segment *out, struct error *e
         return error_set_errno(err, STATUS_NO_MEMORY, "map %zu bytes of shared memory", size);
 
     madvise(bytes, size, MADV_HUGEPAGE);
-    madvise(bytes, size, MADV_DONTFORK); /* a plugin's child has no business here */
+    madvise(bytes, size, MADV_DONTFORK); /* a process that a plugin forks must not share it */
     *out = (struct segment){bytes, size, -1};
     return STATUS_OK;
 }
@@ -46,7 +46,7 @@ enum status segment_open(const struct segment_name *name, struct segment *out, s
     char path[48];
     snprintf(path, sizeof path, "/proc/%d/fd/%d", name->pid, name->fd);
     int fd = open(path, O_RDWR | O_CLOEXEC);
-    if (fd < 0) /* a dying process refuses access before it vanishes, so neither is a cause of its own */
+    if (fd < 0) /* a dying process denies access before it vanishes: either is a lost peer */
         return error_set_errno(
             err, errno == ENOENT || errno == EACCES || errno == ESRCH ? STATUS_BROKEN : STATUS_FAILED,
             "open a peer's memory at %s", path);

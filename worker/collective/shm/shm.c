@@ -1,74 +1,74 @@
-/* The shared-memory back end. A rank only ever writes its own buffer, and reads its peers' in place:
- * an operation is "all post where their buffers are; meet; read; meet". A buffer that peers cannot map
- * goes through a scratch segment first. */
+/* The shared-memory back end. A rank only ever writes its own buffer, and reads its peers' in place: in an
+ * operation all ranks publish where their buffers are, pass a barrier, read, and pass another barrier. A
+ * buffer that peers cannot map goes through a scratch segment first. */
 #include "base/memory.h"
 #include "base/numbers.h"
 #include "worker/collective/common/sum.h"
-#include "worker/collective/shm/board.h"
+#include "worker/collective/shm/control_block.h"
 
 #include <stdlib.h>
 #include <string.h>
 
 struct shm {
-    struct board board;
+    struct control_block control;
     const struct kernel_set *kernels;
-    unsigned turn; /* which notice is next */
-    struct place scratch;
+    unsigned parity; /* which of the two descriptors is in use */
+    struct shared_address scratch;
     size_t scratch_size;
     char **buffers;       /* every rank's, in the operation under way */
     const void **sources; /* of one sum */
 };
 
-static struct notice *notice_of(struct shm *shm, int rank)
+static struct op_descriptor *descriptor_of(struct shm *shm, int rank)
 {
-    return &shm->board.memory->seats[rank].notices[shm->turn];
+    return &shm->control.memory->slots[rank].descriptors[shm->parity];
 }
 
 /* Says where peers find the buffer, having copied it there if it is private. */
-static enum status expose(struct shm *shm, const void *buffer, size_t bytes, struct place *out,
+static enum status expose(struct shm *shm, const void *buffer, size_t bytes, struct shared_address *out,
                           struct error *err)
 {
-    if (board_locate(&shm->board, buffer, out))
+    if (control_block_locate(&shm->control, buffer, out))
         return STATUS_OK;
 
     enum status status = STATUS_OK;
     if (bytes >= shm->scratch_size) {
         shm->scratch_size = size_max(2 * bytes, 1 << 20); /* pages cost nothing until they are touched */
-        status = board_allocate(&shm->board, shm->scratch_size, &shm->scratch, err);
+        status = control_block_allocate(&shm->control, shm->scratch_size, &shm->scratch, err);
     }
 
     char *copy = NULL;
     if (status == STATUS_OK)
-        status = board_resolve(&shm->board, shm->scratch, &copy, err);
+        status = control_block_resolve(&shm->control, shm->scratch, &copy, err);
     if (status == STATUS_OK && bytes > 0)
         memcpy(copy, buffer, bytes);
     *out = shm->scratch;
     return status;
 }
 
-/* Posts our notice, waits for all the others, and checks that they are for the same operation. */
-static enum status meet(struct shm *shm, const struct operation *operation, struct error *err)
+/* Publishes our descriptor, waits for all the others, and checks that they are for the same operation. */
+static enum status publish_and_wait(struct shm *shm, const struct operation *operation, struct error *err)
 {
-    struct signature *ours = &notice_of(shm, shm->board.rank)->signature;
+    struct signature *ours = &descriptor_of(shm, shm->control.rank)->signature;
     signature_make(ours, operation);
-    enum status status = board_barrier(&shm->board, err);
-    for (int peer = 0; status == STATUS_OK && peer < shm->board.world_size; peer++)
-        status = signature_check(ours, shm->board.rank, &notice_of(shm, peer)->signature, peer, err);
+    enum status status = control_block_barrier(&shm->control, err);
+    for (int peer = 0; status == STATUS_OK && peer < shm->control.world_size; peer++)
+        status = signature_check(ours, shm->control.rank, &descriptor_of(shm, peer)->signature, peer, err);
     return status;
 }
 
 static enum status all_reduce_small(struct shm *shm, const struct operation *operation, struct error *err)
 {
     if (operation->count > 0)
-        memcpy(notice_of(shm, shm->board.rank)->payload, operation->buffer,
+        memcpy(descriptor_of(shm, shm->control.rank)->payload, operation->buffer,
                operation->count * operation->type);
-    enum status status = meet(shm, operation, err);
+    enum status status = publish_and_wait(shm, operation, err);
     if (status != STATUS_OK)
         return status;
 
-    for (int rank = 0; rank < shm->board.world_size; rank++)
-        shm->sources[rank] = notice_of(shm, rank)->payload;
-    items_sum(shm->kernels, operation, operation->buffer, shm->sources, (size_t)shm->board.world_size,
+    for (int rank = 0; rank < shm->control.world_size; rank++)
+        shm->sources[rank] = descriptor_of(shm, rank)->payload;
+    items_sum(shm->kernels, operation, operation->buffer, shm->sources, (size_t)shm->control.world_size,
               operation->count);
     return STATUS_OK;
 }
@@ -77,32 +77,32 @@ static enum status all_reduce_small(struct shm *shm, const struct operation *ope
 static void sum_own_part(struct shm *shm, const struct operation *operation, size_t items)
 {
     size_t type = operation->type;
-    size_t world = (size_t)shm->board.world_size;
-    struct range part = range_split(items, (size_t)shm->board.rank, world);
+    size_t world = (size_t)shm->control.world_size;
+    struct range part = range_split(items, (size_t)shm->control.rank, world);
     for (size_t rank = 0; rank < world; rank++)
         shm->sources[rank] = shm->buffers[rank] + part.first * type;
-    items_sum(shm->kernels, operation, shm->buffers[shm->board.rank] + part.first * type, shm->sources, world,
-              part.count);
+    items_sum(shm->kernels, operation, shm->buffers[shm->control.rank] + part.first * type, shm->sources,
+              world, part.count);
 }
 
 static void fetch(struct shm *shm, int peer, size_t offset, size_t bytes)
 {
-    char *ours = shm->buffers[shm->board.rank];
+    char *ours = shm->buffers[shm->control.rank];
     if (shm->buffers[peer] != ours)
         memcpy(ours + offset, shm->buffers[peer] + offset, bytes);
 }
 
 static void fetch_other_parts(struct shm *shm, enum item_type type, size_t items)
 {
-    for (int peer = 0; peer < shm->board.world_size; peer++) {
-        struct range part = range_split(items, (size_t)peer, (size_t)shm->board.world_size);
+    for (int peer = 0; peer < shm->control.world_size; peer++) {
+        struct range part = range_split(items, (size_t)peer, (size_t)shm->control.world_size);
         fetch(shm, peer, part.first * type, part.count * type);
     }
 }
 
 static bool all_one_buffer(const struct shm *shm)
 {
-    for (int rank = 1; rank < shm->board.world_size; rank++)
+    for (int rank = 1; rank < shm->control.world_size; rank++)
         if (shm->buffers[rank] != shm->buffers[0])
             return false;
     return true;
@@ -112,14 +112,14 @@ static enum status combine(struct shm *shm, const struct operation *operation, s
                            struct error *err)
 {
     enum operation_kind kind = operation->kind;
-    if (kind == OPERATION_ALL_GATHER && all_one_buffer(shm)) /* meeting was all that it took */
+    if (kind == OPERATION_ALL_GATHER && all_one_buffer(shm)) /* the barrier was enough */
         return STATUS_OK;
 
     enum status status = STATUS_OK;
     if (kind == OPERATION_REDUCE_SCATTER || kind == OPERATION_ALL_REDUCE)
         sum_own_part(shm, operation, items);
     if (kind == OPERATION_ALL_REDUCE)
-        status = board_barrier(&shm->board, err);
+        status = control_block_barrier(&shm->control, err);
     if (status != STATUS_OK)
         return status;
 
@@ -127,116 +127,118 @@ static enum status combine(struct shm *shm, const struct operation *operation, s
         fetch(shm, operation->root, 0, items * operation->type);
     else if (kind != OPERATION_REDUCE_SCATTER)
         fetch_other_parts(shm, operation->type, items);
-    return board_barrier(&shm->board, err);
+    return control_block_barrier(&shm->control, err);
 }
 
 static enum status run_in_place(struct shm *shm, const struct operation *operation, struct error *err)
 {
-    struct board *board = &shm->board;
+    struct control_block *control = &shm->control;
     bool has_parts = operation->kind == OPERATION_REDUCE_SCATTER || operation->kind == OPERATION_ALL_GATHER;
-    size_t items = operation->count * (has_parts ? (size_t)board->world_size : 1),
+    size_t items = operation->count * (has_parts ? (size_t)control->world_size : 1),
            bytes = items * operation->type;
 
-    enum status status = expose(shm, operation->buffer, bytes, &notice_of(shm, board->rank)->place, err);
+    enum status status =
+        expose(shm, operation->buffer, bytes, &descriptor_of(shm, control->rank)->address, err);
     if (status == STATUS_OK)
-        status = meet(shm, operation, err);
-    for (int rank = 0; status == STATUS_OK && rank < board->world_size; rank++)
-        status = board_resolve(board, notice_of(shm, rank)->place, &shm->buffers[rank], err);
+        status = publish_and_wait(shm, operation, err);
+    for (int rank = 0; status == STATUS_OK && rank < control->world_size; rank++)
+        status = control_block_resolve(control, descriptor_of(shm, rank)->address, &shm->buffers[rank], err);
     if (status == STATUS_OK)
         status = combine(shm, operation, items, err);
 
-    if (status == STATUS_OK && shm->buffers[board->rank] != operation->buffer && bytes > 0)
-        memcpy(operation->buffer, shm->buffers[board->rank], bytes);
+    if (status == STATUS_OK && shm->buffers[control->rank] != operation->buffer && bytes > 0)
+        memcpy(operation->buffer, shm->buffers[control->rank], bytes);
     return status;
 }
 
-static enum status receive(struct shm *shm, const struct p2p_op *p2p_op, struct error *err)
+static enum status receive(struct shm *shm, const struct p2p_op *op, struct error *err)
 {
-    struct board *board = &shm->board;
-    struct board_seat *sender = &board->memory->seats[p2p_op->peer];
+    struct control_block *control = &shm->control;
+    struct rank_slot *sender = &control->memory->slots[op->peer];
     char *bytes = NULL;
 
-    enum status status = board_await(board, &sender->send_to, board->rank + 1, err);
+    enum status status = control_block_await(control, &sender->send_to, control->rank + 1, err);
     if (status == STATUS_OK)
-        status = p2p_op_check(p2p_op, board->rank, sender->send_bytes, err);
+        status = p2p_op_check(op, control->rank, sender->send_bytes, err);
     if (status == STATUS_OK)
-        status = board_resolve(board, sender->send_place, &bytes, err);
+        status = control_block_resolve(control, sender->send_address, &bytes, err);
     if (status != STATUS_OK)
         return status;
 
-    if (p2p_op->bytes > 0)
-        memcpy(p2p_op->buffer, bytes, p2p_op->bytes);
+    if (op->bytes > 0)
+        memcpy(op->buffer, bytes, op->bytes);
     atomic_store(&sender->send_to, 0);
-    event_count_notify(&board->memory->event_count);
+    event_count_notify(&control->memory->event_count);
     return STATUS_OK;
 }
 
 static enum status exchange(struct shm *shm, const struct operation *operation, struct error *err)
 {
-    struct board *board = &shm->board;
-    struct board_seat *seat = &board->memory->seats[board->rank];
+    struct control_block *control = &shm->control;
+    struct rank_slot *slot = &control->memory->slots[control->rank];
     const struct p2p_op *send = &operation->send;
 
     if (send->peer != NOBODY) {
-        enum status status = expose(shm, send->buffer, send->bytes, &seat->send_place, err);
+        enum status status = expose(shm, send->buffer, send->bytes, &slot->send_address, err);
         if (status != STATUS_OK)
             return status;
-        seat->send_bytes = send->bytes;
-        atomic_store(&seat->send_to, send->peer + 1);
-        event_count_notify(&board->memory->event_count);
+        slot->send_bytes = send->bytes;
+        atomic_store(&slot->send_to, send->peer + 1);
+        event_count_notify(&control->memory->event_count);
     }
 
     enum status status =
         operation->receive.peer == NOBODY ? STATUS_OK : receive(shm, &operation->receive, err);
-    return status == STATUS_OK ? board_await(board, &seat->send_to, 0, err) : status;
+    return status == STATUS_OK ? control_block_await(control, &slot->send_to, 0, err) : status;
 }
 
-static enum status shm_run(void *link, const struct operation *operation, struct error *err)
+static enum status shm_run(void *state, const struct operation *operation, struct error *err)
 {
-    struct shm *shm = link;
+    struct shm *shm = state;
     if (operation->kind == OPERATION_EXCHANGE)
         return exchange(shm, operation, err);
 
-    shm->turn ^= 1;
-    if (operation->kind == OPERATION_ALL_REDUCE && operation->count * operation->type <= NOTICE_PAYLOAD_BYTES)
+    shm->parity ^= 1;
+    if (operation->kind == OPERATION_ALL_REDUCE && operation->count * operation->type <= INLINE_PAYLOAD_BYTES)
         return all_reduce_small(shm, operation, err);
     return run_in_place(shm, operation, err);
 }
 
-static enum status shm_allocate(void *link, size_t bytes, bool common, void **out, struct error *err)
+static enum status shm_allocate(void *state, size_t bytes, bool common, void **out, struct error *err)
 {
-    struct shm *shm = link;
-    struct place place = {0};
-    enum status status =
-        common && shm->board.rank != 0 ? STATUS_OK : board_allocate(&shm->board, bytes, &place, err);
+    struct shm *shm = state;
+    struct shared_address address = {0};
+    enum status status = common && shm->control.rank != 0
+                             ? STATUS_OK
+                             : control_block_allocate(&shm->control, bytes, &address, err);
     if (status == STATUS_OK && common)
         status = shm_run(
-            shm, &(struct operation){OPERATION_BROADCAST, ITEM_BYTE, &place, .count = sizeof place}, err);
+            shm, &(struct operation){OPERATION_BROADCAST, ITEM_BYTE, &address, .count = sizeof address}, err);
 
     char *memory = NULL;
     if (status == STATUS_OK)
-        status = board_resolve(&shm->board, place, &memory, err);
+        status = control_block_resolve(&shm->control, address, &memory, err);
     *out = memory;
     return status;
 }
 
-static void shm_close(void *link)
+static void shm_close(void *state)
 {
-    struct shm *shm = link;
-    board_close(&shm->board);
+    struct shm *shm = state;
+    control_block_close(&shm->control);
     free(shm->sources);
     free(shm->buffers);
     free(shm);
 }
 
-static enum status shm_listen(const struct membership *membership, void **link, struct text *address,
+static enum status shm_listen(const struct membership *membership, void **state, struct text *address,
                               struct error *err)
 {
     struct shm *shm = memory_new(1, sizeof *shm);
     shm->buffers = memory_new((size_t)membership->world_size, sizeof *shm->buffers);
     shm->sources = memory_new((size_t)membership->world_size, sizeof *shm->sources);
 
-    enum status status = board_listen(&shm->board, membership, address, err);
+    enum status status = control_block_listen(&shm->control, membership, address, err);
     if (status == STATUS_OK)
         status = kernel_set_choose(&shm->kernels, err);
     if (status != STATUS_OK) {
@@ -244,20 +246,20 @@ static enum status shm_listen(const struct membership *membership, void **link, 
         return status;
     }
 
-    *link = shm;
+    *state = shm;
     return STATUS_OK;
 }
 
-static enum status shm_connect(void *link, const struct address *addresses, struct error *err)
+static enum status shm_connect(void *state, const struct address *addresses, struct error *err)
 {
-    struct shm *shm = link;
-    return board_connect(&shm->board, addresses, err);
+    struct shm *shm = state;
+    return control_block_connect(&shm->control, addresses, err);
 }
 
-static void shm_abort(void *link)
+static void shm_abort(void *state)
 {
-    struct shm *shm = link;
-    board_abort(&shm->board);
+    struct shm *shm = state;
+    control_block_abort(&shm->control);
 }
 
 const struct backend shm_backend = {

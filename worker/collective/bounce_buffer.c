@@ -1,4 +1,4 @@
-#include "worker/collective/detour.h"
+#include "worker/collective/bounce_buffer.h"
 
 #include "base/memory.h"
 #include "base/numbers.h"
@@ -33,20 +33,20 @@ static struct footprint footprint_of(const struct operation *operation, const st
                               part ? buffer + written.first : NULL};
 }
 
-static enum status grow(struct detour *detour, size_t bytes, struct error *err)
+static enum status grow(struct bounce_buffer *bounce, size_t bytes, struct error *err)
 {
-    if (detour->memory && bytes <= detour->capacity)
+    if (bounce->memory && bytes <= bounce->capacity)
         return STATUS_OK;
 
-    struct device *device = detour->membership.device;
-    size_t capacity = size_max(2 * detour->capacity, size_max(bytes, DEVICE_CHUNK_BYTES));
+    struct device *device = bounce->membership.device;
+    size_t capacity = size_max(2 * bounce->capacity, size_max(bytes, DEVICE_CHUNK_BYTES));
     void *memory;
-    enum status status = detour->is_on_device ? device->ops->allocate(device, capacity, &memory, err)
+    enum status status = bounce->is_on_device ? device->ops->allocate(device, capacity, &memory, err)
                                               : pages_map(capacity, &memory, err);
     if (status == STATUS_OK) {
-        detour_free(detour);
-        detour->memory = memory;
-        detour->capacity = capacity;
+        bounce_buffer_free(bounce);
+        bounce->memory = memory;
+        bounce->capacity = capacity;
     }
     return status;
 }
@@ -60,35 +60,37 @@ static enum status move(struct device *device, bool to_device, void *to, const v
     return STATUS_OK;
 }
 
-enum status detour_enter(struct detour *detour, const struct operation *original, struct operation *out,
-                         struct error *err)
+enum status bounce_buffer_copy_in(struct bounce_buffer *bounce, const struct operation *original,
+                                  struct operation *out, struct error *err)
 {
-    struct footprint print = footprint_of(original, &detour->membership);
-    enum status status =
-        grow(detour, size_max(print.read.first + print.read.count, print.written.first + print.written.count),
-             err);
+    struct footprint footprint = footprint_of(original, &bounce->membership);
+    enum status status = grow(bounce,
+                              size_max(footprint.read.first + footprint.read.count,
+                                       footprint.written.first + footprint.written.count),
+                              err);
     if (status != STATUS_OK)
         return status;
 
     *out = *original;
-    out->buffer = out->send.buffer = detour->memory;
-    out->receive.buffer = detour->memory + print.written.first;
-    return move(detour->membership.device, detour->is_on_device, detour->memory + print.read.first,
-                print.read_at, print.read.count, err);
+    out->buffer = out->send.buffer = bounce->memory;
+    out->receive.buffer = bounce->memory + footprint.written.first;
+    return move(bounce->membership.device, bounce->is_on_device, bounce->memory + footprint.read.first,
+                footprint.read_at, footprint.read.count, err);
 }
 
-enum status detour_leave(struct detour *detour, const struct operation *original, struct error *err)
+enum status bounce_buffer_copy_out(struct bounce_buffer *bounce, const struct operation *original,
+                                   struct error *err)
 {
-    struct footprint print = footprint_of(original, &detour->membership);
-    return move(detour->membership.device, !detour->is_on_device, print.written_at,
-                detour->memory + print.written.first, print.written.count, err);
+    struct footprint footprint = footprint_of(original, &bounce->membership);
+    return move(bounce->membership.device, !bounce->is_on_device, footprint.written_at,
+                bounce->memory + footprint.written.first, footprint.written.count, err);
 }
 
-void detour_free(struct detour *detour)
+void bounce_buffer_free(struct bounce_buffer *bounce)
 {
-    struct device *device = detour->membership.device;
-    if (!detour->is_on_device)
-        pages_unmap(detour->memory, detour->capacity);
-    else if (detour->memory)
-        device->ops->release(device, detour->memory);
+    struct device *device = bounce->membership.device;
+    if (!bounce->is_on_device)
+        pages_unmap(bounce->memory, bounce->capacity);
+    else if (bounce->memory)
+        device->ops->release(device, bounce->memory);
 }
