@@ -6,7 +6,7 @@ find_library(GLOO_LIBRARY gloo REQUIRED)
 
 troupe_library(device
   SOURCES device/device.c device/gpu.c device/cpu/attention.c device/cpu/blas.c device/cpu/cpu.c
-          device/cpu/kernels.c device/cpu/layers.c device/cpu/loss.c device/cpu/sequence.c device/cpu/team.c
+          device/cpu/kernels.c device/cpu/layers.c device/cpu/loss.c device/cpu/sequence.c device/cpu/thread_pool.c
           device/cpu/workspace.c
   USES base ${BLIS_LIBRARY} ${CMAKE_DL_LIBS})
 target_include_directories(device SYSTEM PRIVATE ${BLIS_INCLUDE_DIR})

@@ -1,7 +1,7 @@
-/* The device seam: memory, and the kernels that models and optimizers call.
+/* The interface to a device: memory, and the kernels that models and optimizers call.
  *
- * Work is queued in order and may finish later; only `download` waits. Device memory is never touched
- * from host code. Shapes are checked before they get here. Training thread only. */
+ * Work is queued in order and may finish later; only `download` waits. Device memory is never touched from
+ * host code. Shapes are checked before they get here. Training thread only. */
 #pragma once
 
 #include "base/error.h"
@@ -13,7 +13,7 @@
 #include <stdbool.h>
 #include <stddef.h>
 
-/* `stage` always takes this much. */
+/* `stage` always accepts this many bytes. */
 enum { DEVICE_CHUNK_BYTES = 1 << 20 };
 
 enum { SQUARES_BLOCK = 1024, SQUARES_BINS = 32, SQUARES_BIN_SHIFT = 26 /* a float's bits to its bin */ };
@@ -21,14 +21,14 @@ enum { SQUARES_BLOCK = 1024, SQUARES_BINS = 32, SQUARES_BIN_SHIFT = 26 /* a floa
 struct device {
     const struct device_ops *ops;
     char name[104]; /* as "cpu" or "cuda:0" */
-    void *stream;   /* a cudaStream_t, on which a guest queues its own work; NULL on the host */
+    void *stream;   /* a cudaStream_t, on which PyTorch queues its own work; NULL on the host */
 };
 
 struct device_settings {
-    int threads;        /* this worker's */
-    int node_threads;   /* all of the job's on this node */
-    uint32_t precision; /* a 16-bit type, to which it may round the factors of every product; otherwise it
-                           must not */
+    int threads;      /* this worker's */
+    int node_threads; /* the job's threads on this node, over all its workers */
+    /* If this is a 16-bit type, the device may round the factors of every product to it. */
+    uint32_t precision;
 };
 
 /* What a loss kernel adds to, in device memory. */
@@ -43,7 +43,8 @@ struct loss {
     struct score *score;
 };
 
-/* The arguments of the kernels of those names in <troupe/model.h>. Going backward, `out` is its gradient. */
+/* The arguments of the kernels of those names in <troupe/model.h>. In backward, `out` holds the output's
+ * gradient. */
 struct embedding {
     troupe_matrix out, tokens, table, positions; /* backward, the last two are gradients as well */
 };
@@ -64,7 +65,7 @@ struct attention {
 #define GELU_LINEAR 1.5957691216F
 #define GELU_CUBIC (GELU_LINEAR * 0.044715F)
 
-/* Of a TROUPE_ type. */
+/* The bytes in one element of a type such as TROUPE_FLOAT32. */
 static inline size_t type_size(uint32_t type)
 {
     return type == TROUPE_BFLOAT16 || type == TROUPE_FLOAT16 ? 2 : 4;
@@ -77,7 +78,7 @@ static inline troupe_matrix vector_of(const void *data, size_t count, uint32_t t
 }
 
 struct device_ops {
-    bool is_host; /* its memory is the host's after all, and collectives may treat it so */
+    bool is_host; /* its memory is host memory, and collectives may treat it so */
 
     enum status (*open)(const struct device_settings *settings, struct device **out, struct error *err);
     void (*close)(struct device *device);
@@ -90,8 +91,8 @@ struct device_ops {
     /* Before the first `stage`: at least this much may be uploaded between two downloads without a wait. */
     enum status (*reserve)(struct device *device, size_t bytes, struct error *err);
 
-    /* Fill the host memory that `stage` returns, then `upload` sends it on its way. It is at most what
-     * was reserved. */
+    /* Fill the host memory that `stage` returns, then `upload` queues the copy. `bytes` is at most what was
+     * reserved. */
     void *(*stage)(struct device *device, void *destination, size_t bytes);
     void (*upload)(struct device *device);
 
@@ -121,7 +122,7 @@ struct device_ops {
     void (*update)(struct device *device, const struct update_rule *rule, const struct update_span *spans,
                    size_t count);
 
-    /* As in <troupe/model.h>. Where a parameter may stand, the matrix may be 16-bit. */
+    /* As in <troupe/model.h>. An argument that can be a parameter may be 16-bit. */
     void (*matmul)(struct device *device, troupe_matrix c, troupe_matrix a, troupe_matrix b);
     void (*add_bias)(struct device *device, troupe_matrix x, troupe_matrix bias, bool relu);
     void (*relu_backward)(struct device *device, troupe_matrix gradient, troupe_matrix output);
@@ -138,10 +139,11 @@ struct device_ops {
     void (*attention_backward)(struct device *device, const struct attention *attention);
 };
 
-/* "auto" is the CPU by now: a job that has GPUs says "cuda". A refusal says why, and what is available. */
+/* "auto" means the CPU here, since a job that has GPUs has been resolved to "cuda". An error says why the
+ * device is not available, and which are. */
 enum status device_find(const char *name, const struct device_ops **out, struct error *err);
 
-/* Any amount, in chunks. */
+/* Uploads any amount, in chunks. */
 void device_upload(struct device *device, void *destination, const void *host, size_t bytes);
 
 /* Device memory that is released all at once. Zeroed but for `device`, it is empty. */

@@ -52,8 +52,9 @@ bool gpus_might_exist(void)
     return setting("TROUPE_CUDA_MODULE") || dlopen("libcuda.so.1", RTLD_LAZY | RTLD_LOCAL);
 }
 
-/* CUDA has judged the entries: it sees those before the first bad one, in their order, whether they are
- * indices or UUIDs. Only of MIG instances may it show one process fewer than are listed. */
+/* CUDA has already checked the entries: it sees those before the first bad one, in their order, whether they
+ * are indices or UUIDs. The exception is MIG instances, of which it may show a process fewer than are
+ * listed. */
 static void name_entries(struct gpus *gpus, const char *visible)
 {
     for (size_t i = 0; i < MOST_GPUS; i++) {

@@ -21,12 +21,12 @@ struct gpus {
 
 /* What the module exports, as `troupe_gpu_module`. */
 struct gpu_module {
-    const char *release; /* it works only with its own */
+    const char *release; /* the module works only with this release of troupe */
     const struct device_ops *device;
     const struct backend *backend;
 
-    /* Sets the count, names and memory of those that CUDA can see. Without a usable driver it fails,
-     * and says what to do. */
+    /* Sets the count, names and memory of the GPUs that CUDA can see. Without a usable driver it fails, and
+     * says what to do. */
     enum status (*enumerate)(struct gpus *out, struct error *err);
 };
 
@@ -36,6 +36,6 @@ enum status gpu_module_load(const struct gpu_module **out, struct error *err);
 /* False if there is certainly no GPU, which is far quicker to learn than loading the module. */
 bool gpus_might_exist(void);
 
-/* Those that CUDA_VISIBLE_DEVICES leaves visible, in its order. Having none is a failure, with the
- * reason. For tests, TROUPE_GPU_SHARING=N lists each N times. */
+/* The GPUs that CUDA_VISIBLE_DEVICES leaves visible, in its order. Having none is a failure, with the reason.
+ * For tests, TROUPE_GPU_SHARING=N lists each N times. */
 enum status gpus_discover(struct gpus *out, struct error *err);

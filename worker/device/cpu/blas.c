@@ -2,9 +2,9 @@
 
 #include <blis.h>
 
-/* BLIS tells processors by their model numbers, and gives one newer than itself generic kernels that
- * are several times slower. What a processor can execute is the better guide. The Haswell and Zen
- * kernels also serve AVX-512 machines: only they have a path for the thin products of small batches. */
+/* BLIS identifies processors by their model numbers, and gives one newer than itself generic kernels that are
+ * several times slower. What a processor can execute is the better guide. The Haswell and Zen kernels also
+ * serve AVX-512 machines: only they have a path for the thin products of small batches. */
 static void choose_kernels(void)
 {
 #if defined(__x86_64__) && defined(BLIS_CONFIG_HASWELL) && defined(BLIS_CONFIG_ZEN2)

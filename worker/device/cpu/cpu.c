@@ -44,7 +44,7 @@ static void cpu_release(struct device *device, void *memory)
 static void cpu_close(struct device *device)
 {
     struct cpu *cpu = cpu_of(device);
-    team_destroy(cpu->team);
+    thread_pool_destroy(cpu->thread_pool);
     for (size_t i = 0; i < cpu->block_count; i++)
         pages_unmap(cpu->blocks[i].pages, cpu->blocks[i].bytes);
     for (size_t i = 0; i < WORKSPACE_COUNT; i++)
@@ -59,7 +59,7 @@ static enum status cpu_open(const struct device_settings *settings, struct devic
     struct cpu *cpu = memory_new(1, sizeof *cpu);
     cpu->device = (struct device){.ops = &cpu_device, .name = "cpu"};
     cpu->threads = (size_t)settings->threads;
-    cpu->has_company = settings->node_threads > 1;
+    cpu->shares_node = settings->node_threads > 1;
     cpu->partial_sums = memory_new(cpu->threads, sizeof *cpu->partial_sums);
     flush_denormals();
 
@@ -70,7 +70,8 @@ static enum status cpu_open(const struct device_settings *settings, struct devic
     if (status == STATUS_OK)
         status = kernel_set_choose(&cpu->kernels, err);
     if (status == STATUS_OK)
-        status = team_create(cpu->threads, event_count_spin_time(settings->node_threads), &cpu->team, err);
+        status = thread_pool_create(cpu->threads, event_count_spin_time(settings->node_threads),
+                                    &cpu->thread_pool, err);
     if (status != STATUS_OK) {
         cpu_close(&cpu->device);
         return status;
@@ -156,20 +157,21 @@ struct squares_task {
     size_t count;
 };
 
-static void run_squares(void *context, size_t member, size_t members)
+static void run_squares(void *context, size_t thread, size_t threads)
 {
     const struct squares_task *task = context;
-    struct range part = cut(task->count, member, members);
-    task->cpu->partial_sums[member] = task->cpu->kernels->sum_squares(task->values + part.first, part.count);
+    struct range part = split_cache_lines(task->count, thread, threads);
+    task->cpu->partial_sums[thread] = task->cpu->kernels->sum_squares(task->values + part.first, part.count);
 }
 
 static void cpu_add_squares(struct device *device, double *total, const float *values, size_t count)
 {
     struct cpu *cpu = cpu_of(device);
     memset(cpu->partial_sums, 0, cpu->threads * sizeof *cpu->partial_sums);
-    team_run(cpu->team, count, ELEMENT_GRAIN, run_squares, &(struct squares_task){cpu, values, count});
-    for (size_t member = 0; member < cpu->threads; member++)
-        *total += cpu->partial_sums[member];
+    thread_pool_run(cpu->thread_pool, count, ELEMENT_GRAIN, run_squares,
+                    &(struct squares_task){cpu, values, count});
+    for (size_t thread = 0; thread < cpu->threads; thread++)
+        *total += cpu->partial_sums[thread];
 }
 
 static void cpu_bin_squares(struct device *device, double bins[SQUARES_BINS], const float *values,
@@ -191,12 +193,12 @@ struct update_task {
     size_t count;
 };
 
-static void run_update(void *context, size_t member, size_t members)
+static void run_update(void *context, size_t thread, size_t threads)
 {
     const struct update_task *task = context;
     for (size_t i = 0; i < task->count; i++) {
         struct update_span span = task->spans[i];
-        struct range part = cut(span.count, member, members);
+        struct range part = split_cache_lines(span.count, thread, threads);
         span.count = part.count;
         span.parameters += part.first;
         span.gradient += part.first;
@@ -204,7 +206,7 @@ static void run_update(void *context, size_t member, size_t members)
             span.first_moment += part.first;
         if (span.second_moment)
             span.second_moment += part.first;
-        task->cpu->kernels->update(task->rule, &span, task->cpu->has_company);
+        task->cpu->kernels->update(task->rule, &span, task->cpu->shares_node);
     }
 }
 
@@ -216,7 +218,8 @@ static void cpu_update(struct device *device, const struct update_rule *rule, co
         elements += spans[i].count;
 
     struct cpu *cpu = cpu_of(device);
-    team_run(cpu->team, elements, ELEMENT_GRAIN, run_update, &(struct update_task){cpu, rule, spans, count});
+    thread_pool_run(cpu->thread_pool, elements, ELEMENT_GRAIN, run_update,
+                    &(struct update_task){cpu, rule, spans, count});
 }
 
 const struct device_ops cpu_device = {

@@ -1,13 +1,13 @@
-/* What the CPU device's files share. They cut each kernel's work among the worker's threads. The cuts depend
- * only on shapes and the thread count, so a job gives the same bits every time. */
+/* What the CPU device's files share. They split each kernel's work among the worker's threads. The split
+ * depends only on shapes and the thread count, so a job gives the same bits every time. */
 #pragma once
 
 #include "base/memory.h"
 #include "worker/device/cpu/kernels.h"
-#include "worker/device/cpu/team.h"
+#include "worker/device/cpu/thread_pool.h"
 #include "worker/device/device.h"
 
-/* The least that is worth a thread: elements, and multiply-adds. */
+/* The least work that is worth a thread: in elements, and in multiply-adds. */
 enum { ELEMENT_GRAIN = 1 << 15, PRODUCT_GRAIN = 1 << 18 };
 /* What a kernel may be using at once: its own floats, and two 16-bit arguments as floats. */
 enum workspace_use { WORKSPACE_KERNEL, WORKSPACE_FIRST, WORKSPACE_SECOND, WORKSPACE_COUNT };
@@ -20,9 +20,9 @@ struct block {
 struct cpu {
     struct device device;
     const struct kernel_set *kernels;
-    struct team *team;
+    struct thread_pool *thread_pool;
     size_t threads;
-    bool has_company;     /* the job has other threads or workers on this node */
+    bool shares_node;     /* the job has other threads or workers on this node */
     double *partial_sums; /* one for each thread */
     float *scratch;       /* THIN_SCRATCH_FLOATS for each thread */
     struct block *blocks;
@@ -39,10 +39,10 @@ static inline struct cpu *cpu_of(struct device *device)
     return CONTAINER_OF(device, struct cpu, device);
 }
 
-/* A member's part of `count` floats, in whole cache lines. */
-static inline struct range cut(size_t count, size_t member, size_t members)
+/* One thread's part of `count` floats, in whole cache lines. */
+static inline struct range split_cache_lines(size_t count, size_t thread, size_t threads)
 {
-    struct range lines = range_split(divide_up(count, CACHE_LINE), member, members);
+    struct range lines = range_split(divide_up(count, CACHE_LINE), thread, threads);
     size_t first = size_min(lines.first * CACHE_LINE, count);
     return (struct range){first, size_min(lines.count * CACHE_LINE, count - first)};
 }
@@ -52,13 +52,13 @@ float *cpu_workspace(struct cpu *cpu, enum workspace_use use, size_t count);
 
 /* layers.c */
 
-/* On the calling member's thread, of floats. */
-void cpu_multiply(const struct cpu *cpu, size_t member, troupe_matrix c, troupe_matrix a, troupe_matrix b);
+/* Multiplies float32 matrices on the calling thread, which is number `thread` of the pool. */
+void cpu_multiply(const struct cpu *cpu, size_t thread, troupe_matrix c, troupe_matrix a, troupe_matrix b);
 
 /* The matrix itself, or if it is 16-bit a copy in that workspace. */
 troupe_matrix cpu_as_floats(struct cpu *cpu, enum workspace_use use, troupe_matrix matrix);
 
-/* The rest are the device's functions, in layers.c, loss.c, sequence.c and attention.c. */
+/* The rest implement device_ops, in layers.c, loss.c, sequence.c and attention.c. */
 void cpu_convert(struct device *device, troupe_matrix to, troupe_matrix from);
 void cpu_matmul(struct device *device, troupe_matrix c, troupe_matrix a, troupe_matrix b);
 void cpu_add_bias(struct device *device, troupe_matrix x, troupe_matrix bias, bool relu);

@@ -24,7 +24,7 @@ struct row_kernels {
 
     /* gradient = scale * p * (gradient - p . gradient) */
     void (*softmax_backward)(float *gradient, const float *p, size_t count, float scale);
-    float (*peak)(const float *values, size_t count);
+    float (*maximum)(const float *values, size_t count);
 
     void (*gelu)(float *out, const float *x, size_t count);
     void (*gelu_backward)(float *gradient, const float *x, size_t count);
@@ -60,7 +60,7 @@ struct kernel_set {
     thin_kernel *thin_matmul;
 };
 
-/* In a file that is built for each set, a name with the set's own ending. */
+/* In a file that is built for each set, a name with the set's suffix. */
 #define KERNEL_NAME(stem) KERNEL_NAME_IN(stem, SET)
 #define KERNEL_NAME_IN(stem, set) KERNEL_NAME_JOINED(stem, set)
 #define KERNEL_NAME_JOINED(stem, set) stem##_##set
@@ -71,7 +71,7 @@ thin_kernel thin_matmul_avx512, thin_matmul_avx2;
 
 enum { KERNEL_SET_COUNT = 3 };
 
-/* Those that this processor can run, best first. Returns how many. */
+/* The sets that this processor can run, best first. Returns how many. */
 size_t kernel_sets_usable(const struct kernel_set *out[KERNEL_SET_COUNT]);
 
 /* The best, or the one that TROUPE_KERNELS names. */

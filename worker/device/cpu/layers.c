@@ -13,13 +13,13 @@ struct matrix_task {
     void (*on_row)(float *out, const float *in, size_t count);
 };
 
-static void run_convert(void *context, size_t member, size_t members)
+static void run_convert(void *context, size_t thread, size_t threads)
 {
     const struct matrix_task *task = context;
     const struct kernel_set *kernels = task->cpu->kernels;
     bool is_flat = task->out.rows == 1;
-    struct range rows = is_flat ? (struct range){0, 1} : range_split(task->out.rows, member, members);
-    struct range columns = cut(task->out.columns, is_flat ? member : 0, is_flat ? members : 1);
+    struct range rows = is_flat ? (struct range){0, 1} : range_split(task->out.rows, thread, threads);
+    struct range columns = split_cache_lines(task->out.columns, is_flat ? thread : 0, is_flat ? threads : 1);
     for (size_t row = rows.first; row < rows.first + rows.count; row++) {
         void *to = matrix_address(task->out, row, columns.first),
              *from = matrix_address(task->a, row, columns.first);
@@ -37,8 +37,8 @@ static void run_convert(void *context, size_t member, size_t members)
 void cpu_convert(struct device *device, troupe_matrix to, troupe_matrix from)
 {
     struct cpu *cpu = cpu_of(device);
-    team_run(cpu->team, to.rows * to.columns, ELEMENT_GRAIN, run_convert,
-             &(struct matrix_task){cpu, to, .a = from});
+    thread_pool_run(cpu->thread_pool, to.rows * to.columns, ELEMENT_GRAIN, run_convert,
+                    &(struct matrix_task){cpu, to, .a = from});
 }
 
 troupe_matrix cpu_as_floats(struct cpu *cpu, enum workspace_use use, troupe_matrix matrix)
@@ -54,30 +54,30 @@ troupe_matrix cpu_as_floats(struct cpu *cpu, enum workspace_use use, troupe_matr
     return copy;
 }
 
-void cpu_multiply(const struct cpu *cpu, size_t member, troupe_matrix c, troupe_matrix a, troupe_matrix b)
+void cpu_multiply(const struct cpu *cpu, size_t thread, troupe_matrix c, troupe_matrix a, troupe_matrix b)
 {
     if (cpu->kernels->thin_matmul && size_min(size_min(c.rows, c.columns), a.columns) <= THIN_MOST)
-        cpu->kernels->thin_matmul(c, a, b, cpu->scratch + member * THIN_SCRATCH_FLOATS);
+        cpu->kernels->thin_matmul(c, a, b, cpu->scratch + thread * THIN_SCRATCH_FLOATS);
     else
         blas_matmul(c, a, b);
 }
 
-static void run_matmul(void *context, size_t member, size_t members)
+static void run_matmul(void *context, size_t thread, size_t threads)
 {
     const struct matrix_task *task = context;
     bool by_rows = task->out.rows > task->out.columns;
-    struct range part = cut(by_rows ? task->out.rows : task->out.columns, member, members);
+    struct range part = split_cache_lines(by_rows ? task->out.rows : task->out.columns, thread, threads);
     if (part.count > 0 && by_rows)
-        cpu_multiply(task->cpu, member, matrix_rows(task->out, part), matrix_rows(task->a, part), task->b);
+        cpu_multiply(task->cpu, thread, matrix_rows(task->out, part), matrix_rows(task->a, part), task->b);
     else if (part.count > 0)
-        cpu_multiply(task->cpu, member, matrix_columns(task->out, part), task->a,
+        cpu_multiply(task->cpu, thread, matrix_columns(task->out, part), task->a,
                      matrix_columns(task->b, part));
 }
 
-static void multiply_together(struct cpu *cpu, troupe_matrix c, troupe_matrix a, troupe_matrix b)
+static void multiply_in_parallel(struct cpu *cpu, troupe_matrix c, troupe_matrix a, troupe_matrix b)
 {
     struct matrix_task task = {cpu, c, a, .b = cpu_as_floats(cpu, WORKSPACE_SECOND, b)};
-    team_run(cpu->team, c.rows * c.columns * a.columns, PRODUCT_GRAIN, run_matmul, &task);
+    thread_pool_run(cpu->thread_pool, c.rows * c.columns * a.columns, PRODUCT_GRAIN, run_matmul, &task);
 }
 
 /* A 16-bit b is widened some of its stored rows at a time. */
@@ -90,18 +90,18 @@ void cpu_matmul(struct device *device, troupe_matrix c, troupe_matrix a, troupe_
     for (size_t first = 0; first < rows; first += step) {
         struct range part = {first, size_min(step, rows - first)};
         if (matrix_is_transposed(b)) {
-            multiply_together(cpu, matrix_columns(c, part), a, matrix_columns(b, part));
+            multiply_in_parallel(cpu, matrix_columns(c, part), a, matrix_columns(b, part));
         } else {
-            multiply_together(cpu, c, matrix_columns(a, part), matrix_rows(b, part));
+            multiply_in_parallel(cpu, c, matrix_columns(a, part), matrix_rows(b, part));
             c.flags |= TROUPE_ACCUMULATE;
         }
     }
 }
 
-static void run_add_bias(void *context, size_t member, size_t members)
+static void run_add_bias(void *context, size_t thread, size_t threads)
 {
     const struct matrix_task *task = context;
-    struct range rows = range_split(task->out.rows, member, members);
+    struct range rows = range_split(task->out.rows, thread, threads);
     for (size_t row = rows.first; row < rows.first + rows.count; row++)
         task->cpu->kernels->add_bias(matrix_at(task->out, row, 0), task->a.data, task->out.columns,
                                      task->relu);
@@ -110,14 +110,14 @@ static void run_add_bias(void *context, size_t member, size_t members)
 void cpu_add_bias(struct device *device, troupe_matrix x, troupe_matrix bias, bool relu)
 {
     struct cpu *cpu = cpu_of(device);
-    team_run(cpu->team, x.rows * x.columns, ELEMENT_GRAIN, run_add_bias,
-             &(struct matrix_task){cpu, x, cpu_as_floats(cpu, WORKSPACE_FIRST, bias), .relu = relu});
+    thread_pool_run(cpu->thread_pool, x.rows * x.columns, ELEMENT_GRAIN, run_add_bias,
+                    &(struct matrix_task){cpu, x, cpu_as_floats(cpu, WORKSPACE_FIRST, bias), .relu = relu});
 }
 
-static void run_rows(void *context, size_t member, size_t members)
+static void run_rows(void *context, size_t thread, size_t threads)
 {
     const struct matrix_task *task = context;
-    struct range rows = range_split(task->out.rows, member, members);
+    struct range rows = range_split(task->out.rows, thread, threads);
     for (size_t row = rows.first; row < rows.first + rows.count; row++)
         task->on_row(matrix_at(task->out, row, 0), matrix_at(task->a, row, 0), task->out.columns);
 }
@@ -125,8 +125,8 @@ static void run_rows(void *context, size_t member, size_t members)
 static void map_rows(struct cpu *cpu, void (*on_row)(float *, const float *, size_t), troupe_matrix out,
                      troupe_matrix in)
 {
-    team_run(cpu->team, out.rows * out.columns, ELEMENT_GRAIN, run_rows,
-             &(struct matrix_task){cpu, out, in, .on_row = on_row});
+    thread_pool_run(cpu->thread_pool, out.rows * out.columns, ELEMENT_GRAIN, run_rows,
+                    &(struct matrix_task){cpu, out, in, .on_row = on_row});
 }
 
 void cpu_relu_backward(struct device *device, troupe_matrix gradient, troupe_matrix output)
@@ -134,10 +134,10 @@ void cpu_relu_backward(struct device *device, troupe_matrix gradient, troupe_mat
     map_rows(cpu_of(device), cpu_of(device)->kernels->relu_backward, gradient, output);
 }
 
-static void run_sum_rows(void *context, size_t member, size_t members)
+static void run_sum_rows(void *context, size_t thread, size_t threads)
 {
     const struct matrix_task *task = context;
-    struct range columns = cut(task->out.columns, member, members);
+    struct range columns = split_cache_lines(task->out.columns, thread, threads);
     float *sum = matrix_at(task->out, 0, columns.first);
     if (!(task->out.flags & TROUPE_ACCUMULATE))
         memset(sum, 0, columns.count * sizeof *sum);
@@ -148,8 +148,8 @@ static void run_sum_rows(void *context, size_t member, size_t members)
 void cpu_sum_rows(struct device *device, troupe_matrix sum, troupe_matrix x)
 {
     struct cpu *cpu = cpu_of(device);
-    team_run(cpu->team, x.rows * x.columns, ELEMENT_GRAIN, run_sum_rows,
-             &(struct matrix_task){cpu, sum, .a = x});
+    thread_pool_run(cpu->thread_pool, x.rows * x.columns, ELEMENT_GRAIN, run_sum_rows,
+                    &(struct matrix_task){cpu, sum, .a = x});
 }
 
 void cpu_gelu(struct device *device, troupe_matrix out, troupe_matrix x)

@@ -6,8 +6,9 @@
 
 #include <math.h>
 
-/* Within two units in the last place, from e^-87 to e^87, and level beyond. A vector library would be called
- * for each vector and spill every register; this is inlined. x = n ln 2 + r, and e^r is its Taylor series. */
+/* Within two units in the last place, from e^-87 to e^87, and constant beyond. A vector library would be
+ * called for each vector and spill every register; this is inlined. x = n ln 2 + r, and e^r is its Taylor
+ * series. */
 static inline float exponential(float x)
 {
     const float to_whole = 0x1.8p23F, ln2_high = 0x1.62e4p-1F, ln2_low = 0x1.7f7d1cp-20F;
@@ -21,7 +22,7 @@ static inline float exponential(float x)
     return series * float_from_bits((bits_of_float(shifted) + 127) << 23);
 }
 
-static float peak(const float *values, size_t count)
+static float maximum(const float *values, size_t count)
 {
     float highest = -INFINITY;
 #pragma omp simd reduction(max : highest)
@@ -32,7 +33,7 @@ static float peak(const float *values, size_t count)
 
 static float softmax(float *out, const float *logits, size_t count, float scale, float weight)
 {
-    float highest = peak(logits, count), total = 0;
+    float highest = maximum(logits, count), total = 0;
 #pragma omp simd reduction(+ : total)
     for (size_t i = 0; i < count; i++)
         total += out[i] = exponential((logits[i] - highest) * scale);
@@ -120,5 +121,5 @@ static void layer_norm_backward(float *restrict x_gradient, float *restrict gain
             (out_gradient[i] * gain[i] - shift - (x[i] - of.mean) * stretch) * of.inverse_deviation;
 }
 
-const struct row_kernels KERNEL_NAME(rows) = {softmax,    softmax_backward,   peak, gelu, gelu_backward,
+const struct row_kernels KERNEL_NAME(rows) = {softmax,    softmax_backward,   maximum, gelu, gelu_backward,
                                               layer_norm, layer_norm_backward};

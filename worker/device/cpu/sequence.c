@@ -48,11 +48,11 @@ struct norm_task {
     troupe_matrix gain_parts; /* a row for each thread */
 };
 
-static void run_layer_norm(void *context, size_t member, size_t members)
+static void run_layer_norm(void *context, size_t thread, size_t threads)
 {
     const struct norm_task *task = context;
     const struct layer_norm *norm = &task->norm;
-    struct range rows = range_split(norm->x.rows, member, members);
+    struct range rows = range_split(norm->x.rows, thread, threads);
     for (size_t row = rows.first; row < rows.first + rows.count; row++)
         task->kernels->layer_norm(matrix_at(norm->out, row, 0), matrix_at(norm->x, row, 0), norm->gain.data,
                                   norm->bias.data, norm->x.columns);
@@ -64,18 +64,18 @@ void cpu_layer_norm(struct device *device, const struct layer_norm *norm)
     struct norm_task task = {cpu->kernels->rows, .norm = *norm};
     task.norm.gain = cpu_as_floats(cpu, WORKSPACE_FIRST, norm->gain);
     task.norm.bias = cpu_as_floats(cpu, WORKSPACE_SECOND, norm->bias);
-    team_run(cpu->team, norm->x.rows * norm->x.columns, ELEMENT_GRAIN, run_layer_norm, &task);
+    thread_pool_run(cpu->thread_pool, norm->x.rows * norm->x.columns, ELEMENT_GRAIN, run_layer_norm, &task);
 }
 
-static void run_layer_norm_backward(void *context, size_t member, size_t members)
+static void run_layer_norm_backward(void *context, size_t thread, size_t threads)
 {
     const struct norm_task *task = context;
     const struct layer_norm *norm = &task->norm;
-    struct range rows = range_split(norm->x.rows, member, members);
+    struct range rows = range_split(norm->x.rows, thread, threads);
     clear_unless_added_to(norm->x_gradient, rows);
     for (size_t row = rows.first; row < rows.first + rows.count; row++)
         task->kernels->layer_norm_backward(
-            matrix_at(norm->x_gradient, row, 0), matrix_at(task->gain_parts, member, 0),
+            matrix_at(norm->x_gradient, row, 0), matrix_at(task->gain_parts, thread, 0),
             matrix_at(norm->out, row, 0), matrix_at(norm->x, row, 0), norm->gain.data, norm->x.columns);
 }
 
@@ -88,6 +88,6 @@ void cpu_layer_norm_backward(struct device *device, const struct layer_norm *nor
         matrix_over(cpu_workspace(cpu, WORKSPACE_KERNEL, cpu->threads * width), cpu->threads, width)};
     task.norm.gain = cpu_as_floats(cpu, WORKSPACE_FIRST, norm->gain);
     clear_unless_added_to(task.gain_parts, (struct range){0, cpu->threads});
-    team_run(cpu->team, norm->x.rows * width, ELEMENT_GRAIN, run_layer_norm_backward, &task);
+    thread_pool_run(cpu->thread_pool, norm->x.rows * width, ELEMENT_GRAIN, run_layer_norm_backward, &task);
     cpu_sum_rows(device, norm->gain_gradient, task.gain_parts);
 }

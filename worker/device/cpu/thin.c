@@ -21,8 +21,8 @@ enum { LANES = 8, TILE_VECTORS = 2 };
 enum { TILE_ROWS = 6, PANEL = TILE_VECTORS * LANES };
 enum { MOST_DEPTH = 1024 };
 
-/* A transposed `a` is turned a slab at a time, for each block of `b`. A shallow slab leaves room for wide
- * blocks, and so is turned seldom. */
+/* A transposed `a` is transposed back a slab at a time, for each block of `b`. A shallow slab leaves room for
+ * wide blocks, so this happens seldom. */
 enum { SLAB_ROWS = 8 * TILE_ROWS, SLAB_DEPTH = 128, SLAB_STRIDE = SLAB_DEPTH + CACHE_LINE };
 enum { PACKED_FLOATS = THIN_SCRATCH_FLOATS - SLAB_ROWS * SLAB_STRIDE };
 
@@ -133,7 +133,7 @@ static void pack(float *packed, troupe_matrix b)
 }
 
 /* A tile that is cut by c's edge, or is transposed in it, goes through a buffer. */
-static void multiply_aside(struct tile tile, troupe_matrix c)
+static void multiply_buffered(struct tile tile, troupe_matrix c)
 {
     _Alignas(64) float buffer[TILE_ROWS * PANEL];
     tile.c = buffer;
@@ -170,7 +170,7 @@ static void multiply_strip(troupe_matrix c, troupe_matrix a, const float *packed
         size_t width = size_min(PANEL, c.columns - j);
         tile.panel = packed + j * tile.depth;
         if (matrix_is_transposed(c) || c.rows < TILE_ROWS || width % LANES != 0) {
-            multiply_aside(tile, matrix_columns(c, (struct range){j, width}));
+            multiply_buffered(tile, matrix_columns(c, (struct range){j, width}));
             continue;
         }
 

@@ -122,7 +122,7 @@ __attribute__((always_inline)) static inline void update_as(enum update_kind kin
 
 /* An ordinary store must first take its line away from every core that has read it, which between two
  * chiplets made the update three times as slow. A streaming store does not wait for that. */
-static void store_past_caches(float *to, const float *from, size_t count)
+static void store_streaming(float *to, const float *from, size_t count)
 {
 #if defined(__x86_64__)
     if (count == RUN) {
@@ -144,8 +144,8 @@ static void update(const struct update_rule *shared_rule, const struct update_sp
     struct range run = {0, RUN - (uintptr_t)span.parameters / sizeof(float) % CACHE_LINE};
     for (; run.first < span.count; run = (struct range){run.first + run.count, RUN}) {
         run.count = size_min(run.count, span.count - run.first);
-        _Alignas(64) float aside[RUN];
-        float *out = others_read ? aside : span.parameters + run.first;
+        _Alignas(64) float buffer[RUN];
+        float *out = others_read ? buffer : span.parameters + run.first;
 
         if (rule.kind == UPDATE_ADAM)
             update_as(UPDATE_ADAM, rule, span, run, out);
@@ -156,7 +156,7 @@ static void update(const struct update_rule *shared_rule, const struct update_sp
         else
             update_as(UPDATE_SGD, rule, span, run, out);
         if (others_read)
-            store_past_caches(span.parameters + run.first, aside, run.count);
+            store_streaming(span.parameters + run.first, buffer, run.count);
     }
 #if defined(__x86_64__)
     _mm_sfence();

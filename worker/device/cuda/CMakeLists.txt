@@ -1,6 +1,6 @@
 # The CUDA module: the device and NCCL. tests/gpu builds the same sources over its simulation.
 set(here ${CMAKE_CURRENT_SOURCE_DIR})
-set(cuda_host_sources ${here}/cuda.c ${here}/ferry.c ${here}/memory.c ${here}/module.c ${here}/products.c
+set(cuda_host_sources ${here}/copy_stream.c ${here}/cuda.c ${here}/memory.c ${here}/module.c ${here}/products.c
     ${here}/status.c ${PROJECT_SOURCE_DIR}/worker/collective/nccl/nccl.c
     CACHE INTERNAL "")
 set(cuda_kernel_sources ${here}/layers.cu ${here}/sequence.cu ${here}/update.cu CACHE INTERNAL "")

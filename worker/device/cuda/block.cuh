@@ -44,8 +44,8 @@ __device__ inline bool is_vector_aligned(const void *address)
     return reinterpret_cast<size_t>(address) % sizeof(float4) == 0;
 }
 
-/* A block seen as teams of one warp each. */
-constexpr unsigned LANES = 32, TEAMS = THREADS / LANES;
+/* A warp's threads, and a block's warps. */
+constexpr unsigned LANES = 32, WARPS = THREADS / LANES;
 
 __device__ inline float *row_of(const troupe_matrix &matrix, size_t row)
 {
@@ -73,20 +73,20 @@ struct pair_task {
     troupe_matrix out, in;
 };
 
-/* Every thread of the block calls it, and gets both sums over its team, or with `takes_highest` the highest.
- */
-template <bool takes_highest = false> __device__ inline float2 team_sum(float2 value)
+/* Every thread of the block calls it, and gets both sums over its warp, or with `takes_highest` the
+ * highest. */
+template <bool takes_highest = false> __device__ inline float2 warp_sum(float2 value)
 {
     __shared__ float2 parts[THREADS];
     __syncthreads(); /* the last call's readers are done */
     parts[threadIdx.x] = value;
     __syncthreads();
 
-    const float2 *team = parts + threadIdx.x / LANES * LANES;
-    value = team[0];
+    const float2 *warp = parts + threadIdx.x / LANES * LANES;
+    value = warp[0];
     for (unsigned lane = 1; lane < LANES; lane++)
-        value = {takes_highest ? fmaxf(value.x, team[lane].x) : value.x + team[lane].x,
-                 value.y + team[lane].y};
+        value = {takes_highest ? fmaxf(value.x, warp[lane].x) : value.x + warp[lane].x,
+                 value.y + warp[lane].y};
     return value;
 }
 

@@ -1,3 +1,4 @@
+/* The CUDA device: opening and closing it, and its table of operations. */
 #include "worker/device/cuda/cuda.h"
 
 #include "base/memory.h"
@@ -16,7 +17,7 @@ static void cuda_close(struct device *device)
         cublasDestroy(cuda->blas);
     for (size_t i = 0; i < cuda->block_count; i++)
         cudaFree(cuda->blocks[i].memory);
-    ferry_close(cuda);
+    copy_stream_close(cuda);
     if (cuda->compute)
         cudaStreamDestroy(cuda->compute);
     free(cuda->blocks);
@@ -30,7 +31,7 @@ static enum status start(struct cuda *cuda, struct error *err)
                     "create a stream"))
         return cuda_status(cuda, err);
     cuda->device.stream = cuda->compute;
-    ferry_open(cuda);
+    copy_stream_open(cuda);
 
     void *workspace = NULL, *sums = NULL;
     enum status status = cuda_allocate(&cuda->device, BLAS_WORKSPACE_BYTES, &workspace, err);
@@ -179,10 +180,10 @@ const struct device_ops cuda_device = {
     .allocate = cuda_allocate,
     .release = cuda_release,
     .peak_memory = cuda_peak_memory,
-    .reserve = ferry_reserve,
-    .stage = ferry_stage,
-    .upload = ferry_upload,
-    .download = ferry_download,
+    .reserve = copy_stream_reserve,
+    .stage = copy_stream_stage,
+    .upload = copy_stream_upload,
+    .download = copy_stream_download,
     .zero = cuda_zero,
     .copy = cuda_copy,
     .add_squares = cuda_add_squares,

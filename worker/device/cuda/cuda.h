@@ -1,7 +1,7 @@
 /* The CUDA device, as the rest of its module sees it. Training thread only.
  *
- * Kernels run on one stream, `compute`. Copies from the host and NCCL have streams of their own, tied
- * to it by events. A failure of queued work is kept, and told by the next download. */
+ * Kernels run on one stream, `compute`. Copies from the host and NCCL have streams of their own, tied to it
+ * by events. A failure of queued work is recorded, and reported by the next download. */
 #pragma once
 
 #include "worker/device/cuda/kernels.h"
@@ -10,14 +10,14 @@
 #include <cublas_v2.h>
 #include <cuda_runtime_api.h>
 
-/* Memory for what goes between host and device. Uploads take it from the front until the host has next
- * waited for the device, when all of it is free again. */
-struct ferry {
+/* The stream and the staging memory for copies between host and device. Uploads take staging memory from the
+ * front. All of it is free again once the host has waited for the device. */
+struct copy_stream {
     cudaStream_t stream;
-    cudaEvent_t arrived;
-    char *pinned, *inbox; /* on the host, and its twin on the device */
+    cudaEvent_t copied;
+    char *pinned, *staging; /* staging memory on the host, and as much on the device */
     size_t capacity, used;
-    char *returns; /* pinned, for downloads */
+    char *downloads; /* pinned, for downloads */
 
     /* What has been staged. */
     void *destination;
@@ -30,7 +30,7 @@ struct cuda {
     cublasHandle_t blas;
     uint32_t precision; /* the type of the factors of products */
     struct launcher launcher;
-    struct ferry ferry;
+    struct copy_stream copy_stream;
 
     struct cuda_block {
         void *memory;
@@ -41,7 +41,7 @@ struct cuda {
     enum status status;
     struct error failure;
 
-    /* Asked while the host waits. A wait for a dead peer would otherwise never end. */
+    /* Polled while the host waits, because a wait for a dead peer would otherwise never end. */
     enum status (*watch)(void *context, struct error *err);
     void *watch_context;
 };
@@ -64,20 +64,20 @@ void cuda_release(struct device *device, void *memory);
 void cuda_zero(struct device *device, void *memory, size_t bytes);
 size_t cuda_peak_memory(struct device *device);
 
-/* A matrix for the kernel under way, in workspace 0 or 1, which grow in a job's first step. Check the status.
- */
+/* A temporary matrix in workspace 0 or 1. They grow in a job's first step, which may fail: check the
+ * status. */
 troupe_matrix cuda_workspace(struct cuda *cuda, size_t index, size_t rows, size_t columns, uint32_t type);
 
-/* products.c. These are the device's functions. */
+/* products.c. These implement the device_ops of the same names. */
 void cuda_matmul(struct device *device, troupe_matrix c, troupe_matrix a, troupe_matrix b);
 void cuda_attention(struct device *device, const struct attention *attention);
 void cuda_attention_backward(struct device *device, const struct attention *attention);
 
-/* ferry.c. These are the device's functions of the same names. */
-void ferry_open(struct cuda *cuda);
-void ferry_close(struct cuda *cuda);
-enum status ferry_reserve(struct device *device, size_t bytes, struct error *err);
-void *ferry_stage(struct device *device, void *destination, size_t bytes);
-void ferry_upload(struct device *device);
-enum status ferry_download(struct device *device, void *host, const void *source, size_t bytes,
-                           struct error *err);
+/* copy_stream.c. The last four implement the device_ops of the same names. */
+void copy_stream_open(struct cuda *cuda);
+void copy_stream_close(struct cuda *cuda);
+enum status copy_stream_reserve(struct device *device, size_t bytes, struct error *err);
+void *copy_stream_stage(struct device *device, void *destination, size_t bytes);
+void copy_stream_upload(struct device *device);
+enum status copy_stream_download(struct device *device, void *host, const void *source, size_t bytes,
+                                 struct error *err);

@@ -39,8 +39,8 @@ cudaError_t launch_squared_error(struct launcher on, const struct loss *loss);
 cudaError_t launch_convert(struct launcher on, troupe_matrix to, troupe_matrix from);
 cudaError_t launch_gelu(struct launcher on, troupe_matrix out, troupe_matrix x, bool backward);
 
-/* sequence.cu. A layer norm goes backward if it has `gain_terms` to fill, shaped as x, whose rows sum to the
- * gain's gradient. */
+/* sequence.cu. A layer norm runs its backward pass if it has `gain_terms` to fill, shaped as x, whose rows
+ * sum to the gain's gradient. */
 cudaError_t launch_embed(struct launcher on, const struct embedding *of, bool backward);
 cudaError_t launch_layer_norm(struct launcher on, const struct layer_norm *of, troupe_matrix gain_terms);
 cudaError_t launch_causal_softmax(struct launcher on, troupe_matrix squares);

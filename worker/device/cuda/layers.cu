@@ -1,4 +1,4 @@
-/* The kernels that models call, but for matrix products. */
+/* The kernels that models call, except matrix products. */
 #include "worker/device/cuda/block.cuh"
 
 namespace
@@ -49,23 +49,23 @@ __global__ void relu_backward(pair_task task)
             row_of(task.out, row)[column] = 0;
 }
 
-/* A block has `width` columns, and each of its teams some of the rows. */
+/* A block has `width` columns, and each group of `width` threads has some of the rows. */
 template <unsigned width> __global__ void sum_rows(pair_task task)
 {
-    constexpr unsigned teams = THREADS / width;
-    __shared__ float parts[teams][width];
-    unsigned lane = threadIdx.x % width, team = threadIdx.x / width;
+    constexpr unsigned groups = THREADS / width;
+    __shared__ float parts[groups][width];
+    unsigned lane = threadIdx.x % width, group = threadIdx.x / width;
     size_t column = static_cast<size_t>(blockIdx.x) * width + lane;
 
     float sum = 0;
-    for (size_t row = team; column < task.in.columns && row < task.in.rows; row += teams)
+    for (size_t row = group; column < task.in.columns && row < task.in.rows; row += groups)
         sum += row_of(task.in, row)[column];
-    parts[team][lane] = sum;
+    parts[group][lane] = sum;
     __syncthreads();
-    if (team != 0 || column >= task.in.columns)
+    if (group != 0 || column >= task.in.columns)
         return;
 
-    for (unsigned other = 1; other < teams; other++)
+    for (unsigned other = 1; other < groups; other++)
         sum += parts[other][lane];
     float *out = row_of(task.out, 0) + column;
     *out = task.out.flags & TROUPE_ACCUMULATE ? *out + sum : sum;
@@ -78,56 +78,56 @@ struct loss_task {
     block_sums *sums;
 };
 
-struct peak {
+struct argmax {
     float value;
     unsigned index;
 };
 
 /* A tie goes to the first class, as in torch.argmax. */
-__device__ inline peak higher(peak a, peak b)
+__device__ inline argmax higher(argmax a, argmax b)
 {
     return b.value > a.value || (b.value == a.value && b.index < a.index) ? b : a;
 }
 
-/* A team has one row at a time. Teams that are past the last row keep step with the rest. */
+/* A warp has one row at a time. Warps that are past the last row still take part in every barrier. */
 __global__ void cross_entropy(loss_task task)
 {
-    __shared__ peak peaks[TEAMS][LANES];
-    __shared__ double masses[TEAMS][LANES];
-    unsigned lane = threadIdx.x % LANES, team = threadIdx.x / LANES;
+    __shared__ argmax maxima[WARPS][LANES];
+    __shared__ double exp_sums[WARPS][LANES];
+    unsigned lane = threadIdx.x % LANES, warp = threadIdx.x / LANES;
 
     double2 score = {0, 0};
-    for (size_t first = blockIdx.x * TEAMS; first < task.outputs.rows; first += gridDim.x * TEAMS) {
-        bool is_real = first + team < task.outputs.rows;
-        size_t row = is_real ? first + team : first;
+    for (size_t first = blockIdx.x * WARPS; first < task.outputs.rows; first += gridDim.x * WARPS) {
+        bool is_real = first + warp < task.outputs.rows;
+        size_t row = is_real ? first + warp : first;
         unsigned classes = is_real ? static_cast<unsigned>(task.outputs.columns) : 0;
         unsigned label = static_cast<unsigned>(static_cast<const int32_t *>(task.targets.data)[row]);
         const float *logits = row_of(task.outputs, row);
         float *gradient = row_of(task.gradient, row), chosen = is_real ? logits[label] : 0;
 
-        peak best = {-INFINITY, 0};
+        argmax best = {-INFINITY, 0};
         for (unsigned i = lane; i < classes; i += LANES)
             best = higher(best, {logits[i], i});
-        peaks[team][lane] = best;
+        maxima[warp][lane] = best;
         __syncthreads();
         for (unsigned other = 0; other < LANES; other++)
-            best = higher(best, peaks[team][other]);
+            best = higher(best, maxima[warp][other]);
 
-        double mass = 0;
+        double exp_sum = 0;
         for (unsigned i = lane; i < classes; i += LANES)
-            mass += gradient[i] = expf(logits[i] - best.value);
-        masses[team][lane] = mass;
+            exp_sum += gradient[i] = expf(logits[i] - best.value);
+        exp_sums[warp][lane] = exp_sum;
         __syncthreads();
-        mass = 0;
+        exp_sum = 0;
         for (unsigned other = 0; other < LANES; other++)
-            mass += masses[team][other];
+            exp_sum += exp_sums[warp][other];
 
-        auto factor = static_cast<float>(task.sample_weight / mass),
+        auto factor = static_cast<float>(task.sample_weight / exp_sum),
              weight = static_cast<float>(task.sample_weight);
         for (unsigned i = lane; i < classes; i += LANES)
             gradient[i] = gradient[i] * factor - (i == label ? weight : 0);
         if (is_real && lane == 0) {
-            score.x += log(mass) + (best.value - chosen);
+            score.x += log(exp_sum) + (best.value - chosen);
             score.y += best.index == label;
         }
     }
@@ -187,7 +187,7 @@ cudaError_t launch_sum_rows(launcher on, troupe_matrix sum, troupe_matrix x)
 
 cudaError_t launch_cross_entropy(launcher on, const loss *loss)
 {
-    return launch(cross_entropy, blocks_for(loss->outputs.rows, TEAMS, MOST_SUMMING_BLOCKS), on,
+    return launch(cross_entropy, blocks_for(loss->outputs.rows, WARPS, MOST_SUMMING_BLOCKS), on,
                   task_of(loss, on));
 }
 

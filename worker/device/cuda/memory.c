@@ -45,8 +45,8 @@ void cuda_release(struct device *device, void *memory)
     while (block->memory != memory)
         block++;
 
-    struct error told_later;
-    ferry_download(device, NULL, NULL, 0, &told_later);
+    struct error reported_later;
+    copy_stream_download(device, NULL, NULL, 0, &reported_later);
     cudaFree(memory);
     cuda->bytes_held -= block->bytes;
     *block = cuda->blocks[--cuda->block_count];

@@ -63,7 +63,7 @@ void cuda_matmul(struct device *device, troupe_matrix c, troupe_matrix a, troupe
              (struct batch){rounded(cuda, 1, b), 0});
 }
 
-/* Attention goes a sample at a time, with its heads as the batch. Their weights exist in full. */
+/* Attention goes a sample at a time, with its heads as the batch. The attention matrices exist in full. */
 
 enum part { QUERIES, KEYS, VALUES };
 
@@ -75,14 +75,14 @@ static struct batch heads_of(const struct attention *attention, troupe_matrix ma
     return (struct batch){{data, attention->length, size, matrix.stride, TROUPE_FLOAT32, 0}, size};
 }
 
-/* `all` has the heads' squares one below another. */
-static struct batch squares_of(troupe_matrix all)
+/* `all` has the heads' attention matrices one below another. */
+static struct batch attention_batch(troupe_matrix all)
 {
     all.rows = all.columns;
     return (struct batch){all, all.rows * all.stride};
 }
 
-static struct batch flipped(struct batch batch)
+static struct batch transposed(struct batch batch)
 {
     return (struct batch){troupe_transposed(batch.first), batch.step};
 }
@@ -92,18 +92,19 @@ static float scale_of(const struct attention *attention)
     return sqrtf((float)attention->heads / (float)attention->out.columns);
 }
 
-static troupe_matrix squares_in(struct cuda *cuda, size_t workspace, const struct attention *attention)
+static troupe_matrix attention_workspace(struct cuda *cuda, size_t workspace,
+                                         const struct attention *attention)
 {
     return cuda_workspace(cuda, workspace, attention->heads * attention->length, attention->length,
                           TROUPE_FLOAT32);
 }
 
-static troupe_matrix weigh(struct cuda *cuda, const struct attention *attention, size_t row)
+static troupe_matrix compute_weights(struct cuda *cuda, const struct attention *attention, size_t row)
 {
-    troupe_matrix weights = squares_in(cuda, 0, attention);
-    multiply(cuda, attention->heads, scale_of(attention), squares_of(weights),
+    troupe_matrix weights = attention_workspace(cuda, 0, attention);
+    multiply(cuda, attention->heads, scale_of(attention), attention_batch(weights),
              heads_of(attention, attention->qkv, row, QUERIES),
-             flipped(heads_of(attention, attention->qkv, row, KEYS)));
+             transposed(heads_of(attention, attention->qkv, row, KEYS)));
     if (cuda->status == STATUS_OK)
         cuda_check(cuda, launch_causal_softmax(cuda->launcher, weights), "troupe_attention");
     return weights;
@@ -114,7 +115,8 @@ void cuda_attention(struct device *device, const struct attention *attention)
     struct cuda *cuda = cuda_of(device);
     for (size_t row = 0; row < attention->out.rows; row += attention->length)
         multiply(cuda, attention->heads, 1, heads_of(attention, attention->out, row, 0),
-                 squares_of(weigh(cuda, attention, row)), heads_of(attention, attention->qkv, row, VALUES));
+                 attention_batch(compute_weights(cuda, attention, row)),
+                 heads_of(attention, attention->qkv, row, VALUES));
 }
 
 void cuda_attention_backward(struct device *device, const struct attention *attention)
@@ -124,17 +126,19 @@ void cuda_attention_backward(struct device *device, const struct attention *atte
     float scale = scale_of(attention);
     troupe_matrix qkv = attention->qkv, gradient = attention->qkv_gradient;
     for (size_t row = 0; row < attention->out.rows; row += attention->length) {
-        troupe_matrix weights = weigh(cuda, attention, row), slopes = squares_in(cuda, 1, attention);
+        troupe_matrix weights = compute_weights(cuda, attention, row),
+                      weights_grad = attention_workspace(cuda, 1, attention);
         struct batch out = heads_of(attention, attention->out, row, 0);
-        multiply(cuda, heads, 1, heads_of(attention, gradient, row, VALUES), flipped(squares_of(weights)),
-                 out);
-        multiply(cuda, heads, 1, squares_of(slopes), out, flipped(heads_of(attention, qkv, row, VALUES)));
+        multiply(cuda, heads, 1, heads_of(attention, gradient, row, VALUES),
+                 transposed(attention_batch(weights)), out);
+        multiply(cuda, heads, 1, attention_batch(weights_grad), out,
+                 transposed(heads_of(attention, qkv, row, VALUES)));
         if (cuda->status == STATUS_OK)
-            cuda_check(cuda, launch_softmax_backward(cuda->launcher, slopes, weights),
+            cuda_check(cuda, launch_softmax_backward(cuda->launcher, weights_grad, weights),
                        "troupe_attention_backward");
-        multiply(cuda, heads, scale, heads_of(attention, gradient, row, QUERIES), squares_of(slopes),
-                 heads_of(attention, qkv, row, KEYS));
-        multiply(cuda, heads, scale, heads_of(attention, gradient, row, KEYS), flipped(squares_of(slopes)),
-                 heads_of(attention, qkv, row, QUERIES));
+        multiply(cuda, heads, scale, heads_of(attention, gradient, row, QUERIES),
+                 attention_batch(weights_grad), heads_of(attention, qkv, row, KEYS));
+        multiply(cuda, heads, scale, heads_of(attention, gradient, row, KEYS),
+                 transposed(attention_batch(weights_grad)), heads_of(attention, qkv, row, QUERIES));
     }
 }

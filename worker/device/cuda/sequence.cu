@@ -47,15 +47,15 @@ __global__ void embed_backward(embedding_task task)
     }
 }
 
-/* A team has one row. Teams that are past the last keep step with the rest, over no columns. */
-struct turn {
+/* A warp has one row. Warps that are past the last row have no columns, but take part in every barrier. */
+struct warp_row {
     size_t row;
     unsigned lane, columns;
 };
 
-__device__ inline turn turn_in(const troupe_matrix &matrix)
+__device__ inline warp_row warp_row_of(const troupe_matrix &matrix)
 {
-    size_t row = static_cast<size_t>(blockIdx.x) * TEAMS + threadIdx.x / LANES;
+    size_t row = static_cast<size_t>(blockIdx.x) * WARPS + threadIdx.x / LANES;
     return {row < matrix.rows ? row : 0, threadIdx.x % LANES,
             row < matrix.rows ? static_cast<unsigned>(matrix.columns) : 0};
 }
@@ -66,20 +66,20 @@ struct norm_task {
 };
 
 /* The mean, and the inverse of the deviation. */
-__device__ inline float2 moments_of(const float *x, turn ours, float count)
+__device__ inline float2 moments_of(const float *x, warp_row ours, float count)
 {
     float sum = 0, squares = 0;
     for (unsigned i = ours.lane; i < ours.columns; i += LANES)
         sum += x[i];
-    float mean = team_sum({sum, 0}).x / count;
+    float mean = warp_sum({sum, 0}).x / count;
     for (unsigned i = ours.lane; i < ours.columns; i += LANES)
         squares += (x[i] - mean) * (x[i] - mean);
-    return {mean, 1 / sqrtf(team_sum({squares, 0}).x / count + LAYER_NORM_EPSILON)};
+    return {mean, 1 / sqrtf(warp_sum({squares, 0}).x / count + LAYER_NORM_EPSILON)};
 }
 
 __global__ void normalize(norm_task task)
 {
-    turn ours = turn_in(task.of.x);
+    warp_row ours = warp_row_of(task.of.x);
     const float *x = row_of(task.of.x, ours.row);
     float2 moments = moments_of(x, ours, static_cast<float>(task.of.x.columns));
     for (unsigned i = ours.lane; i < ours.columns; i += LANES)
@@ -89,7 +89,7 @@ __global__ void normalize(norm_task task)
 
 __global__ void normalize_backward(norm_task task)
 {
-    turn ours = turn_in(task.of.x);
+    warp_row ours = warp_row_of(task.of.x);
     auto count = static_cast<float>(task.of.x.columns);
     const float *x = row_of(task.of.x, ours.row), *out = row_of(task.of.out, ours.row);
     float2 moments = moments_of(x, ours, count), sums = {0, 0};
@@ -99,7 +99,7 @@ __global__ void normalize_backward(norm_task task)
         sums = {sums.x + scaled, sums.y + scaled * normed};
     }
 
-    sums = team_sum(sums);
+    sums = warp_sum(sums);
     float *gradient = row_of(task.of.x_gradient, ours.row);
     for (unsigned i = ours.lane; i < ours.columns; i += LANES) {
         float normed = (x[i] - moments.x) * moments.y;
@@ -109,38 +109,38 @@ __global__ void normalize_backward(norm_task task)
     }
 }
 
-/* `out` is squares, one below another. */
+/* `out` is square attention matrices, one below another. */
 __global__ void causal_softmax(pair_task task)
 {
-    turn ours = turn_in(task.out);
+    warp_row ours = warp_row_of(task.out);
     float *row = row_of(task.out, ours.row), highest = -INFINITY, total = 0;
     unsigned visible = ours.columns ? static_cast<unsigned>(ours.row % ours.columns) + 1 : 0;
     for (unsigned i = ours.lane; i < visible; i += LANES)
         highest = fmaxf(highest, row[i]);
-    highest = team_sum<true>({highest, 0}).x;
+    highest = warp_sum<true>({highest, 0}).x;
     for (unsigned i = ours.lane; i < visible; i += LANES)
         total += row[i] = expf(row[i] - highest);
 
-    total = team_sum({total, 0}).x;
+    total = warp_sum({total, 0}).x;
     for (unsigned i = ours.lane; i < ours.columns; i += LANES)
         row[i] = i < visible ? row[i] / total : 0;
 }
 
 __global__ void softmax_backward(pair_task task)
 {
-    turn ours = turn_in(task.out);
+    warp_row ours = warp_row_of(task.out);
     float *gradient = row_of(task.out, ours.row), mean = 0;
     const float *weights = row_of(task.in, ours.row);
     for (unsigned i = ours.lane; i < ours.columns; i += LANES)
         mean += weights[i] * gradient[i];
-    mean = team_sum({mean, 0}).x;
+    mean = warp_sum({mean, 0}).x;
     for (unsigned i = ours.lane; i < ours.columns; i += LANES)
         gradient[i] = weights[i] * (gradient[i] - mean);
 }
 
-unsigned teams_over(const troupe_matrix &matrix)
+unsigned blocks_for_rows(const troupe_matrix &matrix)
 {
-    return blocks_for(matrix.rows, TEAMS, SIZE_MAX);
+    return blocks_for(matrix.rows, WARPS, SIZE_MAX);
 }
 
 } // namespace
@@ -149,22 +149,22 @@ cudaError_t launch_embed(launcher on, const embedding *of, bool backward)
 {
     constexpr size_t MOST_OWNERS = 256;
     dim3 blocks = blocks_over(of->out);
-    blocks.y = backward ? blocks_for(of->out.rows, TEAMS, MOST_OWNERS) : blocks.y;
+    blocks.y = backward ? blocks_for(of->out.rows, WARPS, MOST_OWNERS) : blocks.y;
     return launch<embedding_task>(backward ? embed_backward : embed, blocks, on, {*of});
 }
 
 cudaError_t launch_layer_norm(launcher on, const struct layer_norm *of, troupe_matrix gain_terms)
 {
-    return launch<norm_task>(gain_terms.data ? normalize_backward : normalize, teams_over(of->x), on,
+    return launch<norm_task>(gain_terms.data ? normalize_backward : normalize, blocks_for_rows(of->x), on,
                              {*of, gain_terms});
 }
 
 cudaError_t launch_causal_softmax(launcher on, troupe_matrix squares)
 {
-    return launch(causal_softmax, teams_over(squares), on, {squares, squares});
+    return launch(causal_softmax, blocks_for_rows(squares), on, {squares, squares});
 }
 
 cudaError_t launch_softmax_backward(launcher on, troupe_matrix gradient, troupe_matrix weights)
 {
-    return launch(softmax_backward, teams_over(gradient), on, {gradient, weights});
+    return launch(softmax_backward, blocks_for_rows(gradient), on, {gradient, weights});
 }
