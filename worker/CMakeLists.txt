@@ -48,7 +48,7 @@ troupe_library(data
           data/magic.c data/npz.c data/stamps.c data/table_source.c data/token_source.c
           data/table/advice.c data/table/convert.c data/table/csv.c data/table/decimal.cc data/table/infer.c data/table/layout.c
           data/table/names.c data/table/notation.c data/table/numeric_header.c data/table/rows.c
-          data/table/schema.c data/table/schema_json.c data/table/survey.c data/table/table.c data/table/value.c data/table/vocabulary.c
+          data/table/schema.c data/table/schema_json.c data/table/stats.c data/table/table.c data/table/value.c data/table/vocabulary.c
           checkpoint/model_folder.c checkpoint/safetensors.c
   USES job FastFloat::fast_float ${UNISTRING_LIBRARY} PkgConfig::unpacking PkgConfig::jansson PkgConfig::xxhash)
 

@@ -59,7 +59,7 @@ static void assert_rows(const char *text, char delimiter, const char *expected)
     while (csv_next(&csv)) {
         text_printf(&found, "%zu:", csv.line);
         for (size_t i = 0; i < csv.width; i++)
-            text_printf(&found, "%s|", csv_spell(&csv, csv.cells[i]));
+            text_printf(&found, "%s|", csv_cell_string(&csv, csv.cells[i]));
     }
     assert_string_equal(text_string(&found), expected);
     text_free(&found);

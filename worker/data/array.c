@@ -29,7 +29,7 @@ bool array_detect(struct mapping file)
     return header_is_npy(start) || header_is_idx(start) || npz_detect(start);
 }
 
-/* A header that promises too much spares us finding that out. */
+/* If the header gives a size over the limit, the file is refused before it is unpacked. */
 static enum status unpack(struct contents *file, struct npz_choice choice, struct error *err)
 {
     unsigned char buffer[HEADER_MOST_BYTES];

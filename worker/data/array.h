@@ -19,7 +19,7 @@ struct array {
 /* Errors name the path. */
 enum status array_open(const char *path, struct npz_choice choice, struct array *out, struct error *err);
 
-/* The same for a file's contents, which it takes even if it fails. */
+/* As array_open, for a file's contents, which it takes even if it fails. */
 enum status array_parse(struct contents file, struct npz_choice choice, struct array *out, struct error *err);
 
 /* Takes contents that have no header. */

@@ -1,3 +1,4 @@
+/* A source of samples from two arrays: the inputs `x`, and the targets `y`. */
 #include "base/memory.h"
 #include "rpc/job/job.h"
 #include "worker/data/array.h"
@@ -7,7 +8,7 @@
 #include <stdint.h>
 #include <stdlib.h>
 
-/* A file that is larger is not read through before training. */
+/* A larger file is not scanned for bad values before training. */
 #define MOST_SCANNED_BYTES ((size_t)1 << 30)
 
 struct array_source {

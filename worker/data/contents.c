@@ -10,8 +10,8 @@
 #include <string.h>
 #include <unistr.h>
 
-#define BYTE_ORDER_MARK "\xEF\xBB\xBF"
-#define SWAPPED_MARK "\xEF\xBF\xBE" /* what the other byte order makes of it */
+#define UTF8_BOM "\xEF\xBB\xBF"
+#define SWAPPED_BOM "\xEF\xBF\xBE" /* what the other byte order makes of it */
 
 enum status contents_map(const char *path, struct contents *out, struct error *err)
 {
@@ -89,39 +89,39 @@ static bool is_plain_ascii(const unsigned char *bytes, size_t size)
     return bits < 0x80;
 }
 
-/* Text has no NUL, whereas UTF-16 that is taken for UTF-8 may have no other fault. u8_check alone would take
- * a fifth of the time that a table of numbers needs. */
-static const unsigned char *find_fault(struct mapping text)
+/* Text has no NUL, whereas UTF-16 that is taken for UTF-8 may be valid otherwise. u8_check alone would take a
+ * fifth of the time that a table of numbers needs. */
+static const unsigned char *find_invalid_byte(struct mapping text)
 {
     enum { BLOCK_BYTES = 4096 };
-    const unsigned char *fault = NULL, *end = text.bytes + text.size;
-    for (const unsigned char *at = text.bytes, *next; !fault && at < end; at = next) {
+    const unsigned char *invalid = NULL, *end = text.bytes + text.size;
+    for (const unsigned char *at = text.bytes, *next; !invalid && at < end; at = next) {
         for (next = at + size_min(BLOCK_BYTES, (size_t)(end - at)); next < end && *next >= 0x80;)
             next++;
         if (!is_plain_ascii(at, (size_t)(next - at))) {
             const unsigned char *nul = memchr(at, '\0', (size_t)(next - at));
-            fault = u8_check(at, (size_t)((nul ? nul : next) - at));
-            fault = fault ? fault : nul;
+            invalid = u8_check(at, (size_t)((nul ? nul : next) - at));
+            invalid = invalid ? invalid : nul;
         }
     }
-    return fault;
+    return invalid;
 }
 
 static enum status check_utf8(struct mapping text, struct error *err)
 {
-    const unsigned char *fault = find_fault(text);
-    if (!fault)
+    const unsigned char *invalid = find_invalid_byte(text);
+    if (!invalid)
         return STATUS_OK;
 
     size_t line = 1;
-    for (const unsigned char *at = text.bytes; at < fault; at++)
+    for (const unsigned char *at = text.bytes; at < invalid; at++)
         line += *at == '\n';
-    return error_set(err, STATUS_INVALID, "line %zu has the byte 0x%02X", line, *fault);
+    return error_set(err, STATUS_INVALID, "line %zu has the byte 0x%02X", line, *invalid);
 }
 
-static bool has_mark(struct mapping text)
+static bool has_bom(struct mapping text)
 {
-    return mapping_begins_with(text, BYTE_ORDER_MARK, strlen(BYTE_ORDER_MARK));
+    return mapping_begins_with(text, UTF8_BOM, strlen(UTF8_BOM));
 }
 
 enum status contents_decode(struct contents *contents, const char *encoding, const char *source_key,
@@ -133,7 +133,7 @@ enum status contents_decode(struct contents *contents, const char *encoding, con
     if (status != STATUS_OK)
         return status;
 
-    bool had_utf8_mark = has_mark(contents->view);
+    bool had_utf8_bom = has_bom(contents->view);
     if (*encoding) {
         iconv_t converter = iconv_open("UTF-8", encoding);
         if ((intptr_t)converter == -1)
@@ -145,21 +145,20 @@ enum status contents_decode(struct contents *contents, const char *encoding, con
     }
 
     struct mapping *text = &contents->view;
-    if (status == STATUS_OK &&
-        (had_utf8_mark ? !has_mark(*text) : mapping_begins_with(*text, SWAPPED_MARK, 3)))
+    if (status == STATUS_OK && (had_utf8_bom ? !has_bom(*text) : mapping_begins_with(*text, SWAPPED_BOM, 3)))
         status = error_set(err, STATUS_INVALID, "its byte order mark is another encoding's");
-    if (has_mark(*text))
-        *text = (struct mapping){text->bytes + strlen(BYTE_ORDER_MARK), text->size - strlen(BYTE_ORDER_MARK)};
+    if (has_bom(*text))
+        *text = (struct mapping){text->bytes + strlen(UTF8_BOM), text->size - strlen(UTF8_BOM)};
     if (status == STATUS_OK && text->size > 0)
         status = check_utf8(*text, err);
     if (status != STATUS_INVALID)
         return status;
 
-    const struct error fault = *err;
+    const struct error cause = *err;
     return error_set(err, status,
                      "is not text in %s: %s; save it as UTF-8, or set %s.encoding to the one that it has, "
                      "such as windows-1252 or utf-16",
-                     *encoding ? encoding : "UTF-8", fault.message, source_key);
+                     *encoding ? encoding : "UTF-8", cause.message, source_key);
 }
 
 enum status contents_unify_line_ends(struct contents *contents, struct error *err)

@@ -28,7 +28,7 @@ enum status contents_decode(struct contents *contents, const char *encoding, con
  * further on is part of the text, and not worth a copy of a large corpus. */
 enum status contents_unify_line_ends(struct contents *contents, struct error *err);
 
-/* Takes `copy` in place of what they were. */
+/* Replaces the contents with `copy`, which it takes. */
 void contents_replace(struct contents *contents, struct mapping copy);
 
 /* Refuses a size that is over the limit. */

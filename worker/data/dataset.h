@@ -1,5 +1,5 @@
-/* A list of sources, dealt to lanes, read in an epoch's order and normalised. Lane r of L has the sources r,
- * r + L and so on, one after another. */
+/* A list of sources, assigned to lanes, read in an epoch's order and normalised. Lane r of L has the sources
+ * r, r + L and so on, one after another. */
 #pragma once
 
 #include "base/numbers.h"
@@ -12,14 +12,14 @@ struct dataset {
     size_t samples;
     struct sample_format format;
     float mean, std;
-    struct range *lanes; /* in the whole */
+    struct range *lanes; /* each lane's samples, numbered through all lanes */
     size_t lane_count;
     struct source **sources; /* lane by lane */
-    size_t *ends;            /* of each source, in the whole */
+    size_t *ends;            /* where each source's samples end, numbered likewise */
     size_t source_count;
 };
 
-/* Where an epoch's positions lead. */
+/* Maps a position in an epoch to a sample of one lane. */
 struct order {
     struct range lane;
     bool is_shuffled;
@@ -31,11 +31,11 @@ size_t order_sample(struct order order, size_t position);
 
 struct order order_of_epoch(const struct dataset *dataset, size_t lane, const JobSpec *job, int64_t epoch);
 
-/* Blames `key`, or keys within it, for whatever is wrong. */
+/* Reports whatever is wrong to the request's diagnostics, at `key` or at keys within it. */
 void dataset_open(struct dataset *dataset, SourceSpec *const *specs, size_t count, size_t lanes,
                   const char *key, const NormalizeSpec *normalize, const struct source_request *given);
 
-/* One with no sources, whose samples are only dealt. `counts` has each lane's. */
+/* A dataset with no sources, for a caller that reads the samples itself. `counts` has each lane's size. */
 void dataset_outline(struct dataset *dataset, const size_t *counts, size_t lanes);
 
 void dataset_close(struct dataset *dataset);

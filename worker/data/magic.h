@@ -1,5 +1,5 @@
-/* Formats that troupe does not read, told by their magic numbers, so that none is taken for text or tokens.
- */
+/* Formats that troupe does not read, recognised by their magic numbers, so that none is taken for text or
+ * tokens. */
 #pragma once
 
 #include "base/file.h"

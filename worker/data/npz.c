@@ -24,7 +24,7 @@ static void list_arrays(zip_t *archive, struct strings *out)
     }
 }
 
-/* NULL if none is the one. */
+/* NULL if no array fits the choice. */
 static const char *choose(const struct strings *arrays, struct npz_choice choice)
 {
     const char *wanted = *choice.name ? choice.name : choice.role;
@@ -47,7 +47,7 @@ static enum status refuse_choice(const struct strings *arrays, struct npz_choice
     return STATUS_INVALID;
 }
 
-/* Reading past the end has the checksum verified. */
+/* Reading past the end makes libzip verify the checksum. */
 static enum status read_member(zip_t *archive, const char *name, struct mapping *out, struct error *err)
 {
     zip_stat_t info;

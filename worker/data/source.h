@@ -1,4 +1,4 @@
-/* The data seam: a count of samples, and any of them by index. */
+/* The interface to a source of data: a count of samples, and any of them by index. */
 #pragma once
 
 #include "rpc/job/diagnostics.h"
@@ -38,17 +38,18 @@ struct source {
 };
 
 struct source_request {
-    const struct sample_format *format; /* NULL if the model is at fault: check only the files themselves */
+    const struct sample_format *format; /* NULL if the model has an error: check only the files */
     bool scan;                          /* also look for bad values now, and not only as they are read */
     bool is_training;
     struct diagnostics *diagnostics;
     const TableSpec *table;
-    struct schema *schema;     /* that the tables of a job share; it outlives them */
+    struct schema *schema;     /* shared by a job's tables; it outlives them */
     struct stamps *mapped;     /* gets the files that stay mapped */
     struct table *first_table; /* kept open from tables_prepare on, so that it is unpacked and decoded once */
 };
 
-/* Each gives NULL after blaming `key` or a key within it. Without `y` or `label` every target is 0. */
+/* Each returns NULL after reporting an error at `key` or at a key within it. Without `y` or `label` every
+ * target is 0. */
 struct source *source_open_arrays(const SourceSpec *spec, const char *key,
                                   const struct source_request *request);
 struct source *source_open_table(const SourceSpec *spec, const char *key,
@@ -56,6 +57,7 @@ struct source *source_open_table(const SourceSpec *spec, const char *key,
 struct source *source_open_tokens(const SourceSpec *spec, const char *key,
                                   const struct source_request *request);
 
-/* Before and after a list of sources is opened, for the tables among them. These blame `key` too. */
+/* Call these before and after opening a list of sources, for the tables among them. They report errors at
+ * `key` too. */
 void tables_prepare(SourceSpec *const *specs, size_t count, const char *key, struct source_request *request);
 void tables_finish(SourceSpec *const *specs, size_t count, const char *key, struct source_request *request);

@@ -1,5 +1,5 @@
-/* Notices that a file has been written since it was mapped, which changes the samples under a job. One that
- * is replaced by another of its name does not. */
+/* Detects a write to a file that is mapped, which would change the samples under a running job. Replacing the
+ * file with another of the same name is harmless, and is not reported. */
 #pragma once
 
 #include "base/error.h"

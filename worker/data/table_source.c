@@ -85,8 +85,8 @@ static void learn_means(const struct array *rows, struct schema *schema)
     free(sums);
 }
 
-/* Whether each number in the last row is the sum of its column, as in a spreadsheet's row of totals. Some
- * must stand out by that, and two if the table is short, or it could be chance. */
+/* Whether each number in the last row is the sum of its column, as in a spreadsheet's row of totals. To rule
+ * out chance, at least one total must exceed every value in its column, or two if the table is short. */
 static bool ends_in_totals(const struct array *rows, const struct schema *schema, bool has_values)
 {
     size_t outstanding = 0;
@@ -125,7 +125,8 @@ static enum status read_table(struct table *table, const struct source_request *
     return status;
 }
 
-/* A table's cells mean nothing unless all that decides the schema could be read. */
+/* Whether everything that decides the schema was read without error. Otherwise the cells cannot be
+ * interpreted. */
 static bool is_schema_known(const struct source_request *request)
 {
     return request->format && !diagnostics_cover(request->diagnostics, "model.weights") &&
@@ -205,7 +206,7 @@ void tables_finish(SourceSpec *const *specs, size_t count, const char *key, stru
     if (!first || !is_schema_known(request) || diagnostics_cover(request->diagnostics, key))
         return;
 
-    schema_settle(schema, request->format->outputs);
+    schema_freeze(schema, request->format->outputs);
     if (schema_inputs(schema) == request->format->inputs)
         return;
 

@@ -1,4 +1,5 @@
-/* One run of tokens, cut into samples of a context and one more, which overlap by that one. */
+/* A source of samples from one sequence of tokens. A sample has a context's worth and one more, which is also
+ * the next sample's first. */
 #include "base/memory.h"
 #include "base/numbers.h"
 #include "rpc/job/job.h"
@@ -101,7 +102,7 @@ static bool has_single_bytes(struct mapping file)
 }
 
 /* Why raw tokens seem not to be the uint16 that is the default, or NULL. */
-static const char *doubt_width(struct mapping file)
+static const char *explain_wrong_width(struct mapping file)
 {
     enum { UPPER_HALF_OF_A_MILLION = 15 };
     if (has_upper_halves(file, 0) || has_upper_halves(file, UPPER_HALF_OF_A_MILLION))
@@ -112,14 +113,14 @@ static const char *doubt_width(struct mapping file)
 static enum status check_raw(struct mapping file, const SourceSpec *spec, const char *key, struct error *err)
 {
     enum status status = magic_refuse(file, err);
-    const char *dtype = *spec->dtype ? spec->dtype : DEFAULT_DTYPE, *doubt;
+    const char *dtype = *spec->dtype ? spec->dtype : DEFAULT_DTYPE, *reason;
     if (status == STATUS_OK && file.size % element_of(dtype).size != 0)
         return error_set(err, STATUS_INVALID,
                          "has %zu bytes, so it is not raw %s; set %s.dtype to what it is", file.size, dtype,
                          key);
-    if (status == STATUS_OK && !*spec->dtype && (doubt = doubt_width(file)))
+    if (status == STATUS_OK && !*spec->dtype && (reason = explain_wrong_width(file)))
         return error_set(err, STATUS_INVALID, "is taken for raw %s, but %s; set %s.dtype to what it is",
-                         dtype, doubt, key);
+                         dtype, reason, key);
     return status;
 }
 
@@ -174,7 +175,7 @@ static enum status open_array(struct token_source *tokens, const SourceSpec *spe
     return status == STATUS_OK ? status : error_wrap(err, status, "%s", tokens->path);
 }
 
-/* Reading checks each token too, so a large file is only looked into. */
+/* Reading checks each token too, so a large file is only scanned in part. */
 static enum status scan(const struct token_source *tokens, size_t count, struct error *err)
 {
     enum { MOST_SCANNED = 1 << 26 };

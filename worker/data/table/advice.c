@@ -4,21 +4,21 @@
 
 #include <string.h>
 
-struct listing listing_of(const TableSpec *settings, enum role role)
+struct column_list column_list_of(const TableSpec *settings, enum role role)
 {
     if (role == ROLE_IGNORED)
-        return (struct listing){"data.table.ignore", settings->ignore, settings->n_ignore};
+        return (struct column_list){"data.table.ignore", settings->ignore, settings->n_ignore};
     if (role == ROLE_NUMERIC)
-        return (struct listing){"data.table.numeric", settings->numeric, settings->n_numeric};
-    return (struct listing){"data.table.categorical", settings->categorical, settings->n_categorical};
+        return (struct column_list){"data.table.numeric", settings->numeric, settings->n_numeric};
+    return (struct column_list){"data.table.categorical", settings->categorical, settings->n_categorical};
 }
 
-void advise_listing(struct listing listing, char *const *names, size_t count, struct text *out)
+void advise_column_list(struct column_list list, char *const *names, size_t count, struct text *out)
 {
-    text_printf(out, "%s=[", listing.key);
-    for (size_t i = 0; i < listing.count + count; i++) {
+    text_printf(out, "%s=[", list.key);
+    for (size_t i = 0; i < list.count + count; i++) {
         text_printf(out, "%s", i ? ", " : "");
-        value_write_string(i < listing.count ? listing.names[i] : names[i - listing.count], out);
+        value_write_string(i < list.count ? list.names[i] : names[i - list.count], out);
     }
     text_printf(out, "]");
 }
@@ -29,13 +29,13 @@ void advise_on_stray_text(const TableSpec *settings, const char *cell, const cha
     enum { MOST_MARKER_BYTES = 32 };
     if (!strpbrk(cell, "0123456789") && strlen(cell) <= MOST_MARKER_BYTES) {
         text_printf(out, "correct it, or delete a row of units; if it marks a missing value, set ");
-        advise_listing((struct listing){"data.table.missing", settings->missing, settings->n_missing},
-                       (char *const *)&cell, 1, out);
+        advise_column_list((struct column_list){"data.table.missing", settings->missing, settings->n_missing},
+                           (char *const *)&cell, 1, out);
         if (may_be_categorical)
             text_printf(out, "; if the column holds categories, name it in data.table.categorical");
     } else if (may_be_categorical) {
         text_printf(out, "correct it, or if the column holds categories, set ");
-        advise_listing(listing_of(settings, ROLE_CATEGORICAL), (char *const *)&column, 1, out);
+        advise_column_list(column_list_of(settings, ROLE_CATEGORICAL), (char *const *)&column, 1, out);
     } else {
         text_printf(
             out,

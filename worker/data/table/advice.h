@@ -1,4 +1,4 @@
-/* Settings for an error to advise, as `--set` takes them. */
+/* The advice at the end of a table's errors: settings, as `--set` takes them. */
 #pragma once
 
 #include "base/text.h"
@@ -10,16 +10,16 @@
 enum role { ROLE_UNSTATED, ROLE_IGNORED, ROLE_NUMERIC, ROLE_CATEGORICAL, ROLE_COUNT };
 
 /* One of the lists in data.table. */
-struct listing {
+struct column_list {
     const char *key;
     char **names;
     size_t count;
 };
 
-struct listing listing_of(const TableSpec *settings, enum role role);
+struct column_list column_list_of(const TableSpec *settings, enum role role);
 
 /* Appends the setting that adds `names` to the list. */
-void advise_listing(struct listing listing, char *const *names, size_t count, struct text *out);
+void advise_column_list(struct column_list list, char *const *names, size_t count, struct text *out);
 
 /* Appends what to do about a cell of text among numbers. */
 void advise_on_stray_text(const TableSpec *settings, const char *cell, const char *column,

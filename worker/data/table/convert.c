@@ -19,15 +19,15 @@ enum { MOST_CATEGORIES = 1 << 16 };
 struct conversion {
     const struct table *table;
     const struct source_request *request;
-    size_t *columns;  /* the table's, for each of the schema's */
-    bool *is_numeric; /* for each of those too */
+    size_t *columns;  /* for each of the schema's columns, its position in the table */
+    bool *is_numeric; /* likewise by the schema's column */
     size_t least_width;
 
     /* Of one pass over the rows, with one decimal mark */
     struct rows rows;
-    struct evidence evidence;
+    struct mark_evidence evidence;
     size_t numbers_read;
-    bool met_other_mark; /* it failed at a number that has it */
+    bool met_other_mark; /* the pass failed at a number with the other decimal mark */
 };
 
 #define REFUSE(conversion, column, ...) \
@@ -46,14 +46,14 @@ static enum status refuse_text(struct conversion *conversion, size_t column, str
     struct text advice = {0};
     bool may_be_categorical = request->schema->is_learning && column != conversion->table->label &&
                               !conversion->evidence.columns[column].has_fraction;
-    advise_on_stray_text(request->table, csv_spell(&conversion->rows.csv, cell),
+    advise_on_stray_text(request->table, csv_cell_string(&conversion->rows.csv, cell),
                          conversion->table->names.items[column], may_be_categorical, &advice);
     enum status status = REFUSE(conversion, column, err, "is not a number; %s", advice.data);
     text_free(&advice);
     return status;
 }
 
-/* A missing one is NaN. */
+/* A missing value is NaN. */
 static enum status read_number(struct conversion *conversion, size_t column, float *out, struct error *err)
 {
     struct decimal number;
@@ -68,14 +68,14 @@ static enum status read_number(struct conversion *conversion, size_t column, flo
     if (fabs(number.value) > FLT_MAX)
         return REFUSE(conversion, column, err, "is beyond single precision");
 
-    evidence_note(&conversion->evidence, &conversion->rows, column, &number);
+    mark_evidence_add(&conversion->evidence, &conversion->rows, column, &number);
     conversion->numbers_read++;
     *out = (float)number.value;
     return STATUS_OK;
 }
 
-/* Sets *out to NAME_ABSENT for a term that is new. One that resembles a settled term is that term, as a
- * column's name would be. Between two new ones, only the job can say. */
+/* Sets *out to NAME_ABSENT for a new term. A spelling that resembles a frozen term counts as that term, as
+ * with the names of columns. If it resembles another new term, the job must say whether they are the same. */
 static enum status find_term(struct conversion *conversion, size_t column, struct vocabulary *vocabulary,
                              const char *spelling, size_t *out, struct error *err)
 {
@@ -92,7 +92,7 @@ static enum status find_term(struct conversion *conversion, size_t column, struc
     if (*out == NAME_ABSENT)
         return STATUS_OK;
 
-    if (*out >= vocabulary->settled && strcmp(policy, "merge") != 0)
+    if (*out >= vocabulary->frozen && strcmp(policy, "merge") != 0)
         return REFUSE(
             conversion, column, err,
             "may be another spelling of %s; set data.table.spellings to merge if such values are one, "
@@ -109,7 +109,7 @@ static enum status read_category(struct conversion *conversion, size_t column, s
     const struct source_request *request = conversion->request;
     struct cell cell = rows_cell(&conversion->rows, column);
     bool is_missing = value_is_missing(cell, &request->schema->missing_markers);
-    const char *spelling = is_missing ? "" : csv_spell(&conversion->rows.csv, cell);
+    const char *spelling = is_missing ? "" : csv_cell_string(&conversion->rows.csv, cell);
     size_t place = NAME_ABSENT;
     enum status status = find_term(conversion, column, categories, spelling, &place, err);
     if (status != STATUS_OK)
@@ -163,7 +163,7 @@ static enum status read_class(struct conversion *conversion, size_t column, floa
 {
     const struct table *table = conversion->table;
     struct vocabulary *labels = &conversion->request->schema->labels;
-    const char *spelling = csv_spell(&conversion->rows.csv, rows_cell(&conversion->rows, column));
+    const char *spelling = csv_cell_string(&conversion->rows.csv, rows_cell(&conversion->rows, column));
     if (!*table->spec->header &&
         numeric_header_is_refuted(&table->layout, table->names.items[column], spelling))
         return REFUSE(
@@ -181,8 +181,8 @@ static enum status read_class(struct conversion *conversion, size_t column, floa
     return status;
 }
 
-/* What read_input does for a run of well-formed numbers, from the input `index` on, with none of its cost for
- * each. Returns the input at which the run ends. */
+/* A fast path for read_input: reads a run of well-formed numbers, from the input `index` on. Returns the
+ * input at which the run ends. */
 static size_t read_plain_numbers(struct conversion *conversion, size_t index, float *restrict row)
 {
     const struct schema *schema = conversion->request->schema;
@@ -199,7 +199,7 @@ static size_t read_plain_numbers(struct conversion *conversion, size_t index, fl
         if (!decimal_parse(cell->text, cell->length, mark, &number) || fabs(number.value) > FLT_MAX)
             break;
         if (number.has_mark || number.is_grouped)
-            evidence_note(&conversion->evidence, &conversion->rows, columns[index], &number);
+            mark_evidence_add(&conversion->evidence, &conversion->rows, columns[index], &number);
         row[index] = (float)number.value;
     }
     conversion->numbers_read += index - first;
@@ -230,8 +230,8 @@ static enum status read_row(struct conversion *conversion, float *row, struct er
 static enum status read_rows(struct conversion *conversion, char mark, struct array *out, struct error *err)
 {
     array_close(out);
-    evidence_stop(&conversion->evidence);
-    evidence_start(&conversion->evidence, conversion->table, mark);
+    mark_evidence_free(&conversion->evidence);
+    mark_evidence_init(&conversion->evidence, conversion->table, mark);
     conversion->numbers_read = 0;
     conversion->met_other_mark = false;
 
@@ -262,7 +262,7 @@ static enum status read_rows(struct conversion *conversion, char mark, struct ar
     return status;
 }
 
-/* If neither decimal mark fits every number, the one that got further names the fault. */
+/* If neither decimal mark fits every number, the one that got further gives the error. */
 static enum status read_with_either_mark(struct conversion *conversion, struct array *out, struct error *err)
 {
     struct notation trained = conversion->request->schema->notation;
@@ -277,7 +277,7 @@ static enum status read_with_either_mark(struct conversion *conversion, struct a
     }
 
     if (status == STATUS_OK)
-        status = notation_judge(conversion->table, &conversion->evidence, trained, &mark, err);
+        status = notation_choose_mark(conversion->table, &conversion->evidence, trained, &mark, err);
     return status == STATUS_OK && mark != conversion->evidence.mark ? read_rows(conversion, mark, out, err)
                                                                     : status;
 }
@@ -321,7 +321,7 @@ enum status table_convert(struct table *table, const struct source_request *requ
         status = read_with_either_mark(&conversion, out, err);
     if (status == STATUS_OK && request->is_training)
         notation_learn(&schema->notation, &conversion.evidence);
-    evidence_stop(&conversion.evidence);
+    mark_evidence_free(&conversion.evidence);
     free(conversion.columns);
     free(conversion.is_numeric);
     return status;

@@ -1,5 +1,5 @@
-/* Reads a table's rows into floats, as schema_encode takes them. One more ends each row: its target, or the
- * place of its label among the schema's. */
+/* Reads a table's rows into floats, as schema_encode takes them. One more float ends each row: its target, or
+ * its label's position among the schema's labels. */
 #pragma once
 
 #include "worker/data/source.h"

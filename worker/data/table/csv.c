@@ -9,7 +9,8 @@
 
 #define EACH_BYTE UINT64_C(0x0101010101010101)
 
-/* Those that spreadsheets and web pages leave in cells: the no-break ones and the byte order mark too. */
+/* The white space that spreadsheets and web pages leave in cells, with no-break spaces and the byte order
+ * mark. */
 static const char *const spaces[] = {" ",        "\t",           "\r",           "\n",
                                      "\xC2\xA0", "\xE2\x80\xAF", "\xE2\x80\x8B", "\xEF\xBB\xBF"};
 
@@ -48,7 +49,7 @@ void csv_start(struct csv *csv, struct mapping text, char delimiter)
 void csv_stop(struct csv *csv)
 {
     free(csv->cells);
-    text_free(&csv->spelling);
+    text_free(&csv->string);
 }
 
 static bool is_line_end(char c)
@@ -61,7 +62,7 @@ static bool ends_cell(char c, char delimiter)
     return c == delimiter || (c <= '\r' && (is_line_end(c) || (c == '\t' && delimiter == CSV_SPACES)));
 }
 
-/* The bytes of a word that are below `limit`, as their high bits. Only the first that it marks is sure. */
+/* The bytes of a word that are below `limit`, as their high bits. Only the first mark is reliable. */
 static uint64_t mark_bytes_below(uint64_t word, unsigned char limit)
 {
     return (word - EACH_BYTE * limit) & ~word & EACH_BYTE * 0x80;
@@ -171,7 +172,7 @@ void csv_skip_to_line(struct csv *csv, size_t line)
 
 bool csv_joins_rows(const struct csv *csv)
 {
-    enum { LEAST_COMMAS = 6 }; /* prose has fewer in the right places often enough */
+    enum { LEAST_COMMAS = 6 }; /* ordinary prose often lines up fewer commas by chance */
     if (csv->next_line == csv->line + 1 || csv->width < 2)
         return false;
 
@@ -187,10 +188,10 @@ bool csv_joins_rows(const struct csv *csv)
     return csv->delimiter != ',' || in_all >= LEAST_COMMAS;
 }
 
-const char *csv_spell(struct csv *csv, struct cell cell)
+const char *csv_cell_string(struct csv *csv, struct cell cell)
 {
-    text_truncate(&csv->spelling, 0);
-    char *start = text_extend(&csv->spelling, cell.length), *to = start;
+    text_truncate(&csv->string, 0);
+    char *start = text_extend(&csv->string, cell.length), *to = start;
     for (const char *at = cell.text, *end = at + cell.length; at < end; at++) {
         at += at + 1 < end && (*at == '\r' ? at[1] == '\n' : *at == '"' && cell.quoting == CELL_QUOTED);
         *to++ = (char)(*at == '\r' ? '\n' : *at);

@@ -59,7 +59,7 @@ std::string_view separator_at(std::string_view text, char mark)
     return {};
 }
 
-/* Spells it again without its separators. */
+/* Copies the number without its separators, and converts that. */
 [[gnu::noinline]] bool convert_grouped(std::string_view text, char mark, decimal *out)
 {
     size_t whole = count_digits(text);

@@ -3,7 +3,7 @@
 #include "base/memory.h"
 #include "rpc/job/job.h"
 #include "worker/data/table/advice.h"
-#include "worker/data/table/survey.h"
+#include "worker/data/table/stats.h"
 
 #include <fnmatch.h>
 #include <stdlib.h>
@@ -11,14 +11,14 @@
 
 enum {
     LEAST_COUNTED_ROWS = 10, /* fewer may be 1, 2, 3 by chance */
-    FEW_CATEGORIES = 12,     /* so many are categories, whatever they look like */
+    FEW_CATEGORIES = 12,     /* up to this many values are categories, whatever they look like */
 };
 
 struct inference {
     const struct source_request *request;
     const char *key;
-    struct survey survey;
-    enum role *roles;        /* by the survey's column */
+    struct table_stats stats;
+    enum role *roles;        /* indexed like stats.columns */
     struct strings unusable; /* the columns whose text is too varied to be categories */
     size_t left_out;
 };
@@ -30,15 +30,15 @@ static enum role *read_roles(struct table *table, const struct source_request *r
 {
     enum role *roles = memory_new(table->names.count, sizeof *roles);
     for (enum role role = ROLE_IGNORED; role < ROLE_COUNT; role++) {
-        struct listing listing = listing_of(request->table, role);
-        for (size_t i = 0; i < listing.count; i++) {
+        struct column_list list = column_list_of(request->table, role);
+        for (size_t i = 0; i < list.count; i++) {
             struct error err;
             size_t column;
-            if (table_find_column(table, listing.names[i], &column, &err) != STATUS_OK)
-                diagnostics_add(request->diagnostics, listing.key, "%s: %s", table->spec->csv, err.message);
+            if (table_find_column(table, list.names[i], &column, &err) != STATUS_OK)
+                diagnostics_add(request->diagnostics, list.key, "%s: %s", table->spec->csv, err.message);
             else if (column == table->label || (roles[column] && roles[column] != role))
-                diagnostics_add(request->diagnostics, listing.key, "%s is %s",
-                                phrase_quoted(listing.names[i]).string,
+                diagnostics_add(request->diagnostics, list.key, "%s is %s",
+                                phrase_quoted(list.names[i]).string,
                                 column == table->label ? "the label, and this key is for inputs"
                                                        : "in another of data.table's lists too");
             else
@@ -64,13 +64,13 @@ static enum status choose_columns(struct inference *inference, struct table *tab
         if (i == table->label || is_index || roles[i] == ROLE_IGNORED)
             continue;
         status = table_find_column(table, name, &(size_t){0}, err);
-        roles[inference->survey.column_count] = roles[i];
-        survey_add_column(&inference->survey, string_copy(name));
+        roles[inference->stats.column_count] = roles[i];
+        stats_add_column(&inference->stats, string_copy(name));
     }
     return status;
 }
 
-static void survey_source(struct inference *inference, const SourceSpec *spec, const char *key)
+static void collect_stats(struct inference *inference, const SourceSpec *spec, const char *key)
 {
     const struct source_request *request = inference->request;
     bool is_first = !inference->roles;
@@ -80,7 +80,7 @@ static void survey_source(struct inference *inference, const SourceSpec *spec, c
     if (status == STATUS_OK) {
         status = is_first ? choose_columns(inference, table, &err) : STATUS_OK;
         if (status == STATUS_OK)
-            status = survey_read(&inference->survey, table, &request->schema->missing_markers, &err);
+            status = stats_read(&inference->stats, table, &request->schema->missing_markers, &err);
         if (status != STATUS_OK)
             error_prefix(&err, "%s", spec->csv);
     }
@@ -90,7 +90,7 @@ static void survey_source(struct inference *inference, const SourceSpec *spec, c
         table_close(table);
 }
 
-/* Deciding on each */
+/* Deciding each column's role */
 
 static bool is_named_as_an_id(const char *name)
 {
@@ -101,15 +101,15 @@ static bool is_named_as_an_id(const char *name)
            fnmatch("*@([a-z]Id|ID)", name, FNM_EXTMATCH) == 0; /* as PassengerId and CUSTID */
 }
 
-static bool numbers_the_rows(struct column_survey *column)
+static bool is_row_number(struct column_stats *column)
 {
-    if (column->numbers >= LEAST_COUNTED_ROWS && survey_counts_rows(column))
+    if (column->numbers >= LEAST_COUNTED_ROWS && stats_counts_rows(column))
         return true;
     return !column->has_fraction && !column->has_missing && column->hash_count > 1 &&
-           is_named_as_an_id(column->name) && survey_count_distinct(column) == column->hash_count;
+           is_named_as_an_id(column->name) && stats_count_distinct(column) == column->hash_count;
 }
 
-static void leave_out(struct inference *inference, const struct column_survey *column, const char *why)
+static void leave_out(struct inference *inference, const struct column_stats *column, const char *why)
 {
     enum { MOST_NAMED = 8 };
     if (++inference->left_out <= MOST_NAMED)
@@ -118,36 +118,36 @@ static void leave_out(struct inference *inference, const struct column_survey *c
                     phrase_quoted(column->name).string, why);
 }
 
-static void refuse_mixture(const struct inference *inference, struct column_survey *column)
+static void refuse_mixture(const struct inference *inference, struct column_stats *column)
 {
     struct text advice = {0};
     advise_on_stray_text(inference->request->table, column->first_text, column->name,
-                         !column->has_fraction && survey_count_distinct(column) <= FEW_CATEGORIES, &advice);
+                         !column->has_fraction && stats_count_distinct(column) <= FEW_CATEGORIES, &advice);
     diagnostics_add(inference->request->diagnostics, inference->key, "%s; %s", column->first_text_place,
                     advice.data);
     text_free(&advice);
 }
 
-/* Names, dates and prices with a sign of currency would each make a category of one row. */
-static bool is_too_varied(struct column_survey *column)
+/* Names, dates and prices with a currency sign would each make a category of one row. */
+static bool is_too_varied(struct column_stats *column)
 {
-    size_t distinct = survey_count_distinct(column);
+    size_t distinct = stats_count_distinct(column);
     return distinct > FEW_CATEGORIES && (2 * distinct > column->hash_count || !column->has_word);
 }
 
 /* Whether it is a column of numbers that has text too, and not one of text that has a few numbers. */
-static bool is_numeric_with_text(struct column_survey *column)
+static bool is_numeric_with_text(struct column_stats *column)
 {
     return column->texts > 0 && column->numbers > 0 &&
            (column->numbers >= column->texts || column->has_fraction ||
-            (survey_count_distinct(column) > FEW_CATEGORIES && !is_too_varied(column)));
+            (stats_count_distinct(column) > FEW_CATEGORIES && !is_too_varied(column)));
 }
 
-static void refuse_unusable(const struct inference *inference, const struct column_survey *first)
+static void refuse_unusable(const struct inference *inference, const struct column_stats *first)
 {
     struct text advice = {0};
-    advise_listing(listing_of(inference->request->table, ROLE_IGNORED), inference->unusable.items,
-                   inference->unusable.count, &advice);
+    advise_column_list(column_list_of(inference->request->table, ROLE_IGNORED), inference->unusable.items,
+                       inference->unusable.count, &advice);
     diagnostics_add(
         inference->request->diagnostics, inference->key,
         "%s, and its column is too varied to be categories; write plain numbers there, or leave such "
@@ -159,15 +159,15 @@ static void refuse_unusable(const struct inference *inference, const struct colu
 static void decide_for_training(struct inference *inference)
 {
     struct schema *schema = inference->request->schema;
-    const struct survey *survey = &inference->survey;
-    const struct column_survey *first_unusable = NULL;
-    for (size_t i = 0; i < survey->column_count; i++) {
-        struct column_survey *column = &survey->columns[i];
-        if (inference->roles[i] || !survey->has_rows) {
+    const struct table_stats *stats = &inference->stats;
+    const struct column_stats *first_unusable = NULL;
+    for (size_t i = 0; i < stats->column_count; i++) {
+        struct column_stats *column = &stats->columns[i];
+        if (inference->roles[i] || !stats->has_rows) {
             schema_add_column(schema, column->name, inference->roles[i] == ROLE_CATEGORICAL);
         } else if (column->numbers + column->texts == 0) {
             leave_out(inference, column, "has no values");
-        } else if (survey->column_count > 1 && numbers_the_rows(column)) {
+        } else if (stats->column_count > 1 && is_row_number(column)) {
             leave_out(inference, column, "numbers the rows");
         } else if (is_numeric_with_text(column)) {
             refuse_mixture(inference, column);
@@ -185,14 +185,14 @@ static void decide_for_training(struct inference *inference)
 
 static void decide_by_position(struct inference *inference)
 {
-    const struct survey *survey = &inference->survey;
+    const struct table_stats *stats = &inference->stats;
     inference->request->schema->is_by_position = true;
-    bool has_too_many = survey->column_count > inference->request->format->inputs;
-    for (size_t i = 0; i < survey->column_count; i++) {
-        if (has_too_many && !inference->roles[i] && numbers_the_rows(&survey->columns[i]))
-            leave_out(inference, &survey->columns[i], "numbers the rows");
+    bool has_too_many = stats->column_count > inference->request->format->inputs;
+    for (size_t i = 0; i < stats->column_count; i++) {
+        if (has_too_many && !inference->roles[i] && is_row_number(&stats->columns[i]))
+            leave_out(inference, &stats->columns[i], "numbers the rows");
         else
-            schema_add_column(inference->request->schema, survey->columns[i].name, false);
+            schema_add_column(inference->request->schema, stats->columns[i].name, false);
     }
     if (inference->request->table->n_categorical > 0)
         diagnostics_add(inference->request->diagnostics, "data.table.categorical",
@@ -207,7 +207,7 @@ void schema_infer(SourceSpec *const *specs, size_t count, const char *key,
     for (size_t i = 0; i < count && request->diagnostics->count == earlier_diagnostics; i++) {
         char *inner = job_source_key(key, i, count);
         if (*specs[i]->csv)
-            survey_source(&inference, specs[i], inner);
+            collect_stats(&inference, specs[i], inner);
         free(inner);
     }
 
@@ -221,7 +221,7 @@ void schema_infer(SourceSpec *const *specs, size_t count, const char *key,
             text_string(&request->schema->left_out));
     strings_free(&inference.unusable);
     free(inference.roles);
-    survey_free(&inference.survey);
+    stats_free(&inference.stats);
 }
 
 /* Checking a schema that is given */
@@ -251,13 +251,12 @@ void schema_check_settings(const struct source_request *request)
     }
 
     for (enum role role = ROLE_IGNORED; role < ROLE_COUNT; role++) {
-        struct listing listing = listing_of(request->table, role);
-        for (size_t i = 0; i < listing.count; i++) {
-            enum role trained = role_in(schema, &index, listing.names[i]);
+        struct column_list list = column_list_of(request->table, role);
+        for (size_t i = 0; i < list.count; i++) {
+            enum role trained = role_in(schema, &index, list.names[i]);
             if (trained && trained != role)
-                diagnostics_add(request->diagnostics, listing.key,
-                                "names %s, but the weights were trained %s",
-                                phrase_quoted(listing.names[i]).string, uses[trained]);
+                diagnostics_add(request->diagnostics, list.key, "names %s, but the weights were trained %s",
+                                phrase_quoted(list.names[i]).string, uses[trained]);
         }
     }
     name_index_free(&index);

@@ -23,7 +23,7 @@ static bool is_known(struct csv *csv, size_t column, bool is_text, const char *k
     if (!is_text || cell.length > MOST_NAME_BYTES)
         return cell.length == strlen(known) && strncasecmp(cell.text, known, cell.length) == 0;
 
-    char *name = name_fold(csv_spell(csv, cell));
+    char *name = name_fold(csv_cell_string(csv, cell));
     bool is_same = strcmp(name, known) == 0 ||
                    (column == 0 && *name == '#' && strcmp(name_skip_comment_sign(name), known) == 0);
     free(name);
@@ -93,16 +93,16 @@ bool layout_allows_row_names(const struct layout *layout)
     return may_be_bare || layout->next.is_first_quoted;
 }
 
-/* What speaks for a choice, most telling first. */
-struct merit {
-    size_t scores[6];
+/* How good a choice is. The criteria are compared in order, the most important first. */
+struct fitness {
+    size_t criteria[6];
 };
 
-static bool is_greater(struct merit a, struct merit b)
+static bool is_greater(struct fitness a, struct fitness b)
 {
-    for (size_t i = 0; i < COUNT_OF(a.scores); i++)
-        if (a.scores[i] != b.scores[i])
-            return a.scores[i] > b.scores[i];
+    for (size_t i = 0; i < COUNT_OF(a.criteria); i++)
+        if (a.criteria[i] != b.criteria[i])
+            return a.criteria[i] > b.criteria[i];
     return false;
 }
 
@@ -122,7 +122,7 @@ static bool next_row_fits(const struct layout *layout)
 
 /* The header is the first of the widest rows. A sample may hold the known name too, so it must not seem wider
  * just because its index has no name. */
-static struct merit merit_of_header(const struct layout *layout)
+static struct fitness fitness_of_header(const struct layout *layout)
 {
     const struct row_summary *row = &layout->header, *next = &layout->next;
     bool is_above_a_sample =
@@ -130,22 +130,22 @@ static struct merit merit_of_header(const struct layout *layout)
     bool is_above_row_names = is_above_a_sample && next->filled == row->filled + 1;
     size_t columns = row->indent + row->texts + row->values + is_above_row_names;
     bool could_be_names = row->has_known_name || row->texts >= row->values;
-    return (struct merit){{row->has_known_name ? rank_of_names(layout) : 0, next_row_fits(layout),
-                           could_be_names ? columns : 0, !row->is_comment}};
+    return (struct fitness){{row->has_known_name ? rank_of_names(layout) : 0, next_row_fits(layout),
+                             could_be_names ? columns : 0, !row->is_comment}};
 }
 
 /* The right delimiter leaves the numbers below the header in one piece. */
-static struct merit merit_of_delimiter(const struct layout *layout)
+static struct fitness fitness_of_delimiter(const struct layout *layout)
 {
     const struct row_summary *header = &layout->header, *next = &layout->next;
     size_t rank = rank_of_names(layout);
-    return (struct merit){{header->has_known_name ? rank : 0, next_row_fits(layout), next->texts == 0,
-                           header->texts >= header->values ? rank : 0, next->values, header->filled}};
+    return (struct fitness){{header->has_known_name ? rank : 0, next_row_fits(layout), next->texts == 0,
+                             header->texts >= header->values ? rank : 0, next->values, header->filled}};
 }
 
-/* With no header to go by, it makes rows of one width, with many numbers and little text in them. Spaces
- * count only if they leave no other delimiter in a cell. */
-static struct merit merit_without_header(const struct row_summary *rows, size_t count)
+/* With no header to go by, the right delimiter makes rows of one width, with many numbers and little text in
+ * them. Spaces count only if they leave no other delimiter in a cell. */
+static struct fitness fitness_without_header(const struct row_summary *rows, size_t count)
 {
     size_t alike = 0, values_less_texts = SIZE_MAX / 2;
     bool is_possible = rows[0].width > 1;
@@ -154,10 +154,10 @@ static struct merit merit_without_header(const struct row_summary *rows, size_t 
         values_less_texts += rows[i].values - rows[i].texts;
         is_possible &= !rows[i].has_delimiter_in_text;
     }
-    return (struct merit){{is_possible && 2 * alike > count, rows[0].width == 1, values_less_texts}};
+    return (struct fitness){{is_possible && 2 * alike > count, rows[0].width == 1, values_less_texts}};
 }
 
-static struct merit find_with(struct mapping text, struct layout_hints hints, struct layout *out)
+static struct fitness find_with(struct mapping text, struct layout_hints hints, struct layout *out)
 {
     struct csv csv;
     struct row_summary rows[MOST_TITLE_ROWS + 3] = {0};
@@ -173,31 +173,31 @@ static struct merit find_with(struct mapping text, struct layout_hints hints, st
 
     *out = (struct layout){hints.delimiter, rows[0], rows[1], 0};
     if (!hints.has_header)
-        return merit_without_header(rows, count);
+        return fitness_without_header(rows, count);
 
     for (size_t i = 1; i < count && i <= MOST_TITLE_ROWS; i++) {
         struct layout layout = {hints.delimiter, rows[i], rows[i + 1], 0};
-        if (is_greater(merit_of_header(&layout), merit_of_header(out)))
+        if (is_greater(fitness_of_header(&layout), fitness_of_header(out)))
             *out = layout;
     }
     out->data_line_above = numeric_header_find_sample_above(rows, &out->header);
-    return merit_of_delimiter(out);
+    return fitness_of_delimiter(out);
 }
 
 bool layout_find(struct mapping text, struct layout_hints hints, struct layout *out)
 {
     char *folded = name_fold(hints.known_name);
-    struct merit best = {{0}};
+    struct fitness best = {{0}};
     *out = (struct layout){0};
     for (size_t i = 0; i < COUNT_OF(delimiters); i++) {
         if (hints.delimiter && hints.delimiter != delimiters[i])
             continue;
         struct layout layout;
-        struct merit merit =
+        struct fitness fitness =
             find_with(text, (struct layout_hints){folded, delimiters[i], hints.has_header}, &layout);
-        if (layout.header.line && (!out->header.line || is_greater(merit, best))) {
+        if (layout.header.line && (!out->header.line || is_greater(fitness, best))) {
             *out = layout;
-            best = merit;
+            best = fitness;
         }
     }
     free(folded);

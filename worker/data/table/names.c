@@ -8,7 +8,7 @@
 #include <unicase.h>
 #include <uninorm.h>
 
-/* Which spares a wide table's header the cost of Unicode. */
+/* A fast path, which saves a wide table's header the cost of Unicode. */
 static bool is_ascii(const char *name)
 {
     while (*name && isascii(*name))

@@ -6,10 +6,10 @@
 
 /* Both take UTF-8, and the caller frees the result. */
 
-/* With accents composed (NFC), so that names which look the same are. */
+/* With accents composed (NFC), so that names which look the same are equal. */
 char *name_normalize(const char *name);
 
-/* The same for all names that differ only in letter case, in the form of a character, or in spacing. */
+/* Equal for all names that differ only in letter case, in the form of a character, or in spacing. */
 char *name_fold(const char *name);
 
 /* A folded name without the "# " that numpy.savetxt puts before its header. Points into `folded`. */

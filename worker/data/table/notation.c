@@ -12,21 +12,21 @@ char notation_first_mark(const struct table *table, struct notation trained)
     return (char)(trained.mark ? trained.mark : table->layout.delimiter == ';' ? ',' : '.');
 }
 
-void evidence_start(struct evidence *evidence, const struct table *table, char mark)
+void mark_evidence_init(struct mark_evidence *evidence, const struct table *table, char mark)
 {
-    *evidence = (struct evidence){mark, .column_count = table->names.count};
+    *evidence = (struct mark_evidence){mark, .column_count = table->names.count};
     evidence->columns = memory_new(evidence->column_count, sizeof *evidence->columns);
     evidence->lone_groups = memory_new(evidence->column_count, sizeof *evidence->lone_groups);
 }
 
-void evidence_stop(struct evidence *evidence)
+void mark_evidence_free(struct mark_evidence *evidence)
 {
     free(evidence->columns);
     free(evidence->lone_groups);
 }
 
-void evidence_note_ambiguous(struct evidence *evidence, const struct rows *rows, size_t column,
-                             bool is_grouped)
+void mark_evidence_add_ambiguous(struct mark_evidence *evidence, const struct rows *rows, size_t column,
+                                 bool is_grouped)
 {
     if (!evidence->ambiguous[is_grouped].line)
         evidence->ambiguous[is_grouped] = rows_place(rows, column);
@@ -34,9 +34,9 @@ void evidence_note_ambiguous(struct evidence *evidence, const struct rows *rows,
         evidence->lone_groups[column] = rows_place(rows, column);
 }
 
-/* For a table in which every dot and comma is ambiguous. 0 if nothing tells. Those who set cells apart by
- * commas or spaces write decimal points, and spreadsheets take semicolons where the comma is the decimal
- * mark. */
+/* For a table in which every dot and comma is ambiguous. Returns 0 if nothing shows the mark. Tables
+ * delimited by commas or spaces have decimal points, and spreadsheets take semicolons where the comma is the
+ * decimal mark. */
 static char likely_mark(char delimiter, struct notation trained, bool has_dot, bool has_comma)
 {
     char usual = (char)(delimiter == ',' || delimiter == CSV_SPACES ? '.'
@@ -47,9 +47,9 @@ static char likely_mark(char delimiter, struct notation trained, bool has_dot, b
     return (char)((usual && usual != likely.mark) || (has_other && !likely.is_grouped) ? 0 : likely.mark);
 }
 
-/* Whoever groups thousands writes as many decimals in each number. So 1,250 among 3.5 and 0.75 is more likely
- * a slip than a thousand. */
-static const struct cell_place *find_slip(const struct evidence *evidence)
+/* A program that groups thousands writes the same number of decimals in each cell. So 1,250 among 3.5 and
+ * 0.75 is more likely a typo than a thousand. */
+static const struct cell_place *find_likely_typo(const struct mark_evidence *evidence)
 {
     for (size_t i = 0; i < evidence->column_count; i++) {
         const struct column_evidence *column = &evidence->columns[i];
@@ -59,32 +59,32 @@ static const struct cell_place *find_slip(const struct evidence *evidence)
     return NULL;
 }
 
-enum status notation_judge(const struct table *table, const struct evidence *evidence,
-                           struct notation trained, char *mark, struct error *err)
+enum status notation_choose_mark(const struct table *table, const struct mark_evidence *evidence,
+                                 struct notation trained, char *mark, struct error *err)
 {
     const struct cell_place *fraction = &evidence->ambiguous[false], *group = &evidence->ambiguous[true];
     *mark = evidence->mark;
     if (*table->spec->decimal || (!fraction->line && !group->line))
         return STATUS_OK;
 
-    const struct cell_place *doubt = group->line ? group : fraction;
+    const struct cell_place *ambiguous = group->line ? group : fraction;
     if (evidence->is_sure) {
-        doubt = trained.is_grouped && trained.mark == *mark ? NULL : find_slip(evidence);
+        ambiguous = trained.is_grouped && trained.mark == *mark ? NULL : find_likely_typo(evidence);
     } else {
         const struct cell_place *dot = *mark == '.' ? fraction : group,
                                 *comma = *mark == '.' ? group : fraction;
         *mark = likely_mark(table->layout.delimiter, trained, dot->line > 0, comma->line > 0);
-        doubt = *mark ? NULL : doubt;
+        ambiguous = *mark ? NULL : ambiguous;
     }
-    return doubt
-               ? table_refuse_cell(table, *doubt, err,
+    return ambiguous
+               ? table_refuse_cell(table, *ambiguous, err,
                                    "could be a fraction or a number of thousands; set %s.decimal to point or "
                                    "comma, whichever is the decimal mark",
                                    table->key)
                : STATUS_OK;
 }
 
-void notation_learn(struct notation *trained, const struct evidence *evidence)
+void notation_learn(struct notation *trained, const struct mark_evidence *evidence)
 {
     bool is_grouped = evidence->ambiguous[true].line > 0;
     for (size_t i = 0; i < evidence->column_count; i++)

@@ -27,7 +27,8 @@ static bool repeats_header(struct rows *rows)
     return is_same;
 }
 
-/* A cell too many or too few moves the others, so rows may differ in width only by the header's empty end. */
+/* A cell too many or too few moves the others, so rows may differ in width only by empty cells at the
+ * header's end. */
 static enum status check_width(struct rows *rows, struct error *err)
 {
     const struct table *table = rows->table;
@@ -41,11 +42,11 @@ static enum status check_width(struct rows *rows, struct error *err)
     if (fits_header && width == rows->first.width)
         return STATUS_OK;
 
-    bool blames_first = fits_header && width == least;
-    size_t found = blames_first ? rows->first.width : size_max(width, csv->filled);
+    bool reports_first = fits_header && width == least;
+    size_t found = reports_first ? rows->first.width : size_max(width, csv->filled);
     return error_set(
         err, STATUS_INVALID, "line %zu has %zu cell%s, but line %zu makes %zu columns; %s",
-        blames_first ? rows->first.line : csv->line, found, found == 1 ? "" : "s", table->layout.header.line,
+        reports_first ? rows->first.line : csv->line, found, found == 1 ? "" : "s", table->layout.header.line,
         least,
         found > least ? "give the header a cell for each column, one of row names too, and put quotes around "
                         "a cell that holds the delimiter"

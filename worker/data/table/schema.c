@@ -15,17 +15,17 @@ struct column *schema_add_column(struct schema *schema, const char *name, bool i
     return column;
 }
 
-void schema_settle(struct schema *schema, size_t classes)
+void schema_freeze(struct schema *schema, size_t classes)
 {
     for (size_t i = 0; schema->is_learning && i < schema->column_count; i++) {
         struct column *column = &schema->columns[i];
         if (column->categories)
-            vocabulary_settle(column->categories, 0);
+            vocabulary_freeze(column->categories, 0);
         else
             column->mean = column->count > 0 ? (float)(column->sum / (double)column->count) : 0;
     }
     schema->is_learning = false;
-    vocabulary_settle(&schema->labels, classes);
+    vocabulary_freeze(&schema->labels, classes);
 }
 
 static size_t inputs_of(const struct column *column)

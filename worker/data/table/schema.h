@@ -6,8 +6,8 @@
 #include "base/file.h"
 #include "worker/data/table/vocabulary.h"
 
-/* A column of categories takes one input for each. One of numbers takes one, and a second that is 1 for a
- * missing value if training had any. */
+/* A categorical column makes one input for each category. A numeric column makes one input, and if training
+ * had missing values, a second that is 1 where the value is missing. */
 struct column {
     char *name;
     struct vocabulary *categories; /* NULL for numbers */
@@ -19,7 +19,7 @@ struct column {
 };
 
 struct notation {
-    char mark;       /* the decimal one; 0 if no number has shown it */
+    char mark;       /* the decimal mark; 0 if no number has shown it */
     bool is_grouped; /* the other of dot and comma sets thousands apart */
     bool is_mixed;   /* the training tables differ, so there is no mark; it is not stored */
 };
@@ -28,7 +28,7 @@ struct notation {
 struct schema {
     struct column *columns;
     size_t column_count;
-    char *label; /* the name of their column; NULL if it is not known */
+    char *label; /* the name of the labels' column; NULL if it is not known */
     struct vocabulary labels;
     struct notation notation;
     struct strings missing_markers; /* none for the usual ones */
@@ -41,8 +41,9 @@ struct schema {
 /* `name` is copied. */
 struct column *schema_add_column(struct schema *schema, const char *name, bool is_categorical);
 
-/* After each set of tables. Ends the learning, and gives each new label one of the model's `classes`. */
-void schema_settle(struct schema *schema, size_t classes);
+/* Call it after each list of tables. Ends the learning, and gives each new label one of the model's
+ * `classes`. */
+void schema_freeze(struct schema *schema, size_t classes);
 
 /* The model's inputs that the columns make. */
 size_t schema_inputs(const struct schema *schema);
@@ -50,13 +51,13 @@ size_t schema_inputs(const struct schema *schema);
 /* Whether training had a missing value in every column. */
 bool schema_expects_empty_rows(const struct schema *schema);
 
-/* Says, on one line, how they come to be so many. */
+/* Explains, on one line, how the columns make that many inputs. */
 void schema_describe(const struct schema *schema, struct text *out);
 
 /* A row holds a number or NaN for each column, and for a category its place among the column's terms. */
 void schema_encode(const struct schema *schema, const float *row, float *inputs);
 
-/* Differ if an input, or a class, has another meaning. */
+/* Each differs if an input, or a class, has another meaning. */
 uint64_t schema_digest_inputs(const struct schema *schema);
 uint64_t schema_digest_classes(const struct schema *schema);
 

@@ -35,7 +35,7 @@ char *schema_to_json(const struct schema *schema, bool is_indented)
         if (column->has_missing)
             json_array_append_new(flagged, json_string(column->name));
     }
-    for (size_t i = 0; i < schema->labels.settled; i++)
+    for (size_t i = 0; i < schema->labels.frozen; i++)
         json_object_set_new(classes, phrase_number(schema->labels.terms[i].index).string,
                             json_string(schema->labels.terms[i].name));
     for (size_t i = 0; i < schema->missing_markers.count; i++)
@@ -61,11 +61,11 @@ static const char *string_at(const json_t *list, size_t index)
     return json_string_value(json_array_get(list, index));
 }
 
-static void add_settled(struct vocabulary *vocabulary, const char *name, size_t index)
+static void add_frozen(struct vocabulary *vocabulary, const char *name, size_t index)
 {
     size_t place = vocabulary_add(vocabulary, name);
     vocabulary->terms[place].index = (int32_t)index;
-    vocabulary->settled = vocabulary->count;
+    vocabulary->frozen = vocabulary->count;
 }
 
 static bool read_columns(struct schema *schema, const json_t *root)
@@ -77,7 +77,7 @@ static bool read_columns(struct schema *schema, const json_t *root)
         const json_t *categories = json_object_get(json_object_get(root, "categories"), string_at(inputs, i));
         struct column *column = schema_add_column(schema, string_at(inputs, i), categories != NULL);
         for (size_t j = 0; column->categories && string_at(categories, j); j++)
-            add_settled(column->categories, string_at(categories, j), j);
+            add_frozen(column->categories, string_at(categories, j), j);
 
         if (json_is_number(json_array_get(means, i)))
             column->mean = (float)json_number_value(json_array_get(means, i));
@@ -99,7 +99,7 @@ static bool read_classes(struct vocabulary *labels, json_t *classes, json_int_t 
             scalar_integer(key, 0, INT32_MAX, &class, &(struct error){0});
         if (!name || (size_t) class >= outputs)
             return false;
-        add_settled(labels, name, (size_t) class);
+        add_frozen(labels, name, (size_t) class);
     }
     return json_is_object(classes);
 }

@@ -74,10 +74,10 @@ static void read_names(struct table *table, const struct schema *schema)
     csv_start(&csv, table->file.view, table->layout.delimiter);
     csv_skip_to_line(&csv, table->layout.header.line);
     bool has_comment_sign =
-        table->has_header && layout_is_comment_cell(&table->layout, csv_spell(&csv, csv.cells[0]));
+        table->has_header && layout_is_comment_cell(&table->layout, csv_cell_string(&csv, csv.cells[0]));
 
     for (size_t i = has_comment_sign; i < (table->has_header ? csv.filled : csv.width); i++) {
-        char *name = table->has_header                ? name_normalize(csv_spell(&csv, csv.cells[i]))
+        char *name = table->has_header                ? name_normalize(csv_cell_string(&csv, csv.cells[i]))
                      : has_only_inputs(table, schema) ? string_copy(schema->columns[i].name)
                                                       : string_format("%zu", i);
         name_index_add(&table->by_name, name, table->names.count);
@@ -141,7 +141,7 @@ static struct first_column examine_first_column(const struct table *table, struc
     struct name_index seen = {0};
     struct first_column column = {.could_be_names = true, .are_numbers = true, .is_always_wider = true};
     for (; column.could_be_names && column.rows < EXAMINED_ROWS && csv_next(csv); column.rows++) {
-        const char *name = csv_spell(csv, csv->cells[0]);
+        const char *name = csv_cell_string(csv, csv->cells[0]);
         column.could_be_names =
             could_name_row(csv->cells[0], column.rows) && name_index_find(&seen, name) == NAME_ABSENT;
         column.are_numbers &= isdigit((unsigned char)*csv->start) && !name[strspn(name, "0123456789")];

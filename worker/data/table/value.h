@@ -7,8 +7,9 @@
 
 enum value_kind { VALUE_MISSING, VALUE_NUMBER, VALUE_TEXT };
 
-/* An empty cell is missing, and so is one of `markers`. If there are none, NA, null and their like are. */
+/* An empty cell is missing, and so is one that equals one of `markers`. With no markers, the usual ones such
+ * as NA and null count. */
 bool value_is_missing(struct cell cell, const struct strings *markers);
 
-/* `mark` is the decimal one, or 0 for whichever makes it a number. True and false are 1 and 0. */
+/* `mark` is the decimal mark, or 0 for whichever makes it a number. True and false are 1 and 0. */
 enum value_kind value_read(struct cell cell, char mark, const struct strings *markers, struct decimal *out);

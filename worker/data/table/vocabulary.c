@@ -96,7 +96,7 @@ static bool are_class_numbers(const struct vocabulary *vocabulary, size_t classe
         double number = vocabulary->terms[i].number;
         are_classes = number >= 0 && number < (double)classes && number == floor(number) &&
                       !is_taken[(size_t)number] &&
-                      (i >= vocabulary->settled || number == vocabulary->terms[i].index);
+                      (i >= vocabulary->frozen || number == vocabulary->terms[i].index);
         if (are_classes)
             is_taken[(size_t)number] = true;
     }
@@ -104,18 +104,18 @@ static bool are_class_numbers(const struct vocabulary *vocabulary, size_t classe
     return are_classes;
 }
 
-void vocabulary_settle(struct vocabulary *vocabulary, size_t classes)
+void vocabulary_freeze(struct vocabulary *vocabulary, size_t classes)
 {
-    size_t count = vocabulary->count - vocabulary->settled;
+    size_t count = vocabulary->count - vocabulary->frozen;
     if (count == 0)
         return;
 
     bool *is_taken = memory_new(classes + vocabulary->count, sizeof *is_taken);
-    for (size_t i = 0; i < vocabulary->settled; i++)
+    for (size_t i = 0; i < vocabulary->frozen; i++)
         is_taken[vocabulary->terms[i].index] = true;
     struct term **fresh = memory_new(count, sizeof(struct term *));
     for (size_t i = 0; i < count; i++)
-        fresh[i] = &vocabulary->terms[vocabulary->settled + i];
+        fresh[i] = &vocabulary->terms[vocabulary->frozen + i];
     qsort(fresh, count, sizeof(struct term *), compare_terms);
 
     bool are_classes = are_class_numbers(vocabulary, classes);
@@ -125,14 +125,14 @@ void vocabulary_settle(struct vocabulary *vocabulary, size_t classes)
             next++;
         fresh[i]->index = are_classes ? (int32_t)fresh[i]->number : next++;
     }
-    vocabulary->settled = vocabulary->count;
+    vocabulary->frozen = vocabulary->count;
     free(fresh);
     free(is_taken);
 }
 
 const char *vocabulary_name(const struct vocabulary *vocabulary, int32_t index)
 {
-    for (size_t i = 0; i < vocabulary->settled; i++)
+    for (size_t i = 0; i < vocabulary->frozen; i++)
         if (vocabulary->terms[i].index == index)
             return vocabulary->terms[i].name;
     return NULL;

@@ -1,4 +1,4 @@
-#include "worker/data/table/survey.h"
+#include "worker/data/table/stats.h"
 
 #include "base/memory.h"
 #include "base/numbers.h"
@@ -9,19 +9,19 @@
 #include <stdlib.h>
 #include <xxhash.h>
 
-void survey_add_column(struct survey *survey, char *name)
+void stats_add_column(struct table_stats *stats, char *name)
 {
-    *APPEND(survey->columns, survey->column_count) =
-        (struct column_survey){name, .least = INT64_MAX, .greatest = INT64_MIN};
+    *APPEND(stats->columns, stats->column_count) =
+        (struct column_stats){name, .least = INT64_MAX, .greatest = INT64_MIN};
 }
 
-static void sample(struct column_survey *column, struct cell cell)
+static void sample(struct column_stats *column, struct cell cell)
 {
-    if (column->hash_count < SURVEY_SAMPLED_CELLS)
+    if (column->hash_count < STATS_SAMPLED_CELLS)
         *APPEND(column->hashes, column->hash_count) = XXH3_64bits(cell.text, cell.length);
 }
 
-static void note_number(struct column_survey *column, struct cell cell, double number, bool is_first_row)
+static void note_number(struct column_stats *column, struct cell cell, double number, bool is_first_row)
 {
     column->numbers++;
     column->has_fraction =
@@ -39,14 +39,14 @@ static void note_number(struct column_survey *column, struct cell cell, double n
     sample(column, cell);
 }
 
-static void note_text(struct column_survey *column, struct rows *rows, size_t at)
+static void note_text(struct column_stats *column, struct rows *rows, size_t at)
 {
     struct cell cell = rows_cell(rows, at);
     if (column->texts++ == 0) {
         struct error place;
         table_report_cell(rows->table, rows_place(rows, at), &place, "is not a number");
         column->first_text_place = string_format("%s: %s", rows->table->spec->csv, place.message);
-        column->first_text = string_copy(csv_spell(&rows->csv, cell));
+        column->first_text = string_copy(csv_cell_string(&rows->csv, cell));
     }
 
     size_t first = 0;
@@ -56,9 +56,9 @@ static void note_text(struct column_survey *column, struct rows *rows, size_t at
     sample(column, cell);
 }
 
-/* Whether further cells can only confirm its kind, or be faults. Whole numbers that differ may yet turn out
+/* Whether further cells can only confirm its kind, or be errors. Whole numbers that differ may yet turn out
  * to number the rows. */
-static bool is_clear(const struct column_survey *column)
+static bool is_clear(const struct column_stats *column)
 {
     enum { ENOUGH_NUMBERS = 256 };
     if (column->texts > 0 || column->has_fraction)
@@ -67,7 +67,7 @@ static bool is_clear(const struct column_survey *column)
            (uint64_t)column->greatest - (uint64_t)column->least < column->numbers - 1;
 }
 
-static void note_cell(struct column_survey *column, struct rows *rows, size_t at, bool is_first_row,
+static void note_cell(struct column_stats *column, struct rows *rows, size_t at, bool is_first_row,
                       const struct strings *missing_markers)
 {
     struct decimal number;
@@ -79,17 +79,17 @@ static void note_cell(struct column_survey *column, struct rows *rows, size_t at
         note_text(column, rows, at);
 }
 
-enum status survey_read(struct survey *survey, struct table *table, const struct strings *missing_markers,
-                        struct error *err)
+enum status stats_read(struct table_stats *stats, struct table *table, const struct strings *missing_markers,
+                       struct error *err)
 {
     struct unclear {
-        struct column_survey *column;
+        struct column_stats *column;
         size_t at; /* in this table */
-    } *unclear = memory_new(survey->column_count, sizeof *unclear);
+    } *unclear = memory_new(stats->column_count, sizeof *unclear);
 
     size_t count = 0, width = 0;
-    for (size_t i = 0, at; i < survey->column_count; i++) {
-        struct column_survey *column = &survey->columns[i];
+    for (size_t i = 0, at; i < stats->column_count; i++) {
+        struct column_stats *column = &stats->columns[i];
         if (!is_clear(column) && table_find_column(table, column->name, &at, err) == STATUS_OK) {
             unclear[count++] = (struct unclear){column, at};
             width = size_max(width, at + 1);
@@ -106,7 +106,7 @@ enum status survey_read(struct survey *survey, struct table *table, const struct
                 unclear[kept++] = unclear[i];
         }
         count = kept;
-        survey->has_rows = true;
+        stats->has_rows = true;
     }
     free(unclear);
     return rows_stop(&rows);
@@ -117,7 +117,7 @@ static int compare_hashes(const void *a, const void *b)
     return (*(const uint64_t *)a > *(const uint64_t *)b) - (*(const uint64_t *)a < *(const uint64_t *)b);
 }
 
-size_t survey_count_distinct(struct column_survey *column)
+size_t stats_count_distinct(struct column_stats *column)
 {
     if (column->hash_count == 0)
         return 0;
@@ -130,7 +130,7 @@ size_t survey_count_distinct(struct column_survey *column)
 }
 
 /* Other numbers that have the same range, sum and sum of squares are too rare to matter. */
-bool survey_counts_rows(const struct column_survey *column)
+bool stats_counts_rows(const struct column_stats *column)
 {
     if (column->has_fraction || column->has_missing || column->texts > 0 ||
         (column->least != 0 && column->least != 1))
@@ -148,15 +148,15 @@ bool survey_counts_rows(const struct column_survey *column)
     return sum == column->sum && sum_of_squares == column->sum_of_squares;
 }
 
-void survey_free(struct survey *survey)
+void stats_free(struct table_stats *stats)
 {
-    for (size_t i = 0; i < survey->column_count; i++) {
-        struct column_survey *column = &survey->columns[i];
+    for (size_t i = 0; i < stats->column_count; i++) {
+        struct column_stats *column = &stats->columns[i];
         free(column->name);
         free(column->first_text);
         free(column->first_text_place);
         free(column->hashes);
     }
-    free(survey->columns);
-    *survey = (struct survey){0};
+    free(stats->columns);
+    *stats = (struct table_stats){0};
 }
