@@ -1,5 +1,6 @@
-/* A proxy asks the scheduler where its actor is, and connects. When the stream breaks it asks why, fails the
- * calls that had left with that cause, and looks for the actor's next life on behalf of the rest. */
+/* A proxy asks the scheduler where its actor is, and connects. When the stream breaks, the proxy asks the
+ * scheduler for the cause, and fails the calls that were in flight with it. The other calls wait for the
+ * actor to restart. */
 #include "rpc/client/actors.h"
 
 #include "base/clock.h"
@@ -10,7 +11,7 @@
 #include <stdlib.h>
 #include <string.h>
 
-enum { INQUEST_MS = 3000, RETRY_MS = 200, PATIENCE_MS = 30000 /* for a scheduler that is away */ };
+enum { CAUSE_TIMEOUT_MS = 3000, RETRY_MS = 200, SCHEDULER_TIMEOUT_MS = 30000 /* while it is unreachable */ };
 
 struct proxy {
     struct client *client;
@@ -20,12 +21,12 @@ struct proxy {
     troupe_future *first, **last;
     size_t pending;
 
-    struct stream *inquiry; /* a Locate */
+    struct stream *lookup; /* a call of Locate */
     struct timer timer;
     bool is_waiting; /* for the timer */
-    int64_t away_since;
-    size_t doomed; /* of the pending calls, those that went to a stream that broke */
-    char *breakage;
+    int64_t unreachable_since;
+    size_t lost_calls; /* the pending calls that were sent on a stream that broke */
+    char *stream_error;
 };
 
 static void future_destroy(troupe_future *future)
@@ -45,7 +46,7 @@ void future_release(troupe_future *future)
 }
 
 /* Takes `data`. */
-static void settle_first(struct proxy *proxy, struct text data, bool has_failed)
+static void complete_oldest(struct proxy *proxy, struct text data, bool has_failed)
 {
     troupe_future *future = proxy->first;
     proxy->first = future->next;
@@ -63,7 +64,7 @@ static void fail_calls(struct proxy *proxy, size_t count, const char *what, cons
     for (; count > 0 && proxy->first; count--) {
         struct text reason = {0};
         text_printf(&reason, "actor %u %s: %s", proxy->id, what, why);
-        settle_first(proxy, reason, true);
+        complete_oldest(proxy, reason, true);
     }
 }
 
@@ -71,29 +72,29 @@ static void give_up(struct proxy *proxy, const char *what, const char *why)
 {
     fail_calls(proxy, proxy->pending, what, why);
     framer_free(&proxy->framer);
-    proxy->away_since = 0;
+    proxy->unreachable_since = 0;
 }
 
-static void stop_inquiring(struct proxy *proxy)
+static void stop_lookup(struct proxy *proxy)
 {
-    if (proxy->inquiry)
-        stream_abandon(proxy->inquiry);
-    proxy->inquiry = NULL;
+    if (proxy->lookup)
+        stream_abandon(proxy->lookup);
+    proxy->lookup = NULL;
     proxy->is_waiting = false;
     timer_stop(proxy->client->loop, &proxy->timer);
 }
 
-static void inquire(struct proxy *proxy);
+static void start_lookup(struct proxy *proxy);
 
 static void resume(void *context)
 {
     struct proxy *proxy = context;
-    stop_inquiring(proxy);
-    if (proxy->doomed > 0)
-        fail_calls(proxy, proxy->doomed, "cannot be reached", proxy->breakage);
-    proxy->doomed = 0;
+    stop_lookup(proxy);
+    if (proxy->lost_calls > 0)
+        fail_calls(proxy, proxy->lost_calls, "cannot be reached", proxy->stream_error);
+    proxy->lost_calls = 0;
     if (proxy->framer.count > 0)
-        inquire(proxy);
+        start_lookup(proxy);
 }
 
 static void take_replies(void *context, const void *message)
@@ -103,7 +104,7 @@ static void take_replies(void *context, const void *message)
     struct text data;
     for (size_t i = 0; i < frames->n_frames && proxy->first; i++)
         if (framer_take(&proxy->framer, frames->frames[i], &data))
-            settle_first(proxy, data, frames->frames[i]->has_failed);
+            complete_oldest(proxy, data, frames->frames[i]->has_failed);
 }
 
 static void flush(void *context)
@@ -116,12 +117,13 @@ static void lose_stream(void *context, enum status status, const char *why)
     (void)status;
     struct proxy *proxy = context;
     framer_free(&proxy->framer);
-    free(proxy->breakage);
-    proxy->breakage = string_copy(why);
-    proxy->doomed = proxy->pending;
-    inquire(proxy);
+    free(proxy->stream_error);
+    proxy->stream_error = string_copy(why);
+    proxy->lost_calls = proxy->pending;
+    start_lookup(proxy);
     proxy->is_waiting = true;
-    timer_start(proxy->client->loop, &proxy->timer, proxy->doomed > 0 ? INQUEST_MS : RETRY_MS, resume, proxy);
+    timer_start(proxy->client->loop, &proxy->timer, proxy->lost_calls > 0 ? CAUSE_TIMEOUT_MS : RETRY_MS,
+                resume, proxy);
 }
 
 static void connect_to(struct proxy *proxy, const Location *location)
@@ -143,12 +145,12 @@ static void take_location(void *context, const void *message)
 {
     struct proxy *proxy = context;
     const Location *location = message;
-    bool was_inquest = proxy->is_waiting;
-    stop_inquiring(proxy);
-    proxy->away_since = 0;
-    if (was_inquest) {
-        fail_calls(proxy, proxy->doomed, "died", location->cause);
-        proxy->doomed = 0;
+    bool was_for_cause = proxy->is_waiting;
+    stop_lookup(proxy);
+    proxy->unreachable_since = 0;
+    if (was_for_cause) {
+        fail_calls(proxy, proxy->lost_calls, "died", location->cause);
+        proxy->lost_calls = 0;
         resume(proxy);
     } else if (*location->address) {
         connect_to(proxy, location);
@@ -157,16 +159,17 @@ static void take_location(void *context, const void *message)
     }
 }
 
-static void lose_inquiry(void *context, enum status status, const char *why)
+static void lose_lookup(void *context, enum status status, const char *why)
 {
     struct proxy *proxy = context;
-    proxy->inquiry = NULL;
+    proxy->lookup = NULL;
     if (proxy->is_waiting)
         return;
 
     struct error err;
-    proxy->away_since = proxy->away_since ? proxy->away_since : clock_milliseconds();
-    proxy->is_waiting = status == STATUS_BROKEN && clock_milliseconds() - proxy->away_since < PATIENCE_MS;
+    proxy->unreachable_since = proxy->unreachable_since ? proxy->unreachable_since : clock_milliseconds();
+    proxy->is_waiting =
+        status == STATUS_BROKEN && clock_milliseconds() - proxy->unreachable_since < SCHEDULER_TIMEOUT_MS;
     contact_explain(&proxy->client->contact, why, &err);
     if (proxy->is_waiting)
         timer_start(proxy->client->loop, &proxy->timer, RETRY_MS, resume, proxy);
@@ -174,36 +177,36 @@ static void lose_inquiry(void *context, enum status status, const char *why)
         give_up(proxy, "cannot be found", status == STATUS_BROKEN ? err.message : why);
 }
 
-static void inquire(struct proxy *proxy)
+static void start_lookup(struct proxy *proxy)
 {
     LocateRequest request = LOCATE_REQUEST__INIT;
     request.job = proxy->id;
     request.life = proxy->life;
     proxy->life = 0;
-    proxy->inquiry =
+    proxy->lookup =
         client_tell(proxy->client, "Locate", &request,
-                    &(struct stream_handler){.message = take_location, .closed = lose_inquiry}, proxy);
+                    &(struct stream_handler){.message = take_location, .closed = lose_lookup}, proxy);
 }
 
-static struct proxy *proxy_of(struct directory *directory, troupe_id id)
+static struct proxy *proxy_of(struct proxy_table *proxy_table, troupe_id id)
 {
     size_t at = 0;
-    for (size_t end = directory->count; at < end;) {
+    for (size_t end = proxy_table->count; at < end;) {
         size_t middle = at + (end - at) / 2;
-        if (directory->proxies[middle]->id < id)
+        if (proxy_table->proxies[middle]->id < id)
             at = middle + 1;
         else
             end = middle;
     }
-    if (at < directory->count && directory->proxies[at]->id == id)
-        return directory->proxies[at];
+    if (at < proxy_table->count && proxy_table->proxies[at]->id == id)
+        return proxy_table->proxies[at];
 
     struct proxy *proxy = memory_new(1, sizeof *proxy);
-    *proxy = (struct proxy){directory->client, id, .last = &proxy->first};
-    (void)APPEND(directory->proxies, directory->count);
-    for (size_t i = directory->count - 1; i > at; i--)
-        directory->proxies[i] = directory->proxies[i - 1];
-    return directory->proxies[at] = proxy;
+    *proxy = (struct proxy){proxy_table->client, id, .last = &proxy->first};
+    (void)APPEND(proxy_table->proxies, proxy_table->count);
+    for (size_t i = proxy_table->count - 1; i > at; i--)
+        proxy_table->proxies[i] = proxy_table->proxies[i - 1];
+    return proxy_table->proxies[at] = proxy;
 }
 
 static void send_frame(struct proxy *proxy, const char *method, const void *data, size_t size)
@@ -213,19 +216,19 @@ static void send_frame(struct proxy *proxy, const char *method, const void *data
     frame.method = method ? (char *)method : frame.method;
     frame.data = (ProtobufCBinaryData){size, (uint8_t *)data};
     framer_send(&proxy->framer, frame);
-    if (!proxy->framer.stream && !proxy->inquiry && !proxy->is_waiting)
-        inquire(proxy);
+    if (!proxy->framer.stream && !proxy->lookup && !proxy->is_waiting)
+        start_lookup(proxy);
 }
 
-troupe_future *directory_call(struct directory *directory, troupe_id actor, const char *method,
-                              const void *argument, size_t size)
+troupe_future *proxy_table_call(struct proxy_table *proxy_table, troupe_id actor, const char *method,
+                                const void *argument, size_t size)
 {
     troupe_future *future = memory_new(1, sizeof *future);
-    future->link = &directory->futures;
-    future->older = directory->futures;
+    future->link = &proxy_table->futures;
+    future->older = proxy_table->futures;
     if (future->older)
         future->older->link = &future->older;
-    directory->futures = future;
+    proxy_table->futures = future;
 
     if (!method || size > FRAMES_MOST_BYTES) {
         future->is_done = future->has_failed = true;
@@ -234,7 +237,7 @@ troupe_future *directory_call(struct directory *directory, troupe_id actor, cons
         return future;
     }
 
-    struct proxy *proxy = proxy_of(directory, actor);
+    struct proxy *proxy = proxy_of(proxy_table, actor);
     *proxy->last = future;
     proxy->last = &future->next;
     proxy->pending++;
@@ -242,25 +245,25 @@ troupe_future *directory_call(struct directory *directory, troupe_id actor, cons
     return future;
 }
 
-void directory_interrupt(struct directory *directory, troupe_id actor, const void *note, size_t size)
+void proxy_table_interrupt(struct proxy_table *proxy_table, troupe_id actor, const void *note, size_t size)
 {
-    send_frame(proxy_of(directory, actor), NULL, note, size);
+    send_frame(proxy_of(proxy_table, actor), NULL, note, size);
 }
 
-void directory_free(struct directory *directory)
+void proxy_table_free(struct proxy_table *proxy_table)
 {
-    for (size_t i = 0; i < directory->count; i++) {
-        struct proxy *proxy = directory->proxies[i];
-        stop_inquiring(proxy);
+    for (size_t i = 0; i < proxy_table->count; i++) {
+        struct proxy *proxy = proxy_table->proxies[i];
+        stop_lookup(proxy);
         if (proxy->framer.stream)
             stream_abandon(proxy->framer.stream);
         framer_free(&proxy->framer);
-        free(proxy->breakage);
+        free(proxy->stream_error);
         free(proxy);
     }
-    for (troupe_future *future = directory->futures, *older; future; future = older) {
+    for (troupe_future *future = proxy_table->futures, *older; future; future = older) {
         older = future->older;
         future_destroy(future);
     }
-    free(directory->proxies);
+    free(proxy_table->proxies);
 }

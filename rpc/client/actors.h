@@ -7,24 +7,24 @@
 #include <troupe/cluster.h>
 
 struct troupe_future {
-    troupe_future *next;          /* among its actor's that are not done */
-    troupe_future *older, **link; /* among all */
+    troupe_future *next;          /* in its actor's queue of pending calls */
+    troupe_future *older, **link; /* in the list of all futures */
     bool is_done, has_failed, is_released;
     struct text data; /* the result, or the reason */
 };
 
-/* Zeroed but for `client`, it knows no actor. */
-struct directory {
+/* A client's proxies, one for each actor that it has called. Zeroed but for `client`, it is empty. */
+struct proxy_table {
     struct client *client;
     struct proxy **proxies; /* by id, ascending */
     size_t count;
     troupe_future *futures;
 };
 
-troupe_future *directory_call(struct directory *directory, troupe_id actor, const char *method,
-                              const void *argument, size_t size);
-void directory_interrupt(struct directory *directory, troupe_id actor, const void *note, size_t size);
+troupe_future *proxy_table_call(struct proxy_table *proxy_table, troupe_id actor, const char *method,
+                                const void *argument, size_t size);
+void proxy_table_interrupt(struct proxy_table *proxy_table, troupe_id actor, const void *note, size_t size);
 void future_release(troupe_future *future);
 
-/* With every future. */
-void directory_free(struct directory *directory);
+/* Frees every future too. */
+void proxy_table_free(struct proxy_table *proxy_table);

@@ -1,4 +1,4 @@
-/* cluster.yaml: a scheduler's contact, as people copy it to other machines. */
+/* cluster.yaml: a scheduler's address, token and certificate, as people copy it to other machines. */
 #pragma once
 
 #include "rpc/transport/contact.h"

@@ -10,10 +10,11 @@ enum status client_list(struct client *client, const FileQuery *query, FileList 
 
 struct download {
     FileQuery query;      /* without names */
-    struct strings names; /* of regular files. Those that are gone by now are passed over. */
+    struct strings names; /* of regular files. Those that are gone by now are skipped. */
     struct file_receiver receiver;
 
-    /* Moves the receiver's whole files away. It is called every so often, and at the end, even a bad one. */
+    /* Moves the receiver's whole files away. It is called every so often, and at the end, even after a
+     * failure. */
     enum status (*place)(void *context, const struct file_receiver *receiver, struct error *err);
     void *context;
 };

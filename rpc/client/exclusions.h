@@ -12,7 +12,7 @@
 struct exclusions {
     const char *token;         /* of the cluster */
     struct string_map ignored; /* by git: real paths */
-    bool has_git_failed;       /* where it seemed to have no rules, so ask again at any .gitignore */
+    bool has_git_failed;       /* where it seemed to have no rules; ask again at any .gitignore */
     struct strings left_out;   /* a name and then its reason, for each */
 };
 

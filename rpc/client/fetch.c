@@ -15,7 +15,7 @@
 struct fetch {
     struct tree tree;
     char *private_folder, *record;
-    struct string_map fetched; /* as each lay here afterwards */
+    struct string_map fetched; /* each file as the latest fetch left it */
 };
 
 /* NULL if there is nothing of that name. */
@@ -28,7 +28,7 @@ static FileEntry *describe_local(struct fetch *fetch, const char *name)
     return entry;
 }
 
-static bool lies_here_as(struct fetch *fetch, const FileEntry *entry)
+static bool matches_local(struct fetch *fetch, const FileEntry *entry)
 {
     FileEntry *local = entry ? describe_local(fetch, entry->name) : NULL;
     bool matches = local && entry_matches(local, entry);
@@ -36,23 +36,24 @@ static bool lies_here_as(struct fetch *fetch, const FileEntry *entry)
     return matches;
 }
 
-/* Moves aside what has the name, unless it is as we left it, or as it will be again. */
-static enum status spare_changes(struct fetch *fetch, const char *name, const char *staged, struct error *err)
+/* Renames a file that the user has changed, unless it already equals the new one. */
+static enum status back_up_local_changes(struct fetch *fetch, const char *name, const char *staged,
+                                         struct error *err)
 {
-    char *path = tree_find(&fetch->tree, name), *aside = NULL;
+    char *path = tree_find(&fetch->tree, name), *backup = NULL;
     enum status status = STATUS_OK;
-    if (path && path_exists(path) && !lies_here_as(fetch, string_map_get(&fetch->fetched, name)) &&
+    if (path && path_exists(path) && !matches_local(fetch, string_map_get(&fetch->fetched, name)) &&
         !(staged && files_are_equal(path, staged))) {
-        for (int number = 1; !aside || path_exists(aside); number++) {
-            free(aside);
-            aside = string_format("%s.local-%d", path, number);
+        for (int number = 1; !backup || path_exists(backup); number++) {
+            free(backup);
+            backup = string_format("%s.local-%d", path, number);
         }
-        if (rename(path, aside) == 0)
-            fprintf(stderr, "%s was changed here, and is kept as %s\n", path, basename(aside));
+        if (rename(path, backup) == 0)
+            fprintf(stderr, "%s was changed here, and is kept as %s\n", path, basename(backup));
         else
-            status = error_set_errno(err, STATUS_FAILED, "write %s", aside);
+            status = error_set_errno(err, STATUS_FAILED, "write %s", backup);
     }
-    free(aside);
+    free(backup);
     free(path);
     return status;
 }
@@ -63,7 +64,7 @@ static enum status place_all(struct fetch *fetch, const struct staged_file *file
     FileList *placed = message_create(&file_list__descriptor);
     enum status status = STATUS_OK;
     for (const struct staged_file *file = files; status == STATUS_OK && count > 0; file++, count--) {
-        status = spare_changes(fetch, file->entry->name, file->path, err);
+        status = back_up_local_changes(fetch, file->entry->name, file->path, err);
         if (status == STATUS_OK)
             status = entry_place(&fetch->tree, file->entry, file->path, err);
         FileEntry *local = status == STATUS_OK ? describe_local(fetch, file->entry->name) : NULL;
@@ -82,9 +83,9 @@ static enum status place_downloads(void *fetch, const struct file_receiver *rece
     return status == STATUS_OK ? place_all(fetch, receiver->files, receiver->count, err) : status;
 }
 
-/* What is gone from the results is its owner's by now, and stays, but for the copies that stood in for
- * unfinished files. */
-static void review_removed(struct fetch *fetch, const FileList *list)
+/* A file that the job has since removed stays here, since it is the user's by now. Only the copies of
+ * unfinished files are removed. */
+static void handle_removed(struct fetch *fetch, const FileList *list)
 {
     for (size_t i = 0; i < list->n_entries; i++) {
         message_free(string_map_get(&fetch->fetched, list->entries[i]->name));
@@ -96,7 +97,7 @@ static void review_removed(struct fetch *fetch, const FileList *list)
     struct map_item **items = string_map_items(&fetch->fetched);
     for (size_t i = fetch->fetched.count; i-- > 0;) {
         const FileEntry *entry = items[i]->value;
-        char *path = lies_here_as(fetch, entry) ? tree_find(&fetch->tree, entry->name) : NULL;
+        char *path = matches_local(fetch, entry) ? tree_find(&fetch->tree, entry->name) : NULL;
         if (path && strncmp(entry->name, OUTPUT_NODE_FILES, strlen(OUTPUT_NODE_FILES)) == 0) {
             remove(path);
         } else if (path && entry->kind != FILE_KIND__FOLDER) {
@@ -112,7 +113,7 @@ static void review_removed(struct fetch *fetch, const FileList *list)
     free(items);
 }
 
-/* A job that runs may have pruned one since it was listed. */
+/* A running job may have pruned a checkpoint since it was listed. */
 static void remove_partial_checkpoints(struct fetch *fetch, const FileList *list)
 {
     static const char prefix[] = OUTPUT_CHECKPOINTS "/";
@@ -135,7 +136,7 @@ static enum status update(struct client *client, struct fetch *fetch, const File
     size_t other_count = 0;
     for (size_t i = 0; i < list->n_entries; i++) {
         FileEntry *entry = list->entries[i];
-        if (lies_here_as(fetch, entry))
+        if (matches_local(fetch, entry))
             continue;
         if (entry->kind == FILE_KIND__REGULAR)
             strings_add(&download.names, string_copy(entry->name));
@@ -148,7 +149,7 @@ static enum status update(struct client *client, struct fetch *fetch, const File
         status = client_download_files(client, &download, err);
     if (status == STATUS_OK) {
         remove_partial_checkpoints(fetch, list);
-        review_removed(fetch, list);
+        handle_removed(fetch, list);
     }
     for (size_t i = 0; status == STATUS_OK && i < list->n_entries; i++)
         entry_finish_folder(&fetch->tree, list->entries[i]);

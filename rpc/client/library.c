@@ -14,7 +14,7 @@
 
 enum { NODE_TIMEOUT_MS = 10000, KILL_GRACE_MS = 1000, CANCEL_GRACE_MS = 5000 };
 
-static _Thread_local struct error latest;
+static _Thread_local struct error last_error;
 
 static struct library *enter(troupe_cluster *cluster)
 {
@@ -32,7 +32,7 @@ static troupe_status leave(struct library *library, enum status status)
 static troupe_status time_out(struct library *library, int64_t timeout)
 {
     leave(library, STATUS_OK);
-    error_format(&latest, "timed out after %lld ms", (long long)timeout);
+    error_format(&last_error, "timed out after %lld ms", (long long)timeout);
     return TROUPE_TIMED_OUT;
 }
 
@@ -44,7 +44,7 @@ static int64_t deadline_after(int64_t timeout)
 static const char *get_error(troupe_cluster *cluster)
 {
     (void)cluster;
-    return latest.message;
+    return last_error.message;
 }
 
 static void disconnect(troupe_cluster *cluster)
@@ -105,7 +105,7 @@ static troupe_status submit_owned(troupe_cluster *cluster, Submission *submissio
                                  &(struct reliable_stream_settings){"Own", INT64_MAX, INT64_MAX,
                                                                     claim_ownership, .context = library});
 
-    enum status status = client_submit(&library->client, submission, id, &latest);
+    enum status status = client_submit(&library->client, submission, id, &last_error);
     message_free(submission);
     return leave(library, status);
 }
@@ -135,7 +135,7 @@ static troupe_status spawn(troupe_cluster *cluster, const troupe_actor_spec *giv
     troupe_actor_spec actor = {0};
     memcpy(&actor, given, size_min(size, sizeof actor));
     if (!actor.plugin || !*actor.plugin)
-        return error_set(&latest, TROUPE_FAILED, "an actor needs a plugin");
+        return error_set(&last_error, TROUPE_FAILED, "an actor needs a plugin");
 
     troupe_group_spec seat = {1, actor.cpus, actor.gpus, .labels = actor.labels};
     Submission *submission = describe_seats(JOB_KIND__ACTOR, &seat, actor.max_restarts);
@@ -159,14 +159,14 @@ static troupe_status find(troupe_cluster *cluster, const char *name, troupe_id *
     LocateRequest request = LOCATE_REQUEST__INIT;
     request.name = (char *)name;
     struct replies replies;
-    enum status status = client_ask(&library->client, "Locate", &request, 1, &replies, &latest);
+    enum status status = client_ask(&library->client, "Locate", &request, 1, &replies, &last_error);
     if (status == STATUS_OK)
         *id = ((const Location *)replies.items[0])->job;
     replies_free(&replies);
     return leave(library, status);
 }
 
-static troupe_status end_for_good(troupe_cluster *cluster, troupe_id id)
+static troupe_status kill_actor(troupe_cluster *cluster, troupe_id id)
 {
     struct library *library = enter(cluster);
     Cancellation request = CANCELLATION__INIT;
@@ -176,9 +176,9 @@ static troupe_status end_for_good(troupe_cluster *cluster, troupe_id id)
 
     struct replies replies;
     struct watching watching = {id, .follows = true};
-    enum status status = client_ask(&library->client, "Cancel", &request, 1, &replies, &latest);
+    enum status status = client_ask(&library->client, "Cancel", &request, 1, &replies, &last_error);
     if (status == STATUS_OK)
-        status = client_watch(&library->client, &watching, &latest);
+        status = client_watch(&library->client, &watching, &last_error);
     replies_free(&replies);
     message_free(watching.info);
     return leave(library, status);
@@ -190,7 +190,7 @@ static troupe_future *invoke(troupe_cluster *cluster, troupe_id actor, const cha
                              const void *argument, size_t size)
 {
     struct library *library = enter(cluster);
-    troupe_future *future = directory_call(&library->directory, actor, method, argument, size);
+    troupe_future *future = proxy_table_call(&library->proxy_table, actor, method, argument, size);
     leave(library, STATUS_OK);
     return future;
 }
@@ -198,7 +198,7 @@ static troupe_future *invoke(troupe_cluster *cluster, troupe_id actor, const cha
 static void interrupt(troupe_cluster *cluster, troupe_id actor, const void *note, size_t size)
 {
     struct library *library = enter(cluster);
-    directory_interrupt(&library->directory, actor, note, size);
+    proxy_table_interrupt(&library->proxy_table, actor, note, size);
     leave(library, STATUS_OK);
 }
 
@@ -209,7 +209,7 @@ static troupe_status get(troupe_cluster *cluster, troupe_future *future, int64_t
     if (!loop_await_flag(library->client.loop, &future->is_done, deadline_after(timeout)))
         return time_out(library, timeout);
     if (future->has_failed)
-        return leave(library, error_set(&latest, STATUS_FAILED, "%s", text_string(&future->data)));
+        return leave(library, error_set(&last_error, STATUS_FAILED, "%s", text_string(&future->data)));
 
     if (result)
         *result = text_string(&future->data);
@@ -218,16 +218,16 @@ static troupe_status get(troupe_cluster *cluster, troupe_future *future, int64_t
     return leave(library, STATUS_OK);
 }
 
-struct race {
+struct wait_set {
     troupe_future *const *futures;
-    size_t count, winner;
+    size_t count, done;
 };
 
-static bool has_winner(void *context)
+static bool is_any_done(void *context)
 {
-    struct race *race = context;
-    for (race->winner = 0; race->winner < race->count; race->winner++)
-        if (race->futures[race->winner] && race->futures[race->winner]->is_done)
+    struct wait_set *wait_set = context;
+    for (wait_set->done = 0; wait_set->done < wait_set->count; wait_set->done++)
+        if (wait_set->futures[wait_set->done] && wait_set->futures[wait_set->done]->is_done)
             return true;
     return false;
 }
@@ -238,13 +238,13 @@ static troupe_status wait_any(troupe_cluster *cluster, troupe_future *const *fut
     while (count > 0 && !futures[count - 1])
         count--;
     if (count == 0)
-        return error_set(&latest, TROUPE_FAILED, "there is no future to wait for");
+        return error_set(&last_error, TROUPE_FAILED, "there is no future to wait for");
 
     struct library *library = enter(cluster);
-    struct race race = {futures, count, 0};
-    if (!loop_await(library->client.loop, has_winner, &race, deadline_after(timeout)))
+    struct wait_set wait_set = {futures, count, 0};
+    if (!loop_await(library->client.loop, is_any_done, &wait_set, deadline_after(timeout)))
         return time_out(library, timeout);
-    *index = race.winner;
+    *index = wait_set.done;
     return leave(library, STATUS_OK);
 }
 
@@ -266,23 +266,23 @@ static troupe_status submit(troupe_cluster *cluster, const char *file, const cha
         text.setting_count++;
     struct diagnostics diagnostics = {0};
     JobSpec *spec = job_read(text, &diagnostics);
-    enum status status = diagnostics_status(&diagnostics, &latest);
+    enum status status = diagnostics_status(&diagnostics, &last_error);
     diagnostics_free(&diagnostics);
 
     struct library *library = enter(cluster);
     if (status == STATUS_OK)
-        status = client_submit_job(&library->client, spec, spec, id, &latest);
+        status = client_submit_job(&library->client, spec, spec, id, &last_error);
     message_free(spec);
     return leave(library, status);
 }
 
 static troupe_status await_job(troupe_cluster *cluster, troupe_id job, int64_t timeout)
 {
-    enum { LEAST_MS = 250 }; /* so that a job that has ended is seen to */
+    enum { LEAST_MS = 250 }; /* long enough to learn that a job has already ended */
     struct library *library = enter(cluster);
     struct watching watching = {
         job, .deadline = deadline_after(timeout >= 0 && timeout < LEAST_MS ? LEAST_MS : timeout)};
-    enum status status = client_await_job(&library->client, &watching, &latest);
+    enum status status = client_await_job(&library->client, &watching, &last_error);
     return status == STATUS_INTERRUPTED && watching.outcome == STATUS_OK ? time_out(library, timeout)
                                                                          : leave(library, status);
 }
@@ -301,7 +301,7 @@ static troupe_status read_events(troupe_cluster *cluster, troupe_id job, troupe_
     struct library *library = enter(cluster);
     struct text lines = {0};
     struct watching watching = {job, JOURNAL_EVENTS, JOURNAL_FIRST_LOG, .line = keep_line, .context = &lines};
-    troupe_status status = leave(library, client_watch(&library->client, &watching, &latest));
+    troupe_status status = leave(library, client_watch(&library->client, &watching, &last_error));
     for (size_t at = 0; status == TROUPE_OK && at < lines.length; at += strlen(lines.data + at) + 1)
         read(context, lines.data + at);
     text_free(&lines);
@@ -309,15 +309,15 @@ static troupe_status read_events(troupe_cluster *cluster, troupe_id job, troupe_
     return status;
 }
 
-struct figure_search {
+struct metric_search {
     const char *name;
     double *value;
     bool is_found;
 };
 
-static void look_for_figure(void *context, const char *json)
+static void look_for_metric(void *context, const char *json)
 {
-    struct figure_search *search = context;
+    struct metric_search *search = context;
     json_t *event = json_loads(json, 0, NULL);
     const char *metric = json_string_value(json_object_get(event, "name"));
     const json_t *value =
@@ -328,21 +328,21 @@ static void look_for_figure(void *context, const char *json)
     json_decref(event);
 }
 
-static troupe_status read_figure(troupe_cluster *cluster, troupe_id job, const char *name, double *value)
+static troupe_status read_metric(troupe_cluster *cluster, troupe_id job, const char *name, double *value)
 {
-    struct figure_search search = {name, value, false};
-    troupe_status status = read_events(cluster, job, look_for_figure, &search);
+    struct metric_search search = {name, value, false};
+    troupe_status status = read_events(cluster, job, look_for_metric, &search);
     if (status == TROUPE_OK && !search.is_found)
-        return error_set(&latest, TROUPE_FAILED, "job %u has reported no %s", job,
+        return error_set(&last_error, TROUPE_FAILED, "job %u has reported no %s", job,
                          phrase_quoted(name).string);
     return status;
 }
 
 void library_open(struct library *library, struct loop *loop, const struct contact *contact)
 {
-    static const troupe_cluster_api api = {get_error,    disconnect, spawn,     reserve,     find,
-                                           end_for_good, invoke,     interrupt, get,         wait_any,
-                                           release,      submit,     await_job, read_events, read_figure};
+    static const troupe_cluster_api api = {get_error,  disconnect, spawn,     reserve,     find,
+                                           kill_actor, invoke,     interrupt, get,         wait_any,
+                                           release,    submit,     await_job, read_events, read_metric};
     *library = (struct library){{&api},
                                 {.loop = loop, .contact = *contact},
                                 {.client = &library->client},
@@ -352,6 +352,6 @@ void library_open(struct library *library, struct loop *loop, const struct conta
 void library_close(struct library *library)
 {
     reliable_stream_close(library->ownership);
-    directory_free(&library->directory);
+    proxy_table_free(&library->proxy_table);
     channel_destroy(library->client.channel);
 }

@@ -1,4 +1,4 @@
-/* What stands behind <troupe/cluster.h>. */
+/* The implementation of <troupe/cluster.h>. */
 #pragma once
 
 #include "rpc/client/actors.h"
@@ -7,12 +7,13 @@
 struct library {
     troupe_cluster handle;
     struct client client;
-    struct directory directory;
+    struct proxy_table proxy_table;
     uint64_t identity;
-    struct reliable_stream *ownership; /* open from when it first owns something */
+    struct reliable_stream *ownership; /* open once the client owns an actor or a group */
     bool is_borrowed;                  /* an actor's, which troupe_disconnect leaves alone */
 };
 
-/* Each needs the lock of the loop, which has an attendant. Closing leaves the loop. */
+/* Both need the lock of the loop, which must have a thread that runs it. Closing does not destroy the
+ * loop. */
 void library_open(struct library *library, struct loop *loop, const struct contact *contact);
 void library_close(struct library *library);

@@ -27,7 +27,7 @@ struct packed_folder {
     struct packing *packing;
     const char *root; /* its real path */
     const char *name;
-    bool heeds_git;
+    bool uses_gitignore;
 };
 
 /* The rest of `path`, if it lies below `folder`. */
@@ -77,7 +77,7 @@ static FileEntry *add_entry(struct packing *packing, const char *path, const cha
     return entry;
 }
 
-/* One that names a place inside the folder by an absolute path would lead nowhere on a node. */
+/* A link to an absolute path inside the folder would dangle on a node. */
 static void make_relative(FileEntry *link, const char *name_in_folder, const char *target_in_folder)
 {
     struct text target = {0};
@@ -88,19 +88,20 @@ static void make_relative(FileEntry *link, const char *name_in_folder, const cha
     link->target = target.data;
 }
 
-/* A link stays one, unless it leads to a file outside the folder. Then that file goes in its place. */
+/* A link is uploaded as a link, unless it leads to a file outside the folder. Then that file is uploaded
+ * instead. */
 static void add_link(const struct packed_folder *folder, const char *path, const char *inner,
                      const char *name, const struct stat *info)
 {
     struct packing *packing = folder->packing;
-    struct stat behind;
+    struct stat target_info;
     char *real = realpath(path, NULL);
     const char *inside = real ? path_below(folder->root, real) : NULL;
-    bool leads_out = real && !inside && stat(real, &behind) == 0;
+    bool leads_out = real && !inside && stat(real, &target_info) == 0;
 
-    if (leads_out && S_ISREG(behind.st_mode)) {
-        if (!exclusions_apply(&packing->exclusions, real, name, &behind))
-            add_entry(packing, real, name, &behind);
+    if (leads_out && S_ISREG(target_info.st_mode)) {
+        if (!exclusions_apply(&packing->exclusions, real, name, &target_info))
+            add_entry(packing, real, name, &target_info);
     } else {
         FileEntry *link = add_entry(packing, path, name, info);
         if (link && inside && *link->target == '/')
@@ -120,30 +121,32 @@ static bool add_member(void *context, const char *inner, const struct stat *info
     struct packing *packing = folder->packing;
     char *path = path_join(folder->root, inner);
     char *name = strcmp(folder->name, ".") == 0 ? string_copy(inner) : path_join(folder->name, inner);
-    const FileEntry *namesake = string_map_get(&packing->names, name);
-    bool goes = packing->status == STATUS_OK && mode_travels(info->st_mode) &&
-                !(namesake && S_ISLNK(info->st_mode)) &&
-                !exclusions_apply(&packing->exclusions, path, name, info);
+    const FileEntry *existing = string_map_get(&packing->names, name);
+    bool is_added = packing->status == STATUS_OK && mode_travels(info->st_mode) &&
+                    !(existing && S_ISLNK(info->st_mode)) &&
+                    !exclusions_apply(&packing->exclusions, path, name, info);
 
-    if (goes && S_ISLNK(info->st_mode))
+    if (is_added && S_ISLNK(info->st_mode))
         add_link(folder, path, inner, name, info);
-    else if (goes)
+    else if (is_added)
         add_entry(packing, path, name, info);
-    if (goes && S_ISDIR(info->st_mode) && folder->heeds_git && packing->status == STATUS_OK &&
+    if (is_added && S_ISDIR(info->st_mode) && folder->uses_gitignore && packing->status == STATUS_OK &&
         (folder_holds(path, ".git") ||
          (packing->exclusions.has_git_failed && folder_holds(path, ".gitignore"))))
         packing->status = exclusions_ask_git(&packing->exclusions, path, packing->err);
     free(name);
     free(path);
-    return goes;
+    return is_added;
 }
 
-/* Git has a say only in the job's whole folder: whoever names another wants what it holds. */
+/* Git's ignore rules apply only to the job's whole folder. A folder that the user names is wanted with its
+ * contents. */
 static void add_folder(struct packing *packing, const char *path, const char *name, const struct stat *info)
 {
     char *root = realpath(path, NULL);
-    struct packed_folder folder = {packing, root ? root : path, name, .heeds_git = strcmp(name, ".") == 0};
-    if (folder.heeds_git)
+    struct packed_folder folder = {packing, root ? root : path, name,
+                                   .uses_gitignore = strcmp(name, ".") == 0};
+    if (folder.uses_gitignore)
         packing->status = exclusions_ask_git(&packing->exclusions, folder.root, packing->err);
     else
         add_entry(packing, path, name, info);
@@ -171,7 +174,7 @@ static void add_path(struct packing *packing, const char *path, const char *name
         packing->status = error_set(packing->err, STATUS_INVALID, "%s: is not a regular file", path);
 }
 
-static void take_along(struct packing *packing, char **path)
+static void add_and_rewrite(struct packing *packing, char **path)
 {
     char *name = name_on_node(packing, *path);
     add_path(packing, *path, name);
@@ -180,50 +183,51 @@ static void take_along(struct packing *packing, char **path)
     free(name);
 }
 
-/* `path` has been taken along as `name`. */
-static void take_companions(struct packing *packing, const char *path, const char *name)
+/* Adds the files that are read with the weights at `path`, which have been added as `name`. */
+static void add_sidecars(struct packing *packing, const char *path, const char *name)
 {
-    struct strings companions = {0};
-    weights_list_companions(path, &companions);
+    struct strings sidecars = {0};
+    weights_list_sidecars(path, &sidecars);
     char *here = path_folder(path), *there = path_folder(name);
-    for (size_t i = 0; i < companions.count; i++) {
-        char *original = path_join(here, companions.items[i]), *copy = path_join(there, companions.items[i]);
+    for (size_t i = 0; i < sidecars.count; i++) {
+        char *original = path_join(here, sidecars.items[i]), *copy = path_join(there, sidecars.items[i]);
         add_path(packing, original, copy + strlen("./"));
         free(copy);
         free(original);
     }
     free(there);
     free(here);
-    strings_free(&companions);
+    strings_free(&sidecars);
 }
 
-static void take_if_relative(void *context, const char *key, char **path)
+static void add_if_relative(void *context, const char *key, char **path)
 {
     struct packing *packing = context;
     if (!job_uploads(packing->submission->spec, *path))
         return;
 
     char *original = string_copy(*path);
-    take_along(packing, path);
+    add_and_rewrite(packing, path);
     if (strcmp(key, "model.weights") == 0 && !path_is_folder(original))
-        take_companions(packing, original, *path);
+        add_sidecars(packing, original, *path);
     free(original);
 }
 
-/* The whole folder comes last, so that what is named in it goes as it was asked for. */
+/* The whole folder comes last, so that a file in it that the job names is uploaded even if it would be
+ * excluded. */
 static void add_everything(struct packing *packing)
 {
     JobSpec *spec = packing->submission->spec;
     bool takes_folder = spec->n_command > 0 && spec->n_files == 0;
-    job_visit_paths(spec, take_if_relative, packing);
+    job_visit_paths(spec, add_if_relative, packing);
     if (*spec->resume)
-        take_along(packing, &spec->resume);
+        add_and_rewrite(packing, &spec->resume);
     for (size_t i = 0; i < spec->n_files; i++) {
         char *name = name_on_node(packing, spec->files[i]);
         if (strcmp(name, ".") == 0)
             takes_folder = true;
         else
-            take_along(packing, &spec->files[i]);
+            add_and_rewrite(packing, &spec->files[i]);
         free(name);
     }
     if (takes_folder)

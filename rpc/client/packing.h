@@ -5,7 +5,7 @@
 #include "base/string_list.h"
 #include "rpc/proto/scheduler.pb-c.h"
 
-/* Fills the submission's files, and adds where each lies to `paths`. The spec's paths then lead to them. No
- * file that holds `token` goes unless it is named. */
+/* Fills the submission's files, and adds each one's local path to `paths`. Rewrites the spec's paths to their
+ * names on a node. A file that holds `token` is uploaded only if the job names it. */
 enum status submission_pack(Submission *submission, const char *token, struct strings *paths,
                             struct error *err);

@@ -54,7 +54,7 @@ static enum status upload_missing(struct client *client, const Submission *submi
     return status == STATUS_OK ? status : error_wrap(err, status, "upload the job's files");
 }
 
-struct offer {
+struct submit_call {
     struct exchange exchange;
     const Submission *submission;
     bool was_sent;
@@ -79,26 +79,26 @@ static void send_submission(struct stream *stream, const Submission *whole)
 static enum status take_receipt(void *context, const void *receipt, struct error *err)
 {
     (void)err;
-    struct offer *offer = context;
-    if (!offer->was_sent)
-        send_submission(offer->exchange.stream, offer->submission);
-    else if (!offer->receipt)
-        offer->receipt = message_copy(receipt);
-    offer->was_sent = true;
+    struct submit_call *submit_call = context;
+    if (!submit_call->was_sent)
+        send_submission(submit_call->exchange.stream, submit_call->submission);
+    else if (!submit_call->receipt)
+        submit_call->receipt = message_copy(receipt);
+    submit_call->was_sent = true;
     return STATUS_OK;
 }
 
 /* On success the caller calls message_free on *out. */
-static enum status make_offer(struct client *client, const Submission *submission, Receipt **out,
-                              struct error *err)
+static enum status call_submit(struct client *client, const Submission *submission, Receipt **out,
+                               struct error *err)
 {
-    struct offer offer = {{take_receipt, .context = &offer}, .submission = submission};
-    exchange_start(&offer.exchange, client, "Submit", NULL);
-    enum status status = exchange_wait(&offer.exchange, LOOP_FOR_EVER, err);
-    *out = offer.receipt;
-    if (offer.receipt)
+    struct submit_call submit_call = {{take_receipt, .context = &submit_call}, .submission = submission};
+    exchange_start(&submit_call.exchange, client, "Submit", NULL);
+    enum status status = exchange_wait(&submit_call.exchange, LOOP_FOR_EVER, err);
+    *out = submit_call.receipt;
+    if (submit_call.receipt)
         return STATUS_OK;
-    if (status == STATUS_BROKEN && offer.was_sent)
+    if (status == STATUS_BROKEN && submit_call.was_sent)
         error_advise(err, CLIENT_MAY_BE_QUEUED);
     return status == STATUS_OK ? error_set(err, STATUS_FAILED, "the scheduler gave no answer") : status;
 }
@@ -112,7 +112,7 @@ enum status client_submit(struct client *client, Submission *submission, uint32_
     *job = 0;
     for (int tries = 0; status == STATUS_OK && !*job; tries++) {
         Receipt *receipt;
-        status = make_offer(client, submission, &receipt, err);
+        status = call_submit(client, submission, &receipt, err);
         if (status == STATUS_OK)
             *job = receipt->job;
         if (*job && *receipt->note)

@@ -6,52 +6,53 @@
 
 #include <stdlib.h>
 
-enum { LONGEST_LOG_LINE = 64 << 10, PATIENCE_MS = 600000, RETRY_MS = 200 };
+enum { LONGEST_LOG_LINE = 64 << 10, SCHEDULER_TIMEOUT_MS = 600000, RETRY_MS = 200 };
 
 struct reader {
     struct watching *watching;
     WatchRequest request;
-    struct text *rests; /* by journal, as the offsets are: the line that is not whole yet */
-    int64_t heard;      /* when; 0 until the scheduler has answered */
-    bool was_answered;  /* in the latest call */
+    struct text *partial_lines; /* by journal, as the offsets are: the line that is not whole yet */
+    int64_t answered_at;        /* when the scheduler last answered; 0 until it has */
+    bool was_answered;          /* in the latest call */
 };
 
 /* A progress bar ends its lines with a carriage return. */
 static void pass_lines(struct reader *reader, uint32_t journal, bool is_last)
 {
-    struct text *rest = &reader->rests[journal];
+    struct text *partial = &reader->partial_lines[journal];
     size_t begin = 0;
-    for (size_t end = 1; end <= rest->length; end++) {
-        char last = rest->data[end - 1];
-        bool is_cut = (is_last && end == rest->length) || end - begin == LONGEST_LOG_LINE ||
-                      (last == '\r' && rest->data[end] != '\n');
+    for (size_t end = 1; end <= partial->length; end++) {
+        char last = partial->data[end - 1];
+        bool is_cut = (is_last && end == partial->length) || end - begin == LONGEST_LOG_LINE ||
+                      (last == '\r' && partial->data[end] != '\n');
         if (last == '\n' || (journal != JOURNAL_EVENTS && is_cut)) {
-            reader->watching->line(reader->watching->context, journal, rest->data + begin, end - begin);
+            reader->watching->line(reader->watching->context, journal, partial->data + begin, end - begin);
             begin = end;
         }
     }
-    text_consume(rest, begin);
+    text_consume(partial, begin);
 }
 
-static enum status take_news(void *context, const void *message, struct error *err)
+static enum status take_update(void *context, const void *message, struct error *err)
 {
     (void)err;
     struct reader *reader = context;
-    const JobNews *news = message;
+    const JobNews *update = message;
     reader->was_answered = true;
-    if (news->info && !reader->watching->info) {
-        reader->watching->info = message_copy(news->info);
-        reader->watching->outcome = status_from_wire(news->status);
+    if (update->info && !reader->watching->info) {
+        reader->watching->info = message_copy(update->info);
+        reader->watching->outcome = status_from_wire(update->status);
     }
-    if (news->text.len == 0)
+    if (update->text.len == 0)
         return STATUS_OK;
 
-    for (WatchRequest *request = &reader->request; request->n_offsets <= news->journal;
+    for (WatchRequest *request = &reader->request; request->n_offsets <= update->journal;
          (void)APPEND(request->offsets, request->n_offsets))
-        reader->rests = memory_grow(reader->rests, request->n_offsets, sizeof *reader->rests);
-    reader->request.offsets[news->journal] = news->offset;
-    text_append(&reader->rests[news->journal], news->text.data, news->text.len);
-    pass_lines(reader, news->journal, reader->watching->is_unbuffered);
+        reader->partial_lines =
+            memory_grow(reader->partial_lines, request->n_offsets, sizeof *reader->partial_lines);
+    reader->request.offsets[update->journal] = update->offset;
+    text_append(&reader->partial_lines[update->journal], update->text.data, update->text.len);
+    pass_lines(reader, update->journal, reader->watching->is_unbuffered);
     return STATUS_OK;
 }
 
@@ -59,7 +60,7 @@ static enum status read_until_done(struct client *client, struct reader *reader,
 {
     const struct watching *watching = reader->watching;
     for (;;) {
-        struct exchange exchange = {.take = take_news, .context = reader};
+        struct exchange exchange = {.take = take_update, .context = reader};
         reader->was_answered = false;
         exchange_start(&exchange, client, "Watch", &reader->request);
         enum status status =
@@ -68,10 +69,11 @@ static enum status read_until_done(struct client *client, struct reader *reader,
             return STATUS_OK;
 
         int64_t now = clock_milliseconds();
-        reader->heard = reader->was_answered ? now : reader->heard;
-        bool may_return = watching->follows && reader->heard && now - reader->heard < PATIENCE_MS &&
-                          !contact_is_private(&client->contact);
-        if (status != STATUS_BROKEN || !may_return)
+        reader->answered_at = reader->was_answered ? now : reader->answered_at;
+        bool may_reconnect = watching->follows && reader->answered_at &&
+                             now - reader->answered_at < SCHEDULER_TIMEOUT_MS &&
+                             !contact_is_private(&client->contact);
+        if (status != STATUS_BROKEN || !may_reconnect)
             return status == STATUS_OK ? error_set(err, STATUS_FAILED, "the scheduler gave no answer")
                                        : status;
         if (watching->deadline && now >= watching->deadline)
@@ -91,9 +93,9 @@ enum status client_watch(struct client *client, struct watching *watching, struc
     enum status status = read_until_done(client, &reader, err);
     for (uint32_t journal = 0; journal < reader.request.n_offsets; journal++) {
         pass_lines(&reader, journal, true);
-        text_free(&reader.rests[journal]);
+        text_free(&reader.partial_lines[journal]);
     }
-    free(reader.rests);
+    free(reader.partial_lines);
     free(reader.request.offsets);
     return status;
 }

@@ -38,7 +38,7 @@ static void add(struct diagnostics *diagnostics, int line, const char *key, cons
         text_printf(lines, "%.200s: ", key);
     text_vprintf(lines, format, arguments);
 
-    for (size_t i = begin; i < lines->length; i++) /* one fault, one line, whatever the input held */
+    for (size_t i = begin; i < lines->length; i++) /* one line for each error, whatever the input held */
         if ((unsigned char)lines->data[i] < ' ')
             lines->data[i] = '?';
 }

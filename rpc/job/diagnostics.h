@@ -13,7 +13,7 @@ struct diagnostics {
     struct node *document; /* owned; gives keys their lines */
     struct text lines;
     size_t count;
-    char **keys; /* those blamed */
+    char **keys; /* the keys that have errors */
     size_t key_count;
 };
 
@@ -25,11 +25,11 @@ void diagnostics_add(struct diagnostics *diagnostics, const char *key, const cha
 void diagnostics_add_at(struct diagnostics *diagnostics, int line, const char *key, const char *format, ...)
     PRINTF_LIKE(4);
 
-/* Has later checks pass over `key`, as if it were blamed. */
+/* Makes later checks skip `key`, as if it had an error. */
 void diagnostics_suppress(struct diagnostics *diagnostics, const char *key);
 
-/* Whether `key`, something inside it or something around it was blamed. Checks that combine keys ask
- * first, so that one mistake is reported once. */
+/* Whether `key`, something inside it or something around it has an error. Checks that combine keys ask first,
+ * so that one mistake is reported once. */
 bool diagnostics_cover(const struct diagnostics *diagnostics, const char *key);
 
 /* STATUS_INVALID with the lines as the message, or STATUS_OK if there are none. */

@@ -39,7 +39,8 @@ static int current_line(const struct parser *parser)
     return line_at(parser, parser->event.start_mark.line);
 }
 
-/* Giving up blames the whole document, whose key is empty, unless it is the value of one setting. */
+/* Ends the parse with an error about the whole document, whose key is empty. For --set, the error is about
+ * that setting's key. */
 static struct node *give_up(struct parser *parser, int line, const char *why)
 {
     diagnostics_add_at(parser->diagnostics, line, parser->from_command ? text_string(&parser->key) : "", "%s",

@@ -10,8 +10,8 @@ enum {
     DOCUMENT_MOST_NODES = 10000, /* with aliases expanded */
 };
 
-/* NULL if the text is not one YAML document. A repeated key is a fault, but the first is kept and
- * a tree returned. The caller owns it. */
+/* NULL if the text is not one YAML document. A repeated key is an error, but the first is kept and a tree
+ * returned. The caller owns it. */
 struct node *document_parse(const char *bytes, size_t size, struct diagnostics *diagnostics);
 
 /* Applies "dotted.key=YAML value" to a map, replacing what was there. */

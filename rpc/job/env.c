@@ -63,12 +63,12 @@ enum status env_expand(char *const *entries, size_t count, struct strings *chang
 }
 
 /* NULL if the job may set it. */
-static const char *objection_to(const JobSpec *job, const char *entry, bool runs_here)
+static const char *why_forbidden(const JobSpec *job, const char *entry, bool runs_here)
 {
-    static const char *const gang[] = {"RANK",       "LOCAL_RANK",       "GROUP_RANK",
-                                       "WORLD_SIZE", "LOCAL_WORLD_SIZE", "GROUP_WORLD_SIZE"};
-    for (size_t i = 0; job->n_command > 0 && i < COUNT_OF(gang); i++)
-        if (is_named(entry, gang[i], strlen(gang[i])))
+    static const char *const rank_variables[] = {"RANK",       "LOCAL_RANK",       "GROUP_RANK",
+                                                 "WORLD_SIZE", "LOCAL_WORLD_SIZE", "GROUP_WORLD_SIZE"};
+    for (size_t i = 0; job->n_command > 0 && i < COUNT_OF(rank_variables); i++)
+        if (is_named(entry, rank_variables[i], strlen(rank_variables[i])))
             return "is set by troupe for each rank";
 
     static const char gpus[] = "CUDA_VISIBLE_DEVICES";
@@ -82,10 +82,10 @@ static const char *objection_to(const JobSpec *job, const char *entry, bool runs
 void env_check(const JobSpec *job, bool runs_here, struct diagnostics *diagnostics)
 {
     for (size_t i = 0; i < job->n_env; i++) {
-        const char *objection = objection_to(job, job->env[i], runs_here);
+        const char *reason = why_forbidden(job, job->env[i], runs_here);
         char *key = string_format("env.%.*s", (int)strcspn(job->env[i], "="), job->env[i]);
-        if (objection)
-            diagnostics_add(diagnostics, key, "%s", objection);
+        if (reason)
+            diagnostics_add(diagnostics, key, "%s", reason);
         free(key);
     }
 }

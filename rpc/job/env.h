@@ -11,5 +11,5 @@
  * PATH=bin:$PATH. */
 enum status env_expand(char *const *entries, size_t count, struct strings *changes, struct error *err);
 
-/* Blames the variables that troupe must set itself. */
+/* Reports an error for each variable that troupe must set itself. */
 void env_check(const JobSpec *job, bool runs_here, struct diagnostics *diagnostics);

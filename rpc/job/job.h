@@ -13,7 +13,7 @@
 #define JOB_INPUT_KEY "input"
 
 struct job_text {
-    const char *path; /* names faults, anchors relative paths, and gives the default name */
+    const char *path; /* is named in errors, anchors relative paths, and gives the default name */
     const char *bytes;
     size_t size;
     const char *const *settings; /* KEY=VALUE, applied in order */
@@ -21,18 +21,18 @@ struct job_text {
     char *const *command; /* if set, the key of that name; NULL last */
 };
 
-/* Adds every fault that the text alone shows to `diagnostics`, which starts zeroed and keeps the document,
- * so that later checks get lines too. Returns NULL if the text is unreadable. Otherwise every
- * section exists, and every key that diagnostics_cover clears is usable. The caller calls message_free. */
+/* Adds every error that the text alone shows to `diagnostics`, which starts zeroed and keeps the document, so
+ * that later checks get lines too. Returns NULL if the text is unreadable. Otherwise every section exists,
+ * and every key that diagnostics_cover clears is usable. The caller calls message_free. */
 JobSpec *job_parse(const struct job_text *text, struct diagnostics *diagnostics);
 
 /* As job_parse, for the file `text.path`, which is stdin if it is "-", or with `text.command` for no file. */
 JobSpec *job_read(struct job_text text, struct diagnostics *diagnostics);
 
-/* Shows `visit` each path that a worker opens, with its dotted key. It may replace the path. */
+/* Calls `visit` for each path that a worker opens, with its dotted key. It may replace the path. */
 void job_visit_paths(JobSpec *job, void (*visit)(void *context, const char *key, char **path), void *context);
 
-/* Whether `submit` uploads that one. */
+/* Whether `submit` uploads the file at that path. */
 bool job_uploads(const JobSpec *job, const char *path);
 
 /* Gives each worker a GPU, and trains there. */
@@ -41,7 +41,7 @@ void job_use_gpus(JobSpec *job);
 bool job_is_python(const JobSpec *job);
 bool job_is_by_file(const JobSpec *job);
 
-/* Into which its training sources are dealt: 1 unless it is sharded by file. */
+/* The number of lanes that its training sources are assigned to: 1 unless it is sharded by file. */
 size_t job_lanes(const JobSpec *job);
 
 /* Appends YAML that parses back to the same job from any folder. */

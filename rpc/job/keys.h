@@ -19,14 +19,14 @@ struct field {
     size_t *count; /* of a repeated one */
 };
 
-struct reading {
+struct key_reader {
     struct diagnostics *diagnostics;
     JobSpec *job; /* whose `folder` is set */
 };
 
 struct key_type {
-    /* `node` is not null. Leaves the field alone if it blames the key. */
-    void (*read)(const struct reading *reading, const struct key *key, const struct node *node,
+    /* `node` is not null. Leaves the field alone if it reports an error. */
+    void (*read)(const struct key_reader *reader, const struct key *key, const struct node *node,
                  struct field field);
 
     /* Appends one line's worth of YAML, or nothing if the field is not set. */

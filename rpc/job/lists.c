@@ -5,15 +5,15 @@
 #include <stdlib.h>
 #include <string.h>
 
-static void read_words(const struct reading *reading, const struct key *key, const struct node *node,
+static void read_words(const struct key_reader *reader, const struct key *key, const struct node *node,
                        struct field field)
 {
     char ***words = field.value;
     for (size_t i = 0; i < (node->kind == NODE_LIST ? node->count : 1); i++) {
         const struct node *item = node->kind == NODE_LIST ? node->children[i] : node;
-        const char *text = value_scalar(reading, key->name, item, key->type->describe(key).string);
+        const char *text = value_scalar(reader, key->name, item, key->type->describe(key).string);
         char *word = !text                     ? NULL
-                     : key->type == &key_paths ? value_path(reading, key->name, item)
+                     : key->type == &key_paths ? value_path(reader, key->name, item)
                                                : string_copy(text);
         if (word)
             *APPEND(*words, *field.count) = word;
@@ -43,11 +43,11 @@ static struct phrase describe_map(const struct key *key)
 }
 
 /* Each entry is kept as NAME=VALUE. */
-static void read_map(const struct reading *reading, const struct key *key, const struct node *node,
+static void read_map(const struct key_reader *reader, const struct key *key, const struct node *node,
                      struct field field)
 {
     if (node->kind != NODE_MAP) {
-        diagnostics_add(reading->diagnostics, key->name, "expected %s, found %s", describe_map(key).string,
+        diagnostics_add(reader->diagnostics, key->name, "expected %s, found %s", describe_map(key).string,
                         node_describe(node));
         return;
     }
@@ -56,9 +56,9 @@ static void read_map(const struct reading *reading, const struct key *key, const
     for (size_t i = 0; i < node->count; i++) {
         const struct node *entry = node->children[i];
         char *dotted = string_format("%s.%s", key->name, entry->name);
-        const char *value = value_scalar(reading, dotted, entry, "a string");
+        const char *value = value_scalar(reader, dotted, entry, "a string");
         if (!*entry->name || strpbrk(entry->name, "=\n"))
-            diagnostics_add(reading->diagnostics, key->name, "%s is not a name",
+            diagnostics_add(reader->diagnostics, key->name, "%s is not a name",
                             phrase_quoted(entry->name).string);
         else if (value)
             *APPEND(*entries, *field.count) = string_format("%s=%s", entry->name, value);

@@ -4,11 +4,11 @@
 #include "base/error.h"
 #include "rpc/proto/checkpoint.pb-c.h"
 
-/* Creates it in `folder`, and has it on the disk. */
+/* Creates the manifest in `folder`, and syncs it to the disk. */
 enum status manifest_write(const char *folder, const CheckpointPart *whole, struct error *err);
 
 /* Sets the step and the files. On success the caller calls message_free on *out. */
 enum status manifest_read(const char *folder, CheckpointPart **out, struct error *err);
 
-/* That each file can be read from here, and has its size. */
+/* Checks that each file can be read from here, and has its size. */
 enum status manifest_check_files(const char *folder, const CheckpointPart *whole, struct error *err);

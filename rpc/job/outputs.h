@@ -12,7 +12,7 @@
 #define OUTPUT_GENERATION_CONFIG "generation_config.json"
 #define OUTPUT_CHECKPOINTS "checkpoints"
 #define OUTPUT_FILES "files"                 /* what the job wrote in its working directory */
-#define OUTPUT_NODE_FILES "files-by-node"    /* copies of those that could not have the name */
+#define OUTPUT_NODE_FILES "files-by-node"    /* copies that were unfinished, or whose name was taken */
 #define OUTPUT_PRIVATE ".troupe"             /* bookkeeping, which is no result */
 #define OUTPUT_CLAIM ".troupe-job"           /* in checkpoint.dir: which job is using it */
 #define OUTPUT_SAVED_WEIGHTS "saved-weights" /* in a checkpoint: what callbacks had saved by then */

@@ -103,29 +103,29 @@ static void check_section(const char *section, const struct node *node, struct d
     }
 }
 
-/* What the job runs that leaves the key idle; NULL if the key counts. */
-static const char *find_rival(const struct node *document, const struct key *key)
+/* What the job runs in place of a model, if that makes the key unused. Otherwise NULL. */
+static const char *find_replacement(const struct node *document, const struct key *key)
 {
     if (key_is_for_models(key) && node_find(document, "command"))
         return "a command";
     return key_is_replaced_by_python(key) && node_find(document, "python.bundle") ? "Python" : NULL;
 }
 
-static void read_key(const struct reading *reading, const struct key *key)
+static void read_key(const struct key_reader *reader, const struct key *key)
 {
-    const char *rival = find_rival(reading->diagnostics->document, key);
-    const struct node *node = node_find(reading->diagnostics->document, key->name);
-    struct field field = key_field(key, &reading->job->base);
-    if (node && rival) {
-        diagnostics_add(reading->diagnostics, key->name, "is for a model, and this job runs %s", rival);
+    const char *replacement = find_replacement(reader->diagnostics->document, key);
+    const struct node *node = node_find(reader->diagnostics->document, key->name);
+    struct field field = key_field(key, &reader->job->base);
+    if (node && replacement) {
+        diagnostics_add(reader->diagnostics, key->name, "is for a model, and this job runs %s", replacement);
     } else if (node) {
-        key->type->read(reading, key, node, field);
+        key->type->read(reader, key, node, field);
     } else if (key->fallback) {
-        struct node *fallback = document_parse(key->fallback, strlen(key->fallback), reading->diagnostics);
-        key->type->read(reading, key, fallback, field);
+        struct node *fallback = document_parse(key->fallback, strlen(key->fallback), reader->diagnostics);
+        key->type->read(reader, key, fallback, field);
         node_destroy(fallback);
-    } else if (key->required && !rival && !diagnostics_cover(reading->diagnostics, key->name)) {
-        diagnostics_add(reading->diagnostics, key->name, "is required: %s", key->type->describe(key).string);
+    } else if (key->required && !replacement && !diagnostics_cover(reader->diagnostics, key->name)) {
+        diagnostics_add(reader->diagnostics, key->name, "is required: %s", key->type->describe(key).string);
     }
 }
 
@@ -152,7 +152,7 @@ JobSpec *job_parse(const struct job_text *text, struct diagnostics *diagnostics)
     for (size_t i = 0; i < text->setting_count; i++)
         document_set(diagnostics->document, text->settings[i], diagnostics);
     check_section("", diagnostics->document, diagnostics);
-    if (diagnostics_cover(diagnostics, "*")) /* which only a fault of the whole document does */
+    if (diagnostics_cover(diagnostics, "*")) /* which only an error in the whole document does */
         return NULL;
 
     char *absolute = path_absolute(text->path);
@@ -160,7 +160,7 @@ JobSpec *job_parse(const struct job_text *text, struct diagnostics *diagnostics)
     job->folder = path_folder(absolute);
     free(absolute);
     for (size_t i = 0; i < job_key_count; i++)
-        read_key(&(struct reading){diagnostics, job}, &job_keys[i]);
+        read_key(&(struct key_reader){diagnostics, job}, &job_keys[i]);
     job_resolve(job, text->command ? text->command[0] : text->path, diagnostics);
     return job;
 }

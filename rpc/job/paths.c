@@ -12,7 +12,7 @@ struct visitor {
 };
 
 /* What has no slash is a stock plugin, or is not set. */
-static void show(const struct visitor *visitor, const char *section, const char *name, char **path)
+static void visit_path(const struct visitor *visitor, const char *section, const char *name, char **path)
 {
     char *key = string_format("%s.%s", section, name);
     if (strchr(*path, '/'))
@@ -20,16 +20,16 @@ static void show(const struct visitor *visitor, const char *section, const char 
     free(key);
 }
 
-static void show_sources(const struct visitor *visitor, const char *section, SourceSpec **sources,
-                         size_t count)
+static void visit_sources(const struct visitor *visitor, const char *section, SourceSpec **sources,
+                          size_t count)
 {
     for (size_t i = 0; i < count; i++) {
         char *key = job_source_key(section, i, count);
-        show(visitor, key, "x", &sources[i]->x);
-        show(visitor, key, "y", &sources[i]->y);
-        show(visitor, key, "csv", &sources[i]->csv);
-        show(visitor, key, "text", &sources[i]->text);
-        show(visitor, key, "tokens", &sources[i]->tokens);
+        visit_path(visitor, key, "x", &sources[i]->x);
+        visit_path(visitor, key, "y", &sources[i]->y);
+        visit_path(visitor, key, "csv", &sources[i]->csv);
+        visit_path(visitor, key, "text", &sources[i]->text);
+        visit_path(visitor, key, "tokens", &sources[i]->tokens);
         free(key);
     }
 }
@@ -38,18 +38,18 @@ void job_visit_paths(JobSpec *job, void (*visit)(void *context, const char *key,
 {
     const struct visitor visitor = {visit, context};
     if (job->model) {
-        show(&visitor, "model", "plugin", &job->model->plugin);
-        show(&visitor, "model", "weights", &job->model->weights);
+        visit_path(&visitor, "model", "plugin", &job->model->plugin);
+        visit_path(&visitor, "model", "weights", &job->model->weights);
     }
     if (job->python)
-        show(&visitor, "python", "bundle", &job->python->bundle);
+        visit_path(&visitor, "python", "bundle", &job->python->bundle);
     if (job->data) {
-        show_sources(&visitor, "data.train", job->data->train, job->data->n_train);
-        show_sources(&visitor, "data.val", job->data->val, job->data->n_val);
+        visit_sources(&visitor, "data.train", job->data->train, job->data->n_train);
+        visit_sources(&visitor, "data.val", job->data->val, job->data->n_val);
     }
     for (size_t i = 0; i < job->n_callbacks; i++) {
         char *key = string_format("callbacks.%zu", i);
-        show(&visitor, key, "plugin", &job->callbacks[i]->plugin);
+        visit_path(&visitor, key, "plugin", &job->callbacks[i]->plugin);
         free(key);
     }
 }

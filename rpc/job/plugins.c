@@ -7,21 +7,21 @@
 #include <stdlib.h>
 #include <string.h>
 
-static void read_location(const struct reading *reading, const char *key, const struct node *node,
+static void read_location(const struct key_reader *reader, const char *key, const struct node *node,
                           PluginSpec *spec)
 {
-    const char *text = value_scalar(reading, key, node, "a stock plugin's name or a path");
+    const char *text = value_scalar(reader, key, node, "a stock plugin's name or a path");
     if (!text)
         return;
 
     size_t length = strlen(text);
     bool is_path = strchr(text, '/') || (length > 3 && strcmp(text + length - 3, ".so") == 0);
-    char *location = is_path ? value_path(reading, key, node) : string_copy(text);
+    char *location = is_path ? value_path(reader, key, node) : string_copy(text);
     if (location)
         spec->plugin = location;
 }
 
-static void read_option(const struct reading *reading, const char *key, const struct node *node,
+static void read_option(const struct key_reader *reader, const char *key, const struct node *node,
                         PluginSpec *spec)
 {
     OptionSpec *option = *APPEND(spec->options, spec->n_options) = message_create(&option_spec__descriptor);
@@ -30,18 +30,18 @@ static void read_option(const struct reading *reading, const char *key, const st
 
     for (size_t i = 0; i < (node->kind == NODE_SCALAR ? 1 : node->count); i++) {
         const struct node *item = option->is_list ? node->children[i] : node;
-        const char *text = value_scalar(reading, key, item, "a value or a list of values");
+        const char *text = value_scalar(reader, key, item, "a value or a list of values");
         if (text)
             *APPEND(option->values, option->n_values) = string_copy(text);
     }
 }
 
-static PluginSpec *read_plugin(const struct reading *reading, const char *key, const struct node *node,
+static PluginSpec *read_plugin(const struct key_reader *reader, const char *key, const struct node *node,
                                bool has_weights)
 {
     PluginSpec *spec = message_create(&plugin_spec__descriptor);
     if (node->kind != NODE_MAP) {
-        read_location(reading, key, node, spec);
+        read_location(reader, key, node, spec);
         return spec;
     }
 
@@ -54,19 +54,19 @@ static PluginSpec *read_plugin(const struct reading *reading, const char *key, c
 
         char *inner = string_format("%s.%s", key, child->name);
         if (is_location) {
-            read_location(reading, inner, child, spec);
+            read_location(reader, inner, child, spec);
         } else if (is_weights) {
-            char *path = value_path(reading, inner, child);
+            char *path = value_path(reader, inner, child);
             spec->weights = path ? path : spec->weights;
         } else {
-            read_option(reading, inner, child, spec);
+            read_option(reader, inner, child, spec);
         }
         free(inner);
     }
 
     if (!node_find(node, "plugin")) {
         char *inner = string_format("%s.plugin", key);
-        diagnostics_add(reading->diagnostics, inner, "is required: a stock plugin's name or a path");
+        diagnostics_add(reader->diagnostics, inner, "is required: a stock plugin's name or a path");
         free(inner);
     }
     return spec;
@@ -95,10 +95,10 @@ static void write_plugin(const PluginSpec *spec, struct text *out)
     text_printf(out, "}");
 }
 
-static void read_model(const struct reading *reading, const struct key *key, const struct node *node,
+static void read_model(const struct key_reader *reader, const struct key *key, const struct node *node,
                        struct field field)
 {
-    *(PluginSpec **)field.value = read_plugin(reading, key->name, node, true);
+    *(PluginSpec **)field.value = read_plugin(reader, key->name, node, true);
 }
 
 static void write_model(const struct key *key, struct field field, struct text *out)
@@ -122,11 +122,11 @@ static struct phrase describe_callbacks(const struct key *key)
     return (struct phrase){"a list of {plugin, ...}"};
 }
 
-static void read_callbacks(const struct reading *reading, const struct key *key, const struct node *node,
+static void read_callbacks(const struct key_reader *reader, const struct key *key, const struct node *node,
                            struct field field)
 {
     if (node->kind != NODE_LIST) {
-        diagnostics_add(reading->diagnostics, key->name, "expected %s, found %s",
+        diagnostics_add(reader->diagnostics, key->name, "expected %s, found %s",
                         describe_callbacks(key).string, node_describe(node));
         return;
     }
@@ -134,7 +134,7 @@ static void read_callbacks(const struct reading *reading, const struct key *key,
     PluginSpec ***specs = field.value;
     for (size_t i = 0; i < node->count; i++) {
         char *inner = string_format("%s.%zu", key->name, i);
-        PluginSpec *spec = read_plugin(reading, inner, node->children[i], false);
+        PluginSpec *spec = read_plugin(reader, inner, node->children[i], false);
         *APPEND(*specs, *field.count) = spec;
         free(inner);
     }

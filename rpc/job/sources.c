@@ -77,17 +77,17 @@ const SourceSpec *job_first_table(SourceSpec *const *specs, size_t count)
     return NULL;
 }
 
-/* NULL after blaming `key`. The caller frees it. */
-static char *read_value(const struct reading *reading, const char *key, const struct node *node,
+/* NULL after reporting an error at `key`. The caller frees it. */
+static char *read_value(const struct key_reader *reader, const char *key, const struct node *node,
                         const struct part *part)
 {
     if (part->kind == PATH)
-        return value_path(reading, key, node);
+        return value_path(reader, key, node);
 
     struct error err;
     bool truth;
     int choice;
-    const char *word = value_scalar(reading, key, node, part->meaning);
+    const char *word = value_scalar(reader, key, node, part->meaning);
     if (!word)
         return NULL;
     if (part->kind == BOOLEAN_OPTION)
@@ -95,13 +95,13 @@ static char *read_value(const struct reading *reading, const char *key, const st
     else if (part->choices)
         word = scalar_choice(word, part->choices, &choice, &err) ? part->choices[choice] : NULL;
     if (!word)
-        diagnostics_add(reading->diagnostics, key, "%s", err.message);
+        diagnostics_add(reader->diagnostics, key, "%s", err.message);
     return word ? string_copy(word) : NULL;
 }
 
 /* If the source `has_file` already, the keys for files are unknown. */
-static void read_parts(const struct reading *reading, const char *key, const struct node *map, bool has_file,
-                       SourceSpec *spec)
+static void read_parts(const struct key_reader *reader, const char *key, const struct node *map,
+                       bool has_file, SourceSpec *spec)
 {
     for (size_t i = 0; i < map->count; i++) {
         const struct node *node = map->children[i];
@@ -113,15 +113,15 @@ static void read_parts(const struct reading *reading, const char *key, const str
 
         char *inner = string_format("%s.%s", key, node->name), *value;
         if (!found)
-            value_report_unknown(reading, inner, node->name, names);
+            value_report_unknown(reader, inner, node->name, names);
         else if (!(node->kind == NODE_NULL && is_option(found)) &&
-                 (value = read_value(reading, inner, node, found)))
+                 (value = read_value(reader, inner, node, found)))
             *field_of(spec, found) = value;
         free(inner);
     }
 }
 
-/* Returns the part that tells its form, or NULL after blaming `key`. */
+/* Returns the part that tells its form, or NULL after reporting an error at `key`. */
 static const struct part *find_form(struct diagnostics *diagnostics, const char *key, const SourceSpec *spec)
 {
     const struct part *first = parts, *end = parts + COUNT_OF(parts);
@@ -142,20 +142,20 @@ static const struct part *find_form(struct diagnostics *diagnostics, const char 
     return first;
 }
 
-static SourceSpec *read_source(const struct reading *reading, const char *key, const struct node *node)
+static SourceSpec *read_source(const struct key_reader *reader, const char *key, const struct node *node)
 {
     SourceSpec *spec = message_create(&source_spec__descriptor);
     if (node->kind != NODE_MAP) {
-        diagnostics_add(reading->diagnostics, key, "expected " FORMS ", found %s", node_describe(node));
+        diagnostics_add(reader->diagnostics, key, "expected " FORMS ", found %s", node_describe(node));
         return spec;
     }
 
-    read_parts(reading, key, node, false, spec);
+    read_parts(reader, key, node, false, spec);
     const struct part *first =
-        diagnostics_cover(reading->diagnostics, key) ? NULL : find_form(reading->diagnostics, key, spec);
+        diagnostics_cover(reader->diagnostics, key) ? NULL : find_form(reader->diagnostics, key, spec);
     for (const struct part *part = parts; first && !is_option(part); part++)
         if (part->forms == first->forms && !**field_of(spec, part))
-            diagnostics_add(reading->diagnostics, key, "needs %s, %s", part->name, part->meaning);
+            diagnostics_add(reader->diagnostics, key, "needs %s, %s", part->name, part->meaning);
     return spec;
 }
 
@@ -167,22 +167,22 @@ void job_read_input_options(SourceSpec *spec, const struct strings *settings, st
 
     const struct node *options = node_find(root, JOB_INPUT_KEY);
     if (options)
-        read_parts(&(struct reading){.diagnostics = diagnostics}, JOB_INPUT_KEY, options, true, spec);
+        read_parts(&(struct key_reader){.diagnostics = diagnostics}, JOB_INPUT_KEY, options, true, spec);
     find_form(diagnostics, JOB_INPUT_KEY, spec);
     node_destroy(root);
 }
 
-static void read_sources(const struct reading *reading, const struct key *key, const struct node *node,
+static void read_sources(const struct key_reader *reader, const struct key *key, const struct node *node,
                          struct field field)
 {
     size_t count = node->kind == NODE_LIST ? node->count : 1;
     if (count == 0 && key->required)
-        diagnostics_add(reading->diagnostics, key->name, "needs at least one source");
+        diagnostics_add(reader->diagnostics, key->name, "needs at least one source");
 
     SourceSpec ***specs = field.value;
     for (size_t i = 0; i < count; i++) {
         char *inner = job_source_key(key->name, i, count);
-        SourceSpec *spec = read_source(reading, inner, node->kind == NODE_LIST ? node->children[i] : node);
+        SourceSpec *spec = read_source(reader, inner, node->kind == NODE_LIST ? node->children[i] : node);
         *APPEND(*specs, *field.count) = spec;
         free(inner);
     }

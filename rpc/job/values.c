@@ -15,31 +15,31 @@
 
 enum { NAME_MOST_BYTES = 128 };
 
-const char *value_scalar(const struct reading *reading, const char *key, const struct node *node,
+const char *value_scalar(const struct key_reader *reader, const char *key, const struct node *node,
                          const char *expected)
 {
     if (node->kind != NODE_SCALAR)
-        diagnostics_add(reading->diagnostics, key, "expected %s, found %s", expected, node_describe(node));
+        diagnostics_add(reader->diagnostics, key, "expected %s, found %s", expected, node_describe(node));
     return node->text;
 }
 
-char *value_path(const struct reading *reading, const char *key, const struct node *node)
+char *value_path(const struct key_reader *reader, const char *key, const struct node *node)
 {
-    const char *path = value_scalar(reading, key, node, "a path"), *home = getenv("HOME");
+    const char *path = value_scalar(reader, key, node, "a path"), *home = getenv("HOME");
     if (!path)
         return NULL;
     if (!*path || strlen(path) >= PATH_MAX) {
-        diagnostics_add(reading->diagnostics, key, "expected a path of 1 to %d bytes", PATH_MAX - 1);
+        diagnostics_add(reader->diagnostics, key, "expected a path of 1 to %d bytes", PATH_MAX - 1);
         return NULL;
     }
     char *absolute = home && strncmp(path, "~/", 2) == 0 ? path_join(home, path + 2)
-                                                         : path_join(reading->job->folder, path);
+                                                         : path_join(reader->job->folder, path);
     if (*path != '/')
-        *APPEND(reading->job->relative, reading->job->n_relative) = string_copy(absolute);
+        *APPEND(reader->job->relative, reader->job->n_relative) = string_copy(absolute);
     return absolute;
 }
 
-void value_report_unknown(const struct reading *reading, const char *key, const char *name,
+void value_report_unknown(const struct key_reader *reader, const char *key, const char *name,
                           const char *const *words)
 {
     struct error err = {"unknown key"};
@@ -47,7 +47,7 @@ void value_report_unknown(const struct reading *reading, const char *key, const 
     for (; *words; words++)
         spelling_offer(&spelling, *words);
     spelling_advise(&spelling, "allowed", &err);
-    diagnostics_add(reading->diagnostics, key, "%s", err.message);
+    diagnostics_add(reader->diagnostics, key, "%s", err.message);
 }
 
 static bool is_plain(const char *string)
@@ -105,20 +105,20 @@ void value_write_strings(char *const *strings, size_t count, struct text *out)
     text_printf(out, "]");
 }
 
-static const char *scalar_of(const struct reading *reading, const struct key *key, const struct node *node)
+static const char *scalar_of(const struct key_reader *reader, const struct key *key, const struct node *node)
 {
-    return value_scalar(reading, key->name, node, key->type->describe(key).string);
+    return value_scalar(reader, key->name, node, key->type->describe(key).string);
 }
 
 /* Whole numbers */
 
-static void read_integer(const struct reading *reading, const struct key *key, const struct node *node,
+static void read_integer(const struct key_reader *reader, const struct key *key, const struct node *node,
                          struct field field)
 {
     struct error err;
-    const char *text = scalar_of(reading, key, node);
+    const char *text = scalar_of(reader, key, node);
     if (text && !scalar_integer(text, key->least, key->most, field.value, &err))
-        diagnostics_add(reading->diagnostics, key->name, "%s", err.message);
+        diagnostics_add(reader->diagnostics, key->name, "%s", err.message);
 }
 
 static void write_integer(const struct key *key, struct field field, struct text *out)
@@ -135,7 +135,7 @@ static struct phrase describe_integer(const struct key *key)
 
 const struct key_type key_integer = {read_integer, write_integer, describe_integer};
 
-static void read_range(const struct reading *reading, const struct key *key, const struct node *node,
+static void read_range(const struct key_reader *reader, const struct key *key, const struct node *node,
                        WorkersSpec *range)
 {
     for (size_t i = 0; i < node->count; i++) {
@@ -144,30 +144,30 @@ static void read_range(const struct reading *reading, const struct key *key, con
         struct key inner = {dotted, &key_integer, .least = key->least, .most = key->most};
         bool is_min = strcmp(name, "min") == 0;
         if (is_min || strcmp(name, "max") == 0)
-            read_integer(reading, &inner, node->children[i],
+            read_integer(reader, &inner, node->children[i],
                          (struct field){.value = is_min ? &range->min : &range->max});
         else
-            value_report_unknown(reading, dotted, name, (const char *const[]){"min", "max", NULL});
+            value_report_unknown(reader, dotted, name, (const char *const[]){"min", "max", NULL});
         free(dotted);
     }
 
-    if (diagnostics_cover(reading->diagnostics, key->name))
+    if (diagnostics_cover(reader->diagnostics, key->name))
         return;
     if (!range->min || !range->max)
-        diagnostics_add(reading->diagnostics, key->name, "a range needs both min and max");
+        diagnostics_add(reader->diagnostics, key->name, "a range needs both min and max");
     else if (range->min > range->max)
-        diagnostics_add(reading->diagnostics, key->name, "min is %" PRId64 ", which is above max, %" PRId64,
+        diagnostics_add(reader->diagnostics, key->name, "min is %" PRId64 ", which is above max, %" PRId64,
                         range->min, range->max);
 }
 
-static void read_workers(const struct reading *reading, const struct key *key, const struct node *node,
+static void read_workers(const struct key_reader *reader, const struct key *key, const struct node *node,
                          struct field field)
 {
     WorkersSpec *range = *(WorkersSpec **)field.value = message_create(&workers_spec__descriptor);
     if (node->kind == NODE_MAP) {
-        read_range(reading, key, node, range);
+        read_range(reader, key, node, range);
     } else {
-        read_integer(reading, key, node, (struct field){.value = &range->max});
+        read_integer(reader, key, node, (struct field){.value = &range->max});
         range->min = range->max;
     }
 }
@@ -193,13 +193,13 @@ const struct key_type key_workers = {read_workers, write_workers, describe_worke
 
 /* Numbers */
 
-static void read_number(const struct reading *reading, const struct key *key, const struct node *node,
+static void read_number(const struct key_reader *reader, const struct key *key, const struct node *node,
                         struct field field)
 {
     struct error err;
-    const char *text = scalar_of(reading, key, node);
+    const char *text = scalar_of(reader, key, node);
     if (text && !scalar_number(text, key->bounds, field.value, &err))
-        diagnostics_add(reading->diagnostics, key->name, "%s", err.message);
+        diagnostics_add(reader->diagnostics, key->name, "%s", err.message);
 }
 
 /* YAML 1.1 readers take 1e-08 for a string, and 1.0e-08 for a number. */
@@ -225,11 +225,11 @@ static struct phrase describe_number(const struct key *key)
 
 const struct key_type key_number = {read_number, write_number, describe_number};
 
-static void read_pair(const struct reading *reading, const struct key *key, const struct node *node,
+static void read_pair(const struct key_reader *reader, const struct key *key, const struct node *node,
                       struct field field)
 {
     if (node->kind != NODE_LIST || node->count != 2) {
-        diagnostics_add(reading->diagnostics, key->name, "expected a list of two numbers, such as %s",
+        diagnostics_add(reader->diagnostics, key->name, "expected a list of two numbers, such as %s",
                         key->fallback);
         return;
     }
@@ -237,7 +237,7 @@ static void read_pair(const struct reading *reading, const struct key *key, cons
     double *pair = *(double **)field.value = memory_new(2, sizeof *pair);
     *field.count = 2;
     for (size_t i = 0; i < 2; i++)
-        read_number(reading, key, node->children[i], (struct field){.value = &pair[i]});
+        read_number(reader, key, node->children[i], (struct field){.value = &pair[i]});
 }
 
 static void write_pair(const struct key *key, struct field field, struct text *out)
@@ -261,16 +261,16 @@ const struct key_type key_pair = {read_pair, write_pair, describe_pair};
 
 /* Booleans */
 
-static void read_boolean(const struct reading *reading, const struct key *key, const struct node *node,
+static void read_boolean(const struct key_reader *reader, const struct key *key, const struct node *node,
                          struct field field)
 {
     struct error err;
     bool value;
-    const char *text = scalar_of(reading, key, node);
+    const char *text = scalar_of(reader, key, node);
     if (text && scalar_boolean(text, &value, &err))
         *(protobuf_c_boolean *)field.value = value;
     else if (text)
-        diagnostics_add(reading->diagnostics, key->name, "%s", err.message);
+        diagnostics_add(reader->diagnostics, key->name, "%s", err.message);
 }
 
 static void write_boolean(const struct key *key, struct field field, struct text *out)
@@ -289,13 +289,13 @@ const struct key_type key_boolean = {read_boolean, write_boolean, describe_boole
 
 /* Times */
 
-static void read_duration(const struct reading *reading, const struct key *key, const struct node *node,
+static void read_duration(const struct key_reader *reader, const struct key *key, const struct node *node,
                           struct field field)
 {
     struct error err;
-    const char *text = scalar_of(reading, key, node);
+    const char *text = scalar_of(reader, key, node);
     if (text && !scalar_duration(text, key->bounds, field.value, &err))
-        diagnostics_add(reading->diagnostics, key->name, "%s", err.message);
+        diagnostics_add(reader->diagnostics, key->name, "%s", err.message);
 }
 
 static void write_duration(const struct key *key, struct field field, struct text *out)
@@ -325,16 +325,16 @@ static void write_string(const struct key *key, struct field field, struct text 
         value_write_string(*(char **)field.value, out);
 }
 
-static void read_choice(const struct reading *reading, const struct key *key, const struct node *node,
+static void read_choice(const struct key_reader *reader, const struct key *key, const struct node *node,
                         struct field field)
 {
     struct error err;
     int index;
-    const char *text = scalar_of(reading, key, node);
+    const char *text = scalar_of(reader, key, node);
     if (text && scalar_choice(text, key->choices, &index, &err))
         *(char **)field.value = string_copy(key->choices[index]);
     else if (text)
-        diagnostics_add(reading->diagnostics, key->name, "%s", err.message);
+        diagnostics_add(reader->diagnostics, key->name, "%s", err.message);
 }
 
 static struct phrase describe_choice(const struct key *key)
@@ -356,10 +356,10 @@ static struct phrase describe_name(const struct key *key)
     return (struct phrase){"one line of up to 128 bytes"};
 }
 
-static void read_name(const struct reading *reading, const struct key *key, const struct node *node,
+static void read_name(const struct key_reader *reader, const struct key *key, const struct node *node,
                       struct field field)
 {
-    const char *text = scalar_of(reading, key, node);
+    const char *text = scalar_of(reader, key, node);
     if (!text)
         return;
 
@@ -369,16 +369,16 @@ static void read_name(const struct reading *reading, const struct key *key, cons
     if (good)
         *(char **)field.value = string_copy(text);
     else
-        diagnostics_add(reading->diagnostics, key->name, "expected %s, found %s", describe_name(key).string,
+        diagnostics_add(reader->diagnostics, key->name, "expected %s, found %s", describe_name(key).string,
                         phrase_quoted(text).string);
 }
 
 const struct key_type key_name = {read_name, write_string, describe_name};
 
-static void read_path(const struct reading *reading, const struct key *key, const struct node *node,
+static void read_path(const struct key_reader *reader, const struct key *key, const struct node *node,
                       struct field field)
 {
-    char *path = value_path(reading, key->name, node);
+    char *path = value_path(reader, key->name, node);
     if (path)
         *(char **)field.value = path;
 }

@@ -15,15 +15,15 @@ extern const struct key_type key_model, key_callbacks, key_sources;
 
 /* The rest serves those files. */
 
-/* The scalar's text. NULL, after blaming `key`, if the node is anything else. */
-const char *value_scalar(const struct reading *reading, const char *key, const struct node *node,
+/* The scalar's text. NULL, after reporting an error at `key`, if the node is anything else. */
+const char *value_scalar(const struct key_reader *reader, const char *key, const struct node *node,
                          const char *expected);
 
-/* An absolute path, which the caller frees. NULL after blaming `key`. */
-char *value_path(const struct reading *reading, const char *key, const struct node *node);
+/* An absolute path, which the caller frees. NULL after reporting an error at `key`. */
+char *value_path(const struct key_reader *reader, const char *key, const struct node *node);
 
 /* `words` ends with NULL. */
-void value_report_unknown(const struct reading *reading, const char *key, const char *name,
+void value_report_unknown(const struct key_reader *reader, const char *key, const char *name,
                           const char *const *words);
 
 /* Appends a YAML scalar that reads back as `string`, in a block or inside braces. */

@@ -52,7 +52,7 @@ static bool has_model_config(const char *folder)
     return is_of_a_model;
 }
 
-void weights_list_companions(const char *path, struct strings *out)
+void weights_list_sidecars(const char *path, struct strings *out)
 {
     char *folder = path_folder(path);
     if (weights_is_index(path))

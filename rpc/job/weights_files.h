@@ -11,5 +11,5 @@ bool weights_is_index(const char *path);
 /* The names of the files that an index lists, each once. They lie beside it. The error names the index. */
 enum status weights_list_shards(const char *index, struct strings *out, struct error *err);
 
-/* The names of all that lie beside a file of weights, or an index, and are read with it. */
-void weights_list_companions(const char *path, struct strings *out);
+/* The names of the files beside a file of weights, or an index, that are read with it. */
+void weights_list_sidecars(const char *path, struct strings *out);

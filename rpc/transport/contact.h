@@ -1,4 +1,4 @@
-/* Where a server listens, the token that it asks of every call, and how to know it. */
+/* Where a server listens, the token that it asks of every call, and the certificate that identifies it. */
 #pragma once
 
 #include "base/error.h"
@@ -22,7 +22,7 @@ struct contact {
  * behind. Any local user can connect to such a socket, so it is the token that makes it private. */
 enum status contact_create_private(struct contact *out, struct error *err);
 
-/* Anything else is TLS. */
+/* Any other contact uses TLS. */
 bool contact_is_private(const struct contact *contact);
 
 enum status contact_create_token(struct contact *out, struct error *err);
@@ -30,7 +30,7 @@ enum status contact_create_token(struct contact *out, struct error *err);
 /* Puts brackets around an IPv6 host. */
 void contact_set_address(struct contact *contact, const char *host, int port);
 
-/* Words the failure of a call to the scheduler, of which gRPC said `why`. */
+/* Describes the failure of a call to the scheduler, of which gRPC said `why`. */
 void contact_explain(const struct contact *contact, const char *why, struct error *err);
 
 /* Takes HOST:PORT apart. The caller frees *host. */

@@ -10,7 +10,7 @@ struct reliable_stream;
 struct reliable_stream_settings {
     const char *method;
 
-    /* For how long the scheduler may be away, before it has first answered and after. */
+    /* How long the scheduler may be unreachable: before its first answer, and after. */
     int64_t first_patience_ms, patience_ms;
 
     /* Sends what must come first on each connection. The other three may be NULL. */
@@ -18,7 +18,7 @@ struct reliable_stream_settings {
     void (*message)(void *context, const void *message);
     void (*broke)(void *context, const char *why); /* it had been up */
 
-    /* The scheduler has ended the call, or has been away too long (STATUS_BROKEN). */
+    /* The scheduler has ended the call, or has been unreachable for too long (STATUS_BROKEN). */
     void (*ended)(void *context, enum status status, const char *why);
     void *context;
 };
@@ -28,14 +28,14 @@ struct reliable_stream *reliable_stream_open(struct loop *loop, const struct con
                                              const struct reliable_stream_settings *settings);
 
 /* Accepts NULL. */
-void reliable_stream_close(struct reliable_stream *line);
+void reliable_stream_close(struct reliable_stream *reliable);
 
 /* Takes what `packed` holds. Returns its number. */
-uint64_t reliable_stream_send(struct reliable_stream *line, struct text *packed);
-void reliable_stream_acknowledge(struct reliable_stream *line, uint64_t number);
+uint64_t reliable_stream_send(struct reliable_stream *reliable, struct text *packed);
+void reliable_stream_acknowledge(struct reliable_stream *reliable, uint64_t number);
 
-/* For a heartbeat: sent now or never. */
-void reliable_stream_try(struct reliable_stream *line, const void *message);
+/* For a heartbeat: sends the message now, or drops it. */
+void reliable_stream_try(struct reliable_stream *reliable, const void *message);
 
-bool reliable_stream_is_up(const struct reliable_stream *line);
-size_t reliable_stream_backlog(const struct reliable_stream *line); /* bytes that are not acknowledged */
+bool reliable_stream_is_up(const struct reliable_stream *reliable);
+size_t reliable_stream_backlog(const struct reliable_stream *reliable); /* bytes that are not acknowledged */
