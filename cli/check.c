@@ -11,37 +11,37 @@ static void print_memory(const char *what, size_t bytes, const char *note)
     printf("#   %-16s %10s%s\n", what, phrase_bytes(bytes).string, note);
 }
 
-static void print_estimates(const struct preflight *facts)
+static void print_estimates(const struct preflight *checked)
 {
-    printf("\n# %zu parameters, %zu training and %zu validation samples\n", facts->parameters,
-           facts->train_samples, facts->val_samples);
-    if (*facts->table)
-        printf("# %s\n", facts->table);
-    printf("# %" PRId64 " steps, %" PRId64 " to an epoch\n", facts->total_steps, facts->steps_per_epoch);
+    printf("\n# %zu parameters, %zu training and %zu validation samples\n", checked->parameters,
+           checked->train_samples, checked->val_samples);
+    if (*checked->table)
+        printf("# %s\n", checked->table);
+    printf("# %" PRId64 " steps, %" PRId64 " to an epoch\n", checked->total_steps, checked->steps_per_epoch);
     printf("# memory per worker, beside its data:\n");
-    print_memory("parameters", facts->memory.parameters,
-                 facts->shares_parameters ? "  (its part of one shared copy)" : "");
-    print_memory("gradients", facts->memory.gradients, "");
-    print_memory("optimizer state", facts->memory.optimizer, "");
-    print_memory("activations", facts->memory.activations, "");
-    print_memory("total", memory_total(facts->memory), "");
-    print_memory("a checkpoint", facts->memory.checkpoint, "  (more, on the host, while one is written)");
+    print_memory("parameters", checked->memory.parameters,
+                 checked->shares_parameters ? "  (its part of one shared copy)" : "");
+    print_memory("gradients", checked->memory.gradients, "");
+    print_memory("optimizer state", checked->memory.optimizer, "");
+    print_memory("activations", checked->memory.activations, "");
+    print_memory("total", memory_total(checked->memory), "");
+    print_memory("a checkpoint", checked->memory.checkpoint, "  (more, on the host, while one is written)");
 }
 
 static enum status check(const struct arguments *arguments, struct error *err)
 {
-    struct preflight facts;
-    enum status status = preflight_check(arguments, true, &facts, err);
+    struct preflight checked;
+    enum status status = preflight_check(arguments, true, &checked, err);
     if (status != STATUS_OK)
         return status;
 
     struct text yaml = {0};
-    job_write(facts.job, &yaml);
+    job_write(checked.job, &yaml);
     fputs(text_string(&yaml), stdout);
     text_free(&yaml);
-    if (facts.parameters > 0)
-        print_estimates(&facts);
-    message_free(facts.job);
+    if (checked.parameters > 0)
+        print_estimates(&checked);
+    message_free(checked.job);
     return STATUS_OK;
 }
 

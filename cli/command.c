@@ -143,21 +143,21 @@ enum status argument_integer(const char *what, const char *text, int64_t least, 
                                                                 : error_wrap(err, STATUS_INVALID, "%s", what);
 }
 
-static const char *_Atomic last_words;
+static const char *_Atomic interrupt_message;
 
-static void leave_at_once(int caught)
+static void exit_at_once(int caught)
 {
     (void)caught;
-    const char *message = last_words;
+    const char *message = interrupt_message;
     bool has_room = poll(&(struct pollfd){STDERR_FILENO, POLLOUT, 0}, 1, 0) == 1;
     _exit(has_room && write(STDERR_FILENO, message, strlen(message)) < 0 ? 1 : 130);
 }
 
 void exit_on_interrupt_saying(const char *message)
 {
-    last_words = message;
-    signal(SIGINT, leave_at_once);
-    signal(SIGTERM, leave_at_once);
+    interrupt_message = message;
+    signal(SIGINT, exit_at_once);
+    signal(SIGTERM, exit_at_once);
 }
 
 void exit_on_interrupt(void)

@@ -63,10 +63,10 @@ struct command {
     unsigned flags;
     int operand_count;
 
-    /* An empty message is not printed: the command has said all there is. */
+    /* An empty error message is not printed: the command has already explained. */
     enum status (*run)(const struct arguments *arguments, struct error *err);
 
-    /* In its place, for one that talks to a cluster. */
+    /* In place of `run`, for a command that talks to a cluster. */
     enum status (*act)(struct remote *remote, struct error *err);
     bool is_about_a_job;
 };
@@ -96,6 +96,6 @@ enum status argument_integer(const char *what, const char *text, int64_t least, 
 bool command_takes(const struct command *command, int flag);
 void command_print_help(const struct command *command);
 
-/* Has SIGINT and SIGTERM end the process at once, with status 130. */
+/* Makes SIGINT and SIGTERM end the process at once, with status 130. */
 void exit_on_interrupt(void);
-void exit_on_interrupt_saying(const char *message); /* which it borrows for good */
+void exit_on_interrupt_saying(const char *message); /* keeps the pointer */

@@ -5,7 +5,7 @@
 #include <stdio.h>
 #include <string.h>
 
-enum { DRAIN_PATIENCE_MS = 330000, POLL_MS = 50 };
+enum { DRAIN_TIMEOUT_MS = 330000, POLL_MS = 50 };
 
 static enum status request(struct remote *remote, const char *method, const void *message, struct error *err)
 {
@@ -42,7 +42,7 @@ static enum status scale(struct remote *remote, struct error *err)
     return status == STATUS_OK ? request(remote, "Scale", &scaling, err) : status;
 }
 
-static enum status look_at_node(struct remote *remote, const char *name, bool *is_draining, struct error *err)
+static enum status poll_node(struct remote *remote, const char *name, bool *is_draining, struct error *err)
 {
     struct replies nodes;
     enum status status = client_ask(&remote->client, "Nodes", &(JobQuery)JOB_QUERY__INIT, 0, &nodes, err);
@@ -68,14 +68,14 @@ static enum status drain(struct remote *remote, struct error *err)
     draining.is_undone = remote->arguments->values[FLAG_UNDO] != NULL;
     enum status status = request(remote, "Drain", &draining, err);
 
-    int64_t deadline = clock_milliseconds() + DRAIN_PATIENCE_MS;
+    int64_t deadline = clock_milliseconds() + DRAIN_TIMEOUT_MS;
     for (bool is_draining = !draining.is_undone; status == STATUS_OK && is_draining;) {
         if (clock_milliseconds() > deadline)
             return error_set(err, STATUS_FAILED,
                              "node %s still has workers that have not handed over; see `troupe jobs`",
                              draining.node);
         loop_await_flag(remote->client.loop, &(bool){false}, clock_milliseconds() + POLL_MS);
-        status = look_at_node(remote, draining.node, &is_draining, err);
+        status = poll_node(remote, draining.node, &is_draining, err);
     }
     return status;
 }

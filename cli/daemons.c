@@ -17,7 +17,7 @@
 #include <string.h>
 #include <unistd.h>
 
-struct companion {
+struct dashboard_context {
     struct dashboard_process dashboard;
     char *jobs;
 };
@@ -25,8 +25,8 @@ struct companion {
 static enum status start_dashboard(void *context, const struct contact *contact,
                                    const struct credentials *credentials, struct error *err)
 {
-    struct companion *companion = context;
-    return dashboard_start(&companion->dashboard, contact, credentials, companion->jobs, err);
+    struct dashboard_context *dashboard_context = context;
+    return dashboard_start(&dashboard_context->dashboard, contact, credentials, dashboard_context->jobs, err);
 }
 
 static enum status run_scheduler(const struct arguments *arguments, struct error *err)
@@ -45,15 +45,15 @@ static enum status run_scheduler(const struct arguments *arguments, struct error
     settings.host = host;
     settings.advertised_host = values[FLAG_ADVERTISE] ? values[FLAG_ADVERTISE] : outward ? outward : host;
 
-    struct companion companion = {.jobs = path_join(settings.state, SCHEDULER_JOBS)};
+    struct dashboard_context dashboard_context = {.jobs = path_join(settings.state, SCHEDULER_JOBS)};
     settings.opened = start_dashboard;
-    settings.context = &companion;
+    settings.context = &dashboard_context;
     enum status status =
-        dashboard_listen(&companion.dashboard, values[FLAG_DASHBOARD], values[FLAG_ADVERTISE], err);
+        dashboard_listen(&dashboard_context.dashboard, values[FLAG_DASHBOARD], values[FLAG_ADVERTISE], err);
     if (status == STATUS_OK)
         status = scheduler_serve(&settings, err);
-    dashboard_stop(&companion.dashboard);
-    free(companion.jobs);
+    dashboard_stop(&dashboard_context.dashboard);
+    free(dashboard_context.jobs);
     free(outward);
     free(host);
     return status;

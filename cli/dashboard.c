@@ -82,7 +82,7 @@ enum status dashboard_start(struct dashboard_process *dashboard, const struct co
 
 void dashboard_stop(struct dashboard_process *dashboard)
 {
-    if (dashboard->pid > 0 && kill(dashboard->pid, SIGKILL) == 0) /* it holds nothing */
+    if (dashboard->pid > 0 && kill(dashboard->pid, SIGKILL) == 0) /* it has no state to save */
         waitpid(dashboard->pid, NULL, 0);
     free(dashboard->origin);
     *dashboard = (struct dashboard_process){0};

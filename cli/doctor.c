@@ -17,7 +17,7 @@ static bool report(const char *kind, const char *name, enum status status, const
     return status == STATUS_OK;
 }
 
-static bool examine_cpu(void)
+static bool check_cpu(void)
 {
     struct error err;
     struct text description = {0};
@@ -27,7 +27,7 @@ static bool examine_cpu(void)
     return good;
 }
 
-/* A machine without GPUs is not a sick one. */
+/* Having no GPU is not a failure. */
 static void list_gpus(void)
 {
     struct error err;
@@ -41,7 +41,7 @@ static void list_gpus(void)
     report("backend", "nccl", STATUS_OK, has_gpus ? "available" : "not available: it needs a GPU", &err);
 }
 
-static bool examine_backend(const struct backend *backend)
+static bool check_backend(const struct backend *backend)
 {
     struct error err;
     struct text address = {0};
@@ -56,7 +56,7 @@ static bool examine_backend(const struct backend *backend)
     return report("backend", backend_name(backend), status, "available", &err);
 }
 
-static bool examine_shared_memory(void)
+static bool check_shared_memory(void)
 {
     struct error err;
     struct segment made = {0}, opened = {0};
@@ -70,7 +70,7 @@ static bool examine_shared_memory(void)
                   "available, through memfd; the size of /dev/shm does not matter", &err);
 }
 
-static bool examine_plugins(const struct plugin_kind *kind)
+static bool check_plugins(const struct plugin_kind *kind)
 {
     struct error err = {"none found in ../lib/troupe, from the program's folder"};
     struct text names = {0};
@@ -86,13 +86,13 @@ static enum status doctor(const struct arguments *arguments, struct error *err)
     (void)arguments;
     printf("troupe %s, plugin ABI %d.%d\n", TROUPE_VERSION, TROUPE_ABI_MAJOR, TROUPE_ABI_MINOR);
 
-    bool good = examine_cpu();
+    bool good = check_cpu();
     list_gpus();
     for (const struct backend *const *backend = backends; *backend; backend++)
-        good &= examine_backend(*backend);
-    good &= examine_shared_memory();
-    good &= examine_plugins(&plugin_kind_model);
-    good &= examine_plugins(&plugin_kind_callback);
+        good &= check_backend(*backend);
+    good &= check_shared_memory();
+    good &= check_plugins(&plugin_kind_model);
+    good &= check_plugins(&plugin_kind_callback);
     return good ? STATUS_OK : error_set(err, STATUS_FAILED, "something above is not working");
 }
 

@@ -24,7 +24,7 @@ size_t index_of_highest(const float *values, size_t count)
 }
 
 /* The highest of the logits, each with Gumbel noise added, is a draw from their softmax. */
-static int32_t choose(float *logits, size_t count, double temperature, uint64_t key)
+static int32_t sample_token(float *logits, size_t count, double temperature, uint64_t key)
 {
     for (size_t i = 0; temperature > 0 && i < count; i++)
         logits[i] -= (float)(temperature * log(-log(random_uniform(key, i))));
@@ -88,8 +88,8 @@ static enum status extend(struct trained *trained, struct sequence *sequence, in
             return status;
 
         uint64_t key = random_key((uint64_t)trained->job->trainer->seed, RANDOM_SAMPLING, (uint64_t)i);
-        int32_t token = choose(logits.data, of_bytes ? size_min(logits.columns, BYTE_TOKENS) : logits.columns,
-                               temperature, key);
+        int32_t token = sample_token(
+            logits.data, of_bytes ? size_min(logits.columns, BYTE_TOKENS) : logits.columns, temperature, key);
         *APPEND(sequence->tokens, sequence->count) = token;
         print_token(token, of_bytes, false);
     }
@@ -99,9 +99,11 @@ static enum status extend(struct trained *trained, struct sequence *sequence, in
 
 enum status trained_continue(struct trained *trained, const struct arguments *arguments, struct error *err)
 {
-    const char *text = arguments->values[FLAG_PROMPT], *warmth = arguments->values[FLAG_TEMPERATURE];
+    const char *text = arguments->values[FLAG_PROMPT],
+               *temperature_text = arguments->values[FLAG_TEMPERATURE];
     double temperature = 0;
-    if (warmth && !scalar_number(warmth, (struct bounds){.least = 0, .most = 1e6}, &temperature, err))
+    if (temperature_text &&
+        !scalar_number(temperature_text, (struct bounds){.least = 0, .most = 1e6}, &temperature, err))
         return error_wrap(err, STATUS_INVALID, "--temperature");
 
     int64_t length = 200;

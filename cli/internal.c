@@ -1,5 +1,4 @@
-/* The processes that `troupe run` is made of. These commands are no interface: troupe
- * starts them. */
+/* The processes that `troupe run` is made of. These commands are not public: troupe starts them. */
 #include "base/process.h"
 #include "base/signals.h"
 

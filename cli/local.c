@@ -66,8 +66,8 @@ static bool reap(struct local_cluster *cluster, pid_t *pid, const char *name)
     if (*pid == 0 || waitpid(*pid, &wait_status, WNOHANG) != *pid)
         return false;
 
-    if (wait_status != 0 && !cluster->fault.message[0])
-        error_format(&cluster->fault, "the %s (pid %d) %s", name, *pid,
+    if (wait_status != 0 && !cluster->failure.message[0])
+        error_format(&cluster->failure, "the %s (pid %d) %s", name, *pid,
                      phrase_wait_status(wait_status).string);
     *pid = 0;
     return true;
@@ -87,10 +87,10 @@ void local_signal(const struct local_cluster *cluster, int number)
         kill(cluster->node, number);
 }
 
-void local_stop(struct local_cluster *cluster, int signals, int64_t patience_ms)
+void local_stop(struct local_cluster *cluster, int signals, int64_t timeout_ms)
 {
     local_signal(cluster, SIGTERM);
-    for (int64_t deadline = clock_milliseconds() + patience_ms;;) {
+    for (int64_t deadline = clock_milliseconds() + timeout_ms;;) {
         local_reap(cluster);
         int64_t left = deadline - clock_milliseconds();
         if ((!cluster->scheduler && !cluster->node) || left <= 0)

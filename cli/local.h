@@ -13,7 +13,7 @@
 struct local_cluster {
     struct contact contact;
     pid_t scheduler, node; /* 0 once reaped */
-    struct error fault;    /* how the first of them ended badly; empty if none did */
+    struct error failure;  /* how the first of them ended badly; empty if none did */
 };
 
 /* `*ready` is a descriptor that reaches its end once the scheduler listens, or has died. */
@@ -24,12 +24,12 @@ enum status local_start_node(struct local_cluster *cluster, int64_t cpus, bool w
 /* After SIGCHLD. Returns whether either has exited. */
 bool local_reap(struct local_cluster *cluster);
 
-/* To both. */
+/* Sends the signal to both processes. */
 void local_signal(const struct local_cluster *cluster, int number);
 
-/* Asks both to exit, waits up to `patience_ms`, then kills every descendant that is left.
+/* Asks both to exit, waits up to `timeout_ms`, then kills every descendant that is left.
  * `signals` is from signals_catch. */
-void local_stop(struct local_cluster *cluster, int signals, int64_t patience_ms);
+void local_stop(struct local_cluster *cluster, int signals, int64_t timeout_ms);
 
 /* The label that this machine has as a node, for the CPU kernels that it computes with. The caller frees it.
  */

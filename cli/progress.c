@@ -15,7 +15,7 @@
 #include <sys/ioctl.h>
 #include <unistd.h>
 
-enum { REDRAW_MS = 100, HURRIED_WAIT_MS = 500, LEAST_BAR = 8, MOST_BAR = 30 };
+enum { REDRAW_MS = 100, INTERRUPTED_WAIT_MS = 500, LEAST_BAR = 8, MOST_BAR = 30 };
 enum { SAFE_WRITE_BYTES = 256 }; /* that a pipe or a terminal with any room takes without waiting */
 
 static const double rate_memory_seconds = 5;
@@ -26,7 +26,7 @@ void progress_start(struct progress *progress, int64_t total_steps, int64_t log_
     *progress = (struct progress){
         .total_steps = total_steps,
         .metric_steps = json_object(),
-        .wake = -1,
+        .wake_fd = -1,
         .log_every = log_every,
         .is_terminal = isatty(STDERR_FILENO) && !(terminal && strcmp(terminal, "dumb") == 0),
     };
@@ -38,18 +38,21 @@ void progress_free(struct progress *progress)
     text_free(&progress->validation);
 }
 
-/* Returns an errno, or 0 even if it dropped some for want of room. */
+/* Returns an errno, or 0 even if it dropped some because the reader was slow. */
 static int emit_to(struct progress *progress, int fd, const char *string, size_t left)
 {
     bool *has_stalled = &progress->has_stalled[fd == STDERR_FILENO];
     while (left > 0) {
-        struct pollfd ends[] = {{fd, POLLOUT, 0}, {progress->wake, POLLIN, 0}};
-        if (poll(ends, COUNT_OF(ends), *has_stalled ? 0 : progress->is_hurried ? HURRIED_WAIT_MS : -1) == 0) {
+        struct pollfd ends[] = {{fd, POLLOUT, 0}, {progress->wake_fd, POLLIN, 0}};
+        if (poll(ends, COUNT_OF(ends),
+                 *has_stalled               ? 0
+                 : progress->is_interrupted ? INTERRUPTED_WAIT_MS
+                                            : -1) == 0) {
             *has_stalled = true;
             return 0;
         }
         if (ends[1].revents)
-            progress->awake(progress->context);
+            progress->on_wake(progress->context);
         if (ends[0].revents & ~POLLOUT)
             return ends[0].revents & POLLERR ? EPIPE : 0;
 
@@ -156,10 +159,10 @@ static void show_step(struct progress *progress, const json_t *event)
 {
     double elapsed = number_in(event, "time") - progress->time;
     if (progress->step > 0 && elapsed > 0) {
-        double fade = exp(-elapsed / rate_memory_seconds);
-        progress->samples = progress->samples * fade + number_in(event, "samples");
-        progress->seconds = progress->seconds * fade + elapsed;
-        progress->steps = progress->steps * fade + 1;
+        double decay = exp(-elapsed / rate_memory_seconds);
+        progress->samples = progress->samples * decay + number_in(event, "samples");
+        progress->seconds = progress->seconds * decay + elapsed;
+        progress->steps = progress->steps * decay + 1;
     }
     progress->time = number_in(event, "time");
     progress->step = json_integer_value(json_object_get(event, "step"));
@@ -201,7 +204,7 @@ static void show_membership(struct progress *progress, const json_t *event)
     text_free(&line);
 }
 
-/* A metric that comes with every step is thinned as steps are. */
+/* A metric that comes with every step is shown only every log_every steps. */
 static void show_metric(struct progress *progress, const json_t *event)
 {
     const char *name = string_in(event, "name");

@@ -14,19 +14,19 @@ struct progress {
     int64_t drawn_at; /* when the bar was last drawn */
     bool is_drawn;
 
-    /* A full pipe or a paused terminal must not keep us from an interrupt. While output waits for room,
-     * `awake` is called whenever `wake` is readable. Once `is_hurried`, what a reader is slow to take is
-     * dropped. */
-    int wake;
-    void (*awake)(void *context);
+    /* A full pipe or a paused terminal must not delay an interrupt. While output is blocked, `on_wake` is
+     * called whenever `wake_fd` is readable. Once `is_interrupted` is set, output that a reader is slow to
+     * take is dropped. */
+    int wake_fd;
+    void (*on_wake)(void *context);
     void *context;
-    bool is_hurried, has_stalled[2]; /* stdout, stderr */
-    int stdout_errno;                /* once what was passed there could not be written */
+    bool is_interrupted, has_stalled[2]; /* stdout, stderr */
+    int stdout_errno;                    /* once what was passed there could not be written */
 
     int64_t step, epoch;
     double loss;
     double time;                    /* of the latest step, in Unix seconds */
-    double samples, seconds, steps; /* recent ones, each fading with age */
+    double samples, seconds, steps; /* recent totals, which decay exponentially */
     struct text validation;         /* the latest, in words */
 };
 

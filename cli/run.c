@@ -23,10 +23,11 @@
 
 enum {
     START_MS = 30000,
-    NOTICE_MS = 1000,    /* an interrupted run that takes longer says why */
-    LAST_WORD_MS = 1000, /* for the scheduler to say how the job ended, once it or the node agent has died */
-    WIND_DOWN_MS = 400,  /* for the same, once the workers are being killed */
-    HASTY_EXIT_MS = 300,
+    NOTICE_MS = 1000, /* an interrupted run that takes longer says why */
+    FINAL_STATUS_MS =
+        1000,             /* for the scheduler to say how the job ended, once it or the node agent has died */
+    KILL_STATUS_MS = 400, /* for the same, once the workers are being killed */
+    FAILED_EXIT_MS = 300,
     EXIT_MS = 5000,
 };
 
@@ -67,7 +68,7 @@ static void explain_wait(void *context)
 /* How long the workers may take is for the scheduler to say. */
 static void cancel(struct run *run, int number, bool kills)
 {
-    run->progress.is_hurried = true;
+    run->progress.is_interrupted = true;
     if (!run->watching.job) {
         give_up(run);
         return;
@@ -81,12 +82,12 @@ static void cancel(struct run *run, int number, bool kills)
     local_signal(&run->cluster, SIGCONT);
     client_tell(&run->client, "Cancel", &cancellation, NULL, NULL); /* the watch tells how it went */
     if (kills)
-        timer_start(run->client.loop, &run->deadline, WIND_DOWN_MS, give_up, run);
+        timer_start(run->client.loop, &run->deadline, KILL_STATUS_MS, give_up, run);
     else
         timer_start(run->client.loop, &run->notice, NOTICE_MS, explain_wait, run);
 }
 
-/* As when `head` has had enough. */
+/* Cancels the job once stdout cannot be written, as when `head` has exited. */
 static void show_line(void *context, uint32_t journal, const char *text, size_t length)
 {
     struct run *run = context;
@@ -103,7 +104,7 @@ static void take_signal(struct run *run, int caught)
 {
     if (caught == SIGCHLD) {
         if (local_reap(&run->cluster))
-            timer_start(run->client.loop, &run->deadline, LAST_WORD_MS, give_up, run);
+            timer_start(run->client.loop, &run->deadline, FINAL_STATUS_MS, give_up, run);
     } else if (caught == SIGUSR2 || (caught == SIGUSR1 && run->job->n_command > 0)) {
         if (run->cluster.node)
             kill(run->cluster.node, caught);
@@ -137,8 +138,8 @@ static enum status start_cluster(struct run *run, const char *folder, struct err
     if (status != STATUS_OK)
         return status;
 
-    run->progress.wake = run->signals;
-    run->progress.awake = take_signals;
+    run->progress.wake_fd = run->signals;
+    run->progress.on_wake = take_signals;
     run->progress.context = run;
     run->client.contact = run->cluster.contact;
     if (!loop_await_flag(run->client.loop, &run->is_ready, clock_milliseconds() + START_MS))
@@ -170,10 +171,10 @@ static enum status supervise(struct run *run, const char *folder, struct error *
         status = client_await_job(&run->client, &run->watching, err);
     bool has_ended = status == run->watching.outcome;
 
-    run->progress.wake = -1;
+    run->progress.wake_fd = -1;
     progress_clear(&run->progress);
     dashboard_stop(&run->dashboard);
-    local_stop(&run->cluster, run->signals, status == STATUS_OK ? EXIT_MS : HASTY_EXIT_MS);
+    local_stop(&run->cluster, run->signals, status == STATUS_OK ? EXIT_MS : FAILED_EXIT_MS);
     client_close(&run->client);
     exit_on_interrupt();
 
@@ -182,8 +183,8 @@ static enum status supervise(struct run *run, const char *folder, struct error *
                          strerror(run->progress.stdout_errno));
     if (run->interruption && !has_ended)
         return error_set(err, STATUS_INTERRUPTED, "%s", run->interruption);
-    if (run->cluster.fault.message[0])
-        return error_set(err, STATUS_FAILED, "%s", run->cluster.fault.message);
+    if (run->cluster.failure.message[0])
+        return error_set(err, STATUS_FAILED, "%s", run->cluster.failure.message);
     if (status == STATUS_INTERRUPTED && !run->interruption) /* someone else shut our scheduler down */
         return has_ended ? STATUS_FAILED
                          : error_set(err, STATUS_FAILED, "the scheduler or the node agent did not carry on");
@@ -211,17 +212,18 @@ static enum status claim_folder(const char *name, char **out, struct error *err)
     return status;
 }
 
-/* Better said now than by the kernel's killer, a minute from now. A GPU says so itself, at once. */
-static enum status check_memory(const struct preflight *facts, struct error *err)
+/* Fails now, rather than by the kernel's OOM killer a minute from now. A GPU reports its own lack of memory
+ * at once. */
+static enum status check_memory(const struct preflight *checked, struct error *err)
 {
-    size_t each = memory_total(facts->memory);
-    if (strcmp(facts->job->device, "cuda") == 0 ||
-        each <= machine_memory() / (size_t)facts->job->workers->max)
+    size_t each = memory_total(checked->memory);
+    if (strcmp(checked->job->device, "cuda") == 0 ||
+        each <= machine_memory() / (size_t)checked->job->workers->max)
         return STATUS_OK;
     return error_set(err, STATUS_INVALID,
                      "%" PRId64 " workers need %s each, and this machine has %s; "
                      "a smaller model, trainer.zero_stage: 2 or trainer.micro_batch_size would help",
-                     facts->job->workers->max, phrase_bytes(each).string,
+                     checked->job->workers->max, phrase_bytes(each).string,
                      phrase_bytes(machine_memory()).string);
 }
 
@@ -257,8 +259,9 @@ static void print_summary(const struct run *run, const char *folder)
     printf("\nresults in %s\n", folder);
 }
 
-/* Whatever can be refused is, before the folder is claimed. */
-static enum status carry_out(struct run *run, const char *const *given, char **folder, struct error *err)
+/* Every check comes before the results folder is created. */
+static enum status run_checked_job(struct run *run, const char *const *given, char **folder,
+                                   struct error *err)
 {
     enum status status = trace_check(given[FLAG_TRACE], err);
     if (status == STATUS_OK)
@@ -281,25 +284,25 @@ static enum status run_job(const struct arguments *arguments, struct error *err)
 {
     exit_on_interrupt();
 
-    struct preflight facts;
-    enum status status = preflight_check(arguments, true, &facts, err);
+    struct preflight checked;
+    enum status status = preflight_check(arguments, true, &checked, err);
     if (status != STATUS_OK)
         return status;
 
-    bool is_command = facts.job->n_command > 0;
-    struct run run = {.job = facts.job};
-    progress_start(&run.progress, facts.total_steps, facts.job->trainer->log_every);
+    bool is_command = checked.job->n_command > 0;
+    struct run run = {.job = checked.job};
+    progress_start(&run.progress, checked.total_steps, checked.job->trainer->log_every);
     run.progress.passes_output = is_command;
     char *folder = arguments->values[FLAG_OUT] ? string_copy(arguments->values[FLAG_OUT]) : NULL;
 
-    status = check_placement(facts.job, err);
+    status = check_placement(checked.job, err);
     if (status == STATUS_OK)
-        status = check_memory(&facts, err);
+        status = check_memory(&checked, err);
     if (status == STATUS_OK)
-        status = carry_out(&run, arguments->values, &folder, err);
+        status = run_checked_job(&run, arguments->values, &folder, err);
     if (status == STATUS_OK && !is_command)
         print_summary(&run, folder);
-    if (run.interruption && status != STATUS_OK) { /* main would wait for room to say it */
+    if (run.interruption && status != STATUS_OK) { /* main's own printing could block */
         progress_say(&run.progress, "troupe: %s", err->message);
         err->message[0] = '\0';
     }
@@ -307,7 +310,7 @@ static enum status run_job(const struct arguments *arguments, struct error *err)
     free(folder);
     free(run.interruption);
     progress_free(&run.progress);
-    message_free(facts.job);
+    message_free(checked.job);
     return status;
 }
 

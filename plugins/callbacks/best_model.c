@@ -18,13 +18,13 @@ static troupe_status save_if_best(void *self, troupe_trainer *trainer)
     return TROUPE_OK;
 }
 
-static troupe_status judge(void *self, troupe_trainer *trainer, const troupe_outputs *outputs)
+static troupe_status end_epoch(void *self, troupe_trainer *trainer, const troupe_outputs *outputs)
 {
     if (outputs->count == 0)
         return TROUPE_OK;
-    troupe_status status = monitor_judge(self, trainer);
+    troupe_status status = monitor_update(self, trainer);
     return status == TROUPE_OK ? save_if_best(self, trainer) : status;
 }
 
-TROUPE_CALLBACK("best_model", TROUPE_HOOK(create, create), TROUPE_HOOK(on_train_epoch_end, judge),
+TROUPE_CALLBACK("best_model", TROUPE_HOOK(create, create), TROUPE_HOOK(on_train_epoch_end, end_epoch),
                 TROUPE_HOOK(on_membership_change, save_if_best), MONITOR_HOOKS);

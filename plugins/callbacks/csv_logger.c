@@ -1,4 +1,4 @@
-/* The stock `csv_logger` callback: a row each time that there are figures, and a column for each name, laid
+/* The stock `csv_logger` callback: a row each time that there are metrics, and a column for each name, laid
  * out as Lightning's CSVLogger does. Every worker keeps the table, so any of them can become the one that
  * writes it. */
 #include <troupe/callback.h>
@@ -12,7 +12,7 @@ enum { FIXED_COLUMNS = 2, MOST_SAVED_BYTES = 60 << 20 };
 struct bytes {
     char *data;
     size_t size, capacity;
-    bool ran_out;
+    bool is_out_of_memory;
 };
 
 struct logger {
@@ -26,7 +26,7 @@ static void add(struct bytes *bytes, const void *more, size_t size)
 {
     if (!bytes->data || size > bytes->capacity - bytes->size) {
         char *data = realloc(bytes->data, 2 * (bytes->size + size) + 1);
-        bytes->ran_out |= !data;
+        bytes->is_out_of_memory |= !data;
         if (!data)
             return;
         bytes->data = data;
@@ -89,11 +89,11 @@ static troupe_status write_table(struct logger *logger, troupe_trainer *trainer)
         add(&table, &c, 1);
     }
 
-    if (!table.ran_out)
+    if (!table.is_out_of_memory)
         troupe_write_file(trainer, logger->file, table.data, table.size);
     free(table.data);
     logger->is_written = true;
-    return table.ran_out ? troupe_fail(trainer, "out of memory") : TROUPE_OK;
+    return table.is_out_of_memory ? troupe_fail(trainer, "out of memory") : TROUPE_OK;
 }
 
 static void add_number(struct bytes *out, double value)
@@ -130,7 +130,7 @@ static troupe_status log_row(void *self, troupe_trainer *trainer, const char *co
     }
     add(&logger->rows, "\n", 1);
 
-    if (logger->names.ran_out || logger->rows.ran_out)
+    if (logger->names.is_out_of_memory || logger->rows.is_out_of_memory)
         return troupe_fail(trainer, "out of memory");
     if (troupe_rank(trainer) != 0)
         return TROUPE_OK;

@@ -16,11 +16,11 @@ static troupe_status create(void **self, troupe_options *options)
     return status;
 }
 
-static troupe_status judge(void *self, troupe_trainer *trainer, const troupe_outputs *outputs)
+static troupe_status end_epoch(void *self, troupe_trainer *trainer, const troupe_outputs *outputs)
 {
     struct stopper *stopper = self;
     const struct record *record = &stopper->monitor.record;
-    troupe_status status = outputs->count > 0 ? monitor_judge(&stopper->monitor, trainer) : TROUPE_OK;
+    troupe_status status = outputs->count > 0 ? monitor_update(&stopper->monitor, trainer) : TROUPE_OK;
     if (status != TROUPE_OK || record->epochs_since == 0 || record->epochs_since < stopper->patience)
         return status;
 
@@ -31,5 +31,5 @@ static troupe_status judge(void *self, troupe_trainer *trainer, const troupe_out
     return TROUPE_OK;
 }
 
-TROUPE_CALLBACK("early_stopping", TROUPE_HOOK(create, create), TROUPE_HOOK(on_train_epoch_end, judge),
+TROUPE_CALLBACK("early_stopping", TROUPE_HOOK(create, create), TROUPE_HOOK(on_train_epoch_end, end_epoch),
                 MONITOR_HOOKS);

@@ -13,9 +13,9 @@
 struct monitor {
     const char *name;
     double sign, min_delta; /* times `sign`, less is better */
-    const char *file;       /* that has the best weights, or "" */
+    const char *file;       /* the file that has the best weights, or "" */
 
-    /* Saved in checkpoints, followed by what it is the record of. Version 1 lacks that. */
+    /* Saved in checkpoints, followed by a description of the metric. Version 1 lacks the description. */
     struct record {
         double best; /* times `sign` */
         int64_t step, epochs_since;
@@ -30,7 +30,7 @@ struct saved_monitor {
 #define WORD(words) "(^|[^a-z])(" words ")([^a-z]|$)"
 #define ENDING(words) "(" words ")([^a-z]|$)"
 
-/* What a metric's name tells. The first that matches counts, so dice_loss is a loss. */
+/* Which way is better, by the metric's name. The first match counts, so dice_loss is a loss. */
 static const struct {
     const char *pattern;
     int sign;
@@ -128,7 +128,7 @@ static troupe_status monitor_load(void *self, troupe_trainer *trainer, const voi
 }
 
 /* Leaves `epochs_since` at 0 if this epoch is the best. */
-static inline troupe_status monitor_judge(struct monitor *monitor, troupe_trainer *trainer)
+static inline troupe_status monitor_update(struct monitor *monitor, troupe_trainer *trainer)
 {
     double value;
     if (!troupe_metric(trainer, monitor->name, &value))

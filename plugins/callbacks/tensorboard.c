@@ -1,4 +1,4 @@
-/* The stock `tensorboard` callback: figures as scalars in an event file.
+/* The stock `tensorboard` callback: metrics as scalars in an event file.
  *
  * The file is TFRecords: a length of 8 bytes, its masked CRC-32C, the data, and the data's. Each holds a
  * tensorflow.Event, whose few fields are encoded here so that the plugin links against nothing. */
@@ -26,7 +26,7 @@ struct buffer {
     size_t size;
 };
 
-struct board {
+struct writer {
     const char *folder;
     char file[256]; /* empty until this worker writes as rank 0 */
 };
@@ -66,7 +66,7 @@ static void put_checked(struct buffer *buffer, const void *bytes, size_t size)
     put(buffer, &masked, sizeof masked);
 }
 
-static void write_event(const struct board *board, troupe_trainer *trainer, unsigned key, const void *what,
+static void write_event(const struct writer *writer, troupe_trainer *trainer, unsigned key, const void *what,
                         size_t size)
 {
     struct timespec now;
@@ -80,47 +80,47 @@ static void write_event(const struct board *board, troupe_trainer *trainer, unsi
 
     put_checked(&record, &(uint64_t){event.size}, sizeof(uint64_t));
     put_checked(&record, event.bytes, event.size);
-    troupe_append_file(trainer, board->file, record.bytes, record.size);
+    troupe_append_file(trainer, writer->file, record.bytes, record.size);
 }
 
 /* TensorBoard reads a folder's files in the order of their names, and does not go back to an earlier one. */
-static void begin_file(struct board *board, troupe_trainer *trainer)
+static void begin_file(struct writer *writer, troupe_trainer *trainer)
 {
     static const char version[] = "brain.Event:2";
     struct timespec now;
     clock_gettime(CLOCK_REALTIME, &now);
-    snprintf(board->file, sizeof board->file, "%s/events.out.tfevents.%lld.%09ld", board->folder,
+    snprintf(writer->file, sizeof writer->file, "%s/events.out.tfevents.%lld.%09ld", writer->folder,
              (long long)now.tv_sec, now.tv_nsec);
-    write_event(board, trainer, EVENT_FILE_VERSION, version, strlen(version));
+    write_event(writer, trainer, EVENT_FILE_VERSION, version, strlen(version));
 }
 
 static troupe_status log_scalars(void *self, troupe_trainer *trainer, const char *const *names,
                                  const double *values, size_t count)
 {
-    struct board *board = self;
+    struct writer *writer = self;
     if (troupe_rank(trainer) != 0) {
-        board->file[0] = '\0';
+        writer->file[0] = '\0';
         return TROUPE_OK;
     }
 
-    if (!board->file[0])
-        begin_file(board, trainer);
+    if (!writer->file[0])
+        begin_file(writer, trainer);
     for (size_t i = 0; i < count; i++) {
         struct buffer value = {0}, summary = {0};
         put_field(&value, VALUE_TAG, names[i], strnlen(names[i], 63));
         put_field(&value, VALUE_SIMPLE_VALUE, &(float){(float)values[i]}, sizeof(float));
         put_field(&summary, SUMMARY_VALUE, value.bytes, value.size);
-        write_event(board, trainer, EVENT_SUMMARY, summary.bytes, summary.size);
+        write_event(writer, trainer, EVENT_SUMMARY, summary.bytes, summary.size);
     }
     return TROUPE_OK;
 }
 
 static troupe_status create(void **self, troupe_options *options)
 {
-    struct board *board = *self = calloc(1, sizeof *board);
-    if (!board)
+    struct writer *writer = *self = calloc(1, sizeof *writer);
+    if (!writer)
         return troupe_fail(options, "out of memory");
-    board->folder = troupe_option_file(options, "dir", "tensorboard");
+    writer->folder = troupe_option_file(options, "dir", "tensorboard");
     return TROUPE_OK;
 }
 

@@ -9,57 +9,57 @@
 #include <stdlib.h>
 #include <string.h>
 
-struct serving {
+struct option_reader {
     troupe_options handle;
     const struct plugin_options *options;
-    struct questions *asked;
+    struct requested_options *asked;
     struct call_result call_result;
     bool any_reported;
 };
 
-static struct serving *serving_of(troupe_options *handle)
+static struct option_reader *reader_of(troupe_options *handle)
 {
-    return CONTAINER_OF(handle, struct serving, handle);
+    return CONTAINER_OF(handle, struct option_reader, handle);
 }
 
-static struct question *find_question(const struct serving *serving, const char *name)
+static struct question *find_requested(const struct option_reader *reader, const char *name)
 {
-    for (size_t i = 0; i < serving->asked->count; i++)
-        if (strcmp(serving->asked->items[i].name, name) == 0)
-            return &serving->asked->items[i];
+    for (size_t i = 0; i < reader->asked->count; i++)
+        if (strcmp(reader->asked->items[i].name, name) == 0)
+            return &reader->asked->items[i];
     return NULL;
 }
 
-static struct question *note_question(struct serving *serving, const char *name)
+static struct question *note_requested(struct option_reader *reader, const char *name)
 {
-    struct question *question = find_question(serving, name);
+    struct question *question = find_requested(reader, name);
     if (!question) {
-        question = APPEND(serving->asked->items, serving->asked->count);
+        question = APPEND(reader->asked->items, reader->asked->count);
         question->name = string_copy(name);
     }
     return question;
 }
 
-static void report(struct serving *serving, const char *name, const char *why)
+static void report(struct option_reader *reader, const char *name, const char *why)
 {
-    serving->options->report(serving->options->context, name, why);
-    serving->any_reported = true;
+    reader->options->report(reader->options->context, name, why);
+    reader->any_reported = true;
 }
 
 static void refuse(troupe_options *handle, const char *name, const char *why)
 {
-    struct question *question = note_question(serving_of(handle), name);
-    if (!question->blamed)
-        report(serving_of(handle), name, why);
-    question->blamed = true;
+    struct question *question = note_requested(reader_of(handle), name);
+    if (!question->has_error)
+        report(reader_of(handle), name, why);
+    question->has_error = true;
 }
 
 static const struct plugin_option *ask(troupe_options *handle, const char *name)
 {
-    struct serving *serving = serving_of(handle);
-    note_question(serving, name);
-    for (size_t i = 0; i < serving->options->count; i++) {
-        const struct plugin_option *option = &serving->options->items[i];
+    struct option_reader *reader = reader_of(handle);
+    note_requested(reader, name);
+    for (size_t i = 0; i < reader->options->count; i++) {
+        const struct plugin_option *option = &reader->options->items[i];
         if (strcmp(option->name, name) == 0 && (option->is_list || option->count > 0))
             return option;
     }
@@ -67,9 +67,9 @@ static const struct plugin_option *ask(troupe_options *handle, const char *name)
 }
 
 /* Empty, for the caller to fill. */
-static struct text *answer_to(troupe_options *handle, const char *name)
+static struct text *canonical_value(troupe_options *handle, const char *name)
 {
-    struct text *answer = &note_question(serving_of(handle), name)->answer;
+    struct text *answer = &note_requested(reader_of(handle), name)->answer;
     text_truncate(answer, 0);
     return answer;
 }
@@ -81,14 +81,14 @@ static const char *read_text(troupe_options *handle, const char *name, const cha
         refuse(handle, name, "expected one value, found a list");
 
     const char *value = option && !option->is_list ? option->values[0] : fallback;
-    text_printf(answer_to(handle, name), "%s", value ? value : "");
+    text_printf(canonical_value(handle, name), "%s", value ? value : "");
     return value;
 }
 
 static const char *read_file(troupe_options *handle, const char *name, const char *fallback)
 {
     struct error err;
-    const struct plugin_options *options = serving_of(handle)->options;
+    const struct plugin_options *options = reader_of(handle)->options;
     const char *text = read_text(handle, name, fallback);
     if (!text || !options->check_file || options->check_file(text, &err) == STATUS_OK)
         return text;
@@ -103,7 +103,7 @@ static int64_t read_integer(troupe_options *handle, const char *name, int64_t va
     const char *text = read_text(handle, name, NULL);
     if (text && !scalar_integer(text, least, most, &value, &err))
         refuse(handle, name, err.message);
-    text_printf(answer_to(handle, name), "%" PRId64, value);
+    text_printf(canonical_value(handle, name), "%" PRId64, value);
     return value;
 }
 
@@ -126,7 +126,7 @@ static size_t read_integers(troupe_options *handle, const char *name, int64_t *v
 
     if (!good)
         refuse(handle, name, err.message);
-    struct text *answer = answer_to(handle, name);
+    struct text *answer = canonical_value(handle, name);
     for (size_t i = 0; good && i < option->count; i++)
         text_printf(answer, "%s%" PRId64 "%s", i ? ", " : "[", values[i], i + 1 < option->count ? "" : "]");
     return good ? option->count : 0;
@@ -138,7 +138,7 @@ static double read_number(troupe_options *handle, const char *name, double value
     const char *text = read_text(handle, name, NULL);
     if (text && !scalar_number(text, (struct bounds){.least = least, .most = most}, &value, &err))
         refuse(handle, name, err.message);
-    text_printf(answer_to(handle, name), "%s", phrase_number(value).string);
+    text_printf(canonical_value(handle, name), "%s", phrase_number(value).string);
     return value;
 }
 
@@ -148,7 +148,7 @@ static bool read_boolean(troupe_options *handle, const char *name, bool value)
     const char *text = read_text(handle, name, NULL);
     if (text && !scalar_boolean(text, &value, &err))
         refuse(handle, name, err.message);
-    text_printf(answer_to(handle, name), "%s", value ? "true" : "false");
+    text_printf(canonical_value(handle, name), "%s", value ? "true" : "false");
     return value;
 }
 
@@ -159,33 +159,33 @@ static int read_choice(troupe_options *handle, const char *name, const char *con
     const char *text = read_text(handle, name, NULL);
     if (text && !scalar_choice(text, choices, &index, &err))
         refuse(handle, name, err.message);
-    text_printf(answer_to(handle, name), "%s", choices[index]);
+    text_printf(canonical_value(handle, name), "%s", choices[index]);
     return index;
 }
 
 static void fail(troupe_call *call, const char *format, va_list arguments)
 {
-    call_result_vfail(&CONTAINER_OF(call, struct serving, handle.call)->call_result, format, arguments);
+    call_result_vfail(&CONTAINER_OF(call, struct option_reader, handle.call)->call_result, format, arguments);
 }
 
-static void report_unknown(struct serving *serving)
+static void report_unknown(struct option_reader *reader)
 {
-    for (size_t i = 0; i < serving->options->count; i++) {
-        const char *name = serving->options->items[i].name;
-        if (find_question(serving, name))
+    for (size_t i = 0; i < reader->options->count; i++) {
+        const char *name = reader->options->items[i].name;
+        if (find_requested(reader, name))
             continue;
 
         struct error err = {"unknown option"};
         struct spelling spelling = {.typed = name};
-        for (size_t j = 0; j < serving->asked->count; j++)
-            spelling_offer(&spelling, serving->asked->items[j].name);
+        for (size_t j = 0; j < reader->asked->count; j++)
+            spelling_offer(&spelling, reader->asked->items[j].name);
         spelling_advise(&spelling, "options", &err);
-        report(serving, name, err.message);
+        report(reader, name, err.message);
     }
 }
 
-bool plugin_options_serve(const struct plugin_options *options, plugin_create_hook create, void **self,
-                          struct questions *asked)
+bool plugin_options_apply(const struct plugin_options *options, plugin_create_hook create, void **self,
+                          struct requested_options *asked)
 {
     static const troupe_options_api api = {
         .integer = read_integer,
@@ -197,26 +197,26 @@ bool plugin_options_serve(const struct plugin_options *options, plugin_create_ho
         .refuse = refuse,
         .file = read_file,
     };
-    struct serving serving = {.handle = {{fail}, &api}, .options = options, .asked = asked};
-    troupe_status returned = create ? create(self, &serving.handle) : TROUPE_OK;
+    struct option_reader reader = {.handle = {{fail}, &api}, .options = options, .asked = asked};
+    troupe_status returned = create ? create(self, &reader.handle) : TROUPE_OK;
 
     /* A hook that failed for a reason of its own may not have reached its other options. */
     struct error err;
-    bool explained = serving.any_reported && !serving.call_result.failed;
-    if (!explained && call_result_take(&serving.call_result, returned, &err) != STATUS_OK)
-        report(&serving, NULL, err.message);
+    bool explained = reader.any_reported && !reader.call_result.failed;
+    if (!explained && call_result_take(&reader.call_result, returned, &err) != STATUS_OK)
+        report(&reader, NULL, err.message);
     else
-        report_unknown(&serving);
+        report_unknown(&reader);
 
-    return !serving.any_reported;
+    return !reader.any_reported;
 }
 
-void questions_free(struct questions *questions)
+void requested_options_free(struct requested_options *requested_options)
 {
-    for (size_t i = 0; i < questions->count; i++) {
-        free(questions->items[i].name);
-        text_free(&questions->items[i].answer);
+    for (size_t i = 0; i < requested_options->count; i++) {
+        free(requested_options->items[i].name);
+        text_free(&requested_options->items[i].answer);
     }
-    free(questions->items);
-    *questions = (struct questions){0};
+    free(requested_options->items);
+    *requested_options = (struct requested_options){0};
 }

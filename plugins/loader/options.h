@@ -1,4 +1,4 @@
-/* Serves a plugin's options to its create hook, and finds those that are wrong or unknown. */
+/* Passes a plugin's options to its create hook, and finds those that are wrong or unknown. */
 #pragma once
 
 #include "base/error.h"
@@ -17,31 +17,31 @@ struct plugin_options {
     const struct plugin_option *items; /* their strings must outlive the plugin */
     size_t count;
 
-    /* Told of each fault. `option` is NULL when the fault is no single option's. */
+    /* Called for each error. `option` is NULL when the error is not about a single option. */
     void (*report)(void *context, const char *option, const char *why);
     void *context;
 
-    /* Judges a name in the job's results. NULL takes any. */
+    /* Checks the name of a file in the job's results. NULL accepts any. */
     enum status (*check_file)(const char *name, struct error *err);
 };
 
 /* An option that the plugin has named, whether or not the job sets it. */
 struct question {
     char *name;
-    struct text answer; /* what the plugin was told, spelt one way only */
-    bool blamed;
+    struct text answer; /* the value that the plugin got, in canonical form */
+    bool has_error;
 };
 
 /* A zeroed one is empty. */
-struct questions {
+struct requested_options {
     struct question *items;
     size_t count;
 };
 
 typedef troupe_status(*plugin_create_hook) TROUPE_ARGS_CREATE;
 
-/* `create` may be NULL, and then takes no options. Returns whether nothing was blamed. */
-bool plugin_options_serve(const struct plugin_options *options, plugin_create_hook create, void **self,
-                          struct questions *asked);
+/* `create` may be NULL, and then takes no options. Returns whether there was no error. */
+bool plugin_options_apply(const struct plugin_options *options, plugin_create_hook create, void **self,
+                          struct requested_options *asked);
 
-void questions_free(struct questions *questions);
+void requested_options_free(struct requested_options *requested_options);

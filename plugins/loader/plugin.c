@@ -156,7 +156,7 @@ bool plugin_create(struct plugin *plugin, const struct plugin_options *options)
 {
     plugin_create_hook create = (plugin_create_hook)plugin->table.common[TROUPE_ID_create].function;
     crash_context_enter(plugin->title.string, "create");
-    bool good = plugin_options_serve(options, create, &plugin->self, &plugin->options);
+    bool good = plugin_options_apply(options, create, &plugin->self, &plugin->options);
     crash_context_leave();
     return good;
 }
@@ -185,5 +185,5 @@ void plugin_destroy(struct plugin *plugin)
         destroy(plugin->self);
     crash_context_leave();
     plugin->self = NULL;
-    questions_free(&plugin->options);
+    requested_options_free(&plugin->options);
 }

@@ -12,7 +12,7 @@ struct plugin {
     const struct plugin_kind *kind;
     struct phrase title; /* as "callback report" */
     struct hook_table table;
-    struct questions options; /* those that create asked for */
+    struct requested_options options; /* those that create asked for */
     void *self;
 };
 
@@ -26,11 +26,11 @@ enum status plugin_load(const char *location, const struct plugin_kind *kind, st
 enum status plugin_adopt(const troupe_plugin *entry, const struct plugin_kind *kind, struct plugin *out,
                          struct error *err);
 
-/* Runs the create hook. Returns whether nothing was blamed. */
+/* Runs the create hook. Returns whether there was no error. */
 bool plugin_create(struct plugin *plugin, const struct plugin_options *options);
 
-/* Around every other call of a hook, so that a crash names it. Leaving judges the call, and its error
- * names the plugin and the hook. */
+/* Around every other call of a hook, so that a crash names it. plugin_leave returns the call's status, and
+ * its error names the plugin and the hook. */
 void plugin_enter(const struct plugin *plugin, int hook);
 enum status plugin_leave(const struct plugin *plugin, int hook, struct call_result *call_result,
                          troupe_status returned, struct error *err);

@@ -18,7 +18,7 @@ struct hook_table {
     struct bound_hook hooks[TABLE_MOST_HOOKS];
 };
 
-/* A refusal says what was expected and what was found. */
+/* An error says what was expected and what was found. */
 enum status hook_table_bind(const troupe_plugin *entry, const struct plugin_kind *kind,
                             struct hook_table *out, struct error *err);
 

@@ -36,7 +36,7 @@ struct gpt {
     struct pair final_norm;
     troupe_buffer stream[MOST_LAYERS + 1]; /* the residual stream, as each block finds it */
     troupe_buffer normed, logits;
-    troupe_buffer stream_error, narrow_error, qkv_error, wide_error;
+    troupe_buffer stream_grad, narrow_grad, qkv_grad, wide_grad;
 };
 
 static troupe_status create(void **self, troupe_options *options)
@@ -150,10 +150,10 @@ static troupe_status declare(void *self, troupe_blueprint *blueprint)
         gpt->stream[i] = troupe_declare_buffer(blueprint, gpt->width);
     gpt->normed = troupe_declare_buffer(blueprint, gpt->width);
     gpt->logits = troupe_declare_buffer(blueprint, gpt->vocab);
-    gpt->stream_error = troupe_declare_buffer(blueprint, gpt->width);
-    gpt->narrow_error = troupe_declare_buffer(blueprint, gpt->width);
-    gpt->qkv_error = troupe_declare_buffer(blueprint, 3 * gpt->width);
-    gpt->wide_error = troupe_declare_buffer(blueprint, EXPANSION * gpt->width);
+    gpt->stream_grad = troupe_declare_buffer(blueprint, gpt->width);
+    gpt->narrow_grad = troupe_declare_buffer(blueprint, gpt->width);
+    gpt->qkv_grad = troupe_declare_buffer(blueprint, 3 * gpt->width);
+    gpt->wide_grad = troupe_declare_buffer(blueprint, EXPANSION * gpt->width);
 
     troupe_declare_alias(blueprint, gpt->tokens, "lm_head.weight");
     troupe_declare_croppable(blueprint, gpt->positions);
@@ -219,28 +219,28 @@ static troupe_status forward(void *self, troupe_pass *pass)
     return TROUPE_OK;
 }
 
-/* Backward. An error is the gradient of an activation. */
+/* Backward */
 
-static void finish_bias(troupe_pass *pass, struct pair layer, troupe_matrix out_error)
+static void finish_bias(troupe_pass *pass, struct pair layer, troupe_matrix out_grad)
 {
-    troupe_sum_rows(pass, troupe_gradient(pass, layer.bias), out_error);
+    troupe_sum_rows(pass, troupe_gradient(pass, layer.bias), out_grad);
     troupe_gradient_done(pass, layer.bias);
 }
 
-static void linear_backward(troupe_pass *pass, struct pair layer, troupe_matrix x_error,
-                            troupe_matrix out_error, troupe_matrix x)
+static void linear_backward(troupe_pass *pass, struct pair layer, troupe_matrix x_grad,
+                            troupe_matrix out_grad, troupe_matrix x)
 {
-    finish_bias(pass, layer, out_error);
-    troupe_matmul(pass, troupe_gradient(pass, layer.weight), troupe_transposed(x), out_error);
+    finish_bias(pass, layer, out_grad);
+    troupe_matmul(pass, troupe_gradient(pass, layer.weight), troupe_transposed(x), out_grad);
     troupe_gradient_done(pass, layer.weight);
-    troupe_matmul(pass, x_error, out_error, troupe_transposed(troupe_parameter(pass, layer.weight)));
+    troupe_matmul(pass, x_grad, out_grad, troupe_transposed(troupe_parameter(pass, layer.weight)));
 }
 
-static void norm_backward(troupe_pass *pass, struct pair layer, troupe_matrix x_error,
-                          troupe_matrix out_error, troupe_matrix x)
+static void norm_backward(troupe_pass *pass, struct pair layer, troupe_matrix x_grad, troupe_matrix out_grad,
+                          troupe_matrix x)
 {
-    finish_bias(pass, layer, out_error);
-    troupe_layer_norm_backward(pass, x_error, troupe_gradient(pass, layer.weight), out_error, x,
+    finish_bias(pass, layer, out_grad);
+    troupe_layer_norm_backward(pass, x_grad, troupe_gradient(pass, layer.weight), out_grad, x,
                                troupe_parameter(pass, layer.weight));
     troupe_gradient_done(pass, layer.weight);
 }
@@ -249,8 +249,8 @@ static void block_backward(const struct gpt *gpt, troupe_pass *pass, size_t inde
 {
     const struct block *block = &gpt->blocks[index];
     const struct activations *kept = &block->kept;
-    troupe_matrix stream = AT(gpt->stream_error), narrow = AT(gpt->narrow_error), qkv = AT(gpt->qkv_error),
-                  wide = AT(gpt->wide_error);
+    troupe_matrix stream = AT(gpt->stream_grad), narrow = AT(gpt->narrow_grad), qkv = AT(gpt->qkv_grad),
+                  wide = AT(gpt->wide_grad);
     linear_backward(pass, block->contract, wide, stream, AT(kept->activated));
     troupe_gelu_backward(pass, wide, AT(kept->expanded));
     linear_backward(pass, block->expand, narrow, wide, AT(kept->normed_middle));
@@ -267,8 +267,8 @@ static troupe_status backward(void *self, troupe_pass *pass)
     const struct gpt *gpt = self;
     troupe_matmul(pass, troupe_gradient(pass, gpt->tokens), troupe_transposed(AT(gpt->logits)),
                   AT(gpt->normed));
-    troupe_matmul(pass, AT(gpt->narrow_error), AT(gpt->logits), troupe_parameter(pass, gpt->tokens));
-    norm_backward(pass, gpt->final_norm, AT(gpt->stream_error), AT(gpt->narrow_error),
+    troupe_matmul(pass, AT(gpt->narrow_grad), AT(gpt->logits), troupe_parameter(pass, gpt->tokens));
+    norm_backward(pass, gpt->final_norm, AT(gpt->stream_grad), AT(gpt->narrow_grad),
                   AT(gpt->stream[gpt->layers]));
 
     for (size_t i = gpt->layers; i-- > 0;) {
@@ -278,7 +278,7 @@ static troupe_status backward(void *self, troupe_pass *pass)
     }
 
     troupe_matrix positions = troupe_gradient(pass, gpt->positions);
-    troupe_embed_backward(pass, troupe_gradient(pass, gpt->tokens), positions, AT(gpt->stream_error));
+    troupe_embed_backward(pass, troupe_gradient(pass, gpt->tokens), positions, AT(gpt->stream_grad));
     troupe_gradient_done(pass, gpt->positions);
     troupe_gradient_done(pass, gpt->tokens);
     return TROUPE_OK;

@@ -12,7 +12,7 @@ enum loss { CROSS_ENTROPY, MSE };
 struct layer {
     troupe_tensor weight, bias; /* [out, in] and [out] */
     troupe_buffer output;       /* [samples, out], after the activation */
-    troupe_buffer error;        /* [samples, out], the gradient before the activation */
+    troupe_buffer grad;         /* [samples, out], the gradient before the activation */
 };
 
 struct mlp {
@@ -63,7 +63,7 @@ static troupe_status declare(void *self, troupe_blueprint *blueprint)
         snprintf(name, sizeof name, "layers.%zu.bias", i);
         layer->bias = troupe_declare_parameter(blueprint, name, &out, 1, TROUPE_UNIFORM, bound);
         layer->output = troupe_declare_buffer(blueprint, out);
-        layer->error = troupe_declare_buffer(blueprint, out);
+        layer->grad = troupe_declare_buffer(blueprint, out);
     }
     return TROUPE_OK;
 }
@@ -87,11 +87,11 @@ static troupe_status forward(void *self, troupe_pass *pass)
     }
 
     const struct layer *last = &mlp->layers[mlp->depth - 1];
-    troupe_matrix error = troupe_scratch(pass, last->error), output = troupe_scratch(pass, last->output);
+    troupe_matrix grad = troupe_scratch(pass, last->grad), output = troupe_scratch(pass, last->output);
     if (mlp->loss == MSE)
-        troupe_squared_error(pass, error, output);
+        troupe_squared_error(pass, grad, output);
     else
-        troupe_cross_entropy(pass, error, output);
+        troupe_cross_entropy(pass, grad, output);
     return TROUPE_OK;
 }
 
@@ -100,16 +100,16 @@ static troupe_status backward(void *self, troupe_pass *pass)
     const struct mlp *mlp = self;
     for (size_t i = mlp->depth; i-- > 0;) {
         const struct layer *layer = &mlp->layers[i];
-        troupe_matrix error = troupe_scratch(pass, layer->error), input = input_of(mlp, pass, i);
+        troupe_matrix grad = troupe_scratch(pass, layer->grad), input = input_of(mlp, pass, i);
 
-        troupe_sum_rows(pass, troupe_gradient(pass, layer->bias), error);
+        troupe_sum_rows(pass, troupe_gradient(pass, layer->bias), grad);
         troupe_gradient_done(pass, layer->bias);
-        troupe_matmul(pass, troupe_gradient(pass, layer->weight), troupe_transposed(error), input);
+        troupe_matmul(pass, troupe_gradient(pass, layer->weight), troupe_transposed(grad), input);
         troupe_gradient_done(pass, layer->weight);
 
         if (i > 0) {
-            troupe_matrix earlier = troupe_scratch(pass, mlp->layers[i - 1].error);
-            troupe_matmul(pass, earlier, error, troupe_parameter(pass, layer->weight));
+            troupe_matrix earlier = troupe_scratch(pass, mlp->layers[i - 1].grad);
+            troupe_matmul(pass, earlier, grad, troupe_parameter(pass, layer->weight));
             troupe_relu_backward(pass, earlier, input);
         }
     }

@@ -1,4 +1,4 @@
-/* libFuzzer's way in. CMake builds this once for each reader, naming its function in PROPERTY. */
+/* libFuzzer's entry point. CMake builds this once for each reader, naming its function in PROPERTY. */
 #include "tests/fuzz/properties.h"
 
 int LLVMFuzzerTestOneInput(const unsigned char *bytes, size_t size);

@@ -1,5 +1,5 @@
-/* Every kernel of the CUDA device against the CPU's, on a GPU or over the simulation. A case is one
- * function that is played on both devices, and leaves its results in one arena. */
+/* Every kernel of the CUDA device against the CPU's, on a GPU or over the simulation. A case is one function
+ * that is run on both devices, and leaves its results in one arena. */
 #include "tests/unit/unit.h"
 
 #include "base/numbers.h"
@@ -11,7 +11,7 @@
 
 enum { ARENA_FLOATS = 1 << 22 };
 
-struct bench {
+struct fixture {
     struct device *device;
     float *arena;
     struct score *score;
@@ -19,47 +19,48 @@ struct bench {
     struct dice dice;
 };
 
-static struct bench benches[2];
+static struct fixture fixtures[2];
 static uint32_t precision; /* of the parameters in the case under way */
 
 /* Leaves a gap after it, which no kernel may touch. `skew` misaligns it. */
-static float *take(struct bench *bench, size_t count, size_t skew, float least)
+static float *take(struct fixture *fixture, size_t count, size_t skew, float least)
 {
     size_t length = round_up(skew + count + 1, 32);
-    assert_true(bench->used + length <= ARENA_FLOATS);
-    float *values = memory_new(length, sizeof *values), *place = bench->arena + bench->used;
+    assert_true(fixture->used + length <= ARENA_FLOATS);
+    float *values = memory_new(length, sizeof *values), *place = fixture->arena + fixture->used;
     for (size_t i = 0; i < length; i++)
-        values[i] = fmaxf(least, dice_float(&bench->dice));
+        values[i] = fmaxf(least, dice_float(&fixture->dice));
 
-    device_upload(bench->device, place, values, length * sizeof *values);
+    device_upload(fixture->device, place, values, length * sizeof *values);
     free(values);
-    bench->used += length;
+    fixture->used += length;
     return place + skew;
 }
 
-static troupe_matrix matrix(struct bench *bench, size_t rows, size_t columns, uint32_t flags)
+static troupe_matrix matrix(struct fixture *fixture, size_t rows, size_t columns, uint32_t flags)
 {
     if (flags & TROUPE_TRANSPOSED)
-        return troupe_transposed(matrix(bench, columns, rows, 0));
-    size_t stride = columns + dice_below(&bench->dice, 2);
-    return (troupe_matrix){take(bench, rows * stride, 0, -1), rows, columns, stride, TROUPE_FLOAT32, flags};
+        return troupe_transposed(matrix(fixture, columns, rows, 0));
+    size_t stride = columns + dice_below(&fixture->dice, 2);
+    return (troupe_matrix){take(fixture, rows * stride, 0, -1), rows, columns, stride, TROUPE_FLOAT32, flags};
 }
 
 /* Its values are eighths, which every precision holds, so that no device rounds them. */
-static troupe_matrix coarse(struct bench *bench, size_t rows, size_t columns, uint32_t flags, uint32_t type)
+static troupe_matrix coarse(struct fixture *fixture, size_t rows, size_t columns, uint32_t flags,
+                            uint32_t type)
 {
     if (flags & TROUPE_TRANSPOSED)
-        return troupe_transposed(coarse(bench, columns, rows, 0, type));
+        return troupe_transposed(coarse(fixture, columns, rows, 0, type));
 
-    troupe_matrix wide = matrix(bench, rows, columns, 0), narrow = matrix(bench, rows, columns, 0);
+    troupe_matrix wide = matrix(fixture, rows, columns, 0), narrow = matrix(fixture, rows, columns, 0);
     float *values = memory_new(rows * wide.stride, sizeof *values);
     for (size_t i = 0; i < rows * wide.stride; i++)
-        values[i] = roundf(8 * dice_float(&bench->dice)) / 8;
-    device_upload(bench->device, wide.data, values, rows * wide.stride * sizeof *values);
+        values[i] = roundf(8 * dice_float(&fixture->dice)) / 8;
+    device_upload(fixture->device, wide.data, values, rows * wide.stride * sizeof *values);
     free(values);
 
     narrow.type = type;
-    bench->device->ops->convert(bench->device, narrow, wide);
+    fixture->device->ops->convert(fixture->device, narrow, wide);
     return narrow;
 }
 
@@ -70,28 +71,28 @@ static void assert_close(double found, double expected, double tolerance, const 
         fail_msg("%s %zu is %.9g on the GPU, and %.9g on the CPU", what, index, found, expected);
 }
 
-static void compare(void (*play)(struct bench *bench, size_t a, size_t b), size_t a, size_t b,
+static void compare(void (*run_case)(struct fixture *fixture, size_t a, size_t b), size_t a, size_t b,
                     double tolerance)
 {
     float *results[2];
     struct score scores[2] = {0};
     for (int i = 0; i < 2; i++) {
-        struct bench *bench = &benches[i];
-        struct device *device = bench->device;
+        struct fixture *fixture = &fixtures[i];
+        struct device *device = fixture->device;
         struct error err;
-        bench->used = 0;
-        bench->dice = (struct dice){.seed = a * 1000 + b};
-        device_upload(device, bench->score, &(struct score){1, 2}, sizeof(struct score));
-        play(bench, a, b);
+        fixture->used = 0;
+        fixture->dice = (struct dice){.seed = a * 1000 + b};
+        device_upload(device, fixture->score, &(struct score){1, 2}, sizeof(struct score));
+        run_case(fixture, a, b);
 
-        results[i] = memory_new(bench->used, sizeof(float));
-        if (device->ops->download(device, results[i], bench->arena, bench->used * sizeof(float), &err) !=
+        results[i] = memory_new(fixture->used, sizeof(float));
+        if (device->ops->download(device, results[i], fixture->arena, fixture->used * sizeof(float), &err) !=
                 STATUS_OK ||
-            device->ops->download(device, &scores[i], bench->score, sizeof scores[i], &err) != STATUS_OK)
+            device->ops->download(device, &scores[i], fixture->score, sizeof scores[i], &err) != STATUS_OK)
             fail_msg("%s", err.message);
     }
 
-    for (size_t i = 0; i < benches[0].used; i++)
+    for (size_t i = 0; i < fixtures[0].used; i++)
         assert_close(results[1][i], results[0][i], tolerance, "float", i);
     assert_close(scores[1].loss, scores[0].loss, 1e-6, "sum", 0);
     assert_close(scores[1].correct, scores[0].correct, 0, "sum", 1);
@@ -99,157 +100,157 @@ static void compare(void (*play)(struct bench *bench, size_t a, size_t b), size_
     free(results[1]);
 }
 
-static void play_products(struct bench *bench, size_t m, size_t n)
+static void run_products(struct fixture *fixture, size_t m, size_t n)
 {
     size_t k = m + 5;
     for (uint32_t form = 0; form < 8; form++) {
         bool is_exact = precision == TROUPE_FLOAT32;
         troupe_matrix a =
-            is_exact ? matrix(bench, m, k, form & 1) : coarse(bench, m, k, form & 1, TROUPE_FLOAT32);
+            is_exact ? matrix(fixture, m, k, form & 1) : coarse(fixture, m, k, form & 1, TROUPE_FLOAT32);
         troupe_matrix b = is_exact
-                              ? matrix(bench, k, n, form >> 1 & 1)
-                              : coarse(bench, k, n, form >> 1 & 1, form & 4 ? precision : TROUPE_FLOAT32);
-        bench->device->ops->matmul(bench->device, matrix(bench, m, n, form & 4 ? TROUPE_ACCUMULATE : 0), a,
-                                   b);
+                              ? matrix(fixture, k, n, form >> 1 & 1)
+                              : coarse(fixture, k, n, form >> 1 & 1, form & 4 ? precision : TROUPE_FLOAT32);
+        fixture->device->ops->matmul(fixture->device, matrix(fixture, m, n, form & 4 ? TROUPE_ACCUMULATE : 0),
+                                     a, b);
     }
 }
 
-static void play_layer(struct bench *bench, size_t rows, size_t columns)
+static void run_layer(struct fixture *fixture, size_t rows, size_t columns)
 {
-    struct device *device = bench->device;
+    struct device *device = fixture->device;
     for (int variant = 0; variant < 2; variant++) {
-        troupe_matrix x = matrix(bench, rows, columns, 0), gradient = matrix(bench, rows, columns, 0);
-        device->ops->add_bias(device, x, coarse(bench, 1, columns, 0, precision), variant);
+        troupe_matrix x = matrix(fixture, rows, columns, 0), gradient = matrix(fixture, rows, columns, 0);
+        device->ops->add_bias(device, x, coarse(fixture, 1, columns, 0, precision), variant);
         device->ops->relu_backward(device, gradient, x);
-        device->ops->sum_rows(device, matrix(bench, 1, columns, variant ? TROUPE_ACCUMULATE : 0), gradient);
+        device->ops->sum_rows(device, matrix(fixture, 1, columns, variant ? TROUPE_ACCUMULATE : 0), gradient);
     }
 }
 
-static void play_losses(struct bench *bench, size_t rows, size_t columns)
+static void run_losses(struct fixture *fixture, size_t rows, size_t columns)
 {
-    struct device *device = bench->device;
+    struct device *device = fixture->device;
     int32_t *labels = memory_new(rows, sizeof *labels);
     for (size_t i = 0; i < rows; i++)
-        labels[i] = (int32_t)dice_below(&bench->dice, size_min(columns, 3));
-    troupe_matrix classes = {take(bench, rows, 0, -1), rows, 1, 1, .type = TROUPE_INT32};
+        labels[i] = (int32_t)dice_below(&fixture->dice, size_min(columns, 3));
+    troupe_matrix classes = {take(fixture, rows, 0, -1), rows, 1, 1, .type = TROUPE_INT32};
     device_upload(device, classes.data, labels, rows * sizeof *labels);
     free(labels);
 
-    troupe_matrix outputs = matrix(bench, rows, columns, 0), values = matrix(bench, rows, columns, 0);
-    troupe_matrix tied = {take(bench, rows * columns, 0, 0.99F), rows, columns, columns,
+    troupe_matrix outputs = matrix(fixture, rows, columns, 0), values = matrix(fixture, rows, columns, 0);
+    troupe_matrix tied = {take(fixture, rows * columns, 0, 0.99F), rows, columns, columns,
                           .type = TROUPE_FLOAT32};
     device->ops->cross_entropy(
-        device, &(struct loss){matrix(bench, rows, columns, 0), outputs, classes, 0.5F, bench->score});
-    device->ops->cross_entropy(device, &(struct loss){tied, tied, classes, 1, bench->score});
+        device, &(struct loss){matrix(fixture, rows, columns, 0), outputs, classes, 0.5F, fixture->score});
+    device->ops->cross_entropy(device, &(struct loss){tied, tied, classes, 1, fixture->score});
     device->ops->squared_error(
-        device, &(struct loss){matrix(bench, rows, columns, 0), outputs, values, 0.5F, bench->score});
+        device, &(struct loss){matrix(fixture, rows, columns, 0), outputs, values, 0.5F, fixture->score});
 }
 
-static void play_rows(struct bench *bench, size_t rows, size_t columns)
+static void run_rows(struct fixture *fixture, size_t rows, size_t columns)
 {
-    struct device *device = bench->device;
+    struct device *device = fixture->device;
     for (uint32_t flags = 0; flags <= TROUPE_ACCUMULATE; flags += TROUPE_ACCUMULATE) {
-        struct layer_norm norm = {.out = matrix(bench, rows, columns, 0)};
-        norm.x = matrix(bench, rows, columns, 0);
-        norm.gain = coarse(bench, 1, columns, 0, precision);
-        norm.bias = coarse(bench, 1, columns, 0, precision);
-        norm.x_gradient = matrix(bench, rows, columns, flags);
-        norm.gain_gradient = matrix(bench, 1, columns, flags);
+        struct layer_norm norm = {.out = matrix(fixture, rows, columns, 0)};
+        norm.x = matrix(fixture, rows, columns, 0);
+        norm.gain = coarse(fixture, 1, columns, 0, precision);
+        norm.bias = coarse(fixture, 1, columns, 0, precision);
+        norm.x_gradient = matrix(fixture, rows, columns, flags);
+        norm.gain_gradient = matrix(fixture, 1, columns, flags);
         device->ops->layer_norm(device, &norm);
-        norm.out = matrix(bench, rows, columns, 0);
+        norm.out = matrix(fixture, rows, columns, 0);
         device->ops->layer_norm_backward(device, &norm);
 
-        device->ops->gelu(device, matrix(bench, rows, columns, 0), norm.x);
+        device->ops->gelu(device, matrix(fixture, rows, columns, 0), norm.x);
         device->ops->gelu_backward(device, norm.out, norm.x);
-        device->ops->convert(device, matrix(bench, rows, columns, flags), norm.x);
+        device->ops->convert(device, matrix(fixture, rows, columns, flags), norm.x);
     }
 }
 
 /* Floats of every size, through 16 bits and back. */
-static void play_rounding(struct bench *bench, size_t count, size_t unused)
+static void run_rounding(struct fixture *fixture, size_t count, size_t unused)
 {
     (void)unused;
     float *values = memory_new(count, sizeof *values);
     for (size_t i = 0; i < count; i++)
-        values[i] = ldexpf(roundf(4096 * dice_float(&bench->dice)), (int)(i % 48) - 40);
-    troupe_matrix wide = matrix(bench, 1, count, 0), narrow = matrix(bench, 1, count, 0);
-    device_upload(bench->device, wide.data, values, count * sizeof *values);
+        values[i] = ldexpf(roundf(4096 * dice_float(&fixture->dice)), (int)(i % 48) - 40);
+    troupe_matrix wide = matrix(fixture, 1, count, 0), narrow = matrix(fixture, 1, count, 0);
+    device_upload(fixture->device, wide.data, values, count * sizeof *values);
     free(values);
 
     narrow.type = precision;
-    bench->device->ops->convert(bench->device, narrow, wide);
-    bench->device->ops->convert(bench->device, wide, narrow);
+    fixture->device->ops->convert(fixture->device, narrow, wide);
+    fixture->device->ops->convert(fixture->device, wide, narrow);
 }
 
-static void play_embedding(struct bench *bench, size_t length, size_t width)
+static void run_embedding(struct fixture *fixture, size_t length, size_t width)
 {
     enum { SAMPLES = 3, VOCABULARY = 11 };
-    struct device *device = bench->device;
+    struct device *device = fixture->device;
     int32_t *tokens = memory_new(SAMPLES * length, sizeof *tokens);
     for (size_t i = 0; i < SAMPLES * length; i++)
-        tokens[i] = (int32_t)dice_below(&bench->dice, VOCABULARY - 1);
+        tokens[i] = (int32_t)dice_below(&fixture->dice, VOCABULARY - 1);
     struct embedding embedding = {
-        .tokens = {take(bench, SAMPLES * length, 0, -1), SAMPLES, length, length, .type = TROUPE_INT32}};
+        .tokens = {take(fixture, SAMPLES * length, 0, -1), SAMPLES, length, length, .type = TROUPE_INT32}};
     device_upload(device, embedding.tokens.data, tokens, SAMPLES * length * sizeof *tokens);
     free(tokens);
 
-    embedding.out = matrix(bench, SAMPLES * length, width, 0);
-    embedding.table = coarse(bench, VOCABULARY, width, 0, precision);
-    embedding.positions = coarse(bench, length, width, 0, precision);
+    embedding.out = matrix(fixture, SAMPLES * length, width, 0);
+    embedding.table = coarse(fixture, VOCABULARY, width, 0, precision);
+    embedding.positions = coarse(fixture, length, width, 0, precision);
     device->ops->embed(device, &embedding);
     for (uint32_t flags = 0; flags <= TROUPE_ACCUMULATE; flags += TROUPE_ACCUMULATE) {
-        embedding.table = matrix(bench, VOCABULARY, width, flags);
-        embedding.positions = matrix(bench, length, width, flags);
+        embedding.table = matrix(fixture, VOCABULARY, width, flags);
+        embedding.positions = matrix(fixture, length, width, flags);
         device->ops->embed_backward(device, &embedding);
     }
 }
 
-static void play_attention(struct bench *bench, size_t length, size_t head_width)
+static void run_attention(struct fixture *fixture, size_t length, size_t head_width)
 {
     size_t heads = 3, rows = 2 * length, width = heads * head_width;
-    struct attention attention = {matrix(bench, rows, width, 0), .heads = heads, .length = length};
-    attention.qkv = matrix(bench, rows, 3 * width, 0);
-    bench->device->ops->attention(bench->device, &attention);
-    attention.out = matrix(bench, rows, width, 0);
-    attention.qkv_gradient = matrix(bench, rows, 3 * width, 0);
-    bench->device->ops->attention_backward(bench->device, &attention);
+    struct attention attention = {matrix(fixture, rows, width, 0), .heads = heads, .length = length};
+    attention.qkv = matrix(fixture, rows, 3 * width, 0);
+    fixture->device->ops->attention(fixture->device, &attention);
+    attention.out = matrix(fixture, rows, width, 0);
+    attention.qkv_gradient = matrix(fixture, rows, 3 * width, 0);
+    fixture->device->ops->attention_backward(fixture->device, &attention);
 }
 
-static void play_bins(struct bench *bench, size_t blocks, size_t unused)
+static void run_bins(struct fixture *fixture, size_t blocks, size_t unused)
 {
     (void)unused;
-    double *bins = (void *)take(bench, (size_t)2 * SQUARES_BINS, 0, -1);
-    troupe_matrix values = coarse(bench, 1, blocks * SQUARES_BLOCK, 0, TROUPE_FLOAT32);
-    bench->device->ops->zero(bench->device, bins, SQUARES_BINS * sizeof *bins);
-    bench->device->ops->bin_squares(bench->device, bins, values.data, values.columns);
+    double *bins = (void *)take(fixture, (size_t)2 * SQUARES_BINS, 0, -1);
+    troupe_matrix values = coarse(fixture, 1, blocks * SQUARES_BLOCK, 0, TROUPE_FLOAT32);
+    fixture->device->ops->zero(fixture->device, bins, SQUARES_BINS * sizeof *bins);
+    fixture->device->ops->bin_squares(fixture->device, bins, values.data, values.columns);
 }
 
-static void play_flat(struct bench *bench, size_t count, size_t skew)
+static void run_flat(struct fixture *fixture, size_t count, size_t skew)
 {
-    struct device *device = bench->device;
-    float *values = take(bench, count, skew, -1), *others = take(bench, count, 0, -1);
-    device->ops->add_squares(device, &bench->score->loss, values, count);
+    struct device *device = fixture->device;
+    float *values = take(fixture, count, skew, -1), *others = take(fixture, count, 0, -1);
+    device->ops->add_squares(device, &fixture->score->loss, values, count);
     device->ops->copy(device, others, values, count, true);
-    device->ops->add_squares(device, &bench->score->loss, others, count);
+    device->ops->add_squares(device, &fixture->score->loss, others, count);
     device->ops->copy(device, values, others, count / 2 + 1, false);
     device->ops->zero(device, others, count / 3 * sizeof(float));
 }
 
 /* More spans than one launch takes, aligned and not. */
-static void play_update(struct bench *bench, size_t kind, size_t longest)
+static void run_update(struct fixture *fixture, size_t kind, size_t longest)
 {
     struct update_span spans[60];
     for (size_t i = 0; i < COUNT_OF(spans); i++) {
-        size_t count = 1 + dice_below(&bench->dice, longest);
+        size_t count = 1 + dice_below(&fixture->dice, longest);
         spans[i] = (struct update_span){
             .count = count, .rate = 0.01F * (float)i, .correction = 3, .l2 = 0.1F, .shrink = 0.9F};
-        spans[i].parameters = take(bench, count, i % 3, -1);
-        spans[i].gradient = take(bench, count, i % 3, -1);
-        spans[i].first_moment = kind == UPDATE_SGD ? NULL : take(bench, count, 0, -1);
-        spans[i].second_moment = kind == UPDATE_ADAM ? take(bench, count, 0, 0.01F) : NULL;
+        spans[i].parameters = take(fixture, count, i % 3, -1);
+        spans[i].gradient = take(fixture, count, i % 3, -1);
+        spans[i].first_moment = kind == UPDATE_SGD ? NULL : take(fixture, count, 0, -1);
+        spans[i].second_moment = kind == UPDATE_ADAM ? take(fixture, count, 0, 0.01F) : NULL;
     }
     struct update_rule rule = {(enum update_kind)kind, 0.7F, 0.5F, 0.9F, 0.1F, 0.999F, 0.001F, 1e-8F};
-    bench->device->ops->update(bench->device, &rule, spans, COUNT_OF(spans));
+    fixture->device->ops->update(fixture->device, &rule, spans, COUNT_OF(spans));
 }
 
 static const size_t shapes[][2] = {{1, 1}, {7, 10}, {9, 33}, {70, 300}};
@@ -257,78 +258,78 @@ static const size_t shapes[][2] = {{1, 1}, {7, 10}, {9, 33}, {70, 300}};
 TEST(products)
 {
     for (size_t i = 0; i < COUNT_OF(shapes); i++)
-        compare(play_products, shapes[i][0], shapes[i][1],
+        compare(run_products, shapes[i][0], shapes[i][1],
                 2e-5); /* TF32 would be a hundred times as far off */
 }
 
 TEST(bias_relu_and_row_sums)
 {
     for (size_t i = 0; i < COUNT_OF(shapes); i++)
-        compare(play_layer, shapes[i][0], shapes[i][1], 2e-5);
+        compare(run_layer, shapes[i][0], shapes[i][1], 2e-5);
 }
 
 TEST(layer_norm_and_gelu)
 {
     for (size_t i = 1; i < COUNT_OF(shapes); i++)
-        compare(play_rows, shapes[i][0], shapes[i][1], 3e-5);
+        compare(run_rows, shapes[i][0], shapes[i][1], 3e-5);
 }
 
 TEST(rounding)
 {
-    compare(play_rounding, 5000, 0, 0);
+    compare(run_rounding, 5000, 0, 0);
 }
 
 TEST(embeddings)
 {
     for (size_t i = 0; i < COUNT_OF(shapes); i++)
-        compare(play_embedding, shapes[i][0], shapes[i][1], 1e-6);
+        compare(run_embedding, shapes[i][0], shapes[i][1], 1e-6);
 }
 
 TEST(causal_attention)
 {
     static const size_t sizes[][2] = {{1, 1}, {19, 8}, {70, 5}, {137, 16}};
     for (size_t i = 0; i < COUNT_OF(sizes); i++)
-        compare(play_attention, sizes[i][0], sizes[i][1], precision == TROUPE_FLOAT32 ? 1e-5 : 3e-2);
+        compare(run_attention, sizes[i][0], sizes[i][1], precision == TROUPE_FLOAT32 ? 1e-5 : 3e-2);
 }
 
 TEST(losses)
 {
     for (size_t i = 0; i < COUNT_OF(shapes); i++)
-        compare(play_losses, shapes[i][0], shapes[i][1], 1e-6);
-    compare(play_losses, 8200, 2, 1e-6); /* more rows than the grid has teams */
+        compare(run_losses, shapes[i][0], shapes[i][1], 1e-6);
+    compare(run_losses, 8200, 2, 1e-6); /* more rows than the grid has warps */
 }
 
 TEST(norms_and_copies)
 {
     static const size_t counts[] = {1, 5, 1024, 4099, 1100003};
     for (size_t i = 0; i < COUNT_OF(counts); i++)
-        compare(play_flat, counts[i], i % 2, 0);
-    compare(play_bins, 37, 0, 0);
+        compare(run_flat, counts[i], i % 2, 0);
+    compare(run_bins, 37, 0, 0);
 }
 
 TEST(updates)
 {
     for (size_t kind = UPDATE_SGD; kind <= UPDATE_ADAM; kind++) {
-        compare(play_update, kind, 9, 1e-6);
-        compare(play_update, kind, 3000, 1e-6);
+        compare(run_update, kind, 9, 1e-6);
+        compare(run_update, kind, 3000, 1e-6);
     }
 }
 
-static enum status open_bench(struct bench *bench, const char *name, struct error *err)
+static enum status open_fixture(struct fixture *fixture, const char *name, struct error *err)
 {
     const struct device_ops *ops;
     void *arena = NULL, *score = NULL;
     enum status status = device_find(name, &ops, err);
     if (status == STATUS_OK)
-        status = ops->open(&(struct device_settings){1, 1, precision}, &bench->device, err);
+        status = ops->open(&(struct device_settings){1, 1, precision}, &fixture->device, err);
     if (status == STATUS_OK)
-        status = ops->reserve(bench->device, 0, err);
+        status = ops->reserve(fixture->device, 0, err);
     if (status == STATUS_OK)
-        status = ops->allocate(bench->device, ARENA_FLOATS * sizeof(float), &arena, err);
+        status = ops->allocate(fixture->device, ARENA_FLOATS * sizeof(float), &arena, err);
     if (status == STATUS_OK)
-        status = ops->allocate(bench->device, sizeof(struct score), &score, err);
-    bench->arena = arena;
-    bench->score = score;
+        status = ops->allocate(fixture->device, sizeof(struct score), &score, err);
+    fixture->arena = arena;
+    fixture->score = score;
     return status;
 }
 
@@ -351,8 +352,8 @@ int main(void)
     for (size_t i = 0; i < COUNT_OF(precisions); i++) {
         struct error err;
         precision = precisions[i];
-        if (open_bench(&benches[0], "cpu", &err) != STATUS_OK ||
-            open_bench(&benches[1], "cuda", &err) != STATUS_OK) {
+        if (open_fixture(&fixtures[0], "cpu", &err) != STATUS_OK ||
+            open_fixture(&fixtures[1], "cuda", &err) != STATUS_OK) {
             fprintf(stderr, "%s\n", err.message);
             return 2;
         }
@@ -360,7 +361,7 @@ int main(void)
         failures += cmocka_run_group_tests(at_any_precision, NULL, NULL);
         failures += i == 0 ? cmocka_run_group_tests(of_floats, NULL, NULL) : 0;
         for (int side = 0; side < 2; side++)
-            benches[side].device->ops->close(benches[side].device);
+            fixtures[side].device->ops->close(fixtures[side].device);
     }
     return failures;
 }

@@ -14,12 +14,12 @@
 #include <sys/wait.h>
 #include <unistd.h>
 
-enum { MOST_RANKS = 5, PATIENCE_SECONDS = 60 };
+enum { MOST_RANKS = 5, TIMEOUT_SECONDS = 60 };
 
 /* cmocka's assertions would jump into the child's copy of the test runner. */
 #define CHECK(condition) ((condition) ? (void)0 : check_failed(#condition, __LINE__))
 
-struct stage {
+struct shared {
     pthread_barrier_t all;
     char addresses[MOST_RANKS][1024];
     size_t sizes[MOST_RANKS];
@@ -27,7 +27,7 @@ struct stage {
 
 struct rank {
     int rank, world;
-    struct stage *stage;
+    struct shared *shared;
     struct device *device;
     struct collective *group;
     struct address addresses[MOST_RANKS];
@@ -42,7 +42,7 @@ __attribute__((noreturn)) static void check_failed(const char *condition, int li
     _exit(1);
 }
 
-static void play(struct rank *self, const char *backend_name, void (*part)(struct rank *self))
+static void run_rank(struct rank *self, const char *backend_name, void (*body)(struct rank *self))
 {
     const struct device_ops *ops = NULL;
     const struct backend *backend = NULL;
@@ -56,14 +56,14 @@ static void play(struct rank *self, const char *backend_name, void (*part)(struc
     struct membership membership = {self->rank, self->world, self->world, "127.0.0.1", self->device};
     CHECK(collective_listen(backend, &membership, &self->group, &address, &self->err) == STATUS_OK);
 
-    memcpy(self->stage->addresses[self->rank], text_string(&address),
-           self->stage->sizes[self->rank] = address.length);
-    pthread_barrier_wait(&self->stage->all);
+    memcpy(self->shared->addresses[self->rank], text_string(&address),
+           self->shared->sizes[self->rank] = address.length);
+    pthread_barrier_wait(&self->shared->all);
     for (int rank = 0; rank < self->world; rank++)
         self->addresses[rank] =
-            (struct address){self->stage->addresses[rank], self->stage->sizes[rank], NULL};
+            (struct address){self->shared->addresses[rank], self->shared->sizes[rank], NULL};
 
-    part(self);
+    body(self);
     collective_destroy(self->group);
     ops->close(self->device);
     text_free(&address);
@@ -86,14 +86,14 @@ static void await_ranks(pid_t *pids, int world)
     assert_false(failed);
 }
 
-static void on_ranks(void **state, int world, void (*part)(struct rank *self))
+static void on_ranks(void **state, int world, void (*body)(struct rank *self))
 {
-    struct stage *stage =
-        mmap(NULL, sizeof *stage, PROT_READ | PROT_WRITE, MAP_SHARED | MAP_ANONYMOUS, -1, 0);
-    pthread_barrierattr_t shared;
-    pthread_barrierattr_init(&shared);
-    pthread_barrierattr_setpshared(&shared, PTHREAD_PROCESS_SHARED);
-    pthread_barrier_init(&stage->all, &shared, (unsigned)world);
+    struct shared *shared =
+        mmap(NULL, sizeof *shared, PROT_READ | PROT_WRITE, MAP_SHARED | MAP_ANONYMOUS, -1, 0);
+    pthread_barrierattr_t attributes;
+    pthread_barrierattr_init(&attributes);
+    pthread_barrierattr_setpshared(&attributes, PTHREAD_PROCESS_SHARED);
+    pthread_barrier_init(&shared->all, &attributes, (unsigned)world);
 
     pid_t pids[MOST_RANKS];
     for (int rank = 0; rank < world; rank++) {
@@ -102,13 +102,13 @@ static void on_ranks(void **state, int world, void (*part)(struct rank *self))
         if (pids[rank] == 0) {
             prctl(PR_SET_PDEATHSIG, SIGKILL);
             signal(SIGSEGV, SIG_DFL);
-            alarm(PATIENCE_SECONDS);
-            play(&(struct rank){rank, world, .stage = stage}, *state, part);
+            alarm(TIMEOUT_SECONDS);
+            run_rank(&(struct rank){rank, world, .shared = shared}, *state, body);
             _exit(0);
         }
     }
     await_ranks(pids, world);
-    munmap(stage, sizeof *stage);
+    munmap(shared, sizeof *shared);
 }
 
 static void join(struct rank *self)
@@ -120,7 +120,7 @@ static void join(struct rank *self)
 /* Nobody closes while a peer may still be reading, as the scheduler sees to in a job. */
 static void leave(struct rank *self)
 {
-    pthread_barrier_wait(&self->stage->all);
+    pthread_barrier_wait(&self->shared->all);
 }
 
 static enum status run(struct rank *self, enum operation_kind kind, enum item_type type, void *buffer,
@@ -183,16 +183,16 @@ static void compute(struct rank *self)
 {
     static const size_t counts[] = {0, 1, 3, 512, 513, 4097, 300007};
     size_t most = 300007 * (size_t)self->world;
-    void *near = NULL, *private = memory_new(most, sizeof(float));
+    void *registered = NULL, *private = memory_new(most, sizeof(float));
     join(self);
     if (self->device->ops->is_host)
-        CHECK(collective_allocate(self->group, most * sizeof(float), &near, &self->err) == STATUS_OK);
+        CHECK(collective_allocate(self->group, most * sizeof(float), &registered, &self->err) == STATUS_OK);
     else
-        near = private;
+        registered = private;
 
     for (size_t i = 0; i < COUNT_OF(counts); i++) {
-        check_operations(self, near, counts[i]);
-        check_operations(self, self->rank % 2 ? near : private, counts[i]);
+        check_operations(self, registered, counts[i]);
+        check_operations(self, self->rank % 2 ? registered : private, counts[i]);
     }
 
     double precise[] = {1 + 0x1p-40, self->rank};
@@ -345,7 +345,7 @@ static void expect_abort(struct rank *self, bool while_connecting)
 }
 
 /* The last rank is alive, but never comes. */
-static void wait_in_vain(struct rank *self)
+static void wait_for_absent_rank(struct rank *self)
 {
     join(self);
     leave(self);
@@ -354,9 +354,9 @@ static void wait_in_vain(struct rank *self)
     leave(self);
 }
 
-static void connect_in_vain(struct rank *self)
+static void connect_to_absent_rank(struct rank *self)
 {
-    alarm(20); /* less than Gloo's own patience, so only the abort can end the wait */
+    alarm(20); /* less than the handshake's timeout, so only the abort can end the wait */
     if (self->rank + 1 < self->world)
         expect_abort(self, true);
     leave(self);
@@ -383,8 +383,8 @@ static void lose_a_peer(struct rank *self)
 static void abort_releases_a_rank_wherever_it_waits(void **state)
 {
     for (int i = 0; i < 10; i++) {
-        on_ranks(state, 3, wait_in_vain);
-        on_ranks(state, 3, connect_in_vain);
+        on_ranks(state, 3, wait_for_absent_rank);
+        on_ranks(state, 3, connect_to_absent_rank);
         on_ranks(state, 3, lose_a_peer);
     }
 }

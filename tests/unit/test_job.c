@@ -31,8 +31,8 @@ static void parsed_free(struct parsed *parsed)
     diagnostics_free(&parsed->diagnostics);
 }
 
-/* Expects one fault and no more. */
-static void assert_fault(const char *yaml, const char *setting, const char *part)
+/* Expects one error and no more. */
+static void assert_error(const char *yaml, const char *setting, const char *part)
 {
     struct parsed parsed = parse(yaml, setting);
     assert_contains(text_string(&parsed.diagnostics.lines), part);
@@ -55,7 +55,7 @@ TEST(defaults_are_filled_in_and_paths_made_absolute)
     parsed_free(&parsed);
 }
 
-TEST(every_fault_is_listed_with_its_line)
+TEST(every_error_is_listed_with_its_line)
 {
     struct parsed parsed = parse(GOOD "wrokers: 2\noptimizer:\n  lr: -1\n  name: lion\n", NULL);
     const char *lines = text_string(&parsed.diagnostics.lines);
@@ -67,62 +67,62 @@ TEST(every_fault_is_listed_with_its_line)
     parsed_free(&parsed);
 }
 
-TEST(one_mistake_is_one_fault)
+TEST(one_mistake_is_one_error)
 {
-    assert_fault(GOOD "workers: 2\nworkers: 3\n", NULL,
+    assert_error(GOOD "workers: 2\nworkers: 3\n", NULL,
                  ":6: workers: repeated key; it is first set on line 5");
-    assert_fault(GOOD "optimizer: adam\n", NULL, ":5: optimizer: expected a map of keys");
-    assert_fault(GOOD "optimizer: {name: adam, momentum: 0.9}\n", NULL,
+    assert_error(GOOD "optimizer: adam\n", NULL, ":5: optimizer: expected a map of keys");
+    assert_error(GOOD "optimizer: {name: adam, momentum: 0.9}\n", NULL,
                  "optimizer.momentum: is not a setting of adam");
-    assert_fault(GOOD "optimizer: {name: adma, betas: [0.1, 0.2]}\n", NULL, "did you mean 'adam'?");
-    assert_fault(GOOD "optimizer: {nesterov: true}\n", NULL, "needs optimizer.momentum above 0");
-    assert_fault(GOOD "optimizer: {nesterov: true, momentum: x}\n", NULL, "optimizer.momentum: expected");
-    assert_fault(GOOD "optimizer: {name: adam, betas: [0.9, 1]}\n", NULL, "below 1");
-    assert_fault(GOOD "seed: 3\n", NULL, "did you mean 'trainer.seed'?");
-    assert_fault(GOOD "trainer.seed: 3\n", NULL, "write 'trainer.seed' as nested keys");
-    assert_fault(GOOD "callbacks: [{every: 2}]\n", NULL, "callbacks.0.plugin: is required");
-    assert_fault(GOOD, "trainer=7", "--set: trainer: expected a map");
-    assert_fault(GOOD,
+    assert_error(GOOD "optimizer: {name: adma, betas: [0.1, 0.2]}\n", NULL, "did you mean 'adam'?");
+    assert_error(GOOD "optimizer: {nesterov: true}\n", NULL, "needs optimizer.momentum above 0");
+    assert_error(GOOD "optimizer: {nesterov: true, momentum: x}\n", NULL, "optimizer.momentum: expected");
+    assert_error(GOOD "optimizer: {name: adam, betas: [0.9, 1]}\n", NULL, "below 1");
+    assert_error(GOOD "seed: 3\n", NULL, "did you mean 'trainer.seed'?");
+    assert_error(GOOD "trainer.seed: 3\n", NULL, "write 'trainer.seed' as nested keys");
+    assert_error(GOOD "callbacks: [{every: 2}]\n", NULL, "callbacks.0.plugin: is required");
+    assert_error(GOOD, "trainer=7", "--set: trainer: expected a map");
+    assert_error(GOOD,
                  "trainer.max_epochs=", "trainer.max_epochs: is required, unless trainer.max_steps is set");
-    assert_fault(GOOD, "trainer.max_epochs=0", "--set: trainer.max_epochs: expected a whole number from 1");
-    assert_fault(GOOD, "data.train={x: a}", "data.train: needs y");
-    assert_fault(GOOD, "data.train=[]", "needs at least one source");
-    assert_fault(GOOD, "workers", "expected KEY=VALUE");
-    assert_fault(GOOD, "workers=[1", "--set: workers: not valid YAML");
-    assert_fault(GOOD, "model.sizes.7=1", "there is no '7' in a list");
-    assert_fault(GOOD "device: cuda\n", "resources.gpus=0", "resources.gpus: must be 1 with device: cuda");
-    assert_fault(GOOD "device: cpu\n", "backend=nccl", "backend: nccl needs device: cuda");
-    assert_fault(GOOD, "version=2", "version: expected");
-    assert_fault(GOOD, "workers={min: 3, max: 2}", "workers: min is 3, which is above max, 2");
-    assert_fault(GOOD, "workers={max: 2}", "a range needs both min and max");
-    assert_fault(GOOD, "workers={min: 0, max: 2}", "workers.min: expected a whole number from 1");
-    assert_fault(GOOD, "trainer.exact=true", "trainer.exact: needs trainer.micro_batch_size");
-    assert_fault(GOOD, "labels=[a]", "labels: expected a map");
-    assert_fault(GOOD, "resources.gpus=2", "must be 0 or 1 for a model");
-    assert_fault(GOOD "workers: 2\nbackend: shm\n", "placement=spread", "shm needs all workers on one node");
-    assert_fault("command: [ls]\n", "trainer.seed=1",
+    assert_error(GOOD, "trainer.max_epochs=0", "--set: trainer.max_epochs: expected a whole number from 1");
+    assert_error(GOOD, "data.train={x: a}", "data.train: needs y");
+    assert_error(GOOD, "data.train=[]", "needs at least one source");
+    assert_error(GOOD, "workers", "expected KEY=VALUE");
+    assert_error(GOOD, "workers=[1", "--set: workers: not valid YAML");
+    assert_error(GOOD, "model.sizes.7=1", "there is no '7' in a list");
+    assert_error(GOOD "device: cuda\n", "resources.gpus=0", "resources.gpus: must be 1 with device: cuda");
+    assert_error(GOOD "device: cpu\n", "backend=nccl", "backend: nccl needs device: cuda");
+    assert_error(GOOD, "version=2", "version: expected");
+    assert_error(GOOD, "workers={min: 3, max: 2}", "workers: min is 3, which is above max, 2");
+    assert_error(GOOD, "workers={max: 2}", "a range needs both min and max");
+    assert_error(GOOD, "workers={min: 0, max: 2}", "workers.min: expected a whole number from 1");
+    assert_error(GOOD, "trainer.exact=true", "trainer.exact: needs trainer.micro_batch_size");
+    assert_error(GOOD, "labels=[a]", "labels: expected a map");
+    assert_error(GOOD, "resources.gpus=2", "must be 0 or 1 for a model");
+    assert_error(GOOD "workers: 2\nbackend: shm\n", "placement=spread", "shm needs all workers on one node");
+    assert_error("command: [ls]\n", "trainer.seed=1",
                  "trainer.seed: is for a model, and this job runs a command");
-    assert_fault("command: python a.py\n", NULL, "command: expected a list");
-    assert_fault("command: []\n", NULL, "command: needs a program");
+    assert_error("command: python a.py\n", NULL, "command: expected a list");
+    assert_error("command: []\n", NULL, "command: needs a program");
 }
 
 TEST(a_source_has_one_form)
 {
-    assert_fault(GOOD, "data.val={text: a.txt, x: b}", "has both x and text");
-    assert_fault(GOOD, "data.val={csv: a.csv}", "needs label, the name of the column");
-    assert_fault(GOOD, "data.val={token: a.bin}", "did you mean 'tokens'?");
-    assert_fault(GOOD, "data.val={}", "expected {x, y}, {csv, label}, {text} or {tokens}");
-    assert_fault(GOOD, "trainer.precision=16", "bf16");
+    assert_error(GOOD, "data.val={text: a.txt, x: b}", "has both x and text");
+    assert_error(GOOD, "data.val={csv: a.csv}", "needs label, the name of the column");
+    assert_error(GOOD, "data.val={token: a.bin}", "did you mean 'tokens'?");
+    assert_error(GOOD, "data.val={}", "expected {x, y}, {csv, label}, {text} or {tokens}");
+    assert_error(GOOD, "trainer.precision=16", "bf16");
 }
 
 TEST(broken_yaml_is_named_by_line)
 {
-    assert_fault(GOOD "schedule:\n\tname: cosine\n", NULL, ":6: not valid YAML");
-    assert_fault(GOOD "schedule:\n\tname: cosine\n", NULL, "not tabs");
-    assert_fault(GOOD "# caf\xE9 noir\n", NULL, ":5: not valid YAML");
-    assert_fault(GOOD "---\nworkers: 2\n", NULL, ":6: a second YAML document");
-    assert_fault(GOOD "optimizer: {no_decay: [*bias]}\n", NULL, "quote a value that begins with *");
-    assert_fault("- a\n- b\n", NULL, ":1: expected a map of keys, found a list");
+    assert_error(GOOD "schedule:\n\tname: cosine\n", NULL, ":6: not valid YAML");
+    assert_error(GOOD "schedule:\n\tname: cosine\n", NULL, "not tabs");
+    assert_error(GOOD "# caf\xE9 noir\n", NULL, ":5: not valid YAML");
+    assert_error(GOOD "---\nworkers: 2\n", NULL, ":6: a second YAML document");
+    assert_error(GOOD "optimizer: {no_decay: [*bias]}\n", NULL, "quote a value that begins with *");
+    assert_error("- a\n- b\n", NULL, ":1: expected a map of keys, found a list");
 }
 
 TEST(a_tag_is_obeyed_or_refused)
@@ -135,13 +135,13 @@ TEST(a_tag_is_obeyed_or_refused)
     assert_true(parsed.job->workers->max == 2 && parsed.job->optimizer->betas[1] == 0.25);
     parsed_free(&parsed);
 
-    assert_fault(GOOD "env: {A: !ENV '${B}'}\n", NULL, ":5: the YAML tag !ENV is not supported");
-    assert_fault(GOOD "optimizer: !include other.yaml\n", NULL, "tag !include");
-    assert_fault(GOOD "files: !join [a, b]\n", NULL, "tag !join");
-    assert_fault(GOOD "env: !!set {A, B}\n", NULL, "tag !!set");
-    assert_fault(GOOD "name: !!binary YQ==\n", NULL, "tag !!binary");
-    assert_fault(GOOD "!x name: a\n", NULL, "tag !x");
-    assert_fault(GOOD, "name=! grep", "in quotes if it begins with !");
+    assert_error(GOOD "env: {A: !ENV '${B}'}\n", NULL, ":5: the YAML tag !ENV is not supported");
+    assert_error(GOOD "optimizer: !include other.yaml\n", NULL, "tag !include");
+    assert_error(GOOD "files: !join [a, b]\n", NULL, "tag !join");
+    assert_error(GOOD "env: !!set {A, B}\n", NULL, "tag !!set");
+    assert_error(GOOD "name: !!binary YQ==\n", NULL, "tag !!binary");
+    assert_error(GOOD "!x name: a\n", NULL, "tag !x");
+    assert_error(GOOD, "name=! grep", "in quotes if it begins with !");
 }
 
 TEST(a_merge_key_takes_what_the_map_lacks)
@@ -156,21 +156,21 @@ TEST(a_merge_key_takes_what_the_map_lacks)
         assert_string_equal(parsed.job->env[i], expected[i]);
     parsed_free(&parsed);
 
-    assert_fault(GOOD "env: {<<: a}\n", NULL, "the merge key << takes a map");
-    assert_fault(GOOD "env: {<<: {a: 1}, <<: {b: 2}}\n", NULL, "a map has one merge key");
+    assert_error(GOOD "env: {<<: a}\n", NULL, "the merge key << takes a map");
+    assert_error(GOOD "env: {<<: {a: 1}, <<: {b: 2}}\n", NULL, "a map has one merge key");
 }
 
 TEST(a_number_that_was_cut_at_its_thousands_is_refused)
 {
-    assert_fault(GOOD, "trainer.max_steps=10.000", "no separator of thousands");
+    assert_error(GOOD, "trainer.max_steps=10.000", "no separator of thousands");
 }
 
 TEST(an_option_suits_its_source)
 {
-    assert_fault(GOOD, "data.train.encoding=latin1", "has both x and encoding");
-    assert_fault(GOOD, "data.train={tokens: a, dtype: float32}",
+    assert_error(GOOD, "data.train.encoding=latin1", "has both x and encoding");
+    assert_error(GOOD, "data.train={tokens: a, dtype: float32}",
                  "data.train.dtype: 'float32' is not allowed");
-    assert_fault(GOOD, "data.train={csv: a, label: b, header: 0}", "expected true or false");
+    assert_error(GOOD, "data.train={csv: a, label: b, header: 0}", "expected true or false");
 }
 
 TEST(a_setting_replaces_what_was_there)
@@ -199,13 +199,13 @@ TEST(limits_are_stated)
 {
     struct text deep = {0}, laughs = {0};
     memset(text_extend(&deep, DOCUMENT_MOST_BYTES), '[', DOCUMENT_MOST_BYTES);
-    assert_fault(deep.data, NULL, "nested deeper than the limit of 16 levels");
+    assert_error(deep.data, NULL, "nested deeper than the limit of 16 levels");
 
     text_printf(&laughs, "a0: &a0 [x, x, x, x, x, x, x, x]\n");
     for (int i = 0; i < 12; i++)
         text_printf(&laughs, "a%d: &a%d [*a%d, *a%d, *a%d, *a%d, *a%d, *a%d]\n", i + 1, i + 1, i, i, i, i, i,
                     i);
-    assert_fault(laughs.data, NULL, "more than the limit of 10000 values");
+    assert_error(laughs.data, NULL, "more than the limit of 10000 values");
 
     text_free(&deep);
     text_free(&laughs);
@@ -230,8 +230,8 @@ int main(void)
 {
     const struct CMUnitTest tests[] = {
         cmocka_unit_test(defaults_are_filled_in_and_paths_made_absolute),
-        cmocka_unit_test(every_fault_is_listed_with_its_line),
-        cmocka_unit_test(one_mistake_is_one_fault),
+        cmocka_unit_test(every_error_is_listed_with_its_line),
+        cmocka_unit_test(one_mistake_is_one_error),
         cmocka_unit_test(a_source_has_one_form),
         cmocka_unit_test(broken_yaml_is_named_by_line),
         cmocka_unit_test(a_tag_is_obeyed_or_refused),

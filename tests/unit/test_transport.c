@@ -8,7 +8,7 @@
 
 enum { MESSAGES = 500 };
 
-struct scene {
+struct fixture {
     struct loop *loop;
     struct contact contact;
     struct server *server;
@@ -31,7 +31,7 @@ static void count_up(void *context, const void *message)
 static void accept_watch(void *context, struct stream *stream, const void *detail)
 {
     (void)detail;
-    ((struct scene *)context)->accepted++;
+    ((struct fixture *)context)->accepted++;
     stream_handle(stream, &(struct stream_handler){.message = count_up}, stream);
 }
 
@@ -39,65 +39,65 @@ static const struct route routes[] = {{"Watch", accept_watch, NULL}, {NULL, NULL
 
 static void receive(void *context, const void *message)
 {
-    struct scene *scene = context;
-    uint32_t expected = (uint32_t)scene->received++;
+    struct fixture *fixture = context;
+    uint32_t expected = (uint32_t)fixture->received++;
     assert_memory_equal(((const JobNews *)message)->text.data, &expected, sizeof expected);
 }
 
 static void closed(void *context, enum status status, const char *why)
 {
-    struct scene *scene = context;
-    scene->status = error_set(&scene->why, status, "%s", why);
-    loop_stop(scene->loop);
+    struct fixture *fixture = context;
+    fixture->status = error_set(&fixture->why, status, "%s", why);
+    loop_stop(fixture->loop);
 }
 
-static void call(struct scene *scene, const struct contact *contact)
+static void call(struct fixture *fixture, const struct contact *contact)
 {
     WatchRequest request = WATCH_REQUEST__INIT;
     request.job = MESSAGES;
-    struct channel *channel = channel_create(scene->loop, contact, &scheduler__descriptor);
-    stream_send(
-        channel_call(channel, "Watch", &(struct stream_handler){.message = receive, .closed = closed}, scene),
-        &request);
-    loop_run(scene->loop);
+    struct channel *channel = channel_create(fixture->loop, contact, &scheduler__descriptor);
+    stream_send(channel_call(channel, "Watch", &(struct stream_handler){.message = receive, .closed = closed},
+                             fixture),
+                &request);
+    loop_run(fixture->loop);
     channel_destroy(channel);
 }
 
 TEST(messages_arrive_in_order_before_the_status)
 {
-    struct scene *scene = *state;
-    call(scene, &scene->contact);
-    assert_int_equal(scene->received, MESSAGES);
-    assert_int_equal(scene->status, STATUS_INVALID);
-    assert_string_equal(scene->why.message, "that is all: \xC3\xA9\n");
+    struct fixture *fixture = *state;
+    call(fixture, &fixture->contact);
+    assert_int_equal(fixture->received, MESSAGES);
+    assert_int_equal(fixture->status, STATUS_INVALID);
+    assert_string_equal(fixture->why.message, "that is all: \xC3\xA9\n");
 }
 
 TEST(a_call_with_the_wrong_token_reaches_no_route)
 {
-    struct scene *scene = *state;
-    struct contact stranger = scene->contact;
-    stranger.token[63] = stranger.token[63] == '0' ? '1' : '0';
-    call(scene, &stranger);
-    assert_int_equal(scene->accepted, 0);
-    assert_int_equal(scene->status, STATUS_FAILED);
-    assert_contains(scene->why.message, "token");
+    struct fixture *fixture = *state;
+    struct contact unauthorized = fixture->contact;
+    unauthorized.token[63] = unauthorized.token[63] == '0' ? '1' : '0';
+    call(fixture, &unauthorized);
+    assert_int_equal(fixture->accepted, 0);
+    assert_int_equal(fixture->status, STATUS_FAILED);
+    assert_contains(fixture->why.message, "token");
 }
 
 TEST(an_absent_server_fails_the_call)
 {
-    struct scene *scene = *state;
-    server_destroy(scene->server);
-    scene->server = NULL;
-    call(scene, &scene->contact);
-    assert_int_equal(scene->status, STATUS_BROKEN);
+    struct fixture *fixture = *state;
+    server_destroy(fixture->server);
+    fixture->server = NULL;
+    call(fixture, &fixture->contact);
+    assert_int_equal(fixture->status, STATUS_BROKEN);
 }
 
 TEST(two_servers_cannot_share_an_address)
 {
-    struct scene *scene = *state;
+    struct fixture *fixture = *state;
     struct server *second;
-    assert_int_equal(server_create(scene->loop, &scene->contact, "", &scheduler__descriptor, routes, scene,
-                                   &second, &scene->why),
+    assert_int_equal(server_create(fixture->loop, &fixture->contact, "", &scheduler__descriptor, routes,
+                                   fixture, &second, &fixture->why),
                      STATUS_FAILED);
 }
 
@@ -117,40 +117,41 @@ static void *start_timer(void *loop)
 
 TEST(another_thread_can_wake_the_loop)
 {
-    struct scene *scene = *state;
+    struct fixture *fixture = *state;
     pthread_t thread;
-    assert_int_equal(pthread_create(&thread, NULL, start_timer, scene->loop), 0);
-    loop_run(scene->loop);
+    assert_int_equal(pthread_create(&thread, NULL, start_timer, fixture->loop), 0);
+    loop_run(fixture->loop);
     assert_int_equal(pthread_join(thread, NULL), 0);
 }
 
 static int set_up(void **state)
 {
-    struct scene *scene = *state = memory_new(1, sizeof *scene);
-    return loop_create(&scene->loop, &scene->why) || contact_create_private(&scene->contact, &scene->why) ||
-           server_create(scene->loop, &scene->contact, "", &scheduler__descriptor, routes, scene,
-                         &scene->server, &scene->why);
+    struct fixture *fixture = *state = memory_new(1, sizeof *fixture);
+    return loop_create(&fixture->loop, &fixture->why) ||
+           contact_create_private(&fixture->contact, &fixture->why) ||
+           server_create(fixture->loop, &fixture->contact, "", &scheduler__descriptor, routes, fixture,
+                         &fixture->server, &fixture->why);
 }
 
 static int tear_down(void **state)
 {
-    struct scene *scene = *state;
-    server_destroy(scene->server);
-    loop_destroy(scene->loop);
-    free(scene);
+    struct fixture *fixture = *state;
+    server_destroy(fixture->server);
+    loop_destroy(fixture->loop);
+    free(fixture);
     return 0;
 }
 
-#define STORY(name) cmocka_unit_test_setup_teardown(name, set_up, tear_down)
+#define WITH_SERVER(name) cmocka_unit_test_setup_teardown(name, set_up, tear_down)
 
 int main(void)
 {
     const struct CMUnitTest tests[] = {
-        STORY(messages_arrive_in_order_before_the_status),
-        STORY(a_call_with_the_wrong_token_reaches_no_route),
-        STORY(an_absent_server_fails_the_call),
-        STORY(two_servers_cannot_share_an_address),
-        STORY(another_thread_can_wake_the_loop),
+        WITH_SERVER(messages_arrive_in_order_before_the_status),
+        WITH_SERVER(a_call_with_the_wrong_token_reaches_no_route),
+        WITH_SERVER(an_absent_server_fails_the_call),
+        WITH_SERVER(two_servers_cannot_share_an_address),
+        WITH_SERVER(another_thread_can_wake_the_loop),
     };
     return cmocka_run_group_tests(tests, NULL, NULL);
 }

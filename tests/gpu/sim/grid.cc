@@ -1,5 +1,5 @@
-/* A block's threads are coroutines, each running alone from one __syncthreads to the next. They take
- * turns forwards and backwards, and blocks run last to first, so that nothing can lean on an order. */
+/* A block's threads are coroutines, each running alone from one __syncthreads to the next. They take turns
+ * forwards and backwards, and blocks run last to first, so that nothing can depend on an order. */
 #undef _FORTIFY_SOURCE /* its longjmp refuses to change stacks */
 #include "tests/gpu/sim/kernel_prelude.h"
 
@@ -15,22 +15,22 @@ namespace
 
 constexpr size_t STACK_BYTES = 64 << 10, MOST_THREADS = 1024;
 
-/* A fiber is born once, and then runs one thread after another. Turns are taken with _longjmp, since
+/* A fiber is started once, and then runs one thread after another. Turns are taken with _longjmp, since
  * swapcontext makes a system call. */
 struct fiber {
-    jmp_buf place;
-    bool is_born, has_ended;
+    jmp_buf resume_point;
+    bool is_started, has_ended;
 };
 
-jmp_buf conductor;
+jmp_buf main_context;
 fiber fibers[MOST_THREADS];
 const std::function<void()> *body;
 bool is_in_fiber;
 
 void yield()
 {
-    if (!_setjmp(fibers[threadIdx.x].place))
-        _longjmp(conductor, 1);
+    if (!_setjmp(fibers[threadIdx.x].resume_point))
+        _longjmp(main_context, 1);
 }
 
 void run_fiber()
@@ -50,7 +50,7 @@ void enter_new_fiber(unsigned thread)
     getcontext(&context);
     context.uc_stack = {stacks + thread * STACK_BYTES, 0, STACK_BYTES};
     makecontext(&context, run_fiber, 0);
-    fibers[thread].is_born = true;
+    fibers[thread].is_started = true;
     setcontext(&context);
 }
 
@@ -59,10 +59,10 @@ void resume(unsigned thread)
     threadIdx = {thread, 0, 0};
     fibers[thread].has_ended = false;
     is_in_fiber = true;
-    if (!_setjmp(conductor)) {
-        if (!fibers[threadIdx.x].is_born)
+    if (!_setjmp(main_context)) {
+        if (!fibers[threadIdx.x].is_started)
             enter_new_fiber(threadIdx.x);
-        _longjmp(fibers[threadIdx.x].place, 1);
+        _longjmp(fibers[threadIdx.x].resume_point, 1);
     }
     is_in_fiber = false;
 }

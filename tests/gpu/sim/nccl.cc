@@ -28,13 +28,13 @@ struct call {
     size_t kind, count, size, root, type;
 };
 
-struct seat {
+struct rank_slot {
     std::atomic<pid_t> pid;
     std::atomic<long> posted, consumed; /* collectives */
     call what;
-    std::atomic<int> parcel_for; /* a rank plus 1 */
-    size_t parcel_bytes;
-    alignas(8) char data[MOST_BYTES], parcel[MOST_BYTES];
+    std::atomic<int> p2p_peer; /* a rank plus 1 */
+    size_t p2p_bytes;
+    alignas(8) char data[MOST_BYTES], p2p_data[MOST_BYTES];
 };
 
 segment created; /* by ncclGetUniqueId */
@@ -46,7 +46,7 @@ cudaStream_t group_stream;
 
 struct ncclComm {
     segment memory;
-    seat *seats;
+    rank_slot *slots;
     size_t rank, world;
     long issued;
     std::shared_ptr<bool> is_aborted;
@@ -56,9 +56,9 @@ struct ncclComm {
     cudaStream_t stream;
     int polls_left;
 
-    bool all(const std::function<bool(const seat &)> &holds) const
+    bool all(const std::function<bool(const rank_slot &)> &holds) const
     {
-        return std::all_of(seats, seats + world, holds);
+        return std::all_of(slots, slots + world, holds);
     }
 };
 
@@ -81,7 +81,7 @@ template <class Number> void sum(const ncclComm &comm, void *out, size_t first, 
     for (size_t i = 0; i < count; i++) {
         Number total = 0;
         for (size_t rank = comm.world; rank-- > 0;)
-            total += reinterpret_cast<const Number *>(comm.seats[rank].data)[first + i];
+            total += reinterpret_cast<const Number *>(comm.slots[rank].data)[first + i];
         static_cast<Number *>(out)[i] = total;
     }
 }
@@ -94,22 +94,22 @@ void sum_halves(const ncclComm &comm, bool is_bfloat, void *out, size_t first, s
         uint16_t total = 0;
         for (size_t rank = comm.world; rank-- > 0;)
             total = (is_bfloat ? bfloat_from_float : half_from_float)(
-                widen(total) + widen(reinterpret_cast<const uint16_t *>(comm.seats[rank].data)[first + i]));
+                widen(total) + widen(reinterpret_cast<const uint16_t *>(comm.slots[rank].data)[first + i]));
         static_cast<uint16_t *>(out)[i] = total;
     }
 }
 
 void combine(const ncclComm &comm, const call &what, char *out)
 {
-    if (!comm.all([&](const seat &peer) { return memcmp(&peer.what, &what, sizeof what) == 0; }))
+    if (!comm.all([&](const rank_slot &peer) { return memcmp(&peer.what, &what, sizeof what) == 0; }))
         sim::die("NCCL ranks disagree about a collective or its count");
 
     size_t bytes = what.count * what.size, first = what.kind == REDUCE_SCATTER ? comm.rank * what.count : 0;
     if (what.kind == BROADCAST)
-        memcpy(out, comm.seats[what.root].data, bytes);
+        memcpy(out, comm.slots[what.root].data, bytes);
     else if (what.kind == ALL_GATHER)
         for (size_t rank = 0; rank < comm.world; rank++)
-            memcpy(out + rank * bytes, comm.seats[rank].data, bytes);
+            memcpy(out + rank * bytes, comm.slots[rank].data, bytes);
     else if (what.size == 2)
         sum_halves(comm, what.type == ncclBfloat16, out, first, what.count);
     else
@@ -143,17 +143,18 @@ ncclResult_t collective(kind which, const void *sendbuff, void *recvbuff, size_t
         return ncclSuccess; /* as NCCL does, so it is no barrier */
 
     return begin(comm, stream, [=, number = ++comm->issued] {
-        seat &self = comm->seats[comm->rank];
+        rank_slot &self = comm->slots[comm->rank];
         if (self.posted < number) {
             memcpy(self.data, in, read);
             self.what = what;
             self.posted = number;
         }
-        if (self.consumed < number && comm->all([=](const seat &peer) { return peer.posted >= number; })) {
+        if (self.consumed < number &&
+            comm->all([=](const rank_slot &peer) { return peer.posted >= number; })) {
             combine(*comm, what, out);
             self.consumed = number;
         }
-        return comm->all([=](const seat &peer) { return peer.consumed >= number; });
+        return comm->all([=](const rank_slot &peer) { return peer.consumed >= number; });
     });
 }
 
@@ -164,7 +165,7 @@ ncclResult_t ncclGetUniqueId(ncclUniqueId *uniqueId)
     error err;
     segment_name name;
     segment_close(&created);
-    if (segment_create(MOST_RANKS * sizeof(seat), &created, &name, &err) != STATUS_OK)
+    if (segment_create(MOST_RANKS * sizeof(rank_slot), &created, &name, &err) != STATUS_OK)
         return ncclSystemError;
     *uniqueId = {};
     memcpy(uniqueId, &name, sizeof name);
@@ -185,7 +186,7 @@ ncclResult_t ncclCommInitRankConfig(ncclComm_t *comm, int nranks, ncclUniqueId c
         return ncclRemoteError;
 
     *comm = new ncclComm{memory,
-                         reinterpret_cast<seat *>(memory.bytes),
+                         reinterpret_cast<rank_slot *>(memory.bytes),
                          static_cast<size_t>(rank),
                          static_cast<size_t>(nranks),
                          0,
@@ -193,18 +194,18 @@ ncclResult_t ncclCommInitRankConfig(ncclComm_t *comm, int nranks, ncclUniqueId c
                          nullptr,
                          nullptr,
                          1};
-    (*comm)->seats[rank].pid = getpid();
+    (*comm)->slots[rank].pid = getpid();
     return ncclInProgress;
 }
 
 ncclResult_t ncclCommGetAsyncError(ncclComm_t comm, ncclResult_t *asyncError)
 {
-    if (!comm->all([](const seat &peer) { return peer.pid == 0 || kill(peer.pid, 0) == 0; })) {
+    if (!comm->all([](const rank_slot &peer) { return peer.pid == 0 || kill(peer.pid, 0) == 0; })) {
         *asyncError = ncclRemoteError;
         return ncclSuccess;
     }
 
-    bool has_met = comm->all([](const seat &peer) { return peer.pid != 0; });
+    bool has_met = comm->all([](const rank_slot &peer) { return peer.pid != 0; });
     if (has_met && comm->polls_left > 0 && --comm->polls_left == 0 && comm->pending)
         sim::enqueue(comm->stream, comm->pending);
     *asyncError = comm->polls_left > 0 ? ncclInProgress : ncclSuccess;
@@ -277,12 +278,12 @@ ncclResult_t ncclSend(const void *sendbuff, size_t count, ncclDataType_t /*datat
                       ncclComm_t comm, cudaStream_t stream)
 {
     return add_to_group(sendbuff, count, comm, stream, [=, is_posted = false]() mutable {
-        seat &self = comm->seats[comm->rank];
+        rank_slot &self = comm->slots[comm->rank];
         if (!std::exchange(is_posted, true)) {
-            memcpy(self.parcel, sendbuff, self.parcel_bytes = count);
-            self.parcel_for = peer + 1;
+            memcpy(self.p2p_data, sendbuff, self.p2p_bytes = count);
+            self.p2p_peer = peer + 1;
         }
-        return self.parcel_for == 0;
+        return self.p2p_peer == 0;
     });
 }
 
@@ -290,12 +291,12 @@ ncclResult_t ncclRecv(void *recvbuff, size_t count, ncclDataType_t /*datatype*/,
                       cudaStream_t stream)
 {
     return add_to_group(recvbuff, count, comm, stream, [=, is_here = false]() mutable {
-        seat &sender = comm->seats[peer];
-        if (!is_here && sender.parcel_for == static_cast<int>(comm->rank) + 1) {
-            if (sender.parcel_bytes != count)
+        rank_slot &sender = comm->slots[peer];
+        if (!is_here && sender.p2p_peer == static_cast<int>(comm->rank) + 1) {
+            if (sender.p2p_bytes != count)
                 sim::die("ncclSend and ncclRecv disagree about a count");
-            memcpy(recvbuff, sender.parcel, count);
-            sender.parcel_for = 0;
+            memcpy(recvbuff, sender.p2p_data, count);
+            sender.p2p_peer = 0;
             is_here = true;
         }
         return is_here;
