@@ -166,11 +166,11 @@ enum status file_append(const char *path, const void *bytes, size_t count, size_
 /* A reflink where the file system has them, so that the two files share their blocks. */
 enum status file_copy(int from, int to, const char *path, struct error *err)
 {
-    enum { MOST_AT_ONCE = 1 << 30 };
+    enum { MAX_AT_ONCE = 1 << 30 };
     if (ioctl(to, FICLONE, from) == 0)
         return STATUS_OK;
     for (off_t offset = 0;;) {
-        ssize_t length = sendfile(to, from, &offset, MOST_AT_ONCE);
+        ssize_t length = sendfile(to, from, &offset, MAX_AT_ONCE);
         if (length <= 0)
             return length == 0 ? STATUS_OK : error_set_errno(err, STATUS_FAILED, "write %s", path);
     }

@@ -142,7 +142,7 @@ void folder_remove_matching(const char *folder, const char *glob)
 
 uint64_t disk_spare_bytes(const char *path)
 {
-    enum { MOST_RESERVED = 256 << 20, RESERVED_PART = 20 };
+    enum { MAX_RESERVED = 256 << 20, RESERVED_PART = 20 };
     struct statvfs disk;
     if (statvfs(path, &disk) != 0) {
         char *folder = path_folder(path);
@@ -152,6 +152,6 @@ uint64_t disk_spare_bytes(const char *path)
     }
 
     uint64_t available = disk.f_bavail * disk.f_frsize,
-             reserved = size_min(MOST_RESERVED, disk.f_blocks * disk.f_frsize / RESERVED_PART);
+             reserved = size_min(MAX_RESERVED, disk.f_blocks * disk.f_frsize / RESERVED_PART);
     return disk.f_blocks == 0 ? UINT64_MAX : available > reserved ? available - reserved : 0;
 }

@@ -2,7 +2,7 @@
 
 #include <math.h>
 
-enum { FEISTEL_ROUNDS = 12, FEISTEL_LEAST_HALF_BITS = 3 };
+enum { FEISTEL_ROUNDS = 12, FEISTEL_MIN_HALF_BITS = 3 };
 
 /* SplitMix64, entered at any position. */
 uint64_t random_bits(uint64_t key, uint64_t position)
@@ -33,7 +33,7 @@ double random_normal(uint64_t key, uint64_t position)
  * the range. */
 uint64_t random_permute(uint64_t key, uint64_t position, uint64_t count)
 {
-    unsigned half = FEISTEL_LEAST_HALF_BITS;
+    unsigned half = FEISTEL_MIN_HALF_BITS;
     while (half < 32 && (count - 1) >> (2 * half))
         half++;
     uint64_t mask = (UINT64_C(1) << half) - 1;

@@ -13,7 +13,7 @@
 
 /* Above this many paths, one syncfs is quicker: it also waits for other programs' writes, but waits for the
  * disk only once. */
-enum { MOST_SINGLE_SYNCS = 64 };
+enum { MAX_SINGLE_SYNCS = 64 };
 
 enum status tree_walk(const char *root, const char *start, tree_visitor *visit, void *context,
                       struct error *err)
@@ -153,7 +153,7 @@ enum status tree_link(const char *from, const char *to, tree_visitor *skips, voi
 
 enum status paths_sync(const struct strings *paths, struct error *err)
 {
-    bool uses_syncfs = paths->count > MOST_SINGLE_SYNCS;
+    bool uses_syncfs = paths->count > MAX_SINGLE_SYNCS;
     enum status status = STATUS_OK;
     for (size_t i = 0; status == STATUS_OK && i < (uses_syncfs ? 1 : paths->count); i++) {
         int fd = open(paths->items[i], O_RDONLY | O_CLOEXEC);

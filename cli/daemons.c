@@ -98,7 +98,7 @@ static enum status take_gpu_list(const char *list, struct gpus *out, struct erro
 {
     for (const char *entry = list; *entry; entry += *entry == ',') {
         size_t length = strcspn(entry, ",");
-        bool is_good = length > 0 && length < sizeof out->items->entry && out->count < MOST_GPUS &&
+        bool is_good = length > 0 && length < sizeof out->items->entry && out->count < MAX_GPUS &&
                        (strspn(entry, "0123456789") == length || strncmp(entry, "GPU-", 4) == 0 ||
                         strncmp(entry, "MIG-", 4) == 0);
         for (size_t i = 0; i < out->count; i++)
@@ -107,7 +107,7 @@ static enum status take_gpu_list(const char *list, struct gpus *out, struct erro
         if (!is_good)
             return error_set(err, STATUS_INVALID,
                              "--gpus: expected up to %d different indices or UUIDs, with commas, found %s",
-                             MOST_GPUS, phrase_quoted(list).string);
+                             MAX_GPUS, phrase_quoted(list).string);
         memcpy(out->items[out->count++].entry, entry, length);
         entry += length;
     }

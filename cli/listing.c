@@ -10,16 +10,16 @@
 #include <stdlib.h>
 #include <string.h>
 
-enum { MOST_COLUMNS = 8 };
+enum { MAX_COLUMNS = 8 };
 
 /* `rows` has a tab after each cell but a row's last. Frees it. */
 static void print_table(struct text *rows)
 {
-    size_t widths[MOST_COLUMNS] = {0};
+    size_t widths[MAX_COLUMNS] = {0};
     for (int pass = 0; pass < 2; pass++) {
         size_t column = 0;
         for (const char *cell = text_string(rows); *cell;) {
-            size_t length = strcspn(cell, "\t\n"), *width = &widths[size_min(column, MOST_COLUMNS - 1)];
+            size_t length = strcspn(cell, "\t\n"), *width = &widths[size_min(column, MAX_COLUMNS - 1)];
             bool is_last = cell[length] != '\t';
             *width = is_last ? *width : size_max(*width, length);
             if (pass == 1)

@@ -12,7 +12,7 @@
 #include <stdlib.h>
 #include <string.h>
 
-enum { MOST_TEMPLATE_BYTES = 1 << 20, SAMPLES = 512, FEATURES = 4, CLASSES = 3 };
+enum { MAX_TEMPLATE_BYTES = 1 << 20, SAMPLES = 512, FEATURES = 4, CLASSES = 3 };
 
 static enum status create_in(const char *folder, const char *name, struct text *contents, struct error *err)
 {
@@ -29,7 +29,7 @@ static enum status copy_template(const char *template, const char *folder, const
 {
     char *relative = path_join("share/troupe/template", template), *path = path_installed(relative);
     struct text source = {0}, filled = {0};
-    enum status status = file_read(path, MOST_TEMPLATE_BYTES, &source, err);
+    enum status status = file_read(path, MAX_TEMPLATE_BYTES, &source, err);
     for (const char *at = text_string(&source); *at;) {
         const char *const *word = words;
         while (*word && strncmp(at, *word, strlen(*word)) != 0)

@@ -15,7 +15,7 @@
 #include <sys/ioctl.h>
 #include <unistd.h>
 
-enum { REDRAW_MS = 100, INTERRUPTED_WAIT_MS = 500, LEAST_BAR = 8, MOST_BAR = 30 };
+enum { REDRAW_MS = 100, INTERRUPTED_WAIT_MS = 500, MIN_BAR = 8, MAX_BAR = 30 };
 enum { SAFE_WRITE_BYTES = 256 }; /* that a pipe or a terminal with any room takes without waiting */
 
 static const double rate_memory_seconds = 5;
@@ -98,8 +98,8 @@ static void draw(struct progress *progress)
     text_printf(&line, "\r");
     describe_step(progress, &words);
     int width = columns - (int)words.length - 3;
-    width = width > MOST_BAR ? MOST_BAR : width;
-    if (width >= LEAST_BAR && progress->total_steps > 0) {
+    width = width > MAX_BAR ? MAX_BAR : width;
+    if (width >= MIN_BAR && progress->total_steps > 0) {
         double filled = width * (double)progress->step / (double)progress->total_steps;
         for (int i = 0; i < width; i++)
             text_printf(&line, "%s%c%s", i ? "" : "[",

@@ -4,11 +4,11 @@
 #include <math.h>
 #include <stdio.h>
 
-enum { MOST_RATES = 64 };
+enum { MAX_RATES = 64 };
 
 static troupe_status sweep(troupe_cluster *cluster, const char *file, char **rates, int count)
 {
-    troupe_id jobs[MOST_RATES];
+    troupe_id jobs[MAX_RATES];
     for (int i = 0; i < count; i++) {
         char setting[64];
         snprintf(setting, sizeof setting, "optimizer.lr=%s", rates[i]);
@@ -38,7 +38,7 @@ int main(int argc, char **argv)
 {
     char error[1024] = "usage: sweep JOB.yaml RATE...";
     troupe_cluster *cluster =
-        argc > 2 && argc - 2 <= MOST_RATES ? troupe_connect(NULL, error, sizeof error) : NULL;
+        argc > 2 && argc - 2 <= MAX_RATES ? troupe_connect(NULL, error, sizeof error) : NULL;
     if (!cluster) {
         fprintf(stderr, "%s\n", error);
         return 2;

@@ -7,7 +7,7 @@
 #include <stdlib.h>
 #include <string.h>
 
-enum { FIXED_COLUMNS = 2, MOST_SAVED_BYTES = 60 << 20 };
+enum { FIXED_COLUMNS = 2, MAX_SAVED_BYTES = 60 << 20 };
 
 struct bytes {
     char *data;
@@ -151,7 +151,7 @@ static troupe_status rewrite(void *self, troupe_trainer *trainer)
 static troupe_status save(void *self, troupe_trainer *trainer)
 {
     const struct logger *logger = self;
-    size_t first = logger->rows.size > MOST_SAVED_BYTES ? logger->rows.size - MOST_SAVED_BYTES : 0;
+    size_t first = logger->rows.size > MAX_SAVED_BYTES ? logger->rows.size - MAX_SAVED_BYTES : 0;
     while (first > 0 && logger->rows.data[first - 1] != '\n')
         first++;
 

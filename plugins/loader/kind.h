@@ -4,11 +4,11 @@
 
 #include <troupe/plugin.h>
 
-enum { HOOK_MOST_FORMS = 2 };
+enum { HOOK_MAX_FORMS = 2 };
 
 struct hook_rule {
     const char *name;
-    const char *forms[HOOK_MOST_FORMS + 1]; /* NULL last */
+    const char *forms[HOOK_MAX_FORMS + 1]; /* NULL last */
 };
 
 struct plugin_kind {

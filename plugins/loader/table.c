@@ -107,7 +107,7 @@ static enum status check_complete(const struct hook_table *table, const struct p
 enum status hook_table_bind(const troupe_plugin *entry, const struct plugin_kind *kind,
                             struct hook_table *out, struct error *err)
 {
-    assert(kind->hook_count <= TABLE_MOST_HOOKS);
+    assert(kind->hook_count <= TABLE_MAX_HOOKS);
     *out = (struct hook_table){0};
 
     enum status status = check_header(entry, kind, err);

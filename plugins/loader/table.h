@@ -5,7 +5,7 @@
 #include "base/text.h"
 #include "plugins/loader/kind.h"
 
-enum { TABLE_MOST_HOOKS = 32 };
+enum { TABLE_MAX_HOOKS = 32 };
 
 struct bound_hook {
     void (*function)(void); /* NULL where the plugin has none */
@@ -15,7 +15,7 @@ struct bound_hook {
 /* Both are indexed by TROUPE_ID_<hook>. */
 struct hook_table {
     struct bound_hook common[2];
-    struct bound_hook hooks[TABLE_MOST_HOOKS];
+    struct bound_hook hooks[TABLE_MAX_HOOKS];
 };
 
 /* An error says what was expected and what was found. */

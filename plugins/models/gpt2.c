@@ -8,7 +8,7 @@
 
 #define PREFIX "transformer."
 
-enum { MOST_LAYERS = 1024, MOST_WIDTH = 1 << 16, MOST_TOKENS = 1 << 24, EXPANSION = 4, END_OF_TEXT = 50256 };
+enum { MAX_LAYERS = 1024, MAX_WIDTH = 1 << 16, MAX_TOKENS = 1 << 24, EXPANSION = 4, END_OF_TEXT = 50256 };
 
 static const double deviation = 0.02;
 
@@ -32,9 +32,9 @@ struct gpt {
     bool recomputes; /* all blocks then share one set of activations */
 
     troupe_tensor tokens, positions;
-    struct block blocks[MOST_LAYERS];
+    struct block blocks[MAX_LAYERS];
     struct pair final_norm;
-    troupe_buffer stream[MOST_LAYERS + 1]; /* the residual stream, as each block finds it */
+    troupe_buffer stream[MAX_LAYERS + 1]; /* the residual stream, as each block finds it */
     troupe_buffer normed, logits;
     troupe_buffer stream_grad, narrow_grad, qkv_grad, wide_grad;
 };
@@ -45,11 +45,11 @@ static troupe_status create(void **self, troupe_options *options)
     if (!gpt)
         return troupe_fail(options, "out of memory");
 
-    gpt->layers = (size_t)troupe_option_integer(options, "layers", 12, 1, MOST_LAYERS);
-    gpt->heads = (size_t)troupe_option_integer(options, "heads", 12, 1, MOST_WIDTH);
-    gpt->width = (size_t)troupe_option_integer(options, "width", 768, 1, MOST_WIDTH);
-    gpt->context = (size_t)troupe_option_integer(options, "context", 1024, 1, MOST_TOKENS);
-    gpt->vocab = (size_t)troupe_option_integer(options, "vocab", END_OF_TEXT + 1, 2, MOST_TOKENS);
+    gpt->layers = (size_t)troupe_option_integer(options, "layers", 12, 1, MAX_LAYERS);
+    gpt->heads = (size_t)troupe_option_integer(options, "heads", 12, 1, MAX_WIDTH);
+    gpt->width = (size_t)troupe_option_integer(options, "width", 768, 1, MAX_WIDTH);
+    gpt->context = (size_t)troupe_option_integer(options, "context", 1024, 1, MAX_TOKENS);
+    gpt->vocab = (size_t)troupe_option_integer(options, "vocab", END_OF_TEXT + 1, 2, MAX_TOKENS);
     gpt->recomputes = troupe_option_boolean(options, "recompute", false);
     return gpt->width % gpt->heads == 0 ? TROUPE_OK
                                         : troupe_option_refuse(options, "heads", "must divide the width");

@@ -6,7 +6,7 @@
 #include <stdio.h>
 #include <stdlib.h>
 
-enum { MOST_LAYERS = 1024, MOST_UNITS = 1 << 24 };
+enum { MAX_LAYERS = 1024, MAX_UNITS = 1 << 24 };
 enum loss { CROSS_ENTROPY, MSE };
 
 struct layer {
@@ -18,8 +18,8 @@ struct layer {
 struct mlp {
     enum loss loss;
     size_t depth;
-    int64_t sizes[MOST_LAYERS + 1];
-    struct layer layers[MOST_LAYERS];
+    int64_t sizes[MAX_LAYERS + 1];
+    struct layer layers[MAX_LAYERS];
 };
 
 static troupe_status create(void **self, troupe_options *options)
@@ -31,7 +31,7 @@ static troupe_status create(void **self, troupe_options *options)
         return troupe_fail(options, "out of memory");
 
     mlp->loss = (enum loss)troupe_option_choice(options, "loss", losses);
-    size_t count = troupe_option_integers(options, "sizes", mlp->sizes, MOST_LAYERS + 1, 1, MOST_UNITS);
+    size_t count = troupe_option_integers(options, "sizes", mlp->sizes, MAX_LAYERS + 1, 1, MAX_UNITS);
     if (count < 2)
         return troupe_option_refuse(options, "sizes",
                                     "needs the input's size and each layer's, such as [784, 512, 10]");

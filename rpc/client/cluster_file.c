@@ -8,7 +8,7 @@
 
 #define FORMAT_VERSION "1"
 
-enum { MOST_BYTES = 64 << 10 };
+enum { MAX_BYTES = 64 << 10 };
 
 static enum status copy_value(const struct node *document, const char *key, char *out, size_t size,
                               struct error *err)
@@ -54,7 +54,7 @@ enum status cluster_file_read(const char *path, struct contact *out, struct erro
     struct text bytes = {0};
     struct diagnostics diagnostics = {.file = path};
     *out = (struct contact){0};
-    enum status status = file_read(path, MOST_BYTES, &bytes, err);
+    enum status status = file_read(path, MAX_BYTES, &bytes, err);
     if (status == STATUS_OK) {
         diagnostics.document = document_parse(text_string(&bytes), bytes.length, &diagnostics);
         status = diagnostics.document ? read_contact(diagnostics.document, out, err)

@@ -10,7 +10,7 @@
 #include <stdlib.h>
 #include <string.h>
 
-enum { MOST_SEARCHED_BYTES = 64 << 10, MOST_NAMED = 8 };
+enum { MAX_SEARCHED_BYTES = 64 << 10, MAX_NAMED = 8 };
 
 /* NULL if the folder is in no repository. */
 static char *find_repository(const char *folder)
@@ -77,9 +77,9 @@ static bool holds_token(const struct exclusions *exclusions, const char *path, c
 {
     struct error ignored;
     struct text bytes = {0};
-    bool is_read = S_ISREG(info->st_mode) && info->st_size <= MOST_SEARCHED_BYTES &&
+    bool is_read = S_ISREG(info->st_mode) && info->st_size <= MAX_SEARCHED_BYTES &&
                    (size_t)info->st_size >= strlen(exclusions->token) &&
-                   file_read(path, MOST_SEARCHED_BYTES, &bytes, &ignored) == STATUS_OK && bytes.data;
+                   file_read(path, MAX_SEARCHED_BYTES, &bytes, &ignored) == STATUS_OK && bytes.data;
     bool holds_it =
         is_read && (memmem(bytes.data, bytes.length, exclusions->token, strlen(exclusions->token)) ||
                     (strstr(bytes.data, "CERTIFICATE-----") &&
@@ -132,11 +132,11 @@ void exclusions_report(struct exclusions *exclusions, const struct string_map *u
     size_t count = 0;
     char *const *words = exclusions->left_out.items;
     for (size_t i = 0; i < exclusions->left_out.count; i += 2)
-        if (!string_map_get(uploaded, words[i]) && count++ < MOST_NAMED)
+        if (!string_map_get(uploaded, words[i]) && count++ < MAX_NAMED)
             text_printf(&line, "%s%s (%s)", count > 1 ? ", " : "", phrase_quoted(words[i]).string,
                         words[i + 1]);
-    if (count > MOST_NAMED)
-        text_printf(&line, " and %zu more", count - MOST_NAMED);
+    if (count > MAX_NAMED)
+        text_printf(&line, " and %zu more", count - MAX_NAMED);
     if (count > 0)
         fprintf(stderr,
                 "left out of the upload: %s; to send one, name it in `files`, as in files=[., NAME]\n",

@@ -278,10 +278,10 @@ static troupe_status submit(troupe_cluster *cluster, const char *file, const cha
 
 static troupe_status await_job(troupe_cluster *cluster, troupe_id job, int64_t timeout)
 {
-    enum { LEAST_MS = 250 }; /* long enough to learn that a job has already ended */
+    enum { MIN_MS = 250 }; /* long enough to learn that a job has already ended */
     struct library *library = enter(cluster);
-    struct watching watching = {
-        job, .deadline = deadline_after(timeout >= 0 && timeout < LEAST_MS ? LEAST_MS : timeout)};
+    struct watching watching = {job, .deadline =
+                                         deadline_after(timeout >= 0 && timeout < MIN_MS ? MIN_MS : timeout)};
     enum status status = client_await_job(&library->client, &watching, &last_error);
     return status == STATUS_INTERRUPTED && watching.outcome == STATUS_OK ? time_out(library, timeout)
                                                                          : leave(library, status);

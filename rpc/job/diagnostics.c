@@ -5,7 +5,7 @@
 #include <stdlib.h>
 #include <string.h>
 
-enum { MOST_LINES = 50 };
+enum { MAX_LINES = 50 };
 
 void diagnostics_suppress(struct diagnostics *diagnostics, const char *key)
 {
@@ -16,13 +16,13 @@ static void add(struct diagnostics *diagnostics, int line, const char *key, cons
                 va_list arguments)
 {
     diagnostics_suppress(diagnostics, key);
-    if (++diagnostics->count > MOST_LINES + 1)
+    if (++diagnostics->count > MAX_LINES + 1)
         return;
 
     struct text *lines = &diagnostics->lines;
     if (lines->length > 0)
         text_printf(lines, "\n");
-    if (diagnostics->count > MOST_LINES) {
+    if (diagnostics->count > MAX_LINES) {
         text_printf(lines, "... and more");
         return;
     }

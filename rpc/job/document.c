@@ -92,10 +92,10 @@ static bool advance(struct parser *parser)
 static bool fits(struct parser *parser, int depth)
 {
     struct error err;
-    if (depth > DOCUMENT_MOST_DEPTH)
-        error_format(&err, "nested deeper than the limit of %d levels", DOCUMENT_MOST_DEPTH);
-    else if (++parser->nodes > DOCUMENT_MOST_NODES)
-        error_format(&err, "more than the limit of %d values", DOCUMENT_MOST_NODES);
+    if (depth > DOCUMENT_MAX_DEPTH)
+        error_format(&err, "nested deeper than the limit of %d levels", DOCUMENT_MAX_DEPTH);
+    else if (++parser->nodes > DOCUMENT_MAX_NODES)
+        error_format(&err, "more than the limit of %d values", DOCUMENT_MAX_NODES);
     else
         return true;
     give_up(parser, current_line(parser), err.message);
@@ -359,7 +359,7 @@ struct node *document_parse(const char *bytes, size_t size, struct diagnostics *
 static struct node **make_slot(struct node *parent, const char *key, struct diagnostics *diagnostics)
 {
     const char *part = key;
-    for (int depth = 1; depth < DOCUMENT_MOST_DEPTH; depth++) {
+    for (int depth = 1; depth < DOCUMENT_MAX_DEPTH; depth++) {
         size_t length = strcspn(part, ".");
         if (parent->kind == NODE_NULL)
             parent->kind = NODE_MAP;
@@ -381,7 +381,7 @@ static struct node **make_slot(struct node *parent, const char *key, struct diag
         part += length + 1;
     }
     diagnostics_add_at(diagnostics, LINE_COMMAND, key, "nested deeper than the limit of %d levels",
-                       DOCUMENT_MOST_DEPTH);
+                       DOCUMENT_MAX_DEPTH);
     return NULL;
 }
 

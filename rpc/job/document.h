@@ -5,9 +5,9 @@
 #include "rpc/job/node.h"
 
 enum {
-    DOCUMENT_MOST_BYTES = 1 << 20,
-    DOCUMENT_MOST_DEPTH = 16,
-    DOCUMENT_MOST_NODES = 10000, /* with aliases expanded */
+    DOCUMENT_MAX_BYTES = 1 << 20,
+    DOCUMENT_MAX_DEPTH = 16,
+    DOCUMENT_MAX_NODES = 10000, /* with aliases expanded */
 };
 
 /* NULL if the text is not one YAML document. A repeated key is an error, but the first is kept and a tree

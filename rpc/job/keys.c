@@ -13,7 +13,7 @@
 #define POSITIVE .bounds = {.least = 0, .most = INFINITY, .above = true}
 #define NOT_NEGATIVE .bounds = {.least = 0, .most = INFINITY}
 
-#define MOST_SAMPLES (INT64_C(1) << 30)
+#define MAX_SAMPLES (INT64_C(1) << 30)
 
 /* clang-format off */
 const struct key job_keys[] = {
@@ -21,7 +21,7 @@ const struct key job_keys[] = {
      .help = "The version of this format"},
     {"name", &key_name, NULL,
      .help = "Names the job and its default results folder; by default the file's name"},
-    {"workers", &key_workers, "1", FROM(1, JOB_MOST_WORKERS),
+    {"workers", &key_workers, "1", FROM(1, JOB_MAX_WORKERS),
      .help = "Worker processes; a range makes the job elastic"},
     {"resources.cpus", &key_integer, "1", FROM(1, 1024),
      .help = "Threads per worker"},
@@ -112,9 +112,9 @@ const struct key job_keys[] = {
      .help = "Stop after this many epochs"},
     {"trainer.max_steps", &key_integer, NULL, FROM(1, INT64_MAX),
      .help = "Stop after this many steps; one of the two limits is required"},
-    {"trainer.batch_size", &key_integer, NULL, .required = true, FROM(1, MOST_SAMPLES),
+    {"trainer.batch_size", &key_integer, NULL, .required = true, FROM(1, MAX_SAMPLES),
      .help = "Samples per step, over all workers"},
-    {"trainer.micro_batch_size", &key_integer, NULL, FROM(1, MOST_SAMPLES),
+    {"trainer.micro_batch_size", &key_integer, NULL, FROM(1, MAX_SAMPLES),
      .help = "Most samples per forward pass; by default a worker's whole share"},
     {"trainer.zero_stage", &key_integer, "1", FROM(0, 2),
      .help = "Partitions nothing (0), the optimizer's state (1), or gradients too (2)"},
@@ -143,7 +143,7 @@ const struct key job_keys[] = {
      .help = "Where they go, in place of the results folder's checkpoints/"},
     {"checkpoint.resume_on_other_data", &key_boolean, "false",
      .help = "Lets --resume go on although data.train has changed"},
-    {"recovery.mirrors", &key_integer, "0", FROM(0, JOB_MOST_WORKERS),
+    {"recovery.mirrors", &key_integer, "0", FROM(0, JOB_MAX_WORKERS),
      .help = "Spare copies of each optimizer shard; an elastic job's default is 1"},
     {"recovery.max_restarts", &key_integer, "3", FROM(0, INT32_MAX),
      .help = "Failures in a row that get no further than the furthest step; a command's default is 0"},

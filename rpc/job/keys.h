@@ -7,7 +7,7 @@
 
 #include "rpc/proto/job.pb-c.h"
 
-enum { JOB_FORMAT_VERSION = 1, JOB_MOST_WORKERS = 1024 };
+enum { JOB_FORMAT_VERSION = 1, JOB_MAX_WORKERS = 1024 };
 
 #define WORDS(...) ((const char *const[]){__VA_ARGS__, NULL})
 

@@ -13,7 +13,7 @@
 #include <string.h>
 #include <unistd.h>
 
-enum { MOST_MANIFEST_BYTES = 1 << 20 };
+enum { MAX_MANIFEST_BYTES = 1 << 20 };
 
 enum status manifest_write(const char *folder, const CheckpointPart *whole, struct error *err)
 {
@@ -69,7 +69,7 @@ enum status manifest_read(const char *folder, CheckpointPart **out, struct error
     struct text bytes = {0};
     *out = message_create(&checkpoint_part__descriptor);
 
-    enum status status = file_read(path, MOST_MANIFEST_BYTES, &bytes, err);
+    enum status status = file_read(path, MAX_MANIFEST_BYTES, &bytes, err);
     if (status == STATUS_OK) {
         json_t *root = json_loadb(text_string(&bytes), bytes.length, 0, NULL);
         status = read_json(root, *out, err);

@@ -8,7 +8,7 @@
 #include <stdlib.h>
 #include <string.h>
 
-enum { MOST_NAME_BYTES = 200 };
+enum { MAX_NAME_BYTES = 200 };
 
 static const char *const ours[] = {OUTPUT_EVENTS, OUTPUT_MODEL,       "job.yaml",
                                    "format.json", OUTPUT_CHECKPOINTS, "logs"};
@@ -27,9 +27,9 @@ enum status output_check_unused(const char *folder, struct error *err)
 
 enum status output_check_name(const char *name, struct error *err)
 {
-    if (!path_is_confined(name) || strlen(name) > MOST_NAME_BYTES || strstr(name, OUTPUT_PARTIAL))
+    if (!path_is_confined(name) || strlen(name) > MAX_NAME_BYTES || strstr(name, OUTPUT_PARTIAL))
         return error_set(err, STATUS_INVALID, "%s is not a path of up to %d bytes inside the results folder",
-                         phrase_quoted(name).string, MOST_NAME_BYTES);
+                         phrase_quoted(name).string, MAX_NAME_BYTES);
 
     size_t length = strcspn(name, "/");
     if (strncmp(name, OUTPUT_PRIVATE, strlen(OUTPUT_PRIVATE)) == 0)
@@ -52,10 +52,10 @@ char *output_checkpoint_draft(const char *folder, int64_t step, uint64_t generat
 
 bool output_has_claim(const char *folder, const char *claim)
 {
-    enum { MOST_CLAIM_BYTES = 256 };
+    enum { MAX_CLAIM_BYTES = 256 };
     char *path = path_join(folder, OUTPUT_CLAIM);
     struct text found = {0};
-    bool has_it = !*claim || (file_read(path, MOST_CLAIM_BYTES, &found, &(struct error){0}) == STATUS_OK &&
+    bool has_it = !*claim || (file_read(path, MAX_CLAIM_BYTES, &found, &(struct error){0}) == STATUS_OK &&
                               strcmp(text_string(&found), claim) == 0);
     text_free(&found);
     free(path);

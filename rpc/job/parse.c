@@ -174,7 +174,7 @@ JobSpec *job_read(struct job_text text, struct diagnostics *diagnostics)
         text_printf(&bytes, "{}");
     bool is_piped = !text.command && strcmp(text.path, "-") == 0;
     if (text.command ||
-        file_read(is_piped ? "/dev/stdin" : text.path, DOCUMENT_MOST_BYTES, &bytes, &err) == STATUS_OK) {
+        file_read(is_piped ? "/dev/stdin" : text.path, DOCUMENT_MAX_BYTES, &bytes, &err) == STATUS_OK) {
         text.bytes = text_string(&bytes);
         text.size = bytes.length;
         job = job_parse(&text, diagnostics);

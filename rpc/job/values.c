@@ -13,7 +13,7 @@
 #include <string.h>
 #include <strings.h>
 
-enum { NAME_MOST_BYTES = 128 };
+enum { NAME_MAX_BYTES = 128 };
 
 const char *value_scalar(const struct key_reader *reader, const char *key, const struct node *node,
                          const char *expected)
@@ -363,7 +363,7 @@ static void read_name(const struct key_reader *reader, const struct key *key, co
     if (!text)
         return;
 
-    bool good = *text && strlen(text) <= NAME_MOST_BYTES;
+    bool good = *text && strlen(text) <= NAME_MAX_BYTES;
     for (const char *c = text; good && *c; c++)
         good = !iscntrl((unsigned char)*c);
     if (good)

@@ -5,7 +5,7 @@
 
 #include <stdlib.h>
 
-enum { MOST_BATCH_BYTES = 64 << 10 };
+enum { MAX_BATCH_BYTES = 64 << 10 };
 
 void framer_flush(struct framer *framer)
 {
@@ -26,7 +26,7 @@ void framer_send(struct framer *framer, Frame frame)
         frame.data.len = size_min(left, STREAM_CHUNK_BYTES);
         left -= frame.data.len;
         frame.is_partial = left > 0;
-        if (framer->count == 0 || framer->messages[framer->count - 1].length >= MOST_BATCH_BYTES)
+        if (framer->count == 0 || framer->messages[framer->count - 1].length >= MAX_BATCH_BYTES)
             (void)APPEND(framer->messages, framer->count);
         message_pack(&one, &framer->messages[framer->count - 1]);
 

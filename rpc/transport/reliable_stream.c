@@ -7,7 +7,7 @@
 #include <stdlib.h>
 #include <string.h>
 
-enum { IN_FLIGHT = 4, RETRY_STEP_MS = 50, MOST_RETRY_MS = 500 };
+enum { IN_FLIGHT = 4, RETRY_STEP_MS = 50, MAX_RETRY_MS = 500 };
 
 struct unacked {
     struct unacked *next;
@@ -70,7 +70,7 @@ static void closed(void *context, enum status status, const char *why)
     }
 
     timer_start(reliable->loop, &reliable->retry, reliable->delay, dial, reliable);
-    reliable->delay += reliable->delay < MOST_RETRY_MS ? RETRY_STEP_MS : 0;
+    reliable->delay += reliable->delay < MAX_RETRY_MS ? RETRY_STEP_MS : 0;
     if (was_up && reliable->settings.broke)
         reliable->settings.broke(reliable->settings.context, why);
 }

@@ -7,7 +7,7 @@ set_source_files_properties(${cuda_kernel_sources} sim/grid.cc PROPERTIES COMPIL
 set_source_files_properties(${cuda_kernel_sources} PROPERTIES
   LANGUAGE CXX COMPILE_OPTIONS "-include;${CMAKE_CURRENT_SOURCE_DIR}/sim/kernel_prelude.h;-fno-strict-aliasing")
 target_include_directories(cuda_sim SYSTEM PRIVATE ${CUDAToolkit_INCLUDE_DIRS} ${NCCL_INCLUDE_DIR})
-target_compile_definitions(cuda_sim PRIVATE LEAST_ARCHITECTURE=80)
+target_compile_definitions(cuda_sim PRIVATE MIN_ARCHITECTURE=80)
 target_link_libraries(cuda_sim PRIVATE base)
 set_target_properties(cuda_sim PROPERTIES PREFIX "")
 

@@ -14,15 +14,15 @@
 #include <sys/wait.h>
 #include <unistd.h>
 
-enum { MOST_RANKS = 5, TIMEOUT_SECONDS = 60 };
+enum { MAX_RANKS = 5, TIMEOUT_SECONDS = 60 };
 
 /* cmocka's assertions would jump into the child's copy of the test runner. */
 #define CHECK(condition) ((condition) ? (void)0 : check_failed(#condition, __LINE__))
 
 struct shared {
     pthread_barrier_t all;
-    char addresses[MOST_RANKS][1024];
-    size_t sizes[MOST_RANKS];
+    char addresses[MAX_RANKS][1024];
+    size_t sizes[MAX_RANKS];
 };
 
 struct rank {
@@ -30,7 +30,7 @@ struct rank {
     struct shared *shared;
     struct device *device;
     struct collective *group;
-    struct address addresses[MOST_RANKS];
+    struct address addresses[MAX_RANKS];
     struct error err;
 };
 
@@ -95,7 +95,7 @@ static void on_ranks(void **state, int world, void (*body)(struct rank *self))
     pthread_barrierattr_setpshared(&attributes, PTHREAD_PROCESS_SHARED);
     pthread_barrier_init(&shared->all, &attributes, (unsigned)world);
 
-    pid_t pids[MOST_RANKS];
+    pid_t pids[MAX_RANKS];
     for (int rank = 0; rank < world; rank++) {
         pids[rank] = fork();
         assert_true(pids[rank] >= 0);
@@ -204,7 +204,7 @@ static void compute(struct rank *self)
 
 static void sums_are_in_rank_order_for_any_size_and_memory(void **state)
 {
-    for (int world = 1; world <= MOST_RANKS; world += 1 + (world == 3))
+    for (int world = 1; world <= MAX_RANKS; world += 1 + (world == 3))
         on_ranks(state, world, compute);
 }
 
@@ -249,7 +249,7 @@ static void share_common(struct rank *self)
 {
     void *memory = NULL;
     join(self);
-    CHECK(collective_allocate_common(self->group, MOST_RANKS * sizeof(float), &memory, &self->err) ==
+    CHECK(collective_allocate_common(self->group, MAX_RANKS * sizeof(float), &memory, &self->err) ==
           STATUS_OK);
 
     float *common = memory;

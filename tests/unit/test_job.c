@@ -198,7 +198,7 @@ TEST(an_alias_is_a_copy)
 TEST(limits_are_stated)
 {
     struct text deep = {0}, laughs = {0};
-    memset(text_extend(&deep, DOCUMENT_MOST_BYTES), '[', DOCUMENT_MOST_BYTES);
+    memset(text_extend(&deep, DOCUMENT_MAX_BYTES), '[', DOCUMENT_MAX_BYTES);
     assert_error(deep.data, NULL, "nested deeper than the limit of 16 levels");
 
     text_printf(&laughs, "a0: &a0 [x, x, x, x, x, x, x, x]\n");

@@ -17,14 +17,14 @@ static enum status check_size(const struct header *header, size_t size, struct e
 }
 
 /* The file's start, which is unpacked into `buffer` if need be. */
-static struct mapping start_of(struct mapping file, unsigned char buffer[static HEADER_MOST_BYTES])
+static struct mapping start_of(struct mapping file, unsigned char buffer[static HEADER_MAX_BYTES])
 {
-    return gzip_detect(file) ? (struct mapping){buffer, gzip_peek(file, buffer, HEADER_MOST_BYTES)} : file;
+    return gzip_detect(file) ? (struct mapping){buffer, gzip_peek(file, buffer, HEADER_MAX_BYTES)} : file;
 }
 
 bool array_detect(struct mapping file)
 {
-    unsigned char buffer[HEADER_MOST_BYTES];
+    unsigned char buffer[HEADER_MAX_BYTES];
     struct mapping start = start_of(file, buffer);
     return header_is_npy(start) || header_is_idx(start) || npz_detect(start);
 }
@@ -32,7 +32,7 @@ bool array_detect(struct mapping file)
 /* If the header gives a size over the limit, the file is refused before it is unpacked. */
 static enum status unpack(struct contents *file, struct npz_choice choice, struct error *err)
 {
-    unsigned char buffer[HEADER_MOST_BYTES];
+    unsigned char buffer[HEADER_MAX_BYTES];
     struct header header;
     enum status status = STATUS_OK;
     if (gzip_detect(file->view) && header_parse(start_of(file->view, buffer), &header, err) == STATUS_OK)

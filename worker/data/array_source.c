@@ -9,7 +9,7 @@
 #include <stdlib.h>
 
 /* A larger file is not scanned for bad values before training. */
-#define MOST_SCANNED_BYTES ((size_t)1 << 30)
+#define MAX_SCANNED_BYTES ((size_t)1 << 30)
 
 struct array_source {
     struct source source;
@@ -81,7 +81,7 @@ static enum status check_values(const struct array *array, size_t wanted, const 
                          shape_of(array).string, array->columns, wanted, what);
 
     size_t row =
-        scan && array->header.file_size <= MOST_SCANNED_BYTES ? array_find_unusable_row(array) : array->rows;
+        scan && array->header.file_size <= MAX_SCANNED_BYTES ? array_find_unusable_row(array) : array->rows;
     return row < array->rows ? refuse_sample(row, err) : STATUS_OK;
 }
 

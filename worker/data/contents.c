@@ -35,11 +35,11 @@ void contents_replace(struct contents *contents, struct mapping copy)
 
 enum status contents_check_unpacked_size(size_t bytes, struct error *err)
 {
-    return bytes <= CONTENTS_MOST_UNPACKED_BYTES
+    return bytes <= CONTENTS_MAX_UNPACKED_BYTES
                ? STATUS_OK
                : error_set(err, STATUS_INVALID,
                            "would unpack to %s, over the limit of %s; unpack it first, so that it is mapped",
-                           phrase_bytes(bytes).string, phrase_bytes(CONTENTS_MOST_UNPACKED_BYTES).string);
+                           phrase_bytes(bytes).string, phrase_bytes(CONTENTS_MAX_UNPACKED_BYTES).string);
 }
 
 enum status contents_unpack(struct contents *contents, struct error *err)
@@ -48,7 +48,7 @@ enum status contents_unpack(struct contents *contents, struct error *err)
         return STATUS_OK;
 
     struct mapping unpacked;
-    enum status status = gzip_unpack(contents->view, CONTENTS_MOST_UNPACKED_BYTES, &unpacked, err);
+    enum status status = gzip_unpack(contents->view, CONTENTS_MAX_UNPACKED_BYTES, &unpacked, err);
     if (status == STATUS_OK)
         contents_replace(contents, unpacked);
     return status;

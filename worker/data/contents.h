@@ -3,7 +3,7 @@
 
 #include "base/file.h"
 
-#define CONTENTS_MOST_UNPACKED_BYTES ((size_t)4 << 30)
+#define CONTENTS_MAX_UNPACKED_BYTES ((size_t)4 << 30)
 
 /* A zeroed one is closed. */
 struct contents {

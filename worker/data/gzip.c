@@ -37,11 +37,11 @@ size_t gzip_peek(struct mapping file, unsigned char *out, size_t capacity)
 /* The last four bytes give the size of the last member, which is nearly always the only one. */
 static size_t likely_size(struct mapping file)
 {
-    enum { MOST_RATIO = 1032 }; /* of deflate */
+    enum { MAX_RATIO = 1032 }; /* of deflate */
     uint32_t size = 0;
     if (file.size >= sizeof size)
         memcpy(&size, file.bytes + file.size - sizeof size, sizeof size);
-    return size_max(file.size, size_min(size, file.size * MOST_RATIO));
+    return size_max(file.size, size_min(size, file.size * MAX_RATIO));
 }
 
 static enum status resize(struct mapping *pages, size_t size, struct error *err)

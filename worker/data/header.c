@@ -168,9 +168,9 @@ static enum status parse_npy(const unsigned char *bytes, size_t size, struct hea
 
     struct element length = {ELEMENT_UNSIGNED, bytes[6] == 1 ? 2 : 4, false};
     *out = (struct header){.size = 8 + length.size + (size_t)element_read(length, bytes + 8)};
-    if (out->size > HEADER_MOST_BYTES)
+    if (out->size > HEADER_MAX_BYTES)
         return error_set(err, STATUS_INVALID, "its header is longer than the limit of %d bytes",
-                         HEADER_MOST_BYTES);
+                         HEADER_MAX_BYTES);
     if (size < out->size)
         return cut_short(err);
     return parse_dictionary(&(struct cursor){bytes + 8 + length.size, bytes + out->size}, out, err);

@@ -4,7 +4,7 @@
 #include "base/file.h"
 #include "worker/data/element.h"
 
-enum { HEADER_MOST_BYTES = 1 << 16 };
+enum { HEADER_MAX_BYTES = 1 << 16 };
 
 struct header {
     struct element element;

@@ -6,7 +6,7 @@
 
 #include <stdlib.h>
 
-enum { LEAST_INTERVAL_MS = 1000, INTERVAL_PER_CHECK_TIME = 1000 };
+enum { MIN_INTERVAL_MS = 1000, INTERVAL_PER_CHECK_TIME = 1000 };
 
 void stamps_add(struct stamps *stamps, const char *path)
 {
@@ -47,6 +47,6 @@ enum status stamps_check_now_and_then(struct stamps *stamps, struct error *err)
     if (start < stamps->next_check)
         return STATUS_OK;
     enum status status = stamps_check(stamps, err);
-    stamps->next_check = start + LEAST_INTERVAL_MS + (clock_milliseconds() - start) * INTERVAL_PER_CHECK_TIME;
+    stamps->next_check = start + MIN_INTERVAL_MS + (clock_milliseconds() - start) * INTERVAL_PER_CHECK_TIME;
     return status;
 }

@@ -71,7 +71,7 @@ static struct element element_of(const char *dtype)
                             .size = strtoul(strstr(dtype, "int") + strlen("int"), NULL, 10) / 8};
 }
 
-enum { MOST_EXAMINED_PAIRS = 1 << 24 };
+enum { MAX_EXAMINED_PAIRS = 1 << 24 };
 
 /* A token wider than uint16 has an upper half that is at most `small`, or all ones if it is negative. So
  * nearly all the pairs of bytes that are more than that stand at even places, or in the other byte order at
@@ -79,7 +79,7 @@ enum { MOST_EXAMINED_PAIRS = 1 << 24 };
 static bool has_upper_halves(struct mapping file, uint16_t small)
 {
     size_t large[2] = {0};
-    for (size_t i = 0; i < size_min(file.size / sizeof(uint16_t), MOST_EXAMINED_PAIRS); i++) {
+    for (size_t i = 0; i < size_min(file.size / sizeof(uint16_t), MAX_EXAMINED_PAIRS); i++) {
         uint16_t pair;
         memcpy(&pair, file.bytes + i * sizeof pair, sizeof pair);
         large[i % 2] += pair > small && pair != UINT16_MAX;
@@ -90,14 +90,14 @@ static bool has_upper_halves(struct mapping file, uint16_t small)
 /* The low bytes of large uint16 tokens take every value. Those of narrower ones are like the high bytes. */
 static bool has_single_bytes(struct mapping file)
 {
-    enum { LEAST_PAIRS = 32 };
-    size_t pairs = size_min(file.size / 2, MOST_EXAMINED_PAIRS), above_a_byte = 0;
+    enum { MIN_PAIRS = 32 };
+    size_t pairs = size_min(file.size / 2, MAX_EXAMINED_PAIRS), above_a_byte = 0;
     unsigned char greatest[2] = {0};
     for (size_t i = 0; i < 2 * pairs; i++) {
         greatest[i % 2] = file.bytes[i] > greatest[i % 2] ? file.bytes[i] : greatest[i % 2];
         above_a_byte += i % 2 && file.bytes[i];
     }
-    return pairs >= LEAST_PAIRS && above_a_byte > pairs / 2 &&
+    return pairs >= MIN_PAIRS && above_a_byte > pairs / 2 &&
            ((greatest[0] == greatest[1] && greatest[0] < UINT8_MAX) || !u8_check(file.bytes, file.size));
 }
 
@@ -178,10 +178,10 @@ static enum status open_array(struct token_source *tokens, const SourceSpec *spe
 /* Reading checks each token too, so a large file is only scanned in part. */
 static enum status scan(const struct token_source *tokens, size_t count, struct error *err)
 {
-    enum { MOST_SCANNED = 1 << 26 };
+    enum { MAX_SCANNED = 1 << 26 };
     enum status status = STATUS_OK;
     int32_t token;
-    for (size_t i = 0; status == STATUS_OK && i < count && i < MOST_SCANNED; i++)
+    for (size_t i = 0; status == STATUS_OK && i < count && i < MAX_SCANNED; i++)
         status = read_token(tokens, i, &token, err);
     return status;
 }

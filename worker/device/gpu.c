@@ -57,7 +57,7 @@ bool gpus_might_exist(void)
  * listed. */
 static void name_entries(struct gpus *gpus, const char *visible)
 {
-    for (size_t i = 0; i < MOST_GPUS; i++) {
+    for (size_t i = 0; i < MAX_GPUS; i++) {
         visible += strspn(visible, " ");
         if (i == gpus->count && strncmp(visible, "MIG-", 4) == 0 &&
             strncmp(gpus->items[i - 1].entry, "MIG-", 4) == 0)
@@ -78,7 +78,7 @@ static void name_entries(struct gpus *gpus, const char *visible)
 static enum status share(struct gpus *gpus, const char *sharing, struct error *err)
 {
     int64_t times;
-    if (!scalar_integer(sharing, 1, MOST_GPUS / (int64_t)gpus->count, &times, err))
+    if (!scalar_integer(sharing, 1, MAX_GPUS / (int64_t)gpus->count, &times, err))
         return error_wrap(err, STATUS_INVALID, "TROUPE_GPU_SHARING");
 
     for (size_t i = gpus->count; i < gpus->count * (size_t)times; i++)

@@ -5,7 +5,7 @@
 #include "base/error.h"
 #include "worker/device/device.h"
 
-enum { MOST_GPUS = 64 };
+enum { MAX_GPUS = 64 };
 
 struct gpu {
     char entry[96]; /* what names it alone in CUDA_VISIBLE_DEVICES */
@@ -14,7 +14,7 @@ struct gpu {
 };
 
 struct gpus {
-    struct gpu items[MOST_GPUS];
+    struct gpu items[MAX_GPUS];
     size_t count;
     bool are_shared; /* see gpus_discover */
 };

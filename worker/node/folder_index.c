@@ -12,7 +12,7 @@
 #include <unistd.h>
 
 /* The pause after a scan, as a multiple of its duration: when an event caused the scan, and when we poll. */
-enum { PAUSE_AFTER_EVENT = 4, PAUSE_WHEN_POLLING = 200, LEAST_POLLING_MS = 1000 };
+enum { PAUSE_AFTER_EVENT = 4, PAUSE_WHEN_POLLING = 200, MIN_POLLING_MS = 1000 };
 
 struct file_version file_version_of(const struct stat *info)
 {
@@ -128,8 +128,8 @@ void index_scan(struct folder_index *index)
 
     int64_t pause_ms = (clock_nanoseconds() - began) *
                        (index->is_watched ? PAUSE_AFTER_EVENT : PAUSE_WHEN_POLLING) / 1000000;
-    index->next_scan = clock_milliseconds() +
-                       (index->is_watched || pause_ms > LEAST_POLLING_MS ? pause_ms : LEAST_POLLING_MS);
+    index->next_scan =
+        clock_milliseconds() + (index->is_watched || pause_ms > MIN_POLLING_MS ? pause_ms : MIN_POLLING_MS);
 }
 
 void index_build(struct folder_index *index, int64_t stored_before, bool watches)
@@ -164,10 +164,10 @@ static void take_event(struct folder_index *index, const struct inotify_event *e
 
 static void read_events(struct folder_index *index, struct string_map *names)
 {
-    enum { MOST_READS = 64 }; /* a job can make events faster than we read them */
+    enum { MAX_READS = 64 }; /* a job can make events faster than we read them */
     _Alignas(struct inotify_event) char events[64 << 10];
     ssize_t length;
-    for (int i = 0; i < MOST_READS && (length = read(index->notifier, events, sizeof events)) > 0; i++) {
+    for (int i = 0; i < MAX_READS && (length = read(index->notifier, events, sizeof events)) > 0; i++) {
         for (char *at = events; at < events + length;) {
             const struct inotify_event *event = (void *)at;
             take_event(index, event, names);

@@ -248,9 +248,9 @@ static bool has_job_gone_on(const struct evidence *evidence)
  * truncated one. */
 static bool looks_truncated(const struct evidence *evidence)
 {
-    enum { MOST_VARIATION = 32 }; /* one part in so many */
+    enum { MAX_VARIATION = 32 }; /* one part in so many */
     return is_shorter(evidence->file, evidence->now) &&
-           (missing_bytes(evidence->file, evidence->now) > evidence->file->stored.bytes / MOST_VARIATION ||
+           (missing_bytes(evidence->file, evidence->now) > evidence->file->stored.bytes / MAX_VARIATION ||
             !has_job_gone_on(evidence));
 }
 

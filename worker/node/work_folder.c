@@ -15,7 +15,7 @@
 #define MARKER_FILE "troupe-node" /* this file also stops a client from uploading the folder */
 #define SUBFOLDERS "cache|jobs|marks|kept|scratch"
 
-enum { MOST_TEMPORARY_FOLDERS = 4096 };
+enum { MAX_TEMPORARY_FOLDERS = 4096 };
 
 static char *numbered(const char *folder, uint32_t job)
 {
@@ -152,7 +152,7 @@ static enum status claim(const char *root, struct error *err)
 static enum status claim_temporary(char **root, struct error *err)
 {
     enum status status = STATUS_INVALID;
-    for (int slot = 0; status != STATUS_OK && slot < MOST_TEMPORARY_FOLDERS; slot++) {
+    for (int slot = 0; status != STATUS_OK && slot < MAX_TEMPORARY_FOLDERS; slot++) {
         struct stat info;
         char *path = string_format("%s/troupe-node-%u-%d", path_temporary(), geteuid(), slot);
         free(*root);

@@ -14,15 +14,15 @@
 
 /* Files that are written together should be sent together, so we wait for a quiet moment, but not for
  * long. */
-enum { TICK_MS = 250, MOST_DELAY_MS = 2000, RECONNECT_MS = 500, RETRY_MS = 10000 };
+enum { TICK_MS = 250, MAX_DELAY_MS = 2000, RECONNECT_MS = 500, RETRY_MS = 10000 };
 
 #define FAR_FUTURE (INT64_C(4000000000) * 1000000000)
 
 /* No file that changes from now on has an earlier time. */
 static int64_t before_now(void)
 {
-    enum { MOST_TICK_US = 10000 };
-    return (clock_unix_microseconds() - MOST_TICK_US) * 1000;
+    enum { MAX_TICK_US = 10000 };
+    return (clock_unix_microseconds() - MAX_TICK_US) * 1000;
 }
 
 static void note(struct working_dir *dir, const char *format, ...) PRINTF_LIKE(2);
@@ -95,7 +95,7 @@ static int64_t sync_changes(struct working_dir *dir)
     int64_t began = before_now();
     bool is_busy = index_refresh(&dir->index);
     dir->was_written |= dir->index.pending.count > 0;
-    if ((is_busy && clock_milliseconds() - dir->written_back_at < MOST_DELAY_MS) ||
+    if ((is_busy && clock_milliseconds() - dir->written_back_at < MAX_DELAY_MS) ||
         !writeback_is_due(&dir->index))
         return TICK_MS;
 

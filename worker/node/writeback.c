@@ -17,7 +17,7 @@ enum {
 
     /* A file that stays open is sent whole each time, so the larger it is, the less often. */
     OPEN_BYTES_PER_MS = 1000,
-    MOST_UNFINISHED_BYTES = 64 << 20, /* except in a final write-back */
+    MAX_UNFINISHED_BYTES = 64 << 20, /* except in a final write-back */
 
     /* For a file that is rewritten often, and so must be caught between two writes. */
     SCANS_PER_FILE = 8,
@@ -115,7 +115,7 @@ static bool is_worth_sending(struct round *round, struct indexed_file *file, enu
         return state == FILE_OPENED && file->is_volatile;
     file->due = is_already_sent || file->next_partial <= now ? file->due : file->next_partial;
     return !is_already_sent && file->next_partial <= now &&
-           (state == FILE_APPENDED || file->local.bytes <= MOST_UNFINISHED_BYTES);
+           (state == FILE_APPENDED || file->local.bytes <= MAX_UNFINISHED_BYTES);
 }
 
 /* Adds the file and its parent folders, whose modes and times are sent too. */

@@ -13,7 +13,7 @@ dim3 gridDim;
 namespace
 {
 
-constexpr size_t STACK_BYTES = 64 << 10, MOST_THREADS = 1024;
+constexpr size_t STACK_BYTES = 64 << 10, MAX_THREADS = 1024;
 
 /* A fiber is started once, and then runs one thread after another. Turns are taken with _longjmp, since
  * swapcontext makes a system call. */
@@ -23,7 +23,7 @@ struct fiber {
 };
 
 jmp_buf main_context;
-fiber fibers[MOST_THREADS];
+fiber fibers[MAX_THREADS];
 const std::function<void()> *body;
 bool is_in_fiber;
 
@@ -44,8 +44,8 @@ void run_fiber()
 
 void enter_new_fiber(unsigned thread)
 {
-    static auto *stacks = static_cast<char *>(mmap(
-        nullptr, STACK_BYTES * MOST_THREADS, PROT_READ | PROT_WRITE, MAP_PRIVATE | MAP_ANONYMOUS, -1, 0));
+    static auto *stacks = static_cast<char *>(
+        mmap(nullptr, STACK_BYTES * MAX_THREADS, PROT_READ | PROT_WRITE, MAP_PRIVATE | MAP_ANONYMOUS, -1, 0));
     static ucontext_t context;
     getcontext(&context);
     context.uc_stack = {stacks + thread * STACK_BYTES, 0, STACK_BYTES};

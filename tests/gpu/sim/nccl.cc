@@ -20,7 +20,7 @@ extern "C" {
 namespace
 {
 
-constexpr size_t MOST_RANKS = 8, MOST_BYTES = 32 << 20;
+constexpr size_t MAX_RANKS = 8, MAX_BYTES = 32 << 20;
 
 enum kind { REDUCE_SCATTER, ALL_GATHER, ALL_REDUCE, BROADCAST };
 
@@ -34,7 +34,7 @@ struct rank_slot {
     call what;
     std::atomic<int> p2p_peer; /* a rank plus 1 */
     size_t p2p_bytes;
-    alignas(8) char data[MOST_BYTES], p2p_data[MOST_BYTES];
+    alignas(8) char data[MAX_BYTES], p2p_data[MAX_BYTES];
 };
 
 segment created; /* by ncclGetUniqueId */
@@ -137,7 +137,7 @@ ncclResult_t collective(kind which, const void *sendbuff, void *recvbuff, size_t
                      : which == ALL_GATHER   ? in == out + ours
                                              : in == out))
         sim::die("NCCL's buffers overlap, but not as its in-place rule says");
-    if (read > MOST_BYTES)
+    if (read > MAX_BYTES)
         sim::die("a collective is too large to simulate");
     if (count == 0)
         return ncclSuccess; /* as NCCL does, so it is no barrier */
@@ -165,7 +165,7 @@ ncclResult_t ncclGetUniqueId(ncclUniqueId *uniqueId)
     error err;
     segment_name name;
     segment_close(&created);
-    if (segment_create(MOST_RANKS * sizeof(rank_slot), &created, &name, &err) != STATUS_OK)
+    if (segment_create(MAX_RANKS * sizeof(rank_slot), &created, &name, &err) != STATUS_OK)
         return ncclSystemError;
     *uniqueId = {};
     memcpy(uniqueId, &name, sizeof name);
@@ -175,8 +175,8 @@ ncclResult_t ncclGetUniqueId(ncclUniqueId *uniqueId)
 ncclResult_t ncclCommInitRankConfig(ncclComm_t *comm, int nranks, ncclUniqueId commId, int rank,
                                     ncclConfig_t *config)
 {
-    if (config->blocking != 0 || static_cast<size_t>(nranks) > MOST_RANKS)
-        sim::die("only non-blocking communicators of up to %zu ranks are simulated", MOST_RANKS);
+    if (config->blocking != 0 || static_cast<size_t>(nranks) > MAX_RANKS)
+        sim::die("only non-blocking communicators of up to %zu ranks are simulated", MAX_RANKS);
 
     error err;
     segment_name name;

@@ -18,7 +18,7 @@
 enum { TAG_SIGNATURE, TAG_P2P_SIZE, FIRST_DATA_TAG };
 
 /* Peers' contributions to a sum arrive in rounds, two at a time, so that scratch memory stays small. */
-enum { ROUND_BYTES = 1 << 20, LEAST_PIECE_BYTES = 16 << 10 };
+enum { ROUND_BYTES = 1 << 20, MIN_PIECE_BYTES = 16 << 10 };
 
 struct gloo {
     struct mesh *mesh;
@@ -164,7 +164,7 @@ static enum status all_reduce_small(struct gloo *gloo, struct error *err)
 static enum status all_reduce(struct gloo *gloo, struct error *err)
 {
     size_t items = gloo->operation->count;
-    if (items * gloo->operation->type <= LEAST_PIECE_BYTES)
+    if (items * gloo->operation->type <= MIN_PIECE_BYTES)
         return all_reduce_small(gloo, err);
 
     enum status status = reduce_scatter(gloo, items, err);
@@ -245,7 +245,7 @@ static enum status gloo_listen(const struct membership *membership, void **state
     *gloo = (struct gloo){
         .rank = membership->rank,
         .world_size = membership->world_size,
-        .piece_bytes = round_up(ROUND_BYTES / world, LEAST_PIECE_BYTES),
+        .piece_bytes = round_up(ROUND_BYTES / world, MIN_PIECE_BYTES),
         .sources = memory_new(world, sizeof *gloo->sources),
         .signatures = memory_new(world, sizeof *gloo->signatures),
     };

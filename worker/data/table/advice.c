@@ -26,8 +26,8 @@ void advise_column_list(struct column_list list, char *const *names, size_t coun
 void advise_on_stray_text(const TableSpec *settings, const char *cell, const char *column,
                           bool may_be_categorical, struct text *out)
 {
-    enum { MOST_MARKER_BYTES = 32 };
-    if (!strpbrk(cell, "0123456789") && strlen(cell) <= MOST_MARKER_BYTES) {
+    enum { MAX_MARKER_BYTES = 32 };
+    if (!strpbrk(cell, "0123456789") && strlen(cell) <= MAX_MARKER_BYTES) {
         text_printf(out, "correct it, or delete a row of units; if it marks a missing value, set ");
         advise_column_list((struct column_list){"data.table.missing", settings->missing, settings->n_missing},
                            (char *const *)&cell, 1, out);

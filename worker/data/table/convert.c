@@ -14,7 +14,7 @@
 #include <stdlib.h>
 #include <string.h>
 
-enum { MOST_CATEGORIES = 1 << 16 };
+enum { MAX_CATEGORIES = 1 << 16 };
 
 struct conversion {
     const struct table *table;
@@ -121,9 +121,9 @@ static enum status read_category(struct conversion *conversion, size_t column, s
         return REFUSE(conversion, column, err,
                       "is not among the categories that training saw; correct it, or set "
                       "data.table.unseen_categories=ignore to give it none of them");
-    if (place == MOST_CATEGORIES)
+    if (place == MAX_CATEGORIES)
         return REFUSE(conversion, column, err, "passes the limit of %d categories in a column",
-                      MOST_CATEGORIES);
+                      MAX_CATEGORIES);
     *out = place == NAME_ABSENT ? NAN : (float)place;
     return STATUS_OK;
 }

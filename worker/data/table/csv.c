@@ -172,7 +172,7 @@ void csv_skip_to_line(struct csv *csv, size_t line)
 
 bool csv_joins_rows(const struct csv *csv)
 {
-    enum { LEAST_COMMAS = 6 }; /* ordinary prose often lines up fewer commas by chance */
+    enum { MIN_COMMAS = 6 }; /* ordinary prose often lines up fewer commas by chance */
     if (csv->next_line == csv->line + 1 || csv->width < 2)
         return false;
 
@@ -185,7 +185,7 @@ bool csv_joins_rows(const struct csv *csv)
         in_all += ends_line ? in_line : 0;
         in_line = ends_line ? 0 : in_line;
     }
-    return csv->delimiter != ',' || in_all >= LEAST_COMMAS;
+    return csv->delimiter != ',' || in_all >= MIN_COMMAS;
 }
 
 const char *csv_cell_string(struct csv *csv, struct cell cell)

@@ -10,8 +10,8 @@
 #include <string.h>
 
 enum {
-    LEAST_COUNTED_ROWS = 10, /* fewer may be 1, 2, 3 by chance */
-    FEW_CATEGORIES = 12,     /* up to this many values are categories, whatever they look like */
+    MIN_COUNTED_ROWS = 10, /* fewer may be 1, 2, 3 by chance */
+    FEW_CATEGORIES = 12,   /* up to this many values are categories, whatever they look like */
 };
 
 struct inference {
@@ -103,7 +103,7 @@ static bool is_named_as_an_id(const char *name)
 
 static bool is_row_number(struct column_stats *column)
 {
-    if (column->numbers >= LEAST_COUNTED_ROWS && stats_counts_rows(column))
+    if (column->numbers >= MIN_COUNTED_ROWS && stats_counts_rows(column))
         return true;
     return !column->has_fraction && !column->has_missing && column->hash_count > 1 &&
            is_named_as_an_id(column->name) && stats_count_distinct(column) == column->hash_count;
@@ -111,8 +111,8 @@ static bool is_row_number(struct column_stats *column)
 
 static void leave_out(struct inference *inference, const struct column_stats *column, const char *why)
 {
-    enum { MOST_NAMED = 8 };
-    if (++inference->left_out <= MOST_NAMED)
+    enum { MAX_NAMED = 8 };
+    if (++inference->left_out <= MAX_NAMED)
         text_printf(&inference->request->schema->left_out,
                     "; %s %s, so it is left out unless data.table.numeric names it",
                     phrase_quoted(column->name).string, why);

@@ -8,10 +8,10 @@
 #include <stdlib.h>
 #include <string.h>
 
-enum { MOST_TITLE_ROWS = 100, MOST_NAME_BYTES = 4096 };
+enum { MAX_TITLE_ROWS = 100, MAX_NAME_BYTES = 4096 };
 
 /* Few rows of a title are so long, so the search need not read far into a wide table. */
-enum { LONG_ROW_BYTES = 16 << 10, MOST_LONG_ROWS = 10 };
+enum { LONG_ROW_BYTES = 16 << 10, MAX_LONG_ROWS = 10 };
 
 /* In a tie the earlier wins, since numbers have commas and spaces of their own. */
 static const char delimiters[] = {'\t', ';', '|', ',', CSV_SPACES};
@@ -20,7 +20,7 @@ static const char delimiters[] = {'\t', ';', '|', ',', CSV_SPACES};
 static bool is_known(struct csv *csv, size_t column, bool is_text, const char *known)
 {
     struct cell cell = csv->cells[column];
-    if (!is_text || cell.length > MOST_NAME_BYTES)
+    if (!is_text || cell.length > MAX_NAME_BYTES)
         return cell.length == strlen(known) && strncasecmp(cell.text, known, cell.length) == 0;
 
     char *name = name_fold(csv_cell_string(csv, cell));
@@ -160,10 +160,10 @@ static struct fitness fitness_without_header(const struct row_summary *rows, siz
 static struct fitness find_with(struct mapping text, struct layout_hints hints, struct layout *out)
 {
     struct csv csv;
-    struct row_summary rows[MOST_TITLE_ROWS + 3] = {0};
+    struct row_summary rows[MAX_TITLE_ROWS + 3] = {0};
     size_t count = 0;
     csv_start(&csv, text, hints.delimiter);
-    for (size_t long_rows = 0; count < MOST_TITLE_ROWS + 2 && long_rows < MOST_LONG_ROWS; count++) {
+    for (size_t long_rows = 0; count < MAX_TITLE_ROWS + 2 && long_rows < MAX_LONG_ROWS; count++) {
         rows[count] = summarize_next(&csv, hints.known_name);
         if (!rows[count].line)
             break;
@@ -175,7 +175,7 @@ static struct fitness find_with(struct mapping text, struct layout_hints hints, 
     if (!hints.has_header)
         return fitness_without_header(rows, count);
 
-    for (size_t i = 1; i < count && i <= MOST_TITLE_ROWS; i++) {
+    for (size_t i = 1; i < count && i <= MAX_TITLE_ROWS; i++) {
         struct layout layout = {hints.delimiter, rows[i], rows[i + 1], 0};
         if (is_greater(fitness_of_header(&layout), fitness_of_header(out)))
             *out = layout;

@@ -53,19 +53,19 @@ bool schema_expects_empty_rows(const struct schema *schema)
 
 void schema_describe(const struct schema *schema, struct text *out)
 {
-    enum { MOST_NAMED = 12 };
+    enum { MAX_NAMED = 12 };
     size_t count = schema->column_count, named = 0;
     text_printf(out, "%zu columns, from %s to %s, make %zu inputs", count,
                 phrase_quoted(schema->columns[0].name).string,
                 phrase_quoted(schema->columns[count - 1].name).string, schema_inputs(schema));
 
     for (const struct column *column = schema->columns; column < schema->columns + count; column++) {
-        if ((!column->categories && !column->has_missing) || ++named > MOST_NAMED)
+        if ((!column->categories && !column->has_missing) || ++named > MAX_NAMED)
             continue;
         text_printf(out, "%s%s takes %zu, %s", named == 1 ? " (" : "; ", phrase_quoted(column->name).string,
                     inputs_of(column), column->categories ? "one for each category" : "as some are missing");
     }
-    text_printf(out, "%s%s%s", named > MOST_NAMED ? "; and so on" : "", named > 0 ? ")" : "",
+    text_printf(out, "%s%s%s", named > MAX_NAMED ? "; and so on" : "", named > 0 ? ")" : "",
                 text_string(&schema->left_out));
 }
 

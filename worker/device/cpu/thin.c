@@ -19,7 +19,7 @@ enum { LANES = 16, TILE_VECTORS = 4 };
 enum { LANES = 8, TILE_VECTORS = 2 };
 #endif
 enum { TILE_ROWS = 6, PANEL = TILE_VECTORS * LANES };
-enum { MOST_DEPTH = 1024 };
+enum { MAX_DEPTH = 1024 };
 
 /* A transposed `a` is transposed back a slab at a time, for each block of `b`. A shallow slab leaves room for
  * wide blocks, so this happens seldom. */
@@ -213,7 +213,7 @@ void KERNEL_NAME(thin_matmul)(troupe_matrix c, troupe_matrix a, troupe_matrix b,
     }
 
     size_t depth =
-        divide_up(a.columns, divide_up(a.columns, matrix_is_transposed(a) ? SLAB_DEPTH : MOST_DEPTH));
+        divide_up(a.columns, divide_up(a.columns, matrix_is_transposed(a) ? SLAB_DEPTH : MAX_DEPTH));
     size_t width = PACKED_FLOATS / depth / PANEL * PANEL;
     for (size_t k = 0; k < a.columns; k += depth, c.flags |= TROUPE_ACCUMULATE) {
         struct range inner = {k, size_min(depth, a.columns - k)};

@@ -11,7 +11,7 @@ target_link_libraries(cuda_module PRIVATE base m CUDA::cudart_static CUDA::cubla
 string(REGEX MATCHALL "[0-9]+" architectures "${TROUPE_CUDA_ARCHITECTURES};999")
 list(SORT architectures COMPARE NATURAL)
 list(GET architectures 0 least)
-target_compile_definitions(cuda_module PRIVATE LEAST_ARCHITECTURE=$<IF:$<EQUAL:${least},999>,0,${least}>)
+target_compile_definitions(cuda_module PRIVATE MIN_ARCHITECTURE=$<IF:$<EQUAL:${least},999>,0,${least}>)
 # An element must get the same bits on the vector path and off it, whatever the compiler would contract.
 set_source_files_properties(update.cu PROPERTIES COMPILE_OPTIONS -fmad=false)
 if(NOT TROUPE_SANITIZE) # clang leaves its runtime to the program

@@ -9,7 +9,7 @@
 enum { DOWNLOAD_BYTES = 4 << 20, ALIGNMENT = 256 };
 
 /* Below this, a copy is over before a second stream would have paid for its two extra calls. */
-enum { LEAST_OVERLAPPED_BYTES = 32 << 10 };
+enum { MIN_OVERLAPPED_BYTES = 32 << 10 };
 
 void copy_stream_open(struct cuda *cuda)
 {
@@ -95,7 +95,7 @@ void copy_stream_upload(struct device *device)
     copy_stream->used += round_up(copy_stream->bytes, ALIGNMENT);
 
     enum cudaMemcpyKind kind = cudaMemcpyHostToDevice;
-    if (copy_stream->bytes >= LEAST_OVERLAPPED_BYTES) {
+    if (copy_stream->bytes >= MIN_OVERLAPPED_BYTES) {
         cuda_check(cuda, cudaMemcpyAsync(staging, source, copy_stream->bytes, kind, copy_stream->stream),
                    "upload");
         cuda_check(cuda, cudaEventRecord(copy_stream->copied, copy_stream->stream), "upload");

@@ -10,11 +10,11 @@ extern "C" {
 
 #include "worker/device/device.h"
 
-enum { MOST_SUMMING_BLOCKS = 1024 };
+enum { MAX_SUMMING_BLOCKS = 1024 };
 
 /* Where a kernel's blocks leave their parts of two sums. In device memory, and zeroed at first. */
 struct block_sums {
-    double parts[MOST_SUMMING_BLOCKS][2];
+    double parts[MAX_SUMMING_BLOCKS][2];
     unsigned finished;
 };
 

@@ -187,12 +187,12 @@ cudaError_t launch_sum_rows(launcher on, troupe_matrix sum, troupe_matrix x)
 
 cudaError_t launch_cross_entropy(launcher on, const loss *loss)
 {
-    return launch(cross_entropy, blocks_for(loss->outputs.rows, WARPS, MOST_SUMMING_BLOCKS), on,
+    return launch(cross_entropy, blocks_for(loss->outputs.rows, WARPS, MAX_SUMMING_BLOCKS), on,
                   task_of(loss, on));
 }
 
 cudaError_t launch_squared_error(launcher on, const loss *loss)
 {
     size_t count = loss->outputs.rows * loss->outputs.columns;
-    return launch(squared_error, blocks_for(count, 4 * THREADS, MOST_SUMMING_BLOCKS), on, task_of(loss, on));
+    return launch(squared_error, blocks_for(count, 4 * THREADS, MAX_SUMMING_BLOCKS), on, task_of(loss, on));
 }

@@ -29,15 +29,15 @@ static enum status enumerate(struct gpus *out, struct error *err)
     if (result == cudaErrorNoDevice)
         return STATUS_OK;
 
-    for (int i = 0; result == cudaSuccess && i < count && i < MOST_GPUS; i++) {
+    for (int i = 0; result == cudaSuccess && i < count && i < MAX_GPUS; i++) {
         struct cudaDeviceProp properties = {0};
         result = cudaGetDeviceProperties(&properties, i);
-        if (result == cudaSuccess && 10 * properties.major + properties.minor < LEAST_ARCHITECTURE)
+        if (result == cudaSuccess && 10 * properties.major + properties.minor < MIN_ARCHITECTURE)
             return error_set(err, STATUS_INVALID,
                              "%.95s has compute capability %d.%d, and this build needs %d.%d; hide it with "
                              "CUDA_VISIBLE_DEVICES, or build with TROUPE_CUDA_ARCHITECTURES=%d%d",
-                             properties.name, properties.major, properties.minor, LEAST_ARCHITECTURE / 10,
-                             LEAST_ARCHITECTURE % 10, properties.major, properties.minor);
+                             properties.name, properties.major, properties.minor, MIN_ARCHITECTURE / 10,
+                             MIN_ARCHITECTURE % 10, properties.major, properties.minor);
 
         struct gpu *gpu = &out->items[out->count++];
         snprintf(gpu->name, sizeof gpu->name, "%.95s", properties.name);

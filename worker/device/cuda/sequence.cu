@@ -147,9 +147,9 @@ unsigned blocks_for_rows(const troupe_matrix &matrix)
 
 cudaError_t launch_embed(launcher on, const embedding *of, bool backward)
 {
-    constexpr size_t MOST_OWNERS = 256;
+    constexpr size_t MAX_OWNERS = 256;
     dim3 blocks = blocks_over(of->out);
-    blocks.y = backward ? blocks_for(of->out.rows, WARPS, MOST_OWNERS) : blocks.y;
+    blocks.y = backward ? blocks_for(of->out.rows, WARPS, MAX_OWNERS) : blocks.y;
     return launch<embedding_task>(backward ? embed_backward : embed, blocks, on, {*of});
 }
 

@@ -164,7 +164,7 @@ cudaError_t launch_add(launcher on, float *total, const float *values, size_t co
 
 cudaError_t launch_add_squares(launcher on, double *total, const float *values, size_t count)
 {
-    return launch(add_squares, blocks_for(count, 4 * PER_BLOCK, MOST_SUMMING_BLOCKS), on,
+    return launch(add_squares, blocks_for(count, 4 * PER_BLOCK, MAX_SUMMING_BLOCKS), on,
                   {total, values, count, on.sums});
 }
 
