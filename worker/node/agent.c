@@ -59,7 +59,7 @@ static void shut_down(struct service *service, bool has_grace)
     service->agent.scheduler = NULL;
     service->has_shut_down = true;
     for (struct worker_handle *worker = service->agent.workers; worker; worker = worker->next)
-        worker_stop(worker, service->warning_signal, has_grace ? worker->order->stop_timeout_ms : 0);
+        worker_handle_stop(worker, service->warning_signal, has_grace ? worker->order->stop_timeout_ms : 0);
 }
 
 /* The handover's time is up, but we still wait for a worker that is saving its work or writing it back. Those
@@ -117,7 +117,7 @@ static void take_signals(void *context)
 {
     struct service *service = context;
     for (int caught; (caught = signals_next(service->signals, NULL));) {
-        workers_reap(&service->agent);
+        worker_handles_reap(&service->agent);
         if (caught != SIGCHLD)
             take_signal(service, caught);
     }
@@ -127,7 +127,7 @@ static void take_dir_events(void *context)
 {
     struct agent *agent = context;
     eventfd_read(agent->dir_settings.event_fd, &(eventfd_t){0});
-    workers_advance(agent);
+    worker_handles_advance(agent);
 }
 
 /* By now the scheduler has stored the finished workers that our hello listed. */
@@ -149,23 +149,23 @@ static void take_order(void *context, const void *message)
         LOG(service, "node %s has joined the cluster at %s\n", agent->settings->name,
             agent->settings->contact.address);
         forget_finished(&service->work);
-        workers_advance(agent);
+        worker_handles_advance(agent);
     }
     service->is_up = true;
 
-    if (order->kind_case == NODE_ORDER__KIND_SPAWN && !worker_find(agent, order->spawn->actor)) {
-        worker_spawn(agent, order->spawn);
+    if (order->kind_case == NODE_ORDER__KIND_SPAWN && !worker_handle_find(agent, order->spawn->actor)) {
+        worker_handle_spawn(agent, order->spawn);
     } else if (order->kind_case == NODE_ORDER__KIND_STOP) {
-        workers_reap(agent); /* one that has already exited did not do so on this order */
-        struct worker_handle *worker = worker_find(agent, order->stop->actor);
+        worker_handles_reap(agent); /* one that has already exited did not do so on this order */
+        struct worker_handle *worker = worker_handle_find(agent, order->stop->actor);
         if (worker)
-            worker_stop(worker, order->stop->signal ? order->stop->signal : service->warning_signal,
-                        order->stop->grace_ms);
+            worker_handle_stop(worker, order->stop->signal ? order->stop->signal : service->warning_signal,
+                               order->stop->grace_ms);
     } else if (order->acknowledged > service->acknowledged) {
         service->acknowledged = order->acknowledged;
         reliable_stream_acknowledge(agent->scheduler, order->acknowledged);
-        workers_forget(agent, order->acknowledged);
-        workers_advance(agent);
+        worker_handles_forget(agent, order->acknowledged);
+        worker_handles_advance(agent);
     }
 }
 
@@ -200,7 +200,7 @@ static void note_disconnect(void *context, const char *why)
     struct service *service = context;
     service->is_up = false;
     LOG(service, "lost the scheduler (%s); the workers go on, and wait for it\n", why);
-    workers_advance(&service->agent);
+    worker_handles_advance(&service->agent);
 }
 
 /* A private scheduler's end is no error here, because `troupe run` reports it. */
@@ -222,8 +222,8 @@ static void send_heartbeat(void *context)
     struct agent *agent = &service->agent;
     if (agent->scheduler)
         reliable_stream_try(agent->scheduler, &(NodeReport)NODE_REPORT__INIT);
-    workers_advance(agent);
-    workers_remove_idle_dirs(agent, DIR_IDLE_MS);
+    worker_handles_advance(agent);
+    worker_handles_remove_idle_dirs(agent, DIR_IDLE_MS);
     timer_start(agent->loop, &service->heartbeat, HEARTBEAT_MS, send_heartbeat, service);
 }
 
@@ -285,7 +285,7 @@ enum status agent_serve(const struct agent_settings *settings, struct error *err
 
     process_kill_descendants();
     housekeeping_stop(&service.housekeeping);
-    workers_free(agent);
+    worker_handles_free(agent);
     loop_destroy(agent->loop);
     work_folder_close(&service.work);
     return status == STATUS_OK ? service.status : status;

@@ -21,7 +21,7 @@ static uint64_t report(struct worker_handle *worker, NodeReport *message)
     return number;
 }
 
-struct worker_handle *worker_find(const struct agent *agent, const ActorId *id)
+struct worker_handle *worker_handle_find(const struct agent *agent, const ActorId *id)
 {
     struct worker_handle *worker = agent->workers;
     while (worker && (worker->order->actor->job != id->job || worker->order->actor->worker != id->worker))
@@ -121,7 +121,7 @@ static void end_unstarted(struct worker_handle *worker, const char *why)
     begin_exit(worker);
 }
 
-void workers_reap(struct agent *agent)
+void worker_handles_reap(struct agent *agent)
 {
     for (struct worker_handle *worker = agent->workers; worker; worker = worker->next)
         if (worker->child && worker->child->supervised->has_ended && !worker->has_ended)
@@ -144,7 +144,7 @@ void workers_reap(struct agent *agent)
     }
 }
 
-void worker_stop(struct worker_handle *worker, int signal, int64_t grace_ms)
+void worker_handle_stop(struct worker_handle *worker, int signal, int64_t grace_ms)
 {
     if (worker->state == WORKER_RUNNING)
         child_stop(worker->child, signal, grace_ms);
@@ -163,7 +163,7 @@ static void remove_first(struct worker_handle **link)
     free(worker);
 }
 
-void workers_forget(struct agent *agent, uint64_t acknowledged)
+void worker_handles_forget(struct agent *agent, uint64_t acknowledged)
 {
     for (struct worker_handle **link = &agent->workers; *link;) {
         if ((*link)->state != WORKER_EXITED || (*link)->exit_report > acknowledged) {
@@ -183,14 +183,14 @@ static void destroy_first_dir(struct working_dir **link)
     working_dir_destroy(dir);
 }
 
-void workers_remove_idle_dirs(struct agent *agent, int64_t idle_ms)
+void worker_handles_remove_idle_dirs(struct agent *agent, int64_t idle_ms)
 {
     for (struct working_dir *dir = agent->dirs; dir; dir = dir->next)
         if (dir->users == 0 && dir->phase == DIR_CLOSED && clock_milliseconds() - dir->idle_since >= idle_ms)
             working_dir_remove(dir);
 }
 
-void workers_free(struct agent *agent)
+void worker_handles_free(struct agent *agent)
 {
     while (agent->workers)
         remove_first(&agent->workers);
@@ -280,7 +280,7 @@ static void try_start(struct worker_handle *worker)
 }
 
 /* Workers are in the order of their spawning, so one releases a directory before the next asks for it. */
-void workers_advance(struct agent *agent)
+void worker_handles_advance(struct agent *agent)
 {
     for (struct working_dir **link = &agent->dirs; *link;) {
         if ((*link)->phase == DIR_REMOVED)
@@ -300,7 +300,7 @@ void workers_advance(struct agent *agent)
     }
 }
 
-void worker_spawn(struct agent *agent, const SpawnOrder *order)
+void worker_handle_spawn(struct agent *agent, const SpawnOrder *order)
 {
     struct worker_handle **link = &agent->workers;
     while (*link)

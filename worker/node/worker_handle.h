@@ -29,21 +29,21 @@ struct agent {
     struct working_dir *dirs;
 };
 
-void worker_spawn(struct agent *agent, const SpawnOrder *order);
-void worker_stop(struct worker_handle *worker, int signal, int64_t grace_ms);
-struct worker_handle *worker_find(const struct agent *agent, const ActorId *id);
+void worker_handle_spawn(struct agent *agent, const SpawnOrder *order);
+void worker_handle_stop(struct worker_handle *worker, int signal, int64_t grace_ms);
+struct worker_handle *worker_handle_find(const struct agent *agent, const ActorId *id);
 
 /* Takes note of the processes that have ended, and reaps the supervisors that have exited. */
-void workers_reap(struct agent *agent);
+void worker_handles_reap(struct agent *agent);
 
 /* Moves each worker on as far as it can go now. Call it whenever the stream may have drained, or a wait may
  * be over. */
-void workers_advance(struct agent *agent);
+void worker_handles_advance(struct agent *agent);
 
-void workers_forget(struct agent *agent, uint64_t acknowledged);
+void worker_handles_forget(struct agent *agent, uint64_t acknowledged);
 
 /* Removes the working directories that have been idle for that long. */
-void workers_remove_idle_dirs(struct agent *agent, int64_t idle_ms);
+void worker_handles_remove_idle_dirs(struct agent *agent, int64_t idle_ms);
 
 /* Call it once their processes are gone. */
-void workers_free(struct agent *agent);
+void worker_handles_free(struct agent *agent);
