@@ -1,5 +1,26 @@
 /* Every command, in the order of the help. */
 #include "cli/command.h"
+#include "cli/manual.h"
+
+static enum status print_manual(const struct arguments *arguments, struct error *err)
+{
+    (void)arguments, (void)err;
+    manual_print(commands);
+    return STATUS_OK;
+}
+
+static enum status print_completion(const struct arguments *arguments, struct error *err)
+{
+    (void)arguments, (void)err;
+    manual_print_completion(commands);
+    return STATUS_OK;
+}
+
+static const struct command command_manual = {
+    .name = "_manual", .usage = "", .details = "Prints the man page.", .run = print_manual};
+
+static const struct command command_completion = {
+    .name = "_completion", .usage = "", .details = "Prints bash's completion.", .run = print_completion};
 
 const struct command *const commands[] = {
     &command_run,

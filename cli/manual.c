@@ -1,6 +1,6 @@
-/* The man page and bash's completion, which the build writes from the tables of commands, flags and keys. */
+#include "cli/manual.h"
+
 #include "base/version.h"
-#include "cli/command.h"
 #include "rpc/job/keys.h"
 
 #include <stdio.h>
@@ -41,26 +41,21 @@ static void print_command(const struct command *command)
             print_item(flags[flag].name, flags[flag].value, flags[flag].help);
 }
 
-static enum status print_manual(const struct arguments *arguments, struct error *err)
+void manual_print(const struct command *const *all)
 {
-    (void)arguments, (void)err;
     printf(".TH TROUPE 1 \"\" \"troupe " TROUPE_VERSION "\"\n.nh\n.ad l\n"
            ".SH NAME\ntroupe \\- train models on groups of worker processes\n"
            ".SH SYNOPSIS\n.B troupe\n.I COMMAND\n[OPTIONS]\n.SH COMMANDS\n");
-    for (size_t i = 0; commands[i]; i++)
-        if (commands[i]->summary)
-            print_command(commands[i]);
+    for (size_t i = 0; all[i]; i++)
+        if (all[i]->summary)
+            print_command(all[i]);
 
     printf(".SH THE JOB FILE\n");
     for (const struct key *key = job_keys; key < job_keys + job_key_count; key++)
         print_item(key->name, key->type->describe(key).string, key->help);
     printf(".SH EXIT STATUS\n0 done; 1 the job or request failed; 2 bad usage or input; 130 interrupted.\n"
            ".SH SEE ALSO\nThe manual in share/doc/troupe, beside the folder of this program.\n");
-    return STATUS_OK;
 }
-
-const struct command command_manual = {
-    .name = "_manual", .usage = "", .details = "Prints the man page.", .run = print_manual};
 
 static void print_flags(const struct command *command)
 {
@@ -71,16 +66,15 @@ static void print_flags(const struct command *command)
     printf("' ;;\n");
 }
 
-static enum status print_completion(const struct arguments *arguments, struct error *err)
+void manual_print_completion(const struct command *const *all)
 {
-    (void)arguments, (void)err;
     printf("_troupe() {\n"
            "    local typed=${COMP_WORDS[COMP_CWORD]} words=\n"
            "    if ((COMP_CWORD == 1)); then\n"
            "        words='");
-    for (size_t i = 0; commands[i]; i++)
-        if (commands[i]->summary)
-            printf("%s ", commands[i]->name);
+    for (size_t i = 0; all[i]; i++)
+        if (all[i]->summary)
+            printf("%s ", all[i]->name);
 
     printf("--help --version'\n"
            "    elif [[ ${COMP_WORDS[COMP_CWORD - 1]} == --set ]]; then\n"
@@ -92,9 +86,9 @@ static enum status print_completion(const struct arguments *arguments, struct er
     printf("'\n"
            "    elif [[ $typed == -* ]]; then\n"
            "        case ${COMP_WORDS[1]} in\n");
-    for (size_t i = 0; commands[i]; i++)
-        if (commands[i]->summary)
-            print_flags(commands[i]);
+    for (size_t i = 0; all[i]; i++)
+        if (all[i]->summary)
+            print_flags(all[i]);
 
     printf("        esac\n"
            "    elif [[ $COMP_CWORD == 2 && ${COMP_WORDS[1]} == plugin ]]; then\n"
@@ -103,8 +97,4 @@ static enum status print_completion(const struct arguments *arguments, struct er
            "    mapfile -t COMPREPLY < <(compgen -W \"$words\" -- \"$typed\")\n"
            "}\n"
            "complete -o default -F _troupe troupe\n");
-    return STATUS_OK;
 }
-
-const struct command command_completion = {
-    .name = "_completion", .usage = "", .details = "Prints bash's completion.", .run = print_completion};

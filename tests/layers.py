@@ -34,7 +34,7 @@ LAYERS = [
     Layer("plugins/callbacks", only=PUBLIC),
     Layer("plugins/models", only=PUBLIC),
     Layer("plugins/template", only=PUBLIC),
-    Layer("cli", file_circles=True),
+    Layer("cli"),
     # The worker
     Layer("worker/train", file_circles=True),
     Layer("worker/python"),
@@ -49,11 +49,9 @@ LAYERS = [
     Layer("worker/actor", file_circles=True),
     Layer("worker/node"),
     Layer("worker/device/cuda/module.c"),  # it exports the CUDA device together with NCCL
-    Layer(
-        "worker/collective", subfolders=("gloo", "gloo/missing/gloo/common", "nccl", "shm"), file_circles=True
-    ),
-    Layer("worker/data", subfolders=("table",), file_circles=True),
-    Layer("worker/device", subfolders=("cpu", "cuda"), file_circles=True),
+    Layer("worker/collective", subfolders=("common", "gloo", "gloo/missing/gloo/common", "nccl", "shm")),
+    Layer("worker/data", subfolders=("table",)),
+    Layer("worker/device", subfolders=("cpu", "cuda")),
     Layer("plugins/loader", only=("base", *PUBLIC)),
     # The scheduler
     Layer("scheduler/dashboard"),
