@@ -24,7 +24,7 @@ size_t machine_memory(void)
     return (size_t)fmin((double)info.totalram * info.mem_unit + swap, cgroup_memory(swap));
 }
 
-/* Not getrusage, whose figure survives exec and so includes the parent's. */
+/* Not getrusage, whose value survives exec and so includes the parent's. */
 size_t machine_peak_resident(void)
 {
     static const char label[] = "VmHWM:";

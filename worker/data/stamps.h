@@ -26,5 +26,6 @@ void stamps_free(struct stamps *stamps);
 
 /* The error names the file. */
 enum status stamps_check(const struct stamps *stamps, struct error *err);
-enum status stamps_check_now_and_then(struct stamps *stamps,
-                                      struct error *err); /* cheap enough for each step */
+
+/* Checks only if enough time has passed, so it is cheap enough for each step. */
+enum status stamps_check_now_and_then(struct stamps *stamps, struct error *err);

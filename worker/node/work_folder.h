@@ -47,7 +47,7 @@ void work_folder_remove(const struct work_folder *work, uint32_t job);
 
 #define WORK_KEPT_FILES "files"
 #define WORK_KEPT_MARK "mark"
-#define WORK_KEPT_PENDING "verdicts"
+#define WORK_KEPT_PENDING "verdicts" /* the name that earlier agents wrote */
 
 /* The time of the mark at `path`. False if it is not one of this cluster's. */
 bool work_folder_read_mark(const struct work_folder *work, const char *path, int64_t *time);

@@ -243,7 +243,7 @@ static void start(struct worker_handle *worker)
     }
 }
 
-/* Leaves tenant->dir NULL for as long as an earlier attempt is using the job's directory. */
+/* Leaves worker->dir NULL for as long as an earlier attempt is using the job's directory. */
 static enum status acquire_dir(struct worker_handle *worker, struct error *err)
 {
     struct agent *agent = worker->agent;
