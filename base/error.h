@@ -10,6 +10,10 @@ enum status {
     STATUS_BROKEN,      /* a peer went away; the real cause is known elsewhere */
     STATUS_INTERRUPTED, /* someone asked for the work to end */
     STATUS_UNANIMOUS,   /* all workers found the failure together, so no one rank caused it */
+
+    /* These stay within a process: see worker/elastic/engine.h. */
+    STATUS_RETRY,
+    STATUS_REJOIN,
 };
 
 struct error {

@@ -1,15 +1,27 @@
 /* The process of one actor, as its node starts it. */
-#include "worker/actor/actor.h"
 #include "base/crash_context.h"
 #include "base/process.h"
 #include "cli/command.h"
-#include "worker/train/executor.h"
+#include "worker/actor/methods.h"
+#include "worker/loop/executor.h"
 
 #include <stdio.h>
 
+/* The first call says which kind of actor this is. */
+static enum status serve(const struct actor_settings *settings, struct error *err)
+{
+    struct actor *actor = NULL;
+    struct actor_call first;
+    enum status status = actor_open(settings, &actor, err);
+    if (status == STATUS_OK && actor_next_call(actor, &first))
+        (*first.method ? executor_serve : methods_serve)(actor, &first);
+    actor_close(actor);
+    return status;
+}
+
 static enum status run_actor(const struct arguments *arguments, struct error *err)
 {
-    struct actor_settings settings = {.class = executor_class};
+    struct actor_settings settings = {0};
     int64_t numbers[3] = {0};
     enum status status = contact_import(&settings.contact, err);
     if (status == STATUS_OK)
@@ -23,7 +35,7 @@ static enum status run_actor(const struct arguments *arguments, struct error *er
     settings.worker = (uint32_t)numbers[1];
     settings.heartbeat_ms = numbers[2];
     setvbuf(stdout, NULL, _IOLBF, 0); /* what a plugin prints appears as it goes, and survives a kill */
-    return actor_serve(&settings, err);
+    return serve(&settings, err);
 }
 
 const struct command command_actor = {.name = "_actor",

@@ -2,7 +2,7 @@
 #include "base/file.h"
 #include "cli/command.h"
 #include "cli/entry.h"
-#include "worker/train/guest.h"
+#include "worker/model/guest.h"
 
 #include <limits.h>
 #include <malloc.h>

@@ -59,14 +59,16 @@ static void deal_gpus(JobSpec *job, struct workload *workload, struct diagnostic
 static void measure(const struct workload *workload, struct preflight *out)
 {
     const JobSpec *job = workload->job;
-    struct plan plan;
-    plan_make(&plan, workload, (size_t)job->workers->max, NULL);
+    struct batching batching = workload_batching(workload, (size_t)job->workers->max);
+    struct sharding sharding = workload_sharding(workload);
+    struct partition partition;
+    partition_make(&partition, &sharding, batching.world_size, NULL);
 
     out->parameters = workload->model.parameter_count;
     out->train_samples = workload->train.samples;
     out->val_samples = workload->val.samples;
-    out->steps_per_epoch = plan.steps_per_epoch;
-    out->total_steps = plan.total_steps;
+    out->steps_per_epoch = batching.steps_per_epoch;
+    out->total_steps = batching.total_steps;
     if (workload->schema.column_count > 0) {
         struct text description = {0};
         schema_describe(&workload->schema, &description);
@@ -76,12 +78,13 @@ static void measure(const struct workload *workload, struct preflight *out)
 
     struct error unused; /* on one node, auto is shm */
     const struct backend *backend;
-    out->shares_parameters = plan_may_share_parameters(&plan) && workload->device->is_host &&
+    out->shares_parameters = partition_may_share_parameters(&partition) && workload->device->is_host &&
                              backend_find(strcmp(job->backend, "auto") == 0 ? "shm" : job->backend, &backend,
                                           &unused) == STATUS_OK &&
                              backend_shares_common(backend);
-    out->memory = plan_memory(&plan, 0, out->shares_parameters);
-    plan_free(&plan);
+    out->memory = partition_memory(&partition, 0, out->shares_parameters);
+    out->memory.activations = model_sample_bytes(&workload->model) * batching.micro_batch_size;
+    partition_free(&partition);
 }
 
 struct excuses {

@@ -3,7 +3,7 @@
 
 #include "cli/command.h"
 #include "rpc/proto/job.pb-c.h"
-#include "worker/train/plan.h"
+#include "worker/model/workload.h"
 
 /* Of a command, and of a job whose files only the nodes have, only `job` is set. */
 struct preflight {

@@ -2,20 +2,18 @@
 
 #include "cli/command.h"
 #include "rpc/proto/message.h"
-#include "worker/train/course.h"
-#include "worker/train/facts.h"
+#include "worker/loop/job_fingerprint.h"
 
 #include <inttypes.h>
 #include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
 
-static enum status check_facts(const struct workload *workload, const struct checkpoint *checkpoint,
-                               struct error *err)
+static enum status check_checkpoint(const struct workload *workload, const struct checkpoint *checkpoint,
+                                    struct error *err)
 {
-    Course *ours = course_create(workload, NULL);
-    facts_gather(workload, ours);
-    enum status status = facts_check_stored(workload->job, ours, checkpoint, err);
+    Fingerprint *ours = job_fingerprint_make(workload);
+    enum status status = job_fingerprint_check_checkpoint(workload, ours, checkpoint, err);
     message_free(ours);
     return status;
 }
@@ -49,12 +47,11 @@ static enum status choose_checkpoint(JobSpec *job, const char *path, const struc
         return status;
 
     if (workload)
-        status = check_facts(workload, &checkpoint, err);
-    if (status == STATUS_OK && workload)
-        status = course_check_end(checkpoint.state, total_steps, err);
+        status = check_checkpoint(workload, &checkpoint, err);
     if (status == STATUS_OK && total_steps > 0 && checkpoint.state->step == total_steps)
         fprintf(stderr,
-                "The job ends at step %" PRId64 ", which the checkpoint has reached; " COURSE_END_ADVICE "\n",
+                "The job ends at step %" PRId64 ", which the checkpoint has reached; " ADVICE_TO_TRAIN_ON
+                "\n",
                 total_steps);
 
     char *parent = path_join(checkpoint.folder, "..");

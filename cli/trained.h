@@ -2,7 +2,7 @@
 #pragma once
 
 #include "cli/command.h"
-#include "worker/train/inference.h"
+#include "worker/model/inference.h"
 
 struct trained {
     JobSpec *job;

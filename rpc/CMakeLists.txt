@@ -3,7 +3,7 @@ find_path(PROTO_INCLUDE_DIR protobuf-c/protobuf-c.proto HINTS ${protobuf_c_INCLU
 
 set(generated ${PROJECT_BINARY_DIR}/generated)
 file(MAKE_DIRECTORY ${generated})
-foreach(name actor checkpoint course executor files job scheduler store)
+foreach(name actor checkpoint elastic executor files job scheduler store)
   list(APPEND protos ${CMAKE_CURRENT_SOURCE_DIR}/proto/${name}.proto)
   list(APPEND proto_code ${generated}/rpc/proto/${name}.pb-c.c ${generated}/rpc/proto/${name}.pb-c.h)
 endforeach()

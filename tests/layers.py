@@ -36,7 +36,6 @@ LAYERS = [
     Layer("plugins/template", only=PUBLIC),
     Layer("cli"),
     # The worker
-    Layer("worker/train", file_circles=True),
     Layer("worker/python"),
     Layer("worker/loop"),
     Layer("worker/callbacks"),
@@ -46,7 +45,7 @@ LAYERS = [
     Layer("worker/telemetry"),
     Layer("worker/optim"),
     Layer("worker/checkpoint"),
-    Layer("worker/actor", file_circles=True),
+    Layer("worker/actor"),
     Layer("worker/node"),
     Layer("worker/device/cuda/module.c"),  # it exports the CUDA device together with NCCL
     Layer("worker/collective", subfolders=("common", "gloo", "gloo/missing/gloo/common", "nccl", "shm")),

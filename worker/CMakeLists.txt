@@ -38,13 +38,15 @@ endif()
 
 troupe_library(collective
   SOURCES collective/backend.c collective/bounce_buffer.c collective/collective.c collective/p2p_batch.c
+          collective/process_group.c
           collective/common/signature.c collective/common/sum.c collective/gloo/gloo.c collective/gloo/handshake.c
           collective/gloo/mesh.cc collective/shm/control_block.c collective/shm/segment.c collective/shm/shm.c
   USES device ${GLOO_LIBRARY} PkgConfig::crypto)
 target_compile_options(collective PRIVATE -idirafter ${CMAKE_CURRENT_SOURCE_DIR}/collective/gloo/missing)
 
 troupe_library(data
-  SOURCES data/array.c data/array_source.c data/contents.c data/dataset.c data/element.c data/gzip.c data/header.c
+  SOURCES data/array.c data/array_source.c data/assignment.c data/batching.c
+          data/contents.c data/dataset.c data/element.c data/gzip.c data/header.c
           data/magic.c data/npz.c data/stamps.c data/table_source.c data/token_source.c
           data/table/advice.c data/table/convert.c data/table/csv.c data/table/decimal.cc data/table/infer.c data/table/layout.c
           data/table/names.c data/table/notation.c data/table/numeric_header.c data/table/rows.c
@@ -52,19 +54,36 @@ troupe_library(data
           checkpoint/model_folder.c checkpoint/safetensors.c
   USES job FastFloat::fast_float ${UNISTRING_LIBRARY} PkgConfig::unpacking PkgConfig::jansson PkgConfig::xxhash)
 
-troupe_library(actor SOURCES actor/actor.c actor/callers.c actor/outbox.c USES client loader)
+troupe_library(actor SOURCES actor/actor.c actor/call_queue.c actor/callers.c actor/methods.c actor/reports.c USES client loader)
 troupe_library(node
   SOURCES node/agent.c node/checkout.c node/child.c node/environment.c node/folder_index.c node/helper_thread.c
           node/housekeeping.c node/open_files.c node/output_pipe.c node/pending_list.c node/work_folder.c
           node/worker_handle.c node/working_dir.c node/writeback.c
   USES client device)
 
-troupe_library(train
-  SOURCES checkpoint/checkpoint.c checkpoint/writer.c optim/optimizer.c optim/schedule.c
-          train/agreement.c train/callbacks.c train/course.c train/deal.c train/executor.c train/facts.c
-          train/gradients.c train/guest.c train/inference.c train/kernels.c train/layout.c train/loop.c train/model.c
-          train/model_config.c
-          train/pass.c train/plan.c train/pretrained.c train/profile.c train/regroup.c train/restore.c train/scaler.c
-          train/scene.c train/services.c train/shards.c train/snapshot.c train/station.c train/step.c train/trace.c
-          train/validate.c train/vote.c train/weights.c train/wishes.c train/workload.c
-  USES actor collective data loader)
+troupe_library(checkpoint SOURCES checkpoint/checkpoint.c checkpoint/writer.c USES actor data)
+troupe_library(optim SOURCES optim/loss_scale.c optim/optimizer.c optim/schedule.c USES device proto)
+troupe_library(telemetry SOURCES telemetry/profile.c telemetry/trace.c USES actor collective)
+troupe_library(zero
+  SOURCES zero/exchange.c zero/gradients.c zero/layout.c zero/partition.c zero/shard_store.c
+  USES collective data)
+
+troupe_library(elastic
+  SOURCES elastic/block.c elastic/engine.c elastic/fingerprint.c elastic/recovery.c elastic/recovery_plan.c
+          elastic/rendezvous.c elastic/replica.c elastic/reshard.c elastic/restore.c elastic/run_state.c
+          elastic/snapshot.c elastic/vote.c elastic/watchdog.c
+  USES checkpoint telemetry zero)
+
+troupe_library(model
+  SOURCES model/guest.c model/inference.c model/kernels.c model/model.c model/model_config.c model/pass.c
+          model/pretrained.c model/weights.c model/workload.c
+  USES checkpoint loader optim zero)
+troupe_library(callbacks
+  SOURCES callbacks/callbacks.c callbacks/catch_up.c callbacks/requests.c callbacks/stage.c callbacks/sync.c
+          callbacks/trainer_api.c callbacks/trainer_api_collectives.c callbacks/trainer_api_files.c
+          callbacks/trainer_api_requests.c
+  USES elastic model)
+troupe_library(loop
+  SOURCES loop/compute.c loop/executor.c loop/fit.c loop/job_fingerprint.c loop/loop_state.c loop/operation.c
+          loop/step.c loop/step_vote.c loop/validate.c
+  USES callbacks)

@@ -1,6 +1,6 @@
 #include "tests/unit/unit.h"
 
-#include "worker/train/layout.h"
+#include "worker/zero/layout.h"
 
 enum { MOST_TENSORS = 12 };
 
@@ -13,10 +13,10 @@ static void check_bucket(const struct layout *layout, size_t index, size_t *next
 
     size_t at = bucket->offset; /* the tensors' extents tile the bucket */
     for (size_t i = bucket->tensors.first; i < *next_tensor; i++) {
-        assert_int_equal(layout->tensors[i].bucket, index);
-        assert_int_equal(layout->tensors[i].offset, at);
-        assert_true(layout->tensors[i].extent >= layout->model->tensors[i].count);
-        at += layout->tensors[i].extent;
+        assert_int_equal(layout->placements[i].bucket, index);
+        assert_int_equal(layout->placements[i].offset, at);
+        assert_true(layout->placements[i].extent >= layout->tensors.entries[i].count);
+        at += layout->placements[i].extent;
     }
     assert_int_equal(at, bucket->offset + bucket->share * layout->world_size);
     *next_tensor = bucket->tensors.first;
@@ -31,27 +31,26 @@ static void check_owners(const struct layout *layout, size_t tensor)
         assert_true(owned.count == 0 || owned.first == next);
         next += owned.count;
     }
-    assert_int_equal(next, layout->model->tensors[tensor].count);
+    assert_int_equal(next, layout->tensors.entries[tensor].count);
 }
 
 TEST(every_parameter_has_one_place_and_one_owner)
 {
     for (uint64_t seed = 0; seed < 3000; seed++) {
         struct dice dice = {.seed = seed};
-        struct tensor tensors[MOST_TENSORS] = {0};
-        struct model model = {.tensors = tensors, .tensor_count = 1 + dice_below(&dice, MOST_TENSORS)};
-        for (size_t i = 0; i < model.tensor_count; i++)
-            model.parameter_count += tensors[i].count =
-                1 + dice_below(&dice, (size_t)1 << dice_below(&dice, 24));
+        struct tensor_entry entries[MOST_TENSORS] = {0};
+        struct tensor_table tensors = {entries, 1 + dice_below(&dice, MOST_TENSORS)};
+        for (size_t i = 0; i < tensors.count; i++)
+            entries[i].count = 1 + dice_below(&dice, (size_t)1 << dice_below(&dice, 24));
 
         struct layout layout;
-        layout_make(&layout, &model, 1 + dice_below(&dice, 13), seed % 2 ? 1 : 1024);
-        size_t next_tensor = model.tensor_count, end = 0;
+        layout_make(&layout, tensors, 1 + dice_below(&dice, 13), seed % 2 ? 1 : 1024);
+        size_t next_tensor = tensors.count, end = 0;
         for (size_t i = 0; i < layout.bucket_count; i++)
             check_bucket(&layout, i, &next_tensor, &end);
         assert_true(next_tensor == 0 && end == layout.length);
 
-        for (size_t i = 0; i < model.tensor_count; i++)
+        for (size_t i = 0; i < tensors.count; i++)
             check_owners(&layout, i);
         layout_free(&layout);
     }

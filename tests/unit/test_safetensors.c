@@ -7,10 +7,10 @@
 static struct text written(void)
 {
     static const float values[] = {1, 2, 3, 4, 5, 6, 7};
-    struct stored_tensor tensors[] = {{.name = "w", .rank = 2, .shape = {2, 3}, .count = 6},
-                                      {.name = "b", .count = 1}};
+    struct header_entry entries[] = {{"w", "F32", (size_t[]){2, 3}, 2, 6 * sizeof(float)},
+                                     {"b", "F32", .bytes = sizeof(float)}};
     struct text file = {0};
-    safetensors_write_header(tensors, COUNT_OF(tensors), &file);
+    safetensors_write_entries(entries, COUNT_OF(entries), &(struct strings){0}, &file);
     assert_int_equal(file.length % 8, 0);
     text_append(&file, values, sizeof values);
     return file;

@@ -1,34 +1,48 @@
-/* An actor is a process with a table of methods. They run one at a time, in order, on the thread that calls
- * actor_serve, while another keeps the line to the scheduler alive. Calls come over that line, or straight
- * from clients. */
+/* An actor is a process that takes calls, one at a time and in order, on the thread that opened it. Another
+ * thread keeps its stream to the scheduler alive. Calls come over that stream, or straight from clients. */
 #pragma once
 
 #include "rpc/client/client.h"
-
-#include <troupe/actor.h>
 
 struct actor;
 
 struct actor_settings {
     struct contact contact;
-    const troupe_plugin *class; /* unless its first call is a Birth, which names a plugin */
     uint32_t job, worker;
     int64_t heartbeat_ms;
 };
 
-/* Serves until its node sends SIGTERM, or the scheduler disowns it. */
-enum status actor_serve(const struct actor_settings *settings, struct error *err);
+/* Borrowed until the reply, or the next call. */
+struct actor_call {
+    const char *method; /* empty for an ActorInit */
+    const void *argument;
+    size_t size;
+};
 
-/* The rest is for classes that are part of troupe. */
+/* Borrows `settings`. On success the caller owns *out. */
+enum status actor_open(const struct actor_settings *settings, struct actor **out, struct error *err);
 
-struct actor *actor_of(troupe_request *request);
+/* Waits a while for what has been sent to arrive. Accepts NULL. */
+void actor_close(struct actor *actor);
+
+/* Waits for a call. Returns false once its node has sent SIGTERM, or the scheduler has disowned it. A call
+ * that has had no reply by then never gets one. */
+bool actor_next_call(struct actor *actor, struct actor_call *out);
+
+/* Sends `result`, which may be NULL, or for a failure the message in `err`. */
+void actor_reply(struct actor *actor, enum status status, const struct text *result, const struct error *err);
+
+/* These run on the other thread, and may not call back. Either may be NULL. */
+struct actor_handlers {
+    void *context;
+    void (*interrupt)(void *context, const void *note, size_t size); /* with no note, the actor is stopping */
+    void (*heartbeat)(void *context, ActorReport *report);           /* before each is sent, to fill it in */
+};
+
+/* Once it returns, the earlier ones are not running. */
+void actor_set_handlers(struct actor *actor, struct actor_handlers handlers);
+
 uint32_t actor_worker(const struct actor *actor); /* no other of its job ever has this number */
-
-/* What a method returns, so that the scheduler learns which kind of failure it was. */
-troupe_status actor_conclude(troupe_request *request, enum status status, const struct error *err);
-
-/* `watchdog` runs before each heartbeat, on the other thread, and may fill it in. */
-void actor_set_watchdog(struct actor *actor, void (*watchdog)(void *self, ActorReport *heartbeat));
 
 /* Any thread may call these. What they send arrives in order, and waits in memory while the scheduler is
  * away. */

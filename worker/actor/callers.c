@@ -14,12 +14,6 @@ void caller_reply(struct caller *caller, ProtobufCBinaryData data, bool has_fail
         framer_send(&caller->framer, frame);
 }
 
-void caller_release(struct caller *caller)
-{
-    if (--caller->references == 0)
-        free(caller);
-}
-
 static void take_calls(void *context, const void *message)
 {
     struct caller *caller = context;
@@ -48,7 +42,7 @@ static void flush(void *context)
     framer_flush(&((struct caller *)context)->framer);
 }
 
-static void hang_up(void *context, enum status status, const char *why)
+static void take_close(void *context, enum status status, const char *why)
 {
     (void)status, (void)why;
     framer_free(&((struct caller *)context)->framer);
@@ -60,8 +54,9 @@ static void accept_caller(void *context, struct stream *stream, const void *deta
     (void)detail;
     struct caller *caller = memory_new(1, sizeof *caller);
     *caller = (struct caller){context, {.stream = stream}, 1};
-    stream_handle(
-        stream, &(struct stream_handler){.message = take_calls, .drained = flush, .closed = hang_up}, caller);
+    stream_handle(stream,
+                  &(struct stream_handler){.message = take_calls, .drained = flush, .closed = take_close},
+                  caller);
 }
 
 enum status callers_listen(struct actor *actor, const ActorInit *init, struct text *address,

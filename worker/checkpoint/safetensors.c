@@ -250,13 +250,3 @@ void safetensors_write_entries(const struct header_entry *entries, size_t count,
     json_dumpb(header, json, length, JSON_COMPACT);
     json_decref(header);
 }
-
-void safetensors_write_header(const struct stored_tensor *tensors, size_t count, struct text *out)
-{
-    struct header_entry *entries = memory_new(count, sizeof *entries);
-    for (size_t i = 0; i < count; i++)
-        entries[i] = (struct header_entry){tensors[i].name, "F32", tensors[i].shape, tensors[i].rank,
-                                           tensors[i].count * sizeof(float)};
-    safetensors_write_entries(entries, count, &(struct strings){0}, out);
-    free(entries);
-}

@@ -42,17 +42,13 @@ const struct stored_tensor *safetensors_find(const struct safetensors *file, con
 /* The first whose name is not before `name`, which may be one past the last. */
 const struct stored_tensor *safetensors_seek(const struct safetensors *file, const char *name);
 
-/* Appends what precedes the data of a file with these tensors, in this order, in fp32. Reads only
- * their names, which must be UTF-8, and shapes. */
-void safetensors_write_header(const struct stored_tensor *tensors, size_t count, struct text *out);
-
-/* The same for tensors of any type. */
 struct header_entry {
     const char *name, *dtype;
     const size_t *shape;
     size_t rank, bytes;
 };
 
-/* `metadata` has further keys, each followed by its value. */
+/* Appends what precedes the data of a file with these tensors, in this order. Their names must be UTF-8.
+ * `metadata` has further keys, each followed by its value. */
 void safetensors_write_entries(const struct header_entry *entries, size_t count,
                                const struct strings *metadata, struct text *out);

@@ -15,11 +15,11 @@
 #include <unistd.h>
 #include <xxhash.h>
 
-enum { MOST_KEPT_BYTES = 64 << 20, PIECE_BYTES = 8 << 20 };
+enum { MAX_KEPT_BYTES = 64 << 20, PIECE_BYTES = 8 << 20 };
 
-bool roster_shares_folder(const Members *roster)
+bool members_share_folder(const Members *members)
 {
-    return *roster->folder && output_has_claim(roster->folder, roster->claim);
+    return *members->folder && output_has_claim(members->folder, members->claim);
 }
 
 /* Each piece reaches the disk while the next is written, so no one call, not even the fsync, is long enough
@@ -53,8 +53,8 @@ static enum status store(struct writer *writer, const char *name, const struct t
     out->bytes = bytes->length;
     out->checksum = XXH3_64bits(bytes->data, bytes->length);
 
-    bool is_shared = roster_shares_folder(writer->roster);
-    char *draft = output_checkpoint_draft(is_shared ? writer->roster->folder : OUTPUT_CHECKPOINTS,
+    bool is_shared = members_share_folder(writer->members);
+    char *draft = output_checkpoint_draft(is_shared ? writer->members->folder : OUTPUT_CHECKPOINTS,
                                           writer->part.step, writer->part.generation);
     char *path = path_join(draft, name);
     enum status status = is_shared ? folder_create_private(draft, err)
@@ -79,7 +79,7 @@ static void *run_writer(void *context)
     part.files = (StoredFile *[]){&files[0], &files[1]};
     enum status status = store(writer, name, &writer->shard, &files[part.n_files++], &err);
     FAULT_POINT("checkpoint-shard");
-    if (writer->shard.capacity > MOST_KEPT_BYTES)
+    if (writer->shard.capacity > MAX_KEPT_BYTES)
         text_free(&writer->shard);
     if (status == STATUS_OK && writer->state.length > 0)
         status = store(writer, CHECKPOINT_STATE_FILE, &writer->state, &files[part.n_files++], &err);
@@ -98,8 +98,20 @@ static void *run_writer(void *context)
     return NULL;
 }
 
-void writer_start(struct writer *writer)
+void writer_clear(struct writer *writer)
 {
+    writer_wait(writer);
+    text_truncate(&writer->shard, 0);
+    text_truncate(&writer->state, 0);
+}
+
+void writer_start(struct writer *writer, int64_t step, const struct process_group *group)
+{
+    checkpoint_part__init(&writer->part);
+    writer->part.step = step;
+    writer->part.generation = group->generation;
+    writer->part.parts = (uint32_t)group->world_size;
+    writer->rank = group->rank;
     writer->is_busy = pthread_create(&writer->thread, NULL, run_writer, writer) == 0;
     if (!writer->is_busy)
         run_writer(writer);

@@ -3,6 +3,7 @@
 #pragma once
 
 #include "worker/actor/actor.h"
+#include "worker/collective/process_group.h"
 
 #include <pthread.h>
 
@@ -13,17 +14,20 @@ struct writer {
     bool is_busy;
     _Atomic uint64_t written; /* bytes, ever; for any thread to see that it makes progress */
 
-    /* For the caller to fill, while it is idle. Small texts keep their memory for the next checkpoint.
-     */
+    /* For the caller to fill, while it is idle. */
+    const Members *members;
+    struct text shard, state; /* `state` is empty on all ranks but one */
+
     CheckpointPart part; /* the step, the generation and the count of parts */
     size_t rank;
-    const Members *roster;
-    struct text shard, state; /* `state` is empty on all ranks but one */
 };
 
 /* Whether this node has the job's own folder of checkpoints. Otherwise they go by way of the scheduler. */
-bool roster_shares_folder(const Members *roster);
+bool members_share_folder(const Members *members);
 
-void writer_start(struct writer *writer);
+/* Waits, and empties the texts. Small ones keep their memory. */
+void writer_clear(struct writer *writer);
+
+void writer_start(struct writer *writer, int64_t step, const struct process_group *group);
 void writer_wait(struct writer *writer);
 void writer_free(struct writer *writer);

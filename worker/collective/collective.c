@@ -223,6 +223,16 @@ void collective_abort(struct collective *group)
     group->backend->abort(group->state);
 }
 
+enum status collective_status(struct collective *group, struct error *err)
+{
+    pthread_mutex_lock(&group->lock);
+    enum status status = group->status;
+    if (status != STATUS_OK)
+        *err = group->failure;
+    pthread_mutex_unlock(&group->lock);
+    return status;
+}
+
 bool collective_is_awaited(const struct collective *group)
 {
     return group->is_awaited;

@@ -86,6 +86,9 @@ void collective_destroy(struct collective *group);
 /* From any thread: calls under way and calls to come return STATUS_BROKEN at once. */
 void collective_abort(struct collective *group);
 
+/* The failure that every call now returns, if there has been one. It does not wait. */
+enum status collective_status(struct collective *group, struct error *err);
+
 /* From any thread: whether the training thread is waiting for its peers. */
 bool collective_is_awaited(const struct collective *group);
 

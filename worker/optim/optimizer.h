@@ -5,7 +5,7 @@
 #include "rpc/proto/job.pb-c.h"
 #include "worker/device/device.h"
 
-/* The settings of one group of parameters. Only doubles, since it travels as an array of them. */
+/* The settings of one group of parameters. Only doubles, which a guest fills in. */
 struct param_group {
     double rate_factor;
     double beta1, beta2, eps;

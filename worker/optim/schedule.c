@@ -16,3 +16,8 @@ double schedule_factor(const ScheduleSpec *schedule, int64_t steps_taken, int64_
         return 0.5 * (1 + cos(M_PI * (step - warmup) / length));
     return 1;
 }
+
+double schedule_base_rate(const JobSpec *job, const TrainerState *state)
+{
+    return state->rate_case ? state->learning_rate : job->optimizer->lr;
+}

@@ -1,1 +1,1 @@
-"""The side that runs in a worker, as the guest of worker/train/guest.h."""
+"""The side that runs in a worker, as the guest of worker/model/guest.h."""

@@ -1,0 +1,228 @@
+/* An actor's stream to the scheduler. Records are sent in batches, because every message wakes other
+ * processes on cores that training wants. */
+#include "base/clock.h"
+#include "base/numbers.h"
+#include "rpc/client/download.h"
+#include "rpc/proto/message.h"
+#include "worker/actor/host.h"
+
+#include <stdio.h>
+#include <unistd.h>
+
+enum { BATCH_DELAY_MS = 50, MAX_BATCH_BYTES = 256 << 10, CLOSE_TIMEOUT_MS = 300000 };
+enum { IN_FLIGHT_BYTES = 8 << 20, MAX_SPOOLED_BYTES = 256 << 20 };
+
+static void send_batch(void *context)
+{
+    struct actor *actor = context;
+    timer_stop(actor->loop, &actor->batch_timer);
+    if (actor->stream && actor->batch.length > 0)
+        reliable_stream_send(actor->stream, &actor->batch);
+    text_free(&actor->batch);
+}
+
+void actor_publish(struct actor *actor, Record *record)
+{
+    ActorReport report = ACTOR_REPORT__INIT;
+    report.records = &record;
+    report.n_records = 1;
+
+    loop_lock(actor->loop);
+    if (actor->batch.length == 0)
+        timer_start(actor->loop, &actor->batch_timer, BATCH_DELAY_MS, send_batch, actor);
+    message_pack(&report, &actor->batch);
+    if (actor->batch.length >= MAX_BATCH_BYTES)
+        send_batch(actor);
+    loop_unlock(actor->loop);
+}
+
+/* Returns its number. */
+static uint64_t send_report(struct actor *actor, const ActorReport *report)
+{
+    message_pack(report, &actor->batch);
+    uint64_t number = actor->stream ? reliable_stream_send(actor->stream, &actor->batch) : 0;
+    send_batch(actor);
+    return number;
+}
+
+void actor_report(struct actor *actor, const ActorReport *report)
+{
+    loop_lock(actor->loop);
+    send_report(actor, report);
+    loop_unlock(actor->loop);
+}
+
+void reports_reply(struct actor *actor, const ActorReply *reply)
+{
+    message_free(actor->reply);
+    ActorReport report = ACTOR_REPORT__INIT;
+    report.kind_case = ACTOR_REPORT__KIND_REPLY;
+    report.reply = actor->reply = message_copy(reply);
+    actor->reply_number = send_report(actor, &report);
+}
+
+static bool can_send(void *context)
+{
+    const struct actor *actor = context;
+    return !actor->stream || !reliable_stream_is_up(actor->stream) ||
+           reliable_stream_backlog(actor->stream) < IN_FLIGHT_BYTES;
+}
+
+void actor_send_file(struct actor *actor, const FileChunk *whole)
+{
+    FileChunk chunk = *whole;
+    ActorReport report = ACTOR_REPORT__INIT;
+    report.kind_case = ACTOR_REPORT__KIND_FILE;
+    report.file = &chunk;
+
+    for (size_t left = whole->data.len;; chunk.data.data += chunk.data.len, chunk.offset += chunk.data.len) {
+        chunk.data.len = size_min(left, STREAM_CHUNK_BYTES);
+        left -= chunk.data.len;
+        chunk.last = whole->last && left == 0;
+        loop_lock(actor->loop);
+        loop_await(actor->loop, can_send, actor, LOOP_FOR_EVER);
+        send_report(actor, &report);
+        actor->progress++;
+        loop_unlock(actor->loop);
+        if (left == 0)
+            return;
+    }
+}
+
+bool actor_offer_file(struct actor *actor, const char *name, ProtobufCBinaryData bytes)
+{
+    loop_lock(actor->loop);
+    bool fits = actor->stream && (reliable_stream_is_up(actor->stream) ||
+                                  reliable_stream_backlog(actor->stream) + bytes.len <= MAX_SPOOLED_BYTES);
+    loop_unlock(actor->loop);
+
+    FileChunk chunk = FILE_CHUNK__INIT;
+    chunk.name = (char *)name;
+    chunk.data = bytes;
+    chunk.last = true;
+    if (fits)
+        actor_send_file(actor, &chunk);
+    return fits;
+}
+
+static bool is_empty(void *context)
+{
+    const struct actor *actor = context;
+    return !actor->stream || reliable_stream_backlog(actor->stream) == 0;
+}
+
+static bool is_empty_or_stopping(void *context)
+{
+    return is_empty(context) || ((const struct actor *)context)->is_stopping;
+}
+
+enum status actor_flush(struct actor *actor, struct error *err)
+{
+    loop_lock(actor->loop);
+    send_batch(actor);
+    loop_await(actor->loop, is_empty_or_stopping, actor, LOOP_FOR_EVER);
+    bool has_stream = actor->stream != NULL;
+    loop_unlock(actor->loop);
+    return has_stream ? STATUS_OK : error_set(err, STATUS_BROKEN, "lost the scheduler");
+}
+
+uint64_t actor_acknowledged(struct actor *actor, uint64_t generation)
+{
+    loop_lock(actor->loop);
+    uint64_t next = actor->formed >= generation ? actor->next_record : 0;
+    loop_unlock(actor->loop);
+    return next;
+}
+
+enum status actor_download_checkpoint(struct actor *actor, const char *name, const char *destination,
+                                      struct error *err)
+{
+    FileQuery query = FILE_QUERY__INIT;
+    query.source = FILE_SOURCE__CHECKPOINTS;
+    query.job = actor->settings->job;
+    query.folder = (char *)name;
+    loop_lock(actor->loop);
+    enum status status = client_download_folder(&actor->library.client, &query, destination, err);
+    loop_unlock(actor->loop);
+    return status;
+}
+
+static void send_heartbeat(void *context)
+{
+    struct actor *actor = context;
+    ActorReport *report = message_create(&actor_report__descriptor);
+    report->progress = actor->progress;
+    if (actor->handlers.heartbeat)
+        actor->handlers.heartbeat(actor->handlers.context, report);
+    if (actor->stream)
+        reliable_stream_try(actor->stream, report);
+    message_free(report);
+    timer_start(actor->loop, &actor->heartbeat_timer, actor->settings->heartbeat_ms, send_heartbeat, actor);
+}
+
+static void send_hello(void *context, struct stream *stream)
+{
+    const struct actor *actor = context;
+    ActorId id = ACTOR_ID__INIT;
+    id.job = actor->settings->job;
+    id.worker = actor->settings->worker;
+    ActorHello hello = ACTOR_HELLO__INIT;
+    hello.actor = &id;
+    hello.pid = getpid();
+    hello.reply = actor->reply_number <= actor->acknowledged ? actor->reply : NULL;
+
+    ActorReport report = ACTOR_REPORT__INIT;
+    report.kind_case = ACTOR_REPORT__KIND_HELLO;
+    report.hello = &hello;
+    stream_send(stream, &report);
+}
+
+static void take_order(void *context, const void *message)
+{
+    struct actor *actor = context;
+    const ActorOrder *order = message;
+    if (order->kind_case == ACTOR_ORDER__KIND_INTERRUPT) {
+        actor_interrupt(actor, order->interrupt.len > 0 ? (void *)order->interrupt.data : "",
+                        order->interrupt.len);
+    } else if (order->kind_case == ACTOR_ORDER__KIND_CALL && order->call->id > actor->latest_call) {
+        struct text argument = {0};
+        text_append(&argument, order->call->argument.data, order->call->argument.len);
+        actor_enqueue(actor, NULL, order->call->id, order->call->method, argument);
+        actor->latest_call = order->call->id;
+    } else if (order->kind_case == ACTOR_ORDER__KIND__NOT_SET) {
+        reliable_stream_acknowledge(actor->stream, order->acknowledged);
+        actor->acknowledged =
+            order->acknowledged > actor->acknowledged ? order->acknowledged : actor->acknowledged;
+        actor->next_record = order->next_record;
+        actor->formed = order->formed;
+    }
+}
+
+static void take_end(void *context, enum status status, const char *why)
+{
+    (void)status, (void)why; /* the scheduler or the node says what became of the job */
+    struct actor *actor = context;
+    reliable_stream_close(actor->stream);
+    actor->stream = NULL;
+    actor_stop(actor);
+}
+
+/* While the scheduler is away, it is for the node to say when to give up. */
+void reports_open(struct actor *actor)
+{
+    int64_t timeout_ms = contact_is_private(&actor->settings->contact) ? 0 : INT64_MAX;
+    struct reliable_stream_settings settings = {"Actor",    timeout_ms,        timeout_ms,      send_hello,
+                                                take_order, .ended = take_end, .context = actor};
+    actor->stream = reliable_stream_open(actor->loop, &actor->settings->contact, &settings);
+    send_heartbeat(actor);
+}
+
+void reports_close(struct actor *actor)
+{
+    send_batch(actor);
+    loop_await(actor->loop, is_empty, actor, clock_milliseconds() + CLOSE_TIMEOUT_MS);
+    timer_stop(actor->loop, &actor->heartbeat_timer);
+    reliable_stream_close(actor->stream);
+    actor->stream = NULL;
+    message_free(actor->reply);
+}

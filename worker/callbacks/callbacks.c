@@ -1,0 +1,203 @@
+#include "worker/callbacks/callbacks.h"
+
+#include "rpc/proto/message.h"
+
+#include <stdio.h>
+#include <stdlib.h>
+#include <string.h>
+
+/* What some hooks take beside the trainer. */
+struct hook_arguments {
+    const char *message;
+    const char **names;
+    double *values;
+    size_t count;
+};
+
+static const struct workload *workload_of(const struct callbacks *callbacks)
+{
+    return callbacks->call.view->workload;
+}
+
+void callbacks_open(struct callbacks *callbacks, const struct training_view *view)
+{
+    *callbacks = (struct callbacks){0};
+    hook_call_init(&callbacks->call, view);
+}
+
+void callbacks_close(struct callbacks *callbacks)
+{
+    requests_free(&callbacks->call.requests);
+}
+
+size_t callbacks_find(const struct callbacks *callbacks, int hook, size_t first)
+{
+    for (size_t i = first; i < workload_of(callbacks)->callback_count; i++)
+        if (workload_of(callbacks)->callbacks[i].table.hooks[hook].function)
+            return i;
+    return SIZE_MAX;
+}
+
+/* One call */
+
+/* Callbacks of one name are matched in order, so a job that resumes may add or drop others. */
+static const CallbackState *saved_state_of(const struct hook_call *call)
+{
+    const char *name = call->plugin->entry->name;
+    size_t earlier = 0;
+    for (const struct plugin *other = call->view->workload->callbacks; other < call->plugin; other++)
+        earlier += strcmp(other->entry->name, name) == 0;
+
+    const TrainerState *state = call->view->run->state;
+    for (size_t i = 0; i < state->n_callbacks; i++)
+        if (strcmp(state->callbacks[i]->name, name) == 0 && earlier-- == 0)
+            return state->callbacks[i];
+    return NULL;
+}
+
+/* The only place where a hook's function is cast back to the type that the loader found it to have. */
+static troupe_status invoke(struct hook_call *call, const struct hook_arguments *arguments)
+{
+#define AS(form) ((troupe_status(*) TROUPE_ARGS_##form)plugin->table.hooks[hook].function)
+    const struct plugin *plugin = call->plugin;
+    int hook = call->hook;
+    troupe_trainer *handle = &call->handle;
+    const TrainerState *state = call->view->run->state;
+    const CallbackState *saved = hook == TROUPE_ID_on_load_checkpoint ? saved_state_of(call) : NULL;
+
+    if (hook == TROUPE_ID_on_exception)
+        return AS(MESSAGE)(plugin->self, handle, arguments->message);
+    if (hook == TROUPE_ID_on_log)
+        return AS(FIGURES)(plugin->self, handle, arguments->names, arguments->values, arguments->count);
+    if (hook == TROUPE_ID_join_post)
+        return AS(JOINER)(plugin->self, handle, troupe_samples(handle) > 0);
+    if (hook == TROUPE_ID_on_load_checkpoint)
+        return saved ? AS(STATE)(plugin->self, handle, saved->state.data ? (void *)saved->state.data : "",
+                                 saved->state.len)
+                     : TROUPE_OK;
+    if (hook == TROUPE_ID_on_train_epoch_end && plugin->table.hooks[hook].form == 1)
+        return AS(OUTPUTS)(plugin->self, handle,
+                           &(troupe_outputs){state->epoch_losses, state->n_epoch_losses});
+    return AS(TRAINER)(plugin->self, handle);
+#undef AS
+}
+
+static enum status call_hook(struct callbacks *callbacks, size_t index, int hook,
+                             const struct hook_arguments *arguments, struct error *err)
+{
+    struct hook_call *call = &callbacks->call;
+    const struct plugin *plugin = &workload_of(callbacks)->callbacks[index];
+    if (!plugin->table.hooks[hook].function)
+        return STATUS_OK;
+
+    call->plugin = plugin;
+    call->hook = hook;
+    plugin_enter(plugin, hook);
+    return plugin_leave(plugin, hook, &call->result, invoke(call, arguments), err);
+}
+
+static enum status call_all(struct callbacks *callbacks, int hook, const struct hook_arguments *arguments,
+                            struct error *err)
+{
+    enum status status = STATUS_OK;
+    for (size_t i = 0; status == STATUS_OK && i < workload_of(callbacks)->callback_count; i++)
+        status = call_hook(callbacks, i, hook, arguments, err);
+    return status;
+}
+
+enum status callbacks_fire_unnumbered(struct callbacks *callbacks, size_t index, int hook, struct error *err)
+{
+    return call_hook(callbacks, index, hook, &(struct hook_arguments){0}, err);
+}
+
+/* Numbered calls */
+
+enum status callbacks_fire_one(struct callbacks *callbacks, size_t index, int hook, struct error *err)
+{
+    if (++callbacks->call.number <= callbacks->count.done)
+        return STATUS_OK;
+
+    enum status status = callbacks_fire_unnumbered(callbacks, index, hook, err);
+    callbacks->count.was_cut_short = status != STATUS_OK;
+    callbacks->count.done += status == STATUS_OK;
+    return status;
+}
+
+enum status callbacks_fire(struct callbacks *callbacks, int hook, struct error *err)
+{
+    enum status status = STATUS_OK;
+    for (size_t i = 0; status == STATUS_OK && (i = callbacks_find(callbacks, hook, i)) != SIZE_MAX; i++)
+        status = callbacks_fire_one(callbacks, i, hook, err);
+    return status;
+}
+
+/* Between stages */
+
+enum status callbacks_begin_generation(struct callbacks *callbacks, bool is_restored, struct error *err)
+{
+    RunState *run = callbacks->call.view->run;
+    callbacks->call.number = run->calls;
+    callbacks->count.was_cut_short = false;
+    requests_keep(&callbacks->call.requests, run->synced_calls, callbacks->count.done);
+    if (is_restored || !callbacks->are_set_up || !callbacks_have(callbacks, TROUPE_ID_on_membership_change))
+        return STATUS_OK;
+
+    run->owes_sync = true;
+    return call_all(callbacks, TROUPE_ID_on_membership_change, &(struct hook_arguments){0}, err);
+}
+
+enum status callbacks_log(struct callbacks *callbacks, struct error *err)
+{
+    if (!callbacks->are_set_up)
+        return STATUS_OK;
+
+    const RunState *run = callbacks->call.view->run;
+    bool is_due = run->state->step % workload_of(callbacks)->job->trainer->log_every == 0;
+    struct hook_arguments fresh = {0};
+    for (size_t i = 0; i < run->state->n_metrics; i++) {
+        const Metric *metric = run->state->metrics[i];
+        if (metric->tick <= callbacks->logged || metric->tick > run->ticks ||
+            (metric->is_frequent && !is_due))
+            continue;
+        fresh.values = memory_grow(fresh.values, fresh.count, sizeof *fresh.values);
+        fresh.values[fresh.count] = metric->value;
+        *APPEND(fresh.names, fresh.count) = metric->name;
+    }
+    callbacks->logged = run->ticks;
+
+    enum status status = fresh.count > 0 ? call_all(callbacks, TROUPE_ID_on_log, &fresh, err) : STATUS_OK;
+    free(fresh.names);
+    free(fresh.values);
+    return status;
+}
+
+enum status callbacks_save(struct callbacks *callbacks, struct error *err)
+{
+    const struct workload *workload = workload_of(callbacks);
+    TrainerState *state = callbacks->call.view->run->state;
+    MESSAGE_CLEAR(state, callbacks);
+
+    enum status status = STATUS_OK;
+    for (size_t i = 0; status == STATUS_OK && i < workload->callback_count; i++) {
+        status = callbacks_fire_unnumbered(callbacks, i, TROUPE_ID_on_save_checkpoint, err);
+        CallbackState *saved = *MESSAGE_APPEND(state, callbacks) =
+            message_create(&callback_state__descriptor);
+        saved->name = string_copy(workload->callbacks[i].entry->name);
+        saved->state = message_bytes(&callbacks->call.saved);
+        callbacks->call.saved = (struct text){0};
+    }
+    return status;
+}
+
+void callbacks_abandon(struct callbacks *callbacks, const char *message)
+{
+    static const int hooks[] = {TROUPE_ID_on_exception, TROUPE_ID_teardown};
+    struct error err;
+    callbacks->call.scope = SCOPE_NONE;
+    for (size_t i = message ? 0 : 1; callbacks->are_set_up && i < COUNT_OF(hooks); i++)
+        for (size_t j = 0; j < workload_of(callbacks)->callback_count; j++)
+            if (call_hook(callbacks, j, hooks[i], &(struct hook_arguments){.message = message}, &err) !=
+                STATUS_OK)
+                fprintf(stderr, "%s\n", err.message);
+    callbacks->are_set_up = false;
+}

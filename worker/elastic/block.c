@@ -1,0 +1,145 @@
+#include "worker/elastic/block.h"
+
+#include "rpc/proto/message.h"
+
+#include <stdlib.h>
+
+enum { BLOCK_VERSION = 1 };
+
+char *block_header_name(const char *tensor)
+{
+    return string_format("block/%s", tensor);
+}
+
+char *block_array_name(const char *tensor, size_t index)
+{
+    return string_format("block-array/%s#%zu", tensor, index);
+}
+
+void block_pack_header(const struct block *block, struct text *out)
+{
+    BlockHeader header = BLOCK_HEADER__INIT;
+    header.version = BLOCK_VERSION;
+    header.description = block->description;
+    for (size_t i = 0; i < block->array_count; i++) {
+        BlockArray *array = *MESSAGE_APPEND(&header, arrays) = message_create(&block_array__descriptor);
+        array->name = string_copy(block->arrays[i].name);
+        array->bytes = block->arrays[i].bytes;
+        array->is_on_host = block->arrays[i].is_on_host;
+    }
+    message_pack(&header, out);
+    MESSAGE_CLEAR(&header, arrays);
+    free(header.arrays);
+}
+
+/* Leaves the arrays without their data. */
+static enum status unpack_header(ProtobufCBinaryData bytes, struct block_copy *out, struct error *err)
+{
+    const BlockHeader *header = out->header = message_unpack(&block_header__descriptor, bytes);
+    if (!header)
+        return error_set(err, STATUS_INVALID, "its header is malformed");
+    if (header->version != BLOCK_VERSION)
+        return error_set(err, STATUS_INVALID, "it has the version %u, and this troupe reads %d",
+                         header->version, BLOCK_VERSION);
+
+    out->arrays = memory_new(header->n_arrays, sizeof *out->arrays);
+    out->on_host = memory_new(header->n_arrays, sizeof *out->on_host);
+    for (size_t i = 0; i < header->n_arrays; i++) {
+        const BlockArray *array = header->arrays[i];
+        out->arrays[i] = (struct block_array){array->name, NULL, array->bytes, array->is_on_host};
+    }
+    out->block = (struct block){header->description, out->arrays, header->n_arrays};
+    return STATUS_OK;
+}
+
+void block_copy_free(struct block_copy *copy)
+{
+    for (size_t i = 0; i < copy->block.array_count; i++)
+        text_free(&copy->on_host[i]);
+    pool_release(&copy->on_device);
+    free(copy->on_host);
+    free(copy->arrays);
+    message_free(copy->header);
+    *copy = (struct block_copy){0};
+}
+
+enum status block_send(const struct block *block, const struct process_group *group, size_t to,
+                       struct error *err)
+{
+    struct text header = {0};
+    block_pack_header(block, &header);
+    enum status status = process_group_send(group, to, &header, err);
+    text_free(&header);
+
+    for (size_t i = 0; status == STATUS_OK && i < block->array_count; i++) {
+        const struct block_array *array = &block->arrays[i];
+        status = process_group_send_buffer(group, to, array->data, array->bytes, array->is_on_host, err);
+    }
+    return status;
+}
+
+static enum status receive_array(const struct process_group *group, size_t from, struct block_copy *copy,
+                                 size_t index, struct error *err)
+{
+    struct block_array *array = &copy->arrays[index];
+    void *memory = NULL;
+    enum status status = STATUS_OK;
+    if (array->is_on_host || array->bytes == 0)
+        memory = text_extend(&copy->on_host[index], array->bytes);
+    else
+        status = pool_allocate(&copy->on_device, array->bytes, &memory, err);
+
+    array->data = memory;
+    return status == STATUS_OK
+               ? process_group_receive_buffer(group, from, memory, array->bytes, array->is_on_host, err)
+               : status;
+}
+
+enum status block_receive(const struct process_group *group, size_t from, struct device *device,
+                          struct block_copy *out, struct error *err)
+{
+    *out = (struct block_copy){.on_device = {.device = device}};
+    struct text header = {0};
+    enum status status = process_group_receive(group, from, &header, err);
+    if (status == STATUS_OK)
+        status = unpack_header(message_bytes(&header), out, err);
+    text_free(&header);
+
+    for (size_t i = 0; status == STATUS_OK && i < out->block.array_count; i++)
+        status = receive_array(group, from, out, i, err);
+
+    /* A GPU's transfer may only have been queued, and no block may be replaced by one that did not arrive. */
+    return status == STATUS_OK ? device->ops->download(device, NULL, NULL, 0, err) : status;
+}
+
+/* Takes `name`. */
+static enum status find_entry(const struct checkpoint *checkpoint, char *name, ProtobufCBinaryData *out,
+                              struct error *err)
+{
+    const struct stored_tensor *entry = NULL;
+    for (size_t i = 0; !entry && i < checkpoint->shard_count; i++)
+        entry = safetensors_find(&checkpoint->shards[i], name);
+    enum status status = entry ? STATUS_OK : error_set(err, STATUS_INVALID, "%s is missing", name);
+    if (entry)
+        *out = (ProtobufCBinaryData){entry->count * entry->element.size, (uint8_t *)entry->data};
+    free(name);
+    return status;
+}
+
+enum status block_read(const struct checkpoint *checkpoint, const char *tensor, struct block_copy *out,
+                       struct error *err)
+{
+    *out = (struct block_copy){0};
+    ProtobufCBinaryData bytes = {0};
+    enum status status = find_entry(checkpoint, block_header_name(tensor), &bytes, err);
+    if (status == STATUS_OK)
+        status = unpack_header(bytes, out, err);
+
+    for (size_t i = 0; status == STATUS_OK && i < out->block.array_count; i++) {
+        status = find_entry(checkpoint, block_array_name(tensor, i), &bytes, err);
+        out->arrays[i] = (struct block_array){out->arrays[i].name, bytes.data, bytes.len, .is_on_host = true};
+    }
+    return status == STATUS_OK
+               ? status
+               : error_wrap(err, status, "%s: the optimizer's state for %s", checkpoint->folder, tensor);
+}

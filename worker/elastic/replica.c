@@ -1,0 +1,109 @@
+#include "worker/elastic/replica.h"
+
+#include "rpc/proto/message.h"
+
+#include <stdlib.h>
+
+/* Parameters and gradients may lie in the collective's memory, so that is freed last. */
+static void replica_destroy(struct replica *replica)
+{
+    collective_retire(replica->group.collective);
+    shard_store_free(&replica->store);
+    gradients_destroy(replica->gradients);
+    collective_destroy(replica->group.collective);
+    partition_free(&replica->partition);
+    free(replica);
+}
+
+static void free_inactive(struct replicas *replicas, bool keeps_current)
+{
+    size_t kept = 0;
+    for (size_t i = 0; i < replicas->count; i++) {
+        struct replica *replica = replicas->items[i];
+        if (replica == replicas->active || (keeps_current && replica->is_current))
+            replicas->items[kept++] = replica;
+        else
+            replica_destroy(replica);
+    }
+    replicas->count = kept;
+}
+
+struct replica *replicas_add(struct replicas *replicas, const struct process_group *group,
+                             const struct sharding *sharding, const uint32_t *nodes, struct device *device)
+{
+    free_inactive(replicas, true);
+    struct replica *replica = *APPEND(replicas->items, replicas->count) = memory_new(1, sizeof *replica);
+    replica->group = *group;
+    partition_make(&replica->partition, sharding, group->world_size, nodes);
+    replica->store = (struct shard_store){&replica->partition, group->rank, .device = device};
+    return replica;
+}
+
+static enum status explain(enum status status, const char *what, const char *advice, struct error *err)
+{
+    if (status == STATUS_NO_MEMORY)
+        error_advise(err, "%s", advice);
+    return error_wrap(err, status, "%s", what);
+}
+
+enum status replica_allocate(struct replica *replica, struct error *err)
+{
+    struct shard_store *store = &replica->store;
+    enum status status = shard_store_allocate_parameters(store, replica->group.collective, err);
+    if (status != STATUS_OK)
+        return explain(status, "the parameters",
+                       "every worker holds them all, so only a smaller model would help", err);
+
+    status = gradients_create(&replica->partition, store->rank, store->device, replica->group.collective,
+                              &replica->gradients, err);
+    if (status != STATUS_OK)
+        return explain(status, "the gradients", "more workers with trainer.zero_stage: 2 would help", err);
+
+    status = shard_store_allocate_shards(store, err);
+    if (status != STATUS_OK)
+        return explain(status, "the optimizer's state",
+                       "more workers with trainer.zero_stage: 1 or 2 would help", err);
+    return STATUS_OK;
+}
+
+const struct replica *replicas_find(const struct replicas *replicas, uint64_t generation)
+{
+    for (size_t i = 0; i < replicas->count; i++)
+        if (replicas->items[i]->is_current && replicas->items[i]->group.generation == generation)
+            return replicas->items[i];
+    return NULL;
+}
+
+void replicas_describe(const struct replicas *replicas, Endpoint *endpoint)
+{
+    for (size_t i = 0; i < replicas->count; i++) {
+        const struct replica *replica = replicas->items[i];
+        if (!replica->is_current)
+            continue;
+
+        HeldShards *held = *MESSAGE_APPEND(endpoint, held) = message_create(&held_shards__descriptor);
+        held->generation = replica->group.generation;
+        held->rank = (uint32_t)replica->group.rank;
+        for (size_t rank = 0; rank < replica->group.world_size; rank++)
+            *APPEND(held->nodes, held->n_nodes) = replica->partition.nodes[rank];
+    }
+}
+
+void replicas_invalidate(struct replicas *replicas)
+{
+    for (size_t i = 0; i < replicas->count; i++)
+        replicas->items[i]->is_current = false;
+}
+
+void replicas_free_inactive(struct replicas *replicas)
+{
+    free_inactive(replicas, false);
+}
+
+void replicas_free(struct replicas *replicas)
+{
+    replicas->active = NULL;
+    replicas_free_inactive(replicas);
+    free(replicas->items);
+    *replicas = (struct replicas){0};
+}

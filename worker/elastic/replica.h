@@ -1,0 +1,45 @@
+/* A replica is one worker's part of the training state in one generation: all that depends on its rank, or on
+ * the number of workers. Training thread only. */
+#pragma once
+
+#include "rpc/proto/executor.pb-c.h"
+#include "worker/collective/process_group.h"
+#include "worker/zero/shard_store.h"
+
+struct replica {
+    struct process_group group;
+    struct partition partition;
+    struct shard_store store;
+    struct gradients *gradients;
+    bool is_restored; /* from a checkpoint or the start, and not from survivors */
+    bool is_current;  /* its shards are whole, and of the step that the client is at */
+};
+
+/* A worker has several while it cannot tell which of them its peers have: a reshard may be cut short, and
+ * nothing old is given up until all have the new. A zeroed one is empty. */
+struct replicas {
+    struct replica **items;
+    size_t count;
+    struct replica *active; /* the one that the client sees; NULL until the first has its parameters */
+};
+
+/* Adds one with no memory yet, which takes the group's collective. Frees those that are of no more use. */
+struct replica *replicas_add(struct replicas *replicas, const struct process_group *group,
+                             const struct sharding *sharding, const uint32_t *nodes, struct device *device);
+
+/* All workers of its group call it together. */
+enum status replica_allocate(struct replica *replica, struct error *err);
+
+/* The current one of that generation, or NULL. */
+const struct replica *replicas_find(const struct replicas *replicas, uint64_t generation);
+
+/* Adds the current ones to its `held`. */
+void replicas_describe(const struct replicas *replicas, Endpoint *endpoint);
+
+/* Training has gone on without this worker, so none is current. */
+void replicas_invalidate(struct replicas *replicas);
+
+void replicas_free_inactive(struct replicas *replicas);
+
+/* Leaves it empty. */
+void replicas_free(struct replicas *replicas);

@@ -1,0 +1,168 @@
+/* Starts a generation that has no state to carry over. */
+#include "base/file.h"
+#include "rpc/job/outputs.h"
+#include "rpc/proto/message.h"
+#include "worker/checkpoint/writer.h"
+#include "worker/elastic/recovery.h"
+#include "worker/zero/exchange.h"
+
+#include <inttypes.h>
+#include <stdio.h>
+#include <stdlib.h>
+#include <string.h>
+#include <unistd.h>
+
+/* Choosing the checkpoint */
+
+/* `downloads` is for a node that does not share the job's folder of checkpoints. */
+static enum status open_step(const struct rendezvous *rendezvous, const char *downloads, int64_t step,
+                             struct checkpoint *out, struct error *err)
+{
+    bool is_shared = members_share_folder(rendezvous->members);
+    char *path = output_checkpoint(is_shared ? rendezvous->members->folder : downloads, step);
+    path_remove(downloads);
+    enum status status =
+        is_shared ? STATUS_OK : actor_download_checkpoint(rendezvous->actor, basename(path), path, err);
+    if (status == STATUS_OK)
+        status = checkpoint_open(path, true, out, err);
+    free(path);
+    return status;
+}
+
+/* The newest that every worker can read. Leaves `out` closed if there is none. */
+static enum status open_newest(const struct rendezvous *rendezvous, const char *downloads,
+                               struct checkpoint *out, struct error *err)
+{
+    const Members *members = rendezvous->members;
+    for (size_t i = 0; i < members->n_checkpoints; i++) {
+        enum status status = open_step(rendezvous, downloads, members->checkpoints[i], out, err);
+        if (status != STATUS_OK && status != STATUS_INVALID)
+            return status;
+        if (status == STATUS_INVALID)
+            fprintf(stderr, "troupe: the checkpoint step-%" PRId64 " is damaged: %s\n",
+                    members->checkpoints[i], err->message);
+
+        double failures = status != STATUS_OK;
+        struct operation sum = {OPERATION_ALL_REDUCE, ITEM_DOUBLE, &failures, .count = 1, .is_on_host = true};
+        status = collective_run(rendezvous->stayers.collective, &sum, err);
+        if (status != STATUS_OK || failures == 0)
+            return status;
+        checkpoint_close(out);
+    }
+    return STATUS_OK;
+}
+
+/* Filling the shards */
+
+struct loading {
+    const struct elastic_client *client;
+    const struct checkpoint *checkpoint; /* NULL at the start of a job */
+    const struct shard_store *store;
+};
+
+static enum status load_array(const struct loading *loading, size_t shard, enum state_array array,
+                              size_t tensor, struct error *err)
+{
+    enum { CHUNK = DEVICE_CHUNK_BYTES / sizeof(float) };
+    struct device *device = loading->store->device;
+    const char *name = loading->client->sharding->tensors.entries[tensor].name;
+    struct range part = partition_part(loading->store->partition, tensor, shard);
+    enum status status = STATUS_OK;
+    for (size_t done = 0; status == STATUS_OK && done < part.count; done += CHUNK) {
+        struct range chunk = {part.first + done, size_min(CHUNK, part.count - done)};
+        float *values =
+            device->ops->stage(device, shard_store_at(loading->store, shard, array, tensor, chunk.first),
+                               chunk.count * sizeof(float));
+        if (loading->checkpoint)
+            status = checkpoint_read(loading->checkpoint, array, name, chunk, values, err);
+        else
+            loading->client->first_weights(loading->client->context, tensor, chunk, values);
+        device->ops->upload(device);
+    }
+    return status;
+}
+
+static enum status load_block(const struct loading *loading, size_t tensor, struct error *err)
+{
+    const struct elastic_client *client = loading->client;
+    struct block_copy copy;
+    enum status status =
+        block_read(loading->checkpoint, client->sharding->tensors.entries[tensor].name, &copy, err);
+    if (status == STATUS_OK)
+        status = client->blocks.put(client->context, tensor, &copy.block, err);
+    block_copy_free(&copy);
+    return status;
+}
+
+/* With no checkpoint, moments start as zeros, and blocks as empty. */
+static enum status load_shard(const struct loading *loading, size_t shard, struct error *err)
+{
+    const struct sharding *sharding = loading->client->sharding;
+    size_t arrays = loading->checkpoint ? shard_store_array_count(loading->store) : 1;
+    bool has_blocks = loading->checkpoint && sharding->kind == STATE_IN_BLOCKS;
+    enum status status = STATUS_OK;
+    for (size_t tensor = 0; status == STATUS_OK && tensor < sharding->tensors.count; tensor++) {
+        for (size_t array = 0; status == STATUS_OK && array < arrays; array++)
+            status = load_array(loading, shard, array, tensor, err);
+        if (status == STATUS_OK && has_blocks &&
+            partition_part(loading->store->partition, tensor, shard).count > 0)
+            status = load_block(loading, tensor, err);
+    }
+    return status;
+}
+
+static enum status fill_replica(const struct recovery *recovery, const struct checkpoint *checkpoint,
+                                struct error *err)
+{
+    struct replica *replica;
+    enum status status = recovery_add_replica(recovery, &replica, err);
+    struct loading loading = {recovery->client, checkpoint->state ? checkpoint : NULL, &replica->store};
+    for (size_t i = 0; status == STATUS_OK && i < replica->store.shard_count; i++)
+        status = load_shard(&loading, replica->store.shards[i].index, err);
+    if (status == STATUS_OK)
+        status = parameters_gather(&replica->store, &replica->group, err);
+    if (status != STATUS_OK)
+        return status;
+
+    replica->is_restored = true;
+    recovery->replicas->active = replica;
+    return recovery_complete(replica, err);
+}
+
+/* The whole */
+
+static enum status forget_state(const struct recovery *recovery, struct error *err)
+{
+    const struct elastic_client *client = recovery->client;
+    enum status status = client->reset(client->context, err);
+    for (size_t i = 0; client->sharding->kind == STATE_IN_BLOCKS && i < client->sharding->tensors.count; i++)
+        client->blocks.drop(client->context, i);
+    replicas_free(recovery->replicas);
+    progress__init(recovery->progress);
+    return status;
+}
+
+enum status recovery_restore(const struct recovery *recovery, struct error *err)
+{
+    const struct rendezvous *rendezvous = recovery->rendezvous;
+    enum status status = forget_state(recovery, err);
+    if (status == STATUS_OK)
+        status = recovery_begin(recovery, 0, err);
+    if (status != STATUS_OK || rendezvous_is_leaver(rendezvous))
+        return status;
+
+    const char *scratch = getenv(OUTPUT_SCRATCH_VARIABLE);
+    char *downloads = string_format("%s/.restore-%d", scratch ? scratch : ".", getpid());
+    struct checkpoint checkpoint = {0};
+    status = open_newest(rendezvous, downloads, &checkpoint, err);
+    if (status == STATUS_OK)
+        status = recovery->client->restore(recovery->client->context, &rendezvous->stayers,
+                                           rendezvous->members, &checkpoint, err);
+    if (status == STATUS_OK)
+        status = fill_replica(recovery, &checkpoint, err);
+
+    checkpoint_close(&checkpoint);
+    path_remove(downloads);
+    free(downloads);
+    return status;
+}

@@ -1,0 +1,9 @@
+/* Copies this worker's part of a checkpoint to the host, for the writer to store while training goes on. */
+#pragma once
+
+#include "worker/elastic/client.h"
+#include "worker/zero/shard_store.h"
+
+/* Appends the contents of its shard's file. */
+enum status snapshot_take(const struct shard_store *store, const struct elastic_client *client,
+                          struct text *out, struct error *err);

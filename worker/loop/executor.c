@@ -1,0 +1,113 @@
+#include "worker/loop/executor.h"
+
+#include "rpc/job/job.h"
+#include "rpc/proto/message.h"
+#include "worker/loop/fit.h"
+#include "worker/loop/job_fingerprint.h"
+#include "worker/loop/loop_state.h"
+
+#include <stdlib.h>
+
+static struct fit_loop the_loop;
+
+const struct fit_loop *executor_loop(void)
+{
+    return &the_loop;
+}
+
+/* A guest comes first, so that its CUDA libraries are the ones that the process gets. */
+static enum status open_workload(struct workload *workload, const JobSpec *job, struct error *err)
+{
+    struct diagnostics diagnostics = {0};
+    struct cargo guest = {0};
+    if (!job_is_python(job))
+        workload_open(workload, job, false, &diagnostics);
+    else if (guest_open(job, &guest, err) == STATUS_OK)
+        workload_open_python(workload, job, guest, &diagnostics);
+    else
+        return STATUS_FAILED;
+
+    enum status status = diagnostics_status(&diagnostics, err);
+    diagnostics_free(&diagnostics);
+    return status;
+}
+
+static enum status open_loop(struct fit_loop *loop, const JobSpec *job, struct error *err)
+{
+    enum status status = open_workload(&loop->workload, job, err);
+    if (status != STATUS_OK)
+        return status;
+
+    loop->sharding = workload_sharding(&loop->workload);
+    loop->fingerprint = job_fingerprint_make(&loop->workload);
+    loop->param_groups = memory_new(loop->workload.guest.group_count, sizeof *loop->param_groups);
+    callbacks_open(&loop->callbacks, &loop->view);
+
+    const struct device_ops *ops = loop->workload.device;
+    struct device_settings settings = {
+        (int)job->resources->cpus, (int)(job->resources->cpus * job->workers->max), loop->sharding.precision};
+    status = ops->open(&settings, &loop->view.device, err);
+    return status == STATUS_OK ? ops->reserve(loop->view.device, DEVICE_CHUNK_BYTES, err) : status;
+}
+
+static void close_loop(struct fit_loop *loop)
+{
+    if (loop->view.device)
+        loop->view.device->ops->close(loop->view.device);
+    callbacks_close(&loop->callbacks);
+    workload_close(&loop->workload);
+    free(loop->param_groups);
+    message_free(loop->fingerprint);
+    message_free(loop->view.run);
+}
+
+/* Any worker may be the last that has some of the events. */
+static void publish_rest(const struct fit_loop *loop, enum status status)
+{
+    const struct training_view *view = &loop->view;
+    elastic_await_checkpoint(view->engine);
+    if (view->run && elastic_is_member(view->engine))
+        run_state_replay(view->run, view->actor);
+    if (status == STATUS_OK)
+        profile_publish(&loop->profile, elastic_group(view->engine)->rank, view->actor);
+}
+
+static void train(struct fit_loop *loop)
+{
+    const JobSpec *job = loop->workload.job;
+    struct elastic_client client = loop_state_client(loop);
+    struct elastic_settings settings = {loop->view.actor, loop->view.device, &loop->profile,
+                                        job->recovery->timeout, job->trainer->trace};
+    struct elastic *engine = loop->view.engine = elastic_create(&settings, &client);
+
+    struct error err;
+    enum status status = fit(loop, &err);
+    profile_enter(&loop->profile, PHASE_CHECKPOINT);
+    publish_rest(loop, status);
+    elastic_finish(engine, status, &err);
+
+    callbacks_abandon(&loop->callbacks,
+                      status == STATUS_OK || elastic_is_leaver(engine) ? NULL : err.message);
+    compute_close(&loop->compute);
+    elastic_destroy(engine);
+}
+
+void executor_serve(struct actor *actor, const struct actor_call *prepare)
+{
+    struct fit_loop *loop = &the_loop;
+    loop->view = (struct training_view){&loop->workload, .actor = actor};
+
+    struct error err;
+    JobSpec *job = message_unpack(&job_spec__descriptor,
+                                  (ProtobufCBinaryData){prepare->size, (uint8_t *)prepare->argument});
+    enum status status =
+        job ? open_loop(loop, job, &err) : error_set(&err, STATUS_FAILED, "an executor got a malformed job");
+    actor_reply(actor, status, NULL, &err);
+
+    if (status == STATUS_OK)
+        train(loop);
+    for (struct actor_call call; actor_next_call(actor, &call);)
+        continue; /* it has failed, and waits to be stopped */
+    close_loop(loop);
+    message_free(job);
+}

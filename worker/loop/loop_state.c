@@ -1,0 +1,181 @@
+#include "worker/loop/loop_state.h"
+
+#include "base/file.h"
+#include "base/tree.h"
+#include "rpc/job/outputs.h"
+#include "rpc/proto/message.h"
+#include "worker/callbacks/catch_up.h"
+#include "worker/loop/job_fingerprint.h"
+#include "worker/model/weights.h"
+
+#include <stdlib.h>
+
+/* From a survivor */
+
+static enum status save(void *context, struct text *out, struct error *err)
+{
+    struct fit_loop *loop = context;
+    return catch_up_save(&loop->callbacks, out, err);
+}
+
+/* A survivor whose callbacks are set back is at the same position as the source. The loop on its stack holds
+ * its run state, so that stays, and only gains the callbacks' states. */
+static enum status load(void *context, const struct text *saved, struct error *err)
+{
+    struct fit_loop *loop = context;
+    LoopState *source = message_unpack(&loop_state__descriptor, message_bytes(saved));
+    if (!source || !source->run || !source->run->state) {
+        message_free(source);
+        return error_set(err, STATUS_FAILED, "another worker runs another release of troupe");
+    }
+
+    const TrainerState *theirs = source->run->state;
+    if (loop->is_joining) {
+        message_free(loop->view.run);
+        loop->view.run = source->run;
+        source->run = NULL;
+    } else {
+        for (size_t i = 0; i < theirs->n_callbacks; i++)
+            *MESSAGE_APPEND(loop->view.run->state, callbacks) = message_copy(theirs->callbacks[i]);
+    }
+
+    enum status status = catch_up_load(&loop->callbacks, source, err);
+    message_free(source);
+    return status;
+}
+
+/* From a checkpoint, or the start */
+
+static enum status reset(void *context, struct error *err)
+{
+    struct fit_loop *loop = context;
+    if (!loop->view.run)
+        return STATUS_OK;
+
+    struct diagnostics diagnostics = {0};
+    callbacks_abandon(&loop->callbacks, NULL);
+    callbacks_close(&loop->callbacks);
+    workload_renew_callbacks(&loop->workload, &diagnostics);
+    callbacks_open(&loop->callbacks, &loop->view);
+    compute_close(&loop->compute);
+    message_free(loop->view.run);
+    loop->view.run = NULL;
+
+    enum status status = diagnostics_status(&diagnostics, err);
+    diagnostics_free(&diagnostics);
+    return status;
+}
+
+/* A job with no checkpoint of its own may have been given one to resume from. */
+static enum status choose_checkpoint(const struct fit_loop *loop, struct checkpoint *checkpoint,
+                                     struct error *err)
+{
+    const JobSpec *job = loop->workload.job;
+    bool is_inherited =
+        !checkpoint->state || (job->resumed_case && checkpoint->state->step <= job->resumed_step);
+    enum status status = STATUS_OK;
+    if (!checkpoint->state && *job->resume)
+        status = checkpoint_open(job->resume, true, checkpoint, err);
+    if (status == STATUS_OK && !checkpoint->state && job->resumed_case)
+        status = error_set(err, STATUS_FAILED, "--resume: no checkpoint is left that can be read");
+    if (status != STATUS_OK || !checkpoint->state)
+        return status;
+
+    TrainerState *state = checkpoint->state;
+    state->is_stopping &= !is_inherited;
+    if (!job_fingerprint_has_same_data(loop->fingerprint,
+                                       state)) { /* the rest of the epoch means nothing in these */
+        state->is_epoch_open = false;
+        state->n_epoch_losses = 0;
+    }
+    return job_fingerprint_check_checkpoint(&loop->workload, loop->fingerprint, checkpoint, err);
+}
+
+struct resending {
+    struct actor *actor;
+    char *folder;
+    enum status status;
+    struct error *err;
+};
+
+static bool resend(void *context, const char *name, const struct stat *info)
+{
+    struct resending *resending = context;
+    if (resending->status != STATUS_OK || !S_ISREG(info->st_mode))
+        return true;
+
+    struct mapping file = {0};
+    char *path = path_join(resending->folder, name);
+    resending->status = file_map(path, &file, resending->err);
+    FileChunk chunk = FILE_CHUNK__INIT;
+    chunk.name = (char *)name;
+    chunk.data = (ProtobufCBinaryData){file.size, (uint8_t *)file.bytes};
+    chunk.last = chunk.is_kept_in_checkpoints = true;
+    if (resending->status == STATUS_OK)
+        actor_send_file(resending->actor, &chunk);
+    file_unmap(&file);
+    free(path);
+    return true;
+}
+
+/* The callbacks will take it for granted that what they had saved by then, such as the best model, is in the
+ * results. */
+static enum status resend_saved_weights(const struct fit_loop *loop, const struct checkpoint *checkpoint,
+                                        struct error *err)
+{
+    struct resending resending = {loop->view.actor, path_join(checkpoint->folder, OUTPUT_SAVED_WEIGHTS),
+                                  .err = err};
+    enum status status = tree_walk(resending.folder, "", resend, &resending, err);
+    if (path_exists(resending.folder))
+        weights_send_companions(&loop->workload, loop->view.actor);
+    free(resending.folder);
+    return status == STATUS_OK ? resending.status : status;
+}
+
+static enum status restore(void *context, const struct process_group *group, const Members *members,
+                           struct checkpoint *checkpoint, struct error *err)
+{
+    struct fit_loop *loop = context;
+    enum status status =
+        job_fingerprint_check_data(loop->workload.job, loop->fingerprint, members->data, err);
+    if (status == STATUS_OK)
+        status = choose_checkpoint(loop, checkpoint, err);
+    if (status == STATUS_OK && checkpoint->state && group->rank == 0)
+        status = resend_saved_weights(loop, checkpoint, err);
+    if (status == STATUS_OK)
+        loop->view.run =
+            run_state_create(loop->workload.model.tensor_count, loop->fingerprint, checkpoint->state);
+    return status;
+}
+
+static void first_weights(void *context, size_t tensor, struct range elements, float *out)
+{
+    const struct fit_loop *loop = context;
+    weights_fill_first(&loop->workload, tensor, elements, out);
+}
+
+/* The events that an earlier rank 0 may have taken with it go first. */
+static void describe(void *context, GroupReady *ready)
+{
+    const struct fit_loop *loop = context;
+    run_state_replay(loop->view.run, loop->view.actor);
+    ready->step = loop->view.run->state->step;
+    ready->next_record = loop->view.run->state->next_record;
+    ready->data = job_fingerprint_describe_data(loop->fingerprint);
+}
+
+struct elastic_client loop_state_client(struct fit_loop *loop)
+{
+    return (struct elastic_client){
+        .sharding = &loop->sharding,
+        .fingerprint = loop->fingerprint,
+        .calls = &loop->callbacks.count,
+        .context = loop,
+        .save = save,
+        .load = load,
+        .reset = reset,
+        .restore = restore,
+        .first_weights = first_weights,
+        .describe = describe,
+    };
+}

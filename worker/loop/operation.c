@@ -1,0 +1,111 @@
+#include "worker/loop/operation.h"
+
+#include "rpc/proto/message.h"
+
+/* A new generation */
+
+/* A checkpoint of this step that a failure left unfinished is taken again. */
+static void retake_checkpoint(RunState *run, const struct elastic *engine)
+{
+    if (run->has_stepped && run->checkpointed == run->state->step &&
+        elastic_newest_checkpoint(engine) != run->checkpointed) {
+        run->checkpointed = -1;
+        run->wants_checkpoint = true;
+    }
+}
+
+static enum status follow_replica(struct fit_loop *loop, struct error *err)
+{
+    const struct replica *replica = elastic_replica(loop->view.engine);
+    if (loop->compute.generation == replica->group.generation)
+        return STATUS_OK;
+
+    pretrained_forget_pages(&loop->workload.weights);
+    retake_checkpoint(loop->view.run, loop->view.engine);
+    compute_close(&loop->compute);
+    enum status status = compute_open(&loop->compute, &loop->workload, replica, err);
+    return status == STATUS_OK ? callbacks_begin_generation(&loop->callbacks, replica->is_restored, err)
+                               : status;
+}
+
+/* Checkpoints */
+
+/* Whether a checkpoint taken here would be of a whole step, and of a whole epoch if that step ends one. */
+static bool is_at_rest(const RunState *run)
+{
+    bool is_between_epochs =
+        run->stage == STAGE_EPOCH_START || run->stage == STAGE_SAVE || run->stage == STAGE_TEARDOWN;
+    return run->stage == STAGE_STEP || (is_between_epochs && run->callback == 0);
+}
+
+static enum status take_checkpoint(struct fit_loop *loop, struct error *err)
+{
+    RunState *run = loop->view.run;
+    profile_enter(&loop->profile, PHASE_CHECKPOINT);
+    elastic_await_checkpoint(loop->view.engine);
+    run->checkpointed = run->state->step;
+
+    enum status status = stamps_check(&loop->workload.mapped_data, err);
+    if (status == STATUS_OK)
+        status = callbacks_save(&loop->callbacks, err);
+    if (status == STATUS_OK)
+        status = elastic_checkpoint(loop->view.engine, run->state, err);
+    MESSAGE_CLEAR(run->state, callbacks);
+    profile_enter(&loop->profile, PHASE_BETWEEN);
+    return status;
+}
+
+static enum status checkpoint_if_due(struct fit_loop *loop, struct error *err)
+{
+    RunState *run = loop->view.run;
+    if (!elastic_is_interrupted(loop->view.engine) && !(run->wants_checkpoint && is_at_rest(run)))
+        return STATUS_OK;
+
+    run->wants_checkpoint = false;
+    return run->state->step == run->checkpointed ? STATUS_OK : take_checkpoint(loop, err);
+}
+
+/* The boundary */
+
+static enum status reach_boundary(struct fit_loop *loop, struct error *err)
+{
+    struct elastic *engine = loop->view.engine;
+    const RunState *run = loop->view.run;
+
+    /* Until training has begun there is nothing worth carrying over. */
+    enum status status =
+        run->stage > STAGE_TRAIN_START ? elastic_boundary(engine, run->ticks, err) : STATUS_OK;
+
+    /* The others are then some stages ahead, in none of which a hook fires. */
+    if (status != STATUS_OK || elastic_is_recovering(engine))
+        return status;
+
+    /* Nothing comes between a step and its on_train_batch_end. */
+    status = follow_replica(loop, err);
+    if (status != STATUS_OK || run->stage == STAGE_BATCH_END)
+        return status;
+
+    status = callbacks_log(&loop->callbacks, err);
+    if (status == STATUS_OK)
+        status = stamps_check_now_and_then(&loop->workload.mapped_data, err);
+    if (status == STATUS_OK)
+        status = checkpoint_if_due(loop, err);
+    return status == STATUS_OK ? elastic_yield(engine, err) : status;
+}
+
+enum status operation_run(struct fit_loop *loop, operation_attempt *attempt, struct error *err)
+{
+    enum status status;
+    do {
+        status = reach_boundary(loop, err);
+        if (status == STATUS_OK)
+            status = attempt(loop, err);
+        status = elastic_recover(loop->view.engine, status, err);
+    } while (status == STATUS_RETRY);
+
+    if (status == STATUS_OK) {
+        loop->view.run->ticks++;
+        loop->view.run->calls = loop->callbacks.call.number;
+    }
+    return status;
+}

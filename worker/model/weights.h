@@ -1,0 +1,28 @@
+/* The model's weights: the first ones, and the safetensors files that a job sends to its results. Training
+ * thread only. */
+#pragma once
+
+#include "worker/actor/actor.h"
+#include "worker/collective/process_group.h"
+#include "worker/model/workload.h"
+#include "worker/zero/shard_store.h"
+
+/* Those that a job starts from: a guest's, model.weights, or else drawn from the seed. */
+void weights_fill_first(const struct workload *workload, size_t tensor, struct range elements, float *out);
+
+struct weights_source {
+    const struct workload *workload;
+    const struct shard_store *store;
+    int64_t step; /* for errors */
+};
+
+/* Sends the parameters as that file, for a callback, and waits until the scheduler has it. */
+enum status weights_send(const struct weights_source *source, struct actor *actor, const char *name,
+                         struct error *err);
+
+/* Sends the final model, in full precision. All workers of the store's group call it together. */
+enum status weights_send_final(const struct weights_source *source, const struct process_group *group,
+                               struct actor *actor, struct error *err);
+
+/* Sends the files that are needed beside weights, to use them. */
+void weights_send_companions(const struct workload *workload, struct actor *actor);

@@ -1,0 +1,21 @@
+/* What passes between the holders of shards in a step: summed gradients before the update, and weights after
+ * it. Each of these only moves data, so it can be done again. Training thread only. */
+#pragma once
+
+#include "worker/collective/process_group.h"
+#include "worker/zero/shard_store.h"
+
+/* Gives every holder of a shard the one sum of its gradient. Two sums in different orders would drift apart.
+ */
+enum status gradients_send_to_holders(const struct gradients *gradients, const struct shard_store *store,
+                                      const struct process_group *group, struct error *err);
+
+/* Makes every worker's parameters the weights of the shards. `group` is the one that the store was made for.
+ */
+enum status parameters_gather(const struct shard_store *store, const struct process_group *group,
+                              struct error *err);
+
+/* The same among some of that group's workers, who hold every shard between them. A shard's first holder that
+ * is left stands in for its owner. `ranks` has each old rank's rank in `group`, or SIZE_MAX. */
+enum status parameters_gather_among(const struct shard_store *store, const struct process_group *group,
+                                    const size_t *ranks, struct error *err);

@@ -1,0 +1,193 @@
+#include "worker/zero/partition.h"
+
+#include "base/memory.h"
+#include "worker/device/device.h"
+
+#include <stdlib.h>
+#include <string.h>
+
+/* Best is a node that has no copy yet, then a worker with few mirrors, then the next rank. */
+static size_t choose_mirror(const struct partition *partition, const size_t *holders, size_t count,
+                            const size_t *loads)
+{
+    size_t best = 0, least = SIZE_MAX;
+    for (size_t distance = 1; distance < partition->world_size; distance++) {
+        size_t rank = (holders[0] + distance) % partition->world_size, cost = loads[rank];
+        for (size_t i = 0; i < count && cost != SIZE_MAX; i++) {
+            if (holders[i] == rank)
+                cost = SIZE_MAX;
+            else if (partition->nodes[holders[i]] == partition->nodes[rank])
+                cost += partition->world_size;
+        }
+        if (cost < least) {
+            least = cost;
+            best = rank;
+        }
+    }
+    return best;
+}
+
+static void choose_holders(struct partition *partition)
+{
+    partition->holders = memory_new(partition->shard_count * partition->copies, sizeof *partition->holders);
+    size_t *loads = memory_new(partition->world_size, sizeof *loads);
+    for (size_t copy = 0; copy < partition->copies; copy++) {
+        for (size_t shard = 0; shard < partition->shard_count; shard++) {
+            size_t *holders = partition->holders + shard * partition->copies;
+            holders[copy] = !partition_is_sharded(partition) ? copy
+                            : copy == 0                      ? shard
+                                                             : choose_mirror(partition, holders, copy, loads);
+            loads[holders[copy]]++;
+        }
+    }
+    free(loads);
+}
+
+static int by_falling_size(const void *left, const void *right)
+{
+    const struct tensor_entry *a = *(const struct tensor_entry *const *)left,
+                              *b = *(const struct tensor_entry *const *)right;
+    return a->count != b->count ? (a->count < b->count) - (a->count > b->count) : (a > b) - (a < b);
+}
+
+/* The largest tensor first, each to the rank that has least so far. Returns the most that a rank has. */
+static size_t choose_owners(struct partition *partition)
+{
+    struct tensor_table tensors = partition->sharding->tensors;
+    const struct tensor_entry **sorted = memory_new(tensors.count, sizeof(const struct tensor_entry *));
+    for (size_t i = 0; i < tensors.count; i++)
+        sorted[i] = &tensors.entries[i];
+    qsort(sorted, tensors.count, sizeof(const struct tensor_entry *), by_falling_size);
+
+    partition->owners = memory_new(tensors.count, sizeof *partition->owners);
+    partition->offsets = memory_new(tensors.count, sizeof *partition->offsets);
+    size_t *loads = memory_new(partition->world_size, sizeof *loads), most = 0;
+    for (size_t i = 0; i < tensors.count; i++) {
+        size_t tensor = (size_t)(sorted[i] - tensors.entries), owner = 0;
+        for (size_t rank = 1; rank < partition->world_size; rank++)
+            owner = loads[rank] < loads[owner] ? rank : owner;
+        partition->owners[tensor] = owner;
+        partition->offsets[tensor] = loads[owner];
+        loads[owner] += sorted[i]->count;
+        most = size_max(most, loads[owner]);
+    }
+    free(loads);
+    free(sorted);
+    return most;
+}
+
+static void choose_reduction(struct partition *partition)
+{
+    const struct sharding *sharding = partition->sharding;
+    int stage = partition_is_sharded(partition) ? sharding->zero_stage : 0;
+
+    /* A client that keeps its own parameters may read or clip their gradients, up to stage 1. */
+    partition->reduces_to_all = stage <= (sharding->kind == STATE_IN_BLOCKS ? 1 : 0);
+
+    /* A GPU fills one bucket while another leaves. */
+    size_t in_flight = size_min(sharding->is_on_host ? 1 : 2, partition->layout.bucket_count);
+    if (stage == 2 || sharding->is_exact)
+        partition->slots = in_flight;
+    if (sharding->precision != TROUPE_FLOAT32 && partition->world_size > 1 && !sharding->is_exact)
+        partition->comm_buffers = in_flight;
+}
+
+void partition_make(struct partition *partition, const struct sharding *sharding, size_t world_size,
+                    const uint32_t *nodes)
+{
+    bool is_sharded = sharding->zero_stage > 0 && world_size > 1 + sharding->mirrors;
+    *partition = (struct partition){
+        .sharding = sharding,
+        .world_size = world_size,
+        .nodes = memory_new(world_size, sizeof *nodes),
+        .shard_count = is_sharded ? world_size : 1,
+        .copies = is_sharded ? 1 + sharding->mirrors : world_size,
+    };
+    if (nodes)
+        memcpy(partition->nodes, nodes, world_size * sizeof *nodes);
+
+    layout_make(&partition->layout, sharding->tensors, world_size, sharding->is_exact ? SQUARES_BLOCK : 1);
+    size_t longest =
+        sharding->kind == STATE_IN_BLOCKS ? choose_owners(partition) : partition->layout.shard_length;
+    partition->shard_length = is_sharded ? longest : partition->layout.length;
+    choose_holders(partition);
+    choose_reduction(partition);
+}
+
+void partition_free(struct partition *partition)
+{
+    layout_free(&partition->layout);
+    free(partition->nodes);
+    free(partition->holders);
+    free(partition->owners);
+    free(partition->offsets);
+    *partition = (struct partition){0};
+}
+
+bool partition_holds(const struct partition *partition, size_t rank, size_t shard)
+{
+    for (size_t copy = 0; copy < partition->copies; copy++)
+        if (partition_holder(partition, shard, copy) == rank)
+            return true;
+    return false;
+}
+
+static struct range whole_tensor(const struct partition *partition, size_t tensor)
+{
+    return (struct range){0, partition->sharding->tensors.entries[tensor].count};
+}
+
+struct range partition_owned(const struct partition *partition, size_t tensor, size_t rank)
+{
+    if (!partition->owners)
+        return layout_owned(&partition->layout, tensor, rank);
+    return partition->owners[tensor] == rank ? whole_tensor(partition, tensor) : (struct range){0, 0};
+}
+
+struct range partition_part(const struct partition *partition, size_t tensor, size_t shard)
+{
+    return partition_is_sharded(partition) ? partition_owned(partition, tensor, shard)
+                                           : whole_tensor(partition, tensor);
+}
+
+size_t partition_offset(const struct partition *partition, size_t shard, size_t tensor, size_t element)
+{
+    if (!partition_is_sharded(partition))
+        return partition->layout.placements[tensor].offset + element;
+    return partition->owners ? partition->offsets[tensor] + element
+                             : layout_in_shard(&partition->layout, tensor, element, shard);
+}
+
+bool partition_may_share_parameters(const struct partition *partition)
+{
+    const struct sharding *sharding = partition->sharding;
+    return partition_is_sharded(partition) && partition->copies == 1 && sharding->kind == STATE_IN_ARRAYS &&
+           !sharding->client_writes_parameters;
+}
+
+struct memory_use partition_memory(const struct partition *partition, size_t rank, bool shares_parameters)
+{
+    const struct sharding *sharding = partition->sharding;
+    const struct layout *layout = &partition->layout;
+    size_t held = 0, mirrored = 0;
+    for (size_t shard = 0; shard < partition->shard_count; shard++) {
+        if (!partition_holds(partition, rank, shard))
+            continue;
+        for (size_t tensor = 0; tensor < sharding->tensors.count; tensor++)
+            held += partition_part(partition, tensor, shard).count;
+        mirrored += shard == partition_own_shard(partition, rank) ? 0 : partition->shard_length;
+    }
+
+    bool has_masters = sharding->precision != TROUPE_FLOAT32;
+    size_t size = type_size(sharding->precision), bucket = layout->largest_share * layout->world_size;
+    size_t summed =
+        partition->slots > 0 && !partition->reduces_to_all ? layout->shard_length : layout->length;
+    return (struct memory_use){
+        .parameters = size * ((has_masters ? 0 : mirrored) +
+                              (shares_parameters ? layout->shard_length : layout->length)),
+        .gradients = sizeof(float) * (mirrored + summed + (partition->slots + sharding->is_exact) * bucket) +
+                     size * partition->comm_buffers * bucket,
+        .optimizer = sizeof(float) * held * (sharding->moments + has_masters),
+        .checkpoint = sizeof(float) * layout->shard_length * (sharding->moments + 1),
+    };
+}

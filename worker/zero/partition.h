@@ -1,0 +1,96 @@
+/* How a job's training state is divided among a number of workers, and which of them mirror each shard. It is
+ * arithmetic only, so every worker can work out what any other holds. */
+#pragma once
+
+#include "worker/zero/layout.h"
+
+#include <stdbool.h>
+#include <stdint.h>
+
+enum state_kind {
+    /* Parameters are one flat buffer, and each moment is a float for each of them. Shards cut through
+     * tensors, so they are even. */
+    STATE_IN_ARRAYS,
+
+    /* Parameters are the client's own fp32 memory, and the optimizer has a block of state for each tensor.
+     * Shards are whole tensors. */
+    STATE_IN_BLOCKS,
+};
+
+/* What a job asks for, whatever its number of workers. */
+struct sharding {
+    struct tensor_table tensors;
+    enum state_kind kind;
+    size_t moments; /* with STATE_IN_ARRAYS */
+    int zero_stage;
+    size_t mirrors;
+    uint32_t precision; /* of the parameters. If it is 16-bit, each shard has fp32 master weights. */
+    bool is_exact;
+    bool is_on_host;               /* the device is the CPU */
+    bool client_writes_parameters; /* between steps, alike on every worker */
+};
+
+/* A zeroed one is empty. */
+struct partition {
+    const struct sharding *sharding;
+    struct layout layout;
+    size_t world_size;
+    uint32_t *nodes; /* by rank: a number for its node */
+
+    /* Shard s is rank s's own, and is mirrored by others. If every worker would hold every shard, then
+     * whatever the job's stage there is a single one, which all hold. */
+    size_t shard_count, copies;
+    size_t *holders;          /* [shard_count][copies], the owner first */
+    size_t shard_length;      /* of the longest, in floats */
+    size_t *owners, *offsets; /* with STATE_IN_BLOCKS, by tensor: its rank, and its place in that shard */
+
+    /* How gradients are summed: see gradients.h. */
+    bool reduces_to_all; /* every worker gets the whole sum */
+    size_t slots;        /* buckets in flight, if they leave in every round */
+    size_t comm_buffers; /* 16-bit copies of buckets in flight; with none, gradients travel as floats */
+};
+
+/* Bytes on one worker's device. */
+struct memory_use {
+    size_t parameters, gradients, optimizer, activations;
+    size_t checkpoint; /* on the host, while one is written */
+};
+
+/* Borrows `sharding`, and copies `nodes`. With no `nodes`, all workers are on one. */
+void partition_make(struct partition *partition, const struct sharding *sharding, size_t world_size,
+                    const uint32_t *nodes);
+void partition_free(struct partition *partition);
+
+static inline bool partition_is_sharded(const struct partition *partition)
+{
+    return partition->shard_count > 1;
+}
+
+static inline size_t partition_own_shard(const struct partition *partition, size_t rank)
+{
+    return partition_is_sharded(partition) ? rank : 0;
+}
+
+static inline size_t partition_holder(const struct partition *partition, size_t shard, size_t copy)
+{
+    return partition->holders[shard * partition->copies + copy];
+}
+
+bool partition_holds(const struct partition *partition, size_t rank, size_t shard);
+
+/* Which of a tensor's elements lie in a shard. */
+struct range partition_part(const struct partition *partition, size_t tensor, size_t shard);
+
+/* Which of them a rank writes to a checkpoint. Workers share that work even if each holds everything. */
+struct range partition_owned(const struct partition *partition, size_t tensor, size_t rank);
+
+/* Where such an element lies in an array as long as the shard. */
+size_t partition_offset(const struct partition *partition, size_t shard, size_t tensor, size_t element);
+
+/* Whether the workers of one node may keep one copy of the parameters between them. With mirrors they may
+ * not: a worker that is killed in mid-update would tear it. */
+bool partition_may_share_parameters(const struct partition *partition);
+
+/* It leaves `activations` at 0, and cannot count blocks. With `shares_parameters`, each worker is charged its
+ * part of the one copy. */
+struct memory_use partition_memory(const struct partition *partition, size_t rank, bool shares_parameters);

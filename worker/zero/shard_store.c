@@ -1,0 +1,117 @@
+#include "worker/zero/shard_store.h"
+
+#include "base/memory.h"
+
+#include <stdlib.h>
+
+enum status shard_store_allocate_parameters(struct shard_store *store, struct collective *collective,
+                                            struct error *err)
+{
+    const struct partition *partition = store->partition;
+    size_t bytes = partition->layout.length * type_size(partition->sharding->precision);
+    store->pool.device = store->device;
+    if (partition->sharding->kind == STATE_IN_BLOCKS)
+        return STATUS_OK;
+    if (!partition_is_sharded(partition))
+        return pool_allocate(&store->pool, bytes, &store->parameters, err);
+    if (partition_may_share_parameters(partition))
+        return collective_allocate_common(collective, bytes, &store->parameters, err);
+    return collective_allocate(collective, bytes, &store->parameters, err);
+}
+
+/* A mirror keeps its weights apart from the parameters, which an aborted gather may spoil. But a copy would
+ * miss what the client writes to them, so such a client gets one only on a GPU, where the spoiling is worst.
+ */
+static bool keeps_weights_apart(const struct sharding *sharding, bool is_mirror)
+{
+    if (sharding->kind == STATE_IN_BLOCKS)
+        return false;
+    return sharding->precision != TROUPE_FLOAT32 ||
+           (is_mirror && !(sharding->client_writes_parameters && sharding->is_on_host));
+}
+
+static enum status add_shard(struct shard_store *store, size_t index, struct error *err)
+{
+    const struct partition *partition = store->partition;
+    size_t bytes = sizeof(float) * partition->shard_length;
+    bool is_mirror = index != partition_own_shard(partition, store->rank);
+    struct shard *shard = APPEND(store->shards, store->shard_count);
+    shard->index = index;
+
+    bool is_sent_gradient =
+        !partition->reduces_to_all && (is_mirror || partition->sharding->kind == STATE_IN_BLOCKS);
+    enum status status =
+        is_sent_gradient ? pool_allocate(&store->pool, bytes, &shard->gradient, err) : STATUS_OK;
+    size_t first = keeps_weights_apart(partition->sharding, is_mirror) ? STATE_WEIGHTS : STATE_FIRST_MOMENT;
+    for (size_t array = first; status == STATUS_OK && array < shard_store_array_count(store); array++)
+        status = pool_allocate(&store->pool, bytes, &shard->arrays[array], err);
+    return status;
+}
+
+enum status shard_store_allocate_shards(struct shard_store *store, struct error *err)
+{
+    enum status status = STATUS_OK;
+    for (size_t index = 0; status == STATUS_OK && index < store->partition->shard_count; index++)
+        if (partition_holds(store->partition, store->rank, index))
+            status = add_shard(store, index, err);
+    return status;
+}
+
+void shard_store_free(struct shard_store *store)
+{
+    pool_release(&store->pool);
+    free(store->shards);
+    *store = (struct shard_store){0};
+}
+
+void *shard_store_parameter(const struct shard_store *store, size_t tensor, size_t element)
+{
+    const struct partition *partition = store->partition;
+    if (!store->parameters)
+        return partition->sharding->tensors.entries[tensor].data + element;
+
+    size_t offset = partition->layout.placements[tensor].offset + element;
+    return (char *)store->parameters + offset * type_size(partition->sharding->precision);
+}
+
+enum status shard_store_read(const struct shard_store *store, size_t tensor, struct range elements,
+                             float *out, struct error *err)
+{
+    struct device *device = store->device;
+    uint32_t type = store->partition->sharding->precision;
+    const void *source = shard_store_parameter(store, tensor, elements.first);
+    if (type == TROUPE_FLOAT32)
+        return device->ops->download(device, out, source, elements.count * sizeof *out, err);
+
+    unsigned char *halves = memory_new(elements.count, 2);
+    enum status status = device->ops->download(device, halves, source, elements.count * 2, err);
+    elements_read((struct element){type == TROUPE_BFLOAT16 ? ELEMENT_BFLOAT : ELEMENT_FLOAT, 2, false},
+                  halves, elements.count, out);
+    free(halves);
+    return status;
+}
+
+const struct shard *shard_store_find(const struct shard_store *store, size_t index)
+{
+    const struct shard *shard = store->shards;
+    while (shard->index != index)
+        shard++;
+    return shard;
+}
+
+float *shard_store_at(const struct shard_store *store, size_t index, enum state_array array, size_t tensor,
+                      size_t element)
+{
+    float *memory = shard_store_find(store, index)->arrays[array];
+    if (memory)
+        return memory + partition_offset(store->partition, index, tensor, element);
+    return array == STATE_WEIGHTS ? shard_store_parameter(store, tensor, element) : NULL;
+}
+
+const float *shard_store_gradient(const struct shard_store *store, const struct gradients *gradients,
+                                  size_t index, size_t tensor, size_t element)
+{
+    const float *memory = shard_store_find(store, index)->gradient;
+    return memory ? memory + partition_offset(store->partition, index, tensor, element)
+                  : gradients_summed(gradients, tensor, element);
+}

@@ -1,0 +1,60 @@
+/* One worker's parameters, and the arrays of the shards that it holds, in device memory. Training thread
+ * only.
+ */
+#pragma once
+
+#include "worker/checkpoint/checkpoint.h"
+#include "worker/zero/gradients.h"
+
+/* An array that is NULL here lies elsewhere: the weights in the parameters, the gradient where its sum
+ * arrives.
+ */
+struct shard {
+    size_t index;
+    float *arrays[STATE_ARRAY_COUNT], *gradient;
+};
+
+/* Zeroed but for the first three, which it borrows, it is empty. */
+struct shard_store {
+    const struct partition *partition;
+    size_t rank;
+    struct device *device;
+
+    struct pool pool;
+    void *parameters; /* flat, in the job's precision; NULL if they are the client's memory */
+    struct shard *shards;
+    size_t shard_count;
+};
+
+/* All workers call it together. The parameters may lie in the collective's memory, so that must outlive them.
+ */
+enum status shard_store_allocate_parameters(struct shard_store *store, struct collective *collective,
+                                            struct error *err);
+enum status shard_store_allocate_shards(struct shard_store *store, struct error *err);
+void shard_store_free(struct shard_store *store);
+
+/* How many of enum state_array each shard has. */
+static inline size_t shard_store_array_count(const struct shard_store *store)
+{
+    return STATE_FIRST_MOMENT + store->partition->sharding->moments;
+}
+
+/* Where an element of a parameter lies, as passes see it. */
+void *shard_store_parameter(const struct shard_store *store, size_t tensor, size_t element);
+
+/* Downloads part of such a parameter. */
+enum status shard_store_read(const struct shard_store *store, size_t tensor, struct range elements,
+                             float *out, struct error *err);
+
+/* The rest is for shards that this worker holds. */
+
+const struct shard *shard_store_find(const struct shard_store *store, size_t index);
+
+/* Where an element lies; NULL for a moment that the optimizer lacks. The rest of the tensor's part in that
+ * shard follows it. */
+float *shard_store_at(const struct shard_store *store, size_t index, enum state_array array, size_t tensor,
+                      size_t element);
+
+/* The same for the step's summed gradient, once gradients_send_to_holders has succeeded. */
+const float *shard_store_gradient(const struct shard_store *store, const struct gradients *gradients,
+                                  size_t index, size_t tensor, size_t element);
