@@ -22,7 +22,7 @@
  *     STATUS_REJOIN       this worker's state is void, as after a rollback: unwind, and call elastic_join
  *     STATUS_INTERRUPTED  the job is stopping, or this worker has been scaled away
  *
- * Training thread only. */
+ * Training thread only. The process must ignore SIGPIPE, which Gloo raises when a peer dies. */
 #pragma once
 
 #include "worker/actor/actor.h"
