@@ -26,10 +26,13 @@ struct stream {
     struct stream_handler handler;
     void *context;
 
-    struct completion opening, reading, writing, ending;
-    int pending; /* of those four */
+    struct completion opening, reading, writing, ending, resuming;
+    int pending; /* of those, and one more while it is paused */
 
     grpc_byte_buffer *received;
+    void *delivered; /* the message that the handler has been lent */
+    bool is_paused, is_read_due;
+
     struct outgoing *first, **last; /* `first` is the one being written */
     size_t backlog;
     bool is_writing, is_finishing, is_finished;
@@ -172,16 +175,19 @@ static void deliver(struct completion *completion, bool ok)
     (void)ok;
     struct stream *stream = CONTAINER_OF(completion, struct stream, reading);
     if (stream->received) {
-        void *message = decode(stream);
+        stream->delivered = decode(stream);
         grpc_byte_buffer_destroy(stream->received);
         stream->received = NULL;
 
-        if (!message)
+        if (!stream->delivered)
             grpc_call_cancel_with_status(stream->call, GRPC_STATUS_INTERNAL, "a malformed message", NULL);
         else if (stream->handler.message && !(stream->is_server && stream->is_finishing))
-            stream->handler.message(stream->context, message);
-        message_free(message);
-        read_next(stream);
+            stream->handler.message(stream->context, stream->delivered);
+        message_free(stream_keep_message(stream));
+
+        stream->is_read_due = stream->is_paused;
+        if (!stream->is_paused)
+            read_next(stream);
     } else if (stream->handler.exhausted) {
         stream->handler.exhausted(stream->context);
     }
@@ -200,6 +206,12 @@ static void ended(struct completion *completion, bool ok)
     settle(CONTAINER_OF(completion, struct stream, ending));
 }
 
+static void resumed(struct completion *completion, bool ok)
+{
+    (void)ok;
+    settle(CONTAINER_OF(completion, struct stream, resuming));
+}
+
 static struct stream *stream_create(struct loop *loop, grpc_call *call,
                                     const ProtobufCMessageDescriptor *incoming)
 {
@@ -212,6 +224,7 @@ static struct stream *stream_create(struct loop *loop, grpc_call *call,
     stream->reading.done = deliver;
     stream->writing.done = written;
     stream->ending.done = ended;
+    stream->resuming.done = resumed;
     stream->authorization.value = stream->details = grpc_empty_slice();
 
     stream->link = loop_streams(loop);
@@ -263,6 +276,38 @@ void stream_handle(struct stream *stream, const struct stream_handler *handler, 
 {
     stream->handler = handler ? *handler : (struct stream_handler){0};
     stream->context = context;
+}
+
+void *stream_keep_message(struct stream *stream)
+{
+    void *message = stream->delivered;
+    stream->delivered = NULL;
+    return message;
+}
+
+void stream_pause(struct stream *stream)
+{
+    stream->pending += !stream->is_paused;
+    stream->is_paused = true;
+}
+
+/* An operation takes the pause's place, if only an empty one, so that `closed` is never called from here. */
+void stream_resume(struct stream *stream)
+{
+    if (!stream->is_paused)
+        return;
+
+    if (stream->is_read_due)
+        read_next(stream);
+    else
+        start(stream, &stream->resuming, NULL, 0);
+    stream->is_paused = stream->is_read_due = false;
+    stream->pending--;
+}
+
+bool stream_is_paused(const struct stream *stream)
+{
+    return stream->is_paused;
 }
 
 static void enqueue(struct stream *stream, grpc_slice slice)

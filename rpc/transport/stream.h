@@ -31,6 +31,16 @@ struct stream_handler {
 
 void stream_handle(struct stream *stream, const struct stream_handler *handler, void *context);
 
+/* From `message`: the caller now owns that message, and calls message_free. */
+void *stream_keep_message(struct stream *stream);
+
+/* From `message` or `exhausted`: until stream_resume, nothing more is read, so flow control holds the peer
+ * back. `closed` waits too, so the stream and its handler's context outlast any work that is done meanwhile.
+ * Resuming a stream that is not paused does nothing. */
+void stream_pause(struct stream *stream);
+void stream_resume(struct stream *stream);
+bool stream_is_paused(const struct stream *stream);
+
 /* These queue without limit: a sender of bulk data waits for `drained`. */
 void stream_send(struct stream *stream, const void *message);
 void stream_send_packed(struct stream *stream, const struct text *packed);
