@@ -4,8 +4,8 @@ troupe_library(core
   USES base)
 
 troupe_library(scheduler_storage
-  SOURCES storage/checkpoint_dir.c storage/checkpoints.c storage/identity.c storage/job_files.c storage/logs.c
-          storage/results.c storage/store.c
+  SOURCES storage/checkpoint_dir.c storage/checkpoints.c storage/identity.c storage/io_pool.c storage/io_queue.c
+          storage/job_files.c storage/logs.c storage/results.c storage/store.c
   USES client PkgConfig::crypto PkgConfig::sqlite)
 
 troupe_library(scheduler_state
@@ -23,7 +23,8 @@ troupe_library(scheduler_driver
 
 troupe_library(scheduler_service
   SOURCES service/actors.c service/admission.c service/clients.c service/downloads.c service/nodes.c service/owners.c
-          service/request.c service/retention.c service/submissions.c service/subscriptions.c service/transfers.c
+          service/reports.c service/request.c service/retention.c service/returns.c service/submissions.c
+          service/subscriptions.c service/transfer.c service/uploads.c service/validation.c
   USES scheduler_driver)
 
 troupe_library(scheduler SOURCES scheduler.c USES scheduler_service)

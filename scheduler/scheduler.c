@@ -14,9 +14,10 @@
 #include "scheduler/service/nodes.h"
 #include "scheduler/service/owners.h"
 #include "scheduler/service/retention.h"
+#include "scheduler/service/returns.h"
 #include "scheduler/service/submissions.h"
 #include "scheduler/service/subscriptions.h"
-#include "scheduler/service/transfers.h"
+#include "scheduler/service/uploads.h"
 #include "scheduler/state/job.h"
 #include "scheduler/state/node.h"
 
@@ -69,6 +70,8 @@ static enum status open_loop(struct service *service, struct error *err)
     enum status status = signals_catch(SIGNALS_OF_SERVICE, &service->signals, err);
     if (status == STATUS_OK)
         status = loop_create(&service->scheduler.loop, err);
+    if (status == STATUS_OK)
+        status = io_pool_create(service->scheduler.loop, &service->scheduler.io.pool, err);
     return status == STATUS_OK
                ? watch_start(service->scheduler.loop, service->signals, take_signal, service, NULL, err)
                : status;
@@ -109,10 +112,12 @@ static enum status serve(struct service *service, enum status status)
         tick(service);
         loop_run(scheduler->loop);
         timer_stop(scheduler->loop, &service->ticker);
+        io_pool_flush(scheduler->io.pool); /* so that a write that is under way gets its answer */
     }
 
     scheduler->is_closing = true;
     server_destroy(service->server);
+    io_pool_destroy(scheduler->io.pool);
     loop_destroy(scheduler->loop);
     for (size_t id = 0; id < scheduler->job_capacity; id++)
         if (scheduler->jobs[id])

@@ -6,6 +6,7 @@
 
 #include <fcntl.h>
 #include <openssl/evp.h>
+#include <pthread.h>
 #include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
@@ -14,6 +15,10 @@
 #include <unistd.h>
 
 enum { HOUR = 3600, DAY = 24 * HOUR };
+
+/* Held while a blob is used or removed, so that a sweep on another thread spares one that has just been used.
+ */
+static pthread_mutex_t use_lock = PTHREAD_MUTEX_INITIALIZER;
 
 struct hasher *hasher_create(void)
 {
@@ -88,7 +93,9 @@ bool blob_is_name(const char *name)
 bool blob_touch(const char *folder, const char *name)
 {
     char *path = path_join(folder, name);
+    pthread_mutex_lock(&use_lock);
     bool exists = utimensat(AT_FDCWD, path, NULL, 0) == 0;
+    pthread_mutex_unlock(&use_lock);
     free(path);
     return exists;
 }
@@ -99,9 +106,11 @@ enum status blob_store(const char *folder, const char *name, const char *staged,
         return error_set(err, STATUS_INVALID, "an upload is a file that is named by its SHA-256");
 
     char *path = path_join(folder, name);
+    pthread_mutex_lock(&use_lock);
     bool is_stored = chmod(staged, S_IRUSR | S_IWUSR) == 0 && utimensat(AT_FDCWD, staged, NULL, 0) == 0 &&
                      rename(staged, path) == 0;
     enum status status = is_stored ? STATUS_OK : error_set_errno(err, STATUS_FAILED, "write %s", path);
+    pthread_mutex_unlock(&use_lock);
     free(path);
     return status;
 }
@@ -116,6 +125,15 @@ static int youngest_first(const void *a, const void *b)
 {
     time_t left = ((const struct idle_blob *)a)->age, right = ((const struct idle_blob *)b)->age;
     return (left > right) - (left < right);
+}
+
+static void remove_if_still_idle(const char *path)
+{
+    struct stat info;
+    pthread_mutex_lock(&use_lock);
+    if (stat(path, &info) == 0 && time(NULL) - info.st_mtime > HOUR)
+        unlink(path);
+    pthread_mutex_unlock(&use_lock);
 }
 
 void blobs_sweep(const char *folder)
@@ -135,7 +153,7 @@ void blobs_sweep(const char *folder)
     for (struct idle_blob *blob = blobs; blob < blobs + names.count; blob++) {
         kept += blob->age > HOUR ? blob->bytes : 0;
         if (blob->age > HOUR && (blob->age > (time_t)BLOBS_KEPT_DAYS * DAY || kept > BLOBS_MOST_IDLE_BYTES))
-            unlink(blob->path);
+            remove_if_still_idle(blob->path);
         free(blob->path);
     }
     free(blobs);

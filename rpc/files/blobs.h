@@ -1,4 +1,5 @@
-/* A folder of files that are named by their SHA-256: the scheduler's uploads, and a node's cache of them. */
+/* A folder of files that are named by their SHA-256: the scheduler's uploads, and a node's cache of them.
+ * Any thread. */
 #pragma once
 
 #include "base/error.h"

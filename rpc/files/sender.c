@@ -10,7 +10,7 @@
 #include <string.h>
 #include <unistd.h>
 
-enum { IN_FLIGHT = 4, PIECE_OVERHEAD = 1024 /* counted as bytes, so a batch has at most 1,024 files */ };
+enum { PIECE_OVERHEAD = 1024 /* counted as bytes, so a batch has at most 1,024 files */ };
 
 enum status outgoing_open(struct outgoing_file *file, const char *name, const char *path, struct error *err)
 {
@@ -96,14 +96,26 @@ static enum status add_piece(struct file_sender *sender, FileBatch *batch, size_
     return STATUS_OK;
 }
 
+enum status sender_read_batch(struct file_sender *sender, FileBatch **out, struct error *err)
+{
+    enum status status = STATUS_OK;
+    FileBatch *batch = message_create(&file_batch__descriptor);
+    for (size_t bytes = 0; status == STATUS_OK && !sender->is_done && bytes < STREAM_CHUNK_BYTES;)
+        status = sender->file.entry ? add_piece(sender, batch, &bytes, err) : open_next(sender, err);
+
+    *out = status == STATUS_OK && batch->n_pieces > 0 ? batch : NULL;
+    if (!*out)
+        message_free(batch);
+    return status;
+}
+
 enum status sender_pump(struct file_sender *sender, struct stream *stream, struct error *err)
 {
     enum status status = STATUS_OK;
-    while (status == STATUS_OK && !sender->is_done && stream_backlog(stream) < IN_FLIGHT) {
-        FileBatch *batch = message_create(&file_batch__descriptor);
-        for (size_t bytes = 0; status == STATUS_OK && !sender->is_done && bytes < STREAM_CHUNK_BYTES;)
-            status = sender->file.entry ? add_piece(sender, batch, &bytes, err) : open_next(sender, err);
-        if (status == STATUS_OK && batch->n_pieces > 0)
+    while (status == STATUS_OK && !sender->is_done && stream_backlog(stream) < SENDER_IN_FLIGHT) {
+        FileBatch *batch;
+        status = sender_read_batch(sender, &batch, err);
+        if (batch)
             stream_send(stream, batch);
         message_free(batch);
     }

@@ -4,6 +4,8 @@
 #include "rpc/proto/files.pb-c.h"
 #include "rpc/transport/stream.h"
 
+enum { SENDER_IN_FLIGHT = 4 }; /* batches that may wait in a stream */
+
 /* The sender takes both. A regular file is read as far as its entry says. */
 struct outgoing_file {
     FileEntry *entry;
@@ -27,6 +29,10 @@ struct file_sender {
 
 /* Call it at first, and whenever the stream has drained, until `is_done`. */
 enum status sender_pump(struct file_sender *sender, struct stream *stream, struct error *err);
+
+/* The reading half of that, for a thread that has no stream. *out is NULL if there was nothing to read, or
+ * after a failure. Otherwise the caller calls message_free. */
+enum status sender_read_batch(struct file_sender *sender, FileBatch **out, struct error *err);
 
 /* Sends no more of the file that is under way, if it has that name. */
 void sender_give_up(struct file_sender *sender, const char *name);

@@ -5,6 +5,7 @@
 #include "scheduler/core/step.h"
 
 #include <stdlib.h>
+#include <string.h>
 
 struct effect *emit(struct step *step, enum effect_kind kind, const struct core_worker *worker)
 {
@@ -166,6 +167,11 @@ struct core_job *core_restore_job(struct core *core, uint32_t id, const struct d
 {
     if (core->job_count == 0)
         core->first_job = id;
+    for (; core->first_job > id; core->first_job--) { /* a job with a later id was admitted sooner */
+        *APPEND(core->jobs, core->job_count) = NULL;
+        memmove(core->jobs + 1, core->jobs, (core->job_count - 1) * sizeof *core->jobs);
+        core->jobs[0] = NULL;
+    }
     while (core->first_job + core->job_count <= id)
         *APPEND(core->jobs, core->job_count) = NULL;
 
@@ -249,6 +255,11 @@ static void take_worker_event(struct step *step, struct core_worker *worker, con
 {
     worker->heard = step->now;
     worker->owes_files |= event->owes_files;
+
+    /* The scheduler's slow disk is not the job's stall, and a queued report may say why its group broke. */
+    if (event->has_queued_reports)
+        worker->job->progressed_at = worker->job->broken_at = step->now;
+
     if (worker->state == WORKER_SPAWNED &&
         (event->kind == EVENT_WORKER_STARTED || event->kind == EVENT_WORKER_ATTACHED))
         start_worker(step, worker);

@@ -70,7 +70,7 @@ struct event {
         EVENT_NODE_DISCONNECTED, /* node */
         EVENT_NODE_LOST,         /* node */
         EVENT_NODE_DRAINED,      /* node; number: an enum drain */
-        EVENT_JOB_SUBMITTED,     /* job: above any before, and above 0; demand */
+        EVENT_JOB_SUBMITTED,     /* job: a new id, above 0; demand */
         EVENT_JOB_CANCELLED,     /* job; text: why; number: the grace, or if negative the job's own */
         EVENT_JOB_WRITE_FAILED,  /* job; text: which of its results could not be stored */
         EVENT_JOB_SCALED,        /* job; number: workers, within its range */
@@ -89,7 +89,8 @@ struct event {
     const char *text, *labels; /* borrowed for the step */
     enum status status;
     enum call call;
-    bool owes_files; /* when a worker has ended or finished */
+    bool owes_files;         /* when a worker has ended or finished */
+    bool has_queued_reports; /* when a worker is heard: they wait behind the scheduler's own writes */
     uint64_t generation;
     int64_t cpus, number;
     struct demand demand;

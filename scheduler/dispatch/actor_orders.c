@@ -74,7 +74,7 @@ static void order_actor(struct scheduler *scheduler, const struct core_worker *w
         stream_send(link->stream, order);
 }
 
-void order_call(struct scheduler *scheduler, const struct core_worker *worker, enum call which)
+static void send_call(struct scheduler *scheduler, const struct core_worker *worker, enum call which)
 {
     static char *const methods[] = {
         [CALL_PREPARE] = "prepare", [CALL_LISTEN] = "listen", [CALL_TRAIN] = "train"};
@@ -98,6 +98,35 @@ void order_call(struct scheduler *scheduler, const struct core_worker *worker, e
     order.call = &call;
     order_actor(scheduler, worker, &order);
     text_free(&argument);
+}
+
+struct train_call {
+    struct scheduler *scheduler;
+    uint32_t job, worker;
+    uint64_t generation;
+};
+
+static void send_train_call(void *context)
+{
+    struct train_call *call = context;
+    const struct core_worker *worker = core_worker(core_job(&call->scheduler->core, call->job), call->worker);
+    if (worker && worker->job->generation == call->generation)
+        send_call(call->scheduler, worker, CALL_TRAIN);
+    io_queue_leave(&call->scheduler->io, call->job);
+    free(call);
+}
+
+void order_call(struct scheduler *scheduler, const struct core_worker *worker, enum call which)
+{
+    if (which != CALL_TRAIN) {
+        send_call(scheduler, worker, which);
+        return;
+    }
+
+    /* Its argument lists the job's checkpoints, so it waits for any that are being written or pruned. */
+    struct train_call *call = memory_new(1, sizeof *call);
+    *call = (struct train_call){scheduler, worker->job->id, worker->id, worker->job->generation};
+    io_queue_enter(&scheduler->io, call->job, IO_IN_ORDER, send_train_call, call);
 }
 
 void order_stop_request(struct scheduler *scheduler, const struct core_worker *worker)

@@ -66,12 +66,11 @@ JobNews *job_describe(struct scheduler *scheduler, struct job *job)
     const struct core_job *placed = core_job(&scheduler->core, job->id);
     JobNews *news = message_create(&job_news__descriptor);
     JobInfo *info = news->info = message_create(&job_info__descriptor);
-    news->status = job_has_ended(placed) ? (int32_t)placed->status : STATUS_OK;
 
     info->id = string_format("%u", job->id);
     info->name = string_copy(job->submission->spec->name);
     info->kind = string_copy(kinds[placed->demand.kind]);
-    info->state = string_copy(job_state_name(placed->state));
+    info->state = string_copy(job_state_name(job->live_state));
     describe_why(&scheduler->core, placed, info);
     info->priority = placed->demand.priority;
     info->min_workers = placed->demand.min_workers;
@@ -81,17 +80,28 @@ JobNews *job_describe(struct scheduler *scheduler, struct job *job)
     info->submitted = job->submitted;
     info->started = job->started;
     info->start_case = job->started > 0 ? JOB_INFO__START_STARTED : JOB_INFO__START__NOT_SET;
-    info->ended = (double)clock_unix_microseconds() / 1e6;
-    info->end_case = job_has_ended(placed) ? JOB_INFO__END_ENDED : JOB_INFO__END__NOT_SET;
-    if (placed->demand.kind == KIND_COMMAND && job_has_ended(placed) && placed->state != JOB_CANCELLED) {
-        info->ending_case = JOB_INFO__ENDING_EXIT_CODE;
-        info->exit_code = placed->state == JOB_FAILED && placed->exit_code == 0 ? 1 : placed->exit_code;
-    }
 
     for (size_t i = 0; i < placed->worker_count; i++)
         *APPEND(info->workers, info->n_workers) = describe_worker(scheduler, placed->workers[i]);
     if (info->workers)
         qsort(info->workers, info->n_workers, sizeof *info->workers, by_rank);
+    return news;
+}
+
+JobNews *job_describe_end(struct scheduler *scheduler, struct job *job)
+{
+    const struct core_job *placed = core_job(&scheduler->core, job->id);
+    JobNews *news = job_describe(scheduler, job);
+    JobInfo *info = news->info;
+    news->status = (int32_t)placed->status;
+    free(info->state);
+    info->state = string_copy(job_state_name(placed->state));
+    info->ended = (double)clock_unix_microseconds() / 1e6;
+    info->end_case = JOB_INFO__END_ENDED;
+    if (placed->demand.kind == KIND_COMMAND && placed->state != JOB_CANCELLED) {
+        info->ending_case = JOB_INFO__ENDING_EXIT_CODE;
+        info->exit_code = placed->state == JOB_FAILED && placed->exit_code == 0 ? 1 : placed->exit_code;
+    }
     return news;
 }
 

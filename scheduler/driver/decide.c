@@ -19,6 +19,8 @@ static void take_change(struct scheduler *scheduler, uint32_t id)
         job->started = (double)clock_unix_microseconds() / 1e6;
     if (job_has_ended(placed))
         finalize_begin(scheduler, job);
+    else
+        job->live_state = placed->state;
     persistence_mark(scheduler, job);
 }
 

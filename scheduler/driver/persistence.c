@@ -37,6 +37,10 @@ static enum status store_progress(struct scheduler *scheduler, const struct job 
 {
     StoredJob *stored = message_create(&stored_job__descriptor);
     JOB_FIELDS(STORE)
+    if (job_has_ended(placed)) { /* but is not finalized, so after a restart it ends again */
+        stored->state = job->live_state;
+        stored->is_stopping = true;
+    }
     stored->error = string_copy(placed->error ? placed->error : "");
     stored->cause = string_copy(placed->cause ? placed->cause : "");
     stored->submitted = job->submitted;
@@ -62,14 +66,14 @@ void persistence_mark(struct scheduler *scheduler, struct job *job)
     job->is_unstored = true;
 }
 
-/* Sets ends[i] for each job that has ended. */
+/* Sets ends[i] for each job whose end it stores. */
 static enum status store_marked(struct scheduler *scheduler, JobNews **ends, struct error *err)
 {
     enum status status = store_begin(scheduler->store, err);
     for (size_t i = 0; status == STATUS_OK && i < scheduler->unstored.count; i++) {
         struct job *job = job_find(scheduler, scheduler->unstored.items[i]);
         const struct core_job *placed = core_job(&scheduler->core, job->id);
-        ends[i] = job_has_ended(placed) ? job_describe(scheduler, job) : NULL;
+        ends[i] = job->is_end_recorded ? job_describe_end(scheduler, job) : NULL;
         status = ends[i] ? store_end_job(scheduler->store, job->id, ends[i], err)
                          : store_progress(scheduler, job, placed, err);
     }
@@ -135,6 +139,7 @@ static void restore_progress(struct scheduler *scheduler, struct job *job, struc
     JOB_FIELDS(RESTORE)
     placed->error = stored->status != STATUS_OK ? string_copy(stored->error) : NULL;
     placed->cause = *stored->cause ? string_copy(stored->cause) : NULL;
+    job->live_state = placed->state;
     job->submitted = stored->submitted;
     job->started = stored->started;
     job->port = stored->port;
@@ -190,7 +195,11 @@ static enum status restore_job(void *context, int64_t id, const ProtobufCBinaryD
     migrate(submission);
     struct text labels = {0};
     struct demand demand = demand_of(submission, &labels);
+    if (!core_job(&scheduler->core, demand.group))
+        demand.group = 0; /* both had ended, and the group was finalized first */
+
     struct job *job = job_create(scheduler, (uint32_t)id, submission);
+    job_add(scheduler, job);
     struct core_job *placed = core_restore_job(&scheduler->core, job->id, &demand);
     if (blobs[1].len > 0)
         restore_progress(scheduler, job, placed, stored);

@@ -1,7 +1,9 @@
-/* Checks a submission, stores it, and hands it to the core. */
+/* Checks a submission, stores it, makes its results folder, and hands it to the core. */
 #pragma once
 
+#include "rpc/transport/stream.h"
 #include "scheduler/state/job.h"
 
-/* Takes the submission. A receipt with no job lists the files that are missing. */
-enum status admit(struct scheduler *scheduler, Submission *submission, Receipt *receipt, struct error *err);
+/* Takes the submission, and ends the call with a receipt, perhaps later. A receipt with no job lists the
+ * files that must be uploaded first. */
+void admit(struct scheduler *scheduler, Submission *submission, struct stream *stream);

@@ -6,7 +6,10 @@
 #include "scheduler/service/nodes.h"
 #include "scheduler/state/node.h"
 
+#include <stdlib.h>
+
 struct listing {
+    struct scheduler *scheduler;
     struct stream *stream;
     bool of_actors;
 };
@@ -21,8 +24,10 @@ static void list(const struct listing *listing, JobNews *news)
 static enum status list_ended(void *context, int64_t id, const ProtobufCBinaryData blobs[2],
                               struct error *err)
 {
-    (void)id, (void)err;
-    list(context, message_unpack(&job_news__descriptor, blobs[0]));
+    (void)err;
+    const struct listing *listing = context;
+    if (!job_find(listing->scheduler, (uint32_t)id)) /* or it is being finalized, and was listed as live */
+        list(listing, message_unpack(&job_news__descriptor, blobs[0]));
     return STATUS_OK;
 }
 
@@ -39,9 +44,9 @@ static enum status list_jobs(struct scheduler *scheduler, const void *request, s
         return status;
     }
 
-    struct listing listing = {stream, query->of_actors};
+    struct listing listing = {scheduler, stream, query->of_actors};
     for (size_t id = 0; id < scheduler->job_capacity; id++)
-        if (scheduler->jobs[id] && !job_has_ended(core_job(&scheduler->core, (uint32_t)id)))
+        if (scheduler->jobs[id])
             list(&listing, job_describe(scheduler, scheduler->jobs[id]));
     return store_read_ended_jobs(scheduler->store, 0, UINT32_MAX, list_ended, &listing, err);
 }
@@ -72,6 +77,29 @@ static enum status confirm(const struct scheduler *scheduler, struct stream *str
     return STATUS_OK;
 }
 
+struct cancel_call {
+    struct scheduler *scheduler;
+    struct stream *stream;
+    uint32_t job;
+};
+
+/* A job with no workers ends as soon as it is cancelled, and whoever has the receipt expects to see that. */
+static void confirm_once_finalized(void *context)
+{
+    struct cancel_call *call = context;
+    struct scheduler *scheduler = call->scheduler;
+    uint32_t id = call->job;
+    const struct job *job = job_find(scheduler, id);
+    if (job && job->stored_end) { /* its last step is queued behind this turn */
+        io_queue_enter(&scheduler->io, id, IO_IN_ORDER, confirm_once_finalized, call);
+    } else {
+        struct error err;
+        call_finish(call->stream, confirm(scheduler, call->stream, "", &err), &err);
+        free(call);
+    }
+    io_queue_leave(&scheduler->io, id);
+}
+
 static enum status cancel(struct scheduler *scheduler, const void *request, struct stream *stream,
                           struct error *err)
 {
@@ -87,9 +115,18 @@ static enum status cancel(struct scheduler *scheduler, const void *request, stru
     scheduler_decide(scheduler,
                      (struct event){EVENT_JOB_CANCELLED, .job = cancellation->job,
                                     .text = cancellation->reason, .number = cancellation->grace_ms});
-    status = confirm(scheduler, stream, news->info->end_case ? "it had already ended" : "", err);
+    bool had_ended = news->info->end_case;
     message_free(news);
-    return status;
+
+    const struct core_job *placed = core_job(&scheduler->core, cancellation->job);
+    if (!placed || !job_has_ended(placed))
+        return confirm(scheduler, stream, had_ended ? "it had already ended" : "", err);
+
+    struct cancel_call *call = memory_new(1, sizeof *call);
+    *call = (struct cancel_call){scheduler, stream, cancellation->job};
+    stream_pause(stream);
+    io_queue_enter(&scheduler->io, call->job, IO_IN_ORDER, confirm_once_finalized, call);
+    return STATUS_OK;
 }
 
 static enum status scale(struct scheduler *scheduler, const void *request, struct stream *stream,

@@ -36,29 +36,32 @@ static enum status find_root(struct scheduler *scheduler, const FileQuery *query
     return STATUS_OK;
 }
 
-/* A job may prune checkpoints faster than they can be fetched, so the newest that was listed stays meanwhile.
- */
-static void spare_checkpoint(struct job *job, bool is_listing)
+/* A job may prune checkpoints faster than they can be fetched, so the newest that was listed stays for as
+ * long as the fetch goes on. Accepts NULL. */
+static void spare_listed_checkpoint(struct job *job)
 {
     enum { SPARED_MS = 30000 };
-    if (!job || job->submission->kind != JOB_KIND__TRAINING)
-        return;
-    if (is_listing) {
-        size_t count;
-        char *folder = path_join(job->results.folder, OUTPUT_CHECKPOINTS);
-        int64_t *steps = output_list_checkpoints(folder, &count);
-        job->fetched_step = count > 0 ? steps[0] : -1;
-        free(steps);
-        free(folder);
-    }
-    job->fetched_until = clock_milliseconds() + SPARED_MS;
+    if (job)
+        job->fetched_until = clock_milliseconds() + SPARED_MS;
 }
 
 /* List */
 
 struct listing {
-    const char *root;
+    struct scheduler *scheduler;
+    struct stream *stream; /* paused until the answer */
+    FileQuery *query;
+
+    /* As of its turn. */
+    struct job *job; /* NULL if it has ended */
+    JobNews *news;
+    char *root;
+
+    /* What the I/O thread finds. */
     struct string_map entries;
+    int64_t newest_checkpoint;
+    enum status status;
+    struct error err;
 };
 
 static bool list_result(void *context, const char *name, const struct stat *info)
@@ -70,6 +73,33 @@ static bool list_result(void *context, const char *name, const struct stat *info
     entries_put(&listing->entries, entry_describe(name, path, info));
     free(path);
     return true;
+}
+
+/* -1 if there is none. */
+static int64_t find_newest_checkpoint(const struct job *job)
+{
+    size_t count;
+    char *folder = path_join(job->results.folder, OUTPUT_CHECKPOINTS);
+    int64_t *steps = output_list_checkpoints(folder, &count), newest = count > 0 ? steps[0] : -1;
+    free(steps);
+    free(folder);
+    return newest;
+}
+
+/* I/O thread. */
+static void collect_entries(void *context)
+{
+    struct listing *listing = context;
+    struct job *job = listing->job;
+    listing->newest_checkpoint = job ? find_newest_checkpoint(job) : -1;
+    if (job && listing->query->source == FILE_SOURCE__WORKING_DIR)
+        listing->status = job_files_list(&job->files, job->submission->files, job->submission->n_files,
+                                         &listing->entries, &listing->err);
+    else if (!path_exists(listing->root) && !*listing->query->folder)
+        listing->status =
+            error_set(&listing->err, STATUS_FAILED, "the scheduler's %s is gone", listing->root);
+    else
+        listing->status = tree_walk(listing->root, "", list_result, listing, &listing->err);
 }
 
 static void send_entries(struct stream *stream, const struct string_map *entries)
@@ -87,132 +117,202 @@ static void send_entries(struct stream *stream, const struct string_map *entries
     free(items);
 }
 
+static void send_header(const struct listing *listing)
+{
+    FileList header = FILE_LIST__INIT;
+    header.identity =
+        string_format("%s %u %.6f", digest_of(listing->scheduler->identity.scheduler.certificate).hex,
+                      listing->query->job, listing->news->info->submitted);
+    header.has_ended = !listing->job;
+    stream_send(listing->stream, &header);
+    free(header.identity);
+}
+
+static void finish_listing(void *context)
+{
+    struct listing *listing = context;
+    if (listing->status == STATUS_OK && listing->job && listing->query->source == FILE_SOURCE__RESULTS) {
+        listing->job->fetched_step = listing->newest_checkpoint;
+        spare_listed_checkpoint(listing->job);
+    }
+    if (listing->status == STATUS_OK) {
+        send_header(listing);
+        send_entries(listing->stream, &listing->entries);
+    }
+    call_finish(listing->stream, listing->status, &listing->err);
+    io_queue_leave(&listing->scheduler->io, listing->query->job);
+
+    string_map_free(&listing->entries, entry_free);
+    free(listing->root);
+    message_free(listing->news);
+    message_free(listing->query);
+    free(listing);
+}
+
+static void begin_listing(void *context)
+{
+    struct listing *listing = context;
+    struct scheduler *scheduler = listing->scheduler;
+    listing->job = job_find(scheduler, listing->query->job);
+    listing->status = job_look_up(scheduler, listing->query->job, &listing->news, &listing->err);
+    if (listing->status == STATUS_OK)
+        listing->status = find_root(scheduler, listing->query, &listing->root, &listing->err);
+
+    if (listing->status == STATUS_OK)
+        io_pool_run(scheduler->io.pool, collect_entries, finish_listing, listing);
+    else
+        finish_listing(listing);
+}
+
+/* A new attempt's working directory must have all that the last one returned, so that listing waits for it.
+ */
 static enum status list_files(struct scheduler *scheduler, const void *request, struct stream *stream,
                               struct error *err)
 {
+    (void)err;
     const FileQuery *query = request;
-    struct job *job = job_find(scheduler, query->job);
-    JobNews *news;
-    char *root = NULL;
-    enum status status = job_look_up(scheduler, query->job, &news, err);
-    if (status == STATUS_OK)
-        status = find_root(scheduler, query, &root, err);
-
-    if (query->source == FILE_SOURCE__RESULTS)
-        spare_checkpoint(job, true);
-
-    struct listing listing = {.root = root};
-    if (status == STATUS_OK && query->source == FILE_SOURCE__WORKING_DIR)
-        status = job_files_list(&job->files, job->submission->files, job->submission->n_files,
-                                &listing.entries, err);
-    else if (status == STATUS_OK && !path_exists(root) && !*query->folder)
-        status = error_set(err, STATUS_FAILED, "the scheduler's %s is gone", root);
-    else if (status == STATUS_OK)
-        status = tree_walk(root, "", list_result, &listing, err);
-
-    if (status == STATUS_OK) {
-        FileList header = FILE_LIST__INIT;
-        header.identity =
-            string_format("%s %u %.6f", digest_of(scheduler->identity.scheduler.certificate).hex, query->job,
-                          news->info->submitted);
-        header.has_ended = !job;
-        stream_send(stream, &header);
-        send_entries(stream, &listing.entries);
-        free(header.identity);
-    }
-    string_map_free(&listing.entries, entry_free);
-    free(root);
-    message_free(news);
-    return status;
+    struct listing *listing = memory_new(1, sizeof *listing);
+    *listing = (struct listing){scheduler, stream, .query = stream_keep_message(stream)};
+    stream_pause(stream);
+    io_queue_enter(&scheduler->io, query->job,
+                   query->source == FILE_SOURCE__WORKING_DIR ? IO_IN_ORDER : IO_INTERLEAVED, begin_listing,
+                   listing);
+    return STATUS_OK;
 }
 
 const struct unary unary_list = {list_files};
 
 /* Fetch */
 
-struct outflow {
+struct fetch {
     struct scheduler *scheduler;
-    struct stream *stream;
+    struct stream *stream; /* NULL once it has closed */
+    FileSource source;
+    uint32_t job; /* 0 for uploads */
     char *root;
-    struct tree tree;
-    uint32_t results_of; /* the job, if these are its results */
-    bool are_uploads, has_begun;
     struct strings names;
-    size_t next;
+    bool has_all_names, is_reading, is_over;
+
+    /* The I/O thread's while it is reading. */
+    size_t next; /* of the names */
+    struct tree tree;
     struct file_sender sender;
+    FileBatch *batch;
+    enum status status;
+    struct error err;
 };
+
+static void fetch_destroy(struct fetch *fetch)
+{
+    message_free(fetch->batch);
+    sender_free(&fetch->sender);
+    strings_free(&fetch->names);
+    tree_free(&fetch->tree);
+    free(fetch->root);
+    free(fetch);
+}
 
 /* A job that runs may remove a file after it was listed. An upload must be there. */
 static enum status open_next(void *context, struct outgoing_file *file, struct error *err)
 {
-    struct outflow *outflow = context;
+    struct fetch *fetch = context;
+    bool are_uploads = fetch->source == FILE_SOURCE__UPLOADS;
     enum status status = STATUS_OK;
-    while (status == STATUS_OK && !file->entry && outflow->next < outflow->names.count) {
-        const char *name = outflow->names.items[outflow->next++];
-        char *path = tree_find(&outflow->tree, name);
+    while (status == STATUS_OK && !file->entry && fetch->next < fetch->names.count) {
+        const char *name = fetch->names.items[fetch->next++];
+        char *path = tree_find(&fetch->tree, name);
         status = path ? outgoing_open(file, name, path, err) : STATUS_OK;
-        if (status == STATUS_OK && outflow->are_uploads && !file->entry)
+        if (status == STATUS_OK && are_uploads && !file->entry)
             status =
                 error_set(err, STATUS_FAILED, "the scheduler has no upload %s", phrase_quoted(name).string);
-        else if (file->entry && outflow->are_uploads)
+        else if (file->entry && are_uploads)
             file->entry->sha256 = string_copy(name);
         free(path);
     }
     return status;
 }
 
-static void pump(void *context)
+/* I/O thread. It has the turn, so no folder becomes a link between its being checked and a file's being
+ * opened. */
+static void read_batch(void *context)
 {
-    struct outflow *outflow = context;
-    struct error err;
-    spare_checkpoint(job_find(outflow->scheduler, outflow->results_of), false);
-    tree_free(&outflow->tree); /* which may have changed since the last turn */
-    enum status status =
-        outflow->has_begun ? sender_pump(&outflow->sender, outflow->stream, &err) : STATUS_OK;
-    if (status != STATUS_OK || outflow->sender.is_done)
-        call_finish(outflow->stream, status, &err);
+    struct fetch *fetch = context;
+    message_free(fetch->batch);
+    tree_free(&fetch->tree); /* forgets what was checked in an earlier turn */
+    fetch->status = sender_read_batch(&fetch->sender, &fetch->batch, &fetch->err);
 }
 
-static void take_query(void *context, const void *message)
+static void read_if_room(void *context);
+
+static void send_batch(void *context)
 {
-    struct outflow *outflow = context;
-    const FileQuery *query = message;
-    struct error err;
-    enum status status =
-        outflow->root ? STATUS_OK : find_root(outflow->scheduler, query, &outflow->root, &err);
-    if (status != STATUS_OK) {
-        stream_finish(outflow->stream, status, err.message);
+    struct fetch *fetch = context;
+    fetch->is_reading = false;
+    if (!fetch->stream) {
+        fetch_destroy(fetch);
         return;
     }
 
-    outflow->tree.root = outflow->root;
-    outflow->results_of = query->source == FILE_SOURCE__RESULTS ? query->job : 0;
-    outflow->are_uploads = query->source == FILE_SOURCE__UPLOADS;
-    for (size_t i = 0; i < query->n_names; i++)
-        strings_add(&outflow->names, string_copy(query->names[i]));
+    if (fetch->batch)
+        stream_send(fetch->stream, fetch->batch);
+    fetch->is_over = fetch->status != STATUS_OK || fetch->sender.is_done;
+    if (fetch->is_over)
+        call_finish(fetch->stream, fetch->status, &fetch->err);
+    read_if_room(fetch);
 }
 
-static void begin(void *context)
+static void read_if_room(void *context)
 {
-    ((struct outflow *)context)->has_begun = true;
-    pump(context);
+    struct fetch *fetch = context;
+    if (!fetch->has_all_names || fetch->is_reading || fetch->is_over ||
+        stream_backlog(fetch->stream) >= SENDER_IN_FLIGHT)
+        return;
+
+    if (fetch->source == FILE_SOURCE__RESULTS)
+        spare_listed_checkpoint(job_find(fetch->scheduler, fetch->job));
+    fetch->is_reading = true;
+    io_queue_run(&fetch->scheduler->io, fetch->job, IO_INTERLEAVED, read_batch, send_batch, fetch);
+}
+
+/* The first query says where the files are, and each may add names. */
+static void take_query(void *context, const void *message)
+{
+    struct fetch *fetch = context;
+    const FileQuery *query = message;
+    if (!fetch->root) {
+        fetch->status = find_root(fetch->scheduler, query, &fetch->root, &fetch->err);
+        fetch->tree.root = fetch->root;
+        fetch->source = query->source;
+        fetch->job = query->source == FILE_SOURCE__UPLOADS ? 0 : query->job;
+    }
+    fetch->is_over = fetch->status != STATUS_OK;
+    if (fetch->is_over)
+        call_finish(fetch->stream, fetch->status, &fetch->err);
+
+    for (size_t i = 0; i < query->n_names; i++)
+        strings_add(&fetch->names, string_copy(query->names[i]));
+}
+
+static void take_end_of_queries(void *context)
+{
+    ((struct fetch *)context)->has_all_names = true;
+    read_if_room(context);
 }
 
 static void forget(void *context, enum status status, const char *why)
 {
     (void)status, (void)why;
-    struct outflow *outflow = context;
-    sender_free(&outflow->sender);
-    strings_free(&outflow->names);
-    tree_free(&outflow->tree);
-    free(outflow->root);
-    free(outflow);
+    struct fetch *fetch = context;
+    fetch->stream = NULL;
+    if (!fetch->is_reading)
+        fetch_destroy(fetch);
 }
 
 void accept_fetch(void *context, struct stream *stream, const void *detail)
 {
     (void)detail;
-    struct outflow *outflow = memory_new(1, sizeof *outflow);
-    *outflow = (struct outflow){context, stream, .sender = {open_next, .context = outflow}};
-    stream_handle(stream, &(struct stream_handler){take_query, begin, pump, forget}, outflow);
+    struct fetch *fetch = memory_new(1, sizeof *fetch);
+    *fetch = (struct fetch){context, stream, .sender = {open_next, .context = fetch}};
+    stream_handle(stream, &(struct stream_handler){take_query, take_end_of_queries, read_if_room, forget},
+                  fetch);
 }

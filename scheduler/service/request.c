@@ -7,6 +7,7 @@
 void call_finish(struct stream *stream, enum status status, const struct error *err)
 {
     stream_finish(stream, status, status == STATUS_OK ? "" : err->message);
+    stream_resume(stream);
 }
 
 void call_refuse_empty(struct stream *stream)
@@ -25,7 +26,8 @@ static void serve(void *context, const void *message)
     struct request *request = context;
     struct error err;
     enum status status = request->unary->serve(request->scheduler, message, request->stream, &err);
-    call_finish(request->stream, status, &err);
+    if (!stream_is_paused(request->stream))
+        call_finish(request->stream, status, &err);
 }
 
 static void refuse_if_unasked(void *context)

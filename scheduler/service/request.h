@@ -4,7 +4,8 @@
 #include "rpc/transport/stream.h"
 #include "scheduler/state/state.h"
 
-/* A route's `detail`. The call ends with the status that `serve` returns. */
+/* A route's `detail`. The call ends with the status that `serve` returns, unless that has paused the
+ * stream: then it calls call_finish itself, later. */
 struct unary {
     enum status (*serve)(struct scheduler *scheduler, const void *request, struct stream *stream,
                          struct error *err);
@@ -12,7 +13,7 @@ struct unary {
 
 void accept_unary(void *context, struct stream *stream, const void *detail);
 
-/* Ends a call of any kind. `err` is read only after a failure. */
+/* Ends a call of any kind, paused or not. `err` is read only after a failure. */
 void call_finish(struct stream *stream, enum status status, const struct error *err);
 
 /* Ends one that should have carried a request, and did not. */

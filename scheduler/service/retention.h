@@ -4,7 +4,8 @@
 
 #include "scheduler/service/request.h"
 
-/* Removes uploads that nobody has used lately, and the oldest jobs whose results have been fetched. */
+/* Starts to remove uploads that nobody has used lately, and the oldest jobs whose results have been fetched.
+ */
 void retention_sweep(struct scheduler *scheduler);
 
 extern const struct unary unary_mark_fetched, unary_remove;

@@ -2,34 +2,14 @@
 
 #include "rpc/proto/message.h"
 #include "scheduler/service/admission.h"
-#include "scheduler/service/request.h"
 
 #include <stdlib.h>
 
 struct submitter {
     struct scheduler *scheduler;
     struct stream *stream;
-    struct text parts; /* which, one after another, read as one message */
+    struct text parts; /* protobuf reads concatenated messages as one */
 };
-
-static enum status answer(struct submitter *submitter, struct error *err)
-{
-    Submission *submission = message_unpack(&submission__descriptor, message_bytes(&submitter->parts));
-    text_free(&submitter->parts);
-    if (!submission)
-        return error_set(err, STATUS_INVALID, "the submission is malformed");
-
-    Receipt receipt = RECEIPT__INIT;
-    bool is_a_persons = submission->kind == JOB_KIND__TRAINING || submission->kind == JOB_KIND__COMMAND;
-    char *warning = is_a_persons ? scheduler_disk_warning(submitter->scheduler) : NULL;
-    receipt.note = warning ? warning : receipt.note;
-    enum status status = admit(submitter->scheduler, submission, &receipt, err);
-    if (status == STATUS_OK)
-        stream_send(submitter->stream, &receipt);
-    free(receipt.missing);
-    free(warning);
-    return status;
-}
 
 static void take_part(void *context, const void *message)
 {
@@ -40,9 +20,12 @@ static void take_part(void *context, const void *message)
     if (((const Submission *)message)->has_more)
         return;
 
-    struct error err;
-    enum status status = answer(submitter, &err);
-    call_finish(submitter->stream, status, &err);
+    Submission *submission = message_unpack(&submission__descriptor, message_bytes(&submitter->parts));
+    text_free(&submitter->parts);
+    if (submission)
+        admit(submitter->scheduler, submission, submitter->stream);
+    else
+        stream_finish(submitter->stream, STATUS_INVALID, "the submission is malformed");
 }
 
 static void refuse_if_unfinished(void *context)

@@ -8,35 +8,46 @@
 #include <string.h>
 #include <unistd.h>
 
-struct job *job_create(struct scheduler *scheduler, uint32_t id, Submission *submission)
+struct job *job_create(const struct scheduler *scheduler, uint32_t id, Submission *submission)
 {
-    while (scheduler->job_capacity <= id)
-        *APPEND(scheduler->jobs, scheduler->job_capacity) = NULL;
-
-    struct job *job = scheduler->jobs[id] = memory_new(1, sizeof *job);
-    *job = (struct job){id,
-                        submission,
-                        {scheduler_job_folder(scheduler, id), .is_durable = !scheduler->private_results},
-                        .submitted = (double)clock_unix_microseconds() / 1e6,
-                        .checkpoint_lock = -1};
-    job->checkpoints = (struct checkpoint_dir){submission, job->results.folder};
-    job->files.results = job->results.folder;
-    scheduler->live_jobs++;
-    if (submission->owner)
-        owner_get(scheduler, submission->owner);
+    char *folder = scheduler_job_folder(scheduler, id);
+    struct job *job = memory_new(1, sizeof *job);
+    *job = (struct job){
+        .id = id,
+        .submission = submission,
+        .results = {folder, .is_durable = !scheduler->private_results},
+        .checkpoints = {submission, folder},
+        .files = {.results = folder},
+        .submitted = (double)clock_unix_microseconds() / 1e6,
+        .checkpoint_lock = -1,
+    };
     return job;
+}
+
+void job_add(struct scheduler *scheduler, struct job *job)
+{
+    while (scheduler->job_capacity <= job->id)
+        *APPEND(scheduler->jobs, scheduler->job_capacity) = NULL;
+    scheduler->jobs[job->id] = job;
+    scheduler->live_jobs++;
+    if (job->submission->owner)
+        owner_get(scheduler, job->submission->owner);
 }
 
 void job_destroy(struct scheduler *scheduler, struct job *job)
 {
-    scheduler->jobs[job->id] = NULL;
-    scheduler->live_jobs--;
+    if (job_find(scheduler, job->id)) {
+        scheduler->jobs[job->id] = NULL;
+        scheduler->live_jobs--;
+    }
+
     job_drop_workers(job, NULL);
     if (job->checkpoint_lock >= 0)
         close(job->checkpoint_lock);
     job_files_free(&job->files);
     free(job->data);
     message_free(job->membership);
+    message_free(job->stored_end);
     message_free(job->submission);
     free(job->workers);
     free(job->results.folder);

@@ -10,10 +10,13 @@
 struct worker {
     uint32_t id;
     int64_t pid;
-    struct link *link;     /* NULL while it is not connected */
-    uint64_t acknowledged; /* the number of its latest report */
-    Endpoint *endpoint;    /* a training worker's */
-    char *address;         /* any other actor's */
+    struct link *link;  /* NULL while it is not connected */
+    Endpoint *endpoint; /* a training worker's */
+    char *address;      /* any other actor's */
+
+    /* Its numbered reports. Those between these two numbers wait in the job's I/O queue. */
+    uint64_t acknowledged, received;
+    size_t queued_bytes;
 
     /* From its latest heartbeat. */
     char *stuck; /* NULL unless it is */
@@ -26,7 +29,7 @@ struct job {
     Submission *submission;
     struct results results;
     struct checkpoint_dir checkpoints;
-    struct job_files files;
+    struct job_files files; /* belongs to whoever has the turn in the job's I/O queue */
     struct worker **workers;
     size_t worker_count;
     struct subscriber *subscribers;
@@ -37,6 +40,11 @@ struct job {
     bool is_unstored;
     char *write_error; /* the first write of its results that failed */
 
+    /* Its end: see driver/finalize.h. */
+    enum job_state live_state; /* the latest before that, which clients are shown until it is finalized */
+    bool is_end_recorded;      /* its results are complete, so its end may be stored */
+    JobNews *stored_end;
+
     /* In training. */
     MembershipRecord *membership;        /* of the generation that is forming */
     bool was_requeued;                   /* since its latest GroupReady */
@@ -45,11 +53,15 @@ struct job {
     int64_t fetched_step, fetched_until; /* that checkpoint is being fetched, and is not pruned until then */
 };
 
-/* Takes the submission. The scheduler owns the job until job_destroy. */
-struct job *job_create(struct scheduler *scheduler, uint32_t id, Submission *submission);
+/* Takes the submission. The caller owns the job, and nobody finds it, until job_add. */
+struct job *job_create(const struct scheduler *scheduler, uint32_t id, Submission *submission);
+void job_add(struct scheduler *scheduler, struct job *job);
+
+/* A job that has been added is never destroyed while someone else has the turn in its I/O queue. */
 void job_destroy(struct scheduler *scheduler, struct job *job);
 
-/* Makes its results folder, with the files and checkpoints of any job that it resumes. */
+/* Makes its results folder, with the files and checkpoints of any job that it resumes. Before job_add,
+ * this may run on an I/O thread. */
 enum status job_create_results(const struct scheduler *scheduler, struct job *job, struct error *err);
 
 /* Each is NULL unless it is live. */

@@ -1,6 +1,7 @@
 /* The scheduler's end of the reliable stream that a node or an actor keeps open. */
 #pragma once
 
+#include "rpc/transport/loop.h"
 #include "rpc/transport/stream.h"
 
 /* Its stream's handler owns it, and frees it when the stream closes. A node or a worker points to it only
@@ -10,6 +11,7 @@ struct link {
     struct stream *stream;
     enum { LINK_NEW, LINK_ATTACHED, LINK_CUT } state;
     uint32_t node, job, worker;
+    struct timer pause_timer; /* runs while an actor's stream is paused */
 };
 
 /* Ends the stream with that status, and sets *link to NULL. Accepts NULL there. */

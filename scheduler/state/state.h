@@ -1,10 +1,12 @@
 /* Everything that the scheduler holds in memory. All of state/ belongs to the deciding thread, which is the
- * one that turns the event loop. */
+ * one that turns the event loop. An I/O thread reads only what never changes, such as paths and submissions.
+ */
 #pragma once
 
 #include "rpc/transport/loop.h"
 #include "scheduler/core/core.h"
 #include "scheduler/storage/identity.h"
+#include "scheduler/storage/io_queue.h"
 #include "scheduler/storage/store.h"
 
 struct id_list {
@@ -17,10 +19,11 @@ struct scheduler {
     struct core core;
     int64_t now; /* the core's clock */
     struct store *store;
+    struct io_queues io;
     struct identity identity;
     const char *private_results; /* set if it serves one `troupe run`: the folder for its job */
     char *job_folders, *uploads; /* NULL in that case */
-    bool is_closing;
+    bool is_closing, is_sweeping;
 
     struct node_state *nodes; /* with the core's indices */
     struct job **jobs;        /* by id; NULL once it has been finalized */
@@ -33,10 +36,10 @@ struct scheduler {
     struct id_list failed_writes; /* jobs whose write_error the core is yet to be told of */
 };
 
-/* Prints a line in the scheduler's own log. */
+/* Prints a line in the scheduler's own log. Any thread. */
 void scheduler_log(const struct scheduler *scheduler, const char *format, ...) PRINTF_LIKE(2);
 
-/* The results folder of a job, live or ended. The caller frees it. */
+/* The results folder of a job, live or ended. The caller frees it. Any thread. */
 char *scheduler_job_folder(const struct scheduler *scheduler, uint32_t id);
 
 /* NULL unless the disk is nearly full. The caller frees it. */

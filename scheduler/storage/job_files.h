@@ -3,7 +3,9 @@
  * files/ has the one whole copy of each name, and is what a node is given when the job starts there again. Of
  * nodes that write one name while they run together, the one with the lowest rank has it. Any other
  * copy, and any that is unfinished, goes to files-by-node/NODE/. A list file remembers who wrote each name,
- * and which were removed. */
+ * and which were removed.
+ *
+ * Any thread, but one at a time for a job. */
 #pragma once
 
 #include "base/string_map.h"

@@ -1,5 +1,7 @@
 /* A job's results folder, which docs/results.md describes. No file of it is kept open, so that thousands of
- * jobs cost no descriptors. */
+ * jobs cost no descriptors.
+ *
+ * results_sync and results_finish do not read the cursor, and so may run on an I/O thread. */
 #pragma once
 
 #include "base/error.h"
@@ -17,7 +19,7 @@ struct results {
     struct cursor {
         uint64_t size;        /* of events.jsonl; what follows was not acknowledged, and will come again */
         uint64_t next_record; /* every Record.number below it is there */
-        uint64_t formed;      /* the generation of the latest Formation */
+        uint64_t formed;      /* the generation of the latest GroupReady */
     } cursor;
 };
 

@@ -131,6 +131,24 @@ SCENARIO(a_failure_that_repeats_ends_the_job)
                         "rank 0 was killed; that is failure 2 in a row, and 1 restart is allowed");
 }
 
+SCENARIO(a_broken_group_waits_for_reports_that_the_scheduler_has_queued)
+{
+    add_nodes(sim, 1, 2);
+    SUBMIT(.min_workers = 2);
+    assert_trace("form 1 g1 on a a; ");
+    SEND(EVENT_WORKER_REPLIED, .job = 1, .worker = 0, .text = "a peer is gone", .status = STATUS_BROKEN,
+         .call = CALL_TRAIN, .generation = 1);
+    for (int i = 0; i < 10; i++) {
+        simulation_pass_time(sim, 500, ALL_HEARD);
+        SEND(EVENT_WORKER_HEARD, .job = 1, .worker = 1, .has_queued_reports = true);
+    }
+
+    SEND(EVENT_WORKER_REPLIED, .job = 1, .worker = 1, .text = "the real cause", .status = STATUS_FAILED,
+         .call = CALL_TRAIN, .generation = 1);
+    assert_trace("1 failed; ");
+    assert_string_equal(sim->last_error.data, "rank 1: the real cause");
+}
+
 SCENARIO(scaling_and_draining_keep_the_leavers_until_the_group_has_formed)
 {
     add_nodes(sim, 3, 1);
@@ -225,6 +243,7 @@ int main(void)
         SCENARIO_TEST(losing_a_node_regroups_once_and_a_new_one_is_used),
         SCENARIO_TEST(below_its_minimum_a_job_waits_with_its_state),
         SCENARIO_TEST(a_failure_that_repeats_ends_the_job),
+        SCENARIO_TEST(a_broken_group_waits_for_reports_that_the_scheduler_has_queued),
         SCENARIO_TEST(scaling_and_draining_keep_the_leavers_until_the_group_has_formed),
         SCENARIO_TEST(a_higher_priority_shrinks_elastic_jobs_before_it_evicts_any),
         SCENARIO_TEST(a_commands_first_failure_is_its_cause_and_its_resources_wait_for_the_rest),

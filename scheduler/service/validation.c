@@ -1,0 +1,147 @@
+#include "scheduler/service/validation.h"
+
+#include "base/file.h"
+#include "base/string_map.h"
+#include "rpc/files/blobs.h"
+#include "rpc/job/job.h"
+#include "rpc/proto/message.h"
+#include "scheduler/dispatch/info.h"
+#include "scheduler/state/demand.h"
+
+#include <stdlib.h>
+#include <string.h>
+
+enum { MOST_LIVE_JOBS = 100000 };
+
+static bool is_complete(const Submission *submission)
+{
+    const JobSpec *spec = submission->spec;
+    if (!spec || !spec->workers || !spec->resources || !spec->recovery || spec->recovery->timeout <= 0 ||
+        spec->recovery->stop_timeout <= 0)
+        return false;
+    if (submission->kind == JOB_KIND__TRAINING)
+        return (spec->model || job_is_python(spec)) && spec->trainer && spec->checkpoint &&
+               !submission->group;
+    if (submission->kind == JOB_KIND__ACTOR)
+        return spec->model && spec->workers->max == 1;
+    return !submission->group && (submission->kind == JOB_KIND__GROUP ||
+                                  (submission->kind == JOB_KIND__COMMAND && spec->n_command > 0));
+}
+
+static enum status check_demand(const JobSpec *spec, struct error *err)
+{
+    if (spec->workers->min < 1 || spec->workers->min > spec->workers->max ||
+        spec->workers->max > CORE_MOST_WORKERS)
+        return error_set(err, STATUS_INVALID, "there must be from 1 to %d workers or seats",
+                         CORE_MOST_WORKERS);
+    if (spec->resources->cpus < 0 || spec->resources->gpus < 0 || spec->resources->gpus > 64 ||
+        spec->recovery->max_restarts < 0)
+        return error_set(err, STATUS_INVALID,
+                         "cpus and max_restarts must be at least 0, and gpus from 0 to 64");
+    if (!strategy_is_known(spec->placement))
+        return error_set(err, STATUS_INVALID,
+                         "placement: expected pack, spread, strict_pack or strict_spread, found %s",
+                         phrase_quoted(spec->placement).string);
+    for (size_t i = 0; i < spec->n_labels; i++)
+        if (!strchr(spec->labels[i], '=') || strchr(spec->labels[i], '\n'))
+            return error_set(err, STATUS_INVALID, "labels: expected KEY=VALUE, found %s",
+                             phrase_quoted(spec->labels[i]).string);
+    return STATUS_OK;
+}
+
+static enum status check_actor(const struct scheduler *scheduler, const Submission *submission,
+                               struct error *err)
+{
+    const JobSpec *spec = submission->spec;
+    const struct job *namesake = *spec->name ? job_find_actor(scheduler, spec->name) : NULL;
+    if (namesake)
+        return error_set(err, STATUS_INVALID, "actor %u already has the name %s", namesake->id,
+                         phrase_quoted(spec->name).string);
+    if (!submission->group)
+        return STATUS_OK;
+
+    const struct core_job *group = core_job(&scheduler->core, submission->group);
+    if (!group || group->demand.kind != KIND_GROUP || group->is_stopping || job_has_ended(group))
+        return error_set(err, STATUS_INVALID, "there is no placement group %u", submission->group);
+    if (spec->resources->cpus > group->demand.cpus || spec->resources->gpus > group->demand.gpus ||
+        spec->n_labels > 0)
+        return error_set(
+            err, STATUS_INVALID,
+            "an actor of placement group %u may ask for up to %lld CPUs and %u GPUs, and for no labels",
+            group->id, (long long)group->demand.cpus, group->demand.gpus);
+    return STATUS_OK;
+}
+
+static enum status check_resumed_job(struct scheduler *scheduler, const Submission *submission,
+                                     struct error *err)
+{
+    uint32_t id = submission->spec->resumed_job;
+    const char *kind = submission->kind == JOB_KIND__COMMAND ? "command" : "training";
+    JobNews *news;
+    enum status status = job_look_up(scheduler, id, &news, err);
+    if (status == STATUS_OK && job_find(scheduler, id))
+        status = error_set(err, STATUS_INVALID, "job %u has not ended; wait for it, or cancel it", id);
+    else if (status == STATUS_OK && strcmp(news->info->kind, kind) != 0)
+        status = error_set(err, STATUS_INVALID, "the kind of job %u is %s, and of this one %s", id,
+                           news->info->kind, kind);
+    message_free(news);
+    return status == STATUS_OK ? status : error_wrap(err, STATUS_INVALID, "--resume");
+}
+
+enum status submission_check_files(const struct scheduler *scheduler, const Submission *submission,
+                                   Receipt *receipt, struct error *err)
+{
+    uint64_t bytes = 0, missing_bytes = 0;
+    struct string_map missing = {0};
+    enum status status = STATUS_OK;
+    for (size_t i = 0; status == STATUS_OK && i < submission->n_files; i++) {
+        FileEntry *file = submission->files[i];
+        bool is_regular = file->kind == FILE_KIND__REGULAR;
+        if (!path_is_confined(file->name) || (is_regular && !blob_is_name(file->sha256)) ||
+            !scheduler->uploads) {
+            status = error_set(err, STATUS_INVALID,
+                               "the upload %s is not a path inside the job's folder, with a SHA-256",
+                               phrase_quoted(file->name).string);
+        } else if (i == BLOBS_MOST_FILES || file->bytes > BLOBS_MOST_BYTES - bytes) {
+            status = error_set(err, STATUS_INVALID, "a job may upload %d files and %s in all",
+                               BLOBS_MOST_FILES, phrase_bytes(BLOBS_MOST_BYTES).string);
+        } else if (is_regular && !string_map_get(&missing, file->sha256) &&
+                   !blob_touch(scheduler->uploads, file->sha256)) {
+            string_map_put(&missing, file->sha256)->value = file;
+            *APPEND(receipt->missing, receipt->n_missing) = (uint32_t)i;
+            missing_bytes += file->bytes;
+        }
+        bytes += file->bytes;
+    }
+    string_map_free(&missing, NULL);
+
+    if (status == STATUS_OK && missing_bytes > 0 && missing_bytes > disk_spare_bytes(scheduler->uploads))
+        return error_set(err, STATUS_FAILED,
+                         "the job uploads %s, and the scheduler's disk has room for %s: "
+                         "`troupe remove JOB` frees a job's results",
+                         phrase_bytes(missing_bytes).string,
+                         phrase_bytes(disk_spare_bytes(scheduler->uploads)).string);
+    return status;
+}
+
+enum status submission_check(struct scheduler *scheduler, Submission *submission, struct error *err)
+{
+    if (!is_complete(submission))
+        return error_set(err, STATUS_INVALID, "the submission is incomplete");
+    if (scheduler->live_jobs >= MOST_LIVE_JOBS)
+        return error_set(err, STATUS_FAILED,
+                         "the cluster has its limit of %d jobs and actors that have not ended",
+                         MOST_LIVE_JOBS);
+
+    enum status status = check_demand(submission->spec, err);
+    if (status == STATUS_OK && submission->kind == JOB_KIND__ACTOR)
+        status = check_actor(scheduler, submission, err);
+    if (status == STATUS_OK && submission->spec->resumed_job)
+        status = check_resumed_job(scheduler, submission, err);
+    if (status == STATUS_OK && submission->kind == JOB_KIND__TRAINING) {
+        char *resumed = scheduler_job_folder(scheduler, submission->spec->resumed_job);
+        status = checkpoints_admit(submission->spec, resumed, err);
+        free(resumed);
+    }
+    return status;
+}
