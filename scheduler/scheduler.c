@@ -55,8 +55,8 @@ static void take_signal(void *context)
     struct service *service = context;
     struct scheduler *scheduler = &service->scheduler;
     int caught = signals_next(service->signals, NULL);
-    if (!caught || caught == SIGUSR1 ||
-        caught == SIGUSR2) /* such a warning is for those that save their work */
+    /* Batch systems warn with SIGUSR1 and SIGUSR2, so that jobs save their work. Ours is always saved. */
+    if (!caught || caught == SIGUSR1 || caught == SIGUSR2)
         return;
 
     for (uint32_t job = 0; scheduler->private_results && job < scheduler->job_capacity; job++)
@@ -152,7 +152,7 @@ enum status scheduler_serve_privately(const struct contact *contact, const char 
     return serve(&service, status);
 }
 
-/* A folder that holds other things too is not ours to close, but ours within it are. */
+/* The state folder is made private only if it holds nothing but ours. Our folders within it always are. */
 static enum status make_folders(const struct scheduler *scheduler, const char *state, struct error *err)
 {
     static const char others[] = "!(" SCHEDULER_JOBS "|uploads|" STORE_FILE_NAME "*|" CLUSTER_FILE_NAME "*)";

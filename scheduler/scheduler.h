@@ -1,4 +1,16 @@
-/* The scheduler's process: places jobs on nodes, brings their workers together, and keeps their results. */
+/* The scheduler's process: places jobs on nodes, brings their workers together, and keeps their results.
+ *
+ * Its folders are layers, and each uses only those below it:
+ *
+ *   service/    turns gRPC calls into events for the core
+ *   driver/     gives the core an event, stores what it decides, and has that carried out
+ *   dispatch/   sends orders to nodes and actors, and news to clients
+ *   state/      the jobs, workers and nodes in memory
+ *   storage/    the database, results folders, checkpoints, and the I/O threads that write them
+ *   core/       the decisions, as a pure function
+ *
+ * One thread, the deciding thread, turns the event loop. Everything runs on it unless a comment says "I/O
+ * thread". */
 #pragma once
 
 #include "scheduler/storage/identity.h"
@@ -8,10 +20,10 @@
 struct scheduler_settings {
     const char *state; /* its folder */
     const char *host;  /* to listen on */
-    int port;          /* 0 for the one that it had, or any */
+    int port;          /* 0 for the one that it last used, or at first any */
     const char *advertised_host;
 
-    /* Once it listens, and before it writes the cluster file. `contact` is for this machine. */
+    /* Called once it listens, and before it writes the cluster file. `contact` is for this machine. */
     enum status (*opened)(void *context, const struct contact *contact, const struct credentials *credentials,
                           struct error *err);
     void *context;

@@ -61,12 +61,12 @@ static FileEntry *add_entry(struct packing *packing, const char *path, const cha
     if (packing->status != STATUS_OK || string_map_get(&packing->names, name))
         return NULL;
     packing->bytes += S_ISREG(info->st_mode) ? (uint64_t)info->st_size : 0;
-    if (packing->names.count == BLOBS_MOST_FILES || packing->bytes > BLOBS_MOST_BYTES) {
+    if (packing->names.count == BLOBS_MAX_FILES || packing->bytes > BLOBS_MAX_BYTES) {
         packing->status = error_set(
             packing->err, STATUS_INVALID,
             "%s: a job may upload %d files and %s in all; "
             "list what it needs in `files`, and name large data by an absolute path that the nodes have",
-            path, BLOBS_MOST_FILES, phrase_bytes(BLOBS_MOST_BYTES).string);
+            path, BLOBS_MAX_FILES, phrase_bytes(BLOBS_MAX_BYTES).string);
         return NULL;
     }
 

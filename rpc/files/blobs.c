@@ -152,7 +152,7 @@ void blobs_sweep(const char *folder)
     uint64_t kept = 0;
     for (struct idle_blob *blob = blobs; blob < blobs + names.count; blob++) {
         kept += blob->age > HOUR ? blob->bytes : 0;
-        if (blob->age > HOUR && (blob->age > (time_t)BLOBS_KEPT_DAYS * DAY || kept > BLOBS_MOST_IDLE_BYTES))
+        if (blob->age > HOUR && (blob->age > (time_t)BLOBS_KEPT_DAYS * DAY || kept > BLOBS_MAX_IDLE_BYTES))
             remove_if_still_idle(blob->path);
         free(blob->path);
     }

@@ -9,11 +9,11 @@
 #include <stdint.h>
 
 /* Of one job. */
-enum { BLOBS_MOST_FILES = 2000000 };
-#define BLOBS_MOST_BYTES ((uint64_t)16 << 30)
+enum { BLOBS_MAX_FILES = 2000000 };
+#define BLOBS_MAX_BYTES ((uint64_t)16 << 30)
 
 enum { BLOBS_KEPT_DAYS = 7 };
-#define BLOBS_MOST_IDLE_BYTES ((uint64_t)32 << 30)
+#define BLOBS_MAX_IDLE_BYTES ((uint64_t)32 << 30)
 
 struct digest {
     char hex[65];
@@ -39,6 +39,6 @@ bool blob_touch(const char *folder, const char *name);
 /* Moves in a file that is known to have that hash. */
 enum status blob_store(const char *folder, const char *name, const char *staged, struct error *err);
 
-/* Removes those that have not been used for BLOBS_KEPT_DAYS, and then the oldest until BLOBS_MOST_IDLE_BYTES
+/* Removes those that have not been used for BLOBS_KEPT_DAYS, and then the oldest until BLOBS_MAX_IDLE_BYTES
  * are left. It spares any that was used in the last hour, so touch those that are needed first. */
 void blobs_sweep(const char *folder);

@@ -1,4 +1,4 @@
-/* The files that a worker sends over its line, a chunk at a time. */
+/* The files that a worker sends to the scheduler, a chunk at a time. */
 #pragma once
 
 #include "base/file.h"

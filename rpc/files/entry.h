@@ -11,7 +11,7 @@ static inline int64_t timespec_nanoseconds(struct timespec time)
     return time.tv_sec * INT64_C(1000000000) + time.tv_nsec;
 }
 
-/* Devices, sockets and pipes do not. */
+/* Whether a file of that kind is transferred. Devices, sockets and pipes are not. */
 static inline bool mode_travels(mode_t mode)
 {
     return S_ISREG(mode) || S_ISDIR(mode) || S_ISLNK(mode);
@@ -20,7 +20,7 @@ static inline bool mode_travels(mode_t mode)
 enum { SMALL_FILE_BYTES = 4096 };
 
 /* A small file or a link may say that earlier files are ready, as `latest` and `DONE` do. So it must not
- * arrive without one that was finished at that time, or 0 if none is missing. */
+ * arrive before them. `missing_since` is when the oldest file still missing was finished, or 0 if none is. */
 static inline bool may_name_missing_file(uint64_t bytes, int64_t modified, int64_t missing_since)
 {
     return missing_since != 0 && bytes <= SMALL_FILE_BYTES && modified >= missing_since;

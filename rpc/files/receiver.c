@@ -45,7 +45,7 @@ static enum status make_staging(struct file_receiver *receiver, struct error *er
     return error_set_errno(err, STATUS_FAILED, "write in %s", receiver->parent);
 }
 
-/* Its name begins as its own does, for whoever looks on. */
+/* The staged name begins with the real one, to help anyone who looks in the folder. */
 static enum status begin_file(struct file_receiver *receiver, const FileEntry *entry, struct error *err)
 {
     receiver->current.entry = message_copy(entry);

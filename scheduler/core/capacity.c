@@ -5,7 +5,7 @@
 #include <stdlib.h>
 #include <string.h>
 
-enum { MOST_IDLE_SHAPES = 32 }; /* kept in case they are wanted again */
+enum { MAX_IDLE_SHAPES = 32 }; /* kept in case they are wanted again */
 #define NO_NODE UINT32_MAX
 
 static void histogram_move(struct slot_histogram *histogram, int32_t from, int32_t to)
@@ -46,7 +46,7 @@ static int32_t slots_in(const struct shape *shape, const struct core *core, uint
     if (core->nodes[node].state != NODE_UP || core->nodes[node].drain || !shape->nodes[node].has_labels)
         return 0;
 
-    int64_t slots = CORE_MOST_WORKERS;
+    int64_t slots = CORE_MAX_WORKERS;
     if (shape->cpus > 0 && cpus / shape->cpus < slots)
         slots = cpus / shape->cpus;
     if (shape->gpus > 0 && gpus / shape->gpus < slots)
@@ -131,7 +131,7 @@ struct shape *shape_acquire(struct core *core, const struct demand *demand)
 
 void shape_release(struct core *core, struct shape *shape)
 {
-    if (shape->users > 0 && (--shape->users > 0 || core->shape_count <= MOST_IDLE_SHAPES))
+    if (shape->users > 0 && (--shape->users > 0 || core->shape_count <= MAX_IDLE_SHAPES))
         return;
 
     size_t at = 0;

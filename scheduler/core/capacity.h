@@ -7,7 +7,7 @@
 
 /* How many nodes have each number of slots. */
 struct slot_histogram {
-    int32_t counts[CORE_MOST_WORKERS + 1];
+    int32_t counts[CORE_MAX_WORKERS + 1];
     int32_t nodes; /* that have any */
     int32_t most;  /* on one node */
     int64_t slots; /* in all */
@@ -19,8 +19,8 @@ struct shape {
     char *labels;
     size_t users;
 
-    struct slot_histogram free, total;     /* now, and if nothing ran */
-    uint32_t rings[CORE_MOST_WORKERS + 1]; /* nodes with equally many free slots form a circular list */
+    struct slot_histogram free, total;    /* now, and if nothing ran */
+    uint32_t rings[CORE_MAX_WORKERS + 1]; /* nodes with equally many free slots form a circular list */
     struct node_slots {
         uint32_t previous, next;
         int32_t free, total;

@@ -29,7 +29,7 @@ enum {
 
     CORE_REQUEUE_STALL_MS = 300000, /* that while is at least this for a job that is requeued */
 
-    CORE_MOST_WORKERS = 1024,
+    CORE_MAX_WORKERS = 1024,
     CORE_RESERVATIONS = 4, /* queued jobs that are protected from backfill at one time */
 };
 

@@ -45,13 +45,13 @@ static void sort_by_node(struct core *core, struct core_job *job)
 /* A new worker's rank only names its log, until it joins a generation. */
 static uint32_t free_rank(const struct core_job *job, size_t ranked)
 {
-    bool is_taken[CORE_MOST_WORKERS] = {false};
+    bool is_taken[CORE_MAX_WORKERS] = {false};
     for (size_t i = 0; i < ranked; i++)
-        if (worker_stays(job->workers[i]) && job->workers[i]->rank < CORE_MOST_WORKERS)
+        if (worker_stays(job->workers[i]) && job->workers[i]->rank < CORE_MAX_WORKERS)
             is_taken[job->workers[i]->rank] = true;
 
     uint32_t rank = 0;
-    while (rank + 1 < CORE_MOST_WORKERS && is_taken[rank])
+    while (rank + 1 < CORE_MAX_WORKERS && is_taken[rank])
         rank++;
     return rank;
 }

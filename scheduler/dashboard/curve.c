@@ -14,7 +14,7 @@
 
 #define OPENING "{\"event\": \""
 
-enum { MOST_SPANS = 1000, MOST_EVENTS = 500, MOST_PROFILES = 1024 };
+enum { MAX_SPANS = 1000, MAX_EVENTS = 500, MAX_PROFILES = 1024 };
 enum { BLOCK_BYTES = 1 << 20, BLOCKS_AT_ONCE = 48, END_BYTES = 64 << 10 };
 
 /* NaN for null. */
@@ -52,10 +52,10 @@ static void add_step(struct curve *curve, const char *line)
         return;
     while (curve->count > 0 && curve->spans[curve->count - 1].first >= (int64_t)step) /* after a rollback */
         curve->count--;
-    while (curve->count == MOST_SPANS) {
+    while (curve->count == MAX_SPANS) {
         curve->doublings++;
         curve->count = 0;
-        for (size_t i = 0; i < MOST_SPANS; i++)
+        for (size_t i = 0; i < MAX_SPANS; i++)
             add_span(curve, curve->spans[i]);
     }
 
@@ -79,8 +79,8 @@ static void keep_latest(struct strings *events, const char *line, size_t most)
 static void add_validation(struct curve *curve, const char *line)
 {
     struct strings *kept = &curve->validations;
-    if (kept->count == MOST_EVENTS) {
-        for (size_t i = 0; i < MOST_EVENTS; i += 2) {
+    if (kept->count == MAX_EVENTS) {
+        for (size_t i = 0; i < MAX_EVENTS; i += 2) {
             free(kept->items[i + 1]);
             kept->items[i / 2] = kept->items[i];
         }
@@ -103,9 +103,9 @@ static void add_line(struct curve *curve, const char *line)
     else if (is_event(line, OPENING "validation\""))
         add_validation(curve, line);
     else if (is_event(line, OPENING "membership\"") || is_event(line, OPENING "rollback\""))
-        keep_latest(&curve->marks, line, MOST_EVENTS);
+        keep_latest(&curve->marks, line, MAX_EVENTS);
     else if (is_event(line, OPENING "profile\""))
-        keep_latest(&curve->profiles, line, MOST_PROFILES);
+        keep_latest(&curve->profiles, line, MAX_PROFILES);
 }
 
 /* Returns whether the block was full. */
@@ -126,7 +126,7 @@ bool curve_read(struct curve *curve, const char *folder)
     if (results_size(folder, JOURNAL_EVENTS) < curve->offset)
         curve_free(curve);
     if (!curve->spans)
-        curve->spans = memory_new(MOST_SPANS, sizeof *curve->spans);
+        curve->spans = memory_new(MAX_SPANS, sizeof *curve->spans);
 
     char *block = memory_new(BLOCK_BYTES, 1);
     bool has_more = true;

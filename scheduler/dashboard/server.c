@@ -20,7 +20,7 @@
 enum {
     IDLE_SECONDS = 30,
     PATIENCE_MS = 5000,
-    MOST_HEADER_BYTES = 16 << 10,
+    MAX_HEADER_BYTES = 16 << 10,
     TOKEN_BYTES = 20,
     UNAUTHORIZED = 401
 };
@@ -209,8 +209,8 @@ static enum status serve(struct server *server, int listener, struct error *err)
     struct evhttp *http = base ? evhttp_new(base) : NULL;
     if (http && evhttp_accept_socket(http, listener) == 0) {
         evhttp_set_allowed_methods(http, UINT16_MAX); /* so that each gets its 401 */
-        evhttp_set_max_headers_size(http, MOST_HEADER_BYTES);
-        evhttp_set_max_body_size(http, MOST_HEADER_BYTES);
+        evhttp_set_max_headers_size(http, MAX_HEADER_BYTES);
+        evhttp_set_max_body_size(http, MAX_HEADER_BYTES);
         evhttp_set_timeout(http, IDLE_SECONDS);
         evhttp_set_bevcb(http, server->tls ? accept_tls : NULL, server->tls);
         evhttp_set_gencb(http, handle, server);

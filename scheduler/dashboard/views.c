@@ -10,7 +10,7 @@
 #include <stdlib.h>
 #include <string.h>
 
-enum { MOST_LIVE_JOBS_SHOWN = 500, MOST_ENDED_JOBS_SHOWN = 100, LOG_TAIL_BYTES = 32 << 10 };
+enum { MAX_LIVE_JOBS_SHOWN = 500, MAX_ENDED_JOBS_SHOWN = 100, LOG_TAIL_BYTES = 32 << 10 };
 
 char *views_folder(const struct views *views, uint32_t job)
 {
@@ -62,9 +62,9 @@ enum status view_cluster(struct views *views, struct text *out, struct error *er
 
     text_printf(out, "{");
     write_list("nodes", nodes.items, nodes.count, out);
-    write_list("live", jobs.items, size_min(live, MOST_LIVE_JOBS_SHOWN), out);
+    write_list("live", jobs.items, size_min(live, MAX_LIVE_JOBS_SHOWN), out);
     write_list("ended", live < jobs.count ? jobs.items + live : NULL,
-               size_min(jobs.count - live, MOST_ENDED_JOBS_SHOWN), out);
+               size_min(jobs.count - live, MAX_ENDED_JOBS_SHOWN), out);
     text_printf(out, "\"job_count\": %zu}", jobs.count);
     replies_free(&nodes);
     replies_free(&jobs);
@@ -75,7 +75,7 @@ enum status view_cluster(struct views *views, struct text *out, struct error *er
 static struct curve *curve_of(struct views *views, uint32_t job)
 {
     struct watched *chosen = views->watched;
-    for (struct watched *one = chosen; one < views->watched + VIEWS_MOST_CURVES && chosen->job != job; one++)
+    for (struct watched *one = chosen; one < views->watched + VIEWS_MAX_CURVES && chosen->job != job; one++)
         chosen = one->job == job || one->asked < chosen->asked ? one : chosen;
     if (chosen->job != job)
         curve_free(&chosen->curve);

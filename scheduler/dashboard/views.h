@@ -4,7 +4,7 @@
 #include "rpc/client/client.h"
 #include "scheduler/dashboard/curve.h"
 
-enum { VIEWS_MOST_CURVES = 32 };
+enum { VIEWS_MAX_CURVES = 32 };
 
 struct views {
     struct client client;
@@ -14,7 +14,7 @@ struct views {
         uint32_t job;
         int64_t asked; /* when, last */
         struct curve curve;
-    } watched[VIEWS_MOST_CURVES];
+    } watched[VIEWS_MAX_CURVES];
 };
 
 /* A job's results. The caller frees it. */

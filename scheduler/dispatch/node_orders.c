@@ -135,5 +135,7 @@ void node_drop(struct scheduler *scheduler, uint32_t node)
     const char *name = scheduler->core.nodes[node].name;
     scheduler_log(scheduler, "node %s is gone", name);
     link_cut(&scheduler->nodes[node].link, STATUS_BROKEN, "this node was given up for lost");
-    store_write_node(scheduler->store, name, NULL, 0, &(struct error){0}); /* if it stays, it is lost again */
+
+    /* If this fails, the node is declared lost again after a restart. */
+    store_write_node(scheduler->store, name, NULL, 0, &(struct error){0});
 }

@@ -2,7 +2,7 @@
 
 #include "rpc/proto/message.h"
 
-enum { NEWS_BYTES = 64 << 10, NEWS_IN_FLIGHT = 4, MOST_LAG_BYTES = 1 << 20 };
+enum { NEWS_BYTES = 64 << 10, NEWS_IN_FLIGHT = 4, MAX_LAG_BYTES = 1 << 20 };
 
 void subscriber_add(struct subscriber *subscriber, struct job *job)
 {
@@ -84,7 +84,7 @@ bool subscribers_are_behind(const struct job *job)
     for (uint32_t journal = JOURNAL_FIRST_LOG; subscriber && journal < subscriber->end_journal; journal++)
         if (subscriber->positions[journal].may_have_more &&
             results_length(subscriber->folder, journal) >
-                subscriber->positions[journal].offset + MOST_LAG_BYTES)
+                subscriber->positions[journal].offset + MAX_LAG_BYTES)
             return true;
     return !subscriber;
 }

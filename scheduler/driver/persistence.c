@@ -154,7 +154,7 @@ static void restore_progress(struct scheduler *scheduler, struct job *job, struc
         restore_worker(scheduler, placed, stored->workers[i]);
 }
 
-/* Version 1 had no stop timeout, and of an upload's mode and date only whether it could be run. */
+/* Version 1 had no stop timeout, and no mode or date for an upload, only whether it was executable. */
 static void migrate(Submission *submission)
 {
     enum { STOP_TIMEOUT_MS = 30000 };
@@ -211,7 +211,7 @@ static enum status restore_job(void *context, int64_t id, const ProtobufCBinaryD
     return STATUS_OK;
 }
 
-/* A database that was put back from an older copy would give out their ids again. */
+/* A database that was restored from a backup would give out ids that already have results folders. */
 static enum status report_unknown_results(struct scheduler *scheduler, struct error *err)
 {
     struct strings ids = {0};

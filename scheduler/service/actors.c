@@ -18,7 +18,7 @@ static void attach(struct link *link, const ActorHello *hello)
         return;
     }
 
-    link_cut(&worker->link, STATUS_BROKEN, "it has a newer line");
+    link_cut(&worker->link, STATUS_BROKEN, "it has connected again");
     *link = (struct link){link->scheduler, link->stream, LINK_ATTACHED, .job = hello->actor->job,
                           .worker = worker->id};
     worker->link = link;

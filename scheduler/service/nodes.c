@@ -17,7 +17,7 @@ enum status node_drain(struct scheduler *scheduler, uint32_t node, enum drain dr
     return status;
 }
 
-static bool runs(const NodeHello *hello, const struct core_worker *worker)
+static bool is_running(const NodeHello *hello, const struct core_worker *worker)
 {
     for (size_t i = 0; i < hello->n_actors; i++)
         if (hello->actors[i]->job == worker->job->id && hello->actors[i]->worker == worker->id)
@@ -34,7 +34,7 @@ static const struct core_worker *placed_on(const struct scheduler *scheduler, ui
     return worker && worker->node == node ? worker : NULL;
 }
 
-/* Gives again the orders that may have been lost, and ends what the two sides do not both have. */
+/* Repeats the orders that may have been lost, and ends any worker that only one side knows of. */
 static void reconcile(struct scheduler *scheduler, uint32_t node, const NodeHello *hello)
 {
     for (size_t i = 0; i < hello->n_actors; i++)
@@ -45,11 +45,11 @@ static void reconcile(struct scheduler *scheduler, uint32_t node, const NodeHell
     size_t count = 0;
     for (const struct core_worker *worker = scheduler->core.nodes[node].workers; worker;
          worker = worker->next) {
-        if (runs(hello, worker) && worker->state == WORKER_STOPPING)
+        if (is_running(hello, worker) && worker->state == WORKER_STOPPING)
             order_stop(scheduler, node, worker->job->id, worker->id, worker->grace_ms);
-        else if (!runs(hello, worker) && worker->state == WORKER_SPAWNED)
+        else if (!is_running(hello, worker) && worker->state == WORKER_SPAWNED)
             order_spawn(scheduler, worker);
-        else if (!runs(hello, worker) && worker->state != WORKER_RESERVED)
+        else if (!is_running(hello, worker) && worker->state != WORKER_RESERVED)
             *APPEND(exits, count) =
                 (struct event){EVENT_WORKER_EXITED, .job = worker->job->id, .worker = worker->id,
                                .text = "ended while the scheduler was away", .number = 1};
@@ -59,7 +59,7 @@ static void reconcile(struct scheduler *scheduler, uint32_t node, const NodeHell
     free(exits);
 }
 
-static void take_finished(struct scheduler *scheduler, uint32_t node, const NodeHello *hello)
+static void take_finished_commands(struct scheduler *scheduler, uint32_t node, const NodeHello *hello)
 {
     for (size_t i = 0; i < hello->n_finished; i++)
         if (placed_on(scheduler, node, hello->finished[i]))
@@ -68,7 +68,7 @@ static void take_finished(struct scheduler *scheduler, uint32_t node, const Node
                                             .worker = hello->finished[i]->worker, .owes_files = true});
 }
 
-/* An agent that restarts takes the place of its old self, but not of one that is still heard. */
+/* A restarted agent replaces the earlier one of its name, unless that one is still up. Stores the node. */
 static enum status replace_old_agent(struct scheduler *scheduler, const NodeHello *hello, struct error *err)
 {
     uint32_t index = node_index(scheduler, hello->name);
@@ -81,9 +81,9 @@ static enum status replace_old_agent(struct scheduler *scheduler, const NodeHell
                              "the cluster already has a node named %s, at %s; give this one another --name",
                              phrase_quoted(hello->name).string, node->hello->host);
 
-        link_cut(&node->link, STATUS_BROKEN, "it has a newer line");
+        link_cut(&node->link, STATUS_BROKEN, "it has connected again");
         if (!is_same) {
-            take_finished(scheduler, index, hello);
+            take_finished_commands(scheduler, index, hello);
             scheduler_decide(scheduler, (struct event){EVENT_NODE_LOST, .node = index});
         }
         drain =

@@ -12,7 +12,7 @@
 
 /* A worker holds itself to less than this, except when it sends what piled up while the scheduler was away.
  */
-enum { MOST_QUEUED_BYTES = 16 << 20 };
+enum { MAX_QUEUED_BYTES = 16 << 20 };
 
 struct queued_report {
     struct scheduler *scheduler;
@@ -34,7 +34,7 @@ struct write {
 
 bool reports_are_backed_up(const struct worker *worker)
 {
-    return worker->queued_bytes > MOST_QUEUED_BYTES;
+    return worker->queued_bytes > MAX_QUEUED_BYTES;
 }
 
 void reports_acknowledge(const struct job *job, const struct worker *worker)

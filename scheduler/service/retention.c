@@ -6,7 +6,7 @@
 
 #include <stdlib.h>
 
-enum { MOST_ENDED_JOBS = 10000 }; /* and as many actors */
+enum { MAX_ENDED_JOBS = 10000 }; /* and as many actors */
 
 /* A job's folder is removed before its row. On a full disk the database needs that space, and a crash in
  * between leaves a job that can be removed again. */
@@ -65,7 +65,7 @@ static void find_candidates(struct sweep *sweep)
 
     size_t seen[2] = {0}, candidates = 0;
     for (size_t i = 0; i < sweep->count; i++)
-        if (++seen[sweep->jobs[i].is_actor] > MOST_ENDED_JOBS &&
+        if (++seen[sweep->jobs[i].is_actor] > MAX_ENDED_JOBS &&
             !job_find(sweep->scheduler, sweep->jobs[i].id))
             sweep->jobs[candidates++] = sweep->jobs[i];
     sweep->count = candidates;

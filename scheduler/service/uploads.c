@@ -18,9 +18,9 @@ static enum status store_staged(struct file_receiver *receiver, struct error *er
 static enum status check_size(const FileBatch *batch, struct error *err)
 {
     for (size_t i = 0; i < batch->n_pieces; i++)
-        if (batch->pieces[i]->offset > BLOBS_MOST_BYTES)
+        if (batch->pieces[i]->offset > BLOBS_MAX_BYTES)
             return error_set(err, STATUS_INVALID, "an upload has at most %s",
-                             phrase_bytes(BLOBS_MOST_BYTES).string);
+                             phrase_bytes(BLOBS_MAX_BYTES).string);
     return STATUS_OK;
 }
 

@@ -11,7 +11,7 @@
 #include <stdlib.h>
 #include <string.h>
 
-enum { MOST_LIVE_JOBS = 100000 };
+enum { MAX_LIVE_JOBS = 100000 };
 
 static bool is_complete(const Submission *submission)
 {
@@ -31,9 +31,9 @@ static bool is_complete(const Submission *submission)
 static enum status check_demand(const JobSpec *spec, struct error *err)
 {
     if (spec->workers->min < 1 || spec->workers->min > spec->workers->max ||
-        spec->workers->max > CORE_MOST_WORKERS)
+        spec->workers->max > CORE_MAX_WORKERS)
         return error_set(err, STATUS_INVALID, "there must be from 1 to %d workers or seats",
-                         CORE_MOST_WORKERS);
+                         CORE_MAX_WORKERS);
     if (spec->resources->cpus < 0 || spec->resources->gpus < 0 || spec->resources->gpus > 64 ||
         spec->recovery->max_restarts < 0)
         return error_set(err, STATUS_INVALID,
@@ -102,9 +102,9 @@ enum status submission_check_files(const struct scheduler *scheduler, const Subm
             status = error_set(err, STATUS_INVALID,
                                "the upload %s is not a path inside the job's folder, with a SHA-256",
                                phrase_quoted(file->name).string);
-        } else if (i == BLOBS_MOST_FILES || file->bytes > BLOBS_MOST_BYTES - bytes) {
+        } else if (i == BLOBS_MAX_FILES || file->bytes > BLOBS_MAX_BYTES - bytes) {
             status = error_set(err, STATUS_INVALID, "a job may upload %d files and %s in all",
-                               BLOBS_MOST_FILES, phrase_bytes(BLOBS_MOST_BYTES).string);
+                               BLOBS_MAX_FILES, phrase_bytes(BLOBS_MAX_BYTES).string);
         } else if (is_regular && !string_map_get(&missing, file->sha256) &&
                    !blob_touch(scheduler->uploads, file->sha256)) {
             string_map_put(&missing, file->sha256)->value = file;
@@ -128,10 +128,10 @@ enum status submission_check(struct scheduler *scheduler, Submission *submission
 {
     if (!is_complete(submission))
         return error_set(err, STATUS_INVALID, "the submission is incomplete");
-    if (scheduler->live_jobs >= MOST_LIVE_JOBS)
+    if (scheduler->live_jobs >= MAX_LIVE_JOBS)
         return error_set(err, STATUS_FAILED,
                          "the cluster has its limit of %d jobs and actors that have not ended",
-                         MOST_LIVE_JOBS);
+                         MAX_LIVE_JOBS);
 
     enum status status = check_demand(submission->spec, err);
     if (status == STATUS_OK && submission->kind == JOB_KIND__ACTOR)

@@ -78,7 +78,8 @@ static enum status write_claim(int fd, const char *path, const Submission *submi
                                                  : status;
 }
 
-/* A `troupe run` locks its events, and so its checkpoints/. */
+/* Whether it is checkpoints/ in the results of a `troupe run` that still runs, which locks its events file.
+ */
 static bool is_of_a_live_run(const char *dir)
 {
     char *events = path_join(dir, "../" OUTPUT_EVENTS),

@@ -41,7 +41,8 @@ enum status credentials_create(struct credentials *out, struct error *err)
 }
 
 /* Replaces `value` with the stored one, or stores it. */
-static enum status settle(struct store *store, const char *name, char *value, size_t size, struct error *err)
+static enum status load_or_store(struct store *store, const char *name, char *value, size_t size,
+                                 struct error *err)
 {
     struct text stored = {0};
     enum status status = store_read_setting(store, name, &stored, err);
@@ -76,6 +77,6 @@ enum status identity_load(struct store *store, struct identity *out, struct erro
     if (status == STATUS_OK)
         status = store_begin(store, err);
     for (size_t i = 0; status == STATUS_OK && i < COUNT_OF(secrets); i++)
-        status = settle(store, secrets[i].name, secrets[i].value, secrets[i].size, err);
+        status = load_or_store(store, secrets[i].name, secrets[i].value, secrets[i].size, err);
     return store_commit(store, status, err);
 }

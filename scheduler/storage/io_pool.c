@@ -9,7 +9,7 @@
 #include <unistd.h>
 
 /* Threads are started as they are needed, so that this many slow writes can be under way before any waits. */
-enum { MOST_THREADS = 16 };
+enum { MAX_THREADS = 16 };
 
 struct task {
     struct task *next;
@@ -26,7 +26,7 @@ struct io_pool {
     /* The loop's. */
     struct loop *loop;
     struct watch *watch;
-    pthread_t threads[MOST_THREADS];
+    pthread_t threads[MAX_THREADS];
     size_t thread_count;
     size_t unfinished; /* tasks whose `done` has not been called */
     uint64_t next_serial, flushed_serial;
@@ -99,7 +99,7 @@ void io_pool_run(struct io_pool *pool, loop_task *work, loop_task *done, void *c
 {
     struct task *task = memory_new(1, sizeof *task);
     *task = (struct task){NULL, work, done, context, pool->next_serial++};
-    if (++pool->unfinished > pool->thread_count && pool->thread_count < MOST_THREADS)
+    if (++pool->unfinished > pool->thread_count && pool->thread_count < MAX_THREADS)
         add_thread(pool); /* if that fails, the task waits for one of the others */
 
     pthread_mutex_lock(&pool->lock);

@@ -43,7 +43,7 @@ static struct change change_begin(struct job_files *files, struct error *err)
         files, root, {.root = root}, message_create(&file_list__descriptor), .status = load(files, err), err};
 }
 
-/* With every folder above it, since any of them may be new. */
+/* Notes every folder above the name, since any of them may be new. */
 static void sync_later(struct change *change, const char *root, const char *name)
 {
     char *path = path_join(root, name);
@@ -97,7 +97,7 @@ static enum status change_end(struct change *change)
     return change->status == STATUS_OK ? status : change->status;
 }
 
-/* A node's name may be any line of text. Each attempt has its own, so that none undoes another's copies. */
+/* A node's name may be any line of text. Each attempt has its own folder, so none overwrites another's. */
 static char *node_folder(const struct job_files *files, const char *node, uint32_t attempt)
 {
     char *name = attempt ? string_format("%s.%u", node, attempt) : string_copy(node);
@@ -133,8 +133,9 @@ static bool is_there_already(struct change *change, const struct staged_file *fi
     return is_same;
 }
 
-/* The record of another node's copy, if that ran beside the origin. */
-static const FileEntry *find_rival(const struct change *change, const FileOrigin *origin, const char *name)
+/* The record of a copy that another node wrote in the same attempt, or NULL. */
+static const FileEntry *find_conflicting(const struct change *change, const FileOrigin *origin,
+                                         const char *name)
 {
     const FileEntry *record = string_map_get(&change->files->records, name);
     bool is_file = record && (record->kind == FILE_KIND__REGULAR || record->kind == FILE_KIND__LINK);
@@ -144,17 +145,17 @@ static const FileEntry *find_rival(const struct change *change, const FileOrigin
                : NULL;
 }
 
-/* Keeps both copies if they differ. Returns whether the newcomer is to have the name. */
-static bool settle_rivalry(struct change *change, const FileOrigin *origin, const FileEntry *rival,
-                           const struct staged_file *file)
+/* Keeps both copies if they differ. Returns whether the new one gets the name. */
+static bool resolve_conflict(struct change *change, const FileOrigin *origin, const FileEntry *other,
+                             const struct staged_file *file)
 {
-    bool wins = origin->rank <= rival->rank;
-    char *path = tree_find(&change->tree, rival->name);
+    bool wins = origin->rank <= other->rank;
+    char *path = tree_find(&change->tree, other->name);
     if (path && path_exists(path) && !is_there_already(change, file)) {
-        set_aside(change, wins ? rival->node : origin->node, origin->attempt, file->entry,
+        set_aside(change, wins ? other->node : origin->node, origin->attempt, file->entry,
                   wins ? path : file->path);
         if (!change->files->first_conflict)
-            change->files->first_conflict = string_copy(rival->name);
+            change->files->first_conflict = string_copy(other->name);
     }
     free(path);
     return wins && change->status == STATUS_OK;
@@ -173,11 +174,11 @@ static void remove_one(struct tree *tree, const char *name)
 static void commit_one(struct change *change, const FileOrigin *origin, struct tree *own,
                        const struct staged_file *file)
 {
-    const FileEntry *entry = file->entry, *rival = find_rival(change, origin, entry->name);
+    const FileEntry *entry = file->entry, *other = find_conflicting(change, origin, entry->name);
     bool is_removal = entry->kind == FILE_KIND__REMOVED;
     if (own && entry->kind != FILE_KIND__FOLDER)
         remove_one(own, entry->name);
-    if (rival && (is_removal || !settle_rivalry(change, origin, rival, file)))
+    if (other && (is_removal || !resolve_conflict(change, origin, other, file)))
         return;
 
     if (is_removal)
@@ -187,8 +188,8 @@ static void commit_one(struct change *change, const FileOrigin *origin, struct t
     sync_later(change, change->root, entry->name);
 
     const FileEntry *earlier = string_map_get(&change->files->records, entry->name);
-    bool is_news = entry->kind != FILE_KIND__FOLDER || (earlier && earlier->kind != FILE_KIND__FOLDER);
-    if (change->status == STATUS_OK && is_news) {
+    bool needs_record = entry->kind != FILE_KIND__FOLDER || (earlier && earlier->kind != FILE_KIND__FOLDER);
+    if (change->status == STATUS_OK && needs_record) {
         FileEntry *record = add_record(change, entry->name, entry->kind);
         record->node = string_copy(origin->node);
         record->rank = origin->rank;
@@ -196,7 +197,7 @@ static void commit_one(struct change *change, const FileOrigin *origin, struct t
     }
 }
 
-/* So that even a crash leaves no small file without a large one that it names. Removals come last anyway. */
+/* A small file such as `latest` may name a large one, so even after a crash the large one must be there. */
 static bool is_placed_first(const FileEntry *entry)
 {
     return entry->kind == FILE_KIND__FOLDER || entry->bytes > SMALL_FILE_BYTES;
@@ -282,52 +283,52 @@ enum status job_files_list(struct job_files *files, FileEntry *const *uploads, s
 }
 
 /* One of the files in files-by-node/. */
-struct spare_copy {
+struct node_copy {
     int64_t modified;
     char *name; /* NODE/NAME */
 };
 
-struct spare_copies {
-    struct spare_copy *files;
+struct node_copies {
+    struct node_copy *files;
     size_t count;
     struct strings folders;
 };
 
 static bool collect_copy(void *context, const char *name, const struct stat *info)
 {
-    struct spare_copies *copies = context;
+    struct node_copies *copies = context;
     if (S_ISDIR(info->st_mode))
         strings_add(&copies->folders, string_copy(name));
     else if (strchr(name, '/'))
         *APPEND(copies->files, copies->count) =
-            (struct spare_copy){timespec_nanoseconds(info->st_mtim), string_copy(name)};
+            (struct node_copy){timespec_nanoseconds(info->st_mtim), string_copy(name)};
     return true;
 }
 
 static int newest_first(const void *a, const void *b)
 {
-    int64_t left = ((const struct spare_copy *)a)->modified, right = ((const struct spare_copy *)b)->modified;
+    int64_t left = ((const struct node_copy *)a)->modified, right = ((const struct node_copy *)b)->modified;
     return (left < right) - (left > right);
 }
 
 static bool is_free(struct change *change, const char *name)
 {
     char *path = string_copy(name), *whole = path_join(change->root, name);
-    bool is_vacant = !path_exists(whole);
+    bool is_unused = !path_exists(whole);
     for (char *slash;
-         is_vacant && (slash = strrchr(path, '/'));) { /* nor may a file give way to its folder */
+         is_unused && (slash = strrchr(path, '/'));) { /* a file may have a parent folder's name */
         struct stat info;
         *slash = '\0';
         free(whole);
         whole = path_join(change->root, path);
-        is_vacant = lstat(whole, &info) != 0 || S_ISDIR(info.st_mode);
+        is_unused = lstat(whole, &info) != 0 || S_ISDIR(info.st_mode);
     }
     free(whole);
     free(path);
-    return is_vacant;
+    return is_unused;
 }
 
-static void take_name_if_free(struct change *change, const char *root, const struct spare_copy *copy)
+static void take_name_if_free(struct change *change, const char *root, const struct node_copy *copy)
 {
     const char *name = strchr(copy->name, '/') + 1;
     char *path = path_join(root, copy->name);
@@ -342,7 +343,7 @@ static void take_name_if_free(struct change *change, const char *root, const str
 static enum status name_unfinished(struct job_files *files, struct error *err)
 {
     char *root = path_join(files->results, OUTPUT_NODE_FILES);
-    struct spare_copies copies = {0};
+    struct node_copies copies = {0};
     struct change change = change_begin(files, err);
     if (change.status == STATUS_OK)
         change.status = tree_walk(root, "", collect_copy, &copies, err);
@@ -353,7 +354,7 @@ static enum status name_unfinished(struct job_files *files, struct error *err)
         free(copies.files[i].name);
     }
 
-    for (size_t i = copies.folders.count; i-- > 0;) { /* those that are empty by their turn */
+    for (size_t i = copies.folders.count; i-- > 0;) { /* deepest first; only empty ones go */
         char *path = path_join(root, copies.folders.items[i]);
         rmdir(path);
         free(path);
@@ -388,7 +389,7 @@ enum status job_files_finish(struct job_files *files, FileEntry *const *uploads,
     return status == STATUS_OK ? note_changed_uploads(files, uploads, upload_count, err) : status;
 }
 
-static bool is_left_behind(void *files, const char *name, const struct stat *info)
+static bool is_not_inherited(void *files, const char *name, const struct stat *info)
 {
     (void)info;
     const FileEntry *record = string_map_get(&((struct job_files *)files)->records, name);
@@ -407,17 +408,17 @@ enum status job_files_inherit(struct job_files *files, const char *results, File
     for (size_t i = 0; i < upload_count; i++) {
         FileEntry *record = string_map_get(&earlier.records, uploads[i]->name);
         if (record && *record->sha256 && strcmp(record->sha256, uploads[i]->sha256) != 0)
-            record->is_unfinished = true; /* the user has edited it since, so the upload stands */
+            record->is_unfinished = true; /* the user has edited it since, so the upload wins */
     }
     if (change.status == STATUS_OK)
-        change.status = tree_link(root, change.root, is_left_behind, &earlier, err);
+        change.status = tree_link(root, change.root, is_not_inherited, &earlier, err);
 
     struct map_item **items = string_map_items(&earlier.records);
     for (struct map_item **item = items; *item; item++) {
         const FileEntry *record = (*item)->value;
         sync_later(&change, change.root, record->name);
         if (!record->is_unfinished && (record->kind == FILE_KIND__REMOVED || *record->sha256))
-            add_record(&change, record->name, record->kind); /* of no node */
+            add_record(&change, record->name, record->kind); /* with no node, so it conflicts with none */
     }
     free(items);
     free(root);

@@ -1,7 +1,7 @@
 /* What a job has written in its working directories, as the scheduler keeps it in the job's results.
  *
- * files/ has the one whole copy of each name, and is what a node is given when the job starts there again. Of
- * nodes that write one name while they run together, the one with the lowest rank has it. Any other
+ * files/ has the one whole copy of each name, and is what a node is given when the job starts there again. If
+ * several nodes write one name in the same attempt, the one with the lowest rank has it. Any other
  * copy, and any that is unfinished, goes to files-by-node/NODE/. A list file remembers who wrote each name,
  * and which were removed.
  *
@@ -20,7 +20,7 @@ struct job_files {
     char *first_conflict;      /* a name that two nodes wrote */
 };
 
-/* Moves in what a node has returned, and has it on the disk. From an origin that is not current, everything
+/* Moves in what a node has returned, and syncs it. From an origin that is not current, everything
  * counts as unfinished. */
 enum status job_files_commit(struct job_files *files, const FileOrigin *origin, bool is_current,
                              const struct file_receiver *receiver, struct error *err);
@@ -36,8 +36,8 @@ bool job_files_have_later(struct job_files *files, uint32_t attempt);
 enum status job_files_finish(struct job_files *files, FileEntry *const *uploads, size_t upload_count,
                              struct error *err);
 
-/* Starts them as those of an earlier job, whose results those are. An upload that differs from that job's
- * stands, whatever the job made of its own. */
+/* Gives a new job the files of the earlier one whose folder is `results`. If the user has changed an upload
+ * since then, the new upload wins over whatever the earlier job made of the old one. */
 enum status job_files_inherit(struct job_files *files, const char *results, FileEntry *const *uploads,
                               size_t upload_count, struct error *err);
 

@@ -12,9 +12,9 @@
 #include <string.h>
 #include <unistd.h>
 
-enum { MOST_BYTES = 16 << 20, HEAD_BYTES = 2 << 20, TAIL_BYTES = 6 << 20 };
+enum { MAX_BYTES = 16 << 20, HEAD_BYTES = 2 << 20, TAIL_BYTES = 6 << 20 };
 
-/* It follows the head, and is all that remembers the count. */
+/* The notice follows the head of the log, and is the only place where the count is kept. */
 #define NOTICE_START "\n[troupe: this log is full; bytes dropped here: "
 #define NOTICE_FORMAT NOTICE_START "%15" PRIu64 "]\n"
 enum { NOTICE_BYTES = sizeof NOTICE_START - 1 + 15 + 2 };
@@ -70,7 +70,7 @@ enum status log_append(const char *path, const void *bytes, size_t size, uint64_
 {
     size_t total;
     enum status status = file_append(path, bytes, size, &total, err);
-    if (status != STATUS_OK || total <= MOST_BYTES)
+    if (status != STATUS_OK || total <= MAX_BYTES)
         return status;
 
     uint64_t length = log_length(path);

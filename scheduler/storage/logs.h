@@ -1,5 +1,5 @@
 /* A worker's log. One that outgrows its limit keeps its beginning and its end, with a notice between them of
- * how much was dropped. Offsets count all that was ever written, so a follower's stay good. */
+ * how much was dropped. Offsets count all that was ever written, so a reader's stay valid. */
 #pragma once
 
 #include "base/error.h"

@@ -60,7 +60,7 @@ enum status results_create(struct results *results, const char *description, boo
     enum status status = folder_create_private(folder, err);
     if (status == STATUS_OK)
         status = folder_create(logs, err);
-    if (status == STATUS_OK) /* of two runs that race to here, one creates it */
+    if (status == STATUS_OK) /* of two runs with one folder, only one can create it */
         status = create_in(folder, OUTPUT_EVENTS, "", err);
     if (status == STATUS_OK)
         status = create_in(folder, "format.json", format, err);
@@ -76,7 +76,7 @@ bool results_exist(const char *folder)
     return folder_holds(folder, OUTPUT_EVENTS);
 }
 
-/* From the events themselves, up to the first that is not whole. Any more of their last step are lost. */
+/* Reads the events up to the first that is not whole. The last step that is there counts as complete. */
 static struct cursor rebuild_cursor(const char *events)
 {
     struct cursor cursor = {0};
@@ -200,7 +200,7 @@ bool results_hide(const char *name)
            (strcmp(name, OUTPUT_PRIVATE) == 0 || fnmatch("*" OUTPUT_PARTIAL, name, 0) == 0);
 }
 
-struct tidying {
+struct cleanup {
     const char *folder;
     size_t left; /* to look at */
 };
@@ -209,21 +209,21 @@ struct tidying {
  * removed. */
 static bool remove_if_unfinished(void *context, const char *name, const struct stat *info)
 {
-    struct tidying *tidying = context;
+    struct cleanup *cleanup = context;
     if (S_ISREG(info->st_mode) && results_hide(name) &&
         fnmatch("*.+([0-9])" OUTPUT_PARTIAL, name, FNM_EXTMATCH) == 0) {
-        char *path = path_join(tidying->folder, name);
+        char *path = path_join(cleanup->folder, name);
         unlink(path);
         free(path);
     }
-    tidying->left -= tidying->left > 0;
-    return tidying->left > 0 && strcmp(name, OUTPUT_FILES) != 0 && strcmp(name, OUTPUT_NODE_FILES) != 0;
+    cleanup->left -= cleanup->left > 0;
+    return cleanup->left > 0 && strcmp(name, OUTPUT_FILES) != 0 && strcmp(name, OUTPUT_NODE_FILES) != 0;
 }
 
 void results_finish(const struct results *results)
 {
-    enum { MOST_FILES = 20000 };
-    tree_walk(results->folder, "", remove_if_unfinished, &(struct tidying){results->folder, MOST_FILES},
+    enum { MAX_FILES = 20000 };
+    tree_walk(results->folder, "", remove_if_unfinished, &(struct cleanup){results->folder, MAX_FILES},
               &(struct error){0});
 
     char *cursor = path_join(results->folder, CURSOR),

@@ -34,7 +34,7 @@ enum status results_reopen(struct results *results, struct error *err);
 /* Puts the events, and the names of the folder's files, on the disk. */
 enum status results_sync(const struct results *results, struct error *err);
 
-/* Passes over those that it has. */
+/* Skips numbered records that it already has. */
 enum status results_add_records(struct results *results, Record *const *records, size_t count,
                                 struct error *err);
 
@@ -42,7 +42,7 @@ enum status results_add_records(struct results *results, Record *const *records,
 enum status results_add_output(const struct results *results, uint32_t journal, ProtobufCBinaryData text,
                                uint64_t unread, struct error *err);
 
-/* Removes the cursor, and what never became whole. */
+/* Removes the cursor, and any files that workers did not finish sending. */
 void results_finish(const struct results *results);
 
 /* Whether their owner has had all of them since the job ended. */
@@ -57,7 +57,7 @@ size_t results_read(const char *folder, uint32_t journal, uint64_t offset, void 
 uint64_t results_length(const char *folder, uint32_t journal);
 size_t results_follow(const char *folder, uint32_t journal, uint64_t *offset, void *buffer, size_t capacity);
 
-/* Whether what has that name in the folder is the scheduler's own, or is not whole. */
+/* Whether clients are not shown that file: it is the scheduler's bookkeeping, or is still being written. */
 bool results_hide(const char *name);
 
 static inline int64_t results_step(const struct results *results)

@@ -1,4 +1,5 @@
-/* The scheduler's SQLite database. A change is on the disk when its call, or store_commit, returns. */
+/* The scheduler's SQLite database. A change is on the disk when its call, or store_commit, returns.
+ * Deciding thread only: a decision is stored before it is acted on. */
 #pragma once
 
 #include "base/error.h"
@@ -16,13 +17,13 @@ struct store;
 /* With no `path` it lies in memory. On success the caller owns *out. */
 enum status store_open(const char *path, struct store **out, struct error *err);
 
-/* Accepts NULL. */
 /* Copies what is in SQLite's write-ahead log to the main file. */
 enum status store_flush_log(struct store *store, struct error *err);
 
+/* Accepts NULL. */
 void store_close(struct store *store);
 
-/* Makes the changes between them one. Committing takes the status so far, and undoes them after a failure. */
+/* A transaction. Committing takes the status so far, and rolls back if that is a failure. */
 enum status store_begin(struct store *store, struct error *err);
 enum status store_commit(struct store *store, enum status status, struct error *err);
 

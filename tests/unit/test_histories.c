@@ -2,7 +2,7 @@
  * calm. */
 #include "tests/unit/simulation.h"
 
-enum { HISTORIES = 400, EVENTS_PER_NODE = 70, NODES = 6, MOST_WORKERS = 4 };
+enum { HISTORIES = 400, EVENTS_PER_NODE = 70, NODES = 6, MAX_WORKERS = 4 };
 
 static void submit_any(struct simulation *sim, struct dice *dice)
 {
@@ -84,9 +84,9 @@ static void play_event(struct simulation *sim, struct dice *dice)
 static void wind_down(struct simulation *sim)
 {
     for (uint32_t node = 0; node < NODES; node++) {
-        if (sim->core.nodes[node].drain || sim->core.nodes[node].state != NODE_UP || node < MOST_WORKERS)
+        if (sim->core.nodes[node].drain || sim->core.nodes[node].state != NODE_UP || node < MAX_WORKERS)
             simulate(sim, (struct event){EVENT_NODE_LOST, .node = node});
-        rejoin(sim, node, (int64_t)2 * MOST_WORKERS, MOST_WORKERS);
+        rejoin(sim, node, (int64_t)2 * MAX_WORKERS, MAX_WORKERS);
     }
 
     for (uint32_t round = 0, live = 1; live > 0; round++) {
