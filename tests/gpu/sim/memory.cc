@@ -75,7 +75,8 @@ cudaError_t cudaMalloc(void **devPtr, size_t size)
     size_t padded = (size + ALIGNMENT - 1) / ALIGNMENT * ALIGNMENT, pages = (padded + PAGE - 1) / PAGE * PAGE;
     auto *mapping =
         static_cast<char *>(mmap(nullptr, pages + PAGE, PROT_NONE, MAP_PRIVATE | MAP_ANONYMOUS, -1, 0));
-    *devPtr = mapping + pages - padded; /* against the guard page */
+    madvise(mapping, pages, MADV_HUGEPAGE); /* so that mprotect has few pages to walk */
+    *devPtr = mapping + pages - padded;     /* against the guard page */
 
     const auto &block = *device.emplace(reinterpret_cast<uintptr_t>(*devPtr), size).first;
     protect(block, PROT_READ | PROT_WRITE);
