@@ -1,6 +1,7 @@
 """The fixtures that all the Python tests share, and the marker `matrix`."""
 
 import os
+import shutil
 from collections import defaultdict
 
 import pytest
@@ -8,7 +9,7 @@ import pytest
 pytest.register_assert_rewrite("harness", "clusters", "tables")
 
 from clusters import Cluster, Network  # noqa: E402
-from harness import EXACT, Faults, Project  # noqa: E402
+from harness import EXACT, GPT_CASE, Faults, Project  # noqa: E402
 from matrix import covering_subset  # noqa: E402
 
 
@@ -63,8 +64,21 @@ def faults(project):
 
 
 @pytest.fixture
-def cluster(project):
-    cluster = Cluster(project).start_scheduler()
+def gpt_project(project):
+    """A project whose job is the GPT-2 reference case."""
+    shutil.copytree(GPT_CASE, project.folder, dirs_exist_ok=True)
+    return project
+
+
+@pytest.fixture
+def scheduler_flags():
+    """A file overrides this to start its clusters differently."""
+    return []
+
+
+@pytest.fixture
+def cluster(project, scheduler_flags):
+    cluster = Cluster(project).start_scheduler(*scheduler_flags)
     yield cluster
     for hold in cluster.faults.folder.glob("all.*"):
         hold.unlink()

@@ -15,7 +15,7 @@ def creation(report: Event) -> float:
     return float(median(seconds) if isinstance(seconds, list) else seconds)
 
 
-FIGURES: dict[str, tuple[Callable[[Event], float], str]] = {
+METRICS: dict[str, tuple[Callable[[Event], float], str]] = {
     "calls/s, one at a time": (lambda report: report["sync_calls_per_s"], ",.0f"),
     "calls/s, pipelined": (lambda report: report["async_calls_per_s"], ",.0f"),
     "seconds to a new actor's reply": (creation, ".3f"),
@@ -40,7 +40,7 @@ def main() -> None:
             run_peer(["chrt", "-b", "0", args.peer, str(Path(__file__).with_name("ray_actors.py"))])
         )
 
-    for name, (read, form) in FIGURES.items():
+    for name, (read, form) in METRICS.items():
         troupe, ray = [read(report) for report in ours], [read(report) for report in theirs]
         lead = median(troupe) / median(ray)
         print(f"{name}: troupe {spread(troupe, form)}, Ray {spread(ray, form)}: {lead:.3g}x")

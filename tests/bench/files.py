@@ -16,7 +16,7 @@ from running import PATIENCE, spread
 FILE_BYTES, FILES_A_FOLDER = 1024, 1000
 QUIET_SECONDS = 60
 
-Figures = dict[str, float]
+Metrics = dict[str, float]
 
 
 class Cluster:
@@ -79,28 +79,28 @@ def cluster_with_files(troupe: str, count: int) -> Iterator[Cluster]:
         yield cluster
 
 
-def round_trip(troupe: str, count: int) -> Figures:
+def round_trip(troupe: str, count: int) -> Metrics:
     """The job renames the folder, which costs it nothing, and makes every file a new one."""
     with cluster_with_files(troupe, count) as cluster:
         began = time.monotonic()
         subprocess.run("cp -a project copy && sync", shell=True, cwd=cluster.home, check=True)
         copying = time.monotonic() - began
 
-        figures = {}
-        figures["submit, s"], figures["submit, MiB"] = cluster.call(
+        metrics = {}
+        metrics["submit, s"], metrics["submit, MiB"] = cluster.call(
             "submit", "-n1", "--", "mv", "images", "made"
         )
-        figures["to the node and back, s"], _ = cluster.call("wait", "1")
-        figures["fetch, s"], figures["fetch, MiB"] = cluster.call("fetch", "1", "--out", "out")
-        figures["in all, s"] = sum(value for name, value in figures.items() if name.endswith(", s"))
-        figures["cp -a and sync, s"] = copying
+        metrics["to the node and back, s"], _ = cluster.call("wait", "1")
+        metrics["fetch, s"], metrics["fetch, MiB"] = cluster.call("fetch", "1", "--out", "out")
+        metrics["in all, s"] = sum(value for name, value in metrics.items() if name.endswith(", s"))
+        metrics["cp -a and sync, s"] = copying
         for name in cluster.daemons:
-            figures[f"{name}, MiB"] = cluster.peak_mib(name)
+            metrics[f"{name}, MiB"] = cluster.peak_mib(name)
         subprocess.run(["diff", "-r", "images", "out/files/made"], cwd=cluster.project, check=True)
-        return dict(sorted(figures.items(), key=lambda item: item[0].endswith("MiB")))
+        return dict(sorted(metrics.items(), key=lambda item: item[0].endswith("MiB")))
 
 
-def quiet_job(troupe: str, count: int) -> Figures:
+def quiet_job(troupe: str, count: int) -> Metrics:
     """Percent of a core, heartbeats and all."""
     with cluster_with_files(troupe, count) as cluster:
         cluster.call("submit", "-n1", "--", "sh", "-c", "touch started; exec sleep 3600")
@@ -120,14 +120,14 @@ def main() -> None:
     arguments = parser.parse_args()
 
     few, many = arguments.files // 10, arguments.files
-    figures: dict[str, dict[int, list[float]]] = defaultdict(lambda: {few: [], many: []})
+    metrics: dict[str, dict[int, list[float]]] = defaultdict(lambda: {few: [], many: []})
     for _ in range(arguments.rounds):
         for count in few, many:
             for name, value in round_trip(arguments.troupe, count).items():
-                figures[name][count].append(value)
+                metrics[name][count].append(value)
 
     print(f"{'':26}{few:>24,}{many:>24,}   ratio")
-    for name, values in figures.items():
+    for name, values in metrics.items():
         ratio = median(values[many]) / median(values[few])
         print(f"{name:26}{spread(values[few], '.2f'):>24}{spread(values[many], '.2f'):>24}{ratio:8.1f}")
     for name, percent in quiet_job(arguments.troupe, many).items():

@@ -1,13 +1,12 @@
 """Kills workers of mlp.yaml, with one mirror, beside torchrun's restart from a checkpoint."""
 
-import argparse
 import os
 import signal
 import time
 from pathlib import Path
 from statistics import median
 
-from running import PATIENCE, Running, run_peer, running, spread
+from running import PATIENCE, Running, parse_arguments, run_peer, running, spread
 
 ELASTIC = [
     "workers={min: 1, max: 2}",
@@ -16,7 +15,7 @@ ELASTIC = [
     "data.val=null",
 ]
 SIZES = {"the benchmark's": 512, "10 times as large": 2200, "100 times as large": 7800}
-STORM_SECONDS, KILL_EVERY = 40, 5
+RATE_SECONDS, KILL_EVERY = 40, 5
 
 
 def await_full_strength(run: Running, generations: int) -> None:
@@ -47,11 +46,11 @@ def pauses(run: Running, kills: int) -> list[float]:
     return found
 
 
-def rate_in_a_storm(troupe: str, kills: bool) -> float:
+def rate_over_time(troupe: str, kills: bool) -> float:
     with running(troupe, *ELASTIC) as run:
         await_full_strength(run, 1)
         began = time.monotonic()
-        for turn in range(STORM_SECONDS // KILL_EVERY):
+        for turn in range(RATE_SECONDS // KILL_EVERY):
             victim = run.workers()[turn % 2]
             if kills:
                 os.kill(victim, signal.SIGKILL)
@@ -70,11 +69,7 @@ def torchrun_pauses(python: str, rounds: int) -> list[float]:
 
 
 def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("troupe")
-    parser.add_argument("--peer", required=True, help="a Python that has PyTorch")
-    parser.add_argument("--rounds", type=int, default=3)
-    args = parser.parse_args()
+    args = parse_arguments(__doc__, rounds=3)
 
     torchrun = torchrun_pauses(args.peer, args.rounds)
     for name, width in SIZES.items():
@@ -84,7 +79,7 @@ def main() -> None:
         print(f"troupe, a model {name}: {spread(seconds, '.3f')} s, and none lost{lead}")
 
     kept = [
-        rate_in_a_storm(args.troupe, True) / rate_in_a_storm(args.troupe, False) for _ in range(args.rounds)
+        rate_over_time(args.troupe, True) / rate_over_time(args.troupe, False) for _ in range(args.rounds)
     ]
     print(f"With a kill every {KILL_EVERY} s: {spread(kept, '.1%')} of the undisturbed throughput")
 

@@ -1,5 +1,6 @@
 """Starting troupe on the benchmark job, and following its events."""
 
+import argparse
 import json
 import os
 import signal
@@ -96,6 +97,15 @@ def tuned_ddp(python: str, *flags: str) -> Event:
         "--pin",
     ]
     return run_peer(["chrt", "-b", "0", python, *launcher, *script, *flags], OMP_NUM_THREADS="1")
+
+
+def parse_arguments(description: str | None, rounds: int) -> argparse.Namespace:
+    """Those of a benchmark that compares the troupe command with PyTorch."""
+    parser = argparse.ArgumentParser(description=description)
+    parser.add_argument("troupe")
+    parser.add_argument("--peer", required=True, help="a Python that has PyTorch")
+    parser.add_argument("--rounds", type=int, default=rounds)
+    return parser.parse_args()
 
 
 def spread(values: list[float], form: str) -> str:

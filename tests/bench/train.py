@@ -1,6 +1,5 @@
 """Trains mlp.yaml and gpt.yaml with troupe and with tuned PyTorch, in turn, and times starts and stops."""
 
-import argparse
 import os
 import signal
 import time
@@ -10,7 +9,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from statistics import median
 
-from running import WARMUP, run_peer, running, spread, tuned_ddp
+from running import WARMUP, parse_arguments, run_peer, running, spread, tuned_ddp
 
 HERE = Path(__file__).parent
 GPT_CONTEXT, GPT_STEPS = 128, 100
@@ -95,11 +94,7 @@ def compare_gpt(troupe: str, python: str, rounds: int) -> None:
 
 
 def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("troupe")
-    parser.add_argument("--peer", required=True, help="a Python that has PyTorch")
-    parser.add_argument("--rounds", type=int, default=5)
-    args = parser.parse_args()
+    args = parse_arguments(__doc__, rounds=5)
 
     phases: dict[str, float] = defaultdict(float)
     contenders: dict[str, Callable[[], Result]] = {

@@ -32,7 +32,7 @@ class Job(Results):
         wait_until(lambda: count_ready() == count, f"job {self.id} has {count} workers")
 
     def await_generation(self, count, step):
-        """A summons travels apart from our release of the workers, so they are let go a step at a time,
+        """A stop request travels apart from our release of the workers, so they are let go a step at a time,
         from `step`, until that many groups have formed. Returns the step at which they then wait."""
         while len(self.events("membership")) < count:
             self.cluster.faults.hold(step + 1)

@@ -295,6 +295,9 @@ class Project:
         return run.stderr
 
 
+# A job that trains until it is stopped, and meanwhile neither logs nor saves.
+ENDLESS = {"trainer__max_epochs": 10**9, "trainer__log_every": 10**9, "checkpoint__every_steps": 10**9}
+
 # A job of 12 steps whose bytes no failure may change. Its optimizer has state; its rate and clipping vary.
 EXACT = {
     "model__sizes": [4, 90, 70, 3],
@@ -323,7 +326,7 @@ def assert_same_events(results, reference, last_step=None):
     """Each step and validation is reported once, unless a rollback precedes its repeat. With `last_step`,
     the job was stopped there, perhaps before its validation."""
 
-    def essence(events):
+    def comparable(events):
         kept = []
         for event in events:
             if event["event"] == "rollback":
@@ -332,7 +335,7 @@ def assert_same_events(results, reference, last_step=None):
                 kept.append({key: value for key, value in event.items() if key not in ("time", "world_size")})
         return kept
 
-    assert essence(results.events()) == essence(reference.events())
+    assert comparable(results.events()) == comparable(reference.events())
 
 
 def assert_same_training(results, reference):

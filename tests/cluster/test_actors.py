@@ -15,7 +15,7 @@ def start_program(cluster, program, *arguments, plugin=None, **options):
     return cluster.start(*arguments, *plugins, program=program, **options)
 
 
-def tell(cluster, story, **options):
+def start_story(cluster, story, **options):
     return start_program(cluster, STORIES, story, plugin="tests/plugins/toy.so", **options)
 
 
@@ -26,7 +26,7 @@ def live_actors(cluster):
 @pytest.mark.parametrize("story", ["order", "large", "waiting", "mistakes", "deaths", "seats"])
 def test_story(cluster, story):
     nodes = cluster.add_nodes("ab")
-    tell(cluster, story).finish()
+    start_story(cluster, story).finish()
     wait_until(lambda: all(len(node.processes()) == 1 for node in nodes), "its actors have ended with it")
     assert cluster.json("jobs") == []
 
@@ -40,7 +40,7 @@ def bump(run, expected):
 
 def test_actors_outlive_the_scheduler_and_a_detached_one_its_owner(cluster):
     cluster.add_node("a")
-    owner = tell(cluster, "lingering", stdin=subprocess.PIPE)
+    owner = start_story(cluster, "lingering", stdin=subprocess.PIPE)
     bump(owner, "1 1\n")
     cluster.kill_scheduler()
     bump(owner, "2 2\n")  # so calls go straight to the actor
@@ -49,12 +49,12 @@ def test_actors_outlive_the_scheduler_and_a_detached_one_its_owner(cluster):
 
     owner.kill_all()
     wait_until(lambda: live_actors(cluster) == ["detached"], "the owned actor has ended")
-    bump(tell(cluster, "lingering", stdin=subprocess.PIPE), "1 3\n")
+    bump(start_story(cluster, "lingering", stdin=subprocess.PIPE), "1 3\n")
 
 
 def test_a_call_fails_with_the_cause_when_the_node_is_lost(cluster):
     node = cluster.add_node("a")
-    owner = tell(cluster, "lingering", stdin=subprocess.PIPE)
+    owner = start_story(cluster, "lingering", stdin=subprocess.PIPE)
     bump(owner, "1 1\n")
     node.kill_all()
     owner.process.communicate(b"\n")

@@ -1,8 +1,8 @@
-"""A seeded storm of faults on a cluster. `./dev chaos` runs a long one.
+"""Random faults on a cluster, from a seed. `./dev chaos` injects many more.
 
-Each job trains until the storm has dealt it its faults, and is then stopped. One worker, in peace, must reach
-the same bytes in as many steps. A rollback is allowed only after a fault that may have taken every copy of a
-shard."""
+Each job trains until all its faults have been injected, and is then stopped. One worker, with no faults, must
+reach the same bytes in as many steps. A rollback is allowed only after a fault that may have taken every copy
+of a shard."""
 
 import os
 import random
@@ -20,30 +20,30 @@ FAULTS_PER_JOB = 40
 ENDLESS = {**EXACT, "schedule": {"warmup_steps": 9}, "trainer__max_epochs": 10**8, "optimizer__lr": 1e-4}
 
 
-class Storm:
-    def __init__(self, cluster, dice, job, mirrors):
-        self.cluster, self.dice, self.job, self.mirrors = cluster, dice, job, mirrors
+class FaultInjector:
+    def __init__(self, cluster, rng, job, mirrors):
+        self.cluster, self.rng, self.job, self.mirrors = cluster, rng, job, mirrors
         self.gone = set()  # workers that must not be in the next group
         self.may_roll_back = False
 
-    def settle(self):
+    def await_recovery(self):
         """Until a group without the victims has taken a step, by when every shard has its copies again."""
 
-        def is_calm():
+        def has_recovered():
             status = self.job.status()
             assert status["state"] in ("running", "queued"), status
             last = self.job.last("membership")
             self.group = last["workers"] if last else []
             pids = {worker["pid"] for worker in self.group}
-            is_whole = {(w["pid"], w["state"]) for w in status["workers"]} == {
+            all_are_running = {(w["pid"], w["state"]) for w in status["workers"]} == {
                 (pid, "running") for pid in pids
             }
-            return pids and is_whole and not pids & self.gone and status["step"] > last["step"] + 1
+            return pids and all_are_running and not pids & self.gone and status["step"] > last["step"] + 1
 
-        wait_until(is_calm, "the job trains again")
+        wait_until(has_recovered, "the job trains again")
 
     def victims(self, count):
-        pids = [worker["pid"] for worker in self.dice.sample(self.group, min(count, len(self.group)))]
+        pids = [worker["pid"] for worker in self.rng.sample(self.group, min(count, len(self.group)))]
         self.gone.update(pids)
         self.may_roll_back = len(pids) > min(self.mirrors, len(self.group) - 1)
         return pids
@@ -54,12 +54,12 @@ class Storm:
                 os.kill(pid, signal.SIGKILL)
 
     def kill_several(self):
-        self.kill(self.dice.randint(2, 4))
+        self.kill(self.rng.randint(2, 4))
 
     def arm(self, pid, points):
         """A step has six micro-batches, so a seventh worker makes no pass."""
         missed = ("data", "forward", "backward") if pid in [w["pid"] for w in self.group[6:]] else ("data",)
-        self.cluster.faults.arm(pid, self.dice.choice([point for point in points if point not in missed]))
+        self.cluster.faults.arm(pid, self.rng.choice([point for point in points if point not in missed]))
 
     def kill_at_a_point(self):
         self.arm(self.victims(1)[0], STEP_POINTS + OTHER_POINTS)
@@ -74,15 +74,15 @@ class Storm:
         os.kill(self.victims(1)[0], signal.SIGSTOP)
 
     def scale(self):
-        self.cluster.troupe("scale", self.job.id, self.dice.randint(2, 7))
+        self.cluster.troupe("scale", self.job.id, self.rng.randint(2, 7))
 
     def drain(self):
-        name = self.dice.choice(self.group)["node"]
+        name = self.rng.choice(self.group)["node"]
         self.cluster.troupe("drain", name)
         self.cluster.troupe("drain", "--undo", name)
 
     def replace_a_node(self, number=signal.SIGKILL):
-        name = self.dice.choice(self.group)["node"]
+        name = self.rng.choice(self.group)["node"]
         pids = [worker["pid"] for worker in self.group if worker["node"] == name]
         self.gone.update(pids)
         self.may_roll_back = number == signal.SIGKILL and len(pids) > min(self.mirrors, len(self.group) - 1)
@@ -105,7 +105,7 @@ class Storm:
     def kill_while_the_scheduler_is_away(self):
         self.restart_the_scheduler(kills=1)
 
-    def strike(self):
+    def inject(self):
         weights = {
             self.kill: 6,
             self.kill_at_a_point: 8,
@@ -119,17 +119,17 @@ class Storm:
             self.restart_the_scheduler: 1,
             self.kill_while_the_scheduler_is_away: 1,
         }
-        fault = self.dice.choices(list(weights), list(weights.values()))[0]
+        fault = self.rng.choices(list(weights), list(weights.values()))[0]
         self.may_roll_back, before = False, self.job.last("rollback")
         fault()
-        self.settle()
+        self.await_recovery()
         assert self.may_roll_back or self.job.last("rollback") == before, f"{fault.__name__} lost a step"
         return fault.__name__
 
 
 @pytest.mark.parametrize("seed", range(SEED, SEED + -(-FAULTS // FAULTS_PER_JOB)))
-def test_storm(cluster, project, seed):
-    dice, mirrors = random.Random(seed), 1 + seed // 3 % 2
+def test_random_faults_change_no_bit(cluster, project, seed):
+    rng, mirrors = random.Random(seed), 1 + seed // 3 % 2
     settings = {**ENDLESS, "trainer__zero_stage": seed % 3, "checkpoint__every_steps": 25}
     callbacks = [example("count_inputs")]
     recovery = {"mirrors": mirrors, "timeout": "3s", "max_restarts": 100}
@@ -138,18 +138,18 @@ def test_storm(cluster, project, seed):
     cluster.add_nodes("abcd", 2)
     job = cluster.submit(**settings, workers={"min": 1, "max": 7}, recovery=recovery, callbacks=callbacks)
 
-    storm = Storm(cluster, dice, job, mirrors)
-    storm.settle()
-    dealt = Counter(storm.strike() for _ in range(min(FAULTS, FAULTS_PER_JOB)))
+    injector = FaultInjector(cluster, rng, job, mirrors)
+    injector.await_recovery()
+    injected = Counter(injector.inject() for _ in range(min(FAULTS, FAULTS_PER_JOB)))
     cluster.troupe("cancel", job.id)
     last = job.finish(1).column("step")[-1]
 
     ending = {**settings, "trainer__max_steps": last + 1, "checkpoint__every_steps": 10**9, "workers": 1}
-    calm = project.train(**ending)
+    reference = project.train(**ending)
     resumed = project.train("--resume", job.out, **ending)
     assert resumed.column("step") == [last + 1]
-    assert resumed.model_bytes() == calm.model_bytes()
-    assert_same_events(job, calm, last)
+    assert resumed.model_bytes() == reference.model_bytes()
+    assert_same_events(job, reference, last)
     assert {value for _, value in job.metric("inputs")} == {50}
     rollbacks = len(job.events("rollback"))
-    print(f"seed {seed}: {dealt.total()} faults, {last} steps, {rollbacks} rollbacks: {dict(dealt)}")
+    print(f"seed {seed}: {injected.total()} faults, {last} steps, {rollbacks} rollbacks: {dict(injected)}")

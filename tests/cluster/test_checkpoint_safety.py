@@ -5,10 +5,7 @@ import os
 import signal
 
 import pytest
-from harness import EXACT, SANITIZED, assert_same_training, mounting, slow_disk, wait_until
-
-NEVER = 10**9
-ENDLESS = {"trainer__max_epochs": NEVER, "trainer__log_every": NEVER, "checkpoint__every_steps": NEVER}
+from harness import ENDLESS, EXACT, SANITIZED, assert_same_training, mounting, slow_disk, wait_until
 
 # Its checkpoint has 64 MB, which the slow disk writes steadily in twice the stop timeout.
 STOP_SECONDS = 6 if SANITIZED else 2

@@ -14,7 +14,7 @@ from pathlib import Path
 import pytest
 import yaml
 from clusters import Cluster, Job
-from harness import BUILD, EXACT, ROOT, SANITIZED, assert_same_training, wait_until
+from harness import BUILD, EXACT, ROOT, SANITIZED, assert_same_training, until_exists, wait_until
 
 STUBBORN = "(trap '' TERM; exec setsid sleep 600) & echo up; trap '' TERM; exec sleep 600"
 
@@ -199,13 +199,11 @@ def test_jobs_go_on_while_the_scheduler_is_dead(cluster, undisturbed):
     cluster.faults.hold(3, 11)
     gate = cluster.home / "gate"
     training = cluster.submit(**EXACT)
-    command = cluster.submit_script(
-        1, f"echo before; until [ -e {gate} ]; do sleep 0.01; done; echo meanwhile; exit 3"
-    )
+    command = cluster.submit_script(1, f"echo before; {until_exists(gate)}; echo meanwhile; exit 3")
     queued = cluster.submit_script(3, "true")
     pids = cluster.faults.await_held(training, 3)
-    follower = cluster.start("events", training.id, "--follow")
-    wait_until(lambda: follower.stdout and command.log(0), "it follows")
+    subscriber = cluster.start("events", training.id, "--follow")
+    wait_until(lambda: subscriber.stdout and command.log(0), "it follows")
     rank = command.status()["workers"][0]["pid"]
     before = cluster.file.read_text()
 
@@ -221,7 +219,7 @@ def test_jobs_go_on_while_the_scheduler_is_dead(cluster, undisturbed):
 
     assert_same_training(training.finish(), undisturbed)
     assert len(training.events("membership")) == 1
-    assert follower.finish().stdout == (training.out / "events.jsonl").read_text()
+    assert subscriber.finish().stdout == (training.out / "events.jsonl").read_text()
     assert command.finish(1).status()["exit_code"] == 3 and command.log(0) == "before\nmeanwhile\n"
     assert queued.finish().status()["state"] == ended.status()["state"] == "succeeded"
 

@@ -51,9 +51,8 @@ def test_reference_case(case, backend, workers, stage):
 
 
 @pytest.mark.matrix
-@pytest.mark.parametrize(
-    ("workers", "stage"), [(count, stage) for count in (1, 2, 3, 5) for stage in range(3)]
-)
+@pytest.mark.parametrize("stage", [0, 1, 2])
+@pytest.mark.parametrize("workers", [1, 2, 3, 5])
 def test_gpt_reference_case(workers, stage, monkeypatch):
     monkeypatch.setenv("SIM_GPUS", "5")
     settings = ["device=cuda", f"workers={workers}", f"trainer.zero_stage={stage}"]

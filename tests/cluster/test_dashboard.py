@@ -12,7 +12,7 @@ from urllib.parse import urlsplit
 
 import pytest
 import yaml
-from clusters import Cluster, Network
+from clusters import Cluster
 from harness import PATIENCE, SANITIZED, wait_until
 from playwright.sync_api import expect, sync_playwright
 from prometheus_client.parser import text_string_to_metric_families
@@ -45,12 +45,8 @@ class Site:
 
 
 @pytest.fixture
-def cluster(project):
-    cluster = Cluster(project).start_scheduler("--dashboard", "127.0.0.1:0")
-    yield cluster
-    for hold in cluster.faults.folder.glob("all.*"):
-        hold.unlink()
-    cluster.shut_down()
+def scheduler_flags():
+    return ["--dashboard", "127.0.0.1:0"]
 
 
 @pytest.fixture
@@ -187,18 +183,14 @@ except (OSError, http.client.HTTPException):
 """
 
 
-def test_off_loopback_it_speaks_only_tls(project):
-    network = Network()
-    try:
-        cluster = Cluster(project)
-        cluster.prefix = network.add_host("head")
-        cluster.start_scheduler("--dashboard", "10.77.0.2:8443")
-        assert Site(cluster.scheduler).link.startswith("https://10.77.0.2:8443/")
-        client = project.command("-c", CLIENT, cluster.file, program=[*cluster.prefix, sys.executable])
-        assert client.finish().stdout == "HTTP/1.0 200 OK\nno plain text\n"
-        cluster.shut_down()
-    finally:
-        network.remove()
+def test_off_loopback_it_speaks_only_tls(project, network):
+    cluster = Cluster(project)
+    cluster.prefix = network.add_host("head")
+    cluster.start_scheduler("--dashboard", "10.77.0.2:8443")
+    assert Site(cluster.scheduler).link.startswith("https://10.77.0.2:8443/")
+    client = project.command("-c", CLIENT, cluster.file, program=[*cluster.prefix, sys.executable])
+    assert client.finish().stdout == "HTTP/1.0 200 OK\nno plain text\n"
+    cluster.shut_down()
 
 
 def assert_whole_trace(path, steps):

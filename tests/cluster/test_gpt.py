@@ -1,35 +1,31 @@
 """The gpt2 model, and the 16-bit precisions."""
 
 import json
-import shutil
 
 import pytest
-from harness import BACKENDS, GPT, GPT_CASE, SANITIZED, Project, assert_same_training
+from harness import BACKENDS, GPT, SANITIZED, Project, assert_same_training
 
 TEXT = "/usr/share/common-licenses/GPL-3"
 
 
-@pytest.fixture
-def case(project):
-    shutil.copytree(GPT_CASE, project.folder, dirs_exist_ok=True)
-    return project
-
-
-def test_recomputing_changes_no_bit_and_saves_memory(case):
-    assert case.train(model__recompute=True).model_bytes() == case.train().model_bytes()
+def test_recomputing_changes_no_bit_and_saves_memory(gpt_project):
+    assert gpt_project.train(model__recompute=True).model_bytes() == gpt_project.train().model_bytes()
 
     def activations(recompute):
         flags = ["--set=model={plugin: gpt2, context: 19}", f"--set=model.recompute={recompute}"]
         return float(
-            case.command("check", "job.yaml", *flags).finish().stdout.split("activations")[1].split()[0]
+            gpt_project.command("check", "job.yaml", *flags)
+            .finish()
+            .stdout.split("activations")[1]
+            .split()[0]
         )
 
     assert activations(True) < 0.5 * activations(False)
 
 
-def test_evaluate_agrees_with_validation(case):
-    run = case.train(workers=2)
-    score = json.loads(case.command("evaluate", "job.yaml", "--weights", run.out).finish().stdout)
+def test_evaluate_agrees_with_validation(gpt_project):
+    run = gpt_project.train(workers=2)
+    score = json.loads(gpt_project.command("evaluate", "job.yaml", "--weights", run.out).finish().stdout)
     assert score == pytest.approx({key: run.last("validation")[key] for key in score}, rel=1e-6)
     assert list(score) == ["val_loss", "val_accuracy", "samples"]
 
@@ -97,9 +93,11 @@ def test_a_kill_changes_no_bit(project, faults, alone, point, mirrors):
 @pytest.mark.parametrize("backend", BACKENDS)
 @pytest.mark.parametrize("stage", [0, 1, 2])
 @pytest.mark.parametrize(("precision", "tolerance"), [("bf16", 2e-3), ("fp16", 3e-4)])
-def test_sixteen_bit_traffic_follows_fp32(case, precision, tolerance, stage, backend):
-    run = case.train(workers=3, backend=backend, trainer__precision=precision, trainer__zero_stage=stage)
-    full = case.train()
+def test_sixteen_bit_traffic_follows_fp32(gpt_project, precision, tolerance, stage, backend):
+    run = gpt_project.train(
+        workers=3, backend=backend, trainer__precision=precision, trainer__zero_stage=stage
+    )
+    full = gpt_project.train()
     assert run.column("loss") == pytest.approx(full.column("loss"), rel=tolerance)
     assert run.column("loss") != pytest.approx(full.column("loss"), rel=1e-6)
     masters = run.weights()["transformer.wte.weight"]
@@ -147,13 +145,13 @@ def test_an_overflow_on_one_worker_makes_all_skip(project):
 
 def test_the_loss_scale_survives_a_regroup_and_a_checkpoint(project, faults):
     job = overflowing(project)
-    calm = project.train(**job, checkpoint__keep=20)
+    reference = project.train(**job, checkpoint__keep=20)
     faults.arm("one", "backward", 7)
-    shaken = project.train(options=faults.options, recovery={"mirrors": 1}, **job)
-    resumed = project.train("--resume", calm.out / "checkpoints/step-8", **job)
-    assert shaken.column("loss_scale")[:9] == calm.column("loss_scale")[:9] and faults.have_fired()
-    assert resumed.column("loss_scale") == calm.column("loss_scale")[8:]
-    assert resumed.model_bytes() == calm.model_bytes()
+    killed = project.train(options=faults.options, recovery={"mirrors": 1}, **job)
+    resumed = project.train("--resume", reference.out / "checkpoints/step-8", **job)
+    assert killed.column("loss_scale")[:9] == reference.column("loss_scale")[:9] and faults.have_fired()
+    assert resumed.column("loss_scale") == reference.column("loss_scale")[8:]
+    assert resumed.model_bytes() == reference.model_bytes()
 
 
 def test_a_job_that_no_scale_helps_fails(project):

@@ -68,8 +68,8 @@ def test_lanes_keep_their_positions_when_a_worker_is_lost(project, faults):
     job = {**lanes(project), "callbacks": [example("count_inputs")]}
     faults.arm("one", "backward", 3)
     run = project.train(options=faults.options, **{**job, "workers": {"min": 2, "max": 3}})
-    calm = project.train(**job)
+    reference = project.train(**job)
     assert faults.have_fired() and not run.events("rollback")
-    assert run.column("samples") == calm.column("samples")
-    assert run.column("loss") == pytest.approx(calm.column("loss"), rel=1e-5)
-    assert run.metric("inputs") == calm.metric("inputs")
+    assert run.column("samples") == reference.column("samples")
+    assert run.column("loss") == pytest.approx(reference.column("loss"), rel=1e-5)
+    assert run.metric("inputs") == reference.metric("inputs")

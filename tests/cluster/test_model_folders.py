@@ -34,12 +34,6 @@ CONFIG = {
 }
 
 
-@pytest.fixture
-def case(project):
-    shutil.copytree(GPT_CASE, project.folder, dirs_exist_ok=True)
-    return project
-
-
 @pytest.fixture(scope="module")
 def clean(tmp_path_factory):
     project = Project(tmp_path_factory.mktemp("clean"))
@@ -60,18 +54,18 @@ def publish(project, tensors=TENSORS, shards=1, **fields):
     return folder
 
 
-def test_a_checkpoint_loads_as_it_is_published(case, clean):
+def test_a_checkpoint_loads_as_it_is_published(gpt_project, clean):
     tensors = {name.removeprefix("transformer."): values for name, values in TENSORS.items()}
     tensors["lm_head.weight"] = tensors["wte.weight"].astype("f8")
     tensors["wpe.weight"] = np.concatenate([tensors["wpe.weight"]] * 2)
     tensors["h.0.attn.bias"] = np.ones((1, 1, 38, 38), bool)
     tensors["h.0.attn.masked_bias"] = np.array(-1e4, "f4")
-    publish(case, tensors, activation_function="gelu_pytorch_tanh")
-    assert case.train(model__weights="published").model_bytes() == clean.model_bytes()
+    publish(gpt_project, tensors, activation_function="gelu_pytorch_tanh")
+    assert gpt_project.train(model__weights="published").model_bytes() == clean.model_bytes()
 
     tensors["lm_head.weight"] += 1
-    publish(case, tensors)
-    assert "'lm_head.weight' differs from 'wte.weight'" in case.refusal(model__weights="published")
+    publish(gpt_project, tensors)
+    assert "'lm_head.weight' differs from 'wte.weight'" in gpt_project.refusal(model__weights="published")
 
 
 @pytest.mark.parametrize(
@@ -90,21 +84,21 @@ def test_a_checkpoint_loads_as_it_is_published(case, clean):
         ("auto_map", {}),
     ],
 )
-def test_a_field_that_the_model_contradicts_is_refused(case, field, value):
-    publish(case, **{field: value})
+def test_a_field_that_the_model_contradicts_is_refused(gpt_project, field, value):
+    publish(gpt_project, **{field: value})
     message = f"config.json has {field} {json.dumps(value)}, and this model has"
-    assert message in case.refusal(model__weights="published")
-    assert message in case.command("evaluate", "job.yaml", "--weights", "published").finish(2).stderr
+    assert message in gpt_project.refusal(model__weights="published")
+    assert message in gpt_project.command("evaluate", "job.yaml", "--weights", "published").finish(2).stderr
 
 
-def test_a_config_that_cannot_be_read_is_refused(case):
-    (publish(case) / "config.json").write_text('{\n"n_head": 4,\n')
-    assert "config.json:3: not valid JSON" in case.refusal(model__weights="published")
+def test_a_config_that_cannot_be_read_is_refused(gpt_project):
+    (publish(gpt_project) / "config.json").write_text('{\n"n_head": 4,\n')
+    assert "config.json:3: not valid JSON" in gpt_project.refusal(model__weights="published")
 
 
-def test_weights_that_were_copied_alone_still_know_their_heads(case, clean):
-    shutil.copy(clean.out / "model.safetensors", case.folder / "alone.safetensors")
-    assert "has n_head 3, and this model has 4" in case.refusal(
+def test_weights_that_were_copied_alone_still_know_their_heads(gpt_project, clean):
+    shutil.copy(clean.out / "model.safetensors", gpt_project.folder / "alone.safetensors")
+    assert "has n_head 3, and this model has 4" in gpt_project.refusal(
         model__weights="alone.safetensors", model__heads=4
     )
 
@@ -122,22 +116,22 @@ def assert_keeps_the_config(results):
     assert (results.out / "generation_config.json").read_text() == '{"eos_token_id": 3}'
 
 
-def test_shards_load_as_one_file_does_and_the_config_outlives_fine_tuning(case, cluster, clean):
-    (publish(case, shards=3) / "generation_config.json").write_text('{"eos_token_id": 3}')
+def test_shards_load_as_one_file_does_and_the_config_outlives_fine_tuning(gpt_project, cluster, clean):
+    (publish(gpt_project, shards=3) / "generation_config.json").write_text('{"eos_token_id": 3}')
     cluster.add_node("a")
     for results in (
-        case.train(model__weights="published"),
+        gpt_project.train(model__weights="published"),
         cluster.submit(model__weights=f"published/{INDEX}").finish(),
     ):
         assert results.model_bytes() == clean.model_bytes()
         assert_keeps_the_config(results)
 
 
-def test_shards_that_do_not_make_one_model_are_refused(case):
-    folder = publish(case, shards=2)
+def test_shards_that_do_not_make_one_model_are_refused(gpt_project):
+    folder = publish(gpt_project, shards=2)
     shutil.copy(folder / "model-0.safetensors", folder / "model-1.safetensors")
-    assert "is in another shard too" in case.refusal(model__weights="published")
+    assert "is in another shard too" in gpt_project.refusal(model__weights="published")
     (folder / "model-1.safetensors").unlink()
-    assert "model-1.safetensors: No such file" in case.refusal(model__weights="published")
+    assert "model-1.safetensors: No such file" in gpt_project.refusal(model__weights="published")
     (folder / INDEX).write_text('{"weight_map": {"wte.weight": "../init.safetensors"}}')
-    assert "'wte.weight' is not given a file in its folder" in case.refusal(model__weights="published")
+    assert "'wte.weight' is not given a file in its folder" in gpt_project.refusal(model__weights="published")

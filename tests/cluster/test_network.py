@@ -4,15 +4,8 @@ import shutil
 
 import check
 import pytest
-from clusters import Cluster, Network
+from clusters import Cluster
 from harness import CASES, EXACT, JOIN_CASES, assert_same_training, wait_until
-
-
-@pytest.fixture
-def network():
-    network = Network()
-    yield network
-    network.remove()
 
 
 @pytest.fixture

@@ -7,16 +7,11 @@ import signal
 import subprocess
 from pathlib import Path
 
+import harness
 import pytest
 from harness import BACKENDS, probe, wait_until
 
-ENDLESS = {
-    "trainer__max_epochs": 10**9,
-    "trainer__log_every": 10**9,
-    "model__sizes": [4, 300, 300, 3],
-    "checkpoint__every_steps": 10**9,
-    "recovery__max_restarts": 0,
-}
+ENDLESS = {**harness.ENDLESS, "model__sizes": [4, 300, 300, 3], "recovery__max_restarts": 0}
 
 
 def parent_of(pid):
@@ -35,9 +30,9 @@ def test_workers_are_processes_of_the_node_agent(project):
     run = project.start(workers=3, **ENDLESS)
     workers = run.await_training()
     scheduler, node = run.pid_of("_scheduler"), run.pid_of("_node")
-    keepers = {parent_of(pid) for pid in workers}
-    assert run.processes().keys() == {run.process.pid, scheduler, node, *keepers, *workers}
-    assert {parent_of(pid) for pid in keepers} == {node}
+    supervisors = {parent_of(pid) for pid in workers}
+    assert run.processes().keys() == {run.process.pid, scheduler, node, *supervisors, *workers}
+    assert {parent_of(pid) for pid in supervisors} == {node}
     assert parent_of(scheduler) == parent_of(node) == run.process.pid
 
 

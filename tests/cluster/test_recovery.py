@@ -37,7 +37,8 @@ def assert_nothing_lost(run, faults, undisturbed):
 
 @pytest.mark.matrix
 @pytest.mark.parametrize("backend", BACKENDS)
-@pytest.mark.parametrize(("workers", "stage"), [(n, s) for n in range(2, 8) for s in range(3)])
+@pytest.mark.parametrize("stage", [0, 1, 2])
+@pytest.mark.parametrize("workers", range(2, 8))
 def test_any_number_of_workers_gives_the_same_bytes(project, undisturbed, workers, stage, backend):
     assert_same_training(
         project.train(workers=workers, backend=backend, **EXACT, trainer__zero_stage=stage), undisturbed
@@ -108,10 +109,10 @@ def test_callbacks_state_carries_over_to_a_newcomer(project, faults, undisturbed
     faults.release(3)
     assert_nothing_lost(run, faults, undisturbed)
 
-    calm = project.train(**EXACT, **job, trainer__log_every=1)
+    reference = project.train(**EXACT, **job, trainer__log_every=1)
     assert run.metric("inputs") == [(4, 50), (8, 50), (12, 50)]
-    assert run.metric("epoch_loss") == calm.metric("epoch_loss")
-    assert (run.out / "metrics.csv").read_text() == (calm.out / "metrics.csv").read_text()
+    assert run.metric("epoch_loss") == reference.metric("epoch_loss")
+    assert (run.out / "metrics.csv").read_text() == (reference.out / "metrics.csv").read_text()
     assert run.log(1).count("on_membership_change") == 2
     assert run.log(1).count("on_train_epoch_end") == 3
     assert re.search(

@@ -105,7 +105,7 @@ def test_a_checkpoint_whose_best_model_is_damaged_is_passed_over(project):
 
 @pytest.mark.parametrize("when", ["as it saves", "in the next step"])
 def test_the_best_model_outlives_a_worker_that_saved_it_while_the_scheduler_was_away(cluster, project, when):
-    calm = project.train(**PEAKING)
+    reference = project.train(**PEAKING)
     cluster.add_nodes("ab")
     cluster.faults.hold(7)
     job = cluster.submit(**PEAKING, workers={"min": 1, "max": 2}, checkpoint__every_steps=100)
@@ -120,7 +120,7 @@ def test_the_best_model_outlives_a_worker_that_saved_it_while_the_scheduler_was_
         os.kill(victim, signal.SIGCONT)
 
     cluster.start_scheduler()
-    assert (job.finish().model_bytes(), best(job)) == (calm.model_bytes(), best(calm))
+    assert (job.finish().model_bytes(), best(job)) == (reference.model_bytes(), best(reference))
     assert victim not in job.workers()
 
 

@@ -233,10 +233,10 @@ def main() -> int:
         play, seconds = STAGES[name]
         began = time.monotonic()
         try:
-            verdict = f"PASS  {name}: {play(Stage(seconds * args.patience, cases, args.jobs))}"
+            result = f"PASS  {name}: {play(Stage(seconds * args.patience, cases, args.jobs))}"
         except (Failure, OSError) as problem:
-            verdict, failed = f"FAIL  {name}: {problem}", True
-        print(f"{verdict} ({time.monotonic() - began:.0f} s)", flush=True)
+            result, failed = f"FAIL  {name}: {problem}", True
+        print(f"{result} ({time.monotonic() - began:.0f} s)", flush=True)
     return int(failed)
 
 

@@ -79,8 +79,8 @@ class Victim(Duck):
         return loss
 
 
-class Patience:
-    """From a step on, goes slowly until the group is whole again. Counts its calls."""
+class WaitForNewcomer:
+    """From a step on, goes slowly until the group has all its workers again. Counts its calls."""
 
     def __init__(self, step, workers):
         self.step, self.workers, self.calls = step, workers, 0

@@ -5,14 +5,10 @@ import sys
 
 import snapshotting
 import torch
-from clusters import Job
 from harness import wait_until
 
 
 def test_it_goes_on_from_its_snapshot_as_it_grows_shrinks_and_loses_a_node(cluster, project):
-    def add_node(name):
-        cluster.add_node(name, 1, "--work", cluster.home / name)
-
     def train_to(epoch):
         allowed.write_text(str(epoch))
         wait_until(lambda: f"saved {epoch}\n" in job.log(0), f"epoch {epoch} is saved")
@@ -25,27 +21,26 @@ def test_it_goes_on_from_its_snapshot_as_it_grows_shrinks_and_loses_a_node(clust
     allowed = cluster.home / "allowed"
     allowed.write_text("0")
     shutil.copy(snapshotting.__file__, project.folder)
-    add_node("z")
+    cluster.add_machine("z")
     command = sys.executable, "snapshotting.py", allowed
-    submit = cluster.troupe("submit", "-n", "1:3", "--set", "recovery.max_restarts=3", "--", *command)
-    job = Job(cluster, submit.stdout.strip())
+    job = cluster.submit_command("1:3", command, recovery__max_restarts=3)
     train_to(5)
 
-    add_node("a")
-    add_node("b")
+    cluster.add_machine("a")
+    cluster.add_machine("b")
     assert await_start(3, 5)[0] == "z"
     train_to(10)
 
     cluster.nodes["z"].process.terminate()
     cluster.nodes["z"].finish()
-    shutil.rmtree(cluster.home / "z")
+    shutil.rmtree(cluster.work("z"))
     first, second = await_start(2, 10)
     train_to(15)
 
     returned = job.out / "files/snapshot.pt"
     wait_until(lambda: torch.load(returned)["epoch"] == 15, "the scheduler has that snapshot")
     cluster.nodes[first].kill_all()
-    shutil.rmtree(cluster.home / first)
+    shutil.rmtree(cluster.work(first))
     assert await_start(1, 15) == [second]
     train_to(snapshotting.LAST)
     job.finish()

@@ -6,7 +6,7 @@ import sys
 import pytest
 import torch
 import troupe
-from plain import Duck, Patience, Stream, Victim, column, metric, samples
+from plain import Duck, Stream, Victim, WaitForNewcomer, column, metric, samples
 from torch import nn
 
 EXACT = {"batch_size": 12, "micro_batch_size": 2, "exact": True, "clip_grad_norm": 1}
@@ -18,9 +18,9 @@ def assert_identical(ours, theirs):
 
 
 def test_with_dropout_the_bits_are_the_same_after_kills_and_after_resuming():
-    reference, calm = troupe.Trainer(max_epochs=6, **EXACT), Duck(nn.Dropout(0.3))
+    reference, undisturbed = troupe.Trainer(max_epochs=6, **EXACT), Duck(nn.Dropout(0.3))
     torch.manual_seed(7)
-    reference.fit(calm, *DATA)
+    reference.fit(undisturbed, *DATA)
 
     trainer, victim = (
         troupe.Trainer(workers=(1, 3), max_steps=14, **EXACT),
@@ -36,10 +36,10 @@ def test_with_dropout_the_bits_are_the_same_after_kills_and_after_resuming():
     resumed = Duck(nn.Dropout(0.3))
     torch.manual_seed(8)  # the checkpoint's counts
     troupe.Trainer(workers=2, zero_stage=2, max_epochs=6, **EXACT).fit(resumed, *DATA, resume=trainer.out)
-    assert_identical(resumed, calm)
+    assert_identical(resumed, undisturbed)
 
 
-class UntilWhole(Patience):
+class UntilAllHaveJoined(WaitForNewcomer):
     def on_train_epoch_end(self, trainer, module):
         means = trainer.all_gather(module.net[1].running_mean + module.net[0].weight.sum())
         assert all(torch.equal(mean, means[0]) for mean in means)
@@ -48,7 +48,7 @@ class UntilWhole(Patience):
 
 def test_buffers_and_callbacks_state_reach_a_newcomer_and_survive_a_rollback():
     for mirrors in (1, 0):
-        counter = UntilWhole(7, 2)
+        counter = UntilAllHaveJoined(7, 2)
         module = Victim({6 + mirrors: 0}, nn.BatchNorm1d(17))
         trainer = troupe.Trainer(
             workers=(1, 2) if mirrors else 2, max_epochs=999, batch_size=12, callbacks=counter

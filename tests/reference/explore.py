@@ -84,9 +84,9 @@ def main() -> int:
     failed = 0
     for seed in range(args.count):
         case = Path(tempfile.mkdtemp(prefix="troupe-case-"))
-        verdict = compare(args.troupe, seed, case)
-        print(verdict, flush=True)
-        if verdict.startswith("ok"):
+        result = compare(args.troupe, seed, case)
+        print(result, flush=True)
+        if result.startswith("ok"):
             shutil.rmtree(case)
         else:
             failed += 1
