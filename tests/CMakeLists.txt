@@ -83,7 +83,7 @@ function(pytest_folder folder python)
   foreach(file ${files})
     string(REGEX REPLACE ".*/test_(.*)\\.py" "${folder}.\\1" name ${file})
     add_test(NAME ${name} COMMAND ${python} -m pytest -q ${file} WORKING_DIRECTORY ${PROJECT_SOURCE_DIR})
-    set_tests_properties(${name} PROPERTIES TIMEOUT 900 ENVIRONMENT "${environment}" ${ARGN})
+    set_tests_properties(${name} PROPERTIES TIMEOUT 900 ENVIRONMENT "${environment}")
   endforeach()
 endfunction()
 
@@ -95,5 +95,21 @@ if(NOT TROUPE_SANITIZE)
   pytest_folder(tools ${TROUPE_TEST_PYTHON})
 endif()
 if(TROUPE_TORCH_PYTHON AND NOT TROUPE_SANITIZE)
-  pytest_folder(python ${TROUPE_TORCH_PYTHON} COST 100) # the longest start first
+  pytest_folder(python ${TROUPE_TORCH_PYTHON})
 endif()
+
+# ctest starts the longest tests first, but on a new machine it must be told which they are. `./dev test` gives
+# each core two slots, and a test that keeps a core busy takes both, so that it starves no other test's timeouts.
+function(long_tests pattern seconds slots)
+  get_property(names DIRECTORY PROPERTY TESTS)
+  list(FILTER names INCLUDE REGEX "^(${pattern})$")
+  foreach(name ${names})
+    set_tests_properties(${name} PROPERTIES COST ${seconds} PROCESSORS ${slots})
+  endforeach()
+endfunction()
+
+long_tests("python\\..*" 90 2)
+long_tests("cluster\\.(cluster|cuda|examples)" 50 2)
+long_tests("cluster\\.(chaos|gpt)|unit\\.histories" 35 2)
+long_tests("cluster\\.(checkpoint_safety|processes|recovery)" 30 1)
+long_tests("cluster\\.(actors|dashboard|elastic|half_written|network|signals|training|tutorial)" 15 1)

@@ -54,7 +54,7 @@ LAYERS = [
     Layer("plugins/loader", only=("base", *PUBLIC)),
     # The scheduler
     Layer("scheduler/dashboard"),
-    Layer("scheduler", file_circles=True),
+    Layer("scheduler"),
     Layer("scheduler/service"),
     Layer("scheduler/driver"),
     Layer("scheduler/dispatch"),
