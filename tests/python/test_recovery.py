@@ -6,6 +6,7 @@ import sys
 import pytest
 import torch
 import troupe
+from harness import wait_until
 from plain import Duck, Stream, Victim, WaitForNewcomer, column, metric, samples
 from torch import nn
 
@@ -46,12 +47,27 @@ class UntilAllHaveJoined(WaitForNewcomer):
         trainer.should_stop = trainer.global_step > self.step and trainer.world_size == self.workers
 
 
+class WaitForCheckpoint:
+    """A checkpoint is written in the background, so without this a kill in step 6 might come before it."""
+
+    def __init__(self, out):
+        self.folder = os.path.abspath(f"{out}/checkpoints/step-4")
+
+    def on_train_batch_start(self, trainer, module, batch, batch_idx):
+        if trainer.global_step == 5:
+            wait_until(lambda: os.path.exists(self.folder), "the checkpoint of step 4 is whole")
+
+
 def test_buffers_and_callbacks_state_reach_a_newcomer_and_survive_a_rollback():
     for mirrors in (1, 0):
-        counter = UntilAllHaveJoined(7, 2)
+        counter, out = UntilAllHaveJoined(7, 2), f"out-{mirrors}"
         module = Victim({6 + mirrors: 0}, nn.BatchNorm1d(17))
         trainer = troupe.Trainer(
-            workers=(1, 2) if mirrors else 2, max_epochs=999, batch_size=12, callbacks=counter
+            workers=(1, 2) if mirrors else 2,
+            max_epochs=999,
+            batch_size=12,
+            callbacks=[counter, WaitForCheckpoint(out)],
+            out=out,
         )
         trainer.fit(module, samples(48), samples(9))
         assert column(trainer, "step", "rollback") == ([] if mirrors else [4])
