@@ -21,7 +21,7 @@ add_dependencies(troupe-bench troupe counter)
 # The command with fault points. It finds the stock plugins through a link.
 add_executable(troupe_with_faults ${PROJECT_SOURCE_DIR}/cli/main.c cluster/faults.c cluster/slow_disk.c)
 target_link_libraries(troupe_with_faults PRIVATE commands)
-target_link_options(troupe_with_faults PRIVATE LINKER:--wrap=write,--wrap=fsync,--wrap=sync_file_range)
+target_link_options(troupe_with_faults PRIVATE LINKER:--wrap=collective_run,--wrap=write,--wrap=fsync,--wrap=sync_file_range)
 set_target_properties(troupe_with_faults PROPERTIES OUTPUT_NAME troupe RUNTIME_OUTPUT_DIRECTORY ${CMAKE_CURRENT_BINARY_DIR}/bin)
 file(CREATE_LINK ../lib ${CMAKE_CURRENT_BINARY_DIR}/lib SYMBOLIC)
 

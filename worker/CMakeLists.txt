@@ -70,7 +70,7 @@ troupe_library(zero
 
 troupe_library(elastic
   SOURCES elastic/block.c elastic/engine.c elastic/fingerprint.c elastic/recovery.c elastic/recovery_plan.c
-          elastic/rendezvous.c elastic/replica.c elastic/reshard.c elastic/restore.c elastic/run_state.c
+          elastic/regroup.c elastic/rendezvous.c elastic/replica.c elastic/reshard.c elastic/restore.c elastic/run_state.c
           elastic/snapshot.c elastic/vote.c elastic/watchdog.c
   USES checkpoint telemetry zero)
 
@@ -85,5 +85,5 @@ troupe_library(callbacks
   USES elastic model)
 troupe_library(loop
   SOURCES loop/compute.c loop/executor.c loop/fit.c loop/job_fingerprint.c loop/loop_state.c loop/operation.c
-          loop/step.c loop/step_vote.c loop/validate.c
+          loop/stages.c loop/step.c loop/step_vote.c loop/validate.c
   USES callbacks)

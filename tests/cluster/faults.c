@@ -2,8 +2,13 @@
  * TROUPE_FAULTS. STEP may be "any", and WHO is
  *
  *   a pid, or "one"   that process, or the first to get there, renames the file to end in ".fired", and does
- * what it says "all"             each process leaves PID.held, and waits there until the file is gone */
+ *                     what it says: "kill", "freeze", "hang", "miss" or "pass"
+ *   "all"             each process leaves PID.held, and waits there until the file is gone
+ *
+ * The point "tally-N" follows the vote of that number, on the CPU. There "miss" has the worker see the
+ * vote fail, though the others pass it. */
 #include "base/fault.h"
+#include "worker/collective/collective.h"
 
 #include <fcntl.h>
 #include <limits.h>
@@ -14,6 +19,8 @@
 #include <string.h>
 #include <unistd.h>
 
+static _Thread_local bool misses_tally;
+
 static void fire(const char *path)
 {
     char fired[PATH_MAX + 8], action[8] = "";
@@ -23,6 +30,9 @@ static void fire(const char *path)
         return;
 
     close(fd);
+    misses_tally = strcmp(action, "miss") == 0;
+    if (misses_tally || strcmp(action, "pass") == 0)
+        return;
     while (strcmp(action, "hang") == 0)
         pause();
     raise(strcmp(action, "freeze") == 0 ? SIGSTOP : SIGKILL);
@@ -62,4 +72,25 @@ void fault_point(const char *name, int64_t step)
         else
             fire(path);
     }
+}
+
+/* The linker sends the engine's calls here. */
+__typeof__(collective_run) __real_collective_run, __wrap_collective_run;
+
+enum status __wrap_collective_run(struct collective *group, const struct operation *operation,
+                                  struct error *err)
+{
+    enum status status = __real_collective_run(group, operation, err);
+    if (status != STATUS_OK || !operation->purpose ||
+        strstr(operation->purpose, "the vote") != operation->purpose)
+        return status;
+
+    char name[32];
+    snprintf(name, sizeof name, "tally-%llu", (unsigned long long)operation->occasion);
+    misses_tally = false;
+    fault_point(name, 0);
+    if (!misses_tally)
+        return STATUS_OK;
+    memset(operation->buffer, 0xff, operation->count * operation->type);
+    return error_set(err, STATUS_BROKEN, "the tally did not arrive");
 }

@@ -14,6 +14,7 @@ OTHER_POINTS = ["validation", "checkpoint", "checkpoint-shard", "checkpoint-stat
 REGROUP_POINTS = [
     "listen",
     "regroup",
+    "regroup-tally",
     "regroup-course",
     "regroup-open",
     "regroup-move",

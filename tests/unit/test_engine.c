@@ -180,7 +180,7 @@ TEST(a_survivor_misses_the_vote_that_ends_a_recovery)
 {
     check_variants(VARIANTS, 5, 1,
                    (struct fault[]){{1, "update", STEP, FAULT_KILL},
-                                    {0, "the end of a regroup", STEP, FAULT_MISS_TALLY},
+                                    {0, "the vote that ends a regroup", STEP, FAULT_MISS_TALLY},
                                     {0}},
                    1);
 }

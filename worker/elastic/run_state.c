@@ -9,7 +9,7 @@
 RunState *run_state_create(size_t tensor_count, const Fingerprint *fingerprint, const TrainerState *stored)
 {
     RunState *run = message_create(&run_state__descriptor);
-    run->checkpointed = stored ? stored->step : -1;
+    run->checkpointed = run->restored = stored ? stored->step : -1;
 
     TrainerState *state = run->state =
         stored ? message_copy(stored) : message_create(&trainer_state__descriptor);

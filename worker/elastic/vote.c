@@ -9,6 +9,13 @@ static void pass(struct votes *votes, const void *tally, size_t bytes)
     votes->progress.is_voting = false;
 }
 
+void votes_leave_boundary(struct votes *votes)
+{
+    votes->place_before = votes->progress.place;
+    if (votes->progress.place == PROGRESS__PLACE__AT_BOUNDARY)
+        votes->progress.place = PROGRESS__PLACE__PAST_BOUNDARY;
+}
+
 enum status vote_cast(struct votes *votes, const struct process_group *group, struct device *device,
                       const struct ballot *ballot, struct error *err)
 {

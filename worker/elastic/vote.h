@@ -28,8 +28,12 @@ struct ballot {
 /* This worker's place in the sequence of votes. */
 struct votes {
     Progress progress;
-    struct text tally; /* of the latest that it passed, for any survivor who missed it */
+    struct text tally;            /* of the latest that it passed, for any survivor who missed it */
+    Progress__Place place_before; /* the client's latest */
 };
+
+/* Once it has passed a vote of the client's, which may now change its state. */
+void votes_leave_boundary(struct votes *votes);
 
 /* After STATUS_BROKEN, others may have passed the vote all the same. */
 enum status vote_cast(struct votes *votes, const struct process_group *group, struct device *device,

@@ -7,7 +7,7 @@
 /* A checkpoint of this step that a failure left unfinished is taken again. */
 static void retake_checkpoint(RunState *run, const struct elastic *engine)
 {
-    if (run->has_stepped && run->checkpointed == run->state->step &&
+    if (run->checkpointed == run->state->step && run->checkpointed != run->restored &&
         elastic_newest_checkpoint(engine) != run->checkpointed) {
         run->checkpointed = -1;
         run->wants_checkpoint = true;

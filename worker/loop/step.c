@@ -222,7 +222,6 @@ static void record_step(struct fit_loop *loop, StepRecord *step)
     set_metric(run, step, "lr", step->lr);
     *MESSAGE_APPEND(run->state, epoch_losses) = step->loss;
     run->state->step = step->step;
-    run->has_stepped = true;
 
     Record record = RECORD__INIT;
     record.kind_case = RECORD__KIND_STEP;
