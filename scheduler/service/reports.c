@@ -121,7 +121,16 @@ static void record_checkpoint(struct scheduler *scheduler, struct job *job, int6
     job_record(scheduler, job, (Record *[]){&record}, 1);
 }
 
-/* Every report's turn ends here. */
+static void end_turn(struct queued_report *queued)
+{
+    struct io_queues *queues = &queued->scheduler->io;
+    uint32_t job = queued->job->id;
+    message_free(queued->report);
+    free(queued);
+    io_queue_leave(queues, job);
+}
+
+/* Once whatever it brought has been written. */
 static void finish(struct queued_report *queued)
 {
     struct scheduler *scheduler = queued->scheduler;
@@ -141,9 +150,7 @@ static void finish(struct queued_report *queued)
             stream_resume(worker->link->stream);
     }
 
-    message_free(queued->report);
-    free(queued);
-    io_queue_leave(&scheduler->io, job->id);
+    end_turn(queued);
 }
 
 static void finish_write(void *context)
@@ -209,6 +216,11 @@ static void begin_turn(void *context)
     struct queued_report *queued = context;
     struct job *job = queued->job;
     const ActorReport *report = queued->report;
+    if (queued->scheduler->is_closing) { /* it cannot be acknowledged, so the next scheduler gets it again */
+        end_turn(queued);
+        return;
+    }
+
     if (queued->is_from_member && report->n_records > 0)
         job_record(queued->scheduler, job, report->records, report->n_records);
 
