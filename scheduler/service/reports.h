@@ -14,4 +14,5 @@ void reports_acknowledge(const struct job *job, const struct worker *worker);
  * longer so. */
 bool reports_are_backed_up(const struct worker *worker);
 
-void report_take_reply(struct scheduler *scheduler, uint32_t job, uint32_t worker, const ActorReply *reply);
+/* `id` is the worker's, which may be gone. */
+void report_take_reply(struct scheduler *scheduler, uint32_t job_id, uint32_t id, const ActorReply *reply);
