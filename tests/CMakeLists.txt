@@ -110,6 +110,6 @@ endfunction()
 
 long_tests("python\\..*" 90 2)
 long_tests("cluster\\.(cluster|cuda|examples)" 50 2)
-long_tests("cluster\\.(chaos|gpt)|unit\\.histories" 35 2)
+long_tests("cluster\\.(chaos|gpt)|unit\\.(engine|histories)" 35 2)
 long_tests("cluster\\.(checkpoint_safety|processes|recovery|split_votes)|unit\\.engine" 30 1)
-long_tests("cluster\\.(actors|dashboard|elastic|half_written|network|signals|training|tutorial)" 15 1)
+long_tests("cluster\\.(actors|dashboard|elastic|half_written|network|scheduler_io|signals|tables|training|tutorial)" 15 1)

@@ -44,10 +44,11 @@ def wait_until(condition, what):
 def processes_tagged(tag):
     """Command lines by process id."""
     found = {}
-    for entry in Path("/proc").glob("[0-9]*"):
+    for pid in filter(str.isdigit, os.listdir("/proc")):  # not pathlib, since this runs after every command
         try:
-            if tag.encode() in (entry / "environ").read_bytes():
-                found[int(entry.name)] = (entry / "cmdline").read_text().split("\0")
+            with open(f"/proc/{pid}/environ", "rb", buffering=0) as environment:
+                if tag.encode() in environment.read():
+                    found[int(pid)] = Path(f"/proc/{pid}/cmdline").read_text().split("\0")
         except OSError:
             pass  # it has ended
     return found
