@@ -67,7 +67,7 @@ static enum status read_open_file(int fd, const char *path, size_t limit, struct
         total += (size_t)length;
     }
     return error_set(err, STATUS_INVALID, "%s: larger than the limit of %s", path,
-                     phrase_bytes(limit).string);
+                     format_bytes(limit).string);
 }
 
 enum status file_read(const char *path, size_t limit, struct text *out, struct error *err)

@@ -140,13 +140,13 @@ void folder_remove_matching(const char *folder, const char *glob)
     strings_free(&names);
 }
 
-uint64_t disk_spare_bytes(const char *path)
+uint64_t disk_free_bytes(const char *path)
 {
     enum { MAX_RESERVED = 256 << 20, RESERVED_PART = 20 };
     struct statvfs disk;
     if (statvfs(path, &disk) != 0) {
         char *folder = path_folder(path);
-        uint64_t spare = errno == ENOENT && strcmp(folder, path) != 0 ? disk_spare_bytes(folder) : UINT64_MAX;
+        uint64_t spare = errno == ENOENT && strcmp(folder, path) != 0 ? disk_free_bytes(folder) : UINT64_MAX;
         free(folder);
         return spare;
     }

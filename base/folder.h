@@ -39,4 +39,4 @@ void folder_remove_matching(const char *folder, const char *glob);
 void path_remove(const char *path);
 
 /* The free bytes on the path's disk, less a small reserve for everything else. */
-uint64_t disk_spare_bytes(const char *path);
+uint64_t disk_free_bytes(const char *path);

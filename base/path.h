@@ -7,7 +7,7 @@ bool path_exists(const char *path);
 bool path_is_folder(const char *path);
 
 /* Whether both paths lead to the same file or folder. */
-bool paths_are_one(const char *a, const char *b);
+bool paths_are_same_file(const char *a, const char *b);
 
 /* Whether the path is relative and made only of plain names, and so stays inside any folder. */
 bool path_is_confined(const char *path);

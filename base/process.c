@@ -136,21 +136,22 @@ enum status process_capture(const char *const *arguments, const char *folder, st
         status = error_set_errno(err, STATUS_FAILED, "read the output of %s", arguments[0]);
     else if (status == STATUS_OK && wait_status != 0)
         status = error_set(err, STATUS_FAILED, "%s %s: %.*s", arguments[0],
-                           phrase_wait_status(wait_status).string, (int)strcspn(bytes, "\n"), bytes);
+                           format_wait_status(wait_status).string, (int)strcspn(bytes, "\n"), bytes);
     close(files[0]);
     close(files[1]);
     return status;
 }
 
-struct phrase phrase_wait_status(int wait_status)
+struct short_string format_wait_status(int wait_status)
 {
-    struct phrase phrase;
+    struct short_string short_string;
     if (WIFSIGNALED(wait_status)) {
         const char *name = sigabbrev_np(WTERMSIG(wait_status));
-        snprintf(phrase.string, sizeof phrase.string, "was killed by signal %d (SIG%s)",
+        snprintf(short_string.string, sizeof short_string.string, "was killed by signal %d (SIG%s)",
                  WTERMSIG(wait_status), name ? name : "RT");
     } else {
-        snprintf(phrase.string, sizeof phrase.string, "exited with status %d", WEXITSTATUS(wait_status));
+        snprintf(short_string.string, sizeof short_string.string, "exited with status %d",
+                 WEXITSTATUS(wait_status));
     }
-    return phrase;
+    return short_string;
 }

@@ -41,4 +41,4 @@ enum status process_capture(const char *const *arguments, const char *folder, st
                             struct error *err);
 
 /* As "was killed by signal 9 (SIGKILL)" or "exited with status 3". */
-struct phrase phrase_wait_status(int wait_status);
+struct short_string format_wait_status(int wait_status);

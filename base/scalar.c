@@ -60,7 +60,7 @@ static bool within(double number, struct bounds bounds)
 
 static bool refuse(struct error *err, const char *expected, const char *found)
 {
-    return error_set(err, false, "expected %s, found %s", expected, phrase_quoted(found).string);
+    return error_set(err, false, "expected %s, found %s", expected, format_quoted(found).string);
 }
 
 /* Whether the user may have meant another number. 010 is eight in YAML 1.1, and 024 is what is left of 1,024
@@ -76,7 +76,7 @@ bool scalar_integer(const char *text, int64_t least, int64_t most, int64_t *out,
     char numeral[NUMERAL_MAX];
     int64_t value;
     if (*take_numeral(text, numeral) || !numeral_integer(numeral, &value) || value < least || value > most)
-        return refuse(err, phrase_integers(least, most).string, text);
+        return refuse(err, describe_integer_range(least, most).string, text);
     if (is_misleading(numeral, value))
         return refuse(err, "a whole number with no leading zero and no separator of thousands", text);
     *out = value;
@@ -88,7 +88,7 @@ bool scalar_number(const char *text, struct bounds bounds, double *out, struct e
     char numeral[NUMERAL_MAX];
     double value;
     if (*take_numeral(text, numeral) || !numeral_value(numeral, &value) || !within(value, bounds))
-        return refuse(err, phrase_numbers(bounds).string, text);
+        return refuse(err, describe_number_range(bounds).string, text);
     *out = value;
     return true;
 }
@@ -124,7 +124,7 @@ bool scalar_duration(const char *text, struct bounds bounds, int64_t *out, struc
         }
     }
     return error_set(err, false, "expected a time from %gs to %gs, such as 500ms, 10s or 2m, found %s",
-                     bounds.least / 1e3, bounds.most / 1e3, phrase_quoted(text).string);
+                     bounds.least / 1e3, bounds.most / 1e3, format_quoted(text).string);
 }
 
 bool scalar_choice(const char *text, const char *const *choices, int *out, struct error *err)
@@ -139,23 +139,24 @@ bool scalar_choice(const char *text, const char *const *choices, int *out, struc
     struct spelling spelling = {.typed = text};
     for (int i = 0; choices[i]; i++)
         spelling_offer(&spelling, choices[i]);
-    error_format(err, "%s is not allowed", phrase_quoted(text).string);
+    error_format(err, "%s is not allowed", format_quoted(text).string);
     spelling_advise(&spelling, "allowed", err);
     return false;
 }
 
-struct phrase phrase_integers(int64_t least, int64_t most)
+struct short_string describe_integer_range(int64_t least, int64_t most)
 {
-    struct phrase phrase = {"a whole number"};
+    struct short_string short_string = {"a whole number"};
     if (most < INT64_MAX)
-        snprintf(phrase.string, sizeof phrase.string, "a whole number from %" PRId64 " to %" PRId64, least,
-                 most);
+        snprintf(short_string.string, sizeof short_string.string,
+                 "a whole number from %" PRId64 " to %" PRId64, least, most);
     else if (least > INT64_MIN)
-        snprintf(phrase.string, sizeof phrase.string, "a whole number of at least %" PRId64, least);
-    return phrase;
+        snprintf(short_string.string, sizeof short_string.string, "a whole number of at least %" PRId64,
+                 least);
+    return short_string;
 }
 
-struct phrase phrase_numbers(struct bounds bounds)
+struct short_string describe_number_range(struct bounds bounds)
 {
     char least[32] = "", most[32] = "";
     if (isfinite(bounds.least))
@@ -163,8 +164,8 @@ struct phrase phrase_numbers(struct bounds bounds)
     if (isfinite(bounds.most))
         snprintf(most, sizeof most, " %s %g", bounds.below ? "below" : "at most", bounds.most);
 
-    struct phrase phrase;
-    snprintf(phrase.string, sizeof phrase.string, "a number%s%s%s", least, *least && *most ? " and" : "",
-             most);
-    return phrase;
+    struct short_string short_string;
+    snprintf(short_string.string, sizeof short_string.string, "a number%s%s%s", least,
+             *least && *most ? " and" : "", most);
+    return short_string;
 }

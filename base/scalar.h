@@ -30,5 +30,5 @@ bool scalar_duration(const char *text, struct bounds bounds, int64_t *out, struc
 bool scalar_choice(const char *text, const char *const *choices, int *out, struct error *err);
 
 /* What the functions above expect, as in "a whole number from 1 to 8". */
-struct phrase phrase_integers(int64_t least, int64_t most);
-struct phrase phrase_numbers(struct bounds bounds);
+struct short_string describe_integer_range(int64_t least, int64_t most);
+struct short_string describe_number_range(struct bounds bounds);

@@ -70,7 +70,7 @@ void text_free(struct text *text)
     *text = (struct text){0};
 }
 
-struct phrase phrase_bytes(size_t bytes)
+struct short_string format_bytes(size_t bytes)
 {
     static const char *const units[] = {"B", "KiB", "MiB", "GiB", "TiB", "PiB"};
     double amount = (double)bytes;
@@ -78,44 +78,45 @@ struct phrase phrase_bytes(size_t bytes)
     for (; amount >= 1024 && unit + 1 < COUNT_OF(units); unit++)
         amount /= 1024;
 
-    struct phrase phrase;
-    snprintf(phrase.string, sizeof phrase.string, "%.*f %s", unit ? 1 : 0, amount, units[unit]);
-    return phrase;
+    struct short_string short_string;
+    snprintf(short_string.string, sizeof short_string.string, "%.*f %s", unit ? 1 : 0, amount, units[unit]);
+    return short_string;
 }
 
-struct phrase phrase_shape(const size_t *shape, size_t rank)
+struct short_string format_shape(const size_t *shape, size_t rank)
 {
     struct text text = {0};
     for (size_t i = 0; i < rank; i++)
         text_printf(&text, "%s%zu", i ? ", " : "", shape[i]);
 
-    struct phrase phrase;
-    snprintf(phrase.string, sizeof phrase.string, "[%.90s]", text_string(&text));
+    struct short_string short_string;
+    snprintf(short_string.string, sizeof short_string.string, "[%.90s]", text_string(&text));
     text_free(&text);
-    return phrase;
+    return short_string;
 }
 
-struct phrase phrase_quoted(const char *input)
+struct short_string format_quoted(const char *input)
 {
     size_t length = strnlen(input, 80);
     while (length > 0 && (input[length] & 0xC0) == 0x80) /* not inside a UTF-8 character */
         length--;
 
-    struct phrase phrase;
-    snprintf(phrase.string, sizeof phrase.string, "'%.*s%s'", (int)length, input, input[length] ? "..." : "");
-    for (char *c = phrase.string; *c; c++)
+    struct short_string short_string;
+    snprintf(short_string.string, sizeof short_string.string, "'%.*s%s'", (int)length, input,
+             input[length] ? "..." : "");
+    for (char *c = short_string.string; *c; c++)
         if ((unsigned char)*c < ' ' || *c == 0x7F)
             *c = '?';
-    return phrase;
+    return short_string;
 }
 
-struct phrase phrase_number(double number)
+struct short_string format_number(double number)
 {
-    struct phrase phrase;
+    struct short_string short_string;
     for (int digits = DBL_DIG; digits <= DBL_DECIMAL_DIG; digits++) {
-        snprintf(phrase.string, sizeof phrase.string, "%.*g", digits, number);
-        if (strtod(phrase.string, NULL) == number)
+        snprintf(short_string.string, sizeof short_string.string, "%.*g", digits, number);
+        if (strtod(short_string.string, NULL) == number)
             break;
     }
-    return phrase;
+    return short_string;
 }

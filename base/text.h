@@ -31,11 +31,11 @@ const char *text_string(const struct text *text);
 void text_free(struct text *text);
 
 /* Short strings returned by value, for use inside one call of printf. */
-struct phrase {
+struct short_string {
     char string[96];
 };
 
-struct phrase phrase_bytes(size_t bytes);                     /* "1.5 MiB" */
-struct phrase phrase_shape(const size_t *shape, size_t rank); /* "[3, 4]" */
-struct phrase phrase_quoted(const char *input);               /* shortened, and safe for a terminal */
-struct phrase phrase_number(double number);                   /* the shortest that reads back the same */
+struct short_string format_bytes(size_t bytes);                     /* "1.5 MiB" */
+struct short_string format_shape(const size_t *shape, size_t rank); /* "[3, 4]" */
+struct short_string format_quoted(const char *input);               /* shortened, and safe for a terminal */
+struct short_string format_number(double number); /* the shortest that reads back the same */

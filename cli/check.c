@@ -8,7 +8,7 @@
 
 static void print_memory(const char *what, size_t bytes, const char *note)
 {
-    printf("#   %-16s %10s%s\n", what, phrase_bytes(bytes).string, note);
+    printf("#   %-16s %10s%s\n", what, format_bytes(bytes).string, note);
 }
 
 static void print_estimates(const struct preflight *checked)

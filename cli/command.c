@@ -77,7 +77,7 @@ static enum status refuse_option(const struct command *command, const char *type
             spelling_offer(&spelling, flags[i].name);
     spelling_offer(&spelling, "--help");
 
-    error_format(err, "%s has no option %s", command->name, phrase_quoted(typed).string);
+    error_format(err, "%s has no option %s", command->name, format_quoted(typed).string);
     spelling_advise(&spelling, "options", err);
     return STATUS_INVALID;
 }
@@ -125,7 +125,7 @@ enum status arguments_parse(const struct command *command, int argc, char **argv
         return STATUS_OK;
     if (count > command->operand_count)
         return error_set(err, STATUS_INVALID, "unexpected %s; usage: troupe %s %s",
-                         phrase_quoted(out->operands[command->operand_count]).string, command->name,
+                         format_quoted(out->operands[command->operand_count]).string, command->name,
                          command->usage);
     return error_set(err, STATUS_INVALID, "usage: troupe %s %s", command->name, command->usage);
 }

@@ -86,7 +86,7 @@ static enum status take_labels(const struct strings *given, struct strings *out,
         const char *label = given->items[i];
         if (!strchr(label, '=') || *label == '=' || !is_one_line(label))
             return error_set(err, STATUS_INVALID, "--label: expected KEY=VALUE, found %s",
-                             phrase_quoted(label).string);
+                             format_quoted(label).string);
         strings_add(out, string_copy(label));
     }
 
@@ -107,7 +107,7 @@ static enum status take_gpu_list(const char *list, struct gpus *out, struct erro
         if (!is_good)
             return error_set(err, STATUS_INVALID,
                              "--gpus: expected up to %d different indices or UUIDs, with commas, found %s",
-                             MAX_GPUS, phrase_quoted(list).string);
+                             MAX_GPUS, format_quoted(list).string);
         memcpy(out->items[out->count++].entry, entry, length);
         entry += length;
     }

@@ -35,7 +35,7 @@ static void list_gpus(void)
     bool has_gpus = gpus_discover(&gpus, &err) == STATUS_OK;
     for (size_t i = 0; has_gpus && i < gpus.count; i++)
         printf("%-10s cuda:%-4s %s, %s\n", "device", gpus.items[i].entry, gpus.items[i].name,
-               phrase_bytes(gpus.items[i].memory).string);
+               format_bytes(gpus.items[i].memory).string);
     if (!has_gpus)
         printf("%-10s %-9s not available: %s\n", "device", "cuda", err.message);
     report("backend", "nccl", STATUS_OK, has_gpus ? "available" : "not available: it needs a GPU", &err);
@@ -46,10 +46,10 @@ static bool check_backend(const struct backend *backend)
     struct error err;
     struct text address = {0};
     struct collective *group = NULL;
-    struct membership first_of_two = {.world_size = 2,
-                                      .node_threads = 2,
-                                      .host = "127.0.0.1",
-                                      .device = &(struct device){.ops = &cpu_device}};
+    struct group_config first_of_two = {.world_size = 2,
+                                        .node_threads = 2,
+                                        .host = "127.0.0.1",
+                                        .device = &(struct device){.ops = &cpu_device}};
     enum status status = collective_listen(backend, &first_of_two, &group, &address, &err);
     collective_destroy(group);
     text_free(&address);

@@ -11,9 +11,9 @@ static enum status print_score(const struct trained *trained, struct score score
     if (trained->data == &trained->workload.train)
         fprintf(stderr, "The job has no data.val, so this is over data.train\n");
 
-    printf("{\"val_loss\": %s", phrase_number(score.loss).string);
+    printf("{\"val_loss\": %s", format_number(score.loss).string);
     if (trained->data->format.has_classes)
-        printf(", \"val_accuracy\": %s", phrase_number(score.correct).string);
+        printf(", \"val_accuracy\": %s", format_number(score.correct).string);
     printf(", \"samples\": %zu}\n", trained->data->samples);
     return STATUS_OK;
 }

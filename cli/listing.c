@@ -42,16 +42,16 @@ static void print_json(const struct replies *replies, bool is_list)
     text_free(&json);
 }
 
-static struct phrase phrase_running_time(const JobInfo *job)
+static struct short_string format_running_time(const JobInfo *job)
 {
-    struct phrase phrase = {"-"};
+    struct short_string short_string = {"-"};
     int64_t seconds =
         (int64_t)((job->end_case ? job->ended : (double)clock_unix_microseconds() / 1e6) - job->started);
     seconds = seconds > 0 ? seconds : 0;
     if (job->start_case)
-        snprintf(phrase.string, sizeof phrase.string, "%" PRId64 ":%02" PRId64 ":%02" PRId64, seconds / 3600,
-                 seconds / 60 % 60, seconds % 60);
-    return phrase;
+        snprintf(short_string.string, sizeof short_string.string, "%" PRId64 ":%02" PRId64 ":%02" PRId64,
+                 seconds / 3600, seconds / 60 % 60, seconds % 60);
+    return short_string;
 }
 
 static int by_id(const void *a, const void *b)
@@ -68,7 +68,7 @@ static void print_jobs(const struct replies *jobs)
         const char *why = job->why_case ? job->reason : "";
         text_printf(&rows, "%s\t%s\t%s\t%s\t%zu/%" PRId64 "\t%" PRId64 "\t%s\t%.*s\n", job->id,
                     *job->name ? job->name : "-", job->kind, job->state, job->n_workers, job->max_workers,
-                    job->step, phrase_running_time(job).string, (int)strcspn(why, "\t\n"), why);
+                    job->step, format_running_time(job).string, (int)strcspn(why, "\t\n"), why);
     }
     print_table(&rows);
 }
@@ -101,7 +101,7 @@ static void print_status(const struct replies *jobs)
     if (job->start_case && strcmp(job->kind, "training") == 0)
         printf("step %" PRId64 ", ", job->step);
     if (job->start_case)
-        printf("time %s, failures survived %" PRId64 "\n", phrase_running_time(job).string, job->restarts);
+        printf("time %s, failures survived %" PRId64 "\n", format_running_time(job).string, job->restarts);
 
     struct text rows = {0};
     for (size_t i = 0; i < job->n_workers; i++) {

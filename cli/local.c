@@ -68,7 +68,7 @@ static bool reap(struct local_cluster *cluster, pid_t *pid, const char *name)
 
     if (wait_status != 0 && !cluster->failure.message[0])
         error_format(&cluster->failure, "the %s (pid %d) %s", name, *pid,
-                     phrase_wait_status(wait_status).string);
+                     format_wait_status(wait_status).string);
     *pid = 0;
     return true;
 }

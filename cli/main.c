@@ -33,7 +33,7 @@ static enum status find_command(const char *name, const struct command **out, st
     for (size_t i = 0; commands[i]; i++)
         if (commands[i]->summary)
             spelling_offer(&spelling, commands[i]->name);
-    error_format(err, "this release has no command %s", phrase_quoted(name).string);
+    error_format(err, "this release has no command %s", format_quoted(name).string);
     spelling_advise(&spelling, "commands", err);
     return STATUS_INVALID;
 }

@@ -6,7 +6,7 @@
 #include "base/memory.h"
 #include "base/random.h"
 #include "cli/command.h"
-#include "worker/data/header.h"
+#include "worker/data/format/header.h"
 
 #include <stdio.h>
 #include <stdlib.h>
@@ -78,7 +78,7 @@ static enum status create_project(const char *folder, struct error *err)
     if (length == 0 || length > 48 || name[length] || *name == '-')
         return error_set(err, STATUS_INVALID,
                          "a plugin's name is up to 48 letters, digits, _ and -, and %s is not",
-                         phrase_quoted(name).string);
+                         format_quoted(name).string);
     if (path_exists(folder))
         return error_set(err, STATUS_INVALID, "%s already exists", folder);
 

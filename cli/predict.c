@@ -49,7 +49,7 @@ static void write_csv_row(const struct trained *trained, const float *outputs, s
         total += exp((double)outputs[i] - outputs[best]);
 
     const char *label = vocabulary_name(&trained->workload.schema.labels, (int32_t)best);
-    csv_append_cell(out, label ? label : phrase_number((double)best).string);
+    csv_append_cell(out, label ? label : format_number((double)best).string);
     text_printf(out, ",%.6g\n", 1 / total);
 }
 

@@ -81,7 +81,7 @@ static void measure(const struct workload *workload, struct preflight *out)
     out->shares_parameters = partition_may_share_parameters(&partition) && workload->device->is_host &&
                              backend_find(strcmp(job->backend, "auto") == 0 ? "shm" : job->backend, &backend,
                                           &unused) == STATUS_OK &&
-                             backend_shares_common(backend);
+                             backend_shares_replicated(backend);
     out->memory = partition_memory(&partition, 0, out->shares_parameters);
     out->memory.activations = model_sample_bytes(&workload->model) * batching.micro_batch_size;
     partition_free(&partition);
@@ -150,7 +150,7 @@ static void check_program(const JobSpec *job, struct diagnostics *diagnostics)
         diagnostics_add(diagnostics, "command",
                         "%s is one word, and no program has that name; leave the quotes out, or put "
                         "`sh -c` before it",
-                        phrase_quoted(word).string);
+                        format_quoted(word).string);
     free(path);
 }
 
@@ -162,8 +162,8 @@ static void check_files(const JobSpec *job, struct diagnostics *diagnostics)
                             "%s: there is no such file or folder, and globs are not expanded", job->files[i]);
 }
 
-static enum status examine(JobSpec *job, const char *resume, bool runs_here, struct diagnostics *diagnostics,
-                           struct preflight *out, struct error *err)
+static enum status check_job(JobSpec *job, const char *resume, bool runs_here,
+                             struct diagnostics *diagnostics, struct preflight *out, struct error *err)
 {
     struct workload workload = {0};
     struct excuses excuses = {job, diagnostics,
@@ -244,8 +244,9 @@ enum status preflight_check(const struct arguments *arguments, bool runs_here, s
     JobSpec *job = preflight_read_job(arguments, &diagnostics);
     *out = (struct preflight){.job = job};
 
-    enum status status = job ? examine(job, arguments->values[FLAG_RESUME], runs_here, &diagnostics, out, err)
-                             : STATUS_INVALID;
+    enum status status =
+        job ? check_job(job, arguments->values[FLAG_RESUME], runs_here, &diagnostics, out, err)
+            : STATUS_INVALID;
     if (preflight_report(&diagnostics, err) != STATUS_OK)
         status = STATUS_INVALID;
     if (status != STATUS_OK)

@@ -126,7 +126,7 @@ void progress_clear(struct progress *progress)
     progress->is_drawn = false;
 }
 
-void progress_say(struct progress *progress, const char *format, ...)
+void progress_print(struct progress *progress, const char *format, ...)
 {
     struct text line = {0};
     va_list arguments;
@@ -175,7 +175,7 @@ static void show_step(struct progress *progress, const json_t *event)
     if (!progress->is_terminal && (is_last || progress->step % progress->log_every == 0)) {
         struct text line = {0};
         describe_step(progress, &line);
-        progress_say(progress, "%s", text_string(&line));
+        progress_print(progress, "%s", text_string(&line));
         text_free(&line);
     }
 }
@@ -186,7 +186,7 @@ static void show_validation(struct progress *progress, const json_t *event)
     text_printf(&progress->validation, "val_loss %#.4g", number_in(event, "val_loss"));
     if (json_object_get(event, "val_accuracy"))
         text_printf(&progress->validation, "  val_accuracy %.4f", number_in(event, "val_accuracy"));
-    progress_say(progress, "epoch %.0f  %s", number_in(event, "epoch"), progress->validation.data);
+    progress_print(progress, "epoch %.0f  %s", number_in(event, "epoch"), progress->validation.data);
 }
 
 static void show_membership(struct progress *progress, const json_t *event)
@@ -200,7 +200,7 @@ static void show_membership(struct progress *progress, const json_t *event)
         text_printf(&line, "after step %.0f, %s; ", number_in(event, "step"), reason);
     text_printf(&line, "training on %zu worker%s, device %.*s, backend %s", count, count == 1 ? "" : "s",
                 (int)strcspn(device, ":"), device, string_in(event, "backend"));
-    progress_say(progress, "%s", line.data);
+    progress_print(progress, "%s", line.data);
     text_free(&line);
 }
 
@@ -213,7 +213,7 @@ static void show_metric(struct progress *progress, const json_t *event)
     json_object_set_new(progress->metric_steps, name, json_integer(step));
 
     if (!is_frequent || step % progress->log_every == 0 || step == progress->total_steps)
-        progress_say(progress, "step %" PRId64 "  %s %.6g", step, name, number_in(event, "value"));
+        progress_print(progress, "step %" PRId64 "  %s %.6g", step, name, number_in(event, "value"));
 }
 
 static void show_event(struct progress *progress, const char *json, size_t length)
@@ -229,8 +229,8 @@ static void show_event(struct progress *progress, const char *json, size_t lengt
     else if (strcmp(kind, "metric") == 0)
         show_metric(progress, event);
     else if (strcmp(kind, "rollback") == 0)
-        progress_say(progress, "no copy of some state is left; rolling back to step %.0f",
-                     number_in(event, "step"));
+        progress_print(progress, "no copy of some state is left; rolling back to step %.0f",
+                       number_in(event, "step"));
     json_decref(event);
 }
 
@@ -245,7 +245,7 @@ static void show_log_line(struct progress *progress, uint32_t rank, const char *
         free(line);
         progress->is_drawn = true;
     } else if (last != '\r' || shown > 0) {
-        progress_say(progress, "[rank %u] %.*s", rank, shown, text);
+        progress_print(progress, "[rank %u] %.*s", rank, shown, text);
     }
 }
 

@@ -35,7 +35,7 @@ void progress_start(struct progress *progress, int64_t total_steps, int64_t log_
 void progress_line(void *context, uint32_t journal, const char *text, size_t length);
 
 /* Prints a line above the bar. */
-void progress_say(struct progress *progress, const char *format, ...) PRINTF_LIKE(2);
+void progress_print(struct progress *progress, const char *format, ...) PRINTF_LIKE(2);
 
 /* Takes the bar away. */
 void progress_clear(struct progress *progress);

@@ -9,7 +9,7 @@ enum status remote_run(const struct command *command, const struct arguments *ar
     if (status == STATUS_OK && command->is_about_a_job &&
         argument_integer("", arguments->operands[0], 1, UINT32_MAX, &id, err) != STATUS_OK)
         status = error_set(err, STATUS_FAILED, "there is no job %s; `troupe jobs` lists their ids",
-                           phrase_quoted(arguments->operands[0]).string);
+                           format_quoted(arguments->operands[0]).string);
 
     remote.job = (uint32_t)id;
     if (status == STATUS_OK)

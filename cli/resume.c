@@ -55,7 +55,7 @@ static enum status choose_checkpoint(JobSpec *job, const char *path, const struc
                 total_steps);
 
     char *parent = path_join(checkpoint.folder, "..");
-    if (status == STATUS_OK && paths_are_one(parent, job->checkpoint->dir))
+    if (status == STATUS_OK && paths_are_same_file(parent, job->checkpoint->dir))
         status = resume_in_place(job, &checkpoint, err);
     else if (status == STATUS_OK)
         job->resume = path_absolute(checkpoint.folder);

@@ -61,8 +61,8 @@ static void note_readiness(void *context)
 static void explain_wait(void *context)
 {
     struct run *run = context;
-    progress_say(&run->progress, "troupe: waiting for %s; Ctrl-C again kills the workers",
-                 run->job->n_command > 0 ? "the command to stop" : "the last checkpoint");
+    progress_print(&run->progress, "troupe: waiting for %s; Ctrl-C again kills the workers",
+                   run->job->n_command > 0 ? "the command to stop" : "the last checkpoint");
 }
 
 /* How long the workers may take is for the scheduler to say. */
@@ -223,8 +223,8 @@ static enum status check_memory(const struct preflight *checked, struct error *e
     return error_set(err, STATUS_INVALID,
                      "%" PRId64 " workers need %s each, and this machine has %s; "
                      "a smaller model, trainer.zero_stage: 2 or trainer.micro_batch_size would help",
-                     checked->job->workers->max, phrase_bytes(each).string,
-                     phrase_bytes(machine_memory()).string);
+                     checked->job->workers->max, format_bytes(each).string,
+                     format_bytes(machine_memory()).string);
 }
 
 /* This machine is the one node, and has only the label that every node has. */
@@ -243,7 +243,7 @@ static enum status check_placement(const JobSpec *job, struct error *err)
                 err, STATUS_INVALID,
                 "labels: the job needs %s, and this machine has only %s, whose first part follows "
                 "TROUPE_KERNELS; submit the job, or change its labels, or drop them with --set labels=",
-                phrase_quoted(job->labels[i]).string, ours);
+                format_quoted(job->labels[i]).string, ours);
     free(ours);
     return status;
 }
@@ -303,7 +303,7 @@ static enum status run_job(const struct arguments *arguments, struct error *err)
     if (status == STATUS_OK && !is_command)
         print_summary(&run, folder);
     if (run.interruption && status != STATUS_OK) { /* main's own printing could block */
-        progress_say(&run.progress, "troupe: %s", err->message);
+        progress_print(&run.progress, "troupe: %s", err->message);
         err->message[0] = '\0';
     }
 

@@ -13,16 +13,17 @@
 #include <stdlib.h>
 #include <unistd.h>
 
-static enum status show_to_the_end(struct remote *remote, const struct preflight *facts, struct error *err)
+static enum status show_to_the_end(struct remote *remote, const struct preflight *preflight,
+                                   struct error *err)
 {
     struct progress progress;
-    progress_start(&progress, facts->total_steps, facts->job->trainer->log_every);
+    progress_start(&progress, preflight->total_steps, preflight->job->trainer->log_every);
 
     void *reply;
     client_ask_about_job(&remote->client, "Jobs", remote->job, &reply, err);
     const JobInfo *info = reply;
     if (info && info->why_case == JOB_INFO__WHY_REASON)
-        progress_say(&progress, "job %u waits: %s", remote->job, info->reason);
+        progress_print(&progress, "job %u waits: %s", remote->job, info->reason);
     message_free(reply);
 
     struct watching watching = {remote->job, .end_journal = UINT32_MAX, .line = progress_line,
@@ -52,26 +53,26 @@ static enum status fetch_trace(struct remote *remote, const char *path, enum sta
 
 static enum status submit(struct remote *remote, struct error *err)
 {
-    struct preflight facts;
+    struct preflight preflight;
     const char *trace = remote->arguments->values[FLAG_TRACE];
     enum status status = trace_check(trace, err);
     if (status == STATUS_OK)
-        status = preflight_check(remote->arguments, false, &facts, err);
+        status = preflight_check(remote->arguments, false, &preflight, err);
     if (status != STATUS_OK)
         return status;
 
     exit_on_interrupt_saying("troupe: interrupted; " CLIENT_MAY_BE_QUEUED "\n");
-    status = client_submit_job(&remote->client, facts.job, facts.job, &remote->job, err);
+    status = client_submit_job(&remote->client, preflight.job, preflight.job, &remote->job, err);
     if (status == STATUS_OK && (printf("%u\n", remote->job) < 0 || fflush(stdout) != 0))
         status = error_set_errno(err, STATUS_FAILED, "job %u is queued, but its id could not be written",
                                  remote->job);
     exit_on_interrupt();
 
     if (status == STATUS_OK && (remote->arguments->values[FLAG_WAIT] || trace))
-        status = show_to_the_end(remote, &facts, err);
+        status = show_to_the_end(remote, &preflight, err);
     if (remote->job && trace)
         status = fetch_trace(remote, trace, status, err);
-    message_free(facts.job);
+    message_free(preflight.job);
     return status;
 }
 

@@ -4,7 +4,7 @@
  *
  *   service/    turns gRPC calls into events for the core
  *   driver/     gives the core an event, stores what it decides, and has that carried out
- *   dispatch/   sends orders to nodes and actors, and news to clients
+ *   dispatch/   sends orders to nodes and actors, and updates to clients
  *   state/      the jobs, workers and nodes in memory
  *   storage/    the database, results folders, checkpoints, and the I/O threads that write them
  *   core/       the decisions, as a pure function

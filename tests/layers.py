@@ -49,7 +49,7 @@ LAYERS = [
     Layer("worker/node"),
     Layer("worker/device/cuda/module.c"),  # it exports the CUDA device together with NCCL
     Layer("worker/collective", subfolders=("common", "gloo", "gloo/missing/gloo/common", "nccl", "shm")),
-    Layer("worker/data", subfolders=("table",)),
+    Layer("worker/data", subfolders=("format", "table")),
     Layer("worker/device", subfolders=("cpu", "cuda")),
     Layer("plugins/loader", only=("base", *PUBLIC)),
     # The scheduler

@@ -45,9 +45,9 @@ troupe_library(collective
 target_compile_options(collective PRIVATE -idirafter ${CMAKE_CURRENT_SOURCE_DIR}/collective/gloo/missing)
 
 troupe_library(data
-  SOURCES data/array.c data/array_source.c data/assignment.c data/batching.c
-          data/contents.c data/dataset.c data/element.c data/gzip.c data/header.c
-          data/magic.c data/npz.c data/stamps.c data/table_source.c data/token_source.c
+  SOURCES data/format/array.c data/array_source.c data/assignment.c data/batching.c
+          data/format/contents.c data/dataset.c data/format/element.c data/format/gzip.c data/format/header.c
+          data/format/magic.c data/format/npz.c data/mapped_files.c data/table_source.c data/token_source.c
           data/table/advice.c data/table/convert.c data/table/csv.c data/table/decimal.cc data/table/infer.c data/table/layout.c
           data/table/names.c data/table/notation.c data/table/numeric_header.c data/table/rows.c
           data/table/schema.c data/table/schema_json.c data/table/stats.c data/table/table.c data/table/value.c data/table/vocabulary.c

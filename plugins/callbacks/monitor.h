@@ -30,7 +30,7 @@ struct saved_monitor {
 #define WORD(words) "(^|[^a-z])(" words ")([^a-z]|$)"
 #define ENDING(words) "(" words ")([^a-z]|$)"
 
-/* Which way is better, by the metric's name. The first match counts, so dice_loss is a loss. */
+/* Which way is better, by the metric's name. The first match counts, so rng_loss is a loss. */
 static const struct {
     const char *pattern;
     int sign;

@@ -22,7 +22,7 @@ static struct option_reader *reader_of(troupe_options *handle)
     return CONTAINER_OF(handle, struct option_reader, handle);
 }
 
-static struct question *find_requested(const struct option_reader *reader, const char *name)
+static struct requested_option *find_requested(const struct option_reader *reader, const char *name)
 {
     for (size_t i = 0; i < reader->asked->count; i++)
         if (strcmp(reader->asked->items[i].name, name) == 0)
@@ -30,14 +30,14 @@ static struct question *find_requested(const struct option_reader *reader, const
     return NULL;
 }
 
-static struct question *note_requested(struct option_reader *reader, const char *name)
+static struct requested_option *note_requested(struct option_reader *reader, const char *name)
 {
-    struct question *question = find_requested(reader, name);
-    if (!question) {
-        question = APPEND(reader->asked->items, reader->asked->count);
-        question->name = string_copy(name);
+    struct requested_option *requested_option = find_requested(reader, name);
+    if (!requested_option) {
+        requested_option = APPEND(reader->asked->items, reader->asked->count);
+        requested_option->name = string_copy(name);
     }
-    return question;
+    return requested_option;
 }
 
 static void report(struct option_reader *reader, const char *name, const char *why)
@@ -48,10 +48,10 @@ static void report(struct option_reader *reader, const char *name, const char *w
 
 static void refuse(troupe_options *handle, const char *name, const char *why)
 {
-    struct question *question = note_requested(reader_of(handle), name);
-    if (!question->has_error)
+    struct requested_option *requested_option = note_requested(reader_of(handle), name);
+    if (!requested_option->has_error)
         report(reader_of(handle), name, why);
-    question->has_error = true;
+    requested_option->has_error = true;
 }
 
 static const struct plugin_option *ask(troupe_options *handle, const char *name)
@@ -69,9 +69,9 @@ static const struct plugin_option *ask(troupe_options *handle, const char *name)
 /* Empty, for the caller to fill. */
 static struct text *canonical_value(troupe_options *handle, const char *name)
 {
-    struct text *answer = &note_requested(reader_of(handle), name)->answer;
-    text_truncate(answer, 0);
-    return answer;
+    struct text *value = &note_requested(reader_of(handle), name)->value;
+    text_truncate(value, 0);
+    return value;
 }
 
 static const char *read_text(troupe_options *handle, const char *name, const char *fallback)
@@ -118,7 +118,7 @@ static size_t read_integers(troupe_options *handle, const char *name, int64_t *v
     bool good = true;
     if (!option->is_list)
         good = error_set(&err, false, "expected a list such as [1, 2], found %s",
-                         phrase_quoted(option->values[0]).string);
+                         format_quoted(option->values[0]).string);
     else if (option->count > capacity)
         good = error_set(&err, false, "has %zu items, and the limit is %zu", option->count, capacity);
     for (size_t i = 0; good && i < option->count; i++)
@@ -126,9 +126,9 @@ static size_t read_integers(troupe_options *handle, const char *name, int64_t *v
 
     if (!good)
         refuse(handle, name, err.message);
-    struct text *answer = canonical_value(handle, name);
+    struct text *value = canonical_value(handle, name);
     for (size_t i = 0; good && i < option->count; i++)
-        text_printf(answer, "%s%" PRId64 "%s", i ? ", " : "[", values[i], i + 1 < option->count ? "" : "]");
+        text_printf(value, "%s%" PRId64 "%s", i ? ", " : "[", values[i], i + 1 < option->count ? "" : "]");
     return good ? option->count : 0;
 }
 
@@ -138,7 +138,7 @@ static double read_number(troupe_options *handle, const char *name, double value
     const char *text = read_text(handle, name, NULL);
     if (text && !scalar_number(text, (struct bounds){.least = least, .most = most}, &value, &err))
         refuse(handle, name, err.message);
-    text_printf(canonical_value(handle, name), "%s", phrase_number(value).string);
+    text_printf(canonical_value(handle, name), "%s", format_number(value).string);
     return value;
 }
 
@@ -215,7 +215,7 @@ void requested_options_free(struct requested_options *requested_options)
 {
     for (size_t i = 0; i < requested_options->count; i++) {
         free(requested_options->items[i].name);
-        text_free(&requested_options->items[i].answer);
+        text_free(&requested_options->items[i].value);
     }
     free(requested_options->items);
     *requested_options = (struct requested_options){0};

@@ -26,15 +26,15 @@ struct plugin_options {
 };
 
 /* An option that the plugin has named, whether or not the job sets it. */
-struct question {
+struct requested_option {
     char *name;
-    struct text answer; /* the value that the plugin got, in canonical form */
+    struct text value; /* the value that the plugin got, in canonical form */
     bool has_error;
 };
 
 /* A zeroed one is empty. */
 struct requested_options {
-    struct question *items;
+    struct requested_option *items;
     size_t count;
 };
 

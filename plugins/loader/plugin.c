@@ -139,7 +139,7 @@ static enum status load_stock(const char *name, struct plugin *plugin, struct er
         offer_stock(*kind, &spelling);
     }
 
-    error_format(err, "%s is neither a path nor a stock %s", phrase_quoted(name).string,
+    error_format(err, "%s is neither a path nor a stock %s", format_quoted(name).string,
                  plugin->kind ? plugin->kind->name : "plugin");
     spelling_advise(&spelling, "stock", err);
     return STATUS_INVALID;

@@ -10,7 +10,7 @@
 struct plugin {
     const troupe_plugin *entry;
     const struct plugin_kind *kind;
-    struct phrase title; /* as "callback report" */
+    struct short_string title; /* as "callback report" */
     struct hook_table table;
     struct requested_options options; /* those that create asked for */
     void *self;

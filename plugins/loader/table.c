@@ -84,7 +84,7 @@ static enum status bind_hook(const troupe_hook *first, const troupe_hook *hook,
     struct spelling spelling = {.typed = hook->name};
     for (size_t i = 0; i < kind->hook_count; i++)
         spelling_offer(&spelling, kind->hooks[i].name);
-    error_format(err, "a %s has no hook %s", kind->name, phrase_quoted(hook->name).string);
+    error_format(err, "a %s has no hook %s", kind->name, format_quoted(hook->name).string);
     spelling_advise(&spelling, "hooks", err);
     return STATUS_INVALID;
 }

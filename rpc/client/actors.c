@@ -230,10 +230,10 @@ troupe_future *proxy_table_call(struct proxy_table *proxy_table, troupe_id actor
         future->older->link = &future->older;
     proxy_table->futures = future;
 
-    if (!method || size > FRAMES_MOST_BYTES) {
+    if (!method || size > FRAMES_MAX_BYTES) {
         future->is_done = future->has_failed = true;
         text_printf(&future->data, "a call needs a method's name, and an argument of at most %s",
-                    phrase_bytes(FRAMES_MOST_BYTES).string);
+                    format_bytes(FRAMES_MAX_BYTES).string);
         return future;
     }
 

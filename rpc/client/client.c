@@ -120,7 +120,7 @@ enum status client_ask(struct client *client, const char *method, const void *re
     struct exchange exchange = {.take = keep_reply, .context = out};
     exchange_start(&exchange, client, method, request);
     enum status status = exchange_wait(
-        &exchange, client->patience_ms ? clock_milliseconds() + client->patience_ms : LOOP_FOR_EVER, err);
+        &exchange, client->timeout_ms ? clock_milliseconds() + client->timeout_ms : LOOP_FOR_EVER, err);
     return status == STATUS_OK && out->count < least
                ? error_set(err, STATUS_FAILED, "the scheduler gave no answer")
                : status;

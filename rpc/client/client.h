@@ -15,8 +15,8 @@ struct client {
     struct loop *loop;
     struct contact contact;
     struct channel *channel;
-    bool is_abandoned;   /* a callback sets it to end every wait, with STATUS_INTERRUPTED */
-    int64_t patience_ms; /* of client_ask; 0 waits as long as the connection lasts */
+    bool is_abandoned;  /* a callback sets it to end every wait, with STATUS_INTERRUPTED */
+    int64_t timeout_ms; /* of client_ask; 0 waits as long as the connection lasts */
 };
 
 /* Reads the cluster file, or if that is NULL the one in TROUPE_CLUSTER, and makes a loop. */

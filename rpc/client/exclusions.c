@@ -133,7 +133,7 @@ void exclusions_report(struct exclusions *exclusions, const struct string_map *u
     char *const *words = exclusions->left_out.items;
     for (size_t i = 0; i < exclusions->left_out.count; i += 2)
         if (!string_map_get(uploaded, words[i]) && count++ < MAX_NAMED)
-            text_printf(&line, "%s%s (%s)", count > 1 ? ", " : "", phrase_quoted(words[i]).string,
+            text_printf(&line, "%s%s (%s)", count > 1 ? ", " : "", format_quoted(words[i]).string,
                         words[i + 1]);
     if (count > MAX_NAMED)
         text_printf(&line, " and %zu more", count - MAX_NAMED);

@@ -16,7 +16,7 @@ troupe_cluster *troupe_connect(const char *file, char *error, size_t size)
         status = client_ask(&client, "Nodes", &query, 0, &nodes, &err);
     replies_free(&nodes);
     if (status == STATUS_OK)
-        status = loop_attend(client.loop, &err);
+        status = loop_start_background(client.loop, &err);
     if (status != STATUS_OK) {
         snprintf(error, size, "%s", err.message);
         client_close(&client);

@@ -109,7 +109,7 @@ static void handle_removed(struct fetch *fetch, const FileList *list)
     if (kept > 0)
         fprintf(stderr,
                 "%s keeps %zu file%s from an earlier fetch that the job has since removed, such as %s\n",
-                fetch->tree.root, kept, kept == 1 ? "" : "s", phrase_quoted(example).string);
+                fetch->tree.root, kept, kept == 1 ? "" : "s", format_quoted(example).string);
     free(items);
 }
 

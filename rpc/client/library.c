@@ -334,7 +334,7 @@ static troupe_status read_metric(troupe_cluster *cluster, troupe_id job, const c
     troupe_status status = read_events(cluster, job, look_for_metric, &search);
     if (status == TROUPE_OK && !search.is_found)
         return error_set(&last_error, TROUPE_FAILED, "job %u has reported no %s", job,
-                         phrase_quoted(name).string);
+                         format_quoted(name).string);
     return status;
 }
 

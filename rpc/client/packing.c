@@ -66,7 +66,7 @@ static FileEntry *add_entry(struct packing *packing, const char *path, const cha
             packing->err, STATUS_INVALID,
             "%s: a job may upload %d files and %s in all; "
             "list what it needs in `files`, and name large data by an absolute path that the nodes have",
-            path, BLOBS_MAX_FILES, phrase_bytes(BLOBS_MAX_BYTES).string);
+            path, BLOBS_MAX_FILES, format_bytes(BLOBS_MAX_BYTES).string);
         return NULL;
     }
 

@@ -37,7 +37,7 @@ static enum status take_update(void *context, const void *message, struct error 
 {
     (void)err;
     struct reader *reader = context;
-    const JobNews *update = message;
+    const JobUpdate *update = message;
     reader->was_answered = true;
     if (update->info && !reader->watching->info) {
         reader->watching->info = message_copy(update->info);

@@ -46,7 +46,7 @@ enum status chunk_write(const char *folder, uint64_t sender, const FileChunk *ch
 {
     if (!path_is_confined(chunk->name))
         return error_set(err, STATUS_INVALID, "%s is not a path inside the folder",
-                         phrase_quoted(chunk->name).string);
+                         format_quoted(chunk->name).string);
 
     char *path = path_join(folder, chunk->name), *partial = partial_path(folder, sender, chunk);
     enum status status = STATUS_OK;

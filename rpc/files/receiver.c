@@ -51,7 +51,7 @@ static enum status begin_file(struct file_receiver *receiver, const FileEntry *e
     receiver->current.entry = message_copy(entry);
     if (!path_is_confined(entry->name) || entry->kind > FILE_KIND__REMOVED)
         return error_set(err, STATUS_INVALID, "%s is not a path inside the folder",
-                         phrase_quoted(entry->name).string);
+                         format_quoted(entry->name).string);
     if (entry->kind != FILE_KIND__REGULAR)
         return STATUS_OK;
     if (!receiver->staging && make_staging(receiver, err) != STATUS_OK)
@@ -128,13 +128,13 @@ static enum status take_piece(struct file_receiver *receiver, const FilePiece *p
 enum status receiver_take(struct file_receiver *receiver, const FileBatch *batch, struct error *err)
 {
     enum status status = STATUS_OK;
-    bool is_short = receiver->spares_room && disk_spare_bytes(receiver->parent) < STREAM_CHUNK_BYTES;
+    bool is_short = receiver->spares_room && disk_free_bytes(receiver->parent) < STREAM_CHUNK_BYTES;
     for (size_t i = 0; status == STATUS_OK && i < batch->n_pieces; i++) {
         status = take_piece(receiver, batch->pieces[i], is_short, err);
         if (status == STATUS_FAILED && receiver->refuse) {
             receiver->refuse(receiver->context, receiver->current.entry->name, err->message);
             drop_current(receiver);
-            is_short = is_short && disk_spare_bytes(receiver->parent) < STREAM_CHUNK_BYTES;
+            is_short = is_short && disk_free_bytes(receiver->parent) < STREAM_CHUNK_BYTES;
             status = STATUS_OK;
         }
     }

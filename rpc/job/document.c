@@ -122,7 +122,7 @@ static struct node *read_alias(struct parser *parser, int depth)
                                                                      : NULL;
 
     struct error err;
-    error_format(&err, "no anchor is named %s; quote a value that begins with *", phrase_quoted(name).string);
+    error_format(&err, "no anchor is named %s; quote a value that begins with *", format_quoted(name).string);
     return give_up(parser, current_line(parser), err.message);
 }
 
@@ -390,7 +390,7 @@ void document_set(struct node *root, const char *setting, struct diagnostics *di
     const char *equals = strchr(setting, '=');
     if (!equals || equals == setting) {
         diagnostics_add_at(diagnostics, LINE_COMMAND, "", "expected KEY=VALUE, found %s",
-                           phrase_quoted(setting).string);
+                           format_quoted(setting).string);
         return;
     }
 

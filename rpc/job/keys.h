@@ -33,7 +33,7 @@ struct key_type {
     void (*write)(const struct key *key, struct field field, struct text *out);
 
     /* As "a number above 0". */
-    struct phrase (*describe)(const struct key *key);
+    struct short_string (*describe)(const struct key *key);
 };
 
 struct key {

@@ -27,19 +27,19 @@ static void write_words(const struct key *key, struct field field, struct text *
         value_write_strings(*(char ***)field.value, *field.count, out);
 }
 
-static struct phrase describe_words(const struct key *key)
+static struct short_string describe_words(const struct key *key)
 {
-    return key->type == &key_paths ? (struct phrase){"a list of paths"}
-                                   : (struct phrase){"a list of strings"};
+    return key->type == &key_paths ? (struct short_string){"a list of paths"}
+                                   : (struct short_string){"a list of strings"};
 }
 
 const struct key_type key_words = {read_words, write_words, describe_words};
 const struct key_type key_paths = {read_words, write_words, describe_words};
 
-static struct phrase describe_map(const struct key *key)
+static struct short_string describe_map(const struct key *key)
 {
     (void)key;
-    return (struct phrase){"a map of names to strings"};
+    return (struct short_string){"a map of names to strings"};
 }
 
 /* Each entry is kept as NAME=VALUE. */
@@ -59,7 +59,7 @@ static void read_map(const struct key_reader *reader, const struct key *key, con
         const char *value = value_scalar(reader, dotted, entry, "a string");
         if (!*entry->name || strpbrk(entry->name, "=\n"))
             diagnostics_add(reader->diagnostics, key->name, "%s is not a name",
-                            phrase_quoted(entry->name).string);
+                            format_quoted(entry->name).string);
         else if (value)
             *APPEND(*entries, *field.count) = string_format("%s=%s", entry->name, value);
         free(dotted);

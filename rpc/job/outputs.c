@@ -29,7 +29,7 @@ enum status output_check_name(const char *name, struct error *err)
 {
     if (!path_is_confined(name) || strlen(name) > MAX_NAME_BYTES || strstr(name, OUTPUT_PARTIAL))
         return error_set(err, STATUS_INVALID, "%s is not a path of up to %d bytes inside the results folder",
-                         phrase_quoted(name).string, MAX_NAME_BYTES);
+                         format_quoted(name).string, MAX_NAME_BYTES);
 
     size_t length = strcspn(name, "/");
     if (strncmp(name, OUTPUT_PRIVATE, strlen(OUTPUT_PRIVATE)) == 0)

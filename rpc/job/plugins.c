@@ -108,18 +108,18 @@ static void write_model(const struct key *key, struct field field, struct text *
         write_plugin(*(PluginSpec **)field.value, out);
 }
 
-static struct phrase describe_model(const struct key *key)
+static struct short_string describe_model(const struct key *key)
 {
     (void)key;
-    return (struct phrase){"{plugin, weights, ...}"};
+    return (struct short_string){"{plugin, weights, ...}"};
 }
 
 const struct key_type key_model = {read_model, write_model, describe_model};
 
-static struct phrase describe_callbacks(const struct key *key)
+static struct short_string describe_callbacks(const struct key *key)
 {
     (void)key;
-    return (struct phrase){"a list of {plugin, ...}"};
+    return (struct short_string){"a list of {plugin, ...}"};
 }
 
 static void read_callbacks(const struct key_reader *reader, const struct key *key, const struct node *node,

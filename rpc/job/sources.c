@@ -208,10 +208,10 @@ static void write_sources(const struct key *key, struct field field, struct text
     text_printf(out, "%s", list ? "]" : "");
 }
 
-static struct phrase describe_sources(const struct key *key)
+static struct short_string describe_sources(const struct key *key)
 {
     (void)key;
-    return (struct phrase){FORMS ", or a list of them"};
+    return (struct short_string){FORMS ", or a list of them"};
 }
 
 const struct key_type key_sources = {read_sources, write_sources, describe_sources};

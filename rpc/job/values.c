@@ -128,9 +128,9 @@ static void write_integer(const struct key *key, struct field field, struct text
         text_printf(out, "%" PRId64, value);
 }
 
-static struct phrase describe_integer(const struct key *key)
+static struct short_string describe_integer(const struct key *key)
 {
-    return phrase_integers(key->least, key->most);
+    return describe_integer_range(key->least, key->most);
 }
 
 const struct key_type key_integer = {read_integer, write_integer, describe_integer};
@@ -182,11 +182,12 @@ static void write_workers(const struct key *key, struct field field, struct text
         text_printf(out, "%" PRId64, range->max);
 }
 
-static struct phrase describe_workers(const struct key *key)
+static struct short_string describe_workers(const struct key *key)
 {
-    struct phrase phrase;
-    snprintf(phrase.string, sizeof phrase.string, "%.70s, or {min, max}", describe_integer(key).string);
-    return phrase;
+    struct short_string short_string;
+    snprintf(short_string.string, sizeof short_string.string, "%.70s, or {min, max}",
+             describe_integer(key).string);
+    return short_string;
 }
 
 const struct key_type key_workers = {read_workers, write_workers, describe_workers};
@@ -205,7 +206,7 @@ static void read_number(const struct key_reader *reader, const struct key *key, 
 /* YAML 1.1 readers take 1e-08 for a string, and 1.0e-08 for a number. */
 static void append_number(double number, struct text *out)
 {
-    struct phrase digits = phrase_number(number);
+    struct short_string digits = format_number(number);
     int mantissa = (int)strcspn(digits.string, "e");
     bool needs_point = digits.string[mantissa] && !strchr(digits.string, '.');
     text_printf(out, "%.*s%s%s", mantissa, digits.string, needs_point ? ".0" : "", digits.string + mantissa);
@@ -218,9 +219,9 @@ static void write_number(const struct key *key, struct field field, struct text 
         append_number(value, out);
 }
 
-static struct phrase describe_number(const struct key *key)
+static struct short_string describe_number(const struct key *key)
 {
-    return phrase_numbers(key->bounds);
+    return describe_number_range(key->bounds);
 }
 
 const struct key_type key_number = {read_number, write_number, describe_number};
@@ -250,11 +251,12 @@ static void write_pair(const struct key *key, struct field field, struct text *o
     }
 }
 
-static struct phrase describe_pair(const struct key *key)
+static struct short_string describe_pair(const struct key *key)
 {
-    struct phrase phrase;
-    snprintf(phrase.string, sizeof phrase.string, "two, each %.80s", phrase_numbers(key->bounds).string);
-    return phrase;
+    struct short_string short_string;
+    snprintf(short_string.string, sizeof short_string.string, "two, each %.80s",
+             describe_number_range(key->bounds).string);
+    return short_string;
 }
 
 const struct key_type key_pair = {read_pair, write_pair, describe_pair};
@@ -279,10 +281,10 @@ static void write_boolean(const struct key *key, struct field field, struct text
     text_printf(out, "%s", *(protobuf_c_boolean *)field.value ? "true" : "false");
 }
 
-static struct phrase describe_boolean(const struct key *key)
+static struct short_string describe_boolean(const struct key *key)
 {
     (void)key;
-    return (struct phrase){"true or false"};
+    return (struct short_string){"true or false"};
 }
 
 const struct key_type key_boolean = {read_boolean, write_boolean, describe_boolean};
@@ -308,10 +310,10 @@ static void write_duration(const struct key *key, struct field field, struct tex
         text_printf(out, "%" PRId64 "ms", milliseconds);
 }
 
-static struct phrase describe_duration(const struct key *key)
+static struct short_string describe_duration(const struct key *key)
 {
     (void)key;
-    return (struct phrase){"a time such as 500ms, 10s or 2m"};
+    return (struct short_string){"a time such as 500ms, 10s or 2m"};
 }
 
 const struct key_type key_duration = {read_duration, write_duration, describe_duration};
@@ -337,23 +339,23 @@ static void read_choice(const struct key_reader *reader, const struct key *key, 
         diagnostics_add(reader->diagnostics, key->name, "%s", err.message);
 }
 
-static struct phrase describe_choice(const struct key *key)
+static struct short_string describe_choice(const struct key *key)
 {
-    struct phrase phrase = {""};
+    struct short_string short_string = {""};
     for (const char *const *choice = key->choices; *choice; choice++) {
-        size_t length = strlen(phrase.string);
+        size_t length = strlen(short_string.string);
         const char *joint = choice == key->choices ? "" : choice[1] ? ", " : " or ";
-        snprintf(phrase.string + length, sizeof phrase.string - length, "%s%s", joint, *choice);
+        snprintf(short_string.string + length, sizeof short_string.string - length, "%s%s", joint, *choice);
     }
-    return phrase;
+    return short_string;
 }
 
 const struct key_type key_choice = {read_choice, write_string, describe_choice};
 
-static struct phrase describe_name(const struct key *key)
+static struct short_string describe_name(const struct key *key)
 {
     (void)key;
-    return (struct phrase){"one line of up to 128 bytes"};
+    return (struct short_string){"one line of up to 128 bytes"};
 }
 
 static void read_name(const struct key_reader *reader, const struct key *key, const struct node *node,
@@ -370,7 +372,7 @@ static void read_name(const struct key_reader *reader, const struct key *key, co
         *(char **)field.value = string_copy(text);
     else
         diagnostics_add(reader->diagnostics, key->name, "expected %s, found %s", describe_name(key).string,
-                        phrase_quoted(text).string);
+                        format_quoted(text).string);
 }
 
 const struct key_type key_name = {read_name, write_string, describe_name};
@@ -383,10 +385,10 @@ static void read_path(const struct key_reader *reader, const struct key *key, co
         *(char **)field.value = path;
 }
 
-static struct phrase describe_path(const struct key *key)
+static struct short_string describe_path(const struct key *key)
 {
     (void)key;
-    return (struct phrase){"a path"};
+    return (struct short_string){"a path"};
 }
 
 const struct key_type key_path = {read_path, write_string, describe_path};

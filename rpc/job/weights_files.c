@@ -21,7 +21,7 @@ static enum status list_shards(json_t *places, struct strings *out, struct error
         const char *name = json_string_value(json_object_iter_value(at));
         if (!name || !path_is_confined(name))
             return error_set(err, STATUS_INVALID, "tensor %s is not given a file in its folder",
-                             phrase_quoted(json_object_iter_key(at)).string);
+                             format_quoted(json_object_iter_key(at)).string);
         if (!strings_have(out, name))
             strings_add(out, string_copy(name));
     }

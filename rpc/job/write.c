@@ -49,7 +49,7 @@ void job_describe_keys(bool markdown, struct text *out)
     for (size_t i = 0; i < job_key_count; i++) {
         const struct key *key = &job_keys[i];
 
-        struct phrase values = key->type->describe(key);
+        struct short_string values = key->type->describe(key);
         const char *fallback = key->fallback ? key->fallback : key->required ? "required" : "";
         if (markdown)
             text_printf(out, "| `%s` | %s | %s | ", key->name, values.string, fallback);

@@ -37,7 +37,7 @@ static void write_string(const char *string, struct text *out)
 
 static void write_double(double number, struct text *out)
 {
-    struct phrase digits = phrase_number(number);
+    struct short_string digits = format_number(number);
     if (isfinite(number))
         text_printf(out, "%s%s", digits.string, strpbrk(digits.string, ".e") ? "" : ".0");
     else

@@ -23,7 +23,7 @@ struct channel *channel_create(struct loop *loop, const struct contact *contact,
     grpc_arg arguments[] = {
         integer_argument(GRPC_ARG_ENABLE_HTTP_PROXY, 0), /* http_proxy would capture even loopback */
         integer_argument(GRPC_ARG_ENABLE_RETRIES, 0),    /* which would keep a copy of every message */
-        integer_argument(GRPC_ARG_MAX_RECEIVE_MESSAGE_LENGTH, MOST_MESSAGE_BYTES),
+        integer_argument(GRPC_ARG_MAX_RECEIVE_MESSAGE_LENGTH, MAX_MESSAGE_BYTES),
         integer_argument(GRPC_ARG_KEEPALIVE_TIME_MS, KEEPALIVE_MS),
         integer_argument(GRPC_ARG_KEEPALIVE_TIMEOUT_MS, KEEPALIVE_TIMEOUT_MS),
         integer_argument(GRPC_ARG_HTTP2_MAX_PINGS_WITHOUT_DATA, 0),

@@ -68,7 +68,7 @@ enum status address_split(const char *address, char **host, int *port, struct er
     int64_t number;
     if (!colon || colon == address || colon - address > 255 ||
         !scalar_integer(colon + 1, 0, 65535, &number, err))
-        return error_set(err, STATUS_INVALID, "expected HOST:PORT, found %s", phrase_quoted(address).string);
+        return error_set(err, STATUS_INVALID, "expected HOST:PORT, found %s", format_quoted(address).string);
 
     bool has_brackets = address[0] == '[' && colon[-1] == ']';
     *host = string_format("%.*s", (int)(colon - address) - 2 * has_brackets, address + has_brackets);

@@ -6,7 +6,7 @@
 #include <stdbool.h>
 #include <stdint.h>
 
-enum { PEM_MOST_BYTES = 1024 };
+enum { PEM_MAX_BYTES = 1024 };
 
 /* Every certificate is made out to this name. A client trusts one certificate only, so the name proves
  * nothing, and the server can be reached by any address. */
@@ -15,7 +15,7 @@ enum { PEM_MOST_BYTES = 1024 };
 struct contact {
     char address[288]; /* HOST:PORT, or a private socket */
     char token[65];
-    char certificate[PEM_MOST_BYTES]; /* empty only for a private socket */
+    char certificate[PEM_MAX_BYTES]; /* empty only for a private socket */
 };
 
 /* A random token, and a random Unix socket in the abstract namespace, which has no file to leave

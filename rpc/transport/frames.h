@@ -5,7 +5,7 @@
 #include "rpc/proto/actor.pb-c.h"
 #include "rpc/transport/stream.h"
 
-#define FRAMES_MOST_BYTES ((size_t)1 << 30) /* of one argument or result */
+#define FRAMES_MAX_BYTES ((size_t)1 << 30) /* of one argument or result */
 
 /* A zeroed one is ready, and keeps what is sent until it has a stream. */
 struct framer {

@@ -9,7 +9,7 @@
 #define TOKEN_PREFIX "Bearer "
 
 enum { KEEPALIVE_MS = 10000, KEEPALIVE_TIMEOUT_MS = 20000 };
-enum { MOST_MESSAGE_BYTES = 32 << 20 }; /* Gloo's list of addresses grows with the square of the workers */
+enum { MAX_MESSAGE_BYTES = 32 << 20 }; /* Gloo's list of addresses grows with the square of the workers */
 
 /* The tag of every operation on the queue. */
 struct completion {

@@ -14,7 +14,7 @@
 #include <sys/eventfd.h>
 #include <unistd.h>
 
-enum { ATTENDANT_PATIENCE_MS = 2 };
+enum { BACKGROUND_DELAY_MS = 2 };
 
 /* Events name a watch by its descriptor, never by address: it may be stopped while one is on its
  * way. The worst that follows is one needless call of a later watch on the same number. */
@@ -33,22 +33,22 @@ struct loop {
     struct stream *streams;
 
     pthread_mutex_t lock;
-    pthread_cond_t turned, deserted;
+    pthread_cond_t turned, has_no_waiters;
     bool is_polled; /* some thread waits on the queue, until `polled_until` */
     int64_t polled_until;
     uint64_t turns;
     size_t waiters;
-    pthread_t attendant;
-    bool is_attended, attendant_sleeps;
+    pthread_t background_thread;
+    bool has_background_thread, is_background_asleep;
 
-    grpc_channel *nowhere;
-    grpc_call *doorbell;
-    struct completion rung;
+    grpc_channel *wakeup_channel;
+    grpc_call *wakeup_call;
+    struct completion woken;
 
-    pthread_mutex_t bell_lock; /* over the next three */
+    pthread_mutex_t wakeup_lock; /* over the next three */
     int *ready;
     size_t ready_count;
-    bool ringing;
+    bool is_waking;
 
     struct watch *watches;
     int epoll, quit;
@@ -67,15 +67,15 @@ struct stream **loop_streams(struct loop *loop)
 }
 
 /* `fd` is one that is ready, or -1. */
-static void ring(struct loop *loop, int fd)
+static void wake(struct loop *loop, int fd)
 {
-    pthread_mutex_lock(&loop->bell_lock);
+    pthread_mutex_lock(&loop->wakeup_lock);
     if (fd >= 0)
         *APPEND(loop->ready, loop->ready_count) = fd;
-    if (!loop->ringing)
-        grpc_call_start_batch(loop->doorbell, NULL, 0, &loop->rung, NULL);
-    loop->ringing = true;
-    pthread_mutex_unlock(&loop->bell_lock);
+    if (!loop->is_waking)
+        grpc_call_start_batch(loop->wakeup_call, NULL, 0, &loop->woken, NULL);
+    loop->is_waking = true;
+    pthread_mutex_unlock(&loop->wakeup_lock);
 }
 
 static int arm(struct loop *loop, int operation, int fd)
@@ -95,18 +95,18 @@ static void serve_descriptor(struct loop *loop, int fd)
     }
 }
 
-static void answer_doorbell(struct completion *completion, bool ok)
+static void take_wakeup(struct completion *completion, bool ok)
 {
     (void)ok;
-    struct loop *loop = CONTAINER_OF(completion, struct loop, rung);
+    struct loop *loop = CONTAINER_OF(completion, struct loop, woken);
 
-    pthread_mutex_lock(&loop->bell_lock);
+    pthread_mutex_lock(&loop->wakeup_lock);
     int *ready = loop->ready;
     size_t ready_count = loop->ready_count;
     loop->ready = NULL;
     loop->ready_count = 0;
-    loop->ringing = false;
-    pthread_mutex_unlock(&loop->bell_lock);
+    loop->is_waking = false;
+    pthread_mutex_unlock(&loop->wakeup_lock);
 
     for (size_t i = 0; i < ready_count && !loop->closing; i++)
         serve_descriptor(loop, ready[i]);
@@ -122,7 +122,7 @@ static void *run_watcher(void *context)
             continue;
         if (event.data.fd == loop->quit)
             return NULL;
-        ring(loop, event.data.fd);
+        wake(loop, event.data.fd);
     }
 }
 
@@ -174,7 +174,7 @@ void timer_start(struct loop *loop, struct timer *timer, int64_t milliseconds, l
     *timer = (struct timer){*link, due, task, context};
     *link = timer;
     if (loop->is_polled && due < loop->polled_until)
-        ring(loop, -1);
+        wake(loop, -1);
 }
 
 static grpc_completion_type complete_one(struct loop *loop, int64_t deadline)
@@ -230,8 +230,8 @@ bool loop_await(struct loop *loop, bool (*is_true)(void *context), void *context
         has_time = deadline == LOOP_FOR_EVER || clock_milliseconds() < deadline;
     }
 
-    if (--loop->waiters == 0 && loop->attendant_sleeps)
-        pthread_cond_signal(&loop->deserted);
+    if (--loop->waiters == 0 && loop->is_background_asleep)
+        pthread_cond_signal(&loop->has_no_waiters);
     return came_true;
 }
 
@@ -246,19 +246,19 @@ bool loop_await_flag(struct loop *loop, bool *flag, int64_t deadline)
 }
 
 /* It naps while others are busy turning the loop, so that they never have to wake it. */
-static void *attend(void *context)
+static void *run_background(void *context)
 {
     struct loop *loop = context;
     pthread_mutex_lock(&loop->lock);
-    for (uint64_t seen = loop->turns; loop->is_attended;) {
+    for (uint64_t seen = loop->turns; loop->has_background_thread;) {
         bool others_turned = loop->turns != seen;
         seen = loop->turns;
         if (others_turned) {
-            sleep_on(loop, &loop->deserted, clock_milliseconds() + ATTENDANT_PATIENCE_MS);
+            sleep_on(loop, &loop->has_no_waiters, clock_milliseconds() + BACKGROUND_DELAY_MS);
         } else if (loop->waiters > 0) {
-            loop->attendant_sleeps = true;
-            sleep_on(loop, &loop->deserted, LOOP_FOR_EVER);
-            loop->attendant_sleeps = false;
+            loop->is_background_asleep = true;
+            sleep_on(loop, &loop->has_no_waiters, LOOP_FOR_EVER);
+            loop->is_background_asleep = false;
         } else {
             turn(loop, LOOP_FOR_EVER);
             seen = loop->turns - (loop->waiters > 0);
@@ -268,23 +268,23 @@ static void *attend(void *context)
     return NULL;
 }
 
-enum status loop_attend(struct loop *loop, struct error *err)
+enum status loop_start_background(struct loop *loop, struct error *err)
 {
-    errno = pthread_create(&loop->attendant, NULL, attend, loop);
-    loop->is_attended = errno == 0;
-    return loop->is_attended ? STATUS_OK : error_set_errno(err, STATUS_FAILED, "start a thread");
+    errno = pthread_create(&loop->background_thread, NULL, run_background, loop);
+    loop->has_background_thread = errno == 0;
+    return loop->has_background_thread ? STATUS_OK : error_set_errno(err, STATUS_FAILED, "start a thread");
 }
 
-void loop_dismiss(struct loop *loop)
+void loop_stop_background(struct loop *loop)
 {
-    if (!loop->is_attended)
+    if (!loop->has_background_thread)
         return;
 
-    loop->is_attended = false;
-    ring(loop, -1);
-    pthread_cond_signal(&loop->deserted);
+    loop->has_background_thread = false;
+    wake(loop, -1);
+    pthread_cond_signal(&loop->has_no_waiters);
     pthread_mutex_unlock(&loop->lock);
-    pthread_join(loop->attendant, NULL);
+    pthread_join(loop->background_thread, NULL);
     pthread_mutex_lock(&loop->lock);
 }
 
@@ -324,16 +324,16 @@ enum status loop_create(struct loop **out, struct error *err)
 
     struct loop *loop = memory_new(1, sizeof *loop);
     pthread_mutex_init(&loop->lock, NULL);
-    pthread_mutex_init(&loop->bell_lock, NULL);
+    pthread_mutex_init(&loop->wakeup_lock, NULL);
     pthread_cond_init(&loop->turned, NULL);
-    pthread_cond_init(&loop->deserted, NULL);
+    pthread_cond_init(&loop->has_no_waiters, NULL);
     pthread_mutex_lock(&loop->lock);
     loop->queue = grpc_completion_queue_create_for_next(NULL);
-    loop->nowhere = grpc_lame_client_channel_create("doorbell", GRPC_STATUS_UNAVAILABLE, "doorbell");
-    loop->doorbell =
-        grpc_channel_create_call(loop->nowhere, NULL, 0, loop->queue, grpc_slice_from_static_string("/"),
-                                 NULL, gpr_inf_future(GPR_CLOCK_MONOTONIC), NULL);
-    loop->rung.done = answer_doorbell;
+    loop->wakeup_channel = grpc_lame_client_channel_create("wakeup", GRPC_STATUS_UNAVAILABLE, "wakeup");
+    loop->wakeup_call = grpc_channel_create_call(loop->wakeup_channel, NULL, 0, loop->queue,
+                                                 grpc_slice_from_static_string("/"), NULL,
+                                                 gpr_inf_future(GPR_CLOCK_MONOTONIC), NULL);
+    loop->woken.done = take_wakeup;
 
     loop->epoll = epoll_create1(EPOLL_CLOEXEC);
     loop->quit = eventfd(0, EFD_CLOEXEC);
@@ -356,7 +356,7 @@ void loop_destroy(struct loop *loop)
     if (!loop)
         return;
 
-    loop_dismiss(loop);
+    loop_stop_background(loop);
     if (loop->watching && eventfd_write(loop->quit, 1) == 0)
         pthread_join(loop->watcher, NULL);
     for (struct watch *watch = loop->watches, *next; watch; watch = next) {
@@ -372,13 +372,13 @@ void loop_destroy(struct loop *loop)
     while (complete_one(loop, LOOP_FOR_EVER) != GRPC_QUEUE_SHUTDOWN)
         continue;
 
-    grpc_call_unref(loop->doorbell);
-    grpc_channel_destroy(loop->nowhere);
+    grpc_call_unref(loop->wakeup_call);
+    grpc_channel_destroy(loop->wakeup_channel);
     grpc_completion_queue_destroy(loop->queue);
     pthread_mutex_unlock(&loop->lock);
-    pthread_cond_destroy(&loop->deserted);
+    pthread_cond_destroy(&loop->has_no_waiters);
     pthread_cond_destroy(&loop->turned);
-    pthread_mutex_destroy(&loop->bell_lock);
+    pthread_mutex_destroy(&loop->wakeup_lock);
     pthread_mutex_destroy(&loop->lock);
     free(loop);
 }

@@ -3,7 +3,7 @@
  * once.
  *
  * There is no loop thread as such: whoever waits for something turns the loop, so a reply reaches its caller
- * with no thread between them. While nobody waits, an attendant can. */
+ * with no thread between them. While nobody waits, a background thread can. */
 #pragma once
 
 #include "base/error.h"
@@ -44,11 +44,11 @@ bool loop_await_flag(struct loop *loop, bool *flag, int64_t deadline);
 void loop_run(struct loop *loop);
 void loop_stop(struct loop *loop);
 
-/* Starts the attendant, which turns the loop whenever nobody else has for a moment. */
-enum status loop_attend(struct loop *loop, struct error *err);
+/* Starts a background thread, which turns the loop whenever nobody else has for a moment. */
+enum status loop_start_background(struct loop *loop, struct error *err);
 
-/* Has it end. Nothing is then called back unless someone waits. */
-void loop_dismiss(struct loop *loop);
+/* Ends that thread. Nothing is then called back unless someone waits. */
+void loop_stop_background(struct loop *loop);
 
 /* Fires once. Starting a running timer restarts it. */
 void timer_start(struct loop *loop, struct timer *timer, int64_t milliseconds, loop_task *task,

@@ -60,9 +60,9 @@ static void closed(void *context, enum status status, const char *why)
 
     /* At first, a handshake that fails means the wrong certificate. Later it may be a server that is going
      * down. */
-    int64_t timeout_ms = reliable->has_been_up      ? reliable->settings.patience_ms
+    int64_t timeout_ms = reliable->has_been_up      ? reliable->settings.timeout_ms
                          : strstr(why, "handshake") ? 0
-                                                    : reliable->settings.first_patience_ms;
+                                                    : reliable->settings.first_timeout_ms;
     if (status != STATUS_BROKEN || clock_milliseconds() - reliable->down_since >= timeout_ms) {
         if (reliable->settings.ended)
             reliable->settings.ended(reliable->settings.context, status, why);
@@ -84,7 +84,7 @@ static void dial(void *context)
     channel_destroy(channel);
 
     reliable->unsent = reliable->first;
-    reliable->settings.greet(reliable->settings.context, reliable->stream);
+    reliable->settings.send_hello(reliable->settings.context, reliable->stream);
 }
 
 struct reliable_stream *reliable_stream_open(struct loop *loop, const struct contact *contact,

@@ -11,10 +11,10 @@ struct reliable_stream_settings {
     const char *method;
 
     /* How long the scheduler may be unreachable: before its first answer, and after. */
-    int64_t first_patience_ms, patience_ms;
+    int64_t first_timeout_ms, timeout_ms;
 
     /* Sends what must come first on each connection. The other three may be NULL. */
-    void (*greet)(void *context, struct stream *stream);
+    void (*send_hello)(void *context, struct stream *stream);
     void (*message)(void *context, const void *message);
     void (*broke)(void *context, const char *why); /* it had been up */
 

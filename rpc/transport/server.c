@@ -117,7 +117,7 @@ enum status server_create(struct loop *loop, const struct contact *contact, cons
         integer_argument(GRPC_ARG_KEEPALIVE_PERMIT_WITHOUT_CALLS, 1),
         integer_argument(GRPC_ARG_HTTP2_BDP_PROBE, 0), /* see channel.c */
         integer_argument(GRPC_ARG_HTTP2_STREAM_LOOKAHEAD_BYTES, STREAM_CHUNK_BYTES),
-        integer_argument(GRPC_ARG_MAX_RECEIVE_MESSAGE_LENGTH, MOST_MESSAGE_BYTES),
+        integer_argument(GRPC_ARG_MAX_RECEIVE_MESSAGE_LENGTH, MAX_MESSAGE_BYTES),
         integer_argument(GRPC_ARG_HTTP2_MAX_PINGS_WITHOUT_DATA, 0),
         integer_argument(GRPC_ARG_KEEPALIVE_TIMEOUT_MS, KEEPALIVE_TIMEOUT_MS),
         /* A private socket closes when its peer dies, and one that is only suspended may stay so. */

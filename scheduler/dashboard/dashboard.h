@@ -17,4 +17,4 @@ enum status dashboard_serve(const struct dashboard_settings *settings, struct er
 
 /* What the printed link carries. It opens the dashboard and nothing else, and does not reveal the cluster's
  * token. */
-struct phrase dashboard_token(const struct contact *contact);
+struct short_string dashboard_token(const struct contact *contact);

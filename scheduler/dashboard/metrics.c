@@ -62,7 +62,7 @@ static void add_label(struct text *labels, const char *name, const char *value)
 static void add(struct page *page, enum family family, const struct text *labels, double value)
 {
     text_printf(&page->lines[family], "troupe_%s{%s} %s\n", families[family].name, text_string(labels),
-                isfinite(value) ? phrase_number(value).string : "NaN");
+                isfinite(value) ? format_number(value).string : "NaN");
 }
 
 /* `offset` is that of the state in each message. */

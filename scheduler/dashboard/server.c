@@ -29,7 +29,7 @@ enum {
 
 struct server {
     struct views views;
-    struct phrase token;
+    struct short_string token;
     SSL_CTX *tls;
 };
 
@@ -40,11 +40,11 @@ struct answer {
     char nonce[24];
 };
 
-struct phrase dashboard_token(const struct contact *contact)
+struct short_string dashboard_token(const struct contact *contact)
 {
     static const unsigned char purpose[] = "dashboard";
     unsigned char digest[EVP_MAX_MD_SIZE];
-    struct phrase token;
+    struct short_string token;
     if (!HMAC(EVP_sha256(), contact->token, (int)strlen(contact->token), purpose, sizeof purpose, digest,
               NULL))
         abort();
@@ -226,7 +226,7 @@ static enum status serve(struct server *server, int listener, struct error *err)
 enum status dashboard_serve(const struct dashboard_settings *settings, struct error *err)
 {
     struct server server = {
-        .views = {.client = {.contact = settings->contact, .patience_ms = PATIENCE_MS},
+        .views = {.client = {.contact = settings->contact, .timeout_ms = PATIENCE_MS},
                   .folder = settings->folder},
         .token = dashboard_token(&settings->contact),
         .tls = *settings->pem ? open_tls(settings->pem) : NULL,

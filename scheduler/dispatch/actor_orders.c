@@ -44,7 +44,7 @@ static void pack_members(struct scheduler *scheduler, const struct core_job *pla
     char *folder = checkpoints_folder(&job->checkpoints);
     if (scheduler->private_results || *job->submission->spec->checkpoint->dir)
         list.folder = folder;
-    struct phrase claim = checkpoints_claim_of(job->submission);
+    struct short_string claim = checkpoints_claim_of(job->submission);
     list.claim = claim.string;
     list.data = job->data ? job->data : list.data;
     list.checkpoints = output_list_checkpoints(folder, &list.n_checkpoints);

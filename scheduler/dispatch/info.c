@@ -60,12 +60,12 @@ static int by_rank(const void *a, const void *b)
     return (left > right) - (left < right);
 }
 
-JobNews *job_describe(struct scheduler *scheduler, struct job *job)
+JobUpdate *job_describe(struct scheduler *scheduler, struct job *job)
 {
     static const char *const kinds[] = {"training", "command", "actor", "group"};
     const struct core_job *placed = core_job(&scheduler->core, job->id);
-    JobNews *news = message_create(&job_news__descriptor);
-    JobInfo *info = news->info = message_create(&job_info__descriptor);
+    JobUpdate *update = message_create(&job_update__descriptor);
+    JobInfo *info = update->info = message_create(&job_info__descriptor);
 
     info->id = string_format("%u", job->id);
     info->name = string_copy(job->submission->spec->name);
@@ -85,15 +85,15 @@ JobNews *job_describe(struct scheduler *scheduler, struct job *job)
         *APPEND(info->workers, info->n_workers) = describe_worker(scheduler, placed->workers[i]);
     if (info->workers)
         qsort(info->workers, info->n_workers, sizeof *info->workers, by_rank);
-    return news;
+    return update;
 }
 
-JobNews *job_describe_end(struct scheduler *scheduler, struct job *job)
+JobUpdate *job_describe_end(struct scheduler *scheduler, struct job *job)
 {
     const struct core_job *placed = core_job(&scheduler->core, job->id);
-    JobNews *news = job_describe(scheduler, job);
-    JobInfo *info = news->info;
-    news->status = (int32_t)placed->status;
+    JobUpdate *update = job_describe(scheduler, job);
+    JobInfo *info = update->info;
+    update->status = (int32_t)placed->status;
     free(info->state);
     info->state = string_copy(job_state_name(placed->state));
     info->ended = (double)clock_unix_microseconds() / 1e6;
@@ -102,7 +102,7 @@ JobNews *job_describe_end(struct scheduler *scheduler, struct job *job)
         info->ending_case = JOB_INFO__ENDING_EXIT_CODE;
         info->exit_code = placed->state == JOB_FAILED && placed->exit_code == 0 ? 1 : placed->exit_code;
     }
-    return news;
+    return update;
 }
 
 bool info_is_of_actor(const JobInfo *info)
@@ -110,24 +110,25 @@ bool info_is_of_actor(const JobInfo *info)
     return strcmp(info->kind, "actor") == 0 || strcmp(info->kind, "group") == 0;
 }
 
-static enum status take_news(void *context, int64_t id, const ProtobufCBinaryData blobs[2], struct error *err)
+static enum status take_update(void *context, int64_t id, const ProtobufCBinaryData blobs[2],
+                               struct error *err)
 {
-    JobNews *news = message_unpack(&job_news__descriptor, blobs[0]);
-    if (news && news->info) {
-        *(JobNews **)context = news;
+    JobUpdate *update = message_unpack(&job_update__descriptor, blobs[0]);
+    if (update && update->info) {
+        *(JobUpdate **)context = update;
         return STATUS_OK;
     }
-    message_free(news);
+    message_free(update);
     return error_set(err, STATUS_FAILED, "the record of job %lld in " STORE_FILE_NAME " is damaged",
                      (long long)id);
 }
 
-enum status job_look_up(struct scheduler *scheduler, uint32_t id, JobNews **out, struct error *err)
+enum status job_look_up(struct scheduler *scheduler, uint32_t id, JobUpdate **out, struct error *err)
 {
     struct job *job = job_find(scheduler, id);
     *out = job ? job_describe(scheduler, job) : NULL;
     enum status status =
-        job ? STATUS_OK : store_read_ended_jobs(scheduler->store, id, id, take_news, out, err);
+        job ? STATUS_OK : store_read_ended_jobs(scheduler->store, id, id, take_update, out, err);
     return *out                  ? STATUS_OK
            : status != STATUS_OK ? status
                                  : error_set(err, STATUS_FAILED, "there is no job %u", id);

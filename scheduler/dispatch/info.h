@@ -4,12 +4,12 @@
 #include "scheduler/state/job.h"
 
 /* A job that is being finalized is shown as it was before its end. The second gives what is stored then. */
-JobNews *job_describe(struct scheduler *scheduler, struct job *job);
-JobNews *job_describe_end(struct scheduler *scheduler, struct job *job);
+JobUpdate *job_describe(struct scheduler *scheduler, struct job *job);
+JobUpdate *job_describe_end(struct scheduler *scheduler, struct job *job);
 
 NodeInfo *node_get_info(const struct scheduler *scheduler, uint32_t index);
 
 /* Of a live job or an ended one. *out is NULL after a failure. */
-enum status job_look_up(struct scheduler *scheduler, uint32_t id, JobNews **out, struct error *err);
+enum status job_look_up(struct scheduler *scheduler, uint32_t id, JobUpdate **out, struct error *err);
 
 bool info_is_of_actor(const JobInfo *info); /* or of a placement group */

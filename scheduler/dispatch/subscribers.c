@@ -23,18 +23,18 @@ void subscriber_remove(struct subscriber *subscriber)
 }
 
 /* Returns whether there may be more. */
-static bool send_news(struct subscriber *subscriber, uint32_t journal)
+static bool send_update(struct subscriber *subscriber, uint32_t journal)
 {
     uint8_t buffer[NEWS_BYTES];
     struct position *position = &subscriber->positions[journal];
-    JobNews news = JOB_NEWS__INIT;
-    news.journal = journal;
-    news.text = (ProtobufCBinaryData){
+    JobUpdate update = JOB_UPDATE__INIT;
+    update.journal = journal;
+    update.text = (ProtobufCBinaryData){
         results_follow(subscriber->folder, journal, &position->offset, buffer, sizeof buffer), buffer};
-    news.offset = position->offset;
-    if (news.text.len > 0)
-        stream_send(subscriber->stream, &news);
-    return news.text.len > 0;
+    update.offset = position->offset;
+    if (update.text.len > 0)
+        stream_send(subscriber->stream, &update);
+    return update.text.len > 0;
 }
 
 void subscriber_feed(struct subscriber *subscriber)
@@ -45,7 +45,7 @@ void subscriber_feed(struct subscriber *subscriber)
         more = false;
         for (uint32_t journal = subscriber->first_journal; journal < subscriber->end_journal; journal++)
             if (subscriber->positions[journal].may_have_more)
-                more |= subscriber->positions[journal].may_have_more = send_news(subscriber, journal);
+                more |= subscriber->positions[journal].may_have_more = send_update(subscriber, journal);
     }
 
     if (subscriber->last) {
@@ -127,13 +127,13 @@ void subscribers_locate(struct job *job)
     }
 }
 
-void subscriber_end(struct subscriber *subscriber, const JobNews *news)
+void subscriber_end(struct subscriber *subscriber, const JobUpdate *update)
 {
     subscriber_remove(subscriber);
-    subscriber->last = message_copy(news);
+    subscriber->last = message_copy(update);
     if (subscriber->folder)
         subscriber_feed(subscriber);
     else
         subscriber_send_location(subscriber, NULL,
-                                 news->info->why_case ? news->info->error : news->info->state);
+                                 update->info->why_case ? update->info->error : update->info->state);
 }

@@ -19,7 +19,7 @@ struct subscriber {
         bool may_have_more;
     } * positions; /* by journal */
     uint32_t first_journal, end_journal;
-    JobNews *last; /* is sent when the journals have been read to their ends */
+    JobUpdate *last; /* is sent when the journals have been read to their ends */
 
     /* Locate. */
     uint32_t life; /* which of the actor's processes the client has already found, or 0 */
@@ -37,8 +37,8 @@ void subscriber_try_locate(struct subscriber *subscriber);
 /* Answers a Locate with the worker's address, or if that is NULL with why there is none. */
 void subscriber_send_location(struct subscriber *subscriber, const struct worker *worker, const char *cause);
 
-/* Tells it that the job has ended. `news` is copied. */
-void subscriber_end(struct subscriber *subscriber, const JobNews *news);
+/* Tells it that the job has ended. `update` is copied. */
+void subscriber_end(struct subscriber *subscriber, const JobUpdate *update);
 
 /* For all of a job's subscribers: when a journal has grown, and when its workers have changed. */
 void subscribers_feed(struct job *job, uint32_t journal);

@@ -124,10 +124,10 @@ static void release_job(void *context)
     job_destroy(scheduler, job);
 }
 
-void finalize_complete(struct scheduler *scheduler, struct job *job, JobNews *news)
+void finalize_complete(struct scheduler *scheduler, struct job *job, JobUpdate *update)
 {
     struct finalization *finalization = finalization_create(scheduler, job);
-    job->stored_end = news;
+    job->stored_end = update;
     if (is_quick(scheduler, job)) {
         remove_leftovers(finalization);
         release_job(finalization);

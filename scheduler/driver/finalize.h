@@ -12,4 +12,4 @@
 void finalize_begin(struct scheduler *scheduler, struct job *job);
 
 /* Steps 3 and 4, as the end_handler of persistence_flush. */
-void finalize_complete(struct scheduler *scheduler, struct job *job, JobNews *news);
+void finalize_complete(struct scheduler *scheduler, struct job *job, JobUpdate *update);

@@ -67,7 +67,7 @@ void persistence_mark(struct scheduler *scheduler, struct job *job)
 }
 
 /* Sets ends[i] for each job whose end it stores. */
-static enum status store_marked(struct scheduler *scheduler, JobNews **ends, struct error *err)
+static enum status store_marked(struct scheduler *scheduler, JobUpdate **ends, struct error *err)
 {
     enum status status = store_begin(scheduler->store, err);
     for (size_t i = 0; status == STATUS_OK && i < scheduler->unstored.count; i++) {
@@ -83,7 +83,7 @@ static enum status store_marked(struct scheduler *scheduler, JobNews **ends, str
 void persistence_flush(struct scheduler *scheduler, end_handler *on_end)
 {
     struct id_list *ids = &scheduler->unstored;
-    JobNews **ends = memory_new(ids->count, sizeof *ends);
+    JobUpdate **ends = memory_new(ids->count, sizeof *ends);
     bool was_failing = scheduler->store_failure.message[0];
     bool is_stored = store_marked(scheduler, ends, &scheduler->store_failure) == STATUS_OK;
     if (is_stored)

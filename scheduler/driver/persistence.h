@@ -6,8 +6,8 @@
 /* Has the next persistence_flush save the job. */
 void persistence_mark(struct scheduler *scheduler, struct job *job);
 
-/* Gets a job whose end is now in the store, and takes the news that was stored. */
-typedef void end_handler(struct scheduler *scheduler, struct job *job, JobNews *news);
+/* Gets a job whose end is now in the store, and takes the update that was stored. */
+typedef void end_handler(struct scheduler *scheduler, struct job *job, JobUpdate *update);
 
 /* Saves the marked jobs in one transaction. If that fails they stay marked, and scheduler->store_failure says
  * why. */

@@ -14,11 +14,11 @@ struct listing {
     bool of_actors;
 };
 
-static void list(const struct listing *listing, JobNews *news)
+static void list(const struct listing *listing, JobUpdate *update)
 {
-    if (news && news->info && listing->of_actors == info_is_of_actor(news->info))
-        stream_send(listing->stream, news->info);
-    message_free(news);
+    if (update && update->info && listing->of_actors == info_is_of_actor(update->info))
+        stream_send(listing->stream, update->info);
+    message_free(update);
 }
 
 static enum status list_ended(void *context, int64_t id, const ProtobufCBinaryData blobs[2],
@@ -27,7 +27,7 @@ static enum status list_ended(void *context, int64_t id, const ProtobufCBinaryDa
     (void)err;
     const struct listing *listing = context;
     if (!job_find(listing->scheduler, (uint32_t)id)) /* or it is being finalized, and was listed as live */
-        list(listing, message_unpack(&job_news__descriptor, blobs[0]));
+        list(listing, message_unpack(&job_update__descriptor, blobs[0]));
     return STATUS_OK;
 }
 
@@ -36,11 +36,11 @@ static enum status list_jobs(struct scheduler *scheduler, const void *request, s
 {
     const JobQuery *query = request;
     if (query->job) {
-        JobNews *news;
-        enum status status = job_look_up(scheduler, query->job, &news, err);
+        JobUpdate *update;
+        enum status status = job_look_up(scheduler, query->job, &update, err);
         if (status == STATUS_OK)
-            stream_send(stream, news->info);
-        message_free(news);
+            stream_send(stream, update->info);
+        message_free(update);
         return status;
     }
 
@@ -104,8 +104,8 @@ static enum status cancel(struct scheduler *scheduler, const void *request, stru
                           struct error *err)
 {
     const Cancellation *cancellation = request;
-    JobNews *news;
-    enum status status = job_look_up(scheduler, cancellation->job, &news, err);
+    JobUpdate *update;
+    enum status status = job_look_up(scheduler, cancellation->job, &update, err);
     if (status != STATUS_OK)
         return status;
 
@@ -115,8 +115,8 @@ static enum status cancel(struct scheduler *scheduler, const void *request, stru
     scheduler_decide(scheduler,
                      (struct event){EVENT_JOB_CANCELLED, .job = cancellation->job,
                                     .text = cancellation->reason, .number = cancellation->grace_ms});
-    bool had_ended = news->info->end_case;
-    message_free(news);
+    bool had_ended = update->info->end_case;
+    message_free(update);
 
     const struct core_job *placed = core_job(&scheduler->core, cancellation->job);
     if (!placed || !job_has_ended(placed))
@@ -133,12 +133,12 @@ static enum status scale(struct scheduler *scheduler, const void *request, struc
                          struct error *err)
 {
     const Scaling *scaling = request;
-    JobNews *news;
-    enum status status = job_look_up(scheduler, scaling->job, &news, err);
+    JobUpdate *update;
+    enum status status = job_look_up(scheduler, scaling->job, &update, err);
     if (status != STATUS_OK)
         return status;
 
-    const JobInfo *info = news->info;
+    const JobInfo *info = update->info;
     if (info->end_case)
         status = error_set(err, STATUS_FAILED, "job %s has ended", info->id);
     else if (scaling->workers < info->min_workers || scaling->workers > info->max_workers)
@@ -146,7 +146,7 @@ static enum status scale(struct scheduler *scheduler, const void *request, struc
                            "job %s has workers: {min: %lld, max: %lld}, and %lld is outside that", info->id,
                            (long long)info->min_workers, (long long)info->max_workers,
                            (long long)scaling->workers);
-    message_free(news);
+    message_free(update);
     if (status != STATUS_OK)
         return status;
 
@@ -162,7 +162,7 @@ static enum status drain(struct scheduler *scheduler, const void *request, struc
     uint32_t node = node_index(scheduler, draining->node);
     if (node == scheduler->core.node_count || scheduler->core.nodes[node].state == NODE_LOST)
         return error_set(err, STATUS_FAILED, "there is no node %s; `troupe nodes` lists them",
-                         phrase_quoted(draining->node).string);
+                         format_quoted(draining->node).string);
 
     enum status status = node_drain(scheduler, node, draining->is_undone ? DRAIN_NONE : DRAIN_ASKED, err);
     return status == STATUS_OK ? confirm(scheduler, stream, "", err) : status;

@@ -17,7 +17,7 @@ static enum status find_root(struct scheduler *scheduler, const FileQuery *query
 {
     if (*query->folder && !path_is_confined(query->folder))
         return error_set(err, STATUS_INVALID, "%s is not a folder of the results",
-                         phrase_quoted(query->folder).string);
+                         format_quoted(query->folder).string);
     if (query->source == FILE_SOURCE__UPLOADS && scheduler->uploads) {
         *out = string_copy(scheduler->uploads);
         return STATUS_OK;
@@ -54,7 +54,7 @@ struct listing {
 
     /* As of its turn. */
     struct job *job; /* NULL if it has ended */
-    JobNews *news;
+    JobUpdate *update;
     char *root;
 
     /* What the I/O thread finds. */
@@ -122,7 +122,7 @@ static void send_header(const struct listing *listing)
     FileList header = FILE_LIST__INIT;
     header.identity =
         string_format("%s %u %.6f", digest_of(listing->scheduler->identity.scheduler.certificate).hex,
-                      listing->query->job, listing->news->info->submitted);
+                      listing->query->job, listing->update->info->submitted);
     header.has_ended = !listing->job;
     stream_send(listing->stream, &header);
     free(header.identity);
@@ -144,7 +144,7 @@ static void finish_listing(void *context)
 
     string_map_free(&listing->entries, entry_free);
     free(listing->root);
-    message_free(listing->news);
+    message_free(listing->update);
     message_free(listing->query);
     free(listing);
 }
@@ -154,7 +154,7 @@ static void begin_listing(void *context)
     struct listing *listing = context;
     struct scheduler *scheduler = listing->scheduler;
     listing->job = job_find(scheduler, listing->query->job);
-    listing->status = job_look_up(scheduler, listing->query->job, &listing->news, &listing->err);
+    listing->status = job_look_up(scheduler, listing->query->job, &listing->update, &listing->err);
     if (listing->status == STATUS_OK)
         listing->status = find_root(scheduler, listing->query, &listing->root, &listing->err);
 
@@ -224,7 +224,7 @@ static enum status open_next(void *context, struct outgoing_file *file, struct e
         status = path ? outgoing_open(file, name, path, err) : STATUS_OK;
         if (status == STATUS_OK && are_uploads && !file->entry)
             status =
-                error_set(err, STATUS_FAILED, "the scheduler has no upload %s", phrase_quoted(name).string);
+                error_set(err, STATUS_FAILED, "the scheduler has no upload %s", format_quoted(name).string);
         else if (file->entry && are_uploads)
             file->entry->sha256 = string_copy(name);
         free(path);

@@ -79,7 +79,7 @@ static enum status replace_old_agent(struct scheduler *scheduler, const NodeHell
         if (!is_same && scheduler->core.nodes[index].state == NODE_UP)
             return error_set(err, STATUS_INVALID,
                              "the cluster already has a node named %s, at %s; give this one another --name",
-                             phrase_quoted(hello->name).string, node->hello->host);
+                             format_quoted(hello->name).string, node->hello->host);
 
         link_cut(&node->link, STATUS_BROKEN, "it has connected again");
         if (!is_same) {

@@ -39,11 +39,11 @@ static enum status note_ended(void *context, int64_t id, const ProtobufCBinaryDa
 {
     (void)err;
     struct sweep *sweep = context;
-    JobNews *news = message_unpack(&job_news__descriptor, blobs[0]);
-    if (news && news->info)
+    JobUpdate *update = message_unpack(&job_update__descriptor, blobs[0]);
+    if (update && update->info)
         *APPEND(sweep->jobs, sweep->count) =
-            (struct ended_job){(uint32_t)id, news->info->ended, .is_actor = info_is_of_actor(news->info)};
-    message_free(news);
+            (struct ended_job){(uint32_t)id, update->info->ended, .is_actor = info_is_of_actor(update->info)};
+    message_free(update);
     return STATUS_OK;
 }
 
@@ -153,9 +153,9 @@ void retention_sweep(struct scheduler *scheduler)
 
 static enum status check_ended(struct scheduler *scheduler, uint32_t id, struct error *err)
 {
-    JobNews *news;
-    enum status status = job_look_up(scheduler, id, &news, err);
-    message_free(news);
+    JobUpdate *update;
+    enum status status = job_look_up(scheduler, id, &update, err);
+    message_free(update);
     return status == STATUS_OK && job_find(scheduler, id)
                ? error_set(err, STATUS_FAILED, "job %u has not ended; `troupe cancel` stops it", id)
                : status;

@@ -32,15 +32,15 @@ struct return_call {
 static bool is_current(const struct scheduler *scheduler, const FileOrigin *origin)
 {
     const struct core_job *job = core_job(&scheduler->core, origin->job);
-    if (!job || origin->is_unjudged)
+    if (!job || origin->is_unclassified)
         return false;
-    if (origin->is_leftover && job->demand.kind == KIND_COMMAND)
+    if (origin->is_from_kept_dir && job->demand.kind == KIND_COMMAND)
         return origin->attempt + job->world_size == job->next_worker;
 
     for (size_t i = 0; i < job->worker_count; i++)
         if (worker_attempt(job->workers[i]) == origin->attempt &&
             strcmp(scheduler->core.nodes[job->workers[i]->node].name, origin->node) == 0)
-            return !origin->is_leftover;
+            return !origin->is_from_kept_dir;
     return false;
 }
 
@@ -58,8 +58,8 @@ static enum status commit_to_ended_job(struct return_call *call, struct error *e
 {
     struct job_files files = {.results = call->results};
     const FileOrigin *origin = call->origin;
-    bool is_latest =
-        origin->is_leftover && !origin->is_unjudged && !job_files_have_later(&files, origin->attempt);
+    bool is_latest = origin->is_from_kept_dir && !origin->is_unclassified &&
+                     !job_files_have_later(&files, origin->attempt);
     enum status status = results_exist(call->results)
                              ? job_files_commit(&files, origin, is_latest, &call->transfer.receiver, err)
                              : error_set(err, STATUS_FAILED, "job %u has been removed", call->origin->job);
@@ -106,7 +106,7 @@ static void committed(void *context)
         char *what =
             string_format("and another node both wrote %s; the lowest rank's copy is in " OUTPUT_FILES
                           "/, and the others are in " OUTPUT_NODE_FILES "/",
-                          phrase_quoted(call->conflict).string);
+                          format_quoted(call->conflict).string);
         job_note(call->transfer.scheduler, call->job, call->origin->rank, what);
         free(what);
     }
@@ -175,9 +175,9 @@ static enum status take_origin(struct return_call *call, const FileOrigin *origi
     if (!origin)
         return error_set(err, STATUS_INVALID, "the files have no origin");
 
-    JobNews *news;
-    enum status status = job_look_up(call->transfer.scheduler, origin->job, &news, err);
-    message_free(news);
+    JobUpdate *update;
+    enum status status = job_look_up(call->transfer.scheduler, origin->job, &update, err);
+    message_free(update);
     if (status != STATUS_OK)
         return status;
 

@@ -20,28 +20,28 @@ static void feed_more(void *context)
 }
 
 /* NULL if the call is refused, or has had its request. */
-static JobNews *look_up(struct subscriber *subscriber, uint32_t id)
+static JobUpdate *look_up(struct subscriber *subscriber, uint32_t id)
 {
     struct error err;
-    JobNews *news = NULL;
+    JobUpdate *update = NULL;
     enum status status =
-        subscriber->was_asked ? STATUS_OK : job_look_up(subscriber->scheduler, id, &news, &err);
+        subscriber->was_asked ? STATUS_OK : job_look_up(subscriber->scheduler, id, &update, &err);
     if (status != STATUS_OK)
         stream_finish(subscriber->stream, status, err.message);
     subscriber->was_asked = true;
-    subscriber->job = news ? id : subscriber->job;
-    return news;
+    subscriber->job = update ? id : subscriber->job;
+    return update;
 }
 
 static void watch(void *context, const void *message)
 {
     struct subscriber *subscriber = context;
     const WatchRequest *request = message;
-    JobNews *news = look_up(subscriber, request->job);
-    if (!news)
+    JobUpdate *update = look_up(subscriber, request->job);
+    if (!update)
         return;
 
-    uint32_t ranks = 2 * (uint32_t)news->info->max_workers; /* leavers rank after the rest */
+    uint32_t ranks = 2 * (uint32_t)update->info->max_workers; /* leavers rank after the rest */
     subscriber->folder = scheduler_job_folder(subscriber->scheduler, request->job);
     subscriber->first_journal = request->first_journal;
     subscriber->end_journal = (uint32_t)size_min(request->end_journal, journal_of_rank(ranks, false));
@@ -53,11 +53,11 @@ static void watch(void *context, const void *message)
     struct job *job = job_find(subscriber->scheduler, request->job);
     if (job && request->follows) {
         subscriber_add(subscriber, job);
-        message_free(news);
+        message_free(update);
     } else {
-        subscriber->last = news;
+        subscriber->last = update;
     }
-    stream_send(subscriber->stream, &(JobNews)JOB_NEWS__INIT);
+    stream_send(subscriber->stream, &(JobUpdate)JOB_UPDATE__INIT);
     subscriber_feed(subscriber);
 }
 
@@ -65,7 +65,7 @@ static void locate_by_name(struct subscriber *subscriber, const char *name)
 {
     struct error err;
     const struct job *job = *name ? job_find_actor(subscriber->scheduler, name) : NULL;
-    error_format(&err, "no live actor is named %s", phrase_quoted(name).string);
+    error_format(&err, "no live actor is named %s", format_quoted(name).string);
     subscriber->job = job ? job->id : 0;
     if (job)
         subscriber_send_location(subscriber, NULL, "");
@@ -82,18 +82,18 @@ static void locate(void *context, const void *message)
         return;
     }
 
-    JobNews *news = look_up(subscriber, request->job);
+    JobUpdate *update = look_up(subscriber, request->job);
     struct job *job = job_find(subscriber->scheduler, request->job);
-    if (news && job && job->submission->kind == JOB_KIND__ACTOR) {
+    if (update && job && job->submission->kind == JOB_KIND__ACTOR) {
         subscriber->life = request->life;
         subscriber_add(subscriber, job);
         subscriber_try_locate(subscriber);
-    } else if (news && job) {
+    } else if (update && job) {
         stream_finish(subscriber->stream, STATUS_FAILED, "it is not an actor");
-    } else if (news) {
-        subscriber_end(subscriber, news);
+    } else if (update) {
+        subscriber_end(subscriber, update);
     }
-    message_free(news);
+    message_free(update);
 }
 
 static void refuse_if_unasked(void *context)

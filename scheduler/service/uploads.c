@@ -20,7 +20,7 @@ static enum status check_size(const FileBatch *batch, struct error *err)
     for (size_t i = 0; i < batch->n_pieces; i++)
         if (batch->pieces[i]->offset > BLOBS_MAX_BYTES)
             return error_set(err, STATUS_INVALID, "an upload has at most %s",
-                             phrase_bytes(BLOBS_MAX_BYTES).string);
+                             format_bytes(BLOBS_MAX_BYTES).string);
     return STATUS_OK;
 }
 

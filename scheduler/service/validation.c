@@ -41,11 +41,11 @@ static enum status check_demand(const JobSpec *spec, struct error *err)
     if (!strategy_is_known(spec->placement))
         return error_set(err, STATUS_INVALID,
                          "placement: expected pack, spread, strict_pack or strict_spread, found %s",
-                         phrase_quoted(spec->placement).string);
+                         format_quoted(spec->placement).string);
     for (size_t i = 0; i < spec->n_labels; i++)
         if (!strchr(spec->labels[i], '=') || strchr(spec->labels[i], '\n'))
             return error_set(err, STATUS_INVALID, "labels: expected KEY=VALUE, found %s",
-                             phrase_quoted(spec->labels[i]).string);
+                             format_quoted(spec->labels[i]).string);
     return STATUS_OK;
 }
 
@@ -56,7 +56,7 @@ static enum status check_actor(const struct scheduler *scheduler, const Submissi
     const struct job *namesake = *spec->name ? job_find_actor(scheduler, spec->name) : NULL;
     if (namesake)
         return error_set(err, STATUS_INVALID, "actor %u already has the name %s", namesake->id,
-                         phrase_quoted(spec->name).string);
+                         format_quoted(spec->name).string);
     if (!submission->group)
         return STATUS_OK;
 
@@ -77,14 +77,14 @@ static enum status check_resumed_job(struct scheduler *scheduler, const Submissi
 {
     uint32_t id = submission->spec->resumed_job;
     const char *kind = submission->kind == JOB_KIND__COMMAND ? "command" : "training";
-    JobNews *news;
-    enum status status = job_look_up(scheduler, id, &news, err);
+    JobUpdate *update;
+    enum status status = job_look_up(scheduler, id, &update, err);
     if (status == STATUS_OK && job_find(scheduler, id))
         status = error_set(err, STATUS_INVALID, "job %u has not ended; wait for it, or cancel it", id);
-    else if (status == STATUS_OK && strcmp(news->info->kind, kind) != 0)
+    else if (status == STATUS_OK && strcmp(update->info->kind, kind) != 0)
         status = error_set(err, STATUS_INVALID, "the kind of job %u is %s, and of this one %s", id,
-                           news->info->kind, kind);
-    message_free(news);
+                           update->info->kind, kind);
+    message_free(update);
     return status == STATUS_OK ? status : error_wrap(err, STATUS_INVALID, "--resume");
 }
 
@@ -101,10 +101,10 @@ enum status submission_check_files(const struct scheduler *scheduler, const Subm
             !scheduler->uploads) {
             status = error_set(err, STATUS_INVALID,
                                "the upload %s is not a path inside the job's folder, with a SHA-256",
-                               phrase_quoted(file->name).string);
+                               format_quoted(file->name).string);
         } else if (i == BLOBS_MAX_FILES || file->bytes > BLOBS_MAX_BYTES - bytes) {
             status = error_set(err, STATUS_INVALID, "a job may upload %d files and %s in all",
-                               BLOBS_MAX_FILES, phrase_bytes(BLOBS_MAX_BYTES).string);
+                               BLOBS_MAX_FILES, format_bytes(BLOBS_MAX_BYTES).string);
         } else if (is_regular && !string_map_get(&missing, file->sha256) &&
                    !blob_touch(scheduler->uploads, file->sha256)) {
             string_map_put(&missing, file->sha256)->value = file;
@@ -115,12 +115,12 @@ enum status submission_check_files(const struct scheduler *scheduler, const Subm
     }
     string_map_free(&missing, NULL);
 
-    if (status == STATUS_OK && missing_bytes > 0 && missing_bytes > disk_spare_bytes(scheduler->uploads))
+    if (status == STATUS_OK && missing_bytes > 0 && missing_bytes > disk_free_bytes(scheduler->uploads))
         return error_set(err, STATUS_FAILED,
                          "the job uploads %s, and the scheduler's disk has room for %s: "
                          "`troupe remove JOB` frees a job's results",
-                         phrase_bytes(missing_bytes).string,
-                         phrase_bytes(disk_spare_bytes(scheduler->uploads)).string);
+                         format_bytes(missing_bytes).string,
+                         format_bytes(disk_free_bytes(scheduler->uploads)).string);
     return status;
 }
 

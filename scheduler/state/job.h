@@ -43,7 +43,7 @@ struct job {
     /* Its end: see driver/finalize.h. */
     enum job_state live_state; /* the latest before that, which clients are shown until it is finalized */
     bool is_end_recorded;      /* its results are complete, so its end may be stored */
-    JobNews *stored_end;
+    JobUpdate *stored_end;
 
     /* In training. */
     MembershipRecord *membership;        /* of the generation that is forming */

@@ -28,12 +28,12 @@ char *scheduler_job_folder(const struct scheduler *scheduler, uint32_t id)
 
 char *scheduler_disk_warning(const struct scheduler *scheduler)
 {
-    uint64_t spare = scheduler->job_folders ? disk_spare_bytes(scheduler->job_folders) : UINT64_MAX;
+    uint64_t spare = scheduler->job_folders ? disk_free_bytes(scheduler->job_folders) : UINT64_MAX;
     return spare >= LOW_DISK_BYTES
                ? NULL
                : string_format("the scheduler is short of room, with %s left on the disk of %s: "
                                "`troupe remove JOB` frees a job's results",
-                               phrase_bytes(spare).string, scheduler->job_folders);
+                               format_bytes(spare).string, scheduler->job_folders);
 }
 
 void scheduler_add_disk_warning(const struct scheduler *scheduler, struct error *err)

@@ -51,9 +51,9 @@ bool checkpoint_is_whole(const char *path)
     return is_whole;
 }
 
-struct phrase checkpoints_claim_of(const Submission *submission)
+struct short_string checkpoints_claim_of(const Submission *submission)
 {
-    struct phrase claim = {""};
+    struct short_string claim = {""};
     if (*dir_of(submission))
         snprintf(claim.string, sizeof claim.string, "%016" PRIx64 "\n", submission->identity);
     return claim;
@@ -70,7 +70,7 @@ enum status checkpoints_check_claim(const Submission *submission, struct error *
 
 static enum status write_claim(int fd, const char *path, const Submission *submission, struct error *err)
 {
-    struct phrase claim = checkpoints_claim_of(submission);
+    struct short_string claim = checkpoints_claim_of(submission);
     if (ftruncate(fd, 0) != 0)
         return error_set_errno(err, STATUS_FAILED, "write %s", path);
     enum status status = file_write(fd, path, claim.string, strlen(claim.string), err);
@@ -84,7 +84,7 @@ static bool is_of_a_live_run(const char *dir)
 {
     char *events = path_join(dir, "../" OUTPUT_EVENTS),
          *checkpoints = path_join(dir, "../" OUTPUT_CHECKPOINTS);
-    int fd = paths_are_one(dir, checkpoints) ? open(events, O_RDONLY | O_CLOEXEC) : -1;
+    int fd = paths_are_same_file(dir, checkpoints) ? open(events, O_RDONLY | O_CLOEXEC) : -1;
     bool is_locked = fd >= 0 && flock(fd, LOCK_SH | LOCK_NB) != 0 && errno == EWOULDBLOCK;
     if (fd >= 0)
         close(fd);
@@ -240,7 +240,7 @@ enum status checkpoints_inherit(const struct checkpoint_dir *job, const char *re
 {
     char *theirs = folder_of_ended_job(resumed), *ours = checkpoints_folder(job);
     enum status status =
-        paths_are_one(theirs, ours) ? STATUS_OK : tree_link(theirs, ours, is_no_checkpoint, NULL, err);
+        paths_are_same_file(theirs, ours) ? STATUS_OK : tree_link(theirs, ours, is_no_checkpoint, NULL, err);
     free(ours);
     free(theirs);
     return status;

@@ -28,7 +28,7 @@ enum status checkpoints_admit(JobSpec *spec, const char *resumed, struct error *
 /* Gives the job checkpoint.dir to itself until the caller closes *lock, which is -1 if there is none. */
 enum status checkpoints_claim(const Submission *submission, bool is_new, int *lock, struct error *err);
 enum status checkpoints_check_claim(const Submission *submission, struct error *err);
-struct phrase checkpoints_claim_of(const Submission *submission); /* empty without a checkpoint.dir */
+struct short_string checkpoints_claim_of(const Submission *submission); /* empty without a checkpoint.dir */
 
 /* Keeps another `troupe run` from using checkpoints/ in these results as its checkpoint.dir. Returns a
  * descriptor that the caller closes, or -1. */

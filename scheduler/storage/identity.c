@@ -62,10 +62,10 @@ enum status identity_load(struct store *store, struct identity *out, struct erro
         size_t size;
     } secrets[] = {
         {"token", out->contact.token, sizeof out->contact.token},
-        {"certificate", out->scheduler.certificate, PEM_MOST_BYTES},
-        {"key", out->scheduler.key, PEM_MOST_BYTES},
-        {"actors' certificate", out->actors.certificate, PEM_MOST_BYTES},
-        {"actors' key", out->actors.key, PEM_MOST_BYTES},
+        {"certificate", out->scheduler.certificate, PEM_MAX_BYTES},
+        {"key", out->scheduler.key, PEM_MAX_BYTES},
+        {"actors' certificate", out->actors.certificate, PEM_MAX_BYTES},
+        {"actors' key", out->actors.key, PEM_MAX_BYTES},
     };
 
     *out = (struct identity){0};

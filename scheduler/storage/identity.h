@@ -6,7 +6,7 @@
 
 /* A self-signed certificate and its key, as PEM. */
 struct credentials {
-    char certificate[PEM_MOST_BYTES], key[PEM_MOST_BYTES];
+    char certificate[PEM_MAX_BYTES], key[PEM_MAX_BYTES];
 };
 
 enum status credentials_create(struct credentials *out, struct error *err);

@@ -209,14 +209,14 @@ enum status store_remove_job(struct store *store, uint32_t id, struct error *err
     return status;
 }
 
-enum status store_end_job(struct store *store, uint32_t id, const void *news, struct error *err)
+enum status store_end_job(struct store *store, uint32_t id, const void *update, struct error *err)
 {
     enum status status = store_remove_job(store, id, err);
     if (status != STATUS_OK)
         return status;
     return run(
         store,
-        (struct statement){"INSERT INTO history VALUES (:number, :message)", .number = id, .message = news},
+        (struct statement){"INSERT INTO history VALUES (:number, :message)", .number = id, .message = update},
         err);
 }
 

@@ -40,11 +40,11 @@ enum status store_write_node(struct store *store, const char *name, const void *
                              struct error *err);
 enum status store_read_nodes(struct store *store, store_reader *read, void *context, struct error *err);
 
-/* A job has a Submission and a StoredJob, and once it has ended only its last JobNews. No id is used twice.
+/* A job has a Submission and a StoredJob, and once it has ended only its last JobUpdate. No id is used twice.
  */
 enum status store_add_job(struct store *store, const void *submission, uint32_t *id, struct error *err);
 enum status store_update_job(struct store *store, uint32_t id, const void *progress, struct error *err);
-enum status store_end_job(struct store *store, uint32_t id, const void *news, struct error *err);
+enum status store_end_job(struct store *store, uint32_t id, const void *update, struct error *err);
 enum status store_remove_job(struct store *store, uint32_t id, struct error *err);
 
 /* In the order of their ids. */

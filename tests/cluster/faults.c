@@ -86,7 +86,7 @@ enum status __wrap_collective_run(struct collective *group, const struct operati
         return status;
 
     char name[32];
-    snprintf(name, sizeof name, "tally-%llu", (unsigned long long)operation->occasion);
+    snprintf(name, sizeof name, "tally-%llu", (unsigned long long)operation->sequence_number);
     misses_tally = false;
     fault_point(name, 0);
     if (!misses_tally)

@@ -16,7 +16,7 @@ struct fixture {
     float *arena;
     struct score *score;
     size_t used;
-    struct dice dice;
+    struct rng rng;
 };
 
 static struct fixture fixtures[2];
@@ -29,7 +29,7 @@ static float *take(struct fixture *fixture, size_t count, size_t skew, float lea
     assert_true(fixture->used + length <= ARENA_FLOATS);
     float *values = memory_new(length, sizeof *values), *place = fixture->arena + fixture->used;
     for (size_t i = 0; i < length; i++)
-        values[i] = fmaxf(least, dice_float(&fixture->dice));
+        values[i] = fmaxf(least, rng_float(&fixture->rng));
 
     device_upload(fixture->device, place, values, length * sizeof *values);
     free(values);
@@ -41,7 +41,7 @@ static troupe_matrix matrix(struct fixture *fixture, size_t rows, size_t columns
 {
     if (flags & TROUPE_TRANSPOSED)
         return troupe_transposed(matrix(fixture, columns, rows, 0));
-    size_t stride = columns + dice_below(&fixture->dice, 2);
+    size_t stride = columns + rng_below(&fixture->rng, 2);
     return (troupe_matrix){take(fixture, rows * stride, 0, -1), rows, columns, stride, TROUPE_FLOAT32, flags};
 }
 
@@ -55,7 +55,7 @@ static troupe_matrix coarse(struct fixture *fixture, size_t rows, size_t columns
     troupe_matrix wide = matrix(fixture, rows, columns, 0), narrow = matrix(fixture, rows, columns, 0);
     float *values = memory_new(rows * wide.stride, sizeof *values);
     for (size_t i = 0; i < rows * wide.stride; i++)
-        values[i] = roundf(8 * dice_float(&fixture->dice)) / 8;
+        values[i] = roundf(8 * rng_float(&fixture->rng)) / 8;
     device_upload(fixture->device, wide.data, values, rows * wide.stride * sizeof *values);
     free(values);
 
@@ -81,7 +81,7 @@ static void compare(void (*run_case)(struct fixture *fixture, size_t a, size_t b
         struct device *device = fixture->device;
         struct error err;
         fixture->used = 0;
-        fixture->dice = (struct dice){.seed = a * 1000 + b};
+        fixture->rng = (struct rng){.seed = a * 1000 + b};
         device_upload(device, fixture->score, &(struct score){1, 2}, sizeof(struct score));
         run_case(fixture, a, b);
 
@@ -131,7 +131,7 @@ static void run_losses(struct fixture *fixture, size_t rows, size_t columns)
     struct device *device = fixture->device;
     int32_t *labels = memory_new(rows, sizeof *labels);
     for (size_t i = 0; i < rows; i++)
-        labels[i] = (int32_t)dice_below(&fixture->dice, size_min(columns, 3));
+        labels[i] = (int32_t)rng_below(&fixture->rng, size_min(columns, 3));
     troupe_matrix classes = {take(fixture, rows, 0, -1), rows, 1, 1, .type = TROUPE_INT32};
     device_upload(device, classes.data, labels, rows * sizeof *labels);
     free(labels);
@@ -172,7 +172,7 @@ static void run_rounding(struct fixture *fixture, size_t count, size_t unused)
     (void)unused;
     float *values = memory_new(count, sizeof *values);
     for (size_t i = 0; i < count; i++)
-        values[i] = ldexpf(roundf(4096 * dice_float(&fixture->dice)), (int)(i % 48) - 40);
+        values[i] = ldexpf(roundf(4096 * rng_float(&fixture->rng)), (int)(i % 48) - 40);
     troupe_matrix wide = matrix(fixture, 1, count, 0), narrow = matrix(fixture, 1, count, 0);
     device_upload(fixture->device, wide.data, values, count * sizeof *values);
     free(values);
@@ -188,7 +188,7 @@ static void run_embedding(struct fixture *fixture, size_t length, size_t width)
     struct device *device = fixture->device;
     int32_t *tokens = memory_new(SAMPLES * length, sizeof *tokens);
     for (size_t i = 0; i < SAMPLES * length; i++)
-        tokens[i] = (int32_t)dice_below(&fixture->dice, VOCABULARY - 1);
+        tokens[i] = (int32_t)rng_below(&fixture->rng, VOCABULARY - 1);
     struct embedding embedding = {
         .tokens = {take(fixture, SAMPLES * length, 0, -1), SAMPLES, length, length, .type = TROUPE_INT32}};
     device_upload(device, embedding.tokens.data, tokens, SAMPLES * length * sizeof *tokens);
@@ -241,7 +241,7 @@ static void run_update(struct fixture *fixture, size_t kind, size_t longest)
 {
     struct update_span spans[60];
     for (size_t i = 0; i < COUNT_OF(spans); i++) {
-        size_t count = 1 + dice_below(&fixture->dice, longest);
+        size_t count = 1 + rng_below(&fixture->rng, longest);
         spans[i] = (struct update_span){
             .count = count, .rate = 0.01F * (float)i, .correction = 3, .l2 = 0.1F, .shrink = 0.9F};
         spans[i].parameters = take(fixture, count, i % 3, -1);

@@ -2,7 +2,7 @@
 #include "tests/unit/unit.h"
 
 #include "tests/fuzz/properties.h"
-#include "worker/data/array.h"
+#include "worker/data/format/array.h"
 
 #include <libdeflate.h>
 #include <math.h>

@@ -73,12 +73,12 @@ TEST(a_wrong_choice_gets_the_nearest_and_the_list)
 
 TEST(printed_numbers_read_back_the_same)
 {
-    assert_string_equal(phrase_number(0.1).string, "0.1");
-    struct dice dice = {.seed = 1};
+    assert_string_equal(format_number(0.1).string, "0.1");
+    struct rng rng = {.seed = 1};
     for (int i = 0; i < 10000; i++) {
-        double value = ldexp(random_normal(2, (uint64_t)i), (int)dice_below(&dice, 200) - 100), back = 0;
+        double value = ldexp(random_normal(2, (uint64_t)i), (int)rng_below(&rng, 200) - 100), back = 0;
         struct error err;
-        assert_true(scalar_number(phrase_number(value).string, any, &back, &err) && back == value);
+        assert_true(scalar_number(format_number(value).string, any, &back, &err) && back == value);
     }
 }
 

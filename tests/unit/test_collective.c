@@ -53,8 +53,8 @@ static void run_rank(struct rank *self, const char *backend_name, void (*body)(s
     CHECK(ops->reserve(self->device, 0, &self->err) == STATUS_OK);
 
     struct text address = {0};
-    struct membership membership = {self->rank, self->world, self->world, "127.0.0.1", self->device};
-    CHECK(collective_listen(backend, &membership, &self->group, &address, &self->err) == STATUS_OK);
+    struct group_config config = {self->rank, self->world, self->world, "127.0.0.1", self->device};
+    CHECK(collective_listen(backend, &config, &self->group, &address, &self->err) == STATUS_OK);
 
     memcpy(self->shared->addresses[self->rank], text_string(&address),
            self->shared->sizes[self->rank] = address.length);
@@ -249,7 +249,7 @@ static void share_common(struct rank *self)
 {
     void *memory = NULL;
     join(self);
-    CHECK(collective_allocate_common(self->group, MAX_RANKS * sizeof(float), &memory, &self->err) ==
+    CHECK(collective_allocate_replicated(self->group, MAX_RANKS * sizeof(float), &memory, &self->err) ==
           STATUS_OK);
 
     float *common = memory;

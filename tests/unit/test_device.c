@@ -27,33 +27,33 @@ static void on_every_device(void (*check)(struct device *device))
     }
 }
 
-static float *random_floats(struct dice *dice, size_t count)
+static float *random_floats(struct rng *rng, size_t count)
 {
     float *values = memory_new(count, sizeof *values);
     for (size_t i = 0; i < count; i++)
-        values[i] = dice_float(dice);
+        values[i] = rng_float(rng);
     return values;
 }
 
 /* What lies between its rows is `guard`. */
-static troupe_matrix random_matrix(struct dice *dice, size_t rows, size_t columns, bool transposed)
+static troupe_matrix random_matrix(struct rng *rng, size_t rows, size_t columns, bool transposed)
 {
     if (transposed)
-        return troupe_transposed(random_matrix(dice, columns, rows, false));
+        return troupe_transposed(random_matrix(rng, columns, rows, false));
 
-    size_t stride = columns + dice_below(dice, 2) * 3;
-    float *data = random_floats(dice, rows * stride);
+    size_t stride = columns + rng_below(rng, 2) * 3;
+    float *data = random_floats(rng, rows * stride);
     for (size_t i = 0; i < rows * stride; i++)
         data[i] = i % stride < columns ? data[i] : guard;
     return (troupe_matrix){data, rows, columns, stride, .type = TROUPE_FLOAT32};
 }
 
-static void check_product(struct device *device, struct dice *dice, size_t m, size_t n, size_t k)
+static void check_product(struct device *device, struct rng *rng, size_t m, size_t n, size_t k)
 {
-    troupe_matrix a = random_matrix(dice, m, k, dice_below(dice, 2)),
-                  b = random_matrix(dice, k, n, dice_below(dice, 2));
-    troupe_matrix c = random_matrix(dice, m, n, false);
-    c.flags = dice_below(dice, 2) ? TROUPE_ACCUMULATE : 0;
+    troupe_matrix a = random_matrix(rng, m, k, rng_below(rng, 2)),
+                  b = random_matrix(rng, k, n, rng_below(rng, 2));
+    troupe_matrix c = random_matrix(rng, m, n, false);
+    c.flags = rng_below(rng, 2) ? TROUPE_ACCUMULATE : 0;
 
     double *expected = memory_new(m * c.stride, sizeof *expected);
     for (size_t i = 0; i < m * c.stride; i++) {
@@ -78,16 +78,16 @@ static void check_product(struct device *device, struct dice *dice, size_t m, si
 
 static void check_products(struct device *device)
 {
-    struct dice dice = {.seed = 1};
+    struct rng rng = {.seed = 1};
     for (int i = 0; i < 150; i++)
-        check_product(device, &dice, 1 + dice_below(&dice, 70), 1 + dice_below(&dice, 140),
-                      1 + dice_below(&dice, 40));
+        check_product(device, &rng, 1 + rng_below(&rng, 70), 1 + rng_below(&rng, 140),
+                      1 + rng_below(&rng, 40));
     for (int i = 0; i < 6; i++) { /* more than one block of depth, and of width */
-        check_product(device, &dice, 13, 80, 2100);
-        check_product(device, &dice, 7, 1300, 64);
-        check_product(device, &dice, 96, 128, 48);
+        check_product(device, &rng, 13, 80, 2100);
+        check_product(device, &rng, 7, 1300, 64);
+        check_product(device, &rng, 96, 128, 48);
     }
-    check_product(device, &dice, THIN_MOST + 1, THIN_MOST + 2, THIN_MOST + 3);
+    check_product(device, &rng, THIN_MOST + 1, THIN_MOST + 2, THIN_MOST + 3);
 }
 
 TEST(products_are_right_for_any_shape)
@@ -97,12 +97,12 @@ TEST(products_are_right_for_any_shape)
 
 static void check_layer(struct device *device)
 {
-    struct dice dice = {.seed = 2};
-    troupe_matrix x = random_matrix(&dice, 301, 263, false), gradient = random_matrix(&dice, 301, 263, false);
-    troupe_matrix bias = random_matrix(&dice, 1, 263, false), sum = random_matrix(&dice, 1, 263, false);
-    dice.rolls = 0;
-    troupe_matrix x_before = random_matrix(&dice, 301, 263, false),
-                  before = random_matrix(&dice, 301, 263, false);
+    struct rng rng = {.seed = 2};
+    troupe_matrix x = random_matrix(&rng, 301, 263, false), gradient = random_matrix(&rng, 301, 263, false);
+    troupe_matrix bias = random_matrix(&rng, 1, 263, false), sum = random_matrix(&rng, 1, 263, false);
+    rng.draws = 0;
+    troupe_matrix x_before = random_matrix(&rng, 301, 263, false),
+                  before = random_matrix(&rng, 301, 263, false);
 
     device->ops->add_bias(device, x, bias, true);
     device->ops->relu_backward(device, gradient, x);
@@ -132,8 +132,8 @@ TEST(a_layers_small_kernels_are_right)
 
 static void check_squares(struct device *device)
 {
-    struct dice dice = {.seed = 3};
-    float *values = random_floats(&dice, 200003);
+    struct rng rng = {.seed = 3};
+    float *values = random_floats(&rng, 200003);
     double total = 1, expected = 1;
     for (size_t i = 0; i < 200003; i++)
         expected += (double)values[i] * values[i];
@@ -176,8 +176,8 @@ enum { COUNT = 1000 };
 /* One Adam step over fixed data, cut into spans of `piece`. Returns the parameters, then the moments. */
 static float *updated(const struct kernel_set *kernels, size_t piece, bool others_read)
 {
-    struct dice dice = {.seed = 4};
-    float *data = random_floats(&dice, 4 * COUNT);
+    struct rng rng = {.seed = 4};
+    float *data = random_floats(&rng, 4 * COUNT);
     for (size_t i = 2 * COUNT; i < 3 * COUNT; i++)
         data[i] = fabsf(data[i]);
 

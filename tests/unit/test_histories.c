@@ -4,22 +4,21 @@
 
 enum { HISTORIES = 400, EVENTS_PER_NODE = 70, NODES = 6, MAX_WORKERS = 4 };
 
-static void submit_any(struct simulation *sim, struct dice *dice)
+static void submit_any(struct simulation *sim, struct rng *rng)
 {
     struct demand demand = {
-        .kind = (enum job_kind)dice_below(dice, 4),
-        .min_workers = 1 + (uint32_t)dice_below(dice, 3),
-        .cpus = 1 + (int64_t)dice_below(dice, 2),
-        .gpus = dice_below(dice, 4) == 0,
-        .strategy = (enum strategy)dice_below(dice, 4),
-        .labels = dice_below(dice, 5) == 0 ? "zone=x\n" : NULL,
-        .priority = (int64_t)dice_below(dice, 3),
-        .max_restarts = (uint32_t)dice_below(dice, 4),
+        .kind = (enum job_kind)rng_below(rng, 4),
+        .min_workers = 1 + (uint32_t)rng_below(rng, 3),
+        .cpus = 1 + (int64_t)rng_below(rng, 2),
+        .gpus = rng_below(rng, 4) == 0,
+        .strategy = (enum strategy)rng_below(rng, 4),
+        .labels = rng_below(rng, 5) == 0 ? "zone=x\n" : NULL,
+        .priority = (int64_t)rng_below(rng, 3),
+        .max_restarts = (uint32_t)rng_below(rng, 4),
     };
-    demand.max_workers =
-        demand.min_workers + (demand.kind <= KIND_COMMAND ? (uint32_t)dice_below(dice, 2) : 0);
+    demand.max_workers = demand.min_workers + (demand.kind <= KIND_COMMAND ? (uint32_t)rng_below(rng, 2) : 0);
 
-    const struct core_job *group = core_job(&sim->core, 1 + (uint32_t)dice_below(dice, sim->jobs + 1));
+    const struct core_job *group = core_job(&sim->core, 1 + (uint32_t)rng_below(rng, sim->jobs + 1));
     if (demand.kind == KIND_ACTOR)
         demand.min_workers = demand.max_workers = 1;
     if (demand.kind == KIND_ACTOR && group && group->demand.kind == KIND_GROUP && !group->is_stopping)
@@ -34,18 +33,18 @@ static void rejoin(struct simulation *sim, uint32_t node, int64_t cpus, uint32_t
                                  .labels = "zone=x\n", .cpus = cpus});
 }
 
-static void disturb_job(struct simulation *sim, struct dice *dice, const struct core_job *job)
+static void disturb_job(struct simulation *sim, struct rng *rng, const struct core_job *job)
 {
     const struct core_worker *worker =
-        job->worker_count ? job->workers[dice_below(dice, job->worker_count)] : NULL;
-    size_t roll = dice_below(dice, 8);
+        job->worker_count ? job->workers[rng_below(rng, job->worker_count)] : NULL;
+    size_t roll = rng_below(rng, 8);
     if (roll == 0)
         simulate(sim,
                  (struct event){EVENT_JOB_CANCELLED, .job = job->id, .text = "cancelled", .number = 5000});
     else if (roll == 1)
         simulate(sim, (struct event){EVENT_JOB_SCALED, .job = job->id,
-                                     .number = dice_below(dice, 2) ? job->demand.min_workers
-                                                                   : job->demand.max_workers});
+                                     .number = rng_below(rng, 2) ? job->demand.min_workers
+                                                                 : job->demand.max_workers});
     else if (roll < 4 && worker && worker->state != WORKER_RESERVED)
         simulate(sim, (struct event){EVENT_WORKER_EXITED, .job = job->id, .worker = worker->id,
                                      .text = "was killed"});
@@ -57,26 +56,25 @@ static void disturb_job(struct simulation *sim, struct dice *dice, const struct 
         simulation_finish(sim, job->id);
 }
 
-static void play_event(struct simulation *sim, struct dice *dice)
+static void play_event(struct simulation *sim, struct rng *rng)
 {
-    uint32_t node = (uint32_t)dice_below(dice, sim->core.node_count);
-    const struct core_job *job = core_job(&sim->core, 1 + (uint32_t)dice_below(dice, sim->jobs + 1));
-    size_t roll = dice_below(dice, 100);
+    uint32_t node = (uint32_t)rng_below(rng, sim->core.node_count);
+    const struct core_job *job = core_job(&sim->core, 1 + (uint32_t)rng_below(rng, sim->jobs + 1));
+    size_t roll = rng_below(rng, 100);
     if (roll < 55 && sim->answer_count > 0)
-        simulation_answer(sim, dice_below(dice, sim->answer_count));
+        simulation_answer(sim, rng_below(rng, sim->answer_count));
     else if (roll < 62)
-        submit_any(sim, dice);
+        submit_any(sim, rng);
     else if (roll < 86 && job)
-        disturb_job(sim, dice, job);
+        disturb_job(sim, rng, job);
     else if (roll < 90)
-        simulation_pass_time(sim, dice_below(dice, 8) ? 500 : 11000, dice_below(dice, 4) ? ALL_HEARD : node);
+        simulation_pass_time(sim, rng_below(rng, 8) ? 500 : 11000, rng_below(rng, 4) ? ALL_HEARD : node);
     else if (roll < 92)
         simulate(sim, (struct event){roll == 90 ? EVENT_NODE_LOST : EVENT_NODE_DISCONNECTED, .node = node});
     else if (roll < 94)
-        simulate(sim,
-                 (struct event){EVENT_NODE_DRAINED, .node = node, .number = (int64_t)dice_below(dice, 3)});
+        simulate(sim, (struct event){EVENT_NODE_DRAINED, .node = node, .number = (int64_t)rng_below(rng, 3)});
     else
-        rejoin(sim, node, 1 + (int64_t)dice_below(dice, 6), (uint32_t)dice_below(dice, 3));
+        rejoin(sim, node, 1 + (int64_t)rng_below(rng, 6), (uint32_t)rng_below(rng, 3));
 }
 
 /* Actors and groups run until they are cancelled, and the rest must finish on nodes with room for any of
@@ -109,13 +107,13 @@ TEST(any_history_keeps_the_invariants_and_ends_every_job)
 {
     size_t endings[JOB_CANCELLED + 1] = {0};
     for (uint64_t seed = 0; seed < HISTORIES; seed++) {
-        struct dice dice = {.seed = seed};
+        struct rng rng = {.seed = seed};
         struct simulation sim = {0};
         for (int node = 0; node < NODES; node++) {
-            simulation_add_node(&sim, 1 + (int64_t)dice_below(&dice, 6), (uint32_t)dice_below(&dice, 3),
+            simulation_add_node(&sim, 1 + (int64_t)rng_below(&rng, 6), (uint32_t)rng_below(&rng, 3),
                                 node % 2 ? "zone=x\n" : "");
             for (int i = 0; i < EVENTS_PER_NODE; i++)
-                play_event(&sim, &dice);
+                play_event(&sim, &rng);
         }
         wind_down(&sim);
 

@@ -2,7 +2,7 @@
 
 #include "worker/zero/layout.h"
 
-enum { MOST_TENSORS = 12 };
+enum { MAX_TENSORS = 12 };
 
 static void check_bucket(const struct layout *layout, size_t index, size_t *next_tensor, size_t *end)
 {
@@ -37,14 +37,14 @@ static void check_owners(const struct layout *layout, size_t tensor)
 TEST(every_parameter_has_one_place_and_one_owner)
 {
     for (uint64_t seed = 0; seed < 3000; seed++) {
-        struct dice dice = {.seed = seed};
-        struct tensor_entry entries[MOST_TENSORS] = {0};
-        struct tensor_table tensors = {entries, 1 + dice_below(&dice, MOST_TENSORS)};
+        struct rng rng = {.seed = seed};
+        struct tensor_entry entries[MAX_TENSORS] = {0};
+        struct tensor_table tensors = {entries, 1 + rng_below(&rng, MAX_TENSORS)};
         for (size_t i = 0; i < tensors.count; i++)
-            entries[i].count = 1 + dice_below(&dice, (size_t)1 << dice_below(&dice, 24));
+            entries[i].count = 1 + rng_below(&rng, (size_t)1 << rng_below(&rng, 24));
 
         struct layout layout;
-        layout_make(&layout, tensors, 1 + dice_below(&dice, 13), seed % 2 ? 1 : 1024);
+        layout_make(&layout, tensors, 1 + rng_below(&rng, 13), seed % 2 ? 1 : 1024);
         size_t next_tensor = tensors.count, end = 0;
         for (size_t i = 0; i < layout.bucket_count; i++)
             check_bucket(&layout, i, &next_tensor, &end);

@@ -271,16 +271,16 @@ TEST(it_rolls_back_only_if_every_copy_of_a_shard_is_gone)
 {
     size_t restores = 0;
     for (uint64_t seed = 0; seed < 2000; seed++) {
-        struct dice dice = {.seed = seed};
-        struct sharding sharding = sharding_of((enum state_kind)dice_below(&dice, 2), dice_below(&dice, 3));
+        struct rng rng = {.seed = seed};
+        struct sharding sharding = sharding_of((enum state_kind)rng_below(&rng, 2), rng_below(&rng, 3));
         struct partition old;
-        partition_make(&old, &sharding, 1 + dice_below(&dice, 8), NULL);
+        partition_make(&old, &sharding, 1 + rng_below(&rng, 8), NULL);
 
         Members *members = message_create(&members__descriptor);
         bool is_held[8] = {0};
         for (size_t rank = 0; rank < old.world_size; rank++) {
-            bool is_lost = dice_below(&dice, 4) == 0;
-            if (is_lost && members->n_endpoints > 0 && dice_below(&dice, 2))
+            bool is_lost = rng_below(&rng, 4) == 0;
+            if (is_lost && members->n_endpoints > 0 && rng_below(&rng, 2))
                 continue;
             Endpoint *endpoint = add_member(members);
             endpoint->progress->place = PROGRESS__PLACE__AT_BOUNDARY;
@@ -291,7 +291,7 @@ TEST(it_rolls_back_only_if_every_copy_of_a_shard_is_gone)
         }
 
         struct text trace = {0};
-        plan_all(members, &sharding, dice_below(&dice, members->n_endpoints), &trace);
+        plan_all(members, &sharding, rng_below(&rng, members->n_endpoints), &trace);
         bool has_restored = strcmp(trace.data, "restore") == 0;
         assert_int_equal(has_restored, memchr(is_held, false, old.shard_count) != NULL);
         restores += has_restored;

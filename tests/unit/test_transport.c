@@ -21,9 +21,9 @@ struct fixture {
 static void count_up(void *context, const void *message)
 {
     for (uint32_t i = 0; i < ((const WatchRequest *)message)->job; i++) {
-        JobNews news = JOB_NEWS__INIT;
-        news.text = (ProtobufCBinaryData){sizeof i, (uint8_t *)&i};
-        stream_send(context, &news);
+        JobUpdate update = JOB_UPDATE__INIT;
+        update.text = (ProtobufCBinaryData){sizeof i, (uint8_t *)&i};
+        stream_send(context, &update);
     }
     stream_finish(context, STATUS_INVALID, "that is all: \xC3\xA9\n");
 }
@@ -41,7 +41,7 @@ static void receive(void *context, const void *message)
 {
     struct fixture *fixture = context;
     uint32_t expected = (uint32_t)fixture->received++;
-    assert_memory_equal(((const JobNews *)message)->text.data, &expected, sizeof expected);
+    assert_memory_equal(((const JobUpdate *)message)->text.data, &expected, sizeof expected);
 }
 
 static void closed(void *context, enum status status, const char *why)

@@ -11,31 +11,31 @@ void unit_assert_contains(const char *text, const char *part, const char *file, 
     }
 }
 
-size_t dice_below(struct dice *dice, size_t limit)
+size_t rng_below(struct rng *rng, size_t limit)
 {
-    return random_bits(dice->seed, dice->rolls++) % limit;
+    return random_bits(rng->seed, rng->draws++) % limit;
 }
 
-float dice_float(struct dice *dice)
+float rng_float(struct rng *rng)
 {
-    return (float)(2 * random_uniform(dice->seed, dice->rolls++) - 1);
+    return (float)(2 * random_uniform(rng->seed, rng->draws++) - 1);
 }
 
-static void damage(struct dice *dice, struct text *text, const char *const *words, size_t word_count)
+static void damage(struct rng *rng, struct text *text, const char *const *words, size_t word_count)
 {
-    size_t at = dice_below(dice, text->length + 1), cut = size_min(dice_below(dice, 4), text->length - at);
-    unsigned char byte = (unsigned char)dice_below(dice, 256);
+    size_t at = rng_below(rng, text->length + 1), cut = size_min(rng_below(rng, 4), text->length - at);
+    unsigned char byte = (unsigned char)rng_below(rng, 256);
 
     struct text changed = {0};
     text_append(&changed, text->data, at);
-    size_t kind = dice_below(dice, 8);
+    size_t kind = rng_below(rng, 8);
     if (kind == 0) {
         cut = text->length - at;
     } else if (kind < 5) {
         cut = size_min(1, text->length - at);
         text_append(&changed, &byte, 1);
     } else if (kind < 7) {
-        text_printf(&changed, "%s", words[dice_below(dice, word_count)]);
+        text_printf(&changed, "%s", words[rng_below(rng, word_count)]);
     }
     text_append(&changed, text_string(text) + at + cut, text->length - at - cut);
 
@@ -51,11 +51,11 @@ void unit_mutate(const struct text *sample, const char *const *words, size_t tri
         word_count++;
 
     for (size_t trial = 0; trial < trials; trial++) {
-        struct dice dice = {.seed = trial};
+        struct rng rng = {.seed = trial};
         struct text text = {0};
         text_append(&text, sample->data, sample->length);
-        for (size_t changes = 1 + dice_below(&dice, 3); changes > 0; changes--)
-            damage(&dice, &text, words, word_count);
+        for (size_t changes = 1 + rng_below(&rng, 3); changes > 0; changes--)
+            damage(&rng, &text, words, word_count);
 
         unsigned char *exact = memcpy(memory_new(text.length, 1), text_string(&text), text.length);
         accepted += holds(exact, text.length);

@@ -20,12 +20,12 @@
 void unit_assert_contains(const char *text, const char *part, const char *file, int line);
 
 /* A seeded stream of numbers: start it as {seed}. */
-struct dice {
-    uint64_t seed, rolls;
+struct rng {
+    uint64_t seed, draws;
 };
 
-size_t dice_below(struct dice *dice, size_t limit);
-float dice_float(struct dice *dice); /* in [-1, 1) */
+size_t rng_below(struct rng *rng, size_t limit);
+float rng_float(struct rng *rng); /* in [-1, 1) */
 
 /* Feeds `holds` damaged copies of `sample`, each in memory of its exact size, and checks that some are
  * accepted and some refused. `words`, NULL last, are spliced in now and then. */

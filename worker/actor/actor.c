@@ -46,7 +46,7 @@ enum status actor_open(const struct actor_settings *settings, struct actor **out
     if (status == STATUS_OK)
         status = watch_start(actor->loop, actor->signals, take_signal, actor, NULL, err);
     if (status == STATUS_OK)
-        status = loop_attend(actor->loop, err);
+        status = loop_start_background(actor->loop, err);
     if (status != STATUS_OK) {
         loop_destroy(actor->loop);
         free(actor);

@@ -21,7 +21,7 @@ static void take_calls(void *context, const void *message)
     for (size_t i = 0; i < frames->n_frames; i++) {
         const Frame *frame = frames->frames[i];
         struct text data;
-        if (caller->framer.incoming.length + frame->data.len > FRAMES_MOST_BYTES) {
+        if (caller->framer.incoming.length + frame->data.len > FRAMES_MAX_BYTES) {
             stream_finish(caller->framer.stream, STATUS_INVALID, "an argument is over the limit");
             return;
         }

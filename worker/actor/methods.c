@@ -37,9 +37,9 @@ static void fail(troupe_call *call, const char *format, va_list arguments)
 static void add_to_result(troupe_request *request, const void *bytes, size_t size)
 {
     struct instance *instance = instance_of(request);
-    if (size > FRAMES_MOST_BYTES - instance->result.length)
+    if (size > FRAMES_MAX_BYTES - instance->result.length)
         call_result_fail(&instance->call_result, "its result is over the limit of %s",
-                         phrase_bytes(FRAMES_MOST_BYTES).string);
+                         format_bytes(FRAMES_MAX_BYTES).string);
     else
         text_append(&instance->result, bytes, size);
 }
@@ -118,7 +118,7 @@ static enum status find_method(const struct plugin *plugin, const char *name, co
     for (uint32_t i = 0; i < entry->hook_count; i++)
         if (hook_method_name(&entry->hooks[i]))
             spelling_offer(&spelling, hook_method_name(&entry->hooks[i]));
-    error_format(err, "%s has no method %s", plugin->title.string, phrase_quoted(name).string);
+    error_format(err, "%s has no method %s", plugin->title.string, format_quoted(name).string);
     spelling_advise(&spelling, "methods", err);
     return STATUS_FAILED;
 }

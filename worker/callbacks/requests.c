@@ -72,8 +72,8 @@ enum status requests_find_rate(const struct requests *all, const struct request 
         if (*rate && (*rate)->call == request->call && (*rate)->value != request->value)
             return error_set(err, STATUS_UNANIMOUS,
                              "troupe_set_learning_rate: rank %u set %s, but rank %u set %s", (*rate)->rank,
-                             phrase_number((*rate)->value).string, request->rank,
-                             phrase_number(request->value).string);
+                             format_number((*rate)->value).string, request->rank,
+                             format_number(request->value).string);
         *rate = request;
     }
     return STATUS_OK;

@@ -25,7 +25,7 @@ static troupe_status run_collective(troupe_trainer *handle, const char *function
              is_joinable ? "join_step or join_main" : call->plugin->kind->hooks[call->hook].name);
     operation.is_on_host = true;
     operation.purpose = purpose;
-    operation.occasion = call->number;
+    operation.sequence_number = call->number;
 
     struct error err;
     return hook_call_note(

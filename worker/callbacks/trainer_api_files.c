@@ -12,7 +12,7 @@ static void save_state(troupe_trainer *handle, const void *bytes, size_t size)
         call_result_fail(&call->result, "troupe_save_state is for on_save_checkpoint");
     else if (size > MAX_STATE_BYTES - call->saved.length)
         call_result_fail(&call->result, "its state is over the limit of %s",
-                         phrase_bytes(MAX_STATE_BYTES).string);
+                         format_bytes(MAX_STATE_BYTES).string);
     else
         text_append(&call->saved, bytes, size);
 }

@@ -24,7 +24,7 @@ static void log_metric(troupe_trainer *handle, const char *name, double value)
     size_t length = name ? strlen(name) : 0;
     if (length == 0 || length > REQUEST_MAX_NAME_BYTES) {
         call_result_fail(&hook_call_of(handle)->result, "troupe_log needs a name of 1 to %d bytes, not %s",
-                         REQUEST_MAX_NAME_BYTES, phrase_quoted(name ? name : "").string);
+                         REQUEST_MAX_NAME_BYTES, format_quoted(name ? name : "").string);
         return;
     }
 

@@ -39,7 +39,7 @@ static enum status add_shard(struct model_folder *folder, const char *path, stru
     for (size_t i = 0; status == STATUS_OK && i < shard.count; i++)
         if (model_folder_find(folder, shard.tensors[i].name))
             status = error_set(err, STATUS_INVALID, "%s: tensor %s is in another shard too", path,
-                               phrase_quoted(shard.tensors[i].name).string);
+                               format_quoted(shard.tensors[i].name).string);
     *APPEND(folder->shards, folder->shard_count) = shard;
     return status;
 }

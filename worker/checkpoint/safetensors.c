@@ -2,7 +2,7 @@
 
 #include "base/memory.h"
 #include "base/numbers.h"
-#include "worker/data/magic.h"
+#include "worker/data/format/magic.h"
 
 #include <jansson.h>
 #include <stdint.h>
@@ -36,13 +36,13 @@ static enum status parse_type(const char *name, struct element *out, struct erro
         }
     }
     return error_set(err, STATUS_INVALID, "has the type %s; weights are F32, F16, BF16 or F64",
-                     phrase_quoted(name).string);
+                     format_quoted(name).string);
 }
 
 static enum status parse_shape(const json_t *shape, struct stored_tensor *out, struct error *err)
 {
     out->rank = json_array_size(shape);
-    bool good = json_is_array(shape) && out->rank <= MOST_DIMENSIONS;
+    bool good = json_is_array(shape) && out->rank <= MAX_DIMENSIONS;
     for (size_t i = 0; good && i < out->rank; i++) {
         const json_t *dimension = json_array_get(shape, i);
         good = json_is_integer(dimension) && json_integer_value(dimension) >= 0;
@@ -50,7 +50,7 @@ static enum status parse_shape(const json_t *shape, struct stored_tensor *out, s
     }
 
     if (!good || !shape_bytes(out->shape, out->rank, 1, &out->count))
-        return error_set(err, STATUS_INVALID, "its shape is not a list of up to %d sizes", MOST_DIMENSIONS);
+        return error_set(err, STATUS_INVALID, "its shape is not a list of up to %d sizes", MAX_DIMENSIONS);
     return STATUS_OK;
 }
 
@@ -74,7 +74,7 @@ static enum status parse_entry(json_t *entry, struct mapping data, struct stored
     if (begin < 0 || end < begin || !shape_bytes(&out->count, 1, out->element.size, &bytes) ||
         bytes != (size_t)(end - begin))
         return error_set(err, STATUS_INVALID, "its data_offsets do not fit its shape %s",
-                         phrase_shape(out->shape, out->rank).string);
+                         format_shape(out->shape, out->rank).string);
     if ((size_t)end > data.size)
         return error_set(err, STATUS_INVALID, "truncated: its data ends at byte %lld of %zu", end, data.size);
     out->data = data.bytes + begin;
@@ -102,7 +102,7 @@ static enum status check_coverage(struct safetensors *file, struct mapping data,
     for (const struct stored_tensor *tensor = file->tensors; tensor < file->tensors + file->count; tensor++) {
         if (tensor->data != covered)
             return error_set(err, STATUS_INVALID, "tensor %s does not begin where the one before it ends",
-                             phrase_quoted(tensor->name).string);
+                             format_quoted(tensor->name).string);
         covered += tensor->count * tensor->element.size;
     }
     if (covered != data.bytes + data.size)
@@ -118,7 +118,7 @@ static enum status parse_header(json_t *header, struct mapping data, struct safe
     if (version && strcmp(version, WEIGHTS_FORMAT_VERSION) != 0)
         return error_set(err, STATUS_INVALID,
                          "has the " WEIGHTS_FORMAT_KEY " %s, and this troupe reads up to %s",
-                         phrase_quoted(version).string, WEIGHTS_FORMAT_VERSION);
+                         format_quoted(version).string, WEIGHTS_FORMAT_VERSION);
 
     out->tensors = memory_new(json_object_size(header), sizeof *out->tensors);
     for (void *at = json_object_iter(header); at; at = json_object_iter_next(header, at)) {
@@ -130,7 +130,7 @@ static enum status parse_header(json_t *header, struct mapping data, struct safe
         tensor->name = string_copy(name);
         enum status status = parse_entry(json_object_iter_value(at), data, tensor, err);
         if (status != STATUS_OK)
-            return error_wrap(err, status, "tensor %s", phrase_quoted(name).string);
+            return error_wrap(err, status, "tensor %s", format_quoted(name).string);
     }
 
     enum status status = check_coverage(out, data, err);
@@ -148,9 +148,9 @@ enum status safetensors_parse(struct mapping file, struct safetensors *out, stru
 
     uint64_t length;
     memcpy(&length, file.bytes, sizeof length);
-    if (length > SAFETENSORS_MOST_HEADER_BYTES)
+    if (length > SAFETENSORS_MAX_HEADER_BYTES)
         return error_set(err, STATUS_INVALID, "its header is longer than the limit of %d bytes",
-                         SAFETENSORS_MOST_HEADER_BYTES);
+                         SAFETENSORS_MAX_HEADER_BYTES);
     if (length > file.size - LENGTH_BYTES)
         return error_set(err, STATUS_INVALID, "truncated: the file ends inside its header");
 

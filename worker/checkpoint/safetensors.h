@@ -2,9 +2,9 @@
 #pragma once
 
 #include "base/file.h"
-#include "worker/data/element.h"
+#include "worker/data/format/element.h"
 
-enum { SAFETENSORS_MOST_HEADER_BYTES = 100 * 1000 * 1000 }; /* as the format has it */
+enum { SAFETENSORS_MAX_HEADER_BYTES = 100 * 1000 * 1000 }; /* as the format has it */
 
 /* Of the names and meanings of the tensors that troupe writes; kept in the file's metadata. */
 #define WEIGHTS_FORMAT_KEY "troupe_format"
@@ -12,7 +12,7 @@ enum { SAFETENSORS_MOST_HEADER_BYTES = 100 * 1000 * 1000 }; /* as the format has
 
 struct stored_tensor {
     char *name;
-    size_t rank, shape[MOST_DIMENSIONS], count;
+    size_t rank, shape[MAX_DIMENSIONS], count;
     struct element element;
     const unsigned char *data;
 };

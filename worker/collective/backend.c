@@ -28,7 +28,7 @@ const char *backend_name(const struct backend *backend)
     return backend->name;
 }
 
-bool backend_shares_common(const struct backend *backend)
+bool backend_shares_replicated(const struct backend *backend)
 {
     return backend->allocate != NULL;
 }

@@ -10,7 +10,7 @@ struct backend {
      * Otherwise they run when they are waited for. */
     bool overlaps;
 
-    enum status (*listen)(const struct membership *membership, void **state, struct text *address,
+    enum status (*listen)(const struct group_config *config, void **state, struct text *address,
                           struct error *err);
     enum status (*connect)(void *state, const struct address *addresses, struct error *err);
 

@@ -10,7 +10,7 @@ struct footprint {
     char *read_at, *written_at;
 };
 
-static struct footprint footprint_of(const struct operation *operation, const struct membership *membership)
+static struct footprint footprint_of(const struct operation *operation, const struct group_config *config)
 {
     if (operation->kind == OPERATION_EXCHANGE) {
         size_t sent = operation->send.peer == NOBODY ? 0 : operation->send.bytes;
@@ -20,8 +20,8 @@ static struct footprint footprint_of(const struct operation *operation, const st
     }
 
     size_t part = operation->count * operation->type;
-    struct range first = {0, part}, ours = {part * (size_t)membership->rank, part},
-                 all = {0, part * (size_t)membership->world_size};
+    struct range first = {0, part}, ours = {part * (size_t)config->rank, part},
+                 all = {0, part * (size_t)config->world_size};
     struct range read = operation->kind == OPERATION_REDUCE_SCATTER ? all
                         : operation->kind == OPERATION_ALL_GATHER   ? ours
                                                                     : first;
@@ -38,7 +38,7 @@ static enum status grow(struct bounce_buffer *bounce, size_t bytes, struct error
     if (bounce->memory && bytes <= bounce->capacity)
         return STATUS_OK;
 
-    struct device *device = bounce->membership.device;
+    struct device *device = bounce->config.device;
     size_t capacity = size_max(2 * bounce->capacity, size_max(bytes, DEVICE_CHUNK_BYTES));
     void *memory;
     enum status status = bounce->is_on_device ? device->ops->allocate(device, capacity, &memory, err)
@@ -63,7 +63,7 @@ static enum status move(struct device *device, bool to_device, void *to, const v
 enum status bounce_buffer_copy_in(struct bounce_buffer *bounce, const struct operation *original,
                                   struct operation *out, struct error *err)
 {
-    struct footprint footprint = footprint_of(original, &bounce->membership);
+    struct footprint footprint = footprint_of(original, &bounce->config);
     enum status status = grow(bounce,
                               size_max(footprint.read.first + footprint.read.count,
                                        footprint.written.first + footprint.written.count),
@@ -74,21 +74,21 @@ enum status bounce_buffer_copy_in(struct bounce_buffer *bounce, const struct ope
     *out = *original;
     out->buffer = out->send.buffer = bounce->memory;
     out->receive.buffer = bounce->memory + footprint.written.first;
-    return move(bounce->membership.device, bounce->is_on_device, bounce->memory + footprint.read.first,
+    return move(bounce->config.device, bounce->is_on_device, bounce->memory + footprint.read.first,
                 footprint.read_at, footprint.read.count, err);
 }
 
 enum status bounce_buffer_copy_out(struct bounce_buffer *bounce, const struct operation *original,
                                    struct error *err)
 {
-    struct footprint footprint = footprint_of(original, &bounce->membership);
-    return move(bounce->membership.device, !bounce->is_on_device, footprint.written_at,
+    struct footprint footprint = footprint_of(original, &bounce->config);
+    return move(bounce->config.device, !bounce->is_on_device, footprint.written_at,
                 bounce->memory + footprint.written.first, footprint.written.count, err);
 }
 
 void bounce_buffer_free(struct bounce_buffer *bounce)
 {
-    struct device *device = bounce->membership.device;
+    struct device *device = bounce->config.device;
     if (!bounce->is_on_device)
         pages_unmap(bounce->memory, bounce->capacity);
     else if (bounce->memory)

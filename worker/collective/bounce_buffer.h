@@ -5,9 +5,9 @@
 
 #include "worker/collective/collective.h"
 
-/* Zeroed but for `membership`, it is ready. Its memory grows to the largest operation. */
+/* Zeroed but for `config`, it is ready. Its memory grows to the largest operation. */
 struct bounce_buffer {
-    struct membership membership;
+    struct group_config config;
     bool is_on_device;
     char *memory;
     size_t capacity;

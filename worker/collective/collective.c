@@ -18,7 +18,7 @@
 struct collective {
     const struct backend *backend;
     void *state;
-    struct pool pool;
+    struct device_arena arena;
     int rank, world_size;
     pthread_t background_thread;
     bool has_background_thread, is_retired;
@@ -256,11 +256,11 @@ bool collective_is_ordered(const struct collective *group)
     return !skips_signatures(group);
 }
 
-enum status collective_listen(const struct backend *backend, const struct membership *membership,
+enum status collective_listen(const struct backend *backend, const struct group_config *config,
                               struct collective **out, struct text *address, struct error *err)
 {
     void *state = NULL;
-    enum status status = backend->listen(membership, &state, address, err);
+    enum status status = backend->listen(config, &state, address, err);
     if (status != STATUS_OK)
         return error_wrap(err, status, "backend %s", backend->name);
 
@@ -268,11 +268,11 @@ enum status collective_listen(const struct backend *backend, const struct member
     *group = (struct collective){
         .backend = backend,
         .state = state,
-        .pool = {.device = membership->device},
-        .rank = membership->rank,
-        .world_size = membership->world_size,
-        .is_staged = !backend->await && !membership->device->ops->is_host,
-        .bounce = {*membership, .is_on_device = backend->await != NULL},
+        .arena = {.device = config->device},
+        .rank = config->rank,
+        .world_size = config->world_size,
+        .is_staged = !backend->await && !config->device->ops->is_host,
+        .bounce = {*config, .is_on_device = backend->await != NULL},
     };
     group->capacity = 16;
     group->queue = memory_new(group->capacity, sizeof *group->queue);
@@ -282,7 +282,7 @@ enum status collective_listen(const struct backend *backend, const struct member
 
     /* If the thread does not start, nothing overlaps, but everything works. A staged group has none, because
      * only the training thread may use the GPU. */
-    if (backend->overlaps && !group->is_staged && membership->world_size > 1)
+    if (backend->overlaps && !group->is_staged && config->world_size > 1)
         group->has_background_thread =
             pthread_create(&group->background_thread, NULL, run_in_background, group) == 0;
     *out = group;
@@ -315,7 +315,7 @@ void collective_destroy(struct collective *group)
 
     group->backend->close(group->state);
     bounce_buffer_free(&group->bounce);
-    pool_release(&group->pool);
+    device_arena_release(&group->arena);
     pthread_cond_destroy(&group->finished);
     pthread_cond_destroy(&group->queued);
     pthread_mutex_destroy(&group->lock);
@@ -326,7 +326,7 @@ void collective_destroy(struct collective *group)
 static enum status allocate(struct collective *group, size_t bytes, bool common, void *out, struct error *err)
 {
     if (!group->backend->allocate || group->is_staged || group->world_size == 1)
-        return pool_allocate(&group->pool, bytes, out, err);
+        return device_arena_allocate(&group->arena, bytes, out, err);
 
     void *memory = NULL;
     enum status status = group->backend->allocate(group->state, bytes, common, &memory, err);
@@ -339,7 +339,8 @@ enum status collective_allocate(struct collective *group, size_t bytes, void *ou
     return allocate(group, bytes, false, out, err);
 }
 
-enum status collective_allocate_common(struct collective *group, size_t bytes, void *out, struct error *err)
+enum status collective_allocate_replicated(struct collective *group, size_t bytes, void *out,
+                                           struct error *err)
 {
     enum status status = collective_wait(group, group->issued, err);
     return status == STATUS_OK ? allocate(group, bytes, true, out, err) : status;

@@ -46,11 +46,11 @@ struct operation {
     bool is_on_host;    /* Its buffers are in host memory. Only collective_run takes such an operation. */
 
     /* Ranks must agree on these too. */
-    const char *purpose; /* as "the vote"; may be NULL */
-    uint64_t occasion;   /* tells apart operations with the same purpose */
+    const char *purpose;      /* as "the vote"; may be NULL */
+    uint64_t sequence_number; /* tells apart operations with the same purpose */
 };
 
-struct membership {
+struct group_config {
     int rank, world_size;
     int node_threads;      /* the job's threads on this node, over all its workers */
     const char *host;      /* where peers reach this node */
@@ -76,7 +76,7 @@ const char *backend_name(const struct backend *backend);
 
 /* Joining has two steps, with the scheduler between them: every rank listens, which appends its
  * address, then every rank connects, given all the addresses by rank. The caller owns *out. */
-enum status collective_listen(const struct backend *backend, const struct membership *membership,
+enum status collective_listen(const struct backend *backend, const struct group_config *config,
                               struct collective **out, struct text *address, struct error *err);
 enum status collective_connect(struct collective *group, const struct address *addresses, struct error *err);
 
@@ -109,8 +109,9 @@ enum status collective_allocate(struct collective *group, size_t bytes, void *ou
 /* As collective_allocate, for contents that are replicated on all ranks. All ranks call it together, and may
  * share one copy. So a rank writes only its own parts, and only between a collective that ends everyone's
  * reading and the all-gather of those parts. */
-enum status collective_allocate_common(struct collective *group, size_t bytes, void *out, struct error *err);
-bool backend_shares_common(const struct backend *backend);
+enum status collective_allocate_replicated(struct collective *group, size_t bytes, void *out,
+                                           struct error *err);
+bool backend_shares_replicated(const struct backend *backend);
 
 /* Queues an operation, which may go on in the background. Leave its buffer alone until a wait for
  * its ticket, or for a later one, has returned. With NCCL that wait is the device's, not the host's. */

@@ -1,7 +1,7 @@
 /* A source of samples from two arrays: the inputs `x`, and the targets `y`. */
 #include "base/memory.h"
 #include "rpc/job/job.h"
-#include "worker/data/array.h"
+#include "worker/data/format/array.h"
 #include "worker/data/source.h"
 
 #include <math.h>
@@ -67,9 +67,9 @@ static void close_arrays(struct source *source)
     free(arrays);
 }
 
-static struct phrase shape_of(const struct array *array)
+static struct short_string shape_of(const struct array *array)
 {
-    return phrase_shape(array->header.shape, array->header.rank);
+    return format_shape(array->header.shape, array->header.rank);
 }
 
 static enum status check_values(const struct array *array, size_t wanted, const char *what, bool scan,
@@ -99,7 +99,7 @@ static enum status check_labels(const struct array *array, size_t classes, struc
                 err, STATUS_INVALID,
                 "sample %zu has the label %s, out of range: the model's %zu classes are the whole "
                 "numbers 0 to %zu",
-                row, phrase_number(label).string, classes, classes - 1);
+                row, format_number(label).string, classes, classes - 1);
     }
     return STATUS_OK;
 }
@@ -122,7 +122,7 @@ static bool open_part(struct array *array, const SourceSpec *spec, const char *k
     struct npz_choice choice = {.name = is_target ? spec->y_array : spec->x_array,
                                 .role = is_target ? "y" : "x",
                                 .source_key = key,
-                                .is_shared = paths_are_one(spec->x, spec->y)};
+                                .is_shared = paths_are_same_file(spec->x, spec->y)};
     struct error err;
     enum status status = array_open(path, choice, array, &err);
     if (status == STATUS_OK && request->format && check_fit(array, is_target, request, &err) != STATUS_OK)
@@ -131,7 +131,7 @@ static bool open_part(struct array *array, const SourceSpec *spec, const char *k
     if (status != STATUS_OK)
         job_source_report(request->diagnostics, key, choice.role, &err);
     else if (!array->contents.is_copy)
-        stamps_add(request->mapped, path);
+        mapped_files_add(request->mapped, path);
     return status == STATUS_OK;
 }
 

@@ -77,7 +77,7 @@ void dataset_open(struct dataset *dataset, SourceSpec *const *specs, size_t coun
     tables_finish(specs, count, key, request);
 }
 
-void dataset_outline(struct dataset *dataset, const size_t *counts, size_t lanes)
+void dataset_from_counts(struct dataset *dataset, const size_t *counts, size_t lanes)
 {
     *dataset = (struct dataset){.lanes = memory_new(lanes, sizeof *dataset->lanes), .lane_count = lanes};
     for (size_t lane = 0; lane < lanes; lane++) {

@@ -36,7 +36,7 @@ void dataset_open(struct dataset *dataset, SourceSpec *const *specs, size_t coun
                   const char *key, const NormalizeSpec *normalize, const struct source_request *given);
 
 /* A dataset with no sources, for a caller that reads the samples itself. `counts` has each lane's size. */
-void dataset_outline(struct dataset *dataset, const size_t *counts, size_t lanes);
+void dataset_from_counts(struct dataset *dataset, const size_t *counts, size_t lanes);
 
 void dataset_close(struct dataset *dataset);
 

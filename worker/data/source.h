@@ -3,8 +3,8 @@
 
 #include "rpc/job/diagnostics.h"
 #include "rpc/proto/job.pb-c.h"
-#include "worker/data/array.h"
-#include "worker/data/stamps.h"
+#include "worker/data/format/array.h"
+#include "worker/data/mapped_files.h"
 #include "worker/data/table/schema.h"
 
 #include <stdbool.h>
@@ -43,8 +43,8 @@ struct source_request {
     bool is_training;
     struct diagnostics *diagnostics;
     const TableSpec *table;
-    struct schema *schema;     /* shared by a job's tables; it outlives them */
-    struct stamps *mapped;     /* gets the files that stay mapped */
+    struct schema *schema;       /* shared by a job's tables; it outlives them */
+    struct mapped_files *mapped; /* gets the files that stay mapped */
     struct table *first_table; /* kept open from tables_prepare on, so that it is unpacked and decoded once */
 };
 

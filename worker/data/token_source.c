@@ -3,8 +3,8 @@
 #include "base/memory.h"
 #include "base/numbers.h"
 #include "rpc/job/job.h"
-#include "worker/data/array.h"
-#include "worker/data/magic.h"
+#include "worker/data/format/array.h"
+#include "worker/data/format/magic.h"
 #include "worker/data/source.h"
 
 #include <fnmatch.h>
@@ -30,7 +30,7 @@ static enum status read_token(const struct token_source *tokens, size_t index, i
         return error_set(
             err, STATUS_INVALID,
             "%s: token %zu is %s, out of range: the model's vocabulary is the whole numbers 0 to %zu",
-            tokens->path, index, phrase_number(token).string, tokens->vocabulary - 1);
+            tokens->path, index, format_number(token).string, tokens->vocabulary - 1);
     *out = (int32_t)token;
     return STATUS_OK;
 }
@@ -206,7 +206,7 @@ struct source *source_open_tokens(const SourceSpec *spec, const char *key,
     }
 
     if (!tokens->array.contents.is_copy)
-        stamps_add(request->mapped, tokens->path);
+        mapped_files_add(request->mapped, tokens->path);
     tokens->source = (struct source){count ? (count - 1) / tokens->context : 0, read_sample, prefetch_sample,
                                      digest_tokens, close_tokens};
     return &tokens->source;

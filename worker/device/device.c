@@ -37,20 +37,20 @@ void device_upload(struct device *device, void *destination, const void *host, s
     }
 }
 
-enum status pool_allocate(struct pool *pool, size_t bytes, void *out, struct error *err)
+enum status device_arena_allocate(struct device_arena *arena, size_t bytes, void *out, struct error *err)
 {
     void *memory = NULL;
-    enum status status = pool->device->ops->allocate(pool->device, bytes, &memory, err);
+    enum status status = arena->device->ops->allocate(arena->device, bytes, &memory, err);
     if (status == STATUS_OK)
-        *APPEND(pool->blocks, pool->count) = memory;
+        *APPEND(arena->blocks, arena->count) = memory;
     memcpy(out, &memory, sizeof memory);
     return status;
 }
 
-void pool_release(struct pool *pool)
+void device_arena_release(struct device_arena *arena)
 {
-    for (size_t i = 0; i < pool->count; i++)
-        pool->device->ops->release(pool->device, pool->blocks[i]);
-    free(pool->blocks);
-    *pool = (struct pool){.device = pool->device};
+    for (size_t i = 0; i < arena->count; i++)
+        arena->device->ops->release(arena->device, arena->blocks[i]);
+    free(arena->blocks);
+    *arena = (struct device_arena){.device = arena->device};
 }

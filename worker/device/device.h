@@ -147,12 +147,12 @@ enum status device_find(const char *name, const struct device_ops **out, struct 
 void device_upload(struct device *device, void *destination, const void *host, size_t bytes);
 
 /* Device memory that is released all at once. Zeroed but for `device`, it is empty. */
-struct pool {
+struct device_arena {
     struct device *device;
     void **blocks;
     size_t count;
 };
 
 /* `out` is the address of any kind of pointer. */
-enum status pool_allocate(struct pool *pool, size_t bytes, void *out, struct error *err);
-void pool_release(struct pool *pool);
+enum status device_arena_allocate(struct device_arena *arena, size_t bytes, void *out, struct error *err);
+void device_arena_release(struct device_arena *arena);

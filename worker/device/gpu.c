@@ -101,7 +101,7 @@ enum status gpus_discover(struct gpus *out, struct error *err)
     const char *visible = getenv("CUDA_VISIBLE_DEVICES");
     if (out->count == 0 && visible)
         return error_set(err, STATUS_INVALID, "no GPU is visible, with CUDA_VISIBLE_DEVICES=%s",
-                         phrase_quoted(visible).string);
+                         format_quoted(visible).string);
     if (out->count == 0)
         return error_set(err, STATUS_INVALID, "this machine has an NVIDIA driver, but no GPU");
 

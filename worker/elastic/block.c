@@ -56,7 +56,7 @@ void block_copy_free(struct block_copy *copy)
 {
     for (size_t i = 0; i < copy->block.array_count; i++)
         text_free(&copy->on_host[i]);
-    pool_release(&copy->on_device);
+    device_arena_release(&copy->on_device);
     free(copy->on_host);
     free(copy->arrays);
     message_free(copy->header);
@@ -87,7 +87,7 @@ static enum status receive_array(const struct process_group *group, size_t from,
     if (array->is_on_host || array->bytes == 0)
         memory = text_extend(&copy->on_host[index], array->bytes);
     else
-        status = pool_allocate(&copy->on_device, array->bytes, &memory, err);
+        status = device_arena_allocate(&copy->on_device, array->bytes, &memory, err);
 
     array->data = memory;
     return status == STATUS_OK

@@ -36,7 +36,7 @@ struct block_copy {
     BlockHeader *header;
     struct block_array *arrays;
     struct text *on_host; /* by array */
-    struct pool on_device;
+    struct device_arena on_device;
 };
 
 enum status block_send(const struct block *block, const struct process_group *group, size_t to,

@@ -103,8 +103,8 @@ static enum status listen_in(const struct rendezvous *rendezvous, const char *ba
                              struct process_group *group, struct text *address, struct error *err)
 {
     const RankAssignment *assignment = rendezvous->assignment;
-    struct membership membership = {(int)group->rank, (int)group->world_size, assignment->node_threads,
-                                    assignment->host, rendezvous->device};
+    struct group_config membership = {(int)group->rank, (int)group->world_size, assignment->node_threads,
+                                      assignment->host, rendezvous->device};
     const struct backend *backend;
     enum status status = backend_find(backend_name, &backend, err);
     return status == STATUS_OK ? collective_listen(backend, &membership, &group->collective, address, err)

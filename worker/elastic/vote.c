@@ -29,7 +29,7 @@ enum status vote_cast(struct votes *votes, const struct process_group *group, st
         .count = size_max(1, ballot->count),
         .is_on_host = !ballot->on_device,
         .purpose = ballot->operation,
-        .occasion = votes->progress.votes,
+        .sequence_number = votes->progress.votes,
     };
     size_t bytes = ballot->count * sizeof(double);
     if (ballot->on_device)

@@ -110,7 +110,7 @@ static enum status save_attempt(struct fit_loop *loop, struct error *err)
     const struct training_view *view = &loop->view;
     const struct replica *replica = loop->compute.replica;
     struct weights_source source = {&loop->workload, &replica->store, view->run->state->step};
-    enum status status = stamps_check(&loop->workload.mapped_data, err);
+    enum status status = mapped_files_check(&loop->workload.mapped_data, err);
     if (status == STATUS_OK)
         status = weights_send_final(&source, &replica->group, view->actor, err);
     elastic_await_checkpoint(view->engine);

@@ -23,14 +23,14 @@ static void note_model(const struct model *model, Fingerprint *out)
 {
     NOTE(stored, string_copy("model.plugin"), "%s", model->plugin.entry->name);
     for (size_t i = 0; i < model->plugin.options.count; i++) {
-        const struct question *option = &model->plugin.options.items[i];
+        const struct requested_option *option = &model->plugin.options.items[i];
         if (strcmp(option->name, "recompute") != 0) /* which trades memory for time, and changes no result */
-            NOTE(stored, string_format("model.%s", option->name), "%s", text_string(&option->answer));
+            NOTE(stored, string_format("model.%s", option->name), "%s", text_string(&option->value));
     }
     for (size_t i = 0; i < model->tensor_count; i++) {
         const struct tensor *tensor = &model->tensors[i];
         NOTE(stored, string_format("the model's tensor %zu", i), "%s %s", tensor->name,
-             phrase_shape(tensor->shape, tensor->rank).string);
+             format_shape(tensor->shape, tensor->rank).string);
     }
 }
 
@@ -65,7 +65,7 @@ static void note_order(const struct workload *workload, Fingerprint *out)
     *MESSAGE_APPEND(out, stored) = describe_data("data.train", &workload->train);
     *MESSAGE_APPEND(out, stored) = describe_rest("data.train", &workload->train);
     NOTE(stored, string_copy("data.normalize"), "{mean: %s, std: %s}",
-         phrase_number(job->data->normalize->mean).string, phrase_number(job->data->normalize->std).string);
+         format_number(job->data->normalize->mean).string, format_number(job->data->normalize->std).string);
     NOTE(stored, string_copy("data.shard"), "%s", job->data->shard);
     NOTE(stored, string_copy("data.shuffle"), "%s", job->data->shuffle ? "true" : "false");
     NOTE(stored, string_copy("the count of lanes (workers, with by_file)"), "%zu", job_lanes(job));

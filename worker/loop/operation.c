@@ -45,7 +45,7 @@ static enum status take_checkpoint(struct fit_loop *loop, struct error *err)
     elastic_await_checkpoint(loop->view.engine);
     run->checkpointed = run->state->step;
 
-    enum status status = stamps_check(&loop->workload.mapped_data, err);
+    enum status status = mapped_files_check(&loop->workload.mapped_data, err);
     if (status == STATUS_OK)
         status = callbacks_save(&loop->callbacks, err);
     if (status == STATUS_OK)
@@ -87,7 +87,7 @@ static enum status reach_boundary(struct fit_loop *loop, struct error *err)
 
     status = callbacks_log(&loop->callbacks, err);
     if (status == STATUS_OK)
-        status = stamps_check_now_and_then(&loop->workload.mapped_data, err);
+        status = mapped_files_check_throttled(&loop->workload.mapped_data, err);
     if (status == STATUS_OK)
         status = checkpoint_if_due(loop, err);
     return status == STATUS_OK ? elastic_yield(engine, err) : status;

@@ -146,7 +146,7 @@ static enum status read_tally(struct fit_loop *loop, StepRecord *step, struct er
     step->grad_norm = isfinite(step->loss) ? sqrt(vote->squared_norm) / step->loss_scale : NAN;
 
     bool has_diverged = !isfinite(step->grad_norm) && !loss_scale_may_skip(run->state, job);
-    if (has_diverged && stamps_check(&loop->workload.mapped_data, err) != STATUS_OK)
+    if (has_diverged && mapped_files_check(&loop->workload.mapped_data, err) != STATUS_OK)
         return STATUS_FAILED;
     if (has_diverged)
         return error_set(err, STATUS_UNANIMOUS,

@@ -15,7 +15,7 @@ enum status step_vote_open(struct step_vote *vote, const struct sharding *shardi
            count = host_count + bins + SCORE_LENGTH * score_count;
     struct step_counts *counts = memory_new(count, sizeof(double));
     *vote = (struct step_vote){
-        .pool = {.device = device},
+        .arena = {.device = device},
         .ballot = {"the vote", (void *)counts, count, &counts->stops, .host_count = host_count},
         .bins = bins,
         .score_count = score_count,
@@ -23,7 +23,8 @@ enum status step_vote_open(struct step_vote *vote, const struct sharding *shardi
         .counts = counts,
     };
 
-    enum status status = pool_allocate(&vote->pool, count * sizeof(double), &vote->ballot.on_device, err);
+    enum status status =
+        device_arena_allocate(&vote->arena, count * sizeof(double), &vote->ballot.on_device, err);
     if (status == STATUS_OK) {
         vote->squares = vote->ballot.on_device + host_count;
         vote->scores = (void *)(vote->squares + bins);
@@ -33,7 +34,7 @@ enum status step_vote_open(struct step_vote *vote, const struct sharding *shardi
 
 void step_vote_close(struct step_vote *vote)
 {
-    pool_release(&vote->pool);
+    device_arena_release(&vote->arena);
     free(vote->ours);
     free(vote->ballot.values);
     *vote = (struct step_vote){0};
@@ -63,7 +64,7 @@ enum status step_vote_hold(struct step_vote *vote, struct elastic *engine, struc
     if (status != STATUS_OK)
         return status;
 
-    struct device *device = vote->pool.device;
+    struct device *device = vote->arena.device;
     device->ops->zero(device, vote->squares, (ballot->count - ballot->host_count) * sizeof(double));
     add_up(vote);
     return STATUS_OK;

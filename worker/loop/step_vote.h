@@ -14,7 +14,7 @@ struct step_counts {
 
 /* A zeroed one is closed. */
 struct step_vote {
-    struct pool pool;
+    struct device_arena arena;
     struct ballot ballot; /* the counts, the squares and the scores, one after another */
     size_t bins, score_count;
 

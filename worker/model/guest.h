@@ -47,7 +47,7 @@ struct scene {
     uint64_t generation;
     size_t rank, world_size;
     int64_t step, epoch; /* the steps taken */
-    size_t batch;        /* that was last dealt */
+    size_t batch;        /* that was last assigned */
     void *stream;
     float *parameters; /* in device memory; it moves with each generation */
     bool is_catching_up;

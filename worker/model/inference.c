@@ -43,9 +43,10 @@ enum status inference_open(struct inference *inference, const struct workload *w
     if (status == STATUS_OK)
         status = pass_open(pass, err);
     if (status == STATUS_OK)
-        status = pool_allocate(&pass->pool, sizeof(struct score), &inference->score, err);
+        status = device_arena_allocate(&pass->arena, sizeof(struct score), &inference->score, err);
     if (status == STATUS_OK)
-        status = pool_allocate(&pass->pool, inference->layout.length * sizeof(float), &pass->parameters, err);
+        status = device_arena_allocate(&pass->arena, inference->layout.length * sizeof(float),
+                                       &pass->parameters, err);
     if (status == STATUS_OK)
         upload_weights(inference);
     return status;

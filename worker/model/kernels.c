@@ -158,7 +158,7 @@ static bool is_attention(struct pass *pass, const struct attention *attention)
            fits(pass, "attention: qkv", attention->qkv, rows_of(pass), 3 * width, PLAIN);
 }
 
-static void attend(troupe_pass *handle, troupe_matrix out, troupe_matrix qkv, size_t heads)
+static void run_background(troupe_pass *handle, troupe_matrix out, troupe_matrix qkv, size_t heads)
 {
     struct pass *pass = pass_of(handle);
     struct attention attention = {out, qkv, .heads = heads, .length = pass->length};
@@ -218,6 +218,6 @@ void kernels_offer(troupe_pass_api *api)
     api->layer_norm_backward = layer_norm_backward;
     api->gelu = gelu;
     api->gelu_backward = gelu_backward;
-    api->attention = attend;
+    api->attention = run_background;
     api->attention_backward = attend_backward;
 }

@@ -60,10 +60,10 @@ static troupe_tensor declare_parameter(troupe_blueprint *handle, const char *nam
     if (!is_new_name(model, name))
         call_result_fail(call_result,
                          "the parameter %s needs a name of its own, in up to %d visible ASCII characters",
-                         phrase_quoted(name).string, MAX_NAME_BYTES);
-    else if (rank > MOST_DIMENSIONS || !shape_bytes(shape, rank, 1, &count) || count == 0)
+                         format_quoted(name).string, MAX_NAME_BYTES);
+    else if (rank > MAX_DIMENSIONS || !shape_bytes(shape, rank, 1, &count) || count == 0)
         call_result_fail(call_result, "the parameter %s needs up to %d dimensions, none of them 0", name,
-                         MOST_DIMENSIONS);
+                         MAX_DIMENSIONS);
     else if (start < TROUPE_CONSTANT || start > TROUPE_NORMAL || !isfinite(scale))
         call_result_fail(call_result, "the parameter %s needs a kind of start and a finite scale", name);
     else if (count > MAX_PARAMETERS - model->parameter_count || model->tensor_count == MAX_TENSORS)
@@ -174,7 +174,7 @@ enum status model_find_sized(const struct model *model, const char *name, size_t
     const struct tensor *tensor = model_find(model, name);
     if (!tensor)
         return error_set(err, STATUS_FAILED, "the model has no parameter %s",
-                         phrase_quoted(name ? name : "").string);
+                         format_quoted(name ? name : "").string);
     if (tensor->count != count)
         return error_set(err, STATUS_FAILED, "%s has %zu values, not %zu", name, tensor->count, count);
     *index = (size_t)(tensor - model->tensors);

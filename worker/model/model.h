@@ -3,7 +3,7 @@
 
 #include "base/string_list.h"
 #include "plugins/loader/plugin.h"
-#include "worker/data/element.h"
+#include "worker/data/format/element.h"
 #include "worker/data/source.h"
 #include "worker/zero/tensor_table.h"
 
@@ -11,7 +11,7 @@
 
 struct tensor {
     char *name;
-    size_t rank, shape[MOST_DIMENSIONS], count;
+    size_t rank, shape[MAX_DIMENSIONS], count;
     troupe_start start;
     double scale;
     struct strings aliases;

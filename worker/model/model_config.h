@@ -5,7 +5,7 @@
 #include "worker/checkpoint/model_folder.h"
 #include "worker/model/model.h"
 
-/* Blames model.weights for each field that the model contradicts. The fields that it says nothing of, and the
+/* Reports at model.weights each field that the model contradicts. The fields that it says nothing of, and the
  * ids of special tokens, go into the model's own files. */
 void model_config_adopt(struct model *model, const struct model_folder *weights,
                         struct diagnostics *diagnostics);

@@ -140,19 +140,19 @@ enum status pass_open(struct pass *pass, struct error *err)
     pass->loss_scale = 1;
 
     size_t rows = pass->micro_batch_size * sample_rows(&model->format);
-    pass->pool = (struct pool){.device = pass->device};
+    pass->arena = (struct device_arena){.device = pass->device};
     pass->buffers = memory_new(model->buffer_count, sizeof *pass->buffers);
 
-    enum status status = pool_allocate(&pass->pool, pass_upload_bytes(pass), &pass->batch, err);
+    enum status status = device_arena_allocate(&pass->arena, pass_upload_bytes(pass), &pass->batch, err);
     for (size_t i = 0; status == STATUS_OK && i < model->buffer_count; i++)
-        status = pool_allocate(&pass->pool, rows * model_buffer_stride(model, i) * sizeof(float),
-                               &pass->buffers[i], err);
+        status = device_arena_allocate(&pass->arena, rows * model_buffer_stride(model, i) * sizeof(float),
+                                       &pass->buffers[i], err);
     return status;
 }
 
 void pass_close(struct pass *pass)
 {
-    pool_release(&pass->pool);
+    device_arena_release(&pass->arena);
     free(pass->buffers);
     *pass = (struct pass){0};
 }

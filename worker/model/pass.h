@@ -22,7 +22,7 @@ struct pass {
     void *parameters;
 
     /* Device memory. */
-    struct pool pool;
+    struct device_arena arena;
     float **buffers;
     float *batch; /* the inputs, then the targets */
     struct score *score;

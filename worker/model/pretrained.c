@@ -35,8 +35,8 @@ static enum status check_stored(const struct tensor *tensor, const struct stored
 {
     if (!has_shape_for(stored, tensor))
         return error_set(err, STATUS_INVALID, "has the shape %s, but the model needs %s",
-                         phrase_shape(stored->shape, stored->rank).string,
-                         phrase_shape(tensor->shape, tensor->rank).string);
+                         format_shape(stored->shape, stored->rank).string,
+                         format_shape(tensor->shape, tensor->rank).string);
     if (stored->element.kind != ELEMENT_FLOAT && stored->element.kind != ELEMENT_BFLOAT)
         return error_set(err, STATUS_INVALID, "holds whole numbers; weights are F32, F16, BF16 or F64");
     if (scan && elements_find_unusable(stored->element, stored->data, stored->count) < stored->count)
@@ -58,11 +58,11 @@ struct matching {
 /* A file of another model has hundreds of faults. */
 static void report(struct matching *matching, const char *tensor, const char *what)
 {
-    enum { MOST_DIAGNOSTICS = 8 };
-    if (++matching->fault_count <= MOST_DIAGNOSTICS)
+    enum { MAX_DIAGNOSTICS = 8 };
+    if (++matching->fault_count <= MAX_DIAGNOSTICS)
         diagnostics_add(matching->diagnostics, "model.weights", "%s: tensor %s %s%s",
-                        matching->weights->folder.path, phrase_quoted(tensor).string, what,
-                        matching->fault_count == MOST_DIAGNOSTICS ? "; any further faults are left out" : "");
+                        matching->weights->folder.path, format_quoted(tensor).string, what,
+                        matching->fault_count == MAX_DIAGNOSTICS ? "; any further faults are left out" : "");
 }
 
 static const struct stored_tensor *match(struct matching *matching, const struct tensor *tensor)
@@ -86,7 +86,7 @@ static const struct stored_tensor *match(struct matching *matching, const struct
 
     if (!is_there) {
         error_format(&err, "is missing; the model needs the shape %s",
-                     phrase_shape(tensor->shape, tensor->rank).string);
+                     format_shape(tensor->shape, tensor->rank).string);
         report(matching, tensor->name, err.message);
     }
     return found;

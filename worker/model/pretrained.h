@@ -15,7 +15,7 @@ struct pretrained {
     const struct stored_tensor **stored; /* by the model's tensor */
 };
 
-/* Blames model.weights. With `scan` it reads every value. */
+/* Reports problems at model.weights. With `scan` it reads every value. */
 void pretrained_open(struct pretrained *weights, const char *path, const struct model *model, bool scan,
                      struct diagnostics *diagnostics);
 void pretrained_close(struct pretrained *weights);

@@ -189,7 +189,7 @@ enum status weights_send(const struct weights_source *source, struct actor *acto
                          struct error *err)
 {
     weights_send_companions(source->workload, actor);
-    enum status status = stamps_check(&source->workload->mapped_data, err);
+    enum status status = mapped_files_check(&source->workload->mapped_data, err);
     if (status == STATUS_OK)
         status =
             send_weights(&(struct upload){source, actor, .is_sender = true, .is_callbacks = true}, name, err);

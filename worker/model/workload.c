@@ -171,7 +171,7 @@ static void check_no_decay(const struct workload *workload, struct diagnostics *
             diagnostics_add(diagnostics, "optimizer.no_decay",
                             "%s matches no tensor that is trained; a glob matches a whole name, such as %s, "
                             "so begin it with * or take it out",
-                            phrase_quoted(optimizer->no_decay[i]).string, model->tensors[tensor - 1].name);
+                            format_quoted(optimizer->no_decay[i]).string, model->tensors[tensor - 1].name);
     }
 }
 
@@ -272,7 +272,7 @@ static void check_schema(const struct workload *workload, struct diagnostics *di
     if (strlen(json) > MAX_SCHEMA_BYTES)
         diagnostics_add(diagnostics, "data.train",
                         "the names of its columns, categories and labels pass the limit of %s",
-                        phrase_bytes(MAX_SCHEMA_BYTES).string);
+                        format_bytes(MAX_SCHEMA_BYTES).string);
     free(json);
 }
 
@@ -283,8 +283,8 @@ void workload_open_python(struct workload *workload, const JobSpec *job, struct 
     check_machine(workload, diagnostics);
     if (guest.model && open_model(workload, diagnostics)) {
         check_no_decay(workload, diagnostics);
-        dataset_outline(&workload->train, guest.lanes, guest.lane_count);
-        dataset_outline(&workload->val, &guest.val_samples, 1);
+        dataset_from_counts(&workload->train, guest.lanes, guest.lane_count);
+        dataset_from_counts(&workload->val, &guest.val_samples, 1);
     }
     workload_renew_callbacks(workload, diagnostics);
 }
@@ -307,7 +307,7 @@ void workload_close(struct workload *workload)
     dataset_close(&workload->val);
     dataset_close(&workload->train);
     schema_free(&workload->schema);
-    stamps_free(&workload->mapped_data);
+    mapped_files_free(&workload->mapped_data);
     pretrained_close(&workload->weights);
     model_free(&workload->model);
     *workload = (struct workload){0};

@@ -18,7 +18,7 @@ struct workload {
     struct pretrained weights; /* closed without model.weights */
     struct dataset train, val;
     struct schema schema;
-    struct stamps mapped_data;
+    struct mapped_files mapped_data;
     struct plugin *callbacks; /* the guest's, then the job's */
     size_t callback_count;
 };

@@ -156,7 +156,7 @@ static void stop_orphans(void *context)
 static void describe_failure(const struct child *child, int wait_status, struct text *fault)
 {
     int caught = WIFSIGNALED(wait_status) ? WTERMSIG(wait_status) : 0;
-    text_printf(fault, "(pid %d) %s", child->supervised->pid, phrase_wait_status(wait_status).string);
+    text_printf(fault, "(pid %d) %s", child->supervised->pid, format_wait_status(wait_status).string);
 
     /* After such a signal, the hook that was running says nothing about the cause. */
     bool came_from_outside = caught == SIGKILL || caught == SIGTERM || caught == SIGINT || caught == SIGHUP;

@@ -47,7 +47,8 @@ enum status environment_describe(const struct agent_settings *node, const SpawnO
                                  struct error *err)
 {
     const char *own_folder = getenv("PWD");
-    if (folder && !(own_folder && paths_are_one(own_folder, folder))) /* a shell's may go through a link */
+    if (folder &&
+        !(own_folder && paths_are_same_file(own_folder, folder))) /* a shell's may go through a link */
         strings_add(out, string_format("PWD=%s", folder));
     if (!node->is_private)
         strings_add(out, string_copy("OLDPWD"));

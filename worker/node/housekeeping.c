@@ -20,7 +20,7 @@ static enum status write_back_changes(struct housekeeping *housekeeping, uint32_
     FileOrigin origin = FILE_ORIGIN__INIT;
     origin.job = job;
     origin.node = (char *)housekeeping->settings->node;
-    origin.is_leftover = true;
+    origin.is_from_kept_dir = true;
 
     struct open_files open_files;
     open_files_init(&open_files);

@@ -43,7 +43,7 @@ void pending_list_read(const char *path, FileOrigin *origin, struct folder_index
     struct string_map entries = {0};
     list_file_read(path, &entries, NULL, &(struct error){0});
     const FileEntry *top = string_map_get(&entries, ".");
-    origin->is_unjudged = !top;
+    origin->is_unclassified = !top;
     origin->attempt = top ? top->attempt : 0;
     origin->rank = top ? top->rank : 0;
 

@@ -12,6 +12,6 @@
 FileList *pending_list_create(const FileOrigin *origin, struct folder_index *index,
                               struct open_files *open_files);
 
-/* Restores what the list at `path` says. With no list, it sets origin->is_unjudged. */
+/* Restores what the list at `path` says. With no list, it sets origin->is_unclassified. */
 void pending_list_read(const char *path, FileOrigin *origin, struct folder_index *index,
                        struct open_files *open_files);

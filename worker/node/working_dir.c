@@ -83,7 +83,7 @@ static enum status write_back(struct working_dir *dir, bool is_final, int64_t be
         note(
             dir,
             "%s was cut off as it was being written, so its last whole copy stands; this one is in files-by-node/",
-            phrase_quoted(writeback.cut_off.items[i]).string);
+            format_quoted(writeback.cut_off.items[i]).string);
     strings_free(&writeback.cut_off);
     return status == STATUS_OK && writeback.failure.message[0]
                ? error_set(err, STATUS_FAILED, "%s", writeback.failure.message)

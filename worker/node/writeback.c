@@ -196,7 +196,7 @@ static bool is_unchanged(int fd, const struct file_version *version)
 static bool take_copy(const struct round *round, struct change *change, struct outgoing_file *out)
 {
     int copy = open(round->writeback->scratch, O_TMPFILE | O_RDWR | O_CLOEXEC, 0600);
-    change->is_copy = copy >= 0 && disk_spare_bytes(round->writeback->scratch) / 2 > out->entry->bytes &&
+    change->is_copy = copy >= 0 && disk_free_bytes(round->writeback->scratch) / 2 > out->entry->bytes &&
                       file_copy(out->fd, copy, "", &(struct error){0}) == STATUS_OK;
     bool is_good = is_unchanged(out->fd, &change->version);
     if (copy >= 0)

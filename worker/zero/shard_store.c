@@ -9,13 +9,13 @@ enum status shard_store_allocate_parameters(struct shard_store *store, struct co
 {
     const struct partition *partition = store->partition;
     size_t bytes = partition->layout.length * type_size(partition->sharding->precision);
-    store->pool.device = store->device;
+    store->arena.device = store->device;
     if (partition->sharding->kind == STATE_IN_BLOCKS)
         return STATUS_OK;
     if (!partition_is_sharded(partition))
-        return pool_allocate(&store->pool, bytes, &store->parameters, err);
+        return device_arena_allocate(&store->arena, bytes, &store->parameters, err);
     if (partition_may_share_parameters(partition))
-        return collective_allocate_common(collective, bytes, &store->parameters, err);
+        return collective_allocate_replicated(collective, bytes, &store->parameters, err);
     return collective_allocate(collective, bytes, &store->parameters, err);
 }
 
@@ -41,10 +41,10 @@ static enum status add_shard(struct shard_store *store, size_t index, struct err
     bool is_sent_gradient =
         !partition->reduces_to_all && (is_mirror || partition->sharding->kind == STATE_IN_BLOCKS);
     enum status status =
-        is_sent_gradient ? pool_allocate(&store->pool, bytes, &shard->gradient, err) : STATUS_OK;
+        is_sent_gradient ? device_arena_allocate(&store->arena, bytes, &shard->gradient, err) : STATUS_OK;
     size_t first = keeps_weights_apart(partition->sharding, is_mirror) ? STATE_WEIGHTS : STATE_FIRST_MOMENT;
     for (size_t array = first; status == STATUS_OK && array < shard_store_array_count(store); array++)
-        status = pool_allocate(&store->pool, bytes, &shard->arrays[array], err);
+        status = device_arena_allocate(&store->arena, bytes, &shard->arrays[array], err);
     return status;
 }
 
@@ -59,7 +59,7 @@ enum status shard_store_allocate_shards(struct shard_store *store, struct error 
 
 void shard_store_free(struct shard_store *store)
 {
-    pool_release(&store->pool);
+    device_arena_release(&store->arena);
     free(store->shards);
     *store = (struct shard_store){0};
 }

@@ -20,7 +20,7 @@ struct shard_store {
     size_t rank;
     struct device *device;
 
-    struct pool pool;
+    struct device_arena arena;
     void *parameters; /* flat, in the job's precision; NULL if they are the client's memory */
     struct shard *shards;
     size_t shard_count;

@@ -5,7 +5,7 @@
 
 void signature_make(struct signature *signature, const struct operation *operation)
 {
-    *signature = (struct signature){operation->count, operation->occasion, (int16_t)operation->kind,
+    *signature = (struct signature){operation->count, operation->sequence_number, (int16_t)operation->kind,
                                     (int16_t)operation->type, .root = operation->root};
     if (operation->purpose)
         memcpy(signature->purpose, operation->purpose,
@@ -43,8 +43,9 @@ enum status signature_check(const struct signature *ours, int rank, const struct
     describe(ours, rank, &both);
     text_printf(&both, ", but ");
     describe(theirs, peer, &both);
-    if (ours->occasion != theirs->occasion && strcmp(ours->purpose, theirs->purpose) == 0)
-        text_printf(&both, ", in %s call", theirs->occasion > ours->occasion ? "a later" : "an earlier");
+    if (ours->sequence_number != theirs->sequence_number && strcmp(ours->purpose, theirs->purpose) == 0)
+        text_printf(&both, ", in %s call",
+                    theirs->sequence_number > ours->sequence_number ? "a later" : "an earlier");
     error_format(err, "the workers disagree about a collective: %s", both.data);
     text_free(&both);
     return STATUS_UNANIMOUS;

@@ -6,7 +6,7 @@
 
 /* What the ranks must agree on. It has no padding. */
 struct signature {
-    uint64_t count, occasion;
+    uint64_t count, sequence_number;
     int16_t kind, type;
     int32_t root;
     char purpose[168];

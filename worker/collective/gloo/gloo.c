@@ -237,14 +237,14 @@ static void gloo_close(void *state)
     free(gloo);
 }
 
-static enum status gloo_listen(const struct membership *membership, void **state, struct text *address,
+static enum status gloo_listen(const struct group_config *config, void **state, struct text *address,
                                struct error *err)
 {
-    size_t world = (size_t)membership->world_size;
+    size_t world = (size_t)config->world_size;
     struct gloo *gloo = memory_new(1, sizeof *gloo);
     *gloo = (struct gloo){
-        .rank = membership->rank,
-        .world_size = membership->world_size,
+        .rank = config->rank,
+        .world_size = config->world_size,
         .piece_bytes = round_up(ROUND_BYTES / world, MIN_PIECE_BYTES),
         .sources = memory_new(world, sizeof *gloo->sources),
         .signatures = memory_new(world, sizeof *gloo->signatures),
@@ -256,7 +256,7 @@ static enum status gloo_listen(const struct membership *membership, void **state
     if (status == STATUS_OK)
         status = kernel_set_choose(&gloo->kernels, err);
     if (status == STATUS_OK)
-        status = mesh_listen(membership, &gloo->mesh, address, err);
+        status = mesh_listen(config, &gloo->mesh, address, err);
     if (status != STATUS_OK) {
         gloo_close(gloo);
         return status;

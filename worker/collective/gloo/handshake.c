@@ -47,20 +47,20 @@ struct handshake {
     size_t pending_count;
 };
 
-enum status handshake_listen(const struct membership *membership, struct handshake **out,
-                             struct text *address, struct error *err)
+enum status handshake_listen(const struct group_config *config, struct handshake **out, struct text *address,
+                             struct error *err)
 {
     struct listener listener;
-    if (listener_open(membership->host, 0, &listener, err) != STATUS_OK) {
+    if (listener_open(config->host, 0, &listener, err) != STATUS_OK) {
         error_prefix(err, "rank %d could not reach rank %d at %s, where it cannot even listen",
-                     (membership->rank + 1) % membership->world_size, membership->rank, membership->host);
+                     (config->rank + 1) % config->world_size, config->rank, config->host);
         error_advise(err, "its node's --advertise must be an address of that machine");
         return STATUS_FAILED;
     }
 
     struct handshake *handshake = memory_new(1, sizeof *handshake);
-    *handshake = (struct handshake){membership->rank, membership->world_size, listener.fd,
-                                    .aborted = eventfd(0, EFD_CLOEXEC)};
+    *handshake =
+        (struct handshake){config->rank, config->world_size, listener.fd, .aborted = eventfd(0, EFD_CLOEXEC)};
     struct endpoint ours = {0};
     if (handshake->aborted < 0 || getrandom(ours.secret, SECRET_BYTES, 0) != SECRET_BYTES ||
         getsockname(listener.fd, (struct sockaddr *)&ours.socket, &(socklen_t){sizeof ours.socket}) != 0) {

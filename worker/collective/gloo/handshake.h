@@ -10,8 +10,8 @@
 struct handshake;
 
 /* Appends this rank's address. On success the caller owns *out. */
-enum status handshake_listen(const struct membership *membership, struct handshake **out,
-                             struct text *address, struct error *err);
+enum status handshake_listen(const struct group_config *config, struct handshake **out, struct text *address,
+                             struct error *err);
 
 /* Call it once. On success the caller owns `sockets[peer]` for every other rank, and nothing listens any
  * more. */

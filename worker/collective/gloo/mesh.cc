@@ -100,16 +100,16 @@ static std::string lost(int peer, const std::exception &problem)
     return "lost rank " + std::to_string(peer) + ": " + problem.what();
 }
 
-status mesh_listen(const membership *membership, mesh **out, struct text *address, struct error *err)
+status mesh_listen(const group_config *config, mesh **out, struct text *address, struct error *err)
 {
     handshake *connector = nullptr;
-    if (status failure = handshake_listen(membership, &connector, address, err))
+    if (status failure = handshake_listen(config, &connector, address, err))
         return failure;
 
     try {
         auto created = std::make_unique<mesh>();
-        created->rank = membership->rank;
-        created->world_size = membership->world_size;
+        created->rank = config->rank;
+        created->world_size = config->world_size;
         created->connector.reset(connector);
         {
             batch_scheduling batch;

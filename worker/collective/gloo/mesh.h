@@ -11,7 +11,7 @@ extern "C" {
 struct mesh;
 
 /* On success the caller owns *out. */
-enum status mesh_listen(const struct membership *membership, struct mesh **out, struct text *address,
+enum status mesh_listen(const struct group_config *config, struct mesh **out, struct text *address,
                         struct error *err);
 enum status mesh_connect(struct mesh *mesh, const struct address *addresses, struct error *err);
 

@@ -189,16 +189,16 @@ static enum status create_stream(struct nccl *nccl, struct error *err)
 }
 
 /* Rank 0's address is the unique id. */
-static enum status nccl_listen(const struct membership *membership, void **state, struct text *address,
+static enum status nccl_listen(const struct group_config *config, void **state, struct text *address,
                                struct error *err)
 {
-    if (membership->device->ops != &cuda_device)
+    if (config->device->ops != &cuda_device)
         return error_set(err, STATUS_INVALID, "needs device: cuda");
 
     struct nccl *nccl = memory_new(1, sizeof *nccl);
-    nccl->cuda = cuda_of(membership->device);
-    nccl->rank = membership->rank;
-    nccl->world_size = membership->world_size;
+    nccl->cuda = cuda_of(config->device);
+    nccl->rank = config->rank;
+    nccl->world_size = config->world_size;
 
     enum status status = create_stream(nccl, err);
     if (status == STATUS_OK && nccl->rank == 0 && nccl->world_size > 1)

@@ -5,12 +5,12 @@
 #include <stdlib.h>
 #include <string.h>
 
-enum status control_block_listen(struct control_block *control, const struct membership *membership,
+enum status control_block_listen(struct control_block *control, const struct group_config *config,
                                  struct text *address, struct error *err)
 {
-    control->rank = membership->rank;
-    control->world_size = membership->world_size;
-    control->spin = event_count_spin_time(membership->node_threads);
+    control->rank = config->rank;
+    control->world_size = config->world_size;
+    control->spin = event_count_spin_time(config->node_threads);
     control->segments = memory_new((size_t)control->world_size, sizeof *control->segments);
     pthread_mutex_init(&control->lock, NULL);
     if (control->rank != 0)

@@ -56,7 +56,7 @@ struct control_block {
     bool is_aborted;
 };
 
-enum status control_block_listen(struct control_block *control, const struct membership *membership,
+enum status control_block_listen(struct control_block *control, const struct group_config *config,
                                  struct text *address, struct error *err);
 enum status control_block_connect(struct control_block *control, const struct address *addresses,
                                   struct error *err);

@@ -231,14 +231,14 @@ static void shm_close(void *state)
     free(shm);
 }
 
-static enum status shm_listen(const struct membership *membership, void **state, struct text *address,
+static enum status shm_listen(const struct group_config *config, void **state, struct text *address,
                               struct error *err)
 {
     struct shm *shm = memory_new(1, sizeof *shm);
-    shm->buffers = memory_new((size_t)membership->world_size, sizeof *shm->buffers);
-    shm->sources = memory_new((size_t)membership->world_size, sizeof *shm->sources);
+    shm->buffers = memory_new((size_t)config->world_size, sizeof *shm->buffers);
+    shm->sources = memory_new((size_t)config->world_size, sizeof *shm->sources);
 
-    enum status status = control_block_listen(&shm->control, membership, address, err);
+    enum status status = control_block_listen(&shm->control, config, address, err);
     if (status == STATUS_OK)
         status = kernel_set_choose(&shm->kernels, err);
     if (status != STATUS_OK) {

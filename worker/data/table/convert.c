@@ -97,7 +97,7 @@ static enum status find_term(struct conversion *conversion, size_t column, struc
             conversion, column, err,
             "may be another spelling of %s; set data.table.spellings to merge if such values are one, "
             "or to keep if they are two",
-            phrase_quoted(vocabulary->terms[*out].name).string);
+            format_quoted(vocabulary->terms[*out].name).string);
     vocabulary_add_spelling(vocabulary, spelling, *out);
     return STATUS_OK;
 }
@@ -298,7 +298,7 @@ static enum status match_columns(struct conversion *conversion, struct table *ta
         status = table_find_column(table, schema->columns[i].name, column, err);
         if (status == STATUS_OK && is_taken[*column])
             status = error_set(err, STATUS_INVALID, "needs a column for the input %s, other than %s",
-                               phrase_quoted(schema->columns[i].name).string,
+                               format_quoted(schema->columns[i].name).string,
                                *column == table->label ? "the label's" : "that of a namesake");
         if (status == STATUS_OK) {
             is_taken[*column] = true;

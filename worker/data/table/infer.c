@@ -38,7 +38,7 @@ static enum role *read_roles(struct table *table, const struct source_request *r
                 diagnostics_add(request->diagnostics, list.key, "%s: %s", table->spec->csv, err.message);
             else if (column == table->label || (roles[column] && roles[column] != role))
                 diagnostics_add(request->diagnostics, list.key, "%s is %s",
-                                phrase_quoted(list.names[i]).string,
+                                format_quoted(list.names[i]).string,
                                 column == table->label ? "the label, and this key is for inputs"
                                                        : "in another of data.table's lists too");
             else
@@ -115,7 +115,7 @@ static void leave_out(struct inference *inference, const struct column_stats *co
     if (++inference->left_out <= MAX_NAMED)
         text_printf(&inference->request->schema->left_out,
                     "; %s %s, so it is left out unless data.table.numeric names it",
-                    phrase_quoted(column->name).string, why);
+                    format_quoted(column->name).string, why);
 }
 
 static void refuse_mixture(const struct inference *inference, struct column_stats *column)
@@ -256,7 +256,7 @@ void schema_check_settings(const struct source_request *request)
             enum role trained = role_in(schema, &index, list.names[i]);
             if (trained && trained != role)
                 diagnostics_add(request->diagnostics, list.key, "names %s, but the weights were trained %s",
-                                phrase_quoted(list.names[i]).string, uses[trained]);
+                                format_quoted(list.names[i]).string, uses[trained]);
         }
     }
     name_index_free(&index);

@@ -80,8 +80,9 @@ void table_report_cell(const struct table *table, struct cell_place place, struc
                        const char *format, ...)
 {
     struct text what = {0};
-    text_append(&what, place.cell.text, size_min(place.cell.length, sizeof(struct phrase)));
-    struct phrase cell = what.length ? phrase_quoted(what.data) : (struct phrase){"the empty cell"};
+    text_append(&what, place.cell.text, size_min(place.cell.length, sizeof(struct short_string)));
+    struct short_string cell =
+        what.length ? format_quoted(what.data) : (struct short_string){"the empty cell"};
     text_truncate(&what, 0);
 
     va_list arguments;

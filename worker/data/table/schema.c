@@ -56,13 +56,13 @@ void schema_describe(const struct schema *schema, struct text *out)
     enum { MAX_NAMED = 12 };
     size_t count = schema->column_count, named = 0;
     text_printf(out, "%zu columns, from %s to %s, make %zu inputs", count,
-                phrase_quoted(schema->columns[0].name).string,
-                phrase_quoted(schema->columns[count - 1].name).string, schema_inputs(schema));
+                format_quoted(schema->columns[0].name).string,
+                format_quoted(schema->columns[count - 1].name).string, schema_inputs(schema));
 
     for (const struct column *column = schema->columns; column < schema->columns + count; column++) {
         if ((!column->categories && !column->has_missing) || ++named > MAX_NAMED)
             continue;
-        text_printf(out, "%s%s takes %zu, %s", named == 1 ? " (" : "; ", phrase_quoted(column->name).string,
+        text_printf(out, "%s%s takes %zu, %s", named == 1 ? " (" : "; ", format_quoted(column->name).string,
                     inputs_of(column), column->categories ? "one for each category" : "as some are missing");
     }
     text_printf(out, "%s%s%s", named > MAX_NAMED ? "; and so on" : "", named > 0 ? ")" : "",

@@ -36,7 +36,7 @@ char *schema_to_json(const struct schema *schema, bool is_indented)
             json_array_append_new(flagged, json_string(column->name));
     }
     for (size_t i = 0; i < schema->labels.frozen; i++)
-        json_object_set_new(classes, phrase_number(schema->labels.terms[i].index).string,
+        json_object_set_new(classes, format_number(schema->labels.terms[i].index).string,
                             json_string(schema->labels.terms[i].name));
     for (size_t i = 0; i < schema->missing_markers.count; i++)
         json_array_append_new(markers, json_string(schema->missing_markers.items[i]));

@@ -44,14 +44,14 @@ enum status table_find_column(struct table *table, const char *name, size_t *out
     if (*out == NAME_REPEATED)
         return error_set(err, STATUS_INVALID,
                          "line %zu: several columns are named %s; give each its own name",
-                         table->layout.header.line, phrase_quoted(name).string);
+                         table->layout.header.line, format_quoted(name).string);
     if (*out != NAME_ABSENT)
         return STATUS_OK;
 
     struct spelling spelling = {.typed = name};
     for (size_t i = 0; i < table->names.count && i < 50; i++)
         spelling_offer(&spelling, table->names.items[i]);
-    error_format(err, "has no column %s", phrase_quoted(name).string);
+    error_format(err, "has no column %s", format_quoted(name).string);
     spelling_advise(&spelling, table->has_header ? "the header seems to be" : "with no header they are", err);
     if (table->has_header && *name && !name[strspn(name, "0123456789")])
         error_advise(err, "if there is no header, set %s.header=false", table->key);
@@ -219,7 +219,7 @@ static enum status find_table(struct table *table, const struct schema *schema, 
         strcmp(label, schema->label) != 0)
         return error_set(err, STATUS_INVALID,
                          "has no header, so it must have the training table's columns, where the label is %s",
-                         phrase_quoted(schema->label).string);
+                         format_quoted(schema->label).string);
     return status;
 }
 

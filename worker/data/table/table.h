@@ -2,7 +2,7 @@
 #pragma once
 
 #include "rpc/proto/job.pb-c.h"
-#include "worker/data/contents.h"
+#include "worker/data/format/contents.h"
 #include "worker/data/table/csv.h"
 #include "worker/data/table/layout.h"
 #include "worker/data/table/schema.h"

@@ -22,7 +22,7 @@ static struct term term_of(const char *spelling)
     term.number = decimal.value + 0; /* which makes -0 into 0 */
     if (decimal.has_mark && !decimal.is_ambiguous && term.number == floor(term.number)) {
         free(term.name);
-        term.name = string_copy(phrase_number(term.number).string);
+        term.name = string_copy(format_number(term.number).string);
     } else if (comma && !decimal.is_ambiguous) {
         *comma = '.';
     }
@@ -32,7 +32,7 @@ static struct term term_of(const char *spelling)
 /* The caller frees it. */
 static char *folded_name(const struct term *term)
 {
-    return isnan(term->number) ? name_fold(term->name) : string_copy(phrase_number(term->number).string);
+    return isnan(term->number) ? name_fold(term->name) : string_copy(format_number(term->number).string);
 }
 
 size_t vocabulary_find(struct vocabulary *vocabulary, const char *spelling)
@@ -143,7 +143,7 @@ uint64_t vocabulary_digest(const struct vocabulary *vocabulary, uint64_t seed)
 {
     for (size_t i = 0; i < vocabulary->count; i++) {
         const struct term *term = &vocabulary->terms[i];
-        struct phrase number = phrase_number(isnan(term->number) ? 0 : term->number);
+        struct short_string number = format_number(isnan(term->number) ? 0 : term->number);
         const char *name = isnan(term->number) ? term->first_spelling : number.string;
         seed = XXH3_64bits_withSeed(name, strlen(name), seed);
     }

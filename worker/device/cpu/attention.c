@@ -68,7 +68,7 @@ static troupe_matrix compute_weights(const struct head *head, struct range strip
     return weights;
 }
 
-static void attend(const struct head *head, struct range strip, struct range keys_seen)
+static void run_background(const struct head *head, struct range strip, struct range keys_seen)
 {
     const struct attention *attention = head->task->attention;
     multiply(head, part_of(head, attention->out, 0, strip), compute_weights(head, strip, keys_seen),
@@ -111,7 +111,8 @@ static void run_heads(void *context, size_t thread, size_t threads)
         head.columns = (struct range){i % attention->heads * task->size, task->size};
         for (size_t end = length; end > 0; end -= size_min(STRIP, end)) {
             struct range strip = {end - size_min(STRIP, end), size_min(STRIP, end)};
-            (attention->qkv_gradient.data ? attend_backward : attend)(&head, strip, (struct range){0, end});
+            (attention->qkv_gradient.data ? attend_backward : run_background)(&head, strip,
+                                                                              (struct range){0, end});
         }
     }
 }

@@ -97,7 +97,7 @@ enum status cpu_describe(struct text *out, struct error *err)
         return status;
 
     text_printf(out, "%d cores, %s of memory; kernels %s (of", machine_cores(),
-                phrase_bytes(machine_memory()).string, chosen->name);
+                format_bytes(machine_memory()).string, chosen->name);
     for (size_t i = 0, count = kernel_sets_usable(sets); i < count; i++)
         text_printf(out, "%s %s", i ? "," : "", sets[i]->name);
     text_printf(out, "); BLIS %s", blas_name());

@@ -17,8 +17,8 @@ static enum status out_of_memory(const struct cuda *cuda, size_t bytes, struct e
     cudaMemGetInfo(&free_bytes, &total);
     return error_set(err, STATUS_NO_MEMORY,
                      "%s is out of memory: %zu bytes (%s) are wanted, and %zu (%s) of %s are free",
-                     cuda->device.name, bytes, phrase_bytes(bytes).string, free_bytes,
-                     phrase_bytes(free_bytes).string, phrase_bytes(total).string);
+                     cuda->device.name, bytes, format_bytes(bytes).string, free_bytes,
+                     format_bytes(free_bytes).string, format_bytes(total).string);
 }
 
 enum status cuda_allocate(struct device *device, size_t bytes, void **out, struct error *err)

@@ -3,8 +3,8 @@
  * each. */
 #pragma once
 
-#include "worker/data/header.h"
-#include "worker/data/npz.h"
+#include "worker/data/format/header.h"
+#include "worker/data/format/npz.h"
 
 #include <stdint.h>
 

@@ -1,8 +1,8 @@
-#include "worker/data/npz.h"
+#include "worker/data/format/npz.h"
 
 #include "base/memory.h"
 #include "base/spelling.h"
-#include "worker/data/magic.h"
+#include "worker/data/format/magic.h"
 
 #include <stdlib.h>
 #include <string.h>
@@ -42,7 +42,7 @@ static enum status refuse_choice(const struct strings *arrays, struct npz_choice
     for (size_t i = 0; i < arrays->count && i < 50; i++)
         spelling_offer(&spelling, arrays->items[i]);
     error_format(err, "has no array %s; set %s.%s_array to the one that is meant",
-                 phrase_quoted(spelling.typed).string, choice.source_key, choice.role);
+                 format_quoted(spelling.typed).string, choice.source_key, choice.role);
     spelling_advise(&spelling, "it has", err);
     return STATUS_INVALID;
 }

@@ -1,8 +1,8 @@
-#include "worker/data/header.h"
+#include "worker/data/format/header.h"
 
 #include "base/memory.h"
 #include "base/text.h"
-#include "worker/data/magic.h"
+#include "worker/data/format/magic.h"
 
 #include <ctype.h>
 #include <stdint.h>
@@ -18,7 +18,7 @@ static enum status cut_short(struct error *err)
 
 static enum status too_many_dimensions(struct error *err)
 {
-    return error_set(err, STATUS_INVALID, "has more than the limit of %d dimensions", MOST_DIMENSIONS);
+    return error_set(err, STATUS_INVALID, "has more than the limit of %d dimensions", MAX_DIMENSIONS);
 }
 
 /* IDX: two zero bytes, a type, a rank, then the dimensions as big-endian 32-bit numbers. */
@@ -33,7 +33,7 @@ static enum status parse_idx(const unsigned char *bytes, size_t size, struct hea
         return cut_short(err);
     if (bytes[2] >= COUNT_OF(types) || types[bytes[2]].size == 0)
         return error_set(err, STATUS_INVALID, "not an NPY or IDX file: IDX has no type 0x%02X", bytes[2]);
-    if (bytes[3] > MOST_DIMENSIONS)
+    if (bytes[3] > MAX_DIMENSIONS)
         return too_many_dimensions(err);
 
     *out = (struct header){.element = types[bytes[2]], .rank = bytes[3], .size = 4 + 4 * (size_t)bytes[3]};
@@ -60,7 +60,7 @@ static bool take(struct cursor *cursor, const char *word)
     return found;
 }
 
-static bool take_string(struct cursor *cursor, struct phrase *out)
+static bool take_string(struct cursor *cursor, struct short_string *out)
 {
     int quote = take(cursor, "'") ? '\'' : take(cursor, "\"") ? '"' : 0;
     const unsigned char *close = quote ? memchr(cursor->at, quote, (size_t)(cursor->end - cursor->at)) : NULL;
@@ -96,7 +96,7 @@ static enum status parse_shape(struct cursor *cursor, struct header *out, struct
         return malformed(err);
 
     for (out->rank = 0; !take(cursor, ")");) {
-        if (out->rank == MOST_DIMENSIONS)
+        if (out->rank == MAX_DIMENSIONS)
             return too_many_dimensions(err);
         if (!take_size(cursor, &out->shape[out->rank++]))
             return malformed(err);
@@ -108,7 +108,7 @@ static enum status parse_shape(struct cursor *cursor, struct header *out, struct
 
 static enum status parse_type(struct cursor *cursor, struct header *out, struct error *err)
 {
-    struct phrase type = {"a structured type"};
+    struct short_string type = {"a structured type"};
     if (!take_string(cursor, &type) && !take(cursor, "["))
         return malformed(err);
 
@@ -117,7 +117,7 @@ static enum status parse_type(struct cursor *cursor, struct header *out, struct 
                      strchr(name[1] == 'f' ? "248" : "1248", name[2]);
     if (!is_number)
         return error_set(err, STATUS_INVALID, "holds %s; save it as plain numbers, such as float32",
-                         phrase_quoted(name).string);
+                         format_quoted(name).string);
 
     out->element.kind = name[1] == 'f' ? ELEMENT_FLOAT : name[1] == 'i' ? ELEMENT_SIGNED : ELEMENT_UNSIGNED;
     out->element.size = (size_t)(name[2] - '0');
@@ -140,7 +140,7 @@ static enum status parse_dictionary(struct cursor *cursor, struct header *out, s
 
     bool seen[COUNT_OF(entries)] = {false};
     for (size_t count = 0; count < COUNT_OF(entries); count++) {
-        struct phrase key;
+        struct short_string key;
         if (!take(cursor, count == 0 ? "{" : ",") || !take_string(cursor, &key) || !take(cursor, ":"))
             return malformed(err);
 
@@ -199,7 +199,7 @@ enum status header_parse(struct mapping file, struct header *out, struct error *
     if (!shape_bytes(out->shape, out->rank, out->element.size, &out->file_size) ||
         __builtin_add_overflow(out->file_size, out->size, &out->file_size))
         return error_set(err, STATUS_INVALID, "its shape %s is larger than any file",
-                         phrase_shape(out->shape, out->rank).string);
+                         format_shape(out->shape, out->rank).string);
     return STATUS_OK;
 }
 

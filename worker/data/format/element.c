@@ -1,4 +1,4 @@
-#include "worker/data/element.h"
+#include "worker/data/format/element.h"
 
 #include "base/floats.h"
 #include "base/numbers.h"

@@ -1,4 +1,4 @@
-#include "worker/data/magic.h"
+#include "worker/data/format/magic.h"
 
 #include "base/memory.h"
 

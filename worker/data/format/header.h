@@ -2,13 +2,13 @@
 #pragma once
 
 #include "base/file.h"
-#include "worker/data/element.h"
+#include "worker/data/format/element.h"
 
 enum { HEADER_MAX_BYTES = 1 << 16 };
 
 struct header {
     struct element element;
-    size_t rank, shape[MOST_DIMENSIONS];
+    size_t rank, shape[MAX_DIMENSIONS];
     bool fortran_order; /* the first index varies fastest */
     size_t size;        /* of the header itself */
     size_t file_size;   /* that it implies */

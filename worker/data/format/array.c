@@ -1,8 +1,8 @@
-#include "worker/data/array.h"
+#include "worker/data/format/array.h"
 
 #include "base/memory.h"
 #include "base/numbers.h"
-#include "worker/data/gzip.h"
+#include "worker/data/format/gzip.h"
 
 #include <xxhash.h>
 
@@ -12,7 +12,7 @@ static enum status check_size(const struct header *header, size_t size, struct e
         return STATUS_OK;
     return error_set(err, STATUS_INVALID, "%s: its shape %s needs %zu bytes of data, and it has %zu",
                      size < header->file_size ? "truncated" : "longer than its header says",
-                     phrase_shape(header->shape, header->rank).string, header->file_size - header->size,
+                     format_shape(header->shape, header->rank).string, header->file_size - header->size,
                      size - header->size);
 }
 

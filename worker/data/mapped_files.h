@@ -9,23 +9,23 @@
 #include <stdint.h>
 #include <sys/stat.h>
 
-struct data_stamp {
+struct mapped_file {
     char *path;
     struct stat info;
 };
 
 /* A zeroed list is empty. */
-struct stamps {
-    struct data_stamp *items;
+struct mapped_files {
+    struct mapped_file *items;
     size_t count;
     int64_t next_check;
 };
 
-void stamps_add(struct stamps *stamps, const char *path);
-void stamps_free(struct stamps *stamps);
+void mapped_files_add(struct mapped_files *mapped_files, const char *path);
+void mapped_files_free(struct mapped_files *mapped_files);
 
 /* The error names the file. */
-enum status stamps_check(const struct stamps *stamps, struct error *err);
+enum status mapped_files_check(const struct mapped_files *mapped_files, struct error *err);
 
 /* Checks only if enough time has passed, so it is cheap enough for each step. */
-enum status stamps_check_now_and_then(struct stamps *stamps, struct error *err);
+enum status mapped_files_check_throttled(struct mapped_files *mapped_files, struct error *err);

@@ -1,7 +1,7 @@
 /* NPZ: a zip archive of NPY files, each named after its array. */
 #pragma once
 
-#include "worker/data/contents.h"
+#include "worker/data/format/contents.h"
 
 /* Which array is wanted: the one that the job names, or else the one named as its role, or else the only one.
  */

@@ -1,9 +1,9 @@
-#include "worker/data/contents.h"
+#include "worker/data/format/contents.h"
 
 #include "base/numbers.h"
 #include "base/spool.h"
-#include "worker/data/gzip.h"
-#include "worker/data/magic.h"
+#include "worker/data/format/gzip.h"
+#include "worker/data/format/magic.h"
 
 #include <errno.h>
 #include <iconv.h>
@@ -39,7 +39,7 @@ enum status contents_check_unpacked_size(size_t bytes, struct error *err)
                ? STATUS_OK
                : error_set(err, STATUS_INVALID,
                            "would unpack to %s, over the limit of %s; unpack it first, so that it is mapped",
-                           phrase_bytes(bytes).string, phrase_bytes(CONTENTS_MAX_UNPACKED_BYTES).string);
+                           format_bytes(bytes).string, format_bytes(CONTENTS_MAX_UNPACKED_BYTES).string);
 }
 
 enum status contents_unpack(struct contents *contents, struct error *err)
@@ -139,7 +139,7 @@ enum status contents_decode(struct contents *contents, const char *encoding, con
         if ((intptr_t)converter == -1)
             return error_set(err, STATUS_INVALID,
                              "there is no encoding %s; `iconv -l` lists them, such as latin1 and utf-16le",
-                             phrase_quoted(encoding).string);
+                             format_quoted(encoding).string);
         status = convert(contents, converter, err);
         iconv_close(converter);
     }

@@ -1,6 +1,6 @@
 /* libdeflate is about three times as fast as zlib, which is most of a job's start-up. It cannot stop early,
  * so zlib serves for a look at the start. */
-#include "worker/data/gzip.h"
+#include "worker/data/format/gzip.h"
 
 #include "base/memory.h"
 #include "base/numbers.h"
@@ -76,7 +76,7 @@ static enum status unpack_members(struct libdeflate_decompressor *decompressor, 
         } else {
             status = error_set(err, STATUS_INVALID,
                                "would unpack to more than the limit of %s; gunzip it, so that it is mapped",
-                               phrase_bytes(limit).string);
+                               format_bytes(limit).string);
         }
     }
     if (status == STATUS_OK && file.size > 0)
