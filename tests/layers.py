@@ -81,7 +81,7 @@ LIBRARY_USERS = {
     r"gloo/": ("worker/collective/gloo/mesh.cc",),
     r"cuda|cublas": ("worker/device/cuda", "worker/collective/nccl"),
     r"nccl\.h": ("worker/collective/nccl",),
-    r"sqlite3\.h": ("scheduler/storage/store.c", "scheduler/storage"),
+    r"sqlite3\.h": ("scheduler/storage/store.c",),
     r"event2/": ("scheduler/dashboard/server.c",),
 }
 

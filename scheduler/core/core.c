@@ -283,7 +283,13 @@ static void take_worker_event(struct step *step, struct core_worker *worker, con
 static void take_job_event(struct step *step, const struct event *event)
 {
     struct core_job *job = core_job(step->core, event->job);
-    if (!job || job_has_ended(job))
+    if (!job)
+        return;
+
+    /* What a job had sent may be written after its end. */
+    bool is_about_writes =
+        event->kind == EVENT_JOB_STEPPED || (event->kind == EVENT_JOB_WRITE_FAILED && job->error);
+    if (job_has_ended(job) && !is_about_writes)
         return;
 
     struct core_worker *worker = event->kind >= EVENT_WORKER_STARTED ? core_worker(job, event->worker) : NULL;

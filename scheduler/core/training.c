@@ -209,6 +209,15 @@ static void train(struct step *step, struct core_job *job)
     }
 }
 
+/* A worker that pauses replies STATUS_INTERRUPTED. If one fails instead, the others may never get to the
+ * pause. */
+static void abort_paused_generation(struct step *step, struct core_job *job)
+{
+    job->aborted = job->paused;
+    request_stop(step, job);
+    job_touch(step, job);
+}
+
 void training_take_reply(struct step *step, struct core_worker *worker, const struct event *event)
 {
     struct core_job *job = worker->job;
@@ -229,6 +238,9 @@ void training_take_reply(struct step *step, struct core_worker *worker, const st
         job_touch(step, job);
     } else if (is_current && worker->rank < job->world_size) {
         note_break(step, worker, event->text);
+    } else if (event->status == STATUS_BROKEN && event->generation == job->paused &&
+               job->aborted < job->paused) {
+        abort_paused_generation(step, job);
     }
 }
 

@@ -271,7 +271,10 @@ static void read_if_room(void *context)
     if (fetch->source == FILE_SOURCE__RESULTS)
         spare_listed_checkpoint(job_find(fetch->scheduler, fetch->job));
     fetch->is_reading = true;
-    io_queue_run(&fetch->scheduler->io, fetch->job, IO_INTERLEAVED, read_batch, send_batch, fetch);
+    if (fetch->source == FILE_SOURCE__UPLOADS) /* which never change, and are no one job's */
+        io_pool_run(fetch->scheduler->io.pool, read_batch, send_batch, fetch);
+    else
+        io_queue_run(&fetch->scheduler->io, fetch->job, IO_INTERLEAVED, read_batch, send_batch, fetch);
 }
 
 /* The first query says where the files are, and each may add names. */

@@ -123,6 +123,13 @@ static void record_checkpoint(struct scheduler *scheduler, struct job *job, int6
 
 static void end_turn(struct queued_report *queued)
 {
+    struct worker *worker = worker_find(queued->scheduler, queued->job->id, queued->worker);
+    if (worker) {
+        worker->queued_bytes -= queued->bytes;
+        if (worker->link && !reports_are_backed_up(worker))
+            stream_resume(worker->link->stream);
+    }
+
     struct io_queues *queues = &queued->scheduler->io;
     uint32_t job = queued->job->id;
     message_free(queued->report);
@@ -144,10 +151,7 @@ static void finish(struct queued_report *queued)
     struct worker *worker = worker_find(scheduler, job->id, queued->worker);
     if (worker) {
         worker->acknowledged = queued->report->number;
-        worker->queued_bytes -= queued->bytes;
         reports_acknowledge(job, worker);
-        if (worker->link && !reports_are_backed_up(worker))
-            stream_resume(worker->link->stream);
     }
 
     end_turn(queued);
@@ -209,6 +213,14 @@ static void start_write(struct queued_report *queued, loop_task *work, loop_task
     io_pool_run(queued->scheduler->io.pool, work, done, queued);
 }
 
+/* A scheduler that is closing cannot acknowledge a report, so a job that goes on sends it again. Writing it
+ * now would append some chunks twice. */
+static bool is_left_to_next_scheduler(const struct scheduler *scheduler, const struct job *job)
+{
+    return scheduler->is_closing && !scheduler->private_results &&
+           !job_has_ended(core_job(&scheduler->core, job->id));
+}
+
 /* Records, replies and a group's readiness need no I/O thread, so in an idle queue they are handled at once.
  */
 static void begin_turn(void *context)
@@ -216,7 +228,7 @@ static void begin_turn(void *context)
     struct queued_report *queued = context;
     struct job *job = queued->job;
     const ActorReport *report = queued->report;
-    if (queued->scheduler->is_closing) { /* it cannot be acknowledged, so the next scheduler gets it again */
+    if (is_left_to_next_scheduler(queued->scheduler, job)) {
         end_turn(queued);
         return;
     }

@@ -77,6 +77,7 @@ static enum status check_resumed_job(struct scheduler *scheduler, const Submissi
 {
     uint32_t id = submission->spec->resumed_job;
     const char *kind = submission->kind == JOB_KIND__COMMAND ? "command" : "training";
+    char *folder = scheduler_job_folder(scheduler, id);
     JobUpdate *update;
     enum status status = job_look_up(scheduler, id, &update, err);
     if (status == STATUS_OK && job_find(scheduler, id))
@@ -84,6 +85,9 @@ static enum status check_resumed_job(struct scheduler *scheduler, const Submissi
     else if (status == STATUS_OK && strcmp(update->info->kind, kind) != 0)
         status = error_set(err, STATUS_INVALID, "the kind of job %u is %s, and of this one %s", id,
                            update->info->kind, kind);
+    else if (status == STATUS_OK && !results_exist(folder)) /* they are removed before the job's row */
+        status = error_set(err, STATUS_INVALID, "the results of job %u have been removed", id);
+    free(folder);
     message_free(update);
     return status == STATUS_OK ? status : error_wrap(err, STATUS_INVALID, "--resume");
 }

@@ -1,6 +1,7 @@
 /* A queue for each job, in which whatever uses the job's files takes its turn. It is a lock for which nobody
  * blocks: a callback is told when its turn has come, and keeps the turn across any work on an I/O thread.
- * Different jobs never wait for each other. A job is only a number here, so it need not be live.
+ * Different jobs wait for each other only when every I/O thread is busy. A job is only a number here, so it
+ * need not be live.
  *
  * Only the thread that turns the event loop calls these functions. */
 #pragma once

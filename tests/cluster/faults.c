@@ -5,8 +5,8 @@
  *                     what it says: "kill", "freeze", "hang", "miss" or "pass"
  *   "all"             each process leaves PID.held, and waits there until the file is gone
  *
- * The point "tally-N" follows the vote of that number, on the CPU. There "miss" has the worker see the
- * vote fail, though the others pass it. */
+ * On the CPU, the point "tally-N" follows the vote of that number, and "together" follows a hook's
+ * collective. There "miss" has the worker see it fail, though it has succeeded for the others. */
 #include "base/fault.h"
 #include "worker/collective/collective.h"
 
@@ -19,7 +19,7 @@
 #include <string.h>
 #include <unistd.h>
 
-static _Thread_local bool misses_tally;
+static _Thread_local bool misses_result;
 
 static void fire(const char *path)
 {
@@ -30,8 +30,8 @@ static void fire(const char *path)
         return;
 
     close(fd);
-    misses_tally = strcmp(action, "miss") == 0;
-    if (misses_tally || strcmp(action, "pass") == 0)
+    misses_result = strcmp(action, "miss") == 0;
+    if (misses_result || strcmp(action, "pass") == 0)
         return;
     while (strcmp(action, "hang") == 0)
         pause();
@@ -81,16 +81,18 @@ enum status __wrap_collective_run(struct collective *group, const struct operati
                                   struct error *err)
 {
     enum status status = __real_collective_run(group, operation, err);
-    if (status != STATUS_OK || !operation->purpose ||
-        strstr(operation->purpose, "the vote") != operation->purpose)
+    const char *purpose = operation->purpose ? operation->purpose : "";
+    char name[32] = "together";
+    if (status != STATUS_OK ||
+        (strstr(purpose, "the vote") != purpose && strstr(purpose, "troupe_") != purpose))
         return status;
+    if (strstr(purpose, "the vote") == purpose)
+        snprintf(name, sizeof name, "tally-%llu", (unsigned long long)operation->sequence_number);
 
-    char name[32];
-    snprintf(name, sizeof name, "tally-%llu", (unsigned long long)operation->sequence_number);
-    misses_tally = false;
+    misses_result = false;
     fault_point(name, 0);
-    if (!misses_tally)
+    if (!misses_result)
         return STATUS_OK;
     memset(operation->buffer, 0xff, operation->count * operation->type);
-    return error_set(err, STATUS_BROKEN, "the tally did not arrive");
+    return error_set(err, STATUS_BROKEN, "the result did not arrive");
 }

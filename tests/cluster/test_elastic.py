@@ -4,7 +4,7 @@ import os
 import signal
 
 import pytest
-from harness import EXACT, PATIENCE, assert_same_training, probe, wait_until
+from harness import ENDLESS, EXACT, PATIENCE, assert_same_training, probe, wait_until
 
 ELASTIC = {**EXACT, "workers": {"min": 1, "max": 3}}
 
@@ -124,6 +124,22 @@ def test_a_worker_that_dies_while_the_scheduler_is_away(cluster, undisturbed):
     wait_until(cluster.faults.have_fired, "rank 0 has died")
     cluster.start_scheduler()
     assert_same_training(job.finish(), undisturbed)
+    assert not job.events("rollback")
+
+
+def test_a_node_that_is_stopped_while_the_scheduler_is_away(cluster):
+    *_, stopped = cluster.add_nodes("abc")
+    job = cluster.submit(**ENDLESS, workers={"min": 2, "max": 3})
+    wait_until(lambda: job.events("step"), "it trains")
+    cluster.kill_scheduler()
+    wait_until(lambda: "lost the scheduler" in stopped.stderr, "the node has no one to hand over to")
+    cluster.faults.arm("one", "checkpoint-state", action="pass")
+    stopped.process.terminate()
+    wait_until(cluster.faults.have_fired, "all have stopped, and take a checkpoint")
+
+    cluster.start_scheduler()
+    wait_until(lambda: sizes(job)[-1] == 2, "the others have regrouped")
+    wait_until(lambda: job.last("step")["world_size"] == 2, "they train on")
     assert not job.events("rollback")
 
 

@@ -123,6 +123,32 @@ def test_callbacks_state_carries_over_to_a_newcomer(project, faults, undisturbed
     )
 
 
+def test_a_hook_that_is_cut_short_sets_the_others_back_even_after_a_resume(project, faults, undisturbed):
+    job = {**EXACT, "workers": 3, "callbacks": [example("count_inputs")]}
+    checkpoint = project.train(**job).out / "checkpoints/step-4"
+    faults.arm("one", "together", 7, action="miss")
+    run = project.train("--resume", checkpoint, options=faults.options, **job)
+    assert faults.have_fired() and len(run.events("membership")) == 2
+    assert run.metric("inputs") == [(8, 50), (12, 50)]
+    assert run.model_bytes() == undisturbed.model_bytes()
+
+
+def test_callbacks_are_told_of_a_group_that_breaks_as_soon_as_it_has_formed(project, faults, undisturbed):
+    run, pids = start(project, faults, workers=4, recovery__mirrors=1, callbacks=[probe(trace=True)])
+    faults.arm(pids[3], "mirror")
+    faults.arm("all", "regroup-commit")
+    faults.arm(pids[0], "regroup-whole", action="pass")
+    faults.release(3)
+    wait_until((faults.folder / f"{pids[0]}.regroup-whole.any.fired").exists, "rank 0 has its new shards")
+    faults.await_holding(pids[0])
+    faults.arm(pids[0], "abort", action="pass")
+    os.kill(pids[2], signal.SIGKILL)
+    wait_until((faults.folder / f"{pids[0]}.abort.any.fired").exists, "rank 0 has been told of that")
+    faults.disarm("all", "regroup-commit")
+    assert_nothing_lost(run, faults, undisturbed)
+    assert run.log(0).count("on_membership_change") == len(run.events("membership")) == 3
+
+
 @pytest.mark.parametrize("backend", BACKENDS)
 def test_a_frozen_worker_is_replaced(project, faults, undisturbed, backend):
     run, pids = start(project, faults, backend=backend, recovery__timeout="2s")

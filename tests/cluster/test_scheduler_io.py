@@ -2,6 +2,7 @@
 
 import os
 import re
+import shutil
 import signal
 from pathlib import Path
 
@@ -93,6 +94,45 @@ def test_a_job_ends_behind_its_writes_but_frees_its_resources_at_once(cluster):
     assert job.finish(1).checkpoints() and job.events()[-1]["event"] == "end"
 
 
+@pytest.mark.parametrize("is_stopped", [False, True])
+def test_what_an_ended_job_had_sent_is_kept_and_counted(cluster, is_stopped):
+    cluster.add_node("a", 2)
+    hold(cluster, "checkpoint-manifest")
+    cluster.faults.hold(11)
+    job = cluster.submit(**EXACT, workers=1, recovery__max_restarts=0)
+    await_held(cluster)
+    (worker,) = job.workers()
+    cluster.faults.await_holding(worker)
+    outlast_the_timeout(cluster)
+    os.kill(worker, signal.SIGKILL)
+    wait_until(lambda: not job.status()["workers"], "the scheduler knows")
+    if is_stopped:
+        cluster.scheduler.process.terminate()
+    release(cluster, "checkpoint-manifest")
+    if is_stopped:
+        cluster.scheduler.finish()
+        cluster.start_scheduler()
+
+    assert job.finish(1).checkpoints() == [4, 8]
+    assert job.status()["step"] == job.column("step")[-1] == 10
+
+
+def test_a_write_that_fails_after_the_jobs_end_is_in_its_error(cluster):
+    cluster.add_node("a")
+    job = cluster.submit(workers=1, trainer__max_epochs=10**9, checkpoint__every_steps=10**9)
+    wait_until(lambda: job.events("step"), "it trains")
+    hold(cluster, "checkpoint-manifest")
+    cluster.troupe("cancel", job.id)
+    await_held(cluster)
+    os.kill(job.workers()[0], signal.SIGKILL)
+    wait_until(lambda: not job.status()["workers"], "the scheduler knows")
+    for draft in (job.out / "checkpoints").iterdir():
+        shutil.rmtree(draft)
+
+    release(cluster, "checkpoint-manifest")
+    assert re.match(r"cancelled by .*; write .*: No such file", job.finish(1).status()["error"])
+
+
 def test_a_job_whose_end_is_not_stored_yet_ends_after_a_restart(cluster):
     cluster.add_node("a")
     hold(cluster, "finalize")
@@ -177,3 +217,27 @@ def test_a_workers_backlog_does_not_fill_the_schedulers_memory(cluster):
 
     release(cluster, "large-write")
     assert job.finish().checkpoints() == [4] and job.workers() == [worker]
+
+
+@pytest.mark.skipif(SANITIZED, reason="it moves too much for a sanitizer")
+def test_the_scheduler_stops_while_its_workers_streams_are_paused(cluster):
+    cluster.add_node("a", 3)
+    cluster.faults.hold(2)
+    job = cluster.submit(workers=2, model__sizes=[4, 2600, 2600, 3], trainer__max_steps=4)
+    workers = cluster.faults.await_held(job, 2)
+    cluster.kill_scheduler()
+    for worker in workers:
+        cluster.faults.arm(worker, "checkpoint-state", action="pass")
+    cluster.faults.release(2)
+    wait_until(cluster.faults.have_fired, "each has a checkpoint of 40 MB to send")
+
+    hold(cluster, "large-write")
+    cluster.start_scheduler(env=slow_disk(job.out / "checkpoints", 20e6))
+    await_held(cluster)
+    outlast_the_timeout(cluster)
+    cluster.scheduler.process.terminate()
+    release(cluster, "large-write")
+    cluster.scheduler.finish()
+
+    cluster.start_scheduler()
+    job.finish()

@@ -184,7 +184,7 @@ static void recover(struct scheduler *scheduler)
 static void take_reply(struct scheduler *scheduler, struct worker *worker, const ActorReply *reply)
 {
     bool is_current = reply->id / CALL_COUNT == scheduler->generation;
-    if (reply->status != STATUS_OK && reply->status != STATUS_BROKEN) {
+    if (reply->status != STATUS_OK && reply->status != STATUS_BROKEN && reply->status != STATUS_INTERRUPTED) {
         snprintf(scheduler->report->error, sizeof scheduler->report->error, "%s", reply->error);
     } else if (reply->id % CALL_COUNT == CALL_TRAIN) {
         worker->is_training = false;

@@ -92,6 +92,24 @@ SCENARIO(backfill_cannot_starve_a_large_job)
     assert_trace("start 2 on a; 3 succeeded; ");
 }
 
+SCENARIO(a_failure_on_the_way_to_a_pause_aborts_only_that_generation)
+{
+    add_nodes(sim, 1, 3);
+    SUBMIT(.min_workers = 1, .max_workers = 3);
+    assert_trace("form 1 g1 on a a a; ");
+    const struct core_job *job = core_job(&sim->core, 1);
+    SEND(EVENT_JOB_SCALED, .job = 1, .number = 2);
+    assert_int_equal(job->paused, 1);
+
+    SEND(EVENT_WORKER_REPLIED, .job = 1, .worker = job->workers[0]->id, .text = "",
+         .status = STATUS_INTERRUPTED, .call = CALL_TRAIN, .generation = 1);
+    assert_int_equal(job->aborted, 0);
+    SEND(EVENT_WORKER_REPLIED, .job = 1, .worker = job->workers[1]->id, .text = "", .status = STATUS_BROKEN,
+         .call = CALL_TRAIN, .generation = 1);
+    assert_int_equal(job->aborted, 1);
+    assert_trace("form 1 g2 on a a -a; ");
+}
+
 SCENARIO(losing_a_node_regroups_once_and_a_new_one_is_used)
 {
     add_nodes(sim, 2, 2);
@@ -240,6 +258,7 @@ int main(void)
         SCENARIO_TEST(labels_and_gpus_narrow_the_nodes),
         SCENARIO_TEST(priority_goes_first_then_age),
         SCENARIO_TEST(backfill_cannot_starve_a_large_job),
+        SCENARIO_TEST(a_failure_on_the_way_to_a_pause_aborts_only_that_generation),
         SCENARIO_TEST(losing_a_node_regroups_once_and_a_new_one_is_used),
         SCENARIO_TEST(below_its_minimum_a_job_waits_with_its_state),
         SCENARIO_TEST(a_failure_that_repeats_ends_the_job),

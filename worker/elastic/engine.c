@@ -86,13 +86,16 @@ void elastic_keep_boundary(struct elastic *engine)
     engine->votes.progress.place = engine->votes.place_before;
 }
 
+/* One worker's interrupt stops all of them. Those whose actors are not stopping are then given a new group.
+ */
 enum status elastic_yield(struct elastic *engine, struct error *err)
 {
-    if (engine->stops.interrupts > 0)
-        return error_set(err, STATUS_INTERRUPTED, "the job was interrupted");
-    if (engine->stops.pauses > 0)
-        return elastic_recover(engine, error_set(err, STATUS_BROKEN, "the workers paused"), err);
-    return STATUS_OK;
+    if (engine->stops.interrupts == 0 && engine->stops.pauses == 0)
+        return STATUS_OK;
+
+    error_format(err, engine->stops.interrupts > 0 ? "the job was interrupted" : "the workers paused");
+    regroup_end_generation(engine, STATUS_INTERRUPTED, err);
+    return elastic_recover(engine, STATUS_BROKEN, err);
 }
 
 bool elastic_is_interrupted(const struct elastic *engine)
@@ -202,6 +205,7 @@ enum status elastic_join(struct elastic *engine, struct error *err)
 
 void elastic_finish(struct elastic *engine, enum status status, const struct error *err)
 {
+    assert(status != STATUS_OK || !engine->is_recovering);
     regroup_end_generation(engine, status, err);
 
     /* A call that was on its way gets no reply, so that this one stays the latest that the scheduler has. */

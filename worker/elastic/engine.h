@@ -20,7 +20,7 @@
  *
  *     STATUS_RETRY        nothing has changed since the latest vote; the group and the replica may be new
  *     STATUS_REJOIN       this worker's state is void, as after a rollback: unwind, and call elastic_join
- *     STATUS_INTERRUPTED  the job is stopping, or this worker has been scaled away
+ *     STATUS_INTERRUPTED  this worker has been stopped, as when the job ends or scales it away
  *
  * Training thread only. The process must ignore SIGPIPE, which Gloo raises when a peer dies. */
 #pragma once
@@ -52,7 +52,8 @@ void elastic_destroy(struct elastic *engine);
 enum status elastic_join(struct elastic *engine, struct error *err);
 
 /* Tells the scheduler how this worker's training ended, and waits until the actor is stopped. After that, no
- * collective succeeds, but the parameters can be read. */
+ * collective succeeds, but the parameters can be read. To succeed, the client must have marked a boundary
+ * after its last operation, since newcomers may be waiting for one. */
 void elastic_finish(struct elastic *engine, enum status status, const struct error *err);
 
 /* Operations */
@@ -78,15 +79,15 @@ enum status elastic_gather(struct elastic *engine, struct error *err);
  * gradients. Until the first, a failure restores the job. It never returns STATUS_RETRY. */
 enum status elastic_boundary(struct elastic *engine, uint64_t number, struct error *err);
 
-/* Says, straight after a vote, that the client has changed nothing on its strength. If the vote followed a
- * boundary, the worker is still there, and STATUS_RETRY means to go back to it. */
+/* Says, straight after a vote, that the client has changed no state. If the vote followed a boundary, the
+ * worker is still there, and STATUS_RETRY means to go back to it. */
 void elastic_keep_boundary(struct elastic *engine);
 
-/* At a boundary: acts on the stop votes of the latest ballot that had them. For a pause it regroups, which is
- * how a job grows and shrinks without a failure. For an interrupt it returns STATUS_INTERRUPTED. */
+/* At a boundary: if the latest stop votes ask for a pause or an interrupt, it leaves the generation, and
+ * waits for the next. That is how a job grows, shrinks and stops without a failure. */
 enum status elastic_yield(struct elastic *engine, struct error *err);
 
-/* Whether it would return that, so that the client can take a last checkpoint first. */
+/* Whether they ask for an interrupt, so that the client can take a last checkpoint first. */
 bool elastic_is_interrupted(const struct elastic *engine);
 
 /* Whether this worker has been asked to stop, which its next stop vote will say. */

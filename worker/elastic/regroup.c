@@ -16,7 +16,7 @@ void regroup_end_generation(struct elastic *engine, enum status status, const st
     if (!engine->rendezvous.is_training)
         return;
 
-    if (status == STATUS_BROKEN && engine->stops.pauses == 0)
+    if (status == STATUS_BROKEN)
         rendezvous_break(&engine->rendezvous);
     profile_enter(profile, PHASE_CHECKPOINT); /* it is out of any collective, however long this takes */
     writer_wait(&engine->writer);

@@ -48,7 +48,7 @@ enum status rendezvous_split(struct rendezvous *rendezvous, const bool *is_inclu
 /* The caller now owns the stayers' collective, and keeps it until the next rendezvous_await at least. */
 const struct process_group *rendezvous_take_stayers(struct rendezvous *rendezvous);
 
-/* So that peers learn of a failure at once, and not only from the scheduler. */
+/* After a failure. Peers on shared memory learn of it at once, and others from the scheduler. */
 void rendezvous_break(struct rendezvous *rendezvous);
 
 /* Replies to `train`, unless that has been done. */

@@ -29,7 +29,7 @@ struct ballot {
 struct votes {
     Progress progress;
     struct text tally;            /* of the latest that it passed, for any survivor who missed it */
-    Progress__Place place_before; /* the client's latest */
+    Progress__Place place_before; /* where it was before the client's latest vote */
 };
 
 /* Once it has passed a vote of the client's, which may now change its state. */

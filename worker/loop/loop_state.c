@@ -35,6 +35,7 @@ static enum status load(void *context, const struct text *saved, struct error *e
         loop->view.run = source->run;
         source->run = NULL;
     } else {
+        MESSAGE_CLEAR(loop->view.run->state, callbacks); /* a checkpoint's, if the job has resumed */
         for (size_t i = 0; i < theirs->n_callbacks; i++)
             *MESSAGE_APPEND(loop->view.run->state, callbacks) = message_copy(theirs->callbacks[i]);
     }

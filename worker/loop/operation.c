@@ -17,7 +17,7 @@ static void retake_checkpoint(RunState *run, const struct elastic *engine)
 static enum status follow_replica(struct fit_loop *loop, struct error *err)
 {
     const struct replica *replica = elastic_replica(loop->view.engine);
-    if (loop->compute.generation == replica->group.generation)
+    if (loop->compute.generation == replica->group.generation || elastic_is_recovering(loop->view.engine))
         return STATUS_OK;
 
     pretrained_forget_pages(&loop->workload.weights);
@@ -67,29 +67,35 @@ static enum status checkpoint_if_due(struct fit_loop *loop, struct error *err)
 
 /* The boundary */
 
-static enum status reach_boundary(struct fit_loop *loop, struct error *err)
+/* A reshard may have come before this, or come inside it. Callbacks are told of each. */
+static enum status mark_boundary(struct fit_loop *loop, struct error *err)
 {
-    struct elastic *engine = loop->view.engine;
     const RunState *run = loop->view.run;
+    enum status status = follow_replica(loop, err);
 
     /* Until training has begun there is nothing worth carrying over. */
-    enum status status =
-        run->stage > STAGE_TRAIN_START ? elastic_boundary(engine, run->ticks, err) : STATUS_OK;
+    if (status == STATUS_OK && run->stage > STAGE_TRAIN_START)
+        status = elastic_boundary(loop->view.engine, run->ticks, err);
+    return status == STATUS_OK ? follow_replica(loop, err) : status;
+}
 
-    /* The others are then some stages ahead, in none of which a hook fires. */
-    if (status != STATUS_OK || elastic_is_recovering(engine))
-        return status;
+/* What each worker does by itself between two operations. */
+static enum status do_what_is_due(struct fit_loop *loop, struct error *err)
+{
+    struct elastic *engine = loop->view.engine;
 
-    /* Nothing comes between a step and its on_train_batch_end. */
-    status = follow_replica(loop, err);
-    if (status != STATUS_OK || run->stage == STAGE_BATCH_END)
-        return status;
+    /* A worker that is behind the others does this once it has reached them. And nothing comes between a step
+     * and its on_train_batch_end. */
+    if (elastic_is_recovering(engine) || loop->view.run->stage == STAGE_BATCH_END)
+        return STATUS_OK;
 
-    status = callbacks_log(&loop->callbacks, err);
+    enum status status = callbacks_log(&loop->callbacks, err);
     if (status == STATUS_OK)
         status = mapped_files_check_throttled(&loop->workload.mapped_data, err);
     if (status == STATUS_OK)
         status = checkpoint_if_due(loop, err);
+    if (status == STATUS_OK && elastic_is_interrupted(engine))
+        run_state_replay(loop->view.run, loop->view.actor); /* there may be no next rank 0 to do it */
     return status == STATUS_OK ? elastic_yield(engine, err) : status;
 }
 
@@ -97,7 +103,9 @@ enum status operation_run(struct fit_loop *loop, operation_attempt *attempt, str
 {
     enum status status;
     do {
-        status = reach_boundary(loop, err);
+        status = mark_boundary(loop, err);
+        if (status == STATUS_OK)
+            status = do_what_is_due(loop, err);
         if (status == STATUS_OK)
             status = attempt(loop, err);
         status = elastic_recover(loop->view.engine, status, err);

@@ -10,7 +10,7 @@
 /* One way through the loop. It starts with `is_seeking`. */
 struct stages {
     struct fit_loop *loop;
-    bool is_seeking; /* the stage that the run state is at */
+    bool is_seeking; /* it has yet to reach the stage that the run state names */
     enum status status;
     struct error *err;
 };
