@@ -63,7 +63,7 @@ unit_test(transport transport)
 
 target_sources(test_engine PRIVATE engine/fake_actor.c engine/faults.c engine/job.c engine/own_loop.c engine/own_model.c)
 target_link_options(test_engine PRIVATE LINKER:--wrap=collective_run)
-set_tests_properties(unit.engine PROPERTIES TIMEOUT 1200) # with --all, it runs some 2,500 jobs
+set_tests_properties(unit.engine PROPERTIES TIMEOUT 1200) # with --all, it runs about 2,700 jobs
 
 if(TROUPE_HAS_CUDA)
   add_subdirectory(gpu)
