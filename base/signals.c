@@ -13,6 +13,7 @@ struct caught {
 
 static int pipe_ends[2];
 static pid_t catching_pid, deciding_parent;
+static struct sigaction earlier_sigterm;
 
 static void handle_signal(int number, siginfo_t *info, void *context)
 {
@@ -28,19 +29,23 @@ static void handle_signal(int number, siginfo_t *info, void *context)
 
 enum status signals_catch(enum signal_set set, int *out, struct error *err)
 {
-    if (pipe2(pipe_ends, O_CLOEXEC | O_NONBLOCK) != 0)
+    if (catching_pid != getpid() && pipe2(pipe_ends, O_CLOEXEC | O_NONBLOCK) != 0)
         return error_set_errno(err, STATUS_FAILED, "catch signals");
     catching_pid = getpid();
     *out = pipe_ends[0];
 
     struct sigaction action = {.sa_sigaction = handle_signal,
                                .sa_flags = SA_SIGINFO | SA_RESTART | SA_NOCLDSTOP},
-                     hangup;
-    sigaction(SIGINT, &action, NULL);
-    sigaction(SIGTERM, &action, NULL);
-    if (sigaction(SIGHUP, NULL, &hangup) == 0 && hangup.sa_handler != SIG_IGN) /* honours nohup */
-        sigaction(SIGHUP, &action, NULL);
+                     earlier;
     sigaction(SIGUSR1, &action, NULL);
+    if (sigaction(SIGTERM, &action, &earlier) == 0 && earlier.sa_sigaction != handle_signal)
+        earlier_sigterm = earlier;
+    if (set == SIGNALS_OF_PROGRAM)
+        return STATUS_OK;
+
+    sigaction(SIGINT, &action, NULL);
+    if (sigaction(SIGHUP, NULL, &earlier) == 0 && earlier.sa_handler != SIG_IGN) /* honours nohup */
+        sigaction(SIGHUP, &action, NULL);
     sigaction(SIGUSR2, &action, NULL);
     if (set == SIGNALS_OF_PARENT) {
         sigaction(SIGQUIT, &action, NULL);
@@ -52,6 +57,14 @@ enum status signals_catch(enum signal_set set, int *out, struct error *err)
     sigemptyset(&none);
     pthread_sigmask(SIG_SETMASK, &none, NULL);
     return STATUS_OK;
+}
+
+/* A handler that has been put in place of ours since then stays. */
+void signals_release_sigterm(void)
+{
+    struct sigaction present;
+    if (sigaction(SIGTERM, NULL, &present) == 0 && present.sa_sigaction == handle_signal)
+        sigaction(SIGTERM, &earlier_sigterm, NULL);
 }
 
 void signals_defer_to_parent(void)

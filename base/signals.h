@@ -7,14 +7,18 @@
 #include <stdbool.h>
 #include <sys/types.h>
 
-/* SIGNALS_OF_PARENT includes SIGNALS_OF_SERVICE. */
+/* Each includes those before it. */
 enum signal_set {
+    SIGNALS_OF_PROGRAM, /* SIGTERM and SIGUSR1, in a process whose other signals are its own business */
     SIGNALS_OF_SERVICE, /* SIGINT, SIGTERM, SIGHUP, and SIGUSR1 and SIGUSR2, with which batch systems warn */
     SIGNALS_OF_PARENT,  /* SIGQUIT and SIGCHLD. Our orphaned descendants also become our children. */
 };
 
-/* From now on those signals make *out readable. Once in a process. */
+/* From now on those signals make *out readable. Every call in a process gives the same descriptor. */
 enum status signals_catch(enum signal_set set, int *out, struct error *err);
+
+/* Gives SIGTERM back the handler that it had before signals_catch. */
+void signals_release_sigterm(void);
 
 /* The next signal caught, or 0. `sender` may be NULL. */
 int signals_next(int fd, pid_t *sender);

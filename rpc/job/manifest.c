@@ -13,13 +13,14 @@
 #include <string.h>
 #include <unistd.h>
 
-enum { MAX_MANIFEST_BYTES = 1 << 20 };
+enum { MAX_MANIFEST_BYTES = 1 << 20, NEWEST_FORMAT = CHECKPOINT_FORMAT__CHECKPOINT_FORMAT_BLOCKS };
 
 enum status manifest_write(const char *folder, const CheckpointPart *whole, struct error *err)
 {
     struct text json = {0};
     text_printf(&json, "{\"format\": %d, \"troupe\": \"%s\", \"step\": %" PRId64 ", \"files\": [",
-                CHECKPOINT_FORMAT__CHECKPOINT_FORMAT_NEWEST, TROUPE_VERSION, whole->step);
+                whole->format ? whole->format : CHECKPOINT_FORMAT__CHECKPOINT_FORMAT_ARRAYS, TROUPE_VERSION,
+                whole->step);
     for (size_t i = 0; i < whole->n_files; i++)
         text_printf(&json, "%s\n  {\"name\": \"%s\", \"bytes\": %" PRIu64 ", \"xxh3\": \"%016" PRIx64 "\"}",
                     i ? "," : "", whole->files[i]->name, whole->files[i]->bytes, whole->files[i]->checksum);
@@ -51,15 +52,16 @@ static bool read_file_entry(json_t *entry, CheckpointPart *whole)
 static enum status read_json(json_t *root, CheckpointPart *whole, struct error *err)
 {
     json_int_t format = json_integer_value(json_object_get(root, "format")), step = 0;
-    if (format > CHECKPOINT_FORMAT__CHECKPOINT_FORMAT_NEWEST)
+    if (format > NEWEST_FORMAT)
         return error_set(err, STATUS_INVALID, "has the format %lld, and this troupe reads up to %d", format,
-                         CHECKPOINT_FORMAT__CHECKPOINT_FORMAT_NEWEST);
+                         NEWEST_FORMAT);
 
     json_t *files = NULL;
     bool good = format > 0 && json_unpack(root, "{s:I, s:o}", "step", &step, "files", &files) == 0;
     for (size_t i = 0; good && i < json_array_size(files); i++)
         good = read_file_entry(json_array_get(files, i), whole);
     whole->step = step;
+    whole->format = (CheckpointFormat)format;
     return good ? STATUS_OK : error_set(err, STATUS_INVALID, "is not a checkpoint's manifest");
 }
 

@@ -78,8 +78,8 @@ def test_another_model_or_other_data_is_refused_by_name(project):
 def test_a_later_format_is_refused(project):
     checkpoint = project.train().out / "checkpoints/step-8"
     manifest = json.loads((checkpoint / "manifest.json").read_text())
-    (checkpoint / "manifest.json").write_text(json.dumps({**manifest, "format": 2}))
-    assert "has the format 2, and this troupe reads up to 1" in project.refusal("--resume", checkpoint)
+    (checkpoint / "manifest.json").write_text(json.dumps({**manifest, "format": 3}))
+    assert "has the format 3, and this troupe reads up to 2" in project.refusal("--resume", checkpoint)
 
 
 @pytest.mark.parametrize(

@@ -219,21 +219,11 @@ static enum status load(void *context, const struct text *saved, struct error *e
     return STATUS_OK;
 }
 
-static enum status reset(void *context, struct error *err)
+static void drop_block(void *context, size_t tensor)
 {
-    (void)err;
-    ((struct own_loop *)context)->history = (struct history){0};
-    return STATUS_OK;
-}
-
-static enum status restore(void *context, const struct process_group *group, const Members *members,
-                           struct checkpoint *checkpoint, struct error *err)
-{
-    (void)group, (void)members;
-    if (!checkpoint->state)
-        return STATUS_OK;
-    ProtobufCBinaryData saved = checkpoint->state->callbacks[0]->state;
-    return load(context, &(struct text){(char *)saved.data, .length = saved.len}, err);
+    struct tensor_state *state = &((struct own_loop *)context)->states[tensor];
+    free(state->momentum);
+    *state = (struct tensor_state){0};
 }
 
 static void first_weights(void *context, size_t tensor, struct range elements, float *out)
@@ -243,13 +233,36 @@ static void first_weights(void *context, size_t tensor, struct range elements, f
         out[i] = model_first_weight(tensor, elements.first + i);
 }
 
+static enum status reset(void *context, struct error *err)
+{
+    (void)err;
+    ((struct own_loop *)context)->history = (struct history){0};
+    for (size_t i = 0; i < MODEL_TENSORS; i++)
+        drop_block(context, i);
+    return STATUS_OK;
+}
+
+static enum status restore(void *context, const struct process_group *group, const Members *members,
+                           struct checkpoint *checkpoint, struct error *err)
+{
+    (void)members;
+    const struct tensor_entry *entries = ((struct own_loop *)context)->entries;
+    for (size_t i = 0; !checkpoint->state && group->rank == 0 && i < MODEL_TENSORS; i++)
+        first_weights(NULL, i, (struct range){0, model_sizes[i]}, entries[i].data);
+    if (!checkpoint->state)
+        return STATUS_OK;
+    ProtobufCBinaryData saved = checkpoint->state->callbacks[0]->state;
+    return load(context, &(struct text){(char *)saved.data, .length = saved.len}, err);
+}
+
 static void describe(void *context, GroupReady *ready)
 {
     ready->step = ((struct own_loop *)context)->history.step;
 }
 
-static void get_block(void *context, size_t tensor, struct block *out)
+static enum status get_block(void *context, size_t tensor, struct block *out, struct error *err)
 {
+    (void)err;
     struct own_loop *loop = context;
     const struct tensor_state *state = &loop->states[tensor];
     loop->arrays[0] =
@@ -259,13 +272,7 @@ static void get_block(void *context, size_t tensor, struct block *out)
     *out = (struct block){{strlen(model_names[tensor]), (uint8_t *)model_names[tensor]},
                           loop->arrays,
                           state->momentum ? COUNT_OF(loop->arrays) : 0};
-}
-
-static void drop_block(void *context, size_t tensor)
-{
-    struct tensor_state *state = &((struct own_loop *)context)->states[tensor];
-    free(state->momentum);
-    *state = (struct tensor_state){0};
+    return STATUS_OK;
 }
 
 static enum status put_block(void *context, size_t tensor, const struct block *block, struct error *err)
@@ -293,7 +300,8 @@ static void lay_out(struct own_loop *loop)
 {
     size_t offset = 0;
     for (size_t i = 0; i < MODEL_TENSORS; offset += model_sizes[i++])
-        loop->entries[i] = (struct tensor_entry){model_names[i], model_sizes[i], loop->memory + offset};
+        loop->entries[i] = (struct tensor_entry){model_names[i], model_sizes[i], loop->memory + offset,
+                                                 .bytes = model_sizes[i] * sizeof(float)};
     assert(offset == OWN_PARAMETERS);
     memset(loop->memory, 0xff, sizeof loop->memory);
 }
@@ -304,7 +312,7 @@ static void collect(const struct own_loop *loop, struct own_outcome *out)
     for (size_t i = 0; i < MODEL_TENSORS; i++) {
         const float *parameter =
             store->parameters ? shard_store_parameter(store, i, 0) : loop->entries[i].data;
-        memcpy(out->result.parameters + (loop->entries[i].data - loop->memory), parameter,
+        memcpy(out->result.parameters + ((float *)loop->entries[i].data - loop->memory), parameter,
                model_sizes[i] * sizeof(float));
         out->blocks += loop->states[i].momentum != NULL;
     }
@@ -319,7 +327,7 @@ static struct device *open_device(void)
     struct device *device;
     struct error err;
     if (device_find("cpu", &ops, &err) != STATUS_OK ||
-        ops->open(&(struct device_settings){1, 1, TROUPE_FLOAT32}, &device, &err) != STATUS_OK ||
+        ops->open(&(struct device_settings){1, 1, .precision = TROUPE_FLOAT32}, &device, &err) != STATUS_OK ||
         ops->reserve(device, DEVICE_CHUNK_BYTES, &err) != STATUS_OK)
         abort();
     return device;

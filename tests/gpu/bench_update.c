@@ -71,10 +71,11 @@ int main(int argc, char **argv)
     int64_t count = 0;
     const struct device_ops *ops;
     struct device *device = NULL;
-    bool good = argc == 2 && scalar_integer(argv[1], 1, INT32_MAX, &count, &err) &&
-                device_find("cuda", &ops, &err) == STATUS_OK &&
-                ops->open(&(struct device_settings){1, 1, TROUPE_FLOAT32}, &device, &err) == STATUS_OK &&
-                run(device, (size_t)count, &err) == STATUS_OK;
+    bool good =
+        argc == 2 && scalar_integer(argv[1], 1, INT32_MAX, &count, &err) &&
+        device_find("cuda", &ops, &err) == STATUS_OK &&
+        ops->open(&(struct device_settings){1, 1, .precision = TROUPE_FLOAT32}, &device, &err) == STATUS_OK &&
+        run(device, (size_t)count, &err) == STATUS_OK;
     if (device)
         device->ops->close(device);
     if (!good)

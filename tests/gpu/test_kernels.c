@@ -321,7 +321,7 @@ static enum status open_fixture(struct fixture *fixture, const char *name, struc
     void *arena = NULL, *score = NULL;
     enum status status = device_find(name, &ops, err);
     if (status == STATUS_OK)
-        status = ops->open(&(struct device_settings){1, 1, precision}, &fixture->device, err);
+        status = ops->open(&(struct device_settings){1, 1, .precision = precision}, &fixture->device, err);
     if (status == STATUS_OK)
         status = ops->reserve(fixture->device, 0, err);
     if (status == STATUS_OK)

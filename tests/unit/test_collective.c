@@ -48,8 +48,8 @@ static void run_rank(struct rank *self, const char *backend_name, void (*body)(s
     const struct backend *backend = NULL;
     CHECK(device_find(device_name, &ops, &self->err) == STATUS_OK);
     CHECK(backend_find(backend_name, &backend, &self->err) == STATUS_OK);
-    CHECK(ops->open(&(struct device_settings){1, self->world, TROUPE_FLOAT32}, &self->device, &self->err) ==
-          STATUS_OK);
+    CHECK(ops->open(&(struct device_settings){1, self->world, .precision = TROUPE_FLOAT32}, &self->device,
+                    &self->err) == STATUS_OK);
     CHECK(ops->reserve(self->device, 0, &self->err) == STATUS_OK);
 
     struct text address = {0};

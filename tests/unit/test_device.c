@@ -19,7 +19,8 @@ static void on_every_device(void (*check)(struct device *device))
             struct device *device;
             struct error err;
             assert_int_equal(
-                cpu_device.open(&(struct device_settings){threads, 64, TROUPE_FLOAT32}, &device, &err),
+                cpu_device.open(&(struct device_settings){threads, 64, .precision = TROUPE_FLOAT32}, &device,
+                                &err),
                 STATUS_OK);
             check(device);
             device->ops->close(device);

@@ -36,15 +36,32 @@ static void take_signal(void *context)
     }
 }
 
+static void take_programs_signal(void *context)
+{
+    struct actor *actor = context;
+    int caught = signals_next(actor->signals, NULL);
+    if (caught == SIGTERM)
+        actor_stop(actor);
+    else if (caught == SIGUSR1)
+        actor->is_warned = true;
+}
+
+bool actor_take_warning(struct actor *actor)
+{
+    return atomic_exchange(&actor->is_warned, false);
+}
+
 enum status actor_open(const struct actor_settings *settings, struct actor **out, struct error *err)
 {
     struct actor *actor = memory_new(1, sizeof *actor);
     *actor = (struct actor){.settings = settings, .last = &actor->first};
-    enum status status = signals_catch(SIGNALS_OF_SERVICE, &actor->signals, err);
+    enum status status = signals_catch(settings->is_in_program ? SIGNALS_OF_PROGRAM : SIGNALS_OF_SERVICE,
+                                       &actor->signals, err);
     if (status == STATUS_OK)
         status = loop_create(&actor->loop, err);
     if (status == STATUS_OK)
-        status = watch_start(actor->loop, actor->signals, take_signal, actor, NULL, err);
+        status = watch_start(actor->loop, actor->signals,
+                             settings->is_in_program ? take_programs_signal : take_signal, actor, NULL, err);
     if (status == STATUS_OK)
         status = loop_start_background(actor->loop, err);
     if (status != STATUS_OK) {

@@ -10,6 +10,10 @@ struct actor_settings {
     struct contact contact;
     uint32_t job, worker;
     int64_t heartbeat_ms;
+
+    /* The process is a user's program. Then anyone's SIGTERM stops the actor, SIGUSR1 is a warning, and other
+     * signals are left alone. */
+    bool is_in_program;
 };
 
 /* Borrowed until the reply, or the next call. */
@@ -41,6 +45,9 @@ struct actor_handlers {
 
 /* Once it returns, the earlier ones are not running. */
 void actor_set_handlers(struct actor *actor, struct actor_handlers handlers);
+
+/* In a program: whether SIGUSR1 has come since the latest call. */
+bool actor_take_warning(struct actor *actor);
 
 uint32_t actor_worker(const struct actor *actor); /* no other of its job ever has this number */
 

@@ -6,6 +6,8 @@
 #include "rpc/transport/server.h"
 #include "worker/actor/actor.h"
 
+#include <stdatomic.h>
+
 /* A client's stream. The struct outlives the stream while calls from it are queued. */
 struct caller {
     struct actor *actor;
@@ -28,6 +30,7 @@ struct actor {
     struct server *server;
     struct actor_handlers handlers;
     bool is_stopping;
+    atomic_bool is_warned; /* needs no lock */
     int signals, outside_signal;
     struct timer signal_timer;
 

@@ -18,6 +18,11 @@ char *checkpoint_part_name(enum state_array array, const char *tensor, size_t fi
     return string_format("%s/%s@%zu", array_names[array], tensor, first);
 }
 
+char *checkpoint_parameter_name(const char *tensor)
+{
+    return string_format("parameter/%s", tensor);
+}
+
 static enum status check_file(struct mapping file, const StoredFile *listed, bool verify, struct error *err)
 {
     if (file.size != listed->bytes)
@@ -183,4 +188,29 @@ enum status checkpoint_read(const struct checkpoint *checkpoint, enum state_arra
         return error_set(err, STATUS_INVALID, "%s lacks part of the %s of %s", checkpoint->folder,
                          array_names[array], tensor);
     return STATUS_OK;
+}
+
+enum status checkpoint_find_bytes(const struct checkpoint *checkpoint, char *name, ProtobufCBinaryData *out,
+                                  struct error *err)
+{
+    const struct stored_tensor *entry = NULL;
+    for (size_t i = 0; !entry && i < checkpoint->shard_count; i++)
+        entry = safetensors_find(&checkpoint->shards[i], name);
+    enum status status = entry ? STATUS_OK : error_set(err, STATUS_INVALID, "%s is missing", name);
+    if (entry)
+        *out = (ProtobufCBinaryData){entry->count * entry->element.size, (uint8_t *)entry->data};
+    free(name);
+    return status;
+}
+
+enum status checkpoint_choose(const JobSpec *job, struct checkpoint *checkpoint, bool *is_inherited,
+                              struct error *err)
+{
+    *is_inherited = !checkpoint->state || (job->resumed_case && checkpoint->state->step <= job->resumed_step);
+    enum status status = STATUS_OK;
+    if (!checkpoint->state && *job->resume)
+        status = checkpoint_open(job->resume, true, checkpoint, err);
+    if (status == STATUS_OK && !checkpoint->state && job->resumed_case)
+        status = error_set(err, STATUS_FAILED, "--resume: no checkpoint is left that can be read");
+    return status;
 }

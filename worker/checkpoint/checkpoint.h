@@ -4,9 +4,11 @@
 
 #include "base/numbers.h"
 #include "rpc/proto/checkpoint.pb-c.h"
+#include "rpc/proto/job.pb-c.h"
 #include "worker/checkpoint/safetensors.h"
 
 #define CHECKPOINT_STATE_FILE "state.pb"
+#define CHECKPOINT_CLIENT_STATE "client-state" /* in format 2, an entry of the first shard */
 
 /* What there is for each element of a parameter. An optimizer may lack the moments. */
 enum state_array { STATE_WEIGHTS, STATE_FIRST_MOMENT, STATE_SECOND_MOMENT, STATE_ARRAY_COUNT };
@@ -28,11 +30,23 @@ enum status checkpoint_open(const char *folder, bool verify, struct checkpoint *
 enum status checkpoint_open_newest(const char *path, struct checkpoint *out, struct text *passed_over,
                                    struct error *err);
 
+/* `checkpoint` is the job's own newest, or closed. A job that has none may have been given one to resume
+ * from, which this then opens. *is_inherited says whether an earlier job wrote the checkpoint. */
+enum status checkpoint_choose(const JobSpec *job, struct checkpoint *checkpoint, bool *is_inherited,
+                              struct error *err);
+
 void checkpoint_close(struct checkpoint *checkpoint);
 
 /* Copies some of a tensor's elements, or fails if any of them is missing. */
 enum status checkpoint_read(const struct checkpoint *checkpoint, enum state_array array, const char *tensor,
                             struct range elements, float *out, struct error *err);
+
+/* In format 2: one whole entry of whichever shard has it, borrowed from the checkpoint. Takes `name`. */
+enum status checkpoint_find_bytes(const struct checkpoint *checkpoint, char *name, ProtobufCBinaryData *out,
+                                  struct error *err);
+
+/* What a shard's file calls a parameter that is the client's own memory. The caller frees it. */
+char *checkpoint_parameter_name(const char *tensor);
 
 /* What a shard's file calls the part of a tensor that begins at `first`. The caller frees it. */
 char *checkpoint_part_name(enum state_array array, const char *tensor, size_t first);

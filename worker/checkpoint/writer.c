@@ -105,9 +105,11 @@ void writer_clear(struct writer *writer)
     text_truncate(&writer->state, 0);
 }
 
-void writer_start(struct writer *writer, int64_t step, const struct process_group *group)
+void writer_start(struct writer *writer, CheckpointFormat format, int64_t step,
+                  const struct process_group *group)
 {
     checkpoint_part__init(&writer->part);
+    writer->part.format = format;
     writer->part.step = step;
     writer->part.generation = group->generation;
     writer->part.parts = (uint32_t)group->world_size;

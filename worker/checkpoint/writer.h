@@ -18,7 +18,7 @@ struct writer {
     const Members *members;
     struct text shard, state; /* `state` is empty on all ranks but one */
 
-    CheckpointPart part; /* the step, the generation and the count of parts */
+    CheckpointPart part; /* the format, the step, the generation and the count of parts */
     size_t rank;
 };
 
@@ -28,6 +28,7 @@ bool members_share_folder(const Members *members);
 /* Waits, and empties the texts. Small ones keep their memory. */
 void writer_clear(struct writer *writer);
 
-void writer_start(struct writer *writer, int64_t step, const struct process_group *group);
+void writer_start(struct writer *writer, CheckpointFormat format, int64_t step,
+                  const struct process_group *group);
 void writer_wait(struct writer *writer);
 void writer_free(struct writer *writer);

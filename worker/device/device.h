@@ -29,6 +29,7 @@ struct device_settings {
     int node_threads; /* the job's threads on this node, over all its workers */
     /* If this is a 16-bit type, the device may round the factors of every product to it. */
     uint32_t precision;
+    int index; /* of a GPU, among those that the process sees */
 };
 
 /* What a loss kernel adds to, in device memory. */

@@ -112,31 +112,17 @@ enum status block_receive(const struct process_group *group, size_t from, struct
     return status == STATUS_OK ? device->ops->download(device, NULL, NULL, 0, err) : status;
 }
 
-/* Takes `name`. */
-static enum status find_entry(const struct checkpoint *checkpoint, char *name, ProtobufCBinaryData *out,
-                              struct error *err)
-{
-    const struct stored_tensor *entry = NULL;
-    for (size_t i = 0; !entry && i < checkpoint->shard_count; i++)
-        entry = safetensors_find(&checkpoint->shards[i], name);
-    enum status status = entry ? STATUS_OK : error_set(err, STATUS_INVALID, "%s is missing", name);
-    if (entry)
-        *out = (ProtobufCBinaryData){entry->count * entry->element.size, (uint8_t *)entry->data};
-    free(name);
-    return status;
-}
-
 enum status block_read(const struct checkpoint *checkpoint, const char *tensor, struct block_copy *out,
                        struct error *err)
 {
     *out = (struct block_copy){0};
     ProtobufCBinaryData bytes = {0};
-    enum status status = find_entry(checkpoint, block_header_name(tensor), &bytes, err);
+    enum status status = checkpoint_find_bytes(checkpoint, block_header_name(tensor), &bytes, err);
     if (status == STATUS_OK)
         status = unpack_header(bytes, out, err);
 
     for (size_t i = 0; status == STATUS_OK && i < out->block.array_count; i++) {
-        status = find_entry(checkpoint, block_array_name(tensor, i), &bytes, err);
+        status = checkpoint_find_bytes(checkpoint, block_array_name(tensor, i), &bytes, err);
         out->arrays[i] = (struct block_array){out->arrays[i].name, bytes.data, bytes.len, .is_on_host = true};
     }
     return status == STATUS_OK

@@ -20,7 +20,7 @@ struct block {
 
 struct block_ops {
     /* The block is borrowed until the next `get`, and its arrays' data until the engine returns. */
-    void (*get)(void *context, size_t tensor, struct block *out);
+    enum status (*get)(void *context, size_t tensor, struct block *out, struct error *err);
 
     /* Replaces the tensor's block with a copy of this one. From a checkpoint, all its arrays are on the host.
      */

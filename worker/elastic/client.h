@@ -33,7 +33,7 @@ struct elastic_client {
     /* At the start of a job, and when it rolls back. `reset` drops what is left of training so far, while the
      * old parameters can still be read. `restore` then gets the newest checkpoint that all workers can read,
      * or a closed one. It may open another in its place, and takes its replicated state from it. With no
-     * checkpoint, the weights come from `first_weights`. */
+     * checkpoint, the weights come from `first_weights`, or with STATE_IN_BLOCKS from rank 0's memory. */
     enum status (*reset)(void *context, struct error *err);
     enum status (*restore)(void *context, const struct process_group *group, const Members *members,
                            struct checkpoint *checkpoint, struct error *err);

@@ -86,6 +86,11 @@ void elastic_keep_boundary(struct elastic *engine)
     engine->votes.progress.place = engine->votes.place_before;
 }
 
+enum status elastic_unfreeze(struct elastic *engine, struct error *err)
+{
+    return replica_reallocate(engine->replicas.active, err);
+}
+
 /* One worker's interrupt stops all of them. Those whose actors are not stopping are then given a new group.
  */
 enum status elastic_yield(struct elastic *engine, struct error *err)
@@ -119,9 +124,12 @@ enum status elastic_checkpoint(struct elastic *engine, const TrainerState *state
     if (replica->group.rank == 0)
         message_pack(state, &writer->state);
 
+    CheckpointFormat format = engine->client->sharding->kind == STATE_IN_BLOCKS
+                                  ? CHECKPOINT_FORMAT__CHECKPOINT_FORMAT_BLOCKS
+                                  : CHECKPOINT_FORMAT__CHECKPOINT_FORMAT_ARRAYS;
     enum status status = snapshot_take(&replica->store, engine->client, &writer->shard, err);
     if (status == STATUS_OK)
-        writer_start(writer, state->step, &replica->group);
+        writer_start(writer, format, state->step, &replica->group);
     return status;
 }
 
@@ -214,6 +222,14 @@ void elastic_finish(struct elastic *engine, enum status status, const struct err
     rendezvous_break(&engine->rendezvous);
     if (engine->replicas.active)
         collective_retire(engine->replicas.active->group.collective);
+}
+
+void elastic_leave(struct elastic *engine, enum status status, const struct text *result,
+                   const struct error *err)
+{
+    writer_wait(&engine->writer);
+    trace_flush(&engine->settings.profile->trace);
+    rendezvous_leave(&engine->rendezvous, status, result, err);
 }
 
 void elastic_destroy(struct elastic *engine)

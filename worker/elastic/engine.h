@@ -56,6 +56,11 @@ enum status elastic_join(struct elastic *engine, struct error *err);
  * after its last operation, since newcomers may be waiting for one. */
 void elastic_finish(struct elastic *engine, enum status status, const struct error *err);
 
+/* In place of elastic_finish, for a process that exits by itself. It does not wait, and `result` goes with
+ * the reply. Survivors may leave short of a boundary: the scheduler then stops any newcomers. */
+void elastic_leave(struct elastic *engine, enum status status, const struct text *result,
+                   const struct error *err);
+
 /* Operations */
 
 /* `attempt` is the attempt's status. Unless that is STATUS_OK no ballot is cast, and this is elastic_recover.
@@ -83,6 +88,9 @@ enum status elastic_boundary(struct elastic *engine, uint64_t number, struct err
  * worker is still there, and STATUS_RETRY means to go back to it. */
 void elastic_keep_boundary(struct elastic *engine);
 
+/* At a boundary, once the client has set sharding.trains_frozen: makes room for those gradients. */
+enum status elastic_unfreeze(struct elastic *engine, struct error *err);
+
 /* At a boundary: if the latest stop votes ask for a pause or an interrupt, it leaves the generation, and
  * waits for the next. That is how a job grows, shrinks and stops without a failure. */
 enum status elastic_yield(struct elastic *engine, struct error *err);
@@ -96,7 +104,8 @@ bool elastic_wants_to_stop(const struct elastic *engine);
 /* Checkpoints */
 
 /* All workers call it at the same boundary. It copies the shards and `state`, and stores them in the
- * background. */
+ * background. With STATE_IN_BLOCKS, it also stores what the client's `save` gives on rank 0, as
+ * CHECKPOINT_CLIENT_STATE. */
 enum status elastic_checkpoint(struct elastic *engine, const TrainerState *state, struct error *err);
 void elastic_await_checkpoint(struct elastic *engine);
 

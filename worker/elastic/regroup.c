@@ -22,7 +22,7 @@ void regroup_end_generation(struct elastic *engine, enum status status, const st
     writer_wait(&engine->writer);
     profile_enter(profile, PHASE_BETWEEN);
     trace_flush(&profile->trace);
-    rendezvous_leave(&engine->rendezvous, status, err);
+    rendezvous_leave(&engine->rendezvous, status, NULL, err);
 }
 
 static enum status await_generation(struct elastic *engine, struct error *err)
@@ -112,8 +112,7 @@ static void drop_unheld_blocks(const struct elastic *engine)
     const struct replica *replica = engine->replicas.active;
     const struct partition *partition = &replica->partition;
     for (size_t i = 0; partition->owners && i < client->sharding->tensors.count; i++)
-        if (!partition_holds(partition, replica->group.rank,
-                             partition_own_shard(partition, partition->owners[i])))
+        if (!partition_holds_tensor(partition, replica->group.rank, i))
             client->blocks.drop(client->context, i);
 }
 

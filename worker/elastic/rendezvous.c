@@ -215,12 +215,13 @@ enum status rendezvous_await(struct rendezvous *rendezvous, const struct shardin
     return STATUS_INTERRUPTED;
 }
 
-void rendezvous_leave(struct rendezvous *rendezvous, enum status status, const struct error *err)
+void rendezvous_leave(struct rendezvous *rendezvous, enum status status, const struct text *result,
+                      const struct error *err)
 {
     if (!rendezvous->is_training)
         return;
     set_training(rendezvous, false);
-    actor_reply(rendezvous->actor, status, NULL, err);
+    actor_reply(rendezvous->actor, status, result, err);
 }
 
 /* Connecting */

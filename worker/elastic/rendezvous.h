@@ -51,8 +51,9 @@ const struct process_group *rendezvous_take_stayers(struct rendezvous *rendezvou
 /* After a failure. Peers on shared memory learn of it at once, and others from the scheduler. */
 void rendezvous_break(struct rendezvous *rendezvous);
 
-/* Replies to `train`, unless that has been done. */
-void rendezvous_leave(struct rendezvous *rendezvous, enum status status, const struct error *err);
+/* Replies to `train`, unless that has been done. `result` may be NULL. */
+void rendezvous_leave(struct rendezvous *rendezvous, enum status status, const struct text *result,
+                      const struct error *err);
 
 static inline bool rendezvous_is_leaver(const struct rendezvous *rendezvous)
 {

@@ -66,6 +66,20 @@ enum status replica_allocate(struct replica *replica, struct error *err)
     return STATUS_OK;
 }
 
+enum status replica_reallocate(struct replica *replica, struct error *err)
+{
+    struct device *device = replica->store.device;
+    shard_store_free(&replica->store);
+    gradients_destroy(replica->gradients);
+    replica->gradients = NULL;
+
+    struct partition old = replica->partition;
+    partition_make(&replica->partition, old.sharding, old.world_size, old.nodes);
+    partition_free(&old);
+    replica->store = (struct shard_store){&replica->partition, replica->group.rank, .device = device};
+    return replica_allocate(replica, err);
+}
+
 const struct replica *replicas_find(const struct replicas *replicas, uint64_t generation)
 {
     for (size_t i = 0; i < replicas->count; i++)

@@ -30,6 +30,10 @@ struct replica *replicas_add(struct replicas *replicas, const struct process_gro
 /* All workers of its group call it together. */
 enum status replica_allocate(struct replica *replica, struct error *err);
 
+/* With STATE_IN_BLOCKS: makes its partition and its gradients anew, after a change to the sharding that moves
+ * no block. The collective keeps the old gradients' memory. */
+enum status replica_reallocate(struct replica *replica, struct error *err);
+
 /* The current one of that generation, or NULL. */
 const struct replica *replicas_find(const struct replicas *replicas, uint64_t generation);
 

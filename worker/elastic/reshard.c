@@ -93,8 +93,8 @@ static enum status move_block(const struct reshard *reshard, const struct transf
 
     if (transfer->giver == reshard->everyone->rank) {
         struct block block = {0};
-        client->blocks.get(client->context, tensor, &block);
-        return block_send(&block, reshard->everyone, transfer->taker, err);
+        enum status status = client->blocks.get(client->context, tensor, &block, err);
+        return status == STATUS_OK ? block_send(&block, reshard->everyone, transfer->taker, err) : status;
     }
 
     struct block_copy copy;
@@ -113,7 +113,7 @@ static enum status move_parameters(const struct reshard *reshard, struct error *
     struct p2p_batch batch = {.rank = reshard->everyone->rank, .world_size = reshard->everyone->world_size};
     for (size_t rank = 0; rank < reshard->target->world_size; rank++) {
         for (size_t i = 0; !reshard->plan->members[rank].is_survivor && i < tensors.count; i++) {
-            size_t bytes = tensors.entries[i].count * sizeof(float);
+            size_t bytes = tensors.entries[i].bytes;
             if (batch.rank == source)
                 p2p_batch_send(&batch, rank, tensors.entries[i].data, bytes);
             else if (batch.rank == rank)

@@ -82,6 +82,36 @@ static enum status load_array(const struct loading *loading, size_t shard, enum 
     return status;
 }
 
+/* With no checkpoint, the moments start as zeros. */
+static enum status load_arrays(const struct loading *loading, const struct process_group *group,
+                               struct error *err)
+{
+    const struct shard_store *store = loading->store;
+    size_t arrays = loading->checkpoint ? shard_store_array_count(store) : 1;
+    enum status status = STATUS_OK;
+    for (size_t i = 0; i < store->shard_count; i++)
+        for (size_t tensor = 0; tensor < loading->client->sharding->tensors.count; tensor++)
+            for (size_t array = 0; status == STATUS_OK && array < arrays; array++)
+                status = load_array(loading, store->shards[i].index, array, tensor, err);
+    return status == STATUS_OK ? parameters_gather(store, group, err) : status;
+}
+
+static enum status load_parameter(const struct loading *loading, const struct tensor_entry *parameter,
+                                  struct error *err)
+{
+    ProtobufCBinaryData stored;
+    enum status status =
+        checkpoint_find_bytes(loading->checkpoint, checkpoint_parameter_name(parameter->name), &stored, err);
+    if (status == STATUS_OK && stored.len != parameter->bytes)
+        status = error_set(err, STATUS_INVALID, "%s has %zu bytes, and not %zu", parameter->name, stored.len,
+                           parameter->bytes);
+    if (status != STATUS_OK)
+        return error_wrap(err, status, "%s", loading->checkpoint->folder);
+
+    device_upload(loading->store->device, parameter->data, stored.data, stored.len);
+    return STATUS_OK;
+}
+
 static enum status load_block(const struct loading *loading, size_t tensor, struct error *err)
 {
     const struct elastic_client *client = loading->client;
@@ -94,19 +124,26 @@ static enum status load_block(const struct loading *loading, size_t tensor, stru
     return status;
 }
 
-/* With no checkpoint, moments start as zeros, and blocks as empty. */
-static enum status load_shard(const struct loading *loading, size_t shard, struct error *err)
+static enum status take_first_ranks(const struct tensor_entry *parameter, const struct process_group *group,
+                                    struct error *err)
 {
-    const struct sharding *sharding = loading->client->sharding;
-    size_t arrays = loading->checkpoint ? shard_store_array_count(loading->store) : 1;
-    bool has_blocks = loading->checkpoint && sharding->kind == STATE_IN_BLOCKS;
+    struct operation broadcast = {OPERATION_BROADCAST, ITEM_BYTE, parameter->data, .count = parameter->bytes,
+                                  .purpose = "the sharing of the first weights"};
+    return collective_run(group->collective, &broadcast, err);
+}
+
+/* With no checkpoint, every worker takes rank 0's parameters, and the blocks stay as the client has them. */
+static enum status load_tensors(const struct loading *loading, const struct process_group *group,
+                                struct error *err)
+{
+    struct tensor_table tensors = loading->client->sharding->tensors;
     enum status status = STATUS_OK;
-    for (size_t tensor = 0; status == STATUS_OK && tensor < sharding->tensors.count; tensor++) {
-        for (size_t array = 0; status == STATUS_OK && array < arrays; array++)
-            status = load_array(loading, shard, array, tensor, err);
-        if (status == STATUS_OK && has_blocks &&
-            partition_part(loading->store->partition, tensor, shard).count > 0)
-            status = load_block(loading, tensor, err);
+    for (size_t i = 0; status == STATUS_OK && i < tensors.count; i++) {
+        status = loading->checkpoint ? load_parameter(loading, &tensors.entries[i], err)
+                                     : take_first_ranks(&tensors.entries[i], group, err);
+        if (status == STATUS_OK && loading->checkpoint &&
+            partition_holds_tensor(loading->store->partition, group->rank, i))
+            status = load_block(loading, i, err);
     }
     return status;
 }
@@ -117,10 +154,9 @@ static enum status fill_replica(const struct recovery *recovery, const struct ch
     struct replica *replica;
     enum status status = recovery_add_replica(recovery, &replica, err);
     struct loading loading = {recovery->client, checkpoint->state ? checkpoint : NULL, &replica->store};
-    for (size_t i = 0; status == STATUS_OK && i < replica->store.shard_count; i++)
-        status = load_shard(&loading, replica->store.shards[i].index, err);
+    bool has_blocks = recovery->client->sharding->kind == STATE_IN_BLOCKS;
     if (status == STATUS_OK)
-        status = parameters_gather(&replica->store, &replica->group, err);
+        status = (has_blocks ? load_tensors : load_arrays)(&loading, &replica->group, err);
     if (status != STATUS_OK)
         return status;
 
@@ -135,8 +171,6 @@ static enum status forget_state(const struct recovery *recovery, struct error *e
 {
     const struct elastic_client *client = recovery->client;
     enum status status = client->reset(client->context, err);
-    for (size_t i = 0; client->sharding->kind == STATE_IN_BLOCKS && i < client->sharding->tensors.count; i++)
-        client->blocks.drop(client->context, i);
     replicas_free(recovery->replicas);
     progress__init(recovery->progress);
     return status;

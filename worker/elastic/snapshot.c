@@ -36,23 +36,54 @@ static void list_arrays(const struct shard_store *store, struct entries *out)
     }
 }
 
-static void list_block(const struct elastic_client *client, size_t tensor, struct entries *out)
+/* Takes `name`. */
+static struct entry *add_bytes(struct entries *entries, char *name, const void *data, size_t bytes,
+                               bool is_on_host)
 {
-    const char *name = client->sharding->tensors.entries[tensor].name;
-    struct block block = {0};
-    struct text header = {0};
-    client->blocks.get(client->context, tensor, &block);
-    block_pack_header(&block, &header);
-    *APPEND(out->items, out->count) =
-        (struct entry){block_header_name(name), "U8",           header.length, header.length, header.data,
-                       .is_on_host = true,      .owned = header};
+    struct entry *entry = APPEND(entries->items, entries->count);
+    *entry = (struct entry){name, "U8", bytes, bytes, data, .is_on_host = is_on_host};
+    return entry;
+}
 
+/* Takes both. */
+static void add_text(struct entries *entries, char *name, struct text text)
+{
+    add_bytes(entries, name, text.data, text.length, true)->owned = text;
+}
+
+static enum status list_tensor(const struct elastic_client *client, size_t tensor, struct entries *out,
+                               struct error *err)
+{
+    const struct tensor_entry *parameter = &client->sharding->tensors.entries[tensor];
+    struct block block = {0};
+    enum status status = client->blocks.get(client->context, tensor, &block, err);
+    if (status != STATUS_OK)
+        return status;
+
+    struct text header = {0};
+    block_pack_header(&block, &header);
+    add_bytes(out, checkpoint_parameter_name(parameter->name), parameter->data, parameter->bytes, false);
+    add_text(out, block_header_name(parameter->name), header);
     for (size_t i = 0; i < block.array_count; i++) {
         const struct block_array *array = &block.arrays[i];
-        *APPEND(out->items, out->count) =
-            (struct entry){block_array_name(name, i),      "U8", array->bytes, array->bytes, array->data,
-                           .is_on_host = array->is_on_host};
+        add_bytes(out, block_array_name(parameter->name, i), array->data, array->bytes, array->is_on_host);
     }
+    return STATUS_OK;
+}
+
+static enum status list_blocks(const struct shard_store *store, const struct elastic_client *client,
+                               struct entries *out, struct error *err)
+{
+    enum status status = STATUS_OK;
+    if (store->rank == 0) {
+        struct text saved = {0};
+        status = client->save(client->context, &saved, err);
+        add_text(out, string_copy(CHECKPOINT_CLIENT_STATE), saved);
+    }
+    for (size_t tensor = 0; status == STATUS_OK && tensor < client->sharding->tensors.count; tensor++)
+        if (partition_owned(store->partition, tensor, store->rank).count > 0)
+            status = list_tensor(client, tensor, out, err);
+    return status;
 }
 
 static void write_header(const struct entries *entries, struct text *out)
@@ -80,15 +111,14 @@ static enum status write_data(const struct entry *entry, struct device *device, 
 enum status snapshot_take(const struct shard_store *store, const struct elastic_client *client,
                           struct text *out, struct error *err)
 {
-    const struct sharding *sharding = client->sharding;
     struct entries entries = {0};
-    list_arrays(store, &entries);
-    for (size_t tensor = 0; sharding->kind == STATE_IN_BLOCKS && tensor < sharding->tensors.count; tensor++)
-        if (partition_owned(store->partition, tensor, store->rank).count > 0)
-            list_block(client, tensor, &entries);
+    enum status status = STATUS_OK;
+    if (client->sharding->kind == STATE_IN_BLOCKS)
+        status = list_blocks(store, client, &entries, err);
+    else
+        list_arrays(store, &entries);
 
     write_header(&entries, out);
-    enum status status = STATUS_OK;
     for (size_t i = 0; i < entries.count; i++) {
         if (status == STATUS_OK)
             status = write_data(&entries.items[i], store->device, out, err);

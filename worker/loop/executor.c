@@ -44,8 +44,9 @@ static enum status open_loop(struct fit_loop *loop, const JobSpec *job, struct e
     callbacks_open(&loop->callbacks, &loop->view);
 
     const struct device_ops *ops = loop->workload.device;
-    struct device_settings settings = {
-        (int)job->resources->cpus, (int)(job->resources->cpus * job->workers->max), loop->sharding.precision};
+    struct device_settings settings = {(int)job->resources->cpus,
+                                       (int)(job->resources->cpus * job->workers->max),
+                                       .precision = loop->sharding.precision};
     status = ops->open(&settings, &loop->view.device, err);
     return status == STATUS_OK ? ops->reserve(loop->view.device, DEVICE_CHUNK_BYTES, err) : status;
 }

@@ -67,18 +67,11 @@ static enum status reset(void *context, struct error *err)
     return status;
 }
 
-/* A job with no checkpoint of its own may have been given one to resume from. */
 static enum status choose_checkpoint(const struct fit_loop *loop, struct checkpoint *checkpoint,
                                      struct error *err)
 {
-    const JobSpec *job = loop->workload.job;
-    bool is_inherited =
-        !checkpoint->state || (job->resumed_case && checkpoint->state->step <= job->resumed_step);
-    enum status status = STATUS_OK;
-    if (!checkpoint->state && *job->resume)
-        status = checkpoint_open(job->resume, true, checkpoint, err);
-    if (status == STATUS_OK && !checkpoint->state && job->resumed_case)
-        status = error_set(err, STATUS_FAILED, "--resume: no checkpoint is left that can be read");
+    bool is_inherited;
+    enum status status = checkpoint_choose(loop->workload.job, checkpoint, &is_inherited, err);
     if (status != STATUS_OK || !checkpoint->state)
         return status;
 

@@ -28,7 +28,7 @@ enum status inference_open(struct inference *inference, const struct workload *w
         job->trainer->micro_batch_size ? size_min(share, (size_t)job->trainer->micro_batch_size) : share;
     layout_make(&inference->layout, model_tensor_table(&workload->model), 1, 1);
 
-    struct device_settings settings = {machine_cores(), machine_cores(), TROUPE_FLOAT32};
+    struct device_settings settings = {machine_cores(), machine_cores(), .precision = TROUPE_FLOAT32};
     enum status status = workload->device->open(&settings, &inference->device, err);
     if (status != STATUS_OK)
         return status;

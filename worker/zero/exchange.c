@@ -108,14 +108,15 @@ static void list_part(const struct shard_store *store, const size_t *ranks, size
 {
     const struct partition *partition = store->partition;
     struct range part = partition_part(partition, tensor, shard);
-    if (part.count == 0)
+    if (part.count == 0 || partition->layout.tensors.entries[tensor].count == 0)
         return;
 
     size_t source = SIZE_MAX;
     for (size_t copy = 0; source == SIZE_MAX; copy++)
         source = rank_in_group(ranks, partition_holder(partition, shard, copy));
     void *memory = shard_store_parameter(store, tensor, part.first);
-    size_t bytes = part.count * type_size(partition->sharding->precision);
+    size_t bytes = store->parameters ? part.count * type_size(partition->sharding->precision)
+                                     : partition->sharding->tensors.entries[tensor].bytes;
     if (!partition_holds(partition, store->rank, shard)) {
         p2p_batch_receive(batch, source, memory, bytes);
         return;

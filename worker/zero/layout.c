@@ -49,7 +49,7 @@ void layout_make(struct layout *layout, struct tensor_table tensors, size_t worl
         size_t first = end, count = 0;
         do
             count += tensors.entries[--first].count;
-        while (first > 0 && count < target);
+        while (first > 0 && (count < size_max(1, target) || tensors.entries[first - 1].count == 0));
         add_bucket(layout, (struct range){first, end - first}, count);
         end = first;
     }

@@ -50,8 +50,9 @@ static int by_falling_size(const void *left, const void *right)
     return a->count != b->count ? (a->count < b->count) - (a->count > b->count) : (a > b) - (a < b);
 }
 
-/* The largest tensor first, each to the rank that has least so far. Returns the most that a rank has. */
-static size_t choose_owners(struct partition *partition)
+/* The largest tensor first, each to the rank that has least so far. Frozen tensors are shared out apart from
+ * the others, since they have no optimizer state until they are trained. */
+static void choose_owners(struct partition *partition)
 {
     struct tensor_table tensors = partition->sharding->tensors;
     const struct tensor_entry **sorted = memory_new(tensors.count, sizeof(const struct tensor_entry *));
@@ -60,20 +61,44 @@ static size_t choose_owners(struct partition *partition)
     qsort(sorted, tensors.count, sizeof(const struct tensor_entry *), by_falling_size);
 
     partition->owners = memory_new(tensors.count, sizeof *partition->owners);
-    partition->offsets = memory_new(tensors.count, sizeof *partition->offsets);
-    size_t *loads = memory_new(partition->world_size, sizeof *loads), most = 0;
+    size_t *all_loads = memory_new(2 * partition->world_size, sizeof *all_loads);
     for (size_t i = 0; i < tensors.count; i++) {
-        size_t tensor = (size_t)(sorted[i] - tensors.entries), owner = 0;
+        size_t *loads = all_loads + (sorted[i]->is_frozen ? partition->world_size : 0), owner = 0;
         for (size_t rank = 1; rank < partition->world_size; rank++)
             owner = loads[rank] < loads[owner] ? rank : owner;
-        partition->owners[tensor] = owner;
-        partition->offsets[tensor] = loads[owner];
+        partition->owners[sorted[i] - tensors.entries] = owner;
         loads[owner] += sorted[i]->count;
-        most = size_max(most, loads[owner]);
     }
-    free(loads);
+    free(all_loads);
     free(sorted);
-    return most;
+}
+
+/* Gives each tensor's gradient its place in its owner's shard. Returns the length of the longest. */
+static size_t place_in_shards(struct partition *partition)
+{
+    struct tensor_table tensors = partition->layout.tensors;
+    partition->offsets = memory_new(tensors.count, sizeof *partition->offsets);
+    size_t *lengths = memory_new(partition->world_size, sizeof *lengths), longest = 0;
+    for (size_t i = 0; i < tensors.count; i++) {
+        size_t *length = &lengths[partition->owners[i]];
+        partition->offsets[i] = *length;
+        *length += tensors.entries[i].count;
+        longest = size_max(longest, *length);
+    }
+    free(lengths);
+    return longest;
+}
+
+static struct tensor_table list_trained(struct partition *partition)
+{
+    const struct sharding *sharding = partition->sharding;
+    partition->trained = memory_new(sharding->tensors.count, sizeof *partition->trained);
+    for (size_t i = 0; i < sharding->tensors.count; i++) {
+        const struct tensor_entry *entry = &sharding->tensors.entries[i];
+        bool has_gradient = !entry->is_frozen || sharding->trains_frozen;
+        partition->trained[i] = (struct tensor_entry){entry->name, .count = has_gradient ? entry->count : 0};
+    }
+    return (struct tensor_table){partition->trained, sharding->tensors.count};
 }
 
 static void choose_reduction(struct partition *partition)
@@ -106,9 +131,11 @@ void partition_make(struct partition *partition, const struct sharding *sharding
     if (nodes)
         memcpy(partition->nodes, nodes, world_size * sizeof *nodes);
 
-    layout_make(&partition->layout, sharding->tensors, world_size, sharding->is_exact ? SQUARES_BLOCK : 1);
-    size_t longest =
-        sharding->kind == STATE_IN_BLOCKS ? choose_owners(partition) : partition->layout.shard_length;
+    layout_make(&partition->layout, list_trained(partition), world_size,
+                sharding->is_exact ? SQUARES_BLOCK : 1);
+    if (sharding->kind == STATE_IN_BLOCKS)
+        choose_owners(partition);
+    size_t longest = partition->owners ? place_in_shards(partition) : partition->layout.shard_length;
     partition->shard_length = is_sharded ? longest : partition->layout.length;
     choose_holders(partition);
     choose_reduction(partition);
@@ -117,6 +144,7 @@ void partition_make(struct partition *partition, const struct sharding *sharding
 void partition_free(struct partition *partition)
 {
     layout_free(&partition->layout);
+    free(partition->trained);
     free(partition->nodes);
     free(partition->holders);
     free(partition->owners);

@@ -12,7 +12,7 @@ enum state_kind {
      * tensors, so they are even. */
     STATE_IN_ARRAYS,
 
-    /* Parameters are the client's own fp32 memory, and the optimizer has a block of state for each tensor.
+    /* Parameters are the client's own memory, and the optimizer has a block of state for each tensor.
      * Shards are whole tensors. */
     STATE_IN_BLOCKS,
 };
@@ -28,12 +28,14 @@ struct sharding {
     bool is_exact;
     bool is_on_host;               /* the device is the CPU */
     bool client_writes_parameters; /* between steps, alike on every worker */
+    bool trains_frozen;            /* see tensor_entry.is_frozen, and elastic_unfreeze */
 };
 
 /* A zeroed one is empty. */
 struct partition {
     const struct sharding *sharding;
     struct layout layout;
+    struct tensor_entry *trained; /* the layout's table, in which a tensor that has no gradient is empty */
     size_t world_size;
     uint32_t *nodes; /* by rank: a number for its node */
 
@@ -77,6 +79,17 @@ static inline size_t partition_holder(const struct partition *partition, size_t 
 }
 
 bool partition_holds(const struct partition *partition, size_t rank, size_t shard);
+
+/* With STATE_IN_BLOCKS: the shard that has the tensor, and whether a rank holds that. */
+static inline size_t partition_shard_of(const struct partition *partition, size_t tensor)
+{
+    return partition_own_shard(partition, partition->owners[tensor]);
+}
+
+static inline bool partition_holds_tensor(const struct partition *partition, size_t rank, size_t tensor)
+{
+    return partition_holds(partition, rank, partition_shard_of(partition, tensor));
+}
 
 /* Which of a tensor's elements lie in a shard. */
 struct range partition_part(const struct partition *partition, size_t tensor, size_t shard);

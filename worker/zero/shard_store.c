@@ -67,8 +67,8 @@ void shard_store_free(struct shard_store *store)
 void *shard_store_parameter(const struct shard_store *store, size_t tensor, size_t element)
 {
     const struct partition *partition = store->partition;
-    if (!store->parameters)
-        return partition->sharding->tensors.entries[tensor].data + element;
+    if (!store->parameters) /* the client's are never cut */
+        return partition->sharding->tensors.entries[tensor].data;
 
     size_t offset = partition->layout.placements[tensor].offset + element;
     return (char *)store->parameters + offset * type_size(partition->sharding->precision);

@@ -1,12 +1,18 @@
 /* The tensors that are trained. This is all that partitioning and recovery know of a model. */
 #pragma once
 
+#include <stdbool.h>
 #include <stddef.h>
 
 struct tensor_entry {
     const char *name;
-    size_t count;
-    float *data; /* with STATE_IN_BLOCKS: where the client keeps it, in device memory that never moves */
+    size_t count; /* of the floats in its gradient */
+
+    /* With STATE_IN_BLOCKS: the parameter in the client's own device memory, in any type. The client may move
+     * it between two calls of the engine. */
+    void *data;
+    size_t bytes;
+    bool is_frozen; /* at the start. It has no room for a gradient unless sharding.trains_frozen is set. */
 };
 
 struct tensor_table {

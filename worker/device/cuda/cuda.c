@@ -6,6 +6,7 @@
 
 #include <stdio.h>
 #include <stdlib.h>
+#include <string.h>
 
 /* What cuBLAS's manual asks for on Hopper. Given this, it allocates nothing in a step. */
 enum { BLAS_WORKSPACE_BYTES = 32 << 20 };
@@ -24,9 +25,9 @@ static void cuda_close(struct device *device)
     free(cuda);
 }
 
-static enum status start(struct cuda *cuda, struct error *err)
+static enum status start(struct cuda *cuda, int index, struct error *err)
 {
-    if (!cuda_check(cuda, cudaSetDevice(0), "open it") || /* the node shows a worker only its own */
+    if (!cuda_check(cuda, cudaSetDevice(index), "open it") ||
         !cuda_check(cuda, cudaStreamCreateWithFlags(&cuda->compute, cudaStreamNonBlocking),
                     "create a stream"))
         return cuda_status(cuda, err);
@@ -49,16 +50,26 @@ static enum status start(struct cuda *cuda, struct error *err)
     return cuda_status(cuda, err);
 }
 
+/* By its entry in CUDA_VISIBLE_DEVICES, so that the name means the same throughout the node. */
+static void name_device(struct device *device, int index)
+{
+    const char *entry = getenv("CUDA_VISIBLE_DEVICES");
+    for (int i = 0; entry && i < index; i++)
+        entry = strchr(entry, ',') ? strchr(entry, ',') + 1 : NULL;
+    if (entry)
+        snprintf(device->name, sizeof device->name, "cuda:%.*s", (int)strcspn(entry, ","), entry);
+    else
+        snprintf(device->name, sizeof device->name, "cuda:%d", index);
+}
+
 static enum status cuda_open(const struct device_settings *settings, struct device **out, struct error *err)
 {
-
-    const char *entry = getenv("CUDA_VISIBLE_DEVICES");
     struct cuda *cuda = memory_new(1, sizeof *cuda);
     cuda->device.ops = &cuda_device;
     cuda->precision = type_size(settings->precision) == 2 ? settings->precision : TROUPE_FLOAT32;
-    snprintf(cuda->device.name, sizeof cuda->device.name, "cuda:%s", entry ? entry : "0");
+    name_device(&cuda->device, settings->index);
 
-    enum status status = start(cuda, err);
+    enum status status = start(cuda, settings->index, err);
     if (status != STATUS_OK) {
         cuda_close(&cuda->device);
         return status;
