@@ -2,6 +2,7 @@
 
 #include <errno.h>
 #include <stdarg.h>
+#include <stdbool.h>
 #include <stdio.h>
 #include <string.h>
 
@@ -54,5 +55,6 @@ void error_prefix(struct error *err, const char *format, ...)
 
 enum status status_from_wire(int number)
 {
-    return number >= STATUS_OK && number <= STATUS_UNANIMOUS ? (enum status)number : STATUS_FAILED;
+    bool travels = number >= STATUS_OK && number <= STATUS_REJOIN && number != STATUS_RETRY;
+    return travels ? (enum status)number : STATUS_FAILED;
 }

@@ -11,7 +11,7 @@ enum status {
     STATUS_INTERRUPTED, /* someone asked for the work to end */
     STATUS_UNANIMOUS,   /* all workers found the failure together, so no one rank caused it */
 
-    /* These stay within a process: see worker/elastic/engine.h. */
+    /* See worker/elastic/engine.h. STATUS_RETRY stays within a process. */
     STATUS_RETRY,
     STATUS_REJOIN,
 };

@@ -79,6 +79,7 @@ extern const struct command command_status, command_events, command_logs, comman
 extern const struct command command_cancel, command_remove, command_scale, command_drain;
 #define INTERNAL_DETAILS "A process that troupe itself starts."
 extern const struct command command_private_scheduler, command_private_node, command_actor, command_dashboard;
+extern const struct command command_host;
 
 /* commands.c. NULL last. */
 extern const struct command *const commands[];

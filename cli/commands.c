@@ -48,6 +48,7 @@ const struct command *const commands[] = {
     &command_private_scheduler,
     &command_private_node,
     &command_actor,
+    &command_host,
     &command_dashboard,
     &command_manual,
     &command_completion,

@@ -2,17 +2,22 @@
 
 #include "base/clock.h"
 #include "base/file.h"
+#include "base/memory.h"
 #include "base/process.h"
 #include "base/signals.h"
 #include "rpc/job/job.h"
 #include "worker/device/cpu/cpu.h"
 
+#include <ctype.h>
+#include <errno.h>
 #include <fcntl.h>
 #include <inttypes.h>
 #include <poll.h>
 #include <signal.h>
 #include <stdio.h>
 #include <stdlib.h>
+#include <string.h>
+#include <sys/stat.h>
 #include <sys/wait.h>
 #include <unistd.h>
 
@@ -107,4 +112,24 @@ char *local_kernels_label(void)
     text_printf(&label, JOB_KERNELS_LABEL "=");
     cpu_name_kernels(&label);
     return label.data;
+}
+
+enum status local_claim_folder(const char *name, char **out, struct error *err)
+{
+    char *stem = string_copy(name);
+    for (char *c = stem; *c; c++)
+        if (isascii(*c) && !isalnum((unsigned char)*c) && *c != '_' && (c == stem || !strchr("-.", *c)))
+            *c = '_';
+
+    enum status status = folder_create("runs", err);
+    for (unsigned number = 1; status == STATUS_OK; number++) {
+        free(*out);
+        *out = string_format("runs/%s-%u", stem, number);
+        if (mkdir(*out, S_IRWXU) == 0)
+            break;
+        if (errno != EEXIST)
+            status = error_set_errno(err, STATUS_INVALID, "create the folder %s", *out);
+    }
+    free(stem);
+    return status;
 }

@@ -34,3 +34,6 @@ void local_stop(struct local_cluster *cluster, int signals, int64_t timeout_ms);
 /* The label that this machine has as a node, for the CPU kernels that it computes with. The caller frees it.
  */
 char *local_kernels_label(void);
+
+/* Claims runs/NAME-N by creating it. The caller frees *out. */
+enum status local_claim_folder(const char *name, char **out, struct error *err);

@@ -170,7 +170,8 @@ static void show_step(struct progress *progress, const json_t *event)
     progress->loss = number_in(event, "loss");
 
     bool is_last = progress->step == progress->total_steps;
-    if (progress->is_terminal && (is_last || clock_milliseconds() - progress->drawn_at >= REDRAW_MS))
+    if (progress->is_terminal && !progress->is_mid_line &&
+        (is_last || clock_milliseconds() - progress->drawn_at >= REDRAW_MS))
         draw(progress);
     if (!progress->is_terminal && (is_last || progress->step % progress->log_every == 0)) {
         struct text line = {0};
@@ -195,6 +196,8 @@ static void show_membership(struct progress *progress, const json_t *event)
     const char *reason = string_in(event, "reason"),
                *device = string_in(json_array_get(workers, 0), "device");
     size_t count = json_array_size(workers);
+    progress->has_trained = true;
+
     struct text line = {0};
     if (strcmp(reason, "start") != 0)
         text_printf(&line, "after step %.0f, %s; ", number_in(event, "step"), reason);
@@ -249,16 +252,23 @@ static void show_log_line(struct progress *progress, uint32_t rank, const char *
     }
 }
 
+static void pass_output(struct progress *progress, bool is_stderr, const char *text, size_t length)
+{
+    progress_clear(progress);
+    progress->is_mid_line = text[length - 1] != '\n';
+    if (is_stderr)
+        emit_to(progress, STDERR_FILENO, text, length);
+    else if (!progress->stdout_errno)
+        progress->stdout_errno = emit_to(progress, STDOUT_FILENO, text, length);
+}
+
 void progress_line(void *context, uint32_t journal, const char *text, size_t length)
 {
     struct progress *progress = context;
     if (journal == JOURNAL_EVENTS)
         show_event(progress, text, length);
-    else if (progress->passes_output && journal_is_stderr(journal))
-        emit_to(progress, STDERR_FILENO, text, length);
     else if (progress->passes_output)
-        progress->stdout_errno =
-            progress->stdout_errno ? progress->stdout_errno : emit_to(progress, STDOUT_FILENO, text, length);
+        pass_output(progress, journal_is_stderr(journal), text, length);
     else
         show_log_line(progress, journal_rank(journal), text, length);
 }

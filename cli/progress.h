@@ -23,6 +23,8 @@ struct progress {
     bool is_interrupted, has_stalled[2]; /* stdout, stderr */
     int stdout_errno;                    /* once what was passed there could not be written */
 
+    bool has_trained; /* a group has formed */
+    bool is_mid_line; /* of the output that was passed, so the bar would draw over it */
     int64_t step, epoch;
     double loss;
     double time;                    /* of the latest step, in Unix seconds */

@@ -75,9 +75,8 @@ enum status resume_choose(JobSpec *job, const char *from, bool runs_here, const 
         return status;
     }
 
-    enum status status = is_command
-                             ? error_set(err, STATUS_INVALID,
-                                         "a command goes on from the id of a submitted one, with `submit`")
-                             : choose_checkpoint(job, from, workload, total_steps, err);
+    enum status status = choose_checkpoint(job, from, workload, total_steps, err);
+    if (status != STATUS_OK && is_command && is_number)
+        error_advise(err, "only `submit` takes a job's id");
     return status == STATUS_OK ? status : error_wrap(err, status, "--resume");
 }

@@ -12,14 +12,11 @@
 #include "rpc/job/outputs.h"
 #include "rpc/proto/message.h"
 
-#include <ctype.h>
-#include <errno.h>
 #include <inttypes.h>
 #include <signal.h>
 #include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
-#include <sys/stat.h>
 
 enum {
     START_MS = 30000,
@@ -62,7 +59,8 @@ static void explain_wait(void *context)
 {
     struct run *run = context;
     progress_print(&run->progress, "troupe: waiting for %s; Ctrl-C again kills the workers",
-                   run->job->n_command > 0 ? "the command to stop" : "the last checkpoint");
+                   run->job->n_command > 0 && !run->progress.has_trained ? "the command to stop"
+                                                                         : "the last checkpoint");
 }
 
 /* How long the workers may take is for the scheduler to say. */
@@ -106,8 +104,11 @@ static void take_signal(struct run *run, int caught)
         if (local_reap(&run->cluster))
             timer_start(run->client.loop, &run->deadline, FINAL_STATUS_MS, give_up, run);
     } else if (caught == SIGUSR2 || (caught == SIGUSR1 && run->job->n_command > 0)) {
-        if (run->cluster.node)
-            kill(run->cluster.node, caught);
+        /* The node would signal all of a command's processes, and the scheduler tells only its program. */
+        pid_t messenger =
+            caught == SIGUSR1 && run->progress.has_trained ? run->cluster.scheduler : run->cluster.node;
+        if (messenger)
+            kill(messenger, caught);
     } else if (!run->interruption) {
         run->interruption = caught == SIGINT ? string_copy("interrupted by Ctrl-C (SIGINT)")
                                              : string_format("interrupted by SIG%s", sigabbrev_np(caught));
@@ -191,27 +192,6 @@ static enum status supervise(struct run *run, const char *folder, struct error *
     return status;
 }
 
-/* Claims runs/NAME-N by creating it. The caller frees *out. */
-static enum status claim_folder(const char *name, char **out, struct error *err)
-{
-    char *stem = string_copy(name);
-    for (char *c = stem; *c; c++)
-        if (isascii(*c) && !isalnum((unsigned char)*c) && *c != '_' && (c == stem || !strchr("-.", *c)))
-            *c = '_';
-
-    enum status status = folder_create("runs", err);
-    for (unsigned number = 1; status == STATUS_OK; number++) {
-        free(*out);
-        *out = string_format("runs/%s-%u", stem, number);
-        if (mkdir(*out, S_IRWXU) == 0)
-            break;
-        if (errno != EEXIST)
-            status = error_set_errno(err, STATUS_INVALID, "create the folder %s", *out);
-    }
-    free(stem);
-    return status;
-}
-
 /* Fails now, rather than by the kernel's OOM killer a minute from now. A GPU reports its own lack of memory
  * at once. */
 static enum status check_memory(const struct preflight *checked, struct error *err)
@@ -267,7 +247,7 @@ static enum status run_checked_job(struct run *run, const char *const *given, ch
     if (status == STATUS_OK)
         status = dashboard_listen(&run->dashboard, given[FLAG_DASHBOARD], NULL, err);
     if (status == STATUS_OK && !*folder)
-        status = claim_folder(run->job->name, folder, err);
+        status = local_claim_folder(run->job->name, folder, err);
     if (status != STATUS_OK)
         return status;
 
@@ -302,6 +282,8 @@ static enum status run_job(const struct arguments *arguments, struct error *err)
         status = run_checked_job(&run, arguments->values, &folder, err);
     if (status == STATUS_OK && !is_command)
         print_summary(&run, folder);
+    else if (status == STATUS_OK && run.progress.has_trained) /* stdout is the command's */
+        progress_print(&run.progress, "results in %s", folder);
     if (run.interruption && status != STATUS_OK) { /* main's own printing could block */
         progress_print(&run.progress, "troupe: %s", err->message);
         err->message[0] = '\0';
@@ -318,7 +300,7 @@ const struct command command_run = {
     .name = "run",
     .usage =
         "JOB.yaml [--out DIR] [--set KEY=VALUE]... [--resume FROM] [--dashboard HOST:PORT] [--trace FILE]\n"
-        "       troupe run -n N [--out DIR] -- COMMAND...",
+        "       troupe run -n N [--out DIR] [--set KEY=VALUE]... [--resume FROM] -- COMMAND...",
     .summary = "trains a job, or runs copies of a command, on this machine",
     .details =
         "Checks the job, then trains it on as many local workers as it asks for. The results folder gets\n"

@@ -79,7 +79,7 @@ static enum status submit(struct remote *remote, struct error *err)
 const struct command command_submit = {
     .name = "submit",
     .usage = "JOB.yaml [--set KEY=VALUE]... [--resume FROM] [--wait] [--trace FILE]\n"
-             "       troupe submit -n N [--resume JOB] [--wait] -- COMMAND...",
+             "       troupe submit -n N [--set KEY=VALUE]... [--resume FROM] [--wait] -- COMMAND...",
     .summary = "queues a job or a command on a cluster, and prints its id",
     .details =
         "Checks the job, uploads the files that it names by relative paths, and queues it. A command takes its\n"

@@ -100,7 +100,9 @@ enum status trained_open(const struct arguments *arguments, struct trained *out,
     struct strings input_options = {0};
     *out = (struct trained){.job = read_job(arguments, &input_options, &diagnostics)};
     if (out->job && out->job->n_command > 0)
-        diagnostics_add(&diagnostics, "command", "this job has no model");
+        diagnostics_add(
+            &diagnostics, "command",
+            "this job runs a command, and has no model plugin; load what its program saved in a program of your own");
     if (out->job && job_is_python(out->job))
         diagnostics_add(&diagnostics, "python",
                         "this job's model is a PyTorch module; use Trainer.validate, or call the module");

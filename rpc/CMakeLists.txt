@@ -17,8 +17,8 @@ troupe_library(proto SOURCES proto/json.c proto/message.c ${proto_code} USES bas
 target_include_directories(proto PUBLIC ${generated})
 
 troupe_library(job
-  SOURCES job/document.c job/env.c job/diagnostics.c job/keys.c job/lists.c job/paths.c job/resolve.c job/manifest.c job/node.c job/outputs.c job/parse.c job/plugins.c job/sources.c job/values.c
-          job/weights_files.c job/write.c
+  SOURCES job/document.c job/env.c job/diagnostics.c job/keys.c job/lists.c job/paths.c job/resolve.c job/manifest.c job/node.c job/outputs.c job/parse.c job/plugins.c
+          job/program.c job/sources.c job/values.c job/weights_files.c job/write.c
   USES proto PkgConfig::jansson PkgConfig::yaml)
 
 troupe_library(transport
@@ -31,7 +31,7 @@ troupe_library(files
   USES transport PkgConfig::crypto)
 
 troupe_library(client
-  SOURCES client/actors.c client/client.c client/cluster_file.c client/download.c client/exclusions.c
+  SOURCES client/actors.c client/attach.c client/client.c client/cluster_file.c client/download.c client/exclusions.c
           client/fetch.c client/library.c client/packing.c client/submit.c client/watch.c
   USES files job transport)
 

@@ -1,6 +1,7 @@
 # A library for each layer, from the bottom up. Each uses only those before it.
 troupe_library(core
-  SOURCES core/capacity.c core/core.c core/group.c core/lifecycle.c core/preempt.c core/queue.c core/training.c
+  SOURCES core/capacity.c core/core.c core/group.c core/lifecycle.c core/preempt.c core/program.c core/queue.c
+          core/training.c
   USES base)
 
 troupe_library(scheduler_storage
@@ -9,7 +10,7 @@ troupe_library(scheduler_storage
   USES client PkgConfig::crypto PkgConfig::sqlite)
 
 troupe_library(scheduler_state
-  SOURCES state/demand.c state/job.c state/link.c state/node.c state/owner.c state/state.c
+  SOURCES state/demand.c state/job.c state/link.c state/node.c state/owner.c state/state.c state/token.c
   USES core scheduler_storage)
 
 troupe_library(scheduler_dispatch
@@ -22,9 +23,9 @@ troupe_library(scheduler_driver
   USES scheduler_dispatch)
 
 troupe_library(scheduler_service
-  SOURCES service/actors.c service/admission.c service/clients.c service/downloads.c service/nodes.c service/owners.c
-          service/reports.c service/request.c service/retention.c service/returns.c service/submissions.c
-          service/subscriptions.c service/transfer.c service/uploads.c service/validation.c
+  SOURCES service/actors.c service/admission.c service/attachments.c service/clients.c service/downloads.c
+          service/hosting.c service/nodes.c service/owners.c service/reports.c service/request.c service/retention.c service/returns.c
+          service/submissions.c service/subscriptions.c service/transfer.c service/uploads.c service/validation.c
   USES scheduler_driver)
 
 troupe_library(scheduler SOURCES scheduler.c USES scheduler_service)

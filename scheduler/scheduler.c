@@ -6,11 +6,14 @@
 #include "rpc/client/cluster_file.h"
 #include "rpc/proto/message.h"
 #include "rpc/transport/server.h"
+#include "scheduler/dispatch/actor_orders.h"
 #include "scheduler/driver/decide.h"
 #include "scheduler/driver/persistence.h"
 #include "scheduler/service/actors.h"
+#include "scheduler/service/attachments.h"
 #include "scheduler/service/clients.h"
 #include "scheduler/service/downloads.h"
+#include "scheduler/service/hosting.h"
 #include "scheduler/service/nodes.h"
 #include "scheduler/service/owners.h"
 #include "scheduler/service/retention.h"
@@ -20,6 +23,7 @@
 #include "scheduler/service/uploads.h"
 #include "scheduler/state/job.h"
 #include "scheduler/state/node.h"
+#include "scheduler/state/token.h"
 
 #include <signal.h>
 #include <stdio.h>
@@ -34,6 +38,7 @@ struct service {
     struct server *server;
     struct timer ticker;
     int signals;
+    struct hosting *hosting; /* NULL unless it serves its parent */
 };
 
 /* The core's clock counts ticks, not time. While the scheduler is stalled or suspended it hears
@@ -46,8 +51,19 @@ static void tick(void *context)
         retention_sweep(scheduler);
     scheduler->now += TICK_MS;
     owners_tick(scheduler);
+    if (service->hosting)
+        hosting_tick(service->hosting);
     scheduler_decide(scheduler, (struct event){.kind = EVENT_TICK});
     timer_start(scheduler->loop, &service->ticker, TICK_MS, tick, service);
+}
+
+/* `troupe run` passes this signal on to us once its command trains. */
+static void request_checkpoint(struct scheduler *scheduler)
+{
+    const struct core_job *job = core_job(&scheduler->core, scheduler->core.first_job);
+    for (size_t i = 0; job && i < job->worker_count; i++)
+        if (job->workers[i]->has_entered && worker_takes_stop_order(job->workers[i]))
+            order_program_signal(scheduler, job->workers[i], SIGUSR1);
 }
 
 static void take_signal(void *context)
@@ -55,10 +71,17 @@ static void take_signal(void *context)
     struct service *service = context;
     struct scheduler *scheduler = &service->scheduler;
     int caught = signals_next(service->signals, NULL);
+    if (caught == SIGUSR1 && scheduler->private_results && !service->hosting)
+        request_checkpoint(scheduler);
     /* Batch systems warn with SIGUSR1 and SIGUSR2, so that jobs save their work. Ours is always saved. */
     if (!caught || caught == SIGUSR1 || caught == SIGUSR2)
         return;
 
+    if (service->hosting) { /* which goes on until the program has its checkpoint */
+        scheduler_decide(scheduler, (struct event){EVENT_JOB_CANCELLED, .job = service->hosting->job,
+                                                   .text = "the program was interrupted", .number = -1});
+        return;
+    }
     for (uint32_t job = 0; scheduler->private_results && job < scheduler->job_capacity; job++)
         scheduler_decide(scheduler,
                          (struct event){EVENT_JOB_CANCELLED, .job = job, .text = "`troupe run` was killed"});
@@ -80,37 +103,44 @@ static enum status open_loop(struct service *service, struct error *err)
 static enum status listen_on(struct service *service, const struct contact *contact, struct error *err)
 {
     static const struct route routes[] = {
-        {"Actor", accept_actor, NULL},
-        {"Node", accept_node, NULL},
-        {"Submit", accept_submit, NULL},
-        {"Watch", accept_watch, NULL},
-        {"Locate", accept_locate, NULL},
-        {"Jobs", accept_unary, &unary_jobs},
-        {"Nodes", accept_unary, &unary_nodes},
-        {"Cancel", accept_unary, &unary_cancel},
-        {"Scale", accept_unary, &unary_scale},
-        {"Drain", accept_unary, &unary_drain},
-        {"Upload", accept_upload, NULL},
-        {"ReturnFiles", accept_return, NULL},
-        {"List", accept_unary, &unary_list},
-        {"Fetch", accept_fetch, NULL},
-        {"MarkFetched", accept_unary, &unary_mark_fetched},
-        {"Remove", accept_unary, &unary_remove},
-        {"Own", accept_owner, NULL},
-        {NULL, NULL, NULL},
+        {"Attach", accept_unary, &unary_attach, .is_scoped = true},
+        {"Actor", accept_actor, .is_scoped = true},
+        {"Node", .accept = accept_node},
+        {"Submit", .accept = accept_submit},
+        {"Watch", .accept = accept_watch},
+        {"Locate", .accept = accept_locate},
+        {"Jobs", accept_unary, .detail = &unary_jobs},
+        {"Nodes", accept_unary, .detail = &unary_nodes},
+        {"Cancel", accept_unary, .detail = &unary_cancel},
+        {"Scale", accept_unary, .detail = &unary_scale},
+        {"Drain", accept_unary, .detail = &unary_drain},
+        {"Upload", .accept = accept_upload},
+        {"ReturnFiles", .accept = accept_return},
+        {"List", accept_unary, &unary_list, .is_scoped = true},
+        {"Fetch", accept_fetch, .is_scoped = true},
+        {"MarkFetched", accept_unary, .detail = &unary_mark_fetched},
+        {"Remove", accept_unary, .detail = &unary_remove},
+        {"Own", .accept = accept_owner},
+        {0},
     };
     struct scheduler *scheduler = &service->scheduler;
-    return server_create(scheduler->loop, contact, scheduler->identity.scheduler.key, &scheduler__descriptor,
-                         routes, scheduler, &service->server, err);
+    enum status status = server_create(scheduler->loop, contact, scheduler->identity.scheduler.key,
+                                       &scheduler__descriptor, routes, scheduler, &service->server, err);
+    if (status == STATUS_OK)
+        server_take_scoped_tokens(service->server, token_find_job);
+    return status;
 }
 
 /* Serves if `status` allows, then closes everything. */
-static enum status serve(struct service *service, enum status status)
+static enum status serve(struct service *service, enum status status, struct error *err)
 {
     struct scheduler *scheduler = &service->scheduler;
     if (status == STATUS_OK) {
         tick(service);
-        loop_run(scheduler->loop);
+        if (service->hosting)
+            status = hosting_await_end(service->hosting, err);
+        else
+            loop_run(scheduler->loop);
         timer_stop(scheduler->loop, &service->ticker);
         io_pool_flush(scheduler->io.pool); /* so that a write that is under way gets its answer */
     }
@@ -139,17 +169,45 @@ static enum status serve(struct service *service, enum status status)
     return status;
 }
 
+static enum status listen_privately(struct service *service, const struct contact *contact, struct error *err)
+{
+    service->scheduler.identity.contact = *contact;
+    enum status status = store_open(NULL, &service->scheduler.store, err);
+    if (status == STATUS_OK)
+        status = open_loop(service, err);
+    return status == STATUS_OK ? listen_on(service, contact, err) : status;
+}
+
 enum status scheduler_serve_privately(const struct contact *contact, const char *results, int ready_fd,
                                       struct error *err)
 {
     struct service service = {.scheduler.private_results = results};
-    enum status status = store_open(NULL, &service.scheduler.store, err);
-    if (status == STATUS_OK)
-        status = open_loop(&service, err);
-    if (status == STATUS_OK)
-        status = listen_on(&service, contact, err);
+    enum status status = listen_privately(&service, contact, err);
     close(ready_fd);
-    return serve(&service, status);
+    return serve(&service, status, err);
+}
+
+enum status scheduler_serve_parent(Submission *submission, const char *results,
+                                   void (*opened)(const char *results, const char *ticket), struct error *err)
+{
+    struct service service = {.scheduler.private_results = results};
+    struct hosting hosting = {&service.scheduler, .program = getppid()};
+    struct attachment attachment;
+    service.hosting = &hosting;
+    enum status status = contact_create_private(&attachment.contact, err);
+    if (status == STATUS_OK)
+        status = listen_privately(&service, &attachment.contact, err);
+    if (status == STATUS_OK)
+        status = hosting_begin(&hosting, submission, &attachment, err);
+    else
+        message_free(submission);
+
+    if (status == STATUS_OK) {
+        char *ticket = ticket_write(&attachment);
+        opened(results, ticket);
+        free(ticket);
+    }
+    return serve(&service, status, err);
 }
 
 /* The state folder is made private only if it holds nothing but ours. Our folders within it always are. */
@@ -244,5 +302,5 @@ enum status scheduler_serve(const struct scheduler_settings *settings, struct er
                       contact.address, file);
 
     free(file);
-    return serve(&service, status); /* the lock lasts until we exit */
+    return serve(&service, status, err); /* the lock lasts until we exit */
 }

@@ -13,6 +13,7 @@
  * thread". */
 #pragma once
 
+#include "rpc/proto/scheduler.pb-c.h"
 #include "scheduler/storage/identity.h"
 
 #define SCHEDULER_JOBS "jobs" /* in its state: a results folder for each, named by its id */
@@ -36,3 +37,10 @@ enum status scheduler_serve(const struct scheduler_settings *settings, struct er
  * SIGTERM cancels what has not ended. */
 enum status scheduler_serve_privately(const struct contact *contact, const char *results, int ready_fd,
                                       struct error *err);
+
+/* For a program that was started with no launcher, and is this process's parent: serves the job whose one
+ * worker it is, and returns how that ended. It takes the submission, and calls `opened` with the program's
+ * ticket. */
+enum status scheduler_serve_parent(Submission *submission, const char *results,
+                                   void (*opened)(const char *results, const char *ticket),
+                                   struct error *err);

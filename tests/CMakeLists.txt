@@ -72,6 +72,9 @@ endif()
 add_executable(actor_stories cluster/actor_stories.c)
 target_link_libraries(actor_stories PRIVATE troupe_client Threads::Threads)
 
+add_executable(own_program cluster/own_program.c engine/own_loop.c engine/own_model.c)
+target_link_libraries(own_program PRIVATE elastic actor)
+
 foreach(name gated idle probe toy)
   troupe_plugin(test_${name} cluster/plugins/${name}.c ${CMAKE_CURRENT_BINARY_DIR}/plugins)
 endforeach()

@@ -65,8 +65,9 @@ enum status env_expand(char *const *entries, size_t count, struct strings *chang
 /* NULL if the job may set it. */
 static const char *why_forbidden(const JobSpec *job, const char *entry, bool runs_here)
 {
-    static const char *const rank_variables[] = {"RANK",       "LOCAL_RANK",       "GROUP_RANK",
-                                                 "WORLD_SIZE", "LOCAL_WORLD_SIZE", "GROUP_WORLD_SIZE"};
+    static const char *const rank_variables[] = {"RANK",         "LOCAL_RANK",       "GROUP_RANK",
+                                                 "WORLD_SIZE",   "LOCAL_WORLD_SIZE", "GROUP_WORLD_SIZE",
+                                                 "TROUPE_WORKER"};
     for (size_t i = 0; job->n_command > 0 && i < COUNT_OF(rank_variables); i++)
         if (is_named(entry, rank_variables[i], strlen(rank_variables[i])))
             return "is set by troupe for each rank";

@@ -38,6 +38,9 @@ bool job_uploads(const JobSpec *job, const char *path);
 /* Gives each worker a GPU, and trains there. */
 void job_use_gpus(JobSpec *job);
 
+/* Whether a command's job file or --set has that key. */
+bool job_was_given(const JobSpec *job, const char *key);
+
 bool job_is_python(const JobSpec *job);
 bool job_is_by_file(const JobSpec *job);
 

@@ -156,6 +156,20 @@ const struct key job_keys[] = {
 
 const size_t job_key_count = COUNT_OF(job_keys);
 
+static struct field field_of(ProtobufCMessage *message, const ProtobufCFieldDescriptor *field)
+{
+    char *base = (char *)message;
+    if (field->label == PROTOBUF_C_LABEL_REPEATED)
+        return (struct field){base + field->offset, (void *)(base + field->quantifier_offset),
+                              sizeof(void *)};
+
+    bool is_pointer = field->type == PROTOBUF_C_TYPE_STRING || field->type == PROTOBUF_C_TYPE_MESSAGE;
+    return (struct field){base + field->offset, .size = field->type == PROTOBUF_C_TYPE_BOOL
+                                                            ? sizeof(protobuf_c_boolean)
+                                                        : is_pointer ? sizeof(void *)
+                                                                     : sizeof(int64_t)};
+}
+
 struct field key_field(const struct key *key, ProtobufCMessage *job)
 {
     ProtobufCMessage *message = job;
@@ -167,11 +181,10 @@ struct field key_field(const struct key *key, ProtobufCMessage *job)
         free(name);
         assert(field);
 
-        void *value = (char *)message + field->offset;
         if (part[length] == '\0')
-            return (struct field){value, (void *)((char *)message + field->quantifier_offset)};
+            return field_of(message, field);
 
-        ProtobufCMessage **inner = value;
+        ProtobufCMessage **inner = field_of(message, field).value;
         if (!*inner)
             *inner = message_create(field->descriptor);
         message = *inner;
@@ -195,6 +208,11 @@ bool key_is_replaced_by_python(const struct key *key)
 {
     return strcmp(key->name, "model") == 0 || key->type == &key_sources ||
            strstr(key->name, "data.normalize") || strstr(key->name, "data.table");
+}
+
+bool key_is_replaced_by_command(const struct key *key)
+{
+    return key_is_replaced_by_python(key) || strncmp(key->name, "python.", strlen("python.")) == 0;
 }
 
 bool key_applies(const struct key *key, const char *optimizer)

@@ -16,7 +16,8 @@ struct key;
 /* A field of a JobSpec or of a message within it. */
 struct field {
     void *value;
-    size_t *count; /* of a repeated one */
+    size_t *count; /* of a repeated one; otherwise NULL */
+    size_t size;   /* of what `value` points to */
 };
 
 struct key_reader {
@@ -55,9 +56,16 @@ extern const size_t job_key_count;
 /* Creates the messages on the way to it. */
 struct field key_field(const struct key *key, ProtobufCMessage *job);
 
-bool key_is_for_models(const struct key *key); /* and not for commands */
+bool key_is_for_models(const struct key *key); /* and for a command only once its program attaches */
 bool key_is_replaced_by_python(const struct key *key);
+bool key_is_replaced_by_command(const struct key *key); /* so no program can take it */
 bool key_applies(const struct key *key, const char *optimizer);
+
+/* parse.c. Reports the keys in the diagnostics' document that a job does not have. */
+void keys_check_names(struct diagnostics *diagnostics);
+
+/* Reads `node`, or if that is NULL the key's default, into a field that is not set. */
+void key_read(const struct key_reader *reader, const struct key *key, const struct node *node);
 
 /* resolve.c. `path` gives the default name. */
 void job_resolve(JobSpec *job, const char *path, struct diagnostics *diagnostics);

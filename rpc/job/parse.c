@@ -103,30 +103,46 @@ static void check_section(const char *section, const struct node *node, struct d
     }
 }
 
+void keys_check_names(struct diagnostics *diagnostics)
+{
+    check_section("", diagnostics->document, diagnostics);
+}
+
+void key_read(const struct key_reader *reader, const struct key *key, const struct node *node)
+{
+    struct field field = key_field(key, &reader->job->base);
+    if (node) {
+        key->type->read(reader, key, node, field);
+    } else if (key->fallback) {
+        struct node *fallback = document_parse(key->fallback, strlen(key->fallback), reader->diagnostics);
+        key->type->read(reader, key, fallback, field);
+        node_destroy(fallback);
+    }
+}
+
 /* What the job runs in place of a model, if that makes the key unused. Otherwise NULL. */
 static const char *find_replacement(const struct node *document, const struct key *key)
 {
-    if (key_is_for_models(key) && node_find(document, "command"))
+    if (key_is_replaced_by_command(key) && node_find(document, "command"))
         return "a command";
     return key_is_replaced_by_python(key) && node_find(document, "python.bundle") ? "Python" : NULL;
 }
 
 static void read_key(const struct key_reader *reader, const struct key *key)
 {
-    const char *replacement = find_replacement(reader->diagnostics->document, key);
-    const struct node *node = node_find(reader->diagnostics->document, key->name);
-    struct field field = key_field(key, &reader->job->base);
-    if (node && replacement) {
-        diagnostics_add(reader->diagnostics, key->name, "is for a model, and this job runs %s", replacement);
-    } else if (node) {
-        key->type->read(reader, key, node, field);
-    } else if (key->fallback) {
-        struct node *fallback = document_parse(key->fallback, strlen(key->fallback), reader->diagnostics);
-        key->type->read(reader, key, fallback, field);
-        node_destroy(fallback);
-    } else if (key->required && !replacement && !diagnostics_cover(reader->diagnostics, key->name)) {
-        diagnostics_add(reader->diagnostics, key->name, "is required: %s", key->type->describe(key).string);
-    }
+    struct diagnostics *diagnostics = reader->diagnostics;
+    const char *replacement = find_replacement(diagnostics->document, key);
+    const struct node *node = node_find(diagnostics->document, key->name);
+    bool is_command = node_find(diagnostics->document, "command") != NULL;
+    if (node && replacement)
+        diagnostics_add(diagnostics, key->name, "is for a model, and this job runs %s", replacement);
+    else if (!node && key->required && !replacement && !is_command &&
+             !diagnostics_cover(diagnostics, key->name))
+        diagnostics_add(diagnostics, key->name, "is required: %s", key->type->describe(key).string);
+
+    key_read(reader, key, replacement ? NULL : node);
+    if (node && is_command)
+        *APPEND(reader->job->given, reader->job->n_given) = string_copy(key->name);
 }
 
 static void set_command(struct node *document, char *const *command)
@@ -151,7 +167,7 @@ JobSpec *job_parse(const struct job_text *text, struct diagnostics *diagnostics)
         set_command(diagnostics->document, text->command);
     for (size_t i = 0; i < text->setting_count; i++)
         document_set(diagnostics->document, text->settings[i], diagnostics);
-    check_section("", diagnostics->document, diagnostics);
+    keys_check_names(diagnostics);
     if (diagnostics_cover(diagnostics, "*")) /* which only an error in the whole document does */
         return NULL;
 

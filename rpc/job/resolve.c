@@ -53,6 +53,11 @@ size_t job_lanes(const JobSpec *job)
     return job_is_by_file(job) && job->workers->max > 0 ? (size_t)job->workers->max : 1;
 }
 
+bool job_was_given(const JobSpec *job, const char *key)
+{
+    return strings_have(&(struct strings){job->given, job->n_given}, key);
+}
+
 bool job_is_python(const JobSpec *job)
 {
     return job->python && *job->python->bundle;

@@ -15,13 +15,21 @@ static void write_entry(const char *previous, const char *name, const char *valu
     text_printf(out, "%*s%s: %s\n", indent, "", part, value);
 }
 
+/* A command has only the training keys that it was given, and those that its program acts on. */
+static bool is_used(const JobSpec *job, const struct key *key)
+{
+    if (job->n_command > 0 && key_is_for_models(key))
+        return job_was_given(job, key->name) ||
+               strings_have(&(struct strings){job->accepted, job->n_accepted}, key->name);
+    return key_applies(key, job->optimizer->name) && !(job_is_python(job) && key_is_replaced_by_python(key));
+}
+
 void job_write(const JobSpec *job, struct text *out)
 {
     const char *previous = "";
     for (size_t i = 0; i < job_key_count; i++) {
         const struct key *key = &job_keys[i];
-        if (!key_applies(key, job->optimizer->name) || (job->n_command > 0 && key_is_for_models(key)) ||
-            (job_is_python(job) && key_is_replaced_by_python(key)))
+        if (!is_used(job, key))
             continue;
 
         struct text value = {0};

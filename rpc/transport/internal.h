@@ -26,7 +26,7 @@ struct stream **loop_streams(struct loop *loop);
 struct stream *stream_start_client(struct loop *loop, struct channel *channel, grpc_call *call,
                                    grpc_slice authorization, const ProtobufCMessageDescriptor *incoming);
 struct stream *stream_start_server(struct loop *loop, grpc_call *call,
-                                   const ProtobufCMessageDescriptor *incoming);
+                                   const ProtobufCMessageDescriptor *incoming, uint32_t scope);
 
 bool streams_include_server(const struct stream *first);
 

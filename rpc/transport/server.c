@@ -15,7 +15,8 @@ struct server {
     const ProtobufCServiceDescriptor *service;
     const struct route *routes;
     void *context;
-    char *authorization;
+    char *token;
+    scope_finder *find_scope; /* may be NULL */
 
     struct completion arrival, shutdown;
     bool is_awaiting, is_closing, is_down;
@@ -24,25 +25,31 @@ struct server {
     grpc_metadata_array headers;
 };
 
-/* Takes as long for a near miss as for a wild guess. */
-static bool same_secret(grpc_slice offered, const char *secret)
+bool tokens_are_equal(const char *offered, const char *secret)
 {
     size_t length = strlen(secret);
-    if (GRPC_SLICE_LENGTH(offered) != length)
+    if (strlen(offered) != length)
         return false;
 
     volatile unsigned difference = 0;
     for (size_t i = 0; i < length; i++)
-        difference |= GRPC_SLICE_START_PTR(offered)[i] ^ (unsigned char)secret[i];
+        difference |= (unsigned char)offered[i] ^ (unsigned char)secret[i];
     return difference == 0;
 }
 
-static bool has_token(const struct server *server)
+/* Empty if the call has none. The caller frees it. */
+static char *offered_token(const struct server *server)
 {
-    for (size_t i = 0; i < server->headers.count; i++)
-        if (grpc_slice_str_cmp(server->headers.metadata[i].key, TOKEN_HEADER) == 0)
-            return same_secret(server->headers.metadata[i].value, server->authorization);
-    return false;
+    const size_t prefix = strlen(TOKEN_PREFIX);
+    for (size_t i = 0; i < server->headers.count; i++) {
+        const grpc_metadata *header = &server->headers.metadata[i];
+        const char *value = (const char *)GRPC_SLICE_START_PTR(header->value);
+        size_t length = GRPC_SLICE_LENGTH(header->value);
+        if (grpc_slice_str_cmp(header->key, TOKEN_HEADER) == 0 && length >= prefix &&
+            memcmp(value, TOKEN_PREFIX, prefix) == 0)
+            return string_format("%.*s", (int)(length - prefix), value + prefix);
+    }
+    return string_copy("");
 }
 
 static const struct route *find_route(const struct server *server)
@@ -66,14 +73,21 @@ static void refuse(grpc_call *call, grpc_status_code code, const char *why)
 static void dispatch(struct server *server)
 {
     const struct route *route = find_route(server);
-    if (!has_token(server)) {
+    char *token = offered_token(server);
+    bool opens_all = tokens_are_equal(token, server->token);
+    uint32_t scope = !opens_all && server->find_scope ? server->find_scope(server->context, token) : 0;
+    free(token);
+
+    if (!opens_all && !scope) {
         refuse(server->call, GRPC_STATUS_UNAUTHENTICATED, "the token is missing or wrong");
+    } else if (scope && route && !route->is_scoped) {
+        refuse(server->call, GRPC_STATUS_UNAUTHENTICATED, STREAM_OUT_OF_SCOPE);
     } else if (!route || server->is_closing) {
         refuse(server->call, route ? GRPC_STATUS_UNAVAILABLE : GRPC_STATUS_UNIMPLEMENTED, "not served here");
     } else {
         const ProtobufCMethodDescriptor *method =
             protobuf_c_service_descriptor_get_method_by_name(server->service, route->method);
-        route->accept(server->context, stream_start_server(server->loop, server->call, method->input),
+        route->accept(server->context, stream_start_server(server->loop, server->call, method->input, scope),
                       route->detail);
     }
 }
@@ -147,7 +161,7 @@ enum status server_create(struct loop *loop, const struct contact *contact, cons
         .service = service,
         .routes = routes,
         .context = context,
-        .authorization = string_format(TOKEN_PREFIX "%s", contact->token),
+        .token = string_copy(contact->token),
         .arrival = {arrived},
         .shutdown = {went_down},
     };
@@ -155,6 +169,11 @@ enum status server_create(struct loop *loop, const struct contact *contact, cons
     await_call(server);
     *out = server;
     return STATUS_OK;
+}
+
+void server_take_scoped_tokens(struct server *server, scope_finder *find)
+{
+    server->find_scope = find;
 }
 
 int server_port(const struct server *server)
@@ -179,6 +198,6 @@ void server_destroy(struct server *server)
     loop_await(server->loop, is_quiet, server, LOOP_FOR_EVER);
 
     grpc_server_destroy(server->grpc);
-    free(server->authorization);
+    free(server->token);
     free(server);
 }

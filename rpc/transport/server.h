@@ -1,4 +1,4 @@
-/* The listening end. A call without the token is refused before any route sees it. */
+/* The listening end. A call without a token that opens its route is refused before the route sees it. */
 #pragma once
 
 #include "rpc/transport/contact.h"
@@ -11,6 +11,7 @@ struct route {
     const char *method; /* its name in the service; NULL ends a list */
     void (*accept)(void *context, struct stream *stream, const void *detail);
     const void *detail;
+    bool is_scoped; /* it takes scoped tokens too, and keeps each call within its stream_scope */
 };
 
 /* A loop has at most one. It listens by the time this returns. `key` goes with the contact's certificate, and
@@ -18,6 +19,14 @@ struct route {
 enum status server_create(struct loop *loop, const struct contact *contact, const char *key,
                           const ProtobufCServiceDescriptor *service, const struct route *routes,
                           void *context, struct server **out, struct error *err);
+
+/* Besides its own token, a server may take others that each open a part of what it serves. `find` gets the
+ * server's context, and returns a number for that part, or 0 for a token that it does not know. */
+typedef uint32_t scope_finder(void *context, const char *token);
+void server_take_scoped_tokens(struct server *server, scope_finder *find);
+
+/* Takes as long for a near miss as for a wild guess. */
+bool tokens_are_equal(const char *offered, const char *secret);
 
 /* The one that was picked, if the address had port 0. */
 int server_port(const struct server *server);

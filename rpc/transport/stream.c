@@ -22,6 +22,7 @@ struct stream {
     struct channel *channel; /* a client's */
     grpc_call *call;
     bool is_server;
+    uint32_t scope;
     const ProtobufCMessageDescriptor *incoming;
     struct stream_handler handler;
     void *context;
@@ -259,10 +260,11 @@ struct stream *stream_start_client(struct loop *loop, struct channel *channel, g
 }
 
 struct stream *stream_start_server(struct loop *loop, grpc_call *call,
-                                   const ProtobufCMessageDescriptor *incoming)
+                                   const ProtobufCMessageDescriptor *incoming, uint32_t scope)
 {
     struct stream *stream = stream_create(loop, call, incoming);
     stream->is_server = true;
+    stream->scope = scope;
 
     grpc_op opening = {.op = GRPC_OP_SEND_INITIAL_METADATA};
     grpc_op ending = {.op = GRPC_OP_RECV_CLOSE_ON_SERVER, .data.recv_close_on_server = {&stream->cancelled}};
@@ -270,6 +272,11 @@ struct stream *stream_start_server(struct loop *loop, grpc_call *call,
     start(stream, &stream->ending, &ending, 1);
     read_next(stream);
     return stream;
+}
+
+uint32_t stream_scope(const struct stream *stream)
+{
+    return stream->scope;
 }
 
 void stream_handle(struct stream *stream, const struct stream_handler *handler, void *context)

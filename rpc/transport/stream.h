@@ -31,6 +31,10 @@ struct stream_handler {
 
 void stream_handle(struct stream *stream, const struct stream_handler *handler, void *context);
 
+/* On a server, what the call's token is good for: see server.h. It is 0 for the server's own token. */
+uint32_t stream_scope(const struct stream *stream);
+#define STREAM_OUT_OF_SCOPE "a job's own token does not open this"
+
 /* From `message`: the caller now owns that message, and calls message_free. */
 void *stream_keep_message(struct stream *stream);
 

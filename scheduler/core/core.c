@@ -218,7 +218,9 @@ static void take_reply(struct step *step, struct core_worker *worker, const stru
     struct core_job *job = worker->job;
     bool is_failure =
         event->status != STATUS_OK && event->status != STATUS_BROKEN && event->status != STATUS_INTERRUPTED;
-    if (is_failure && (worker->state != WORKER_STOPPING || job->is_stopping)) {
+    if (event->status == STATUS_REJOIN) {
+        training_rejoin(step, worker);
+    } else if (is_failure && (worker->state != WORKER_STOPPING || job->is_stopping)) {
         bool names_rank = job->demand.kind == KIND_TRAINING && event->status != STATUS_UNANIMOUS;
         job_fail(step, job, event->status == STATUS_INVALID ? STATUS_INVALID : STATUS_FAILED,
                  names_rank ? string_format("rank %u: %s", worker->rank, event->text)
@@ -235,7 +237,7 @@ static void start_worker(struct step *step, struct core_worker *worker)
 {
     struct core_job *job = worker->job;
     worker->state = WORKER_STARTED;
-    if (job->demand.kind != KIND_COMMAND)
+    if (!job_runs_command(job))
         return;
 
     job_touch(step, job);
@@ -260,22 +262,26 @@ static void take_worker_event(struct step *step, struct core_worker *worker, con
     if (event->has_queued_reports)
         worker->job->progressed_at = worker->job->broken_at = step->now;
 
-    if (worker->state == WORKER_SPAWNED &&
-        (event->kind == EVENT_WORKER_STARTED || event->kind == EVENT_WORKER_ATTACHED))
+    if (worker->state == WORKER_SPAWNED && event->kind <= EVENT_WORKER_CONNECTED)
         start_worker(step, worker);
 
-    if (event->kind == EVENT_WORKER_ATTACHED && worker->state == WORKER_STARTED)
+    bool is_program = worker->job->demand.has_programs;
+    if (event->kind == EVENT_WORKER_ATTACHED)
+        program_attach(step, worker, event);
+    else if (event->kind == EVENT_WORKER_CONNECTED && worker->state == WORKER_STARTED)
         emit(step, EFFECT_CALL, worker)->call = CALL_PREPARE;
-    else if (event->kind == EVENT_WORKER_ATTACHED)
+    else if (event->kind == EVENT_WORKER_CONNECTED)
         training_resend(step, worker);
     else if (event->kind == EVENT_WORKER_REPLIED)
         take_reply(step, worker, event);
     else if (event->kind == EVENT_WORKER_HEARD && event->number)
         worker->job->progressed_at = step->now;
+    else if (event->kind == EVENT_WORKER_ENDED && is_program)
+        program_end(step, worker, event, describe_exit(worker, event->text));
     else if (event->kind == EVENT_WORKER_ENDED)
         worker_end(step, worker, describe_exit(worker, event->text), (int)event->number);
     else if (event->kind == EVENT_WORKER_FINISHED)
-        worker_finish(step, worker);
+        (is_program ? program_finish : worker_finish)(step, worker);
     else if (event->kind == EVENT_WORKER_EXITED)
         worker_lose(step, worker, describe_exit(worker, event->text), (int)event->number);
 }
@@ -299,6 +305,8 @@ static void take_job_event(struct step *step, const struct event *event)
         cancel(step, job, event);
     else if (event->kind == EVENT_JOB_WRITE_FAILED)
         job_fail_write(step, job, string_copy(event->text));
+    else if (event->kind == EVENT_JOB_REFUSED)
+        job_fail(step, job, STATUS_INVALID, string_copy(event->text));
     else if (event->kind == EVENT_JOB_SCALED)
         scale(step, job, (uint32_t)event->number);
     else if (event->kind == EVENT_JOB_FORMED)
@@ -376,6 +384,8 @@ void core_resume_job(struct core *core, struct core_job *job)
         job->phase = GROUP_BROKEN;
         job->aborted = job->generation;
     }
+    if (job->demand.has_programs)
+        program_resume(job);
     job_update_lists(core, job);
     if (job->state == JOB_RUNNING || job->is_stopping)
         *APPEND(core->restored.items, core->restored.count) = job;

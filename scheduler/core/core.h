@@ -3,7 +3,7 @@
  *
  * Everything that takes resources is a job: training, a command, an actor, or a placement group, whose
  * workers are seats with no process. A job frees its resources, and ends, only when its processes are gone.
- * Events about what has ended are ignored. */
+ * A command becomes training when its program attaches. Events about what has ended are ignored. */
 #pragma once
 
 #include "base/error.h"
@@ -59,7 +59,8 @@ struct demand {
     const char *labels; /* "key=value\n" for each; may be NULL */
     int64_t priority, timeout_ms, stop_timeout_ms;
     uint32_t max_restarts;
-    uint32_t group; /* the job in whose seats an actor sits, or 0 */
+    uint32_t group;    /* the job in whose seats an actor sits, or 0 */
+    bool has_programs; /* it is training, and began as a command */
 };
 
 struct event {
@@ -73,11 +74,13 @@ struct event {
         EVENT_JOB_SUBMITTED,     /* job: a new id, above 0; demand */
         EVENT_JOB_CANCELLED,     /* job; text: why; number: the grace, or if negative the job's own */
         EVENT_JOB_WRITE_FAILED,  /* job; text: which of its results could not be stored */
+        EVENT_JOB_REFUSED,       /* job; text: what is wrong with its keys */
         EVENT_JOB_SCALED,        /* job; number: workers, within its range */
         EVENT_JOB_FORMED,        /* job; generation */
         EVENT_JOB_STEPPED,       /* job; number: the step */
         EVENT_WORKER_STARTED,    /* job, worker */
-        EVENT_WORKER_ATTACHED,   /* job, worker: its stream is connected, perhaps again */
+        EVENT_WORKER_ATTACHED,   /* job, worker: a command's program has; demand; or text: why it may not */
+        EVENT_WORKER_CONNECTED,  /* job, worker: its stream has, perhaps again */
         EVENT_WORKER_HEARD,      /* job, worker; number: 1 if it has made progress */
         EVENT_WORKER_REPLIED,    /* job, worker; call, generation; status; text: the error */
         EVENT_WORKER_ENDED,      /* job, worker; text: the failure, or empty; number: exit code */
@@ -90,6 +93,7 @@ struct event {
     enum status status;
     enum call call;
     bool owes_files;         /* when a worker has ended or finished */
+    bool is_main;            /* when a program replies to `train`: it has run the program's end */
     bool has_queued_reports; /* when a worker is heard: they wait behind the scheduler's own writes */
     uint64_t generation;
     int64_t cpus, number;
@@ -147,6 +151,12 @@ struct core_worker {
     bool may_hold_state;                      /* it has been a member of some generation */
     bool is_listen_pending, is_train_pending; /* it has been called, and has not replied */
 
+    /* Of a program. */
+    bool has_attached; /* or has tried. Until then it sends no heartbeats, and only a signal can stop it. */
+    bool has_entered;  /* a generation that it was in has formed, so it votes at the end */
+    bool is_done;      /* it has replied that training is over, and exits by itself */
+    bool is_main;      /* it said then that it has run the program's end */
+
     /* For an actor in a placement group, its seat. For a seat, what its actors leave free. */
     struct core_worker *seat;
     int64_t free_cpus;
@@ -176,9 +186,10 @@ struct core_job {
     uint64_t placements_at_failure;
 
     /* Of a command's latest start. */
+    uint32_t attempt;       /* which stays the job's one attempt once it trains */
     uint32_t finished;      /* ranks */
     bool has_failed_rank;   /* and is stopping for that reason */
-    uint32_t *former_nodes; /* by their lowest rank */
+    uint32_t *former_nodes; /* by their lowest rank; once it trains, in its latest generation */
     size_t former_node_count;
 
     /* In training. `generation` is the latest begun. `trained` is the latest that was told to train, and
@@ -189,6 +200,10 @@ struct core_job {
     bool has_formed;
     char *break_reason; /* how the group broke, while nobody is known to have died */
     int64_t broken_at, progressed_at;
+
+    /* Of programs. */
+    bool has_run_end; /* the main one has exited with success */
+    bool repeats_end; /* it was lost before that, so the job now has one worker, to run the end again */
 
     /* The core's own. */
     struct shape *shape;
@@ -258,7 +273,19 @@ static inline bool worker_stays(const struct core_worker *worker)
  * attempt, whose workers come and go. */
 static inline uint32_t worker_attempt(const struct core_worker *worker)
 {
-    return worker->job->demand.kind == KIND_TRAINING ? 0 : worker->id - worker->rank;
+    return worker->job->demand.kind == KIND_TRAINING ? worker->job->attempt : worker->id - worker->rank;
+}
+
+static inline bool job_runs_command(const struct core_job *job)
+{
+    return job->demand.kind == KIND_COMMAND || job->demand.has_programs;
+}
+
+/* Such a program is told to stop over its stream. A signal would also reach a shell around it, and the
+ * processes that load its data. */
+static inline bool worker_takes_stop_order(const struct core_worker *worker)
+{
+    return worker->has_attached && !worker->is_done;
 }
 
 const char *job_state_name(enum job_state state);

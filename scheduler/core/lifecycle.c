@@ -72,8 +72,10 @@ void job_launch(struct step *step, struct core_job *job, size_t first_new)
         job->finished = 0;
         job->has_failed_rank = false;
     }
-    if (job->demand.kind == KIND_COMMAND)
+    if (job->demand.kind == KIND_COMMAND) {
+        job->attempt = job->next_worker;
         remember_nodes(job);
+    }
 
     for (size_t i = first_new; i < job->worker_count; i++) {
         struct core_worker *worker = job->workers[i];
@@ -107,6 +109,14 @@ int64_t job_grace(const struct core_job *job)
     return job->demand.kind == KIND_TRAINING ? CORE_UNTIL_STALLED : job->demand.stop_timeout_ms;
 }
 
+/* Only a worker that has a checkpoint to write shows its progress. */
+static int64_t training_grace(const struct core_worker *worker)
+{
+    if (worker->may_hold_state && !worker->is_done)
+        return CORE_UNTIL_STALLED;
+    return worker->has_attached ? worker->job->demand.stop_timeout_ms : CORE_FAILURE_GRACE_MS;
+}
+
 void job_stop(struct step *step, struct core_job *job, enum job_state ending, int64_t grace_ms)
 {
     job->progressed_at = job->is_stopping ? job->progressed_at : step->now;
@@ -117,10 +127,9 @@ void job_stop(struct step *step, struct core_job *job, enum job_state ending, in
     /* A whole group that is interrupted takes a checkpoint first. */
     if (job->demand.kind == KIND_TRAINING && (ending == JOB_FAILED || job->phase != GROUP_TRAINING))
         training_abort(step, job);
-    for (size_t i = 0; i < job->worker_count; i++) {
-        bool has_nothing_to_save = grace_ms == CORE_UNTIL_STALLED && !job->workers[i]->may_hold_state;
-        worker_stop(step, job->workers[i], has_nothing_to_save ? CORE_FAILURE_GRACE_MS : grace_ms);
-    }
+    for (size_t i = 0; i < job->worker_count; i++)
+        worker_stop(step, job->workers[i],
+                    grace_ms == CORE_UNTIL_STALLED ? training_grace(job->workers[i]) : grace_ms);
     for (struct core_job *actor = job->actors; actor; actor = actor->after)
         job_fail(step, actor, STATUS_FAILED, string_format("its placement group %u was removed", job->id));
 }
@@ -135,7 +144,7 @@ void job_fail(struct step *step, struct core_job *job, enum status status, char 
     job->error = error;
     job->status = status;
     job_stop(step, job, JOB_FAILED,
-             job->demand.kind == KIND_COMMAND ? job_grace(job) : CORE_FAILURE_GRACE_MS);
+             job_runs_command(job) ? job->demand.stop_timeout_ms : CORE_FAILURE_GRACE_MS);
 }
 
 void job_fail_write(struct step *step, struct core_job *job, char *why)
@@ -259,7 +268,7 @@ void worker_end(struct step *step, struct core_worker *worker, char *failure, in
     bool had_ended = worker->has_ended;
     worker->has_ended = true;
     job_touch(step, job);
-    if (!had_ended && job->demand.kind == KIND_TRAINING) {
+    if (!had_ended && job->demand.kind == KIND_TRAINING && !worker->is_done) {
         training_lose(step, worker, failure);
         return;
     }
@@ -268,7 +277,9 @@ void worker_end(struct step *step, struct core_worker *worker, char *failure, in
         worker->state = WORKER_STOPPING;
         worker->grace_ms = job_grace(job); /* for what it has left running */
     }
-    if (failure && !had_ended && job->demand.kind != KIND_GROUP)
+    if (failure && !had_ended && worker->is_main)
+        job_set_cause(job, failure);
+    else if (failure && !had_ended && !worker->is_done && job->demand.kind != KIND_GROUP)
         take_failure(step, worker, failure, exit_code);
     else
         free(failure);
@@ -288,7 +299,8 @@ void worker_lose(struct step *step, struct core_worker *worker, char *failure, i
 {
     struct core_job *job = worker->job;
     bool lacks_files = failure && worker->owes_files;
-    bool is_over = job->is_stopping ? job->ending != JOB_QUEUED : job->finished == job->world_size;
+    bool is_over =
+        job->is_stopping ? job->ending != JOB_QUEUED : job->finished == job->world_size || job->has_run_end;
     if (lacks_files && is_over) {
         job_fail_write(
             step, job,

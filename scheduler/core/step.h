@@ -55,10 +55,21 @@ size_t job_count_staying(const struct core_job *job);
 void training_reconcile(struct step *step, struct core_job *job);
 void training_abort(struct step *step, struct core_job *job);
 void training_lose(struct step *step, struct core_worker *worker, char *failure);
+void training_rejoin(struct step *step, struct core_worker *worker);
 void training_resend(struct step *step, const struct core_worker *worker);
 void training_take_reply(struct step *step, struct core_worker *worker, const struct event *event);
 void training_formed(struct step *step, struct core_job *job, uint64_t generation);
 void training_tick(struct step *step, struct core_job *job);
+
+/* program.c */
+void program_attach(struct step *step, struct core_worker *worker, const struct event *event);
+void program_rank_nodes(struct core_job *job);
+void program_note_formed(struct core_job *job);
+void program_note_done(struct core_worker *worker, bool is_main);
+void program_finish(struct step *step, struct core_worker *worker);
+void program_end(struct step *step, struct core_worker *worker, const struct event *event, char *failure);
+void program_reconcile_end(struct step *step, struct core_job *job);
+void program_resume(struct core_job *job); /* after a restart */
 
 /* queue.c */
 void queue_add(struct core *core, struct core_job *job);

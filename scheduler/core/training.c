@@ -47,6 +47,8 @@ void training_resend(struct step *step, const struct core_worker *worker)
 {
     if (worker->may_hold_state)
         emit(step, EFFECT_STOP_REQUEST, worker);
+    if (worker->state == WORKER_STOPPING && worker_takes_stop_order(worker))
+        emit(step, EFFECT_STOP, worker)->number = worker->grace_ms;
     if (worker->is_listen_pending && worker->job->phase == GROUP_LISTENING)
         call(step, worker, CALL_LISTEN);
     if (worker->is_train_pending && worker->job->phase == GROUP_FORMING)
@@ -153,6 +155,11 @@ static void evict_the_disconnected(struct step *step, struct core_job *job)
 
 void training_reconcile(struct step *step, struct core_job *job)
 {
+    if (job->phase == GROUP_FINISHING && job->demand.has_programs) {
+        program_reconcile_end(step, job);
+        return;
+    }
+
     evict_the_disconnected(step, job);
     struct worker_counts counts = count_workers(step, job);
     if (job->phase == GROUP_FINISHING && !is_any_pending(job, CALL_TRAIN))
@@ -181,13 +188,23 @@ void training_lose(struct step *step, struct core_worker *worker, char *failure)
 
     if (was_needed)
         training_abort(step, job);
-    if (was_needed && job->phase == GROUP_FINISHING && !job->is_stopping)
+    if (was_needed && job->phase == GROUP_FINISHING && !job->is_stopping && !job->demand.has_programs)
         job_stop(step, job, JOB_SUCCEEDED, CORE_SUCCESS_GRACE_MS);
     if (counts)
         job_count_failure(step, job, worker,
                           failure ? failure : string_format("rank %u was stopped by its node", worker->rank));
     else
         free(failure);
+}
+
+/* A program cannot unwind to where it joined, so a new process takes its place. The failure that voided its
+ * state has been counted. */
+void training_rejoin(struct step *step, struct core_worker *worker)
+{
+    if (worker->is_member)
+        training_abort(step, worker->job);
+    worker->is_member = false;
+    worker_stop(step, worker, CORE_SUCCESS_GRACE_MS);
 }
 
 static void note_break(struct step *step, struct core_worker *worker, const char *how)
@@ -202,6 +219,8 @@ static void train(struct step *step, struct core_job *job)
 {
     job->phase = GROUP_FORMING;
     job->trained = job->generation;
+    if (job->demand.has_programs)
+        program_rank_nodes(job);
     for (size_t i = 0; i < job->worker_count; i++) {
         job->workers[i]->is_train_pending = job->workers[i]->is_member;
         if (job->workers[i]->is_member)
@@ -224,18 +243,20 @@ void training_take_reply(struct step *step, struct core_worker *worker, const st
     bool is_current = event->generation == job->generation && job->aborted < job->generation;
     if (event->call == CALL_LISTEN && event->generation == job->generation)
         worker->is_listen_pending = false;
-    if (event->call == CALL_TRAIN && event->generation == job->trained)
+    if (event->call == CALL_TRAIN ? event->generation == job->trained : event->generation > job->trained)
         worker->is_train_pending = false;
 
     if (event->status == STATUS_OK && event->call == CALL_TRAIN) {
+        if (job->demand.has_programs)
+            program_note_done(worker, event->is_main);
         job->phase = GROUP_FINISHING; /* and every worker has come through the last stage */
         forget_break_reason(job);
+        job_touch(step, job);
+    } else if (job->phase == GROUP_FINISHING) {
         job_touch(step, job);
     } else if (event->status == STATUS_OK) {
         if (is_current && job->phase == GROUP_LISTENING && !is_any_pending(job, CALL_LISTEN))
             train(step, job);
-    } else if (job->phase == GROUP_FINISHING) {
-        job_touch(step, job);
     } else if (is_current && worker->rank < job->world_size) {
         note_break(step, worker, event->text);
     } else if (event->status == STATUS_BROKEN && event->generation == job->paused &&
@@ -248,6 +269,8 @@ void training_formed(struct step *step, struct core_job *job, uint64_t generatio
 {
     job->has_formed = true;
     job_touch(step, job);
+    if (job->demand.has_programs && generation == job->trained)
+        program_note_formed(job);
     if (generation != job->generation || job->phase != GROUP_FORMING)
         return;
 
@@ -293,6 +316,13 @@ static void watch_last_checkpoint(struct step *step, struct core_job *job)
     }
 }
 
+/* Before a program attaches and after it is done, only its node reports on it. */
+static bool sends_heartbeats(const struct core_worker *worker)
+{
+    return (worker->state == WORKER_STARTED || worker->state == WORKER_READY) &&
+           (!worker->job->demand.has_programs || worker_takes_stop_order(worker));
+}
+
 void training_tick(struct step *step, struct core_job *job)
 {
     if (job->is_stopping)
@@ -302,8 +332,7 @@ void training_tick(struct step *step, struct core_job *job)
         int64_t limit = job->demand.timeout_ms;
         if (worker->state == WORKER_STARTED && limit < CORE_STARTUP_MS)
             limit = CORE_STARTUP_MS;
-        if ((worker->state == WORKER_STARTED || worker->state == WORKER_READY) &&
-            step->now - worker->heard > limit)
+        if (sends_heartbeats(worker) && step->now - worker->heard > limit)
             training_lose(step, worker,
                           string_format("rank %u was silent for %gs (recovery.timeout)", worker->rank,
                                         (double)limit / 1e3));

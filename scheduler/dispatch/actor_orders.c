@@ -143,3 +143,19 @@ void order_stop_request(struct scheduler *scheduler, const struct core_worker *w
     order_actor(scheduler, worker, &order);
     text_free(&note);
 }
+
+void order_program_stop(struct scheduler *scheduler, const struct core_worker *worker)
+{
+    ActorOrder order = ACTOR_ORDER__INIT;
+    order.kind_case = ACTOR_ORDER__KIND_STOP;
+    order.stop = true;
+    order_actor(scheduler, worker, &order);
+}
+
+void order_program_signal(struct scheduler *scheduler, const struct core_worker *worker, int signal)
+{
+    ActorOrder order = ACTOR_ORDER__INIT;
+    order.kind_case = ACTOR_ORDER__KIND_SIGNAL;
+    order.signal = signal;
+    order_actor(scheduler, worker, &order);
+}

@@ -11,6 +11,8 @@ static const char *worker_state_name(const struct core_worker *worker)
 {
     if (worker->state == WORKER_STOPPING || worker->is_leaving)
         return worker->state == WORKER_STOPPING ? "stopping" : "leaving";
+    if (worker->is_done)
+        return "exiting";
     if (worker->job->demand.kind == KIND_GROUP)
         return "reserved";
     if (worker->job->demand.kind == KIND_TRAINING && worker->state == WORKER_READY)
@@ -98,7 +100,7 @@ JobUpdate *job_describe_end(struct scheduler *scheduler, struct job *job)
     info->state = string_copy(job_state_name(placed->state));
     info->ended = (double)clock_unix_microseconds() / 1e6;
     info->end_case = JOB_INFO__END_ENDED;
-    if (placed->demand.kind == KIND_COMMAND && placed->state != JOB_CANCELLED) {
+    if (job_runs_command(placed) && placed->state != JOB_CANCELLED) {
         info->ending_case = JOB_INFO__ENDING_EXIT_CODE;
         info->exit_code = placed->state == JOB_FAILED && placed->exit_code == 0 ? 1 : placed->exit_code;
     }

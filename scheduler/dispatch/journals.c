@@ -25,7 +25,6 @@ void job_note(struct scheduler *scheduler, struct job *job, uint32_t rank, const
 {
     struct text line = {0};
     text_printf(&line, "[troupe: rank %u %s]\n", rank, what);
-    job_log(scheduler, job, journal_of_rank(rank, job->submission->kind == JOB_KIND__COMMAND),
-            message_bytes(&line));
+    job_log(scheduler, job, journal_of_rank(rank, job_is_command(job)), message_bytes(&line));
     text_free(&line);
 }

@@ -30,7 +30,8 @@ const char *membership_backend(const struct scheduler *scheduler, const struct c
         }
     }
 
-    bool suits_nccl = strcmp(spec->backend, "auto") == 0 && strcmp(spec->device, "cuda") == 0 && !has_mig;
+    bool suits_nccl = strcmp(spec->backend, "auto") == 0 && strcmp(spec->device, "cuda") == 0 && !has_mig &&
+                      spec->resources->gpus > 0; /* programs that find their own may share one */
     if (ranks == job->world_size && (suits_nccl || strcmp(spec->backend, "nccl") == 0))
         return "nccl";
     return is_spread || strcmp(spec->backend, "gloo") == 0 ? "gloo" : "shm";

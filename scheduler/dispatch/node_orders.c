@@ -1,14 +1,14 @@
 #include "scheduler/dispatch/node_orders.h"
 
-#include "base/numbers.h"
 #include "base/string_list.h"
 #include "rpc/job/job.h"
 #include "rpc/proto/message.h"
+#include "scheduler/core/capacity.h"
 #include "scheduler/dispatch/journals.h"
 #include "scheduler/dispatch/subscribers.h"
+#include "scheduler/state/demand.h"
 #include "scheduler/state/node.h"
-
-enum { HEARTBEATS_PER_TIMEOUT = 5 };
+#include "scheduler/state/token.h"
 
 static void order_node(struct scheduler *scheduler, uint32_t node, const NodeOrder *order)
 {
@@ -16,23 +16,52 @@ static void order_node(struct scheduler *scheduler, uint32_t node, const NodeOrd
         stream_send(scheduler->nodes[node].link->stream, order);
 }
 
-/* torchrun's variables. A command's workers lie in the order of their ranks, and those of one node together.
- * Each sees the GPUs of all on its node, so that LOCAL_RANK picks its own. */
+/* Where a worker stands among those of its job that stay. */
+struct place {
+    uint32_t world_size, local_rank, neighbours, group, groups;
+    uint64_t gpus; /* of all on its node */
+};
+
+static bool is_first_on_node(const struct core_job *job, size_t index)
+{
+    for (size_t i = 0; i < index; i++)
+        if (job->workers[i]->node == job->workers[index]->node)
+            return false;
+    return true;
+}
+
+/* A command's workers lie in the order of their ranks, and those of one node together. Programs come and go,
+ * so for them this holds only until the job's first change of workers. */
+static struct place find_place(const struct core_worker *worker)
+{
+    const struct core_job *job = worker->job;
+    bool is_gang = job->demand.kind == KIND_COMMAND;
+    struct place place = {.world_size = is_gang ? job->world_size : 0};
+    for (size_t i = 0; i < job->worker_count; i++) {
+        const struct core_worker *other = job->workers[i];
+        bool counts = is_gang || worker_stays(other), is_first = is_first_on_node(job, i);
+        place.world_size += !is_gang && counts;
+        place.group = is_first && other->node == worker->node ? place.groups : place.group;
+        place.groups += is_first;
+        if (!counts || other->node != worker->node)
+            continue;
+
+        place.neighbours++;
+        place.local_rank += worker->gpus ? other->gpus < worker->gpus : other->rank < worker->rank;
+        place.gpus |= other->gpus;
+    }
+    return place;
+}
+
+/* torchrun's variables. Each worker sees the GPUs of all on its node, so that LOCAL_RANK picks its own. */
 static void describe_gang(const struct scheduler *scheduler, const struct core_worker *worker,
                           SpawnOrder *spawn, struct strings *env)
 {
     const struct core_job *job = worker->job;
-    uint32_t local_rank = 0, neighbours = 0, group = 0, groups = 0;
-    for (size_t i = 0; i < job->worker_count; i++) {
-        const struct core_worker *other = job->workers[i];
-        groups += i == 0 || other->node != job->workers[i - 1]->node;
-        if (other->node != worker->node)
-            continue;
-        group = groups - 1;
-        neighbours++;
-        local_rank += other->rank < worker->rank;
-        spawn->gpus |= other->gpus;
-    }
+    struct place place = find_place(worker);
+    spawn->gpus |= place.gpus;
+    spawn->own_gpu =
+        worker->gpus ? __builtin_popcountll(spawn->gpus & (lowest_gpus(worker->gpus, 1) - 1)) : -1;
 
     const struct {
         const char *name;
@@ -40,12 +69,12 @@ static void describe_gang(const struct scheduler *scheduler, const struct core_w
     } numbers[] = {
         {"RANK", worker->rank},
         {"ROLE_RANK", worker->rank},
-        {"WORLD_SIZE", job->world_size},
-        {"ROLE_WORLD_SIZE", job->world_size},
-        {"LOCAL_RANK", local_rank},
-        {"LOCAL_WORLD_SIZE", neighbours},
-        {"GROUP_RANK", group},
-        {"GROUP_WORLD_SIZE", groups},
+        {"WORLD_SIZE", place.world_size},
+        {"ROLE_WORLD_SIZE", place.world_size},
+        {"LOCAL_RANK", place.local_rank},
+        {"LOCAL_WORLD_SIZE", place.neighbours},
+        {"GROUP_RANK", place.group},
+        {"GROUP_WORLD_SIZE", place.groups},
         {"TORCHELASTIC_RESTART_COUNT", job->restarts},
         {"TORCHELASTIC_MAX_RESTARTS", job->demand.max_restarts},
         {"TORCHELASTIC_RUN_ID", job->id},
@@ -68,6 +97,7 @@ void order_spawn(struct scheduler *scheduler, const struct core_worker *worker)
     actor.worker = worker->id;
 
     struct strings env = {0};
+    struct short_string token;
     SpawnOrder spawn = SPAWN_ORDER__INIT;
     spawn.actor = &actor;
     spawn.gpus = worker->gpus;
@@ -75,12 +105,13 @@ void order_spawn(struct scheduler *scheduler, const struct core_worker *worker)
     spawn.rank = worker->rank;
     spawn.attempt = worker_attempt(worker);
     spawn.stop_timeout_ms = spec->recovery->stop_timeout;
-    spawn.heartbeat_ms =
-        (int64_t)size_min(spec->recovery->timeout, spec->recovery->stop_timeout) / HEARTBEATS_PER_TIMEOUT;
+    spawn.heartbeat_ms = heartbeat_of(spec);
     spawn.python = job_is_python(spec) ? spec->python : NULL;
     spawn.job_env = spec->env;
     spawn.n_job_env = spec->n_env;
-    if (job->submission->kind == JOB_KIND__COMMAND) {
+    if (job_is_command(job)) {
+        token = token_of_job(scheduler, job);
+        spawn.token = token.string;
         describe_gang(scheduler, worker, &spawn, &env);
         spawn.command = spec->command;
         spawn.n_command = spec->n_command;
@@ -106,7 +137,9 @@ void order_stop(struct scheduler *scheduler, uint32_t node, uint32_t job, uint32
     StopOrder stop = STOP_ORDER__INIT;
     stop.actor = &actor;
     stop.grace_ms = grace_ms;
-    stop.signal = job_find(scheduler, job) ? job_find(scheduler, job)->stop_signal : 0;
+    const struct core_worker *placed = core_worker(core_job(&scheduler->core, job), worker);
+    stop.is_quiet = placed && worker_takes_stop_order(placed);
+    stop.signal = placed && !placed->job->demand.has_programs ? job_find(scheduler, job)->stop_signal : 0;
 
     NodeOrder order = NODE_ORDER__INIT;
     order.kind_case = NODE_ORDER__KIND_STOP;

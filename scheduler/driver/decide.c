@@ -27,6 +27,9 @@ static void take_change(struct scheduler *scheduler, uint32_t id)
 static void carry_out(struct scheduler *scheduler, const struct effect *effect)
 {
     const struct core_worker *worker = core_worker(core_job(&scheduler->core, effect->job), effect->worker);
+    if (effect->kind == EFFECT_STOP && worker && worker_takes_stop_order(worker))
+        order_program_stop(scheduler, worker);
+
     if (effect->kind == EFFECT_STOP)
         order_stop(scheduler, effect->node, effect->job, effect->worker, effect->number);
     else if (effect->kind == EFFECT_DROP_NODE)

@@ -14,9 +14,9 @@
 #define JOB_FIELDS(X) \
     X(state) X(target) X(next_worker) X(is_stopping) X(ending) X(status) X(exit_code) X(failures) X(restarts) X(step) \
     X(furthest_step) X(phase) X(generation) X(trained) X(aborted) X(world_size) X(has_formed) X(finished) \
-    X(has_failed_rank)
+    X(has_failed_rank) X(attempt) X(has_run_end) X(repeats_end)
 #define WORKER_FIELDS(X) X(id) X(rank) X(state) X(grace_ms) X(is_leaving) X(is_member) X(may_hold_state) X(has_ended) \
-    X(owes_files)
+    X(owes_files) X(has_attached) X(has_entered) X(is_done) X(is_main)
 /* clang-format on */
 #define STORE(field) stored->field = placed->field;
 #define RESTORE(field) placed->field = stored->field;
@@ -28,7 +28,9 @@ static StoredWorker *store_worker(struct scheduler *scheduler, const struct core
     stored->node = string_copy(scheduler->core.nodes[placed->node].name);
     stored->gpus = placed->gpus;
     stored->seat = placed->seat ? placed->seat->id : 0;
-    stored->pid = worker_find(scheduler, placed->job->id, placed->id)->pid;
+    const struct worker *worker = worker_find(scheduler, placed->job->id, placed->id);
+    stored->pid = worker->pid;
+    stored->attach_call = worker->attach_call;
     return stored;
 }
 
@@ -130,7 +132,9 @@ static void restore_worker(struct scheduler *scheduler, struct core_job *job, co
 
     struct core_worker *placed = core_restore_worker(core, job, node, stored->gpus, seat);
     WORKER_FIELDS(RESTORE)
-    worker_find(scheduler, job->id, placed->id)->pid = stored->pid;
+    struct worker *worker = worker_find(scheduler, job->id, placed->id);
+    worker->pid = stored->pid;
+    worker->attach_call = stored->attach_call;
 }
 
 static void restore_progress(struct scheduler *scheduler, struct job *job, struct core_job *placed,

@@ -4,15 +4,30 @@
 #include "scheduler/dispatch/journals.h"
 #include "scheduler/driver/decide.h"
 #include "scheduler/service/reports.h"
+#include "scheduler/service/request.h"
 
 #include <stdlib.h>
 
 enum { PAUSED_HEARTBEAT_MS = 100 };
 
-static void attach(struct link *link, const ActorHello *hello)
+/* A command's rank becomes an actor only by attaching. */
+static bool may_connect(const struct link *link, const ActorId *id)
 {
+    const struct core_worker *placed = core_worker(core_job(&link->scheduler->core, id->job), id->worker);
+    return placed &&
+           (!job_runs_command(placed->job) || (placed->job->demand.has_programs && placed->has_attached));
+}
+
+static void take_hello(struct link *link, const ActorHello *hello)
+{
+    const ActorId *id = hello ? hello->actor : NULL;
+    if (id && !call_may_reach(link->stream, id->job)) {
+        link_cut(&link, STATUS_FAILED, STREAM_OUT_OF_SCOPE);
+        return;
+    }
+
     struct worker *worker =
-        hello && hello->actor ? worker_find(link->scheduler, hello->actor->job, hello->actor->worker) : NULL;
+        id && may_connect(link, id) ? worker_find(link->scheduler, id->job, id->worker) : NULL;
     if (!worker) {
         link_cut(&link, STATUS_INTERRUPTED, "this worker no longer counts");
         return;
@@ -25,7 +40,7 @@ static void attach(struct link *link, const ActorHello *hello)
     worker->pid = hello->pid;
     reports_acknowledge(job_find(link->scheduler, link->job), worker);
     scheduler_decide(link->scheduler,
-                     (struct event){EVENT_WORKER_ATTACHED, .job = link->job, .worker = link->worker});
+                     (struct event){EVENT_WORKER_CONNECTED, .job = link->job, .worker = link->worker});
     if (hello->reply && link->state == LINK_ATTACHED)
         report_take_reply(link->scheduler, link->job, link->worker, hello->reply);
 }
@@ -72,7 +87,7 @@ static void take_report(void *context, const void *message)
     struct link *link = context;
     const ActorReport *report = message;
     if (link->state == LINK_NEW) {
-        attach(link, report->kind_case == ACTOR_REPORT__KIND_HELLO ? report->hello : NULL);
+        take_hello(link, report->kind_case == ACTOR_REPORT__KIND_HELLO ? report->hello : NULL);
         return;
     }
 

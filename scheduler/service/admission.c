@@ -109,9 +109,8 @@ static void create_results(void *context)
         path_remove(folder);
 }
 
-static void submit_to_core(void *context)
+static void submit_to_core(struct admission *admission)
 {
-    struct admission *admission = context;
     struct scheduler *scheduler = admission->scheduler;
     struct job *job = admission->job;
     if (admission->status == STATUS_OK) {
@@ -127,7 +126,12 @@ static void submit_to_core(void *context)
         scheduler_add_disk_warning(scheduler, &admission->err);
         admission->status = scheduler->private_results ? admission->status : STATUS_FAILED;
     }
-    answer(admission);
+}
+
+static void submit_and_answer(void *context)
+{
+    submit_to_core(context);
+    answer(context);
 }
 
 /* Of two errors, the one about the files is the less useful. */
@@ -144,10 +148,10 @@ static void check_and_store(void *context)
     if (!admission->job) {
         answer(admission);
     } else if (admission->resumed) {
-        io_pool_run(admission->scheduler->io.pool, create_results, submit_to_core, admission);
+        io_pool_run(admission->scheduler->io.pool, create_results, submit_and_answer, admission);
     } else {
         create_results(admission);
-        submit_to_core(admission);
+        submit_and_answer(admission);
     }
 }
 
@@ -184,4 +188,23 @@ void admit(struct scheduler *scheduler, Submission *submission, struct stream *s
         io_pool_run(scheduler->io.pool, check_files, files_checked, admission);
     else
         files_checked(admission);
+}
+
+enum status admit_at_once(struct scheduler *scheduler, Submission *submission, uint32_t *job,
+                          struct error *err)
+{
+    struct admission admission = {scheduler, .submission = submission};
+    admission.status = submission_check(scheduler, submission, &admission.err);
+    if (admission.status == STATUS_OK)
+        admission.status = store_job(&admission);
+    if (admission.job) {
+        create_results(&admission);
+        submit_to_core(&admission);
+    } else {
+        message_free(submission);
+    }
+
+    *job = admission.receipt.job;
+    *err = admission.err;
+    return admission.status;
 }

@@ -9,7 +9,19 @@
 #include "rpc/proto/message.h"
 #include "scheduler/dispatch/info.h"
 
+#include <fnmatch.h>
 #include <stdlib.h>
+
+/* A job's own token opens each of its checkpoints, but not the folder around them, which its program chose.
+ */
+static enum status check_scope(const struct stream *stream, const FileQuery *query, struct error *err)
+{
+    bool is_of_checkpoint = query->source == FILE_SOURCE__CHECKPOINTS &&
+                            fnmatch("step-+([0-9])", query->folder, FNM_EXTMATCH) == 0;
+    return call_may_reach(stream, is_of_checkpoint ? query->job : 0)
+               ? STATUS_OK
+               : error_set(err, STATUS_FAILED, STREAM_OUT_OF_SCOPE);
+}
 
 /* The caller frees *out. */
 static enum status find_root(struct scheduler *scheduler, const FileQuery *query, char **out,
@@ -169,8 +181,10 @@ static void begin_listing(void *context)
 static enum status list_files(struct scheduler *scheduler, const void *request, struct stream *stream,
                               struct error *err)
 {
-    (void)err;
     const FileQuery *query = request;
+    if (check_scope(stream, query, err) != STATUS_OK)
+        return STATUS_FAILED;
+
     struct listing *listing = memory_new(1, sizeof *listing);
     *listing = (struct listing){scheduler, stream, .query = stream_keep_message(stream)};
     stream_pause(stream);
@@ -282,8 +296,10 @@ static void take_query(void *context, const void *message)
 {
     struct fetch *fetch = context;
     const FileQuery *query = message;
-    if (!fetch->root) {
-        fetch->status = find_root(fetch->scheduler, query, &fetch->root, &fetch->err);
+    if (!fetch->root && !fetch->is_over) {
+        fetch->status = check_scope(fetch->stream, query, &fetch->err);
+        if (fetch->status == STATUS_OK)
+            fetch->status = find_root(fetch->scheduler, query, &fetch->root, &fetch->err);
         fetch->tree.root = fetch->root;
         fetch->source = query->source;
         fetch->job = query->source == FILE_SOURCE__UPLOADS ? 0 : query->job;

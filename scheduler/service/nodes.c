@@ -1,5 +1,6 @@
 #include "scheduler/service/nodes.h"
 
+#include "rpc/job/program.h"
 #include "rpc/proto/message.h"
 #include "scheduler/dispatch/journals.h"
 #include "scheduler/dispatch/node_orders.h"
@@ -59,13 +60,31 @@ static void reconcile(struct scheduler *scheduler, uint32_t node, const NodeHell
     free(exits);
 }
 
+/* A command that ignored its training keys or --resume has not done what was asked of it. */
+static void take_finish(struct scheduler *scheduler, const ActorId *id, bool owes_files)
+{
+    scheduler_decide(scheduler, (struct event){EVENT_WORKER_FINISHED, .job = id->job, .worker = id->worker,
+                                               .owes_files = owes_files});
+    const struct core_job *placed = core_job(&scheduler->core, id->job);
+    struct text needs = {0};
+    if (placed && placed->demand.kind == KIND_COMMAND && placed->finished == placed->world_size)
+        program_list_needs(job_find(scheduler, id->job)->submission->spec, &needs);
+    if (needs.length == 0)
+        return;
+
+    char *why = string_format("nothing took up %s: the command ran to its end without making a troupe.Loop, "
+                              "Strategy or Trainer",
+                              needs.data);
+    scheduler_decide(scheduler, (struct event){EVENT_JOB_REFUSED, .job = id->job, .text = why});
+    free(why);
+    text_free(&needs);
+}
+
 static void take_finished_commands(struct scheduler *scheduler, uint32_t node, const NodeHello *hello)
 {
     for (size_t i = 0; i < hello->n_finished; i++)
         if (placed_on(scheduler, node, hello->finished[i]))
-            scheduler_decide(scheduler,
-                             (struct event){EVENT_WORKER_FINISHED, .job = hello->finished[i]->job,
-                                            .worker = hello->finished[i]->worker, .owes_files = true});
+            take_finish(scheduler, hello->finished[i], true);
 }
 
 /* A restarted agent replaces the earlier one of its name, unless that one is still up. Stores the node. */
@@ -129,13 +148,16 @@ static void take_worker_report(struct scheduler *scheduler, const struct core_wo
         job_log(scheduler, job, journal_of_rank(placed->rank, report->output->is_stderr),
                 report->output->text);
     } else if (report->kind_case == NODE_REPORT__KIND_START) {
-        worker_find(scheduler, job->id, placed->id)->pid = report->start->pid;
+        struct worker *worker = worker_find(scheduler, job->id, placed->id);
+        worker->pid = worker->pid ? worker->pid : report->start->pid; /* a program's own says more */
         job->port = report->start->port;
         scheduler_decide(scheduler, event);
+    } else if (report->kind_case == NODE_REPORT__KIND_END && report->end->has_finished) {
+        take_finish(scheduler, report->actor, report->end->owes_files);
     } else if (report->kind_case == NODE_REPORT__KIND_END) {
         if (*report->end->fault && placed->state != WORKER_STOPPING && !scheduler->private_results)
             job_note(scheduler, job, placed->rank, report->end->fault);
-        event.kind = report->end->has_finished ? EVENT_WORKER_FINISHED : EVENT_WORKER_ENDED;
+        event.kind = EVENT_WORKER_ENDED;
         event.text = report->end->fault;
         event.number = report->end->exit_code;
         event.owes_files = report->end->owes_files;

@@ -61,7 +61,9 @@ void report_take_reply(struct scheduler *scheduler, uint32_t job_id, uint32_t id
         .status = status_from_wire(reply->status),
         .call = (enum call)(reply->id % CALLS_PER_GENERATION),
         .generation = reply->id / CALLS_PER_GENERATION,
+        .is_main = reply->result.len == 1 && reply->result.data[0] == 1,
     };
+    job_find(scheduler, job_id)->was_voided |= event.status == STATUS_REJOIN;
     if (event.status == STATUS_OK && event.call == CALL_LISTEN) {
         message_free(worker->endpoint);
         worker->endpoint = message_unpack(&endpoint__descriptor, reply->result);
@@ -94,7 +96,7 @@ static void take_group_ready(struct scheduler *scheduler, struct job *job, const
     /* A job that was queued again with a checkpoint of its last step has lost nothing. */
     size_t count = 0;
     if (group_ready->is_restored && cursor->formed &&
-        (group_ready->next_record < cursor->next_record || !job->was_requeued))
+        (group_ready->next_record < cursor->next_record || !job->was_requeued || job->was_voided))
         records[count++] = &rollback;
     if (job->membership && (uint64_t)job->membership->generation == group_ready->generation) {
         job->membership->step = group_ready->step;
@@ -104,7 +106,7 @@ static void take_group_ready(struct scheduler *scheduler, struct job *job, const
     cursor->formed = group_ready->generation;
     if (group_ready->is_restored)
         cursor->next_record = group_ready->next_record;
-    job->was_requeued = false;
+    job->was_requeued = job->was_voided = false;
     job->data = job->data ? job->data : string_copy(group_ready->data);
     job_record(scheduler, job, records, count);
     scheduler_decide(scheduler,

@@ -15,6 +15,11 @@ void call_refuse_empty(struct stream *stream)
     stream_finish(stream, STATUS_INVALID, "the call carried no request");
 }
 
+bool call_may_reach(const struct stream *stream, uint32_t job)
+{
+    return stream_scope(stream) == 0 || stream_scope(stream) == job;
+}
+
 struct request {
     struct scheduler *scheduler;
     struct stream *stream;

@@ -18,3 +18,6 @@ void call_finish(struct stream *stream, enum status status, const struct error *
 
 /* Ends one that should have carried a request, and did not. */
 void call_refuse_empty(struct stream *stream);
+
+/* Whether the call's token is the cluster's, or that job's own. */
+bool call_may_reach(const struct stream *stream, uint32_t job);

@@ -44,6 +44,16 @@ static bool is_current(const struct scheduler *scheduler, const FileOrigin *orig
     return false;
 }
 
+/* Programs change their ranks, and the node that has the main one now must win over the one that had it. */
+static uint32_t rank_of_node(const struct scheduler *scheduler, const struct core_job *job, const char *node)
+{
+    uint32_t rank = 0;
+    while (rank < job->former_node_count &&
+           strcmp(scheduler->core.nodes[job->former_nodes[rank]].name, node) != 0)
+        rank++;
+    return rank;
+}
+
 static enum status commit_to_live_job(struct return_call *call, struct error *err)
 {
     struct job_files *files = &call->job->files;
@@ -120,6 +130,8 @@ static void enqueue_commit(struct return_call *call)
     const struct core_job *placed = core_job(&scheduler->core, call->origin->job);
     call->job = placed && !job_has_ended(placed) ? job_find(scheduler, placed->id) : NULL;
     call->is_current = is_current(scheduler, call->origin);
+    if (placed && placed->demand.has_programs)
+        call->origin->rank = rank_of_node(scheduler, placed, call->origin->node);
     io_queue_run(&scheduler->io, call->origin->job, IO_IN_ORDER, commit, committed, call);
 }
 

@@ -21,7 +21,7 @@ static bool is_complete(const Submission *submission)
         return false;
     if (submission->kind == JOB_KIND__TRAINING)
         return (spec->model || job_is_python(spec)) && spec->trainer && spec->checkpoint &&
-               !submission->group;
+               !submission->group && spec->n_command == 0;
     if (submission->kind == JOB_KIND__ACTOR)
         return spec->model && spec->workers->max == 1;
     return !submission->group && (submission->kind == JOB_KIND__GROUP ||
@@ -72,17 +72,19 @@ static enum status check_actor(const struct scheduler *scheduler, const Submissi
     return STATUS_OK;
 }
 
+/* A command may go on from training, since its program may attach. */
 static enum status check_resumed_job(struct scheduler *scheduler, const Submission *submission,
-                                     struct error *err)
+                                     bool *has_trained, struct error *err)
 {
     uint32_t id = submission->spec->resumed_job;
     const char *kind = submission->kind == JOB_KIND__COMMAND ? "command" : "training";
     char *folder = scheduler_job_folder(scheduler, id);
     JobUpdate *update;
     enum status status = job_look_up(scheduler, id, &update, err);
+    *has_trained = status == STATUS_OK && strcmp(update->info->kind, "training") == 0;
     if (status == STATUS_OK && job_find(scheduler, id))
         status = error_set(err, STATUS_INVALID, "job %u has not ended; wait for it, or cancel it", id);
-    else if (status == STATUS_OK && strcmp(update->info->kind, kind) != 0)
+    else if (status == STATUS_OK && !*has_trained && strcmp(update->info->kind, kind) != 0)
         status = error_set(err, STATUS_INVALID, "the kind of job %u is %s, and of this one %s", id,
                            update->info->kind, kind);
     else if (status == STATUS_OK && !results_exist(folder)) /* they are removed before the job's row */
@@ -140,12 +142,15 @@ enum status submission_check(struct scheduler *scheduler, Submission *submission
     enum status status = check_demand(submission->spec, err);
     if (status == STATUS_OK && submission->kind == JOB_KIND__ACTOR)
         status = check_actor(scheduler, submission, err);
+    bool has_trained = false;
     if (status == STATUS_OK && submission->spec->resumed_job)
-        status = check_resumed_job(scheduler, submission, err);
-    if (status == STATUS_OK && submission->kind == JOB_KIND__TRAINING) {
-        char *resumed = scheduler_job_folder(scheduler, submission->spec->resumed_job);
+        status = check_resumed_job(scheduler, submission, &has_trained, err);
+
+    char *resumed = scheduler_job_folder(scheduler, submission->spec->resumed_job);
+    if (status == STATUS_OK && submission->kind == JOB_KIND__TRAINING)
         status = checkpoints_admit(submission->spec, resumed, err);
-        free(resumed);
-    }
+    else if (status == STATUS_OK && submission->kind == JOB_KIND__COMMAND && submission->spec->checkpoint)
+        status = checkpoints_admit_command(submission->spec, resumed, has_trained, err);
+    free(resumed);
     return status;
 }

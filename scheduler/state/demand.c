@@ -1,6 +1,7 @@
 #include "scheduler/state/demand.h"
 
 #include "base/memory.h"
+#include "base/numbers.h"
 
 #include <string.h>
 
@@ -29,6 +30,12 @@ void labels_join(char *const *labels, size_t count, struct text *out)
         text_printf(out, "%s\n", labels[i]);
 }
 
+int64_t heartbeat_of(const JobSpec *spec)
+{
+    enum { HEARTBEATS_PER_TIMEOUT = 5 };
+    return (int64_t)size_min(spec->recovery->timeout, spec->recovery->stop_timeout) / HEARTBEATS_PER_TIMEOUT;
+}
+
 struct demand demand_of(const Submission *submission, struct text *labels)
 {
     const JobSpec *spec = submission->spec;
@@ -47,5 +54,6 @@ struct demand demand_of(const Submission *submission, struct text *labels)
         .stop_timeout_ms = spec->recovery->stop_timeout,
         .max_restarts = (uint32_t)spec->recovery->max_restarts,
         .group = submission->group,
+        .has_programs = submission->kind == JOB_KIND__TRAINING && spec->n_command > 0,
     };
 }

@@ -9,3 +9,6 @@ struct demand demand_of(const Submission *submission, struct text *labels);
 
 bool strategy_is_known(const char *name);
 void labels_join(char *const *labels, size_t count, struct text *out);
+
+/* The milliseconds between a worker's heartbeats. */
+int64_t heartbeat_of(const JobSpec *spec);

@@ -67,7 +67,7 @@ enum status job_create_results(const struct scheduler *scheduler, struct job *jo
                 : STATUS_OK;
     if (status == STATUS_OK && !scheduler->private_results)
         status = checkpoints_note_dir(&job->checkpoints, err);
-    if (status == STATUS_OK && resumed && submission->kind == JOB_KIND__TRAINING)
+    if (status == STATUS_OK && resumed && spec->resumed_case == JOB_SPEC__RESUMED_RESUMED_STEP)
         status = checkpoints_inherit(&job->checkpoints, resumed, err);
     free(resumed);
 

@@ -10,9 +10,10 @@
 struct worker {
     uint32_t id;
     int64_t pid;
-    struct link *link;  /* NULL while it is not connected */
-    Endpoint *endpoint; /* a training worker's */
-    char *address;      /* any other actor's */
+    uint64_t attach_call; /* the identity of the one that its program made; 0 until then */
+    struct link *link;    /* NULL while it is not connected */
+    Endpoint *endpoint;   /* a training worker's */
+    char *address;        /* any other actor's */
 
     /* Its numbered reports. Those between these two numbers wait in the job's I/O queue. */
     uint64_t acknowledged, received;
@@ -47,7 +48,7 @@ struct job {
 
     /* In training. */
     MembershipRecord *membership;        /* of the generation that is forming */
-    bool was_requeued;                   /* since its latest GroupReady */
+    bool was_requeued, was_voided;       /* since its latest GroupReady; the second by STATUS_REJOIN */
     char *data;                          /* the data's digests, from its first GroupReady; NULL until then */
     int checkpoint_lock;                 /* on the folder of its checkpoints, or -1 */
     int64_t fetched_step, fetched_until; /* that checkpoint is being fetched, and is not pruned until then */
@@ -77,8 +78,14 @@ void job_drop_workers(struct job *job, const struct core_job *placed);
 bool job_check_write(struct scheduler *scheduler, struct job *job, enum status status,
                      const struct error *err);
 
+/* Whether its workers run a command, whose program may have attached since. */
+static inline bool job_is_command(const struct job *job)
+{
+    return job->submission->spec->n_command > 0;
+}
+
 /* Whether its output goes straight to the caller of `troupe run`, and so none may be dropped. */
 static inline bool job_passes_output(const struct scheduler *scheduler, const struct job *job)
 {
-    return scheduler->private_results && job->submission->kind == JOB_KIND__COMMAND;
+    return scheduler->private_results && job_is_command(job);
 }

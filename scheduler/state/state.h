@@ -1,6 +1,6 @@
 /* Everything that the scheduler holds in memory. All of state/ belongs to the deciding thread, which is the
- * one that turns the event loop. An I/O thread reads only what never changes, such as paths and submissions.
- */
+ * one that turns the event loop. An I/O thread reads only paths, which never change, and submissions,
+ * which change only in a turn of their job's I/O queue. */
 #pragma once
 
 #include "rpc/transport/loop.h"

@@ -215,19 +215,30 @@ static enum status admit_resumed_job(JobSpec *spec, const char *results, bool *i
     return status;
 }
 
-enum status checkpoints_admit(JobSpec *spec, const char *resumed, struct error *err)
+static enum status check_unused(const char *dir, struct error *err)
 {
-    const char *dir = spec->checkpoint->dir;
-    bool resumes_there = spec->resumed_case == JOB_SPEC__RESUMED_RESUMED_STEP;
-    if (spec->resumed_job && admit_resumed_job(spec, resumed, &resumes_there, err) != STATUS_OK)
-        return STATUS_INVALID;
-
-    if (*dir && !resumes_there && folder_count(dir, "step-+([0-9])") > 0)
+    if (*dir && folder_count(dir, "step-+([0-9])") > 0)
         return error_set(err, STATUS_INVALID,
                          "checkpoint.dir: %s holds an earlier run's checkpoints; "
                          "go on from them with --resume, or choose another",
                          dir);
     return STATUS_OK;
+}
+
+enum status checkpoints_admit(JobSpec *spec, const char *resumed, struct error *err)
+{
+    bool resumes_there = spec->resumed_case == JOB_SPEC__RESUMED_RESUMED_STEP;
+    if (spec->resumed_job && admit_resumed_job(spec, resumed, &resumes_there, err) != STATUS_OK)
+        return STATUS_INVALID;
+
+    return resumes_there ? STATUS_OK : check_unused(spec->checkpoint->dir, err);
+}
+
+enum status checkpoints_admit_command(JobSpec *spec, const char *resumed, bool has_trained, struct error *err)
+{
+    bool takes_checkpoints = spec->resumed_job && (has_trained || folder_holds(resumed, OUTPUT_CHECKPOINTS));
+    return spec->resumed_job && !takes_checkpoints ? check_unused(spec->checkpoint->dir, err)
+                                                   : checkpoints_admit(spec, resumed, err);
 }
 
 static bool is_no_checkpoint(void *context, const char *name, const struct stat *info)
@@ -243,5 +254,41 @@ enum status checkpoints_inherit(const struct checkpoint_dir *job, const char *re
         paths_are_same_file(theirs, ours) ? STATUS_OK : tree_link(theirs, ours, is_no_checkpoint, NULL, err);
     free(ours);
     free(theirs);
+    return status;
+}
+
+/* Whether checkpoint.dir ends with the checkpoint that --resume chose, which then counts as the job's own. */
+static bool resumes_in_dir(JobSpec *spec, const char *inherited)
+{
+    const char *dir = spec->checkpoint->dir;
+    char *manifest = *spec->resume ? path_join(spec->resume, OUTPUT_MANIFEST) : newest_manifest(inherited);
+    bool is_there = path_exists(manifest) && ends_with_manifest(dir, manifest);
+    free(manifest);
+    if (is_there) {
+        spec->resumed_case = JOB_SPEC__RESUMED_RESUMED_STEP;
+        spec->resumed_step = newest_step(dir);
+    }
+    return is_there || (spec->resumed_case == JOB_SPEC__RESUMED_RESUMED_STEP && !spec->resumed_job);
+}
+
+enum status checkpoints_attach(Submission *submission, const char *results, int *lock, struct error *err)
+{
+    const char *dir = dir_of(submission);
+    *lock = -1;
+    if (!*dir)
+        return STATUS_OK;
+
+    char *inherited = path_join(results, OUTPUT_CHECKPOINTS);
+    bool is_there = resumes_in_dir(submission->spec, inherited);
+    bool is_claimed =
+        checkpoints_check_claim(submission, err) == STATUS_OK; /* by an attach that came too late */
+    enum status status = is_there || is_claimed ? STATUS_OK : check_unused(dir, err);
+    if (status == STATUS_OK)
+        status = checkpoints_claim(submission, true, lock, err);
+    if (status == STATUS_OK && !is_there && path_exists(inherited))
+        status = tree_link(inherited, dir, is_no_checkpoint, NULL, err);
+    if (status == STATUS_OK && !paths_are_same_file(inherited, dir))
+        path_remove(inherited);
+    free(inherited);
     return status;
 }

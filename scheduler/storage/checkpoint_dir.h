@@ -8,7 +8,7 @@
 
 #include <stdbool.h>
 
-/* Borrows both, which never change. */
+/* Borrows both. */
 struct checkpoint_dir {
     const Submission *submission;
     const char *results; /* the job's folder */
@@ -24,6 +24,15 @@ bool checkpoint_is_whole(const char *path);
 /* Refuses a checkpoint.dir that holds another run's checkpoints. If the job resumes another by its id,
  * `resumed` is that job's results folder, and this sets the step to resume from. */
 enum status checkpoints_admit(JobSpec *spec, const char *resumed, struct error *err);
+
+/* A command keeps the checkpoints that it resumes in its results, because only its program settles
+ * checkpoint.dir. It needs none unless the resumed job `has_trained`. */
+enum status checkpoints_admit_command(JobSpec *spec, const char *resumed, bool has_trained,
+                                      struct error *err);
+
+/* As its program attaches, gives it checkpoint.dir, with those checkpoints. `submission` is the one that it
+ * will have, whose step to resume from this may set. This may copy them. */
+enum status checkpoints_attach(Submission *submission, const char *results, int *lock, struct error *err);
 
 /* Gives the job checkpoint.dir to itself until the caller closes *lock, which is -1 if there is none. */
 enum status checkpoints_claim(const Submission *submission, bool is_new, int *lock, struct error *err);

@@ -2,9 +2,12 @@
 
 #include "base/memory.h"
 
+#include <openssl/hmac.h>
 #include <openssl/pem.h>
 #include <openssl/x509v3.h>
 #include <stdio.h>
+#include <stdlib.h>
+#include <string.h>
 
 enum { DAY = 24 * 60 * 60, VALID_DAYS = 20 * 365, SKEW_DAYS = 365 /* of other machines' clocks */ };
 
@@ -79,4 +82,17 @@ enum status identity_load(struct store *store, struct identity *out, struct erro
     for (size_t i = 0; status == STATUS_OK && i < COUNT_OF(secrets); i++)
         status = load_or_store(store, secrets[i].name, secrets[i].value, secrets[i].size, err);
     return store_commit(store, status, err);
+}
+
+struct digest identity_sign(const struct identity *identity, const char *text)
+{
+    const char *key = identity->contact.token;
+    unsigned char mac[SHA256_DIGEST_LENGTH];
+    if (!HMAC(EVP_sha256(), key, (int)strlen(key), (const unsigned char *)text, strlen(text), mac, NULL))
+        abort(); /* it has run out of memory */
+
+    struct digest digest;
+    for (size_t i = 0; i < sizeof mac; i++)
+        snprintf(digest.hex + 2 * i, 3, "%02x", mac[i]);
+    return digest;
 }

@@ -1,6 +1,7 @@
 /* A cluster's secrets, which the scheduler makes at its first start and keeps in its store. */
 #pragma once
 
+#include "rpc/files/blobs.h"
 #include "rpc/transport/contact.h"
 #include "scheduler/storage/store.h"
 
@@ -18,3 +19,6 @@ struct identity {
 };
 
 enum status identity_load(struct store *store, struct identity *out, struct error *err);
+
+/* The text's HMAC-SHA256 under the cluster's token. */
+struct digest identity_sign(const struct identity *identity, const char *text);

@@ -35,12 +35,8 @@ static enum status create_in(const char *folder, const char *name, const char *t
     return status == STATUS_OK ? status : STATUS_INVALID;
 }
 
-static enum status write_description(const char *folder, const char *description, bool has_secrets,
-                                     struct error *err)
+enum status results_replace_description(const char *folder, const char *description, struct error *err)
 {
-    if (!has_secrets)
-        return create_in(folder, "job.yaml", description, err);
-
     char *path = path_join(folder, "job.yaml");
     struct text text = {0};
     text_printf(&text, "%s", description);
@@ -65,7 +61,8 @@ enum status results_create(struct results *results, const char *description, boo
     if (status == STATUS_OK)
         status = create_in(folder, "format.json", format, err);
     if (status == STATUS_OK && *description)
-        status = write_description(folder, description, has_secrets, err);
+        status = has_secrets ? results_replace_description(folder, description, err)
+                             : create_in(folder, "job.yaml", description, err);
     free(format);
     free(logs);
     return status;

@@ -26,6 +26,7 @@ struct results {
 /* With `has_secrets`, only its owner can read the description. */
 enum status results_create(struct results *results, const char *description, bool has_secrets,
                            struct error *err);
+enum status results_replace_description(const char *folder, const char *description, struct error *err);
 bool results_exist(const char *folder);
 
 /* After a restart. */

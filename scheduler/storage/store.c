@@ -190,6 +190,15 @@ enum status store_add_job(struct store *store, const void *submission, uint32_t 
     return status;
 }
 
+enum status store_replace_submission(struct store *store, uint32_t id, const void *submission,
+                                     struct error *err)
+{
+    return run(store,
+               (struct statement){"UPDATE jobs SET submission = :message WHERE id = :number", .number = id,
+                                  .message = submission},
+               err);
+}
+
 enum status store_update_job(struct store *store, uint32_t id, const void *progress, struct error *err)
 {
     return run(store,

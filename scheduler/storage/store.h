@@ -43,6 +43,8 @@ enum status store_read_nodes(struct store *store, store_reader *read, void *cont
 /* A job has a Submission and a StoredJob, and once it has ended only its last JobUpdate. No id is used twice.
  */
 enum status store_add_job(struct store *store, const void *submission, uint32_t *id, struct error *err);
+enum status store_replace_submission(struct store *store, uint32_t id, const void *submission,
+                                     struct error *err);
 enum status store_update_job(struct store *store, uint32_t id, const void *progress, struct error *err);
 enum status store_end_job(struct store *store, uint32_t id, const void *update, struct error *err);
 enum status store_remove_job(struct store *store, uint32_t id, struct error *err);

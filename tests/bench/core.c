@@ -39,7 +39,7 @@ static void step(struct load *load, struct event event)
         bool is_command =
             effect->kind == EFFECT_SPAWN && core_job(&load->core, effect->job)->demand.kind == KIND_COMMAND;
         if (effect->kind == EFFECT_SPAWN)
-            expect(load, is_command ? EVENT_WORKER_STARTED : EVENT_WORKER_ATTACHED, effect);
+            expect(load, is_command ? EVENT_WORKER_STARTED : EVENT_WORKER_CONNECTED, effect);
         if (effect->kind == EFFECT_STOP || is_command)
             expect(load, EVENT_WORKER_EXITED, effect);
         if (effect->kind == EFFECT_CALL)

@@ -366,10 +366,13 @@ enum status own_loop_train(const struct own_settings *settings, struct actor *ac
         status = elastic_join(loop.engine, &err);
         if (status == STATUS_OK)
             status = train(&loop, &err);
-    } while (status == STATUS_REJOIN);
+    } while (status == STATUS_REJOIN && !settings->finish);
     if (status == STATUS_OK)
         collect(&loop, out);
-    elastic_finish(loop.engine, status, &err);
+    if (settings->finish)
+        status = settings->finish(loop.engine, status, &err);
+    else
+        elastic_finish(loop.engine, status, &err);
 
     elastic_destroy(loop.engine);
     device->ops->close(device);

@@ -12,6 +12,9 @@ struct own_settings {
     int zero_stage;
     size_t mirrors;
     bool is_exact;
+
+    /* For a program, which does not join again or wait to be stopped: called in place of elastic_finish. */
+    enum status (*finish)(struct elastic *engine, enum status status, struct error *err);
 };
 
 /* Whatever happens on the way, these bytes must come out the same. */

@@ -68,7 +68,7 @@ static void carry_out(struct simulation *sim, const struct effect *effect)
     if (effect->kind == EFFECT_SPAWN && worker) {
         expect(sim,
                (struct event){.kind = job->demand.kind == KIND_COMMAND ? EVENT_WORKER_STARTED
-                                                                       : EVENT_WORKER_ATTACHED},
+                                                                       : EVENT_WORKER_CONNECTED},
                effect);
         if (job->demand.kind != KIND_TRAINING)
             text_printf(&sim->trace, "start %u on %s; ", job->id, sim->core.nodes[effect->node].name);

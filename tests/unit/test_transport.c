@@ -35,7 +35,7 @@ static void accept_watch(void *context, struct stream *stream, const void *detai
     stream_handle(stream, &(struct stream_handler){.message = count_up}, stream);
 }
 
-static const struct route routes[] = {{"Watch", accept_watch, NULL}, {NULL, NULL, NULL}};
+static const struct route routes[] = {{"Watch", .accept = accept_watch}, {0}};
 
 static void receive(void *context, const void *message)
 {

@@ -62,7 +62,7 @@ static void accept_caller(void *context, struct stream *stream, const void *deta
 enum status callers_listen(struct actor *actor, const ActorInit *init, struct text *address,
                            struct error *err)
 {
-    static const struct route routes[] = {{"Call", accept_caller, NULL}, {NULL, NULL, NULL}};
+    static const struct route routes[] = {{"Call", .accept = accept_caller}, {0}};
     struct contact contact = actor->settings->contact;
     snprintf(contact.certificate, sizeof contact.certificate, "%s", init->certificate);
     contact_set_address(&contact, init->host, 0);

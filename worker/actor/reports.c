@@ -6,6 +6,7 @@
 #include "rpc/proto/message.h"
 #include "worker/actor/host.h"
 
+#include <signal.h>
 #include <stdio.h>
 #include <unistd.h>
 
@@ -184,6 +185,10 @@ static void take_order(void *context, const void *message)
     if (order->kind_case == ACTOR_ORDER__KIND_INTERRUPT) {
         actor_interrupt(actor, order->interrupt.len > 0 ? (void *)order->interrupt.data : "",
                         order->interrupt.len);
+    } else if (order->kind_case == ACTOR_ORDER__KIND_STOP) {
+        actor_stop(actor);
+    } else if (order->kind_case == ACTOR_ORDER__KIND_SIGNAL) {
+        kill(getpid(), order->signal);
     } else if (order->kind_case == ACTOR_ORDER__KIND_CALL && order->call->id > actor->latest_call) {
         struct text argument = {0};
         text_append(&argument, order->call->argument.data, order->call->argument.len);

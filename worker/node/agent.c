@@ -158,8 +158,9 @@ static void take_order(void *context, const void *message)
     } else if (order->kind_case == NODE_ORDER__KIND_STOP) {
         worker_handles_reap(agent); /* one that has already exited did not do so on this order */
         struct worker_handle *worker = worker_handle_find(agent, order->stop->actor);
+        int signal = order->stop->signal ? order->stop->signal : service->warning_signal;
         if (worker)
-            worker_handle_stop(worker, order->stop->signal ? order->stop->signal : service->warning_signal,
+            worker_handle_stop(worker, order->stop->is_quiet ? CHILD_NO_SIGNAL : signal,
                                order->stop->grace_ms);
     } else if (order->acknowledged > service->acknowledged) {
         service->acknowledged = order->acknowledged;

@@ -2,6 +2,7 @@
 
 #include "base/clock.h"
 #include "base/file.h"
+#include "rpc/client/attach.h"
 #include "rpc/proto/message.h"
 #include "worker/node/environment.h"
 
@@ -140,11 +141,15 @@ void child_stop(struct child *child, int signal, int64_t grace_ms)
         timer_start(child->loop, &child->grace, grace_ms, kill_all, child);
     if (child->crash_context)
         child->crash_context->is_told_to_stop = true;
-    if (!child->told_to_stop && grace_ms > 0 && child->order->n_command > 0)
-        child_signal(child, may_be_passed ? signal : SIGTERM);
-    else if (!child->told_to_stop && grace_ms > 0)
-        kill(child->supervisor, SIGTERM);
     child->told_to_stop = true;
+    if (child->was_signalled || grace_ms == 0 || signal == CHILD_NO_SIGNAL)
+        return;
+
+    child->was_signalled = true;
+    if (child->order->n_command > 0)
+        child_signal(child, may_be_passed ? signal : SIGTERM);
+    else
+        kill(child->supervisor, SIGTERM);
 }
 
 static void stop_orphans(void *context)
@@ -183,9 +188,12 @@ ActorEnd *child_describe_end(struct child *child, int wait_status)
         end->fault = fault.data;
     }
 
+    /* A program that obeys the scheduler leaves in good order, whatever its status seems to say. */
+    bool has_obeyed = child->told_to_stop && !child->was_signalled && WIFEXITED(wait_status) &&
+                      (end->exit_code == ATTACH_EXIT_STOPPED || end->exit_code == ATTACH_EXIT_REJOIN);
     if (child->dir)
-        open_files_note_end(&child->dir->open_files, child->supervised->pid, end->exit_code,
-                            child->killed || (child->told_to_stop && is_command));
+        open_files_note_end(&child->dir->open_files, child->supervised->pid, has_obeyed ? 0 : end->exit_code,
+                            child->killed || (child->was_signalled && is_command));
     timer_start(child->loop, &child->orphan_grace, ORPHAN_GRACE_MS, stop_orphans, child);
     return end;
 }

@@ -17,7 +17,7 @@ struct child {
     struct crash_context *crash_context;
     /* Non-blocking pipes, which the caller closes. Only a command has the second, for its stderr. */
     int outputs[2];
-    bool told_to_stop, killed;
+    bool told_to_stop, was_signalled, killed;
     struct timer grace, orphan_grace;
 };
 
@@ -26,7 +26,9 @@ enum status child_spawn(struct loop *loop, const struct agent_settings *node, co
                         struct working_dir *dir, struct child **out, struct error *err);
 
 /* Sends the signal to the child's whole process group, and SIGKILL to all its descendants after `grace_ms`.
- * An actor always gets SIGTERM. A second call can only bring the kill forward. */
+ * An actor always gets SIGTERM. A second call can only bring the kill forward. With CHILD_NO_SIGNAL there is
+ * only the kill, for a program that the scheduler tells to stop. */
+enum { CHILD_NO_SIGNAL = -1 };
 void child_stop(struct child *child, int signal, int64_t grace_ms);
 
 /* Passes a signal on to a command, which may go on. */

@@ -3,9 +3,11 @@
 #include "base/file.h"
 #include "base/memory.h"
 #include "base/network.h"
+#include "rpc/client/attach.h"
 #include "rpc/job/env.h"
 #include "rpc/job/outputs.h"
 
+#include <stdio.h>
 #include <stdlib.h>
 
 /* A worker sees its job's GPUs and no others. A command of `troupe run` that asks for none keeps the agent's
@@ -42,6 +44,16 @@ static void export_for_command(const struct agent_settings *node, const SpawnOrd
         strings_add(env, string_copy("TROUPE_CLUSTER"));
 }
 
+static void export_ticket(const struct agent_settings *node, const SpawnOrder *order, struct strings *env)
+{
+    struct attachment attachment = {node->contact, order->actor->job, order->actor->worker, order->own_gpu,
+                                    order->heartbeat_ms};
+    snprintf(attachment.contact.token, sizeof attachment.contact.token, "%s", order->token);
+    char *ticket = ticket_write(&attachment);
+    strings_add(env, string_format(ATTACH_VARIABLE "=%s", ticket));
+    free(ticket);
+}
+
 enum status environment_describe(const struct agent_settings *node, const SpawnOrder *order,
                                  const char *folder, const char *scratch, struct strings *out,
                                  struct error *err)
@@ -55,14 +67,18 @@ enum status environment_describe(const struct agent_settings *node, const SpawnO
 
     if (order->n_command > 0)
         export_for_command(node, order, out);
-    else if (scratch)
+    if (scratch)
         strings_add(out, string_format(OUTPUT_SCRATCH_VARIABLE "=%s", scratch));
     for (size_t i = 0; i < order->n_env; i++)
         strings_add(out, string_copy(order->env[i]));
     export_gpus(node, order, out);
 
     enum status status = env_expand(order->job_env, order->n_job_env, out, err);
-    if (order->n_command == 0)
+    if (order->n_command > 0) {
+        export_ticket(node, order, out);
+    } else {
         strings_add(out, contact_export(&node->contact));
+        strings_add(out, string_copy(ATTACH_VARIABLE)); /* the agent may itself be part of a command */
+    }
     return status;
 }
