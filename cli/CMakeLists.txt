@@ -7,7 +7,7 @@ troupe_library(commands
 add_executable(troupe main.c)
 target_link_libraries(troupe PRIVATE commands)
 set_target_properties(troupe PROPERTIES RUNTIME_OUTPUT_DIRECTORY ${PROJECT_BINARY_DIR}/bin)
-add_dependencies(troupe stock_plugins executor)
+add_dependencies(troupe stock_plugins executor python_engine)
 
 add_library(executor MODULE host.c ${PROJECT_SOURCE_DIR}/worker/python/scene.c)
 target_link_libraries(executor PRIVATE commands)

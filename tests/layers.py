@@ -37,6 +37,7 @@ LAYERS = [
     Layer("cli"),
     # The worker
     Layer("worker/python"),
+    Layer("worker/program", never=("worker/loop", "worker/model")),
     Layer("worker/loop"),
     Layer("worker/callbacks"),
     Layer("worker/model", never=("worker/elastic",)),

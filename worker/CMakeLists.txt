@@ -87,3 +87,13 @@ troupe_library(loop
   SOURCES loop/compute.c loop/executor.c loop/fit.c loop/job_fingerprint.c loop/loop_state.c loop/operation.c
           loop/stages.c loop/step.c loop/step_vote.c loop/validate.c
   USES callbacks)
+
+troupe_library(program SOURCES program/boundary.c program/client.c program/operations.c program/program.c USES elastic)
+
+# troupe.Loop's extension module. The package loads it from here, so one build serves every Python.
+find_package(Python3 3.11 REQUIRED COMPONENTS Interpreter Development.Module)
+add_library(python_engine MODULE
+  python/binding_lifecycle.c python/binding_module.c python/binding_operations.c python/binding_state.c)
+target_link_libraries(python_engine PRIVATE program Python3::Module)
+set_target_properties(python_engine PROPERTIES
+  PREFIX "" OUTPUT_NAME _engine.abi3 LIBRARY_OUTPUT_DIRECTORY ${PROJECT_BINARY_DIR}/lib/troupe)

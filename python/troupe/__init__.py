@@ -1,5 +1,6 @@
-"""Trains PyTorch models with troupe's executors, and submits jobs to its clusters."""
+"""Trains PyTorch models on workers that can be lost without losing a step, and submits jobs to clusters."""
 
+import importlib
 from typing import TYPE_CHECKING
 
 from .callback import Callback
@@ -7,16 +8,17 @@ from .client import Client, Job
 from .errors import Error, JobFailed, Refused
 
 if TYPE_CHECKING:
+    from .loop import Loop, Step
     from .trainer import Trainer
     from .worker import Worker
 
-__all__ = ["Callback", "Client", "Error", "Job", "JobFailed", "Refused", "Trainer", "Worker"]
+__all__ = ["Callback", "Client", "Error", "Job", "JobFailed", "Loop", "Refused", "Step", "Trainer", "Worker"]
+
+_MODULES_WITH_TORCH = {"Loop": ".loop", "Step": ".loop", "Trainer": ".trainer", "Worker": ".worker"}
 
 
 def __getattr__(name: str) -> object:
     """Importing PyTorch takes seconds, which neither the command nor a starting worker can spare."""
-    if name not in ("Trainer", "Worker"):
+    if name not in _MODULES_WITH_TORCH:
         raise AttributeError(f"module 'troupe' has no attribute {name!r}")
-    from . import trainer, worker
-
-    return trainer.Trainer if name == "Trainer" else worker.Worker
+    return getattr(importlib.import_module(_MODULES_WITH_TORCH[name], __name__), name)

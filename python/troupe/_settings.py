@@ -2,12 +2,12 @@
 
 import copy
 import functools
-import re
 from collections.abc import Mapping
 from typing import Any
 
 import yaml
 
+from . import _engine
 from ._command import STDIN, ask
 from .errors import Refused, suggest
 
@@ -35,9 +35,8 @@ COUNTERPARTS = {
 @functools.cache
 def keywords() -> dict[str, str]:
     """The dotted key that each stands for. A key also goes by its last word, and with _ for its dot."""
-    keys = re.findall(r"^\| `([\w.]+)`", ask("keys", "--markdown"), re.MULTILINE)
     found: dict[str, str] = {}
-    for key in keys:
+    for key in _engine.keys():
         if not key.startswith(NOT_FOR_PYTHON):
             section, _, last = key.partition(".")
             for keyword, meaning in (
@@ -71,17 +70,19 @@ def put(job: Keys, key: str, value: object) -> None:
         job[section] = copy.copy(value)
 
 
-def job_of(settings: Mapping[str, Any]) -> Keys:
+def job_of(
+    settings: Mapping[str, Any], owner: str = "Trainer", counterparts: Mapping[str, str] = COUNTERPARTS
+) -> Keys:
     job: Keys = {}
     for keyword, value in settings.items():
         key = keywords().get(keyword)
         if key is None:
             advice = (
-                f"; use {COUNTERPARTS[keyword]}"
-                if keyword in COUNTERPARTS
+                f"; use {counterparts[keyword]}"
+                if keyword in counterparts
                 else suggest(keyword, keywords(), 0.8)
             )
-            raise Refused(f"Trainer has no keyword {keyword!r}{advice}")
+            raise Refused(f"{owner} has no keyword {keyword!r}{advice}")
 
         if key == "workers" and isinstance(value, tuple) and len(value) == 2:
             put(job, key, {"min": value[0], "max": value[1]})

@@ -23,6 +23,7 @@ struct elastic_client {
     const struct sharding *sharding;
     const Fingerprint *fingerprint;
     const struct call_count *calls; /* may be NULL */
+    bool cannot_reset; /* past its first boundary, so a rollback is STATUS_REJOIN even in elastic_join */
     void *context;
 
     /* Replicated state, such as the position in the data. A survivor appends it at a boundary, and a newcomer

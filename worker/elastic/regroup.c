@@ -169,6 +169,8 @@ static enum status follow_plan(struct elastic *engine, struct error *err)
     const Progress *progress = &engine->votes.progress;
     if (!engine->is_recovering)
         return STATUS_OK;
+    if (plan->restores && engine->client->cannot_reset && progress->place != PROGRESS__PLACE__BEFORE_BOUNDARY)
+        return STATUS_REJOIN;
     if (plan->restores || !plan->members[engine->rendezvous.everyone.rank].is_survivor)
         return engine->is_joining ? move_state(engine, err) : STATUS_REJOIN;
 

@@ -1,0 +1,257 @@
+"""Takes each backward pass's gradients to the engine, and gives the step's back as `.grad`.
+
+A gradient is added to the engine's buffer, times its weight, as soon as autograd has it. So `.grad` is empty
+between passes, and the reduction can overlap with backward. What the program then finds in `.grad` is PyTorch's
+own memory, which no regroup frees.
+"""
+
+import functools
+import pickle
+from collections.abc import Iterable, Sequence
+from typing import Any
+
+import torch
+
+from .. import _engine
+from ..errors import Refused
+from . import partitioned
+from .group import Group
+from .memory import view_of
+from .models import Parameters
+
+
+class Gradients:
+    def __init__(self, parameters: Parameters, group: Group, zero_stage: int) -> None:
+        self._parameters, self._tensors, self._group = parameters, parameters.tensors, group
+        self.are_partitioned = zero_stage >= 2
+        self._hooks: dict[int, Any] = {}  # on every tensor that has required a gradient
+        self._views: dict[tuple[int, int], torch.Tensor] = {}  # by tensor and address
+        self._generation = 0
+
+        # A tensor can leave once it has had as many gradients as in any earlier pass. Stage 2 must not keep
+        # them all even in its first, and so starts by expecting one.
+        self._expected = [int(self.are_partitioned)] * len(self._tensors)
+        self.may_overlap = True  # never once the passes have made collectives, whose order it would disturb
+        self.trains_frozen = False  # the engine has room for the gradients of tensors that began frozen
+
+        # In an attempt at a step.
+        self.used: set[int] = set()
+        self.cleared: set[int] = set()  # by zero_grad, inside the inner loop
+        self.has_late_gradient = False  # for a tensor that had left, so the step must be made again
+        self._earlier: dict[int, tuple[torch.Tensor, int]] = {}  # what .grad held before, and its version
+        self._were_hidden: set[int] = set()
+
+        # In a pass.
+        self._weight: float | None = None  # while `backward` runs
+        self._arrivals: dict[int, int] = {}
+        self._released: set[int] = set()
+        self._overlaps = self._has_begun_backward = self._is_torn = False
+
+    def close(self) -> None:
+        for hook in self._hooks.values():
+            hook.remove()
+        partitioned.reveal(self._tensors)
+
+    # An attempt
+
+    def begin_attempt(self) -> None:
+        """At a boundary."""
+        if self._generation != self._group.generation:
+            self._generation = self._group.generation
+            self._views.clear()
+        self._hook_trained()
+
+        self.trains_frozen |= self.wants_frozen()
+        if self.trains_frozen:
+            _engine.unfreeze()
+
+        self.used, self.has_late_gradient = set(), False
+        for index in self._hooks if self.are_partitioned else ():
+            if partitioned.is_hidden(self._tensors[index]):
+                self._were_hidden.add(index)
+            else:
+                self._tensors[index].grad = None  # zero_grad may have left zeros, on its holders alone
+        found = ((index, partitioned.gradient_of(self._tensors[index])) for index in self._hooks)
+        self._earlier = {index: (each, each._version) for index, each in found if each is not None}
+
+    def _hook_trained(self) -> None:
+        for index, parameter in enumerate(self._tensors):
+            if parameter.requires_grad and index not in self._hooks:
+                self._hooks[index] = parameter.register_post_accumulate_grad_hook(  # type: ignore[no-untyped-call]
+                    functools.partial(self._take, index)
+                )
+
+    def wants_frozen(self) -> bool:
+        were_frozen = self._parameters.were_frozen
+        return any(were_frozen[index] for index in self._hooks)
+
+    def begin_pass(self, is_round_full: bool) -> None:
+        self._arrivals, self._released = {}, set()
+        self._overlaps = self.may_overlap and is_round_full
+        self._has_begun_backward = self._is_torn = False
+
+    def backward(self, loss: torch.Tensor, weight: float, options: dict[str, Any]) -> None:
+        self._check_untouched()
+        self._hook_trained()
+        for index in self._earlier:
+            partitioned.set_gradient(self._tensors[index], None)
+
+        self._weight, self._has_begun_backward, was_torn = weight, True, self._is_torn
+        try:
+            self._is_torn = True
+            loss.backward(**options)  # type: ignore[no-untyped-call]
+            self._is_torn = was_torn
+        finally:
+            self._weight = None
+            for index, (gradient, _) in self._earlier.items():
+                partitioned.set_gradient(self._tensors[index], gradient)
+
+    def end_pass(self) -> None:
+        if self._is_torn and self._arrivals:
+            raise Refused(
+                "step.backward raised after it had added part of a gradient, so the step cannot go on"
+            )
+        self._check_untouched()
+        self.cleared |= {
+            index for index in self._were_hidden if not partitioned.is_hidden(self._tensors[index])
+        }
+        for index, count in self._arrivals.items():
+            self._expected[index] = max(self._expected[index], count)
+        self._group.streams.engine_follows()
+
+    def before_collective(self) -> None:
+        """Every worker must have queued the same reductions by then, which is none or all."""
+        if self._overlaps and self._has_begun_backward:
+            for index in range(len(self._tensors)):
+                self._release(index)
+        self._overlaps = self.may_overlap = False
+
+    def _check_untouched(self) -> None:
+        """Inside the inner loop, the program may only clear `.grad`."""
+        for index in self._hooks:
+            gradient, earlier = partitioned.gradient_of(self._tensors[index]), self._earlier.get(index)
+            if earlier is None and gradient is None:
+                continue
+            if earlier and gradient is earlier[0] and gradient._version == earlier[1]:
+                continue
+            if gradient is not None and gradient.any():
+                raise Refused(
+                    f"{self._parameters.names[index]} got a gradient that covers only this worker's batch; "
+                    "call step.backward(loss) in place of loss.backward()"
+                )
+            self._tensors[index].grad = None
+            self._earlier.pop(index, None)
+            self.cleared.add(index)
+
+    # From autograd to the engine
+
+    def _view(self, index: int, address: int) -> torch.Tensor:
+        """The engine's floats, in the order of the parameter's own memory."""
+        view = self._views.get((index, address))
+        if view is None:
+            parameter = self._tensors[index]
+            dtype = torch.complex64 if parameter.is_complex() else torch.float32
+            flat = view_of(address, parameter.numel() * dtype.itemsize, parameter.device).view(dtype)
+            view = self._views[index, address] = flat.as_strided(parameter.shape, parameter.stride())
+        return view
+
+    def _take(self, index: int, parameter: torch.Tensor) -> None:
+        gradient = partitioned.gradient_of(parameter)
+        if self._weight is None or gradient is None:
+            return
+        partitioned.set_gradient(parameter, None)
+        if gradient.layout != torch.strided:
+            raise Refused(
+                f"{self._parameters.names[index]} has a sparse gradient, which Loop does not reduce; "
+                "make its embedding with sparse=False"
+            )
+
+        arrivals = self._arrivals[index] = self._arrivals.get(index, 0) + 1
+        if index in self._released or (self._parameters.were_frozen[index] and not self.trains_frozen):
+            self.has_late_gradient = True
+        elif self._weight > 0:
+            self._add(index, gradient.detach(), self._weight)
+        if self._overlaps and arrivals == self._expected[index]:
+            self._release(index)
+
+    def _add(self, index: int, gradient: torch.Tensor, weight: float) -> None:
+        address, accumulates = _engine.acquire_gradient(index)
+        if not address:
+            return
+        self._group.streams.torch_follows()
+        view = self._view(index, address)
+        if accumulates:
+            view.add_(gradient, alpha=weight)
+        elif gradient.dtype == view.dtype:
+            torch.mul(gradient, weight, out=view)
+        else:
+            view.copy_(gradient).mul_(weight)
+        self.used.add(index)
+
+    def _release(self, index: int) -> None:
+        self._released.add(index)
+        self._group.streams.engine_follows()
+        _engine.release_gradient(index)
+
+    # From the engine to the program
+
+    def deliver(self, used: Sequence[float], cleared: Sequence[float], total_weight: float) -> None:
+        """After the step's vote. As in one process, it adds to a gradient that has not been cleared."""
+        for index, parameter in enumerate(self._tensors):
+            if cleared[index]:
+                parameter.grad = None
+            if not used[index]:
+                if partitioned.is_hidden(parameter):
+                    partitioned.hide(parameter, None, is_stale=True)
+                continue
+
+            address = _engine.summed_gradient(index)
+            mean = (
+                torch.div(self._view(index, address), total_weight).to(parameter.dtype) if address else None
+            )
+            if self.are_partitioned:
+                partitioned.hide(parameter, mean, is_stale=partitioned.is_hidden(parameter))
+            elif parameter.grad is None:
+                parameter.grad = mean
+            elif mean is not None:
+                parameter.grad.detach().add_(mean)
+        self._earlier, self._were_hidden, self.cleared = {}, set(), set()
+
+    def left_over(self) -> dict[int, torch.Tensor]:
+        """What the next step would add to, which a newcomer needs."""
+        found = {} if self.are_partitioned else dict(enumerate(each.grad for each in self._tensors))
+        return {index: each.detach() for index, each in found.items() if each is not None}
+
+    def set_left_over(self, saved: dict[int, torch.Tensor]) -> None:
+        for index, parameter in enumerate(self._tensors):
+            parameter.grad = None if self.are_partitioned else saved.get(index)
+
+    def clip_norm(
+        self, parameters: Iterable[torch.Tensor], max_norm: float, norm_type: float
+    ) -> torch.Tensor:
+        """torch's clip_grad_norm_, with each tensor's norm from a worker that has its gradient."""
+        tensors = list(parameters)
+        if not self.are_partitioned:
+            return torch.nn.utils.clip_grad_norm_(tensors, max_norm, norm_type)
+
+        ours = {
+            index: gradient
+            for index, each in enumerate(tensors)
+            if (gradient := partitioned.current_gradient(each)) is not None
+        }
+        norms = [torch.linalg.vector_norm(each, norm_type) for each in ours.values()]
+        by_index = dict(zip(ours, torch.stack(norms).tolist() if norms else (), strict=True))
+        for part in self._group.all_gather("loop.clip_grad_norm_", pickle.dumps(by_index)):
+            by_index |= pickle.loads(part)
+
+        in_order = torch.tensor([norm for _, norm in sorted(by_index.items())], device=self._group.device)
+        total: torch.Tensor = torch.linalg.vector_norm(in_order, norm_type) if by_index else torch.tensor(0.0)
+        factor = (max_norm / (total + 1e-6)).clamp(max=1)
+        for gradient in ours.values():
+            gradient.mul_(factor)
+        return total
+
+    def clip_value(self, limit: float) -> None:
+        for parameter in self._tensors:
+            if (gradient := partitioned.current_gradient(parameter)) is not None:
+                gradient.clamp_(-limit, limit)

@@ -1,0 +1,88 @@
+"""The live workers, and the operations that they make together. See worker/elastic/engine.h."""
+
+from array import array
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+import torch
+
+from .. import _engine
+from .memory import Streams
+
+DIGEST_VALUES = 1 << 20  # so that sums of their squares are exact in a double
+
+
+def ballot_of(digest: int) -> tuple[int, int, int]:
+    """Three numbers for a vote, whose sums tell every worker whether all had that digest."""
+    small = hash((digest,)) % DIGEST_VALUES
+    return 1, small, small * small
+
+
+def is_unanimous(count: float, total: float, squares: float) -> bool:
+    return count * squares == total * total
+
+
+class Group:
+    def __init__(self, device: torch.device, least: int, most: int) -> None:
+        self.device, self.least, self.most = device, least, most
+        self.generation, self.rank, self.world_size = 0, 0, 1
+        self.held: bytes | None = None  # by tensor, whether this worker has its optimizer state; None for all
+        self.has_stayed_main = True  # since the program last reset it
+        self.is_loading = False  # a loader is written for one process, and must see a group of one
+
+    def begin(self) -> None:
+        """Once the engine has joined."""
+        self.streams = Streams(self.device, _engine.stream())
+        self._follow_boundary()
+
+    def _follow(self) -> None:
+        self.generation, self.rank, self.world_size = _engine.group()
+        self.has_stayed_main &= self.rank == 0
+
+    def _follow_boundary(self) -> None:
+        self._follow()
+        self.held = _engine.held_tensors()
+
+    def boundary(self) -> None:
+        self.streams.engine_follows()
+        _engine.boundary()
+        self._follow_boundary()
+
+    def rest(self, is_stored: bool) -> None:
+        self.streams.engine_follows()
+        _engine.rest(is_stored)
+        self._follow_boundary()
+
+    def vote(self, operation: str, values: "array[float]", is_step: bool = False) -> bool:
+        """Ends an attempt. If it passes, the values become their sums. Otherwise all must try again."""
+        has_passed = _engine.vote(operation, values, is_step)
+        self.streams.torch_follows()
+        self._follow()
+        return has_passed
+
+    def all_gather(self, operation: str, ours: bytes) -> list[bytearray]:
+        """By rank. It may hold the part of a worker that has been lost since it gave that."""
+        while True:
+            parts = _engine.all_gather(operation, ours)
+            if self.vote(operation, array("d")):
+                return parts
+
+    def agrees(self, operation: str, digest: int) -> bool:
+        while not self.vote(operation, values := array("d", ballot_of(digest))):
+            pass
+        return is_unanimous(*values)
+
+    def gather_parameters(self) -> None:
+        while True:
+            self.streams.engine_follows()
+            _engine.gather_parameters()
+            if self.vote("optimizer.step()", array("d")):
+                return
+
+    @contextmanager
+    def loading(self) -> Iterator[None]:
+        self.is_loading = True
+        try:
+            yield
+        finally:
+            self.is_loading = False

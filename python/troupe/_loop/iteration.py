@@ -1,0 +1,351 @@
+"""A Loop's three loops, over epochs, steps and batches. See position.py for how a newcomer goes through them.
+
+A loop that the program leaves by `break` ends in GeneratorExit, as does one that an exception leaves. So no
+operation is made there: the section is closed at the program's next use of the Loop.
+"""
+
+import itertools
+import sys
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import torch
+
+from .. import _engine
+from ..errors import Refused
+from .parts import Parts
+from .position import Position
+from .seeds import Use
+from .unkept import kept_scalers, refuse_unkept
+
+LEFT_INNER_LOOP = (
+    "the program left `for batch in step` before its end, so the step has no gradient; "
+    "to pass over a batch, use `continue`"
+)
+MISSED_POSITION = (
+    "this worker's program did not arrive where the job is, since it left a loop that the others had not; "
+    "decide when to stop from loop.global_step or from what is in keep=, and count epochs with loop.epochs"
+)
+
+
+class Iteration:
+    def __init__(self, parts: Parts) -> None:
+        self._parts, self._state, self._group = parts, parts.state, parts.group
+        self._position, self._record = parts.state.position, parts.state.record
+        self._setting = parts.launch.setting
+        self._target: Position | None = None  # the job's position, until this worker has arrived there
+        self._origin = ""
+
+        self._section: object | None = None  # stands for the one that is open
+        self._has_epochs = self._has_left_section = False
+        self._passes_begun = 0  # in this epoch
+        self._pass: object | None = None
+        self.upcoming: list[list[Any]] | None = None  # the items of the step under way, and of later ones
+        self._is_in_inner_loop = False  # which stays true if the program leaves that early
+        self._scalers: list[Any] = []
+
+    def begin(self) -> None:
+        """Once the engine has joined."""
+        assert self._state.received
+        self._origin = self._state.received.origin
+        self._target = self._state.enter()
+        self._record.enter("gap 0", is_afresh=self._origin == "earlier job")  # it may be another program
+        if self._target.place == "start":
+            self._arrive()
+            self._rest(is_stored=False)
+
+    # Catching up
+
+    @property
+    def is_catching_up(self) -> bool:
+        return self._target is not None
+
+    @property
+    def is_between_skipped_sections(self) -> bool:
+        return self.is_catching_up and self._position.section > 0 and not self._section
+
+    def _arrive(self) -> None:
+        self._state.arrive()
+        self._target = None
+
+    def _arrive_early(self) -> None:
+        """A program that resumes may stop sooner than the earlier one did."""
+        if self._origin != "earlier job":
+            raise Refused(MISSED_POSITION)
+        assert self._target
+        vars(self._position).update(vars(self._target))
+        self._arrive()
+
+    def _arrive_at_end(self) -> None:
+        assert self._target
+        vars(self._position).update(vars(self._target))
+        self._arrive()
+
+    def share(
+        self, name: str, live: Callable[[], list[bytearray]], alone: Callable[[], list[bytearray]]
+    ) -> list[bytearray]:
+        """An operation outside the inner loop. `alone` is for a newcomer that makes one which the others did not."""
+        self.require_outside_inner_loop(name)
+        if self._target:
+            if (parts := self._record.replay(name)) is not None:
+                return parts
+            if self._origin == "survivor" and (self._target.place, self._position.section) == ("end", 0):
+                self._arrive_at_end()  # it has not entered the loop, whose condition no longer holds
+                self._end_section()
+            elif self._origin == "survivor":
+                return alone()
+
+        parts = live()
+        self._record.add(name, parts)
+        return parts
+
+    # Sections
+
+    def _rest(self, is_stored: bool) -> None:
+        self._state.parameters.locate()
+        self._group.rest(is_stored)
+        self._state.end_engine_call()
+
+    def _begin_section(self, has_epochs: bool) -> object:
+        self.require_outside_inner_loop("a training loop")
+        if self._section:
+            self._end_section()
+        refuse_unkept(self._state.keep, self._state.optimizers.all)
+        self._scalers = kept_scalers(self._state.keep)
+        for scaler in self._scalers:  # it has no scale before its first loss, and a worker may get no batch
+            scaler.scale(torch.zeros((), device=self._group.device))
+            if self._setting("trainer.clip_grad_norm") or self._setting("trainer.clip_grad_value"):
+                raise Refused("a GradScaler's gradients are clipped by the program, after scaler.unscale_")
+
+        _engine.catch_sigterm(True)
+        self._section, self._has_epochs = object(), has_epochs
+        return self._section
+
+    def _is_section_behind(self) -> bool:
+        """Whether the job has ended this one. An earlier job's last is taken up again, with the new limits."""
+        target, section = self._target, self._position.section
+        if not target or section < target.section or target.place != "end":
+            return bool(target) and section < target.section  # type: ignore[union-attr]
+        self._arrive_at_end()
+        return not (self._origin == "earlier job" and self._has_epochs)
+
+    def _end_section(self) -> None:
+        position = self._position
+        self._section = self._pass = self.upcoming = None
+        self._has_left_section = False
+        self._parts.passes.stop_loading()
+        if self._target and position.section == self._target.section:
+            self._arrive_early()
+        if not self._target:
+            self._store_section()
+
+        position.section += 1
+        self._record.enter(f"gap {position.section}", is_afresh=not self._target)
+        self._state.seeds.reseed(Use.AFTER_TRAINING, position.section)
+
+    def _store_section(self) -> None:
+        self._position.place = "end"
+        self._record.forget("epoch", "step")
+        self._rest(is_stored=True)
+        self._parts.replicas.require(self._parts.replicas.are_alike("the end of its training loop"))
+        self._parts.metrics.publish()
+        _engine.catch_sigterm(False)
+        self._group.has_stayed_main = self._group.rank == 0
+
+    def close_left_section(self) -> None:
+        if self._has_left_section and not self._is_in_inner_loop and sys.exception() is None:
+            self._end_section()
+
+    def require_outside_inner_loop(self, what: str) -> None:
+        if self._parts.passes.current:
+            raise Refused(f"{what} is for all workers together, so it belongs outside `for batch in step`")
+        if self._is_in_inner_loop:
+            raise Refused(LEFT_INNER_LOOP)
+        if self._has_left_section:
+            self._end_section()
+
+    def finish(self) -> None:
+        """At the program's end."""
+        self.require_outside_inner_loop("the program's end")
+        if self._section:
+            has_stayed_main = self._group.has_stayed_main
+            self._end_section()
+            self._group.has_stayed_main &= has_stayed_main
+        if self._target and (self._position.section > 0 or self._origin == "survivor"):
+            if (self._target.place, self._position.section) != ("end", 0):
+                raise Refused(MISSED_POSITION)
+            self._arrive_at_end()
+            self._end_section()
+        self._parts.metrics.publish()
+
+    # Epochs
+
+    def epoch_range(self, count: int | None) -> range:
+        """Those that are left, if the next section is theirs."""
+        end = min(
+            filter(
+                lambda each: each is not None,
+                (count, self._setting("trainer.max_epochs") or None, sys.maxsize),
+            )
+        )
+        target = self._target
+        return range(target.epoch if target and target.section == self._position.section else 0, end)
+
+    def epochs(self, count: int | None) -> Iterator[int]:
+        section, position = self._begin_section(has_epochs=True), self._position
+        epochs = self.epoch_range(count)
+        position.epoch, position.is_pass_open, position.is_epoch_open = epochs.start, False, False
+        if self._is_section_behind():
+            epochs = range(0)
+        for epoch in epochs[position.is_epoch_open :]:
+            if self._is_at_max_steps() and not self._target:
+                break
+            position.epoch, position.is_epoch_open, self._passes_begun = epoch, True, 0
+            self._record.enter("epoch", is_afresh=not self._target)
+            self._state.seeds.reseed(Use.EPOCH, position.section, epoch)
+            self._group.has_stayed_main = self._group.rank == 0
+            try:
+                yield epoch
+            except GeneratorExit:
+                self._has_left_section |= self._section is section
+                raise
+
+            self.require_outside_inner_loop("the next epoch")
+            if self._section is not section:
+                raise Refused("loop.epochs went on after another training loop had begun inside it")
+            if self._target:
+                self._arrive_early()
+            if self._is_at_max_steps() and position.is_pass_open:
+                break
+            position.epoch, position.is_pass_open, position.is_epoch_open = epoch + 1, False, False
+            if not self._setting("checkpoint.every_steps"):
+                _engine.request_checkpoint()
+        self._end_section()
+
+    # Steps
+
+    def _is_at_max_steps(self) -> bool:
+        return 0 < self._setting("trainer.max_steps", 0) <= _engine.step()
+
+    def _begin_pass(self) -> bool:
+        """False for one that the job has ended."""
+        position, reader, target = self._position, self._state.reader, self._target
+        position.passes, position.step, position.losses = self._passes_begun, 0, []
+        self._passes_begun += 1
+        if not target:
+            reader.begin_pass(position.epoch)
+        elif position.of_pass() == target.of_pass():
+            position.step = target.step
+            if target.place == "before step":
+                self._arrive()
+            reader.resume_pass(position.epoch)
+        else:
+            return False
+        position.is_pass_open = True
+        return True
+
+    def steps(self, limit: int | None) -> Iterator[int]:
+        """Yields each one's index in its pass."""
+        self.require_outside_inner_loop("loop.steps")
+        is_own_section = not (self._section and self._has_epochs)
+        if is_own_section:
+            self._begin_section(has_epochs=False)
+            self._position.epoch, self._passes_begun = self._position.section, 0
+
+        this_pass = self._pass = object()
+        try:
+            if not (is_own_section and self._is_section_behind()) and self._begin_pass():
+                yield from self._steps_of_pass(this_pass, limit)
+        except GeneratorExit:
+            self._has_left_section |= is_own_section and self._pass is this_pass
+            raise
+        if is_own_section:
+            self._end_section()
+
+    def _steps_of_pass(self, this_pass: object, limit: int | None) -> Iterator[int]:
+        position, state = self._position, self._state
+        for index in itertools.count(position.step):
+            is_under_way = bool(self._target and self._target.losses)
+            if not is_under_way and ((limit is not None and index >= limit) or self._is_at_max_steps()):
+                break
+            if not (upcoming := state.reader.upcoming(index)):
+                position.is_pass_open = False
+                break
+
+            self.upcoming = upcoming
+            self._record.enter("step", is_afresh=not self._target)
+            state.seeds.reseed(Use.STEP, state.reader.passes, index)
+            try:
+                yield index
+            except GeneratorExit:
+                if self._pass is this_pass:
+                    self._is_in_inner_loop &= self._group.most > 1  # alone, it may go on, as after Ctrl-C
+                    self._end_step(is_taken=bool(position.losses))
+                    self._end_pass()
+                raise
+
+            self.require_outside_inner_loop("the next step")
+            if self._pass is not this_pass:
+                raise Refused("loop.steps went on after another training loop had begun inside it")
+            if self._target:
+                raise Refused(MISSED_POSITION)
+            self._end_step(is_taken=True)
+
+        if self._target:
+            self._arrive_early()
+        if position.is_pass_open and self._is_at_max_steps():
+            position.place = "before step"  # a job that resumes has not yet run the code that ends an epoch
+            self._rest(is_stored=True)
+        self._end_pass()
+
+    def _end_step(self, is_taken: bool) -> None:
+        self.upcoming = None
+        self._position.step += is_taken
+        self._position.losses = []
+
+    def _end_pass(self) -> None:
+        self._record.enter("epoch")
+        self._state.seeds.reseed(Use.AFTER_STEPS, self._state.reader.passes)
+
+    def step_under_way(self) -> int:
+        """The number of the step to which a logged value belongs."""
+        return _engine.step() + (self.upcoming is not None and not self._position.losses)
+
+    # Batches
+
+    def batches(self, upcoming: list[list[Any]], report: Callable[[float], None]) -> Iterator[Any]:
+        """One inner loop. A step may have several, as for a generator and a discriminator."""
+        self.require_outside_inner_loop("another inner loop")
+        position, target = self._position, self._target
+        if upcoming is not self.upcoming:
+            raise Refused("this step is over, so its batches are gone")
+        if target and len(position.losses) < len(target.losses):
+            position.losses.append(target.losses[len(position.losses)])
+        else:
+            if target:
+                self._arrive()
+            position.place, self._is_in_inner_loop = "in step", True
+            yield from self._parts.passes.run(upcoming)
+            self._is_in_inner_loop = False
+            self._take_outcome()
+        report(position.losses[-1])
+        self._state.seeds.reseed(Use.UPDATE, self._state.reader.passes, position.step, len(position.losses))
+
+    def _take_outcome(self) -> None:
+        position, state, outcome = self._position, self._state, self._parts.passes.outcome
+        assert outcome
+        if not position.losses:
+            scale = self._scalers[0].get_scale() if self._scalers else 1.0
+            rate = state.optimizers.rate()
+            _engine.record_step(
+                position.epoch, outcome.loss / scale, rate, outcome.samples, outcome.world_size, scale
+            )
+        position.losses.append(outcome.loss)
+        self._group.has_stayed_main = self._group.rank == 0
+        if outcome.has_metrics:
+            self._parts.metrics.publish()
+
+        if limit := self._setting("trainer.clip_grad_value"):
+            state.gradients.clip_value(limit)
+        if limit := self._setting("trainer.clip_grad_norm"):
+            state.gradients.clip_norm(state.parameters.tensors, limit, 2.0)

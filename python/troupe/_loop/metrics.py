@@ -1,0 +1,47 @@
+"""What the program logs. Each worker keeps its own values until all have seen everyone's."""
+
+import math
+import pickle
+from collections import Counter, defaultdict
+from typing import Any
+
+from .. import _engine
+from ..errors import Refused
+from .group import Group
+
+
+class Metrics:
+    def __init__(self, group: Group) -> None:
+        self._group = group
+        self.pending: list[tuple[int, str, float]] = []  # each with its step
+        self.latest: dict[str, float] = {}
+
+    def log(self, step: int, name: str, value: Any) -> None:
+        if (
+            not isinstance(name, str)
+            or not name
+            or "\0" in name
+            or name.encode(errors="replace").decode() != name
+        ):
+            raise Refused(f"log: expected a name, found {name!r}")
+        try:
+            number = float(value.detach() if hasattr(value, "detach") else value)
+        except (TypeError, ValueError, RuntimeError):
+            raise Refused(f"log: {name} must be one number, and not this {type(value).__name__}") from None
+        self.pending.append((step, name, number))
+
+    def publish(self) -> None:
+        """An operation. The nth value of a step and a name is the mean over the workers that logged one."""
+        values: dict[tuple[int, str, int], list[float]] = defaultdict(list)
+        for part in self._group.all_gather("loop.log", pickle.dumps(self.pending)):
+            seen: Counter[tuple[int, str]] = Counter()
+            for step, name, value in pickle.loads(part):
+                values[step, name, seen[step, name]].append(value)
+                seen[step, name] += 1
+        self.pending.clear()
+
+        for (step, name, _), each in sorted(values.items(), key=lambda item: item[0][0]):
+            self.latest[name] = (
+                each[0] if min(each) == max(each) and not math.isnan(sum(each)) else sum(each) / len(each)
+            )
+            _engine.record_metric(step, name, self.latest[name])

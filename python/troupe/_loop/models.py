@@ -1,0 +1,155 @@
+"""The program's modules: the table of their parameters, and the rest of their state."""
+
+import copy
+from collections.abc import Iterable, Iterator, Sequence
+from typing import Any
+
+import torch
+from torch import nn
+from torch.nn.parallel import DistributedDataParallel
+
+from .. import _engine
+from ..errors import Refused
+from .memory import checksum, is_dense
+
+Buffers = dict[str, Any]  # by their names in a state_dict, with any extra state
+
+
+def named_modules(models: Sequence[nn.Module]) -> Iterator[tuple[str, nn.Module]]:
+    """Each once, with its prefix in a state_dict. torch.compile changes no name."""
+    seen: set[nn.Module] = set()
+    for index, model in enumerate(models):
+        for name, module in model.named_modules(seen, f"{index}" if len(models) > 1 else ""):
+            if isinstance(module, (DistributedDataParallel, nn.DataParallel)):
+                raise Refused(f"Loop does the work of {type(module).__name__}; give it the plain module")
+            yield "".join(f"{part}." for part in name.split(".") if part not in ("", "_orig_mod")), module
+
+
+def form_of(parameter: torch.Tensor) -> str:
+    """What must be the same wherever its bytes go."""
+    order = "" if parameter.is_contiguous() else f" with the strides {list(parameter.stride())}"
+    return f"{str(parameter.dtype).removeprefix('torch.')} {list(parameter.shape)}{order}"
+
+
+def is_shareable(name: str, parameter: torch.Tensor, device: torch.device) -> bool:
+    """Frozen weights of a type of their own, as in a quantized model, are left as the program has them."""
+    if nn.parameter.is_lazy(parameter) or parameter.is_meta:
+        raise Refused(f"{name} has no values yet; run a batch through the model before you make the Loop")
+    is_plain = (
+        type(parameter.data) is torch.Tensor and parameter.layout == torch.strided and is_dense(parameter)
+    )
+    if parameter.requires_grad and not is_plain:
+        raise Refused(f"{name} is not a dense tensor, so Loop cannot train it")
+    if parameter.device != device:
+        raise Refused(f"{name} is on {parameter.device}, and this worker trains on {device}")
+    return is_plain and parameter.numel() > 0
+
+
+class Parameters:
+    """Those of the models and the optimizers, each once. They stay PyTorch's own memory."""
+
+    def __init__(
+        self, models: Sequence[nn.Module], optimized: Iterable[torch.Tensor], device: torch.device
+    ) -> None:
+        names: dict[torch.Tensor, str] = {}
+        for prefix, module in named_modules(models):
+            for name, own in module.named_parameters(recurse=False):
+                names.setdefault(own, prefix + name)
+        for index, parameter in enumerate(optimized):
+            names.setdefault(parameter, f"the optimizer's parameter {index}")
+
+        self.known = set(names)
+        self.tensors = [each for each, name in names.items() if is_shareable(name, each, device)]
+        self.names = [names[each] for each in self.tensors]
+        self.indices = {each: index for index, each in enumerate(self.tensors)}
+        self.were_frozen = [not each.requires_grad for each in self.tensors]
+        if all(self.were_frozen):
+            raise Refused("no parameter requires a gradient, so there is nothing to train")
+        self._forms = [(form_of(each), each.device) for each in self.tensors]
+        self._addresses = [each.data_ptr() for each in self.tensors]
+
+    def table(self) -> list[tuple[str, int, int, int, bool]]:
+        return [
+            (name, each.numel() * (2 if each.is_complex() else 1), each.data_ptr(), each.nbytes, is_frozen)
+            for name, each, is_frozen in zip(self.names, self.tensors, self.were_frozen, strict=True)
+        ]
+
+    def fingerprint(self) -> dict[str, str]:
+        items = {"the number of parameters": str(len(self.tensors))}
+        for index, (name, each) in enumerate(zip(self.names, self.tensors, strict=True)):
+            items[f"parameter {index}"] = (
+                f"{name}, {form_of(each)}{', frozen' if self.were_frozen[index] else ''}"
+            )
+        return items
+
+    def locate(self) -> None:
+        """Before the engine uses them: `parameter.data = ...` gives one other memory."""
+        addresses = [each.data_ptr() for each in self.tensors]
+        if addresses == self._addresses:
+            return
+        for name, each, (form, device) in zip(self.names, self.tensors, self._forms, strict=True):
+            if (form_of(each), each.device) != (form, device):
+                raise Refused(
+                    f"{name} was {form} on {device}, and is now {form_of(each)} on {each.device}; "
+                    "convert the model before you make the Loop"
+                )
+        _engine.locate(addresses)
+        self._addresses = addresses
+
+    def checksum(self) -> int:
+        return checksum([each if is_dense(each) else each.contiguous() for each in self.tensors])
+
+
+def has_extra_state(module: nn.Module) -> bool:
+    return type(module).get_extra_state is not nn.Module.get_extra_state
+
+
+class Modules:
+    """All that a pass may change in them: persistent buffers, and extra state."""
+
+    def __init__(self, models: Sequence[nn.Module]) -> None:
+        self._modules = [(prefix, module) for prefix, module in named_modules(models)]
+        self._with_buffers = [(prefix, each) for prefix, each in self._modules if each._buffers]
+        self._with_extra_state = [
+            (f"{prefix}_extra_state", each) for prefix, each in self._modules if has_extra_state(each)
+        ]
+
+    def _slots(self) -> Iterator[tuple[str, nn.Module, str]]:
+        for prefix, module in self._with_buffers:
+            for name in module._buffers:
+                if name not in module._non_persistent_buffers_set:
+                    yield prefix + name, module, name
+
+    def buffers(self) -> Buffers:
+        """Not copies."""
+        found: Buffers = {key: module._buffers[name] for key, module, name in self._slots()}
+        return found | {key: module.get_extra_state() for key, module in self._with_extra_state}
+
+    def copy_buffers(self) -> Buffers:
+        return {key: copy_of(value) for key, value in self.buffers().items()}
+
+    def set_buffers(self, saved: Buffers) -> None:
+        """In place where it can. `saved` stays the caller's."""
+        for key, module, name in self._slots():
+            ours, theirs = module._buffers[name], saved.get(key, module._buffers[name])
+            if ours is None or theirs is None or (ours.shape, ours.dtype) != (theirs.shape, theirs.dtype):
+                module._buffers[name] = copy_of(theirs)
+            elif ours.is_contiguous() or is_dense(ours):
+                ours.data.copy_(theirs)
+            elif not torch.equal(ours, theirs):  # an expanded one cannot be written
+                module._buffers[name] = copy_of(theirs)
+        for key, module in self._with_extra_state:
+            if key in saved:
+                module.set_extra_state(copy_of(saved[key]))
+
+    def modes(self) -> list[tuple[str, bool]]:
+        return [(prefix, module.training) for prefix, module in self._modules]
+
+    def set_modes(self, saved: list[tuple[str, bool]]) -> None:
+        modes = dict(saved)
+        for prefix, module in self._modules:
+            module.training = modes.get(prefix, module.training)
+
+
+def copy_of(value: Any) -> Any:
+    return value.detach().clone() if isinstance(value, torch.Tensor) else copy.deepcopy(value)

@@ -1,0 +1,146 @@
+"""Reads the training data a step at a time, and brings a newcomer's loader to where the others' are.
+
+Nothing is assumed of a sampler or a stream but that it repeats itself. So a newcomer reads again all that the
+job has read, and discards it. It skips what it can: earlier epochs of PyTorch's own samplers, and all that a
+stream's `state_dict` covers. A digest then shows whether it has arrived.
+"""
+
+import copy
+from collections import deque
+from typing import Any
+
+from ..errors import Refused
+from .group import Group
+from .seeds import Seeds, Use
+from .source import Pass, Source
+
+SNAPSHOT_EVERY = 16  # steps
+
+PassRecord = dict[str, Any]  # how a pass began, and how many chunks of it were read
+
+
+class Reader:
+    def __init__(self, source: Source, seeds: Seeds, group: Group, batches_per_step: int) -> None:
+        self.source, self.batches_per_step = source, batches_per_step
+        self._seeds, self._group = seeds, group
+        self._first_state = copy.deepcopy(source.stateful.state_dict()) if source.stateful else None
+
+        # Steps that are read early, so that the loader's own workers can prefetch.
+        loader = source.loader
+        self._depth = loader.num_workers * (loader.prefetch_factor or 0) if source.is_indexed else 0
+
+        self.passes = 0  # that have begun
+        self._history: list[PassRecord] = []
+        self._snapshot: tuple[int, int, Any] | None = (
+            None  # a pass's number, its chunks, and the stream's state
+        )
+        self._latest_digest = 0  # of the latest chunk that had any items
+        self._is_behind = False  # the loader is yet to go through the history
+
+        self._pass: Pass | None = None
+        self._ahead: deque[tuple[int, list[Any]]] = deque(
+            maxlen=self._depth + 2
+        )  # chunks, with their indices
+
+    def begin_pass(self, epoch: int) -> None:
+        self._catch_up()
+        record = {
+            "number": self.passes,
+            "epoch": epoch,
+            "sampler_state": self._seeds.sampler_state,
+            "generators": self.source.generator_states(),
+            "chunks": 0,
+        }
+        self._history = [*self._history, record] if self.source.has_own_memory() else [record]
+        self.passes += 1
+        self._open(record)
+
+    def resume_pass(self, epoch: int) -> None:
+        """In place of begin_pass, for the one that the job is in. On other data, that begins again."""
+        if self._history:
+            self._catch_up()
+        else:
+            self.begin_pass(epoch)
+
+    def _open(self, record: PassRecord) -> None:
+        self.source.set_epoch(record["epoch"])
+        key = self._seeds.key(Use.READING, record["number"])
+        self._pass = Pass(self.source, self._seeds, self._group, key, is_first=record["number"] == 0)
+        self._ahead.clear()
+
+    def _read(self) -> None:
+        assert self._pass
+        index, chunk = self._pass.chunks, self._pass.read(self.batches_per_step)
+        self._ahead.append((index, chunk))
+        if chunk:
+            self._latest_digest = self.source.digest(chunk)
+
+    def upcoming(self, index: int) -> list[list[Any]]:
+        """The items of that step of the pass, and of any after it that have been read. Empty at the end."""
+        assert self._pass
+        while self._pass.chunks <= index + self._depth and not self._pass.has_ended:
+            if self.source.stateful and self._pass.chunks % SNAPSHOT_EVERY == 1:
+                state = copy.deepcopy(self.source.stateful.state_dict())
+                self._snapshot = self.passes - 1, self._pass.chunks, state
+            self._read()
+            self._history[-1]["chunks"] = self._pass.chunks
+        return [chunk for at, chunk in self._ahead if at >= index and chunk]
+
+    # Catching up
+
+    def state(self) -> dict[str, Any]:
+        return {
+            "description": self.source.describe(),
+            "batches_per_step": self.batches_per_step,
+            "passes": self.passes,
+            "history": self._history,
+            "snapshot": self._snapshot,
+            "latest_digest": self._latest_digest,
+            "depth": self._ahead.maxlen,
+            "generators": self.source.generator_states(),
+        }
+
+    def set_state(self, saved: dict[str, Any]) -> None:
+        self.batches_per_step, self.passes = saved["batches_per_step"], saved["passes"]
+        self._history, self._snapshot = saved["history"], saved["snapshot"]
+        self._latest_digest, self._is_behind = saved["latest_digest"], bool(self._history)
+        self._ahead = deque(maxlen=max(saved["depth"], self._depth + 2))
+        self.source.set_generator_states(saved["generators"])
+
+    def _catch_up(self) -> None:
+        if not self._is_behind:
+            return
+        self._is_behind = False
+        expected, sampler_state, generators = (
+            self._latest_digest,
+            self._seeds.sampler_state,
+            self.source.generator_states(),
+        )
+
+        self._replay(self._snapshot)
+        if self._latest_digest != expected and self._snapshot and self.source.stateful:
+            self.source.stateful.load_state_dict(self._first_state)  # its state leaves something out
+            self._replay(None)
+        if self._latest_digest != expected:
+            raise Refused(
+                "loader: read again from its start, it did not arrive at the job's latest batch; its data has "
+                "changed, or its order is not repeatable, so seed any generator of its own"
+            )
+
+        self._seeds.sampler_state = sampler_state
+        self.source.set_generator_states(generators)
+
+    def _replay(self, snapshot: tuple[int, int, Any] | None) -> None:
+        number, chunks, state = snapshot if snapshot and self.source.stateful else (-1, 0, None)
+        for record in self._history:
+            if record["number"] < number:
+                continue
+            self._seeds.sampler_state = record["sampler_state"]
+            self.source.set_generator_states(record["generators"])
+            self._open(record)
+            assert self._pass
+            if record["number"] == number and self.source.stateful:
+                self.source.stateful.load_state_dict(copy.deepcopy(state))
+                self._pass.chunks = chunks
+            while self._pass.chunks < record["chunks"]:
+                self._read()

@@ -1,0 +1,38 @@
+"""Notices workers whose weights or settings have drifted apart, as when state is missing from `keep`."""
+
+from ..errors import Refused
+from .group import Group
+from .memory import digest
+from .models import Parameters
+from .optimizers import Optimizers
+
+CHECK_EVERY = 64  # steps; and after a regroup, at each power of two up to that
+
+
+class Replicas:
+    def __init__(self, parameters: Parameters, optimizers: Optimizers, group: Group) -> None:
+        self._parameters, self._optimizers, self._group = parameters, optimizers, group
+        self._generation = self._steps = 0
+
+    def _digest(self) -> int:
+        if self._group.most == 1:
+            return 0
+        return hash((self._parameters.checksum(), digest(self._optimizers.settings())))
+
+    def digest_if_due(self) -> int:
+        """For a step's vote. A generation's workers have all made the same number of those."""
+        self._steps = self._steps + 1 if self._generation == self._group.generation else 1
+        self._generation = self._group.generation
+        is_due = self._steps % CHECK_EVERY == 0 or self._steps.bit_count() == 1
+        return self._digest() if is_due and self._group.world_size > 1 else 0
+
+    def are_alike(self, operation: str) -> bool:
+        """An operation."""
+        return self._group.agrees(operation, self._digest())
+
+    def require(self, are_alike: bool) -> None:
+        if not are_alike:
+            raise Refused(
+                "the workers' weights or learning rates have come to differ; all code after the inner loop must do "
+                "the same on every worker, with whatever it counts or changes in keep=, and on one kind of processor"
+            )

@@ -1,0 +1,68 @@
+"""Ends a program's part in its job, at the latest when it exits."""
+
+import atexit
+import os
+import sys
+import traceback
+from collections.abc import Callable
+
+from .. import _engine
+from ..errors import Refused
+from .launch import Launch
+
+FRAMES_REPORTED = 3
+
+
+def report_failure(problem: BaseException) -> None:
+    if isinstance(problem, Refused):
+        _engine.fail(str(problem), True)
+        return
+    frames = traceback.extract_tb(problem.__traceback__)[-FRAMES_REPORTED:]
+    places = ", from ".join(f"{os.path.basename(each.filename)}:{each.lineno}" for each in reversed(frames))
+    _engine.fail(f"{type(problem).__name__}: {problem} (at {places})", False)
+
+
+def uncaught_exception() -> BaseException | None:
+    """Python has set it by the time that atexit runs."""
+    return getattr(sys, "last_value", None)
+
+
+class Shutdown:
+    """A process has one at a time."""
+
+    current: "Shutdown | None" = None
+
+    def __init__(self, launch: Launch) -> None:
+        self.launch = launch
+        self.finish: Callable[[], None] = lambda: None  # the program's last operations
+        self._pid, self._earlier_exception = os.getpid(), uncaught_exception()
+        Shutdown.current = self
+        atexit.register(self._at_exit)
+
+    def run(self, problem: BaseException | None = None) -> None:
+        if Shutdown.current is not self or os.getpid() != self._pid:
+            return
+        Shutdown.current = None
+        atexit.unregister(self._at_exit)
+        try:
+            if problem:
+                report_failure(problem)
+            elif _engine.is_attached():
+                self.finish()
+        except BaseException as late:
+            report_failure(late)
+            raise
+        finally:
+            self.launch.close()
+
+    def _at_exit(self) -> None:
+        """An exception here would not change the exit status, so this exits by itself."""
+        problem = uncaught_exception()
+        try:
+            self.run(None if problem is self._earlier_exception else problem)
+        except BaseException as late:
+            if not isinstance(late, SystemExit):
+                traceback.print_exception(late)
+            sys.stdout.flush()
+            sys.stderr.flush()
+            os._exit(late.code if isinstance(late, SystemExit) and isinstance(late.code, int) else 1)

@@ -1,0 +1,190 @@
+"""All that the engine moves and stores for a program, apart from its parameters: see _engine.State.
+
+A worker that joins has this state put in place twice. The first time lets the code after `Loop()` see it. But
+that code, and the code on its way to the job's position, has already had its effect on the state, as when an
+epoch begins with `scheduler.step()`. So the state is put in place again when the worker arrives.
+"""
+
+import pickle
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from typing import TYPE_CHECKING, Any
+
+import torch
+
+from ..errors import Refused
+from . import resuming, serialization
+from .gradients import Gradients
+from .keep import Keep
+from .memory import CPU, bytes_of, synchronize, view_of
+from .models import Modules, Parameters
+from .optimizers import Optimizers
+from .position import Position, Record
+from .reader import Reader
+from .seeds import Seeds
+
+if TYPE_CHECKING:
+    from .._engine import Array, Origin
+
+VERSION = 1
+
+
+@dataclass
+class Received:
+    """What the engine has brought, in the host's memory."""
+
+    origin: "Origin" = "start"
+    packed: bytearray = field(default_factory=bytearray)
+    blocks: dict[int, tuple[bytes, list[torch.Tensor]]] = field(default_factory=dict)
+    weights: list[torch.Tensor] = field(default_factory=list)
+
+
+@dataclass
+class State:
+    device: torch.device
+    parameters: Parameters
+    modules: Modules
+    optimizers: Optimizers
+    gradients: Gradients
+    keep: Keep
+    seeds: Seeds
+    reader: Reader
+    batches_per_step: int | None  # as the program gave it
+    allows_other_data: bool
+
+    def __post_init__(self) -> None:
+        self.position, self.record = Position(), Record()
+        self.received: Received | None = Received()  # until the worker has arrived
+        self._is_first_rank = False
+        self._lent: list[torch.Tensor] = []  # to the engine, until its call returns
+        self._first_settings: dict[str, Any] = {}
+        self._first_settings = resuming.settings_in(self._describe())
+
+    def _describe(self) -> dict[str, Any]:
+        return {
+            "version": VERSION,
+            "position": self.position,
+            "record": self.record.answers,
+            "seeds": vars(self.seeds),
+            "data": self.reader.state(),
+            "buffers": self.modules.buffers(),
+            "modes": self.modules.modes(),
+            "requires_grad": [each.requires_grad for each in self.parameters.tensors],
+            "gradients": self.gradients.left_over(),
+            "may_overlap": self.gradients.may_overlap,
+            "trains_frozen": self.gradients.trains_frozen,
+            "optimizers": self.optimizers.replicated_state(),
+            "keep": self.keep.state(),
+            "first_settings": self._first_settings,
+        }
+
+    # The engine's calls
+
+    def save(self) -> list[Any]:
+        if self.received and self.received.origin != "start":
+            return [self.received.packed]
+        self._is_first_rank = True
+        try:
+            return serialization.dump_pieces(self._describe())
+        except (pickle.PicklingError, AttributeError, TypeError) as problem:
+            raise Refused(f"keep: all that it holds must pickle: {problem}") from problem
+
+    def load(self, saved: bytearray, origin: "Origin") -> None:
+        assert self.received
+        self.received.origin, self.received.packed = origin, saved
+        if origin not in ("checkpoint", "earlier job"):
+            return
+
+        state, ours = self._unpack(CPU), self._describe()
+        is_earlier_job = origin == "earlier job"
+        resuming.check_data(state, ours, self.batches_per_step, self.allows_other_data and is_earlier_job)
+        if is_earlier_job:
+            state = self._unpack(self.device) | {key: state[key] for key in ("data", "position")}
+            resuming.take_new_settings(state, ours)
+            resuming.reopen(state)
+            self.received.packed = bytearray().join(serialization.dump_pieces(state))
+
+    def get_block(self, tensor: int) -> tuple[bytes, list["Array"]]:
+        block = self.received.blocks.get(tensor) if self.received else None
+        description, arrays = block or serialization.flatten(self.optimizers.block(tensor))
+        self._lent += arrays
+        synchronize(self.device)
+        return description, [(each.data_ptr(), len(each), each.is_cpu) for each in arrays]
+
+    def put_block(self, tensor: int, description: bytes, arrays: Sequence["Array"]) -> None:
+        views = [
+            view_of(address, size, CPU if is_on_host else self.device) for address, size, is_on_host in arrays
+        ]
+        if self.received:
+            self.received.blocks[tensor] = description, [each.to(CPU, copy=True) for each in views]
+        else:
+            self.optimizers.set_block(tensor, serialization.unflatten(description, views, self.device))
+        synchronize(self.device)
+
+    def drop_block(self, tensor: int) -> None:
+        if self.received:
+            self.received.blocks.pop(tensor, None)
+        self.optimizers.set_block(tensor, {})
+
+    def end_engine_call(self) -> None:
+        self._lent.clear()
+
+    # Putting it in place
+
+    def _unpack(self, device: torch.device) -> dict[str, Any]:
+        assert self.received
+        state: dict[str, Any] = serialization.loads(self.received.packed, device)
+        if state["version"] != VERSION:
+            raise Refused(
+                f"the program's state has the version {state['version']}, and this troupe reads {VERSION}"
+            )
+        return state
+
+    def enter(self) -> Position:
+        """Once the engine has joined. Returns the job's position."""
+        assert self.received
+        if self.received.origin == "start" and self._is_first_rank:
+            return Position()
+
+        state = self._unpack(self.device)
+        self._put_in_place(state, is_last_time=False)
+        self.record.answers = state["record"]
+        self.reader.set_state(state["data"])
+        if self.received.origin != "start":
+            self.received.weights = [bytes_of(each).to(CPU, copy=True) for each in self.parameters.tensors]
+        position: Position = state["position"]
+        return position
+
+    def arrive(self) -> None:
+        assert self.received
+        if self.received.origin != "start":
+            self.parameters.locate()
+            for parameter, weights in zip(self.parameters.tensors, self.received.weights, strict=True):
+                bytes_of(parameter.data).copy_(weights)
+            state = self._unpack(self.device)
+            self._put_in_place(state, is_last_time=True)
+            self.reader.source.set_generator_states(state["data"]["generators"])
+        self.received = None
+
+    def _put_in_place(self, state: dict[str, Any], is_last_time: bool) -> None:
+        assert self.received
+        vars(self.seeds).update(state["seeds"])
+        self.modules.set_buffers(state["buffers"])
+        in_use = [*self.parameters.tensors, *self.modules.buffers().values()]
+        self.keep.set_state(state["keep"], in_use, is_last_time)
+
+        self.modules.set_modes(state["modes"])
+        for parameter, requires_grad in zip(self.parameters.tensors, state["requires_grad"], strict=True):
+            parameter.requires_grad_(requires_grad)
+        self.gradients.set_left_over(state["gradients"])
+        self.gradients.may_overlap, self.gradients.trains_frozen = (
+            state["may_overlap"],
+            state["trains_frozen"],
+        )
+
+        self.optimizers.set_replicated_state(state["optimizers"])
+        for tensor in range(len(self.parameters.tensors)) if is_last_time else ():
+            self.optimizers.set_block(tensor, {})
+        for tensor, (description, arrays) in self.received.blocks.items():
+            self.optimizers.set_block(tensor, serialization.unflatten(description, arrays, self.device))
+        self._first_settings = state["first_settings"]

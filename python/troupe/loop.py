@@ -1,0 +1,235 @@
+"""troupe.Loop, for a program that has its own training loop. docs/loop.md is the manual."""
+
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from typing import Any, Generic, TypeVar
+
+import torch
+from torch import nn
+from torch.optim import Optimizer
+
+from . import _engine
+from ._command import PathLike
+from ._loop import serialization
+from ._loop.iteration import Iteration
+from ._loop.launch import Launch
+from ._loop.mapping import Map
+from ._loop.parts import Arguments, Parts, check_count
+from ._loop.seeds import Use
+from ._loop.shutdown import Shutdown
+from .errors import Refused
+
+T = TypeVar("T")
+
+
+class Counted(Generic[T]):
+    """An iterator that can tell a progress bar its length."""
+
+    def __init__(self, items: Iterator[T], length: int | None) -> None:
+        self._items, self._length = items, length
+
+    def __iter__(self) -> "Counted[T]":
+        return self
+
+    def __next__(self) -> T:
+        return next(self._items)
+
+    def __bool__(self) -> bool:
+        return True
+
+    def __len__(self) -> int:
+        if self._length is None:
+            raise TypeError("its length is not known")
+        return self._length
+
+
+class Step:
+    """The next `batches_per_step` batches. Iterating over it gives those that are this worker's."""
+
+    def __init__(self, loop: "Loop", index: int) -> None:
+        self.index = index  # within the epoch, which `enumerate` would not give on a worker that has joined
+        self._loop, self._upcoming = loop, loop._iteration.upcoming or []
+        self._loss: float | None = None
+
+    def __iter__(self) -> Iterator[Any]:
+        return self._loop._iteration.batches(self._upcoming, self._set_loss)
+
+    def _set_loss(self, loss: float) -> None:
+        self._loss = loss
+
+    def backward(
+        self, loss: torch.Tensor, weight: float | torch.Tensor | None = None, **options: Any
+    ) -> None:
+        """`loss` is a mean over `weight` things, by default the batch's samples. Options go to loss.backward."""
+        self._loop._parts.passes.backward(loss, weight, options)
+
+    @property
+    def loss(self) -> float:
+        """The weighted mean over all workers' batches."""
+        if self._loss is None:
+            raise Refused("step.loss is known once `for batch in step` has ended")
+        return self._loss
+
+
+class Loop:
+    """Shares a training loop among workers, any of which may be lost.
+
+        loop = troupe.Loop(model, optimizer, loader, keep={"scheduler": scheduler})
+        for epoch in loop.epochs(10):
+            for step in loop.steps():
+                for x, y in step:
+                    step.backward(loss_fn(model(x), y))
+                optimizer.step()
+                optimizer.zero_grad()
+            scheduler.step()
+
+    The other keywords are a job file's keys. `out` and `resume` are for a program that has no launcher.
+    """
+
+    def __init__(
+        self,
+        model: nn.Module | Sequence[nn.Module],
+        optimizer: Optimizer | Sequence[Optimizer],
+        loader: Iterable[Any],
+        *,
+        batches_per_step: int | None = None,
+        keep: Any = None,
+        out: PathLike | None = None,
+        resume: PathLike | None = None,
+        **keys: Any,
+    ) -> None:
+        given = Arguments(model, optimizer, loader, batches_per_step, keep)
+        if earlier := Shutdown.current:
+            if not earlier.launch.is_alone:
+                raise Refused("a job has one Loop; give it all models and optimizers, as lists")
+            earlier.run()
+
+        self._shutdown = Shutdown(
+            Launch({"device": "cuda"} | keys if given.is_on_gpu() else keys, out, resume)
+        )
+        try:
+            self._parts = Parts(given, self._shutdown.launch)
+            self._iteration = Iteration(self._parts)
+            self._parts.join()
+            self._parts.state.optimizers.install(self._parts.may_be_partitioned(), self._may_step)
+            self._iteration.begin()
+        except BaseException as problem:
+            self._shutdown.run(problem)
+            raise
+        self._shutdown.finish = self._finish
+
+    # The loops
+
+    def epochs(self, count: int | None = None) -> Iterator[int]:
+        """`range(count)`, from where the job is. With no count, it ends at the job's limits or by `break`."""
+        if count is not None:
+            check_count("loop.epochs", count, least=0)
+        length = None if count is None else len(self._iteration.epoch_range(count))
+        return Counted(self._iteration.epochs(count), length)
+
+    def steps(self, limit: int | None = None) -> Iterator[Step]:
+        """One pass over the loader from where the job is, or that pass's first `limit` steps."""
+        if limit is not None:
+            check_count("loop.steps", limit, least=0)
+        lengths = [each for each in (limit, self.steps_per_epoch) if each is not None]
+        return Counted(
+            (Step(self, index) for index in self._iteration.steps(limit)), min(lengths, default=None)
+        )
+
+    # What all workers do together
+
+    def map(self, function: Callable[[Any], T], loader: Iterable[Any]) -> list[T]:
+        """`[function(batch) for batch in loader]` without gradients, with the batches shared among the workers."""
+        parts = self._parts
+        mapping = Map(function, loader, parts.state, parts.group)
+
+        def together() -> list[bytearray]:
+            parts.replicas.require(parts.replicas.are_alike("loop.map"))
+            return mapping.run(is_shared=True)
+
+        results = self._iteration.share(mapping.name, together, lambda: mapping.run(is_shared=False))
+        _engine.enter_phase("between")
+        parts.state.seeds.reseed(Use.AFTER_MAP, _engine.step(), mapping.digest)
+        return [serialization.loads(each, self.device) for each in results]
+
+    def clip_grad_norm_(self, *arguments: Any, **keywords: Any) -> torch.Tensor:
+        """torch.nn.utils.clip_grad_norm_ at every stage. Without `parameters`, it clips them all."""
+        if "parameters" not in keywords and (not arguments or isinstance(arguments[0], (int, float))):
+            arguments = self._parts.state.parameters.tensors, *arguments
+        return self._clip_grad_norm(*arguments, **keywords)
+
+    def _clip_grad_norm(self, parameters: Any, max_norm: float, norm_type: float = 2.0) -> torch.Tensor:
+        self._iteration.require_outside_inner_loop("loop.clip_grad_norm_")
+        if self._iteration.is_catching_up:
+            return torch.zeros((), device=self.device)
+        tensors = [parameters] if isinstance(parameters, torch.Tensor) else parameters
+        return self._parts.state.gradients.clip_norm(tensors, float(max_norm), float(norm_type))
+
+    def optimizer_state_dict(self, optimizer: Optimizer | None = None) -> dict[str, Any]:
+        """The whole `state_dict()` of that optimizer, or of the first."""
+        name, optimizers = "loop.optimizer_state_dict", self._parts.state.optimizers
+        self._iteration.require_outside_inner_loop(name)
+        all_gather = (
+            (lambda _: [])
+            if self._iteration.is_catching_up
+            else (lambda ours: self._parts.group.all_gather(name, ours))
+        )
+        return optimizers.whole_state_dict(optimizer or optimizers.all[0], all_gather)
+
+    def _may_step(self) -> bool:
+        self._iteration.require_outside_inner_loop("optimizer.step()")
+        return not self._iteration.is_catching_up
+
+    # Where this worker stands. Any regroup may change it.
+
+    @property
+    def rank(self) -> int:
+        self._iteration.close_left_section()
+        return self._parts.group.rank
+
+    @property
+    def world_size(self) -> int:
+        return self._parts.group.world_size
+
+    @property
+    def is_main(self) -> bool:
+        """Whether this worker is the one to print and to save."""
+        return self.rank == 0 and not self._iteration.is_between_skipped_sections
+
+    @property
+    def device(self) -> torch.device:
+        return self._parts.group.device
+
+    @property
+    def global_step(self) -> int:
+        """The steps whose inner loop has ended."""
+        return _engine.step()
+
+    @property
+    def batches_per_step(self) -> int:
+        return self._parts.state.reader.batches_per_step
+
+    @property
+    def steps_per_epoch(self) -> int | None:
+        """None if the loader has no length."""
+        try:
+            return -(-len(self._parts.state.reader.source.loader) // self.batches_per_step)
+        except TypeError:
+            return None
+
+    def log(self, name: str, value: Any) -> None:
+        """Makes a `metric` event, with the mean over the workers that log that name."""
+        if not self._iteration.is_catching_up:
+            self._parts.metrics.log(self._iteration.step_under_way(), name, value)
+
+    # The end
+
+    def close(self) -> None:
+        """Ends the job's training, which the program's exit does too. All workers call it."""
+        self._shutdown.run()
+
+    def _finish(self) -> None:
+        self._iteration.finish()
+        _engine.finish(self._parts.group.has_stayed_main)
+        self._parts.state.gradients.close()
+        if not self._parts.may_be_partitioned():
+            self._parts.state.optimizers.close()

@@ -1,0 +1,41 @@
+/* troupe's extension module, on Python's stable ABI. It is worker/program's interface in Python's types,
+ * which python/troupe/_engine.pyi describes. A process has one program at a time. */
+#pragma once
+
+#define Py_LIMITED_API 0x030B0000
+#define PY_SSIZE_T_CLEAN
+#include <Python.h>
+
+#include "worker/program/program.h"
+
+/* Other Python threads run while the engine waits. It takes the lock back for each call to the state. */
+#define WITHOUT_GIL(...) \
+    do { \
+        PyThreadState *thread = PyEval_SaveThread(); \
+        __VA_ARGS__; \
+        PyEval_RestoreThread(thread); \
+    } while (0)
+
+/* binding_lifecycle.c */
+
+extern PyMethodDef binding_lifecycle_methods[];
+
+/* NULL, with an exception, unless a program has joined its group and has not ended since. */
+struct program *binding_program(void);
+
+/* True for STATUS_OK, and False for STATUS_RETRY. Anything else ends the program and raises, unless a call to
+ * the state has raised already. */
+PyObject *binding_result(enum status status, const struct error *err);
+
+/* binding_operations.c */
+
+extern PyMethodDef binding_operation_methods[];
+
+/* binding_state.c: the program's state, which is a Python object. */
+
+/* From the arguments of `join`. Returns false with an exception. Either way, binding_state_close frees it. */
+bool binding_state_open(PyObject *arguments, struct program_state *out);
+void binding_state_close(void);
+
+/* `addresses` has one for each tensor. */
+PyObject *binding_state_locate(PyObject *module, PyObject *addresses);
