@@ -190,13 +190,14 @@ enum status scheduler_serve_privately(const struct contact *contact, const char 
 enum status scheduler_serve_parent(Submission *submission, const char *results,
                                    void (*opened)(const char *results, const char *ticket), struct error *err)
 {
-    struct service service = {.scheduler.private_results = results};
+    struct service service = {.scheduler = {.private_results = results, .serves_parent = true}};
     struct hosting hosting = {&service.scheduler, .program = getppid()};
     struct attachment attachment;
     service.hosting = &hosting;
     enum status status = contact_create_private(&attachment.contact, err);
     if (status == STATUS_OK)
         status = listen_privately(&service, &attachment.contact, err);
+    hosting.server = service.server;
     if (status == STATUS_OK)
         status = hosting_begin(&hosting, submission, &attachment, err);
     else

@@ -98,7 +98,7 @@ static void check_key(struct resolution *resolution, const struct key *key, bool
         !strings_have(&resolution->keys->accepted, key->name)) {
         diagnostics_add(&resolution->diagnostics, key->name,
                         "this program does not act on it; remove it from %s",
-                        is_given ? "--set or the job file" : "the program's keywords");
+                        is_keyword ? "the program's keywords" : "--set or the job file");
     } else if (is_keyword && !is_given && !is_open_to_programs(key)) {
         char *wanted = value_of(resolution->job, key), *actual = value_of(resolution->command, key);
         if (strcmp(wanted, actual) != 0)

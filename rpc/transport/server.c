@@ -181,10 +181,15 @@ int server_port(const struct server *server)
     return server->port;
 }
 
+bool server_has_calls(const struct server *server)
+{
+    return streams_include_server(*loop_streams(server->loop));
+}
+
 static bool is_quiet(void *context)
 {
     const struct server *server = context;
-    return server->is_down && !server->is_awaiting && !streams_include_server(*loop_streams(server->loop));
+    return server->is_down && !server->is_awaiting && !server_has_calls(server);
 }
 
 void server_destroy(struct server *server)

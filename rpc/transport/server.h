@@ -31,5 +31,8 @@ bool tokens_are_equal(const char *offered, const char *secret);
 /* The one that was picked, if the address had port 0. */
 int server_port(const struct server *server);
 
+/* A call counts until its answer has left. */
+bool server_has_calls(const struct server *server);
+
 /* Cancels its calls, and turns the loop until each has been reported closed. Accepts NULL. */
 void server_destroy(struct server *server);

@@ -5,6 +5,7 @@
 #include "scheduler/dispatch/membership.h"
 #include "scheduler/state/node.h"
 
+#include <signal.h>
 #include <stdlib.h>
 
 static void pack_rank_assignment(const struct scheduler *scheduler, const struct core_worker *worker,
@@ -144,11 +145,13 @@ void order_stop_request(struct scheduler *scheduler, const struct core_worker *w
     text_free(&note);
 }
 
+/* When a whole job stops, a program may be in code of its own, where only a signal reaches it. A worker that
+ * is stopped alone is waiting for that, and one that had no launcher is not ours to kill. */
 void order_program_stop(struct scheduler *scheduler, const struct core_worker *worker)
 {
     ActorOrder order = ACTOR_ORDER__INIT;
     order.kind_case = ACTOR_ORDER__KIND_STOP;
-    order.stop = true;
+    order.stop = worker->job->is_stopping && !scheduler->serves_parent ? SIGTERM : 0;
     order_actor(scheduler, worker, &order);
 }
 

@@ -55,17 +55,16 @@ void hosting_tick(const struct hosting *hosting)
 }
 
 /* The program's children may keep its stream open after it has died. And where a node would kill the program,
- * we can only leave. */
+ * we can only leave. One that was refused must first have its answer. */
 static bool has_left(void *context)
 {
     struct hosting *hosting = context;
     const struct core_worker *placed =
         core_worker(core_job(&hosting->scheduler->core, hosting->job), ONLY_WORKER);
-    bool is_connected = worker_find(hosting->scheduler, hosting->job, ONLY_WORKER)->link != NULL;
     bool is_stopping = placed->state == WORKER_STOPPING;
-    hosting->has_connected |= is_connected;
+    hosting->has_connected |= worker_find(hosting->scheduler, hosting->job, ONLY_WORKER)->link != NULL;
     return getppid() != hosting->program || (is_stopping && placed->grace_ms == 0) ||
-           (!is_connected && (hosting->has_connected || is_stopping));
+           ((hosting->has_connected || is_stopping) && !server_has_calls(hosting->server));
 }
 
 static void report_exit(const struct hosting *hosting)

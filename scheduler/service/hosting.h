@@ -4,12 +4,14 @@
 #pragma once
 
 #include "rpc/client/attach.h"
+#include "rpc/transport/server.h"
 #include "scheduler/state/job.h"
 
 #include <sys/types.h>
 
 struct hosting {
     struct scheduler *scheduler;
+    const struct server *server;
     pid_t program;
     uint32_t job;
     bool has_connected;

@@ -22,6 +22,7 @@ struct scheduler {
     struct io_queues io;
     struct identity identity;
     const char *private_results; /* set if it serves one `troupe run`: the folder for its job */
+    bool serves_parent;          /* its one worker is the program that started it */
     char *job_folders, *uploads; /* NULL in that case */
     bool is_closing, is_sweeping;
 

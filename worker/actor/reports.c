@@ -178,6 +178,14 @@ static void send_hello(void *context, struct stream *stream)
     stream_send(stream, &report);
 }
 
+/* A program that has no call in hand is waiting for one, or has replied and is on its way out. */
+static void stop_program(struct actor *actor, int signal)
+{
+    if (signal && actor->is_first_taken && !actor->is_stopping)
+        kill(getpid(), signal);
+    actor_stop(actor);
+}
+
 static void take_order(void *context, const void *message)
 {
     struct actor *actor = context;
@@ -186,7 +194,7 @@ static void take_order(void *context, const void *message)
         actor_interrupt(actor, order->interrupt.len > 0 ? (void *)order->interrupt.data : "",
                         order->interrupt.len);
     } else if (order->kind_case == ACTOR_ORDER__KIND_STOP) {
-        actor_stop(actor);
+        stop_program(actor, order->stop);
     } else if (order->kind_case == ACTOR_ORDER__KIND_SIGNAL) {
         kill(getpid(), order->signal);
     } else if (order->kind_case == ACTOR_ORDER__KIND_CALL && order->call->id > actor->latest_call) {
