@@ -74,6 +74,7 @@ target_link_libraries(actor_stories PRIVATE troupe_client Threads::Threads)
 
 add_executable(own_program cluster/own_program.c engine/own_loop.c engine/own_model.c)
 target_link_libraries(own_program PRIVATE elastic actor)
+target_link_options(own_program PRIVATE LINKER:--wrap=rendezvous_interrupt)
 
 foreach(name gated idle probe toy)
   troupe_plugin(test_${name} cluster/plugins/${name}.c ${CMAKE_CURRENT_BINARY_DIR}/plugins)

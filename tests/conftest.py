@@ -11,6 +11,7 @@ pytest.register_assert_rewrite("harness", "clusters", "tables")
 from clusters import Cluster, Network  # noqa: E402
 from harness import EXACT, GPT_CASE, Faults, Project  # noqa: E402
 from matrix import covering_subset  # noqa: E402
+from programs import Program  # noqa: E402
 
 
 def axes_of(item):
@@ -96,3 +97,16 @@ def network():
 def undisturbed(tmp_path_factory):
     """The EXACT job on one worker."""
     return Project(tmp_path_factory.mktemp("undisturbed")).train(workers=1, device="cpu", **EXACT)
+
+
+@pytest.fixture
+def program(project):
+    return Program(project)
+
+
+@pytest.fixture(scope="session")
+def undisturbed_result(tmp_path_factory):
+    """What own_program.c saves after exact training on one worker."""
+    program = Program(Project(tmp_path_factory.mktemp("undisturbed")))
+    program.run(1, trainer__exact=True).finish()
+    return program.result()

@@ -2,16 +2,20 @@
  *
  *     own_program CONTROL [KEYS]
  *
- * CONTROL is a folder through which a test steers it. At each place, it creates `at-PLACE-WORKER` with its
- * pid in it. It then waits for as long as `hold-PLACE` or `hold-PLACE-WORKER` exists, and exits with the
- * status in `exit-PLACE-WORKER` if there is one. The places are `start`, `step1` to `step8`, `end` and
- * `exit`. */
+ * CONTROL is a folder through which programs.py steers it. Its places are `start`, `step1` to `step8`, `end`
+ * and `exit`. At each it creates `at-PLACE-WORKER`, with its pid in it. It then waits for as long as
+ * `hold-PLACE` or `hold-PLACE-WORKER` exists, and exits with the status in `exit-PLACE-WORKER` if there is
+ * one. With `fail-end-WORKER` it reports a failure. It also creates `at-stopping-WORKER`,
+ * `at-regrouping-WORKER` and `at-warned-WORKER` as it is told those things. The main worker saves its outcome
+ * as `result`. */
 #include "base/fault.h"
 #include "base/file.h"
+#include "base/signals.h"
 #include "rpc/client/attach.h"
 #include "rpc/job/outputs.h"
 #include "rpc/proto/message.h"
 #include "tests/engine/own_loop.h"
+#include "worker/elastic/rendezvous.h"
 
 #include <math.h>
 #include <signal.h>
@@ -28,29 +32,49 @@ static struct {
     int64_t step;
 } program;
 
-/* With `is_own`, the name ends with the worker's number. The caller frees it. */
-static char *control_file(const char *verb, const char *place, bool is_own)
+/* The caller frees it. */
+static char *own_file(const char *verb, const char *place)
 {
-    return is_own ? string_format("%s/%s-%s-%u", program.control, verb, place, program.attachment.worker)
-                  : string_format("%s/%s-%s", program.control, verb, place);
+    return string_format("%s/%s-%s-%u", program.control, verb, place, program.attachment.worker);
+}
+
+static bool is_told(const char *verb, const char *place)
+{
+    char *ours = own_file(verb, place), *everyones = string_format("%s/%s-%s", program.control, verb, place);
+    bool exists = path_exists(ours) || path_exists(everyones);
+    free(everyones);
+    free(ours);
+    return exists;
+}
+
+static void announce(const char *place)
+{
+    char *path = own_file("at", place);
+    struct text pid = {0};
+    text_printf(&pid, "%d", getpid());
+    file_replace_private(path, &pid, &(struct error){0});
+    text_free(&pid);
+    free(path);
 }
 
 static void reach(const char *place)
 {
-    char *paths[] = {control_file("at", place, true), control_file("hold", place, false),
-                     control_file("hold", place, true), control_file("exit", place, true)};
-    struct text pid = {0};
-    text_printf(&pid, "%d", getpid());
-    file_replace_private(paths[0], &pid, &(struct error){0});
-    while (path_exists(paths[1]) || path_exists(paths[2]))
-        usleep(2000);
+    for (announce(place); is_told("hold", place); usleep(2000))
+        if (program.actor && actor_take_warning(program.actor))
+            announce("warned");
 
-    char status[8] = "";
-    if (file_read_at(paths[3], 0, status, sizeof status - 1) > 0)
+    char status[8] = "", *path = own_file("exit", place);
+    if (file_read_at(path, 0, status, sizeof status - 1) > 0)
         _exit((int)strtol(status, NULL, 10));
-    for (size_t i = 0; i < COUNT_OF(paths); i++)
-        free(paths[i]);
-    text_free(&pid);
+    free(path);
+}
+
+__typeof__(rendezvous_interrupt) __real_rendezvous_interrupt, __wrap_rendezvous_interrupt;
+
+void __wrap_rendezvous_interrupt(struct rendezvous *rendezvous, const void *note, size_t size)
+{
+    __real_rendezvous_interrupt(rendezvous, note, size);
+    announce(note ? "regrouping" : "stopping");
 }
 
 /* The loop's fault points serve as its hooks. */
@@ -100,10 +124,12 @@ static enum status finish(struct elastic *engine, enum status status, struct err
     if (status == STATUS_OK) {
         elastic_await_checkpoint(engine);
         actor_flush(program.actor, err);
+        signals_release_sigterm();
         reach("end");
         if (has_run_end)
             save_result();
-        status = agree_on_end(engine, err);
+        status = is_told("fail", "end") ? error_set(err, STATUS_FAILED, "the program gave up")
+                                        : agree_on_end(engine, err);
     }
     elastic_leave(engine, status, &(struct text){&has_run_end, .length = 1}, err);
     return status;
@@ -117,15 +143,20 @@ static enum status train(void)
 
     JobSpec *job = message_unpack(&job_spec__descriptor,
                                   (ProtobufCBinaryData){prepare.size, (uint8_t *)prepare.argument});
-    struct own_settings settings = {STATE_IN_BLOCKS, (int)job->trainer->zero_stage,
-                                    (size_t)job->recovery->mirrors, job->trainer->exact, finish};
+    struct own_settings settings = {STATE_IN_BLOCKS,
+                                    (int)job->trainer->zero_stage,
+                                    (size_t)job->recovery->mirrors,
+                                    job->trainer->exact,
+                                    job,
+                                    finish};
     printf("worker %u: gpu %d, device %s, stage %d, mirrors %zu, resume '%s'\n", program.attachment.worker,
            program.attachment.gpu, job->device, settings.zero_stage, settings.mirrors, job->resume);
     fflush(stdout);
-    message_free(job);
 
     actor_reply(program.actor, STATUS_OK, NULL, NULL);
-    return own_loop_train(&settings, program.actor, &program.outcome);
+    enum status status = own_loop_train(&settings, program.actor, &program.outcome);
+    message_free(job);
+    return status;
 }
 
 static enum status attach(const char *keys, struct error *err)
@@ -166,6 +197,8 @@ int main(int argc, char **argv)
 
     status = train();
     actor_close(program.actor);
+    program.actor = NULL;
+    signals_release_sigterm();
     reach("exit");
     return status == STATUS_OK            ? 0
            : status == STATUS_INTERRUPTED ? ATTACH_EXIT_STOPPED

@@ -17,6 +17,7 @@ struct history {
 };
 
 struct own_loop {
+    const JobSpec *job; /* may be NULL */
     struct elastic *engine;
     struct history history;
     float memory[OWN_PARAMETERS];
@@ -246,9 +247,13 @@ static enum status restore(void *context, const struct process_group *group, con
                            struct checkpoint *checkpoint, struct error *err)
 {
     (void)members;
-    const struct tensor_entry *entries = ((struct own_loop *)context)->entries;
+    const struct own_loop *loop = context;
+    enum status status = loop->job ? checkpoint_choose(loop->job, checkpoint, &(bool){0}, err) : STATUS_OK;
+    if (status != STATUS_OK)
+        return status;
+
     for (size_t i = 0; !checkpoint->state && group->rank == 0 && i < MODEL_TENSORS; i++)
-        first_weights(NULL, i, (struct range){0, model_sizes[i]}, entries[i].data);
+        first_weights(NULL, i, (struct range){0, model_sizes[i]}, loop->entries[i].data);
     if (!checkpoint->state)
         return STATUS_OK;
     ProtobufCBinaryData saved = checkpoint->state->callbacks[0]->state;
@@ -335,7 +340,7 @@ static struct device *open_device(void)
 
 enum status own_loop_train(const struct own_settings *settings, struct actor *actor, struct own_outcome *out)
 {
-    struct own_loop loop = {0};
+    struct own_loop loop = {.job = settings->job};
     lay_out(&loop);
     struct sharding sharding = {{loop.entries, MODEL_TENSORS},
                                 settings->kind,

@@ -13,7 +13,9 @@ struct own_settings {
     size_t mirrors;
     bool is_exact;
 
-    /* For a program, which does not join again or wait to be stopped: called in place of elastic_finish. */
+    /* For a program, which may resume, and does not join again or wait to be stopped. `finish` stands for
+     * elastic_finish. */
+    const JobSpec *job;
     enum status (*finish)(struct elastic *engine, enum status status, struct error *err);
 };
 
