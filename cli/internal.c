@@ -1,21 +1,13 @@
 /* The processes that `troupe run` is made of. These commands are not public: troupe starts them. */
-#include "base/file.h"
 #include "base/process.h"
 #include "base/signals.h"
+
 #include "cli/command.h"
-#include "cli/local.h"
-#include "cli/resume.h"
-#include "rpc/job/document.h"
-#include "rpc/job/program.h"
-#include "rpc/proto/message.h"
 #include "scheduler/scheduler.h"
 #include "worker/node/agent.h"
 
 #include <stdio.h>
-#include <stdlib.h>
 #include <string.h>
-#include <sys/prctl.h>
-#include <unistd.h>
 
 static enum status run_scheduler(const struct arguments *arguments, struct error *err)
 {
@@ -50,116 +42,3 @@ const struct command command_private_node = {.name = "_node",
                                              .details = INTERNAL_DETAILS,
                                              .operand_count = 2,
                                              .run = run_node};
-
-/* `troupe _host`: the scheduler of a program that was started with no launcher, and trains in its own
- * process. The program starts this as its child, writes its keys to our stdin, and reads its ticket from our
- * stdout. */
-
-/* How the program was started, with NULL last. If that cannot be read, it is only `name`. */
-static void read_parent_command(const char *name, struct strings *words)
-{
-    struct text line = {0};
-    char *path = string_format("/proc/%d/cmdline", getppid());
-    file_read(path, DOCUMENT_MAX_BYTES, &line, &(struct error){0});
-    for (size_t at = 0; at < line.length; at += strlen(line.data + at) + 1)
-        strings_add(words, string_copy(line.data + at));
-    if (words->count == 0)
-        strings_add(words, string_copy(name));
-    strings_add(words, NULL);
-    free(path);
-    text_free(&line);
-}
-
-static void refuse_several_workers(const JobSpec *job, struct diagnostics *diagnostics)
-{
-    struct text line = {0};
-    program_advise_launch(job, "run", NULL, &line);
-    diagnostics_add(diagnostics, "workers", "with no launcher a program trains alone; start it with `%s`",
-                    line.data);
-    text_free(&line);
-}
-
-/* The keys count as a job file, so those about placement are accepted too. They have nothing to act on. */
-static enum status read_job(const char *name, JobSpec **out, struct error *err)
-{
-    struct text keys = {0};
-    struct strings command = {0};
-    struct diagnostics diagnostics = {0};
-    read_parent_command(name, &command);
-    enum status status = file_read("/dev/stdin", DOCUMENT_MAX_BYTES, &keys, err);
-    if (status == STATUS_OK)
-        *out =
-            job_parse(&(struct job_text){"keywords", keys.length > 0 ? keys.data : "{}",
-                                         keys.length > 0 ? keys.length : 2,
-                                         (const char *const[]){"recovery.max_restarts=0"}, 1, command.items},
-                      &diagnostics);
-    if (*out && diagnostics.count == 0 && (*out)->workers->max > 1)
-        refuse_several_workers(*out, &diagnostics);
-    if (status == STATUS_OK)
-        status = diagnostics_status(&diagnostics, err);
-
-    if (status == STATUS_OK && !job_was_given(*out, "name")) {
-        free((*out)->name);
-        (*out)->name = string_copy(name);
-    }
-    diagnostics_free(&diagnostics);
-    strings_free(&command);
-    text_free(&keys);
-    return status;
-}
-
-/* Takes the job. The program has whatever this machine has, and picks its own GPU. */
-static Submission *make_submission(JobSpec *job)
-{
-    struct text yaml = {0};
-    job_write(job, &yaml);
-    job->resources->gpus = 0;
-    while (job->n_labels > 0)
-        free(job->labels[--job->n_labels]);
-
-    Submission *submission = message_create(&submission__descriptor);
-    submission->kind = JOB_KIND__COMMAND;
-    submission->spec = job;
-    submission->description = yaml.data;
-    return submission;
-}
-
-/* The program may read its pipe to the end. */
-static void hand_over_ticket(const char *results, const char *ticket)
-{
-    fprintf(stderr, "results in %s\n", results);
-    printf("%s\n", ticket);
-    fflush(stdout);
-    dup2(STDERR_FILENO, STDOUT_FILENO);
-}
-
-static enum status host(const struct arguments *arguments, struct error *err)
-{
-    const char *const *given = arguments->values;
-    if (!given[FLAG_NAME] || !*given[FLAG_NAME])
-        return error_set(err, STATUS_INVALID, "usage: troupe _host %s", command_host.usage);
-
-    /* That signal also comes when the thread that started us ends. The scheduler watches the process. */
-    prctl(PR_SET_PDEATHSIG, 0);
-
-    JobSpec *job = NULL;
-    char *folder = given[FLAG_OUT] ? string_copy(given[FLAG_OUT]) : NULL;
-    enum status status = read_job(given[FLAG_NAME], &job, err);
-    if (status == STATUS_OK && given[FLAG_RESUME])
-        status = resume_choose(job, given[FLAG_RESUME], true, NULL, 0, err);
-    if (status == STATUS_OK && !folder)
-        status = local_claim_folder(job->name, &folder, err);
-
-    if (status == STATUS_OK)
-        status = scheduler_serve_parent(make_submission(job), folder, hand_over_ticket, err);
-    else
-        message_free(job);
-    free(folder);
-    return status;
-}
-
-const struct command command_host = {.name = "_host",
-                                     .usage = "--name NAME [--out DIR] [--resume FROM]",
-                                     .details = INTERNAL_DETAILS,
-                                     .flags = TAKES(NAME) | TAKES(OUT) | TAKES(RESUME),
-                                     .run = host};
