@@ -6,7 +6,7 @@
 #include "cli/local.h"
 #include "cli/resume.h"
 #include "rpc/job/document.h"
-#include "rpc/job/program.h"
+#include "rpc/job/keywords.h"
 #include "rpc/proto/message.h"
 #include "scheduler/scheduler.h"
 
@@ -34,7 +34,7 @@ static void read_parent_command(const char *name, struct strings *words)
 static void refuse_several_workers(const JobSpec *job, struct diagnostics *diagnostics)
 {
     struct text line = {0};
-    program_advise_launch(job, "run", NULL, &line);
+    command_advise_launch(job, "run", NULL, &line);
     diagnostics_add(diagnostics, "workers", "with no launcher a program trains alone; start it with `%s`",
                     line.data);
     text_free(&line);

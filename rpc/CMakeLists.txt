@@ -17,8 +17,9 @@ troupe_library(proto SOURCES proto/json.c proto/message.c ${proto_code} USES bas
 target_include_directories(proto PUBLIC ${generated})
 
 troupe_library(job
-  SOURCES job/document.c job/env.c job/diagnostics.c job/keys.c job/lists.c job/paths.c job/resolve.c job/manifest.c job/node.c job/outputs.c job/parse.c job/plugins.c
-          job/program.c job/sources.c job/values.c job/weights_files.c job/write.c
+  SOURCES job/diagnostics.c job/document.c job/env.c job/keys.c job/keywords.c job/lists.c job/manifest.c job/node.c
+          job/outputs.c job/parse.c job/paths.c job/plugins.c job/resolve.c job/sources.c job/values.c
+          job/weights_files.c job/write.c
   USES proto PkgConfig::jansson PkgConfig::yaml)
 
 troupe_library(transport

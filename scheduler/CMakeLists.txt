@@ -1,6 +1,6 @@
 # A library for each layer, from the bottom up. Each uses only those before it.
 troupe_library(core
-  SOURCES core/capacity.c core/core.c core/group.c core/lifecycle.c core/preempt.c core/program.c core/queue.c
+  SOURCES core/capacity.c core/core.c core/group.c core/lifecycle.c core/preempt.c core/programs.c core/queue.c
           core/training.c
   USES base)
 
@@ -24,8 +24,9 @@ troupe_library(scheduler_driver
 
 troupe_library(scheduler_service
   SOURCES service/actors.c service/admission.c service/attachments.c service/clients.c service/downloads.c
-          service/hosting.c service/nodes.c service/owners.c service/reports.c service/request.c service/retention.c service/returns.c
-          service/submissions.c service/subscriptions.c service/transfer.c service/uploads.c service/validation.c
+          service/hosting.c service/nodes.c service/owners.c service/reports.c service/request.c service/retention.c
+          service/returns.c service/submissions.c service/subscriptions.c service/transfer.c service/uploads.c
+          service/validation.c
   USES scheduler_driver)
 
 troupe_library(scheduler SOURCES scheduler.c USES scheduler_service)

@@ -267,7 +267,7 @@ static void take_worker_event(struct step *step, struct core_worker *worker, con
 
     bool is_program = worker->job->demand.has_programs;
     if (event->kind == EVENT_WORKER_ATTACHED)
-        program_attach(step, worker, event);
+        programs_take_attach(step, worker, event);
     else if (event->kind == EVENT_WORKER_CONNECTED && worker->state == WORKER_STARTED)
         emit(step, EFFECT_CALL, worker)->call = CALL_PREPARE;
     else if (event->kind == EVENT_WORKER_CONNECTED)
@@ -277,11 +277,11 @@ static void take_worker_event(struct step *step, struct core_worker *worker, con
     else if (event->kind == EVENT_WORKER_HEARD && event->number)
         worker->job->progressed_at = step->now;
     else if (event->kind == EVENT_WORKER_ENDED && is_program)
-        program_end(step, worker, event, describe_exit(worker, event->text));
+        programs_take_end(step, worker, event, describe_exit(worker, event->text));
     else if (event->kind == EVENT_WORKER_ENDED)
         worker_end(step, worker, describe_exit(worker, event->text), (int)event->number);
     else if (event->kind == EVENT_WORKER_FINISHED)
-        (is_program ? program_finish : worker_finish)(step, worker);
+        (is_program ? programs_take_finish : worker_finish)(step, worker);
     else if (event->kind == EVENT_WORKER_EXITED)
         worker_lose(step, worker, describe_exit(worker, event->text), (int)event->number);
 }
@@ -385,7 +385,7 @@ void core_resume_job(struct core *core, struct core_job *job)
         job->aborted = job->generation;
     }
     if (job->demand.has_programs)
-        program_resume(job);
+        programs_resume(job);
     job_update_lists(core, job);
     if (job->state == JOB_RUNNING || job->is_stopping)
         *APPEND(core->restored.items, core->restored.count) = job;

@@ -61,15 +61,16 @@ void training_take_reply(struct step *step, struct core_worker *worker, const st
 void training_formed(struct step *step, struct core_job *job, uint64_t generation);
 void training_tick(struct step *step, struct core_job *job);
 
-/* program.c */
-void program_attach(struct step *step, struct core_worker *worker, const struct event *event);
-void program_rank_nodes(struct core_job *job);
-void program_note_formed(struct core_job *job);
-void program_note_done(struct core_worker *worker, bool is_main);
-void program_finish(struct step *step, struct core_worker *worker);
-void program_end(struct step *step, struct core_worker *worker, const struct event *event, char *failure);
-void program_reconcile_end(struct step *step, struct core_job *job);
-void program_resume(struct core_job *job); /* after a restart */
+/* programs.c */
+void programs_take_attach(struct step *step, struct core_worker *worker, const struct event *event);
+void programs_rank_nodes(struct core_job *job);
+void programs_note_formed(struct core_job *job);
+void programs_note_done(struct core_worker *worker, bool is_main);
+void programs_take_finish(struct step *step, struct core_worker *worker);
+void programs_take_end(struct step *step, struct core_worker *worker, const struct event *event,
+                       char *failure);
+void programs_reconcile_end(struct step *step, struct core_job *job);
+void programs_resume(struct core_job *job); /* after a restart */
 
 /* queue.c */
 void queue_add(struct core *core, struct core_job *job);

@@ -156,7 +156,7 @@ static void evict_the_disconnected(struct step *step, struct core_job *job)
 void training_reconcile(struct step *step, struct core_job *job)
 {
     if (job->phase == GROUP_FINISHING && job->demand.has_programs) {
-        program_reconcile_end(step, job);
+        programs_reconcile_end(step, job);
         return;
     }
 
@@ -220,7 +220,7 @@ static void train(struct step *step, struct core_job *job)
     job->phase = GROUP_FORMING;
     job->trained = job->generation;
     if (job->demand.has_programs)
-        program_rank_nodes(job);
+        programs_rank_nodes(job);
     for (size_t i = 0; i < job->worker_count; i++) {
         job->workers[i]->is_train_pending = job->workers[i]->is_member;
         if (job->workers[i]->is_member)
@@ -248,7 +248,7 @@ void training_take_reply(struct step *step, struct core_worker *worker, const st
 
     if (event->status == STATUS_OK && event->call == CALL_TRAIN) {
         if (job->demand.has_programs)
-            program_note_done(worker, event->is_main);
+            programs_note_done(worker, event->is_main);
         job->phase = GROUP_FINISHING; /* and every worker has come through the last stage */
         forget_break_reason(job);
         job_touch(step, job);
@@ -270,7 +270,7 @@ void training_formed(struct step *step, struct core_job *job, uint64_t generatio
     job->has_formed = true;
     job_touch(step, job);
     if (job->demand.has_programs && generation == job->trained)
-        program_note_formed(job);
+        programs_note_formed(job);
     if (generation != job->generation || job->phase != GROUP_FORMING)
         return;
 

@@ -3,7 +3,7 @@
 #include "scheduler/service/attachments.h"
 
 #include "base/file.h"
-#include "rpc/job/program.h"
+#include "rpc/job/keywords.h"
 #include "rpc/proto/message.h"
 #include "scheduler/driver/decide.h"
 #include "scheduler/state/demand.h"
@@ -35,11 +35,11 @@ static enum status resolve(const struct attach_call *call, const JobSpec *comman
 {
     const AttachRequest *request = call->request;
     bool is_local = call->scheduler->private_results != NULL;
-    struct program_keys keys = {request->keys,
-                                is_local ? request->folder : ".",
-                                {request->accepted, request->n_accepted},
-                                is_local ? "run" : "submit"};
-    return program_resolve(command, &keys, out, err);
+    struct keywords keys = {request->keys,
+                            is_local ? request->folder : ".",
+                            {request->accepted, request->n_accepted},
+                            is_local ? "run" : "submit"};
+    return keywords_resolve(command, &keys, out, err);
 }
 
 /* Whether the path, which need not exist, is that folder or lies below it. */
@@ -214,7 +214,7 @@ static enum status check_keys(struct attach_call *call)
     if (status != STATUS_OK)
         return status;
     return submission->kind == JOB_KIND__TRAINING
-               ? program_compare(submission->spec, *resolved, &call->err)
+               ? keywords_compare(submission->spec, *resolved, &call->err)
                : check_checkpoint_dir(call->scheduler, *resolved, &call->err);
 }
 

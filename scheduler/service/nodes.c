@@ -1,6 +1,6 @@
 #include "scheduler/service/nodes.h"
 
-#include "rpc/job/program.h"
+#include "rpc/job/keywords.h"
 #include "rpc/proto/message.h"
 #include "scheduler/dispatch/journals.h"
 #include "scheduler/dispatch/node_orders.h"
@@ -68,7 +68,7 @@ static void take_finish(struct scheduler *scheduler, const ActorId *id, bool owe
     const struct core_job *placed = core_job(&scheduler->core, id->job);
     struct text needs = {0};
     if (placed && placed->demand.kind == KIND_COMMAND && placed->finished == placed->world_size)
-        program_list_needs(job_find(scheduler, id->job)->submission->spec, &needs);
+        command_list_training_keys(job_find(scheduler, id->job)->submission->spec, &needs);
     if (needs.length == 0)
         return;
 

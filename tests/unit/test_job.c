@@ -100,8 +100,8 @@ TEST(one_mistake_is_one_error)
     assert_error(GOOD, "labels=[a]", "labels: expected a map");
     assert_error(GOOD, "resources.gpus=2", "must be 0 or 1 for a model");
     assert_error(GOOD "workers: 2\nbackend: shm\n", "placement=spread", "shm needs all workers on one node");
-    assert_error("command: [ls]\n", "trainer.seed=1",
-                 "trainer.seed: is for a model, and this job runs a command");
+    assert_error("command: [ls]\n", "model={plugin: mlp}",
+                 "model: is for a model, and this job runs a command");
     assert_error("command: python a.py\n", NULL, "command: expected a list");
     assert_error("command: []\n", NULL, "command: needs a program");
 }

@@ -4,7 +4,7 @@
 
 #include "rpc/job/job.h"
 
-struct program_keys {
+struct keywords {
     const char *text;        /* as a job file's */
     const char *folder;      /* what its relative paths start from */
     struct strings accepted; /* the training keys that the program can act on */
@@ -13,14 +13,14 @@ struct program_keys {
 
 /* `command` may already have been resolved for another program. On success the caller calls message_free on
  * *out. */
-enum status program_resolve(const JobSpec *command, const struct program_keys *keys, JobSpec **out,
-                            struct error *err);
+enum status keywords_resolve(const JobSpec *command, const struct keywords *keys, JobSpec **out,
+                             struct error *err);
 
 /* Names the first key that two of a job's programs do not agree on. */
-enum status program_compare(const JobSpec *first, const JobSpec *later, struct error *err);
+enum status keywords_compare(const JobSpec *first, const JobSpec *later, struct error *err);
 
 /* Appends a list of what the command was given that only a program can take up, if there is anything. */
-void program_list_needs(const JobSpec *command, struct text *out);
+void command_list_training_keys(const JobSpec *command, struct text *out);
 
 /* Appends the line that starts the command, with `setting` unless that is NULL. */
-void program_advise_launch(const JobSpec *command, const char *verb, const char *setting, struct text *out);
+void command_advise_launch(const JobSpec *command, const char *verb, const char *setting, struct text *out);

@@ -29,7 +29,7 @@ static void become_training(struct step *step, struct core_job *job, const struc
                                job->finished, job->world_size, ADVICE_TO_ATTACH));
 }
 
-void program_attach(struct step *step, struct core_worker *worker, const struct event *event)
+void programs_take_attach(struct step *step, struct core_worker *worker, const struct event *event)
 {
     struct core_job *job = worker->job;
     if (worker->state == WORKER_STOPPING)
@@ -44,7 +44,7 @@ void program_attach(struct step *step, struct core_worker *worker, const struct 
 }
 
 /* The ranks of one node are adjacent. */
-void program_rank_nodes(struct core_job *job)
+void programs_rank_nodes(struct core_job *job)
 {
     uint32_t *nodes = memory_new(job->world_size, sizeof *nodes);
     for (size_t i = 0; i < job->worker_count; i++)
@@ -60,16 +60,16 @@ void program_rank_nodes(struct core_job *job)
 
 /* The end of training */
 
-void program_note_formed(struct core_job *job)
+void programs_note_formed(struct core_job *job)
 {
     for (size_t i = 0; i < job->worker_count; i++)
         job->workers[i]->has_entered |= job->workers[i]->is_train_pending;
 }
 
-void program_note_done(struct core_worker *worker, bool is_main)
+void programs_note_done(struct core_worker *worker, bool is_main)
 {
     if (!worker->has_entered) /* its reply has overtaken rank 0's report */
-        program_note_formed(worker->job);
+        programs_note_formed(worker->job);
     worker->is_done = true;
     worker->is_main = is_main;
 }
@@ -112,7 +112,7 @@ static void repeat_end(struct step *step, struct core_job *job)
     job_stop(step, job, JOB_QUEUED, 0);
 }
 
-void program_reconcile_end(struct step *step, struct core_job *job)
+void programs_reconcile_end(struct step *step, struct core_job *job)
 {
     if (job->worker_count > 0)
         stop_newcomers(step, job);
@@ -124,7 +124,7 @@ void program_reconcile_end(struct step *step, struct core_job *job)
 
 /* Exits */
 
-void program_finish(struct step *step, struct core_worker *worker)
+void programs_take_finish(struct step *step, struct core_worker *worker)
 {
     struct core_job *job = worker->job;
     bool counts = worker->state != WORKER_STOPPING && job->phase != GROUP_FINISHING;
@@ -137,7 +137,8 @@ void program_finish(struct step *step, struct core_worker *worker)
                counts ? string_format("rank %u exited before training ended", worker->rank) : NULL, 0);
 }
 
-void program_end(struct step *step, struct core_worker *worker, const struct event *event, char *failure)
+void programs_take_end(struct step *step, struct core_worker *worker, const struct event *event,
+                       char *failure)
 {
     struct core_job *job = worker->job;
     int exit_code = (int)event->number;
@@ -159,7 +160,7 @@ void program_end(struct step *step, struct core_worker *worker, const struct eve
 }
 
 /* Which calls are pending is not stored. A worker that has replied says so again when it connects. */
-void program_resume(struct core_job *job)
+void programs_resume(struct core_job *job)
 {
     if (job->repeats_end)
         want_one_worker(job);

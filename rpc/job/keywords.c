@@ -1,4 +1,4 @@
-#include "rpc/job/program.h"
+#include "rpc/job/keywords.h"
 
 #include "rpc/job/document.h"
 #include "rpc/job/keys.h"
@@ -10,7 +10,7 @@
 
 struct resolution {
     const JobSpec *command;
-    const struct program_keys *keys;
+    const struct keywords *keys;
     JobSpec *job;
     struct diagnostics diagnostics; /* has the program's document */
 };
@@ -42,7 +42,7 @@ static void append_shell_word(const char *word, struct text *out)
     text_printf(out, "%s", quote);
 }
 
-void program_advise_launch(const JobSpec *command, const char *verb, const char *setting, struct text *out)
+void command_advise_launch(const JobSpec *command, const char *verb, const char *setting, struct text *out)
 {
     text_printf(out, "troupe %s -n %" PRId64, verb, command->workers->min);
     if (command->workers->max > command->workers->min)
@@ -64,7 +64,7 @@ static void refuse_late_key(struct resolution *resolution, const struct key *key
 
     struct text line = {0};
     char *setting = is_workers ? NULL : string_format("%s=%s", key->name, value);
-    program_advise_launch(&launched, resolution->keys->verb, setting, &line);
+    command_advise_launch(&launched, resolution->keys->verb, setting, &line);
     diagnostics_add(&resolution->diagnostics, key->name,
                     "a program cannot change this once its job has started; start it with `%s`", line.data);
     free(setting);
@@ -148,8 +148,8 @@ static JobSpec *merge(struct resolution *resolution)
     return job;
 }
 
-enum status program_resolve(const JobSpec *command, const struct program_keys *keys, JobSpec **out,
-                            struct error *err)
+enum status keywords_resolve(const JobSpec *command, const struct keywords *keys, JobSpec **out,
+                             struct error *err)
 {
     struct resolution resolution = {command, keys, .job = NULL};
     struct diagnostics *diagnostics = &resolution.diagnostics;
@@ -170,7 +170,7 @@ enum status program_resolve(const JobSpec *command, const struct program_keys *k
     return status;
 }
 
-enum status program_compare(const JobSpec *first, const JobSpec *later, struct error *err)
+enum status keywords_compare(const JobSpec *first, const JobSpec *later, struct error *err)
 {
     enum status status = STATUS_OK;
     for (const struct key *key = job_keys; status == STATUS_OK && key < job_keys + job_key_count; key++) {
@@ -186,7 +186,7 @@ enum status program_compare(const JobSpec *first, const JobSpec *later, struct e
     return status;
 }
 
-void program_list_needs(const JobSpec *command, struct text *out)
+void command_list_training_keys(const JobSpec *command, struct text *out)
 {
     for (const struct key *key = job_keys; key < job_keys + job_key_count; key++)
         if (key_is_for_models(key) && job_was_given(command, key->name))
