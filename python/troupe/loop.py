@@ -59,7 +59,7 @@ class Step:
     def backward(
         self, loss: torch.Tensor, weight: float | torch.Tensor | None = None, **options: Any
     ) -> None:
-        """`loss` is a mean over `weight` things, by default the batch's samples. Options go to loss.backward."""
+        """`loss` is a mean over `weight` things, by default the batch's samples. Options go to autograd."""
         self._loop._parts.passes.backward(loss, weight, options)
 
     @property
@@ -138,7 +138,7 @@ class Loop:
     # What all workers do together
 
     def map(self, function: Callable[[Any], T], loader: Iterable[Any]) -> list[T]:
-        """`[function(batch) for batch in loader]` without gradients, with the batches shared among the workers."""
+        """`[function(batch) for batch in loader]` without gradients, shared among the workers."""
         parts = self._parts
         mapping = Map(function, loader, parts.state, parts.group)
 

@@ -1,8 +1,17 @@
 import os
+import subprocess
+import sys
+import tempfile
 import uuid
+from pathlib import Path
 
 import pytest
 from harness import ROOT, processes_tagged
+
+pytest.register_assert_rewrite("looping")
+
+HERE = Path(__file__).parent
+SEARCH_PATH = os.pathsep.join(map(str, (ROOT / "python", ROOT / "tests/cluster", HERE)))
 
 
 @pytest.fixture(autouse=True)
@@ -10,7 +19,25 @@ def worker_environment(monkeypatch, tmp_path):
     """Workers find the package, and none outlives its test."""
     tag = f"TROUPE_TEST_{uuid.uuid4().hex}"
     monkeypatch.setenv(tag, "1")
-    monkeypatch.setenv("PYTHONPATH", str(ROOT / "python"), os.pathsep)
+    monkeypatch.setenv("PYTHONPATH", SEARCH_PATH, os.pathsep)
     monkeypatch.chdir(tmp_path)
     yield
     assert processes_tagged(tag) == {}
+
+
+@pytest.fixture(scope="session")
+def forked_python():
+    """A command like `python`, whose programs start at once."""
+    env = {**os.environ, "PYTHONPATH": SEARCH_PATH, "CUDA_VISIBLE_DEVICES": "", "OMP_NUM_THREADS": "1"}
+    with tempfile.TemporaryDirectory() as folder:
+        command = [sys.executable, HERE / "fork_server.py", "serve", f"{folder}/socket"]
+        with subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE, env=env) as server:
+            assert server.stdout.readline() == b"ready\n"
+            yield [sys.executable, "-S", HERE / "fork_server.py", f"{folder}/socket"]
+
+
+@pytest.fixture
+def programs(project, forked_python):
+    from looping import Programs
+
+    return Programs(project, forked_python)

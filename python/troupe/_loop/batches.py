@@ -30,10 +30,10 @@ def map_tensors(batch: Any, convert: Callable[[Any], Any]) -> Any:
         result.update({key: map_tensors(each, convert) for key, each in batch.items()})
         return result
     if dataclasses.is_dataclass(batch) and not isinstance(batch, type):
-        result = copy.copy(batch)
+        twin = copy.copy(batch)
         for field in dataclasses.fields(batch):
-            object.__setattr__(result, field.name, map_tensors(getattr(batch, field.name), convert))
-        return result
+            object.__setattr__(twin, field.name, map_tensors(getattr(batch, field.name), convert))
+        return twin
     return convert(batch) if callable(getattr(batch, "to", None)) else batch
 
 

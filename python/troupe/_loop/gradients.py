@@ -1,8 +1,8 @@
 """Takes each backward pass's gradients to the engine, and gives the step's back as `.grad`.
 
 A gradient is added to the engine's buffer, times its weight, as soon as autograd has it. So `.grad` is empty
-between passes, and the reduction can overlap with backward. What the program then finds in `.grad` is PyTorch's
-own memory, which no regroup frees.
+between passes, and the reduction can overlap with backward. What the program then finds in `.grad` is
+PyTorch's own memory, which no regroup frees.
 """
 
 import functools

@@ -33,6 +33,7 @@ class Iteration:
         self._parts, self._state, self._group = parts, parts.state, parts.group
         self._position, self._record = parts.state.position, parts.state.record
         self._setting = parts.launch.setting
+        self._max_steps: int = self._setting("trainer.max_steps", 0)
         self._target: Position | None = None  # the job's position, until this worker has arrived there
         self._origin = ""
 
@@ -72,25 +73,22 @@ class Iteration:
         """A program that resumes may stop sooner than the earlier one did."""
         if self._origin != "earlier job":
             raise Refused(MISSED_POSITION)
-        assert self._target
-        vars(self._position).update(vars(self._target))
-        self._arrive()
+        self._jump_to_target()
 
-    def _arrive_at_end(self) -> None:
-        assert self._target
+    def _jump_to_target(self) -> None:
         vars(self._position).update(vars(self._target))
         self._arrive()
 
     def share(
         self, name: str, live: Callable[[], list[bytearray]], alone: Callable[[], list[bytearray]]
     ) -> list[bytearray]:
-        """An operation outside the inner loop. `alone` is for a newcomer that makes one which the others did not."""
+        """An operation outside the inner loop. `alone` is for a newcomer that makes one of its own."""
         self.require_outside_inner_loop(name)
         if self._target:
             if (parts := self._record.replay(name)) is not None:
                 return parts
             if self._origin == "survivor" and (self._target.place, self._position.section) == ("end", 0):
-                self._arrive_at_end()  # it has not entered the loop, whose condition no longer holds
+                self._jump_to_target()  # it has not entered the loop, whose condition no longer holds
                 self._end_section()
             elif self._origin == "survivor":
                 return alone()
@@ -122,11 +120,13 @@ class Iteration:
         return self._section
 
     def _is_section_behind(self) -> bool:
-        """Whether the job has ended this one. An earlier job's last is taken up again, with the new limits."""
+        """Whether the job has ended it. An earlier job's last one goes on, to the new limits."""
         target, section = self._target, self._position.section
-        if not target or section < target.section or target.place != "end":
-            return bool(target) and section < target.section  # type: ignore[union-attr]
-        self._arrive_at_end()
+        if not target:
+            return False
+        if section < target.section or target.place != "end":
+            return section < target.section
+        self._jump_to_target()
         return not (self._origin == "earlier job" and self._has_epochs)
 
     def _end_section(self) -> None:
@@ -174,7 +174,7 @@ class Iteration:
         if self._target and (self._position.section > 0 or self._origin == "survivor"):
             if (self._target.place, self._position.section) != ("end", 0):
                 raise Refused(MISSED_POSITION)
-            self._arrive_at_end()
+            self._jump_to_target()
             self._end_section()
         self._parts.metrics.publish()
 
@@ -182,12 +182,7 @@ class Iteration:
 
     def epoch_range(self, count: int | None) -> range:
         """Those that are left, if the next section is theirs."""
-        end = min(
-            filter(
-                lambda each: each is not None,
-                (count, self._setting("trainer.max_epochs") or None, sys.maxsize),
-            )
-        )
+        end = min(sys.maxsize if count is None else count, self._setting("trainer.max_epochs") or sys.maxsize)
         target = self._target
         return range(target.epoch if target and target.section == self._position.section else 0, end)
 
@@ -225,7 +220,7 @@ class Iteration:
     # Steps
 
     def _is_at_max_steps(self) -> bool:
-        return 0 < self._setting("trainer.max_steps", 0) <= _engine.step()
+        return 0 < self._max_steps <= _engine.step()
 
     def _begin_pass(self) -> bool:
         """False for one that the job has ended."""

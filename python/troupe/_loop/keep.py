@@ -1,4 +1,4 @@
-"""What the program has asked to keep. It is restored in place, so that the program's own names still lead to it."""
+"""What the program has asked to keep. It is restored in place, so that its own names still lead to it."""
 
 import copy
 from collections import defaultdict
@@ -99,7 +99,7 @@ class Keep:
         if isinstance(self.root, dict) != isinstance(saved, dict):
             raise Refused("keep has another form than it had in the checkpoint")
         self._restore(self.root, saved, "keep")
-        if added:  # by a program that resumes
+        if isinstance(self.root, dict):  # a program that resumes may have added some
             self.root.update(added)
 
     def _restore(self, ours: Any, theirs: Any, name: str) -> Any:

@@ -1,4 +1,4 @@
-"""Attaches the program to its job. With no launcher, it first starts a job whose one worker is this process."""
+"""Attaches the program to its job. With no launcher, it starts a job whose one worker is this process."""
 
 import os
 import shlex
@@ -60,7 +60,7 @@ def refuse_other_launchers(environment: Mapping[str, str]) -> None:
     ):
         if is_found or workers > 1:
             raise Refused(
-                f"this program was started by {launcher}, but a troupe.Loop needs troupe to start its workers: "
+                f"this program was started by {launcher}, but troupe must start a Loop's workers: "
                 f"{command_line('-n', str(workers))}"
             )
 

@@ -46,8 +46,8 @@ class Map:
 
         if buffers and buffers != serialization.dumps(state.modules.buffers()):
             raise Refused(
-                "loop.map: the function changed the model's buffers, as batch norm does in train mode, and each "
-                "worker has seen only its own batches; call model.eval() first"
+                "loop.map: the function changed the model's buffers, as batch norm does in train mode, "
+                "and each worker has seen only its own batches; call model.eval() first"
             )
         return results
 

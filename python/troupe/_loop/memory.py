@@ -42,7 +42,7 @@ def digest(value: Any) -> int:
         return sum(hash((digest(key), digest(each))) for key, each in value.items())
     if isinstance(value, torch.Tensor) and value.layout == torch.strided:
         start = value.detach().flatten()[: DIGESTED_BYTES // value.element_size()]
-        return zlib.crc32(bytes_of(start.contiguous()).cpu().numpy())
+        return zlib.crc32(bytes_of(start.contiguous()).cpu().numpy().data)
     if isinstance(value, (np.ndarray, np.generic)) and not value.dtype.hasobject:
         return zlib.crc32(value.reshape(-1)[:DIGESTED_BYTES].tobytes())
     return zlib.crc32(ascii(value).encode()) if isinstance(value, (int, float, str, bytes)) else 0

@@ -62,7 +62,8 @@ class Optimizers:
                 continue
             self._hooks.append(optimizer.register_step_pre_hook(self._before_step))
             self._hooks.append(optimizer.register_step_post_hook(self._after_step))
-            optimizer._optimizer_step_post_hooks.move_to_end(self._hooks[-1].id, last=False)
+            after: Any = optimizer._optimizer_step_post_hooks  # the program's own must see whole weights
+            after.move_to_end(self._hooks[-1].id, last=False)
             if may_be_partitioned:
                 self._hooks.append(optimizer.register_state_dict_pre_hook(self._before_state_dict))
 

@@ -1,4 +1,4 @@
-"""At stage 2 only a tensor's holders have its gradient, so from the step's end until zero_grad, `.grad` raises.
+"""At stage 2 only a tensor's holders have its gradient, so from the vote until zero_grad, `.grad` raises.
 
 A tensor's `.grad` cannot be overridden, but its class's can. So for that time the parameter gets a subclass.
 """

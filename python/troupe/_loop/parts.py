@@ -35,8 +35,8 @@ class Arguments:
                 raise Refused(
                     f"model: expected an nn.Module or a list of them, found a {type(each).__name__}"
                 )
-        for each in self.optimizers:
-            check_optimizer(each)
+        for candidate in self.optimizers:
+            check_optimizer(candidate)
         if batches_per_step is not None:
             check_count("batches_per_step", batches_per_step, least=1)
 

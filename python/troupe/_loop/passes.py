@@ -1,6 +1,6 @@
 """A step's inner loop: this worker's passes, and the vote that makes the step's gradient everyone's.
 
-Round r has the step's batches from r * world_size on, by rank. That is the order in which exact mode adds them.
+Round r has the step's batches from r * world_size on, by rank. Exact mode adds them in that order.
 """
 
 import math
@@ -35,7 +35,7 @@ class Outcome:
 
 
 class Ballot:
-    """The numbers of a step's vote. Each batch has places of its own, so that no sum depends on the workers."""
+    """The numbers of a step's vote. Each batch has its own places, so that no sum depends on the workers."""
 
     def __init__(self, batches: int, tensors: int) -> None:
         sizes = {"flags": len(FLAGS), "data": 3, "replicas": 3}
@@ -55,7 +55,7 @@ class Ballot:
         return self._parts[name]
 
     def __setitem__(self, name: str, values: tuple[float, ...]) -> None:
-        self._parts[name][:] = array("d", values)  # type: ignore[call-overload]
+        self._parts[name][:] = array("d", values)
 
 
 class Pass:
@@ -125,7 +125,7 @@ class Passes:
         ]
 
     def _attempt(self, upcoming: list[list[Any]], ballot: Ballot) -> Any:
-        """Returns the buffers as the step's first batch left them. The modules get back those that they had."""
+        """Returns the buffers as the step's first batch left them. The modules get their old ones back."""
         state, group, count = self._state, self._group, len(upcoming[0])
         rounds = -(-count // group.world_size)
         _engine.enter_phase("data")
@@ -192,10 +192,10 @@ class Passes:
     # Collectives inside a pass
 
     def all_gather(self, name: str, ours: bytes) -> list[bytearray]:
-        """Among the workers that have a batch in this round. After a failure the answer is void, as the step is."""
+        """Among the workers with a batch in this round. After a failure it is void, as the step is."""
         if self._group.least < self._group.most:
             raise Refused(
-                f"{name} was called inside a pass, where its result would depend on how many workers are alive; "
+                f"{name} was called inside a pass, where its result would depend on the workers alive; "
                 "give the job a fixed number of workers, or move the call after the inner loop"
             )
 

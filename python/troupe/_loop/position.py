@@ -1,8 +1,8 @@
 """Where a program is in its own code, and how a newcomer gets there.
 
 A *section* is one use of `loop.epochs`, or of `loop.steps` outside any. A newcomer runs the program from its
-top, and catches up: each loop passes over what is behind the job's position. The code between those loops does
-run, so its shared operations are answered from a record of what the others got.
+top, and catches up: each loop passes over what is behind the job's position. The code between those loops
+does run, so its shared operations are answered from a record of what the others got.
 """
 
 from dataclasses import dataclass, field

@@ -123,8 +123,8 @@ class Reader:
             self._replay(None)
         if self._latest_digest != expected:
             raise Refused(
-                "loader: read again from its start, it did not arrive at the job's latest batch; its data has "
-                "changed, or its order is not repeatable, so seed any generator of its own"
+                "loader: read again from its start, it did not arrive at the job's latest batch; its data "
+                "has changed, or its order is not repeatable, so seed any generator of its own"
             )
 
         self._seeds.sampler_state = sampler_state

@@ -33,6 +33,7 @@ class Replicas:
     def require(self, are_alike: bool) -> None:
         if not are_alike:
             raise Refused(
-                "the workers' weights or learning rates have come to differ; all code after the inner loop must do "
-                "the same on every worker, with whatever it counts or changes in keep=, and on one kind of processor"
+                "the workers' weights or learning rates have come to differ; all code after the inner loop "
+                "must do the same on every worker, with whatever it counts or changes in keep=, and on one "
+                "kind of processor"
             )

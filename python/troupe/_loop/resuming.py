@@ -60,8 +60,8 @@ def take_new_settings(saved: State, ours: State) -> None:
                 table[key] = our_tables[name][key]
             elif key not in RATES:
                 raise Refused(
-                    f"{key} of {name} began as {before[key]} in the checkpoint's job, and training has changed it, "
-                    f"so it cannot become {after[key]}; resume with the old value"
+                    f"{key} of {name} began as {before[key]} in the checkpoint's job, and training has "
+                    f"changed it, so it cannot become {after[key]}; resume with the old value"
                 )
         rescale_rate(table, before, after)
     saved["first_settings"] = now
@@ -82,8 +82,8 @@ def check_data(saved: State, ours: State, batches_per_step: int | None, allows_o
     theirs, mine = saved["data"], ours["data"]
     if batches_per_step not in (None, theirs["batches_per_step"]):
         raise Refused(
-            f"batches_per_step is {batches_per_step} here, but {theirs['batches_per_step']} in the checkpoint; "
-            "leave it out, and a resumed job keeps its own"
+            f"batches_per_step is {batches_per_step} here, but {theirs['batches_per_step']} in the "
+            "checkpoint; leave it out, and a resumed job keeps its own"
         )
     if theirs["description"] == mine["description"]:
         return
@@ -100,7 +100,7 @@ def check_data(saved: State, ours: State, batches_per_step: int | None, allows_o
 
 
 def reopen(saved: State) -> None:
-    """A job that left its loop in the middle of a pass goes on from there, since the program's limit may be new."""
+    """A job that left its loop inside a pass goes on from there, since the program's limit may be new."""
     position = saved["position"]
     if position.place == "end" and position.is_pass_open:
         position.place, position.losses = "before step", []

@@ -1,7 +1,7 @@
 """Whether an optimizer can be partitioned: each tensor's update must depend on that tensor alone.
 
-PyTorch's own all can. Others may not, as when they divide by the norm of the whole gradient, or draw noise. So a
-copy is tried on tiny tensors, once with all of them and once with each half.
+PyTorch's own all can. Others may not, as when they divide by the norm of the whole gradient, or draw noise.
+So a copy is tried on tiny tensors, once with all of them and once with each half.
 """
 
 import copy
@@ -50,7 +50,7 @@ def tiny_copy(optimizer: Optimizer) -> tuple[Optimizer, list[torch.Tensor]]:
 
 
 def trial(optimizer: Optimizer, share: slice) -> tuple[list[torch.Tensor], Any]:
-    """Steps with gradients on that share of the tensors. Returns the tensors, and the optimizer's own numbers."""
+    """Steps with gradients on that share of the tensors. Returns them, and the optimizer's own numbers."""
     twin, tensors = tiny_copy(optimizer)
     generator = torch.Generator().manual_seed(0)
     torch.manual_seed(0)
@@ -72,10 +72,9 @@ def is_separable(optimizer: Optimizer) -> bool:
         return True
 
     halves = slice(0, None, 2), slice(1, None, 2)
+    gpus = {each.device for group in optimizer.param_groups for each in group["params"] if each.is_cuda}
     try:
-        with torch.random.fork_rng(
-            devices=[torch.cuda.current_device()] if torch.cuda.is_initialized() else []
-        ):  # type: ignore[no-untyped-call]
+        with torch.random.fork_rng(devices=gpus):
             (whole, numbers), *parts = [trial(optimizer, share) for share in (slice(None), *halves)]
     except Exception:  # it relies on every tensor's gradient, or on their real shapes
         return False

@@ -88,5 +88,5 @@ def dumps(value: Any) -> bytes:
 def loads(packed: bytearray, device: torch.device) -> Any:
     start = LENGTH_BYTES + int.from_bytes(packed[:LENGTH_BYTES], "little")
     description, sizes = pickle.loads(memoryview(packed)[LENGTH_BYTES:start])
-    arrays = torch.frombuffer(packed, dtype=torch.uint8)[start:].split(sizes) if sizes else ()
+    arrays = torch.frombuffer(packed, dtype=torch.uint8)[start:].split_with_sizes(sizes) if sizes else ()
     return unflatten(description, arrays, device)

@@ -139,7 +139,7 @@ class Source:
             part.set_epoch(epoch)
 
     def iterate(self, is_first_pass: bool) -> Iterator[Any]:
-        """A DataLoader draws its workers' seed here, so this does too, and the sampler gets the same numbers."""
+        """A DataLoader draws its workers' seed here. So does this, and the sampler gets the same numbers."""
         items = iter(self._items)
         if self.is_indexed and (is_first_pass or not self.loader.persistent_workers):
             torch.empty((), dtype=torch.int64).random_(generator=self.loader.generator)
@@ -163,7 +163,7 @@ class Source:
 
 
 class Pass:
-    """One iteration over a source, read in chunks. What the source draws depends only on `key` and the chunk."""
+    """One iteration over a source, in chunks. What the source draws depends only on `key` and the chunk."""
 
     def __init__(self, source: Source, seeds: Seeds, group: Group, key: int, is_first: bool) -> None:
         self._source, self._seeds, self._group, self._key, self._is_first = (

@@ -48,8 +48,8 @@ def refuse_unkept(keep: Keep, optimizers: Sequence[torch.optim.Optimizer]) -> No
     gc.collect()  # it may be one that the program has dropped
     if found := find_unkept(keep, optimizers):
         raise Refused(
-            f"this program has a {type(found[1]).__name__} whose state would not reach a new worker or a checkpoint; "
-            f"give it to the Loop, as in keep={{'{found[0]}': {found[0]}}}"
+            f"this program has a {type(found[1]).__name__} whose state would not reach a new worker or a "
+            f"checkpoint; give it to the Loop, as in keep={{'{found[0]}': {found[0]}}}"
         )
 
 

@@ -1,0 +1,89 @@
+"""Starts Python programs with PyTorch already imported, which saves each worker of a test three seconds.
+
+fork_server.py serve SOCKET             prints a line when it is ready
+fork_server.py SOCKET PROGRAM ARG...    stands for the program: each gets the other's signals and end
+"""
+
+import json
+import os
+import select
+import signal
+import socket
+import sys
+
+
+def stand_in(path, arguments):
+    connection = socket.socket(socket.AF_UNIX, socket.SOCK_SEQPACKET)
+    connection.connect(path)
+    socket.send_fds(connection, [json.dumps([arguments, os.getcwd(), dict(os.environ)]).encode()], [0, 1, 2])
+    pid = int(connection.recv(32))
+    for number in signal.SIGTERM, signal.SIGUSR1:
+        signal.signal(number, lambda number, _: os.kill(pid, number))
+
+    status = int(connection.recv(32))
+    if status < 0:
+        if -status != signal.SIGKILL:
+            signal.signal(-status, signal.SIG_DFL)
+        os.kill(os.getpid(), -status)
+    os._exit(status)
+
+
+def supervise(connection, pid):
+    try:
+        connection.send(b"%d" % pid)
+        if connection in select.select([connection, os.pidfd_open(pid)], [], [])[0]:
+            os.killpg(pid, signal.SIGKILL)
+        os.waitid(os.P_PID, pid, os.WEXITED | os.WNOWAIT)
+        os.killpg(pid, signal.SIGKILL)  # as troupe does with what a command leaves behind
+        connection.send(b"%d" % os.waitstatus_to_exitcode(os.waitpid(pid, 0)[1]))
+    finally:
+        os._exit(0)
+
+
+def serve(path):
+    """Returns in each program's process."""
+    import gc
+
+    import torch._dynamo  # noqa: F401
+
+    import troupe.loop  # noqa: F401
+
+    gc.freeze()
+    signal.signal(signal.SIGCHLD, signal.SIG_IGN)
+    listener = socket.socket(socket.AF_UNIX, socket.SOCK_SEQPACKET)
+    listener.bind(path)
+    listener.listen()
+    print("ready", flush=True)
+    while True:
+        if sys.stdin in select.select([listener, sys.stdin], [], [])[0]:
+            os._exit(0)
+        connection, _ = listener.accept()
+        if os.fork() == 0:
+            break
+        connection.close()
+
+    signal.signal(signal.SIGCHLD, signal.SIG_DFL)
+    request, streams, _, _ = socket.recv_fds(connection, 1 << 20, 3)
+    if pid := os.fork():
+        os.setpgid(pid, pid)
+        supervise(connection, pid)
+
+    connection.close()
+    listener.close()
+    for number, stream in enumerate(streams):
+        os.dup2(stream, number)
+        os.close(stream)
+    sys.argv[:], folder, environment = json.loads(request)
+    os.chdir(folder)
+    os.environ.clear()
+    os.environ.update(environment)
+
+
+if __name__ == "__main__":
+    if sys.argv[1] != "serve":
+        stand_in(sys.argv[1], sys.argv[2:])
+    serve(sys.argv[2])
+
+    import runpy
+
+    runpy.run_path(sys.argv[0], run_name="__main__")

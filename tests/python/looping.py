@@ -1,0 +1,201 @@
+"""Runs a test's function as a program with a troupe.Loop, and again with a loop of plain PyTorch.
+
+The function takes the class of its loop, and returns what is to be compared. Its other arguments are JSON.
+"""
+
+import importlib
+import itertools
+import json
+import os
+import signal
+import sys
+import time
+from pathlib import Path
+
+import torch
+from harness import PATIENCE, as_flags
+from torch import nn
+from torch.utils.data import DataLoader, TensorDataset
+
+import troupe
+
+# What a program is made of
+
+
+def samples(count=50, seed=0):
+    x = torch.randn(count, 4, generator=torch.Generator().manual_seed(seed))
+    return TensorDataset(x, x[:, :3].argmax(1))
+
+
+def classifier():
+    torch.manual_seed(0)
+    return nn.Sequential(nn.Linear(4, 9), nn.Tanh(), nn.Linear(9, 7), nn.Tanh(), nn.Linear(7, 3))
+
+
+def ingredients(count=50):
+    model = classifier()
+    return model, torch.optim.Adam(model.parameters(), 0.01), DataLoader(samples(count), batch_size=4)
+
+
+def loss_of(model, batch):
+    return nn.functional.cross_entropy(model(batch[0]), batch[1])
+
+
+def train_step(step, model, optimizer):
+    for batch in step:
+        step.backward(loss_of(model, batch))
+    optimizer.step()
+    optimizer.zero_grad()
+
+
+def die_once(name):
+    """The first worker to get here is killed, if the test has named this place."""
+    try:
+        os.unlink(f"kill {name}")
+    except FileNotFoundError:
+        return
+    os.kill(os.getpid(), signal.SIGKILL)
+
+
+class PacedLoop(troupe.Loop):
+    """A group that is short of workers slows down, so that the job is still there when they come."""
+
+    def steps(self, *arguments):
+        for step in super().steps(*arguments):
+            is_short = self.world_size < int(os.environ["TEST_WORKERS"])
+            self.delay = min(2 * getattr(self, "delay", 0) or 0.05, PATIENCE / 10) if is_short else 0
+            time.sleep(self.delay)
+            yield step
+
+
+# The reference
+
+
+class PlainStep:
+    def __init__(self, index, batches, loop):
+        self.index, self.batches, self.loop = index, batches, loop
+
+    def __iter__(self):
+        self.terms = []
+        for self.batch in self.batches:
+            yield self.batch
+        total = sum(weight for _, weight in self.terms)
+        mean = sum(loss * (weight / total) for loss, weight in self.terms if weight)
+        if total:
+            mean.backward()
+        self.loss = mean.item() if total else float("nan")
+        self.loop.global_step += self.batches is not getattr(self, "counted", None)
+        self.counted = self.batches
+
+    def backward(self, loss, weight=None):
+        self.terms.append((loss, len(self.batch[0]) if weight is None else float(weight)))
+
+
+class PlainLoop:
+    rank, world_size, is_main, device = 0, 1, True, torch.device("cpu")
+
+    def __init__(self, model, optimizer, loader, batches_per_step, **_):
+        self.optimizer, self.loader, self.batches_per_step = optimizer, loader, batches_per_step
+        self.global_step = self.epoch = 0
+
+    def epochs(self, count):
+        for self.epoch in range(count):
+            yield self.epoch
+
+    def steps(self, limit=None):
+        for part in getattr(self.loader, "sampler", None), getattr(self.loader, "dataset", None):
+            if hasattr(part, "set_epoch"):
+                part.set_epoch(self.epoch)
+        batches = iter(self.loader)
+        for index in itertools.islice(itertools.count(), limit):
+            if not (chunk := list(itertools.islice(batches, self.batches_per_step))):
+                break
+            yield PlainStep(index, chunk, self)
+
+    def map(self, function, loader):
+        with torch.no_grad():
+            return [function(batch) for batch in loader]
+
+    def clip_grad_norm_(self, parameters, limit):
+        return nn.utils.clip_grad_norm_(parameters, limit)
+
+    def optimizer_state_dict(self):
+        return self.optimizer.state_dict()
+
+    def log(self, name, value):
+        pass
+
+
+def plain(function, batches_per_step=3, **arguments):
+    def make(*given, **keywords):
+        return PlainLoop(*given, **{"batches_per_step": batches_per_step} | keywords)
+
+    return function(make, **arguments)
+
+
+def assert_close(found, expected):
+    torch.testing.assert_close(found, expected, rtol=1e-4, atol=1e-5, equal_nan=True)
+
+
+def assert_same_bits(found, expected):
+    torch.testing.assert_close(found, expected, rtol=0, atol=0, equal_nan=True)
+
+
+# Jobs
+
+
+class Programs:
+    """Keywords with __ or a key's name are the job's settings, and `given` is for the function."""
+
+    def __init__(self, project, python):
+        self.project, self.python = project, python
+
+    def command(self, function, given=None):
+        return [*self.python, __file__, function.__module__, function.__name__, json.dumps(given or {})]
+
+    def start(self, function, workers="1:3", *flags, given=None, kills=(), **settings):
+        for name in kills:
+            (self.project.folder / f"kill {name}").touch()
+        (self.project.folder / "result.pt").unlink(missing_ok=True)
+        out = self.project.folder / f"out-{len(self.project.runs)}"
+        arguments = "run", "-n", workers, "--out", out, *flags, *as_flags(settings)
+        env = {"TEST_WORKERS": str(workers).rpartition(":")[2]}
+        return self.project.command(*arguments, "--", *self.command(function, given), out=out, env=env)
+
+    def train(self, *arguments, **keywords):
+        """The run, with the function's `result`. Every kill has happened."""
+        return self.finish(self.start(*arguments, **keywords))
+
+    def finish(self, run):
+        run.finish()
+        assert not list(self.project.folder.glob("kill *"))
+        run.result = torch.load(self.project.folder / "result.pt", weights_only=False)
+        return run
+
+    def failure(self, *arguments, **keywords):
+        """What a job that must fail is told."""
+        run = self.start(*arguments, **keywords)
+        assert run.process.wait(PATIENCE) in (1, 2), run.stderr
+        return run.finish(run.process.returncode).stderr
+
+
+def assert_no_step_lost(run):
+    steps = run.column("step")
+    assert steps == list(range(1, len(steps) + 1)) and not run.events("rollback")
+
+
+def main(module, name, given):
+    def make(*arguments, **keywords):
+        loops.append(PacedLoop(*arguments, **keywords))
+        return loops[-1]
+
+    loops = []
+    torch.set_num_threads(1)
+    result = getattr(importlib.import_module(module), name)(make, **json.loads(given))
+    if loops[-1].is_main:
+        torch.save(result, "result.draft")
+        Path("result.draft").rename("result.pt")
+
+
+if __name__ == "__main__":
+    main(*sys.argv[1:])
