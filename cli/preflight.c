@@ -211,9 +211,7 @@ JobSpec *preflight_read_job(const struct arguments *arguments, struct diagnostic
                                      : string_format("workers=%s", copies));
     for (size_t i = 0; i < arguments->lists[FLAG_SET].count; i++)
         strings_add(&settings, string_copy(arguments->lists[FLAG_SET].items[i]));
-    if (arguments->values[FLAG_TRACE] && copies)
-        diagnostics_add(diagnostics, "--trace", "is for training, and a command has no phases");
-    else if (arguments->values[FLAG_TRACE])
+    if (arguments->values[FLAG_TRACE])
         strings_add(&settings, string_copy("trainer.trace=true"));
 
     JobSpec *job = job_read((struct job_text){copies ? "-n" : arguments->operands[0],

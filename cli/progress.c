@@ -196,6 +196,8 @@ static void show_membership(struct progress *progress, const json_t *event)
     const char *reason = string_in(event, "reason"),
                *device = string_in(json_array_get(workers, 0), "device");
     size_t count = json_array_size(workers);
+    int64_t log_every = json_integer_value(json_object_get(event, "log_every"));
+    progress->log_every = log_every > 0 ? log_every : progress->log_every;
     progress->has_trained = true;
 
     struct text line = {0};

@@ -307,7 +307,7 @@ static void take_job_event(struct step *step, const struct event *event)
         job_fail_write(step, job, string_copy(event->text));
     else if (event->kind == EVENT_JOB_REFUSED)
         job_fail(step, job, STATUS_INVALID, string_copy(event->text));
-    else if (event->kind == EVENT_JOB_SCALED)
+    else if (event->kind == EVENT_JOB_SCALED && !job->repeats_end)
         scale(step, job, (uint32_t)event->number);
     else if (event->kind == EVENT_JOB_FORMED)
         training_formed(step, job, event->generation);

@@ -75,8 +75,8 @@ JobUpdate *job_describe(struct scheduler *scheduler, struct job *job)
     info->state = string_copy(job_state_name(job->live_state));
     describe_why(&scheduler->core, placed, info);
     info->priority = placed->demand.priority;
-    info->min_workers = placed->demand.min_workers;
-    info->max_workers = placed->demand.max_workers;
+    info->min_workers = job->submission->spec->workers->min;
+    info->max_workers = job->submission->spec->workers->max;
     info->step = placed->step;
     info->restarts = placed->restarts;
     info->submitted = job->submitted;

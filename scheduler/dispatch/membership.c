@@ -51,6 +51,10 @@ void membership_prepare(struct scheduler *scheduler, struct job *job)
                                      : placed->cause     ? placed->cause
                                                          : "workers were added");
     membership->backend = string_copy(membership_backend(scheduler, placed, placed->world_size));
+    if (placed->demand.has_programs) {
+        membership->program_case = MEMBERSHIP_RECORD__PROGRAM_LOG_EVERY;
+        membership->log_every = job->submission->spec->trainer->log_every;
+    }
 
     const struct core_worker **members = membership_by_rank(placed);
     for (uint32_t rank = 0; rank < placed->world_size && members[rank]; rank++) {

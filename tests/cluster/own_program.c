@@ -161,8 +161,8 @@ static enum status train(void)
 
 static enum status attach(const char *keys, struct error *err)
 {
-    char *accepted[] = {"backend",          "trainer.zero_stage", "trainer.exact",
-                        "recovery.mirrors", "checkpoint.dir",     "checkpoint.keep"};
+    char *accepted[] = {"backend",        "trainer.zero_stage", "trainer.exact",    "recovery.mirrors",
+                        "checkpoint.dir", "checkpoint.keep",    "trainer.log_every"};
     const char *ticket = getenv(ATTACH_VARIABLE);
     enum status status = ticket_read(ticket ? ticket : "", &program.attachment, err);
     if (status != STATUS_OK)

@@ -11,18 +11,27 @@ from programs import EXACT, STEPS, await_event, description, sizes, under_shell
 
 
 def test_a_program_trains_with_its_keywords_and_the_launchers_keys(program, undisturbed_result):
-    keywords = {"workers": 9, "trainer": {"zero_stage": 2, "exact": True}, "checkpoint": {"keep": 1}}
+    keywords = {
+        "workers": 9,
+        "trainer": {"zero_stage": 2, "exact": True, "log_every": 4},
+        "checkpoint": {"keep": 1},
+    }
     run = program.run("2:3", command=program.command(**keywords), trainer__zero_stage=0).finish()
 
     assert run.stdout.count("gpu -1, device cpu, stage 0, mirrors 1") == 3
     assert sizes(run) == [3] and run.column("step") == STEPS and run.checkpoints() == [6]
     assert run.column("grad_norm") == [None] * 8 and run.last("end")["state"] == "succeeded"
     assert program.result() == undisturbed_result and not (run.out / "model.safetensors").exists()
-    assert f"results in {run.out}" in run.stderr
+    assert re.findall(r"step (\d+)", run.stderr) == ["4", "8"] and f"results in {run.out}" in run.stderr
 
     job = description(run)
-    assert job["workers"] == {"min": 2, "max": 3} and job["trainer"] == {"zero_stage": 0, "exact": True}
+    assert job["workers"] == {"min": 2, "max": 3} and job["trainer"] == {
+        "zero_stage": 0,
+        "exact": True,
+        "log_every": 4,
+    }
     assert (job["recovery"]["mirrors"], job["recovery"]["max_restarts"]) == (1, 3)
+    program.project.command("run", run.out / "job.yaml").finish()
 
 
 @pytest.mark.parametrize(
@@ -62,8 +71,10 @@ def test_every_rank_must_attach(program):
 
 def test_what_no_program_took_up_is_reported(program):
     earlier = program.run(1).finish()
-    run = program.run(2, "--resume", earlier.out, command=["true"], trainer__exact=True).finish(2)
-    assert "nothing took up trainer.exact, --resume" in run.stderr
+    run = program.run(2, "--resume", earlier.out, "--trace=t", command=["true"], trainer__exact=True).finish(
+        2
+    )
+    assert "nothing took up trainer.exact, trainer.trace, --resume" in run.stderr
 
 
 # Failures
@@ -71,7 +82,7 @@ def test_what_no_program_took_up_is_reported(program):
 
 def test_a_lost_worker_is_replaced_and_the_survivors_go_on(program, undisturbed_result):
     program.hold("step4", "start-3")
-    run = program.run("2:3", command=under_shell(program.command(**EXACT)), recovery__timeout="2s")
+    run = program.run("2:3", command=under_shell(program.command(**EXACT)))
     first = program.await_at("step4", 0, 1, 2)
     program.kill_at("step4", 0)
     program.hold("step6")
@@ -110,12 +121,21 @@ def test_a_failed_reply_ends_the_job_at_once(program):
 
 
 def test_one_worker_runs_the_end_that_the_main_worker_did_not(program, undisturbed_result):
-    program.hold("end-0")
+    program.hold("end-0", "start-3")
     run = program.run("2:3", trainer__exact=True)
     program.await_at("end", 1, 2)
     program.kill_at("end", 0)
     run.finish()
-    assert sizes(run)[-1] == 1 and program.result() == undisturbed_result
+    assert sizes(run)[-1] == 1 and program.reached("end") == [0, 1, 2, 4]
+    assert program.result() == undisturbed_result
+
+
+def test_a_job_of_fixed_size_also_gets_its_end_run(program, undisturbed_result):
+    program.hold("end-0")
+    run = program.run(2, trainer__exact=True)
+    program.await_at("end", 1)
+    program.kill_at("end", 0)
+    assert run.finish() and program.result() == undisturbed_result
 
 
 def test_another_workers_loss_at_the_end_costs_nothing(program):
@@ -148,6 +168,13 @@ def test_an_interrupted_job_resumes(program, undisturbed_result):
     assert resumed.column("step")[0] == run.checkpoints()[-1] + 1 and program.result() == undisturbed_result
 
 
+def test_a_programs_own_checkpoint_dir_is_resumed_in_place(program):
+    command = program.command(checkpoint={"dir": "saved"})
+    program.run(1, command=command).finish()
+    assert "holds an earlier run's checkpoints" in program.run(1, command=command).finish(2).stderr
+    assert program.run(2, "--resume", "saved", command=command).finish().column("step") == [7, 8]
+
+
 def test_sigterm_reaches_a_program_that_has_left_its_loop(program):
     program.hold("end")
     run = program.run(2, command=under_shell(program.command()), recovery__stop_timeout="1h")
@@ -158,7 +185,7 @@ def test_sigterm_reaches_a_program_that_has_left_its_loop(program):
 
 def test_sigusr1_reaches_the_program_and_not_its_shell(program):
     program.hold("step2")
-    run = program.run(2, "--set=trainer.exact=true", command=under_shell(program.command()))
+    run = program.run(2, command=under_shell(program.command()))
     wait_until(lambda: "training on 2 workers" in run.stderr, "the launcher knows that it trains")
     run.process.send_signal(signal.SIGUSR1)
     program.await_at("warned", 0, 1)

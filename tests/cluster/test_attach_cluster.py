@@ -67,10 +67,24 @@ def test_a_job_that_loses_every_worker_goes_on_and_another_resumes_it(program, s
     assert job.finish().column("step", "rollback") == [3]
     assert (job.out / "files/result").read_bytes() == undisturbed_result
 
+    assert submit(2, "--resume", job.fetch()).finish().column("step") == [7, 8]
+
     folder = program.control / "checkpoints"
     resumed = submit(1, "--resume", job.id, checkpoint={"dir": str(folder)}).finish()
     assert resumed.column("step") == [7, 8] and description(resumed)["checkpoint"]["dir"] == str(folder)
     assert (resumed.fetch() / "files/result").read_bytes() == undisturbed_result
+
+
+def test_a_job_that_is_preempted_has_not_failed(cluster, program, submit, undisturbed_result):
+    program.hold("step5")
+    job = submit(3)
+    program.await_at("step5", 0, 1, 2)
+    urgent = cluster.submit_command(3, ["true"], priority=1)
+    program.await_at("stopping", 0, 1, 2)
+    program.release("step5")
+    urgent.finish()
+    assert job.finish().status()["restarts"] == 0 and program.reached("end") == [3, 4, 5]
+    assert (job.out / "files/result").read_bytes() == undisturbed_result
 
 
 def test_a_program_may_not_put_checkpoints_among_other_jobs(cluster, submit):

@@ -65,7 +65,10 @@ static void carry_out(struct simulation *sim, const struct effect *effect)
 {
     const struct core_job *job = core_job(&sim->core, effect->job);
     const struct core_worker *worker = core_worker(job, effect->worker);
-    if (effect->kind == EFFECT_SPAWN && worker) {
+    if (effect->kind == EFFECT_SPAWN && worker && job->demand.has_programs) {
+        expect(sim, (struct event){.kind = EVENT_WORKER_STARTED}, effect); /* a test has it attach */
+        text_printf(&sim->trace, "start %u on %s; ", job->id, sim->core.nodes[effect->node].name);
+    } else if (effect->kind == EFFECT_SPAWN && worker) {
         expect(sim,
                (struct event){.kind = job->demand.kind == KIND_COMMAND ? EVENT_WORKER_STARTED
                                                                        : EVENT_WORKER_CONNECTED},

@@ -236,6 +236,96 @@ SCENARIO(a_command_that_has_finished_is_not_run_again_when_its_node_leaves)
     assert_trace("1 succeeded; ");
 }
 
+static void attach(struct simulation *sim, uint32_t worker)
+{
+    SEND(EVENT_WORKER_ATTACHED, .job = 1, .worker = worker,
+         .demand = {.timeout_ms = 10000, .stop_timeout_ms = 30000, .max_restarts = 1});
+    SEND(EVENT_WORKER_CONNECTED, .job = 1, .worker = worker);
+}
+
+static void end_training(struct simulation *sim, uint32_t worker, bool is_main)
+{
+    SEND(EVENT_WORKER_REPLIED, .job = 1, .worker = worker, .call = CALL_TRAIN,
+         .generation = core_job(&sim->core, 1)->generation, .is_main = is_main);
+}
+
+static void exit_program(struct simulation *sim, uint32_t worker, int code)
+{
+    SEND(code ? EVENT_WORKER_ENDED : EVENT_WORKER_FINISHED, .job = 1, .worker = worker, .number = code,
+         .text = code ? "was killed" : "");
+    SEND(EVENT_WORKER_EXITED, .job = 1, .worker = worker, .text = "");
+}
+
+/* Ticks in which only the one node is heard. */
+static void pass_without_heartbeats(struct simulation *sim, int64_t milliseconds)
+{
+    for (int64_t end = sim->now + milliseconds; sim->now < end; sim->now += 500) {
+        SEND(EVENT_NODE_HEARD, .node = 0);
+        SEND(.kind = EVENT_TICK);
+    }
+}
+
+SCENARIO(programs_take_their_time_before_they_attach_and_after_training)
+{
+    add_nodes(sim, 1, 2);
+    SUBMIT(KIND_COMMAND, .min_workers = 2);
+    assert_trace("start 1 on a; start 1 on a; ");
+    attach(sim, 0);
+    for (int i = 0; i < 100; i++) {
+        pass_without_heartbeats(sim, 5000);
+        SEND(EVENT_WORKER_HEARD, .job = 1, .worker = 0);
+    }
+    attach(sim, 1);
+    assert_trace("form 1 g1 on a a; ");
+
+    end_training(sim, 0, true);
+    end_training(sim, 1, false);
+    exit_program(sim, 1, 0);
+    pass_without_heartbeats(sim, 500000);
+    assert_trace("");
+    exit_program(sim, 0, 0);
+    assert_trace("1 succeeded; ");
+}
+
+SCENARIO(a_newcomer_is_stopped_when_the_programs_end)
+{
+    add_nodes(sim, 1, 1);
+    SUBMIT(KIND_COMMAND, .max_workers = 2);
+    assert_trace("start 1 on a; ");
+    attach(sim, 0);
+    assert_trace("form 1 g1 on a; ");
+    add_nodes(sim, 1, 1);
+    assert_trace("start 1 on b; ");
+
+    end_training(sim, 0, true);
+    exit_program(sim, 0, 0);
+    assert_trace("1 succeeded; ");
+}
+
+SCENARIO(one_worker_repeats_a_programs_end_while_restarts_are_allowed)
+{
+    add_nodes(sim, 1, 2);
+    SUBMIT(KIND_COMMAND, .min_workers = 2);
+    simulation_settle(sim);
+    attach(sim, 0);
+    attach(sim, 1);
+    assert_trace("start 1 on a; start 1 on a; form 1 g1 on a a; ");
+
+    end_training(sim, 0, true);
+    end_training(sim, 1, false);
+    exit_program(sim, 1, 0);
+    exit_program(sim, 0, 137);
+    SEND(EVENT_JOB_SCALED, .job = 1, .number = 2);
+    assert_trace("start 1 on a; ");
+    attach(sim, 2);
+    assert_trace("form 1 g2 on a; ");
+
+    end_training(sim, 2, true);
+    exit_program(sim, 2, 137);
+    assert_trace("1 failed; ");
+    assert_contains(text_string(&sim->last_error), "rank 0 was killed before the program's end was run");
+}
+
 static void run_scenario(void **state)
 {
     struct simulation sim = {0};
@@ -268,6 +358,9 @@ int main(void)
         SCENARIO_TEST(a_commands_first_failure_is_its_cause_and_its_resources_wait_for_the_rest),
         SCENARIO_TEST(a_command_that_grows_keeps_rank_0_where_it_was),
         SCENARIO_TEST(a_command_that_has_finished_is_not_run_again_when_its_node_leaves),
+        SCENARIO_TEST(programs_take_their_time_before_they_attach_and_after_training),
+        SCENARIO_TEST(a_newcomer_is_stopped_when_the_programs_end),
+        SCENARIO_TEST(one_worker_repeats_a_programs_end_while_restarts_are_allowed),
     };
     return cmocka_run_group_tests(tests, NULL, NULL);
 }
