@@ -143,7 +143,8 @@ static bool is_any_pending(const struct core_job *job, enum call which)
 /* A group that broke as a node's connection closed need not wait to see whether that comes back. */
 static void evict_the_disconnected(struct step *step, struct core_job *job)
 {
-    for (size_t i = 0; job->break_reason && i < job->worker_count; i++) {
+    bool has_broken = job->break_reason != NULL; /* which the first eviction clears */
+    for (size_t i = 0; has_broken && i < job->worker_count; i++) {
         struct core_worker *worker = job->workers[i];
         const struct core_node *node = &step->core->nodes[worker->node];
         if (worker->is_member && node->state == NODE_DISCONNECTED)

@@ -121,6 +121,18 @@ SCENARIO(losing_a_node_regroups_once_and_a_new_one_is_used)
     assert_trace("form 1 g3 on a a c c; ");
 }
 
+SCENARIO(a_broken_group_loses_all_workers_of_a_disconnected_node_at_once)
+{
+    add_nodes(sim, 2, 2);
+    SUBMIT(.max_workers = 4, .max_restarts = 1);
+    assert_trace("form 1 g1 on a a b b; ");
+
+    SEND(EVENT_NODE_DISCONNECTED, .node = 0);
+    SEND(EVENT_WORKER_REPLIED, .job = 1, .worker = 2, .call = CALL_TRAIN, .generation = 1,
+         .status = STATUS_BROKEN, .text = "lost a peer");
+    assert_trace("form 1 g2 on b b; ");
+}
+
 SCENARIO(below_its_minimum_a_job_waits_with_its_state)
 {
     add_nodes(sim, 2, 1);
@@ -350,6 +362,7 @@ int main(void)
         SCENARIO_TEST(backfill_cannot_starve_a_large_job),
         SCENARIO_TEST(a_failure_on_the_way_to_a_pause_aborts_only_that_generation),
         SCENARIO_TEST(losing_a_node_regroups_once_and_a_new_one_is_used),
+        SCENARIO_TEST(a_broken_group_loses_all_workers_of_a_disconnected_node_at_once),
         SCENARIO_TEST(below_its_minimum_a_job_waits_with_its_state),
         SCENARIO_TEST(a_failure_that_repeats_ends_the_job),
         SCENARIO_TEST(a_broken_group_waits_for_reports_that_the_scheduler_has_queued),
