@@ -40,33 +40,36 @@ static void refuse_several_workers(const JobSpec *job, struct diagnostics *diagn
     text_free(&line);
 }
 
-/* The keys count as a job file, so those about placement are accepted too. They have nothing to act on. */
-static enum status read_job(const char *name, JobSpec **out, struct error *err)
+static enum status read_keywords(struct text *out, struct error *err)
 {
-    struct text keys = {0};
+    enum status status = file_read("/dev/stdin", DOCUMENT_MAX_BYTES, out, err);
+    if (status == STATUS_OK && out->length == 0)
+        text_printf(out, "{}");
+    return status;
+}
+
+/* The keywords count as a job file, so those about placement are accepted too. They have nothing to act on.
+ * Nothing could start the program again. The caller frees *out, even after a failure. */
+static enum status make_job(const char *name, const struct text *keywords, JobSpec **out, struct error *err)
+{
+    static const char *const settings[] = {"recovery.max_restarts=0"};
     struct strings command = {0};
     struct diagnostics diagnostics = {0};
     read_parent_command(name, &command);
-    enum status status = file_read("/dev/stdin", DOCUMENT_MAX_BYTES, &keys, err);
-    if (status == STATUS_OK)
-        *out =
-            job_parse(&(struct job_text){"keywords", keys.length > 0 ? keys.data : "{}",
-                                         keys.length > 0 ? keys.length : 2,
-                                         (const char *const[]){"recovery.max_restarts=0"}, 1, command.items},
-                      &diagnostics);
-    if (*out && diagnostics.count == 0 && (*out)->workers->max > 1)
-        refuse_several_workers(*out, &diagnostics);
-    if (status == STATUS_OK)
-        status = diagnostics_status(&diagnostics, err);
-
-    if (status == STATUS_OK && !job_was_given(*out, "name")) {
-        free((*out)->name);
-        (*out)->name = string_copy(name);
+    struct job_text text = {"keywords", keywords->data,     keywords->length,
+                            settings,   COUNT_OF(settings), command.items};
+    JobSpec *job = *out = job_parse(&text, &diagnostics);
+    if (job && diagnostics.count == 0 && job->workers->max > 1)
+        refuse_several_workers(job, &diagnostics);
+    if (job && !job_was_given(job, "name")) {
+        free(job->name);
+        job->name = string_copy(name);
     }
+
+    enum status status = diagnostics_status(&diagnostics, err);
     diagnostics_free(&diagnostics);
     strings_free(&command);
-    text_free(&keys);
-    return status;
+    return job ? status : STATUS_INVALID;
 }
 
 /* Takes the job. The program has whatever this machine has, and picks its own GPU. */
@@ -105,7 +108,11 @@ static enum status host(const struct arguments *arguments, struct error *err)
 
     JobSpec *job = NULL;
     char *folder = given[FLAG_OUT] ? string_copy(given[FLAG_OUT]) : NULL;
-    enum status status = read_job(given[FLAG_NAME], &job, err);
+    struct text keywords = {0};
+    enum status status = read_keywords(&keywords, err);
+    if (status == STATUS_OK)
+        status = make_job(given[FLAG_NAME], &keywords, &job, err);
+    text_free(&keywords);
     if (status == STATUS_OK && given[FLAG_RESUME])
         status = resume_choose(job, given[FLAG_RESUME], true, NULL, 0, err);
     if (status == STATUS_OK && !folder)
