@@ -109,6 +109,7 @@ class Loop:
         try:
             self._parts = Parts(given, self._shutdown.launch)
             self._iteration = Iteration(self._parts)
+            self._shutdown.cleanups.callback(self._release)
             self._parts.join()
             self._parts.state.optimizers.install(self._parts.may_be_partitioned(), self._may_step)
             self._iteration.begin()
@@ -148,7 +149,7 @@ class Loop:
 
         results = self._iteration.share(mapping.name, together, lambda: mapping.run(is_shared=False))
         _engine.enter_phase("between")
-        parts.state.seeds.reseed(Use.AFTER_MAP, _engine.step(), mapping.digest)
+        parts.state.seeds.reseed(Use.AFTER_MAP, parts.group.step, mapping.digest)
         return [serialization.loads(each, self.device) for each in results]
 
     def clip_grad_norm_(self, *arguments: Any, **keywords: Any) -> torch.Tensor:
@@ -202,7 +203,7 @@ class Loop:
     @property
     def global_step(self) -> int:
         """The steps whose inner loop has ended."""
-        return _engine.step()
+        return self._iteration.global_step
 
     @property
     def batches_per_step(self) -> int:
@@ -227,9 +228,20 @@ class Loop:
         """Ends the job's training, which the program's exit does too. All workers call it."""
         self._shutdown.run()
 
+    def __enter__(self) -> "Loop":
+        return self
+
+    def __exit__(self, kind: object, problem: BaseException | None, traceback: object) -> None:
+        self._shutdown.run(None if isinstance(problem, SystemExit) else problem)
+
     def _finish(self) -> None:
         self._iteration.finish()
         _engine.finish(self._parts.group.has_stayed_main)
+
+    def _release(self) -> None:
+        """However the Loop has ended."""
+        self._iteration.has_ended = True
+        self._parts.passes.stop_loading()
         self._parts.state.gradients.close()
         if not self._parts.may_be_partitioned():
             self._parts.state.optimizers.close()

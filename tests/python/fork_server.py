@@ -45,7 +45,6 @@ def serve(path):
     import gc
 
     import torch._dynamo  # noqa: F401
-
     import troupe.loop  # noqa: F401
 
     gc.freeze()
@@ -79,11 +78,26 @@ def serve(path):
     os.environ.update(environment)
 
 
+def run_program():
+    """As Python would, but without tearing PyTorch down, which takes longer than most tests."""
+    import atexit
+    import runpy
+
+    status = 0
+    try:
+        runpy.run_path(sys.argv[0], run_name="__main__")
+    except SystemExit as leaving:
+        status = leaving.code or 0
+    except BaseException as problem:
+        status, sys.last_value = 1, problem
+        sys.excepthook(*sys.exc_info())
+    atexit._run_exitfuncs()
+    sys.stdout.flush()
+    os._exit(status)
+
+
 if __name__ == "__main__":
     if sys.argv[1] != "serve":
         stand_in(sys.argv[1], sys.argv[2:])
     serve(sys.argv[2])
-
-    import runpy
-
-    runpy.run_path(sys.argv[0], run_name="__main__")
+    run_program()

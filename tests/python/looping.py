@@ -3,7 +3,9 @@
 The function takes the class of its loop, and returns what is to be compared. Its other arguments are JSON.
 """
 
+import contextlib
 import importlib
+import inspect
 import itertools
 import json
 import os
@@ -13,11 +15,12 @@ import time
 from pathlib import Path
 
 import torch
+import troupe
 from harness import PATIENCE, as_flags
 from torch import nn
 from torch.utils.data import DataLoader, TensorDataset
 
-import troupe
+torch.set_num_threads(1)  # as in the workers, since the last bits depend on it
 
 # What a program is made of
 
@@ -57,12 +60,17 @@ def die_once(name):
     os.kill(os.getpid(), signal.SIGKILL)
 
 
+def kill_at(loop, step, rank=1):
+    if (loop.global_step, loop.rank) == (step, rank):
+        die_once("worker")
+
+
 class PacedLoop(troupe.Loop):
     """A group that is short of workers slows down, so that the job is still there when they come."""
 
     def steps(self, *arguments):
         for step in super().steps(*arguments):
-            is_short = self.world_size < int(os.environ["TEST_WORKERS"])
+            is_short = self.world_size < int(os.environ.get("TEST_WORKERS", 1))
             self.delay = min(2 * getattr(self, "delay", 0) or 0.05, PATIENCE / 10) if is_short else 0
             time.sleep(self.delay)
             yield step
@@ -79,7 +87,7 @@ class PlainStep:
         self.terms = []
         for self.batch in self.batches:
             yield self.batch
-        total = sum(weight for _, weight in self.terms)
+        total = sum(weight for _, weight in self.terms) * len(self.batches) / len(self.terms)
         mean = sum(loss * (weight / total) for loss, weight in self.terms if weight)
         if total:
             mean.backward()
@@ -133,6 +141,16 @@ def plain(function, batches_per_step=3, **arguments):
     return function(make, **arguments)
 
 
+def alone(function, **arguments):
+    """In this process, with no launcher. `arguments` that the function does not take are the Loop's."""
+    known = inspect.signature(function).parameters
+    keywords = {"batches_per_step": 3} | {key: arguments.pop(key) for key in arguments.keys() - known}
+    with contextlib.ExitStack() as stack:
+        return function(
+            lambda *given, **own: stack.enter_context(troupe.Loop(*given, **keywords | own)), **arguments
+        )
+
+
 def assert_close(found, expected):
     torch.testing.assert_close(found, expected, rtol=1e-4, atol=1e-5, equal_nan=True)
 
@@ -184,13 +202,22 @@ def assert_no_step_lost(run):
     assert steps == list(range(1, len(steps) + 1)) and not run.events("rollback")
 
 
+def survives(programs, function, tolerance=None, given=None, **settings):
+    """The function calls kill_at. It must give its plain result, and end with a newcomer in the group."""
+    run = programs.train(function, given=given, kills=["worker"], **settings)
+    assert_no_step_lost(run)
+    assert run.column("world_size")[-1] == 3
+    expected = plain(function, **given or {})
+    torch.testing.assert_close(run.result, expected, rtol=1e-4, atol=tolerance or 1e-5, equal_nan=True)
+    return run
+
+
 def main(module, name, given):
     def make(*arguments, **keywords):
         loops.append(PacedLoop(*arguments, **keywords))
         return loops[-1]
 
     loops = []
-    torch.set_num_threads(1)
     result = getattr(importlib.import_module(module), name)(make, **json.loads(given))
     if loops[-1].is_main:
         torch.save(result, "result.draft")

@@ -121,7 +121,7 @@ class Prefetcher:
             self._batches = iter(self._loader)
 
     def take(self) -> Any:
-        assert self._batches
+        assert self._batches is not None
         self._keys.popleft()
         return next(self._batches)
 

@@ -26,6 +26,7 @@ class Group:
     def __init__(self, device: torch.device, least: int, most: int) -> None:
         self.device, self.least, self.most = device, least, most
         self.generation, self.rank, self.world_size = 0, 0, 1
+        self.step = 0  # those taken
         self.held: bytes | None = None  # by tensor, whether this worker has its optimizer state; None for all
         self.has_stayed_main = True  # since the program last reset it
         self.is_loading = False  # a loader is written for one process, and must see a group of one
@@ -33,6 +34,7 @@ class Group:
     def begin(self) -> None:
         """Once the engine has joined."""
         self.streams = Streams(self.device, _engine.stream())
+        self.step = _engine.step()
         self._follow_boundary()
 
     def _follow(self) -> None:

@@ -12,7 +12,7 @@ from typing import Any
 import torch
 
 from .. import _engine
-from ..errors import Refused
+from ..errors import Error, Refused
 from .parts import Parts
 from .position import Position
 from .seeds import Use
@@ -36,6 +36,8 @@ class Iteration:
         self._max_steps: int = self._setting("trainer.max_steps", 0)
         self._target: Position | None = None  # the job's position, until this worker has arrived there
         self._origin = ""
+        self._is_retracing = False  # through sections that the job has ended
+        self.has_ended = False
 
         self._section: object | None = None  # stands for the one that is open
         self._has_epochs = self._has_left_section = False
@@ -54,6 +56,8 @@ class Iteration:
         if self._target.place == "start":
             self._arrive()
             self._rest(is_stored=False)
+        elif self._origin != "earlier job":
+            self._retrace()
 
     # Catching up
 
@@ -65,9 +69,21 @@ class Iteration:
     def is_between_skipped_sections(self) -> bool:
         return self.is_catching_up and self._position.section > 0 and not self._section
 
+    @property
+    def global_step(self) -> int:
+        if self._target and self._is_retracing and not self._section:
+            return self._target.gap_steps[self._position.section]
+        return self._group.step
+
+    def _retrace(self) -> None:
+        if self._target and self._target.is_past_a_section():
+            self._is_retracing = True
+            self._state.rewind_keep()
+
     def _arrive(self) -> None:
+        assert self._target
         self._state.arrive()
-        self._target = None
+        self._position.gap_steps, self._target = self._target.gap_steps, None
 
     def _arrive_early(self) -> None:
         """A program that resumes may stop sooner than the earlier one did."""
@@ -87,10 +103,7 @@ class Iteration:
         if self._target:
             if (parts := self._record.replay(name)) is not None:
                 return parts
-            if self._origin == "survivor" and (self._target.place, self._position.section) == ("end", 0):
-                self._jump_to_target()  # it has not entered the loop, whose condition no longer holds
-                self._end_section()
-            elif self._origin == "survivor":
+            if self._origin == "survivor":
                 return alone()
 
         parts = live()
@@ -115,6 +128,7 @@ class Iteration:
             if self._setting("trainer.clip_grad_norm") or self._setting("trainer.clip_grad_value"):
                 raise Refused("a GradScaler's gradients are clipped by the program, after scaler.unscale_")
 
+        self._retrace()
         _engine.catch_sigterm(True)
         self._section, self._has_epochs = object(), has_epochs
         return self._section
@@ -138,6 +152,7 @@ class Iteration:
             self._arrive_early()
         if not self._target:
             self._store_section()
+            position.gap_steps.append(self._group.step)
 
         position.section += 1
         self._record.enter(f"gap {position.section}", is_afresh=not self._target)
@@ -153,10 +168,13 @@ class Iteration:
         self._group.has_stayed_main = self._group.rank == 0
 
     def close_left_section(self) -> None:
-        if self._has_left_section and not self._is_in_inner_loop and sys.exception() is None:
+        is_sound = not self._is_in_inner_loop and not self.has_ended and sys.exception() is None
+        if self._has_left_section and is_sound:
             self._end_section()
 
     def require_outside_inner_loop(self, what: str) -> None:
+        if self.has_ended:
+            raise Error("this Loop has ended")
         if self._parts.passes.current:
             raise Refused(f"{what} is for all workers together, so it belongs outside `for batch in step`")
         if self._is_in_inner_loop:
@@ -171,11 +189,8 @@ class Iteration:
             has_stayed_main = self._group.has_stayed_main
             self._end_section()
             self._group.has_stayed_main &= has_stayed_main
-        if self._target and (self._position.section > 0 or self._origin == "survivor"):
-            if (self._target.place, self._position.section) != ("end", 0):
-                raise Refused(MISSED_POSITION)
-            self._jump_to_target()
-            self._end_section()
+        if self._target and (self._position.section > 0 or self._origin != "earlier job"):
+            raise Refused(MISSED_POSITION)
         self._parts.metrics.publish()
 
     # Epochs
@@ -220,7 +235,7 @@ class Iteration:
     # Steps
 
     def _is_at_max_steps(self) -> bool:
-        return 0 < self._max_steps <= _engine.step()
+        return 0 < self._max_steps <= self._group.step
 
     def _begin_pass(self) -> bool:
         """False for one that the job has ended."""
@@ -304,7 +319,7 @@ class Iteration:
 
     def step_under_way(self) -> int:
         """The number of the step to which a logged value belongs."""
-        return _engine.step() + (self.upcoming is not None and not self._position.losses)
+        return self._group.step + (self.upcoming is not None and not self._position.losses)
 
     # Batches
 
@@ -332,6 +347,7 @@ class Iteration:
         if not position.losses:
             scale = self._scalers[0].get_scale() if self._scalers else 1.0
             rate = state.optimizers.rate()
+            self._group.step += 1
             _engine.record_step(
                 position.epoch, outcome.loss / scale, rate, outcome.samples, outcome.world_size, scale
             )

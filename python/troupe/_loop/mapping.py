@@ -27,7 +27,7 @@ class Map:
         self._batches = Batches(self._source, group)
         self.name = f"loop.map over {self._source.describe()}"
         self.digest = digest(self.name)
-        self._key = state.seeds.key(Use.MAP, _engine.step(), self.digest)
+        self._key = state.seeds.key(Use.MAP, group.step, self.digest)
 
     def run(self, is_shared: bool) -> list[bytearray]:
         """Each batch's result, packed."""

@@ -107,7 +107,7 @@ class Passes:
             state.end_engine_call()
 
             logged = len(self._metrics.pending)
-            ballot = Ballot(len(upcoming[0]), len(state.parameters.tensors))
+            ballot = Ballot(state.reader.batches_per_step, len(state.parameters.tensors))
             buffers = yield from self._attempt(upcoming, ballot)
             self.outcome = self._vote(ballot, upcoming[0], buffers)
             if self.outcome is None:

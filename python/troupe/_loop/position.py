@@ -2,7 +2,8 @@
 
 A *section* is one use of `loop.epochs`, or of `loop.steps` outside any. A newcomer runs the program from its
 top, and catches up: each loop passes over what is behind the job's position. The code between those loops
-does run, so its shared operations are answered from a record of what the others got.
+does run, so its shared operations are answered from a record of what the others got. It decides which loops
+are entered, so it also sees `keep` and the step as the others did then, and not as they are now.
 """
 
 from dataclasses import dataclass, field
@@ -18,12 +19,16 @@ class Position:
 
     place: Place = "start"  # of the latest boundary. At "end", `section` is the one that has ended.
     section: int = 0
+    gap_steps: list[int] = field(default_factory=lambda: [0])  # the steps taken before each section so far
     epoch: int = 0
     passes: int = 0  # earlier calls of `steps` in this epoch
     step: int = 0  # within this pass
     losses: list[float] = field(default_factory=list)  # of this step's inner loops so far
     is_pass_open: bool = False  # at "end": the program left `steps` before the data ran out
     is_epoch_open: bool = False  # at "end": and `epochs` before the epoch's end
+
+    def is_past_a_section(self) -> bool:
+        return self.section > 0 or self.place == "end"
 
     def of_pass(self) -> tuple[int, int, int]:
         return self.section, self.epoch, self.passes

@@ -15,8 +15,10 @@ from .seeds import Seeds, Use
 from .source import Pass, Source
 
 SNAPSHOT_EVERY = 16  # steps
+LONG_PASS = 256  # steps, which are too many to read again
 
 PassRecord = dict[str, Any]  # how a pass began, and how many chunks of it were read
+Snapshot = tuple[int, int, Any]  # a pass's number, its chunks, and the stream's state
 
 
 class Reader:
@@ -31,9 +33,7 @@ class Reader:
 
         self.passes = 0  # that have begun
         self._history: list[PassRecord] = []
-        self._snapshot: tuple[int, int, Any] | None = (
-            None  # a pass's number, its chunks, and the stream's state
-        )
+        self._snapshots: list[Snapshot] = []  # the latest of this pass, after that of the one before
         self._latest_digest = 0  # of the latest chunk that had any items
         self._is_behind = False  # the loader is yet to go through the history
 
@@ -80,13 +80,19 @@ class Reader:
         assert self._pass
         while self._pass.chunks <= index + self._depth and not self._pass.has_ended:
             if self.source.stateful and self._pass.chunks % SNAPSHOT_EVERY == 1:
-                state = copy.deepcopy(self.source.stateful.state_dict())
-                self._snapshot = self.passes - 1, self._pass.chunks, state
+                self._take_snapshot(self._pass.chunks)
             self._read()
             self._history[-1]["chunks"] = self._pass.chunks
         return [chunk for at, chunk in self._ahead if at >= index and chunk]
 
     # Catching up
+
+    def _take_snapshot(self, chunks: int) -> None:
+        """A state may not say how much of its pass is left. That shows if it is of the pass before."""
+        assert self.source.stateful
+        earlier = [each for each in self._snapshots if each[0] < self.passes - 1 and chunks < LONG_PASS]
+        state = copy.deepcopy(self.source.stateful.state_dict())
+        self._snapshots = [*earlier[-1:], (self.passes - 1, chunks, state)]
 
     def state(self) -> dict[str, Any]:
         return {
@@ -94,7 +100,7 @@ class Reader:
             "batches_per_step": self.batches_per_step,
             "passes": self.passes,
             "history": self._history,
-            "snapshot": self._snapshot,
+            "snapshots": self._snapshots,
             "latest_digest": self._latest_digest,
             "depth": self._ahead.maxlen,
             "generators": self.source.generator_states(),
@@ -102,7 +108,7 @@ class Reader:
 
     def set_state(self, saved: dict[str, Any]) -> None:
         self.batches_per_step, self.passes = saved["batches_per_step"], saved["passes"]
-        self._history, self._snapshot = saved["history"], saved["snapshot"]
+        self._history, self._snapshots = saved["history"], saved["snapshots"]
         self._latest_digest, self._is_behind = saved["latest_digest"], bool(self._history)
         self._ahead = deque(maxlen=max(saved["depth"], self._depth + 2))
         self.source.set_generator_states(saved["generators"])
@@ -117,11 +123,11 @@ class Reader:
             self.source.generator_states(),
         )
 
-        self._replay(self._snapshot)
-        if self._latest_digest != expected and self._snapshot and self.source.stateful:
-            self.source.stateful.load_state_dict(self._first_state)  # its state leaves something out
-            self._replay(None)
-        if self._latest_digest != expected:
+        for start in self._starting_points():
+            self._replay(start)
+            if self._latest_digest == expected:
+                break
+        else:
             raise Refused(
                 "loader: read again from its start, it did not arrive at the job's latest batch; its data "
                 "has changed, or its order is not repeatable, so seed any generator of its own"
@@ -130,8 +136,16 @@ class Reader:
         self._seeds.sampler_state = sampler_state
         self.source.set_generator_states(generators)
 
-    def _replay(self, snapshot: tuple[int, int, Any] | None) -> None:
-        number, chunks, state = snapshot if snapshot and self.source.stateful else (-1, 0, None)
+    def _starting_points(self) -> list[Snapshot | None]:
+        """The surest first. None is the loader as the program made it."""
+        if not self.source.stateful:
+            return [None]
+        is_early = all(number == 0 and chunks < LONG_PASS for number, chunks, _ in self._snapshots)
+        surest, *others = [None] * is_early + self._snapshots
+        return [surest, (0, 0, self._first_state), *others]
+
+    def _replay(self, start: Snapshot | None) -> None:
+        number, chunks, state = start or (-1, 0, None)
         for record in self._history:
             if record["number"] < number:
                 continue

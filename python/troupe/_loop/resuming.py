@@ -93,7 +93,7 @@ def check_data(saved: State, ours: State, batches_per_step: int | None, allows_o
             "seed whatever makes or splits the data, or set checkpoint.resume_on_other_data"
         )
 
-    theirs.update(history=[], snapshot=None)
+    theirs.update(history=[], snapshots=[])
     position = saved["position"]
     if position.place != "end" or position.is_pass_open:  # it begins that epoch again
         position.place, position.step, position.losses = "before step", 0, []

@@ -5,6 +5,7 @@ import os
 import sys
 import traceback
 from collections.abc import Callable
+from contextlib import ExitStack
 
 from .. import _engine
 from ..errors import Refused
@@ -35,6 +36,8 @@ class Shutdown:
     def __init__(self, launch: Launch) -> None:
         self.launch = launch
         self.finish: Callable[[], None] = lambda: None  # the program's last operations
+        self.cleanups = ExitStack()
+        self.cleanups.callback(launch.close)
         self._pid, self._earlier_exception = os.getpid(), uncaught_exception()
         Shutdown.current = self
         atexit.register(self._at_exit)
@@ -53,7 +56,7 @@ class Shutdown:
             report_failure(late)
             raise
         finally:
-            self.launch.close()
+            self.cleanups.close()
 
     def _at_exit(self) -> None:
         """An exception here would not change the exit status, so this exits by itself."""

@@ -37,6 +37,7 @@ class Received:
     packed: bytearray = field(default_factory=bytearray)
     blocks: dict[int, tuple[bytes, list[torch.Tensor]]] = field(default_factory=dict)
     weights: list[torch.Tensor] = field(default_factory=list)
+    own_keep: bytearray | None = None  # as this program made it
 
 
 @dataclass
@@ -147,13 +148,22 @@ class State:
             return Position()
 
         state = self._unpack(self.device)
+        position: Position = state["position"]
+        if position.is_past_a_section():
+            self.received.own_keep = bytearray().join(serialization.dump_pieces(self.keep.state()))
         self._put_in_place(state, is_last_time=False)
         self.record.answers = state["record"]
         self.reader.set_state(state["data"])
         if self.received.origin != "start":
             self.received.weights = [bytes_of(each).to(CPU, copy=True) for each in self.parameters.tensors]
-        position: Position = state["position"]
         return position
+
+    def rewind_keep(self) -> None:
+        """For the code between the sections that this worker passes over."""
+        assert self.received
+        if self.received.own_keep:
+            self._set_keep(serialization.loads(self.received.own_keep, self.device), is_last_time=False)
+        self.received.own_keep = None
 
     def arrive(self) -> None:
         assert self.received
@@ -166,12 +176,14 @@ class State:
             self.reader.source.set_generator_states(state["data"]["generators"])
         self.received = None
 
+    def _set_keep(self, saved: Any, is_last_time: bool) -> None:
+        self.keep.set_state(saved, [*self.parameters.tensors, *self.modules.buffers().values()], is_last_time)
+
     def _put_in_place(self, state: dict[str, Any], is_last_time: bool) -> None:
         assert self.received
         vars(self.seeds).update(state["seeds"])
         self.modules.set_buffers(state["buffers"])
-        in_use = [*self.parameters.tensors, *self.modules.buffers().values()]
-        self.keep.set_state(state["keep"], in_use, is_last_time)
+        self._set_keep(state["keep"], is_last_time)
 
         self.modules.set_modes(state["modes"])
         for parameter, requires_grad in zip(self.parameters.tensors, state["requires_grad"], strict=True):
