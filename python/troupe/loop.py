@@ -1,6 +1,7 @@
 """troupe.Loop, for a program that has its own training loop. docs/loop.md is the manual."""
 
 from collections.abc import Callable, Iterable, Iterator, Sequence
+from pathlib import Path
 from typing import Any, Generic, TypeVar
 
 import torch
@@ -14,6 +15,7 @@ from ._loop.iteration import Iteration
 from ._loop.launch import Launch
 from ._loop.mapping import Map
 from ._loop.parts import Arguments, Parts, check_count
+from ._loop.saving import save_on_main
 from ._loop.seeds import Use
 from ._loop.shutdown import Shutdown
 from .errors import Refused
@@ -176,6 +178,10 @@ class Loop:
         )
         return optimizers.whole_state_dict(optimizer or optimizers.all[0], all_gather)
 
+    def save(self, value: Any, path: PathLike) -> None:
+        """torch.save by the main worker, or by the next one if that is lost. The file is whole or as it was."""
+        self._iteration.share("loop.save", lambda: save_on_main(value, Path(path), self._parts.group), list)
+
     def _may_step(self) -> bool:
         self._iteration.require_outside_inner_loop("optimizer.step()")
         return not self._iteration.is_catching_up
@@ -216,6 +222,10 @@ class Loop:
             return -(-len(self._parts.state.reader.source.loader) // self.batches_per_step)
         except TypeError:
             return None
+
+    def print(self, *values: Any, **options: Any) -> None:
+        if self.is_main:
+            print(*values, **options)
 
     def log(self, name: str, value: Any) -> None:
         """Makes a `metric` event, with the mean over the workers that log that name."""

@@ -7,8 +7,8 @@ import torch
 import troupe
 from torch.nn import functional as F
 from torch.utils.data import TensorDataset
-from torch_models import CONTEXT, GPT, mlp
-from torch_train import load_split, read_idx
+from torch_models import GPT, mlp
+from torch_train import load_rows, load_split
 
 DATA = "/usr/share/datasets/fashion-mnist"
 
@@ -23,8 +23,7 @@ torch.manual_seed(0)
 if args.model == "mlp":
     module, batch, data = mlp(), 128, TensorDataset(*load_split(DATA, "train"))
 else:
-    rows = read_idx(DATA, "t10k-images-idx3-ubyte.gz", 16).view(-1, 784)[:, 300 : 301 + CONTEXT].long()
-    module, batch, data = GPT(), 16, TensorDataset(rows[:, :-1], rows[:, 1:])
+    module, batch, data = GPT(), 16, TensorDataset(*load_rows(DATA))
 
 troupe.Trainer(
     workers=(1, 2) if args.elastic else 2,

@@ -19,6 +19,7 @@ ELSEWHERE = {
     "cmake": "test_install.py, and ./dev itself",
     "gpu-bundle/run": "test_cuda.py",
     "make": "test_install.py",
+    "python": "tests/python/test_loop_examples.py",
     "pip": "tests/packages",
     "sudo": "tests/packages",
     "./count": "test_actors.py",

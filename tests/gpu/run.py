@@ -28,6 +28,9 @@ GPT = {"layers": 12, "heads": 12, "width": 768, "context": 1024, "vocab": 50257}
 GPT_BATCH, GPT_STEPS, GPT_WARMUP = 8, 25, 5
 LEAST_BANDWIDTH, LEAST_LEAD = 0.85, 1.5
 
+# Ranks share the GPU, as separate hosts for NCCL, so its traffic goes over loopback.
+SHARING = {"TROUPE_GPU_SHARING": "3", "NCCL_SOCKET_IFNAME": "lo", "NCCL_IB_DISABLE": "1"}
+
 
 class Failure(Exception):
     pass
@@ -76,8 +79,6 @@ def kernels(stage: Stage) -> str:
 
 
 def reference(stage: Stage) -> str:
-    """Ranks share the GPU, as separate hosts for NCCL, so its traffic goes over loopback."""
-    sharing = {"TROUPE_GPU_SHARING": "3", "NCCL_SOCKET_IFNAME": "lo", "NCCL_IB_DISABLE": "1"}
     spreads = [("nccl", 1, 1), *(("nccl", n, zero) for n in (2, 3) for zero in (0, 1, 2)), ("gloo", 2, 2)]
 
     def check(spread: tuple[str, int, int]) -> None:
@@ -90,12 +91,24 @@ def reference(stage: Stage) -> str:
             *stage.cases,
             f"--workers={workers}",
             *settings,
-            env=sharing,
+            env=SHARING,
         )
 
     with ThreadPoolExecutor(stage.jobs) as pool:
         list(pool.map(check, spreads))
     return f"{len(stage.cases) * len(spreads)} runs on 1 to 3 ranks match PyTorch"
+
+
+def loop(stage: Stage) -> str:
+    env = SHARING | {"PYTHONPATH": str(HERE / "python"), "TROUPE_BUILD": str(HERE)}
+    spreads: list[tuple[str, int, list[str]]] = [("nccl", 1, ["--half"]), ("nccl", 2, []), ("gloo", 0, [])]
+    for backend, zero, flags in spreads:
+        settings = [f"--set={s}" for s in ("device=cuda", f"backend={backend}", f"trainer.zero_stage={zero}")]
+        with tempfile.TemporaryDirectory() as scratch:
+            Path(scratch, "kill").touch()
+            program = [sys.executable, HERE / "torch_loop.py", f"{scratch}/kill", *flags]
+            stage.run(TROUPE, "run", "-n3", f"--out={scratch}/out", *settings, "--", *program, env=env)
+    return f"{len(spreads)} runs of troupe.Loop on 3 ranks match PyTorch through a kill"
 
 
 def sanitizer(stage: Stage) -> str:
@@ -195,10 +208,11 @@ def gpt(stage: Stage) -> str:
     )
 
 
-# With their seconds, which add up to under 8 minutes.
+# With their seconds, which add up to under 10 minutes.
 STAGES: dict[str, tuple[Callable[[Stage], str], int]] = {
     "kernels": (kernels, 20),
     "reference": (reference, 150),
+    "loop": (loop, 110),
     "sanitizer": (sanitizer, 90),
     "bandwidth": (bandwidth, 10),
     "speed": (speed, 60),

@@ -85,8 +85,9 @@ class PlainStep:
 
     def __iter__(self):
         self.terms = []
-        for self.batch in self.batches:
-            yield self.batch
+        for batch in self.batches:
+            self.batch = batch
+            yield batch
         total = sum(weight for _, weight in self.terms) * len(self.batches) / len(self.terms)
         mean = sum(loss * (weight / total) for loss, weight in self.terms if weight)
         if total:

@@ -155,6 +155,30 @@ def dies_as_it_saves(make_loop):
     return model.state_dict()
 
 
+class Deadly:
+    def __reduce__(self):
+        die_once("saving")
+        return str, ("saved",)
+
+
+def saves_each_epoch(make_loop):
+    model, optimizer, loader = ingredients()
+    loop = make_loop(model, optimizer, loader)
+    for epoch in loop.epochs(3):
+        for step in loop.steps():
+            train_step(step, model, optimizer)
+        loop.save([loop.global_step, Deadly()], f"epoch {epoch}")
+        loop.print("epoch", epoch)
+
+
+def test_a_file_is_saved_though_its_writer_is_killed(programs):
+    run = programs.train(saves_each_epoch, kills=["saving"])
+    assert [torch.load(f"epoch {epoch}", weights_only=False) for epoch in range(3)] == [
+        [step, "saved"] for step in (5, 10, 15)
+    ]
+    assert run.stdout == "epoch 0\nepoch 1\nepoch 2\n"
+
+
 def held(make_loop):
     """`usual`, whose workers wait in the third epoch for as long as the file "hold" is there."""
 
