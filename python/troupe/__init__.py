@@ -5,14 +5,26 @@ from typing import TYPE_CHECKING
 
 from .callback import Callback
 from .client import Client, Job
-from .errors import Error, JobFailed, Refused
+from .errors import Error, GroupChanged, JobFailed, Refused
 
 if TYPE_CHECKING:
     from .loop import Loop, Step
     from .trainer import Trainer
     from .worker import Worker
 
-__all__ = ["Callback", "Client", "Error", "Job", "JobFailed", "Loop", "Refused", "Step", "Trainer", "Worker"]
+__all__ = [
+    "Callback",
+    "Client",
+    "Error",
+    "GroupChanged",
+    "Job",
+    "JobFailed",
+    "Loop",
+    "Refused",
+    "Step",
+    "Trainer",
+    "Worker",
+]
 
 _MODULES_WITH_TORCH = {"Loop": ".loop", "Step": ".loop", "Trainer": ".trainer", "Worker": ".worker"}
 

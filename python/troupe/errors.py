@@ -13,6 +13,10 @@ class Refused(Error, ValueError, TypeError):
     """Something about the job is wrong or not supported. Nothing was trained."""
 
 
+class GroupChanged(Refused):
+    """A collective was made for other workers than the group now has. All raise it, and may try again."""
+
+
 class JobFailed(Error):
     """The job failed or was cancelled. If a worker raised an exception, the message has its traceback."""
 

@@ -10,7 +10,8 @@ from torch.optim import Optimizer
 
 from . import _engine
 from ._command import PathLike
-from ._loop import serialization
+from ._loop import distributed, serialization
+from ._loop.exchange import Exchange
 from ._loop.iteration import Iteration
 from ._loop.launch import Launch
 from ._loop.mapping import Map
@@ -110,11 +111,16 @@ class Loop:
         )
         try:
             self._parts = Parts(given, self._shutdown.launch)
+            distributed.refuse_own_group(self._parts.group.most)
             self._iteration = Iteration(self._parts)
             self._shutdown.cleanups.callback(self._release)
             self._parts.join()
             self._parts.state.optimizers.install(self._parts.may_be_partitioned(), self._may_step)
             self._iteration.begin()
+            self._exchange = Exchange(self._parts, self._iteration)
+            self._shutdown.cleanups.enter_context(
+                distributed.default_group(self._exchange, self._parts.group.most)
+            )
         except BaseException as problem:
             self._shutdown.run(problem)
             raise
@@ -149,7 +155,8 @@ class Loop:
             parts.replicas.require(parts.replicas.are_alike("loop.map"))
             return mapping.run(is_shared=True)
 
-        results = self._iteration.share(mapping.name, together, lambda: mapping.run(is_shared=False))
+        with self._exchange.mapping():
+            results = self._iteration.share(mapping.name, together, lambda: mapping.run(is_shared=False))
         _engine.enter_phase("between")
         parts.state.seeds.reseed(Use.AFTER_MAP, parts.group.step, mapping.digest)
         return [serialization.loads(each, self.device) for each in results]
@@ -191,7 +198,7 @@ class Loop:
     @property
     def rank(self) -> int:
         self._iteration.close_left_section()
-        return self._parts.group.rank
+        return self._exchange.note_rank(self._parts.group.rank)
 
     @property
     def world_size(self) -> int:
@@ -219,7 +226,8 @@ class Loop:
     def steps_per_epoch(self) -> int | None:
         """None if the loader has no length."""
         try:
-            return -(-len(self._parts.state.reader.source.loader) // self.batches_per_step)
+            with self._parts.group.loading():
+                return -(-len(self._parts.state.reader.source.loader) // self.batches_per_step)
         except TypeError:
             return None
 

@@ -37,6 +37,7 @@ class Gradients:
         # In an attempt at a step.
         self.used: set[int] = set()
         self.cleared: set[int] = set()  # by zero_grad, inside the inner loop
+        self.has_collectives = False
         self.has_late_gradient = False  # for a tensor that had left, so the step must be made again
         self._earlier: dict[int, tuple[torch.Tensor, int]] = {}  # what .grad held before, and its version
         self._were_hidden: set[int] = set()
@@ -65,7 +66,7 @@ class Gradients:
         if self.trains_frozen:
             _engine.unfreeze()
 
-        self.used, self.has_late_gradient = set(), False
+        self.used, self.has_late_gradient, self.has_collectives = set(), False, False
         for index in self._hooks if self.are_partitioned else ():
             if partitioned.is_hidden(self._tensors[index]):
                 self._were_hidden.add(index)
@@ -119,12 +120,21 @@ class Gradients:
             self._expected[index] = max(self._expected[index], count)
         self._group.streams.engine_follows()
 
-    def before_collective(self) -> None:
-        """Every worker must have queued the same reductions by then, which is none or all."""
+    @property
+    def is_in_backward(self) -> bool:
+        return self._weight is not None
+
+    def before_collective(self, weight: float | None) -> None:
+        """Every worker must have queued the same reductions by then, which is none or all.
+
+        From here on, a backward pass carries the others' losses too, and so has `weight` even if it had none.
+        """
+        if weight and self.is_in_backward:
+            self._weight = weight
         if self._overlaps and self._has_begun_backward:
             for index in range(len(self._tensors)):
                 self._release(index)
-        self._overlaps = self.may_overlap = False
+        self._overlaps, self.has_collectives = False, True
 
     def _check_untouched(self) -> None:
         """Inside the inner loop, the program may only clear `.grad`."""

@@ -26,6 +26,7 @@ class Group:
     def __init__(self, device: torch.device, least: int, most: int) -> None:
         self.device, self.least, self.most = device, least, most
         self.generation, self.rank, self.world_size = 0, 0, 1
+        self.view = 0, 1  # the rank and the world size, but after all_gather those that go with its parts
         self.step = 0  # those taken
         self.held: bytes | None = None  # by tensor, whether this worker has its optimizer state; None for all
         self.has_stayed_main = True  # since the program last reset it
@@ -39,6 +40,7 @@ class Group:
 
     def _follow(self) -> None:
         self.generation, self.rank, self.world_size = _engine.group()
+        self.view = self.rank, self.world_size
         self.has_stayed_main &= self.rank == 0
 
     def _follow_boundary(self) -> None:
@@ -65,8 +67,9 @@ class Group:
     def all_gather(self, operation: str, ours: bytes) -> list[bytearray]:
         """By rank. It may hold the part of a worker that has been lost since it gave that."""
         while True:
-            parts = _engine.all_gather(operation, ours)
+            parts, rank = _engine.all_gather(operation, ours), self.rank
             if self.vote(operation, array("d")):
+                self.view = rank, len(parts)
                 return parts
 
     def agrees(self, operation: str, digest: int) -> bool:

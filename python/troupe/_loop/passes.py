@@ -4,6 +4,7 @@ Round r has the step's batches from r * world_size on, by rank. Exact mode adds 
 """
 
 import math
+import struct
 from array import array
 from collections.abc import Iterator
 from dataclasses import dataclass
@@ -24,6 +25,7 @@ from .source import Counted
 from .state import State
 
 FLAGS = ("has_late_gradient", "wants_frozen", "has_collectives", "has_metrics")
+SAMPLES = struct.Struct("<q")  # of a worker's batch, after its part of a collective
 
 
 @dataclass
@@ -65,6 +67,7 @@ class Pass:
         self.samples, self._is_only_batch = samples, is_only_batch
         self.weight = 0.0
         self.terms: list[tuple[torch.Tensor, float]] = []  # losses, and their weights
+        self.round_weight: float | None = None  # alike on the workers that it has made a collective with
         self._has_counted_samples = False
         self._unit = 0.0 if is_only_batch else 1.0
 
@@ -184,6 +187,8 @@ class Passes:
             raise Refused(f"step.backward: weight must be a finite number of at least 0, not {weight}")
 
         factor = self.current.add(loss, weight)
+        if shared := self.current.round_weight:  # a gradient is weighted before it crosses to another worker
+            loss, factor = loss * (factor / shared), factor and shared
         if factor or loss.requires_grad:  # even for nothing, since its graph may hold a collective
             _engine.enter_phase("backward")
             self._state.gradients.backward(loss, factor, options)
@@ -199,16 +204,21 @@ class Passes:
                 "give the job a fixed number of workers, or move the call after the inner loop"
             )
 
-        self._state.gradients.before_collective()
+        current, gradients = self.current, self._state.gradients
+        assert current
+        gradients.before_collective(current.round_weight)
         label = f"{name}\n".encode()
-        parts = _engine.all_gather("a collective inside a pass", label + ours)[: self.round_size]
+        labelled = label + ours + SAMPLES.pack(current.samples or 1)
+        parts = _engine.all_gather("a collective inside a pass", labelled)[: self.round_size]
         if _engine.has_failed_attempt():
             return [bytearray(ours) for _ in parts]
         if not all(part.startswith(label) for part in parts):
             raise Refused(
                 f"{name} was called inside this worker's pass, but not at that point of every other's"
             )
-        return [part[len(label) :] for part in parts]
+        if len(parts) > 1 and not gradients.is_in_backward:
+            current.round_weight = max(SAMPLES.unpack(part[-SAMPLES.size :])[0] for part in parts)
+        return [part[len(label) : -SAMPLES.size] for part in parts]
 
     def _stand_in_for_collectives(self) -> None:
         """A worker with no batch gives nothing to each that the others make, until none of them makes any."""
@@ -223,7 +233,7 @@ class Passes:
         ballot["flags"] = (
             gradients.has_late_gradient,
             gradients.has_late_gradient and gradients.wants_frozen(),
-            not gradients.may_overlap,
+            gradients.has_collectives or not gradients.may_overlap,
             bool(self._metrics.pending),
         )
         ballot["data"] = ballot_of(state.reader.source.digest(items) if world_size > 1 else 0)

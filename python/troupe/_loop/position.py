@@ -56,6 +56,10 @@ class Record:
         for scope in scopes:
             self.answers.pop(scope, None)
 
+    def peek(self) -> Answer | None:
+        answers, index = self.answers.get(self._scope, []), self._replayed.get(self._scope, 0)
+        return answers[index] if index < len(answers) else None
+
     def replay(self, name: str) -> list[bytearray] | None:
         """The next answer of that name in this scope. A newcomer may not ask for all that the others did."""
         answers = self.answers.get(self._scope, [])

@@ -63,7 +63,8 @@ class Reader:
             self.begin_pass(epoch)
 
     def _open(self, record: PassRecord) -> None:
-        self.source.set_epoch(record["epoch"])
+        with self._group.loading():
+            self.source.set_epoch(record["epoch"])
         key = self._seeds.key(Use.READING, record["number"])
         self._pass = Pass(self.source, self._seeds, self._group, key, is_first=record["number"] == 0)
         self._ahead.clear()

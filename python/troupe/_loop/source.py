@@ -15,7 +15,6 @@ from torch.utils.data import (
     BatchSampler,
     ConcatDataset,
     DataLoader,
-    DistributedSampler,
     IterableDataset,
     Subset,
     TensorDataset,
@@ -67,6 +66,13 @@ def has_set_epoch(part: Any) -> bool:
     return callable(getattr(part, "set_epoch", None))
 
 
+def is_split_by_rank(part: Any) -> bool:
+    """Whether it has taken a share for itself as it was made, as a DistributedSampler does."""
+    fields = getattr(part, "__dict__", {})
+    shares = fields.get("num_replicas", fields.get("world_size"))
+    return "rank" in fields and isinstance(shares, int) and shares > 1
+
+
 def describe_dataset(dataset: Any) -> Any:
     """What can be known of its contents without loading a sample."""
     if type(dataset) is Subset:
@@ -83,9 +89,9 @@ class Source:
                 f"{name}: expected a DataLoader or other iterable of batches, found a {type(loader).__name__}"
             )
         for part in parts_of(loader):
-            if isinstance(part, DistributedSampler) and part.num_replicas > 1:
+            if is_split_by_rank(part):
                 raise Refused(
-                    f"{name}: its DistributedSampler would split the data a second time; "
+                    f"{name}: its {type(part).__name__} would split the data a second time; "
                     "write the loader as for one process"
                 )
 
