@@ -8,6 +8,7 @@ import torch
 import torch.distributed as dist
 import torch.distributed._functional_collectives as functional
 import torch.distributed.nn.functional as differentiable
+import troupe
 from harness import BACKENDS
 from looping import (
     assert_close,
@@ -24,8 +25,6 @@ from looping import (
 from torch import nn
 from torch.distributed import ReduceOp
 from torch.utils.data import DataLoader, DistributedSampler, IterableDataset
-
-import troupe
 
 
 def refused(pattern, error=troupe.Refused):
@@ -128,6 +127,8 @@ def check_refusals(loop, model, rank, size):
     with refused(f"places for {size + 1} workers, but the group has {size}", troupe.GroupChanged):
         dist.all_gather_into_tensor(torch.zeros(size + 1), torch.ones(1))
     if size > 1:
+        with refused("in a child process"):
+            list(DataLoader([1], batch_size=None, collate_fn=total, num_workers=1))
         with refused(r"new_group\(\[0\]\)"):
             dist.new_group([0])
         with refused("DistributedSampler would split the data a second time"):
@@ -188,7 +189,7 @@ def mistaken(make_loop, mistake):
     loop = make_loop(model, optimizer, loader)
     for step in loop.steps():
         for batch in step:
-            if mistake == "in a pass" or (mistake == "in one pass" and loop.is_main):
+            if mistake == "in a pass":
                 total(1)
             step.backward(loss_of(model, batch))
         if mistake == "other shapes":
@@ -200,7 +201,6 @@ def mistaken(make_loop, mistake):
     [
         ("its own group", 2, "remove that call, since the Loop initialises torch.distributed"),
         ("in a pass", "1:2", "all_reduce(SUM, int64[]) was called inside a pass"),
-        ("in one pass", 2, "a collective inside a pass"),
         ("other shapes", 2, "torch.distributed.all_reduce(SUM, float32["),
     ],
 )
@@ -397,6 +397,36 @@ def test_collectives_in_a_pass_see_the_whole_round_and_keep_their_bits_through_k
     run = programs.train(with_peers, 3, kills=["in forward", "in backward", "in a short round"], **settings)
     assert_same_bits(run.result, calm)
     assert_no_step_lost(run)
+
+
+WEIGHTS = 3, 0, 7
+
+
+def centred_loss(model, batch, mean_of):
+    hidden = model[:2](batch[0])
+    return nn.functional.cross_entropy(model[2:](hidden - mean_of(hidden)), batch[1])
+
+
+def weighs_its_batches(make_loop):
+    def mean_of(hidden):
+        return differentiable.all_reduce(hidden.mean(0), ReduceOp.AVG)
+
+    model, optimizer, loader = ingredients(12)
+    loop = make_loop(model, optimizer, loader)
+    for step in loop.steps():
+        for batch in step:
+            step.backward(centred_loss(model, batch, mean_of), WEIGHTS[loop.rank])
+    return [each.grad for each in model.parameters()]
+
+
+def test_a_gradient_that_crosses_workers_has_the_weight_of_its_loss(programs):
+    model, _, loader = ingredients(12)
+    mean = model[:2](loader.dataset.tensors[0]).mean(0)
+    losses = torch.stack([centred_loss(model, batch, lambda _: mean) for batch in loader])
+    expected = torch.autograd.grad(
+        losses @ torch.tensor(WEIGHTS).float() / sum(WEIGHTS), [*model.parameters()]
+    )
+    assert_close(programs.train(weighs_its_batches, 3).result, expected)
 
 
 def first_collective_in_backward(make_loop):

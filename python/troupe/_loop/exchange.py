@@ -4,6 +4,7 @@ Every collective is one all-gather of what each worker gives. Between steps the 
 record does for a newcomer. In a pass, those with a batch in that round do. A loader is a group of one.
 """
 
+import os
 import struct
 import sys
 import threading
@@ -55,11 +56,11 @@ def describe(tensor: torch.Tensor) -> str:
 class Exchange:
     def __init__(self, parts: Parts, iteration: Iteration) -> None:
         self._group, self._passes, self._record = parts.group, parts.passes, parts.state.record
-        self._iteration, self._thread = iteration, threading.get_ident()
+        self._iteration, self._pid, self._thread = iteration, os.getpid(), threading.get_native_id()
         self._is_mapping = False
         self._replayed_size = 0
         self._generation = parts.group.generation  # of which the user knows
-        self._first_step = _engine.step()
+        self._first_step = self._group.step
         self._rank_read: tuple[int, int] | None = None  # the latest that the program was given, and the step
         self._latest = "", 0, 0  # the collective, its step, and how many answered it
 
@@ -72,7 +73,7 @@ class Exchange:
             return 0, 1
         if self._passes.current:
             return group.rank, self._passes.round_size if group.least == group.most else group.world_size
-        if threading.get_ident() == self._thread:
+        if threading.get_native_id() == self._thread:  # it may regroup, so it comes before a list is sized
             self._iteration.close_left_section()
         if self._iteration.is_catching_up and (size := self._recorded_size()):
             return min(group.rank, size - 1), size
@@ -86,8 +87,8 @@ class Exchange:
 
     def note_rank(self, rank: int) -> int:
         """The program is given it, and may decide by it who is a collective's root."""
-        if not self._group.is_loading and _engine.is_attached():
-            self._rank_read = rank, _engine.step()
+        if not self._group.is_loading:
+            self._rank_read = rank, self._group.step
         return rank
 
     def assumed_rank(self) -> int:
@@ -95,7 +96,7 @@ class Exchange:
         rank, _ = self.view()
         if self._rank_read and not self._group.is_loading:
             read, step = self._rank_read
-            return read if step in (self._first_step, _engine.step()) else rank
+            return read if step in (self._first_step, self._group.step) else rank
         return rank
 
     @property
@@ -104,7 +105,7 @@ class Exchange:
 
     def latest_size(self, collective: str) -> int:
         """How many answered it, if no other collective and no step has come since. Otherwise 0."""
-        return self._latest[2] if self._latest[:2] == (collective, _engine.step()) else 0
+        return self._latest[2] if self._latest[:2] == (collective, self._group.step) else 0
 
     @contextmanager
     def mapping(self) -> Iterator[None]:
@@ -128,6 +129,10 @@ class Exchange:
         parts, is_void = [bytearray(ours)], False
         if self._group.is_loading:
             pass
+        elif os.getpid() != self._pid:
+            raise Refused(
+                f"{name} was called in a child process, such as a DataLoader's; call it in the program"
+            )
         elif self._is_mapping:
             raise Refused(
                 f"{name} was called inside loop.map's function, which each worker calls for other batches; "
@@ -142,7 +147,7 @@ class Exchange:
 
         if not is_void:
             check_assumptions(name, [HEADER.unpack_from(part) for part in parts], root)
-        self._latest = collective, _engine.step(), len(parts)
+        self._latest = collective, self._group.step, len(parts)
         values = [serialization.loads(part[HEADER.size :], self._group.device) for part in parts]
         return Answer(name, rank, values, is_void)
 
