@@ -235,67 +235,58 @@ def test_data_that_splits_itself_by_rank_is_not_split_again(programs):
 # Through a loss
 
 
-def loses_a_worker(make_loop):
-    """In each epoch but the last, a worker of a whole group dies just before another kind of collective."""
+def loses_its_workers(make_loop):
+    """Between two steps, where no newcomer enters, each of five dies just before another collective."""
 
-    def all_reduce():
-        lose(1)
-        assert total(1) == dist.get_world_size() == 2
+    def lose(rank, name):
+        if loop.rank == rank:
+            die_once(name)
 
-    def all_gather_object():
-        ranks = [None] * dist.get_world_size()
-        lose(1)
-        dist.all_gather_object(ranks, dist.get_rank())
-        assert ranks == [0, 2]
+    def places():
+        return list(torch.zeros(dist.get_world_size(), 1))
 
-    def all_gather_after_a_barrier():  # as torchmetrics makes it
-        ranks = list(torch.zeros(dist.get_world_size(), 1))
-        lose(0)
-        dist.barrier()
-        dist.all_gather(ranks, torch.tensor([float(dist.get_rank())]))
-        assert torch.cat(ranks).tolist() == [0, 1]
+    def make_collectives():
+        lose(1, "all_reduce")
+        assert total(1) == dist.get_world_size() == 5
 
-    def all_gather_after_its_sizes():
-        dist.all_gather(sizes := list(torch.zeros(3, 1)), torch.ones(1))
-        lose(1)
-        with refused("places for 3 workers, but the group has 2", troupe.GroupChanged):
-            dist.all_gather(sizes, torch.ones(1))
-
-    def broadcast_from_the_lost():
         value = torch.tensor(7 if loop.is_main else 0)
-        lose(0)
+        lose(0, "broadcast")
         dist.barrier()
         with refused("none of them had the rank 0", troupe.GroupChanged):
             dist.broadcast(value, 0)
         dist.broadcast_object_list(found := [7 if loop.is_main else None])
         assert found == [7]
 
-    def lose(rank):
-        if loop.rank == rank:
-            die_once(case.__name__)
+        ranks = [None] * dist.get_world_size()
+        lose(1, "all_gather_object")
+        dist.all_gather_object(ranks, dist.get_rank())
+        assert ranks == [0, 2, 3]
 
-    cases = all_reduce, all_gather_object, all_gather_after_a_barrier
-    cases += all_gather_after_its_sizes, broadcast_from_the_lost
+        ranks = places()  # before a barrier, as in torchmetrics
+        lose(0, "all_gather")
+        dist.barrier()
+        dist.all_gather(ranks, torch.tensor([float(dist.get_rank())]))
+        assert torch.cat(ranks).tolist() == [0, 1]
+
+        lose(1, "a second all_gather")
+        with refused("places for 2 workers, but the group has 1", troupe.GroupChanged):
+            dist.all_gather(places(), torch.ones(1))
+
     model, optimizer, loader = ingredients()
-    done = []
-    loop = make_loop(model, optimizer, loader, keep={"done": done})
-    for _ in loop.epochs():
-        for step in loop.steps():
-            train_step(step, model, optimizer)
-            if total(1) == 3 and len(done) < len(cases):
-                (case := cases[len(done)])()
-                done.append(case.__name__)
-        if len(done) == len(cases):
-            return done
+    loop = make_loop(model, optimizer, loader, batches_per_step=6)
+    for step in loop.steps():
+        train_step(step, model, optimizer)
+        if step.index == 0 and dist.is_initialized():
+            make_collectives()
+    return model.state_dict()
 
 
 def test_after_a_loss_a_collective_is_answered_by_the_rest_or_raises_on_all(programs):
-    kills = ["all_reduce", "all_gather_object", "all_gather_after_a_barrier"]
-    kills += ["all_gather_after_its_sizes", "broadcast_from_the_lost"]
-    run = programs.train(loses_a_worker, kills=kills)
-    assert run.result == kills
+    kills = "all_reduce", "broadcast", "all_gather_object", "all_gather", "a second all_gather"
+    run = programs.train(loses_its_workers, "1:6", kills=kills, trainer__zero_stage=0)
+    assert_close(run.result, plain(loses_its_workers))
     assert_no_step_lost(run)
-    assert "follows a change of workers, so it covers the 2 that are here" in run.stderr + run.log(0)
+    assert "follows a change of workers, so it covers the 5 that are here" in run.stderr
 
 
 def is_answered_from_the_record(make_loop):
