@@ -24,13 +24,13 @@ from .errors import Refused
 T = TypeVar("T")
 
 
-class Counted(Generic[T]):
+class SizedIterator(Generic[T]):
     """An iterator that can tell a progress bar its length."""
 
     def __init__(self, items: Iterator[T], length: int | None) -> None:
         self._items, self._length = items, length
 
-    def __iter__(self) -> "Counted[T]":
+    def __iter__(self) -> "SizedIterator[T]":
         return self
 
     def __next__(self) -> T:
@@ -133,14 +133,14 @@ class Loop:
         if count is not None:
             check_count("loop.epochs", count, least=0)
         length = None if count is None else len(self._iteration.epoch_range(count))
-        return Counted(self._iteration.epochs(count), length)
+        return SizedIterator(self._iteration.epochs(count), length)
 
     def steps(self, limit: int | None = None) -> Iterator[Step]:
         """One pass over the loader from where the job is, or that pass's first `limit` steps."""
         if limit is not None:
             check_count("loop.steps", limit, least=0)
         lengths = [each for each in (limit, self.steps_per_epoch) if each is not None]
-        return Counted(
+        return SizedIterator(
             (Step(self, index) for index in self._iteration.steps(limit)), min(lengths, default=None)
         )
 
@@ -186,7 +186,7 @@ class Loop:
         return optimizers.whole_state_dict(optimizer or optimizers.all[0], all_gather)
 
     def save(self, value: Any, path: PathLike) -> None:
-        """torch.save by the main worker, or by the next one if that is lost. The file is whole or as it was."""
+        """torch.save by the main worker, or by the next if that is lost. The file is never half written."""
         self._iteration.share("loop.save", lambda: save_on_main(value, Path(path), self._parts.group), list)
 
     def _may_step(self) -> bool:

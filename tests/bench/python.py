@@ -74,9 +74,10 @@ def measure_state(contestants: Contestants, model: str, workers: int, mirrors: i
         reports = [json.loads(path.read_text()) for path in Path(folder).iterdir()]
 
     most, whole, largest = (max(each[key] for each in reports) / 1024 for key in ("held", "whole", "largest"))
+    share = whole * (1 + mirrors) / workers
     print(
-        f"{model} on {workers} workers with {mirrors} mirrors: a worker has at most {most:,.0f} KiB of Adam's "
-        f"{whole:,.0f}; its share is {whole * (1 + mirrors) / workers:,.0f}, and one tensor's {largest:,.0f}"
+        f"{model} on {workers} workers with {mirrors} mirrors: a worker has at most {most:,.0f} KiB of "
+        f"Adam's {whole:,.0f}; its share is {share:,.0f}, and one tensor's {largest:,.0f}"
     )
 
 

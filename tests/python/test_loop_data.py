@@ -115,6 +115,7 @@ LOADERS = {
     "loader's workers": lambda: DataLoader(Rows(), 4, shuffle=True, num_workers=1),
     "persistent workers": lambda: DataLoader(Rows(), 4, shuffle=True, num_workers=1, persistent_workers=True),
     "stream with set_epoch": lambda: DataLoader(Told(), 4),
+    "stream in the loader's workers": lambda: DataLoader(Told(), 4, num_workers=1),
     "stream that goes on": lambda: DataLoader(Onward(), 4),
     "stream with a state_dict": lambda: DataLoader(Saved(), 4),
     "stream that resumes its pass": lambda: DataLoader(Resumable(), 4),

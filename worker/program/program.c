@@ -71,7 +71,12 @@ enum status program_join(struct program *program, const struct program_state *st
     program->engine = elastic_create(&settings, &program->client);
 
     actor_reply(program->actor, STATUS_OK, NULL, NULL);
-    return elastic_join(program->engine, err);
+    status = elastic_join(program->engine, err);
+    if (status == STATUS_OK) {
+        program->profile.step = program_step(program) + 1;
+        profile_enter(&program->profile, PHASE_BETWEEN);
+    }
+    return status;
 }
 
 /* Any worker may be the last that has some of the events. */

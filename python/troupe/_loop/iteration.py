@@ -315,6 +315,8 @@ class Iteration:
 
     def _end_pass(self) -> None:
         self._record.enter("epoch")
+        if _engine.is_attached() and not self.has_ended:
+            _engine.enter_phase("between")
         self._state.seeds.reseed(Use.AFTER_STEPS, self._state.reader.passes)
 
     def step_under_way(self) -> int:

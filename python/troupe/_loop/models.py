@@ -12,6 +12,8 @@ from .. import _engine
 from ..errors import Refused
 from .memory import checksum, is_dense
 
+LARGE = 1 << 16  # elements
+
 Buffers = dict[str, Any]  # by their names in a state_dict, with any extra state
 
 
@@ -128,10 +130,21 @@ class Modules:
     def copy_buffers(self) -> Buffers:
         return {key: copy_of(value) for key, value in self.buffers().items()}
 
+    def undo_changes(self, before: Buffers, is_kept: bool) -> Buffers:
+        """Returns what a pass made of them, if that `is_kept`. Large ones are often constant masks."""
+        changed = {
+            key: value for key, value in self.buffers().items() if not is_large_copy(value, before.get(key))
+        }
+        after = {key: copy_of(value) for key, value in changed.items()} if is_kept else {}
+        self.set_buffers({key: before[key] for key in changed.keys() & before.keys()})
+        return after
+
     def set_buffers(self, saved: Buffers) -> None:
         """In place where it can. `saved` stays the caller's."""
         for key, module, name in self._slots():
-            ours, theirs = module._buffers[name], saved.get(key, module._buffers[name])
+            if key not in saved:
+                continue
+            ours, theirs = module._buffers[name], saved[key]
             if ours is None or theirs is None or (ours.shape, ours.dtype) != (theirs.shape, theirs.dtype):
                 module._buffers[name] = copy_of(theirs)
             elif ours.is_contiguous() or is_dense(ours):
@@ -149,6 +162,13 @@ class Modules:
         modes = dict(saved)
         for prefix, module in self._modules:
             module.training = modes.get(prefix, module.training)
+
+
+def is_large_copy(one: Any, other: Any) -> bool:
+    """Comparing waits for a GPU, so it is not worth while for small tensors."""
+    return (
+        torch.is_tensor(one) and torch.is_tensor(other) and one.numel() >= LARGE and torch.equal(one, other)
+    )
 
 
 def copy_of(value: Any) -> Any:

@@ -147,8 +147,7 @@ class Passes:
             if index < count and not _engine.has_failed_attempt():
                 passes[index] = yield from self._pass(next(batches), index, is_only_batch=count == 1)
                 if before:
-                    after = state.modules.copy_buffers() if index == 0 else after
-                    state.modules.set_buffers(before)
+                    after |= state.modules.undo_changes(before, is_kept=index == 0)
             self._stand_in_for_collectives()
             _engine.end_round(number + 1 == rounds)
 
