@@ -439,3 +439,24 @@ def first_collective_in_backward(make_loop):
 def test_the_first_collective_of_a_pass_may_be_in_backward(programs):
     run = programs.train(first_collective_in_backward, 2, trainer__zero_stage=2, backend=BACKENDS[-1])
     assert_close(run.result, plain(first_collective_in_backward))
+
+
+def broadcasts_its_rate(make_loop):
+    model, optimizer, loader = ingredients()
+    loop = make_loop(model, optimizer, loader)
+    for epoch in loop.epochs(3):
+        rate = torch.tensor(0.01 / (epoch + 1) if loop.is_main else 0.0)
+        if loop.is_main and epoch == 2:
+            die_once("the root")
+        if dist.is_initialized():
+            dist.broadcast(rate, 0)
+        optimizer.param_groups[0]["lr"] = rate.item()
+        for step in loop.steps():
+            train_step(step, model, optimizer)
+    return model.state_dict()
+
+
+def test_a_program_that_cannot_go_on_without_a_lost_root_goes_back_to_its_checkpoint(programs):
+    run = programs.train(broadcasts_its_rate, kills=["the root"])
+    assert_close(run.result, plain(broadcasts_its_rate))
+    assert len(run.events("rollback")) == 1

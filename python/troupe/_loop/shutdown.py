@@ -6,9 +6,10 @@ import sys
 import traceback
 from collections.abc import Callable
 from contextlib import ExitStack
+from typing import NoReturn
 
 from .. import _engine
-from ..errors import Refused
+from ..errors import GroupChanged, Refused
 from .launch import Launch
 
 FRAMES_REPORTED = 3
@@ -21,6 +22,18 @@ def report_failure(problem: BaseException) -> None:
     frames = traceback.extract_tb(problem.__traceback__)[-FRAMES_REPORTED:]
     places = ", from ".join(f"{os.path.basename(each.filename)}:{each.lineno}" for each in reversed(frames))
     _engine.fail(f"{type(problem).__name__}: {problem} (at {places})", False)
+
+
+def exit_at_once(status: int) -> NoReturn:
+    sys.stdout.flush()
+    sys.stderr.flush()
+    os._exit(status)
+
+
+def exit_as_lost(problem: GroupChanged) -> NoReturn:
+    """Every worker has it, and the program is not at fault. So the job goes back to its checkpoint."""
+    print(f"troupe: this worker starts again, since {problem}", file=sys.stderr)
+    exit_at_once(1)
 
 
 def uncaught_exception() -> BaseException | None:
@@ -48,7 +61,9 @@ class Shutdown:
         Shutdown.current = None
         atexit.unregister(self._at_exit)
         try:
-            if problem:
+            if isinstance(problem, GroupChanged) and not self.launch.is_alone:
+                exit_as_lost(problem)
+            elif problem:
                 report_failure(problem)
             elif _engine.is_attached():
                 self.finish()
@@ -66,6 +81,4 @@ class Shutdown:
         except BaseException as late:
             if not isinstance(late, SystemExit):
                 traceback.print_exception(late)
-            sys.stdout.flush()
-            sys.stderr.flush()
-            os._exit(late.code if isinstance(late, SystemExit) and isinstance(late.code, int) else 1)
+            exit_at_once(late.code if isinstance(late, SystemExit) and isinstance(late.code, int) else 1)
