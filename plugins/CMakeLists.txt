@@ -1,5 +1,5 @@
 troupe_library(loader
-  SOURCES loader/kind.c loader/options.c loader/plugin.c loader/table.c loader/call_result.c
+  SOURCES loader/kind.c loader/options.c loader/plugin.c loader/table.c loader/call_result.c loader/callback.c
   USES base ${CMAKE_DL_LIBS})
 
 add_custom_target(stock_plugins)

@@ -46,6 +46,7 @@ LAYERS = [
     Layer("worker/telemetry"),
     Layer("worker/optim"),
     Layer("worker/checkpoint"),
+    Layer("worker/plugin"),
     Layer("worker/actor"),
     Layer("worker/node"),
     Layer("worker/device/cuda/module.c"),  # it exports the CUDA device together with NCCL

@@ -74,10 +74,11 @@ troupe_library(elastic
           elastic/snapshot.c elastic/vote.c elastic/watchdog.c
   USES checkpoint telemetry zero)
 
+troupe_library(job_plugin SOURCES plugin/job_plugin.c USES job loader)
 troupe_library(model
   SOURCES model/guest.c model/inference.c model/kernels.c model/model.c model/model_config.c model/pass.c
           model/pretrained.c model/weights.c model/workload.c
-  USES checkpoint loader optim zero)
+  USES checkpoint job_plugin optim zero)
 troupe_library(callbacks
   SOURCES callbacks/callbacks.c callbacks/catch_up.c callbacks/requests.c callbacks/stage.c callbacks/sync.c
           callbacks/trainer_api.c callbacks/trainer_api_collectives.c callbacks/trainer_api_files.c
@@ -88,12 +89,15 @@ troupe_library(loop
           loop/stages.c loop/step.c loop/step_vote.c loop/validate.c
   USES callbacks)
 
-troupe_library(program SOURCES program/boundary.c program/client.c program/operations.c program/program.c USES elastic)
+troupe_library(program
+  SOURCES program/boundary.c program/client.c program/files.c program/operations.c program/program.c
+  USES elastic)
 
 # troupe.Loop's extension module. The package loads it from here, so one build serves every Python.
 find_package(Python3 3.11 REQUIRED COMPONENTS Interpreter Development.Module)
 add_library(python_engine MODULE
-  python/binding_lifecycle.c python/binding_module.c python/binding_operations.c python/binding_state.c)
-target_link_libraries(python_engine PRIVATE program Python3::Module)
+  python/binding_callbacks.c python/binding_lifecycle.c python/binding_module.c python/binding_operations.c
+  python/binding_state.c python/binding_trainer.c)
+target_link_libraries(python_engine PRIVATE job_plugin program Python3::Module)
 set_target_properties(python_engine PROPERTIES
   PREFIX "" OUTPUT_NAME _engine.abi3 LIBRARY_OUTPUT_DIRECTORY ${PROJECT_BINARY_DIR}/lib/troupe)

@@ -1,18 +1,11 @@
 #include "worker/callbacks/callbacks.h"
 
+#include "plugins/loader/callback.h"
 #include "rpc/proto/message.h"
 
 #include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
-
-/* What some hooks take beside the trainer. */
-struct hook_arguments {
-    const char *message;
-    const char **names;
-    double *values;
-    size_t count;
-};
 
 static const struct workload *workload_of(const struct callbacks *callbacks)
 {
@@ -55,45 +48,26 @@ static const CallbackState *saved_state_of(const struct hook_call *call)
     return NULL;
 }
 
-/* The only place where a hook's function is cast back to the type that the loader found it to have. */
-static troupe_status invoke(struct hook_call *call, const struct hook_arguments *arguments)
-{
-#define AS(form) ((troupe_status(*) TROUPE_ARGS_##form)plugin->table.hooks[hook].function)
-    const struct plugin *plugin = call->plugin;
-    int hook = call->hook;
-    troupe_trainer *handle = &call->handle;
-    const TrainerState *state = call->view->run->state;
-    const CallbackState *saved = hook == TROUPE_ID_on_load_checkpoint ? saved_state_of(call) : NULL;
-
-    if (hook == TROUPE_ID_on_exception)
-        return AS(MESSAGE)(plugin->self, handle, arguments->message);
-    if (hook == TROUPE_ID_on_log)
-        return AS(FIGURES)(plugin->self, handle, arguments->names, arguments->values, arguments->count);
-    if (hook == TROUPE_ID_join_post)
-        return AS(JOINER)(plugin->self, handle, troupe_samples(handle) > 0);
-    if (hook == TROUPE_ID_on_load_checkpoint)
-        return saved ? AS(STATE)(plugin->self, handle, saved->state.data ? (void *)saved->state.data : "",
-                                 saved->state.len)
-                     : TROUPE_OK;
-    if (hook == TROUPE_ID_on_train_epoch_end && plugin->table.hooks[hook].form == 1)
-        return AS(OUTPUTS)(plugin->self, handle,
-                           &(troupe_outputs){state->epoch_losses, state->n_epoch_losses});
-    return AS(TRAINER)(plugin->self, handle);
-#undef AS
-}
-
+/* Adds the arguments that come from the run state. */
 static enum status call_hook(struct callbacks *callbacks, size_t index, int hook,
-                             const struct hook_arguments *arguments, struct error *err)
+                             const struct hook_arguments *given, struct error *err)
 {
     struct hook_call *call = &callbacks->call;
-    const struct plugin *plugin = &workload_of(callbacks)->callbacks[index];
-    if (!plugin->table.hooks[hook].function)
-        return STATUS_OK;
-
-    call->plugin = plugin;
+    call->plugin = &workload_of(callbacks)->callbacks[index];
     call->hook = hook;
-    plugin_enter(plugin, hook);
-    return plugin_leave(plugin, hook, &call->result, invoke(call, arguments), err);
+
+    struct hook_arguments arguments = *given;
+    if (hook == TROUPE_ID_on_train_epoch_end) {
+        const TrainerState *state = call->view->run->state;
+        arguments.outputs = (troupe_outputs){state->epoch_losses, state->n_epoch_losses};
+    } else if (hook == TROUPE_ID_on_load_checkpoint) {
+        const CallbackState *saved = saved_state_of(call);
+        if (!saved)
+            return STATUS_OK;
+        arguments.state = saved->state.data;
+        arguments.state_size = saved->state.len;
+    }
+    return callback_call(call->plugin, hook, &call->handle, &arguments, &call->result, err);
 }
 
 static enum status call_all(struct callbacks *callbacks, int hook, const struct hook_arguments *arguments,

@@ -6,64 +6,18 @@
 #include "rpc/job/outputs.h"
 #include "worker/collective/collective.h"
 #include "worker/model/model_config.h"
+#include "worker/plugin/job_plugin.h"
 
 #include <fnmatch.h>
 #include <stdlib.h>
 #include <string.h>
 
-struct reporter {
-    struct diagnostics *diagnostics;
-    const char *key;
-};
-
-static void report_part(void *context, const char *part, const char *why)
-{
-    const struct reporter *reporter = context;
-    char *key = part ? string_format("%s.%s", reporter->key, part) : string_copy(reporter->key);
-    diagnostics_add(reporter->diagnostics, key, "%s", why);
-    free(key);
-}
-
-static bool open_plugin(const PluginSpec *spec, const struct plugin_kind *kind, struct reporter reporter,
-                        struct plugin *out)
-{
-    if (diagnostics_cover(reporter.diagnostics, reporter.key))
-        return false;
-
-    struct error err;
-    if (plugin_load(spec->plugin, kind, out, &err) != STATUS_OK) {
-        report_part(&reporter, "plugin", err.message);
-        return false;
-    }
-
-    struct plugin_option *items = memory_new(spec->n_options, sizeof *items);
-    for (size_t i = 0; i < spec->n_options; i++) {
-        const OptionSpec *option = spec->options[i];
-        items[i] = (struct plugin_option){option->name, option->values, option->n_values, option->is_list};
-    }
-    bool good = plugin_create(
-        out, &(struct plugin_options){items, spec->n_options, report_part, &reporter, output_check_name});
-    free(items);
-    return good;
-}
-
-static bool adopt_plugin(const troupe_plugin *entry, const struct plugin_kind *kind,
-                         struct diagnostics *diagnostics, struct plugin *out)
-{
-    struct error err;
-    if (plugin_adopt(entry, kind, out, &err) == STATUS_OK)
-        return plugin_create(out, &(struct plugin_options){NULL, 0, report_part,
-                                                           &(struct reporter){diagnostics, "python"}, NULL});
-    diagnostics_add(diagnostics, "python", "%s", err.message);
-    return false;
-}
-
 static bool open_model(struct workload *workload, struct diagnostics *diagnostics)
 {
     struct plugin *plugin = &workload->model.plugin;
-    if (workload->guest.model ? !adopt_plugin(workload->guest.model, &plugin_kind_model, diagnostics, plugin)
-                              : !open_plugin(workload->job->model, &plugin_kind_model,
-                                             (struct reporter){diagnostics, "model"}, plugin))
+    const troupe_plugin *guest = workload->guest.model;
+    if (guest ? !job_plugin_adopt(guest, &plugin_kind_model, "python", diagnostics, plugin)
+              : !job_plugin_open(workload->job->model, &plugin_kind_model, "model", diagnostics, plugin))
         return false;
 
     struct error err;
@@ -102,14 +56,9 @@ void workload_renew_callbacks(struct workload *workload, struct diagnostics *dia
     workload->callback_count = guests + job->n_callbacks;
     workload->callbacks = memory_new(workload->callback_count, sizeof *workload->callbacks);
     for (size_t i = 0; i < guests; i++)
-        adopt_plugin(&workload->guest.callbacks[i], &plugin_kind_callback, diagnostics,
-                     &workload->callbacks[i]);
-    for (size_t i = 0; i < job->n_callbacks; i++) {
-        char *key = string_format("callbacks.%zu", i);
-        open_plugin(job->callbacks[i], &plugin_kind_callback, (struct reporter){diagnostics, key},
-                    &workload->callbacks[guests + i]);
-        free(key);
-    }
+        job_plugin_adopt(&workload->guest.callbacks[i], &plugin_kind_callback, "python", diagnostics,
+                         &workload->callbacks[i]);
+    job_plugin_open_callbacks(job, diagnostics, workload->callbacks + guests);
 }
 
 /* A guest keeps its parameters in fp32, whatever the precision of its passes. */

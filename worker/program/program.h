@@ -109,6 +109,18 @@ const float *program_summed_gradient(const struct program *program, size_t tenso
 void program_record_step(struct program *program, StepRecord *step);
 void program_record_metric(struct program *program, MetricRecord *metric);
 
+/* Files in the job's results: files.c */
+
+enum file_use {
+    FILE_REPLACED,
+    FILE_APPENDED,
+    FILE_WEIGHTS, /* replaced, and kept in later checkpoints; the call returns once the scheduler has it */
+};
+
+/* The program may go on after a failure, such as a name that is one of troupe's own. */
+enum status program_send_file(struct program *program, const char *name, ProtobufCBinaryData bytes,
+                              enum file_use use, struct error *err);
+
 /* Where this worker stands, once it has joined. */
 
 const struct elastic *program_engine(const struct program *program);

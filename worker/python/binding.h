@@ -6,7 +6,10 @@
 #define PY_SSIZE_T_CLEAN
 #include <Python.h>
 
+#include "plugins/loader/call_result.h"
 #include "worker/program/program.h"
+
+#include <troupe/trainer.h>
 
 /* Other Python threads run while the engine waits. It takes the lock back for each call to the state. */
 #define WITHOUT_GIL(...) \
@@ -23,6 +26,12 @@ extern PyMethodDef binding_lifecycle_methods[];
 /* NULL, with an exception, unless a program has joined its group and has not ended since. */
 struct program *binding_program(void);
 
+/* NULL, with an exception, unless a program has attached and has not ended since. */
+const JobSpec *binding_job(void);
+
+/* Raises what a failure becomes, and returns NULL. */
+PyObject *binding_raise(enum status status, const struct error *err);
+
 /* True for STATUS_OK, and False for STATUS_RETRY. Anything else ends the program and raises, unless a call to
  * the state has raised already. */
 PyObject *binding_result(enum status status, const struct error *err);
@@ -30,6 +39,20 @@ PyObject *binding_result(enum status status, const struct error *err);
 /* binding_operations.c */
 
 extern PyMethodDef binding_operation_methods[];
+
+/* binding_callbacks.c */
+
+extern PyMethodDef binding_callback_methods[];
+
+/* binding_trainer.c: what a plugin's hook is given. */
+
+struct hosted_trainer {
+    troupe_trainer handle;
+    PyObject *host; /* borrowed; it answers the calls */
+    struct call_result result;
+};
+
+struct hosted_trainer binding_trainer(PyObject *host);
 
 /* binding_state.c: the program's state, which is a Python object. */
 

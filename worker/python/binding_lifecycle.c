@@ -17,8 +17,9 @@ static bool has_joined;
 /* Why there is no program. */
 static enum status ending = STATUS_FAILED;
 static struct error ending_error = {"this Loop has ended"};
+static bool has_job_gone_on; /* without this worker, which was scaled away or rolled back */
 
-static PyObject *raise_status(enum status status, const struct error *err)
+PyObject *binding_raise(enum status status, const struct error *err)
 {
     if (status == STATUS_INTERRUPTED || status == STATUS_REJOIN) {
         PyObject *code = PyLong_FromLong(status == STATUS_REJOIN ? EX_TEMPFAIL : 128 + SIGTERM);
@@ -40,6 +41,7 @@ static PyObject *raise_status(enum status status, const struct error *err)
 static void end_program(enum status status, const struct error *err)
 {
     struct program *closing = program;
+    has_job_gone_on = status == STATUS_REJOIN || (has_joined && elastic_is_leaver(program_engine(program)));
     program = NULL;
     has_joined = false;
     ending = status;
@@ -52,8 +54,15 @@ static void end_program(enum status status, const struct error *err)
 struct program *binding_program(void)
 {
     if (!has_joined)
-        raise_status(ending, &ending_error);
+        binding_raise(ending, &ending_error);
     return has_joined ? program : NULL;
+}
+
+const JobSpec *binding_job(void)
+{
+    if (!program)
+        binding_raise(ending, &ending_error);
+    return program ? program_job(program) : NULL;
 }
 
 PyObject *binding_result(enum status status, const struct error *err)
@@ -65,7 +74,7 @@ PyObject *binding_result(enum status status, const struct error *err)
     PyErr_Fetch(&kind, &value, &traceback);
     end_program(status, err);
     PyErr_Restore(kind, value, traceback);
-    return kind ? NULL : raise_status(status, err);
+    return kind ? NULL : binding_raise(status, err);
 }
 
 /* PyTorch frees and allocates its activations in every step. Memory that went back to the kernel would come
@@ -113,7 +122,7 @@ static PyObject *attach(PyObject *module, PyObject *arguments)
     WITHOUT_GIL(status = program_attach(ticket, keys, &accepted, &program, &err));
     strings_free(&accepted);
     if (status != STATUS_OK)
-        return raise_status(status, &err);
+        return binding_raise(status, &err);
     keep_freed_memory();
     return describe_job();
 }
@@ -123,7 +132,7 @@ static PyObject *join(PyObject *module, PyObject *arguments)
     (void)module;
     struct program_state state;
     if (!program)
-        return raise_status(ending, &ending_error);
+        return binding_raise(ending, &ending_error);
     if (!binding_state_open(arguments, &state))
         return NULL;
 
@@ -169,6 +178,12 @@ static PyObject *is_attached(PyObject *module, PyObject *unused)
     return PyBool_FromLong(program != NULL);
 }
 
+static PyObject *failure(PyObject *module, PyObject *unused)
+{
+    (void)module, (void)unused;
+    return program || has_job_gone_on ? Py_NewRef(Py_None) : PyUnicode_FromFormat("%s", ending_error.message);
+}
+
 static PyObject *set_command(PyObject *module, PyObject *path)
 {
     (void)module;
@@ -196,13 +211,9 @@ static PyObject *list_keys(PyObject *module, PyObject *unused)
 }
 
 PyMethodDef binding_lifecycle_methods[] = {
-    {"set_command", set_command, METH_O, NULL},
-    {"keys", list_keys, METH_NOARGS, NULL},
-    {"attach", attach, METH_VARARGS, NULL},
-    {"is_attached", is_attached, METH_NOARGS, NULL},
-    {"join", join, METH_VARARGS, NULL},
-    {"locate", binding_state_locate, METH_O, NULL},
-    {"finish", finish, METH_O, NULL},
-    {"fail", fail, METH_VARARGS, NULL},
-    {0},
+    {"set_command", set_command, METH_O, NULL}, {"keys", list_keys, METH_NOARGS, NULL},
+    {"attach", attach, METH_VARARGS, NULL},     {"is_attached", is_attached, METH_NOARGS, NULL},
+    {"join", join, METH_VARARGS, NULL},         {"locate", binding_state_locate, METH_O, NULL},
+    {"finish", finish, METH_O, NULL},           {"fail", fail, METH_VARARGS, NULL},
+    {"failure", failure, METH_NOARGS, NULL},    {0},
 };

@@ -1,0 +1,162 @@
+/* The job's callback plugins: loading them, and firing one hook. Python decides when each fires. */
+#include "worker/python/binding.h"
+
+#include "base/memory.h"
+#include "plugins/loader/callback.h"
+#include "rpc/proto/message.h"
+#include "worker/plugin/job_plugin.h"
+
+#include <stdlib.h>
+#include <string.h>
+
+/* They outlive the program, to hear how it ended, and so have their own copy of their options. */
+static struct {
+    JobSpec *job;
+    struct plugin *plugins;
+    size_t count;
+} loaded;
+
+static PyObject *close_plugins(PyObject *module, PyObject *unused)
+{
+    (void)module, (void)unused;
+    for (size_t i = 0; i < loaded.count; i++)
+        plugin_destroy(&loaded.plugins[i]);
+    free(loaded.plugins);
+    message_free(loaded.job);
+    memset(&loaded, 0, sizeof loaded);
+    Py_RETURN_NONE;
+}
+
+/* Takes `item`. After a failure the list is NULL. */
+static void append(PyObject **list, PyObject *item)
+{
+    if (!item || PyList_Append(*list, item) < 0)
+        Py_CLEAR(*list);
+    Py_XDECREF(item);
+}
+
+static PyObject *describe_plugin(const struct plugin *plugin)
+{
+    PyObject *hooks = PyList_New(0);
+    for (size_t i = 0; hooks && i < plugin->kind->hook_count; i++)
+        if (plugin->table.hooks[i].function)
+            append(&hooks, PyUnicode_FromString(plugin->kind->hooks[i].name));
+    return Py_BuildValue("(sN)", plugin->entry->name, hooks);
+}
+
+static PyObject *open_plugins(PyObject *module, PyObject *unused)
+{
+    const JobSpec *job = binding_job();
+    if (!job)
+        return NULL;
+
+    Py_DECREF(close_plugins(module, unused));
+    loaded.job = message_copy(job);
+    loaded.count = job->n_callbacks;
+    loaded.plugins = memory_new(loaded.count, sizeof *loaded.plugins);
+    struct diagnostics diagnostics = {0};
+    job_plugin_open_callbacks(loaded.job, &diagnostics, loaded.plugins);
+
+    struct error err;
+    enum status status = diagnostics_status(&diagnostics, &err);
+    diagnostics_free(&diagnostics);
+    if (status != STATUS_OK)
+        return binding_raise(status, &err);
+
+    PyObject *list = PyList_New(0);
+    for (size_t i = 0; list && i < loaded.count; i++)
+        append(&list, describe_plugin(&loaded.plugins[i]));
+    return list;
+}
+
+/* -1, with an exception, if there is none of that name. */
+static int find_hook(const char *name)
+{
+    for (size_t i = 0; i < plugin_kind_callback.hook_count; i++)
+        if (strcmp(name, plugin_kind_callback.hooks[i].name) == 0)
+            return (int)i;
+    PyErr_Format(PyExc_ValueError, "there is no hook %s", name);
+    return -1;
+}
+
+/* `numbers` are an epoch's losses, or the values of metrics, whose names follow one another in `bytes`. */
+static enum status call_hook(const struct plugin *plugin, int hook, PyObject *host, ProtobufCBinaryData bytes,
+                             Py_buffer numbers, struct error *err)
+{
+    size_t count = (size_t)numbers.len / sizeof(double);
+    struct hook_arguments arguments = {.message = (const char *)bytes.data,
+                                       .outputs = {numbers.buf, count},
+                                       .state = bytes.data,
+                                       .state_size = bytes.len,
+                                       .values = numbers.buf};
+    for (size_t at = 0; hook == TROUPE_ID_on_log && at < bytes.len && arguments.count < count;
+         at += strlen(arguments.message + at) + 1)
+        *APPEND(arguments.names, arguments.count) = arguments.message + at;
+
+    struct hosted_trainer trainer = binding_trainer(host);
+    enum status status = callback_call(plugin, hook, &trainer.handle, &arguments, &trainer.result, err);
+    free(arguments.names);
+    return status;
+}
+
+static PyObject *fire(PyObject *module, PyObject *arguments)
+{
+    (void)module;
+    Py_ssize_t index;
+    const char *name;
+    PyObject *host, *bytes;
+    Py_buffer numbers;
+    if (!PyArg_ParseTuple(arguments, "nsOSy*", &index, &name, &host, &bytes, &numbers))
+        return NULL;
+
+    struct error err;
+    enum status status = STATUS_OK;
+    ProtobufCBinaryData given = {(size_t)PyBytes_Size(bytes), (uint8_t *)PyBytes_AsString(bytes)};
+    int hook = find_hook(name);
+    if ((size_t)index >= loaded.count)
+        status = error_set(&err, STATUS_FAILED, "this Loop has ended");
+    else if (hook >= 0)
+        status = call_hook(&loaded.plugins[index], hook, host, given, numbers, &err);
+    PyBuffer_Release(&numbers);
+
+    if (PyErr_Occurred())
+        return NULL;
+    return status == STATUS_OK ? Py_NewRef(Py_None) : binding_raise(status, &err);
+}
+
+static PyObject *send_file(PyObject *module, PyObject *arguments)
+{
+    (void)module;
+    const char *name;
+    Py_buffer contents;
+    int is_appended, is_weights;
+    struct program *program = binding_program();
+    if (!program || !PyArg_ParseTuple(arguments, "sy*pp", &name, &contents, &is_appended, &is_weights))
+        return NULL;
+
+    struct error err;
+    enum status status;
+    ProtobufCBinaryData bytes = {(size_t)contents.len, contents.buf};
+    enum file_use use = is_weights ? FILE_WEIGHTS : is_appended ? FILE_APPENDED : FILE_REPLACED;
+    WITHOUT_GIL(status = program_send_file(program, name, bytes, use, &err));
+    PyBuffer_Release(&contents);
+    return status == STATUS_OK ? Py_NewRef(Py_None) : binding_raise(status, &err);
+}
+
+static PyObject *list_hooks(PyObject *module, PyObject *unused)
+{
+    (void)module, (void)unused;
+    PyObject *names = PyList_New(0);
+    for (size_t i = 0; names && i < plugin_kind_callback.hook_count; i++)
+        append(&names, PyUnicode_FromString(plugin_kind_callback.hooks[i].name));
+    return names;
+}
+
+PyMethodDef binding_callback_methods[] = {
+    {"hooks", list_hooks, METH_NOARGS, NULL},
+    {"open_plugins", open_plugins, METH_NOARGS, NULL},
+    {"close_plugins", close_plugins, METH_NOARGS, NULL},
+    {"fire", fire, METH_VARARGS, NULL},
+    {"send_file", send_file, METH_VARARGS, NULL},
+    {0},
+};
