@@ -61,7 +61,7 @@ troupe_library(node
           node/worker_handle.c node/working_dir.c node/writeback.c
   USES client device)
 
-troupe_library(checkpoint SOURCES checkpoint/checkpoint.c checkpoint/writer.c USES actor data)
+troupe_library(checkpoint SOURCES checkpoint/checkpoint.c checkpoint/saved_weights.c checkpoint/writer.c USES actor data)
 troupe_library(optim SOURCES optim/loss_scale.c optim/optimizer.c optim/schedule.c USES device proto)
 troupe_library(telemetry SOURCES telemetry/profile.c telemetry/trace.c USES actor collective)
 troupe_library(zero

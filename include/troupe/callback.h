@@ -64,7 +64,10 @@
  * When a job rolls back, its callbacks are torn down, destroyed and created again. They go through setup and
  * the start hooks, as in a job that resumes. Every hook that had fired since the checkpoint then fires again.
  *
- * So save whatever must carry over in on_save_checkpoint, and keep that state the same on every worker. */
+ * So save whatever must carry over in on_save_checkpoint, and keep that state the same on every worker.
+ *
+ * UNDER troupe.Loop the loop is the program's own, and docs/plugins.md says where each hook then falls. There
+ * a collective outlasts a lost worker inside the call, so no hook fires twice on a survivor. */
 #ifndef TROUPE_CALLBACK_H
 #define TROUPE_CALLBACK_H
 

@@ -82,7 +82,7 @@ static inline double troupe_loss(troupe_trainer *trainer)
 /* The latest "loss", "lr", "grad_norm", "val_loss" or "val_accuracy", or the latest mean of what callbacks
  * have logged under a name. False if there has been none. A value that is logged in a step can be read once
  * that step ends, and one in a validation batch once all those batches end. Any other can be read once the
- * hook that logged it ends. */
+ * hook that logged it ends. A troupe.Loop has only "loss" and "lr" of its own, and what its program logs. */
 static inline bool troupe_metric(troupe_trainer *trainer, const char *name, double *value)
 {
     return trainer->api->metric(trainer, name, value);
@@ -185,7 +185,8 @@ static inline troupe_status troupe_read_gradient(troupe_trainer *trainer, const 
  * A name is a relative path, and cannot be one of troupe's own files or folders. A file that cannot be
  * written fails the job. */
 
-/* Adds to this callback's state in the checkpoint, up to 64 MiB. Only rank 0's is kept. */
+/* Adds to this callback's state in the checkpoint, up to 64 MiB unless the loop is a troupe.Loop. Only rank
+ * 0's is kept. */
 static inline void troupe_save_state(troupe_trainer *trainer, const void *bytes, size_t size)
 {
     trainer->api->save_state(trainer, bytes, size);

@@ -1,6 +1,7 @@
 """Callbacks in Python: their hooks, and the check of their signatures."""
 
 import inspect
+import os
 from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
@@ -135,3 +136,15 @@ def check_callback(callback: object) -> None:
         raise Refused(f"callback {name}: state_dict and load_state_dict go together")
     if not find_hooks(callback) and not overrides(callback, "state_dict"):
         raise Refused(f"callback {name} has no hook, such as on_train_epoch_end(self, trainer, module)")
+
+
+def split_callbacks(callbacks: Any) -> tuple[list[Any], list[Any]]:
+    """The Python objects, which it checks, and the plugins, as a job file names them."""
+    objects, plugins = [], []
+    for each in callbacks if isinstance(callbacks, (list, tuple)) else [callbacks] if callbacks else []:
+        if isinstance(each, (str, dict, os.PathLike)):
+            plugins.append(each)
+        else:
+            check_callback(each)
+            objects.append(each)
+    return objects, plugins

@@ -85,6 +85,7 @@ class Loop:
                 optimizer.zero_grad()
             scheduler.step()
 
+    `callbacks` are objects with hooks, or plugins as a job file names them.
     The other keywords are a job file's keys. `out` and `resume` are for a program that has no launcher.
     """
 
@@ -96,11 +97,14 @@ class Loop:
         *,
         batches_per_step: int | None = None,
         keep: Any = None,
+        callbacks: Any = (),
         out: PathLike | None = None,
         resume: PathLike | None = None,
         **keys: Any,
     ) -> None:
-        given = Arguments(model, optimizer, loader, batches_per_step, keep)
+        given = Arguments(model, optimizer, loader, batches_per_step, keep, callbacks)
+        if given.plugins:
+            keys["callbacks"] = given.plugins
         if earlier := Shutdown.current:
             if not earlier.launch.is_alone:
                 raise Refused("a job has one Loop; give it all models and optimizers, as lists")
@@ -114,6 +118,7 @@ class Loop:
             distributed.refuse_own_group(self._parts.group.most)
             self._iteration = Iteration(self._parts)
             self._shutdown.cleanups.callback(self._release)
+            self._shutdown.end = self._iteration.hooks.close
             self._parts.join()
             self._parts.state.optimizers.install(self._parts.may_be_partitioned(), self._may_step)
             self._iteration.begin()
@@ -152,6 +157,7 @@ class Loop:
         mapping = Map(function, loader, parts.state, parts.group)
 
         def together() -> list[bytearray]:
+            self._iteration.hooks.begin_validation()
             parts.replicas.require(parts.replicas.are_alike("loop.map"))
             return mapping.run(is_shared=True)
 
@@ -189,9 +195,12 @@ class Loop:
         """torch.save by the main worker, or by the next if that is lost. The file is never half written."""
         self._iteration.share("loop.save", lambda: save_on_main(value, Path(path), self._parts.group), list)
 
-    def _may_step(self) -> bool:
+    def _may_step(self, optimizer: Optimizer) -> bool:
         self._iteration.require_outside_inner_loop("optimizer.step()")
-        return not self._iteration.is_catching_up
+        if self._iteration.is_catching_up:
+            return False
+        self._iteration.hooks.before_optimizer_step(optimizer)
+        return True
 
     # Where this worker stands. Any regroup may change it.
 
@@ -217,6 +226,11 @@ class Loop:
     def global_step(self) -> int:
         """The steps whose inner loop has ended."""
         return self._iteration.global_step
+
+    @property
+    def should_stop(self) -> bool:
+        """Whether a callback has asked to, after which `epochs` and `steps` give no more."""
+        return self._iteration.hooks.is_stopping
 
     @property
     def batches_per_step(self) -> int:

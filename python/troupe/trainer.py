@@ -19,7 +19,7 @@ from ._command import PathLike
 from ._describe import call_all, describe, hosts_of
 from ._settings import Keys, job_of, look_up
 from ._task import ExtraState, Task, uncompiled
-from .callback import check_callback
+from .callback import split_callbacks
 from .client import Record
 from .errors import Refused
 from .worker import Worker
@@ -43,15 +43,9 @@ class Trainer:
     ) -> None:
         self._job = job_of(keys)
         self._out, self._cluster, self._resume = out, cluster, resume
-        self._callbacks: list[Any] = []
-        for callback in (
-            callbacks if isinstance(callbacks, (list, tuple)) else [callbacks] if callbacks else []
-        ):
-            if isinstance(callback, (str, dict, os.PathLike)):
-                self._job.setdefault("callbacks", []).append(callback)
-            else:
-                check_callback(callback)
-                self._callbacks.append(callback)
+        self._callbacks, plugins = split_callbacks(callbacks)
+        if plugins:
+            self._job["callbacks"] = plugins
 
         # Of the latest call.
         self.out: Path | None = None

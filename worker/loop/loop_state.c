@@ -1,10 +1,8 @@
 #include "worker/loop/loop_state.h"
 
-#include "base/file.h"
-#include "base/tree.h"
-#include "rpc/job/outputs.h"
 #include "rpc/proto/message.h"
 #include "worker/callbacks/catch_up.h"
+#include "worker/checkpoint/saved_weights.h"
 #include "worker/loop/job_fingerprint.h"
 #include "worker/model/weights.h"
 
@@ -85,47 +83,6 @@ static enum status choose_checkpoint(const struct fit_loop *loop, struct checkpo
     return job_fingerprint_check_checkpoint(&loop->workload, loop->fingerprint, checkpoint, err);
 }
 
-struct resending {
-    struct actor *actor;
-    char *folder;
-    enum status status;
-    struct error *err;
-};
-
-static bool resend(void *context, const char *name, const struct stat *info)
-{
-    struct resending *resending = context;
-    if (resending->status != STATUS_OK || !S_ISREG(info->st_mode))
-        return true;
-
-    struct mapping file = {0};
-    char *path = path_join(resending->folder, name);
-    resending->status = file_map(path, &file, resending->err);
-    FileChunk chunk = FILE_CHUNK__INIT;
-    chunk.name = (char *)name;
-    chunk.data = (ProtobufCBinaryData){file.size, (uint8_t *)file.bytes};
-    chunk.last = chunk.is_kept_in_checkpoints = true;
-    if (resending->status == STATUS_OK)
-        actor_send_file(resending->actor, &chunk);
-    file_unmap(&file);
-    free(path);
-    return true;
-}
-
-/* The callbacks will take it for granted that what they had saved by then, such as the best model, is in the
- * results. */
-static enum status resend_saved_weights(const struct fit_loop *loop, const struct checkpoint *checkpoint,
-                                        struct error *err)
-{
-    struct resending resending = {loop->view.actor, path_join(checkpoint->folder, OUTPUT_SAVED_WEIGHTS),
-                                  .err = err};
-    enum status status = tree_walk(resending.folder, "", resend, &resending, err);
-    if (path_exists(resending.folder))
-        weights_send_companions(&loop->workload, loop->view.actor);
-    free(resending.folder);
-    return status == STATUS_OK ? resending.status : status;
-}
-
 static enum status restore(void *context, const struct process_group *group, const Members *members,
                            struct checkpoint *checkpoint, struct error *err)
 {
@@ -134,8 +91,12 @@ static enum status restore(void *context, const struct process_group *group, con
         job_fingerprint_check_data(loop->workload.job, loop->fingerprint, members->data, err);
     if (status == STATUS_OK)
         status = choose_checkpoint(loop, checkpoint, err);
+
+    bool has_saved_weights = false;
     if (status == STATUS_OK && checkpoint->state && group->rank == 0)
-        status = resend_saved_weights(loop, checkpoint, err);
+        status = saved_weights_resend(checkpoint, loop->view.actor, &has_saved_weights, err);
+    if (has_saved_weights)
+        weights_send_companions(&loop->workload, loop->view.actor);
     if (status == STATUS_OK)
         loop->view.run =
             run_state_create(loop->workload.model.tensor_count, loop->fingerprint, checkpoint->state);

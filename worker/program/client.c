@@ -1,6 +1,7 @@
 /* How the engine reaches a program's state. What is replicated travels as the length of the packed run state
  * in 8 bytes, the run state, and then the program's own bytes, which no protobuf limit binds. */
 #include "rpc/proto/message.h"
+#include "worker/checkpoint/saved_weights.h"
 #include "worker/elastic/fingerprint.h"
 #include "worker/program/internal.h"
 
@@ -103,6 +104,8 @@ static enum status restore(void *context, const struct process_group *group, con
     status = check_checkpoint(program, checkpoint, err);
     if (status == STATUS_OK)
         status = checkpoint_find_bytes(checkpoint, string_copy(CHECKPOINT_CLIENT_STATE), &saved, err);
+    if (status == STATUS_OK && group->rank == 0)
+        status = saved_weights_resend(checkpoint, program->actor, &(bool){false}, err);
     return status == STATUS_OK
                ? load_from(program, saved, is_inherited ? ORIGIN_EARLIER_JOB : ORIGIN_CHECKPOINT, NULL, err)
                : status;

@@ -60,8 +60,10 @@ static PyObject *open_plugins(PyObject *module, PyObject *unused)
     struct error err;
     enum status status = diagnostics_status(&diagnostics, &err);
     diagnostics_free(&diagnostics);
-    if (status != STATUS_OK)
+    if (status != STATUS_OK) {
+        Py_DECREF(close_plugins(module, unused));
         return binding_raise(status, &err);
+    }
 
     PyObject *list = PyList_New(0);
     for (size_t i = 0; list && i < loaded.count; i++)

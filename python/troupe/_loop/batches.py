@@ -135,13 +135,21 @@ class Batches:
     def __init__(self, source: Source, group: Group) -> None:
         self._source, self._group = source, group
         self._prefetcher = Prefetcher(source) if source.is_indexed and source.loader.num_workers > 0 else None
+        self._peeked: dict[int, Counted] = {}  # by their requests' keys
 
     def load(self, requests: Sequence[Request], count: int) -> Iterator[Counted]:
         """The first `count`. The rest are expected next."""
+        peeked, self._peeked = self._peeked, {}
         if self._prefetcher:
             with self._group.loading():
-                self._prefetcher.plan(requests)
-        return map(self._load, itertools.islice(requests, count))
+                self._prefetcher.plan([each for each in requests if each.key not in peeked])
+        return (peeked.get(each.key) or self._load(each) for each in itertools.islice(requests, count))
+
+    def peek(self, requests: Sequence[Request], count: int) -> list[Counted]:
+        """The same, and the next `load` does not load them again."""
+        loaded = list(self.load(requests, count))
+        self._peeked = {request.key: each for request, each in zip(requests, loaded, strict=False)}
+        return loaded
 
     def stop(self) -> None:
         if self._prefetcher:

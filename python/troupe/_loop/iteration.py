@@ -13,6 +13,7 @@ import torch
 
 from .. import _engine
 from ..errors import Error, Refused
+from .callbacks.firing import make_hooks
 from .parts import Parts
 from .position import Position
 from .seeds import Use
@@ -46,6 +47,7 @@ class Iteration:
         self.upcoming: list[list[Any]] | None = None  # the items of the step under way, and of later ones
         self._is_in_inner_loop = False  # which stays true if the program leaves that early
         self._scalers: list[Any] = []
+        self.hooks = self._state.hooks = make_hooks(parts, self)
 
     def begin(self) -> None:
         """Once the engine has joined."""
@@ -58,6 +60,7 @@ class Iteration:
             self._rest(is_stored=False)
         elif self._origin != "earlier job":
             self._retrace()
+        self.hooks.set_up()
 
     # Catching up
 
@@ -68,6 +71,10 @@ class Iteration:
     @property
     def is_between_skipped_sections(self) -> bool:
         return self.is_catching_up and self._position.section > 0 and not self._section
+
+    @property
+    def is_skipping_section(self) -> bool:
+        return self._target is not None and self._position.section < self._target.section
 
     @property
     def global_step(self) -> int:
@@ -113,6 +120,7 @@ class Iteration:
     # Sections
 
     def _rest(self, is_stored: bool) -> None:
+        self.hooks.catch_up_with_program()
         self._state.parameters.locate()
         self._group.rest(is_stored)
         self._state.end_engine_call()
@@ -151,12 +159,14 @@ class Iteration:
         if self._target and position.section == self._target.section:
             self._arrive_early()
         if not self._target:
+            self.hooks.end_epoch()
             self._store_section()
             position.gap_steps.append(self._group.step)
 
         position.section += 1
         self._record.enter(f"gap {position.section}", is_afresh=not self._target)
         self._state.seeds.reseed(Use.AFTER_TRAINING, position.section)
+        self.hooks.end_fit()
 
     def _store_section(self) -> None:
         self._position.place = "end"
@@ -192,6 +202,7 @@ class Iteration:
         if self._target and (self._position.section > 0 or self._origin != "earlier job"):
             raise Refused(MISSED_POSITION)
         self._parts.metrics.publish()
+        self.hooks.tear_down()
 
     # Epochs
 
@@ -205,15 +216,17 @@ class Iteration:
         section, position = self._begin_section(has_epochs=True), self._position
         epochs = self.epoch_range(count)
         position.epoch, position.is_pass_open, position.is_epoch_open = epochs.start, False, False
+        self.hooks.begin_fit(epochs)
         if self._is_section_behind():
             epochs = range(0)
         for epoch in epochs[position.is_epoch_open :]:
-            if self._is_at_max_steps() and not self._target:
+            if self._must_stop() and not self._target:
                 break
             position.epoch, position.is_epoch_open, self._passes_begun = epoch, True, 0
             self._record.enter("epoch", is_afresh=not self._target)
             self._state.seeds.reseed(Use.EPOCH, position.section, epoch)
             self._group.has_stayed_main = self._group.rank == 0
+            self.hooks.begin_epoch()
             try:
                 yield epoch
             except GeneratorExit:
@@ -225,8 +238,9 @@ class Iteration:
                 raise Refused("loop.epochs went on after another training loop had begun inside it")
             if self._target:
                 self._arrive_early()
-            if self._is_at_max_steps() and position.is_pass_open:
+            if self._must_stop() and position.is_pass_open:
                 break
+            self.hooks.end_epoch()
             position.epoch, position.is_pass_open, position.is_epoch_open = epoch + 1, False, False
             if not self._setting("checkpoint.every_steps"):
                 _engine.request_checkpoint()
@@ -234,8 +248,8 @@ class Iteration:
 
     # Steps
 
-    def _is_at_max_steps(self) -> bool:
-        return 0 < self._max_steps <= self._group.step
+    def _must_stop(self) -> bool:
+        return 0 < self._max_steps <= self._group.step or self.hooks.is_stopping
 
     def _begin_pass(self) -> bool:
         """False for one that the job has ended."""
@@ -261,6 +275,7 @@ class Iteration:
         if is_own_section:
             self._begin_section(has_epochs=False)
             self._position.epoch, self._passes_begun = self._position.section, 0
+            self.hooks.begin_fit(None)
 
         this_pass = self._pass = object()
         try:
@@ -276,7 +291,7 @@ class Iteration:
         position, state = self._position, self._state
         for index in itertools.count(position.step):
             is_under_way = bool(self._target and self._target.losses)
-            if not is_under_way and ((limit is not None and index >= limit) or self._is_at_max_steps()):
+            if not is_under_way and ((limit is not None and index >= limit) or self._must_stop()):
                 break
             if not (upcoming := state.reader.upcoming(index)):
                 position.is_pass_open = False
@@ -300,10 +315,11 @@ class Iteration:
             if self._target:
                 raise Refused(MISSED_POSITION)
             self._end_step(is_taken=True)
+            self.hooks.catch_up_with_program()
 
         if self._target:
             self._arrive_early()
-        if position.is_pass_open and self._is_at_max_steps():
+        if position.is_pass_open and self._must_stop():
             position.place = "before step"  # a job that resumes has not yet run the code that ends an epoch
             self._rest(is_stored=True)
         self._end_pass()
@@ -331,6 +347,7 @@ class Iteration:
         position, target = self._position, self._target
         if upcoming is not self.upcoming:
             raise Refused("this step is over, so its batches are gone")
+        self.hooks.before_passes()
         if target and len(position.losses) < len(target.losses):
             position.losses.append(target.losses[len(position.losses)])
         else:
@@ -346,8 +363,9 @@ class Iteration:
     def _take_outcome(self) -> None:
         position, state, outcome = self._position, self._state, self._parts.passes.outcome
         assert outcome
+        self.hooks.after_passes(outcome.has_requests)
+        scale = self._scalers[0].get_scale() if self._scalers else 1.0
         if not position.losses:
-            scale = self._scalers[0].get_scale() if self._scalers else 1.0
             rate = state.optimizers.rate()
             self._group.step += 1
             _engine.record_step(
@@ -357,6 +375,7 @@ class Iteration:
         self._group.has_stayed_main = self._group.rank == 0
         if outcome.has_metrics:
             self._parts.metrics.publish()
+        self.hooks.after_backward(scale)
 
         if limit := self._setting("trainer.clip_grad_value"):
             state.gradients.clip_value(limit)

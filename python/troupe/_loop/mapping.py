@@ -87,7 +87,7 @@ class Map:
         _engine.enter_phase("validation")  # which also shows that the worker makes progress
         seed_generators(hash((self._key, index, 1)) & (2**63 - 1))
         with torch.no_grad():
-            result = self._function(batch)
+            result = self._state.hooks.score(self._function, batch, index)
         try:
             return bytearray().join(serialization.dump_pieces(result))
         except (pickle.PicklingError, AttributeError, TypeError) as problem:

@@ -3,6 +3,7 @@
 import math
 import pickle
 from collections import Counter, defaultdict
+from collections.abc import Callable
 from typing import Any
 
 from .. import _engine
@@ -15,6 +16,7 @@ class Metrics:
         self._group = group
         self.pending: list[tuple[int, str, float]] = []  # each with its step
         self.latest: dict[str, float] = {}
+        self.listener: Callable[[int, str, float], None] = lambda *_: None  # gets each that is published
 
     def log(self, step: int, name: str, value: Any) -> None:
         if (
@@ -45,3 +47,4 @@ class Metrics:
                 each[0] if min(each) == max(each) and not math.isnan(sum(each)) else sum(each) / len(each)
             )
             _engine.record_metric(step, name, self.latest[name])
+            self.listener(step, name, self.latest[name])

@@ -54,7 +54,7 @@ class Optimizers:
         self._checked_count = 0
         self._may_show_state = False
 
-    def install(self, may_be_partitioned: bool, may_communicate: Callable[[], bool]) -> None:
+    def install(self, may_be_partitioned: bool, may_communicate: Callable[[Optimizer], bool]) -> None:
         """`may_communicate` raises where no step may be taken, and is false on a worker that catches up."""
         self._may_communicate = may_communicate
         for optimizer in self.all:
@@ -89,7 +89,7 @@ class Optimizers:
         if not self._steps_under_way:
             if any(map(callable, [*arguments[1:], *keywords.values()])):
                 raise Refused("optimizer.step was given a closure, which would see only one worker's batch")
-            if self._may_communicate():
+            if self._may_communicate(optimizer):
                 self.check_groups()
                 stack.enter_context(self._stepping(parameters_of(optimizer)))
         self._steps_under_way.append(stack)

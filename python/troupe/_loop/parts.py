@@ -8,6 +8,7 @@ import torch
 from torch import nn
 
 from .. import _engine
+from ..callback import split_callbacks
 from ..errors import Refused
 from .gradients import Gradients
 from .group import Group
@@ -27,7 +28,9 @@ from .state import State
 class Arguments:
     """A Loop's, checked as far as they can be before there is a job."""
 
-    def __init__(self, model: Any, optimizer: Any, loader: Any, batches_per_step: Any, keep: Any) -> None:
+    def __init__(
+        self, model: Any, optimizer: Any, loader: Any, batches_per_step: Any, keep: Any, callbacks: Any
+    ) -> None:
         self.models: list[nn.Module] = as_list(model, "model")
         self.optimizers: list[torch.optim.Optimizer] = as_list(optimizer, "optimizer")
         for each in self.models:
@@ -43,6 +46,7 @@ class Arguments:
         self.source = Source(loader, "loader")
         self.batches_per_step: int | None = batches_per_step
         self.keep = Keep(keep, [*self.models, *self.optimizers])
+        self.callbacks, self.plugins = split_callbacks(callbacks)
 
     def is_on_gpu(self) -> bool:
         return any(each.is_cuda for model in self.models for each in model.parameters())
@@ -84,7 +88,7 @@ def choose_stage(wanted: int, optimizers: Sequence[torch.optim.Optimizer], most_
 
 class Parts:
     def __init__(self, given: Arguments, launch: Launch) -> None:
-        self.launch = launch
+        self.given, self.launch = given, launch
         device = torch.device("cpu") if launch.gpu < 0 else torch.device("cuda", launch.gpu)
         if device.type == "cuda":
             torch.cuda.set_device(device)
@@ -124,6 +128,7 @@ class Parts:
             "the loader": state.reader.source.describe(),
             "batches_per_step": str(state.batches_per_step),
             "trainer.zero_stage": str(self.zero_stage),
+            "the callbacks": ", ".join(type(each).__name__ for each in self.given.callbacks) or "none",
         }
         _engine.join(state, state.parameters.table(), stored, transient, self.zero_stage, self.launch.gpu)
         state.end_engine_call()

@@ -20,11 +20,11 @@ from .group import Group, ballot_of, is_unanimous
 from .metrics import Metrics
 from .models import Buffers
 from .replicas import Replicas
-from .seeds import Use
+from .seeds import Use, generators_kept
 from .source import Counted
 from .state import State
 
-FLAGS = ("has_late_gradient", "wants_frozen", "has_collectives", "has_metrics")
+FLAGS = ("has_late_gradient", "wants_frozen", "has_collectives", "has_metrics", "has_requests")
 SAMPLES = struct.Struct("<q")  # of a worker's batch, after its part of a collective
 
 
@@ -34,6 +34,7 @@ class Outcome:
     samples: int
     world_size: int
     has_metrics: bool
+    has_requests: bool  # of callbacks
 
 
 class Ballot:
@@ -96,6 +97,7 @@ class Passes:
         self.current: Pass | None = None
         self.round_size = 0  # the workers that have a batch in the round under way
         self.outcome: Outcome | None = None
+        self.own_samples, self.last_batch = 0, None  # this worker's, in the latest attempt
 
     def stop_loading(self) -> None:
         self._batches.stop()
@@ -127,6 +129,12 @@ class Passes:
             for index in range(group.rank, len(items), group.world_size)
         ]
 
+    def peek(self, upcoming: list[list[Any]], limit: int | None = None) -> list[Counted]:
+        """The batches that `run` will yield if no worker comes or goes."""
+        count = len(range(self._group.rank, len(upcoming[0]), self._group.world_size)[:limit])
+        with generators_kept():
+            return self._batches.peek(self._requests(upcoming), count)
+
     def _attempt(self, upcoming: list[list[Any]], ballot: Ballot) -> Any:
         """Returns the buffers as the step's first batch left them. The modules get their old ones back."""
         state, group, count = self._state, self._group, len(upcoming[0])
@@ -138,6 +146,7 @@ class Passes:
         before = state.modules.copy_buffers() if count > 1 or group.most > 1 else {}
         after: Buffers = {}
         passes: dict[int, Pass] = {}
+        self.own_samples, self.last_batch = 0, None
         state.gradients.begin_attempt()
 
         for number in range(rounds):
@@ -168,6 +177,7 @@ class Passes:
         state.seeds.reseed(Use.PASS, state.reader.passes, position.step, len(position.losses), index)
         state.gradients.begin_pass(is_round_full=self.round_size == self._group.world_size)
         self.current = current = Pass(loaded.samples, is_only_batch)
+        self.own_samples, self.last_batch = self.own_samples + (loaded.samples or 1), loaded.batch
         _engine.enter_phase("forward")
         try:
             yield loaded.batch
@@ -234,6 +244,7 @@ class Passes:
             gradients.has_late_gradient and gradients.wants_frozen(),
             gradients.has_collectives or not gradients.may_overlap,
             bool(self._metrics.pending),
+            state.hooks.has_requests(),
         )
         ballot["data"] = ballot_of(state.reader.source.digest(items) if world_size > 1 else 0)
         ballot["replicas"] = ballot_of(self._replicas.digest_if_due())
@@ -261,4 +272,6 @@ class Passes:
         if buffers:
             state.modules.set_buffers(buffers)
         loss = sum(ballot["losses"]) / total if total else math.nan
-        return Outcome(loss, int(sum(ballot["samples"])), world_size, flags["has_metrics"])
+        return Outcome(
+            loss, int(sum(ballot["samples"])), world_size, flags["has_metrics"], flags["has_requests"]
+        )

@@ -22,6 +22,7 @@ class Use(IntEnum):
     MAP = 8
     AFTER_MAP = 9
     READING = 10
+    HOOKS = 11
 
 
 def seed_generators(key: int) -> None:
@@ -32,6 +33,16 @@ def seed_generators(key: int) -> None:
         torch.cuda.default_generators[torch.cuda.current_device()].manual_seed(key)
     random.seed(folded)
     np.random.seed(folded)
+
+
+@contextmanager
+def generators_kept() -> Iterator[None]:
+    """The host's. What is drawn in the block leaves no trace."""
+    states = torch.get_rng_state(), random.getstate(), np.random.get_state()
+    yield
+    torch.set_rng_state(states[0])
+    random.setstate(states[1])
+    np.random.set_state(states[2])
 
 
 class Seeds:

@@ -51,6 +51,7 @@ class Shutdown:
         self.finish: Callable[[], None] = lambda: None  # the program's last operations
         self.cleanups = ExitStack()
         self.cleanups.callback(launch.close)
+        self.end: Callable[[BaseException | None], None] = lambda _: None  # after those, or in their place
         self._pid, self._earlier_exception = os.getpid(), uncaught_exception()
         Shutdown.current = self
         atexit.register(self._at_exit)
@@ -61,13 +62,15 @@ class Shutdown:
         Shutdown.current = None
         atexit.unregister(self._at_exit)
         try:
+            if not problem and _engine.is_attached():
+                self.finish()
+            self.end(problem)
             if isinstance(problem, GroupChanged) and not self.launch.is_alone:
                 exit_as_lost(problem)
-            elif problem:
+            if problem:
                 report_failure(problem)
-            elif _engine.is_attached():
-                self.finish()
         except BaseException as late:
+            self.end(late)
             report_failure(late)
             raise
         finally:

@@ -15,6 +15,7 @@ import torch
 from ..errors import Refused
 from . import resuming, serialization
 from .gradients import Gradients
+from .hooks import Hooks
 from .keep import Keep
 from .memory import CPU, bytes_of, synchronize, view_of
 from .models import Modules, Parameters
@@ -55,6 +56,7 @@ class State:
 
     def __post_init__(self) -> None:
         self.position, self.record = Position(), Record()
+        self.hooks = Hooks()
         self.received: Received | None = Received()  # until the worker has arrived
         self._is_first_rank = False
         self._lent: list[torch.Tensor] = []  # to the engine, until its call returns
@@ -85,8 +87,9 @@ class State:
         if self.received and self.received.origin != "start":
             return [self.received.packed]
         self._is_first_rank = True
+        callbacks = self.hooks.save()
         try:
-            return serialization.dump_pieces(self._describe())
+            return serialization.dump_pieces(self._describe() | {"callbacks": callbacks})
         except (pickle.PicklingError, AttributeError, TypeError) as problem:
             raise Refused(f"keep: all that it holds must pickle: {problem}") from problem
 
@@ -200,3 +203,4 @@ class State:
         for tensor, (description, arrays) in self.received.blocks.items():
             self.optimizers.set_block(tensor, serialization.unflatten(description, arrays, self.device))
         self._first_settings = state["first_settings"]
+        self.hooks.load(state.get("callbacks"), is_last_time)

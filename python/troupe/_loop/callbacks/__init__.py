@@ -1,0 +1,1 @@
+"""A Loop's callbacks. Start reading at firing.py."""
