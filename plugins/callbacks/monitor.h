@@ -132,10 +132,11 @@ static inline troupe_status monitor_update(struct monitor *monitor, troupe_train
 {
     double value;
     if (!troupe_metric(trainer, monitor->name, &value))
-        return troupe_fail(trainer,
-                           "there is no metric '%s' to monitor: val_loss and val_accuracy need data.val, and "
-                           "a callback that logs one must be listed before this one",
-                           monitor->name);
+        return troupe_fail(
+            trainer,
+            "there is no metric '%s' to monitor: val_loss and val_accuracy need data.val, or "
+            "loop.log in a troupe.Loop, and a callback that logs one must be listed before this one",
+            monitor->name);
 
     if (!isfinite(value) && troupe_rank(trainer) == 0)
         fprintf(stderr, "warning: %s is %s at step %lld, which counts as no improvement%s\n", monitor->name,

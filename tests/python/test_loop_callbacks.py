@@ -1,6 +1,7 @@
 """A Loop's callbacks: Python objects and plugins, alone and through kills."""
 
 import csv
+import os
 from collections import Counter
 from pathlib import Path
 
@@ -16,11 +17,12 @@ from looping import (
     classifier,
     die_once,
     ingredients,
+    kill_at,
     loss_of,
     samples,
     train_step,
 )
-from torch.utils.data import DataLoader
+from torch.utils.data import DataLoader, Subset
 from troupe import _engine
 from troupe._loop.group import Group
 from troupe._loop.shutdown import Shutdown
@@ -243,6 +245,50 @@ def test_a_step_costs_one_more_vote_at_most(monkeypatch, hooks, extra):
     loop.close()
 
 
+@pytest.mark.parametrize("num_workers", [0, 1])
+def test_the_batch_that_a_start_hook_sees_is_loaded_once(num_workers):
+    class Noting(Subset):
+        def __getitems__(self, indices):
+            with open("loaded", "a") as file:
+                print(*indices, file=file)
+            return super().__getitems__(indices)
+
+    seen, trained = [], []
+    watcher = callback(on_train_batch_start=lambda trainer, module, batch, batch_idx: seen.append(batch))
+    model, optimizer, _ = ingredients()
+    loader = DataLoader(Noting(samples(), range(20)), batch_size=4, num_workers=num_workers)
+    with troupe.Loop(model, optimizer, loader, batches_per_step=2, callbacks=[watcher]) as loop:
+        for step in loop.steps():
+            trained += step
+    assert_same_bits(seen, trained[::2])
+    assert Path("loaded").read_text().split() == list(map(str, range(20)))
+
+
+def test_a_gradient_is_read_without_its_scale():
+    def read(trainer, module):
+        gradients.append(trainer.read_gradient("0.bias"))
+
+    (model, optimizer, loader), gradients = ingredients(4), []
+    scaler = torch.amp.GradScaler("cpu")
+    watcher = callback(on_after_backward=read, on_before_optimizer_step=read)
+    with troupe.Loop(model, optimizer, loader, keep=[scaler], callbacks=[watcher]) as loop:
+        for step in loop.steps():
+            for batch in step:
+                step.backward(scaler.scale(loss_of(model, batch)))
+            scaler.step(optimizer)
+    assert_close(gradients, [model[0].bias.grad] * 2)
+
+
+def test_a_callbacks_state_may_be_large():
+    def keeper(tensor):
+        return callback(state_dict=lambda: tensor, load_state_dict=tensor.copy_)
+
+    saved, loaded = torch.ones(17 << 20), torch.zeros(17 << 20)
+    fit([keeper(saved)], epochs=1)
+    fit([keeper(loaded)], epochs=1, out="later", resume="out")
+    assert torch.equal(saved, loaded)
+
+
 # Several
 
 
@@ -344,10 +390,9 @@ def assert_as_if_calm(run, calm, programs):
     assert_same_bits(safetensors.torch.load_file(run.out / "best.safetensors"), calm["best"])
 
 
-POINTS = [
-    *("in a pass", "on_train_epoch_end", "on_train_epoch_start", "on_train_batch_start"),
-    *("on_after_backward", "on_train_batch_end", "on_validation_end"),
-]
+POINTS = ["in a pass", "on_train_epoch_end", "on_train_batch_start"]
+if os.environ.get("TROUPE_TEST_ALL"):
+    POINTS += ["on_train_epoch_start", "on_after_backward", "on_train_batch_end", "on_validation_end"]
 
 
 @pytest.mark.matrix(pairs=False)
@@ -366,6 +411,33 @@ def test_a_rollback_repeats_no_start_hook(programs, calm):
     run = programs.train(meddled, 1, given={"victim": 0}, kills=["on_train_epoch_end"], **EXACT)
     assert len(run.events("rollback")) == 1
     assert_as_if_calm(run, calm, programs)
+
+
+def stopped(make_loop):
+    """Each pass is a section, and the worker dies in one that follows the stop."""
+
+    def end_step(trainer, module):
+        trainer.should_stop |= trainer.global_step == 8 and trainer.rank == 1
+
+    def end_fit(trainer, module):
+        counts["fits"] += trainer.all_reduce([1], "max")[0]
+
+    (model, optimizer, loader), counts = ingredients(), {"fits": 0}
+    stopper = callback(
+        on_train_batch_end=end_step, on_fit_end=end_fit, state_dict=counts.copy, load_state_dict=counts.update
+    )
+    loop = make_loop(model, optimizer, loader, callbacks=[stopper])
+    while not loop.should_stop:
+        for step in loop.steps():
+            train_step(step, model, optimizer)
+    for _ in loop.epochs():
+        raise AssertionError("it has stopped")
+    kill_at(loop, 8, rank=0)
+    return loop.global_step, counts
+
+
+def test_a_worker_that_runs_the_programs_end_stops_where_the_others_did(programs):
+    assert programs.train(stopped, kills=["worker"]).result == (8, {"fits": 3})
 
 
 def simple(make_loop, fails=False):

@@ -345,6 +345,7 @@ class Firing(Hooks):
             outputs, batch = {"loss": torch.tensor(self._loss)}, self._parts.passes.last_batch
             _engine.enter_phase("callbacks")
             self._call_all("on_train_batch_end", outputs=outputs, batch=batch, batch_idx=self._batch_index)
+            _engine.enter_phase("update")
         if self._votes_each_step:
             self._exchange.run("on_train_batch_end")
         self._step = None
