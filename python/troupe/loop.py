@@ -126,6 +126,7 @@ class Loop:
             self._shutdown.cleanups.enter_context(
                 distributed.default_group(self._exchange, self._parts.group.most)
             )
+            self._iteration.hooks.set_up()
         except BaseException as problem:
             self._shutdown.run(problem)
             raise

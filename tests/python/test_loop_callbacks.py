@@ -228,6 +228,16 @@ def test_a_plugins_failure_names_it_and_its_hook(hook, action, message):
         fit([probe(hook=hook, action=action)])
 
 
+def test_torch_distributed_is_for_hooks_that_all_workers_fire():
+    def barrier(trainer, module):
+        torch.distributed.barrier()
+
+    with pytest.raises(
+        troupe.Error, match="hook on_save_checkpoint: .*some workers only.*distributed.barrier"
+    ):
+        fit([callback(setup=barrier, teardown=barrier, on_save_checkpoint=barrier)])
+
+
 @pytest.mark.parametrize(("hooks", "extra"), [(["on_train_epoch_end"], 0), (STEP, 1)])
 def test_a_step_costs_one_more_vote_at_most(monkeypatch, hooks, extra):
     votes, vote = [], Group.vote

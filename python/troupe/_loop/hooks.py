@@ -10,13 +10,16 @@ class Hooks:
     # A worker's beginning and end
 
     def set_up(self) -> None:
-        """Once the engine has joined."""
+        """Once the Loop is whole."""
 
     def tear_down(self) -> None:
         """At the program's end, with the other workers."""
 
     def close(self, problem: BaseException | None) -> None:
         """Last, and alone, however the program has ended."""
+
+    def require_all_workers(self, operation: str) -> None:
+        """Refuses an operation inside a hook that only some of them fire."""
 
     # What reaches newcomers and checkpoints
 

@@ -60,7 +60,6 @@ class Iteration:
             self._rest(is_stored=False)
         elif self._origin != "earlier job":
             self._retrace()
-        self.hooks.set_up()
 
     # Catching up
 
@@ -106,6 +105,7 @@ class Iteration:
         self, name: str, live: Callable[[], list[bytearray]], alone: Callable[[], list[bytearray]]
     ) -> list[bytearray]:
         """An operation outside the inner loop. `alone` is for a newcomer that makes one of its own."""
+        self.hooks.require_all_workers(name)
         self.require_outside_inner_loop(name)
         if self._target:
             if (parts := self._record.replay(name)) is not None:

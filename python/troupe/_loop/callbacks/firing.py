@@ -167,6 +167,9 @@ class Firing(Hooks):
                         traceback.print_exception(late)
         _engine.close_plugins()
 
+    def require_all_workers(self, operation: str) -> None:
+        self._host.require_all_workers(operation)
+
     # What reaches newcomers and checkpoints
 
     def save(self) -> Any:

@@ -53,11 +53,15 @@ class Host:
     def fail(self, why: str) -> NoReturn:
         raise Error(f"{self.call.title}: hook {self.call.hook}: {why}" if self.call else why)
 
+    def require_all_workers(self, function: str) -> None:
+        if self.call and self.call.hook in LOCAL:
+            self.fail(f"this hook fires on some workers only, so it may not call {function}")
+
     def _current(self, function: str, is_for_all: bool = True) -> Call:
         if not self.call:
             self.fail(f"trainer.{function} is for hooks, and this is not one")
-        if is_for_all and self.call.hook in LOCAL:
-            self.fail(f"this hook fires on some workers only, so it may not call {function}")
+        if is_for_all:
+            self.require_all_workers(function)
         return self.call
 
     # Reading
