@@ -80,15 +80,19 @@ foreach(name gated idle probe toy)
   troupe_plugin(test_${name} cluster/plugins/${name}.c ${CMAKE_CURRENT_BINARY_DIR}/plugins)
 endforeach()
 
-# One test for each file of a folder, run by that Python's pytest.
-function(pytest_folder folder python)
+function(pytest_test name python)
   # Where bytecode may not be cached, every process would compile all that it imports again.
   set(environment TROUPE_BUILD=${PROJECT_BINARY_DIR} TROUPE_SANITIZE=${TROUPE_SANITIZE} PYTHONDONTWRITEBYTECODE=)
+  add_test(NAME ${name} COMMAND ${python} -m pytest -q ${ARGN} WORKING_DIRECTORY ${PROJECT_SOURCE_DIR})
+  set_tests_properties(${name} PROPERTIES TIMEOUT 900 ENVIRONMENT "${environment}")
+endfunction()
+
+# One test for each file of a folder, run by that Python's pytest.
+function(pytest_folder folder python)
   file(GLOB files CONFIGURE_DEPENDS ${folder}/test_*.py)
   foreach(file ${files})
     string(REGEX REPLACE ".*/test_(.*)\\.py" "${folder}.\\1" name ${file})
-    add_test(NAME ${name} COMMAND ${python} -m pytest -q ${file} WORKING_DIRECTORY ${PROJECT_SOURCE_DIR})
-    set_tests_properties(${name} PROPERTIES TIMEOUT 900 ENVIRONMENT "${environment}")
+    pytest_test(${name} ${python} ${file})
   endforeach()
 endfunction()
 
@@ -100,7 +104,11 @@ if(NOT TROUPE_SANITIZE)
   pytest_folder(tools ${TROUPE_TEST_PYTHON})
 endif()
 if(TROUPE_TORCH_PYTHON AND NOT TROUPE_SANITIZE)
-  pytest_folder(python ${TROUPE_TORCH_PYTHON})
+  # Importing PyTorch takes longer than many of these files, so they run in two processes.
+  file(GLOB loop_files CONFIGURE_DEPENDS python/test_loop_*.py)
+  pytest_test(python.loop ${TROUPE_TORCH_PYTHON} ${loop_files})
+  pytest_test(python.others ${TROUPE_TORCH_PYTHON} tests/python --ignore-glob=*/test_loop_*.py)
+  set_tests_properties(python.loop python.others PROPERTIES TIMEOUT 3600) # for --all
 endif()
 
 # ctest starts the longest tests first, but on a new machine it must be told which they are. `./dev test` gives
@@ -113,7 +121,7 @@ function(long_tests pattern seconds slots)
   endforeach()
 endfunction()
 
-long_tests("python\\..*" 90 2)
+long_tests("python\\..*" 250 2)
 long_tests("cluster\\.(cluster|cuda|examples)" 50 2)
 long_tests("cluster\\.(chaos|gpt)|unit\\.(engine|histories)" 35 2)
 long_tests("cluster\\.(checkpoint_safety|processes|recovery|split_votes)|unit\\.engine" 30 1)

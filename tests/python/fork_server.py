@@ -44,7 +44,10 @@ def serve(path):
     """Returns in each program's process."""
     import gc
 
+    import looping  # noqa: F401
     import torch._dynamo  # noqa: F401
+    import torch._functorch.aot_autograd  # noqa: F401
+    import torch._inductor.compile_fx  # noqa: F401
     import troupe.loop  # noqa: F401
 
     gc.freeze()
