@@ -16,7 +16,7 @@ from pathlib import Path
 
 import torch
 import troupe
-from harness import PATIENCE, as_flags
+from harness import PATIENCE, Results, as_flags
 from torch import nn
 from torch.utils.data import DataLoader, TensorDataset
 
@@ -150,6 +150,12 @@ def alone(function, **arguments):
         return function(
             lambda *given, **own: stack.enter_context(troupe.Loop(*given, **keywords | own)), **arguments
         )
+
+
+def results(folder="out"):
+    found = Results()
+    found.out = Path(folder)
+    return found
 
 
 def assert_close(found, expected):

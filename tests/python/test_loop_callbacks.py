@@ -9,7 +9,7 @@ import pytest
 import safetensors.torch
 import torch
 import troupe
-from harness import Results, example, probe
+from harness import example, probe
 from looping import (
     assert_close,
     assert_no_step_lost,
@@ -19,6 +19,7 @@ from looping import (
     ingredients,
     kill_at,
     loss_of,
+    results,
     samples,
     train_step,
 )
@@ -52,12 +53,6 @@ def callback(**hooks):
 def recorder(seen, but=("on_save_checkpoint",)):
     hooks = HOOKS.keys() - JOINABLE - set(but)
     return callback(**{name: lambda trainer, module, *, name=name: seen.append(name) for name in hooks})
-
-
-def results(folder="out"):
-    found = Results()
-    found.out = Path(folder)
-    return found
 
 
 def fit(callbacks, epochs=2, count=8, val_losses=None, **keys):

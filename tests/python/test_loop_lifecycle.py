@@ -10,7 +10,7 @@ from pathlib import Path
 import pytest
 import torch
 import troupe
-from harness import Results, wait_until
+from harness import wait_until
 from looping import (
     alone,
     assert_close,
@@ -22,6 +22,7 @@ from looping import (
     kill_at,
     loss_of,
     plain,
+    results,
     samples,
     survives,
     train_step,
@@ -41,12 +42,6 @@ def scheduled(make_loop, epochs=4, rate=0.01, count=50, stop=None):
                 return None
         scheduler.step()
     return model.state_dict(), scheduler.get_last_lr()
-
-
-def results(out):
-    found = Results()
-    found.out = Path(out)
-    return found
 
 
 # With no launcher
