@@ -7,6 +7,7 @@ from typing import Any, Generic, TypeVar
 import torch
 from torch import nn
 from torch.optim import Optimizer
+from torch.optim.optimizer import register_optimizer_step_post_hook
 
 from . import _engine
 from ._command import PathLike
@@ -19,6 +20,7 @@ from ._loop.parts import Arguments, Parts, check_count
 from ._loop.saving import save_on_main
 from ._loop.seeds import Use
 from ._loop.shutdown import Shutdown
+from ._loop.unkept import refuse_other_optimizer
 from .errors import Refused
 
 T = TypeVar("T")
@@ -123,6 +125,7 @@ class Loop:
             self._parts.state.optimizers.install(self._parts.may_be_partitioned(), self._may_step)
             self._iteration.begin()
             self._exchange = Exchange(self._parts, self._iteration)
+            self._shutdown.cleanups.enter_context(register_optimizer_step_post_hook(self._after_any_step))
             self._shutdown.cleanups.enter_context(
                 distributed.default_group(self._exchange, self._parts.group.most)
             )
@@ -187,7 +190,7 @@ class Loop:
         self._iteration.require_outside_inner_loop(name)
         all_gather = (
             (lambda _: [])
-            if self._iteration.is_catching_up
+            if self._iteration.is_behind_others
             else (lambda ours: self._parts.group.all_gather(name, ours))
         )
         return optimizers.whole_state_dict(optimizer or optimizers.all[0], all_gather)
@@ -202,6 +205,12 @@ class Loop:
             return False
         self._iteration.hooks.before_optimizer_step(optimizer)
         return True
+
+    def _after_any_step(self, optimizer: Optimizer, *_: Any) -> None:
+        """One that steps inside a pass or a `map`, or between epochs, is that code's own business."""
+        state = self._parts.state
+        if state.position.losses and not (self._parts.passes.current or self._exchange.is_mapping):
+            refuse_other_optimizer(optimizer, state.keep, state.optimizers, state.parameters)
 
     # Where this worker stands. Any regroup may change it.
 

@@ -28,6 +28,7 @@ from torch.utils.data import (
     IterableDataset,
     TensorDataset,
     WeightedRandomSampler,
+    default_collate,
 )
 
 
@@ -236,3 +237,19 @@ def test_every_unmasked_token_weighs_the_same(programs):
     run = survives(programs, tagging)
     assert np.isnan(run.result[1][1]) and run.result[0]["0.weight"].isfinite().all()
     assert_close(alone(tagging), plain(tagging))
+
+
+def drop_zeros(rows):
+    return default_collate([row for row in rows if row[1] != 0])
+
+
+def filtered(make_loop):
+    model, optimizer, _ = ingredients()
+    loop = make_loop(model, optimizer, DataLoader(samples(48), 8, collate_fn=drop_zeros))
+    for step in loop.steps():
+        train_step(step, model, optimizer)
+    return model.state_dict()
+
+
+def test_a_batch_weighs_the_samples_that_its_collate_fn_leaves():
+    assert_close(alone(filtered), plain(filtered))

@@ -178,3 +178,39 @@ def test_bad_arguments_are_refused_by_name(change, message):
     arguments = dict(zip(("model", "optimizer", "loader"), ingredients(), strict=True))
     with pytest.raises(troupe.Refused, match=message):
         troupe.Loop(**arguments | change)
+
+
+def taught(make_loop):
+    model, optimizer, loader = ingredients()
+    teacher = nn.BatchNorm1d(4)
+    loop = make_loop(model, optimizer, loader, keep={"teacher": teacher})
+    for step in loop.steps():
+        for x, y in step:
+            step.backward(loss_of(model, (teacher(x).detach(), y)))
+        optimizer.step()
+        optimizer.zero_grad()
+    return teacher.state_dict()
+
+
+def test_a_kept_modules_buffers_follow_the_first_batch_too(programs):
+    found = programs.train(taught, 3).result
+    assert_close(found, alone(taught))
+    assert found["num_batches_tracked"] == 5
+
+
+def compiled_later(make_loop):
+    """The second function is compiled after the pass's first backward."""
+    model, optimizer, loader = ingredients()
+    fast = torch.compile(model, backend="aot_eager")
+    loop = make_loop(model, optimizer, loader)
+    for step in loop.steps(2):
+        for batch in step:
+            step.backward(loss_of(model, batch))
+            step.backward(loss_of(fast, batch))
+        optimizer.step()
+        optimizer.zero_grad()
+    return model.state_dict()
+
+
+def test_a_module_may_be_compiled_in_the_middle_of_a_pass():
+    assert_close(alone(compiled_later), plain(compiled_later))

@@ -40,6 +40,8 @@ static void export_for_command(const struct agent_settings *node, const SpawnOrd
     strings_add(env, string_copy("PYTHONUNBUFFERED=1"));
     if (!getenv("OMP_NUM_THREADS"))
         strings_add(env, string_format("OMP_NUM_THREADS=%lld", (long long)order->cpus));
+    if (!getenv("PYTHONHASHSEED")) /* or each rank would number a set of words in an order of its own */
+        strings_add(env, string_copy("PYTHONHASHSEED=0"));
     if (!node->is_private)
         strings_add(env, string_copy("TROUPE_CLUSTER"));
 }

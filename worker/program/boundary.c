@@ -40,10 +40,10 @@ static enum status checkpoint_if_due(struct program *program, struct error *err)
     return status;
 }
 
-enum status program_boundary(struct program *program, struct error *err)
+enum status program_boundary(struct program *program, bool is_inside_step, struct error *err)
 {
     enum status status = elastic_boundary(program->engine, program->run->ticks, err);
-    while (status == STATUS_OK) {
+    while (status == STATUS_OK && !is_inside_step) {
         status = checkpoint_if_due(program, err);
         if (status == STATUS_OK)
             status = elastic_yield(program->engine, err);
@@ -60,7 +60,7 @@ enum status program_rest(struct program *program, bool is_stored, struct error *
     enum status status;
     do {
         program->run->wants_checkpoint |= is_stored;
-        status = program_boundary(program, err);
+        status = program_boundary(program, false, err);
         if (status == STATUS_OK && is_stored) {
             elastic_await_checkpoint(program->engine);
             program->attempt = actor_flush(program->actor, &program->attempt_error);

@@ -59,8 +59,10 @@ void program_close(struct program *program, enum status status, const struct err
 /* Boundaries: boundary.c */
 
 /* Before a step's passes: workers may enter and leave here, and a checkpoint that is due is begun. The
- * program marks it again after STATUS_RETRY, and goes no further until a vote has passed. */
-enum status program_boundary(struct program *program, struct error *err);
+ * program marks it again after STATUS_RETRY, and goes no further until a vote has passed. Before a
+ * step's further passes, which is `is_inside_step`, only a failure changes the group, and nothing is stored.
+ */
+enum status program_boundary(struct program *program, bool is_inside_step, struct error *err);
 
 /* A boundary with an operation of its own, after which the program may do anything. With `is_stored`, it
  * returns once the scheduler has a checkpoint of this step. It never returns STATUS_RETRY. */

@@ -24,13 +24,14 @@ static struct program *begin_call(PyObject *arguments, const char *format, ...)
 
 FUNCTION(boundary)
 {
-    struct program *program = begin_call(arguments, "");
+    int is_inside_step;
+    struct program *program = begin_call(arguments, "p", &is_inside_step);
     if (!program)
         return NULL;
 
     struct error err;
     enum status status;
-    WITHOUT_GIL(status = program_boundary(program, &err));
+    WITHOUT_GIL(status = program_boundary(program, is_inside_step, &err));
     return binding_result(status, &err);
 }
 

@@ -40,7 +40,8 @@ struct gradients {
     size_t slot_count;
 
     bool is_first_round, is_last_round;
-    size_t sent, received; /* buckets of this round, which go and arrive in order */
+    bool awaits_collective; /* the device's later work does, and the host has not waited for that */
+    size_t sent, received;  /* buckets of this round, which go and arrive in order */
 };
 
 static enum status add_slot(struct gradients *gradients, struct slot **out, struct error *err);
@@ -101,6 +102,7 @@ void gradients_begin_round(struct gradients *gradients, size_t round, size_t rou
     gradients->is_first_round = round == 0;
     gradients->is_last_round = round + 1 == rounds;
     gradients->sent = gradients->received = 0;
+    gradients->awaits_collective &= round > 0;
 
     for (size_t i = 0; i < gradients->layout->tensors.count; i++) {
         struct tensor_state *tensor = &gradients->tensors[i];
@@ -141,6 +143,7 @@ static enum status sum_in_order(struct gradients *gradients, const struct bucket
     }
 
     enum status status = p2p_batch_run(&p2p_batch, gradients->group, err);
+    gradients->awaits_collective = true;
     for (size_t from = 0; status == STATUS_OK && from < world; from++)
         gradients->device->ops->copy(gradients->device, gradients_share(gradients, bucket),
                                      (from == rank ? memory : gradients->receive_buffer) +
@@ -178,6 +181,7 @@ static enum status await_bucket(struct gradients *gradients, struct error *err)
     struct bucket_state *state = &gradients->buckets[gradients->received++];
     enum status status =
         sums_in_order(gradients) ? STATUS_OK : collective_wait(gradients->group, state->ticket, err);
+    gradients->awaits_collective = true;
     if (status == STATUS_OK && gradients->partition->comm_buffers > 0)
         convert(gradients, gradients->received - 1, false);
     if (status != STATUS_OK || !gradients->has_slots)
@@ -312,6 +316,14 @@ enum status gradients_acquire(struct gradients *gradients, size_t tensor, float 
     *accumulate = state->written;
     state->used = state->written = true;
     return STATUS_OK;
+}
+
+enum status gradients_synchronize(struct gradients *gradients, struct error *err)
+{
+    if (!gradients->awaits_collective)
+        return STATUS_OK;
+    gradients->awaits_collective = false;
+    return gradients->device->ops->download(gradients->device, NULL, NULL, 0, err);
 }
 
 enum status gradients_release(struct gradients *gradients, size_t tensor, struct error *err)

@@ -32,6 +32,10 @@ void gradients_begin_round(struct gradients *gradients, size_t round, size_t rou
 enum status gradients_acquire(struct gradients *gradients, size_t tensor, float **out, bool *accumulate,
                               struct error *err);
 
+/* Waits on the host for any collective that the device has been told to wait for. Call it before a stream of
+ * other code follows the device's, since only the device's own waits end when a peer is lost. */
+enum status gradients_synchronize(struct gradients *gradients, struct error *err);
+
 /* The tensor is complete for this round. */
 enum status gradients_release(struct gradients *gradients, size_t tensor, struct error *err);
 

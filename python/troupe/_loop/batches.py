@@ -37,23 +37,29 @@ def map_tensors(batch: Any, convert: Callable[[Any], Any]) -> Any:
     return convert(batch) if callable(getattr(batch, "to", None)) else batch
 
 
-def lengths_in(batch: Any) -> set[int]:
+def lengths_in(batch: Any, axis: int = 0) -> set[int]:
     if isinstance(batch, (torch.Tensor, np.ndarray)):
-        return set(batch.shape[:1])
+        return set(batch.shape[axis : axis + 1])
     if isinstance(batch, (list, tuple)) and all(isinstance(each, (str, int, float)) for each in batch):
-        return {len(batch)}
+        return set() if axis else {len(batch)}
     if dataclasses.is_dataclass(batch):
         batch = vars(batch)
     parts = (
         batch.values() if isinstance(batch, Mapping) else batch if isinstance(batch, (list, tuple)) else ()
     )
-    return set().union(*map(lengths_in, parts))
+    return set().union(*(lengths_in(each, axis) for each in parts))
 
 
 def count_samples(batch: Any) -> int | None:
     """For a batch that was not collated from samples: the length that all its parts have, if there is one."""
     lengths = lengths_in(batch)
     return lengths.pop() if len(lengths) == 1 else None
+
+
+def count_collated(batch: Any, given: int) -> int:
+    """A collate_fn may drop some of the samples. Or it may put time first, and the samples second."""
+    found = count_samples(batch)
+    return found if found is not None and found < given and given not in lengths_in(batch, 1) else given
 
 
 def seed_and_return(key: int, item: Any) -> Any:
@@ -171,7 +177,7 @@ class Batches:
             batch = map_tensors(
                 batch, lambda each: each.clone() if torch.is_tensor(each) else copy.deepcopy(each)
             )
-        return Counted(batch, count_samples(batch) if samples is None else samples)
+        return Counted(batch, count_samples(batch) if samples is None else count_collated(batch, samples))
 
     def _fetch(self, request: Request) -> Any:
         loader, item = self._source.loader, request.item

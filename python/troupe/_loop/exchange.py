@@ -57,7 +57,7 @@ class Exchange:
     def __init__(self, parts: Parts, iteration: Iteration) -> None:
         self._group, self._passes, self._record = parts.group, parts.passes, parts.state.record
         self._iteration, self._pid, self._thread = iteration, os.getpid(), threading.get_native_id()
-        self._is_mapping = False
+        self.is_mapping = False
         self._replayed_size = 0
         self._generation = parts.group.generation  # of which the user knows
         self._first_step = self._group.step
@@ -109,11 +109,11 @@ class Exchange:
 
     @contextmanager
     def mapping(self) -> Iterator[None]:
-        self._is_mapping = True
+        self.is_mapping = True
         try:
             yield
         finally:
-            self._is_mapping = False
+            self.is_mapping = False
 
     # Collectives
 
@@ -133,7 +133,7 @@ class Exchange:
             raise Refused(
                 f"{name} was called in a child process, such as a DataLoader's; call it in the program"
             )
-        elif self._is_mapping:
+        elif self.is_mapping:
             raise Refused(
                 f"{name} was called inside loop.map's function, which each worker calls for other batches; "
                 "return the value, and combine the list that loop.map gives"

@@ -20,6 +20,25 @@ from .memory import view_of
 from .models import Parameters
 
 
+class Unfinished(torch.Tensor):
+    """Is `.grad` from step.backward to the pass's end. With None there, clipping would do nothing."""
+
+    @staticmethod
+    def __new__(cls, parameter: torch.Tensor) -> "Unfinished":
+        return torch.Tensor._make_wrapper_subclass(
+            cls, parameter.shape, dtype=parameter.dtype, device=parameter.device
+        )
+
+    @classmethod
+    def __torch_dispatch__(cls, function: Any, types: Any, arguments: Any = (), keywords: Any = None) -> Any:  # type: ignore[override]
+        if function in (torch.ops.aten.zero_.default, torch.ops.aten._foreach_zero_.default):
+            return arguments[0] if torch.is_tensor(arguments[0]) else None
+        raise Refused(
+            "inside `for batch in step`, .grad is not yet the step's gradient; "
+            "clip or read it after the inner loop"
+        )
+
+
 class Gradients:
     def __init__(self, parameters: Parameters, group: Group, zero_stage: int) -> None:
         self._parameters, self._tensors, self._group = parameters, parameters.tensors, group
@@ -27,6 +46,7 @@ class Gradients:
         self._hooks: dict[int, Any] = {}  # on every tensor that has required a gradient
         self._views: dict[tuple[int, int], torch.Tensor] = {}  # by tensor and address
         self._generation = 0
+        self._unfinished = functools.cache(lambda index: Unfinished(self._tensors[index]))
 
         # A tensor can leave once it has had as many gradients as in any earlier pass. Stage 2 must not keep
         # them all even in its first, and so starts by expecting one.
@@ -104,6 +124,8 @@ class Gradients:
             self._is_torn = was_torn
         finally:
             self._weight = None
+            for index in self._arrivals:
+                partitioned.set_gradient(self._tensors[index], self._unfinished(index))
             for index, (gradient, _) in self._earlier.items():
                 partitioned.set_gradient(self._tensors[index], gradient)
 
@@ -119,6 +141,11 @@ class Gradients:
         for index, count in self._arrivals.items():
             self._expected[index] = max(self._expected[index], count)
         self._group.streams.engine_follows()
+
+    def abandon_pass(self) -> None:
+        for parameter in self._tensors:
+            if type(partitioned.gradient_of(parameter)) is Unfinished:
+                partitioned.set_gradient(parameter, None)
 
     @property
     def is_in_backward(self) -> bool:
@@ -141,6 +168,9 @@ class Gradients:
         for index in self._hooks:
             gradient, earlier = partitioned.gradient_of(self._tensors[index]), self._earlier.get(index)
             if earlier is None and gradient is None:
+                continue
+            if type(gradient) is Unfinished:
+                partitioned.set_gradient(self._tensors[index], None)
                 continue
             if earlier and gradient is earlier[0] and gradient._version == earlier[1]:
                 continue
@@ -227,6 +257,12 @@ class Gradients:
                 parameter.grad.detach().add_(mean)
         self._earlier, self._were_hidden, self.cleared = {}, set(), set()
 
+    def deliver_zeros(self) -> None:
+        """For the code after an inner loop that a newcomer passes over, whose effects are then undone."""
+        for parameter in self._tensors:
+            if parameter.requires_grad:
+                parameter.grad = torch.zeros_like(parameter)
+
     def left_over(self) -> dict[int, torch.Tensor]:
         """What the next step would add to, which a newcomer needs."""
         found = {} if self.are_partitioned else dict(enumerate(each.grad for each in self._tensors))
@@ -234,7 +270,8 @@ class Gradients:
 
     def set_left_over(self, saved: dict[int, torch.Tensor]) -> None:
         for index, parameter in enumerate(self._tensors):
-            parameter.grad = None if self.are_partitioned else saved.get(index)
+            is_left = index in saved and not self.are_partitioned
+            parameter.grad = saved[index].to(parameter.device) if is_left else None
 
     def clip_norm(
         self, parameters: Iterable[torch.Tensor], max_norm: float, norm_type: float

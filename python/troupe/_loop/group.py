@@ -35,6 +35,7 @@ class Group:
     def begin(self) -> None:
         """Once the engine has joined."""
         self.streams = Streams(self.device, _engine.stream())
+        self.streams.torch_follows()
         self.step = _engine.step()
         self._follow_boundary()
 
@@ -47,9 +48,9 @@ class Group:
         self._follow()
         self.held = _engine.held_tensors()
 
-    def boundary(self) -> None:
+    def boundary(self, is_inside_step: bool) -> None:
         self.streams.engine_follows()
-        _engine.boundary()
+        _engine.boundary(is_inside_step)
         self._follow_boundary()
 
     def rest(self, is_stored: bool) -> None:
@@ -78,6 +79,8 @@ class Group:
         return is_unanimous(*values)
 
     def gather_parameters(self) -> None:
+        """Its transfers are between pairs, which would wait for ever on a worker that does something else."""
+        self.agrees("optimizer.step()", 0)
         while True:
             self.streams.engine_follows()
             _engine.gather_parameters()

@@ -14,8 +14,9 @@ import torch
 from .. import _engine
 from ..errors import Error, Refused
 from .callbacks.firing import make_hooks
+from .keep_history import put_back
 from .parts import Parts
-from .position import Position
+from .position import Closer, Position
 from .seeds import Use
 from .unkept import kept_scalers, refuse_unkept
 
@@ -38,6 +39,7 @@ class Iteration:
         self._target: Position | None = None  # the job's position, until this worker has arrived there
         self._origin = ""
         self._is_retracing = False  # through sections that the job has ended
+        self._is_past_last_loop = False  # that of the target's section, which the others closed later on
         self.has_ended = False
 
         self._section: object | None = None  # stands for the one that is open
@@ -69,7 +71,13 @@ class Iteration:
 
     @property
     def is_between_skipped_sections(self) -> bool:
-        return self.is_catching_up and self._position.section > 0 and not self._section
+        is_in_gap = self._position.section > 0 and not self._section
+        return self.is_catching_up and (is_in_gap or self._is_past_last_loop)
+
+    @property
+    def is_behind_others(self) -> bool:
+        """Otherwise all workers are at this place in the program, and can make an operation."""
+        return self.is_catching_up and self._origin == "survivor"
 
     @property
     def is_skipping_section(self) -> bool:
@@ -77,9 +85,15 @@ class Iteration:
 
     @property
     def global_step(self) -> int:
-        if self._target and self._is_retracing and not self._section:
-            return self._target.gap_steps[self._position.section]
-        return self._group.step
+        """On a worker that catches up, what the others saw at this place."""
+        target, step = self._target, self._group.step
+        if not target or self._is_past_last_loop:
+            return step
+        if not self._section:
+            return target.gap_steps[self._position.section] if self._is_retracing else step
+        if self.upcoming is not None:
+            return step - bool(target.losses and not self._position.losses)
+        return [*target.pass_steps[self._passes_begun :], step][0]
 
     def _retrace(self) -> None:
         if self._target and self._target.is_past_a_section():
@@ -89,11 +103,12 @@ class Iteration:
     def _arrive(self) -> None:
         assert self._target
         self._state.arrive()
-        self._position.gap_steps, self._target = self._target.gap_steps, None
+        self._position.gap_steps, self._position.pass_steps = self._target.gap_steps, self._target.pass_steps
+        self._target, self._is_past_last_loop = None, False
 
     def _arrive_early(self) -> None:
         """A program that resumes may stop sooner than the earlier one did."""
-        if self._origin != "earlier job":
+        if self._origin != "earlier job" and not self._is_past_last_loop:
             raise Refused(MISSED_POSITION)
         self._jump_to_target()
 
@@ -110,7 +125,7 @@ class Iteration:
         if self._target:
             if (parts := self._record.replay(name)) is not None:
                 return parts
-            if self._origin == "survivor":
+            if self.is_behind_others:
                 return alone()
 
         parts = live()
@@ -126,10 +141,11 @@ class Iteration:
         self._state.end_engine_call()
 
     def _begin_section(self, has_epochs: bool) -> object:
-        self.require_outside_inner_loop("a training loop")
+        self.require_outside_inner_loop("a training loop", "the next section")
         if self._section:
-            self._end_section()
+            self._end_section("the next section")
         refuse_unkept(self._state.keep, self._state.optimizers.all)
+        self._state.scan_modules()
         self._scalers = kept_scalers(self._state.keep)
         for scaler in self._scalers:  # it has no scale before its first loss, and a worker may get no batch
             scaler.scale(torch.zeros((), device=self._group.device))
@@ -148,17 +164,38 @@ class Iteration:
             return False
         if section < target.section or target.place != "end":
             return section < target.section
-        self._jump_to_target()
-        return not (self._origin == "earlier job" and self._has_epochs)
+        may_go_on = self._origin == "earlier job" and target.closed_by != "the next section"
+        self._is_past_last_loop = target.closed_by != "its end" and not may_go_on
+        if not self._is_past_last_loop:
+            self._jump_to_target()
+        return not (may_go_on and self._has_epochs)
 
-    def _end_section(self) -> None:
+    def _leave_section(self, is_at_its_end: bool) -> None:
+        """The program has come out of the section's loop."""
+        history, section, target = self._state.keep_history, self._position.section, self._target
+        if target:
+            put_back(history.after_section(section), self._state.keep.root)
+        else:
+            history.note_section(section, self._state.keep.root)
+
+        if target and self._is_past_last_loop:
+            must_run_end = target.closed_by == "the exit" and not self.is_behind_others
+            self._has_left_section = target.closed_by == "a call" or must_run_end
+        elif is_at_its_end:
+            self._end_section("its end")
+        else:
+            self._has_left_section = True
+
+    def _end_section(self, closed_by: Closer) -> None:
         position = self._position
-        self._section = self._pass = self.upcoming = None
+        self._leave_pass()
+        self._section = None
         self._has_left_section = False
         self._parts.passes.stop_loading()
         if self._target and position.section == self._target.section:
             self._arrive_early()
         if not self._target:
+            position.closed_by = closed_by
             self.hooks.end_epoch()
             self._store_section()
             position.gap_steps.append(self._group.step)
@@ -180,9 +217,9 @@ class Iteration:
     def close_left_section(self) -> None:
         is_sound = not self._is_in_inner_loop and not self.has_ended and sys.exception() is None
         if self._has_left_section and is_sound:
-            self._end_section()
+            self._end_section("a call")
 
-    def require_outside_inner_loop(self, what: str) -> None:
+    def require_outside_inner_loop(self, what: str, closed_by: Closer = "a call") -> None:
         if self.has_ended:
             raise Error("this Loop has ended")
         if self._parts.passes.current:
@@ -190,14 +227,14 @@ class Iteration:
         if self._is_in_inner_loop:
             raise Refused(LEFT_INNER_LOOP)
         if self._has_left_section:
-            self._end_section()
+            self._end_section(closed_by)
 
     def finish(self) -> None:
         """At the program's end."""
-        self.require_outside_inner_loop("the program's end")
+        self.require_outside_inner_loop("the program's end", "the exit")
         if self._section:
             has_stayed_main = self._group.has_stayed_main
-            self._end_section()
+            self._end_section("the exit")
             self._group.has_stayed_main &= has_stayed_main
         if self._target and (self._position.section > 0 or self._origin != "earlier job"):
             raise Refused(MISSED_POSITION)
@@ -224,27 +261,34 @@ class Iteration:
                 break
             position.epoch, position.is_epoch_open, self._passes_begun = epoch, True, 0
             self._record.enter("epoch", is_afresh=not self._target)
+            if self._target:
+                put_back(self._state.keep_history.at_epoch, self._state.keep.root)
+            else:
+                self._state.keep_history.note_epoch(self._state.keep.root)
             self._state.seeds.reseed(Use.EPOCH, position.section, epoch)
             self._group.has_stayed_main = self._group.rank == 0
             self.hooks.begin_epoch()
             try:
                 yield epoch
             except GeneratorExit:
-                self._has_left_section |= self._section is section
+                if self._section is section:
+                    self._leave_section(is_at_its_end=False)
                 raise
 
             self.require_outside_inner_loop("the next epoch")
             if self._section is not section:
                 raise Refused("loop.epochs went on after another training loop had begun inside it")
+            self._leave_pass()
             if self._target:
                 self._arrive_early()
             if self._must_stop() and position.is_pass_open:
                 break
             self.hooks.end_epoch()
+            self._parts.metrics.publish()
             position.epoch, position.is_pass_open, position.is_epoch_open = epoch + 1, False, False
             if not self._setting("checkpoint.every_steps"):
                 _engine.request_checkpoint()
-        self._end_section()
+        self._leave_section(is_at_its_end=True)
 
     # Steps
 
@@ -256,9 +300,11 @@ class Iteration:
         position, reader, target = self._position, self._state.reader, self._target
         position.passes, position.step, position.losses = self._passes_begun, 0, []
         self._passes_begun += 1
+        self._state.scan_modules()
         if not target:
+            position.pass_steps[position.passes :] = [self._group.step]
             reader.begin_pass(position.epoch)
-        elif position.of_pass() == target.of_pass():
+        elif position.of_pass() == target.of_pass() and not self._is_past_last_loop:
             position.step = target.step
             if target.place == "before step":
                 self._arrive()
@@ -270,7 +316,8 @@ class Iteration:
 
     def steps(self, limit: int | None) -> Iterator[int]:
         """Yields each one's index in its pass."""
-        self.require_outside_inner_loop("loop.steps")
+        self.require_outside_inner_loop("loop.steps", "the next section")
+        self._leave_pass()
         is_own_section = not (self._section and self._has_epochs)
         if is_own_section:
             self._begin_section(has_epochs=False)
@@ -282,10 +329,11 @@ class Iteration:
             if not (is_own_section and self._is_section_behind()) and self._begin_pass():
                 yield from self._steps_of_pass(this_pass, limit)
         except GeneratorExit:
-            self._has_left_section |= is_own_section and self._pass is this_pass
+            if is_own_section and self._pass is this_pass:
+                self._leave_section(is_at_its_end=False)
             raise
         if is_own_section:
-            self._end_section()
+            self._leave_section(is_at_its_end=True)
 
     def _steps_of_pass(self, this_pass: object, limit: int | None) -> Iterator[int]:
         position, state = self._position, self._state
@@ -324,6 +372,13 @@ class Iteration:
             self._rest(is_stored=True)
         self._end_pass()
 
+    def _leave_pass(self) -> None:
+        """A program that has left it may still hold its iterator, as a progress bar does."""
+        if self.upcoming is not None:
+            self._end_step(is_taken=bool(self._position.losses))
+            self._end_pass()
+        self._pass = None
+
     def _end_step(self, is_taken: bool) -> None:
         self.upcoming = None
         self._position.step += is_taken
@@ -347,9 +402,11 @@ class Iteration:
         position, target = self._position, self._target
         if upcoming is not self.upcoming:
             raise Refused("this step is over, so its batches are gone")
+        self._state.optimizers.require_no_step_under_way()
         self.hooks.before_passes()
         if target and len(position.losses) < len(target.losses):
             position.losses.append(target.losses[len(position.losses)])
+            self._state.gradients.deliver_zeros()
         else:
             if target:
                 self._arrive()

@@ -75,5 +75,6 @@ class Streams:
 
 
 def synchronize(device: torch.device) -> None:
+    """Not the whole device: a collective with a lost peer runs on until this thread aborts it."""
     if device.type == "cuda":
-        torch.cuda.synchronize(device)
+        torch.cuda.current_stream(device).synchronize()

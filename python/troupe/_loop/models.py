@@ -93,7 +93,7 @@ class Parameters:
             if (form_of(each), each.device) != (form, device):
                 raise Refused(
                     f"{name} was {form} on {device}, and is now {form_of(each)} on {each.device}; "
-                    "convert the model before you make the Loop"
+                    "convert the model before you make the Loop, or after loop.close()"
                 )
         _engine.locate(addresses)
         self._addresses = addresses
@@ -110,7 +110,17 @@ class Modules:
     """All that a pass may change in them: persistent buffers, and extra state."""
 
     def __init__(self, models: Sequence[nn.Module]) -> None:
-        self._modules = [(prefix, module) for prefix, module in named_modules(models)]
+        self._models = models
+        self.scan([])
+
+    def scan(self, kept: Sequence[nn.Module]) -> None:
+        """A program may add buffers as it goes. A pass may also run a kept module, such as a teacher."""
+        self._modules = list(named_modules(self._models))
+        seen = {module for _, module in self._modules}
+        for index, each in enumerate(kept):
+            self._modules += [
+                (f"{name}.", module) for name, module in each.named_modules(seen, f"keep.{index}")
+            ]
         self._with_buffers = [(prefix, each) for prefix, each in self._modules if each._buffers]
         self._with_extra_state = [
             (f"{prefix}_extra_state", each) for prefix, each in self._modules if has_extra_state(each)
@@ -154,6 +164,13 @@ class Modules:
         for key, module in self._with_extra_state:
             if key in saved:
                 module.set_extra_state(copy_of(saved[key]))
+
+    def require_buffers(self, saved: Buffers) -> None:
+        if missing := sorted(saved.keys() - self.buffers().keys()):
+            raise Refused(
+                f"the job's model has the buffer {missing[0]}, and this worker's has not; one that joins "
+                "runs no earlier epoch, so prune or wrap the model before you make the Loop"
+            )
 
     def modes(self) -> list[tuple[str, bool]]:
         return [(prefix, module.training) for prefix, module in self._modules]

@@ -4,6 +4,7 @@ Each worker runs the program's own `optimizer.step()`, with no gradient on the t
 hold. The step's last hook then gathers those tensors from their holders.
 """
 
+import functools
 import inspect
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
@@ -15,6 +16,7 @@ from torch.optim import Optimizer
 from ..errors import Refused
 from . import partitioned, serialization
 from .group import Group
+from .held_state import HeldState, refuse
 from .keep import merge
 from .models import Parameters
 from .separable import is_separable, is_standard, own_attributes
@@ -39,6 +41,14 @@ def check_optimizer(optimizer: Any) -> None:
 
 def parameters_of(*optimizers: Optimizer) -> list[torch.Tensor]:
     return [each for optimizer in optimizers for group in optimizer.param_groups for each in group["params"]]
+
+
+def add_group_if_new(optimizer: Optimizer, param_group: dict[str, Any]) -> None:
+    given = param_group["params"]
+    tensors = [given] if torch.is_tensor(given) else list(given)
+    known = set(parameters_of(optimizer))
+    if not known.issuperset(each[1] if isinstance(each, tuple) else each for each in tensors):
+        type(optimizer).add_param_group(optimizer, param_group | {"params": tensors})
 
 
 def find_inseparable(optimizers: Sequence[Optimizer]) -> Optimizer | None:
@@ -70,6 +80,14 @@ class Optimizers:
     def close(self) -> None:
         for hook in self._hooks:
             hook.remove()
+        self.accept_known_groups(False)
+
+    def accept_known_groups(self, is_catching_up: bool) -> None:
+        """A worker that catches up already has the job's groups, which its program may go on to add."""
+        for optimizer in self._standard.values():
+            vars(optimizer).pop("add_param_group", None)
+            if is_catching_up:
+                vars(optimizer)["add_param_group"] = functools.partial(add_group_if_new, optimizer)
 
     def check_groups(self) -> None:
         optimized = parameters_of(*self.all)
@@ -91,15 +109,23 @@ class Optimizers:
                 raise Refused("optimizer.step was given a closure, which would see only one worker's batch")
             if self._may_communicate(optimizer):
                 self.check_groups()
-                stack.enter_context(self._stepping(parameters_of(optimizer)))
+                stack.enter_context(self._stepping(optimizer))
         self._steps_under_way.append(stack)
 
     def _after_step(self, *_: Any) -> None:
         self._steps_under_way.pop().close()
 
+    def require_no_step_under_way(self) -> None:
+        if self._steps_under_way and self._group.most > 1:
+            raise Refused(
+                "optimizer.step() raised, and may have updated some tensors, so the job cannot go on"
+            )
+        while self._steps_under_way:
+            self._after_step()
+
     @contextmanager
-    def _stepping(self, tensors: list[torch.Tensor]) -> Iterator[None]:
-        held, indices = self._group.held, self._parameters.indices
+    def _stepping(self, optimizer: Optimizer) -> Iterator[None]:
+        held, indices, tensors = self._group.held, self._parameters.indices, parameters_of(optimizer)
         with partitioned.revealed(tensors):
             elsewhere = (
                 [each for each in tensors if each in indices and not held[indices[each]]] if held else []
@@ -110,8 +136,11 @@ class Optimizers:
             yield
             for parameter, gradient in zip(elsewhere, gradients, strict=True):
                 parameter.grad = gradient
+                optimizer.state.pop(parameter, None)  # load_state_dict gives every worker all of it
 
         if held:
+            if not isinstance(optimizer.state, HeldState):
+                optimizer.state = HeldState(optimizer.state, self._is_elsewhere)
             self._parameters.locate()
             self._group.gather_parameters()
 
@@ -120,7 +149,9 @@ class Optimizers:
     def block(self, tensor: int) -> Block:
         parameter = self._parameters.tensors[tensor]
         return {
-            index: each.state[parameter] for index, each in self._standard.items() if parameter in each.state
+            index: each.state[parameter]
+            for index, each in self._standard.items()
+            if dict.__contains__(each.state, parameter)
         }
 
     def set_block(self, tensor: int, block: Block) -> None:
@@ -128,14 +159,18 @@ class Optimizers:
         for index, optimizer in self._standard.items():
             optimizer.state.pop(parameter, None)
             if index in block:
-                optimizer.state[parameter] = block[index]
+                optimizer.state[parameter] = {  # a job on the CPU may have stored it
+                    key: each.to(parameter.device) if torch.is_tensor(each) and each.dim() else each
+                    for key, each in block[index].items()
+                }
 
     def _before_state_dict(self, _: Optimizer) -> None:
         if not self._may_show_state:
-            raise Refused(
-                "optimizer.state_dict() would hold only this worker's part of the state; call "
-                "loop.optimizer_state_dict() on every worker, or set trainer.zero_stage to 0"
-            )
+            refuse("optimizer.state_dict()")
+
+    def _is_elsewhere(self, key: Any) -> bool:
+        held, index = self._group.held, self._parameters.indices.get(key)
+        return bool(held and index is not None and not held[index] and not self._steps_under_way)
 
     def whole_state_dict(
         self, optimizer: Optimizer, all_gather: Callable[[bytes], list[bytearray]]

@@ -14,6 +14,7 @@ from .gradients import Gradients
 from .group import Group
 from .keep import Keep
 from .launch import Launch
+from .memory import synchronize
 from .metrics import Metrics
 from .models import Modules, Parameters
 from .optimizers import Optimizers, check_optimizer, find_inseparable, parameters_of
@@ -99,6 +100,7 @@ class Parts:
         parameters = Parameters(given.models, parameters_of(*given.optimizers), device)
         optimizers = Optimizers(given.optimizers, parameters, group)
         seeds = Seeds(launch.setting("trainer.seed", 0))
+        self.metrics = Metrics(group)
         self.state = State(
             device,
             parameters,
@@ -106,12 +108,12 @@ class Parts:
             optimizers,
             Gradients(parameters, group, self.zero_stage),
             given.keep,
+            self.metrics,
             seeds,
             Reader(given.source, seeds, group, given.batches_per_step or group.most),
             given.batches_per_step,
             allows_other_data=launch.setting("checkpoint.resume_on_other_data", False),
         )
-        self.metrics = Metrics(group)
         self.replicas = Replicas(parameters, optimizers, group)
         self.passes = Passes(self.state, group, self.metrics, self.replicas)
 
@@ -130,6 +132,7 @@ class Parts:
             "trainer.zero_stage": str(self.zero_stage),
             "the callbacks": ", ".join(type(each).__name__ for each in self.given.callbacks) or "none",
         }
+        synchronize(state.device)
         _engine.join(state, state.parameters.table(), stored, transient, self.zero_stage, self.launch.gpu)
         state.end_engine_call()
         self.group.begin()

@@ -108,7 +108,7 @@ class Passes:
         self.outcome = None
         while self.outcome is None:
             state.parameters.locate()
-            group.boundary()
+            group.boundary(is_inside_step=bool(state.position.losses))
             state.end_engine_call()
 
             logged = len(self._metrics.pending)
@@ -181,6 +181,9 @@ class Passes:
         _engine.enter_phase("forward")
         try:
             yield loaded.batch
+        except GeneratorExit:
+            state.gradients.abandon_pass()
+            raise
         finally:
             self.current = None
         state.gradients.end_pass()

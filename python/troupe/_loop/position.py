@@ -3,13 +3,18 @@
 A *section* is one use of `loop.epochs`, or of `loop.steps` outside any. A newcomer runs the program from its
 top, and catches up: each loop passes over what is behind the job's position. The code between those loops
 does run, so its shared operations are answered from a record of what the others got. It decides which loops
-are entered, so it also sees `keep` and the step as the others did then, and not as they are now.
+are entered, so it also sees the step and `keep` as the others did then: see keep_history.py.
+
+The code between two sections is a *gap*. A section that the program leaves by `break` is closed some way into
+the gap, so its checkpoint has the effects of the code before that place. A worker that restores it arrives
+there, and not at the loop's end.
 """
 
 from dataclasses import dataclass, field
 from typing import Literal
 
 Place = Literal["start", "before step", "in step", "end"]
+Closer = Literal["its end", "a call", "the next section", "the exit"]
 Answer = tuple[str, list[bytearray]]  # an operation's name, and every worker's part
 
 
@@ -22,10 +27,12 @@ class Position:
     gap_steps: list[int] = field(default_factory=lambda: [0])  # the steps taken before each section so far
     epoch: int = 0
     passes: int = 0  # earlier calls of `steps` in this epoch
+    pass_steps: list[int] = field(default_factory=list)  # the steps taken before each of those, and this one
     step: int = 0  # within this pass
     losses: list[float] = field(default_factory=list)  # of this step's inner loops so far
     is_pass_open: bool = False  # at "end": the program left `steps` before the data ran out
     is_epoch_open: bool = False  # at "end": and `epochs` before the epoch's end
+    closed_by: Closer = "its end"  # at "end"
 
     def is_past_a_section(self) -> bool:
         return self.section > 0 or self.place == "end"

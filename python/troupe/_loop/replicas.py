@@ -35,5 +35,5 @@ class Replicas:
             raise Refused(
                 "the workers' weights or learning rates have come to differ; all code after the inner loop "
                 "must do the same on every worker, with whatever it counts or changes in keep=, and on one "
-                "kind of processor"
+                "kind of processor; and forward must not change a weight, as an embedding's max_norm does"
             )

@@ -102,5 +102,5 @@ def check_data(saved: State, ours: State, batches_per_step: int | None, allows_o
 def reopen(saved: State) -> None:
     """A job that left its loop inside a pass goes on from there, since the program's limit may be new."""
     position = saved["position"]
-    if position.place == "end" and position.is_pass_open:
+    if position.place == "end" and position.is_pass_open and position.closed_by != "the next section":
         position.place, position.losses = "before step", []

@@ -154,17 +154,22 @@ class Source:
         return items if self.has_batch_sampler else (Counted(each, None) for each in items)
 
     def digest(self, items: list[Any]) -> int:
-        return digest(items if self.is_indexed else [len(items), *(each.batch for each in items[:1])])
+        if not self.is_indexed:
+            return digest([len(items), *(each.batch for each in items[:1])])
+        dataset = self.loader.dataset
+        indices = items[0] if items and self.has_batch_sampler else items
+        samples = [dataset[index] for index in indices[:1]] if type(dataset) is list else []  # none is loaded
+        return digest([items, samples])
 
     def disagreement(self) -> str:
         what = (
-            "sampler gave the workers different samples"
+            "dataset or its sampler gave the workers different samples"
             if self.is_indexed
             else "batches differ between workers"
         )
         return (
             f"{self.name}: the {what}; it must give what it would in one process, "
-            "so seed any generator of its own, and do not split it by rank"
+            "so seed any generator of its own, let a sampler do the shuffling, and do not split it by rank"
         )
 
 

@@ -17,7 +17,9 @@ from . import resuming, serialization
 from .gradients import Gradients
 from .hooks import Hooks
 from .keep import Keep
+from .keep_history import KeepHistory
 from .memory import CPU, bytes_of, synchronize, view_of
+from .metrics import Metrics
 from .models import Modules, Parameters
 from .optimizers import Optimizers
 from .position import Position, Record
@@ -49,13 +51,14 @@ class State:
     optimizers: Optimizers
     gradients: Gradients
     keep: Keep
+    metrics: Metrics
     seeds: Seeds
     reader: Reader
     batches_per_step: int | None  # as the program gave it
     allows_other_data: bool
 
     def __post_init__(self) -> None:
-        self.position, self.record = Position(), Record()
+        self.position, self.record, self.keep_history = Position(), Record(), KeepHistory()
         self.hooks = Hooks()
         self.received: Received | None = Received()  # until the worker has arrived
         self._is_first_rank = False
@@ -63,7 +66,11 @@ class State:
         self._first_settings: dict[str, Any] = {}
         self._first_settings = resuming.settings_in(self._describe())
 
+    def scan_modules(self) -> None:
+        self.modules.scan([each for each in self.keep.objects() if isinstance(each, torch.nn.Module)])
+
     def _describe(self) -> dict[str, Any]:
+        self.scan_modules()
         return {
             "version": VERSION,
             "position": self.position,
@@ -78,6 +85,8 @@ class State:
             "trains_frozen": self.gradients.trains_frozen,
             "optimizers": self.optimizers.replicated_state(),
             "keep": self.keep.state(),
+            "keep_history": self.keep_history,
+            "logged": self.metrics.pending,
             "first_settings": self._first_settings,
         }
 
@@ -155,7 +164,9 @@ class State:
         if position.is_past_a_section():
             self.received.own_keep = bytearray().join(serialization.dump_pieces(self.keep.state()))
         self._put_in_place(state, is_last_time=False)
-        self.record.answers = state["record"]
+        self.record.answers, self.keep_history = state["record"], state["keep_history"]
+        if self.received.origin in ("checkpoint", "earlier job") and position.place == "in step":
+            self.metrics.pending += state["logged"]
         self.reader.set_state(state["data"])
         if self.received.origin != "start":
             self.received.weights = [bytes_of(each).to(CPU, copy=True) for each in self.parameters.tensors]
@@ -185,8 +196,11 @@ class State:
     def _put_in_place(self, state: dict[str, Any], is_last_time: bool) -> None:
         assert self.received
         vars(self.seeds).update(state["seeds"])
+        self.scan_modules()
         self.modules.set_buffers(state["buffers"])
         self._set_keep(state["keep"], is_last_time)
+        if is_last_time:
+            self.modules.require_buffers(state["buffers"])
 
         self.modules.set_modes(state["modes"])
         for parameter, requires_grad in zip(self.parameters.tensors, state["requires_grad"], strict=True):
@@ -198,9 +212,10 @@ class State:
         )
 
         self.optimizers.set_replicated_state(state["optimizers"])
+        self.optimizers.accept_known_groups(not is_last_time)
         for tensor in range(len(self.parameters.tensors)) if is_last_time else ():
             self.optimizers.set_block(tensor, {})
         for tensor, (description, arrays) in self.received.blocks.items():
             self.optimizers.set_block(tensor, serialization.unflatten(description, arrays, self.device))
         self._first_settings = state["first_settings"]
-        self.hooks.load(state.get("callbacks"), is_last_time)
+        self.hooks.load(state["callbacks"], is_last_time)

@@ -46,7 +46,9 @@ enum status signature_check(const struct signature *ours, int rank, const struct
     if (ours->sequence_number != theirs->sequence_number && strcmp(ours->purpose, theirs->purpose) == 0)
         text_printf(&both, ", in %s call",
                     theirs->sequence_number > ours->sequence_number ? "a later" : "an earlier");
-    error_format(err, "the workers disagree about a collective: %s", both.data);
+    error_format(err,
+                 "the workers disagree about a collective: %s; all must make the same calls, in one order",
+                 both.data);
     text_free(&both);
     return STATUS_UNANIMOUS;
 }
