@@ -26,7 +26,7 @@ def axes_of(item):
 
 @pytest.hookimpl(trylast=True)  # after -k has made its choice
 def pytest_collection_modifyitems(config, items):
-    """Keeps a subset of each matrix, unless `./dev test --all` has set TROUPE_TEST_ALL."""
+    """Keeps a subset of each matrix, and no slow test, unless `./dev test --all` has set TROUPE_TEST_ALL."""
     if os.environ.get("TROUPE_TEST_ALL"):
         return
 
@@ -35,7 +35,7 @@ def pytest_collection_modifyitems(config, items):
         if item.get_closest_marker("matrix"):
             matrices[item.function].append(item)
 
-    left_out = []
+    left_out = [item for item in items if item.get_closest_marker("slow")]
     for cases in matrices.values():
         options = cases[0].get_closest_marker("matrix").kwargs
         kept = covering_subset([axes_of(case) for case in cases], **options)

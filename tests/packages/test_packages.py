@@ -25,6 +25,7 @@ def test_the_python_package(tmp_path, install):
         {install} lightning
         cp -r {ROOT}/examples/{{pytorch,table}} .
         troupe run table/job.yaml
+        troupe run -n 2 -- python pytorch/own_gpt.py --steps 2 && test -s model.pt
         python pytorch/convnet.py --steps 150
         """,
         tmp_path,

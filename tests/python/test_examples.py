@@ -3,9 +3,11 @@
 import re
 import sys
 
+import pytest
 from harness import ROOT
 
 
+@pytest.mark.slow
 def test_the_convolutional_example_learns(project):
     run = project.command(
         ROOT / "examples/pytorch/convnet.py", "--steps=150", program=[sys.executable]

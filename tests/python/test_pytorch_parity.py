@@ -42,6 +42,7 @@ class Recorder(nn.Linear):
         self.order, self.draws = state
 
 
+@pytest.mark.slow
 def test_the_callers_seeds_and_generators_count():
     data = list(range(32))
 
@@ -138,6 +139,7 @@ def train_plainly(module, sources, configure, steps):
         schedule["scheduler"].step()
 
 
+@pytest.mark.slow
 def test_modes_epochs_and_extra_state_outlast_a_kill_and_a_resume_on_a_new_schedule():
     start, sources = Distilled(), [ToldMap(0), ToldStream(1)]
     theirs, before = copy.deepcopy(start), copy.deepcopy(start.state_dict())
