@@ -249,11 +249,7 @@ class Loop:
     @property
     def steps_per_epoch(self) -> int | None:
         """None if the loader has no length."""
-        try:
-            with self._parts.group.loading():
-                return -(-len(self._parts.state.reader.source.loader) // self.batches_per_step)
-        except TypeError:
-            return None
+        return self._parts.state.reader.steps_per_pass()
 
     def print(self, *values: Any, **options: Any) -> None:
         if self.is_main:

@@ -144,9 +144,11 @@ const struct key job_keys[] = {
     {"checkpoint.resume_on_other_data", &key_boolean, "false",
      .help = "Lets --resume go on although data.train has changed"},
     {"recovery.mirrors", &key_integer, "0", FROM(0, JOB_MAX_WORKERS),
-     .help = "Spare copies of each optimizer shard; the default is 1 for an elastic job, and for a program that attaches"},
+     .help = "Spare copies of each optimizer shard; the default is 1 for an elastic job, "
+             "and for a program that attaches"},
     {"recovery.max_restarts", &key_integer, "3", FROM(0, INT32_MAX),
-     .help = "Failures in a row that get no further than the furthest step; a command's default is 0 until it attaches"},
+     .help = "Failures in a row that get no further than the furthest step; "
+             "a command's default is 0 until it attaches"},
     {"recovery.timeout", &key_duration, "10s", .bounds = {.least = 100, .most = 86400e3},
      .help = "Silence after which a worker is dead; a slow step is not silence"},
     {"recovery.stop_timeout", &key_duration, "30s", .bounds = {.least = 100, .most = 86400e3},

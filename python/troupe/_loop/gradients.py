@@ -30,7 +30,9 @@ class Unfinished(torch.Tensor):
         )
 
     @classmethod
-    def __torch_dispatch__(cls, function: Any, types: Any, arguments: Any = (), keywords: Any = None) -> Any:  # type: ignore[override]
+    def __torch_dispatch__(  # type: ignore[override]
+        cls, function: Any, types: Any, arguments: Any = (), keywords: Any = None
+    ) -> Any:
         if function in (torch.ops.aten.zero_.default, torch.ops.aten._foreach_zero_.default):
             return arguments[0] if torch.is_tensor(arguments[0]) else None
         raise Refused(

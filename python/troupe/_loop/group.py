@@ -1,7 +1,7 @@
 """The live workers, and the operations that they make together. See worker/elastic/engine.h."""
 
 from array import array
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 
 import torch
@@ -73,10 +73,14 @@ class Group:
                 self.view = rank, len(parts)
                 return parts
 
-    def agrees(self, operation: str, digest: int) -> bool:
-        while not self.vote(operation, values := array("d", ballot_of(digest))):
+    def tally(self, operation: str, ours: Callable[[], Sequence[float]]) -> "array[float]":
+        """Votes until that passes. `ours` is asked each time, since a regroup may change it."""
+        while not self.vote(operation, values := array("d", ours())):
             pass
-        return is_unanimous(*values)
+        return values
+
+    def agrees(self, operation: str, digest: int) -> bool:
+        return is_unanimous(*self.tally(operation, lambda: ballot_of(digest)))
 
     def gather_parameters(self) -> None:
         """Its transfers are between pairs, which would wait for ever on a worker that does something else."""

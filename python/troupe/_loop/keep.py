@@ -46,6 +46,14 @@ def address_of(value: object) -> int | None:
     return value.ctypes.data if isinstance(value, np.ndarray) else None
 
 
+def with_inner_schedulers(objects: Iterable[Any]) -> list[Any]:
+    """And those that a SequentialLR or a ChainedScheduler holds, however deep."""
+    found = list(objects)
+    for each in found:  # which grows
+        found += getattr(each, "_schedulers", ())
+    return found
+
+
 class Keep:
     def __init__(self, kept: Any, managed: Iterable[object]) -> None:
         """`managed` are the models and the optimizers, whose state the Loop has anyway."""

@@ -12,7 +12,7 @@ from . import serialization
 from .batches import Batches, Request
 from .group import Group
 from .memory import digest
-from .seeds import Use, seed_generators
+from .seeds import Use, key_of, seed_generators
 from .source import Pass, Source
 from .state import State
 
@@ -70,9 +70,7 @@ class Map:
         done: dict[int, bytearray] = {}
         while missing := [index for index in range(len(items)) if index not in done]:
             mine = missing[self._group.rank :: self._group.world_size] if self._is_shared else missing
-            requests = [
-                Request(hash((self._key, first + index, 0)) & (2**63 - 1), items[index]) for index in mine
-            ]
+            requests = [Request(key_of(self._key, first + index, 0), items[index]) for index in mine]
             for index, loaded in zip(mine, self._batches.load(requests, len(mine)), strict=True):
                 done[index] = self._apply(loaded.batch, first + index)
 
@@ -85,7 +83,7 @@ class Map:
 
     def _apply(self, batch: Any, index: int) -> bytearray:
         _engine.enter_phase("validation")  # which also shows that the worker makes progress
-        seed_generators(hash((self._key, index, 1)) & (2**63 - 1))
+        seed_generators(key_of(self._key, index, 1))
         with torch.no_grad():
             result = self._state.hooks.score(self._function, batch, index)
         try:

@@ -15,7 +15,6 @@ class Metrics:
     def __init__(self, group: Group) -> None:
         self._group = group
         self.pending: list[tuple[int, str, float]] = []  # each with its step
-        self.latest: dict[str, float] = {}
         self.listener: Callable[[int, str, float], None] = lambda *_: None  # gets each that is published
 
     def log(self, step: int, name: str, value: Any) -> None:
@@ -43,8 +42,6 @@ class Metrics:
         self.pending.clear()
 
         for (step, name, _), each in sorted(values.items(), key=lambda item: item[0][0]):
-            self.latest[name] = (
-                each[0] if min(each) == max(each) and not math.isnan(sum(each)) else sum(each) / len(each)
-            )
-            _engine.record_metric(step, name, self.latest[name])
-            self.listener(step, name, self.latest[name])
+            mean = each[0] if min(each) == max(each) and not math.isnan(sum(each)) else sum(each) / len(each)
+            _engine.record_metric(step, name, mean)
+            self.listener(step, name, mean)

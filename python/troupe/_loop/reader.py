@@ -42,6 +42,14 @@ class Reader:
             maxlen=self._depth + 2
         )  # chunks, with their indices
 
+    def steps_per_pass(self) -> int | None:
+        """None if the loader has no length."""
+        try:
+            with self._group.loading():
+                return -(-len(self.source.loader) // self.batches_per_step)
+        except TypeError:
+            return None
+
     def begin_pass(self, epoch: int) -> None:
         self._catch_up()
         record = {

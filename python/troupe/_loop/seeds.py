@@ -25,6 +25,11 @@ class Use(IntEnum):
     HOOKS = 11
 
 
+def key_of(*numbers: int) -> int:
+    """A hash of whole numbers, so the same in every process."""
+    return hash(numbers) & (2**63 - 1)
+
+
 def seed_generators(key: int) -> None:
     """torch.manual_seed would visit every kind of device, which is slow."""
     folded = (key ^ key >> 32) & (2**32 - 1)  # all that the CPU's generators take
@@ -57,9 +62,7 @@ class Seeds:
         )
 
     def key(self, use: Use, *position: int) -> int:
-        return hash((self.seed, int(use), *position)) & (
-            2**63 - 1
-        )  # of whole numbers, so the same everywhere
+        return key_of(self.seed, int(use), *position)
 
     def reseed(self, use: Use, *position: int) -> None:
         seed_generators(self.key(use, *position))

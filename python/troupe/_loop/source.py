@@ -24,7 +24,7 @@ from ..errors import Refused
 from .group import Group
 from .keep import is_stateful
 from .memory import digest
-from .seeds import Seeds, seed_generators
+from .seeds import Seeds, key_of, seed_generators
 
 WRAPPED = ("dataset", "datasets", "batch_sampler", "sampler")  # the attributes in which a loader's parts lie
 
@@ -37,7 +37,8 @@ class Counted:
     samples: int | None
 
     def pin_memory(self) -> "Counted":
-        return Counted(torch.utils.data._utils.pin_memory.pin_memory(self.batch), self.samples)  # type: ignore[no-untyped-call]
+        pin: Any = torch.utils.data._utils.pin_memory.pin_memory
+        return Counted(pin(self.batch), self.samples)
 
 
 @dataclass
@@ -190,7 +191,7 @@ class Pass:
 
     def read(self, size: int | None) -> list[Any]:
         """With no size, all that is left."""
-        seed_generators(hash((self._key, self.chunks)) & (2**63 - 1))
+        seed_generators(key_of(self._key, self.chunks))
         with self._group.loading():
             if self._items is None:
                 with self._seeds.beginning_a_pass():

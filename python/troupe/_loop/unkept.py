@@ -9,7 +9,7 @@ from torch.optim import Optimizer
 from torch.optim.lr_scheduler import LRScheduler, ReduceLROnPlateau
 
 from ..errors import Refused
-from .keep import Keep
+from .keep import Keep, with_inner_schedulers
 from .models import Parameters
 from .optimizers import Optimizers, parameters_of
 from .separable import is_standard
@@ -28,9 +28,7 @@ def find_unkept(keep: Keep, optimizers: Sequence[Optimizer]) -> tuple[str, Any] 
     ):
         return None
 
-    for each in kept:  # which grows
-        kept += getattr(each, "_schedulers", ())
-    known = {id(each) for each in kept}
+    known = {id(each) for each in with_inner_schedulers(kept)}
     kinds = {kind for base in (*SCHEDULERS, GradScaler) for kind in subclasses_of(base)}
     for each in gc.get_objects():
         if type(each) not in kinds or id(each) in known:

@@ -5,7 +5,6 @@ regroup that it sees by itself.
 """
 
 import pickle
-from array import array
 
 from ... import _engine
 from ...errors import Error
@@ -35,11 +34,10 @@ class Exchange:
     def run(self, hook: str) -> None:
         """Most hooks ask for nothing, so the workers first vote on whether any has."""
         name = f"the vote that follows {hook}"
-        while not self._group.vote(name, counts := array("d", (len(self._metrics.pending), self.has_news()))):
-            pass
-        if counts[0]:
+        logged, news = self._group.tally(name, lambda: (len(self._metrics.pending), self.has_news()))
+        if logged:
             self._metrics.publish()
-        if counts[1]:
+        if news:
             self.share_news()
 
     def share_news(self) -> None:

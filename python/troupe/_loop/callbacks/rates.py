@@ -7,6 +7,7 @@ import torch
 from torch.optim import Optimizer
 
 from ...errors import Refused
+from ..keep import with_inner_schedulers
 
 GROUP_RATES = ("lr", "initial_lr", "max_lr", "min_lr")
 SCHEDULER_RATES = ("base_lrs", "max_lrs", "_last_lr")
@@ -23,12 +24,9 @@ def places_of_rates(optimizers: Sequence[Optimizer], kept: Iterable[Any]) -> Ite
         for group in optimizer.param_groups:
             yield from ((group, key) for key in GROUP_RATES if group.get(key) is not None)
 
-    schedulers = list(kept)
-    for scheduler in schedulers:  # which grows
-        schedulers += getattr(scheduler, "_schedulers", ())
     lists = {
         id(rates): rates
-        for each in schedulers
+        for each in with_inner_schedulers(kept)
         for name in SCHEDULER_RATES
         if (rates := getattr(each, name, ()))
     }

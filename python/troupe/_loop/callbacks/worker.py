@@ -84,11 +84,8 @@ class Worker:
     @property
     def num_training_batches(self) -> float:
         """The steps in an epoch, which is infinite if the loader has no length."""
-        reader = self._host.parts.state.reader
-        try:
-            return -(-len(reader.source.loader) // reader.batches_per_step)
-        except TypeError:
-            return float("inf")
+        steps = self._host.parts.state.reader.steps_per_pass()
+        return float("inf") if steps is None else steps
 
     @property
     def estimated_stepping_batches(self) -> float:
