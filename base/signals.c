@@ -1,8 +1,9 @@
 #include "base/signals.h"
 
+#include "base/memory.h"
+
 #include <errno.h>
 #include <fcntl.h>
-#include <signal.h>
 #include <sys/prctl.h>
 #include <unistd.h>
 
@@ -89,6 +90,17 @@ int signals_next(int fd, pid_t *sender)
             kill(deciding_parent, SIGTERM);
     }
     return 0;
+}
+
+sigset_t signals_block_asynchronous(void)
+{
+    static const int crashes[] = {SIGABRT, SIGBUS, SIGFPE, SIGILL, SIGSEGV, SIGSYS, SIGTRAP};
+    sigset_t blocked, before;
+    sigfillset(&blocked);
+    for (size_t i = 0; i < COUNT_OF(crashes); i++)
+        sigdelset(&blocked, crashes[i]);
+    pthread_sigmask(SIG_BLOCK, &blocked, &before);
+    return before;
 }
 
 static void ignore_signal(int number)

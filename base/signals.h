@@ -1,9 +1,10 @@
 /* Signals as something to read, for an event loop. They are caught by a handler rather than blocked, so
- * the threads of libraries and the children of plugins are unaffected. */
+ * the threads and children of plugins are unaffected. */
 #pragma once
 
 #include "base/error.h"
 
+#include <signal.h>
 #include <stdbool.h>
 #include <sys/types.h>
 
@@ -27,6 +28,10 @@ int signals_next(int fd, pid_t *sender);
  * parent too. So while the parent lives, the helper drops signals from other senders, except that it forwards
  * their SIGTERM to the parent. */
 void signals_defer_to_parent(void);
+
+/* Blocks all signals but those of a crash, in this thread and so in each that it starts. Returns the earlier
+ * mask, for pthread_sigmask to restore. */
+sigset_t signals_block_asynchronous(void);
 
 /* Makes SIGPIPE and SIGXFSZ harmless, so a write to a lost peer or past the size limit only returns an
  * error. */

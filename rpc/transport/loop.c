@@ -5,6 +5,7 @@
 
 #include "base/clock.h"
 #include "base/memory.h"
+#include "base/signals.h"
 
 #include <errno.h>
 #include <grpc/support/log.h>
@@ -316,6 +317,10 @@ static void discard_log(gpr_log_func_args *arguments)
 
 enum status loop_create(struct loop **out, struct error *err)
 {
+    /* The threads that start here take no signals. A program may block one in order to wait for it. And
+     * ThreadSanitizer puts off a handler until its thread wakes, which an idle one of gRPC's never does. */
+    sigset_t mask = signals_block_asynchronous();
+
     /* Failures reach us as statuses, and are told once. gRPC is never shut down: that would only
      * delay the exit. */
     if (!getenv("GRPC_VERBOSITY"))
@@ -341,6 +346,7 @@ enum status loop_create(struct loop **out, struct error *err)
         errno = pthread_create(&loop->watcher, NULL, run_watcher, loop);
         loop->watching = errno == 0;
     }
+    pthread_sigmask(SIG_SETMASK, &mask, NULL);
     if (!loop->watching) {
         error_format_errno(err, "create an event loop");
         loop_destroy(loop);

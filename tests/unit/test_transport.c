@@ -5,6 +5,8 @@
 #include "rpc/transport/server.h"
 
 #include <pthread.h>
+#include <signal.h>
+#include <unistd.h>
 
 enum { MESSAGES = 500 };
 
@@ -124,6 +126,20 @@ TEST(another_thread_can_wake_the_loop)
     assert_int_equal(pthread_join(thread, NULL), 0);
 }
 
+/* A thread that took the signal would end the process. */
+TEST(the_threads_of_a_loop_leave_signals_to_its_owner)
+{
+    sigset_t wanted, before;
+    sigemptyset(&wanted);
+    sigaddset(&wanted, SIGUSR1);
+    pthread_sigmask(SIG_BLOCK, &wanted, &before);
+    assert_false(sigismember(&before, SIGUSR1));
+
+    kill(getpid(), SIGUSR1);
+    assert_int_equal(sigtimedwait(&wanted, NULL, &(struct timespec){0}), SIGUSR1);
+    pthread_sigmask(SIG_SETMASK, &before, NULL);
+}
+
 static int set_up(void **state)
 {
     struct fixture *fixture = *state = memory_new(1, sizeof *fixture);
@@ -147,6 +163,7 @@ static int tear_down(void **state)
 int main(void)
 {
     const struct CMUnitTest tests[] = {
+        WITH_SERVER(the_threads_of_a_loop_leave_signals_to_its_owner),
         WITH_SERVER(messages_arrive_in_order_before_the_status),
         WITH_SERVER(a_call_with_the_wrong_token_reaches_no_route),
         WITH_SERVER(an_absent_server_fails_the_call),
