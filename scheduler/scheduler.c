@@ -77,9 +77,8 @@ static void take_signal(void *context)
     if (!caught || caught == SIGUSR1 || caught == SIGUSR2)
         return;
 
-    if (service->hosting) { /* which goes on until the program has its checkpoint */
-        scheduler_decide(scheduler, (struct event){EVENT_JOB_CANCELLED, .job = service->hosting->job,
-                                                   .text = "the program was interrupted", .number = -1});
+    if (service->hosting) {
+        hosting_interrupt(service->hosting);
         return;
     }
     for (uint32_t job = 0; scheduler->private_results && job < scheduler->job_capacity; job++)

@@ -11,6 +11,8 @@
 #include <stdio.h>
 #include <unistd.h>
 
+#define INTERRUPTED "the program was interrupted"
+
 enum { ONLY_NODE = 0, ONLY_WORKER = 0 };
 
 static void report(const struct hosting *hosting, enum event_kind kind, const char *text)
@@ -54,8 +56,16 @@ void hosting_tick(const struct hosting *hosting)
     report(hosting, EVENT_WORKER_HEARD, NULL);
 }
 
+void hosting_interrupt(struct hosting *hosting)
+{
+    hosting->is_interrupted = true;
+    scheduler_decide(hosting->scheduler, (struct event){EVENT_JOB_CANCELLED, .job = hosting->job,
+                                                        .text = INTERRUPTED, .number = -1});
+}
+
 /* The program's children may keep its stream open after it has died. And where a node would kill the program,
- * we can only leave. One that was refused must first have its answer. */
+ * we can only leave. One that was refused stops us when it has its answer: if we left as soon as we had sent
+ * that, it could find the connection closed before it had read it. */
 static bool has_left(void *context)
 {
     struct hosting *hosting = context;
@@ -64,7 +74,7 @@ static bool has_left(void *context)
     bool is_stopping = placed->state == WORKER_STOPPING;
     hosting->has_connected |= worker_find(hosting->scheduler, hosting->job, ONLY_WORKER)->link != NULL;
     return getppid() != hosting->program || (is_stopping && placed->grace_ms == 0) ||
-           ((hosting->has_connected || is_stopping) && !server_has_calls(hosting->server));
+           ((hosting->has_connected || hosting->is_interrupted) && !server_has_calls(hosting->server));
 }
 
 static void report_exit(const struct hosting *hosting)
@@ -73,7 +83,7 @@ static void report_exit(const struct hosting *hosting)
     if (core_worker(placed, ONLY_WORKER)->is_done)
         report(hosting, EVENT_WORKER_FINISHED, NULL);
     else if (placed->break_reason) /* a lone worker leaves its generation only to stop */
-        report(hosting, EVENT_JOB_CANCELLED, "the program was interrupted");
+        report(hosting, EVENT_JOB_CANCELLED, INTERRUPTED);
     else
         report(hosting, EVENT_WORKER_ENDED, "went away before training ended");
     report(hosting, EVENT_WORKER_EXITED, "");

@@ -14,7 +14,7 @@ struct hosting {
     const struct server *server;
     pid_t program;
     uint32_t job;
-    bool has_connected;
+    bool has_connected, is_interrupted;
 };
 
 /* Takes the submission, and fills in *ticket, which has the scheduler's contact. */
@@ -23,6 +23,9 @@ enum status hosting_begin(struct hosting *hosting, Submission *submission, struc
 
 /* Before each of the core's ticks. */
 void hosting_tick(const struct hosting *hosting);
+
+/* Cancels the job, which goes on until the program has its checkpoint. */
+void hosting_interrupt(struct hosting *hosting);
 
 /* Turns the loop until the job has ended, and returns how. The message is empty if the program knows it. */
 enum status hosting_await_end(struct hosting *hosting, struct error *err);

@@ -19,11 +19,14 @@ exec "$@"
 """
 
 
-def start(program, *flags, out="runs/alone-1", **keywords):
+def start(program, *flags, out="runs/alone-1", prefix=(), **keywords):
     env = {"TROUPE": str(TROUPE), "KEYS": json.dumps(keywords), "FLAGS": " ".join(flags)}
     project = program.project
     return project.command(
-        *program.command(**keywords), program=["sh", "-c", SCRIPT, "sh"], env=env, out=project.folder / out
+        *program.command(**keywords),
+        program=["sh", "-c", SCRIPT, "sh", *prefix],
+        env=env,
+        out=project.folder / out,
     )
 
 
@@ -55,6 +58,12 @@ def test_a_key_that_the_program_does_not_take_is_refused(program):
     assert (
         "optimizer.lr: this program does not act on it; remove it from the program's keywords" in run.stderr
     )
+
+
+def test_the_host_stays_for_as_long_as_a_refused_program_may_be_reading_its_answer(program):
+    thrice = ["sh", "-c", '"$@"; "$@"; "$@"', "sh"]
+    run = finish(start(program, prefix=thrice, optimizer={"lr": 1}), 1)
+    assert run.stderr.count("optimizer.lr: this program does not act on it") == 3
 
 
 def test_a_program_may_sit_in_a_debugger(program):
