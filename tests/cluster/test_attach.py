@@ -121,10 +121,12 @@ def test_a_failed_reply_ends_the_job_at_once(program):
 
 
 def test_one_worker_runs_the_end_that_the_main_worker_did_not(program, undisturbed_result):
-    program.hold("end-0", "start-3")
+    program.hold("end-0", "end-1", "start-3")
     run = program.run("2:3", trainer__exact=True)
     program.await_at("end", 1, 2)
     program.kill_at("end", 0)
+    program.await_at("start", 3)  # a replacement, which is placed only while the others still train
+    program.release("end-1")
     run.finish()
     assert sizes(run)[-1] == 1 and program.reached("end") == [0, 1, 2, 4]
     assert program.result() == undisturbed_result
