@@ -11,6 +11,8 @@
 #include <stdio.h>
 #include <sys/mman.h>
 #include <sys/prctl.h>
+#include <sys/socket.h>
+#include <sys/syscall.h>
 #include <sys/wait.h>
 #include <unistd.h>
 
@@ -389,6 +391,30 @@ static void abort_releases_a_rank_wherever_it_waits(void **state)
     }
 }
 
+static bool resets_connections;
+
+/* Gloo calls this as it takes over a connection. Connecting to AF_UNSPEC resets one, as a peer's death may.
+ */
+__attribute__((visibility("default"))) int getpeername(int fd, __SOCKADDR_ARG addr, socklen_t *restrict len)
+{
+    if (resets_connections)
+        CHECK(connect(fd, &(struct sockaddr){.sa_family = AF_UNSPEC}, sizeof(struct sockaddr)) == 0);
+    return (int)syscall(SYS_getpeername, fd, addr.__sockaddr__, len);
+}
+
+static void connect_through_a_reset(struct rank *self)
+{
+    resets_connections = true;
+    CHECK(collective_connect(self->group, self->addresses, &self->err) == STATUS_BROKEN);
+}
+
+static void a_reset_just_after_the_handshake_breaks_only_the_group(void **state)
+{
+    if (strcmp(*state, "gloo") != 0)
+        skip();
+    on_ranks(state, 2, connect_through_a_reset);
+}
+
 int main(int argc, char **argv)
 {
     static char *const names[] = {"shm", "gloo", "nccl"};
@@ -404,6 +430,7 @@ int main(int argc, char **argv)
             cmocka_unit_test_prestate(a_ring_of_exchanges_does_not_deadlock, state),
             cmocka_unit_test_prestate(ranks_that_disagree_are_named, state),
             cmocka_unit_test_prestate(abort_releases_a_rank_wherever_it_waits, state),
+            cmocka_unit_test_prestate(a_reset_just_after_the_handshake_breaks_only_the_group, state),
         };
         print_message("backend %s\n", names[i]);
         failures += cmocka_run_group_tests(tests, NULL, NULL);

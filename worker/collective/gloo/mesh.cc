@@ -18,6 +18,7 @@ extern "C" {
 #include <sched.h>
 #include <string>
 #include <unistd.h>
+#include <utility>
 #include <vector>
 
 namespace transport = gloo::transport;
@@ -66,8 +67,18 @@ struct pair_internals : transport::tcp::Pair {
         std::lock_guard<std::mutex> guard(pair.*&pair_internals::m_);
         if (pair.*&pair_internals::state_ != LISTENING)
             return false;
-        dup3(socket, pair.*&pair_internals::fd_, O_CLOEXEC);
-        (pair.*&pair_internals::handleConnected)();
+
+        int &fd = pair.*&pair_internals::fd_;
+        dup3(socket, fd, O_CLOEXEC);
+        try {
+            (pair.*&pair_internals::handleConnected)();
+        } catch (const std::exception &) {
+            /* The connection was reset before Gloo began to watch it. An open pair's destructor would fail to
+             * stop watching it, and terminate the process. */
+            ::close(std::exchange(fd, -1));
+            pair.*&pair_internals::state_ = CLOSED;
+            throw;
+        }
         return true;
     }
 };
