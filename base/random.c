@@ -18,6 +18,11 @@ uint64_t random_key(uint64_t seed, enum random_purpose purpose, uint64_t instanc
     return random_bits(random_bits(seed, purpose), instance);
 }
 
+uint64_t random_shuffle_key(uint64_t seed, uint64_t lane, uint64_t epoch)
+{
+    return random_key(seed, RANDOM_SHUFFLE, lane << 40 | epoch);
+}
+
 double random_uniform(uint64_t key, uint64_t position)
 {
     return (double)(random_bits(key, position) >> 11) * 0x1p-53;

@@ -8,6 +8,7 @@
 enum random_purpose { RANDOM_WEIGHTS = 1, RANDOM_SHUFFLE, RANDOM_SAMPLING };
 
 uint64_t random_key(uint64_t seed, enum random_purpose purpose, uint64_t instance);
+uint64_t random_shuffle_key(uint64_t seed, uint64_t lane, uint64_t epoch);
 uint64_t random_bits(uint64_t key, uint64_t position);
 double random_uniform(uint64_t key, uint64_t position); /* in [0, 1) */
 double random_normal(uint64_t key, uint64_t position);

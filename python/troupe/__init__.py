@@ -31,6 +31,8 @@ _MODULES_WITH_TORCH = {"Loop": ".loop", "Step": ".loop", "Trainer": ".trainer", 
 
 def __getattr__(name: str) -> object:
     """Importing PyTorch takes seconds, which neither the command nor a starting worker can spare."""
+    if name in ("lightning", "transformers"):
+        return importlib.import_module(f".{name}", __name__)
     if name not in _MODULES_WITH_TORCH:
         raise AttributeError(f"module 'troupe' has no attribute {name!r}")
     return getattr(importlib.import_module(_MODULES_WITH_TORCH[name], __name__), name)

@@ -19,7 +19,7 @@ from ._loop.mapping import Map
 from ._loop.parts import Arguments, Parts, check_count
 from ._loop.saving import save_on_main
 from ._loop.seeds import Use
-from ._loop.shutdown import Shutdown
+from ._loop.shutdown import Shutdown, end_earlier_job
 from ._loop.unkept import refuse_other_optimizer
 from .errors import Refused
 
@@ -65,7 +65,7 @@ class Step:
         self, loss: torch.Tensor, weight: float | torch.Tensor | None = None, **options: Any
     ) -> None:
         """`loss` is a mean over `weight` things, by default the batch's samples. Options go to autograd."""
-        self._loop._parts.passes.backward(loss, weight, options)
+        self._loop._parts.passes.backward(loss, weight, lambda each: torch.Tensor.backward(each, **options))
 
     @property
     def loss(self) -> float:
@@ -107,16 +107,14 @@ class Loop:
         given = Arguments(model, optimizer, loader, batches_per_step, keep, callbacks)
         if given.plugins:
             keys["callbacks"] = given.plugins
-        if earlier := Shutdown.current:
-            if not earlier.launch.is_alone:
-                raise Refused("a job has one Loop; give it all models and optimizers, as lists")
-            earlier.run()
+        end_earlier_job()
+        keys = {"device": "cuda"} | keys if given.is_on_gpu() else keys
+        self._join(given, Shutdown(Launch(keys, out, resume)))
 
-        self._shutdown = Shutdown(
-            Launch({"device": "cuda"} | keys if given.is_on_gpu() else keys, out, resume)
-        )
+    def _join(self, given: Arguments, shutdown: Shutdown, default_batches: int | None = None) -> None:
+        self._shutdown = shutdown
         try:
-            self._parts = Parts(given, self._shutdown.launch)
+            self._parts = Parts(given, shutdown.launch, default_batches)
             distributed.refuse_own_group(self._parts.group.most)
             self._iteration = Iteration(self._parts)
             self._shutdown.cleanups.callback(self._release)

@@ -4,6 +4,10 @@
 
 #include "rpc/job/job.h"
 
+/* Among a program's accepted keys: it uses a library that would wait for torchrun's rendezvous, to which no
+ * newcomer's peers will come. */
+#define KEYWORD_NO_RENDEZVOUS "no-rendezvous"
+
 struct keywords {
     const char *text;        /* as a job file's */
     const char *folder;      /* what its relative paths start from */

@@ -2,6 +2,8 @@
 
 #include "base/string_list.h"
 #include "rpc/job/job.h"
+#include "rpc/job/keywords.h"
+#include "rpc/job/outputs.h"
 #include "rpc/proto/message.h"
 #include "scheduler/core/capacity.h"
 #include "scheduler/dispatch/journals.h"
@@ -72,6 +74,7 @@ static void describe_gang(const struct scheduler *scheduler, const struct core_w
         {"WORLD_SIZE", place.world_size},
         {"ROLE_WORLD_SIZE", place.world_size},
         {"LOCAL_RANK", place.local_rank},
+        {"TROUPE_LOCAL_RANK", place.local_rank},
         {"LOCAL_WORLD_SIZE", place.neighbours},
         {"GROUP_RANK", place.group},
         {"GROUP_WORLD_SIZE", place.groups},
@@ -84,6 +87,24 @@ static void describe_gang(const struct scheduler *scheduler, const struct core_w
     strings_add(env, string_copy("ROLE_NAME=default"));
     strings_add(env, string_copy("TORCHELASTIC_USE_AGENT_STORE=False"));
     strings_add(env, string_format("MASTER_ADDR=%s", scheduler->nodes[job->workers[0]->node].hello->host));
+}
+
+/* What a program may need to know before it has attached and joined. */
+static void describe_attachment(const struct scheduler *scheduler, const Submission *submission,
+                                struct strings *env)
+{
+    if (scheduler->private_results) /* other nodes have a work folder for this */
+        strings_add(env, string_format(OUTPUT_SCRATCH_VARIABLE "=%s/" OUTPUT_PRIVATE "/scratch",
+                                       scheduler->private_results));
+
+    bool is_newcomer = submission->kind == JOB_KIND__TRAINING;
+    strings_add(env, string_copy(is_newcomer ? "TROUPE_NEWCOMER=1" : "TROUPE_NEWCOMER"));
+
+    const JobSpec *spec = submission->spec;
+    if (is_newcomer && strings_have(&(struct strings){spec->accepted, spec->n_accepted}, KEYWORD_NO_RENDEZVOUS)) {
+        strings_add(env, string_copy("LOCAL_RANK"));
+        strings_add(env, string_copy("WORLD_SIZE"));
+    }
 }
 
 void order_spawn(struct scheduler *scheduler, const struct core_worker *worker)
@@ -113,6 +134,7 @@ void order_spawn(struct scheduler *scheduler, const struct core_worker *worker)
         token = token_of_job(scheduler, job);
         spawn.token = token.string;
         describe_gang(scheduler, worker, &spawn, &env);
+        describe_attachment(scheduler, job->submission, &env);
         spawn.command = spec->command;
         spawn.n_command = spec->n_command;
         spawn.folder = scheduler->private_results ? spec->folder : spawn.folder;

@@ -9,9 +9,8 @@
 
 struct order order_of_epoch(const struct dataset *dataset, size_t lane, const JobSpec *job, int64_t epoch)
 {
-    uint64_t instance = (uint64_t)lane << 40 | (uint64_t)epoch;
     return (struct order){dataset->lanes[lane], job->data->shuffle,
-                          random_key((uint64_t)job->trainer->seed, RANDOM_SHUFFLE, instance)};
+                          random_shuffle_key((uint64_t)job->trainer->seed, lane, (uint64_t)epoch)};
 }
 
 size_t order_sample(struct order order, size_t position)

@@ -5,7 +5,7 @@
 enum status program_send_file(struct program *program, const char *name, ProtobufCBinaryData bytes,
                               enum file_use use, struct error *err)
 {
-    enum status status = output_check_name(name, err);
+    enum status status = use == FILE_MODEL ? STATUS_OK : output_check_name(name, err);
     if (status != STATUS_OK)
         return status;
 
@@ -16,5 +16,5 @@ enum status program_send_file(struct program *program, const char *name, Protobu
     chunk.is_kept_in_checkpoints = use == FILE_WEIGHTS;
     chunk.last = true;
     actor_send_file(program->actor, &chunk);
-    return use == FILE_WEIGHTS ? actor_flush(program->actor, err) : STATUS_OK;
+    return use == FILE_MODEL || use == FILE_WEIGHTS ? actor_flush(program->actor, err) : STATUS_OK;
 }

@@ -161,3 +161,18 @@ void program_record_metric(struct program *program, MetricRecord *metric)
     record.metric = metric;
     run_state_record(program->run, program->engine, program->actor, &record);
 }
+
+void program_record_validation(struct program *program, ValidationRecord *validation)
+{
+    validation->step = program->run->state->step;
+    Record record = RECORD__INIT;
+    record.kind_case = RECORD__KIND_VALIDATION;
+    record.validation = validation;
+    run_state_record(program->run, program->engine, program->actor, &record);
+}
+
+void program_set_step(struct program *program, int64_t step)
+{
+    program->run->state->step = step;
+    program->profile.step = step + 1;
+}

@@ -110,12 +110,17 @@ const float *program_summed_gradient(const struct program *program, size_t tenso
 /* It numbers the step, and counts it as taken. */
 void program_record_step(struct program *program, StepRecord *step);
 void program_record_metric(struct program *program, MetricRecord *metric);
+void program_record_validation(struct program *program, ValidationRecord *validation);
+
+/* Before the first boundary of a job that has restored nothing: these steps were taken elsewhere. */
+void program_set_step(struct program *program, int64_t step);
 
 /* Files in the job's results: files.c */
 
 enum file_use {
     FILE_REPLACED,
     FILE_APPENDED,
+    FILE_MODEL,   /* the job's own weights, whose name is no callback's to use */
     FILE_WEIGHTS, /* replaced, and kept in later checkpoints; the call returns once the scheduler has it */
 };
 

@@ -3,6 +3,7 @@
 
 #include "base/memory.h"
 #include "plugins/loader/callback.h"
+#include "rpc/job/outputs.h"
 #include "rpc/proto/message.h"
 #include "worker/plugin/job_plugin.h"
 
@@ -126,6 +127,17 @@ static PyObject *fire(PyObject *module, PyObject *arguments)
     return status == STATUS_OK ? Py_NewRef(Py_None) : binding_raise(status, &err);
 }
 
+/* Releases `contents`. */
+static PyObject *send_contents(struct program *program, const char *name, Py_buffer *contents, enum file_use use)
+{
+    struct error err;
+    enum status status;
+    ProtobufCBinaryData bytes = {(size_t)contents->len, contents->buf};
+    WITHOUT_GIL(status = program_send_file(program, name, bytes, use, &err));
+    PyBuffer_Release(contents);
+    return status == STATUS_OK ? Py_NewRef(Py_None) : binding_raise(status, &err);
+}
+
 static PyObject *send_file(PyObject *module, PyObject *arguments)
 {
     (void)module;
@@ -136,13 +148,20 @@ static PyObject *send_file(PyObject *module, PyObject *arguments)
     if (!program || !PyArg_ParseTuple(arguments, "sy*pp", &name, &contents, &is_appended, &is_weights))
         return NULL;
 
-    struct error err;
-    enum status status;
-    ProtobufCBinaryData bytes = {(size_t)contents.len, contents.buf};
-    enum file_use use = is_weights ? FILE_WEIGHTS : is_appended ? FILE_APPENDED : FILE_REPLACED;
-    WITHOUT_GIL(status = program_send_file(program, name, bytes, use, &err));
-    PyBuffer_Release(&contents);
-    return status == STATUS_OK ? Py_NewRef(Py_None) : binding_raise(status, &err);
+    return send_contents(program, name, &contents,
+                         is_weights    ? FILE_WEIGHTS
+                         : is_appended ? FILE_APPENDED
+                                       : FILE_REPLACED);
+}
+
+static PyObject *send_model(PyObject *module, PyObject *arguments)
+{
+    (void)module;
+    Py_buffer contents;
+    struct program *program = binding_program();
+    if (!program || !PyArg_ParseTuple(arguments, "y*", &contents))
+        return NULL;
+    return send_contents(program, OUTPUT_MODEL, &contents, FILE_MODEL);
 }
 
 static PyObject *list_hooks(PyObject *module, PyObject *unused)
@@ -160,5 +179,6 @@ PyMethodDef binding_callback_methods[] = {
     {"close_plugins", close_plugins, METH_NOARGS, NULL},
     {"fire", fire, METH_VARARGS, NULL},
     {"send_file", send_file, METH_VARARGS, NULL},
+    {"send_model", send_model, METH_VARARGS, NULL},
     {0},
 };

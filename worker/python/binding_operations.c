@@ -252,6 +252,31 @@ FUNCTION(record_metric)
     Py_RETURN_NONE;
 }
 
+FUNCTION(record_validation)
+{
+    long long epoch, samples;
+    ValidationRecord validation = VALIDATION_RECORD__INIT;
+    struct program *program = begin_call(arguments, "LdL", &epoch, &validation.val_loss, &samples);
+    if (!program)
+        return NULL;
+
+    validation.epoch = epoch;
+    validation.samples = samples;
+    program_record_validation(program, &validation);
+    Py_RETURN_NONE;
+}
+
+FUNCTION(set_step)
+{
+    long long step;
+    struct program *program = begin_call(arguments, "L", &step);
+    if (!program)
+        return NULL;
+
+    program_set_step(program, step);
+    Py_RETURN_NONE;
+}
+
 FUNCTION(enter_phase)
 {
     const char *name;
@@ -333,6 +358,8 @@ PyMethodDef binding_operation_methods[] = {
     METHOD(vote),
     METHOD(record_step),
     METHOD(record_metric),
+    METHOD(record_validation),
+    METHOD(set_step),
     METHOD(enter_phase),
     METHOD(group),
     METHOD(held_tensors),

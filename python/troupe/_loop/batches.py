@@ -37,6 +37,11 @@ def map_tensors(batch: Any, convert: Callable[[Any], Any]) -> Any:
     return convert(batch) if callable(getattr(batch, "to", None)) else batch
 
 
+def copy_batch(batch: Any) -> Any:
+    """A pass may change its batch in place, and the step may be made again."""
+    return map_tensors(batch, lambda each: each.clone() if torch.is_tensor(each) else copy.deepcopy(each))
+
+
 def lengths_in(batch: Any, axis: int = 0) -> set[int]:
     if isinstance(batch, (torch.Tensor, np.ndarray)):
         return set(batch.shape[axis : axis + 1])
@@ -161,9 +166,12 @@ class Batches:
         if self._prefetcher:
             self._prefetcher.stop()
 
-    def _load(self, request: Request) -> Counted:
+    def load_unplanned(self, request: Request) -> Counted:
+        return self._load(request, is_planned=False)
+
+    def _load(self, request: Request, is_planned: bool = True) -> Counted:
         if self._source.is_indexed:
-            batch = self._prefetcher.take() if self._prefetcher else self._fetch(request)
+            batch = self._prefetcher.take() if self._prefetcher and is_planned else self._fetch(request)
             samples = len(request.item) if self._source.has_batch_sampler else None
         else:
             batch, samples = request.item.batch, request.item.samples
@@ -171,12 +179,8 @@ class Batches:
         device = self._group.device
         if device.type != "cpu":
             batch = map_tensors(batch, lambda each: move(each, device))
-        elif (
-            not self._source.is_indexed and self._group.most > 1
-        ):  # the step may be made again, from the original
-            batch = map_tensors(
-                batch, lambda each: each.clone() if torch.is_tensor(each) else copy.deepcopy(each)
-            )
+        elif not self._source.is_indexed and self._group.most > 1:
+            batch = copy_batch(batch)
         return Counted(batch, count_samples(batch) if samples is None else count_collated(batch, samples))
 
     def _fetch(self, request: Request) -> Any:

@@ -1,7 +1,8 @@
 """Decides who answers a collective of torch.distributed, and so which rank and world size the program sees.
 
 Every collective is one all-gather of what each worker gives. Between steps the live workers answer it, or the
-record does for a newcomer. In a pass, those with a batch in that round do. A loader is a group of one.
+record does for a newcomer. In a pass, those with a batch in that round do. A loader is a group of one,
+and so is a framework between its passes.
 """
 
 import os
@@ -66,10 +67,14 @@ class Exchange:
 
     # What the program sees
 
+    @property
+    def _is_alone(self) -> bool:
+        return self._group.is_loading or (self._group.is_hidden and not self._passes.current)
+
     def view(self) -> tuple[int, int]:
         """The rank and the world size. A newcomer sees the size at which the record was made."""
         group = self._group
-        if group.is_loading:
+        if self._is_alone:
             return 0, 1
         if self._passes.current:
             return group.rank, self._passes.round_size if group.least == group.most else group.world_size
@@ -87,14 +92,14 @@ class Exchange:
 
     def note_rank(self, rank: int) -> int:
         """The program is given it, and may decide by it who is a collective's root."""
-        if not self._group.is_loading:
+        if not self._is_alone:
             self._rank_read = rank, self._group.step
         return rank
 
     def assumed_rank(self) -> int:
         """A program that has read its rank only before training keeps it. Others read it at each step."""
         rank, _ = self.view()
-        if self._rank_read and not self._group.is_loading:
+        if self._rank_read and not self._is_alone:
             read, step = self._rank_read
             return read if step in (self._first_step, self._group.step) else rank
         return rank
@@ -127,7 +132,7 @@ class Exchange:
         ours = HEADER.pack(self.assumed_rank(), size, places) + serialization.dumps(value)
 
         parts, is_void = [bytearray(ours)], False
-        if self._group.is_loading:
+        if self._is_alone:
             pass
         elif os.getpid() != self._pid:
             raise Refused(

@@ -7,7 +7,7 @@ PyTorch's own memory, which no regroup frees.
 
 import functools
 import pickle
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
 import torch
@@ -113,7 +113,7 @@ class Gradients:
         self._overlaps = self.may_overlap and is_round_full
         self._has_begun_backward = self._is_torn = False
 
-    def backward(self, loss: torch.Tensor, weight: float, options: dict[str, Any]) -> None:
+    def backward(self, run: Callable[[], None], weight: float) -> None:
         self._check_untouched()
         self._hook_trained()
         for index in self._earlier:
@@ -122,7 +122,7 @@ class Gradients:
         self._weight, self._has_begun_backward, was_torn = weight, True, self._is_torn
         try:
             self._is_torn = True
-            loss.backward(**options)  # type: ignore[no-untyped-call]
+            run()
             self._is_torn = was_torn
         finally:
             self._weight = None

@@ -31,6 +31,8 @@ class Group:
         self.held: bytes | None = None  # by tensor, whether this worker has its optimizer state; None for all
         self.has_stayed_main = True  # since the program last reset it
         self.is_loading = False  # a loader is written for one process, and must see a group of one
+        self.is_hidden = False  # so must a framework, outside its passes
+        self.on_new_rank: Callable[[], None] = lambda: None
 
     def begin(self) -> None:
         """Once the engine has joined."""
@@ -40,9 +42,12 @@ class Group:
         self._follow_boundary()
 
     def _follow(self) -> None:
+        earlier = self.rank
         self.generation, self.rank, self.world_size = _engine.group()
         self.view = self.rank, self.world_size
         self.has_stayed_main &= self.rank == 0
+        if self.rank != earlier:
+            self.on_new_rank()
 
     def _follow_boundary(self) -> None:
         self._follow()

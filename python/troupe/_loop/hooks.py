@@ -67,6 +67,9 @@ class Hooks:
     def before_optimizer_step(self, optimizer: Optimizer) -> None:
         """On a worker that has arrived."""
 
+    def end_step(self) -> None:
+        """For a framework, which knows when the step's own code is over."""
+
     def catch_up_with_program(self) -> None:
         """Ends the validation, and any step that the program has left."""
 

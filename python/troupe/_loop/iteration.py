@@ -6,7 +6,7 @@ operation is made there: the section is closed at the program's next use of the 
 
 import itertools
 import sys
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Generator, Iterator
 from typing import Any
 
 import torch
@@ -16,6 +16,7 @@ from ..errors import Error, Refused
 from .callbacks.firing import make_hooks
 from .keep_history import put_back
 from .parts import Parts
+from .passes import Options, Outcome
 from .position import Closer, Position
 from .seeds import Use
 from .unkept import kept_scalers, refuse_unkept
@@ -49,6 +50,7 @@ class Iteration:
         self.upcoming: list[list[Any]] | None = None  # the items of the step under way, and of later ones
         self._is_in_inner_loop = False  # which stays true if the program leaves that early
         self._scalers: list[Any] = []
+        self.start = 0, 0  # the epoch and its step, for a framework that has loaded a checkpoint of its own
         self.hooks = self._state.hooks = make_hooks(parts, self)
 
     def begin(self) -> None:
@@ -68,6 +70,10 @@ class Iteration:
     @property
     def is_catching_up(self) -> bool:
         return self._target is not None
+
+    @property
+    def target(self) -> Position | None:
+        return self._target
 
     @property
     def is_between_skipped_sections(self) -> bool:
@@ -104,6 +110,7 @@ class Iteration:
         assert self._target
         self._state.arrive()
         self._position.gap_steps, self._position.pass_steps = self._target.gap_steps, self._target.pass_steps
+        self._position.accumulated, self.start = self._target.accumulated, (0, 0)
         self._target, self._is_past_last_loop = None, False
 
     def _arrive_early(self) -> None:
@@ -247,9 +254,10 @@ class Iteration:
         """Those that are left, if the next section is theirs."""
         end = min(sys.maxsize if count is None else count, self._setting("trainer.max_epochs") or sys.maxsize)
         target = self._target
-        return range(target.epoch if target and target.section == self._position.section else 0, end)
+        is_begun = target and target.section == self._position.section
+        return range(target.epoch if target and is_begun else self.start[0], end)
 
-    def epochs(self, count: int | None) -> Iterator[int]:
+    def epochs(self, count: int | None) -> Generator[int, None, None]:
         section, position = self._begin_section(has_epochs=True), self._position
         epochs = self.epoch_range(count)
         position.epoch, position.is_pass_open, position.is_epoch_open = epochs.start, False, False
@@ -257,7 +265,7 @@ class Iteration:
         if self._is_section_behind():
             epochs = range(0)
         for epoch in epochs[position.is_epoch_open :]:
-            if self._must_stop() and not self._target:
+            if self.must_stop() and not self._target:
                 break
             position.epoch, position.is_epoch_open, self._passes_begun = epoch, True, 0
             self._record.enter("epoch", is_afresh=not self._target)
@@ -281,7 +289,7 @@ class Iteration:
             self._leave_pass()
             if self._target:
                 self._arrive_early()
-            if self._must_stop() and position.is_pass_open:
+            if self.must_stop() and position.is_pass_open:
                 break
             self.hooks.end_epoch()
             self._parts.metrics.publish()
@@ -292,7 +300,7 @@ class Iteration:
 
     # Steps
 
-    def _must_stop(self) -> bool:
+    def must_stop(self) -> bool:
         return 0 < self._max_steps <= self._group.step or self.hooks.is_stopping
 
     def _begin_pass(self) -> bool:
@@ -303,6 +311,7 @@ class Iteration:
         self._state.scan_modules()
         if not target:
             position.pass_steps[position.passes :] = [self._group.step]
+            position.step, self.start = self.start[1], (0, 0)
             reader.begin_pass(position.epoch)
         elif position.of_pass() == target.of_pass() and not self._is_past_last_loop:
             position.step = target.step
@@ -314,7 +323,7 @@ class Iteration:
         position.is_pass_open = True
         return True
 
-    def steps(self, limit: int | None) -> Iterator[int]:
+    def steps(self, limit: int | None) -> Generator[int, None, None]:
         """Yields each one's index in its pass."""
         self.require_outside_inner_loop("loop.steps", "the next section")
         self._leave_pass()
@@ -339,7 +348,7 @@ class Iteration:
         position, state = self._position, self._state
         for index in itertools.count(position.step):
             is_under_way = bool(self._target and self._target.losses)
-            if not is_under_way and ((limit is not None and index >= limit) or self._must_stop()):
+            if not is_under_way and ((limit is not None and index >= limit) or self.must_stop()):
                 break
             if not (upcoming := state.reader.upcoming(index)):
                 position.is_pass_open = False
@@ -367,7 +376,7 @@ class Iteration:
 
         if self._target:
             self._arrive_early()
-        if position.is_pass_open and self._must_stop():
+        if position.is_pass_open and self.must_stop():
             position.place = "before step"  # a job that resumes has not yet run the code that ends an epoch
             self._rest(is_stored=True)
         self._end_pass()
@@ -398,43 +407,66 @@ class Iteration:
 
     def batches(self, upcoming: list[list[Any]], report: Callable[[float], None]) -> Iterator[Any]:
         """One inner loop. A step may have several, as for a generator and a discriminator."""
-        self.require_outside_inner_loop("another inner loop")
         position, target = self._position, self._target
-        if upcoming is not self.upcoming:
-            raise Refused("this step is over, so its batches are gone")
-        self._state.optimizers.require_no_step_under_way()
-        self.hooks.before_passes()
+        self.begin_passes(upcoming)
         if target and len(position.losses) < len(target.losses):
             position.losses.append(target.losses[len(position.losses)])
             self._state.gradients.deliver_zeros()
         else:
-            if target:
-                self._arrive()
-            position.place, self._is_in_inner_loop = "in step", True
-            yield from self._parts.passes.run(upcoming)
-            self._is_in_inner_loop = False
-            self._take_outcome()
+            outcome = yield from self.run_passes(Options())
+            self._parts.passes.deliver()
+            scale = self._scalers[0].get_scale() if self._scalers else 1.0
+            if len(position.losses) == 1:
+                self.record_step(outcome.loss / scale, outcome.samples, scale)
+            self.after_backward(scale)
+            self.clip()
         report(position.losses[-1])
-        self._state.seeds.reseed(Use.UPDATE, self._state.reader.passes, position.step, len(position.losses))
+        self.seed_update()
 
-    def _take_outcome(self) -> None:
-        position, state, outcome = self._position, self._state, self._parts.passes.outcome
+    # The parts of that, which a framework puts together in its own order
+
+    def begin_passes(self, upcoming: list[list[Any]] | None) -> None:
+        self.require_outside_inner_loop("another inner loop")
+        if upcoming is not self.upcoming:
+            raise Refused("this step is over, so its batches are gone")
+        self._state.optimizers.require_no_step_under_way()
+        self.hooks.before_passes()
+
+    def run_passes(self, options: Options) -> Generator[Any, None, Outcome]:
+        assert self.upcoming
+        if self._target:
+            self._arrive()
+        self._position.place, self._is_in_inner_loop = "in step", True
+        yield from self._parts.passes.run(self.upcoming, options)
+        self._is_in_inner_loop = False
+
+        outcome = self._parts.passes.outcome
         assert outcome
-        self.hooks.after_passes(outcome.has_requests)
-        scale = self._scalers[0].get_scale() if self._scalers else 1.0
-        if not position.losses:
-            rate = state.optimizers.rate()
-            self._group.step += 1
-            _engine.record_step(
-                position.epoch, outcome.loss / scale, rate, outcome.samples, outcome.world_size, scale
-            )
-        position.losses.append(outcome.loss)
+        self._position.losses.append(outcome.loss)
         self._group.has_stayed_main = self._group.rank == 0
-        if outcome.has_metrics:
+        self.hooks.after_passes(outcome.has_requests)
+        return outcome
+
+    def record_step(self, loss: float, samples: int, scale: float) -> None:
+        assert self._parts.passes.outcome
+        rate, workers = self._state.optimizers.rate(), self._parts.passes.outcome.world_size
+        self._group.step += 1
+        _engine.record_step(self._position.epoch, loss, rate, samples, workers, scale)
+
+    def after_backward(self, scale: float) -> None:
+        """`scale` is what the latest loss, and the gradient, have been multiplied by."""
+        assert self._parts.passes.outcome
+        if self._parts.passes.outcome.has_metrics:
             self._parts.metrics.publish()
         self.hooks.after_backward(scale)
 
-        if limit := self._setting("trainer.clip_grad_value"):
-            state.gradients.clip_value(limit)
+    def clip(self, scale: float = 1.0) -> None:
+        """As the job's keys say."""
         if limit := self._setting("trainer.clip_grad_norm"):
-            state.gradients.clip_norm(state.parameters.tensors, limit, 2.0)
+            self._state.gradients.clip_norm(self._state.parameters.tensors, limit * scale, 2.0)
+        if limit := self._setting("trainer.clip_grad_value"):
+            self._state.gradients.clip_value(limit * scale)
+
+    def seed_update(self) -> None:
+        position = self._position
+        self._state.seeds.reseed(Use.UPDATE, self._state.reader.passes, position.step, len(position.losses))

@@ -4,11 +4,12 @@ import os
 import shlex
 import subprocess
 import sys
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from contextlib import ExitStack
 from pathlib import Path
 from typing import Any
 
+import torch
 import yaml
 
 from .. import _engine
@@ -66,7 +67,9 @@ def refuse_other_launchers(environment: Mapping[str, str]) -> None:
 
 
 class Launch:
-    def __init__(self, keywords: dict[str, Any], out: PathLike | None, resume: PathLike | None) -> None:
+    def __init__(
+        self, keywords: dict[str, Any], out: PathLike | None, resume: PathLike | None, also_accepted: Sequence[str] = ()
+    ) -> None:
         self._host = ExitStack()
         self._process: subprocess.Popen[str] | None = None
         keys = job_of(keywords, "Loop", COUNTERPARTS)
@@ -79,12 +82,13 @@ class Launch:
 
         try:
             job, self.gpu = _engine.attach(
-                ticket or self._start_host(keys, out, resume), as_yaml(keys), accepted_keys()
+                ticket or self._start_host(keys, out, resume), as_yaml(keys), [*accepted_keys(), *also_accepted]
             )
         except BaseException:
             self._host.close()
             raise
         self.job: Keys = yaml.safe_load(job)
+        self.device = torch.device("cpu") if self.gpu < 0 else torch.device("cuda", self.gpu)
 
     def _start_host(self, keys: Keys, out: PathLike | None, resume: PathLike | None) -> str:
         refuse_other_launchers(os.environ)

@@ -1,7 +1,7 @@
 """loop.map: shares a loader's batches among the workers, and gives each of them every result."""
 
 import pickle
-from collections.abc import Callable
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import torch
@@ -13,11 +13,13 @@ from .batches import Batches, Request
 from .group import Group
 from .memory import digest
 from .seeds import Use, key_of, seed_generators
-from .source import Pass, Source
+from .source import Counted, Pass, Source
 from .state import State
 
 STREAM_WINDOW = 8  # batches for each worker that are held at once, in case they must be shared out again
 OPERATION = "loop.map"
+
+Window = tuple[int, list[Any], list[Any]]  # the index of its first item, its items, and the next one's
 
 
 class Map:
@@ -27,29 +29,35 @@ class Map:
         self._batches = Batches(self._source, group)
         self.name = f"loop.map over {self._source.describe()}"
         self.digest = digest(self.name)
+        self.window = STREAM_WINDOW * max(group.most, state.reader.batches_per_step)
         self._key = state.seeds.key(Use.MAP, group.step, self.digest)
 
     def run(self, is_shared: bool) -> list[bytearray]:
         """Each batch's result, packed."""
-        self._is_shared = is_shared
-        state, source = self._state, self._source
-        buffers = serialization.dumps(state.modules.buffers()) if self._group.most > 1 else None
-        reading = Pass(source, state.seeds, self._group, self._key, is_first=True)
         results: list[bytearray] = []
-        while not reading.has_ended:
-            if source.is_indexed:
-                items = self._first_workers(reading.read(None))
-            else:
-                items = self._agreed(reading.read(STREAM_WINDOW * state.reader.batches_per_step))
-            results += self._share_out(items, len(results))
-        self._batches.stop()
-
-        if buffers and buffers != serialization.dumps(state.modules.buffers()):
-            raise Refused(
-                "loop.map: the function changed the model's buffers, as batch norm does in train mode, "
-                "and each worker has seen only its own batches; call model.eval() first"
-            )
+        for first, items, _ in self.windows(is_shared, None if self._source.is_indexed else self.window):
+            results += self.share_out(items, first)
         return results
+
+    def windows(self, is_shared: bool, size: int | None, limit: int | None = None) -> Iterator[Window]:
+        """Reads up to `limit` items, `size` at a time."""
+        self._is_shared = is_shared
+        reading = Pass(self._source, self._state.seeds, self._group, self._key, is_first=True)
+        try:
+            if self._source.is_indexed:
+                items = self._first_workers(reading.read(limit))
+                size = size or len(items) or 1
+                for first in range(0, len(items), size):
+                    yield first, items[first : first + size], items[first + size : first + 2 * size]
+                return
+
+            first, size = 0, size or self.window
+            while not reading.has_ended and first != limit:
+                items = self._agreed(reading.read(size if limit is None else min(size, limit - first)))
+                yield first, items, []
+                first += len(items)
+        finally:
+            self._batches.stop()
 
     def _first_workers(self, indices: list[Any]) -> list[Any]:
         """A newcomer's sampler has not been through the earlier epochs, so all take one worker's indices."""
@@ -65,27 +73,42 @@ class Map:
             raise Refused(self._source.disagreement())
         return items
 
-    def _share_out(self, items: list[Any], first: int) -> list[bytearray]:
-        """It goes round again only for what a lost worker had."""
-        done: dict[int, bytearray] = {}
+    def share_out(self, items: list[Any], first: int, later: Sequence[Any] = ()) -> list[bytearray]:
+        """It goes round again only for what a lost worker had. The `later` items are prefetched."""
+        group, done = self._group, dict[int, bytearray]()
+        buffers = self._packed_buffers()
         while missing := [index for index in range(len(items)) if index not in done]:
-            mine = missing[self._group.rank :: self._group.world_size] if self._is_shared else missing
-            requests = [Request(key_of(self._key, first + index, 0), items[index]) for index in mine]
+            share = slice(group.rank, None, group.world_size) if self._is_shared else slice(None)
+            mine, both = missing[share], [*items, *later]
+            requests = [
+                Request(key_of(self._key, first + index, 0), both[index])
+                for index in [*mine, *range(len(items), len(both))[share]]
+            ]
             for index, loaded in zip(mine, self._batches.load(requests, len(mine)), strict=True):
-                done[index] = self._apply(loaded.batch, first + index)
+                done[index] = self._apply(loaded, first + index)
 
             if self._is_shared:
-                for part in self._group.all_gather(
-                    OPERATION, pickle.dumps({index: done[index] for index in mine})
-                ):
+                for part in group.all_gather(OPERATION, pickle.dumps({index: done[index] for index in mine})):
                     done |= pickle.loads(part)
+
+        if buffers != self._packed_buffers():
+            raise Refused(
+                "loop.map: the function changed the model's buffers, as batch norm does in train mode, "
+                "and each worker has seen only its own batches; call model.eval() first"
+            )
         return [done[index] for index in range(len(items))]
 
-    def _apply(self, batch: Any, index: int) -> bytearray:
+    def _packed_buffers(self) -> bytes:
+        return serialization.dumps(self._state.modules.buffers()) if self._group.most > 1 else b""
+
+    def _compute(self, loaded: Counted, index: int) -> Any:
+        return self._state.hooks.score(self._function, loaded.batch, index)
+
+    def _apply(self, loaded: Counted, index: int) -> bytearray:
         _engine.enter_phase("validation")  # which also shows that the worker makes progress
         seed_generators(key_of(self._key, index, 1))
         with torch.no_grad():
-            result = self._state.hooks.score(self._function, batch, index)
+            result = self._compute(loaded, index)
         try:
             return bytearray().join(serialization.dump_pieces(result))
         except (pickle.PicklingError, AttributeError, TypeError) as problem:

@@ -48,6 +48,8 @@ class Arguments:
         self.batches_per_step: int | None = batches_per_step
         self.keep = Keep(keep, [*self.models, *self.optimizers])
         self.callbacks, self.plugins = split_callbacks(callbacks)
+        self.stage = "fit"  # for their `setup` and `teardown`
+        self.worker_class: Any = None  # troupe.Trainer gives them more than a Loop does
 
     def is_on_gpu(self) -> bool:
         return any(each.is_cuda for model in self.models for each in model.parameters())
@@ -88,9 +90,9 @@ def choose_stage(wanted: int, optimizers: Sequence[torch.optim.Optimizer], most_
 
 
 class Parts:
-    def __init__(self, given: Arguments, launch: Launch) -> None:
+    def __init__(self, given: Arguments, launch: Launch, default_batches: int | None = None) -> None:
         self.given, self.launch = given, launch
-        device = torch.device("cpu") if launch.gpu < 0 else torch.device("cuda", launch.gpu)
+        device = launch.device
         if device.type == "cuda":
             torch.cuda.set_device(device)
             given.move_to(device)
@@ -110,7 +112,7 @@ class Parts:
             given.keep,
             self.metrics,
             seeds,
-            Reader(given.source, seeds, group, given.batches_per_step or group.most),
+            Reader(given.source, seeds, group, given.batches_per_step or default_batches or group.most),
             given.batches_per_step,
             allows_other_data=launch.setting("checkpoint.resume_on_other_data", False),
         )

@@ -4,18 +4,19 @@ Round r has the step's batches from r * world_size on, by rank. Exact mode adds 
 """
 
 import math
+import pickle
 import struct
 from array import array
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any
 
 import torch
 
 from .. import _engine
-from ..errors import Refused
+from ..errors import GroupChanged, Refused
 from . import serialization
-from .batches import Batches, Request
+from .batches import Batches, Request, copy_batch
 from .group import Group, ballot_of, is_unanimous
 from .metrics import Metrics
 from .models import Buffers
@@ -35,6 +36,17 @@ class Outcome:
     world_size: int
     has_metrics: bool
     has_requests: bool  # of callbacks
+    ballot: "Ballot"
+    results: list[Any]  # of the passes, in their order, if they were gathered
+
+
+@dataclass
+class Options:
+    """What a framework may ask of an inner loop."""
+
+    loaded: Sequence[Counted] | None = None  # all workers' batches, in place of the step's
+    gathers_results: bool = False
+    generation: int | None = None  # if the passes cannot be made again, that of the group that began them
 
 
 class Ballot:
@@ -64,17 +76,19 @@ class Ballot:
 class Pass:
     """One batch's calls of step.backward."""
 
-    def __init__(self, samples: int | None, is_only_batch: bool) -> None:
-        self.samples, self._is_only_batch = samples, is_only_batch
+    def __init__(self, index: int, samples: int | None, is_only_batch: bool) -> None:
+        self.index, self.samples, self._is_only_batch = index, samples, is_only_batch
+        self.result: Any = None  # for every worker, if results are gathered
         self.weight = 0.0
         self.terms: list[tuple[torch.Tensor, float]] = []  # losses, and their weights
         self.round_weight: float | None = None  # alike on the workers that it has made a collective with
+        self.has_one_weight = False  # its losses add up, even if each is given that
         self._has_counted_samples = False
         self._unit = 0.0 if is_only_batch else 1.0
 
     def add(self, loss: torch.Tensor, weight: float | None) -> float:
         """Returns what its gradient is multiplied by. Several losses over the batch's samples add up."""
-        counts = weight is not None or not self._has_counted_samples
+        counts = (weight is not None or not self._has_counted_samples) and not (self.has_one_weight and self.terms)
         if weight is None:
             if self.samples is None and not self._is_only_batch:
                 raise Refused(
@@ -93,60 +107,80 @@ class Pass:
 class Passes:
     def __init__(self, state: State, group: Group, metrics: Metrics, replicas: Replicas) -> None:
         self._state, self._group, self._metrics, self._replicas = state, group, metrics, replicas
-        self._batches = Batches(state.reader.source, group)
+        self.batches = Batches(state.reader.source, group)
         self.current: Pass | None = None
         self.round_size = 0  # the workers that have a batch in the round under way
         self.outcome: Outcome | None = None
         self.own_samples, self.last_batch = 0, None  # this worker's, in the latest attempt
+        self.last_outputs: Any = None  # of that batch, if a framework has said
 
     def stop_loading(self) -> None:
-        self._batches.stop()
+        self.batches.stop()
 
-    def run(self, upcoming: list[list[Any]]) -> Iterator[Any]:
-        """Yields this worker's batches of upcoming[0], until a vote has passed."""
+    def run(self, upcoming: list[list[Any]], options: Options) -> Iterator[Any]:
+        """Yields this worker's batches of upcoming[0], until a vote has passed. `deliver` comes next."""
         state, group = self._state, self._group
         self.outcome = None
         while self.outcome is None:
+            self.require_generation(options.generation)
             state.parameters.locate()
-            group.boundary(is_inside_step=bool(state.position.losses))
+            group.boundary(is_inside_step=bool(state.position.losses or state.position.accumulated))
             state.end_engine_call()
+            self.require_generation(options.generation)
 
             logged = len(self._metrics.pending)
-            ballot = Ballot(state.reader.batches_per_step, len(state.parameters.tensors))
-            buffers = yield from self._attempt(upcoming, ballot)
-            self.outcome = self._vote(ballot, upcoming[0], buffers)
+            places = max(state.reader.batches_per_step, len(options.loaded or upcoming[0]))
+            ballot = Ballot(places, len(state.parameters.tensors))
+            shared = yield from self._attempt(upcoming, options, ballot)
+            self.outcome = self._vote(ballot, upcoming[0], *shared)
             if self.outcome is None:
                 del self._metrics.pending[logged:]
 
-    def _requests(self, upcoming: list[list[Any]]) -> list[Request]:
+    def require_generation(self, generation: int | None) -> None:
+        if generation not in (None, self._group.generation):
+            raise GroupChanged("a worker was lost in the middle of a step that cannot be made again")
+
+    def deliver(self) -> None:
+        """Puts the gradient of the passes into `.grad`."""
+        assert self.outcome
+        ballot = self.outcome.ballot
+        self._state.gradients.deliver(ballot["used"], ballot["cleared"], sum(ballot["weights"]))
+
+    def requests(self, upcoming: list[list[Any]], of_all_workers: bool = False) -> list[Request]:
         state, group = self._state, self._group
+        first, stride = (0, 1) if of_all_workers else (group.rank, group.world_size)
         return [
             Request(
                 state.seeds.key(Use.LOADING, state.reader.passes, state.position.step + ahead, index),
                 items[index],
             )
             for ahead, items in enumerate(upcoming)
-            for index in range(group.rank, len(items), group.world_size)
+            for index in range(first, len(items), stride)
         ]
 
     def peek(self, upcoming: list[list[Any]], limit: int | None = None) -> list[Counted]:
         """The batches that `run` will yield if no worker comes or goes."""
         count = len(range(self._group.rank, len(upcoming[0]), self._group.world_size)[:limit])
-        with generators_kept():
-            return self._batches.peek(self._requests(upcoming), count)
+        with generators_kept(self._group.device):
+            return self.batches.peek(self.requests(upcoming), count)
 
-    def _attempt(self, upcoming: list[list[Any]], ballot: Ballot) -> Any:
-        """Returns the buffers as the step's first batch left them. The modules get their old ones back."""
-        state, group, count = self._state, self._group, len(upcoming[0])
-        rounds = -(-count // group.world_size)
+    def _attempt(self, upcoming: list[list[Any]], options: Options, ballot: Ballot) -> Any:
+        """Returns the buffers as the step's first batch left them, and the passes' results.
+
+        The modules get their old buffers back.
+        """
+        state, group, count = self._state, self._group, len(options.loaded or upcoming[0])
+        rounds, mine = -(-count // group.world_size), range(group.rank, count, group.world_size)
         _engine.enter_phase("data")
-        batches = self._batches.load(
-            self._requests(upcoming), len(range(group.rank, count, group.world_size))
+        batches = (
+            (Counted(copy_batch(options.loaded[index].batch), options.loaded[index].samples) for index in mine)
+            if options.loaded
+            else self.batches.load(self.requests(upcoming), len(mine))
         )
         before = state.modules.copy_buffers() if count > 1 or group.most > 1 else {}
         after: Buffers = {}
         passes: dict[int, Pass] = {}
-        self.own_samples, self.last_batch = 0, None
+        self.own_samples, self.last_batch, self.last_outputs = 0, None, None
         state.gradients.begin_attempt()
 
         for number in range(rounds):
@@ -163,20 +197,30 @@ class Passes:
         for index, each in passes.items():
             ballot["weights"][index], ballot["samples"][index] = each.weight, each.samples or 0
             ballot["losses"][index] = sum(loss.item() * weight for loss, weight in each.terms)
-        if not before or group.world_size == 1:
-            return after
-        packed = _engine.broadcast("the sharing of buffers", serialization.dumps(after), 0)
-        return (
-            after
-            if group.rank == 0 or _engine.has_failed_attempt()
-            else serialization.loads(packed, group.device)
-        )
+        results = {index: each.result for index, each in passes.items()} if options.gathers_results else {}
+        if group.world_size == 1 or not (before or options.gathers_results):
+            return after, results
+        return self._share(after, results)
+
+    def _share(self, buffers: Buffers, results: dict[int, Any]) -> tuple[Buffers, dict[int, Any]]:
+        """Only the worker of the first batch has any buffers to give."""
+        try:
+            ours = serialization.dumps((buffers, results)) if buffers or results else b""
+        except (pickle.PicklingError, AttributeError, TypeError) as problem:
+            raise Refused(f"what a training step returns or collects must pickle: {problem}") from problem
+
+        parts = _engine.all_gather("the sharing of the passes' results", ours)
+        for rank, part in enumerate(() if _engine.has_failed_attempt() else parts):
+            if part and rank != self._group.rank:
+                their_buffers, their_results = serialization.loads(part, self._group.device)
+                buffers, results = buffers | their_buffers, results | their_results
+        return buffers, results
 
     def _pass(self, loaded: Counted, index: int, is_only_batch: bool) -> Any:
         state, position = self._state, self._state.position
         state.seeds.reseed(Use.PASS, state.reader.passes, position.step, len(position.losses), index)
         state.gradients.begin_pass(is_round_full=self.round_size == self._group.world_size)
-        self.current = current = Pass(loaded.samples, is_only_batch)
+        self.current = current = Pass(index, loaded.samples, is_only_batch)
         self.own_samples, self.last_batch = self.own_samples + (loaded.samples or 1), loaded.batch
         _engine.enter_phase("forward")
         try:
@@ -190,7 +234,8 @@ class Passes:
         _engine.enter_phase("data")
         return current
 
-    def backward(self, loss: torch.Tensor, weight: Any, options: dict[str, Any]) -> None:
+    def backward(self, loss: torch.Tensor, weight: Any, run: Callable[[torch.Tensor], None]) -> None:
+        """`run` gets the loss, and makes the backward pass."""
         if self.current is None:
             raise Refused("step.backward is for the inner loop, `for batch in step`")
         if not isinstance(loss, torch.Tensor) or loss.numel() != 1:
@@ -203,7 +248,7 @@ class Passes:
             loss, factor = loss * (factor / shared), factor and shared
         if factor or loss.requires_grad:  # even for nothing, since its graph may hold a collective
             _engine.enter_phase("backward")
-            self._state.gradients.backward(loss, factor, options)
+            self._state.gradients.backward(lambda: run(loss), factor)
             _engine.enter_phase("forward")
 
     # Collectives inside a pass
@@ -240,7 +285,7 @@ class Passes:
 
     # The vote
 
-    def _vote(self, ballot: Ballot, items: list[Any], buffers: Buffers) -> Outcome | None:
+    def _vote(self, ballot: Ballot, items: list[Any], buffers: Buffers, results: dict[int, Any]) -> Outcome | None:
         state, gradients, world_size = self._state, self._state.gradients, self._group.world_size
         ballot["flags"] = (
             gradients.has_late_gradient,
@@ -271,10 +316,15 @@ class Passes:
 
         _engine.enter_phase("update")
         total = sum(ballot["weights"])
-        gradients.deliver(ballot["used"], ballot["cleared"], total)
         if buffers:
             state.modules.set_buffers(buffers)
         loss = sum(ballot["losses"]) / total if total else math.nan
         return Outcome(
-            loss, int(sum(ballot["samples"])), world_size, flags["has_metrics"], flags["has_requests"]
+            loss,
+            int(sum(ballot["samples"])),
+            world_size,
+            flags["has_metrics"],
+            flags["has_requests"],
+            ballot,
+            [results[index] for index in sorted(results)],
         )

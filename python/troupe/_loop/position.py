@@ -30,6 +30,7 @@ class Position:
     pass_steps: list[int] = field(default_factory=list)  # the steps taken before each of those, and this one
     step: int = 0  # within this pass
     losses: list[float] = field(default_factory=list)  # of this step's inner loops so far
+    accumulated: tuple[tuple[float, int], ...] = ()  # a framework's losses and samples, since its last update
     is_pass_open: bool = False  # at "end": the program left `steps` before the data ran out
     is_epoch_open: bool = False  # at "end": and `epochs` before the epoch's end
     closed_by: Closer = "its end"  # at "end"

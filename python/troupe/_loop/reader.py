@@ -23,24 +23,38 @@ Snapshot = tuple[int, int, Any]  # a pass's number, its chunks, and the stream's
 
 class Reader:
     def __init__(self, source: Source, seeds: Seeds, group: Group, batches_per_step: int) -> None:
-        self.source, self.batches_per_step = source, batches_per_step
-        self._seeds, self._group = seeds, group
-        self._first_state = copy.deepcopy(source.stateful.state_dict()) if source.stateful else None
-
-        # Steps that are read early, so that the loader's own workers can prefetch.
-        loader = source.loader
-        self._depth = loader.num_workers * (loader.prefetch_factor or 0) if source.is_indexed else 0
+        self.batches_per_step, self._seeds, self._group = batches_per_step, seeds, group
+        self._description = source.describe()
+        self._least_depth = 0
+        self._take(source)
 
         self.passes = 0  # that have begun
         self._history: list[PassRecord] = []
         self._snapshots: list[Snapshot] = []  # the latest of this pass, after that of the one before
         self._latest_digest = 0  # of the latest chunk that had any items
         self._is_behind = False  # the loader is yet to go through the history
+        self._saved_depth = 0  # the last chunks of that, among which is the step under way
 
         self._pass: Pass | None = None
-        self._ahead: deque[tuple[int, list[Any]]] = deque(
-            maxlen=self._depth + 2
-        )  # chunks, with their indices
+        self._ahead: deque[tuple[int, list[Any]]] = deque()  # chunks, with their indices
+        self._early_snapshot: Snapshot | None = None  # from beyond the step under way
+
+    def _take(self, source: Source) -> None:
+        self.source, loader = source, source.loader
+        self._first_state = copy.deepcopy(source.stateful.state_dict()) if source.stateful else None
+
+        # Steps that are read early, so that the loader's own workers can prefetch.
+        self._depth = loader.num_workers * (loader.prefetch_factor or 0) if source.is_indexed else 0
+
+    def look_ahead(self) -> None:
+        """From now on, `upcoming` shows whether a step is its pass's last."""
+        self._least_depth = 1
+
+    def replace(self, source: Source) -> None:
+        """Between passes. A newcomer has got the same loader in its own time, and reads only that again."""
+        self._take(source)
+        self._history = self._history[-1:] if self._is_behind else []
+        self._snapshots = self._snapshots if self._is_behind else []
 
     def steps_per_pass(self) -> int | None:
         """None if the loader has no length."""
@@ -76,6 +90,7 @@ class Reader:
         key = self._seeds.key(Use.READING, record["number"])
         self._pass = Pass(self.source, self._seeds, self._group, key, is_first=record["number"] == 0)
         self._ahead.clear()
+        self._early_snapshot = None
 
     def _read(self) -> None:
         assert self._pass
@@ -87,31 +102,40 @@ class Reader:
     def upcoming(self, index: int) -> list[list[Any]]:
         """The items of that step of the pass, and of any after it that have been read. Empty at the end."""
         assert self._pass
-        while self._pass.chunks <= index + self._depth and not self._pass.has_ended:
+        while self._pass.chunks <= index + max(self._depth, self._least_depth) and not self._pass.has_ended:
             if self.source.stateful and self._pass.chunks % SNAPSHOT_EVERY == 1:
-                self._take_snapshot(self._pass.chunks)
+                state = copy.deepcopy(self.source.stateful.state_dict())
+                self._early_snapshot = self.passes - 1, self._pass.chunks, state
             self._read()
             self._history[-1]["chunks"] = self._pass.chunks
-        return [chunk for at, chunk in self._ahead if at >= index and chunk]
+            self._forget_before(index)
+
+        self._forget_before(index)
+        if self._early_snapshot and self._early_snapshot[1] <= index:
+            self._keep_snapshot(self._early_snapshot)
+        return [chunk for _, chunk in self._ahead if chunk]
+
+    def _forget_before(self, index: int) -> None:
+        while self._ahead and self._ahead[0][0] < index:
+            self._ahead.popleft()
 
     # Catching up
 
-    def _take_snapshot(self, chunks: int) -> None:
+    def _keep_snapshot(self, snapshot: Snapshot) -> None:
         """A state may not say how much of its pass is left. That shows if it is of the pass before."""
-        assert self.source.stateful
-        earlier = [each for each in self._snapshots if each[0] < self.passes - 1 and chunks < LONG_PASS]
-        state = copy.deepcopy(self.source.stateful.state_dict())
-        self._snapshots = [*earlier[-1:], (self.passes - 1, chunks, state)]
+        number, chunks, _ = snapshot
+        earlier = [each for each in self._snapshots if each[0] < number and chunks < LONG_PASS]
+        self._snapshots, self._early_snapshot = [*earlier[-1:], snapshot], None
 
     def state(self) -> dict[str, Any]:
         return {
-            "description": self.source.describe(),
+            "description": self._description,
             "batches_per_step": self.batches_per_step,
             "passes": self.passes,
             "history": self._history,
             "snapshots": self._snapshots,
             "latest_digest": self._latest_digest,
-            "depth": self._ahead.maxlen,
+            "depth": max(self._depth, self._least_depth) + 2,
             "generators": self.source.generator_states(),
         }
 
@@ -119,7 +143,7 @@ class Reader:
         self.batches_per_step, self.passes = saved["batches_per_step"], saved["passes"]
         self._history, self._snapshots = saved["history"], saved["snapshots"]
         self._latest_digest, self._is_behind = saved["latest_digest"], bool(self._history)
-        self._ahead = deque(maxlen=max(saved["depth"], self._depth + 2))
+        self._saved_depth = saved["depth"]
         self.source.set_generator_states(saved["generators"])
 
     def _catch_up(self) -> None:
@@ -167,3 +191,4 @@ class Reader:
                 self._pass.chunks = chunks
             while self._pass.chunks < record["chunks"]:
                 self._read()
+                self._forget_before(self._pass.chunks - self._saved_depth)

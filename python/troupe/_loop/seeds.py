@@ -41,13 +41,13 @@ def seed_generators(key: int) -> None:
 
 
 @contextmanager
-def generators_kept() -> Iterator[None]:
-    """The host's. What is drawn in the block leaves no trace."""
-    states = torch.get_rng_state(), random.getstate(), np.random.get_state()
-    yield
-    torch.set_rng_state(states[0])
-    random.setstate(states[1])
-    np.random.set_state(states[2])
+def generators_kept(device: torch.device) -> Iterator[None]:
+    """What is drawn in the block leaves no trace."""
+    states = random.getstate(), np.random.get_state()
+    with torch.random.fork_rng([device] if device.type == "cuda" else []):
+        yield
+    random.setstate(states[0])
+    np.random.set_state(states[1])
 
 
 class Seeds:

@@ -41,6 +41,16 @@ def uncaught_exception() -> BaseException | None:
     return getattr(sys, "last_value", None)
 
 
+def end_earlier_job() -> None:
+    if earlier := Shutdown.current:
+        if not earlier.launch.is_alone:
+            raise Refused(
+                "a job has one Loop, or one call that trains; give a Loop all models and optimizers as "
+                "lists, and run any further training as a job of its own"
+            )
+        earlier.run()
+
+
 class Shutdown:
     """A process has one at a time."""
 

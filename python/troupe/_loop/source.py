@@ -27,6 +27,7 @@ from .memory import digest
 from .seeds import Seeds, key_of, seed_generators
 
 WRAPPED = ("dataset", "datasets", "batch_sampler", "sampler")  # the attributes in which a loader's parts lie
+WITHOUT_MEMORY = ("torch.utils.data.", "builtins", "accelerate.data_loader", "troupe.")  # modules of samplers
 
 
 @dataclass
@@ -47,6 +48,20 @@ class CountingCollate:
 
     def __call__(self, samples: list[Any]) -> Counted:
         return Counted(self.collate(samples), len(samples))
+
+
+@dataclass
+class SplitLoader:
+    """A loader whose every batch is a whole step. `split` cuts its indices, or its Counted, into passes."""
+
+    loader: Any
+    split: Callable[[Any], list[Any]]
+
+    def __iter__(self) -> Iterator[Any]:
+        return iter(self.loader)
+
+    def __len__(self) -> int:
+        return len(self.loader)
 
 
 def parts_of(whole: Any, stops_at: Callable[[Any], bool] = lambda _: False) -> list[Any]:
@@ -85,6 +100,8 @@ def describe_dataset(dataset: Any) -> Any:
 
 class Source:
     def __init__(self, loader: Any, name: str) -> None:
+        self.split = loader.split if isinstance(loader, SplitLoader) else None
+        loader = loader.loader if self.split else loader
         if not hasattr(loader, "__iter__") or isinstance(loader, (str, torch.Tensor)):
             raise Refused(
                 f"{name}: expected a DataLoader or other iterable of batches, found a {type(loader).__name__}"
@@ -129,9 +146,7 @@ class Source:
     def has_own_memory(self) -> bool:
         """Whether a pass may depend on earlier ones, other than through the generators."""
         sampler = self._items.sampler if type(self._items) is BatchSampler else self._items
-        return not (
-            self.is_indexed and type(sampler).__module__.startswith(("torch.utils.data.", "builtins"))
-        )
+        return not (self.is_indexed and type(sampler).__module__.startswith(WITHOUT_MEMORY))
 
     def generator_states(self) -> list[torch.Tensor]:
         return [each.get_state() for each in self._generators]
@@ -201,4 +216,5 @@ class Pass:
                 chunk = list(itertools.islice(self._items, size))
         self.chunks += 1
         self.has_ended = size is None or len(chunk) < size
-        return chunk
+        split = self._source.split
+        return [part for item in chunk for part in split(item)] if split else chunk

@@ -172,6 +172,10 @@ class State:
             self.received.weights = [bytes_of(each).to(CPU, copy=True) for each in self.parameters.tensors]
         return position
 
+    def put_keep_in_place(self) -> None:
+        """Once more before the worker arrives, for objects that have been made anew."""
+        self._set_keep(self._unpack(self.device)["keep"], is_last_time=False)
+
     def rewind_keep(self) -> None:
         """For the code between the sections that this worker passes over."""
         assert self.received
@@ -191,6 +195,9 @@ class State:
         self.received = None
 
     def _set_keep(self, saved: Any, is_last_time: bool) -> None:
+        assert self.received
+        for each in self.keep.objects():  # a framework's state
+            getattr(each, "note_origin", lambda _: None)(self.received.origin)
         self.keep.set_state(saved, [*self.parameters.tensors, *self.modules.buffers().values()], is_last_time)
 
     def _put_in_place(self, state: dict[str, Any], is_last_time: bool) -> None:

@@ -33,14 +33,15 @@ Key = tuple[str, int]  # a callback's name, and how many before it have that nam
 
 
 def make_hooks(parts: "Parts", iteration: "Iteration") -> Hooks:
-    return Firing(parts, iteration) if parts.given.callbacks or parts.launch.setting("callbacks") else Hooks()
+    has_callbacks = parts.given.callbacks or parts.launch.setting("callbacks") or parts.given.worker_class
+    return Firing(parts, iteration) if has_callbacks else Hooks()
 
 
 class Firing(Hooks):
     def __init__(self, parts: "Parts", iteration: "Iteration") -> None:
         self._parts, self._state, self._iteration = parts, parts.state, iteration
         self._host = Host(parts, iteration)
-        self._worker = Worker(self._host)
+        self._worker: Worker = (parts.given.worker_class or Worker)(self._host)
 
         # A job that resumes may add or drop callbacks, so their states are matched by key.
         callbacks = open_callbacks(self._host, self._worker)
@@ -92,10 +93,12 @@ class Firing(Hooks):
         at = at or (self._progress.epoch, self._progress.step + (hook == "on_train_batch_start"))
         is_replayed = self._iteration.is_catching_up and self._keys[callback] in self._received
         host.call = Call(f"callback {callback.name}", hook, *at, is_replayed)
+        group, was_hidden = self._parts.group, self._parts.group.is_hidden
+        group.is_hidden &= callback.is_replicated
         try:
             return callback.fire(hook, **arguments)
         finally:
-            host.call = outer
+            host.call, group.is_hidden = outer, was_hidden
 
     def _call_all(self, hook: str, **arguments: Any) -> None:
         for callback in self._having[hook]:
@@ -136,7 +139,7 @@ class Firing(Hooks):
         if not all(hasattr(each, "_optimizer_step_pre_hooks") for each in self._state.optimizers.all):
             self._refuse(("on_before_optimizer_step",), "the optimizer is a wrapper that takes no hooks")
         self._is_set_up, self._progress.step = True, self._parts.group.step
-        self._fire("setup", stage="fit")
+        self._fire("setup", stage=self._parts.given.stage)
         if not self._state.received:
             self._exchange.run("setup")
             self._report()
@@ -151,7 +154,7 @@ class Firing(Hooks):
         if not self._iteration.is_catching_up:
             self._report()
         self._is_set_up = False
-        self._fire("teardown", stage="fit")
+        self._fire("teardown", stage=self._parts.given.stage)
 
     def close(self, problem: BaseException | None) -> None:
         self._iteration.has_ended = True
@@ -162,7 +165,7 @@ class Firing(Hooks):
             for hook in ("on_exception", "teardown") if problem else ("teardown",):
                 for callback in self._having[hook]:
                     try:
-                        self._call(callback, hook, exception=problem, stage="fit")
+                        self._call(callback, hook, exception=problem, stage=self._parts.given.stage)
                     except (Exception, SystemExit) as late:  # it must not hide the first
                         traceback.print_exception(late)
         _engine.close_plugins()
@@ -244,7 +247,8 @@ class Firing(Hooks):
     # A validation lasts from a `loop.map` to the next hook, so that its end hooks see what the program logs.
 
     def _may_validate(self) -> bool:
-        return self._is_fit_open and not self._iteration.is_catching_up and not self._host.call
+        is_open = self._is_fit_open or self._parts.given.stage == "validate"
+        return is_open and not self._iteration.is_catching_up and not self._host.call
 
     def begin_validation(self) -> None:
         if not self._may_validate() or self._worker.validating:
@@ -342,10 +346,15 @@ class Firing(Hooks):
         self._call_all("on_before_optimizer_step", optimizer=optimizer)
 
     def _end_left_step(self) -> None:
-        if self._step is None or self._step is self._iteration.upcoming:
+        if self._step is not self._iteration.upcoming:
+            self.end_step()
+
+    def end_step(self) -> None:
+        if self._step is None:
             return
         if self._having["on_train_batch_end"]:
-            outputs, batch = {"loss": torch.tensor(self._loss)}, self._parts.passes.last_batch
+            outputs, batch = self._parts.passes.last_outputs, self._parts.passes.last_batch
+            outputs = {"loss": torch.tensor(self._loss)} if outputs is None else outputs
             _engine.enter_phase("callbacks")
             self._call_all("on_train_batch_end", outputs=outputs, batch=batch, batch_idx=self._batch_index)
             _engine.enter_phase("update")

@@ -21,13 +21,14 @@ class Callback(Protocol):
     name: str
     hooks: Collection[str]
     takes_first_batch: bool
+    is_replicated: bool  # it has the same state on every worker, so torch.distributed shows it a group of one
 
     def fire(self, hook: str, **arguments: Any) -> Any:
         """on_save_checkpoint returns the state, which on_load_checkpoint gets as `state`."""
 
 
 class Plugin:
-    takes_first_batch = False
+    takes_first_batch = is_replicated = False
 
     def __init__(self, index: int, name: str, hooks: Collection[str], host: Host) -> None:
         self.name, self.hooks, self._index, self._host = name, hooks, index, host
@@ -50,6 +51,8 @@ class Plugin:
 
 
 class PythonCallback:
+    is_replicated = False
+
     def __init__(self, owner: Any, worker: Worker) -> None:
         self.name, self._owner, self._worker = type(owner).__name__, owner, worker
         self._methods, self._has_state = find_hooks(owner), overrides(owner, "state_dict")
@@ -97,4 +100,4 @@ class PythonCallback:
 def open_callbacks(host: Host, worker: Worker) -> list[Callback]:
     """The program's objects, and then the job's plugins."""
     objects = [PythonCallback(each, worker) for each in host.parts.given.callbacks]
-    return [*objects, *(Plugin(index, *each, host) for index, each in enumerate(_engine.open_plugins()))]
+    return [*objects, *worker._own_callbacks(), *(Plugin(index, *each, host) for index, each in enumerate(_engine.open_plugins()))]

@@ -34,6 +34,10 @@ class Worker:
         self._host = host
         self._epochs: int | None = None  # of this section
 
+    def _own_callbacks(self) -> list[Any]:
+        """They come between the program's objects and the plugins."""
+        return []
+
     # Reading
 
     @property

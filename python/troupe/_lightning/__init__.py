@@ -1,0 +1,1 @@
+"""The parts of troupe.lightning.Strategy. troupe._framework says how it works."""

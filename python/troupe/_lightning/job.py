@@ -1,0 +1,55 @@
+"""This worker's part in the job of one `fit`, which lasts through any `test` or `predict` after it."""
+
+import sys
+from typing import Any
+
+from .._framework import setup
+from .._framework.loop import FrameworkLoop
+from .._loop.launch import Launch
+from .._loop.parts import Arguments
+from .._loop.shutdown import Shutdown
+from .internals import Internals
+from .logs import Logs
+
+
+def set_logging_rank(rank: int) -> None:
+    """The rank by which `rank_zero_only` goes, under both of Lightning's names."""
+    if utilities := sys.modules.get("lightning_utilities.core.rank_zero"):
+        utilities.rank_zero_only.rank = rank
+
+
+class Job:
+    def __init__(self, internals: Internals, shutdown: Shutdown, callbacks: Any, also_kept: dict[str, Any]) -> None:
+        self._internals, self.shutdown = internals, shutdown
+        self.callbacks, self.also_kept = callbacks, also_kept  # the Loop's
+        self.launch: Launch = shutdown.launch
+        self.most_workers = self.launch.workers()[1]
+        self.loop: FrameworkLoop | None = None
+        self.logs = Logs(internals, is_writer=setup.rank_before_joining() == 0)
+        self._shows_progress = setup.rank_before_joining() == 0
+
+    def join(self, given: Arguments) -> FrameworkLoop:
+        setup.setup_of_process().end()
+        loop = FrameworkLoop(given, self.shutdown)
+        self.loop, loop.group.on_new_rank = loop, self.follow_rank
+        self.logs.is_writer &= loop.origin == "start"
+        self.follow_rank()
+        return loop
+
+    @property
+    def rank(self) -> int:
+        return self.loop.shown_rank if self.loop else setup.rank_before_joining()
+
+    def follow_rank(self, is_between_batches: bool = False) -> None:
+        set_logging_rank(rank := self.rank)
+        self.logs.is_writer &= rank == 0
+        trainer = self._internals.trainer
+        if is_between_batches and (bar := trainer.progress_bar_callback) and self._shows_progress != (rank == 0):
+            self._shows_progress = rank == 0
+            bar.enable() if rank == 0 else bar.disable()
+            bar.on_train_start(trainer, self._internals.module)
+            bar.on_train_epoch_start(trainer, self._internals.module)
+
+    def flush_logs(self) -> None:
+        if self.loop:
+            self.logs.flush(self.loop)

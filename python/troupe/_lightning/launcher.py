@@ -1,0 +1,3 @@
+class Launcher:
+    result = None
+    def __init__(self, s): pass

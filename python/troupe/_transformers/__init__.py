@@ -1,0 +1,1 @@
+"""The parts of troupe.transformers.Trainer. troupe._framework says how it works."""

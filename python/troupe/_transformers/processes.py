@@ -1,0 +1,57 @@
+"""Makes accelerate take each worker for a single process, whose rank follows the job's."""
+
+import os
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Any
+
+import torch
+import torch.distributed as dist
+
+from .._framework import setup
+from .._loop.launch import TICKET, refuse_other_launchers
+from .._loop.shutdown import Shutdown
+
+
+def leave_process_group(args: Any) -> None:
+    """TrainingArguments has joined one with the job's first workers, which could not follow their changes."""
+    if TICKET not in os.environ:
+        refuse_other_launchers(os.environ)
+    elif "LOCAL_RANK" in os.environ or "WORLD_SIZE" in os.environ:
+        if dist.is_initialized() and not Shutdown.current:
+            dist.barrier()
+            dist.destroy_process_group()
+        os.environ.pop("LOCAL_RANK", None)
+        os.environ.pop("WORLD_SIZE", None)
+        if args is not None:
+            del args._setup_devices  # which is cached
+
+    if args is not None:
+        if args.device.type == "cuda":
+            use_gpu(args, torch.device("cuda", setup.local_rank()))
+        set_rank(args, setup.rank_before_joining())
+
+
+def use_gpu(args: Any, device: torch.device) -> None:
+    """A single process would spread each batch over all that it sees."""
+    args._setup_devices, args._n_gpu, args.distributed_state.device = device, 1, device
+    torch.cuda.set_device(device)
+
+
+def set_rank(args: Any, rank: int) -> None:
+    from accelerate.state import AcceleratorState
+
+    for state in vars(args.distributed_state), AcceleratorState._shared_state:
+        if state:
+            state.update(process_index=rank, local_process_index=rank)
+
+
+@contextmanager
+def as_first_rank(args: Any) -> Iterator[None]:
+    """For loaders, which must give every worker what they give one process."""
+    rank = args.process_index
+    set_rank(args, 0)
+    try:
+        yield
+    finally:
+        set_rank(args, rank)

@@ -1,0 +1,66 @@
+"""All of transformers' Trainer that reaches newcomers and checkpoints, beside the model's weights."""
+
+import os
+from collections.abc import Callable
+from typing import Any
+
+from transformers.trainer_callback import ExportableState
+
+from .._framework.changed_state import ChangedState, relocated
+from ..errors import Refused
+
+VERSION = 1
+PROGRESS = (
+    *("epoch", "global_step", "num_input_tokens_seen", "total_flos", "log_history"),
+    *("best_metric", "best_global_step", "best_model_checkpoint"),
+)
+FIELDS = ("_tr_loss", "_total_loss_scalar", "_globalstep_last_logged", "_initial_global_step", "current_flos")
+
+
+def is_stock(callback: object) -> bool:
+    return type(callback).__module__.startswith("transformers.")
+
+
+class TrainerState:
+    """Those stock callbacks that transformers does not save are loggers, whose state is their process's own."""
+
+    def __init__(self, trainer: Any, is_own_field: Callable[[str], bool]) -> None:
+        self._trainer, self._is_inherited = trainer, False
+        self._changed = {"trainer": ChangedState(trainer, trainer.model, is_own_field)}
+        self._with_folders = [each for each in trainer.callback_handler.callbacks if is_stock(each) and hasattr(each, "logging_dir")]
+        for each in trainer.callback_handler.callbacks:
+            if isinstance(each, ExportableState) or not is_stock(each):
+                name = type(each).__name__
+                self._changed[f"{name} {sum(key.startswith(f'{name} ') for key in self._changed)}"] = ChangedState(each, trainer.model)
+
+    def note_origin(self, origin: str) -> None:
+        self._is_inherited = origin == "earlier job"
+
+    def state_dict(self) -> dict[str, Any]:
+        trainer, scaler = self._trainer, self._trainer.accelerator.scaler
+        return {
+            "version": VERSION,
+            "folder": os.getcwd(),
+            "progress": {name: getattr(trainer.state, name) for name in PROGRESS},
+            "fields": {name: vars(trainer)[name] for name in FIELDS if name in vars(trainer)},
+            "control": vars(trainer.control),
+            "scaler": scaler and scaler.state_dict(),
+            "logging folders": [each.logging_dir for each in self._with_folders],
+            "changed": {key: each.state_dict() for key, each in self._changed.items()},
+        }
+
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        if state["version"] != VERSION:
+            raise Refused(f"the Trainer's state has the version {state['version']}, and this troupe reads {VERSION}")
+        trainer, folders = self._trainer, (state["folder"], os.getcwd())
+        vars(trainer.state).update(relocated(state["progress"], *folders))
+        vars(trainer).update(state["fields"])
+        if state["scaler"] and trainer.accelerator.scaler:
+            trainer.accelerator.scaler.load_state_dict(state["scaler"])
+        for key in self._changed.keys() & state["changed"].keys():
+            self._changed[key].load_state_dict(state["changed"][key])
+
+        if not self._is_inherited:
+            vars(trainer.control).update(state["control"])
+            for callback, folder in zip(self._with_folders, state["logging folders"], strict=True):
+                callback.logging_dir = relocated(folder, *folders)
