@@ -8,9 +8,9 @@ from .client import Client, Job
 from .errors import Error, GroupChanged, JobFailed, Refused
 
 if TYPE_CHECKING:
+    from ._fit.worker import Worker
     from .loop import Loop, Step
     from .trainer import Trainer
-    from .worker import Worker
 
 __all__ = [
     "Callback",
@@ -26,7 +26,7 @@ __all__ = [
     "Worker",
 ]
 
-_MODULES_WITH_TORCH = {"Loop": ".loop", "Step": ".loop", "Trainer": ".trainer", "Worker": ".worker"}
+_MODULES_WITH_TORCH = {"Loop": ".loop", "Step": ".loop", "Trainer": ".trainer", "Worker": "._fit.worker"}
 
 
 def __getattr__(name: str) -> object:

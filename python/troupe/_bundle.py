@@ -1,67 +1,24 @@
-"""What travels between the caller and the workers. The bundle lasts only as long as the job."""
+"""A call that travels to the workers of a job as a pickle, and its result. Both last only as long as the job."""
 
 import json
+import mmap
 import pickle
 import sys
 import sysconfig
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, nullcontext
-from dataclasses import dataclass
 from pathlib import Path
 from types import ModuleType, SimpleNamespace
-from typing import Any
+from typing import IO, Any
 
 import cloudpickle
+import numpy as np
 import torch
 from torch.nn.utils.parametrize import is_parametrized
 
-from ._data import Data
-from ._task import Task, uncompiled
 from .errors import Refused
 
-ABOUT, OBJECTS = "about.json", "objects.pt"
-
-# What may come back in the results, beside model.safetensors.
-LAST_WEIGHTS, CALLBACK_STATES = "model-after-fit.safetensors", "callbacks.pickle"
-EXTRA_STATES = "extra-state.pickle"
-
-
-@dataclass
-class Plan:
-    """What is the same on every worker, and known before any starts."""
-
-    stage: str  # "fit" or "validate"
-    workers: int  # at most
-    seed: int
-    precision: str
-    batch_size: int
-    max_epochs: int | None
-    max_steps: int | None
-    steps_per_epoch: int = 0
-    total_steps: int = 0
-    val_batches: int = 0
-    val_batch_size: int | None = None  # its DataLoader's, if passes are split for it
-    keeps_compiled_names: bool = False  # as the checkpoint does that it resumes from
-
-    # These two are not in the job's keys, so that a checkpoint's can replace them without a refusal.
-    torch_seed: int = 0  # the caller's, unless `seed` was given
-    shuffle_seed: int = 0  # of a permutation on top of troupe's; 0 for none
-
-    @property
-    def worker_seed(self) -> int:
-        return self.seed + self.torch_seed
-
-    def stored_name(self, name: str) -> str:
-        return name if self.keeps_compiled_names else uncompiled(name)
-
-
-@dataclass
-class Bundle:
-    plan: Plan
-    task: Task
-    train: Data
-    val: Data
-    callbacks: list[Any]
+ABOUT, OBJECTS, RESULT = "about.json", "objects.pt", "result.pt"
 
 
 def is_local(module: ModuleType) -> bool:
@@ -94,6 +51,18 @@ def local_code_by_value() -> Iterator[None]:
             cloudpickle.unregister_pickle_by_value(module)
 
 
+def mapped_file_of(array: Any) -> Any:
+    """The numpy.memmap of which it is a view, unless that has changes which its file lacks."""
+    while isinstance(array, np.ndarray) and not isinstance(array.base, mmap.mmap):
+        array = array.base
+    return array if isinstance(array, np.memmap) and array.filename and array.mode != "c" else None
+
+
+def map_again(path: str, offset: int, size: int, start: int, *form: Any) -> Any:
+    shape, dtype, strides = form
+    return np.ndarray(shape, dtype, np.memmap(path, np.uint8, "c", offset, (size,)), start, strides)
+
+
 class Pickler(cloudpickle.Pickler):  # type: ignore[misc]
     def reducer_override(self, thing: Any) -> Any:
         """A parametrized module refuses, since pickle could not find its class. Here that goes by value."""
@@ -102,28 +71,52 @@ class Pickler(cloudpickle.Pickler):  # type: ignore[misc]
         return super().reducer_override(thing)
 
 
+class LocalPickler(Pickler):
+    def reducer_override(self, thing: Any) -> Any:
+        """Workers on this machine can map the same files."""
+        if isinstance(thing, np.ndarray) and (whole := mapped_file_of(thing)) is not None:
+            start = thing.ctypes.data - whole.ctypes.data
+            return map_again, (str(whole.filename), whole.offset, whole.nbytes, start, thing.shape, thing.dtype, thing.strides)
+        return super().reducer_override(thing)
+
+
+def dump(value: Any, file: Path | IO[bytes], pickler: type = Pickler) -> None:
+    torch.save(value, file, SimpleNamespace(Pickler=pickler, __name__=__name__), 5)
+
+
 def python_version() -> str:
     return f"{sys.version_info.major}.{sys.version_info.minor}"
 
 
-def save(bundle: Bundle, folder: Path, is_for_cluster: bool) -> None:
-    about = {"python": python_version(), "path": [] if is_for_cluster else [str(each) for each in sys.path]}
-    (folder / ABOUT).write_text(json.dumps(about))
+def save(call: Callable[..., Any], accepted: Sequence[str], folder: Path, is_for_cluster: bool) -> None:
+    """`accepted` are the job's keys that the call acts on, beside those of a Loop."""
+    path = [] if is_for_cluster else [str(each) for each in sys.path]
+    (folder / ABOUT).write_text(json.dumps({"python": python_version(), "path": path, "accepted": accepted}))
     try:
         with local_code_by_value() if is_for_cluster else nullcontext():
-            torch.save(bundle, folder / OBJECTS, SimpleNamespace(Pickler=Pickler, __name__=__name__), 5)
+            dump(call, folder / OBJECTS, Pickler if is_for_cluster else LocalPickler)
     except (TypeError, AttributeError, RuntimeError, pickle.PicklingError) as problem:
         raise Refused(f"the module, data and callbacks travel as a pickle: {problem}") from problem
 
 
-def load(folder: Path) -> Bundle:
+def read_about(folder: Path) -> dict[str, Any]:
+    return dict(json.loads((folder / ABOUT).read_text()))
+
+
+def load(folder: Path) -> Callable[..., Any]:
     """Tensors are mapped, so the workers of a node share the data."""
-    about = json.loads((folder / ABOUT).read_text())
+    about = read_about(folder)
     if about["python"] != python_version():
         raise Refused(
             f"the job comes from Python {about['python']}, and {sys.executable} is {python_version()}; "
             "start the node from a matching environment, or with TROUPE_PYTHON"
         )
-    sys.path[:0] = about["path"]
-    bundle: Bundle = torch.load(folder / OBJECTS, "cpu", weights_only=False, mmap=True)
-    return bundle
+    sys.path[:0] = [*about["path"], str(Path.cwd())]  # where the job's `files` are
+    call: Callable[..., Any] = torch.load(folder / OBJECTS, "cpu", weights_only=False, mmap=True)
+    return call
+
+
+def take_result(out: Path) -> Any:
+    result = torch.load(out / RESULT, "cpu", weights_only=False)
+    (out / RESULT).unlink()
+    return result

@@ -6,6 +6,7 @@ import re
 import signal
 import subprocess
 import sys
+import threading
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager, suppress
 from pathlib import Path
@@ -101,12 +102,15 @@ def ask(*arguments: object, job: Mapping[str, Any] | None = None) -> str:
 
 
 def relay(process: Process) -> str:
-    """Shows its progress wherever sys.stderr leads, as in a notebook. Returns the end of it."""
+    """Shows its output wherever sys.stdout and sys.stderr lead, as in a notebook. Returns the end of the latter."""
+    printer = threading.Thread(target=sys.stdout.writelines, args=[process.stdout], daemon=True)
+    printer.start()
     tail = ""
     for line in process.stderr or ():
         sys.stderr.write(line)
         tail = tail[-16384:] + line
     process.wait()
+    printer.join()
     return tail
 
 

@@ -1,18 +1,29 @@
-"""Runs a job to its end, here or on a cluster, and reads its results."""
+"""Runs a call on the workers of a job, here or on a cluster, and reads the job's results."""
 
 import itertools
 import json
 import math
 import os
 import re
+import sys
+import tempfile
+from collections.abc import Callable, Sequence
 from pathlib import Path
+from typing import Any
 
+import torch
+
+from . import _bundle
 from ._command import STDIN, PathLike, failure, is_on_terminal, relay, started
-from ._settings import Keys
+from ._settings import Keys, look_up, put
 from .client import Client, Record
 from .errors import Error, JobFailed, Refused
 
 RESULTS = ("events.jsonl", "model.safetensors", "job.yaml", "format.json")
+PROGRAM = ("-P", "-m", "troupe._run_bundle")
+
+# A node's own Python comes first, and then the caller's if the node has it.
+ON_A_NODE = 'exec "${TROUPE_PYTHON:-$(command -v "$0" || echo python3)}" "$@"'
 
 
 def claim_folder(parent: Path, name: str) -> Path:
@@ -24,6 +35,16 @@ def claim_folder(parent: Path, name: str) -> Path:
             continue
         break
     return parent / f"{stem}-{number}"
+
+
+def choose_folder(wanted: PathLike | None, latest: Path | None, name: str, stage: str) -> Path:
+    """The first call gets the one that is wanted, and each later one a folder in it."""
+    if wanted is None:
+        return claim_folder(Path("runs"), name)
+    if latest:
+        return claim_folder(Path(wanted), stage)
+    check_unused(Path(wanted))
+    return Path(wanted)
 
 
 def check_unused(out: Path) -> None:
@@ -82,3 +103,43 @@ def run_on_cluster(job: Keys, flags: list[str], out: Path, cluster: PathLike) ->
     except Error as problem:
         raise Error(f"the results of job {submitted.id} are still on the cluster: {problem}") from None
     conclude(process.returncode, errors, out)
+
+
+def most_workers(job: Keys) -> int:
+    """The command has yet to check the key."""
+    workers = job.get("workers", 1)
+    most = workers.get("max", 1) if isinstance(workers, dict) else workers
+    return most if isinstance(most, int) else 1
+
+
+def ask_for_gpus(job: Keys, is_here: bool) -> None:
+    """As a model's job does. troupe may see a GPU that this PyTorch cannot use."""
+    device = str(job.get("device", "auto")).lower()
+    is_asked = device == "cuda" or job.get("backend") == "nccl" or look_up(job, "resources.gpus")
+    if is_here and is_asked and not torch.cuda.is_available():
+        raise Refused("the job asks for GPUs, and torch.cuda.is_available() is False here")
+    has_enough = is_here and device == "auto" and torch.cuda.device_count() >= most_workers(job)
+    if (is_asked or has_enough) and look_up(job, "resources.gpus") is None:
+        put(job, "resources.gpus", 1)
+
+
+def run_call(
+    call: Callable[..., Any],
+    accepted: Sequence[str],
+    job: Keys,
+    choose_out: Callable[[], Path],
+    cluster: PathLike | None,
+    resume: PathLike | None,
+) -> Any:
+    """Returns what it gave on the main worker. Only what lies in the current folder can be uploaded."""
+    ask_for_gpus(job, is_here=cluster is None)
+    flags = [] if resume is None else [f"--resume={os.fspath(resume)}"]
+    with tempfile.TemporaryDirectory(prefix="troupe-", dir=None if cluster is None else ".") as scratch:
+        _bundle.save(call, accepted, Path(scratch), is_for_cluster=cluster is not None)
+        if cluster is None:
+            run_here(job | {"command": [sys.executable, *PROGRAM, scratch]}, flags, out := choose_out())
+        else:
+            name = Path(scratch).name
+            job = job | {"command": ["sh", "-c", ON_A_NODE, sys.executable, *PROGRAM, name]}
+            run_on_cluster(job | {"files": [*job.get("files", ()), name]}, flags, out := choose_out(), cluster)
+    return _bundle.take_result(out)

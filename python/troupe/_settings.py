@@ -5,15 +5,12 @@ import functools
 from collections.abc import Mapping
 from typing import Any
 
-import yaml
-
 from . import _engine
-from ._command import STDIN, ask
 from .errors import Refused, suggest
 
 Keys = dict[str, Any]
 
-NOT_FOR_PYTHON = ("command", "model", "python", "data.train", "data.val", "data.normalize")
+NOT_FOR_PYTHON = ("command", "model", "data.train", "data.val", "data.normalize")
 COUNTERPARTS = {
     "accelerator": "device",
     "accumulate_grad_batches": "micro_batch_size, with batch_size for the whole step",
@@ -22,7 +19,6 @@ COUNTERPARTS = {
     "devices": "workers",
     "gradient_clip_val": "clip_grad_norm or clip_grad_value",
     "limit_train_batches": "max_steps, or a Subset",
-    "limit_val_batches": "a Subset",
     "log_every_n_steps": "log_every",
     "logger": "the callbacks 'csv_logger' and 'tensorboard'",
     "num_nodes": "workers and cluster",
@@ -94,9 +90,3 @@ def job_of(
         elif value is not None:
             put(job, key, value)
     return job
-
-
-def resolve(job: Keys) -> Keys:
-    """Its keys about the loop, checked and with their defaults. None of them depends on this machine."""
-    part: Keys = {key: job[key] for key in ("workers", "data", "join", "trainer") if key in job}
-    return dict(yaml.safe_load(ask("check", STDIN, job={**part, "device": "cpu", "python": {"bundle": "."}})))

@@ -124,7 +124,7 @@ def check_callback(callback: object) -> None:
     stock = [base for base in type(callback).__mro__ if is_lightnings(base) and base.__name__ != "Callback"]
     if stock:
         raise Refused(
-            f"callback {name}: Lightning's {stock[0].__name__} needs Lightning's own Trainer; "
+            f"callback {name}: Lightning's {stock[0].__name__} needs a LightningModule and Lightning's Trainer; "
             "use checkpoint={...}, or a stock callback such as {'plugin': 'early_stopping'} or 'best_model'"
         )
 
@@ -138,10 +138,14 @@ def check_callback(callback: object) -> None:
         raise Refused(f"callback {name} has no hook, such as on_train_epoch_end(self, trainer, module)")
 
 
+def listed(callbacks: Any) -> list[Any]:
+    return list(callbacks) if isinstance(callbacks, (list, tuple)) else [callbacks] if callbacks else []
+
+
 def split_callbacks(callbacks: Any) -> tuple[list[Any], list[Any]]:
     """The Python objects, which it checks, and the plugins, as a job file names them."""
     objects, plugins = [], []
-    for each in callbacks if isinstance(callbacks, (list, tuple)) else [callbacks] if callbacks else []:
+    for each in listed(callbacks):
         if isinstance(each, (str, dict, os.PathLike)):
             plugins.append(each)
         else:

@@ -20,11 +20,12 @@ from ._framework.changed_state import relocated
 from ._framework.data_hooks import DataHookView
 from ._framework.effects import shadowed
 from ._framework.loop import FrameworkLoop, evaluation_only
+from ._launch import most_workers
 from ._lightning import package
 from ._lightning.evaluating import Evaluating
 from ._lightning.hooks import check_program
 from ._lightning.internals import Deferred, Internals
-from ._lightning.job import Job, set_logging_rank
+from ._lightning.job import Extension, Job, set_logging_rank
 from ._lightning.launcher import Launcher
 from ._lightning.loaders import StandIn
 from ._lightning.training import Training
@@ -67,10 +68,10 @@ class Strategy(Base):
             check_count("batches_per_step", batches_per_step, least=1)
         self._objects, plugins = split_callbacks(callbacks)
         self._keys = keys | ({"callbacks": plugins} if plugins else {})
-        self._job_keys = job_of(self._keys, "Strategy", {})
-        self._batches_per_step, self._cluster, self._out, self._resume = batches_per_step, cluster, out, resume
-        self._also_kept: dict[str, Any] = {}
-        self._attached: Shutdown | None = None  # by troupe.Trainer
+        job = job_of(self._keys, "Strategy", {})
+        self._batches_per_step, self._out, self._resume = batches_per_step, out, resume
+        self._attached: Shutdown | None = None  # in a job that troupe.Trainer or the launcher has started
+        self._extension = Extension()
 
         self._job: Job | None = None
         self._training: Training | None = None  # during `fit`
@@ -79,12 +80,12 @@ class Strategy(Base):
         self._data_hooks = DataHookView()
         self._has_reduced = False  # in this hook
         self._layer_sync: Any = None  # Lightning sets it, for sync_batchnorm
-        self._own_launcher = Launcher(self) if cluster or self._job_keys.get("workers", 1) != 1 else None
-        set_logging_rank(setup.rank_before_joining())
+        self._own_launcher = Launcher(self, job, cluster, out, resume) if cluster or most_workers(job) > 1 else None
+        self._follow_logging_rank()
 
     def __reduce_ex__(self, _: Any) -> Any:
         names = tuple(name for name in package.NAMES if any(each.__module__.startswith(name) for each in type(self).__bases__))
-        unused = {"_job": None, "_training": None, "_evaluating": None, "_data_hooks": DataHookView()}
+        unused = {"_job": None, "_training": None, "_evaluating": None, "_data_hooks": DataHookView(), "_internals": None}
         return package.new_strategy, (type(self).__bases__[0], names), self.__getstate__() | unused
 
     @property
@@ -114,6 +115,9 @@ class Strategy(Base):
         if self._own_launcher and self._own_launcher.result:
             return 1
         return self._job.rank if self._job else setup.rank_before_joining()
+
+    def _follow_logging_rank(self) -> None:
+        set_logging_rank(self._rank)
 
     @property
     def _is_in_pass(self) -> bool:
@@ -156,16 +160,17 @@ class Strategy(Base):
         assert self.lightning_module
         internals = self._internals = Internals(self.lightning_module.trainer)
         check_program(internals)
-        if self._own_launcher and self._own_launcher.result:
-            self._own_launcher.take_result(internals, self._undo)
+        self._follow_logging_rank()
+        if self.launcher:
+            self.launcher.prepare(internals, self._undo)
         elif internals.trainer.state.fn == "fit":
             self._attach(internals)
         elif self._attached:
-            self._job = Job(internals, self._attached, self._objects, {})
+            self._job = Job(internals, self._attached, self._objects, self._extension)
         elif self._job and self.loop:
             self._job.logs.hold_rows(self._undo, lambda: self._is_in_pass)
 
-        set_logging_rank(self._rank)
+        self._follow_logging_rank()
         internals.wrap_every_run(self._undo, self._log_metrics)
         self._write_predictions_once(internals)
         super().setup_environment()
@@ -175,7 +180,7 @@ class Strategy(Base):
             end_earlier_job()
             keys = {"device": "cuda" if self._is_on_gpu else "cpu"} | self._keys
             shutdown = Shutdown(Launch(keys, self._out, self._resume))
-        job = self._job = Job(internals, shutdown, self._objects, self._also_kept)
+        job = self._job = Job(internals, shutdown, self._objects, self._extension)
         training = self._training = Training(job, internals, self._batches_per_step)
 
         def run(run_fit_loop: Callable[[], None]) -> None:

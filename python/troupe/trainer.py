@@ -1,28 +1,27 @@
-"""The Trainer: describes a job, hands it to troupe's executors, and takes the weights back."""
+"""The Trainer: checks a job, starts its workers, and takes the weights back. docs/python.md is the manual."""
 
 import copy
-import os
-import pickle
-import sys
-import tempfile
+import functools
 from collections.abc import Callable
-from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
 import torch
-from safetensors import SafetensorError, safe_open
+from safetensors import safe_open
 from torch import nn
 
-from . import _bundle, _launch
+from . import _engine, _launch
 from ._command import PathLike
-from ._describe import call_all, describe, hosts_of
-from ._settings import Keys, job_of, look_up
-from ._task import ExtraState, Task, uncompiled
-from .callback import split_callbacks
+from ._fit.first_format import find_first_format
+from ._fit.main import Result, run_on_worker
+from ._fit.plan import ACCEPTED, Preview, as_trainer, make_plan
+from ._fit.task import Task, uncompiled_name
+from ._lightning.package import package_of
+from ._loop.parts import check_count
+from ._settings import job_of
+from .callback import listed, split_callbacks
 from .client import Record
 from .errors import Refused
-from .worker import Worker
 
 
 class Trainer:
@@ -39,11 +38,15 @@ class Trainer:
         out: PathLike | None = None,
         cluster: PathLike | None = None,
         resume: PathLike | None = None,
+        limit_val_batches: int | None = None,
         **keys: Any,
     ) -> None:
+        if limit_val_batches is not None:
+            check_count("limit_val_batches", limit_val_batches, least=1)
         self._job = job_of(keys)
-        self._out, self._cluster, self._resume = out, cluster, resume
-        self._callbacks, plugins = split_callbacks(callbacks)
+        self._out, self._cluster, self._resume, self._limit = out, cluster, resume, limit_val_batches
+        _, plugins = split_callbacks([each for each in listed(callbacks) if not package_of(each)])
+        self._callbacks = [each for each in listed(callbacks) if not any(each is plugin for plugin in plugins)]
         if plugins:
             self._job["callbacks"] = plugins
 
@@ -77,16 +80,16 @@ class Trainer:
         resume = resume or ckpt_path
         if hasattr(train, "train_dataloader"):
             train, datamodule = None, train
-        out = self._run("fit", Task(module, loss, optimizer, datamodule), train, val, resume or self._resume)
+        result = self._run("fit", Task(module, loss, optimizer, datamodule), train, val, resume or self._resume)
 
-        last = out / _bundle.LAST_WEIGHTS
-        load_weights(module, last if last.exists() else out / "model.safetensors")
-        if (out / _bundle.EXTRA_STATES).exists():
-            ExtraState(module).set(pickle.loads((out / _bundle.EXTRA_STATES).read_bytes()))
-        if (out / _bundle.CALLBACK_STATES).exists():
-            for index, state in pickle.loads((out / _bundle.CALLBACK_STATES).read_bytes()).items():
-                if index < len(self._callbacks):  # the rest are the module's own
-                    self._callbacks[index].load_state_dict(state)
+        assert self.out
+        load_weights(module, self.out / "model.safetensors")
+        for name, state in result.other_state.items():
+            if name.endswith("_extra_state"):
+                modules_of(module)[name.rpartition(".")[0]].set_extra_state(state)
+        for index, callback in enumerate(self._callbacks):  # any others are the module's own
+            if state := result.callback_states.get(index):
+                callback.load_state_dict(state)
 
     def validate(
         self,
@@ -106,79 +109,46 @@ class Trainer:
         """The lines of the latest call's events.jsonl."""
         return _launch.read_events(self.out) if self.out else []
 
-    def _run(self, stage: str, task: Task, train: Any, val: Any, resume: PathLike | None) -> Path:
+    def _run(self, stage: str, task: Task, train: Any, val: Any, resume: PathLike | None) -> Result:
         if not isinstance(task.module, nn.Module):
             raise Refused(f"expected an nn.Module, found a {type(task.module).__name__}")
-        if self._out is not None and self.out is None:
-            _launch.check_unused(Path(self._out))
+        job = {"name": type(task.uncompiled).__name__.lower(), **copy.deepcopy(self._job)}
+        plan = make_plan(stage, task, (train, val), self._callbacks, job, self._limit)
+        plan.earlier = None if resume is None else find_first_format(resume)
 
-        job = {"name": task.module_class.__name__.lower(), **copy.deepcopy(self._job)}
-        bundle = describe(stage, task, train, val, list(self._callbacks), job)
-        bundle.plan.keeps_compiled_names = resume is not None and has_compiled_names(Path(resume))
-        if self._cluster is None and not torch.cuda.is_available():
-            keep_off_gpus(job)
+        folders: list[Path] = []
 
-        with tempfile.TemporaryDirectory(prefix="troupe-") as scratch:
-            _bundle.save(bundle, Path(scratch), self._cluster is not None)
-            relative = os.path.relpath(os.path.realpath(scratch))  # only such paths are uploaded
-            job["python"] |= {"bundle": relative if self._cluster else scratch, "interpreter": sys.executable}
-            out = self._launch(stage, job, [] if resume is None else [f"--resume={os.fspath(resume)}"])
+        def choose_out() -> Path:
+            folders.append(_launch.choose_folder(self._out, self.out, str(job["name"]), stage))
+            return folders[0]
 
-        with Worker(bundle.plan, task)._attached():
-            call_all(hosts_of(task), "teardown", stage)
-        return out
-
-    def _launch(self, stage: str, job: Keys, flags: list[str]) -> Path:
-        """The first call gets `out` itself, and each later one a folder in it."""
-        if self._out is None:
-            out = _launch.claim_folder(Path("runs"), str(job["name"]))
-        else:
-            out = _launch.claim_folder(Path(self._out), stage) if self.out else Path(self._out)
-
+        accepted = [key for key in _engine.keys() if key.startswith(ACCEPTED)]
+        call, resume = functools.partial(run_on_worker, plan), None if plan.earlier else resume
         try:
-            if self._cluster is None:
-                _launch.run_here(job, flags, out)
-            else:
-                _launch.run_on_cluster(job, flags, out, self._cluster)
+            result: Result = _launch.run_call(call, accepted, job, choose_out, self._cluster, resume)
         finally:
-            if events := _launch.read_events(out):
-                self.out, self.callback_metrics = out, _launch.latest_metrics(events)
+            if folders and (events := _launch.read_events(folders[0])):
+                self.out, self.callback_metrics = folders[0], _launch.latest_metrics(events)
                 self.global_step = next((event["step"] for event in events[::-1] if "step" in event), 0)
-        return out
+
+        self.callback_metrics |= result.metrics
+        with as_trainer(Preview(task, job), task):
+            task.call_data_hosts("teardown", stage)
+        return result
 
 
-def has_compiled_names(resume: Path) -> bool:
-    """The first release stored tensors under such names, and a job that resumes cannot rename them."""
-    for folder in (".", "step-*", "checkpoints/step-*"):
-        for path in resume.glob(f"{folder}/shard-*.safetensors"):
-            with suppress(SafetensorError, OSError), safe_open(path, "pt") as shard:  # troupe names damage
-                if any("_orig_mod." in name for name in shard.keys()):
-                    return True
-    return False
+def modules_of(module: nn.Module) -> dict[str, nn.Module]:
+    """By their names without torch.compile's wrappers."""
+    return {uncompiled_name(name): each for name, each in module.named_modules(remove_duplicate=False)}
 
 
 def load_weights(module: nn.Module, path: Path) -> None:
     """A buffer may have been None, or of another shape."""
-    state = {uncompiled(name): value for name, value in module.state_dict().items()}
+    state = {uncompiled_name(name): value for name, value in module.state_dict().items()}
     with safe_open(path, "pt") as stored:
-        for key in stored.keys():
-            name, value = uncompiled(key), stored.get_tensor(key)
-            owner, _, attribute = name.rpartition(".")
-            if attribute == "_extra_state":  # which is for set_extra_state
-                continue
+        for name in stored.keys():
+            value, (owner, _, attribute) = stored.get_tensor(name), name.rpartition(".")
             if name in state and state[name].shape == value.shape:
                 state[name].copy_(value)
             else:
-                setattr(module.get_submodule(owner), attribute, value.clone())
-
-
-def keep_off_gpus(job: Keys) -> None:
-    """troupe may see a GPU that this PyTorch cannot use."""
-    if (
-        str(job.get("device")).lower() == "cuda"
-        or job.get("backend") == "nccl"
-        or look_up(job, "resources.gpus")
-    ):
-        raise Refused("the job asks for GPUs, and torch.cuda.is_available() is False here")
-    if str(job.get("device", "auto")).lower() == "auto":
-        job["device"] = "cpu"
+                setattr(modules_of(module)[owner], attribute, value.clone())

@@ -178,6 +178,13 @@ class Internals:
             set_counts(self._get(name).total, total)
             set_counts(self._get(name).current, current)
 
+    def count_steps(self, total: int, in_epoch: int) -> dict[str, tuple[int, int]]:
+        """As taken, with a batch for each. Returns the counts."""
+        counts = {name: (total, in_epoch) for name in COUNTERS[:-2]}
+        self.set_counts(counts)
+        self._epoch_loop._batches_that_stepped = total
+        return counts
+
     def fields(self) -> dict[str, Any]:
         return {name: self._get(name) for name in (*FIELDS, *LOGGING_FIELDS)}
 

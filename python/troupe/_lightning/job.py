@@ -18,10 +18,22 @@ def set_logging_rank(rank: int) -> None:
         utilities.rank_zero_only.rank = rank
 
 
+class Extension:
+    """What troupe.Trainer adds to a Strategy's job."""
+
+    def before_join(self, given: Arguments, schedulers: list[Any]) -> None:
+        """It may add to `given`, and change the module and the optimizers."""
+
+    def after_start(self, loop: FrameworkLoop) -> tuple[int, int] | None:
+        """In a job that has restored nothing. Returns the epoch and its step, if it goes on from elsewhere."""
+        return None
+
+
 class Job:
-    def __init__(self, internals: Internals, shutdown: Shutdown, callbacks: Any, also_kept: dict[str, Any]) -> None:
+    def __init__(self, internals: Internals, shutdown: Shutdown, callbacks: Any, extension: Extension) -> None:
         self._internals, self.shutdown = internals, shutdown
-        self.callbacks, self.also_kept = callbacks, also_kept  # the Loop's
+        self.callbacks, self.extension = callbacks, extension  # the Loop's
+        self.state: Any = None  # the Trainer's, once it trains
         self.launch: Launch = shutdown.launch
         self.most_workers = self.launch.workers()[1]
         self.loop: FrameworkLoop | None = None
@@ -30,6 +42,7 @@ class Job:
 
     def join(self, given: Arguments) -> FrameworkLoop:
         setup.setup_of_process().end()
+        self.extension.before_join(given, [each.scheduler for each in self._internals.trainer.lr_scheduler_configs])
         loop = FrameworkLoop(given, self.shutdown)
         self.loop, loop.group.on_new_rank = loop, self.follow_rank
         self.logs.is_writer &= loop.origin == "start"

@@ -84,6 +84,9 @@ class Training:
             self._internals.set_counts(loaded["counts"])
             is_in_epoch = target.place != "end" and (target.step > 0 or self._trainer.ckpt_path)
             self._counts = loaded["counts"] if is_in_epoch else None
+        elif start := self._job.extension.after_start(loop):
+            self._internals.go_to_epoch(start[0])
+            self._counts = self._internals.count_steps(loop.group.step, start[1])
 
         kind = Automatic if self._internals.module.automatic_optimization else Manual
         self._hooks = BatchHooks(self._internals, "train")
@@ -104,9 +107,9 @@ class Training:
 
         trainer, loader = self._trainer, self._loader.loader
         is_split = isinstance(loader, SplitLoader)
-        self.state = TrainerState(self._internals, self._job.logs)
+        self.state = self._job.state = TrainerState(self._internals, self._job.logs)
         keep = {f"scheduler {index}": each.scheduler for index, each in enumerate(trainer.lr_scheduler_configs)}
-        keep |= {"lightning": self.state, **self._job.also_kept}
+        keep |= {"lightning": self.state}
         size = 1 if is_split else self._given_size
         loop = self._job.join(Arguments(self._internals.module, trainer.optimizers, loader, size, keep, self._job.callbacks))
 
@@ -129,7 +132,7 @@ class Training:
     def _begin_epoch(self, begin: Callable[[], None]) -> None:
         loop = self._loop
         if loop.origin == "start" and not loop.has_begun:
-            loop.iteration.start = self._internals.epoch, 0
+            loop.iteration.start = self._internals.epoch, loop.iteration.start[1]
         if not loop.begin_epoch():
             raise StopIteration
         self.state.epoch, self._has_run_out = self._internals.epoch, False

@@ -7,7 +7,8 @@ and of this module are part of a stored format.
 import copyreg
 import io
 import pickle
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
+from types import FunctionType
 from typing import Any
 
 import torch
@@ -23,6 +24,8 @@ def tensor_at(*_: Any) -> torch.Tensor:
 
 
 class Pickler(pickle.Pickler):
+    reducers: Mapping[type, Any] = copyreg.dispatch_table
+
     def __init__(self, file: io.BytesIO) -> None:
         self.arrays: list[torch.Tensor] = []
         arrays = self.arrays  # a bound method would make a cycle, and keep them until the next collection
@@ -36,8 +39,20 @@ class Pickler(pickle.Pickler):
             form = tuple(plain.shape), plain.stride(), plain.dtype, plain.is_cpu
             return tensor_at, (len(arrays) - 1, *form, tensor.is_leaf and tensor.requires_grad)
 
-        self.dispatch_table = {**copyreg.dispatch_table, torch.Tensor: reduce_tensor}
+        self.dispatch_table = {**self.reducers, torch.Tensor: reduce_tensor}
         super().__init__(file, pickle.HIGHEST_PROTOCOL)
+
+
+def allow_code_by_value() -> None:
+    """For a program whose classes came in a pickle, and so cannot be found by their names."""
+    import cloudpickle
+
+    def reducer_override(_: Pickler, thing: Any) -> Any:
+        return by_value.reducer_override(thing) if isinstance(thing, (type, FunctionType)) else NotImplemented
+
+    by_value = cloudpickle.Pickler(io.BytesIO())
+    Pickler.reducer_override = reducer_override  # type: ignore[assignment, method-assign]
+    Pickler.reducers = dict(cloudpickle.Pickler.dispatch_table)
 
 
 class Unpickler(pickle.Unpickler):

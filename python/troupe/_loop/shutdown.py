@@ -15,13 +15,10 @@ from .launch import Launch
 FRAMES_REPORTED = 3
 
 
-def report_failure(problem: BaseException) -> None:
-    if isinstance(problem, Refused):
-        _engine.fail(str(problem), True)
-        return
+def with_places(problem: BaseException) -> str:
     frames = traceback.extract_tb(problem.__traceback__)[-FRAMES_REPORTED:]
     places = ", from ".join(f"{os.path.basename(each.filename)}:{each.lineno}" for each in reversed(frames))
-    _engine.fail(f"{type(problem).__name__}: {problem} (at {places})", False)
+    return f"{type(problem).__name__}: {problem} (at {places})"
 
 
 def exit_at_once(status: int) -> NoReturn:
@@ -62,6 +59,7 @@ class Shutdown:
         self.cleanups = ExitStack()
         self.cleanups.callback(launch.close)
         self.end: Callable[[BaseException | None], None] = lambda _: None  # after those, or in their place
+        self.describe = with_places
         self._pid, self._earlier_exception = os.getpid(), uncaught_exception()
         Shutdown.current = self
         atexit.register(self._at_exit)
@@ -78,13 +76,17 @@ class Shutdown:
             if isinstance(problem, GroupChanged) and not self.launch.is_alone:
                 exit_as_lost(problem)
             if problem:
-                report_failure(problem)
+                self._report(problem)
         except BaseException as late:
             self.end(late)
-            report_failure(late)
+            self._report(late)
             raise
         finally:
             self.cleanups.close()
+
+    def _report(self, problem: BaseException) -> None:
+        is_refusal = isinstance(problem, Refused)
+        _engine.fail(str(problem) if is_refusal else self.describe(problem), is_refusal)
 
     def _at_exit(self) -> None:
         """An exception here would not change the exit status, so this exits by itself."""

@@ -63,6 +63,12 @@ class SplitLoader:
     def __len__(self) -> int:
         return len(self.loader)
 
+    def __getattr__(self, name: str) -> Any:
+        """For a program that looks at `dataset` or `batch_size`."""
+        if name.startswith("_") or name == "loader":
+            raise AttributeError(name)
+        return getattr(self.loader, name)
+
 
 def parts_of(whole: Any, stops_at: Callable[[Any], bool] = lambda _: False) -> list[Any]:
     """A loader, and the datasets and samplers within it, each once."""

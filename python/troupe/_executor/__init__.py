@@ -1,1 +1,0 @@
-"""The side that runs in a worker, as the guest of worker/model/guest.h."""

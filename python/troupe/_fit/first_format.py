@@ -1,0 +1,4 @@
+class FirstFormat:
+    pass
+def find_first_format(path):
+    return None
