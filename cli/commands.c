@@ -49,6 +49,7 @@ const struct command *const commands[] = {
     &command_private_node,
     &command_actor,
     &command_host,
+    &command_checkpoint,
     &command_dashboard,
     &command_manual,
     &command_completion,

@@ -132,10 +132,7 @@ static void open_workload(struct workload *workload, const JobSpec *job, struct 
     const char **theirs = process_environment((const char *const *)changes.items);
 
     environ = (char **)theirs;
-    if (job_is_python(job))
-        workload_open_python(workload, job, (struct cargo){0}, diagnostics);
-    else
-        workload_open(workload, job, true, diagnostics);
+    workload_open(workload, job, true, diagnostics);
     environ = ours;
     free(theirs);
     strings_free(&changes);
@@ -169,10 +166,6 @@ static enum status check_job(JobSpec *job, const char *resume, bool runs_here,
     struct excuses excuses = {job, diagnostics,
                               .any = diagnostics_cover(diagnostics, "command") || job->n_command > 0};
     bool has_model = !excuses.any;
-    if (job_is_python(job)) { /* only its workers can open the bundle */
-        excuses.any = true;
-        out->total_steps = job->python->steps;
-    }
     if (!runs_here) {
         diagnostics_suppress(diagnostics, "device");
         diagnostics_suppress(diagnostics, "backend");

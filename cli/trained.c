@@ -103,9 +103,6 @@ enum status trained_open(const struct arguments *arguments, struct trained *out,
         diagnostics_add(
             &diagnostics, "command",
             "this job runs a command, and has no model plugin; load what its program saved in a program of your own");
-    if (out->job && job_is_python(out->job))
-        diagnostics_add(&diagnostics, "python",
-                        "this job's model is a PyTorch module; use Trainer.validate, or call the module");
     if (out->job && diagnostics.count == 0)
         open_workload(arguments, &input_options, out, &diagnostics);
     strings_free(&input_options);

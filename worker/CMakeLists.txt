@@ -76,7 +76,7 @@ troupe_library(elastic
 
 troupe_library(job_plugin SOURCES plugin/job_plugin.c USES job loader)
 troupe_library(model
-  SOURCES model/guest.c model/inference.c model/kernels.c model/model.c model/model_config.c model/pass.c
+  SOURCES model/inference.c model/kernels.c model/model.c model/model_config.c model/pass.c
           model/pretrained.c model/weights.c model/workload.c
   USES checkpoint job_plugin optim zero)
 troupe_library(callbacks

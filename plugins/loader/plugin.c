@@ -73,7 +73,7 @@ static const struct plugin_kind *kind_claimed(const troupe_plugin *entry)
     return plugin_kinds[0];
 }
 
-enum status plugin_adopt(const troupe_plugin *entry, const struct plugin_kind *kind, struct plugin *out,
+static enum status bind_entry(const troupe_plugin *entry, const struct plugin_kind *kind, struct plugin *out,
                          struct error *err)
 {
     *out = (struct plugin){.kind = kind ? kind : kind_claimed(entry)};
@@ -116,7 +116,7 @@ static enum status load_file(const char *path, struct plugin *plugin, struct err
                          "%s is not a troupe plugin: it has no TROUPE_CALLBACK, TROUPE_MODEL or TROUPE_ACTOR",
                          path);
 
-    status = plugin_adopt(entry, plugin->kind, plugin, err);
+    status = bind_entry(entry, plugin->kind, plugin, err);
     return status == STATUS_OK ? status : error_wrap(err, status, "%s", path);
 }
 

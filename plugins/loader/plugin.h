@@ -22,10 +22,6 @@ struct plugin {
 enum status plugin_load(const char *location, const struct plugin_kind *kind, struct plugin *out,
                         struct error *err);
 
-/* The same, for one that is part of this program. */
-enum status plugin_adopt(const troupe_plugin *entry, const struct plugin_kind *kind, struct plugin *out,
-                         struct error *err);
-
 /* Runs the create hook. Returns whether there was no error. */
 bool plugin_create(struct plugin *plugin, const struct plugin_options *options);
 

@@ -15,7 +15,7 @@ from ._command import PathLike
 from ._fit.first_format import find_first_format
 from ._fit.main import Result, run_on_worker
 from ._fit.plan import ACCEPTED, Preview, as_trainer, make_plan
-from ._fit.task import Task, uncompiled_name
+from ._fit.task import Task, modules_of, uncompiled_name
 from ._lightning.package import package_of
 from ._loop.parts import check_count
 from ._settings import job_of
@@ -135,11 +135,6 @@ class Trainer:
         with as_trainer(Preview(task, job), task):
             task.call_data_hosts("teardown", stage)
         return result
-
-
-def modules_of(module: nn.Module) -> dict[str, nn.Module]:
-    """By their names without torch.compile's wrappers."""
-    return {uncompiled_name(name): each for name, each in module.named_modules(remove_duplicate=False)}
 
 
 def load_weights(module: nn.Module, path: Path) -> None:

@@ -41,7 +41,6 @@ void job_use_gpus(JobSpec *job);
 /* Whether a command's job file or --set has that key. */
 bool job_was_given(const JobSpec *job, const char *key);
 
-bool job_is_python(const JobSpec *job);
 bool job_is_by_file(const JobSpec *job);
 
 /* The number of lanes that its training sources are assigned to: 1 unless it is sharded by file. */

@@ -47,12 +47,6 @@ const struct key job_keys[] = {
     {"model", &key_model, NULL, .required = true,
      .help = "A stock model or a path, with its options; weights is a safetensors file, or a folder, to start from"},
 
-    {"python.bundle", &key_path, NULL,
-     .help = "A PyTorch module and its data, in place of model and data; troupe.Trainer sets the python keys"},
-    {"python.interpreter", &key_path, NULL,
-     .help = "Runs the workers, on nodes that have it and no TROUPE_PYTHON; otherwise python3 does"},
-    {"python.steps", &key_integer, NULL, FROM(0, INT64_MAX),
-     .help = "How many the job takes, for the progress bar"},
     {"data.train", &key_sources, NULL, .required = true,
      .help = "Samples to train on"},
     {"data.val", &key_sources, NULL,
@@ -198,23 +192,17 @@ bool key_is_for_models(const struct key *key)
 {
     static const char *const prefixes[] = {
         "backend",   "model",    "data.",     "join.",       "optimizer.",
-        "schedule.", "trainer.", "callbacks", "checkpoint.", "recovery.mirrors",
-        "python."};
+        "schedule.", "trainer.", "callbacks", "checkpoint.", "recovery.mirrors"};
     for (size_t i = 0; i < COUNT_OF(prefixes); i++)
         if (strncmp(key->name, prefixes[i], strlen(prefixes[i])) == 0)
             return true;
     return false;
 }
 
-bool key_is_replaced_by_python(const struct key *key)
+bool key_is_replaced_by_command(const struct key *key)
 {
     return strcmp(key->name, "model") == 0 || key->type == &key_sources ||
            strstr(key->name, "data.normalize") || strstr(key->name, "data.table");
-}
-
-bool key_is_replaced_by_command(const struct key *key)
-{
-    return key_is_replaced_by_python(key) || strncmp(key->name, "python.", strlen("python.")) == 0;
 }
 
 bool key_applies(const struct key *key, const char *optimizer)

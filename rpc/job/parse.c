@@ -120,27 +120,19 @@ void key_read(const struct key_reader *reader, const struct key *key, const stru
     }
 }
 
-/* What the job runs in place of a model, if that makes the key unused. Otherwise NULL. */
-static const char *find_replacement(const struct node *document, const struct key *key)
-{
-    if (key_is_replaced_by_command(key) && node_find(document, "command"))
-        return "a command";
-    return key_is_replaced_by_python(key) && node_find(document, "python.bundle") ? "Python" : NULL;
-}
-
 static void read_key(const struct key_reader *reader, const struct key *key)
 {
     struct diagnostics *diagnostics = reader->diagnostics;
-    const char *replacement = find_replacement(diagnostics->document, key);
     const struct node *node = node_find(diagnostics->document, key->name);
     bool is_command = node_find(diagnostics->document, "command") != NULL;
-    if (node && replacement)
-        diagnostics_add(diagnostics, key->name, "is for a model, and this job runs %s", replacement);
-    else if (!node && key->required && !replacement && !is_command &&
+    bool is_replaced = is_command && key_is_replaced_by_command(key);
+    if (node && is_replaced)
+        diagnostics_add(diagnostics, key->name, "is for a model, and this job runs a command");
+    else if (!node && key->required && !is_command &&
              !diagnostics_cover(diagnostics, key->name))
         diagnostics_add(diagnostics, key->name, "is required: %s", key->type->describe(key).string);
 
-    key_read(reader, key, replacement ? NULL : node);
+    key_read(reader, key, is_replaced ? NULL : node);
     if (node && is_command)
         *APPEND(reader->job->given, reader->job->n_given) = string_copy(key->name);
 }

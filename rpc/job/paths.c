@@ -41,8 +41,6 @@ void job_visit_paths(JobSpec *job, void (*visit)(void *context, const char *key,
         visit_path(&visitor, "model", "plugin", &job->model->plugin);
         visit_path(&visitor, "model", "weights", &job->model->weights);
     }
-    if (job->python)
-        visit_path(&visitor, "python", "bundle", &job->python->bundle);
     if (job->data) {
         visit_sources(&visitor, "data.train", job->data->train, job->data->n_train);
         visit_sources(&visitor, "data.val", job->data->val, job->data->n_val);

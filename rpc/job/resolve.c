@@ -58,11 +58,6 @@ bool job_was_given(const JobSpec *job, const char *key)
     return strings_have(&(struct strings){job->given, job->n_given}, key);
 }
 
-bool job_is_python(const JobSpec *job)
-{
-    return job->python && *job->python->bundle;
-}
-
 bool job_is_by_file(const JobSpec *job)
 {
     return strcmp(job->data->shard, "by_file") == 0;
@@ -123,12 +118,7 @@ static void resolve_placement(JobSpec *job, struct diagnostics *diagnostics)
 
 static void resolve_training(JobSpec *job, struct diagnostics *diagnostics)
 {
-    resolve_optimizer(job->optimizer, diagnostics);
-    resolve_sharding(job, diagnostics);
     resolve_exactness(job, diagnostics);
-    if (node_find(diagnostics->document, "python") && !job_is_python(job) &&
-        !diagnostics_cover(diagnostics, "python"))
-        diagnostics_add(diagnostics, "python.bundle", "is required beside the other python keys");
     if (job->workers->min < job->workers->max && !node_find(diagnostics->document, "recovery.mirrors"))
         job->recovery->mirrors = 1;
 
@@ -157,6 +147,8 @@ void job_resolve(JobSpec *job, const char *path, struct diagnostics *diagnostics
 
     resolve_device(job, diagnostics);
     resolve_placement(job, diagnostics);
+    resolve_optimizer(job->optimizer, diagnostics);
+    resolve_sharding(job, diagnostics);
     if (node_find(diagnostics->document, "command"))
         resolve_command(job, diagnostics);
     else

@@ -21,7 +21,7 @@ static bool is_used(const JobSpec *job, const struct key *key)
     if (job->n_command > 0 && key_is_for_models(key))
         return job_was_given(job, key->name) ||
                strings_have(&(struct strings){job->accepted, job->n_accepted}, key->name);
-    return key_applies(key, job->optimizer->name) && !(job_is_python(job) && key_is_replaced_by_python(key));
+    return key_applies(key, job->optimizer->name);
 }
 
 void job_write(const JobSpec *job, struct text *out)

@@ -127,7 +127,6 @@ void order_spawn(struct scheduler *scheduler, const struct core_worker *worker)
     spawn.attempt = worker_attempt(worker);
     spawn.stop_timeout_ms = spec->recovery->stop_timeout;
     spawn.heartbeat_ms = heartbeat_of(spec);
-    spawn.python = job_is_python(spec) ? spec->python : NULL;
     spawn.job_env = spec->env;
     spawn.n_job_env = spec->n_env;
     if (job_is_command(job)) {

@@ -20,7 +20,7 @@ static bool is_complete(const Submission *submission)
         spec->recovery->stop_timeout <= 0)
         return false;
     if (submission->kind == JOB_KIND__TRAINING)
-        return (spec->model || job_is_python(spec)) && spec->trainer && spec->checkpoint &&
+        return spec->model && spec->trainer && spec->checkpoint &&
                !submission->group && spec->n_command == 0;
     if (submission->kind == JOB_KIND__ACTOR)
         return spec->model && spec->workers->max == 1;

@@ -76,15 +76,6 @@ void dataset_open(struct dataset *dataset, SourceSpec *const *specs, size_t coun
     tables_finish(specs, count, key, request);
 }
 
-void dataset_from_counts(struct dataset *dataset, const size_t *counts, size_t lanes)
-{
-    *dataset = (struct dataset){.lanes = memory_new(lanes, sizeof *dataset->lanes), .lane_count = lanes};
-    for (size_t lane = 0; lane < lanes; lane++) {
-        dataset->lanes[lane] = (struct range){dataset->samples, counts[lane]};
-        dataset->samples += counts[lane];
-    }
-}
-
 void dataset_close(struct dataset *dataset)
 {
     for (size_t i = 0; i < dataset->source_count; i++)

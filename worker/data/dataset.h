@@ -35,9 +35,6 @@ struct order order_of_epoch(const struct dataset *dataset, size_t lane, const Jo
 void dataset_open(struct dataset *dataset, SourceSpec *const *specs, size_t count, size_t lanes,
                   const char *key, const NormalizeSpec *normalize, const struct source_request *given);
 
-/* A dataset with no sources, for a caller that reads the samples itself. `counts` has each lane's size. */
-void dataset_from_counts(struct dataset *dataset, const size_t *counts, size_t lanes);
-
 void dataset_close(struct dataset *dataset);
 
 uint64_t dataset_digest(const struct dataset *dataset, enum digest_part part);

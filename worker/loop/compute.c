@@ -22,7 +22,6 @@ static void add_shard(struct compute *compute, const struct workload *workload, 
 {
     const struct replica *replica = compute->replica;
     const struct shard_store *store = &replica->store;
-    const size_t *groups = workload->guest.groups;
     for (size_t tensor = 0; tensor < workload->model.tensor_count; tensor++) {
         struct range part = partition_part(&replica->partition, tensor, shard);
         if (part.count == 0)
@@ -35,7 +34,7 @@ static void add_shard(struct compute *compute, const struct workload *workload, 
             .second_moment = shard_store_at(store, shard, STATE_SECOND_MOMENT, tensor, part.first),
             .count = part.count,
         };
-        optimizer_add(&compute->optimizer, tensor, groups ? groups[tensor] : 0,
+        optimizer_add(&compute->optimizer, tensor,
                       workload->model.tensors[tensor].name, span);
     }
 }

@@ -10,23 +10,13 @@
 
 static struct fit_loop the_loop;
 
-const struct fit_loop *executor_loop(void)
-{
-    return &the_loop;
-}
-
-/* A guest comes first, so that its CUDA libraries are the ones that the process gets. */
 static enum status open_workload(struct workload *workload, const JobSpec *job, struct error *err)
 {
-    struct diagnostics diagnostics = {0};
-    struct cargo guest = {0};
-    if (!job_is_python(job))
-        workload_open(workload, job, false, &diagnostics);
-    else if (guest_open(job, &guest, err) == STATUS_OK)
-        workload_open_python(workload, job, guest, &diagnostics);
-    else
-        return STATUS_FAILED;
+    if (!job->model) /* as a scheduler's stored state may have it */
+        return error_set(err, STATUS_INVALID, "an earlier release's troupe.Trainer queued this job; fit again");
 
+    struct diagnostics diagnostics = {0};
+    workload_open(workload, job, false, &diagnostics);
     enum status status = diagnostics_status(&diagnostics, err);
     diagnostics_free(&diagnostics);
     return status;
@@ -40,7 +30,6 @@ static enum status open_loop(struct fit_loop *loop, const JobSpec *job, struct e
 
     loop->sharding = workload_sharding(&loop->workload);
     loop->fingerprint = job_fingerprint_make(&loop->workload);
-    loop->param_groups = memory_new(loop->workload.guest.group_count, sizeof *loop->param_groups);
     callbacks_open(&loop->callbacks, &loop->view);
 
     const struct device_ops *ops = loop->workload.device;
@@ -57,7 +46,6 @@ static void close_loop(struct fit_loop *loop)
         loop->view.device->ops->close(loop->view.device);
     callbacks_close(&loop->callbacks);
     workload_close(&loop->workload);
-    free(loop->param_groups);
     message_free(loop->fingerprint);
     message_free(loop->view.run);
 }

@@ -5,6 +5,3 @@
 
 /* `prepare` is the actor's first call. Returns once the actor is stopping. */
 void executor_serve(struct actor *actor, const struct actor_call *prepare);
-
-/* The loop that this process runs, for a guest to look at. */
-const struct fit_loop *executor_loop(void);

@@ -13,6 +13,5 @@ struct fit_loop {
     struct compute compute;
     struct profile profile;
 
-    struct param_group *param_groups; /* a guest's, for the step under way */
     bool is_joining;                  /* it is outside the loop, so the run state can be replaced */
 };

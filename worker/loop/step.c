@@ -189,8 +189,7 @@ static enum status choose_rate(struct fit_loop *loop, StepRecord *step, struct e
     }
 
     step->lr = rate * schedule_factor(job->schedule, step->step - 1, loop->compute.batching.total_steps);
-    return status == STATUS_OK ? guest_get_param_groups(&loop->workload.guest, loop->param_groups, err)
-                               : status;
+    return status;
 }
 
 /* The update */
@@ -209,16 +208,12 @@ static void update(struct fit_loop *loop, const StepRecord *step)
     if (!is_skipped)
         optimizer_step(&loop->compute.optimizer,
                        &(struct update){step->lr, step->grad_norm, step->loss_scale, users,
-                                        state->tensor_steps, loop->param_groups,
-                                        loop->workload.guest.group_count});
+                                        state->tensor_steps});
 }
 
-/* With several groups of parameters, the step reports the first one's rate. */
 static void record_step(struct fit_loop *loop, StepRecord *step)
 {
     RunState *run = loop->view.run;
-    if (loop->workload.guest.group_count > 0)
-        step->lr *= loop->param_groups[0].rate_factor;
     set_metric(run, step, "lr", step->lr);
     *MESSAGE_APPEND(run->state, epoch_losses) = step->loss;
     run->state->step = step->step;

@@ -167,8 +167,6 @@ void pass_load(struct pass *pass, const struct dataset *dataset, struct order or
     pass->order = order;
     pass->positions = positions;
     pass->length = sample_rows(&dataset->format);
-    if (dataset->source_count == 0) /* a guest reads its own */
-        return;
 
     struct device *device = pass->device;
     float *staged = device->ops->stage(device, pass->batch, batch_bytes(&dataset->format, positions.count));
@@ -199,7 +197,7 @@ enum status pass_forward(struct pass *pass, const struct micro_batch *micro_batc
 
     pass->row_weight = micro_batch->weight * pass->loss_scale / (float)pass->length;
     pass->score = scores ? scores + micro_batch->score : NULL;
-    pass->has_loss = pass->workload->guest.model != NULL; /* a guest needs no kernel for it */
+    pass->has_loss = false;
     return call_model(pass, TROUPE_ID_forward, err);
 }
 

@@ -26,9 +26,7 @@ static void draw(const struct tensor *tensor, uint64_t key, struct range part, f
 
 void weights_fill_first(const struct workload *workload, size_t tensor, struct range elements, float *out)
 {
-    if (workload->guest.weights)
-        memcpy(out, workload->guest.weights[tensor] + elements.first, elements.count * sizeof *out);
-    else if (workload->weights.stored)
+    if (workload->weights.stored)
         pretrained_read(&workload->weights, tensor, elements, out);
     else
         draw(&workload->model.tensors[tensor],
@@ -47,22 +45,18 @@ static void list_metadata(const struct workload *workload, struct strings *out)
     }
 }
 
-static void write_header(const struct workload *workload, const struct extra *extras, size_t count,
-                         struct text *out)
+static void write_header(const struct workload *workload, struct text *out)
 {
     const struct model *model = &workload->model;
-    struct header_entry *entries = memory_new(model->tensor_count + count, sizeof *entries), *entry = entries;
+    struct header_entry *entries = memory_new(model->tensor_count, sizeof *entries), *entry = entries;
     for (const struct tensor *tensor = model->tensors; tensor < model->tensors + model->tensor_count;
          tensor++)
         *entry++ = (struct header_entry){tensor->name, "F32", tensor->shape, tensor->rank,
                                          tensor->count * sizeof(float)};
-    for (size_t i = 0; i < count; i++)
-        *entry++ = (struct header_entry){extras[i].name, extras[i].dtype, extras[i].shape, extras[i].rank,
-                                         extras[i].bytes};
 
     struct strings metadata = {0};
     list_metadata(workload, &metadata);
-    safetensors_write_entries(entries, model->tensor_count + count, &metadata, out);
+    safetensors_write_entries(entries, model->tensor_count, &metadata, out);
     strings_free(&metadata);
     free(entries);
 }
@@ -138,20 +132,14 @@ static enum status send_weights(struct upload *upload, const char *name, struct 
     file_chunk__init(&upload->chunk);
     upload->chunk.name = (char *)name;
     upload->chunk.is_kept_in_checkpoints = upload->is_callbacks;
-    const struct extra *extras = NULL;
-    size_t extra_count = 0;
-    enum status status = upload->is_sender ? guest_list_extras(&extras, &extra_count, err) : STATUS_OK;
     if (upload->is_sender)
-        write_header(workload, extras, extra_count, &upload->bytes);
+        write_header(workload, &upload->bytes);
 
+    enum status status = STATUS_OK;
     for (size_t tensor = 0; tensor < workload->model.tensor_count; tensor++)
         for (size_t shard = 0; status == STATUS_OK && shard < upload->source->store->partition->shard_count;
              shard++)
             status = send_part(upload, shard, tensor, err);
-    for (size_t i = 0; status == STATUS_OK && i < extra_count; i++) {
-        text_append(&upload->bytes, extras[i].data, extras[i].bytes);
-        send_bytes(upload);
-    }
 
     upload->chunk.last = true;
     if (status == STATUS_OK && upload->is_sender) {

@@ -7,7 +7,7 @@
 #include "worker/model/workload.h"
 #include "worker/zero/shard_store.h"
 
-/* Those that a job starts from: a guest's, model.weights, or else drawn from the seed. */
+/* Those that a job starts from: model.weights, or else drawn from the seed. */
 void weights_fill_first(const struct workload *workload, size_t tensor, struct range elements, float *out);
 
 struct weights_source {

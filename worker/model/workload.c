@@ -6,6 +6,7 @@
 #include "rpc/job/outputs.h"
 #include "worker/collective/collective.h"
 #include "worker/model/model_config.h"
+#include "worker/optim/optimizer.h"
 #include "worker/plugin/job_plugin.h"
 
 #include <fnmatch.h>
@@ -15,9 +16,7 @@
 static bool open_model(struct workload *workload, struct diagnostics *diagnostics)
 {
     struct plugin *plugin = &workload->model.plugin;
-    const troupe_plugin *guest = workload->guest.model;
-    if (guest ? !job_plugin_adopt(guest, &plugin_kind_model, "python", diagnostics, plugin)
-              : !job_plugin_open(workload->job->model, &plugin_kind_model, "model", diagnostics, plugin))
+    if (!job_plugin_open(workload->job->model, &plugin_kind_model, "model", diagnostics, plugin))
         return false;
 
     struct error err;
@@ -52,19 +51,14 @@ void workload_renew_callbacks(struct workload *workload, struct diagnostics *dia
 {
     const JobSpec *job = workload->job;
     close_callbacks(workload);
-    size_t guests = workload->guest.callback_count;
-    workload->callback_count = guests + job->n_callbacks;
+    workload->callback_count = job->n_callbacks;
     workload->callbacks = memory_new(workload->callback_count, sizeof *workload->callbacks);
-    for (size_t i = 0; i < guests; i++)
-        job_plugin_adopt(&workload->guest.callbacks[i], &plugin_kind_callback, "python", diagnostics,
-                         &workload->callbacks[i]);
-    job_plugin_open_callbacks(job, diagnostics, workload->callbacks + guests);
+    job_plugin_open_callbacks(job, diagnostics, workload->callbacks);
 }
 
-/* A guest keeps its parameters in fp32, whatever the precision of its passes. */
 static uint32_t precision_of(const struct workload *workload)
 {
-    const char *name = workload->guest.model ? "fp32" : workload->job->trainer->precision;
+    const char *name = workload->job->trainer->precision;
     return strcmp(name, "bf16") == 0   ? TROUPE_BFLOAT16
            : strcmp(name, "fp16") == 0 ? TROUPE_FLOAT16
                                        : TROUPE_FLOAT32;
@@ -82,7 +76,6 @@ struct sharding workload_sharding(const struct workload *workload)
         .precision = precision_of(workload),
         .is_exact = job->trainer->exact,
         .is_on_host = workload->device->is_host,
-        .client_writes_parameters = workload->guest.model != NULL,
     };
 }
 
@@ -223,19 +216,6 @@ static void check_schema(const struct workload *workload, struct diagnostics *di
                         "the names of its columns, categories and labels pass the limit of %s",
                         format_bytes(MAX_SCHEMA_BYTES).string);
     free(json);
-}
-
-void workload_open_python(struct workload *workload, const JobSpec *job, struct cargo guest,
-                          struct diagnostics *diagnostics)
-{
-    *workload = (struct workload){.job = job, .guest = guest};
-    check_machine(workload, diagnostics);
-    if (guest.model && open_model(workload, diagnostics)) {
-        check_no_decay(workload, diagnostics);
-        dataset_from_counts(&workload->train, guest.lanes, guest.lane_count);
-        dataset_from_counts(&workload->val, &guest.val_samples, 1);
-    }
-    workload_renew_callbacks(workload, diagnostics);
 }
 
 void workload_open(struct workload *workload, const JobSpec *job, bool scan, struct diagnostics *diagnostics)

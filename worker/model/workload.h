@@ -5,7 +5,6 @@
 #include "worker/checkpoint/checkpoint.h"
 #include "worker/data/batching.h"
 #include "worker/device/device.h"
-#include "worker/model/guest.h"
 #include "worker/model/pretrained.h"
 #include "worker/zero/partition.h"
 
@@ -13,23 +12,18 @@
 struct workload {
     const JobSpec *job;
     const struct device_ops *device;
-    struct cargo guest;
     struct model model;
     struct pretrained weights; /* closed without model.weights */
     struct dataset train, val;
     struct schema schema;
     struct mapped_files mapped_data;
-    struct plugin *callbacks; /* the guest's, then the job's */
+    struct plugin *callbacks;
     size_t callback_count;
 };
 
 /* Borrows `job`. Adds to `diagnostics`, and passes over the keys that are already reported. With `scan` it
  * also reads inputs and weights through, for values that are not finite. */
 void workload_open(struct workload *workload, const JobSpec *job, bool scan, struct diagnostics *diagnostics);
-
-/* The same for a Python job. With a zeroed `guest`, it opens what is not the guest's. */
-void workload_open_python(struct workload *workload, const JobSpec *job, struct cargo guest,
-                          struct diagnostics *diagnostics);
 
 /* The parts of workload_open, for using a trained model. The first starts the workload. */
 void workload_open_model(struct workload *workload, const JobSpec *job, bool scan,

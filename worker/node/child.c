@@ -16,24 +16,15 @@
 
 enum { ORPHAN_GRACE_MS = 2000 };
 
-/* Under `troupe run` the submitter's interpreter wins. On a cluster the node's TROUPE_PYTHON does. */
-static const char *choose_python(const struct agent_settings *node, const PythonSpec *python)
-{
-    const char *own = getenv("TROUPE_PYTHON");
-    bool is_here = access(python->interpreter, X_OK) == 0;
-    return own && *own && !(is_here && node->is_private) ? own : is_here ? python->interpreter : "python3";
-}
-
-static void describe_program(const struct agent_settings *node, const SpawnOrder *order,
-                             struct strings *words)
+static void describe_program(const SpawnOrder *order, struct strings *words)
 {
     for (size_t i = 0; i < order->n_command; i++)
         strings_add(words, string_copy(order->command[i]));
     if (order->n_command > 0)
         return;
 
-    strings_add(words, order->python ? string_copy(choose_python(node, order->python)) : path_of_program());
-    strings_add(words, string_copy(order->python ? "-Pmtroupe._executor" : "_actor"));
+    strings_add(words, path_of_program());
+    strings_add(words, string_copy("_actor"));
     strings_add(words, string_format("%u", order->actor->job));
     strings_add(words, string_format("%u", order->actor->worker));
     strings_add(words, string_format("%lld", (long long)order->heartbeat_ms));
@@ -45,7 +36,7 @@ static enum status launch(const struct agent_settings *node, struct child *child
     const SpawnOrder *order = child->order;
     struct strings words = {0}, env = {0};
     how.folder = child->dir ? child->dir->path : *order->folder ? order->folder : NULL;
-    describe_program(node, order, &words);
+    describe_program(order, &words);
     enum status status =
         environment_describe(node, order, how.folder, child->dir ? child->dir->scratch : NULL, &env, err);
     strings_add(&words, NULL);

@@ -5,16 +5,8 @@
 #include "rpc/proto/job.pb-c.h"
 #include "worker/device/device.h"
 
-/* The settings of one group of parameters. Only doubles, which a guest fills in. */
-struct param_group {
-    double rate_factor;
-    double beta1, beta2, eps;
-    double decay, decouples_decay;
-    double momentum, nesterov;
-};
-
 struct optimizer_part {
-    size_t tensor, group;
+    size_t tensor;
     bool decays;
     struct update_span span; /* its memory and count */
 };
@@ -34,15 +26,13 @@ struct update {
     double loss_scale;                /* that the gradient, but not its norm, has been multiplied by */
     const double *users;              /* by tensor; one that has none is skipped, with its decay */
     const int64_t *steps;             /* by tensor: its updates, this one included */
-    const struct param_group *groups; /* with none, all parameters follow the job */
-    size_t group_count;
 };
 
 /* How many floats of state it needs for each parameter. */
 size_t optimizer_moments(const OptimizerSpec *spec);
 
 /* `span` gives device memory that outlives the optimizer. */
-void optimizer_add(struct optimizer *optimizer, size_t tensor, size_t group, const char *name,
+void optimizer_add(struct optimizer *optimizer, size_t tensor, const char *name,
                    struct update_span span);
 
 void optimizer_step(struct optimizer *optimizer, const struct update *update);

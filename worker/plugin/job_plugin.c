@@ -42,17 +42,6 @@ bool job_plugin_open(const PluginSpec *spec, const struct plugin_kind *kind, con
     return good;
 }
 
-bool job_plugin_adopt(const troupe_plugin *entry, const struct plugin_kind *kind, const char *key,
-                      struct diagnostics *diagnostics, struct plugin *out)
-{
-    struct reporter reporter = {diagnostics, key};
-    struct error err;
-    if (plugin_adopt(entry, kind, out, &err) == STATUS_OK)
-        return plugin_create(out, &(struct plugin_options){NULL, 0, report_part, &reporter, NULL});
-    report_part(&reporter, NULL, err.message);
-    return false;
-}
-
 void job_plugin_open_callbacks(const JobSpec *job, struct diagnostics *diagnostics, struct plugin *out)
 {
     for (size_t i = 0; i < job->n_callbacks; i++) {

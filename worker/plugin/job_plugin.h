@@ -10,9 +10,5 @@
 bool job_plugin_open(const PluginSpec *spec, const struct plugin_kind *kind, const char *key,
                      struct diagnostics *diagnostics, struct plugin *out);
 
-/* The same for one that is part of this program, and has no options. */
-bool job_plugin_adopt(const troupe_plugin *entry, const struct plugin_kind *kind, const char *key,
-                      struct diagnostics *diagnostics, struct plugin *out);
-
 /* The same for each of the job's callbacks. `out` has room for them. */
 void job_plugin_open_callbacks(const JobSpec *job, struct diagnostics *diagnostics, struct plugin *out);

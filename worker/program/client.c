@@ -72,7 +72,8 @@ static enum status check_checkpoint(const struct program *program, const struct 
 {
     if (checkpoint->manifest->format != CHECKPOINT_FORMAT__CHECKPOINT_FORMAT_BLOCKS)
         return error_set(err, STATUS_INVALID,
-                         "%s was written by a job file's model or by troupe.Trainer, and resumes only there",
+                         "%s was written by a job file's model or by an earlier release's troupe.Trainer, and "
+                         "resumes only there",
                          checkpoint->folder);
 
     struct text differences = {0};

@@ -189,8 +189,7 @@ size_t partition_offset(const struct partition *partition, size_t shard, size_t 
 bool partition_may_share_parameters(const struct partition *partition)
 {
     const struct sharding *sharding = partition->sharding;
-    return partition_is_sharded(partition) && partition->copies == 1 && sharding->kind == STATE_IN_ARRAYS &&
-           !sharding->client_writes_parameters;
+    return partition_is_sharded(partition) && partition->copies == 1 && sharding->kind == STATE_IN_ARRAYS;
 }
 
 struct memory_use partition_memory(const struct partition *partition, size_t rank, bool shares_parameters)

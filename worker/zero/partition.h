@@ -27,7 +27,6 @@ struct sharding {
     uint32_t precision; /* of the parameters. If it is 16-bit, each shard has fp32 master weights. */
     bool is_exact;
     bool is_on_host;               /* the device is the CPU */
-    bool client_writes_parameters; /* between steps, alike on every worker */
     bool trains_frozen;            /* see tensor_entry.is_frozen, and elastic_unfreeze */
 };
 

@@ -19,15 +19,12 @@ enum status shard_store_allocate_parameters(struct shard_store *store, struct co
     return collective_allocate(collective, bytes, &store->parameters, err);
 }
 
-/* A mirror keeps its weights apart from the parameters, which an aborted gather may spoil. But a copy would
- * miss what the client writes to them, so such a client gets one only on a GPU, where the spoiling is worst.
- */
+/* A mirror keeps its weights apart from the parameters, which an aborted gather may spoil. */
 static bool keeps_weights_apart(const struct sharding *sharding, bool is_mirror)
 {
     if (sharding->kind == STATE_IN_BLOCKS)
         return false;
-    return sharding->precision != TROUPE_FLOAT32 ||
-           (is_mirror && !(sharding->client_writes_parameters && sharding->is_on_host));
+    return sharding->precision != TROUPE_FLOAT32 || is_mirror;
 }
 
 static enum status add_shard(struct shard_store *store, size_t index, struct error *err)

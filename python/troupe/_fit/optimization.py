@@ -11,6 +11,7 @@ import torch
 from torch import nn
 from torch.optim.lr_scheduler import LambdaLR, ReduceLROnPlateau
 
+from .._settings import Keys, look_up
 from ..callback import overrides
 from ..errors import Refused, suggest
 from .task import Task, uncompiled_name
@@ -79,7 +80,7 @@ def read_optimization(given: Any) -> Optimization:
     return Optimization(given, [read_schedule(each, monitor) for each in schedulers])
 
 
-def optimizer_of_keys(module: nn.Module, setting: Setting) -> torch.optim.Optimizer:
+def optimizer_of_keys(module: nn.Module, given: Keys, setting: Setting) -> torch.optim.Optimizer:
     named = {uncompiled_name(name): each for name, each in module.named_parameters() if each.requires_grad}
     if not named:
         raise Refused("the module has no parameter to train")
@@ -94,6 +95,8 @@ def optimizer_of_keys(module: nn.Module, setting: Setting) -> torch.optim.Optimi
     name = setting("optimizer.name")
     own = ("momentum", "nesterov") if name == "sgd" else ("betas", "eps")
     values = {key: setting(f"optimizer.{key}") for key in ("lr", "weight_decay", *own)}
+    if name == "adamw" and look_up(given, "optimizer.weight_decay") is None:
+        values["weight_decay"] = 0.01
     kinds: dict[str, Any] = {"sgd": torch.optim.SGD, "adam": torch.optim.Adam, "adamw": torch.optim.AdamW}
     optimizer: torch.optim.Optimizer = kinds[name](groups, **{key: number(each) for key, each in values.items()})
     return optimizer
@@ -119,13 +122,13 @@ def fuse(optimizer: torch.optim.Optimizer) -> None:
             group["fused"] = True
 
 
-def configure(task: Task, setting: Setting, total_steps: Callable[[], int]) -> Optimization:
+def configure(task: Task, keys: Keys, setting: Setting, total_steps: Callable[[], int]) -> Optimization:
     if task.optimizer is not None:
         given = task.optimizer(task.module.parameters()) if callable(task.optimizer) else task.optimizer
     elif overrides(task.module, "configure_optimizers"):
         given = type(task.uncompiled).configure_optimizers(task.uncompiled)
     else:
-        given = optimizer_of_keys(task.module, setting)
+        given = optimizer_of_keys(task.module, keys, setting)
     optimization = read_optimization(given)
     fuse(optimization.optimizer)
 

@@ -137,6 +137,11 @@ def uncompiled_name(name: str) -> str:
     return ".".join(part for part in name.split(".") if part != "_orig_mod")
 
 
+def modules_of(module: nn.Module) -> dict[str, nn.Module]:
+    """By their names without those wrappers."""
+    return {uncompiled_name(name): each for name, each in module.named_modules(remove_duplicate=False)}
+
+
 def enter_train_mode(module: nn.Module) -> None:
     """Parts in eval mode stay so, unless all are and nothing is frozen, as from_pretrained leaves it."""
     staying = [each for each in module.modules() if not each.training]

@@ -14,12 +14,14 @@ from .._framework.effects import LOG_OPTIONS, Effects, Recorder, Watched, watche
 from .._framework.evaluation import Evaluation
 from .._framework.loop import FrameworkLoop, evaluation_only
 from .._framework.whole_batch import WholeBatch
+from .._loop.callbacks.kinds import PythonCallback
 from .._loop.parts import Arguments
 from .._loop.passes import Options, Outcome
 from .._loop.shutdown import Shutdown
 from ..callback import overrides
 from .batch_norm import BatchNorms, Statistics
 from .epoch_values import EpochValues
+from .first_format import Migration
 from .loaders import LanePart, Loaders
 from .module_hooks import ModuleHooks
 from .optimization import configure, step_schedule
@@ -42,6 +44,7 @@ class Training:
         self._prepare = self._task.mover(device)
         self._values, self._stage, self._samples = EpochValues(), None, 1  # what the module logs, and where
         self._hooks: ModuleHooks | None = None
+        self._migration: Migration | None = None
         self._scaler = torch.amp.grad_scaler.GradScaler(device.type, enabled=self._setting("trainer.precision") == "fp16")
         self.module_state = ChangedState(self._module, self._module, is_modules_own)
 
@@ -54,7 +57,7 @@ class Training:
         if not task.has_steps:
             enter_train_mode(task.module)
         with as_trainer(CountingPreview(task, self._plan.given, loaders), task):
-            self._optimization = configure(task, self._setting, lambda: loaders.total_steps)
+            self._optimization = configure(task, self._plan.given, self._setting, lambda: loaders.total_steps)
 
         schedulers = [each.scheduler for each in self._optimization.schedules]
         keep = {f"scheduler {index}": each for index, each in enumerate(schedulers)}
@@ -62,7 +65,7 @@ class Training:
         keep |= {"data": task.datamodule} if overrides(task.datamodule, "state_dict") else {}
         given = Arguments(task.module, self._optimization.optimizer, loaders.train, 1, keep, self._plan.callbacks)
         if self._plan.earlier:
-            self._plan.earlier.restore(given, schedulers, loaders, self._scaler)
+            self._migration = Migration(self._plan, loaders, self._optimization.optimizer, schedulers, self._scaler)
         return given
 
     def _meet_worker(self, worker: Worker) -> list[Any]:
@@ -71,12 +74,19 @@ class Training:
         for owner in self._task.data_hosts:
             if owner is not None:
                 owner.trainer = worker
+        last = [PythonCallback(self._migration.as_callback(self._end_migration), worker)] if self._migration else []
         if not self._task.has_steps:
-            return []
+            return last
         vars(self._module)["log"] = self._log
         vars(self._module).setdefault("log_dict", self._log_dict)
         self._hooks = ModuleHooks(self._module, worker)
-        return [self._hooks]
+        return [self._hooks, *last]
+
+    def _end_migration(self) -> None:
+        assert self._migration
+        self._values.load_state_dict({"totals": self._migration.epoch_totals()})
+        if self._migration.owes_epoch_schedules:
+            self._step_schedules("epoch", self.loop.state.position.epoch + 1, by_metric=False)
 
     # What the module logs, which is alike on every worker
 
@@ -110,8 +120,8 @@ class Training:
 
     def fit(self) -> None:
         loop, schedules = self.loop, self._optimization.schedules
-        if self._plan.earlier and loop.origin == "start":
-            self._plan.earlier.go_on(loop, self._loaders, schedules)
+        if self._migration and loop.origin == "start":
+            self._migration.go_on(loop, may_be_at_end=True)
         if any(each.interval == "epoch" for each in schedules):
             loop.state.reader.look_ahead()
         self._training_step, self._norms = self._task.stepper("training_step"), BatchNorms(self._module)

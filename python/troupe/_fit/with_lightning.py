@@ -5,11 +5,13 @@ from typing import Any
 from .._framework.loop import FrameworkLoop
 from .._lightning.job import Extension
 from .._lightning.package import package_of
+from .._loop.callbacks.kinds import PythonCallback
 from .._loop.parts import Arguments
 from .._loop.shutdown import Shutdown
 from ..callback import overrides
 from ..errors import Refused
 from ..lightning import Strategy
+from .first_format import Migration
 from .loaders import Loaders
 from .optimization import configure, fuse
 from .plan import Plan
@@ -23,6 +25,7 @@ class WithLightning(Extension):
     def __init__(self, plan: Plan, loaders: Loaders, shutdown: Shutdown) -> None:
         self._plan, self._loaders, self._setting = plan, loaders, shutdown.launch.setting
         self._module = plan.task.uncompiled
+        self._migration: Migration | None = None
         if self._setting("join.divide_by") != "samples":
             raise Refused("join.divide_by: a LightningModule's gradient is always averaged over the samples")
 
@@ -55,7 +58,7 @@ class WithLightning(Extension):
 
         has_keys = not overrides(self._module, "configure_optimizers") or "schedule" in self._plan.given
         if self._plan.stage == "fit" and (has_keys or task.optimizer is not None):
-            self._module.configure_optimizers = lambda: configure(task, self._setting, lambda: loaders.total_steps).as_lightning_takes_it()
+            self._module.configure_optimizers = lambda: configure(task, self._plan.given, self._setting, lambda: loaders.total_steps).as_lightning_takes_it()
 
         data: dict[str, Any] = {"val_dataloaders" if self._plan.stage == "fit" else "dataloaders": loaders.val}
         data |= {"train_dataloaders": loaders.train} if self._plan.stage == "fit" else {"verbose": False}
@@ -74,17 +77,20 @@ class WithLightning(Extension):
             for optimizer in given.optimizers:
                 fuse(optimizer)
         if self._plan.earlier:
-            self._plan.earlier.restore(given, schedulers, self._loaders, getattr(self.trainer.precision_plugin, "scaler", None))
+            scaler = getattr(self.trainer.precision_plugin, "scaler", None)
+            self._migration = Migration(self._plan, self._loaders, given.optimizers[0], schedulers, scaler)
 
     def _meet_worker(self, worker: Worker) -> list[Any]:
         """troupe's callbacks may log through the module, where Lightning would not let them."""
         lightnings = self._module.log
         vars(self._module)["log"] = lambda *given, **options: (worker.log if worker._host.call else lightnings)(*given, **options)
-        return []
+        return [PythonCallback(self._migration.as_callback(self._end_migration), worker)] if self._migration else []
+
+    def _end_migration(self) -> None:
+        assert self._migration
+        for each in self.trainer.lr_scheduler_configs if self._migration.owes_epoch_schedules else ():
+            if each.interval == "epoch" and not each.reduce_on_plateau and self.trainer.current_epoch % each.frequency == 0:
+                each.scheduler.step()
 
     def after_start(self, loop: FrameworkLoop) -> tuple[int, int] | None:
-        if not self._plan.earlier:
-            return None
-        self._plan.earlier.go_on(loop, self._loaders, self.trainer.lr_scheduler_configs)
-        loop.iteration.start = divmod(loop.group.step, self._loaders.steps_per_epoch)
-        return loop.iteration.start
+        return self._migration.go_on(loop, may_be_at_end=False) if self._migration else None

@@ -218,7 +218,8 @@ class Firing(Hooks):
         self._fire("on_train_start")
 
     def begin_epoch(self) -> None:
-        self._progress.epoch, self._progress.losses = self._state.position.epoch, []
+        self._progress.epoch = self._state.position.epoch
+        self._progress.losses = self._progress.losses if self._iteration.start[1] else []
         self._is_epoch_open = True
         self._fire("on_train_epoch_start")
 
