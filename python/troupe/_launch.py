@@ -20,6 +20,7 @@ from .client import Client, Record
 from .errors import Error, JobFailed, Refused
 
 RESULTS = ("events.jsonl", "model.safetensors", "job.yaml", "format.json")
+LOCAL_PYTHON = [sys.executable]
 PROGRAM = ("-P", "-m", "troupe._run_bundle")
 
 # A node's own Python comes first, and then the caller's if the node has it.
@@ -137,7 +138,7 @@ def run_call(
     with tempfile.TemporaryDirectory(prefix="troupe-", dir=None if cluster is None else ".") as scratch:
         _bundle.save(call, accepted, Path(scratch), is_for_cluster=cluster is not None)
         if cluster is None:
-            run_here(job | {"command": [sys.executable, *PROGRAM, scratch]}, flags, out := choose_out())
+            run_here(job | {"command": [*LOCAL_PYTHON, *PROGRAM, scratch]}, flags, out := choose_out())
         else:
             name = Path(scratch).name
             job = job | {"command": ["sh", "-c", ON_A_NODE, sys.executable, *PROGRAM, name]}

@@ -223,6 +223,7 @@ class Trainer(transformers.Trainer):
             undo.enter_context(shadowed(self, "preprocess_logits_for_metrics", None))
             undo.enter_context(shadowed(self, "prediction_step", lambda *_, **__: evaluation.finish(replayed.current, step, print)))
             output = run(replayed)
+        loop.find_main()
         if description == "Evaluation":
             evaluation.record(output.metrics.get(f"{metric_key_prefix}_loss"))
         return output

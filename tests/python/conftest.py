@@ -1,3 +1,4 @@
+import contextlib
 import os
 import subprocess
 import sys
@@ -8,7 +9,7 @@ from pathlib import Path
 import pytest
 from harness import ROOT, processes_tagged
 
-pytest.register_assert_rewrite("looping")
+pytest.register_assert_rewrite("frameworks", "looping", "trainer_cases")
 
 HERE = Path(__file__).parent
 SEARCH_PATH = os.pathsep.join(map(str, (ROOT / "python", ROOT / "tests/cluster", HERE)))
@@ -25,15 +26,27 @@ def worker_environment(monkeypatch, tmp_path):
     assert processes_tagged(tag) == {}
 
 
-@pytest.fixture(scope="session")
-def forked_python():
-    """A command like `python`, whose programs start at once."""
+@contextlib.contextmanager
+def fork_server(*modules):
+    """Gives a command like `python`, whose programs start at once."""
     env = {**os.environ, "PYTHONPATH": SEARCH_PATH, "CUDA_VISIBLE_DEVICES": "", "OMP_NUM_THREADS": "1"}
     with tempfile.TemporaryDirectory() as folder:
-        command = [sys.executable, HERE / "fork_server.py", "serve", f"{folder}/socket"]
+        command = [sys.executable, HERE / "fork_server.py", "serve", f"{folder}/socket", *modules]
         with subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE, env=env) as server:
             assert server.stdout.readline() == b"ready\n"
             yield [sys.executable, "-S", HERE / "fork_server.py", f"{folder}/socket"]
+
+
+@pytest.fixture(scope="session")
+def forked_python():
+    with fork_server() as python:
+        yield python
+
+
+@pytest.fixture(scope="session")
+def python_with_frameworks():
+    with fork_server("lit", "torch.utils.tensorboard", "transformers.trainer", "transformers.models.llama.modeling_llama", "peft", "datasets") as python:
+        yield python
 
 
 @pytest.fixture
@@ -41,3 +54,23 @@ def programs(project, forked_python):
     from looping import Programs
 
     return Programs(project, forked_python)
+
+
+@pytest.fixture
+def jobs(project, python_with_frameworks):
+    from frameworks import Jobs
+
+    return Jobs(project, python_with_frameworks)
+
+
+@pytest.fixture
+def forked_workers(monkeypatch, python_with_frameworks):
+    """For the jobs that Python starts for itself."""
+    monkeypatch.setattr("troupe._launch.LOCAL_PYTHON", python_with_frameworks)
+
+
+@pytest.fixture
+def seeded():
+    import torch
+
+    torch.manual_seed(0)

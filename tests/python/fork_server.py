@@ -1,6 +1,6 @@
 """Starts Python programs with PyTorch already imported, which saves each worker of a test three seconds.
 
-fork_server.py serve SOCKET             prints a line when it is ready
+fork_server.py serve SOCKET MODULE...   imports those too, and prints a line when it is ready
 fork_server.py SOCKET PROGRAM ARG...    stands for the program: each gets the other's signals and end
 """
 
@@ -40,9 +40,10 @@ def supervise(connection, pid):
         os._exit(0)
 
 
-def serve(path):
+def serve(path, modules):
     """Returns in each program's process."""
     import gc
+    import importlib
 
     import looping  # noqa: F401
     import torch._dynamo  # noqa: F401
@@ -50,6 +51,8 @@ def serve(path):
     import torch._inductor.compile_fx  # noqa: F401
     import troupe.loop  # noqa: F401
 
+    for module in modules:
+        importlib.import_module(module)
     gc.freeze()
     signal.signal(signal.SIGCHLD, signal.SIG_IGN)
     listener = socket.socket(socket.AF_UNIX, socket.SOCK_SEQPACKET)
@@ -88,7 +91,11 @@ def run_program():
 
     status = 0
     try:
-        runpy.run_path(sys.argv[0], run_name="__main__")
+        if sys.argv[:2] == ["-P", "-m"]:
+            del sys.argv[:2]
+            runpy.run_module(sys.argv[0], run_name="__main__")
+        else:
+            runpy.run_path(sys.argv[0], run_name="__main__")
     except SystemExit as leaving:
         status = leaving.code or 0
     except BaseException as problem:
@@ -102,5 +109,5 @@ def run_program():
 if __name__ == "__main__":
     if sys.argv[1] != "serve":
         stand_in(sys.argv[1], sys.argv[2:])
-    serve(sys.argv[2])
+    serve(sys.argv[2], sys.argv[3:])
     run_program()

@@ -25,7 +25,7 @@ class Classifier(L.LightningModule):
         loss = F.cross_entropy(self(batch[0]), batch[1])
         self.log("train_loss", loss, on_step=True, on_epoch=True, prog_bar=True)
         self.seen.update(len(batch[0]))
-        self.seen(0)  # a step's value that does not depend on the workers' shares
+        self.seen(0)
         self.log("seen", self.seen, on_step=True, on_epoch=False)
         return {"loss": loss}
 
@@ -33,7 +33,7 @@ class Classifier(L.LightningModule):
         self.log(
             "mean_rate", self.optimizers().param_groups[0]["lr"], on_step=False, on_epoch=True, batch_size=1
         )
-        self.seen_in_hook.update(1 / self.workers)
+        self.seen_in_hook.update(1)
         self.seen_in_hook(0)
         self.log("seen_in_hook", self.seen_in_hook)
 
@@ -45,16 +45,12 @@ class Classifier(L.LightningModule):
         self.validated.update(len(scores))
         self.validated(0)
         self.log("validated", self.validated, on_step=True, on_epoch=False)
-        if self.workers == 1:
-            self.log_dict({"mean_highest": scores.max(), "mean_index": float(batch_idx)})
-
-    def setup(self, stage):
-        self.workers = self.trainer.world_size
+        self.log_dict({"mean_highest": scores.max(), "mean_index": float(batch_idx)})
 
     def on_validation_epoch_end(self):
         self.log("computed", self.accuracy.compute())
         self.log("all_validated", self.validated.compute())
-        self.log("shares", 12 / self.workers, reduce_fx="sum", sync_dist=True)
+        self.log("shares", 12.0, reduce_fx="sum", sync_dist=True)
 
     def on_train_epoch_end(self):
         self.log("position", float(100 * self.current_epoch + self.global_step))

@@ -16,6 +16,8 @@ from torch import nn
 from torch.nn import functional as F
 from torch.utils.data import DataLoader, WeightedRandomSampler
 
+pytestmark = pytest.mark.usefixtures("forked_workers")
+
 
 def descend(module, batches, rate):
     optimizer = torch.optim.SGD(module.parameters(), rate)
@@ -152,7 +154,6 @@ def test_a_wrong_signature_is_refused_with_expected_and_found(hook, found):
         ({"zero_stage": 3}, samples(8), "trainer.zero_stage: .*0 to 2"),
         ({"trainer": {"batch_size": 2}}, samples(8), "trainer.batch_size is given twice"),
         ({"checkpoint": {"kep": 1}}, samples(8), "checkpoint.kep: unknown key"),
-        ({"callbacks": ["early_stop"]}, samples(8), "did you mean 'early_stopping'"),
         ({"callbacks": [callback(on_epoch_end=print)]}, samples(8), "no hook on_epoch_end; did you mean"),
         ({"callbacks": [Stopper]}, samples(8), "found the class Stopper"),
         ({"lr": 0.1}, samples(8), "optimizer is given twice"),
@@ -163,9 +164,7 @@ def test_a_wrong_signature_is_refused_with_expected_and_found(hook, found):
         ({}, iter(samples(8)), "can be read only once"),
         ({}, DataLoader(samples(8), 2), "batch_size is 4, but the DataLoader makes it 2"),
         ({}, samples(8).tensors, "use TensorDataset"),
-        ({}, DataLoader(samples(8), 4, sampler=WeightedRandomSampler([1], 1)), "WeightedRandomSampler"),
-        ({}, DataLoader(samples(8), 4, num_workers=1, worker_init_fn=print), "worker_init_fn"),
-        ({}, DataLoader(Stream(samples(8)), 4, num_workers=2), "num_workers=2 is not supported"),
+        ({}, DataLoader(samples(8), None), "batch_size=None"),
         ({}, [(sys.stdin.read, iter(x for x in ()))], "pickle"),
     ],
 )
@@ -175,14 +174,44 @@ def test_a_bad_job_is_refused_before_any_worker_starts(keywords, data, named):
     assert not os.path.exists("out")
 
 
-@pytest.mark.parametrize(
-    ("size", "callbacks", "named"),
-    [
-        (3, [], "batch_size of 3 .* must then divide it"),
-        (2, [callback(on_validation_batch_end=lambda self, trainer, module: 0)], "on_validation_batch_end"),
-    ],
-)
-def test_validation_batches_that_cannot_be_kept_are_refused(size, callbacks, named):
-    trainer = troupe.Trainer(max_epochs=1, batch_size=4, callbacks=callbacks)
-    with pytest.raises(troupe.Refused, match=named):
-        trainer.fit(Duck(), samples(8), DataLoader(samples(8), size))
+def test_a_misspelt_plugin_is_refused_before_training():
+    with pytest.raises(troupe.Refused, match="did you mean 'early_stopping'"):
+        troupe.Trainer(max_epochs=1, batch_size=4, callbacks=["early_stop"]).fit(Duck(), samples(8))
+
+
+def test_any_optimizer_with_a_sampler_and_the_loaders_own_workers():
+    def make_loader():
+        sampler = WeightedRandomSampler(torch.arange(20.0), 30, generator=torch.Generator().manual_seed(3))
+        return DataLoader(samples(20), 8, sampler=sampler, num_workers=1)
+
+    ours = mlp()
+    theirs, before = copy.deepcopy(ours), copy.deepcopy(ours.state_dict())
+    troupe.Trainer(workers=2, max_epochs=2).fit(ours, make_loader(), loss=F.cross_entropy, optimizer=torch.optim.RMSprop)
+
+    optimizer, loader = torch.optim.RMSprop(theirs.parameters()), make_loader()
+    for x, y in [*loader, *loader]:
+        optimizer.zero_grad()
+        F.cross_entropy(theirs(x), y).backward()
+        optimizer.step()
+    assert_same_update(ours, theirs, before)
+
+
+def test_the_jobs_keys_make_the_optimizer_and_its_schedule():
+    ours, data = mlp(), samples(24)
+    theirs, before = copy.deepcopy(ours), copy.deepcopy(ours.state_dict())
+    keys = {"optimizer": {"name": "adamw", "lr": 0.1, "no_decay": ["*.bias"]}, "schedule": {"name": "linear", "warmup_steps": 2}}
+    trainer = troupe.Trainer(workers=2, max_epochs=2, batch_size=8, shuffle=False, clip_grad_norm=0.1, **keys)
+    trainer.fit(ours, data, loss=F.cross_entropy)
+
+    rates = [0, 0.05, 0.1, 0.075, 0.05, 0.025]
+    groups = [{"params": [theirs[0].weight, theirs[2].weight]}, {"params": [theirs[0].bias, theirs[2].bias], "weight_decay": 0}]
+    optimizer = torch.optim.AdamW(groups)
+    for rate, (x, y) in zip(rates, [*DataLoader(data, 8)] * 2, strict=True):
+        for group in optimizer.param_groups:
+            group["lr"] = rate
+        optimizer.zero_grad()
+        F.cross_entropy(theirs(x), y).backward()
+        nn.utils.clip_grad_norm_(theirs.parameters(), 0.1)
+        optimizer.step()
+    assert column(trainer, "lr") == pytest.approx(rates)
+    assert_same_update(ours, theirs, before, tolerance=1e-4)

@@ -22,14 +22,15 @@ class OrderSeeds:
     """A job that resumes goes on with its checkpoint's."""
 
     def __init__(self, seed: int, shuffle_seed: int) -> None:
-        self.seed, self.shuffle_seed = seed, shuffle_seed
+        self._given = self.seed = seed
+        self.shuffle_seed = shuffle_seed
 
     def state_dict(self) -> dict[str, int]:
-        return vars(self)
+        return {"seed": self.seed, "shuffle_seed": self.shuffle_seed}
 
     def load_state_dict(self, state: dict[str, int]) -> None:
-        if self.seed not in (0, state["seed"]):
-            raise Refused(f"trainer.seed is {self.seed} here, but {state['seed']} in the checkpoint")
+        if self._given not in (0, state["seed"]):
+            raise Refused(f"trainer.seed is {self._given} here, but {state['seed']} in the checkpoint")
         vars(self).update(state)
 
 

@@ -3,6 +3,7 @@
 import sys
 from types import FrameType
 
+from ..callback import LIGHTNING
 from ..errors import Refused
 
 HOOKS = {"setup", "train_dataloader", "val_dataloader", "test_dataloader", "predict_dataloader"}
@@ -12,7 +13,7 @@ def data_hook_under_way() -> FrameType | None:
     frame: FrameType | None = sys._getframe(2)
     while frame and frame.f_code.co_name not in HOOKS:
         frame = frame.f_back
-    is_users = frame and "lightning" not in frame.f_globals.get("__name__", "").partition(".")[0]
+    is_users = frame and frame.f_globals.get("__name__", "").partition(".")[0] not in (*LIGHTNING, "troupe")
     return frame if is_users else None
 
 

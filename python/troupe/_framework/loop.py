@@ -160,6 +160,10 @@ class FrameworkLoop(Loop):
         parts = self.group.all_gather(operation, serialization.dumps(value))
         return [serialization.loads(part, self.device) for part in parts]
 
+    def find_main(self) -> None:
+        """Before something that only rank 0 does, since that may have been lost after the last operation."""
+        self.all_gather("the writing of the logs", None)
+
     def from_first(self, operation: str, may_give: Callable[[], bool], produce: Callable[[], T]) -> T | None:
         """What the first worker that `may_give` produces. If it is lost meanwhile, the next one does."""
         ours = b""

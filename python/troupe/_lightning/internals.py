@@ -25,13 +25,16 @@ COUNTERS = (
 FIELDS = (  # that hold plain values
     "should_stop",
     "accumulate_grad_batches",
-    "fit_loop._last_train_dl_reload_epoch",
     f"{EPOCH_LOOP}._batches_that_stepped",
     f"{VAL_LOOP}._has_run",
     f"{VAL_LOOP}._seen_batches_per_dataloader",
     *(f"_logger_connector._{name}_metrics" for name in ("callback", "logged", "progress_bar")),
 )
-LOGGING_FIELDS = ("_logger_connector._first_loop_iter", "_logger_connector._current_fx")
+BATCH_FIELDS = (  # that a newcomer takes only once it has come to the job's batch
+    "fit_loop._last_train_dl_reload_epoch",
+    "_logger_connector._first_loop_iter",
+    "_logger_connector._current_fx",
+)
 OTHERS = (
     *(f"fit_loop.{name}" for name in ("run", "setup_data", "on_advance_start", "on_advance_end")),
     *(f"fit_loop.{name}" for name in ("on_iteration_done", "epoch_progress", "_data_source", "_combined_loader")),
@@ -43,7 +46,7 @@ OTHERS = (
     "_logger_connector.log_metrics",
     "_signal_connector.register_signal_handlers",
 )
-OF_MODULE = ("_on_before_batch_transfer", "_apply_batch_transfer_handler")
+OF_MODULE = ("_on_before_batch_transfer", "_apply_batch_transfer_handler", "_log_hyperparams")
 RESULT_FIELDS = ("value", "cumulated_batch_size", "has_reset", "_forward_cache", "_update_count")
 
 
@@ -69,7 +72,7 @@ class Internals:
         self.trainer, self.module = trainer, trainer.lightning_module
         self.package: Any = package_of(trainer)
         title = f"Lightning {self.package.__version__}"
-        require_attributes(title, trainer, (*COUNTERS, *FIELDS, *LOGGING_FIELDS, *OTHERS))
+        require_attributes(title, trainer, (*COUNTERS, *FIELDS, *BATCH_FIELDS, *OTHERS))
         require_attributes(title, self.module, OF_MODULE)
         self._epoch_loop = trainer.fit_loop.epoch_loop
 
@@ -186,10 +189,10 @@ class Internals:
         return counts
 
     def fields(self) -> dict[str, Any]:
-        return {name: self._get(name) for name in (*FIELDS, *LOGGING_FIELDS)}
+        return {name: self._get(name) for name in (*FIELDS, *BATCH_FIELDS)}
 
     def set_fields(self, fields: dict[str, Any], is_in_batch: bool) -> None:
-        for name in (*FIELDS, *(LOGGING_FIELDS if is_in_batch else ())):
+        for name in (*FIELDS, *(BATCH_FIELDS if is_in_batch else ())):
             setattr(*self._locate(name), fields[name])
 
     # What training has logged in this epoch
@@ -227,6 +230,8 @@ class Internals:
         logger._experiment = None
         with warnings.catch_warnings():
             warnings.filterwarnings("ignore", "Experiment logs directory")
+            logger.save()
+        if self.module._log_hyperparams:
             logger.log_hyperparams(self.module.hparams_initial)
 
     @functools.cached_property

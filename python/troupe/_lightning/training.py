@@ -76,28 +76,33 @@ class Training:
 
     def run(self, run_fit_loop: Callable[[], None]) -> None:
         loop = self._loop = self._join()
-        if (loaded := self.state.loaded) and loop.origin != "start":
-            target = loop.iteration.target
-            assert target
+        if loop.has_trained:
+            loop.end_training()
+            assert self.state.loaded
+            self._internals.go_to_epoch(self.state.loaded["epochs begun"])
+            self._internals.set_counts(self.state.loaded["counts"])
+        else:
+            self._go_to_position(loop)
+            self._hooks = BatchHooks(self._internals, "train")
+            kind = Automatic if self._internals.module.automatic_optimization else Manual
+            self.optimization = kind(self._job, self._internals, loop, self._hooks)
+            with ExitStack() as undo:
+                self._internals.wrap_epochs(undo, self._begin_epoch, self._end_epoch)
+                run_fit_loop()
+            self._job.flush_logs()
+            loop.end_training()
+        self._job.follow_rank()
+
+    def _go_to_position(self, loop: FrameworkLoop) -> None:
+        if (target := loop.iteration.target) and (loaded := self.state.loaded):
             self.state.epoch = loaded["epoch"]
-            self._internals.go_to_epoch(loaded["epochs begun" if loop.has_trained else "epoch"])
+            self._internals.go_to_epoch(loaded["epoch"])
             self._internals.set_counts(loaded["counts"])
             is_in_epoch = target.place != "end" and (target.step > 0 or self._trainer.ckpt_path)
             self._counts = loaded["counts"] if is_in_epoch else None
         elif start := self._job.extension.after_start(loop):
             self._internals.go_to_epoch(start[0])
             self._counts = self._internals.count_steps(loop.group.step, start[1])
-
-        kind = Automatic if self._internals.module.automatic_optimization else Manual
-        self._hooks = BatchHooks(self._internals, "train")
-        self.optimization = kind(self._job, self._internals, loop, self._hooks)
-        if not loop.has_trained:
-            with ExitStack() as undo:
-                self._internals.wrap_epochs(undo, self._begin_epoch, self._end_epoch)
-                run_fit_loop()
-        self._job.flush_logs()
-        loop.end_training()
-        self._job.follow_rank()
 
     def _join(self) -> FrameworkLoop:
         was_measured = self._loader is not None  # as by estimated_stepping_batches

@@ -42,7 +42,7 @@ def copied(values: Values) -> Values:
 
 def refilled(ours: Any, value: Any) -> Any:
     """The value, in our own dicts and lists where we have them, since the program may have names for them."""
-    if type(ours) is not type(value) or not isinstance(ours, (dict, list)):
+    if ours is value or type(ours) is not type(value) or not isinstance(ours, (dict, list)):
         return value
     present = dict(items_of(ours))
     for key, each in items_of(value):

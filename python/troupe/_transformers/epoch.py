@@ -53,8 +53,8 @@ class Epochs:
         loop.iteration.hooks.end_epoch()
 
     def _report(self, report: Callable[..., None]) -> None:
-        if self._trainer.control.should_log:  # rank 0 may have been lost since the step's vote
-            self._loop.all_gather("the writing of the logs", None)
+        if self._trainer.control.should_log:
+            self._loop.find_main()
         report(self._grad_norm, self._rate)
 
     def _step(self, model: torch.nn.Module) -> int:

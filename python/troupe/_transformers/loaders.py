@@ -5,6 +5,7 @@ from collections.abc import Callable, Iterator
 from typing import Any
 
 import torch
+from accelerate.data_loader import DataLoaderDispatcher
 from torch.utils.data import DataLoader
 
 from .._framework.evaluation import Result
@@ -70,7 +71,7 @@ class Replayed(Grouped):
             result = self.current = compute()  # type: ignore[misc]
             if is_accelerates and following is None:  # it then cuts the losses to the last batch's samples
                 loader.end_of_dataloader = True
-                loader.remainder = loader.remainder if hasattr(loader.dataset, "__len__") else result.samples
+                loader.remainder = result.samples if isinstance(loader, DataLoaderDispatcher) else loader.remainder
             yield {"": torch.empty(result.samples, 0)} if result.batch is None else result.batch
         if is_accelerates:
             loader.end()

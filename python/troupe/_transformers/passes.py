@@ -16,9 +16,14 @@ from .._framework.denominator import denominator
 from .._framework.effects import Effects, Recorder, shadowed
 from .._framework.loop import FrameworkLoop
 from .._loop.passes import Options
+from ..errors import Refused
 
 IGNORED = -100
 OPERATION = "the counting of a step's tokens"
+UNCOUNTED = (
+    "the loss is a mean over something other than the batch's labels, as with class weights, so its parts "
+    "cannot be weighed before they are computed; set gradient_accumulation_steps to 1"
+)
 
 
 class Count(NamedTuple):
@@ -95,9 +100,13 @@ class Passes:
         takes_items = trainer._get_num_items_in_batch([batch], self._loop.device) is not None
 
         def backward(loss: torch.Tensor, **options: Any) -> None:
-            found = None if takes_items else denominator(loss)
+            found = denominator(loss)
             is_by_tokens = takes_items or found is not None
-            weight = found if found is not None and self._parts == 1 else by_tokens if is_by_tokens else by_samples
+            weight = by_tokens if is_by_tokens else by_samples
+            if found is not None and self._parts == 1:
+                weight = found
+            elif found not in (None, own.tokens) and self._size > 1:
+                raise Refused(UNCOUNTED)
             factor = self.scale * (filled if is_by_tokens else self._parts)
             passes.backward(loss * factor if factor != 1 else loss, weight, lambda each: each.backward(**options))  # type: ignore[no-untyped-call]
 

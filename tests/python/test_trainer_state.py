@@ -2,7 +2,6 @@
 
 import copy
 import os
-import pickle
 import random
 import signal
 from unittest import mock
@@ -12,15 +11,14 @@ import pytest
 import torch
 import troupe
 from plain import assert_same_update, column, is_first_time, mlp, samples
-from safetensors.torch import load_file, save_file
+from safetensors.torch import load_file
 from torch import nn
 from torch.nn import functional as F
 from torch.optim import lr_scheduler as schedulers
 from torch.utils.data import ConcatDataset, DataLoader, Dataset, IterableDataset, Subset, default_collate
-from troupe._executor.keepers import Rates
-from troupe._optimizer import read_optimization
-from troupe._task import enter_train_mode
-from troupe.trainer import has_compiled_names
+from troupe._fit.task import enter_train_mode
+
+pytestmark = pytest.mark.usefixtures("forked_workers")
 
 
 class Recorder(nn.Linear):
@@ -42,7 +40,6 @@ class Recorder(nn.Linear):
         self.order, self.draws = state
 
 
-@pytest.mark.slow
 def test_the_callers_seeds_and_generators_count():
     data = list(range(32))
 
@@ -139,7 +136,6 @@ def train_plainly(module, sources, configure, steps):
         schedule["scheduler"].step()
 
 
-@pytest.mark.slow
 def test_modes_epochs_and_extra_state_outlast_a_kill_and_a_resume_on_a_new_schedule():
     start, sources = Distilled(), [ToldMap(0), ToldStream(1)]
     theirs, before = copy.deepcopy(start), copy.deepcopy(start.state_dict())
@@ -175,65 +171,3 @@ def test_a_module_in_eval_mode_with_nothing_frozen_enters_train_mode():
     assert all(each.training for each in module.modules())
 
 
-def test_compiled_names_are_found_past_a_damaged_shard(tmp_path):
-    folder = tmp_path / "checkpoints/step-1"
-    folder.mkdir(parents=True)
-    (folder / "shard-0.safetensors").write_text("damaged")
-    assert not has_compiled_names(tmp_path)
-    save_file({"weights/_orig_mod.bias@0": torch.zeros(1)}, folder / "shard-1.safetensors")
-    assert all(map(has_compiled_names, (tmp_path, folder.parent, folder)))
-
-
-def rates_of(kind=None, *settings, lr=1.0, interval="epoch", steps_itself=False):
-    optimizer = torch.optim.SGD([torch.zeros(1)], lr)
-    scheduler = kind and getattr(schedulers, kind)(optimizer, *settings)
-    schedules = [{"scheduler": scheduler, "interval": interval, "monitor": "loss"}] if kind else []
-    return Rates(read_optimization(([optimizer], schedules)), False, steps_itself)
-
-
-def advance(rates, steps):
-    """Returns the rate of each step. The loss never improves."""
-    seen = []
-    for _ in range(steps):
-        seen.append(rates.optimization.optimizer.param_groups[0]["lr"])
-        for each in rates.optimization.schedules:
-            each.scheduler.step(*[1.0] * each.reduce_on_plateau)
-    return seen
-
-
-def resume(old, new, without=()):
-    advance(old, 2)
-    state = pickle.loads(pickle.dumps(old.state_dict()))
-    new.load_state_dict({key: state[key] for key in state if key not in without})
-    return advance(new, 2)
-
-
-@pytest.mark.parametrize("without", [(), ("first_groups", "first_schedules")], ids=["now", "first_release"])
-def test_what_was_changed_counts_after_a_resume(without):
-    for old, new, expected in [
-        (rates_of(), rates_of(lr=0.1), [0.1, 0.1]),
-        (rates_of("StepLR", 1, 0.5), rates_of("StepLR", 1, 0.5, lr=4.0), [1, 0.5]),
-        (rates_of("StepLR", 1, 0.5), rates_of("StepLR", 1, 0.9), [0.81, 0.729]),
-        (rates_of("LambdaLR", lambda n: 1), rates_of("LambdaLR", lambda n: 0.5**n), [0.25, 0.125]),
-        (
-            rates_of("ReduceLROnPlateau", "min", 0.5, 0),
-            rates_of("ReduceLROnPlateau", "min", 0.1, 0),
-            [0.5, 0.05],
-        ),
-    ]:
-        assert resume(old, new, without) == pytest.approx(expected)
-
-    old = rates_of("StepLR", 1, 0.5)
-    old.optimization.optimizer.param_groups[0]["lr"] = 8.0  # as a hook may, which a replay would undo
-    assert resume(old, rates_of("StepLR", 1, 0.5), without) == [2, 1]
-
-
-def test_another_scheduler_is_replayed_or_refused():
-    assert resume(rates_of("StepLR", 9, 0.5), rates_of("ExponentialLR", 0.5)) == [0.25, 0.125]
-    for new, cause in [
-        (rates_of("StepLR", 1, 0.5, interval="step"), "interval"),
-        (rates_of("StepLR", 1, 0.9, steps_itself=True), "lr_scheduler_step"),
-        (rates_of("ReduceLROnPlateau"), "ReduceLROnPlateau"),
-    ]:
-        with pytest.raises(ValueError, match=cause):
-            resume(rates_of("StepLR", 1, 0.5), new)

@@ -10,6 +10,8 @@ from harness import wait_until
 from plain import Duck, Stream, Victim, WaitForNewcomer, column, metric, samples
 from torch import nn
 
+pytestmark = pytest.mark.usefixtures("forked_workers")
+
 EXACT = {"batch_size": 12, "micro_batch_size": 2, "exact": True, "clip_grad_norm": 1}
 DATA = Stream(samples(40), noise=0.1), samples(9, seed=1)
 
