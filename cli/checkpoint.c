@@ -1,6 +1,6 @@
 /* `troupe _checkpoint`: tells the Python package which checkpoint is the newest whole one, and its state. */
-#include "cli/command.h"
 #include "worker/checkpoint/checkpoint.h"
+#include "cli/command.h"
 
 #include <jansson.h>
 #include <stdio.h>
@@ -21,10 +21,11 @@ static json_t *describe_state(const TrainerState *state)
     for (size_t i = 0; i < state->n_tensor_steps; i++)
         json_array_append_new(steps, json_integer(state->tensor_steps[i]));
     for (size_t i = 0; i < state->n_fingerprint; i++)
-        json_object_set_new(fingerprint, state->fingerprint[i]->name, json_string(state->fingerprint[i]->value));
+        json_object_set_new(fingerprint, state->fingerprint[i]->name,
+                            json_string(state->fingerprint[i]->value));
     for (size_t i = 0; i < state->n_callbacks; i++)
-        json_array_append_new(
-            callbacks, json_pack("[so]", state->callbacks[i]->name, in_hexadecimal(state->callbacks[i]->state)));
+        json_array_append_new(callbacks, json_pack("[so]", state->callbacks[i]->name,
+                                                   in_hexadecimal(state->callbacks[i]->state)));
 
     json_t *losses = json_array();
     for (size_t i = 0; i < state->n_epoch_losses; i++)

@@ -78,8 +78,8 @@ extern const struct command command_scheduler, command_node, command_submit, com
 extern const struct command command_status, command_events, command_logs, command_wait, command_fetch;
 extern const struct command command_cancel, command_remove, command_scale, command_drain;
 #define INTERNAL_DETAILS "A process that troupe itself starts."
-extern const struct command command_private_scheduler, command_private_node, command_actor, command_checkpoint,
-    command_dashboard;
+extern const struct command command_private_scheduler, command_private_node, command_actor,
+    command_checkpoint, command_dashboard;
 extern const struct command command_host;
 
 /* commands.c. NULL last. */

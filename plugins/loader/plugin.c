@@ -74,7 +74,7 @@ static const struct plugin_kind *kind_claimed(const troupe_plugin *entry)
 }
 
 static enum status bind_entry(const troupe_plugin *entry, const struct plugin_kind *kind, struct plugin *out,
-                         struct error *err)
+                              struct error *err)
 {
     *out = (struct plugin){.kind = kind ? kind : kind_claimed(entry)};
     enum status status = hook_table_bind(entry, out->kind, &out->table, err);

@@ -76,7 +76,15 @@ class LocalPickler(Pickler):
         """Workers on this machine can map the same files."""
         if isinstance(thing, np.ndarray) and (whole := mapped_file_of(thing)) is not None:
             start = thing.ctypes.data - whole.ctypes.data
-            return map_again, (str(whole.filename), whole.offset, whole.nbytes, start, thing.shape, thing.dtype, thing.strides)
+            return map_again, (
+                str(whole.filename),
+                whole.offset,
+                whole.nbytes,
+                start,
+                thing.shape,
+                thing.dtype,
+                thing.strides,
+            )
         return super().reducer_override(thing)
 
 

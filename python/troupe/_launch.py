@@ -142,5 +142,7 @@ def run_call(
         else:
             name = Path(scratch).name
             job = job | {"command": ["sh", "-c", ON_A_NODE, sys.executable, *PROGRAM, name]}
-            run_on_cluster(job | {"files": [*job.get("files", ()), name]}, flags, out := choose_out(), cluster)
+            run_on_cluster(
+                job | {"files": [*job.get("files", ()), name]}, flags, out := choose_out(), cluster
+            )
     return _bundle.take_result(out)

@@ -80,12 +80,24 @@ class Strategy(Base):
         self._data_hooks = DataHookView()
         self._has_reduced = False  # in this hook
         self._layer_sync: Any = None  # Lightning sets it, for sync_batchnorm
-        self._own_launcher = Launcher(self, job, cluster, out, resume) if cluster or most_workers(job) > 1 else None
+        self._own_launcher = (
+            Launcher(self, job, cluster, out, resume) if cluster or most_workers(job) > 1 else None
+        )
         self._follow_logging_rank()
 
     def __reduce_ex__(self, _: Any) -> Any:
-        names = tuple(name for name in package.NAMES if any(each.__module__.startswith(name) for each in type(self).__bases__))
-        unused = {"_job": None, "_training": None, "_evaluating": None, "_data_hooks": DataHookView(), "_internals": None}
+        names = tuple(
+            name
+            for name in package.NAMES
+            if any(each.__module__.startswith(name) for each in type(self).__bases__)
+        )
+        unused = {
+            "_job": None,
+            "_training": None,
+            "_evaluating": None,
+            "_data_hooks": DataHookView(),
+            "_internals": None,
+        }
         return package.new_strategy, (type(self).__bases__[0], names), self.__getstate__() | unused
 
     @property
@@ -199,9 +211,13 @@ class Strategy(Base):
         for callback in internals.trainer.callbacks:
             if isinstance(callback, internals.package.callbacks.BasePredictionWriter):
                 for name in "write_on_batch_end", "write_on_epoch_end":
-                    self._undo.enter_context(shadowed(callback, name, functools.partial(on_rank_zero, getattr(callback, name))))
+                    self._undo.enter_context(
+                        shadowed(callback, name, functools.partial(on_rank_zero, getattr(callback, name)))
+                    )
 
-    def _log_metrics(self, log: Callable[..., None], metrics: dict[str, Any], step: int | None = None) -> None:
+    def _log_metrics(
+        self, log: Callable[..., None], metrics: dict[str, Any], step: int | None = None
+    ) -> None:
         self._has_reduced = False
         if self.loop:
             self.loop.record_metrics(metrics)
@@ -250,7 +266,11 @@ class Strategy(Base):
 
     def batch_to_device(self, batch: Any, device: torch.device | None = None, dataloader_idx: int = 0) -> Any:
         self._has_reduced = False
-        return batch.take() if isinstance(batch, Deferred) else super().batch_to_device(batch, device, dataloader_idx)
+        return (
+            batch.take()
+            if isinstance(batch, Deferred)
+            else super().batch_to_device(batch, device, dataloader_idx)
+        )
 
     # Training
 
@@ -259,16 +279,22 @@ class Strategy(Base):
         self._has_reduced = False
         return self._training.optimization.training_step(*arguments)
 
-    def backward(self, closure_loss: torch.Tensor, optimizer: Any, *arguments: Any, **keywords: Any) -> torch.Tensor:
+    def backward(
+        self, closure_loss: torch.Tensor, optimizer: Any, *arguments: Any, **keywords: Any
+    ) -> torch.Tensor:
         assert self._training
         return self._training.optimization.backward(closure_loss, optimizer, *arguments, **keywords)
 
-    def optimizer_step(self, optimizer: Optimizer, closure: Callable[[], Any], model: Any = None, **keywords: Any) -> Any:
+    def optimizer_step(
+        self, optimizer: Optimizer, closure: Callable[[], Any], model: Any = None, **keywords: Any
+    ) -> Any:
         """The closure has the passes, so it must be over before the workers begin their shares of the update."""
         step = optimizer.step
 
         def step_after(closure: Callable[[], Any] = lambda: None, **options: Any) -> Any:
             result = closure()
+            if self.loop:  # a GradScaler leaves a fused optimizer to unscale
+                self.loop.iteration.clip(float(getattr(optimizer, "grad_scale", None) or 1))
             step(**options)
             return result
 
@@ -284,13 +310,25 @@ class Strategy(Base):
             self.loop.iteration.hooks.begin_validation()
 
     def validation_step(self, *arguments: Any, **keywords: Any) -> Any:
-        return self._evaluating.step(*arguments) if self._evaluating else super().validation_step(*arguments, **keywords)
+        return (
+            self._evaluating.step(*arguments)
+            if self._evaluating
+            else super().validation_step(*arguments, **keywords)
+        )
 
     def test_step(self, *arguments: Any, **keywords: Any) -> Any:
-        return self._evaluating.step(*arguments) if self._evaluating else super().test_step(*arguments, **keywords)
+        return (
+            self._evaluating.step(*arguments)
+            if self._evaluating
+            else super().test_step(*arguments, **keywords)
+        )
 
     def predict_step(self, *arguments: Any, **keywords: Any) -> Any:
-        return self._evaluating.step(*arguments) if self._evaluating else super().predict_step(*arguments, **keywords)
+        return (
+            self._evaluating.step(*arguments)
+            if self._evaluating
+            else super().predict_step(*arguments, **keywords)
+        )
 
     def on_validation_end(self) -> None:
         evaluating, self._evaluating = self._evaluating, None
@@ -304,7 +342,13 @@ class Strategy(Base):
         if not (self._is_in_pass and torch.is_tensor(tensor)):
             self._has_reduced |= not is_called_by_lightning()
             return tensor
-        name = "sum" if reduce_op is None else reduce_op.replace("mean", "avg") if isinstance(reduce_op, str) else None
+        name = (
+            "sum"
+            if reduce_op is None
+            else reduce_op.replace("mean", "avg")
+            if isinstance(reduce_op, str)
+            else None
+        )
         dist.all_reduce(tensor, getattr(dist.ReduceOp, name.upper()) if name else reduce_op)
         return tensor
 
@@ -318,7 +362,9 @@ class Strategy(Base):
             return torch.stack(all_gather(tensor.contiguous()))  # type: ignore[no-untyped-call]
 
     def reduce_boolean_decision(self, decision: bool, all: bool = True) -> bool:
-        decisions = self._peers.all_gather("reduce_boolean_decision", bool(decision)) if self._peers else [decision]
+        decisions = (
+            self._peers.all_gather("reduce_boolean_decision", bool(decision)) if self._peers else [decision]
+        )
         return False not in decisions if all else True in decisions
 
     def broadcast(self, obj: T, src: int = 0) -> T:
@@ -347,7 +393,9 @@ class Strategy(Base):
     # Lightning's checkpoints
 
     def optimizer_state(self, optimizer: Optimizer) -> dict[str, Any]:
-        optimizer = next((each for each in self.optimizers if each is getattr(optimizer, "optimizer", None)), optimizer)
+        optimizer = next(
+            (each for each in self.optimizers if each is getattr(optimizer, "optimizer", None)), optimizer
+        )
         return self._peers.optimizer_state_dict(optimizer) if self._peers else optimizer.state_dict()
 
     def save_checkpoint(self, checkpoint: dict[str, Any], filepath: Any, storage_options: Any = None) -> None:

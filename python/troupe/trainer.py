@@ -46,7 +46,9 @@ class Trainer:
         self._job = job_of(keys)
         self._out, self._cluster, self._resume, self._limit = out, cluster, resume, limit_val_batches
         _, plugins = split_callbacks([each for each in listed(callbacks) if not package_of(each)])
-        self._callbacks = [each for each in listed(callbacks) if not any(each is plugin for plugin in plugins)]
+        self._callbacks = [
+            each for each in listed(callbacks) if not any(each is plugin for plugin in plugins)
+        ]
         if plugins:
             self._job["callbacks"] = plugins
 
@@ -80,7 +82,9 @@ class Trainer:
         resume = resume or ckpt_path
         if hasattr(train, "train_dataloader"):
             train, datamodule = None, train
-        result = self._run("fit", Task(module, loss, optimizer, datamodule), train, val, resume or self._resume)
+        result = self._run(
+            "fit", Task(module, loss, optimizer, datamodule), train, val, resume or self._resume
+        )
 
         assert self.out
         load_weights(module, self.out / "model.safetensors")

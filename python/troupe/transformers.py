@@ -57,7 +57,9 @@ class Trainer(transformers.Trainer):
         if batches_per_step is not None:
             check_count("batches_per_step", batches_per_step, least=1)
         theirs = inspect.signature(super().__init__)
-        keys = {name: options.pop(name) for name in options.keys() & keywords().keys() - theirs.parameters.keys()}
+        keys = {
+            name: options.pop(name) for name in options.keys() & keywords().keys() - theirs.parameters.keys()
+        }
         job_of(keys, "Trainer", {})
         given = theirs.bind(*arguments, **options)
         callbacks = given.arguments.get("callbacks") or []
@@ -133,12 +135,18 @@ class Trainer(transformers.Trainer):
 
     def set_initial_training_values(self, args: Any, dataloader: Any, *rest: Any) -> Any:
         self._prepared_loader, self._train_loader = dataloader, loaders.for_training(dataloader, self._size)
-        return super().set_initial_training_values(args, loaders.Grouped(self._train_loader, self._size), *rest)  # type: ignore[arg-type]
+        return super().set_initial_training_values(
+            args, loaders.Grouped(self._train_loader, self._size), *rest
+        )  # type: ignore[arg-type]
 
-    def _init_training_state(self, max_steps: int, steps: int, epochs: int, checkpoint: Any, *rest: Any) -> tuple[int, int]:
+    def _init_training_state(
+        self, max_steps: int, steps: int, epochs: int, checkpoint: Any, *rest: Any
+    ) -> tuple[int, int]:
         """The workers must join before the first epoch is chosen, and after the optimizer is made."""
         epoch, batches = super()._init_training_state(max_steps, steps, epochs, checkpoint, *rest)
-        self._prepared = super()._prepare_for_training(max_steps, self._prepared_loader, None if self._loop else checkpoint)
+        self._prepared = super()._prepare_for_training(
+            max_steps, self._prepared_loader, None if self._loop else checkpoint
+        )
         if self._loop:
             self._loop.state.keep.root["scheduler"] = self.lr_scheduler
             self._loop.state.put_keep_in_place()
@@ -149,7 +157,9 @@ class Trainer(transformers.Trainer):
         if loop.batches_per_step != self._size * accumulation:
             self._size, rest_of_step = divmod(loop.batches_per_step, accumulation)
             if rest_of_step:
-                raise Refused(f"the checkpoint's steps of {loop.batches_per_step} batches cannot be accumulated in {accumulation} parts")
+                raise Refused(
+                    f"the checkpoint's steps of {loop.batches_per_step} batches cannot be accumulated in {accumulation} parts"
+                )
             raise Resized
 
         loop.iteration.start = epoch, batches // accumulation
@@ -158,7 +168,9 @@ class Trainer(transformers.Trainer):
         return (sys.maxsize if loop.has_trained else loop.first_epoch), 0
 
     def _join(self) -> FrameworkLoop:
-        for callback in filter(is_stock, self.callback_handler.callbacks):  # or each rank 0 would name its own
+        for callback in filter(
+            is_stock, self.callback_handler.callbacks
+        ):  # or each rank 0 would name its own
             if getattr(callback, "logging_dir", "") is None:
                 callback.logging_dir = os.path.join(self.args.output_dir, default_logdir())  # type: ignore[arg-type]
 
@@ -174,9 +186,27 @@ class Trainer(transformers.Trainer):
     def _prepare_for_training(self, *_: Any, **__: Any) -> Any:
         return self._prepared
 
-    def _run_epoch(self, model: Any, epoch: int, steps_in_epoch: int, trial: Any, ignore_keys_for_eval: Any, start_time: float, **_: Any) -> None:  # type: ignore[override]
+    def _run_epoch(
+        self,
+        model: Any,
+        epoch: int,
+        steps_in_epoch: int,
+        trial: Any,
+        ignore_keys_for_eval: Any,
+        start_time: float,
+        **_: Any,
+    ) -> None:  # type: ignore[override]
         def report(grad_norm: Any, rate: Any) -> None:
-            self._maybe_log_save_evaluate(self._tr_loss, grad_norm, model, trial, epoch, ignore_keys_for_eval, start_time, learning_rate=rate)
+            self._maybe_log_save_evaluate(
+                self._tr_loss,
+                grad_norm,
+                model,
+                trial,
+                epoch,
+                ignore_keys_for_eval,
+                start_time,
+                learning_rate=rate,
+            )
 
         assert self._epochs
         self._epochs.run(model, steps_in_epoch, report)
@@ -189,7 +219,9 @@ class Trainer(transformers.Trainer):
 
     def log(self, logs: dict[str, float], *arguments: Any, **options: Any) -> None:
         if self.loop:  # the step's event has these
-            self.loop.record_metrics({name: each for name, each in logs.items() if name not in ("loss", "learning_rate")})
+            self.loop.record_metrics(
+                {name: each for name, each in logs.items() if name not in ("loss", "learning_rate")}
+            )
         super().log(logs, *arguments, **options)
 
     # Evaluation
@@ -200,28 +232,49 @@ class Trainer(transformers.Trainer):
         return {} if is_behind else super()._evaluate(*arguments, **options)
 
     def evaluation_loop(
-        self, dataloader: Any, description: str, prediction_loss_only: bool | None = None, ignore_keys: Any = None, metric_key_prefix: str = "eval"
+        self,
+        dataloader: Any,
+        description: str,
+        prediction_loss_only: bool | None = None,
+        ignore_keys: Any = None,
+        metric_key_prefix: str = "eval",
     ) -> Any:
-        run = functools.partial(super().evaluation_loop, description=description, prediction_loss_only=prediction_loss_only, ignore_keys=ignore_keys, metric_key_prefix=metric_key_prefix)
+        run = functools.partial(
+            super().evaluation_loop,
+            description=description,
+            prediction_loss_only=prediction_loss_only,
+            ignore_keys=ignore_keys,
+            metric_key_prefix=metric_key_prefix,
+        )
         if not (loop := self.loop):
             with processes.as_first_rank(self.args):
                 return run(dataloader)
 
         predict, preprocess = self.prediction_step, self.preprocess_logits_for_metrics
-        is_loss_only = self.args.prediction_loss_only if prediction_loss_only is None else prediction_loss_only
+        is_loss_only = (
+            self.args.prediction_loss_only if prediction_loss_only is None else prediction_loss_only
+        )
 
         def step(batch: Any, _: int) -> Any:
             """The logits are made small before they travel."""
-            loss, logits, labels = predict(self._wrap_model(self.model, training=False), batch, is_loss_only, ignore_keys=ignore_keys)
+            loss, logits, labels = predict(
+                self._wrap_model(self.model, training=False), batch, is_loss_only, ignore_keys=ignore_keys
+            )
             return loss, preprocess(logits, labels) if preprocess and logits is not None else logits, labels
 
         evaluation = Evaluation(loop, self._make_recorder, "prediction_step")
         evaluation.keeps_outputs, evaluation.keeps_batches = True, "inputs" in self.args.include_for_metrics
-        replayed = loaders.Replayed(dataloader, evaluation.results(loaders.unwrapped(dataloader), lambda batch: batch, step))
+        replayed = loaders.Replayed(
+            dataloader, evaluation.results(loaders.unwrapped(dataloader), lambda batch: batch, step)
+        )
         loop.iteration.hooks.begin_validation()
         with ExitStack() as undo:
             undo.enter_context(shadowed(self, "preprocess_logits_for_metrics", None))
-            undo.enter_context(shadowed(self, "prediction_step", lambda *_, **__: evaluation.finish(replayed.current, step, print)))
+            undo.enter_context(
+                shadowed(
+                    self, "prediction_step", lambda *_, **__: evaluation.finish(replayed.current, step, print)
+                )
+            )
             output = run(replayed)
         loop.find_main()
         if description == "Evaluation":
@@ -232,7 +285,10 @@ class Trainer(transformers.Trainer):
 
     def _save_checkpoint(self, *arguments: Any, **options: Any) -> None:
         assert self._loop
-        save, whole = super()._save_checkpoint, None if self.args.save_only_model else self._loop.optimizer_state_dict()
+        save, whole = (
+            super()._save_checkpoint,
+            None if self.args.save_only_model else self._loop.optimizer_state_dict(),
+        )
         self.store_flos()
 
         def save_on_main() -> tuple[Any, str]:
@@ -248,5 +304,7 @@ class Trainer(transformers.Trainer):
         assert self._loop and best
         self._loop.fetch(best)
         if not os.path.isdir(best):
-            raise Error(f"load_best_model_at_end: no worker has {best}, whose node has left; give output_dir a shared disk")
+            raise Error(
+                f"load_best_model_at_end: no worker has {best}, whose node has left; give output_dir a shared disk"
+            )
         super()._load_best_model()

@@ -190,9 +190,9 @@ struct field key_field(const struct key *key, ProtobufCMessage *job)
 
 bool key_is_for_models(const struct key *key)
 {
-    static const char *const prefixes[] = {
-        "backend",   "model",    "data.",     "join.",       "optimizer.",
-        "schedule.", "trainer.", "callbacks", "checkpoint.", "recovery.mirrors"};
+    static const char *const prefixes[] = {"backend",     "model",           "data.",    "join.",
+                                           "optimizer.",  "schedule.",       "trainer.", "callbacks",
+                                           "checkpoint.", "recovery.mirrors"};
     for (size_t i = 0; i < COUNT_OF(prefixes); i++)
         if (strncmp(key->name, prefixes[i], strlen(prefixes[i])) == 0)
             return true;

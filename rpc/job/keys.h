@@ -56,7 +56,7 @@ extern const size_t job_key_count;
 /* Creates the messages on the way to it. */
 struct field key_field(const struct key *key, ProtobufCMessage *job);
 
-bool key_is_for_models(const struct key *key); /* and for a command only once its program attaches */
+bool key_is_for_models(const struct key *key);          /* and for a command only once its program attaches */
 bool key_is_replaced_by_command(const struct key *key); /* so no program can take it */
 bool key_applies(const struct key *key, const char *optimizer);
 

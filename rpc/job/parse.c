@@ -128,8 +128,7 @@ static void read_key(const struct key_reader *reader, const struct key *key)
     bool is_replaced = is_command && key_is_replaced_by_command(key);
     if (node && is_replaced)
         diagnostics_add(diagnostics, key->name, "is for a model, and this job runs a command");
-    else if (!node && key->required && !is_command &&
-             !diagnostics_cover(diagnostics, key->name))
+    else if (!node && key->required && !is_command && !diagnostics_cover(diagnostics, key->name))
         diagnostics_add(diagnostics, key->name, "is required: %s", key->type->describe(key).string);
 
     key_read(reader, key, is_replaced ? NULL : node);

@@ -101,7 +101,8 @@ static void describe_attachment(const struct scheduler *scheduler, const Submiss
     strings_add(env, string_copy(is_newcomer ? "TROUPE_NEWCOMER=1" : "TROUPE_NEWCOMER"));
 
     const JobSpec *spec = submission->spec;
-    if (is_newcomer && strings_have(&(struct strings){spec->accepted, spec->n_accepted}, KEYWORD_NO_RENDEZVOUS)) {
+    if (is_newcomer &&
+        strings_have(&(struct strings){spec->accepted, spec->n_accepted}, KEYWORD_NO_RENDEZVOUS)) {
         strings_add(env, string_copy("LOCAL_RANK"));
         strings_add(env, string_copy("WORLD_SIZE"));
     }

@@ -20,8 +20,7 @@ static bool is_complete(const Submission *submission)
         spec->recovery->stop_timeout <= 0)
         return false;
     if (submission->kind == JOB_KIND__TRAINING)
-        return spec->model && spec->trainer && spec->checkpoint &&
-               !submission->group && spec->n_command == 0;
+        return spec->model && spec->trainer && spec->checkpoint && !submission->group && spec->n_command == 0;
     if (submission->kind == JOB_KIND__ACTOR)
         return spec->model && spec->workers->max == 1;
     return !submission->group && (submission->kind == JOB_KIND__GROUP ||

@@ -45,7 +45,14 @@ def forked_python():
 
 @pytest.fixture(scope="session")
 def python_with_frameworks():
-    with fork_server("lit", "torch.utils.tensorboard", "transformers.trainer", "transformers.models.llama.modeling_llama", "peft", "datasets") as python:
+    with fork_server(
+        "lit",
+        "torch.utils.tensorboard",
+        "transformers.trainer",
+        "transformers.models.llama.modeling_llama",
+        "peft",
+        "datasets",
+    ) as python:
         yield python
 
 

@@ -57,7 +57,9 @@ def assert_alike(found, expected, tolerance=1e-4, path="result"):
         assert found == expected, path
     else:
         found, expected = (torch.as_tensor(each, dtype=torch.float64) for each in (found, expected))
-        torch.testing.assert_close(found, expected, rtol=tolerance, atol=tolerance / 10, msg=lambda why: f"{path}: {why}")
+        torch.testing.assert_close(
+            found, expected, rtol=tolerance, atol=tolerance / 10, msg=lambda why: f"{path}: {why}"
+        )
 
 
 def scalars_in(folder):
@@ -65,7 +67,10 @@ def scalars_in(folder):
     from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 
     events = EventAccumulator(str(folder), {"scalars": 0}).Reload()
-    return {tag: sorted((each.step, each.value) for each in events.Scalars(tag)) for tag in events.Tags()["scalars"]}
+    return {
+        tag: sorted((each.step, each.value) for each in events.Scalars(tag))
+        for tag in events.Tags()["scalars"]
+    }
 
 
 class Jobs(Programs):

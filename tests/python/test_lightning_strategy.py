@@ -18,16 +18,25 @@ from torch import nn
 from torch.nn import functional as F
 from torch.utils.data import DataLoader, IterableDataset, TensorDataset
 
-QUIET = {"logger": False, "enable_checkpointing": False, "enable_progress_bar": False, "enable_model_summary": False}
+QUIET = {
+    "logger": False,
+    "enable_checkpointing": False,
+    "enable_progress_bar": False,
+    "enable_model_summary": False,
+}
 
-pytestmark = pytest.mark.filterwarnings("ignore:::lightning", "ignore:::pytorch_lightning", "ignore:::torchmetrics")
+pytestmark = pytest.mark.filterwarnings(
+    "ignore:::lightning", "ignore:::pytorch_lightning", "ignore:::torchmetrics"
+)
 
 
 class Disturbance(L.Callback):
     """Kills rank 0 at the places that the test has named, once step 5 has come."""
 
     def __init__(self, setting):
-        self._act = lambda place, trainer: setting.kill(place, trainer.global_rank == 0 and trainer.global_step >= 5)
+        self._act = lambda place, trainer: setting.kill(
+            place, trainer.global_rank == 0 and trainer.global_step >= 5
+        )
         self._pace = setting.pace
 
     def on_before_optimizer_step(self, trainer, module, optimizer):
@@ -50,13 +59,20 @@ class Disturbance(L.Callback):
 def make_trainer(setting, callbacks=(), keys=None, **options):
     strategy = "auto" if setting.is_plain else troupe.lightning.Strategy(**keys or {})
     options = QUIET | {"max_epochs": 3} | options
-    return L.Trainer(strategy=strategy, accelerator="cpu", callbacks=[*callbacks, Disturbance(setting)], **options)
+    return L.Trainer(
+        strategy=strategy, accelerator="cpu", callbacks=[*callbacks, Disturbance(setting)], **options
+    )
 
 
 def outcome(setting, trainer, **more):
     setting.is_main = trainer.is_global_zero
     progress = trainer.global_step, trainer.current_epoch
-    return {"weights": trainer.lightning_module.state_dict(), "metrics": dict(trainer.callback_metrics), "progress": progress, **more}
+    return {
+        "weights": trainer.lightning_module.state_dict(),
+        "metrics": dict(trainer.callback_metrics),
+        "progress": progress,
+        **more,
+    }
 
 
 class Simple(L.LightningModule):
@@ -125,7 +141,9 @@ class Thorough(Simple):
         super().__init__(setting)
         kinds = torchmetrics.Precision, torchmetrics.Recall
         self.accuracy = torchmetrics.Accuracy("multiclass", num_classes=3)
-        self.several = torchmetrics.MetricCollection([each("multiclass", num_classes=3, average="macro") for each in kinds])
+        self.several = torchmetrics.MetricCollection(
+            [each("multiclass", num_classes=3, average="macro") for each in kinds]
+        )
         self.correlation = torchmetrics.PearsonCorrCoef()
         self.auroc = torchmetrics.AUROC("multiclass", num_classes=3)
         self.scores, self.labels, self.seen, self.passes = [], [], 0, 0
@@ -154,7 +172,13 @@ class Thorough(Simple):
 
     def on_validation_epoch_end(self):
         gathered = self.all_gather(torch.cat(self.scores)).reshape(-1, 3)
-        self.log_dict({"auroc": self.auroc, "rows": float(len(gathered)), "sum": gathered.sum() / self.trainer.world_size})
+        self.log_dict(
+            {
+                "auroc": self.auroc,
+                "rows": float(len(gathered)),
+                "sum": gathered.sum() / self.trainer.world_size,
+            }
+        )
         self.scores.clear()
 
     def test_step(self, batch, batch_idx):
@@ -179,7 +203,14 @@ class Historian(L.Callback):
         self.norms.append(module.net[0].weight.grad.norm().item())
 
     def on_train_batch_end(self, trainer, module, outputs, batch, batch_idx):
-        self.history.append([batch_idx, len(batch[0]), float(outputs["loss"]), float((outputs["scores"] * batch[0][:, :3]).sum())])
+        self.history.append(
+            [
+                batch_idx,
+                len(batch[0]),
+                float(outputs["loss"]),
+                float((outputs["scores"] * batch[0][:, :3]).sum()),
+            ]
+        )
 
 
 def rows_of(path):
@@ -204,13 +235,23 @@ def thorough(setting):
         enable_progress_bar=True,
     )
     trainer.fit(module := Thorough(setting), datamodule=(data := Flowers(setting.scale)))
-    result = outcome(setting, trainer, history=historian.history, norms=historian.norms, counts=[module.seen, module.passes])
+    result = outcome(
+        setting,
+        trainer,
+        history=historian.history,
+        norms=historian.norms,
+        counts=[module.seen, module.passes],
+    )
     result["weights"] = {name: each.clone() for name, each in result["weights"].items()}
     result["test"] = trainer.test(datamodule=data, ckpt_path="best", verbose=False)
     result["predictions"] = trainer.predict(module, datamodule=data)
     if trainer.is_global_zero:
         stored = torch.load(best.best_model_path)
-        result["best"] = [os.path.relpath(best.best_model_path), stored["state_dict"], stored["optimizer_states"][0]["state"]]
+        result["best"] = [
+            os.path.relpath(best.best_model_path),
+            stored["state_dict"],
+            stored["optimizer_states"][0]["state"],
+        ]
         result["files"] = sorted(str(each) for each in Path("logs").rglob("*.*"))
         result["rows"] = rows_of("logs/lightning_logs/version_0/metrics.csv")
         result["board"] = scalars_in("board/lightning_logs/version_0")
@@ -246,7 +287,9 @@ def with_dropout(setting):
 
 def test_exact_mode_ends_with_the_same_bits_after_kills(jobs):
     calm = jobs.train(with_dropout, trainer__exact=True).result
-    assert_same_bits(jobs.train(with_dropout, kills=["in a pass", "in validation"], trainer__exact=True).result, calm)
+    assert_same_bits(
+        jobs.train(with_dropout, kills=["in a pass", "in validation"], trainer__exact=True).result, calm
+    )
 
 
 def test_the_end_is_run_again_if_rank_0_is_lost_after_training(jobs):
@@ -273,7 +316,9 @@ def mixed(setting, precision):
     module.net[0].register_forward_hook(lambda *arguments: seen.append(str(arguments[-1].dtype)))
     module.configure_optimizers = lambda: torch.optim.SGD(module.parameters(), 0.1)
     trainer.fit(module, *loaders(setting))
-    return outcome(setting, trainer, dtype=seen[-1], has_overflowed=bool(scaler) and scaler.get_scale() < 2**20)
+    return outcome(
+        setting, trainer, dtype=seen[-1], has_overflowed=bool(scaler) and scaler.get_scale() < 2**20
+    )
 
 
 @pytest.mark.parametrize("precision", ["bf16-mixed", "16-mixed"])
@@ -297,7 +342,9 @@ class Tagger(Simple):
     """Its loss is a mean over the labels that are not masked, and its batches are padded."""
 
     def loss_of(self, batch):
-        return F.cross_entropy(self(batch[0]).transpose(1, 2), batch[1]) + 0 * super().loss_of([batch[0][:, 0], batch[1][:, 0].abs() % 3])
+        return F.cross_entropy(self(batch[0]).transpose(1, 2), batch[1]) + 0 * super().loss_of(
+            [batch[0][:, 0], batch[1][:, 0].abs() % 3]
+        )
 
 
 def pad(rows):
@@ -321,7 +368,12 @@ class Mixup(L.Callback):
 
 
 def varied_data(setting, kind):
-    size, trainer = 4 * setting.scale, make_trainer(setting, [Mixup()] * (kind == "mixup"), reload_dataloaders_every_n_epochs=int(kind == "reloaded"))
+    size, trainer = (
+        4 * setting.scale,
+        make_trainer(
+            setting, [Mixup()] * (kind == "mixup"), reload_dataloaders_every_n_epochs=int(kind == "reloaded")
+        ),
+    )
     module = {"padded": Tagger, "paired": Paired, "reloaded": Growing}.get(kind, Simple)(setting)
     module.scale = setting.scale
     texts = [samples(1 + index * 5 % 7, index).tensors for index in range(50)]
@@ -370,7 +422,10 @@ class GAN(L.LightningModule):
     def __init__(self, setting):
         super().__init__()
         torch.manual_seed(0)
-        self.generator, self.critic = nn.Linear(4, 4), nn.Sequential(nn.Linear(4, 5), nn.Tanh(), nn.Linear(5, 1))
+        self.generator, self.critic = (
+            nn.Linear(4, 4),
+            nn.Sequential(nn.Linear(4, 5), nn.Tanh(), nn.Linear(5, 1)),
+        )
         self.automatic_optimization, self._kill = False, setting.kill
 
     def training_step(self, batch):
@@ -424,10 +479,15 @@ def saved_and_loaded(setting, path, **options):
 @pytest.mark.parametrize("steps", [7, 4], ids=["at an epoch's end", "inside one"])
 def test_checkpoints_go_between_plain_lightning_and_troupe(jobs, tmp_path, steps):
     jobs.check(saved_and_loaded, given={"path": None, "max_steps": steps})
-    ours, theirs = (str(each.rename(each.with_name("first.ckpt"))) for each in (tmp_path / "saved.ckpt", tmp_path / "plain/saved.ckpt"))
+    ours, theirs = (
+        str(each.rename(each.with_name("first.ckpt")))
+        for each in (tmp_path / "saved.ckpt", tmp_path / "plain/saved.ckpt")
+    )
     expected = plain(saved_and_loaded, path=theirs)
     assert_alike(plain(saved_and_loaded, path=ours), expected)
-    assert_alike(jobs.train(saved_and_loaded, given={"path": theirs}, kills=["after a batch"]).result, expected)
+    assert_alike(
+        jobs.train(saved_and_loaded, given={"path": theirs}, kills=["after a batch"]).result, expected
+    )
 
 
 @pytest.mark.parametrize("steps", [7, 9], ids=["at an epoch's end", "inside one"])
@@ -445,10 +505,17 @@ def logged(setting, keys=None):
     best, historian = callbacks.ModelCheckpoint(monitor="val_loss"), callbacks.LearningRateMonitor()
     strategy = "auto" if setting.is_plain else troupe.lightning.Strategy(**keys)
     options = {"logger": loggers.CSVLogger("logs"), "log_every_n_steps": 2, "enable_checkpointing": True}
-    trainer = L.Trainer(strategy=strategy, accelerator="cpu", max_epochs=2, callbacks=[best, historian], **QUIET | options)
+    trainer = L.Trainer(
+        strategy=strategy, accelerator="cpu", max_epochs=2, callbacks=[best, historian], **QUIET | options
+    )
     train, val = loaders(setting)
     trainer.fit(Simple(), train, val)
-    result = outcome(setting, trainer, state=trainer.optimizers[0].state_dict()["state"], best=os.path.relpath(best.best_model_path))
+    result = outcome(
+        setting,
+        trainer,
+        state=trainer.optimizers[0].state_dict()["state"],
+        best=os.path.relpath(best.best_model_path),
+    )
     result["again"] = trainer.validate(dataloaders=val, ckpt_path="best", verbose=False)
     return result | {"rows": rows_of("logs/lightning_logs/version_0/metrics.csv")}
 
@@ -476,7 +543,9 @@ def test_with_no_launcher_it_trains_in_this_process_under_either_name():
     expected = plain(simple, limit_val_batches=0)["weights"]
     for package, module in (pl, Other()), (L, Simple()):
         module.net = classifier()
-        trainer = package.Trainer(strategy=troupe.lightning.Strategy(batches_per_step=3), max_epochs=3, **QUIET)
+        trainer = package.Trainer(
+            strategy=troupe.lightning.Strategy(batches_per_step=3), max_epochs=3, **QUIET
+        )
         trainer.fit(module, DataLoader(samples(74), 4))
         assert_alike(module.state_dict(), expected)
     trainer.strategy.loop.close()
@@ -508,8 +577,16 @@ def train_dataloader(self):
             varied(L.Callback, on_train_epoch_end=lambda self, trainer, pl_module, outputs: 0),
             r"callback Mine: hook on_train_epoch_end: expected \(self, trainer, pl_module\), found \(self, trainer, pl_module, outputs\)",
         ),
-        (Simple(), varied(L.Callback, on_train_batch_end=lambda self, trainer, module, batch, batch_idx, outputs: 0), "on_train_batch_end"),
-        (varied(Simple, on_validation_epoch_end=lambda self, outputs: 0), L.Callback(), "module Mine: hook on_validation_epoch_end"),
+        (
+            Simple(),
+            varied(L.Callback, on_train_batch_end=lambda self, trainer, module, batch, batch_idx, outputs: 0),
+            "on_train_batch_end",
+        ),
+        (
+            varied(Simple, on_validation_epoch_end=lambda self, outputs: 0),
+            L.Callback(),
+            "module Mine: hook on_validation_epoch_end",
+        ),
         (varied(Simple, training_step=lambda self, dataloader_iter: 0), L.Callback(), "dataloader_iter"),
         (varied(Simple, training_step=adds_losses), L.Callback(), "Mine.total, and troupe cannot tell"),
         (varied(Simple, train_dataloader=train_dataloader), L.Callback(), "as if to split its data by rank"),

@@ -186,7 +186,9 @@ def test_any_optimizer_with_a_sampler_and_the_loaders_own_workers():
 
     ours = mlp()
     theirs, before = copy.deepcopy(ours), copy.deepcopy(ours.state_dict())
-    troupe.Trainer(workers=2, max_epochs=2).fit(ours, make_loader(), loss=F.cross_entropy, optimizer=torch.optim.RMSprop)
+    troupe.Trainer(workers=2, max_epochs=2).fit(
+        ours, make_loader(), loss=F.cross_entropy, optimizer=torch.optim.RMSprop
+    )
 
     optimizer, loader = torch.optim.RMSprop(theirs.parameters()), make_loader()
     for x, y in [*loader, *loader]:
@@ -199,12 +201,18 @@ def test_any_optimizer_with_a_sampler_and_the_loaders_own_workers():
 def test_the_jobs_keys_make_the_optimizer_and_its_schedule():
     ours, data = mlp(), samples(24)
     theirs, before = copy.deepcopy(ours), copy.deepcopy(ours.state_dict())
-    keys = {"optimizer": {"name": "adamw", "lr": 0.1, "no_decay": ["*.bias"]}, "schedule": {"name": "linear", "warmup_steps": 2}}
+    keys = {
+        "optimizer": {"name": "adamw", "lr": 0.1, "no_decay": ["*.bias"]},
+        "schedule": {"name": "linear", "warmup_steps": 2},
+    }
     trainer = troupe.Trainer(workers=2, max_epochs=2, batch_size=8, shuffle=False, clip_grad_norm=0.1, **keys)
     trainer.fit(ours, data, loss=F.cross_entropy)
 
     rates = [0, 0.05, 0.1, 0.075, 0.05, 0.025]
-    groups = [{"params": [theirs[0].weight, theirs[2].weight]}, {"params": [theirs[0].bias, theirs[2].bias], "weight_decay": 0}]
+    groups = [
+        {"params": [theirs[0].weight, theirs[2].weight]},
+        {"params": [theirs[0].bias, theirs[2].bias], "weight_decay": 0},
+    ]
     optimizer = torch.optim.AdamW(groups)
     for rate, (x, y) in zip(rates, [*DataLoader(data, 8)] * 2, strict=True):
         for group in optimizer.param_groups:

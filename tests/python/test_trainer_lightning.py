@@ -4,10 +4,10 @@ import copy
 import os
 from unittest import mock
 
+import lightning
 import pytest
 import torch
 import torchmetrics
-import lightning
 import troupe
 from safetensors.torch import load_file
 from torch import nn

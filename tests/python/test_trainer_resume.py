@@ -132,11 +132,14 @@ def test_sigusr1_leaves_a_checkpoint():
     with subprocess.Popen([sys.executable, "-c", SCRIPT]) as script:
         try:
             wait_until(lambda: events.exists() and events.read_text().count('"loss"') >= 3, "it trains")
-            for pid in family(script.pid):
+            for pid in (processes := family(script.pid)):
                 with contextlib.suppress(ProcessLookupError):
                     os.kill(pid, signal.SIGUSR1)
-            wait_until(lambda: any(Path("run/checkpoints").glob("step-*/manifest.json")), "it has a checkpoint")
+            wait_until(
+                lambda: any(Path("run/checkpoints").glob("step-*/manifest.json")), "it has a checkpoint"
+            )
         finally:
-            others = family(script.pid)[1:]
             script.terminate()
-    wait_until(lambda: not any(Path(f"/proc/{pid}/cwd").exists() for pid in others), "its job has ended too")
+    wait_until(
+        lambda: not any(Path(f"/proc/{pid}/cwd").exists() for pid in processes), "its job has ended too"
+    )

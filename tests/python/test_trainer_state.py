@@ -171,3 +171,26 @@ def test_a_module_in_eval_mode_with_nothing_frozen_enters_train_mode():
     assert all(each.training for each in module.modules())
 
 
+def scheduled(kind, *settings, lr=1.0):
+    def configure(parameters):
+        optimizer = torch.optim.SGD(parameters, lr)
+        scheduler = getattr(schedulers, kind)(optimizer, *settings)
+        return [optimizer], [{"scheduler": scheduler, "interval": "step"}]
+
+    return configure
+
+
+@pytest.mark.parametrize(
+    ("old", "new", "rates"),
+    [
+        (scheduled("StepLR", 1, 0.5), scheduled("StepLR", 1, 0.5, lr=4.0), [1, 0.5]),
+        (scheduled("StepLR", 9, 0.5), scheduled("ExponentialLR", 0.9), [0.81, 0.729]),
+        (scheduled("LambdaLR", lambda n: 1), scheduled("LambdaLR", lambda n: 0.5**n), [0.25, 0.125]),
+    ],
+    ids=["rate", "class", "function"],
+)
+def test_what_was_changed_counts_after_a_resume(old, new, rates):
+    first, second = (troupe.Trainer(max_steps=steps, batch_size=4) for steps in (2, 4))
+    first.fit(mlp(), samples(12), loss=F.cross_entropy, optimizer=old)
+    second.fit(mlp(), samples(12), loss=F.cross_entropy, optimizer=new, resume=first.out)
+    assert column(second, "lr") == pytest.approx(rates)

@@ -78,7 +78,9 @@ def test_lightnings_own_callbacks_and_troupes_go_together():
             module.log("ranks", sum(trainer.all_gather(trainer.rank + 1)))
 
     stopping = L.pytorch.callbacks.EarlyStopping("val_loss", min_delta=9, patience=2)
-    trainer = troupe.Trainer(workers=2, max_epochs=9, batch_size=16, callbacks=[stopping, Logger(), "csv_logger"])
+    trainer = troupe.Trainer(
+        workers=2, max_epochs=9, batch_size=16, callbacks=[stopping, Logger(), "csv_logger"]
+    )
     trainer.fit(lit.Classifier(), samples(32), samples(9))
     assert (trainer.global_step, stopping.wait_count, metric(trainer, "ranks")) == (6, 2, [3] * 3)
     assert "val_acc" in (trainer.out / "metrics.csv").read_text()
@@ -97,11 +99,23 @@ def hooked():
 @pytest.mark.parametrize(
     ("module", "callbacks", "named"),
     [
-        (varied(automatic_optimization=False), [], "automatic_optimization = False needs a real LightningModule"),
+        (
+            varied(automatic_optimization=False),
+            [],
+            "automatic_optimization = False needs a real LightningModule",
+        ),
         (varied(optimizer_step=lambda self, *_: None), [], "optimizer_step needs a real LightningModule"),
         (varied(on_train_epoch_ends=lambda self: None), [], "did you mean 'on_train_epoch_end'"),
-        (varied(training_step=lambda self, batch, index, optimizer_idx: 0), [], "expected .batch, batch_idx."),
-        (torch.compile(varied(backward=lambda self, loss: None), backend="eager"), [], "backward needs a real"),
+        (
+            varied(training_step=lambda self, batch, index, optimizer_idx: 0),
+            [],
+            "expected .batch, batch_idx.",
+        ),
+        (
+            torch.compile(varied(backward=lambda self, loss: None), backend="eager"),
+            [],
+            "backward needs a real",
+        ),
         (hooked(), [], "net.0.bias has a hook"),
         (Duck(), [L.pytorch.callbacks.EarlyStopping("val_loss")], "EarlyStopping needs.*early_stopping"),
     ],

@@ -34,8 +34,7 @@ static void add_shard(struct compute *compute, const struct workload *workload, 
             .second_moment = shard_store_at(store, shard, STATE_SECOND_MOMENT, tensor, part.first),
             .count = part.count,
         };
-        optimizer_add(&compute->optimizer, tensor,
-                      workload->model.tensors[tensor].name, span);
+        optimizer_add(&compute->optimizer, tensor, workload->model.tensors[tensor].name, span);
     }
 }
 

@@ -13,7 +13,8 @@ static struct fit_loop the_loop;
 static enum status open_workload(struct workload *workload, const JobSpec *job, struct error *err)
 {
     if (!job->model) /* as a scheduler's stored state may have it */
-        return error_set(err, STATUS_INVALID, "an earlier release's troupe.Trainer queued this job; fit again");
+        return error_set(err, STATUS_INVALID,
+                         "an earlier release's troupe.Trainer queued this job; fit again");
 
     struct diagnostics diagnostics = {0};
     workload_open(workload, job, false, &diagnostics);

@@ -13,5 +13,5 @@ struct fit_loop {
     struct compute compute;
     struct profile profile;
 
-    bool is_joining;                  /* it is outside the loop, so the run state can be replaced */
+    bool is_joining; /* it is outside the loop, so the run state can be replaced */
 };

@@ -206,9 +206,8 @@ static void update(struct fit_loop *loop, const StepRecord *step)
 
     profile_enter(&loop->profile, PHASE_UPDATE);
     if (!is_skipped)
-        optimizer_step(&loop->compute.optimizer,
-                       &(struct update){step->lr, step->grad_norm, step->loss_scale, users,
-                                        state->tensor_steps});
+        optimizer_step(&loop->compute.optimizer, &(struct update){step->lr, step->grad_norm, step->loss_scale,
+                                                                  users, state->tensor_steps});
 }
 
 static void record_step(struct fit_loop *loop, StepRecord *step)

@@ -25,8 +25,7 @@ static bool decays(const OptimizerSpec *spec, const char *tensor_name)
     return true;
 }
 
-void optimizer_add(struct optimizer *optimizer, size_t tensor, const char *name,
-                   struct update_span span)
+void optimizer_add(struct optimizer *optimizer, size_t tensor, const char *name, struct update_span span)
 {
     optimizer->spans = memory_grow(optimizer->spans, optimizer->count, sizeof *optimizer->spans);
     *APPEND(optimizer->parts, optimizer->count) =

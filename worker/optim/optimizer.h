@@ -22,18 +22,17 @@ struct optimizer {
 
 /* One step, as all workers see it. */
 struct update {
-    double rate, norm;                /* `norm` is that of the whole gradient, which it clips by */
-    double loss_scale;                /* that the gradient, but not its norm, has been multiplied by */
-    const double *users;              /* by tensor; one that has none is skipped, with its decay */
-    const int64_t *steps;             /* by tensor: its updates, this one included */
+    double rate, norm;    /* `norm` is that of the whole gradient, which it clips by */
+    double loss_scale;    /* that the gradient, but not its norm, has been multiplied by */
+    const double *users;  /* by tensor; one that has none is skipped, with its decay */
+    const int64_t *steps; /* by tensor: its updates, this one included */
 };
 
 /* How many floats of state it needs for each parameter. */
 size_t optimizer_moments(const OptimizerSpec *spec);
 
 /* `span` gives device memory that outlives the optimizer. */
-void optimizer_add(struct optimizer *optimizer, size_t tensor, const char *name,
-                   struct update_span span);
+void optimizer_add(struct optimizer *optimizer, size_t tensor, const char *name, struct update_span span);
 
 void optimizer_step(struct optimizer *optimizer, const struct update *update);
 void optimizer_free(struct optimizer *optimizer);

@@ -71,10 +71,11 @@ static enum status check_checkpoint(const struct program *program, const struct 
                                     struct error *err)
 {
     if (checkpoint->manifest->format != CHECKPOINT_FORMAT__CHECKPOINT_FORMAT_BLOCKS)
-        return error_set(err, STATUS_INVALID,
-                         "%s was written by a job file's model or by an earlier release's troupe.Trainer, and "
-                         "resumes only there",
-                         checkpoint->folder);
+        return error_set(
+            err, STATUS_INVALID,
+            "%s was written by a job file's model or by an earlier release's troupe.Trainer, and "
+            "resumes only there",
+            checkpoint->folder);
 
     struct text differences = {0};
     struct fingerprint_items stored = {checkpoint->state->fingerprint, checkpoint->state->n_fingerprint};

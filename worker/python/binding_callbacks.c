@@ -128,7 +128,8 @@ static PyObject *fire(PyObject *module, PyObject *arguments)
 }
 
 /* Releases `contents`. */
-static PyObject *send_contents(struct program *program, const char *name, Py_buffer *contents, enum file_use use)
+static PyObject *send_contents(struct program *program, const char *name, Py_buffer *contents,
+                               enum file_use use)
 {
     struct error err;
     enum status status;

@@ -26,8 +26,8 @@ struct sharding {
     size_t mirrors;
     uint32_t precision; /* of the parameters. If it is 16-bit, each shard has fp32 master weights. */
     bool is_exact;
-    bool is_on_host;               /* the device is the CPU */
-    bool trains_frozen;            /* see tensor_entry.is_frozen, and elastic_unfreeze */
+    bool is_on_host;    /* the device is the CPU */
+    bool trains_frozen; /* see tensor_entry.is_frozen, and elastic_unfreeze */
 };
 
 /* A zeroed one is empty. */

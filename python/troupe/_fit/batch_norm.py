@@ -12,10 +12,15 @@ Statistics = list[tuple[torch.Tensor, torch.Tensor] | None]  # by layer: the run
 
 class BatchNorms:
     def __init__(self, module: nn.Module) -> None:
-        self.layers: list[Any] = [each for each in module.modules() if isinstance(each, _BatchNorm) and each.track_running_stats]
+        self.layers: list[Any] = [
+            each for each in module.modules() if isinstance(each, _BatchNorm) and each.track_running_stats
+        ]
 
     def after_pass(self) -> Statistics:
-        return [(each.running_mean.clone(), each.running_var.clone()) if each.training else None for each in self.layers]
+        return [
+            (each.running_mean.clone(), each.running_var.clone()) if each.training else None
+            for each in self.layers
+        ]
 
     def merge(self, passes: Sequence[Statistics], samples: Sequence[int]) -> None:
         """Each pass has moved them from the same start. The spread of the batches' means is variance too."""

@@ -56,7 +56,9 @@ def count_samples(source: Any, limit: int | None, remedy: str) -> int:
     count, deadline = 0, time.monotonic() + COUNTING_S
     for count, _ in enumerate(itertools.islice(copy.deepcopy(source), limit), 1):  # noqa: B007
         if time.monotonic() > deadline:
-            raise Refused(f"a {type(source).__name__} has not ended after {COUNTING_S} s, and may be endless; {remedy}")
+            raise Refused(
+                f"a {type(source).__name__} has not ended after {COUNTING_S} s, and may be endless; {remedy}"
+            )
     return count
 
 
@@ -81,7 +83,9 @@ def check_source(source: object, name: str) -> None:
         raise Refused(f"{name}: expected a dataset, found a tuple of arrays; use TensorDataset(x, y)")
     if isinstance(source, Iterator) and not isinstance(source, IterableDataset):
         raise Refused(f"{name}: a {kind} can be read only once; wrap what makes it in an IterableDataset")
-    if isinstance(source, (str, bytes, dict)) or not isinstance(source, Iterable if is_stream(source) else Sized):
+    if isinstance(source, (str, bytes, dict)) or not isinstance(
+        source, Iterable if is_stream(source) else Sized
+    ):
         raise Refused(
             f"{name}: expected a dataset (with __len__ and __getitem__, or with __iter__), "
             f"a DataLoader or a list of them, found a {kind}"
@@ -91,7 +95,8 @@ def check_source(source: object, name: str) -> None:
 def is_list_of_sources(given: object) -> bool:
     """A list of samples is a dataset itself."""
     return isinstance(given, (list, tuple)) and all(
-        isinstance(item, (Dataset, DataLoader)) or (isinstance(item, Iterable) and is_stream(item)) for item in given
+        isinstance(item, (Dataset, DataLoader)) or (isinstance(item, Iterable) and is_stream(item))
+        for item in given
     )
 
 

@@ -19,7 +19,9 @@ class EpochValues:
         self._totals: dict[tuple[str, str], tuple[str, bool, float, float]] = {}  # see `_add`
         self._metrics: dict[tuple[str | None, str], tuple[Any, bool, bool]] = {}  # with on_step and on_epoch
 
-    def log(self, emit: Emit, stage: str | None, samples: int, name: str, value: Any, options: dict[str, Any]) -> None:
+    def log(
+        self, emit: Emit, stage: str | None, samples: int, name: str, value: Any, options: dict[str, Any]
+    ) -> None:
         on_step, on_epoch = options.get("on_step"), options.get("on_epoch")
         on_step = stage == "train" if on_step is None else on_step and stage is not None
         on_epoch = stage != "train" if on_epoch is None else on_epoch
@@ -27,7 +29,9 @@ class EpochValues:
             self._metrics[stage, name] = value, on_step, on_epoch and stage is not None
             value = value.compute() if stage is None else vars(value)[BATCH_VALUE]
         elif on_epoch and stage:
-            self._add((stage, name), reduction_of(options), on_step, value, options.get("batch_size") or samples)
+            self._add(
+                (stage, name), reduction_of(options), on_step, value, options.get("batch_size") or samples
+            )
 
         for each in [name, *[f"{name}_step"] * on_epoch] if on_step else [name] * (stage is None):
             if value is not None:
@@ -48,7 +52,11 @@ class EpochValues:
             for (of, name), (reduction, is_forked, total, weight) in self._totals.items()
             if of == stage
         }
-        values |= {name: (metric.compute(), on_step) for (of, name), (metric, on_step, on_epoch) in self._metrics.items() if of == stage and on_epoch}
+        values |= {
+            name: (metric.compute(), on_step)
+            for (of, name), (metric, on_step, on_epoch) in self._metrics.items()
+            if of == stage and on_epoch
+        }
         self._totals = {key: each for key, each in self._totals.items() if key[0] != stage}
         for name, (value, is_forked) in values.items():
             for each in [name, *[f"{name}_epoch"] * is_forked]:

@@ -56,18 +56,28 @@ def find_first_format(path: PathLike) -> FirstFormat | None:
             name, _, first = part.rpartition("@")
             pieces[f"{array}/{uncompiled_name(name)}"][int(first)] = piece
     arrays = {name: torch.cat([each[first] for first in sorted(each)]) for name, each in pieces.items()}
-    saved = {str(each.relative_to(folder / "saved-weights")): each.read_bytes() for each in folder.glob("saved-weights/**/*") if each.is_file()}
+    saved = {
+        str(each.relative_to(folder / "saved-weights")): each.read_bytes()
+        for each in folder.glob("saved-weights/**/*")
+        if each.is_file()
+    }
     return FirstFormat(found["state"], arrays, saved)
 
 
 class Migration:
     """On a worker. Hooks that begin training run again, so what they change is put back after them."""
 
-    def __init__(self, plan: "Plan", loaders: "Loaders", optimizer: Any, schedulers: list[Any], scaler: Any) -> None:
+    def __init__(
+        self, plan: "Plan", loaders: "Loaders", optimizer: Any, schedulers: list[Any], scaler: Any
+    ) -> None:
         assert plan.earlier
         self._plan, self._loaders, self._module = plan, loaders, plan.task.uncompiled
         self._optimizer, self._schedulers, self._scaler = optimizer, schedulers, scaler
-        self._state, self._arrays, self._fingerprint = plan.earlier.state, plan.earlier.arrays, plan.earlier.state["fingerprint"]
+        self._state, self._arrays, self._fingerprint = (
+            plan.earlier.state,
+            plan.earlier.arrays,
+            plan.earlier.state["fingerprint"],
+        )
         self._first_rate = rates.base_rate([optimizer])
 
         counts: Counter[str] = Counter()
@@ -77,7 +87,12 @@ class Migration:
             counts[name] += 1
 
         self._check()
-        loaders.seeds.load_state_dict({"seed": int(self._fingerprint["trainer.seed"]), "shuffle_seed": self._saved("troupe.module").get("seeds", (0, 0))[1]})
+        loaders.seeds.load_state_dict(
+            {
+                "seed": int(self._fingerprint["trainer.seed"]),
+                "shuffle_seed": self._saved("troupe.module").get("seeds", (0, 0))[1],
+            }
+        )
         self._is_due = False
 
     def _unpickled(self, name: str, index: int = 0) -> tuple[Any, Any]:
@@ -86,7 +101,9 @@ class Migration:
             return None, None
         version, state, checkpoint = pickle.loads(packed)
         if version > CALLBACK_STATE_FORMAT:
-            raise Refused(f"callback {name}: its state has the format {version}, from a later release of troupe")
+            raise Refused(
+                f"callback {name}: its state has the format {version}, from a later release of troupe"
+            )
         return state, checkpoint
 
     def _saved(self, name: str) -> dict[str, Any]:
@@ -102,16 +119,28 @@ class Migration:
         for key, weights in self._arrays.items():
             name = key.partition("/")[2]
             if name not in parameters or parameters[name].numel() != len(weights):
-                raise Refused(f"the checkpoint is of another model: it has {name}, with {len(weights)} elements")
-        optimized = {id(each) for group in self._optimizer.param_groups for each in group["params"] if each.requires_grad}
+                raise Refused(
+                    f"the checkpoint is of another model: it has {name}, with {len(weights)} elements"
+                )
+        optimized = {
+            id(each)
+            for group in self._optimizer.param_groups
+            for each in group["params"]
+            if each.requires_grad
+        }
         for name in (name for name, each in parameters.items() if id(each) in optimized and each.numel()):
             if f"weights/{name}" not in self._arrays:
                 raise Refused(f"the checkpoint is of another model: it lacks {name}")
 
         sources, samples = self._plan.train.sources, int(stored["data.train"].split()[0])
-        if all(hasattr(each, "__len__") for each in sources) and not 0 <= sum(map(len, sources)) - samples < self._loaders.batch_size:
+        if (
+            all(hasattr(each, "__len__") for each in sources)
+            and not 0 <= sum(map(len, sources)) - samples < self._loaders.batch_size
+        ):
             if not self._plan.given.get("checkpoint", {}).get("resume_on_other_data"):
-                raise Refused(f"the checkpoint's job had {samples} samples; set checkpoint.resume_on_other_data")
+                raise Refused(
+                    f"the checkpoint's job had {samples} samples; set checkpoint.resume_on_other_data"
+                )
 
     def _parameters(self) -> dict[str, Any]:
         return {uncompiled_name(name): each for name, each in self._module.named_parameters()}
@@ -125,11 +154,18 @@ class Migration:
             parameter = parameters[name]
             weights, first, second = (
                 each if each is None else torch.empty_like(parameter).copy_(each.view(parameter.shape))
-                for each in (self._arrays.get(f"{array}/{name}") for array in ("weights", "first_moment", "second_moment"))
+                for each in (
+                    self._arrays.get(f"{array}/{name}")
+                    for array in ("weights", "first_moment", "second_moment")
+                )
             )
             parameter.data.copy_(weights)
             if steps and first is not None:
-                moments = {"exp_avg": first, "exp_avg_sq": second, "step": torch.tensor(float(steps), device=parameter.device)}
+                moments = {
+                    "exp_avg": first,
+                    "exp_avg_sq": second,
+                    "step": torch.tensor(float(steps), device=parameter.device),
+                }
                 self._optimizer.state[parameter] = {"momentum_buffer": first} if is_sgd else moments
 
     def _restore_module(self) -> None:
@@ -152,8 +188,14 @@ class Migration:
         elif (len(groups), len(self._schedulers)) != (len(saved["groups"]), len(saved["schedulers"])):
             raise Refused("the checkpoint has another number of parameter groups or of schedulers")
 
-        has_hooks = bool(self._plan.callbacks) or any(overrides(self._module, each) for each in dir(self._module) if each.startswith("on_"))
-        for group, theirs in zip(groups, saved["groups"], strict=False) if saved.get("schedulers") or (saved and has_hooks) else ():
+        has_hooks = bool(self._plan.callbacks) or any(
+            overrides(self._module, each) for each in dir(self._module) if each.startswith("on_")
+        )
+        for group, theirs in (
+            zip(groups, saved["groups"], strict=False)
+            if saved.get("schedulers") or (saved and has_hooks)
+            else ()
+        ):
             cycled = ("betas", "momentum") if "max_momentum" in theirs else ()
             group.update({key: theirs[key] for key in theirs.keys() & {*rates.GROUP_RATES, *cycled}})
         for scheduler, state in zip(self._schedulers, saved.get("schedulers", ()), strict=False):
@@ -173,13 +215,17 @@ class Migration:
                 owner.load_state_dict(state)
             counts[name] += 1
         if (scale := self._state.get("loss_scale")) and self._scaler and self._scaler.is_enabled():
-            self._scaler.load_state_dict(self._scaler.state_dict() | {"scale": scale[0], "_growth_tracker": scale[1]})
+            self._scaler.load_state_dict(
+                self._scaler.state_dict() | {"scale": scale[0], "_growth_tracker": scale[1]}
+            )
 
     def epoch_totals(self) -> dict[tuple[str, str], tuple[str, bool, float, float]]:
         """What the module has logged in the epoch under way, as EpochValues keeps it."""
         return {
             ("train", name): (reduction, on_step, total, weight)
-            for (name, reduction, is_training, on_step, *_), (total, weight) in self._saved("troupe.metrics").get("of_epoch", ())
+            for (name, reduction, is_training, on_step, *_), (total, weight) in self._saved(
+                "troupe.metrics"
+            ).get("of_epoch", ())
             if is_training
         }
 
@@ -194,12 +240,20 @@ class Migration:
         loop.group.step, per_epoch = step, self._loaders.steps_per_epoch
         epoch, in_epoch = divmod(step, per_epoch)
         self._is_at_end = self._state["is_epoch_open"] and step > 0 and in_epoch == 0
-        start = loop.iteration.start = (epoch - 1, per_epoch) if self._is_at_end and may_be_at_end else (epoch, in_epoch)
+        start = loop.iteration.start = (
+            (epoch - 1, per_epoch) if self._is_at_end and may_be_at_end else (epoch, in_epoch)
+        )
         self._last_hook, self._is_due = "on_train_epoch_start" if start[1] else "on_train_start", True
 
         names = {"module", *(type(each).__name__ for each in self._plan.callbacks)}
-        states = {key: self._unpickled(*key) if key[0] in names else each for key, each in self._callback_states.items() if each}
-        loop.iteration.hooks.load((Progress(step, start[0], self._state["epoch_losses"]), states), is_last_time=True)
+        states = {
+            key: self._unpickled(*key) if key[0] in names else each
+            for key, each in self._callback_states.items()
+            if each
+        }
+        loop.iteration.hooks.load(
+            (Progress(step, start[0], self._state["epoch_losses"]), states), is_last_time=True
+        )
         for name, contents in self._plan.earlier.saved_weights.items() if loop.is_main else ():
             _engine.send_file(name, contents, False, True)
         return start

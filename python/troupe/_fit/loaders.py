@@ -93,7 +93,9 @@ class Splitter:
         if self.is_exact:
             return [items[first : first + most] for first in range(0, count, most)]
         parts = min(count, self.workers * -(-count // (self.workers * most)))
-        return [items[-(-count * index // parts) : -(-count * (index + 1) // parts)] for index in range(parts)]
+        return [
+            items[-(-count * index // parts) : -(-count * (index + 1) // parts)] for index in range(parts)
+        ]
 
 
 @dataclass
@@ -124,11 +126,20 @@ class Lanes:
     def __iter__(self) -> Iterator[list[Counted]]:
         for shares in itertools.zip_longest(*self.datasets):
             if self._must_end_together and None in shares:
-                raise RuntimeError(f"lane {shares.index(None)} ran out before the others, and join.throw_on_early_termination is set")
+                raise RuntimeError(
+                    f"lane {shares.index(None)} ran out before the others, and join.throw_on_early_termination is set"
+                )
             present = [share for share in shares if share]
-            lanes = {"initial_world_size": self._count, "active_world_size": len(present)}.get(self._divide_by)
+            lanes = {"initial_world_size": self._count, "active_world_size": len(present)}.get(
+                self._divide_by
+            )
             yield [
-                LanePart(part.batch, part.samples, lanes and part.samples / samples, len(present) / (lanes or len(present)))
+                LanePart(
+                    part.batch,
+                    part.samples,
+                    lanes and part.samples / samples,
+                    len(present) / (lanes or len(present)),
+                )
                 for share in present
                 for samples in [sum(each.samples for each in share)]
                 for part in share
@@ -146,9 +157,15 @@ class Loaders:
         self.seeds = OrderSeeds(self._setting("trainer.seed", 0), plan.shuffle_seed)
         self.lanes = self.workers if self._setting("data.shard") == "by_file" else 1
         self.batch_size: int = self._setting("trainer.batch_size") or 0
-        self._split = Splitter(self.workers // self.lanes, self._setting("trainer.micro_batch_size"), self._setting("trainer.exact"))
+        self._split = Splitter(
+            self.workers // self.lanes,
+            self._setting("trainer.micro_batch_size"),
+            self._setting("trainer.exact"),
+        )
         if self.batch_size % self.lanes:
-            raise Refused(f"batch_size must be a multiple of the {self.lanes} workers, which each read data of their own")
+            raise Refused(
+                f"batch_size must be a multiple of the {self.lanes} workers, which each read data of their own"
+            )
 
     def _loader(self, data: Data, sources: list[Any], batch_size: int, **changes: Any) -> DataLoader[Any]:
         given = data.loader
@@ -193,10 +210,17 @@ class Loaders:
         try:
             return len(self.train)
         except TypeError:
-            data, size, steps = self._plan.train, self.batch_size // self.lanes, self._setting("trainer.max_steps")
+            data, size, steps = (
+                self._plan.train,
+                self.batch_size // self.lanes,
+                self._setting("trainer.max_steps"),
+            )
         remedy = "give it __len__ or set max_steps, since the steps must be counted"
         longest = max(
-            sum(count_samples(each, steps and steps * size, remedy) for each in data.sources[lane :: self.lanes])
+            sum(
+                count_samples(each, steps and steps * size, remedy)
+                for each in data.sources[lane :: self.lanes]
+            )
             for lane in range(self.lanes)
         )
         return longest // size if data.loader is not None and data.loader.drop_last else -(-longest // size)

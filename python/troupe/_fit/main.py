@@ -55,5 +55,9 @@ def run_on_worker(plan: Plan, shutdown: Shutdown) -> Result | None:
 
     tensors, others = split_state(plan.task.module)
     _engine.send_model(safetensors.torch.save(tensors, METADATA))
-    states = {index: each.state_dict() for index, each in enumerate(plan.callbacks) if overrides(each, "state_dict") or hasattr(each, "state_key")}
+    states = {
+        index: each.state_dict()
+        for index, each in enumerate(plan.callbacks)
+        if overrides(each, "state_dict") or hasattr(each, "state_key")
+    }
     return Result(others, states, metrics)

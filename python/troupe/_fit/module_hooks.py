@@ -26,7 +26,11 @@ class ModuleHooks(PythonCallback):
     def _reads(self, argument: str) -> bool:
         """In a training step's hooks."""
         hooks = (self._methods.get(name) for name in ("on_train_batch_start", "on_train_batch_end"))
-        return any(any_reads([each.function], each.extras.index(argument)) for each in hooks if each and argument in each.extras)
+        return any(
+            any_reads([each.function], each.extras.index(argument))
+            for each in hooks
+            if each and argument in each.extras
+        )
 
     def call(self, hook: str, **arguments: Any) -> Any:
         if method := self._methods.get(hook):

@@ -91,20 +91,30 @@ def optimizer_of_keys(module: nn.Module, given: Keys, setting: Setting) -> torch
         exempt |= matched
 
     groups = [{"params": [each for name, each in named.items() if name not in exempt]}]
-    groups += [{"params": [named[name] for name in named if name in exempt], "weight_decay": 0}] * bool(exempt)  # type: ignore[dict-item]
+    groups += [{"params": [named[name] for name in named if name in exempt], "weight_decay": 0}] * bool(
+        exempt
+    )  # type: ignore[dict-item]
     name = setting("optimizer.name")
     own = ("momentum", "nesterov") if name == "sgd" else ("betas", "eps")
     values = {key: setting(f"optimizer.{key}") for key in ("lr", "weight_decay", *own)}
     if name == "adamw" and look_up(given, "optimizer.weight_decay") is None:
         values["weight_decay"] = 0.01
     kinds: dict[str, Any] = {"sgd": torch.optim.SGD, "adam": torch.optim.Adam, "adamw": torch.optim.AdamW}
-    optimizer: torch.optim.Optimizer = kinds[name](groups, **{key: number(each) for key, each in values.items()})
+    optimizer: torch.optim.Optimizer = kinds[name](
+        groups, **{key: number(each) for key, each in values.items()}
+    )
     return optimizer
 
 
 def number(value: Any) -> Any:
     """PyYAML takes 1e-08 for text."""
-    return tuple(map(number, value)) if isinstance(value, list) else value if isinstance(value, bool) else float(value)
+    return (
+        tuple(map(number, value))
+        if isinstance(value, list)
+        else value
+        if isinstance(value, bool)
+        else float(value)
+    )
 
 
 def scheduled_factor(name: str, warmup: int, total: int, step: int) -> float:
@@ -118,7 +128,9 @@ def fuse(optimizer: torch.optim.Optimizer) -> None:
     """PyTorch's fused Adam is several times as fast as its default, and computes the same."""
     for group in optimizer.param_groups if type(optimizer) in (torch.optim.Adam, torch.optim.AdamW) else ():
         is_chosen = group["fused"] is not None or group["foreach"] is not None or group["differentiable"]
-        if not (is_chosen or optimizer.state) and all(each.dtype == torch.float32 for each in group["params"]):
+        if not (is_chosen or optimizer.state) and all(
+            each.dtype == torch.float32 for each in group["params"]
+        ):
             group["fused"] = True
 
 
@@ -137,7 +149,9 @@ def configure(task: Task, keys: Keys, setting: Setting, total_steps: Callable[[]
         if optimization.schedules:
             raise Refused("the schedule is given twice: as a torch.optim one, and in the Trainer's keywords")
         factor = functools.partial(scheduled_factor, name, warmup, 0 if name == "constant" else total_steps())
-        optimization.schedules.append(Schedule(LambdaLR(optimization.optimizer, lambda step: factor(step)), "step"))
+        optimization.schedules.append(
+            Schedule(LambdaLR(optimization.optimizer, lambda step: factor(step)), "step")
+        )
     return optimization
 
 
@@ -145,7 +159,9 @@ def step_schedule(schedule: Schedule, module: Any, metrics: Callable[[], Mapping
     metric = metrics().get(schedule.monitor or "") if schedule.reduce_on_plateau else None
     if schedule.reduce_on_plateau and metric is None:
         if schedule.strict:
-            raise KeyError(f"the scheduler monitors {schedule.monitor}, and there is only: {', '.join(metrics())}")
+            raise KeyError(
+                f"the scheduler monitors {schedule.monitor}, and there is only: {', '.join(metrics())}"
+            )
     elif overrides(module, "lr_scheduler_step"):
         module.lr_scheduler_step(schedule.scheduler, metric)
     else:

@@ -8,6 +8,7 @@ from typing import Any
 import torch
 
 from .._framework.data_hooks import DataHookView
+from .._framework.notices import say_once
 from .._launch import most_workers
 from .._lightning.package import package_of
 from .._settings import Keys, look_up, put
@@ -43,7 +44,10 @@ class Preview:
 
     def __init__(self, task: Task, job: Keys) -> None:
         self.lightning_module, self.datamodule = task.uncompiled, task.datamodule
-        self.max_epochs, self.max_steps = look_up(job, "trainer.max_epochs"), look_up(job, "trainer.max_steps") or -1
+        self.max_epochs, self.max_steps = (
+            look_up(job, "trainer.max_epochs"),
+            look_up(job, "trainer.max_steps") or -1,
+        )
         self.precision = look_up(job, "trainer.precision") or "fp32"
         self._workers, self._view = most_workers(job), DataHookView()
 
@@ -69,7 +73,9 @@ def as_trainer(trainer: object, task: Task) -> Iterator[None]:
 
 def find_data(given: Any, task: Task, name: str) -> Data:
     owner = next((each for each in task.data_hosts if overrides(each, f"{name}_dataloader")), None)
-    return gather(getattr(owner, f"{name}_dataloader")() if given is None and owner is not None else given, name)
+    return gather(
+        getattr(owner, f"{name}_dataloader")() if given is None and owner is not None else given, name
+    )
 
 
 def adopt(job: Keys, key: str, value: object, source: str) -> None:
@@ -96,6 +102,19 @@ def check_optimizer_once(job: Keys, task: Task) -> None:
         raise Refused("the optimizer is given twice: as a torch.optim one, and in the Trainer's keywords")
 
 
+def keep_gradients_whole(job: Keys, owners: list[Any]) -> None:
+    """If anything is to read them."""
+    hooks = ("on_after_backward", "on_before_optimizer_step")
+    are_read = look_up(job, "trainer.precision") == "fp16" or any(
+        overrides(each, hook) for each in owners for hook in hooks
+    )
+    if are_read and look_up(job, "trainer.zero_stage") == 2:
+        say_once(
+            "a hook or fp16 reads the gradients, so every worker holds all of them, as at trainer.zero_stage 1"
+        )
+        job["trainer"]["zero_stage"] = 1
+
+
 def choose_shuffle_seed(job: Keys, train: Data) -> int:
     generator = getattr(getattr(train.loader, "sampler", None), "generator", None)
     if isinstance(generator, torch.Generator):
@@ -103,7 +122,9 @@ def choose_shuffle_seed(job: Keys, train: Data) -> int:
     return torch.initial_seed() if look_up(job, "trainer.seed") is None else 0
 
 
-def make_plan(stage: str, task: Task, given: tuple[Any, Any], callbacks: list[Any], job: Keys, limit: int | None) -> Plan:
+def make_plan(
+    stage: str, task: Task, given: tuple[Any, Any], callbacks: list[Any], job: Keys, limit: int | None
+) -> Plan:
     with as_trainer(Preview(task, job), task):
         task.call_data_hosts("prepare_data")
         task.call_data_hosts("setup", stage)
@@ -125,6 +146,7 @@ def make_plan(stage: str, task: Task, given: tuple[Any, Any], callbacks: list[An
     if stage == "fit":
         adopt_training_data(job, train)
         check_optimizer_once(job, task)
+        keep_gradients_whole(job, [task.module, *callbacks])
     if main.loader is None and look_up(job, "trainer.batch_size") is None:
         raise Refused(f"{stage} needs batch_size, or a DataLoader")
     for source in val.sources if limit is None else ():
@@ -134,4 +156,6 @@ def make_plan(stage: str, task: Task, given: tuple[Any, Any], callbacks: list[An
     is_elastic = isinstance(workers, dict) and workers.get("min") != workers.get("max")
     if not is_elastic and look_up(job, "recovery.mirrors") is None:
         put(job, "recovery.mirrors", 0)
-    return Plan(stage, task, train, val, callbacks, job, limit, torch.initial_seed(), choose_shuffle_seed(job, train))
+    return Plan(
+        stage, task, train, val, callbacks, job, limit, torch.initial_seed(), choose_shuffle_seed(job, train)
+    )

@@ -72,7 +72,9 @@ class Task:
         title = type(self.uncompiled).__name__
         for name, parameter in self.module.named_parameters():
             if parameter._backward_hooks or parameter._post_accumulate_grad_hooks:
-                raise Refused(f"the parameter {name} has a hook, which cannot travel; register it in on_fit_start")
+                raise Refused(
+                    f"the parameter {name} has a hook, which cannot travel; register it in on_fit_start"
+                )
         if self.has_steps and self.loss is not None:
             raise Refused(f"module {title} computes its own loss, so loss= is not for it")
         if self.is_lightning or not self.has_steps:

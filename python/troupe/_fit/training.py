@@ -38,17 +38,26 @@ def is_modules_own(name: str) -> bool:
 
 class Training:
     def __init__(self, plan: Plan, loaders: Loaders, shutdown: Shutdown) -> None:
-        self._plan, self._task, self._loaders, self._setting = plan, plan.task, loaders, shutdown.launch.setting
+        self._plan, self._task, self._loaders, self._setting = (
+            plan,
+            plan.task,
+            loaders,
+            shutdown.launch.setting,
+        )
         self._module, device = plan.task.uncompiled, shutdown.launch.device
         self._task.module.to(device)
         self._prepare = self._task.mover(device)
         self._values, self._stage, self._samples = EpochValues(), None, 1  # what the module logs, and where
         self._hooks: ModuleHooks | None = None
         self._migration: Migration | None = None
-        self._scaler = torch.amp.grad_scaler.GradScaler(device.type, enabled=self._setting("trainer.precision") == "fp16")
+        self._scaler = torch.amp.grad_scaler.GradScaler(
+            device.type, enabled=self._setting("trainer.precision") == "fp16"
+        )
         self.module_state = ChangedState(self._module, self._module, is_modules_own)
 
-        given = self._arguments() if plan.stage == "fit" else evaluation_only(self._task.module, plan.callbacks)
+        given = (
+            self._arguments() if plan.stage == "fit" else evaluation_only(self._task.module, plan.callbacks)
+        )
         given.worker_class = lambda host: Worker(host, plan, loaders, self._meet_worker)
         self.loop = FrameworkLoop(given, shutdown)
 
@@ -61,11 +70,21 @@ class Training:
 
         schedulers = [each.scheduler for each in self._optimization.schedules]
         keep = {f"scheduler {index}": each for index, each in enumerate(schedulers)}
-        keep |= {"order": loaders.seeds, "logged": self._values, "module": self.module_state, "scale": Scale(self._scaler)}
+        keep |= {
+            "order": loaders.seeds,
+            "logged": self._values,
+            "module": self.module_state,
+            "scale": Scale(self._scaler),
+        }
         keep |= {"data": task.datamodule} if overrides(task.datamodule, "state_dict") else {}
-        given = Arguments(task.module, self._optimization.optimizer, loaders.train, 1, keep, self._plan.callbacks)
+        given = Arguments(
+            task.module, self._optimization.optimizer, loaders.train, 1, keep, self._plan.callbacks
+        )
+        given.replays_schedules = True
         if self._plan.earlier:
-            self._migration = Migration(self._plan, loaders, self._optimization.optimizer, schedulers, self._scaler)
+            self._migration = Migration(
+                self._plan, loaders, self._optimization.optimizer, schedulers, self._scaler
+            )
         return given
 
     def _meet_worker(self, worker: Worker) -> list[Any]:
@@ -74,7 +93,11 @@ class Training:
         for owner in self._task.data_hosts:
             if owner is not None:
                 owner.trainer = worker
-        last = [PythonCallback(self._migration.as_callback(self._end_migration), worker)] if self._migration else []
+        last = (
+            [PythonCallback(self._migration.as_callback(self._end_migration), worker)]
+            if self._migration
+            else []
+        )
         if not self._task.has_steps:
             return last
         vars(self._module)["log"] = self._log
@@ -96,7 +119,9 @@ class Training:
             self._worker.log(name, value, *in_order, **options)
             return
         options = dict(zip(LOG_OPTIONS, in_order, strict=False)) | options
-        self._values.log(self._emit, stage_of(call.hook) if call else self._stage, self._samples, name, value, options)
+        self._values.log(
+            self._emit, stage_of(call.hook) if call else self._stage, self._samples, name, value, options
+        )
 
     def _log_dict(self, values: Any, *in_order: Any, **options: Any) -> None:
         for name, value in values.items():
@@ -109,7 +134,9 @@ class Training:
             self._host.log(name, value)
 
     def _watched(self) -> list[Watched]:
-        others: list[Watched] = [] if self._task.datamodule is None else [(self._task.datamodule, "trainer".__ne__)]
+        others: list[Watched] = (
+            [] if self._task.datamodule is None else [(self._task.datamodule, "trainer".__ne__)]
+        )
         return [(self._module, is_modules_own), *others]
 
     def _autocast(self) -> AbstractContextManager[Any]:
@@ -154,7 +181,9 @@ class Training:
         if self._hooks:
             self._hooks.of_step = {"batch": whole and whole.batch}
         loop.begin_passes()
-        options = Options(whole and whole.for_passes(), gathers_results=bool(self._hooks or self._norms.layers))
+        options = Options(
+            whole and whole.for_passes(), gathers_results=bool(self._hooks or self._norms.layers)
+        )
         outcome = loop.run_passes(functools.partial(self._pass, whole is not None), options)
         loop.passes.deliver()
         self._take_results(outcome)
@@ -180,18 +209,32 @@ class Training:
         passes, upcoming = self.loop.passes, self.loop.iteration.upcoming
         assert passes.current and upcoming
         samples, item = passes.current.samples, upcoming[0][passes.current.index]
-        with self._recorder.record(samples) if self._recorder else nullcontext(Effects(samples or 1)) as effects:
+        with (
+            self._recorder.record(samples)
+            if self._recorder
+            else nullcontext(Effects(samples or 1)) as effects
+        ):
             with self._autocast():
-                outputs = self._training_step(batch if is_prepared else self._prepare(batch), self.loop.state.position.step)
+                outputs = self._training_step(
+                    batch if is_prepared else self._prepare(batch), self.loop.state.position.step
+                )
             if (loss := loss_in(outputs)) is not None:
                 weight, factor = (item.weight, item.factor) if isinstance(item, LanePart) else (None, 1)
                 found = denominator(loss) if weight is None else weight
                 effects.weight = effects.samples if found is None else found
-                passes.backward(loss, effects.weight, lambda each: self._scaler.scale(each * factor if factor != 1 else each).backward())
+                passes.backward(
+                    loss,
+                    effects.weight,
+                    lambda each: self._scaler.scale(each * factor if factor != 1 else each).backward(),
+                )
             elif outputs is not None:
-                raise TypeError(f"a training step must give a loss of one element, and not this {type(outputs).__name__}")
+                raise TypeError(
+                    f"a training step must give a loss of one element, and not this {type(outputs).__name__}"
+                )
 
-        passes.last_outputs = outputs if isinstance(outputs, dict) or loss is None else {"loss": loss.detach()}
+        passes.last_outputs = (
+            outputs if isinstance(outputs, dict) or loss is None else {"loss": loss.detach()}
+        )
         effects.outputs = passes.last_outputs if self._hooks and self._hooks.reads_outputs else None
         return effects, self._norms.after_pass()
 
@@ -224,7 +267,9 @@ class Training:
         with torch.no_grad():
             loop.iteration.hooks.begin_validation()
             evaluation = Evaluation(loop, lambda: Recorder(self._module, self._watched()), "validation_step")
-            for compute in evaluation.results(self._loaders.val, self._prepare, run, self._plan.limit_val_batches):
+            for compute in evaluation.results(
+                self._loaders.val, self._prepare, run, self._plan.limit_val_batches
+            ):
                 result = compute()
                 self._stage, self._samples = "validation", result.samples
                 evaluation.finish(result, run, self._log)

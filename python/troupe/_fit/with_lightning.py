@@ -58,9 +58,13 @@ class WithLightning(Extension):
 
         has_keys = not overrides(self._module, "configure_optimizers") or "schedule" in self._plan.given
         if self._plan.stage == "fit" and (has_keys or task.optimizer is not None):
-            self._module.configure_optimizers = lambda: configure(task, self._plan.given, self._setting, lambda: loaders.total_steps).as_lightning_takes_it()
+            self._module.configure_optimizers = lambda: configure(
+                task, self._plan.given, self._setting, lambda: loaders.total_steps
+            ).as_lightning_takes_it()
 
-        data: dict[str, Any] = {"val_dataloaders" if self._plan.stage == "fit" else "dataloaders": loaders.val}
+        data: dict[str, Any] = {
+            "val_dataloaders" if self._plan.stage == "fit" else "dataloaders": loaders.val
+        }
         data |= {"train_dataloaders": loaders.train} if self._plan.stage == "fit" else {"verbose": False}
         if task.datamodule is not None:
             task.datamodule.train_dataloader = lambda: loaders.train
@@ -73,7 +77,7 @@ class WithLightning(Extension):
     def before_join(self, given: Arguments, schedulers: list[Any]) -> None:
         given.worker_class = lambda host: Worker(host, self._plan, self._loaders, self._meet_worker)
         if self._plan.stage == "fit":
-            given.keep.root["order"] = self._loaders.seeds
+            given.keep.root["order"], given.replays_schedules = self._loaders.seeds, True
             for optimizer in given.optimizers:
                 fuse(optimizer)
         if self._plan.earlier:
@@ -83,13 +87,23 @@ class WithLightning(Extension):
     def _meet_worker(self, worker: Worker) -> list[Any]:
         """troupe's callbacks may log through the module, where Lightning would not let them."""
         lightnings = self._module.log
-        vars(self._module)["log"] = lambda *given, **options: (worker.log if worker._host.call else lightnings)(*given, **options)
-        return [PythonCallback(self._migration.as_callback(self._end_migration), worker)] if self._migration else []
+        vars(self._module)["log"] = lambda *given, **options: (
+            worker.log if worker._host.call else lightnings
+        )(*given, **options)
+        return (
+            [PythonCallback(self._migration.as_callback(self._end_migration), worker)]
+            if self._migration
+            else []
+        )
 
     def _end_migration(self) -> None:
         assert self._migration
         for each in self.trainer.lr_scheduler_configs if self._migration.owes_epoch_schedules else ():
-            if each.interval == "epoch" and not each.reduce_on_plateau and self.trainer.current_epoch % each.frequency == 0:
+            if (
+                each.interval == "epoch"
+                and not each.reduce_on_plateau
+                and self.trainer.current_epoch % each.frequency == 0
+            ):
                 each.scheduler.step()
 
     def after_start(self, loop: FrameworkLoop) -> tuple[int, int] | None:

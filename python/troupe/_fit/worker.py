@@ -20,13 +20,17 @@ T = TypeVar("T")
 
 
 def stage_of(hook: str | None) -> str | None:
-    return "train" if hook in worker.STEP_HOOKS else "validation" if "validation_batch" in (hook or "") else None
+    return (
+        "train" if hook in worker.STEP_HOOKS else "validation" if "validation_batch" in (hook or "") else None
+    )
 
 
 class Worker(worker.Worker):
     """One worker's view of the job, with the names of Lightning's Trainer where it has them."""
 
-    def __init__(self, host: Host, plan: "Plan", loaders: "Loaders", make_callbacks: Callable[["Worker"], list[Any]]) -> None:
+    def __init__(
+        self, host: Host, plan: "Plan", loaders: "Loaders", make_callbacks: Callable[["Worker"], list[Any]]
+    ) -> None:
         super().__init__(host)
         self._plan, self._loaders, self._make_callbacks = plan, loaders, make_callbacks
         self._values = EpochValues()  # that callbacks have logged
@@ -40,7 +44,10 @@ class Worker(worker.Worker):
             state_dict=self._values.state_dict,
             load_state_dict=self._values.load_state_dict,
         )
-        return [*self._make_callbacks(self), *[PythonCallback(ends, self)] * bool(self._host.parts.given.callbacks)]
+        return [
+            *self._make_callbacks(self),
+            *[PythonCallback(ends, self)] * bool(self._host.parts.given.callbacks),
+        ]
 
     def _end(self, stage: str) -> None:
         self._values.end(self._host.log, stage)
@@ -70,7 +77,12 @@ class Worker(worker.Worker):
         """
         options = dict(zip(LOG_OPTIONS, in_order, strict=False)) | options
         stage = stage_of(self._host.call and self._host.call.hook)
-        if options.get("sync_dist") and reduction_of(options) in REDUCTIONS and stage != "validation" and not is_metric(value):
+        if (
+            options.get("sync_dist")
+            and reduction_of(options) in REDUCTIONS
+            and stage != "validation"
+            and not is_metric(value)
+        ):
             value = self.all_reduce([float(value)], reduction_of(options))[0]
         self._values.log(self._host.log, stage, self._host.samples() or 1, name, value, options)
 
@@ -82,7 +94,9 @@ class Worker(worker.Worker):
 
     def all_gather(self, value: T) -> list[T]:
         parts = self._host.all_gather("all_gather", serialization.dumps(value))
-        return [serialization.loads(part, self.device) for part in (parts[:1] if self._is_whole(parts) else parts)]
+        return [
+            serialization.loads(part, self.device) for part in (parts[:1] if self._is_whole(parts) else parts)
+        ]
 
     def all_reduce(self, values: list[float], reduction: str = "sum") -> list[float]:
         """`reduction` is "sum", "mean", "min" or "max"."""

@@ -67,8 +67,14 @@ def are_equal(one: Any, other: Any) -> bool:
 class Snapshot:
     """Of a container or an object, and of those within it."""
 
-    def __init__(self, owner: Any, is_watched: Callable[[Any], bool], constant: set[int], depth: int = 0) -> None:
-        self._live, self._is_watched, self._is_object = contents_of(owner), is_watched, not isinstance(owner, CONTAINERS)
+    def __init__(
+        self, owner: Any, is_watched: Callable[[Any], bool], constant: set[int], depth: int = 0
+    ) -> None:
+        self._live, self._is_watched, self._is_object = (
+            contents_of(owner),
+            is_watched,
+            not isinstance(owner, CONTAINERS),
+        )
         self._old = copy.copy(self._live)
         self._inner: dict[Any, Snapshot] = {}
         self._arrays: dict[Any, Any] = {}
@@ -89,14 +95,19 @@ class Snapshot:
 
     def undo(self, path: Path) -> list[Change]:
         changes = [change for key, each in self._inner.items() for change in each.undo((*path, key))]
-        return changes + list(self._undo_keys(path) if isinstance(self._live, dict) else self._undo_items(path))
+        return changes + list(
+            self._undo_keys(path) if isinstance(self._live, dict) else self._undo_items(path)
+        )
 
     def _undo_items(self, path: Path) -> Iterator[Change]:
         live, old = self._live, self._old
         if isinstance(live, set):
             has_grown, added = live >= old, list(live - old)
         else:
-            has_grown, added = len(live) >= len(old) and all(map(operator.is_, old, live)), list(live)[len(old) :]
+            has_grown, added = (
+                len(live) >= len(old) and all(map(operator.is_, old, live)),
+                list(live)[len(old) :],
+            )
         if has_grown and not added:
             return
         yield Change(path, "extend", added) if has_grown else Change(path, "refill", list(live))
@@ -111,7 +122,9 @@ class Snapshot:
                 (array.data if torch.is_tensor(array) else array)[...] = before
 
         for key, value in list(live.items()):
-            is_same = key in old and (value is old[key] or (isinstance(value, SCALARS) and are_equal(value, old[key])))
+            is_same = key in old and (
+                value is old[key] or (isinstance(value, SCALARS) and are_equal(value, old[key]))
+            )
             if is_same or not self._is_watched(key):
                 continue
             if isinstance(value, list) and key not in old and not self._is_object:
@@ -171,7 +184,9 @@ def merged(holder: Any, key: Any, values: list[Any]) -> Any:
 
     steps = [each - old for each in values]
     is_whole = not any(torch.as_tensor(each).is_floating_point() for each in steps)
-    if is_whole and not (sums.get(key) and all(are_equal(each, steps[0]) and abs(each) == 1 for each in steps)):
+    if is_whole and not (
+        sums.get(key) and all(are_equal(each, steps[0]) and abs(each) == 1 for each in steps)
+    ):
         return sum(steps, old)
     if all(are_equal(each, values[0]) for each in values):
         return values[0]

@@ -44,7 +44,9 @@ def relocated(value: Any, old: str, new: str) -> Any:
 class ChangedState:
     """Of plain data, of torchmetrics, and of modules that are not the model's, such as a moving average."""
 
-    def __init__(self, owner: Any, model: nn.Module, is_watched: Callable[[str], bool] = lambda _: True, depth: int = 0) -> None:
+    def __init__(
+        self, owner: Any, model: nn.Module, is_watched: Callable[[str], bool] = lambda _: True, depth: int = 0
+    ) -> None:
         self._owner, self._model, self._is_watched = owner, model, is_watched
         self._first = {name: version_of(each) for name, each in self._fields()}
         self._records = {
@@ -55,7 +57,11 @@ class ChangedState:
 
     def _fields(self) -> Iterator[tuple[str, Any]]:
         ignored = MODULE_FIELDS if isinstance(self._owner, nn.Module) else ()
-        return ((name, each) for name, each in vars(self._owner).items() if name not in ignored and self._is_watched(name))
+        return (
+            (name, each)
+            for name, each in vars(self._owner).items()
+            if name not in ignored and self._is_watched(name)
+        )
 
     def _metrics(self) -> list[Any]:
         loose = [each for _, each in self._fields() if not is_large(each) and each is not self._model]
@@ -64,13 +70,27 @@ class ChangedState:
     def _other_modules(self) -> dict[str, nn.Module]:
         found = {name: each for name, each in self._fields() if isinstance(each, nn.Module)}
         ours = set(self._model.modules()) if found else ()
-        return {name: each for name, each in found.items() if ours and not any(part in ours for part in each.modules())}
+        return {
+            name: each
+            for name, each in found.items()
+            if ours and not any(part in ours for part in each.modules())
+        }
 
     def state_dict(self) -> dict[str, Any]:
-        changed = {name: each for name, each in self._fields() if self._first.get(name, self) != version_of(each) and is_plain(each)}
+        changed = {
+            name: each
+            for name, each in self._fields()
+            if self._first.get(name, self) != version_of(each) and is_plain(each)
+        }
         if any(map(torch.is_tensor, changed.values())):  # a view of a weight must stay one
             weights = {each.untyped_storage().data_ptr() for each in self._model.parameters()}
-            changed = {name: each for name, each in changed.items() if not torch.is_tensor(each) or each.is_sparse or each.untyped_storage().data_ptr() not in weights}
+            changed = {
+                name: each
+                for name, each in changed.items()
+                if not torch.is_tensor(each)
+                or each.is_sparse
+                or each.untyped_storage().data_ptr() not in weights
+            }
         return {
             "folder": os.getcwd(),
             "fields": changed,

@@ -78,7 +78,11 @@ class Recorder:
 
     def scan(self) -> None:
         """For metrics, which the program may add as it goes."""
-        loose = [each for name, each in vars(self._module).items() if name not in attributes.MODULE_FIELDS and id(each) not in self._constant]
+        loose = [
+            each
+            for name, each in vars(self._module).items()
+            if name not in attributes.MODULE_FIELDS and id(each) not in self._constant
+        ]
         found = {id(each): each for each in metrics_in([self._module, *loose])}
         self.trackers = [Tracker(each) for each in found.values()]
         self._indices = {key: index for index, key in enumerate(found)}
@@ -89,7 +93,9 @@ class Recorder:
         effects = Effects(samples or 1)
 
         def log(name: str, value: Any, *options: Any, **keywords: Any) -> None:
-            effects.logged.append(self._capture(name, value, dict(zip(LOG_OPTIONS, options, strict=False)) | keywords))
+            effects.logged.append(
+                self._capture(name, value, dict(zip(LOG_OPTIONS, options, strict=False)) | keywords)
+            )
 
         with shadowed(self._module, "log", torch.compiler.disable(log) if self._is_compiled() else log):
             snapshots = [Snapshot(owner, is_watched, self._constant) for owner, is_watched in self._watched]
@@ -99,7 +105,9 @@ class Recorder:
                 yield effects
             finally:
                 effects.updates = metric_updates.undo_all(self.trackers)
-                effects.changes = [change for index, each in enumerate(snapshots) for change in each.undo((index,))]
+                effects.changes = [
+                    change for index, each in enumerate(snapshots) for change in each.undo((index,))
+                ]
 
     def _is_compiled(self) -> bool:
         return getattr(self._module, "_compiler_ctx", None) is not None
@@ -108,7 +116,9 @@ class Recorder:
         options.pop("sync_dist_group", None)
         if is_metric(value):
             if id(value) not in self._indices:
-                raise Refused(f"log: the Metric for {name!r} must be an attribute of the module, from before the epoch")
+                raise Refused(
+                    f"log: the Metric for {name!r} must be an attribute of the module, from before the epoch"
+                )
             return Logged(name, None, self._indices[id(value)], options, None)
         weight = denominator(value)
         value = value.detach().clone().squeeze() if torch.is_tensor(value) else value
@@ -133,7 +143,11 @@ class Recorder:
         given = [each for each in passes if each.outputs is not None]
         if not given:
             return None
-        return combine_outputs([each.outputs for each in given], [each.samples for each in given], [each.weight for each in given])
+        return combine_outputs(
+            [each.outputs for each in given],
+            [each.samples for each in given],
+            [each.weight for each in given],
+        )
 
     def _merge(self, calls: list[tuple[Logged, int]]) -> tuple[Any, dict[str, Any]]:
         first, values = calls[0][0], [each.value for each, _ in calls]
@@ -145,5 +159,7 @@ class Recorder:
             return first.value, options
         if reduce := REDUCTIONS.get(reduction_of(options)):
             return reduce(values), options
-        weights = [size if each.weight is None else each.weight for (each, _), size in zip(calls, sizes, strict=True)]
+        weights = [
+            size if each.weight is None else each.weight for (each, _), size in zip(calls, sizes, strict=True)
+        ]
         return weighted_mean(values, weights), options

@@ -69,17 +69,23 @@ class Evaluation:
         def result_at(window: Window, results: list[Result], index: int) -> Result:
             first, items, later = window
             while not results:
-                found = [serialization.loads(each, loop.device) for each in mapping.share_out(items, first, later)]
+                found = [
+                    serialization.loads(each, loop.device) for each in mapping.share_out(items, first, later)
+                ]
                 results += found if self._can_replay(found) else []
                 loop.state.seeds.reseed(Use.AFTER_MAP, loop.group.step, mapping.digest, first)
             return results[index]
 
         for window in mapping.windows(has_peers, mapping.window, limit):
             results: list[Result] = []
-            yield from (functools.partial(result_at, window, results, index) for index in range(len(window[1])))
+            yield from (
+                functools.partial(result_at, window, results, index) for index in range(len(window[1]))
+            )
 
     def _run(self, step: Step, result: Result) -> Any:
-        return self._loop.state.hooks.score(lambda batch: step(batch, result.index), result.batch, result.index)
+        return self._loop.state.hooks.score(
+            lambda batch: step(batch, result.index), result.batch, result.index
+        )
 
     def _compute(self, result: Result, prepare: Callable[[Any], Any], step: Step) -> Result:
         result.batch = prepare(result.batch)
@@ -93,7 +99,9 @@ class Evaluation:
     def _can_replay(self, results: list[Result]) -> bool:
         name = next(filter(None, (each.effects.overwritten() for each in results if each.effects)), None)
         if name:
-            self.stop_sharing(f"it sets {name}; a list or a torchmetrics Metric would let them share the work")
+            self.stop_sharing(
+                f"it sets {name}; a list or a torchmetrics Metric would let them share the work"
+            )
         return not name
 
     def finish(self, result: Result, step: Step, log: Callable[..., None]) -> Any:

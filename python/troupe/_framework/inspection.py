@@ -3,8 +3,8 @@
 import dis
 import functools
 import inspect
-import sysconfig
 import sys
+import sysconfig
 from collections.abc import Callable, Iterable
 from pathlib import Path
 from types import CodeType
@@ -34,7 +34,9 @@ def reads_argument(method: Callable[..., Any], position: int) -> bool:
 
     name = code.co_varnames[index + (code.co_kwonlyargcount if index == code.co_argcount else 0)]
     loaded = (each.argval for each in dis.get_instructions(code) if "LOAD_FAST" in each.opname)
-    return name in code.co_cellvars or any(name in (each if isinstance(each, tuple) else [each]) for each in loaded)
+    return name in code.co_cellvars or any(
+        name in (each if isinstance(each, tuple) else [each]) for each in loaded
+    )
 
 
 def any_reads(methods: Iterable[Callable[..., Any]], position: int) -> bool:
@@ -65,7 +67,9 @@ def is_plumbing(instruction: dis.Instruction) -> bool:
     return instruction.opname in ("SWAP", "EXTENDED_ARG") or instruction.argval == "self"
 
 
-def check_signature(title: str, method: Callable[..., Any], expected: str, *arguments: str, **keywords: Any) -> None:
+def check_signature(
+    title: str, method: Callable[..., Any], expected: str, *arguments: str, **keywords: Any
+) -> None:
     """That it can be called so. `arguments` are their names, which it must not have in another order."""
     found = inspect.signature(method)
     try:
@@ -74,9 +78,12 @@ def check_signature(title: str, method: Callable[..., Any], expected: str, *argu
         bound = None
     known = {*arguments, "outputs", "output"}
     if bound is None or any(
-        name in known and isinstance(given, str) and given.rstrip("s") != name.rstrip("s") for name, given in bound.items()
+        name in known and isinstance(given, str) and given.rstrip("s") != name.rstrip("s")
+        for name, given in bound.items()
     ):
-        raise Refused(f"{title}: expected {expected}, found {inspect.signature(getattr(method, '__func__', method))}")
+        raise Refused(
+            f"{title}: expected {expected}, found {inspect.signature(getattr(method, '__func__', method))}"
+        )
 
 
 def require_attributes(framework: str, owner: object, names: Iterable[str]) -> None:

@@ -31,7 +31,13 @@ def metrics_in(value: Any, is_outermost: bool = True) -> Iterator[Any]:
         yield value
         if is_outermost:
             return
-    inner = [*value._modules.values()] if isinstance(value, torch.nn.Module) else value.values() if isinstance(value, dict) else value
+    inner = (
+        [*value._modules.values()]
+        if isinstance(value, torch.nn.Module)
+        else value.values()
+        if isinstance(value, dict)
+        else value
+    )
     for each in inner if isinstance(value, (torch.nn.Module, dict, list, tuple)) else ():
         if isinstance(each, (torch.nn.Module, dict, list, tuple)):
             yield from metrics_in(each, is_outermost)
@@ -59,7 +65,8 @@ def set_state(metric: Any, state: list[dict[str, Any]]) -> None:
 class Update:
     calls: list[tuple[str, tuple[Any, ...], dict[str, Any]]] = field(default_factory=list)
     increase: dict[str, Any] | None = None
-    batch_value: Any = None  # that `forward` gave
+    batch_value: Any = None  # that the latest `forward` gave
+    batch_increase: dict[str, Any] | None = None  # from that call alone
     leader: int | None = None  # the metric whose states it shares, in a collection's compute group
 
 
@@ -69,7 +76,9 @@ class Tracker:
         for part in self._parts:
             part.distributed_available_fn = is_never_distributed
         self._mergers = {
-            name: list.__add__ if isinstance(default, list) else MERGERS.get(getattr(metric._reductions[name], "__name__", ""))
+            name: list.__add__
+            if isinstance(default, list)
+            else MERGERS.get(getattr(metric._reductions[name], "__name__", ""))
             for name, default in metric._defaults.items()
         }
         self._is_additive = len(self._parts) == 1 and bool(self._mergers) and all(self._mergers.values())
@@ -88,31 +97,45 @@ class Tracker:
                 vars(part).update({key: copy_of(vars(part)[key]) for key in part._defaults})
         self._update.calls.append((name, arguments, keywords))
 
+        is_measured = name == "forward" and self._is_additive
+        before = {key: copy_of(vars(self.metric)[key]) for key in self._mergers if is_measured}
         self._is_in_call = True
         try:
-            return method(*arguments, **keywords)
+            result = method(*arguments, **keywords)
         finally:
             self._is_in_call = False
+        if is_measured:
+            self._update.batch_increase = self._increase_since(before)
+        return result
 
     def first_state(self) -> Any:
         return next((vars(self.metric)[name] for name in self._mergers), None)
 
     def is_follower(self) -> bool:
         """Whether its states have been replaced, though it was not called."""
-        return not self._update.calls and any(vars(self.metric)[name] is not self._saved[0][name] for name in self._mergers)
+        return not self._update.calls and any(
+            vars(self.metric)[name] is not self._saved[0][name] for name in self._mergers
+        )
 
     def undo(self) -> Update | None:
-        update, now, before = self._update, vars(self.metric), self._saved[0]
+        update, now = self._update, vars(self.metric)
         names = {name for name, *_ in update.calls}
         update.batch_value = now[BATCH_VALUE] if "forward" in names else None
         if update.calls and self._is_additive and "reset" not in names:
-            update.increase = {name: self._increase(name, before[name], now[name]) for name in self._mergers}
+            update.increase = self._increase_since(self._saved[0])
             update.calls = []
         self._restore(self._saved)
         return update if names else None
 
-    def _increase(self, name: str, before: Any, now: Any) -> Any:
-        return now[len(before) :] if isinstance(before, list) else now - before if self._mergers[name] is torch.add else now
+    def _increase_since(self, before: dict[str, Any]) -> dict[str, Any]:
+        """That of an extreme is the extreme itself."""
+        increase = {name: vars(self.metric)[name] for name in self._mergers}
+        for name, now in increase.items():
+            if isinstance(now, list):
+                increase[name] = now[len(before[name]) :]
+            elif self._mergers[name] is torch.add:
+                increase[name] = now - before[name]
+        return increase
 
     def _restore(self, saved: list[dict[str, Any]]) -> None:
         for part, fields in zip(self._parts, saved, strict=True):
@@ -121,7 +144,8 @@ class Tracker:
 
     def replay(self, updates: Sequence[Update], weights: Sequence[float]) -> None:
         values = [each.batch_value for each in updates]
-        value = values[0] if len(values) == 1 or values[0] is None else self._batch_value(updates, weights)
+        is_one = len(values) == 1 or any(each is None for each in values)
+        value = values[0] if is_one else self._batch_value(updates, weights)
         for update in updates:
             self._apply(update)
         vars(self.metric)[COUNT] += any(each.increase for each in updates)
@@ -139,16 +163,26 @@ class Tracker:
     def _batch_value(self, updates: Sequence[Update], weights: Sequence[float]) -> Any:
         """What `forward` would have given for all the batches at once."""
         values = [each.batch_value for each in updates]
-        if not all(each.increase for each in updates):
-            return weighted_mean(values, weights) if all(torch.is_tensor(each) and not each.dim() for each in values) else values[0]
+        are_extremes = {torch.maximum, torch.minimum} & set(self._mergers.values())
+        if are_extremes and len(self._mergers) == 1:
+            return functools.reduce(are_extremes.pop(), values)
+        if not all(each.batch_increase for each in updates):
+            return (
+                weighted_mean(values, weights)
+                if all(torch.is_tensor(each) and not each.dim() for each in values)
+                else values[0]
+            )
 
         saved, device = [dict(vars(self.metric))], self.metric.device
         vars(self.metric).update(
-            {name: [] if isinstance(each, list) else each.to(device) for name, each in self.metric._defaults.items()},
+            {
+                name: [] if isinstance(each, list) else each.to(device)
+                for name, each in self.metric._defaults.items()
+            },
             **{COUNT: 1},
         )
         for update in updates:
-            self._apply(update)
+            self._apply(Update(increase=update.batch_increase))
         value = self.metric.compute()
         self._restore(saved)
         return value
@@ -169,10 +203,17 @@ def undo_all(trackers: Sequence[Tracker]) -> dict[int, Update]:
     return updates | {index: update for index, each in enumerate(trackers) if (update := each.undo())}
 
 
-def replay_all(trackers: Sequence[Tracker], passes: Sequence[dict[int, Update]], weights: Sequence[float]) -> None:
-    leaders = {index: update.leader for each in passes for index, update in each.items() if update.leader is not None}
+def replay_all(
+    trackers: Sequence[Tracker], passes: Sequence[dict[int, Update]], weights: Sequence[float]
+) -> None:
+    leaders = {
+        index: update.leader for each in passes for index, update in each.items() if update.leader is not None
+    }
     for index in sorted({index for each in passes for index in each} - leaders.keys()):
-        updates, their_weights = zip(*((each[index], weight) for each, weight in zip(passes, weights, strict=True) if index in each), strict=True)
+        updates, their_weights = zip(
+            *((each[index], weight) for each, weight in zip(passes, weights, strict=True) if index in each),
+            strict=True,
+        )
         trackers[index].replay(updates, their_weights)
     for index, leader in leaders.items():
         trackers[index].follow(trackers[leader])

@@ -22,7 +22,9 @@ def step_samples(loop: FrameworkLoop) -> int:
 
 
 class WholeBatch:
-    def __init__(self, loop: FrameworkLoop, prepare: Callable[[Any], Any], is_own_share: bool = False) -> None:
+    def __init__(
+        self, loop: FrameworkLoop, prepare: Callable[[Any], Any], is_own_share: bool = False
+    ) -> None:
         """`prepare` is applied to each part. With `is_own_share`, the parts are only this worker's."""
         assert loop.iteration.upcoming
         self._loop, self._prepare = loop, prepare
@@ -65,4 +67,7 @@ class WholeBatch:
             return self.parts
 
         sizes = [each.samples or 0 for each in self.parts]
-        return [Counted(cut(self.batch, sum(sizes[:index]), size, sum(sizes)), size) for index, size in enumerate(sizes)]
+        return [
+            Counted(cut(self.batch, sum(sizes[:index]), size, sum(sizes)), size)
+            for index, size in enumerate(sizes)
+        ]

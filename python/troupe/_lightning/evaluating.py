@@ -26,7 +26,9 @@ class Evaluating:
         self._current: Result | None = None
 
         hooks = BatchHooks(internals, stage)
-        self.evaluation = Evaluation(loop, lambda: Recorder(self._module, watched_in_steps(internals)), f"{stage}_step")
+        self.evaluation = Evaluation(
+            loop, lambda: Recorder(self._module, watched_in_steps(internals)), f"{stage}_step"
+        )
         self.evaluation.keeps_batches, self.evaluation.keeps_outputs = hooks.reads_batch, hooks.reads_outputs
         if hooks.own_start:
             self.evaluation.stop_sharing(f"{hooks.own_start.__qualname__} must come before each step")

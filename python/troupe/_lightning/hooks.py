@@ -11,18 +11,31 @@ from .internals import Internals
 
 def overridden(owner: object, base: type, name: str) -> Callable[..., Any] | None:
     method = getattr(owner, name, None)
-    return None if getattr(method, "__func__", method) is getattr(base, name) or not callable(method) else method
+    return (
+        None if getattr(method, "__func__", method) is getattr(base, name) or not callable(method) else method
+    )
 
 
 def check_hooks(title: str, owner: object, base: type) -> None:
     for name, original in inspect.getmembers(base, inspect.isfunction):
-        is_hook = name.startswith("on_") or name in ("setup", "teardown", "optimizer_step", "optimizer_zero_grad")
+        is_hook = name.startswith("on_") or name in (
+            "setup",
+            "teardown",
+            "optimizer_step",
+            "optimizer_zero_grad",
+        )
         if not is_hook or not (method := overridden(owner, base, name)):
             continue
         expected = inspect.signature(original).parameters
         given = [each for each in list(expected)[1:] if each != "dataloader_idx" or "transfer" in name]
         keywords = {"stage": given.pop()} if given[-1:] == ["stage"] else {}
-        check_signature(f"{title} {type(owner).__name__}: hook {name}", method, f"({', '.join(expected)})", *given, **keywords)
+        check_signature(
+            f"{title} {type(owner).__name__}: hook {name}",
+            method,
+            f"({', '.join(expected)})",
+            *given,
+            **keywords,
+        )
 
 
 def check_program(internals: Internals) -> None:
@@ -31,7 +44,9 @@ def check_program(internals: Internals) -> None:
         check_hooks("callback", callback, package.Callback)
     check_hooks("module", module, package.LightningModule)
     if internals.takes(module.training_step, "dataloader_iter", explicit=True):
-        raise Refused("training_step takes dataloader_iter, but troupe deals the batches; take (batch, batch_idx)")
+        raise Refused(
+            "training_step takes dataloader_iter, but troupe deals the batches; take (batch, batch_idx)"
+        )
 
 
 class BatchHooks:
@@ -39,12 +54,17 @@ class BatchHooks:
 
     def __init__(self, internals: Internals, stage: str) -> None:
         self._internals = internals
-        starts, ends = list(self._overrides(f"on_{stage}_batch_start")), list(self._overrides(f"on_{stage}_batch_end"))
+        starts, ends = (
+            list(self._overrides(f"on_{stage}_batch_start")),
+            list(self._overrides(f"on_{stage}_batch_end")),
+        )
         self.may_change_batch = any(any_reads([each], first) for each, first in starts)
         self.reads_batch = self.may_change_batch or any(any_reads([each], first + 1) for each, first in ends)
         self.reads_outputs = stage == "predict" or any(any_reads([each], first) for each, first in ends)
         package = internals.package.__name__
-        self.own_start = next((each for each, _ in starts if not str(getattr(each, "__module__", "")).startswith(package)), None)
+        self.own_start = next(
+            (each for each, _ in starts if not str(getattr(each, "__module__", "")).startswith(package)), None
+        )
 
     def _overrides(self, name: str) -> Iterator[tuple[Callable[..., Any], int]]:
         """Each with the position of its first argument after the trainer and the module."""

@@ -37,7 +37,10 @@ BATCH_FIELDS = (  # that a newcomer takes only once it has come to the job's bat
 )
 OTHERS = (
     *(f"fit_loop.{name}" for name in ("run", "setup_data", "on_advance_start", "on_advance_end")),
-    *(f"fit_loop.{name}" for name in ("on_iteration_done", "epoch_progress", "_data_source", "_combined_loader")),
+    *(
+        f"fit_loop.{name}"
+        for name in ("on_iteration_done", "epoch_progress", "_data_source", "_combined_loader")
+    ),
     *(f"{EPOCH_LOOP}._{name}" for name in ("results", "should_accumulate", "num_ready_batches_reached")),
     *(f"{EPOCH_LOOP}._{name}" for name in ("broadcast_sigterm_tensor", "should_check_val_fx")),
     f"{VAL_LOOP}._combined_loader",
@@ -140,10 +143,14 @@ class Internals:
         """As Lightning does before each step."""
         batch = self.trainer.precision_plugin.convert_input(batch)
         batch = self.module._on_before_batch_transfer(batch, dataloader_idx)
-        return self.module._apply_batch_transfer_handler(batch, self.trainer.strategy.root_device, dataloader_idx)
+        return self.module._apply_batch_transfer_handler(
+            batch, self.trainer.strategy.root_device, dataloader_idx
+        )
 
     def takes(self, step: Callable[..., Any], name: str, **options: Any) -> bool:
-        return bool(self._import("utilities.signature_utils").is_param_in_hook_signature(step, name, **options))
+        return bool(
+            self._import("utilities.signature_utils").is_param_in_hook_signature(step, name, **options)
+        )
 
     # Where training stands
 
@@ -174,7 +181,9 @@ class Internals:
 
     def counts(self) -> dict[str, tuple[int, int]]:
         """Of what is complete, in all and in this epoch."""
-        return {name: (self._get(name).total.completed, self._get(name).current.completed) for name in COUNTERS}
+        return {
+            name: (self._get(name).total.completed, self._get(name).current.completed) for name in COUNTERS
+        }
 
     def set_counts(self, counts: dict[str, tuple[int, int]]) -> None:
         for name, (total, current) in counts.items():
@@ -207,7 +216,10 @@ class Internals:
         return {key: describe(each) for key, each in self._epoch_loop._results.items()}
 
     def set_results(self, saved: dict[str, Any]) -> None:
-        source, results = self._import("trainer.connectors.logger_connector.result"), self._epoch_loop._results
+        source, results = (
+            self._import("trainer.connectors.logger_connector.result"),
+            self._epoch_loop._results,
+        )
         results.clear()
         for key, (meta, sync, is_tensor, fields) in saved.items():
             metadata = source._Metadata(**meta)

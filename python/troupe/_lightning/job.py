@@ -30,7 +30,9 @@ class Extension:
 
 
 class Job:
-    def __init__(self, internals: Internals, shutdown: Shutdown, callbacks: Any, extension: Extension) -> None:
+    def __init__(
+        self, internals: Internals, shutdown: Shutdown, callbacks: Any, extension: Extension
+    ) -> None:
         self._internals, self.shutdown = internals, shutdown
         self.callbacks, self.extension = callbacks, extension  # the Loop's
         self.state: Any = None  # the Trainer's, once it trains
@@ -42,7 +44,9 @@ class Job:
 
     def join(self, given: Arguments) -> FrameworkLoop:
         setup.setup_of_process().end()
-        self.extension.before_join(given, [each.scheduler for each in self._internals.trainer.lr_scheduler_configs])
+        self.extension.before_join(
+            given, [each.scheduler for each in self._internals.trainer.lr_scheduler_configs]
+        )
         loop = FrameworkLoop(given, self.shutdown)
         self.loop, loop.group.on_new_rank = loop, self.follow_rank
         self.logs.is_writer &= loop.origin == "start"
@@ -57,7 +61,11 @@ class Job:
         set_logging_rank(rank := self.rank)
         self.logs.is_writer &= rank == 0
         trainer = self._internals.trainer
-        if is_between_batches and (bar := trainer.progress_bar_callback) and self._shows_progress != (rank == 0):
+        if (
+            is_between_batches
+            and (bar := trainer.progress_bar_callback)
+            and self._shows_progress != (rank == 0)
+        ):
             self._shows_progress = rank == 0
             bar.enable() if rank == 0 else bar.disable()
             bar.on_train_start(trainer, self._internals.module)

@@ -49,8 +49,21 @@ def fit_on_worker(trainer: Any, arguments: tuple[Any, ...], folder: str, shutdow
 class Launcher:
     is_interactive_compatible = True
 
-    def __init__(self, strategy: "Strategy", keys: Keys, cluster: PathLike | None, out: PathLike | None, resume: PathLike | None) -> None:
-        self._strategy, self._keys, self._cluster, self._out, self._resume = strategy, keys, cluster, out, resume
+    def __init__(
+        self,
+        strategy: "Strategy",
+        keys: Keys,
+        cluster: PathLike | None,
+        out: PathLike | None,
+        resume: PathLike | None,
+    ) -> None:
+        self._strategy, self._keys, self._cluster, self._out, self._resume = (
+            strategy,
+            keys,
+            cluster,
+            out,
+            resume,
+        )
         self.out: Path | None = None  # of the latest `fit`
         self.result: Any = None  # while the caller goes through `fit`
         self._logs: Logs | None = None
@@ -70,9 +83,13 @@ class Launcher:
         for logger in filter(Internals(trainer).writes_files, trainer.loggers):
             logger.version  # noqa: B018  # which it chooses now, for the workers too
         name = type(arguments[0]).__name__.lower()
-        job = {"name": name, "device": "cuda" if self._strategy._is_on_gpu else "cpu"} | copy.deepcopy(self._keys)
+        job = {"name": name, "device": "cuda" if self._strategy._is_on_gpu else "cpu"} | copy.deepcopy(
+            self._keys
+        )
         call = functools.partial(fit_on_worker, trainer, arguments, os.getcwd())
-        self.result = _launch.run_call(call, (), job, lambda: self._claim_out(name), self._cluster, self._resume)
+        self.result = _launch.run_call(
+            call, (), job, lambda: self._claim_out(name), self._cluster, self._resume
+        )
         try:
             assert self.out
             if (self.out / "files").exists():
@@ -98,7 +115,9 @@ class Launcher:
         strategy, result = self._strategy, self.result
         strategy.load_model_state_dict(result)
         strategy.load_optimizer_state_dict(result)
-        for config, state in zip(internals.trainer.lr_scheduler_configs, result["lr_schedulers"], strict=True):
+        for config, state in zip(
+            internals.trainer.lr_scheduler_configs, result["lr_schedulers"], strict=True
+        ):
             config.scheduler.load_state_dict(state)
 
         self._logs = Logs(internals, is_writer=False)

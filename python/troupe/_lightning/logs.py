@@ -35,7 +35,10 @@ class Logs:
 
     def hold_rows(self, undo: ExitStack, is_in_pass: Callable[[], bool]) -> None:
         def hold(index: int, metrics: dict[str, Any], step: int | None = None) -> None:
-            plain = {name: each.item() if torch.is_tensor(each) and each.numel() == 1 else each for name, each in metrics.items()}
+            plain = {
+                name: each.item() if torch.is_tensor(each) and each.numel() == 1 else each
+                for name, each in metrics.items()
+            }
             if not is_in_pass():
                 self._pending.append((index, plain, step))
             elif self.is_writer:
@@ -87,7 +90,9 @@ class Logs:
         return {
             "loggers": [type(each).__name__ for each in self._loggers],
             "rows": self._csv_rows,
-            "versions": [each.version if self._internals.writes_files(each) else None for each in self._loggers],
+            "versions": [
+                each.version if self._internals.writes_files(each) else None for each in self._loggers
+            ],
             "checkpoint folders": [each.dirpath for each in self._checkpointers()],
             "folder": os.getcwd(),
         }

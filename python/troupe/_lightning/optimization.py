@@ -23,7 +23,10 @@ if TYPE_CHECKING:
 
 def watched_in_steps(internals: Internals) -> list[Watched]:
     trainer, own_fields = internals.trainer, internals.module_fields
-    watched: list[Watched] = [(internals.module, lambda name: name not in own_fields), (trainer, "should_stop".__eq__)]
+    watched: list[Watched] = [
+        (internals.module, lambda name: name not in own_fields),
+        (trainer, "should_stop".__eq__),
+    ]
     return watched + ([] if trainer.datamodule is None else [(trainer.datamodule, lambda _: True)])
 
 
@@ -78,7 +81,9 @@ class Automatic(Optimization):
             self._trainer.optimizers[0].zero_grad()  # so that old gradients take no room in a checkpoint
 
         def run_backward(loss: torch.Tensor) -> None:
-            self._plugin.backward(loss / accumulation if accumulation > 1 else loss, self._module, self._trainer.optimizers[0])
+            self._plugin.backward(
+                loss / accumulation if accumulation > 1 else loss, self._module, self._trainer.optimizers[0]
+            )
 
         def compute(batch: Any) -> Effects:
             assert loop.passes.current
@@ -111,7 +116,6 @@ class Automatic(Optimization):
             position.accumulated = ()
             loop.iteration.record_step(sum(losses) / len(losses), sum(samples), scale)
             loop.iteration.after_backward(scale)
-            loop.iteration.clip(scale)
         return result
 
 
@@ -125,7 +129,9 @@ class Manual(Optimization):
         super().__init__(job, internals, loop, hooks)
         loop.state.gradients.may_overlap = False  # which may need a step to be made again
         if loop.group.most > 1 and loop.is_main:
-            say_once("with manual optimization, a worker that is lost in a step sends the job back to its last checkpoint")
+            say_once(
+                "with manual optimization, a worker that is lost in a step sends the job back to its last checkpoint"
+            )
         if (target := loop.iteration.target) and target.losses:
             raise GroupChanged("the others were in the middle of a step that cannot be made again")
 
@@ -187,6 +193,5 @@ class Manual(Optimization):
             loop.begin_passes()
             loop.run_passes(compute, options)
         loop.passes.deliver()
-        loop.iteration.clip(self._scale)
         result: torch.Tensor = self._plugin.post_backward(scaled, self._module)
         return result

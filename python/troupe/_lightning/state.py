@@ -22,8 +22,12 @@ class TrainerState:
         self.is_in_batch = False
         self.is_inherited = False  # what it is given next is an earlier job's
 
-        callbacks = [each for each in trainer.callbacks if not isinstance(each, package.callbacks.ProgressBar)]
-        self._stateful = {each.state_key: each for each in callbacks} | {"precision": trainer.precision_plugin}
+        callbacks = [
+            each for each in trainer.callbacks if not isinstance(each, package.callbacks.ProgressBar)
+        ]
+        self._stateful = {each.state_key: each for each in callbacks} | {
+            "precision": trainer.precision_plugin
+        }
         own_fields = internals.module_fields
         self._changed = {"module": ChangedState(module, module, lambda name: name not in own_fields)}
         if trainer.datamodule is not None:
@@ -50,7 +54,9 @@ class TrainerState:
             "results": internals.results(),
             "logs": self._logs.state(),
             "stateful": {key: each.state_dict() for key, each in self._stateful.items()},
-            "changed": {key: each.state_dict() for key, each in (self._changed | self._of_stock_callbacks).items()},
+            "changed": {
+                key: each.state_dict() for key, each in (self._changed | self._of_stock_callbacks).items()
+            },
         }
 
     def note_origin(self, origin: str) -> None:
@@ -58,7 +64,9 @@ class TrainerState:
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
         if state["version"] != VERSION:
-            raise Refused(f"the Trainer's state has the version {state['version']}, and this troupe reads {VERSION}")
+            raise Refused(
+                f"the Trainer's state has the version {state['version']}, and this troupe reads {VERSION}"
+            )
         self.loaded, internals, is_same_job = state, self._internals, not self.is_inherited
         self._logs.set_state(state["logs"], is_same_job)
         internals.set_fields(state["fields"], self.is_in_batch)

@@ -61,7 +61,11 @@ class Training:
             self._internals.mark_last_batch()
 
         self._job.follow_rank(is_between_batches=True)
-        whole = WholeBatch(loop, lambda batch: self._internals.prepare(batch, 0)) if self._hooks.reads_batch else None
+        whole = (
+            WholeBatch(loop, lambda batch: self._internals.prepare(batch, 0))
+            if self._hooks.reads_batch
+            else None
+        )
         self.optimization.whole = whole
         return whole.batch if whole else of_size(step_samples(loop))
 
@@ -113,10 +117,14 @@ class Training:
         trainer, loader = self._trainer, self._loader.loader
         is_split = isinstance(loader, SplitLoader)
         self.state = self._job.state = TrainerState(self._internals, self._job.logs)
-        keep = {f"scheduler {index}": each.scheduler for index, each in enumerate(trainer.lr_scheduler_configs)}
+        keep = {
+            f"scheduler {index}": each.scheduler for index, each in enumerate(trainer.lr_scheduler_configs)
+        }
         keep |= {"lightning": self.state}
         size = 1 if is_split else self._given_size
-        loop = self._job.join(Arguments(self._internals.module, trainer.optimizers, loader, size, keep, self._job.callbacks))
+        loop = self._job.join(
+            Arguments(self._internals.module, trainer.optimizers, loader, size, keep, self._job.callbacks)
+        )
 
         if not is_split and loop.batches_per_step != self.size:
             if was_measured:
@@ -128,7 +136,9 @@ class Training:
             self._internals.set_up_training_data(is_again=True)
         if loop.state.gradients.are_partitioned:
             plugin, gradients = trainer.precision_plugin, loop.state.gradients
-            vars(plugin)["clip_grad_by_norm"] = lambda each, limit: loop.clip_grad_norm_(plugin.main_params(each), limit)
+            vars(plugin)["clip_grad_by_norm"] = lambda each, limit: loop.clip_grad_norm_(
+                plugin.main_params(each), limit
+            )
             vars(plugin)["clip_grad_by_value"] = lambda _, limit: gradients.clip_value(limit)
         if trainer.num_training_batches == math.inf:
             loop.state.reader.look_ahead()

@@ -68,7 +68,11 @@ def refuse_other_launchers(environment: Mapping[str, str]) -> None:
 
 class Launch:
     def __init__(
-        self, keywords: dict[str, Any], out: PathLike | None, resume: PathLike | None, also_accepted: Sequence[str] = ()
+        self,
+        keywords: dict[str, Any],
+        out: PathLike | None,
+        resume: PathLike | None,
+        also_accepted: Sequence[str] = (),
     ) -> None:
         self._host = ExitStack()
         self._process: subprocess.Popen[str] | None = None
@@ -82,7 +86,9 @@ class Launch:
 
         try:
             job, self.gpu = _engine.attach(
-                ticket or self._start_host(keys, out, resume), as_yaml(keys), [*accepted_keys(), *also_accepted]
+                ticket or self._start_host(keys, out, resume),
+                as_yaml(keys),
+                [*accepted_keys(), *also_accepted],
             )
         except BaseException:
             self._host.close()

@@ -48,6 +48,7 @@ class Arguments:
         self.batches_per_step: int | None = batches_per_step
         self.keep = Keep(keep, [*self.models, *self.optimizers])
         self.callbacks, self.plugins = split_callbacks(callbacks)
+        self.replays_schedules = False  # see resuming.py
         self.stage = "fit"  # for their `setup` and `teardown`
         self.worker_class: Any = None  # troupe.Trainer gives them more than a Loop does
 
@@ -115,6 +116,7 @@ class Parts:
             Reader(given.source, seeds, group, given.batches_per_step or default_batches or group.most),
             given.batches_per_step,
             allows_other_data=launch.setting("checkpoint.resume_on_other_data", False),
+            replays_schedules=given.replays_schedules,
         )
         self.replicas = Replicas(parameters, optimizers, group)
         self.passes = Passes(self.state, group, self.metrics, self.replicas)

@@ -88,7 +88,9 @@ class Pass:
 
     def add(self, loss: torch.Tensor, weight: float | None) -> float:
         """Returns what its gradient is multiplied by. Several losses over the batch's samples add up."""
-        counts = (weight is not None or not self._has_counted_samples) and not (self.has_one_weight and self.terms)
+        counts = (weight is not None or not self._has_counted_samples) and not (
+            self.has_one_weight and self.terms
+        )
         if weight is None:
             if self.samples is None and not self._is_only_batch:
                 raise Refused(
@@ -173,7 +175,10 @@ class Passes:
         rounds, mine = -(-count // group.world_size), range(group.rank, count, group.world_size)
         _engine.enter_phase("data")
         batches = (
-            (Counted(copy_batch(options.loaded[index].batch), options.loaded[index].samples) for index in mine)
+            (
+                Counted(copy_batch(options.loaded[index].batch), options.loaded[index].samples)
+                for index in mine
+            )
             if options.loaded
             else self.batches.load(self.requests(upcoming), len(mine))
         )
@@ -285,7 +290,9 @@ class Passes:
 
     # The vote
 
-    def _vote(self, ballot: Ballot, items: list[Any], buffers: Buffers, results: dict[int, Any]) -> Outcome | None:
+    def _vote(
+        self, ballot: Ballot, items: list[Any], buffers: Buffers, results: dict[int, Any]
+    ) -> Outcome | None:
         state, gradients, world_size = self._state, self._state.gradients, self._group.world_size
         ballot["flags"] = (
             gradients.has_late_gradient,

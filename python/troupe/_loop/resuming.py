@@ -1,9 +1,11 @@
 """What a program that resumes an earlier job may have changed. A new setting counts, or is refused."""
 
+import warnings
 from collections.abc import Iterator
 from typing import Any
 
 import torch
+from torch.optim.lr_scheduler import LambdaLR, LRScheduler, ReduceLROnPlateau
 
 from ..errors import Refused
 from .keep import StateDict, items_of
@@ -65,6 +67,35 @@ def take_new_settings(saved: State, ours: State) -> None:
                 )
         rescale_rate(table, before, after)
     saved["first_settings"] = now
+
+
+def replay_schedules(saved: State, then: dict[str, Any], kept: dict[str, Any]) -> None:
+    """For troupe.Trainer, after that. A scheduler whose settings have changed is stepped again from its start.
+
+    `then` are the earlier job's first settings. The schedulers are still as they were made.
+    """
+    groups = saved["optimizers"][0].get("param_groups", ())
+    for name, scheduler in kept.items():
+        table = getattr(saved["keep"].get(name), "state", None)
+        if not isinstance(scheduler, LRScheduler) or isinstance(scheduler, ReduceLROnPlateau) or not table:
+            continue
+        before, after = (each[f"keep[{name!r}]"] for each in (then, saved["first_settings"]))
+        if any(
+            before.get(key) != after.get(key) for key in (before.keys() | after.keys()) - {*RATES, "base_lrs"}
+        ):
+            with warnings.catch_warnings(action="ignore"):  # that the optimizer has not stepped
+                for _ in range(table["last_epoch"] - scheduler.last_epoch):
+                    scheduler.step()
+            saved["keep"][name].state, rates = scheduler.state_dict(), scheduler.get_last_lr()
+        elif type(scheduler) is LambdaLR and not any(table["lr_lambdas"]):  # no state holds its functions
+            rates = [
+                base * each(table["last_epoch"])
+                for base, each in zip(table["base_lrs"], scheduler.lr_lambdas, strict=True)
+            ]
+        else:
+            continue
+        for group, rate in zip(groups, rates, strict=False):
+            group["lr"] = rate
 
 
 def rescale_rate(group: dict[str, Any], before: dict[str, Any], after: dict[str, Any]) -> None:

@@ -56,6 +56,7 @@ class State:
     reader: Reader
     batches_per_step: int | None  # as the program gave it
     allows_other_data: bool
+    replays_schedules: bool
 
     def __post_init__(self) -> None:
         self.position, self.record, self.keep_history = Position(), Record(), KeepHistory()
@@ -113,7 +114,10 @@ class State:
         resuming.check_data(state, ours, self.batches_per_step, self.allows_other_data and is_earlier_job)
         if is_earlier_job:
             state = self._unpack(self.device) | {key: state[key] for key in ("data", "position")}
+            earlier_settings = state["first_settings"]
             resuming.take_new_settings(state, ours)
+            if self.replays_schedules:
+                resuming.replay_schedules(state, earlier_settings, self.keep.root)
             resuming.reopen(state)
             self.received.packed = bytearray().join(serialization.dump_pieces(state))
 

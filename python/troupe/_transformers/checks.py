@@ -10,7 +10,13 @@ from ..errors import Refused
 
 # All that troupe uses of the Trainer beyond its public interface.
 PRIVATE = (
-    *("_inner_training_loop", "_init_training_state", "_prepare_for_training", "_run_epoch", "_finalize_training"),
+    *(
+        "_inner_training_loop",
+        "_init_training_state",
+        "_prepare_for_training",
+        "_run_epoch",
+        "_finalize_training",
+    ),
     *("_get_num_items_in_batch", "_loss_shifts_labels", "_track_num_input_tokens", "_get_learning_rate"),
     *("_clip_grad_norm", "_get_grad_norm", "_maybe_log_save_evaluate", "_evaluate"),
     *("_save_checkpoint", "_load_best_model", "args._setup_devices", "args._n_gpu"),
@@ -48,4 +54,12 @@ def check_callbacks(callbacks: list[Any]) -> None:
             if inspect.isroutine(method := getattr(callback, name, None)):
                 keywords = dict.fromkeys([*KEYWORDS, *([EXTRAS[name]] if name in EXTRAS else [])])
                 title = f"callback {type(callback).__name__}: hook {name}"
-                check_signature(title, method, "(self, args, state, control, **kwargs)", "args", "state", "control", **keywords)
+                check_signature(
+                    title,
+                    method,
+                    "(self, args, state, control, **kwargs)",
+                    "args",
+                    "state",
+                    "control",
+                    **keywords,
+                )

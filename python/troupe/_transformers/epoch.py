@@ -14,7 +14,9 @@ BY_METRIC = ("ReduceLROnPlateau", "GreedyLR")  # schedulers that step after an e
 
 
 class Epochs:
-    def __init__(self, trainer: Any, loop: FrameworkLoop, recorder: Recorder, follow_rank: Callable[[], None]) -> None:
+    def __init__(
+        self, trainer: Any, loop: FrameworkLoop, recorder: Recorder, follow_rank: Callable[[], None]
+    ) -> None:
         self._trainer, self._loop, self._recorder, self._follow_rank = trainer, loop, recorder, follow_rank
         self._accumulation = trainer.args.gradient_accumulation_steps
         self._passes = Passes(trainer, loop, recorder, loop.batches_per_step // self._accumulation)
@@ -23,7 +25,9 @@ class Epochs:
 
     def _call(self, hook: str) -> None:
         trainer = self._trainer
-        trainer.control = getattr(trainer.callback_handler, hook)(trainer.args, trainer.state, trainer.control)
+        trainer.control = getattr(trainer.callback_handler, hook)(
+            trainer.args, trainer.state, trainer.control
+        )
 
     def run(self, model: torch.nn.Module, batches: int, report: Callable[..., None]) -> None:
         """`batches` are the epoch's large ones. `report` logs, evaluates and saves, as far as that is due."""

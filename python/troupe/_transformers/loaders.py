@@ -35,7 +35,11 @@ def for_training(prepared: Any, size: int) -> Any:
     batch_sampler = getattr(loader, "batch_sampler", None)
     if type(sampler := getattr(batch_sampler, "sampler", None)).__name__ == "LengthGroupedSampler":
         sampler.batch_size *= size  # type: ignore[union-attr]
-    if size == 1 or not getattr(batch_sampler, "drop_last", False) or not hasattr(loader.dataset, "__getitem__"):
+    if (
+        size == 1
+        or not getattr(batch_sampler, "drop_last", False)
+        or not hasattr(loader.dataset, "__getitem__")
+    ):
         return loader
     settings = {name: getattr(loader, name) for name in Prefetcher.SETTINGS}
     return DataLoader(loader.dataset, batch_sampler=WholeGroups(batch_sampler, size), **settings)
@@ -71,7 +75,9 @@ class Replayed(Grouped):
             result = self.current = compute()  # type: ignore[misc]
             if is_accelerates and following is None:  # it then cuts the losses to the last batch's samples
                 loader.end_of_dataloader = True
-                loader.remainder = result.samples if isinstance(loader, DataLoaderDispatcher) else loader.remainder
+                loader.remainder = (
+                    result.samples if isinstance(loader, DataLoaderDispatcher) else loader.remainder
+                )
             yield {"": torch.empty(result.samples, 0)} if result.batch is None else result.batch
         if is_accelerates:
             loader.end()

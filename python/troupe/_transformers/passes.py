@@ -58,7 +58,9 @@ class Passes:
 
         loop.begin_passes()
         if self._parts > 1:
-            self._counts = pickle.loads(loop.iteration.share(OPERATION, lambda: self._count_all(count), list)[0])
+            self._counts = pickle.loads(
+                loop.iteration.share(OPERATION, lambda: self._count_all(count), list)[0]
+            )
         done = loop.run_passes(lambda batch: self._pass(model, batch), Options(gathers_results=True)).results
         loop.passes.deliver()
         return [done[first : first + self._size] for first in range(0, count, self._size)]
@@ -90,7 +92,12 @@ class Passes:
             large[other // self._size][1] += samples
         tokens, samples = large[index // self._size]
         share = own.tokens / max(1, tokens)
-        return share, own.samples / samples, share * sum(each for each, _ in large), sum(each > 0 for each, _ in large)
+        return (
+            share,
+            own.samples / samples,
+            share * sum(each for each, _ in large),
+            sum(each > 0 for each, _ in large),
+        )
 
     def _pass(self, model: torch.nn.Module, batch: Any) -> Done:
         trainer, passes = self._trainer, self._loop.passes
@@ -108,7 +115,9 @@ class Passes:
             elif found not in (None, own.tokens) and self._size > 1:
                 raise Refused(UNCOUNTED)
             factor = self.scale * (filled if is_by_tokens else self._parts)
-            passes.backward(loss * factor if factor != 1 else loss, weight, lambda each: each.backward(**options))  # type: ignore[no-untyped-call]
+            passes.backward(
+                loss * factor if factor != 1 else loss, weight, lambda each: each.backward(**options)
+            )  # type: ignore[no-untyped-call]
 
         def log(logs: dict[str, Any], *_: Any) -> None:
             for name, value in logs.items():

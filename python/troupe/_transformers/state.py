@@ -27,11 +27,17 @@ class TrainerState:
     def __init__(self, trainer: Any, is_own_field: Callable[[str], bool]) -> None:
         self._trainer, self._is_inherited = trainer, False
         self._changed = {"trainer": ChangedState(trainer, trainer.model, is_own_field)}
-        self._with_folders = [each for each in trainer.callback_handler.callbacks if is_stock(each) and hasattr(each, "logging_dir")]
+        self._with_folders = [
+            each
+            for each in trainer.callback_handler.callbacks
+            if is_stock(each) and hasattr(each, "logging_dir")
+        ]
         for each in trainer.callback_handler.callbacks:
             if isinstance(each, ExportableState) or not is_stock(each):
                 name = type(each).__name__
-                self._changed[f"{name} {sum(key.startswith(f'{name} ') for key in self._changed)}"] = ChangedState(each, trainer.model)
+                self._changed[f"{name} {sum(key.startswith(f'{name} ') for key in self._changed)}"] = (
+                    ChangedState(each, trainer.model)
+                )
 
     def note_origin(self, origin: str) -> None:
         self._is_inherited = origin == "earlier job"
@@ -51,7 +57,9 @@ class TrainerState:
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
         if state["version"] != VERSION:
-            raise Refused(f"the Trainer's state has the version {state['version']}, and this troupe reads {VERSION}")
+            raise Refused(
+                f"the Trainer's state has the version {state['version']}, and this troupe reads {VERSION}"
+            )
         trainer, folders = self._trainer, (state["folder"], os.getcwd())
         vars(trainer.state).update(relocated(state["progress"], *folders))
         vars(trainer).update(state["fields"])

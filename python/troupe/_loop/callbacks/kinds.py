@@ -100,4 +100,8 @@ class PythonCallback:
 def open_callbacks(host: Host, worker: Worker) -> list[Callback]:
     """The program's objects, and then the job's plugins."""
     objects = [PythonCallback(each, worker) for each in host.parts.given.callbacks]
-    return [*objects, *worker._own_callbacks(), *(Plugin(index, *each, host) for index, each in enumerate(_engine.open_plugins()))]
+    return [
+        *objects,
+        *worker._own_callbacks(),
+        *(Plugin(index, *each, host) for index, each in enumerate(_engine.open_plugins())),
+    ]
