@@ -1,4 +1,4 @@
-"""A call that travels to the workers of a job as a pickle, and its result. Both last only as long as the job."""
+"""A call that travels to a job's workers as a pickle, and its result. Both last only as long as the job."""
 
 import json
 import mmap

@@ -102,7 +102,7 @@ def ask(*arguments: object, job: Mapping[str, Any] | None = None) -> str:
 
 
 def relay(process: Process) -> str:
-    """Shows its output wherever sys.stdout and sys.stderr lead, as in a notebook. Returns the end of the latter."""
+    """Shows its output wherever sys.stdout and sys.stderr lead, as in a notebook. Returns the last errors."""
     printer = threading.Thread(target=sys.stdout.writelines, args=[process.stdout], daemon=True)
     printer.start()
     tail = ""

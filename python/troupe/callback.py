@@ -124,7 +124,7 @@ def check_callback(callback: object) -> None:
     stock = [base for base in type(callback).__mro__ if is_lightnings(base) and base.__name__ != "Callback"]
     if stock:
         raise Refused(
-            f"callback {name}: Lightning's {stock[0].__name__} needs a LightningModule and Lightning's Trainer; "
+            f"callback {name}: Lightning's {stock[0].__name__} needs a real LightningModule; "
             "use checkpoint={...}, or a stock callback such as {'plugin': 'early_stopping'} or 'best_model'"
         )
 

@@ -288,7 +288,7 @@ class Strategy(Base):
     def optimizer_step(
         self, optimizer: Optimizer, closure: Callable[[], Any], model: Any = None, **keywords: Any
     ) -> Any:
-        """The closure has the passes, so it must be over before the workers begin their shares of the update."""
+        """The closure has the passes, so it must end before the workers begin their shares of the update."""
         step = optimizer.step
 
         def step_after(closure: Callable[[], Any] = lambda: None, **options: Any) -> Any:

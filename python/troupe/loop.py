@@ -1,5 +1,6 @@
 """troupe.Loop, for a program that has its own training loop. docs/loop.md is the manual."""
 
+import operator
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from pathlib import Path
 from typing import Any, Generic, TypeVar
@@ -65,7 +66,7 @@ class Step:
         self, loss: torch.Tensor, weight: float | torch.Tensor | None = None, **options: Any
     ) -> None:
         """`loss` is a mean over `weight` things, by default the batch's samples. Options go to autograd."""
-        self._loop._parts.passes.backward(loss, weight, lambda each: torch.Tensor.backward(each, **options))
+        self._loop._parts.passes.backward(loss, weight, operator.methodcaller("backward", **options))
 
     @property
     def loss(self) -> float:

@@ -39,11 +39,11 @@ class Resized(Exception):
     """The job's checkpoint has steps of another size than the Trainer has counted with."""
 
 
-class Trainer(transformers.Trainer):
-    """It also takes the job file's keys as keywords, as troupe.Loop does, and troupe's plugins in `callbacks`.
+class Trainer(transformers.Trainer):  # type: ignore[misc]
+    """It also takes the job file's keys as keywords, as a Loop does, and troupe's plugins in `callbacks`.
 
-    `batches_per_step` is how many batches make one step of accumulation, by default the job's largest number of
-    workers.
+    `batches_per_step` is how many batches make one step of accumulation, by default the job's largest
+    number of workers.
     """
 
     def __init__(
@@ -131,13 +131,13 @@ class Trainer(transformers.Trainer):
             return super().get_train_dataloader()
 
     def get_total_train_batch_size(self, args: Any) -> int:
-        return super().get_total_train_batch_size(args) * self._size
+        return int(super().get_total_train_batch_size(args)) * self._size
 
     def set_initial_training_values(self, args: Any, dataloader: Any, *rest: Any) -> Any:
         self._prepared_loader, self._train_loader = dataloader, loaders.for_training(dataloader, self._size)
         return super().set_initial_training_values(
             args, loaders.Grouped(self._train_loader, self._size), *rest
-        )  # type: ignore[arg-type]
+        )
 
     def _init_training_state(
         self, max_steps: int, steps: int, epochs: int, checkpoint: Any, *rest: Any
@@ -158,7 +158,8 @@ class Trainer(transformers.Trainer):
             self._size, rest_of_step = divmod(loop.batches_per_step, accumulation)
             if rest_of_step:
                 raise Refused(
-                    f"the checkpoint's steps of {loop.batches_per_step} batches cannot be accumulated in {accumulation} parts"
+                    f"the checkpoint's steps of {loop.batches_per_step} batches "
+                    f"cannot be accumulated in {accumulation} parts"
                 )
             raise Resized
 
@@ -172,13 +173,13 @@ class Trainer(transformers.Trainer):
             is_stock, self.callback_handler.callbacks
         ):  # or each rank 0 would name its own
             if getattr(callback, "logging_dir", "") is None:
-                callback.logging_dir = os.path.join(self.args.output_dir, default_logdir())  # type: ignore[arg-type]
+                callback.logging_dir = os.path.join(self.args.output_dir, default_logdir())
 
         accumulation = self.args.gradient_accumulation_steps
         keep = {"scheduler": self.lr_scheduler, "transformers": TrainerState(self, self._is_programs)}
         callbacks = [each for each in self._job_options[1] if isinstance(each, Callback)]
         size = self._given_size and self._given_size * accumulation
-        given = Arguments(self.model, self.optimizer.optimizer, self._train_loader, size, keep, callbacks)  # type: ignore[union-attr]
+        given = Arguments(self.model, self.optimizer.optimizer, self._train_loader, size, keep, callbacks)
         loop = FrameworkLoop(given, self._shutdown, default_batches=self._size * accumulation)
         loop.group.on_new_rank = self._follow_rank
         return loop
@@ -195,7 +196,7 @@ class Trainer(transformers.Trainer):
         ignore_keys_for_eval: Any,
         start_time: float,
         **_: Any,
-    ) -> None:  # type: ignore[override]
+    ) -> None:
         def report(grad_norm: Any, rate: Any) -> None:
             self._maybe_log_save_evaluate(
                 self._tr_loss,
@@ -305,6 +306,7 @@ class Trainer(transformers.Trainer):
         self._loop.fetch(best)
         if not os.path.isdir(best):
             raise Error(
-                f"load_best_model_at_end: no worker has {best}, whose node has left; give output_dir a shared disk"
+                f"load_best_model_at_end: no worker has {best}, whose node has left; "
+                "give output_dir a shared disk"
             )
         super()._load_best_model()

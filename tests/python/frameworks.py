@@ -1,4 +1,4 @@
-"""Runs a test's function as a program of Lightning or transformers on troupe, and again on the framework alone.
+"""Runs a test's function as a program of Lightning or transformers, on troupe and without it.
 
 The function takes a Setting, and returns what is to be compared. Its other arguments are JSON.
 """

@@ -575,7 +575,8 @@ def train_dataloader(self):
         (
             Simple(),
             varied(L.Callback, on_train_epoch_end=lambda self, trainer, pl_module, outputs: 0),
-            r"callback Mine: hook on_train_epoch_end: expected \(self, trainer, pl_module\), found \(self, trainer, pl_module, outputs\)",
+            r"callback Mine: hook on_train_epoch_end: expected \(self, trainer, pl_module\), "
+            r"found \(self, trainer, pl_module, outputs\)",
         ),
         (
             Simple(),

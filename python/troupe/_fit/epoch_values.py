@@ -1,4 +1,4 @@
-"""Logged values that are reduced over an epoch, for callbacks and for modules that are not LightningModules."""
+"""Reduces over an epoch what callbacks log, and modules that are not LightningModules."""
 
 from collections.abc import Callable
 from typing import Any

@@ -1,7 +1,7 @@
 """Resumes a Trainer's checkpoint of format 1, whose weights and moments are flat pieces of fp32.
 
-The caller reads it, and it travels to the workers with the module. They start a job that has restored nothing,
-and then go to its step.
+The caller reads it, and it travels to the workers with the module. They start a job that has restored
+nothing, and then go to its step.
 """
 
 import json

@@ -1,4 +1,4 @@
-"""Makes a Loop's loaders of a Trainer's data. A batch is a whole step, which is cut into the workers' passes."""
+"""Makes a Loop's loaders of a Trainer's data. A batch is a whole step, which is cut into passes."""
 
 import functools
 import itertools
@@ -55,7 +55,7 @@ class ShuffledOrder:
             order = (order + hash((seed, epoch, lane)) % self._count) % self._count
         if self._seeds.shuffle_seed:
             order = np.random.default_rng([self._seeds.shuffle_seed, lane]).permutation(self._count)[order]
-        return iter(order.tolist())
+        yield from order.tolist()
 
 
 class Chain(IterableDataset[Any]):
@@ -127,7 +127,8 @@ class Lanes:
         for shares in itertools.zip_longest(*self.datasets):
             if self._must_end_together and None in shares:
                 raise RuntimeError(
-                    f"lane {shares.index(None)} ran out before the others, and join.throw_on_early_termination is set"
+                    f"lane {shares.index(None)} ran out before the others, "
+                    "and join.throw_on_early_termination is set"
                 )
             present = [share for share in shares if share]
             lanes = {"initial_world_size": self._count, "active_world_size": len(present)}.get(
@@ -164,7 +165,7 @@ class Loaders:
         )
         if self.batch_size % self.lanes:
             raise Refused(
-                f"batch_size must be a multiple of the {self.lanes} workers, which each read data of their own"
+                f"batch_size must be a multiple of the {self.lanes} workers, which each have a lane"
             )
 
     def _loader(self, data: Data, sources: list[Any], batch_size: int, **changes: Any) -> DataLoader[Any]:

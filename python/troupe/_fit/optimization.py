@@ -90,10 +90,10 @@ def optimizer_of_keys(module: nn.Module, given: Keys, setting: Setting) -> torch
             raise Refused(f"optimizer.no_decay: {pattern!r} matches no parameter")
         exempt |= matched
 
-    groups = [{"params": [each for name, each in named.items() if name not in exempt]}]
+    groups: list[dict[str, Any]] = [{"params": [each for name, each in named.items() if name not in exempt]}]
     groups += [{"params": [named[name] for name in named if name in exempt], "weight_decay": 0}] * bool(
         exempt
-    )  # type: ignore[dict-item]
+    )
     name = setting("optimizer.name")
     own = ("momentum", "nesterov") if name == "sgd" else ("betas", "eps")
     values = {key: setting(f"optimizer.{key}") for key in ("lr", "weight_decay", *own)}

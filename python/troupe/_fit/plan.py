@@ -109,9 +109,7 @@ def keep_gradients_whole(job: Keys, owners: list[Any]) -> None:
         overrides(each, hook) for each in owners for hook in hooks
     )
     if are_read and look_up(job, "trainer.zero_stage") == 2:
-        say_once(
-            "a hook or fp16 reads the gradients, so every worker holds all of them, as at trainer.zero_stage 1"
-        )
+        say_once("a hook or fp16 reads the gradients, so every worker holds them all, as at zero_stage 1")
         job["trainer"]["zero_stage"] = 1
 
 

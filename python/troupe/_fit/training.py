@@ -47,7 +47,8 @@ class Training:
         self._module, device = plan.task.uncompiled, shutdown.launch.device
         self._task.module.to(device)
         self._prepare = self._task.mover(device)
-        self._values, self._stage, self._samples = EpochValues(), None, 1  # what the module logs, and where
+        self._values, self._samples = EpochValues(), 1  # what the module logs, and its batch's size
+        self._stage: str | None = None
         self._hooks: ModuleHooks | None = None
         self._migration: Migration | None = None
         self._scaler = torch.amp.grad_scaler.GradScaler(
@@ -182,7 +183,7 @@ class Training:
             self._hooks.of_step = {"batch": whole and whole.batch}
         loop.begin_passes()
         options = Options(
-            whole and whole.for_passes(), gathers_results=bool(self._hooks or self._norms.layers)
+            whole.for_passes() if whole else None, gathers_results=bool(self._hooks or self._norms.layers)
         )
         outcome = loop.run_passes(functools.partial(self._pass, whole is not None), options)
         loop.passes.deliver()
@@ -225,7 +226,9 @@ class Training:
                 passes.backward(
                     loss,
                     effects.weight,
-                    lambda each: self._scaler.scale(each * factor if factor != 1 else each).backward(),
+                    lambda each: torch.autograd.backward(
+                        self._scaler.scale(each * factor if factor != 1 else each)
+                    ),
                 )
             elif outputs is not None:
                 raise TypeError(
@@ -299,7 +302,7 @@ class CountingPreview(Preview):
 
 
 class Scale:
-    """A GradScaler's state, which may be empty. This loop unscales the gradients before the Loop sees them."""
+    """A GradScaler's state, which may be empty."""
 
     def __init__(self, scaler: Any) -> None:
         self.state_dict, self._scaler = scaler.state_dict, scaler

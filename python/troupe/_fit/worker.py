@@ -73,10 +73,10 @@ class Worker(worker.Worker):
     def log(self, name: str, value: Any, *in_order: Any, **options: Any) -> None:
         """Makes a `metric` event, with the options of Lightning's `self.log`.
 
-        The value is averaged over the workers that log it. With `sync_dist`, all must, and `reduce_fx` applies.
+        It is the mean over the workers that log it. With `sync_dist`, all must, and `reduce_fx` applies.
         """
         options = dict(zip(LOG_OPTIONS, in_order, strict=False)) | options
-        stage = stage_of(self._host.call and self._host.call.hook)
+        stage = stage_of(self._host.call.hook if self._host.call else None)
         if (
             options.get("sync_dist")
             and reduction_of(options) in REDUCTIONS

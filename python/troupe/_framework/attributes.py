@@ -6,7 +6,7 @@ from collections import Counter, defaultdict, deque
 from collections.abc import Callable, Iterator, Sequence
 from pathlib import PurePath
 from types import SimpleNamespace
-from typing import Any, Literal, NamedTuple
+from typing import Any, Literal, NamedTuple, cast
 
 import numpy as np
 import torch
@@ -45,7 +45,9 @@ def is_record(value: Any) -> bool:
     """An object of the user's own that holds figures, such as an average meter."""
     if isinstance(value, (nn.Module, Dataset, DataLoader, Sampler, type)) or callable(value):
         return False
-    return isinstance(value, SimpleNamespace) or (is_users(type(value)) and hasattr(value, "__dict__"))
+    return isinstance(value, SimpleNamespace) or (
+        is_users(cast(type, type(value))) and hasattr(value, "__dict__")
+    )
 
 
 def contents_of(owner: Any) -> Any:
@@ -177,7 +179,7 @@ def replay(owners: Sequence[Any], passes: Sequence[list[Change]]) -> None:
 def merged(holder: Any, key: Any, values: list[Any]) -> Any:
     """What one pass over all the batches would have made of an attribute."""
     is_tally = isinstance(holder, (Counter, defaultdict))
-    sums = {} if isinstance(holder, dict) else accumulators(type(holder))
+    sums = {} if isinstance(holder, dict) else accumulators(cast(type, type(holder)))
     old = contents_of(holder).get(key, 0)
     if not (is_tally or key in sums) or not all(map(is_numeric, [old, *values])):
         return values[0]

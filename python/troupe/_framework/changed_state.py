@@ -31,7 +31,7 @@ def version_of(value: Any) -> Any:
 
 
 def relocated(value: Any, old: str, new: str) -> Any:
-    """With its paths in the one folder moved to the other, as from one node's copy of a job's to another's."""
+    """With its paths in the one folder moved to the other, as from one node's copy to another's."""
     if old == new:
         return value
     if isinstance(value, (str, PurePath)) and Path(value).is_relative_to(old):

@@ -18,7 +18,7 @@ def data_hook_under_way() -> FrameType | None:
 
 
 class DataHookView:
-    """One that asks for its rank is rank 0 of 1. One that asks only for the size, to divide a batch, gets it."""
+    """One that asks for its rank is 0 of 1. One that asks only for the size, to divide a batch, gets it."""
 
     def __init__(self) -> None:
         self._saw_rank: FrameType | None = None

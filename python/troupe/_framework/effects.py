@@ -1,10 +1,10 @@
-"""All that a module's step leaves behind: its outputs, what it logs, and its changes to attributes and metrics."""
+"""What a module's step leaves behind: its outputs, its logs, and its changes to attributes and metrics."""
 
 from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, field
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, cast
 
 import torch
 from torch import nn
@@ -97,7 +97,8 @@ class Recorder:
                 self._capture(name, value, dict(zip(LOG_OPTIONS, options, strict=False)) | keywords)
             )
 
-        with shadowed(self._module, "log", torch.compiler.disable(log) if self._is_compiled() else log):
+        is_compiled = getattr(self._module, "_compiler_ctx", None) is not None
+        with shadowed(self._module, "log", cast(Any, torch.compiler.disable)(log) if is_compiled else log):
             snapshots = [Snapshot(owner, is_watched, self._constant) for owner, is_watched in self._watched]
             for tracker in self.trackers:
                 tracker.begin()
@@ -108,9 +109,6 @@ class Recorder:
                 effects.changes = [
                     change for index, each in enumerate(snapshots) for change in each.undo((index,))
                 ]
-
-    def _is_compiled(self) -> bool:
-        return getattr(self._module, "_compiler_ctx", None) is not None
 
     def _capture(self, name: str, value: Any, options: dict[str, Any]) -> Logged:
         options.pop("sync_dist_group", None)

@@ -45,7 +45,7 @@ def any_reads(methods: Iterable[Callable[..., Any]], position: int) -> bool:
 
 @functools.cache
 def accumulators(kind: type) -> dict[str, bool]:
-    """The attributes that its methods add to, as in `self.seen += n`. True where that is always a constant."""
+    """The attributes that its methods add to, as in `self.seen += n`. True if that is always a constant."""
     found: dict[str, bool] = {}
     methods = (each for base in kind.__mro__ for each in vars(base).values() if inspect.isfunction(each))
     for function in filter(inspect.isfunction, map(inspect.unwrap, methods)):

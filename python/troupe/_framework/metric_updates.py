@@ -1,6 +1,6 @@
 """Records and undoes what a pass does to a torchmetrics Metric, and does it again on every worker.
 
-Most states are sums, extremes or lists, so only their increase travels. For the others the call's arguments do.
+Most states are sums, extremes or lists, so only their increase travels. For others the arguments do.
 """
 
 import functools

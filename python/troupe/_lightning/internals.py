@@ -6,7 +6,7 @@ import importlib
 import warnings
 from collections.abc import Callable
 from contextlib import ExitStack
-from typing import Any
+from typing import Any, cast
 
 from .._framework.effects import shadowed
 from .._framework.inspection import require_attributes
@@ -73,7 +73,7 @@ def set_counts(tracker: Any, count: int) -> None:
 class Internals:
     def __init__(self, trainer: Any) -> None:
         self.trainer, self.module = trainer, trainer.lightning_module
-        self.package: Any = package_of(trainer)
+        self.package = cast(Any, package_of(trainer))
         title = f"Lightning {self.package.__version__}"
         require_attributes(title, trainer, (*COUNTERS, *FIELDS, *BATCH_FIELDS, *OTHERS))
         require_attributes(title, self.module, OF_MODULE)

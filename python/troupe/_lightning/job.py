@@ -25,7 +25,7 @@ class Extension:
         """It may add to `given`, and change the module and the optimizers."""
 
     def after_start(self, loop: FrameworkLoop) -> tuple[int, int] | None:
-        """In a job that has restored nothing. Returns the epoch and its step, if it goes on from elsewhere."""
+        """In a job that has restored nothing. Returns the epoch and its step, if it starts later."""
         return None
 
 

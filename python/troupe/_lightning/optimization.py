@@ -129,9 +129,7 @@ class Manual(Optimization):
         super().__init__(job, internals, loop, hooks)
         loop.state.gradients.may_overlap = False  # which may need a step to be made again
         if loop.group.most > 1 and loop.is_main:
-            say_once(
-                "with manual optimization, a worker that is lost in a step sends the job back to its last checkpoint"
-            )
+            say_once("with manual optimization, a lost worker sends the job back to its last checkpoint")
         if (target := loop.iteration.target) and target.losses:
             raise GroupChanged("the others were in the middle of a step that cannot be made again")
 

@@ -129,8 +129,8 @@ class Training:
         if not is_split and loop.batches_per_step != self.size:
             if was_measured:
                 raise Refused(
-                    f"the checkpoint's job had steps of {loop.batches_per_step} batches, but this one has "
-                    f"counted its own for {self.size}; pass Strategy(batches_per_step={loop.batches_per_step})"
+                    f"the checkpoint has steps of {loop.batches_per_step} batches, but this job has counted "
+                    f"its own for {self.size}; pass Strategy(batches_per_step={loop.batches_per_step})"
                 )
             self.size = loop.batches_per_step
             self._internals.set_up_training_data(is_again=True)

@@ -57,7 +57,7 @@ def with_inner_schedulers(objects: Iterable[Any]) -> list[Any]:
 class Keep:
     def __init__(self, kept: Any, managed: Iterable[object]) -> None:
         """`managed` are the models and the optimizers, whose state the Loop has anyway."""
-        self.root = {} if kept is None else list(kept) if isinstance(kept, tuple) else kept
+        self.root: Any = {} if kept is None else list(kept) if isinstance(kept, tuple) else kept
         self._managed = {id(each) for each in managed}
         if not isinstance(self.root, (dict, list)) and not is_stateful(self.root):
             raise Refused(

@@ -70,7 +70,7 @@ def take_new_settings(saved: State, ours: State) -> None:
 
 
 def replay_schedules(saved: State, then: dict[str, Any], kept: dict[str, Any]) -> None:
-    """For troupe.Trainer, after that. A scheduler whose settings have changed is stepped again from its start.
+    """For troupe.Trainer, after that. A scheduler with new settings is stepped again from its start.
 
     `then` are the earlier job's first settings. The schedulers are still as they were made.
     """

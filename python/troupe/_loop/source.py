@@ -58,7 +58,7 @@ class SplitLoader:
     split: Callable[[Any], list[Any]]
 
     def __iter__(self) -> Iterator[Any]:
-        return iter(self.loader)
+        yield from self.loader
 
     def __len__(self) -> int:
         return len(self.loader)

@@ -65,7 +65,7 @@ class Replayed(Grouped):
     def __init__(self, loader: Any, results: Iterator[Callable[[], Result]]) -> None:
         super().__init__(loader, 1)
         self._results = results
-        self.current: Result | None = None
+        self.current: Result  # of the batch that was last given
 
     def __iter__(self) -> Iterator[Any]:
         loader, is_accelerates = self._loader, hasattr(self._loader, "end_of_dataloader")

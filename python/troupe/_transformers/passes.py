@@ -5,6 +5,7 @@ step's tokens together. So a batch is given its share of the large one as its we
 step's tokens as `num_items_in_batch`.
 """
 
+import operator
 import pickle
 from collections.abc import Mapping
 from dataclasses import dataclass
@@ -116,8 +117,8 @@ class Passes:
                 raise Refused(UNCOUNTED)
             factor = self.scale * (filled if is_by_tokens else self._parts)
             passes.backward(
-                loss * factor if factor != 1 else loss, weight, lambda each: each.backward(**options)
-            )  # type: ignore[no-untyped-call]
+                loss * factor if factor != 1 else loss, weight, operator.methodcaller("backward", **options)
+            )
 
         def log(logs: dict[str, Any], *_: Any) -> None:
             for name, value in logs.items():

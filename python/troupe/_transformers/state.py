@@ -22,7 +22,7 @@ def is_stock(callback: object) -> bool:
 
 
 class TrainerState:
-    """Those stock callbacks that transformers does not save are loggers, whose state is their process's own."""
+    """The stock callbacks that transformers does not save are loggers, whose state is their process's."""
 
     def __init__(self, trainer: Any, is_own_field: Callable[[str], bool]) -> None:
         self._trainer, self._is_inherited = trainer, False
