@@ -6,6 +6,7 @@ trainer = troupe.transformers.Trainer(model, arguments, train_dataset=texts)
 import functools
 import inspect
 import os
+import re
 import sys
 from contextlib import ExitStack
 from typing import Any
@@ -32,6 +33,9 @@ LATER_FIELDS = (  # that training and evaluation add to the Trainer
     *("_own_fields", "_shutdown", "_prepared", "_prepared_loader", "_train_loader", "log", "prediction_step"),
     *("current_gradient_accumulation_steps", "model_preparation_time", "_initial_num_input_tokens_seen"),
 )
+NO_EVENT = re.compile(
+    "^(loss|learning_rate)$|_(runtime|per_second|time|flos)$"
+)  # the step's, or one worker's
 NO_RENDEZVOUS = "no-rendezvous"  # see rpc/job/keywords.h
 
 
@@ -219,10 +223,8 @@ class Trainer(transformers.Trainer):  # type: ignore[misc]
         return super()._finalize_training(*arguments, **options)
 
     def log(self, logs: dict[str, float], *arguments: Any, **options: Any) -> None:
-        if self.loop:  # the step's event has these
-            self.loop.record_metrics(
-                {name: each for name, each in logs.items() if name not in ("loss", "learning_rate")}
-            )
+        if self.loop:
+            self.loop.record_metrics({name: each for name, each in logs.items() if not NO_EVENT.search(name)})
         super().log(logs, *arguments, **options)
 
     # Evaluation

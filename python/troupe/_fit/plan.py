@@ -149,11 +149,6 @@ def make_plan(
         raise Refused(f"{stage} needs batch_size, or a DataLoader")
     for source in val.sources if limit is None else ():
         count_samples(source, None, "give the validation data __len__, or set limit_val_batches")
-
-    workers = job.get("workers")
-    is_elastic = isinstance(workers, dict) and workers.get("min") != workers.get("max")
-    if not is_elastic and look_up(job, "recovery.mirrors") is None:
-        put(job, "recovery.mirrors", 0)
     return Plan(
         stage, task, train, val, callbacks, job, limit, torch.initial_seed(), choose_shuffle_seed(job, train)
     )

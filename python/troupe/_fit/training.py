@@ -13,7 +13,7 @@ from .._framework.denominator import denominator
 from .._framework.effects import LOG_OPTIONS, Effects, Recorder, Watched, watched_rates
 from .._framework.evaluation import Evaluation
 from .._framework.loop import FrameworkLoop, evaluation_only
-from .._framework.whole_batch import WholeBatch
+from .._framework.whole_batch import WholeBatch, step_samples
 from .._loop.callbacks.kinds import PythonCallback
 from .._loop.parts import Arguments
 from .._loop.passes import Options, Outcome
@@ -46,6 +46,7 @@ class Training:
         )
         self._module, device = plan.task.uncompiled, shutdown.launch.device
         self._task.module.to(device)
+        self._dtype = AUTOCAST.get(self._setting("trainer.precision"))
         self._prepare = self._task.mover(device)
         self._values, self._samples = EpochValues(), 1  # what the module logs, and its batch's size
         self._stage: str | None = None
@@ -141,8 +142,7 @@ class Training:
         return [(self._module, is_modules_own), *others]
 
     def _autocast(self) -> AbstractContextManager[Any]:
-        dtype = AUTOCAST.get(self._setting("trainer.precision"))
-        return torch.autocast(self.loop.device.type, dtype) if dtype else nullcontext()
+        return torch.autocast(self.loop.device.type, self._dtype) if self._dtype else nullcontext()
 
     # Training
 
@@ -152,6 +152,13 @@ class Training:
             self._migration.go_on(loop, may_be_at_end=True)
         if any(each.interval == "epoch" for each in schedules):
             loop.state.reader.look_ahead()
+        is_changed = (
+            self._scaler.is_enabled()
+            or self._setting("trainer.clip_grad_norm")
+            or self._setting("trainer.clip_grad_value")
+        )
+        is_fused = all(group.get("fused") for group in self._optimization.optimizer.param_groups)
+        self._is_gradient_private = is_fused and not (is_changed or self._hooks or self._plan.callbacks)
         self._training_step, self._norms = self._task.stepper("training_step"), BatchNorms(self._module)
 
         while not loop.has_trained and loop.begin_epoch():
@@ -181,12 +188,13 @@ class Training:
         whole = WholeBatch(loop, self._prepare) if self._hooks and self._hooks.reads_batch else None
         if self._hooks:
             self._hooks.of_step = {"batch": whole and whole.batch}
+        self._step_samples = step_samples(loop)
         loop.begin_passes()
         options = Options(
             whole.for_passes() if whole else None, gathers_results=bool(self._hooks or self._norms.layers)
         )
         outcome = loop.run_passes(functools.partial(self._pass, whole is not None), options)
-        loop.passes.deliver()
+        loop.passes.deliver(may_lend=self._is_gradient_private)
         self._take_results(outcome)
 
         scale = self._scaler.get_scale()
@@ -198,13 +206,17 @@ class Training:
         loop.iteration.clip()
         self._scaler.step(optimizer)
         self._scaler.update()
-        self._module.zero_grad()
+        self._clear_gradients()
 
         self._step_schedules("step", position.step + 1, by_metric=False)
         if len(loop.iteration.upcoming or ()) == 1:
             self._step_schedules("epoch", position.epoch + 1, by_metric=False)
         loop.iteration.hooks.end_step()
         self._step_schedules("step", position.step + 1, by_metric=True)
+
+    def _clear_gradients(self) -> None:
+        for parameter in self.loop.state.parameters.tensors:
+            parameter.grad = None
 
     def _pass(self, is_prepared: bool, batch: Any) -> tuple[Effects, Statistics]:
         passes, upcoming = self.loop.passes, self.loop.iteration.upcoming
@@ -225,7 +237,7 @@ class Training:
                 effects.weight = effects.samples if found is None else found
                 passes.backward(
                     loss,
-                    effects.weight,
+                    effects.weight / self._step_samples,  # so that their sum is usually 1
                     lambda each: torch.autograd.backward(
                         self._scaler.scale(each * factor if factor != 1 else each)
                     ),

@@ -190,9 +190,10 @@ class Batches:
             self._source.has_batch_sampler
             and type(dataset) is TensorDataset
             and loader.collate_fn is default_collate
+            and min(item) >= 0
         ):
-            chosen = torch.as_tensor(item)
-            return [each[chosen] for each in dataset.tensors]
+            chosen = torch.from_numpy(np.array(item, np.int64))
+            return [each.index_select(0, chosen.to(each.device)) for each in dataset.tensors]
 
         seed_generators(request.key)
         with self._group.loading():

@@ -237,8 +237,13 @@ class Gradients:
 
     # From the engine to the program
 
-    def deliver(self, used: Sequence[float], cleared: Sequence[float], total_weight: float) -> None:
-        """After the step's vote. As in one process, it adds to a gradient that has not been cleared."""
+    def deliver(
+        self, used: Sequence[float], cleared: Sequence[float], total_weight: float, may_lend: bool
+    ) -> None:
+        """After the step's vote. As in one process, it adds to a gradient that has not been cleared.
+
+        With `may_lend`, `.grad` may be the engine's memory, which is for one update to read.
+        """
         for index, parameter in enumerate(self._tensors):
             if cleared[index]:
                 parameter.grad = None
@@ -248,9 +253,9 @@ class Gradients:
                 continue
 
             address = _engine.summed_gradient(index)
-            mean = (
-                torch.div(self._view(index, address), total_weight).to(parameter.dtype) if address else None
-            )
+            mean = self._view(index, address) if address else None
+            if mean is not None and not (may_lend and total_weight == 1 and mean.dtype == parameter.dtype):
+                mean = torch.div(mean, total_weight).to(parameter.dtype)
             if self.are_partitioned:
                 partitioned.hide(parameter, mean, is_stale=partitioned.is_hidden(parameter))
             elif parameter.grad is None:

@@ -142,11 +142,13 @@ class Passes:
         if generation not in (None, self._group.generation):
             raise GroupChanged("a worker was lost in the middle of a step that cannot be made again")
 
-    def deliver(self) -> None:
+    def deliver(self, may_lend: bool = False) -> None:
         """Puts the gradient of the passes into `.grad`."""
         assert self.outcome
         ballot = self.outcome.ballot
-        self._state.gradients.deliver(ballot["used"], ballot["cleared"], sum(ballot["weights"]))
+        self._state.gradients.deliver(
+            ballot["used"], ballot["cleared"], math.fsum(ballot["weights"]), may_lend
+        )
 
     def requests(self, upcoming: list[list[Any]], of_all_workers: bool = False) -> list[Request]:
         state, group = self._state, self._group

@@ -209,10 +209,12 @@ class Pass:
         self._items: Iterator[Any] | None = None
         self.chunks = 0  # that have been read, with any empty one at the end
         self.has_ended = False
+        self._may_draw_later = source.has_own_memory()
 
     def read(self, size: int | None) -> list[Any]:
         """With no size, all that is left."""
-        seed_generators(key_of(self._key, self.chunks))
+        if self.chunks == 0 or self._may_draw_later:
+            seed_generators(key_of(self._key, self.chunks))
         with self._group.loading():
             if self._items is None:
                 with self._seeds.beginning_a_pass():
