@@ -24,6 +24,13 @@ def test_the_guides_programs_run_as_one(project):
     assert "val_loss" in run.stdout and "weight_norm" in run.stdout
 
 
+def test_the_lightning_guides_program(project):
+    (program,) = re.findall(r"```python\n(.*?)```", (ROOT / "docs/lightning.md").read_text(), re.DOTALL)
+    run = project.command("run", "-n1:2", "--", sys.executable, "-c", program).finish()
+    (best,) = project.folder.glob("lightning_logs/version_0/checkpoints/*")
+    assert best.name == "epoch=2-step=87.ckpt" and run.stdout.count(best.name) == 1
+
+
 def test_the_guides_client(project, cluster):
     cluster.add_node("a", 2)
     program = re.findall(r"```python\n(.*?)```", (ROOT / "docs/python.md").read_text(), re.DOTALL)[-1]

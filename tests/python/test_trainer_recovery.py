@@ -66,6 +66,7 @@ def test_buffers_and_callbacks_state_reach_a_newcomer_and_survive_a_rollback():
         module = Victim({6 + mirrors: 0}, nn.BatchNorm1d(17))
         trainer = troupe.Trainer(
             workers=(1, 2) if mirrors else 2,
+            mirrors=mirrors,
             max_epochs=999,
             batch_size=12,
             callbacks=[counter, WaitForCheckpoint(out)],
