@@ -104,11 +104,14 @@ if(NOT TROUPE_SANITIZE)
   pytest_folder(tools ${TROUPE_TEST_PYTHON})
 endif()
 if(TROUPE_TORCH_PYTHON AND NOT TROUPE_SANITIZE)
-  # Importing PyTorch takes longer than many of these files, so they run in two processes.
+  # Importing PyTorch takes longer than many of these files, so they run in three processes.
   file(GLOB loop_files CONFIGURE_DEPENDS python/test_loop_*.py)
+  file(GLOB trainer_files CONFIGURE_DEPENDS python/test_trainer*.py)
   pytest_test(python.loop ${TROUPE_TORCH_PYTHON} ${loop_files})
-  pytest_test(python.others ${TROUPE_TORCH_PYTHON} tests/python --ignore-glob=*/test_loop_*.py)
-  set_tests_properties(python.loop python.others PROPERTIES TIMEOUT 3600) # for --all
+  pytest_test(python.trainer ${TROUPE_TORCH_PYTHON} ${trainer_files})
+  pytest_test(python.others ${TROUPE_TORCH_PYTHON} tests/python --ignore-glob=*/test_loop_*.py
+              --ignore-glob=*/test_trainer*.py)
+  set_tests_properties(python.loop python.trainer python.others PROPERTIES TIMEOUT 3600) # for --all
 endif()
 
 # ctest starts the longest tests first, but on a new machine it must be told which they are. `./dev test` gives

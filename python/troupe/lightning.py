@@ -80,17 +80,13 @@ class Strategy(Base):
         self._data_hooks = DataHookView()
         self._has_reduced = False  # in this hook
         self._layer_sync: Any = None  # Lightning sets it, for sync_batchnorm
-        self._own_launcher = (
-            Launcher(self, job, cluster, out, resume) if cluster or most_workers(job) > 1 else None
-        )
+        starts_workers = cluster or most_workers(job) > 1
+        self._own_launcher = Launcher(self, job, cluster, out, resume) if starts_workers else None
         self._follow_logging_rank()
 
     def __reduce_ex__(self, _: Any) -> Any:
-        names = tuple(
-            name
-            for name in package.NAMES
-            if any(each.__module__.startswith(name) for each in type(self).__bases__)
-        )
+        modules = [each.__module__ for each in type(self).__bases__]
+        names = tuple(name for name in package.NAMES if any(each.startswith(name) for each in modules))
         unused = {
             "_job": None,
             "_training": None,
@@ -160,11 +156,11 @@ class Strategy(Base):
     def root_device(self) -> torch.device:
         if self._job:
             return self._job.launch.device
-        return torch.device("cuda", setup.local_rank()) if self._is_on_gpu else torch.device("cpu")
+        return torch.device(f"cuda:{setup.local_rank()}" if self._device_type == "cuda" else "cpu")
 
     @property
-    def _is_on_gpu(self) -> bool:
-        return type(self.accelerator).__name__ == "CUDAAccelerator"
+    def _device_type(self) -> str:
+        return "cuda" if type(self.accelerator).__name__ == "CUDAAccelerator" else "cpu"
 
     # The beginning and the end of `fit`, `validate`, `test` or `predict`
 
@@ -190,7 +186,7 @@ class Strategy(Base):
     def _attach(self, internals: Internals) -> None:
         if not (shutdown := self._attached):
             end_earlier_job()
-            keys = {"device": "cuda" if self._is_on_gpu else "cpu"} | self._keys
+            keys = {"device": self._device_type} | self._keys
             shutdown = Shutdown(Launch(keys, self._out, self._resume))
         job = self._job = Job(internals, shutdown, self._objects, self._extension)
         training = self._training = Training(job, internals, self._batches_per_step)
@@ -211,9 +207,8 @@ class Strategy(Base):
         for callback in internals.trainer.callbacks:
             if isinstance(callback, internals.package.callbacks.BasePredictionWriter):
                 for name in "write_on_batch_end", "write_on_epoch_end":
-                    self._undo.enter_context(
-                        shadowed(callback, name, functools.partial(on_rank_zero, getattr(callback, name)))
-                    )
+                    write = functools.partial(on_rank_zero, getattr(callback, name))
+                    self._undo.enter_context(shadowed(callback, name, write))
 
     def _log_metrics(
         self, log: Callable[..., None], metrics: dict[str, Any], step: int | None = None
@@ -266,11 +261,9 @@ class Strategy(Base):
 
     def batch_to_device(self, batch: Any, device: torch.device | None = None, dataloader_idx: int = 0) -> Any:
         self._has_reduced = False
-        return (
-            batch.take()
-            if isinstance(batch, Deferred)
-            else super().batch_to_device(batch, device, dataloader_idx)
-        )
+        if isinstance(batch, Deferred):
+            return batch.take()
+        return super().batch_to_device(batch, device, dataloader_idx)
 
     # Training
 
@@ -309,26 +302,17 @@ class Strategy(Base):
             self.loop.iteration.hooks.end_step()
             self.loop.iteration.hooks.begin_validation()
 
+    def _evaluation_step(self, alone: Callable[..., Any], arguments: Any, keywords: Any) -> Any:
+        return self._evaluating.step(*arguments) if self._evaluating else alone(*arguments, **keywords)
+
     def validation_step(self, *arguments: Any, **keywords: Any) -> Any:
-        return (
-            self._evaluating.step(*arguments)
-            if self._evaluating
-            else super().validation_step(*arguments, **keywords)
-        )
+        return self._evaluation_step(super().validation_step, arguments, keywords)
 
     def test_step(self, *arguments: Any, **keywords: Any) -> Any:
-        return (
-            self._evaluating.step(*arguments)
-            if self._evaluating
-            else super().test_step(*arguments, **keywords)
-        )
+        return self._evaluation_step(super().test_step, arguments, keywords)
 
     def predict_step(self, *arguments: Any, **keywords: Any) -> Any:
-        return (
-            self._evaluating.step(*arguments)
-            if self._evaluating
-            else super().predict_step(*arguments, **keywords)
-        )
+        return self._evaluation_step(super().predict_step, arguments, keywords)
 
     def on_validation_end(self) -> None:
         evaluating, self._evaluating = self._evaluating, None
@@ -342,14 +326,9 @@ class Strategy(Base):
         if not (self._is_in_pass and torch.is_tensor(tensor)):
             self._has_reduced |= not is_called_by_lightning()
             return tensor
-        name = (
-            "sum"
-            if reduce_op is None
-            else reduce_op.replace("mean", "avg")
-            if isinstance(reduce_op, str)
-            else None
-        )
-        dist.all_reduce(tensor, getattr(dist.ReduceOp, name.upper()) if name else reduce_op)
+        if reduce_op is None or isinstance(reduce_op, str):
+            reduce_op = getattr(dist.ReduceOp, (reduce_op or "sum").upper().replace("MEAN", "AVG"))
+        dist.all_reduce(tensor, reduce_op)
         return tensor
 
     def all_gather(self, tensor: torch.Tensor, group: Any = None, sync_grads: bool = False) -> torch.Tensor:
@@ -362,9 +341,9 @@ class Strategy(Base):
             return torch.stack(all_gather(tensor.contiguous()))  # type: ignore[no-untyped-call]
 
     def reduce_boolean_decision(self, decision: bool, all: bool = True) -> bool:
-        decisions = (
-            self._peers.all_gather("reduce_boolean_decision", bool(decision)) if self._peers else [decision]
-        )
+        if not self._peers:
+            return decision
+        decisions = self._peers.all_gather("reduce_boolean_decision", bool(decision))
         return False not in decisions if all else True in decisions
 
     def broadcast(self, obj: T, src: int = 0) -> T:
@@ -393,9 +372,8 @@ class Strategy(Base):
     # Lightning's checkpoints
 
     def optimizer_state(self, optimizer: Optimizer) -> dict[str, Any]:
-        optimizer = next(
-            (each for each in self.optimizers if each is getattr(optimizer, "optimizer", None)), optimizer
-        )
+        if (unwrapped := getattr(optimizer, "optimizer", None)) in self.optimizers:
+            optimizer = unwrapped
         return self._peers.optimizer_state_dict(optimizer) if self._peers else optimizer.state_dict()
 
     def save_checkpoint(self, checkpoint: dict[str, Any], filepath: Any, storage_options: Any = None) -> None:

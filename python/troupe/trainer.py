@@ -82,9 +82,8 @@ class Trainer:
         resume = resume or ckpt_path
         if hasattr(train, "train_dataloader"):
             train, datamodule = None, train
-        result = self._run(
-            "fit", Task(module, loss, optimizer, datamodule), train, val, resume or self._resume
-        )
+        task = Task(module, loss, optimizer, datamodule)
+        result = self._run("fit", task, train, val, resume or self._resume)
 
         assert self.out
         load_weights(module, self.out / "model.safetensors")

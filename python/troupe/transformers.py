@@ -33,9 +33,8 @@ LATER_FIELDS = (  # that training and evaluation add to the Trainer
     *("_own_fields", "_shutdown", "_prepared", "_prepared_loader", "_train_loader", "log", "prediction_step"),
     *("current_gradient_accumulation_steps", "model_preparation_time", "_initial_num_input_tokens_seen"),
 )
-NO_EVENT = re.compile(
-    "^(loss|learning_rate)$|_(runtime|per_second|time|flos)$"
-)  # the step's, or one worker's
+# Logs that make no `metric` event, since they are the step's or one worker's.
+NO_EVENT = re.compile("^(loss|learning_rate)$|_(runtime|per_second|time|flos)$")
 NO_RENDEZVOUS = "no-rendezvous"  # see rpc/job/keywords.h
 
 
@@ -139,18 +138,16 @@ class Trainer(transformers.Trainer):  # type: ignore[misc]
 
     def set_initial_training_values(self, args: Any, dataloader: Any, *rest: Any) -> Any:
         self._prepared_loader, self._train_loader = dataloader, loaders.for_training(dataloader, self._size)
-        return super().set_initial_training_values(
-            args, loaders.Grouped(self._train_loader, self._size), *rest
-        )
+        grouped = loaders.Grouped(self._train_loader, self._size)
+        return super().set_initial_training_values(args, grouped, *rest)
 
     def _init_training_state(
         self, max_steps: int, steps: int, epochs: int, checkpoint: Any, *rest: Any
     ) -> tuple[int, int]:
         """The workers must join before the first epoch is chosen, and after the optimizer is made."""
         epoch, batches = super()._init_training_state(max_steps, steps, epochs, checkpoint, *rest)
-        self._prepared = super()._prepare_for_training(
-            max_steps, self._prepared_loader, None if self._loop else checkpoint
-        )
+        checkpoint = None if self._loop else checkpoint
+        self._prepared = super()._prepare_for_training(max_steps, self._prepared_loader, checkpoint)
         if self._loop:
             self._loop.state.keep.root["scheduler"] = self.lr_scheduler
             self._loop.state.put_keep_in_place()
@@ -173,9 +170,8 @@ class Trainer(transformers.Trainer):  # type: ignore[misc]
         return (sys.maxsize if loop.has_trained else loop.first_epoch), 0
 
     def _join(self) -> FrameworkLoop:
-        for callback in filter(
-            is_stock, self.callback_handler.callbacks
-        ):  # or each rank 0 would name its own
+        # Otherwise each rank 0 would name a folder of its own.
+        for callback in filter(is_stock, self.callback_handler.callbacks):
             if getattr(callback, "logging_dir", "") is None:
                 callback.logging_dir = os.path.join(self.args.output_dir, default_logdir())
 
@@ -202,16 +198,8 @@ class Trainer(transformers.Trainer):  # type: ignore[misc]
         **_: Any,
     ) -> None:
         def report(grad_norm: Any, rate: Any) -> None:
-            self._maybe_log_save_evaluate(
-                self._tr_loss,
-                grad_norm,
-                model,
-                trial,
-                epoch,
-                ignore_keys_for_eval,
-                start_time,
-                learning_rate=rate,
-            )
+            where = model, trial, epoch, ignore_keys_for_eval, start_time
+            self._maybe_log_save_evaluate(self._tr_loss, grad_norm, *where, learning_rate=rate)
 
         assert self._epochs
         self._epochs.run(model, steps_in_epoch, report)
@@ -254,30 +242,27 @@ class Trainer(transformers.Trainer):  # type: ignore[misc]
                 return run(dataloader)
 
         predict, preprocess = self.prediction_step, self.preprocess_logits_for_metrics
-        is_loss_only = (
-            self.args.prediction_loss_only if prediction_loss_only is None else prediction_loss_only
-        )
+        if prediction_loss_only is None:
+            prediction_loss_only = self.args.prediction_loss_only
 
         def step(batch: Any, _: int) -> Any:
             """The logits are made small before they travel."""
-            loss, logits, labels = predict(
-                self._wrap_model(self.model, training=False), batch, is_loss_only, ignore_keys=ignore_keys
-            )
+            model = self._wrap_model(self.model, training=False)
+            loss, logits, labels = predict(model, batch, prediction_loss_only, ignore_keys=ignore_keys)
             return loss, preprocess(logits, labels) if preprocess and logits is not None else logits, labels
 
         evaluation = Evaluation(loop, self._make_recorder, "prediction_step")
         evaluation.keeps_outputs, evaluation.keeps_batches = True, "inputs" in self.args.include_for_metrics
-        replayed = loaders.Replayed(
-            dataloader, evaluation.results(loaders.unwrapped(dataloader), lambda batch: batch, step)
-        )
+        results = evaluation.results(loaders.unwrapped(dataloader), lambda batch: batch, step)
+        replayed = loaders.Replayed(dataloader, results)
+
+        def replay(*_: Any, **__: Any) -> Any:
+            return evaluation.finish(replayed.current, step, print)
+
         loop.iteration.hooks.begin_validation()
         with ExitStack() as undo:
             undo.enter_context(shadowed(self, "preprocess_logits_for_metrics", None))
-            undo.enter_context(
-                shadowed(
-                    self, "prediction_step", lambda *_, **__: evaluation.finish(replayed.current, step, print)
-                )
-            )
+            undo.enter_context(shadowed(self, "prediction_step", replay))
             output = run(replayed)
         loop.find_main()
         if description == "Evaluation":
@@ -288,10 +273,8 @@ class Trainer(transformers.Trainer):  # type: ignore[misc]
 
     def _save_checkpoint(self, *arguments: Any, **options: Any) -> None:
         assert self._loop
-        save, whole = (
-            super()._save_checkpoint,
-            None if self.args.save_only_model else self._loop.optimizer_state_dict(),
-        )
+        save = super()._save_checkpoint
+        whole = None if self.args.save_only_model else self._loop.optimizer_state_dict()
         self.store_flos()
 
         def save_on_main() -> tuple[Any, str]:

@@ -13,7 +13,7 @@ from pathlib import Path
 
 import torch
 from harness import PATIENCE
-from looping import Programs, die_once
+from looping import Programs, assert_no_step_lost, die_once
 
 WORKERS = 3
 
@@ -82,6 +82,17 @@ class Jobs(Programs):
         run = self.train(function, workers, *flags, given=given, **options)
         assert_alike(run.result, plain(function, **given or {}), tolerance)
         return run
+
+    def on_machines(self, cluster, function, kill):
+        """Three, with no shared disk. Returns the folder of the job's files."""
+        for name in "abc":
+            cluster.add_machine(name)
+        (self.project.folder / f"kill {kill}").touch()
+        env = {"TEST_WORKERS": "3", "TEST_KILLS": str(self.project.folder)}
+        job = cluster.submit_command("2:3", self.command(function), env=env).finish()
+        assert_no_step_lost(job)
+        assert not list(self.project.folder.glob("kill *"))
+        return job.fetch() / "files"
 
 
 def main(module, name, given):

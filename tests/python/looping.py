@@ -54,7 +54,7 @@ def train_step(step, model, optimizer):
 def die_once(name):
     """The first worker to get here is killed, if the test has named this place."""
     try:
-        os.unlink(f"kill {name}")
+        Path(os.environ.get("TEST_KILLS", "."), f"kill {name}").unlink()
     except FileNotFoundError:
         return
     os.kill(os.getpid(), signal.SIGKILL)

@@ -272,6 +272,16 @@ def test_most_of_lightning_goes_on_when_rank_0_is_killed(jobs, place, workers):
     assert f"Epoch {run.result['progress'][1] - 1}" in run.stdout, "the new rank 0 shows no progress"
 
 
+def test_rank_0_may_move_to_another_machine(jobs, cluster):
+    files, expected = jobs.on_machines(cluster, thorough, "after a batch"), plain(thorough)
+    result, of_one_node = torch.load(files / "result.pt", weights_only=False), {"board": None, "files": None}
+    assert_alike(result | of_one_node, expected | of_one_node, 1e-3)
+
+    assert all((files / each).exists() for each in expected["files"])
+    assert_alike(rows_of(files / "logs/lightning_logs/version_0/metrics.csv"), expected["rows"], 1e-3)
+    assert_alike(scalars_in(files / "board/lightning_logs/version_0"), expected["board"], 1e-3)
+
+
 def simple(setting, data=None, **options):
     trainer = make_trainer(setting, **options)
     trainer.fit(Simple(setting), *loaders(setting, **data or {}))

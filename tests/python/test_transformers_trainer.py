@@ -169,6 +169,16 @@ def test_most_of_the_trainer_goes_on_when_rank_0_is_killed(jobs, place, workers)
     assert "20/30" in run.stderr, "the new rank 0 shows no progress"
 
 
+def test_rank_0_may_move_to_another_machine(jobs, cluster):
+    files, expected = jobs.on_machines(cluster, thorough, "after a step"), plain(thorough)
+    result = torch.load(files / "result.pt", weights_only=False)
+    assert_alike(result["loaded"], expected["loaded"], 2e-3)
+
+    (board,) = (files / "output/runs").iterdir()
+    assert_alike(timeless(scalars_in(board)), expected["board"], 2e-3)
+    assert all((files / "output" / each).exists() for each in expected["best"][2])
+
+
 def simple(setting, checkpoint=None, dropout=0.0, **arguments):
     trainer = make_trainer(
         setting, language_model(attention_dropout=dropout), texts(50), arguments, eval_dataset=texts(7, 50)

@@ -29,9 +29,8 @@ class EpochValues:
             self._metrics[stage, name] = value, on_step, on_epoch and stage is not None
             value = value.compute() if stage is None else vars(value)[BATCH_VALUE]
         elif on_epoch and stage:
-            self._add(
-                (stage, name), reduction_of(options), on_step, value, options.get("batch_size") or samples
-            )
+            weight = options.get("batch_size") or samples
+            self._add((stage, name), reduction_of(options), on_step, value, weight)
 
         for each in [name, *[f"{name}_step"] * on_epoch] if on_step else [name] * (stage is None):
             if value is not None:

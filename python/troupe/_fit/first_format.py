@@ -8,6 +8,7 @@ import json
 import pickle
 import sys
 from collections import Counter, defaultdict
+from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
 from types import SimpleNamespace
@@ -20,6 +21,7 @@ from .. import _engine
 from .._command import PathLike, ask
 from .._framework.loop import FrameworkLoop
 from .._loop.callbacks import rates
+from .._loop.callbacks.kinds import PythonCallback
 from .._loop.callbacks.progress import Progress
 from ..callback import overrides
 from ..errors import Refused
@@ -28,8 +30,10 @@ from .task import modules_of, uncompiled_name
 if TYPE_CHECKING:
     from .loaders import Loaders
     from .plan import Plan
+    from .worker import Worker
 
 CALLBACK_STATE_FORMAT = 1
+ARRAYS = ("weights", "first_moment", "second_moment")
 KINDS = {torch.optim.SGD: "sgd", torch.optim.Adam: "adam", torch.optim.AdamW: "adamw"}
 
 
@@ -64,6 +68,10 @@ def find_first_format(path: PathLike) -> FirstFormat | None:
     return FirstFormat(found["state"], arrays, saved)
 
 
+def shaped(flat: torch.Tensor | None, like: torch.Tensor) -> torch.Tensor | None:
+    return None if flat is None else torch.empty_like(like).copy_(flat.view(like.shape))
+
+
 class Migration:
     """On a worker. Hooks that begin training run again, so what they change is put back after them."""
 
@@ -73,11 +81,8 @@ class Migration:
         assert plan.earlier
         self._plan, self._loaders, self._module = plan, loaders, plan.task.uncompiled
         self._optimizer, self._schedulers, self._scaler = optimizer, schedulers, scaler
-        self._state, self._arrays, self._fingerprint = (
-            plan.earlier.state,
-            plan.earlier.arrays,
-            plan.earlier.state["fingerprint"],
-        )
+        self._state, self._arrays = plan.earlier.state, plan.earlier.arrays
+        self._fingerprint = self._state["fingerprint"]
         self._first_rate = rates.base_rate([optimizer])
 
         counts: Counter[str] = Counter()
@@ -87,12 +92,9 @@ class Migration:
             counts[name] += 1
 
         self._check()
-        loaders.seeds.load_state_dict(
-            {
-                "seed": int(self._fingerprint["trainer.seed"]),
-                "shuffle_seed": self._saved("troupe.module").get("seeds", (0, 0))[1],
-            }
-        )
+        _, shuffle_seed = self._saved("troupe.module").get("seeds", (0, 0))
+        seed = int(self._fingerprint["trainer.seed"])
+        loaders.seeds.load_state_dict({"seed": seed, "shuffle_seed": shuffle_seed})
         self._is_due = False
 
     def _unpickled(self, name: str, index: int = 0) -> tuple[Any, Any]:
@@ -153,11 +155,7 @@ class Migration:
             name = uncompiled_name(self._fingerprint[f"the model's tensor {index}"].rpartition(" [")[0])
             parameter = parameters[name]
             weights, first, second = (
-                each if each is None else torch.empty_like(parameter).copy_(each.view(parameter.shape))
-                for each in (
-                    self._arrays.get(f"{array}/{name}")
-                    for array in ("weights", "first_moment", "second_moment")
-                )
+                shaped(self._arrays.get(f"{each}/{name}"), parameter) for each in ARRAYS
             )
             parameter.data.copy_(weights)
             if steps and first is not None:
@@ -188,14 +186,10 @@ class Migration:
         elif (len(groups), len(self._schedulers)) != (len(saved["groups"]), len(saved["schedulers"])):
             raise Refused("the checkpoint has another number of parameter groups or of schedulers")
 
-        has_hooks = bool(self._plan.callbacks) or any(
-            overrides(self._module, each) for each in dir(self._module) if each.startswith("on_")
-        )
-        for group, theirs in (
-            zip(groups, saved["groups"], strict=False)
-            if saved.get("schedulers") or (saved and has_hooks)
-            else ()
-        ):
+        hooks = (each for each in dir(self._module) if each.startswith("on_"))
+        has_hooks = bool(self._plan.callbacks) or any(overrides(self._module, each) for each in hooks)
+        takes_groups = saved.get("schedulers") or (saved and has_hooks)
+        for group, theirs in zip(groups, saved["groups"] if takes_groups else (), strict=False):
             cycled = ("betas", "momentum") if "max_momentum" in theirs else ()
             group.update({key: theirs[key] for key in theirs.keys() & {*rates.GROUP_RATES, *cycled}})
         for scheduler, state in zip(self._schedulers, saved.get("schedulers", ()), strict=False):
@@ -215,17 +209,15 @@ class Migration:
                 owner.load_state_dict(state)
             counts[name] += 1
         if (scale := self._state.get("loss_scale")) and self._scaler and self._scaler.is_enabled():
-            self._scaler.load_state_dict(
-                self._scaler.state_dict() | {"scale": scale[0], "_growth_tracker": scale[1]}
-            )
+            changes = {"scale": scale[0], "_growth_tracker": scale[1]}
+            self._scaler.load_state_dict(self._scaler.state_dict() | changes)
 
     def epoch_totals(self) -> dict[tuple[str, str], tuple[str, bool, float, float]]:
         """What the module has logged in the epoch under way, as EpochValues keeps it."""
+        totals = self._saved("troupe.metrics").get("of_epoch", ())
         return {
             ("train", name): (reduction, on_step, total, weight)
-            for (name, reduction, is_training, on_step, *_), (total, weight) in self._saved(
-                "troupe.metrics"
-            ).get("of_epoch", ())
+            for (name, reduction, is_training, on_step, *_), (total, weight) in totals
             if is_training
         }
 
@@ -240,9 +232,9 @@ class Migration:
         loop.group.step, per_epoch = step, self._loaders.steps_per_epoch
         epoch, in_epoch = divmod(step, per_epoch)
         self._is_at_end = self._state["is_epoch_open"] and step > 0 and in_epoch == 0
-        start = loop.iteration.start = (
-            (epoch - 1, per_epoch) if self._is_at_end and may_be_at_end else (epoch, in_epoch)
-        )
+        if self._is_at_end and may_be_at_end:
+            epoch, in_epoch = epoch - 1, per_epoch
+        start = loop.iteration.start = epoch, in_epoch
         self._last_hook, self._is_due = "on_train_epoch_start" if start[1] else "on_train_start", True
 
         names = {"module", *(type(each).__name__ for each in self._plan.callbacks)}
@@ -251,9 +243,8 @@ class Migration:
             for key, each in self._callback_states.items()
             if each
         }
-        loop.iteration.hooks.load(
-            (Progress(step, start[0], self._state["epoch_losses"]), states), is_last_time=True
-        )
+        progress = Progress(step, epoch, self._state["epoch_losses"])
+        loop.iteration.hooks.load((progress, states), is_last_time=True)
         for name, contents in self._plan.earlier.saved_weights.items() if loop.is_main else ():
             _engine.send_file(name, contents, False, True)
         return start
@@ -263,7 +254,7 @@ class Migration:
         """The first release stepped them after an epoch's validation."""
         return self._is_at_end and "first_groups" not in self._saved("troupe.rates")
 
-    def as_callback(self, after: Any) -> Any:
+    def as_callback(self, worker: "Worker", after: Callable[[], None]) -> PythonCallback:
         """`after` is called once all is in place."""
 
         def on_start(hook: str) -> None:
@@ -273,7 +264,8 @@ class Migration:
                 if not self._is_due:
                     after()
 
-        return SimpleNamespace(
+        hooks = SimpleNamespace(
             on_train_start=lambda trainer, module: on_start("on_train_start"),
             on_train_epoch_start=lambda trainer, module: on_start("on_train_epoch_start"),
         )
+        return PythonCallback(hooks, worker)

@@ -15,7 +15,7 @@ from .._loop.launch import Launch
 from .._loop.source import Counted, SplitLoader
 from ..errors import Refused
 from .data import Data, count_samples, is_stream
-from .plan import Plan
+from .plan import Plan, Preview
 
 
 class OrderSeeds:
@@ -131,9 +131,8 @@ class Lanes:
                     "and join.throw_on_early_termination is set"
                 )
             present = [share for share in shares if share]
-            lanes = {"initial_world_size": self._count, "active_world_size": len(present)}.get(
-                self._divide_by
-            )
+            divisors = {"initial_world_size": self._count, "active_world_size": len(present)}
+            lanes = divisors.get(self._divide_by)
             yield [
                 LanePart(
                     part.batch,
@@ -158,11 +157,8 @@ class Loaders:
         self.seeds = OrderSeeds(self._setting("trainer.seed", 0), plan.shuffle_seed)
         self.lanes = self.workers if self._setting("data.shard") == "by_file" else 1
         self.batch_size: int = self._setting("trainer.batch_size") or 0
-        self._split = Splitter(
-            self.workers // self.lanes,
-            self._setting("trainer.micro_batch_size"),
-            self._setting("trainer.exact"),
-        )
+        micro_batch_size, is_exact = self._setting("trainer.micro_batch_size"), self._setting("trainer.exact")
+        self._split = Splitter(self.workers // self.lanes, micro_batch_size, is_exact)
         if self.batch_size % self.lanes:
             raise Refused(
                 f"batch_size must be a multiple of the {self.lanes} workers, which each have a lane"
@@ -211,22 +207,30 @@ class Loaders:
         try:
             return len(self.train)
         except TypeError:
-            data, size, steps = (
-                self._plan.train,
-                self.batch_size // self.lanes,
-                self._setting("trainer.max_steps"),
-            )
+            data, size = self._plan.train, self.batch_size // self.lanes
         remedy = "give it __len__ or set max_steps, since the steps must be counted"
-        longest = max(
-            sum(
-                count_samples(each, steps and steps * size, remedy)
-                for each in data.sources[lane :: self.lanes]
-            )
-            for lane in range(self.lanes)
-        )
+        steps = self._setting("trainer.max_steps")
+        counts = [count_samples(each, steps and steps * size, remedy) for each in data.sources]
+        longest = max(sum(counts[lane :: self.lanes]) for lane in range(self.lanes))
         return longest // size if data.loader is not None and data.loader.drop_last else -(-longest // size)
 
     @property
     def total_steps(self) -> int:
         epochs, steps = self._setting("trainer.max_epochs"), self._setting("trainer.max_steps")
         return int(min(limit for limit in (epochs and epochs * self.steps_per_epoch, steps) if limit))
+
+
+class CountingPreview(Preview):
+    """For configure_optimizers, which may ask how many steps there will be."""
+
+    def __init__(self, task: Any, job: Any, loaders: Loaders) -> None:
+        super().__init__(task, job)
+        self._loaders = loaders
+
+    @property
+    def num_training_batches(self) -> int:
+        return self._loaders.steps_per_epoch
+
+    @property
+    def estimated_stepping_batches(self) -> int:
+        return self._loaders.total_steps

@@ -9,6 +9,7 @@ from typing import Any
 
 import torch
 from torch import nn
+from torch.optim import SGD, Adam, AdamW
 from torch.optim.lr_scheduler import LambdaLR, ReduceLROnPlateau
 
 from .._settings import Keys, look_up
@@ -17,6 +18,7 @@ from ..errors import Refused, suggest
 from .task import Task, uncompiled_name
 
 Setting = Callable[[str], Any]  # a job's key, with its default
+KINDS: dict[str, Callable[..., torch.optim.Optimizer]] = {"sgd": SGD, "adam": Adam, "adamw": AdamW}
 
 
 @dataclass
@@ -91,30 +93,22 @@ def optimizer_of_keys(module: nn.Module, given: Keys, setting: Setting) -> torch
         exempt |= matched
 
     groups: list[dict[str, Any]] = [{"params": [each for name, each in named.items() if name not in exempt]}]
-    groups += [{"params": [named[name] for name in named if name in exempt], "weight_decay": 0}] * bool(
-        exempt
-    )
+    if exempt:
+        groups.append({"params": [named[name] for name in named if name in exempt], "weight_decay": 0})
+
     name = setting("optimizer.name")
     own = ("momentum", "nesterov") if name == "sgd" else ("betas", "eps")
     values = {key: setting(f"optimizer.{key}") for key in ("lr", "weight_decay", *own)}
     if name == "adamw" and look_up(given, "optimizer.weight_decay") is None:
         values["weight_decay"] = 0.01
-    kinds: dict[str, Any] = {"sgd": torch.optim.SGD, "adam": torch.optim.Adam, "adamw": torch.optim.AdamW}
-    optimizer: torch.optim.Optimizer = kinds[name](
-        groups, **{key: number(each) for key, each in values.items()}
-    )
-    return optimizer
+    return KINDS[name](groups, **{key: number(each) for key, each in values.items()})
 
 
 def number(value: Any) -> Any:
     """PyYAML takes 1e-08 for text."""
-    return (
-        tuple(map(number, value))
-        if isinstance(value, list)
-        else value
-        if isinstance(value, bool)
-        else float(value)
-    )
+    if isinstance(value, list):
+        return tuple(map(number, value))
+    return value if isinstance(value, bool) else float(value)
 
 
 def scheduled_factor(name: str, warmup: int, total: int, step: int) -> float:
@@ -126,11 +120,10 @@ def scheduled_factor(name: str, warmup: int, total: int, step: int) -> float:
 
 def fuse(optimizer: torch.optim.Optimizer) -> None:
     """PyTorch's fused Adam is several times as fast as its default, and computes the same."""
-    for group in optimizer.param_groups if type(optimizer) in (torch.optim.Adam, torch.optim.AdamW) else ():
+    for group in optimizer.param_groups if type(optimizer) in (Adam, AdamW) else ():
         is_chosen = group["fused"] is not None or group["foreach"] is not None or group["differentiable"]
-        if not (is_chosen or optimizer.state) and all(
-            each.dtype == torch.float32 for each in group["params"]
-        ):
+        is_fp32 = all(each.dtype == torch.float32 for each in group["params"])
+        if is_fp32 and not (is_chosen or optimizer.state):
             group["fused"] = True
 
 
@@ -149,9 +142,8 @@ def configure(task: Task, keys: Keys, setting: Setting, total_steps: Callable[[]
         if optimization.schedules:
             raise Refused("the schedule is given twice: as a torch.optim one, and in the Trainer's keywords")
         factor = functools.partial(scheduled_factor, name, warmup, 0 if name == "constant" else total_steps())
-        optimization.schedules.append(
-            Schedule(LambdaLR(optimization.optimizer, lambda step: factor(step)), "step")
-        )
+        scheduler = LambdaLR(optimization.optimizer, lambda step: factor(step))
+        optimization.schedules.append(Schedule(scheduler, "step"))
     return optimization
 
 

@@ -44,10 +44,8 @@ class Preview:
 
     def __init__(self, task: Task, job: Keys) -> None:
         self.lightning_module, self.datamodule = task.uncompiled, task.datamodule
-        self.max_epochs, self.max_steps = (
-            look_up(job, "trainer.max_epochs"),
-            look_up(job, "trainer.max_steps") or -1,
-        )
+        self.max_epochs = look_up(job, "trainer.max_epochs")
+        self.max_steps = look_up(job, "trainer.max_steps") or -1
         self.precision = look_up(job, "trainer.precision") or "fp32"
         self._workers, self._view = most_workers(job), DataHookView()
 
@@ -73,9 +71,9 @@ def as_trainer(trainer: object, task: Task) -> Iterator[None]:
 
 def find_data(given: Any, task: Task, name: str) -> Data:
     owner = next((each for each in task.data_hosts if overrides(each, f"{name}_dataloader")), None)
-    return gather(
-        getattr(owner, f"{name}_dataloader")() if given is None and owner is not None else given, name
-    )
+    if given is None and owner is not None:
+        given = getattr(owner, f"{name}_dataloader")()
+    return gather(given, name)
 
 
 def adopt(job: Keys, key: str, value: object, source: str) -> None:
@@ -105,9 +103,8 @@ def check_optimizer_once(job: Keys, task: Task) -> None:
 def keep_gradients_whole(job: Keys, owners: list[Any]) -> None:
     """If anything is to read them."""
     hooks = ("on_after_backward", "on_before_optimizer_step")
-    are_read = look_up(job, "trainer.precision") == "fp16" or any(
-        overrides(each, hook) for each in owners for hook in hooks
-    )
+    has_hook = any(overrides(each, hook) for each in owners for hook in hooks)
+    are_read = has_hook or look_up(job, "trainer.precision") == "fp16"
     if are_read and look_up(job, "trainer.zero_stage") == 2:
         say_once("a hook or fp16 reads the gradients, so every worker holds them all, as at zero_stage 1")
         job["trainer"]["zero_stage"] = 1
@@ -149,6 +146,5 @@ def make_plan(
         raise Refused(f"{stage} needs batch_size, or a DataLoader")
     for source in val.sources if limit is None else ():
         count_samples(source, None, "give the validation data __len__, or set limit_val_batches")
-    return Plan(
-        stage, task, train, val, callbacks, job, limit, torch.initial_seed(), choose_shuffle_seed(job, train)
-    )
+    shuffle_seed = choose_shuffle_seed(job, train)
+    return Plan(stage, task, train, val, callbacks, job, limit, torch.initial_seed(), shuffle_seed)

@@ -5,6 +5,7 @@ from contextlib import AbstractContextManager, nullcontext
 from typing import Any
 
 import torch
+from torch.amp.grad_scaler import GradScaler
 
 from .._framework.attributes import MODULE_FIELDS
 from .._framework.changed_state import ChangedState
@@ -14,7 +15,6 @@ from .._framework.effects import LOG_OPTIONS, Effects, Recorder, Watched, watche
 from .._framework.evaluation import Evaluation
 from .._framework.loop import FrameworkLoop, evaluation_only
 from .._framework.whole_batch import WholeBatch, step_samples
-from .._loop.callbacks.kinds import PythonCallback
 from .._loop.parts import Arguments
 from .._loop.passes import Options, Outcome
 from .._loop.shutdown import Shutdown
@@ -22,10 +22,10 @@ from ..callback import overrides
 from .batch_norm import BatchNorms, Statistics
 from .epoch_values import EpochValues
 from .first_format import Migration
-from .loaders import LanePart, Loaders
+from .loaders import CountingPreview, LanePart, Loaders
 from .module_hooks import ModuleHooks
 from .optimization import configure, step_schedule
-from .plan import Plan, Preview, as_trainer
+from .plan import Plan, as_trainer
 from .task import enter_train_mode
 from .worker import Worker, stage_of
 
@@ -38,12 +38,8 @@ def is_modules_own(name: str) -> bool:
 
 class Training:
     def __init__(self, plan: Plan, loaders: Loaders, shutdown: Shutdown) -> None:
-        self._plan, self._task, self._loaders, self._setting = (
-            plan,
-            plan.task,
-            loaders,
-            shutdown.launch.setting,
-        )
+        self._plan, self._task, self._loaders = plan, plan.task, loaders
+        self._setting = shutdown.launch.setting
         self._module, device = plan.task.uncompiled, shutdown.launch.device
         self._task.module.to(device)
         self._dtype = AUTOCAST.get(self._setting("trainer.precision"))
@@ -52,14 +48,11 @@ class Training:
         self._stage: str | None = None
         self._hooks: ModuleHooks | None = None
         self._migration: Migration | None = None
-        self._scaler = torch.amp.grad_scaler.GradScaler(
-            device.type, enabled=self._setting("trainer.precision") == "fp16"
-        )
+        self._scaler = GradScaler(device.type, enabled=self._dtype == torch.float16)
         self.module_state = ChangedState(self._module, self._module, is_modules_own)
 
-        given = (
-            self._arguments() if plan.stage == "fit" else evaluation_only(self._task.module, plan.callbacks)
-        )
+        trains = plan.stage == "fit"
+        given = self._arguments() if trains else evaluation_only(self._task.module, plan.callbacks)
         given.worker_class = lambda host: Worker(host, plan, loaders, self._meet_worker)
         self.loop = FrameworkLoop(given, shutdown)
 
@@ -79,14 +72,11 @@ class Training:
             "scale": Scale(self._scaler),
         }
         keep |= {"data": task.datamodule} if overrides(task.datamodule, "state_dict") else {}
-        given = Arguments(
-            task.module, self._optimization.optimizer, loaders.train, 1, keep, self._plan.callbacks
-        )
+        optimizer = self._optimization.optimizer
+        given = Arguments(task.module, optimizer, loaders.train, 1, keep, self._plan.callbacks)
         given.replays_schedules = True
         if self._plan.earlier:
-            self._migration = Migration(
-                self._plan, loaders, self._optimization.optimizer, schedulers, self._scaler
-            )
+            self._migration = Migration(self._plan, loaders, optimizer, schedulers, self._scaler)
         return given
 
     def _meet_worker(self, worker: Worker) -> list[Any]:
@@ -95,11 +85,7 @@ class Training:
         for owner in self._task.data_hosts:
             if owner is not None:
                 owner.trainer = worker
-        last = (
-            [PythonCallback(self._migration.as_callback(self._end_migration), worker)]
-            if self._migration
-            else []
-        )
+        last = [self._migration.as_callback(worker, self._end_migration)] if self._migration else []
         if not self._task.has_steps:
             return last
         vars(self._module)["log"] = self._log
@@ -121,9 +107,8 @@ class Training:
             self._worker.log(name, value, *in_order, **options)
             return
         options = dict(zip(LOG_OPTIONS, in_order, strict=False)) | options
-        self._values.log(
-            self._emit, stage_of(call.hook) if call else self._stage, self._samples, name, value, options
-        )
+        stage = stage_of(call.hook) if call else self._stage
+        self._values.log(self._emit, stage, self._samples, name, value, options)
 
     def _log_dict(self, values: Any, *in_order: Any, **options: Any) -> None:
         for name, value in values.items():
@@ -136,9 +121,8 @@ class Training:
             self._host.log(name, value)
 
     def _watched(self) -> list[Watched]:
-        others: list[Watched] = (
-            [] if self._task.datamodule is None else [(self._task.datamodule, "trainer".__ne__)]
-        )
+        data = self._task.datamodule
+        others: list[Watched] = [] if data is None else [(data, "trainer".__ne__)]
         return [(self._module, is_modules_own), *others]
 
     def _autocast(self) -> AbstractContextManager[Any]:
@@ -152,11 +136,8 @@ class Training:
             self._migration.go_on(loop, may_be_at_end=True)
         if any(each.interval == "epoch" for each in schedules):
             loop.state.reader.look_ahead()
-        is_changed = (
-            self._scaler.is_enabled()
-            or self._setting("trainer.clip_grad_norm")
-            or self._setting("trainer.clip_grad_value")
-        )
+        is_clipped = self._setting("trainer.clip_grad_norm") or self._setting("trainer.clip_grad_value")
+        is_changed = is_clipped or self._scaler.is_enabled()
         is_fused = all(group.get("fused") for group in self._optimization.optimizer.param_groups)
         self._is_gradient_private = is_fused and not (is_changed or self._hooks or self._plan.callbacks)
         self._training_step, self._norms = self._task.stepper("training_step"), BatchNorms(self._module)
@@ -190,9 +171,8 @@ class Training:
             self._hooks.of_step = {"batch": whole and whole.batch}
         self._step_samples = step_samples(loop)
         loop.begin_passes()
-        options = Options(
-            whole.for_passes() if whole else None, gathers_results=bool(self._hooks or self._norms.layers)
-        )
+        has_results = bool(self._hooks or self._norms.layers)
+        options = Options(whole.for_passes() if whole else None, gathers_results=has_results)
         outcome = loop.run_passes(functools.partial(self._pass, whole is not None), options)
         loop.passes.deliver(may_lend=self._is_gradient_private)
         self._take_results(outcome)
@@ -222,36 +202,29 @@ class Training:
         passes, upcoming = self.loop.passes, self.loop.iteration.upcoming
         assert passes.current and upcoming
         samples, item = passes.current.samples, upcoming[0][passes.current.index]
-        with (
-            self._recorder.record(samples)
-            if self._recorder
-            else nullcontext(Effects(samples or 1)) as effects
-        ):
+        recording = self._recorder.record(samples) if self._recorder else nullcontext(Effects(samples or 1))
+        with recording as effects:
             with self._autocast():
-                outputs = self._training_step(
-                    batch if is_prepared else self._prepare(batch), self.loop.state.position.step
-                )
+                batch = batch if is_prepared else self._prepare(batch)
+                outputs = self._training_step(batch, self.loop.state.position.step)
             if (loss := loss_in(outputs)) is not None:
                 weight, factor = (item.weight, item.factor) if isinstance(item, LanePart) else (None, 1)
                 found = denominator(loss) if weight is None else weight
                 effects.weight = effects.samples if found is None else found
-                passes.backward(
-                    loss,
-                    effects.weight / self._step_samples,  # so that their sum is usually 1
-                    lambda each: torch.autograd.backward(
-                        self._scaler.scale(each * factor if factor != 1 else each)
-                    ),
-                )
+                share = effects.weight / self._step_samples  # so that their sum is usually 1
+                passes.backward(loss, share, functools.partial(self._backward, factor))
             elif outputs is not None:
                 raise TypeError(
                     f"a training step must give a loss of one element, and not this {type(outputs).__name__}"
                 )
 
-        passes.last_outputs = (
-            outputs if isinstance(outputs, dict) or loss is None else {"loss": loss.detach()}
-        )
+        is_bare = loss is not None and not isinstance(outputs, dict)
+        passes.last_outputs = {"loss": detached(loss)} if is_bare else outputs
         effects.outputs = passes.last_outputs if self._hooks and self._hooks.reads_outputs else None
         return effects, self._norms.after_pass()
+
+    def _backward(self, factor: float, loss: torch.Tensor) -> None:
+        torch.autograd.backward(self._scaler.scale(loss * factor if factor != 1 else loss))
 
     def _take_results(self, outcome: Outcome) -> None:
         if not outcome.results:
@@ -297,20 +270,6 @@ class Training:
         self._values.reset_metrics("validation")
         for each, mode in modes.items():
             each.training = mode
-
-
-class CountingPreview(Preview):
-    def __init__(self, task: Any, job: Any, loaders: Loaders) -> None:
-        super().__init__(task, job)
-        self._loaders = loaders
-
-    @property
-    def num_training_batches(self) -> int:
-        return self._loaders.steps_per_epoch
-
-    @property
-    def estimated_stepping_batches(self) -> int:
-        return self._loaders.total_steps
 
 
 class Scale:

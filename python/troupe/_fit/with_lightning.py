@@ -5,7 +5,6 @@ from typing import Any
 from .._framework.loop import FrameworkLoop
 from .._lightning.job import Extension
 from .._lightning.package import package_of
-from .._loop.callbacks.kinds import PythonCallback
 from .._loop.parts import Arguments
 from .._loop.shutdown import Shutdown
 from ..callback import overrides
@@ -58,9 +57,7 @@ class WithLightning(Extension):
 
         has_keys = not overrides(self._module, "configure_optimizers") or "schedule" in self._plan.given
         if self._plan.stage == "fit" and (has_keys or task.optimizer is not None):
-            self._module.configure_optimizers = lambda: configure(
-                task, self._plan.given, self._setting, lambda: loaders.total_steps
-            ).as_lightning_takes_it()
+            self._module.configure_optimizers = self._configure_optimizers
 
         data: dict[str, Any] = {
             "val_dataloaders" if self._plan.stage == "fit" else "dataloaders": loaders.val
@@ -73,6 +70,10 @@ class WithLightning(Extension):
         getattr(self.trainer, self._plan.stage)(task.module, **data)
         loop: FrameworkLoop = self.trainer.strategy.loop
         return loop
+
+    def _configure_optimizers(self) -> Any:
+        found = configure(self._plan.task, self._plan.given, self._setting, lambda: self._loaders.total_steps)
+        return found.as_lightning_takes_it()
 
     def before_join(self, given: Arguments, schedulers: list[Any]) -> None:
         given.worker_class = lambda host: Worker(host, self._plan, self._loaders, self._meet_worker)
@@ -87,14 +88,12 @@ class WithLightning(Extension):
     def _meet_worker(self, worker: Worker) -> list[Any]:
         """troupe's callbacks may log through the module, where Lightning would not let them."""
         lightnings = self._module.log
-        vars(self._module)["log"] = lambda *given, **options: (
-            worker.log if worker._host.call else lightnings
-        )(*given, **options)
-        return (
-            [PythonCallback(self._migration.as_callback(self._end_migration), worker)]
-            if self._migration
-            else []
-        )
+
+        def log(*given: Any, **options: Any) -> None:
+            (worker.log if worker._host.call else lightnings)(*given, **options)
+
+        vars(self._module)["log"] = log
+        return [self._migration.as_callback(worker, self._end_migration)] if self._migration else []
 
     def _end_migration(self) -> None:
         assert self._migration

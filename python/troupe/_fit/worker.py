@@ -20,9 +20,9 @@ T = TypeVar("T")
 
 
 def stage_of(hook: str | None) -> str | None:
-    return (
-        "train" if hook in worker.STEP_HOOKS else "validation" if "validation_batch" in (hook or "") else None
-    )
+    if hook in worker.STEP_HOOKS:
+        return "train"
+    return "validation" if "validation_batch" in (hook or "") else None
 
 
 class Worker(worker.Worker):

@@ -45,9 +45,8 @@ def is_record(value: Any) -> bool:
     """An object of the user's own that holds figures, such as an average meter."""
     if isinstance(value, (nn.Module, Dataset, DataLoader, Sampler, type)) or callable(value):
         return False
-    return isinstance(value, SimpleNamespace) or (
-        is_users(cast(type, type(value))) and hasattr(value, "__dict__")
-    )
+    has_users_class = is_users(cast(type, type(value))) and hasattr(value, "__dict__")
+    return has_users_class or isinstance(value, SimpleNamespace)
 
 
 def contents_of(owner: Any) -> Any:
@@ -72,11 +71,8 @@ class Snapshot:
     def __init__(
         self, owner: Any, is_watched: Callable[[Any], bool], constant: set[int], depth: int = 0
     ) -> None:
-        self._live, self._is_watched, self._is_object = (
-            contents_of(owner),
-            is_watched,
-            not isinstance(owner, CONTAINERS),
-        )
+        self._live, self._is_watched = contents_of(owner), is_watched
+        self._is_object = not isinstance(owner, CONTAINERS)
         self._old = copy.copy(self._live)
         self._inner: dict[Any, Snapshot] = {}
         self._arrays: dict[Any, Any] = {}
@@ -97,19 +93,16 @@ class Snapshot:
 
     def undo(self, path: Path) -> list[Change]:
         changes = [change for key, each in self._inner.items() for change in each.undo((*path, key))]
-        return changes + list(
-            self._undo_keys(path) if isinstance(self._live, dict) else self._undo_items(path)
-        )
+        own = self._undo_keys(path) if isinstance(self._live, dict) else self._undo_items(path)
+        return [*changes, *own]
 
     def _undo_items(self, path: Path) -> Iterator[Change]:
         live, old = self._live, self._old
         if isinstance(live, set):
             has_grown, added = live >= old, list(live - old)
         else:
-            has_grown, added = (
-                len(live) >= len(old) and all(map(operator.is_, old, live)),
-                list(live)[len(old) :],
-            )
+            has_grown = len(live) >= len(old) and all(map(operator.is_, old, live))
+            added = list(live)[len(old) :]
         if has_grown and not added:
             return
         yield Change(path, "extend", added) if has_grown else Change(path, "refill", list(live))

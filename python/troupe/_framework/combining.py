@@ -93,11 +93,8 @@ def combine_outputs(outputs: Sequence[Any], sizes: Sequence[int], weights: Seque
                 return leaves[0]
         is_count = not torch.as_tensor(leaves[0]).is_floating_point() and not isinstance(leaves[0], bool)
         is_alike = all(bool(each == leaves[0]) for each in leaves) and leaves != list(sizes)
-        return (
-            sum(leaves)
-            if is_count and not (is_alike and type(leaves[0]) is int)
-            else weighted_mean(leaves, weights)
-        )
+        is_constant = is_alike and type(leaves[0]) is int
+        return sum(leaves) if is_count and not is_constant else weighted_mean(leaves, weights)
 
     try:
         return outputs[0] if len(outputs) == 1 else zip_leaves(combine, outputs)

@@ -93,9 +93,8 @@ class Recorder:
         effects = Effects(samples or 1)
 
         def log(name: str, value: Any, *options: Any, **keywords: Any) -> None:
-            effects.logged.append(
-                self._capture(name, value, dict(zip(LOG_OPTIONS, options, strict=False)) | keywords)
-            )
+            named = dict(zip(LOG_OPTIONS, options, strict=False)) | keywords
+            effects.logged.append(self._capture(name, value, named))
 
         is_compiled = getattr(self._module, "_compiler_ctx", None) is not None
         with shadowed(self._module, "log", cast(Any, torch.compiler.disable)(log) if is_compiled else log):

@@ -31,13 +31,8 @@ def metrics_in(value: Any, is_outermost: bool = True) -> Iterator[Any]:
         yield value
         if is_outermost:
             return
-    inner = (
-        [*value._modules.values()]
-        if isinstance(value, torch.nn.Module)
-        else value.values()
-        if isinstance(value, dict)
-        else value
-    )
+    inner = value._modules if isinstance(value, torch.nn.Module) else value
+    inner = [*inner.values()] if isinstance(inner, dict) else inner
     for each in inner if isinstance(value, (torch.nn.Module, dict, list, tuple)) else ():
         if isinstance(each, (torch.nn.Module, dict, list, tuple)):
             yield from metrics_in(each, is_outermost)
@@ -113,9 +108,8 @@ class Tracker:
 
     def is_follower(self) -> bool:
         """Whether its states have been replaced, though it was not called."""
-        return not self._update.calls and any(
-            vars(self.metric)[name] is not self._saved[0][name] for name in self._mergers
-        )
+        are_new = (vars(self.metric)[name] is not self._saved[0][name] for name in self._mergers)
+        return not self._update.calls and any(are_new)
 
     def undo(self) -> Update | None:
         update, now = self._update, vars(self.metric)
@@ -167,20 +161,13 @@ class Tracker:
         if are_extremes and len(self._mergers) == 1:
             return functools.reduce(are_extremes.pop(), values)
         if not all(each.batch_increase for each in updates):
-            return (
-                weighted_mean(values, weights)
-                if all(torch.is_tensor(each) and not each.dim() for each in values)
-                else values[0]
-            )
+            are_scalars = all(torch.is_tensor(each) and not each.dim() for each in values)
+            return weighted_mean(values, weights) if are_scalars else values[0]
 
         saved, device = [dict(vars(self.metric))], self.metric.device
-        vars(self.metric).update(
-            {
-                name: [] if isinstance(each, list) else each.to(device)
-                for name, each in self.metric._defaults.items()
-            },
-            **{COUNT: 1},
-        )
+        for name, default in self.metric._defaults.items():
+            vars(self.metric)[name] = [] if isinstance(default, list) else default.to(device)
+        vars(self.metric)[COUNT] = 1
         for update in updates:
             self._apply(Update(increase=update.batch_increase))
         value = self.metric.compute()
@@ -210,10 +197,8 @@ def replay_all(
         index: update.leader for each in passes for index, update in each.items() if update.leader is not None
     }
     for index in sorted({index for each in passes for index in each} - leaders.keys()):
-        updates, their_weights = zip(
-            *((each[index], weight) for each, weight in zip(passes, weights, strict=True) if index in each),
-            strict=True,
-        )
+        found = [(each[index], weight) for each, weight in zip(passes, weights, strict=True) if index in each]
+        updates, their_weights = zip(*found, strict=True)
         trackers[index].replay(updates, their_weights)
     for index, leader in leaders.items():
         trackers[index].follow(trackers[leader])

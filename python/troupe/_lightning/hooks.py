@@ -8,34 +8,25 @@ from .._framework.inspection import any_reads, check_signature
 from ..errors import Refused
 from .internals import Internals
 
+OTHER_HOOKS = ("setup", "teardown", "optimizer_step", "optimizer_zero_grad")  # than those named on_*
+
 
 def overridden(owner: object, base: type, name: str) -> Callable[..., Any] | None:
     method = getattr(owner, name, None)
-    return (
-        None if getattr(method, "__func__", method) is getattr(base, name) or not callable(method) else method
-    )
+    is_inherited = getattr(method, "__func__", method) is getattr(base, name)
+    return method if callable(method) and not is_inherited else None
 
 
 def check_hooks(title: str, owner: object, base: type) -> None:
     for name, original in inspect.getmembers(base, inspect.isfunction):
-        is_hook = name.startswith("on_") or name in (
-            "setup",
-            "teardown",
-            "optimizer_step",
-            "optimizer_zero_grad",
-        )
+        is_hook = name.startswith("on_") or name in OTHER_HOOKS
         if not is_hook or not (method := overridden(owner, base, name)):
             continue
         expected = inspect.signature(original).parameters
         given = [each for each in list(expected)[1:] if each != "dataloader_idx" or "transfer" in name]
         keywords = {"stage": given.pop()} if given[-1:] == ["stage"] else {}
-        check_signature(
-            f"{title} {type(owner).__name__}: hook {name}",
-            method,
-            f"({', '.join(expected)})",
-            *given,
-            **keywords,
-        )
+        hook = f"{title} {type(owner).__name__}: hook {name}"
+        check_signature(hook, method, f"({', '.join(expected)})", *given, **keywords)
 
 
 def check_program(internals: Internals) -> None:
@@ -54,17 +45,14 @@ class BatchHooks:
 
     def __init__(self, internals: Internals, stage: str) -> None:
         self._internals = internals
-        starts, ends = (
-            list(self._overrides(f"on_{stage}_batch_start")),
-            list(self._overrides(f"on_{stage}_batch_end")),
-        )
+        starts = list(self._overrides(f"on_{stage}_batch_start"))
+        ends = list(self._overrides(f"on_{stage}_batch_end"))
         self.may_change_batch = any(any_reads([each], first) for each, first in starts)
         self.reads_batch = self.may_change_batch or any(any_reads([each], first + 1) for each, first in ends)
         self.reads_outputs = stage == "predict" or any(any_reads([each], first) for each, first in ends)
         package = internals.package.__name__
-        self.own_start = next(
-            (each for each, _ in starts if not str(getattr(each, "__module__", "")).startswith(package)), None
-        )
+        own = (each for each, _ in starts if not str(getattr(each, "__module__", "")).startswith(package))
+        self.own_start = next(own, None)
 
     def _overrides(self, name: str) -> Iterator[tuple[Callable[..., Any], int]]:
         """Each with the position of its first argument after the trainer and the module."""

@@ -96,9 +96,8 @@ class Internals:
 
     def wrap_every_run(self, undo: ExitStack, log_metrics: Callable[..., Any]) -> None:
         self._wrap(undo, "_logger_connector.log_metrics", log_metrics)
-        undo.enter_context(
-            shadowed(self.module, "_on_before_batch_transfer", functools.partial(pass_deferred, self.module))
-        )
+        before_transfer = functools.partial(pass_deferred, self.module)
+        undo.enter_context(shadowed(self.module, "_on_before_batch_transfer", before_transfer))
         warnings.filterwarnings("ignore", "It is recommended to use `self.log.*sync_dist=True")
 
     def wrap_fit(self, undo: ExitStack, run: Callable[..., Any], make_loader: Callable[..., Any]) -> None:
@@ -143,14 +142,12 @@ class Internals:
         """As Lightning does before each step."""
         batch = self.trainer.precision_plugin.convert_input(batch)
         batch = self.module._on_before_batch_transfer(batch, dataloader_idx)
-        return self.module._apply_batch_transfer_handler(
-            batch, self.trainer.strategy.root_device, dataloader_idx
-        )
+        device = self.trainer.strategy.root_device
+        return self.module._apply_batch_transfer_handler(batch, device, dataloader_idx)
 
     def takes(self, step: Callable[..., Any], name: str, **options: Any) -> bool:
-        return bool(
-            self._import("utilities.signature_utils").is_param_in_hook_signature(step, name, **options)
-        )
+        signatures = self._import("utilities.signature_utils")
+        return bool(signatures.is_param_in_hook_signature(step, name, **options))
 
     # Where training stands
 
@@ -216,10 +213,8 @@ class Internals:
         return {key: describe(each) for key, each in self._epoch_loop._results.items()}
 
     def set_results(self, saved: dict[str, Any]) -> None:
-        source, results = (
-            self._import("trainer.connectors.logger_connector.result"),
-            self._epoch_loop._results,
-        )
+        source = self._import("trainer.connectors.logger_connector.result")
+        results = self._epoch_loop._results
         results.clear()
         for key, (meta, sync, is_tensor, fields) in saved.items():
             metadata = source._Metadata(**meta)

@@ -44,9 +44,8 @@ class Job:
 
     def join(self, given: Arguments) -> FrameworkLoop:
         setup.setup_of_process().end()
-        self.extension.before_join(
-            given, [each.scheduler for each in self._internals.trainer.lr_scheduler_configs]
-        )
+        schedulers = [each.scheduler for each in self._internals.trainer.lr_scheduler_configs]
+        self.extension.before_join(given, schedulers)
         loop = FrameworkLoop(given, self.shutdown)
         self.loop, loop.group.on_new_rank = loop, self.follow_rank
         self.logs.is_writer &= loop.origin == "start"

@@ -57,13 +57,8 @@ class Launcher:
         out: PathLike | None,
         resume: PathLike | None,
     ) -> None:
-        self._strategy, self._keys, self._cluster, self._out, self._resume = (
-            strategy,
-            keys,
-            cluster,
-            out,
-            resume,
-        )
+        self._strategy, self._keys, self._cluster = strategy, keys, cluster
+        self._out, self._resume = out, resume
         self.out: Path | None = None  # of the latest `fit`
         self.result: Any = None  # while the caller goes through `fit`
         self._logs: Logs | None = None
@@ -83,13 +78,10 @@ class Launcher:
         for logger in filter(Internals(trainer).writes_files, trainer.loggers):
             logger.version  # noqa: B018  # which it chooses now, for the workers too
         name = type(arguments[0]).__name__.lower()
-        job = {"name": name, "device": "cuda" if self._strategy._is_on_gpu else "cpu"} | copy.deepcopy(
-            self._keys
-        )
+        job = {"name": name, "device": self._strategy._device_type, **copy.deepcopy(self._keys)}
         call = functools.partial(fit_on_worker, trainer, arguments, os.getcwd())
-        self.result = _launch.run_call(
-            call, (), job, lambda: self._claim_out(name), self._cluster, self._resume
-        )
+        claim_out = functools.partial(self._claim_out, name)
+        self.result = _launch.run_call(call, (), job, claim_out, self._cluster, self._resume)
         try:
             assert self.out
             if (self.out / "files").exists():

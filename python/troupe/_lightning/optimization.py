@@ -81,9 +81,8 @@ class Automatic(Optimization):
             self._trainer.optimizers[0].zero_grad()  # so that old gradients take no room in a checkpoint
 
         def run_backward(loss: torch.Tensor) -> None:
-            self._plugin.backward(
-                loss / accumulation if accumulation > 1 else loss, self._module, self._trainer.optimizers[0]
-            )
+            share = loss / accumulation if accumulation > 1 else loss
+            self._plugin.backward(share, self._module, self._trainer.optimizers[0])
 
         def compute(batch: Any) -> Effects:
             assert loop.passes.current

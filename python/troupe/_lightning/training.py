@@ -3,6 +3,7 @@
 One of Lightning's batches is one of the loader's for each worker that the job can have.
 """
 
+import functools
 import math
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack
@@ -61,11 +62,8 @@ class Training:
             self._internals.mark_last_batch()
 
         self._job.follow_rank(is_between_batches=True)
-        whole = (
-            WholeBatch(loop, lambda batch: self._internals.prepare(batch, 0))
-            if self._hooks.reads_batch
-            else None
-        )
+        prepare = functools.partial(self._internals.prepare, dataloader_idx=0)
+        whole = WholeBatch(loop, prepare) if self._hooks.reads_batch else None
         self.optimization.whole = whole
         return whole.batch if whole else of_size(step_samples(loop))
 
@@ -122,9 +120,8 @@ class Training:
         }
         keep |= {"lightning": self.state}
         size = 1 if is_split else self._given_size
-        loop = self._job.join(
-            Arguments(self._internals.module, trainer.optimizers, loader, size, keep, self._job.callbacks)
-        )
+        given = Arguments(self._internals.module, trainer.optimizers, loader, size, keep, self._job.callbacks)
+        loop = self._job.join(given)
 
         if not is_split and loop.batches_per_step != self.size:
             if was_measured:

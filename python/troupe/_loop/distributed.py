@@ -50,6 +50,7 @@ def default_group(exchange: Exchange, most_workers: int) -> Iterator[None]:
     functions = {name: getattr(objects, name) for name in objects.NAMES} | {
         "init_process_group": lambda *_, **__: register(group),
         "all_gather": shortening(dist.all_gather, exchange),
+        "monitored_barrier": group.monitored_barrier,  # which an older PyTorch keeps for Gloo
         "batch_isend_irecv": refuse_send,
         "get_process_group_ranks": get_process_group_ranks,
     }

@@ -10,13 +10,8 @@ from ..errors import Refused
 
 # All that troupe uses of the Trainer beyond its public interface.
 PRIVATE = (
-    *(
-        "_inner_training_loop",
-        "_init_training_state",
-        "_prepare_for_training",
-        "_run_epoch",
-        "_finalize_training",
-    ),
+    *("_inner_training_loop", "_init_training_state", "_prepare_for_training", "_run_epoch"),
+    *("_finalize_training", "_wrap_model"),
     *("_get_num_items_in_batch", "_loss_shifts_labels", "_track_num_input_tokens", "_get_learning_rate"),
     *("_clip_grad_norm", "_get_grad_norm", "_maybe_log_save_evaluate", "_evaluate"),
     *("_save_checkpoint", "_load_best_model", "args._setup_devices", "args._n_gpu"),
@@ -29,6 +24,7 @@ UNSUPPORTED = {
     "auto_find_batch_size": "the workers must agree on the batch size",
     "enable_jit_checkpoint": "troupe takes a checkpoint at SIGTERM itself",
 }
+SIGNATURE = "(self, args, state, control, **kwargs)"
 KEYWORDS = ("model", "processing_class", "optimizer", "lr_scheduler", "train_dataloader", "eval_dataloader")
 EXTRAS = {"on_log": "logs", "on_evaluate": "metrics", "on_predict": "metrics"}
 
@@ -54,12 +50,4 @@ def check_callbacks(callbacks: list[Any]) -> None:
             if inspect.isroutine(method := getattr(callback, name, None)):
                 keywords = dict.fromkeys([*KEYWORDS, *([EXTRAS[name]] if name in EXTRAS else [])])
                 title = f"callback {type(callback).__name__}: hook {name}"
-                check_signature(
-                    title,
-                    method,
-                    "(self, args, state, control, **kwargs)",
-                    "args",
-                    "state",
-                    "control",
-                    **keywords,
-                )
+                check_signature(title, method, SIGNATURE, "args", "state", "control", **keywords)

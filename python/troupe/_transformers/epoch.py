@@ -25,9 +25,8 @@ class Epochs:
 
     def _call(self, hook: str) -> None:
         trainer = self._trainer
-        trainer.control = getattr(trainer.callback_handler, hook)(
-            trainer.args, trainer.state, trainer.control
-        )
+        call = getattr(trainer.callback_handler, hook)
+        trainer.control = call(trainer.args, trainer.state, trainer.control)
 
     def run(self, model: torch.nn.Module, batches: int, report: Callable[..., None]) -> None:
         """`batches` are the epoch's large ones. `report` logs, evaluates and saves, as far as that is due."""

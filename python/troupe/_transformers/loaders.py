@@ -75,9 +75,8 @@ class Replayed(Grouped):
             result = self.current = compute()  # type: ignore[misc]
             if is_accelerates and following is None:  # it then cuts the losses to the last batch's samples
                 loader.end_of_dataloader = True
-                loader.remainder = (
-                    result.samples if isinstance(loader, DataLoaderDispatcher) else loader.remainder
-                )
+                if isinstance(loader, DataLoaderDispatcher):
+                    loader.remainder = result.samples
             yield {"": torch.empty(result.samples, 0)} if result.batch is None else result.batch
         if is_accelerates:
             loader.end()

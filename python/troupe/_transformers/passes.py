@@ -59,9 +59,8 @@ class Passes:
 
         loop.begin_passes()
         if self._parts > 1:
-            self._counts = pickle.loads(
-                loop.iteration.share(OPERATION, lambda: self._count_all(count), list)[0]
-            )
+            (counts,) = loop.iteration.share(OPERATION, lambda: self._count_all(count), list)
+            self._counts = pickle.loads(counts)
         done = loop.run_passes(lambda batch: self._pass(model, batch), Options(gathers_results=True)).results
         loop.passes.deliver()
         return [done[first : first + self._size] for first in range(0, count, self._size)]
@@ -93,12 +92,8 @@ class Passes:
             large[other // self._size][1] += samples
         tokens, samples = large[index // self._size]
         share = own.tokens / max(1, tokens)
-        return (
-            share,
-            own.samples / samples,
-            share * sum(each for each, _ in large),
-            sum(each > 0 for each, _ in large),
-        )
+        all_tokens, filled = sum(each for each, _ in large), sum(each > 0 for each, _ in large)
+        return share, own.samples / samples, share * all_tokens, filled
 
     def _pass(self, model: torch.nn.Module, batch: Any) -> Done:
         trainer, passes = self._trainer, self._loop.passes
@@ -116,9 +111,8 @@ class Passes:
             elif found not in (None, own.tokens) and self._size > 1:
                 raise Refused(UNCOUNTED)
             factor = self.scale * (filled if is_by_tokens else self._parts)
-            passes.backward(
-                loss * factor if factor != 1 else loss, weight, operator.methodcaller("backward", **options)
-            )
+            scaled = loss * factor if factor != 1 else loss
+            passes.backward(scaled, weight, operator.methodcaller("backward", **options))
 
         def log(logs: dict[str, Any], *_: Any) -> None:
             for name, value in logs.items():

@@ -1,6 +1,7 @@
 """All of transformers' Trainer that reaches newcomers and checkpoints, beside the model's weights."""
 
 import os
+from collections import Counter
 from collections.abc import Callable
 from typing import Any
 
@@ -32,12 +33,12 @@ class TrainerState:
             for each in trainer.callback_handler.callbacks
             if is_stock(each) and hasattr(each, "logging_dir")
         ]
+        seen: Counter[str] = Counter()
         for each in trainer.callback_handler.callbacks:
             if isinstance(each, ExportableState) or not is_stock(each):
                 name = type(each).__name__
-                self._changed[f"{name} {sum(key.startswith(f'{name} ') for key in self._changed)}"] = (
-                    ChangedState(each, trainer.model)
-                )
+                self._changed[f"{name} {seen[name]}"] = ChangedState(each, trainer.model)
+                seen[name] += 1
 
     def note_origin(self, origin: str) -> None:
         self._is_inherited = origin == "earlier job"
