@@ -43,15 +43,12 @@ else:
 T = TypeVar("T")
 
 
-class Strategy(Base):
+class StrategyMixin(Base):
     """Keywords are the job file's keys, as for troupe.Loop.
 
     With `workers` or `cluster`, and no launcher, `fit` starts its own workers. `batches_per_step` is how many
     of the loader's batches make one of Lightning's, by default the job's largest number of workers.
     """
-
-    def __new__(cls, *_: Any, **__: Any) -> Any:
-        return package.new_strategy(cls, package.imported_names())
 
     def __init__(
         self,
@@ -63,6 +60,7 @@ class Strategy(Base):
         resume: PathLike | None = None,
         **keys: Any,
     ) -> None:
+        self.__class__ = package.with_bases(type(self), package.imported_names())
         super().__init__()
         if batches_per_step is not None:
             check_count("batches_per_step", batches_per_step, least=1)
@@ -85,8 +83,6 @@ class Strategy(Base):
         self._follow_logging_rank()
 
     def __reduce_ex__(self, _: Any) -> Any:
-        modules = [each.__module__ for each in type(self).__bases__]
-        names = tuple(name for name in package.NAMES if any(each.startswith(name) for each in modules))
         unused = {
             "_job": None,
             "_training": None,
@@ -94,7 +90,7 @@ class Strategy(Base):
             "_data_hooks": DataHookView(),
             "_internals": None,
         }
-        return package.new_strategy, (type(self).__bases__[0], names), self.__getstate__() | unused
+        return package.new_strategy, package.recipe_of(type(self)), self.__getstate__() | unused
 
     @property
     def accelerator(self) -> Any:
@@ -105,7 +101,7 @@ class Strategy(Base):
         """The Trainer sets it, which shows whose Trainer that is."""
         self._accelerator = accelerator
         if found := package.package_of(accelerator):
-            self.__class__ = type(package.new_strategy(type(self), (found.__name__,)))
+            self.__class__ = package.with_bases(type(self), (found.__name__,))
 
     @property
     def launcher(self) -> Any:
@@ -195,7 +191,7 @@ class Strategy(Base):
             job.logs.hold_rows(self._undo, lambda: self._is_in_pass)
             training.run(run_fit_loop)
 
-        internals.wrap_fit(self._undo, run, lambda make: internals.as_one_loader(make()))
+        internals.wrap_fit(self._undo, run, lambda make: internals.as_one_loader(make(), training.size))
 
     def _write_predictions_once(self, internals: Internals) -> None:
         """Every worker has them all."""
@@ -391,6 +387,12 @@ class Strategy(Base):
         if self._peers and "://" not in str(checkpoint_path):
             self._peers.fetch(checkpoint_path)
         return super().load_checkpoint(checkpoint_path, *arguments, **keywords)
+
+
+if TYPE_CHECKING:
+    Strategy = StrategyMixin
+else:  # a subclass of Lightning's from the start, as LightningCLI requires
+    Strategy = package.with_bases(StrategyMixin, package.imported_names())
 
 
 def is_called_by_lightning() -> bool:

@@ -15,6 +15,7 @@ import transformers
 from transformers.integrations.integration_utils import default_logdir
 
 from ._command import PathLike
+from ._framework import setup
 from ._framework.changed_state import relocated
 from ._framework.effects import Recorder, shadowed
 from ._framework.evaluation import Evaluation
@@ -27,7 +28,7 @@ from ._transformers import checks, loaders, processes
 from ._transformers.epoch import Epochs
 from ._transformers.state import FIELDS, TrainerState, is_stock
 from .callback import Callback
-from .errors import Error, Refused
+from .errors import Error, GroupChanged, Refused
 
 LATER_FIELDS = (  # that training and evaluation add to the Trainer
     *("_own_fields", "_shutdown", "_prepared", "_prepared_loader", "_train_loader", "log", "prediction_step"),
@@ -36,6 +37,8 @@ LATER_FIELDS = (  # that training and evaluation add to the Trainer
 # Logs that make no `metric` event, since they are the step's or one worker's.
 NO_EVENT = re.compile("^(loss|learning_rate)$|_(runtime|per_second|time|flos)$")
 NO_RENDEZVOUS = "no-rendezvous"  # see rpc/job/keywords.h
+
+processes.show_largest_size()
 
 
 class Resized(Exception):
@@ -80,6 +83,7 @@ class Trainer(transformers.Trainer):  # type: ignore[misc]
         self._job_options = keys, ours, out, resume
         self._given_size = batches_per_step
         self._size = 1  # the batches that make one large one, during training
+        self._has_skipped_checkpoint = False
         self._loop: FrameworkLoop | None = None
         self._epochs: Epochs | None = None
         self._own_fields = {*vars(self), *FIELDS, *LATER_FIELDS}
@@ -108,6 +112,12 @@ class Trainer(transformers.Trainer):  # type: ignore[misc]
                 handler.call_event("on_train_begin", self.args, self.state, self.control)
 
     # Training
+
+    def train(self, resume_from_checkpoint: Any = None, *arguments: Any, **options: Any) -> Any:
+        """A newcomer needs no checkpoint, which the survivors may be writing or deleting just now."""
+        self._has_skipped_checkpoint = bool(resume_from_checkpoint) and setup.joins_survivors()
+        checkpoint = None if self._has_skipped_checkpoint else resume_from_checkpoint
+        return super().train(checkpoint, *arguments, **options)
 
     def _inner_training_loop(self, *arguments: Any, **options: Any) -> Any:
         checks.check_callbacks(self.callback_handler.callbacks)
@@ -181,6 +191,8 @@ class Trainer(transformers.Trainer):  # type: ignore[misc]
         size = self._given_size and self._given_size * accumulation
         given = Arguments(self.model, self.optimizer.optimizer, self._train_loader, size, keep, callbacks)
         loop = FrameworkLoop(given, self._shutdown, default_batches=self._size * accumulation)
+        if self._has_skipped_checkpoint and loop.origin == "start":
+            raise GroupChanged("the workers whose state it was to get have been lost")
         loop.group.on_new_rank = self._follow_rank
         return loop
 
@@ -295,3 +307,7 @@ class Trainer(transformers.Trainer):  # type: ignore[misc]
                 "give output_dir a shared disk"
             )
         super()._load_best_model()
+
+
+class Seq2SeqTrainer(Trainer, transformers.Seq2SeqTrainer):  # type: ignore[misc]
+    """transformers' Seq2SeqTrainer, in the same way."""

@@ -89,9 +89,17 @@ static void describe_gang(const struct scheduler *scheduler, const struct core_w
     strings_add(env, string_format("MASTER_ADDR=%s", scheduler->nodes[job->workers[0]->node].hello->host));
 }
 
+static int count_survivors(const struct core_job *job)
+{
+    int count = 0;
+    for (size_t i = 0; i < job->worker_count; i++)
+        count += job->workers[i]->has_entered && job->workers[i]->state != WORKER_STOPPING;
+    return count;
+}
+
 /* What a program may need to know before it has attached and joined. */
-static void describe_attachment(const struct scheduler *scheduler, const Submission *submission,
-                                struct strings *env)
+static void describe_attachment(const struct scheduler *scheduler, const struct core_job *job,
+                                const Submission *submission, struct strings *env)
 {
     if (scheduler->private_results) /* other nodes have a work folder for this */
         strings_add(env, string_format(OUTPUT_SCRATCH_VARIABLE "=%s/" OUTPUT_PRIVATE "/scratch",
@@ -101,6 +109,8 @@ static void describe_attachment(const struct scheduler *scheduler, const Submiss
     strings_add(env, string_copy(is_newcomer ? "TROUPE_NEWCOMER=1" : "TROUPE_NEWCOMER"));
 
     const JobSpec *spec = submission->spec;
+    strings_add(env, string_format("TROUPE_SURVIVORS=%d", count_survivors(job)));
+    strings_add(env, string_format("TROUPE_MAX_WORKERS=%u", (unsigned)spec->workers->max));
     if (is_newcomer &&
         strings_have(&(struct strings){spec->accepted, spec->n_accepted}, KEYWORD_NO_RENDEZVOUS)) {
         strings_add(env, string_copy("LOCAL_RANK"));
@@ -134,7 +144,7 @@ void order_spawn(struct scheduler *scheduler, const struct core_worker *worker)
         token = token_of_job(scheduler, job);
         spawn.token = token.string;
         describe_gang(scheduler, worker, &spawn, &env);
-        describe_attachment(scheduler, job->submission, &env);
+        describe_attachment(scheduler, worker->job, job->submission, &env);
         spawn.command = spec->command;
         spawn.n_command = spec->n_command;
         spawn.folder = scheduler->private_results ? spec->folder : spawn.folder;

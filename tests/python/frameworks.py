@@ -14,13 +14,15 @@ from pathlib import Path
 import torch
 from harness import PATIENCE
 from looping import Programs, assert_no_step_lost, die_once
+from troupe._loop.shutdown import end_earlier_job
 
 WORKERS = 3
 
 
 class Setting:
-    def __init__(self, is_plain):
+    def __init__(self, is_plain, keys=None):
         self.is_plain, self.is_main = is_plain, True
+        self.keys = keys or {}  # troupe's keywords
         self.scale = WORKERS if is_plain else 1  # of a training batch
         self._delay = 0
 
@@ -41,6 +43,14 @@ def plain(function, **arguments):
     folder.mkdir(exist_ok=True)
     with contextlib.chdir(folder):
         return function(Setting(is_plain=True), **arguments)
+
+
+def alone(function, **arguments):
+    """In this process, with the steps of all the workers."""
+    try:
+        return function(Setting(is_plain=False, keys={"batches_per_step": WORKERS}), **arguments)
+    finally:
+        end_earlier_job()
 
 
 def assert_alike(found, expected, tolerance=1e-4, path="result"):

@@ -57,7 +57,7 @@ class Disturbance(L.Callback):
 
 
 def make_trainer(setting, callbacks=(), keys=None, **options):
-    strategy = "auto" if setting.is_plain else troupe.lightning.Strategy(**keys or {})
+    strategy = "auto" if setting.is_plain else troupe.lightning.Strategy(**keys or setting.keys)
     options = QUIET | {"max_epochs": 3} | options
     return L.Trainer(
         strategy=strategy, accelerator="cpu", callbacks=[*callbacks, Disturbance(setting)], **options

@@ -42,6 +42,15 @@ def test_with_dropout_the_bits_are_the_same_after_kills_and_after_resuming():
     assert_identical(resumed, undisturbed)
 
 
+@pytest.mark.parametrize("data", [samples(48), Stream(samples(48))], ids=["a dataset", "a stream"])
+def test_a_job_resumes_on_workers_that_cut_its_steps_differently(data):
+    modules, first = [Duck(), Duck()], troupe.Trainer(workers=2, max_epochs=1, batch_size=8, seed=1)
+    first.fit(Duck(), data)
+    troupe.Trainer(workers=3, max_epochs=2, batch_size=8).fit(modules[0], data, resume=first.out)
+    troupe.Trainer(max_epochs=2, batch_size=8, seed=1).fit(modules[1], data)
+    torch.testing.assert_close(*(each.state_dict() for each in modules))
+
+
 class UntilAllHaveJoined(WaitForNewcomer):
     def on_train_epoch_end(self, trainer, module):
         means = trainer.all_gather(module.net[1].running_mean + module.net[0].weight.sum())

@@ -82,7 +82,7 @@ def make_trainer(setting, model, train, arguments, collate=pad, mixin=None, call
     kind = type("Mine", (mixin, kind), {}) if mixin else kind
     disturbance = Disturbance(setting)
     trainer = disturbance.trainer = kind(
-        model, arguments, collate, train, callbacks=[disturbance, *callbacks], **options
+        model, arguments, collate, train, callbacks=[disturbance, *callbacks], **setting.keys | options
     )
     model.register_forward_pre_hook(
         lambda module, _: disturbance.act("in a pass", trainer.state) if module.training else None

@@ -10,10 +10,10 @@ from torch.amp.grad_scaler import GradScaler
 from .._framework.attributes import MODULE_FIELDS
 from .._framework.changed_state import ChangedState
 from .._framework.combining import detached, loss_in
-from .._framework.denominator import denominator
 from .._framework.effects import LOG_OPTIONS, Effects, Recorder, Watched, watched_rates
 from .._framework.evaluation import Evaluation
 from .._framework.loop import FrameworkLoop, evaluation_only
+from .._framework.weighing import Weighing
 from .._framework.whole_batch import WholeBatch, step_samples
 from .._loop.parts import Arguments
 from .._loop.passes import Options, Outcome
@@ -55,6 +55,7 @@ class Training:
         given = self._arguments() if trains else evaluation_only(self._task.module, plan.callbacks)
         given.worker_class = lambda host: Worker(host, plan, loaders, self._meet_worker)
         self.loop = FrameworkLoop(given, shutdown)
+        self._weighing = Weighing(self.loop)
 
     def _arguments(self) -> Arguments:
         task, loaders = self._task, self._loaders
@@ -169,11 +170,11 @@ class Training:
         whole = WholeBatch(loop, self._prepare) if self._hooks and self._hooks.reads_batch else None
         if self._hooks:
             self._hooks.of_step = {"batch": whole and whole.batch}
-        self._step_samples = step_samples(loop)
         loop.begin_passes()
         has_results = bool(self._hooks or self._norms.layers)
         options = Options(whole.for_passes() if whole else None, gathers_results=has_results)
-        outcome = loop.run_passes(functools.partial(self._pass, whole is not None), options)
+        compute = functools.partial(self._pass, whole is not None)
+        outcome = self._weighing.run(compute, options, step_samples(loop))
         loop.passes.deliver(may_lend=self._is_gradient_private)
         self._take_results(outcome)
 
@@ -207,12 +208,10 @@ class Training:
             with self._autocast():
                 batch = batch if is_prepared else self._prepare(batch)
                 outputs = self._training_step(batch, self.loop.state.position.step)
-            if (loss := loss_in(outputs)) is not None:
-                weight, factor = (item.weight, item.factor) if isinstance(item, LanePart) else (None, 1)
-                found = denominator(loss) if weight is None else weight
-                effects.weight = effects.samples if found is None else found
-                share = effects.weight / self._step_samples  # so that their sum is usually 1
-                passes.backward(loss, share, functools.partial(self._backward, factor))
+            if (loss := loss_in(outputs)) is not None and isinstance(item, LanePart) and item.weight:
+                passes.backward(loss, item.weight, lambda each: self._backward(each * item.factor))
+            elif loss is not None:
+                effects.note_loss(loss, self._weighing.backward(loss, self._backward))
             elif outputs is not None:
                 raise TypeError(
                     f"a training step must give a loss of one element, and not this {type(outputs).__name__}"
@@ -223,8 +222,8 @@ class Training:
         effects.outputs = passes.last_outputs if self._hooks and self._hooks.reads_outputs else None
         return effects, self._norms.after_pass()
 
-    def _backward(self, factor: float, loss: torch.Tensor) -> None:
-        torch.autograd.backward(self._scaler.scale(loss * factor if factor != 1 else loss))
+    def _backward(self, loss: torch.Tensor) -> None:
+        torch.autograd.backward(self._scaler.scale(loss))
 
     def _take_results(self, outcome: Outcome) -> None:
         if not outcome.results:

@@ -1,5 +1,6 @@
 """What a module's step leaves behind: its outputs, its logs, and its changes to attributes and metrics."""
 
+import math
 from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
@@ -12,9 +13,10 @@ from torch import nn
 from ..errors import Refused
 from . import attributes, metric_updates
 from .attributes import Change, Snapshot
-from .combining import combine_outputs, is_scalar, weighted_mean
-from .denominator import denominator
-from .metric_updates import Tracker, Update, is_metric, metrics_in
+from .combining import combine_outputs, is_scalar, loss_in, weighted_mean
+from .inspection import accumulators, is_users
+from .loss_terms import Divisor, Kind, divisor_of, shares_of
+from .metric_updates import BATCH_VALUE, Tracker, Update, is_metric, metrics_in
 
 # Those of Lightning's `log` that come before `batch_size`, and so may be given by position.
 LOG_OPTIONS = ("prog_bar", "logger", "on_step", "on_epoch", "reduce_fx", "enable_graph", "sync_dist")
@@ -26,23 +28,42 @@ Watched = tuple[Any, Callable[[Any], bool]]  # an object or a dict, and which of
 class Logged(NamedTuple):
     name: str
     value: Any  # None for a metric
-    metric: int | None
+    metric: int | None  # or that whose `forward` gave the value
     options: dict[str, Any]
-    weight: float | None
+    divisor: Divisor | None
 
 
 @dataclass
 class Effects:
     samples: int
-    weight: float = 0  # of its loss
+    divisor: Divisor | None = None  # of its loss
     outputs: Any = None
     logged: list[Logged] = field(default_factory=list)
     changes: list[Change] = field(default_factory=list)
     updates: dict[int, Update] = field(default_factory=dict)
 
+    def note_loss(self, loss: torch.Tensor, divisor: Divisor) -> None:
+        """A step may log it without its graph, as `loss.item()`."""
+        self.divisor = divisor
+        for index, each in enumerate(self.logged):
+            if not each.divisor and is_scalar(each.value) and is_same_number(each.value, loss):
+                self.logged[index] = each._replace(divisor=divisor)
+
     def overwritten(self) -> str | None:
         """An attribute that a later batch could have read, had they not been computed side by side."""
         return next((str(path[-1]) for path, kind, _ in self.changes if kind != "extend"), None)
+
+
+def is_same_number(one: Any, other: torch.Tensor) -> bool:
+    return float(one) == other.item() or (math.isnan(one) and math.isnan(other.item()))
+
+
+def merged(values: Sequence[Any], divisors: Sequence[Divisor | None], samples: Sequence[int]) -> Any:
+    """The number that one pass over all the batches would have given."""
+    known = [each for each in divisors if each]
+    if len(known) < len(values):
+        return weighted_mean(values, samples)
+    return sum(values) if known[0].kind == Kind.SUM else weighted_mean(values, shares_of(known, samples))
 
 
 @contextmanager
@@ -64,6 +85,13 @@ def watched_rates(optimizers: Sequence[Any], schedulers: Sequence[Any]) -> list[
     return groups + [(each, "optimizer".__ne__) for each in schedulers]
 
 
+def watched_counters(module: nn.Module) -> list[Watched]:
+    """Of the submodules that the program has written. Their other attributes are caches or activations."""
+    kinds = ((each, cast(type, type(each))) for each in module.modules() if each is not module)
+    own = ((each, accumulators(kind)) for each, kind in kinds if is_users(kind) and not is_metric(each))
+    return [(each, names.__contains__) for each, names in own if names]
+
+
 def reduction_of(options: dict[str, Any]) -> str:
     given = options.get("reduce_fx", "mean")
     return str(getattr(given, "__name__", given)).lower()
@@ -71,7 +99,7 @@ def reduction_of(options: dict[str, Any]) -> str:
 
 class Recorder:
     def __init__(self, module: nn.Module, watched: list[Watched]) -> None:
-        self._module, self._watched = module, watched
+        self._module, self._watched = module, watched + watched_counters(module)
         values = [each for owner, _ in watched for each in attributes.contents_of(owner).values()]
         self._constant = {id(each) for each in values if attributes.is_large(each)}
         self.scan()
@@ -94,7 +122,7 @@ class Recorder:
 
         def log(name: str, value: Any, *options: Any, **keywords: Any) -> None:
             named = dict(zip(LOG_OPTIONS, options, strict=False)) | keywords
-            effects.logged.append(self._capture(name, value, named))
+            effects.logged.append(self._capture(name, value, named, effects.samples))
 
         is_compiled = getattr(self._module, "_compiler_ctx", None) is not None
         with shadowed(self._module, "log", cast(Any, torch.compiler.disable)(log) if is_compiled else log):
@@ -109,7 +137,7 @@ class Recorder:
                     change for index, each in enumerate(snapshots) for change in each.undo((index,))
                 ]
 
-    def _capture(self, name: str, value: Any, options: dict[str, Any]) -> Logged:
+    def _capture(self, name: str, value: Any, options: dict[str, Any], samples: int) -> Logged:
         options.pop("sync_dist_group", None)
         if is_metric(value):
             if id(value) not in self._indices:
@@ -117,9 +145,10 @@ class Recorder:
                     f"log: the Metric for {name!r} must be an attribute of the module, from before the epoch"
                 )
             return Logged(name, None, self._indices[id(value)], options, None)
-        weight = denominator(value)
+        divisor = divisor_of(value, samples)
+        metric = next((index for index, each in enumerate(self.trackers) if each.has_given(value)), None)
         value = value.detach().clone().squeeze() if torch.is_tensor(value) else value
-        return Logged(name, value, None, options, weight)
+        return Logged(name, value, metric, options, divisor)
 
     def replay(self, passes: Sequence[Effects], log: Callable[..., None]) -> Any:
         """As if one pass had had all their batches. Returns its outputs."""
@@ -138,25 +167,27 @@ class Recorder:
             log(name, value, **options)
 
         given = [each for each in passes if each.outputs is not None]
-        if not given:
-            return None
-        return combine_outputs(
-            [each.outputs for each in given],
-            [each.samples for each in given],
-            [each.weight for each in given],
-        )
+        return self._merge_outputs(given) if given else None
+
+    def _merge_outputs(self, passes: list[Effects]) -> Any:
+        sizes, divisors = [each.samples for each in passes], [each.divisor for each in passes if each.divisor]
+        weights = shares_of(divisors, sizes) if len(divisors) == len(passes) else sizes
+        outputs = combine_outputs([each.outputs for each in passes], sizes, weights)
+        if not (divisors and divisors[0].kind == Kind.SUM and loss_in(outputs) is not None):
+            return outputs
+        loss = sum(cast(Any, loss_in(each.outputs)) for each in passes if each.divisor)
+        return loss if torch.is_tensor(outputs) else {**outputs, "loss": loss}
 
     def _merge(self, calls: list[tuple[Logged, int]]) -> tuple[Any, dict[str, Any]]:
         first, values = calls[0][0], [each.value for each, _ in calls]
         sizes = [each.options.get("batch_size") or samples for each, samples in calls]
         options = first.options | ({"batch_size": sum(sizes)} if first.options.get("batch_size") else {})
         if first.metric is not None:
-            return self.trackers[first.metric].metric, options
+            metric = self.trackers[first.metric].metric
+            if first.value is None or len(calls) > 1:
+                return metric if first.value is None else vars(metric)[BATCH_VALUE], options
         if not all(map(is_scalar, values)):  # the framework says what is wrong with it
             return first.value, options
         if reduce := REDUCTIONS.get(reduction_of(options)):
             return reduce(values), options
-        weights = [
-            size if each.weight is None else each.weight for (each, _), size in zip(calls, sizes, strict=True)
-        ]
-        return weighted_mean(values, weights), options
+        return merged(values, [each.divisor for each, _ in calls], sizes), options

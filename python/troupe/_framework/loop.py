@@ -17,6 +17,7 @@ from .._loop.passes import Options, Outcome
 from .._loop.shutdown import Shutdown
 from .._loop.source import Source
 from ..loop import Loop
+from .changed_state import DatasetState
 
 T = TypeVar("T")
 
@@ -35,6 +36,8 @@ def device_of(module: torch.nn.Module) -> torch.device:
 
 class FrameworkLoop(Loop):
     def __init__(self, given: Arguments, shutdown: Shutdown, default_batches: int | None = None) -> None:
+        if given.stage == "fit":
+            given.keep.root["datasets"] = DatasetState(given.source.loader)
         self._join(given, shutdown, default_batches)
         self.parts, self.iteration = self._parts, self._iteration
         self.group, self.state, self.passes = self.parts.group, self.parts.state, self.parts.passes

@@ -103,6 +103,14 @@ class Tracker:
             self._update.batch_increase = self._increase_since(before)
         return result
 
+    def has_given(self, value: Any) -> bool:
+        """As the result of this pass's only call."""
+        return (
+            len(self._update.calls) == 1
+            and torch.is_tensor(value)
+            and value is vars(self.metric)[BATCH_VALUE]
+        )
+
     def first_state(self) -> Any:
         return next((vars(self.metric)[name] for name in self._mergers), None)
 

@@ -32,6 +32,14 @@ def is_newcomer() -> bool:
     return number("TROUPE_NEWCOMER") > 0
 
 
+def joins_survivors() -> bool:
+    return number("TROUPE_SURVIVORS") > 0
+
+
+def most_workers() -> int:
+    return number("TROUPE_MAX_WORKERS") or 1
+
+
 def rank_before_joining() -> int:
     """It is 0 only in the process that will be rank 0 of a job that is just starting."""
     return max(number("RANK"), is_newcomer())

@@ -14,6 +14,7 @@ from .loaders import Combined
 from .package import package_of
 
 EPOCH_LOOP, VAL_LOOP = "fit_loop.epoch_loop", "fit_loop.epoch_loop.val_loop"
+RELOAD_EPOCH = "fit_loop._last_train_dl_reload_epoch"
 COUNTERS = (
     f"{EPOCH_LOOP}.batch_progress",
     f"{EPOCH_LOOP}.scheduler_progress",
@@ -24,14 +25,14 @@ COUNTERS = (
 )
 FIELDS = (  # that hold plain values
     "should_stop",
-    "accumulate_grad_batches",
     f"{EPOCH_LOOP}._batches_that_stepped",
     f"{VAL_LOOP}._has_run",
     f"{VAL_LOOP}._seen_batches_per_dataloader",
     *(f"_logger_connector._{name}_metrics" for name in ("callback", "logged", "progress_bar")),
 )
 BATCH_FIELDS = (  # that a newcomer takes only once it has come to the job's batch
-    "fit_loop._last_train_dl_reload_epoch",
+    "accumulate_grad_batches",
+    RELOAD_EPOCH,
     "_logger_connector._first_loop_iter",
     "_logger_connector._current_fx",
 )
@@ -121,10 +122,18 @@ class Internals:
             self.trainer.fit_loop._combined_loader = None
         self.trainer.fit_loop.setup_data()
 
-    def as_one_loader(self, loaders: Any) -> Any:
+    def reload_as_the_job_did(self, fields: dict[str, Any]) -> None:
+        """A data hook may look at the epoch."""
+        if self.trainer.reload_dataloaders_every_n_epochs and fields[RELOAD_EPOCH] > self._get(RELOAD_EPOCH):
+            self.go_to_epoch(fields[RELOAD_EPOCH])
+            self.set_up_training_data(is_again=True)
+
+    def as_one_loader(self, loaders: Any, size: int) -> Any:
         kind = self.package.utilities.CombinedLoader
-        combined = loaders if isinstance(loaders, kind) else kind(loaders, "max_size_cycle")
-        return loaders if combined.flattened[0] is loaders else Combined(combined, combined._mode)
+        given = loaders if isinstance(loaders, kind) else kind(loaders, "max_size_cycle")
+        if given.flattened[0] is loaders:
+            return loaders
+        return Combined(kind(given.iterables, given._mode), given._mode, size)
 
     def place_of(self, loader: Any) -> tuple[int | None, float] | None:
         """Of an evaluation's loader: the index that its step is given, and how many batches are read.

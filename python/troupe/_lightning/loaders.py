@@ -1,10 +1,17 @@
 """What Lightning iterates over in place of the program's loaders."""
 
+import itertools
 import sys
 from collections.abc import Callable, Iterator
+from dataclasses import dataclass
 from typing import Any
 
 import torch
+from torch.utils._pytree import tree_flatten, tree_unflatten
+
+from .._framework.combining import Mismatch, concatenate, cut
+from .._loop.batches import lengths_in
+from .._loop.source import Counted
 
 
 class StandIn:
@@ -29,18 +36,60 @@ class StandIn:
         return self._iterate(self) if is_lightnings else iter(self.loader)
 
 
-class Combined:
-    """Several training loaders as one stream."""
+@dataclass
+class Group:
+    """Batches of one loader, which one process would have got as one."""
 
-    def __init__(self, combined: Any, mode: str) -> None:
-        self._combined, self._mode, self.datasets = combined, mode, list(combined.flattened)
+    batches: list[Any]
 
-    def __iter__(self) -> Iterator[Any]:
-        return (batch for batch, *_ in self._combined)
+    def spread(self, passes: int) -> list[Any]:
+        """A batch for each, with the same mean if they can be joined."""
+        if len(self.batches) == passes:
+            return self.batches
+        parts = [Counted(each, min(lengths_in(each), default=1)) for each in self.batches]
+        try:
+            whole, samples = concatenate(parts), sum(each.samples or 1 for each in parts)
+        except Mismatch:
+            return list(itertools.islice(itertools.cycle(self.batches), passes))
+        if samples < passes:
+            return [whole] * passes
+        ends = itertools.pairwise(samples * index // passes for index in range(passes + 1))
+        return [cut(whole, first, end - first, samples) for first, end in ends]
+
+
+class Groups:
+    def __init__(self, loader: Any, size: int) -> None:
+        self._loader, self._size = StandIn(loader, iter, size), size
 
     def __len__(self) -> int:
-        lengths = [len(each) for each in self.datasets]
-        return min(lengths) if self._mode == "min_size" else max(lengths)
+        return len(self._loader)
+
+    def __iter__(self) -> Iterator[Group]:
+        batches, least = iter(self._loader.loader), self._size if self._loader.drops_last else 1
+        while len(group := list(itertools.islice(batches, self._size))) >= least:
+            yield Group(group)
+
+
+class Combined:
+    """Several training loaders as one stream. A short one begins again where it would in one process."""
+
+    def __init__(self, combined: Any, mode: str, size: int) -> None:
+        self._combined, self._mode, self._size = combined, mode, size
+        self.datasets = list(combined.flattened)
+        combined.flattened = [Groups(each, size) for each in self.datasets]
+
+    def __iter__(self) -> Iterator[Any]:
+        for step, *_ in self._combined:
+            groups, form = tree_flatten(step)
+            passes = max(len(each.batches) for each in groups if each)
+            for batches in zip(
+                *(each.spread(passes) if each else [None] * passes for each in groups), strict=True
+            ):
+                yield tree_unflatten(batches, form)
+
+    def __len__(self) -> int:
+        lengths = [len(each) for each in self._combined.flattened]
+        return self._size * (min(lengths) if self._mode == "min_size" else max(lengths))
 
 
 def of_size(samples: int) -> torch.Tensor:

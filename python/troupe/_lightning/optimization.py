@@ -5,10 +5,10 @@ from typing import TYPE_CHECKING, Any
 import torch
 
 from .._framework.combining import Mismatch, concatenate, detached, loss_in
-from .._framework.denominator import denominator
 from .._framework.effects import Effects, Recorder, Watched, watched_rates
 from .._framework.loop import FrameworkLoop
 from .._framework.notices import say_once
+from .._framework.weighing import Weighing
 from .._framework.whole_batch import WholeBatch, step_samples
 from .._loop.passes import Options
 from .._loop.seeds import Use, generators_kept
@@ -36,6 +36,7 @@ class Optimization:
         self._trainer, self._module = internals.trainer, internals.module
         self._plugin = self._trainer.precision_plugin
         self.recorder = Recorder(self._module, self._watched())
+        self._weighing = Weighing(loop)
         self.whole: WholeBatch | None = None  # if hooks read it
 
     def _watched(self) -> list[Watched]:
@@ -50,8 +51,6 @@ class Optimization:
         with self._plugin.train_step_context():
             outputs = self._module.training_step(batch, *rest)
         loss = loss_in(outputs)
-        found = denominator(loss)
-        effects.weight = effects.samples if found is None else found
         effects.outputs = outputs if self._hooks.reads_outputs or loss is None else loss
         return loss
 
@@ -89,14 +88,13 @@ class Automatic(Optimization):
             with self.recorder.record(loop.passes.current.samples) as effects:
                 loss = self._step(effects, batch if self.whole else self._internals.prepare(batch, 0), *rest)
                 if loss is not None:
-                    scale = self._scale
-                    loop.passes.backward(loss * scale if scale != 1 else loss, effects.weight, run_backward)
+                    effects.note_loss(loss, self._weighing.backward(loss, run_backward, self._scale))
             return effects
 
         loop.begin_passes()
         self._job.flush_logs()
         options = Options(self.whole.for_passes() if self.whole else None, gathers_results=True)
-        passes = loop.run_passes(compute, options).results
+        passes = self._weighing.run(compute, options, step_samples(loop)).results
         self._job.follow_rank()
         outputs = detached(self.recorder.replay(passes, self._module.log))
         return torch.zeros((), device=loop.device) if outputs is None else outputs
@@ -175,20 +173,19 @@ class Manual(Optimization):
         return detached(self.recorder.replay([each for each in passes if each], self._module.log))
 
     def backward(self, loss: torch.Tensor, *arguments: Any, **keywords: Any) -> torch.Tensor:
-        loop, samples, found = self._loop, self._own.samples, denominator(loss)
+        loop, samples = self._loop, self._own.samples
         scaled = self._plugin.pre_backward(loss, self._module)
 
+        def run_backward(weighed: torch.Tensor) -> None:
+            self._plugin.backward(weighed, self._module, *arguments, **keywords)
+
         def compute(_: Any) -> None:
-            loop.passes.backward(
-                scaled,
-                found if samples and found is not None else samples,
-                lambda each: self._plugin.backward(each, self._module, *arguments, **keywords),
-            )
+            self._weighing.backward(scaled, run_backward, root=loss.grad_fn)
 
         options = Options([Counted(None, samples)] * loop.group.world_size, generation=self._generation)
         with generators_kept(loop.device):  # or every worker would go on to draw the same noise
             loop.begin_passes()
-            loop.run_passes(compute, options)
+            self._weighing.run(compute, options, step_samples(loop))
         loop.passes.deliver()
         result: torch.Tensor = self._plugin.post_backward(scaled, self._module)
         return result

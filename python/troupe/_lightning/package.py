@@ -31,11 +31,26 @@ def package_of(thing: object) -> ModuleType | None:
     return None
 
 
+def recipe_of(kind: type) -> tuple[type, tuple[str, ...]]:
+    """The arguments of `with_bases` that make it."""
+    recipe: tuple[type, tuple[str, ...]] = vars(kind).get("_recipe", (kind, ()))
+    return recipe
+
+
 @functools.cache
-def with_lightning_bases(ours: type, names: tuple[str, ...]) -> type:
+def derive(ours: type, names: tuple[str, ...]) -> type:
     bases = [importlib.import_module(name).strategies.Strategy for name in names]
-    return type(ours.__name__, (ours, *bases), {"__module__": ours.__module__, "_without_bases": ours})
+    fields = {"__module__": ours.__module__, "__doc__": ours.__doc__, "_recipe": (ours, names)}
+    return type(ours.__name__.removesuffix("Mixin"), (ours, *bases), fields)
+
+
+def with_bases(kind: Any, names: tuple[str, ...]) -> Any:
+    """Our part of that class, on the Strategy of each package. `isinstance` takes it for `kind`."""
+    derived = derive(recipe_of(kind)[0], names)
+    if not (issubclass(derived, kind) or issubclass(kind, derived)):
+        kind.register(derived)
+    return derived
 
 
 def new_strategy(ours: type, names: tuple[str, ...]) -> Any:
-    return object.__new__(with_lightning_bases(vars(ours).get("_without_bases", ours), names))
+    return object.__new__(with_bases(ours, names))

@@ -11,6 +11,11 @@ from .logs import Logs
 VERSION = 1
 
 
+def is_of_the_job(field: str) -> bool:
+    """Of a stock callback. Clocks are a process's own, and so is having built what `state_dict` describes."""
+    return "_time" not in field and "initialized" not in field
+
+
 class TrainerState:
     """It is loaded when a worker joins, and again when that has come to the job's batch."""
 
@@ -37,8 +42,8 @@ class TrainerState:
         self._of_stock_callbacks: dict[str, ChangedState] = {}
         for index, each in enumerate(callbacks):
             key = f"{each.state_key} {sum(other.state_key == each.state_key for other in callbacks[:index])}"
-            if type(each).__module__.startswith(package.__name__):  # another machine's clock means nothing
-                self._of_stock_callbacks[key] = ChangedState(each, module, lambda name: "_time" not in name)
+            if type(each).__module__.startswith(package.__name__):
+                self._of_stock_callbacks[key] = ChangedState(each, module, is_of_the_job)
             else:
                 self._changed[key] = ChangedState(each, module)
 

@@ -98,6 +98,7 @@ class Training:
     def _go_to_position(self, loop: FrameworkLoop) -> None:
         if (target := loop.iteration.target) and (loaded := self.state.loaded):
             self.state.epoch = loaded["epoch"]
+            self._internals.reload_as_the_job_did(loaded["fields"])
             self._internals.go_to_epoch(loaded["epoch"])
             self._internals.set_counts(loaded["counts"])
             is_in_epoch = target.place != "end" and (target.step > 0 or self._trainer.ckpt_path)

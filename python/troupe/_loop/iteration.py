@@ -245,7 +245,7 @@ class Iteration:
             self._group.has_stayed_main &= has_stayed_main
         if self._target and (self._position.section > 0 or self._origin != "earlier job"):
             raise Refused(MISSED_POSITION)
-        self._parts.metrics.publish()
+        self._parts.metrics.publish("the program's end")
         self.hooks.tear_down()
 
     # Epochs
@@ -395,7 +395,9 @@ class Iteration:
 
     def _end_pass(self) -> None:
         self._record.enter("epoch")
-        if _engine.is_attached() and not self.has_ended:
+        if self.has_ended:  # the garbage collector has closed a loop that an exception left
+            return
+        if _engine.is_attached():
             _engine.enter_phase("between")
         self._state.seeds.reseed(Use.AFTER_STEPS, self._state.reader.passes)
 

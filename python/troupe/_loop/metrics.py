@@ -31,10 +31,10 @@ class Metrics:
             raise Refused(f"log: {name} must be one number, and not this {type(value).__name__}") from None
         self.pending.append((step, name, number))
 
-    def publish(self) -> None:
+    def publish(self, operation: str = "loop.log") -> None:
         """An operation. The nth value of a step and a name is the mean over the workers that logged one."""
         values: dict[tuple[int, str, int], list[float]] = defaultdict(list)
-        for part in self._group.all_gather("loop.log", pickle.dumps(self.pending)):
+        for part in self._group.all_gather(operation, pickle.dumps(self.pending)):
             seen: Counter[tuple[int, str]] = Counter()
             for step, name, value in pickle.loads(part):
                 values[step, name, seen[step, name]].append(value)

@@ -169,7 +169,7 @@ class Modules:
         if missing := sorted(saved.keys() - self.buffers().keys()):
             raise Refused(
                 f"the job's model has the buffer {missing[0]}, and this worker's has not; one that joins "
-                "runs no earlier epoch, so prune or wrap the model before you make the Loop"
+                "runs no earlier epoch, so prune or wrap the model before the Loop or the Trainer gets it"
             )
 
     def modes(self) -> list[tuple[str, bool]]:

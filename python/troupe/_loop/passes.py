@@ -47,20 +47,18 @@ class Options:
     loaded: Sequence[Counted] | None = None  # all workers' batches, in place of the step's
     gathers_results: bool = False
     generation: int | None = None  # if the passes cannot be made again, that of the group that began them
+    numbers: int = 0  # the most that a pass puts in the vote
+    accepts: Callable[[list[Sequence[float]]], bool] | None = None  # of those, or the passes are made again
 
 
 class Ballot:
     """The numbers of a step's vote. Each batch has its own places, so that no sum depends on the workers."""
 
-    def __init__(self, batches: int, tensors: int) -> None:
+    def __init__(self, batches: int, tensors: int, numbers: int) -> None:
         sizes = {"flags": len(FLAGS), "data": 3, "replicas": 3}
-        sizes |= {
-            "weights": batches,
-            "losses": batches,
-            "samples": batches,
-            "used": tensors,
-            "cleared": tensors,
-        }
+        sizes |= {"weights": batches, "losses": batches, "samples": batches}
+        sizes |= {"used": tensors, "cleared": tensors}
+        sizes |= {f"numbers {index}": numbers for index in range(batches if numbers else 0)}
         self.values = array("d", bytes(8 * sum(sizes.values())))
         self._parts, rest = {}, memoryview(self.values)
         for name, size in sizes.items():
@@ -69,8 +67,8 @@ class Ballot:
     def __getitem__(self, name: str) -> Any:
         return self._parts[name]
 
-    def __setitem__(self, name: str, values: tuple[float, ...]) -> None:
-        self._parts[name][:] = array("d", values)
+    def __setitem__(self, name: str, values: Sequence[float]) -> None:
+        self._parts[name][: len(values)] = array("d", values)
 
 
 class Pass:
@@ -79,6 +77,7 @@ class Pass:
     def __init__(self, index: int, samples: int | None, is_only_batch: bool) -> None:
         self.index, self.samples, self._is_only_batch = index, samples, is_only_batch
         self.result: Any = None  # for every worker, if results are gathered
+        self.numbers: Sequence[float] = ()  # for the vote
         self.weight = 0.0
         self.terms: list[tuple[torch.Tensor, float]] = []  # losses, and their weights
         self.round_weight: float | None = None  # alike on the workers that it has made a collective with
@@ -132,9 +131,9 @@ class Passes:
 
             logged = len(self._metrics.pending)
             places = max(state.reader.batches_per_step, len(options.loaded or upcoming[0]))
-            ballot = Ballot(places, len(state.parameters.tensors))
+            ballot = Ballot(places, len(state.parameters.tensors), options.numbers)
             shared = yield from self._attempt(upcoming, options, ballot)
-            self.outcome = self._vote(ballot, upcoming[0], *shared)
+            self.outcome = self._vote(ballot, upcoming[0], options, *shared)
             if self.outcome is None:
                 del self._metrics.pending[logged:]
 
@@ -204,6 +203,8 @@ class Passes:
         for index, each in passes.items():
             ballot["weights"][index], ballot["samples"][index] = each.weight, each.samples or 0
             ballot["losses"][index] = sum(loss.item() * weight for loss, weight in each.terms)
+            if options.numbers:
+                ballot[f"numbers {index}"] = each.numbers
         results = {index: each.result for index, each in passes.items()} if options.gathers_results else {}
         if group.world_size == 1 or not (before or options.gathers_results):
             return after, results
@@ -293,7 +294,7 @@ class Passes:
     # The vote
 
     def _vote(
-        self, ballot: Ballot, items: list[Any], buffers: Buffers, results: dict[int, Any]
+        self, ballot: Ballot, items: list[Any], options: Options, buffers: Buffers, results: dict[int, Any]
     ) -> Outcome | None:
         state, gradients, world_size = self._state, self._state.gradients, self._group.world_size
         ballot["flags"] = (
@@ -321,6 +322,9 @@ class Passes:
         gradients.may_overlap = not flags["has_collectives"]
         gradients.trains_frozen |= flags["wants_frozen"]
         if flags["has_late_gradient"]:
+            return None
+        places = range(len(ballot["weights"]))
+        if options.accepts and not options.accepts([ballot[f"numbers {index}"] for index in places]):
             return None
 
         _engine.enter_phase("update")

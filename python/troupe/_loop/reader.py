@@ -97,7 +97,7 @@ class Reader:
         index, chunk = self._pass.chunks, self._pass.read(self.batches_per_step)
         self._ahead.append((index, chunk))
         if chunk:
-            self._latest_digest = self.source.digest(chunk)
+            self._latest_digest = self.source.unsplit_digest(chunk)
 
     def upcoming(self, index: int) -> list[list[Any]]:
         """The items of that step of the pass, and of any after it that have been read. Empty at the end."""

@@ -33,7 +33,8 @@ class Replicas:
     def require(self, are_alike: bool) -> None:
         if not are_alike:
             raise Refused(
-                "the workers' weights or learning rates have come to differ; all code after the inner loop "
-                "must do the same on every worker, with whatever it counts or changes in keep=, and on one "
-                "kind of processor; and forward must not change a weight, as an embedding's max_norm does"
+                "the workers' weights or learning rates have come to differ; forward or training_step must "
+                "not change a weight, as an embedding's max_norm or a teacher's moving average does, so do "
+                "that after the step; and all other code must do the same on every worker, on one kind of "
+                "processor, with whatever it counts or changes in keep= or a callback's state"
             )

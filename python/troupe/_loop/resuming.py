@@ -53,6 +53,8 @@ def settings_in(state: State) -> dict[str, dict[str, Any]]:
 def take_new_settings(saved: State, ours: State) -> None:
     """Changes `saved` where the program, which is at its start, differs from the earlier one at its start."""
     now, then, our_tables = settings_in(ours), saved["first_settings"], dict(tables_in(ours))
+    if any(each.get("last_epoch") != then.get(name, each).get("last_epoch") for name, each in now.items()):
+        return  # one of them began from a framework's own checkpoint, whose values are not the program's
     for name, table in tables_in(saved):
         before, after = then.get(name, {}), now.get(name, {})
         for key in before.keys() & after.keys() & table.keys():

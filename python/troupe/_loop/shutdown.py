@@ -42,8 +42,8 @@ def end_earlier_job() -> None:
     if earlier := Shutdown.current:
         if not earlier.launch.is_alone:
             raise Refused(
-                "a job has one Loop, or one call that trains; give a Loop all models and optimizers as "
-                "lists, and run any further training as a job of its own"
+                "a job has one Loop, or one call that trains, such as fit or lr_find; run any further "
+                "training as a job of its own, or give one Loop all models and optimizers as lists"
             )
         earlier.run()
 

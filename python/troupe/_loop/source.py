@@ -183,6 +183,14 @@ class Source:
         samples = [dataset[index] for index in indices[:1]] if type(dataset) is list else []  # none is loaded
         return digest([items, samples])
 
+    def unsplit_digest(self, items: list[Any]) -> int:
+        """One that stays the same if a job resumes on other workers, which cut a step differently."""
+        if not self.split:
+            return self.digest(items)
+        if self.is_indexed:
+            return self.digest([[index for each in items for index in each]])
+        return sum(each.samples or 1 for each in items)
+
     def disagreement(self) -> str:
         what = (
             "dataset or its sampler gave the workers different samples"

@@ -1,10 +1,10 @@
-"""A step's passes, weighted so that they give the gradient of one process.
+"""A step's passes, which give the gradient of one process with a large batch for each step of accumulation.
 
-That has one large batch for each step of accumulation. It averages each of those by itself, or else all the
-step's tokens together. So a batch is given its share of the large one as its weight, and that share of the
-step's tokens as `num_items_in_batch`.
+That averages each large batch by itself, or else all the step's tokens together. So a batch is given its
+share of the large one as its weight, and that share of the step's tokens as `num_items_in_batch`.
 """
 
+import functools
 import operator
 import pickle
 from collections.abc import Mapping
@@ -13,18 +13,16 @@ from typing import Any, NamedTuple
 
 import torch
 
-from .._framework.denominator import denominator
 from .._framework.effects import Effects, Recorder, shadowed
 from .._framework.loop import FrameworkLoop
+from .._framework.loss_terms import Divisor, Kind, is_python_number
+from .._framework.weighing import Weighing
+from .._framework.whole_batch import step_samples
 from .._loop.passes import Options
-from ..errors import Refused
 
 IGNORED = -100
 OPERATION = "the counting of a step's tokens"
-UNCOUNTED = (
-    "the loss is a mean over something other than the batch's labels, as with class weights, so its parts "
-    "cannot be weighed before they are computed; set gradient_accumulation_steps to 1"
-)
+NO_ITEMS = 1e-9  # for a batch with no labels, whose loss must not be 0 / 0
 
 
 class Count(NamedTuple):
@@ -43,7 +41,7 @@ class Passes:
     def __init__(self, trainer: Any, loop: FrameworkLoop, recorder: Recorder, size: int) -> None:
         self._trainer, self._loop, self._recorder, self._size = trainer, loop, recorder, size
         self._counts: dict[int, Count] = {}  # of the step's batches, if it has several large ones
-        self._parts = 1
+        self._parts, self._weighing = 1, Weighing(loop)
 
     @property
     def scale(self) -> float:
@@ -61,7 +59,8 @@ class Passes:
         if self._parts > 1:
             (counts,) = loop.iteration.share(OPERATION, lambda: self._count_all(count), list)
             self._counts = pickle.loads(counts)
-        done = loop.run_passes(lambda batch: self._pass(model, batch), Options(gathers_results=True)).results
+        compute, options = functools.partial(self._pass, model), Options(gathers_results=True)
+        done = self._weighing.run(compute, options, step_samples(loop), self._size).results
         loop.passes.deliver()
         return [done[first : first + self._size] for first in range(0, count, self._size)]
 
@@ -82,37 +81,40 @@ class Passes:
                 counts |= pickle.loads(part)
         return [bytearray(pickle.dumps(counts))]
 
-    def _shares(self, index: int, own: Count) -> tuple[float, float, float, int]:
-        """Its weight by tokens and by samples, its part of all the tokens, and the large batches with any."""
-        if self._parts == 1:
-            return own.tokens, own.samples, own.tokens, 1
-        large = [[0, 0] for _ in range(self._parts)]
-        for other, (tokens, samples) in self._counts.items():
-            large[other // self._size][0] += tokens
-            large[other // self._size][1] += samples
-        tokens, samples = large[index // self._size]
-        share = own.tokens / max(1, tokens)
-        all_tokens, filled = sum(each for each, _ in large), sum(each > 0 for each, _ in large)
-        return share, own.samples / samples, share * all_tokens, filled
+    def _large_batch(self, index: int) -> Count:
+        """That of which the pass is a part."""
+        first = index - index % self._size
+        counts = [each for other, each in self._counts.items() if first <= other < first + self._size]
+        return Count(*map(sum, zip(*counts, strict=True)))
+
+    def _items(self, index: int, own: Count) -> float:
+        if self._parts == 1 or not own.tokens:
+            return own.tokens or NO_ITEMS
+        return own.tokens / self._large_batch(index).tokens * sum(each for each, _ in self._counts.values())
+
+    def _share_of(self, index: int, own: Count, divisor: Divisor) -> float:
+        large = self._large_batch(index)
+        is_by_tokens = divisor.kind == Kind.COUNTED or divisor.things == own.tokens != own.samples
+        return own.tokens / max(1, large.tokens) if is_by_tokens else own.samples / large.samples
+
+    def _root_of(self, loss: torch.Tensor) -> Any:
+        """Below the Trainer's own division by the steps of accumulation."""
+        node: Any = loss.grad_fn
+        is_division = node and node.name() == "DivBackward0" and node.next_functions[1][0] is None
+        is_ours = is_division and is_python_number(node._saved_other) and node._saved_other == self._parts
+        return node.next_functions[0][0] if is_ours else node
 
     def _pass(self, model: torch.nn.Module, batch: Any) -> Done:
-        trainer, passes = self._trainer, self._loop.passes
-        assert passes.current
-        own = self._count(batch, passes.current.samples)
-        by_tokens, by_samples, items, filled = self._shares(passes.current.index, own)
+        trainer, current = self._trainer, self._loop.passes.current
+        assert current
+        own = self._count(batch, current.samples)
         takes_items = trainer._get_num_items_in_batch([batch], self._loop.device) is not None
+        share_of = functools.partial(self._share_of, current.index, own) if self._parts > 1 else None
 
         def backward(loss: torch.Tensor, **options: Any) -> None:
-            found = denominator(loss)
-            is_by_tokens = takes_items or found is not None
-            weight = by_tokens if is_by_tokens else by_samples
-            if found is not None and self._parts == 1:
-                weight = found
-            elif found not in (None, own.tokens) and self._size > 1:
-                raise Refused(UNCOUNTED)
-            factor = self.scale * (filled if is_by_tokens else self._parts)
-            scaled = loss * factor if factor != 1 else loss
-            passes.backward(scaled, weight, operator.methodcaller("backward", **options))
+            run, by_tokens = operator.methodcaller("backward", **options), Divisor(Kind.COUNTED, own.tokens)
+            divisor = self._weighing.backward(loss, run, self.scale, self._root_of(loss), by_tokens, share_of)
+            effects.note_loss(loss, divisor)
 
         def log(logs: dict[str, Any], *_: Any) -> None:
             for name, value in logs.items():
@@ -124,8 +126,8 @@ class Passes:
             shadowed(trainer.accelerator, "backward", backward),
             shadowed(trainer, "log", log),
         ):
-            given = torch.tensor(float(items or 1), device=self._loop.device) if takes_items else None
-            trainer.training_step(model, batch, given)
+            items = torch.tensor(float(self._items(current.index, own)), device=self._loop.device)
+            trainer.training_step(model, batch, items if takes_items else None)
         with self._loop.group.loading():
             trainer._track_num_input_tokens(batch)
         input_tokens, trainer.state.num_input_tokens_seen = trainer.state.num_input_tokens_seen - seen, seen

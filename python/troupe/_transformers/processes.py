@@ -1,16 +1,35 @@
 """Makes accelerate take each worker for a single process, whose rank follows the job's."""
 
 import os
+import sys
 from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Any
 
 import torch
 import torch.distributed as dist
+import transformers
 
 from .._framework import setup
 from .._loop.launch import TICKET, refuse_other_launchers
 from .._loop.shutdown import Shutdown
+
+IN_TRAINER = "_is_in_troupe_trainer"
+
+
+def show_largest_size() -> None:
+    """Before it makes its Trainer, a program may size its steps by `args.world_size`, as under DDP.
+
+    So that must be the same on every worker, whenever it starts.
+    """
+    real = transformers.TrainingArguments.world_size.fget
+
+    def world_size(args: Any) -> int:
+        is_library = sys._getframe(1).f_globals["__name__"].startswith("transformers.")
+        return int(real(args) if is_library or IN_TRAINER in vars(args) else setup.most_workers())
+
+    if TICKET in os.environ:
+        transformers.TrainingArguments.world_size = property(world_size)
 
 
 def leave_process_group(args: Any) -> None:
@@ -27,6 +46,7 @@ def leave_process_group(args: Any) -> None:
             del args._setup_devices  # which is cached
 
     if args is not None:
+        vars(args)[IN_TRAINER] = True
         if args.device.type == "cuda":
             use_gpu(args, torch.device("cuda", setup.local_rank()))
         set_rank(args, setup.rank_before_joining())

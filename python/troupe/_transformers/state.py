@@ -15,6 +15,13 @@ PROGRESS = (
     *("epoch", "global_step", "num_input_tokens_seen", "total_flos", "log_history"),
     *("best_metric", "best_global_step", "best_model_checkpoint"),
 )
+SETTINGS = (
+    "gradient_accumulation_steps",
+    "train_batch_size",
+    "max_steps",
+    "num_train_epochs",
+    "warmup_steps",
+)
 FIELDS = ("_tr_loss", "_total_loss_scalar", "_globalstep_last_logged", "_initial_global_step", "current_flos")
 
 
@@ -28,6 +35,7 @@ class TrainerState:
     def __init__(self, trainer: Any, is_own_field: Callable[[str], bool]) -> None:
         self._trainer, self._is_inherited = trainer, False
         self._changed = {"trainer": ChangedState(trainer, trainer.model, is_own_field)}
+        self._changed["model"] = ChangedState(trainer.model, trainer.model)
         self._with_folders = [
             each
             for each in trainer.callback_handler.callbacks
@@ -48,6 +56,7 @@ class TrainerState:
         return {
             "version": VERSION,
             "folder": os.getcwd(),
+            "settings": {name: getattr(trainer.args, name) for name in SETTINGS},
             "progress": {name: getattr(trainer.state, name) for name in PROGRESS},
             "fields": {name: vars(trainer)[name] for name in FIELDS if name in vars(trainer)},
             "control": vars(trainer.control),
@@ -62,6 +71,12 @@ class TrainerState:
                 f"the Trainer's state has the version {state['version']}, and this troupe reads {VERSION}"
             )
         trainer, folders = self._trainer, (state["folder"], os.getcwd())
+        for name, theirs in () if self._is_inherited else state["settings"].items():
+            if (ours := getattr(trainer.args, name)) != theirs:
+                raise Refused(
+                    f"{name} is {ours} on this worker, but {theirs} in the job; to compute it from the "
+                    "number of workers, use args.world_size after `import troupe.transformers`"
+                )
         vars(trainer.state).update(relocated(state["progress"], *folders))
         vars(trainer).update(state["fields"])
         if state["scaler"] and trainer.accelerator.scaler:
