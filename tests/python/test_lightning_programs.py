@@ -112,10 +112,13 @@ class WarmingUp(nn.Module):
 class Annealed(Simple):
     def __init__(self, setting):
         super().__init__(setting)
-        self.criterion = WarmingUp()
+        self.criterion, self.of_steps, self.of_samples = WarmingUp(), 0.0, torch.zeros(())
 
     def training_step(self, batch, batch_idx):
-        return self.criterion(self(batch[0]), batch[1])
+        loss = self.criterion(self(batch[0]), batch[1])
+        self.of_steps += loss.item()
+        self.of_samples += loss.detach() * len(batch[1])
+        return loss
 
     def on_train_epoch_end(self):
         self.criterion.inner.label_smoothing += 0.1
@@ -125,7 +128,7 @@ class Annealed(Simple):
 def annealed(setting):
     trainer = make_trainer(setting, max_epochs=5)
     trainer.fit(module := Annealed(setting), DataLoader(Scaled(36), 4 * setting.scale))
-    return outcome(setting, trainer, calls=module.criterion.calls)
+    return outcome(setting, trainer, sums=[module.criterion.calls, module.of_steps, module.of_samples])
 
 
 def averaged(setting):

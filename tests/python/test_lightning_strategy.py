@@ -568,10 +568,14 @@ def varied(base, **methods):
     return type("Mine", (base,), methods)()
 
 
-def adds_losses(self, batch):
+def adds_inputs(self, batch):
     self.total = getattr(self, "total", 0.0)
-    self.total += (loss := self.loss_of(batch)).item()
-    return loss
+    self.total += batch[0].max().item()
+    return self.loss_of(batch)
+
+
+def replace_optimizers(self):
+    self.trainer.strategy.setup_optimizers(self.trainer)
 
 
 def train_dataloader(self):
@@ -599,7 +603,8 @@ def train_dataloader(self):
             "module Mine: hook on_validation_epoch_end",
         ),
         (varied(Simple, training_step=lambda self, dataloader_iter: 0), L.Callback(), "dataloader_iter"),
-        (varied(Simple, training_step=adds_losses), L.Callback(), "Mine.total, and troupe cannot tell"),
+        (varied(Simple, training_step=adds_inputs), L.Callback(), "Mine.total, and troupe cannot tell"),
+        (varied(Simple, on_train_epoch_start=replace_optimizers), L.Callback(), "optimizers were replaced"),
         (varied(Simple, train_dataloader=train_dataloader), L.Callback(), "as if to split its data by rank"),
     ],
 )

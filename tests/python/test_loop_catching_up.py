@@ -141,7 +141,7 @@ def pruning(make_loop):
 
 def test_a_model_that_an_earlier_epoch_has_changed_is_refused():
     alone(pruning, max_steps=12, out="first")
-    with pytest.raises(troupe.Refused, match="the buffer 0.weight_mask.*before you make the Loop"):
+    with pytest.raises(troupe.Refused, match="the buffer 0.weight_mask.*before the Loop"):
         alone(pruning, resume="first")
 
 

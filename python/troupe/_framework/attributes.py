@@ -1,9 +1,10 @@
 """Records and undoes what a pass does to the attributes of an object, and does it again on every worker."""
 
 import copy
+import math
 import operator
 from collections import Counter, defaultdict, deque
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from pathlib import PurePath
 from types import SimpleNamespace
 from typing import Any, Literal, NamedTuple, cast
@@ -14,6 +15,7 @@ from torch import nn
 from torch.utils.data import DataLoader, Dataset, Sampler
 
 from ..errors import Refused
+from .combining import is_scalar
 from .inspection import accumulators, is_users
 
 SCALARS = (type(None), bool, int, float, complex, str, bytes, PurePath, np.generic)
@@ -22,6 +24,7 @@ MODULE_FIELDS = frozenset(vars(nn.Module()))
 LARGE = 4096  # items, beyond which a container that is there from the start is taken for constant data
 FOLLOWED_ITEMS = 64  # the longest list whose items are looked into
 DEPTH = 4
+FLOAT32_ROUNDING = 2**-22
 
 Path = tuple[Any, ...]
 
@@ -30,6 +33,14 @@ class Change(NamedTuple):
     path: Path
     kind: Literal["extend", "set", "refill", "delete"]
     value: Any
+
+
+class Loss(NamedTuple):
+    """Of a pass."""
+
+    value: float
+    samples: int
+    share: float  # in the step's
 
 
 def is_plain(value: Any) -> bool:
@@ -151,7 +162,7 @@ def holder_of(owners: Sequence[Any], path: Path) -> Any:
     return holder
 
 
-def replay(owners: Sequence[Any], passes: Sequence[list[Change]]) -> None:
+def replay(owners: Sequence[Any], passes: Sequence[list[Change]], losses: Sequence[Loss]) -> None:
     """Lists get the items of every pass, and counts their sums. Anything else follows the first batch."""
     values: dict[Path, list[Any]] = {}
     for index, changes in enumerate(passes):
@@ -166,10 +177,10 @@ def replay(owners: Sequence[Any], passes: Sequence[list[Change]]) -> None:
 
     for path, each in values.items():
         holder = holder_of(owners, path)
-        contents_of(holder)[path[-1]] = each[0] if len(each) == 1 else merged(holder, path[-1], each)
+        contents_of(holder)[path[-1]] = each[0] if len(each) == 1 else merged(holder, path[-1], each, losses)
 
 
-def merged(holder: Any, key: Any, values: list[Any]) -> Any:
+def merged(holder: Any, key: Any, values: list[Any], losses: Sequence[Loss]) -> Any:
     """What one pass over all the batches would have made of an attribute."""
     is_tally = isinstance(holder, (Counter, defaultdict))
     sums = {} if isinstance(holder, dict) else accumulators(cast(type, type(holder)))
@@ -183,6 +194,13 @@ def merged(holder: Any, key: Any, values: list[Any]) -> Any:
         sums.get(key) and all(are_equal(each, steps[0]) and abs(each) == 1 for each in steps)
     ):
         return sum(steps, old)
+    is_ambiguous = all(each.samples == 1 for each in losses)
+    if (
+        len(losses) == len(steps)
+        and not is_ambiguous
+        and (total := added_loss(old, steps, losses)) is not None
+    ):
+        return old + total
     if all(are_equal(each, values[0]) for each in values):
         return values[0]
     raise Refused(
@@ -190,6 +208,26 @@ def merged(holder: Any, key: Any, values: list[Any]) -> Any:
         "tell whether the workers' are sums or means; log it with on_epoch=True, keep it in a torchmetrics "
         "Metric, or append it to a list"
     )
+
+
+def added_loss(old: Any, steps: list[Any], losses: Sequence[Loss]) -> Any:
+    """What one pass would have added, if each has added its loss, or its loss times its samples."""
+    if not all(is_scalar(each) for each in steps):
+        return None
+    rounding = FLOAT32_ROUNDING * abs(float(old)) if torch.is_tensor(steps[0]) else 0
+
+    def have_added(amounts: Iterable[float]) -> bool:
+        pairs = zip(map(float, steps), amounts, strict=True)
+        return all(math.isclose(*pair, rel_tol=1e-5, abs_tol=rounding + 1e-9) for pair in pairs)
+
+    if have_added(each.value for each in losses):
+        return sum(step * each.share for step, each in zip(steps, losses, strict=True))
+    if have_added(each.value * each.samples for each in losses):
+        samples = sum(each.samples for each in losses)
+        return sum(
+            step * (each.share * samples / each.samples) for step, each in zip(steps, losses, strict=True)
+        )
+    return None
 
 
 def is_numeric(value: Any) -> bool:

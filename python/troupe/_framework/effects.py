@@ -12,7 +12,7 @@ from torch import nn
 
 from ..errors import Refused
 from . import attributes, metric_updates
-from .attributes import Change, Snapshot
+from .attributes import Change, Loss, Snapshot
 from .combining import combine_outputs, is_scalar, loss_in, weighted_mean
 from .inspection import accumulators, is_users
 from .loss_terms import Divisor, Kind, divisor_of, shares_of
@@ -36,6 +36,7 @@ class Logged(NamedTuple):
 @dataclass
 class Effects:
     samples: int
+    loss: Any = None  # as a number, once the pass has ended, if it has set an attribute
     divisor: Divisor | None = None  # of its loss
     outputs: Any = None
     logged: list[Logged] = field(default_factory=list)
@@ -44,7 +45,7 @@ class Effects:
 
     def note_loss(self, loss: torch.Tensor, divisor: Divisor) -> None:
         """A step may log it without its graph, as `loss.item()`."""
-        self.divisor = divisor
+        self.loss, self.divisor = loss, divisor
         for index, each in enumerate(self.logged):
             if not each.divisor and is_scalar(each.value) and is_same_number(each.value, loss):
                 self.logged[index] = each._replace(divisor=divisor)
@@ -64,6 +65,15 @@ def merged(values: Sequence[Any], divisors: Sequence[Divisor | None], samples: S
     if len(known) < len(values):
         return weighted_mean(values, samples)
     return sum(values) if known[0].kind == Kind.SUM else weighted_mean(values, shares_of(known, samples))
+
+
+def losses_of(passes: Sequence[Effects]) -> list[Loss]:
+    """Empty unless each has one."""
+    divisors = [each.divisor for each in passes if each.divisor and each.loss is not None]
+    if not divisors or len(divisors) < len(passes):
+        return []
+    shares = shares_of(divisors, [each.samples for each in passes])
+    return [Loss(each.loss, each.samples, share) for each, share in zip(passes, shares, strict=True)]
 
 
 @contextmanager
@@ -136,6 +146,8 @@ class Recorder:
                 effects.changes = [
                     change for index, each in enumerate(snapshots) for change in each.undo((index,))
                 ]
+                is_needed = effects.loss is not None and effects.overwritten()
+                effects.loss = effects.loss.item() if is_needed else None
 
     def _capture(self, name: str, value: Any, options: dict[str, Any], samples: int) -> Logged:
         options.pop("sync_dist_group", None)
@@ -153,7 +165,9 @@ class Recorder:
     def replay(self, passes: Sequence[Effects], log: Callable[..., None]) -> Any:
         """As if one pass had had all their batches. Returns its outputs."""
         sizes = [each.samples for each in passes]
-        attributes.replay([owner for owner, _ in self._watched], [each.changes for each in passes])
+        attributes.replay(
+            [owner for owner, _ in self._watched], [each.changes for each in passes], losses_of(passes)
+        )
         metric_updates.replay_all(self.trackers, [each.updates for each in passes], sizes)
 
         calls: dict[tuple[str, int], list[tuple[Logged, int]]] = {}

@@ -49,6 +49,11 @@ class Training:
 
     def _begin_batch(self) -> Any:
         loop, trainer = self._loop, self._trainer
+        if trainer.optimizers != self._optimizers:
+            raise Refused(
+                "the Trainer's optimizers were replaced during fit, which a worker that joins or resumes "
+                "would miss; return them all from configure_optimizers, and step them by manual optimization"
+            )
         self._counts, self.state.is_in_batch = None, True
         if not loop.begin_step() or not self._is_full(0):
             trainer.should_stop |= loop.iteration.must_stop()
@@ -78,6 +83,7 @@ class Training:
 
     def run(self, run_fit_loop: Callable[[], None]) -> None:
         loop = self._loop = self._join()
+        self._optimizers = list(self._trainer.optimizers)
         if loop.has_trained:
             loop.end_training()
             assert self.state.loaded
