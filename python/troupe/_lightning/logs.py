@@ -1,6 +1,6 @@
 """Gives the loggers each row once, whichever worker is rank 0.
 
-Rows wait on every worker until the next vote, just before which rank 0 writes them. If it is lost, the vote
+Rows wait on every worker until `flush`, in which rank 0 writes them and all vote. If it is lost, the vote
 fails and its successor writes them. A new rank 0 also writes any CSV file afresh, from all the rows so far.
 """
 
@@ -29,6 +29,10 @@ class Logs:
         self.is_writer = is_writer  # of all the rows so far
         self._pending: list[Row] = []
         self._csv_rows: list[Row] = []
+
+    @property
+    def has_rows(self) -> bool:
+        return bool(self._pending)
 
     def _is_csv(self, index: int) -> bool:
         return isinstance(self._loggers[index], self._internals.package.loggers.CSVLogger)
@@ -90,6 +94,7 @@ class Logs:
         return {
             "loggers": [type(each).__name__ for each in self._loggers],
             "rows": self._csv_rows,
+            "pending": self._pending,
             "versions": [
                 each.version if self._internals.writes_files(each) else None for each in self._loggers
             ],
@@ -101,7 +106,7 @@ class Logs:
         """A job that resumes an earlier one has folders of its own."""
         self._pending = []
         if state["loggers"] == [type(each).__name__ for each in self._loggers]:
-            self._csv_rows = state["rows"]
+            self._csv_rows, self._pending = state["rows"], state["pending"]
         if not is_same_job:
             return
         for logger, version in zip(self._loggers, state["versions"], strict=True):

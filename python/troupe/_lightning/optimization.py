@@ -83,18 +83,17 @@ class Automatic(Optimization):
             share = loss / accumulation if accumulation > 1 else loss
             self._plugin.backward(share, self._module, self._trainer.optimizers[0])
 
-        def compute(batch: Any) -> Effects:
+        def compute(batch: Any) -> tuple[Effects, bool]:
             assert loop.passes.current
             with self.recorder.record(loop.passes.current.samples) as effects:
                 loss = self._step(effects, batch if self.whole else self._internals.prepare(batch, 0), *rest)
                 if loss is not None:
                     effects.note_loss(loss, self._weighing.backward(loss, run_backward, self._scale))
-            return effects
+            return effects, self._job.logs.has_rows
 
         loop.begin_passes()
-        self._job.flush_logs()
         options = Options(self.whole.for_passes() if self.whole else None, gathers_results=True)
-        passes = self._weighing.run(compute, options, step_samples(loop)).results
+        passes = [each for each, _ in self._weighing.run(compute, options, step_samples(loop)).results]
         self._job.follow_rank()
         outputs = detached(self.recorder.replay(passes, self._module.log))
         return torch.zeros((), device=loop.device) if outputs is None else outputs
@@ -105,6 +104,8 @@ class Automatic(Optimization):
         assert outcome
         loss = self._plugin.pre_backward(loss, self._module)
         loop.passes.deliver()
+        if any(has_rows for _, has_rows in outcome.results):  # so most steps need no operation for the logs
+            self._job.flush_logs()
         result: torch.Tensor = self._plugin.post_backward(loss, self._module)
 
         position.accumulated += ((outcome.loss / scale, outcome.samples),)
