@@ -41,6 +41,9 @@ LOSSES = {
     "a penalty on the weights": lambda module, scores, y: (
         weighted(scores, y) + sum(each.square().sum() for each in module.parameters()) / 100
     ),
+    "very many terms": lambda module, scores, y: (
+        sum(scores.square().sum() for _ in range(999)) / (999 * len(y))
+    ),
     "a learnt weight": lambda module, scores, y: (
         torch.exp(-module.net[0].bias[0]) * weighted(scores, y) + scores.abs().mean()
     ),

@@ -4,6 +4,7 @@ A mean over unmasked tokens must weigh as much as those do, and not as its sampl
 The graph must be read before the backward pass frees it.
 """
 
+import itertools
 from collections.abc import Iterator, Sequence
 from enum import IntEnum
 from typing import Any, NamedTuple
@@ -88,10 +89,14 @@ def own_divisor(node: Any, samples: int) -> Divisor | None:
 
 def is_total(node: Any) -> bool:
     """Whether it is made of sums alone."""
-    if node.name() in SUMS or reduction_of(node) == SUM:
-        return True
-    is_linear = node.name().startswith((*ADDITIONS, "Mul"))
-    return is_linear and all(is_total(each) for _, each in inputs_of(node))
+    waiting = [node]
+    for each in itertools.islice(waiting, MOST_NODES):  # which grows
+        if each.name() in SUMS or reduction_of(each) == SUM:
+            continue
+        if not each.name().startswith((*ADDITIONS, "Mul")):
+            return False
+        waiting += [inner for _, inner in inputs_of(each)]
+    return True
 
 
 def inner_divisor(node: Any, samples: int) -> Divisor:
