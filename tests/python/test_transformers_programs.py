@@ -49,6 +49,27 @@ def test_each_term_of_a_loss_is_weighed_by_what_it_counts(name, accumulation):
     assert_alike(alone(with_loss, **given), plain(with_loss, **given), 1e-3)
 
 
+def with_second_backward(setting, accumulation):
+    """As in adversarial training, which logs the clean batch's loss."""
+
+    class Own:
+        def training_step(self, model, inputs, num_items_in_batch=None):
+            loss = super().training_step(model, inputs, num_items_in_batch)
+            super().training_step(model, inputs | {"input_ids": inputs["input_ids"] // 2}, num_items_in_batch)
+            return loss
+
+    arguments = {"gradient_accumulation_steps": accumulation, "num_train_epochs": 1}
+    trainer = make_trainer(setting, language_model(), texts(50), arguments, mixin=Own)
+    trainer.train()
+    return outcome(setting, trainer)
+
+
+@pytest.mark.parametrize("accumulation", [1, 2])
+def test_the_loss_that_training_step_returns_is_logged(accumulation):
+    given = {"accumulation": accumulation}
+    assert_alike(alone(with_second_backward, **given), plain(with_second_backward, **given), 1e-3)
+
+
 def from_last_checkpoint(setting):
     """As transformers' example scripts begin."""
     size = transformers.TrainingArguments("output", use_cpu=True).world_size * setting.scale

@@ -68,26 +68,32 @@ class Epochs:
             trainer.accelerator.scaler.scale(torch.zeros((), device=loop.device))
         parts = self._passes.run(model)
         self._follow_rank()
+        returned = []
         for index, each in enumerate(parts):
-            self._replay(each)
+            returned.append(self._replay(each))
             if index + 1 < len(parts):
                 self._call("on_substep_end")
 
         assert loop.passes.outcome
-        loss = loop.passes.outcome.loss / self._passes.scale
+        if all(each.returns_loss for part in parts for each in part):  # which is then weighed term by term
+            loss = loop.passes.outcome.loss / self._passes.scale
+        else:
+            loss = float(sum(returned))
         is_filtered = trainer.args.logging_nan_inf_filter and not math.isfinite(loss)
         unlogged = trainer.state.global_step - trainer._globalstep_last_logged
         trainer._tr_loss += trainer._tr_loss / (1 + unlogged) if is_filtered else loss
         self._update(model, loss, loop.passes.outcome.samples)
         return len(parts)
 
-    def _replay(self, passes: list[Done]) -> None:
+    def _replay(self, passes: list[Done]) -> Any:
+        """Returns what `training_step` would have for all their batches."""
         trainer, logs = self._trainer, dict[str, Any]()
-        self._recorder.replay([each.effects for each in passes], logs.__setitem__)
+        returned = self._recorder.replay([each.effects for each in passes], logs.__setitem__)
         trainer.current_flos += sum(each.flos for each in passes)
         trainer.state.num_input_tokens_seen += sum(each.input_tokens for each in passes)
         if logs:
             trainer.log(logs)
+        return returned
 
     def _clip(self, model: torch.nn.Module) -> Any:
         trainer, limit = self._trainer, self._trainer.args.max_grad_norm

@@ -35,6 +35,7 @@ class Done:
     effects: Effects
     flos: float
     input_tokens: int
+    returns_loss: bool  # whether `training_step` gave back the one loss of its backward
 
 
 class Passes:
@@ -111,7 +112,10 @@ class Passes:
         takes_items = trainer._get_num_items_in_batch([batch], self._loop.device) is not None
         share_of = functools.partial(self._share_of, current.index, own) if self._parts > 1 else None
 
+        losses: list[torch.Tensor] = []
+
         def backward(loss: torch.Tensor, **options: Any) -> None:
+            losses.append(loss)
             run, by_tokens = operator.methodcaller("backward", **options), Divisor(Kind.COUNTED, own.tokens)
             divisor = self._weighing.backward(loss, run, self.scale, self._root_of(loss), by_tokens, share_of)
             effects.note_loss(loss, divisor)
@@ -127,8 +131,9 @@ class Passes:
             shadowed(trainer, "log", log),
         ):
             items = torch.tensor(float(self._items(current.index, own)), device=self._loop.device)
-            trainer.training_step(model, batch, items if takes_items else None)
+            effects.outputs = trainer.training_step(model, batch, items if takes_items else None).detach()
+        returns_loss = len(losses) == 1 and losses[0].data_ptr() == effects.outputs.data_ptr()
         with self._loop.group.loading():
             trainer._track_num_input_tokens(batch)
         input_tokens, trainer.state.num_input_tokens_seen = trainer.state.num_input_tokens_seen - seen, seen
-        return Done(effects, float(trainer.floating_point_ops(batch)), input_tokens)
+        return Done(effects, float(trainer.floating_point_ops(batch)), input_tokens, returns_loss)
