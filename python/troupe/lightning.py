@@ -293,6 +293,8 @@ class StrategyMixin(Base):
     # Evaluation
 
     def on_validation_start(self) -> None:
+        if self._training:
+            self._training.has_validated = True
         if self.loop and self._job:
             self._job.flush_logs()
             self.loop.iteration.hooks.end_step()

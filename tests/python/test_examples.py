@@ -12,8 +12,7 @@ def test_the_convolutional_example_learns(project):
     run = project.command(
         ROOT / "examples/pytorch/convnet.py", "--steps=150", program=[sys.executable]
     ).finish()
-    assert float(re.match(r"accuracy (\S+), results in runs/convnet-1", run.stdout)[1]) > 0.7
-    assert "% right" in run.stderr
+    assert float(re.search(r"% right\naccuracy (\S+), results in runs/convnet-1", run.stdout)[1]) > 0.7
 
 
 def test_the_guides_programs_run_as_one(project):

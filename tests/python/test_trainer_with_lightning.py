@@ -86,6 +86,33 @@ def test_lightnings_own_callbacks_and_troupes_go_together():
     assert "val_acc" in (trainer.out / "metrics.csv").read_text()
 
 
+class Stopping(troupe.Callback):
+    def on_train_batch_end(self, trainer, module):
+        trainer.should_stop = trainer.global_step == 3
+
+
+class LightningsStopping(L.Callback):
+    def on_train_batch_end(self, trainer, *_):
+        trainer.should_stop = trainer.global_step == 3
+
+
+class Noting(troupe.Callback):
+    def on_train_epoch_end(self, trainer, module):
+        trainer.log("noted", trainer.callback_metrics["val_acc"])
+
+
+@pytest.mark.parametrize("stopping", [None, Stopping, LightningsStopping])
+def test_an_epoch_that_is_cut_short_is_validated_once(stopping):
+    callbacks, module = [Noting(), stopping()] if stopping else [Noting()], lit.Classifier()
+    trainer = troupe.Trainer(workers=2, max_steps=9 if stopping else 3, batch_size=16, callbacks=callbacks)
+    trainer.fit(module, samples(32), samples(9))
+
+    assert [each["step"] for each in trainer.events() if each["event"] == "validation"] == [2, 3]
+    assert metric(trainer, "noted") == pytest.approx(metric(trainer, "val_acc"))
+    (expected,) = L.Trainer(**QUIET).validate(module, DataLoader(samples(9), 9), verbose=False)
+    assert trainer.callback_metrics["val_loss"] == pytest.approx(expected["val_loss"], rel=1e-4)
+
+
 def varied(**methods):
     return type("Varied", (Duck,), methods)()
 

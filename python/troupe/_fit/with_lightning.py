@@ -21,6 +21,8 @@ RUN_BY_CALLER = ("prepare_data", "setup", "configure_model", "teardown")
 
 
 class WithLightning(Extension):
+    validates_every_epoch = True
+
     def __init__(self, plan: Plan, loaders: Loaders, shutdown: Shutdown) -> None:
         self._plan, self._loaders, self._setting = plan, loaders, shutdown.launch.setting
         self._module = plan.task.uncompiled

@@ -21,6 +21,8 @@ def set_logging_rank(rank: int) -> None:
 class Extension:
     """What troupe.Trainer adds to a Strategy's job."""
 
+    validates_every_epoch = False  # also one that is cut short, which Lightning may not validate
+
     def before_join(self, given: Arguments, schedulers: list[Any]) -> None:
         """It may add to `given`, and change the module and the optimizers."""
 

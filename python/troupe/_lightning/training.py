@@ -32,6 +32,7 @@ class Training:
         self._loader: StandIn | None = None
         self._counts: dict[str, Any] | None = None  # for the batch at which this worker comes in
         self._has_run_out = False
+        self.has_validated = False  # in this epoch
 
     # Data
 
@@ -154,11 +155,14 @@ class Training:
             loop.iteration.start = self._internals.epoch, loop.iteration.start[1]
         if not loop.begin_epoch():
             raise StopIteration
-        self.state.epoch, self._has_run_out = self._internals.epoch, False
+        self.state.epoch = self._internals.epoch
+        self._has_run_out = self.has_validated = False
         begin()
         self.optimization.recorder.scan()
 
     def _end_epoch(self, end: Callable[[], None]) -> None:
+        if self._job.extension.validates_every_epoch and not self.has_validated:
+            self._internals.validate()
         is_whole = self._has_run_out or self._internals.has_ended_batches()
         self._loop.end_steps(is_whole)
         self.state.is_in_batch = False
