@@ -117,7 +117,8 @@ class Trainer:
             raise Refused(f"expected an nn.Module, found a {type(task.module).__name__}")
         job = {"name": type(task.uncompiled).__name__.lower(), **copy.deepcopy(self._job)}
         plan = make_plan(stage, task, (train, val), self._callbacks, job, self._limit)
-        plan.earlier = None if resume is None else find_first_format(resume)
+        is_jobs_id = self._cluster is not None and str(resume).isdecimal()  # as for `troupe submit`
+        plan.earlier = None if resume is None or is_jobs_id else find_first_format(resume)
 
         folders: list[Path] = []
 

@@ -98,6 +98,18 @@ def test_on_a_cluster_whose_nodes_lack_the_code(cluster):
     assert_identical(there, here)
 
 
+def test_on_a_cluster_it_resumes_by_a_jobs_id(cluster):
+    cluster.add_node("a", 1, env={"TROUPE_PYTHON": sys.executable})
+    whole, stopped, resumed = Duck(), Duck(), Duck()
+    keys = {"max_epochs": 2, "seed": 3, **EXACT}
+    troupe.Trainer(**keys).fit(whole, *DATA)
+    troupe.Trainer(max_steps=3, cluster=cluster.file, **keys).fit(stopped, *DATA)
+    trainer = troupe.Trainer(cluster=cluster.file, **keys)
+    trainer.fit(resumed, *DATA, resume="1")
+    assert column(trainer, "step", "step")[0] == 4
+    assert_identical(resumed, whole)
+
+
 def test_the_client(cluster):
     cluster.add_node("a", 2)
     client = troupe.Client(cluster.file)
