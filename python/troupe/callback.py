@@ -142,11 +142,16 @@ def listed(callbacks: Any) -> list[Any]:
     return list(callbacks) if isinstance(callbacks, (list, tuple)) else [callbacks] if callbacks else []
 
 
+def is_plugin(callback: object) -> bool:
+    """As a job file names one."""
+    return isinstance(callback, (str, dict, os.PathLike))
+
+
 def split_callbacks(callbacks: Any) -> tuple[list[Any], list[Any]]:
-    """The Python objects, which it checks, and the plugins, as a job file names them."""
+    """The Python objects, which it checks, and the plugins."""
     objects, plugins = [], []
     for each in listed(callbacks):
-        if isinstance(each, (str, dict, os.PathLike)):
+        if is_plugin(each):
             plugins.append(each)
         else:
             check_callback(each)

@@ -221,10 +221,10 @@ class StrategyMixin(Base):
             self._layer_sync.apply(self.model)
 
     def on_exception(self, exception: BaseException) -> None:
-        """Under a launcher the program's exit reports it, so that its traceback is printed first."""
+        """With no launcher, there is no other worker to wait for."""
         if self._job and self._job.launch.is_alone:
             self._job.flush_logs()
-            self._job.shutdown.run(None if isinstance(exception, SystemExit) else exception)
+            self._job.shutdown.after_exception(exception)
 
     def teardown(self) -> None:
         if self._job and not self._is_interrupted:

@@ -19,7 +19,7 @@ from ._fit.task import Task, modules_of, uncompiled_name
 from ._lightning.package import package_of
 from ._loop.parts import check_count
 from ._settings import job_of
-from .callback import listed, split_callbacks
+from .callback import is_plugin, listed, split_callbacks
 from .client import Record
 from .errors import Refused
 
@@ -46,9 +46,7 @@ class Trainer:
         self._job = job_of(keys)
         self._out, self._cluster, self._resume, self._limit = out, cluster, resume, limit_val_batches
         _, plugins = split_callbacks([each for each in listed(callbacks) if not package_of(each)])
-        self._callbacks = [
-            each for each in listed(callbacks) if not any(each is plugin for plugin in plugins)
-        ]
+        self._callbacks = [each for each in listed(callbacks) if not is_plugin(each)]
         if plugins:
             self._job["callbacks"] = plugins
 

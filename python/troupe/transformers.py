@@ -27,7 +27,7 @@ from ._settings import job_of, keywords
 from ._transformers import checks, loaders, processes
 from ._transformers.epoch import Epochs
 from ._transformers.state import FIELDS, TrainerState, is_stock
-from .callback import Callback
+from .callback import Callback, is_plugin
 from .errors import Error, GroupChanged, Refused
 
 LATER_FIELDS = (  # that training and evaluation add to the Trainer
@@ -69,7 +69,7 @@ class Trainer(transformers.Trainer):  # type: ignore[misc]
         job_of(keys, "Trainer", {})
         given = theirs.bind(*arguments, **options)
         callbacks = given.arguments.get("callbacks") or []
-        ours = [each for each in callbacks if isinstance(each, (str, dict, os.PathLike, Callback))]
+        ours = [each for each in callbacks if is_plugin(each) or isinstance(each, Callback)]
         if ours:
             given.arguments["callbacks"] = [each for each in callbacks if each not in ours]
 
@@ -133,8 +133,7 @@ class Trainer(transformers.Trainer):  # type: ignore[misc]
             except Resized:
                 return super()._inner_training_loop(*arguments, **options)
         except BaseException as problem:
-            if self._shutdown.launch.is_alone:  # otherwise the program's exit reports it, after its traceback
-                self._shutdown.run(None if isinstance(problem, SystemExit) else problem)
+            self._shutdown.after_exception(problem)
             raise
         finally:
             self._size, self._epochs = 1, None

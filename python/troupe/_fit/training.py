@@ -10,7 +10,7 @@ from torch.amp.grad_scaler import GradScaler
 from .._framework.attributes import MODULE_FIELDS
 from .._framework.changed_state import ChangedState
 from .._framework.combining import detached, loss_in
-from .._framework.effects import LOG_OPTIONS, Effects, Recorder, Watched, watched_rates
+from .._framework.effects import Effects, Recorder, Watched, log_options, watched_rates
 from .._framework.evaluation import Evaluation
 from .._framework.loop import FrameworkLoop, evaluation_only
 from .._framework.weighing import Weighing
@@ -107,7 +107,7 @@ class Training:
         if call and call.title != "callback module":
             self._worker.log(name, value, *in_order, **options)
             return
-        options = dict(zip(LOG_OPTIONS, in_order, strict=False)) | options
+        options = log_options(in_order, options)
         stage = stage_of(call.hook) if call else self._stage
         self._values.log(self._emit, stage, self._samples, name, value, options)
 

@@ -4,7 +4,7 @@ from collections.abc import Callable
 from types import SimpleNamespace
 from typing import TYPE_CHECKING, Any, TypeVar
 
-from .._framework.effects import LOG_OPTIONS, REDUCTIONS, reduction_of
+from .._framework.effects import REDUCTIONS, log_options, reduction_of
 from .._framework.metric_updates import is_metric
 from .._loop import serialization
 from .._loop.callbacks import worker
@@ -75,7 +75,7 @@ class Worker(worker.Worker):
 
         It is the mean over the workers that log it. With `sync_dist`, all must, and `reduce_fx` applies.
         """
-        options = dict(zip(LOG_OPTIONS, in_order, strict=False)) | options
+        options = log_options(in_order, options)
         stage = stage_of(self._host.call.hook if self._host.call else None)
         if (
             options.get("sync_dist")

@@ -102,6 +102,10 @@ def watched_counters(module: nn.Module) -> list[Watched]:
     return [(each, names.__contains__) for each, names in own if names]
 
 
+def log_options(in_order: Sequence[Any], by_name: dict[str, Any]) -> dict[str, Any]:
+    return dict(zip(LOG_OPTIONS, in_order, strict=False)) | by_name
+
+
 def reduction_of(options: dict[str, Any]) -> str:
     given = options.get("reduce_fx", "mean")
     return str(getattr(given, "__name__", given)).lower()
@@ -131,8 +135,7 @@ class Recorder:
         effects = Effects(samples or 1)
 
         def log(name: str, value: Any, *options: Any, **keywords: Any) -> None:
-            named = dict(zip(LOG_OPTIONS, options, strict=False)) | keywords
-            effects.logged.append(self._capture(name, value, named, effects.samples))
+            effects.logged.append(self._capture(name, value, log_options(options, keywords), effects.samples))
 
         is_compiled = getattr(self._module, "_compiler_ctx", None) is not None
         with shadowed(self._module, "log", cast(Any, torch.compiler.disable)(log) if is_compiled else log):

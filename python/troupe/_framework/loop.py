@@ -144,9 +144,10 @@ class FrameworkLoop(Loop):
                 self.parts.metrics.listener(self.group.step, name, float(value))
 
     def record_validation(self, loss: float | None, samples: int) -> None:
-        if not self.iteration.is_catching_up:
-            _engine.record_validation(self.state.position.epoch, math.nan if loss is None else loss, samples)
-        if loss is not None and not self.iteration.is_catching_up:
+        if self.iteration.is_catching_up:
+            return
+        _engine.record_validation(self.state.position.epoch, math.nan if loss is None else loss, samples)
+        if loss is not None:
             self.parts.metrics.listener(self.group.step, "val_loss", loss)
 
     # Operations. A newcomer passes over them, since the state that it gets has their effects.

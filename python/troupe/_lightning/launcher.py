@@ -74,8 +74,8 @@ class Launcher:
         if trainer.state.fn != "fit":
             return function(*arguments)
 
-        check_program(Internals(trainer))
-        for logger in filter(Internals(trainer).writes_files, trainer.loggers):
+        check_program(internals := Internals(trainer))
+        for logger in filter(internals.writes_files, trainer.loggers):
             logger.version  # noqa: B018  # which it chooses now, for the workers too
         name = type(arguments[0]).__name__.lower()
         job = {"name": name, "device": self._strategy._device_type, **copy.deepcopy(self._keys)}
@@ -113,6 +113,6 @@ class Launcher:
             config.scheduler.load_state_dict(state)
 
         self._logs = Logs(internals, is_writer=False)
-        TrainerState(internals, self._logs).load_state_dict(result["trainer"])
-        internals.go_to_epoch(result["trainer"]["epochs begun"])
-        internals.set_counts(result["trainer"]["counts"])
+        trainer_state = TrainerState(internals, self._logs)
+        trainer_state.load_state_dict(result["trainer"])
+        trainer_state.go_to_end()

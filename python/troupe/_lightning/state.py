@@ -4,7 +4,7 @@ import os
 from typing import Any
 
 from .._framework.changed_state import ChangedState, relocated
-from ..errors import Refused
+from .._loop.state import check_version
 from .internals import Internals
 from .logs import Logs
 
@@ -64,14 +64,17 @@ class TrainerState:
             },
         }
 
+    def go_to_end(self) -> None:
+        """Of the training whose state it has loaded, in a process that takes no step."""
+        assert self.loaded
+        self._internals.go_to_epoch(self.loaded["epochs begun"])
+        self._internals.set_counts(self.loaded["counts"])
+
     def note_origin(self, origin: str) -> None:
         self.is_inherited = origin == "earlier job"
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
-        if state["version"] != VERSION:
-            raise Refused(
-                f"the Trainer's state has the version {state['version']}, and this troupe reads {VERSION}"
-            )
+        check_version("the Trainer's state", state, VERSION)
         self.loaded, internals, is_same_job = state, self._internals, not self.is_inherited
         self._logs.set_state(state["logs"], is_same_job)
         internals.set_fields(state["fields"], self.is_in_batch)

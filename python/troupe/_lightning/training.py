@@ -87,9 +87,7 @@ class Training:
         self._optimizers = list(self._trainer.optimizers)
         if loop.has_trained:
             loop.end_training()
-            assert self.state.loaded
-            self._internals.go_to_epoch(self.state.loaded["epochs begun"])
-            self._internals.set_counts(self.state.loaded["counts"])
+            self.state.go_to_end()
         else:
             self._go_to_position(loop)
             self._hooks = BatchHooks(self._internals, "train")

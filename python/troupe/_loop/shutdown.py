@@ -84,6 +84,11 @@ class Shutdown:
         finally:
             self.cleanups.close()
 
+    def after_exception(self, problem: BaseException) -> None:
+        """That a framework has caught. Under a launcher the exit reports it, after its traceback."""
+        if self.launch.is_alone:
+            self.run(None if isinstance(problem, SystemExit) else problem)
+
     def _report(self, problem: BaseException) -> None:
         is_refusal = isinstance(problem, Refused)
         _engine.fail(str(problem) if is_refusal else self.describe(problem), is_refusal)

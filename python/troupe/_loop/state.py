@@ -32,6 +32,11 @@ if TYPE_CHECKING:
 VERSION = 1
 
 
+def check_version(title: str, state: dict[str, Any], version: int) -> None:
+    if state["version"] != version:
+        raise Refused(f"{title} has the version {state['version']}, and this troupe reads {version}")
+
+
 @dataclass
 class Received:
     """What the engine has brought, in the host's memory."""
@@ -151,10 +156,7 @@ class State:
     def _unpack(self, device: torch.device) -> dict[str, Any]:
         assert self.received
         state: dict[str, Any] = serialization.loads(self.received.packed, device)
-        if state["version"] != VERSION:
-            raise Refused(
-                f"the program's state has the version {state['version']}, and this troupe reads {VERSION}"
-            )
+        check_version("the program's state", state, VERSION)
         return state
 
     def enter(self) -> Position:

@@ -65,11 +65,13 @@ class Passes:
         loop.passes.deliver()
         return [done[first : first + self._size] for first in range(0, count, self._size)]
 
-    def _count(self, batch: Any, samples: int | None) -> Count:
+    def _count(self, batch: Any, samples: int | None) -> tuple[Count, bool]:
+        """Also returns whether the model takes `num_items_in_batch`."""
         tokens = self._trainer._get_num_items_in_batch([batch], self._loop.device)
+        takes_items = tokens is not None
         if tokens is None and isinstance(batch, Mapping) and torch.is_tensor(labels := batch.get("labels")):
             tokens = (labels[..., 1:] if self._trainer._loss_shifts_labels else labels).ne(IGNORED).sum()
-        return Count(samples or 1 if tokens is None else int(tokens), samples or 1)
+        return Count(samples or 1 if tokens is None else int(tokens), samples or 1), takes_items
 
     def _count_all(self, count: int) -> list[bytearray]:
         loop, counts = self._loop, dict[int, Count]()
@@ -77,7 +79,7 @@ class Passes:
         while len(counts) < count:
             mine = range(loop.group.rank, count, loop.group.world_size)
             loaded = zip(mine, loop.passes.peek(loop.iteration.upcoming), strict=True)
-            ours = {index: tuple(self._count(each.batch, each.samples)) for index, each in loaded}
+            ours = {index: tuple(self._count(each.batch, each.samples)[0]) for index, each in loaded}
             for part in loop.group.all_gather(OPERATION, pickle.dumps(ours)):
                 counts |= pickle.loads(part)
         return [bytearray(pickle.dumps(counts))]
@@ -108,8 +110,7 @@ class Passes:
     def _pass(self, model: torch.nn.Module, batch: Any) -> Done:
         trainer, current = self._trainer, self._loop.passes.current
         assert current
-        own = self._count(batch, current.samples)
-        takes_items = trainer._get_num_items_in_batch([batch], self._loop.device) is not None
+        own, takes_items = self._count(batch, current.samples)
         share_of = functools.partial(self._share_of, current.index, own) if self._parts > 1 else None
 
         losses: list[torch.Tensor] = []

@@ -8,6 +8,7 @@ from typing import Any
 from transformers.trainer_callback import ExportableState
 
 from .._framework.changed_state import ChangedState, relocated
+from .._loop.state import check_version
 from ..errors import Refused
 
 VERSION = 1
@@ -66,10 +67,7 @@ class TrainerState:
         }
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
-        if state["version"] != VERSION:
-            raise Refused(
-                f"the Trainer's state has the version {state['version']}, and this troupe reads {VERSION}"
-            )
+        check_version("the Trainer's state", state, VERSION)
         trainer, folders = self._trainer, (state["folder"], os.getcwd())
         for name, theirs in () if self._is_inherited else state["settings"].items():
             if (ours := getattr(trainer.args, name)) != theirs:
