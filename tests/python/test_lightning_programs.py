@@ -7,11 +7,13 @@ import torchmetrics
 import troupe.lightning
 from frameworks import alone, assert_alike, plain
 from lightning.pytorch import callbacks
+from lightning_cases import WITHOUT_WARNINGS, Simple, loaders, make_trainer, outcome
 from looping import assert_no_step_lost, assert_same_bits, samples
-from test_lightning_strategy import Simple, loaders, make_trainer, outcome, pytestmark  # noqa: F401
 from torch import nn
 from torch.nn import functional as F
 from torch.utils.data import DataLoader, Dataset
+
+pytestmark = WITHOUT_WARNINGS
 
 
 def masked(y):

@@ -13,96 +13,13 @@ import troupe.lightning
 from frameworks import Setting, assert_alike, plain, scalars_in
 from lightning.pytorch import callbacks, loggers
 from lightning.pytorch.plugins import MixedPrecision
+from lightning_cases import QUIET, WITHOUT_WARNINGS, Simple, loaders, make_trainer, outcome
 from looping import assert_no_step_lost, assert_same_bits, classifier, samples
 from torch import nn
 from torch.nn import functional as F
 from torch.utils.data import DataLoader, IterableDataset, TensorDataset
 
-QUIET = {
-    "logger": False,
-    "enable_checkpointing": False,
-    "enable_progress_bar": False,
-    "enable_model_summary": False,
-}
-
-pytestmark = pytest.mark.filterwarnings(
-    "ignore:::lightning", "ignore:::pytorch_lightning", "ignore:::torchmetrics"
-)
-
-
-class Disturbance(L.Callback):
-    """Kills rank 0 at the places that the test has named, once step 5 has come."""
-
-    def __init__(self, setting):
-        self._act = lambda place, trainer: setting.kill(
-            place, trainer.global_rank == 0 and trainer.global_step >= 5
-        )
-        self._pace = setting.pace
-
-    def on_before_optimizer_step(self, trainer, module, optimizer):
-        self._act("before the update", trainer)
-
-    def on_train_batch_end(self, trainer, module, outputs, batch, batch_idx):
-        self._act("after a batch", trainer)
-        self._pace(getattr(trainer.strategy, "loop", None))
-
-    def on_validation_batch_end(self, trainer, module, outputs, batch, batch_idx, dataloader_idx=0):
-        self._act("in validation", trainer)
-
-    def on_save_checkpoint(self, trainer, module, checkpoint):
-        self._act("before a checkpoint", trainer)
-
-    def on_fit_end(self, trainer, module):
-        self._act("after training", trainer)
-
-
-def make_trainer(setting, callbacks=(), keys=None, **options):
-    strategy = "auto" if setting.is_plain else troupe.lightning.Strategy(**keys or setting.keys)
-    options = QUIET | {"max_epochs": 3} | options
-    return L.Trainer(
-        strategy=strategy, accelerator="cpu", callbacks=[*callbacks, Disturbance(setting)], **options
-    )
-
-
-def outcome(setting, trainer, **more):
-    setting.is_main = trainer.is_global_zero
-    progress = trainer.global_step, trainer.current_epoch
-    return {
-        "weights": trainer.lightning_module.state_dict(),
-        "metrics": dict(trainer.callback_metrics),
-        "progress": progress,
-        **more,
-    }
-
-
-class Simple(L.LightningModule):
-    def __init__(self, setting=None):
-        super().__init__()
-        self.net = classifier()
-        self._kill = setting.kill if setting else lambda *_: None
-
-    def forward(self, x):
-        return self.net(x)
-
-    def loss_of(self, batch):
-        self._kill("in a pass", self.training and self.global_rank == 0 and self.global_step >= 5)
-        return F.cross_entropy(self(batch[0]), batch[1])
-
-    def training_step(self, batch, batch_idx):
-        loss = self.loss_of(batch)
-        self.log("train_loss", loss, on_step=True, on_epoch=True)
-        return loss
-
-    def validation_step(self, batch, batch_idx):
-        self.log("val_loss", self.loss_of(batch))
-
-    def configure_optimizers(self):
-        optimizer = torch.optim.AdamW(self.parameters(), 0.01)
-        return [optimizer], [torch.optim.lr_scheduler.ExponentialLR(optimizer, 0.8)]
-
-
-def loaders(setting, count=74, **options):
-    return DataLoader(samples(count), 4 * setting.scale, **options), DataLoader(samples(21, 1), 4)
+pytestmark = WITHOUT_WARNINGS
 
 
 # Most of Lightning at once
@@ -559,63 +476,3 @@ def test_with_no_launcher_it_trains_in_this_process_under_either_name():
         trainer.fit(module, DataLoader(samples(74), 4))
         assert_alike(module.state_dict(), expected)
     trainer.strategy.loop.close()
-
-
-# Refusals
-
-
-def varied(base, **methods):
-    return type("Mine", (base,), methods)()
-
-
-def adds_inputs(self, batch):
-    self.total = getattr(self, "total", 0.0)
-    self.total += batch[0].max().item()
-    return self.loss_of(batch)
-
-
-def replace_optimizers(self):
-    self.trainer.strategy.setup_optimizers(self.trainer)
-
-
-def train_dataloader(self):
-    size = self.trainer.world_size
-    return DataLoader(list(samples())[self.trainer.global_rank :: size], 4)
-
-
-@pytest.mark.parametrize(
-    ("module", "callback", "named"),
-    [
-        (
-            Simple(),
-            varied(L.Callback, on_train_epoch_end=lambda self, trainer, pl_module, outputs: 0),
-            r"callback Mine: hook on_train_epoch_end: expected \(self, trainer, pl_module\), "
-            r"found \(self, trainer, pl_module, outputs\)",
-        ),
-        (
-            Simple(),
-            varied(L.Callback, on_train_batch_end=lambda self, trainer, module, batch, batch_idx, outputs: 0),
-            "on_train_batch_end",
-        ),
-        (
-            varied(Simple, on_validation_epoch_end=lambda self, outputs: 0),
-            L.Callback(),
-            "module Mine: hook on_validation_epoch_end",
-        ),
-        (varied(Simple, training_step=lambda self, dataloader_iter: 0), L.Callback(), "dataloader_iter"),
-        (varied(Simple, training_step=adds_inputs), L.Callback(), "Mine.total, and troupe cannot tell"),
-        (varied(Simple, on_train_epoch_start=replace_optimizers), L.Callback(), "optimizers were replaced"),
-        (varied(Simple, train_dataloader=train_dataloader), L.Callback(), "as if to split its data by rank"),
-    ],
-)
-def test_what_would_go_wrong_is_refused_by_name(module, callback, named):
-    trainer = make_trainer(Setting(is_plain=False), [callback], keys={"batches_per_step": 2})
-    with pytest.raises(troupe.Refused, match=named):
-        trainer.fit(module, None if "train_dataloader" in vars(type(module)) else DataLoader(samples(), 4))
-    assert trainer.global_step == 0
-
-
-def test_a_lightning_that_lacks_what_troupe_needs_is_refused(monkeypatch):
-    monkeypatch.delattr(L.pytorch.loops._TrainingEpochLoop, "_broadcast_sigterm_tensor")
-    with pytest.raises(troupe.Refused, match=f"Lightning {L.__version__} has no .*_broadcast_sigterm_tensor"):
-        make_trainer(Setting(is_plain=False)).fit(Simple(), DataLoader(samples(), 4))

@@ -9,6 +9,7 @@ import pytest
 import torch
 import torchmetrics
 import troupe
+from plain import metric
 from safetensors.torch import load_file
 from torch import nn
 from torch.utils.data import DataLoader, TensorDataset
@@ -23,10 +24,6 @@ from trainer_cases import (
 )
 
 pytestmark = pytest.mark.usefixtures("forked_workers", "seeded")
-
-
-def logged(run, name):
-    return [each["value"] for each in run.events() if each["event"] == "metric" and each["name"] == name]
 
 
 def differ(one, other):
@@ -80,7 +77,7 @@ def test_a_metric_that_is_logged_by_step_is_reset_after_each_epoch():
     module, data = Counted(torchmetrics.SumMetric()), samples()
     run = trainer(max_epochs=3)
     run.fit(module, data)
-    assert logged(run, "total") == [len(data)] * 3
+    assert metric(run, "total") == [len(data)] * 3
 
 
 class Scorer(troupe.Callback):
@@ -99,7 +96,7 @@ def test_a_metric_that_a_callback_holds_covers_every_worker():
     scorer, data = Scorer(torchmetrics.MaxMetric()), samples()
     run = trainer(workers=2, max_epochs=1, callbacks=scorer)
     run.fit(Classifier(), data)
-    assert logged(run, "highest") == pytest.approx([data.tensors[0][:, 0].max().item()])
+    assert metric(run, "highest") == pytest.approx([data.tensors[0][:, 0].max().item()])
 
 
 class Halving(Classifier):
@@ -116,7 +113,7 @@ def test_a_scheduler_has_stepped_by_on_train_batch_end():
     """As in Lightning, that hook sees the next step's rate, so one that it sets is the one used."""
     run = trainer(max_epochs=1)
     run.fit(Halving(), samples())
-    assert logged(run, "rate") == pytest.approx([RATE / 2**step for step in (1, 2, 3, 4)])
+    assert metric(run, "rate") == pytest.approx([RATE / 2**step for step in (1, 2, 3, 4)])
 
 
 class Improving(Classifier):

@@ -8,15 +8,9 @@ import lit
 import pytest
 import torch
 import troupe
+from lightning_cases import QUIET
 from plain import Duck, assert_same_update, metric, samples
 from torch.utils.data import DataLoader
-
-QUIET = {
-    "logger": False,
-    "enable_checkpointing": False,
-    "enable_progress_bar": False,
-    "enable_model_summary": False,
-}
 
 pytestmark = [pytest.mark.filterwarnings("ignore:::lightning"), pytest.mark.usefixtures("forked_workers")]
 
