@@ -49,6 +49,7 @@ pkg_check_modules(xxhash REQUIRED IMPORTED_TARGET libxxhash>=0.8)
 pkg_check_modules(crypto REQUIRED IMPORTED_TARGET libcrypto>=3)
 pkg_check_modules(sqlite REQUIRED IMPORTED_TARGET sqlite3)
 pkg_check_modules(unpacking REQUIRED IMPORTED_TARGET zlib libdeflate libzip)
+pkg_check_modules(dw REQUIRED IMPORTED_TARGET libdw)
 pkg_check_modules(http REQUIRED IMPORTED_TARGET libevent>=2.1 libevent_openssl libssl)
 
 # One of troupe's parts. Its includes are spelt from the repository's root.

@@ -3,3 +3,5 @@ troupe_library(base
           process.c procfs.c random.c scalar.c signals.c spelling.c spool.c string_list.c string_map.c supervisor.c
           text.c tree.c
   USES Threads::Threads m)
+
+troupe_library(stack_trace SOURCES stack_trace.c USES base PkgConfig::dw)

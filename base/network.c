@@ -1,10 +1,12 @@
 #include "base/network.h"
 
 #include "base/memory.h"
+#include "base/numbers.h"
 
 #include <ifaddrs.h>
 #include <net/if.h>
 #include <netdb.h>
+#include <netinet/tcp.h>
 #include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
@@ -87,6 +89,22 @@ enum status host_resolve(const char *host, char **out, struct error *err)
     *out = address_to_string(preferred(all)->ai_addr);
     freeaddrinfo(all);
     return STATUS_OK;
+}
+
+/* See tcp(7). Probes begin well before the time is up, since it is checked only when one is due. */
+void socket_set_timeout(int fd, int64_t timeout_ms)
+{
+    enum {
+        MIN_TIMEOUT_MS = 2000,
+        PROBES = 5,
+        MAX_PROBE_SECONDS = 60
+    }; /* a lost SYN is sent again after 1 s */
+    int milliseconds = (int)size_max(MIN_TIMEOUT_MS, (size_t)timeout_ms);
+    int probe_seconds = (int)size_min(MAX_PROBE_SECONDS, size_max(1, (size_t)milliseconds / PROBES / 1000));
+    setsockopt(fd, SOL_SOCKET, SO_KEEPALIVE, &(int){1}, sizeof(int));
+    setsockopt(fd, IPPROTO_TCP, TCP_KEEPIDLE, &probe_seconds, sizeof(int));
+    setsockopt(fd, IPPROTO_TCP, TCP_KEEPINTVL, &probe_seconds, sizeof(int));
+    setsockopt(fd, IPPROTO_TCP, TCP_USER_TIMEOUT, &milliseconds, sizeof(int));
 }
 
 static bool is_loopback(const struct sockaddr *address)

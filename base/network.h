@@ -4,6 +4,7 @@
 #include "base/error.h"
 
 #include <stdbool.h>
+#include <stdint.h>
 
 /* Whether the host is a wildcard such as 0.0.0.0. */
 bool host_is_any(const char *host);
@@ -21,6 +22,10 @@ char *host_interface(const char *host);
 
 /* Resolves a host's name, or an address, to a numeric address. */
 enum status host_resolve(const char *host, char **out, struct error *err);
+
+/* Has the kernel break the connection, or the attempt at one, once the other machine has not answered for
+ * about that long. A process there that is only slow breaks nothing, as long as it reads what is sent. */
+void socket_set_timeout(int fd, int64_t timeout_ms);
 
 struct listener {
     int fd, port;

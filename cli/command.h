@@ -76,7 +76,7 @@ extern const struct command command_evaluate, command_predict;
 extern const struct command command_scheduler, command_node, command_submit, command_jobs, command_nodes,
     command_actors;
 extern const struct command command_status, command_events, command_logs, command_wait, command_fetch;
-extern const struct command command_cancel, command_remove, command_scale, command_drain;
+extern const struct command command_cancel, command_remove, command_scale, command_drain, command_clear;
 #define INTERNAL_DETAILS "A process that troupe itself starts."
 extern const struct command command_private_scheduler, command_private_node, command_actor,
     command_checkpoint, command_dashboard;

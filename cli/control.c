@@ -1,4 +1,4 @@
-/* `troupe cancel`, `remove`, `scale` and `drain`. */
+/* `troupe cancel`, `remove`, `scale`, `drain` and `clear`. */
 #include "base/clock.h"
 #include "cli/remote.h"
 
@@ -80,6 +80,13 @@ static enum status drain(struct remote *remote, struct error *err)
     return status;
 }
 
+static enum status clear(struct remote *remote, struct error *err)
+{
+    Clearing clearing = CLEARING__INIT;
+    clearing.node = remote->arguments->operands[0];
+    return request(remote, "Clear", &clearing, err);
+}
+
 const struct command command_cancel = {
     .name = "cancel",
     .usage = "JOB",
@@ -127,4 +134,15 @@ const struct command command_drain = {
     .flags = TAKES(UNDO) | TAKES(CLUSTER),
     .operand_count = 1,
     .act = drain,
+};
+
+const struct command command_clear = {
+    .name = "clear",
+    .usage = "NODE",
+    .summary = "forgets a node's failures, so that it is used again at once",
+    .details =
+        "Ends the back-off of a node that is avoided, as after a repair. `troupe nodes` says why one is.",
+    .flags = TAKES(CLUSTER),
+    .operand_count = 1,
+    .act = clear,
 };

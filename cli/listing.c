@@ -87,6 +87,12 @@ static void print_nodes(const struct replies *nodes)
         text_printf(&rows, "\n");
     }
     print_table(&rows);
+
+    for (size_t i = 0; i < nodes->count; i++) {
+        const NodeInfo *node = nodes->items[i];
+        if (node->why_case)
+            printf("node %s: %.*s\n", node->name, (int)strcspn(node->reason, "\n"), node->reason);
+    }
 }
 
 static void print_status(const struct replies *jobs)
@@ -111,6 +117,15 @@ static void print_status(const struct replies *jobs)
                     worker->trouble_case ? worker->stuck : worker->state);
     }
     print_table(&rows);
+
+    for (size_t i = 0; i < job->n_suspects; i++) {
+        const SuspectInfo *suspect = job->suspects[i];
+        if (suspect->avoided_for > 0)
+            printf("node %s is avoided for %.0fs more: %s\n", suspect->node, suspect->avoided_for,
+                   suspect->reason);
+        else
+            printf("node %s was avoided: %s\n", suspect->node, suspect->reason);
+    }
 }
 
 static enum status show(struct remote *remote, const char *method, bool of_actors,
@@ -173,7 +188,7 @@ const struct command command_nodes = {
     .name = "nodes",
     .usage = "[--json]",
     .summary = "lists its nodes",
-    .details = "Lists the nodes, with what is free on each.",
+    .details = "Lists the nodes, with what is free on each, and why any is avoided.",
     .flags = TAKES(JSON) | TAKES(CLUSTER),
     .act = list_nodes,
 };

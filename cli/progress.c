@@ -236,6 +236,9 @@ static void show_event(struct progress *progress, const char *json, size_t lengt
     else if (strcmp(kind, "rollback") == 0)
         progress_print(progress, "no copy of some state is left; rolling back to step %.0f",
                        number_in(event, "step"));
+    else if (strcmp(kind, "avoid") == 0)
+        progress_print(progress, "avoiding node %s for %gs: %s", string_in(event, "node"),
+                       number_in(event, "seconds"), string_in(event, "reason"));
     json_decref(event);
 }
 

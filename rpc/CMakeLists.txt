@@ -23,9 +23,18 @@ troupe_library(job
   USES proto PkgConfig::jansson PkgConfig::yaml)
 
 troupe_library(transport
-  SOURCES transport/channel.c transport/contact.c transport/frames.c transport/reliable_stream.c transport/loop.c
-          transport/server.c transport/stream.c
+  SOURCES transport/acceptor.c transport/channel.c transport/contact.c transport/external_port.cc transport/frames.c
+          transport/loop.c transport/reliable_stream.c transport/server.c transport/stream.c
   USES proto PkgConfig::grpc)
+
+# Builds between two releases have one version, and may differ in their messages.
+foreach(proto ${protos})
+  file(SHA256 ${proto} digest)
+  string(SHA256 protocol "${protocol}${digest}")
+endforeach()
+string(SUBSTRING ${protocol} 0 8 protocol)
+set_property(DIRECTORY APPEND PROPERTY CMAKE_CONFIGURE_DEPENDS ${protos})
+target_compile_definitions(transport PRIVATE PROTOCOL_DIGEST="${protocol}")
 
 troupe_library(files
   SOURCES files/blobs.c files/chunks.c files/entry.c files/list_file.c files/receiver.c files/sender.c
@@ -33,7 +42,7 @@ troupe_library(files
 
 troupe_library(client
   SOURCES client/actors.c client/attach.c client/client.c client/cluster_file.c client/download.c client/exclusions.c
-          client/fetch.c client/library.c client/packing.c client/submit.c client/watch.c
+          client/fetch.c client/library.c client/outbox.c client/packing.c client/submit.c client/watch.c
   USES files job transport)
 
 # What programs that use <troupe/cluster.h> link against.

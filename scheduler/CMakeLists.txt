@@ -1,7 +1,7 @@
 # A library for each layer, from the bottom up. Each uses only those before it.
 troupe_library(core
-  SOURCES core/capacity.c core/core.c core/group.c core/lifecycle.c core/preempt.c core/programs.c core/queue.c
-          core/training.c
+  SOURCES core/avoidance.c core/blame.c core/capacity.c core/core.c core/group.c core/lifecycle.c core/partitions.c
+          core/preempt.c core/programs.c core/queue.c core/stalls.c core/stragglers.c core/training.c
   USES base)
 
 troupe_library(scheduler_storage
@@ -23,7 +23,8 @@ troupe_library(scheduler_driver
   USES scheduler_dispatch)
 
 troupe_library(scheduler_service
-  SOURCES service/actors.c service/admission.c service/attachments.c service/clients.c service/downloads.c
+  SOURCES service/actors.c service/admission.c service/attachments.c service/checkpoint_returns.c
+          service/clients.c service/downloads.c
           service/hosting.c service/nodes.c service/owners.c service/reports.c service/request.c service/retention.c
           service/returns.c service/submissions.c service/subscriptions.c service/transfer.c service/uploads.c
           service/validation.c

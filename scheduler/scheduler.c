@@ -11,6 +11,7 @@
 #include "scheduler/driver/persistence.h"
 #include "scheduler/service/actors.h"
 #include "scheduler/service/attachments.h"
+#include "scheduler/service/checkpoint_returns.h"
 #include "scheduler/service/clients.h"
 #include "scheduler/service/downloads.h"
 #include "scheduler/service/hosting.h"
@@ -29,6 +30,7 @@
 #include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
+#include <sys/resource.h>
 #include <unistd.h>
 
 enum { TICK_MS = 100, SWEEP_MS = 10 * 60 * 1000 };
@@ -99,6 +101,11 @@ static enum status open_loop(struct service *service, struct error *err)
                : status;
 }
 
+static void log_mismatch(void *context, const char *peer, const char *why)
+{
+    scheduler_log(context, "refused %s: %s", peer, why);
+}
+
 static enum status listen_on(struct service *service, const struct contact *contact, struct error *err)
 {
     static const struct route routes[] = {
@@ -113,6 +120,8 @@ static enum status listen_on(struct service *service, const struct contact *cont
         {"Cancel", accept_unary, .detail = &unary_cancel},
         {"Scale", accept_unary, .detail = &unary_scale},
         {"Drain", accept_unary, .detail = &unary_drain},
+        {"Clear", accept_unary, .detail = &unary_clear},
+        {"ReturnCheckpoint", .accept = accept_returned_checkpoint},
         {"Upload", .accept = accept_upload},
         {"ReturnFiles", .accept = accept_return},
         {"List", accept_unary, &unary_list, .is_scoped = true},
@@ -125,8 +134,10 @@ static enum status listen_on(struct service *service, const struct contact *cont
     struct scheduler *scheduler = &service->scheduler;
     enum status status = server_create(scheduler->loop, contact, scheduler->identity.scheduler.key,
                                        &scheduler__descriptor, routes, scheduler, &service->server, err);
-    if (status == STATUS_OK)
+    if (status == STATUS_OK) {
         server_take_scoped_tokens(service->server, token_find_job);
+        server_report_mismatches(service->server, log_mismatch);
+    }
     return status;
 }
 
@@ -284,8 +295,17 @@ static enum status listen_publicly(struct service *service, const struct schedul
     return status;
 }
 
+/* Each node and each worker has a connection. The soft limit is low only for the sake of select(2). */
+static void raise_descriptor_limit(void)
+{
+    struct rlimit limit;
+    if (getrlimit(RLIMIT_NOFILE, &limit) == 0)
+        setrlimit(RLIMIT_NOFILE, &(struct rlimit){limit.rlim_max, limit.rlim_max});
+}
+
 enum status scheduler_serve(const struct scheduler_settings *settings, struct error *err)
 {
+    raise_descriptor_limit();
     struct service service = {0};
     struct contact contact;
     int lock = -1;

@@ -6,8 +6,9 @@ from collections import defaultdict
 
 import pytest
 
-pytest.register_assert_rewrite("harness", "clusters", "tables")
+pytest.register_assert_rewrite("harness", "chaos", "clusters", "tables")
 
+from chaos import Machines  # noqa: E402
 from clusters import Cluster, Network  # noqa: E402
 from harness import EXACT, GPT_CASE, Faults, Project  # noqa: E402
 from matrix import covering_subset  # noqa: E402
@@ -91,6 +92,13 @@ def network():
     network = Network()
     yield network
     network.remove()
+
+
+@pytest.fixture
+def machines(network, project):
+    machines = Machines(project, network)
+    yield machines
+    machines.shut_down()
 
 
 @pytest.fixture(scope="session")

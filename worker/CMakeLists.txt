@@ -54,7 +54,9 @@ troupe_library(data
           checkpoint/model_folder.c checkpoint/safetensors.c
   USES job FastFloat::fast_float ${UNISTRING_LIBRARY} PkgConfig::unpacking PkgConfig::jansson PkgConfig::xxhash)
 
-troupe_library(actor SOURCES actor/actor.c actor/call_queue.c actor/callers.c actor/methods.c actor/reports.c USES client loader)
+troupe_library(actor
+  SOURCES actor/activity.c actor/actor.c actor/call_queue.c actor/callers.c actor/methods.c actor/reports.c
+  USES client loader stack_trace)
 troupe_library(node
   SOURCES node/agent.c node/checkout.c node/child.c node/environment.c node/folder_index.c node/helper_thread.c
           node/housekeeping.c node/open_files.c node/output_pipe.c node/pending_list.c node/work_folder.c
@@ -69,8 +71,9 @@ troupe_library(zero
   USES collective data)
 
 troupe_library(elastic
-  SOURCES elastic/block.c elastic/engine.c elastic/fingerprint.c elastic/recovery.c elastic/recovery_plan.c
-          elastic/regroup.c elastic/rendezvous.c elastic/replica.c elastic/reshard.c elastic/restore.c elastic/run_state.c
+  SOURCES elastic/block.c elastic/engine.c elastic/fingerprint.c elastic/interim.c elastic/peers.c
+          elastic/recovery.c elastic/recovery_plan.c elastic/regroup.c
+          elastic/rendezvous.c elastic/replica.c elastic/reshard.c elastic/restore.c elastic/run_state.c
           elastic/snapshot.c elastic/vote.c elastic/watchdog.c
   USES checkpoint telemetry zero)
 

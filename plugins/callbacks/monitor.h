@@ -42,6 +42,7 @@ static const struct {
     {ENDING("acc|accuracy|precision|recall") "|" WORD(
          "f1|f1score|auc|auroc|auprc|m?ap|m?iou|dice|mcc|r2|bleu|rougel?|ndcg|reward"),
      -1},
+    {"^((val|valid|validation|test|eval)[_/.])?score ", -1}, /* by convention; a Brier score is not plain */
 };
 
 /* 1 if less is better, -1 if more is, and 0 if the name does not tell. */

@@ -3,6 +3,7 @@
 import importlib
 from typing import TYPE_CHECKING
 
+from . import _uncaught
 from .callback import Callback
 from .client import Client, Job
 from .errors import Error, GroupChanged, JobFailed, Refused
@@ -25,6 +26,8 @@ __all__ = [
     "Trainer",
     "Worker",
 ]
+
+_uncaught.report_until_attached()
 
 _MODULES_WITH_TORCH = {"Loop": ".loop", "Step": ".loop", "Trainer": ".trainer", "Worker": "._fit.worker"}
 

@@ -23,6 +23,8 @@ def shuffled(seed: int, lane: int, epoch: int, count: int, /) -> bytes: ...  # a
 
 # The beginning and the end
 def attach(ticket: str, keys: str, accepted: list[str], /) -> tuple[str, int]: ...  # the job's YAML, and a GPU
+def fail_unattached(ticket: str, message: str, /) -> None: ...  # as client_report_failure
+def stack_signal() -> int: ...  # that a worker gets when it is evicted for a stall
 def is_attached() -> bool: ...
 def join(
     state: State,
@@ -73,6 +75,7 @@ def send_model(contents: bytes, /) -> None: ...
 
 # Where this worker stands
 def group() -> tuple[int, int, int]: ...  # the generation, the rank and the world size
+def node() -> int: ...  # the same for the workers of one node
 def held_tensors() -> bytes | None: ...  # a flag for each, or None if nothing is partitioned
 def step() -> int: ...
 def stream() -> int: ...

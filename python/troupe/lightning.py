@@ -29,10 +29,11 @@ from ._lightning.job import Extension, Job, set_logging_rank
 from ._lightning.launcher import Launcher
 from ._lightning.loaders import StandIn
 from ._lightning.training import Training
-from ._loop.launch import TICKET, Launch
+from ._loop.launch import Launch
 from ._loop.parts import check_count
 from ._loop.shutdown import Shutdown, end_earlier_job
 from ._settings import job_of
+from ._uncaught import TICKET
 from .callback import split_callbacks
 
 if TYPE_CHECKING:

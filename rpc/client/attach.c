@@ -63,14 +63,14 @@ static enum status ask_until_answered(struct client *client, const AttachRequest
         replies_free(&replies);
 
         int64_t now = clock_milliseconds();
-        if (status != STATUS_BROKEN || contact_is_private(&client->contact) || now >= deadline)
+        if (status != STATUS_BROKEN || contact_is_private(&client->contact) || *request->failure ||
+            now >= deadline)
             return status;
         loop_await_flag(client->loop, &client->is_abandoned, now + RETRY_MS);
     }
 }
 
-enum status client_attach(const char *ticket, const char *keys, const struct strings *accepted,
-                          struct attachment *out, struct error *err)
+static enum status ask(const char *ticket, AttachRequest request, struct attachment *out, struct error *err)
 {
     struct client client = {0};
     enum status status = ticket_read(ticket, out, err);
@@ -82,17 +82,30 @@ enum status client_attach(const char *ticket, const char *keys, const struct str
     ActorId actor = ACTOR_ID__INIT;
     actor.job = out->job;
     actor.worker = out->worker;
-    AttachRequest request = ATTACH_REQUEST__INIT;
     request.actor = &actor;
+    client.contact = out->contact;
+    status = ask_until_answered(&client, &request, out, err);
+    client_close(&client);
+    return status;
+}
+
+enum status client_attach(const char *ticket, const char *keys, const struct strings *accepted,
+                          struct attachment *out, struct error *err)
+{
+    AttachRequest request = ATTACH_REQUEST__INIT;
     request.identity = random_identity();
     request.keys = (char *)keys;
     request.accepted = accepted->items;
     request.n_accepted = accepted->count;
     request.folder = path_absolute(".");
-
-    client.contact = out->contact;
-    status = ask_until_answered(&client, &request, out, err);
-    client_close(&client);
+    enum status status = ask(ticket, request, out, err);
     free(request.folder);
     return status;
+}
+
+void client_report_failure(const char *ticket, const char *failure)
+{
+    AttachRequest request = ATTACH_REQUEST__INIT;
+    request.failure = (char *)failure;
+    ask(ticket, request, &(struct attachment){0}, &(struct error){0});
 }

@@ -27,3 +27,7 @@ enum status ticket_read(const char *ticket, struct attachment *out, struct error
  */
 enum status client_attach(const char *ticket, const char *keys, const struct strings *accepted,
                           struct attachment *out, struct error *err);
+
+/* For a program that is about to exit with an error, and has not attached. It may then be run again on
+ * another node, as it would be after attaching. A scheduler that is away is not waited for. */
+void client_report_failure(const char *ticket, const char *failure);

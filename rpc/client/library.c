@@ -87,6 +87,7 @@ static Submission *describe_seats(JobKind kind, const troupe_group_spec *seats, 
     spec->recovery = message_create(&recovery_spec__descriptor);
     spec->recovery->timeout = NODE_TIMEOUT_MS;
     spec->recovery->stop_timeout = CANCEL_GRACE_MS;
+    spec->recovery->stall_timeout = NODE_TIMEOUT_MS; /* which only training uses */
     spec->recovery->max_restarts = max_restarts;
     spec->placement = string_copy(seats->placement ? seats->placement : "pack");
     copy_list(seats->labels, &spec->labels, &spec->n_labels);

@@ -147,6 +147,10 @@ const struct key job_keys[] = {
      .help = "Silence after which a worker is dead; a slow step is not silence"},
     {"recovery.stop_timeout", &key_duration, "30s", .bounds = {.least = 100, .most = 86400e3},
      .help = "Time that a command has to stop, and that training may go without progress as it stops"},
+    {"recovery.stall_timeout", &key_duration, "5m", .bounds = {.least = 100, .most = 365 * 86400e3},
+     .help = "Time after which a worker that is idle, while others wait for it, is replaced"},
+    {"recovery.straggler_ratio", &key_number, NULL, .bounds = {.least = 1, .most = INFINITY, .above = true},
+     .help = "Replaces a worker that stays this many times as slow as the others; by default none is"},
 };
 /* clang-format on */
 

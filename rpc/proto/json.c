@@ -66,6 +66,8 @@ static void write_list(const ProtobufCMessage *message, const ProtobufCFieldDesc
         text_printf(out, "%s", i ? ", " : "");
         if (field->type == PROTOBUF_C_TYPE_STRING)
             write_string(items[i], out);
+        else if (field->type == PROTOBUF_C_TYPE_INT64)
+            text_printf(out, "%" PRId64, ((const int64_t *)(const void *)items)[i]);
         else
             message_write_json(items[i], out);
     }

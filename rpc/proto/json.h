@@ -4,7 +4,7 @@
 #include "base/text.h"
 #include "rpc/proto/executor.pb-c.h"
 
-/* Appends an object. Its fields are int64, double, string, and lists of strings or of such messages. */
+/* Appends an object. Its fields are int64, double, string, and lists of int64s, strings or such messages. */
 void message_write_json(const void *message, struct text *out);
 
 /* Appends a line of events.jsonl, or nothing for a record of a kind that this release does not know. */

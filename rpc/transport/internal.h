@@ -1,12 +1,17 @@
 /* What the transport's files share. Nothing outside this folder sees gRPC. */
 #pragma once
 
+#include "base/version.h"
 #include "rpc/transport/channel.h"
 
 #include <grpc/grpc.h>
 
 #define TOKEN_HEADER "authorization"
 #define TOKEN_PREFIX "Bearer "
+
+/* Both ends of a call send it, and neither talks to another release. */
+#define RELEASE_HEADER "troupe-release"
+#define RELEASE TROUPE_VERSION "+" PROTOCOL_DIGEST
 
 enum { KEEPALIVE_MS = 10000, KEEPALIVE_TIMEOUT_MS = 20000 };
 enum { MAX_MESSAGE_BYTES = 32 << 20 }; /* Gloo's list of addresses grows with the square of the workers */
@@ -27,6 +32,9 @@ struct stream *stream_start_client(struct loop *loop, struct channel *channel, g
                                    grpc_slice authorization, const ProtobufCMessageDescriptor *incoming);
 struct stream *stream_start_server(struct loop *loop, grpc_call *call,
                                    const ProtobufCMessageDescriptor *incoming, uint32_t scope);
+
+/* NULL if the headers name our release. Otherwise the caller frees it. `peer` is as "the scheduler". */
+char *headers_check_release(const grpc_metadata_array *headers, const char *peer, const char *self);
 
 bool streams_include_server(const struct stream *first);
 

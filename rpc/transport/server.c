@@ -1,22 +1,31 @@
 #include "rpc/transport/server.h"
 
 #include "base/memory.h"
+#include "rpc/transport/acceptor.h"
+#include "rpc/transport/external_port.h"
 #include "rpc/transport/internal.h"
 
 #include <grpc/grpc_security.h>
+#include <grpc/support/alloc.h>
 #include <limits.h>
 #include <stdlib.h>
 #include <string.h>
 
+/* A connection that has spoken is closed if it has not finished its handshake, or has had no call, by then.
+ */
+enum { HANDSHAKE_TIMEOUT_MS = 10000, IDLE_TIMEOUT_MS = 60000 };
+
 struct server {
     struct loop *loop;
     grpc_server *grpc;
-    int port;
+    struct acceptor *acceptor; /* NULL on a private socket */
+    struct external_port *external_port;
     const ProtobufCServiceDescriptor *service;
     const struct route *routes;
     void *context;
     char *token;
-    scope_finder *find_scope; /* may be NULL */
+    scope_finder *find_scope;          /* may be NULL */
+    mismatch_handler *report_mismatch; /* so may this */
 
     struct completion arrival, shutdown;
     bool is_awaiting, is_closing, is_down;
@@ -70,6 +79,15 @@ static void refuse(grpc_call *call, grpc_status_code code, const char *why)
     grpc_call_unref(call);
 }
 
+static void refuse_other_release(struct server *server, const char *why)
+{
+    char *peer = grpc_call_get_peer(server->call);
+    if (server->report_mismatch)
+        server->report_mismatch(server->context, peer, why);
+    gpr_free(peer);
+    refuse(server->call, GRPC_STATUS_UNKNOWN, why);
+}
+
 static void dispatch(struct server *server)
 {
     const struct route *route = find_route(server);
@@ -78,8 +96,11 @@ static void dispatch(struct server *server)
     uint32_t scope = !opens_all && server->find_scope ? server->find_scope(server->context, token) : 0;
     free(token);
 
+    char *mismatch = headers_check_release(&server->headers, "the caller", "the server");
     if (!opens_all && !scope) {
         refuse(server->call, GRPC_STATUS_UNAUTHENTICATED, "the token is missing or wrong");
+    } else if (mismatch) {
+        refuse_other_release(server, mismatch);
     } else if (scope && route && !route->is_scoped) {
         refuse(server->call, GRPC_STATUS_UNAUTHENTICATED, STREAM_OUT_OF_SCOPE);
     } else if (!route || server->is_closing) {
@@ -90,6 +111,7 @@ static void dispatch(struct server *server)
         route->accept(server->context, stream_start_server(server->loop, server->call, method->input, scope),
                       route->detail);
     }
+    free(mismatch);
 }
 
 static void await_call(struct server *server)
@@ -121,12 +143,14 @@ static void went_down(struct completion *completion, bool ok)
     CONTAINER_OF(completion, struct server, shutdown)->is_down = true;
 }
 
-enum status server_create(struct loop *loop, const struct contact *contact, const char *key,
-                          const ProtobufCServiceDescriptor *service, const struct route *routes,
-                          void *context, struct server **out, struct error *err)
+static void admit(void *context, int listener, int fd)
+{
+    external_port_admit(((struct server *)context)->external_port, listener, fd);
+}
+
+static grpc_server *create_grpc_server(struct server *server, bool is_private)
 {
     grpc_arg arguments[] = {
-        integer_argument(GRPC_ARG_ALLOW_REUSEPORT, 0), /* or two servers silently share an address */
         integer_argument(GRPC_ARG_HTTP2_MAX_PING_STRIKES, 0),
         integer_argument(GRPC_ARG_KEEPALIVE_PERMIT_WITHOUT_CALLS, 1),
         integer_argument(GRPC_ARG_HTTP2_BDP_PROBE, 0), /* see channel.c */
@@ -135,37 +159,69 @@ enum status server_create(struct loop *loop, const struct contact *contact, cons
         integer_argument(GRPC_ARG_HTTP2_MAX_PINGS_WITHOUT_DATA, 0),
         integer_argument(GRPC_ARG_KEEPALIVE_TIMEOUT_MS, KEEPALIVE_TIMEOUT_MS),
         /* A private socket closes when its peer dies, and one that is only suspended may stay so. */
-        integer_argument(GRPC_ARG_KEEPALIVE_TIME_MS, contact_is_private(contact) ? INT_MAX : KEEPALIVE_MS),
+        integer_argument(GRPC_ARG_KEEPALIVE_TIME_MS, is_private ? INT_MAX : KEEPALIVE_MS),
+        integer_argument(GRPC_ARG_SERVER_HANDSHAKE_TIMEOUT_MS, is_private ? INT_MAX : HANDSHAKE_TIMEOUT_MS),
+        integer_argument(GRPC_ARG_MAX_CONNECTION_IDLE_MS, is_private ? INT_MAX : IDLE_TIMEOUT_MS),
+        external_port_argument(&server->external_port),
     };
     grpc_server *grpc = grpc_server_create(&(grpc_channel_args){COUNT_OF(arguments), arguments}, NULL);
-    grpc_server_register_completion_queue(grpc, loop_queue(loop), NULL);
+    grpc_server_register_completion_queue(grpc, loop_queue(server->loop), NULL);
+    return grpc;
+}
+
+static bool listen_privately(struct server *server, const struct contact *contact)
+{
+    grpc_server_credentials *credentials = grpc_insecure_server_credentials_create();
+    int port = grpc_server_add_http2_port(server->grpc, contact->address, credentials);
+    grpc_server_credentials_release(credentials);
+    return port != 0;
+}
+
+static bool listen_with_tls(struct server *server, const struct contact *contact, const char *key)
+{
+    struct error ignored;
+    char *host = NULL;
+    int port;
+    bool listens =
+        address_split(contact->address, &host, &port, &ignored) == STATUS_OK &&
+        acceptor_open(server->loop, host, port, admit, server, &server->acceptor, &ignored) == STATUS_OK;
+    free(host);
+    if (!listens)
+        return false;
 
     grpc_ssl_pem_key_cert_pair identity = {key, contact->certificate};
-    grpc_server_credentials *credentials =
-        contact_is_private(contact) ? grpc_insecure_server_credentials_create()
-                                    : grpc_ssl_server_credentials_create(NULL, &identity, 1, 0, NULL);
-    int port = grpc_server_add_http2_port(grpc, contact->address, credentials);
+    grpc_server_credentials *credentials = grpc_ssl_server_credentials_create(NULL, &identity, 1, 0, NULL);
+    grpc_server_add_http2_port(server->grpc, EXTERNAL_PORT, credentials);
     grpc_server_credentials_release(credentials);
-    if (port == 0) {
-        grpc_server_destroy(grpc);
+    return server->external_port != NULL;
+}
+
+enum status server_create(struct loop *loop, const struct contact *contact, const char *key,
+                          const ProtobufCServiceDescriptor *service, const struct route *routes,
+                          void *context, struct server **out, struct error *err)
+{
+    struct server *server = memory_new(1, sizeof *server);
+    *server = (struct server){
+        .loop = loop,
+        .service = service,
+        .routes = routes,
+        .context = context,
+        .arrival = {arrived},
+        .shutdown = {went_down},
+    };
+    bool is_private = contact_is_private(contact);
+    server->grpc = create_grpc_server(server, is_private);
+    if (!(is_private ? listen_privately(server, contact) : listen_with_tls(server, contact, key))) {
+        acceptor_close(server->acceptor);
+        grpc_server_destroy(server->grpc);
+        free(server);
         return error_set(err, STATUS_FAILED,
                          "cannot listen on %s: the port is taken, or the address is not this machine's",
                          contact->address);
     }
 
-    struct server *server = memory_new(1, sizeof *server);
-    *server = (struct server){
-        .loop = loop,
-        .grpc = grpc,
-        .port = port,
-        .service = service,
-        .routes = routes,
-        .context = context,
-        .token = string_copy(contact->token),
-        .arrival = {arrived},
-        .shutdown = {went_down},
-    };
-    grpc_server_start(grpc);
+    server->token = string_copy(contact->token);
+    grpc_server_start(server->grpc);
     await_call(server);
     *out = server;
     return STATUS_OK;
@@ -176,9 +232,14 @@ void server_take_scoped_tokens(struct server *server, scope_finder *find)
     server->find_scope = find;
 }
 
+void server_report_mismatches(struct server *server, mismatch_handler *report)
+{
+    server->report_mismatch = report;
+}
+
 int server_port(const struct server *server)
 {
-    return server->port;
+    return acceptor_port(server->acceptor);
 }
 
 bool server_has_calls(const struct server *server)
@@ -198,6 +259,7 @@ void server_destroy(struct server *server)
         return;
 
     server->is_closing = true;
+    acceptor_close(server->acceptor);
     grpc_server_shutdown_and_notify(server->grpc, loop_queue(server->loop), &server->shutdown);
     grpc_server_cancel_all_calls(server->grpc);
     loop_await(server->loop, is_quiet, server, LOOP_FOR_EVER);

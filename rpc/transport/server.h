@@ -25,10 +25,15 @@ enum status server_create(struct loop *loop, const struct contact *contact, cons
 typedef uint32_t scope_finder(void *context, const char *token);
 void server_take_scoped_tokens(struct server *server, scope_finder *find);
 
+/* A call from another release is refused. `report` then gets the server's context, the caller's address and
+ * why. */
+typedef void mismatch_handler(void *context, const char *peer, const char *why);
+void server_report_mismatches(struct server *server, mismatch_handler *report);
+
 /* Takes as long for a near miss as for a wild guess. */
 bool tokens_are_equal(const char *offered, const char *secret);
 
-/* The one that was picked, if the address had port 0. */
+/* The one that was picked, if the address had port 0. Not for a private one. */
 int server_port(const struct server *server);
 
 /* A call counts until its answer has left. */

@@ -9,6 +9,7 @@
 #include <grpc/byte_buffer.h>
 #include <grpc/byte_buffer_reader.h>
 #include <grpc/support/alloc.h>
+#include <stdio.h>
 #include <stdlib.h>
 
 struct outgoing {
@@ -32,13 +33,14 @@ struct stream {
 
     grpc_byte_buffer *received;
     void *delivered; /* the message that the handler has been lent */
-    bool is_paused, is_read_due;
+    bool is_paused, is_read_due, is_checked;
 
     struct outgoing *first, **last; /* `first` is the one being written */
     size_t backlog;
     bool is_writing, is_finishing, is_finished;
 
-    grpc_metadata authorization;
+    grpc_metadata sent_headers[2]; /* the release, and on a client the token */
+    char *mismatch;                /* if the server is of another release */
     grpc_metadata_array headers, trailers;
     grpc_status_code code;
     grpc_slice details;
@@ -91,7 +93,8 @@ static void report_closed(struct stream *stream)
                                              : status_of(stream->code);
     char *why = grpc_slice_to_c_string(stream->details);
     if (stream->handler.closed)
-        stream->handler.closed(stream->context, status, why);
+        stream->handler.closed(stream->context, stream->mismatch ? STATUS_FAILED : status,
+                               stream->mismatch ? stream->mismatch : why);
     gpr_free(why);
 }
 
@@ -109,7 +112,8 @@ static void settle(struct stream *stream)
 
     while (stream->first)
         drop_first(stream);
-    grpc_slice_unref(stream->authorization.value);
+    free(stream->mismatch);
+    grpc_slice_unref(stream->sent_headers[1].value);
     grpc_slice_unref(stream->details);
     grpc_metadata_array_destroy(&stream->headers);
     grpc_metadata_array_destroy(&stream->trailers);
@@ -171,6 +175,34 @@ static void *decode(struct stream *stream)
     return message;
 }
 
+char *headers_check_release(const grpc_metadata_array *headers, const char *peer, const char *self)
+{
+    char theirs[48] = "an earlier release";
+    for (size_t i = 0; i < headers->count; i++) {
+        grpc_slice value = headers->metadata[i].value;
+        if (grpc_slice_str_cmp(headers->metadata[i].key, RELEASE_HEADER) != 0)
+            continue;
+        if (grpc_slice_str_cmp(value, RELEASE) == 0)
+            return NULL;
+        snprintf(theirs, sizeof theirs, "release %.*s", (int)GRPC_SLICE_LENGTH(value),
+                 GRPC_SLICE_START_PTR(value));
+    }
+    return string_format("%s runs %s of troupe, and %s release " RELEASE
+                         "; a cluster's scheduler, nodes, clients and "
+                         "Python packages must be of one release",
+                         peer, theirs, self);
+}
+
+/* A server of this release refuses a client of another, but the first release did not. A call that was never
+ * answered has no headers either, so only one with a message is checked. */
+static bool is_from_our_release(struct stream *stream)
+{
+    if (!stream->is_server && !stream->is_checked)
+        stream->mismatch = headers_check_release(&stream->headers, "the server", "this program");
+    stream->is_checked = true;
+    return !stream->mismatch;
+}
+
 static void deliver(struct completion *completion, bool ok)
 {
     (void)ok;
@@ -180,7 +212,7 @@ static void deliver(struct completion *completion, bool ok)
         grpc_byte_buffer_destroy(stream->received);
         stream->received = NULL;
 
-        if (!stream->delivered)
+        if (!is_from_our_release(stream) || !stream->delivered)
             grpc_call_cancel_with_status(stream->call, GRPC_STATUS_INTERNAL, "a malformed message", NULL);
         else if (stream->handler.message && !(stream->is_server && stream->is_finishing))
             stream->handler.message(stream->context, stream->delivered);
@@ -226,7 +258,9 @@ static struct stream *stream_create(struct loop *loop, grpc_call *call,
     stream->writing.done = written;
     stream->ending.done = ended;
     stream->resuming.done = resumed;
-    stream->authorization.value = stream->details = grpc_empty_slice();
+    stream->sent_headers[0].key = grpc_slice_from_static_string(RELEASE_HEADER);
+    stream->sent_headers[0].value = grpc_slice_from_static_string(RELEASE);
+    stream->sent_headers[1].value = stream->details = grpc_empty_slice();
 
     stream->link = loop_streams(loop);
     stream->next = *stream->link;
@@ -241,12 +275,12 @@ struct stream *stream_start_client(struct loop *loop, struct channel *channel, g
 {
     struct stream *stream = stream_create(loop, call, incoming);
     stream->channel = channel;
-    stream->authorization.key = grpc_slice_from_static_string(TOKEN_HEADER);
-    stream->authorization.value = authorization;
+    stream->sent_headers[1].key = grpc_slice_from_static_string(TOKEN_HEADER);
+    stream->sent_headers[1].value = authorization;
 
     grpc_op opening[] = {
         {.op = GRPC_OP_SEND_INITIAL_METADATA,
-         .data.send_initial_metadata = {.count = 1, .metadata = &stream->authorization}},
+         .data.send_initial_metadata = {.count = 2, .metadata = stream->sent_headers}},
         {.op = GRPC_OP_RECV_INITIAL_METADATA, .data.recv_initial_metadata = {&stream->headers}},
     };
     grpc_op ending = {.op = GRPC_OP_RECV_STATUS_ON_CLIENT,
@@ -266,7 +300,8 @@ struct stream *stream_start_server(struct loop *loop, grpc_call *call,
     stream->is_server = true;
     stream->scope = scope;
 
-    grpc_op opening = {.op = GRPC_OP_SEND_INITIAL_METADATA};
+    grpc_op opening = {.op = GRPC_OP_SEND_INITIAL_METADATA,
+                       .data.send_initial_metadata = {.count = 1, .metadata = stream->sent_headers}};
     grpc_op ending = {.op = GRPC_OP_RECV_CLOSE_ON_SERVER, .data.recv_close_on_server = {&stream->cancelled}};
     start(stream, &stream->opening, &opening, 1);
     start(stream, &stream->ending, &ending, 1);

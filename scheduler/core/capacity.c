@@ -40,18 +40,23 @@ static bool has_labels(const char *offered, const char *wanted)
     return true;
 }
 
-static int32_t slots_in(const struct shape *shape, const struct core *core, uint32_t node, int64_t cpus,
-                        int64_t gpus)
+static int32_t slots_for(const struct shape *shape, int64_t cpus, int64_t gpus)
 {
-    if (core->nodes[node].state != NODE_UP || core->nodes[node].drain || !shape->nodes[node].has_labels)
-        return 0;
-
     int64_t slots = CORE_MAX_WORKERS;
     if (shape->cpus > 0 && cpus / shape->cpus < slots)
         slots = cpus / shape->cpus;
     if (shape->gpus > 0 && gpus / shape->gpus < slots)
         slots = gpus / shape->gpus;
     return slots > 0 ? (int32_t)slots : 0;
+}
+
+static int32_t slots_in(const struct shape *shape, const struct core *core, uint32_t index, int64_t cpus,
+                        int64_t gpus)
+{
+    const struct core_node *node = &core->nodes[index];
+    bool is_avoided = node->record.avoided_until || shape->nodes[index].is_avoided;
+    bool takes_work = node->state == NODE_UP && !node->drain && !is_avoided;
+    return takes_work && shape->nodes[index].has_labels ? slots_for(shape, cpus, gpus) : 0;
 }
 
 static void leave_ring(struct shape *shape, uint32_t node)
@@ -103,30 +108,47 @@ static void *array_by_node(const struct core *core, size_t size)
     return memory_new(capacity, size);
 }
 
-struct shape *shape_acquire(struct core *core, const struct demand *demand)
+static bool is_same_shape(const struct shape *a, const struct shape *b)
 {
-    const char *labels = demand->labels ? demand->labels : "";
-    for (size_t i = 0; i < core->shape_count; i++) {
-        struct shape *shape = core->shapes[i];
-        if (shape->cpus == demand->cpus && shape->gpus == demand->gpus &&
-            strcmp(shape->labels, labels) == 0) {
-            shape->users++;
-            return shape;
-        }
-    }
+    return a->cpus == b->cpus && a->gpus == b->gpus && strcmp(a->labels, b->labels) == 0 &&
+           a->avoided_count == b->avoided_count &&
+           (!a->avoided || memcmp(a->avoided, b->avoided, a->avoided_count * sizeof *a->avoided) == 0);
+}
 
+/* Takes the list of avoided nodes. */
+static struct shape *shape_create(struct core *core, const struct shape *wanted)
+{
     struct shape *shape = *APPEND(core->shapes, core->shape_count) = memory_new(1, sizeof *shape);
-    shape->cpus = demand->cpus;
-    shape->gpus = demand->gpus;
-    shape->labels = string_copy(labels);
-    shape->users = 1;
+    *shape = *wanted;
+    shape->labels = string_copy(wanted->labels);
     shape->nodes = array_by_node(core, sizeof *shape->nodes);
     memset(shape->rings, 0xFF, sizeof shape->rings);
+    for (size_t i = 0; i < shape->avoided_count; i++)
+        shape->nodes[shape->avoided[i]].is_avoided = true;
     for (uint32_t node = 0; node < core->node_count; node++) {
-        shape->nodes[node].has_labels = has_labels(core->nodes[node].labels, labels);
+        shape->nodes[node].has_labels = has_labels(core->nodes[node].labels, shape->labels);
         shape_update(shape, core, node);
     }
     return shape;
+}
+
+struct shape *shape_acquire(struct core *core, const struct core_job *job)
+{
+    const struct demand *demand = &job->demand;
+    struct shape wanted = {demand->cpus, demand->gpus, (char *)(demand->labels ? demand->labels : ""),
+                           .users = 1};
+    for (size_t i = 0; i < job->suspect_count; i++)
+        if (job->suspects[i].record.avoided_until)
+            *APPEND(wanted.avoided, wanted.avoided_count) = job->suspects[i].node;
+
+    for (size_t i = 0; i < core->shape_count; i++) {
+        if (is_same_shape(core->shapes[i], &wanted)) {
+            free(wanted.avoided);
+            core->shapes[i]->users++;
+            return core->shapes[i];
+        }
+    }
+    return shape_create(core, &wanted);
 }
 
 void shape_release(struct core *core, struct shape *shape)
@@ -140,6 +162,7 @@ void shape_release(struct core *core, struct shape *shape)
     core->shapes[at] = core->shapes[--core->shape_count];
     free(shape->nodes);
     free(shape->labels);
+    free(shape->avoided);
     free(shape);
 }
 
@@ -246,6 +269,12 @@ struct core_worker *capacity_take(struct core *core, struct core_job *job, uint3
     return worker;
 }
 
+void worker_free(struct core_worker *worker)
+{
+    free(worker->unreachable);
+    free(worker);
+}
+
 void capacity_release(struct core *core, struct core_worker *worker)
 {
     struct core_job *job = worker->job;
@@ -258,7 +287,7 @@ void capacity_release(struct core *core, struct core_worker *worker)
     while (job->workers[at] != worker)
         at--;
     memmove(job->workers + at, job->workers + at + 1, (--job->worker_count - at) * sizeof *job->workers);
-    free(worker);
+    worker_free(worker);
 }
 
 /* Each node's mark becomes its count of the job's workers that stay, or 0 again. */
@@ -280,6 +309,19 @@ int64_t capacity_for(const struct core_job *job)
             capacity = strategy == STRATEGY_STRICT_PACK ? slots : capacity - (slots > 0);
     }
     return capacity;
+}
+
+/* A node that is only silent counts, as all are when the scheduler has just restarted. */
+int64_t capacity_of_unmarked(const struct core *core, const struct core_job *job)
+{
+    struct slot_histogram histogram = {0};
+    for (uint32_t index = 0; index < core->node_count; index++) {
+        const struct core_node *node = &core->nodes[index];
+        if (!node->mark && node->state != NODE_LOST && !node->drain && job->shape->nodes[index].has_labels)
+            histogram_move(&histogram, 0,
+                           slots_for(job->shape, node->cpus, __builtin_popcountll(node->gpus)));
+    }
+    return histogram_capacity(&histogram, job->demand.strategy);
 }
 
 /* Of the nodes that the job is on and that have a free slot, the one where it has fewest. */

@@ -1,6 +1,6 @@
-/* Free capacity, and placing workers in it. A shape is the resources and labels that one worker needs, and a
- * slot is space on a node for one worker of a shape. For each shape that some job wants, the nodes are kept
- * sorted by their free slots, so that placing a worker takes no search. */
+/* Free capacity, and placing workers in it. A shape is the resources and labels that one worker needs, with
+ * the nodes that it must avoid. A slot is space on a node for one worker of a shape. For each shape that some
+ * job wants, the nodes are kept sorted by their free slots, so that placing a worker takes no search. */
 #pragma once
 
 #include "scheduler/core/core.h"
@@ -17,6 +17,8 @@ struct shape {
     int64_t cpus;
     uint32_t gpus;
     char *labels;
+    uint32_t *avoided;
+    size_t avoided_count;
     size_t users;
 
     struct slot_histogram free, total;    /* now, and if nothing ran */
@@ -24,7 +26,7 @@ struct shape {
     struct node_slots {
         uint32_t previous, next;
         int32_t free, total;
-        bool has_labels;
+        bool has_labels, is_avoided;
     } * nodes;
 };
 
@@ -47,7 +49,8 @@ struct reservation {
     bool is_preempting;           /* other jobs are being preempted for it */
 };
 
-struct shape *shape_acquire(struct core *core, const struct demand *demand);
+/* The job's own, as its demand and its suspects now are. */
+struct shape *shape_acquire(struct core *core, const struct core_job *job);
 void shape_release(struct core *core, struct shape *shape);
 
 /* The most workers of one gang that those slots could hold. */
@@ -69,6 +72,10 @@ void capacity_update(struct core *core, uint32_t node);
 /* How many more workers the job could have now. */
 int64_t capacity_for(const struct core_job *job);
 
+/* How many it could have if nothing else ran, on the nodes whose mark is 0, whether or not they are avoided.
+ * This looks at every node. */
+int64_t capacity_of_unmarked(const struct core *core, const struct core_job *job);
+
 /* Adds `count` workers, which is at most capacity_for(job). */
 void capacity_claim(struct core *core, struct core_job *job, uint32_t count);
 
@@ -78,5 +85,6 @@ struct core_worker *capacity_take(struct core *core, struct core_job *job, uint3
 
 /* Removes and frees it. */
 void capacity_release(struct core *core, struct core_worker *worker);
+void worker_free(struct core_worker *worker);
 
 uint64_t lowest_gpus(uint64_t free_gpus, uint32_t count);

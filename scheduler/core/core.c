@@ -38,6 +38,14 @@ struct core_worker *core_worker(const struct core_job *job, uint32_t id)
     return NULL;
 }
 
+struct suspect *core_suspect(const struct core_job *job, uint32_t node)
+{
+    for (size_t i = 0; i < job->suspect_count; i++)
+        if (job->suspects[i].node == node)
+            return &job->suspects[i];
+    return NULL;
+}
+
 /* Nodes */
 
 static void add_node(struct core *core, const struct event *event)
@@ -49,6 +57,7 @@ static void add_node(struct core *core, const struct event *event)
         uint64_t gpus = event->gpus < 64 ? (UINT64_C(1) << event->gpus) - 1 : UINT64_MAX;
         free(node->name);
         free(node->labels);
+        free(node->record.cause);
         *node = (struct core_node){string_copy(event->text),
                                    string_copy(event->labels ? event->labels : ""),
                                    .cpus = event->cpus,
@@ -96,12 +105,29 @@ static void lose_node(struct step *step, uint32_t node, const char *how)
     emit(step, EFFECT_DROP_NODE, NULL)->node = node;
 }
 
+/* As when a driver hangs. The job must not wait for such a process for ever. */
+static void give_up_unkillable(struct step *step, uint32_t index)
+{
+    for (struct core_worker *worker = step->core->nodes[index].workers, *next; worker; worker = next) {
+        next = worker->next;
+        if (worker->state != WORKER_STOPPING || worker->has_ended ||
+            step->now - worker->stopped_at - worker->grace_ms <= CORE_UNKILLABLE_MS)
+            continue;
+
+        avoidance_begin_for_all(step, index,
+                                string_format("a process of job %u could not be killed", worker->job->id));
+        worker_lose(step, worker, NULL, 0);
+    }
+}
+
 static void check_node(struct step *step, uint32_t index)
 {
     struct core_node *node = &step->core->nodes[index];
     int64_t silence = step->now - node->heard;
     if (node->state == NODE_DISCONNECTED && silence > CORE_RECONNECT_MS)
         lose_node(step, index, "whose agent went away");
+    if (node->state == NODE_UP)
+        give_up_unkillable(step, index);
     if (node->state == NODE_LOST || silence <= CORE_NODE_SILENCE_MS)
         return;
 
@@ -137,6 +163,8 @@ static void take_node_event(struct step *step, const struct event *event)
         lose_node(step, event->node, "whose agent went away");
     } else if (event->kind == EVENT_NODE_DRAINED) {
         drain_node(step, event->node, (enum drain)event->number);
+    } else if (event->kind == EVENT_NODE_CLEARED) {
+        avoidance_clear(step, event->node);
     } else {
         node->heard = step->now;
         if (event->kind == EVENT_NODE_HEARD && node->state == NODE_UP)
@@ -158,6 +186,7 @@ static void tick(struct step *step)
     for (size_t i = 0; i < core->preemptible.count; i++)
         if (core->preemptible.items[i]->demand.kind == KIND_TRAINING)
             training_tick(step, core->preemptible.items[i]);
+    avoidance_tick(step);
     preempt(step);
 }
 
@@ -176,8 +205,8 @@ struct core_job *core_restore_job(struct core *core, uint32_t id, const struct d
         *APPEND(core->jobs, core->job_count) = NULL;
 
     struct core_job *job = core->jobs[id - core->first_job] = memory_new(1, sizeof *job);
-    *job = (struct core_job){
-        .id = id, .demand = *demand, .target = demand->max_workers, .shape = shape_acquire(core, demand)};
+    *job = (struct core_job){.id = id, .demand = *demand, .target = demand->max_workers};
+    job->shape = shape_acquire(core, job);
     job->demand.labels = job->shape->labels;
     if (demand->group)
         group_add(core, job);
@@ -193,14 +222,9 @@ static void submit(struct step *step, const struct event *event)
 
 static void cancel(struct step *step, struct core_job *job, const struct event *event)
 {
-    bool is_decided = job->is_stopping && job->ending != JOB_QUEUED;
-    if (!is_decided) {
-        job->error = string_copy(event->text);
-        job->status = STATUS_INTERRUPTED;
-    }
-    job->has_failed_rank = false;
     int64_t grace_ms = event->number >= 0 ? event->number : job_grace(job);
-    job_stop(step, job, is_decided ? job->ending : JOB_CANCELLED, grace_ms);
+    if (grace_ms != CORE_UNTIL_STALLED || !training_defer_cancel(step, job, event->text))
+        job_cancel(step, job, string_copy(event->text), grace_ms);
 }
 
 static void scale(struct step *step, struct core_job *job, uint32_t target)
@@ -219,14 +243,14 @@ static void take_reply(struct step *step, struct core_worker *worker, const stru
     bool is_failure =
         event->status != STATUS_OK && event->status != STATUS_BROKEN && event->status != STATUS_INTERRUPTED;
     if (event->status == STATUS_REJOIN) {
-        training_rejoin(step, worker);
+        /* A program cannot unwind to where it joined, so a new process takes its place. */
+        training_evict(step, worker, CORE_SUCCESS_GRACE_MS);
     } else if (is_failure && (worker->state != WORKER_STOPPING || job->is_stopping)) {
-        bool names_rank = job->demand.kind == KIND_TRAINING && event->status != STATUS_UNANIMOUS;
-        job_fail(step, job, event->status == STATUS_INVALID ? STATUS_INVALID : STATUS_FAILED,
-                 names_rank ? string_format("rank %u: %s", worker->rank, event->text)
-                            : string_copy(event->text));
+        worker_fail(step, worker, event->status, event->call, event->text);
     } else if (event->call == CALL_PREPARE && worker->state == WORKER_STARTED && event->status == STATUS_OK) {
         worker->state = WORKER_READY;
+        if (step->now - worker->placed_at > job->startup_ms)
+            job->startup_ms = step->now - worker->placed_at;
         job_touch(step, job);
     } else if (event->call != CALL_PREPARE && worker->state == WORKER_READY) {
         training_take_reply(step, worker, event);
@@ -237,6 +261,7 @@ static void start_worker(struct step *step, struct core_worker *worker)
 {
     struct core_job *job = worker->job;
     worker->state = WORKER_STARTED;
+    worker->progressed_at = worker->active_at = step->now;
     if (!job_runs_command(job))
         return;
 
@@ -257,6 +282,8 @@ static void take_worker_event(struct step *step, struct core_worker *worker, con
 {
     worker->heard = step->now;
     worker->owes_files |= event->owes_files;
+    worker->owes_checkpoint |= event->owes_checkpoint;
+    worker->has_error |= event->has_error;
 
     /* The scheduler's slow disk is not the job's stall, and a queued report may say why its group broke. */
     if (event->has_queued_reports)
@@ -274,8 +301,8 @@ static void take_worker_event(struct step *step, struct core_worker *worker, con
         training_resend(step, worker);
     else if (event->kind == EVENT_WORKER_REPLIED)
         take_reply(step, worker, event);
-    else if (event->kind == EVENT_WORKER_HEARD && event->number)
-        worker->job->progressed_at = step->now;
+    else if (event->kind == EVENT_WORKER_HEARD)
+        stalls_note_heartbeat(step, worker, event);
     else if (event->kind == EVENT_WORKER_ENDED && is_program)
         programs_take_end(step, worker, event, describe_exit(worker, event->text));
     else if (event->kind == EVENT_WORKER_ENDED)
@@ -346,6 +373,8 @@ struct effects core_step(struct core *core, const struct event *event)
     if (event->kind == EVENT_TICK) {
         tick(&step);
     } else if (event->kind == EVENT_NODE_JOINED) {
+        if (event->node < core->node_count && core->nodes[event->node].state == NODE_LOST)
+            avoidance_clear(&step, event->node); /* its agent has restarted, as it would after a repair */
         add_node(core, event);
         wake_groups(&step, &core->nodes[event->node]);
     } else if (event->kind < EVENT_JOB_SUBMITTED) {
@@ -397,7 +426,13 @@ void core_forget(struct core *core, uint32_t id)
     core->jobs[id - core->first_job] = NULL;
     shape_release(core, job->shape);
     for (size_t i = 0; i < job->worker_count; i++)
-        free(job->workers[i]);
+        worker_free(job->workers[i]);
+    for (size_t i = 0; i < job->suspect_count; i++) {
+        free(job->suspects[i].record.cause);
+        free(job->suspects[i].error);
+    }
+    free(job->suspects);
+    free(job->cancellation);
     free(job->workers);
     free(job->former_nodes);
     free(job->error);
@@ -419,6 +454,7 @@ void core_free(struct core *core)
     for (size_t i = 0; i < core->node_count; i++) {
         free(core->nodes[i].name);
         free(core->nodes[i].labels);
+        free(core->nodes[i].record.cause);
     }
 
     void *arrays[] = {core->nodes,
@@ -427,6 +463,7 @@ void core_free(struct core *core)
                       core->queues,
                       core->below_target.items,
                       core->preemptible.items,
+                      core->suspicious.items,
                       core->restored.items};
     for (size_t i = 0; i < COUNT_OF(arrays); i++)
         free(arrays[i]);

@@ -29,6 +29,8 @@ enum {
 
     CORE_REQUEUE_STALL_MS = 300000, /* that while is at least this for a job that is requeued */
 
+    CORE_UNKILLABLE_MS = 60000, /* after SIGKILL, by which a process is given up, and its node avoided */
+
     CORE_MAX_WORKERS = 1024,
     CORE_RESERVATIONS = 4, /* queued jobs that are protected from backfill at one time */
 };
@@ -50,6 +52,22 @@ enum strategy { STRATEGY_PACK, STRATEGY_SPREAD, STRATEGY_STRICT_PACK, STRATEGY_S
 enum call { CALL_PREPARE = 1, CALL_LISTEN, CALL_TRAIN };
 enum group_phase { GROUP_BROKEN, GROUP_LISTENING, GROUP_FORMING, GROUP_TRAINING, GROUP_FINISHING };
 
+/* What a worker does while it shows no progress. It waits if it is in a collective, or has no call in hand.
+ */
+enum activity {
+    ACTIVITY_UNKNOWN,
+    ACTIVITY_IDLE,
+    ACTIVITY_COMPUTING,
+    ACTIVITY_TRANSFERRING,
+    ACTIVITY_WAITING
+};
+
+/* Since a worker started, without its waits for others. */
+struct work_done {
+    int64_t steps, passes;
+    double seconds;
+};
+
 struct demand {
     enum job_kind kind;
     uint32_t min_workers, max_workers;
@@ -58,6 +76,8 @@ struct demand {
     enum strategy strategy;
     const char *labels; /* "key=value\n" for each; may be NULL */
     int64_t priority, timeout_ms, stop_timeout_ms;
+    int64_t stall_timeout_ms; /* 0 if no worker is ever taken for stalled */
+    double straggler_ratio;   /* 0 if none is ever taken for a straggler */
     uint32_t max_restarts;
     uint32_t group;    /* the job in whose seats an actor sits, or 0 */
     bool has_programs; /* it is training, and began as a command */
@@ -71,6 +91,7 @@ struct event {
         EVENT_NODE_DISCONNECTED, /* node */
         EVENT_NODE_LOST,         /* node */
         EVENT_NODE_DRAINED,      /* node; number: an enum drain */
+        EVENT_NODE_CLEARED,      /* node: its failures are forgotten */
         EVENT_JOB_SUBMITTED,     /* job: a new id, above 0; demand */
         EVENT_JOB_CANCELLED,     /* job; text: why; number: the grace, or if negative the job's own */
         EVENT_JOB_WRITE_FAILED,  /* job; text: which of its results could not be stored */
@@ -81,7 +102,7 @@ struct event {
         EVENT_WORKER_STARTED,    /* job, worker */
         EVENT_WORKER_ATTACHED,   /* job, worker: a command's program has; demand; or text: why it may not */
         EVENT_WORKER_CONNECTED,  /* job, worker: its stream has, perhaps again */
-        EVENT_WORKER_HEARD,      /* job, worker; number: 1 if it has made progress */
+        EVENT_WORKER_HEARD,      /* job, worker; number: 1 if it has made progress; activity; work */
         EVENT_WORKER_REPLIED,    /* job, worker; call, generation; status; text: the error */
         EVENT_WORKER_ENDED,      /* job, worker; text: the failure, or empty; number: exit code */
         EVENT_WORKER_FINISHED,   /* job, worker: a command has succeeded, without being told to stop */
@@ -93,8 +114,14 @@ struct event {
     enum status status;
     enum call call;
     bool owes_files;         /* when a worker has ended or finished */
+    bool owes_checkpoint;    /* when a worker has ended */
+    bool has_error;          /* when a worker has ended: the text says why, and nothing is lost by a retry */
     bool is_main;            /* when a program replies to `train`: it has run the program's end */
     bool has_queued_reports; /* when a worker is heard: they wait behind the scheduler's own writes */
+    enum activity activity;
+    struct work_done work;
+    const uint32_t *unreachable; /* when a worker replies: the ranks that it could not connect with */
+    size_t unreachable_count;
     uint64_t generation;
     int64_t cpus, number;
     struct demand demand;
@@ -107,6 +134,8 @@ struct effect {
         EFFECT_STOP,         /* job, worker, node; number: the grace */
         EFFECT_CALL,         /* job, worker, call */
         EFFECT_STOP_REQUEST, /* job, worker: tell it the job's `paused` and `aborted` */
+        EFFECT_DUMP_STACK,   /* job, worker: it has stalled */
+        EFFECT_AVOID,        /* node; job, or 0 for all of them; number: for how long */
         EFFECT_ENDED,        /* job: the caller then calls core_forget */
         EFFECT_DROP_NODE,    /* node: it counts as lost */
     } kind;
@@ -122,6 +151,26 @@ struct effects {
 
 enum drain { DRAIN_NONE, DRAIN_ASKED, DRAIN_SHUTDOWN };
 
+/* A node's recent failures, in one job or in all. */
+struct failure_record {
+    char *cause;                  /* of the latest; NULL if there has been none */
+    uint32_t failures, back_offs; /* since the node last proved healthy */
+    int64_t failed_at, back_off_ms;
+    int64_t avoided_until; /* no worker is placed there until then; 0 once that has passed */
+};
+
+/* A node on which workers of a job have failed. */
+struct suspect {
+    uint32_t node;
+    struct failure_record record;
+    uint64_t placements; /* as of the latest failure: workers up to that serial may have shared in it */
+
+    /* The latest error that a worker reported there, or NULL. */
+    char *error;
+    int64_t error_step;
+    bool was_early; /* it came before the worker had trained for long */
+};
+
 struct core_node {
     char *name, *labels;
     enum { NODE_UP, NODE_SILENT, NODE_DISCONNECTED, NODE_LOST } state;
@@ -130,7 +179,8 @@ struct core_node {
     int64_t heard;            /* when it last sent anything */
     uint64_t gpus, free_gpus; /* a bit for each */
     struct core_worker *workers;
-    uint32_t mark; /* scratch, and 0 between events */
+    struct failure_record record; /* which counts jobs */
+    uint32_t mark;                /* scratch, and 0 between events */
 };
 
 struct core_worker {
@@ -141,7 +191,8 @@ struct core_worker {
     enum worker_state state;
     bool has_ended;  /* its process has, but what that left may still be running */
     bool owes_files; /* and its node is yet to return what it wrote */
-    int64_t heard, grace_ms;
+    bool has_error;  /* it ended with one, as in the event */
+    int64_t placed_at, heard, grace_ms, stopped_at;
     uint64_t serial;                     /* the value of `placements` when it was placed */
     struct core_worker *next, *previous; /* on its node */
 
@@ -150,10 +201,22 @@ struct core_worker {
     bool is_member;                           /* of the latest generation, perhaps as a leaver */
     bool may_hold_state;                      /* it has been a member of some generation */
     bool is_listen_pending, is_train_pending; /* it has been called, and has not replied */
+    bool has_entered;                         /* a generation that it was in has formed */
+    bool owes_checkpoint; /* it has ended, and its node is yet to return its part of one */
+    int64_t entered_step;
+
+    /* Its health: see stalls.c, partitions.c and stragglers.c. */
+    int64_t progressed_at, active_at;
+    bool is_waiting;
+    bool is_late;          /* it takes so long to get ready that no generation waits for it */
+    uint32_t *unreachable; /* ranks, in the latest generation */
+    size_t unreachable_count;
+    bool has_lost_peers; /* that were then evicted, since its latest group formed */
+    struct work_done work, earlier_work;
+    uint32_t slow_periods;
 
     /* Of a program. */
     bool has_attached; /* or has tried. Until then it sends no heartbeats, and only a signal can stop it. */
-    bool has_entered;  /* a generation that it was in has formed, so it votes at the end */
     bool is_done;      /* it has replied that training is over, and exits by itself */
     bool is_main;      /* it said then that it has run the program's end */
 
@@ -184,6 +247,8 @@ struct core_job {
     uint32_t failures, restarts;
     int64_t step, furthest_step, failed_at;
     uint64_t placements_at_failure;
+    struct suspect *suspects;
+    size_t suspect_count;
 
     /* Of a command's latest start. */
     uint32_t attempt;       /* which stays the job's one attempt once it trains */
@@ -198,8 +263,13 @@ struct core_job {
     uint64_t generation, trained, paused, aborted;
     uint32_t world_size, leavers;
     bool has_formed;
-    char *break_reason; /* how the group broke, while nobody is known to have died */
+    char *break_reason;  /* how the group broke, while nobody is known to have died */
+    bool checks_network; /* its latest group broke for no known reason */
+    char *cancellation;  /* why it will be cancelled, once its group has formed again */
     int64_t broken_at, progressed_at;
+    int64_t moved_at;     /* when a worker last made progress, or moved data */
+    int64_t startup_ms;   /* the longest that a worker has taken to get ready */
+    int64_t period_began; /* over which its workers' speeds are compared */
 
     /* Of programs. */
     bool has_run_end; /* the main one has exited with success */
@@ -208,9 +278,9 @@ struct core_job {
     /* The core's own. */
     struct shape *shape;
     struct queue *queue;
-    struct core_job *before, *after;        /* in its queue, or among its group's actors */
-    struct core_job *actors;                /* a group's */
-    size_t below_target_at, preemptible_at; /* its place in those lists, plus 1 */
+    struct core_job *before, *after;                       /* in its queue, or among its group's actors */
+    struct core_job *actors;                               /* a group's */
+    size_t below_target_at, preemptible_at, suspicious_at; /* its place in those lists, plus 1 */
     bool is_changed, is_unreconciled;
 };
 
@@ -234,6 +304,7 @@ struct core {
     struct reservation *reservations[CORE_RESERVATIONS];
     struct job_list below_target; /* running, with fewer workers than their target */
     struct job_list preemptible;  /* running, and able to free resources: training, and elastic commands */
+    struct job_list suspicious;   /* with a suspect that has not proved healthy since */
     struct job_list restored;     /* after a restart, to be reconciled at the next event */
     uint64_t placements, passes;  /* so far: workers placed, and passes over the queues */
     bool needs_pass;
@@ -244,6 +315,7 @@ struct effects core_step(struct core *core, const struct event *event);
 /* NULL unless it is there. */
 struct core_job *core_job(const struct core *core, uint32_t id);
 struct core_worker *core_worker(const struct core_job *job, uint32_t id);
+struct suspect *core_suspect(const struct core_job *job, uint32_t node);
 
 void core_forget(struct core *core, uint32_t id);
 void core_free(struct core *core);
@@ -286,6 +358,13 @@ static inline bool job_runs_command(const struct core_job *job)
 static inline bool worker_takes_stop_order(const struct core_worker *worker)
 {
     return worker->has_attached && !worker->is_done;
+}
+
+/* Before a program attaches and after it is done, only its node reports on it. */
+static inline bool worker_sends_heartbeats(const struct core_worker *worker)
+{
+    return (worker->state == WORKER_STARTED || worker->state == WORKER_READY) &&
+           (!worker->job->demand.has_programs || worker_takes_stop_order(worker));
 }
 
 const char *job_state_name(enum job_state state);

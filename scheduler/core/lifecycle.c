@@ -81,7 +81,7 @@ void job_launch(struct step *step, struct core_job *job, size_t first_new)
         struct core_worker *worker = job->workers[i];
         worker->id = job->next_worker++;
         worker->rank = job->state == JOB_QUEUED ? (uint32_t)i : free_rank(job, i);
-        worker->heard = step->now;
+        worker->placed_at = worker->heard = step->now;
         if (job->demand.kind != KIND_GROUP && (job->demand.kind != KIND_COMMAND || i == 0))
             worker_spawn(step, worker);
     }
@@ -96,6 +96,7 @@ void worker_stop(struct step *step, struct core_worker *worker, int64_t grace_ms
         return;
 
     worker->grace_ms = grace_ms;
+    worker->stopped_at = step->now;
     worker->is_leaving = true;
     if (worker->state != WORKER_RESERVED) {
         worker->state = WORKER_STOPPING;
@@ -158,6 +159,19 @@ void job_fail_write(struct step *step, struct core_job *job, char *why)
     job_fail(step, job, STATUS_FAILED, why);
 }
 
+void job_cancel(struct step *step, struct core_job *job, char *why, int64_t grace_ms)
+{
+    bool is_decided = job->is_stopping && job->ending != JOB_QUEUED;
+    if (is_decided) {
+        free(why);
+    } else {
+        job->error = why;
+        job->status = STATUS_INTERRUPTED;
+    }
+    job->has_failed_rank = false;
+    job_stop(step, job, is_decided ? job->ending : JOB_CANCELLED, grace_ms);
+}
+
 void job_requeue(struct step *step, struct core_job *job, char *why)
 {
     if (job->is_stopping || job->phase == GROUP_FINISHING) {
@@ -198,6 +212,38 @@ bool job_count_failure(struct step *step, struct core_job *job, const struct cor
         free(cause);
     }
     return survives;
+}
+
+void job_excuse_failure(struct core_job *job, char *cause)
+{
+    job->restarts++;
+    job_set_cause(job, cause);
+}
+
+void worker_fail(struct step *step, struct core_worker *worker, enum status status, enum call call,
+                 const char *error)
+{
+    struct core_job *job = worker->job;
+    bool is_training = job->demand.kind == KIND_TRAINING, is_own = status != STATUS_UNANIMOUS;
+    char *cause =
+        is_training && is_own ? string_format("rank %u: %s", worker->rank, error) : string_copy(error);
+
+    /* A file that is missing is invalid input too, but our own workers open theirs as they prepare. */
+    bool is_refusal = status == STATUS_INVALID && (call != CALL_PREPARE || job->demand.has_programs);
+    bool is_nodes = is_own && !job->is_stopping && job->phase != GROUP_FINISHING &&
+                    blame_error(step, worker, cause, is_refusal);
+    cause = is_own ? cause_with_node(step->core, worker, cause) : cause;
+    if (!is_nodes) {
+        job_fail(step, job, status == STATUS_INVALID ? STATUS_INVALID : STATUS_FAILED, cause);
+        return;
+    }
+
+    job_excuse_failure(job, cause);
+    if (is_training)
+        training_evict(step, worker,
+                       job_runs_command(job) ? job->demand.stop_timeout_ms : CORE_FAILURE_GRACE_MS);
+    else
+        job_stop(step, job, JOB_QUEUED, CORE_FAILURE_GRACE_MS);
 }
 
 static bool is_elastic(const struct core_job *job)
@@ -243,6 +289,12 @@ static void undo_rank_failure(struct core_job *job, char *cause)
     job_set_cause(job, cause);
 }
 
+/* Whether it may run again elsewhere, even if no restart is allowed. An elastic command restarts anyway. */
+static bool may_move(const struct core *core, const struct core_worker *worker)
+{
+    return core->nodes[worker->node].state == NODE_UP && (worker->has_error || is_elastic(worker->job));
+}
+
 /* Of a command or an actor. An elastic command that loses a node has not failed, but shrinks. */
 static void take_failure(struct step *step, struct core_worker *worker, char *failure, int exit_code)
 {
@@ -253,8 +305,11 @@ static void take_failure(struct step *step, struct core_worker *worker, char *fa
         undo_rank_failure(job, failure);
     } else if (is_resized || job->is_stopping) {
         job_requeue(step, job, failure);
+    } else if (may_move(step->core, worker) && blame_error(step, worker, failure, false)) {
+        job_excuse_failure(job, cause_with_node(step->core, worker, failure));
+        job_stop(step, job, JOB_QUEUED, job_grace(job));
     } else {
-        if (job_count_failure(step, job, worker, failure))
+        if (blame_crash(step, worker, failure))
             job_stop(step, job, JOB_QUEUED, job_grace(job));
         else
             job->exit_code = exit_code;
@@ -290,6 +345,7 @@ void worker_finish(struct step *step, struct core_worker *worker)
 {
     struct core_job *job = worker->job;
     job->finished += !worker->has_ended;
+    avoidance_note_success(&step->core->nodes[worker->node]);
     worker_end(step, worker, NULL, 0);
     if (job->finished == job->world_size && job->is_stopping && job->ending == JOB_QUEUED)
         job->ending = JOB_SUCCEEDED;
@@ -344,6 +400,8 @@ void job_update_lists(struct core *core, struct core_job *job)
     set_listed(&core->below_target, job, offsetof(struct core_job, below_target_at), is_below_target);
     set_listed(&core->preemptible, job, offsetof(struct core_job, preemptible_at),
                runs && (kind == KIND_TRAINING || is_elastic(job)));
+    set_listed(&core->suspicious, job, offsetof(struct core_job, suspicious_at),
+               !job_has_ended(job) && job_is_suspicious(job));
 
     if (waits && !job->queue)
         queue_add(core, job);
@@ -367,8 +425,10 @@ static void finish_stopping(struct step *step, struct core_job *job)
     job_touch(step, job);
     if (job->demand.group)
         job_touch(step, core_job(step->core, job->demand.group));
-    if (!job_has_ended(job))
+    if (!job_has_ended(job)) {
+        avoidance_renew(step, job);
         return;
+    }
 
     if (job->demand.group)
         group_remove(step->core, job);
@@ -383,6 +443,7 @@ void job_reconcile(struct step *step, struct core_job *job)
             release(step, job->workers[i]);
 
     enum job_kind kind = job->demand.kind;
+    training_cancel_if_due(step, job);
     if (job->state == JOB_RUNNING && !job->is_stopping) {
         if (kind == KIND_TRAINING)
             training_reconcile(step, job);

@@ -22,6 +22,8 @@ static void become_training(struct step *step, struct core_job *job, const struc
     job->demand.has_programs = true;
     job->demand.timeout_ms = demand->timeout_ms;
     job->demand.stop_timeout_ms = demand->stop_timeout_ms;
+    job->demand.stall_timeout_ms = demand->stall_timeout_ms;
+    job->demand.straggler_ratio = demand->straggler_ratio;
     job->demand.max_restarts = demand->max_restarts;
     if (job->finished > 0)
         job_fail(step, job, STATUS_FAILED,
@@ -36,8 +38,11 @@ void programs_take_attach(struct step *step, struct core_worker *worker, const s
         return;
 
     worker->has_attached = true;
+    worker->progressed_at = worker->active_at = step->now;
     job_touch(step, job);
-    if (event->text)
+    if (event->text && job->demand.kind == KIND_TRAINING)
+        worker_fail(step, worker, STATUS_INVALID, CALL_PREPARE, event->text);
+    else if (event->text)
         job_fail(step, job, STATUS_INVALID, string_copy(event->text));
     else if (job->demand.kind == KIND_COMMAND)
         become_training(step, job, &event->demand);
@@ -60,16 +65,10 @@ void programs_rank_nodes(struct core_job *job)
 
 /* The end of training */
 
-void programs_note_formed(struct core_job *job)
-{
-    for (size_t i = 0; i < job->worker_count; i++)
-        job->workers[i]->has_entered |= job->workers[i]->is_train_pending;
-}
-
 void programs_note_done(struct core_worker *worker, bool is_main)
 {
     if (!worker->has_entered) /* its reply has overtaken rank 0's report */
-        programs_note_formed(worker->job);
+        training_note_entered(worker->job);
     worker->is_done = true;
     worker->is_main = is_main;
 }

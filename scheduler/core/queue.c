@@ -240,7 +240,7 @@ static void explain_queued(const struct core *core, const struct core_job *job, 
 
 void core_explain(const struct core *core, const struct core_job *job, struct text *out)
 {
-    size_t staying = job_count_staying(job);
+    size_t staying = job_count_staying(job), before = out->length;
     if (job->queue) {
         explain_queued(core, job, out);
     } else if (job->state == JOB_QUEUED) {
@@ -251,4 +251,6 @@ void core_explain(const struct core *core, const struct core_job *job, struct te
         describe_need(job, out);
         text_printf(out, ", and has %zu", staying);
     }
+    for (size_t i = 0; out->length > before && i < job->shape->avoided_count; i++)
+        text_printf(out, "%s%s", i ? ", " : "; it avoids node ", core->nodes[job->shape->avoided[i]].name);
 }

@@ -30,18 +30,22 @@ void job_reconcile(struct step *step, struct core_job *job);
 void job_stop(struct step *step, struct core_job *job, enum job_state ending, int64_t grace_ms);
 void job_fail(struct step *step, struct core_job *job, enum status status, char *error);
 void job_fail_write(struct step *step, struct core_job *job, char *why); /* `why` is added to any error */
+void job_cancel(struct step *step, struct core_job *job, char *why, int64_t grace_ms);
 void job_requeue(struct step *step, struct core_job *job, char *why);
 void job_set_cause(struct core_job *job, char *cause);
-void job_update_lists(struct core *core, struct core_job *job); /* its queue, below_target and preemptible */
+void job_update_lists(struct core *core, struct core_job *job); /* its queue, and the core's lists */
 
 /* Counts a failure, and fails the job if that is one too many. Returns whether it goes on. */
 bool job_count_failure(struct step *step, struct core_job *job, const struct core_worker *worker,
                        char *cause);
+void job_excuse_failure(struct core_job *job, char *cause); /* it is a node's, and the job goes on */
 
 void worker_spawn(struct step *step, struct core_worker *worker);
 void worker_stop(struct step *step, struct core_worker *worker, int64_t grace_ms);
 void worker_drain(struct step *step, struct core_worker *worker,
                   char *why); /* it should leave in good order */
+void worker_fail(struct step *step, struct core_worker *worker, enum status status, enum call call,
+                 const char *error); /* it has replied with one */
 void worker_finish(struct step *step, struct core_worker *worker);
 
 /* The first when its process has ended, and the second when nothing of it is left. */
@@ -54,17 +58,52 @@ size_t job_count_staying(const struct core_job *job);
 /* training.c */
 void training_reconcile(struct step *step, struct core_job *job);
 void training_abort(struct step *step, struct core_job *job);
+void training_evict(struct step *step, struct core_worker *worker, int64_t grace_ms); /* counts no failure */
+void training_break(struct step *step, struct core_job *job, char *how);
+bool training_defer_cancel(struct step *step, struct core_job *job, const char *why);
+void training_cancel_if_due(struct step *step, struct core_job *job);
 void training_lose(struct step *step, struct core_worker *worker, char *failure);
-void training_rejoin(struct step *step, struct core_worker *worker);
 void training_resend(struct step *step, const struct core_worker *worker);
 void training_take_reply(struct step *step, struct core_worker *worker, const struct event *event);
+void training_note_entered(struct core_job *job);
 void training_formed(struct step *step, struct core_job *job, uint64_t generation);
 void training_tick(struct step *step, struct core_job *job);
+
+/* blame.c. Each notes the failure against the worker's node, and may have the job avoid that. */
+bool blame_error(struct step *step, const struct core_worker *worker, const char *error,
+                 bool is_refusal); /* returns whether it is the node's */
+bool blame_crash(struct step *step, const struct core_worker *worker, char *cause); /* as job_count_failure */
+bool blame_node(struct step *step, const struct core_worker *worker, const char *cause,
+                int64_t back_off_ms); /* returns false if the job cannot do without it */
+bool job_can_do_without(struct core *core, const struct core_worker *worker);
+char *cause_with_node(const struct core *core, const struct core_worker *worker, char *cause);
+
+/* avoidance.c */
+struct suspect *avoidance_note_failure(struct step *step, const struct core_worker *worker,
+                                       const char *cause);
+void avoidance_note_success(struct core_node *node);
+void avoidance_begin(struct step *step, struct core_job *job, struct suspect *suspect, int64_t first_ms);
+void avoidance_begin_for_all(struct step *step, uint32_t node, char *cause);
+void avoidance_renew(struct step *step, struct core_job *job); /* as it is queued again */
+void avoidance_clear(struct step *step, uint32_t node);
+void avoidance_tick(struct step *step);
+bool job_is_suspicious(const struct core_job *job);
+
+/* stalls.c */
+void stalls_note_heartbeat(struct step *step, struct core_worker *worker, const struct event *event);
+void stalls_tick(struct step *step, struct core_job *job);
+
+/* partitions.c */
+void partition_note(struct core_worker *worker, const uint32_t *ranks, size_t count);
+bool partition_resolve(struct step *step, struct core_job *job); /* returns whether it has evicted any */
+
+/* stragglers.c */
+void stragglers_reset(struct step *step, struct core_job *job);
+void stragglers_tick(struct step *step, struct core_job *job);
 
 /* programs.c */
 void programs_take_attach(struct step *step, struct core_worker *worker, const struct event *event);
 void programs_rank_nodes(struct core_job *job);
-void programs_note_formed(struct core_job *job);
 void programs_note_done(struct core_worker *worker, bool is_main);
 void programs_take_finish(struct step *step, struct core_worker *worker);
 void programs_take_end(struct step *step, struct core_worker *worker, const struct event *event,

@@ -2,14 +2,16 @@
  * group is paused, or if it is broken aborted, and a new one listens and trains. The workers find out among
  * themselves what state they still have. */
 #include "base/memory.h"
+#include "scheduler/core/capacity.h"
 #include "scheduler/core/step.h"
 
 #include <stdlib.h>
 
 struct worker_counts {
-    uint32_t ready, pending; /* of those that stay */
+    uint32_t ready, pending, late; /* of those that stay; the late are pending too */
     uint32_t leavers, survivors;
-    bool differs; /* the members would, from the latest generation */
+    bool awaits_checkpoint; /* which a rollback must not miss */
+    bool differs;           /* the members would, from the latest generation */
 };
 
 static void request_stop(struct step *step, const struct core_job *job)
@@ -102,6 +104,7 @@ static void begin_generation(struct step *step, struct core_job *job, const stru
         struct core_worker *worker = job->workers[i];
         worker->is_member = worker->is_listen_pending = worker->state == WORKER_READY;
         worker->may_hold_state |= worker->is_member;
+        partition_note(worker, NULL, 0);
     }
     assign_ranks(step->core, job);
     for (size_t i = 0; i < job->worker_count; i++)
@@ -116,12 +119,14 @@ static struct worker_counts count_workers(struct step *step, struct core_job *jo
         struct core_worker *worker = job->workers[i];
         if (worker->is_leaving && !worker->may_hold_state)
             worker_stop(step, worker, CORE_FAILURE_GRACE_MS);
+        counts.awaits_checkpoint |= worker->owes_checkpoint;
         if (worker->state == WORKER_STOPPING)
             continue;
 
         bool is_ready = worker->state == WORKER_READY;
         counts.ready += is_ready && !worker->is_leaving;
         counts.pending += !is_ready;
+        counts.late += !is_ready && worker->is_late;
         counts.leavers += worker->is_leaving;
         counts.survivors += worker->may_hold_state;
         counts.differs |= worker->is_leaving || (is_ready && !worker->is_member);
@@ -154,6 +159,47 @@ static void evict_the_disconnected(struct step *step, struct core_job *job)
     }
 }
 
+/* All its workers must be on one node, so the survivors would wait there in vain. */
+static bool is_tied_to_avoided_node(const struct core_job *job)
+{
+    for (size_t i = 0; job->demand.strategy == STRATEGY_STRICT_PACK && i < job->worker_count; i++)
+        if (worker_stays(job->workers[i]) && job->shape->nodes[job->workers[i]->node].is_avoided)
+            return true;
+    return false;
+}
+
+/* Only a whole group can take a last checkpoint. So a job that is regrouping is cancelled once it has, if it
+ * has the workers for that. */
+static bool may_form_again(const struct core_job *job)
+{
+    bool has_survivor = false;
+    for (size_t i = 0; i < job->worker_count; i++)
+        has_survivor |= job->workers[i]->has_entered && job->workers[i]->state == WORKER_READY;
+    return has_survivor && !job->is_stopping && job->phase < GROUP_TRAINING &&
+           job_count_staying(job) >= job->demand.min_workers;
+}
+
+bool training_defer_cancel(struct step *step, struct core_job *job, const char *why)
+{
+    if (!job->cancellation && may_form_again(job)) {
+        job->cancellation = string_copy(why);
+        job->progressed_at = step->now;
+        job_touch(step, job);
+    }
+    return job->cancellation != NULL;
+}
+
+void training_cancel_if_due(struct step *step, struct core_job *job)
+{
+    if (!job->cancellation ||
+        (may_form_again(job) && step->now - job->progressed_at <= job->demand.stop_timeout_ms))
+        return;
+
+    char *why = job->cancellation;
+    job->cancellation = NULL;
+    job_cancel(step, job, why, CORE_UNTIL_STALLED);
+}
+
 void training_reconcile(struct step *step, struct core_job *job)
 {
     if (job->phase == GROUP_FINISHING && job->demand.has_programs) {
@@ -165,17 +211,25 @@ void training_reconcile(struct step *step, struct core_job *job)
     struct worker_counts counts = count_workers(step, job);
     if (job->phase == GROUP_FINISHING && !is_any_pending(job, CALL_TRAIN))
         job_stop(step, job, JOB_SUCCEEDED, CORE_SUCCESS_GRACE_MS);
-    if (job->is_stopping || job->break_reason || !counts.differs ||
+    if (job->is_stopping || job->break_reason || !counts.differs || counts.awaits_checkpoint ||
         (job->phase != GROUP_BROKEN && job->phase != GROUP_TRAINING))
         return;
 
     /* Only survivors of a failure cannot afford to wait for the rest of the newcomers. */
     bool is_urgent = job->phase == GROUP_BROKEN && counts.survivors > 0;
-    if (counts.ready >= job->demand.min_workers && (is_urgent || counts.pending == 0))
+    if (counts.ready >= job->demand.min_workers && (is_urgent || counts.pending == counts.late))
         begin_generation(step, job, &counts);
     else if (counts.ready + counts.pending < job->demand.min_workers &&
-             (counts.survivors == 0 || job->phase == GROUP_TRAINING))
+             (counts.survivors == 0 || job->phase == GROUP_TRAINING || is_tied_to_avoided_node(job)))
         job_requeue(step, job, string_copy(job->cause ? job->cause : "too few workers are left"));
+}
+
+void training_evict(struct step *step, struct core_worker *worker, int64_t grace_ms)
+{
+    if (worker->is_member)
+        training_abort(step, worker->job);
+    worker->is_member = false;
+    worker_stop(step, worker, grace_ms);
 }
 
 /* It is killed, in case it still lives: it may only have fallen silent. */
@@ -184,6 +238,7 @@ void training_lose(struct step *step, struct core_worker *worker, char *failure)
     struct core_job *job = worker->job;
     bool was_needed = worker->is_member && (failure || worker->state != WORKER_STOPPING);
     bool counts = !job->is_stopping && worker->state != WORKER_STOPPING && job->phase != GROUP_FINISHING;
+    bool is_excused = counts && worker->has_error && blame_error(step, worker, failure, false);
     worker->is_member = false;
     worker_stop(step, worker, 0);
 
@@ -191,28 +246,19 @@ void training_lose(struct step *step, struct core_worker *worker, char *failure)
         training_abort(step, job);
     if (was_needed && job->phase == GROUP_FINISHING && !job->is_stopping && !job->demand.has_programs)
         job_stop(step, job, JOB_SUCCEEDED, CORE_SUCCESS_GRACE_MS);
-    if (counts)
-        job_count_failure(step, job, worker,
-                          failure ? failure : string_format("rank %u was stopped by its node", worker->rank));
+    if (is_excused)
+        job_excuse_failure(job, cause_with_node(step->core, worker, failure));
+    else if (counts)
+        blame_crash(step, worker,
+                    failure ? failure : string_format("rank %u was stopped by its node", worker->rank));
     else
         free(failure);
 }
 
-/* A program cannot unwind to where it joined, so a new process takes its place. The failure that voided its
- * state has been counted. */
-void training_rejoin(struct step *step, struct core_worker *worker)
+void training_break(struct step *step, struct core_job *job, char *how)
 {
-    if (worker->is_member)
-        training_abort(step, worker->job);
-    worker->is_member = false;
-    worker_stop(step, worker, CORE_SUCCESS_GRACE_MS);
-}
-
-static void note_break(struct step *step, struct core_worker *worker, const char *how)
-{
-    struct core_job *job = worker->job;
     training_abort(step, job);
-    job->break_reason = string_format("rank %u: %s", worker->rank, how);
+    job->break_reason = how;
     job->broken_at = step->now;
 }
 
@@ -246,10 +292,13 @@ void training_take_reply(struct step *step, struct core_worker *worker, const st
         worker->is_listen_pending = false;
     if (event->call == CALL_TRAIN ? event->generation == job->trained : event->generation > job->trained)
         worker->is_train_pending = false;
+    if (event->generation == job->generation)
+        partition_note(worker, event->unreachable, event->unreachable_count);
 
     if (event->status == STATUS_OK && event->call == CALL_TRAIN) {
         if (job->demand.has_programs)
             programs_note_done(worker, event->is_main);
+        avoidance_note_success(&step->core->nodes[worker->node]);
         job->phase = GROUP_FINISHING; /* and every worker has come through the last stage */
         forget_break_reason(job);
         job_touch(step, job);
@@ -259,10 +308,21 @@ void training_take_reply(struct step *step, struct core_worker *worker, const st
         if (is_current && job->phase == GROUP_LISTENING && !is_any_pending(job, CALL_LISTEN))
             train(step, job);
     } else if (is_current && worker->rank < job->world_size) {
-        note_break(step, worker, event->text);
+        training_break(step, job, string_format("rank %u: %s", worker->rank, event->text));
     } else if (event->status == STATUS_BROKEN && event->generation == job->paused &&
                job->aborted < job->paused) {
         abort_paused_generation(step, job);
+    }
+}
+
+void training_note_entered(struct core_job *job)
+{
+    for (size_t i = 0; i < job->worker_count; i++) {
+        struct core_worker *worker = job->workers[i];
+        if (worker->is_train_pending && !worker->has_entered)
+            worker->entered_step = job->step;
+        worker->has_entered |= worker->is_train_pending;
+        worker->has_lost_peers = false;
     }
 }
 
@@ -270,13 +330,15 @@ void training_formed(struct step *step, struct core_job *job, uint64_t generatio
 {
     job->has_formed = true;
     job_touch(step, job);
-    if (job->demand.has_programs && generation == job->trained)
-        programs_note_formed(job);
+    if (generation == job->trained)
+        training_note_entered(job);
     if (generation != job->generation || job->phase != GROUP_FORMING)
         return;
 
     job->phase = GROUP_TRAINING;
+    job->checks_network = false;
     job_set_cause(job, NULL);
+    stragglers_reset(step, job);
     for (size_t i = 0; i < job->worker_count; i++) {
         struct core_worker *worker = job->workers[i];
         if (worker->is_member && worker->rank >= job->world_size) {
@@ -293,8 +355,12 @@ static void count_unexplained_break(struct step *step, struct core_job *job)
         if (job->workers[i]->is_member && job->workers[i]->heard <= job->broken_at)
             return;
 
+    if (partition_resolve(step, job))
+        return;
+
     char *cause = job->break_reason;
     job->break_reason = NULL;
+    job->checks_network = true;
     job_touch(step, job);
     if (job->has_formed)
         job_count_failure(step, job, NULL, cause);
@@ -317,13 +383,6 @@ static void watch_last_checkpoint(struct step *step, struct core_job *job)
     }
 }
 
-/* Before a program attaches and after it is done, only its node reports on it. */
-static bool sends_heartbeats(const struct core_worker *worker)
-{
-    return (worker->state == WORKER_STARTED || worker->state == WORKER_READY) &&
-           (!worker->job->demand.has_programs || worker_takes_stop_order(worker));
-}
-
 void training_tick(struct step *step, struct core_job *job)
 {
     if (job->is_stopping)
@@ -333,7 +392,7 @@ void training_tick(struct step *step, struct core_job *job)
         int64_t limit = job->demand.timeout_ms;
         if (worker->state == WORKER_STARTED && limit < CORE_STARTUP_MS)
             limit = CORE_STARTUP_MS;
-        if (sends_heartbeats(worker) && step->now - worker->heard > limit)
+        if (worker_sends_heartbeats(worker) && step->now - worker->heard > limit)
             training_lose(step, worker,
                           string_format("rank %u was silent for %gs (recovery.timeout)", worker->rank,
                                         (double)limit / 1e3));
@@ -341,4 +400,9 @@ void training_tick(struct step *step, struct core_job *job)
 
     if (job->break_reason && step->now - job->broken_at > CORE_FAILURE_WINDOW_MS)
         count_unexplained_break(step, job);
+    training_cancel_if_due(step, job);
+    if (!job->is_stopping && job->demand.stall_timeout_ms > 0) {
+        stalls_tick(step, job);
+        stragglers_tick(step, job);
+    }
 }

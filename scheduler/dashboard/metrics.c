@@ -140,7 +140,7 @@ static void add_job(struct page *page, const struct views *views, const JobInfo 
 
 enum status view_metrics(struct views *views, struct text *out, struct error *err)
 {
-    static const char *const node_states[] = {"up", "draining", "drained", "silent", NULL};
+    static const char *const node_states[] = {"up", "draining", "drained", "avoided", "silent", NULL};
     static const char *const job_states[] = {"queued", "running", "succeeded", "failed", "cancelled", NULL};
     struct replies nodes, jobs;
     struct page page = {0};

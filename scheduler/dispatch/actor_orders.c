@@ -7,6 +7,7 @@
 
 #include <signal.h>
 #include <stdlib.h>
+#include <string.h>
 
 static void pack_rank_assignment(const struct scheduler *scheduler, const struct core_worker *worker,
                                  struct text *out)
@@ -24,6 +25,8 @@ static void pack_rank_assignment(const struct scheduler *scheduler, const struct
     assignment.host = scheduler->nodes[worker->node].hello->host;
     assignment.leavers = job->leavers;
     assignment.handover_backend = (char *)membership_backend(scheduler, job, job->world_size + job->leavers);
+    if (job->checks_network && strcmp(assignment.handover_backend, "nccl") == 0)
+        assignment.handover_backend = "gloo"; /* which, unlike NCCL, tells who cannot be reached */
 
     message_pack(&assignment, out);
     free(assignment.nodes);
@@ -48,6 +51,7 @@ static void pack_members(struct scheduler *scheduler, const struct core_job *pla
     struct short_string claim = checkpoints_claim_of(job->submission);
     list.claim = claim.string;
     list.data = job->data ? job->data : list.data;
+    list.fingerprint = job->fingerprint;
     list.checkpoints = output_list_checkpoints(folder, &list.n_checkpoints);
     message_pack(&list, out);
     membership_prepare(scheduler, job);
@@ -152,6 +156,14 @@ void order_program_stop(struct scheduler *scheduler, const struct core_worker *w
     ActorOrder order = ACTOR_ORDER__INIT;
     order.kind_case = ACTOR_ORDER__KIND_STOP;
     order.stop = worker->job->is_stopping && !scheduler->serves_parent ? SIGTERM : 0;
+    order_actor(scheduler, worker, &order);
+}
+
+void order_stack_dump(struct scheduler *scheduler, const struct core_worker *worker)
+{
+    ActorOrder order = ACTOR_ORDER__INIT;
+    order.kind_case = ACTOR_ORDER__KIND_IS_STALLED;
+    order.is_stalled = true;
     order_actor(scheduler, worker, &order);
 }
 

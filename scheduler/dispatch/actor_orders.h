@@ -10,4 +10,5 @@ enum { CALLS_PER_GENERATION = 4 };
 void order_call(struct scheduler *scheduler, const struct core_worker *worker, enum call which);
 void order_program_stop(struct scheduler *scheduler, const struct core_worker *worker);
 void order_program_signal(struct scheduler *scheduler, const struct core_worker *worker, int signal);
+void order_stack_dump(struct scheduler *scheduler, const struct core_worker *worker);
 void order_stop_request(struct scheduler *scheduler, const struct core_worker *worker);

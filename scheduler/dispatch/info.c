@@ -56,6 +56,27 @@ static void describe_why(const struct core *core, const struct core_job *placed,
     info->reason = why.data;
 }
 
+static double seconds_avoided(const struct scheduler *scheduler, const struct failure_record *record)
+{
+    return record->avoided_until > scheduler->now ? (double)(record->avoided_until - scheduler->now) / 1e3
+                                                  : 0;
+}
+
+static void describe_suspects(const struct scheduler *scheduler, const struct core_job *placed, JobInfo *info)
+{
+    for (size_t i = 0; i < placed->suspect_count; i++) {
+        const struct suspect *suspect = &placed->suspects[i];
+        if (suspect->record.back_offs == 0)
+            continue;
+
+        SuspectInfo *item = *APPEND(info->suspects, info->n_suspects) =
+            message_create(&suspect_info__descriptor);
+        item->node = string_copy(scheduler->core.nodes[suspect->node].name);
+        item->reason = string_copy(suspect->record.cause);
+        item->avoided_for = job_has_ended(placed) ? 0 : seconds_avoided(scheduler, &suspect->record);
+    }
+}
+
 static int by_rank(const void *a, const void *b)
 {
     int64_t left = (*(WorkerInfo *const *)a)->rank, right = (*(WorkerInfo *const *)b)->rank;
@@ -74,6 +95,7 @@ JobUpdate *job_describe(struct scheduler *scheduler, struct job *job)
     info->kind = string_copy(kinds[placed->demand.kind]);
     info->state = string_copy(job_state_name(job->live_state));
     describe_why(&scheduler->core, placed, info);
+    describe_suspects(scheduler, placed, info);
     info->priority = placed->demand.priority;
     info->min_workers = job->submission->spec->workers->min;
     info->max_workers = job->submission->spec->workers->max;
@@ -143,7 +165,26 @@ static const char *node_state_name(const struct core_node *node)
     for (const struct core_worker *worker = node->workers; node->drain && worker; worker = worker->next)
         if (!worker_stays(worker))
             return "draining";
-    return node->drain ? "drained" : "up";
+    return node->drain ? "drained" : node->record.avoided_until ? "avoided" : "up";
+}
+
+/* Leaves `why` empty if nothing is held against the node. */
+static void explain_avoidance(const struct scheduler *scheduler, uint32_t index, struct text *why)
+{
+    const struct core *core = &scheduler->core;
+    const struct failure_record *record = &core->nodes[index].record;
+    if (record->avoided_until)
+        text_printf(why, "avoided for %.0fs more: %s", seconds_avoided(scheduler, record), record->cause);
+
+    for (size_t i = 0; why->length == 0 && i < core->suspicious.count; i++) {
+        const struct core_job *job = core->suspicious.items[i];
+        const struct suspect *suspect = core_suspect(job, index);
+        if (suspect && suspect->record.avoided_until)
+            text_printf(why, "avoided by job %u for %.0fs more: %s", job->id,
+                        seconds_avoided(scheduler, &suspect->record), suspect->record.cause);
+        else if (suspect && suspect->record.back_offs > 0)
+            text_printf(why, "was avoided by job %u: %s", job->id, suspect->record.cause);
+    }
 }
 
 NodeInfo *node_get_info(const struct scheduler *scheduler, uint32_t index)
@@ -162,5 +203,11 @@ NodeInfo *node_get_info(const struct scheduler *scheduler, uint32_t index)
         info->workers += worker->job->demand.kind != KIND_GROUP;
     for (size_t i = 0; i < hello->n_labels; i++)
         *APPEND(info->labels, info->n_labels) = string_copy(hello->labels[i]);
+    info->heartbeat_delay = (double)scheduler->nodes[index].heartbeat_delay_ms / 1e3;
+
+    struct text why = {0};
+    explain_avoidance(scheduler, index, &why);
+    info->why_case = why.data ? NODE_INFO__WHY_REASON : NODE_INFO__WHY__NOT_SET;
+    info->reason = why.data;
     return info;
 }

@@ -66,6 +66,8 @@ void membership_prepare(struct scheduler *scheduler, struct job *job)
         member->node = string_copy(scheduler->core.nodes[members[rank]->node].name);
         member->device = string_copy(worker->endpoint ? worker->endpoint->device : "");
         member->optimizer_bytes = worker->endpoint ? (int64_t)worker->endpoint->optimizer_bytes : 0;
+        for (size_t i = 0; worker->endpoint && i < worker->endpoint->n_shards; i++)
+            *APPEND(member->shards, member->n_shards) = worker->endpoint->shards[i];
     }
     free(members);
 }

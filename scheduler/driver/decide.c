@@ -2,12 +2,14 @@
 
 #include "base/clock.h"
 #include "scheduler/dispatch/actor_orders.h"
+#include "scheduler/dispatch/journals.h"
 #include "scheduler/dispatch/node_orders.h"
 #include "scheduler/dispatch/subscribers.h"
 #include "scheduler/driver/finalize.h"
 #include "scheduler/driver/persistence.h"
 
 #include <stdlib.h>
+#include <string.h>
 
 static void take_change(struct scheduler *scheduler, uint32_t id)
 {
@@ -22,6 +24,30 @@ static void take_change(struct scheduler *scheduler, uint32_t id)
     else
         job->live_state = placed->state;
     persistence_mark(scheduler, job);
+}
+
+static void report_avoidance(struct scheduler *scheduler, const struct effect *effect)
+{
+    const struct core_node *node = &scheduler->core.nodes[effect->node];
+    const struct core_job *placed = core_job(&scheduler->core, effect->job);
+    AvoidRecord avoid = AVOID_RECORD__INIT;
+    avoid.node = node->name;
+    avoid.seconds = (double)effect->number / 1e3;
+    if (!placed) {
+        scheduler_log(scheduler, "node %s is avoided for %gs: %s", node->name, avoid.seconds,
+                      node->record.cause);
+        return;
+    }
+
+    avoid.step = placed->step;
+    avoid.reason = core_suspect(placed, effect->node)->record.cause;
+    scheduler_log(scheduler, "job %u avoids node %s for %gs: %.*s", placed->id, node->name, avoid.seconds,
+                  (int)strcspn(avoid.reason, "\n"), avoid.reason);
+    Record record = RECORD__INIT;
+    record.kind_case = RECORD__KIND_AVOID;
+    record.avoid = &avoid;
+    if (!job_has_ended(placed))
+        job_record(scheduler, job_find(scheduler, placed->id), (Record *[]){&record}, 1);
 }
 
 static void carry_out(struct scheduler *scheduler, const struct effect *effect)
@@ -40,6 +66,10 @@ static void carry_out(struct scheduler *scheduler, const struct effect *effect)
         order_call(scheduler, worker, effect->call);
     else if (effect->kind == EFFECT_STOP_REQUEST && worker)
         order_stop_request(scheduler, worker);
+    else if (effect->kind == EFFECT_DUMP_STACK && worker)
+        order_stack_dump(scheduler, worker);
+    else if (effect->kind == EFFECT_AVOID)
+        report_avoidance(scheduler, effect);
 }
 
 /* If the store fails, running jobs go on and it is tried again at each tick. Nothing is acknowledged

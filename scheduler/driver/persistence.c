@@ -16,7 +16,7 @@
     X(furthest_step) X(phase) X(generation) X(trained) X(aborted) X(world_size) X(has_formed) X(finished) \
     X(has_failed_rank) X(attempt) X(has_run_end) X(repeats_end)
 #define WORKER_FIELDS(X) X(id) X(rank) X(state) X(grace_ms) X(is_leaving) X(is_member) X(may_hold_state) X(has_ended) \
-    X(owes_files) X(has_attached) X(has_entered) X(is_done) X(is_main)
+    X(owes_files) X(owes_checkpoint) X(has_attached) X(has_entered) X(is_done) X(is_main)
 /* clang-format on */
 #define STORE(field) stored->field = placed->field;
 #define RESTORE(field) placed->field = stored->field;
@@ -45,6 +45,8 @@ static enum status store_progress(struct scheduler *scheduler, const struct job 
     }
     stored->error = string_copy(placed->error ? placed->error : "");
     stored->cause = string_copy(placed->cause ? placed->cause : "");
+    stored->cancellation = string_copy(placed->cancellation ? placed->cancellation : "");
+    stored->fingerprint = job->fingerprint;
     stored->submitted = job->submitted;
     stored->started = job->started;
     stored->port = job->port;
@@ -143,6 +145,8 @@ static void restore_progress(struct scheduler *scheduler, struct job *job, struc
     JOB_FIELDS(RESTORE)
     placed->error = stored->status != STATUS_OK ? string_copy(stored->error) : NULL;
     placed->cause = *stored->cause ? string_copy(stored->cause) : NULL;
+    placed->cancellation = *stored->cancellation ? string_copy(stored->cancellation) : NULL;
+    job->fingerprint = stored->fingerprint;
     job->live_state = placed->state;
     job->submitted = stored->submitted;
     job->started = stored->started;
@@ -158,10 +162,13 @@ static void restore_progress(struct scheduler *scheduler, struct job *job, struc
         restore_worker(scheduler, placed, stored->workers[i]);
 }
 
-/* Version 1 had no stop timeout, and no mode or date for an upload, only whether it was executable. */
+/* Version 1 had no stop or stall timeout, and no mode or date for an upload, only whether it was executable.
+ */
 static void migrate(Submission *submission)
 {
-    enum { STOP_TIMEOUT_MS = 30000 };
+    enum { STOP_TIMEOUT_MS = 30000, STALL_TIMEOUT_MS = 300000 };
+    if (!submission->spec->recovery->stall_timeout)
+        submission->spec->recovery->stall_timeout = STALL_TIMEOUT_MS;
     if (submission->identity)
         return;
 

@@ -5,6 +5,8 @@
 #include "scheduler/driver/decide.h"
 #include "scheduler/service/reports.h"
 #include "scheduler/service/request.h"
+#include "scheduler/state/demand.h"
+#include "scheduler/state/node.h"
 
 #include <stdlib.h>
 
@@ -49,10 +51,12 @@ static void take_heartbeat(struct link *link, struct worker *worker, const Actor
 {
     const char *stuck = report->kind_case == ACTOR_REPORT__KIND_STUCK ? report->stuck : NULL;
     struct scheduler *scheduler = link->scheduler;
+    struct job *job = job_find(scheduler, link->job);
+    const struct core_worker *placed = core_worker(core_job(&scheduler->core, link->job), link->worker);
+    node_time_heartbeat(&scheduler->nodes[placed->node], link, heartbeat_of(job->submission->spec));
     if (stuck && !worker->stuck) {
         char *what = string_format("is stuck %s", stuck);
-        job_note(scheduler, job_find(scheduler, link->job),
-                 core_worker(core_job(&scheduler->core, link->job), link->worker)->rank, what);
+        job_note(scheduler, job, placed->rank, what);
         free(what);
     }
     free(worker->stuck);
@@ -61,13 +65,19 @@ static void take_heartbeat(struct link *link, struct worker *worker, const Actor
     worker->profile = report->profile ? message_copy(report->profile) : NULL;
 }
 
-static void note_heard(const struct link *link, bool has_progressed)
+/* `heartbeat` may be NULL. */
+static void note_heard(const struct link *link, bool has_progressed, const ActorReport *heartbeat)
 {
     const struct worker *worker = worker_find(link->scheduler, link->job, link->worker);
-    scheduler_decide(link->scheduler,
-                     (struct event){EVENT_WORKER_HEARD, .job = link->job, .worker = link->worker,
-                                    .has_queued_reports = worker && worker->received > worker->acknowledged,
-                                    .number = has_progressed});
+    struct event event = {EVENT_WORKER_HEARD, .job = link->job, .worker = link->worker,
+                          .has_queued_reports = worker && worker->received > worker->acknowledged,
+                          .number = has_progressed};
+    if (heartbeat)
+        event.activity = (enum activity)heartbeat->activity;
+    if (heartbeat && heartbeat->work)
+        event.work =
+            (struct work_done){heartbeat->work->steps, heartbeat->work->passes, heartbeat->work->seconds};
+    scheduler_decide(link->scheduler, event);
 }
 
 /* A paused stream brings no heartbeats, and that must not pass for the worker's silence. */
@@ -77,7 +87,8 @@ static void stand_in_for_heartbeats(void *context)
     if (link->state == LINK_ATTACHED && stream_is_paused(link->stream)) {
         timer_start(link->scheduler->loop, &link->pause_timer, PAUSED_HEARTBEAT_MS, stand_in_for_heartbeats,
                     link);
-        note_heard(link, false);
+        link->heartbeat_at = 0;
+        note_heard(link, false, NULL);
     }
 }
 
@@ -94,7 +105,8 @@ static void take_report(void *context, const void *message)
     struct scheduler *scheduler = link->scheduler;
     struct worker *worker = worker_find(scheduler, link->job, link->worker);
     bool has_progressed = report->number > 0 || report->progress != worker->progress;
-    if (report->number == 0) {
+    bool is_heartbeat = report->number == 0;
+    if (is_heartbeat) {
         worker->progress = report->progress;
         take_heartbeat(link, worker, report);
     }
@@ -103,7 +115,7 @@ static void take_report(void *context, const void *message)
     else
         reports_acknowledge(job_find(scheduler, link->job), worker);
 
-    note_heard(link, has_progressed);
+    note_heard(link, has_progressed, is_heartbeat ? report : NULL);
     if (link->state == LINK_ATTACHED && reports_are_backed_up(worker)) {
         stream_pause(link->stream);
         stand_in_for_heartbeats(link);

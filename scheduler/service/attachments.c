@@ -122,12 +122,15 @@ static void tell_core(struct attach_call *call)
 {
     const ActorId *id = call->request->actor;
     struct text labels = {0};
+    struct demand demand = demand_of(call->job->submission, &labels);
+    if (call->scheduler->serves_parent) /* such a program is not ours to replace, and may be a notebook */
+        demand.stall_timeout_ms = 0;
     if (call->status == STATUS_OK)
         worker_find(call->scheduler, id->job, id->worker)->attach_call = call->request->identity;
     scheduler_decide(call->scheduler,
                      (struct event){EVENT_WORKER_ATTACHED, .job = id->job, .worker = id->worker,
                                     .text = call->status == STATUS_OK ? NULL : call->err.message,
-                                    .demand = demand_of(call->job->submission, &labels)});
+                                    .demand = demand});
     text_free(&labels);
 }
 
@@ -243,12 +246,25 @@ static void begin_turn(void *context)
     io_pool_run(call->scheduler->io.pool, prepare_results, become_training, call);
 }
 
+/* Its node then reports its exit. */
+static void note_failure(struct scheduler *scheduler, const AttachRequest *request, struct stream *stream)
+{
+    struct worker *worker = worker_find(scheduler, request->actor->job, request->actor->worker);
+    if (worker && !worker->attach_call && !worker->failure)
+        worker->failure = string_copy(request->failure);
+    stream_send(stream, &(AttachReply)ATTACH_REPLY__INIT);
+}
+
 static enum status attach(struct scheduler *scheduler, const void *request, struct stream *stream,
                           struct error *err)
 {
     const ActorId *id = ((const AttachRequest *)request)->actor;
     if (!id || !call_may_reach(stream, id->job))
         return error_set(err, STATUS_FAILED, STREAM_OUT_OF_SCOPE);
+    if (*((const AttachRequest *)request)->failure) {
+        note_failure(scheduler, request, stream);
+        return STATUS_OK;
+    }
 
     struct attach_call *call = memory_new(1, sizeof *call);
     *call = (struct attach_call){scheduler, stream, stream_keep_message(stream), .checkpoint_lock = -1};

@@ -155,18 +155,39 @@ static enum status scale(struct scheduler *scheduler, const void *request, struc
     return confirm(scheduler, stream, "", err);
 }
 
+static enum status find_node(const struct scheduler *scheduler, const char *name, uint32_t *node,
+                             struct error *err)
+{
+    *node = node_index(scheduler, name);
+    if (*node == scheduler->core.node_count || scheduler->core.nodes[*node].state == NODE_LOST)
+        return error_set(err, STATUS_FAILED, "there is no node %s; `troupe nodes` lists them",
+                         format_quoted(name).string);
+    return STATUS_OK;
+}
+
 static enum status drain(struct scheduler *scheduler, const void *request, struct stream *stream,
                          struct error *err)
 {
     const Draining *draining = request;
-    uint32_t node = node_index(scheduler, draining->node);
-    if (node == scheduler->core.node_count || scheduler->core.nodes[node].state == NODE_LOST)
-        return error_set(err, STATUS_FAILED, "there is no node %s; `troupe nodes` lists them",
-                         format_quoted(draining->node).string);
-
-    enum status status = node_drain(scheduler, node, draining->is_undone ? DRAIN_NONE : DRAIN_ASKED, err);
+    uint32_t node;
+    enum status status = find_node(scheduler, draining->node, &node, err);
+    if (status == STATUS_OK)
+        status = node_drain(scheduler, node, draining->is_undone ? DRAIN_NONE : DRAIN_ASKED, err);
     return status == STATUS_OK ? confirm(scheduler, stream, "", err) : status;
 }
 
+static enum status clear(struct scheduler *scheduler, const void *request, struct stream *stream,
+                         struct error *err)
+{
+    uint32_t node;
+    enum status status = find_node(scheduler, ((const Clearing *)request)->node, &node, err);
+    if (status != STATUS_OK)
+        return status;
+
+    scheduler_decide(scheduler, (struct event){EVENT_NODE_CLEARED, .node = node});
+    return confirm(scheduler, stream, "", err);
+}
+
 const struct unary unary_jobs = {list_jobs}, unary_nodes = {list_nodes};
-const struct unary unary_cancel = {cancel}, unary_scale = {scale}, unary_drain = {drain};
+const struct unary unary_cancel = {cancel}, unary_scale = {scale}, unary_drain = {drain},
+                   unary_clear = {clear};

@@ -3,4 +3,4 @@
 
 #include "scheduler/service/request.h"
 
-extern const struct unary unary_jobs, unary_nodes, unary_cancel, unary_scale, unary_drain;
+extern const struct unary unary_jobs, unary_nodes, unary_cancel, unary_scale, unary_drain, unary_clear;

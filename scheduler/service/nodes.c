@@ -139,6 +139,22 @@ static void join(struct link *link, const NodeHello *hello)
     text_free(&labels);
 }
 
+static void take_end(struct scheduler *scheduler, const struct core_worker *placed, const ActorEnd *end)
+{
+    struct job *job = job_find(scheduler, placed->job->id);
+    const char *failure = *end->fault ? worker_find(scheduler, job->id, placed->id)->failure : NULL;
+    if (*end->fault && placed->state != WORKER_STOPPING && !scheduler->private_results)
+        job_note(scheduler, job, placed->rank, end->fault);
+
+    char *fault = failure ? string_format("%s: %s", end->fault, failure) : string_copy(end->fault);
+    scheduler_decide(scheduler,
+                     (struct event){EVENT_WORKER_ENDED, .job = job->id, .worker = placed->id, .text = fault,
+                                    .owes_files = end->owes_files, .owes_checkpoint = end->owes_checkpoint,
+                                    .has_error = failure || (*end->fault && end->has_not_started),
+                                    .number = end->exit_code});
+    free(fault);
+}
+
 static void take_worker_report(struct scheduler *scheduler, const struct core_worker *placed,
                                const NodeReport *report)
 {
@@ -155,13 +171,7 @@ static void take_worker_report(struct scheduler *scheduler, const struct core_wo
     } else if (report->kind_case == NODE_REPORT__KIND_END && report->end->has_finished) {
         take_finish(scheduler, report->actor, report->end->owes_files);
     } else if (report->kind_case == NODE_REPORT__KIND_END) {
-        if (*report->end->fault && placed->state != WORKER_STOPPING && !scheduler->private_results)
-            job_note(scheduler, job, placed->rank, report->end->fault);
-        event.kind = EVENT_WORKER_ENDED;
-        event.text = report->end->fault;
-        event.number = report->end->exit_code;
-        event.owes_files = report->end->owes_files;
-        scheduler_decide(scheduler, event);
+        take_end(scheduler, placed, report->end);
     } else if (report->kind_case == NODE_REPORT__KIND_EXIT) {
         if (*report->exit->unreturned)
             scheduler_decide(scheduler, (struct event){EVENT_JOB_WRITE_FAILED, .job = job->id,
@@ -182,9 +192,12 @@ static void take_report(void *context, const void *message)
         return;
     }
 
+    struct node_state *node = &scheduler->nodes[link->node];
+    if (report->number == 0)
+        node_time_heartbeat(node, link, node->hello->heartbeat_ms);
     scheduler_decide(scheduler, (struct event){EVENT_NODE_HEARD, .node = link->node});
-    if (report->number > scheduler->nodes[link->node].acknowledged) {
-        scheduler->nodes[link->node].acknowledged = report->number;
+    if (report->number > node->acknowledged) {
+        node->acknowledged = report->number;
         const struct core_worker *placed = placed_on(scheduler, link->node, report->actor);
         if (placed)
             take_worker_report(scheduler, placed, report);

@@ -1,6 +1,7 @@
 #include "scheduler/service/reports.h"
 
 #include "base/clock.h"
+#include "rpc/proto/generation.h"
 #include "rpc/proto/message.h"
 #include "scheduler/dispatch/actor_orders.h"
 #include "scheduler/dispatch/journals.h"
@@ -16,8 +17,9 @@ enum { MAX_QUEUED_BYTES = 16 << 20 };
 
 struct queued_report {
     struct scheduler *scheduler;
-    struct job *job; /* it is not finalized before this has had its turn */
-    uint32_t worker; /* which may be gone by then */
+    struct job *job;          /* it is not finalized before this has had its turn */
+    uint32_t worker;          /* which may be gone by then */
+    struct stream *returning; /* paused, if the report came from the worker's node and not on its own link */
     ActorReport *report;
     size_t bytes;
     bool is_from_member, is_outdated; /* as of its arrival */
@@ -71,7 +73,15 @@ void report_take_reply(struct scheduler *scheduler, uint32_t job_id, uint32_t id
         free(worker->address);
         worker->address = string_format("%.*s", (int)reply->result.len, (const char *)reply->result.data);
     }
+
+    Breakage *breakage =
+        event.status == STATUS_BROKEN ? message_unpack(&breakage__descriptor, reply->result) : NULL;
+    if (breakage) {
+        event.unreachable = breakage->unreachable;
+        event.unreachable_count = breakage->n_unreachable;
+    }
     scheduler_decide(scheduler, event);
+    message_free(breakage);
 
     struct job *job = job_find(scheduler, job_id);
     if (job)
@@ -108,7 +118,10 @@ static void take_group_ready(struct scheduler *scheduler, struct job *job, const
         cursor->next_record = group_ready->next_record;
     job->was_requeued = job->was_voided = false;
     job->data = job->data ? job->data : string_copy(group_ready->data);
+    job->fingerprint = job->fingerprint ? job->fingerprint : group_ready->fingerprint;
     job_record(scheduler, job, records, count);
+    scheduler_decide(
+        scheduler, (struct event){EVENT_JOB_STEPPED, .job = job->id, .number = results_step(&job->results)});
     scheduler_decide(scheduler,
                      (struct event){EVENT_JOB_FORMED, .job = job->id, .generation = group_ready->generation});
 }
@@ -126,7 +139,9 @@ static void record_checkpoint(struct scheduler *scheduler, struct job *job, int6
 static void end_turn(struct queued_report *queued)
 {
     struct worker *worker = worker_find(queued->scheduler, queued->job->id, queued->worker);
-    if (worker) {
+    if (queued->returning) {
+        stream_resume(queued->returning);
+    } else if (worker) {
         worker->queued_bytes -= queued->bytes;
         if (worker->link && !reports_are_backed_up(worker))
             stream_resume(worker->link->stream);
@@ -151,7 +166,7 @@ static void finish(struct queued_report *queued)
         report_take_reply(scheduler, job->id, queued->worker, queued->report->reply);
 
     struct worker *worker = worker_find(scheduler, job->id, queued->worker);
-    if (worker) {
+    if (worker && !queued->returning) {
         worker->acknowledged = queued->report->number;
         reports_acknowledge(job, worker);
     }
@@ -173,8 +188,10 @@ static void write_chunk(void *context)
 {
     const struct queued_report *queued = context;
     struct write *write = queued->write;
+    uint64_t sender = queued->worker | (uint64_t)(queued->returning != NULL)
+                                           << 32; /* both may send one file */
     write->status =
-        checkpoints_write_chunk(&queued->job->checkpoints, queued->worker, queued->report->file, &write->err);
+        checkpoints_write_chunk(&queued->job->checkpoints, sender, queued->report->file, &write->err);
 }
 
 /* I/O thread. */
@@ -254,26 +271,43 @@ static void begin_turn(void *context)
 static bool is_outdated(const ActorReport *report, const struct core_job *placed)
 {
     if (report->kind_case == ACTOR_REPORT__KIND_CHECKPOINT)
-        return report->checkpoint->generation < placed->trained;
+        return generation_of_scheduler(report->checkpoint->generation) < placed->trained;
     return report->kind_case == ACTOR_REPORT__KIND_GROUP_READY &&
            report->group_ready->generation < placed->trained;
+}
+
+static struct queued_report *queued_report_create(struct scheduler *scheduler, uint32_t job, uint32_t worker,
+                                                  ActorReport *report)
+{
+    struct queued_report *queued = memory_new(1, sizeof *queued);
+    *queued = (struct queued_report){
+        .scheduler = scheduler,
+        .job = job_find(scheduler, job),
+        .worker = worker,
+        .report = report,
+        .bytes = protobuf_c_message_get_packed_size(&report->base),
+        .is_outdated = is_outdated(report, core_job(&scheduler->core, job)),
+    };
+    return queued;
 }
 
 /* This is the fence. An evicted worker may run on, but nothing that arrives from it afterwards is kept. */
 void report_enqueue(struct scheduler *scheduler, uint32_t job, struct worker *worker, ActorReport *report)
 {
-    const struct core_job *placed = core_job(&scheduler->core, job);
-    struct queued_report *queued = memory_new(1, sizeof *queued);
-    *queued = (struct queued_report){
-        .scheduler = scheduler,
-        .job = job_find(scheduler, job),
-        .worker = worker->id,
-        .report = report,
-        .bytes = protobuf_c_message_get_packed_size(&report->base),
-        .is_from_member = core_worker(placed, worker->id)->is_member,
-        .is_outdated = is_outdated(report, placed),
-    };
+    struct queued_report *queued = queued_report_create(scheduler, job, worker->id, report);
+    queued->is_from_member = core_worker(core_job(&scheduler->core, job), worker->id)->is_member;
     worker->received = report->number;
     worker->queued_bytes += queued->bytes;
+    io_queue_enter(&scheduler->io, job, IO_IN_ORDER, begin_turn, queued);
+}
+
+/* Its worker may be dead by now, but was a member when it wrote it. */
+void report_enqueue_returned(struct scheduler *scheduler, uint32_t job, uint32_t worker,
+                             struct stream *stream)
+{
+    struct queued_report *queued = queued_report_create(scheduler, job, worker, stream_keep_message(stream));
+    queued->is_from_member = true;
+    queued->returning = stream;
+    stream_pause(stream);
     io_queue_enter(&scheduler->io, job, IO_IN_ORDER, begin_turn, queued);
 }

@@ -16,3 +16,7 @@ bool reports_are_backed_up(const struct worker *worker);
 
 /* `id` is the worker's, which may be gone. */
 void report_take_reply(struct scheduler *scheduler, uint32_t job_id, uint32_t id, const ActorReply *reply);
+
+/* From that stream's `message`, whose report it takes. The stream is paused until that is written. */
+void report_enqueue_returned(struct scheduler *scheduler, uint32_t job, uint32_t worker,
+                             struct stream *stream);

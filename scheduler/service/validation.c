@@ -17,7 +17,7 @@ static bool is_complete(const Submission *submission)
 {
     const JobSpec *spec = submission->spec;
     if (!spec || !spec->workers || !spec->resources || !spec->recovery || spec->recovery->timeout <= 0 ||
-        spec->recovery->stop_timeout <= 0)
+        spec->recovery->stop_timeout <= 0 || spec->recovery->stall_timeout <= 0)
         return false;
     if (submission->kind == JOB_KIND__TRAINING)
         return spec->model && spec->trainer && spec->checkpoint && !submission->group && spec->n_command == 0;

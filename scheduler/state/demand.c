@@ -9,6 +9,10 @@ _Static_assert((int)KIND_COMMAND == JOB_KIND__COMMAND && (int)KIND_ACTOR == JOB_
                    (int)KIND_GROUP == JOB_KIND__GROUP,
                "the core numbers the kinds as the protocol does");
 
+_Static_assert((int)ACTIVITY_IDLE == ACTIVITY__ACTIVITY_IDLE &&
+                   (int)ACTIVITY_WAITING == ACTIVITY__ACTIVITY_WAITING,
+               "and the activities too");
+
 static const char *const strategies[] = {"pack", "spread", "strict_pack", "strict_spread"};
 
 static size_t strategy_named(const char *name)
@@ -33,7 +37,9 @@ void labels_join(char *const *labels, size_t count, struct text *out)
 int64_t heartbeat_of(const JobSpec *spec)
 {
     enum { HEARTBEATS_PER_TIMEOUT = 5 };
-    return (int64_t)size_min(spec->recovery->timeout, spec->recovery->stop_timeout) / HEARTBEATS_PER_TIMEOUT;
+    const RecoverySpec *recovery = spec->recovery;
+    size_t shortest = size_min(recovery->timeout, size_min(recovery->stop_timeout, recovery->stall_timeout));
+    return (int64_t)shortest / HEARTBEATS_PER_TIMEOUT;
 }
 
 struct demand demand_of(const Submission *submission, struct text *labels)
@@ -52,6 +58,8 @@ struct demand demand_of(const Submission *submission, struct text *labels)
         .priority = spec->priority,
         .timeout_ms = spec->recovery->timeout,
         .stop_timeout_ms = spec->recovery->stop_timeout,
+        .stall_timeout_ms = spec->recovery->stall_timeout,
+        .straggler_ratio = spec->recovery->straggler_ratio,
         .max_restarts = (uint32_t)spec->recovery->max_restarts,
         .group = submission->group,
         .has_programs = submission->kind == JOB_KIND__TRAINING && spec->n_command > 0,

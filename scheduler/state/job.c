@@ -117,6 +117,7 @@ void job_drop_workers(struct job *job, const struct core_job *placed)
         link_cut(&worker->link, STATUS_INTERRUPTED, "this worker no longer counts");
         message_free(worker->endpoint);
         free(worker->address);
+        free(worker->failure);
         free(worker->stuck);
         message_free(worker->profile);
         free(worker);

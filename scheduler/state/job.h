@@ -13,6 +13,7 @@ struct worker {
     uint64_t attach_call; /* the identity of the one that its program made; 0 until then */
     struct link *link;    /* NULL while it is not connected */
     Endpoint *endpoint;   /* a training worker's */
+    char *failure;        /* what its program has said that it exits with, before attaching; or NULL */
     char *address;        /* any other actor's */
 
     /* Its numbered reports. Those between these two numbers wait in the job's I/O queue. */
@@ -50,6 +51,7 @@ struct job {
     MembershipRecord *membership;        /* of the generation that is forming */
     bool was_requeued, was_voided;       /* since its latest GroupReady; the second by STATUS_REJOIN */
     char *data;                          /* the data's digests, from its first GroupReady; NULL until then */
+    uint64_t fingerprint;                /* from that too */
     int checkpoint_lock;                 /* on the folder of its checkpoints, or -1 */
     int64_t fetched_step, fetched_until; /* that checkpoint is being fetched, and is not pruned until then */
 };

@@ -11,6 +11,7 @@ struct link {
     struct stream *stream;
     enum { LINK_NEW, LINK_ATTACHED, LINK_CUT } state;
     uint32_t node, job, worker;
+    int64_t heartbeat_at;     /* of its latest, by the real clock; 0 before the first */
     struct timer pause_timer; /* runs while an actor's stream is paused */
 };
 

@@ -1,5 +1,6 @@
 #include "scheduler/state/node.h"
 
+#include "base/clock.h"
 #include "rpc/proto/message.h"
 #include "scheduler/state/demand.h"
 
@@ -13,6 +14,14 @@ uint32_t node_index(const struct scheduler *scheduler, const char *name)
     return node;
 }
 
+void node_time_heartbeat(struct node_state *node, struct link *link, int64_t period_ms)
+{
+    int64_t now = clock_milliseconds(), delay_ms = now - link->heartbeat_at - period_ms;
+    if (link->heartbeat_at && delay_ms > node->heartbeat_delay_ms)
+        node->heartbeat_delay_ms = delay_ms;
+    link->heartbeat_at = now;
+}
+
 struct event node_adopt_hello(struct scheduler *scheduler, const NodeHello *given, struct text *labels)
 {
     uint32_t index = node_index(scheduler, given->name);
@@ -21,7 +30,7 @@ struct event node_adopt_hello(struct scheduler *scheduler, const NodeHello *give
 
     struct node_state *node = &scheduler->nodes[index];
     if (node->hello && node->hello->instance != given->instance)
-        node->acknowledged = 0;
+        node->acknowledged = node->heartbeat_delay_ms = 0;
     message_free(node->hello);
     NodeHello *hello = node->hello = message_copy(given);
     MESSAGE_CLEAR(hello, actors);

@@ -165,9 +165,6 @@ enum status checkpoints_add_part(const struct checkpoint_dir *job, const Checkpo
                                  int64_t spared_step, CheckpointPart **committed, struct error *err)
 {
     *committed = NULL;
-    if (*part->error)
-        return error_set(err, STATUS_FAILED, "the checkpoint of step %" PRId64 ": %s", part->step,
-                         part->error);
     if (part->n_files == 0 || !path_is_confined(part->files[0]->name))
         return STATUS_OK;
 
@@ -197,18 +194,18 @@ enum status checkpoints_mark_recorded(const struct checkpoint_dir *job, const Ch
     return status;
 }
 
-static enum status write_draft_chunk(const struct checkpoint_dir *job, uint32_t worker,
+static enum status write_draft_chunk(const struct checkpoint_dir *job, uint64_t sender,
                                      const FileChunk *chunk, struct error *err)
 {
     FileChunk inner = *chunk;
     inner.name += strlen(OUTPUT_CHECKPOINTS "/");
     char *folder = checkpoints_folder(job);
     char *draft = string_format("%s/%.*s", folder, (int)strcspn(inner.name, "/"), inner.name);
-    bool is_stale = chunk_is_stale(folder, worker, &inner);
+    bool is_stale = chunk_is_stale(folder, sender, &inner);
     enum status status =
         is_stale || !path_is_confined(inner.name) ? STATUS_OK : folder_create_private(draft, err);
     if (status == STATUS_OK && !is_stale)
-        status = chunk_write(folder, worker, &inner, err);
+        status = chunk_write(folder, sender, &inner, err);
     free(draft);
     free(folder);
     return status;
@@ -228,12 +225,12 @@ static enum status keep_weights(const struct checkpoint_dir *job, const char *na
     return status;
 }
 
-enum status checkpoints_write_chunk(const struct checkpoint_dir *job, uint32_t worker, const FileChunk *chunk,
+enum status checkpoints_write_chunk(const struct checkpoint_dir *job, uint64_t sender, const FileChunk *chunk,
                                     struct error *err)
 {
     if (strncmp(chunk->name, OUTPUT_CHECKPOINTS "/", strlen(OUTPUT_CHECKPOINTS "/")) == 0)
-        return write_draft_chunk(job, worker, chunk, err);
-    enum status status = chunk_write(job->results, worker, chunk, err);
+        return write_draft_chunk(job, sender, chunk, err);
+    enum status status = chunk_write(job->results, sender, chunk, err);
     return status == STATUS_OK && chunk->last && chunk->is_kept_in_checkpoints
                ? keep_weights(job, chunk->name, err)
                : status;

@@ -9,7 +9,7 @@
 
 /* Writes a chunk of any file that a worker sends: a checkpoint's into its draft, and others into the results.
  */
-enum status checkpoints_write_chunk(const struct checkpoint_dir *job, uint32_t worker, const FileChunk *chunk,
+enum status checkpoints_write_chunk(const struct checkpoint_dir *job, uint64_t sender, const FileChunk *chunk,
                                     struct error *err);
 
 /* Notes that a worker's files are whole, and commits the checkpoint if that was its last part. Then it sets

@@ -41,6 +41,45 @@ class Job(Results):
             self.cluster.faults.await_held(self, step)
         return step
 
+    def until(self, condition, what):
+        """As wait_until, but the job must not end first."""
+
+        def holds():
+            assert not (end := self.last("end")), f"it ended before {what}: {end}"
+            return condition()
+
+        return wait_until(holds, what)
+
+    def step(self):
+        return (self.last("step") or {"step": 0})["step"]
+
+    def nodes(self):
+        """Those of the latest generation's workers, by rank."""
+        return "".join(worker["node"] for worker in (self.last("membership") or {"workers": []})["workers"])
+
+    def trains(self, steps=3):
+        goal = self.step() + steps
+        self.until(lambda: self.step() >= goal, f"step {goal}")
+
+    def trains_on(self, nodes):
+        self.until(lambda: sorted(self.nodes()) == sorted(nodes), f"the workers are on {nodes}")
+        self.trains()
+        return self
+
+    def await_avoiding(self, node, times=1):
+        """Returns the latest such event."""
+
+        def events():
+            return [event for event in self.events("avoid") if event["node"] == node]
+
+        self.until(lambda: len(events()) >= times, f"node {node} is avoided {times} times")
+        return events()[-1]
+
+    def stop_with_no_step_lost(self):
+        self.cluster.troupe("cancel", self.id)
+        assert self.finish(1).status()["state"] == "cancelled"
+        assert self.column("step") == list(range(1, self.step() + 1)) and not self.events("rollback")
+
     def finish(self, status=0):
         self.cluster.troupe("wait", self.id, status=status)
         return self
@@ -102,9 +141,27 @@ class Cluster:
     def work(self, name):
         return self.home / f"work-{name}"
 
-    def add_machine(self, name, cpus=1, **options):
+    def add_machine(self, name, cpus=1, env=None, **options):
         """A node with a work folder of its own, where no other node finds what it has left."""
-        return self.add_node(name, cpus, "--work", self.work(name), **options)
+        self.machine(name).mkdir(exist_ok=True)
+        env = {"TROUPE_TEST_MACHINE": str(self.machine(name)), **(env or {})}
+        return self.add_node(name, cpus, "--work", self.work(name), env=env, **options)
+
+    def add_machines(self, names, cpus=1):
+        for name in names:
+            self.add_machine(name, cpus)
+
+    def machine(self, name):
+        return self.home / f"machine-{name}"
+
+    def set_defect(self, name, defect):
+        """See plugins/defect.c. None repairs the machine."""
+        self.machine(name).mkdir(exist_ok=True)
+        (self.machine(name) / "draft").write_text(defect or "")
+        (self.machine(name) / "draft").rename(self.machine(name) / "defect")
+
+    def node_info(self, name):
+        return next(node for node in self.json("nodes") if node["name"] == name)
 
     def add_nodes(self, names, cpus=1):
         return [self.add_node(name, cpus) for name in names]
@@ -156,9 +213,23 @@ class Network:
         self._add(name)
         self._ip("hub", f"link add to-{name} type veth peer name eth0 netns {self.stem}-{name}")
         self._ip("hub", f"link set to-{name} master bridge up")
-        self._ip(name, f"address add 10.77.0.{len(self.names)}/24 dev eth0")
+        self._ip(name, f"address add {self.address(name)}/24 dev eth0")
         self._ip(name, "link set eth0 up")
+        return self.prefix(name)
+
+    def prefix(self, name):
         return ["ip", "netns", "exec", f"{self.stem}-{name}"]
+
+    def address(self, name):
+        return f"10.77.0.{self.names.index(name) + 1}"
+
+    def drop(self, source, targets):
+        """What the one sends to the others vanishes, since it goes to a card that nobody has."""
+        for target in targets:
+            self._ip(source, f"neigh replace {self.address(target)} lladdr 02:00:00:00:00:01 dev eth0")
+
+    def mend(self, source):
+        self._ip(source, "neigh flush dev eth0 nud permanent")
 
     def set_cable(self, name, is_plugged):
         self._ip("hub", f"link set to-{name} {'master bridge' if is_plugged else 'nomaster'}")

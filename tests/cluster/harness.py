@@ -69,11 +69,15 @@ def after(script):
     return ["sh", "-c", f'{script} && exec "$@"', "sh"]
 
 
+def unshared(script):
+    """As `after`, with mounts that only this command sees."""
+    require("unshare", "--mount", "true")
+    return ["unshare", "--mount", *after(script)]
+
+
 def mounting(folder, size="16m"):
     """A prefix for a command that finds an empty disk of its own at that folder."""
-    prefix = ["unshare", "--mount", *after(f"mount -t tmpfs -o size={size} none {folder}")]
-    require(*prefix, "true")
-    return prefix
+    return unshared(f"mount -t tmpfs -o size={size} none {folder}")
 
 
 def until_exists(path):
@@ -100,6 +104,10 @@ def gated(**options):
     return {"plugin": str(BUILD / "tests/plugins/gated.so"), **options}
 
 
+def defective(**options):
+    return {"plugin": str(BUILD / "tests/plugins/defect.so"), **options}
+
+
 def example(name, **options):
     return {"plugin": str(BUILD / f"examples/{name}.so"), **options}
 
@@ -121,7 +129,8 @@ class Results:
 
     def last(self, kind):
         """Quick however long the job is. None if there is no such event."""
-        text = (self.out / "events.jsonl").read_text()
+        path = self.out / "events.jsonl"
+        text = path.read_text() if path.exists() else ""
         at = text.rfind(f'{{"event": "{kind}"', 0, text.rfind("\n"))
         return json.loads(text[at : text.index("\n", at)]) if at >= 0 else None
 

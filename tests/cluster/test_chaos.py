@@ -1,155 +1,120 @@
-"""Random faults on a cluster, from a seed. `./dev chaos` injects many more.
+"""Native jobs and commands under the random faults of chaos.py. tests/python has the same for a Loop."""
 
-Each job trains until all its faults have been injected, and is then stopped. One worker, with no faults, must
-reach the same bytes in as many steps. A rollback is allowed only after a fault that may have taken every copy
-of a shard."""
+import functools
+import json
+import sys
 
-import os
-import random
-import signal
-from collections import Counter
-from contextlib import suppress
-
+import numpy as np
 import pytest
-from harness import EXACT, assert_same_events, example, wait_until
+import resumable
+from chaos import CPUS, MOST, NODES, RECOVERY, Chaos, TrainingChaos, plans
+from harness import EXACT, defective, example
 from test_recovery import OTHER_POINTS, REGROUP_POINTS, STEP_POINTS
 
-FAULTS = int(os.environ.get("TROUPE_CHAOS_FAULTS", 40))
-SEED = int(os.environ.get("TROUPE_CHAOS_SEED", 1))
-FAULTS_PER_JOB = 40
-ENDLESS = {**EXACT, "schedule": {"warmup_steps": 9}, "trainer__max_epochs": 10**8, "optimizer__lr": 1e-4}
+ENDLESS = {**EXACT, "schedule": {"warmup_steps": 9}, "trainer__max_epochs": 10**8, "optimizer__lr": 1e-5}
 
 
-class FaultInjector:
-    def __init__(self, cluster, rng, job, mirrors):
-        self.cluster, self.rng, self.job, self.mirrors = cluster, rng, job, mirrors
-        self.gone = set()  # workers that must not be in the next group
-        self.may_roll_back = False
+class NativeChaos(TrainingChaos):
+    WEIGHTS = TrainingChaos.WEIGHTS | {"kill_at_a_point": 6, "kill_during_a_recovery": 3}
 
-    def await_recovery(self):
-        """Until a group without the victims has taken a step, by when every shard has its copies again."""
+    def __init__(self, cluster, seed):
+        super().__init__(cluster, seed)
+        self.settings = ENDLESS | self.settings
+        if seed % 8 == 0:  # on one node, so through shared memory
+            self.settings["placement"], self.capacity = "strict_pack", CPUS
+            across_nodes = "bad_newcomer", "device_error", "one_way_partition"
+            self.WEIGHTS = {name: weight for name, weight in self.WEIGHTS.items() if name not in across_nodes}
 
-        def has_recovered():
-            status = self.job.status()
-            assert status["state"] in ("running", "queued"), status
-            last = self.job.last("membership")
-            self.group = last["workers"] if last else []
-            pids = {worker["pid"] for worker in self.group}
-            all_are_running = {(w["pid"], w["state"]) for w in status["workers"]} == {
-                (pid, "running") for pid in pids
-            }
-            return pids and all_are_running and not pids & self.gone and status["step"] > last["step"] + 1
-
-        wait_until(has_recovered, "the job trains again")
-
-    def victims(self, count):
-        pids = [worker["pid"] for worker in self.rng.sample(self.group, min(count, len(self.group)))]
-        self.gone.update(pids)
-        self.may_roll_back = len(pids) > min(self.mirrors, len(self.group) - 1)
-        return pids
-
-    def kill(self, count=1):
-        for pid in self.victims(count):
-            with suppress(ProcessLookupError):
-                os.kill(pid, signal.SIGKILL)
-
-    def kill_several(self):
-        self.kill(self.rng.randint(2, 4))
+    def submit(self, *flags):
+        return self.cluster.submit(
+            *flags,
+            **self.settings,
+            workers={"min": 1, "max": MOST},
+            data__train={"x": str(self.cluster.disk / "x.npy"), "y": "y.npy"},
+            callbacks=[example("count_inputs"), defective()],
+        )
 
     def arm(self, pid, points):
         """A step has six micro-batches, so a seventh worker makes no pass."""
-        missed = ("data", "forward", "backward") if pid in [w["pid"] for w in self.group[6:]] else ("data",)
+        missed = ("data", "forward", "backward") if pid in self.pids()[6:] else ("data",)
         self.cluster.faults.arm(pid, self.rng.choice([point for point in points if point not in missed]))
 
     def kill_at_a_point(self):
-        self.arm(self.victims(1)[0], STEP_POINTS + OTHER_POINTS)
+        self.arm(self.choose_workers(1)[0], STEP_POINTS + OTHER_POINTS)
 
     def kill_during_a_recovery(self):
-        first, *rest = self.victims(2)
+        first, *rest = self.choose_workers(2)
         for pid in rest:
             self.arm(pid, REGROUP_POINTS[:2])
         self.arm(first, STEP_POINTS[1:])
 
-    def freeze(self):
-        os.kill(self.victims(1)[0], signal.SIGSTOP)
 
-    def scale(self):
-        self.cluster.troupe("scale", self.job.id, self.rng.randint(2, 7))
+@pytest.mark.parametrize(("seed", "count"), plans(20))
+def test_a_native_job(machines, project, seed, count):
+    chaos = NativeChaos(machines, seed)
+    dealt = chaos.run(count)
+    history = chaos.history()
+    assert {value for job in chaos.jobs for _, value in job.metric("inputs")} == {50}
 
-    def drain(self):
-        name = self.rng.choice(self.group)["node"]
-        self.cluster.troupe("drain", name)
-        self.cluster.troupe("drain", "--undo", name)
+    ending = {**chaos.settings, "trainer__max_steps": len(history) + 1, "checkpoint__every_steps": 10**9}
+    reference = project.train(**ending, workers=1)
+    resumed = project.train("--resume", chaos.job.out, **ending, workers=1)
+    assert resumed.column("step") == [len(history) + 1]
+    tolerance = 0 if chaos.is_exact else 1e-4
+    np.testing.assert_allclose(
+        [step["loss"] for step in history], reference.column("loss")[:-1], 0, tolerance
+    )
+    for name, weights in resumed.weights().items():
+        np.testing.assert_allclose(weights, reference.weights()[name], 0, tolerance)
+    chaos.report("native", dealt, len(history), chaos.rollbacks.total())
 
-    def replace_a_node(self, number=signal.SIGKILL):
-        name = self.rng.choice(self.group)["node"]
-        pids = [worker["pid"] for worker in self.group if worker["node"] == name]
-        self.gone.update(pids)
-        self.may_roll_back = number == signal.SIGKILL and len(pids) > min(self.mirrors, len(self.group) - 1)
-        node = self.cluster.nodes[name]
-        node.process.send_signal(number)
-        wait_until(lambda: node.process.poll() is not None and not node.processes(), "the node is gone")
-        self.cluster.add_node(name, 2)
 
-    def shut_a_node_down(self):
-        self.replace_a_node(signal.SIGTERM)
+class CommandChaos(Chaos):
+    """A command restarts from the newest state that has reached the scheduler."""
 
-    def restart_the_scheduler(self, kills=0):
-        self.cluster.kill_scheduler()
-        self.kill(kills)
-        self.cluster.start_scheduler()
-        wait_until(
-            lambda: {node["state"] for node in self.cluster.json("nodes")} == {"up"}, "the nodes are back"
+    def submit(self, *flags):
+        command = [sys.executable, "-S", resumable.__file__]
+        recovery = {**RECOVERY, "stop_timeout": "2s"}
+        return self.cluster.submit_command(f"1:{MOST}", command, *flags, recovery=recovery, files=["y.npy"])
+
+    def state(self):
+        path = self.job.out / "files/state.json"
+        return json.loads(path.read_text()) if path.exists() else {"step": 0, "pid": 0}
+
+    def is_working(self, status):
+        return self.state()["pid"] == self.pids()[0]
+
+    def newest_checkpoint(self):
+        self.first_rank = self.pids()[0]
+        return self.state()["step"]
+
+    def check_recovery(self, checkpoint):
+        assert self.state()["step" if self.pids()[0] == self.first_rank else "resumed"] >= checkpoint
+
+    def stuck_hook(self):
+        """The command's own timeout ends it."""
+        self.lost = set(self.pids())
+        self.cluster.set_defect(self.choose_node(), "hang")
+
+    def full_disk(self):
+        self.lost = set(self.pids())
+        self.cluster.fill_disk(self.group[0]["node"])
+
+    def one_way_partition(self):
+        """No rank says whom it has lost, so the job may go on only once the network is mended."""
+        self.grow()
+        self.lost, name = set(self.pids()), self.choose_node()
+        self.cluster.network.drop(name, NODES.replace(name, ""))
+        self.job.until(
+            lambda: not self.lost & {w["pid"] for w in self.job.status()["workers"]}, "it restarts"
         )
-
-    def kill_while_the_scheduler_is_away(self):
-        self.restart_the_scheduler(kills=1)
-
-    def inject(self):
-        weights = {
-            self.kill: 6,
-            self.kill_at_a_point: 8,
-            self.kill_several: 2,
-            self.kill_during_a_recovery: 3,
-            self.freeze: 1,
-            self.scale: 4,
-            self.drain: 2,
-            self.replace_a_node: 2,
-            self.shut_a_node_down: 1,
-            self.restart_the_scheduler: 1,
-            self.kill_while_the_scheduler_is_away: 1,
-        }
-        fault = self.rng.choices(list(weights), list(weights.values()))[0]
-        self.may_roll_back, before = False, self.job.last("rollback")
-        fault()
-        self.await_recovery()
-        assert self.may_roll_back or self.job.last("rollback") == before, f"{fault.__name__} lost a step"
-        return fault.__name__
+        self.settle()
 
 
-@pytest.mark.parametrize("seed", range(SEED, SEED + -(-FAULTS // FAULTS_PER_JOB)))
-def test_random_faults_change_no_bit(cluster, project, seed):
-    rng, mirrors = random.Random(seed), 1 + seed // 3 % 2
-    settings = {**ENDLESS, "trainer__zero_stage": seed % 3, "checkpoint__every_steps": 25}
-    callbacks = [example("count_inputs")]
-    recovery = {"mirrors": mirrors, "timeout": "3s", "max_restarts": 100}
-    if seed % 4 == 0:  # on one node, so through shared memory
-        settings["placement"] = "strict_pack"
-    cluster.add_nodes("abcd", 2)
-    job = cluster.submit(**settings, workers={"min": 1, "max": 7}, recovery=recovery, callbacks=callbacks)
-
-    injector = FaultInjector(cluster, rng, job, mirrors)
-    injector.await_recovery()
-    injected = Counter(injector.inject() for _ in range(min(FAULTS, FAULTS_PER_JOB)))
-    cluster.troupe("cancel", job.id)
-    last = job.finish(1).column("step")[-1]
-
-    ending = {**settings, "trainer__max_steps": last + 1, "checkpoint__every_steps": 10**9, "workers": 1}
-    reference = project.train(**ending)
-    resumed = project.train("--resume", job.out, **ending)
-    assert resumed.column("step") == [last + 1]
-    assert resumed.model_bytes() == reference.model_bytes()
-    assert_same_events(job, reference, last)
-    assert {value for _, value in job.metric("inputs")} == {50}
-    rollbacks = len(job.events("rollback"))
-    print(f"seed {seed}: {injected.total()} faults, {last} steps, {rollbacks} rollbacks: {dict(injected)}")
+@pytest.mark.parametrize(("seed", "count"), plans(6))
+def test_a_command(machines, seed, count):
+    chaos = CommandChaos(machines, seed)
+    dealt = chaos.run(count)
+    state = chaos.state()
+    assert state["chain"] == functools.reduce(resumable.advance, range(state["step"]), 0)
+    chaos.report("command", dealt, state["step"])

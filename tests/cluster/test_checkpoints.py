@@ -152,7 +152,7 @@ def test_one_that_cannot_be_written_names_the_path_and_spares_the_last(project, 
     run = project.start(options=faults.options)
     faults.await_held(run, 6)
     wait_until(lambda: run.checkpoints() == [4], "the first checkpoint is whole")
-    shutil.copy(project.job, run.out / "checkpoints/.8-1.partial")  # where its folder must go
+    shutil.copy(project.job, run.out / "checkpoints/.8-65536.partial")  # where its folder must go
     faults.release(6)
-    assert f"{run.out}/checkpoints/.8-1.partial" in run.finish(1).stderr
+    assert f"{run.out}/checkpoints/.8-65536.partial" in run.finish(1).stderr
     assert project.train("--resume", run.out).column("step") == [5, 6, 7, 8]

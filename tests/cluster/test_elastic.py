@@ -4,7 +4,7 @@ import os
 import signal
 
 import pytest
-from harness import ENDLESS, EXACT, PATIENCE, assert_same_training, probe, wait_until
+from harness import ENDLESS, EXACT, PATIENCE, assert_same_training, defective, probe, wait_until
 
 ELASTIC = {**EXACT, "workers": {"min": 1, "max": 3}}
 
@@ -188,3 +188,18 @@ def test_an_elastic_command_restarts_at_its_new_size(cluster):
     wait_until(lambda: job.log(0), "it runs")
     cluster.add_node("b")
     assert job.finish().log(0) == "size 1\nsize 2\n"
+
+
+def test_a_cancel_during_a_regroup_still_takes_a_checkpoint(cluster):
+    cluster.add_node("a", 3)
+    job = cluster.submit(**ENDLESS, workers={"min": 2, "max": 3}, callbacks=[defective()]).trains_on("aaa")
+    lost, survivor, _ = job.workers()
+    cluster.faults.arm("all", "listen")
+    os.kill(lost, signal.SIGKILL)
+    cluster.faults.await_holding(survivor)
+    cluster.troupe("cancel", job.id)
+    cluster.kill_scheduler()
+    cluster.start_scheduler()
+
+    cluster.faults.disarm("all", "listen")
+    assert job.finish(1).checkpoints() == [job.step()] and job.status()["state"] == "cancelled"

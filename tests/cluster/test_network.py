@@ -5,7 +5,9 @@ import shutil
 import check
 import pytest
 from clusters import Cluster
-from harness import CASES, EXACT, JOIN_CASES, assert_same_training, wait_until
+from harness import CASES, ENDLESS, EXACT, JOIN_CASES, assert_same_training, defective, wait_until
+
+PACED = {**ENDLESS, "callbacks": [defective()], "recovery__timeout": "2s"}
 
 
 @pytest.fixture
@@ -82,5 +84,40 @@ def test_a_whole_group_that_is_cut_off_trains_on_and_counts_for_nothing(cluster,
 def test_an_address_that_peers_cannot_reach_is_named(cluster, network, address):
     add_host(cluster, network, "a", "--advertise", "127.0.0.1")
     add_host(cluster, network, "b", "--advertise", address)
-    error = cluster.submit().finish(1).status()["error"]
+    error = cluster.submit(recovery__timeout="2s").finish(1).status()["error"]
     assert all(part in error for part in ["rank 0", f"rank 1 at {address}", "--advertise"])
+
+
+@pytest.mark.parametrize(("drops", "cut_off"), [({"a": "bc"}, "a"), ({"a": "c", "b": "c"}, "c")])
+def test_a_node_that_loses_its_peers_one_way_is_evicted(cluster, network, drops, cut_off):
+    for name in "abc":
+        add_host(cluster, network, name)
+    job = cluster.submit(**PACED, workers={"min": 2, "max": 3}).trains_on("abc")
+    for source, targets in drops.items():
+        network.drop(source, targets)
+    job.trains_on("abc".replace(cut_off, ""))
+    assert f"on node {cut_off} could not connect with node" in job.last("membership")["reason"]
+    assert job.column("node", "avoid") == [cut_off]
+    job.stop_with_no_step_lost()
+
+
+def test_a_large_newcomer_that_its_peers_cannot_reach_does_not_push_them_out(cluster, network):
+    add_host(cluster, network, "a", cpus=2)
+    job = cluster.submit(**PACED, workers={"min": 2, "max": 5}, recovery__max_restarts=0).trains_on("aa")
+    pids = job.workers()
+    add_host(cluster, network, "b", "--advertise", "127.0.0.1", cpus=3)
+    job.await_avoiding("b")
+    job.trains()
+    assert job.workers() == pids
+    job.stop_with_no_step_lost()
+
+
+def test_a_job_that_needs_both_sides_outlasts_a_short_partition(cluster, network):
+    for name in "ab":
+        add_host(cluster, network, name)
+    job = cluster.submit(**PACED, recovery__max_restarts=100).trains_on("ab")
+    network.drop("a", "b")
+    job.until(lambda: job.status()["restarts"] >= 2, "the group has broken, and cannot connect")
+    network.mend("a")
+    job.trains()
+    job.stop_with_no_step_lost()

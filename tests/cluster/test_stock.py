@@ -41,7 +41,15 @@ def test_a_metric_that_does_not_exist_is_named(project):
 def test_a_metrics_name_tells_which_way_is_better_or_a_mode_is_asked_for(project):
     ways = {
         b"least": ["val_loss", "accumulated_loss", "diceLoss", "val/RMSE", "top5_error"],
-        b"greatest": ["val_f1", "valAcc", "val_accuracy", "mAP@50", "val_BinaryAUROC", "lossless_top1-acc"],
+        b"greatest": [
+            "val_f1",
+            "valAcc",
+            "val_accuracy",
+            "mAP@50",
+            "val_BinaryAUROC",
+            "lossless_top1-acc",
+            "score",
+        ],
     }
     names = [name for way in ways.values() for name in way]
     callbacks = [{"plugin": "early_stopping", "monitor": name} for name in names]
@@ -51,7 +59,7 @@ def test_a_metrics_name_tells_which_way_is_better_or_a_mode_is_asked_for(project
         name for way in ways for name in ways[way] if b"the %s %s" % (way, name.encode()) not in state
     ] == []
 
-    for name in "score", "neg_loss", "accelerator_seconds", "1-acc", "acc_std":
+    for name in "brier_score", "neg_loss", "accelerator_seconds", "1-acc", "acc_std":
         assert "callbacks.0.mode: the metric's name does not tell" in project.refusal(
             callbacks=[{"plugin": "best_model", "monitor": name}]
         )

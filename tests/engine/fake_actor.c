@@ -109,7 +109,7 @@ bool actor_next_call(struct actor *actor, struct actor_call *out)
     pthread_mutex_unlock(&actor->lock);
 
     if (call)
-        *out = (struct actor_call){call->method, call->argument.data, call->argument.len};
+        *out = (struct actor_call){call->id, call->method, call->argument.data, call->argument.len};
     return call != NULL;
 }
 
@@ -164,5 +164,31 @@ void actor_send_file(struct actor *actor, const FileChunk *whole)
 uint32_t actor_worker(const struct actor *actor)
 {
     (void)actor;
+    return 0;
+}
+
+/* Their scheduler is never away. */
+
+bool actor_has_private_scheduler(const struct actor *actor)
+{
+    (void)actor;
+    return true;
+}
+
+bool actor_is_cut_off(struct actor *actor)
+{
+    (void)actor;
+    return false;
+}
+
+bool actor_await_outage(struct actor *actor)
+{
+    (void)actor;
+    abort();
+}
+
+void actor_resume_call(struct actor *actor, uint64_t id)
+{
+    (void)actor, (void)id;
     abort();
 }

@@ -11,11 +11,15 @@ import signal
 import socket
 import sys
 
+NAMESPACES = "/proc/self/ns/net", "/proc/self/ns/mnt"
+
 
 def stand_in(path, arguments):
     connection = socket.socket(socket.AF_UNIX, socket.SOCK_SEQPACKET)
     connection.connect(path)
-    socket.send_fds(connection, [json.dumps([arguments, os.getcwd(), dict(os.environ)]).encode()], [0, 1, 2])
+    request = json.dumps([arguments, os.getcwd(), dict(os.environ)]).encode()
+    namespaces = [os.open(path, os.O_RDONLY) for path in NAMESPACES]
+    socket.send_fds(connection, [request], [0, 1, 2, *namespaces])
     pid = int(connection.recv(32))
     for number in signal.SIGTERM, signal.SIGUSR1:
         signal.signal(number, lambda number, _: os.kill(pid, number))
@@ -38,6 +42,16 @@ def supervise(connection, pid):
         connection.send(b"%d" % os.waitstatus_to_exitcode(os.waitpid(pid, 0)[1]))
     finally:
         os._exit(0)
+
+
+def enter_namespaces(descriptors):
+    """Those of the stand-in, which may be on one of a test's machines."""
+    import ctypes
+
+    for path, descriptor in zip(NAMESPACES, descriptors, strict=True):
+        if not os.path.samestat(os.stat(path), os.fstat(descriptor)):
+            assert ctypes.CDLL(None).setns(descriptor, 0) == 0
+        os.close(descriptor)
 
 
 def serve(path, modules):
@@ -68,14 +82,15 @@ def serve(path, modules):
         connection.close()
 
     signal.signal(signal.SIGCHLD, signal.SIG_DFL)
-    request, streams, _, _ = socket.recv_fds(connection, 1 << 20, 3)
+    request, descriptors, _, _ = socket.recv_fds(connection, 1 << 20, 3 + len(NAMESPACES))
     if pid := os.fork():
         os.setpgid(pid, pid)
         supervise(connection, pid)
 
     connection.close()
     listener.close()
-    for number, stream in enumerate(streams):
+    enter_namespaces(descriptors[3:])
+    for number, stream in enumerate(descriptors[:3]):
         os.dup2(stream, number)
         os.close(stream)
     sys.argv[:], folder, environment = json.loads(request)

@@ -55,7 +55,7 @@ static void run_rank(struct rank *self, const char *backend_name, void (*body)(s
     CHECK(ops->reserve(self->device, 0, &self->err) == STATUS_OK);
 
     struct text address = {0};
-    struct group_config config = {self->rank, self->world, self->world, "127.0.0.1", self->device};
+    struct group_config config = {self->rank, self->world, self->world, "127.0.0.1", .device = self->device};
     CHECK(collective_listen(backend, &config, &self->group, &address, &self->err) == STATUS_OK);
 
     memcpy(self->shared->addresses[self->rank], text_string(&address),
@@ -63,7 +63,7 @@ static void run_rank(struct rank *self, const char *backend_name, void (*body)(s
     pthread_barrier_wait(&self->shared->all);
     for (int rank = 0; rank < self->world; rank++)
         self->addresses[rank] =
-            (struct address){self->shared->addresses[rank], self->shared->sizes[rank], NULL};
+            (struct address){self->shared->addresses[rank], self->shared->sizes[rank], .host = NULL};
 
     body(self);
     collective_destroy(self->group);

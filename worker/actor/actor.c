@@ -107,28 +107,51 @@ bool actor_next_call(struct actor *actor, struct actor_call *out)
 
     bool has_call = loop_await(actor->loop, has_work, actor, LOOP_FOR_EVER) && !actor->is_stopping;
     if (has_call)
-        *out = (struct actor_call){actor->first->method, text_string(&actor->first->argument),
-                                   actor->first->argument.length};
+        *out = (struct actor_call){actor->first->id, actor->first->method,
+                                   text_string(&actor->first->argument), actor->first->argument.length};
     actor->is_first_taken = has_call;
+    actor->calling_thread = gettid();
     loop_unlock(actor->loop);
     return has_call;
+}
+
+static bool has_work_or_outage(void *context)
+{
+    return has_work(context) || reports_are_cut_off(context);
+}
+
+bool actor_await_outage(struct actor *actor)
+{
+    loop_lock(actor->loop);
+    loop_await(actor->loop, has_work_or_outage, actor, LOOP_FOR_EVER);
+    bool is_outage = !has_work(actor);
+    loop_unlock(actor->loop);
+    return is_outage;
+}
+
+void actor_resume_call(struct actor *actor, uint64_t id)
+{
+    struct queued_call *call = memory_new(1, sizeof *call);
+    loop_lock(actor->loop);
+    *call = (struct queued_call){actor->first, .id = id};
+    actor->last = actor->first ? actor->last : &call->next;
+    actor->first = call;
+    actor->is_first_taken = true;
+    loop_unlock(actor->loop);
 }
 
 void actor_reply(struct actor *actor, enum status status, const struct text *result, const struct error *err)
 {
     ActorReply reply = ACTOR_REPLY__INIT;
     reply.status = (int32_t)status;
-    if (status != STATUS_OK) {
-        reply.error = (char *)err->message;
-        reply.result = (ProtobufCBinaryData){strlen(err->message), (uint8_t *)err->message};
-    } else if (result) {
-        reply.result = message_bytes(result);
-    }
+    reply.error = status == STATUS_OK ? reply.error : (char *)err->message;
+    reply.result = result ? message_bytes(result) : reply.result;
+    ProtobufCBinaryData failure = {strlen(reply.error), (uint8_t *)reply.error};
 
     loop_lock(actor->loop);
     reply.id = actor->first->id;
     if (actor->first->caller)
-        caller_reply(actor->first->caller, reply.result, status != STATUS_OK);
+        caller_reply(actor->first->caller, status == STATUS_OK ? reply.result : failure, status != STATUS_OK);
     else
         reports_reply(actor, &reply);
     actor_dequeue(actor);
@@ -140,6 +163,19 @@ void actor_set_handlers(struct actor *actor, struct actor_handlers handlers)
     loop_lock(actor->loop);
     actor->handlers = handlers;
     loop_unlock(actor->loop);
+}
+
+bool actor_is_cut_off(struct actor *actor)
+{
+    loop_lock(actor->loop);
+    bool is_cut_off = reports_are_cut_off(actor);
+    loop_unlock(actor->loop);
+    return is_cut_off;
+}
+
+bool actor_has_private_scheduler(const struct actor *actor)
+{
+    return contact_is_private(&actor->settings->contact);
 }
 
 uint32_t actor_worker(const struct actor *actor)

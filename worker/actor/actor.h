@@ -18,6 +18,7 @@ struct actor_settings {
 
 /* Borrowed until the reply, or the next call. */
 struct actor_call {
+    uint64_t id;        /* the scheduler's */
     const char *method; /* empty for an ActorInit */
     const void *argument;
     size_t size;
@@ -33,14 +34,21 @@ void actor_close(struct actor *actor);
  * that has had no reply by then never gets one. */
 bool actor_next_call(struct actor *actor, struct actor_call *out);
 
-/* Sends `result`, which may be NULL, or for a failure the message in `err`. */
+/* Waits until actor_next_call would return at once, or the scheduler is away. Returns true in the second
+ * case. */
+bool actor_await_outage(struct actor *actor);
+
+/* Takes up again a call of the scheduler's that has had its reply, so that it can have another. */
+void actor_resume_call(struct actor *actor, uint64_t id);
+
+/* Sends `result`, which may be NULL, and for a failure the message in `err`. */
 void actor_reply(struct actor *actor, enum status status, const struct text *result, const struct error *err);
 
 /* These run on the other thread, and may not call back. Either may be NULL. */
 struct actor_handlers {
     void *context;
     void (*interrupt)(void *context, const void *note, size_t size); /* with no note, the actor is stopping */
-    void (*heartbeat)(void *context, ActorReport *report);           /* before each is sent, to fill it in */
+    void (*heartbeat)(void *context, ActorReport *report, bool is_cut_off); /* before each, to fill it in */
 };
 
 /* Once it returns, the earlier ones are not running. */
@@ -49,15 +57,21 @@ void actor_set_handlers(struct actor *actor, struct actor_handlers handlers);
 /* In a program: whether SIGUSR1 has come since the latest call. */
 bool actor_take_warning(struct actor *actor);
 
+/* Whether the scheduler is away, and may come back. Any thread but a handler's. */
+bool actor_is_cut_off(struct actor *actor);
+
+/* Whether it is a private one, without which the actor does not go on. */
+bool actor_has_private_scheduler(const struct actor *actor);
+
 uint32_t actor_worker(const struct actor *actor); /* no other of its job ever has this number */
 
 /* Any thread may call these. What they send arrives in order, and waits in memory while the scheduler is
- * away. */
+ * away. Once too much is waiting, the first and the last wait too. */
 void actor_publish(struct actor *actor, Record *record);
 void actor_report(struct actor *actor, const ActorReport *report);
 void actor_send_file(struct actor *actor, const FileChunk *whole); /* of any size */
 
-/* Returns false, having sent nothing, if the scheduler is away and too much is waiting for it. */
+/* Gives up, and returns false, if the scheduler is away. */
 bool actor_offer_file(struct actor *actor, const char *name, ProtobufCBinaryData bytes);
 
 /* Waits until the scheduler has all that was sent. An actor that is being stopped does not wait. */

@@ -4,6 +4,7 @@
 #include "rpc/client/library.h"
 #include "rpc/transport/frames.h"
 #include "rpc/transport/server.h"
+#include "worker/actor/activity.h"
 #include "worker/actor/actor.h"
 
 #include <stdatomic.h>
@@ -36,7 +37,8 @@ struct actor {
 
     /* call_queue.c */
     struct queued_call *first, **last;
-    bool is_first_taken; /* by actor_next_call */
+    bool is_first_taken;  /* by actor_next_call */
+    pid_t calling_thread; /* that took it */
 
     /* reports.c */
     struct reliable_stream *stream; /* NULL once the scheduler has ended it */
@@ -44,6 +46,7 @@ struct actor {
     struct timer batch_timer, heartbeat_timer;
     uint64_t latest_call, reply_number, acknowledged;
     uint64_t progress; /* chunks of files sent */
+    struct activity_meter meter;
     ActorReply *reply; /* the latest */
     uint64_t next_record, formed;
 };
@@ -59,6 +62,7 @@ void caller_release(struct caller *caller);
 /* reports.c: the stream to the scheduler. Closing waits a while for what is left to arrive. */
 void reports_open(struct actor *actor);
 void reports_reply(struct actor *actor, const ActorReply *reply);
+bool reports_are_cut_off(const struct actor *actor);
 void reports_close(struct actor *actor);
 
 /* callers.c. Listening appends the address. */

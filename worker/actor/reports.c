@@ -2,6 +2,7 @@
  * processes on cores that training wants. */
 #include "base/clock.h"
 #include "base/numbers.h"
+#include "base/stack_trace.h"
 #include "rpc/client/download.h"
 #include "rpc/proto/message.h"
 #include "worker/actor/host.h"
@@ -11,7 +12,36 @@
 #include <unistd.h>
 
 enum { BATCH_DELAY_MS = 50, MAX_BATCH_BYTES = 256 << 10, CLOSE_TIMEOUT_MS = 300000 };
-enum { IN_FLIGHT_BYTES = 8 << 20, MAX_SPOOLED_BYTES = 256 << 20 };
+enum { IN_FLIGHT_BYTES = 8 << 20, MAX_WAITING_BYTES = 16 << 20 };
+
+bool reports_are_cut_off(const struct actor *actor)
+{
+    return actor->stream && !reliable_stream_is_up(actor->stream);
+}
+
+static bool has_room(void *context)
+{
+    const struct actor *actor = context;
+    return !actor->stream || reliable_stream_backlog(actor->stream) < MAX_WAITING_BYTES ||
+           (actor->is_stopping && reports_are_cut_off(actor));
+}
+
+/* Bulk data keeps to a smaller bound, so that other reports do not queue behind it. */
+static bool has_room_for_bulk(void *context)
+{
+    const struct actor *actor = context;
+    return !actor->stream || reports_are_cut_off(actor) ||
+           reliable_stream_backlog(actor->stream) < IN_FLIGHT_BYTES;
+}
+
+/* Training pauses, so that nothing is lost and memory does not grow. */
+static void await_room(struct actor *actor)
+{
+    if (!has_room(actor) && reports_are_cut_off(actor))
+        fprintf(stderr, "troupe: %s are waiting for the scheduler, so this worker waits too\n",
+                format_bytes(MAX_WAITING_BYTES).string);
+    loop_await(actor->loop, has_room, actor, LOOP_FOR_EVER);
+}
 
 static void send_batch(void *context)
 {
@@ -29,6 +59,7 @@ void actor_publish(struct actor *actor, Record *record)
     report.n_records = 1;
 
     loop_lock(actor->loop);
+    await_room(actor);
     if (actor->batch.length == 0)
         timer_start(actor->loop, &actor->batch_timer, BATCH_DELAY_MS, send_batch, actor);
     message_pack(&report, &actor->batch);
@@ -62,14 +93,7 @@ void reports_reply(struct actor *actor, const ActorReply *reply)
     actor->reply_number = send_report(actor, &report);
 }
 
-static bool can_send(void *context)
-{
-    const struct actor *actor = context;
-    return !actor->stream || !reliable_stream_is_up(actor->stream) ||
-           reliable_stream_backlog(actor->stream) < IN_FLIGHT_BYTES;
-}
-
-void actor_send_file(struct actor *actor, const FileChunk *whole)
+static bool send_file(struct actor *actor, const FileChunk *whole, bool waits_for_scheduler)
 {
     FileChunk chunk = *whole;
     ActorReport report = ACTOR_REPORT__INIT;
@@ -80,30 +104,33 @@ void actor_send_file(struct actor *actor, const FileChunk *whole)
         chunk.data.len = size_min(left, STREAM_CHUNK_BYTES);
         left -= chunk.data.len;
         chunk.last = whole->last && left == 0;
+
         loop_lock(actor->loop);
-        loop_await(actor->loop, can_send, actor, LOOP_FOR_EVER);
-        send_report(actor, &report);
-        actor->progress++;
+        loop_await(actor->loop, has_room_for_bulk, actor, LOOP_FOR_EVER);
+        bool goes = waits_for_scheduler || !reports_are_cut_off(actor);
+        if (goes) {
+            await_room(actor);
+            send_report(actor, &report);
+            actor->progress++;
+        }
         loop_unlock(actor->loop);
-        if (left == 0)
-            return;
+        if (left == 0 || !goes)
+            return goes;
     }
+}
+
+void actor_send_file(struct actor *actor, const FileChunk *whole)
+{
+    send_file(actor, whole, true);
 }
 
 bool actor_offer_file(struct actor *actor, const char *name, ProtobufCBinaryData bytes)
 {
-    loop_lock(actor->loop);
-    bool fits = actor->stream && (reliable_stream_is_up(actor->stream) ||
-                                  reliable_stream_backlog(actor->stream) + bytes.len <= MAX_SPOOLED_BYTES);
-    loop_unlock(actor->loop);
-
     FileChunk chunk = FILE_CHUNK__INIT;
     chunk.name = (char *)name;
     chunk.data = bytes;
     chunk.last = true;
-    if (fits)
-        actor_send_file(actor, &chunk);
-    return fits;
+    return send_file(actor, &chunk, false);
 }
 
 static bool is_empty(void *context)
@@ -154,7 +181,11 @@ static void send_heartbeat(void *context)
     ActorReport *report = message_create(&actor_report__descriptor);
     report->progress = actor->progress;
     if (actor->handlers.heartbeat)
-        actor->handlers.heartbeat(actor->handlers.context, report);
+        actor->handlers.heartbeat(actor->handlers.context, report, reports_are_cut_off(actor));
+    if (actor->is_first_taken && !actor->first->caller)
+        activity_measure(&actor->meter, actor->calling_thread, report);
+    else
+        report->activity = ACTIVITY__ACTIVITY_WAITING;
     if (actor->stream)
         reliable_stream_try(actor->stream, report);
     message_free(report);
@@ -186,6 +217,14 @@ static void stop_program(struct actor *actor, int signal)
     actor_stop(actor);
 }
 
+static void die_stalled(const struct actor *actor)
+{
+    fprintf(stderr,
+            "troupe: this worker is evicted, since it makes no progress. Its stack, innermost first:\n");
+    stack_trace_print(actor->calling_thread);
+    raise(SIGKILL);
+}
+
 static void take_order(void *context, const void *message)
 {
     struct actor *actor = context;
@@ -197,6 +236,8 @@ static void take_order(void *context, const void *message)
         stop_program(actor, order->stop);
     } else if (order->kind_case == ACTOR_ORDER__KIND_SIGNAL) {
         kill(getpid(), order->signal);
+    } else if (order->kind_case == ACTOR_ORDER__KIND_IS_STALLED) {
+        die_stalled(actor);
     } else if (order->kind_case == ACTOR_ORDER__KIND_CALL && order->call->id > actor->latest_call) {
         struct text argument = {0};
         text_append(&argument, order->call->argument.data, order->call->argument.len);
@@ -213,8 +254,9 @@ static void take_order(void *context, const void *message)
 
 static void take_end(void *context, enum status status, const char *why)
 {
-    (void)status, (void)why; /* the scheduler or the node says what became of the job */
     struct actor *actor = context;
+    if (status == STATUS_FAILED) /* otherwise the scheduler or the node says what became of the job */
+        fprintf(stderr, "troupe: the scheduler refused this worker: %s\n", why);
     reliable_stream_close(actor->stream);
     actor->stream = NULL;
     actor_stop(actor);

@@ -209,7 +209,9 @@ enum status checkpoint_choose(const JobSpec *job, struct checkpoint *checkpoint,
     *is_inherited = !checkpoint->state || (job->resumed_case && checkpoint->state->step <= job->resumed_step);
     enum status status = STATUS_OK;
     if (!checkpoint->state && *job->resume)
-        status = checkpoint_open(job->resume, true, checkpoint, err);
+        status = path_exists(job->resume) /* another node may have it */
+                     ? checkpoint_open(job->resume, true, checkpoint, err)
+                     : error_set_errno(err, STATUS_FAILED, "--resume: %s", job->resume);
     if (status == STATUS_OK && !checkpoint->state && job->resumed_case)
         status = error_set(err, STATUS_FAILED, "--resume: no checkpoint is left that can be read");
     return status;

@@ -4,12 +4,14 @@
 #include "base/file.h"
 #include "base/memory.h"
 #include "base/numbers.h"
+#include "rpc/client/outbox.h"
 #include "rpc/job/outputs.h"
 #include "rpc/proto/message.h"
 #include "worker/checkpoint/checkpoint.h"
 
 #include <errno.h>
 #include <fcntl.h>
+#include <inttypes.h>
 #include <stdio.h>
 #include <stdlib.h>
 #include <unistd.h>
@@ -45,26 +47,81 @@ static enum status write_durably(struct writer *writer, const char *path, const 
     return status;
 }
 
-static enum status store(struct writer *writer, const char *name, const struct text *bytes, StoredFile *out,
-                         struct error *err)
-{
-    stored_file__init(out);
-    out->name = (char *)name;
-    out->bytes = bytes->length;
-    out->checksum = XXH3_64bits(bytes->data, bytes->length);
+/* Its files, by the part's own list. */
+struct files {
+    StoredFile entries[2], *list[2];
+    const struct text *contents[2];
+};
 
-    bool is_shared = members_share_folder(writer->members);
-    char *draft = output_checkpoint_draft(is_shared ? writer->members->folder : OUTPUT_CHECKPOINTS,
-                                          writer->part.step, writer->part.generation);
-    char *path = path_join(draft, name);
-    enum status status = is_shared ? folder_create_private(draft, err)
-                         : actor_offer_file(writer->actor, path, message_bytes(bytes)) ? STATUS_OK
-                                                                                       : STATUS_BROKEN;
-    if (status == STATUS_OK && is_shared)
-        status = write_durably(writer, path, bytes, err);
-    free(path);
+static void add_file(CheckpointPart *part, struct files *files, const char *name, const struct text *bytes)
+{
+    size_t i = part->n_files++;
+    StoredFile *entry = files->list[i] = &files->entries[i];
+    stored_file__init(entry);
+    entry->name = (char *)name;
+    entry->bytes = bytes->length;
+    entry->checksum = XXH3_64bits(bytes->data, bytes->length);
+    files->contents[i] = bytes;
+    part->files = files->list;
+}
+
+/* If only this node cannot write there, the scheduler still can. */
+static bool write_to_shared_folder(struct writer *writer, const CheckpointPart *part,
+                                   const struct files *files)
+{
+    struct error err;
+    char *draft = output_checkpoint_draft(writer->members->folder, part->step, part->generation);
+    enum status status = folder_create_private(draft, &err);
+    for (size_t i = 0; status == STATUS_OK && i < part->n_files; i++) {
+        char *path = path_join(draft, part->files[i]->name);
+        status = write_durably(writer, path, files->contents[i], &err);
+        if (status != STATUS_OK)
+            unlink(path);
+        free(path);
+        FAULT_POINT("checkpoint-shard");
+    }
     free(draft);
-    return status;
+
+    if (status != STATUS_OK)
+        fprintf(stderr, "troupe: %s; the checkpoint goes by way of the scheduler\n", err.message);
+    return status == STATUS_OK;
+}
+
+/* Returns false if the scheduler is away, or goes away meanwhile. */
+static bool send_to_scheduler(struct writer *writer, const CheckpointPart *part, const struct files *files)
+{
+    char *draft = output_checkpoint_draft(OUTPUT_CHECKPOINTS, part->step, part->generation);
+    bool is_sent = true;
+    for (size_t i = 0; is_sent && i < part->n_files; i++) {
+        char *path = path_join(draft, part->files[i]->name);
+        is_sent = actor_offer_file(writer->actor, path, message_bytes(files->contents[i]));
+        free(path);
+        FAULT_POINT("checkpoint-shard");
+    }
+    free(draft);
+    return is_sent;
+}
+
+/* Parts must arrive in order, so none is sent while an earlier one is in the outbox. */
+static void store(struct writer *writer, CheckpointPart *part, const struct files *files)
+{
+    const char *scratch = getenv(OUTPUT_SCRATCH_VARIABLE);
+    uint32_t worker = actor_worker(writer->actor);
+    bool is_written = members_share_folder(writer->members) && write_to_shared_folder(writer, part, files);
+    bool is_direct = !actor_is_cut_off(writer->actor) && !outbox_has_parts(scratch, worker) &&
+                     (is_written || send_to_scheduler(writer, part, files));
+    FAULT_POINT("checkpoint-state");
+
+    struct error err = {"the scheduler is away"};
+    ActorReport report = ACTOR_REPORT__INIT;
+    report.kind_case = ACTOR_REPORT__KIND_CHECKPOINT;
+    report.checkpoint = part;
+    if (is_direct)
+        actor_report(writer->actor, &report);
+    else if (!scratch || outbox_add(scratch, worker, part, is_written ? NULL : files->contents, writer->keep,
+                                    &err) != STATUS_OK)
+        fprintf(stderr, "troupe: the checkpoint of step %" PRId64 " was skipped: %s\n", part->step,
+                err.message);
 }
 
 static void *run_writer(void *context)
@@ -73,29 +130,26 @@ static void *run_writer(void *context)
     char name[48];
     snprintf(name, sizeof name, "shard-%zu.safetensors", writer->rank);
 
-    struct error err;
-    StoredFile files[2];
     CheckpointPart part = writer->part;
-    part.files = (StoredFile *[]){&files[0], &files[1]};
-    enum status status = store(writer, name, &writer->shard, &files[part.n_files++], &err);
-    FAULT_POINT("checkpoint-shard");
+    struct files files;
+    add_file(&part, &files, name, &writer->shard);
+    if (writer->state.length > 0)
+        add_file(&part, &files, CHECKPOINT_STATE_FILE, &writer->state);
+    store(writer, &part, &files);
+
     if (writer->shard.capacity > MAX_KEPT_BYTES)
         text_free(&writer->shard);
-    if (status == STATUS_OK && writer->state.length > 0)
-        status = store(writer, CHECKPOINT_STATE_FILE, &writer->state, &files[part.n_files++], &err);
-    FAULT_POINT("checkpoint-state");
-    if (status == STATUS_BROKEN) {
-        fprintf(stderr, "troupe: a checkpoint was skipped, because the scheduler is away\n");
-        return NULL;
-    }
-
-    ActorReport report = ACTOR_REPORT__INIT;
-    report.kind_case = ACTOR_REPORT__KIND_CHECKPOINT;
-    report.checkpoint = &part;
-    if (status != STATUS_OK)
-        part.error = err.message;
-    actor_report(writer->actor, &report);
     return NULL;
+}
+
+void writer_await_outbox(struct writer *writer)
+{
+    enum { POLL_US = 20000 };
+    while (outbox_has_parts(getenv(OUTPUT_SCRATCH_VARIABLE), actor_worker(writer->actor)) &&
+           !actor_is_cut_off(writer->actor)) {
+        writer->written++; /* the node's work stands for ours */
+        usleep(POLL_US);
+    }
 }
 
 void writer_clear(struct writer *writer)

@@ -1,5 +1,6 @@
 /* Stores one worker's files of a checkpoint on a thread of its own, then tells the scheduler, which alone
- * makes the checkpoint exist. Training thread only. */
+ * makes the checkpoint exist. While the scheduler is away, they go to the node's outbox.
+ * Training thread only. */
 #pragma once
 
 #include "worker/actor/actor.h"
@@ -7,9 +8,10 @@
 
 #include <pthread.h>
 
-/* Zeroed but for `actor`, it is idle. */
+/* Zeroed but for the first two, it is idle. */
 struct writer {
     struct actor *actor;
+    size_t keep; /* the job's checkpoint.keep */
     pthread_t thread;
     bool is_busy;
     _Atomic uint64_t written; /* bytes, ever; for any thread to see that it makes progress */
@@ -31,4 +33,8 @@ void writer_clear(struct writer *writer);
 void writer_start(struct writer *writer, CheckpointFormat format, int64_t step,
                   const struct process_group *group);
 void writer_wait(struct writer *writer);
+
+/* Until the node has returned this worker's parts, or the scheduler is away again. */
+void writer_await_outbox(struct writer *writer);
+
 void writer_free(struct writer *writer);

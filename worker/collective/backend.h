@@ -12,7 +12,7 @@ struct backend {
 
     enum status (*listen)(const struct group_config *config, void **state, struct text *address,
                           struct error *err);
-    enum status (*connect)(void *state, const struct address *addresses, struct error *err);
+    enum status (*connect)(void *state, struct address *addresses, struct error *err);
 
     /* Blocks. Never called again after a failure, nor on two threads at once, nor for a group of one. */
     enum status (*run)(void *state, const struct operation *operation, struct error *err);

@@ -289,7 +289,7 @@ enum status collective_listen(const struct backend *backend, const struct group_
     return STATUS_OK;
 }
 
-enum status collective_connect(struct collective *group, const struct address *addresses, struct error *err)
+enum status collective_connect(struct collective *group, struct address *addresses, struct error *err)
 {
     group->is_awaited = true;
     enum status status = group->backend->connect(group->state, addresses, err);

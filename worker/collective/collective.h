@@ -55,13 +55,15 @@ struct group_config {
     int node_threads;      /* the job's threads on this node, over all its workers */
     const char *host;      /* where peers reach this node */
     struct device *device; /* outlives the group */
+    int64_t timeout_ms;    /* after which a peer whose machine does not answer counts as lost */
 };
 
 /* What one rank's listen returned. */
 struct address {
     const void *bytes;
     size_t size;
-    const char *host; /* for errors; may be NULL */
+    const char *host;    /* for errors; may be NULL */
+    bool is_unreachable; /* set by a connect that has tried that rank in vain, if the back end can tell */
 };
 
 struct collective;
@@ -78,7 +80,7 @@ const char *backend_name(const struct backend *backend);
  * address, then every rank connects, given all the addresses by rank. The caller owns *out. */
 enum status collective_listen(const struct backend *backend, const struct group_config *config,
                               struct collective **out, struct text *address, struct error *err);
-enum status collective_connect(struct collective *group, const struct address *addresses, struct error *err);
+enum status collective_connect(struct collective *group, struct address *addresses, struct error *err);
 
 /* Accepts NULL. */
 void collective_destroy(struct collective *group);

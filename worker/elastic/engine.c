@@ -181,11 +181,26 @@ static void take_interrupt(void *context, const void *note, size_t size)
     rendezvous_interrupt(&engine->rendezvous, note, size);
 }
 
-static void fill_heartbeat(void *context, ActorReport *heartbeat)
+static void fill_heartbeat(void *context, ActorReport *heartbeat, bool is_cut_off)
 {
     struct elastic *engine = context;
     heartbeat->progress += engine->writer.written;
+    interim_watch(&engine->interim, is_cut_off);
     watchdog_check(&engine->rendezvous, engine->settings.profile, engine->settings.timeout_ms, heartbeat);
+}
+
+struct elastic_settings elastic_settings_of(const JobSpec *job, struct actor *actor, struct device *device,
+                                            struct profile *profile)
+{
+    return (struct elastic_settings){
+        actor,
+        device,
+        profile,
+        .timeout_ms = job->recovery->timeout,
+        .min_workers = (size_t)job->workers->min,
+        .kept_checkpoints = (size_t)job->checkpoint->keep,
+        .is_traced = job->trainer->trace,
+    };
 }
 
 struct elastic *elastic_create(const struct elastic_settings *settings, const struct elastic_client *client)
@@ -194,8 +209,10 @@ struct elastic *elastic_create(const struct elastic_settings *settings, const st
     engine->settings = *settings;
     engine->client = client;
     engine->writer.actor = settings->actor;
+    engine->writer.keep = settings->kept_checkpoints;
     progress__init(&engine->votes.progress);
-    rendezvous_open(&engine->rendezvous, settings->actor, settings->device);
+    rendezvous_open(&engine->rendezvous, settings->actor, settings->device, settings->timeout_ms);
+    interim_open(&engine->interim, &engine->rendezvous, settings->min_workers);
     actor_set_handlers(settings->actor, (struct actor_handlers){engine, take_interrupt, fill_heartbeat});
     return engine;
 }
@@ -239,6 +256,7 @@ void elastic_destroy(struct elastic *engine)
 
     actor_set_handlers(engine->rendezvous.actor, (struct actor_handlers){0});
     writer_free(&engine->writer);
+    interim_close(&engine->interim);
     rendezvous_close(&engine->rendezvous);
     replicas_free(&engine->replicas);
     recovery_plan_free(&engine->plan);

@@ -38,8 +38,12 @@ struct elastic_settings {
     struct device *device; /* with DEVICE_CHUNK_BYTES reserved */
     struct profile *profile;
     int64_t timeout_ms; /* the job's recovery.timeout */
+    size_t min_workers, kept_checkpoints;
     bool is_traced;
 };
+
+struct elastic_settings elastic_settings_of(const JobSpec *job, struct actor *actor, struct device *device,
+                                            struct profile *profile);
 
 /* Borrows what both point to, and takes the actor's calls and handlers. The caller owns the result. */
 struct elastic *elastic_create(const struct elastic_settings *settings, const struct elastic_client *client);

@@ -1,9 +1,10 @@
 #include "worker/elastic/fingerprint.h"
 
-#include "base/memory.h"
+#include "rpc/proto/message.h"
 
 #include <stdlib.h>
 #include <string.h>
+#include <xxhash.h>
 
 enum { MAX_DIFFERENCES = 4 };
 
@@ -28,6 +29,46 @@ bool fingerprint_compare(struct fingerprint_items ours, struct fingerprint_items
                         value ? value : "absent", item->value, there);
     }
     return differences == 0;
+}
+
+uint64_t fingerprint_digest(const Fingerprint *fingerprint)
+{
+    struct text packed = {0};
+    message_pack(fingerprint, &packed);
+    uint64_t digest = XXH3_64bits(packed.data, packed.length) | 1;
+    text_free(&packed);
+    return digest;
+}
+
+/* The ranks of one node are adjacent. */
+static size_t count_nodes_with(const Members *members, const RankAssignment *assignment, uint64_t digest)
+{
+    size_t count = 0;
+    for (size_t rank = 0, counted = SIZE_MAX; rank < assignment->n_nodes; rank++) {
+        if (members->endpoints[rank]->fingerprint == digest && assignment->nodes[rank] != counted) {
+            counted = assignment->nodes[rank];
+            count++;
+        }
+    }
+    return count;
+}
+
+size_t fingerprint_find_reference(const Members *members, const RankAssignment *assignment, bool *is_certain)
+{
+    size_t best = 0, most = 0;
+    for (size_t rank = 0; rank < assignment->n_nodes; rank++) {
+        uint64_t digest = members->endpoints[rank]->fingerprint;
+        size_t count =
+            digest == members->fingerprint ? SIZE_MAX : count_nodes_with(members, assignment, digest);
+        if (count > most) {
+            best = rank;
+            most = count;
+            *is_certain = true;
+        } else if (count == most && digest != members->endpoints[best]->fingerprint) {
+            *is_certain = false;
+        }
+    }
+    return *is_certain ? best : 0;
 }
 
 enum status fingerprint_check_peer(const Fingerprint *ours, const Fingerprint *theirs, size_t their_rank,

@@ -16,6 +16,13 @@ struct fingerprint_items {
 bool fingerprint_compare(struct fingerprint_items ours, struct fingerprint_items theirs, const char *there,
                          struct text *out);
 
+/* The same for equal fingerprints, and never 0. */
+uint64_t fingerprint_digest(const Fingerprint *fingerprint);
+
+/* The first rank that has loaded what the job began with, or else what most nodes have. Without such a
+ * majority it is rank 0, and *is_certain is false. */
+size_t fingerprint_find_reference(const Members *members, const RankAssignment *assignment, bool *is_certain);
+
 /* Refuses to train beside a worker that has loaded something else. */
 enum status fingerprint_check_peer(const Fingerprint *ours, const Fingerprint *theirs, size_t their_rank,
                                    struct error *err);

@@ -2,6 +2,7 @@
 
 #include "base/fault.h"
 #include "rpc/proto/message.h"
+#include "worker/elastic/fingerprint.h"
 #include "worker/elastic/recovery.h"
 
 #include <assert.h>
@@ -25,18 +26,83 @@ void regroup_end_generation(struct elastic *engine, enum status status, const st
     rendezvous_leave(&engine->rendezvous, status, NULL, err);
 }
 
-static enum status await_generation(struct elastic *engine, struct error *err)
+/* The caller calls message_free. */
+static Endpoint *describe_state(const struct elastic *engine)
 {
     const struct call_count *calls = engine->client->calls;
     Endpoint *state = message_create(&endpoint__descriptor);
     state->progress = message_copy(&engine->votes.progress);
     state->progress->calls_done = calls ? calls->done : 0;
     state->progress->was_cut_short = calls && calls->was_cut_short;
+    state->fingerprint = fingerprint_digest(engine->client->fingerprint);
     replicas_describe(&engine->replicas, state);
+    return state;
+}
 
-    enum status status = rendezvous_await(&engine->rendezvous, engine->client->sharding, state, err);
+/* NULL unless it is a call to that method, with such an argument. */
+static void *argument_of(const struct actor_call *call, const char *method,
+                         const ProtobufCMessageDescriptor *descriptor)
+{
+    return strcmp(call->method, method) == 0
+               ? message_unpack(descriptor, (ProtobufCBinaryData){call->size, (uint8_t *)call->argument})
+               : NULL;
+}
+
+/* Takes the assignment. The next generation may roll back, so the scheduler first gets all our checkpoints.
+ */
+static void answer_listen(struct elastic *engine, RankAssignment *assignment, const Endpoint *state)
+{
+    FAULT_POINT("listen");
+    writer_await_outbox(&engine->writer);
+
+    struct error err;
+    struct text packed = {0};
+    Endpoint *endpoint = message_copy(state);
+    interim_listen(&engine->interim, assignment, endpoint);
+    enum status status =
+        rendezvous_listen(&engine->rendezvous, assignment, generation_of_workers(assignment->generation),
+                          engine->client->sharding, endpoint, &err);
+    message_pack(endpoint, &packed);
+    actor_reply(engine->rendezvous.actor, status, status == STATUS_OK ? &packed : NULL, &err);
+    text_free(&packed);
+    message_free(endpoint);
+}
+
+/* Returns whether a generation has begun. */
+static bool answer_call(struct elastic *engine, const struct actor_call *call, const Endpoint *state)
+{
+    struct rendezvous *rendezvous = &engine->rendezvous;
+    RankAssignment *assignment = argument_of(call, "listen", &rank_assignment__descriptor);
+    if (assignment) {
+        answer_listen(engine, assignment, state);
+        return false;
+    }
+
+    Members *members = argument_of(call, "train", &members__descriptor);
+    if (members && rendezvous->assignment && !rendezvous_is_interim(rendezvous)) {
+        rendezvous_begin(rendezvous, members);
+        interim_follow(&engine->interim, call->id);
+        return true;
+    }
+    actor_reply(rendezvous->actor, STATUS_BROKEN, NULL,
+                &(struct error){"it is not listening for that generation"});
+    message_free(members);
+    return false;
+}
+
+/* If the actor is stopped first, it returns STATUS_INTERRUPTED. */
+static enum status await_generation(struct elastic *engine)
+{
+    Endpoint *state = describe_state(engine);
+    bool has_begun = false;
+    for (struct actor_call call; !has_begun;) {
+        has_begun = interim_await(&engine->interim, engine->client->sharding, state);
+        if (!has_begun && !actor_next_call(engine->rendezvous.actor, &call))
+            break;
+        has_begun = has_begun || answer_call(engine, &call, state);
+    }
     message_free(state);
-    return status;
+    return has_begun ? STATUS_OK : STATUS_INTERRUPTED;
 }
 
 static enum status begin_generation(struct elastic *engine, struct error *err)
@@ -82,7 +148,7 @@ static enum status form_generation(struct elastic *engine, struct error *err)
 {
     const struct rendezvous *rendezvous = &engine->rendezvous;
     regroup_end_generation(engine, STATUS_BROKEN, err);
-    enum status status = await_generation(engine, err);
+    enum status status = await_generation(engine);
     if (status == STATUS_OK)
         status = begin_generation(engine, err);
     if (status != STATUS_OK)
@@ -91,6 +157,11 @@ static enum status form_generation(struct elastic *engine, struct error *err)
     struct recovery_plan *plan = &engine->plan;
     recovery_plan_free(plan);
     recovery_plan_make(plan, rendezvous->members, &rendezvous->partition, rendezvous->everyone.rank);
+    if (plan->restores && rendezvous_is_interim(rendezvous)) {
+        interim_give_up(&engine->interim);
+        return error_set(err, STATUS_BROKEN, "only the scheduler can roll the job back");
+    }
+
     engine->is_recovering = true;
     status = vote_settle(&engine->votes, &rendezvous->everyone, plan, err);
     FAULT_POINT("regroup-tally");
@@ -119,14 +190,16 @@ static void drop_unheld_blocks(const struct elastic *engine)
 static void announce(struct elastic *engine)
 {
     GroupReady *ready = message_create(&group_ready__descriptor);
-    ready->generation = engine->replicas.active->group.generation;
+    ready->generation = generation_of_scheduler(engine->replicas.active->group.generation);
+    ready->fingerprint = fingerprint_digest(engine->client->fingerprint);
     ready->is_restored = engine->replicas.active->is_restored;
     engine->client->describe(engine->client->context, ready);
 
     ActorReport report = ACTOR_REPORT__INIT;
     report.kind_case = ACTOR_REPORT__KIND_GROUP_READY;
     report.group_ready = ready;
-    actor_report(engine->rendezvous.actor, &report);
+    if (!rendezvous_is_interim(&engine->rendezvous))
+        actor_report(engine->rendezvous.actor, &report);
     message_free(ready);
 }
 

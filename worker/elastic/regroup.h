@@ -3,12 +3,13 @@
 
 #include "worker/checkpoint/writer.h"
 #include "worker/elastic/engine.h"
-#include "worker/elastic/rendezvous.h"
+#include "worker/elastic/interim.h"
 
 struct elastic {
     struct elastic_settings settings;
     const struct elastic_client *client;
     struct rendezvous rendezvous;
+    struct interim interim;
     struct replicas replicas;
     struct writer writer;
 

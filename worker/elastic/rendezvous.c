@@ -1,7 +1,6 @@
 #include "worker/elastic/rendezvous.h"
 
 #include "base/clock.h"
-#include "base/fault.h"
 #include "rpc/proto/message.h"
 
 #include <stdlib.h>
@@ -37,6 +36,22 @@ static void apply_stop_request(struct rendezvous *rendezvous)
         collective_abort(collectives[i]);
 }
 
+/* With the lock held. */
+static void abort_up_to(struct rendezvous *rendezvous, uint64_t generation)
+{
+    rendezvous->aborted = generation > rendezvous->aborted ? generation : rendezvous->aborted;
+    apply_stop_request(rendezvous);
+}
+
+void rendezvous_abort(struct rendezvous *rendezvous, uint64_t generation)
+{
+    pthread_mutex_lock(&rendezvous->lock);
+    abort_up_to(rendezvous, generation);
+    pthread_mutex_unlock(&rendezvous->lock);
+}
+
+/* The scheduler sends a request whenever the stream connects, and so any request ends an interim generation.
+ */
 void rendezvous_interrupt(struct rendezvous *rendezvous, const void *note, size_t size)
 {
     if (!note) {
@@ -48,10 +63,11 @@ void rendezvous_interrupt(struct rendezvous *rendezvous, const void *note, size_
         message_unpack(&stop_request__descriptor, (ProtobufCBinaryData){size, (uint8_t *)note});
     pthread_mutex_lock(&rendezvous->lock);
     if (request) {
-        rendezvous->paused = request->paused;
-        rendezvous->aborted = request->aborted;
-        apply_stop_request(rendezvous);
+        rendezvous->paused = generation_of_workers(request->paused);
+        abort_up_to(rendezvous, generation_of_workers(request->aborted));
     }
+    if (rendezvous_is_interim(rendezvous))
+        abort_up_to(rendezvous, rendezvous->everyone.generation);
     pthread_mutex_unlock(&rendezvous->lock);
     message_free(request);
 }
@@ -104,17 +120,23 @@ static enum status listen_in(const struct rendezvous *rendezvous, const char *ba
 {
     const RankAssignment *assignment = rendezvous->assignment;
     struct group_config membership = {(int)group->rank, (int)group->world_size, assignment->node_threads,
-                                      assignment->host, rendezvous->device};
+                                      assignment->host, rendezvous->device,     rendezvous->timeout_ms};
     const struct backend *backend;
     enum status status = backend_find(backend_name, &backend, err);
     return status == STATUS_OK ? collective_listen(backend, &membership, &group->collective, address, err)
                                : status;
 }
 
-static enum status open_groups(struct rendezvous *rendezvous, Endpoint *endpoint, struct error *err)
+static bool has_handover_group(const RankAssignment *assignment)
+{
+    return assignment->leavers > 0 || strcmp(assignment->handover_backend, assignment->backend) != 0;
+}
+
+static enum status open_groups(struct rendezvous *rendezvous, uint64_t generation, Endpoint *endpoint,
+                               struct error *err)
 {
     const RankAssignment *assignment = rendezvous->assignment;
-    struct process_group stayers = {assignment->generation, assignment->rank, assignment->n_nodes, NULL};
+    struct process_group stayers = {generation, assignment->rank, assignment->n_nodes, NULL};
     struct text address = {0}, handover_address = {0};
     enum status status = stayers.rank < stayers.world_size
                              ? listen_in(rendezvous, assignment->backend, &stayers, &address, err)
@@ -122,7 +144,7 @@ static enum status open_groups(struct rendezvous *rendezvous, Endpoint *endpoint
 
     struct process_group everyone = stayers;
     everyone.world_size += assignment->leavers;
-    if (status == STATUS_OK && assignment->leavers > 0)
+    if (status == STATUS_OK && has_handover_group(assignment))
         status = listen_in(rendezvous, assignment->handover_backend, &everyone, &handover_address, err);
 
     rendezvous->owns_stayers = true;
@@ -157,62 +179,37 @@ static void set_training(struct rendezvous *rendezvous, bool is_training)
     pthread_mutex_unlock(&rendezvous->lock);
 }
 
-/* NULL unless it is a call to that method, with such an argument. */
-static void *argument_of(const struct actor_call *call, const char *method,
-                         const ProtobufCMessageDescriptor *descriptor)
+static void describe_shards(const struct partition *partition, size_t rank, Endpoint *endpoint)
 {
-    return strcmp(call->method, method) == 0
-               ? message_unpack(descriptor, (ProtobufCBinaryData){call->size, (uint8_t *)call->argument})
-               : NULL;
+    endpoint->optimizer_bytes = partition_memory(partition, rank, false).optimizer;
+    for (size_t shard = 0; shard < partition->shard_count; shard++)
+        for (size_t copy = 0; copy < partition->copies; copy++)
+            if (partition_holder(partition, shard, copy) == rank)
+                *APPEND(endpoint->shards, endpoint->n_shards) = (int64_t)shard;
 }
 
-/* Takes the assignment. */
-static enum status answer_listen(struct rendezvous *rendezvous, RankAssignment *assignment,
-                                 const struct sharding *sharding, const Endpoint *state)
+enum status rendezvous_listen(struct rendezvous *rendezvous, RankAssignment *assignment, uint64_t generation,
+                              const struct sharding *sharding, Endpoint *endpoint, struct error *err)
 {
-    FAULT_POINT("listen");
     close_groups(rendezvous);
     message_free(rendezvous->assignment);
     rendezvous->assignment = assignment;
     partition_free(&rendezvous->partition);
     partition_make(&rendezvous->partition, sharding, assignment->n_nodes, assignment->nodes);
 
-    struct error err;
-    Endpoint *endpoint = message_copy(state);
-    enum status status = open_groups(rendezvous, endpoint, &err);
+    enum status status = open_groups(rendezvous, generation, endpoint, err);
     endpoint->host = string_copy(assignment->host);
     endpoint->device = string_copy(rendezvous->device->name);
     if (!rendezvous_is_leaver(rendezvous))
-        endpoint->optimizer_bytes =
-            partition_memory(&rendezvous->partition, assignment->rank, false).optimizer;
-
-    struct text packed = {0};
-    message_pack(endpoint, &packed);
-    actor_reply(rendezvous->actor, status, &packed, &err);
-    text_free(&packed);
-    message_free(endpoint);
+        describe_shards(&rendezvous->partition, assignment->rank, endpoint);
     return status;
 }
 
-enum status rendezvous_await(struct rendezvous *rendezvous, const struct sharding *sharding,
-                             const Endpoint *state, struct error *err)
+void rendezvous_begin(struct rendezvous *rendezvous, Members *members)
 {
-    bool has_listened = false;
-    for (struct actor_call call; actor_next_call(rendezvous->actor, &call);) {
-        RankAssignment *assignment = argument_of(&call, "listen", &rank_assignment__descriptor);
-        if (assignment) {
-            has_listened = answer_listen(rendezvous, assignment, sharding, state) == STATUS_OK;
-            continue;
-        }
-
-        message_free(rendezvous->members);
-        rendezvous->members = has_listened ? argument_of(&call, "train", &members__descriptor) : NULL;
-        set_training(rendezvous, true);
-        return rendezvous->members
-                   ? STATUS_OK
-                   : error_set(err, STATUS_FAILED, "the call to %s is malformed or out of turn", call.method);
-    }
-    return STATUS_INTERRUPTED;
+    message_free(rendezvous->members);
+    rendezvous->members = members;
+    set_training(rendezvous, true);
 }
 
 void rendezvous_leave(struct rendezvous *rendezvous, enum status status, const struct text *result,
@@ -220,23 +217,42 @@ void rendezvous_leave(struct rendezvous *rendezvous, enum status status, const s
 {
     if (!rendezvous->is_training)
         return;
+
+    struct text breakage = {0};
+    if (rendezvous->breakage &&
+        !rendezvous_is_interim(rendezvous)) /* whose ranks the scheduler does not know */
+        message_pack(rendezvous->breakage, &breakage);
     set_training(rendezvous, false);
-    actor_reply(rendezvous->actor, status, result, err);
+    actor_reply(rendezvous->actor, status, status == STATUS_BROKEN ? &breakage : result, err);
+    text_free(&breakage);
+    message_free(rendezvous->breakage);
+    rendezvous->breakage = NULL;
 }
 
 /* Connecting */
 
-static enum status connect_to_members(struct collective *collective, const Members *members, bool is_handover,
-                                      struct error *err)
+static void note_unreachable(struct rendezvous *rendezvous, const struct address *addresses, size_t count)
 {
+    Breakage *breakage = rendezvous->breakage = message_create(&breakage__descriptor);
+    for (uint32_t rank = 0; rank < count; rank++)
+        if (addresses[rank].is_unreachable)
+            *APPEND(breakage->unreachable, breakage->n_unreachable) = rank;
+}
+
+static enum status connect_to_members(struct rendezvous *rendezvous, bool is_handover, struct error *err)
+{
+    const Members *members = rendezvous->members;
     struct address *addresses = memory_new(members->n_endpoints, sizeof *addresses);
     for (size_t rank = 0; rank < members->n_endpoints; rank++) {
         const Endpoint *endpoint = members->endpoints[rank];
         ProtobufCBinaryData bytes = is_handover ? endpoint->handover_address : endpoint->address;
-        addresses[rank] = (struct address){bytes.data, bytes.len, endpoint->host};
+        addresses[rank] = (struct address){bytes.data, bytes.len, .host = endpoint->host};
     }
 
-    enum status status = collective_connect(collective, addresses, err);
+    const struct process_group *group = is_handover ? &rendezvous->everyone : &rendezvous->stayers;
+    enum status status = collective_connect(group->collective, addresses, err);
+    if (status == STATUS_BROKEN)
+        note_unreachable(rendezvous, addresses, members->n_endpoints);
     free(addresses);
     return status;
 }
@@ -244,10 +260,10 @@ static enum status connect_to_members(struct collective *collective, const Membe
 enum status rendezvous_connect(struct rendezvous *rendezvous, struct error *err)
 {
     enum status status = STATUS_OK;
-    if (rendezvous->assignment->leavers > 0)
-        status = connect_to_members(rendezvous->everyone.collective, rendezvous->members, true, err);
+    if (has_handover_group(rendezvous->assignment))
+        status = connect_to_members(rendezvous, true, err);
     if (status == STATUS_OK && !rendezvous_is_leaver(rendezvous))
-        status = connect_to_members(rendezvous->stayers.collective, rendezvous->members, false, err);
+        status = connect_to_members(rendezvous, false, err);
     return status;
 }
 
@@ -259,7 +275,7 @@ static enum status connect_survivors(struct rendezvous *rendezvous, const bool *
     for (size_t rank = 0; rank < rendezvous->everyone.world_size; rank++)
         if (is_included[rank])
             *APPEND(addresses, count) = (struct address){all[rank].data, all[rank].length,
-                                                         rendezvous->members->endpoints[rank]->host};
+                                                         .host = rendezvous->members->endpoints[rank]->host};
 
     enum status status = collective_connect(rendezvous->survivors.collective, addresses, err);
     free(addresses);
@@ -298,9 +314,10 @@ enum status rendezvous_split(struct rendezvous *rendezvous, const bool *is_inclu
     return status;
 }
 
-void rendezvous_open(struct rendezvous *rendezvous, struct actor *actor, struct device *device)
+void rendezvous_open(struct rendezvous *rendezvous, struct actor *actor, struct device *device,
+                     int64_t timeout_ms)
 {
-    *rendezvous = (struct rendezvous){.actor = actor, .device = device};
+    *rendezvous = (struct rendezvous){actor, device, .timeout_ms = timeout_ms};
     pthread_mutex_init(&rendezvous->lock, NULL);
 }
 
@@ -310,5 +327,6 @@ void rendezvous_close(struct rendezvous *rendezvous)
     partition_free(&rendezvous->partition);
     message_free(rendezvous->members);
     message_free(rendezvous->assignment);
+    message_free(rendezvous->breakage);
     pthread_mutex_destroy(&rendezvous->lock);
 }

@@ -3,6 +3,7 @@
 #include "rpc/job/outputs.h"
 #include "rpc/proto/message.h"
 #include "worker/checkpoint/writer.h"
+#include "worker/elastic/fingerprint.h"
 #include "worker/elastic/recovery.h"
 #include "worker/zero/exchange.h"
 
@@ -29,24 +30,28 @@ static enum status open_step(const struct rendezvous *rendezvous, const char *do
     return status;
 }
 
-/* The newest that every worker can read. Leaves `out` closed if there is none. */
+/* The newest that can be read. Leaves `out` closed if there is none. One that other workers can read is not
+ * damaged, so this worker fails, and the job does not go further back. */
 static enum status open_newest(const struct rendezvous *rendezvous, const char *downloads,
                                struct checkpoint *out, struct error *err)
 {
     const Members *members = rendezvous->members;
     for (size_t i = 0; i < members->n_checkpoints; i++) {
-        enum status status = open_step(rendezvous, downloads, members->checkpoints[i], out, err);
-        if (status != STATUS_OK && status != STATUS_INVALID)
-            return status;
-        if (status == STATUS_INVALID)
-            fprintf(stderr, "troupe: the checkpoint step-%" PRId64 " is damaged: %s\n",
-                    members->checkpoints[i], err->message);
+        int64_t step = members->checkpoints[i];
+        enum status opened = open_step(rendezvous, downloads, step, out, err);
+        if (opened != STATUS_OK && opened != STATUS_INVALID)
+            return opened;
 
-        double failures = status != STATUS_OK;
-        struct operation sum = {OPERATION_ALL_REDUCE, ITEM_DOUBLE, &failures, .count = 1, .is_on_host = true};
-        status = collective_run(rendezvous->stayers.collective, &sum, err);
-        if (status != STATUS_OK || failures == 0)
+        double readers = opened == STATUS_OK;
+        struct operation sum = {OPERATION_ALL_REDUCE, ITEM_DOUBLE, &readers, .count = 1, .is_on_host = true};
+        enum status status = collective_run(rendezvous->stayers.collective, &sum, err);
+        if (status != STATUS_OK || opened == STATUS_OK)
             return status;
+        if (readers > 0)
+            return error_wrap(err, STATUS_FAILED, "only other workers can read the checkpoint step-%" PRId64,
+                              step);
+
+        fprintf(stderr, "troupe: the checkpoint step-%" PRId64 " is damaged: %s\n", step, err->message);
         checkpoint_close(out);
     }
     return STATUS_OK;
@@ -176,12 +181,22 @@ static enum status forget_state(const struct recovery *recovery, struct error *e
     return status;
 }
 
+/* A worker that differs from the rest has failed. If it is not known which is right, the job is refused. */
+static enum status check_fingerprints(const struct recovery *recovery, struct error *err)
+{
+    const struct rendezvous *rendezvous = recovery->rendezvous;
+    bool is_certain = false;
+    size_t reference = fingerprint_find_reference(rendezvous->members, rendezvous->assignment, &is_certain);
+    enum status status = recovery_begin(recovery, reference, err);
+    return status == STATUS_INVALID && is_certain ? STATUS_FAILED : status;
+}
+
 enum status recovery_restore(const struct recovery *recovery, struct error *err)
 {
     const struct rendezvous *rendezvous = recovery->rendezvous;
     enum status status = forget_state(recovery, err);
     if (status == STATUS_OK)
-        status = recovery_begin(recovery, 0, err);
+        status = check_fingerprints(recovery, err);
     if (status != STATUS_OK || rendezvous_is_leaver(rendezvous))
         return status;
 

@@ -2,6 +2,7 @@
 
 #include "base/clock.h"
 #include "rpc/job/outputs.h"
+#include "rpc/proto/generation.h"
 #include "rpc/proto/message.h"
 
 #include <string.h>
@@ -61,7 +62,7 @@ static void forget_records(RunState *run, uint64_t below)
 void run_state_record(RunState *run, const struct elastic *engine, struct actor *actor, Record *record)
 {
     const struct process_group *group = &elastic_replica(engine)->group;
-    forget_records(run, actor_acknowledged(actor, group->generation));
+    forget_records(run, actor_acknowledged(actor, generation_of_scheduler(group->generation)));
 
     TrainerState *state = run->state;
     uint64_t first = (uint64_t)state->step << OUTPUT_RECORD_STEP_SHIFT | 1;

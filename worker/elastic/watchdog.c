@@ -37,6 +37,8 @@ void watchdog_check(struct rendezvous *rendezvous, const struct profile *profile
     }
 
     heartbeat->progress += (uint64_t)profile->entered;
+    heartbeat->activity = is_waiting ? ACTIVITY__ACTIVITY_WAITING : heartbeat->activity;
+    heartbeat->work = profile_work_done(profile);
     heartbeat->profile = phase_totals_summarize(&profile->recent);
     if (is_overdue && !is_waiting)
         report_stuck(profile, phase, spent, heartbeat);

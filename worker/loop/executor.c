@@ -1,5 +1,6 @@
 #include "worker/loop/executor.h"
 
+#include "base/fault.h"
 #include "rpc/job/job.h"
 #include "rpc/proto/message.h"
 #include "worker/loop/fit.h"
@@ -25,6 +26,7 @@ static enum status open_workload(struct workload *workload, const JobSpec *job, 
 
 static enum status open_loop(struct fit_loop *loop, const JobSpec *job, struct error *err)
 {
+    FAULT_POINT("prepare");
     enum status status = open_workload(&loop->workload, job, err);
     if (status != STATUS_OK)
         return status;
@@ -64,10 +66,9 @@ static void publish_rest(const struct fit_loop *loop, enum status status)
 
 static void train(struct fit_loop *loop)
 {
-    const JobSpec *job = loop->workload.job;
     struct elastic_client client = loop_state_client(loop);
-    struct elastic_settings settings = {loop->view.actor, loop->view.device, &loop->profile,
-                                        job->recovery->timeout, job->trainer->trace};
+    struct elastic_settings settings =
+        elastic_settings_of(loop->workload.job, loop->view.actor, loop->view.device, &loop->profile);
     struct elastic *engine = loop->view.engine = elastic_create(&settings, &client);
 
     struct error err;

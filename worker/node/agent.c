@@ -181,6 +181,7 @@ static void send_hello(void *context, struct stream *stream)
     hello.gpus = (uint32_t)settings->gpus.count;
     hello.labels = settings->labels.items;
     hello.n_labels = settings->labels.count;
+    hello.heartbeat_ms = HEARTBEAT_MS;
     hello.instance = service->instance;
     hello.finished = service->work.finished;
     hello.n_finished = service->work.finished_count;

@@ -1,5 +1,6 @@
 #include "worker/node/work_folder.h"
 
+#include "base/fault.h"
 #include "base/file.h"
 #include "rpc/files/entry.h"
 #include "rpc/files/list_file.h"
@@ -96,6 +97,7 @@ char *work_folder_keep(const struct work_folder *work, uint32_t job, FileList *p
 
 void work_folder_remove(const struct work_folder *work, uint32_t job)
 {
+    FAULT_POINT("remove");
     char *paths[] = {work_folder_job(work, job), numbered(work->marks, job), work_folder_scratch(work, job)};
     for (size_t i = 0; i < COUNT_OF(paths); i++) {
         path_remove(paths[i]);

@@ -1,6 +1,7 @@
 #include "worker/node/worker_handle.h"
 
 #include "base/clock.h"
+#include "rpc/client/outbox.h"
 #include "rpc/proto/message.h"
 
 #include <netinet/in.h>
@@ -47,6 +48,12 @@ static void drain_outputs(struct worker_handle *worker)
         output_pipe_drain(&worker->outputs[i]);
 }
 
+static bool owes_checkpoint(const struct worker_handle *worker)
+{
+    return worker->dir && worker->dir->phase == DIR_OPEN &&
+           outbox_has_parts(worker->dir->scratch, worker->order->actor->worker);
+}
+
 /* Takes `end`. The scheduler hears of it at once, however long its files may take. */
 static void report_end(struct worker_handle *worker, ActorEnd *end)
 {
@@ -55,6 +62,7 @@ static void report_end(struct worker_handle *worker, ActorEnd *end)
         work_folder_mark_finished(worker->agent->dir_settings.work, worker->order->actor, true);
     end->owes_files =
         worker->child && worker->dir && (worker->order->n_command > 0 || worker->dir->was_written);
+    end->owes_checkpoint = owes_checkpoint(worker);
 
     NodeReport message = NODE_REPORT__INIT;
     message.kind_case = NODE_REPORT__KIND_END;
@@ -77,6 +85,8 @@ static void release_dir(struct worker_handle *worker)
 static void try_exit(struct worker_handle *worker)
 {
     struct working_dir *dir = worker->dir;
+    if (owes_checkpoint(worker))
+        return;
     if (dir && dir->users == 1 && !worker->is_closing_dir && dir->phase != DIR_CLOSED) {
         worker->is_closing_dir = true;
         working_dir_close(dir);
@@ -116,6 +126,7 @@ static void end_unstarted(struct worker_handle *worker, const char *why)
     if (why) {
         end->fault = string_format("did not start on node %s: %s", worker->agent->settings->name, why);
         end->exit_code = NOT_RUN;
+        end->has_not_started = true;
     }
     report_end(worker, end);
     begin_exit(worker);

@@ -3,6 +3,7 @@
 #include "base/clock.h"
 #include "base/file.h"
 #include "base/memory.h"
+#include "rpc/client/outbox.h"
 #include "rpc/proto/message.h"
 #include "worker/node/checkout.h"
 #include "worker/node/pending_list.h"
@@ -92,6 +93,9 @@ static enum status write_back(struct working_dir *dir, bool is_final, int64_t be
 
 static int64_t sync_changes(struct working_dir *dir)
 {
+    if (outbox_return(dir->scratch, &dir->helper.client, dir->job))
+        eventfd_write(dir->settings->event_fd, 1); /* a worker's exit may be waiting for that */
+
     int64_t began = before_now();
     bool is_busy = index_refresh(&dir->index);
     dir->was_written |= dir->index.pending.count > 0;

@@ -66,8 +66,8 @@ enum status program_join(struct program *program, const struct program_state *st
                                           .is_exact = job->trainer->exact,
                                           .is_on_host = program->device->ops->is_host};
     program->client = program_client(program);
-    struct elastic_settings settings = {program->actor, program->device, &program->profile,
-                                        job->recovery->timeout, job->trainer->trace};
+    struct elastic_settings settings =
+        elastic_settings_of(job, program->actor, program->device, &program->profile);
     program->engine = elastic_create(&settings, &program->client);
 
     actor_reply(program->actor, STATUS_OK, NULL, NULL);

@@ -3,6 +3,8 @@
 
 #include "base/memory.h"
 #include "base/path.h"
+#include "base/stack_trace.h"
+#include "rpc/client/attach.h"
 #include "rpc/job/job.h"
 #include "rpc/job/keys.h"
 
@@ -172,6 +174,22 @@ static PyObject *fail(PyObject *module, PyObject *arguments)
     Py_RETURN_NONE;
 }
 
+static PyObject *fail_unattached(PyObject *module, PyObject *arguments)
+{
+    (void)module;
+    const char *ticket, *message;
+    if (!PyArg_ParseTuple(arguments, "ss", &ticket, &message))
+        return NULL;
+    WITHOUT_GIL(client_report_failure(ticket, message));
+    Py_RETURN_NONE;
+}
+
+static PyObject *stack_signal(PyObject *module, PyObject *unused)
+{
+    (void)module, (void)unused;
+    return PyLong_FromLong(STACK_TRACE_SIGNAL);
+}
+
 static PyObject *is_attached(PyObject *module, PyObject *unused)
 {
     (void)module, (void)unused;
@@ -211,9 +229,16 @@ static PyObject *list_keys(PyObject *module, PyObject *unused)
 }
 
 PyMethodDef binding_lifecycle_methods[] = {
-    {"set_command", set_command, METH_O, NULL}, {"keys", list_keys, METH_NOARGS, NULL},
-    {"attach", attach, METH_VARARGS, NULL},     {"is_attached", is_attached, METH_NOARGS, NULL},
-    {"join", join, METH_VARARGS, NULL},         {"locate", binding_state_locate, METH_O, NULL},
-    {"finish", finish, METH_O, NULL},           {"fail", fail, METH_VARARGS, NULL},
-    {"failure", failure, METH_NOARGS, NULL},    {0},
+    {"set_command", set_command, METH_O, NULL},
+    {"keys", list_keys, METH_NOARGS, NULL},
+    {"attach", attach, METH_VARARGS, NULL},
+    {"is_attached", is_attached, METH_NOARGS, NULL},
+    {"join", join, METH_VARARGS, NULL},
+    {"locate", binding_state_locate, METH_O, NULL},
+    {"finish", finish, METH_O, NULL},
+    {"fail", fail, METH_VARARGS, NULL},
+    {"failure", failure, METH_NOARGS, NULL},
+    {"fail_unattached", fail_unattached, METH_VARARGS, NULL},
+    {"stack_signal", stack_signal, METH_NOARGS, NULL},
+    {0},
 };

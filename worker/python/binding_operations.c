@@ -306,6 +306,16 @@ FUNCTION(group)
                          (Py_ssize_t)group->world_size);
 }
 
+FUNCTION(node)
+{
+    struct program *program = begin_call(arguments, "");
+    if (!program)
+        return NULL;
+
+    const struct replica *replica = elastic_replica(program_engine(program));
+    return PyLong_FromUnsignedLong(replica->partition.nodes[replica->group.rank]);
+}
+
 FUNCTION(held_tensors)
 {
     struct program *program = begin_call(arguments, "");
@@ -362,6 +372,7 @@ PyMethodDef binding_operation_methods[] = {
     METHOD(set_step),
     METHOD(enter_phase),
     METHOD(group),
+    METHOD(node),
     METHOD(held_tensors),
     METHOD(step),
     METHOD(stream),

@@ -38,6 +38,8 @@ void profile_enter(struct profile *profile, enum phase phase)
     int64_t now = clock_nanoseconds();
     int64_t all_waits = collective_nanoseconds(), waited = all_waits - profile->waits_before;
     profile->waits_before = all_waits;
+    if (phase == PHASE_BACKWARD && profile->phase == PHASE_FORWARD)
+        profile->passes++;
     count(profile, profile->phase, now - profile->entered - waited);
     count(profile, phase_of_waits(profile->phase), waited);
     if (profile->trace.actor && profile->phase != PHASE_BETWEEN)
@@ -65,6 +67,18 @@ ProfileRecord *phase_totals_summarize(const struct phase_totals *totals)
         record->seconds = (double)totals->nanoseconds[phase] / 1e9;
     }
     return summary;
+}
+
+WorkDone *profile_work_done(const struct profile *profile)
+{
+    static const enum phase own[] = {PHASE_BETWEEN,  PHASE_DATA,   PHASE_FORWARD,
+                                     PHASE_BACKWARD, PHASE_UPDATE, PHASE_CALLBACKS};
+    WorkDone *work = message_create(&work_done__descriptor);
+    work->steps = profile->whole.steps;
+    work->passes = profile->passes;
+    for (size_t i = 0; i < COUNT_OF(own); i++)
+        work->seconds += (double)profile->whole.nanoseconds[own[i]] / 1e9;
+    return work;
 }
 
 void profile_publish(const struct profile *profile, size_t rank, struct actor *actor)

@@ -28,7 +28,7 @@ struct phase_totals {
 /* A zeroed one is ready. Any thread may read the atomic fields. */
 struct profile {
     _Atomic enum phase phase;
-    _Atomic int64_t entered, step;
+    _Atomic int64_t entered, step, passes;
     int64_t waits_before; /* this phase */
     struct phase_totals whole, recent;
     struct trace trace;
@@ -43,5 +43,6 @@ void profile_begin_generation(struct profile *profile);
 
 /* The caller calls message_free. */
 ProfileRecord *phase_totals_summarize(const struct phase_totals *totals);
+WorkDone *profile_work_done(const struct profile *profile);
 
 void profile_publish(const struct profile *profile, size_t rank, struct actor *actor);

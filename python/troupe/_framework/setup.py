@@ -12,7 +12,7 @@ import time
 from pathlib import Path
 from typing import TypeVar
 
-from .._loop.launch import TICKET
+from .._uncaught import TICKET
 
 T = TypeVar("T")
 

@@ -1,6 +1,7 @@
 """The live workers, and the operations that they make together. See worker/elastic/engine.h."""
 
 from array import array
+from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 
@@ -86,6 +87,12 @@ class Group:
 
     def agrees(self, operation: str, digest: int) -> bool:
         return is_unanimous(*self.tally(operation, lambda: ballot_of(digest)))
+
+    def majority(self, operation: str, digest: int) -> int | None:
+        """The digest that more nodes have than any other, if there is one."""
+        parts = self.all_gather(operation, f"{_engine.node()} {digest}".encode())
+        counts = Counter(int(part.split()[1]) for part in set(map(bytes, parts))).most_common(2)
+        return counts[0][0] if len(counts) == 1 or counts[0][1] > counts[1][1] else None
 
     def gather_parameters(self) -> None:
         """Its transfers are between pairs, which would wait for ever on a worker that does something else."""

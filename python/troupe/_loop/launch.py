@@ -1,5 +1,6 @@
 """Attaches the program to its job. With no launcher, it starts a job whose one worker is this process."""
 
+import faulthandler
 import os
 import shlex
 import subprocess
@@ -15,9 +16,10 @@ import yaml
 from .. import _engine
 from .._command import PathLike, as_yaml, failure, started
 from .._settings import Keys, job_of
+from .._uncaught import TICKET, stop_reporting
 from ..errors import Refused
 
-TICKET = "TROUPE_WORKER"
+STDERR = 2  # and not sys.stderr, which a program may replace
 
 # The training keys that a Loop acts on. The rest describe a loop, a model or data, which are the program's.
 SECTIONS = ("backend", "callbacks", "checkpoint", "recovery")
@@ -84,6 +86,9 @@ class Launch:
                 f"under a launcher, resume= is its flag: {command_line('--resume', os.fspath(resume))}"
             )
 
+        stop_reporting()
+        if ticket:
+            faulthandler.register(_engine.stack_signal(), file=STDERR)
         try:
             job, self.gpu = _engine.attach(
                 ticket or self._start_host(keys, out, resume),

@@ -22,7 +22,7 @@ from .passes import Passes
 from .reader import Reader
 from .replicas import Replicas
 from .seeds import Seeds
-from .source import Source
+from .source import Source, digest_of_tensors
 from .state import State
 
 
@@ -132,6 +132,7 @@ class Parts:
         stored = state.parameters.fingerprint() | {"the optimizer": names}
         transient = {
             "the loader": state.reader.source.describe(),
+            "the digest of the loader's tensors": f"{digest_of_tensors(state.reader.source.loader):08x}",
             "batches_per_step": str(state.batches_per_step),
             "trainer.zero_stage": str(self.zero_stage),
             "the callbacks": ", ".join(type(each).__name__ for each in self.given.callbacks) or "none",

@@ -14,7 +14,7 @@ from typing import Any
 import torch
 
 from .. import _engine
-from ..errors import GroupChanged, Refused
+from ..errors import Error, GroupChanged, Refused
 from . import serialization
 from .batches import Batches, Request, copy_batch
 from .group import Group, ballot_of, is_unanimous
@@ -293,6 +293,14 @@ class Passes:
 
     # The vote
 
+    def _fail_unless_in_majority(self, data: int) -> None:
+        """A few nodes may have a stale file. Their workers fail, and the rest make the step again."""
+        majority = self._group.majority("the comparing of batches", data)
+        if majority is None:
+            raise Refused(self._state.reader.source.disagreement())
+        if majority != data:
+            raise Error(f"{self._state.reader.source.name}: it gave other batches here than on most nodes")
+
     def _vote(
         self, ballot: Ballot, items: list[Any], options: Options, buffers: Buffers, results: dict[int, Any]
     ) -> Outcome | None:
@@ -304,7 +312,8 @@ class Passes:
             bool(self._metrics.pending),
             state.hooks.has_requests(),
         )
-        ballot["data"] = ballot_of(state.reader.source.digest(items) if world_size > 1 else 0)
+        data = state.reader.source.digest(items) if world_size > 1 else 0
+        ballot["data"] = ballot_of(data)
         ballot["replicas"] = ballot_of(self._replicas.digest_if_due())
         for name, indices in ("used", gradients.used), ("cleared", gradients.cleared):
             for index in indices:
@@ -315,7 +324,8 @@ class Passes:
         if not has_passed:
             return None
         if not is_unanimous(*ballot["data"]):
-            raise Refused(state.reader.source.disagreement())
+            self._fail_unless_in_majority(data)
+            return None
         self._replicas.require(is_unanimous(*ballot["replicas"]))
 
         flags = dict(zip(FLAGS, map(bool, ballot["flags"]), strict=True))

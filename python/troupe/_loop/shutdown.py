@@ -9,16 +9,9 @@ from contextlib import ExitStack
 from typing import NoReturn
 
 from .. import _engine
+from .._uncaught import uncaught_exception, with_places
 from ..errors import GroupChanged, Refused
 from .launch import Launch
-
-FRAMES_REPORTED = 3
-
-
-def with_places(problem: BaseException) -> str:
-    frames = traceback.extract_tb(problem.__traceback__)[-FRAMES_REPORTED:]
-    places = ", from ".join(f"{os.path.basename(each.filename)}:{each.lineno}" for each in reversed(frames))
-    return f"{type(problem).__name__}: {problem} (at {places})"
 
 
 def exit_at_once(status: int) -> NoReturn:
@@ -31,11 +24,6 @@ def exit_as_lost(problem: GroupChanged) -> NoReturn:
     """Every worker has it, and the program is not at fault. So the job goes back to its checkpoint."""
     print(f"troupe: this worker starts again, since {problem}", file=sys.stderr)
     exit_at_once(1)
-
-
-def uncaught_exception() -> BaseException | None:
-    """Python has set it by the time that atexit runs."""
-    return getattr(sys, "last_value", None)
 
 
 def end_earlier_job() -> None:

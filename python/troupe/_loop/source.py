@@ -6,6 +6,7 @@ batches. Anything else is a stream, whose items are the batches themselves.
 
 import copy
 import itertools
+import zlib
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from typing import Any
@@ -23,9 +24,10 @@ from torch.utils.data import (
 from ..errors import Refused
 from .group import Group
 from .keep import is_stateful
-from .memory import digest
+from .memory import bytes_of, digest
 from .seeds import Seeds, key_of, seed_generators
 
+COMPARED_BYTES = 64 << 20  # of each tensor of a dataset, between workers
 WRAPPED = ("dataset", "datasets", "batch_sampler", "sampler")  # the attributes in which a loader's parts lie
 WITHOUT_MEMORY = ("torch.utils.data.", "builtins", "accelerate.data_loader", "troupe.")  # modules of samplers
 
@@ -102,6 +104,14 @@ def describe_dataset(dataset: Any) -> Any:
     if type(dataset) is ConcatDataset:
         return [describe_dataset(each) for each in dataset.datasets]
     return [each[:1] for each in dataset.tensors] if type(dataset) is TensorDataset else None
+
+
+def digest_of_tensors(loader: Any) -> int:
+    """Of the samples that lie in TensorDatasets. Of a large tensor, it takes rows that are evenly spread."""
+    tensors = [each for part in parts_of(loader) if type(part) is TensorDataset for each in part.tensors]
+    dense = [each for each in tensors if each.layout == torch.strided and each.numel() > 0]
+    rows = [each[:: -(-each.nbytes // COMPARED_BYTES)].detach().cpu().contiguous() for each in dense]
+    return zlib.crc32(b"".join(zlib.crc32(bytes_of(each).numpy().data).to_bytes(4) for each in rows))
 
 
 class Source:

@@ -11,8 +11,9 @@ import torch.distributed as dist
 import transformers
 
 from .._framework import setup
-from .._loop.launch import TICKET, refuse_other_launchers
+from .._loop.launch import refuse_other_launchers
 from .._loop.shutdown import Shutdown
+from .._uncaught import TICKET
 
 IN_TRAINER = "_is_in_troupe_trainer"
 

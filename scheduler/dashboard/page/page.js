@@ -58,7 +58,7 @@ function nodeCard(node) {
   const room = (noun, all, free) =>
     element("div", "room faint", `${all - free} of ${count(all, noun)}`, element("div", "bar", segment("", (all - free) / all)));
   const card = element("div", "", element("div", "row", element("span", "", node.name), state(node.state)));
-  card.title = [node.address, ...node.labels].join("\n");
+  card.title = [node.address, ...node.labels, ...(node.reason ? [node.reason] : [])].join("\n");
   if (node.gpus > 0) card.append(room("GPU", node.gpus, node.free_gpus));
   if (node.cpus > 0) card.append(room("CPU", node.cpus, node.free_cpus));
   return card;

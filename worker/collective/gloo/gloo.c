@@ -266,7 +266,7 @@ static enum status gloo_listen(const struct group_config *config, void **state, 
     return STATUS_OK;
 }
 
-static enum status gloo_connect(void *state, const struct address *addresses, struct error *err)
+static enum status gloo_connect(void *state, struct address *addresses, struct error *err)
 {
     struct gloo *gloo = state;
     return mesh_connect(gloo->mesh, addresses, err);

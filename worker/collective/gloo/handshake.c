@@ -15,7 +15,7 @@
 #include <sys/random.h>
 #include <unistd.h>
 
-enum { CONNECT_TIMEOUT_MS = 30000, SECRET_BYTES = 32, MAX_UNAUTHENTICATED = 256 };
+enum { MIN_CONNECT_MS = 2500, SECRET_BYTES = 32, MAX_UNAUTHENTICATED = 256 };
 
 struct endpoint {
     struct sockaddr_storage socket;
@@ -39,10 +39,12 @@ struct connection {
 struct handshake {
     int rank, world_size;
     int listener, aborted;
+    int64_t timeout_ms;
 
     /* Only during handshake_connect. */
-    const struct address *addresses;
+    struct address *addresses;
     int *sockets, missing;
+    int failed_peer, failure;   /* the first that could not be dialled, and the errno; or 0 */
     struct connection *pending; /* oldest first */
     size_t pending_count;
 };
@@ -59,8 +61,8 @@ enum status handshake_listen(const struct group_config *config, struct handshake
     }
 
     struct handshake *handshake = memory_new(1, sizeof *handshake);
-    *handshake =
-        (struct handshake){config->rank, config->world_size, listener.fd, .aborted = eventfd(0, EFD_CLOEXEC)};
+    *handshake = (struct handshake){config->rank, config->world_size, listener.fd, eventfd(0, EFD_CLOEXEC),
+                                    .timeout_ms = config->timeout_ms};
     struct endpoint ours = {0};
     if (handshake->aborted < 0 || getrandom(ours.secret, SECRET_BYTES, 0) != SECRET_BYTES ||
         getsockname(listener.fd, (struct sockaddr *)&ours.socket, &(socklen_t){sizeof ours.socket}) != 0) {
@@ -118,16 +120,30 @@ static enum status unreachable(const struct handshake *handshake, int peer, int 
                      there ? there : "", strerror(cause));
 }
 
-static enum status dial(struct handshake *handshake, int peer, struct error *err)
+/* The other peers are still tried, so that the scheduler learns exactly who cannot reach whom. If this one
+ * has died, the scheduler aborts the wait. */
+static void note_failure(struct handshake *handshake, int peer, int cause)
+{
+    if (!handshake->failure) {
+        handshake->failed_peer = peer;
+        handshake->failure = cause;
+    }
+}
+
+static void dial(struct handshake *handshake, int peer)
 {
     struct endpoint theirs = endpoint_of(handshake, peer);
     int fd = socket(theirs.socket.ss_family, SOCK_STREAM | SOCK_CLOEXEC | SOCK_NONBLOCK, 0);
-    if (fd >= 0)
+    if (fd >= 0 &&
+        (connect(fd, (struct sockaddr *)&theirs.socket, sizeof theirs.socket) == 0 || errno == EINPROGRESS)) {
         *APPEND(handshake->pending, handshake->pending_count) =
             (struct connection){fd, peer, .is_dialling = true};
-    bool has_begun = fd >= 0 && (connect(fd, (struct sockaddr *)&theirs.socket, sizeof theirs.socket) == 0 ||
-                                 errno == EINPROGRESS);
-    return has_begun ? STATUS_OK : unreachable(handshake, peer, errno, err);
+        return;
+    }
+
+    note_failure(handshake, peer, errno);
+    if (fd >= 0)
+        close(fd);
 }
 
 /* Takes the connection a step further. Returns an errno if the connection is unusable. */
@@ -150,6 +166,7 @@ static int advance(struct handshake *handshake, struct connection *connection)
         return EPROTO;
     if (connection->peer == NOBODY && !send_hello(handshake, connection->fd, connection->received.rank))
         return errno;
+    socket_set_timeout(connection->fd, handshake->timeout_ms);
     handshake->sockets[connection->received.rank] = connection->fd;
     handshake->missing--;
     connection->fd = -1;
@@ -187,9 +204,9 @@ static enum status poll_once(struct handshake *handshake, int timeout_ms, struct
     for (size_t i = 0; status == STATUS_OK && i < count; i++) {
         struct connection *connection = &handshake->pending[i];
         int cause = polled[i].revents ? advance(handshake, connection) : 0;
-        if (cause && connection->peer != NOBODY) {
-            status = unreachable(handshake, connection->peer, cause, err);
-        } else if (cause) {
+        if (cause && connection->peer != NOBODY)
+            note_failure(handshake, connection->peer, cause);
+        if (cause) {
             close(connection->fd);
             connection->fd = -1;
         }
@@ -212,7 +229,27 @@ static int first_missing(const struct handshake *handshake)
     return peer;
 }
 
-enum status handshake_connect(struct handshake *handshake, const struct address *addresses, int *sockets,
+/* All ranks begin at about the same time, and the first to give up has the others aborted. So one that is
+ * aborted late in its wait has failed to reach its peers too. */
+static enum status await_peers(struct handshake *handshake, struct error *err)
+{
+    int64_t limit = handshake->timeout_ms > MIN_CONNECT_MS ? handshake->timeout_ms : MIN_CONNECT_MS,
+            waited = 0;
+    enum status status = STATUS_OK;
+    for (int64_t began = clock_milliseconds();
+         status == STATUS_OK && handshake->missing > 0 && waited < limit;
+         waited = clock_milliseconds() - began)
+        status = poll_once(handshake, (int)(limit - waited), err);
+    if (handshake->missing == 0 || waited < limit / 2)
+        return status;
+
+    for (int peer = 0; peer < handshake->world_size; peer++)
+        handshake->addresses[peer].is_unreachable = peer != handshake->rank && handshake->sockets[peer] < 0;
+    return handshake->failure ? unreachable(handshake, handshake->failed_peer, handshake->failure, err)
+                              : unreachable(handshake, first_missing(handshake), ETIMEDOUT, err);
+}
+
+enum status handshake_connect(struct handshake *handshake, struct address *addresses, int *sockets,
                               struct error *err)
 {
     handshake->addresses = addresses;
@@ -221,15 +258,9 @@ enum status handshake_connect(struct handshake *handshake, const struct address 
     for (int peer = 0; peer < handshake->world_size; peer++)
         sockets[peer] = -1;
 
-    enum status status = STATUS_OK;
-    for (int peer = 0; status == STATUS_OK && peer < handshake->rank; peer++)
-        status = dial(handshake, peer, err);
-    for (int64_t deadline = clock_milliseconds() + CONNECT_TIMEOUT_MS;
-         status == STATUS_OK && handshake->missing > 0;) {
-        int64_t left = deadline - clock_milliseconds();
-        status = left > 0 ? poll_once(handshake, (int)left, err)
-                          : unreachable(handshake, first_missing(handshake), ETIMEDOUT, err);
-    }
+    for (int peer = 0; peer < handshake->rank; peer++)
+        dial(handshake, peer);
+    enum status status = await_peers(handshake, err);
 
     close(handshake->listener);
     handshake->listener = -1;

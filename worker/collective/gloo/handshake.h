@@ -15,7 +15,7 @@ enum status handshake_listen(const struct group_config *config, struct handshake
 
 /* Call it once. On success the caller owns `sockets[peer]` for every other rank, and nothing listens any
  * more. */
-enum status handshake_connect(struct handshake *handshake, const struct address *addresses, int *sockets,
+enum status handshake_connect(struct handshake *handshake, struct address *addresses, int *sockets,
                               struct error *err);
 
 /* Any thread. Later calls fail too. */

@@ -26,7 +26,8 @@ namespace transport = gloo::transport;
 namespace
 {
 
-/* A slow peer is not a dead one. The scheduler knows the difference, and tells us to abort. */
+/* A slow peer is not a dead one. The scheduler knows the difference, and tells us to abort. If the network
+ * fails, the kernel breaks the connection. */
 constexpr std::chrono::hours transfer_timeout(24 * 365);
 
 struct transfer {
@@ -135,7 +136,7 @@ status mesh_listen(const group_config *config, mesh **out, struct text *address,
     }
 }
 
-status mesh_connect(mesh *mesh, const address *addresses, struct error *err)
+status mesh_connect(mesh *mesh, address *addresses, struct error *err)
 {
     std::vector<int> sockets(mesh->world_size);
     if (handshake_connect(mesh->connector.get(), addresses, sockets.data(), err) != STATUS_OK)

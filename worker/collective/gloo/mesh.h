@@ -13,7 +13,7 @@ struct mesh;
 /* On success the caller owns *out. */
 enum status mesh_listen(const struct group_config *config, struct mesh **out, struct text *address,
                         struct error *err);
-enum status mesh_connect(struct mesh *mesh, const struct address *addresses, struct error *err);
+enum status mesh_connect(struct mesh *mesh, struct address *addresses, struct error *err);
 
 /* Accepts NULL. */
 void mesh_destroy(struct mesh *mesh);

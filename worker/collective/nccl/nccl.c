@@ -212,7 +212,7 @@ static enum status nccl_listen(const struct group_config *config, void **state, 
     return STATUS_OK;
 }
 
-static enum status nccl_connect(void *state, const struct address *addresses, struct error *err)
+static enum status nccl_connect(void *state, struct address *addresses, struct error *err)
 {
     struct nccl *nccl = state;
     ncclUniqueId id;

@@ -26,8 +26,7 @@ enum status control_block_listen(struct control_block *control, const struct gro
     return status;
 }
 
-enum status control_block_connect(struct control_block *control, const struct address *addresses,
-                                  struct error *err)
+enum status control_block_connect(struct control_block *control, struct address *addresses, struct error *err)
 {
     struct segment_name name;
     if (addresses[0].size != sizeof name)

@@ -58,7 +58,7 @@ struct control_block {
 
 enum status control_block_listen(struct control_block *control, const struct group_config *config,
                                  struct text *address, struct error *err);
-enum status control_block_connect(struct control_block *control, const struct address *addresses,
+enum status control_block_connect(struct control_block *control, struct address *addresses,
                                   struct error *err);
 
 /* Any thread. Breaks the group for every rank. */

@@ -250,7 +250,7 @@ static enum status shm_listen(const struct group_config *config, void **state, s
     return STATUS_OK;
 }
 
-static enum status shm_connect(void *state, const struct address *addresses, struct error *err)
+static enum status shm_connect(void *state, struct address *addresses, struct error *err)
 {
     struct shm *shm = state;
     return control_block_connect(&shm->control, addresses, err);

@@ -1,0 +1,21 @@
+/* Where a worker leaves its parts of checkpoints while the scheduler is away. They lie on the node's disk,
+ * and the node agent returns them, so they outlive the worker.
+ *
+ *     SCRATCH/outbox/WORKER-GENERATION-STEP/   the part's files, and its report
+ *
+ * Each function takes the job's scratch folder. Any thread. */
+#pragma once
+
+#include "rpc/client/client.h"
+
+/* `contents` has the bytes of each of the part's files, or is NULL if those are in a shared folder already.
+ * Only the worker's newest `keep` parts with contents stay. */
+enum status outbox_add(const char *scratch, uint32_t worker, const CheckpointPart *part,
+                       const struct text *const *contents, size_t keep, struct error *err);
+
+/* `scratch` may be NULL. */
+bool outbox_has_parts(const char *scratch, uint32_t worker);
+
+/* Sends every worker's, oldest first, and removes those that the scheduler has taken or refused. Returns
+ * whether it removed any. */
+bool outbox_return(const char *scratch, struct client *client, uint32_t job);

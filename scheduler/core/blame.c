@@ -1,0 +1,232 @@
+/* Whether a failure is a node's or the job's. No worker can tell, so the work is tried on another node, and a
+ * failure that follows it there is the job's. So is any failure on a node that the job cannot do without. */
+#include "base/memory.h"
+#include "scheduler/core/capacity.h"
+#include "scheduler/core/step.h"
+
+#include <ctype.h>
+#include <stdlib.h>
+#include <string.h>
+
+enum {
+    NEWCOMER_STEPS = 10,
+    CRASHES_IN_A_ROW = 3,
+    CRASH_BACK_OFF_MS = 1000,
+    COMMAND_BACK_OFF_MS = 60000, /* since to try a node again, an elastic command must restart */
+};
+
+char *cause_with_node(const struct core *core, const struct core_worker *worker, char *cause)
+{
+    const struct core_node *node = &core->nodes[worker->node];
+    char *mention = string_format("node %s", node->name);
+    char *named = core->node_count == 1 || strstr(cause, mention)
+                      ? string_copy(cause)
+                      : string_format("%s (on %s)", cause, mention);
+    free(mention);
+    free(cause);
+    return named;
+}
+
+/* The rest of the job */
+
+static bool is_other(const struct core_worker *other, const struct core_worker *worker)
+{
+    return other != worker && worker_stays(other);
+}
+
+/* Whether it has hardly trained, in a job whose other workers have. */
+static bool is_newcomer(const struct core_worker *worker)
+{
+    const struct core_job *job = worker->job;
+    if (worker->has_entered && job->step - worker->entered_step >= NEWCOMER_STEPS)
+        return false;
+    for (size_t i = 0; i < job->worker_count; i++) {
+        const struct core_worker *other = job->workers[i];
+        if (is_other(other, worker) && other->has_entered &&
+            (!worker->has_entered || other->entered_step < worker->entered_step))
+            return true;
+    }
+    return false;
+}
+
+/* What a job would have without one worker, and with no new one on its node or on any that is avoided. */
+struct alternatives {
+    int64_t elsewhere; /* workers on other nodes, if nothing else ran */
+    bool are_enough;   /* with those that it has on these nodes */
+};
+
+static struct alternatives find_alternatives(struct core *core, const struct core_worker *worker,
+                                             bool avoids_only_errors)
+{
+    const struct core_job *job = worker->job;
+    for (size_t i = 0; i < job->suspect_count; i++) {
+        const struct suspect *suspect = &job->suspects[i];
+        core->nodes[suspect->node].mark =
+            suspect->record.avoided_until && (suspect->error || !avoids_only_errors);
+    }
+    core->nodes[worker->node].mark = 1;
+
+    int64_t elsewhere = worker->seat ? 0 : capacity_of_unmarked(core, job), kept = 0;
+    for (size_t i = 0; job->demand.kind == KIND_TRAINING && i < job->worker_count; i++)
+        kept += is_other(job->workers[i], worker) && core->nodes[job->workers[i]->node].mark;
+
+    for (size_t i = 0; i < job->suspect_count; i++)
+        core->nodes[job->suspects[i].node].mark = 0;
+    core->nodes[worker->node].mark = 0;
+    int64_t most = job->demand.strategy != STRATEGY_STRICT_PACK ? elsewhere + kept
+                   : elsewhere > kept                           ? elsewhere
+                                                                : kept;
+    return (struct alternatives){elsewhere, most >= job->demand.min_workers};
+}
+
+bool job_can_do_without(struct core *core, const struct core_worker *worker)
+{
+    struct alternatives alternatives = find_alternatives(core, worker, false);
+    return alternatives.elsewhere > 0 && alternatives.are_enough;
+}
+
+static void avoid(struct step *step, struct core_job *job, struct suspect *suspect, int64_t first_ms)
+{
+    avoidance_begin(step, job, suspect, job->demand.kind == KIND_COMMAND ? COMMAND_BACK_OFF_MS : first_ms);
+}
+
+bool blame_node(struct step *step, const struct core_worker *worker, const char *cause, int64_t back_off_ms)
+{
+    if (!job_can_do_without(step->core, worker))
+        return false;
+    avoid(step, worker->job, avoidance_note_failure(step, worker, cause), back_off_ms);
+    return true;
+}
+
+/* Errors */
+
+/* These strike machine after machine in a long job. The words are the C library's and NVIDIA's, so they are
+ * the same from a plugin, from Python and from troupe itself. */
+static bool is_about_hardware(const char *error)
+{
+    static const char *const signs[] = {"No space left on device",
+                                        "Input/output error",
+                                        "Stale file handle",
+                                        "Read-only file system",
+                                        "CUDA",
+                                        "NCCL"};
+    for (size_t i = 0; i < COUNT_OF(signs); i++)
+        if (strstr(error, signs[i]))
+            return true;
+    return false;
+}
+
+/* But for their numbers, such as ranks and steps. */
+static bool are_alike(const char *a, const char *b)
+{
+    for (;; a++, b++) {
+        while (isdigit((unsigned char)*a))
+            a++;
+        while (isdigit((unsigned char)*b))
+            b++;
+        if (*a != *b || !*a)
+            return *a == *b;
+    }
+}
+
+/* Other workers may yet get past the place where this one failed, or have. */
+static bool has_witness(const struct core_worker *worker, size_t failed_nodes)
+{
+    const struct core_job *job = worker->job;
+    for (size_t i = 0; i < job->worker_count; i++) {
+        const struct core_worker *other = job->workers[i];
+        bool is_further = other->has_entered || other->state > worker->state;
+        if (is_other(other, worker) && (is_further || failed_nodes < job->target))
+            return true;
+    }
+    return false;
+}
+
+static bool has_followed(const struct core_worker *worker, const char *error, bool is_early)
+{
+    const struct core_job *job = worker->job;
+    size_t failed_nodes = 0;
+    for (size_t i = 0; i < job->suspect_count; i++) {
+        const struct suspect *other = &job->suspects[i];
+        if (other->node == worker->node || !other->error)
+            continue;
+
+        bool has_progressed = job->step > other->error_step;
+        if (is_early)
+            failed_nodes += !has_progressed;
+        else if (are_alike(other->error, error))
+            failed_nodes += !has_progressed || !is_about_hardware(error);
+        else
+            failed_nodes += !has_progressed && !other->was_early;
+    }
+
+    if (job->demand.kind == KIND_COMMAND) /* whose progress is not known, and whose ranks all stop together */
+        return failed_nodes > 0 && !is_about_hardware(error);
+    return failed_nodes > 0 && !(is_early && has_witness(worker, failed_nodes));
+}
+
+/* A node that the job has got on without is known to be at fault, and is waited for as a lost one is. */
+static bool may_go_on(struct core *core, const struct core_worker *worker, const char *error)
+{
+    const struct suspect *known = core_suspect(worker->job, worker->node);
+    struct alternatives alternatives = find_alternatives(core, worker, true);
+    if (is_newcomer(worker))
+        return alternatives.are_enough || (known && known->error && known->error_step < worker->job->step);
+    return alternatives.are_enough && (alternatives.elsewhere > 0 || is_about_hardware(error));
+}
+
+bool blame_error(struct step *step, const struct core_worker *worker, const char *error, bool is_refusal)
+{
+    struct core_job *job = worker->job;
+    bool is_new = is_newcomer(worker), is_early = is_new || !worker->has_entered;
+    if ((is_refusal && !is_new) || has_followed(worker, error, is_early) ||
+        !may_go_on(step->core, worker, error))
+        return false;
+
+    struct suspect *suspect = avoidance_note_failure(step, worker, error);
+    if (!suspect->error || !is_new) /* a newcomer's retry tells nothing new about the job */
+        suspect->error_step = job->step;
+    free(suspect->error);
+    suspect->error = string_copy(error);
+    suspect->was_early = is_early;
+    avoid(step, job, suspect, job->demand.timeout_ms);
+    return true;
+}
+
+/* Crashes */
+
+/* Kills that strike all nodes alike single out none of them. */
+static uint32_t fewest_failures(const struct core_job *job, uint32_t except)
+{
+    uint32_t fewest = UINT32_MAX;
+    for (size_t i = 0; i < job->worker_count; i++) {
+        const struct suspect *suspect = core_suspect(job, job->workers[i]->node);
+        uint32_t failures = suspect ? suspect->record.failures : 0;
+        if (job->workers[i]->node != except && failures < fewest)
+            fewest = failures;
+    }
+    return fewest == UINT32_MAX ? 0 : fewest;
+}
+
+bool blame_crash(struct step *step, const struct core_worker *worker, char *cause)
+{
+    struct core_job *job = worker->job;
+    bool is_spare = is_newcomer(worker) && job_count_staying(job) >= job->demand.min_workers;
+    bool is_node_up = step->core->nodes[worker->node].state == NODE_UP;
+    struct suspect *suspect = is_node_up ? avoidance_note_failure(step, worker, cause) : NULL;
+    bool may_avoid = suspect && job_can_do_without(step->core, worker);
+
+    cause = cause_with_node(step->core, worker, cause);
+    bool is_excused =
+        job->demand.kind == KIND_TRAINING && may_avoid && (is_spare || suspect->record.back_offs > 0);
+    if (is_excused)
+        job_excuse_failure(job, cause);
+    else if (!job_count_failure(step, job, worker, cause))
+        return false;
+
+    bool is_last_try = !is_excused && job->failures == job->demand.max_restarts;
+    if (may_avoid &&
+        (is_last_try || suspect->record.failures >= fewest_failures(job, worker->node) + CRASHES_IN_A_ROW))
+        avoid(step, job, suspect, CRASH_BACK_OFF_MS);
+    return true;
+}
