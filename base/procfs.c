@@ -12,69 +12,29 @@
 #include <unistd.h>
 
 /* The fields of /proc/PID/stat are numbered as in proc(5), and the flag is the kernel's PF_EXITING. */
-enum {
-    FIELD_PARENT = 4,
-    FIELD_FLAGS = 9,
-    FIELD_USER_TIME = 14,
-    FIELD_CHILDREN_SYSTEM_TIME = 17,
-    FIELD_THREADS = 20
-};
-enum { FLAG_EXITING = 4 };
-
-struct stat_fields {
-    char state; /* 0 if the process is gone */
-    long long numbers[FIELD_THREADS + 1];
-};
-
-static struct stat_fields read_stat(const char *folder)
-{
-    struct stat_fields fields = {0};
-    char path[64], line[1024] = "";
-    snprintf(path, sizeof path, "%s/stat", folder);
-    file_read_at(path, 0, line, sizeof line - 1);
-    char *rest = strrchr(line, ')'); /* ends the process's name, which may hold anything */
-    if (!rest || strlen(rest) < strlen(") S "))
-        return fields;
-
-    fields.state = rest[2];
-    rest += strlen(") S");
-    for (int i = FIELD_PARENT; i <= FIELD_THREADS; i++)
-        fields.numbers[i] = strtoll(rest, &rest, 10);
-    return fields;
-}
+enum { FIELD_PARENT = 4, FIELD_FLAGS = 9, FIELD_THREADS = 20, FLAG_EXITING = 4 };
 
 static bool read_process(pid_t pid, struct process_info *out)
 {
-    char folder[32];
-    snprintf(folder, sizeof folder, "/proc/%d", pid);
-    struct stat_fields fields = read_stat(folder);
-    bool has_exited = (fields.state == 'Z' || fields.state == 'X') && fields.numbers[FIELD_THREADS] <= 1;
-    *out = (struct process_info){pid, (pid_t)fields.numbers[FIELD_PARENT],
-                                 has_exited                                   ? PROCESS_DEAD
-                                 : fields.numbers[FIELD_FLAGS] & FLAG_EXITING ? PROCESS_DYING
-                                                                              : PROCESS_ALIVE};
-    return fields.state != 0;
-}
+    char path[32], line[1024] = "";
+    snprintf(path, sizeof path, "/proc/%d/stat", pid);
+    file_read_at(path, 0, line, sizeof line - 1);
+    char *rest = strrchr(line, ')'); /* ends the process's name, which may hold anything */
+    if (!rest || strlen(rest) < strlen(") S "))
+        return false;
 
-static int64_t count_after(const char *lines, const char *label)
-{
-    const char *found = strstr(lines, label);
-    return found ? strtoll(found + strlen(label), NULL, 10) : 0;
-}
+    bool is_zombie = rest[2] == 'Z' || rest[2] == 'X';
+    long long fields[FIELD_THREADS + 1];
+    rest += strlen(") S");
+    for (int i = FIELD_PARENT; i <= FIELD_THREADS; i++)
+        fields[i] = strtoll(rest, &rest, 10);
 
-struct process_usage procfs_usage(pid_t pid, pid_t thread)
-{
-    char folder[40], path[64], io[512] = "";
-    snprintf(folder, sizeof folder, thread ? "/proc/%d/task/%d" : "/proc/%d", pid, thread);
-    snprintf(path, sizeof path, "%s/io", folder);
-    file_read_at(path, 0, io, sizeof io - 1);
-
-    struct stat_fields fields = read_stat(folder);
-    int64_t ticks = 0;
-    for (int i = FIELD_USER_TIME; i <= (thread ? FIELD_USER_TIME + 1 : FIELD_CHILDREN_SYSTEM_TIME); i++)
-        ticks += fields.numbers[i];
-    return (struct process_usage){ticks * 1000 / sysconf(_SC_CLK_TCK),
-                                  count_after(io, "rchar:") + count_after(io, "wchar:")};
+    bool has_exited = is_zombie && fields[FIELD_THREADS] <= 1;
+    *out = (struct process_info){pid, (pid_t)fields[FIELD_PARENT],
+                                 has_exited                           ? PROCESS_DEAD
+                                 : fields[FIELD_FLAGS] & FLAG_EXITING ? PROCESS_DYING
+                                                                      : PROCESS_ALIVE};
+    return true;
 }
 
 static int by_pid(const void *a, const void *b)
@@ -121,6 +81,22 @@ struct process_list procfs_list_descendants(const pid_t *ancestors, size_t count
             *APPEND(found.items, found.count) = all.items[i];
     free(all.items);
     return found;
+}
+
+static int64_t count_after(const char *lines, const char *label)
+{
+    const char *found = strstr(lines, label);
+    return found ? strtoll(found + strlen(label), NULL, 10) : 0;
+}
+
+int64_t procfs_bytes_moved(pid_t pid, pid_t thread)
+{
+    char path[48], lines[512] = "";
+    snprintf(path, sizeof path, "/proc/%d/io", pid);
+    if (thread)
+        snprintf(path, sizeof path, "/proc/%d/task/%d/io", pid, thread);
+    file_read_at(path, 0, lines, sizeof lines - 1);
+    return count_after(lines, "rchar:") + count_after(lines, "wchar:");
 }
 
 static int read_flags(pid_t pid, const char *fd)

@@ -26,14 +26,9 @@ struct process_list procfs_list_descendants(const pid_t *ancestors, size_t count
 /* NULL if the process is not in the list. */
 const struct process_info *process_list_find(const struct process_list *list, pid_t pid);
 
-/* A whole process's includes that of the children that it has waited for. */
-struct process_usage {
-    int64_t cpu_ms;
-    int64_t bytes; /* read and written, through files, pipes and some sockets */
-};
-
-/* Of one of the process's threads, or with 0 of all. Zeros if it is gone. */
-struct process_usage procfs_usage(pid_t pid, pid_t thread);
+/* What one thread has read and written, through files, pipes and some sockets. With a `thread` of 0 it is the
+ * whole process, and the children that it has waited for. 0 if it is gone. */
+int64_t procfs_bytes_moved(pid_t pid, pid_t thread);
 
 /* Gets a file's path without the prefix, and the flags that it was opened with. */
 typedef void procfs_visitor(void *context, pid_t pid, const char *name, int flags);

@@ -84,14 +84,14 @@ static void write_fields(const ProtobufCMessage *message, const char *separator,
 
         text_printf(out, "%s\"%s\": ", separator, field->name);
         separator = ", ";
-        if (field->type == PROTOBUF_C_TYPE_INT64)
+        if (field->label == PROTOBUF_C_LABEL_REPEATED)
+            write_list(message, field, out);
+        else if (field->type == PROTOBUF_C_TYPE_INT64)
             text_printf(out, "%" PRId64, *(const int64_t *)value);
         else if (field->type == PROTOBUF_C_TYPE_DOUBLE)
             write_double(*(const double *)value, out);
-        else if (field->label != PROTOBUF_C_LABEL_REPEATED)
-            write_string(*(char *const *)value, out);
         else
-            write_list(message, field, out);
+            write_string(*(char *const *)value, out);
     }
 }
 

@@ -1,12 +1,11 @@
 """Random faults on a cluster of four machines, each with a network namespace and a disk of its own.
 
-A job runs until all its faults have been dealt. After each, the machines are repaired, and the job must return
-to its full size. `./dev chaos` sets the count and the seed.
+A job runs until all its faults have been dealt. After each, the machines are repaired, and the job must
+return to its full size. `./dev chaos` sets the count and the seed.
 """
 
 import os
 import random
-import shutil
 import signal
 from collections import Counter
 from contextlib import suppress
@@ -17,6 +16,7 @@ from clusters import Cluster
 from harness import after, wait_until
 
 NODES, CPUS, MOST = "abcd", 2, 7
+DISK_BYTES = 16 << 20
 FAULTS_PER_JOB = 25
 RECOVERY = {"timeout": "3s", "stall_timeout": "3s", "max_restarts": 1000}
 
@@ -32,7 +32,7 @@ def plans(default_count):
 
 
 class Machines(Cluster):
-    """Each node finds its own disk at one path. It has the work folder, a copy of the data, and any defect."""
+    """Each node finds its own disk at one path, with its work folder, a copy of the data and any defect."""
 
     def __init__(self, project, network):
         super().__init__(project)
@@ -50,7 +50,7 @@ class Machines(Cluster):
 
     def boot(self, name, *commands):
         """The commands run on its disk before its agent starts."""
-        mount = f"mount -t tmpfs -o size=32m none {self.disk} && cd {self.disk}"
+        mount = f"mount -t tmpfs -o size={DISK_BYTES} none {self.disk} && cd {self.disk}"
         script = " && ".join([mount, f"cp {self.project.folder}/[xy].npy .", *commands])
         prefix = [*self.network.prefix(name), *after(script)]
         env = {"TROUPE_TEST_MACHINE": str(self.disk)}
@@ -65,12 +65,14 @@ class Machines(Cluster):
         return Path(f"/proc/{self.nodes[name].process.pid}/root{self.disk}")
 
     def fill_disk(self, name):
-        with (
-            suppress(OSError),
-            open("/dev/zero", "rb") as zeros,
-            open(self.machine(name) / "filler", "wb") as file,
-        ):
-            shutil.copyfileobj(zeros, file)
+        with suppress(OSError):
+            (self.machine(name) / "filler").write_bytes(bytes(DISK_BYTES))
+
+    def await_heard(self):
+        def count_heard():
+            return sum(node["state"] in ("up", "avoided") for node in self.json("nodes"))
+
+        wait_until(lambda: count_heard() == len(NODES), "every node is heard")
 
     def repair(self, name):
         self.network.mend(name)
@@ -161,9 +163,8 @@ class Chaos:
         return dealt
 
     def report(self, kind, dealt, steps, rollbacks=0):
-        print(
-            f"\n{kind} seed {self.seed}: {dealt.total()} faults, {steps} steps, {rollbacks} rollbacks: {dict(dealt)}"
-        )
+        print(f"\n{kind} seed {self.seed}: {dealt.total()} faults, {steps} steps, {rollbacks} rollbacks")
+        print(dict(dealt))
 
     def stop(self):
         self.cluster.troupe("cancel", self.job.id)
@@ -228,9 +229,7 @@ class Chaos:
         self.cluster.kill_scheduler()
         self.kill(kills)
         self.cluster.start_scheduler()
-        wait_until(
-            lambda: all(node["state"] != "silent" for node in self.cluster.json("nodes")), "all are back"
-        )
+        self.cluster.await_heard()
 
     def kill_while_the_scheduler_is_away(self):
         self.restart_the_scheduler(kills=1)
@@ -339,12 +338,7 @@ class TrainingChaos(Chaos):
             self.lost = set(self.pids(name))
             self.await_recovery()
             self.cluster.network.mend(name)
-            wait_until(
-                lambda: (
-                    {n["name"]: n["state"] for n in self.cluster.json("nodes")}.get(name) in ("up", "avoided")
-                ),
-                "it is back",
-            )
+            self.cluster.await_heard()
             return
 
         evicted = self.await_avoiding(lambda: self.cluster.network.drop(name, targets))["node"]

@@ -150,7 +150,7 @@ def test_a_node_whose_workers_keep_crashing_is_avoided_for_longer_each_time(clus
     cluster.add_machine("b")
     job.await_avoiding("b", times=3)
     assert job.column("seconds", "avoid") == [1, 2, 4] and job.status()["restarts"] == 5
-    assert "was killed by SIGKILL" in cluster.node_info("b")["reason"]
+    assert "was killed by signal 9" in cluster.node_info("b")["reason"]
     job.stop_with_no_step_lost()
 
 

@@ -24,7 +24,13 @@ def add_host(cluster, network, name, *flags, cpus=1):
     shutil.copy(cluster.file, home)
     hidden = [cluster.state, cluster.project.folder]
     script = "".join(f"mount -t tmpfs none {folder} && " for folder in hidden) + f'cd {home} && exec "$@"'
-    prefix = [*network.add_host(name), "sh", "-c", script, "sh"]
+    prefix = [
+        *(network.prefix if name in network.names else network.add_host)(name),
+        "sh",
+        "-c",
+        script,
+        "sh",
+    ]
     return cluster.add_node(name, cpus, "--cluster", home / "cluster.yaml", *flags, prefix=prefix)
 
 
@@ -105,7 +111,9 @@ def test_a_large_newcomer_that_its_peers_cannot_reach_does_not_push_them_out(clu
     add_host(cluster, network, "a", cpus=2)
     job = cluster.submit(**PACED, workers={"min": 2, "max": 5}, recovery__max_restarts=0).trains_on("aa")
     pids = job.workers()
-    add_host(cluster, network, "b", "--advertise", "127.0.0.1", cpus=3)
+    network.add_host("b")
+    network.drop("a", "b")
+    add_host(cluster, network, "b", cpus=3)
     job.await_avoiding("b")
     job.trains()
     assert job.workers() == pids

@@ -9,12 +9,14 @@ import pytest
 import yaml
 from harness import ENDLESS, SANITIZED, TROUPE, defective, slow_disk, until_exists, wait_until
 
-TIMEOUT = "6s" if SANITIZED else "2s"
+TIMEOUT = 6 if SANITIZED else 2  # seconds
 
 
 def outlast_a_neighbours_timeout(cluster, neighbour):
-    """The scheduler evicts another worker of the node for its silence, and so would have lost the node too."""
-    job = cluster.submit(**ENDLESS, workers=1, recovery={"timeout": "4s", "max_restarts": 0}, files=[])
+    """Returns once another worker there has been evicted for a silence of more than TIMEOUT."""
+    job = cluster.submit(
+        **ENDLESS, workers=1, recovery={"timeout": f"{TIMEOUT + 2}s", "max_restarts": 0}, files=[]
+    )
     job.until(lambda: job.events("membership"), "the other job trains")
     os.kill(job.workers()[0], signal.SIGSTOP)
     assert "was silent" in job.finish(1).status()["error"]
@@ -24,7 +26,7 @@ def outlast_a_neighbours_timeout(cluster, neighbour):
 @pytest.mark.parametrize("point", ["large-write", "remove"])
 def test_a_node_is_heard_while_its_disk_holds_up_another_jobs_files(cluster, project, point):
     node = cluster.add_machine("a", 3, env=slow_disk(cluster.work("a")))
-    neighbour = cluster.submit_script(1, until_exists(cluster.home / "done"), recovery__timeout=TIMEOUT)
+    neighbour = cluster.submit_script(1, until_exists(cluster.home / "done"), recovery__timeout=f"{TIMEOUT}s")
     neighbour.await_state("running")
     wait_until(lambda: neighbour.status()["workers"][0]["pid"], "the neighbour has started")
 

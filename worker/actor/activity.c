@@ -1,6 +1,7 @@
 #include "worker/actor/activity.h"
 
 #include "base/clock.h"
+#include "base/procfs.h"
 
 #include <stdbool.h>
 #include <stdlib.h>
@@ -9,42 +10,42 @@
 /* Heartbeats, and libraries' own threads, use a little of both. */
 enum { COMPUTING_PERCENT = 5, TRANSFER_BYTES_PER_SECOND = 16 << 10 };
 
-static void add(struct process_usage *sum, struct process_usage part)
+static int64_t cpu_nanoseconds(clockid_t clock)
 {
-    sum->cpu_ms += part.cpu_ms;
-    sum->bytes += part.bytes;
-}
-
-static struct process_usage usage_of_descendants(void)
-{
-    struct process_usage sum = {0};
-    struct process_list descendants = procfs_list_descendants(&(pid_t){getpid()}, 1);
-    for (size_t i = 0; i < descendants.count; i++)
-        add(&sum, procfs_usage(descendants.items[i].pid, 0));
-    free(descendants.items);
-    return sum;
+    struct timespec used = {0};
+    clock_gettime(clock, &used);
+    return used.tv_sec * INT64_C(1000000000) + used.tv_nsec;
 }
 
 /* Reading /proc is work too, so what this thread has used is left out. */
 static struct activity_meter sample(pid_t thread)
 {
-    struct activity_meter now = {.measured_at = clock_milliseconds(), .all = usage_of_descendants()};
-    struct process_usage measuring = procfs_usage(getpid(), gettid());
-    now.own_bytes = now.all.bytes + procfs_usage(getpid(), thread).bytes;
-    add(&now.all, procfs_usage(getpid(), 0));
-    add(&now.all, (struct process_usage){-measuring.cpu_ms, -measuring.bytes});
+    struct activity_meter now = {.measured_at = clock_milliseconds()};
+    struct process_list descendants = procfs_list_descendants(&(pid_t){getpid()}, 1);
+    for (size_t i = 0; i < descendants.count; i++) {
+        clockid_t clock;
+        if (clock_getcpuclockid(descendants.items[i].pid, &clock) == 0)
+            now.cpu_ns += cpu_nanoseconds(clock);
+        now.bytes += procfs_bytes_moved(descendants.items[i].pid, 0);
+    }
+    free(descendants.items);
+
+    now.own_bytes = now.bytes + procfs_bytes_moved(getpid(), thread);
+    now.bytes -= procfs_bytes_moved(getpid(), gettid());
+    now.bytes += procfs_bytes_moved(getpid(), 0);
+    now.cpu_ns += cpu_nanoseconds(CLOCK_PROCESS_CPUTIME_ID) - cpu_nanoseconds(CLOCK_THREAD_CPUTIME_ID);
     return now;
 }
 
 static Activity classify(const struct activity_meter *then, const struct activity_meter *now, bool is_waiting)
 {
     int64_t milliseconds = now->measured_at - then->measured_at;
-    if ((now->all.bytes - then->all.bytes) * 1000 > TRANSFER_BYTES_PER_SECOND * milliseconds)
+    if ((now->bytes - then->bytes) * 1000 > TRANSFER_BYTES_PER_SECOND * milliseconds)
         return ACTIVITY__ACTIVITY_TRANSFERRING;
     if (is_waiting)
         return ACTIVITY__ACTIVITY_WAITING;
 
-    bool computes = (now->all.cpu_ms - then->all.cpu_ms) * 100 > COMPUTING_PERCENT * milliseconds;
+    bool computes = (now->cpu_ns - then->cpu_ns) * 100 > COMPUTING_PERCENT * milliseconds * 1000000;
     return computes || now->own_bytes != then->own_bytes ? ACTIVITY__ACTIVITY_COMPUTING
                                                          : ACTIVITY__ACTIVITY_IDLE;
 }

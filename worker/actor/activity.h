@@ -2,14 +2,15 @@
  * how the scheduler tells slow code from stuck code, without any help from that code. */
 #pragma once
 
-#include "base/procfs.h"
 #include "rpc/proto/scheduler.pb-c.h"
+
+#include <sys/types.h>
 
 /* A zeroed one is ready. */
 struct activity_meter {
     uint64_t progress;   /* as of the latest heartbeat */
     int64_t measured_at; /* 0 unless the rest is of that heartbeat */
-    struct process_usage all;
+    int64_t cpu_ns, bytes;
     int64_t own_bytes; /* of the thread that runs the call, and of descendants */
 };
 

@@ -82,7 +82,7 @@ static void take_once(const struct defect *defect, const char *kind)
 static troupe_status start_batch(void *self, troupe_trainer *trainer)
 {
     const struct defect *defect = self;
-    char kind[16] = "", name[32];
+    char kind[16] = "", name[48];
     int fd = openat(defect->machine, "defect", O_RDONLY);
     bool has_defect = fd >= 0 && read(fd, kind, sizeof kind - 1) > 0;
     if (fd >= 0)
