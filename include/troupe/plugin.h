@@ -29,7 +29,8 @@ enum { TROUPE_OK = 0, TROUPE_FAILED = 1 };
         &#hook[0 * TROUPE_ID_##hook], TROUPE_SIGNATURE_(hook, function), (void (*)(void)) & function \
     }
 
-/* `return troupe_fail(handle, "why %d", n);` ends the job with that message. Any handle will do. */
+/* `return troupe_fail(handle, "why %d", n);` ends the job with that message, unless the job can go on
+ * without this worker's node and the failure does not follow it. Any handle will do. */
 #define troupe_fail(handle, ...) troupe_fail_(&(handle)->call, __VA_ARGS__)
 
 /* Two optional hooks that every kind of plugin has:

@@ -79,9 +79,9 @@ static struct alternatives find_alternatives(struct core *core, const struct cor
     return (struct alternatives){elsewhere, most >= job->demand.min_workers};
 }
 
-bool job_can_do_without(struct core *core, const struct core_worker *worker)
+static bool can_do_without(struct core *core, const struct core_worker *worker, bool avoids_only_errors)
 {
-    struct alternatives alternatives = find_alternatives(core, worker, false);
+    struct alternatives alternatives = find_alternatives(core, worker, avoids_only_errors);
     return alternatives.elsewhere > 0 && alternatives.are_enough;
 }
 
@@ -90,9 +90,11 @@ static void avoid(struct step *step, struct core_job *job, struct suspect *suspe
     avoidance_begin(step, job, suspect, job->demand.kind == KIND_COMMAND ? COMMAND_BACK_OFF_MS : first_ms);
 }
 
+/* If peers were evicted in this worker's place, their nodes may have been blamed wrongly, and count as
+ * usable. */
 bool blame_node(struct step *step, const struct core_worker *worker, const char *cause, int64_t back_off_ms)
 {
-    if (!job_can_do_without(step->core, worker))
+    if (!can_do_without(step->core, worker, worker->has_lost_peers))
         return false;
     avoid(step, worker->job, avoidance_note_failure(step, worker, cause), back_off_ms);
     return true;
@@ -189,8 +191,23 @@ bool blame_error(struct step *step, const struct core_worker *worker, const char
     free(suspect->error);
     suspect->error = string_copy(error);
     suspect->was_early = is_early;
+    suspect->was_retried = false;
     avoid(step, job, suspect, job->demand.timeout_ms);
     return true;
+}
+
+/* The survivors do not fire a hook again that has failed on another worker. If that came after the last step,
+ * the error would have no later chance to show that it is the job's. */
+bool blame_wants_end_again(struct core_job *job)
+{
+    bool is_wanted = false;
+    for (size_t i = 0; i < job->suspect_count; i++) {
+        struct suspect *suspect = &job->suspects[i];
+        is_wanted |= suspect->error && !suspect->was_early && !suspect->was_retried &&
+                     suspect->error_step >= job->step;
+        suspect->was_retried = true;
+    }
+    return is_wanted;
 }
 
 /* Crashes */
@@ -214,7 +231,7 @@ bool blame_crash(struct step *step, const struct core_worker *worker, char *caus
     bool is_spare = is_newcomer(worker) && job_count_staying(job) >= job->demand.min_workers;
     bool is_node_up = step->core->nodes[worker->node].state == NODE_UP;
     struct suspect *suspect = is_node_up ? avoidance_note_failure(step, worker, cause) : NULL;
-    bool may_avoid = suspect && job_can_do_without(step->core, worker);
+    bool may_avoid = suspect && can_do_without(step->core, worker, false);
 
     cause = cause_with_node(step->core, worker, cause);
     bool is_excused =

@@ -168,7 +168,8 @@ struct suspect {
     /* The latest error that a worker reported there, or NULL. */
     char *error;
     int64_t error_step;
-    bool was_early; /* it came before the worker had trained for long */
+    bool was_early;   /* it came before the worker had trained for long */
+    bool was_retried; /* the job has run its end again since */
 };
 
 struct core_node {

@@ -74,8 +74,8 @@ bool blame_error(struct step *step, const struct core_worker *worker, const char
                  bool is_refusal); /* returns whether it is the node's */
 bool blame_crash(struct step *step, const struct core_worker *worker, char *cause); /* as job_count_failure */
 bool blame_node(struct step *step, const struct core_worker *worker, const char *cause,
-                int64_t back_off_ms); /* returns false if the job cannot do without it */
-bool job_can_do_without(struct core *core, const struct core_worker *worker);
+                int64_t back_off_ms);             /* returns false if the job cannot do without it */
+bool blame_wants_end_again(struct core_job *job); /* true once for an error that no step has followed */
 char *cause_with_node(const struct core *core, const struct core_worker *worker, char *cause);
 
 /* avoidance.c */

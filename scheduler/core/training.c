@@ -210,7 +210,7 @@ void training_reconcile(struct step *step, struct core_job *job)
     evict_the_disconnected(step, job);
     struct worker_counts counts = count_workers(step, job);
     if (job->phase == GROUP_FINISHING && !is_any_pending(job, CALL_TRAIN))
-        job_stop(step, job, JOB_SUCCEEDED, CORE_SUCCESS_GRACE_MS);
+        job_stop(step, job, blame_wants_end_again(job) ? JOB_QUEUED : JOB_SUCCEEDED, CORE_SUCCESS_GRACE_MS);
     if (job->is_stopping || job->break_reason || !counts.differs || counts.awaits_checkpoint ||
         (job->phase != GROUP_BROKEN && job->phase != GROUP_TRAINING))
         return;

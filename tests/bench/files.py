@@ -66,16 +66,17 @@ class Cluster:
 
 
 @contextmanager
-def cluster_with_files(troupe: str, count: int) -> Iterator[Cluster]:
+def cluster_with_files(troupe: str, count: int, *node_flags: str) -> Iterator[Cluster]:
     with ExitStack() as stack:
         cluster = Cluster(troupe, Path(stack.enter_context(tempfile.TemporaryDirectory())))
+        cluster.project.mkdir()
         for i in range(count):
             path = cluster.project / f"images/{i // FILES_A_FOLDER}/{i}.jpg"
             path.parent.mkdir(parents=True, exist_ok=True)
             path.write_bytes(os.urandom(FILE_BYTES))
         os.sync()
         stack.enter_context(cluster.daemon("scheduler", "--state", str(cluster.home / "state")))
-        stack.enter_context(cluster.daemon("node", "--work", str(cluster.home / "work")))
+        stack.enter_context(cluster.daemon("node", "--work", str(cluster.home / "work"), *node_flags))
         yield cluster
 
 

@@ -136,6 +136,12 @@ def test_an_error_that_follows_the_work_is_the_jobs(cluster, rank, hook):
     assert len(job.events("avoid")) == 1
 
 
+def test_an_error_after_the_last_step_is_not_passed_over(cluster):
+    cluster.add_machines("abcd")
+    job = cluster.submit(workers=ELASTIC, callbacks=[probe(hook="on_train_end", rank=0, action="fail")])
+    assert "hook on_train_end: as asked" in job.finish(1).status()["error"] and len(job.events("avoid")) == 1
+
+
 def test_an_error_on_a_node_that_the_job_cannot_do_without_fails_it_and_names_the_node(cluster):
     cluster.add_machines("ab")
     job = cluster.submit(**{**PACED, "workers": 2}).trains_on("ab")

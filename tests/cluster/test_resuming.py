@@ -5,7 +5,7 @@ import signal
 
 import numpy as np
 import pytest
-from harness import EXACT, is_frozen, probe, wait_until
+from harness import EXACT, example, is_frozen, probe, wait_until
 
 # What best_model monitors here is a rate that peaks at step 8.
 PEAKING = {
@@ -138,3 +138,16 @@ def test_a_checkpoint_from_past_the_jobs_end_is_refused(project):
         "--resume", first.out, trainer__max_epochs=1
     )
     assert project.train("--resume", first.out).model_bytes() == first.model_bytes()
+
+
+def test_a_cancel_during_validation_makes_no_hook_count_twice(cluster):
+    cluster.add_node("a", 2)
+    cluster.faults.arm("all", "validation")
+    job = cluster.submit(callbacks=[example("count_inputs")])
+    job.until(lambda: job.step() == 4, "its first epoch is over")
+    cluster.faults.await_holding(job.workers()[0])
+    cluster.troupe("cancel", job.id)
+    cluster.faults.disarm("all", "validation")
+
+    resumed = cluster.submit("--resume", job.finish(1).id, callbacks=[example("count_inputs")]).finish()
+    assert [*job.metric("inputs"), *resumed.metric("inputs")] == [(4, 50), (8, 50)]

@@ -75,6 +75,9 @@ static void carry_out(struct simulation *sim, const struct effect *effect)
                effect);
         if (job->demand.kind != KIND_TRAINING)
             text_printf(&sim->trace, "start %u on %s; ", job->id, sim->core.nodes[effect->node].name);
+    } else if (effect->kind == EFFECT_AVOID) {
+        text_printf(&sim->trace, "%u avoids %s for %gs; ", effect->job, sim->core.nodes[effect->node].name,
+                    (double)effect->number / 1e3);
     } else if (effect->kind == EFFECT_STOP) {
         expect(sim, (struct event){.kind = EVENT_WORKER_EXITED}, effect);
     } else if (effect->kind == EFFECT_CALL && effect->call != CALL_TRAIN) {

@@ -37,7 +37,7 @@ static void disturb_job(struct simulation *sim, struct rng *rng, const struct co
 {
     const struct core_worker *worker =
         job->worker_count ? job->workers[rng_below(rng, job->worker_count)] : NULL;
-    size_t roll = rng_below(rng, 8);
+    size_t roll = rng_below(rng, 10);
     if (roll == 0)
         simulate(sim,
                  (struct event){EVENT_JOB_CANCELLED, .job = job->id, .text = "cancelled", .number = 5000});
@@ -51,7 +51,16 @@ static void disturb_job(struct simulation *sim, struct rng *rng, const struct co
     else if (roll == 4 && worker && worker->is_member && job->phase == GROUP_TRAINING)
         simulate(sim,
                  (struct event){EVENT_WORKER_REPLIED, .job = job->id, .worker = worker->id, .text = "broke",
-                                .status = STATUS_BROKEN, .call = CALL_TRAIN, .generation = job->generation});
+                                .status = STATUS_BROKEN, .call = CALL_TRAIN, .unreachable = &(uint32_t){0},
+                                .unreachable_count = rng_below(rng, 2), .generation = job->generation});
+    else if (roll == 5 && worker && worker->state == WORKER_READY)
+        simulate(sim,
+                 (struct event){EVENT_WORKER_REPLIED, .job = job->id, .worker = worker->id,
+                                .text = rng_below(rng, 2) ? "no file" : "CUDA error", .status = STATUS_FAILED,
+                                .call = CALL_TRAIN, .generation = job->generation});
+    else if (roll == 6 && worker && worker->state == WORKER_SPAWNED)
+        simulate(sim, (struct event){EVENT_WORKER_EXITED, .job = job->id, .worker = worker->id,
+                                     .text = "did not start", .has_error = true});
     else
         simulation_finish(sim, job->id);
 }
@@ -85,6 +94,7 @@ static void wind_down(struct simulation *sim)
         if (sim->core.nodes[node].drain || sim->core.nodes[node].state != NODE_UP || node < MAX_WORKERS)
             simulate(sim, (struct event){EVENT_NODE_LOST, .node = node});
         rejoin(sim, node, (int64_t)2 * MAX_WORKERS, MAX_WORKERS);
+        simulate(sim, (struct event){EVENT_NODE_CLEARED, .node = node});
     }
 
     for (uint32_t round = 0, live = 1; live > 0; round++) {

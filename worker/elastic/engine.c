@@ -25,7 +25,7 @@ enum status elastic_vote(struct elastic *engine, enum status attempt, const stru
     if (attempt != STATUS_OK)
         return elastic_recover(engine, attempt, err);
     if (ballot->stops)
-        *ballot->stops = (struct stop_votes){engine->rendezvous.should_pause, engine->rendezvous.should_stop};
+        *ballot->stops = (struct stop_votes){engine->rendezvous.should_pause, elastic_wants_to_stop(engine)};
 
     enum status status =
         vote_cast(&engine->votes, elastic_group(engine), engine->rendezvous.device, ballot, err);
@@ -110,7 +110,12 @@ bool elastic_is_interrupted(const struct elastic *engine)
 
 bool elastic_wants_to_stop(const struct elastic *engine)
 {
-    return engine->rendezvous.should_stop;
+    return engine->rendezvous.should_stop && !engine->defers_stop;
+}
+
+void elastic_defer_stop(struct elastic *engine, bool is_deferred)
+{
+    engine->defers_stop = is_deferred;
 }
 
 /* Checkpoints */

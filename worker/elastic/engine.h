@@ -105,6 +105,9 @@ bool elastic_is_interrupted(const struct elastic *engine);
 /* Whether this worker has been asked to stop, which its next stop vote will say. */
 bool elastic_wants_to_stop(const struct elastic *engine);
 
+/* While this holds, the worker keeps such a request to itself. */
+void elastic_defer_stop(struct elastic *engine, bool is_deferred);
+
 /* Checkpoints */
 
 /* All workers call it at the same boundary. It copies the shards and `state`, and stores them in the

@@ -15,6 +15,7 @@ struct elastic {
 
     struct votes votes;
     struct stop_votes stops; /* as the latest tally had them */
+    bool defers_stop;
 
     /* The vote under way is the client's, if `ballot` is set, or else one that ends a recovery. */
     const struct ballot *ballot;

@@ -38,6 +38,34 @@ static bool is_at_rest(const RunState *run)
     return run->stage == STAGE_STEP || (is_between_epochs && run->callback == 0);
 }
 
+static bool keeps_state_in(const struct fit_loop *loop, int hook)
+{
+    for (size_t i = 0; i < loop->workload.callback_count; i++) {
+        const struct plugin *callback = &loop->workload.callbacks[i];
+        if (callback->table.hooks[hook].function &&
+            callback->table.hooks[TROUPE_ID_on_save_checkpoint].function)
+            return true;
+    }
+    return false;
+}
+
+/* A job that resumes between two steps fires every hook between them. So once one of those may have changed a
+ * callback's state, the job must not stop before the next step. */
+static bool must_reach_next_step(const struct fit_loop *loop)
+{
+    enum stage now = loop->view.run->stage;
+    if (now == STAGE_EPOCH_START)
+        return keeps_state_in(loop, TROUPE_ID_on_train_epoch_start);
+
+    bool has_changed = false;
+    for (enum stage stage = STAGE_JOIN_POST; stage <= now && now <= STAGE_EPOCH_END; stage++)
+        has_changed |= stage == STAGE_VALIDATION
+                           ? keeps_state_in(loop, TROUPE_ID_on_validation_batch_start) ||
+                                 keeps_state_in(loop, TROUPE_ID_on_validation_batch_end)
+                           : keeps_state_in(loop, stage_hook(stage));
+    return has_changed;
+}
+
 static enum status take_checkpoint(struct fit_loop *loop, struct error *err)
 {
     RunState *run = loop->view.run;
@@ -102,6 +130,7 @@ static enum status do_what_is_due(struct fit_loop *loop, struct error *err)
 enum status operation_run(struct fit_loop *loop, operation_attempt *attempt, struct error *err)
 {
     enum status status;
+    elastic_defer_stop(loop->view.engine, must_reach_next_step(loop));
     do {
         status = mark_boundary(loop, err);
         if (status == STATUS_OK)
