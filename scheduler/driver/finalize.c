@@ -104,7 +104,8 @@ void finalize_begin(struct scheduler *scheduler, struct job *job)
 /* I/O thread. */
 static void remove_leftovers(void *context)
 {
-    const struct job *job = ((struct finalization *)context)->job;
+    struct job *job = ((struct finalization *)context)->job;
+    job_files_free(&job->files); /* for many files, that would hold up decisions */
     checkpoints_finish(&job->checkpoints);
     results_finish(&job->results);
 }

@@ -430,4 +430,5 @@ void job_files_free(struct job_files *files)
 {
     string_map_free(&files->records, entry_free);
     free(files->first_conflict);
+    files->first_conflict = NULL;
 }

@@ -163,6 +163,8 @@ static int64_t work_on(struct working_dir *dir, enum dir_phase phase)
         return sync_final(dir);
     if (phase == DIR_CLOSING)
         dir->failure.message[0] = '\0';
+    if (phase == DIR_REMOVING)
+        index_free(&dir->index); /* for many files, that would hold up the agent's heartbeats */
     if (phase == DIR_REMOVING && !dir->is_kept)
         work_folder_remove(dir->settings->work, dir->job);
     return DONE;
