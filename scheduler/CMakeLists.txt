@@ -1,7 +1,7 @@
 # A library for each layer, from the bottom up. Each uses only those before it.
 troupe_library(core
-  SOURCES core/avoidance.c core/blame.c core/capacity.c core/core.c core/group.c core/lifecycle.c core/partitions.c
-          core/preempt.c core/programs.c core/queue.c core/stalls.c core/stragglers.c core/training.c
+  SOURCES core/avoidance.c core/blame.c core/cancellation.c core/capacity.c core/core.c core/elastic_commands.c core/group.c
+          core/lifecycle.c core/partitions.c core/preempt.c core/programs.c core/queue.c core/stalls.c core/stragglers.c core/training.c
   USES base)
 
 troupe_library(scheduler_storage

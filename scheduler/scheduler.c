@@ -30,7 +30,6 @@
 #include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
-#include <sys/resource.h>
 #include <unistd.h>
 
 enum { TICK_MS = 100, SWEEP_MS = 10 * 60 * 1000 };
@@ -295,17 +294,8 @@ static enum status listen_publicly(struct service *service, const struct schedul
     return status;
 }
 
-/* Each node and each worker has a connection. The soft limit is low only for the sake of select(2). */
-static void raise_descriptor_limit(void)
-{
-    struct rlimit limit;
-    if (getrlimit(RLIMIT_NOFILE, &limit) == 0)
-        setrlimit(RLIMIT_NOFILE, &(struct rlimit){limit.rlim_max, limit.rlim_max});
-}
-
 enum status scheduler_serve(const struct scheduler_settings *settings, struct error *err)
 {
-    raise_descriptor_limit();
     struct service service = {0};
     struct contact contact;
     int lock = -1;

@@ -9,15 +9,19 @@
 #include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
+#include <unistd.h>
 
 #define OUTBOX "outbox"
 #define REPORT "report.pb"
+#define CLAIMED ".sending" /* ends the name of a part that the node has begun to send */
+#define ANY_PART "?(" CLAIMED ")"
 
-/* Their paths, oldest first. `workers` is a glob. */
-static struct strings list_parts(const char *scratch, const char *workers)
+/* Their paths, oldest first. `workers` and `ending` are globs. */
+static struct strings list_parts(const char *scratch, const char *workers, const char *ending)
 {
     struct strings parts = {0};
-    char *outbox = path_join(scratch, OUTBOX), *glob = string_format("%s-+([0-9])-+([0-9])", workers);
+    char *outbox = path_join(scratch, OUTBOX),
+         *glob = string_format("%s-+([0-9])-+([0-9])%s", workers, ending);
     folder_list(outbox, glob, &parts);
     for (size_t i = 0; i < parts.count; i++) {
         char *name = parts.items[i];
@@ -29,25 +33,74 @@ static struct strings list_parts(const char *scratch, const char *workers)
     return parts;
 }
 
-static struct strings list_own_parts(const char *scratch, uint32_t worker)
+/* Worker and node both take a part by renaming it, so only one of them does. The caller frees the new path,
+ * which is NULL if the part is gone. */
+static char *take_part(const char *path, const char *ending)
 {
-    return list_parts(scratch, format_number(worker).string);
+    char *taken = string_format("%s%s", path, strstr(basename(path), ending) ? "" : ending);
+    if (rename(path, taken) == 0)
+        return taken;
+    free(taken);
+    return NULL;
 }
 
-/* It vanishes in one step, so that nobody takes what is left for a whole part. */
 static void remove_part(const char *path)
 {
-    char *discarded = string_format("%s.removed", path);
-    path_remove(rename(path, discarded) == 0 ? discarded : path);
-    free(discarded);
+    char *taken = take_part(path, ".removed");
+    path_remove(taken ? taken : path);
+    free(taken);
+}
+
+/* NULL if it cannot be read. */
+static CheckpointPart *read_report(const char *folder)
+{
+    struct text packed = {0};
+    char *path = path_join(folder, REPORT);
+    CheckpointPart *part = file_read(path, STREAM_CHUNK_BYTES, &packed, &(struct error){0}) == STATUS_OK
+                               ? message_unpack(&checkpoint_part__descriptor, message_bytes(&packed))
+                               : NULL;
+    text_free(&packed);
+    free(path);
+    return part;
 }
 
 bool outbox_has_parts(const char *scratch, uint32_t worker)
 {
-    struct strings parts = scratch ? list_own_parts(scratch, worker) : (struct strings){0};
+    struct strings parts =
+        scratch ? list_parts(scratch, format_number(worker).string, ANY_PART) : (struct strings){0};
     bool has_any = parts.count > 0;
     strings_free(&parts);
     return has_any;
+}
+
+/* Pruning */
+
+static void remove_shared_files(const char *shared, const CheckpointPart *part)
+{
+    char *draft = output_checkpoint_draft(shared, part->step, part->generation);
+    for (size_t i = 0; i < part->n_files; i++) {
+        char *path = path_join(draft, part->files[i]->name);
+        unlink(path);
+        free(path);
+    }
+    rmdir(draft); /* if the other workers have done the same */
+    free(draft);
+}
+
+void outbox_prune(const char *scratch, uint32_t worker, size_t keep, const char *shared)
+{
+    struct strings parts = list_parts(scratch, format_number(worker).string, "");
+    for (size_t i = 0; i + keep < parts.count; i++) {
+        char *taken = take_part(parts.items[i], ".removed");
+        CheckpointPart *part = taken && shared ? read_report(taken) : NULL;
+        if (part)
+            remove_shared_files(shared, part);
+        if (taken)
+            path_remove(taken);
+        message_free(part);
+        free(taken);
+    }
+    strings_free(&parts);
 }
 
 /* Adding */
@@ -61,7 +114,7 @@ static enum status add_file(const char *folder, const char *name, const struct t
 }
 
 enum status outbox_add(const char *scratch, uint32_t worker, const CheckpointPart *part,
-                       const struct text *const *contents, size_t keep, struct error *err)
+                       const struct text *const *contents, struct error *err)
 {
     char *path =
         string_format("%s/" OUTBOX "/%u-%" PRIu64 "-%" PRId64, scratch, worker, part->generation, part->step);
@@ -77,11 +130,6 @@ enum status outbox_add(const char *scratch, uint32_t worker, const CheckpointPar
     if (status == STATUS_OK && rename(draft, path) != 0)
         status = error_set_errno(err, STATUS_FAILED, "write %s", path);
     path_remove(draft);
-
-    struct strings parts = list_own_parts(scratch, worker);
-    for (size_t i = 0; contents && i + keep < parts.count; i++)
-        remove_part(parts.items[i]);
-    strings_free(&parts);
     text_free(&report);
     free(draft);
     free(path);
@@ -164,42 +212,36 @@ static void send_hello(struct stream *stream, uint32_t job, uint32_t worker)
 
 static enum status return_part(struct client *client, uint32_t job, const char *folder, struct error *err)
 {
-    bool has_contents = folder_count(folder, "*") > 1;
-    struct text packed = {0};
-    char *path = path_join(folder, REPORT);
-    enum status status = file_read(path, STREAM_CHUNK_BYTES, &packed, err);
-    CheckpointPart *part = message_unpack(&checkpoint_part__descriptor, message_bytes(&packed));
-    if (status == STATUS_OK && !part)
-        status = error_set(err, STATUS_FAILED, "%s is damaged", path);
+    CheckpointPart *part = read_report(folder);
+    if (!part)
+        return error_set(err, STATUS_FAILED, "%s is damaged", folder);
 
-    if (status == STATUS_OK) {
-        struct sending sending = {{.drained = send_more, .context = &sending},
-                                  folder,
-                                  part,
-                                  .file = has_contents ? 0 : part->n_files};
-        exchange_start(&sending.exchange, client, "ReturnCheckpoint", NULL);
-        send_hello(sending.exchange.stream, job, (uint32_t)strtoul(basename(folder), NULL, 10));
-        status = exchange_wait(&sending.exchange, LOOP_FOR_EVER, err);
-    }
+    bool has_contents = folder_count(folder, "*") > 1;
+    struct sending sending = {
+        {.drained = send_more, .context = &sending}, folder, part, .file = has_contents ? 0 : part->n_files};
+    exchange_start(&sending.exchange, client, "ReturnCheckpoint", NULL);
+    send_hello(sending.exchange.stream, job, (uint32_t)strtoul(basename(folder), NULL, 10));
+    enum status status = exchange_wait(&sending.exchange, LOOP_FOR_EVER, err);
     message_free(part);
-    text_free(&packed);
-    free(path);
     return status;
 }
 
 bool outbox_return(const char *scratch, struct client *client, uint32_t job)
 {
-    struct strings parts = list_parts(scratch, "+([0-9])");
-    size_t removed = 0;
-    for (; removed < parts.count; removed++) {
+    struct strings parts = list_parts(scratch, "+([0-9])", ANY_PART);
+    bool is_away = false, has_removed = false;
+    for (size_t i = 0; !is_away && i < parts.count; i++) {
         struct error err;
-        enum status status = return_part(client, job, parts.items[removed], &err);
-        if (status == STATUS_BROKEN || status == STATUS_INTERRUPTED)
-            break;
-        if (status != STATUS_OK)
+        char *claimed = take_part(parts.items[i], CLAIMED);
+        enum status status = claimed ? return_part(client, job, claimed, &err) : STATUS_OK;
+        is_away = status == STATUS_BROKEN || status == STATUS_INTERRUPTED;
+        if (status != STATUS_OK && !is_away)
             fprintf(stderr, "job %u: a part of a checkpoint is dropped: %s\n", job, err.message);
-        remove_part(parts.items[removed]);
+        if (claimed && !is_away)
+            remove_part(claimed);
+        has_removed |= !is_away;
+        free(claimed);
     }
     strings_free(&parts);
-    return removed > 0;
+    return has_removed;
 }

@@ -9,9 +9,13 @@
 #include "rpc/client/client.h"
 
 /* `contents` has the bytes of each of the part's files, or is NULL if those are in a shared folder already.
- * Only the worker's newest `keep` parts with contents stay. */
+ */
 enum status outbox_add(const char *scratch, uint32_t worker, const CheckpointPart *part,
-                       const struct text *const *contents, size_t keep, struct error *err);
+                       const struct text *const *contents, struct error *err);
+
+/* Leaves the worker's newest `keep` parts, and any that the node has begun to send. The others' files in the
+ * folder of checkpoints `shared` go too, unless that is NULL. */
+void outbox_prune(const char *scratch, uint32_t worker, size_t keep, const char *shared);
 
 /* `scratch` may be NULL. */
 bool outbox_has_parts(const char *scratch, uint32_t worker);

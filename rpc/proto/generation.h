@@ -3,6 +3,7 @@
  * numbers. */
 #pragma once
 
+#include <stdbool.h>
 #include <stdint.h>
 
 enum { GENERATION_INTERIM_BITS = 16 };
@@ -16,4 +17,9 @@ static inline uint64_t generation_of_workers(uint64_t of_scheduler)
 static inline uint64_t generation_of_scheduler(uint64_t of_workers)
 {
     return of_workers >> GENERATION_INTERIM_BITS;
+}
+
+static inline bool generation_is_interim(uint64_t of_workers)
+{
+    return of_workers != generation_of_workers(generation_of_scheduler(of_workers));
 }

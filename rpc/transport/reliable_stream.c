@@ -144,6 +144,14 @@ void reliable_stream_try(struct reliable_stream *reliable, const void *message)
         stream_send(reliable->stream, message);
 }
 
+void reliable_stream_reconnect(struct reliable_stream *reliable, const char *why)
+{
+    if (!reliable->is_up)
+        return;
+    stream_abandon(reliable->stream);
+    closed(reliable, STATUS_BROKEN, why);
+}
+
 bool reliable_stream_is_up(const struct reliable_stream *reliable)
 {
     return reliable->is_up;

@@ -37,5 +37,8 @@ void reliable_stream_acknowledge(struct reliable_stream *reliable, uint64_t numb
 /* For a heartbeat: sends the message now, or drops it. */
 void reliable_stream_try(struct reliable_stream *reliable, const void *message);
 
+/* Takes the connection for broken, if it is up, and makes another. */
+void reliable_stream_reconnect(struct reliable_stream *reliable, const char *why);
+
 bool reliable_stream_is_up(const struct reliable_stream *reliable);
 size_t reliable_stream_backlog(const struct reliable_stream *reliable); /* bytes that are not acknowledged */

@@ -9,7 +9,8 @@
 
 enum {
     MAX_BACK_OFF_MS = 600000,
-    HEALTHY_MS = 300000, /* without a failure, after which a node's earlier ones no longer count */
+    COMMAND_BACK_OFF_MS = 60000, /* at first, since to try a node again a command must restart */
+    HEALTHY_MS = 300000,         /* without a failure, after which a node's earlier ones no longer count */
 
     /* For avoidance by all. Jobs that are wrong fail anywhere, so they must not be able to empty the cluster.
      */
@@ -125,7 +126,7 @@ void avoidance_begin(struct step *step, struct core_job *job, struct suspect *su
 {
     if (suspect->record.avoided_until)
         return;
-    back_off(&suspect->record, step->now, first_ms);
+    back_off(&suspect->record, step->now, job->demand.kind == KIND_COMMAND ? COMMAND_BACK_OFF_MS : first_ms);
     update_shape(step, job);
     announce(step, job->id, suspect->node, &suspect->record);
 }
@@ -138,10 +139,16 @@ void avoidance_renew(struct step *step, struct core_job *job)
             job->suspects[i].record.avoided_until = step->now + job->suspects[i].record.back_off_ms;
 }
 
-static void end_for_job(struct step *step, struct core_job *job, struct suspect *suspect)
+void avoidance_end(struct step *step, struct core_job *job, struct suspect *suspect)
 {
     suspect->record.avoided_until = 0;
     update_shape(step, job);
+}
+
+void suspect_forget_error(struct suspect *suspect)
+{
+    free(suspect->error);
+    suspect->error = NULL;
 }
 
 bool job_is_suspicious(const struct core_job *job)
@@ -164,10 +171,9 @@ void avoidance_clear(struct step *step, uint32_t node)
         if (!suspect || job_has_ended(core->jobs[i]))
             continue;
 
-        free(suspect->error);
-        suspect->error = NULL;
+        suspect_forget_error(suspect);
         suspect->record.failures = suspect->record.back_offs = 0;
-        end_for_job(step, core->jobs[i], suspect);
+        avoidance_end(step, core->jobs[i], suspect);
     }
 }
 
@@ -200,9 +206,11 @@ static void tick_job(struct step *step, struct core_job *job)
         struct failure_record *record = &suspect->record;
         if (record->avoided_until && (step->now >= record->avoided_until ||
                                       (!suspect->error && needs_avoided_nodes(step->core, job)))) {
-            end_for_job(step, job, suspect);
+            avoidance_end(step, job, suspect);
         } else if (!record->avoided_until && record->failures > 0 && has_proved_healthy(step, job, suspect)) {
             record->failures = record->back_offs = 0;
+            if (!suspect->was_main) /* whose work that node has not done since */
+                suspect_forget_error(suspect);
             job_touch(step, job);
         }
     }

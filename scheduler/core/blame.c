@@ -4,7 +4,6 @@
 #include "scheduler/core/capacity.h"
 #include "scheduler/core/step.h"
 
-#include <ctype.h>
 #include <stdlib.h>
 #include <string.h>
 
@@ -12,7 +11,6 @@ enum {
     NEWCOMER_STEPS = 10,
     CRASHES_IN_A_ROW = 3,
     CRASH_BACK_OFF_MS = 1000,
-    COMMAND_BACK_OFF_MS = 60000, /* since to try a node again, an elastic command must restart */
 };
 
 char *cause_with_node(const struct core *core, const struct core_worker *worker, char *cause)
@@ -85,50 +83,58 @@ static bool can_do_without(struct core *core, const struct core_worker *worker, 
     return alternatives.elsewhere > 0 && alternatives.are_enough;
 }
 
-static void avoid(struct step *step, struct core_job *job, struct suspect *suspect, int64_t first_ms)
-{
-    avoidance_begin(step, job, suspect, job->demand.kind == KIND_COMMAND ? COMMAND_BACK_OFF_MS : first_ms);
-}
-
 /* If peers were evicted in this worker's place, their nodes may have been blamed wrongly, and count as
  * usable. */
 bool blame_node(struct step *step, const struct core_worker *worker, const char *cause, int64_t back_off_ms)
 {
     if (!can_do_without(step->core, worker, worker->has_lost_peers))
         return false;
-    avoid(step, worker->job, avoidance_note_failure(step, worker, cause), back_off_ms);
+    avoidance_begin(step, worker->job, avoidance_note_failure(step, worker, cause), back_off_ms);
     return true;
 }
 
 /* Errors */
 
 /* These strike machine after machine in a long job. The words are the C library's and NVIDIA's, so they are
- * the same from a plugin, from Python and from troupe itself. */
+ * the same from a plugin and from Python. The last begins an error of troupe's own CUDA module. */
 static bool is_about_hardware(const char *error)
 {
-    static const char *const signs[] = {"No space left on device",
-                                        "Input/output error",
-                                        "Stale file handle",
-                                        "Read-only file system",
-                                        "CUDA",
-                                        "NCCL"};
+    static const char *const signs[] = {
+        "No space left on device",
+        "Input/output error",
+        "Stale file handle",
+        "Read-only file system",
+        "Connection timed out",
+        "No route to host",
+        "Network is unreachable",
+        "CUDA error",
+        "NCCL",
+        ": cuda:",
+    };
     for (size_t i = 0; i < COUNT_OF(signs); i++)
         if (strstr(error, signs[i]))
             return true;
     return false;
 }
 
-/* But for their numbers, such as ranks and steps. */
+/* Passes over numbers, such as ranks and steps, and over paths, which differ between nodes. Returns the
+ * length of the word that *text is then at. */
+static size_t next_plain_word(const char **text)
+{
+    for (size_t length;; *text += length) {
+        *text += strspn(*text, " \n");
+        length = strcspn(*text, " \n");
+        if (strcspn(*text, "0123456789/") >= length)
+            return length;
+    }
+}
+
 static bool are_alike(const char *a, const char *b)
 {
-    for (;; a++, b++) {
-        while (isdigit((unsigned char)*a))
-            a++;
-        while (isdigit((unsigned char)*b))
-            b++;
-        if (*a != *b || !*a)
-            return *a == *b;
-    }
+    for (size_t length; (length = next_plain_word(&a)) == next_plain_word(&b); a += length, b += length)
+        if (length == 0 || memcmp(a, b, length) != 0)
+            return length == 0;
+    return false;
 }
 
 /* Other workers may yet get past the place where this one failed, or have. */
@@ -144,27 +150,42 @@ static bool has_witness(const struct core_worker *worker, size_t failed_nodes)
     return false;
 }
 
-static bool has_followed(const struct core_worker *worker, const char *error, bool is_early)
+/* For an error that comes before the worker has proved itself. */
+static bool has_followed_start(const struct core_worker *worker, const char *error)
 {
     const struct core_job *job = worker->job;
     size_t failed_nodes = 0;
     for (size_t i = 0; i < job->suspect_count; i++) {
         const struct suspect *other = &job->suspects[i];
-        if (other->node == worker->node || !other->error)
-            continue;
-
-        bool has_progressed = job->step > other->error_step;
-        if (is_early)
-            failed_nodes += !has_progressed;
-        else if (are_alike(other->error, error))
-            failed_nodes += !has_progressed || !is_about_hardware(error);
-        else
-            failed_nodes += !has_progressed && !other->was_early;
+        failed_nodes += other->node != worker->node && other->error && job->step <= other->error_step;
     }
 
-    if (job->demand.kind == KIND_COMMAND) /* whose progress is not known, and whose ranks all stop together */
+    if (job->demand.kind == KIND_COMMAND) /* whose ranks all stop together */
         return failed_nodes > 0 && !is_about_hardware(error);
-    return failed_nodes > 0 && !(is_early && has_witness(worker, failed_nodes));
+    return failed_nodes > 0 && !has_witness(worker, failed_nodes);
+}
+
+/* Two nodes may fail at once. So while other workers are left to try, it takes a third failure with no
+ * progress, or in other words. The same words after some progress are enough, as from code that runs once in
+ * each epoch. */
+static bool has_followed_training(const struct core_worker *worker, const char *error)
+{
+    const struct core_job *job = worker->job;
+    size_t earlier = 0, elsewhere = 0;
+    for (size_t i = 0; i < job->suspect_count; i++) {
+        const struct suspect *other = &job->suspects[i];
+        if (!other->error)
+            continue;
+
+        bool has_progressed = job->step > other->error_step, is_alike = are_alike(other->error, error);
+        if (has_progressed && is_alike && other->node != worker->node && !is_about_hardware(error))
+            return true;
+        bool counts = (is_alike || !other->was_early) &&
+                      (!has_progressed || !(is_about_hardware(error) || is_about_hardware(other->error)));
+        earlier += counts;
+        elsewhere += counts && other->node != worker->node;
+    }
+    return elsewhere > 0 && earlier >= (job_count_staying(job) > 1 ? 2 : 1);
 }
 
 /* A node that the job has got on without is known to be at fault, and is waited for as a lost one is. */
@@ -180,34 +201,39 @@ static bool may_go_on(struct core *core, const struct core_worker *worker, const
 bool blame_error(struct step *step, const struct core_worker *worker, const char *error, bool is_refusal)
 {
     struct core_job *job = worker->job;
-    bool is_new = is_newcomer(worker), is_early = is_new || !worker->has_entered;
-    if ((is_refusal && !is_new) || has_followed(worker, error, is_early) ||
+    bool is_new = is_newcomer(worker);
+
+    /* A newcomer that the group cannot train without may simply be the one that gets a bad sample. */
+    bool is_early = !worker->has_entered || (is_new && job_count_staying(job) > job->demand.min_workers);
+    if ((is_refusal && !is_new) || (is_early ? has_followed_start : has_followed_training)(worker, error) ||
         !may_go_on(step->core, worker, error))
         return false;
 
     struct suspect *suspect = avoidance_note_failure(step, worker, error);
-    if (!suspect->error || !is_new) /* a newcomer's retry tells nothing new about the job */
+    if (!suspect->error || !is_early) /* a retry that fails at once tells nothing new about the job */
         suspect->error_step = job->step;
     free(suspect->error);
     suspect->error = string_copy(error);
     suspect->was_early = is_early;
-    suspect->was_retried = false;
-    avoid(step, job, suspect, job->demand.timeout_ms);
+    suspect->was_main = worker->has_entered && worker->rank == 0;
+    avoidance_begin(step, job, suspect, job->demand.timeout_ms);
     return true;
 }
 
-/* The survivors do not fire a hook again that has failed on another worker. If that came after the last step,
- * the error would have no later chance to show that it is the job's. */
-bool blame_wants_end_again(struct core_job *job)
+/* Rank 0 does work of its own, such as saving the model, and no survivor does again what it had failed at.
+ * With no step after that, the error has had no chance to show that it is the job's. */
+void blame_finish(struct step *step, struct core_job *job, int64_t grace_ms)
 {
-    bool is_wanted = false;
-    for (size_t i = 0; i < job->suspect_count; i++) {
-        struct suspect *suspect = &job->suspects[i];
-        is_wanted |= suspect->error && !suspect->was_early && !suspect->was_retried &&
-                     suspect->error_step >= job->step;
-        suspect->was_retried = true;
+    for (size_t i = 0; !job->repeats_end && i < job->suspect_count; i++) {
+        const struct suspect *suspect = &job->suspects[i];
+        if (suspect->error && suspect->was_main && suspect->error_step >= job->step) {
+            job_fail(step, job, STATUS_FAILED,
+                     string_format("%s (on node %s, after the last step)", suspect->error,
+                                   step->core->nodes[suspect->node].name));
+            return;
+        }
     }
-    return is_wanted;
+    job_stop(step, job, JOB_SUCCEEDED, grace_ms);
 }
 
 /* Crashes */
@@ -244,6 +270,6 @@ bool blame_crash(struct step *step, const struct core_worker *worker, char *caus
     bool is_last_try = !is_excused && job->failures == job->demand.max_restarts;
     if (may_avoid &&
         (is_last_try || suspect->record.failures >= fewest_failures(job, worker->node) + CRASHES_IN_A_ROW))
-        avoid(step, job, suspect, CRASH_BACK_OFF_MS);
+        avoidance_begin(step, job, suspect, CRASH_BACK_OFF_MS);
     return true;
 }

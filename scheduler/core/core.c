@@ -223,7 +223,7 @@ static void submit(struct step *step, const struct event *event)
 static void cancel(struct step *step, struct core_job *job, const struct event *event)
 {
     int64_t grace_ms = event->number >= 0 ? event->number : job_grace(job);
-    if (grace_ms != CORE_UNTIL_STALLED || !training_defer_cancel(step, job, event->text))
+    if (grace_ms != CORE_UNTIL_STALLED || !cancellation_defer(step, job, event->text))
         job_cancel(step, job, string_copy(event->text), grace_ms);
 }
 
@@ -261,7 +261,7 @@ static void start_worker(struct step *step, struct core_worker *worker)
 {
     struct core_job *job = worker->job;
     worker->state = WORKER_STARTED;
-    worker->progressed_at = worker->active_at = step->now;
+    worker->progressed_at = worker->moved_at = worker->active_at = step->now;
     if (!job_runs_command(job))
         return;
 

@@ -59,7 +59,8 @@ enum activity {
     ACTIVITY_IDLE,
     ACTIVITY_COMPUTING,
     ACTIVITY_TRANSFERRING,
-    ACTIVITY_WAITING
+    ACTIVITY_WAITING,
+    ACTIVITY_DONE, /* it waits only for the others to finish */
 };
 
 /* Since a worker started, without its waits for others. */
@@ -168,8 +169,8 @@ struct suspect {
     /* The latest error that a worker reported there, or NULL. */
     char *error;
     int64_t error_step;
-    bool was_early;   /* it came before the worker had trained for long */
-    bool was_retried; /* the job has run its end again since */
+    bool was_early; /* it came before the worker had trained for long */
+    bool was_main;  /* it came from rank 0 of a group */
 };
 
 struct core_node {
@@ -192,6 +193,7 @@ struct core_worker {
     enum worker_state state;
     bool has_ended;  /* its process has, but what that left may still be running */
     bool owes_files; /* and its node is yet to return what it wrote */
+    bool is_added;   /* a command has grown onto its node in this attempt */
     bool has_error;  /* it ended with one, as in the event */
     int64_t placed_at, heard, grace_ms, stopped_at;
     uint64_t serial;                     /* the value of `placements` when it was placed */
@@ -207,7 +209,7 @@ struct core_worker {
     int64_t entered_step;
 
     /* Its health: see stalls.c, partitions.c and stragglers.c. */
-    int64_t progressed_at, active_at;
+    int64_t progressed_at, moved_at, active_at; /* each sign includes those before it */
     bool is_waiting;
     bool is_late;          /* it takes so long to get ready that no generation waits for it */
     uint32_t *unreachable; /* ranks, in the latest generation */
@@ -254,6 +256,7 @@ struct core_job {
     /* Of a command's latest start. */
     uint32_t attempt;       /* which stays the job's one attempt once it trains */
     uint32_t finished;      /* ranks */
+    bool is_growing;        /* it is stopping, to start again with more ranks */
     bool has_failed_rank;   /* and is stopping for that reason */
     uint32_t *former_nodes; /* by their lowest rank; once it trains, in its latest generation */
     size_t former_node_count;

@@ -74,6 +74,7 @@ void job_launch(struct step *step, struct core_job *job, size_t first_new)
     }
     if (job->demand.kind == KIND_COMMAND) {
         job->attempt = job->next_worker;
+        command_note_added(step, job);
         remember_nodes(job);
     }
 
@@ -289,10 +290,13 @@ static void undo_rank_failure(struct core_job *job, char *cause)
     job_set_cause(job, cause);
 }
 
-/* Whether it may run again elsewhere, even if no restart is allowed. An elastic command restarts anyway. */
-static bool may_move(const struct core *core, const struct core_worker *worker)
+/* Whether it runs again elsewhere, even if no restart is allowed. An elastic command restarts anyway. */
+static bool moves(struct step *step, const struct core_worker *worker, const char *failure)
 {
-    return core->nodes[worker->node].state == NODE_UP && (worker->has_error || is_elastic(worker->job));
+    if (step->core->nodes[worker->node].state != NODE_UP)
+        return false;
+    return is_elastic(worker->job) ? command_blame_node(step, worker, failure)
+                                   : worker->has_error && blame_error(step, worker, failure, false);
 }
 
 /* Of a command or an actor. An elastic command that loses a node has not failed, but shrinks. */
@@ -305,7 +309,7 @@ static void take_failure(struct step *step, struct core_worker *worker, char *fa
         undo_rank_failure(job, failure);
     } else if (is_resized || job->is_stopping) {
         job_requeue(step, job, failure);
-    } else if (may_move(step->core, worker) && blame_error(step, worker, failure, false)) {
+    } else if (moves(step, worker, failure)) {
         job_excuse_failure(job, cause_with_node(step->core, worker, failure));
         job_stop(step, job, JOB_QUEUED, job_grace(job));
     } else {
@@ -443,7 +447,7 @@ void job_reconcile(struct step *step, struct core_job *job)
             release(step, job->workers[i]);
 
     enum job_kind kind = job->demand.kind;
-    training_cancel_if_due(step, job);
+    cancellation_resume(step, job);
     if (job->state == JOB_RUNNING && !job->is_stopping) {
         if (kind == KIND_TRAINING)
             training_reconcile(step, job);

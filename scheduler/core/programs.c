@@ -38,7 +38,7 @@ void programs_take_attach(struct step *step, struct core_worker *worker, const s
         return;
 
     worker->has_attached = true;
-    worker->progressed_at = worker->active_at = step->now;
+    worker->progressed_at = worker->moved_at = worker->active_at = step->now;
     job_touch(step, job);
     if (event->text && job->demand.kind == KIND_TRAINING)
         worker_fail(step, worker, STATUS_INVALID, CALL_PREPARE, event->text);
@@ -116,7 +116,7 @@ void programs_reconcile_end(struct step *step, struct core_job *job)
     if (job->worker_count > 0)
         stop_newcomers(step, job);
     else if (job->has_run_end)
-        job_stop(step, job, JOB_SUCCEEDED, 0);
+        blame_finish(step, job, 0);
     else
         repeat_end(step, job);
 }

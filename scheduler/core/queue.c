@@ -168,6 +168,7 @@ static void grow(struct step *step, struct core_job *job, uint32_t size)
         return;
 
     if (job->demand.kind == KIND_COMMAND) {
+        job->is_growing = true;
         job_requeue(step, job, string_copy("there is room for more workers"));
         return;
     }

@@ -1,30 +1,35 @@
 /* Workers that are heard, but make no progress. There are two signs that one is stuck and not just slow: it
  * is idle, and others wait for it. With both it has recovery.stall_timeout, with one several times as long,
- * and with neither for ever. Moving data counts as progress. */
+ * and with neither for ever. One that moves data has longer still. */
 #include "base/memory.h"
 #include "scheduler/core/step.h"
 
 enum {
     ONE_SIGN_FACTOR = 6,
+    TRANSFER_FACTOR = 36,
     STACK_DUMP_GRACE_MS = 5000,
 };
 
 void stalls_note_heartbeat(struct step *step, struct core_worker *worker, const struct event *event)
 {
     struct core_job *job = worker->job;
-    bool has_moved = event->number || event->has_queued_reports || event->activity == ACTIVITY_TRANSFERRING;
+    bool has_progressed = event->number || event->has_queued_reports;
+    bool has_moved = has_progressed || event->activity == ACTIVITY_TRANSFERRING;
     if (event->number)
         job->progressed_at = step->now;
     if (has_moved)
         job->moved_at = step->now;
-
     if (event->activity != ACTIVITY_UNKNOWN) {
         worker->is_waiting = event->activity == ACTIVITY_WAITING;
         worker->work = event->work;
     }
-    if (has_moved || worker->is_waiting)
+
+    bool is_excused = worker->is_waiting || event->activity == ACTIVITY_DONE;
+    if (is_excused || has_progressed)
         worker->progressed_at = step->now;
-    if (has_moved || worker->is_waiting || event->activity == ACTIVITY_COMPUTING)
+    if (is_excused || has_moved)
+        worker->moved_at = step->now;
+    if (is_excused || has_moved || event->activity == ACTIVITY_COMPUTING)
         worker->active_at = step->now;
 }
 
@@ -52,19 +57,38 @@ static void evict(struct step *step, struct core_worker *worker, const char *how
     job_count_failure(step, worker->job, worker, cause_with_node(step->core, worker, cause));
 }
 
-/* Time counts up to its latest heartbeat, since what it has done after that is not known. */
+/* Time counts up to its latest heartbeat, since what it has done after that is not known. A job that is to be
+ * cancelled has only its stop timeout to evict a worker and regroup in. */
 static void check_progress(struct step *step, struct core_worker *worker)
 {
-    int64_t limit = worker->job->demand.stall_timeout_ms, long_limit = ONE_SIGN_FACTOR * limit;
-    int64_t idle_ms = worker->heard - worker->active_at, stalled_ms = worker->heard - worker->progressed_at;
-    if (stalled_ms <= limit)
+    const struct core_job *job = worker->job;
+    int64_t limit = job->demand.stall_timeout_ms, idle_ms = worker->heard - worker->active_at;
+    int64_t idle_limit = job->cancellation && job->demand.stop_timeout_ms / 2 < limit
+                             ? job->demand.stop_timeout_ms / 2
+                             : limit;
+    if (worker->heard - worker->progressed_at <= idle_limit)
         return;
 
-    bool holds_up_others = is_awaited(worker);
-    if (idle_ms > (holds_up_others ? limit : long_limit))
-        evict(step, worker, "was stuck", holds_up_others ? limit : long_limit);
-    else if (holds_up_others && stalled_ms > long_limit)
-        evict(step, worker, "kept the others waiting", long_limit);
+    if (!is_awaited(worker)) {
+        if (idle_ms > ONE_SIGN_FACTOR * limit)
+            evict(step, worker, "was stuck", ONE_SIGN_FACTOR * limit);
+    } else if (idle_ms > idle_limit) {
+        evict(step, worker, "was stuck", idle_limit);
+    } else if (worker->heard - worker->moved_at > ONE_SIGN_FACTOR * limit) {
+        evict(step, worker, "kept the others waiting", ONE_SIGN_FACTOR * limit);
+    } else if (worker->heard - worker->progressed_at > TRANSFER_FACTOR * limit) {
+        evict(step, worker, "kept the others waiting", TRANSFER_FACTOR * limit);
+    }
+}
+
+bool stalls_hold_up(const struct core_job *job)
+{
+    for (size_t i = 0; job->demand.stall_timeout_ms > 0 && i < job->worker_count; i++) {
+        const struct core_worker *worker = job->workers[i];
+        if (worker->is_member && worker->heard > worker->active_at && is_awaited(worker))
+            return true;
+    }
+    return false;
 }
 
 /* A program shows no sign before it attaches, so it is held to the time that the others took. */

@@ -60,8 +60,6 @@ void training_reconcile(struct step *step, struct core_job *job);
 void training_abort(struct step *step, struct core_job *job);
 void training_evict(struct step *step, struct core_worker *worker, int64_t grace_ms); /* counts no failure */
 void training_break(struct step *step, struct core_job *job, char *how);
-bool training_defer_cancel(struct step *step, struct core_job *job, const char *why);
-void training_cancel_if_due(struct step *step, struct core_job *job);
 void training_lose(struct step *step, struct core_worker *worker, char *failure);
 void training_resend(struct step *step, const struct core_worker *worker);
 void training_take_reply(struct step *step, struct core_worker *worker, const struct event *event);
@@ -69,28 +67,41 @@ void training_note_entered(struct core_job *job);
 void training_formed(struct step *step, struct core_job *job, uint64_t generation);
 void training_tick(struct step *step, struct core_job *job);
 
+/* cancellation.c */
+bool cancellation_defer(struct step *step, struct core_job *job,
+                        const char *why);                          /* returns whether it has */
+void cancellation_resume(struct step *step, struct core_job *job); /* if one is deferred, and due */
+
 /* blame.c. Each notes the failure against the worker's node, and may have the job avoid that. */
 bool blame_error(struct step *step, const struct core_worker *worker, const char *error,
                  bool is_refusal); /* returns whether it is the node's */
 bool blame_crash(struct step *step, const struct core_worker *worker, char *cause); /* as job_count_failure */
 bool blame_node(struct step *step, const struct core_worker *worker, const char *cause,
-                int64_t back_off_ms);             /* returns false if the job cannot do without it */
-bool blame_wants_end_again(struct core_job *job); /* true once for an error that no step has followed */
+                int64_t back_off_ms); /* returns false if the job cannot do without it */
+void blame_finish(struct step *step, struct core_job *job,
+                  int64_t grace_ms); /* in success, unless one stands */
 char *cause_with_node(const struct core *core, const struct core_worker *worker, char *cause);
+
+/* elastic_commands.c */
+void command_note_added(struct step *step, struct core_job *job); /* before its former nodes are replaced */
+bool command_blame_node(struct step *step, const struct core_worker *worker, const char *failure);
 
 /* avoidance.c */
 struct suspect *avoidance_note_failure(struct step *step, const struct core_worker *worker,
                                        const char *cause);
 void avoidance_note_success(struct core_node *node);
 void avoidance_begin(struct step *step, struct core_job *job, struct suspect *suspect, int64_t first_ms);
+void avoidance_end(struct step *step, struct core_job *job, struct suspect *suspect);
 void avoidance_begin_for_all(struct step *step, uint32_t node, char *cause);
 void avoidance_renew(struct step *step, struct core_job *job); /* as it is queued again */
 void avoidance_clear(struct step *step, uint32_t node);
 void avoidance_tick(struct step *step);
+void suspect_forget_error(struct suspect *suspect);
 bool job_is_suspicious(const struct core_job *job);
 
 /* stalls.c */
 void stalls_note_heartbeat(struct step *step, struct core_worker *worker, const struct event *event);
+bool stalls_hold_up(const struct core_job *job); /* whether a worker seems to be stuck, and is awaited */
 void stalls_tick(struct step *step, struct core_job *job);
 
 /* partitions.c */

@@ -168,38 +168,6 @@ static bool is_tied_to_avoided_node(const struct core_job *job)
     return false;
 }
 
-/* Only a whole group can take a last checkpoint. So a job that is regrouping is cancelled once it has, if it
- * has the workers for that. */
-static bool may_form_again(const struct core_job *job)
-{
-    bool has_survivor = false;
-    for (size_t i = 0; i < job->worker_count; i++)
-        has_survivor |= job->workers[i]->has_entered && job->workers[i]->state == WORKER_READY;
-    return has_survivor && !job->is_stopping && job->phase < GROUP_TRAINING &&
-           job_count_staying(job) >= job->demand.min_workers;
-}
-
-bool training_defer_cancel(struct step *step, struct core_job *job, const char *why)
-{
-    if (!job->cancellation && may_form_again(job)) {
-        job->cancellation = string_copy(why);
-        job->progressed_at = step->now;
-        job_touch(step, job);
-    }
-    return job->cancellation != NULL;
-}
-
-void training_cancel_if_due(struct step *step, struct core_job *job)
-{
-    if (!job->cancellation ||
-        (may_form_again(job) && step->now - job->progressed_at <= job->demand.stop_timeout_ms))
-        return;
-
-    char *why = job->cancellation;
-    job->cancellation = NULL;
-    job_cancel(step, job, why, CORE_UNTIL_STALLED);
-}
-
 void training_reconcile(struct step *step, struct core_job *job)
 {
     if (job->phase == GROUP_FINISHING && job->demand.has_programs) {
@@ -210,7 +178,7 @@ void training_reconcile(struct step *step, struct core_job *job)
     evict_the_disconnected(step, job);
     struct worker_counts counts = count_workers(step, job);
     if (job->phase == GROUP_FINISHING && !is_any_pending(job, CALL_TRAIN))
-        job_stop(step, job, blame_wants_end_again(job) ? JOB_QUEUED : JOB_SUCCEEDED, CORE_SUCCESS_GRACE_MS);
+        blame_finish(step, job, CORE_SUCCESS_GRACE_MS);
     if (job->is_stopping || job->break_reason || !counts.differs || counts.awaits_checkpoint ||
         (job->phase != GROUP_BROKEN && job->phase != GROUP_TRAINING))
         return;
@@ -245,7 +213,7 @@ void training_lose(struct step *step, struct core_worker *worker, char *failure)
     if (was_needed)
         training_abort(step, job);
     if (was_needed && job->phase == GROUP_FINISHING && !job->is_stopping && !job->demand.has_programs)
-        job_stop(step, job, JOB_SUCCEEDED, CORE_SUCCESS_GRACE_MS);
+        blame_finish(step, job, CORE_SUCCESS_GRACE_MS);
     if (is_excused)
         job_excuse_failure(job, cause_with_node(step->core, worker, failure));
     else if (counts)
@@ -400,7 +368,7 @@ void training_tick(struct step *step, struct core_job *job)
 
     if (job->break_reason && step->now - job->broken_at > CORE_FAILURE_WINDOW_MS)
         count_unexplained_break(step, job);
-    training_cancel_if_due(step, job);
+    cancellation_resume(step, job);
     if (!job->is_stopping && job->demand.stall_timeout_ms > 0) {
         stalls_tick(step, job);
         stragglers_tick(step, job);

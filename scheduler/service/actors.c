@@ -80,7 +80,7 @@ static void note_heard(const struct link *link, bool has_progressed, const Actor
     scheduler_decide(link->scheduler, event);
 }
 
-/* A paused stream brings no heartbeats, and that must not pass for the worker's silence. */
+/* A paused stream brings no heartbeats, and that must pass neither for the worker's silence nor for ours. */
 static void stand_in_for_heartbeats(void *context)
 {
     struct link *link = context;
@@ -88,6 +88,9 @@ static void stand_in_for_heartbeats(void *context)
         timer_start(link->scheduler->loop, &link->pause_timer, PAUSED_HEARTBEAT_MS, stand_in_for_heartbeats,
                     link);
         link->heartbeat_at = 0;
+        if (stream_backlog(link->stream) == 0)
+            reports_acknowledge(job_find(link->scheduler, link->job),
+                                worker_find(link->scheduler, link->job, link->worker));
         note_heard(link, false, NULL);
     }
 }

@@ -183,15 +183,19 @@ static void finish_write(void *context)
     finish(queued);
 }
 
+/* A worker and its node may both send one file. */
+static uint64_t sender_of(const struct queued_report *queued)
+{
+    return queued->worker + (queued->returning ? UINT64_C(1) << 32 : 0);
+}
+
 /* I/O thread. */
 static void write_chunk(void *context)
 {
     const struct queued_report *queued = context;
     struct write *write = queued->write;
-    uint64_t sender = queued->worker | (uint64_t)(queued->returning != NULL)
-                                           << 32; /* both may send one file */
-    write->status =
-        checkpoints_write_chunk(&queued->job->checkpoints, sender, queued->report->file, &write->err);
+    write->status = checkpoints_write_chunk(&queued->job->checkpoints, sender_of(queued),
+                                            queued->report->file, &write->err);
 }
 
 /* I/O thread. */

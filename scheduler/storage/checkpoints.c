@@ -20,16 +20,24 @@
 #define REPORTS OUTPUT_PRIVATE "/checkpoint-parts" /* has a folder for each draft, of CheckpointParts */
 #define COMMITTED ".committed"
 
+/* Below 0 if the draft of that name comes before the part's checkpoint, and 0 if it is that one. */
+static int compare_draft(const char *name, const CheckpointPart *part)
+{
+    char *end;
+    int64_t step = strtoll(name + 1, &end, 10);
+    uint64_t generation = strtoull(end + 1, NULL, 10);
+    if (generation != part->generation)
+        return generation < part->generation ? -1 : 1;
+    return (step > part->step) - (step < part->step);
+}
+
 static void prune_drafts(const char *folder, const CheckpointPart *whole, bool spares_its_own)
 {
     struct strings names = {0};
     folder_list(folder, OUTPUT_DRAFT_GLOB, &names);
     for (size_t i = 0; i < names.count; i++) {
-        char *end, *path = path_join(folder, names.items[i]);
-        int64_t step = strtoll(names.items[i] + 1, &end, 10);
-        uint64_t generation = strtoull(end + 1, NULL, 10);
-        bool is_earlier = spares_its_own ? step < whole->step : step <= whole->step;
-        if (generation < whole->generation || (generation == whole->generation && is_earlier))
+        char *path = path_join(folder, names.items[i]);
+        if (compare_draft(names.items[i], whole) < (spares_its_own ? 0 : 1))
             path_remove(path);
         free(path);
     }
@@ -161,6 +169,22 @@ static enum status store_report(const char *reports, const char *name, const voi
     return status;
 }
 
+/* Whether the part's checkpoint, or a later one, is committed. After an outage a node's parts may overtake
+ * those that its worker sends again, whose draft is then gone. */
+static bool is_settled(const char *all_reports, const CheckpointPart *part)
+{
+    struct strings names = {0};
+    bool is_found = false;
+    folder_list(all_reports, OUTPUT_DRAFT_GLOB, &names);
+    for (size_t i = 0; !is_found && i < names.count; i++) {
+        char *reports = path_join(all_reports, names.items[i]);
+        is_found = compare_draft(names.items[i], part) >= 0 && folder_holds(reports, COMMITTED);
+        free(reports);
+    }
+    strings_free(&names);
+    return is_found;
+}
+
 enum status checkpoints_add_part(const struct checkpoint_dir *job, const CheckpointPart *part,
                                  int64_t spared_step, CheckpointPart **committed, struct error *err)
 {
@@ -170,7 +194,7 @@ enum status checkpoints_add_part(const struct checkpoint_dir *job, const Checkpo
 
     char *all = path_join(job->results, REPORTS);
     char *reports = output_checkpoint_draft(all, part->step, part->generation);
-    bool is_repeated = folder_holds(reports, COMMITTED);
+    bool is_repeated = is_settled(all, part);
     enum status status = is_repeated ? STATUS_OK : store_report(reports, part->files[0]->name, part, err);
     CheckpointPart *whole = !is_repeated && status == STATUS_OK ? join_reports(reports, part) : NULL;
     if (whole && (status = commit(job, whole, spared_step, err)) == STATUS_OK)

@@ -53,6 +53,10 @@ class Job(Results):
     def step(self):
         return (self.last("step") or {"step": 0})["step"]
 
+    def pids(self):
+        """Of the workers that it has now, in whatever state."""
+        return {worker["pid"] for worker in self.status()["workers"]}
+
     def nodes(self):
         """Those of the latest generation's workers, by rank."""
         return "".join(worker["node"] for worker in (self.last("membership") or {"workers": []})["workers"])

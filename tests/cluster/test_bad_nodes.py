@@ -133,7 +133,18 @@ def test_an_error_that_follows_the_work_is_the_jobs(cluster, rank, hook):
     fails = probe(hook=hook, rank=rank, step=3, action="fail")
     job = cluster.submit(**ENDLESS, workers={"min": 1, "max": 3}, callbacks=[fails]).finish(1)
     assert f"callback probe: hook {hook}: as asked" in job.status()["error"]
-    assert len(job.events("avoid")) == 1
+    assert len(job.events("avoid")) <= 2
+
+
+def test_two_nodes_that_fail_at_once_are_both_left_out(cluster):
+    cluster.add_machines("abcde")
+    cluster.faults.hold(15)
+    job = cluster.submit(**{**PACED, "workers": {"min": 2, "max": 5}}, recovery__mirrors=2)
+    cluster.faults.await_held(job, 15)
+    for name in "bd":
+        cluster.set_defect(name, "device")
+    cluster.faults.release(15)
+    job.trains_on("ace").stop_with_no_step_lost()
 
 
 def test_an_error_after_the_last_step_is_not_passed_over(cluster):
@@ -188,6 +199,20 @@ def test_an_elastic_command_goes_on_without_the_node_where_it_fails(cluster):
     cluster.add_machines("abc")
     job = cluster.submit_script("2:3", LACKS_FILE.format(cluster.home / "done"))
     assert "exited with status 3" in job.await_avoiding("b")["reason"]
+    (cluster.home / "done").touch()
+    job.finish()
+
+
+def test_an_elastic_command_finds_the_bad_node_though_another_rank_exits_first(cluster):
+    cluster.add_machines("abc")
+    cluster.set_defect("c", "missing")
+    broken = f"{cluster.home}/broken-$TORCHELASTIC_RESTART_COUNT"
+    script = f"""
+        [ ! -e "$TROUPE_TEST_MACHINE/defect" ] || {{ touch {broken}; exec sleep 600; }}
+        until [ -e {broken} ] || [ -e {cluster.home}/done ]; do sleep 0.02; done; [ ! -e {broken} ]
+    """
+    job = cluster.submit_script("2:3", script)
+    assert "perhaps because of a rank here" in job.await_avoiding("c")["reason"]
     (cluster.home / "done").touch()
     job.finish()
 

@@ -44,6 +44,51 @@ def test_survivors_go_on_by_themselves(cluster, backend, victims):
     assert {3, 2} <= set(job.column("world_size"))
 
 
+@pytest.mark.parametrize("trouble", ["error", "frozen worker", "frozen scheduler"])
+def test_survivors_go_on_after_other_troubles_too(cluster, trouble):
+    cluster.add_machines("abc")
+    settings = {"workers": {"min": 2, "max": 3}, "recovery__timeout": "3s"}
+    job = cluster.submit(**ENDLESS, **settings, callbacks=[defective()]).trains_on("abc")
+    first, second, _ = job.nodes()
+    if trouble == "frozen scheduler":
+        cluster.scheduler.process.send_signal(signal.SIGSTOP)
+        kill(job.workers()[0])
+    elif trouble == "frozen worker":
+        cluster.kill_scheduler()
+        os.kill(job.workers()[0], signal.SIGSTOP)
+    else:
+        cluster.kill_scheduler()
+        cluster.set_defect(first, "device")
+    await_step(cluster, second)
+
+    if trouble == "frozen scheduler":
+        cluster.scheduler.process.send_signal(signal.SIGCONT)
+    else:
+        cluster.start_scheduler()
+    job.until(lambda: len(job.events("membership")) > 1, "the scheduler regroups")
+    job.trains()
+    job.stop_with_no_step_lost()
+
+
+def test_survivors_go_on_if_the_scheduler_dies_in_the_middle_of_a_regroup(cluster):
+    cluster.add_machines("abcd")
+    settings = {"workers": {"min": 2, "max": 4}, "recovery__mirrors": 2}
+    job = cluster.submit(**ENDLESS, **settings, callbacks=[defective()]).trains_on("abcd")
+    pids, nodes = job.workers(), job.nodes()
+    cluster.faults.arm("all", "listen")
+    kill(pids[0])
+    cluster.faults.await_holding(pids[1])
+    kill(pids[1])
+    wait_until(lambda: job.status()["restarts"] and pids[1] not in job.pids(), "that generation is aborted")
+    cluster.kill_scheduler()
+    cluster.faults.disarm("all", "listen")
+    await_step(cluster, nodes[2])
+
+    cluster.start_scheduler()
+    job.until(lambda: pids[0] not in job.workers(), "the scheduler regroups")
+    job.trains_on("abcd").stop_with_no_step_lost()
+
+
 def test_a_job_that_loses_a_worker_meanwhile_ends_with_the_same_bytes(cluster, undisturbed):
     cluster.add_machines("abc")
     cluster.faults.hold(3, 12)
@@ -53,16 +98,18 @@ def test_a_job_that_loses_a_worker_meanwhile_ends_with_the_same_bytes(cluster, u
     kill(lost)
     cluster.faults.release(3)
     for name in "abc":
-        wait_until(lambda n=name: n == job.nodes()[0] or len(outbox(cluster, n)) == 2, "it reaches step 8")
+        wait_until(lambda n=name: n == job.nodes()[0] or 8 in outbox(cluster, n), "it reaches step 8")
 
     cluster.faults.release(12)
     cluster.start_scheduler()
     assert_same_training(job.finish(), undisturbed)
-    assert job.column("step", "checkpoint") == [4, 8, 12] and not job.events("rollback")
+    assert job.column("step", "checkpoint")[-2:] == [8, 12] and not job.events("rollback")
 
 
 def outbox(cluster, name):
-    return list(cluster.work(name).glob("scratch/*/outbox/*[0-9]"))
+    """The steps of the parts that wait on that node."""
+    names = (path.name.removesuffix(".sending") for path in cluster.work(name).glob("scratch/*/outbox/*"))
+    return [int(name.split("-")[2]) for name in names if "." not in name]
 
 
 @pytest.mark.parametrize("is_shared", [False, True])
@@ -76,25 +123,31 @@ def test_a_rollback_finds_the_checkpoint_that_the_lost_worker_took_meanwhile(
     pids = cluster.faults.await_held(job, 3)
     cluster.kill_scheduler()
     cluster.faults.release(3)
-    wait_until(lambda: [len(outbox(cluster, name)) for name in "ab"] == [2, 2], "both have taken two")
+    wait_until(lambda: all(8 in outbox(cluster, name) for name in "ab"), "both have taken two")
     kill(pids[1])
 
     cluster.faults.release(10)
     cluster.start_scheduler()
     assert_same_training(job.finish(), undisturbed)
-    assert job.column("step", "rollback") == [8] and job.column("step", "checkpoint") == [4, 8, 12]
+    assert job.column("step", "rollback") == [8] and job.column("step", "checkpoint")[-2:] == [8, 12]
 
 
-def test_only_the_newest_checkpoints_wait_on_the_node(cluster):
+@pytest.mark.parametrize("is_shared", [False, True])
+def test_only_the_newest_checkpoints_wait_and_more_follow(cluster, project, is_shared):
     cluster.add_machine("a", 1)
-    settings = {**ENDLESS, "checkpoint__every_steps": 2, "checkpoint__keep": 2}
-    job = cluster.submit(**settings, workers=1, callbacks=[defective()]).trains_on("a")
+    folder = project.folder / "shared"
+    checkpoint = {"every_steps": 2, "keep": 2, **({"dir": str(folder)} if is_shared else {})}
+    job = cluster.submit(trainer__max_epochs=10**9, workers=1, checkpoint=checkpoint, callbacks=[defective()])
+    job.trains_on("a")
     cluster.kill_scheduler()
-    await_step(cluster, "a", 20)
-    assert 2 <= len(outbox(cluster, "a")) <= 3  # one is added before another goes
+    await_step(cluster, "a", 100)
+    assert 2 <= len(outbox(cluster, "a")) <= 5  # with one that is being sent, and one that is just added
+    assert len(list(folder.glob(".*.partial"))) < 25
 
     cluster.start_scheduler()
-    job.trains(30)
+    job.trains(150)
+    goal = job.step()
+    job.until(lambda: job.last("checkpoint")["step"] > goal and not outbox(cluster, "a"), "checkpoints go on")
     job.stop_with_no_step_lost()
 
 

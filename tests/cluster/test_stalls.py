@@ -1,5 +1,7 @@
 """A worker that is stuck is evicted, with its stack. One that is only slow is not."""
 
+import re
+
 import pytest
 from harness import ENDLESS, SANITIZED, defective, probe, wait_until
 
@@ -10,6 +12,11 @@ IMPATIENT = {**JOB, "recovery__stall_timeout": f"{STALL}s"}
 
 def logs(job):
     return "".join(job.log(rank) for rank in range(3))
+
+
+def seconds_stuck(job):
+    found = (re.search(r"for (\d+)s", worker.get("stuck", "")) for worker in job.status()["workers"])
+    return max((int(match[1]) for match in found if match), default=0)
 
 
 @pytest.mark.parametrize(
@@ -33,6 +40,15 @@ def test_a_stuck_worker_is_evicted_with_its_stack(cluster, defect, reason, funct
     job.stop_with_no_step_lost()
 
 
+def test_a_job_that_is_cancelled_while_a_worker_is_stuck_still_takes_a_checkpoint(cluster):
+    cluster.add_machines("abc")
+    job = cluster.submit(**JOB, recovery={"timeout": "4s", "stop_timeout": "10s"}).trains_on("abc")
+    cluster.set_defect("b", "hang")
+    job.until(lambda: seconds_stuck(job) >= 4, "it is stuck")
+    job.stop_with_no_step_lost()
+    assert job.checkpoints() == [job.step()] and job.column("node", "avoid") == ["b"]
+
+
 def test_a_lone_worker_that_is_always_stuck_fails_the_job(project):
     hangs = probe(hook="on_train_batch_start", step=2, action="hang")
     recovery = {"stall_timeout": "200ms", "max_restarts": 1}
@@ -41,17 +57,12 @@ def test_a_lone_worker_that_is_always_stuck_fails_the_job(project):
     assert " in probe.so" in stderr
 
 
-def test_a_worker_that_saves_for_longer_than_any_limit_stays(cluster):
+def test_a_worker_that_saves_for_longer_than_a_busy_one_may_compute_stays(cluster):
     cluster.add_machines("abc")
     job = cluster.submit(**IMPATIENT).trains_on("abc")
     saver = job.nodes()[0]
     cluster.set_defect(saver, "save")
-
-    def seconds_in_hook():
-        stuck = job.status()["workers"][0].get("stuck", "for 0s")
-        return int(stuck.partition("for ")[2].partition("s")[0])
-
-    job.until(lambda: seconds_in_hook() > 8 * STALL, "it has saved for a long time")
+    job.until(lambda: seconds_stuck(job) > 8 * STALL, "it has saved for a long time")
     (cluster.machine(saver) / "saved").touch()
     job.trains()
     assert len(job.events("membership")) == 1

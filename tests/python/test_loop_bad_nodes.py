@@ -3,6 +3,7 @@
 import contextlib
 import os
 import signal
+import socket
 import sys
 import time
 from pathlib import Path
@@ -48,6 +49,11 @@ def suffer_defects():
         if kind == "hang":
             (machine() / "defect").unlink()
             wait_for_a_lock()
+        if kind.startswith("download"):
+            (machine() / "defect").unlink()
+            with socket.create_connection(("127.0.0.1", int(kind.split()[1]))) as connection:
+                while connection.recv(1 << 16):
+                    pass
 
 
 def on_local_data(make, steps=None, pace=0.01, source="tensors"):
@@ -72,6 +78,11 @@ def on_local_data(make, steps=None, pace=0.01, source="tensors"):
                 (machine() / "step").touch()
             if loop.global_step == steps:
                 return losses, model.state_dict()
+
+
+def errors_of(job, rank):
+    path = job.out / f"logs/rank-{rank}.err"
+    return path.read_text() if path.exists() else ""
 
 
 def add_machines(cluster, project, names, change=None):
@@ -103,9 +114,24 @@ def test_a_stuck_worker_is_evicted_with_its_python_stack(programs, cluster, proj
     rank = job.nodes().index("b")
     cluster.set_defect("b", defect)
     assert "was stuck" in job.await_avoiding("b")["reason"]
-    errors = job.out / f"logs/rank-{rank}.err"
-    job.until(lambda: errors.exists() and " in wait_for_a_lock" in errors.read_text(), "its stack is logged")
+    job.until(lambda: " in wait_for_a_lock" in errors_of(job, rank), "its stack is logged")
     job.trains()
+    job.stop_with_no_step_lost()
+
+
+def test_a_worker_that_downloads_stays(programs, cluster, project):
+    add_machines(cluster, project, "ab")
+    job = cluster.submit_command("1:2", programs.command(on_local_data), recovery__stall_timeout="2s")
+    job.trains_on("ab")
+    with socket.create_server(("127.0.0.1", 0)) as server:
+        cluster.set_defect("a", f"download {server.getsockname()[1]}")
+        with server.accept()[0] as connection:
+            job.until(
+                lambda: connection.send(bytes(8192)) and "is stuck" in errors_of(job, job.nodes().index("a")),
+                "it is named",
+            )
+    job.trains()
+    assert len(job.events("membership")) == 1
     job.stop_with_no_step_lost()
 
 
@@ -147,13 +173,15 @@ def test_a_program_that_fails_before_it_makes_its_loop_is_tried_on_another_node(
     assert "FileNotFoundError" in job.status()["error"] and job.status()["exit_code"] == 1
 
 
-def saves_at_its_end(make):
+def saves_at_its_end(make, in_last_epoch=False):
     model = classifier()
     optimizer = torch.optim.Adam(model.parameters())
     loop = make(model, optimizer, DataLoader(TensorDataset(torch.ones(8, 4), torch.zeros(8).long())))
     for _ in loop.epochs(1):
         for step in loop.steps():
             train_step(step, model, optimizer)
+        if loop.is_main and in_last_epoch:
+            raise FileNotFoundError("no folder to save in")
     if loop.is_main:
         suffer_defects()
     return loop.global_step
@@ -166,6 +194,12 @@ def test_a_programs_end_that_fails_on_one_node_is_run_on_another(programs, clust
     job = cluster.submit_command("1:3", programs.command(saves_at_its_end)).finish()
     assert job.column("node", "avoid") == ["a"] and job.nodes() == "b"
     assert torch.load(job.out / "files/result.pt") == job.step()
+
+
+def test_a_save_that_fails_in_the_last_epoch_is_not_passed_over(programs, cluster):
+    cluster.add_machines("ab")
+    job = cluster.submit_command("1:2", programs.command(saves_at_its_end, {"in_last_epoch": True}))
+    assert "no folder to save in" in job.finish(1).status()["error"]
 
 
 class LoopChaos(TrainingChaos):

@@ -38,10 +38,10 @@ static void take_steps(struct simulation *sim, int64_t count)
     SEND(EVENT_JOB_STEPPED, .job = 1, .number = core_job(&sim->core, 1)->step + count);
 }
 
-/* `activities` has a letter for each node's worker: idle, computing, transferring or waiting. */
+/* `activities` has a letter for each node's worker: idle, computing, transferring, waiting or done. */
 static void spend(struct simulation *sim, int64_t milliseconds, const char *activities)
 {
-    static const char letters[] = "?ictw";
+    static const char letters[] = "?ictwd";
     for (int64_t end = sim->now + milliseconds; sim->now < end && sim->trace.length == 0;) {
         for (int node = 0; activities[node]; node++)
             send_from(
@@ -82,18 +82,45 @@ SCENARIO(the_back_off_doubles_up_to_a_limit_and_a_healthy_spell_resets_it)
 
 SCENARIO(a_hardware_error_is_the_jobs_only_if_it_follows_one_step)
 {
+    add_nodes(sim, 5, 1);
+    SUBMIT(.min_workers = 1, .max_workers = 5);
+    simulation_settle(sim);
+    for (char node = 'a'; node <= 'c'; node++) {
+        take_steps(sim, 100);
+        fail_on(sim, node, "CUDA error 1");
+        simulation_settle(sim);
+    }
+    fail_on(sim, 'd', "CUDA error 2");
+    SEND(EVENT_NODE_CLEARED, .node = 0);
+    simulation_settle(sim);
+    text_free(&sim->trace);
+
+    fail_on(sim, 'e', "CUDA error 3");
+    assert_trace("1 failed; ");
+    assert_string_equal(text_string(&sim->last_error), "rank 0: CUDA error 3 (on node e)");
+}
+
+SCENARIO(an_error_that_comes_again_but_for_its_paths_is_the_jobs)
+{
     start_on_three_nodes(sim, 1);
-    fail_on(sim, 'a', "CUDA error 1");
+    fail_on(sim, 'a', "no such file: '/work-a/tmpxk/model' (at train.py:7)");
     assert_trace("1 avoids a for 10s; form 1 g2 on b c; ");
     take_steps(sim, 100);
-    fail_on(sim, 'b', "CUDA error 2");
-    assert_trace("1 avoids b for 10s; form 1 g3 on c; ");
-
-    SEND(EVENT_NODE_CLEARED, .node = 0);
-    assert_trace("form 1 g4 on c a; ");
-    fail_on(sim, 'c', "CUDA error 3");
+    fail_on(sim, 'b', "no such file: '/work-b/tmpqr/model' (at train.py:7)");
     assert_trace("1 failed; ");
-    assert_string_equal(text_string(&sim->last_error), "rank 0: CUDA error 3 (on node c)");
+}
+
+SCENARIO(a_bad_sample_that_each_replacement_gets_does_not_tour_the_cluster)
+{
+    add_nodes(sim, 8, 1);
+    SUBMIT(.min_workers = 2);
+    simulation_settle(sim);
+    take_steps(sim, 100);
+    for (int i = 0; i < 3; i++) {
+        fail_on(sim, (char)('a' + core_job(&sim->core, 1)->workers[1]->node), "bad sample");
+        simulation_settle(sim);
+    }
+    assert_int_equal(sim->endings[0], JOB_FAILED);
 }
 
 SCENARIO(a_job_waits_for_a_healthy_node_that_is_busy)
@@ -190,14 +217,15 @@ SCENARIO(each_sign_of_a_stall_shortens_the_time_that_a_worker_has)
         {"wcw", 6, "rank 1 kept the others waiting for 360s"},
         {"cic", 6, "rank 1 was stuck for 360s"},
         {"ccc", 0, NULL},
-        {"wtw", 0, NULL},
+        {"wtw", 36, "rank 1 kept the others waiting for 2160s"},
+        {"dcd", 0, NULL},
     };
     for (size_t i = 0; i < COUNT_OF(cases); i++) {
         simulation_free(sim);
         *sim = (struct simulation){0};
         start_on_three_nodes(sim, 2);
-        spend(sim, 20 * STALL_MS, cases[i].activities);
-        assert_int_equal(sim->now / STALL_MS, cases[i].timeouts ? cases[i].timeouts : 20);
+        spend(sim, 40 * STALL_MS, cases[i].activities);
+        assert_int_equal(sim->now / STALL_MS, cases[i].timeouts ? cases[i].timeouts : 40);
         if (cases[i].cause)
             assert_contains(core_job(&sim->core, 1)->cause, cases[i].cause);
         assert_trace(cases[i].cause ? "1 avoids b for 60s; form 1 g2 on a c; " : "");
@@ -260,6 +288,8 @@ int main(void)
     const struct CMUnitTest tests[] = {
         SCENARIO_TEST(the_back_off_doubles_up_to_a_limit_and_a_healthy_spell_resets_it),
         SCENARIO_TEST(a_hardware_error_is_the_jobs_only_if_it_follows_one_step),
+        SCENARIO_TEST(an_error_that_comes_again_but_for_its_paths_is_the_jobs),
+        SCENARIO_TEST(a_bad_sample_that_each_replacement_gets_does_not_tour_the_cluster),
         SCENARIO_TEST(a_job_waits_for_a_healthy_node_that_is_busy),
         SCENARIO_TEST(survivors_that_are_too_few_outlast_a_node_that_is_known_to_be_bad),
         SCENARIO_TEST(kills_on_all_nodes_alike_single_out_none),

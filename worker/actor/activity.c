@@ -1,8 +1,11 @@
 #include "worker/actor/activity.h"
 
 #include "base/clock.h"
+#include "base/folder.h"
 #include "base/procfs.h"
 
+#include <linux/tcp.h>
+#include <netinet/in.h>
 #include <stdbool.h>
 #include <stdlib.h>
 #include <unistd.h>
@@ -15,6 +18,21 @@ static int64_t cpu_nanoseconds(clockid_t clock)
     struct timespec used = {0};
     clock_gettime(clock, &used);
     return used.tv_sec * INT64_C(1000000000) + used.tv_nsec;
+}
+
+static int64_t bytes_over_tcp(void)
+{
+    int64_t bytes = 0;
+    struct strings descriptors = {0};
+    folder_list("/proc/self/fd", "*", &descriptors);
+    for (size_t i = 0; i < descriptors.count; i++) {
+        struct tcp_info info = {0};
+        int fd = (int)strtol(descriptors.items[i], NULL, 10);
+        if (getsockopt(fd, IPPROTO_TCP, TCP_INFO, &info, &(socklen_t){sizeof info}) == 0)
+            bytes += (int64_t)(info.tcpi_bytes_received + info.tcpi_bytes_acked);
+    }
+    strings_free(&descriptors);
+    return bytes;
 }
 
 /* Reading /proc is work too, so what this thread has used is left out. */
@@ -32,15 +50,16 @@ static struct activity_meter sample(pid_t thread)
 
     now.own_bytes = now.bytes + procfs_bytes_moved(getpid(), thread);
     now.bytes -= procfs_bytes_moved(getpid(), gettid());
-    now.bytes += procfs_bytes_moved(getpid(), 0);
+    now.bytes += procfs_bytes_moved(getpid(), 0) + bytes_over_tcp();
     now.cpu_ns += cpu_nanoseconds(CLOCK_PROCESS_CPUTIME_ID) - cpu_nanoseconds(CLOCK_THREAD_CPUTIME_ID);
     return now;
 }
 
+/* A count falls when a connection closes or a child ends, which is a sign of life too. */
 static Activity classify(const struct activity_meter *then, const struct activity_meter *now, bool is_waiting)
 {
     int64_t milliseconds = now->measured_at - then->measured_at;
-    if ((now->bytes - then->bytes) * 1000 > TRANSFER_BYTES_PER_SECOND * milliseconds)
+    if (llabs(now->bytes - then->bytes) * 1000 > TRANSFER_BYTES_PER_SECOND * milliseconds)
         return ACTIVITY__ACTIVITY_TRANSFERRING;
     if (is_waiting)
         return ACTIVITY__ACTIVITY_WAITING;
@@ -52,8 +71,11 @@ static Activity classify(const struct activity_meter *then, const struct activit
 
 void activity_measure(struct activity_meter *meter, pid_t thread, ActorReport *heartbeat)
 {
-    if (thread ==
-        gettid()) { /* it turns the event loop itself only to exchange something with the scheduler */
+    if (heartbeat->activity == ACTIVITY__ACTIVITY_DONE)
+        return;
+
+    /* The thread turns the event loop itself only to exchange something with the scheduler. */
+    if (thread == gettid()) {
         heartbeat->activity = ACTIVITY__ACTIVITY_TRANSFERRING;
         return;
     }

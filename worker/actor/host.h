@@ -45,7 +45,8 @@ struct actor {
     struct text batch;              /* records that are yet to be sent */
     struct timer batch_timer, heartbeat_timer;
     uint64_t latest_call, reply_number, acknowledged;
-    uint64_t progress; /* chunks of files sent */
+    uint64_t progress;  /* chunks of files sent */
+    int64_t unanswered; /* heartbeats, since the scheduler last sent anything */
     struct activity_meter meter;
     ActorReply *reply; /* the latest */
     uint64_t next_record, formed;

@@ -175,9 +175,22 @@ enum status actor_download_checkpoint(struct actor *actor, const char *name, con
     return status;
 }
 
+/* The scheduler answers every heartbeat. If it is frozen, or its machine is gone, gRPC would take half a
+ * minute to find out. This counts heartbeats and not time, since we may have been frozen ourselves. */
+static void check_scheduler(struct actor *actor)
+{
+    enum { MAX_UNANSWERED = 5, MIN_SILENCE_MS = 3000 };
+    if (actor->stream && !contact_is_private(&actor->settings->contact) &&
+        actor->unanswered >= MAX_UNANSWERED &&
+        actor->unanswered * actor->settings->heartbeat_ms >= MIN_SILENCE_MS)
+        reliable_stream_reconnect(actor->stream, "the scheduler does not answer");
+    actor->unanswered++;
+}
+
 static void send_heartbeat(void *context)
 {
     struct actor *actor = context;
+    check_scheduler(actor);
     ActorReport *report = message_create(&actor_report__descriptor);
     report->progress = actor->progress;
     if (actor->handlers.heartbeat)
@@ -229,6 +242,7 @@ static void take_order(void *context, const void *message)
 {
     struct actor *actor = context;
     const ActorOrder *order = message;
+    actor->unanswered = 0;
     if (order->kind_case == ACTOR_ORDER__KIND_INTERRUPT) {
         actor_interrupt(actor, order->interrupt.len > 0 ? (void *)order->interrupt.data : "",
                         order->interrupt.len);

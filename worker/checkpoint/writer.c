@@ -102,26 +102,36 @@ static bool send_to_scheduler(struct writer *writer, const CheckpointPart *part,
     return is_sent;
 }
 
-/* Parts must arrive in order, so none is sent while an earlier one is in the outbox. */
-static void store(struct writer *writer, CheckpointPart *part, const struct files *files)
+/* One more is kept than the job keeps, since another worker may never finish the newest. */
+static void leave_in_outbox(struct writer *writer, const CheckpointPart *part, const struct files *files)
 {
+    struct error err = {"the scheduler is away"};
     const char *scratch = getenv(OUTPUT_SCRATCH_VARIABLE);
     uint32_t worker = actor_worker(writer->actor);
+    if (scratch && outbox_add(scratch, worker, part, files ? files->contents : NULL, &err) == STATUS_OK)
+        outbox_prune(scratch, worker, writer->keep + 1,
+                     members_share_folder(writer->members) ? writer->members->folder : NULL);
+    else
+        fprintf(stderr, "troupe: the checkpoint of step %" PRId64 " was skipped: %s\n", part->step,
+                err.message);
+}
+
+/* Parts should arrive in order, and no faster than the scheduler takes them, so this first waits for the
+ * outbox. */
+static void store(struct writer *writer, CheckpointPart *part, const struct files *files)
+{
+    writer_await_outbox(writer);
     bool is_written = members_share_folder(writer->members) && write_to_shared_folder(writer, part, files);
-    bool is_direct = !actor_is_cut_off(writer->actor) && !outbox_has_parts(scratch, worker) &&
-                     (is_written || send_to_scheduler(writer, part, files));
+    bool is_sent = !is_written && send_to_scheduler(writer, part, files);
     FAULT_POINT("checkpoint-state");
 
-    struct error err = {"the scheduler is away"};
     ActorReport report = ACTOR_REPORT__INIT;
     report.kind_case = ACTOR_REPORT__KIND_CHECKPOINT;
     report.checkpoint = part;
-    if (is_direct)
+    if ((is_written || is_sent) && !actor_is_cut_off(writer->actor))
         actor_report(writer->actor, &report);
-    else if (!scratch || outbox_add(scratch, worker, part, is_written ? NULL : files->contents, writer->keep,
-                                    &err) != STATUS_OK)
-        fprintf(stderr, "troupe: the checkpoint of step %" PRId64 " was skipped: %s\n", part->step,
-                err.message);
+    else
+        leave_in_outbox(writer, part, is_written ? NULL : files);
 }
 
 static void *run_writer(void *context)

@@ -192,6 +192,8 @@ static void fill_heartbeat(void *context, ActorReport *heartbeat, bool is_cut_of
     heartbeat->progress += engine->writer.written;
     interim_watch(&engine->interim, is_cut_off);
     watchdog_check(&engine->rendezvous, engine->settings.profile, engine->settings.timeout_ms, heartbeat);
+    if (engine->is_done && heartbeat->activity == ACTIVITY__ACTIVITY_WAITING)
+        heartbeat->activity = ACTIVITY__ACTIVITY_DONE;
 }
 
 struct elastic_settings elastic_settings_of(const JobSpec *job, struct actor *actor, struct device *device,
@@ -233,9 +235,22 @@ enum status elastic_join(struct elastic *engine, struct error *err)
     return status;
 }
 
+void elastic_note_done(struct elastic *engine)
+{
+    engine->is_done = true;
+}
+
+/* It may live on until the scheduler has heard why, and its peers must not wait for that. */
+static void withdraw_if_failed(struct elastic *engine, enum status status)
+{
+    if (status != STATUS_OK && status != STATUS_INTERRUPTED)
+        interim_withdraw(&engine->interim);
+}
+
 void elastic_finish(struct elastic *engine, enum status status, const struct error *err)
 {
     assert(status != STATUS_OK || !engine->is_recovering);
+    withdraw_if_failed(engine, status);
     regroup_end_generation(engine, status, err);
 
     /* A call that was on its way gets no reply, so that this one stays the latest that the scheduler has. */
@@ -249,6 +264,7 @@ void elastic_finish(struct elastic *engine, enum status status, const struct err
 void elastic_leave(struct elastic *engine, enum status status, const struct text *result,
                    const struct error *err)
 {
+    withdraw_if_failed(engine, status);
     writer_wait(&engine->writer);
     trace_flush(&engine->settings.profile->trace);
     rendezvous_leave(&engine->rendezvous, status, result, err);

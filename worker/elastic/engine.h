@@ -60,6 +60,9 @@ enum status elastic_join(struct elastic *engine, struct error *err);
  * after its last operation, since newcomers may be waiting for one. */
 void elastic_finish(struct elastic *engine, enum status status, const struct error *err);
 
+/* Before a client's last vote, if its own work is over. Its wait then counts against no other worker. */
+void elastic_note_done(struct elastic *engine);
+
 /* In place of elastic_finish, for a process that exits by itself. It does not wait, and `result` goes with
  * the reply. Survivors may leave short of a boundary: the scheduler then stops any newcomers. */
 void elastic_leave(struct elastic *engine, enum status status, const struct text *result,

@@ -44,7 +44,7 @@ static bool are_same(const Proposal *a, const Proposal *b)
 /* What this worker should propose now, but for its endpoint; or NULL if no group is possible yet. */
 static Proposal *consider(const struct interim *interim, uint64_t ended)
 {
-    size_t counts[PEER_UNREACHABLE + 1] = {0};
+    size_t counts[PEER_STATE_COUNT] = {0};
     Proposal *proposal = message_create(&proposal__descriptor);
     for (uint32_t rank = 0; rank < interim->assignment->n_nodes; rank++) {
         counts[peers_state(interim->peers, rank)]++;
@@ -140,6 +140,8 @@ static bool form(struct interim *interim, const struct sharding *sharding, const
     struct rendezvous *rendezvous = interim->rendezvous;
     uint64_t ended = interim->current->generation;
     Members *members = NULL;
+    fprintf(stderr,
+            "troupe: the group has ended and the scheduler is away, so this worker looks for its peers\n");
     while (actor_is_cut_off(rendezvous->actor) && !rendezvous->should_stop) {
         if (members) {
             fprintf(stderr, "troupe: the scheduler is away, and %zu of %zu workers go on without it\n",
@@ -169,9 +171,11 @@ bool interim_await(struct interim *interim, const struct sharding *sharding, con
 static bool has_lost_member(const struct interim *interim)
 {
     const Proposal *current = interim->current;
-    for (size_t i = 0; i < current->n_survivors; i++)
-        if (peers_state(interim->peers, current->survivors[i]) >= PEER_DEAD)
+    for (size_t i = 0; i < current->n_survivors; i++) {
+        enum peer_state state = peers_state(interim->peers, current->survivors[i]);
+        if (state == PEER_DEAD || state == PEER_UNREACHABLE)
             return true;
+    }
     return latest_proposed(interim, current) > current->generation;
 }
 
@@ -182,9 +186,9 @@ void interim_watch(struct interim *interim, bool is_cut_off)
 
     if (interim->peers && !is_cut_off) {
         peers_hang_up(interim->peers);
-    } else if (interim->members && rendezvous_observe(interim->rendezvous).is_training) {
+    } else if (interim->members) {
         peers_poll(interim->peers, 0);
-        if (has_lost_member(interim))
+        if (rendezvous_observe(interim->rendezvous).is_training && has_lost_member(interim))
             rendezvous_abort(interim->rendezvous, interim->current->generation);
     }
     pthread_mutex_unlock(&interim->lock);
@@ -212,6 +216,15 @@ void interim_give_up(struct interim *interim)
     interim->assignment = NULL;
     interim->members = NULL;
     interim->current = NULL;
+    pthread_mutex_unlock(&interim->lock);
+}
+
+void interim_withdraw(struct interim *interim)
+{
+    interim_give_up(interim);
+    pthread_mutex_lock(&interim->lock);
+    peers_close(interim->peers);
+    interim->peers = NULL;
     pthread_mutex_unlock(&interim->lock);
 }
 
@@ -243,7 +256,6 @@ void interim_open(struct interim *interim, struct rendezvous *rendezvous, size_t
 
 void interim_close(struct interim *interim)
 {
-    interim_give_up(interim);
-    peers_close(interim->peers);
+    interim_withdraw(interim);
     pthread_mutex_destroy(&interim->lock);
 }

@@ -41,6 +41,9 @@ void interim_follow(struct interim *interim, uint64_t call);
 /* No further one is formed until then. */
 void interim_give_up(struct interim *interim);
 
+/* For good: to its peers, this worker is now dead. */
+void interim_withdraw(struct interim *interim);
+
 /* Waits for a call from the scheduler, and returns false. But if the scheduler is away meanwhile and the
  * survivors agree, it returns true, and leaves the rendezvous as `listen` and `train` would. */
 bool interim_await(struct interim *interim, const struct sharding *sharding, const Endpoint *state);

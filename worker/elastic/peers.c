@@ -1,6 +1,7 @@
 /* Each worker dials every other, and sends only on the connections that it has dialled. */
 #include "worker/elastic/peers.h"
 
+#include "base/clock.h"
 #include "base/memory.h"
 #include "base/network.h"
 
@@ -15,6 +16,7 @@
 #include <unistd.h>
 
 enum { SECRET_BYTES = 32, MAX_MESSAGE_BYTES = 1 << 20, MAX_STRANGERS = 64 };
+enum { MIN_TIMEOUT_MS = 3000, HEARTBEAT_MS = 250 };
 
 struct peer_address {
     struct sockaddr_storage socket;
@@ -29,8 +31,9 @@ struct header {
 
 struct peer {
     struct peer_address address;
-    enum peer_state state;
-    int fd; /* -1 until it is dialled */
+    int fd;           /* -1 until it is dialled */
+    bool has_refused; /* a connection */
+    int64_t heard_at; /* 0 if it has not been */
     struct text unsent, received;
 };
 
@@ -47,7 +50,8 @@ struct peers {
 
     struct peer *all; /* by rank */
     size_t count, rank;
-    struct inbound *inbound; /* oldest first */
+    int64_t began_at, beat_at; /* of the first poll, and the latest heartbeat; 0 before them */
+    struct inbound *inbound;   /* oldest first */
     size_t inbound_count;
 };
 
@@ -59,16 +63,13 @@ static void prove(const uint8_t *secret, const char *frame, size_t length, uint8
          proof, NULL);
 }
 
-static void queue_latest(const struct peers *peers, struct peer *peer)
+/* An empty message is a heartbeat. */
+static void queue(const struct peers *peers, struct peer *peer, const struct text *message)
 {
-    const struct text *message = &peers->all[peers->rank].received;
-    if (message->length == 0)
-        return;
-
     size_t start = peer->unsent.length;
     struct header header = {.rank = (uint32_t)peers->rank, .length = (uint32_t)message->length};
     text_append(&peer->unsent, &header, sizeof header);
-    text_append(&peer->unsent, message->data, message->length);
+    text_append(&peer->unsent, text_string(message), message->length);
     prove(peer->address.secret, peer->unsent.data + start, peer->unsent.length - start,
           (uint8_t *)peer->unsent.data + start);
 }
@@ -80,19 +81,16 @@ void peers_broadcast(struct peers *peers, const struct text *message)
     text_append(own, message->data, message->length);
     for (size_t rank = 0; rank < peers->count; rank++)
         if (peers->all[rank].fd >= 0)
-            queue_latest(peers, &peers->all[rank]);
+            queue(peers, &peers->all[rank], own);
 }
 
-/* A peer that has only closed the connection is dialled again. */
 static void disconnect(struct peer *peer, int cause)
 {
     if (peer->fd >= 0)
         close(peer->fd);
     peer->fd = -1;
+    peer->has_refused = cause == ECONNREFUSED;
     text_free(&peer->unsent);
-    peer->state = cause == ECONNREFUSED                                 ? PEER_DEAD
-                  : cause == 0 || cause == ECONNRESET || cause == EPIPE ? PEER_UNKNOWN
-                                                                        : PEER_UNREACHABLE;
 }
 
 static void dial(const struct peers *peers, struct peer *peer)
@@ -105,7 +103,25 @@ static void dial(const struct peers *peers, struct peer *peer)
         (connect(peer->fd, (struct sockaddr *)address, sizeof *address) != 0 && errno != EINPROGRESS))
         disconnect(peer, errno);
     else
-        queue_latest(peers, peer);
+        queue(peers, peer, &peers->all[peers->rank].received);
+}
+
+/* Any peer that may still live is dialled again, if its connection has closed. */
+static void send_heartbeats(struct peers *peers)
+{
+    int64_t now = clock_milliseconds();
+    if (now - peers->beat_at < HEARTBEAT_MS)
+        return;
+
+    peers->began_at = peers->began_at ? peers->began_at : now;
+    peers->beat_at = now;
+    for (size_t rank = 0; rank < peers->count; rank++) {
+        struct peer *peer = &peers->all[rank];
+        if (peer->fd >= 0 && peer->unsent.length == 0)
+            queue(peers, peer, &(struct text){0});
+        else if (peer->fd < 0 && !peer->has_refused && rank != peers->rank)
+            dial(peers, peer);
+    }
 }
 
 static void serve_outbound(struct peer *peer, short events)
@@ -117,8 +133,7 @@ static void serve_outbound(struct peer *peer, short events)
         return;
     }
 
-    peer->state = PEER_ALIVE;
-    ssize_t sent = send(peer->fd, text_string(&peer->unsent), peer->unsent.length, MSG_NOSIGNAL);
+    ssize_t sent = send(peer->fd, peer->unsent.data, peer->unsent.length, MSG_NOSIGNAL);
     if (sent > 0)
         text_consume(&peer->unsent, (size_t)sent);
 }
@@ -142,8 +157,12 @@ static bool take_frames(struct peers *peers, struct inbound *inbound)
         if (CRYPTO_memcmp(proof, header.proof, SECRET_BYTES) != 0)
             return false;
         inbound->is_peer = true;
-        text_truncate(&peers->all[header.rank].received, 0);
-        text_append(&peers->all[header.rank].received, unread->data + sizeof header, header.length);
+        struct peer *sender = &peers->all[header.rank];
+        sender->heard_at = clock_milliseconds();
+        if (header.length > 0) {
+            text_truncate(&sender->received, 0);
+            text_append(&sender->received, unread->data + sizeof header, header.length);
+        }
         text_consume(unread, length);
     }
     return true;
@@ -182,15 +201,13 @@ static void accept_all(struct peers *peers)
 
 void peers_poll(struct peers *peers, int timeout_ms)
 {
+    send_heartbeats(peers);
+    accept_all(peers);
     size_t total = peers->count + peers->inbound_count;
     struct pollfd *polled = memory_new(total + 1, sizeof *polled), *inbound = polled + peers->count;
-    for (size_t rank = 0; rank < peers->count; rank++) {
-        struct peer *peer = &peers->all[rank];
-        if (peer->state == PEER_UNKNOWN && peer->fd < 0)
-            dial(peers, peer);
-        bool would_write = peer->state == PEER_UNKNOWN || peer->unsent.length > 0;
-        polled[rank] = (struct pollfd){peer->fd, .events = would_write ? POLLIN | POLLOUT : POLLIN};
-    }
+    for (size_t rank = 0; rank < peers->count; rank++)
+        polled[rank] = (struct pollfd){
+            peers->all[rank].fd, .events = peers->all[rank].unsent.length > 0 ? POLLIN | POLLOUT : POLLIN};
     for (size_t i = 0; i < peers->inbound_count; i++)
         inbound[i] = (struct pollfd){peers->inbound[i].fd, .events = POLLIN};
     polled[total] = (struct pollfd){peers->listener, .events = POLLIN};
@@ -202,13 +219,20 @@ void peers_poll(struct peers *peers, int timeout_ms)
     for (size_t i = peers->inbound_count; i-- > 0;)
         if (inbound[i].revents && !serve_inbound(peers, &peers->inbound[i]))
             close_inbound(peers, i);
-    accept_all(peers);
     free(polled);
 }
 
 enum peer_state peers_state(const struct peers *peers, size_t rank)
 {
-    return peers->all[rank].state;
+    const struct peer *peer = &peers->all[rank];
+    int64_t silent_since = peer->heard_at ? peer->heard_at : peers->began_at;
+    if (peer->has_refused)
+        return PEER_DEAD;
+    if (rank != peers->rank && silent_since && clock_milliseconds() - silent_since > peers->timeout_ms)
+        return PEER_UNREACHABLE;
+
+    /* One whose connection has closed may just have died. */
+    return rank == peers->rank || (peer->heard_at && peer->fd >= 0) ? PEER_ALIVE : PEER_UNKNOWN;
 }
 
 const struct text *peers_received(const struct peers *peers, size_t rank)
@@ -221,8 +245,9 @@ void peers_hang_up(struct peers *peers)
     for (size_t rank = 0; rank < peers->count; rank++) {
         disconnect(&peers->all[rank], 0);
         text_free(&peers->all[rank].received);
-        peers->all[rank].state = rank == peers->rank ? PEER_ALIVE : PEER_UNKNOWN;
+        peers->all[rank].heard_at = 0;
     }
+    peers->began_at = peers->beat_at = 0;
     while (peers->inbound_count > 0)
         close_inbound(peers, peers->inbound_count - 1);
 }
@@ -236,7 +261,7 @@ void peers_set(struct peers *peers, const Members *members, size_t count, size_t
     peers->rank = own_rank;
     for (size_t rank = 0; rank < count; rank++) {
         ProtobufCBinaryData address = members->endpoints[rank]->peer_address;
-        peers->all[rank] = (struct peer){.state = rank == own_rank ? PEER_ALIVE : PEER_UNKNOWN, .fd = -1};
+        peers->all[rank] = (struct peer){.fd = -1};
         if (address.len == sizeof(struct peer_address))
             memcpy(&peers->all[rank].address, address.data, address.len);
     }
@@ -256,7 +281,8 @@ struct peers *peers_open(const char *host, int64_t timeout_ms)
         return NULL;
 
     struct peers *peers = memory_new(1, sizeof *peers);
-    *peers = (struct peers){listener.fd, .timeout_ms = timeout_ms};
+    *peers =
+        (struct peers){listener.fd, .timeout_ms = timeout_ms > MIN_TIMEOUT_MS ? timeout_ms : MIN_TIMEOUT_MS};
     struct peer_address *own = &peers->address;
     if (getrandom(own->secret, SECRET_BYTES, 0) == SECRET_BYTES &&
         getsockname(listener.fd, (struct sockaddr *)&own->socket, &(socklen_t){sizeof own->socket}) == 0)
@@ -271,6 +297,7 @@ void peers_close(struct peers *peers)
         return;
 
     peers_hang_up(peers);
+    shutdown(peers->listener, SHUT_RDWR); /* since forked children have it too */
     close(peers->listener);
     free(peers->inbound);
     free(peers->all);

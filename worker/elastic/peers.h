@@ -10,7 +10,8 @@
 
 struct peers;
 
-enum peer_state { PEER_UNKNOWN, PEER_ALIVE, PEER_DEAD, PEER_UNREACHABLE };
+/* One that is unreachable, or frozen, has sent nothing for the timeout. It may come back. */
+enum peer_state { PEER_UNKNOWN, PEER_ALIVE, PEER_DEAD, PEER_UNREACHABLE, PEER_STATE_COUNT };
 
 /* NULL if it cannot listen. */
 struct peers *peers_open(const char *host, int64_t timeout_ms);
@@ -27,7 +28,8 @@ void peers_set(struct peers *peers, const Members *members, size_t count, size_t
 /* Closes the connections, and forgets what they have shown. */
 void peers_hang_up(struct peers *peers);
 
-/* Connects, sends and receives, and waits at most that long for any of it to be possible. */
+/* Connects, sends and receives, and waits at most that long for any of it to be possible. It also sends
+ * heartbeats, so call it several times in each timeout. */
 void peers_poll(struct peers *peers, int timeout_ms);
 
 enum peer_state peers_state(const struct peers *peers, size_t rank);

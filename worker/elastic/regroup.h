@@ -16,6 +16,7 @@ struct elastic {
     struct votes votes;
     struct stop_votes stops; /* as the latest tally had them */
     bool defers_stop;
+    atomic_bool is_done; /* the client only waits for the others to finish */
 
     /* The vote under way is the client's, if `ballot` is set, or else one that ends a recovery. */
     const struct ballot *ballot;

@@ -26,8 +26,10 @@ static size_t list_collectives(const struct rendezvous *rendezvous, struct colle
 static void apply_stop_request(struct rendezvous *rendezvous)
 {
     uint64_t generation = rendezvous->everyone.generation;
-    rendezvous->should_pause = rendezvous->paused >= generation;
-    if (rendezvous->aborted < generation || rendezvous->aborted_at)
+    bool is_interim = generation_is_interim(generation);
+    rendezvous->should_pause = !is_interim && rendezvous->paused >= generation;
+    if ((is_interim ? rendezvous->aborted_interim : rendezvous->aborted) < generation ||
+        rendezvous->aborted_at)
         return;
 
     struct collective *collectives[GROUP_COUNT];
@@ -39,7 +41,9 @@ static void apply_stop_request(struct rendezvous *rendezvous)
 /* With the lock held. */
 static void abort_up_to(struct rendezvous *rendezvous, uint64_t generation)
 {
-    rendezvous->aborted = generation > rendezvous->aborted ? generation : rendezvous->aborted;
+    uint64_t *aborted =
+        generation_is_interim(generation) ? &rendezvous->aborted_interim : &rendezvous->aborted;
+    *aborted = generation > *aborted ? generation : *aborted;
     apply_stop_request(rendezvous);
 }
 

@@ -31,6 +31,7 @@ struct rendezvous {
 
     pthread_mutex_t lock;     /* over the rest, and over changes to the three collectives */
     uint64_t paused, aborted; /* the latest generations that are, as workers number them */
+    uint64_t aborted_interim; /* apart, since the scheduler may have aborted a later one of its own */
     bool is_training;         /* the call to `train` has had no reply */
     int64_t aborted_at;       /* when this generation was, or 0 */
 };
@@ -63,8 +64,7 @@ void rendezvous_leave(struct rendezvous *rendezvous, enum status status, const s
 
 static inline bool rendezvous_is_interim(const struct rendezvous *rendezvous)
 {
-    uint64_t generation = rendezvous->everyone.generation;
-    return generation != generation_of_workers(generation_of_scheduler(generation));
+    return generation_is_interim(rendezvous->everyone.generation);
 }
 
 static inline bool rendezvous_is_leaver(const struct rendezvous *rendezvous)

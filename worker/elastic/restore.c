@@ -188,6 +188,9 @@ static enum status check_fingerprints(const struct recovery *recovery, struct er
     bool is_certain = false;
     size_t reference = fingerprint_find_reference(rendezvous->members, rendezvous->assignment, &is_certain);
     enum status status = recovery_begin(recovery, reference, err);
+    if (status == STATUS_INVALID && !is_certain)
+        error_advise(err, "rank 0 is at %s, and either may be the one that is wrong",
+                     rendezvous->members->endpoints[0]->host);
     return status == STATUS_INVALID && is_certain ? STATUS_FAILED : status;
 }
 

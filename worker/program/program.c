@@ -91,6 +91,7 @@ static void leave(struct program *program, enum status status, const struct text
 enum status program_finish(struct program *program, bool has_run_end, struct error *err)
 {
     enum status status;
+    elastic_note_done(program->engine);
     do
         status = program_vote(program, "the end of its program", NULL, 0, false, err);
     while (status == STATUS_RETRY);
