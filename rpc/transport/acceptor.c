@@ -41,13 +41,13 @@ static size_t descriptor_limit(void)
 }
 
 /* Returns its descriptor. */
-static int release(struct silent *silent)
+static int release(struct acceptor *acceptor, struct silent *silent)
 {
-    struct silent **link = &silent->acceptor->silent;
+    struct silent **link = &acceptor->silent;
     while (*link != silent)
         link = &(*link)->next;
     *link = silent->next;
-    silent->acceptor->silent_count--;
+    acceptor->silent_count--;
 
     int fd = silent->fd;
     watch_stop(silent->watch);
@@ -61,9 +61,9 @@ static void admit_if_heard(void *context)
     struct acceptor *acceptor = silent->acceptor;
     ssize_t length = recv(silent->fd, &(char){0}, 1, MSG_PEEK);
     if (length > 0)
-        acceptor->admit(acceptor->context, acceptor->listeners[0].fd, release(silent));
+        acceptor->admit(acceptor->context, acceptor->listeners[0].fd, release(acceptor, silent));
     else if (length == 0 || errno != EAGAIN)
-        close(release(silent));
+        close(release(acceptor, silent));
 }
 
 static void hold(struct acceptor *acceptor, int fd)
@@ -80,7 +80,7 @@ static void hold(struct acceptor *acceptor, int fd)
         STATUS_OK)
         admit_if_heard(silent);
     else
-        close(release(silent));
+        close(release(acceptor, silent));
 }
 
 static enum status watch_listeners(struct acceptor *acceptor, struct error *err);
@@ -111,7 +111,7 @@ static bool accept_one(struct acceptor *acceptor, int listener)
         return false;
 
     if (acceptor->silent_count >= size_min(MAX_SILENT, limit / 4))
-        close(release(acceptor->silent));
+        close(release(acceptor, acceptor->silent));
     if ((size_t)fd < limit - size_min(MAX_RESERVED, limit / 4))
         hold(acceptor, fd);
     else
@@ -181,7 +181,7 @@ void acceptor_close(struct acceptor *acceptor)
     timer_stop(acceptor->loop, &acceptor->retry);
     unwatch_listeners(acceptor);
     while (acceptor->silent)
-        close(release(acceptor->silent));
+        close(release(acceptor, acceptor->silent));
     for (size_t i = 0; i < COUNT_OF(acceptor->listeners); i++)
         if (acceptor->listeners[i].fd >= 0)
             close(acceptor->listeners[i].fd);

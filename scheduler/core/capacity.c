@@ -112,7 +112,8 @@ static bool is_same_shape(const struct shape *a, const struct shape *b)
 {
     return a->cpus == b->cpus && a->gpus == b->gpus && strcmp(a->labels, b->labels) == 0 &&
            a->avoided_count == b->avoided_count &&
-           (!a->avoided || memcmp(a->avoided, b->avoided, a->avoided_count * sizeof *a->avoided) == 0);
+           (b->avoided_count == 0 ||
+            memcmp(a->avoided, b->avoided, a->avoided_count * sizeof *a->avoided) == 0);
 }
 
 /* Takes the list of avoided nodes. */

@@ -187,7 +187,7 @@ def test_a_power_cut_that_empties_the_bookkeeping_does_not_send_a_job_back_to_it
     assert job.column("step", "rollback") == [4]
 
 
-LARGE = {
+HUNDRED_MILLION = {
     "model__sizes": [4, 7100, 7100, 7100, 3],
     "trainer": {"max_steps": 12, "batch_size": 16, "micro_batch_size": 6, "exact": True},
     "checkpoint": {"every_steps": 3, "keep": 1},
@@ -199,7 +199,7 @@ def test_100m_parameters_survive_a_kill_during_a_checkpoint_and_then_a_cancel(cl
     cluster.add_machines("abc")
     cluster.faults.arm("one", "checkpoint-shard")
     cluster.faults.hold(8)
-    job = cluster.submit(**LARGE, workers={"min": 2, "max": 3})
+    job = cluster.submit(**HUNDRED_MILLION, workers={"min": 2, "max": 3})
     cluster.faults.await_held(job, 8)
     cluster.troupe("cancel", job.id)
     cluster.faults.release(8)
@@ -207,7 +207,7 @@ def test_100m_parameters_survive_a_kill_during_a_checkpoint_and_then_a_cancel(cl
     assert cluster.faults.have_fired() and job.status()["restarts"] == 1 and not job.events("rollback")
     assert job.column("step") == list(range(1, last + 1)) and job.checkpoints() == [last]
 
-    resumed = cluster.submit("--resume", job.id, **LARGE, workers=2).finish()
+    resumed = cluster.submit("--resume", job.id, **HUNDRED_MILLION, workers=2).finish()
     assert resumed.column("step") == list(range(last + 1, 13)) and resumed.status()["restarts"] == 0
     assert sum(tensor.size for tensor in resumed.weights().values()) > 100e6
-    assert resumed.model_bytes() == project.train(**LARGE, workers=1).model_bytes()
+    assert resumed.model_bytes() == project.train(**HUNDRED_MILLION, workers=1).model_bytes()

@@ -85,7 +85,7 @@ SCENARIO(a_hardware_error_is_the_jobs_only_if_it_follows_one_step)
     add_nodes(sim, 5, 1);
     SUBMIT(.min_workers = 1, .max_workers = 5);
     simulation_settle(sim);
-    for (char node = 'a'; node <= 'c'; node++) {
+    for (char node = 'a'; node != 'd'; node++) {
         take_steps(sim, 100);
         fail_on(sim, node, "CUDA error 1");
         simulation_settle(sim);
@@ -247,7 +247,7 @@ SCENARIO(a_program_that_never_attaches_is_left_behind_and_then_replaced)
     SUBMIT(KIND_COMMAND, .min_workers = 2, .max_workers = 3);
     assert_trace("start 1 on a; start 1 on b; start 1 on c; ");
     simulation_pass_time(sim, 10 * STALL_MS, ALL_HEARD);
-    for (char node = 'a'; node <= 'b'; node++) {
+    for (char node = 'a'; node != 'c'; node++) {
         send_from(sim, node, (struct event){EVENT_WORKER_ATTACHED, .demand = demand});
         send_from(sim, node, (struct event){.kind = EVENT_WORKER_CONNECTED});
     }
