@@ -4,6 +4,8 @@
 #include "scheduler/core/capacity.h"
 #include "scheduler/core/step.h"
 
+#include <signal.h>
+
 enum { MAX_TRIES = 3, NEW_NODE_MS = 300000 };
 
 /* The attempt before was going well, so whatever failed before that is settled. */
@@ -27,19 +29,38 @@ static bool was_tried_without(const struct core_worker *worker)
     return suspect && suspect->error;
 }
 
-/* A rank that has said why it failed is believed. Otherwise a node that has just been added comes first, and
- * then the rank's own. NULL if the command has failed without each of its nodes. */
-static const struct core_worker *choose_rank(const struct step *step, const struct core_worker *failed)
+/* A rank that has lost a peer exits, aborts, or dies of a broken pipe. */
+static bool was_killed(int exit_code)
 {
-    const struct core_job *job = failed->job;
-    const struct core_worker *chosen = was_tried_without(failed) ? NULL : failed;
-    for (size_t i = 0; !failed->has_error && !(chosen && chosen->is_added) && i < job->worker_count; i++) {
-        const struct core_worker *other = job->workers[i];
-        bool is_new = other->is_added && step->now - other->placed_at < NEW_NODE_MS;
-        if (!was_tried_without(other) && (is_new || !chosen))
-            chosen = other;
+    int number = exit_signal(exit_code);
+    return number && number != SIGABRT && number != SIGPIPE;
+}
+
+/* One whose node the command has not been tried without, and preferably has just grown onto; or NULL. */
+static const struct core_worker *find_untried(const struct step *step, const struct core_job *job,
+                                              bool must_be_new)
+{
+    const struct core_worker *found = NULL;
+    for (size_t i = 0; i < job->worker_count; i++) {
+        const struct core_worker *worker = job->workers[i];
+        if (was_tried_without(worker))
+            continue;
+        if (worker->is_added && step->now - worker->placed_at < NEW_NODE_MS)
+            return worker;
+        found = found ? found : worker;
     }
-    return chosen;
+    return must_be_new ? NULL : found;
+}
+
+/* NULL if the command has failed without each of its nodes. */
+static const struct core_worker *choose_rank(const struct step *step, const struct core_worker *failed,
+                                             bool suspects_new_nodes)
+{
+    if (was_tried_without(failed))
+        return find_untried(step, failed->job, false);
+    const struct core_worker *added =
+        suspects_new_nodes && !failed->is_added ? find_untried(step, failed->job, true) : NULL;
+    return added ? added : failed;
 }
 
 static bool fits_without(struct core *core, const struct core_job *job, uint32_t node)
@@ -59,13 +80,20 @@ static void make_room(struct step *step, struct core_job *job, const struct susp
             avoidance_end(step, job, &job->suspects[i]);
 }
 
-bool command_blame_node(struct step *step, const struct core_worker *worker, const char *failure)
+/* A kill says little about a node, so restarts are used first. A rank that was killed, or has said why it
+ * failed, is the one at fault. */
+bool command_blame_node(struct step *step, const struct core_worker *worker, const char *failure,
+                        int exit_code)
 {
     struct core_job *job = worker->job;
     size_t tries = 0;
     for (size_t i = 0; i < job->suspect_count; i++)
         tries += job->suspects[i].error != NULL;
-    const struct core_worker *chosen = tries < MAX_TRIES ? choose_rank(step, worker) : NULL;
+    if (tries >= MAX_TRIES || (was_killed(exit_code) && job->failures < job->demand.max_restarts))
+        return false;
+
+    const struct core_worker *chosen =
+        choose_rank(step, worker, tries == 0 && !worker->has_error && !was_killed(exit_code));
     if (!chosen || !fits_without(step->core, job, chosen->node))
         return false;
 

@@ -291,11 +291,11 @@ static void undo_rank_failure(struct core_job *job, char *cause)
 }
 
 /* Whether it runs again elsewhere, even if no restart is allowed. An elastic command restarts anyway. */
-static bool moves(struct step *step, const struct core_worker *worker, const char *failure)
+static bool moves(struct step *step, const struct core_worker *worker, const char *failure, int exit_code)
 {
     if (step->core->nodes[worker->node].state != NODE_UP)
         return false;
-    return is_elastic(worker->job) ? command_blame_node(step, worker, failure)
+    return is_elastic(worker->job) ? command_blame_node(step, worker, failure, exit_code)
                                    : worker->has_error && blame_error(step, worker, failure, false);
 }
 
@@ -309,7 +309,7 @@ static void take_failure(struct step *step, struct core_worker *worker, char *fa
         undo_rank_failure(job, failure);
     } else if (is_resized || job->is_stopping) {
         job_requeue(step, job, failure);
-    } else if (moves(step, worker, failure)) {
+    } else if (moves(step, worker, failure, exit_code)) {
         job_excuse_failure(job, cause_with_node(step->core, worker, failure));
         job_stop(step, job, JOB_QUEUED, job_grace(job));
     } else {

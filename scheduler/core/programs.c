@@ -12,8 +12,6 @@
 #define ADVICE_TO_ATTACH "every rank must make a troupe.Loop, Strategy or Trainer"
 
 /* A shell reports its child's death by a signal as an exit code, and the node does the same. */
-enum { SIGNAL_CODES = 128, LAST_SIGNAL_CODE = 192 };
-
 /* Attaching */
 
 static void become_training(struct step *step, struct core_job *job, const struct demand *demand)
@@ -141,9 +139,8 @@ void programs_take_end(struct step *step, struct core_worker *worker, const stru
 {
     struct core_job *job = worker->job;
     int exit_code = (int)event->number;
-    bool has_obeyed = worker->state == WORKER_STOPPING && exit_code == SIGNAL_CODES + SIGTERM;
-    bool was_killed = exit_code > SIGNAL_CODES && exit_code <= LAST_SIGNAL_CODE;
-    bool has_failed = failure && worker->is_done && !was_killed && !job->is_stopping;
+    bool has_obeyed = worker->state == WORKER_STOPPING && exit_signal(exit_code) == SIGTERM;
+    bool has_failed = failure && worker->is_done && !exit_signal(exit_code) && !job->is_stopping;
     if (has_obeyed) {
         free(failure);
         failure = NULL;

@@ -67,6 +67,12 @@ void training_note_entered(struct core_job *job);
 void training_formed(struct step *step, struct core_job *job, uint64_t generation);
 void training_tick(struct step *step, struct core_job *job);
 
+/* The signal that an exit code stands for, as in a shell; or 0. */
+static inline int exit_signal(int exit_code)
+{
+    return exit_code > 128 && exit_code <= 192 ? exit_code - 128 : 0;
+}
+
 /* cancellation.c */
 bool cancellation_defer(struct step *step, struct core_job *job,
                         const char *why);                          /* returns whether it has */
@@ -84,7 +90,8 @@ char *cause_with_node(const struct core *core, const struct core_worker *worker,
 
 /* elastic_commands.c */
 void command_note_added(struct step *step, struct core_job *job); /* before its former nodes are replaced */
-bool command_blame_node(struct step *step, const struct core_worker *worker, const char *failure);
+bool command_blame_node(struct step *step, const struct core_worker *worker, const char *failure,
+                        int exit_code);
 
 /* avoidance.c */
 struct suspect *avoidance_note_failure(struct step *step, const struct core_worker *worker,

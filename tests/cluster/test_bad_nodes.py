@@ -1,6 +1,8 @@
 """A failure that stays on one node costs that node's workers. One that follows the work is the job's."""
 
+import os
 import shutil
+import signal
 
 import numpy as np
 import pytest
@@ -215,6 +217,23 @@ def test_an_elastic_command_finds_the_bad_node_though_another_rank_exits_first(c
     assert "perhaps because of a rank here" in job.await_avoiding("c")["reason"]
     (cluster.home / "done").touch()
     job.finish()
+
+
+@pytest.mark.parametrize(("restarts", "avoided"), [(3, []), (0, ["a"])])
+def test_a_killed_rank_uses_restarts_first_and_is_not_blamed_on_a_new_node(cluster, restarts, avoided):
+    cluster.add_machines("ab")
+    job = cluster.submit_script("2:3", "exec sleep 600", recovery__max_restarts=restarts)
+
+    def running(count):
+        workers = job.status()["workers"]
+        return [w["state"] for w in workers] == ["running"] * count and {w["node"]: w["pid"] for w in workers}
+
+    job.until(lambda: running(2), "it runs")
+    cluster.add_machine("c")
+    pid = job.until(lambda: running(3), "it has grown")["a"]
+    os.kill(pid, signal.SIGKILL)
+    job.until(lambda: pid not in job.pids() and running(3 - len(avoided)), "it runs again")
+    assert job.column("node", "avoid") == avoided
 
 
 def test_a_commands_last_restart_is_on_another_node(cluster):

@@ -91,6 +91,14 @@ class CommandChaos(Chaos):
     def check_recovery(self, checkpoint):
         assert self.state()["step" if self.pids()[0] == self.first_rank else "resumed"] >= checkpoint
 
+    def device_error(self):
+        """A node that it has just grown onto may be tried first."""
+        self.grow()
+        name, before = self.choose_node(), len(self.job.events("avoid"))
+        self.lost = set(self.pids())
+        self.cluster.set_defect(name, "device")
+        self.job.until(lambda: name in self.job.column("node", "avoid")[before:][:2], "that node is avoided")
+
     def stuck_hook(self):
         """The command's own timeout ends it."""
         self.lost = set(self.pids())
