@@ -36,7 +36,7 @@ class NativeChaos(TrainingChaos):
 
     def arm(self, pid, points):
         """A step has six micro-batches, so a seventh worker makes no pass."""
-        missed = ("data", "forward", "backward") if pid in self.pids()[6:] else ("data",)
+        missed = ("data", "forward", "backward", "validation") if pid in self.pids()[6:] else ("data",)
         self.cluster.faults.arm(pid, self.rng.choice([point for point in points if point not in missed]))
 
     def kill_at_a_point(self):
