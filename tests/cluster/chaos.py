@@ -349,9 +349,7 @@ class TrainingChaos(Chaos):
         """Perhaps in the middle of a regroup."""
         if self.rng.random() < 0.5:
             self.kill()
-            wait_until(
-                lambda: not self.lost & {w["pid"] for w in self.job.status()["workers"]}, "it is missed"
-            )
+            wait_until(lambda: not self.lost & self.job.pids(), "it is missed")
         super().cancel()
         assert self.jobs[-2].checkpoints()[-1] == self.jobs[-2].step()
 

@@ -135,7 +135,7 @@ def test_an_error_that_follows_the_work_is_the_jobs(cluster, rank, hook):
     fails = probe(hook=hook, rank=rank, step=3, action="fail")
     job = cluster.submit(**ENDLESS, workers={"min": 1, "max": 3}, callbacks=[fails]).finish(1)
     assert f"callback probe: hook {hook}: as asked" in job.status()["error"]
-    assert len(job.events("avoid")) <= 2
+    assert 1 <= len(job.events("avoid")) <= 2
 
 
 def test_two_nodes_that_fail_at_once_are_both_left_out(cluster):

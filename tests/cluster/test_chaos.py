@@ -113,9 +113,7 @@ class CommandChaos(Chaos):
         self.grow()
         self.lost, name = set(self.pids()), self.choose_node()
         self.cluster.network.drop(name, NODES.replace(name, ""))
-        self.job.until(
-            lambda: not self.lost & {w["pid"] for w in self.job.status()["workers"]}, "it restarts"
-        )
+        self.job.until(lambda: not self.lost & self.job.pids(), "it restarts")
         self.settle()
 
 
