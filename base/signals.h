@@ -36,3 +36,10 @@ sigset_t signals_block_asynchronous(void);
 /* Makes SIGPIPE and SIGXFSZ harmless, so a write to a lost peer or past the size limit only returns an
  * error. */
 void signals_survive_failed_writes(void);
+
+/* The signal that an exit code stands for, or 0. A shell reports its child's death in that way, and so does a
+ * node. */
+static inline int exit_signal(int exit_code)
+{
+    return exit_code > 128 && exit_code <= 192 ? exit_code - 128 : 0;
+}

@@ -1,6 +1,7 @@
 /* Finding the node on which an elastic command fails. The first rank to exit may only have lost its peer, so
  * this tries the command without one node after another, a few times. */
 #include "base/memory.h"
+#include "base/signals.h"
 #include "scheduler/core/capacity.h"
 #include "scheduler/core/step.h"
 

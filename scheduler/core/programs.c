@@ -4,6 +4,7 @@
  * their own after the last step, such as saving the model, so it succeeds only once the main one has exited
  * with success. If that one is lost, one worker restores the last checkpoint and runs the program's end. */
 #include "base/memory.h"
+#include "base/signals.h"
 #include "scheduler/core/step.h"
 
 #include <signal.h>
@@ -11,7 +12,6 @@
 
 #define ADVICE_TO_ATTACH "every rank must make a troupe.Loop, Strategy or Trainer"
 
-/* A shell reports its child's death by a signal as an exit code, and the node does the same. */
 /* Attaching */
 
 static void become_training(struct step *step, struct core_job *job, const struct demand *demand)

@@ -67,16 +67,9 @@ void training_note_entered(struct core_job *job);
 void training_formed(struct step *step, struct core_job *job, uint64_t generation);
 void training_tick(struct step *step, struct core_job *job);
 
-/* The signal that an exit code stands for, as in a shell; or 0. */
-static inline int exit_signal(int exit_code)
-{
-    return exit_code > 128 && exit_code <= 192 ? exit_code - 128 : 0;
-}
-
-/* cancellation.c */
-bool cancellation_defer(struct step *step, struct core_job *job,
-                        const char *why);                          /* returns whether it has */
-void cancellation_resume(struct step *step, struct core_job *job); /* if one is deferred, and due */
+/* cancellation.c. The first returns whether the cancel is deferred, and the second makes one that is due. */
+bool cancellation_defer(struct step *step, struct core_job *job, const char *why);
+void cancellation_resume(struct step *step, struct core_job *job);
 
 /* blame.c. Each notes the failure against the worker's node, and may have the job avoid that. */
 bool blame_error(struct step *step, const struct core_worker *worker, const char *error,
@@ -85,7 +78,7 @@ bool blame_crash(struct step *step, const struct core_worker *worker, char *caus
 bool blame_node(struct step *step, const struct core_worker *worker, const char *cause,
                 int64_t back_off_ms); /* returns false if the job cannot do without it */
 void blame_finish(struct step *step, struct core_job *job,
-                  int64_t grace_ms); /* in success, unless one stands */
+                  int64_t grace_ms); /* it succeeds, unless rank 0 failed after the last step */
 char *cause_with_node(const struct core *core, const struct core_worker *worker, char *cause);
 
 /* elastic_commands.c */

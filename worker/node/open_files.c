@@ -4,6 +4,7 @@
 #include "base/memory.h"
 #include "base/numbers.h"
 #include "base/procfs.h"
+#include "base/signals.h"
 #include "rpc/files/entry.h"
 
 #include <ctype.h>
@@ -167,8 +168,7 @@ void open_files_note_signal(struct open_files *open_files)
 
 void open_files_note_end(struct open_files *open_files, pid_t pid, int exit_code, bool was_signalled)
 {
-    enum { FIRST_SIGNAL_CODE = 129, LAST_SIGNAL_CODE = 192 };
-    bool was_killed = exit_code >= FIRST_SIGNAL_CODE && exit_code <= LAST_SIGNAL_CODE;
+    bool was_killed = exit_signal(exit_code) != 0;
     pthread_mutex_lock(&open_files->lock);
     open_files->has_ended_early = was_signalled || exit_code != 0;
     int64_t when = was_signalled ? open_files->signalled_at : file_time();
