@@ -55,6 +55,6 @@ void error_prefix(struct error *err, const char *format, ...)
 
 enum status status_from_wire(int number)
 {
-    bool travels = number >= STATUS_OK && number <= STATUS_REJOIN && number != STATUS_RETRY;
+    bool travels = number >= STATUS_OK && number <= STATUS_DEVICE_FAULT && number != STATUS_RETRY;
     return travels ? (enum status)number : STATUS_FAILED;
 }

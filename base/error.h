@@ -14,6 +14,8 @@ enum status {
     /* See worker/elastic/engine.h. STATUS_RETRY stays within a process. */
     STATUS_RETRY,
     STATUS_REJOIN,
+
+    STATUS_DEVICE_FAULT, /* this process can no longer use its GPU, though a new one may */
 };
 
 struct error {

@@ -54,3 +54,34 @@ void device_arena_release(struct device_arena *arena)
     free(arena->blocks);
     *arena = (struct device_arena){.device = arena->device};
 }
+
+static void **find_block(const struct device_arena *arena, const void *memory)
+{
+    for (size_t i = 0; i < arena->count; i++)
+        if (arena->blocks[i] == memory)
+            return &arena->blocks[i];
+    return NULL;
+}
+
+enum status device_arena_park(struct device_arena *arena, void *address, struct error *err)
+{
+    void *memory;
+    memcpy(&memory, address, sizeof memory);
+    void **block = find_block(arena, memory);
+    if (!block)
+        return STATUS_OK;
+
+    enum status status = arena->device->ops->park(arena->device, block, err);
+    memcpy(address, block, sizeof *block);
+    return status;
+}
+
+void device_arena_release_block(struct device_arena *arena, void *memory)
+{
+    void **block = find_block(arena, memory);
+    if (!block)
+        return;
+
+    arena->device->ops->release(arena->device, memory);
+    *block = arena->blocks[--arena->count];
+}

@@ -24,12 +24,24 @@ struct device {
     void *stream;   /* a cudaStream_t, on which PyTorch queues its own work; NULL on the host */
 };
 
+/* A framework's own pool of GPU memory, such as PyTorch's. */
+struct device_allocator {
+    void *context;
+    void *(*allocate)(void *context, size_t bytes); /* NULL if there is not that much */
+    void (*release)(void *context, void *memory);
+    void (*trim)(void *context); /* gives what is unused back to the driver */
+};
+
 struct device_settings {
     int threads;      /* this worker's */
     int node_threads; /* the job's threads on this node, over all its workers */
     /* If this is a 16-bit type, the device may round the factors of every product to it. */
     uint32_t precision;
     int index; /* of a GPU, among those that the process sees */
+
+    /* NULL, or the allocator of a framework that computes the model itself. It outlives the device, which
+     * then starts on the default stream, and runs none of a model's kernels. */
+    const struct device_allocator *allocator;
 };
 
 /* What a loss kernel adds to, in device memory. */
@@ -88,6 +100,24 @@ struct device_ops {
     enum status (*allocate)(struct device *device, size_t bytes, void **out, struct error *err);
     void (*release)(struct device *device, void *memory);
     size_t (*peak_memory)(struct device *device);
+
+    /* These five are NULL on the host. */
+
+    /* As `allocate`, but of host memory that the device can use as its own, though slowly. */
+    enum status (*allocate_pinned)(struct device *device, size_t bytes, void **out, struct error *err);
+
+    /* Moves an allocation into such memory, unless it is there, and updates the pointer. */
+    enum status (*park)(struct device *device, void **memory, struct error *err);
+
+    /* Gives back what kernels keep from step to step, and what the allocator has cached. */
+    void (*trim)(struct device *device);
+
+    /* With an allocator: later work goes on this cudaStream_t, and follows all earlier work. */
+    void (*set_stream)(struct device *device, void *stream);
+
+    /* STATUS_DEVICE_FAULT if the device has failed for good, even in work that others queued. It does not
+     * wait. */
+    enum status (*check)(struct device *device, struct error *err);
 
     /* Before the first `stage`: at least this much may be uploaded between two downloads without a wait. */
     enum status (*reserve)(struct device *device, size_t bytes, struct error *err);
@@ -157,3 +187,9 @@ struct device_arena {
 /* `out` is the address of any kind of pointer. */
 enum status device_arena_allocate(struct device_arena *arena, size_t bytes, void *out, struct error *err);
 void device_arena_release(struct device_arena *arena);
+
+/* Parks the block that the pointer at `address` leads to, if it is the arena's, and updates that pointer. */
+enum status device_arena_park(struct device_arena *arena, void *address, struct error *err);
+
+/* Releases one block, if it is the arena's. */
+void device_arena_release_block(struct device_arena *arena, void *memory);

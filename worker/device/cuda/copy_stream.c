@@ -119,7 +119,7 @@ enum status copy_stream_download(struct device *device, void *host, const void *
         size_t length = size_min(DOWNLOAD_BYTES, bytes - at);
         cuda_check(cuda,
                    cudaMemcpyAsync(cuda->copy_stream.downloads, (const char *)source + at, length,
-                                   cudaMemcpyDeviceToHost, cuda->compute),
+                                   cudaMemcpyDefault, cuda->compute),
                    "download");
         wait_for_device(cuda);
         memcpy((char *)host + at, cuda->copy_stream.downloads, length);

@@ -16,31 +16,23 @@ static void cuda_close(struct device *device)
     struct cuda *cuda = cuda_of(device);
     if (cuda->blas)
         cublasDestroy(cuda->blas);
-    for (size_t i = 0; i < cuda->block_count; i++)
-        cudaFree(cuda->blocks[i].memory);
+    while (cuda->block_count > 0)
+        cuda_release(device, cuda->blocks[0].memory);
     copy_stream_close(cuda);
-    if (cuda->compute)
+    if (cuda->switched)
+        cudaEventDestroy(cuda->switched);
+    if (cuda->compute && !cuda->allocator)
         cudaStreamDestroy(cuda->compute);
     free(cuda->blocks);
     free(cuda);
 }
 
-static enum status start(struct cuda *cuda, int index, struct error *err)
+static enum status start_blas(struct cuda *cuda, struct error *err)
 {
-    if (!cuda_check(cuda, cudaSetDevice(index), "open it") ||
-        !cuda_check(cuda, cudaStreamCreateWithFlags(&cuda->compute, cudaStreamNonBlocking),
-                    "create a stream"))
-        return cuda_status(cuda, err);
-    cuda->device.stream = cuda->compute;
-    copy_stream_open(cuda);
-
-    void *workspace = NULL, *sums = NULL;
+    void *workspace = NULL;
     enum status status = cuda_allocate(&cuda->device, BLAS_WORKSPACE_BYTES, &workspace, err);
-    if (status == STATUS_OK)
-        status = cuda_allocate(&cuda->device, sizeof(struct block_sums), &sums, err);
     if (status != STATUS_OK)
         return status;
-    cuda->launcher = (struct launcher){cuda->compute, sums};
 
     /* In this order: setting the stream resets the workspace. cuBLAS's default is true fp32, not TF32. */
     if (cuda_check_blas(cuda, cublasCreate(&cuda->blas), "start cuBLAS") &&
@@ -48,6 +40,34 @@ static enum status start(struct cuda *cuda, int index, struct error *err)
         cuda_check_blas(cuda, cublasSetWorkspace(cuda->blas, workspace, BLAS_WORKSPACE_BYTES),
                         "start cuBLAS");
     return cuda_status(cuda, err);
+}
+
+static enum status start(struct cuda *cuda, struct error *err)
+{
+    if (!cuda_check(cuda, cudaSetDevice(cuda->index), "open it") ||
+        !cuda_check(cuda,
+                    cuda->allocator ? cudaEventCreateWithFlags(&cuda->switched, cudaEventDisableTiming)
+                                    : cudaStreamCreateWithFlags(&cuda->compute, cudaStreamNonBlocking),
+                    "open it"))
+        return cuda_status(cuda, err);
+    cuda->device.stream = cuda->compute;
+    copy_stream_open(cuda);
+
+    void *sums = NULL;
+    enum status status = cuda_allocate(&cuda->device, sizeof(struct block_sums), &sums, err);
+    cuda->launcher = (struct launcher){cuda->compute, sums};
+    return status == STATUS_OK && !cuda->allocator ? start_blas(cuda, err) : status;
+}
+
+static void cuda_set_stream(struct device *device, void *stream)
+{
+    struct cuda *cuda = cuda_of(device);
+    if (stream == cuda->compute)
+        return;
+
+    cuda_check(cuda, cudaEventRecord(cuda->switched, cuda->compute), "change streams");
+    cuda_check(cuda, cudaStreamWaitEvent(stream, cuda->switched, 0), "change streams");
+    cuda->compute = cuda->launcher.stream = stream;
 }
 
 /* By its entry in CUDA_VISIBLE_DEVICES, so that the name means the same throughout the node. */
@@ -66,10 +86,12 @@ static enum status cuda_open(const struct device_settings *settings, struct devi
 {
     struct cuda *cuda = memory_new(1, sizeof *cuda);
     cuda->device.ops = &cuda_device;
+    cuda->allocator = settings->allocator;
+    cuda->index = settings->index;
     cuda->precision = type_size(settings->precision) == 2 ? settings->precision : TROUPE_FLOAT32;
     name_device(&cuda->device, settings->index);
 
-    enum status status = start(cuda, settings->index, err);
+    enum status status = start(cuda, err);
     if (status != STATUS_OK) {
         cuda_close(&cuda->device);
         return status;
@@ -130,8 +152,8 @@ static void cuda_copy(struct device *device, float *destination, const float *so
     struct cuda *cuda = cuda_of(device);
     cuda_check(cuda,
                accumulate ? launch_add(cuda->launcher, destination, source, count)
-                          : cudaMemcpyAsync(destination, source, count * sizeof *source,
-                                            cudaMemcpyDeviceToDevice, cuda->compute),
+                          : cudaMemcpyAsync(destination, source, count * sizeof *source, cudaMemcpyDefault,
+                                            cuda->compute),
                "copy");
 }
 
@@ -191,6 +213,11 @@ const struct device_ops cuda_device = {
     .allocate = cuda_allocate,
     .release = cuda_release,
     .peak_memory = cuda_peak_memory,
+    .allocate_pinned = cuda_allocate_pinned,
+    .park = cuda_park,
+    .trim = cuda_trim,
+    .set_stream = cuda_set_stream,
+    .check = cuda_check_device,
     .reserve = copy_stream_reserve,
     .stage = copy_stream_stage,
     .upload = copy_stream_upload,

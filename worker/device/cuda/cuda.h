@@ -26,15 +26,19 @@ struct copy_stream {
 
 struct cuda {
     struct device device;
-    cudaStream_t compute;
-    cublasHandle_t blas;
-    uint32_t precision; /* the type of the factors of products */
+    int index;
+    const struct device_allocator *allocator; /* may be NULL */
+    cudaStream_t compute;                     /* with an allocator, the framework's */
+    cudaEvent_t switched;                     /* orders the next such stream after this one */
+    cublasHandle_t blas;                      /* NULL with an allocator */
+    uint32_t precision;                       /* the type of the factors of products */
     struct launcher launcher;
     struct copy_stream copy_stream;
 
     struct cuda_block {
         void *memory;
         size_t bytes;
+        bool is_pinned;
     } * blocks, workspaces[2];
     size_t block_count, bytes_held, peak_bytes;
 
@@ -53,14 +57,20 @@ extern const struct backend nccl_backend;
 
 struct cuda *cuda_of(struct device *device);
 
-/* Keeps the first failure. Returns whether there has been none. */
+/* Each keeps the first failure, and returns whether there has been none. `reason` is a library's words. */
+bool cuda_fail(struct cuda *cuda, const char *doing, const char *reason);
 bool cuda_check(struct cuda *cuda, cudaError_t result, const char *doing);
-enum status cuda_status(const struct cuda *cuda, struct error *err);
 bool cuda_check_blas(struct cuda *cuda, cublasStatus_t result, const char *doing);
+
+enum status cuda_status(const struct cuda *cuda, struct error *err);
+enum status cuda_check_device(struct device *device, struct error *err); /* implements `check` */
 
 /* memory.c. All but the last implement the device_ops of the same names. */
 enum status cuda_allocate(struct device *device, size_t bytes, void **out, struct error *err);
+enum status cuda_allocate_pinned(struct device *device, size_t bytes, void **out, struct error *err);
+enum status cuda_park(struct device *device, void **memory, struct error *err);
 void cuda_release(struct device *device, void *memory);
+void cuda_trim(struct device *device);
 void cuda_zero(struct device *device, void *memory, size_t bytes);
 size_t cuda_peak_memory(struct device *device);
 

@@ -13,7 +13,6 @@ void cuda_zero(struct device *device, void *memory, size_t bytes)
 static enum status out_of_memory(const struct cuda *cuda, size_t bytes, struct error *err)
 {
     size_t free_bytes = 0, total = 0;
-    cudaGetLastError(); /* clears it */
     cudaMemGetInfo(&free_bytes, &total);
     return error_set(err, STATUS_NO_MEMORY,
                      "%s is out of memory: %zu bytes (%s) are wanted, and %zu (%s) of %s are free",
@@ -21,35 +20,109 @@ static enum status out_of_memory(const struct cuda *cuda, size_t bytes, struct e
                      format_bytes(free_bytes).string, format_bytes(total).string);
 }
 
+static cudaError_t allocate_on_device(const struct cuda *cuda, size_t bytes, void **out)
+{
+    if (!cuda->allocator)
+        return cudaMalloc(out, bytes);
+    *out = cuda->allocator->allocate(cuda->allocator->context, bytes);
+    return *out ? cudaSuccess : cudaErrorMemoryAllocation;
+}
+
+static void keep_block(struct cuda *cuda, struct cuda_block block)
+{
+    *APPEND(cuda->blocks, cuda->block_count) = block;
+    cuda->bytes_held += block.is_pinned ? 0 : block.bytes;
+    cuda->peak_bytes = size_max(cuda->peak_bytes, cuda->bytes_held);
+    cuda_zero(&cuda->device, block.memory, block.bytes);
+}
+
+static struct cuda_block *find_block(const struct cuda *cuda, const void *memory)
+{
+    struct cuda_block *block = cuda->blocks;
+    while (block->memory != memory)
+        block++;
+    return block;
+}
+
 enum status cuda_allocate(struct device *device, size_t bytes, void **out, struct error *err)
 {
     struct cuda *cuda = cuda_of(device);
     bytes += bytes == 0;
-    cudaError_t result = cudaMalloc(out, bytes);
-    if (result == cudaErrorMemoryAllocation)
+    cudaError_t result = allocate_on_device(cuda, bytes, out);
+    if (result == cudaErrorMemoryAllocation && cuda_check_device(device, err) == STATUS_OK)
         return out_of_memory(cuda, bytes, err);
 
-    if (cuda_check(cuda, result, "allocate memory")) {
-        *APPEND(cuda->blocks, cuda->block_count) = (struct cuda_block){*out, bytes};
-        cuda->bytes_held += bytes;
-        cuda->peak_bytes = size_max(cuda->peak_bytes, cuda->bytes_held);
-        cuda_zero(device, *out, bytes);
-    }
+    if (result == cudaSuccess)
+        keep_block(cuda, (struct cuda_block){*out, bytes, .is_pinned = false});
+    cuda_check(cuda, result, "allocate memory");
+    return cuda_status(cuda, err);
+}
+
+/* With unified addressing, which every GPU that troupe supports has, the host's pointer is the device's. */
+enum status cuda_allocate_pinned(struct device *device, size_t bytes, void **out, struct error *err)
+{
+    struct cuda *cuda = cuda_of(device);
+    bytes += bytes == 0;
+    cudaError_t result = cudaHostAlloc(out, bytes, cudaHostAllocMapped);
+    if (result == cudaErrorMemoryAllocation && cuda_check_device(device, err) == STATUS_OK)
+        return error_set(err, STATUS_NO_MEMORY, "%s is out of memory, and the host cannot pin %s for it",
+                         device->name, format_bytes(bytes).string);
+
+    if (result == cudaSuccess)
+        keep_block(cuda, (struct cuda_block){*out, bytes, .is_pinned = true});
+    cuda_check(cuda, result, "allocate pinned memory");
+    return cuda_status(cuda, err);
+}
+
+enum status cuda_park(struct device *device, void **memory, struct error *err)
+{
+    struct cuda *cuda = cuda_of(device);
+    struct cuda_block block = *find_block(cuda, *memory);
+    if (block.is_pinned)
+        return STATUS_OK;
+
+    void *pinned;
+    enum status status = cuda_allocate_pinned(device, block.bytes, &pinned, err);
+    if (status != STATUS_OK)
+        return status;
+
+    cuda_check(cuda, cudaMemcpyAsync(pinned, block.memory, block.bytes, cudaMemcpyDefault, cuda->compute),
+               "move memory to the host");
+    cuda_release(device, block.memory);
+    *memory = pinned;
     return cuda_status(cuda, err);
 }
 
 void cuda_release(struct device *device, void *memory)
 {
     struct cuda *cuda = cuda_of(device);
-    struct cuda_block *block = cuda->blocks;
-    while (block->memory != memory)
-        block++;
+    struct cuda_block *block = find_block(cuda, memory);
+    copy_stream_download(device, NULL, NULL, 0, &(struct error){0}); /* a failure is reported later too */
 
-    struct error reported_later;
-    copy_stream_download(device, NULL, NULL, 0, &reported_later);
-    cudaFree(memory);
-    cuda->bytes_held -= block->bytes;
+    if (block->is_pinned)
+        cudaFreeHost(memory);
+    else if (cuda->allocator)
+        cuda->allocator->release(cuda->allocator->context, memory);
+    else
+        cudaFree(memory);
+    cuda->bytes_held -= block->is_pinned ? 0 : block->bytes;
     *block = cuda->blocks[--cuda->block_count];
+}
+
+static void release_workspace(struct cuda *cuda, struct cuda_block *space)
+{
+    if (space->memory)
+        cuda_release(&cuda->device, space->memory);
+    *space = (struct cuda_block){0};
+}
+
+void cuda_trim(struct device *device)
+{
+    struct cuda *cuda = cuda_of(device);
+    for (size_t i = 0; i < COUNT_OF(cuda->workspaces); i++)
+        release_workspace(cuda, &cuda->workspaces[i]);
+    if (cuda->allocator)
+        cuda->allocator->trim(cuda->allocator->context);
 }
 
 size_t cuda_peak_memory(struct device *device)
@@ -64,9 +137,7 @@ troupe_matrix cuda_workspace(struct cuda *cuda, size_t index, size_t rows, size_
     size_t stride = round_up(columns, TENSOR_CORE_ALIGNMENT), bytes = rows * stride * type_size(type);
     if (bytes > space->bytes && cuda->status == STATUS_OK) {
         struct error err;
-        if (space->memory)
-            cuda_release(&cuda->device, space->memory);
-        *space = (struct cuda_block){0};
+        release_workspace(cuda, space);
         enum status status = cuda_allocate(&cuda->device, bytes, &space->memory, &err);
         space->bytes = status == STATUS_OK ? bytes : 0;
         if (status == STATUS_NO_MEMORY)
