@@ -141,7 +141,7 @@ def test_a_step_waits_once_and_allocates_nothing(project, stage):
         job["trainer"] |= {"max_steps": steps, "zero_stage": stage}
         job["checkpoint"] = {"every_steps": 99}
         log = project.train(options={"env": {"SIM_COUNT": "1"}}, **job).log(1)
-        return np.array(re.fullmatch(r"waits (\d+) allocations (\d+)\n", log).groups(), int)
+        return np.array(re.fullmatch(r"waits (\d+) allocations (\d+) .*\n", log).groups(), int)
 
     assert (counts(3) - counts(1)).tolist() == [2, 0]
 

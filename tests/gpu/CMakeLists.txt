@@ -1,5 +1,6 @@
 # The CUDA module's own sources, over the simulation. It takes only headers from the toolkit.
-set(sim_sources sim/cublas.cc sim/grid.cc sim/memory.cc sim/nccl.cc sim/runtime.cc)
+set(sim_sources
+  sim/cublas.cc sim/devices.cc sim/faults.cc sim/grid.cc sim/memory.cc sim/nccl.cc sim/nccl_kernels.cc sim/runtime.cc)
 add_library(cuda_sim MODULE
   ${cuda_host_sources} ${cuda_kernel_sources} ${sim_sources} ${PROJECT_SOURCE_DIR}/worker/collective/shm/segment.c)
 # Kernels change stacks behind AddressSanitizer's back. Their memory has guard pages instead.
@@ -21,4 +22,4 @@ endforeach()
 add_test(NAME gpu.kernels COMMAND test_kernels)
 add_test(NAME gpu.collective COMMAND test_collective cuda)
 set_tests_properties(gpu.kernels gpu.collective PROPERTIES
-  TIMEOUT 300 ENVIRONMENT "TROUPE_CUDA_MODULE=$<TARGET_FILE:cuda_sim>;CUDA_VISIBLE_DEVICES=0")
+  TIMEOUT 300 ENVIRONMENT "TROUPE_CUDA_MODULE=$<TARGET_FILE:cuda_sim>;CUDA_VISIBLE_DEVICES=0;NCCL_SOCKET_IFNAME=lo")

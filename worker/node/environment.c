@@ -27,15 +27,21 @@ static void export_gpus(const struct agent_settings *node, const SpawnOrder *ord
         strings_add(env, string_format("NCCL_HOSTID=troupe-%u-%u", order->actor->job, order->actor->worker));
 }
 
-/* By default, PyTorch's Gloo listens wherever the host's name leads, which is often loopback. */
+/* Left to themselves, PyTorch's Gloo listens wherever the host's name leads, which is often loopback, and
+ * NCCL on the first interface that it likes. To NCCL, a name without "=" is only a prefix. */
+static void export_interface(const struct agent_settings *node, const SpawnOrder *order, struct strings *env)
+{
+    char *interface = host_interface(node->host);
+    if (interface && order->n_command > 0 && !getenv("GLOO_SOCKET_IFNAME"))
+        strings_add(env, string_format("GLOO_SOCKET_IFNAME=%s", interface));
+    if (interface && !getenv("NCCL_SOCKET_IFNAME"))
+        strings_add(env, string_format("NCCL_SOCKET_IFNAME==%s", interface));
+    free(interface);
+}
+
 static void export_for_command(const struct agent_settings *node, const SpawnOrder *order,
                                struct strings *env)
 {
-    char *interface = getenv("GLOO_SOCKET_IFNAME") ? NULL : host_interface(node->host);
-    if (interface)
-        strings_add(env, string_format("GLOO_SOCKET_IFNAME=%s", interface));
-    free(interface);
-
     strings_add(env, string_format("MASTER_PORT=%u", order->port));
     strings_add(env, string_copy("PYTHONUNBUFFERED=1"));
     if (!getenv("OMP_NUM_THREADS"))
@@ -67,6 +73,7 @@ enum status environment_describe(const struct agent_settings *node, const SpawnO
     if (!node->is_private)
         strings_add(out, string_copy("OLDPWD"));
 
+    export_interface(node, order, out);
     if (order->n_command > 0)
         export_for_command(node, order, out);
     if (scratch)

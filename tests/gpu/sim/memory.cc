@@ -2,13 +2,12 @@
  * that never is. */
 #include "tests/gpu/sim/sim.h"
 
+#include <algorithm>
 #include <cstdint>
 #include <cstdlib>
 #include <cstring>
 #include <map>
 #include <sys/mman.h>
-
-long sim::allocations;
 
 namespace
 {
@@ -16,7 +15,7 @@ namespace
 constexpr size_t PAGE = 4096, ALIGNMENT = 256;
 
 using ranges = std::map<uintptr_t, size_t>;
-ranges device, pinned;
+ranges device, pinned, mapped; /* the last are pinned too, and the device may use them as its own */
 size_t bytes_held;
 
 bool holds(const ranges &memory, const void *pointer, size_t bytes)
@@ -33,12 +32,30 @@ void *page_of(uintptr_t address)
 
 void protect(const ranges::value_type &block, int access)
 {
-    mprotect(page_of(block.first), block.first % PAGE + block.second, access);
+    mprotect(page_of(block.first), block.first % PAGE + block.second,
+             sim::is_eager() ? PROT_READ | PROT_WRITE : access);
 }
 
 size_t capacity()
 {
-    return static_cast<size_t>(sim::setting("SIM_MEMORY", 1L << 30));
+    return static_cast<size_t>(sim::setting("SIM_MEMORY", (sim::is_dry() ? 80L : 1L) << 30));
+}
+
+bool is_on_device(const void *pointer, size_t bytes)
+{
+    return sim::is_eager() || holds(device, pointer, bytes) || holds(mapped, pointer, bytes);
+}
+
+/* Small ones are made even in a dry run, since they carry the ballots. */
+void enqueue_transfer(cudaStream_t stream, size_t bytes, const std::function<void()> &transfer)
+{
+    constexpr size_t MAX_DRY_BYTES = 64 << 10;
+    sim::await_room(stream);
+    sim::append(stream, [=] {
+        if (!sim::is_dry() || bytes <= MAX_DRY_BYTES)
+            transfer();
+        return true;
+    });
 }
 
 } // namespace
@@ -51,7 +68,7 @@ void sim::unlock_memory(bool is_unlocked)
 
 void sim::require_device(const void *pointer, size_t bytes, const char *what)
 {
-    if (bytes > 0 && !holds(device, pointer, bytes))
+    if (bytes > 0 && !is_on_device(pointer, bytes))
         die("%s is not in device memory", what);
 }
 
@@ -69,26 +86,32 @@ void sim::require_no_host_pointer(const void *arguments, size_t bytes)
 
 cudaError_t cudaMalloc(void **devPtr, size_t size)
 {
+    if (cudaError_t error = sim::begin_call())
+        return error;
     if (size > capacity() - bytes_held)
         return cudaErrorMemoryAllocation;
 
     size_t padded = (size + ALIGNMENT - 1) / ALIGNMENT * ALIGNMENT, pages = (padded + PAGE - 1) / PAGE * PAGE;
-    auto *mapping =
-        static_cast<char *>(mmap(nullptr, pages + PAGE, PROT_NONE, MAP_PRIVATE | MAP_ANONYMOUS, -1, 0));
+    auto *mapping = static_cast<char *>(
+        mmap(nullptr, pages + PAGE, PROT_NONE, MAP_PRIVATE | MAP_ANONYMOUS | MAP_NORESERVE, -1, 0));
     madvise(mapping, pages, MADV_HUGEPAGE); /* so that mprotect has few pages to walk */
     *devPtr = mapping + pages - padded;     /* against the guard page */
 
     const auto &block = *device.emplace(reinterpret_cast<uintptr_t>(*devPtr), size).first;
     protect(block, PROT_READ | PROT_WRITE);
-    memset(*devPtr, 0xFF, size); /* NaNs */
+    memset(*devPtr, 0xFF, sim::is_dry() ? 0 : size); /* NaNs */
     protect(block, PROT_NONE);
     bytes_held += size;
-    sim::allocations++;
+    sim::counts.peak = std::max(sim::counts.peak, bytes_held);
+    sim::counts.allocations++;
     return cudaSuccess;
 }
 
 cudaError_t cudaFree(void *devPtr)
 {
+    if (cudaError_t error = sim::synchronize_device())
+        return error;
+
     auto block = device.find(reinterpret_cast<uintptr_t>(devPtr));
     if (block == device.end())
         sim::die("cudaFree of what cudaMalloc did not return");
@@ -105,25 +128,43 @@ cudaError_t cudaMemGetInfo(size_t *free, size_t *total)
     return cudaSuccess;
 }
 
+cudaError_t cudaHostAlloc(void **pHost, size_t size, unsigned flags)
+{
+    if (cudaError_t error = sim::begin_call())
+        return error;
+
+    *pHost = calloc(1, size);
+    pinned[reinterpret_cast<uintptr_t>(*pHost)] = size;
+    if (flags & cudaHostAllocMapped) {
+        mapped[reinterpret_cast<uintptr_t>(*pHost)] = size;
+        sim::counts.parked += size;
+    }
+    sim::counts.allocations++;
+    return cudaSuccess;
+}
+
 cudaError_t cudaMallocHost(void **ptr, size_t size)
 {
-    *ptr = calloc(1, size);
-    pinned[reinterpret_cast<uintptr_t>(*ptr)] = size;
-    sim::allocations++;
-    return cudaSuccess;
+    return cudaHostAlloc(ptr, size, cudaHostAllocDefault);
 }
 
 cudaError_t cudaFreeHost(void *ptr)
 {
+    cudaError_t result = ptr ? sim::synchronize_device() : cudaSuccess;
     pinned.erase(reinterpret_cast<uintptr_t>(ptr));
+    mapped.erase(reinterpret_cast<uintptr_t>(ptr));
     free(ptr);
-    return cudaSuccess;
+    return result;
 }
 
 cudaError_t cudaMemsetAsync(void *devPtr, int value, size_t count, cudaStream_t stream)
 {
-    sim::require_device(devPtr, count, "cudaMemsetAsync's target");
-    sim::enqueue(stream, [=] { return memset(devPtr, value, count) != nullptr; });
+    if (cudaError_t error = sim::begin_call())
+        return error;
+
+    if (!holds(pinned, devPtr, count))
+        sim::require_device(devPtr, count, "cudaMemsetAsync's target");
+    enqueue_transfer(stream, count, [=] { memset(devPtr, value, count); });
     return cudaSuccess;
 }
 
@@ -131,9 +172,18 @@ cudaError_t cudaMemsetAsync(void *devPtr, int value, size_t count, cudaStream_t 
 cudaError_t cudaMemcpyAsync(void *dst, const void *src, size_t count, cudaMemcpyKind kind,
                             cudaStream_t stream)
 {
-    if (!holds(kind == cudaMemcpyDeviceToHost ? pinned : device, dst, count) ||
-        !holds(kind == cudaMemcpyHostToDevice ? pinned : device, src, count))
+    if (cudaError_t error = sim::begin_call())
+        return error;
+
+    auto fits = [=](const void *end, cudaMemcpyKind if_on_host) {
+        bool is_pinned = holds(pinned, end, count);
+        bool is_device = !is_pinned && is_on_device(end, count);
+        return kind == cudaMemcpyDefault ? is_pinned || is_device
+               : kind == if_on_host      ? is_pinned
+                                         : is_device;
+    };
+    if (!fits(dst, cudaMemcpyDeviceToHost) || !fits(src, cudaMemcpyHostToDevice))
         sim::die("cudaMemcpyAsync of kind %d between the wrong kinds of memory", kind);
-    sim::enqueue(stream, [=] { return memcpy(dst, src, count) != nullptr; });
+    enqueue_transfer(stream, count, [=] { memcpy(dst, src, count); });
     return cudaSuccess;
 }

@@ -1,171 +1,142 @@
-/* Non-blocking NCCL between processes, through one shared segment that the unique id names. */
-#include "tests/gpu/sim/sim.h"
+/* NCCL's calls, for non-blocking communicators. The unique id names the segment that the ranks share. */
+#include "tests/gpu/sim/nccl_kernels.h"
 
 extern "C" {
-#include "base/floats.h"
 #include "worker/collective/shm/segment.h"
 }
 
-#include <nccl.h>
-
-#include <algorithm>
-#include <atomic>
 #include <csignal>
 #include <cstring>
+#include <deque>
 #include <memory>
+#include <sched.h>
+#include <string>
 #include <unistd.h>
 #include <utility>
-#include <vector>
-
-namespace
-{
-
-constexpr size_t MAX_RANKS = 8, MAX_BYTES = 32 << 20;
-
-enum kind { REDUCE_SCATTER, ALL_GATHER, ALL_REDUCE, BROADCAST };
-
-struct call {
-    size_t kind, count, size, root, type;
-};
-
-struct rank_slot {
-    std::atomic<pid_t> pid;
-    std::atomic<long> posted, consumed; /* collectives */
-    call what;
-    std::atomic<int> p2p_peer; /* a rank plus 1 */
-    size_t p2p_bytes;
-    alignas(8) char data[MAX_BYTES], p2p_data[MAX_BYTES];
-};
-
-segment created; /* by ncclGetUniqueId */
-std::vector<sim::work> grouped;
-ncclComm_t group_communicator;
-cudaStream_t group_stream;
-
-} // namespace
 
 struct ncclComm {
-    segment memory;
-    rank_slot *slots;
-    size_t rank, world;
-    long issued;
-    std::shared_ptr<bool> is_aborted;
+    std::shared_ptr<segment> memory; /* which its queued work shares; null once it is aborted */
+    sim::ranks group;
+    long collectives, launches;
 
-    /* The call in progress, which reaches its stream only after some polls. */
+    /* The launch in progress, which reaches its stream only after some polls. */
     sim::work pending;
     cudaStream_t stream;
     int polls_left;
-
-    bool all(const std::function<bool(const rank_slot &)> &holds) const
-    {
-        return std::all_of(slots, slots + world, holds);
-    }
 };
 
 namespace
 {
 
-ncclResult_t begin(ncclComm_t comm, cudaStream_t stream, sim::work work)
+segment created;                    /* by ncclGetUniqueId */
+std::deque<ncclComm> communicators; /* none is freed, so that a use after an abort is caught */
+const char *last_error = "no details";
+
+/* The group of calls that is open. */
+struct {
+    int depth;
+    std::vector<sim::transfer> transfers;
+    ncclComm_t communicator;
+    cudaStream_t stream;
+} grouped;
+
+/* Lives for the length of a call on a communicator. */
+class exclusive_call
 {
-    if (comm->polls_left > 0)
-        sim::die("an NCCL call while the one before is in progress");
-    comm->pending = [work = std::move(work), is_aborted = comm->is_aborted] { return *is_aborted || work(); };
-    comm->stream = stream;
+public:
+    explicit exclusive_call(ncclComm_t comm)
+    {
+        if (is_inside.exchange(true))
+            sim::die("two threads are inside NCCL at once");
+        if (!comm->memory)
+            sim::die("an NCCL call on a communicator that has been aborted");
+        sched_yield(); /* to give another thread its chance */
+    }
+
+    ~exclusive_call()
+    {
+        is_inside = false;
+    }
+
+private:
+    static inline std::atomic<bool> is_inside;
+};
+
+/* The pause only makes a test harsher: the peers get as far as they can before they hear of the death. */
+void die_if_chosen(const sim::ranks &group, long launch)
+{
+    constexpr int PAUSE_US = 100000;
+    const char *chosen = getenv("SIM_KILL");
+    if (!chosen || std::to_string(group.rank) + "," + std::to_string(launch) != chosen || !sim::may_strike())
+        return;
+
+    if (!sim::setting("SIM_SILENT", 0)) {
+        group.slots[group.rank].has_aborted = true;
+        usleep(PAUSE_US);
+    }
+    raise(SIGKILL);
+}
+
+ncclResult_t launch()
+{
+    std::vector<sim::transfer> transfers = std::exchange(grouped.transfers, {});
+    if (transfers.empty())
+        return ncclSuccess;
+    if (sim::begin_call() != cudaSuccess)
+        return ncclUnhandledCudaError;
+
+    ncclComm_t comm = grouped.communicator;
+    comm->pending = [transfers, memory = comm->memory, group = comm->group, number = ++comm->launches,
+                     has_begun = false]() mutable {
+        if (!std::exchange(has_begun, true))
+            die_if_chosen(group, number);
+        return sim::run_transfers(group, transfers);
+    };
+    comm->stream = grouped.stream;
     comm->polls_left = 2;
+    sim::counts.nccl++;
     return ncclInProgress;
 }
 
-/* From the last rank down: NCCL promises no order. */
-template <class Number> void sum(const ncclComm &comm, void *out, size_t first, size_t count)
+ncclResult_t add(ncclComm_t comm, cudaStream_t stream, sim::transfer transfer)
 {
-    for (size_t i = 0; i < count; i++) {
-        Number total = 0;
-        for (size_t rank = comm.world; rank-- > 0;)
-            total += reinterpret_cast<const Number *>(comm.slots[rank].data)[first + i];
-        static_cast<Number *>(out)[i] = total;
-    }
+    if (comm->polls_left > 0)
+        sim::die("an NCCL call while the one before is in progress");
+    grouped.transfers.push_back(std::move(transfer));
+    grouped.communicator = comm;
+    grouped.stream = stream;
+    return grouped.depth > 0 ? ncclSuccess : launch();
 }
 
-/* As a ring does, it rounds after every addition. */
-void sum_halves(const ncclComm &comm, bool is_bfloat, void *out, size_t first, size_t count)
+size_t size_of(ncclDataType_t type)
 {
-    auto widen = is_bfloat ? float_from_bfloat : float_from_half;
-    for (size_t i = 0; i < count; i++) {
-        uint16_t total = 0;
-        for (size_t rank = comm.world; rank-- > 0;)
-            total = (is_bfloat ? bfloat_from_float : half_from_float)(
-                widen(total) + widen(reinterpret_cast<const uint16_t *>(comm.slots[rank].data)[first + i]));
-        static_cast<uint16_t *>(out)[i] = total;
-    }
+    return type == ncclFloat64 ? 8 : type == ncclFloat32 ? 4 : type == ncclUint8 ? 1 : 2;
 }
 
-void combine(const ncclComm &comm, const call &what, char *out)
+ncclResult_t collective(sim::collective_kind kind, const void *sendbuff, void *recvbuff, size_t count,
+                        ncclDataType_t type, int root, ncclComm_t comm, cudaStream_t stream)
 {
-    if (!comm.all([&](const rank_slot &peer) { return memcmp(&peer.what, &what, sizeof what) == 0; }))
-        sim::die("NCCL ranks disagree about a collective or its count");
-
-    size_t bytes = what.count * what.size, first = what.kind == REDUCE_SCATTER ? comm.rank * what.count : 0;
-    if (what.kind == BROADCAST)
-        memcpy(out, comm.slots[what.root].data, bytes);
-    else if (what.kind == ALL_GATHER)
-        for (size_t rank = 0; rank < comm.world; rank++)
-            memcpy(out + rank * bytes, comm.slots[rank].data, bytes);
-    else if (what.size == 2)
-        sum_halves(comm, what.type == ncclBfloat16, out, first, what.count);
-    else
-        (what.size == sizeof(float) ? sum<float> : sum<double>)(comm, out, first, what.count);
-}
-
-ncclResult_t collective(kind which, const void *sendbuff, void *recvbuff, size_t count, ncclDataType_t type,
-                        int root, ncclComm_t comm, cudaStream_t stream)
-{
-    call what = {which, count,
-                 type == ncclFloat64   ? 8U
-                 : type == ncclFloat32 ? 4U
-                 : type == ncclUint8   ? 1U
-                                       : 2U,
-                 static_cast<size_t>(root), type};
-    const char *in = static_cast<const char *>(sendbuff);
-    char *out = static_cast<char *>(recvbuff);
-    size_t part = count * what.size, whole = part * comm->world, ours = part * comm->rank;
-    size_t read = which == REDUCE_SCATTER ? whole : part, written = which == ALL_GATHER ? whole : part;
-    sim::require_device(in, read, "NCCL's send buffer");
-    sim::require_device(out, written, "NCCL's receive buffer");
-
-    bool overlap = in < out + written && out < in + read;
-    if (overlap && !(which == REDUCE_SCATTER ? out == in + ours
-                     : which == ALL_GATHER   ? in == out + ours
-                                             : in == out))
-        sim::die("NCCL's buffers overlap, but not as its in-place rule says");
-    if (read > MAX_BYTES)
-        sim::die("a collective is too large to simulate");
+    exclusive_call guard(comm);
     if (count == 0)
         return ncclSuccess; /* as NCCL does, so it is no barrier */
-
-    return begin(comm, stream, [=, number = ++comm->issued] {
-        rank_slot &self = comm->slots[comm->rank];
-        if (self.posted < number) {
-            memcpy(self.data, in, read);
-            self.what = what;
-            self.posted = number;
-        }
-        if (self.consumed < number &&
-            comm->all([=](const rank_slot &peer) { return peer.posted >= number; })) {
-            combine(*comm, what, out);
-            self.consumed = number;
-        }
-        return comm->all([=](const rank_slot &peer) { return peer.consumed >= number; });
-    });
+    sim::collective_call call = {kind, count, size_of(type), static_cast<size_t>(root), type};
+    return add(comm, stream,
+               sim::collective_transfer(comm->group, call, ++comm->collectives, sendbuff, recvbuff));
 }
 
 } // namespace
 
 ncclResult_t ncclGetUniqueId(ncclUniqueId *uniqueId)
 {
+    if (!getenv("NCCL_SOCKET_IFNAME")) {
+        last_error = "without NCCL_SOCKET_IFNAME, it has chosen an interface that its peers cannot reach";
+        return ncclInvalidUsage;
+    }
+
     error err;
     segment_name name;
     segment_close(&created);
-    if (segment_create(MAX_RANKS * sizeof(rank_slot), &created, &name, &err) != STATUS_OK)
+    if (segment_create(sim::MAX_RANKS * sizeof(sim::rank_slot), &created, &name, &err) != STATUS_OK)
         return ncclSystemError;
     *uniqueId = {};
     memcpy(uniqueId, &name, sizeof name);
@@ -175,48 +146,53 @@ ncclResult_t ncclGetUniqueId(ncclUniqueId *uniqueId)
 ncclResult_t ncclCommInitRankConfig(ncclComm_t *comm, int nranks, ncclUniqueId commId, int rank,
                                     ncclConfig_t *config)
 {
-    if (config->blocking != 0 || static_cast<size_t>(nranks) > MAX_RANKS)
-        sim::die("only non-blocking communicators of up to %zu ranks are simulated", MAX_RANKS);
+    if (config->blocking != 0 || static_cast<size_t>(nranks) > sim::MAX_RANKS)
+        sim::die("only non-blocking communicators of up to %zu ranks are simulated", sim::MAX_RANKS);
+    if (sim::begin_call() != cudaSuccess)
+        return ncclUnhandledCudaError;
 
     error err;
     segment_name name;
-    segment memory;
+    std::shared_ptr<segment> memory(new segment{}, [](segment *each) {
+        segment_close(each);
+        delete each;
+    });
     memcpy(&name, &commId, sizeof name);
-    if (segment_open(&name, &memory, &err) != STATUS_OK)
+    if (segment_open(&name, memory.get(), &err) != STATUS_OK)
         return ncclRemoteError;
 
-    *comm = new ncclComm{memory,
-                         reinterpret_cast<rank_slot *>(memory.bytes),
-                         static_cast<size_t>(rank),
-                         static_cast<size_t>(nranks),
-                         0,
-                         std::make_shared<bool>(),
-                         nullptr,
-                         nullptr,
-                         1};
-    (*comm)->slots[rank].pid = getpid();
+    sim::ranks group = {reinterpret_cast<sim::rank_slot *>(memory->bytes), static_cast<size_t>(rank),
+                        static_cast<size_t>(nranks)};
+    group.slots[rank].pid = getpid();
+    *comm = &communicators.emplace_back(ncclComm{memory, group, 0, 0, nullptr, nullptr, 1});
     return ncclInProgress;
 }
 
 ncclResult_t ncclCommGetAsyncError(ncclComm_t comm, ncclResult_t *asyncError)
 {
-    if (!comm->all([](const rank_slot &peer) { return peer.pid == 0 || kill(peer.pid, 0) == 0; })) {
+    exclusive_call guard(comm);
+    if (sim::setting("SIM_NCCL_ERRORS", 0) && !comm->group.all([](const sim::rank_slot &peer) {
+            return peer.pid == 0 || kill(peer.pid, 0) == 0;
+        })) {
         *asyncError = ncclRemoteError;
         return ncclSuccess;
     }
 
-    bool has_met = comm->all([](const rank_slot &peer) { return peer.pid != 0; });
+    bool has_met = comm->group.all([](const sim::rank_slot &peer) { return peer.pid != 0; });
     if (has_met && comm->polls_left > 0 && --comm->polls_left == 0 && comm->pending)
-        sim::enqueue(comm->stream, comm->pending);
+        sim::append(comm->stream, std::exchange(comm->pending, nullptr));
     *asyncError = comm->polls_left > 0 ? ncclInProgress : ncclSuccess;
     return ncclSuccess;
 }
 
 ncclResult_t ncclCommAbort(ncclComm_t comm)
 {
-    *comm->is_aborted = true;
-    segment_close(&comm->memory);
-    delete comm;
+    exclusive_call guard(comm);
+    if (grouped.depth > 0)
+        sim::die("ncclCommAbort inside a group of calls");
+    comm->group.slots[comm->group.rank].has_aborted = true;
+    comm->pending = nullptr;
+    comm->memory = nullptr;
     return ncclSuccess;
 }
 
@@ -228,89 +204,59 @@ const char *ncclGetErrorString(ncclResult_t result)
 
 const char *ncclGetLastError(ncclComm_t /*comm*/)
 {
-    return "no details";
+    return last_error;
 }
 
 ncclResult_t ncclReduceScatter(const void *sendbuff, void *recvbuff, size_t recvcount,
                                ncclDataType_t datatype, ncclRedOp_t /*op*/, ncclComm_t comm,
                                cudaStream_t stream)
 {
-    return collective(REDUCE_SCATTER, sendbuff, recvbuff, recvcount, datatype, 0, comm, stream);
+    return collective(sim::REDUCE_SCATTER, sendbuff, recvbuff, recvcount, datatype, 0, comm, stream);
 }
 
 ncclResult_t ncclAllGather(const void *sendbuff, void *recvbuff, size_t sendcount, ncclDataType_t datatype,
                            ncclComm_t comm, cudaStream_t stream)
 {
-    return collective(ALL_GATHER, sendbuff, recvbuff, sendcount, datatype, 0, comm, stream);
+    return collective(sim::ALL_GATHER, sendbuff, recvbuff, sendcount, datatype, 0, comm, stream);
 }
 
 ncclResult_t ncclAllReduce(const void *sendbuff, void *recvbuff, size_t count, ncclDataType_t datatype,
                            ncclRedOp_t /*op*/, ncclComm_t comm, cudaStream_t stream)
 {
-    return collective(ALL_REDUCE, sendbuff, recvbuff, count, datatype, 0, comm, stream);
+    return collective(sim::ALL_REDUCE, sendbuff, recvbuff, count, datatype, 0, comm, stream);
 }
 
 ncclResult_t ncclBroadcast(const void *sendbuff, void *recvbuff, size_t count, ncclDataType_t datatype,
                            int root, ncclComm_t comm, cudaStream_t stream)
 {
-    return collective(BROADCAST, sendbuff, recvbuff, count, datatype, root, comm, stream);
+    return collective(sim::BROADCAST, sendbuff, recvbuff, count, datatype, root, comm, stream);
 }
 
-/* Sends and receives are simulated only inside a group, and of bytes. */
+ncclResult_t ncclSend(const void *sendbuff, size_t count, ncclDataType_t datatype, int peer, ncclComm_t comm,
+                      cudaStream_t stream)
+{
+    exclusive_call guard(comm);
+    return add(
+        comm, stream,
+        sim::send_transfer(comm->group, static_cast<size_t>(peer), sendbuff, count * size_of(datatype)));
+}
+
+ncclResult_t ncclRecv(void *recvbuff, size_t count, ncclDataType_t datatype, int peer, ncclComm_t comm,
+                      cudaStream_t stream)
+{
+    exclusive_call guard(comm);
+    return add(
+        comm, stream,
+        sim::receive_transfer(comm->group, static_cast<size_t>(peer), recvbuff, count * size_of(datatype)));
+}
 
 ncclResult_t ncclGroupStart()
 {
-    grouped.clear();
+    grouped.depth++;
     return ncclSuccess;
-}
-
-static ncclResult_t add_to_group(const void *buffer, size_t count, ncclComm_t comm, cudaStream_t stream,
-                                 sim::work side)
-{
-    sim::require_device(buffer, count, "NCCL's buffer");
-    grouped.push_back(std::move(side));
-    group_communicator = comm;
-    group_stream = stream;
-    return ncclSuccess;
-}
-
-ncclResult_t ncclSend(const void *sendbuff, size_t count, ncclDataType_t /*datatype*/, int peer,
-                      ncclComm_t comm, cudaStream_t stream)
-{
-    return add_to_group(sendbuff, count, comm, stream, [=, is_posted = false]() mutable {
-        rank_slot &self = comm->slots[comm->rank];
-        if (!std::exchange(is_posted, true)) {
-            memcpy(self.p2p_data, sendbuff, self.p2p_bytes = count);
-            self.p2p_peer = peer + 1;
-        }
-        return self.p2p_peer == 0;
-    });
-}
-
-ncclResult_t ncclRecv(void *recvbuff, size_t count, ncclDataType_t /*datatype*/, int peer, ncclComm_t comm,
-                      cudaStream_t stream)
-{
-    return add_to_group(recvbuff, count, comm, stream, [=, is_here = false]() mutable {
-        rank_slot &sender = comm->slots[peer];
-        if (!is_here && sender.p2p_peer == static_cast<int>(comm->rank) + 1) {
-            if (sender.p2p_bytes != count)
-                sim::die("ncclSend and ncclRecv disagree about a count");
-            memcpy(recvbuff, sender.p2p_data, count);
-            sender.p2p_peer = 0;
-            is_here = true;
-        }
-        return is_here;
-    });
 }
 
 ncclResult_t ncclGroupEnd()
 {
-    if (grouped.empty())
-        return ncclSuccess;
-    return begin(group_communicator, group_stream, [sides = grouped] {
-        size_t done = 0;
-        for (const auto &side : sides)
-            done += side();
-        return done == sides.size();
-    });
+    return --grouped.depth > 0 ? ncclSuccess : launch();
 }

@@ -1,14 +1,14 @@
-/* Devices, streams and events. */
+/* Streams and events. */
 #include "tests/gpu/sim/sim.h"
 
 #include <algorithm>
-#include <cstdarg>
 #include <cstdio>
 #include <cstdlib>
 #include <deque>
-#include <sstream>
+#include <mutex>
+#include <sched.h>
 #include <string>
-#include <vector>
+#include <unistd.h>
 
 struct CUstream_st {
     struct item {
@@ -27,13 +27,21 @@ struct CUevent_st {
     long count;
 };
 
+sim::counters sim::counts;
+
 namespace
 {
 
-std::deque<CUstream_st>
-    all_streams; /* one that is destroyed still finishes its work, which others may await */
-std::vector<cudaStream_t> streams;
-long waits;
+std::mutex lock;                 /* over the streams, since NCCL queues work from whichever thread polls it */
+std::deque<CUstream_st> streams; /* one that is destroyed still finishes its work, which others may await */
+CUstream_st default_stream = {-1, {}, 0, 0, false};
+
+cudaStream_t resolve(cudaStream_t stream)
+{
+    if (!stream && !sim::is_eager())
+        sim::die("the default stream would order nothing here");
+    return stream ? stream : &default_stream;
+}
 
 /* Runs a stream until it has finished `count` items. It runs another only to get past a wait. */
 bool advance(cudaStream_t stream, long count)
@@ -47,105 +55,94 @@ bool advance(cudaStream_t stream, long count)
     return true;
 }
 
-/* As CUDA reads CUDA_VISIBLE_DEVICES: up to the first entry that names nothing, and one MIG instance at most.
- */
-std::vector<long> visible_gpus()
+/* Other streams move too if this one cannot, since a peer may be waiting for them. */
+bool poll(cudaStream_t stream, long count)
 {
-    const char *variable = getenv("CUDA_VISIBLE_DEVICES");
-    std::istringstream entries(variable ? variable : "0,1,2,3,4,5,6,7");
-    std::vector<long> gpus;
-    for (std::string entry; std::getline(entries >> std::ws, entry, ',');) {
-        bool is_mig = entry.rfind("MIG-", 0) == 0, is_uuid = is_mig || entry.rfind("GPU-", 0) == 0;
-        long gpu = entry.size() > (is_uuid ? 4 : 0) ? entry[is_uuid ? 4 : 0] - '0' : -1;
-        if (gpu < 0 || gpu >= sim::setting("SIM_GPUS", 4) || (is_mig && !gpus.empty()))
-            break;
-        gpus.push_back(gpu);
+    std::lock_guard<std::mutex> guard(lock);
+    if (stream->finished >= count)
+        return true;
+
+    sim::unlock_memory(true);
+    bool is_done = sim::counts.waits % 2 == 0 && advance(stream, count);
+    for (auto &other : streams)
+        if (!is_done && &other != stream)
+            advance(&other, other.queued);
+    is_done = advance(stream, count);
+    sim::unlock_memory(false);
+    return is_done;
+}
+
+cudaError_t block(cudaStream_t stream, long count)
+{
+    constexpr int QUICK_POLLS = 20, SLEEP_US = 200;
+    cudaError_t result = sim::begin_call();
+    for (int polls = 0; result == cudaSuccess && !poll(stream, count); polls++)
+        polls < QUICK_POLLS ? sched_yield() : usleep(SLEEP_US);
+    return result;
+}
+
+void add(cudaStream_t stream, CUstream_st::item item)
+{
+    {
+        std::lock_guard<std::mutex> guard(lock);
+        stream->items.push_back(std::move(item));
+        stream->queued++;
     }
-    return gpus;
+    if (stream == &default_stream)
+        block(stream, stream->queued);
 }
 
 __attribute__((destructor)) void print_counts()
 {
-    if (sim::setting("SIM_COUNT", 0) && waits > 0)
-        printf("waits %ld allocations %ld\n", waits, sim::allocations);
+    const sim::counters &counts = sim::counts;
+    if (sim::setting("SIM_COUNT", 0) && counts.waits > 0)
+        printf("waits %ld allocations %ld launches %ld nccl %ld peak %zu parked %zu\n", counts.waits,
+               counts.allocations, counts.launches, counts.nccl, counts.peak, counts.parked);
 }
 
 } // namespace
 
-void sim::die(const char *format, ...)
+void sim::await_room(cudaStream_t stream)
 {
-    va_list arguments;
-    va_start(arguments, format);
-    fputs("simulated CUDA: ", stderr);
-    vfprintf(stderr, format, arguments);
-    fputs("\n", stderr);
-    va_end(arguments);
-    abort();
+    static const long room = setting("SIM_QUEUE", 1024);
+    block(resolve(stream), resolve(stream)->queued + 1 - room);
 }
 
-long sim::setting(const char *name, long fallback)
+void sim::append(cudaStream_t stream, work item)
 {
-    const char *value = getenv(name);
-    return value ? strtol(value, nullptr, 10) : fallback;
+    counts.launches++;
+    add(resolve(stream), {std::move(item), nullptr, 0});
 }
 
 void sim::enqueue(cudaStream_t stream, work item)
 {
-    if (!stream)
-        die("the default stream would order nothing here");
-    stream->items.push_back({std::move(item), nullptr, 0});
-    stream->queued++;
+    await_room(stream);
+    append(stream, is_dry() ? work([] { return true; }) : std::move(item));
 }
 
-cudaError_t cudaDriverGetVersion(int *driverVersion)
+cudaError_t sim::synchronize_device()
 {
-    *driverVersion = static_cast<int>(sim::setting("SIM_DRIVER", CUDART_VERSION));
-    return cudaSuccess;
-}
-
-cudaError_t cudaGetDeviceCount(int *count)
-{
-    if (sim::setting("SIM_DRIVER", CUDART_VERSION) / 1000 < CUDART_VERSION / 1000)
-        return cudaErrorInsufficientDriver; /* and the count is not written */
-    *count = static_cast<int>(visible_gpus().size());
-    return *count > 0 ? cudaSuccess : cudaErrorNoDevice;
-}
-
-cudaError_t cudaSetDevice(int device)
-{
-    return static_cast<size_t>(device) < visible_gpus().size() ? cudaSuccess : cudaErrorNoDevice;
-}
-
-cudaError_t cudaGetDeviceProperties(cudaDeviceProp *prop, int device)
-{
-    size_t free_bytes;
-    snprintf(prop->name, sizeof prop->name, "Simulated GPU %ld",
-             visible_gpus().at(static_cast<size_t>(device)));
-    prop->major = static_cast<int>(sim::setting("SIM_MAJOR", 9));
-    return cudaMemGetInfo(&free_bytes, &prop->totalGlobalMem);
-}
-
-cudaError_t cudaGetLastError()
-{
-    return cudaSuccess;
-}
-
-const char *cudaGetErrorString(cudaError_t error)
-{
-    return error == cudaErrorNoDevice ? "no CUDA-capable device is detected" : "a simulated error";
+    cudaError_t result = begin_call();
+    for (auto &stream : streams)
+        result = result == cudaSuccess ? cudaStreamSynchronize(&stream) : result;
+    return result;
 }
 
 cudaError_t cudaDeviceGetStreamPriorityRange(int *leastPriority, int *greatestPriority)
 {
     *leastPriority = 0;
     *greatestPriority = -5;
-    return cudaSuccess;
+    return sim::begin_call();
 }
 
 cudaError_t cudaStreamCreateWithFlags(cudaStream_t *pStream, unsigned /*flags*/)
 {
-    all_streams.push_back({static_cast<int>(all_streams.size()), {}, 0, 0, false});
-    streams.push_back(*pStream = &all_streams.back());
+    if (cudaError_t error = sim::begin_call())
+        return error;
+
+    std::lock_guard<std::mutex> guard(lock);
+    streams.push_back({static_cast<int>(streams.size()), {}, 0, 0, false});
+    *pStream = &streams.back();
     return cudaSuccess;
 }
 
@@ -154,59 +151,66 @@ cudaError_t cudaStreamCreateWithPriority(cudaStream_t *pStream, unsigned flags, 
     return cudaStreamCreateWithFlags(pStream, flags);
 }
 
-cudaError_t cudaStreamDestroy(cudaStream_t stream)
+cudaError_t cudaStreamDestroy(cudaStream_t /*stream*/)
 {
-    streams.erase(std::find(streams.begin(), streams.end(), stream));
-    return cudaSuccess;
+    return sim::begin_call();
 }
 
 /* The first poll never finds work done, so that code which does not loop is caught. */
 cudaError_t cudaStreamQuery(cudaStream_t stream)
 {
-    if (!stream->was_polled && !stream->items.empty()) {
-        stream->was_polled = true;
-        return cudaErrorNotReady;
-    }
+    cudaError_t result = sim::begin_call();
+    if (result != cudaSuccess || !stream || stream->finished == stream->queued)
+        return result;
 
-    sim::unlock_memory(true);
-    for (cudaStream_t other : streams)
-        if (other != stream && waits % 2 == 1)
-            advance(other, other->queued);
-    bool is_done = advance(stream, stream->queued);
-    sim::unlock_memory(false);
-
+    bool is_done = stream->was_polled && poll(stream, stream->queued);
     stream->was_polled = !is_done;
-    waits += is_done;
+    sim::counts.waits += is_done;
     return is_done ? cudaSuccess : cudaErrorNotReady;
+}
+
+cudaError_t cudaStreamSynchronize(cudaStream_t stream)
+{
+    stream = resolve(stream);
+    bool has_work = stream->finished < stream->queued;
+    cudaError_t result = block(stream, stream->queued);
+    sim::counts.waits += has_work;
+    return result;
 }
 
 cudaError_t cudaEventCreateWithFlags(cudaEvent_t *event, unsigned /*flags*/)
 {
-    *event = new CUevent_st{};
-    return cudaSuccess;
+    cudaError_t result = sim::begin_call();
+    if (result == cudaSuccess)
+        *event = new CUevent_st{};
+    return result;
 }
 
 cudaError_t cudaEventDestroy(cudaEvent_t event)
 {
     delete event;
-    return cudaSuccess;
+    return sim::begin_call();
 }
 
 cudaError_t cudaEventRecord(cudaEvent_t event, cudaStream_t stream)
 {
-    *event = {stream, stream->queued};
-    return cudaSuccess;
+    cudaError_t result = sim::begin_call();
+    if (result == cudaSuccess)
+        *event = {resolve(stream), resolve(stream)->queued};
+    return result;
 }
 
 /* It waits for the event as it is recorded now, whatever is recorded later. */
 cudaError_t cudaStreamWaitEvent(cudaStream_t stream, cudaEvent_t event, unsigned /*flags*/)
 {
+    if (cudaError_t error = sim::begin_call())
+        return error;
+
     const char *forgotten = getenv("SIM_FORGET");
-    if (!event->stream ||
-        (forgotten &&
-         std::to_string(stream->number) + "," + std::to_string(event->stream->number) == forgotten))
-        return cudaSuccess;
-    stream->items.push_back({nullptr, event->stream, event->count});
-    stream->queued++;
+    stream = resolve(stream);
+    if (event->stream &&
+        !(forgotten &&
+          std::to_string(stream->number) + "," + std::to_string(event->stream->number) == forgotten))
+        add(stream, {nullptr, event->stream, event->count});
     return cudaSuccess;
 }
