@@ -76,12 +76,10 @@ static void measure(const struct workload *workload, struct preflight *out)
         text_free(&description);
     }
 
-    struct error unused; /* on one node, auto is shm */
-    const struct backend *backend;
+    const struct backend *backend =
+        backend_find(strcmp(job->backend, "auto") == 0 ? "shm" : job->backend); /* as auto is on one node */
     out->shares_parameters = partition_may_share_parameters(&partition) && workload->device->is_host &&
-                             backend_find(strcmp(job->backend, "auto") == 0 ? "shm" : job->backend, &backend,
-                                          &unused) == STATUS_OK &&
-                             backend_shares_replicated(backend);
+                             backend && backend_shares_replicated(backend);
     out->memory = partition_memory(&partition, 0, out->shares_parameters);
     out->memory.activations = model_sample_bytes(&workload->model) * batching.micro_batch_size;
     partition_free(&partition);

@@ -19,7 +19,8 @@ void call_result_fail(struct call_result *result, const char *format, ...)
 
 bool call_result_note(struct call_result *result, enum status status, const struct error *err)
 {
-    result->is_broken |= status == STATUS_BROKEN && !result->failed;
+    if (!result->failed && (status == STATUS_BROKEN || status == STATUS_DEVICE_FAULT))
+        result->excuse = status;
     if (status != STATUS_OK)
         call_result_fail(result, "%s", err->message);
     return status == STATUS_OK;
@@ -28,8 +29,9 @@ bool call_result_note(struct call_result *result, enum status status, const stru
 enum status call_result_take(struct call_result *result, troupe_status returned, struct error *err)
 {
     if (result->failed) {
-        enum status status = result->is_broken ? STATUS_BROKEN : STATUS_FAILED;
-        result->failed = result->is_broken = false;
+        enum status status = result->excuse != STATUS_OK ? result->excuse : STATUS_FAILED;
+        result->failed = false;
+        result->excuse = STATUS_OK;
         return error_set(err, status, "%s", result->reason.message);
     }
     if (returned != TROUPE_OK)

@@ -7,7 +7,7 @@
 
 struct call_result {
     bool failed;
-    bool is_broken; /* the reason is a peer, not the plugin */
+    enum status excuse; /* STATUS_OK, unless the reason is a peer or the device, and not the plugin */
     struct error reason;
 };
 

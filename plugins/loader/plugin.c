@@ -171,7 +171,7 @@ enum status plugin_leave(const struct plugin *plugin, int hook, struct call_resu
 {
     crash_context_leave();
     enum status status = call_result_take(call_result, returned, err);
-    if (status != STATUS_OK && status != STATUS_BROKEN)
+    if (status == STATUS_FAILED)
         error_prefix(err, "%s: hook %s", plugin->title.string, plugin->kind->hooks[hook].name);
     return status;
 }

@@ -267,9 +267,8 @@ struct core_job {
     uint64_t generation, trained, paused, aborted;
     uint32_t world_size, leavers;
     bool has_formed;
-    char *break_reason;  /* how the group broke, while nobody is known to have died */
-    bool checks_network; /* its latest group broke for no known reason */
-    char *cancellation;  /* why it will be cancelled, once its group has formed again */
+    char *break_reason; /* how the group broke, while nobody is known to have died */
+    char *cancellation; /* why it will be cancelled, once its group has formed again */
     int64_t broken_at, progressed_at;
     int64_t moved_at;     /* when a worker last made progress, or moved data */
     int64_t startup_ms;   /* the longest that a worker has taken to get ready */

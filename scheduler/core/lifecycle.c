@@ -229,17 +229,28 @@ void worker_fail(struct step *step, struct core_worker *worker, enum status stat
     char *cause =
         is_training && is_own ? string_format("rank %u: %s", worker->rank, error) : string_copy(error);
 
+    /* A process whose GPU has failed is as good as dead, and a new one may do better on the same node. */
+    bool is_lost = is_training && status == STATUS_DEVICE_FAULT;
+    bool is_ending = job->is_stopping || job->phase == GROUP_FINISHING;
+    if (is_lost && is_ending) {
+        training_lose(step, worker, cause);
+        return;
+    }
+
     /* A file that is missing is invalid input too, but our own workers open theirs as they prepare. */
     bool is_refusal = status == STATUS_INVALID && (call != CALL_PREPARE || job->demand.has_programs);
-    bool is_nodes = is_own && !job->is_stopping && job->phase != GROUP_FINISHING &&
-                    blame_error(step, worker, cause, is_refusal);
+    bool is_nodes = is_own && !is_ending && blame_error(step, worker, cause, is_refusal);
     cause = is_own ? cause_with_node(step->core, worker, cause) : cause;
-    if (!is_nodes) {
+    if (!is_nodes && !is_lost) {
         job_fail(step, job, status == STATUS_INVALID ? STATUS_INVALID : STATUS_FAILED, cause);
         return;
     }
 
-    job_excuse_failure(job, cause);
+    if (is_nodes)
+        job_excuse_failure(job, cause);
+    else if (!job_count_failure(step, job, worker, cause))
+        return;
+
     if (is_training)
         training_evict(step, worker,
                        job_runs_command(job) ? job->demand.stop_timeout_ms : CORE_FAILURE_GRACE_MS);

@@ -304,7 +304,6 @@ void training_formed(struct step *step, struct core_job *job, uint64_t generatio
         return;
 
     job->phase = GROUP_TRAINING;
-    job->checks_network = false;
     job_set_cause(job, NULL);
     stragglers_reset(step, job);
     for (size_t i = 0; i < job->worker_count; i++) {
@@ -328,7 +327,6 @@ static void count_unexplained_break(struct step *step, struct core_job *job)
 
     char *cause = job->break_reason;
     job->break_reason = NULL;
-    job->checks_network = true;
     job_touch(step, job);
     if (job->has_formed)
         job_count_failure(step, job, NULL, cause);

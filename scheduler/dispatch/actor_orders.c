@@ -21,12 +21,10 @@ static void pack_rank_assignment(const struct scheduler *scheduler, const struct
         *APPEND(assignment.nodes, assignment.n_nodes) = members[rank] ? members[rank]->node : 0;
         assignment.node_threads += assignment.nodes[rank] == worker->node ? (int32_t)job->demand.cpus : 0;
     }
-    assignment.backend = (char *)membership_backend(scheduler, job, job->world_size);
+    assignment.backend = (char *)membership_backend(scheduler, job);
     assignment.host = scheduler->nodes[worker->node].hello->host;
     assignment.leavers = job->leavers;
-    assignment.handover_backend = (char *)membership_backend(scheduler, job, job->world_size + job->leavers);
-    if (job->checks_network && strcmp(assignment.handover_backend, "nccl") == 0)
-        assignment.handover_backend = "gloo"; /* which, unlike NCCL, tells who cannot be reached */
+    assignment.host_backend = (char *)membership_host_backend(scheduler, job, job->world_size + job->leavers);
 
     message_pack(&assignment, out);
     free(assignment.nodes);

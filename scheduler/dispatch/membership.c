@@ -15,26 +15,39 @@ const struct core_worker **membership_by_rank(const struct core_job *job)
     return members;
 }
 
-/* A group with leavers goes through host memory, because a GPU can be in only one NCCL group. */
-const char *membership_backend(const struct scheduler *scheduler, const struct core_job *job, uint32_t ranks)
+static bool is_ranked_below(const struct core_worker *worker, uint32_t ranks)
 {
-    const JobSpec *spec = job_find(scheduler, job->id)->submission->spec;
+    return worker->is_member && worker->rank < ranks;
+}
+
+const char *membership_host_backend(const struct scheduler *scheduler, const struct core_job *job,
+                                    uint32_t ranks)
+{
     const struct core_worker *previous = NULL;
-    bool is_spread = false, has_mig = false;
+    bool is_spread = false;
     for (size_t i = 0; i < job->worker_count; i++) {
-        const struct core_worker *worker = job->workers[i];
-        if (worker->is_member && worker->rank < ranks) {
-            is_spread |= previous && previous->node != worker->node;
-            has_mig |= scheduler->nodes[worker->node].hello->has_mig;
-            previous = worker;
+        if (is_ranked_below(job->workers[i], ranks)) {
+            is_spread |= previous && previous->node != job->workers[i]->node;
+            previous = job->workers[i];
         }
     }
+    return is_spread || strcmp(job_find(scheduler, job->id)->submission->spec->backend, "gloo") == 0 ? "gloo"
+                                                                                                     : "shm";
+}
+
+const char *membership_backend(const struct scheduler *scheduler, const struct core_job *job)
+{
+    const JobSpec *spec = job_find(scheduler, job->id)->submission->spec;
+    bool has_mig = false;
+    for (size_t i = 0; i < job->worker_count; i++)
+        has_mig |= is_ranked_below(job->workers[i], job->world_size) &&
+                   scheduler->nodes[job->workers[i]->node].hello->has_mig;
 
     bool suits_nccl = strcmp(spec->backend, "auto") == 0 && strcmp(spec->device, "cuda") == 0 && !has_mig &&
                       spec->resources->gpus > 0; /* programs that find their own may share one */
-    if (ranks == job->world_size && (suits_nccl || strcmp(spec->backend, "nccl") == 0))
-        return "nccl";
-    return is_spread || strcmp(spec->backend, "gloo") == 0 ? "gloo" : "shm";
+    return suits_nccl || strcmp(spec->backend, "nccl") == 0
+               ? "nccl"
+               : membership_host_backend(scheduler, job, job->world_size);
 }
 
 /* Ranks may have changed again by the time the group says that it has formed, so they are noted now. */
@@ -50,7 +63,7 @@ void membership_prepare(struct scheduler *scheduler, struct job *job)
     membership->reason = string_copy(!placed->has_formed ? "start"
                                      : placed->cause     ? placed->cause
                                                          : "workers were added");
-    membership->backend = string_copy(membership_backend(scheduler, placed, placed->world_size));
+    membership->backend = string_copy(membership_backend(scheduler, placed));
     if (placed->demand.has_programs) {
         membership->program_case = MEMBERSHIP_RECORD__PROGRAM_LOG_EVERY;
         membership->log_every = job->submission->spec->trainer->log_every;

@@ -9,6 +9,7 @@ from pathlib import Path
 import check
 import numpy as np
 import pytest
+from gpu_simulation import SIMULATION, counts_of, needs_toolkit
 from harness import (
     BUILD,
     CASES,
@@ -25,9 +26,7 @@ from harness import (
     probe,
 )
 
-SIMULATION = BUILD / "tests/gpu/cuda_sim.so"
-MODULE = BUILD / "lib/troupe/devices/cuda.so"
-pytestmark = pytest.mark.skipif(not MODULE.exists(), reason="this build found no CUDA toolkit")
+pytestmark = needs_toolkit
 without_driver = pytest.mark.skipif(Path("/proc/driver/nvidia").exists(), reason="this machine has a driver")
 
 
@@ -140,8 +139,8 @@ def test_a_step_waits_once_and_allocates_nothing(project, stage):
         job = wide_job(project)
         job["trainer"] |= {"max_steps": steps, "zero_stage": stage}
         job["checkpoint"] = {"every_steps": 99}
-        log = project.train(options={"env": {"SIM_COUNT": "1"}}, **job).log(1)
-        return np.array(re.fullmatch(r"waits (\d+) allocations (\d+) .*\n", log).groups(), int)
+        counted = counts_of(project.train(options={"env": {"SIM_COUNT": "1"}}, **job))
+        return np.array([counted["waits"], counted["allocations"]])
 
     assert (counts(3) - counts(1)).tolist() == [2, 0]
 
@@ -226,9 +225,10 @@ def test_running_out_of_memory_says_how_much_and_what_helps(project):
         model__sizes=[4, 3000, 3000, 3], options={"env": {"SIM_MEMORY": str(80 << 20)}}
     ).finish(1)
     assert re.search(
-        r"the gradients: cuda:\d is out of memory: 36\d{6} bytes .* wanted, and \d+ .* free", run.stderr
+        r"the optimizer's state: cuda:\d is out of memory: 18\d{6} bytes .* wanted, and \d+ .* free",
+        run.stderr,
     )
-    assert run.stderr.endswith("more workers with trainer.zero_stage: 2 would help\n")
+    assert run.stderr.endswith("more workers with trainer.zero_stage: 1 or 2 would help\n")
 
 
 @pytest.mark.matrix
@@ -241,7 +241,9 @@ def test_join_reference_case(case, stage):
 
 def test_a_collective_that_others_skip_names_the_ranks(project):
     run = project.start(callbacks=[probe(hook="on_after_backward", rank=1, action="barrier")]).finish(1)
-    assert "rank 0 is in the vote, but rank 1 is in troupe_barrier of callback probe" in run.stderr
+    assert re.search(
+        "rank 0 is in the vote .*, but rank 1 is in troupe_barrier of callback probe", run.stderr
+    )
 
 
 SMALL = {**EXACT, "model__sizes": [4, 9, 3], "trainer__max_epochs": 2}

@@ -143,7 +143,7 @@ static void begin_generation(struct scheduler *scheduler)
     assignment.n_nodes = scheduler->world_size;
     assignment.leavers = (uint32_t)(scheduler->member_count - scheduler->world_size);
     assignment.node_threads = NO_SPINNING;
-    assignment.backend = assignment.handover_backend = (char *)scheduler->job->backend;
+    assignment.backend = assignment.host_backend = (char *)scheduler->job->backend;
     assignment.host = "127.0.0.1";
     for (; assignment.rank < scheduler->member_count; assignment.rank++) {
         struct worker *worker = scheduler->members[assignment.rank];

@@ -7,6 +7,7 @@
 
 #include <math.h>
 #include <pthread.h>
+#include <sched.h>
 #include <signal.h>
 #include <stdio.h>
 #include <sys/mman.h>
@@ -32,6 +33,7 @@ struct rank {
     struct shared *shared;
     struct device *device;
     struct collective *group;
+    void *on_device; /* if set, `run` works there, on a copy */
     struct address addresses[MAX_RANKS];
     struct error err;
 };
@@ -47,15 +49,21 @@ __attribute__((noreturn)) static void check_failed(const char *condition, int li
 static void run_rank(struct rank *self, const char *backend_name, void (*body)(struct rank *self))
 {
     const struct device_ops *ops = NULL;
-    const struct backend *backend = NULL;
+    const struct device_backend *device_backend = NULL;
     CHECK(device_find(device_name, &ops, &self->err) == STATUS_OK);
-    CHECK(backend_find(backend_name, &backend, &self->err) == STATUS_OK);
+    CHECK(device_backend_find(backend_name, &device_backend, &self->err) == STATUS_OK);
     CHECK(ops->open(&(struct device_settings){1, self->world, .precision = TROUPE_FLOAT32}, &self->device,
                     &self->err) == STATUS_OK);
     CHECK(ops->reserve(self->device, 0, &self->err) == STATUS_OK);
 
     struct text address = {0};
-    struct group_config config = {self->rank, self->world, self->world, "127.0.0.1", .device = self->device};
+    struct group_config config = {self->rank,
+                                  self->world,
+                                  self->world,
+                                  "127.0.0.1",
+                                  .device = self->device,
+                                  .device_backend = device_backend};
+    const struct backend *backend = backend_find(device_backend ? "gloo" : backend_name);
     CHECK(collective_listen(backend, &config, &self->group, &address, &self->err) == STATUS_OK);
 
     memcpy(self->shared->addresses[self->rank], text_string(&address),
@@ -129,7 +137,18 @@ static enum status run(struct rank *self, enum operation_kind kind, enum item_ty
                        size_t count)
 {
     struct operation operation = {kind, type, buffer, count, .root = self->world - 1, .is_on_host = true};
-    return collective_run(self->group, &operation, &self->err);
+    if (!self->on_device)
+        return collective_run(self->group, &operation, &self->err);
+
+    bool has_parts = kind == OPERATION_REDUCE_SCATTER || kind == OPERATION_ALL_GATHER;
+    size_t bytes = count * type * (has_parts ? (size_t)self->world : 1);
+    operation.buffer = self->on_device;
+    operation.is_on_host = false;
+    device_upload(self->device, self->on_device, buffer, bytes);
+    enum status status = collective_run(self->group, &operation, &self->err);
+    return status == STATUS_OK
+               ? self->device->ops->download(self->device, buffer, self->on_device, bytes, &self->err)
+               : status;
 }
 
 static enum status barrier(struct rank *self)
@@ -187,10 +206,11 @@ static void compute(struct rank *self)
     size_t most = 300007 * (size_t)self->world;
     void *registered = NULL, *private = memory_new(most, sizeof(float));
     join(self);
-    if (self->device->ops->is_host)
-        CHECK(collective_allocate(self->group, most * sizeof(float), &registered, &self->err) == STATUS_OK);
-    else
+    CHECK(collective_allocate(self->group, most * sizeof(float), &registered, &self->err) == STATUS_OK);
+    if (!self->device->ops->is_host) {
+        self->on_device = registered;
         registered = private;
+    }
 
     for (size_t i = 0; i < COUNT_OF(counts); i++) {
         check_operations(self, registered, counts[i]);
@@ -230,7 +250,7 @@ static void queue_up(struct rank *self)
     for (int i = 0; i < QUEUED; i++) {
         device_upload(self->device, buffers[i], filled(self, values, COUNT), sizeof values);
         struct operation sum = {OPERATION_ALL_REDUCE, ITEM_FLOAT, buffers[i], .count = COUNT - 3 * (size_t)i};
-        tickets[i] = collective_start(self->group, &sum);
+        tickets[i] = collective_start(self->group, &sum, 1);
     }
 
     for (int i = self->rank; i < QUEUED; i += 7) { /* ranks need not wait at the same points */
@@ -317,8 +337,6 @@ static void disagree(struct rank *self)
 
 static void ranks_that_disagree_are_named(void **state)
 {
-    if (strcmp(*state, "nccl") == 0)
-        skip(); /* NCCL itself hangs or corrupts: only a check on the host would tell */
     on_ranks(state, 3, disagree);
 }
 
@@ -391,6 +409,97 @@ static void abort_releases_a_rank_wherever_it_waits(void **state)
     }
 }
 
+/* NCCL */
+
+static void start_device_sum(struct rank *self, float value)
+{
+    CHECK(collective_allocate(self->group, sizeof value, &self->on_device, &self->err) == STATUS_OK);
+    device_upload(self->device, self->on_device, &value, sizeof value);
+    struct operation sum = {OPERATION_ALL_REDUCE, ITEM_FLOAT, self->on_device, .count = 1};
+    CHECK(collective_run(self->group, &sum, &self->err) == STATUS_OK);
+}
+
+static void take_rubbish(struct rank *self)
+{
+    join(self);
+    leave(self);
+    if (self->rank == 2) {
+        collective_retire(self->group);
+        CHECK(collective_fence(self->group, "a test", &self->err) == STATUS_BROKEN);
+        return;
+    }
+
+    start_device_sum(self, 1);
+    CHECK(fetch(self, self->on_device) != 3);
+    CHECK(collective_fence(self->group, "a test", &self->err) == STATUS_BROKEN);
+}
+
+static void what_an_aborted_peer_delivers_is_never_confirmed(void **state)
+{
+    on_ranks(state, 3, take_rubbish);
+}
+
+static void *abort_once_awaited(void *context)
+{
+    struct rank *self = context;
+    while (!collective_is_awaited(self->group))
+        sched_yield();
+    collective_abort(self->group);
+    return NULL;
+}
+
+static void *check_peers(void *context)
+{
+    struct rank *self = context;
+    while (collective_status(self->group, &(struct error){0}) == STATUS_OK) {
+        collective_check_peers(self->group);
+        sched_yield();
+    }
+    return NULL;
+}
+
+/* Rank 1 never comes, so freeing memory blocks rank 0 until the other thread has had its effect. */
+static void block_in_the_driver(struct rank *self, void *(*other_thread)(void *))
+{
+    pthread_t thread;
+    start_device_sum(self, 1);
+    CHECK(!collective_is_awaited(self->group));
+    CHECK(pthread_create(&thread, NULL, other_thread, self) == 0);
+    collective_release(self->group, self->on_device);
+    pthread_join(thread, NULL);
+    CHECK(collective_fence(self->group, "a test", &self->err) == STATUS_BROKEN);
+}
+
+static void block_until_aborted(struct rank *self)
+{
+    join(self);
+    if (self->rank == 0)
+        block_in_the_driver(self, abort_once_awaited);
+    leave(self);
+}
+
+static void an_abort_releases_a_rank_that_is_blocked_in_the_driver(void **state)
+{
+    on_ranks(state, 2, block_until_aborted);
+}
+
+static void block_until_cut_off(struct rank *self)
+{
+    join(self);
+    leave(self);
+    if (self->rank == 1)
+        kill(getpid(), SIGKILL);
+    block_in_the_driver(self, check_peers);
+    CHECK(strstr(self->err.message, "lost rank 1"));
+}
+
+static void a_broken_connection_on_the_host_ends_a_wait_on_the_device(void **state)
+{
+    on_ranks(state, 2, block_until_cut_off);
+}
+
+/* Gloo */
+
 static bool resets_connections;
 
 /* Gloo calls this as it takes over a connection. Connecting to AF_UNSPEC resets one, as a peer's death may.
@@ -435,5 +544,11 @@ int main(int argc, char **argv)
         print_message("backend %s\n", names[i]);
         failures += cmocka_run_group_tests(tests, NULL, NULL);
     }
-    return failures;
+
+    const struct CMUnitTest of_nccl[] = {
+        cmocka_unit_test_prestate(what_an_aborted_peer_delivers_is_never_confirmed, "nccl"),
+        cmocka_unit_test_prestate(an_abort_releases_a_rank_that_is_blocked_in_the_driver, "nccl"),
+        cmocka_unit_test_prestate(a_broken_connection_on_the_host_ends_a_wait_on_the_device, "nccl"),
+    };
+    return failures + (strcmp(device_name, "cpu") == 0 ? 0 : cmocka_run_group_tests(of_nccl, NULL, NULL));
 }

@@ -232,11 +232,10 @@ SCENARIO(each_sign_of_a_stall_shortens_the_time_that_a_worker_has)
     }
 }
 
-SCENARIO(workers_that_all_wait_regroup_and_check_their_network)
+SCENARIO(workers_that_all_wait_regroup)
 {
     start_on_three_nodes(sim, 2);
     spend(sim, 6 * STALL_MS + 2000, "www");
-    assert_true(core_job(&sim->core, 1)->checks_network);
     assert_trace("form 1 g2 on a b c; ");
 }
 
@@ -297,7 +296,7 @@ int main(void)
         SCENARIO_TEST(wrong_jobs_cannot_empty_the_cluster),
         SCENARIO_TEST(a_process_that_cannot_be_killed_is_given_up),
         SCENARIO_TEST(each_sign_of_a_stall_shortens_the_time_that_a_worker_has),
-        SCENARIO_TEST(workers_that_all_wait_regroup_and_check_their_network),
+        SCENARIO_TEST(workers_that_all_wait_regroup),
         SCENARIO_TEST(a_program_that_never_attaches_is_left_behind_and_then_replaced),
         SCENARIO_TEST(of_two_that_cannot_connect_the_one_that_fails_with_the_next_peer_too_goes),
     };

@@ -17,6 +17,7 @@ struct training_view {
     struct actor *actor;
     struct device *device;
     RunState *run;
+    bool has_spoilt_parameters; /* by a gather on NCCL that was aborted; the next regroup mends them */
 };
 
 /* Who else is in the hook, and so whether it can make requests and use collectives. */
@@ -74,4 +75,13 @@ static inline bool hook_call_find_tensor(struct hook_call *call, const char *nam
     struct error err;
     return hook_call_note(call, model_find_sized(&call->view->workload->model, name, count, out, &err),
                           &err) == TROUPE_OK;
+}
+
+/* Only hooks that fire after a failure can find that they may not. It then fails the hook. */
+static inline bool hook_call_may_read_parameters(struct hook_call *call)
+{
+    if (call->view->has_spoilt_parameters)
+        call_result_fail(&call->result,
+                         "the parameters cannot be read, since a failure cut their gathering short");
+    return !call->view->has_spoilt_parameters;
 }

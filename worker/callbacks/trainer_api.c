@@ -120,7 +120,7 @@ static troupe_status read_parameter(troupe_trainer *handle, const char *name, fl
 {
     struct hook_call *call = hook_call_of(handle);
     size_t tensor;
-    if (!hook_call_find_tensor(call, name, count, &tensor))
+    if (!hook_call_find_tensor(call, name, count, &tensor) || !hook_call_may_read_parameters(call))
         return TROUPE_FAILED;
 
     struct error err;

@@ -52,7 +52,7 @@ static void save_weights(troupe_trainer *handle, const char *name)
     struct weights_source source = {view->workload, &elastic_replica(view->engine)->store,
                                     view->run->state->step};
     struct error err;
-    if (may_write(call, name))
+    if (may_write(call, name) && hook_call_may_read_parameters(call))
         hook_call_note(call, weights_send(&source, view->actor, name, &err), &err);
 }
 

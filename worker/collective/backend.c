@@ -7,16 +7,21 @@
 
 const struct backend *const backends[] = {&shm_backend, &gloo_backend, NULL};
 
-enum status backend_find(const char *name, const struct backend **out, struct error *err)
+const struct backend *backend_find(const char *name)
 {
-    for (const struct backend *const *backend = backends; *backend; backend++) {
-        *out = *backend;
-        if (strcmp(name, (*backend)->name) == 0)
-            return STATUS_OK;
-    }
+    const struct backend *const *backend = backends;
+    while (*backend && strcmp(name, (*backend)->name) != 0)
+        backend++;
+    return *backend;
+}
 
+enum status device_backend_find(const char *name, const struct device_backend **out, struct error *err)
+{
     const struct device_ops *gpu;
     const struct gpu_module *module;
+    *out = NULL;
+    if (backend_find(name))
+        return STATUS_OK;
     if (device_find("cuda", &gpu, err) != STATUS_OK || gpu_module_load(&module, err) != STATUS_OK)
         return error_set(err, STATUS_INVALID, "%s needs a GPU (available: auto, shm, gloo)", name);
     *out = module->backend;

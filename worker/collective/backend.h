@@ -1,4 +1,4 @@
-/* The interface that a back end implements. `state` is the back end's own, and `listen` creates it. */
+/* The interface of a back end on the host. `state` is the back end's own, and `listen` creates it. */
 #pragma once
 
 #include "worker/collective/collective.h"
@@ -17,15 +17,13 @@ struct backend {
     /* Blocks. Never called again after a failure, nor on two threads at once, nor for a group of one. */
     enum status (*run)(void *state, const struct operation *operation, struct error *err);
 
-    /* Set if the back end works on the device, where `run` only queues, and checks no signature. Makes later
-     * kernels wait for the operation with that ticket. Tickets count from 1. */
-    void (*await)(void *state, uint64_t ticket);
-
     /* NULL if the device's own memory is as good. */
     enum status (*allocate)(void *state, size_t bytes, bool common, void **out, struct error *err);
 
-    void (*abort)(void *state);  /* any thread */
-    void (*retire)(void *state); /* follows an abort, on the training thread; may be NULL */
+    /* From any thread, once it has connected: STATUS_BROKEN if a peer is known to be lost. May be NULL. */
+    enum status (*check_peers)(void *state, struct error *err);
+
+    void (*abort)(void *state); /* any thread */
     void (*close)(void *state);
 };
 

@@ -38,26 +38,15 @@ static enum status grow(struct bounce_buffer *bounce, size_t bytes, struct error
     if (bounce->memory && bytes <= bounce->capacity)
         return STATUS_OK;
 
-    struct device *device = bounce->config.device;
     size_t capacity = size_max(2 * bounce->capacity, size_max(bytes, DEVICE_CHUNK_BYTES));
     void *memory;
-    enum status status = bounce->is_on_device ? device->ops->allocate(device, capacity, &memory, err)
-                                              : pages_map(capacity, &memory, err);
+    enum status status = pages_map(capacity, &memory, err);
     if (status == STATUS_OK) {
         bounce_buffer_free(bounce);
         bounce->memory = memory;
         bounce->capacity = capacity;
     }
     return status;
-}
-
-static enum status move(struct device *device, bool to_device, void *to, const void *from, size_t bytes,
-                        struct error *err)
-{
-    if (!to_device)
-        return device->ops->download(device, to, from, bytes, err);
-    device_upload(device, to, from, bytes);
-    return STATUS_OK;
 }
 
 enum status bounce_buffer_copy_in(struct bounce_buffer *bounce, const struct operation *original,
@@ -74,23 +63,19 @@ enum status bounce_buffer_copy_in(struct bounce_buffer *bounce, const struct ope
     *out = *original;
     out->buffer = out->send.buffer = bounce->memory;
     out->receive.buffer = bounce->memory + footprint.written.first;
-    return move(bounce->config.device, bounce->is_on_device, bounce->memory + footprint.read.first,
-                footprint.read_at, footprint.read.count, err);
+    struct device *device = bounce->config.device;
+    return device->ops->download(device, bounce->memory + footprint.read.first, footprint.read_at,
+                                 footprint.read.count, err);
 }
 
-enum status bounce_buffer_copy_out(struct bounce_buffer *bounce, const struct operation *original,
-                                   struct error *err)
+void bounce_buffer_copy_out(struct bounce_buffer *bounce, const struct operation *original)
 {
     struct footprint footprint = footprint_of(original, &bounce->config);
-    return move(bounce->config.device, !bounce->is_on_device, footprint.written_at,
-                bounce->memory + footprint.written.first, footprint.written.count, err);
+    device_upload(bounce->config.device, footprint.written_at, bounce->memory + footprint.written.first,
+                  footprint.written.count);
 }
 
 void bounce_buffer_free(struct bounce_buffer *bounce)
 {
-    struct device *device = bounce->config.device;
-    if (!bounce->is_on_device)
-        pages_unmap(bounce->memory, bounce->capacity);
-    else if (bounce->memory)
-        device->ops->release(device, bounce->memory);
+    pages_unmap(bounce->memory, bounce->capacity);
 }

@@ -1,6 +1,6 @@
 /* The queue in front of a back end. Operations leave it in order, run by whichever thread is free: the one
- * that waits or, for a back end that overlaps, a background thread. A back end that works on the device has
- * its own queue there, and gets each operation at once. */
+ * that waits or, for a back end that overlaps, a background thread. A back end on the device has its own
+ * queue there, and gets each operation at once. */
 #include "worker/collective/collective.h"
 
 #include "base/clock.h"
@@ -8,7 +8,7 @@
 #include "base/memory.h"
 #include "worker/collective/backend.h"
 #include "worker/collective/bounce_buffer.h"
-#include "worker/collective/common/signature.h"
+#include "worker/collective/device_backend.h"
 
 #include <pthread.h>
 #include <stdatomic.h>
@@ -18,11 +18,13 @@
 struct collective {
     const struct backend *backend;
     void *state;
+    const struct device_backend *device_backend; /* may be NULL */
+    void *device_state;
     struct device_arena arena;
     int rank, world_size;
     pthread_t background_thread;
     bool has_background_thread, is_retired;
-    bool is_staged; /* the back end works on the host, and the device is a GPU */
+    bool is_staged; /* the device is a GPU, so the back end cannot reach its memory */
     struct bounce_buffer bounce;
     atomic_bool is_awaited;
 
@@ -42,7 +44,9 @@ static enum status run_staged(struct collective *group, const struct operation *
     enum status status = bounce_buffer_copy_in(&group->bounce, operation, &copy, err);
     if (status == STATUS_OK)
         status = group->backend->run(group->state, &copy, err);
-    return status == STATUS_OK ? bounce_buffer_copy_out(&group->bounce, operation, err) : status;
+    if (status == STATUS_OK)
+        bounce_buffer_copy_out(&group->bounce, operation);
+    return status;
 }
 
 static enum status run(struct collective *group, const struct operation *operation, struct error *err)
@@ -52,6 +56,27 @@ static enum status run(struct collective *group, const struct operation *operati
     if (group->is_staged && !operation->is_on_host)
         return run_staged(group, operation, err);
     return group->backend->run(group->state, operation, err);
+}
+
+/* With the lock held. Keeps the first failure. */
+static void note(struct collective *group, enum status status, const struct error *err)
+{
+    if (status != STATUS_OK && group->status == STATUS_OK) {
+        group->status = status;
+        group->failure = *err;
+    }
+}
+
+/* The same without the lock. Returns the group's status. */
+static enum status settle(struct collective *group, enum status status, struct error *err)
+{
+    pthread_mutex_lock(&group->lock);
+    note(group, status, err);
+    status = group->status;
+    if (status != STATUS_OK)
+        *err = group->failure;
+    pthread_mutex_unlock(&group->lock);
+    return status;
 }
 
 /* With the lock held, which it releases while the operation runs. */
@@ -67,10 +92,7 @@ static void run_next(struct collective *group)
     pthread_mutex_lock(&group->lock);
     group->is_running = false;
     group->done++;
-    if (status != STATUS_OK && group->status == STATUS_OK) {
-        group->status = status;
-        group->failure = err;
-    }
+    note(group, status, &err);
     pthread_cond_signal(&group->finished);
 }
 
@@ -127,12 +149,28 @@ static enum status await(struct collective *group, uint64_t ticket, struct error
     return group->status;
 }
 
-uint64_t collective_start(struct collective *group, const struct operation *operation)
+/* NCCL connects to a peer when it first needs it, so even queueing may wait for one. */
+static uint64_t start_on_device(struct collective *group, const struct operation *operations, size_t count)
 {
+    struct error err;
+    uint64_t ticket = 0;
+    group->is_awaited = true;
+    if (collective_status(group, &err) == STATUS_OK)
+        settle(group, group->device_backend->enqueue(group->device_state, operations, count, &ticket, &err),
+               &err);
+    group->is_awaited = false;
+    return ticket;
+}
+
+uint64_t collective_start(struct collective *group, const struct operation *operations, size_t count)
+{
+    if (group->device_backend)
+        return start_on_device(group, operations, count);
+
     pthread_mutex_lock(&group->lock);
-    uint64_t ticket = enqueue(group, operation);
-    if (group->backend->await && can_run(group))
-        run_next(group);
+    for (size_t i = 0; i < count; i++)
+        enqueue(group, &operations[i]);
+    uint64_t ticket = group->issued;
     pthread_cond_signal(&group->queued);
     pthread_mutex_unlock(&group->lock);
     return ticket;
@@ -158,84 +196,70 @@ static enum status finish(struct collective *group, const struct operation *oper
     nanoseconds_waited += clock_nanoseconds() - began;
     atomic_store_explicit(&group->is_awaited, false, memory_order_relaxed);
     pthread_mutex_unlock(&group->lock);
-
-    if (status == STATUS_OK && group->backend->await && group->world_size > 1)
-        group->backend->await(group->state, ticket);
     return status;
 }
 
 enum status collective_wait(struct collective *group, uint64_t ticket, struct error *err)
 {
-    return finish(group, NULL, ticket, err);
-}
+    if (!group->device_backend)
+        return finish(group, NULL, ticket, err);
 
-static enum status run_from_host(struct collective *group, const struct operation *operation,
-                                 struct error *err)
-{
-    struct operation copy;
-    enum status status = bounce_buffer_copy_in(&group->bounce, operation, &copy, err);
+    enum status status = collective_status(group, err);
     if (status == STATUS_OK)
-        status = finish(group, &copy, 0, err);
-    return status == STATUS_OK ? bounce_buffer_copy_out(&group->bounce, operation, err) : status;
-}
-
-static enum status compare_signatures(struct collective *group, const struct operation *operation,
-                                      struct error *err)
-{
-    struct signature *all = memory_new((size_t)group->world_size, sizeof *all);
-    signature_make(&all[group->rank], operation);
-    enum status status = run_from_host(
-        group, &(struct operation){OPERATION_ALL_GATHER, ITEM_BYTE, all, .count = sizeof *all}, err);
-    for (int peer = 0; status == STATUS_OK && peer < group->world_size; peer++)
-        status = signature_check(&all[group->rank], group->rank, &all[peer], peer, err);
-    free(all);
+        group->device_backend->await(group->device_state, ticket);
+    else /* so that no buffer is in use once this returns */
+        group->device_backend->retire(group->device_state);
     return status;
-}
-
-static bool skips_signatures(const struct collective *group)
-{
-    return group->backend->await && group->world_size > 1;
 }
 
 enum status collective_run(struct collective *group, const struct operation *operation, struct error *err)
 {
-    if (!operation->is_on_host || !skips_signatures(group))
+    if (!group->device_backend)
         return finish(group, operation, 0, err);
+    if (!operation->is_on_host)
+        return collective_wait(group, collective_start(group, operation, 1), err);
 
-    enum status status =
-        operation->kind == OPERATION_EXCHANGE ? STATUS_OK : compare_signatures(group, operation, err);
-    return status == STATUS_OK ? run_from_host(group, operation, err) : status;
+    enum status status = settle(group, group->device_backend->drain(group->device_state, err), err);
+    return status == STATUS_OK ? finish(group, operation, 0, err) : status;
 }
 
 enum status collective_fence(struct collective *group, const char *purpose, struct error *err)
 {
-    return skips_signatures(group) ? compare_signatures(group, &(struct operation){.purpose = purpose}, err)
-                                   : STATUS_OK;
+    struct operation barrier = {OPERATION_ALL_REDUCE, ITEM_DOUBLE,        &(double){0},
+                                .count = 1,           .is_on_host = true, .purpose = purpose};
+    return group->device_backend ? collective_run(group, &barrier, err) : STATUS_OK;
 }
 
 void collective_abort(struct collective *group)
 {
-    pthread_mutex_lock(&group->lock);
-    if (group->status == STATUS_OK)
-        group->status = error_set(&group->failure, STATUS_BROKEN, "the group was aborted");
-    pthread_mutex_unlock(&group->lock);
+    settle(group, STATUS_BROKEN, &(struct error){"the group was aborted"});
     FAULT_POINT("abort");
     group->backend->abort(group->state);
+    if (group->device_backend)
+        group->device_backend->abort(group->device_state);
 }
 
 enum status collective_status(struct collective *group, struct error *err)
 {
-    pthread_mutex_lock(&group->lock);
-    enum status status = group->status;
-    if (status != STATUS_OK)
-        *err = group->failure;
-    pthread_mutex_unlock(&group->lock);
-    return status;
+    return settle(group, STATUS_OK, err);
+}
+
+static bool is_running_on_device(const struct collective *group)
+{
+    return group->device_backend && group->device_backend->is_running(group->device_state);
 }
 
 bool collective_is_awaited(const struct collective *group)
 {
-    return group->is_awaited;
+    return group->is_awaited || is_running_on_device(group);
+}
+
+void collective_check_peers(struct collective *group)
+{
+    struct error err;
+    if (is_running_on_device(group) && group->backend->check_peers &&
+        settle(group, group->backend->check_peers(group->state, &err), &err) != STATUS_OK)
+        collective_abort(group);
 }
 
 void collective_retire(struct collective *group)
@@ -247,13 +271,28 @@ void collective_retire(struct collective *group)
     group->is_retired = true;
     collective_abort(group);
     finish(group, NULL, group->issued, &ignored);
-    if (group->backend->retire)
-        group->backend->retire(group->state);
+    if (group->device_backend)
+        group->device_backend->retire(group->device_state);
 }
 
-bool collective_is_ordered(const struct collective *group)
+bool collective_is_on_device(const struct collective *group)
 {
-    return !skips_signatures(group);
+    return group->device_backend != NULL;
+}
+
+/* With a back end on the device, an address is the host's, then that one's, then its length in one byte. */
+static enum status listen_on_device(struct collective *group, const struct group_config *config,
+                                    struct text *address, struct error *err)
+{
+    size_t before = address->length;
+    enum status status = config->device_backend->listen(config, &group->device_state, address, err);
+    if (status != STATUS_OK)
+        return error_wrap(err, status, "backend %s", config->device_backend->name);
+
+    uint8_t length = (uint8_t)(address->length - before);
+    group->device_backend = config->device_backend;
+    text_append(address, &length, sizeof length);
+    return STATUS_OK;
 }
 
 enum status collective_listen(const struct backend *backend, const struct group_config *config,
@@ -271,14 +310,21 @@ enum status collective_listen(const struct backend *backend, const struct group_
         .arena = {.device = config->device},
         .rank = config->rank,
         .world_size = config->world_size,
-        .is_staged = !backend->await && !config->device->ops->is_host,
-        .bounce = {*config, .is_on_device = backend->await != NULL},
+        .is_staged = !config->device->ops->is_host,
+        .bounce = {.config = *config},
     };
     group->capacity = 16;
     group->queue = memory_new(group->capacity, sizeof *group->queue);
     pthread_mutex_init(&group->lock, NULL);
     pthread_cond_init(&group->queued, NULL);
     pthread_cond_init(&group->finished, NULL);
+
+    if (config->device_backend && config->world_size > 1)
+        status = listen_on_device(group, config, address, err);
+    if (status != STATUS_OK) {
+        collective_destroy(group);
+        return status;
+    }
 
     /* If the thread does not start, nothing overlaps, but everything works. A staged group has none, because
      * only the training thread may use the GPU. */
@@ -289,12 +335,35 @@ enum status collective_listen(const struct backend *backend, const struct group_
     return STATUS_OK;
 }
 
+/* Leaves the host's part in `address`, and returns the device's. */
+static struct address split_address(struct address *address)
+{
+    const uint8_t *bytes = address->bytes;
+    if (address->size == 0 || bytes[address->size - 1] >= address->size)
+        return (struct address){0};
+
+    size_t length = bytes[address->size - 1];
+    address->size -= length + 1;
+    return (struct address){bytes + address->size, length, .host = address->host};
+}
+
+/* The host goes first, since it can tell who is unreachable. */
 enum status collective_connect(struct collective *group, struct address *addresses, struct error *err)
 {
+    struct address *on_device = memory_new((size_t)group->world_size, sizeof *on_device);
+    for (int rank = 0; group->device_backend && rank < group->world_size; rank++)
+        on_device[rank] = split_address(&addresses[rank]);
+
     group->is_awaited = true;
+    const char *name = group->backend->name;
     enum status status = group->backend->connect(group->state, addresses, err);
+    if (status == STATUS_OK && group->device_backend) {
+        name = group->device_backend->name;
+        status = group->device_backend->connect(group->device_state, on_device, err);
+    }
     group->is_awaited = false;
-    return status == STATUS_OK ? status : error_wrap(err, status, "backend %s", group->backend->name);
+    free(on_device);
+    return status == STATUS_OK ? status : error_wrap(err, status, "backend %s", name);
 }
 
 void collective_destroy(struct collective *group)
@@ -313,6 +382,8 @@ void collective_destroy(struct collective *group)
         pthread_join(group->background_thread, NULL);
     }
 
+    if (group->device_backend)
+        group->device_backend->close(group->device_state);
     group->backend->close(group->state);
     bounce_buffer_free(&group->bounce);
     device_arena_release(&group->arena);
@@ -339,9 +410,14 @@ enum status collective_allocate(struct collective *group, size_t bytes, void *ou
     return allocate(group, bytes, false, out, err);
 }
 
+void collective_release(struct collective *group, void *memory)
+{
+    device_arena_release_block(&group->arena, memory);
+}
+
 enum status collective_allocate_replicated(struct collective *group, size_t bytes, void *out,
                                            struct error *err)
 {
-    enum status status = collective_wait(group, group->issued, err);
+    enum status status = finish(group, NULL, group->issued, err);
     return status == STATUS_OK ? allocate(group, bytes, true, out, err) : status;
 }

@@ -2,8 +2,13 @@
  *
  * All ranks issue the same operations in the same order, in place, on device memory, and all get the same
  * bits. Sums are taken in rank order, except on NCCL. Any call may return STATUS_BROKEN, after which every
- * call does; with NCCL, so may the device's download. If ranks disagree about an operation, the error names
- * them; for NCCL, see collective_fence.
+ * call does. If ranks disagree about an operation, the error names them; for NCCL, see collective_fence.
+ *
+ * A group on NCCL also has a back end on the host, which carries the operations on host memory. Success on
+ * NCCL proves nothing: when one rank aborts, the others may find rubbish in every buffer that they were to
+ * receive, their own parts included. So an operation on the host begins only once this rank's operations on
+ * the device have ended, with no abort. If it is an all-reduce or an all-gather, its success then confirms
+ * all that came before it. Nothing may be kept that rests on data which has not been confirmed.
  *
  * Training thread only, except where a function says otherwise. */
 #pragma once
@@ -56,6 +61,7 @@ struct group_config {
     const char *host;      /* where peers reach this node */
     struct device *device; /* outlives the group */
     int64_t timeout_ms;    /* after which a peer whose machine does not answer counts as lost */
+    const struct device_backend *device_backend; /* for device memory; NULL if that goes through the host */
 };
 
 /* What one rank's listen returned. */
@@ -72,9 +78,12 @@ struct backend;
 /* The back ends that need no GPU, NULL last. */
 extern const struct backend *const backends[];
 
-/* An error says what is available. */
-enum status backend_find(const char *name, const struct backend **out, struct error *err);
+/* NULL unless it is one of those. */
+const struct backend *backend_find(const char *name);
 const char *backend_name(const struct backend *backend);
+
+/* Sets *out to NULL if the name is of a back end on the host. An error says what is available. */
+enum status device_backend_find(const char *name, const struct device_backend **out, struct error *err);
 
 /* Joining has two steps, with the scheduler between them: every rank listens, which appends its
  * address, then every rank connects, given all the addresses by rank. The caller owns *out. */
@@ -91,8 +100,12 @@ void collective_abort(struct collective *group);
 /* The failure that every call now returns, if there has been one. It does not wait. */
 enum status collective_status(struct collective *group, struct error *err);
 
-/* From any thread: whether the training thread is waiting for its peers. */
+/* From any thread: whether the training thread, or its GPU, is waiting for peers. */
 bool collective_is_awaited(const struct collective *group);
+
+/* From any thread, now and then. NCCL may wait for ever for a peer that is cut off, so this aborts it if the
+ * host's back end has lost that peer. */
+void collective_check_peers(struct collective *group);
 
 /* The time that this process has spent waiting for operations, in all its groups. */
 int64_t collective_nanoseconds(void);
@@ -101,12 +114,15 @@ int64_t collective_nanoseconds(void);
  * another group. */
 void collective_retire(struct collective *group);
 
-/* Whether its sums are taken in rank order. */
-bool collective_is_ordered(const struct collective *group);
+/* Whether device memory travels by NCCL. */
+bool collective_is_on_device(const struct collective *group);
 
-/* Zeroed device memory that is cheapest for operations to move. It lasts as long as the group. `out` is the
- * address of any kind of pointer. */
+/* Zeroed device memory that is cheapest for operations to move. It lasts no longer than the group. `out` is
+ * the address of any kind of pointer. */
 enum status collective_allocate(struct collective *group, size_t bytes, void *out, struct error *err);
+
+/* Gives such memory up, once no operation uses it. Accepts NULL. What peers may have mapped stays. */
+void collective_release(struct collective *group, void *memory);
 
 /* As collective_allocate, for contents that are replicated on all ranks. All ranks call it together, and may
  * share one copy. So a rank writes only its own parts, and only between a collective that ends everyone's
@@ -115,15 +131,16 @@ enum status collective_allocate_replicated(struct collective *group, size_t byte
                                            struct error *err);
 bool backend_shares_replicated(const struct backend *backend);
 
-/* Queues an operation, which may go on in the background. Leave its buffer alone until a wait for
- * its ticket, or for a later one, has returned. With NCCL that wait is the device's, not the host's. */
-uint64_t collective_start(struct collective *group, const struct operation *operation);
+/* Queues operations, which may go on in the background. They must not depend on each other, since NCCL runs
+ * them as one. Leave their buffers alone until a wait for the ticket, or for a later one, has returned. With
+ * NCCL that wait is the device's, not the host's. */
+uint64_t collective_start(struct collective *group, const struct operation *operations, size_t count);
 enum status collective_wait(struct collective *group, uint64_t ticket, struct error *err);
 
 /* Finishes the queued operations, and then runs this one. */
 enum status collective_run(struct collective *group, const struct operation *operation, struct error *err);
 
-/* Call it after code that may have run operations on some ranks only. NCCL cannot detect ranks that disagree,
- * so on NCCL each operation on host memory first compares the ranks' signatures, and so does this. On other
- * back ends it does nothing. */
+/* On NCCL, a barrier on the host, which confirms the operations before it. It also names ranks that disagree,
+ * as NCCL cannot, so call it after code that may have run operations on some ranks only. On other back ends
+ * it does nothing. */
 enum status collective_fence(struct collective *group, const char *purpose, struct error *err);

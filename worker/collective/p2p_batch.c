@@ -26,8 +26,8 @@ static struct p2p_op next_for_peer(const struct p2p_op *ops, size_t count, size_
  * receive. */
 enum status p2p_batch_run(struct p2p_batch *batch, struct collective *group, struct error *err)
 {
-    size_t world = batch->world_size;
-    uint64_t ticket = 0;
+    size_t world = batch->world_size, count = 0;
+    struct operation *exchanges = NULL;
     for (size_t distance = 1; distance < world; distance++) {
         for (size_t sent = 0, received = 0;;) {
             struct operation exchange = {
@@ -39,12 +39,20 @@ enum status p2p_batch_run(struct p2p_batch *batch, struct collective *group, str
             };
             if (exchange.send.peer == NOBODY && exchange.receive.peer == NOBODY)
                 break;
-            ticket = collective_start(group, &exchange);
+            *APPEND(exchanges, count) = exchange;
         }
     }
 
+    enum status status =
+        count > 0 ? collective_wait(group, collective_start(group, exchanges, count), err) : STATUS_OK;
+    free(exchanges);
+    p2p_batch_clear(batch);
+    return status;
+}
+
+void p2p_batch_clear(struct p2p_batch *batch)
+{
     free(batch->sends);
     free(batch->receives);
-    *batch = (struct p2p_batch){.rank = batch->rank, .world_size = world};
-    return ticket ? collective_wait(group, ticket, err) : STATUS_OK;
+    *batch = (struct p2p_batch){.rank = batch->rank, .world_size = batch->world_size};
 }

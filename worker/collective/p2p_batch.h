@@ -17,3 +17,6 @@ void p2p_batch_receive(struct p2p_batch *batch, size_t from, void *buffer, size_
 
 /* Runs the transfers, and leaves the batch empty. */
 enum status p2p_batch_run(struct p2p_batch *batch, struct collective *group, struct error *err);
+
+/* Leaves it empty, and runs nothing. */
+void p2p_batch_clear(struct p2p_batch *batch);

@@ -63,18 +63,18 @@ enum status process_group_all_gather(const struct process_group *group, struct t
 }
 
 enum status process_group_send_buffer(const struct process_group *group, size_t to, const void *buffer,
-                                      size_t bytes, bool is_on_host, struct error *err)
+                                      size_t bytes, struct error *err)
 {
     struct operation send = {OPERATION_EXCHANGE, .send = {(int)to, (void *)buffer, bytes},
-                             .receive = {.peer = NOBODY}, .is_on_host = is_on_host};
+                             .receive = {.peer = NOBODY}, .is_on_host = true};
     return bytes > 0 ? collective_run(group->collective, &send, err) : STATUS_OK;
 }
 
 enum status process_group_receive_buffer(const struct process_group *group, size_t from, void *buffer,
-                                         size_t bytes, bool is_on_host, struct error *err)
+                                         size_t bytes, struct error *err)
 {
     struct operation receive = {OPERATION_EXCHANGE, .send = {.peer = NOBODY},
-                                .receive = {(int)from, buffer, bytes}, .is_on_host = is_on_host};
+                                .receive = {(int)from, buffer, bytes}, .is_on_host = true};
     return bytes > 0 ? collective_run(group->collective, &receive, err) : STATUS_OK;
 }
 
@@ -82,18 +82,18 @@ enum status process_group_send(const struct process_group *group, size_t to, con
                                struct error *err)
 {
     uint64_t size = bytes->length;
-    enum status status = process_group_send_buffer(group, to, &size, sizeof size, true, err);
-    return status == STATUS_OK ? process_group_send_buffer(group, to, bytes->data, size, true, err) : status;
+    enum status status = process_group_send_buffer(group, to, &size, sizeof size, err);
+    return status == STATUS_OK ? process_group_send_buffer(group, to, bytes->data, size, err) : status;
 }
 
 enum status process_group_receive(const struct process_group *group, size_t from, struct text *bytes,
                                   struct error *err)
 {
     uint64_t size = 0;
-    enum status status = process_group_receive_buffer(group, from, &size, sizeof size, true, err);
+    enum status status = process_group_receive_buffer(group, from, &size, sizeof size, err);
     if (status != STATUS_OK)
         return status;
 
     resize(bytes, size);
-    return process_group_receive_buffer(group, from, bytes->data, size, true, err);
+    return process_group_receive_buffer(group, from, bytes->data, size, err);
 }

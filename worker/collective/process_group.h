@@ -23,8 +23,8 @@ enum status process_group_send(const struct process_group *group, size_t to, con
 enum status process_group_receive(const struct process_group *group, size_t from, struct text *bytes,
                                   struct error *err);
 
-/* The same for a buffer whose size both ends know. */
+/* The same for a buffer on the host, whose size both ends know. */
 enum status process_group_send_buffer(const struct process_group *group, size_t to, const void *buffer,
-                                      size_t bytes, bool is_on_host, struct error *err);
+                                      size_t bytes, struct error *err);
 enum status process_group_receive_buffer(const struct process_group *group, size_t from, void *buffer,
-                                         size_t bytes, bool is_on_host, struct error *err);
+                                         size_t bytes, struct error *err);

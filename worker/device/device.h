@@ -101,7 +101,9 @@ struct device_ops {
     void (*release)(struct device *device, void *memory);
     size_t (*peak_memory)(struct device *device);
 
-    /* These five are NULL on the host. */
+    /* These six are NULL on the host. */
+
+    void (*copy_bytes)(struct device *device, void *destination, const void *source, size_t bytes);
 
     /* As `allocate`, but of host memory that the device can use as its own, though slowly. */
     enum status (*allocate_pinned)(struct device *device, size_t bytes, void **out, struct error *err);

@@ -23,7 +23,7 @@ struct gpus {
 struct gpu_module {
     const char *release; /* the module works only with this release of troupe */
     const struct device_ops *device;
-    const struct backend *backend;
+    const struct device_backend *backend;
 
     /* Sets the count, names and memory of the GPUs that CUDA can see. Without a usable driver it fails, and
      * says what to do. */

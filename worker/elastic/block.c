@@ -64,7 +64,7 @@ void block_copy_free(struct block_copy *copy)
 }
 
 enum status block_send(const struct block *block, const struct process_group *group, size_t to,
-                       struct error *err)
+                       struct p2p_batch *batch, struct error *err)
 {
     struct text header = {0};
     block_pack_header(block, &header);
@@ -73,30 +73,49 @@ enum status block_send(const struct block *block, const struct process_group *gr
 
     for (size_t i = 0; status == STATUS_OK && i < block->array_count; i++) {
         const struct block_array *array = &block->arrays[i];
-        status = process_group_send_buffer(group, to, array->data, array->bytes, array->is_on_host, err);
+        if (array->is_on_host || array->bytes == 0)
+            status = process_group_send_buffer(group, to, array->data, array->bytes, err);
+        else
+            p2p_batch_send(batch, to, (void *)array->data, array->bytes);
     }
     return status;
 }
 
-static enum status receive_array(const struct process_group *group, size_t from, struct block_copy *copy,
-                                 size_t index, struct error *err)
+/* An array that does not fit the GPU arrives in pinned memory, which the host can read. */
+static enum status make_room(struct device_arena *arena, struct block_array *array, struct error *err)
+{
+    const struct device_ops *ops = arena->device->ops;
+    enum status status = device_arena_allocate(arena, array->bytes, &array->data, err);
+    if (status != STATUS_NO_MEMORY || ops->is_host)
+        return status;
+
+    void *pinned = NULL;
+    status = ops->allocate_pinned(arena->device, array->bytes, &pinned, err);
+    if (status == STATUS_OK)
+        *APPEND(arena->blocks, arena->count) = pinned;
+    array->data = pinned;
+    array->is_on_host = true;
+    return status;
+}
+
+static enum status receive_array(const struct process_group *group, size_t from, struct p2p_batch *batch,
+                                 struct block_copy *copy, size_t index, struct error *err)
 {
     struct block_array *array = &copy->arrays[index];
-    void *memory = NULL;
-    enum status status = STATUS_OK;
-    if (array->is_on_host || array->bytes == 0)
-        memory = text_extend(&copy->on_host[index], array->bytes);
-    else
-        status = device_arena_allocate(&copy->on_device, array->bytes, &memory, err);
+    if (array->is_on_host || array->bytes == 0) {
+        void *memory = text_extend(&copy->on_host[index], array->bytes);
+        array->data = memory;
+        return process_group_receive_buffer(group, from, memory, array->bytes, err);
+    }
 
-    array->data = memory;
-    return status == STATUS_OK
-               ? process_group_receive_buffer(group, from, memory, array->bytes, array->is_on_host, err)
-               : status;
+    enum status status = make_room(&copy->on_device, array, err);
+    if (status == STATUS_OK)
+        p2p_batch_receive(batch, from, (void *)array->data, array->bytes);
+    return status;
 }
 
 enum status block_receive(const struct process_group *group, size_t from, struct device *device,
-                          struct block_copy *out, struct error *err)
+                          struct p2p_batch *batch, struct block_copy *out, struct error *err)
 {
     *out = (struct block_copy){.on_device = {.device = device}};
     struct text header = {0};
@@ -106,10 +125,8 @@ enum status block_receive(const struct process_group *group, size_t from, struct
     text_free(&header);
 
     for (size_t i = 0; status == STATUS_OK && i < out->block.array_count; i++)
-        status = receive_array(group, from, out, i, err);
-
-    /* A GPU's transfer may only have been queued, and no block may be replaced by one that did not arrive. */
-    return status == STATUS_OK ? device->ops->download(device, NULL, NULL, 0, err) : status;
+        status = receive_array(group, from, batch, out, i, err);
+    return status;
 }
 
 enum status block_read(const struct checkpoint *checkpoint, const char *tensor, struct block_copy *out,

@@ -3,6 +3,7 @@
 #pragma once
 
 #include "worker/checkpoint/checkpoint.h"
+#include "worker/collective/p2p_batch.h"
 #include "worker/collective/process_group.h"
 
 struct block_array {
@@ -22,8 +23,8 @@ struct block_ops {
     /* The block is borrowed until the next `get`, and its arrays' data until the engine returns. */
     enum status (*get)(void *context, size_t tensor, struct block *out, struct error *err);
 
-    /* Replaces the tensor's block with a copy of this one. From a checkpoint, all its arrays are on the host.
-     */
+    /* Replaces the tensor's block with a copy of this one. An array may arrive on the host, though it was
+     * the device's: all do from a checkpoint, and some if the device is short of memory. */
     enum status (*put)(void *context, size_t tensor, const struct block *block, struct error *err);
 
     /* Frees the tensor's block, if there is one. */
@@ -39,12 +40,13 @@ struct block_copy {
     struct device_arena on_device;
 };
 
+/* It and block_receive move what is on the host at once, and add the rest to the batch. */
 enum status block_send(const struct block *block, const struct process_group *group, size_t to,
-                       struct error *err);
+                       struct p2p_batch *batch, struct error *err);
 
 /* Whatever these two return, the caller calls block_copy_free. What is read borrows from the checkpoint. */
 enum status block_receive(const struct process_group *group, size_t from, struct device *device,
-                          struct block_copy *out, struct error *err);
+                          struct p2p_batch *batch, struct block_copy *out, struct error *err);
 enum status block_read(const struct checkpoint *checkpoint, const char *tensor, struct block_copy *out,
                        struct error *err);
 void block_copy_free(struct block_copy *copy);

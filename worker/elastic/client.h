@@ -44,5 +44,9 @@ struct elastic_client {
      * engine frees. */
     void (*describe)(void *context, GroupReady *ready);
 
+    /* As a generation begins: frees what only its passes need, since the next comes after the new replica.
+     * May be NULL. */
+    void (*free_activations)(void *context);
+
     struct block_ops blocks; /* with STATE_IN_BLOCKS */
 };

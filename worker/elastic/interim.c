@@ -74,8 +74,6 @@ static RankAssignment *assignment_in(const struct interim *interim, const Propos
         if (proposal->survivors[rank] == interim->assignment->rank)
             assignment->rank = rank;
     }
-    free(assignment->handover_backend);
-    assignment->handover_backend = string_copy(assignment->backend);
     return assignment;
 }
 

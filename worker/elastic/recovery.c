@@ -42,13 +42,11 @@ enum status recovery_add_replica(const struct recovery *recovery, struct replica
     struct rendezvous *rendezvous = recovery->rendezvous;
     *out = replicas_add(recovery->replicas, rendezvous_take_stayers(rendezvous), recovery->client->sharding,
                         rendezvous->partition.nodes, rendezvous->device);
-    return replica_allocate(*out, err);
+    return replicas_allocate(recovery->replicas, *out, err);
 }
 
-enum status recovery_complete(struct replica *replica, struct error *err)
+enum status recovery_confirm(const struct process_group *group, struct device *device, struct error *err)
 {
-    struct device *device = replica->store.device;
     enum status status = device->ops->download(device, NULL, NULL, 0, err);
-    replica->is_current = status == STATUS_OK;
-    return status;
+    return status == STATUS_OK ? collective_fence(group->collective, "a regroup", err) : status;
 }

@@ -30,5 +30,5 @@ enum status recovery_begin(const struct recovery *recovery, size_t root, struct 
 /* Adds the new generation's replica, with its memory. Not for a leaver. */
 enum status recovery_add_replica(const struct recovery *recovery, struct replica **out, struct error *err);
 
-/* Waits for the device, and only then counts the replica as current. */
-enum status recovery_complete(struct replica *replica, struct error *err);
+/* Waits for the device. If it succeeds, all that this worker has received in the group is whole. */
+enum status recovery_confirm(const struct process_group *group, struct device *device, struct error *err);

@@ -105,6 +105,16 @@ static enum status await_generation(struct elastic *engine)
     return has_begun ? STATUS_OK : STATUS_INTERRUPTED;
 }
 
+/* For the new replica, and for NCCL's buffers, which no framework's allocator makes room for. */
+static void make_room(const struct elastic *engine)
+{
+    struct device *device = engine->settings.device;
+    if (engine->client->free_activations)
+        engine->client->free_activations(engine->client->context);
+    if (!device->ops->is_host)
+        device->ops->trim(device);
+}
+
 static enum status begin_generation(struct elastic *engine, struct error *err)
 {
     struct rendezvous *rendezvous = &engine->rendezvous;
@@ -118,6 +128,7 @@ static enum status begin_generation(struct elastic *engine, struct error *err)
     /* All have listened, so nobody is still in an old group, even after a pause. */
     for (size_t i = 0; i < engine->replicas.count; i++)
         collective_retire(engine->replicas.items[i]->group.collective);
+    make_room(engine);
     return rendezvous_connect(rendezvous, err);
 }
 
@@ -232,7 +243,7 @@ static enum status move_state(struct elastic *engine, struct error *err)
         announce(engine);
     replicas_free_inactive(&engine->replicas);
     drop_unheld_blocks(engine);
-    return STATUS_OK;
+    return replica_allocate_gradients(engine->replicas.active, err);
 }
 
 /* A survivor that is not at the plan's boundary yet does nothing here, and goes on. */

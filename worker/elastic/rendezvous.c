@@ -81,8 +81,10 @@ struct rendezvous_activity rendezvous_observe(struct rendezvous *rendezvous)
     struct collective *collectives[GROUP_COUNT];
     pthread_mutex_lock(&rendezvous->lock);
     struct rendezvous_activity activity = {rendezvous->is_training, .aborted_at = rendezvous->aborted_at};
-    for (size_t count = list_collectives(rendezvous, collectives), i = 0; i < count; i++)
+    for (size_t count = list_collectives(rendezvous, collectives), i = 0; i < count; i++) {
         activity.is_waiting |= collective_is_awaited(collectives[i]);
+        collective_check_peers(collectives[i]);
+    }
     pthread_mutex_unlock(&rendezvous->lock);
     return activity;
 }
@@ -123,17 +125,16 @@ static enum status listen_in(const struct rendezvous *rendezvous, const char *ba
                              struct process_group *group, struct text *address, struct error *err)
 {
     const RankAssignment *assignment = rendezvous->assignment;
-    struct group_config membership = {(int)group->rank, (int)group->world_size, assignment->node_threads,
-                                      assignment->host, rendezvous->device,     rendezvous->timeout_ms};
-    const struct backend *backend;
-    enum status status = backend_find(backend_name, &backend, err);
-    return status == STATUS_OK ? collective_listen(backend, &membership, &group->collective, address, err)
-                               : status;
-}
+    struct group_config config = {(int)group->rank,         (int)group->world_size,
+                                  assignment->node_threads, assignment->host,
+                                  rendezvous->device,       .timeout_ms = rendezvous->timeout_ms};
+    enum status status = device_backend_find(backend_name, &config.device_backend, err);
+    if (status != STATUS_OK)
+        return status;
 
-static bool has_handover_group(const RankAssignment *assignment)
-{
-    return assignment->leavers > 0 || strcmp(assignment->handover_backend, assignment->backend) != 0;
+    const struct backend *backend =
+        backend_find(config.device_backend ? assignment->host_backend : backend_name);
+    return collective_listen(backend, &config, &group->collective, address, err);
 }
 
 static enum status open_groups(struct rendezvous *rendezvous, uint64_t generation, Endpoint *endpoint,
@@ -148,8 +149,8 @@ static enum status open_groups(struct rendezvous *rendezvous, uint64_t generatio
 
     struct process_group everyone = stayers;
     everyone.world_size += assignment->leavers;
-    if (status == STATUS_OK && has_handover_group(assignment))
-        status = listen_in(rendezvous, assignment->handover_backend, &everyone, &handover_address, err);
+    if (status == STATUS_OK && assignment->leavers > 0)
+        status = listen_in(rendezvous, assignment->host_backend, &everyone, &handover_address, err);
 
     rendezvous->owns_stayers = true;
     set_groups(rendezvous, stayers, everyone, (struct process_group){0});
@@ -264,7 +265,7 @@ static enum status connect_to_members(struct rendezvous *rendezvous, bool is_han
 enum status rendezvous_connect(struct rendezvous *rendezvous, struct error *err)
 {
     enum status status = STATUS_OK;
-    if (has_handover_group(rendezvous->assignment))
+    if (rendezvous->assignment->leavers > 0)
         status = connect_to_members(rendezvous, true, err);
     if (status == STATUS_OK && !rendezvous_is_leaver(rendezvous))
         status = connect_to_members(rendezvous, false, err);
@@ -300,11 +301,10 @@ enum status rendezvous_split(struct rendezvous *rendezvous, const bool *is_inclu
     }
 
     /* A GPU serves one NCCL group at a time, and the stayers have that. */
-    const char *backend = rendezvous->assignment->handover_backend;
     struct text *all = memory_new(everyone->world_size, sizeof *all);
     enum status status = is_included[everyone->rank]
-                             ? listen_in(rendezvous, strcmp(backend, "nccl") == 0 ? "gloo" : backend,
-                                         &survivors, &all[everyone->rank], err)
+                             ? listen_in(rendezvous, rendezvous->assignment->host_backend, &survivors,
+                                         &all[everyone->rank], err)
                              : STATUS_OK;
     set_groups(rendezvous, rendezvous->stayers, *everyone, survivors);
     if (status == STATUS_OK)

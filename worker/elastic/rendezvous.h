@@ -78,7 +78,7 @@ void rendezvous_interrupt(struct rendezvous *rendezvous, const void *note, size_
 /* From any thread: aborts the groups of that generation, or of any before it. */
 void rendezvous_abort(struct rendezvous *rendezvous, uint64_t generation);
 
-/* From any thread, for the watchdog. */
+/* From any thread, for the watchdog. It also aborts a group whose GPU waits for a peer that is lost. */
 struct rendezvous_activity {
     bool is_training, is_waiting; /* for peers, in a collective */
     int64_t aborted_at;

@@ -4,12 +4,19 @@
 
 #include <stdlib.h>
 
+static void free_gradients(struct replica *replica)
+{
+    gradients_destroy(replica->gradients);
+    replica->gradients = NULL;
+    shard_store_free_gradients(&replica->store);
+}
+
 /* Parameters and gradients may lie in the collective's memory, so that is freed last. */
 static void replica_destroy(struct replica *replica)
 {
     collective_retire(replica->group.collective);
+    free_gradients(replica);
     shard_store_free(&replica->store);
-    gradients_destroy(replica->gradients);
     collective_destroy(replica->group.collective);
     partition_free(&replica->partition);
     free(replica);
@@ -32,6 +39,9 @@ struct replica *replicas_add(struct replicas *replicas, const struct process_gro
                              const struct sharding *sharding, const uint32_t *nodes, struct device *device)
 {
     free_inactive(replicas, true);
+    for (size_t i = 0; i < replicas->count; i++)
+        free_gradients(replicas->items[i]);
+
     struct replica *replica = *APPEND(replicas->items, replicas->count) = memory_new(1, sizeof *replica);
     replica->group = *group;
     partition_make(&replica->partition, sharding, group->world_size, nodes);
@@ -46,18 +56,13 @@ static enum status explain(enum status status, const char *what, const char *adv
     return error_wrap(err, status, "%s", what);
 }
 
-enum status replica_allocate(struct replica *replica, struct error *err)
+static enum status allocate_state(struct replica *replica, struct error *err)
 {
     struct shard_store *store = &replica->store;
     enum status status = shard_store_allocate_parameters(store, replica->group.collective, err);
     if (status != STATUS_OK)
         return explain(status, "the parameters",
                        "every worker holds them all, so only a smaller model would help", err);
-
-    status = gradients_create(&replica->partition, store->rank, store->device, replica->group.collective,
-                              &replica->gradients, err);
-    if (status != STATUS_OK)
-        return explain(status, "the gradients", "more workers with trainer.zero_stage: 2 would help", err);
 
     status = shard_store_allocate_shards(store, err);
     if (status != STATUS_OK)
@@ -66,18 +71,53 @@ enum status replica_allocate(struct replica *replica, struct error *err)
     return STATUS_OK;
 }
 
+enum status replica_allocate_gradients(struct replica *replica, struct error *err)
+{
+    if (replica->gradients)
+        return STATUS_OK;
+
+    struct shard_store *store = &replica->store;
+    enum status status = gradients_create(&replica->partition, store->rank, store->device,
+                                          replica->group.collective, &replica->gradients, err);
+    if (status == STATUS_OK)
+        status = shard_store_allocate_gradients(store, err);
+    if (status != STATUS_OK)
+        return explain(status, "the gradients", "more workers with trainer.zero_stage: 2 would help", err);
+    return STATUS_OK;
+}
+
+static enum status park_others(struct replicas *replicas, const struct replica *replica, struct error *err)
+{
+    enum status status = STATUS_OK;
+    for (size_t i = 0; status == STATUS_OK && i < replicas->count; i++)
+        if (replicas->items[i] != replica)
+            status = shard_store_park(&replicas->items[i]->store, err);
+    return status;
+}
+
+enum status replicas_allocate(struct replicas *replicas, struct replica *replica, struct error *err)
+{
+    enum status status = allocate_state(replica, err);
+    if (replicas->count == 1)
+        return status == STATUS_OK ? replica_allocate_gradients(replica, err) : status;
+    if (status != STATUS_NO_MEMORY || replica->partition.sharding->is_on_host)
+        return status;
+
+    shard_store_free(&replica->store);
+    status = park_others(replicas, replica, err);
+    return status == STATUS_OK ? allocate_state(replica, err) : status;
+}
+
 enum status replica_reallocate(struct replica *replica, struct error *err)
 {
-    struct device *device = replica->store.device;
+    free_gradients(replica);
     shard_store_free(&replica->store);
-    gradients_destroy(replica->gradients);
-    replica->gradients = NULL;
 
     struct partition old = replica->partition;
     partition_make(&replica->partition, old.sharding, old.world_size, old.nodes);
     partition_free(&old);
-    replica->store = (struct shard_store){&replica->partition, replica->group.rank, .device = device};
-    return replica_allocate(replica, err);
+    enum status status = allocate_state(replica, err);
+    return status == STATUS_OK ? replica_allocate_gradients(replica, err) : status;
 }
 
 const struct replica *replicas_find(const struct replicas *replicas, uint64_t generation)

@@ -10,9 +10,9 @@ struct replica {
     struct process_group group;
     struct partition partition;
     struct shard_store store;
-    struct gradients *gradients;
-    bool is_restored; /* from a checkpoint or the start, and not from survivors */
-    bool is_current;  /* its shards are whole, and of the step that the client is at */
+    struct gradients *gradients; /* NULL while it is not the only replica */
+    bool is_restored;            /* from a checkpoint or the start, and not from survivors */
+    bool is_current;             /* its shards are whole, and of the step that the client is at */
 };
 
 /* A worker has several while it cannot tell which of them its peers have: a reshard may be cut short, and
@@ -23,15 +23,20 @@ struct replicas {
     struct replica *active; /* the one that the client sees; NULL until the first has its parameters */
 };
 
-/* Adds one with no memory yet, which takes the group's collective. Frees those that are of no more use. */
+/* Adds one with no memory yet, which takes the group's collective. Frees those that are of no more
+ * use, and the others' gradients, so it is only for a boundary. */
 struct replica *replicas_add(struct replicas *replicas, const struct process_group *group,
                              const struct sharding *sharding, const uint32_t *nodes, struct device *device);
 
-/* All workers of its group call it together. */
-enum status replica_allocate(struct replica *replica, struct error *err);
+/* Gives that one its parameters and shards. All workers of its group call it together. If they do not fit a
+ * GPU beside the older ones', those move to the host. Its gradients come at once only if there are none. */
+enum status replicas_allocate(struct replicas *replicas, struct replica *replica, struct error *err);
+
+/* Unless it has them. */
+enum status replica_allocate_gradients(struct replica *replica, struct error *err);
 
 /* With STATE_IN_BLOCKS: makes its partition and its gradients anew, after a change to the sharding that moves
- * no block. The collective keeps the old gradients' memory. */
+ * no block. */
 enum status replica_reallocate(struct replica *replica, struct error *err);
 
 /* The current one of that generation, or NULL. */

@@ -1,9 +1,12 @@
 /* Carries the survivors' state over to a new generation. A further failure may cut any of it short, so
  * nothing here changes what a survivor had. */
 #include "base/fault.h"
+#include "base/memory.h"
 #include "worker/collective/p2p_batch.h"
 #include "worker/elastic/recovery.h"
 #include "worker/zero/exchange.h"
+
+#include <stdlib.h>
 
 /* This worker's ends of the plan's transfers. */
 struct reshard {
@@ -76,15 +79,27 @@ static enum status move_arrays(const struct reshard *reshard, struct error *err)
 
     enum status status = p2p_batch_run(&batch, reshard->everyone->collective, err);
     FAULT_POINT("regroup-move");
-    return status == STATUS_OK && reshard->new
-               ? parameters_gather(&reshard->new->store, &reshard->new->group, err)
-               : status;
+    if (status != STATUS_OK || !reshard->new)
+        return status;
+
+    status = parameters_gather(&reshard->new->store, &reshard->new->group, err);
+    return status == STATUS_OK ? recovery_confirm(&reshard->new->group, reshard->device, err) : status;
 }
 
 /* Blocks */
 
-static enum status move_block(const struct reshard *reshard, const struct transfer *transfer, size_t tensor,
-                              struct error *err)
+/* The blocks that a worker is sent. The client gets none until all are known to be whole, since one may
+ * replace a block that an older replica still counts on. */
+struct arrivals {
+    struct arrival {
+        size_t tensor;
+        struct block_copy copy;
+    } * items;
+    size_t count;
+};
+
+static enum status list_block(const struct reshard *reshard, const struct transfer *transfer, size_t tensor,
+                              struct p2p_batch *batch, struct arrivals *arrivals, struct error *err)
 {
     const struct elastic_client *client = reshard->client;
     if (transfer->giver == transfer->taker ||
@@ -94,44 +109,62 @@ static enum status move_block(const struct reshard *reshard, const struct transf
     if (transfer->giver == reshard->everyone->rank) {
         struct block block = {0};
         enum status status = client->blocks.get(client->context, tensor, &block, err);
-        return status == STATUS_OK ? block_send(&block, reshard->everyone, transfer->taker, err) : status;
+        return status == STATUS_OK ? block_send(&block, reshard->everyone, transfer->taker, batch, err)
+                                   : status;
     }
 
-    struct block_copy copy;
-    enum status status = block_receive(reshard->everyone, transfer->giver, reshard->device, &copy, err);
-    if (status == STATUS_OK)
-        status = client->blocks.put(client->context, tensor, &copy.block, err);
-    block_copy_free(&copy);
-    return status;
+    struct arrival *arrival = APPEND(arrivals->items, arrivals->count);
+    arrival->tensor = tensor;
+    return block_receive(reshard->everyone, transfer->giver, reshard->device, batch, &arrival->copy, err);
 }
 
 /* At a boundary the client's own parameters are whole on every survivor, so only newcomers are sent any. */
-static enum status move_parameters(const struct reshard *reshard, struct error *err)
+static void list_parameters(const struct reshard *reshard, struct p2p_batch *batch)
 {
     struct tensor_table tensors = reshard->target->sharding->tensors;
     size_t source = reshard->plan->state_source;
-    struct p2p_batch batch = {.rank = reshard->everyone->rank, .world_size = reshard->everyone->world_size};
     for (size_t rank = 0; rank < reshard->target->world_size; rank++) {
         for (size_t i = 0; !reshard->plan->members[rank].is_survivor && i < tensors.count; i++) {
             size_t bytes = tensors.entries[i].bytes;
-            if (batch.rank == source)
-                p2p_batch_send(&batch, rank, tensors.entries[i].data, bytes);
-            else if (batch.rank == rank)
-                p2p_batch_receive(&batch, source, tensors.entries[i].data, bytes);
+            if (batch->rank == source)
+                p2p_batch_send(batch, rank, tensors.entries[i].data, bytes);
+            else if (batch->rank == rank)
+                p2p_batch_receive(batch, source, tensors.entries[i].data, bytes);
         }
     }
-    return p2p_batch_run(&batch, reshard->everyone->collective, err);
 }
 
-static enum status move_blocks(const struct reshard *reshard, struct error *err)
+static enum status transfer_blocks(const struct reshard *reshard, struct arrivals *arrivals,
+                                   struct error *err)
 {
+    const struct process_group *everyone = reshard->everyone;
+    struct p2p_batch batch = {.rank = everyone->rank, .world_size = everyone->world_size};
     enum status status = STATUS_OK;
     for (size_t i = 0; i < reshard->plan->transfer_count; i++)
         for (size_t tensor = 0; status == STATUS_OK && tensor < reshard->target->sharding->tensors.count;
              tensor++)
-            status = move_block(reshard, &reshard->plan->transfers[i], tensor, err);
+            status = list_block(reshard, &reshard->plan->transfers[i], tensor, &batch, arrivals, err);
+    list_parameters(reshard, &batch);
+
+    if (status == STATUS_OK)
+        status = p2p_batch_run(&batch, everyone->collective, err);
+    p2p_batch_clear(&batch);
+    return status == STATUS_OK ? recovery_confirm(everyone, reshard->device, err) : status;
+}
+
+static enum status move_blocks(const struct reshard *reshard, struct error *err)
+{
+    const struct elastic_client *client = reshard->client;
+    struct arrivals arrivals = {0};
+    enum status status = transfer_blocks(reshard, &arrivals, err);
+    for (struct arrival *arrival = arrivals.items; arrival < arrivals.items + arrivals.count; arrival++) {
+        if (status == STATUS_OK)
+            status = client->blocks.put(client->context, arrival->tensor, &arrival->copy.block, err);
+        block_copy_free(&arrival->copy);
+    }
+    free(arrivals.items);
     FAULT_POINT("regroup-move");
-    return status == STATUS_OK ? move_parameters(reshard, err) : status;
+    return status;
 }
 
 /* The whole */
@@ -145,8 +178,7 @@ static enum status activate(const struct reshard *reshard, struct replicas *repl
     enum status status = reshard->plan->members[reshard->everyone->rank].takes_state
                              ? reshard->client->load(reshard->client->context, state, err)
                              : STATUS_OK;
-    if (status == STATUS_OK)
-        status = recovery_complete(reshard->new, err);
+    reshard->new->is_current = status == STATUS_OK;
     if (status != STATUS_OK && previous && previous->is_current)
         replicas->active = previous;
     return status;

@@ -129,12 +129,28 @@ static enum status load_block(const struct loading *loading, size_t tensor, stru
     return status;
 }
 
+/* If rank 0 is lost, another's parameters become the first weights. So NCCL works on a copy, which it may
+ * spoil. */
 static enum status take_first_ranks(const struct tensor_entry *parameter, const struct process_group *group,
-                                    struct error *err)
+                                    struct device *device, struct error *err)
 {
     struct operation broadcast = {OPERATION_BROADCAST, ITEM_BYTE, parameter->data, .count = parameter->bytes,
                                   .purpose = "the sharing of the first weights"};
-    return collective_run(group->collective, &broadcast, err);
+    if (!collective_is_on_device(group->collective) || parameter->bytes == 0)
+        return collective_run(group->collective, &broadcast, err);
+
+    enum status status = device->ops->allocate(device, parameter->bytes, &broadcast.buffer, err);
+    if (status != STATUS_OK)
+        return status;
+
+    device->ops->copy_bytes(device, broadcast.buffer, parameter->data, parameter->bytes);
+    status = collective_run(group->collective, &broadcast, err);
+    if (status == STATUS_OK)
+        status = collective_fence(group->collective, broadcast.purpose, err);
+    if (status == STATUS_OK)
+        device->ops->copy_bytes(device, parameter->data, broadcast.buffer, parameter->bytes);
+    device->ops->release(device, broadcast.buffer);
+    return status;
 }
 
 /* With no checkpoint, every worker takes rank 0's parameters, and the blocks stay as the client has them. */
@@ -144,8 +160,9 @@ static enum status load_tensors(const struct loading *loading, const struct proc
     struct tensor_table tensors = loading->client->sharding->tensors;
     enum status status = STATUS_OK;
     for (size_t i = 0; status == STATUS_OK && i < tensors.count; i++) {
-        status = loading->checkpoint ? load_parameter(loading, &tensors.entries[i], err)
-                                     : take_first_ranks(&tensors.entries[i], group, err);
+        status = loading->checkpoint
+                     ? load_parameter(loading, &tensors.entries[i], err)
+                     : take_first_ranks(&tensors.entries[i], group, loading->store->device, err);
         if (status == STATUS_OK && loading->checkpoint &&
             partition_holds_tensor(loading->store->partition, group->rank, i))
             status = load_block(loading, i, err);
@@ -162,12 +179,14 @@ static enum status fill_replica(const struct recovery *recovery, const struct ch
     bool has_blocks = recovery->client->sharding->kind == STATE_IN_BLOCKS;
     if (status == STATUS_OK)
         status = (has_blocks ? load_tensors : load_arrays)(&loading, &replica->group, err);
+    if (status == STATUS_OK)
+        status = recovery_confirm(&replica->group, replica->store.device, err);
     if (status != STATUS_OK)
         return status;
 
-    replica->is_restored = true;
+    replica->is_restored = replica->is_current = true;
     recovery->replicas->active = replica;
-    return recovery_complete(replica, err);
+    return STATUS_OK;
 }
 
 /* The whole */

@@ -23,24 +23,22 @@ enum status vote_cast(struct votes *votes, const struct process_group *group, st
     struct operation sum = {
         OPERATION_ALL_REDUCE,
         ITEM_DOUBLE,
-        .buffer = ballot->on_device   ? ballot->on_device
-                  : ballot->count > 0 ? ballot->values
-                                      : &nothing,
+        .buffer = ballot->count > 0 ? ballot->values : &nothing,
         .count = size_max(1, ballot->count),
-        .is_on_host = !ballot->on_device,
+        .is_on_host = true,
         .purpose = ballot->operation,
         .sequence_number = votes->progress.votes,
     };
-    size_t bytes = ballot->count * sizeof(double);
+    enum status status = STATUS_OK;
     if (ballot->on_device)
-        device_upload(device, ballot->on_device, ballot->values, ballot->host_count * sizeof(double));
+        status = device->ops->download(device, ballot->values + ballot->host_count, ballot->on_device,
+                                       (ballot->count - ballot->host_count) * sizeof(double), err);
 
     votes->progress.is_voting = true;
-    enum status status = collective_run(group->collective, &sum, err);
-    if (status == STATUS_OK && ballot->on_device)
-        status = device->ops->download(device, ballot->values, ballot->on_device, bytes, err);
     if (status == STATUS_OK)
-        pass(votes, ballot->values, bytes);
+        status = collective_run(group->collective, &sum, err);
+    if (status == STATUS_OK)
+        pass(votes, ballot->values, ballot->count * sizeof(double));
     return status;
 }
 

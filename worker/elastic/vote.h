@@ -1,5 +1,6 @@
 /* A vote is one small all-reduce that ends an operation. A worker casts its ballot only once it holds all
- * that it needs to go on, and all who pass get the same sums, the tally. Training thread only. */
+ * that it needs to go on, and all who pass get the same sums, the tally. It is taken on the host, so it also
+ * confirms what NCCL has delivered: see collective.h. Training thread only. */
 #pragma once
 
 #include "rpc/proto/executor.pb-c.h"
@@ -19,8 +20,7 @@ struct ballot {
     /* NULL, or a place among the values that the engine fills and reads. See elastic_yield. */
     struct stop_votes *stops;
 
-    /* NULL, or device memory for all the values, in which the sum is then taken. Only the first `host_count`
-     * come from `values`, and kernels have written the rest. So the host need not wait for those first. */
+    /* NULL, or device memory in which kernels have written the values that follow the first `host_count`. */
     double *on_device;
     size_t host_count;
 };

@@ -26,9 +26,10 @@ void watchdog_check(struct rendezvous *rendezvous, const struct profile *profile
     int64_t now = clock_nanoseconds(), spent = now - profile->entered, timeout = timeout_ms * 1000000;
     struct rendezvous_activity activity = rendezvous_observe(rendezvous);
 
-    /* On a GPU the host waits for the device, and the device for its peers. */
-    bool is_collective = phase == PHASE_REDUCE || phase == PHASE_VOTE || phase == PHASE_GATHER;
-    bool is_waiting = activity.is_waiting || (is_collective && !rendezvous->device->ops->is_host);
+    /* On a GPU, the host spends those phases waiting for its own kernels too. */
+    bool is_collective = (phase == PHASE_REDUCE || phase == PHASE_VOTE || phase == PHASE_GATHER) &&
+                         rendezvous->device->ops->is_host;
+    bool is_waiting = activity.is_waiting;
     bool is_overdue = activity.is_training && spent > timeout / 2;
     if (is_overdue && (is_collective || is_waiting) && activity.aborted_at &&
         now - activity.aborted_at > timeout) {

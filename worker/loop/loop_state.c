@@ -119,6 +119,12 @@ static void describe(void *context, GroupReady *ready)
     ready->data = job_fingerprint_describe_data(loop->fingerprint);
 }
 
+static void free_activations(void *context)
+{
+    struct fit_loop *loop = context;
+    pass_close(&loop->compute.pass);
+}
+
 struct elastic_client loop_state_client(struct fit_loop *loop)
 {
     return (struct elastic_client){
@@ -132,5 +138,6 @@ struct elastic_client loop_state_client(struct fit_loop *loop)
         .restore = restore,
         .first_weights = first_weights,
         .describe = describe,
+        .free_activations = free_activations,
     };
 }

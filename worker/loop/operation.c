@@ -20,6 +20,7 @@ static enum status follow_replica(struct fit_loop *loop, struct error *err)
     if (loop->compute.generation == replica->group.generation || elastic_is_recovering(loop->view.engine))
         return STATUS_OK;
 
+    loop->view.has_spoilt_parameters = false;
     pretrained_forget_pages(&loop->workload.weights);
     retake_checkpoint(loop->view.run, loop->view.engine);
     compute_close(&loop->compute);

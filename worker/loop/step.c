@@ -76,14 +76,6 @@ static enum status fire(struct fit_loop *loop, int hook, struct error *err)
     return callbacks_fire(&loop->callbacks, hook, err);
 }
 
-/* If hooks have fired since `calls`, checks that all workers made the same collectives in them. */
-static enum status fence(struct fit_loop *loop, uint64_t calls, const char *purpose, struct error *err)
-{
-    return loop->callbacks.call.number > calls
-               ? collective_fence(loop->compute.replica->group.collective, purpose, err)
-               : STATUS_OK;
-}
-
 static enum status refuse_exhausted_lane(struct fit_loop *loop, int64_t step, struct error *err)
 {
     size_t lane = loop->compute.assignment.exhausted_lane;
@@ -112,19 +104,16 @@ static enum status reduce_gradient(struct fit_loop *loop, const StepRecord *step
     enum status status = refuse_exhausted_lane(loop, step->step, err);
     if (status == STATUS_OK)
         status = fire(loop, TROUPE_ID_on_train_batch_start, err);
-    if (status == STATUS_OK)
-        status = fence(loop, calls, "the sum of the gradients", err);
+    if (status == STATUS_OK && loop->callbacks.call.number > calls) /* in case their collectives differed */
+        status = collective_fence(loop->compute.replica->group.collective, "the sum of the gradients", err);
     if (status == STATUS_OK)
         status = compute_gradient(loop, err);
     if (status != STATUS_OK)
         return status;
     prefetch(loop, batch + 1);
 
-    calls = loop->callbacks.call.number;
     status = fire(loop, has_joined ? TROUPE_ID_join_main : TROUPE_ID_join_step, err);
-    if (status == STATUS_OK)
-        status = fire(loop, TROUPE_ID_on_after_backward, err);
-    return status == STATUS_OK ? fence(loop, calls, "the vote", err) : status;
+    return status == STATUS_OK ? fire(loop, TROUPE_ID_on_after_backward, err) : status;
 }
 
 /* The votes */
@@ -223,6 +212,26 @@ static void record_step(struct fit_loop *loop, StepRecord *step)
     run_state_record(run, loop->view.engine, loop->view.actor, &record);
 }
 
+/* It has no vote, since the next step's confirms it. Only a callback could keep anything that it has read of
+ * the parameters before that. */
+static enum status gather(struct fit_loop *loop, struct error *err)
+{
+    struct elastic *engine = loop->view.engine;
+    const struct replica *replica = loop->compute.replica;
+    profile_enter(&loop->profile, PHASE_GATHER);
+    enum status status = elastic_gather(engine, err);
+    if (loop->workload.callback_count == 0 || !partition_is_sharded(&replica->partition) ||
+        !collective_is_on_device(replica->group.collective))
+        return status;
+
+    /* Survivors who are on their way to a reshard are not all here. */
+    bool is_recovering = elastic_is_recovering(engine);
+    if (status == STATUS_OK && !is_recovering)
+        status = collective_fence(replica->group.collective, "the gathering of the parameters", err);
+    loop->view.has_spoilt_parameters = status != STATUS_OK || is_recovering;
+    return status;
+}
+
 enum status step_attempt(struct fit_loop *loop, struct error *err)
 {
     StepRecord step = STEP_RECORD__INIT;
@@ -243,8 +252,7 @@ enum status step_attempt(struct fit_loop *loop, struct error *err)
     record_step(loop, &step);
 
     /* The step is taken, even if this fails. The next boundary then recovers, and gathers again. */
-    profile_enter(&loop->profile, PHASE_GATHER);
-    status = elastic_gather(loop->view.engine, err);
+    status = gather(loop, err);
     return status == STATUS_BROKEN ? STATUS_OK : status;
 }
 

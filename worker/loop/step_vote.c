@@ -24,9 +24,9 @@ enum status step_vote_open(struct step_vote *vote, const struct sharding *shardi
     };
 
     enum status status =
-        device_arena_allocate(&vote->arena, count * sizeof(double), &vote->ballot.on_device, err);
+        device_arena_allocate(&vote->arena, (count - host_count) * sizeof(double), &vote->squares, err);
     if (status == STATUS_OK) {
-        vote->squares = vote->ballot.on_device + host_count;
+        vote->ballot.on_device = vote->squares;
         vote->scores = (void *)(vote->squares + bins);
     }
     return status;

@@ -40,11 +40,7 @@ static enum status add_up(struct fit_loop *loop, bool is_last_batch, struct tota
 {
     struct elastic *engine = loop->view.engine;
     struct step_vote *vote = &loop->compute.vote;
-    enum status status = have_hooks_fired(loop)
-                             ? collective_fence(loop->compute.replica->group.collective, "the vote", err)
-                             : STATUS_OK;
-    if (status == STATUS_OK)
-        status = step_vote_hold(vote, engine, err);
+    enum status status = step_vote_hold(vote, engine, err);
     if (status != STATUS_OK)
         return status;
 

@@ -70,7 +70,6 @@ struct upload {
 
     /* Set if master weights are sent, and not the parameters. */
     const struct process_group *group;
-    float *receive_buffer;
 
     FileChunk chunk;
     struct text bytes;
@@ -84,23 +83,24 @@ static void send_bytes(struct upload *upload)
     text_truncate(&upload->bytes, 0);
 }
 
-/* Brings master weights from a shard's owner to rank 0. */
+/* Brings master weights from a shard's owner to rank 0, whose `values` they fill. They go by the host, so
+ * that they are whole as soon as they arrive. */
 static enum status fetch_masters(const struct upload *upload, size_t shard, size_t tensor,
-                                 struct range elements, float *out, struct error *err)
+                                 struct range elements, float *values, struct error *err)
 {
     const struct shard_store *store = upload->source->store;
     size_t bytes = elements.count * sizeof(float);
-    float *masters = shard == store->rank
-                         ? shard_store_at(store, shard, STATE_WEIGHTS, tensor, elements.first)
-                         : upload->receive_buffer;
+    if (shard != store->rank)
+        return values ? process_group_receive_buffer(upload->group, shard, values, bytes, err) : STATUS_OK;
 
-    enum status status = STATUS_OK;
-    if (shard != 0 && store->rank == shard)
-        status = process_group_send_buffer(upload->group, 0, masters, bytes, false, err);
-    if (shard != 0 && store->rank == 0)
-        status = process_group_receive_buffer(upload->group, shard, masters, bytes, false, err);
-    return status == STATUS_OK && out ? store->device->ops->download(store->device, out, masters, bytes, err)
-                                      : status;
+    float *masters = shard_store_at(store, shard, STATE_WEIGHTS, tensor, elements.first);
+    float *copy = values ? NULL : memory_new(elements.count, sizeof *copy);
+    enum status status =
+        store->device->ops->download(store->device, values ? values : copy, masters, bytes, err);
+    if (status == STATUS_OK && copy)
+        status = process_group_send_buffer(upload->group, 0, copy, bytes, err);
+    free(copy);
+    return status;
 }
 
 /* No later vote would notice if the last update overflowed, so the values are checked on their way. */
@@ -190,11 +190,9 @@ enum status weights_send_final(const struct weights_source *source, const struct
     bool has_masters = source->store->partition->sharding->precision != TROUPE_FLOAT32;
     struct upload upload = {source, actor, .is_sender = group->rank == 0,
                             .group = has_masters ? group : NULL};
-    if (upload.is_sender)
+    enum status status = collective_fence(group->collective, "the saving of the weights", err);
+    if (status == STATUS_OK && upload.is_sender)
         weights_send_companions(source->workload, actor);
-    enum status status =
-        has_masters ? collective_allocate(group->collective, DEVICE_CHUNK_BYTES, &upload.receive_buffer, err)
-                    : STATUS_OK;
     return status == STATUS_OK && (upload.is_sender || has_masters) ? send_weights(&upload, OUTPUT_MODEL, err)
                                                                     : status;
 }

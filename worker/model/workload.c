@@ -34,9 +34,9 @@ static void check_machine(struct workload *workload, struct diagnostics *diagnos
         device_find(job->device, &workload->device, &err) != STATUS_OK)
         diagnostics_add(diagnostics, "device", "%s", err.message);
 
-    const struct backend *backend;
+    const struct device_backend *backend;
     if (!diagnostics_cover(diagnostics, "backend") && strcmp(job->backend, "auto") != 0 &&
-        backend_find(job->backend, &backend, &err) != STATUS_OK)
+        device_backend_find(job->backend, &backend, &err) != STATUS_OK)
         diagnostics_add(diagnostics, "backend", "%s", err.message);
 }
 

@@ -44,8 +44,6 @@ float *program_acquire_gradient(struct program *program, size_t tensor, bool *ac
     if (program->attempt == STATUS_OK)
         program->attempt =
             gradients_acquire(gradients_of(program), tensor, &memory, accumulates, &program->attempt_error);
-    if (program->attempt == STATUS_OK)
-        program->attempt = gradients_synchronize(gradients_of(program), &program->attempt_error);
     return program->attempt == STATUS_OK ? memory : NULL;
 }
 

@@ -1,6 +1,9 @@
 #include "worker/zero/exchange.h"
 
+#include "base/memory.h"
 #include "worker/collective/p2p_batch.h"
+
+#include <stdlib.h>
 
 /* Gradients */
 
@@ -80,19 +83,23 @@ static enum status gather_buckets(const struct shard_store *store, const struct 
     const struct layout *layout = &store->partition->layout;
     const struct shard *own = shard_store_find(store, store->rank);
     uint32_t precision = store->partition->sharding->precision;
-    uint64_t ticket = 0;
+    struct operation *gathers = NULL;
+    size_t count = 0;
     for (size_t i = layout->bucket_count; i-- > 0;) {
         const struct bucket *bucket = &layout->buckets[i];
         copy_weights(store, own, bucket->offset + store->rank * bucket->share, bucket->shard_offset,
                      bucket->share);
-        struct operation gather = {OPERATION_ALL_GATHER,
-                                   (enum item_type)type_size(precision),
-                                   (char *)store->parameters + bucket->offset * type_size(precision),
-                                   .count = bucket->share,
-                                   .half_type = precision,
-                                   .purpose = "the gathering of the parameters"};
-        ticket = collective_start(group->collective, &gather);
+        *APPEND(gathers, count) =
+            (struct operation){OPERATION_ALL_GATHER,
+                               (enum item_type)type_size(precision),
+                               (char *)store->parameters + bucket->offset * type_size(precision),
+                               .count = bucket->share,
+                               .half_type = precision,
+                               .purpose = "the gathering of the parameters"};
     }
+
+    uint64_t ticket = collective_start(group->collective, gathers, count);
+    free(gathers);
     return collective_wait(group->collective, ticket, err);
 }
 

@@ -40,8 +40,7 @@ struct gradients {
     size_t slot_count;
 
     bool is_first_round, is_last_round;
-    bool awaits_collective; /* the device's later work does, and the host has not waited for that */
-    size_t sent, received;  /* buckets of this round, which go and arrive in order */
+    size_t sent, received; /* buckets of this round, which go and arrive in order */
 };
 
 static enum status add_slot(struct gradients *gradients, struct slot **out, struct error *err);
@@ -91,6 +90,13 @@ void gradients_destroy(struct gradients *gradients)
 {
     if (!gradients)
         return;
+
+    for (size_t i = 0; i < gradients->slot_count; i++)
+        collective_release(gradients->group, gradients->slots[i].memory);
+    for (size_t i = 0; i < COUNT_OF(gradients->comm_buffers); i++)
+        collective_release(gradients->group, gradients->comm_buffers[i]);
+    collective_release(gradients->group, gradients->receive_buffer);
+    collective_release(gradients->group, gradients->buffer);
     free(gradients->slots);
     free(gradients->buckets);
     free(gradients->tensors);
@@ -102,7 +108,6 @@ void gradients_begin_round(struct gradients *gradients, size_t round, size_t rou
     gradients->is_first_round = round == 0;
     gradients->is_last_round = round + 1 == rounds;
     gradients->sent = gradients->received = 0;
-    gradients->awaits_collective &= round > 0;
 
     for (size_t i = 0; i < gradients->layout->tensors.count; i++) {
         struct tensor_state *tensor = &gradients->tensors[i];
@@ -126,7 +131,7 @@ float *gradients_share(const struct gradients *gradients, const struct bucket *b
 static bool sums_in_order(const struct gradients *gradients)
 {
     return gradients->partition->sharding->is_exact &&
-           !(gradients->is_first_round && collective_is_ordered(gradients->group));
+           !(gradients->is_first_round && !collective_is_on_device(gradients->group));
 }
 
 static enum status sum_in_order(struct gradients *gradients, const struct bucket *bucket, float *memory,
@@ -143,7 +148,6 @@ static enum status sum_in_order(struct gradients *gradients, const struct bucket
     }
 
     enum status status = p2p_batch_run(&p2p_batch, gradients->group, err);
-    gradients->awaits_collective = true;
     for (size_t from = 0; status == STATUS_OK && from < world; from++)
         gradients->device->ops->copy(gradients->device, gradients_share(gradients, bucket),
                                      (from == rank ? memory : gradients->receive_buffer) +
@@ -181,7 +185,6 @@ static enum status await_bucket(struct gradients *gradients, struct error *err)
     struct bucket_state *state = &gradients->buckets[gradients->received++];
     enum status status =
         sums_in_order(gradients) ? STATUS_OK : collective_wait(gradients->group, state->ticket, err);
-    gradients->awaits_collective = true;
     if (status == STATUS_OK && gradients->partition->comm_buffers > 0)
         convert(gradients, gradients->received - 1, false);
     if (status != STATUS_OK || !gradients->has_slots)
@@ -296,7 +299,7 @@ static enum status send(struct gradients *gradients, struct error *err)
         operation.kind = OPERATION_ALL_REDUCE;
         operation.count *= gradients->layout->world_size;
     }
-    state->ticket = collective_start(gradients->group, &operation);
+    state->ticket = collective_start(gradients->group, &operation, 1);
     return STATUS_OK;
 }
 
@@ -318,14 +321,6 @@ enum status gradients_acquire(struct gradients *gradients, size_t tensor, float 
     return STATUS_OK;
 }
 
-enum status gradients_synchronize(struct gradients *gradients, struct error *err)
-{
-    if (!gradients->awaits_collective)
-        return STATUS_OK;
-    gradients->awaits_collective = false;
-    return gradients->device->ops->download(gradients->device, NULL, NULL, 0, err);
-}
-
 enum status gradients_release(struct gradients *gradients, size_t tensor, struct error *err)
 {
     if (!gradients->tensors[tensor].released)
@@ -343,13 +338,16 @@ enum status gradients_release(struct gradients *gradients, size_t tensor, struct
 /* For sums through slots that every worker needs whole. */
 static enum status gather_shares(struct gradients *gradients, struct error *err)
 {
-    uint64_t ticket = 0;
-    for (size_t i = 0; i < gradients->layout->bucket_count; i++) {
+    size_t count = gradients->layout->bucket_count;
+    struct operation *gathers = memory_new(count, sizeof *gathers);
+    for (size_t i = 0; i < count; i++) {
         const struct bucket *bucket = &gradients->layout->buckets[i];
-        struct operation gather = {OPERATION_ALL_GATHER, ITEM_FLOAT, gradients->buffer + bucket->offset,
-                                   .count = bucket->share, .purpose = "the sum of the gradients"};
-        ticket = collective_start(gradients->group, &gather);
+        gathers[i] = (struct operation){OPERATION_ALL_GATHER, ITEM_FLOAT, gradients->buffer + bucket->offset,
+                                        .count = bucket->share, .purpose = "the sum of the gradients"};
     }
+
+    uint64_t ticket = collective_start(gradients->group, gathers, count);
+    free(gathers);
     return collective_wait(gradients->group, ticket, err);
 }
 

@@ -23,7 +23,7 @@ struct gradients;
 enum status gradients_create(const struct partition *partition, size_t rank, struct device *device,
                              struct collective *group, struct gradients **out, struct error *err);
 
-/* Accepts NULL. */
+/* Accepts NULL. No operation may be using them. */
 void gradients_destroy(struct gradients *gradients);
 
 void gradients_begin_round(struct gradients *gradients, size_t round, size_t rounds);
@@ -31,10 +31,6 @@ void gradients_begin_round(struct gradients *gradients, size_t round, size_t rou
 /* Where to write a tensor's gradient, and whether to add to what is there. */
 enum status gradients_acquire(struct gradients *gradients, size_t tensor, float **out, bool *accumulate,
                               struct error *err);
-
-/* Waits on the host for any collective that the device has been told to wait for. Call it before a stream of
- * other code follows the device's, since only the device's own waits end when a peer is lost. */
-enum status gradients_synchronize(struct gradients *gradients, struct error *err);
 
 /* The tensor is complete for this round. */
 enum status gradients_release(struct gradients *gradients, size_t tensor, struct error *err);

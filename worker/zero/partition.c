@@ -192,6 +192,15 @@ bool partition_may_share_parameters(const struct partition *partition)
     return partition_is_sharded(partition) && partition->copies == 1 && sharding->kind == STATE_IN_ARRAYS;
 }
 
+bool partition_keeps_weights_apart(const struct partition *partition, bool is_mirror)
+{
+    const struct sharding *sharding = partition->sharding;
+    if (sharding->kind == STATE_IN_BLOCKS)
+        return false;
+    return sharding->precision != TROUPE_FLOAT32 || is_mirror ||
+           (!sharding->is_on_host && partition_is_sharded(partition));
+}
+
 struct memory_use partition_memory(const struct partition *partition, size_t rank, bool shares_parameters)
 {
     const struct sharding *sharding = partition->sharding;
@@ -207,11 +216,12 @@ struct memory_use partition_memory(const struct partition *partition, size_t ran
 
     bool has_masters = sharding->precision != TROUPE_FLOAT32;
     size_t size = type_size(sharding->precision), bucket = layout->largest_share * layout->world_size;
+    size_t apart = mirrored + (partition_keeps_weights_apart(partition, false) ? partition->shard_length : 0);
     size_t summed =
         partition->slots > 0 && !partition->reduces_to_all ? layout->shard_length : layout->length;
     return (struct memory_use){
-        .parameters = size * ((has_masters ? 0 : mirrored) +
-                              (shares_parameters ? layout->shard_length : layout->length)),
+        .parameters =
+            size * ((has_masters ? 0 : apart) + (shares_parameters ? layout->shard_length : layout->length)),
         .gradients = sizeof(float) * (mirrored + summed + (partition->slots + sharding->is_exact) * bucket) +
                      size * partition->comm_buffers * bucket,
         .optimizer = sizeof(float) * held * (sharding->moments + has_masters),

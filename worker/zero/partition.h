@@ -103,6 +103,10 @@ size_t partition_offset(const struct partition *partition, size_t shard, size_t 
  * not: a worker that is killed in mid-update would tear it. */
 bool partition_may_share_parameters(const struct partition *partition);
 
+/* Whether a shard's weights have an array of their own, and are not simply its part of the parameters. Master
+ * weights do. So do any that an aborted gather may spoil: a mirror's, and on a GPU an owner's too. */
+bool partition_keeps_weights_apart(const struct partition *partition, bool is_mirror);
+
 /* It leaves `activations` at 0, and cannot count blocks. With `shares_parameters`, each worker is charged its
  * part of the one copy. */
 struct memory_use partition_memory(const struct partition *partition, size_t rank, bool shares_parameters);

@@ -12,36 +12,30 @@ enum status shard_store_allocate_parameters(struct shard_store *store, struct co
     store->arena.device = store->device;
     if (partition->sharding->kind == STATE_IN_BLOCKS)
         return STATUS_OK;
-    if (!partition_is_sharded(partition))
+    if (!partition_is_sharded(partition) || !partition->sharding->is_on_host)
         return device_arena_allocate(&store->arena, bytes, &store->parameters, err);
     if (partition_may_share_parameters(partition))
         return collective_allocate_replicated(collective, bytes, &store->parameters, err);
     return collective_allocate(collective, bytes, &store->parameters, err);
 }
 
-/* A mirror keeps its weights apart from the parameters, which an aborted gather may spoil. */
-static bool keeps_weights_apart(const struct sharding *sharding, bool is_mirror)
+static bool is_mirror(const struct shard_store *store, const struct shard *shard)
 {
-    if (sharding->kind == STATE_IN_BLOCKS)
-        return false;
-    return sharding->precision != TROUPE_FLOAT32 || is_mirror;
+    return shard->index != partition_own_shard(store->partition, store->rank);
 }
 
 static enum status add_shard(struct shard_store *store, size_t index, struct error *err)
 {
     const struct partition *partition = store->partition;
-    size_t bytes = sizeof(float) * partition->shard_length;
-    bool is_mirror = index != partition_own_shard(partition, store->rank);
     struct shard *shard = APPEND(store->shards, store->shard_count);
     shard->index = index;
 
-    bool is_sent_gradient =
-        !partition->reduces_to_all && (is_mirror || partition->sharding->kind == STATE_IN_BLOCKS);
-    enum status status =
-        is_sent_gradient ? device_arena_allocate(&store->arena, bytes, &shard->gradient, err) : STATUS_OK;
-    size_t first = keeps_weights_apart(partition->sharding, is_mirror) ? STATE_WEIGHTS : STATE_FIRST_MOMENT;
+    size_t first = partition_keeps_weights_apart(partition, is_mirror(store, shard)) ? STATE_WEIGHTS
+                                                                                     : STATE_FIRST_MOMENT;
+    enum status status = STATUS_OK;
     for (size_t array = first; status == STATUS_OK && array < shard_store_array_count(store); array++)
-        status = device_arena_allocate(&store->arena, bytes, &shard->arrays[array], err);
+        status = device_arena_allocate(&store->arena, sizeof(float) * partition->shard_length,
+                                       &shard->arrays[array], err);
     return status;
 }
 
@@ -54,11 +48,39 @@ enum status shard_store_allocate_shards(struct shard_store *store, struct error 
     return status;
 }
 
+enum status shard_store_allocate_gradients(struct shard_store *store, struct error *err)
+{
+    const struct partition *partition = store->partition;
+    enum status status = STATUS_OK;
+    for (size_t i = 0; status == STATUS_OK && !partition->reduces_to_all && i < store->shard_count; i++)
+        if (is_mirror(store, &store->shards[i]) || partition->sharding->kind == STATE_IN_BLOCKS)
+            status = device_arena_allocate(&store->arena, sizeof(float) * partition->shard_length,
+                                           &store->shards[i].gradient, err);
+    return status;
+}
+
+void shard_store_free_gradients(struct shard_store *store)
+{
+    for (size_t i = 0; i < store->shard_count; i++) {
+        device_arena_release_block(&store->arena, store->shards[i].gradient);
+        store->shards[i].gradient = NULL;
+    }
+}
+
+enum status shard_store_park(struct shard_store *store, struct error *err)
+{
+    enum status status = device_arena_park(&store->arena, &store->parameters, err);
+    for (size_t i = 0; i < store->shard_count; i++)
+        for (size_t array = 0; status == STATUS_OK && array < STATE_ARRAY_COUNT; array++)
+            status = device_arena_park(&store->arena, &store->shards[i].arrays[array], err);
+    return status;
+}
+
 void shard_store_free(struct shard_store *store)
 {
     device_arena_release(&store->arena);
     free(store->shards);
-    *store = (struct shard_store){0};
+    *store = (struct shard_store){store->partition, store->rank, .device = store->device};
 }
 
 void *shard_store_parameter(const struct shard_store *store, size_t tensor, size_t element)

@@ -31,6 +31,15 @@ struct shard_store {
 enum status shard_store_allocate_parameters(struct shard_store *store, struct collective *collective,
                                             struct error *err);
 enum status shard_store_allocate_shards(struct shard_store *store, struct error *err);
+
+/* For the summed gradients that the shards are sent. */
+enum status shard_store_allocate_gradients(struct shard_store *store, struct error *err);
+void shard_store_free_gradients(struct shard_store *store);
+
+/* On a GPU: moves the parameters and the shards' arrays to the host, where the device can still read them. */
+enum status shard_store_park(struct shard_store *store, struct error *err);
+
+/* Leaves it empty. */
 void shard_store_free(struct shard_store *store);
 
 /* How many of enum state_array each shard has. */

@@ -29,7 +29,8 @@ enum action {
     TENSORS,
     ESCAPE,
     LOG_NAN,
-    SCRIBBLE
+    SCRIBBLE,
+    PARAMETERS
 };
 
 struct probe {
@@ -41,10 +42,10 @@ struct probe {
 
 static troupe_status create(void **self, troupe_options *options)
 {
-    static const char *const actions[] = {"nothing", "stop",    "fail",     "log",      "crash",
-                                          "exit",    "hang",    "dawdle",   "spawn",    "terminate",
-                                          "flood",   "barrier", "together", "rate",     "checkpoint",
-                                          "tensors", "escape",  "log_nan",  "scribble", NULL};
+    static const char *const actions[] = {
+        "nothing",    "stop",    "fail",      "log",     "crash",    "exit",       "hang",
+        "dawdle",     "spawn",   "terminate", "flood",   "barrier",  "together",   "rate",
+        "checkpoint", "tensors", "escape",    "log_nan", "scribble", "parameters", NULL};
     struct probe *probe = *self = malloc(sizeof *probe);
     if (!probe)
         return troupe_fail(options, "out of memory");
@@ -139,12 +140,31 @@ static troupe_status read_tensors(troupe_trainer *trainer)
     return TROUPE_OK;
 }
 
+/* Logs their sum, with no collective of its own. */
+static troupe_status read_parameters(troupe_trainer *trainer)
+{
+    float values[64];
+    double sum = 0;
+    for (size_t i = 0; troupe_tensor_name(trainer, i); i++) {
+        const char *name = troupe_tensor_name(trainer, i);
+        size_t count = troupe_tensor_size(trainer, name);
+        if (count > 64 || troupe_read_parameter(trainer, name, values, count) != TROUPE_OK)
+            return TROUPE_FAILED;
+        for (size_t j = 0; j < count; j++)
+            sum += values[j];
+    }
+    troupe_log(trainer, "sum", sum);
+    return TROUPE_OK;
+}
+
 static troupe_status act(struct probe *probe, troupe_trainer *trainer)
 {
     switch (probe->action) {
     case STOP:
         troupe_request_stop(trainer);
         break;
+    case PARAMETERS:
+        return read_parameters(trainer);
     case FAIL:
         return troupe_fail(trainer, "as asked, at step %d", (int)troupe_step(trainer));
     case LOG:

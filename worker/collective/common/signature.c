@@ -21,8 +21,6 @@ static void describe(const struct signature *signature, int rank, struct text *o
                                                         : "doubles";
 
     text_printf(out, "rank %d is in %s", rank, signature->purpose);
-    if (signature->type == 0) /* a fence */
-        return;
     text_printf(out, "%s%s of %" PRIu64 " %s", *signature->purpose ? " (" : "", kinds[signature->kind & 3],
                 signature->count, items);
     if (signature->kind == OPERATION_BROADCAST)

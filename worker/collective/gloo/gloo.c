@@ -272,6 +272,12 @@ static enum status gloo_connect(void *state, struct address *addresses, struct e
     return mesh_connect(gloo->mesh, addresses, err);
 }
 
+static enum status gloo_check_peers(void *state, struct error *err)
+{
+    struct gloo *gloo = state;
+    return mesh_check(gloo->mesh, err);
+}
+
 static void gloo_abort(void *state)
 {
     struct gloo *gloo = state;
@@ -284,6 +290,7 @@ const struct backend gloo_backend = {
     .listen = gloo_listen,
     .connect = gloo_connect,
     .run = gloo_run,
+    .check_peers = gloo_check_peers,
     .abort = gloo_abort,
     .close = gloo_close,
 };

@@ -82,6 +82,13 @@ struct pair_internals : transport::tcp::Pair {
         }
         return true;
     }
+
+    static bool is_closed(transport::Pair &generic)
+    {
+        auto &pair = static_cast<transport::tcp::Pair &>(generic);
+        std::lock_guard<std::mutex> guard(pair.*&pair_internals::m_);
+        return pair.*&pair_internals::state_ == CLOSED;
+    }
 };
 
 } // namespace
@@ -171,6 +178,15 @@ void mesh_abort(mesh *mesh)
         pending.buffer->abortWaitRecv();
     }
     handshake_abort(mesh->connector.get());
+}
+
+status mesh_check(mesh *mesh, struct error *err)
+{
+    std::lock_guard<std::mutex> guard(mesh->lock);
+    for (int peer = 0; mesh->context && peer < mesh->world_size; peer++)
+        if (peer != mesh->rank && pair_internals::is_closed(*mesh->context->getPair(peer)))
+            return error_set(err, STATUS_BROKEN, "lost rank %d: its connection has closed", peer);
+    return STATUS_OK;
 }
 
 static void start(mesh *mesh, int peer, bool is_send, uint64_t tag, void *buffer, size_t bytes)

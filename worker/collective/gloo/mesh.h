@@ -21,6 +21,9 @@ void mesh_destroy(struct mesh *mesh);
 /* Any thread. Later calls fail too. */
 void mesh_abort(struct mesh *mesh);
 
+/* Any thread, once it has connected. Fails if a connection has broken, though nothing was sent on it. */
+enum status mesh_check(struct mesh *mesh, struct error *err);
+
 /* Each starts a transfer, and leaves its failure to mesh_wait. Those with one peer and tag match in
  * order. Gloo terminates the process if their sizes differ. */
 void mesh_send(struct mesh *mesh, int peer, uint64_t tag, const void *buffer, size_t bytes);

@@ -1,16 +1,10 @@
 /* The NCCL back end, part of the CUDA module. Operations run on a stream of their own: each waits, through
- * an event, for the kernels queued before it, and later kernels wait for it only when told to.
- *
- * The communicator is non-blocking, so every call may only be under way when it returns, and is polled
- * to its end. An abort from another thread just raises a flag: NCCL allows ncclCommAbort only while no
- * other thread is inside it, so the training thread calls it, from whichever poll it is in. */
+ * an event, for the kernels queued before it, and later kernels wait for it only when told to. */
 #include "base/memory.h"
-#include "worker/collective/backend.h"
+#include "worker/collective/device_backend.h"
+#include "worker/collective/nccl/communicator.h"
 #include "worker/device/cuda/cuda.h"
 
-#include <nccl.h>
-#include <sched.h>
-#include <stdatomic.h>
 #include <stdlib.h>
 #include <string.h>
 
@@ -20,82 +14,44 @@ enum { DONE_EVENTS = 64 };
 struct nccl {
     struct cuda *cuda;
     int rank, world_size;
-    ncclComm_t communicator; /* NULL before connecting, and once aborted */
+    struct communicator communicator;
     cudaStream_t stream;
     cudaEvent_t ready, done[DONE_EVENTS];
-    uint64_t queued;
-    atomic_bool is_aborted;
+    uint64_t queued, drained;
+
+    /* Pinned. The stream sets it while it is inside NCCL, so another thread can tell a GPU that waits for its
+     * peers from one that is stuck, with no call that the driver might block. */
+    volatile char *is_running;
 };
 
-static void abort_communicator(struct nccl *nccl)
+/* Launching */
+
+struct launch {
+    const struct nccl *nccl;
+    const struct operation *operations;
+    size_t count;
+};
+
+static bool is_going_well(ncclResult_t result)
 {
-    if (nccl->communicator)
-        ncclCommAbort(nccl->communicator); /* which also ends its kernels */
-    nccl->communicator = NULL;
-    atomic_store(&nccl->is_aborted, true);
+    return result == ncclSuccess || result == ncclInProgress;
 }
 
-static enum status check_result(struct nccl *nccl, ncclResult_t result, struct error *err)
+static ncclResult_t call_exchange(const struct p2p_op *send, const struct p2p_op *receive, ncclComm_t handle,
+                                  cudaStream_t stream)
 {
-    enum status status = STATUS_OK;
-    if (atomic_load(&nccl->is_aborted)) {
-        status = error_set(err, STATUS_BROKEN, "the job was stopped");
-    } else if (result != ncclSuccess && result != ncclInProgress) {
-        /* A lost peer shows as either of these. This error is reported only if no other cause turns up. */
-        bool may_be_a_peer = result == ncclRemoteError || result == ncclSystemError;
-        status = error_set(err, may_be_a_peer ? STATUS_BROKEN : STATUS_FAILED, "NCCL: %s: %s",
-                           ncclGetErrorString(result), ncclGetLastError(NULL));
-    }
-
-    if (status != STATUS_OK)
-        abort_communicator(nccl);
-    return status;
+    ncclResult_t result = send->peer == NOBODY
+                              ? ncclSuccess
+                              : ncclSend(send->buffer, send->bytes, ncclUint8, send->peer, handle, stream);
+    return receive->peer == NOBODY || !is_going_well(result)
+               ? result
+               : ncclRecv(receive->buffer, receive->bytes, ncclUint8, receive->peer, handle, stream);
 }
 
-static ncclResult_t state_of(const struct nccl *nccl)
-{
-    ncclResult_t state = ncclSuccess;
-    ncclResult_t result =
-        nccl->communicator ? ncclCommGetAsyncError(nccl->communicator, &state) : ncclSuccess;
-    return result == ncclSuccess ? state : result;
-}
-
-static enum status check_async_error(void *context, struct error *err)
-{
-    return check_result(context, state_of(context), err);
-}
-
-/* Polls a non-blocking call to its end. An operation is on the stream only then. */
-static enum status finish(struct nccl *nccl, ncclResult_t result, struct error *err)
-{
-    while (result == ncclInProgress && !atomic_load(&nccl->is_aborted)) {
-        sched_yield();
-        result = state_of(nccl);
-    }
-    return check_result(nccl, result, err);
-}
-
-static ncclResult_t exchange(struct nccl *nccl, const struct p2p_op *send, const struct p2p_op *receive)
-{
-    ncclResult_t results[4] = {ncclGroupStart()};
-    if (send->peer != NOBODY)
-        results[1] =
-            ncclSend(send->buffer, send->bytes, ncclUint8, send->peer, nccl->communicator, nccl->stream);
-    if (receive->peer != NOBODY)
-        results[2] = ncclRecv(receive->buffer, receive->bytes, ncclUint8, receive->peer, nccl->communicator,
-                              nccl->stream);
-    results[3] = ncclGroupEnd();
-
-    for (size_t i = 0; i < 3; i++)
-        if (results[i] != ncclSuccess && results[i] != ncclInProgress)
-            return results[i];
-    return results[3];
-}
-
-static ncclResult_t issue(struct nccl *nccl, const struct operation *operation)
+static ncclResult_t call(const struct nccl *nccl, const struct operation *operation, ncclComm_t handle)
 {
     if (operation->kind == OPERATION_EXCHANGE)
-        return exchange(nccl, &operation->send, &operation->receive);
+        return call_exchange(&operation->send, &operation->receive, handle, nccl->stream);
 
     ncclDataType_t type = operation->type == ITEM_FLOAT             ? ncclFloat32
                           : operation->type == ITEM_DOUBLE          ? ncclFloat64
@@ -103,34 +59,61 @@ static ncclResult_t issue(struct nccl *nccl, const struct operation *operation)
                           : operation->half_type == TROUPE_BFLOAT16 ? ncclBfloat16
                                                                     : ncclFloat16;
     size_t count = operation->count;
-    char *whole = operation->buffer,
-         *ours = whole + (size_t)nccl->rank * count * operation->type; /* NCCL's "in place" */
+    char *whole = operation->buffer;
+    char *ours = whole + (size_t)nccl->rank * count * operation->type; /* NCCL's "in place" */
     if (operation->kind == OPERATION_REDUCE_SCATTER)
-        return ncclReduceScatter(whole, ours, count, type, ncclSum, nccl->communicator, nccl->stream);
+        return ncclReduceScatter(whole, ours, count, type, ncclSum, handle, nccl->stream);
     if (operation->kind == OPERATION_ALL_GATHER)
-        return ncclAllGather(ours, whole, count, type, nccl->communicator, nccl->stream);
+        return ncclAllGather(ours, whole, count, type, handle, nccl->stream);
     if (operation->kind == OPERATION_ALL_REDUCE)
-        return ncclAllReduce(whole, whole, count, type, ncclSum, nccl->communicator, nccl->stream);
-    return ncclBroadcast(whole, whole, count, type, operation->root, nccl->communicator, nccl->stream);
+        return ncclAllReduce(whole, whole, count, type, ncclSum, handle, nccl->stream);
+    return ncclBroadcast(whole, whole, count, type, operation->root, handle, nccl->stream);
 }
 
-static enum status nccl_run(void *state, const struct operation *operation, struct error *err)
+static ncclResult_t call_all(ncclComm_t handle, const void *context)
+{
+    const struct launch *launch = context;
+    ncclResult_t result = ncclSuccess;
+    for (size_t i = 0; i < launch->count && is_going_well(result); i++)
+        result = call(launch->nccl, &launch->operations[i], handle);
+    return result;
+}
+
+/* Whatever NCCL says, the cause may be that our own GPU has failed. */
+static enum status explain(struct nccl *nccl, enum status status, struct error *err)
+{
+    if (status != STATUS_OK && cuda_check_device(&nccl->cuda->device, err) != STATUS_OK)
+        return STATUS_DEVICE_FAULT;
+    return status == STATUS_OK ? cuda_status(nccl->cuda, err) : status;
+}
+
+static void mark_running(struct nccl *nccl, bool is_running)
+{
+    cuda_check(nccl->cuda, cudaMemsetAsync((char *)nccl->is_running, is_running, 1, nccl->stream),
+               "start a collective");
+}
+
+static enum status nccl_enqueue(void *state, const struct operation *operations, size_t count,
+                                uint64_t *ticket, struct error *err)
 {
     struct nccl *nccl = state;
     struct cuda *cuda = nccl->cuda;
     cuda_check(cuda, cudaEventRecord(nccl->ready, cuda->compute), "start a collective");
     cuda_check(cuda, cudaStreamWaitEvent(nccl->stream, nccl->ready, 0), "start a collective");
+    mark_running(nccl, true);
 
     enum status status = cuda_status(cuda, err);
     if (status == STATUS_OK)
-        status = finish(nccl, nccl->communicator ? issue(nccl, operation) : ncclSuccess, err);
-    if (status != STATUS_OK)
-        return status;
+        status = communicator_launch(&nccl->communicator, call_all, &(struct launch){nccl, operations, count},
+                                     err);
 
-    cuda_check(cuda, cudaEventRecord(nccl->done[++nccl->queued % DONE_EVENTS], nccl->stream),
-               "start a collective");
-    return cuda_status(cuda, err);
+    *ticket = ++nccl->queued;
+    mark_running(nccl, false);
+    cuda_check(cuda, cudaEventRecord(nccl->done[*ticket % DONE_EVENTS], nccl->stream), "start a collective");
+    return explain(nccl, status, err);
 }
+
+/* Waiting */
 
 static void nccl_await(void *state, uint64_t ticket)
 {
@@ -139,52 +122,69 @@ static void nccl_await(void *state, uint64_t ticket)
                "wait for a collective");
 }
 
-static void nccl_abort(void *state)
+static void wait_for_stream(struct nccl *nccl)
 {
-    atomic_store(&((struct nccl *)state)->is_aborted, true);
+    if (nccl->drained < nccl->queued)
+        cuda_check(nccl->cuda, cudaStreamSynchronize(nccl->stream), "run queued work");
+    nccl->drained = nccl->queued;
 }
 
-/* Clears the device's error if a lost peer caused it, since the device itself is fine. */
+static enum status nccl_drain(void *state, struct error *err)
+{
+    struct nccl *nccl = state;
+    wait_for_stream(nccl);
+    return explain(nccl, communicator_status(&nccl->communicator, err), err);
+}
+
+static bool nccl_is_running(const void *state)
+{
+    return *((const struct nccl *)state)->is_running;
+}
+
+/* The beginning and the end */
+
+static void nccl_abort(void *state)
+{
+    communicator_request_abort(&((struct nccl *)state)->communicator);
+}
+
 static void nccl_retire(void *state)
 {
     struct nccl *nccl = state;
-    abort_communicator(nccl);
-    if (nccl->cuda->watch_context != nccl)
-        return;
-
-    nccl->cuda->watch = NULL;
-    nccl->cuda->watch_context = NULL;
-    if (nccl->cuda->status == STATUS_BROKEN)
-        nccl->cuda->status = STATUS_OK;
-    if (nccl->queued > 0) /* what was cut short still has to drain */
-        nccl_await(nccl, nccl->queued);
+    communicator_abort(&nccl->communicator);
+    wait_for_stream(nccl);
 }
 
-/* Aborts even after success: all our work has been waited for, and ncclCommDestroy can wait on peers. */
 static void nccl_close(void *state)
 {
     struct nccl *nccl = state;
     nccl_retire(nccl);
+    communicator_close(&nccl->communicator);
     for (size_t i = 0; i < DONE_EVENTS && nccl->done[i]; i++)
         cudaEventDestroy(nccl->done[i]);
     if (nccl->ready)
         cudaEventDestroy(nccl->ready);
     if (nccl->stream)
         cudaStreamDestroy(nccl->stream);
+    cudaFreeHost((char *)nccl->is_running);
     free(nccl);
 }
 
+/* At the highest priority, so that a collective, on which peers wait, is not queued behind backward. */
 static enum status create_stream(struct nccl *nccl, struct error *err)
 {
     struct cuda *cuda = nccl->cuda;
-    int least = 0,
-        greatest = 0; /* so that a collective, on which peers wait, is not queued behind backward */
+    int least = 0, greatest = 0;
     cuda_check(cuda, cudaDeviceGetStreamPriorityRange(&least, &greatest), "create a stream");
     cuda_check(cuda, cudaStreamCreateWithPriority(&nccl->stream, cudaStreamNonBlocking, greatest),
                "create a stream");
     cuda_check(cuda, cudaEventCreateWithFlags(&nccl->ready, cudaEventDisableTiming), "create an event");
     for (size_t i = 0; i < DONE_EVENTS; i++)
         cuda_check(cuda, cudaEventCreateWithFlags(&nccl->done[i], cudaEventDisableTiming), "create an event");
+
+    void *flag = NULL;
+    cuda_check(cuda, cudaMallocHost(&flag, 1), "allocate pinned memory");
+    nccl->is_running = flag ? memset(flag, 0, 1) : NULL;
     return cuda_status(cuda, err);
 }
 
@@ -199,10 +199,11 @@ static enum status nccl_listen(const struct group_config *config, void **state, 
     nccl->cuda = cuda_of(config->device);
     nccl->rank = config->rank;
     nccl->world_size = config->world_size;
+    communicator_open(&nccl->communicator, nccl->cuda->index);
 
     enum status status = create_stream(nccl, err);
-    if (status == STATUS_OK && nccl->rank == 0 && nccl->world_size > 1)
-        status = check_result(nccl, ncclGetUniqueId(text_extend(address, sizeof(ncclUniqueId))), err);
+    if (status == STATUS_OK && nccl->rank == 0)
+        status = communicator_make_id(&nccl->communicator, text_extend(address, sizeof(ncclUniqueId)), err);
     if (status != STATUS_OK) {
         nccl_close(nccl);
         return status;
@@ -212,32 +213,25 @@ static enum status nccl_listen(const struct group_config *config, void **state, 
     return STATUS_OK;
 }
 
-static enum status nccl_connect(void *state, struct address *addresses, struct error *err)
+static enum status nccl_connect(void *state, const struct address *addresses, struct error *err)
 {
     struct nccl *nccl = state;
     ncclUniqueId id;
-    nccl->cuda->watch = check_async_error;
-    nccl->cuda->watch_context = nccl;
-    if (nccl->world_size == 1)
-        return STATUS_OK;
     if (addresses[0].size != sizeof id)
         return error_set(err, STATUS_FAILED, "rank 0's address is malformed");
-    memcpy(&id, addresses[0].bytes, sizeof id);
 
-    ncclConfig_t config = NCCL_CONFIG_INITIALIZER;
-    config.blocking = 0;
-    ncclResult_t result =
-        ncclCommInitRankConfig(&nccl->communicator, nccl->world_size, id, nccl->rank, &config);
-    return finish(nccl, result == ncclSuccess ? ncclInProgress : result,
-                  err); /* success may only mean "begun" */
+    memcpy(&id, addresses[0].bytes, sizeof id);
+    return explain(nccl, communicator_join(&nccl->communicator, id, nccl->rank, nccl->world_size, err), err);
 }
 
-const struct backend nccl_backend = {
+const struct device_backend nccl_backend = {
     .name = "nccl",
     .listen = nccl_listen,
     .connect = nccl_connect,
-    .run = nccl_run,
+    .enqueue = nccl_enqueue,
     .await = nccl_await,
+    .drain = nccl_drain,
+    .is_running = nccl_is_running,
     .abort = nccl_abort,
     .retire = nccl_retire,
     .close = nccl_close,

@@ -2,6 +2,7 @@
 set(here ${CMAKE_CURRENT_SOURCE_DIR})
 set(cuda_host_sources ${here}/copy_stream.c ${here}/cuda.c ${here}/memory.c ${here}/module.c ${here}/products.c
     ${here}/status.c ${PROJECT_SOURCE_DIR}/worker/collective/nccl/nccl.c
+    ${PROJECT_SOURCE_DIR}/worker/collective/nccl/communicator.c
     CACHE INTERNAL "")
 set(cuda_kernel_sources ${here}/layers.cu ${here}/sequence.cu ${here}/update.cu CACHE INTERNAL "")
 

@@ -3,7 +3,6 @@
 #include "worker/device/cuda/cuda.h"
 
 #include <assert.h>
-#include <sched.h>
 #include <string.h>
 
 enum { DOWNLOAD_BYTES = 4 << 20, ALIGNMENT = 256 };
@@ -55,19 +54,10 @@ enum status copy_stream_reserve(struct device *device, size_t bytes, struct erro
     return status == STATUS_OK ? copy_stream_download(device, NULL, NULL, 0, err) : status;
 }
 
-/* Polls, because cudaStreamSynchronize could not be interrupted if a peer died. */
+/* Work that waits for a lost peer ends when NCCL's own thread aborts it. */
 static void wait_for_device(struct cuda *cuda)
 {
-    for (cudaError_t result = cudaErrorNotReady; result == cudaErrorNotReady && cuda->status == STATUS_OK;) {
-        result = cudaStreamQuery(cuda->compute);
-        if (result == cudaErrorNotReady)
-            sched_yield();
-        else
-            cuda_check(cuda, result, "run queued work");
-        /* Even when done: a failed collective leaves bad data. */
-        if (cuda->watch && cuda->status == STATUS_OK)
-            cuda->status = cuda->watch(cuda->watch_context, &cuda->failure);
-    }
+    cuda_check(cuda, cudaStreamSynchronize(cuda->compute), "run queued work");
     cuda->copy_stream.used = 0;
 }
 

@@ -213,6 +213,7 @@ const struct device_ops cuda_device = {
     .allocate = cuda_allocate,
     .release = cuda_release,
     .peak_memory = cuda_peak_memory,
+    .copy_bytes = cuda_copy_bytes,
     .allocate_pinned = cuda_allocate_pinned,
     .park = cuda_park,
     .trim = cuda_trim,

@@ -44,14 +44,10 @@ struct cuda {
 
     enum status status;
     struct error failure;
-
-    /* Polled while the host waits, because a wait for a dead peer would otherwise never end. */
-    enum status (*watch)(void *context, struct error *err);
-    void *watch_context;
 };
 
 extern const struct device_ops cuda_device;
-extern const struct backend nccl_backend;
+extern const struct device_backend nccl_backend;
 
 /* status.c */
 
@@ -70,6 +66,7 @@ enum status cuda_allocate(struct device *device, size_t bytes, void **out, struc
 enum status cuda_allocate_pinned(struct device *device, size_t bytes, void **out, struct error *err);
 enum status cuda_park(struct device *device, void **memory, struct error *err);
 void cuda_release(struct device *device, void *memory);
+void cuda_copy_bytes(struct device *device, void *destination, const void *source, size_t bytes);
 void cuda_trim(struct device *device);
 void cuda_zero(struct device *device, void *memory, size_t bytes);
 size_t cuda_peak_memory(struct device *device);

@@ -10,6 +10,13 @@ void cuda_zero(struct device *device, void *memory, size_t bytes)
     cuda_check(cuda, cudaMemsetAsync(memory, 0, bytes, cuda->compute), "zero memory");
 }
 
+/* Either end may have been parked. */
+void cuda_copy_bytes(struct device *device, void *destination, const void *source, size_t bytes)
+{
+    struct cuda *cuda = cuda_of(device);
+    cuda_check(cuda, cudaMemcpyAsync(destination, source, bytes, cudaMemcpyDefault, cuda->compute), "copy");
+}
+
 static enum status out_of_memory(const struct cuda *cuda, size_t bytes, struct error *err)
 {
     size_t free_bytes = 0, total = 0;
@@ -86,8 +93,7 @@ enum status cuda_park(struct device *device, void **memory, struct error *err)
     if (status != STATUS_OK)
         return status;
 
-    cuda_check(cuda, cudaMemcpyAsync(pinned, block.memory, block.bytes, cudaMemcpyDefault, cuda->compute),
-               "move memory to the host");
+    cuda_copy_bytes(device, pinned, block.memory, block.bytes);
     cuda_release(device, block.memory);
     *memory = pinned;
     return cuda_status(cuda, err);
