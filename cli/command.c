@@ -40,6 +40,7 @@ const struct flag_rule flags[FLAG_COUNT] = {
     [FLAG_JSON] = {"--json", NULL, "prints JSON"},
     [FLAG_MARKDOWN] = {"--markdown", NULL, "prints a Markdown table"},
     [FLAG_UNDO] = {"--undo", NULL, "lets the node take work again"},
+    [FLAG_LIST] = {"--list", NULL, "lists the GPUs without training on them"},
     [FLAG_STATE] = {"--state", "DIR", "the folder for the queue, uploads, results and cluster.yaml"},
     [FLAG_LISTEN] = {"--listen", "HOST:PORT",
                      "by default 127.0.0.1:0; port 0 picks a free one, and keeps it"},

@@ -25,6 +25,7 @@ enum flag {
     FLAG_JSON,
     FLAG_MARKDOWN,
     FLAG_UNDO,
+    FLAG_LIST,
     FLAG_STATE,
     FLAG_LISTEN,
     FLAG_NAME,

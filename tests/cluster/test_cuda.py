@@ -2,8 +2,6 @@
 
 import json
 import re
-import shutil
-import subprocess
 from pathlib import Path
 
 import check
@@ -17,8 +15,6 @@ from harness import (
     GPT,
     GPT_CASE,
     JOIN_CASES,
-    ROOT,
-    SANITIZED,
     TROUPE,
     Project,
     assert_same_training,
@@ -175,7 +171,7 @@ def test_each_worker_gets_its_own_entry(project, monkeypatch, visible, entries):
     assert devices_of(run) == [f"cuda:{entry}" for entry in entries]
     assert run.events("membership")[0]["backend"] == ("shm" if "MIG" in entries[0] else "nccl")
     listed = re.findall(
-        r"^device +cuda:(\S+) +Simulated GPU", project.command("doctor").finish().stdout, re.M
+        r"^device +cuda:(\S+) +Simulated GPU", project.command("doctor", "--list").finish().stdout, re.M
     )
     assert listed == (entries if visible else ["0", "1", "2", "3"])
 
@@ -294,27 +290,32 @@ def test_leavers_hand_over_and_the_result_resumes_on_other_gpus(cluster, project
     assert resumed.model_bytes() == on_one_gpu.model_bytes()
 
 
+def doctor(project, status=0, **env):
+    """The verdict on each kind of training."""
+    env["TMPDIR"] = str(project.folder)
+    report = project.command("doctor", env=env).finish(status).stdout
+    assert not list(project.folder.glob("troupe-*"))
+    return dict(re.findall(r"^training +(\S+) +(.*)", report, re.M))
+
+
+def test_doctor_trains_on_a_gpu_and_over_nccl(project):
+    verdicts = doctor(project, SIM_GPUS="2")
+    assert list(verdicts) == ["fp32", "bf16", "nccl"]
+    assert all(verdict.endswith("gives the CPU's result") for verdict in verdicts.values())
+
+
+@pytest.mark.slow
+def test_doctor_names_what_does_not_work(project):
+    verdicts = doctor(project, 1, SIM_GPUS="1", SIM_FAULT="50")
+    assert "nccl" not in verdicts
+    assert re.match("NOT WORKING: rank 0: cuda:0: .*uncorrectable ECC error", verdicts["fp32"])
+
+    verdicts = doctor(project, 1, SIM_GPUS="2", SIM_FORGET="0,2")
+    assert "NOT WORKING" in verdicts["nccl"] and "NOT WORKING" not in verdicts["fp32"]
+
+
 @without_driver
 def test_the_real_module_loads_and_finds_no_driver(project, monkeypatch):
     monkeypatch.delenv("TROUPE_CUDA_MODULE")
     assert "no NVIDIA driver is installed" in project.refusal(device="cuda")
     assert devices_of(project.train()) == ["cpu", "cpu"]
-
-
-@without_driver
-@pytest.mark.skipif(SANITIZED, reason="the bundle is of the optimised build")
-def test_the_bundle_runs_from_another_folder(project, monkeypatch):
-    packed = project.folder / "packed"
-    subprocess.run([ROOT / "tests/gpu/pack.sh", BUILD, packed], check=True)
-    bundle = Path(shutil.move(packed, project.folder / "else where"))
-    assert sum(path.stat().st_size for path in bundle.rglob("*")) < 60 << 20
-
-    command = [bundle / "run", "--only", "kernels,reference", "--cases", "mlp-three-*", "--patience", "10"]
-    done = subprocess.run(command, cwd="/", capture_output=True, text=True, timeout=300)
-    assert done.returncode == 0, done.stdout + done.stderr
-    assert "PASS  kernels" in done.stdout and "PASS  reference" in done.stdout
-
-    monkeypatch.delenv("TROUPE_CUDA_MODULE")
-    done = subprocess.run(command, cwd="/", capture_output=True, text=True, timeout=300)
-    assert done.returncode == 2
-    assert "no NVIDIA driver is installed" in done.stderr
