@@ -234,6 +234,12 @@ uint64_t lowest_gpus(uint64_t free_gpus, uint32_t count)
     return free_gpus ^ rest;
 }
 
+uint64_t choose_gpus(const struct core_node *node, uint64_t free_gpus, uint32_t count)
+{
+    uint64_t sound = lowest_gpus(free_gpus & ~node->faulty_gpus, count);
+    return sound | lowest_gpus(free_gpus & node->faulty_gpus, count - (uint32_t)__builtin_popcountll(sound));
+}
+
 /* Takes the worker's resources, or with a `sign` of -1 gives them back. */
 static void charge(struct core *core, const struct core_worker *worker, int sign)
 {
@@ -379,7 +385,8 @@ void capacity_claim(struct core *core, struct core_job *job, uint32_t count)
             node = spreads ? choose_unused(core, job->shape) : choose_used(core, job);
         if (node == NO_NODE)
             node = spreads ? choose_used(core, job) : choose_best_fit(job->shape, (int32_t)count);
-        capacity_take(core, job, node, lowest_gpus(core->nodes[node].free_gpus, job->demand.gpus), NULL);
+        capacity_take(core, job, node,
+                      choose_gpus(&core->nodes[node], core->nodes[node].free_gpus, job->demand.gpus), NULL);
         core->nodes[node].mark++;
     }
     mark_nodes(core, job, false);

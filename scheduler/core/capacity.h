@@ -88,3 +88,6 @@ void capacity_release(struct core *core, struct core_worker *worker);
 void worker_free(struct core_worker *worker);
 
 uint64_t lowest_gpus(uint64_t free_gpus, uint32_t count);
+
+/* The lowest again, but faulty ones only if the rest are too few. */
+uint64_t choose_gpus(const struct core_node *node, uint64_t free_gpus, uint32_t count);

@@ -180,6 +180,7 @@ struct core_node {
     int64_t cpus, free_cpus;
     int64_t heard;            /* when it last sent anything */
     uint64_t gpus, free_gpus; /* a bit for each */
+    uint64_t faulty_gpus;     /* a worker has had a device fault on each, so they are given out last */
     struct core_worker *workers;
     struct failure_record record; /* which counts jobs */
     uint32_t mark;                /* scratch, and 0 between events */

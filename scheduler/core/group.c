@@ -48,7 +48,8 @@ void group_seat_actors(struct step *step, struct core_job *group)
         bool waits = actor->state == JOB_QUEUED && !actor->is_stopping;
         struct core_worker *seat = waits ? find_seat(step->core, group, &actor->demand) : NULL;
         if (seat) {
-            capacity_take(step->core, actor, seat->node, lowest_gpus(seat->free_gpus, actor->demand.gpus),
+            capacity_take(step->core, actor, seat->node,
+                          choose_gpus(&step->core->nodes[seat->node], seat->free_gpus, actor->demand.gpus),
                           seat);
             job_launch(step, actor, 0);
         }

@@ -232,6 +232,8 @@ void worker_fail(struct step *step, struct core_worker *worker, enum status stat
     /* A process whose GPU has failed is as good as dead, and a new one may do better on the same node. */
     bool is_lost = is_training && status == STATUS_DEVICE_FAULT;
     bool is_ending = job->is_stopping || job->phase == GROUP_FINISHING;
+    if (is_lost)
+        step->core->nodes[worker->node].faulty_gpus |= worker->gpus;
     if (is_lost && is_ending) {
         training_lose(step, worker, cause);
         return;

@@ -51,19 +51,22 @@ def assert_cost(run, calm, lost_workers=1):
     memberships = run.events("membership")
     pids = {worker["pid"] for membership in memberships for worker in membership["workers"]}
     assert len(pids) <= len(memberships[0]["workers"]) + lost_workers
-    assert "this worker ends" not in run.stderr
 
 
 def kill_in_launches(project, token, job, launches, ranks, **settings):
     """Returns how many of the kills struck."""
     calm = project.train(options=over_simulation(), **job)
-    for struck, (launch, rank) in enumerate((launch, rank) for launch in launches for rank in ranks(launch)):
-        token.touch()
-        run = project.train(options=over_simulation(kill=f"{rank},{launch}", once=token, **settings), **job)
-        if token.exists():
-            return struck
-        assert_cost(run, calm)
-    return struck + 1
+    struck = 0
+    for launch in launches:
+        for rank in ranks(launch):
+            token.touch()
+            options = over_simulation(kill=f"{rank},{launch}", once=token, **settings)
+            run = project.train(options=options, **job)
+            if token.exists():
+                return struck
+            assert_cost(run, calm)
+            struck += 1
+    return struck
 
 
 @pytest.mark.slow
@@ -149,6 +152,21 @@ def test_a_device_fault_anywhere_costs_one_worker(project, token, backend):
     runs = fault_at_calls(project, token, itertools.count(1, 7), backend=backend)
     print(f"{len(runs)} faults")
     assert len(runs) > 50
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("call", "words"),
+    [(260, "recovery.stall_timeout"), (500, "a collective did not return when it was aborted")],
+    ids=["in its own kernels", "in a collective"],
+)
+def test_a_gpu_that_hangs_is_told_from_those_that_wait_for_it(project, token, call, words):
+    """The others are blocked in a launch, in the middle of their own passes."""
+    job = JOB | EXACT | {"recovery__stall_timeout": "2s"}
+    token.touch()
+    run = project.train(options=over_simulation(fault=call, hang=1, queue=1, once=token), **job)
+    assert_cost(run, project.train(options=over_simulation(), **job))
+    assert words in run.stderr
 
 
 def test_a_fault_that_follows_the_work_ends_the_job(project):

@@ -63,15 +63,17 @@ def test_cuda_visible_devices_in_a_submitted_jobs_env_is_refused(cluster):
     assert "env.CUDA_VISIBLE_DEVICES" in said and "ask for them with resources.gpus" in said
 
 
-def test_gloo_is_told_the_interface_of_the_nodes_address(network, project, monkeypatch):
-    monkeypatch.delenv("GLOO_SOCKET_IFNAME", raising=False)
+def test_gloo_and_nccl_are_told_the_interface_of_the_nodes_address(network, project, monkeypatch):
+    chosen = {"GLOO_SOCKET_IFNAME": "chosen", "NCCL_SOCKET_IFNAME": "ib"}
+    for name in chosen:
+        monkeypatch.delenv(name, raising=False)
     cluster = Cluster(project)
     cluster.prefix = network.add_host("head")
     cluster.start_scheduler("--listen", "10.77.0.2:0")
     cluster.add_node("a", prefix=network.add_host("a"))
-    cluster.add_node("b", prefix=network.add_host("b"), env={"GLOO_SOCKET_IFNAME": "chosen"})
-    job = cluster.submit_script(2, "echo $GLOO_SOCKET_IFNAME $MASTER_ADDR").finish()
-    assert [job.log(0), job.log(1)] == ["eth0 10.77.0.3\n", "chosen 10.77.0.3\n"]
+    cluster.add_node("b", prefix=network.add_host("b"), env=chosen)
+    job = cluster.submit_script(2, "echo $GLOO_SOCKET_IFNAME $NCCL_SOCKET_IFNAME $MASTER_ADDR").finish()
+    assert [job.log(0), job.log(1)] == ["eth0 =eth0 10.77.0.3\n", "chosen ib 10.77.0.3\n"]
     cluster.shut_down()
 
 

@@ -1,4 +1,5 @@
 /* Scenarios of bad nodes, stalls and partitions. Job 0 in a trace stands for all jobs. */
+#include "scheduler/core/capacity.h"
 #include "tests/unit/scenario.h"
 
 enum { STALL_MS = 60000 };
@@ -232,6 +233,24 @@ SCENARIO(each_sign_of_a_stall_shortens_the_time_that_a_worker_has)
     }
 }
 
+SCENARIO(a_worker_whose_gpu_fails_is_replaced_on_another_gpu)
+{
+    simulation_add_node(sim, 4, 3, "");
+    SUBMIT(.min_workers = 2, .max_workers = 2, .gpus = 1, .max_restarts = 1);
+    assert_trace("form 1 g1 on a a; ");
+    assert_int_equal(worker_on(sim, 'a')->gpus, 2);
+
+    send_from(sim, 'a',
+              (struct event){EVENT_WORKER_REPLIED, .text = "ECC", .status = STATUS_DEVICE_FAULT,
+                             .call = CALL_TRAIN});
+    simulation_settle(sim);
+    assert_int_equal(core_job(&sim->core, 1)->generation, 2);
+    assert_int_equal(worker_on(sim, 'a')->gpus, 4);
+
+    assert_int_equal(choose_gpus(&sim->core.nodes[0], 7, 2), 5);
+    assert_int_equal(choose_gpus(&sim->core.nodes[0], 6, 2), 6);
+}
+
 SCENARIO(workers_that_all_wait_regroup)
 {
     start_on_three_nodes(sim, 2);
@@ -296,6 +315,7 @@ int main(void)
         SCENARIO_TEST(wrong_jobs_cannot_empty_the_cluster),
         SCENARIO_TEST(a_process_that_cannot_be_killed_is_given_up),
         SCENARIO_TEST(each_sign_of_a_stall_shortens_the_time_that_a_worker_has),
+        SCENARIO_TEST(a_worker_whose_gpu_fails_is_replaced_on_another_gpu),
         SCENARIO_TEST(workers_that_all_wait_regroup),
         SCENARIO_TEST(a_program_that_never_attaches_is_left_behind_and_then_replaced),
         SCENARIO_TEST(of_two_that_cannot_connect_the_one_that_fails_with_the_next_peer_too_goes),

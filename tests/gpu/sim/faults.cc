@@ -7,6 +7,8 @@
 #include <cstdlib>
 #include <unistd.h>
 
+static std::atomic<bool> has_faulted;
+
 void sim::die(const char *format, ...)
 {
     va_list arguments;
@@ -42,14 +44,18 @@ bool sim::may_strike()
     return !token || unlink(token) == 0;
 }
 
+bool sim::is_hung()
+{
+    return has_faulted && setting("SIM_HANG", 0);
+}
+
 cudaError_t sim::begin_call()
 {
     static const long faulty_call = setting("SIM_FAULT", 0);
     static std::atomic<long> calls;
-    static std::atomic<bool> has_faulted;
     if (++calls == faulty_call && may_strike())
         has_faulted = true;
-    return has_faulted ? cudaErrorECCUncorrectable : cudaSuccess;
+    return has_faulted && !is_hung() ? cudaErrorECCUncorrectable : cudaSuccess;
 }
 
 /* Every error but a sticky one is returned only by the call that it concerns. */

@@ -59,8 +59,8 @@ bool advance(cudaStream_t stream, long count)
 bool poll(cudaStream_t stream, long count)
 {
     std::lock_guard<std::mutex> guard(lock);
-    if (stream->finished >= count)
-        return true;
+    if (stream->finished >= count || sim::is_hung())
+        return stream->finished >= count;
 
     sim::unlock_memory(true);
     bool is_done = sim::counts.waits % 2 == 0 && advance(stream, count);

@@ -21,6 +21,7 @@
  * Faults:
  *   SIM_FORGET=A,B       stream A's waits for stream B do nothing; streams count from 0 as created
  *   SIM_FAULT=N          a sticky error, from the process's Nth CUDA call on
+ *   SIM_HANG=1           instead its streams stop for ever, and no call fails
  *   SIM_KILL=R,N         rank R dies in the Nth NCCL launch on a communicator. Its peers get rubbish before
  *                        anyone hears of that.
  *   SIM_SILENT=1         instead they wait, until one of them aborts
@@ -68,7 +69,8 @@ extern counters counts;
 long setting(const char *name, long fallback);
 bool is_dry();
 bool is_eager();
-bool may_strike();        /* see SIM_ONCE */
+bool may_strike(); /* see SIM_ONCE */
+bool is_hung();
 cudaError_t begin_call(); /* counts it, and returns the sticky error if there is one */
 
 /* memory.cc */
