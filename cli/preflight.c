@@ -81,7 +81,8 @@ static void measure(const struct workload *workload, struct preflight *out)
     out->shares_parameters = partition_may_share_parameters(&partition) && workload->device->is_host &&
                              backend && backend_shares_replicated(backend);
     out->memory = partition_memory(&partition, 0, out->shares_parameters);
-    out->memory.activations = model_sample_bytes(&workload->model) * batching.micro_batch_size;
+    uint32_t narrow_type = workload_is_fused(workload) ? sharding.precision : TROUPE_FLOAT32;
+    out->memory.activations = model_sample_bytes(&workload->model, narrow_type) * batching.micro_batch_size;
     partition_free(&partition);
 }
 
@@ -180,6 +181,9 @@ static enum status check_job(JobSpec *job, const char *resume, bool runs_here,
     else
         workload.device = &cpu_device;
     env_check(job, runs_here, diagnostics);
+    if (has_model && diagnostics->count == 0 && !excuses.any &&
+        workload_check_fusion(&workload, err) != STATUS_OK)
+        diagnostics_add(diagnostics, "trainer.fused_kernels", "%s", err->message);
 
     if (has_model && diagnostics->count == 0 && !excuses.any)
         measure(&workload, out);

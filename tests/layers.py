@@ -82,6 +82,7 @@ LIBRARY_USERS = {
     r"blis\.h": ("worker/device/cpu/blas.c",),
     r"gloo/": ("worker/collective/gloo/mesh.cc",),
     r"cuda|cublas": ("worker/device/cuda", "worker/collective/nccl"),
+    r"cudnn": ("worker/device/cuda/sdpa.cc",),
     r"nccl\.h": ("worker/collective/nccl",),
     r"sqlite3\.h": ("scheduler/storage/store.c",),
     r"event2/": ("scheduler/dashboard/server.c",),

@@ -79,8 +79,8 @@ troupe_library(elastic
 
 troupe_library(job_plugin SOURCES plugin/job_plugin.c USES job loader)
 troupe_library(model
-  SOURCES model/inference.c model/kernels.c model/model.c model/model_config.c model/pass.c
-          model/pretrained.c model/weights.c model/workload.c
+  SOURCES model/arguments.c model/inference.c model/kernels.c model/layers.c model/model.c model/model_config.c
+          model/pass.c model/pretrained.c model/weights.c model/workload.c
   USES checkpoint job_plugin optim zero)
 troupe_library(callbacks
   SOURCES callbacks/callbacks.c callbacks/catch_up.c callbacks/requests.c callbacks/stage.c callbacks/sync.c

@@ -5,13 +5,14 @@
 #include <stddef.h>
 #include <stdint.h>
 
-/* With a 16-bit trainer.precision, parameters have one of the last two types. Everything else that a model
- * sees stays 32-bit. */
+/* With a 16-bit trainer.precision, parameters have one of the last two types, and narrow buffers may.
+ * Everything else that a model sees stays 32-bit. */
 enum { TROUPE_FLOAT32 = 1, TROUPE_INT32 = 2, TROUPE_BFLOAT16 = 3, TROUPE_FLOAT16 = 4 };
 
 enum {
     TROUPE_TRANSPOSED = 1, /* element (i, j) lies at data[j * stride + i], not data[i * stride + j] */
     TROUPE_ACCUMULATE = 2, /* add to the contents; without this flag they are undefined, so overwrite */
+    TROUPE_NARROW = 4,     /* it is a narrow buffer, whatever its type is in this job */
 };
 
 /* Passed by value, so its layout cannot change within a major version. */

@@ -37,6 +37,12 @@ TROUPE_DECLARE_HOOKS_(TROUPE_MODEL_HOOKS)
 typedef int32_t troupe_tensor; /* names a parameter and its gradient */
 typedef int32_t troupe_buffer; /* names scratch memory with a row per sample, or per token */
 
+/* The parameters of a linear layer, whose weight is [in, out], or of a layer norm, whose weight is its gain.
+ */
+typedef struct troupe_layer {
+    troupe_tensor weight, bias;
+} troupe_layer;
+
 typedef enum { TROUPE_CLASSES = 1, TROUPE_VALUES, TROUPE_TOKENS } troupe_target;
 typedef enum { TROUPE_CONSTANT = 1, TROUPE_UNIFORM, TROUPE_NORMAL } troupe_start;
 typedef enum { TROUPE_IDENTITY = 0, TROUPE_RELU } troupe_activation;
@@ -51,6 +57,7 @@ typedef struct troupe_blueprint_api {
     void (*croppable)(troupe_blueprint *, troupe_tensor);
     void (*ignored)(troupe_blueprint *, const char *);
     void (*file)(troupe_blueprint *, const char *, const char *);
+    troupe_buffer (*narrow_buffer)(troupe_blueprint *, size_t);
 } troupe_blueprint_api;
 
 struct troupe_blueprint {
@@ -81,6 +88,15 @@ typedef struct troupe_pass_api {
     void (*gelu_backward)(troupe_pass *, troupe_matrix, troupe_matrix);
     void (*attention)(troupe_pass *, troupe_matrix, troupe_matrix, size_t);
     void (*attention_backward)(troupe_pass *, troupe_matrix, troupe_matrix, troupe_matrix, size_t);
+    void (*linear)(troupe_pass *, troupe_matrix, troupe_matrix, troupe_layer, const troupe_matrix *,
+                   const troupe_matrix *);
+    void (*linear_backward)(troupe_pass *, troupe_matrix, troupe_matrix, troupe_matrix, troupe_layer,
+                            const troupe_matrix *);
+    void (*norm)(troupe_pass *, troupe_matrix, troupe_matrix, troupe_layer);
+    void (*norm_backward)(troupe_pass *, troupe_matrix, troupe_matrix, troupe_matrix, troupe_layer);
+    void (*flash_attention)(troupe_pass *, troupe_matrix, troupe_matrix, troupe_matrix, size_t);
+    void (*flash_attention_backward)(troupe_pass *, troupe_matrix, troupe_matrix, troupe_matrix,
+                                     troupe_matrix, troupe_matrix, size_t);
 } troupe_pass_api;
 
 struct troupe_pass {
@@ -117,6 +133,13 @@ static inline troupe_tensor troupe_declare_parameter(troupe_blueprint *blueprint
 static inline troupe_buffer troupe_declare_buffer(troupe_blueprint *blueprint, size_t columns)
 {
     return blueprint->api->buffer(blueprint, columns);
+}
+
+/* A buffer that is 16-bit under trainer.fused_kernels, and fp32 otherwise. In either case only troupe_matmul,
+ * troupe_cross_entropy and the layers at the end of this file accept it. Since ABI 1.2. */
+static inline troupe_buffer troupe_declare_narrow_buffer(troupe_blueprint *blueprint, size_t columns)
+{
+    return blueprint->api->narrow_buffer(blueprint, columns);
 }
 
 /* The model reads or writes matrices itself. `device: auto` is then the CPU; `cuda` and 16-bit precisions are
@@ -280,6 +303,7 @@ static inline void troupe_attention_backward(troupe_pass *pass, troupe_matrix qk
 /* The losses compare `outputs` with the targets and report the result. They overwrite `gradient`
  * with that of the step's mean loss, so backward needs no further scaling. It may be `outputs` itself. */
 
+/* Both may be narrow buffers, or neither. */
 static inline void troupe_cross_entropy(troupe_pass *pass, troupe_matrix gradient, troupe_matrix outputs)
 {
     pass->api->cross_entropy(pass, gradient, outputs);
@@ -288,6 +312,77 @@ static inline void troupe_cross_entropy(troupe_pass *pass, troupe_matrix gradien
 static inline void troupe_squared_error(troupe_pass *pass, troupe_matrix gradient, troupe_matrix outputs)
 {
     pass->api->squared_error(pass, gradient, outputs);
+}
+
+/* Layers, since ABI 1.2. Each does the work of several kernels above, and trainer.fused_kernels fuses them.
+ *
+ * Every matrix here is a narrow buffer, unless it is said to be fp32. Results are overwritten. A backward
+ * call also writes the gradients of the layer's two parameters, and calls troupe_gradient_done for them, so a
+ * layer can be used only once in a pass. */
+
+/* out = x weight + bias */
+static inline void troupe_linear(troupe_pass *pass, troupe_matrix out, troupe_matrix x, troupe_layer layer)
+{
+    pass->api->linear(pass, out, x, layer, NULL, NULL);
+}
+
+/* out = residual + x weight + bias. `out` and `residual` are two fp32 buffers. */
+static inline void troupe_linear_residual(troupe_pass *pass, troupe_matrix out, troupe_matrix residual,
+                                          troupe_matrix x, troupe_layer layer)
+{
+    pass->api->linear(pass, out, x, layer, &residual, NULL);
+}
+
+/* before_gelu = x weight + bias, and out = gelu(before_gelu) */
+static inline void troupe_linear_gelu(troupe_pass *pass, troupe_matrix out, troupe_matrix before_gelu,
+                                      troupe_matrix x, troupe_layer layer)
+{
+    pass->api->linear(pass, out, x, layer, NULL, &before_gelu);
+}
+
+/* `out_gradient` is that of x weight + bias, and may be fp32. */
+static inline void troupe_linear_backward(troupe_pass *pass, troupe_matrix x_gradient,
+                                          troupe_matrix out_gradient, troupe_matrix x, troupe_layer layer)
+{
+    pass->api->linear_backward(pass, x_gradient, out_gradient, x, layer, NULL);
+}
+
+/* The same for the layer after a GELU, where x = gelu(before_gelu). `gradient` becomes that of `before_gelu`.
+ */
+static inline void troupe_linear_backward_through_gelu(troupe_pass *pass, troupe_matrix gradient,
+                                                       troupe_matrix out_gradient, troupe_matrix x,
+                                                       troupe_matrix before_gelu, troupe_layer layer)
+{
+    pass->api->linear_backward(pass, gradient, out_gradient, x, layer, &before_gelu);
+}
+
+/* troupe_layer_norm of x, which is fp32. */
+static inline void troupe_norm(troupe_pass *pass, troupe_matrix out, troupe_matrix x, troupe_layer layer)
+{
+    pass->api->norm(pass, out, x, layer);
+}
+
+/* `x_gradient` is fp32 too, and may have TROUPE_ACCUMULATE. */
+static inline void troupe_norm_backward(troupe_pass *pass, troupe_matrix x_gradient,
+                                        troupe_matrix out_gradient, troupe_matrix x, troupe_layer layer)
+{
+    pass->api->norm_backward(pass, x_gradient, out_gradient, x, layer);
+}
+
+/* troupe_attention. `statistics` is a whole fp32 buffer with a column for each head, which only the backward
+ * call can read. */
+static inline void troupe_flash_attention(troupe_pass *pass, troupe_matrix out, troupe_matrix statistics,
+                                          troupe_matrix qkv, size_t heads)
+{
+    pass->api->flash_attention(pass, out, statistics, qkv, heads);
+}
+
+/* `out` and `statistics` are as the forward call left them. */
+static inline void troupe_flash_attention_backward(troupe_pass *pass, troupe_matrix qkv_gradient,
+                                                   troupe_matrix out_gradient, troupe_matrix out,
+                                                   troupe_matrix statistics, troupe_matrix qkv, size_t heads)
+{
+    pass->api->flash_attention_backward(pass, qkv_gradient, out_gradient, out, statistics, qkv, heads);
 }
 
 #endif

@@ -12,18 +12,13 @@ enum { MAX_LAYERS = 1024, MAX_WIDTH = 1 << 16, MAX_TOKENS = 1 << 24, EXPANSION =
 
 static const double deviation = 0.02;
 
-/* A linear map, whose weight is [in, out], or a layer norm. */
-struct pair {
-    troupe_tensor weight, bias;
-};
-
 /* What a block's backward needs of its forward, beside its input. */
 struct activations {
-    troupe_buffer normed, qkv, attended, middle, normed_middle, expanded, activated;
+    troupe_buffer normed, qkv, attended, statistics, middle, normed_middle, expanded, activated;
 };
 
 struct block {
-    struct pair norm_1, qkv, attention_out, norm_2, expand, contract;
+    troupe_layer norm_1, qkv, attention_out, norm_2, expand, contract;
     struct activations kept;
 };
 
@@ -33,10 +28,10 @@ struct gpt {
 
     troupe_tensor tokens, positions;
     struct block blocks[MAX_LAYERS];
-    struct pair final_norm;
+    troupe_layer final_norm;
     troupe_buffer stream[MAX_LAYERS + 1]; /* the residual stream, as each block finds it */
     troupe_buffer normed, logits;
-    troupe_buffer stream_grad, narrow_grad, qkv_grad, wide_grad;
+    troupe_buffer stream_grad, hidden_grad, qkv_grad, wide_grad;
 };
 
 static troupe_status create(void **self, troupe_options *options)
@@ -77,25 +72,27 @@ static troupe_tensor declare_tensor(troupe_blueprint *blueprint, const char *own
 }
 
 /* With no `in`, a layer norm. */
-static struct pair declare_pair(troupe_blueprint *blueprint, const char *block, const char *name, size_t in,
-                                size_t out, double scale)
+static troupe_layer declare_layer(troupe_blueprint *blueprint, const char *block, const char *name, size_t in,
+                                  size_t out, double scale)
 {
     char owner[64];
     snprintf(owner, sizeof owner, "%s%s", block, name);
     troupe_tensor weight = declare_tensor(blueprint, owner, "weight", in, out, scale);
-    return (struct pair){weight, declare_tensor(blueprint, owner, "bias", 0, out, 0)};
+    return (troupe_layer){weight, declare_tensor(blueprint, owner, "bias", 0, out, 0)};
 }
 
-static struct activations declare_activations(troupe_blueprint *blueprint, size_t width)
+/* The residual stream stays fp32, as it does under PyTorch's autocast. */
+static struct activations declare_activations(const struct gpt *gpt, troupe_blueprint *blueprint)
 {
     return (struct activations){
-        .normed = troupe_declare_buffer(blueprint, width),
-        .qkv = troupe_declare_buffer(blueprint, 3 * width),
-        .attended = troupe_declare_buffer(blueprint, width),
-        .middle = troupe_declare_buffer(blueprint, width),
-        .normed_middle = troupe_declare_buffer(blueprint, width),
-        .expanded = troupe_declare_buffer(blueprint, EXPANSION * width),
-        .activated = troupe_declare_buffer(blueprint, EXPANSION * width),
+        .normed = troupe_declare_narrow_buffer(blueprint, gpt->width),
+        .qkv = troupe_declare_narrow_buffer(blueprint, 3 * gpt->width),
+        .attended = troupe_declare_narrow_buffer(blueprint, gpt->width),
+        .statistics = troupe_declare_buffer(blueprint, gpt->heads),
+        .middle = troupe_declare_buffer(blueprint, gpt->width),
+        .normed_middle = troupe_declare_narrow_buffer(blueprint, gpt->width),
+        .expanded = troupe_declare_narrow_buffer(blueprint, EXPANSION * gpt->width),
+        .activated = troupe_declare_narrow_buffer(blueprint, EXPANSION * gpt->width),
     };
 }
 
@@ -107,14 +104,14 @@ static void declare_block(struct gpt *gpt, troupe_blueprint *blueprint, size_t i
     char name[32];
     snprintf(name, sizeof name, "h.%zu.", index);
 
-    block->norm_1 = declare_pair(blueprint, name, "ln_1", 0, width, 1);
-    block->qkv = declare_pair(blueprint, name, "attn.c_attn", width, 3 * width, deviation);
-    block->attention_out = declare_pair(blueprint, name, "attn.c_proj", width, width, residual_deviation);
-    block->norm_2 = declare_pair(blueprint, name, "ln_2", 0, width, 1);
-    block->expand = declare_pair(blueprint, name, "mlp.c_fc", width, EXPANSION * width, deviation);
+    block->norm_1 = declare_layer(blueprint, name, "ln_1", 0, width, 1);
+    block->qkv = declare_layer(blueprint, name, "attn.c_attn", width, 3 * width, deviation);
+    block->attention_out = declare_layer(blueprint, name, "attn.c_proj", width, width, residual_deviation);
+    block->norm_2 = declare_layer(blueprint, name, "ln_2", 0, width, 1);
+    block->expand = declare_layer(blueprint, name, "mlp.c_fc", width, EXPANSION * width, deviation);
     block->contract =
-        declare_pair(blueprint, name, "mlp.c_proj", EXPANSION * width, width, residual_deviation);
-    block->kept = gpt->recomputes && index > 0 ? gpt->blocks[0].kept : declare_activations(blueprint, width);
+        declare_layer(blueprint, name, "mlp.c_proj", EXPANSION * width, width, residual_deviation);
+    block->kept = gpt->recomputes && index > 0 ? gpt->blocks[0].kept : declare_activations(gpt, blueprint);
 }
 
 /* Has every field that changes what transformers computes. Weights that come with
@@ -144,16 +141,16 @@ static troupe_status declare(void *self, troupe_blueprint *blueprint)
     gpt->positions = declare_tensor(blueprint, "wpe", "weight", gpt->context, gpt->width, deviation);
     for (size_t i = 0; i < gpt->layers; i++)
         declare_block(gpt, blueprint, i);
-    gpt->final_norm = declare_pair(blueprint, "", "ln_f", 0, gpt->width, 1);
+    gpt->final_norm = declare_layer(blueprint, "", "ln_f", 0, gpt->width, 1);
 
     for (size_t i = 0; i <= gpt->layers; i++)
         gpt->stream[i] = troupe_declare_buffer(blueprint, gpt->width);
-    gpt->normed = troupe_declare_buffer(blueprint, gpt->width);
-    gpt->logits = troupe_declare_buffer(blueprint, gpt->vocab);
+    gpt->normed = troupe_declare_narrow_buffer(blueprint, gpt->width);
+    gpt->logits = troupe_declare_narrow_buffer(blueprint, gpt->vocab);
     gpt->stream_grad = troupe_declare_buffer(blueprint, gpt->width);
-    gpt->narrow_grad = troupe_declare_buffer(blueprint, gpt->width);
-    gpt->qkv_grad = troupe_declare_buffer(blueprint, 3 * gpt->width);
-    gpt->wide_grad = troupe_declare_buffer(blueprint, EXPANSION * gpt->width);
+    gpt->hidden_grad = troupe_declare_narrow_buffer(blueprint, gpt->width);
+    gpt->qkv_grad = troupe_declare_narrow_buffer(blueprint, 3 * gpt->width);
+    gpt->wide_grad = troupe_declare_narrow_buffer(blueprint, EXPANSION * gpt->width);
 
     troupe_declare_alias(blueprint, gpt->tokens, "lm_head.weight");
     troupe_declare_croppable(blueprint, gpt->positions);
@@ -167,37 +164,19 @@ static troupe_status declare(void *self, troupe_blueprint *blueprint)
 
 #define AT(buffer) troupe_scratch(pass, buffer)
 
-static troupe_matrix added_to(troupe_matrix matrix)
-{
-    matrix.flags |= TROUPE_ACCUMULATE;
-    return matrix;
-}
-
-static void linear(troupe_pass *pass, struct pair layer, troupe_matrix out, troupe_matrix x)
-{
-    troupe_matmul(pass, out, x, troupe_parameter(pass, layer.weight));
-    troupe_add_bias(pass, out, troupe_parameter(pass, layer.bias), TROUPE_IDENTITY);
-}
-
-static void norm(troupe_pass *pass, struct pair layer, troupe_matrix out, troupe_matrix x)
-{
-    troupe_layer_norm(pass, out, x, troupe_parameter(pass, layer.weight), troupe_parameter(pass, layer.bias));
-}
-
 /* All of a block but its last product, whose result backward does not need. */
 static void activate(const struct gpt *gpt, troupe_pass *pass, size_t index)
 {
     const struct block *block = &gpt->blocks[index];
     const struct activations *kept = &block->kept;
-    norm(pass, block->norm_1, AT(kept->normed), AT(gpt->stream[index]));
-    linear(pass, block->qkv, AT(kept->qkv), AT(kept->normed));
-    troupe_attention(pass, AT(kept->attended), AT(kept->qkv), gpt->heads);
-    troupe_copy(pass, AT(kept->middle), AT(gpt->stream[index]));
-    linear(pass, block->attention_out, added_to(AT(kept->middle)), AT(kept->attended));
+    troupe_norm(pass, AT(kept->normed), AT(gpt->stream[index]), block->norm_1);
+    troupe_linear(pass, AT(kept->qkv), AT(kept->normed), block->qkv);
+    troupe_flash_attention(pass, AT(kept->attended), AT(kept->statistics), AT(kept->qkv), gpt->heads);
+    troupe_linear_residual(pass, AT(kept->middle), AT(gpt->stream[index]), AT(kept->attended),
+                           block->attention_out);
 
-    norm(pass, block->norm_2, AT(kept->normed_middle), AT(kept->middle));
-    linear(pass, block->expand, AT(kept->expanded), AT(kept->normed_middle));
-    troupe_gelu(pass, AT(kept->activated), AT(kept->expanded));
+    troupe_norm(pass, AT(kept->normed_middle), AT(kept->middle), block->norm_2);
+    troupe_linear_gelu(pass, AT(kept->activated), AT(kept->expanded), AT(kept->normed_middle), block->expand);
 }
 
 static troupe_status forward(void *self, troupe_pass *pass)
@@ -208,11 +187,11 @@ static troupe_status forward(void *self, troupe_pass *pass)
     for (size_t i = 0; i < gpt->layers; i++) {
         const struct block *block = &gpt->blocks[i];
         activate(gpt, pass, i);
-        troupe_copy(pass, AT(gpt->stream[i + 1]), AT(block->kept.middle));
-        linear(pass, block->contract, added_to(AT(gpt->stream[i + 1])), AT(block->kept.activated));
+        troupe_linear_residual(pass, AT(gpt->stream[i + 1]), AT(block->kept.middle),
+                               AT(block->kept.activated), block->contract);
     }
 
-    norm(pass, gpt->final_norm, AT(gpt->normed), AT(gpt->stream[gpt->layers]));
+    troupe_norm(pass, AT(gpt->normed), AT(gpt->stream[gpt->layers]), gpt->final_norm);
     troupe_matmul(pass, AT(gpt->logits), AT(gpt->normed),
                   troupe_transposed(troupe_parameter(pass, gpt->tokens)));
     troupe_cross_entropy(pass, AT(gpt->logits), AT(gpt->logits));
@@ -221,45 +200,28 @@ static troupe_status forward(void *self, troupe_pass *pass)
 
 /* Backward */
 
-static void finish_bias(troupe_pass *pass, struct pair layer, troupe_matrix out_grad)
+static troupe_matrix added_to(troupe_matrix matrix)
 {
-    troupe_sum_rows(pass, troupe_gradient(pass, layer.bias), out_grad);
-    troupe_gradient_done(pass, layer.bias);
-}
-
-static void linear_backward(troupe_pass *pass, struct pair layer, troupe_matrix x_grad,
-                            troupe_matrix out_grad, troupe_matrix x)
-{
-    finish_bias(pass, layer, out_grad);
-    troupe_matmul(pass, troupe_gradient(pass, layer.weight), troupe_transposed(x), out_grad);
-    troupe_gradient_done(pass, layer.weight);
-    troupe_matmul(pass, x_grad, out_grad, troupe_transposed(troupe_parameter(pass, layer.weight)));
-}
-
-static void norm_backward(troupe_pass *pass, struct pair layer, troupe_matrix x_grad, troupe_matrix out_grad,
-                          troupe_matrix x)
-{
-    finish_bias(pass, layer, out_grad);
-    troupe_layer_norm_backward(pass, x_grad, troupe_gradient(pass, layer.weight), out_grad, x,
-                               troupe_parameter(pass, layer.weight));
-    troupe_gradient_done(pass, layer.weight);
+    matrix.flags |= TROUPE_ACCUMULATE;
+    return matrix;
 }
 
 static void block_backward(const struct gpt *gpt, troupe_pass *pass, size_t index)
 {
     const struct block *block = &gpt->blocks[index];
     const struct activations *kept = &block->kept;
-    troupe_matrix stream = AT(gpt->stream_grad), narrow = AT(gpt->narrow_grad), qkv = AT(gpt->qkv_grad),
+    troupe_matrix stream = AT(gpt->stream_grad), hidden = AT(gpt->hidden_grad), qkv = AT(gpt->qkv_grad),
                   wide = AT(gpt->wide_grad);
-    linear_backward(pass, block->contract, wide, stream, AT(kept->activated));
-    troupe_gelu_backward(pass, wide, AT(kept->expanded));
-    linear_backward(pass, block->expand, narrow, wide, AT(kept->normed_middle));
-    norm_backward(pass, block->norm_2, added_to(stream), narrow, AT(kept->middle));
+    troupe_linear_backward_through_gelu(pass, wide, stream, AT(kept->activated), AT(kept->expanded),
+                                        block->contract);
+    troupe_linear_backward(pass, hidden, wide, AT(kept->normed_middle), block->expand);
+    troupe_norm_backward(pass, added_to(stream), hidden, AT(kept->middle), block->norm_2);
 
-    linear_backward(pass, block->attention_out, narrow, stream, AT(kept->attended));
-    troupe_attention_backward(pass, qkv, narrow, AT(kept->qkv), gpt->heads);
-    linear_backward(pass, block->qkv, narrow, qkv, AT(kept->normed));
-    norm_backward(pass, block->norm_1, added_to(stream), narrow, AT(gpt->stream[index]));
+    troupe_linear_backward(pass, hidden, stream, AT(kept->attended), block->attention_out);
+    troupe_flash_attention_backward(pass, qkv, hidden, AT(kept->attended), AT(kept->statistics),
+                                    AT(kept->qkv), gpt->heads);
+    troupe_linear_backward(pass, hidden, qkv, AT(kept->normed), block->qkv);
+    troupe_norm_backward(pass, added_to(stream), hidden, AT(gpt->stream[index]), block->norm_1);
 }
 
 static troupe_status backward(void *self, troupe_pass *pass)
@@ -267,9 +229,9 @@ static troupe_status backward(void *self, troupe_pass *pass)
     const struct gpt *gpt = self;
     troupe_matmul(pass, troupe_gradient(pass, gpt->tokens), troupe_transposed(AT(gpt->logits)),
                   AT(gpt->normed));
-    troupe_matmul(pass, AT(gpt->narrow_grad), AT(gpt->logits), troupe_parameter(pass, gpt->tokens));
-    norm_backward(pass, gpt->final_norm, AT(gpt->stream_grad), AT(gpt->narrow_grad),
-                  AT(gpt->stream[gpt->layers]));
+    troupe_matmul(pass, AT(gpt->hidden_grad), AT(gpt->logits), troupe_parameter(pass, gpt->tokens));
+    troupe_norm_backward(pass, AT(gpt->stream_grad), AT(gpt->hidden_grad), AT(gpt->stream[gpt->layers]),
+                         gpt->final_norm);
 
     for (size_t i = gpt->layers; i-- > 0;) {
         if (gpt->recomputes && i + 1 < gpt->layers)

@@ -114,6 +114,8 @@ const struct key job_keys[] = {
      .help = "Partitions nothing (0), the optimizer's state (1), or gradients too (2)"},
     {"trainer.precision", &key_choice, "fp32", .choices = WORDS("fp32", "bf16", "fp16"),
      .help = "Of the weights that passes read and of the traffic; fp16 scales the loss dynamically"},
+    {"trainer.fused_kernels", &key_boolean, "false",
+     .help = "On a GPU with a 16-bit precision, uses cuDNN's attention, 16-bit activations and fused layers"},
     {"trainer.clip_grad_norm", &key_number, NULL, POSITIVE,
      .help = "Scales the whole gradient down to this norm"},
     {"trainer.clip_grad_value", &key_number, NULL, POSITIVE,

@@ -6,7 +6,7 @@ import subprocess
 from pathlib import Path
 
 import pytest
-from harness import ROOT, example, probe
+from harness import GPT, ROOT, assert_same_training, example, probe
 
 COMPILERS = ["gcc", "clang", "g++"]
 
@@ -112,6 +112,15 @@ def test_plugins_built_against_each_released_header_keep_working(project, header
     new = project.train(model=example("residual", **shape), callbacks=[example("good_enough")])
     assert old.model_bytes() == new.model_bytes()
     assert old.metric("epoch_loss") == new.metric("epoch_loss") != []
+
+
+def test_the_gpt2_of_abi_1_1_gives_the_bytes_of_todays(project):
+    """It composes each layer from the plain kernels itself."""
+    headers = ROOT / "tests/abi/1.1"
+    command = ["cc", "-shared", "-fPIC", "-I", headers, headers / "gpt2.c", "-lm", "-o", "gpt2.so"]
+    subprocess.run(command, cwd=project.folder, check=True)
+    job = {**GPT, "trainer__precision": "bf16", "trainer__max_steps": 3}
+    assert_same_training(project.train(**job, model__plugin="./gpt2.so"), project.train(**job))
 
 
 def test_a_new_project_builds_and_runs_at_once(project):

@@ -190,6 +190,8 @@ def test_weights_that_overflow_in_the_last_step_are_not_saved(project):
     [
         ("wrong_shape", "hook forward: troupe_matmul: b is [1, 4], but must be [4, 4]"),
         ("late_gradient", "hook backward: asked for the gradient of w after troupe_gradient_done"),
+        ("narrow_buffer", "hook forward: troupe_add_bias: x cannot be a narrow buffer"),
+        ("wide_buffer", "hook forward: the linear layer: x must be a narrow buffer"),
         ("no_loss", "hook forward: computed no loss"),
     ],
 )

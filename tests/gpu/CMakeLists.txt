@@ -5,12 +5,20 @@ add_library(cuda_sim MODULE
   ${cuda_host_sources} ${cuda_kernel_sources} ${sim_sources} ${PROJECT_SOURCE_DIR}/worker/collective/shm/segment.c)
 # Kernels change stacks behind AddressSanitizer's back. Their memory has guard pages instead.
 set_source_files_properties(${cuda_kernel_sources} sim/grid.cc PROPERTIES COMPILE_FLAGS -fno-sanitize=address)
+# A GPU faults on a vector that is not aligned, which a CPU may forgive.
+set(checks_alignment -fsanitize=alignment -fsanitize-undefined-trap-on-error)
 set_source_files_properties(${cuda_kernel_sources} PROPERTIES
-  LANGUAGE CXX COMPILE_OPTIONS "-include;${CMAKE_CURRENT_SOURCE_DIR}/sim/kernel_prelude.h;-fno-strict-aliasing")
+  LANGUAGE CXX COMPILE_OPTIONS "-include;${CMAKE_CURRENT_SOURCE_DIR}/sim/kernel_prelude.h;-fno-strict-aliasing;${checks_alignment}")
 target_include_directories(cuda_sim SYSTEM PRIVATE ${CUDAToolkit_INCLUDE_DIRS} ${NCCL_INCLUDE_DIR})
 target_compile_definitions(cuda_sim PRIVATE MIN_ARCHITECTURE=80)
 target_link_libraries(cuda_sim PRIVATE base)
 set_target_properties(cuda_sim PROPERTIES PREFIX "")
+if(TROUPE_HAS_FUSED_KERNELS) # the module then loads itself as cuDNN
+  target_sources(cuda_sim PRIVATE sim/cublaslt.cc sim/cudnn.cc sim/cudnn_graph.cc)
+  target_include_directories(cuda_sim SYSTEM PRIVATE ${CUDNN_INCLUDE_DIR})
+  target_link_libraries(cuda_sim PRIVATE sdpa)
+  target_compile_definitions(cuda_sim PRIVATE CUDNN_LIBRARY="$<TARGET_FILE:cuda_sim>")
+endif()
 
 # These two go in the GPU bundle, so they lie beside troupe, and find the module as it does.
 foreach(program test_kernels bench_update)
@@ -18,6 +26,7 @@ foreach(program test_kernels bench_update)
   target_link_libraries(${program} PRIVATE device unit)
   set_target_properties(${program} PROPERTIES RUNTIME_OUTPUT_DIRECTORY ${PROJECT_BINARY_DIR}/bin)
 endforeach()
+target_sources(test_kernels PRIVATE test_fused.c twins.c)
 
 add_test(NAME gpu.kernels COMMAND test_kernels)
 add_test(NAME gpu.collective COMMAND test_collective cuda)

@@ -1,6 +1,10 @@
 /* Every kernel of the CUDA device against the CPU's, on a GPU or over the simulation. A case is one function
- * that is run on both devices, and leaves its results in one arena. */
-#include "tests/unit/unit.h"
+ * that is run on both devices, and leaves its results in one arena. test_fused.c has the fused kernels.
+ *
+ * Usage: test_kernels [plain] [fused] [gpt2]
+ * `gpt2` is the fused kernels at GPT-2's sizes. The default is all that the build has, and over the
+ * simulation all but that. */
+#include "tests/gpu/twins.h"
 
 #include "base/numbers.h"
 #include "worker/device/cpu/blas.h"
@@ -333,7 +337,7 @@ static enum status open_fixture(struct fixture *fixture, const char *name, struc
     return status;
 }
 
-int main(void)
+static int test_plain_kernels(void)
 {
     static const uint32_t precisions[] = {TROUPE_FLOAT32, TROUPE_BFLOAT16, TROUPE_FLOAT16};
     const struct CMUnitTest at_any_precision[] = {
@@ -347,7 +351,6 @@ int main(void)
     const struct CMUnitTest of_floats[] = {cmocka_unit_test(losses), cmocka_unit_test(norms_and_copies),
                                            cmocka_unit_test(updates)};
 
-    blas_start();
     int failures = 0;
     for (size_t i = 0; i < COUNT_OF(precisions); i++) {
         struct error err;
@@ -364,4 +367,38 @@ int main(void)
             fixtures[side].device->ops->close(fixtures[side].device);
     }
     return failures;
+}
+
+static bool is_chosen(char **arguments, const char *part, bool by_default)
+{
+    for (char **argument = arguments; *argument; argument++)
+        if (strcmp(*argument, part) == 0)
+            return true;
+    return !*arguments && by_default;
+}
+
+int main(int argc, char **argv)
+{
+    char **parts = argv + 1;
+    if (is_chosen(parts, "plain", false) + is_chosen(parts, "fused", false) +
+            is_chosen(parts, "gpt2", false) !=
+        argc - 1) {
+        fprintf(stderr, "usage: test_kernels [plain] [fused] [gpt2]\n");
+        return 2;
+    }
+
+    const struct device_ops *ops;
+    struct error err;
+    if (device_find("cuda", &ops, &err) != STATUS_OK) {
+        fprintf(stderr, "%s\n", err.message);
+        return 2;
+    }
+
+    blas_start();
+    int failures = is_chosen(parts, "plain", true) ? test_plain_kernels() : 0;
+    if (is_chosen(parts, "fused", ops->fused))
+        failures += test_fused_kernels(ops, false);
+    if (is_chosen(parts, "gpt2", ops->fused && !getenv("TROUPE_CUDA_MODULE")))
+        failures += test_fused_kernels(ops, true);
+    return failures > 0;
 }

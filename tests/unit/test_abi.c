@@ -27,13 +27,14 @@ TEST(tables_of_functions_keep_their_order)
 #undef F
 #define F(field) offsetof(troupe_blueprint_api, field)
     ASSERT_SLOTS(F(samples), F(parameter), F(buffer), F(cpu_only), F(alias), F(croppable), F(ignored),
-                 F(file));
+                 F(file), F(narrow_buffer));
 #undef F
 #define F(field) offsetof(troupe_pass_api, field)
     ASSERT_SLOTS(F(inputs), F(targets), F(buffer), F(parameter), F(gradient), F(gradient_done), F(matmul),
                  F(add_bias), F(relu_backward), F(sum_rows), F(cross_entropy), F(squared_error), F(copy),
                  F(embed), F(embed_backward), F(layer_norm), F(layer_norm_backward), F(gelu),
-                 F(gelu_backward), F(attention), F(attention_backward));
+                 F(gelu_backward), F(attention), F(attention_backward), F(linear), F(linear_backward),
+                 F(norm), F(norm_backward), F(flash_attention), F(flash_attention_backward));
 #undef F
 #define F(field) offsetof(troupe_options_api, field)
     ASSERT_SLOTS(F(integer), F(integers), F(number), F(boolean), F(text), F(choice), F(refuse), F(file));
@@ -77,6 +78,8 @@ TEST(structs_keep_their_offsets)
     ASSERT_AT(troupe_matrix, rows, 8);
     ASSERT_AT(troupe_matrix, columns, 16);
     ASSERT_AT(troupe_matrix, stride, 24);
+    ASSERT_AT(troupe_layer, weight, 0);
+    ASSERT_AT(troupe_layer, bias, 4);
     ASSERT_AT(troupe_actor_spec, plugin, 0);
     ASSERT_AT(troupe_actor_spec, options, 8);
     ASSERT_AT(troupe_actor_spec, name, 16);

@@ -91,7 +91,8 @@ static inline troupe_matrix vector_of(const void *data, size_t count, uint32_t t
 }
 
 struct device_ops {
-    bool is_host; /* its memory is host memory, and collectives may treat it so */
+    bool is_host;                  /* its memory is host memory, and collectives may treat it so */
+    const struct fused_ops *fused; /* NULL on the host, and in a build without cuDNN */
 
     enum status (*open)(const struct device_settings *settings, struct device **out, struct error *err);
     void (*close)(struct device *device);

@@ -59,6 +59,7 @@ enum status compute_open(struct compute *compute, const struct workload *workloa
                  .precision = replica->partition.sharding->precision,
                  .micro_batch_size = batching.micro_batch_size,
                  .device = device,
+                 .fused = workload_is_fused(workload) ? device->ops->fused : NULL,
                  .gradients = replica->gradients,
                  .parameters = replica->store.parameters},
         .optimizer = {.job = workload->job, .device = device},

@@ -24,6 +24,22 @@ static enum status open_workload(struct workload *workload, const JobSpec *job, 
     return status;
 }
 
+static enum status open_device(struct fit_loop *loop, const JobSpec *job, struct error *err)
+{
+    const struct device_ops *ops = loop->workload.device;
+    struct device_settings settings = {(int)job->resources->cpus,
+                                       (int)(job->resources->cpus * job->workers->max),
+                                       .precision = loop->sharding.precision};
+    enum status status = workload_check_fusion(&loop->workload, err);
+    if (status == STATUS_OK)
+        status = ops->open(&settings, &loop->view.device, err);
+    if (status == STATUS_OK)
+        status = ops->reserve(loop->view.device, DEVICE_CHUNK_BYTES, err);
+    if (status == STATUS_OK && workload_is_fused(&loop->workload))
+        status = ops->fused->start(loop->view.device, job->trainer->exact, err);
+    return status;
+}
+
 static enum status open_loop(struct fit_loop *loop, const JobSpec *job, struct error *err)
 {
     FAULT_POINT("prepare");
@@ -34,13 +50,7 @@ static enum status open_loop(struct fit_loop *loop, const JobSpec *job, struct e
     loop->sharding = workload_sharding(&loop->workload);
     loop->fingerprint = job_fingerprint_make(&loop->workload);
     callbacks_open(&loop->callbacks, &loop->view);
-
-    const struct device_ops *ops = loop->workload.device;
-    struct device_settings settings = {(int)job->resources->cpus,
-                                       (int)(job->resources->cpus * job->workers->max),
-                                       .precision = loop->sharding.precision};
-    status = ops->open(&settings, &loop->view.device, err);
-    return status == STATUS_OK ? ops->reserve(loop->view.device, DEVICE_CHUNK_BYTES, err) : status;
+    return open_device(loop, job, err);
 }
 
 static void close_loop(struct fit_loop *loop)

@@ -4,6 +4,7 @@
 #include "base/numbers.h"
 #include "plugins/loader/call_result.h"
 #include "rpc/job/outputs.h"
+#include "worker/device/device.h"
 
 #include <ctype.h>
 #include <math.h>
@@ -83,14 +84,27 @@ static troupe_tensor declare_parameter(troupe_blueprint *handle, const char *nam
     return (troupe_tensor)(model->tensor_count - 1);
 }
 
-static troupe_buffer declare_buffer(troupe_blueprint *handle, size_t columns)
+static troupe_buffer add_buffer(troupe_blueprint *handle, size_t columns, bool is_narrow)
 {
     struct declaration *declaration = declaration_of(handle);
     if (!is_width(columns))
         call_result_fail(&declaration->call_result, "a buffer needs 1 to %zu columns, not %zu", MAX_COLUMNS,
                          columns);
-    *APPEND(declaration->model->buffer_columns, declaration->model->buffer_count) = columns;
-    return (troupe_buffer)(declaration->model->buffer_count - 1);
+
+    struct model *model = declaration->model;
+    *APPEND(model->buffers, model->buffer_count) = (struct model_buffer){columns, is_narrow};
+    model->has_narrow_buffers |= is_narrow;
+    return (troupe_buffer)(model->buffer_count - 1);
+}
+
+static troupe_buffer declare_buffer(troupe_blueprint *handle, size_t columns)
+{
+    return add_buffer(handle, columns, false);
+}
+
+static troupe_buffer declare_narrow_buffer(troupe_blueprint *handle, size_t columns)
+{
+    return add_buffer(handle, columns, true);
 }
 
 static void declare_cpu_only(troupe_blueprint *handle)
@@ -148,7 +162,7 @@ enum status model_declare(struct model *model, struct error *err)
 {
     static const troupe_blueprint_api api = {declare_samples,  declare_parameter, declare_buffer,
                                              declare_cpu_only, declare_alias,     declare_croppable,
-                                             declare_ignored,  declare_file};
+                                             declare_ignored,  declare_file,      declare_narrow_buffer};
     typedef troupe_status(*declare_hook) TROUPE_ARGS_BLUEPRINT;
     declare_hook declare = (declare_hook)model->plugin.table.hooks[TROUPE_ID_declare].function;
 
@@ -181,18 +195,25 @@ enum status model_find_sized(const struct model *model, const char *name, size_t
     return STATUS_OK;
 }
 
-size_t model_sample_bytes(const struct model *model)
+size_t model_sample_bytes(const struct model *model, uint32_t narrow_type)
 {
-    size_t floats = model->format.inputs + sample_target_width(&model->format);
-    for (size_t buffer = 0; buffer < model->buffer_count; buffer++)
-        floats += sample_rows(&model->format) * model_buffer_stride(model, buffer);
-    return floats * sizeof(float);
+    size_t bytes = (model->format.inputs + sample_target_width(&model->format)) * sizeof(float);
+    for (size_t buffer = 0; buffer < model->buffer_count; buffer++) {
+        troupe_matrix row = model_buffer_row(model, buffer, narrow_type);
+        bytes += sample_rows(&model->format) * row.stride * type_size(row.type);
+    }
+    return bytes;
 }
 
-/* A vocabulary is seldom a round number, and tensor cores need rows that start at one. */
-size_t model_buffer_stride(const struct model *model, size_t buffer)
+/* A vocabulary is seldom a round number, and tensor cores need rows that start at one. They are fastest if
+ * that is a GPU's cache line, of 128 bytes. */
+troupe_matrix model_buffer_row(const struct model *model, size_t buffer, uint32_t narrow_type)
 {
-    return round_up(model->buffer_columns[buffer], model->format.is_sequence ? 16 : 1);
+    const struct model_buffer *ours = &model->buffers[buffer];
+    uint32_t type = ours->is_narrow ? narrow_type : TROUPE_FLOAT32;
+    size_t multiple = type != TROUPE_FLOAT32 ? 64 : model->format.is_sequence ? 16 : 1;
+    return (troupe_matrix){
+        NULL, 1, ours->columns, round_up(ours->columns, multiple), type, ours->is_narrow ? TROUPE_NARROW : 0};
 }
 
 void model_free(struct model *model)
@@ -211,6 +232,6 @@ void model_free(struct model *model)
     free(model->config);
     free(model->tensors);
     free(model->entries);
-    free(model->buffer_columns);
+    free(model->buffers);
     *model = (struct model){0};
 }

@@ -18,6 +18,11 @@ struct tensor {
     bool is_croppable;
 };
 
+struct model_buffer {
+    size_t columns;
+    bool is_narrow;
+};
+
 struct model_file {
     char *name, *text;
 };
@@ -29,9 +34,9 @@ struct model {
     struct tensor *tensors;
     size_t tensor_count, parameter_count;
     struct tensor_entry *entries; /* the tensors again, as partitioning sees them */
-    size_t *buffer_columns;
+    struct model_buffer *buffers;
     size_t buffer_count;
-    bool is_cpu_only;
+    bool has_narrow_buffers, is_cpu_only;
     struct strings ignored; /* globs */
     struct model_file *files;
     size_t file_count;
@@ -53,10 +58,10 @@ const struct tensor *model_find(const struct model *model, const char *name);
 enum status model_find_sized(const struct model *model, const char *name, size_t count, size_t *index,
                              struct error *err);
 
-/* The device memory that a pass needs for each of its samples. */
-size_t model_sample_bytes(const struct model *model);
+/* The device memory that a pass needs for each of its samples, if narrow buffers have that type. */
+size_t model_sample_bytes(const struct model *model, uint32_t narrow_type);
 
-/* The floats from one row of a buffer to the next. */
-size_t model_buffer_stride(const struct model *model, size_t buffer);
+/* One row of a buffer, with no data. */
+troupe_matrix model_buffer_row(const struct model *model, size_t buffer, uint32_t narrow_type);
 
 void model_free(struct model *model);

@@ -57,9 +57,9 @@ static troupe_matrix get_buffer(troupe_pass *handle, troupe_buffer buffer)
     struct pass *pass = pass_of(handle);
     if (!is_declared(pass, buffer, model_of(pass)->buffer_count, "buffer"))
         return matrix_of(NULL, 0, 0);
-    troupe_matrix matrix = matrix_of(pass->buffers[buffer], pass->positions.count * pass->length,
-                                     model_of(pass)->buffer_columns[buffer]);
-    matrix.stride = model_buffer_stride(model_of(pass), (size_t)buffer);
+    troupe_matrix matrix = model_buffer_row(model_of(pass), (size_t)buffer, pass_narrow_type(pass));
+    matrix.data = pass->buffers[buffer];
+    matrix.rows = pass_rows(pass);
     return matrix;
 }
 
@@ -136,6 +136,7 @@ enum status pass_open(struct pass *pass, struct error *err)
         .gradient_done = gradient_done,
     };
     kernels_offer(&pass->api);
+    layers_offer(&pass->api);
     pass->handle = (troupe_pass){{fail}, &pass->api};
     pass->loss_scale = 1;
 
@@ -144,9 +145,11 @@ enum status pass_open(struct pass *pass, struct error *err)
     pass->buffers = memory_new(model->buffer_count, sizeof *pass->buffers);
 
     enum status status = device_arena_allocate(&pass->arena, pass_upload_bytes(pass), &pass->batch, err);
-    for (size_t i = 0; status == STATUS_OK && i < model->buffer_count; i++)
-        status = device_arena_allocate(&pass->arena, rows * model_buffer_stride(model, i) * sizeof(float),
+    for (size_t i = 0; status == STATUS_OK && i < model->buffer_count; i++) {
+        troupe_matrix row = model_buffer_row(model, i, pass_narrow_type(pass));
+        status = device_arena_allocate(&pass->arena, rows * row.stride * type_size(row.type),
                                        &pass->buffers[i], err);
+    }
     return status;
 }
 

@@ -5,6 +5,7 @@
 #include "base/memory.h"
 #include "plugins/loader/call_result.h"
 #include "worker/data/assignment.h"
+#include "worker/device/fused.h"
 #include "worker/model/workload.h"
 #include "worker/zero/gradients.h"
 
@@ -18,12 +19,13 @@ struct pass {
     uint32_t precision;
     size_t micro_batch_size; /* the most that it is given */
     struct device *device;
-    struct gradients *gradients; /* NULL if it only runs forward */
+    const struct fused_ops *fused; /* the device's, once they are started, or NULL for the plain kernels */
+    struct gradients *gradients;   /* NULL if it only runs forward */
     void *parameters;
 
     /* Device memory. */
     struct device_arena arena;
-    float **buffers;
+    void **buffers;
     float *batch; /* the inputs, then the targets */
     struct score *score;
 
@@ -66,5 +68,18 @@ static inline struct pass *pass_of(troupe_pass *handle)
     return CONTAINER_OF(handle, struct pass, handle);
 }
 
-/* kernels.c: fills in the calls that compute. */
+/* Of each buffer: the micro-batch's samples, or its tokens. */
+static inline size_t pass_rows(const struct pass *pass)
+{
+    return pass->positions.count * pass->length;
+}
+
+/* Of the narrow buffers. */
+static inline uint32_t pass_narrow_type(const struct pass *pass)
+{
+    return pass->fused ? pass->precision : TROUPE_FLOAT32;
+}
+
+/* kernels.c and layers.c: each fills in its calls. */
 void kernels_offer(troupe_pass_api *api);
+void layers_offer(troupe_pass_api *api);

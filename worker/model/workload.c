@@ -5,6 +5,7 @@
 #include "rpc/job/job.h"
 #include "rpc/job/outputs.h"
 #include "worker/collective/collective.h"
+#include "worker/device/fused.h"
 #include "worker/model/model_config.h"
 #include "worker/optim/optimizer.h"
 #include "worker/plugin/job_plugin.h"
@@ -62,6 +63,26 @@ static uint32_t precision_of(const struct workload *workload)
     return strcmp(name, "bf16") == 0   ? TROUPE_BFLOAT16
            : strcmp(name, "fp16") == 0 ? TROUPE_FLOAT16
                                        : TROUPE_FLOAT32;
+}
+
+bool workload_is_fused(const struct workload *workload)
+{
+    return workload->job->trainer->fused_kernels && !workload->device->is_host &&
+           precision_of(workload) != TROUPE_FLOAT32 && workload->model.has_narrow_buffers;
+}
+
+enum status workload_check_fusion(const struct workload *workload, struct error *err)
+{
+    if (!workload_is_fused(workload))
+        return STATUS_OK;
+
+    enum status status = workload->device->fused
+                             ? workload->device->fused->load(err)
+                             : error_set(err, STATUS_INVALID,
+                                         "this build of troupe found no headers of cuDNN or cudnn-frontend");
+    if (status != STATUS_OK)
+        error_advise(err, "set trainer.fused_kernels to false to train without it");
+    return status;
 }
 
 struct sharding workload_sharding(const struct workload *workload)

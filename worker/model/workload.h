@@ -33,6 +33,11 @@ void workload_open_train(struct workload *workload, bool scan, struct diagnostic
 void workload_open_val(struct workload *workload, const char *key, bool scan,
                        struct diagnostics *diagnostics);
 
+/* Whether training uses the device's fused kernels. If so, the second fails unless this build and this
+ * machine have them. */
+bool workload_is_fused(const struct workload *workload);
+enum status workload_check_fusion(const struct workload *workload, struct error *err);
+
 /* Both borrow from the workload. */
 struct sharding workload_sharding(const struct workload *workload);
 struct batching workload_batching(const struct workload *workload, size_t world_size);

@@ -8,7 +8,16 @@
 #include <stdlib.h>
 
 enum { WIDTH = 4 };
-enum mischief { NONE, INFINITE_GRADIENT, WRONG_SHAPE, LATE_GRADIENT, NO_LOSS, HOST_POINTER };
+enum mischief {
+    NONE,
+    INFINITE_GRADIENT,
+    WRONG_SHAPE,
+    LATE_GRADIENT,
+    NO_LOSS,
+    HOST_POINTER,
+    NARROW_BUFFER,
+    WIDE_BUFFER
+};
 
 struct gated {
     enum mischief mischief;
@@ -18,8 +27,9 @@ struct gated {
 
 static troupe_status create(void **self, troupe_options *options)
 {
-    static const char *const kinds[] = {"none",    "infinite_gradient", "wrong_shape", "late_gradient",
-                                        "no_loss", "host_pointer",      NULL};
+    static const char *const kinds[] = {"none",          "infinite_gradient", "wrong_shape",
+                                        "late_gradient", "no_loss",           "host_pointer",
+                                        "narrow_buffer", "wide_buffer",       NULL};
     struct gated *gated = *self = calloc(1, sizeof *gated);
     if (!gated)
         return troupe_fail(options, "out of memory");
@@ -42,7 +52,8 @@ static troupe_status declare(void *self, troupe_blueprint *blueprint)
     gated->middle = troupe_declare_parameter(blueprint, "middle", shape, 1, TROUPE_CONSTANT, 0.5);
     gated->idle = troupe_declare_parameter(blueprint, "idle", shape, 1, TROUPE_CONSTANT, 2);
     gated->gate = troupe_declare_parameter(blueprint, "gate", shape, 1, TROUPE_CONSTANT, 1);
-    gated->hidden = troupe_declare_buffer(blueprint, WIDTH);
+    gated->hidden = (gated->mischief == NARROW_BUFFER ? troupe_declare_narrow_buffer
+                                                      : troupe_declare_buffer)(blueprint, WIDTH);
     gated->output = troupe_declare_buffer(blueprint, WIDTH);
     gated->error = troupe_declare_buffer(blueprint, WIDTH);
     gated->hidden_error = troupe_declare_buffer(blueprint, WIDTH);
@@ -67,6 +78,8 @@ static troupe_status forward(void *self, troupe_pass *pass)
         middle.data = self;
     troupe_add_bias(pass, hidden, middle, TROUPE_IDENTITY);
     troupe_matmul(pass, output, hidden, w);
+    if (gated->mischief == WIDE_BUFFER)
+        troupe_linear(pass, output, hidden, (troupe_layer){gated->w, gated->middle});
     if (is_open(pass))
         troupe_add_bias(pass, output, troupe_parameter(pass, gated->gate), TROUPE_IDENTITY);
     if (gated->mischief != NO_LOSS)

@@ -3,17 +3,17 @@
 
 #include "base/memory.h"
 #include "base/numbers.h"
+#include "worker/device/fused.h"
 
 #include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
 
-/* What cuBLAS's manual asks for on Hopper. Given this, it allocates nothing in a step. */
-enum { BLAS_WORKSPACE_BYTES = 32 << 20 };
-
 static void cuda_close(struct device *device)
 {
     struct cuda *cuda = cuda_of(device);
+    if (cuda->fusion)
+        device->ops->fused->stop(device);
     if (cuda->blas)
         cublasDestroy(cuda->blas);
     while (cuda->block_count > 0)
@@ -29,15 +29,14 @@ static void cuda_close(struct device *device)
 
 static enum status start_blas(struct cuda *cuda, struct error *err)
 {
-    void *workspace = NULL;
-    enum status status = cuda_allocate(&cuda->device, BLAS_WORKSPACE_BYTES, &workspace, err);
+    enum status status = cuda_allocate(&cuda->device, BLAS_WORKSPACE_BYTES, &cuda->blas_workspace, err);
     if (status != STATUS_OK)
         return status;
 
     /* In this order: setting the stream resets the workspace. cuBLAS's default is true fp32, not TF32. */
     if (cuda_check_blas(cuda, cublasCreate(&cuda->blas), "start cuBLAS") &&
         cuda_check_blas(cuda, cublasSetStream(cuda->blas, cuda->compute), "start cuBLAS"))
-        cuda_check_blas(cuda, cublasSetWorkspace(cuda->blas, workspace, BLAS_WORKSPACE_BYTES),
+        cuda_check_blas(cuda, cublasSetWorkspace(cuda->blas, cuda->blas_workspace, BLAS_WORKSPACE_BYTES),
                         "start cuBLAS");
     return cuda_status(cuda, err);
 }
@@ -103,7 +102,10 @@ static enum status cuda_open(const struct device_settings *settings, struct devi
 static void cuda_convert(struct device *device, troupe_matrix to, troupe_matrix from)
 {
     struct cuda *cuda = cuda_of(device);
-    cuda_check(cuda, launch_convert(cuda->launcher, to, from), "convert");
+    if (cuda->fusion)
+        device->ops->fused->convert(device, to, from);
+    else
+        cuda_check(cuda, launch_convert(cuda->launcher, to, from), "convert");
 }
 
 static void cuda_gelu(struct device *device, troupe_matrix out, troupe_matrix x)
@@ -139,7 +141,8 @@ static void cuda_layer_norm(struct device *device, const struct layer_norm *norm
 static void cuda_layer_norm_backward(struct device *device, const struct layer_norm *norm)
 {
     struct cuda *cuda = cuda_of(device);
-    troupe_matrix terms = cuda_workspace(cuda, 0, norm->x.rows, norm->x.columns, TROUPE_FLOAT32);
+    troupe_matrix terms =
+        cuda_workspace(cuda, WORKSPACE_FIRST, norm->x.rows, norm->x.columns, TROUPE_FLOAT32);
     if (cuda->status == STATUS_OK &&
         cuda_check(cuda, launch_layer_norm(cuda->launcher, norm, terms), "troupe_layer_norm_backward"))
         cuda_check(cuda, launch_sum_rows(cuda->launcher, norm->gain_gradient, terms),
@@ -208,6 +211,9 @@ static void cuda_squared_error(struct device *device, const struct loss *loss)
 }
 
 const struct device_ops cuda_device = {
+#ifdef CUDNN_LIBRARY
+    .fused = &cuda_fused,
+#endif
     .open = cuda_open,
     .close = cuda_close,
     .allocate = cuda_allocate,

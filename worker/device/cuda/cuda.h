@@ -24,6 +24,12 @@ struct copy_stream {
     size_t bytes;
 };
 
+/* What cuBLAS's manual asks for on Hopper. Given this, it allocates nothing in a step. */
+enum { BLAS_WORKSPACE_BYTES = 32 << 20 };
+
+/* Temporary matrices. Only the fused kernels use the last two. */
+enum workspace { WORKSPACE_FIRST, WORKSPACE_SECOND, WORKSPACE_COPY, WORKSPACE_BIAS, WORKSPACE_COUNT };
+
 struct cuda {
     struct device device;
     int index;
@@ -31,6 +37,8 @@ struct cuda {
     cudaStream_t compute;                     /* with an allocator, the framework's */
     cudaEvent_t switched;                     /* orders the next such stream after this one */
     cublasHandle_t blas;                      /* NULL with an allocator */
+    void *blas_workspace;                     /* cuBLASLt shares it, on the same stream */
+    struct fusion *fusion;                    /* NULL unless the fused kernels have been started */
     uint32_t precision;                       /* the type of the factors of products */
     struct launcher launcher;
     struct copy_stream copy_stream;
@@ -39,7 +47,7 @@ struct cuda {
         void *memory;
         size_t bytes;
         bool is_pinned;
-    } * blocks, workspaces[2];
+    } * blocks, workspaces[WORKSPACE_COUNT];
     size_t block_count, bytes_held, peak_bytes;
 
     enum status status;
@@ -48,6 +56,7 @@ struct cuda {
 
 extern const struct device_ops cuda_device;
 extern const struct device_backend nccl_backend;
+extern const struct fused_ops cuda_fused;
 
 /* status.c */
 
@@ -71,11 +80,20 @@ void cuda_trim(struct device *device);
 void cuda_zero(struct device *device, void *memory, size_t bytes);
 size_t cuda_peak_memory(struct device *device);
 
-/* A temporary matrix in workspace 0 or 1. They grow in a job's first step, which may fail: check the
+/* A temporary matrix. Workspaces grow in a job's first step, which may fail: check the
  * status. */
-troupe_matrix cuda_workspace(struct cuda *cuda, size_t index, size_t rows, size_t columns, uint32_t type);
+troupe_matrix cuda_workspace(struct cuda *cuda, enum workspace index, size_t rows, size_t columns,
+                             uint32_t type);
 
-/* products.c. These implement the device_ops of the same names. */
+/* products.c */
+
+cudaDataType cuda_type_of(troupe_matrix matrix);
+cublasOperation_t cuda_operation_of(troupe_matrix matrix);
+
+/* The matrix in the device's precision: itself, or a copy in that workspace. */
+troupe_matrix cuda_rounded(struct cuda *cuda, enum workspace workspace, troupe_matrix matrix);
+
+/* These implement the device_ops of the same names. A product may also be 16-bit. */
 void cuda_matmul(struct device *device, troupe_matrix c, troupe_matrix a, troupe_matrix b);
 void cuda_attention(struct device *device, const struct attention *attention);
 void cuda_attention_backward(struct device *device, const struct attention *attention);

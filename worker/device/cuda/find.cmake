@@ -1,6 +1,9 @@
-# Sets TROUPE_HAS_CUDA, or says what is missing. Included at the top, where a language must be enabled.
+# Sets TROUPE_HAS_CUDA and TROUPE_HAS_FUSED_KERNELS, or says what is missing. Included at the top, where a language must
+# be enabled.
 option(TROUPE_CUDA "Build the CUDA module if the toolkit and NCCL are found" ON)
 set(TROUPE_CUDA_ARCHITECTURES "80-real;90" CACHE STRING "GPUs to build for; a bare number adds PTX, for later ones")
+
+set(TROUPE_CUDNN_FRONTEND "" CACHE PATH "The folder of NVIDIA's cudnn_frontend.h, which trainer.fused_kernels needs")
 
 function(find_cuda missing)
   if(NOT TROUPE_CUDA)
@@ -21,6 +24,16 @@ function(find_cuda missing)
   endif()
 endfunction()
 
+# Only cuDNN's headers: the module loads the library itself, when a job asks for the fused kernels.
+function(find_cudnn missing)
+  find_path(CUDNN_INCLUDE_DIR cudnn_graph.h HINTS ${CUDNN_ROOT}/include ${CUDAToolkit_INCLUDE_DIRS})
+  if(NOT CUDNN_INCLUDE_DIR)
+    set(${missing} "cuDNN 9 was not found (set CUDNN_ROOT)" PARENT_SCOPE)
+  elseif(NOT EXISTS "${TROUPE_CUDNN_FRONTEND}/cudnn_frontend.h")
+    set(${missing} "cudnn-frontend was not found (set TROUPE_CUDNN_FRONTEND)" PARENT_SCOPE)
+  endif()
+endfunction()
+
 find_cuda(cuda_missing)
 if(cuda_missing)
   message(NOTICE "troupe: building without GPU support: ${cuda_missing}")
@@ -32,4 +45,11 @@ else()
   set(CMAKE_CUDA_ARCHITECTURES ${TROUPE_CUDA_ARCHITECTURES})
   enable_language(CUDA)
   set(TROUPE_HAS_CUDA ON)
+
+  find_cudnn(cudnn_missing)
+  if(NOT cudnn_missing)
+    set(TROUPE_HAS_FUSED_KERNELS ON)
+  elseif(NOT TROUPE_SANITIZE) # which ./dev builds without them, for time
+    message(NOTICE "troupe: building without trainer.fused_kernels: ${cudnn_missing}")
+  endif()
 endif()

@@ -1,34 +1,67 @@
 /* The kernels that models call, except matrix products. */
 #include "worker/device/cuda/block.cuh"
+#include "worker/device/cuda/fused_kernels.h"
 
 namespace
 {
 
+/* Only an fp32 matrix can be added to. */
+__device__ inline void set_element(const troupe_matrix &matrix, size_t row, size_t column, float value)
+{
+    size_t at = row * matrix.stride + column;
+    if (matrix.type == TROUPE_BFLOAT16)
+        static_cast<__nv_bfloat16 *>(matrix.data)[at] = __float2bfloat16(value);
+    else if (matrix.type == TROUPE_FLOAT16)
+        static_cast<__half *>(matrix.data)[at] = __float2half(value);
+    else
+        row_of(matrix, row)[column] =
+            matrix.flags & TROUPE_ACCUMULATE ? row_of(matrix, row)[column] + value : value;
+}
+
 __global__ void convert(pair_task task)
 {
     size_t column = thread_in_grid();
-    for (size_t row = blockIdx.y; column < task.out.columns && row < task.out.rows; row += gridDim.y) {
-        size_t at = row * task.out.stride + column;
-        float value = element_of(task.in, row, column);
-        if (task.out.type == TROUPE_BFLOAT16)
-            static_cast<__nv_bfloat16 *>(task.out.data)[at] = __float2bfloat16(value);
-        else if (task.out.type == TROUPE_FLOAT16)
-            static_cast<__half *>(task.out.data)[at] = __float2half(value);
-        else
-            row_of(task.out, row)[column] =
-                task.out.flags & TROUPE_ACCUMULATE ? row_of(task.out, row)[column] + value : value;
-    }
+    for (size_t row = blockIdx.y; column < task.out.columns && row < task.out.rows; row += gridDim.y)
+        set_element(task.out, row, column, element_of(task.in, row, column));
+}
+
+template <bool slope> __device__ inline float gelu_at(float x)
+{
+    float gate = 1 / (1 + expf(-x * (GELU_LINEAR + GELU_CUBIC * x * x)));
+    return slope ? gate + gate * (1 - gate) * x * (GELU_LINEAR + 3 * GELU_CUBIC * x * x) : x * gate;
 }
 
 template <bool backward> __global__ void gelu(pair_task task)
 {
     size_t column = thread_in_grid();
     for (size_t row = blockIdx.y; column < task.out.columns && row < task.out.rows; row += gridDim.y) {
-        float x = row_of(task.in, row)[column],
-              gate = 1 / (1 + expf(-x * (GELU_LINEAR + GELU_CUBIC * x * x)));
-        float &out = row_of(task.out, row)[column];
-        out = backward ? out * (gate + gate * (1 - gate) * x * (GELU_LINEAR + 3 * GELU_CUBIC * x * x))
-                       : x * gate;
+        float value = gelu_at<backward>(row_of(task.in, row)[column]), &out = row_of(task.out, row)[column];
+        out = backward ? out * value : value;
+    }
+}
+
+struct epilogue_task {
+    product of;
+};
+
+__global__ void finish_product(epilogue_task task)
+{
+    const product &of = task.of;
+    size_t column = thread_in_grid();
+    for (size_t row = blockIdx.y; column < of.c.columns && row < of.c.rows; row += gridDim.y) {
+        float value = element_of(of.c, row, column);
+        if (of.epilogue == EPILOGUE_GELU_BACKWARD)
+            value *= gelu_at<true>(element_of(of.extra, row, column));
+        else
+            value += element_of(of.bias, 0, column);
+
+        if (of.epilogue == EPILOGUE_BIAS_RESIDUAL)
+            value += element_of(of.extra, row, column);
+        if (of.epilogue == EPILOGUE_BIAS_GELU) {
+            set_element(of.extra, row, column, value);
+            value = gelu_at<false>(value);
+        }
+        set_element(of.c, row, column, value);
     }
 }
 
@@ -164,6 +197,11 @@ cudaError_t launch_convert(launcher on, troupe_matrix to, troupe_matrix from)
 cudaError_t launch_gelu(launcher on, troupe_matrix out, troupe_matrix x, bool backward)
 {
     return launch<pair_task>(backward ? gelu<true> : gelu<false>, blocks_over(out), on, {out, x});
+}
+
+cudaError_t launch_epilogue(launcher on, const product *of)
+{
+    return launch(finish_product, blocks_over(of->c), on, {*of});
 }
 
 cudaError_t launch_add_bias(launcher on, troupe_matrix x, troupe_matrix bias, bool relu)

@@ -136,7 +136,8 @@ size_t cuda_peak_memory(struct device *device)
     return cuda_of(device)->peak_bytes;
 }
 
-troupe_matrix cuda_workspace(struct cuda *cuda, size_t index, size_t rows, size_t columns, uint32_t type)
+troupe_matrix cuda_workspace(struct cuda *cuda, enum workspace index, size_t rows, size_t columns,
+                             uint32_t type)
 {
     enum { TENSOR_CORE_ALIGNMENT = 8 };
     struct cuda_block *space = &cuda->workspaces[index];

@@ -9,12 +9,12 @@ struct batch {
     size_t step;
 };
 
-static cublasOperation_t operation_of(troupe_matrix matrix)
+cublasOperation_t cuda_operation_of(troupe_matrix matrix)
 {
     return matrix.flags & TROUPE_TRANSPOSED ? CUBLAS_OP_T : CUBLAS_OP_N;
 }
 
-static cudaDataType type_of(troupe_matrix matrix)
+cudaDataType cuda_type_of(troupe_matrix matrix)
 {
     return matrix.type == TROUPE_FLOAT32    ? CUDA_R_32F
            : matrix.type == TROUPE_BFLOAT16 ? CUDA_R_16BF
@@ -33,22 +33,22 @@ static void multiply(struct cuda *cuda, size_t count, float scale, struct batch 
     if (cuda->status == STATUS_OK)
         cuda_check_blas(cuda,
                         cublasGemmStridedBatchedEx_64(
-                            cuda->blas, operation_of(b.first), operation_of(a.first),
+                            cuda->blas, cuda_operation_of(b.first), cuda_operation_of(a.first),
                             (int64_t)c.first.columns, (int64_t)c.first.rows, (int64_t)a.first.columns, &scale,
-                            b.first.data, type_of(b.first), (int64_t)b.first.stride, (long long)b.step,
-                            a.first.data, type_of(a.first), (int64_t)a.first.stride, (long long)a.step, &keep,
-                            c.first.data, CUDA_R_32F, (int64_t)c.first.stride, (long long)c.step,
-                            (int64_t)count, compute, CUBLAS_GEMM_DEFAULT),
+                            b.first.data, cuda_type_of(b.first), (int64_t)b.first.stride, (long long)b.step,
+                            a.first.data, cuda_type_of(a.first), (int64_t)a.first.stride, (long long)a.step,
+                            &keep, c.first.data, cuda_type_of(c.first), (int64_t)c.first.stride,
+                            (long long)c.step, (int64_t)count, compute, CUBLAS_GEMM_DEFAULT),
                         "multiply matrices");
 }
 
 /* cuBLAS wants both factors of one type, and the weights are 16-bit already. */
-static troupe_matrix rounded(struct cuda *cuda, size_t workspace, troupe_matrix matrix)
+troupe_matrix cuda_rounded(struct cuda *cuda, enum workspace workspace, troupe_matrix matrix)
 {
     if (matrix.type == cuda->precision)
         return matrix;
     if (matrix.flags & TROUPE_TRANSPOSED)
-        return troupe_transposed(rounded(cuda, workspace, troupe_transposed(matrix)));
+        return troupe_transposed(cuda_rounded(cuda, workspace, troupe_transposed(matrix)));
 
     troupe_matrix copy = cuda_workspace(cuda, workspace, matrix.rows, matrix.columns, cuda->precision);
     if (cuda->status == STATUS_OK)
@@ -59,8 +59,8 @@ static troupe_matrix rounded(struct cuda *cuda, size_t workspace, troupe_matrix 
 void cuda_matmul(struct device *device, troupe_matrix c, troupe_matrix a, troupe_matrix b)
 {
     struct cuda *cuda = cuda_of(device);
-    multiply(cuda, 1, 1, (struct batch){c, 0}, (struct batch){rounded(cuda, 0, a), 0},
-             (struct batch){rounded(cuda, 1, b), 0});
+    multiply(cuda, 1, 1, (struct batch){c, 0}, (struct batch){cuda_rounded(cuda, WORKSPACE_FIRST, a), 0},
+             (struct batch){cuda_rounded(cuda, WORKSPACE_SECOND, b), 0});
 }
 
 /* Attention goes a sample at a time, with its heads as the batch. The attention matrices exist in full. */
@@ -92,7 +92,7 @@ static float scale_of(const struct attention *attention)
     return sqrtf((float)attention->heads / (float)attention->out.columns);
 }
 
-static troupe_matrix attention_workspace(struct cuda *cuda, size_t workspace,
+static troupe_matrix attention_workspace(struct cuda *cuda, enum workspace workspace,
                                          const struct attention *attention)
 {
     return cuda_workspace(cuda, workspace, attention->heads * attention->length, attention->length,
@@ -101,7 +101,7 @@ static troupe_matrix attention_workspace(struct cuda *cuda, size_t workspace,
 
 static troupe_matrix compute_weights(struct cuda *cuda, const struct attention *attention, size_t row)
 {
-    troupe_matrix weights = attention_workspace(cuda, 0, attention);
+    troupe_matrix weights = attention_workspace(cuda, WORKSPACE_FIRST, attention);
     multiply(cuda, attention->heads, scale_of(attention), attention_batch(weights),
              heads_of(attention, attention->qkv, row, QUERIES),
              transposed(heads_of(attention, attention->qkv, row, KEYS)));
@@ -127,7 +127,7 @@ void cuda_attention_backward(struct device *device, const struct attention *atte
     troupe_matrix qkv = attention->qkv, gradient = attention->qkv_gradient;
     for (size_t row = 0; row < attention->out.rows; row += attention->length) {
         troupe_matrix weights = compute_weights(cuda, attention, row),
-                      weights_grad = attention_workspace(cuda, 1, attention);
+                      weights_grad = attention_workspace(cuda, WORKSPACE_SECOND, attention);
         struct batch out = heads_of(attention, attention->out, row, 0);
         multiply(cuda, heads, 1, heads_of(attention, gradient, row, VALUES),
                  transposed(attention_batch(weights)), out);
