@@ -61,6 +61,7 @@ static bool check_gpus(const struct gpus *gpus)
     static const char on_one[] = "on the first GPU, gives the CPU's result";
     bool good = check_training("fp32", (struct gpu_case){"fp32", .workers = 1}, on_one);
     good &= check_training("bf16", (struct gpu_case){"bf16", .workers = 1}, on_one);
+    good &= check_training("fused", (struct gpu_case){"bf16", .workers = 1, .is_fused = true}, on_one);
 
     if (gpus->count > 1 && strncmp(gpus->items[0].entry, "MIG-", 4) != 0)
         good &= check_training("nccl", (struct gpu_case){"fp32", .workers = gpus->count},

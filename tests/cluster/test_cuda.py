@@ -300,7 +300,9 @@ def doctor(project, status=0, **env):
 
 def test_doctor_trains_on_a_gpu_and_over_nccl(project):
     verdicts = doctor(project, SIM_GPUS="2")
-    assert list(verdicts) == ["fp32", "bf16", "nccl"]
+    assert list(verdicts) == ["fp32", "bf16", "fused", "nccl"]
+    if verdicts["fused"].startswith("not available"):  # in a build without cuDNN
+        assert "trainer.fused_kernels" in verdicts.pop("fused")
     assert all(verdict.endswith("gives the CPU's result") for verdict in verdicts.values())
 
 
