@@ -16,6 +16,7 @@ import numpy as np
 import torch
 from torch.nn.utils.parametrize import is_parametrized
 
+from . import _torch_settings
 from .errors import Refused
 
 ABOUT, OBJECTS, RESULT = "about.json", "objects.pt", "result.pt"
@@ -99,7 +100,8 @@ def python_version() -> str:
 def save(call: Callable[..., Any], accepted: Sequence[str], folder: Path, is_for_cluster: bool) -> None:
     """`accepted` are the job's keys that the call acts on, beside those of a Loop."""
     path = [] if is_for_cluster else [str(each) for each in sys.path]
-    (folder / ABOUT).write_text(json.dumps({"python": python_version(), "path": path, "accepted": accepted}))
+    about = {"python": python_version(), "path": path, "accepted": accepted}
+    (folder / ABOUT).write_text(json.dumps(about | {"torch": _torch_settings.capture()}))
     try:
         with local_code_by_value() if is_for_cluster else nullcontext():
             dump(call, folder / OBJECTS, Pickler if is_for_cluster else LocalPickler)

@@ -6,7 +6,7 @@ import sys
 import traceback
 from pathlib import Path
 
-from . import _bundle, _engine
+from . import _bundle, _engine, _torch_settings
 from ._loop import serialization
 from ._loop.launch import Launch
 from ._loop.shutdown import Shutdown
@@ -22,7 +22,9 @@ def with_traceback(problem: BaseException) -> str:
 
 def main(folder: Path) -> None:
     """The call is given the job, and returns its result on the main worker alone."""
-    shutdown = Shutdown(Launch({}, None, None, _bundle.read_about(folder)["accepted"]))
+    about = _bundle.read_about(folder)
+    _torch_settings.adopt(about["torch"])  # first, since exact mode wins over them
+    shutdown = Shutdown(Launch({}, None, None, about["accepted"]))
     shutdown.describe = with_traceback
     serialization.allow_code_by_value()
     call = _bundle.load(folder)

@@ -25,10 +25,12 @@ from ._lightning import package
 from ._lightning.evaluating import Evaluating
 from ._lightning.hooks import check_program
 from ._lightning.internals import Deferred, Internals
-from ._lightning.job import Extension, Job, set_logging_rank
+from ._lightning.job import Extension, Job
 from ._lightning.launcher import Launcher
 from ._lightning.loaders import StandIn
 from ._lightning.training import Training
+from ._loop import cuda
+from ._loop.group import set_logging_rank
 from ._loop.launch import Launch
 from ._loop.parts import check_count
 from ._loop.shutdown import Shutdown, end_earlier_job
@@ -153,7 +155,7 @@ class StrategyMixin(Base):
     def root_device(self) -> torch.device:
         if self._job:
             return self._job.launch.device
-        return torch.device(f"cuda:{setup.local_rank()}" if self._device_type == "cuda" else "cpu")
+        return cuda.device_at(setup.local_rank()) if self._device_type == "cuda" else torch.device("cpu")
 
     @property
     def _device_type(self) -> str:
@@ -284,7 +286,8 @@ class StrategyMixin(Base):
         def step_after(closure: Callable[[], Any] = lambda: None, **options: Any) -> Any:
             result = closure()
             if self.loop:  # a GradScaler leaves a fused optimizer to unscale
-                self.loop.iteration.clip(float(getattr(optimizer, "grad_scale", None) or 1))
+                scale = getattr(optimizer, "grad_scale", None)
+                self.loop.iteration.clip(1.0 if scale is None else scale)
             step(**options)
             return result
 

@@ -12,7 +12,9 @@ from harness import ROOT, processes_tagged
 pytest.register_assert_rewrite("frameworks", "looping", "trainer_cases")
 
 HERE = Path(__file__).parent
-SEARCH_PATH = os.pathsep.join(map(str, (ROOT / "python", ROOT / "tests/cluster", HERE)))
+SEARCH_PATH = os.pathsep.join(
+    map(str, (ROOT / "python", ROOT / "tests/cluster", ROOT / "tests/gpu/programs", HERE))
+)
 
 
 @pytest.fixture(autouse=True)

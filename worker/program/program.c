@@ -40,24 +40,30 @@ enum status program_attach(const char *ticket, const char *keys, const struct st
     return STATUS_OK;
 }
 
-static enum status open_device(struct program *program, int gpu, struct error *err)
+static enum status open_device(struct program *program, struct error *err)
 {
+    const struct program_state *state = &program->state;
     const struct device_ops *ops;
-    struct device_settings settings = {1, 1, TROUPE_FLOAT32, .index = gpu < 0 ? 0 : gpu};
-    enum status status = device_find(gpu < 0 ? "cpu" : "cuda", &ops, err);
+    struct device_settings settings = {1, 1, TROUPE_FLOAT32, .index = state->gpu < 0 ? 0 : state->gpu,
+                                       .allocator = state->allocator.allocate ? &state->allocator : NULL};
+    enum status status = device_find(state->gpu < 0 ? "cpu" : "cuda", &ops, err);
     if (status == STATUS_OK)
         status = ops->open(&settings, &program->device, err);
-    return status == STATUS_OK ? ops->reserve(program->device, DEVICE_CHUNK_BYTES, err) : status;
+    if (status != STATUS_OK)
+        return status;
+
+    program_set_stream(program, state->stream);
+    return ops->reserve(program->device, DEVICE_CHUNK_BYTES, err);
 }
 
 enum status program_join(struct program *program, const struct program_state *state, struct error *err)
 {
     const JobSpec *job = program->job;
-    enum status status = open_device(program, state->gpu, err);
+    program->state = *state;
+    enum status status = open_device(program, err);
     if (status != STATUS_OK)
         return status;
 
-    program->state = *state;
     program->sharding = (struct sharding){state->tensors,
                                           STATE_IN_BLOCKS,
                                           .zero_stage = state->zero_stage,
@@ -109,8 +115,18 @@ enum status program_finish(struct program *program, bool has_run_end, struct err
     return STATUS_OK;
 }
 
+/* After a sticky error every call of the framework raises, in words of its own. */
+static bool is_device_fault(const struct program *program, enum status status)
+{
+    struct device *device = program->device;
+    bool is_failure = status == STATUS_FAILED || status == STATUS_INVALID || status == STATUS_NO_MEMORY;
+    return is_failure && device && device->ops->check &&
+           device->ops->check(device, &(struct error){0}) == STATUS_DEVICE_FAULT;
+}
+
 void program_close(struct program *program, enum status status, const struct error *err)
 {
+    status = is_device_fault(program, status) ? STATUS_DEVICE_FAULT : status;
     if (program->engine)
         leave(program, status, NULL, err);
     else if (program->job)
@@ -155,7 +171,8 @@ struct profile *program_profile(struct program *program)
     return &program->profile;
 }
 
-void *program_stream(const struct program *program)
+void program_set_stream(struct program *program, void *stream)
 {
-    return program->device->stream;
+    if (program->device->ops->set_stream && program->state.allocator.allocate)
+        program->device->ops->set_stream(program->device, stream);
 }

@@ -39,6 +39,10 @@ struct program_state {
     int zero_stage;
     int gpu; /* or -1 for the CPU */
 
+    /* On a GPU: the framework's allocator, and the stream on which it computes. */
+    struct device_allocator allocator;
+    void *stream;
+
     void *context;
     enum status (*save)(void *context, struct text *out, struct error *err);
     enum status (*load)(void *context, ProtobufCBinaryData saved, enum origin origin, struct error *err);
@@ -53,7 +57,8 @@ enum status program_join(struct program *program, const struct program_state *st
  * ended, so that no other need be started to run the rest of the program. */
 enum status program_finish(struct program *program, bool has_run_end, struct error *err);
 
-/* Reports `status` unless the program has finished, waits for what has been sent to arrive, and frees it. */
+/* Reports `status` unless the program has finished, waits for what has been sent to arrive, and frees it. If
+ * the GPU has faulted, a failure is reported as STATUS_DEVICE_FAULT, whatever the program took it for. */
 void program_close(struct program *program, enum status status, const struct error *err);
 
 /* Boundaries: boundary.c */
@@ -82,6 +87,9 @@ enum status program_catch_sigterm(bool is_caught, struct error *err);
  * and the vote deals with the failure. */
 
 bool program_has_failed_attempt(const struct program *program);
+
+/* As the device's `set_stream`. On the CPU it does nothing. */
+void program_set_stream(struct program *program, void *stream);
 
 /* As in gradients.h. The memory is NULL if the attempt has failed. */
 void program_begin_round(struct program *program, size_t round, size_t rounds);
@@ -133,4 +141,3 @@ enum status program_send_file(struct program *program, const char *name, Protobu
 const struct elastic *program_engine(const struct program *program);
 int64_t program_step(const struct program *program);
 struct profile *program_profile(struct program *program);
-void *program_stream(const struct program *program); /* see struct device */

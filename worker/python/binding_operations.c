@@ -127,6 +127,17 @@ FUNCTION(summed_gradient)
 
 /* Other attempts, and votes */
 
+FUNCTION(set_stream)
+{
+    PyObject *address;
+    struct program *program = begin_call(arguments, "O", &address);
+    void *stream = program ? PyLong_AsVoidPtr(address) : NULL;
+    if (PyErr_Occurred())
+        return NULL;
+    program_set_stream(program, stream);
+    Py_RETURN_NONE;
+}
+
 FUNCTION(has_failed_attempt)
 {
     struct program *program = begin_call(arguments, "");
@@ -316,6 +327,19 @@ FUNCTION(node)
     return PyLong_FromUnsignedLong(replica->partition.nodes[replica->group.rank]);
 }
 
+FUNCTION(local_rank)
+{
+    struct program *program = begin_call(arguments, "");
+    if (!program)
+        return NULL;
+
+    const struct replica *replica = elastic_replica(program_engine(program));
+    size_t count = 0;
+    for (size_t rank = 0; rank < replica->group.rank; rank++)
+        count += replica->partition.nodes[rank] == replica->partition.nodes[replica->group.rank];
+    return PyLong_FromSize_t(count);
+}
+
 FUNCTION(held_tensors)
 {
     struct program *program = begin_call(arguments, "");
@@ -339,12 +363,6 @@ FUNCTION(step)
     return program ? PyLong_FromLongLong(program_step(program)) : NULL;
 }
 
-FUNCTION(stream)
-{
-    struct program *program = begin_call(arguments, "");
-    return program ? PyLong_FromVoidPtr(program_stream(program)) : NULL;
-}
-
 #define METHOD(name) \
     { \
 #name, name, METH_VARARGS, NULL \
@@ -361,6 +379,7 @@ PyMethodDef binding_operation_methods[] = {
     METHOD(release_gradient),
     METHOD(end_round),
     METHOD(summed_gradient),
+    METHOD(set_stream),
     METHOD(has_failed_attempt),
     METHOD(broadcast),
     METHOD(all_gather),
@@ -373,8 +392,8 @@ PyMethodDef binding_operation_methods[] = {
     METHOD(enter_phase),
     METHOD(group),
     METHOD(node),
+    METHOD(local_rank),
     METHOD(held_tensors),
     METHOD(step),
-    METHOD(stream),
     {0},
 };

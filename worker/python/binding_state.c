@@ -133,6 +133,43 @@ static void drop_block(void *context, size_t tensor)
     PyGILState_Release(lock);
 }
 
+/* The allocator */
+
+/* Returns the address that the method gave, if any. The engine frees memory while it unwinds from an
+ * exception, so that is put aside meanwhile. A method raises only on a GPU that has faulted, which the device
+ * finds out for itself. */
+static void *call_allocator(void *context, const char *method, const char *format, uintptr_t argument)
+{
+    PyGILState_STATE lock = PyGILState_Ensure();
+    PyObject *kind, *value, *traceback;
+    PyErr_Fetch(&kind, &value, &traceback);
+
+    PyObject *result = PyObject_CallMethod(context, method, format, (unsigned long long)argument);
+    void *memory = result && result != Py_None ? PyLong_AsVoidPtr(result) : NULL;
+    Py_XDECREF(result);
+    if (PyErr_Occurred())
+        PyErr_WriteUnraisable(NULL);
+
+    PyErr_Restore(kind, value, traceback);
+    PyGILState_Release(lock);
+    return memory;
+}
+
+static void *allocate(void *context, size_t bytes)
+{
+    return call_allocator(context, "allocate", "K", bytes);
+}
+
+static void release(void *context, void *memory)
+{
+    call_allocator(context, "release", "K", (uintptr_t)memory);
+}
+
+static void trim(void *context)
+{
+    call_allocator(context, "trim", NULL, 0);
+}
+
 /* The description */
 
 static bool read_tensors(PyObject *list)
@@ -169,10 +206,10 @@ static bool read_items(PyObject *dict, FingerprintItem ***items, size_t *count)
 
 bool binding_state_open(PyObject *arguments, struct program_state *out)
 {
-    PyObject *object, *tensors, *stored, *transient;
+    PyObject *object, *tensors, *stored, *transient, *stream;
     int zero_stage, gpu;
-    if (!PyArg_ParseTuple(arguments, "OO!O!O!ii", &object, &PyList_Type, &tensors, &PyDict_Type, &stored,
-                          &PyDict_Type, &transient, &zero_stage, &gpu))
+    if (!PyArg_ParseTuple(arguments, "OO!O!O!iiO", &object, &PyList_Type, &tensors, &PyDict_Type, &stored,
+                          &PyDict_Type, &transient, &zero_stage, &gpu, &stream))
         return false;
 
     Fingerprint *fingerprint = state.fingerprint = message_create(&fingerprint__descriptor);
@@ -185,11 +222,13 @@ bool binding_state_open(PyObject *arguments, struct program_state *out)
                                   .fingerprint = fingerprint,
                                   .zero_stage = zero_stage,
                                   .gpu = gpu,
+                                  .allocator = {object, allocate, release, trim},
+                                  .stream = PyLong_AsVoidPtr(stream),
                                   .context = object,
                                   .save = save,
                                   .load = load,
                                   .blocks = {get_block, put_block, drop_block}};
-    return true;
+    return !PyErr_Occurred();
 }
 
 PyObject *binding_state_locate(PyObject *module, PyObject *addresses)

@@ -7,6 +7,8 @@ import torch
 from torch import nn
 from torch.nn.modules.batchnorm import _BatchNorm
 
+from .._loop import transfers
+
 Statistics = list[tuple[torch.Tensor, torch.Tensor] | None]  # by layer: the running mean and variance
 
 
@@ -25,10 +27,14 @@ class BatchNorms:
     def merge(self, passes: Sequence[Statistics], samples: Sequence[int]) -> None:
         """Each pass has moved them from the same start. The spread of the batches' means is variance too."""
         for layer, found in zip(self.layers, zip(*passes, strict=True), strict=True):
-            if len(found) == 1 or None in found or not layer.num_batches_tracked:
+            tracked = layer.num_batches_tracked  # which is not read on a GPU, since that would wait
+            if len(found) == 1 or None in found or (tracked.is_cpu and not tracked):
                 continue
             means, variances = (torch.stack(each) for each in zip(*found, strict=True))
-            shares = means.new_tensor(samples)[:, None] / sum(samples)
-            mean, momentum = (means * shares).sum(0), layer.momentum or 1 / int(layer.num_batches_tracked)
-            layer.running_mean.copy_(mean)
-            layer.running_var.copy_(((variances + (means - mean).square() / momentum) * shares).sum(0))
+            sizes = torch.tensor(samples, dtype=means.dtype, device=transfers.CPU)
+            shares = transfers.upload(sizes, means.device)[:, None] / sum(samples)
+            mean = (means * shares).sum(0)
+            momentum = layer.momentum or 1 / (int(tracked) if tracked.is_cpu else tracked)
+            variance = ((variances + (means - mean).square() / momentum) * shares).sum(0)
+            for running, value in (layer.running_mean, mean), (layer.running_var, variance):
+                running.copy_(value if tracked.is_cpu else value.where(tracked > 0, running))

@@ -8,8 +8,8 @@ import torch
 
 from .. import _engine
 from .._loop.callbacks.tensors import METADATA
-from .._loop.memory import CPU
 from .._loop.shutdown import Shutdown
+from .._loop.transfers import CPU
 from ..callback import overrides
 from .loaders import Loaders
 from .plan import Plan

@@ -1,6 +1,7 @@
 """Trains and validates a module that is not a LightningModule, on a Loop."""
 
 import functools
+from collections.abc import Sequence
 from contextlib import AbstractContextManager, nullcontext
 from typing import Any
 
@@ -15,6 +16,7 @@ from .._framework.evaluation import Evaluation
 from .._framework.loop import FrameworkLoop, evaluation_only
 from .._framework.weighing import Weighing
 from .._framework.whole_batch import WholeBatch, step_samples
+from .._loop.loss_scale import LossScale
 from .._loop.parts import Arguments
 from .._loop.passes import Options, Outcome
 from .._loop.shutdown import Shutdown
@@ -121,10 +123,10 @@ class Training:
         else:
             self._host.log(name, value)
 
-    def _watched(self) -> list[Watched]:
+    def _make_recorder(self, rates: Sequence[Watched] = ()) -> Recorder:
         data = self._task.datamodule
         others: list[Watched] = [] if data is None else [(data, "trainer".__ne__)]
-        return [(self._module, is_modules_own), *others]
+        return Recorder(self._module, [(self._module, is_modules_own), *others, *rates], logs_on_host=True)
 
     def _autocast(self) -> AbstractContextManager[Any]:
         return torch.autocast(self.loop.device.type, self._dtype) if self._dtype else nullcontext()
@@ -145,7 +147,7 @@ class Training:
 
         while not loop.has_trained and loop.begin_epoch():
             rates = watched_rates([self._optimization.optimizer], [each.scheduler for each in schedules])
-            self._recorder = Recorder(self._module, self._watched() + rates) if self._hooks else None
+            self._recorder = self._make_recorder(rates) if self._hooks else None
             while loop.begin_step():
                 self._step()
             self._end_epoch(is_whole=not loop.state.position.is_pass_open)
@@ -174,12 +176,12 @@ class Training:
         has_results = bool(self._hooks or self._norms.layers)
         options = Options(whole.for_passes() if whole else None, gathers_results=has_results)
         compute = functools.partial(self._pass, whole is not None)
+        loss_scale = LossScale(self._scaler, loop.device)
         outcome = self._weighing.run(compute, options, step_samples(loop))
         loop.passes.deliver(may_lend=self._is_gradient_private)
         self._take_results(outcome)
 
-        scale = self._scaler.get_scale()
-        loop.iteration.record_step(outcome.loss, outcome.samples, scale)
+        loop.iteration.record_step(outcome.loss, outcome.samples, float(loss_scale))
         if self._scaler.is_enabled():
             self._scaler.scale(torch.zeros((), device=loop.device))  # this worker may have had no batch
             self._scaler.unscale_(optimizer)
@@ -203,8 +205,8 @@ class Training:
         passes, upcoming = self.loop.passes, self.loop.iteration.upcoming
         assert passes.current and upcoming
         samples, item = passes.current.samples, upcoming[0][passes.current.index]
-        recording = self._recorder.record(samples) if self._recorder else nullcontext(Effects(samples or 1))
-        with recording as effects:
+        recording = self._recorder and self._recorder.record(samples, self._weighing.counts)
+        with recording or nullcontext(Effects(samples or 1)) as effects:
             with self._autocast():
                 batch = batch if is_prepared else self._prepare(batch)
                 outputs = self._training_step(batch, self.loop.state.position.step)
@@ -253,7 +255,7 @@ class Training:
 
         with torch.no_grad():
             loop.iteration.hooks.begin_validation()
-            evaluation = Evaluation(loop, lambda: Recorder(self._module, self._watched()), "validation_step")
+            evaluation = Evaluation(loop, self._make_recorder, "validation_step")
             for compute in evaluation.results(
                 self._loaders.val, self._prepare, run, self._plan.limit_val_batches
             ):

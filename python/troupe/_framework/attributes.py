@@ -14,6 +14,7 @@ import torch
 from torch import nn
 from torch.utils.data import DataLoader, Dataset, Sampler
 
+from .._loop import transfers
 from ..errors import Refused
 from .combining import is_scalar
 from .inspection import accumulators, is_users
@@ -31,7 +32,7 @@ Path = tuple[Any, ...]
 
 class Change(NamedTuple):
     path: Path
-    kind: Literal["extend", "set", "refill", "delete"]
+    kind: Literal["extend", "set", "refill", "delete", "set if"]  # the last has a condition: see `confirmed`
     value: Any
 
 
@@ -74,6 +75,18 @@ def are_equal(one: Any, other: Any) -> bool:
     if isinstance(one, (torch.Tensor, np.ndarray)):
         return bool(one.shape == other.shape and ((one == other) | (one != one)).all())
     return type(one) is type(other) and isinstance(one, SCALARS) and bool(one == other)
+
+
+def may_compare_later(tensor: Any, before: Any) -> bool:
+    """On a GPU, to compare now would wait. It then takes its old values back, even if they are the same."""
+    is_writable = transfers.is_on_gpu(tensor) and tensor.is_contiguous() and not tensor.is_inference()
+    return is_writable and tensor.shape == before.shape
+
+
+def confirmed(changes: list[Change]) -> list[Change]:
+    """After transfers.wait."""
+    kept = [each for each in changes if each.kind != "set if" or each.value[0]]
+    return [Change(each.path, "set", each.value[1]) if each.kind == "set if" else each for each in kept]
 
 
 class Snapshot:
@@ -122,7 +135,12 @@ class Snapshot:
     def _undo_keys(self, path: Path) -> Iterator[Change]:
         live, old = self._live, self._old
         for key, before in self._arrays.items():
-            if not are_equal(array := old[key], before):
+            if may_compare_later(array := old[key], before):
+                if live.get(key) is array:
+                    differs = transfers.download(((array != before) & (array == array)).any())
+                    yield Change((*path, key), "set if", (differs, array.detach().clone()))
+                array.data.copy_(before)
+            elif not are_equal(array, before):
                 if live.get(key) is array:
                     live[key] = array.detach().clone() if torch.is_tensor(array) else array.copy()
                 (array.data if torch.is_tensor(array) else array)[...] = before

@@ -9,6 +9,7 @@ import torch
 
 from .._loop.batches import map_tensors
 from .._loop.source import Counted
+from .._loop.transfers import is_on_gpu
 
 
 class Mismatch(Exception):
@@ -73,9 +74,13 @@ def cut(whole: Any, first: int, count: int, total: int) -> Any:
 def weighted_mean(values: Sequence[Any], weights: Sequence[float]) -> Any:
     """A value that weighs nothing may be NaN."""
     total = sum(weights)
-    if not total or all(bool(each == values[0]) for each in values[1:]):
+    if not total or len(values) == 1:
         return values[0]
-    return sum(value * (weight / total) for value, weight in zip(values, weights, strict=True) if weight)
+    are_on_gpu = all(map(is_on_gpu, values))
+    if not are_on_gpu and all(bool(each == values[0]) for each in values[1:]):
+        return values[0]
+    mean = sum(value * (weight / total) for value, weight in zip(values, weights, strict=True) if weight)
+    return torch.where(torch.stack([*values]).eq(values[0]).all(), values[0], mean) if are_on_gpu else mean
 
 
 def is_scalar(value: Any) -> bool:
@@ -92,8 +97,7 @@ def combine_outputs(outputs: Sequence[Any], sizes: Sequence[int], weights: Seque
             except Mismatch:
                 return leaves[0]
         is_count = not torch.as_tensor(leaves[0]).is_floating_point() and not isinstance(leaves[0], bool)
-        is_alike = all(bool(each == leaves[0]) for each in leaves) and leaves != list(sizes)
-        is_constant = is_alike and type(leaves[0]) is int
+        is_constant = type(leaves[0]) is int and leaves == leaves[:1] * len(leaves) and leaves != list(sizes)
         return sum(leaves) if is_count and not is_constant else weighted_mean(leaves, weights)
 
     try:

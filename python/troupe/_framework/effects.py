@@ -10,10 +10,12 @@ from typing import Any, NamedTuple, cast
 import torch
 from torch import nn
 
+from .._loop import transfers
 from ..errors import Refused
 from . import attributes, metric_updates
 from .attributes import Change, Loss, Snapshot
 from .combining import combine_outputs, is_scalar, loss_in, weighted_mean
+from .counts import Counts
 from .inspection import accumulators, is_users
 from .loss_terms import Divisor, Kind, divisor_of, shares_of
 from .metric_updates import BATCH_VALUE, Tracker, Update, is_metric, metrics_in
@@ -31,6 +33,11 @@ class Logged(NamedTuple):
     metric: int | None  # or that whose `forward` gave the value
     options: dict[str, Any]
     divisor: Divisor | None
+    download: torch.Tensor | None = None  # of a value on a GPU
+
+    @property
+    def on_host(self) -> Any:
+        return self.value if self.download is None else self.download
 
 
 @dataclass
@@ -42,16 +49,30 @@ class Effects:
     logged: list[Logged] = field(default_factory=list)
     changes: list[Change] = field(default_factory=list)
     updates: dict[int, Update] = field(default_factory=dict)
+    awaits_downloads: bool = False  # so what follows from their values is left to `settle`
+    losses: list[tuple[torch.Tensor, Divisor, int]] = field(default_factory=list)  # with the logs before each
 
     def note_loss(self, loss: torch.Tensor, divisor: Divisor) -> None:
-        """A step may log it without its graph, as `loss.item()`."""
-        self.loss, self.divisor = loss, divisor
-        for index, each in enumerate(self.logged):
-            if not each.divisor and is_scalar(each.value) and is_same_number(each.value, loss):
-                self.logged[index] = each._replace(divisor=divisor)
+        self.loss, self.divisor = transfers.download(loss), divisor
+        self.losses.append((self.loss, divisor, len(self.logged)))
+        self.awaits_downloads |= not loss.is_cpu
+
+    def settle(self) -> None:
+        """Once the pass has ended. After the step's vote it costs no wait."""
+        if self.awaits_downloads:
+            transfers.wait()
+            self.changes, self.awaits_downloads = attributes.confirmed(self.changes), False
+        for loss, divisor, count in self.losses:  # a step may log one without its graph, as `loss.item()`
+            for index, each in enumerate(self.logged[:count]):
+                if not each.divisor and is_scalar(each.value) and is_same_number(each.on_host, loss):
+                    self.logged[index] = each._replace(divisor=divisor)
+        if self.losses:
+            self.losses = []
+            self.loss = self.loss.item() if self.overwritten() else None
 
     def overwritten(self) -> str | None:
         """An attribute that a later batch could have read, had they not been computed side by side."""
+        self.settle()
         return next((str(path[-1]) for path, kind, _ in self.changes if kind != "extend"), None)
 
 
@@ -112,7 +133,9 @@ def reduction_of(options: dict[str, Any]) -> str:
 
 
 class Recorder:
-    def __init__(self, module: nn.Module, watched: list[Watched]) -> None:
+    def __init__(self, module: nn.Module, watched: list[Watched], logs_on_host: bool = False) -> None:
+        """With `logs_on_host`, a value that was logged on a GPU is replayed from the host's copy."""
+        self._logs_on_host = logs_on_host
         self._module, self._watched = module, watched + watched_counters(module)
         values = [each for owner, _ in watched for each in attributes.contents_of(owner).values()]
         self._constant = {id(each) for each in values if attributes.is_large(each)}
@@ -130,12 +153,14 @@ class Recorder:
         self._indices = {key: index for index, key in enumerate(found)}
 
     @contextmanager
-    def record(self, samples: int | None) -> Iterator[Effects]:
-        """They are undone when the block ends."""
-        effects = Effects(samples or 1)
+    def record(self, samples: int | None, counts: Counts | None = None) -> Iterator[Effects]:
+        """They are undone when the block ends. `counts` are those of the pass's Weighing."""
+        effects, counts = Effects(samples or 1), counts or Counts()
 
         def log(name: str, value: Any, *options: Any, **keywords: Any) -> None:
-            effects.logged.append(self._capture(name, value, log_options(options, keywords), effects.samples))
+            logged = self._capture(name, value, log_options(options, keywords), effects.samples, counts)
+            effects.logged.append(logged)
+            effects.awaits_downloads |= logged.download is not None
 
         is_compiled = getattr(self._module, "_compiler_ctx", None) is not None
         with shadowed(self._module, "log", cast(Any, torch.compiler.disable)(log) if is_compiled else log):
@@ -149,10 +174,13 @@ class Recorder:
                 effects.changes = [
                     change for index, each in enumerate(snapshots) for change in each.undo((index,))
                 ]
-                is_needed = effects.loss is not None and effects.overwritten()
-                effects.loss = effects.loss.item() if is_needed else None
+                effects.awaits_downloads |= any(each.kind == "set if" for each in effects.changes)
+                if not effects.awaits_downloads:
+                    effects.settle()
 
-    def _capture(self, name: str, value: Any, options: dict[str, Any], samples: int) -> Logged:
+    def _capture(
+        self, name: str, value: Any, options: dict[str, Any], samples: int, counts: Counts
+    ) -> Logged:
         options.pop("sync_dist_group", None)
         if is_metric(value):
             if id(value) not in self._indices:
@@ -160,14 +188,17 @@ class Recorder:
                     f"log: the Metric for {name!r} must be an attribute of the module, from before the epoch"
                 )
             return Logged(name, None, self._indices[id(value)], options, None)
-        divisor = divisor_of(value, samples)
+        divisor = divisor_of(value, samples, counts)
         metric = next((index for index, each in enumerate(self.trackers) if each.has_given(value)), None)
         value = value.detach().clone().squeeze() if torch.is_tensor(value) else value
-        return Logged(name, value, metric, options, divisor)
+        download = transfers.download(value) if transfers.is_on_gpu(value) and is_scalar(value) else None
+        return Logged(name, value, metric, options, divisor, download)
 
     def replay(self, passes: Sequence[Effects], log: Callable[..., None]) -> Any:
         """As if one pass had had all their batches. Returns its outputs."""
         sizes = [each.samples for each in passes]
+        for effects in passes:
+            effects.settle()
         attributes.replay(
             [owner for owner, _ in self._watched], [each.changes for each in passes], losses_of(passes)
         )
@@ -196,7 +227,8 @@ class Recorder:
         return loss if torch.is_tensor(outputs) else {**outputs, "loss": loss}
 
     def _merge(self, calls: list[tuple[Logged, int]]) -> tuple[Any, dict[str, Any]]:
-        first, values = calls[0][0], [each.value for each, _ in calls]
+        first = calls[0][0]
+        values = [each.on_host if self._logs_on_host else each.value for each, _ in calls]
         sizes = [each.options.get("batch_size") or samples for each, samples in calls]
         options = first.options | ({"batch_size": sum(sizes)} if first.options.get("batch_size") else {})
         if first.metric is not None:

@@ -11,6 +11,8 @@ from typing import Any, NamedTuple
 
 import torch
 
+from .counts import Counts
+
 MEAN, SUM = 1, 2  # as PyTorch numbers its reductions
 WEIGHTED_MEANS = ("NllLossBackward0", "NllLoss2DBackward0")
 ELEMENTWISE_LOSSES = ("MseLoss", "BinaryCrossEntropy", "SmoothL1Loss", "HuberLoss", "SoftMarginLoss")
@@ -68,10 +70,10 @@ def is_python_number(divisor: Any) -> bool:
     return divisor.dtype != small.dtype == torch.result_type(divisor, small)
 
 
-def own_divisor(node: Any, samples: int) -> Divisor | None:
+def own_divisor(node: Any, samples: int, counts: Counts) -> Divisor | None:
     name, inputs = node.name(), [each for _, each in inputs_of(node)]
     if name in WEIGHTED_MEANS and reduction_of(node) == MEAN:
-        return Divisor(Kind.COUNTED, float(node._saved_total_weight))
+        return Divisor(Kind.COUNTED, counts.of_targets(node))
     if name == "MeanBackward0":
         return Divisor(
             Kind.COUNTED if inputs[0].name() in SELECTIONS else Kind.SIZE, node._saved_self_sym_numel
@@ -83,7 +85,7 @@ def own_divisor(node: Any, samples: int) -> Divisor | None:
     if name.startswith("Div") and [slot for slot, _ in inputs_of(node)] == [0] and is_total(inputs[0]):
         divisor = node._saved_other
         is_number = not torch.is_tensor(divisor) or is_python_number(divisor)
-        return Divisor(Kind.SIZE if is_number else Kind.COUNTED, abs(float(divisor)))
+        return Divisor(Kind.SIZE if is_number else Kind.COUNTED, abs(counts.of_divisor(divisor)))
     return None
 
 
@@ -99,36 +101,36 @@ def is_total(node: Any) -> bool:
     return True
 
 
-def inner_divisor(node: Any, samples: int) -> Divisor:
+def inner_divisor(node: Any, samples: int, counts: Counts) -> Divisor:
     """Of a product of scalars, as of a loss and its learnt weight."""
     waiting = [node]
     for each in waiting:  # which grows
-        if found := own_divisor(each, samples):
+        if found := own_divisor(each, samples, counts):
             return found
         if each.name().startswith((*ADDITIONS, *SCALINGS)) and len(waiting) < MOST_NODES:
             waiting += [inner for _, inner in inputs_of(each)]
     return Divisor(Kind.UNKNOWN, samples)
 
 
-def summands(root: Any, samples: int) -> Iterator[tuple[Term, Any, str]]:
+def summands(root: Any, samples: int, counts: Counts) -> Iterator[tuple[Term, Any, str]]:
     """Each with its node, and the names of the nodes that scale it."""
     waiting = [(root, None, 0, "")]
     for node, parent, slot, scalings in waiting:  # which grows
-        name, inputs, found = node.name(), inputs_of(node), own_divisor(node, samples)
+        name, inputs, found = node.name(), inputs_of(node), own_divisor(node, samples, counts)
         is_scaling = name.startswith(SCALINGS) and len(inputs) == 1
         if not found and (is_scaling or name.startswith(ADDITIONS)) and len(waiting) < MOST_NODES:
             waiting += [(each, node, index, scalings + name * is_scaling) for index, each in inputs]
         else:
-            yield Term(found or inner_divisor(node, samples), parent, slot), node, scalings
+            yield Term(found or inner_divisor(node, samples, counts), parent, slot), node, scalings
 
 
-def terms_of(root: Any, samples: int) -> list[Term]:
+def terms_of(root: Any, samples: int, counts: Counts) -> list[Term]:
     """`root` is the loss's grad_fn. There is at least one term.
 
     Only a plain `reduction="sum"` shows that the program means to sum over its batch. Beside one, so does any
     other sum with a row for each sample.
     """
-    found = list(summands(root, samples)) if root else []
+    found = list(summands(root, samples, counts)) if root else []
     has_sum = any(reduction_of(node) == SUM and not scalings for _, node, scalings in found)
 
     def is_sum(node: Any, scalings: str) -> bool:
@@ -144,11 +146,11 @@ def main_divisor(terms: Sequence[Term]) -> Divisor:
     return min((each.divisor for each in terms), key=lambda each: each.kind)
 
 
-def divisor_of(value: Any, samples: int) -> Divisor | None:
+def divisor_of(value: Any, samples: int, counts: Counts) -> Divisor | None:
     """Of something that a step logs, if that has a graph."""
     if not (torch.is_tensor(value) and value.grad_fn and value.numel() == 1):
         return None
     try:
-        return main_divisor(terms_of(value.grad_fn, samples))
+        return main_divisor(terms_of(value.grad_fn, samples, counts))
     except RuntimeError:  # a backward pass has freed it
         return None

@@ -13,6 +13,7 @@ from typing import Any, NamedTuple
 import torch
 
 from .._loop.passes import Options, Outcome
+from .counts import Counts
 from .loop import FrameworkLoop
 from .loss_terms import Divisor, Kind, Term, main_divisor, shares_of, terms_of
 from .notices import say_once
@@ -91,7 +92,7 @@ def scale_term(term: Term, factor: float) -> None:
 
 class Weighing:
     def __init__(self, loop: FrameworkLoop) -> None:
-        self._loop = loop
+        self._loop, self.counts = loop, Counts()
         self._was_wrong = False  # in the last step, so a first attempt at this one need only count
         self._known: dict[int, Guess] | None = None  # from that attempt
         self._passes = self._group_size = self._samples = 1
@@ -105,7 +106,14 @@ class Weighing:
         self._known, self._samples, self._group_size = None, samples, group_size or self._passes
         if self._passes > 1 and options.generation is None:
             options = dataclasses.replace(options, numbers=3 + 3 * MOST_TERMS, accepts=self._accepts)
-        return self._loop.run_passes(compute, options)
+
+        def counted(batch: Any) -> Any:
+            current = self._loop.passes.current
+            assert current
+            self.counts.begin_pass(current.checks if options.generation is None else None, self._passes == 1)
+            return compute(batch)
+
+        return self._loop.run_passes(counted, options)
 
     def _accepts(self, numbers: list[Sequence[float]]) -> bool:
         """Alike on every worker, even on one that came in for the second attempt."""
@@ -133,7 +141,7 @@ class Weighing:
         self,
         loss: torch.Tensor,
         run: Backward,
-        scale: float = 1.0,
+        scale: float | torch.Tensor = 1.0,
         root: Any = None,
         unknown: Divisor | None = None,
         share_of: Callable[[Divisor], float] | None = None,
@@ -147,7 +155,7 @@ class Weighing:
         current = passes.current
         assert current
         samples, groups = current.samples or 1, -(-self._passes // self._group_size)
-        terms = terms_of(root or loss.grad_fn, samples)[:MOST_TERMS]
+        terms = terms_of(root or loss.grad_fn, samples, self.counts)[:MOST_TERMS]
         divisors = self._divisors(terms, unknown)
         main = min(divisors, key=lambda each: each.kind)
 
@@ -169,7 +177,7 @@ class Weighing:
         factor = used.factors[divisors.index(main)]
         for term, each in zip(terms, used.factors, strict=True):
             scale_term(term, each / (factor or 1))
-        loss = loss * (scale * (factor or 1)) if scale * factor != 1 else loss
+        loss = loss * (scale * (factor or 1)) if torch.is_tensor(scale) or scale * factor != 1 else loss
         if not factor:  # the main term is a mean over nothing, and its NaN must not reach the step's loss
             loss.data.zero_()
         passes.backward(loss, used.weight, run)

@@ -1,21 +1,15 @@
 """This worker's part in the job of one `fit`, which lasts through any `test` or `predict` after it."""
 
-import sys
 from typing import Any
 
 from .._framework import setup
 from .._framework.loop import FrameworkLoop
+from .._loop.group import set_logging_rank
 from .._loop.launch import Launch
 from .._loop.parts import Arguments
 from .._loop.shutdown import Shutdown
 from .internals import Internals
 from .logs import Logs
-
-
-def set_logging_rank(rank: int) -> None:
-    """The rank by which `rank_zero_only` goes, under both of Lightning's names."""
-    if utilities := sys.modules.get("lightning_utilities.core.rank_zero"):
-        utilities.rank_zero_only.rank = rank
 
 
 class Extension:

@@ -10,6 +10,7 @@ from .._framework.loop import FrameworkLoop
 from .._framework.notices import say_once
 from .._framework.weighing import Weighing
 from .._framework.whole_batch import WholeBatch, step_samples
+from .._loop.loss_scale import LossScale
 from .._loop.passes import Options
 from .._loop.seeds import Use, generators_kept
 from .._loop.source import Counted
@@ -42,10 +43,8 @@ class Optimization:
     def _watched(self) -> list[Watched]:
         return watched_in_steps(self._internals)
 
-    @property
-    def _scale(self) -> float:
-        scaler = getattr(self._plugin, "scaler", None)
-        return 1.0 if scaler is None else scaler.get_scale()
+    def _scale_now(self) -> LossScale:
+        return LossScale(getattr(self._plugin, "scaler", None), self._loop.device)
 
     def _step(self, effects: Effects, batch: Any, *rest: Any) -> torch.Tensor | None:
         with self._plugin.train_step_context():
@@ -85,13 +84,14 @@ class Automatic(Optimization):
 
         def compute(batch: Any) -> tuple[Effects, bool]:
             assert loop.passes.current
-            with self.recorder.record(loop.passes.current.samples) as effects:
+            with self.recorder.record(loop.passes.current.samples, self._weighing.counts) as effects:
                 loss = self._step(effects, batch if self.whole else self._internals.prepare(batch, 0), *rest)
                 if loss is not None:
-                    effects.note_loss(loss, self._weighing.backward(loss, run_backward, self._scale))
+                    effects.note_loss(loss, self._weighing.backward(loss, run_backward, self._scale.factor))
             return effects, self._job.logs.has_rows
 
         loop.begin_passes()
+        self._scale = self._scale_now()
         options = Options(self.whole.for_passes() if self.whole else None, gathers_results=True)
         passes = [each for each, _ in self._weighing.run(compute, options, step_samples(loop)).results]
         self._job.follow_rank()
@@ -99,7 +99,7 @@ class Automatic(Optimization):
         return torch.zeros((), device=loop.device) if outputs is None else outputs
 
     def backward(self, loss: torch.Tensor, *_: Any, **__: Any) -> torch.Tensor:
-        loop, position, scale = self._loop, self._loop.state.position, self._scale
+        loop, position, scale = self._loop, self._loop.state.position, float(self._scale)
         outcome = loop.passes.outcome
         assert outcome
         loss = self._plugin.pre_backward(loss, self._module)
@@ -168,8 +168,9 @@ class Manual(Optimization):
         passes = loop.all_gather("the sharing of the steps' results", effects if self._own.samples else None)
         loop.passes.require_generation(self._generation)
         position.losses[:] = position.losses[-1:]
-        loop.iteration.record_step(position.losses[0] / self._scale, step_samples(loop), self._scale)
-        loop.iteration.after_backward(self._scale)
+        scale = float(self._scale_now())
+        loop.iteration.record_step(position.losses[0] / scale, step_samples(loop), scale)
+        loop.iteration.after_backward(scale)
         loop.iteration.seed_update()
         return detached(self.recorder.replay([each for each in passes if each], self._module.log))
 

@@ -10,29 +10,35 @@ from typing import Any
 
 import numpy as np
 import torch
+from torch.nn.utils.rnn import PackedSequence
 from torch.utils.data import DataLoader, TensorDataset, default_collate
 
+from . import cuda, transfers
 from .group import Group
-from .seeds import seed_generators
+from .memory import is_dense
+from .seeds import generators_kept, seed_generators
 from .source import Counted, Source
 
 
-def map_tensors(batch: Any, convert: Callable[[Any], Any]) -> Any:
-    """A batch of the same form. `convert` gets each tensor or array, and anything else that has `to`."""
-    if isinstance(batch, (torch.Tensor, np.ndarray)):
+def map_tensors(batch: Any, convert: Callable[[Any], Any], whole: type = torch.Tensor) -> Any:
+    """A batch of the same form. `convert` gets each tensor or array, and anything else that has `to`.
+
+    A container of the class `whole` is not taken apart.
+    """
+    if isinstance(batch, (torch.Tensor, np.ndarray, whole)):
         return convert(batch)
     if isinstance(batch, (list, tuple)):
-        parts = [map_tensors(each, convert) for each in batch]
+        parts = [map_tensors(each, convert, whole) for each in batch]
         return type(batch)(*parts) if hasattr(batch, "_fields") else type(batch)(parts)
 
     if isinstance(batch, MutableMapping):
         result = copy.copy(batch)
-        result.update({key: map_tensors(each, convert) for key, each in batch.items()})
+        result.update({key: map_tensors(each, convert, whole) for key, each in batch.items()})
         return result
     if dataclasses.is_dataclass(batch) and not isinstance(batch, type):
         twin = copy.copy(batch)
         for field in dataclasses.fields(batch):
-            object.__setattr__(twin, field.name, map_tensors(getattr(batch, field.name), convert))
+            object.__setattr__(twin, field.name, map_tensors(getattr(batch, field.name), convert, whole))
         return twin
     return convert(batch) if callable(getattr(batch, "to", None)) else batch
 
@@ -142,46 +148,122 @@ class Prefetcher:
         self._batches = None
 
 
+class Upload:
+    """A batch on its way to a GPU, from pinned memory, beside the stream that computes."""
+
+    def __init__(self, batch: Any, device: torch.device, copies_resident: bool) -> None:
+        """With `copies_resident`, a tensor that is there already is copied too."""
+        self._device, self._copies_resident = device, copies_resident
+        self._under_way: dict[int, torch.Tensor] = {}  # by their ids
+        self._batch = map_tensors(batch, self._begin, PackedSequence)
+
+    def _begin(self, value: Any) -> Any:
+        is_plain = type(value) is torch.Tensor and value.layout == torch.strided and not value.is_nested
+        if not (is_plain and value.is_cpu) or value.requires_grad or value.is_quantized:
+            return value
+        moved = cuda.upload_aside(cuda.pinned(value if is_dense(value) else value.contiguous()), self._device)
+        self._under_way[id(moved)] = moved
+        return moved
+
+    def _finish(self, value: Any) -> Any:
+        if isinstance(value, np.ndarray):
+            return value.copy()
+        if id(value) in self._under_way:
+            return value
+        is_tensor = isinstance(value, torch.Tensor)
+        return value.to(self._device, copy=self._copies_resident) if is_tensor else value.to(self._device)
+
+    def finish(self) -> Any:
+        """For the current stream, which also moves whatever is not a plain tensor."""
+        if self._under_way:
+            cuda.await_uploads(list(self._under_way.values()), self._device)
+        return map_tensors(self._batch, self._finish, PackedSequence)
+
+
+@dataclass
+class Ahead:
+    """A batch that was loaded before its turn."""
+
+    key: int
+    version: Any  # of its source
+    loaded: Counted | Exception  # which is raised when that turn comes
+
+
 class Batches:
     def __init__(self, source: Source, group: Group) -> None:
         self._source, self._group = source, group
         self._prefetcher = Prefetcher(source) if source.is_indexed and source.loader.num_workers > 0 else None
         self._peeked: dict[int, Counted] = {}  # by their requests' keys
+        self._loads_ahead = group.is_on_gpu and source.may_load_ahead()
+        self._expected: deque[Request] = deque()  # that are still to be loaded, in their order
+        self._ahead: Ahead | None = None
 
     def load(self, requests: Sequence[Request], count: int) -> Iterator[Counted]:
         """The first `count`. The rest are expected next."""
         peeked, self._peeked = self._peeked, {}
+        self._expected = deque(each for each in requests if each.key not in peeked)
+        if ahead := self._ahead:
+            is_next = bool(self._expected) and self._expected[0].key == ahead.key
+            if is_next and ahead.version == self._source.version():
+                self._expected.popleft()
+            else:
+                self._ahead = None
         if self._prefetcher:
             with self._group.loading():
-                self._prefetcher.plan([each for each in requests if each.key not in peeked])
-        return (peeked.get(each.key) or self._load(each) for each in itertools.islice(requests, count))
+                self._prefetcher.plan(list(self._expected))
+        return (peeked.get(each.key) or self._load_next() for each in itertools.islice(requests, count))
+
+    def load_ahead(self) -> None:
+        """Just before the host waits for a GPU, which is then still busy."""
+        if not self._loads_ahead or self._ahead or not self._expected:
+            return
+        request = self._expected.popleft()
+        with generators_kept(self._group.device):
+            try:
+                loaded: Counted | Exception = self._begin(request, is_planned=True)
+            except Exception as problem:
+                loaded = problem
+        self._ahead = Ahead(request.key, self._source.version(), loaded)
 
     def peek(self, requests: Sequence[Request], count: int) -> list[Counted]:
-        """The same, and the next `load` does not load them again."""
+        """The same as `load`, and the next `load` does not load them again."""
         loaded = list(self.load(requests, count))
         self._peeked = {request.key: each for request, each in zip(requests, loaded, strict=False)}
         return loaded
 
     def stop(self) -> None:
+        self._expected, self._ahead = deque(), None
         if self._prefetcher:
             self._prefetcher.stop()
 
     def load_unplanned(self, request: Request) -> Counted:
-        return self._load(request, is_planned=False)
+        return self._finish(self._begin(request, is_planned=False))
 
-    def _load(self, request: Request, is_planned: bool = True) -> Counted:
+    def _load_next(self) -> Counted:
+        ahead, self._ahead = self._ahead, None
+        loaded = ahead.loaded if ahead else self._begin(self._expected.popleft(), is_planned=True)
+        if isinstance(loaded, Exception):
+            raise loaded
+        return self._finish(loaded)
+
+    def _begin(self, request: Request, is_planned: bool) -> Counted:
+        """On a GPU, the result's batch is an Upload."""
         if self._source.is_indexed:
             batch = self._prefetcher.take() if self._prefetcher and is_planned else self._fetch(request)
-            samples = len(request.item) if self._source.has_batch_sampler else None
+            given = len(request.item) if self._source.has_batch_sampler else None
         else:
-            batch, samples = request.item.batch, request.item.samples
+            batch, given = request.item.batch, request.item.samples
 
-        device = self._group.device
-        if device.type != "cpu":
-            batch = map_tensors(batch, lambda each: move(each, device))
-        elif not self._source.is_indexed and self._group.most > 1:
-            batch = copy_batch(batch)
-        return Counted(batch, count_samples(batch) if samples is None else count_collated(batch, samples))
+        samples = count_samples(batch) if given is None else count_collated(batch, given)
+        may_be_used_again = not self._source.is_indexed and self._group.most > 1
+        if self._group.is_on_gpu:
+            return Counted(Upload(batch, self._group.device, may_be_used_again), samples, on_host=batch)
+        return Counted(copy_batch(batch) if may_be_used_again else batch, samples)
+
+    def _finish(self, begun: Counted) -> Counted:
+        if self._group.is_on_gpu:
+            begun.batch = begun.batch.finish()
+        return begun
 
     def _fetch(self, request: Request) -> Any:
         loader, item = self._source.loader, request.item
@@ -193,7 +275,7 @@ class Batches:
             and min(item) >= 0
         ):
             chosen = torch.from_numpy(np.array(item, np.int64))
-            return [each.index_select(0, chosen.to(each.device)) for each in dataset.tensors]
+            return [each.index_select(0, transfers.upload(chosen, each.device)) for each in dataset.tensors]
 
         seed_generators(request.key)
         with self._group.loading():
@@ -201,9 +283,3 @@ class Batches:
                 return loader.collate_fn(dataset[item])
             load_all = getattr(dataset, "__getitems__", None)
             return loader.collate_fn(load_all(item) if load_all else [dataset[index] for index in item])
-
-
-def move(value: Any, device: torch.device) -> Any:
-    if isinstance(value, torch.Tensor):
-        return value.to(device, non_blocking=True)
-    return value.copy() if isinstance(value, np.ndarray) else value.to(device)

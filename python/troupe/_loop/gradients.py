@@ -14,10 +14,12 @@ import torch
 
 from .. import _engine
 from ..errors import Refused
-from . import partitioned
+from . import partitioned, transfers
 from .group import Group
 from .memory import view_of
 from .models import Parameters
+
+ALIGNMENT = 16  # bytes, which CUDA's vector loads need. The engine's small tensors may have only 4.
 
 
 class Unfinished(torch.Tensor):
@@ -142,7 +144,6 @@ class Gradients:
         }
         for index, count in self._arrivals.items():
             self._expected[index] = max(self._expected[index], count)
-        self._group.streams.engine_follows()
 
     def abandon_pass(self) -> None:
         for parameter in self._tensors:
@@ -167,6 +168,7 @@ class Gradients:
 
     def _check_untouched(self) -> None:
         """Inside the inner loop, the program may only clear `.grad`."""
+        touched = {}
         for index in self._hooks:
             gradient, earlier = partitioned.gradient_of(self._tensors[index]), self._earlier.get(index)
             if earlier is None and gradient is None:
@@ -176,7 +178,12 @@ class Gradients:
                 continue
             if earlier and gradient is earlier[0] and gradient._version == earlier[1]:
                 continue
-            if gradient is not None and gradient.any():
+            touched[index] = gradient is not None and transfers.download(gradient.any())
+
+        if any(map(torch.is_tensor, touched.values())):
+            transfers.wait()
+        for index, has_values in touched.items():
+            if has_values:
                 raise Refused(
                     f"{self._parameters.names[index]} got a gradient that covers only this worker's batch; "
                     "call step.backward(loss) in place of loss.backward()"
@@ -188,14 +195,23 @@ class Gradients:
     # From autograd to the engine
 
     def _view(self, index: int, address: int) -> torch.Tensor:
-        """The engine's floats, in the order of the parameter's own memory."""
+        """The engine's floats, in the order of the parameter's own memory. It lasts until a boundary.
+
+        PyTorch's elementwise kernels check alignment, but only beyond an element's own. So on a GPU, complex
+        numbers are pairs of floats.
+        """
         view = self._views.get((index, address))
         if view is None:
             parameter = self._tensors[index]
-            dtype = torch.complex64 if parameter.is_complex() else torch.float32
-            flat = view_of(address, parameter.numel() * dtype.itemsize, parameter.device).view(dtype)
-            view = self._views[index, address] = flat.as_strided(parameter.shape, parameter.stride())
+            form = self._as_stored(parameter.detach())
+            dtype = torch.complex64 if form.is_complex() else torch.float32
+            flat = view_of(address, form.numel() * dtype.itemsize, self._group.device).view(dtype)
+            view = self._views[index, address] = flat.as_strided(form.shape, form.stride())
         return view
+
+    def _as_stored(self, tensor: torch.Tensor) -> torch.Tensor:
+        is_paired = self._group.is_on_gpu and tensor.is_complex()
+        return torch.view_as_real(tensor.resolve_conj()) if is_paired else tensor
 
     def _take(self, index: int, parameter: torch.Tensor) -> None:
         gradient = partitioned.gradient_of(parameter)
@@ -208,11 +224,12 @@ class Gradients:
                 "make its embedding with sparse=False"
             )
 
+        self._group.share_stream()  # autograd runs this on the stream of the tensor's forward pass
         arrivals = self._arrivals[index] = self._arrivals.get(index, 0) + 1
         if index in self._released or (self._parameters.were_frozen[index] and not self.trains_frozen):
             self.has_late_gradient = True
         elif self._weight > 0:
-            self._add(index, gradient.detach(), self._weight)
+            self._add(index, self._as_stored(gradient.detach()), self._weight)
         if self._overlaps and arrivals == self._expected[index]:
             self._release(index)
 
@@ -220,7 +237,6 @@ class Gradients:
         address, accumulates = _engine.acquire_gradient(index)
         if not address:
             return
-        self._group.streams.torch_follows()
         view = self._view(index, address)
         if accumulates:
             view.add_(gradient, alpha=weight)
@@ -232,7 +248,6 @@ class Gradients:
 
     def _release(self, index: int) -> None:
         self._released.add(index)
-        self._group.streams.engine_follows()
         _engine.release_gradient(index)
 
     # From the engine to the program
@@ -244,6 +259,8 @@ class Gradients:
 
         With `may_lend`, `.grad` may be the engine's memory, which is for one update to read.
         """
+        self._group.share_stream()
+        may_lend &= total_weight == 1
         for index, parameter in enumerate(self._tensors):
             if cleared[index]:
                 parameter.grad = None
@@ -253,9 +270,7 @@ class Gradients:
                 continue
 
             address = _engine.summed_gradient(index)
-            mean = self._view(index, address) if address else None
-            if mean is not None and not (may_lend and total_weight == 1 and mean.dtype == parameter.dtype):
-                mean = torch.div(mean, total_weight).to(parameter.dtype)
+            mean = self._mean(index, address, total_weight, may_lend) if address else None
             if self.are_partitioned:
                 partitioned.hide(parameter, mean, is_stale=partitioned.is_hidden(parameter))
             elif parameter.grad is None:
@@ -263,6 +278,13 @@ class Gradients:
             elif mean is not None:
                 parameter.grad.detach().add_(mean)
         self._earlier, self._were_hidden, self.cleared = {}, set(), set()
+
+    def _mean(self, index: int, address: int, total_weight: float, may_lend: bool) -> torch.Tensor:
+        total, dtype = self._view(index, address), self._tensors[index].dtype
+        if may_lend and total.dtype == dtype and not (self._group.is_on_gpu and address % ALIGNMENT):
+            return total
+        mean = torch.div(total, total_weight)
+        return (torch.view_as_complex(mean) if dtype.is_complex and not mean.is_complex() else mean).to(dtype)
 
     def deliver_zeros(self) -> None:
         """For the code after an inner loop that a newcomer passes over, whose effects are then undone."""
@@ -298,7 +320,8 @@ class Gradients:
         for part in self._group.all_gather("loop.clip_grad_norm_", pickle.dumps(by_index)):
             by_index |= pickle.loads(part)
 
-        in_order = torch.tensor([norm for _, norm in sorted(by_index.items())], device=self._group.device)
+        in_order = torch.tensor([norm for _, norm in sorted(by_index.items())], device=transfers.CPU)
+        in_order = transfers.upload(in_order, self._group.device)
         total: torch.Tensor = torch.linalg.vector_norm(in_order, norm_type) if by_index else torch.tensor(0.0)
         factor = (max_norm / (total + 1e-6)).clamp(max=1)
         for gradient in ours.values():

@@ -1,5 +1,6 @@
 """The live workers, and the operations that they make together. See worker/elastic/engine.h."""
 
+import sys
 from array import array
 from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
@@ -8,7 +9,8 @@ from contextlib import contextmanager
 import torch
 
 from .. import _engine
-from .memory import Streams
+from . import cuda
+from .transfers import CPU
 
 DIGEST_VALUES = 1 << 20  # so that sums of their squares are exact in a double
 
@@ -23,24 +25,42 @@ def is_unanimous(count: float, total: float, squares: float) -> bool:
     return count * squares == total * total
 
 
+def set_logging_rank(rank: int) -> None:
+    """The rank by which `rank_zero_only` goes, under both of Lightning's names."""
+    if utilities := sys.modules.get("lightning_utilities.core.rank_zero"):
+        utilities.rank_zero_only.rank = rank
+
+
 class Group:
     def __init__(self, device: torch.device, least: int, most: int) -> None:
         self.device, self.least, self.most = device, least, most
+        self.is_on_gpu = device != CPU
         self.generation, self.rank, self.world_size = 0, 0, 1
         self.view = 0, 1  # the rank and the world size, but after all_gather those that go with its parts
+        self.local_rank = 0  # among the workers of its node, as of the latest boundary
         self.step = 0  # those taken
         self.held: bytes | None = None  # by tensor, whether this worker has its optimizer state; None for all
         self.has_stayed_main = True  # since the program last reset it
         self.is_loading = False  # a loader is written for one process, and must see a group of one
         self.is_hidden = False  # so must a framework, outside its passes
-        self.on_new_rank: Callable[[], None] = lambda: None
+        self.on_new_rank: Callable[[], None] = lambda: set_logging_rank(self.rank)
 
     def begin(self) -> None:
         """Once the engine has joined."""
-        self.streams = Streams(self.device, _engine.stream())
-        self.streams.torch_follows()
         self.step = _engine.step()
         self._follow_boundary()
+        self.on_new_rank()
+
+    def stream(self) -> int:
+        return cuda.current_stream(self.device).cuda_stream if self.is_on_gpu else 0
+
+    def share_stream(self) -> None:
+        """Before the engine, or PyTorch, uses memory that the other may have. Nothing waits on the host.
+
+        The engine then queues its work on PyTorch's current stream, which follows any that it had before.
+        """
+        if self.is_on_gpu:
+            _engine.set_stream(self.stream())
 
     def _follow(self) -> None:
         earlier = self.rank
@@ -52,22 +72,22 @@ class Group:
 
     def _follow_boundary(self) -> None:
         self._follow()
-        self.held = _engine.held_tensors()
+        self.held, self.local_rank = _engine.held_tensors(), _engine.local_rank()
 
     def boundary(self, is_inside_step: bool) -> None:
-        self.streams.engine_follows()
+        self.share_stream()
         _engine.boundary(is_inside_step)
         self._follow_boundary()
 
     def rest(self, is_stored: bool) -> None:
-        self.streams.engine_follows()
+        self.share_stream()
         _engine.rest(is_stored)
         self._follow_boundary()
 
     def vote(self, operation: str, values: "array[float]", is_step: bool = False) -> bool:
         """Ends an attempt. If it passes, the values become their sums. Otherwise all must try again."""
+        self.share_stream()
         has_passed = _engine.vote(operation, values, is_step)
-        self.streams.torch_follows()
         self._follow()
         return has_passed
 
@@ -98,7 +118,6 @@ class Group:
         """Its transfers are between pairs, which would wait for ever on a worker that does something else."""
         self.agrees("optimizer.step()", 0)
         while True:
-            self.streams.engine_follows()
             _engine.gather_parameters()
             if self.vote("optimizer.step()", array("d")):
                 return

@@ -7,7 +7,7 @@ operation is made there: the section is closed at the program's next use of the 
 import itertools
 import sys
 from collections.abc import Callable, Generator, Iterator
-from typing import Any
+from typing import Any, SupportsFloat
 
 import torch
 
@@ -15,6 +15,7 @@ from .. import _engine
 from ..errors import Error, Refused
 from .callbacks.firing import make_hooks
 from .keep_history import put_back
+from .loss_scale import LossScale
 from .parts import Parts
 from .passes import Options, Outcome
 from .position import Closer, Position
@@ -415,9 +416,10 @@ class Iteration:
             position.losses.append(target.losses[len(position.losses)])
             self._state.gradients.deliver_zeros()
         else:
+            loss_scale = LossScale(self._scalers[0] if self._scalers else None, self._group.device)
             outcome = yield from self.run_passes(Options())
             self._parts.passes.deliver()
-            scale = self._scalers[0].get_scale() if self._scalers else 1.0
+            scale = float(loss_scale)
             if len(position.losses) == 1:
                 self.record_step(outcome.loss / scale, outcome.samples, scale)
             self.after_backward(scale)
@@ -462,12 +464,12 @@ class Iteration:
             self._parts.metrics.publish()
         self.hooks.after_backward(scale)
 
-    def clip(self, scale: float = 1.0) -> None:
-        """As the job's keys say."""
+    def clip(self, scale: SupportsFloat = 1.0) -> None:
+        """As the job's keys say. `scale` may be on a GPU, so it is read only if they say so."""
         if limit := self._setting("trainer.clip_grad_norm"):
-            self._state.gradients.clip_norm(self._state.parameters.tensors, limit * scale, 2.0)
+            self._state.gradients.clip_norm(self._state.parameters.tensors, limit * float(scale), 2.0)
         if limit := self._setting("trainer.clip_grad_value"):
-            self._state.gradients.clip_value(limit * scale)
+            self._state.gradients.clip_value(limit * float(scale))
 
     def seed_update(self) -> None:
         position = self._position

@@ -18,6 +18,7 @@ from .._command import PathLike, as_yaml, failure, started
 from .._settings import Keys, job_of
 from .._uncaught import TICKET, stop_reporting
 from ..errors import Refused
+from . import cuda
 
 STDERR = 2  # and not sys.stderr, which a program may replace
 
@@ -98,8 +99,9 @@ class Launch:
         except BaseException:
             self._host.close()
             raise
+        self.gpu = cuda.visible_index(self.gpu)
         self.job: Keys = yaml.safe_load(job)
-        self.device = torch.device("cpu") if self.gpu < 0 else torch.device("cuda", self.gpu)
+        self.device = torch.device("cpu") if self.gpu < 0 else cuda.device_at(self.gpu)
 
     def _start_host(self, keys: Keys, out: PathLike | None, resume: PathLike | None) -> str:
         refuse_other_launchers(os.environ)
@@ -113,6 +115,13 @@ class Launch:
             raise failure(process.wait(), process.stderr.read())
         self._process = process
         return ticket
+
+    def start_device(self) -> None:
+        """As soon as a failure can be reported. Its settings last until `close`."""
+        if self.gpu >= 0:
+            cuda.start(self.device)
+            if self.setting("trainer.exact"):
+                self._host.enter_context(cuda.deterministic())
 
     def setting(self, key: str, default: Any = None) -> Any:
         section, _, name = key.partition(".")

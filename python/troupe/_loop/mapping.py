@@ -109,6 +109,7 @@ class Map:
         seed_generators(key_of(self._key, index, 1))
         with torch.no_grad():
             result = self._compute(loaded, index)
+        self._batches.load_ahead()
         try:
             return bytearray().join(serialization.dump_pieces(result))
         except (pickle.PicklingError, AttributeError, TypeError) as problem:

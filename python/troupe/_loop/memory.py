@@ -3,13 +3,14 @@
 import ctypes
 import zlib
 from collections.abc import Mapping
-from types import SimpleNamespace
 from typing import Any
 
 import numpy as np
 import torch
 
-CPU = torch.device("cpu")
+from . import cuda, transfers
+from .transfers import CPU
+
 DIGESTED_BYTES = 1 << 16  # of each array
 
 
@@ -17,10 +18,9 @@ def view_of(address: int, size: int, device: torch.device) -> torch.Tensor:
     """Bytes that PyTorch does not own. The view must never reach the user's code."""
     if size == 0:
         return torch.empty(0, dtype=torch.uint8, device=device)
-    if device.type == "cpu":
+    if device == CPU:
         return torch.frombuffer((ctypes.c_char * size).from_address(address), dtype=torch.uint8)
-    interface = {"shape": (size,), "typestr": "|u1", "data": (address, False), "version": 2}
-    return torch.as_tensor(SimpleNamespace(__cuda_array_interface__=interface), device=device)
+    return cuda.view(address, size, device)
 
 
 def is_dense(tensor: torch.Tensor) -> bool:
@@ -33,6 +33,10 @@ def bytes_of(tensor: torch.Tensor) -> torch.Tensor:
     return tensor.detach().as_strided((tensor.numel(),), (1,)).view(torch.uint8)
 
 
+def head_of(tensor: torch.Tensor) -> torch.Tensor:
+    return tensor.detach().flatten()[: DIGESTED_BYTES // tensor.element_size()].contiguous()
+
+
 def digest(value: Any) -> int:
     """Of indices or a batch, the same in every process. It passes over what it does not know."""
     if isinstance(value, (list, tuple)):
@@ -41,40 +45,31 @@ def digest(value: Any) -> int:
     if isinstance(value, Mapping):
         return sum(hash((digest(key), digest(each))) for key, each in value.items())
     if isinstance(value, torch.Tensor) and value.layout == torch.strided:
-        start = value.detach().flatten()[: DIGESTED_BYTES // value.element_size()]
-        return zlib.crc32(bytes_of(start.contiguous()).cpu().numpy().data)
+        return zlib.crc32(bytes_of(head_of(value)).cpu().numpy().data)
     if isinstance(value, (np.ndarray, np.generic)) and not value.dtype.hasobject:
         return zlib.crc32(value.reshape(-1)[:DIGESTED_BYTES].tobytes())
     return zlib.crc32(ascii(value).encode()) if isinstance(value, (int, float, str, bytes)) else 0
 
 
-def checksum(tensors: list[torch.Tensor]) -> int:
+def has_gpu_tensor(value: Any) -> bool:
+    if isinstance(value, (list, tuple, Mapping)):
+        return any(map(has_gpu_tensor, value.values() if isinstance(value, Mapping) else value))
+    return transfers.is_on_gpu(value)
+
+
+def heads_of(value: Any) -> Any:
+    """What has the same digest, and nothing on a GPU. It is whole after transfers.wait."""
+    if isinstance(value, (list, tuple)):
+        return [heads_of(each) for each in value]
+    if isinstance(value, Mapping):
+        return {key: heads_of(each) for key, each in value.items()}
+    is_remote = transfers.is_on_gpu(value) and value.layout == torch.strided
+    return transfers.download(head_of(value)) if is_remote else value
+
+
+def checksums(tensors: list[torch.Tensor]) -> torch.Tensor:
     """Of every bit of dense tensors on one device, without moving them."""
     words = [
         bytes_of(each).view(torch.int32 if each.element_size() >= 4 else torch.uint8) for each in tensors
     ]
-    return hash(tuple(torch.stack([each.sum(dtype=each.dtype).int() for each in words]).tolist()))
-
-
-class Streams:
-    """Orders PyTorch's work on a GPU with the engine's, which has a stream of its own. Neither call waits."""
-
-    def __init__(self, device: torch.device, address: int) -> None:
-        self._device = device
-        self._engine: Any = None
-        if device.type == "cuda":
-            self._engine = torch.cuda.ExternalStream(address, device)  # type: ignore[no-untyped-call]
-
-    def engine_follows(self) -> None:
-        if self._engine is not None:
-            self._engine.wait_stream(torch.cuda.current_stream(self._device))
-
-    def torch_follows(self) -> None:
-        if self._engine is not None:
-            torch.cuda.current_stream(self._device).wait_stream(self._engine)
-
-
-def synchronize(device: torch.device) -> None:
-    """Not the whole device: a collective with a lost peer runs on until this thread aborts it."""
-    if device.type == "cuda":
-        torch.cuda.current_stream(device).synchronize()
+    return torch.stack([each.sum(dtype=each.dtype).int() for each in words])

@@ -8,13 +8,14 @@ from typing import Any
 
 from .. import _engine
 from ..errors import Refused
+from . import transfers
 from .group import Group
 
 
 class Metrics:
     def __init__(self, group: Group) -> None:
         self._group = group
-        self.pending: list[tuple[int, str, float]] = []  # each with its step
+        self.pending: list[tuple[int, str, Any]] = []  # each with its step; a value may still be on its way
         self.listener: Callable[[int, str, float], None] = lambda *_: None  # gets each that is published
 
     def log(self, step: int, name: str, value: Any) -> None:
@@ -25,16 +26,25 @@ class Metrics:
             or name.encode(errors="replace").decode() != name
         ):
             raise Refused(f"log: expected a name, found {name!r}")
+        if transfers.is_on_gpu(value) and value.numel() == 1 and not value.is_complex():
+            self.pending.append((step, name, transfers.download(value)))
+            return
         try:
             number = float(value.detach() if hasattr(value, "detach") else value)
         except (TypeError, ValueError, RuntimeError):
             raise Refused(f"log: {name} must be one number, and not this {type(value).__name__}") from None
         self.pending.append((step, name, number))
 
+    def settled(self) -> list[tuple[int, str, float]]:
+        """The pending values, as numbers."""
+        if any(type(value) is not float for *_, value in self.pending):
+            transfers.wait()
+        return [(step, name, float(value)) for step, name, value in self.pending]
+
     def publish(self, operation: str = "loop.log") -> None:
         """An operation. The nth value of a step and a name is the mean over the workers that logged one."""
         values: dict[tuple[int, str, int], list[float]] = defaultdict(list)
-        for part in self._group.all_gather(operation, pickle.dumps(self.pending)):
+        for part in self._group.all_gather(operation, pickle.dumps(self.settled())):
             seen: Counter[tuple[int, str]] = Counter()
             for step, name, value in pickle.loads(part):
                 values[step, name, seen[step, name]].append(value)

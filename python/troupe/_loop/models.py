@@ -10,7 +10,8 @@ from torch.nn.parallel import DistributedDataParallel
 
 from .. import _engine
 from ..errors import Refused
-from .memory import checksum, is_dense
+from . import transfers
+from .memory import checksums, is_dense
 
 LARGE = 1 << 16  # elements
 
@@ -98,8 +99,8 @@ class Parameters:
         _engine.locate(addresses)
         self._addresses = addresses
 
-    def checksum(self) -> int:
-        return checksum([each if is_dense(each) else each.contiguous() for each in self.tensors])
+    def checksums(self) -> torch.Tensor:
+        return checksums([each if is_dense(each) else each.contiguous() for each in self.tensors])
 
 
 def has_extra_state(module: nn.Module) -> bool:
@@ -111,6 +112,8 @@ class Modules:
 
     def __init__(self, models: Sequence[nn.Module]) -> None:
         self._models = models
+        self._changing: set[str] = set()  # large buffers on a GPU that a pass has been seen to change
+        self._in_doubt: dict[str, tuple[torch.Tensor, torch.Tensor]] = {}  # a copy, and whether it differs
         self.scan([])
 
     def scan(self, kept: Sequence[nn.Module]) -> None:
@@ -138,16 +141,31 @@ class Modules:
         return found | {key: module.get_extra_state() for key, module in self._with_extra_state}
 
     def copy_buffers(self) -> Buffers:
+        self._in_doubt.clear()
         return {key: copy_of(value) for key, value in self.buffers().items()}
 
     def undo_changes(self, before: Buffers, is_kept: bool) -> Buffers:
-        """Returns what a pass made of them, if that `is_kept`. Large ones are often constant masks."""
+        """Returns what a pass made of them, if that `is_kept`, apart from its `late_changes`.
+
+        Large ones are often constant masks, which need not travel.
+        """
         changed = {
             key: value for key, value in self.buffers().items() if not is_large_copy(value, before.get(key))
         }
         after = {key: copy_of(value) for key, value in changed.items()} if is_kept else {}
+        for key in after.keys() - self._changing:
+            if transfers.is_on_gpu(after[key]) and are_large_alike(after[key], before.get(key)):
+                value = after.pop(key)
+                self._in_doubt[key] = value, transfers.download(value.ne(before[key]).any())
         self.set_buffers({key: before[key] for key in changed.keys() & before.keys()})
         return after
+
+    def late_changes(self) -> Buffers:
+        """After transfers.wait, those that were compared on a GPU and differ."""
+        changed = {key: value for key, (value, differs) in self._in_doubt.items() if differs}
+        self._changing.update(changed)
+        self._in_doubt.clear()
+        return changed
 
     def set_buffers(self, saved: Buffers) -> None:
         """In place where it can. `saved` stays the caller's."""
@@ -158,7 +176,7 @@ class Modules:
             if ours is None or theirs is None or (ours.shape, ours.dtype) != (theirs.shape, theirs.dtype):
                 module._buffers[name] = copy_of(theirs)
             elif ours.is_contiguous() or is_dense(ours):
-                ours.data.copy_(theirs)
+                transfers.copy_into(ours.data, theirs)
             elif not torch.equal(ours, theirs):  # an expanded one cannot be written
                 module._buffers[name] = copy_of(theirs)
         for key, module in self._with_extra_state:
@@ -181,11 +199,15 @@ class Modules:
             module.training = modes.get(prefix, module.training)
 
 
+def are_large_alike(one: Any, other: Any) -> bool:
+    if not (torch.is_tensor(one) and torch.is_tensor(other) and one.numel() >= LARGE):
+        return False
+    return (one.shape, one.dtype) == (other.shape, other.dtype)
+
+
 def is_large_copy(one: Any, other: Any) -> bool:
-    """Comparing waits for a GPU, so it is not worth while for small tensors."""
-    return (
-        torch.is_tensor(one) and torch.is_tensor(other) and one.numel() >= LARGE and torch.equal(one, other)
-    )
+    """False on a GPU, which would have to be waited for."""
+    return are_large_alike(one, other) and one.is_cpu and torch.equal(one, other)
 
 
 def copy_of(value: Any) -> Any:

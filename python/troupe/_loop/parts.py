@@ -14,7 +14,6 @@ from .gradients import Gradients
 from .group import Group
 from .keep import Keep
 from .launch import Launch
-from .memory import synchronize
 from .metrics import Metrics
 from .models import Modules, Parameters
 from .optimizers import Optimizers, check_optimizer, find_inseparable, parameters_of
@@ -24,6 +23,7 @@ from .replicas import Replicas
 from .seeds import Seeds
 from .source import Source, digest_of_tensors
 from .state import State
+from .transfers import CPU, synchronize
 
 
 class Arguments:
@@ -94,8 +94,7 @@ class Parts:
     def __init__(self, given: Arguments, launch: Launch, default_batches: int | None = None) -> None:
         self.given, self.launch = given, launch
         device = launch.device
-        if device.type == "cuda":
-            torch.cuda.set_device(device)
+        if device != CPU:
             given.move_to(device)
 
         self.group = group = Group(device, *launch.workers())
@@ -138,6 +137,7 @@ class Parts:
             "the callbacks": ", ".join(type(each).__name__ for each in self.given.callbacks) or "none",
         }
         synchronize(state.device)
-        _engine.join(state, state.parameters.table(), stored, transient, self.zero_stage, self.launch.gpu)
+        table, gpu = state.parameters.table(), self.launch.gpu
+        _engine.join(state, table, stored, transient, self.zero_stage, gpu, self.group.stream())
         state.end_engine_call()
         self.group.begin()

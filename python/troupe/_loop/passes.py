@@ -6,7 +6,6 @@ Round r has the step's batches from r * world_size on, by rank. Exact mode adds 
 import math
 import pickle
 import struct
-from array import array
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -15,7 +14,8 @@ import torch
 
 from .. import _engine
 from ..errors import Error, GroupChanged, Refused
-from . import serialization
+from . import serialization, transfers
+from .ballot import FLAGS, Ballot
 from .batches import Batches, Request, copy_batch
 from .group import Group, ballot_of, is_unanimous
 from .metrics import Metrics
@@ -25,7 +25,6 @@ from .seeds import Use, generators_kept
 from .source import Counted
 from .state import State
 
-FLAGS = ("has_late_gradient", "wants_frozen", "has_collectives", "has_metrics", "has_requests")
 SAMPLES = struct.Struct("<q")  # of a worker's batch, after its part of a collective
 
 
@@ -36,7 +35,7 @@ class Outcome:
     world_size: int
     has_metrics: bool
     has_requests: bool  # of callbacks
-    ballot: "Ballot"
+    ballot: Ballot
     results: list[Any]  # of the passes, in their order, if they were gathered
 
 
@@ -51,26 +50,6 @@ class Options:
     accepts: Callable[[list[Sequence[float]]], bool] | None = None  # of those, or the passes are made again
 
 
-class Ballot:
-    """The numbers of a step's vote. Each batch has its own places, so that no sum depends on the workers."""
-
-    def __init__(self, batches: int, tensors: int, numbers: int) -> None:
-        sizes = {"flags": len(FLAGS), "data": 3, "replicas": 3}
-        sizes |= {"weights": batches, "losses": batches, "samples": batches}
-        sizes |= {"used": tensors, "cleared": tensors}
-        sizes |= {f"numbers {index}": numbers for index in range(batches if numbers else 0)}
-        self.values = array("d", bytes(8 * sum(sizes.values())))
-        self._parts, rest = {}, memoryview(self.values)
-        for name, size in sizes.items():
-            self._parts[name], rest = rest[:size], rest[size:]
-
-    def __getitem__(self, name: str) -> Any:
-        return self._parts[name]
-
-    def __setitem__(self, name: str, values: Sequence[float]) -> None:
-        self._parts[name][: len(values)] = array("d", values)
-
-
 class Pass:
     """One batch's calls of step.backward."""
 
@@ -78,8 +57,10 @@ class Pass:
         self.index, self.samples, self._is_only_batch = index, samples, is_only_batch
         self.result: Any = None  # for every worker, if results are gathered
         self.numbers: Sequence[float] = ()  # for the vote
+        self.checks: list[Callable[[], bool]] = []  # of what it has assumed, or the passes are made again
+        self.on_host: Any = None  # see Counted
         self.weight = 0.0
-        self.terms: list[tuple[torch.Tensor, float]] = []  # losses, and their weights
+        self.terms: list[tuple[torch.Tensor, float]] = []  # losses on the host, and their weights
         self.round_weight: float | None = None  # alike on the workers that it has made a collective with
         self.has_one_weight = False  # its losses add up, even if each is given that
         self._has_counted_samples = False
@@ -101,8 +82,26 @@ class Pass:
 
         self._unit = self._unit or weight  # so a step of one batch has the very bits of loss.backward()
         self.weight += weight / self._unit if counts else 0
-        self.terms.append((loss.detach(), weight / self._unit))
+        self.terms.append((transfers.download(loss.detach()), weight / self._unit))
         return weight / self._unit
+
+
+def pack(buffers: Buffers, results: dict[int, Any]) -> bytes:
+    try:
+        return serialization.dumps((buffers, results)) if buffers or results else b""
+    except (pickle.PicklingError, AttributeError, TypeError) as problem:
+        raise Refused(f"what a training step returns or collects must pickle: {problem}") from problem
+
+
+@dataclass
+class Attempt:
+    """What this worker's passes have left on the host."""
+
+    buffers: Buffers  # as the step's first batch left them
+    results: dict[int, Any]  # by batch
+    data: int  # the digests of the step's items and of the weights
+    replicas: int
+    has_assumed_wrongly: bool
 
 
 class Passes:
@@ -132,8 +131,8 @@ class Passes:
             logged = len(self._metrics.pending)
             places = max(state.reader.batches_per_step, len(options.loaded or upcoming[0]))
             ballot = Ballot(places, len(state.parameters.tensors), options.numbers)
-            shared = yield from self._attempt(upcoming, options, ballot)
-            self.outcome = self._vote(ballot, upcoming[0], options, *shared)
+            attempt = yield from self._attempt(upcoming, options, ballot)
+            self.outcome = self._vote(ballot, options, attempt)
             if self.outcome is None:
                 del self._metrics.pending[logged:]
 
@@ -168,10 +167,7 @@ class Passes:
             return self.batches.peek(self.requests(upcoming), count)
 
     def _attempt(self, upcoming: list[list[Any]], options: Options, ballot: Ballot) -> Any:
-        """Returns the buffers as the step's first batch left them, and the passes' results.
-
-        The modules get their old buffers back.
-        """
+        """Returns an Attempt. The modules get their old buffers back."""
         state, group, count = self._state, self._group, len(options.loaded or upcoming[0])
         rounds, mine = -(-count // group.world_size), range(group.rank, count, group.world_size)
         _engine.enter_phase("data")
@@ -198,25 +194,41 @@ class Passes:
                 if before:
                     after |= state.modules.undo_changes(before, is_kept=index == 0)
             self._stand_in_for_collectives()
+            group.share_stream()
             _engine.end_round(number + 1 == rounds)
 
+        is_shared = group.world_size > 1 and bool(before or options.gathers_results)
+        results = {index: each.result for index, each in passes.items()} if options.gathers_results else {}
+        attempt = self._collect(upcoming[0], passes, after, results, is_shared)
         for index, each in passes.items():
             ballot["weights"][index], ballot["samples"][index] = each.weight, each.samples or 0
             ballot["losses"][index] = sum(loss.item() * weight for loss, weight in each.terms)
             if options.numbers:
                 ballot[f"numbers {index}"] = each.numbers
-        results = {index: each.result for index, each in passes.items()} if options.gathers_results else {}
-        if group.world_size == 1 or not (before or options.gathers_results):
-            return after, results
-        return self._share(after, results)
+        return attempt
 
-    def _share(self, buffers: Buffers, results: dict[int, Any]) -> tuple[Buffers, dict[int, Any]]:
+    def _collect(
+        self, items: list[Any], passes: dict[int, Pass], buffers: Buffers, results: Any, is_shared: bool
+    ) -> Attempt:
+        """This has the step's one wait for a GPU, before which all its downloads are queued."""
+        group, source = self._group, self._state.reader.source
+        data = source.begin_digest(items, group.is_on_gpu) if group.world_size > 1 else int
+        replicas = self._replicas.begin_digest_if_due()
+        self.batches.load_ahead()
+
+        ours = pack(buffers, results) if is_shared else b""
+        transfers.wait()
+        if late := self._state.modules.late_changes():
+            buffers |= late
+            ours = pack(buffers, results) if is_shared else b""
+
+        checks = [check() for each in passes.values() for check in each.checks]
+        if is_shared:
+            buffers, results = self._share(ours, buffers, results)
+        return Attempt(buffers, results, data(), replicas(), not all(checks))
+
+    def _share(self, ours: bytes, buffers: Buffers, results: Any) -> tuple[Buffers, dict[int, Any]]:
         """Only the worker of the first batch has any buffers to give."""
-        try:
-            ours = serialization.dumps((buffers, results)) if buffers or results else b""
-        except (pickle.PicklingError, AttributeError, TypeError) as problem:
-            raise Refused(f"what a training step returns or collects must pickle: {problem}") from problem
-
         parts = _engine.all_gather("the sharing of the passes' results", ours)
         for rank, part in enumerate(() if _engine.has_failed_attempt() else parts):
             if part and rank != self._group.rank:
@@ -229,6 +241,7 @@ class Passes:
         state.seeds.reseed(Use.PASS, state.reader.passes, position.step, len(position.losses), index)
         state.gradients.begin_pass(is_round_full=self.round_size == self._group.world_size)
         self.current = current = Pass(index, loaded.samples, is_only_batch)
+        current.on_host = loaded.on_host
         self.own_samples, self.last_batch = self.own_samples + (loaded.samples or 1), loaded.batch
         _engine.enter_phase("forward")
         try:
@@ -301,20 +314,16 @@ class Passes:
         if majority != data:
             raise Error(f"{self._state.reader.source.name}: it gave other batches here than on most nodes")
 
-    def _vote(
-        self, ballot: Ballot, items: list[Any], options: Options, buffers: Buffers, results: dict[int, Any]
-    ) -> Outcome | None:
+    def _vote(self, ballot: Ballot, options: Options, attempt: Attempt) -> Outcome | None:
         state, gradients, world_size = self._state, self._state.gradients, self._group.world_size
         ballot["flags"] = (
-            gradients.has_late_gradient,
+            gradients.has_late_gradient or attempt.has_assumed_wrongly,
             gradients.has_late_gradient and gradients.wants_frozen(),
             gradients.has_collectives or not gradients.may_overlap,
             bool(self._metrics.pending),
             state.hooks.has_requests(),
         )
-        data = state.reader.source.digest(items) if world_size > 1 else 0
-        ballot["data"] = ballot_of(data)
-        ballot["replicas"] = ballot_of(self._replicas.digest_if_due())
+        ballot["data"], ballot["replicas"] = ballot_of(attempt.data), ballot_of(attempt.replicas)
         for name, indices in ("used", gradients.used), ("cleared", gradients.cleared):
             for index in indices:
                 ballot[name][index] = 1
@@ -324,14 +333,14 @@ class Passes:
         if not has_passed:
             return None
         if not is_unanimous(*ballot["data"]):
-            self._fail_unless_in_majority(data)
+            self._fail_unless_in_majority(attempt.data)
             return None
         self._replicas.require(is_unanimous(*ballot["replicas"]))
 
         flags = dict(zip(FLAGS, map(bool, ballot["flags"]), strict=True))
         gradients.may_overlap = not flags["has_collectives"]
         gradients.trains_frozen |= flags["wants_frozen"]
-        if flags["has_late_gradient"]:
+        if flags["must_repeat"]:
             return None
         places = range(len(ballot["weights"]))
         if options.accepts and not options.accepts([ballot[f"numbers {index}"] for index in places]):
@@ -339,8 +348,8 @@ class Passes:
 
         _engine.enter_phase("update")
         total = sum(ballot["weights"])
-        if buffers:
-            state.modules.set_buffers(buffers)
+        if attempt.buffers:
+            state.modules.set_buffers(attempt.buffers)
         loss = sum(ballot["losses"]) / total if total else math.nan
         return Outcome(
             loss,
@@ -349,5 +358,5 @@ class Passes:
             flags["has_metrics"],
             flags["has_requests"],
             ballot,
-            [results[index] for index in sorted(results)],
+            [attempt.results[index] for index in sorted(attempt.results)],
         )

@@ -7,6 +7,7 @@ stream's `state_dict` covers. A digest then shows whether it has arrived.
 
 import copy
 from collections import deque
+from collections.abc import Callable
 from typing import Any
 
 from ..errors import Refused
@@ -31,7 +32,7 @@ class Reader:
         self.passes = 0  # that have begun
         self._history: list[PassRecord] = []
         self._snapshots: list[Snapshot] = []  # the latest of this pass, after that of the one before
-        self._latest_digest = 0  # of the latest chunk that had any items
+        self._latest_digest: Callable[[], int] = int  # of the latest chunk that had any items
         self._is_behind = False  # the loader is yet to go through the history
         self._saved_depth = 0  # the last chunks of that, among which is the step under way
 
@@ -43,8 +44,9 @@ class Reader:
         self.source, loader = source, source.loader
         self._first_state = copy.deepcopy(source.stateful.state_dict()) if source.stateful else None
 
-        # Steps that are read early, so that the loader's own workers can prefetch.
+        # Steps that are read early, so that the loader's own workers can prefetch, and a GPU is kept fed.
         self._depth = loader.num_workers * (loader.prefetch_factor or 0) if source.is_indexed else 0
+        self._depth += self._group.is_on_gpu and source.may_load_ahead()
 
     def look_ahead(self) -> None:
         """From now on, `upcoming` shows whether a step is its pass's last."""
@@ -97,7 +99,7 @@ class Reader:
         index, chunk = self._pass.chunks, self._pass.read(self.batches_per_step)
         self._ahead.append((index, chunk))
         if chunk:
-            self._latest_digest = self.source.unsplit_digest(chunk)
+            self._latest_digest = self.source.begin_digest(chunk, self._group.is_on_gpu, is_unsplit=True)
 
     def upcoming(self, index: int) -> list[list[Any]]:
         """The items of that step of the pass, and of any after it that have been read. Empty at the end."""
@@ -134,7 +136,7 @@ class Reader:
             "passes": self.passes,
             "history": self._history,
             "snapshots": self._snapshots,
-            "latest_digest": self._latest_digest,
+            "latest_digest": self._latest_digest(),
             "depth": max(self._depth, self._least_depth) + 2,
             "generators": self.source.generator_states(),
         }
@@ -142,7 +144,8 @@ class Reader:
     def set_state(self, saved: dict[str, Any]) -> None:
         self.batches_per_step, self.passes = saved["batches_per_step"], saved["passes"]
         self._history, self._snapshots = saved["history"], saved["snapshots"]
-        self._latest_digest, self._is_behind = saved["latest_digest"], bool(self._history)
+        latest_digest = saved["latest_digest"]
+        self._latest_digest, self._is_behind = lambda: latest_digest, bool(self._history)
         self._saved_depth = saved["depth"]
         self.source.set_generator_states(saved["generators"])
 
@@ -151,14 +154,14 @@ class Reader:
             return
         self._is_behind = False
         expected, sampler_state, generators = (
-            self._latest_digest,
+            self._latest_digest(),
             self._seeds.sampler_state,
             self.source.generator_states(),
         )
 
         for start in self._starting_points():
             self._replay(start)
-            if self._latest_digest == expected:
+            if self._latest_digest() == expected:
                 break
         else:
             raise Refused(

@@ -8,6 +8,8 @@ from enum import IntEnum
 import numpy as np
 import torch
 
+from . import cuda
+
 
 class Use(IntEnum):
     """The values decide a job's draws, so they stay."""
@@ -34,8 +36,7 @@ def seed_generators(key: int) -> None:
     """torch.manual_seed would visit every kind of device, which is slow."""
     folded = (key ^ key >> 32) & (2**32 - 1)  # all that the CPU's generators take
     torch.default_generator.manual_seed(folded)
-    if torch.cuda.is_initialized():  # type: ignore[no-untyped-call]
-        torch.cuda.default_generators[torch.cuda.current_device()].manual_seed(key)
+    cuda.seed(key)
     random.seed(folded)
     np.random.seed(folded)
 

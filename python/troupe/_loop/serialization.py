@@ -13,7 +13,8 @@ from typing import Any
 
 import torch
 
-from .memory import bytes_of, is_dense, synchronize
+from . import transfers
+from .memory import bytes_of, is_dense
 
 LENGTH_BYTES = 8
 
@@ -67,7 +68,7 @@ class Unpickler(pickle.Unpickler):
 
         def copy_tensor(index: int, shape: Any, strides: Any, dtype: Any, is_cpu: bool, learns: bool) -> Any:
             tensor = torch.empty_strided(shape, strides, dtype=dtype, device="cpu" if is_cpu else device)
-            bytes_of(tensor).copy_(arrays[index])
+            transfers.copy_into(bytes_of(tensor), arrays[index])
             return tensor.requires_grad_(learns)
 
         return copy_tensor
@@ -90,9 +91,9 @@ def dump_pieces(value: Any) -> list[Any]:
     """Buffers that `loads` reads once they are joined: a header's length, the header, and the arrays."""
     description, arrays = flatten(value)
     header = pickle.dumps((description, [len(each) for each in arrays]))
-    on_host = [each.to("cpu", non_blocking=True) for each in arrays]
-    for device in {each.device for each in arrays}:
-        synchronize(device)
+    on_host = [transfers.download(each) for each in arrays]
+    if arrays:  # one that is on the host may be a download too
+        transfers.wait()
     return [len(header).to_bytes(LENGTH_BYTES, "little"), header, *(each.numpy() for each in on_host)]
 
 

@@ -51,6 +51,11 @@ class Shutdown:
         self._pid, self._earlier_exception = os.getpid(), uncaught_exception()
         Shutdown.current = self
         atexit.register(self._at_exit)
+        try:
+            launch.start_device()
+        except BaseException as problem:
+            self.run(problem)
+            raise
 
     def run(self, problem: BaseException | None = None) -> None:
         if Shutdown.current is not self or os.getpid() != self._pid:

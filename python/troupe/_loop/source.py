@@ -8,7 +8,7 @@ import copy
 import itertools
 import zlib
 from collections.abc import Callable, Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 import torch
@@ -19,12 +19,14 @@ from torch.utils.data import (
     IterableDataset,
     Subset,
     TensorDataset,
+    default_collate,
 )
 
 from ..errors import Refused
+from . import transfers
 from .group import Group
 from .keep import is_stateful
-from .memory import bytes_of, digest
+from .memory import bytes_of, digest, has_gpu_tensor, heads_of
 from .seeds import Seeds, key_of, seed_generators
 
 COMPARED_BYTES = 64 << 20  # of each tensor of a dataset, between workers
@@ -38,6 +40,7 @@ class Counted:
 
     batch: Any
     samples: int | None
+    on_host: Any = field(default=None, kw_only=True)  # as its loader gave it, if it has gone to a GPU
 
     def pin_memory(self) -> "Counted":
         pin: Any = torch.utils.data._utils.pin_memory.pin_memory
@@ -114,6 +117,10 @@ def digest_of_tensors(loader: Any) -> int:
     return zlib.crc32(b"".join(zlib.crc32(bytes_of(each).numpy().data).to_bytes(4) for each in rows))
 
 
+def version_of(value: Any) -> int:
+    return value._version if torch.is_tensor(value) and not value.is_inference() else 0
+
+
 class Source:
     def __init__(self, loader: Any, name: str) -> None:
         self.split = loader.split if isinstance(loader, SplitLoader) else None
@@ -130,7 +137,7 @@ class Source:
                 )
 
         is_plain = isinstance(loader, DataLoader) and type(loader).__iter__ is DataLoader.__iter__
-        self.loader, self.name = loader, name
+        self.loader, self.name, self._is_plain = loader, name, is_plain
         self.is_indexed = is_plain and not isinstance(loader.dataset, IterableDataset)
         self.has_batch_sampler = is_plain and loader.batch_sampler is not None
         self._items = loader
@@ -164,6 +171,28 @@ class Source:
         sampler = self._items.sampler if type(self._items) is BatchSampler else self._items
         return not (self.is_indexed and type(sampler).__module__.startswith(WITHOUT_MEMORY))
 
+    def may_load_ahead(self) -> bool:
+        """Whether a batch may be loaded before the step in front of it has ended.
+
+        A loader's own workers do that anyway. Without them, the program's code in a dataset or a sampler
+        might depend on that step, as a curriculum does.
+        """
+        if not self._is_plain or self.loader.num_workers > 0:
+            return self._is_plain
+        datasets = {type(each) for each in parts_of(self.loader.dataset)}
+        is_stock = datasets <= {TensorDataset, Subset, ConcatDataset} and not self.has_own_memory()
+        return is_stock and self.loader.collate_fn is default_collate
+
+    def version(self) -> list[tuple[int, int]]:
+        """It changes if the program replaces or writes to a dataset's tensors, or a subset's indices."""
+        parts = [] if self.loader.num_workers > 0 else parts_of(self.loader.dataset)
+        contents = [
+            each
+            for part in parts
+            for each in (*getattr(part, "tensors", ()), getattr(part, "indices", None), part)
+        ]
+        return [(id(each), version_of(each)) for each in contents]
+
     def generator_states(self) -> list[torch.Tensor]:
         return [each.get_state() for each in self._generators]
 
@@ -192,6 +221,20 @@ class Source:
         indices = items[0] if items and self.has_batch_sampler else items
         samples = [dataset[index] for index in indices[:1]] if type(dataset) is list else []  # none is loaded
         return digest([items, samples])
+
+    def begin_digest(self, items: list[Any], is_on_gpu: bool, is_unsplit: bool = False) -> Callable[[], int]:
+        """A stream may give batches that are on the GPU already. Only the result's call waits for that."""
+        take = self.unsplit_digest if is_unsplit else self.digest
+        if is_on_gpu and not self.is_indexed and items and has_gpu_tensor(items[0].batch):
+            on_host = [Counted(heads_of(items[0].batch), items[0].samples), *items[1:]]
+
+            def finish() -> int:
+                transfers.wait()
+                return take(on_host)
+
+            return finish
+        value = take(items)
+        return lambda: value
 
     def unsplit_digest(self, items: list[Any]) -> int:
         """One that stays the same if a job resumes on other workers, which cut a step differently."""

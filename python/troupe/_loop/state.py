@@ -13,23 +13,26 @@ from typing import TYPE_CHECKING, Any
 import torch
 
 from ..errors import Refused
-from . import resuming, serialization
+from . import cuda, resuming, serialization
 from .gradients import Gradients
 from .hooks import Hooks
 from .keep import Keep
 from .keep_history import KeepHistory
-from .memory import CPU, bytes_of, synchronize, view_of
+from .memory import bytes_of, view_of
 from .metrics import Metrics
 from .models import Modules, Parameters
 from .optimizers import Optimizers
 from .position import Position, Record
 from .reader import Reader
 from .seeds import Seeds
+from .transfers import CPU, synchronize
 
 if TYPE_CHECKING:
     from .._engine import Array, Origin
 
 VERSION = 1
+
+FlatBlock = tuple[bytes, list[torch.Tensor]]  # its description and its arrays
 
 
 def check_version(title: str, state: dict[str, Any], version: int) -> None:
@@ -43,7 +46,7 @@ class Received:
 
     origin: "Origin" = "start"
     packed: bytearray = field(default_factory=bytearray)
-    blocks: dict[int, tuple[bytes, list[torch.Tensor]]] = field(default_factory=dict)
+    blocks: dict[int, FlatBlock] = field(default_factory=dict)
     weights: list[torch.Tensor] = field(default_factory=list)
     own_keep: bytearray | None = None  # as this program made it
 
@@ -69,6 +72,7 @@ class State:
         self.received: Received | None = Received()  # until the worker has arrived
         self._is_first_rank = False
         self._lent: list[torch.Tensor] = []  # to the engine, until its call returns
+        self._parked: dict[int, FlatBlock] = {}  # on the host, until a regroup has made room on the GPU
         self._first_settings: dict[str, Any] = {}
         self._first_settings = resuming.settings_in(self._describe())
 
@@ -92,7 +96,7 @@ class State:
             "optimizers": self.optimizers.replicated_state(),
             "keep": self.keep.state(),
             "keep_history": self.keep_history,
-            "logged": self.metrics.pending,
+            "logged": self.metrics.settled(),
             "first_settings": self._first_settings,
         }
 
@@ -127,29 +131,49 @@ class State:
             self.received.packed = bytearray().join(serialization.dump_pieces(state))
 
     def get_block(self, tensor: int) -> tuple[bytes, list["Array"]]:
-        block = self.received.blocks.get(tensor) if self.received else None
+        block = (self.received.blocks if self.received else self._parked).get(tensor)
         description, arrays = block or serialization.flatten(self.optimizers.block(tensor))
         self._lent += arrays
-        synchronize(self.device)
         return description, [(each.data_ptr(), len(each), each.is_cpu) for each in arrays]
 
     def put_block(self, tensor: int, description: bytes, arrays: Sequence["Array"]) -> None:
         views = [
             view_of(address, size, CPU if is_on_host else self.device) for address, size, is_on_host in arrays
         ]
-        if self.received:
-            self.received.blocks[tensor] = description, [each.to(CPU, copy=True) for each in views]
-        else:
-            self.optimizers.set_block(tensor, serialization.unflatten(description, views, self.device))
+        self._parked.pop(tensor, None)
+        if self.received or not self._finds_room(tensor, (description, views)):
+            on_host = self.received.blocks if self.received else self._parked
+            on_host[tensor] = description, [each.to(CPU, copy=True) for each in views]
         synchronize(self.device)
 
+    def _finds_room(self, tensor: int, block: FlatBlock) -> bool:
+        try:
+            self._set_block(tensor, block)
+        except torch.OutOfMemoryError:
+            return False
+        return True
+
+    def _set_block(self, tensor: int, block: FlatBlock) -> None:
+        self.optimizers.set_block(tensor, serialization.unflatten(*block, self.device))
+
     def drop_block(self, tensor: int) -> None:
-        if self.received:
-            self.received.blocks.pop(tensor, None)
+        (self.received.blocks if self.received else self._parked).pop(tensor, None)
         self.optimizers.set_block(tensor, {})
 
+    def allocate(self, size: int) -> int:
+        return cuda.allocate(size, self.device)
+
+    def release(self, address: int) -> None:
+        cuda.release(address)
+
+    def trim(self) -> None:
+        cuda.trim()
+
     def end_engine_call(self) -> None:
+        """Any regroup in it has dropped the blocks that this worker no longer holds."""
         self._lent.clear()
+        while self._parked:
+            self._set_block(*self._parked.popitem())
 
     # Putting it in place
 
@@ -228,7 +252,7 @@ class State:
         self.optimizers.accept_known_groups(not is_last_time)
         for tensor in range(len(self.parameters.tensors)) if is_last_time else ():
             self.optimizers.set_block(tensor, {})
-        for tensor, (description, arrays) in self.received.blocks.items():
-            self.optimizers.set_block(tensor, serialization.unflatten(description, arrays, self.device))
+        for tensor, block in self.received.blocks.items():
+            self._set_block(tensor, block)
         self._first_settings = state["first_settings"]
         self.hooks.load(state["callbacks"], is_last_time)

@@ -18,7 +18,9 @@ from .._framework.loop import FrameworkLoop
 from .._framework.loss_terms import Divisor, Kind, is_python_number
 from .._framework.weighing import Weighing
 from .._framework.whole_batch import step_samples
+from .._loop.loss_scale import LossScale
 from .._loop.passes import Options
+from .._loop.transfers import CPU
 
 IGNORED = -100
 OPERATION = "the counting of a step's tokens"
@@ -46,8 +48,8 @@ class Passes:
 
     @property
     def scale(self) -> float:
-        scaler = self._trainer.accelerator.scaler
-        return 1.0 if scaler is None else float(scaler.get_scale())
+        """That of the latest step's losses."""
+        return float(self._scale)
 
     def run(self, model: torch.nn.Module) -> list[list[Done]]:
         """Returns the passes of each large batch."""
@@ -57,6 +59,7 @@ class Passes:
         self._parts = self._trainer.current_gradient_accumulation_steps = -(-count // self._size)
 
         loop.begin_passes()
+        self._scale = LossScale(self._trainer.accelerator.scaler, loop.device)
         if self._parts > 1:
             (counts,) = loop.iteration.share(OPERATION, lambda: self._count_all(count), list)
             self._counts = pickle.loads(counts)
@@ -65,9 +68,10 @@ class Passes:
         loop.passes.deliver()
         return [done[first : first + self._size] for first in range(0, count, self._size)]
 
-    def _count(self, batch: Any, samples: int | None) -> tuple[Count, bool]:
-        """Also returns whether the model takes `num_items_in_batch`."""
-        tokens = self._trainer._get_num_items_in_batch([batch], self._loop.device)
+    def _count(self, batch: Any, on_host: Any, samples: int | None) -> tuple[Count, bool]:
+        """Also returns whether the model takes `num_items_in_batch`. To count on a GPU would wait for it."""
+        batch = batch if on_host is None else on_host
+        tokens = self._trainer._get_num_items_in_batch([batch], CPU)
         takes_items = tokens is not None
         if tokens is None and isinstance(batch, Mapping) and torch.is_tensor(labels := batch.get("labels")):
             tokens = (labels[..., 1:] if self._trainer._loss_shifts_labels else labels).ne(IGNORED).sum()
@@ -79,7 +83,9 @@ class Passes:
         while len(counts) < count:
             mine = range(loop.group.rank, count, loop.group.world_size)
             loaded = zip(mine, loop.passes.peek(loop.iteration.upcoming), strict=True)
-            ours = {index: tuple(self._count(each.batch, each.samples)[0]) for index, each in loaded}
+            ours = {
+                index: tuple(self._count(each.batch, each.on_host, each.samples)[0]) for index, each in loaded
+            }
             for part in loop.group.all_gather(OPERATION, pickle.dumps(ours)):
                 counts |= pickle.loads(part)
         return [bytearray(pickle.dumps(counts))]
@@ -110,7 +116,9 @@ class Passes:
     def _pass(self, model: torch.nn.Module, batch: Any) -> Done:
         trainer, current = self._trainer, self._loop.passes.current
         assert current
-        own, takes_items = self._count(batch, current.samples)
+        own, takes_items = self._count(batch, current.on_host, current.samples)
+        counts, scale = self._weighing.counts, self._scale.factor
+        counts.expected_targets = own.tokens
         share_of = functools.partial(self._share_of, current.index, own) if self._parts > 1 else None
 
         losses: list[torch.Tensor] = []
@@ -118,7 +126,7 @@ class Passes:
         def backward(loss: torch.Tensor, **options: Any) -> None:
             losses.append(loss)
             run, by_tokens = operator.methodcaller("backward", **options), Divisor(Kind.COUNTED, own.tokens)
-            divisor = self._weighing.backward(loss, run, self.scale, self._root_of(loss), by_tokens, share_of)
+            divisor = self._weighing.backward(loss, run, scale, self._root_of(loss), by_tokens, share_of)
             effects.note_loss(loss, divisor)
 
         def log(logs: dict[str, Any], *_: Any) -> None:
@@ -127,11 +135,13 @@ class Passes:
 
         seen = trainer.state.num_input_tokens_seen
         with (
-            self._recorder.record(own.samples) as effects,
+            self._recorder.record(own.samples, counts) as effects,
             shadowed(trainer.accelerator, "backward", backward),
             shadowed(trainer, "log", log),
         ):
-            items = torch.tensor(float(self._items(current.index, own)), device=self._loop.device)
+            number = torch.tensor(float(self._items(current.index, own)), device=CPU).item()
+            items = torch.full((), number, device=self._loop.device)
+            counts.note(items, number)
             effects.outputs = trainer.training_step(model, batch, items if takes_items else None).detach()
         returns_loss = len(losses) == 1 and losses[0].data_ptr() == effects.outputs.data_ptr()
         with self._loop.group.loading():

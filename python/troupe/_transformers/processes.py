@@ -11,6 +11,7 @@ import torch.distributed as dist
 import transformers
 
 from .._framework import setup
+from .._loop import cuda
 from .._loop.launch import refuse_other_launchers
 from .._loop.shutdown import Shutdown
 from .._uncaught import TICKET
@@ -49,14 +50,14 @@ def leave_process_group(args: Any) -> None:
     if args is not None:
         vars(args)[IN_TRAINER] = True
         if args.device.type == "cuda":
-            use_gpu(args, torch.device("cuda", setup.local_rank()))
+            use_gpu(args, cuda.device_at(setup.local_rank()))
         set_rank(args, setup.rank_before_joining())
 
 
 def use_gpu(args: Any, device: torch.device) -> None:
     """A single process would spread each batch over all that it sees."""
     args._setup_devices, args._n_gpu, args.distributed_state.device = device, 1, device
-    torch.cuda.set_device(device)
+    cuda.start(device)
 
 
 def set_rank(args: Any, rank: int) -> None:

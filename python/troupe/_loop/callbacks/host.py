@@ -14,6 +14,7 @@ import torch
 
 from ... import _engine
 from ...errors import Error
+from .. import cuda
 from . import rates
 from .progress import Progress, Requests
 from .tensors import Tensors
@@ -91,8 +92,8 @@ class Host:
         return rates.base_rate(self.parts.state.optimizers.all)
 
     def peak_memory(self) -> int:
-        if self._group.device.type == "cuda":
-            return torch.cuda.max_memory_allocated(self._group.device)
+        if self._group.is_on_gpu:
+            return cuda.peak_memory(self._group.device)
         return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss << 10
 
     # Parameters

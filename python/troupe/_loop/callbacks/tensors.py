@@ -7,8 +7,8 @@ import torch
 
 from .. import partitioned, serialization
 from ..group import Group
-from ..memory import CPU
 from ..state import State
+from ..transfers import CPU
 
 METADATA = {"format": "pt", "troupe_format": "1"}
 

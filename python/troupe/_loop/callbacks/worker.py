@@ -47,6 +47,11 @@ class Worker:
     global_rank = rank
 
     @property
+    def local_rank(self) -> int:
+        """Among the workers on its node. It is not the index of its GPU, which `device` has."""
+        return min(self._host.parts.group.local_rank, self.rank)
+
+    @property
     def is_global_zero(self) -> bool:
         return self.rank == 0
 
