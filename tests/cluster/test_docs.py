@@ -17,7 +17,7 @@ ELASTIC = ROOT / "examples/elastic/job.yaml"
 ELSEWHERE = {
     "cc": "test_the_compilers_lines",
     "cmake": "test_install.py, and ./dev itself",
-    "gpu-bundle/run": "test_cuda.py",
+    "gpu-bundle/run": "test_gpu_bundle.py",
     "make": "test_install.py",
     "python": "tests/python/test_loop_examples.py",
     "pip": "tests/packages",

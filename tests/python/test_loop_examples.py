@@ -50,6 +50,6 @@ def test_the_gpu_bundles_program_passes_on_the_cpu(programs):
     kill = programs.project.folder / "kill"
     kill.touch()
     programs.project.command(
-        "run", "-n3", "--", *programs.python, ROOT / "tests/gpu/torch_loop.py", kill
+        "run", "-n3", "--", *programs.python, ROOT / "tests/gpu/programs/torch_loop.py", kill
     ).finish()
     assert not kill.exists()

@@ -212,8 +212,10 @@ def strike_fault():
     """Uses up CUDA calls until it has struck, on devices unknown to the engine. Then it raises."""
     library = ctypes.CDLL(os.environ["TROUPE_CUDA_MODULE"])
     operations = (ctypes.POINTER(ctypes.c_void_p) * 2).in_dll(library, "troupe_gpu_module")[1]
-    open_device = ctypes.CFUNCTYPE(ctypes.c_int, *[ctypes.c_void_p] * 3)(operations[1])
-    close_device = ctypes.CFUNCTYPE(None, ctypes.c_void_p)(operations[2])
+    open_device = ctypes.CFUNCTYPE(ctypes.c_int, *[ctypes.c_void_p] * 3)(
+        operations[2]
+    )  # by its place in device_ops
+    close_device = ctypes.CFUNCTYPE(None, ctypes.c_void_p)(operations[3])
     settings, error, device = (
         ctypes.create_string_buffer(256),
         ctypes.create_string_buffer(8192),

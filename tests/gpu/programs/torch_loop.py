@@ -7,6 +7,7 @@ import signal
 
 import torch
 import troupe
+from gpu_place import IS_EMULATED
 from torch import nn
 
 BATCHES_PER_STEP = 3
@@ -40,7 +41,7 @@ batches = [(x, x[:, :10].argmax(1)) for x in torch.randn(30 * BATCHES_PER_STEP, 
 model = nn.Sequential(nn.Linear(64, 256), nn.Tanh(), nn.Linear(256, 256), nn.Tanh(), nn.Linear(256, 10))
 plain = copy.deepcopy(model)
 optimizer, scaler = equip(model)
-compiled = torch.compile(model, disable=not args.half)
+compiled = torch.compile(model, disable=IS_EMULATED or not args.half)
 
 loop = troupe.Loop(compiled, optimizer, batches, batches_per_step=BATCHES_PER_STEP, keep=[scaler])
 for step in loop.steps():
