@@ -72,7 +72,7 @@ def test_an_activations_gradient_that_overflows_fp16_skips_the_step_and_halves_t
 
 def test_with_no_algorithm_the_slower_paths_follow_the_cpu_and_say_so(project):
     job = small_gpt(batch_size=2)
-    on_gpu = project.train(device="cuda", workers=1, options=over_simulation(no_algorithms=1), **job)
+    on_gpu = project.train(device="cuda", workers=1, options=over_simulation(no_algorithms=2), **job)
     assert_follows(on_gpu, project.train(device="cpu", workers=1, **job))
     assert on_gpu.log(0).count(f"attention over 19 tokens with heads of 8 {SLOWER}: cuDNN") == 1
     assert on_gpu.log(0).count(f"the product of [38, 24] and [24, 72] {SLOWER}: cuBLASLt") == 1

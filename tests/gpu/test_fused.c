@@ -259,7 +259,7 @@ static const struct test tests[] = {
     {"fused_attention", run_attention, {{19, 3, 8}, {1, 1, 8}, {7, 2, 5}}, {{1024, 12, 64}}},
     {"fused_loss",
      run_loss,
-     {{9, 61, true}, {2, 8203, false}, {3, 1, false}, {515, 3, true}},
+     {{9, 61, true}, {2, 8203, false}, {3, 1, false}, {515, 300, true}},
      {{1024, 50257, false}, {16, 50257, true}}},
     {"fused_embedding", run_embedding, {{23, 136, 11}, {1, 1, 2}, {5, 1032, 40}}, {{1024, 768, 50257}}},
 };

@@ -273,7 +273,7 @@ cublasLtMatmulAlgoGetHeuristic(cublasLtHandle_t /*lightHandle*/, cublasLtMatmulD
                  operand_of(nullptr, Ddesc)};
     *returnAlgoCount = 0;
     cublasStatus_t result = check(p);
-    if (result != CUBLAS_STATUS_SUCCESS || sim::setting("SIM_NO_ALGORITHMS", 0))
+    if (result != CUBLAS_STATUS_SUCCESS || sim::setting("SIM_NO_ALGORITHMS", 0) == 1)
         return result == CUBLAS_STATUS_SUCCESS ? CUBLAS_STATUS_NOT_SUPPORTED : result;
     require_fast(p);
 
@@ -296,6 +296,8 @@ cublasStatus_t cublasLtMatmul(cublasLtHandle_t /*lightHandle*/, cublasLtMatmulDe
 {
     if (sim::begin_call() != cudaSuccess)
         return CUBLAS_STATUS_EXECUTION_FAILED;
+    if (sim::setting("SIM_NO_ALGORITHMS", 0))
+        return CUBLAS_STATUS_NOT_SUPPORTED;
 
     const auto &how = as<operation>(computeDesc);
     problem p = {how, operand_of(A, Adesc, how.transpose_a), operand_of(B, Bdesc, how.transpose_b),

@@ -14,7 +14,7 @@
  *   SIM_DRIVER=N         the driver's CUDA version; 0 for no driver
  *   SIM_MAJOR=N          their compute capability (9)
  *   SIM_CUDNN=N          cuDNN's version (91900)
- *   SIM_NO_ALGORITHMS=1  cuBLASLt and cuDNN have no kernel for anything
+ *   SIM_NO_ALGORITHMS=1  cuBLASLt and cuDNN have no kernel for anything; with 2, cuBLASLt offers some first
  *   SIM_MEMORY=N         bytes on each
  *   SIM_QUEUE=N          the work that a stream holds (1024); with 1, every launch waits for the one before
  *   SIM_EAGER=1          all memory is the device's, and work on stream 0 is done before its call returns. So

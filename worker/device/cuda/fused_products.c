@@ -130,6 +130,18 @@ static void state_preferences(struct cuda *cuda, cublasLtMatmulPreference_t pref
     SET_PREFERENCE(cuda, preference, CUBLASLT_MATMUL_PREF_MIN_ALIGNMENT_D_BYTES, alignment);
 }
 
+static void give_up(struct fusion *fusion, struct product_plan *plan)
+{
+    const troupe_matrix *operands = plan->key.operands;
+    char shape[128];
+    snprintf(shape, sizeof shape, "the product of [%zu, %zu] and [%zu, %zu]", operands[B].rows,
+             operands[B].columns, operands[A].rows, operands[A].columns);
+    fusion_note_fallback(fusion, shape,
+                         plan->key.epilogue == EPILOGUE_NONE ? "cuBLASLt has no algorithm for it"
+                                                             : "cuBLASLt has no algorithm with its epilogue");
+    plan->has_algorithm = false;
+}
+
 /* By the heuristic and not by timing, so that every worker makes the same choice. */
 static void choose_algorithm(struct cuda *cuda, struct product_plan *plan)
 {
@@ -147,13 +159,8 @@ static void choose_algorithm(struct cuda *cuda, struct product_plan *plan)
     cublasLtMatmulPreferenceDestroy(preference);
     plan->algorithm = best.algo;
     plan->has_algorithm = result == CUBLAS_STATUS_SUCCESS && count > 0 && best.state == CUBLAS_STATUS_SUCCESS;
-    if (plan->has_algorithm)
-        return;
-
-    char shape[128];
-    snprintf(shape, sizeof shape, "the product of [%zu, %zu] and [%zu, %zu]", plan->key.operands[B].rows,
-             plan->key.operands[B].columns, plan->key.operands[A].rows, plan->key.operands[A].columns);
-    fusion_note_fallback(cuda->fusion, shape, "cuBLASLt has no algorithm for it");
+    if (!plan->has_algorithm)
+        give_up(cuda->fusion, plan);
 }
 
 /* A model has a few dozen shapes, so a search costs far less than a launch. */
@@ -200,14 +207,15 @@ static bool try_blas_lt(struct cuda *cuda, const struct product *product)
 
     float one = 1, keep = product->epilogue == EPILOGUE_BIAS_RESIDUAL || product->c.flags & TROUPE_ACCUMULATE;
     set_pointers(cuda, plan, product);
-    cuda_check_blas(cuda,
-                    cublasLtMatmul(cuda->fusion->blas, plan->operation, &one, product->b.data,
-                                   plan->layouts[A], product->a.data, plan->layouts[B], &keep,
-                                   addend_of(product).data, plan->layouts[C], product->c.data,
-                                   plan->layouts[D], &plan->algorithm, cuda->blas_workspace,
-                                   BLAS_WORKSPACE_BYTES, cuda->compute),
-                    "multiply matrices");
-    return true;
+    cublasStatus_t result = cublasLtMatmul(
+        cuda->fusion->blas, plan->operation, &one, product->b.data, plan->layouts[A], product->a.data,
+        plan->layouts[B], &keep, addend_of(product).data, plan->layouts[C], product->c.data, plan->layouts[D],
+        &plan->algorithm, cuda->blas_workspace, BLAS_WORKSPACE_BYTES, cuda->compute);
+    if (result == CUBLAS_STATUS_NOT_SUPPORTED) /* the heuristic's choice is no promise */
+        give_up(cuda->fusion, plan);
+    else
+        cuda_check_blas(cuda, result, "multiply matrices");
+    return plan->has_algorithm;
 }
 
 static void multiply_whole(struct cuda *cuda, const struct product *product)
