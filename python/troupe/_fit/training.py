@@ -16,7 +16,6 @@ from .._framework.evaluation import Evaluation
 from .._framework.loop import FrameworkLoop, evaluation_only
 from .._framework.weighing import Weighing
 from .._framework.whole_batch import WholeBatch, step_samples
-from .._loop.loss_scale import LossScale
 from .._loop.parts import Arguments
 from .._loop.passes import Options, Outcome
 from .._loop.shutdown import Shutdown
@@ -176,7 +175,7 @@ class Training:
         has_results = bool(self._hooks or self._norms.layers)
         options = Options(whole.for_passes() if whole else None, gathers_results=has_results)
         compute = functools.partial(self._pass, whole is not None)
-        loss_scale = LossScale(self._scaler, loop.device)
+        loss_scale = loop.iteration.read_scale(self._scaler)
         outcome = self._weighing.run(compute, options, step_samples(loop))
         loop.passes.deliver(may_lend=self._is_gradient_private)
         self._take_results(outcome)

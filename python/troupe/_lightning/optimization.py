@@ -44,7 +44,7 @@ class Optimization:
         return watched_in_steps(self._internals)
 
     def _scale_now(self) -> LossScale:
-        return LossScale(getattr(self._plugin, "scaler", None), self._loop.device)
+        return self._loop.iteration.read_scale(getattr(self._plugin, "scaler", None))
 
     def _step(self, effects: Effects, batch: Any, *rest: Any) -> torch.Tensor | None:
         with self._plugin.train_step_context():
@@ -91,8 +91,8 @@ class Automatic(Optimization):
             return effects, self._job.logs.has_rows
 
         loop.begin_passes()
-        self._scale = self._scale_now()
         options = Options(self.whole.for_passes() if self.whole else None, gathers_results=True)
+        self._scale = self._scale_now()
         passes = [each for each, _ in self._weighing.run(compute, options, step_samples(loop)).results]
         self._job.follow_rank()
         outputs = detached(self.recorder.replay(passes, self._module.log))

@@ -416,7 +416,7 @@ class Iteration:
             position.losses.append(target.losses[len(position.losses)])
             self._state.gradients.deliver_zeros()
         else:
-            loss_scale = LossScale(self._scalers[0] if self._scalers else None, self._group.device)
+            loss_scale = self.read_scale(self._scalers[0] if self._scalers else None)
             outcome = yield from self.run_passes(Options())
             self._parts.passes.deliver()
             scale = float(loss_scale)
@@ -435,6 +435,12 @@ class Iteration:
             raise Refused("this step is over, so its batches are gone")
         self._state.optimizers.require_no_step_under_way()
         self.hooks.before_passes()
+
+    def read_scale(self, scaler: Any) -> LossScale:
+        """Just before `run_passes`. A newcomer must have the job's scale by then."""
+        if self._target:
+            self._arrive()
+        return LossScale(scaler, self._group.device)
 
     def run_passes(self, options: Options) -> Generator[Any, None, Outcome]:
         assert self.upcoming

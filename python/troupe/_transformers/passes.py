@@ -18,7 +18,6 @@ from .._framework.loop import FrameworkLoop
 from .._framework.loss_terms import Divisor, Kind, is_python_number
 from .._framework.weighing import Weighing
 from .._framework.whole_batch import step_samples
-from .._loop.loss_scale import LossScale
 from .._loop.passes import Options
 from .._loop.transfers import CPU
 
@@ -59,11 +58,11 @@ class Passes:
         self._parts = self._trainer.current_gradient_accumulation_steps = -(-count // self._size)
 
         loop.begin_passes()
-        self._scale = LossScale(self._trainer.accelerator.scaler, loop.device)
         if self._parts > 1:
             (counts,) = loop.iteration.share(OPERATION, lambda: self._count_all(count), list)
             self._counts = pickle.loads(counts)
         compute, options = functools.partial(self._pass, model), Options(gathers_results=True)
+        self._scale = loop.iteration.read_scale(self._trainer.accelerator.scaler)
         done = self._weighing.run(compute, options, step_samples(loop), self._size).results
         loop.passes.deliver()
         return [done[first : first + self._size] for first in range(0, count, self._size)]

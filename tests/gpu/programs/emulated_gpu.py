@@ -20,6 +20,7 @@ import runpy
 import sys
 
 import torch
+from torch.nn.parameter import is_lazy
 from torch.overrides import TorchFunctionMode
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
@@ -44,7 +45,7 @@ is_installed = False
 
 
 def tensors_in(*values):
-    found = (each for each in tree_leaves(values) if isinstance(each, torch.Tensor))
+    found = (each for each in tree_leaves(values) if isinstance(each, torch.Tensor) and not is_lazy(each))
     return [each for each in found if each.layout == torch.strided and not is_wrapper(each)]
 
 
@@ -212,15 +213,11 @@ def strike_fault():
     """Uses up CUDA calls until it has struck, on devices unknown to the engine. Then it raises."""
     library = ctypes.CDLL(os.environ["TROUPE_CUDA_MODULE"])
     operations = (ctypes.POINTER(ctypes.c_void_p) * 2).in_dll(library, "troupe_gpu_module")[1]
-    open_device = ctypes.CFUNCTYPE(ctypes.c_int, *[ctypes.c_void_p] * 3)(
-        operations[2]
-    )  # by its place in device_ops
-    close_device = ctypes.CFUNCTYPE(None, ctypes.c_void_p)(operations[3])
-    settings, error, device = (
-        ctypes.create_string_buffer(256),
-        ctypes.create_string_buffer(8192),
-        ctypes.c_void_p(),
-    )
+    opening, closing = operations[2:4]  # by their places in struct device_ops
+    open_device = ctypes.CFUNCTYPE(ctypes.c_int, *[ctypes.c_void_p] * 3)(opening)
+    close_device = ctypes.CFUNCTYPE(None, ctypes.c_void_p)(closing)
+    settings, error = ctypes.create_string_buffer(256), ctypes.create_string_buffer(8192)
+    device = ctypes.c_void_p()
     while open_device(settings, ctypes.byref(device), error) == 0:
         close_device(device)
     raise ArithmeticError("in words by which no one would know a GPU's fault")
