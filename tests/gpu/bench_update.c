@@ -15,7 +15,7 @@ enum { ROUNDS = 5, REPEATS = 20 };
 static enum status measure(struct device *device, const struct update_span *span, bool copies, double *out,
                            struct error *err)
 {
-    struct update_rule rule = {UPDATE_ADAM, 1, INFINITY, 0, 0.1F, 0.999F, 0.001F, 1e-8F};
+    struct update_rule rule = {UPDATE_ADAM, 1, INFINITY, 0, 0.1F, 0.999F, 0.001F, .eps = 1e-8F};
     double bytes = (double)(span->count * sizeof(float)) * (copies ? 2 : 7) * REPEATS;
     enum status status = STATUS_OK;
     *out = 0;
@@ -54,7 +54,8 @@ static enum status run(struct device *device, size_t count, struct error *err)
     for (int i = 0; status == STATUS_OK && i < 4; i++)
         status = allocate_filled(device, count, &arrays[i], err);
 
-    struct update_span span = {arrays[0], arrays[1], arrays[2], arrays[3], count, 1e-3F, 1, 0, 0.99999F};
+    struct update_span span = {arrays[0], arrays[1], arrays[2], arrays[3],         count,
+                               1e-3F,     1,         0,         .shrink = 0.99999F};
     double copy = 0, update = 0;
     if (status == STATUS_OK)
         status = measure(device, &span, true, &copy, err);

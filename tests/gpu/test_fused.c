@@ -146,6 +146,28 @@ static void run_conversion(size_t rows, size_t columns, size_t scale)
     assert_twins_close(&bench, floats, 0, 0);
 }
 
+/* A rate of 1/2 leaves one rounding, so both devices have the same bits to round again. */
+static void run_update(size_t count, size_t unused, size_t also_unused)
+{
+    (void)unused, (void)also_unused;
+    struct twins masters = make(1, count, TROUPE_FLOAT32), gradient = make(1, count, TROUPE_FLOAT32),
+                 parameters = make(1, count, narrow), rounded = make(1, count, narrow);
+    struct update_rule rule = {UPDATE_SGD, 1, INFINITY, .rounded_type = narrow};
+    struct update_span span = {masters.cpu.data, gradient.cpu.data, .count = count, .rate = 0.5F,
+                               .shrink = 1};
+    cpu->ops->update(cpu, &rule, &span, 1);
+    rounded.cpu.type = narrow;
+    cpu->ops->convert(cpu, rounded.cpu, masters.cpu);
+    cpu->ops->convert(cpu, parameters.cpu, rounded.cpu);
+
+    span.parameters = masters.gpu.data;
+    span.gradient = gradient.gpu.data;
+    span.rounded = parameters.gpu.data;
+    gpu->ops->update(gpu, &rule, &span, 1);
+    assert_twins_close(&bench, masters, 0, 0);
+    assert_twins_close(&bench, parameters, 0, 0);
+}
+
 /* The rows' mean is far from 0, where a careless variance would cancel. */
 static void run_layer_norm(size_t rows, size_t columns, size_t flags)
 {
@@ -252,6 +274,7 @@ static const struct test tests[] = {
      {{700, 72, 0}, {1, 1, 0}, {300, 13, TROUPE_ACCUMULATE}},
      {{8192, 768, 0}, {8192, 3072, TROUPE_ACCUMULATE}}},
     {"fused_conversion", run_conversion, {{1, 2056, 1000}, {1, 13, 1}, {3, 16, 1}}, {{1, 1 << 22, 1}}},
+    {"fused_update", run_update, {{2059, 0, 0}, {3, 0, 0}}, {{1 << 22, 0, 0}}},
     {"fused_layer_norm",
      run_layer_norm,
      {{21, 40, TROUPE_ACCUMULATE}, {3, 1048, 0}, {9, 13, 0}, {4101, 8, TROUPE_ACCUMULATE}},

@@ -253,7 +253,7 @@ static void run_update(struct fixture *fixture, size_t kind, size_t longest)
         spans[i].first_moment = kind == UPDATE_SGD ? NULL : take(fixture, count, 0, -1);
         spans[i].second_moment = kind == UPDATE_ADAM ? take(fixture, count, 0, 0.01F) : NULL;
     }
-    struct update_rule rule = {(enum update_kind)kind, 0.7F, 0.5F, 0.9F, 0.1F, 0.999F, 0.001F, 1e-8F};
+    struct update_rule rule = {(enum update_kind)kind, 0.7F, 0.5F, 0.9F, 0.1F, 0.999F, 0.001F, .eps = 1e-8F};
     fixture->device->ops->update(fixture->device, &rule, spans, COUNT_OF(spans));
 }
 

@@ -182,11 +182,12 @@ static float *updated(const struct kernel_set *kernels, size_t piece, bool other
     for (size_t i = 2 * COUNT; i < 3 * COUNT; i++)
         data[i] = fabsf(data[i]);
 
-    struct update_rule rule = {UPDATE_ADAM, 0.7F, 0.5F, 0, 0.1F, 0.999F, 0.001F, 1e-8F};
+    struct update_rule rule = {UPDATE_ADAM, 0.7F, 0.5F, 0, 0.1F, 0.999F, 0.001F, .eps = 1e-8F};
     for (size_t at = 0; at < COUNT; at += piece) {
         float *p = data + at;
         struct update_span span = {
-            p, p + 3 * COUNT, p + COUNT, p + 2 * COUNT, size_min(piece, COUNT - at), 0.01F, 3, 0.1F, 0.9F};
+            p, p + 3 * COUNT, p + COUNT,     p + 2 * COUNT, size_min(piece, COUNT - at), 0.01F,
+            3, 0.1F,          .shrink = 0.9F};
         kernels->update(&rule, &span, others_read);
     }
     return data;

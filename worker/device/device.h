@@ -21,7 +21,6 @@ enum { SQUARES_BLOCK = 1024, SQUARES_BINS = 32, SQUARES_BIN_SHIFT = 26 /* a floa
 struct device {
     const struct device_ops *ops;
     char name[104]; /* as "cpu" or "cuda:0" */
-    void *stream;   /* a cudaStream_t, on which PyTorch queues its own work; NULL on the host */
 };
 
 /* A framework's own pool of GPU memory, such as PyTorch's. */

@@ -18,6 +18,8 @@ struct update_rule {
     float scale, clamp;
     float momentum;
     float one_minus_beta1, beta2, one_minus_beta2, eps;
+    size_t rounded_type; /* 16-bit, of any span's `rounded`; this wide so that a kernel's argument has no
+                            padding */
 };
 
 /* Part of one tensor. Tensors differ in their decay, and in how many steps they have taken. */
@@ -27,4 +29,5 @@ struct update_span {
     float *first_moment, *second_moment; /* NULL where the rule has none */
     size_t count;
     float rate, correction, l2, shrink;
+    void *rounded; /* NULL, or where a GPU also stores the new parameters, in 16 bits */
 };

@@ -57,8 +57,11 @@ static size_t *list_survivors_ranks(const struct recovery_plan *plan)
 enum status elastic_gather(struct elastic *engine, struct error *err)
 {
     const struct replica *replica = engine->replicas.active;
-    if (!engine->is_recovering)
+    if (!engine->is_recovering) {
+        if (!engine->client->sharding->update_rounds)
+            parameters_take_own_weights(&replica->store);
         return parameters_gather(&replica->store, &replica->group, err);
+    }
     if (!engine->plan.has_operations_first) /* the others wait at the boundary */
         return STATUS_OK;
 

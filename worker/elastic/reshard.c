@@ -82,6 +82,7 @@ static enum status move_arrays(const struct reshard *reshard, struct error *err)
     if (status != STATUS_OK || !reshard->new)
         return status;
 
+    parameters_take_own_weights(&reshard->new->store);
     status = parameters_gather(&reshard->new->store, &reshard->new->group, err);
     return status == STATUS_OK ? recovery_confirm(&reshard->new->group, reshard->device, err) : status;
 }

@@ -98,6 +98,7 @@ static enum status load_arrays(const struct loading *loading, const struct proce
         for (size_t tensor = 0; tensor < loading->client->sharding->tensors.count; tensor++)
             for (size_t array = 0; status == STATUS_OK && array < arrays; array++)
                 status = load_array(loading, store->shards[i].index, array, tensor, err);
+    parameters_take_own_weights(store);
     return status == STATUS_OK ? parameters_gather(store, group, err) : status;
 }
 

@@ -22,6 +22,8 @@ static void add_shard(struct compute *compute, const struct workload *workload, 
 {
     const struct replica *replica = compute->replica;
     const struct shard_store *store = &replica->store;
+    bool rounds = replica->partition.sharding->update_rounds &&
+                  shard == partition_own_shard(&replica->partition, store->rank);
     for (size_t tensor = 0; tensor < workload->model.tensor_count; tensor++) {
         struct range part = partition_part(&replica->partition, tensor, shard);
         if (part.count == 0)
@@ -33,6 +35,7 @@ static void add_shard(struct compute *compute, const struct workload *workload, 
             .first_moment = shard_store_at(store, shard, STATE_FIRST_MOMENT, tensor, part.first),
             .second_moment = shard_store_at(store, shard, STATE_SECOND_MOMENT, tensor, part.first),
             .count = part.count,
+            .rounded = rounds ? shard_store_parameter(store, tensor, part.first) : NULL,
         };
         optimizer_add(&compute->optimizer, tensor, workload->model.tensors[tensor].name, span);
     }
@@ -62,7 +65,7 @@ enum status compute_open(struct compute *compute, const struct workload *workloa
                  .fused = workload_is_fused(workload) ? device->ops->fused : NULL,
                  .gradients = replica->gradients,
                  .parameters = replica->store.parameters},
-        .optimizer = {.job = workload->job, .device = device},
+        .optimizer = {workload->job, device, .precision = replica->partition.sharding->precision},
     };
     for (size_t i = 0; i < replica->store.shard_count; i++)
         add_shard(compute, workload, replica->store.shards[i].index);

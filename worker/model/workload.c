@@ -95,6 +95,7 @@ struct sharding workload_sharding(const struct workload *workload)
         .zero_stage = (int)job->trainer->zero_stage,
         .mirrors = (size_t)job->recovery->mirrors,
         .precision = precision_of(workload),
+        .update_rounds = workload_is_fused(workload),
         .is_exact = job->trainer->exact,
         .is_on_host = workload->device->is_host,
     };

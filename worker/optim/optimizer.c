@@ -80,6 +80,7 @@ static struct update_span span_of(const struct optimizer_part *part, const Optim
 void optimizer_step(struct optimizer *optimizer, const struct update *update)
 {
     struct update_rule rule = rule_of(optimizer->job, update);
+    rule.rounded_type = optimizer->precision;
     size_t count = 0;
     for (const struct optimizer_part *part = optimizer->parts; part < optimizer->parts + optimizer->count;
          part++)

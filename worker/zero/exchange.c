@@ -77,18 +77,30 @@ static void copy_weights(const struct shard_store *store, const struct shard *sh
             vector_of(shard->arrays[STATE_WEIGHTS] + from, count, TROUPE_FLOAT32));
 }
 
+void parameters_take_own_weights(const struct shard_store *store)
+{
+    const struct layout *layout = &store->partition->layout;
+    if (!partition_is_sharded(store->partition)) {
+        copy_weights(store, store->shards, 0, 0, layout->length);
+        return;
+    }
+
+    const struct shard *own = shard_store_find(store, store->rank);
+    for (const struct bucket *bucket = layout->buckets; bucket < layout->buckets + layout->bucket_count;
+         bucket++)
+        copy_weights(store, own, bucket->offset + store->rank * bucket->share, bucket->shard_offset,
+                     bucket->share);
+}
+
 static enum status gather_buckets(const struct shard_store *store, const struct process_group *group,
                                   struct error *err)
 {
     const struct layout *layout = &store->partition->layout;
-    const struct shard *own = shard_store_find(store, store->rank);
     uint32_t precision = store->partition->sharding->precision;
     struct operation *gathers = NULL;
     size_t count = 0;
     for (size_t i = layout->bucket_count; i-- > 0;) {
         const struct bucket *bucket = &layout->buckets[i];
-        copy_weights(store, own, bucket->offset + store->rank * bucket->share, bucket->shard_offset,
-                     bucket->share);
         *APPEND(gathers, count) =
             (struct operation){OPERATION_ALL_GATHER,
                                (enum item_type)type_size(precision),
@@ -150,10 +162,8 @@ enum status parameters_gather_among(const struct shard_store *store, const struc
 enum status parameters_gather(const struct shard_store *store, const struct process_group *group,
                               struct error *err)
 {
-    if (!partition_is_sharded(store->partition)) {
-        copy_weights(store, store->shards, 0, 0, store->partition->layout.length);
+    if (!partition_is_sharded(store->partition))
         return STATUS_OK;
-    }
     return store->parameters ? gather_buckets(store, group, err)
                              : parameters_gather_among(store, group, NULL, err);
 }

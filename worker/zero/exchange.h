@@ -10,12 +10,15 @@
 enum status gradients_send_to_holders(const struct gradients *gradients, const struct shard_store *store,
                                       const struct process_group *group, struct error *err);
 
-/* Makes every worker's parameters the weights of the shards. `group` is the one that the store was made for.
- */
+/* If the weights of this worker's own shard lie apart from its parameters, copies them there. */
+void parameters_take_own_weights(const struct shard_store *store);
+
+/* After that, makes every worker's parameters the weights of the shards. `group` is the one that the store
+ * was made for. */
 enum status parameters_gather(const struct shard_store *store, const struct process_group *group,
                               struct error *err);
 
-/* The same among some of that group's workers, who hold every shard between them. A shard's first holder that
- * is left stands in for its owner. `ranks` has each old rank's rank in `group`, or SIZE_MAX. */
+/* Both of those, among some of that group's workers, who hold every shard between them. A shard's first
+ * holder that is left stands in for its owner. `ranks` has each old rank's rank in `group`, or SIZE_MAX. */
 enum status parameters_gather_among(const struct shard_store *store, const struct process_group *group,
                                     const size_t *ranks, struct error *err);

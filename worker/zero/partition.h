@@ -25,6 +25,7 @@ struct sharding {
     int zero_stage;
     size_t mirrors;
     uint32_t precision; /* of the parameters. If it is 16-bit, each shard has fp32 master weights. */
+    bool update_rounds; /* the update itself rounds a worker's own master weights into its parameters */
     bool is_exact;
     bool is_on_host;    /* the device is the CPU */
     bool trains_frozen; /* see tensor_entry.is_frozen, and elastic_unfreeze */

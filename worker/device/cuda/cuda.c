@@ -49,7 +49,6 @@ static enum status start(struct cuda *cuda, struct error *err)
                                     : cudaStreamCreateWithFlags(&cuda->compute, cudaStreamNonBlocking),
                     "open it"))
         return cuda_status(cuda, err);
-    cuda->device.stream = cuda->compute;
     copy_stream_open(cuda);
 
     void *sums = NULL;

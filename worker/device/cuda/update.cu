@@ -1,6 +1,6 @@
 /* Kernels over flat buffers: the optimizer's step, and what leads up to it. All are bound by memory, so
  * they move four floats at a time wherever addresses allow. */
-#include "worker/device/cuda/block.cuh"
+#include "worker/device/cuda/pack.cuh"
 
 namespace
 {
@@ -36,6 +36,14 @@ __device__ inline float4 &vector_at(const float *array, size_t at)
     return *reinterpret_cast<float4 *>(const_cast<float *>(array) + at);
 }
 
+template <unsigned N>
+__device__ inline void store_rounded(const update_rule &rule, const update_span &span, size_t at,
+                                     floats<N> values)
+{
+    *reinterpret_cast<pack<half_bits, N> *>(static_cast<half_bits *>(span.rounded) + at) =
+        narrow(values, static_cast<uint32_t>(rule.rounded_type));
+}
+
 /* The two ways to update from `at` on. A moment that the rule lacks is neither read nor written. */
 template <update_kind kind>
 __device__ inline void update_four(const update_rule &rule, const update_span &span, size_t at)
@@ -49,6 +57,8 @@ __device__ inline void update_four(const update_rule &rule, const update_span &s
     update_one<kind>(rule, span, p.w, g.w, m.w, v.w);
 
     vector_at(span.parameters, at) = p;
+    if (span.rounded)
+        store_rounded<4>(rule, span, at, {{p.x, p.y, p.z, p.w}});
     if (kind != UPDATE_SGD)
         vector_at(span.first_moment, at) = m;
     if (kind == UPDATE_ADAM)
@@ -59,10 +69,13 @@ template <update_kind kind>
 __device__ inline void update_singly(const update_rule &rule, const update_span &span, size_t at)
 {
     float unused = 0;
-    for (size_t i = at; i < at + PER_THREAD && i < span.count; i++)
+    for (size_t i = at; i < at + PER_THREAD && i < span.count; i++) {
         update_one<kind>(rule, span, span.parameters[i], span.gradient[i],
                          kind != UPDATE_SGD ? span.first_moment[i] : unused,
                          kind == UPDATE_ADAM ? span.second_moment[i] : unused);
+        if (span.rounded)
+            store_rounded<1>(rule, span, i, {{span.parameters[i]}});
+    }
 }
 
 /* Unscales, clips and updates. A block serves one span. */
@@ -76,7 +89,8 @@ template <update_kind kind> __global__ void update(const __grid_constant__ updat
 
     if (at + PER_THREAD <= span.count && is_vector_aligned(span.parameters) &&
         is_vector_aligned(span.gradient) && is_vector_aligned(span.first_moment) &&
-        is_vector_aligned(span.second_moment))
+        is_vector_aligned(span.second_moment) &&
+        reinterpret_cast<size_t>(span.rounded) % sizeof(pack<half_bits, PER_THREAD>) == 0)
         update_four<kind>(task.rule, span, at);
     else
         update_singly<kind>(task.rule, span, at);
