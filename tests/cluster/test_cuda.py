@@ -198,6 +198,10 @@ def test_ranks_can_share_a_gpu_for_tests(project):
     )
     assert devices_of(run) == ["cuda:0"] * 3
 
+    words = "run", "-n3", "--set=resources.gpus=1", "--", "printenv", "CUDA_VISIBLE_DEVICES"
+    listed = project.command(*words, env={"SIM_GPUS": "1", "TROUPE_GPU_SHARING": "3"}).finish().stdout
+    assert re.findall(r"(\S+)$", listed, re.M)[:3] == ["0"] * 3
+
 
 @pytest.mark.parametrize(
     ("env", "message"),

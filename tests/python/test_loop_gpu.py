@@ -251,11 +251,9 @@ def test_a_kill_inside_a_regroup_changes_no_bit(project, programs, monkeypatch, 
 
 
 def faulting(make):
-    if os.environ["RANK"] == "1" and not os.environ.get("TROUPE_NEWCOMER"):
-        emulated_gpu.prepare_fault()
-
     def after_step(loop):
-        if loop.global_step == 1 and "SIM_FAULT" in os.environ:
+        if (loop.global_step, loop.rank) == (1, 1) and os.path.exists(token := os.environ["SIM_ONCE"]):
+            os.unlink(token)
             emulated_gpu.strike_fault()
 
     return noisy(make, after_step)

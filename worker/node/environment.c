@@ -17,12 +17,17 @@ static void export_gpus(const struct agent_settings *node, const SpawnOrder *ord
     if (order->n_command > 0 && !order->gpus && node->is_private)
         return;
 
+    struct strings entries = {0}; /* CUDA refuses repeats, which a shared GPU would make */
+    for (size_t i = 0; i < node->gpus.count; i++)
+        if (order->gpus >> i & 1 && !strings_have(&entries, node->gpus.items[i].entry))
+            strings_add(&entries, string_copy(node->gpus.items[i].entry));
+
     struct text visible = {0};
     text_printf(&visible, "CUDA_VISIBLE_DEVICES=");
-    for (size_t i = 0, count = 0; i < node->gpus.count; i++)
-        if (order->gpus >> i & 1)
-            text_printf(&visible, "%s%s", count++ ? "," : "", node->gpus.items[i].entry);
+    for (size_t i = 0; i < entries.count; i++)
+        text_printf(&visible, "%s%s", i > 0 ? "," : "", entries.items[i]);
     strings_add(env, visible.data);
+    strings_free(&entries);
     if (node->gpus.are_shared) /* NCCL refuses two ranks on one GPU, unless it takes them for two hosts */
         strings_add(env, string_format("NCCL_HOSTID=troupe-%u-%u", order->actor->job, order->actor->worker));
 }

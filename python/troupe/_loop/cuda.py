@@ -14,7 +14,7 @@ import torch
 
 
 def visible_index(index: int) -> int:
-    """Workers that share a GPU, as in tests, must list it only once, since CUDA refuses repeats."""
+    """A GPU that workers share, as in tests, is listed only once."""
     is_shared = index > 0 and os.environ.get("TROUPE_GPU_SHARING")
     return index % len(os.environ.get("CUDA_VISIBLE_DEVICES", "").split(",")) if is_shared else index
 

@@ -89,11 +89,9 @@ def job_of(model: Keys, data: Keys, trainer: Keys) -> Keys:
 
 
 def python_command(case: Case, program: str, *arguments: object) -> list[object]:
-    """troupe lists a shared GPU once for each worker, and CUDA sees none in a list with repeats."""
     case.need(*PYTHON_PACKAGES)
     setup, programs = case.setup, case.setup.root / "programs"
     variables = {
-        "CUDA_VISIBLE_DEVICES": setup.env["CUDA_VISIBLE_DEVICES"],
         "PYTHONPATH": f"{setup.root / 'python'}:{programs}",
         "TROUPE_BUILD": setup.root,
         **({"SIM_EAGER": 1} if setup.is_rehearsal else {}),

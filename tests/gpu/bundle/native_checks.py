@@ -35,12 +35,19 @@ def run_program(*words: object) -> Check:
     return check
 
 
-def test_programs(setup: Setup) -> list[Path]:
-    return sorted(setup.root.glob("bin/test_*"))
+def test_commands(setup: Setup) -> dict[str, list[object]]:
+    """The test programs, on small shapes."""
+    commands: dict[str, list[object]] = {each.name: [each] for each in sorted(setup.root.glob("bin/test_*"))}
+    program = commands.pop("test_kernels")
+    return {part: [*program, part] for part in ("plain", "fused")} | commands
 
 
 def kernels(setup: Setup) -> dict[str, Check]:
-    return {each.name: run_program(each) for each in test_programs(setup)}
+    return {name: run_program(*command) for name, command in test_commands(setup).items()}
+
+
+def kernels_at_full_size(setup: Setup) -> dict[str, Check]:
+    return {"fused": run_program(setup.root / "bin/test_kernels", "fused" if setup.is_rehearsal else "gpt2")}
 
 
 def doctor(setup: Setup) -> dict[str, Check]:
@@ -53,20 +60,20 @@ def doctor(setup: Setup) -> dict[str, Check]:
     return {"troupe doctor": check}
 
 
-def sanitize(program: Path, tool: str, case: Case) -> None:
+def sanitize(command: list[object], tool: str, case: Case) -> None:
     """Only our own kernels are checked, whose names all hold that of their struct, "..._task"."""
     if case.setup.is_rehearsal or not shutil.which("compute-sanitizer"):
         raise Skip("it needs a real GPU, and compute-sanitizer on the PATH")
     case.run(
-        "compute-sanitizer", "--tool", tool, "--kernel-name", "kns=_task", "--error-exitcode", 1, program
+        "compute-sanitizer", "--tool", tool, "--kernel-name", "kns=_task", "--error-exitcode", 1, *command
     )
 
 
 def sanitizer(setup: Setup) -> dict[str, Check]:
     return {
-        f"{tool} {each.name}": partial(sanitize, each, tool)
+        f"{tool} {name}": partial(sanitize, command, tool)
         for tool in ("memcheck", "synccheck", "racecheck")
-        for each in test_programs(setup)
+        for name, command in test_commands(setup).items()
     }
 
 

@@ -6,7 +6,6 @@
 It sees PyTorch's waits, and not the engine's own.
 """
 
-import os
 import sys
 
 import torch
@@ -49,10 +48,9 @@ class Metered(workloads.Module):
 
 
 def start_workers_as_this_process():
-    """With the shared GPU listed once, and under the same emulation."""
+    """Under the same emulation."""
     emulation = [sys.modules["emulated_gpu"].__file__] if IS_EMULATED else []
-    visible = f"CUDA_VISIBLE_DEVICES={os.environ['CUDA_VISIBLE_DEVICES']}"
-    _launch.LOCAL_PYTHON = ["env", visible, sys.executable, *emulation]
+    _launch.LOCAL_PYTHON = [sys.executable, *emulation]
     if IS_EMULATED:
         torch.cuda.is_available = lambda: True  # which troupe.Trainer asks first
 

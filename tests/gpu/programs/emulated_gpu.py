@@ -204,22 +204,9 @@ def view(address, size, device):
         return place(memory.view_of(address, size, CPU))
 
 
-def prepare_fault():
-    """Before the Loop is made. NCCL's polling may make it strike before `strike_fault` does."""
-    os.environ["SIM_FAULT"] = "2000"
-
-
 def strike_fault():
-    """Uses up CUDA calls until it has struck, on devices unknown to the engine. Then it raises."""
-    library = ctypes.CDLL(os.environ["TROUPE_CUDA_MODULE"])
-    operations = (ctypes.POINTER(ctypes.c_void_p) * 2).in_dll(library, "troupe_gpu_module")[1]
-    opening, closing = operations[2:4]  # by their places in struct device_ops
-    open_device = ctypes.CFUNCTYPE(ctypes.c_int, *[ctypes.c_void_p] * 3)(opening)
-    close_device = ctypes.CFUNCTYPE(None, ctypes.c_void_p)(closing)
-    settings, error = ctypes.create_string_buffer(256), ctypes.create_string_buffer(8192)
-    device = ctypes.c_void_p()
-    while open_device(settings, ctypes.byref(device), error) == 0:
-        close_device(device)
+    """Gives the simulated GPU a sticky error, and raises."""
+    ctypes.CDLL(os.environ["TROUPE_CUDA_MODULE"]).sim_strike_fault()
     raise ArithmeticError("in words by which no one would know a GPU's fault")
 
 

@@ -35,9 +35,6 @@ def limit_memory():
         torch.cuda.set_per_process_memory_fraction(HEADROOM * torch.cuda.max_memory_reserved() / total)
 
 
-if IS_EMULATED and TROUBLE == "fault" and os.environ["RANK"] == "1" and os.path.exists("trouble"):
-    sys.modules["emulated_gpu"].prepare_fault()
-
 torch.manual_seed(0)
 data = TensorDataset(torch.randn(144, 3, 8, 8), torch.randint(10, (144,)))
 hidden = [layer for _ in range(6) for layer in (nn.Linear(WIDTH, WIDTH), nn.GELU(), nn.Dropout(0.1))]

@@ -1,6 +1,7 @@
 /* The driver and its GPUs. */
 #include "tests/gpu/sim/sim.h"
 
+#include <algorithm>
 #include <cstdio>
 #include <cstdlib>
 #include <sstream>
@@ -10,8 +11,8 @@
 namespace
 {
 
-/* As CUDA reads CUDA_VISIBLE_DEVICES: up to the first entry that names nothing, and one MIG instance at most.
- */
+/* As CUDA reads CUDA_VISIBLE_DEVICES: up to the first entry that names nothing, one MIG instance at most, and
+ * none if one is repeated. */
 std::vector<long> visible_gpus()
 {
     const char *variable = getenv("CUDA_VISIBLE_DEVICES");
@@ -22,6 +23,8 @@ std::vector<long> visible_gpus()
         long gpu = entry.size() > (is_uuid ? 4 : 0) ? entry[is_uuid ? 4 : 0] - '0' : -1;
         if (gpu < 0 || gpu >= sim::setting("SIM_GPUS", 4) || (is_mig && !gpus.empty()))
             break;
+        if (std::find(gpus.begin(), gpus.end(), gpu) != gpus.end())
+            return {};
         gpus.push_back(gpu);
     }
     return gpus;

@@ -58,6 +58,12 @@ cudaError_t sim::begin_call()
     return has_faulted && !is_hung() ? cudaErrorECCUncorrectable : cudaSuccess;
 }
 
+/* For a test program, which finds it by name. */
+extern "C" __attribute__((visibility("default"))) void sim_strike_fault()
+{
+    has_faulted = true;
+}
+
 /* Every error but a sticky one is returned only by the call that it concerns. */
 cudaError_t cudaGetLastError()
 {

@@ -22,10 +22,9 @@
  *
  * Faults:
  *   SIM_FORGET=A,B       stream A's waits for stream B do nothing; streams count from 0 as created
- *   SIM_FAULT=N          a sticky error, from the process's Nth CUDA call on
- *   SIM_HANG=1           instead its streams stop for ever, and no call fails
- *   SIM_KILL=R,N         rank R dies in the Nth NCCL launch on a communicator. Its peers get rubbish before
- *                        anyone hears of that.
+ *   SIM_FAULT=N          a sticky error, from the process's Nth CUDA call on; sim_strike_fault() gives one at
+ * once SIM_HANG=1           instead its streams stop for ever, and no call fails SIM_KILL=R,N         rank R
+ * dies in the Nth NCCL launch on a communicator. Its peers get rubbish before anyone hears of that.
  *   SIM_SILENT=1         instead they wait, until one of them aborts
  *   SIM_ONCE=FILE        SIM_FAULT and SIM_KILL strike only the process that removes this file
  *   SIM_NCCL_ERRORS=1    NCCL reports a dead peer, as it does over sockets
