@@ -17,6 +17,9 @@ ATTRIBUTES = (
     "cuda.matmul.allow_fp16_reduced_precision_reduction",
     "cuda.matmul.allow_bf16_reduced_precision_reduction",
 )
+# An old switch for TF32, once one of the new ones disagrees with it. And in PyTorch 2.10 those of
+# `cudnn.rnn`, once an RNN has imported the module of that name.
+UNREADABLE = RuntimeError, AttributeError
 ATTENTION_KERNELS = ("flash", "mem_efficient", "math", "cudnn")
 
 
@@ -49,7 +52,7 @@ def accessors() -> dict[str, Accessors]:
 def capture() -> dict[str, Any]:
     settings = {}
     for name, (get, _) in accessors().items():
-        with suppress(RuntimeError):  # an old switch for TF32, once one of the new ones disagrees with it
+        with suppress(*UNREADABLE):
             settings[name] = get()
     return settings
 
@@ -57,5 +60,6 @@ def capture() -> dict[str, Any]:
 def adopt(settings: dict[str, Any]) -> None:
     """Only those that differ, since to set one of the new switches may make an old one unreadable."""
     for name, (get, put) in accessors().items():
-        if name in settings and get() != settings[name]:
-            put(settings[name])
+        with suppress(AttributeError):
+            if name in settings and get() != settings[name]:
+                put(settings[name])

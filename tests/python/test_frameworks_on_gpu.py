@@ -4,6 +4,7 @@ import json
 from pathlib import Path
 
 import count_waits
+import emulated_gpu
 import pytest
 import torch
 import troupe
@@ -12,7 +13,7 @@ from frameworks import Jobs, assert_alike, plain
 from lightning_cases import WITHOUT_WARNINGS
 from on_gpu import NEEDS_SIMULATION, simulate, waits_in
 from torch import nn
-from torch.utils.data import DataLoader
+from torch.utils.data import DataLoader, IterableDataset
 
 pytestmark = [NEEDS_SIMULATION, WITHOUT_WARNINGS]
 ONE_WAIT = {"transfers.py:wait": 1}
@@ -91,3 +92,43 @@ def test_a_fused_optimizer_gets_aligned_gradients(python):
         ours, data, loss=nn.functional.cross_entropy, optimizer=torch.optim.Adam
     )
     assert not torch.equal(ours.layers[0].bias, workloads.Network().layers[0].bias)
+
+
+class Stream(IterableDataset):
+    def __init__(self, batches):
+        self.batches = batches
+
+    def __iter__(self):
+        return iter(self.batches)
+
+
+def fit_with_hook(setting, kind):
+    """One hook needs its batch on the host. The other changes a batch that lies on the GPU, in place."""
+    data, module = workloads.samples(72), workloads.lightning_module()
+    data.tensors[1][36::7] = -100
+    loader = DataLoader(data, 4 * setting.scale)
+    if kind == "before the transfer":
+        type(module).on_before_batch_transfer = lambda _, batch, __: [batch[0] - torch.arange(6.0), batch[1]]
+    else:
+        type(module).on_after_batch_transfer = lambda _, batch, __: [batch[0].mul_(2), batch[1]]
+        device = emulated_gpu.GPU if emulated_gpu.is_installed else "cpu"
+        loader = DataLoader(Stream([[each.to(device) for each in batch] for batch in loader]), None)
+
+    strategy = None if setting.is_plain else troupe.lightning.Strategy(batches_per_step=3)
+    trainer = workloads.lightning_trainer(strategy, on_cpu=True, max_epochs=1)
+    trainer.fit(module, loader)
+    setting.is_main = trainer.is_global_zero
+    return module.state_dict()
+
+
+def before_the_transfer(setting):
+    return fit_with_hook(setting, "before the transfer")
+
+
+def after_the_transfer(setting):
+    return fit_with_hook(setting, "after the transfer")
+
+
+@pytest.mark.parametrize("program", [before_the_transfer, after_the_transfer])
+def test_a_transfer_hook_gets_the_batch_that_it_would_in_one_process(project, python, program):
+    assert_alike(Jobs(project, python).train(program, 1, device="cuda").result, plain(program))

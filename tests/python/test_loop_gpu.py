@@ -28,7 +28,7 @@ from looping import (
 from on_gpu import NEEDS_SIMULATION, simulate, waits_in
 from torch import nn
 from torch.nn.utils.rnn import pack_sequence
-from torch.utils.data import DataLoader, Dataset, Subset, default_collate
+from torch.utils.data import DataLoader, Dataset, Sampler, Subset, default_collate
 from troupe._loop.state import State
 
 pytestmark = NEEDS_SIMULATION
@@ -107,7 +107,7 @@ class Curriculum(Dataset):
 def changing_data(make, kind):
     """Returns the weights, and how many tensors were on their way to the GPU at each wait."""
     model, optimizer, _ = ingredients()
-    data = Curriculum() if kind == "own code" else Subset(samples(24), range(24))
+    data = Curriculum() if kind == "own code" else Subset(samples(24), list(range(24)))
     loop = make(
         model, optimizer, DataLoader(data, 4, num_workers=int(kind == "workers"), prefetch_factor=None)
     )
@@ -118,16 +118,48 @@ def changing_data(make, kind):
         if kind == "own code":
             data.factor += 1
         elif kind == "tensors" and step.index == 2:
-            data.dataset.tensors[0].mul_(2)
+            data.dataset.tensors[0].numpy()[:] *= 2
+            data.indices.reverse()
     emulated_gpu.on_wait.clear()
     return model.state_dict(), under_way[:6]
 
 
-@pytest.mark.parametrize(("kind", "ahead"), [("tensors", 2), ("workers", 2), ("own code", 0)])
+@pytest.mark.parametrize(("kind", "ahead"), [("tensors", 0), ("workers", 2), ("own code", 0)])
 def test_the_next_batch_is_loaded_before_the_wait_unless_that_could_change_it(programs, kind, ahead):
     weights, under_way = programs.train(changing_data, 1, given={"kind": kind}, **ON_GPU).result
     assert_close(weights, plain(changing_data, batches_per_step=1, kind=kind)[0])
     assert under_way == [ahead] * 5 + [0]
+
+
+class Rising(Sampler):
+    level = 0
+
+    def __len__(self):
+        return 24
+
+    def __iter__(self):
+        return ((7 * self.level + index) % 24 for index in range(24))
+
+
+def samples_seen(make, kind):
+    model, optimizer, _ = ingredients()
+    sampler, generator = Rising(), torch.Generator().manual_seed(1)
+    ways = {
+        "workers": {"sampler": sampler, "num_workers": 1},
+        "generator": {"shuffle": True, "generator": generator},
+    }
+    loop = make(model, optimizer, DataLoader(samples(24), 4, **ways[kind]))
+    for _ in loop.epochs(2):
+        for step in loop.steps(6):
+            train_step(step, model, optimizer)
+            sampler.level += 1
+    return model.state_dict()
+
+
+@pytest.mark.parametrize("kind", ["workers", "generator"])
+def test_a_sampler_is_read_no_earlier_than_in_one_process(programs, kind):
+    weights = programs.train(samples_seen, 1, given={"kind": kind}, **ON_GPU).result
+    assert_close(weights, plain(samples_seen, batches_per_step=1, kind=kind))
 
 
 class Remembering(nn.Linear):

@@ -9,6 +9,8 @@ import torch
 from torch import nn
 
 from .._lightning.package import package_of
+from .._loop.batches import Upload
+from .._loop.transfers import CPU
 from ..callback import HOOKS, find_hooks, overrides
 from ..errors import Refused, suggest
 
@@ -99,15 +101,22 @@ class Task:
         owner = next((each for each in (self.datamodule, self.module) if overrides(each, name)), None)
         return None if owner is None else getattr(owner, name)
 
+    def has_transfer_hooks(self) -> bool:
+        """That expect a batch as its loader gave it."""
+        return any(map(self._hook, ("on_before_batch_transfer", "transfer_batch_to_device")))
+
     def mover(self, device: torch.device) -> Callable[[Any], Any]:
-        """Returns what applies the hooks for a batch's transfer. The Loop has taken it to the device."""
+        """Returns what applies the hooks for a batch's transfer. Without those two, the Loop has moved it."""
         before, transfer, after = map(
             self._hook, ("on_before_batch_transfer", "transfer_batch_to_device", "on_after_batch_transfer")
         )
 
         def move(batch: Any) -> Any:
             batch = before(batch, 0) if before else batch
-            batch = transfer(batch, device, 0) if transfer else batch
+            if transfer:
+                batch = transfer(batch, device, 0)
+            elif before and device != CPU:
+                batch = Upload(batch, device, copies_resident=False).finish()
             return after(batch, 0) if after else batch
 
         return move

@@ -56,6 +56,7 @@ class Training:
         given = self._arguments() if trains else evaluation_only(self._task.module, plan.callbacks)
         given.worker_class = lambda host: Worker(host, plan, loaders, self._meet_worker)
         self.loop = FrameworkLoop(given, shutdown)
+        self.loop.group.moves_batches = not self._task.has_transfer_hooks()
         self._weighing = Weighing(self.loop)
 
     def _arguments(self) -> Arguments:

@@ -154,6 +154,13 @@ class Internals:
         index = next(index for index, each in enumerate(loaders) if each is loader)
         return index if len(loaders) > 1 else None, loop.max_batches[index]
 
+    def has_transfer_hooks(self) -> bool:
+        """That expect a batch as its loader gave it."""
+        is_overridden = self._import("utilities.model_helpers").is_overridden
+        owners = self.module, getattr(self.trainer, "datamodule", None)
+        hooks = "on_before_batch_transfer", "transfer_batch_to_device"
+        return any(is_overridden(hook, owner) for hook in hooks for owner in owners)
+
     def prepare(self, batch: Any, dataloader_idx: int) -> Any:
         """As Lightning does before each step."""
         batch = self.trainer.precision_plugin.convert_input(batch)

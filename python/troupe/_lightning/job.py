@@ -44,6 +44,7 @@ class Job:
         self.extension.before_join(given, schedulers)
         loop = FrameworkLoop(given, self.shutdown)
         self.loop, loop.group.on_new_rank = loop, self.follow_rank
+        loop.group.moves_batches = not self._internals.has_transfer_hooks()
         self.logs.is_writer &= loop.origin == "start"
         self.follow_rank()
         return loop

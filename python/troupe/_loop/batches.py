@@ -185,7 +185,6 @@ class Ahead:
     """A batch that was loaded before its turn."""
 
     key: int
-    version: Any  # of its source
     loaded: Counted | Exception  # which is raised when that turn comes
 
 
@@ -197,14 +196,15 @@ class Batches:
         self._loads_ahead = group.is_on_gpu and source.may_load_ahead()
         self._expected: deque[Request] = deque()  # that are still to be loaded, in their order
         self._ahead: Ahead | None = None
+        self._may_repeat = group.most > 1  # a step's passes
 
     def load(self, requests: Sequence[Request], count: int) -> Iterator[Counted]:
         """The first `count`. The rest are expected next."""
         peeked, self._peeked = self._peeked, {}
+        self._may_repeat |= self._group.is_on_gpu and count > 1  # if a count was assumed wrongly
         self._expected = deque(each for each in requests if each.key not in peeked)
         if ahead := self._ahead:
-            is_next = bool(self._expected) and self._expected[0].key == ahead.key
-            if is_next and ahead.version == self._source.version():
+            if self._expected and self._expected[0].key == ahead.key:
                 self._expected.popleft()
             else:
                 self._ahead = None
@@ -223,7 +223,7 @@ class Batches:
                 loaded: Counted | Exception = self._begin(request, is_planned=True)
             except Exception as problem:
                 loaded = problem
-        self._ahead = Ahead(request.key, self._source.version(), loaded)
+        self._ahead = Ahead(request.key, loaded)
 
     def peek(self, requests: Sequence[Request], count: int) -> list[Counted]:
         """The same as `load`, and the next `load` does not load them again."""
@@ -247,7 +247,7 @@ class Batches:
         return self._finish(loaded)
 
     def _begin(self, request: Request, is_planned: bool) -> Counted:
-        """On a GPU, the result's batch is an Upload."""
+        """The result's batch may be an Upload."""
         if self._source.is_indexed:
             batch = self._prefetcher.take() if self._prefetcher and is_planned else self._fetch(request)
             given = len(request.item) if self._source.has_batch_sampler else None
@@ -255,13 +255,13 @@ class Batches:
             batch, given = request.item.batch, request.item.samples
 
         samples = count_samples(batch) if given is None else count_collated(batch, given)
-        may_be_used_again = not self._source.is_indexed and self._group.most > 1
-        if self._group.is_on_gpu:
+        may_be_used_again = not self._source.is_indexed and self._may_repeat
+        if self._group.is_on_gpu and self._group.moves_batches:
             return Counted(Upload(batch, self._group.device, may_be_used_again), samples, on_host=batch)
         return Counted(copy_batch(batch) if may_be_used_again else batch, samples)
 
     def _finish(self, begun: Counted) -> Counted:
-        if self._group.is_on_gpu:
+        if isinstance(begun.batch, Upload):
             begun.batch = begun.batch.finish()
         return begun
 

@@ -43,6 +43,7 @@ class Group:
         self.has_stayed_main = True  # since the program last reset it
         self.is_loading = False  # a loader is written for one process, and must see a group of one
         self.is_hidden = False  # so must a framework, outside its passes
+        self.moves_batches = True  # to the GPU, unless a framework's hooks must see them on the host
         self.on_new_rank: Callable[[], None] = lambda: set_logging_rank(self.rank)
 
     def begin(self) -> None:

@@ -46,7 +46,7 @@ class Reader:
 
         # Steps that are read early, so that the loader's own workers can prefetch, and a GPU is kept fed.
         self._depth = loader.num_workers * (loader.prefetch_factor or 0) if source.is_indexed else 0
-        self._depth += self._group.is_on_gpu and source.may_load_ahead()
+        self._depth = max(self._depth, self._group.is_on_gpu and source.may_load_ahead())
 
     def look_ahead(self) -> None:
         """From now on, `upcoming` shows whether a step is its pass's last."""

@@ -19,7 +19,6 @@ from torch.utils.data import (
     IterableDataset,
     Subset,
     TensorDataset,
-    default_collate,
 )
 
 from ..errors import Refused
@@ -117,10 +116,6 @@ def digest_of_tensors(loader: Any) -> int:
     return zlib.crc32(b"".join(zlib.crc32(bytes_of(each).numpy().data).to_bytes(4) for each in rows))
 
 
-def version_of(value: Any) -> int:
-    return value._version if torch.is_tensor(value) and not value.is_inference() else 0
-
-
 class Source:
     def __init__(self, loader: Any, name: str) -> None:
         self.split = loader.split if isinstance(loader, SplitLoader) else None
@@ -174,24 +169,10 @@ class Source:
     def may_load_ahead(self) -> bool:
         """Whether a batch may be loaded before the step in front of it has ended.
 
-        A loader's own workers do that anyway. Without them, the program's code in a dataset or a sampler
-        might depend on that step, as a curriculum does.
+        A loader's own workers do that anyway. Without them, that step may change what comes next: a dataset's
+        contents, a sampler's curriculum, or a generator that the sampler shares.
         """
-        if not self._is_plain or self.loader.num_workers > 0:
-            return self._is_plain
-        datasets = {type(each) for each in parts_of(self.loader.dataset)}
-        is_stock = datasets <= {TensorDataset, Subset, ConcatDataset} and not self.has_own_memory()
-        return is_stock and self.loader.collate_fn is default_collate
-
-    def version(self) -> list[tuple[int, int]]:
-        """It changes if the program replaces or writes to a dataset's tensors, or a subset's indices."""
-        parts = [] if self.loader.num_workers > 0 else parts_of(self.loader.dataset)
-        contents = [
-            each
-            for part in parts
-            for each in (*getattr(part, "tensors", ()), getattr(part, "indices", None), part)
-        ]
-        return [(id(each), version_of(each)) for each in contents]
+        return self._is_plain and self.loader.num_workers > 0
 
     def generator_states(self) -> list[torch.Tensor]:
         return [each.get_state() for each in self._generators]

@@ -15,6 +15,10 @@ MOST_PINNED_BYTES = 1 << 20  # PyTorch keeps what it has pinned, and larger uplo
 
 _streams: set[Any] = set()  # on which downloads are under way
 
+# Until a wait has shown that the GPU still works. After a sticky error, PyTorch 2.11 aborts the process if it
+# frees pinned memory that a copy has used, which would hide the program's traceback.
+_downloads: list[torch.Tensor] = []
+
 
 def is_on_gpu(value: Any) -> bool:
     return isinstance(value, torch.Tensor) and not value.is_cpu
@@ -25,13 +29,15 @@ def download(tensor: torch.Tensor) -> torch.Tensor:
     if tensor.is_cpu:
         return tensor
     _streams.add(cuda.current_stream(tensor.device))
-    return tensor.detach().to(CPU, non_blocking=True)
+    _downloads.append(tensor.detach().to(CPU, non_blocking=True))
+    return _downloads[-1]
 
 
 def wait() -> None:
     """For the downloads, if there are any."""
     while _streams:
         _streams.pop().synchronize()
+    _downloads.clear()
 
 
 def synchronize(device: torch.device) -> None:

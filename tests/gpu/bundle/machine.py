@@ -18,7 +18,7 @@ TOOLKIT = "/usr/local/cuda/lib64"
 
 DESCRIBE_PYTHON = """
 import importlib.metadata, json, pathlib, platform, sys
-packages = {each.name: each.version for each in importlib.metadata.distributions()}
+packages = {each.name: each.version for each in reversed([*importlib.metadata.distributions()])}
 folders = [str(each) for path in sys.path for each in sorted(pathlib.Path(path).glob("nvidia/*/lib"))]
 print(json.dumps([platform.python_version(), packages, folders]))
 """
