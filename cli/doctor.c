@@ -49,10 +49,12 @@ static bool check_training(const char *name, struct gpu_case what, const char *g
     struct error err;
     fflush(stdout);
     enum status status = gpu_check(what, &err);
-    if (status != STATUS_INVALID || !what.is_fused)
+    if (status == STATUS_INVALID && what.is_fused)
+        printf("%-10s %-9s not available: %s\n", "training", name, err.message);
+    else if (status == STATUS_OK && *err.message)
+        printf("%-10s %-9s %s, with a %s\n", "training", name, good, err.message);
+    else
         return report("training", name, status, good, &err);
-
-    printf("%-10s %-9s not available: %s\n", "training", name, err.message);
     return true;
 }
 

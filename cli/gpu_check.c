@@ -63,21 +63,28 @@ static enum status await_exit(pid_t child, int *wait_status, struct error *err)
     return error_set(err, STATUS_FAILED, "three tiny steps did not end in %d s", TIMEOUT_MS / 1000);
 }
 
-/* The command's own error is in the last line that it began. */
-static enum status explain_exit(const char *log_path, int wait_status, struct error *err)
+static void take_line(const char *line, struct error *err)
 {
-    static const char prefix[] = "\ntroupe: ";
-    struct text log = {0};
-    text_printf(&log, "\n");
-    file_read(log_path, MAX_OUTPUT_BYTES, &log, err);
+    error_format(err, "%.*s", (int)strcspn(line, "\n"), line);
+}
 
-    struct short_string exit = format_wait_status(wait_status);
-    const char *cause = exit.string;
-    for (const char *at = log.data; (at = strstr(at, prefix));)
-        cause = at += strlen(prefix);
-    error_format(err, "%.*s", (int)strcspn(cause, "\n"), cause);
+/* A command that fails ends with its error. Of one that succeeds, `err` gets the first warning. */
+static enum status read_log(const char *path, int wait_status, struct error *err)
+{
+    static const char prefix[] = "troupe: ";
+    struct text log = {0};
+    text_printf(&log, "%s\n", format_wait_status(wait_status).string); /* in case it said nothing */
+    file_read(path, MAX_OUTPUT_BYTES, &log, err);
+
+    const char *warning = strstr(log.data, "warning: "), *last = memrchr(log.data, '\n', log.length - 1);
+    last = last ? last + 1 : log.data;
+    if (strncmp(last, prefix, strlen(prefix)) == 0)
+        last += strlen(prefix);
+    take_line(wait_status != 0 ? last : warning ? warning : "", err);
     text_free(&log);
-    return WIFEXITED(wait_status) && WEXITSTATUS(wait_status) == 2 ? STATUS_INVALID : STATUS_FAILED;
+
+    bool is_refused = WIFEXITED(wait_status) && WEXITSTATUS(wait_status) == 2;
+    return wait_status == 0 ? STATUS_OK : is_refused ? STATUS_INVALID : STATUS_FAILED;
 }
 
 static enum status run_job(const char *folder, struct error *err)
@@ -95,8 +102,8 @@ static enum status run_job(const char *folder, struct error *err)
                                  : process_launch(&launch, &child, err);
     if (status == STATUS_OK)
         status = await_exit(child, &wait_status, err);
-    if (status == STATUS_OK && wait_status != 0)
-        status = explain_exit(log_path, wait_status, err);
+    if (status == STATUS_OK)
+        status = read_log(log_path, wait_status, err);
 
     if (log >= 0)
         close(log);
@@ -150,9 +157,9 @@ static bool is_close(double found, double expected, double tolerance)
 enum status gpu_check(struct gpu_case what, struct error *err)
 {
     struct outcome on_gpu = {NAN, NAN}, on_cpu = {NAN, NAN};
-    enum status status = train("cuda", what, &on_gpu, err);
+    enum status status = train("cpu", what, &on_cpu, err);
     if (status == STATUS_OK)
-        status = train("cpu", what, &on_cpu, err);
+        status = train("cuda", what, &on_gpu, err);
     if (status != STATUS_OK)
         return status;
 

@@ -13,5 +13,6 @@ struct gpu_case {
     bool is_fused;
 };
 
-/* STATUS_INVALID if troupe refuses the job, as when a library is missing. It ends within a minute or two. */
+/* STATUS_INVALID if troupe refuses the job, as when a library is missing. After success `err` has the
+ * job's first warning, or is empty. It ends within two minutes. */
 enum status gpu_check(struct gpu_case what, struct error *err);

@@ -164,6 +164,7 @@ bool job_is_suspicious(const struct core_job *job)
 void avoidance_clear(struct step *step, uint32_t node)
 {
     struct core *core = step->core;
+    core->nodes[node].faulty_gpus = 0;
     avoidance_note_success(&core->nodes[node]);
     end_for_all(core, node);
     for (size_t i = 0; i < core->job_count; i++) {

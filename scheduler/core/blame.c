@@ -198,14 +198,15 @@ static bool may_go_on(struct core *core, const struct core_worker *worker, const
     return alternatives.are_enough && (alternatives.elsewhere > 0 || is_about_hardware(error));
 }
 
-bool blame_error(struct step *step, const struct core_worker *worker, const char *error, bool is_refusal)
+bool blame_error(struct step *step, const struct core_worker *worker, const char *error, enum error_kind kind)
 {
     struct core_job *job = worker->job;
     bool is_new = is_newcomer(worker);
 
     /* A newcomer that the group cannot train without may simply be the one that gets a bad sample. */
     bool is_early = !worker->has_entered || (is_new && job_count_staying(job) > job->demand.min_workers);
-    if ((is_refusal && !is_new) || (is_early ? has_followed_start : has_followed_training)(worker, error) ||
+    if ((kind == ERROR_REFUSAL && !is_new) ||
+        (is_early ? has_followed_start : has_followed_training)(worker, error) ||
         !may_go_on(step->core, worker, error))
         return false;
 
@@ -215,7 +216,7 @@ bool blame_error(struct step *step, const struct core_worker *worker, const char
     free(suspect->error);
     suspect->error = string_copy(error);
     suspect->was_early = is_early;
-    suspect->was_main = worker->has_entered && worker->rank == 0;
+    suspect->was_main = worker->has_entered && worker->rank == 0 && kind != ERROR_OF_DEVICE;
     avoidance_begin(step, job, suspect, job->demand.timeout_ms);
     return true;
 }

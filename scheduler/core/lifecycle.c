@@ -241,7 +241,8 @@ void worker_fail(struct step *step, struct core_worker *worker, enum status stat
 
     /* A file that is missing is invalid input too, but our own workers open theirs as they prepare. */
     bool is_refusal = status == STATUS_INVALID && (call != CALL_PREPARE || job->demand.has_programs);
-    bool is_nodes = is_own && !is_ending && blame_error(step, worker, cause, is_refusal);
+    enum error_kind kind = is_refusal ? ERROR_REFUSAL : is_lost ? ERROR_OF_DEVICE : ERROR_ORDINARY;
+    bool is_nodes = is_own && !is_ending && blame_error(step, worker, cause, kind);
     cause = is_own ? cause_with_node(step->core, worker, cause) : cause;
     if (!is_nodes && !is_lost) {
         job_fail(step, job, status == STATUS_INVALID ? STATUS_INVALID : STATUS_FAILED, cause);
@@ -309,7 +310,7 @@ static bool moves(struct step *step, const struct core_worker *worker, const cha
     if (step->core->nodes[worker->node].state != NODE_UP)
         return false;
     return is_elastic(worker->job) ? command_blame_node(step, worker, failure, exit_code)
-                                   : worker->has_error && blame_error(step, worker, failure, false);
+                                   : worker->has_error && blame_error(step, worker, failure, ERROR_ORDINARY);
 }
 
 /* Of a command or an actor. An elastic command that loses a node has not failed, but shrinks. */

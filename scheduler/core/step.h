@@ -71,9 +71,15 @@ void training_tick(struct step *step, struct core_job *job);
 bool cancellation_defer(struct step *step, struct core_job *job, const char *why);
 void cancellation_resume(struct step *step, struct core_job *job);
 
+enum error_kind {
+    ERROR_ORDINARY,
+    ERROR_REFUSAL,   /* of the job's own input */
+    ERROR_OF_DEVICE, /* its worker is lost, and the others make good what it leaves undone */
+};
+
 /* blame.c. Each notes the failure against the worker's node, and may have the job avoid that. */
 bool blame_error(struct step *step, const struct core_worker *worker, const char *error,
-                 bool is_refusal); /* returns whether it is the node's */
+                 enum error_kind kind); /* returns whether it is the node's */
 bool blame_crash(struct step *step, const struct core_worker *worker, char *cause); /* as job_count_failure */
 bool blame_node(struct step *step, const struct core_worker *worker, const char *cause,
                 int64_t back_off_ms); /* returns false if the job cannot do without it */

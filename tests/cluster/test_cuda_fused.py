@@ -71,7 +71,7 @@ def test_an_activations_gradient_that_overflows_fp16_skips_the_step_and_halves_t
 
 
 def test_with_no_algorithm_the_slower_paths_follow_the_cpu_and_say_so(project):
-    job = small_gpt(batch_size=2)
+    job = small_gpt(batch_size=2, exact=False)
     on_gpu = project.train(device="cuda", workers=1, options=over_simulation(no_algorithms=2), **job)
     assert_follows(on_gpu, project.train(device="cpu", workers=1, **job))
     assert on_gpu.log(0).count(f"attention over 19 tokens with heads of 8 {SLOWER}: cuDNN") == 1
@@ -179,6 +179,25 @@ def test_an_old_cudnn_is_refused_before_training(project):
         "trainer.fused_kernels: cuDNN 9.8.0 is older than 9.16.0; set trainer.fused_kernels to false"
         in refusal
     )
+
+
+def test_exact_mode_takes_no_slower_path_that_another_node_might_not(project):
+    job = small_gpt(exact=True, micro_batch_size=2)
+    run = project.start(device="cuda", options=over_simulation(no_algorithms=1), **job).finish(1)
+    assert "cuDNN has no engine" in run.stderr and "set trainer.fused_kernels to false" in run.stderr
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("settings", "words"),
+    [
+        ({"no_algorithms": 1}, "with a warning: .*" + SLOWER),
+        ({"cudnn": 90800}, "not available: .*cuDNN 9.8.0"),
+    ],
+)
+def test_doctor_says_if_the_libraries_were_not_used(project, settings, words):
+    report = project.command("doctor", **over_simulation(gpus=1, **settings)).finish().stdout
+    assert re.search(f"^training +fused .*{words}", report, re.M)
 
 
 def test_the_real_module_loads_without_cudnn():

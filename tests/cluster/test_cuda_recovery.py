@@ -1,11 +1,14 @@
 """Failures on GPUs, over a simulation in which NCCL delivers rubbish and any CUDA call may block."""
 
 import itertools
+import os
+import signal
 
 import numpy as np
 import pytest
 from gpu_simulation import counts_of, needs_toolkit, over_simulation
-from harness import assert_same_training, probe
+from harness import ENDLESS, assert_same_training, defective, probe
+from test_scheduler_outage import await_step
 
 pytestmark = needs_toolkit
 
@@ -147,9 +150,13 @@ def test_a_device_fault_costs_one_worker(project, token, workers):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("backend", ["nccl", "gloo"])
-def test_a_device_fault_anywhere_costs_one_worker(project, token, backend):
-    runs = fault_at_calls(project, token, itertools.count(1, 7), backend=backend)
+@pytest.mark.parametrize(
+    "settings",
+    [{"backend": "nccl"}, {"backend": "gloo"}, {"workers": {"min": 2, "max": 3}}],
+    ids=["nccl", "gloo", "elastic"],
+)
+def test_a_device_fault_anywhere_costs_one_worker(project, token, settings):
+    runs = fault_at_calls(project, token, itertools.count(1, 7), **settings)
     print(f"{len(runs)} faults")
     assert len(runs) > 50
 
@@ -164,9 +171,30 @@ def test_a_gpu_that_hangs_is_told_from_those_that_wait_for_it(project, token, ca
     """The others are blocked in a launch, in the middle of their own passes."""
     job = JOB | EXACT | {"recovery__stall_timeout": "2s"}
     token.touch()
-    run = project.train(options=over_simulation(fault=call, hang=1, queue=1, once=token), **job)
+    run = project.train(
+        options=over_simulation(fault=call, hang=1, queue=1, once=token, abort_waits=1), **job
+    )
     assert_cost(run, project.train(options=over_simulation(), **job))
     assert words in run.stderr
+
+
+@pytest.mark.slow
+def test_survivors_go_on_without_the_scheduler_though_their_abort_waits_for_a_frozen_peer(cluster):
+    cluster.add_machine("a", 3, env=over_simulation(abort_waits=1)["env"])
+    job = cluster.submit(
+        **ENDLESS,
+        workers={"min": 2, "max": 3},
+        device="cuda",
+        recovery__timeout="3s",
+        callbacks=[defective()],
+    ).trains_on("aaa")
+    frozen = job.workers()[1]
+    cluster.kill_scheduler()
+    os.kill(frozen, signal.SIGSTOP)
+    await_step(cluster, "a")
+    cluster.start_scheduler()
+    job.until(lambda: frozen not in job.workers(), "the frozen worker is replaced")
+    job.trains_on("aaa").stop_with_no_step_lost()
 
 
 def test_a_fault_that_follows_the_work_ends_the_job(project):
@@ -186,15 +214,17 @@ def large_job(project, **settings):
 
 
 WORKSPACES = 35 << 20  # cuBLAS's, and the staging of uploads
+NCCL_BYTES = 2 << 20
 
 
-@pytest.mark.parametrize(("room", "parks"), [(1.05, True), (1.7, False)])
+# At 1.4 times training's memory, the old and the new shards fit, but NCCL's buffers then do not.
+@pytest.mark.parametrize(("room", "parks"), [(1.05, True), (1.4, True), (100, False)])
 def test_a_regroup_needs_little_more_memory_than_training(project, faults, room, parks):
     job = large_job(project)
     calm = project.train(options=over_simulation(count=1), **job)
-    memory = WORKSPACES + int(room * (counts_of(calm)["peak"] - WORKSPACES))
+    memory = WORKSPACES + NCCL_BYTES + int(room * (counts_of(calm)["peak"] - WORKSPACES))
     faults.arm("one", "backward", 2)
-    run = project.train(options=with_faults(faults, count=1, memory=memory), **job)
+    run = project.train(options=with_faults(faults, count=1, memory=memory, nccl_memory=NCCL_BYTES), **job)
     assert_cost(run, calm)
     assert faults.have_fired()
     assert any(counts_of(run, rank)["parked"] for rank in range(3)) == parks

@@ -8,6 +8,7 @@
 
 #include <math.h>
 #include <stdio.h>
+#include <stdlib.h>
 
 /* Of a result in fp32. Tensor cores truncate as they add, so it is many times a float's rounding. */
 static const double SUM_TOLERANCE = 2e-4;
@@ -344,7 +345,7 @@ static int run_at_precision(const struct device_ops *ops, uint32_t type, bool is
     return failures;
 }
 
-/* fp16 runs in exact mode, so that both of cuDNN's backward passes are covered. */
+/* fp16 runs in exact mode, so that both of cuDNN's backward passes are covered. That mode needs an engine. */
 int test_fused_kernels(const struct device_ops *ops, bool at_full_size)
 {
     if (!ops->fused) {
@@ -354,5 +355,6 @@ int test_fused_kernels(const struct device_ops *ops, bool at_full_size)
 
     fused = ops->fused;
     is_full_size = at_full_size;
-    return run_at_precision(ops, TROUPE_BFLOAT16, false) + run_at_precision(ops, TROUPE_FLOAT16, true);
+    return run_at_precision(ops, TROUPE_BFLOAT16, false) +
+           run_at_precision(ops, TROUPE_FLOAT16, !getenv("SIM_NO_ALGORITHMS"));
 }

@@ -62,6 +62,7 @@ static void run_rank(struct rank *self, const char *backend_name, void (*body)(s
                                   self->world,
                                   "127.0.0.1",
                                   .device = self->device,
+                                  .timeout_ms = INT64_C(1000) * TIMEOUT_SECONDS,
                                   .device_backend = device_backend};
     const struct backend *backend = backend_find(device_backend ? "gloo" : backend_name);
     CHECK(collective_listen(backend, &config, &self->group, &address, &self->err) == STATUS_OK);

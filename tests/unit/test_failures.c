@@ -251,6 +251,19 @@ SCENARIO(a_worker_whose_gpu_fails_is_replaced_on_another_gpu)
     assert_int_equal(choose_gpus(&sim->core.nodes[0], 6, 2), 6);
 }
 
+SCENARIO(a_fault_of_rank_0s_gpu_after_the_last_step_fails_no_job)
+{
+    start_on_three_nodes(sim, 2);
+    take_steps(sim, 100);
+    send_from(sim, 'a',
+              (struct event){EVENT_WORKER_REPLIED, .text = "ECC", .status = STATUS_DEVICE_FAULT,
+                             .call = CALL_TRAIN});
+    simulation_settle(sim);
+    simulation_finish(sim, 1);
+    simulation_settle(sim);
+    assert_int_equal(sim->endings[0], JOB_SUCCEEDED);
+}
+
 SCENARIO(workers_that_all_wait_regroup)
 {
     start_on_three_nodes(sim, 2);
@@ -316,6 +329,7 @@ int main(void)
         SCENARIO_TEST(a_process_that_cannot_be_killed_is_given_up),
         SCENARIO_TEST(each_sign_of_a_stall_shortens_the_time_that_a_worker_has),
         SCENARIO_TEST(a_worker_whose_gpu_fails_is_replaced_on_another_gpu),
+        SCENARIO_TEST(a_fault_of_rank_0s_gpu_after_the_last_step_fails_no_job),
         SCENARIO_TEST(workers_that_all_wait_regroup),
         SCENARIO_TEST(a_program_that_never_attaches_is_left_behind_and_then_replaced),
         SCENARIO_TEST(of_two_that_cannot_connect_the_one_that_fails_with_the_next_peer_too_goes),

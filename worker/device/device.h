@@ -101,9 +101,13 @@ struct device_ops {
     void (*release)(struct device *device, void *memory);
     size_t (*peak_memory)(struct device *device);
 
-    /* These six are NULL on the host. */
+    /* These seven are NULL on the host. */
 
     void (*copy_bytes)(struct device *device, void *destination, const void *source, size_t bytes);
+
+    /* Whether that much can be allocated, and still leave room for the buffers that NCCL takes on first use.
+     */
+    bool (*has_room)(struct device *device, size_t bytes);
 
     /* As `allocate`, but of host memory that the device can use as its own, though slowly. */
     enum status (*allocate_pinned)(struct device *device, size_t bytes, void **out, struct error *err);

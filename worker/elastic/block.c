@@ -81,11 +81,13 @@ enum status block_send(const struct block *block, const struct process_group *gr
     return status;
 }
 
-/* An array that does not fit the GPU arrives in pinned memory, which the host can read. */
+/* An array that would crowd the GPU arrives in pinned memory, which the host can read. */
 static enum status make_room(struct device_arena *arena, struct block_array *array, struct error *err)
 {
     const struct device_ops *ops = arena->device->ops;
-    enum status status = device_arena_allocate(arena, array->bytes, &array->data, err);
+    enum status status = ops->is_host || ops->has_room(arena->device, array->bytes)
+                             ? device_arena_allocate(arena, array->bytes, &array->data, err)
+                             : STATUS_NO_MEMORY;
     if (status != STATUS_NO_MEMORY || ops->is_host)
         return status;
 

@@ -106,7 +106,7 @@ static enum status await_generation(struct elastic *engine)
 }
 
 /* For the new replica, and for NCCL's buffers, which no framework's allocator makes room for. */
-static void make_room(const struct elastic *engine)
+static void free_caches(const struct elastic *engine)
 {
     struct device *device = engine->settings.device;
     if (engine->client->free_activations)
@@ -128,7 +128,7 @@ static enum status begin_generation(struct elastic *engine, struct error *err)
     /* All have listened, so nobody is still in an old group, even after a pause. */
     for (size_t i = 0; i < engine->replicas.count; i++)
         collective_retire(engine->replicas.items[i]->group.collective);
-    make_room(engine);
+    free_caches(engine);
     return rendezvous_connect(rendezvous, err);
 }
 

@@ -86,26 +86,28 @@ enum status replica_allocate_gradients(struct replica *replica, struct error *er
     return STATUS_OK;
 }
 
-static enum status park_others(struct replicas *replicas, const struct replica *replica, struct error *err)
+static enum status make_room(struct replicas *replicas, const struct replica *replica, struct error *err)
 {
+    struct device *device = replica->store.device;
+    struct memory_use wanted = partition_memory(&replica->partition, replica->group.rank, false);
+    device->ops->trim(device);
+    if (device->ops->has_room(device, wanted.parameters + wanted.optimizer))
+        return STATUS_OK;
+
     enum status status = STATUS_OK;
     for (size_t i = 0; status == STATUS_OK && i < replicas->count; i++)
-        if (replicas->items[i] != replica)
-            status = shard_store_park(&replicas->items[i]->store, err);
+        status = shard_store_park(&replicas->items[i]->store, err);
     return status;
 }
 
 enum status replicas_allocate(struct replicas *replicas, struct replica *replica, struct error *err)
 {
-    enum status status = allocate_state(replica, err);
-    if (replicas->count == 1)
-        return status == STATUS_OK ? replica_allocate_gradients(replica, err) : status;
-    if (status != STATUS_NO_MEMORY || replica->partition.sharding->is_on_host)
-        return status;
-
-    shard_store_free(&replica->store);
-    status = park_others(replicas, replica, err);
-    return status == STATUS_OK ? allocate_state(replica, err) : status;
+    bool is_alone = replicas->count == 1;
+    enum status status =
+        is_alone || replica->partition.sharding->is_on_host ? STATUS_OK : make_room(replicas, replica, err);
+    if (status == STATUS_OK)
+        status = allocate_state(replica, err);
+    return status == STATUS_OK && is_alone ? replica_allocate_gradients(replica, err) : status;
 }
 
 enum status replica_reallocate(struct replica *replica, struct error *err)

@@ -28,7 +28,7 @@ struct replicas {
 struct replica *replicas_add(struct replicas *replicas, const struct process_group *group,
                              const struct sharding *sharding, const uint32_t *nodes, struct device *device);
 
-/* Gives that one its parameters and shards. All workers of its group call it together. If they do not fit a
+/* Gives that one its parameters and shards. All workers of its group call it together. If they would crowd a
  * GPU beside the older ones', those move to the host. Its gradients come at once only if there are none. */
 enum status replicas_allocate(struct replicas *replicas, struct replica *replica, struct error *err);
 

@@ -38,7 +38,7 @@ void protect(const ranges::value_type &block, int access)
 
 size_t capacity()
 {
-    return static_cast<size_t>(sim::setting("SIM_MEMORY", (sim::is_dry() ? 80L : 1L) << 30));
+    return static_cast<size_t>(sim::setting("SIM_MEMORY", (sim::is_dry() ? 80L : 4L) << 30));
 }
 
 bool is_on_device(const void *pointer, size_t bytes)

@@ -18,6 +18,7 @@ struct ncclComm {
     std::shared_ptr<segment> memory; /* which its queued work shares; null once it is aborted */
     sim::ranks group;
     long collectives, launches;
+    std::unique_ptr<std::atomic<bool>> is_in_call;
 
     /* The launch in progress, which reaches its stream only after some polls. */
     sim::work pending;
@@ -36,18 +37,18 @@ const char *last_error = "no details";
 struct {
     int depth;
     std::vector<sim::transfer> transfers;
-    ncclComm_t communicator;
     cudaStream_t stream;
 } grouped;
+std::atomic<ncclComm_t> grouped_on;
 
 /* Lives for the length of a call on a communicator. */
 class exclusive_call
 {
 public:
-    explicit exclusive_call(ncclComm_t comm)
+    explicit exclusive_call(ncclComm_t comm) : is_inside(*comm->is_in_call)
     {
         if (is_inside.exchange(true))
-            sim::die("two threads are inside NCCL at once");
+            sim::die("two threads use one NCCL communicator at once");
         if (!comm->memory)
             sim::die("an NCCL call on a communicator that has been aborted");
         sched_yield(); /* to give another thread its chance */
@@ -59,7 +60,7 @@ public:
     }
 
 private:
-    static inline std::atomic<bool> is_inside;
+    std::atomic<bool> &is_inside;
 };
 
 /* The pause only makes a test harsher: the peers get as far as they can before they hear of the death. */
@@ -77,15 +78,34 @@ void die_if_chosen(const sim::ranks &group, long launch)
     raise(SIGKILL);
 }
 
+/* A GPU that hangs never gets past freeing NCCL's memory. */
+void await_peers_aborts(const sim::ranks &group)
+{
+    constexpr int SLEEP_US = 1000;
+    auto has_let_go = [](const sim::rank_slot &peer) {
+        return peer.pid == 0 || peer.has_disconnected || kill(peer.pid, 0) != 0;
+    };
+    group.slots[group.rank].has_disconnected = !sim::is_hung();
+    while (!group.all(has_let_go))
+        usleep(SLEEP_US);
+}
+
 ncclResult_t launch()
 {
     std::vector<sim::transfer> transfers = std::exchange(grouped.transfers, {});
+    ncclComm_t comm = grouped_on.exchange(nullptr);
     if (transfers.empty())
         return ncclSuccess;
     if (sim::begin_call() != cudaSuccess)
         return ncclUnhandledCudaError;
 
-    ncclComm_t comm = grouped.communicator;
+    size_t free_bytes = 0, total = 0;
+    cudaMemGetInfo(&free_bytes, &total);
+    if (comm->launches == 0 && free_bytes < static_cast<size_t>(sim::setting("SIM_NCCL_MEMORY", 0))) {
+        last_error = "out of memory";
+        return ncclUnhandledCudaError;
+    }
+
     comm->pending = [transfers, memory = comm->memory, group = comm->group, number = ++comm->launches,
                      has_begun = false]() mutable {
         if (!std::exchange(has_begun, true))
@@ -103,7 +123,7 @@ ncclResult_t add(ncclComm_t comm, cudaStream_t stream, sim::transfer transfer)
     if (comm->polls_left > 0)
         sim::die("an NCCL call while the one before is in progress");
     grouped.transfers.push_back(std::move(transfer));
-    grouped.communicator = comm;
+    grouped_on = comm;
     grouped.stream = stream;
     return grouped.depth > 0 ? ncclSuccess : launch();
 }
@@ -164,7 +184,8 @@ ncclResult_t ncclCommInitRankConfig(ncclComm_t *comm, int nranks, ncclUniqueId c
     sim::ranks group = {reinterpret_cast<sim::rank_slot *>(memory->bytes), static_cast<size_t>(rank),
                         static_cast<size_t>(nranks)};
     group.slots[rank].pid = getpid();
-    *comm = &communicators.emplace_back(ncclComm{memory, group, 0, 0, nullptr, nullptr, 1});
+    *comm = &communicators.emplace_back(
+        ncclComm{memory, group, 0, 0, std::make_unique<std::atomic<bool>>(), nullptr, nullptr, 1});
     return ncclInProgress;
 }
 
@@ -188,9 +209,11 @@ ncclResult_t ncclCommGetAsyncError(ncclComm_t comm, ncclResult_t *asyncError)
 ncclResult_t ncclCommAbort(ncclComm_t comm)
 {
     exclusive_call guard(comm);
-    if (grouped.depth > 0)
+    if (grouped_on == comm)
         sim::die("ncclCommAbort inside a group of calls");
     comm->group.slots[comm->group.rank].has_aborted = true;
+    if (sim::setting("SIM_ABORT_WAITS", 0))
+        await_peers_aborts(comm->group);
     comm->pending = nullptr;
     comm->memory = nullptr;
     return ncclSuccess;

@@ -30,7 +30,7 @@ struct mailbox {
 /* One rank's part of the segment. */
 struct rank_slot {
     std::atomic<pid_t> pid;
-    std::atomic<bool> has_aborted;
+    std::atomic<bool> has_aborted, has_disconnected;
     std::atomic<long> posted, consumed; /* collectives */
     collective_call call;
     alignas(8) char data[MAX_COLLECTIVE_BYTES];

@@ -15,7 +15,8 @@
  *   SIM_MAJOR=N          their compute capability (9)
  *   SIM_CUDNN=N          cuDNN's version (91900)
  *   SIM_NO_ALGORITHMS=1  cuBLASLt and cuDNN have no kernel for anything; with 2, cuBLASLt offers some first
- *   SIM_MEMORY=N         bytes on each
+ *   SIM_MEMORY=N         bytes on each (4 GiB)
+ *   SIM_NCCL_MEMORY=N    bytes that must be free at the first launch on a communicator
  *   SIM_QUEUE=N          the work that a stream holds (1024); with 1, every launch waits for the one before
  *   SIM_EAGER=1          all memory is the device's, and work on stream 0 is done before its call returns. So
  *                        PyTorch's operations on the CPU can stand for its kernels on that stream.
@@ -27,6 +28,7 @@
  * dies in the Nth NCCL launch on a communicator. Its peers get rubbish before anyone hears of that.
  *   SIM_SILENT=1         instead they wait, until one of them aborts
  *   SIM_ONCE=FILE        SIM_FAULT and SIM_KILL strike only the process that removes this file
+ *   SIM_ABORT_WAITS=1    an abort returns only once every peer has aborted or died
  *   SIM_NCCL_ERRORS=1    NCCL reports a dead peer, as it does over sockets
  *
  * Measuring:

@@ -1,10 +1,52 @@
 #include "worker/collective/nccl/communicator.h"
 
+#include "base/memory.h"
+
 #include <errno.h>
+#include <pthread.h>
 #include <sched.h>
+#include <semaphore.h>
+#include <stdatomic.h>
+#include <stdbool.h>
+#include <stdlib.h>
 #include <time.h>
 
-enum { POLL_NANOSECONDS = 50000000, SECOND = 1000000000 };
+enum { POLL_MS = 50 };
+
+struct communicator {
+    int device_index;
+    int64_t timeout_ms;
+    pthread_t watcher;
+    bool has_watcher;
+    atomic_int owners; /* the watcher is one, since it may outlive the group */
+    sem_t alarm;       /* wakes it */
+    atomic_bool has_failed;
+
+    /* Over the rest. NCCL allows an abort only while no other call uses the handle, so this is held around
+     * every other. */
+    pthread_mutex_t lock;
+    ncclComm_t handle;    /* NULL before it is joined, and once the watcher has taken it */
+    ncclResult_t result;  /* NCCL's first error, if there was one, */
+    struct error failure; /* in words */
+};
+
+static void release(struct communicator *communicator)
+{
+    if (--communicator->owners > 0)
+        return;
+    pthread_mutex_destroy(&communicator->lock);
+    sem_destroy(&communicator->alarm);
+    free(communicator);
+}
+
+static struct timespec time_after(int64_t milliseconds)
+{
+    struct timespec time;
+    clock_gettime(CLOCK_REALTIME, &time);
+    int64_t nanoseconds = time.tv_nsec + milliseconds % 1000 * 1000000;
+    return (struct timespec){time.tv_sec + milliseconds / 1000 + nanoseconds / 1000000000,
+                             nanoseconds % 1000000000};
+}
 
 /* With the lock held. Returns its argument. */
 static ncclResult_t note(struct communicator *communicator, ncclResult_t result)
@@ -31,33 +73,23 @@ static ncclResult_t poll_state(struct communicator *communicator)
 
 /* The watcher */
 
-static void abort_handle(struct communicator *communicator)
-{
-    pthread_mutex_lock(&communicator->lock);
-    if (communicator->handle)
-        ncclCommAbort(communicator->handle);
-    communicator->handle = NULL;
-    pthread_mutex_unlock(&communicator->lock);
-}
-
-static void sleep_until_alarm(struct communicator *communicator)
-{
-    struct timespec until;
-    clock_gettime(CLOCK_REALTIME, &until);
-    until.tv_sec += (until.tv_nsec + POLL_NANOSECONDS) / SECOND;
-    until.tv_nsec = (until.tv_nsec + POLL_NANOSECONDS) % SECOND;
-    sem_timedwait(&communicator->alarm, &until);
-}
-
 static void *watch(void *context)
 {
     struct communicator *communicator = context;
     cudaSetDevice(communicator->device_index); /* or the abort would open GPU 0 for this thread */
     while (!communicator->has_failed) {
+        struct timespec until = time_after(POLL_MS);
         poll_state(communicator);
-        sleep_until_alarm(communicator);
+        sem_timedwait(&communicator->alarm, &until);
     }
-    abort_handle(communicator);
+
+    pthread_mutex_lock(&communicator->lock);
+    ncclComm_t handle = communicator->handle;
+    communicator->handle = NULL;
+    pthread_mutex_unlock(&communicator->lock);
+    if (handle)
+        ncclCommAbort(handle);
+    release(communicator);
     return NULL;
 }
 
@@ -70,10 +102,10 @@ void communicator_request_abort(struct communicator *communicator)
 void communicator_abort(struct communicator *communicator)
 {
     communicator_request_abort(communicator);
-    if (communicator->has_watcher)
-        pthread_join(communicator->watcher, NULL);
+    struct timespec until = time_after(communicator->timeout_ms);
+    if (communicator->has_watcher && pthread_timedjoin_np(communicator->watcher, NULL, &until) != 0)
+        pthread_detach(communicator->watcher);
     communicator->has_watcher = false;
-    abort_handle(communicator);
 }
 
 /* The training thread */
@@ -111,10 +143,13 @@ enum status communicator_make_id(struct communicator *communicator, ncclUniqueId
 enum status communicator_join(struct communicator *communicator, ncclUniqueId id, int rank, int world_size,
                               struct error *err)
 {
+    communicator->owners++;
     errno = pthread_create(&communicator->watcher, NULL, watch, communicator);
-    if (errno != 0)
+    communicator->has_watcher = errno == 0;
+    if (!communicator->has_watcher) {
+        communicator->owners--;
         return error_set_errno(err, STATUS_FAILED, "start a thread to watch NCCL");
-    communicator->has_watcher = true;
+    }
 
     ncclConfig_t config = NCCL_CONFIG_INITIALIZER;
     config.blocking = 0;
@@ -137,17 +172,19 @@ enum status communicator_launch(struct communicator *communicator, nccl_calls *c
     return finish(communicator, err);
 }
 
-void communicator_open(struct communicator *communicator, int device_index)
+struct communicator *communicator_create(int device_index, int64_t timeout_ms)
 {
-    *communicator = (struct communicator){device_index, .failure = {"the group was aborted"}};
+    struct communicator *communicator = memory_new(1, sizeof *communicator);
+    *communicator =
+        (struct communicator){device_index, timeout_ms, .owners = 1, .failure = {"the group was aborted"}};
     sem_init(&communicator->alarm, 0, 0);
     pthread_mutex_init(&communicator->lock, NULL);
+    return communicator;
 }
 
-/* It aborts even after success: all work has been waited for, and ncclCommDestroy can wait on peers. */
-void communicator_close(struct communicator *communicator)
+/* It aborts even after success: all work has been waited for, and ncclCommDestroy can wait for ever. */
+void communicator_destroy(struct communicator *communicator)
 {
     communicator_abort(communicator);
-    pthread_mutex_destroy(&communicator->lock);
-    sem_destroy(&communicator->alarm);
+    release(communicator);
 }

@@ -1,33 +1,20 @@
 /* A non-blocking NCCL communicator, and the thread that watches it.
  *
  * An operation with a lost peer runs until ncclCommAbort, and meanwhile the training thread may block in any
- * CUDA call, its own or PyTorch's. So the watcher makes that call. NCCL allows it only while no other thread
- * is inside NCCL, so a lock is held around every call, and never around one of CUDA's. */
+ * CUDA call, its own or PyTorch's. So the watcher makes that call. Training thread only, except where a
+ * function says otherwise. */
 #pragma once
 
 #include "base/error.h"
 
 #include <nccl.h>
-#include <pthread.h>
-#include <semaphore.h>
-#include <stdatomic.h>
-#include <stdbool.h>
+#include <stdint.h>
 
-struct communicator {
-    int device_index;
-    pthread_t watcher;
-    bool has_watcher;
-    sem_t alarm;            /* wakes the watcher */
-    atomic_bool has_failed; /* set before the abort, so work that ends while it is clear was not cut short */
+struct communicator;
 
-    pthread_mutex_t lock; /* over the rest */
-    ncclComm_t handle;    /* NULL before it is joined, and once it is aborted */
-    ncclResult_t result;  /* NCCL's first error, if there was one, */
-    struct error failure; /* in words */
-};
-
-void communicator_open(struct communicator *communicator, int device_index);
-void communicator_close(struct communicator *communicator);
+/* The caller owns the result. `timeout_ms` limits the wait for an abort. */
+struct communicator *communicator_create(int device_index, int64_t timeout_ms);
+void communicator_destroy(struct communicator *communicator);
 
 /* Rank 0's, for all to join with. */
 enum status communicator_make_id(struct communicator *communicator, ncclUniqueId *out, struct error *err);
@@ -39,10 +26,12 @@ typedef ncclResult_t nccl_calls(ncclComm_t handle, const void *context);
 enum status communicator_launch(struct communicator *communicator, nccl_calls *calls, const void *context,
                                 struct error *err);
 
+/* Fails from before an abort begins, so work that has ended while it succeeds was not cut short. */
 enum status communicator_status(struct communicator *communicator, struct error *err);
 
 /* From any thread. It does not wait. */
 void communicator_request_abort(struct communicator *communicator);
 
-/* Returns once NCCL has aborted. */
+/* Returns once NCCL has aborted, or the time is up. NCCL ends its kernels at once, but may then wait for a
+ * peer that is frozen, since peers on one machine share its proxy threads. */
 void communicator_abort(struct communicator *communicator);

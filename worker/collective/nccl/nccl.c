@@ -14,7 +14,7 @@ enum { DONE_EVENTS = 64 };
 struct nccl {
     struct cuda *cuda;
     int rank, world_size;
-    struct communicator communicator;
+    struct communicator *communicator;
     cudaStream_t stream;
     cudaEvent_t ready, done[DONE_EVENTS];
     uint64_t queued, drained;
@@ -104,8 +104,8 @@ static enum status nccl_enqueue(void *state, const struct operation *operations,
 
     enum status status = cuda_status(cuda, err);
     if (status == STATUS_OK)
-        status = communicator_launch(&nccl->communicator, call_all, &(struct launch){nccl, operations, count},
-                                     err);
+        status =
+            communicator_launch(nccl->communicator, call_all, &(struct launch){nccl, operations, count}, err);
 
     *ticket = ++nccl->queued;
     mark_running(nccl, false);
@@ -133,7 +133,7 @@ static enum status nccl_drain(void *state, struct error *err)
 {
     struct nccl *nccl = state;
     wait_for_stream(nccl);
-    return explain(nccl, communicator_status(&nccl->communicator, err), err);
+    return explain(nccl, communicator_status(nccl->communicator, err), err);
 }
 
 static bool nccl_is_running(const void *state)
@@ -145,13 +145,13 @@ static bool nccl_is_running(const void *state)
 
 static void nccl_abort(void *state)
 {
-    communicator_request_abort(&((struct nccl *)state)->communicator);
+    communicator_request_abort(((struct nccl *)state)->communicator);
 }
 
 static void nccl_retire(void *state)
 {
     struct nccl *nccl = state;
-    communicator_abort(&nccl->communicator);
+    communicator_abort(nccl->communicator);
     wait_for_stream(nccl);
 }
 
@@ -159,7 +159,7 @@ static void nccl_close(void *state)
 {
     struct nccl *nccl = state;
     nccl_retire(nccl);
-    communicator_close(&nccl->communicator);
+    communicator_destroy(nccl->communicator);
     for (size_t i = 0; i < DONE_EVENTS && nccl->done[i]; i++)
         cudaEventDestroy(nccl->done[i]);
     if (nccl->ready)
@@ -199,11 +199,11 @@ static enum status nccl_listen(const struct group_config *config, void **state, 
     nccl->cuda = cuda_of(config->device);
     nccl->rank = config->rank;
     nccl->world_size = config->world_size;
-    communicator_open(&nccl->communicator, nccl->cuda->index);
+    nccl->communicator = communicator_create(nccl->cuda->index, config->timeout_ms);
 
     enum status status = create_stream(nccl, err);
     if (status == STATUS_OK && nccl->rank == 0)
-        status = communicator_make_id(&nccl->communicator, text_extend(address, sizeof(ncclUniqueId)), err);
+        status = communicator_make_id(nccl->communicator, text_extend(address, sizeof(ncclUniqueId)), err);
     if (status != STATUS_OK) {
         nccl_close(nccl);
         return status;
@@ -221,7 +221,7 @@ static enum status nccl_connect(void *state, const struct address *addresses, st
         return error_set(err, STATUS_FAILED, "rank 0's address is malformed");
 
     memcpy(&id, addresses[0].bytes, sizeof id);
-    return explain(nccl, communicator_join(&nccl->communicator, id, nccl->rank, nccl->world_size, err), err);
+    return explain(nccl, communicator_join(nccl->communicator, id, nccl->rank, nccl->world_size, err), err);
 }
 
 const struct device_backend nccl_backend = {

@@ -219,6 +219,7 @@ const struct device_ops cuda_device = {
     .release = cuda_release,
     .peak_memory = cuda_peak_memory,
     .copy_bytes = cuda_copy_bytes,
+    .has_room = cuda_has_room,
     .allocate_pinned = cuda_allocate_pinned,
     .park = cuda_park,
     .trim = cuda_trim,

@@ -76,6 +76,7 @@ enum status cuda_allocate_pinned(struct device *device, size_t bytes, void **out
 enum status cuda_park(struct device *device, void **memory, struct error *err);
 void cuda_release(struct device *device, void *memory);
 void cuda_copy_bytes(struct device *device, void *destination, const void *source, size_t bytes);
+bool cuda_has_room(struct device *device, size_t bytes);
 void cuda_trim(struct device *device);
 void cuda_zero(struct device *device, void *memory, size_t bytes);
 size_t cuda_peak_memory(struct device *device);

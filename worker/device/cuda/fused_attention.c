@@ -21,8 +21,32 @@ struct attention_plan {
     struct sdpa_plan *kernels; /* NULL if cuDNN has none */
 };
 
-static struct sdpa_plan *plan_for(struct fusion *fusion, const struct fused_attention *of, bool is_backward)
+/* In exact mode, only the shape may choose the path. An engine that is missing here, as when NVRTC is, may be
+ * found on another node, which would then get other bits. */
+static struct sdpa_plan *create_kernels(struct cuda *cuda, const struct fused_attention *of, bool is_backward)
 {
+    struct error why;
+    struct sdpa_plan *kernels = NULL;
+    enum status status = sdpa_plan_create(cuda->fusion->sdpa, of, is_backward, &kernels, &why);
+    if (status == STATUS_OK)
+        return kernels;
+
+    char shape[128];
+    snprintf(shape, sizeof shape, "attention%s over %zu tokens with heads of %zu",
+             is_backward ? "'s backward pass" : "", of->length, of->out.columns / of->heads);
+    error_prefix(&why, "cuDNN has no engine for it");
+    if (status == STATUS_INVALID || !cuda->fusion->is_exact) {
+        fusion_note_fallback(cuda->fusion, shape, why.message);
+    } else {
+        error_advise(&why, "set trainer.fused_kernels to false to train in exact mode without it");
+        cuda_fail(cuda, shape, why.message);
+    }
+    return NULL;
+}
+
+static struct sdpa_plan *plan_for(struct cuda *cuda, const struct fused_attention *of, bool is_backward)
+{
+    struct fusion *fusion = cuda->fusion;
     struct attention_key key = {of->out.rows,
                                 of->out.columns,
                                 of->heads,
@@ -35,16 +59,8 @@ static struct sdpa_plan *plan_for(struct fusion *fusion, const struct fused_atte
         if (memcmp(&fusion->attention_plans[i].key, &key, sizeof key) == 0)
             return fusion->attention_plans[i].kernels;
 
-    struct error why;
-    struct sdpa_plan *kernels = sdpa_plan_create(fusion->sdpa, of, is_backward, &why);
+    struct sdpa_plan *kernels = create_kernels(cuda, of, is_backward);
     *APPEND(fusion->attention_plans, fusion->attention_plan_count) = (struct attention_plan){key, kernels};
-    if (!kernels) {
-        char shape[128];
-        snprintf(shape, sizeof shape, "attention%s over %zu tokens with heads of %zu",
-                 is_backward ? "'s backward pass" : "", of->length, of->out.columns / of->heads);
-        error_prefix(&why, "cuDNN has no engine for it");
-        fusion_note_fallback(fusion, shape, why.message);
-    }
     return kernels;
 }
 
@@ -61,15 +77,14 @@ static bool are_aligned(const void *first, const void *second)
 }
 
 /* A backward pass needs the statistics that only cuDNN's forward pass leaves. */
-static struct sdpa_plan *find_kernels(struct fusion *fusion, const struct fused_attention *of,
-                                      bool is_backward)
+static struct sdpa_plan *find_kernels(struct cuda *cuda, const struct fused_attention *of, bool is_backward)
 {
     if (!are_aligned(of->out.data, of->qkv.data) || !are_aligned(of->statistics, NULL))
         return NULL;
-    struct sdpa_plan *forward = plan_for(fusion, of, false);
+    struct sdpa_plan *forward = plan_for(cuda, of, false);
     if (!forward || !is_backward)
         return forward;
-    return are_aligned(of->out_gradient.data, of->qkv_gradient.data) ? plan_for(fusion, of, true) : NULL;
+    return are_aligned(of->out_gradient.data, of->qkv_gradient.data) ? plan_for(cuda, of, true) : NULL;
 }
 
 static void run_kernels(struct cuda *cuda, struct sdpa_plan *kernels, const struct fused_attention *of)
@@ -125,7 +140,7 @@ static void attend(struct cuda *cuda, const struct fused_attention *of, bool is_
 {
     if (cuda->status != STATUS_OK)
         return;
-    struct sdpa_plan *kernels = find_kernels(cuda->fusion, of, is_backward);
+    struct sdpa_plan *kernels = find_kernels(cuda, of, is_backward);
     if (kernels)
         run_kernels(cuda, kernels, of);
     else

@@ -14,6 +14,7 @@ static enum status start(struct device *device, bool is_exact, struct error *err
 {
     struct cuda *cuda = cuda_of(device);
     struct fusion *fusion = cuda->fusion = memory_new(1, sizeof *fusion);
+    fusion->is_exact = is_exact;
     void *tiles = NULL;
     enum status status = load(err);
     if (status == STATUS_OK)

@@ -20,6 +20,7 @@ struct fusion {
 
     struct tile_sums *tiles;
     size_t fallbacks;
+    bool is_exact;
 };
 
 /* Counts a shape that a library has no kernel for, and says so in the worker's log. */

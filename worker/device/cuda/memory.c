@@ -65,6 +65,15 @@ enum status cuda_allocate(struct device *device, size_t bytes, void **out, struc
     return cuda_status(cuda, err);
 }
 
+/* NCCL does not say what it will need. This is a generous guess, since all that it can cost is time. */
+bool cuda_has_room(struct device *device, size_t bytes)
+{
+    enum { NCCL_BYTES = 1 << 30 };
+    size_t free_bytes = 0, total = 0;
+    cuda_check(cuda_of(device), cudaMemGetInfo(&free_bytes, &total), "measure the free memory");
+    return free_bytes >= bytes + NCCL_BYTES;
+}
+
 /* With unified addressing, which every GPU that troupe supports has, the host's pointer is the device's. */
 enum status cuda_allocate_pinned(struct device *device, size_t bytes, void **out, struct error *err)
 {

@@ -4,6 +4,7 @@
 
 #include <cudnn_frontend.h>
 
+#include <cstring>
 #include <dlfcn.h>
 
 namespace frontend = cudnn_frontend;
@@ -53,7 +54,8 @@ template <class Body> status guarded(status on_failure, error *err, Body body)
         body();
         return STATUS_OK;
     } catch (const std::exception &failure) {
-        return error_set(err, on_failure, "%s", failure.what());
+        return error_set(err, on_failure, "%.*s", static_cast<int>(strcspn(failure.what(), "\n")),
+                         failure.what());
     }
 }
 
@@ -134,7 +136,6 @@ void describe(Graph &graph, const sdpa &cudnn, const fused_attention &of, bool i
 
 void compile(Graph &graph, const sdpa &cudnn)
 {
-    require(graph.validate());
     require(graph.build_operation_graph(cudnn.handle));
     require(graph.create_execution_plans({frontend::HeurMode_t::A}));
     if (cudnn.is_deterministic)
@@ -186,17 +187,24 @@ void sdpa_close(sdpa *cudnn)
     delete cudnn;
 }
 
-sdpa_plan *sdpa_plan_create(sdpa *cudnn, const fused_attention *attention, bool is_backward, error *why)
+status sdpa_plan_create(sdpa *cudnn, const fused_attention *attention, bool is_backward, sdpa_plan **out,
+                        error *err)
 {
     auto plan = std::make_unique<sdpa_plan>();
     plan->handle = cudnn->handle;
     plan->is_backward = is_backward;
-    status result = guarded(STATUS_FAILED, why, [&] {
+    status result = guarded(STATUS_INVALID, err, [&] {
         describe(plan->graph, *cudnn, *attention, is_backward);
+        require(plan->graph.validate());
+    });
+    if (result != STATUS_OK)
+        return result;
+
+    return guarded(STATUS_FAILED, err, [&] {
         compile(plan->graph, *cudnn);
         require(plan->graph.get_workspace_size(plan->workspace_bytes));
+        *out = plan.release();
     });
-    return result == STATUS_OK ? plan.release() : nullptr;
 }
 
 void sdpa_plan_destroy(sdpa_plan *plan)

@@ -21,10 +21,11 @@ enum status sdpa_open(cudaStream_t stream, int architecture, bool is_determinist
                       struct error *err);
 void sdpa_close(struct sdpa *cudnn); /* accepts NULL */
 
-/* Looks only at types, shapes and strides. It compiles kernels, which takes seconds. The caller owns the
- * plan. NULL means that cuDNN has none, and `why` says why. */
-struct sdpa_plan *sdpa_plan_create(struct sdpa *cudnn, const struct fused_attention *attention,
-                                   bool is_backward, struct error *why);
+/* Looks only at types, shapes and strides. It compiles kernels, which takes seconds. On success the caller
+ * owns *out. STATUS_INVALID if cuDNN does not take such a shape, and STATUS_FAILED if it has no engine here.
+ */
+enum status sdpa_plan_create(struct sdpa *cudnn, const struct fused_attention *attention, bool is_backward,
+                             struct sdpa_plan **out, struct error *err);
 void sdpa_plan_destroy(struct sdpa_plan *plan); /* accepts NULL */
 
 size_t sdpa_plan_workspace_bytes(const struct sdpa_plan *plan);
