@@ -35,7 +35,8 @@ enum { HALF_REBIAS = (127 - 15) << 23 };
 
 static inline float float_from_half(uint16_t stored)
 {
-    uint32_t size = stored & 0x7FFFU, normal = (size << 13) + (size >= 0x7C00 ? 2 * HALF_REBIAS : HALF_REBIAS);
+    uint32_t size = stored & 0x7FFFU,
+             normal = (size << 13) + (size >= 0x7C00 ? 2 * HALF_REBIAS : HALF_REBIAS);
     uint32_t tiny = bits_of_float((float)(int32_t)size * 0x1p-24F);
     return float_from_bits((size < 0x400 ? tiny : normal) | (stored & 0x8000U) << 16);
 }
