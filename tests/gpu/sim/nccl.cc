@@ -18,7 +18,7 @@ struct ncclComm {
     std::shared_ptr<segment> memory; /* which its queued work shares; null once it is aborted */
     sim::ranks group;
     long collectives, launches;
-    std::unique_ptr<std::atomic<bool>> is_in_call;
+    std::atomic<bool> is_in_call;
 
     /* The launch in progress, which reaches its stream only after some polls. */
     sim::work pending;
@@ -45,7 +45,7 @@ std::atomic<ncclComm_t> grouped_on;
 class exclusive_call
 {
 public:
-    explicit exclusive_call(ncclComm_t comm) : is_inside(*comm->is_in_call)
+    explicit exclusive_call(ncclComm_t comm) : is_inside(comm->is_in_call)
     {
         if (is_inside.exchange(true))
             sim::die("two threads use one NCCL communicator at once");
@@ -184,8 +184,10 @@ ncclResult_t ncclCommInitRankConfig(ncclComm_t *comm, int nranks, ncclUniqueId c
     sim::ranks group = {reinterpret_cast<sim::rank_slot *>(memory->bytes), static_cast<size_t>(rank),
                         static_cast<size_t>(nranks)};
     group.slots[rank].pid = getpid();
-    *comm = &communicators.emplace_back(
-        ncclComm{memory, group, 0, 0, std::make_unique<std::atomic<bool>>(), nullptr, nullptr, 1});
+    *comm = &communicators.emplace_back();
+    (*comm)->memory = memory;
+    (*comm)->group = group;
+    (*comm)->polls_left = 1;
     return ncclInProgress;
 }
 
