@@ -242,10 +242,12 @@ static void take_reply(struct step *step, struct core_worker *worker, const stru
     struct core_job *job = worker->job;
     bool is_failure =
         event->status != STATUS_OK && event->status != STATUS_BROKEN && event->status != STATUS_INTERRUPTED;
+    bool will_prepare_again = event->call == CALL_PREPARE && job->ending == JOB_QUEUED;
+    bool may_fail_job = worker->state != WORKER_STOPPING || (job->is_stopping && !will_prepare_again);
     if (event->status == STATUS_REJOIN) {
         /* A program cannot unwind to where it joined, so a new process takes its place. */
         training_evict(step, worker, CORE_SUCCESS_GRACE_MS);
-    } else if (is_failure && (worker->state != WORKER_STOPPING || job->is_stopping)) {
+    } else if (is_failure && may_fail_job) {
         worker_fail(step, worker, event->status, event->call, event->text);
     } else if (event->call == CALL_PREPARE && worker->state == WORKER_STARTED && event->status == STATUS_OK) {
         worker->state = WORKER_READY;

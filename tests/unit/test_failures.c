@@ -264,6 +264,20 @@ SCENARIO(a_fault_of_rank_0s_gpu_after_the_last_step_fails_no_job)
     assert_int_equal(sim->endings[0], JOB_SUCCEEDED);
 }
 
+SCENARIO(a_second_error_from_the_node_that_a_job_is_leaving_does_not_fail_it)
+{
+    simulation_add_node(sim, 2, 0, "");
+    simulation_add_node(sim, 3, 0, "");
+    SUBMIT(.min_workers = 2, .max_workers = 2, .strategy = STRATEGY_STRICT_PACK);
+    while (core_job(&sim->core, 1)->workers[1]->state != WORKER_STARTED)
+        simulation_answer(sim, 0);
+
+    for (size_t i = 0; i < 2; i++)
+        SEND(EVENT_WORKER_REPLIED, .job = 1, .worker = core_job(&sim->core, 1)->workers[i]->id,
+             .text = "no such file", .status = STATUS_INVALID, .call = CALL_PREPARE);
+    assert_trace("1 avoids a for 10s; form 1 g1 on b b; ");
+}
+
 SCENARIO(workers_that_all_wait_regroup)
 {
     start_on_three_nodes(sim, 2);
@@ -330,6 +344,7 @@ int main(void)
         SCENARIO_TEST(each_sign_of_a_stall_shortens_the_time_that_a_worker_has),
         SCENARIO_TEST(a_worker_whose_gpu_fails_is_replaced_on_another_gpu),
         SCENARIO_TEST(a_fault_of_rank_0s_gpu_after_the_last_step_fails_no_job),
+        SCENARIO_TEST(a_second_error_from_the_node_that_a_job_is_leaving_does_not_fail_it),
         SCENARIO_TEST(workers_that_all_wait_regroup),
         SCENARIO_TEST(a_program_that_never_attaches_is_left_behind_and_then_replaced),
         SCENARIO_TEST(of_two_that_cannot_connect_the_one_that_fails_with_the_next_peer_too_goes),
