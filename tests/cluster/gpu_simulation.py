@@ -8,6 +8,13 @@ MODULE = BUILD / "lib/troupe/devices/cuda.so"
 needs_toolkit = pytest.mark.skipif(not MODULE.exists(), reason="this build found no CUDA toolkit")
 
 
+@pytest.fixture(autouse=True)
+def simulated(monkeypatch, no_gpus):
+    """Every test of a file that imports this runs over the simulation."""
+    monkeypatch.setenv("TROUPE_CUDA_MODULE", str(SIMULATION))
+    monkeypatch.delenv("CUDA_VISIBLE_DEVICES")
+
+
 def over_simulation(**settings):
     """The options of a run. `kill="1,2"` sets SIM_KILL."""
     env = {f"SIM_{name.upper()}": str(value) for name, value in settings.items()}

@@ -7,7 +7,7 @@ from pathlib import Path
 import check
 import numpy as np
 import pytest
-from gpu_simulation import SIMULATION, counts_of, needs_toolkit
+from gpu_simulation import SIMULATION, counts_of, needs_toolkit, simulated  # noqa: F401
 from harness import (
     BUILD,
     CASES,
@@ -24,12 +24,6 @@ from harness import (
 
 pytestmark = needs_toolkit
 without_driver = pytest.mark.skipif(Path("/proc/driver/nvidia").exists(), reason="this machine has a driver")
-
-
-@pytest.fixture(autouse=True)
-def simulated(monkeypatch, no_gpus):
-    monkeypatch.setenv("TROUPE_CUDA_MODULE", str(SIMULATION))
-    monkeypatch.delenv("CUDA_VISIBLE_DEVICES")
 
 
 def devices_of(run):

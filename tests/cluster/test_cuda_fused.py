@@ -6,7 +6,7 @@ import subprocess
 
 import numpy as np
 import pytest
-from gpu_simulation import MODULE, SIMULATION, counts_of, over_simulation
+from gpu_simulation import MODULE, counts_of, over_simulation, simulated  # noqa: F401
 from harness import BUILD, GPT, GPT_CASE, as_flags, assert_same_training
 from safetensors.numpy import load_file, save_file
 
@@ -15,12 +15,6 @@ pytestmark = pytest.mark.skipif(not IS_BUILT, reason="this build found no CUDA t
 
 SLOWER = "takes a slower path"
 MODEL = {**GPT["model"], "weights": str(GPT_CASE / "init.safetensors")}
-
-
-@pytest.fixture(autouse=True)
-def simulated(monkeypatch, no_gpus):
-    monkeypatch.setenv("TROUPE_CUDA_MODULE", str(SIMULATION))
-    monkeypatch.delenv("CUDA_VISIBLE_DEVICES")
 
 
 def small_gpt(model=MODEL, validates=False, **trainer):

@@ -8,9 +8,9 @@ from pathlib import Path
 
 import pytest
 from bundle.stages import PART_SECONDS, STAGES
+from gpu_simulation import SIMULATION
 from harness import BUILD, ROOT, SANITIZED, wait_until
 
-SIMULATION = BUILD / "tests/gpu/cuda_sim.so"
 TORCH_PYTHON = ROOT / "build/torch/bin/python"
 pytestmark = pytest.mark.skipif(
     SANITIZED or not SIMULATION.exists(), reason="it packs a release build with CUDA"

@@ -3,11 +3,7 @@
 import json
 
 import emulated_gpu
-import pytest
-from harness import BUILD
-
-SIMULATION = BUILD / "tests/gpu/cuda_sim.so"
-NEEDS_SIMULATION = pytest.mark.skipif(not SIMULATION.exists(), reason="this build found no CUDA toolkit")
+from gpu_simulation import SIMULATION
 
 
 def simulate(monkeypatch, python):

@@ -10,12 +10,13 @@ import torch
 import troupe
 import workloads
 from frameworks import Jobs, assert_alike, plain
+from gpu_simulation import needs_toolkit
 from lightning_cases import WITHOUT_WARNINGS
-from on_gpu import NEEDS_SIMULATION, simulate, waits_in
+from on_gpu import simulate, waits_in
 from torch import nn
 from torch.utils.data import DataLoader, IterableDataset
 
-pytestmark = [NEEDS_SIMULATION, WITHOUT_WARNINGS]
+pytestmark = [needs_toolkit, WITHOUT_WARNINGS]
 ONE_WAIT = {"transfers.py:wait": 1}
 
 

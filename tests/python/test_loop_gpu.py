@@ -11,6 +11,7 @@ import count_waits
 import emulated_gpu
 import pytest
 import torch
+from gpu_simulation import needs_toolkit
 from harness import wait_until
 from looping import (
     Programs,
@@ -25,13 +26,13 @@ from looping import (
     samples,
     train_step,
 )
-from on_gpu import NEEDS_SIMULATION, simulate, waits_in
+from on_gpu import simulate, waits_in
 from torch import nn
 from torch.nn.utils.rnn import pack_sequence
 from torch.utils.data import DataLoader, Dataset, Sampler, Subset, default_collate
 from troupe._loop.state import State
 
-pytestmark = NEEDS_SIMULATION
+pytestmark = needs_toolkit
 ON_GPU = {"device": "cuda"}
 EXACT = ON_GPU | {"trainer__exact": True}
 

@@ -131,7 +131,7 @@ float *gradients_share(const struct gradients *gradients, const struct bucket *b
 static bool sums_in_order(const struct gradients *gradients)
 {
     return gradients->partition->sharding->is_exact &&
-           !(gradients->is_first_round && !collective_is_on_device(gradients->group));
+           (!gradients->is_first_round || collective_is_on_device(gradients->group));
 }
 
 static enum status sum_in_order(struct gradients *gradients, const struct bucket *bucket, float *memory,

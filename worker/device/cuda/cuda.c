@@ -152,11 +152,10 @@ static void cuda_copy(struct device *device, float *destination, const float *so
                       bool accumulate)
 {
     struct cuda *cuda = cuda_of(device);
-    cuda_check(cuda,
-               accumulate ? launch_add(cuda->launcher, destination, source, count)
-                          : cudaMemcpyAsync(destination, source, count * sizeof *source, cudaMemcpyDefault,
-                                            cuda->compute),
-               "copy");
+    if (accumulate)
+        cuda_check(cuda, launch_add(cuda->launcher, destination, source, count), "copy");
+    else
+        cuda_copy_bytes(device, destination, source, count * sizeof *source);
 }
 
 static void cuda_add_squares(struct device *device, double *total, const float *values, size_t count)
