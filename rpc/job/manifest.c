@@ -12,6 +12,7 @@
 #include <stdlib.h>
 #include <string.h>
 #include <unistd.h>
+#include <xxhash.h>
 
 enum { MAX_MANIFEST_BYTES = 1 << 20, NEWEST_FORMAT = CHECKPOINT_FORMAT__CHECKPOINT_FORMAT_BLOCKS };
 
@@ -110,6 +111,35 @@ enum status manifest_check_files(const char *folder, const CheckpointPart *whole
     for (size_t i = 0; status == STATUS_OK && i < whole->n_files; i++) {
         char *path = path_join(folder, whole->files[i]->name);
         status = check_file(path, whole->files[i]->bytes, err);
+        free(path);
+    }
+    return status;
+}
+
+/* The file is read and not mapped, because a bad sector must not end the scheduler. */
+static uint64_t checksum_of(const char *path)
+{
+    enum { PIECE_BYTES = 1 << 20 };
+    char *piece = memory_new(PIECE_BYTES, 1);
+    XXH3_state_t *state = memory_require(XXH3_createState());
+    XXH3_64bits_reset(state);
+    size_t length;
+    for (uint64_t offset = 0; (length = file_read_at(path, offset, piece, PIECE_BYTES)) > 0; offset += length)
+        XXH3_64bits_update(state, piece, length);
+
+    uint64_t checksum = XXH3_64bits_digest(state);
+    XXH3_freeState(state);
+    free(piece);
+    return checksum;
+}
+
+enum status manifest_check_checksums(const char *folder, const CheckpointPart *whole, struct error *err)
+{
+    enum status status = STATUS_OK;
+    for (size_t i = 0; status == STATUS_OK && i < whole->n_files; i++) {
+        char *path = path_join(folder, whole->files[i]->name);
+        if (checksum_of(path) != whole->files[i]->checksum)
+            status = error_set(err, STATUS_FAILED, "%s does not hold what was written", path);
         free(path);
     }
     return status;

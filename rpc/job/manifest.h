@@ -12,3 +12,6 @@ enum status manifest_read(const char *folder, CheckpointPart **out, struct error
 
 /* Checks that each file can be read from here, and has its size. */
 enum status manifest_check_files(const char *folder, const CheckpointPart *whole, struct error *err);
+
+/* Reads every byte of each file. */
+enum status manifest_check_checksums(const char *folder, const CheckpointPart *whole, struct error *err);

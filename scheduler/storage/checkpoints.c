@@ -90,6 +90,15 @@ static bool has_manifest_of(const char *path, const CheckpointPart *whole)
     return is_same;
 }
 
+/* After a commit that was cut short, the draft may be the checkpoint that it replaced, and its manifest may
+ * be half written. So a draft takes another's place only if every byte of it is right. */
+static enum status check_draft(const char *draft, const char *path, const CheckpointPart *whole,
+                               struct error *err)
+{
+    enum status status = manifest_check_files(draft, whole, err);
+    return status == STATUS_OK && path_exists(path) ? manifest_check_checksums(draft, whole, err) : status;
+}
+
 static enum status write_manifest(const struct checkpoint_dir *job, const char *draft,
                                   const CheckpointPart *whole, struct error *err)
 {
@@ -111,10 +120,7 @@ static enum status commit(const struct checkpoint_dir *job, const CheckpointPart
     char *folder = checkpoints_folder(job), *path = output_checkpoint(folder, whole->step);
     char *draft = output_checkpoint_draft(folder, whole->step, whole->generation);
     enum status status = checkpoints_check_claim(job->submission, err);
-    bool is_ready = status == STATUS_OK && manifest_check_files(draft, whole, err) == STATUS_OK;
-    bool is_stale =
-        path_exists(draft) && folder_holds(draft, OUTPUT_MANIFEST) && !has_manifest_of(draft, whole);
-    if (is_ready && !is_stale) {
+    if (status == STATUS_OK && check_draft(draft, path, whole, err) == STATUS_OK) {
         status = write_manifest(job, draft, whole, err);
         if (status == STATUS_OK && !rename_draft(folder, draft, path, whole->step))
             status = error_set_errno(err, STATUS_FAILED, "write %s", path);
