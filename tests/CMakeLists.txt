@@ -33,6 +33,7 @@ endif()
 
 troupe_library(unit SOURCES unit/unit.c USES base PkgConfig::cmocka)
 
+troupe_library(ranks SOURCES unit/ranks.c USES collective unit)
 troupe_library(simulation SOURCES unit/simulation.c USES core unit)
 
 add_executable(bench_core bench/core.c)
@@ -49,7 +50,7 @@ unit_test(abi base)
 unit_test(array properties)
 unit_test(base)
 unit_test(checkpoint_commit scheduler_storage)
-unit_test(collective collective)
+unit_test(collective ranks)
 unit_test(core simulation)
 unit_test(failures simulation)
 unit_test(histories simulation)

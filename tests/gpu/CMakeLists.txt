@@ -28,7 +28,11 @@ foreach(program test_kernels bench_update)
 endforeach()
 target_sources(test_kernels PRIVATE test_fused.c twins.c)
 
+add_executable(test_nccl test_nccl.c)
+target_link_libraries(test_nccl PRIVATE ranks)
+
 add_test(NAME gpu.kernels COMMAND test_kernels)
 add_test(NAME gpu.collective COMMAND test_collective cuda)
-set_tests_properties(gpu.kernels gpu.collective PROPERTIES
+add_test(NAME gpu.nccl COMMAND test_nccl)
+set_tests_properties(gpu.kernels gpu.collective gpu.nccl PROPERTIES
   TIMEOUT 300 ENVIRONMENT "TROUPE_CUDA_MODULE=$<TARGET_FILE:cuda_sim>;CUDA_VISIBLE_DEVICES=0;NCCL_SOCKET_IFNAME=lo")

@@ -1,138 +1,15 @@
-/* One suite for every back end. Each rank is a process, and this one stands in for the scheduler.
- * With the argument "cuda" the device is a GPU, and NCCL is among the back ends. */
+/* One suite for every back end. With the argument "cuda" the device is a GPU, and NCCL is among them. */
 #include "tests/unit/unit.h"
 
 #include "base/random.h"
-#include "worker/collective/collective.h"
+#include "tests/unit/ranks.h"
 
 #include <math.h>
 #include <pthread.h>
-#include <sched.h>
 #include <signal.h>
-#include <stdio.h>
-#include <sys/mman.h>
-#include <sys/prctl.h>
 #include <sys/socket.h>
 #include <sys/syscall.h>
-#include <sys/wait.h>
 #include <unistd.h>
-
-enum { MAX_RANKS = 5, TIMEOUT_SECONDS = 60 };
-
-/* cmocka's assertions would jump into the child's copy of the test runner. */
-#define CHECK(condition) ((condition) ? (void)0 : check_failed(#condition, __LINE__))
-
-struct shared {
-    pthread_barrier_t all;
-    char addresses[MAX_RANKS][1024];
-    size_t sizes[MAX_RANKS];
-};
-
-struct rank {
-    int rank, world;
-    struct shared *shared;
-    struct device *device;
-    struct collective *group;
-    void *on_device; /* if set, `run` works there, on a copy */
-    struct address addresses[MAX_RANKS];
-    struct error err;
-};
-
-static const char *device_name = "cpu";
-
-__attribute__((noreturn)) static void check_failed(const char *condition, int line)
-{
-    fprintf(stderr, "line %d: %s\n", line, condition);
-    _exit(1);
-}
-
-static void run_rank(struct rank *self, const char *backend_name, void (*body)(struct rank *self))
-{
-    const struct device_ops *ops = NULL;
-    const struct device_backend *device_backend = NULL;
-    CHECK(device_find(device_name, &ops, &self->err) == STATUS_OK);
-    CHECK(device_backend_find(backend_name, &device_backend, &self->err) == STATUS_OK);
-    CHECK(ops->open(&(struct device_settings){1, self->world, .precision = TROUPE_FLOAT32}, &self->device,
-                    &self->err) == STATUS_OK);
-    CHECK(ops->reserve(self->device, 0, &self->err) == STATUS_OK);
-
-    struct text address = {0};
-    struct group_config config = {self->rank,
-                                  self->world,
-                                  self->world,
-                                  "127.0.0.1",
-                                  .device = self->device,
-                                  .timeout_ms = INT64_C(1000) * TIMEOUT_SECONDS,
-                                  .device_backend = device_backend};
-    const struct backend *backend = backend_find(device_backend ? "gloo" : backend_name);
-    CHECK(collective_listen(backend, &config, &self->group, &address, &self->err) == STATUS_OK);
-
-    memcpy(self->shared->addresses[self->rank], text_string(&address),
-           self->shared->sizes[self->rank] = address.length);
-    pthread_barrier_wait(&self->shared->all);
-    for (int rank = 0; rank < self->world; rank++)
-        self->addresses[rank] =
-            (struct address){self->shared->addresses[rank], self->shared->sizes[rank], .host = NULL};
-
-    body(self);
-    collective_destroy(self->group);
-    ops->close(self->device);
-    text_free(&address);
-}
-
-/* A rank that is killed with SIGKILL was meant to be. Any other failure ends them all. */
-static void await_ranks(pid_t *pids, int world)
-{
-    bool failed = false;
-    for (int left = world; left > 0; left--) {
-        int status;
-        pid_t pid = wait(&status);
-        failed |= status != 0 && !(WIFSIGNALED(status) && WTERMSIG(status) == SIGKILL);
-        for (int rank = 0; rank < world; rank++) {
-            pids[rank] = pids[rank] == pid ? 0 : pids[rank];
-            if (failed && pids[rank])
-                kill(pids[rank], SIGKILL);
-        }
-    }
-    assert_false(failed);
-}
-
-static void on_ranks(void **state, int world, void (*body)(struct rank *self))
-{
-    struct shared *shared =
-        mmap(NULL, sizeof *shared, PROT_READ | PROT_WRITE, MAP_SHARED | MAP_ANONYMOUS, -1, 0);
-    pthread_barrierattr_t attributes;
-    pthread_barrierattr_init(&attributes);
-    pthread_barrierattr_setpshared(&attributes, PTHREAD_PROCESS_SHARED);
-    pthread_barrier_init(&shared->all, &attributes, (unsigned)world);
-
-    pid_t pids[MAX_RANKS];
-    for (int rank = 0; rank < world; rank++) {
-        pids[rank] = fork();
-        assert_true(pids[rank] >= 0);
-        if (pids[rank] == 0) {
-            prctl(PR_SET_PDEATHSIG, SIGKILL);
-            signal(SIGSEGV, SIG_DFL);
-            alarm(TIMEOUT_SECONDS);
-            run_rank(&(struct rank){rank, world, .shared = shared}, *state, body);
-            _exit(0);
-        }
-    }
-    await_ranks(pids, world);
-    munmap(shared, sizeof *shared);
-}
-
-static void join(struct rank *self)
-{
-    if (collective_connect(self->group, self->addresses, &self->err) != STATUS_OK)
-        check_failed(self->err.message, __LINE__);
-}
-
-/* Nobody closes while a peer may still be reading, as the scheduler sees to in a job. */
-static void leave(struct rank *self)
-{
-    pthread_barrier_wait(&self->shared->all);
-}
 
 static enum status run(struct rank *self, enum operation_kind kind, enum item_type type, void *buffer,
                        size_t count)
@@ -229,14 +106,6 @@ static void sums_are_in_rank_order_for_any_size_and_memory(void **state)
 {
     for (int world = 1; world <= MAX_RANKS; world += 1 + (world == 3))
         on_ranks(state, world, compute);
-}
-
-static float fetch(struct rank *self, const float *on_device)
-{
-    float value = 0;
-    CHECK(self->device->ops->download(self->device, &value, on_device, sizeof value, &self->err) ==
-          STATUS_OK);
-    return value;
 }
 
 static void queue_up(struct rank *self)
@@ -410,95 +279,6 @@ static void abort_releases_a_rank_wherever_it_waits(void **state)
     }
 }
 
-/* NCCL */
-
-static void start_device_sum(struct rank *self, float value)
-{
-    CHECK(collective_allocate(self->group, sizeof value, &self->on_device, &self->err) == STATUS_OK);
-    device_upload(self->device, self->on_device, &value, sizeof value);
-    struct operation sum = {OPERATION_ALL_REDUCE, ITEM_FLOAT, self->on_device, .count = 1};
-    CHECK(collective_run(self->group, &sum, &self->err) == STATUS_OK);
-}
-
-static void take_rubbish(struct rank *self)
-{
-    join(self);
-    leave(self);
-    if (self->rank == 2) {
-        collective_retire(self->group);
-        CHECK(collective_fence(self->group, "a test", &self->err) == STATUS_BROKEN);
-        return;
-    }
-
-    start_device_sum(self, 1);
-    CHECK(fetch(self, self->on_device) != 3);
-    CHECK(collective_fence(self->group, "a test", &self->err) == STATUS_BROKEN);
-}
-
-static void what_an_aborted_peer_delivers_is_never_confirmed(void **state)
-{
-    on_ranks(state, 3, take_rubbish);
-}
-
-static void *abort_once_awaited(void *context)
-{
-    struct rank *self = context;
-    while (!collective_is_awaited(self->group))
-        sched_yield();
-    collective_abort(self->group);
-    return NULL;
-}
-
-static void *check_peers(void *context)
-{
-    struct rank *self = context;
-    while (collective_status(self->group, &(struct error){0}) == STATUS_OK) {
-        collective_check_peers(self->group);
-        sched_yield();
-    }
-    return NULL;
-}
-
-/* Rank 1 never comes, so freeing memory blocks rank 0 until the other thread has had its effect. */
-static void block_in_the_driver(struct rank *self, void *(*other_thread)(void *))
-{
-    pthread_t thread;
-    start_device_sum(self, 1);
-    CHECK(!collective_is_awaited(self->group));
-    CHECK(pthread_create(&thread, NULL, other_thread, self) == 0);
-    collective_release(self->group, self->on_device);
-    pthread_join(thread, NULL);
-    CHECK(collective_fence(self->group, "a test", &self->err) == STATUS_BROKEN);
-}
-
-static void block_until_aborted(struct rank *self)
-{
-    join(self);
-    if (self->rank == 0)
-        block_in_the_driver(self, abort_once_awaited);
-    leave(self);
-}
-
-static void an_abort_releases_a_rank_that_is_blocked_in_the_driver(void **state)
-{
-    on_ranks(state, 2, block_until_aborted);
-}
-
-static void block_until_cut_off(struct rank *self)
-{
-    join(self);
-    leave(self);
-    if (self->rank == 1)
-        kill(getpid(), SIGKILL);
-    block_in_the_driver(self, check_peers);
-    CHECK(strstr(self->err.message, "lost rank 1"));
-}
-
-static void a_broken_connection_on_the_host_ends_a_wait_on_the_device(void **state)
-{
-    on_ranks(state, 2, block_until_cut_off);
-}
-
 /* Gloo */
 
 static bool resets_connections;
@@ -545,11 +325,5 @@ int main(int argc, char **argv)
         print_message("backend %s\n", names[i]);
         failures += cmocka_run_group_tests(tests, NULL, NULL);
     }
-
-    const struct CMUnitTest of_nccl[] = {
-        cmocka_unit_test_prestate(what_an_aborted_peer_delivers_is_never_confirmed, "nccl"),
-        cmocka_unit_test_prestate(an_abort_releases_a_rank_that_is_blocked_in_the_driver, "nccl"),
-        cmocka_unit_test_prestate(a_broken_connection_on_the_host_ends_a_wait_on_the_device, "nccl"),
-    };
-    return failures + (strcmp(device_name, "cpu") == 0 ? 0 : cmocka_run_group_tests(of_nccl, NULL, NULL));
+    return failures;
 }
