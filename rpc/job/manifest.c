@@ -117,20 +117,25 @@ enum status manifest_check_files(const char *folder, const CheckpointPart *whole
 }
 
 /* The file is read and not mapped, because a bad sector must not end the scheduler. */
-static uint64_t checksum_of(const char *path)
+static enum status check_checksum(const char *path, uint64_t checksum, struct error *err)
 {
     enum { PIECE_BYTES = 1 << 20 };
     char *piece = memory_new(PIECE_BYTES, 1);
     XXH3_state_t *state = memory_require(XXH3_createState());
     XXH3_64bits_reset(state);
-    size_t length;
-    for (uint64_t offset = 0; (length = file_read_at(path, offset, piece, PIECE_BYTES)) > 0; offset += length)
-        XXH3_64bits_update(state, piece, length);
+    int fd = open(path, O_RDONLY | O_CLOEXEC | O_NONBLOCK);
+    ssize_t length = -1;
+    while (fd >= 0 && (length = read(fd, piece, PIECE_BYTES)) > 0)
+        XXH3_64bits_update(state, piece, (size_t)length);
 
-    uint64_t checksum = XXH3_64bits_digest(state);
+    enum status status = length == 0 ? STATUS_OK : error_set_errno(err, STATUS_FAILED, "read %s", path);
+    if (status == STATUS_OK && XXH3_64bits_digest(state) != checksum)
+        status = error_set(err, STATUS_FAILED, "%s does not hold what was written", path);
+    if (fd >= 0)
+        close(fd);
     XXH3_freeState(state);
     free(piece);
-    return checksum;
+    return status;
 }
 
 enum status manifest_check_checksums(const char *folder, const CheckpointPart *whole, struct error *err)
@@ -138,8 +143,7 @@ enum status manifest_check_checksums(const char *folder, const CheckpointPart *w
     enum status status = STATUS_OK;
     for (size_t i = 0; status == STATUS_OK && i < whole->n_files; i++) {
         char *path = path_join(folder, whole->files[i]->name);
-        if (checksum_of(path) != whole->files[i]->checksum)
-            status = error_set(err, STATUS_FAILED, "%s does not hold what was written", path);
+        status = check_checksum(path, whole->files[i]->checksum, err);
         free(path);
     }
     return status;

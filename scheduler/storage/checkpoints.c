@@ -63,7 +63,6 @@ static void prune(const struct checkpoint_dir *job, const char *folder, const Ch
         free(path);
     }
     free(steps);
-    prune_drafts(folder, whole, false);
 }
 
 /* An earlier checkpoint of the same step ends up under a draft's name, and is pruned. */
@@ -79,7 +78,8 @@ static bool rename_draft(const char *folder, const char *draft, const char *path
     return is_named;
 }
 
-static bool has_manifest_of(const char *path, const CheckpointPart *whole)
+/* Whether a commit that was cut short got as far as naming it. */
+static bool is_named(const char *path, const CheckpointPart *whole)
 {
     CheckpointPart *found;
     bool is_same =
@@ -87,7 +87,7 @@ static bool has_manifest_of(const char *path, const CheckpointPart *whole)
     for (size_t i = 0; is_same && i < whole->n_files; i++)
         is_same = found->files[i]->checksum == whole->files[i]->checksum;
     message_free(found);
-    return is_same;
+    return is_same && manifest_check_checksums(path, whole, &(struct error){0}) == STATUS_OK;
 }
 
 /* After a commit that was cut short, the draft may be the checkpoint that it replaced, and its manifest may
@@ -124,7 +124,7 @@ static enum status commit(const struct checkpoint_dir *job, const CheckpointPart
         status = write_manifest(job, draft, whole, err);
         if (status == STATUS_OK && !rename_draft(folder, draft, path, whole->step))
             status = error_set_errno(err, STATUS_FAILED, "write %s", path);
-    } else if (status == STATUS_OK && !has_manifest_of(path, whole)) {
+    } else if (status == STATUS_OK && !is_named(path, whole)) {
         status =
             error_wrap(err, STATUS_FAILED, "the checkpoint of step %" PRId64 " is not whole", whole->step);
     }
@@ -212,14 +212,17 @@ enum status checkpoints_add_part(const struct checkpoint_dir *job, const Checkpo
     return status;
 }
 
+/* Drafts go only now, because until the mark is there, an overtaken part that comes again needs its own. */
 enum status checkpoints_mark_recorded(const struct checkpoint_dir *job, const CheckpointPart *committed,
                                       struct error *err)
 {
-    char *all = path_join(job->results, REPORTS);
+    char *all = path_join(job->results, REPORTS), *folder = checkpoints_folder(job);
     char *reports = output_checkpoint_draft(all, committed->step, committed->generation);
     enum status status = store_report(reports, COMMITTED, committed, err);
+    prune_drafts(folder, committed, false);
     prune_drafts(all, committed, true);
     free(reports);
+    free(folder);
     free(all);
     return status;
 }

@@ -17,7 +17,8 @@ enum status checkpoints_write_chunk(const struct checkpoint_dir *job, uint64_t s
 enum status checkpoints_add_part(const struct checkpoint_dir *job, const CheckpointPart *part,
                                  int64_t spared_step, CheckpointPart **committed, struct error *err);
 
-/* Once the checkpoint's event is written. Parts that are sent again are ignored from then on. */
+/* Once the checkpoint's event is written. Parts that are sent again are ignored from then on, and this
+ * removes the drafts up to it. */
 enum status checkpoints_mark_recorded(const struct checkpoint_dir *job, const CheckpointPart *committed,
                                       struct error *err);
 

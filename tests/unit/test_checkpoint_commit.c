@@ -13,6 +13,7 @@
 #include <signal.h>
 #include <stdio.h>
 #include <sys/mman.h>
+#include <sys/prctl.h>
 #include <sys/ptrace.h>
 #include <sys/wait.h>
 #include <unistd.h>
@@ -28,7 +29,9 @@ struct taken {
     const char *shard;
 };
 
-static const struct taken previous = {2, 1, "step 2"}, newest = {4, 2, "step 4"};
+/* The second has its shard stored before the newest, and its report only afterwards. */
+static const struct taken previous = {2, 1, "step 2"}, overtaken = {3, 2, "step 3"},
+                          newest = {4, 2, "step 4"};
 
 /* What the job has already under the newest's name, as when it has gone back to an earlier checkpoint. */
 struct replaced {
@@ -145,36 +148,47 @@ static void lay_out(const struct checkpoint_dir *job, const struct replaced *rep
     free(path);
 }
 
-/* A child stores the newest, and is killed after that many system calls. It ends by stopping itself, so this
- * returns false if it needed fewer. `has_shard` is in shared memory. */
+/* The child's part. It stops itself at first, for the tracer. */
+__attribute__((noreturn)) static void store_traced(const struct checkpoint_dir *job, bool *has_shard)
+{
+    struct error err;
+    prctl(PR_SET_PDEATHSIG, SIGKILL);
+    signal(SIGSEGV, SIG_DFL); /* cmocka would catch it */
+    if (ptrace(PTRACE_TRACEME, 0, NULL, NULL) != 0)
+        _exit(1);
+    raise(SIGSTOP);
+    *has_shard = take_shard(job, &newest, &err) == STATUS_OK;
+    _exit(!*has_shard || take_part(job, &newest, &err) != STATUS_OK);
+}
+
+/* A child stores the newest, and is killed after that many system calls. Returns false if it needed fewer.
+ * `has_shard` is in shared memory. */
 static bool store_until_killed(const struct checkpoint_dir *job, size_t calls, bool *has_shard)
 {
     *has_shard = false;
     pid_t child = fork();
-    if (child == 0) {
-        if (ptrace(PTRACE_TRACEME, 0, NULL, NULL) != 0)
-            _exit(1);
-        raise(SIGSTOP);
-        *has_shard = take_shard(job, &newest, &(struct error){0}) == STATUS_OK;
-        take_part(job, &newest, &(struct error){0});
-        raise(SIGSTOP);
-        _exit(0);
-    }
+    if (child == 0)
+        store_traced(job, has_shard);
 
     int status;
     assert_int_equal(waitpid(child, &status, 0), child);
     if (!WIFSTOPPED(status))
         skip(); /* this machine forbids ptrace */
-    bool is_unfinished = true;
-    for (size_t stops = 0; is_unfinished && stops < 2 * calls;
-         stops++) { /* on entering and on leaving each */
-        assert_int_equal(ptrace(PTRACE_SYSCALL, child, NULL, NULL), 0);
+
+    /* It stops on entering each call, on leaving it, and for a signal, which is passed on. */
+    intptr_t pending = 0;
+    for (size_t stops = 0; WIFSTOPPED(status) && stops < 2 * calls; stops += pending == 0) {
+        assert_int_equal(ptrace(PTRACE_SYSCALL, child, NULL, pending), 0);
         assert_int_equal(waitpid(child, &status, 0), child);
-        is_unfinished = WSTOPSIG(status) == SIGTRAP;
+        pending = WSTOPSIG(status) == SIGTRAP ? 0 : WSTOPSIG(status);
+    }
+    if (!WIFSTOPPED(status)) {
+        assert_int_equal(status, 0);
+        return false;
     }
     kill(child, SIGKILL);
     assert_int_equal(waitpid(child, &status, 0), child);
-    return is_unfinished;
+    return true;
 }
 
 /* A worker repeats only what was not acknowledged, and a node that returns a part repeats all of it. */
@@ -186,9 +200,11 @@ static void kill_at_each_call(const struct checkpoint_dir *job, const struct rep
     size_t calls = 0;
     for (bool was_killed = true; was_killed; calls++) {
         lay_out(job, replaced);
+        assert_int_equal(take_shard(job, &overtaken, &(struct error){0}), STATUS_OK);
         was_killed = store_until_killed(job, calls, has_shard);
         assert_true(has_checkpoint(job, &previous) || has_checkpoint(job, &newest));
 
+        store(job, &overtaken, false);
         store(job, &newest, repeats_all || !*has_shard);
         checkpoints_finish(job);
         if (!has_checkpoint(job, &newest) || folder_count(folder, "*") != 1)
@@ -199,46 +215,65 @@ static void kill_at_each_call(const struct checkpoint_dir *job, const struct rep
     munmap(has_shard, 1);
 }
 
-static void assert_survives_any_kill(struct replaced replaced)
+static void assert_survives_any_kill(const struct checkpoint_dir *job, struct replaced replaced)
 {
-    CheckpointSpec checkpoint = CHECKPOINT_SPEC__INIT;
-    JobSpec spec = JOB_SPEC__INIT;
-    spec.checkpoint = &checkpoint;
-    Submission submission = SUBMISSION__INIT;
-    submission.kind = JOB_KIND__TRAINING;
-    submission.spec = &spec;
-    char *results = path_join(path_temporary(), "troupe-test-XXXXXX");
-    assert_non_null(mkdtemp(results));
-
+    kill_at_each_call(job, &replaced, false);
     const char *is_all = getenv("TROUPE_TEST_ALL");
-    for (int variant = 0; variant < (is_all && *is_all ? 4 : 1); variant++) {
-        is_on_nfs = variant & 1;
-        kill_at_each_call(&(struct checkpoint_dir){&submission, results}, &replaced, variant & 2);
-    }
-    path_remove(results);
-    free(results);
+    if (!is_all || !*is_all)
+        return;
+
+    kill_at_each_call(job, &replaced, true);
+    is_on_nfs = true;
+    kill_at_each_call(job, &replaced, false);
+    kill_at_each_call(job, &replaced, true);
+    is_on_nfs = false;
 }
 
 TEST(a_new_checkpoint_is_committed)
 {
-    assert_survives_any_kill((struct replaced){0});
+    assert_survives_any_kill(*state, (struct replaced){0});
 }
 
 TEST(another_of_its_step_is_replaced)
 {
-    assert_survives_any_kill((struct replaced){.shard = "others"});
+    assert_survives_any_kill(*state, (struct replaced){.shard = "others"});
 }
 
 TEST(one_whose_manifest_is_lost_or_empty_is_replaced)
 {
-    assert_survives_any_kill((struct replaced){"others", OUTPUT_MANIFEST, NULL});
-    assert_survives_any_kill((struct replaced){"others", OUTPUT_MANIFEST, ""});
+    assert_survives_any_kill(*state, (struct replaced){"others", OUTPUT_MANIFEST, NULL});
+    assert_survives_any_kill(*state, (struct replaced){"others", OUTPUT_MANIFEST, ""});
 }
 
 TEST(one_with_the_same_manifest_and_a_damaged_file_is_replaced)
 {
-    assert_survives_any_kill((struct replaced){newest.shard, SHARD, "stop 4"});
-    assert_survives_any_kill((struct replaced){newest.shard, OUTPUT_SAVED_WEIGHTS "/" BEST, ""});
+    assert_survives_any_kill(*state, (struct replaced){newest.shard, SHARD, "stop 4"});
+    assert_survives_any_kill(*state, (struct replaced){newest.shard, OUTPUT_SAVED_WEIGHTS "/" BEST, ""});
+}
+
+TEST(a_damaged_one_does_not_stand_in_for_a_lost_draft)
+{
+    struct error err;
+    lay_out(*state, &(struct replaced){newest.shard, SHARD, "stop 4"});
+    assert_int_equal(take_part(*state, &newest, &err), STATUS_FAILED);
+    assert_contains(err.message, "the checkpoint of step 4 is not whole: read ");
+    assert_true(has_checkpoint(*state, &previous));
+}
+
+TEST(a_draft_replaces_another_only_if_its_last_byte_is_right)
+{
+    enum { BYTES = 2500000 };
+    struct error err;
+    char *shard = memset(memory_new(BYTES + 1, 1), 'a', BYTES);
+    struct taken large = {newest.step, newest.generation, shard};
+    lay_out(*state, &(struct replaced){.shard = "others"});
+    assert_int_equal(take_shard(*state, &large, &err), STATUS_OK);
+
+    shard[BYTES - 1] = 'b';
+    assert_int_equal(take_part(*state, &large, &err), STATUS_FAILED);
+    assert_contains(err.message, SHARD " does not hold what was written");
+    store(*state, &large, true);
+    free(shard);
 }
 
 int main(void)
@@ -247,11 +282,25 @@ int main(void)
     CPU_SET(sched_getcpu(), &one);
     sched_setaffinity(0, sizeof one, &one);
 
+    CheckpointSpec checkpoint = CHECKPOINT_SPEC__INIT;
+    JobSpec spec = JOB_SPEC__INIT;
+    spec.checkpoint = &checkpoint;
+    Submission submission = SUBMISSION__INIT;
+    submission.kind = JOB_KIND__TRAINING;
+    submission.spec = &spec;
+    char *results = path_join(path_temporary(), "troupe-test-XXXXXX");
+    struct checkpoint_dir job = {&submission, memory_require(mkdtemp(results))};
+
     const struct CMUnitTest tests[] = {
-        cmocka_unit_test(a_new_checkpoint_is_committed),
-        cmocka_unit_test(another_of_its_step_is_replaced),
-        cmocka_unit_test(one_whose_manifest_is_lost_or_empty_is_replaced),
-        cmocka_unit_test(one_with_the_same_manifest_and_a_damaged_file_is_replaced),
+        cmocka_unit_test_prestate(a_new_checkpoint_is_committed, &job),
+        cmocka_unit_test_prestate(another_of_its_step_is_replaced, &job),
+        cmocka_unit_test_prestate(one_whose_manifest_is_lost_or_empty_is_replaced, &job),
+        cmocka_unit_test_prestate(one_with_the_same_manifest_and_a_damaged_file_is_replaced, &job),
+        cmocka_unit_test_prestate(a_damaged_one_does_not_stand_in_for_a_lost_draft, &job),
+        cmocka_unit_test_prestate(a_draft_replaces_another_only_if_its_last_byte_is_right, &job),
     };
-    return cmocka_run_group_tests(tests, NULL, NULL);
+    int failures = cmocka_run_group_tests(tests, NULL, NULL);
+    path_remove(results);
+    free(results);
+    return failures;
 }
