@@ -61,12 +61,13 @@ static bool check_training(const char *name, struct gpu_case what, const char *g
 static bool check_gpus(const struct gpus *gpus)
 {
     static const char on_one[] = "on the first GPU, gives the CPU's result";
-    bool good = check_training("fp32", (struct gpu_case){"fp32", .workers = 1}, on_one);
-    good &= check_training("bf16", (struct gpu_case){"bf16", .workers = 1}, on_one);
-    good &= check_training("fused", (struct gpu_case){"bf16", .workers = 1, .is_fused = true}, on_one);
+    struct cpu_reference fp32 = {.precision = "fp32"}, bf16 = {.precision = "bf16"};
+    bool good = check_training("fp32", (struct gpu_case){&fp32, .workers = 1}, on_one);
+    good &= check_training("bf16", (struct gpu_case){&bf16, .workers = 1}, on_one);
+    good &= check_training("fused", (struct gpu_case){&bf16, .workers = 1, .is_fused = true}, on_one);
 
     if (gpus->count > 1 && strncmp(gpus->items[0].entry, "MIG-", 4) != 0)
-        good &= check_training("nccl", (struct gpu_case){"fp32", .workers = gpus->count},
+        good &= check_training("nccl", (struct gpu_case){&fp32, .workers = gpus->count},
                                "on all the GPUs together, gives the CPU's result");
     return good;
 }

@@ -18,11 +18,6 @@
 
 enum { TIMEOUT_MS = 60000, POLL_MICROSECONDS = 10000, MAX_OUTPUT_BYTES = 1 << 20, TEXT_BYTES = 4096 };
 
-/* What its last step reported, which depends on every kernel of the steps before. */
-struct outcome {
-    double loss, grad_norm;
-};
-
 /* Running a job */
 
 static enum status write_job(const char *folder, const char *device, struct gpu_case what, struct error *err)
@@ -37,7 +32,7 @@ static enum status write_job(const char *folder, const char *device, struct gpu_
         " model: {plugin: gpt2, layers: 1, heads: 2, width: 32, context: 16, vocab: 256},\n"
         " optimizer: {name: adamw, lr: 0.01},\n"
         " trainer: {max_steps: 3, batch_size: 8, precision: %s%s}}\n",
-        device, is_on_gpu ? what.workers : 1, is_on_gpu ? "nccl" : "auto", what.precision,
+        device, is_on_gpu ? what.workers : 1, is_on_gpu ? "nccl" : "auto", what.reference->precision,
         is_on_gpu && what.is_fused ? ", fused_kernels: true" : "");
     char *text_path = path_join(folder, "text.txt"), *job_path = path_join(folder, "job.yaml");
     enum status status = file_create(text_path, text, sizeof text, false, err);
@@ -112,7 +107,7 @@ static enum status run_job(const char *folder, struct error *err)
     return status;
 }
 
-static enum status read_outcome(const char *folder, struct outcome *out, struct error *err)
+static enum status read_last_step(const char *folder, struct last_step *out, struct error *err)
 {
     struct text events = {0};
     char *path = path_join(folder, "out/" OUTPUT_EVENTS);
@@ -128,8 +123,9 @@ static enum status read_outcome(const char *folder, struct outcome *out, struct 
     return status;
 }
 
-static enum status train(const char *device, struct gpu_case what, struct outcome *out, struct error *err)
+static enum status train(const char *device, struct gpu_case what, struct last_step *out, struct error *err)
 {
+    *out = (struct last_step){NAN, NAN};
     char *folder = path_join(path_temporary(), "troupe-doctor-XXXXXX");
     if (!mkdtemp(folder)) {
         free(folder);
@@ -140,7 +136,7 @@ static enum status train(const char *device, struct gpu_case what, struct outcom
     if (status == STATUS_OK)
         status = run_job(folder, err);
     if (status == STATUS_OK)
-        status = read_outcome(folder, out, err);
+        status = read_last_step(folder, out, err);
     path_remove(folder);
     free(folder);
     return status;
@@ -156,14 +152,17 @@ static bool is_close(double found, double expected, double tolerance)
 /* In 16 bits a GPU rounds the factors of every product, and the CPU only the weights. */
 enum status gpu_check(struct gpu_case what, struct error *err)
 {
-    struct outcome on_gpu = {NAN, NAN}, on_cpu = {NAN, NAN};
-    enum status status = train("cpu", what, &on_cpu, err);
+    struct cpu_reference *reference = what.reference;
+    enum status status = reference->is_trained ? STATUS_OK : train("cpu", what, &reference->last_step, err);
+    reference->is_trained = status == STATUS_OK;
+
+    struct last_step on_gpu, on_cpu = reference->last_step;
     if (status == STATUS_OK)
         status = train("cuda", what, &on_gpu, err);
     if (status != STATUS_OK)
         return status;
 
-    double tolerance = strcmp(what.precision, "fp32") == 0 ? 1e-4 : 2e-3;
+    double tolerance = strcmp(reference->precision, "fp32") == 0 ? 1e-4 : 2e-3;
     if (is_close(on_gpu.loss, on_cpu.loss, tolerance) &&
         is_close(on_gpu.grad_norm, on_cpu.grad_norm, 10 * tolerance))
         return STATUS_OK;

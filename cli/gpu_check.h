@@ -7,8 +7,20 @@
 #include <stdbool.h>
 #include <stddef.h>
 
-struct gpu_case {
+/* What a job's last step reported, which depends on every kernel of the steps before. */
+struct last_step {
+    double loss, grad_norm;
+};
+
+/* The CPU's result at one precision. The first case that needs it fills in the rest. */
+struct cpu_reference {
     const char *precision;
+    bool is_trained;
+    struct last_step last_step;
+};
+
+struct gpu_case {
+    struct cpu_reference *reference;
     size_t workers; /* more than one use NCCL */
     bool is_fused;
 };

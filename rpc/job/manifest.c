@@ -89,7 +89,7 @@ enum status manifest_read(const char *folder, CheckpointPart **out, struct error
     return status;
 }
 
-static enum status check_file(const char *path, uint64_t bytes, struct error *err)
+static enum status check_size(const char *path, const StoredFile *listed, struct error *err)
 {
     char last;
     int fd = open(path, O_RDONLY | O_CLOEXEC | O_NONBLOCK);
@@ -97,27 +97,16 @@ static enum status check_file(const char *path, uint64_t bytes, struct error *er
     enum status status = size >= 0 && (size == 0 || pread(fd, &last, 1, size - 1) == 1)
                              ? STATUS_OK
                              : error_set_errno(err, STATUS_FAILED, "read %s", path);
-    if (status == STATUS_OK && (uint64_t)size != bytes)
+    if (status == STATUS_OK && (uint64_t)size != listed->bytes)
         status = error_set(err, STATUS_FAILED, "%s has %lld bytes, and %" PRIu64 " were written", path,
-                           (long long)size, bytes);
+                           (long long)size, listed->bytes);
     if (fd >= 0)
         close(fd);
     return status;
 }
 
-enum status manifest_check_files(const char *folder, const CheckpointPart *whole, struct error *err)
-{
-    enum status status = STATUS_OK;
-    for (size_t i = 0; status == STATUS_OK && i < whole->n_files; i++) {
-        char *path = path_join(folder, whole->files[i]->name);
-        status = check_file(path, whole->files[i]->bytes, err);
-        free(path);
-    }
-    return status;
-}
-
 /* The file is read and not mapped, because a bad sector must not end the scheduler. */
-static enum status check_checksum(const char *path, uint64_t checksum, struct error *err)
+static enum status check_checksum(const char *path, const StoredFile *listed, struct error *err)
 {
     enum { PIECE_BYTES = 1 << 20 };
     char *piece = memory_new(PIECE_BYTES, 1);
@@ -129,7 +118,7 @@ static enum status check_checksum(const char *path, uint64_t checksum, struct er
         XXH3_64bits_update(state, piece, (size_t)length);
 
     enum status status = length == 0 ? STATUS_OK : error_set_errno(err, STATUS_FAILED, "read %s", path);
-    if (status == STATUS_OK && XXH3_64bits_digest(state) != checksum)
+    if (status == STATUS_OK && XXH3_64bits_digest(state) != listed->checksum)
         status = error_set(err, STATUS_FAILED, "%s does not hold what was written", path);
     if (fd >= 0)
         close(fd);
@@ -138,13 +127,26 @@ static enum status check_checksum(const char *path, uint64_t checksum, struct er
     return status;
 }
 
-enum status manifest_check_checksums(const char *folder, const CheckpointPart *whole, struct error *err)
+typedef enum status file_check(const char *path, const StoredFile *listed, struct error *err);
+
+static enum status check_each(const char *folder, const CheckpointPart *whole, file_check *check,
+                              struct error *err)
 {
     enum status status = STATUS_OK;
     for (size_t i = 0; status == STATUS_OK && i < whole->n_files; i++) {
         char *path = path_join(folder, whole->files[i]->name);
-        status = check_checksum(path, whole->files[i]->checksum, err);
+        status = check(path, whole->files[i], err);
         free(path);
     }
     return status;
+}
+
+enum status manifest_check_files(const char *folder, const CheckpointPart *whole, struct error *err)
+{
+    return check_each(folder, whole, check_size, err);
+}
+
+enum status manifest_check_checksums(const char *folder, const CheckpointPart *whole, struct error *err)
+{
+    return check_each(folder, whole, check_checksum, err);
 }

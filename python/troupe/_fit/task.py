@@ -8,7 +8,7 @@ from typing import Any
 import torch
 from torch import nn
 
-from .._lightning.package import package_of
+from .._lightning.package import TRANSFER_HOOKS, package_of
 from .._loop.batches import Upload
 from .._loop.transfers import CPU
 from ..callback import HOOKS, find_hooks, overrides
@@ -102,14 +102,11 @@ class Task:
         return None if owner is None else getattr(owner, name)
 
     def has_transfer_hooks(self) -> bool:
-        """That expect a batch as its loader gave it."""
-        return any(map(self._hook, ("on_before_batch_transfer", "transfer_batch_to_device")))
+        return any(map(self._hook, TRANSFER_HOOKS))
 
     def mover(self, device: torch.device) -> Callable[[Any], Any]:
         """Returns what applies the hooks for a batch's transfer. Without those two, the Loop has moved it."""
-        before, transfer, after = map(
-            self._hook, ("on_before_batch_transfer", "transfer_batch_to_device", "on_after_batch_transfer")
-        )
+        before, transfer, after = map(self._hook, (*TRANSFER_HOOKS, "on_after_batch_transfer"))
 
         def move(batch: Any) -> Any:
             batch = before(batch, 0) if before else batch

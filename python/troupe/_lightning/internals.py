@@ -11,7 +11,7 @@ from typing import Any, cast
 from .._framework.effects import shadowed
 from .._framework.inspection import require_attributes
 from .loaders import Combined
-from .package import package_of
+from .package import TRANSFER_HOOKS, package_of
 
 EPOCH_LOOP, VAL_LOOP = "fit_loop.epoch_loop", "fit_loop.epoch_loop.val_loop"
 RELOAD_EPOCH = "fit_loop._last_train_dl_reload_epoch"
@@ -155,11 +155,9 @@ class Internals:
         return index if len(loaders) > 1 else None, loop.max_batches[index]
 
     def has_transfer_hooks(self) -> bool:
-        """That expect a batch as its loader gave it."""
         is_overridden = self._import("utilities.model_helpers").is_overridden
         owners = self.module, getattr(self.trainer, "datamodule", None)
-        hooks = "on_before_batch_transfer", "transfer_batch_to_device"
-        return any(is_overridden(hook, owner) for hook in hooks for owner in owners)
+        return any(is_overridden(hook, owner) for hook in TRANSFER_HOOKS for owner in owners)
 
     def prepare(self, batch: Any, dataloader_idx: int) -> Any:
         """As Lightning does before each step."""

@@ -11,6 +11,9 @@ from ..errors import Refused
 
 NAMES = ("lightning.pytorch", "pytorch_lightning")
 
+# The hooks that expect a batch as its loader gave it.
+TRANSFER_HOOKS = ("on_before_batch_transfer", "transfer_batch_to_device")
+
 
 def imported_names() -> tuple[str, ...]:
     """Or else the first that is installed."""

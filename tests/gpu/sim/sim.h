@@ -23,9 +23,10 @@
  *
  * Faults:
  *   SIM_FORGET=A,B       stream A's waits for stream B do nothing; streams count from 0 as created
- *   SIM_FAULT=N          a sticky error, from the process's Nth CUDA call on; sim_strike_fault() gives one at
- * once SIM_HANG=1           instead its streams stop for ever, and no call fails SIM_KILL=R,N         rank R
- * dies in the Nth NCCL launch on a communicator. Its peers get rubbish before anyone hears of that.
+ *   SIM_FAULT=N          a sticky error, from the process's Nth CUDA call on, or from sim_strike_fault()
+ *   SIM_HANG=1           instead its streams stop for ever, and no call fails
+ *   SIM_KILL=R,N         rank R dies in the Nth NCCL launch on a communicator. Its peers get rubbish before
+ *                        anyone hears of that.
  *   SIM_SILENT=1         instead they wait, until one of them aborts
  *   SIM_ONCE=FILE        SIM_FAULT and SIM_KILL strike only the process that removes this file
  *   SIM_ABORT_WAITS=1    an abort returns only once every peer has aborted or died

@@ -1,5 +1,6 @@
 #include "worker/collective/nccl/communicator.h"
 
+#include "base/clock.h"
 #include "base/memory.h"
 
 #include <errno.h>
@@ -41,11 +42,8 @@ static void release(struct communicator *communicator)
 
 static struct timespec time_after(int64_t milliseconds)
 {
-    struct timespec time;
-    clock_gettime(CLOCK_REALTIME, &time);
-    int64_t nanoseconds = time.tv_nsec + milliseconds % 1000 * 1000000;
-    return (struct timespec){time.tv_sec + milliseconds / 1000 + nanoseconds / 1000000000,
-                             nanoseconds % 1000000000};
+    int64_t microseconds = clock_unix_microseconds() + milliseconds * 1000;
+    return (struct timespec){microseconds / 1000000, microseconds % 1000000 * 1000};
 }
 
 /* With the lock held. Returns its argument. */
