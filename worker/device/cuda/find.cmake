@@ -37,6 +37,8 @@ endfunction()
 find_cuda(cuda_missing)
 if(cuda_missing)
   message(NOTICE "troupe: building without GPU support: ${cuda_missing}")
+  # Those of an earlier build in this folder would still be loaded, though nothing keeps them up to date.
+  file(REMOVE ${PROJECT_BINARY_DIR}/lib/troupe/devices/cuda.so ${PROJECT_BINARY_DIR}/tests/gpu/cuda_sim.so)
 else()
   find_package(CUDAToolkit QUIET)
   if(NOT CMAKE_CUDA_COMPILER)
