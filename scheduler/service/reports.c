@@ -91,7 +91,7 @@ void report_take_reply(struct scheduler *scheduler, uint32_t job_id, uint32_t id
 /* Records the membership event, and before it any rollback. */
 static void take_group_ready(struct scheduler *scheduler, struct job *job, const GroupReady *group_ready)
 {
-    struct cursor *cursor = &job->results.cursor;
+    const struct cursor *cursor = &job->results.cursor;
     if (group_ready->generation <= cursor->formed)
         return;
 
@@ -113,9 +113,7 @@ static void take_group_ready(struct scheduler *scheduler, struct job *job, const
         records[count++] = &membership;
     }
 
-    cursor->formed = group_ready->generation;
-    if (group_ready->is_restored)
-        cursor->next_record = group_ready->next_record;
+    results_note_group(&job->results, group_ready);
     job->was_requeued = job->was_voided = false;
     job->data = job->data ? job->data : string_copy(group_ready->data);
     job->fingerprint = job->fingerprint ? job->fingerprint : group_ready->fingerprint;

@@ -175,6 +175,16 @@ enum status results_add_records(struct results *results, Record *const *records,
     return results->is_durable ? write_cursor(results, err) : STATUS_OK;
 }
 
+/* The first group takes nothing back. Any records before its report are its own, from a worker that has
+ * overtaken rank 0. */
+void results_note_group(struct results *results, const GroupReady *ready)
+{
+    struct cursor *cursor = &results->cursor;
+    if (ready->is_restored && (cursor->formed || ready->next_record > cursor->next_record))
+        cursor->next_record = ready->next_record;
+    cursor->formed = ready->generation;
+}
+
 enum status results_add_output(const struct results *results, uint32_t journal, ProtobufCBinaryData text,
                                uint64_t unread, struct error *err)
 {

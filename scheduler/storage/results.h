@@ -39,6 +39,9 @@ enum status results_sync(const struct results *results, struct error *err);
 enum status results_add_records(struct results *results, Record *const *records, size_t count,
                                 struct error *err);
 
+/* A group that was restored numbers its records again from there. */
+void results_note_group(struct results *results, const GroupReady *ready);
+
 /* As log_append. */
 enum status results_add_output(const struct results *results, uint32_t journal, ProtobufCBinaryData text,
                                uint64_t unread, struct error *err);
