@@ -47,12 +47,12 @@ static enum status check(const struct arguments *arguments, struct error *err)
 
 const struct command command_check = {
     .name = "check",
-    .usage = "JOB.yaml [--set KEY=VALUE]... [--resume FROM]",
+    .usage = "JOB.yaml [-r FILE] [--env NAME]... [--set KEY=VALUE]... [--resume FROM]",
     .summary = "checks a job, and prints it resolved, with its memory per worker",
     .details =
         "Checks the job file, its plugins, data and weights, and lists every fault. For a good job it prints\n"
         "the job with its defaults filled in, and the memory that each worker will need.",
-    .flags = TAKES(SET) | TAKES(RESUME),
+    .flags = TAKES(SET) | TAKES(REQUIREMENTS) | TAKES(ENV) | TAKES(RESUME),
     .operand_count = 1,
     .run = check,
 };

@@ -19,6 +19,8 @@ const struct flag_rule flags[FLAG_COUNT] = {
                   "where the results go; `run` takes runs/NAME-N by default, with the first free N"},
     [FLAG_SET] = {"--set", "KEY=VALUE",
                   "replaces a dotted key of the job file with a YAML value; may be repeated"},
+    [FLAG_REQUIREMENTS] = {"--requirements", "FILE", "Python packages to install for the command; also -r"},
+    [FLAG_ENV] = {"--env", "NAME", "passes that variable on to the workers, or NAME=VALUE; may be repeated"},
     [FLAG_RESUME] = {"--resume", "FROM",
                      "goes on from a checkpoint, a run's newest whole one, or with `submit` a job's id"},
     [FLAG_WEIGHTS] =
@@ -86,7 +88,7 @@ static enum status refuse_option(const struct command *command, const char *type
 static enum status take_option(const struct command *command, int option, const char *typed,
                                struct arguments *out, struct error *err)
 {
-    int flag = option == 'n' ? FLAG_COPIES : option - FIRST_LONG_OPTION;
+    int flag = option == 'n' ? FLAG_COPIES : option == 'r' ? FLAG_REQUIREMENTS : option - FIRST_LONG_OPTION;
     out->help |= option == 'h';
     if (option == 'h')
         return STATUS_OK;
@@ -113,8 +115,10 @@ enum status arguments_parse(const struct command *command, int argc, char **argv
                                 FIRST_LONG_OPTION + i};
 
     *out = (struct arguments){0};
-    for (int option; (option = getopt_long(argc, argv, command_takes(command, FLAG_COPIES) ? ":hn:" : ":h",
-                                           options, NULL)) != -1;) {
+    char letters[8];
+    snprintf(letters, sizeof letters, ":h%s%s", command_takes(command, FLAG_COPIES) ? "n:" : "",
+             command_takes(command, FLAG_REQUIREMENTS) ? "r:" : "");
+    for (int option; (option = getopt_long(argc, argv, letters, options, NULL)) != -1;) {
         enum status status = take_option(command, option, argv[optind - 1], out, err);
         if (status != STATUS_OK)
             return status;
@@ -122,7 +126,9 @@ enum status arguments_parse(const struct command *command, int argc, char **argv
 
     int count = argc - optind;
     out->operands = argv + optind;
-    if (out->help || (out->values[FLAG_COPIES] ? count > 0 : count == command->operand_count))
+    if (out->help ||
+        (out->values[FLAG_COPIES] || command->takes_more_operands ? count > 0
+                                                                  : count == command->operand_count))
         return STATUS_OK;
     if (count > command->operand_count)
         return error_set(err, STATUS_INVALID, "unexpected %s; usage: troupe %s %s",

@@ -10,6 +10,8 @@ enum flag {
     FLAG_COPIES,
     FLAG_OUT,
     FLAG_SET,
+    FLAG_REQUIREMENTS,
+    FLAG_ENV,
     FLAG_RESUME,
     FLAG_WEIGHTS,
     FLAG_INPUT,
@@ -63,6 +65,7 @@ struct command {
     const char *details;
     unsigned flags;
     int operand_count;
+    bool takes_more_operands;
 
     /* An empty error message is not printed: the command has already explained. */
     enum status (*run)(const struct arguments *arguments, struct error *err);

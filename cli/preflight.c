@@ -5,6 +5,7 @@
 #include "cli/resume.h"
 #include "rpc/job/env.h"
 #include "rpc/job/job.h"
+#include "rpc/job/values.h"
 #include "rpc/proto/message.h"
 #include "worker/collective/collective.h"
 #include "worker/device/cpu/cpu.h"
@@ -15,6 +16,7 @@
 #include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
+#include <sys/stat.h>
 #include <unistd.h>
 
 size_t memory_total(struct memory_use use)
@@ -115,8 +117,9 @@ static void excuse_if_unloadable(void *context, const char *key, char **path)
 
 static bool guides_loader(const JobSpec *job)
 {
-    for (size_t i = 0; i < job->n_env; i++)
-        if (strncmp(job->env[i], "LD_", strlen("LD_")) == 0)
+    for (size_t i = 0; i < job->n_env + job->n_passed_env; i++)
+        if (strncmp(i < job->n_env ? job->env[i] : job->passed_env[i - job->n_env], "LD_", strlen("LD_")) ==
+            0)
             return true;
     return false;
 }
@@ -125,6 +128,8 @@ static bool guides_loader(const JobSpec *job)
 static void open_workload(struct workload *workload, const JobSpec *job, struct diagnostics *diagnostics)
 {
     struct strings changes = {0};
+    for (size_t i = 0; i < job->n_passed_env; i++)
+        strings_add(&changes, string_copy(job->passed_env[i]));
     env_expand(job->env, job->n_env, &changes, &(struct error){0});
     strings_add(&changes, NULL);
     char **ours = environ;
@@ -158,6 +163,22 @@ static void check_files(const JobSpec *job, struct diagnostics *diagnostics)
                             "%s: there is no such file or folder, and globs are not expanded", job->files[i]);
 }
 
+/* A submitted job may name a file that only the nodes have. */
+static void check_requirements(const JobSpec *job, bool runs_here, struct diagnostics *diagnostics)
+{
+    struct stat info;
+    const char *file = job->requirements ? job->requirements->file : "";
+    if (!*file || diagnostics_cover(diagnostics, "requirements"))
+        return;
+
+    bool exists = stat(file, &info) == 0;
+    if (exists && !S_ISREG(info.st_mode))
+        diagnostics_add(diagnostics, "requirements", "%s: is not a regular file", file);
+    else if (!exists && (runs_here || job_uploads(job, file)))
+        diagnostics_add(diagnostics, "requirements",
+                        "%s: there is no such file; packages go in a list, as in requirements: [peft]", file);
+}
+
 static enum status check_job(JobSpec *job, const char *resume, bool runs_here,
                              struct diagnostics *diagnostics, struct preflight *out, struct error *err)
 {
@@ -174,6 +195,7 @@ static enum status check_job(JobSpec *job, const char *resume, bool runs_here,
         job_visit_paths(job, excuse_if_unloadable, &excuses);
     check_program(job, diagnostics);
     check_files(job, diagnostics);
+    check_requirements(job, runs_here, diagnostics);
     if (has_model)
         open_workload(&workload, job, diagnostics);
     if (runs_here)
@@ -195,6 +217,29 @@ static enum status check_job(JobSpec *job, const char *resume, bool runs_here,
     return status;
 }
 
+/* The flag's path is relative to our folder, and the key's to the job file's. */
+static char *setting_of_requirements(const char *file)
+{
+    struct text setting = {0};
+    char *absolute = path_absolute(file);
+    text_printf(&setting, "requirements=");
+    value_write_string(absolute, &setting);
+    free(absolute);
+    return setting.data;
+}
+
+static void take_flags(JobSpec *job, const struct arguments *arguments, struct diagnostics *diagnostics)
+{
+    const char *file = arguments->values[FLAG_REQUIREMENTS];
+    if (file && *file != '/')
+        *APPEND(job->relative, job->n_relative) = path_absolute(file);
+    if (arguments->lists[FLAG_REQUIREMENTS].count > 1)
+        diagnostics_add_at(diagnostics, 0, "--requirements",
+                           "takes one file, which may name others in lines such as `-r other.txt`");
+    for (size_t i = 0; i < arguments->lists[FLAG_ENV].count; i++)
+        env_pass(job, arguments->lists[FLAG_ENV].items[i], diagnostics);
+}
+
 /* -n is one more setting, which comes first. */
 JobSpec *preflight_read_job(const struct arguments *arguments, struct diagnostics *diagnostics)
 {
@@ -208,6 +253,8 @@ JobSpec *preflight_read_job(const struct arguments *arguments, struct diagnostic
         strings_add(&settings, string_copy(arguments->lists[FLAG_SET].items[i]));
     if (arguments->values[FLAG_TRACE])
         strings_add(&settings, string_copy("trainer.trace=true"));
+    if (arguments->values[FLAG_REQUIREMENTS])
+        strings_add(&settings, setting_of_requirements(arguments->values[FLAG_REQUIREMENTS]));
 
     JobSpec *job = job_read((struct job_text){copies ? "-n" : arguments->operands[0],
                                               .settings = (const char *const *)settings.items,
@@ -215,6 +262,8 @@ JobSpec *preflight_read_job(const struct arguments *arguments, struct diagnostic
                                               .command = copies ? arguments->operands : NULL},
                             diagnostics);
     strings_free(&settings);
+    if (job)
+        take_flags(job, arguments, diagnostics);
     return job;
 }
 

@@ -300,14 +300,15 @@ const struct command command_run = {
     .name = "run",
     .usage =
         "JOB.yaml [--out DIR] [--set KEY=VALUE]... [--resume FROM] [--dashboard HOST:PORT] [--trace FILE]\n"
-        "       troupe run -n N [--out DIR] [--set KEY=VALUE]... [--resume FROM] -- COMMAND...",
+        "       troupe run -n N [-r FILE] [--env NAME]... [--out DIR] [--set KEY=VALUE]... [--resume FROM] -- COMMAND...",
     .summary = "trains a job, or runs copies of a command, on this machine",
     .details =
         "Checks the job, then trains it on as many local workers as it asks for. The results folder gets\n"
         "model.safetensors, events.jsonl, checkpoints, the resolved job.yaml and logs. An earlier run is never\n"
         "overwritten. `troupe keys` lists what a job file can say. A command is started as torchrun would.\n"
         "Ctrl-C stops training after a checkpoint, and goes on to a command. A second one kills.",
-    .flags = TAKES(COPIES) | TAKES(OUT) | TAKES(SET) | TAKES(RESUME) | TAKES(DASHBOARD) | TAKES(TRACE),
+    .flags = TAKES(COPIES) | TAKES(OUT) | TAKES(SET) | TAKES(REQUIREMENTS) | TAKES(ENV) | TAKES(RESUME) |
+             TAKES(DASHBOARD) | TAKES(TRACE),
     .operand_count = 1,
     .run = run_job,
 };

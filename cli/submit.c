@@ -78,14 +78,16 @@ static enum status submit(struct remote *remote, struct error *err)
 
 const struct command command_submit = {
     .name = "submit",
-    .usage = "JOB.yaml [--set KEY=VALUE]... [--resume FROM] [--wait] [--trace FILE]\n"
-             "       troupe submit -n N [--set KEY=VALUE]... [--resume FROM] [--wait] -- COMMAND...",
+    .usage =
+        "JOB.yaml [--set KEY=VALUE]... [--resume FROM] [--wait] [--trace FILE]\n"
+        "       troupe submit -n N [-r FILE] [--env NAME]... [--set KEY=VALUE]... [--resume FROM] [--wait] -- COMMAND...",
     .summary = "queues a job or a command on a cluster, and prints its id",
     .details =
         "Checks the job, uploads the files that it names by relative paths, and queues it. A command takes its\n"
         "folder along, but for cluster files, .env and what git ignores. Ctrl-C during --wait leaves the job\n"
         "running.",
-    .flags = TAKES(COPIES) | TAKES(SET) | TAKES(RESUME) | TAKES(WAIT) | TAKES(TRACE) | TAKES(CLUSTER),
+    .flags = TAKES(COPIES) | TAKES(SET) | TAKES(REQUIREMENTS) | TAKES(ENV) | TAKES(RESUME) | TAKES(WAIT) |
+             TAKES(TRACE) | TAKES(CLUSTER),
     .operand_count = 1,
     .act = submit,
 };

@@ -10,6 +10,7 @@
 #include "rpc/proto/message.h"
 #include "scheduler/scheduler.h"
 
+#include <inttypes.h>
 #include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
@@ -29,6 +30,14 @@ static void read_parent_command(const char *name, struct strings *words)
     strings_add(words, NULL);
     free(path);
     text_free(&line);
+}
+
+static void refuse_requirements(const JobSpec *job, struct diagnostics *diagnostics)
+{
+    diagnostics_add(diagnostics, "requirements",
+                    "this program is already running; start it with `troupe run -n %" PRId64
+                    " -r FILE -- ...`",
+                    job->workers->max);
 }
 
 static void refuse_several_workers(const JobSpec *job, struct diagnostics *diagnostics)
@@ -59,6 +68,8 @@ static enum status make_job(const char *name, const struct text *keywords, JobSp
     struct job_text text = {"keywords", keywords->data,     keywords->length,
                             settings,   COUNT_OF(settings), command.items};
     JobSpec *job = *out = job_parse(&text, &diagnostics);
+    if (job && diagnostics.count == 0 && job->requirements)
+        refuse_requirements(job, &diagnostics);
     if (job && diagnostics.count == 0 && job->workers->max > 1)
         refuse_several_workers(job, &diagnostics);
     if (job && !job_was_given(job, "name")) {

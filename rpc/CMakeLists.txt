@@ -18,8 +18,8 @@ target_include_directories(proto PUBLIC ${generated})
 
 troupe_library(job
   SOURCES job/diagnostics.c job/document.c job/env.c job/keys.c job/keywords.c job/lists.c job/manifest.c job/node.c
-          job/outputs.c job/parse.c job/paths.c job/plugins.c job/resolve.c job/sources.c job/values.c
-          job/weights_files.c job/write.c
+          job/outputs.c job/parse.c job/paths.c job/plugins.c job/requirements.c job/resolve.c job/sources.c
+          job/values.c job/weights_files.c job/write.c
   USES proto PkgConfig::jansson PkgConfig::xxhash PkgConfig::yaml)
 
 troupe_library(transport

@@ -5,6 +5,7 @@
 #include "rpc/files/blobs.h"
 #include "rpc/files/entry.h"
 #include "rpc/job/job.h"
+#include "rpc/job/requirements.h"
 #include "rpc/job/weights_files.h"
 #include "rpc/proto/message.h"
 
@@ -213,6 +214,73 @@ static void add_if_relative(void *context, const char *key, char **path)
     free(original);
 }
 
+/* The path without "." and "..", or NULL if it leads out of the folder that it starts from. */
+static char *normalize(const char *path)
+{
+    struct text name = {0};
+    for (size_t length; *path; path += length + strspn(path + length, "/")) {
+        length = strcspn(path, "/");
+        bool is_parent = length == 2 && strncmp(path, "..", 2) == 0;
+        if (is_parent && name.length == 0) {
+            text_free(&name);
+            return NULL;
+        }
+        if (is_parent)
+            text_truncate(&name, (size_t)(strrchr(name.data, '/') - name.data));
+        else if (length > 1 || *path != '.')
+            text_printf(&name, "/%.*s", (int)length, path);
+    }
+    char *normal = string_copy(name.length > 0 ? name.data + 1 : ".");
+    text_free(&name);
+    return normal;
+}
+
+/* Returns whether the path is the job's whole folder, which is left for the caller to add. */
+static bool add_required_path(struct packing *packing, const char *path, const char *path_on_node)
+{
+    char *name = normalize(path_on_node), *whole = path_join(packing->submission->spec->folder, path);
+    bool is_whole_folder = name && strcmp(name, ".") == 0;
+    if (!name && packing->status == STATUS_OK)
+        packing->status =
+            error_set(packing->err, STATUS_INVALID,
+                      "requirements: %s lies outside the job's folder; move it inside, or name it "
+                      "by an absolute path that the nodes have",
+                      path);
+    else if (name && !is_whole_folder)
+        add_path(packing, whole, name);
+    free(whole);
+    free(name);
+    return is_whole_folder;
+}
+
+/* Adds the requirements file, if it is here, and what the requirements name by relative paths. Returns
+ * whether they name the job's whole folder. */
+static bool add_requirements(struct packing *packing, RequirementsSpec *requirements)
+{
+    struct requirements_scan scan = {.folder = packing->submission->spec->folder};
+    char *here = path_folder(requirements->file);
+    for (size_t i = 0; i < requirements->n_packages; i++)
+        requirements_scan_lines(&scan, requirements->packages[i]);
+    if (path_exists(requirements->file)) {
+        requirements_scan_file(&scan, requirements->file);
+        add_and_rewrite(packing, &requirements->file);
+    }
+
+    bool takes_folder = false;
+    char *there = path_folder(requirements->file);
+    for (size_t i = 0; i < scan.paths.count; i++) {
+        const char *path = scan.paths.items[i], *beside = *path == '/' ? path_below(here, path) : NULL;
+        char *path_on_node = beside ? path_join(there, beside) : string_copy(path);
+        if (*path_on_node != '/')
+            takes_folder |= add_required_path(packing, path, path_on_node);
+        free(path_on_node);
+    }
+    free(there);
+    free(here);
+    requirements_scan_free(&scan);
+    return takes_folder;
+}
+
 /* The whole folder comes last, so that a file in it that the job names is uploaded even if it would be
  * excluded. */
 static void add_everything(struct packing *packing)
@@ -220,6 +288,8 @@ static void add_everything(struct packing *packing)
     JobSpec *spec = packing->submission->spec;
     bool takes_folder = spec->n_command > 0 && spec->n_files == 0;
     job_visit_paths(spec, add_if_relative, packing);
+    if (spec->requirements)
+        takes_folder |= add_requirements(packing, spec->requirements);
     if (*spec->resume)
         add_and_rewrite(packing, &spec->resume);
     for (size_t i = 0; i < spec->n_files; i++) {

@@ -32,7 +32,7 @@ static void add(struct diagnostics *diagnostics, int line, const char *key, cons
         text_printf(lines, "--set: ");
     else if (diagnostics->file && line > 0)
         text_printf(lines, "%s:%d: ", diagnostics->file, line);
-    else if (diagnostics->file)
+    else if (diagnostics->file && strncmp(key, "--", 2) != 0) /* a flag is in no file */
         text_printf(lines, "%s: ", diagnostics->file);
     if (*key)
         text_printf(lines, "%.200s: ", key);

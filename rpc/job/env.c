@@ -1,6 +1,7 @@
 #include "rpc/job/env.h"
 
 #include "base/memory.h"
+#include "rpc/proto/message.h"
 
 #include <stdlib.h>
 #include <string.h>
@@ -82,11 +83,44 @@ static const char *why_forbidden(const JobSpec *job, const char *entry, bool run
 
 void env_check(const JobSpec *job, bool runs_here, struct diagnostics *diagnostics)
 {
-    for (size_t i = 0; i < job->n_env; i++) {
-        const char *reason = why_forbidden(job, job->env[i], runs_here);
-        char *key = string_format("env.%.*s", (int)strcspn(job->env[i], "="), job->env[i]);
-        if (reason)
+    for (size_t i = 0; i < job->n_env + job->n_passed_env; i++) {
+        bool is_passed = i >= job->n_env;
+        const char *entry = is_passed ? job->passed_env[i - job->n_env] : job->env[i];
+        const char *reason = why_forbidden(job, entry, runs_here);
+        char *key = string_format("%s%.*s", is_passed ? "--env " : "env.", (int)strcspn(entry, "="), entry);
+        if (reason && is_passed)
+            diagnostics_add_at(diagnostics, 0, key, "%s", reason);
+        else if (reason)
             diagnostics_add(diagnostics, key, "%s", reason);
         free(key);
+    }
+}
+
+static void remove_named(char **entries, size_t *count, const char *name, size_t length)
+{
+    size_t kept = 0;
+    for (size_t i = 0; i < *count; i++) {
+        if (is_named(entries[i], name, length))
+            free(entries[i]);
+        else
+            entries[kept++] = entries[i];
+    }
+    *count = kept;
+}
+
+void env_pass(JobSpec *job, const char *argument, struct diagnostics *diagnostics)
+{
+    size_t length = strcspn(argument, "=");
+    const char *value = argument[length] ? argument + length + 1 : getenv(argument);
+    if (length == 0 || strspn(argument, NAME_CHARACTERS) != length) {
+        diagnostics_add_at(diagnostics, 0, "--env",
+                           "expected NAME or NAME=VALUE, with a name of letters, digits and _");
+    } else if (!value) {
+        diagnostics_add_at(diagnostics, 0, "--env", "%s is not set here; export it, or give NAME=VALUE",
+                           format_quoted(argument).string);
+    } else {
+        remove_named(job->env, &job->n_env, argument, length);
+        remove_named(job->passed_env, &job->n_passed_env, argument, length);
+        *MESSAGE_APPEND(job, passed_env) = string_format("%.*s=%s", (int)length, argument, value);
     }
 }

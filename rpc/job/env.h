@@ -13,3 +13,7 @@ enum status env_expand(char *const *entries, size_t count, struct strings *chang
 
 /* Reports an error for each variable that troupe must set itself. */
 void env_check(const JobSpec *job, bool runs_here, struct diagnostics *diagnostics);
+
+/* Takes one --env, which is NAME for our own value or NAME=VALUE. It replaces the `env` entry of that name.
+ */
+void env_pass(JobSpec *job, const char *argument, struct diagnostics *diagnostics);

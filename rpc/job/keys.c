@@ -38,6 +38,8 @@ const struct key job_keys[] = {
      .help = "A program and its arguments, to run in place of a model"},
     {"env", &key_map, NULL,
      .help = "Environment variables for the workers; ${NAME} in a value stands for the node's"},
+    {"requirements", &key_requirements, NULL,
+     .help = "Python packages that each node installs for a command, over those that it has"},
     {"files", &key_paths, NULL,
      .help = "Further files and folders for `submit` to upload; for a command, in place of its whole folder"},
     {"device", &key_choice, "auto", .choices = WORDS("auto", "cpu", "cuda"),

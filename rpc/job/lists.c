@@ -1,6 +1,7 @@
 /* The types of key that hold several strings. */
 #include "base/memory.h"
 #include "rpc/job/values.h"
+#include "rpc/proto/message.h"
 
 #include <stdlib.h>
 #include <string.h>
@@ -82,3 +83,46 @@ static void write_map(const struct key *key, struct field field, struct text *ou
 }
 
 const struct key_type key_map = {read_map, write_map, describe_map};
+
+/* Each package becomes a line of a requirements file, where it must not be an option or run into the next. */
+static void read_requirements(const struct key_reader *reader, const struct key *key, const struct node *node,
+                              struct field field)
+{
+    if (node->kind == NODE_LIST && node->count == 0)
+        return;
+
+    RequirementsSpec *spec = *(RequirementsSpec **)field.value =
+        message_create(&requirements_spec__descriptor);
+    char *file = node->kind == NODE_SCALAR ? value_path(reader, key->name, node) : NULL;
+    if (file)
+        spec->file = file;
+    else if (node->kind != NODE_SCALAR)
+        read_words(reader, key, node, (struct field){&spec->packages, .count = &spec->n_packages});
+
+    for (size_t i = 0; i < spec->n_packages; i++) {
+        const char *package = spec->packages[i] + strspn(spec->packages[i], " \t");
+        if (!*package || strchr("-#", *package) || strpbrk(package, "\n\r\\"))
+            diagnostics_add(reader->diagnostics, key->name,
+                            "expected one requirement, such as peft==0.17.1, found %s; options go in a "
+                            "requirements file",
+                            format_quoted(spec->packages[i]).string);
+    }
+}
+
+static void write_requirements(const struct key *key, struct field field, struct text *out)
+{
+    (void)key;
+    const RequirementsSpec *spec = *(RequirementsSpec **)field.value;
+    if (spec && *spec->file)
+        value_write_string(spec->file, out);
+    else if (spec)
+        value_write_strings(spec->packages, spec->n_packages, out);
+}
+
+static struct short_string describe_requirements(const struct key *key)
+{
+    (void)key;
+    return (struct short_string){"a list of requirements, or the path of a requirements file"};
+}
+
+const struct key_type key_requirements = {read_requirements, write_requirements, describe_requirements};

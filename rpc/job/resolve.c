@@ -119,6 +119,8 @@ static void resolve_placement(JobSpec *job, struct diagnostics *diagnostics)
 static void resolve_training(JobSpec *job, struct diagnostics *diagnostics)
 {
     resolve_exactness(job, diagnostics);
+    if (job->requirements && !diagnostics_cover(diagnostics, "requirements"))
+        diagnostics_add(diagnostics, "requirements", "is for a command, and this job's model runs no Python");
     if (job->workers->min < job->workers->max && !node_find(diagnostics->document, "recovery.mirrors"))
         job->recovery->mirrors = 1;
 

@@ -8,7 +8,7 @@ extern const struct key_type key_integer, key_number, key_boolean, key_choice, k
 extern const struct key_type key_path, key_pair, key_workers;
 
 /* In lists.c. */
-extern const struct key_type key_words, key_paths, key_map;
+extern const struct key_type key_words, key_paths, key_map, key_requirements;
 
 /* Those with keys of their own, in plugins.c and sources.c. */
 extern const struct key_type key_model, key_callbacks, key_sources;

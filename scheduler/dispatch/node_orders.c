@@ -147,10 +147,14 @@ void order_spawn(struct scheduler *scheduler, const struct core_worker *worker)
         describe_attachment(scheduler, worker->job, job->submission, &env);
         spawn.command = spec->command;
         spawn.n_command = spec->n_command;
+        spawn.requirements = spec->requirements;
+        spawn.pins = job->pins ? job->pins : spawn.pins;
         spawn.folder = scheduler->private_results ? spec->folder : spawn.folder;
         spawn.port = worker->rank > 0 ? job->port : 0;
         spawn.may_restart = spec->recovery->max_restarts > 0 || spec->workers->min < spec->workers->max;
     }
+    for (size_t i = 0; i < spec->n_passed_env; i++)
+        strings_add(&env, string_copy(spec->passed_env[i]));
     spawn.env = env.items;
     spawn.n_env = env.count;
 

@@ -50,6 +50,7 @@ static enum status store_progress(struct scheduler *scheduler, const struct job 
     stored->submitted = job->submitted;
     stored->started = job->started;
     stored->port = job->port;
+    stored->pins = string_copy(job->pins ? job->pins : "");
     stored->was_requeued = job->was_requeued;
     stored->data = string_copy(job->data ? job->data : "");
     for (size_t i = 0; i < placed->former_node_count; i++)
@@ -147,6 +148,7 @@ static void restore_progress(struct scheduler *scheduler, struct job *job, struc
     placed->cause = *stored->cause ? string_copy(stored->cause) : NULL;
     placed->cancellation = *stored->cancellation ? string_copy(stored->cancellation) : NULL;
     job->fingerprint = stored->fingerprint;
+    job->pins = *stored->pins ? string_copy(stored->pins) : NULL;
     job->live_state = placed->state;
     job->submitted = stored->submitted;
     job->started = stored->started;

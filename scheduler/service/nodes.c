@@ -146,6 +146,13 @@ static void take_end(struct scheduler *scheduler, const struct core_worker *plac
     if (*end->fault && placed->state != WORKER_STOPPING && !scheduler->private_results)
         job_note(scheduler, job, placed->rank, end->fault);
 
+    /* Once a node has met the requirements, a failure to do so is the fault of the node that has it. */
+    if (end->has_unmet_requirements && !job->pins && placed->state != WORKER_STOPPING) {
+        char *why = string_format("rank %u %s", placed->rank, end->fault);
+        scheduler_decide(scheduler, (struct event){EVENT_JOB_REFUSED, .job = job->id, .text = why});
+        free(why);
+    }
+
     char *fault = failure ? string_format("%s: %s", end->fault, failure) : string_copy(end->fault);
     scheduler_decide(scheduler,
                      (struct event){EVENT_WORKER_ENDED, .job = job->id, .worker = placed->id, .text = fault,
@@ -167,6 +174,8 @@ static void take_worker_report(struct scheduler *scheduler, const struct core_wo
         struct worker *worker = worker_find(scheduler, job->id, placed->id);
         worker->pid = worker->pid ? worker->pid : report->start->pid; /* a program's own says more */
         job->port = report->start->port;
+        if (!job->pins && *report->start->pins)
+            job->pins = string_copy(report->start->pins);
         scheduler_decide(scheduler, event);
     } else if (report->kind_case == NODE_REPORT__KIND_END && report->end->has_finished) {
         take_finish(scheduler, report->actor, report->end->owes_files);

@@ -46,6 +46,7 @@ void job_destroy(struct scheduler *scheduler, struct job *job)
         close(job->checkpoint_lock);
     job_files_free(&job->files);
     free(job->data);
+    free(job->pins);
     message_free(job->membership);
     message_free(job->stored_end);
     message_free(job->submission);

@@ -38,6 +38,7 @@ struct job {
 
     double submitted, started; /* Unix seconds */
     uint32_t port;             /* a command's MASTER_PORT */
+    char *pins;                /* the versions that first met its requirements; NULL until some have */
     int stop_signal;           /* that cancelled a command; 0 for the usual one */
     bool is_unstored;
     char *write_error; /* the first write of its results that failed */
