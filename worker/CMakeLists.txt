@@ -58,10 +58,19 @@ troupe_library(actor
   SOURCES actor/activity.c actor/actor.c actor/call_queue.c actor/callers.c actor/methods.c actor/reports.c
   USES client loader stack_trace)
 troupe_library(node
-  SOURCES node/agent.c node/checkout.c node/child.c node/environment.c node/folder_index.c node/helper_thread.c
-          node/housekeeping.c node/open_files.c node/output_pipe.c node/pending_list.c node/work_folder.c
-          node/worker_handle.c node/working_dir.c node/writeback.c
+  SOURCES node/agent.c node/base_python.c node/checkout.c node/child.c node/environment.c node/folder_index.c
+          node/helper_thread.c node/housekeeping.c node/installation.c node/installer.c node/open_files.c
+          node/output_pipe.c node/pending_list.c node/work_folder.c node/worker_handle.c node/working_dir.c
+          node/writeback.c
   USES client device)
+
+# A node runs this with the Python of a job that has requirements.
+file(GLOB installer_files CONFIGURE_DEPENDS node/installer/*.py)
+file(MAKE_DIRECTORY ${PROJECT_BINARY_DIR}/lib/troupe/installer)
+foreach(file ${installer_files})
+  configure_file(${file} ${PROJECT_BINARY_DIR}/lib/troupe/installer/ COPYONLY)
+endforeach()
+install(FILES ${installer_files} DESTINATION lib/troupe/installer)
 
 troupe_library(checkpoint SOURCES checkpoint/checkpoint.c checkpoint/saved_weights.c checkpoint/writer.c USES actor data)
 troupe_library(optim SOURCES optim/loss_scale.c optim/optimizer.c optim/schedule.c USES device proto)

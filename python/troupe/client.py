@@ -14,6 +14,10 @@ from .errors import JobFailed
 Record = dict[str, Any]
 
 
+def as_flags(settings: Mapping[str, Any] | None) -> list[str]:
+    return [f"--set={key}={as_yaml(value)}" for key, value in (settings or {}).items()]
+
+
 class Client:
     """`cluster` is the scheduler's cluster.yaml, by default the one that TROUPE_CLUSTER names."""
 
@@ -29,7 +33,7 @@ class Client:
     ) -> "Job":
         """Queues a job file, or its keys as a dict. `settings` replace dotted keys, as `--set` does.
         `resume` is an earlier job, a results folder or one checkpoint."""
-        flags = [f"--set={key}={as_yaml(value)}" for key, value in (settings or {}).items()]
+        flags = as_flags(settings)
         if resume is not None:
             flags.append(f"--resume={resume.id if isinstance(resume, Job) else os.fspath(resume)}")
         if isinstance(job, Mapping):
@@ -37,11 +41,16 @@ class Client:
         return self.job(ask("submit", *self._flags, *flags, os.path.abspath(job)))
 
     def submit_command(
-        self, command: Sequence[str], workers: int = 1, *, resume: "Job | None" = None
+        self,
+        command: Sequence[str],
+        workers: int = 1,
+        *,
+        settings: Mapping[str, Any] | None = None,
+        resume: "Job | None" = None,
     ) -> "Job":
         """Queues copies of a program, as torchrun would start them, with the current folder and what the job
-        `resume` wrote."""
-        flags = [] if resume is None else [f"--resume={resume.id}"]
+        `resume` wrote. `settings` are dotted keys, as for `--set`."""
+        flags = as_flags(settings) + ([] if resume is None else [f"--resume={resume.id}"])
         return self.job(ask("submit", *self._flags, *flags, "-n", workers, "--", *command))
 
     def job(self, id: int | str) -> "Job":

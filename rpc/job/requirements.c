@@ -59,14 +59,14 @@ static char *decode(const struct text *bytes)
     return decoded;
 }
 
-/* Joins continued lines, and replaces the variables that are set. */
+/* Joins continued lines, and replaces the variables that are set. PWD differs between a job's machines. */
 static char *expand(const char *lines)
 {
     struct text out = {0};
     for (char *at = (char *)lines; *at;) {
         size_t length = strncmp(at, "${", 2) == 0 ? strcspn(at, "}\n") : 0;
         char *name = length > 0 && at[length] == '}' ? string_format("%.*s", (int)length - 2, at + 2) : NULL;
-        const char *value = name ? getenv(name) : NULL;
+        const char *value = name && strcmp(name, "PWD") != 0 ? getenv(name) : NULL;
         if (value) {
             text_printf(&out, "%s", value);
             at += length + 1;
@@ -100,8 +100,9 @@ static const char *add_path(struct requirements_scan *scan, const char *file, ch
     location = trim(location, BLANKS "\"'");
     if (skip(&location, "file://localhost") || skip(&location, "file://") || skip(&location, "file:"))
         location = path_of_url(location);
-    if (skip(&location, "${PROJECT_ROOT}") || skip(&location, "/${PROJECT_ROOT}")) {
-        *--location = '.'; /* as uv has it, when the variable is not set */
+    if (fnmatch("?(/)${@(PWD|PROJECT_ROOT)}*", location, FNM_EXTMATCH) == 0) { /* uv's own folder */
+        location = strchr(location, '}');
+        *location = '.';
         file = NULL;
     }
 

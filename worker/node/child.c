@@ -36,9 +36,11 @@ static enum status launch(const struct agent_settings *node, struct child *child
     const SpawnOrder *order = child->order;
     struct strings words = {0}, env = {0};
     how.folder = child->dir ? child->dir->path : *order->folder ? order->folder : NULL;
-    describe_program(order, &words);
     enum status status =
         environment_describe(node, order, how.folder, child->dir ? child->dir->scratch : NULL, &env, err);
+    if (order->requirements)
+        installation_describe(order, &words, &env);
+    describe_program(order, &words);
     strings_add(&words, NULL);
     strings_add(&env, NULL);
 
@@ -73,27 +75,34 @@ enum status child_spawn(struct loop *loop, const struct agent_settings *node, co
         return error_set_errno(err, STATUS_FAILED, "make a shared page");
 
     struct child *child = memory_new(1, sizeof *child);
-    *child = (struct child){loop, order, dir, .supervised = supervised, .outputs = {-1, -1}};
+    *child = (struct child){loop,
+                            order,
+                            dir,
+                            .supervised = supervised,
+                            .outputs = {-1, -1},
+                            .installation = {.fd = -1, .is_pending = order->requirements != NULL}};
     bool is_command = order->n_command > 0;
-    int theirs[2] = {-1, -1}; /* stdout, then a command's stderr or an actor's crash context */
+    int theirs[3] = {
+        -1, -1, -1}; /* stdout, a command's stderr, and an actor's crash context or an installer's report */
     enum status status = open_pipe(&child->outputs[0], &theirs[0], err);
     if (status == STATUS_OK)
         status = is_command ? open_pipe(&child->outputs[1], &theirs[1], err)
-                            : crash_context_create(&theirs[1], &child->crash_context, err);
-    if (status == STATUS_OK) {
+                            : crash_context_create(&theirs[2], &child->crash_context, err);
+    if (status == STATUS_OK && order->requirements)
+        status = open_pipe(&child->installation.fd, &theirs[2], err);
+    if (status == STATUS_OK)
         status = launch(node, child,
                         (struct launch){.output = theirs[0],
                                         .errors = theirs[is_command],
-                                        .extra = is_command ? 0 : theirs[1],
+                                        .extra = theirs[2] < 0 ? 0 : theirs[2],
                                         .orphan_signal = SIGKILL,
                                         .is_external = is_command,
                                         .shares_input = is_command && node->is_private && order->rank == 0,
                                         .supervised = supervised},
                         err);
-        close(theirs[1]);
-    }
-    if (theirs[0] >= 0)
-        close(theirs[0]);
+    for (size_t i = 0; i < COUNT_OF(theirs); i++)
+        if (theirs[i] >= 0)
+            close(theirs[i]);
 
     if (status == STATUS_OK) {
         *out = child;
@@ -118,7 +127,7 @@ static void kill_all(void *context)
 
 void child_signal(const struct child *child, int signal)
 {
-    if (child->order->n_command == 0)
+    if (child->order->n_command == 0 || child->installation.is_pending)
         return;
     if (child->dir)
         open_files_note_signal(&child->dir->open_files);
@@ -128,6 +137,7 @@ void child_signal(const struct child *child, int signal)
 void child_stop(struct child *child, int signal, int64_t grace_ms)
 {
     bool may_be_passed = signal == SIGINT || signal == SIGHUP || signal == SIGQUIT || signal == SIGUSR1;
+    grace_ms = child->installation.is_pending ? 0 : grace_ms;
     if (!child->told_to_stop || clock_milliseconds() + grace_ms < child->grace.due)
         timer_start(child->loop, &child->grace, grace_ms, kill_all, child);
     if (child->crash_context)
@@ -168,11 +178,11 @@ static void describe_failure(const struct child *child, int wait_status, struct 
 ActorEnd *child_describe_end(struct child *child, int wait_status)
 {
     wait_status = child->supervised->has_ended ? child->supervised->wait_status : wait_status;
-    bool is_command = child->order->n_command > 0;
-    bool was_expected = wait_status == 0 ? child->told_to_stop || is_command : child->killed && is_command;
+    bool is_command = child->order->n_command > 0, has_run = is_command && !child->installation.is_pending;
+    bool was_expected = wait_status == 0 ? child->told_to_stop || has_run : child->killed && is_command;
     ActorEnd *end = message_create(&actor_end__descriptor);
     end->exit_code = WIFSIGNALED(wait_status) ? 128 + WTERMSIG(wait_status) : WEXITSTATUS(wait_status);
-    end->has_finished = is_command && wait_status == 0 && !child->told_to_stop;
+    end->has_finished = has_run && wait_status == 0 && !child->told_to_stop;
     if (!was_expected) {
         struct text fault = {0};
         describe_failure(child, wait_status, &fault);
@@ -196,6 +206,7 @@ void child_destroy(struct child *child)
 
     timer_stop(child->loop, &child->grace);
     timer_stop(child->loop, &child->orphan_grace);
+    installation_close(&child->installation);
     crash_context_release(child->crash_context);
     pages_unmap(child->supervised, sizeof *child->supervised);
     free(child);

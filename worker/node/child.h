@@ -6,6 +6,7 @@
 #include "rpc/proto/scheduler.pb-c.h"
 #include "rpc/transport/loop.h"
 #include "worker/node/agent.h"
+#include "worker/node/installation.h"
 #include "worker/node/working_dir.h"
 
 struct child {
@@ -17,6 +18,7 @@ struct child {
     struct crash_context *crash_context;
     /* Non-blocking pipes, which the caller closes. Only a command has the second, for its stderr. */
     int outputs[2];
+    struct installation installation; /* of a command's requirements; the caller watches and reads it */
     bool told_to_stop, was_signalled, killed;
     struct timer grace, orphan_grace;
 };
@@ -27,7 +29,7 @@ enum status child_spawn(struct loop *loop, const struct agent_settings *node, co
 
 /* Sends the signal to the child's whole process group, and SIGKILL to all its descendants after `grace_ms`.
  * An actor always gets SIGTERM. A second call can only bring the kill forward. With CHILD_NO_SIGNAL there is
- * only the kill, for a program that the scheduler tells to stop. */
+ * only the kill, for a program that the scheduler tells to stop. An installer is killed at once. */
 enum { CHILD_NO_SIGNAL = -1 };
 void child_stop(struct child *child, int signal, int64_t grace_ms);
 

@@ -40,6 +40,26 @@ static void forward_notes(struct worker_handle *worker)
     text_free(&notes);
 }
 
+static void report_start(struct worker_handle *worker, char *pins)
+{
+    ActorStart started = ACTOR_START__INIT;
+    started.pid = worker->child->supervised->pid;
+    started.port = worker->order->port;
+    started.pins = pins;
+    NodeReport message = NODE_REPORT__INIT;
+    message.kind_case = NODE_REPORT__KIND_START;
+    message.start = &started;
+    report(worker, &message);
+}
+
+static void follow_installation(void *context)
+{
+    struct worker_handle *worker = context;
+    char *pins = installation_read(&worker->child->installation);
+    if (pins)
+        report_start(worker, pins);
+}
+
 /* Exiting */
 
 static void drain_outputs(struct worker_handle *worker)
@@ -132,11 +152,20 @@ static void end_unstarted(struct worker_handle *worker, const char *why)
     begin_exit(worker);
 }
 
+static void report_end_of_child(struct worker_handle *worker, int wait_status)
+{
+    follow_installation(worker);
+    ActorEnd *end = child_describe_end(worker->child, wait_status);
+    if (*end->fault && worker->child->installation.is_pending)
+        installation_explain(&worker->child->installation, worker->agent->settings->name, end);
+    report_end(worker, end);
+}
+
 void worker_handles_reap(struct agent *agent)
 {
     for (struct worker_handle *worker = agent->workers; worker; worker = worker->next)
         if (worker->child && worker->child->supervised->has_ended && !worker->has_ended)
-            report_end(worker, child_describe_end(worker->child, 0));
+            report_end_of_child(worker, 0);
 
     int wait_status;
     for (pid_t pid; (pid = waitpid(-1, &wait_status, WNOHANG)) > 0;) {
@@ -149,7 +178,7 @@ void worker_handles_reap(struct agent *agent)
         if (!any_other_runs) /* any process that is left lost its supervisor to a kill */
             process_kill_descendants();
         if (dead && !dead->has_ended)
-            report_end(dead, child_describe_end(dead->child, wait_status));
+            report_end_of_child(dead, wait_status);
         if (dead)
             begin_exit(dead);
     }
@@ -157,10 +186,12 @@ void worker_handles_reap(struct agent *agent)
 
 void worker_handle_stop(struct worker_handle *worker, int signal, int64_t grace_ms)
 {
-    if (worker->state == WORKER_RUNNING)
+    if (worker->state == WORKER_RUNNING) {
+        follow_installation(worker);
         child_stop(worker->child, signal, grace_ms);
-    else if (worker->state == WORKER_STARTING)
+    } else if (worker->state == WORKER_STARTING) {
         end_unstarted(worker, NULL);
+    }
 }
 
 static void remove_first(struct worker_handle **link)
@@ -240,13 +271,11 @@ static void start(struct worker_handle *worker)
         return;
     }
 
-    ActorStart started = ACTOR_START__INIT;
-    started.pid = worker->child->supervised->pid;
-    started.port = order->port;
-    NodeReport message = NODE_REPORT__INIT;
-    message.kind_case = NODE_REPORT__KIND_START;
-    message.start = &started;
-    report(worker, &message);
+    struct installation *installation = &worker->child->installation;
+    if (installation->is_pending) /* if it cannot be watched, each heartbeat reads it */
+        watch_start(agent->loop, installation->fd, follow_installation, worker, &installation->watch, &err);
+    else
+        report_start(worker, "");
     worker->state = WORKER_RUNNING;
     for (size_t i = 0; i < COUNT_OF(worker->outputs); i++) {
         worker->outputs[i].fd = worker->child->outputs[i];
@@ -306,6 +335,8 @@ void worker_handles_advance(struct agent *agent)
             output_pipe_resume(&worker->outputs[i]);
         if (worker->state == WORKER_STARTING)
             try_start(worker);
+        else if (worker->state == WORKER_RUNNING)
+            follow_installation(worker);
         else if (worker->state == WORKER_EXITING)
             try_exit(worker);
     }
