@@ -29,7 +29,11 @@ def test_the_man_page_is_well_formed_and_has_every_command(prefix):
 
 @pytest.mark.parametrize(
     ("typed", "offered"),
-    [("sc", "scheduler scale"), ("run --r", "--resume"), ("run x --set trainer.ze", "trainer.zero_stage=")],
+    [
+        ("sc", "scheduler scale"),
+        ("run --r", "--requirements --resume"),
+        ("run x --set trainer.ze", "trainer.zero_stage="),
+    ],
 )
 def test_completion(prefix, typed, offered):
     script = f"COMP_WORDS=(troupe {typed}) COMP_CWORD={len(typed.split())}; _troupe; echo ${{COMPREPLY[*]}}"
