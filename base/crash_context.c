@@ -1,6 +1,7 @@
 #include "base/crash_context.h"
 
 #include "base/memory.h"
+#include "base/signals.h"
 
 #include <signal.h>
 #include <stdio.h>
@@ -82,7 +83,7 @@ static void report_crash(int number)
     }
 
     const char *parts[] = {"troupe: ", ours->who,           ours->hook[0] ? ": hook " : "",
-                           ours->hook, " crashed with SIG", sigabbrev_np(number),
+                           ours->hook, " crashed with SIG", signal_name(number),
                            "\n"};
     for (size_t i = 0; i < COUNT_OF(parts); i++)
         if (write(STDERR_FILENO, parts[i], strlen(parts[i])) < 0)

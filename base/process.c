@@ -1,6 +1,7 @@
 #include "base/process.h"
 
 #include "base/memory.h"
+#include "base/signals.h"
 
 #include <errno.h>
 #include <fcntl.h>
@@ -10,6 +11,7 @@
 #include <string.h>
 #include <sys/mman.h>
 #include <sys/prctl.h>
+#include <sys/syscall.h>
 #include <sys/wait.h>
 #include <unistd.h>
 
@@ -75,7 +77,7 @@ static _Noreturn void exec_supervised(const struct launch *launch, const char **
     pid_t self = getpid(), child = -1;
     if (setpgid(0, 0) == 0 && prctl(PR_SET_CHILD_SUBREAPER, 1) == 0 &&
         prctl(PR_SET_PDEATHSIG, PROCESS_KILL_ALL) == 0 && getppid() == parent)
-        child = _Fork();
+        child = (pid_t)syscall(SYS_clone, SIGCHLD, 0, 0, 0, 0); /* a fork that runs no atfork handler */
     if (child == 0)
         exec_program(launch, environment, self);
     if (child <= 0)
@@ -146,9 +148,8 @@ struct short_string format_wait_status(int wait_status)
 {
     struct short_string short_string;
     if (WIFSIGNALED(wait_status)) {
-        const char *name = sigabbrev_np(WTERMSIG(wait_status));
         snprintf(short_string.string, sizeof short_string.string, "was killed by signal %d (SIG%s)",
-                 WTERMSIG(wait_status), name ? name : "RT");
+                 WTERMSIG(wait_status), signal_name(WTERMSIG(wait_status)));
     } else {
         snprintf(short_string.string, sizeof short_string.string, "exited with status %d",
                  WEXITSTATUS(wait_status));

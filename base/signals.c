@@ -115,3 +115,17 @@ void signals_survive_failed_writes(void)
     sigaction(SIGPIPE, &action, NULL);
     sigaction(SIGXFSZ, &action, NULL);
 }
+
+const char *signal_name(int number)
+{
+#define NAMED(name) [SIG##name] = #name
+    static const char *const names[] = {
+        NAMED(HUP),   NAMED(INT),    NAMED(QUIT), NAMED(ILL),  NAMED(TRAP), NAMED(ABRT),   NAMED(BUS),
+        NAMED(FPE),   NAMED(KILL),   NAMED(USR1), NAMED(SEGV), NAMED(USR2), NAMED(PIPE),   NAMED(ALRM),
+        NAMED(TERM),  NAMED(STKFLT), NAMED(CHLD), NAMED(CONT), NAMED(STOP), NAMED(TSTP),   NAMED(TTIN),
+        NAMED(TTOU),  NAMED(URG),    NAMED(XCPU), NAMED(XFSZ), NAMED(PROF), NAMED(VTALRM), NAMED(POLL),
+        NAMED(WINCH), NAMED(PWR),    NAMED(SYS),
+    };
+#undef NAMED
+    return number > 0 && (size_t)number < COUNT_OF(names) ? names[number] : "RT";
+}

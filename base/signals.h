@@ -37,6 +37,9 @@ sigset_t signals_block_asynchronous(void);
  * error. */
 void signals_survive_failed_writes(void);
 
+/* As "KILL". Safe in a signal handler. */
+const char *signal_name(int number);
+
 /* The signal that an exit code stands for, or 0. A shell reports its child's death in that way, and so does a
  * node. */
 static inline int exit_signal(int exit_code)

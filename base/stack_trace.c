@@ -1,6 +1,7 @@
 #include "base/stack_trace.h"
 
 #include "base/file.h"
+#include "base/thread.h"
 
 #include <elfutils/libdwfl.h>
 #include <execinfo.h>
@@ -74,7 +75,7 @@ void stack_trace_print(pid_t thread)
 {
     backtrace(frames, 1); /* which loads the unwinder, as a handler may not */
     sigaction(STACK_TRACE_SIGNAL, &(struct sigaction){.sa_handler = capture}, &earlier);
-    tgkill(getpid(), thread, STACK_TRACE_SIGNAL);
+    thread_signal(thread, STACK_TRACE_SIGNAL);
     for (int waited = 0; frame_count == 0 && waited < ANSWER_TIMEOUT_MS; waited++)
         usleep(1000);
 

@@ -53,17 +53,19 @@ void string_map_remove(struct string_map *map, const char *key)
     free(item);
 }
 
-static void collect(const void *node, VISIT visit, void *context)
+static _Thread_local struct map_item **next_item; /* twalk passes no context */
+
+static void collect(const void *node, VISIT visit, int depth)
 {
-    struct map_item ***next = context;
+    (void)depth;
     if (visit == postorder || visit == leaf) /* these give an in-order walk */
-        *(*next)++ = item_at(node);
+        *next_item++ = item_at(node);
 }
 
 struct map_item **string_map_items(const struct string_map *map)
 {
-    struct map_item **items = memory_new(map->count + 1, sizeof *items), **next = items;
-    twalk_r(map->root, collect, &next);
+    struct map_item **items = next_item = memory_new(map->count + 1, sizeof *items);
+    twalk(map->root, collect);
     return items;
 }
 

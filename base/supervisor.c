@@ -6,6 +6,7 @@
 #include <stdlib.h>
 #include <string.h>
 #include <sys/prctl.h>
+#include <sys/syscall.h>
 #include <sys/wait.h>
 #include <unistd.h>
 
@@ -20,33 +21,60 @@ static void set_process_title(const char *title)
     prctl(PR_SET_NAME, title);
 }
 
-/* A child's id cannot be reused until we reap it, so what waitid accepts is safe to signal. This avoids
- * opendir, because a supervisor must not allocate. Children in `skipped_group` are left alone, and children
- * that are killed are reaped. */
+/* A folder of /proc, read without opendir, because a supervisor must not allocate. */
+struct listing {
+    int fd;
+    long length, at;
+    _Alignas(struct dirent64) char entries[8192];
+};
+
+/* The next name that is a number, or -1 at the end. */
+static int listing_next(struct listing *listing)
+{
+    for (;;) {
+        if (listing->at == listing->length) {
+            listing->length = syscall(SYS_getdents64, listing->fd, listing->entries, sizeof listing->entries);
+            listing->at = 0;
+        }
+        if (listing->length <= 0)
+            return -1;
+
+        const struct dirent64 *entry = (void *)(listing->entries + listing->at);
+        listing->at += entry->d_reclen;
+        if (entry->d_name[0] >= '0' && entry->d_name[0] <= '9')
+            return (int)strtol(entry->d_name, NULL, 10);
+    }
+}
+
+static void close_all_descriptors(void)
+{
+    close(STDIN_FILENO); /* so that there is one to spare */
+    struct listing listing = {.fd = open("/proc/self/fd", O_RDONLY | O_DIRECTORY)};
+    for (int fd; (fd = listing_next(&listing)) >= 0;)
+        if (fd != listing.fd)
+            close(fd);
+    close(listing.fd);
+}
+
+/* A child's id cannot be reused until we reap it, so what waitid accepts is safe to signal. Children in
+ * `skipped_group` are left alone, and children that are killed are reaped. */
 static size_t signal_children(int number, pid_t skipped_group)
 {
     siginfo_t info;
-    int processes = waitid(P_ALL, 0, &info, WEXITED | WNOHANG | WNOWAIT) == 0
-                        ? open("/proc", O_RDONLY | O_DIRECTORY | O_CLOEXEC)
-                        : -1;
-    if (processes < 0)
+    if (waitid(P_ALL, 0, &info, WEXITED | WNOHANG | WNOWAIT) != 0)
         return 0;
 
     size_t count = 0;
-    _Alignas(struct dirent64) char entries[8192];
-    for (ssize_t length; (length = getdents64(processes, entries, sizeof entries)) > 0;) {
-        for (struct dirent64 *entry = (void *)entries; (char *)entry < entries + length;
-             entry = (void *)((char *)entry + entry->d_reclen)) {
-            pid_t pid = (pid_t)strtol(entry->d_name, NULL, 10);
-            if (pid <= 0 || waitid(P_PID, (id_t)pid, &info, WEXITED | WNOHANG | WNOWAIT) != 0 ||
-                (skipped_group && getpgid(pid) == skipped_group) || kill(pid, number) != 0)
-                continue;
-            if (number == SIGKILL)
-                waitpid(pid, NULL, 0);
-            count++;
-        }
+    struct listing processes = {.fd = open("/proc", O_RDONLY | O_DIRECTORY | O_CLOEXEC)};
+    for (pid_t pid; (pid = listing_next(&processes)) >= 0;) {
+        if (waitid(P_PID, (id_t)pid, &info, WEXITED | WNOHANG | WNOWAIT) != 0 ||
+            (skipped_group && getpgid(pid) == skipped_group) || kill(pid, number) != 0)
+            continue;
+        if (number == SIGKILL)
+            waitpid(pid, NULL, 0);
+        count++;
     }
-    close(processes);
+    close(processes.fd);
     return count;
 }
 
@@ -95,7 +123,7 @@ void supervisor_run(struct supervised *supervised, pid_t parent, pid_t child, bo
     struct supervisor supervisor = {supervised, parent, child};
     supervisor.supervised->pid = child;
     set_process_title("troupe-supervisor");
-    closefrom(0);
+    close_all_descriptors();
 
     sigset_t all;
     sigfillset(&all);

@@ -111,7 +111,7 @@ static void take_signal(struct run *run, int caught)
             kill(messenger, caught);
     } else if (!run->interruption) {
         run->interruption = caught == SIGINT ? string_copy("interrupted by Ctrl-C (SIGINT)")
-                                             : string_format("interrupted by SIG%s", sigabbrev_np(caught));
+                                             : string_format("interrupted by SIG%s", signal_name(caught));
         cancel(run, caught, false);
     } else if (caught == SIGINT || caught == SIGQUIT) {
         cancel(run, caught, true);

@@ -6,6 +6,7 @@
 #include "base/clock.h"
 #include "base/memory.h"
 #include "base/signals.h"
+#include "base/thread.h"
 
 #include <errno.h>
 #include <grpc/support/log.h>
@@ -216,7 +217,7 @@ static void sleep_on(struct loop *loop, pthread_cond_t *condition, int64_t deadl
     if (deadline == LOOP_FOR_EVER)
         pthread_cond_wait(condition, &loop->lock);
     else
-        pthread_cond_clockwait(condition, &loop->lock, CLOCK_MONOTONIC, &until);
+        pthread_cond_timedwait(condition, &loop->lock, &until);
 }
 
 bool loop_await(struct loop *loop, bool (*is_true)(void *context), void *context, int64_t deadline)
@@ -330,8 +331,8 @@ enum status loop_create(struct loop **out, struct error *err)
     struct loop *loop = memory_new(1, sizeof *loop);
     pthread_mutex_init(&loop->lock, NULL);
     pthread_mutex_init(&loop->wakeup_lock, NULL);
-    pthread_cond_init(&loop->turned, NULL);
-    pthread_cond_init(&loop->has_no_waiters, NULL);
+    condition_init_monotonic(&loop->turned);
+    condition_init_monotonic(&loop->has_no_waiters);
     pthread_mutex_lock(&loop->lock);
     loop->queue = grpc_completion_queue_create_for_next(NULL);
     loop->wakeup_channel = grpc_lame_client_channel_create("wakeup", GRPC_STATUS_UNAVAILABLE, "wakeup");

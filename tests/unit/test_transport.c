@@ -103,7 +103,7 @@ TEST(two_servers_cannot_share_an_address)
                      STATUS_FAILED);
 }
 
-static void stop(void *loop)
+static void stop_loop(void *loop)
 {
     loop_stop(loop);
 }
@@ -112,7 +112,7 @@ static void *start_timer(void *loop)
 {
     static struct timer timer;
     loop_lock(loop); /* which it gets only once the loop waits */
-    timer_start(loop, &timer, 0, stop, loop);
+    timer_start(loop, &timer, 0, stop_loop, loop);
     loop_unlock(loop);
     return NULL;
 }

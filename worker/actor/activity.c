@@ -3,6 +3,7 @@
 #include "base/clock.h"
 #include "base/folder.h"
 #include "base/procfs.h"
+#include "base/thread.h"
 
 #include <linux/tcp.h>
 #include <netinet/in.h>
@@ -49,7 +50,7 @@ static struct activity_meter sample(pid_t thread)
     free(descendants.items);
 
     now.own_bytes = now.bytes + procfs_bytes_moved(getpid(), thread);
-    now.bytes -= procfs_bytes_moved(getpid(), gettid());
+    now.bytes -= procfs_bytes_moved(getpid(), thread_id());
     now.bytes += procfs_bytes_moved(getpid(), 0) + bytes_over_tcp();
     now.cpu_ns += cpu_nanoseconds(CLOCK_PROCESS_CPUTIME_ID) - cpu_nanoseconds(CLOCK_THREAD_CPUTIME_ID);
     return now;
@@ -75,7 +76,7 @@ void activity_measure(struct activity_meter *meter, pid_t thread, ActorReport *h
         return;
 
     /* The thread turns the event loop itself only to exchange something with the scheduler. */
-    if (thread == gettid()) {
+    if (thread == thread_id()) {
         heartbeat->activity = ACTIVITY__ACTIVITY_TRANSFERRING;
         return;
     }

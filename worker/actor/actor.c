@@ -1,5 +1,6 @@
 #include "base/crash_context.h"
 #include "base/signals.h"
+#include "base/thread.h"
 #include "rpc/proto/message.h"
 #include "worker/actor/host.h"
 
@@ -110,7 +111,7 @@ bool actor_next_call(struct actor *actor, struct actor_call *out)
         *out = (struct actor_call){actor->first->id, actor->first->method,
                                    text_string(&actor->first->argument), actor->first->argument.length};
     actor->is_first_taken = has_call;
-    actor->calling_thread = gettid();
+    actor->calling_thread = thread_id();
     loop_unlock(actor->loop);
     return has_call;
 }

@@ -1,6 +1,7 @@
 #include "worker/node/helper_thread.h"
 
 #include "base/clock.h"
+#include "base/thread.h"
 
 #include <errno.h>
 
@@ -26,11 +27,9 @@ static void *run_helper(void *context)
 enum status helper_start(struct helper_thread *helper, const struct contact *contact, void (*run)(void *),
                          void *context, struct error *err)
 {
-    *helper = (struct helper_thread){.lock = PTHREAD_MUTEX_INITIALIZER,
-                                     .woken = PTHREAD_COND_INITIALIZER,
-                                     .client.contact = *contact,
-                                     .run = run,
-                                     .context = context};
+    *helper = (struct helper_thread){
+        .lock = PTHREAD_MUTEX_INITIALIZER, .client.contact = *contact, .run = run, .context = context};
+    condition_init_monotonic(&helper->woken);
     enum status status = loop_create(&helper->client.loop, err);
     if (status != STATUS_OK)
         return status;
@@ -55,7 +54,7 @@ void helper_sleep(struct helper_thread *helper, int64_t milliseconds)
     if (milliseconds < 0)
         pthread_cond_wait(&helper->woken, &helper->lock);
     else
-        pthread_cond_clockwait(&helper->woken, &helper->lock, CLOCK_MONOTONIC,
+        pthread_cond_timedwait(&helper->woken, &helper->lock,
                                &(struct timespec){until / 1000, until % 1000 * 1000000});
 }
 
