@@ -33,7 +33,7 @@ void process_enter(void)
     tie_to_caller();
     blas_start();
 
-    struct rlimit files; /* Gloo has a socket for each peer, and the scheduler one for each worker */
+    struct rlimit files; /* a worker has a socket for each peer, and the scheduler one for each worker */
     if (getrlimit(RLIMIT_NOFILE, &files) == 0) {
         files.rlim_cur = files.rlim_max;
         setrlimit(RLIMIT_NOFILE, &files);

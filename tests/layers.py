@@ -50,7 +50,7 @@ LAYERS = [
     Layer("worker/actor"),
     Layer("worker/node"),
     Layer("worker/device/cuda/module.c"),  # it exports the CUDA device together with NCCL
-    Layer("worker/collective", subfolders=("common", "gloo", "gloo/missing/gloo/common", "nccl", "shm")),
+    Layer("worker/collective", subfolders=("common", "gloo", "nccl", "shm")),
     Layer("worker/data", subfolders=("format", "table")),
     Layer("worker/device", subfolders=("cpu", "cuda")),
     Layer("plugins/loader", only=("base", *PUBLIC)),
@@ -80,7 +80,6 @@ APART = [("worker", "scheduler")]
 LIBRARY_USERS = {
     r"grpc/": ("rpc/transport",),
     r"blis\.h": ("worker/device/cpu/blas.c",),
-    r"gloo/": ("worker/collective/gloo/mesh.cc",),
     r"cuda|cublas": ("worker/device/cuda", "worker/collective/nccl"),
     r"cudnn": ("worker/device/cuda/sdpa.cc",),
     r"nccl\.h": ("worker/collective/nccl",),

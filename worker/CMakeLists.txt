@@ -2,7 +2,7 @@ find_library(BLIS_LIBRARY blis REQUIRED)
 find_path(BLIS_INCLUDE_DIR blis.h PATH_SUFFIXES blis REQUIRED)
 find_library(UNISTRING_LIBRARY unistring REQUIRED)
 find_package(FastFloat REQUIRED)
-find_library(GLOO_LIBRARY gloo REQUIRED)
+find_package(Iconv REQUIRED)
 
 troupe_library(device
   SOURCES device/device.c device/gpu.c device/cpu/attention.c device/cpu/blas.c device/cpu/cpu.c
@@ -40,9 +40,8 @@ troupe_library(collective
   SOURCES collective/backend.c collective/bounce_buffer.c collective/collective.c collective/operation_queue.c
           collective/p2p_batch.c collective/process_group.c
           collective/common/signature.c collective/common/sum.c collective/gloo/gloo.c collective/gloo/handshake.c
-          collective/gloo/mesh.cc collective/shm/control_block.c collective/shm/segment.c collective/shm/shm.c
-  USES device ${GLOO_LIBRARY} PkgConfig::crypto)
-target_compile_options(collective PRIVATE -idirafter ${CMAKE_CURRENT_SOURCE_DIR}/collective/gloo/missing)
+          collective/gloo/mesh.c collective/shm/control_block.c collective/shm/segment.c collective/shm/shm.c
+  USES device PkgConfig::crypto)
 
 troupe_library(data
   SOURCES data/format/array.c data/array_source.c data/assignment.c data/batching.c
@@ -52,7 +51,7 @@ troupe_library(data
           data/table/names.c data/table/notation.c data/table/numeric_header.c data/table/rows.c
           data/table/schema.c data/table/schema_json.c data/table/stats.c data/table/table.c data/table/value.c data/table/vocabulary.c
           checkpoint/model_folder.c checkpoint/safetensors.c
-  USES job FastFloat::fast_float ${UNISTRING_LIBRARY} PkgConfig::unpacking PkgConfig::jansson PkgConfig::xxhash)
+  USES job FastFloat::fast_float Iconv::Iconv ${UNISTRING_LIBRARY} PkgConfig::unpacking PkgConfig::jansson PkgConfig::xxhash)
 
 troupe_library(actor
   SOURCES actor/activity.c actor/actor.c actor/call_queue.c actor/callers.c actor/methods.c actor/reports.c

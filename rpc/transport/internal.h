@@ -14,7 +14,7 @@
 #define RELEASE TROUPE_VERSION "+" PROTOCOL_DIGEST
 
 enum { KEEPALIVE_MS = 10000, KEEPALIVE_TIMEOUT_MS = 20000 };
-enum { MAX_MESSAGE_BYTES = 32 << 20 }; /* Gloo's list of addresses grows with the square of the workers */
+enum { MAX_MESSAGE_BYTES = 32 << 20 }; /* a group's list of addresses grows with its workers */
 
 /* The tag of every operation on the queue. */
 struct completion {

@@ -19,6 +19,7 @@ struct shared {
 };
 
 const char *device_name = "cpu";
+int64_t group_timeout_ms = INT64_C(1000) * TIMEOUT_SECONDS;
 
 void check_failed(const char *condition, const char *file, int line)
 {
@@ -42,7 +43,7 @@ static void run_rank(struct rank *self, const char *backend_name, void (*body)(s
                                   self->world,
                                   "127.0.0.1",
                                   .device = self->device,
-                                  .timeout_ms = INT64_C(1000) * TIMEOUT_SECONDS,
+                                  .timeout_ms = group_timeout_ms,
                                   .device_backend = device_backend};
     const struct backend *backend = backend_find(device_backend ? "gloo" : backend_name);
     CHECK(collective_listen(backend, &config, &self->group, &address, &self->err) == STATUS_OK);

@@ -6,6 +6,7 @@
 enum { MAX_RANKS = 5 };
 
 extern const char *device_name; /* "cpu" unless main changes it */
+extern int64_t group_timeout_ms;
 
 /* cmocka's assertions would jump into the child's copy of the test runner. */
 #define CHECK(condition) ((condition) ? (void)0 : check_failed(#condition, __FILE__, __LINE__))

@@ -7,8 +7,6 @@
 #include <math.h>
 #include <pthread.h>
 #include <signal.h>
-#include <sys/socket.h>
-#include <sys/syscall.h>
 #include <unistd.h>
 
 static enum status run(struct rank *self, enum operation_kind kind, enum item_type type, void *buffer,
@@ -279,37 +277,57 @@ static void abort_releases_a_rank_wherever_it_waits(void **state)
     }
 }
 
-/* Gloo */
+/* TCP */
 
-static bool resets_connections;
-
-/* Gloo calls this as it takes over a connection. Connecting to AF_UNSPEC resets one, as a peer's death may.
- */
-__attribute__((visibility("default"))) int getpeername(int fd, __SOCKADDR_ARG addr, socklen_t *restrict len)
+static void come_late(struct rank *self)
 {
-    if (resets_connections)
-        CHECK(connect(fd, &(struct sockaddr){.sa_family = AF_UNSPEC}, sizeof(struct sockaddr)) == 0);
-    return (int)syscall(SYS_getpeername, fd, addr.__sockaddr__, len);
+    static float buffer[4 << 20];
+    join(self);
+    if (self->rank == 1)
+        usleep(1500 * (useconds_t)group_timeout_ms);
+    CHECK(run(self, OPERATION_ALL_GATHER, ITEM_FLOAT, buffer, COUNT_OF(buffer) / 2) == STATUS_OK);
+    leave(self);
 }
 
-static void connect_through_a_reset(struct rank *self)
+static void a_rank_that_is_later_than_the_timeout_is_not_lost(void **state)
 {
-    resets_connections = true;
-    CHECK(collective_connect(self->group, self->addresses, &self->err) == STATUS_BROKEN);
+    int64_t usual = group_timeout_ms;
+    group_timeout_ms = 2000; /* the least that a socket takes */
+    on_ranks(state, 2, come_late);
+    group_timeout_ms = usual;
 }
 
-static void a_reset_just_after_the_handshake_breaks_only_the_group(void **state)
+static void send_in_a_barrier(struct rank *self)
 {
-    if (strcmp(*state, "gloo") != 0)
-        skip();
-    on_ranks(state, 2, connect_through_a_reset);
+    join(self);
+    enum status status = self->rank == 0 ? barrier(self)
+                                         : exchange(self, (struct p2p_op){0, &(float){1}, sizeof(float)},
+                                                    (struct p2p_op){.peer = NOBODY});
+    CHECK(status == STATUS_UNANIMOUS && strstr(self->err.message, "rank 1 is in a send or a receive"));
+    leave(self);
+}
+
+static void send_too_much(struct rank *self)
+{
+    float values[2] = {0};
+    struct p2p_op none = {.peer = NOBODY};
+    join(self);
+    enum status status = self->rank == 0 ? exchange(self, (struct p2p_op){1, values, sizeof values}, none)
+                                         : exchange(self, none, (struct p2p_op){0, values, sizeof *values});
+    CHECK(status == STATUS_FAILED && strstr(self->err.message, "rank 1 expects 4 bytes, but rank 0 sends 8"));
+    leave(self);
+}
+
+static void a_send_that_nobody_expects_is_named_on_both_sides(void **state)
+{
+    on_ranks(state, 2, send_in_a_barrier);
+    on_ranks(state, 2, send_too_much);
 }
 
 int main(int argc, char **argv)
 {
     static char *const names[] = {"shm", "gloo", "nccl"};
     device_name = argc > 1 ? argv[1] : device_name;
-    signal(SIGPIPE, SIG_IGN);
     int failures = 0;
     for (size_t i = 0; i < COUNT_OF(names) - (strcmp(device_name, "cpu") == 0); i++) {
         void *state = names[i];
@@ -320,10 +338,14 @@ int main(int argc, char **argv)
             cmocka_unit_test_prestate(a_ring_of_exchanges_does_not_deadlock, state),
             cmocka_unit_test_prestate(ranks_that_disagree_are_named, state),
             cmocka_unit_test_prestate(abort_releases_a_rank_wherever_it_waits, state),
-            cmocka_unit_test_prestate(a_reset_just_after_the_handshake_breaks_only_the_group, state),
         };
         print_message("backend %s\n", names[i]);
         failures += cmocka_run_group_tests(tests, NULL, NULL);
     }
-    return failures;
+
+    const struct CMUnitTest tcp_tests[] = {
+        cmocka_unit_test_prestate(a_rank_that_is_later_than_the_timeout_is_not_lost, "gloo"),
+        cmocka_unit_test_prestate(a_send_that_nobody_expects_is_named_on_both_sides, "gloo"),
+    };
+    return failures + (strcmp(device_name, "cpu") == 0 ? cmocka_run_group_tests(tcp_tests, NULL, NULL) : 0);
 }

@@ -1,4 +1,4 @@
-/* A bounce buffer holds a copy on the host of an operation's data, for Gloo and shared memory when the device
+/* A bounce buffer holds a copy on the host of an operation's data, for TCP and shared memory when the device
  * is a GPU. The host waits for the device. */
 #pragma once
 

@@ -22,7 +22,7 @@
  *     STATUS_REJOIN       this worker's state is void, as after a rollback: unwind, and call elastic_join
  *     STATUS_INTERRUPTED  this worker has been stopped, as when the job ends or scales it away
  *
- * Training thread only. The process must ignore SIGPIPE, which Gloo raises when a peer dies. */
+ * Training thread only. */
 #pragma once
 
 #include "worker/actor/actor.h"

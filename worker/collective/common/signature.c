@@ -21,6 +21,10 @@ static void describe(const struct signature *signature, int rank, struct text *o
                                                         : "doubles";
 
     text_printf(out, "rank %d is in %s", rank, signature->purpose);
+    if (signature->kind == OPERATION_EXCHANGE) {
+        text_printf(out, "a send or a receive");
+        return;
+    }
     text_printf(out, "%s%s of %" PRIu64 " %s", *signature->purpose ? " (" : "", kinds[signature->kind & 3],
                 signature->count, items);
     if (signature->kind == OPERATION_BROADCAST)

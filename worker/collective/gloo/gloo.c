@@ -1,12 +1,12 @@
-/* The Gloo back end. Each part goes straight to the rank that needs it, which moves as few bytes as a ring
- * does, in one hop, and lets sums be taken in rank order.
+/* The back end `gloo`: collectives on the CPU, over TCP. It has the name that PyTorch's users know that by,
+ * and does not use the Gloo library. Each part goes straight to the rank that needs it, which moves as few
+ * bytes as a ring does, in one hop, and lets sums be taken in rank order.
  *
- * Ranks must agree on sizes before Gloo sees them. To save a round trip, an operation's signature travels
- * beside its data, and the data's tag is a hash of the signature: between ranks that disagree no data is ever
- * matched, and the signatures say why. */
+ * An operation begins with a header each way between the ranks that take part. That finds ranks that
+ * disagree, and shows that the peer is receiving. To save a round trip, small data goes right behind its
+ * header. */
 #include "base/memory.h"
 #include "base/numbers.h"
-#include "base/random.h"
 #include "worker/collective/backend.h"
 #include "worker/collective/common/signature.h"
 #include "worker/collective/common/sum.h"
@@ -15,10 +15,13 @@
 #include <stdlib.h>
 #include <string.h>
 
-enum { TAG_SIGNATURE, TAG_P2P_SIZE, FIRST_DATA_TAG };
-
 /* Peers' contributions to a sum arrive in rounds, two at a time, so that scratch memory stays small. */
-enum { ROUND_BYTES = 1 << 20, MIN_PIECE_BYTES = 16 << 10 };
+enum { ROUND_BYTES = 1 << 20, MIN_PIECE_BYTES = MESH_EAGER_BYTES };
+
+struct header {
+    struct signature signature;
+    uint64_t bytes_sent, bytes_expected; /* by an exchange, between these two ranks */
+};
 
 struct gloo {
     struct mesh *mesh;
@@ -30,42 +33,66 @@ struct gloo {
 
     /* The operation under way. */
     const struct operation *operation;
-    uint64_t tag;
-    struct signature *signatures; /* by rank */
-    size_t unchecked;             /* transfers of signatures that are still pending */
+    struct header *sent, *received; /* by rank */
+    size_t unchecked;               /* transfers of headers that are still pending */
 };
 
-static uint64_t data_tag(uint64_t a, uint64_t b)
+static bool takes_part(const struct gloo *gloo, int peer)
 {
-    return FIRST_DATA_TAG + (random_bits(random_bits(0, a), b) >> 1);
+    const struct operation *operation = gloo->operation;
+    return operation->kind == OPERATION_EXCHANGE
+               ? peer == operation->send.peer || peer == operation->receive.peer
+               : peer != gloo->rank;
 }
 
-static void begin(struct gloo *gloo, const struct operation *operation)
+static void make_header(const struct operation *operation, int peer, struct header *out)
 {
-    struct signature *ours = &gloo->signatures[gloo->rank];
-    signature_make(ours, operation);
-    gloo->operation = operation;
-    gloo->tag =
-        data_tag(ours->count, (uint64_t)ours->root << 32 | (uint64_t)ours->kind << 16 | (uint64_t)ours->type);
-
-    for (int peer = 0; peer < gloo->world_size; peer++) {
-        if (peer != gloo->rank) {
-            mesh_receive(gloo->mesh, peer, TAG_SIGNATURE, &gloo->signatures[peer], sizeof *ours);
-            mesh_send(gloo->mesh, peer, TAG_SIGNATURE, ours, sizeof *ours);
-        }
-    }
-    gloo->unchecked = mesh_pending(gloo->mesh);
+    bool is_exchange = operation->kind == OPERATION_EXCHANGE;
+    signature_make(&out->signature,
+                   is_exchange ? &(struct operation){.kind = OPERATION_EXCHANGE} : operation);
+    out->bytes_sent = is_exchange && peer == operation->send.peer ? operation->send.bytes : 0;
+    out->bytes_expected = is_exchange && peer == operation->receive.peer ? operation->receive.bytes : 0;
 }
 
-/* Waits for all but the newest `keep_pending` transfers, and first for the signatures. */
+static enum status check_header(const struct gloo *gloo, int peer, struct error *err)
+{
+    const struct header *ours = &gloo->sent[peer], *theirs = &gloo->received[peer];
+    enum status status = signature_check(&ours->signature, gloo->rank, &theirs->signature, peer, err);
+    if (status == STATUS_OK)
+        status = p2p_op_check(&(struct p2p_op){peer, .bytes = ours->bytes_expected}, gloo->rank,
+                              theirs->bytes_sent, err);
+    if (status == STATUS_OK)
+        status = p2p_op_check(&(struct p2p_op){gloo->rank, .bytes = theirs->bytes_expected}, peer,
+                              ours->bytes_sent, err);
+    return status;
+}
+
+/* Waits for all but the newest `keep_pending` transfers, and first for the headers. */
 static enum status wait_for_transfers(struct gloo *gloo, size_t keep_pending, struct error *err)
 {
     enum status status = mesh_wait(gloo->mesh, gloo->unchecked, err);
     for (int peer = 0; status == STATUS_OK && gloo->unchecked > 0 && peer < gloo->world_size; peer++)
-        status =
-            signature_check(&gloo->signatures[gloo->rank], gloo->rank, &gloo->signatures[peer], peer, err);
+        if (takes_part(gloo, peer))
+            status = check_header(gloo, peer, err);
     gloo->unchecked = 0;
     return status == STATUS_OK ? mesh_wait(gloo->mesh, mesh_pending(gloo->mesh) - keep_pending, err) : status;
+}
+
+static enum status begin(struct gloo *gloo, const struct operation *operation, struct error *err)
+{
+    gloo->operation = operation;
+    for (int peer = 0; peer < gloo->world_size; peer++) {
+        if (takes_part(gloo, peer)) {
+            make_header(operation, peer, &gloo->sent[peer]);
+            mesh_receive(gloo->mesh, peer, &gloo->received[peer], sizeof *gloo->received);
+            mesh_send(gloo->mesh, peer, &gloo->sent[peer], sizeof *gloo->sent);
+        }
+    }
+    gloo->unchecked = mesh_pending(gloo->mesh);
+
+    size_t most_bytes =
+        operation->kind == OPERATION_EXCHANGE ? operation->send.bytes : operation->count * operation->type;
+    return most_bytes <= MESH_EAGER_BYTES ? STATUS_OK : wait_for_transfers(gloo, 0, err);
 }
 
 static char *item_at(const struct gloo *gloo, size_t index)
@@ -76,14 +103,13 @@ static char *item_at(const struct gloo *gloo, size_t index)
 static void send_items(struct gloo *gloo, int peer, struct range items)
 {
     if (peer != gloo->rank && items.count > 0)
-        mesh_send(gloo->mesh, peer, gloo->tag, item_at(gloo, items.first),
-                  items.count * gloo->operation->type);
+        mesh_send(gloo->mesh, peer, item_at(gloo, items.first), items.count * gloo->operation->type);
 }
 
 static void receive_items(struct gloo *gloo, int peer, void *buffer, size_t count)
 {
     if (peer != gloo->rank && count > 0)
-        mesh_receive(gloo->mesh, peer, gloo->tag, buffer, count * gloo->operation->type);
+        mesh_receive(gloo->mesh, peer, buffer, count * gloo->operation->type);
 }
 
 static char *scratch_piece(const struct gloo *gloo, size_t round, int peer)
@@ -180,46 +206,30 @@ static enum status broadcast(struct gloo *gloo, struct error *err)
     return wait_for_transfers(gloo, 0, err);
 }
 
-static enum status exchange(struct gloo *gloo, const struct operation *operation, struct error *err)
+static enum status exchange(struct gloo *gloo, struct error *err)
 {
-    const struct p2p_op *send = &operation->send, *receive = &operation->receive;
-    uint64_t *size_sent = &gloo->signatures[0].count, *size_offered = &gloo->signatures[1].count;
-    *size_sent = send->bytes;
+    const struct p2p_op *send = &gloo->operation->send, *receive = &gloo->operation->receive;
     if (receive->peer != NOBODY)
-        mesh_receive(gloo->mesh, receive->peer, TAG_P2P_SIZE, size_offered, sizeof *size_offered);
+        mesh_receive(gloo->mesh, receive->peer, receive->buffer, receive->bytes);
     if (send->peer != NOBODY)
-        mesh_send(gloo->mesh, send->peer, TAG_P2P_SIZE, size_sent, sizeof *size_sent);
-    size_t sizes = mesh_pending(gloo->mesh);
-
-    if (receive->peer != NOBODY && receive->bytes > 0)
-        mesh_receive(gloo->mesh, receive->peer, data_tag(receive->bytes, 0), receive->buffer, receive->bytes);
-    if (send->peer != NOBODY && send->bytes > 0)
-        mesh_send(gloo->mesh, send->peer, data_tag(send->bytes, 0), send->buffer, send->bytes);
-
-    enum status status = mesh_wait(gloo->mesh, sizes, err);
-    if (status == STATUS_OK && receive->peer != NOBODY)
-        status = p2p_op_check(receive, gloo->rank, *size_offered, err);
-    return status == STATUS_OK ? wait_for_transfers(gloo, 0, err) : status;
-}
-
-static enum status run_collective(struct gloo *gloo, const struct operation *operation, struct error *err)
-{
-    begin(gloo, operation);
-    if (operation->kind == OPERATION_REDUCE_SCATTER)
-        return reduce_scatter(gloo, operation->count * (size_t)gloo->world_size, err);
-    if (operation->kind == OPERATION_ALL_GATHER)
-        return all_gather(gloo, operation->count * (size_t)gloo->world_size, err);
-    return operation->kind == OPERATION_ALL_REDUCE ? all_reduce(gloo, err) : broadcast(gloo, err);
+        mesh_send(gloo->mesh, send->peer, send->buffer, send->bytes);
+    return wait_for_transfers(gloo, 0, err);
 }
 
 static enum status gloo_run(void *state, const struct operation *operation, struct error *err)
 {
     struct gloo *gloo = state;
-    enum status status = operation->kind == OPERATION_EXCHANGE ? exchange(gloo, operation, err)
-                                                               : run_collective(gloo, operation, err);
+    enum status status = begin(gloo, operation, err);
     if (status != STATUS_OK)
-        mesh_cancel_all(gloo->mesh);
-    return status;
+        return status;
+
+    if (operation->kind == OPERATION_EXCHANGE)
+        return exchange(gloo, err);
+    if (operation->kind == OPERATION_REDUCE_SCATTER)
+        return reduce_scatter(gloo, operation->count * (size_t)gloo->world_size, err);
+    if (operation->kind == OPERATION_ALL_GATHER)
+        return all_gather(gloo, operation->count * (size_t)gloo->world_size, err);
+    return operation->kind == OPERATION_ALL_REDUCE ? all_reduce(gloo, err) : broadcast(gloo, err);
 }
 
 static size_t scratch_bytes(const struct gloo *gloo)
@@ -232,7 +242,8 @@ static void gloo_close(void *state)
     struct gloo *gloo = state;
     mesh_destroy(gloo->mesh);
     pages_unmap(gloo->scratch, scratch_bytes(gloo));
-    free(gloo->signatures);
+    free(gloo->received);
+    free(gloo->sent);
     free(gloo->sources);
     free(gloo);
 }
@@ -247,7 +258,8 @@ static enum status gloo_listen(const struct group_config *config, void **state, 
         .world_size = config->world_size,
         .piece_bytes = round_up(ROUND_BYTES / world, MIN_PIECE_BYTES),
         .sources = memory_new(world, sizeof *gloo->sources),
-        .signatures = memory_new(world, sizeof *gloo->signatures),
+        .sent = memory_new(world, sizeof *gloo->sent),
+        .received = memory_new(world, sizeof *gloo->received),
     };
 
     void *scratch = NULL;

@@ -266,9 +266,11 @@ enum status handshake_connect(struct handshake *handshake, struct address *addre
     handshake->listener = -1;
     while (handshake->pending_count > 0)
         close(handshake->pending[--handshake->pending_count].fd);
-    for (int peer = 0; status != STATUS_OK && peer < handshake->world_size; peer++)
+    for (int peer = 0; status != STATUS_OK && peer < handshake->world_size; peer++) {
         if (sockets[peer] >= 0)
             close(sockets[peer]);
+        sockets[peer] = -1;
+    }
     return status;
 }
 

@@ -1,12 +1,13 @@
-/* Gloo's TCP transport behind a C interface: a connection to every peer, and transfers that another
- * thread can abort. The process must survive SIGPIPE. */
+/* A TCP connection to every peer, and transfers on them that another thread can abort. Data moves only inside
+ * mesh_wait. A connection is a plain stream, so two ranks must list the transfers between them in the same
+ * order, with the same sizes. */
 #pragma once
 
-#ifdef __cplusplus
-extern "C" {
-#endif
-
 #include "worker/collective/collective.h"
+
+/* What a connection is sure to hold while its peer does not read. The kernel takes a connection that stays
+ * full for a dead one, so send more than this only to a peer that is known to be receiving. */
+enum { MESH_EAGER_BYTES = 16 << 10 };
 
 struct mesh;
 
@@ -18,26 +19,18 @@ enum status mesh_connect(struct mesh *mesh, struct address *addresses, struct er
 /* Accepts NULL. */
 void mesh_destroy(struct mesh *mesh);
 
-/* Any thread. Later calls fail too. */
+/* Any thread. Later waits fail too. */
 void mesh_abort(struct mesh *mesh);
 
 /* Any thread, once it has connected. Fails if a connection has broken, though nothing was sent on it. */
 enum status mesh_check(struct mesh *mesh, struct error *err);
 
-/* Each starts a transfer, and leaves its failure to mesh_wait. Those with one peer and tag match in
- * order. Gloo terminates the process if their sizes differ. */
-void mesh_send(struct mesh *mesh, int peer, uint64_t tag, const void *buffer, size_t bytes);
-void mesh_receive(struct mesh *mesh, int peer, uint64_t tag, void *buffer, size_t bytes);
+/* Each adds a transfer, which borrows the buffer until it has been waited for. */
+void mesh_send(struct mesh *mesh, int peer, const void *buffer, size_t bytes);
+void mesh_receive(struct mesh *mesh, int peer, void *buffer, size_t bytes);
 
 size_t mesh_pending(const struct mesh *mesh);
 
-/* Waits for the oldest `count` transfers. A failure cancels all of them and closes the connections, which
- * passes it on to the peers. */
+/* Waits for the oldest `count` transfers, while the later ones go on too. A failure closes the connections,
+ * which passes it on to the peers. */
 enum status mesh_wait(struct mesh *mesh, size_t count, struct error *err);
-
-/* Cancels all transfers: their buffers are not touched again. */
-void mesh_cancel_all(struct mesh *mesh);
-
-#ifdef __cplusplus
-}
-#endif
