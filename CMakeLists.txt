@@ -6,6 +6,7 @@ project(troupe VERSION ${version} LANGUAGES C CXX)
 
 option(TROUPE_WERROR "Treat warnings as errors" OFF)
 option(TROUPE_FUZZ "Build the libFuzzer targets, with clang" OFF)
+option(TROUPE_FOR_WHEEL "The tree will lie in the Python package, beside those of PyTorch" OFF)
 set(TROUPE_SANITIZE "" CACHE STRING "What to pass to -fsanitize=")
 include(CTest)
 

@@ -24,7 +24,11 @@ install(FILES README.md LICENSE DESTINATION share/doc/troupe)
 install(FILES ${share}/troupe.1.gz DESTINATION share/man/man1)
 install(FILES ${share}/completion DESTINATION share/bash-completion/completions RENAME troupe)
 if(TROUPE_HAS_CUDA)
-  set_target_properties(cuda_module PROPERTIES INSTALL_RPATH ${CUDAToolkit_LIBRARY_DIR})
+  if(TROUPE_FOR_WHEEL) # PyTorch's libraries come first. From CUDA 13 on, most of them share a folder.
+    set(pip_libraries cu${CUDAToolkit_VERSION_MAJOR} cublas cuda_nvrtc cuda_runtime cudnn nccl)
+    list(TRANSFORM pip_libraries REPLACE ".+" "$ORIGIN/../../../../../nvidia/\\0/lib")
+  endif()
+  set_property(TARGET cuda_module PROPERTY INSTALL_RPATH ${pip_libraries} ${CUDAToolkit_LIBRARY_DIR})
   install(TARGETS cuda_module DESTINATION lib/troupe/devices COMPONENT cuda)
 endif()
 

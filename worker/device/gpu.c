@@ -19,10 +19,10 @@ static const char *setting(const char *name)
 static enum status load(const char *path, const struct gpu_module **out, struct error *err)
 {
     if (access(path, F_OK) != 0)
-        return error_set(
-            err, STATUS_INVALID,
-            "this build has no CUDA module (%s); build troupe where the CUDA toolkit and NCCL are installed",
-            path);
+        return error_set(err, STATUS_INVALID,
+                         "this build has no CUDA module (%s); install the wheel from `./dev wheel`, or build "
+                         "troupe where the CUDA toolkit and NCCL are installed",
+                         path);
 
     void *library = dlopen(path, RTLD_NOW | RTLD_LOCAL);
     if (!library)
@@ -36,10 +36,39 @@ static enum status load(const char *path, const struct gpu_module **out, struct 
     return STATUS_OK;
 }
 
+/* Whether the PyTorch that is beside our package, or in this process, is one for CUDA 12. A toolkit on the
+ * system could serve the other module, but that one might need a newer driver, and would bring a second
+ * cuBLAS. */
+static bool has_pytorch_for_cuda_12(void)
+{
+    if (dlopen("libcublas.so.13", RTLD_LAZY | RTLD_NOLOAD))
+        return false;
+
+    char *beside = path_installed("../../nvidia/cublas/lib/libcublas.so.12");
+    bool has = dlopen("libcublas.so.12", RTLD_LAZY | RTLD_NOLOAD) || path_exists(beside);
+    free(beside);
+    return has;
+}
+
+/* The wheel has a second module, since cuBLAS's name changes with CUDA's major version. */
+static enum status load_installed(const struct gpu_module **out, struct error *err)
+{
+    char *usual = path_in_library("devices/cuda.so"), *older = path_in_library("devices/cuda12.so");
+    bool prefers_older = path_exists(older) && has_pytorch_for_cuda_12();
+    enum status status = load(prefers_older ? older : usual, out, err);
+    if (status != STATUS_OK && load(prefers_older ? usual : older, out, &(struct error){0}) == STATUS_OK)
+        status = STATUS_OK;
+    free(older);
+    free(usual);
+    return status;
+}
+
 enum status gpu_module_load(const struct gpu_module **out, struct error *err)
 {
-    char *path = setting("TROUPE_CUDA_MODULE") ? path_absolute(setting("TROUPE_CUDA_MODULE"))
-                                               : path_in_library("devices/cuda.so");
+    if (!setting("TROUPE_CUDA_MODULE"))
+        return load_installed(out, err);
+
+    char *path = path_absolute(setting("TROUPE_CUDA_MODULE"));
     enum status status = load(path, out, err);
     free(path);
     return status;

@@ -30,7 +30,7 @@ struct gpu_module {
     enum status (*enumerate)(struct gpus *out, struct error *err);
 };
 
-/* From ../lib/troupe/devices/cuda.so, or from TROUPE_CUDA_MODULE. It stays loaded. Main thread only. */
+/* From ../lib/troupe/devices, or from TROUPE_CUDA_MODULE. It stays loaded. Main thread only. */
 enum status gpu_module_load(const struct gpu_module **out, struct error *err);
 
 /* False if there is certainly no GPU, which is far quicker to learn than loading the module. */

@@ -15,7 +15,7 @@ static enum status explain_driver(cudaError_t result, struct error *err)
         return error_set(
             err, STATUS_INVALID,
             "the NVIDIA driver is too old: it supports CUDA %d.%d, and this build needs CUDA %d; "
-            "update the driver, or build with an older toolkit",
+            "update the driver, or use a PyTorch or a toolkit for an older CUDA",
             driver / 1000, driver % 1000 / 10, CUDART_VERSION / 1000);
     return error_set(err, STATUS_INVALID,
                      "CUDA does not start: %s; check the driver and CUDA_VISIBLE_DEVICES",
