@@ -92,7 +92,7 @@ use_conda() {
     export PATH=$main/bin:$PATH CMAKE_PREFIX_PATH=$main:$other
     export CC=$main/bin/x86_64-conda-linux-gnu-gcc CXX=$main/bin/x86_64-conda-linux-gnu-g++
     export CUDAHOSTCXX=$CXX CFLAGS="-isystem '$main/include'" CXXFLAGS="-isystem '$main/include'"
-    export LDFLAGS="-L'$main/lib' -Wl,-rpath,'$main/lib:$other/lib'"
+    export LDFLAGS="-L'$main/lib' -L'$other/lib' -Wl,-rpath,'$main/lib:$other/lib',-rpath-link,'$main/lib:$other/lib'"
     export PKG_CONFIG_LIBDIR=$main/lib/pkgconfig:$main/share/pkgconfig:$other/lib/pkgconfig PKG_CONFIG_PATH=
 }
 
