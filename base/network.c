@@ -25,6 +25,11 @@ bool host_is_any(const char *host)
     return strcmp(host, "0.0.0.0") == 0 || strcmp(host, "::") == 0;
 }
 
+bool host_is_loopback(const char *host)
+{
+    return strncmp(host, "127.", strlen("127.")) == 0 || strcmp(host, "::1") == 0;
+}
+
 char *host_outward(void)
 {
     struct ifaddrs *all = NULL;

@@ -9,6 +9,9 @@
 /* Whether the host is a wildcard such as 0.0.0.0. */
 bool host_is_any(const char *host);
 
+/* Of a numeric address. */
+bool host_is_loopback(const char *host);
+
 /* An address that other machines may reach: that of the first interface that is up and is not loopback, or
  * else 127.0.0.1. */
 char *host_outward(void);

@@ -60,6 +60,15 @@ enum status signals_catch(enum signal_set set, int *out, struct error *err)
     return STATUS_OK;
 }
 
+void signals_hold_warnings(void)
+{
+    sigset_t warnings;
+    sigemptyset(&warnings);
+    sigaddset(&warnings, SIGUSR1);
+    sigaddset(&warnings, SIGUSR2);
+    pthread_sigmask(SIG_BLOCK, &warnings, NULL);
+}
+
 /* A handler that has been put in place of ours since then stays. */
 void signals_release_sigterm(void)
 {

@@ -18,6 +18,9 @@ enum signal_set {
 /* From now on those signals make *out readable. Every call in a process gives the same descriptor. */
 enum status signals_catch(enum signal_set set, int *out, struct error *err);
 
+/* SIGUSR1 and SIGUSR2 wait for signals_catch, and do not end the process meanwhile. */
+void signals_hold_warnings(void);
+
 /* Gives SIGTERM back the handler that it had before signals_catch. */
 void signals_release_sigterm(void);
 

@@ -31,7 +31,7 @@ static void print_estimates(const struct preflight *checked)
 static enum status check(const struct arguments *arguments, struct error *err)
 {
     struct preflight checked;
-    enum status status = preflight_check(arguments, true, &checked, err);
+    enum status status = preflight_check(arguments, 1, &checked, err);
     if (status != STATUS_OK)
         return status;
 

@@ -137,16 +137,7 @@ static enum status find_host(const char *advertised, const struct contact *conta
         return host_resolve(advertised, out, err) == STATUS_OK
                    ? STATUS_OK
                    : error_wrap(err, STATUS_INVALID, "--advertise");
-
-    char *scheduler;
-    enum status status = address_split(contact->address, &scheduler, &(int){0}, err);
-    if (status != STATUS_OK)
-        return status;
-    *out = host_toward(scheduler);
-    free(scheduler);
-    return *out ? STATUS_OK
-                : error_set(err, STATUS_FAILED, "this machine has no route to the scheduler at %s",
-                            contact->address);
+    return contact_find_own_host(contact, out, err);
 }
 
 static enum status run_node(const struct arguments *arguments, struct error *err)

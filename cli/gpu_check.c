@@ -87,7 +87,7 @@ static enum status run_job(const char *folder, struct error *err)
     char *program = path_of_program(), *log_path = path_join(folder, "log");
     int log = open(log_path, O_WRONLY | O_CREAT | O_CLOEXEC, 0600), wait_status = 0;
     struct launch launch = {(const char *const[]){program, "run", "job.yaml", "--out", "out", NULL},
-                            (const char *const[]){NULL},
+                            (const char *const[]){"SLURM_JOB_ID", NULL}, /* each node checks itself */
                             folder,
                             log,
                             log,

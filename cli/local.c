@@ -5,8 +5,10 @@
 #include "base/memory.h"
 #include "base/process.h"
 #include "base/signals.h"
+#include "rpc/client/cluster_file.h"
 #include "rpc/job/job.h"
 #include "worker/device/cpu/cpu.h"
+#include "worker/node/agent.h"
 
 #include <ctype.h>
 #include <errno.h>
@@ -21,12 +23,14 @@
 #include <sys/wait.h>
 #include <unistd.h>
 
-static enum status launch(const struct local_cluster *cluster, const char *command,
-                          const char *const operands[2], int extra, pid_t *out, struct error *err)
+/* `arguments` has room for the program's path first. */
+static enum status launch(const struct contact *contact, const char **arguments, int extra, pid_t *out,
+                          struct error *err)
 {
-    char *program = path_of_program(), *variable = contact_export(&cluster->contact);
+    char *program = path_of_program(), *variable = contact_export(contact);
+    arguments[0] = program;
     struct launch child = {
-        .arguments = (const char *const[]){program, command, "--", operands[0], operands[1], NULL},
+        .arguments = arguments,
         .environment = (const char *const[]){variable, NULL},
         .output = STDERR_FILENO,
         .errors = STDERR_FILENO,
@@ -50,19 +54,41 @@ enum status local_start_scheduler(struct local_cluster *cluster, const char *res
     if (pipe2(ends, O_CLOEXEC) != 0)
         return error_set_errno(err, STATUS_FAILED, "make a pipe");
 
-    status = launch(cluster, "_scheduler", (const char *const[]){results, NULL}, ends[1], &cluster->scheduler,
-                    err);
+    const char *alone[] = {NULL, "_scheduler", "--", results, NULL};
+    const char *with_nodes[] = {NULL, "_scheduler", "--advertise", cluster->host, "--cluster", cluster->file, "--", results, NULL};
+    status = launch(&cluster->contact, cluster->host ? with_nodes : alone, ends[1], &cluster->scheduler, err);
     close(ends[1]);
     *ready = ends[0];
     return status;
 }
 
-enum status local_start_node(struct local_cluster *cluster, int64_t cpus, bool with_gpus, struct error *err)
+enum status local_start_node(struct local_cluster *cluster, struct local_node node, struct error *err)
 {
-    char count[24];
-    snprintf(count, sizeof count, "%" PRId64, cpus);
-    return launch(cluster, "_node", (const char *const[]){count, with_gpus ? "gpus" : "no-gpus"}, 0,
-                  &cluster->node, err);
+    struct contact contact = cluster->contact;
+    if (cluster->file && cluster_file_read(cluster->file, &contact, err) != STATUS_OK)
+        return STATUS_FAILED;
+
+    char cpus[24];
+    snprintf(cpus, sizeof cpus, "%" PRId64, node.cpus);
+    const char *arguments[] = {NULL, "_node", "--", node.name, cpus, node.has_gpus ? "gpus" : "no-gpus", NULL};
+    return launch(&contact, arguments, 0, &cluster->node, err);
+}
+
+enum status local_serve_node(const struct contact *contact, struct local_node node, struct error *err)
+{
+    struct agent_settings settings = {*contact, node.name, "127.0.0.1", node.cpus, .is_private = true};
+    char *host = NULL;
+    enum status status = node.has_gpus ? gpus_discover(&settings.gpus, err) : STATUS_OK;
+    if (status == STATUS_OK && !contact_is_private(contact)) {
+        status = contact_find_own_host(contact, &host, err);
+        settings.host = host;
+        strings_add(&settings.labels, local_kernels_label());
+    }
+    if (status == STATUS_OK)
+        status = agent_serve(&settings, err);
+    strings_free(&settings.labels);
+    free(host);
+    return status;
 }
 
 static bool reap(struct local_cluster *cluster, pid_t *pid, const char *name)
@@ -121,10 +147,10 @@ enum status local_claim_folder(const char *name, char **out, struct error *err)
         if (isascii(*c) && !isalnum((unsigned char)*c) && *c != '_' && (c == stem || !strchr("-.", *c)))
             *c = '_';
 
-    enum status status = folder_create("runs", err);
+    enum status status = folder_create(LOCAL_RUNS, err);
     for (unsigned number = 1; status == STATUS_OK; number++) {
         free(*out);
-        *out = string_format("runs/%s-%u", stem, number);
+        *out = string_format(LOCAL_RUNS "/%s-%u", stem, number);
         if (mkdir(*out, S_IRWXU) == 0)
             break;
         if (errno != EEXIST)

@@ -9,8 +9,11 @@
 #include <stdint.h>
 #include <sys/types.h>
 
+#define LOCAL_RUNS "runs"
+
 /* A zeroed one has not started. */
 struct local_cluster {
+    const char *host, *file; /* if set, other nodes may join at that address, with that cluster file */
     struct contact contact;
     pid_t scheduler, node; /* 0 once reaped */
     struct error failure;  /* how the first of them ended badly; empty if none did */
@@ -19,7 +22,16 @@ struct local_cluster {
 /* `*ready` is a descriptor that reaches its end once the scheduler listens, or has died. */
 enum status local_start_scheduler(struct local_cluster *cluster, const char *results, int *ready,
                                   struct error *err);
-enum status local_start_node(struct local_cluster *cluster, int64_t cpus, bool with_gpus, struct error *err);
+
+struct local_node {
+    const char *name;
+    int64_t cpus;
+    bool has_gpus;
+};
+enum status local_start_node(struct local_cluster *cluster, struct local_node node, struct error *err);
+
+/* Is that node's agent, until the run is over. */
+enum status local_serve_node(const struct contact *contact, struct local_node node, struct error *err);
 
 /* After SIGCHLD. Returns whether either has exited. */
 bool local_reap(struct local_cluster *cluster);

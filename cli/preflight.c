@@ -25,7 +25,7 @@ size_t memory_total(struct memory_use use)
 }
 
 /* With `device: auto`, each worker of a model gets a GPU if there are enough. */
-static void deal_gpus(JobSpec *job, struct workload *workload, struct diagnostics *diagnostics)
+static void deal_gpus(JobSpec *job, size_t nodes, struct workload *workload, struct diagnostics *diagnostics)
 {
     bool is_wanted = job->resources->gpus > 0;
     bool is_welcome = workload->job && !workload->model.is_cpu_only && strcmp(job->device, "auto") == 0 &&
@@ -37,7 +37,7 @@ static void deal_gpus(JobSpec *job, struct workload *workload, struct diagnostic
     struct gpus gpus;
     int64_t each = is_wanted ? job->resources->gpus : 1;
     bool has_any = gpus_discover(&gpus, &err) == STATUS_OK;
-    if (has_any && gpus.count >= (size_t)(job->workers->max * each)) {
+    if (has_any && gpus.count * nodes >= (size_t)(job->workers->max * each)) {
         if (is_welcome && device_find("cuda", &workload->device, &err) == STATUS_OK)
             job_use_gpus(job);
         return;
@@ -46,8 +46,8 @@ static void deal_gpus(JobSpec *job, struct workload *workload, struct diagnostic
     if (has_any)
         error_format(&err,
                      "%" PRId64 " workers need %s each, and only %zu %s visible here (see `troupe doctor`)",
-                     job->workers->max, each == 1 ? "a GPU" : "several GPUs", gpus.count,
-                     gpus.count == 1 ? "is" : "are");
+                     job->workers->max, each == 1 ? "a GPU" : "several GPUs", gpus.count * nodes,
+                     gpus.count * nodes == 1 ? "is" : "are");
     if (is_wanted)
         diagnostics_add(diagnostics,
                         has_any                                              ? "workers"
@@ -179,13 +179,13 @@ static void check_requirements(const JobSpec *job, bool runs_here, struct diagno
                         "%s: there is no such file; packages go in a list, as in requirements: [peft]", file);
 }
 
-static enum status check_job(JobSpec *job, const char *resume, bool runs_here,
+static enum status check_job(JobSpec *job, const char *resume, size_t own_nodes,
                              struct diagnostics *diagnostics, struct preflight *out, struct error *err)
 {
     struct workload workload = {0};
     struct excuses excuses = {job, diagnostics,
                               .any = diagnostics_cover(diagnostics, "command") || job->n_command > 0};
-    bool has_model = !excuses.any;
+    bool has_model = !excuses.any, runs_here = own_nodes > 0;
     if (!runs_here) {
         diagnostics_suppress(diagnostics, "device");
         diagnostics_suppress(diagnostics, "backend");
@@ -199,7 +199,7 @@ static enum status check_job(JobSpec *job, const char *resume, bool runs_here,
     if (has_model)
         open_workload(&workload, job, diagnostics);
     if (runs_here)
-        deal_gpus(job, &workload, diagnostics);
+        deal_gpus(job, own_nodes, &workload, diagnostics);
     else
         workload.device = &cpu_device;
     env_check(job, runs_here, diagnostics);
@@ -278,7 +278,7 @@ enum status preflight_report(struct diagnostics *diagnostics, struct error *err)
     return has_diagnostics ? STATUS_INVALID : STATUS_OK;
 }
 
-enum status preflight_check(const struct arguments *arguments, bool runs_here, struct preflight *out,
+enum status preflight_check(const struct arguments *arguments, size_t own_nodes, struct preflight *out,
                             struct error *err)
 {
     crash_context_report_crashes();
@@ -287,7 +287,7 @@ enum status preflight_check(const struct arguments *arguments, bool runs_here, s
     *out = (struct preflight){.job = job};
 
     enum status status =
-        job ? check_job(job, arguments->values[FLAG_RESUME], runs_here, &diagnostics, out, err)
+        job ? check_job(job, arguments->values[FLAG_RESUME], own_nodes, &diagnostics, out, err)
             : STATUS_INVALID;
     if (preflight_report(&diagnostics, err) != STATUS_OK)
         status = STATUS_INVALID;

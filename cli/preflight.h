@@ -15,10 +15,10 @@ struct preflight {
     char table[4096]; /* how its columns make the inputs; empty if there is none */
 };
 
-/* Reads the job that `arguments` gives, and prints its faults to stderr. Unless it `runs_here`, this
- * machine's devices do not matter, nor do absolute paths that it lacks. On success the caller calls
- * message_free on `out->job`. */
-enum status preflight_check(const struct arguments *arguments, bool runs_here, struct preflight *out,
+/* Reads the job that `arguments` gives, and prints its faults to stderr. It is to run on `own_nodes` machines like
+ * this one, which see its files. With none, this machine's devices do not matter, nor do absolute paths that it
+ * lacks. On success the caller calls message_free on `out->job`. */
+enum status preflight_check(const struct arguments *arguments, size_t own_nodes, struct preflight *out,
                             struct error *err);
 
 /* Its first step and its last, which frees `diagnostics`. */

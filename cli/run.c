@@ -1,12 +1,14 @@
 /* `troupe run`: starts a private cluster, submits the job to it, and follows it to its end. */
 #include "base/clock.h"
 #include "base/file.h"
-#include "base/machine.h"
 #include "base/signals.h"
+#include "cli/allocation.h"
 #include "cli/dashboard.h"
 #include "cli/local.h"
 #include "cli/preflight.h"
 #include "cli/progress.h"
+#include "cli/requeue.h"
+#include "cli/run_checks.h"
 #include "cli/trace.h"
 #include "rpc/client/watch.h"
 #include "rpc/job/outputs.h"
@@ -30,6 +32,10 @@ enum {
 
 struct run {
     const JobSpec *job;
+    struct slurm slurm;
+    struct allocation allocation;
+    struct attempt attempt;
+    const char *requeue_for; /* NULL unless Slurm should start it again */
     struct local_cluster cluster;
     struct dashboard_process dashboard;
     struct client client;
@@ -103,7 +109,7 @@ static void take_signal(struct run *run, int caught)
     if (caught == SIGCHLD) {
         if (local_reap(&run->cluster))
             timer_start(run->client.loop, &run->deadline, FINAL_STATUS_MS, give_up, run);
-    } else if (caught == SIGUSR2 || (caught == SIGUSR1 && run->job->n_command > 0)) {
+    } else if (caught == SIGUSR2 || (caught == SIGUSR1 && run->job->n_command > 0 && !run->slurm.is_step)) {
         /* The node would signal all of a command's processes, and the scheduler tells only its program. */
         pid_t messenger =
             caught == SIGUSR1 && run->progress.has_trained ? run->cluster.scheduler : run->cluster.node;
@@ -112,6 +118,8 @@ static void take_signal(struct run *run, int caught)
     } else if (!run->interruption) {
         run->interruption = caught == SIGINT ? string_copy("interrupted by Ctrl-C (SIGINT)")
                                              : string_format("interrupted by SIG%s", signal_name(caught));
+        if (caught == SIGUSR1 && run->slurm.is_step)
+            run->requeue_for = "SIGUSR1 says that its time is nearly up";
         cancel(run, caught, false);
     } else if (caught == SIGINT || caught == SIGQUIT) {
         cancel(run, caught, true);
@@ -125,9 +133,26 @@ static void take_signals(void *context)
         take_signal(run, caught);
 }
 
+/* A machine that is alone takes all the workers, however few its cores. */
+static enum status start_nodes(struct run *run, struct error *err)
+{
+    const JobSpec *job = run->job;
+    struct local_node node = {"local", job->workers->max * job->resources->cpus, job->resources->gpus > 0};
+    if (!run->allocation.folder)
+        return local_start_node(&run->cluster, node, err);
+
+    node.name = run->slurm.node;
+    node.cpus = run->slurm.cpus;
+    enum status status = local_start_node(&run->cluster, node, err);
+    return status == STATUS_OK ? allocation_await_nodes(&run->allocation, &run->client, job, err) : status;
+}
+
 static enum status start_cluster(struct run *run, const char *folder, struct error *err)
 {
+    run->cluster = (struct local_cluster){run->allocation.host, .file = run->allocation.cluster_file};
     enum status status = signals_catch(SIGNALS_OF_PARENT, &run->signals, err);
+    if (status == STATUS_OK && run->allocation.folder)
+        status = allocation_describe(&run->allocation, run->job, err);
     if (status == STATUS_OK)
         status = local_start_scheduler(&run->cluster, folder, &run->ready, err);
     if (status == STATUS_OK)
@@ -146,19 +171,24 @@ static enum status start_cluster(struct run *run, const char *folder, struct err
     if (!loop_await_flag(run->client.loop, &run->is_ready, clock_milliseconds() + START_MS))
         return error_set(err, STATUS_FAILED, "the scheduler did not start");
     status = dashboard_start(&run->dashboard, &run->cluster.contact, NULL, folder, err);
-    if (status != STATUS_OK)
-        return status;
-    return local_start_node(&run->cluster, run->job->workers->max * run->job->resources->cpus,
-                            run->job->resources->gpus > 0, err);
+    return status == STATUS_OK ? start_nodes(run, err) : status;
 }
 
-/* The node has been found to suit the job's labels and placement, and need not wait for that. */
+/* The nodes have been found to suit the job's labels. An allocation's are all for this job, so it spreads. */
 static enum status submit(struct run *run, struct error *err)
 {
     JobSpec here = *run->job;
     here.n_labels = 0;
-    here.placement = "pack";
-    return client_submit_job(&run->client, &here, run->job, &run->watching.job, err);
+    if (!run->allocation.folder || strcmp(here.placement, "pack") == 0)
+        here.placement = run->allocation.folder ? "spread" : "pack";
+
+    Submission *submission = submission_of_job(&here, run->job);
+    submission->may_be_requeued = run->slurm.job != NULL;
+    submission->identity = run->attempt.identity;
+    submission->continues = run->attempt.continues;
+    enum status status = client_submit(&run->client, submission, &run->watching.job, err);
+    message_free(submission);
+    return status;
 }
 
 static enum status supervise(struct run *run, const char *folder, struct error *err)
@@ -166,14 +196,22 @@ static enum status supervise(struct run *run, const char *folder, struct error *
     run->watching = (struct watching){.end_journal = UINT32_MAX, .line = show_line, .context = run};
     run->watching.is_unbuffered = run->job->n_command > 0 && run->job->workers->max == 1;
     enum status status = start_cluster(run, folder, err);
+    if (status == STATUS_OK && run->attempt.continues)
+        status = attempt_skip_output(folder, &run->watching, err);
     if (status == STATUS_OK)
         status = submit(run, err);
     if (status == STATUS_OK)
         status = client_await_job(&run->client, &run->watching, err);
     bool has_ended = status == run->watching.outcome;
 
+    if (status != STATUS_OK && !run->interruption && allocation_has_lost_node(&run->allocation, &run->client))
+        run->requeue_for = "the run has lost a node";
+
     run->progress.wake_fd = -1;
     progress_clear(&run->progress);
+    if (run->cluster.failure.message[0] && run->allocation.folder && !run->interruption)
+        run->requeue_for = "the run has lost its first node";
+    allocation_close(&run->allocation);
     dashboard_stop(&run->dashboard);
     local_stop(&run->cluster, run->signals, status == STATUS_OK ? EXIT_MS : FAILED_EXIT_MS);
     client_close(&run->client);
@@ -192,42 +230,6 @@ static enum status supervise(struct run *run, const char *folder, struct error *
     return status;
 }
 
-/* Fails now, rather than by the kernel's OOM killer a minute from now. A GPU reports its own lack of memory
- * at once. */
-static enum status check_memory(const struct preflight *checked, struct error *err)
-{
-    size_t each = memory_total(checked->memory);
-    if (strcmp(checked->job->device, "cuda") == 0 ||
-        each <= machine_memory() / (size_t)checked->job->workers->max)
-        return STATUS_OK;
-    return error_set(err, STATUS_INVALID,
-                     "%" PRId64 " workers need %s each, and this machine has %s; "
-                     "a smaller model, trainer.zero_stage: 2 or trainer.micro_batch_size would help",
-                     checked->job->workers->max, format_bytes(each).string,
-                     format_bytes(machine_memory()).string);
-}
-
-/* This machine is the one node, and has only the label that every node has. */
-static enum status check_placement(const JobSpec *job, struct error *err)
-{
-    if (strcmp(job->placement, "strict_spread") == 0 && job->workers->max > 1)
-        return error_set(err, STATUS_INVALID,
-                         "placement: strict_spread needs a node for each worker, and `run` has one; "
-                         "submit the job, or drop the key with --set placement=");
-
-    char *ours = local_kernels_label();
-    enum status status = STATUS_OK;
-    for (size_t i = 0; status == STATUS_OK && i < job->n_labels; i++)
-        if (strcmp(job->labels[i], ours) != 0)
-            status = error_set(
-                err, STATUS_INVALID,
-                "labels: the job needs %s, and this machine has only %s, whose first part follows "
-                "TROUPE_KERNELS; submit the job, or change its labels, or drop them with --set labels=",
-                format_quoted(job->labels[i]).string, ours);
-    free(ours);
-    return status;
-}
-
 static void print_summary(const struct run *run, const char *folder)
 {
     const struct progress *progress = &run->progress;
@@ -239,6 +241,26 @@ static void print_summary(const struct run *run, const char *folder)
     printf("\nresults in %s\n", folder);
 }
 
+/* Under Slurm the folder also learns how this start ended, before the job is requeued. */
+static enum status run_attempt(struct run *run, const char *folder, struct error *err)
+{
+    if (!run->slurm.job)
+        return supervise(run, folder, err);
+    if (run->attempt.continues)
+        fprintf(stderr, "troupe: Slurm job %s was requeued, and its run in %s %s\n", run->slurm.job, folder,
+                run->attempt.is_superfluous ? "has already succeeded" : "goes on");
+    if (run->attempt.is_superfluous)
+        return STATUS_OK;
+
+    enum status status = attempt_record(&run->slurm, &run->attempt, folder, ATTEMPT_UNFINISHED, err);
+    if (status == STATUS_OK)
+        status = supervise(run, folder, err);
+    if (status == STATUS_OK || run->interruption)
+        attempt_record(&run->slurm, &run->attempt, folder,
+                       status == STATUS_OK ? ATTEMPT_SUCCEEDED : ATTEMPT_INTERRUPTED, &(struct error){0});
+    return status;
+}
+
 /* Every check comes before the results folder is created. */
 static enum status run_checked_job(struct run *run, const char *const *given, char **folder,
                                    struct error *err)
@@ -246,12 +268,14 @@ static enum status run_checked_job(struct run *run, const char *const *given, ch
     enum status status = trace_check(given[FLAG_TRACE], err);
     if (status == STATUS_OK)
         status = dashboard_listen(&run->dashboard, given[FLAG_DASHBOARD], NULL, err);
+    if (status == STATUS_OK && run->slurm.job)
+        status = attempt_prepare(&run->slurm, run->job, folder, &run->attempt, err);
     if (status == STATUS_OK && !*folder)
         status = local_claim_folder(run->job->name, folder, err);
     if (status != STATUS_OK)
         return status;
 
-    status = supervise(run, *folder, err);
+    status = run_attempt(run, *folder, err);
     if (given[FLAG_TRACE] && run->watching.job) {
         char *lines = path_join(*folder, OUTPUT_TRACE);
         status = trace_export(lines, given[FLAG_TRACE], status, err);
@@ -260,39 +284,59 @@ static enum status run_checked_job(struct run *run, const char *const *given, ch
     return status;
 }
 
-static enum status run_job(const struct arguments *arguments, struct error *err)
+static enum status check_and_run(struct run *run, const struct arguments *arguments, struct error *err)
 {
-    exit_on_interrupt();
-
     struct preflight checked;
-    enum status status = preflight_check(arguments, true, &checked, err);
+    size_t nodes = (size_t)run->slurm.tasks;
+    enum status status = preflight_check(arguments, nodes, &checked, err);
     if (status != STATUS_OK)
         return status;
 
     bool is_command = checked.job->n_command > 0;
-    struct run run = {.job = checked.job};
-    progress_start(&run.progress, checked.total_steps, checked.job->trainer->log_every);
-    run.progress.passes_output = is_command;
+    run->job = checked.job;
+    progress_start(&run->progress, checked.total_steps, checked.job->trainer->log_every);
+    run->progress.passes_output = is_command;
     char *folder = arguments->values[FLAG_OUT] ? string_copy(arguments->values[FLAG_OUT]) : NULL;
 
-    status = check_placement(checked.job, err);
+    status = run_check_nodes(&checked, nodes, err);
     if (status == STATUS_OK)
-        status = check_memory(&checked, err);
-    if (status == STATUS_OK)
-        status = run_checked_job(&run, arguments->values, &folder, err);
-    if (status == STATUS_OK && !is_command)
-        print_summary(&run, folder);
-    else if (status == STATUS_OK && run.progress.has_trained) /* stdout is the command's */
-        progress_print(&run.progress, "results in %s", folder);
-    if (run.interruption && status != STATUS_OK) { /* main's own printing could block */
-        progress_print(&run.progress, "troupe: %s", err->message);
+        status = run_checked_job(run, arguments->values, &folder, err);
+    if (status == STATUS_OK && !is_command && run->watching.job)
+        print_summary(run, folder);
+    else if (status == STATUS_OK && run->progress.has_trained) /* stdout is the command's */
+        progress_print(&run->progress, "results in %s", folder);
+    if ((run->interruption || run->requeue_for) && status != STATUS_OK) { /* main's own printing could block */
+        progress_print(&run->progress, "troupe: %s", err->message);
         err->message[0] = '\0';
     }
 
     free(folder);
-    free(run.interruption);
-    progress_free(&run.progress);
+    free(run->interruption);
+    free(run->watching.offsets);
+    progress_free(&run->progress);
     message_free(checked.job);
+    return status;
+}
+
+static enum status run_job(const struct arguments *arguments, struct error *err)
+{
+    exit_on_interrupt();
+
+    struct run run = {0};
+    const char *out = arguments->values[FLAG_OUT];
+    enum status status = slurm_detect(arguments, &run.slurm, err);
+    if (status == STATUS_OK && run.slurm.is_step)
+        signals_hold_warnings();
+    if (status == STATUS_OK && run.slurm.task > 0)
+        return allocation_serve(&run.slurm, out, err);
+
+    if (status == STATUS_OK && run.slurm.tasks > 1)
+        status = allocation_open(&run.slurm, out, &run.allocation, err);
+    if (status == STATUS_OK)
+        status = check_and_run(&run, arguments, err);
+    allocation_close(&run.allocation);
+    if (status != STATUS_OK && run.requeue_for)
+        slurm_requeue(&run.slurm, run.requeue_for);
     return status;
 }
 
@@ -306,7 +350,8 @@ const struct command command_run = {
         "Checks the job, then trains it on as many local workers as it asks for. The results folder gets\n"
         "model.safetensors, events.jsonl, checkpoints, the resolved job.yaml and logs. An earlier run is never\n"
         "overwritten. `troupe keys` lists what a job file can say. A command is started as torchrun would.\n"
-        "Ctrl-C stops training after a checkpoint, and goes on to a command. A second one kills.",
+        "Ctrl-C stops training after a checkpoint, and goes on to a command. A second one kills.\n"
+        "`srun troupe run` uses all the nodes of a Slurm job, and goes on when that is requeued.",
     .flags = TAKES(COPIES) | TAKES(OUT) | TAKES(SET) | TAKES(REQUIREMENTS) | TAKES(ENV) | TAKES(RESUME) |
              TAKES(DASHBOARD) | TAKES(TRACE),
     .operand_count = 1,

@@ -57,12 +57,12 @@ static enum status submit(struct remote *remote, struct error *err)
     const char *trace = remote->arguments->values[FLAG_TRACE];
     enum status status = trace_check(trace, err);
     if (status == STATUS_OK)
-        status = preflight_check(remote->arguments, false, &preflight, err);
+        status = preflight_check(remote->arguments, 0, &preflight, err);
     if (status != STATUS_OK)
         return status;
 
     exit_on_interrupt_saying("troupe: interrupted; " CLIENT_MAY_BE_QUEUED "\n");
-    status = client_submit_job(&remote->client, preflight.job, preflight.job, &remote->job, err);
+    status = client_submit_job(&remote->client, preflight.job, &remote->job, err);
     if (status == STATUS_OK && (printf("%u\n", remote->job) < 0 || fflush(stdout) != 0))
         status = error_set_errno(err, STATUS_FAILED, "job %u is queued, but its id could not be written",
                                  remote->job);

@@ -1,5 +1,6 @@
 #include "scheduler/scheduler.h"
 
+#include "base/clock.h"
 #include "base/file.h"
 #include "base/network.h"
 #include "base/signals.h"
@@ -37,10 +38,28 @@ enum { TICK_MS = 100, SWEEP_MS = 10 * 60 * 1000 };
 struct service {
     struct scheduler scheduler;
     struct server *server;
+    struct server *for_nodes; /* a private scheduler's second, if it has nodes on other machines */
+    int64_t had_nodes_at;     /* when its job last had enough of those */
     struct timer ticker;
     int signals;
     struct hosting *hosting; /* NULL unless it serves its parent */
 };
+
+/* No new node joins a private scheduler, though one that was cut off may come back. */
+static void cancel_if_short_of_nodes(struct service *service)
+{
+    struct scheduler *scheduler = &service->scheduler;
+    const struct core_job *job = core_job(&scheduler->core, scheduler->core.first_job);
+    if (!job || job->is_stopping || !core_job_needs_more_nodes(job)) {
+        service->had_nodes_at = scheduler->now;
+    } else if (scheduler->now - service->had_nodes_at > job->demand.timeout_ms) {
+        struct text why = {0};
+        text_printf(&why, "there are too few nodes: ");
+        core_explain(&scheduler->core, job, &why);
+        scheduler_decide(scheduler, (struct event){EVENT_JOB_CANCELLED, .job = job->id, .text = why.data});
+        text_free(&why);
+    }
+}
 
 /* The core's clock counts ticks, not time. While the scheduler is stalled or suspended it hears
  * nobody, and that must not pass for their silence. */
@@ -54,6 +73,8 @@ static void tick(void *context)
     owners_tick(scheduler);
     if (service->hosting)
         hosting_tick(service->hosting);
+    if (service->for_nodes)
+        cancel_if_short_of_nodes(service);
     scheduler_decide(scheduler, (struct event){.kind = EVENT_TICK});
     timer_start(scheduler->loop, &service->ticker, TICK_MS, tick, service);
 }
@@ -105,7 +126,7 @@ static void log_mismatch(void *context, const char *peer, const char *why)
     scheduler_log(context, "refused %s: %s", peer, why);
 }
 
-static enum status listen_on(struct service *service, const struct contact *contact, struct error *err)
+static enum status listen_on(struct service *service, const struct contact *contact, struct server **out, struct error *err)
 {
     static const struct route routes[] = {
         {"Attach", accept_unary, &unary_attach, .is_scoped = true},
@@ -132,12 +153,26 @@ static enum status listen_on(struct service *service, const struct contact *cont
     };
     struct scheduler *scheduler = &service->scheduler;
     enum status status = server_create(scheduler->loop, contact, scheduler->identity.scheduler.key,
-                                       &scheduler__descriptor, routes, scheduler, &service->server, err);
+                                       &scheduler__descriptor, routes, scheduler, out, err);
     if (status == STATUS_OK) {
-        server_take_scoped_tokens(service->server, token_find_job);
-        server_report_mismatches(service->server, log_mismatch);
+        server_take_scoped_tokens(*out, token_find_job);
+        server_report_mismatches(*out, log_mismatch);
     }
     return status;
+}
+
+static bool has_no_calls(void *server)
+{
+    return !server_has_calls(server);
+}
+
+/* They would take a connection that only broke for a fault of the network, and wait. */
+static void dismiss_nodes(struct service *service)
+{
+    struct scheduler *scheduler = &service->scheduler;
+    for (size_t i = 0; i < scheduler->core.node_count; i++)
+        link_cut(&scheduler->nodes[i].link, STATUS_INTERRUPTED, "the run is over");
+    loop_await(scheduler->loop, has_no_calls, service->for_nodes, clock_milliseconds() + TICK_MS);
 }
 
 /* Serves if `status` allows, then closes everything. */
@@ -155,7 +190,11 @@ static enum status serve(struct service *service, enum status status, struct err
     }
 
     scheduler->is_closing = true;
+    if (service->for_nodes)
+        dismiss_nodes(service);
+    server_close(service->for_nodes);
     server_destroy(service->server);
+    server_destroy(service->for_nodes);
     io_pool_destroy(scheduler->io.pool);
     loop_destroy(scheduler->loop);
     for (size_t id = 0; id < scheduler->job_capacity; id++)
@@ -184,15 +223,33 @@ static enum status listen_privately(struct service *service, const struct contac
     enum status status = store_open(NULL, &service->scheduler.store, err);
     if (status == STATUS_OK)
         status = open_loop(service, err);
-    return status == STATUS_OK ? listen_on(service, contact, err) : status;
+    return status == STATUS_OK ? listen_on(service, contact, &service->server, err) : status;
 }
 
-enum status scheduler_serve_privately(const struct contact *contact, const char *results, int ready_fd,
-                                      struct error *err)
+static enum status listen_for_nodes(struct service *service, const struct private_settings *settings,
+                                    struct error *err)
 {
-    struct service service = {.scheduler.private_results = results};
-    enum status status = listen_privately(&service, contact, err);
-    close(ready_fd);
+    struct identity *identity = &service->scheduler.identity;
+    struct contact contact = identity->contact;
+    enum status status = credentials_create(&identity->scheduler, err);
+    snprintf(contact.certificate, sizeof contact.certificate, "%s", identity->scheduler.certificate);
+    contact_set_address(&contact, settings->host, 0);
+    if (status == STATUS_OK)
+        status = listen_on(service, &contact, &service->for_nodes, err);
+    if (status != STATUS_OK)
+        return status;
+
+    contact_set_address(&contact, settings->host, server_port(service->for_nodes));
+    return cluster_file_write(settings->cluster_file, &contact, err);
+}
+
+enum status scheduler_serve_privately(const struct private_settings *settings, struct error *err)
+{
+    struct service service = {.scheduler.private_results = settings->results};
+    enum status status = listen_privately(&service, &settings->contact, err);
+    if (status == STATUS_OK && settings->host)
+        status = listen_for_nodes(&service, settings, err);
+    close(settings->ready_fd);
     return serve(&service, status, err);
 }
 
@@ -277,7 +334,7 @@ static enum status listen_publicly(struct service *service, const struct schedul
     contact_set_address(contact, settings->host,
                         settings->port ? settings->port : (int)strtol(text_string(&port), NULL, 10));
     if (status == STATUS_OK)
-        status = listen_on(service, contact, err);
+        status = listen_on(service, contact, &service->server, err);
     if (status == STATUS_OK) {
         text_truncate(&port, 0);
         text_printf(&port, "%d", server_port(service->server));

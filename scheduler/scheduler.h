@@ -33,10 +33,17 @@ struct scheduler_settings {
 /* Serves until SIGTERM. Jobs go on without it. */
 enum status scheduler_serve(const struct scheduler_settings *settings, struct error *err);
 
-/* For one `troupe run`: keeps nothing but the job's `results`, closes `ready_fd` once it listens, and at
- * SIGTERM cancels what has not ended. */
-enum status scheduler_serve_privately(const struct contact *contact, const char *results, int ready_fd,
-                                      struct error *err);
+struct private_settings {
+    struct contact contact;
+    const char *results; /* the job's folder */
+    int ready_fd;        /* is closed once it listens */
+
+    /* NULL, unless nodes on other machines share the job's disk. Then it also listens there, with TLS. */
+    const char *host, *cluster_file;
+};
+
+/* For one `troupe run`: keeps nothing but the job's results, and at SIGTERM cancels what has not ended. */
+enum status scheduler_serve_privately(const struct private_settings *settings, struct error *err);
 
 /* For a program that was started with no launcher, and is this process's parent: serves the job whose one
  * worker it is, and returns how that ended. It takes the submission, and calls `opened` with the program's

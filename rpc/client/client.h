@@ -70,6 +70,7 @@ enum status client_ask_about_job(struct client *client, const char *method, uint
 
 /* submit.c. Uploads what the job needs, and changes its paths to match, unless the cluster is private. */
 enum status client_submit(struct client *client, Submission *submission, uint32_t *job, struct error *err);
-/* The results' job.yaml is `described`. */
-enum status client_submit_job(struct client *client, const JobSpec *spec, const JobSpec *described,
-                              uint32_t *job, struct error *err);
+enum status client_submit_job(struct client *client, const JobSpec *spec, uint32_t *job, struct error *err);
+
+/* The results' job.yaml is `described`. The caller calls message_free. */
+Submission *submission_of_job(const JobSpec *spec, const JobSpec *described);

@@ -272,7 +272,7 @@ static troupe_status submit(troupe_cluster *cluster, const char *file, const cha
 
     struct library *library = enter(cluster);
     if (status == STATUS_OK)
-        status = client_submit_job(&library->client, spec, spec, id, &last_error);
+        status = client_submit_job(&library->client, spec, id, &last_error);
     message_free(spec);
     return leave(library, status);
 }

@@ -126,8 +126,7 @@ enum status client_submit(struct client *client, Submission *submission, uint32_
     return status;
 }
 
-enum status client_submit_job(struct client *client, const JobSpec *spec, const JobSpec *described,
-                              uint32_t *job, struct error *err)
+Submission *submission_of_job(const JobSpec *spec, const JobSpec *described)
 {
     struct text yaml = {0};
     job_write(described, &yaml);
@@ -135,7 +134,12 @@ enum status client_submit_job(struct client *client, const JobSpec *spec, const 
     submission->kind = spec->n_command > 0 ? JOB_KIND__COMMAND : JOB_KIND__TRAINING;
     submission->spec = message_copy(spec);
     submission->description = yaml.data;
+    return submission;
+}
 
+enum status client_submit_job(struct client *client, const JobSpec *spec, uint32_t *job, struct error *err)
+{
+    Submission *submission = submission_of_job(spec, spec);
     enum status status = client_submit(client, submission, job, err);
     message_free(submission);
     return status;

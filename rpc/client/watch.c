@@ -33,6 +33,15 @@ static void pass_lines(struct reader *reader, uint32_t journal, bool is_last)
     text_consume(partial, begin);
 }
 
+static void set_offset(struct reader *reader, uint32_t journal, uint64_t offset)
+{
+    for (WatchRequest *request = &reader->request; request->n_offsets <= journal;
+         (void)APPEND(request->offsets, request->n_offsets))
+        reader->partial_lines =
+            memory_grow(reader->partial_lines, request->n_offsets, sizeof *reader->partial_lines);
+    reader->request.offsets[journal] = offset;
+}
+
 static enum status take_update(void *context, const void *message, struct error *err)
 {
     (void)err;
@@ -46,11 +55,7 @@ static enum status take_update(void *context, const void *message, struct error 
     if (update->text.len == 0)
         return STATUS_OK;
 
-    for (WatchRequest *request = &reader->request; request->n_offsets <= update->journal;
-         (void)APPEND(request->offsets, request->n_offsets))
-        reader->partial_lines =
-            memory_grow(reader->partial_lines, request->n_offsets, sizeof *reader->partial_lines);
-    reader->request.offsets[update->journal] = update->offset;
+    set_offset(reader, update->journal, update->offset);
     text_append(&reader->partial_lines[update->journal], update->text.data, update->text.len);
     pass_lines(reader, update->journal, reader->watching->is_unbuffered);
     return STATUS_OK;
@@ -89,6 +94,8 @@ enum status client_watch(struct client *client, struct watching *watching, struc
     reader.request.first_journal = watching->first_journal;
     reader.request.end_journal = watching->end_journal;
     reader.request.follows = watching->follows;
+    for (uint32_t journal = 0; journal < watching->offset_count; journal++)
+        set_offset(&reader, journal, watching->offsets[journal]);
 
     enum status status = read_until_done(client, &reader, err);
     for (uint32_t journal = 0; journal < reader.request.n_offsets; journal++) {

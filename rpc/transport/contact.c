@@ -2,8 +2,10 @@
 
 #include "base/clock.h"
 #include "base/memory.h"
+#include "base/network.h"
 #include "base/scalar.h"
 
+#include <errno.h>
 #include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
@@ -60,6 +62,25 @@ void contact_explain(const struct contact *contact, const char *why, struct erro
     else
         error_format(err, "cannot reach the scheduler at %s:%s%s", contact->address, last ? "" : " ",
                      last ? last + 1 : why);
+}
+
+bool contact_was_refused(const char *why)
+{
+    return strstr(why, strerror(ECONNREFUSED));
+}
+
+enum status contact_find_own_host(const struct contact *contact, char **out, struct error *err)
+{
+    char *scheduler;
+    enum status status = address_split(contact->address, &scheduler, &(int){0}, err);
+    if (status != STATUS_OK)
+        return status;
+
+    *out = host_toward(scheduler);
+    free(scheduler);
+    return *out ? STATUS_OK
+                : error_set(err, STATUS_FAILED, "this machine has no route to the scheduler at %s",
+                            contact->address);
 }
 
 enum status address_split(const char *address, char **host, int *port, struct error *err)

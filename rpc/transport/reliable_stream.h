@@ -21,6 +21,8 @@ struct reliable_stream_settings {
     /* The scheduler has ended the call, or has been unreachable for too long (STATUS_BROKEN). */
     void (*ended)(void *context, enum status status, const char *why);
     void *context;
+
+    bool never_restarts; /* so a refused connection ends it at once */
 };
 
 /* Borrows `contact`. */

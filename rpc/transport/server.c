@@ -253,15 +253,23 @@ static bool is_quiet(void *context)
     return server->is_down && !server->is_awaiting && !server_has_calls(server);
 }
 
-void server_destroy(struct server *server)
+void server_close(struct server *server)
 {
-    if (!server)
+    if (!server || server->is_closing)
         return;
 
     server->is_closing = true;
     acceptor_close(server->acceptor);
     grpc_server_shutdown_and_notify(server->grpc, loop_queue(server->loop), &server->shutdown);
     grpc_server_cancel_all_calls(server->grpc);
+}
+
+void server_destroy(struct server *server)
+{
+    if (!server)
+        return;
+
+    server_close(server);
     loop_await(server->loop, is_quiet, server, LOOP_FOR_EVER);
 
     grpc_server_destroy(server->grpc);

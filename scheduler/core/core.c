@@ -215,7 +215,9 @@ struct core_job *core_restore_job(struct core *core, uint32_t id, const struct d
 
 static void submit(struct step *step, const struct event *event)
 {
-    job_touch(step, core_restore_job(step->core, event->job, &event->demand));
+    struct core_job *job = core_restore_job(step->core, event->job, &event->demand);
+    job->generation = job->aborted = job->trained = event->generation; /* the last of an earlier start, or 0 */
+    job_touch(step, job);
     if (event->demand.group)
         job_touch(step, core_job(step->core, event->demand.group));
 }

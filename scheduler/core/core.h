@@ -324,6 +324,9 @@ struct suspect *core_suspect(const struct core_job *job, uint32_t node);
 void core_forget(struct core *core, uint32_t id);
 void core_free(struct core *core);
 
+/* Whether it waits, and would not fit even with nothing else running. */
+bool core_job_needs_more_nodes(const struct core_job *job);
+
 /* Appends why the job waits, for all its workers or for some; nothing if it does not. */
 void core_explain(const struct core *core, const struct core_job *job, struct text *out);
 

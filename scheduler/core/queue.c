@@ -239,6 +239,17 @@ static void explain_queued(const struct core *core, const struct core_job *job, 
         text_printf(out, "; job %u goes first", ahead->id);
 }
 
+static bool lacks_workers(const struct core_job *job)
+{
+    return job->below_target_at && job->demand.kind != KIND_COMMAND &&
+           job_count_staying(job) < job->demand.min_workers;
+}
+
+bool core_job_needs_more_nodes(const struct core_job *job)
+{
+    return (job->queue || lacks_workers(job)) && !fits(&job->shape->total, job);
+}
+
 void core_explain(const struct core *core, const struct core_job *job, struct text *out)
 {
     size_t staying = job_count_staying(job), before = out->length;
@@ -246,8 +257,7 @@ void core_explain(const struct core *core, const struct core_job *job, struct te
         explain_queued(core, job, out);
     } else if (job->state == JOB_QUEUED) {
         text_printf(out, "it waits for a seat in placement group %u", job->demand.group);
-    } else if (job->below_target_at && job->demand.kind != KIND_COMMAND &&
-               staying < job->demand.min_workers) {
+    } else if (lacks_workers(job)) {
         text_printf(out, "waiting for workers, with its state kept: ");
         describe_need(job, out);
         text_printf(out, ", and has %zu", staying);

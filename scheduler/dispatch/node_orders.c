@@ -102,7 +102,7 @@ static void describe_attachment(const struct scheduler *scheduler, const struct 
                                 const Submission *submission, struct strings *env)
 {
     if (scheduler->private_results) /* other nodes have a work folder for this */
-        strings_add(env, string_format(OUTPUT_SCRATCH_VARIABLE "=%s/" OUTPUT_PRIVATE "/scratch",
+        strings_add(env, string_format(OUTPUT_SCRATCH_VARIABLE "=%s/" OUTPUT_PRIVATE_SCRATCH,
                                        scheduler->private_results));
 
     bool is_newcomer = submission->kind == JOB_KIND__TRAINING;

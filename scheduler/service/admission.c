@@ -77,11 +77,10 @@ static enum status store_job(struct admission *admission)
     if (submission->kind == JOB_KIND__TRAINING && submission->spec->trainer->exact &&
         submission->spec->resources->gpus == 0)
         pin_kernels(admission->scheduler, submission->spec);
-    submission->identity = random_identity();
 
     int lock;
     uint32_t id = 0;
-    enum status status = checkpoints_claim(submission, true, &lock, &admission->err);
+    enum status status = checkpoints_claim(submission, !checkpoints_are_own(submission), &lock, &admission->err);
     if (status == STATUS_OK)
         status = store_add_job(admission->scheduler->store, submission, &id, &admission->err);
     if (status == STATUS_OK) {
@@ -100,6 +99,11 @@ static void create_results(void *context)
 {
     struct admission *admission = context;
     const char *folder = admission->job->results.folder;
+    if (admission->job->submission->continues && results_exist(folder)) {
+        admission->status = job_continue_results(admission->job, &admission->err);
+        return;
+    }
+
     admission->status = output_check_unused(folder, &admission->err);
     if (admission->status != STATUS_OK)
         return;
@@ -118,7 +122,8 @@ static void submit_to_core(struct admission *admission)
         admission->receipt.job = job->id;
         job_add(scheduler, job);
         scheduler_decide(scheduler, (struct event){EVENT_JOB_SUBMITTED, .job = job->id,
-                                                   .demand = demand_of(job->submission, &labels)});
+                                                   .demand = demand_of(job->submission, &labels),
+                                                   .generation = job->results.cursor.formed});
         text_free(&labels);
     } else {
         store_remove_job(scheduler->store, job->id, &(struct error){0});

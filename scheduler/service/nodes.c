@@ -216,7 +216,7 @@ static void take_report(void *context, const void *message)
     node_acknowledge(scheduler, link->node);
 }
 
-/* A private scheduler's node never comes back. */
+/* A private scheduler does not wait for a node to come back. */
 static void detach(void *context, enum status status, const char *why)
 {
     (void)status, (void)why;

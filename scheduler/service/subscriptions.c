@@ -9,14 +9,15 @@
 
 #include <stdlib.h>
 
-/* A private scheduler's node may have been waiting for this subscriber to read. */
+/* A private scheduler's nodes may have been waiting for this subscriber to read. */
 static void feed_more(void *context)
 {
     struct subscriber *subscriber = context;
     subscriber_feed(subscriber);
     const struct job *job = job_find(subscriber->scheduler, subscriber->job);
-    if (job && job_passes_output(subscriber->scheduler, job) && subscriber->scheduler->core.node_count > 0)
-        node_acknowledge(subscriber->scheduler, 0);
+    bool may_have_waited = job && job_passes_output(subscriber->scheduler, job);
+    for (uint32_t node = 0; may_have_waited && node < subscriber->scheduler->core.node_count; node++)
+        node_acknowledge(subscriber->scheduler, node);
 }
 
 /* NULL if the call is refused, or has had its request. */

@@ -138,12 +138,20 @@ enum status submission_check(struct scheduler *scheduler, Submission *submission
                          "the cluster has its limit of %d jobs and actors that have not ended",
                          MAX_LIVE_JOBS);
 
+    submission->may_be_requeued &= scheduler->private_results != NULL;
+    submission->continues &= submission->may_be_requeued;
+    if (!submission->may_be_requeued)
+        submission->identity = random_identity();
+
     enum status status = check_demand(submission->spec, err);
     if (status == STATUS_OK && submission->kind == JOB_KIND__ACTOR)
         status = check_actor(scheduler, submission, err);
     bool has_trained = false;
     if (status == STATUS_OK && submission->spec->resumed_job)
         status = check_resumed_job(scheduler, submission, &has_trained, err);
+
+    if (checkpoints_are_own(submission))
+        return status;
 
     char *resumed = scheduler_job_folder(scheduler, submission->spec->resumed_job);
     if (status == STATUS_OK && submission->kind == JOB_KIND__TRAINING)

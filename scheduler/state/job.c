@@ -1,6 +1,7 @@
 #include "scheduler/state/job.h"
 
 #include "base/clock.h"
+#include "base/folder.h"
 #include "rpc/proto/message.h"
 #include "scheduler/state/owner.h"
 
@@ -77,6 +78,18 @@ enum status job_create_results(const struct scheduler *scheduler, struct job *jo
     if (status == STATUS_OK && scheduler->private_results && job->checkpoint_lock < 0)
         job->checkpoint_lock = checkpoints_lock_results(job->results.folder);
     return status;
+}
+
+enum status job_continue_results(struct job *job, struct error *err)
+{
+    char *checkpoints = checkpoints_folder(&job->checkpoints);
+    folder_remove_matching(checkpoints, OUTPUT_DRAFT_GLOB);
+    free(checkpoints);
+
+    job->was_requeued = true;
+    if (job->checkpoint_lock < 0)
+        job->checkpoint_lock = checkpoints_lock_results(job->results.folder);
+    return results_continue(&job->results, err);
 }
 
 struct job *job_find(const struct scheduler *scheduler, uint32_t id)

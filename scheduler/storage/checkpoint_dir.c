@@ -68,6 +68,11 @@ enum status checkpoints_check_claim(const Submission *submission, struct error *
                            dir);
 }
 
+bool checkpoints_are_own(const Submission *submission)
+{
+    return submission->continues && checkpoints_check_claim(submission, &(struct error){0}) == STATUS_OK;
+}
+
 static enum status write_claim(int fd, const char *path, const Submission *submission, struct error *err)
 {
     struct short_string claim = checkpoints_claim_of(submission);

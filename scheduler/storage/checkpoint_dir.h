@@ -52,3 +52,6 @@ void checkpoints_note_last(const struct checkpoint_dir *job);
 
 /* Gives a new job the checkpoints of the job whose results folder is `resumed`. This may copy them. */
 enum status checkpoints_inherit(const struct checkpoint_dir *job, const char *resumed, struct error *err);
+
+/* Whether the job continues an earlier start, which any checkpoint.dir still belongs to. */
+bool checkpoints_are_own(const Submission *submission);

@@ -280,7 +280,7 @@ void checkpoints_finish(const struct checkpoint_dir *job)
     folder_remove_matching(folder, OUTPUT_DRAFT_GLOB);
     path_remove(saved);
     path_remove(reports);
-    if (*job->submission->spec->checkpoint->dir) {
+    if (*job->submission->spec->checkpoint->dir && !job->submission->may_be_requeued) {
         checkpoints_note_last(job);
         folder_remove_matching(folder, OUTPUT_CLAIM);
     }

@@ -137,6 +137,18 @@ enum status results_sync(const struct results *results, struct error *err)
     return status;
 }
 
+/* How many records the last step had is not known. So a checkpoint of that step counts as having lost none. */
+enum status results_continue(struct results *results, struct error *err)
+{
+    char *scratch = path_join(results->folder, OUTPUT_PRIVATE_SCRATCH);
+    path_remove(scratch);
+    free(scratch);
+
+    enum status status = results_reopen(results, err);
+    results->cursor.next_record = (uint64_t)results_step(results) << OUTPUT_RECORD_STEP_SHIFT;
+    return status;
+}
+
 static enum status write_cursor(const struct results *results, struct error *err)
 {
     char *path = path_join(results->folder, CURSOR);

@@ -32,6 +32,9 @@ bool results_exist(const char *folder);
 /* After a restart. */
 enum status results_reopen(struct results *results, struct error *err);
 
+/* For another start of a `troupe run`. It drops the `end` event, and may be repeated. */
+enum status results_continue(struct results *results, struct error *err);
+
 /* Puts the events, and the names of the folder's files, on the disk. */
 enum status results_sync(const struct results *results, struct error *err);
 

@@ -35,7 +35,7 @@ def test_help_is_everywhere(project, command):
         (["check", "absent.yaml"], "absent.yaml: No such file"),
         (["check", "/dev/zero"], "larger than the limit of 1.0 MiB"),
         (["run", "job.yaml", "--out", "x.npy/run"], "create the folder x.npy"),
-        (["_node", "2", "no-gpus"], "not by hand"),
+        (["_node", "local", "2", "no-gpus"], "not by hand"),
     ],
 )
 def test_bad_usage_exits_with_2(project, arguments, message):

@@ -106,18 +106,6 @@ def test_the_example_model_learns_alike_on_any_number_of_workers(project):
     assert one.column("val_accuracy", "validation")[-1] >= 0.9
 
 
-def test_the_slurm_script_with_a_stand_in_for_srun(project):
-    srun = project.folder / "srun"
-    srun.write_text('#!/bin/sh\nshift\nexec "$@" --cpus 2\n')
-    srun.chmod(0o755)
-    path = f"{project.folder}:{TROUPE.parent}:{os.environ['PATH']}"
-    env = {"PATH": path, "SLURM_JOB_ID": "7", "TROUPE_LISTEN": "127.0.0.1:0", "TMPDIR": str(project.folder)}
-    run = project.command(
-        "job.yaml", program=[DEPLOY / "slurm.sh"], env=env, out=project.folder / "results-7"
-    )
-    assert run.finish().model_bytes() == project.train().model_bytes()
-
-
 def test_the_commands_of_the_units_and_manifests_parse(project):
     units = [
         re.search(r"^ExecStart=(.*)", path.read_text(), re.M)[1].split() for path in DEPLOY.glob("*.service")

@@ -20,6 +20,8 @@ enum {
     DIR_IDLE_MS = 60 * 60 * 1000,
     FIRST_CONNECT_TIMEOUT_MS = 60000, /* for a scheduler that is being started beside us */
     HANDOVER_TIMEOUT_MS = 120000,
+    PRIVATE_RECONNECT_MS = 60000, /* a private scheduler never restarts, so this is only for the network */
+    CANCELLATION_MS = 1000,       /* for a private scheduler to act on a signal that it may have got too */
 };
 
 struct service {
@@ -27,7 +29,7 @@ struct service {
     struct work_folder work;
     struct housekeeping housekeeping;
     uint64_t instance;
-    struct timer heartbeat, handover;
+    struct timer heartbeat, handover, departure;
     int signals;
     int warning_signal; /* a batch system's signal, which commands get in place of SIGTERM */
     bool is_up, has_shut_down;
@@ -77,10 +79,11 @@ static void end_handover(void *context)
         shut_down(service, true);
 }
 
-static void leave(struct service *service)
+static void leave(void *context)
 {
+    struct service *service = context;
     struct agent *agent = &service->agent;
-    if (agent->settings->is_private || !agent->scheduler || service->leave_report) {
+    if (contact_is_private(&agent->settings->contact) || !agent->scheduler || service->leave_report) {
         shut_down(service, false);
     } else if (!reliable_stream_is_up(agent->scheduler)) {
         shut_down(service, true);
@@ -113,13 +116,25 @@ static void take_signal(struct service *service, int caught)
     }
 }
 
+/* Slurm signals all the nodes of a `troupe run` at once, and it is for the first to stop the job. A node leaves
+ * only if that has not happened. */
+static void take_signal_in_allocation(struct service *service, int caught)
+{
+    if (caught == SIGUSR2)
+        take_signal(service, caught);
+    else if (caught != SIGUSR1 && !service->leave_report)
+        timer_start(service->agent.loop, &service->departure, CANCELLATION_MS, leave, service);
+}
+
 static void take_signals(void *context)
 {
     struct service *service = context;
+    const struct agent_settings *settings = service->agent.settings;
+    bool is_in_allocation = settings->is_private && !contact_is_private(&settings->contact);
     for (int caught; (caught = signals_next(service->signals, NULL));) {
         worker_handles_reap(&service->agent);
         if (caught != SIGCHLD)
-            take_signal(service, caught);
+            (is_in_allocation ? take_signal_in_allocation : take_signal)(service, caught);
     }
 }
 
@@ -214,7 +229,8 @@ static void lose_scheduler(void *context, enum status status, const char *why)
         contact_explain(&settings->contact, why, service->err);
     else
         error_format(service->err, "the scheduler refused this node: %s", why);
-    service->status = settings->is_private ? STATUS_OK : STATUS_FAILED;
+    bool was_dismissed = settings->is_private && status == STATUS_INTERRUPTED;
+    service->status = contact_is_private(&settings->contact) || was_dismissed ? STATUS_OK : STATUS_FAILED;
     shut_down(service, false);
 }
 
@@ -244,14 +260,16 @@ static void serve(struct service *service)
     if (service->has_shut_down)
         return;
 
+    int64_t private_ms = contact_is_private(&agent->settings->contact) ? 0 : PRIVATE_RECONNECT_MS;
     struct reliable_stream_settings settings = {"Node",
-                                                is_private ? 0 : FIRST_CONNECT_TIMEOUT_MS,
-                                                is_private ? 0 : INT64_MAX,
+                                                is_private ? private_ms : FIRST_CONNECT_TIMEOUT_MS,
+                                                is_private ? private_ms : INT64_MAX,
                                                 send_hello,
                                                 take_order,
                                                 note_disconnect,
                                                 lose_scheduler,
-                                                service};
+                                                service,
+                                                .never_restarts = is_private};
     agent->scheduler = reliable_stream_open(agent->loop, &agent->settings->contact, &settings);
     send_heartbeat(service);
     loop_await(agent->loop, is_done, service, LOOP_FOR_EVER);
