@@ -16,7 +16,8 @@
 
 #define ARRIVALS "+([0-9])"
 #define USES_GPUS "gpus"
-#define SHARED_DISK_ADVICE "every task must run the same `troupe run`, with its results on a disk that the nodes share"
+#define SHARED_DISK_ADVICE \
+    "every task must run the same `troupe run`, with its results on a disk that the nodes share"
 
 enum {
     ARRIVAL_MS = 120000,
@@ -94,8 +95,8 @@ static enum status await_scheduler(const struct slurm *slurm, const char *folder
     }
 }
 
-/* A scheduler that does not answer may only be cut off from this node, so that is no reason to requeue the job. If
- * its machine has failed, Slurm does that itself, since the batch script ran there. */
+/* A scheduler that does not answer may only be cut off from this node, so that is no reason to requeue the
+ * job. If its machine has failed, Slurm does that itself, since the batch script ran there. */
 enum status allocation_serve(const struct slurm *slurm, const char *out, struct error *err)
 {
     struct allocation allocation = {0};
@@ -107,7 +108,8 @@ enum status allocation_serve(const struct slurm *slurm, const char *out, struct 
     if (status == STATUS_OK && has_scheduler)
         status = cluster_file_read(allocation.cluster_file, &contact, err);
     if (status == STATUS_OK && has_scheduler)
-        status = local_serve_node(&contact, (struct local_node){slurm->node, slurm->cpus, has(allocation.folder, USES_GPUS)}, err);
+        status = local_serve_node(
+            &contact, (struct local_node){slurm->node, slurm->cpus, has(allocation.folder, USES_GPUS)}, err);
 
     char *arrival = path_join(allocation.folder, name_of_task(slurm->task).string);
     if (has_scheduler && unlink(arrival) != 0)
@@ -154,8 +156,9 @@ enum status allocation_open(const struct slurm *slurm, const char *out, struct a
     if (status != STATUS_OK)
         return status;
 
-    for (int64_t began = clock_milliseconds(); folder_count(allocation->folder, ARRIVALS) < (size_t)slurm->tasks &&
-                                               clock_milliseconds() - began < ARRIVAL_MS;)
+    for (int64_t began = clock_milliseconds();
+         folder_count(allocation->folder, ARRIVALS) < (size_t)slurm->tasks &&
+         clock_milliseconds() - began < ARRIVAL_MS;)
         pause_since(began);
 
     struct strings arrivals = {0};
@@ -166,8 +169,9 @@ enum status allocation_open(const struct slurm *slurm, const char *out, struct a
     if (allocation->nodes < 2)
         return error_set(err, STATUS_FAILED, "no other task has come to %s; " SHARED_DISK_ADVICE,
                          allocation->folder);
-    return allocation->host ? STATUS_OK
-                            : error_set(err, STATUS_FAILED, "node %s has no route to the others", slurm->node);
+    return allocation->host
+               ? STATUS_OK
+               : error_set(err, STATUS_FAILED, "node %s has no route to the others", slurm->node);
 }
 
 enum status allocation_describe(const struct allocation *allocation, const JobSpec *job, struct error *err)
@@ -230,7 +234,8 @@ enum status allocation_await_nodes(struct allocation *allocation, struct client 
 bool allocation_has_lost_node(const struct allocation *allocation, struct client *client)
 {
     struct census census;
-    return allocation->folder && client->loop && take_census(client, &census, &(struct error){0}) == STATUS_OK && census.nodes < allocation->nodes;
+    return allocation->folder && client->loop &&
+           take_census(client, &census, &(struct error){0}) == STATUS_OK && census.nodes < allocation->nodes;
 }
 
 void allocation_close(struct allocation *allocation)

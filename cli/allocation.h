@@ -1,5 +1,5 @@
-/* Makes one cluster of the `troupe run` that srun starts on each node. Task 0 runs the scheduler and follows the
- * job, and every task runs a node agent. They meet in a private folder on the disk that they share:
+/* Makes one cluster of the `troupe run` that srun starts on each node. Task 0 runs the scheduler and follows
+ * the job, and every task runs a node agent. They meet in a private folder on the disk that they share:
  *
  *     N              task N has arrived, and has this address
  *     gpus           the job uses GPUs

@@ -30,7 +30,8 @@ const struct command command_private_scheduler = {.name = "_scheduler",
 static enum status run_node(const struct arguments *arguments, struct error *err)
 {
     struct contact contact;
-    struct local_node node = {arguments->operands[0], .has_gpus = strcmp(arguments->operands[2], "gpus") == 0};
+    struct local_node node = {arguments->operands[0],
+                              .has_gpus = strcmp(arguments->operands[2], "gpus") == 0};
     signals_defer_to_parent();
     enum status status = contact_import(&contact, err);
     if (status == STATUS_OK)

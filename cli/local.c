@@ -55,7 +55,8 @@ enum status local_start_scheduler(struct local_cluster *cluster, const char *res
         return error_set_errno(err, STATUS_FAILED, "make a pipe");
 
     const char *alone[] = {NULL, "_scheduler", "--", results, NULL};
-    const char *with_nodes[] = {NULL, "_scheduler", "--advertise", cluster->host, "--cluster", cluster->file, "--", results, NULL};
+    const char *with_nodes[] = {NULL,          "_scheduler", "--advertise", cluster->host, "--cluster",
+                                cluster->file, "--",         results,       NULL};
     status = launch(&cluster->contact, cluster->host ? with_nodes : alone, ends[1], &cluster->scheduler, err);
     close(ends[1]);
     *ready = ends[0];
@@ -70,7 +71,8 @@ enum status local_start_node(struct local_cluster *cluster, struct local_node no
 
     char cpus[24];
     snprintf(cpus, sizeof cpus, "%" PRId64, node.cpus);
-    const char *arguments[] = {NULL, "_node", "--", node.name, cpus, node.has_gpus ? "gpus" : "no-gpus", NULL};
+    const char *arguments[] = {NULL, "_node", "--", node.name, cpus, node.has_gpus ? "gpus" : "no-gpus",
+                               NULL};
     return launch(&contact, arguments, 0, &cluster->node, err);
 }
 

@@ -15,9 +15,9 @@ struct preflight {
     char table[4096]; /* how its columns make the inputs; empty if there is none */
 };
 
-/* Reads the job that `arguments` gives, and prints its faults to stderr. It is to run on `own_nodes` machines like
- * this one, which see its files. With none, this machine's devices do not matter, nor do absolute paths that it
- * lacks. On success the caller calls message_free on `out->job`. */
+/* Reads the job that `arguments` gives, and prints its faults to stderr. It is to run on `own_nodes` machines
+ * like this one, which see its files. With none, this machine's devices do not matter, nor do absolute paths
+ * that it lacks. On success the caller calls message_free on `out->job`. */
 enum status preflight_check(const struct arguments *arguments, size_t own_nodes, struct preflight *out,
                             struct error *err);
 

@@ -37,9 +37,9 @@ static bool read_earlier_record(const struct slurm *slurm, const char *folder, s
     json_t *json = json_load_file(path, 0, NULL);
     int format = 0;
     const char *run = "";
-    bool is_ours = json_unpack(json, RECORD_FIELDS, "format", &format, "run", &run, "restarts", &out->restarts,
-                               "job", &out->job_digest, "checkpoints", &out->checkpoints, "losses", &out->losses,
-                               "end", &out->end) == 0 &&
+    bool is_ours = json_unpack(json, RECORD_FIELDS, "format", &format, "run", &run, "restarts",
+                               &out->restarts, "job", &out->job_digest, "checkpoints", &out->checkpoints,
+                               "losses", &out->losses, "end", &out->end) == 0 &&
                    format == RECORD_FORMAT && strcmp(run, ours) == 0 && out->restarts < slurm->restarts;
     json_decref(json);
     free(ours);
@@ -51,9 +51,10 @@ enum status attempt_record(const struct slurm *slurm, const struct attempt *atte
                            enum attempt_end end, struct error *err)
 {
     char *path = path_join(folder, RECORD_FILE), *run = name_run(slurm);
-    json_t *json = json_pack(RECORD_FIELDS, "format", RECORD_FORMAT, "run", run, "restarts",
-                             (json_int_t)slurm->restarts, "job", (json_int_t)attempt->job_digest, "checkpoints",
-                             (json_int_t)attempt->checkpoints, "losses", (json_int_t)attempt->losses, "end", end);
+    json_t *json =
+        json_pack(RECORD_FIELDS, "format", RECORD_FORMAT, "run", run, "restarts", (json_int_t)slurm->restarts,
+                  "job", (json_int_t)attempt->job_digest, "checkpoints", (json_int_t)attempt->checkpoints,
+                  "losses", (json_int_t)attempt->losses, "end", end);
     char *line = memory_require(json_dumps(json, 0));
     struct text contents = {0};
     text_printf(&contents, "%s\n", line);
@@ -125,10 +126,11 @@ static enum status take_over(const struct slurm *slurm, const struct record *ear
     if (attempt->is_superfluous)
         return attempt_record(slurm, attempt, folder, ATTEMPT_SUCCEEDED, err);
     if ((uint64_t)earlier->job_digest != attempt->job_digest)
-        return error_set(err, STATUS_INVALID,
-                         "the job has changed since it began in %s; undo that and requeue Slurm job %s, or go on "
-                         "with the changes in a new job, with --resume",
-                         folder, slurm->job);
+        return error_set(
+            err, STATUS_INVALID,
+            "the job has changed since it began in %s; undo that and requeue Slurm job %s, or go on "
+            "with the changes in a new job, with --resume",
+            folder, slurm->job);
 
     attempt->checkpoints = count_checkpoints(folder);
     bool was_in_vain = earlier->end == ATTEMPT_UNFINISHED && attempt->checkpoints == earlier->checkpoints;

@@ -18,8 +18,8 @@ struct attempt {
     int64_t losses;      /* the starts in a row before it that were cut off with no new checkpoint */
 };
 
-/* With no *folder, sets it to that of an earlier start, if there is one. The caller frees it. Fails if the run
- * must not go on there. */
+/* With no *folder, sets it to that of an earlier start, if there is one. The caller frees it. Fails if the
+ * run must not go on there. */
 enum status attempt_prepare(const struct slurm *slurm, const JobSpec *job, char **folder, struct attempt *out,
                             struct error *err);
 

@@ -305,7 +305,8 @@ static enum status check_and_run(struct run *run, const struct arguments *argume
         print_summary(run, folder);
     else if (status == STATUS_OK && run->progress.has_trained) /* stdout is the command's */
         progress_print(&run->progress, "results in %s", folder);
-    if ((run->interruption || run->requeue_for) && status != STATUS_OK) { /* main's own printing could block */
+    if ((run->interruption || run->requeue_for) &&
+        status != STATUS_OK) { /* main's own printing could block */
         progress_print(&run->progress, "troupe: %s", err->message);
         err->message[0] = '\0';
     }

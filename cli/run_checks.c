@@ -10,15 +10,14 @@
  * at once. */
 static enum status check_memory(const struct preflight *checked, size_t nodes, struct error *err)
 {
-    size_t each = memory_total(checked->memory), workers = ((size_t)checked->job->workers->max + nodes - 1) / nodes;
-    if (strcmp(checked->job->device, "cuda") == 0 ||
-        each <= machine_memory() / workers)
+    size_t each = memory_total(checked->memory),
+           workers = ((size_t)checked->job->workers->max + nodes - 1) / nodes;
+    if (strcmp(checked->job->device, "cuda") == 0 || each <= machine_memory() / workers)
         return STATUS_OK;
     return error_set(err, STATUS_INVALID,
                      "%zu workers need %s each, and this machine has %s; "
                      "a smaller model, trainer.zero_stage: 2 or trainer.micro_batch_size would help",
-                     workers, format_bytes(each).string,
-                     format_bytes(machine_memory()).string);
+                     workers, format_bytes(each).string, format_bytes(machine_memory()).string);
 }
 
 /* This machine has only the label that every node has. */
@@ -27,7 +26,8 @@ static enum status check_placement(const JobSpec *job, size_t nodes, struct erro
     if (strcmp(job->placement, "strict_spread") == 0 && (size_t)job->workers->max > nodes)
         return error_set(err, STATUS_INVALID,
                          "placement: strict_spread needs a node for each worker, and `run` has %s; "
-                         "submit the job, or drop the key with --set placement=", nodes == 1 ? "one" : "too few");
+                         "submit the job, or drop the key with --set placement=",
+                         nodes == 1 ? "one" : "too few");
 
     char *ours = local_kernels_label();
     enum status status = STATUS_OK;

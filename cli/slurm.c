@@ -50,7 +50,8 @@ static enum status read_step(struct slurm *slurm, struct error *err)
         status = read_number("SLURM_CPUS_ON_NODE", &slurm->cpus, err);
     if (status == STATUS_OK && slurm->tasks != nodes)
         return error_set(err, STATUS_INVALID,
-                         "srun started %" PRId64 " tasks on %" PRId64 " node%s, but troupe starts the workers itself, "
+                         "srun started %" PRId64 " tasks on %" PRId64
+                         " node%s, but troupe starts the workers itself, "
                          "and needs one task on each node: use --ntasks-per-node=1, with --cpus-per-task and "
                          "--gpus-per-node for the workers",
                          slurm->tasks, nodes, nodes == 1 ? "" : "s");
@@ -68,8 +69,8 @@ static bool is_typed_by_hand(void)
     return terminal >= 0;
 }
 
-/* A person, a job's own worker, and a program that sends us its job on stdin may all have Slurm's variables, but
- * would not start us in the same way again, nor on every node. */
+/* A person, a job's own worker, and a program that sends us its job on stdin may all have Slurm's variables,
+ * but would not start us in the same way again, nor on every node. */
 enum status slurm_detect(const struct arguments *arguments, struct slurm *out, struct error *err)
 {
     *out = (struct slurm){.tasks = 1};
@@ -97,8 +98,8 @@ void slurm_requeue(const struct slurm *slurm, const char *why)
     struct error err;
     struct text ignored = {0};
     fprintf(stderr, "troupe: %s; requeueing Slurm job %s\n", why, slurm->job);
-    if (process_capture((const char *const[]){"scontrol", "requeue", slurm->job, NULL}, NULL, &ignored, &err) !=
-        STATUS_OK)
+    if (process_capture((const char *const[]){"scontrol", "requeue", slurm->job, NULL}, NULL, &ignored,
+                        &err) != STATUS_OK)
         fprintf(stderr, "troupe: it was not requeued: %s; in a new job, go on with --resume\n", err.message);
     text_free(&ignored);
 }

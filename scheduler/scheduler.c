@@ -126,7 +126,8 @@ static void log_mismatch(void *context, const char *peer, const char *why)
     scheduler_log(context, "refused %s: %s", peer, why);
 }
 
-static enum status listen_on(struct service *service, const struct contact *contact, struct server **out, struct error *err)
+static enum status listen_on(struct service *service, const struct contact *contact, struct server **out,
+                             struct error *err)
 {
     static const struct route routes[] = {
         {"Attach", accept_unary, &unary_attach, .is_scoped = true},

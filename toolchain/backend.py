@@ -1,6 +1,7 @@
 """The build back end for `pip install .`, which never installs anything on the system.
 
-Where the system has troupe's libraries, this is scikit-build-core. Elsewhere it makes the self-contained wheel.
+Where the system has troupe's libraries, this is scikit-build-core. Elsewhere it makes the self-contained
+wheel.
 """
 
 import os

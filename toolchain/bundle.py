@@ -71,9 +71,9 @@ def set_run_path(path: Path, folder: Path) -> None:
 
 
 def make_cxx_runtime_private(runtime: Path, others: list[Path]) -> None:
-    """gRPC needs a newer libstdc++ than old systems have, and PyTorch loads the system's into the same process.
-    Two copies that share any symbol corrupt each other's locales. So ours gets other names for the file, its
-    symbols and their versions."""
+    """gRPC needs a newer libstdc++ than old systems have, and PyTorch loads the system's into the same
+    process. Two copies that share some symbols can corrupt each other's locales. So ours gets other names for
+    the file, its symbols and their versions."""
     symbols = output("x86_64-conda-linux-gnu-nm", "--dynamic", "--defined-only", runtime)
     names = sorted(set(re.findall(r"^\w+ [^A] ([^@\n]+)", symbols, re.MULTILINE)))
     users = [path for path in others if CXX_RUNTIME in needed_by(path)]

@@ -9,7 +9,7 @@ struct watching {
     bool follows;
     bool is_unbuffered; /* a log's line is passed on before it is whole, as a prompt must be */
     int64_t deadline;   /* 0 for none */
-    uint64_t *offsets; /* by journal, where to begin; the rest are read from their start */
+    uint64_t *offsets;  /* by journal, where to begin; the rest are read from their start */
     size_t offset_count;
 
     /* Gets each line with its ending, which only a last or a very long one lacks. */

@@ -42,6 +42,6 @@ bool server_has_calls(const struct server *server);
 /* Cancels its calls, and turns the loop until each has been reported closed. Accepts NULL. */
 void server_destroy(struct server *server);
 
-/* Cancels its calls, and takes no more. Accepts NULL. Of two servers on one loop, close both before destroying
- * either. */
+/* Cancels its calls, and takes no more. Accepts NULL. Of two servers on one loop, close both before
+ * destroying either. */
 void server_close(struct server *server);

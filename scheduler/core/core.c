@@ -216,7 +216,8 @@ struct core_job *core_restore_job(struct core *core, uint32_t id, const struct d
 static void submit(struct step *step, const struct event *event)
 {
     struct core_job *job = core_restore_job(step->core, event->job, &event->demand);
-    job->generation = job->aborted = job->trained = event->generation; /* the last of an earlier start, or 0 */
+    job->generation = job->aborted = job->trained =
+        event->generation; /* the last of an earlier start, or 0 */
     job_touch(step, job);
     if (event->demand.group)
         job_touch(step, core_job(step->core, event->demand.group));

@@ -80,7 +80,8 @@ static enum status store_job(struct admission *admission)
 
     int lock;
     uint32_t id = 0;
-    enum status status = checkpoints_claim(submission, !checkpoints_are_own(submission), &lock, &admission->err);
+    enum status status =
+        checkpoints_claim(submission, !checkpoints_are_own(submission), &lock, &admission->err);
     if (status == STATUS_OK)
         status = store_add_job(admission->scheduler->store, submission, &id, &admission->err);
     if (status == STATUS_OK) {

@@ -81,8 +81,8 @@ void job_drop_workers(struct job *job, const struct core_job *placed);
 bool job_check_write(struct scheduler *scheduler, struct job *job, enum status status,
                      const struct error *err);
 
-/* In place of job_create_results, for a job that continues an earlier start. It goes on from that one's newest
- * checkpoint, as after a rollback. */
+/* In place of job_create_results, for a job that continues an earlier start. It goes on from that one's
+ * newest checkpoint, as after a rollback. */
 enum status job_continue_results(struct job *job, struct error *err);
 
 /* Whether its workers run a command, whose program may have attached since. */

@@ -137,7 +137,8 @@ enum status results_sync(const struct results *results, struct error *err)
     return status;
 }
 
-/* How many records the last step had is not known. So a checkpoint of that step counts as having lost none. */
+/* How many records the last step had is not known. So a checkpoint of that step counts as having lost none.
+ */
 enum status results_continue(struct results *results, struct error *err)
 {
     char *scratch = path_join(results->folder, OUTPUT_PRIVATE_SCRATCH);

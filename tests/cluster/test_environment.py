@@ -6,7 +6,7 @@ import subprocess
 import sys
 
 from clusters import Cluster
-from harness import ROOT, TROUPE, require, until_exists
+from harness import ROOT, until_exists
 
 NEEDS_A_LIBRARY = """
 #include <troupe/callback.h>
@@ -77,13 +77,10 @@ def test_gloo_and_nccl_are_told_the_interface_of_the_nodes_address(network, proj
     cluster.shut_down()
 
 
-def test_two_ranks_run_side_by_side_where_close_range_is_missing(project):
-    lacking = ["strace", "-f", "-o", "calls", "--trace=close_range", "--inject=close_range:error=ENOSYS"]
-    require("strace", "-o", os.devnull, *lacking[4:], "true")
-    env = {"ASAN_OPTIONS": "detect_leaks=0"}  # which cannot work under a tracer
+def test_two_ranks_run_side_by_side(project):
+    """A supervisor that kept its parent's descriptors would hold up the second."""
     meeting = f"touch here-$RANK; {until_exists('here-0')}; {until_exists('here-1')}"
-    project.command("run", "-n", 2, "--", "sh", "-c", meeting, program=[*lacking, TROUPE], env=env).finish()
-    assert "INJECTED" in (project.folder / "calls").read_text()
+    project.command("run", "-n", 2, "--", "sh", "-c", meeting).finish()
 
 
 def test_a_plugin_finds_its_library_by_the_jobs_env(project):

@@ -1,6 +1,5 @@
 """The examples, as they stand."""
 
-import os
 import re
 import shutil
 import subprocess

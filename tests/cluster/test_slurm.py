@@ -252,7 +252,10 @@ def test_a_run_that_gets_nowhere_is_not_requeued_for_ever(slurm):
     ("settings", "message"),
     [
         ({"optimizer__lr": "fast"}, "optimizer.lr"),
-        ({"workers": 5}, "5 workers need 5 CPUs, and the nodes have 4 in all for this job; ask Slurm for more"),
+        (
+            {"workers": 5},
+            "5 workers need 5 CPUs, and the nodes have 4 in all for this job; ask Slurm for more",
+        ),
         ({"workers": 3, "placement": "strict_spread"}, "needs a node for each worker"),
     ],
 )

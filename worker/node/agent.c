@@ -116,8 +116,8 @@ static void take_signal(struct service *service, int caught)
     }
 }
 
-/* Slurm signals all the nodes of a `troupe run` at once, and it is for the first to stop the job. A node leaves
- * only if that has not happened. */
+/* Slurm signals all the nodes of a `troupe run` at once, and it is for the first to stop the job. A node
+ * leaves only if that has not happened. */
 static void take_signal_in_allocation(struct service *service, int caught)
 {
     if (caught == SIGUSR2)
