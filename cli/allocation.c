@@ -95,8 +95,8 @@ static enum status await_scheduler(const struct slurm *slurm, const char *folder
     }
 }
 
-/* A scheduler that does not answer may only be cut off from this node, so that is no reason to requeue the
- * job. If its machine has failed, Slurm does that itself, since the batch script ran there. */
+/* With --no-kill, Slurm may keep a job that has lost the node of its batch script until its time limit. So a node
+ * that loses the scheduler has the job requeued. If it is itself cut off, it will not reach Slurm either. */
 enum status allocation_serve(const struct slurm *slurm, const char *out, struct error *err)
 {
     struct allocation allocation = {0};
@@ -114,8 +114,8 @@ enum status allocation_serve(const struct slurm *slurm, const char *out, struct 
     char *arrival = path_join(allocation.folder, name_of_task(slurm->task).string);
     if (has_scheduler && unlink(arrival) != 0)
         status = STATUS_OK; /* the run was over, and task 0 has said how */
-    else if (status != STATUS_OK && contact_was_refused(err->message))
-        slurm_requeue(slurm, "the scheduler has died");
+    else if (status == STATUS_BROKEN)
+        slurm_requeue(slurm, "the run has lost its scheduler");
     free(arrival);
     free(allocation.cluster_file);
     free(allocation.folder);

@@ -1,26 +1,26 @@
 #!/bin/bash
-# usage: sbatch slurm.sh JOB.yaml     Starts a cluster on the allocation, trains the job, and fetches its results.
-# It needs troupe on the PATH, and a working folder that the nodes share.
+# usage: sbatch slurm.sh JOB.yaml
+#        sbatch slurm.sh -n 8:16 --set resources.gpus=1 -- python train.py
+#
+# It needs troupe on the PATH, and a working folder that the nodes share. See docs/slurm.md.
 #SBATCH --nodes=2
 #SBATCH --ntasks-per-node=1
+
+# All of each node's CPUs and GPUs, and all of its memory.
 #SBATCH --exclusive
-set -euo pipefail
+#SBATCH --mem=0
 
-state=$PWD/troupe-$SLURM_JOB_ID
-export TROUPE_CLUSTER=$state/cluster.yaml
-troupe scheduler --state "$state" --listen "${TROUPE_LISTEN:-0.0.0.0:0}" &
-scheduler=$!
-trap 'kill ${nodes:-} $scheduler; wait' EXIT
-until [[ -e $TROUPE_CLUSTER ]]; do
-    kill -0 $scheduler
-    sleep 0.1
-done
+# Go on when a node is lost.
+#SBATCH --no-kill
 
-srun --kill-on-bad-exit=0 troupe node &
-nodes=$!
+# Take a checkpoint two minutes before the time limit, and go on when there is time again.
+#SBATCH --signal=USR1@120
+#SBATCH --requeue
+#SBATCH --open-mode=append
 
-job=$(troupe submit "$1")
-status=0
-troupe wait "$job" || status=$?
-troupe fetch "$job" --out "results-$SLURM_JOB_ID"
-exit $status
+out=results-$SLURM_JOB_ID
+srun --no-kill --kill-on-bad-exit=0 --wait=0 troupe run --out "$out" "$@"
+status=$?
+
+# srun fails if any of its tasks was lost, even though the run went on.
+grep -qs '^{"event": "end".*"state": "succeeded"' "$out/events.jsonl" || exit $status

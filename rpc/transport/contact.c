@@ -5,7 +5,6 @@
 #include "base/network.h"
 #include "base/scalar.h"
 
-#include <errno.h>
 #include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
@@ -62,11 +61,6 @@ void contact_explain(const struct contact *contact, const char *why, struct erro
     else
         error_format(err, "cannot reach the scheduler at %s:%s%s", contact->address, last ? "" : " ",
                      last ? last + 1 : why);
-}
-
-bool contact_was_refused(const char *why)
-{
-    return strstr(why, strerror(ECONNREFUSED));
 }
 
 enum status contact_find_own_host(const struct contact *contact, char **out, struct error *err)

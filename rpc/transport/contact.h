@@ -33,9 +33,6 @@ void contact_set_address(struct contact *contact, const char *host, int port);
 /* Describes the failure of a call to the scheduler, of which gRPC said `why`. */
 void contact_explain(const struct contact *contact, const char *why, struct error *err);
 
-/* Whether gRPC's words, or contact_explain's, say that the machine answers, and nothing listens there. */
-bool contact_was_refused(const char *why);
-
 /* The address from which this machine reaches a contact that is not private. The caller frees *out. */
 enum status contact_find_own_host(const struct contact *contact, char **out, struct error *err);
 

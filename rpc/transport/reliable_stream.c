@@ -4,6 +4,7 @@
 #include "rpc/proto/message.h"
 #include "rpc/proto/scheduler.pb-c.h"
 
+#include <errno.h>
 #include <stdlib.h>
 #include <string.h>
 
@@ -63,7 +64,7 @@ static void closed(void *context, enum status status, const char *why)
     int64_t timeout_ms = reliable->has_been_up      ? reliable->settings.timeout_ms
                          : strstr(why, "handshake") ? 0
                                                     : reliable->settings.first_timeout_ms;
-    bool is_gone = reliable->settings.never_restarts && contact_was_refused(why);
+    bool is_gone = reliable->settings.never_restarts && strstr(why, strerror(ECONNREFUSED));
     if (status != STATUS_BROKEN || is_gone || clock_milliseconds() - reliable->down_since >= timeout_ms) {
         if (reliable->settings.ended)
             reliable->settings.ended(reliable->settings.context, status, why);

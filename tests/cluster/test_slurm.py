@@ -207,7 +207,7 @@ def test_another_node_requeues_the_job_if_the_first_task_dies(slurm, faults):
     faults.await_held(run, 2)
     run.tasks[0].signal_all(signal.SIGSTOP)
     run.tasks[0].kill_all()
-    assert "the scheduler has died" in run.tasks[1].finish(1).stderr and slurm.take_requests()
+    assert "has lost its scheduler" in run.tasks[1].finish(1).stderr and slurm.take_requests()
 
 
 def test_each_line_of_a_script_finds_its_own_run(slurm):

@@ -230,7 +230,8 @@ static void lose_scheduler(void *context, enum status status, const char *why)
     else
         error_format(service->err, "the scheduler refused this node: %s", why);
     bool was_dismissed = settings->is_private && status == STATUS_INTERRUPTED;
-    service->status = contact_is_private(&settings->contact) || was_dismissed ? STATUS_OK : STATUS_FAILED;
+    if (!contact_is_private(&settings->contact) && !was_dismissed)
+        service->status = status == STATUS_BROKEN ? STATUS_BROKEN : STATUS_FAILED;
     shut_down(service, false);
 }
 
