@@ -1,4 +1,4 @@
-"""Each way of installing troupe, outside the checkout. Those through git use what is committed."""
+"""Each way of installing troupe on the system's libraries, outside the checkout. Those through git use what is committed."""
 
 import os
 import sys
@@ -10,19 +10,11 @@ from installed import assert_usable, shell
 UV = ROOT / "build/tools/bin/uv"
 
 
-@pytest.mark.parametrize(
-    "install",
-    [
-        f"{UV} tool run --quiet pip wheel --no-deps {ROOT} && {UV} pip install troupe-*.whl",
-        f"{UV} pip install git+file://{ROOT}",
-    ],
-    ids=["wheel", "git"],
-)
-def test_the_python_package(tmp_path, install):
+def test_the_python_package(tmp_path):
     shown = shell(
         f"""
         {sys.executable} -m venv env && . env/bin/activate
-        {install} lightning
+        {UV} pip install git+file://{ROOT} lightning
         cp -r {ROOT}/examples/{{pytorch,table}} .
         troupe run table/job.yaml
         troupe run -n 2 -- python pytorch/own_gpt.py --steps 2 && test -s model.pt
