@@ -63,9 +63,10 @@ def refuse_other_launchers(environment: Mapping[str, str]) -> None:
         ("a launcher such as torchrun", count("WORLD_SIZE"), False),
     ):
         if is_found or workers > 1:
+            prefix = "srun --ntasks-per-node=1 " if "SLURM_PROCID" in environment else ""
             raise Refused(
                 f"this program was started by {launcher}, but troupe must start a Loop's workers: "
-                f"{command_line('-n', str(workers))}"
+                f"{prefix}{command_line('-n', str(workers))}"
             )
 
 
