@@ -40,6 +40,7 @@ endif()
 add_compile_options("$<$<COMPILE_LANGUAGE:C,CXX>:${flags}>" $<$<COMPILE_LANGUAGE:C>:-Wmissing-prototypes>)
 
 include(worker/device/cuda/find.cmake)
+find_package(Iconv REQUIRED)
 find_package(Threads REQUIRED)
 find_package(PkgConfig REQUIRED)
 pkg_check_modules(grpc REQUIRED IMPORTED_TARGET grpc) # Debian's gRPCConfig.cmake does not load

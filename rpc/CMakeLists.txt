@@ -1,4 +1,7 @@
-find_program(PROTOC_C protoc-c REQUIRED)
+# Up to protobuf-c 1.4 the plugin is a compiler too, named protoc-c. Later it needs protoc.
+find_program(PROTOC_PLUGIN protoc-gen-c REQUIRED)
+get_filename_component(beside_plugin ${PROTOC_PLUGIN} DIRECTORY)
+find_program(PROTOC NAMES protoc-c protoc PATHS ${beside_plugin} NO_DEFAULT_PATH REQUIRED)
 find_path(PROTO_INCLUDE_DIR protobuf-c/protobuf-c.proto HINTS ${protobuf_c_INCLUDEDIR} REQUIRED)
 
 set(generated ${PROJECT_BINARY_DIR}/generated)
@@ -9,7 +12,7 @@ foreach(name actor checkpoint elastic executor files job scheduler store)
 endforeach()
 add_custom_command(
   OUTPUT ${proto_code}
-  COMMAND ${PROTOC_C} -I${PROJECT_SOURCE_DIR} -I${PROTO_INCLUDE_DIR} --c_out=${generated} ${protos}
+  COMMAND ${PROTOC} --plugin=${PROTOC_PLUGIN} -I${PROJECT_SOURCE_DIR} -I${PROTO_INCLUDE_DIR} --c_out=${generated} ${protos}
   DEPENDS ${protos}
   VERBATIM)
 
@@ -20,7 +23,7 @@ troupe_library(job
   SOURCES job/diagnostics.c job/document.c job/env.c job/keys.c job/keywords.c job/lists.c job/manifest.c job/node.c
           job/outputs.c job/parse.c job/paths.c job/plugins.c job/requirements.c job/resolve.c job/sources.c
           job/values.c job/weights_files.c job/write.c
-  USES proto PkgConfig::jansson PkgConfig::xxhash PkgConfig::yaml)
+  USES proto Iconv::Iconv PkgConfig::jansson PkgConfig::xxhash PkgConfig::yaml)
 
 troupe_library(transport
   SOURCES transport/acceptor.c transport/channel.c transport/contact.c transport/external_port.cc transport/frames.c
@@ -48,6 +51,9 @@ troupe_library(client
 # What programs that use <troupe/cluster.h> link against.
 add_library(troupe_client SHARED client/export.c)
 target_link_libraries(troupe_client PRIVATE client)
+if(NOT TROUPE_SANITIZE) # clang leaves its runtime to the program
+  target_link_options(troupe_client PRIVATE LINKER:--no-undefined)
+endif()
 target_include_directories(troupe_client INTERFACE $<BUILD_INTERFACE:${PROJECT_SOURCE_DIR}/include>)
 set_target_properties(troupe_client PROPERTIES
   OUTPUT_NAME troupe SOVERSION 1 LIBRARY_OUTPUT_DIRECTORY ${PROJECT_BINARY_DIR}/lib)

@@ -48,10 +48,10 @@ def replace_bytes(path: Path, replacements: dict[bytes, bytes]) -> None:
     path.write_bytes(contents)
 
 
-def forget_prefixes(path: Path, prefixes: list[Path]) -> None:
+def forget_folder(path: Path, folder: Path) -> None:
     """On a user's machine anybody might own the folder that we built in. OpenSSL, for one, would read its
     configuration from there, and load the code that it names."""
-    replace_bytes(path, {bytes(prefix): b"/dev/null".ljust(len(bytes(prefix)), b"/") for prefix in prefixes})
+    replace_bytes(path, {bytes(folder): b"/dev/null".ljust(len(bytes(folder)), b"/")})
 
 
 def set_run_path(path: Path, folder: Path) -> None:
@@ -121,7 +121,7 @@ def main(tree: Path, folder: Path, *conda: Path) -> None:
     files = [*ours, *folder.iterdir()]
     for path in files:
         set_run_path(path, folder)
-        forget_prefixes(path, prefixes)
+        forget_folder(path, prefixes[0].parent)
     make_cxx_runtime_private(folder / CXX_RUNTIME, files)
 
 

@@ -2,7 +2,6 @@ find_library(BLIS_LIBRARY blis REQUIRED)
 find_path(BLIS_INCLUDE_DIR blis.h PATH_SUFFIXES blis REQUIRED)
 find_library(UNISTRING_LIBRARY unistring REQUIRED)
 find_package(FastFloat REQUIRED)
-find_package(Iconv REQUIRED)
 
 troupe_library(device
   SOURCES device/device.c device/gpu.c device/cpu/attention.c device/cpu/blas.c device/cpu/cpu.c

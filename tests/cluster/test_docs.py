@@ -22,6 +22,7 @@ ELSEWHERE = {
     "python": "tests/python/test_loop_examples.py",
     "pip": "tests/packages",
     "sudo": "tests/packages",
+    "srun": "tests/slurm",
     "./count": "test_actors.py",
 }
 NOT_OURS = ("scp", "export", "ctest")
@@ -36,7 +37,13 @@ def blocks(language):
     ]
 
 
-LINES = [part for block in blocks("sh") for line in block.splitlines() for part in line.split(" && ")]
+LINES = [
+    part
+    for block in blocks("sh")
+    for line in block.splitlines()
+    for part in line.split(" && ")
+    if not line.startswith("#")
+]
 
 
 @pytest.mark.parametrize("line", LINES)

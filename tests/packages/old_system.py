@@ -45,6 +45,7 @@ class OldSystem:
             program.unlink()
         shutil.copy(shutil.which("micromamba"), root / "usr/local/bin")
 
+        run_in(root, "useradd", "--uid", USER, "user")
         self.home = root / "home/user"
         subprocess.run(["git", "clone", "--quiet", ROOT, self.home / "troupe"], check=True)
         subprocess.run(["chown", "-R", f"{USER}:{USER}", self.home], check=True)

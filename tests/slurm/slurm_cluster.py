@@ -40,9 +40,9 @@ def parent_of(pid):
 
 
 def kill(pids):
-    """All at once, so that none tells of another's death."""
+    """So that none tells of another's death. Children go first, since a stopped orphan is woken."""
     for number in (signal.SIGSTOP, signal.SIGKILL):
-        for pid in pids:
+        for pid in sorted(pids, reverse=True):
             with contextlib.suppress(ProcessLookupError):
                 os.kill(pid, number)
 
