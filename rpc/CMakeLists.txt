@@ -1,4 +1,4 @@
-# Up to protobuf-c 1.4 the plugin is a compiler too, named protoc-c. Later it needs protoc.
+# Up to protobuf-c 1.4 the plugin is a compiler too, named protoc-c. Later it needs protoc, which looks on PATH.
 find_program(PROTOC_PLUGIN protoc-gen-c REQUIRED)
 get_filename_component(beside_plugin ${PROTOC_PLUGIN} DIRECTORY)
 find_program(PROTOC NAMES protoc-c protoc PATHS ${beside_plugin} NO_DEFAULT_PATH REQUIRED)
@@ -12,7 +12,8 @@ foreach(name actor checkpoint elastic executor files job scheduler store)
 endforeach()
 add_custom_command(
   OUTPUT ${proto_code}
-  COMMAND ${PROTOC} --plugin=${PROTOC_PLUGIN} -I${PROJECT_SOURCE_DIR} -I${PROTO_INCLUDE_DIR} --c_out=${generated} ${protos}
+  COMMAND ${CMAKE_COMMAND} -E env PATH=${beside_plugin}
+          ${PROTOC} -I${PROJECT_SOURCE_DIR} -I${PROTO_INCLUDE_DIR} --c_out=${generated} ${protos}
   DEPENDS ${protos}
   VERBATIM)
 
