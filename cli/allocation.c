@@ -95,8 +95,9 @@ static enum status await_scheduler(const struct slurm *slurm, const char *folder
     }
 }
 
-/* With --no-kill, Slurm may keep a job that has lost the node of its batch script until its time limit. So a node
- * that loses the scheduler has the job requeued. If it is itself cut off, it will not reach Slurm either. */
+/* With --no-kill, Slurm may keep a job that has lost the node of its batch script until its time limit. So a
+ * node that loses the scheduler has the job requeued. If it is itself cut off, it will not reach Slurm
+ * either. */
 enum status allocation_serve(const struct slurm *slurm, const char *out, struct error *err)
 {
     struct allocation allocation = {0};

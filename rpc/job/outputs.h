@@ -14,9 +14,10 @@
 #define OUTPUT_FILES "files"              /* what the job wrote in its working directory */
 #define OUTPUT_NODE_FILES "files-by-node" /* copies that were unfinished, or whose name was taken */
 #define OUTPUT_PRIVATE ".troupe"          /* bookkeeping, which is no result */
-#define OUTPUT_PRIVATE_SCRATCH OUTPUT_PRIVATE "/scratch" /* the workers' scratch folder under `troupe run` \
-                                                          */
-#define OUTPUT_CLAIM ".troupe-job"                       /* in checkpoint.dir: which job is using it */
+#define OUTPUT_PRIVATE_SCRATCH \
+    OUTPUT_PRIVATE "/scratch"                /* the workers' scratch folder under `troupe run` \
+                                              */
+#define OUTPUT_CLAIM ".troupe-job"           /* in checkpoint.dir: which job is using it */
 #define OUTPUT_SAVED_WEIGHTS "saved-weights" /* in a checkpoint: what callbacks had saved by then */
 #define OUTPUT_MANIFEST "manifest.json"
 #define OUTPUT_SCHEMA "table.json"

@@ -105,12 +105,39 @@ def test_the_example_model_learns_alike_on_any_number_of_workers(project):
     assert one.column("val_accuracy", "validation")[-1] >= 0.9
 
 
-def test_the_commands_of_the_units_and_manifests_parse(project):
-    units = [
-        re.search(r"^ExecStart=(.*)", path.read_text(), re.M)[1].split() for path in DEPLOY.glob("*.service")
-    ]
-    manifests = list(yaml.safe_load_all((DEPLOY / "kubernetes.yaml").read_text()))[1:]
-    pods = [manifest["spec"]["template"]["spec"]["containers"][0]["command"] for manifest in manifests]
-    assert len(units) == len(pods) == 2
-    for command in units + pods:
-        assert f"usage: troupe {command[1]}" in project.command(*command[1:], "--help").finish().stdout
+def unit(name):
+    """Its settings. Of a repeated one, the last."""
+    return dict(re.findall(r"^(\w+)=(.*)", (DEPLOY / f"troupe-{name}.service").read_text(), re.M))
+
+
+def pod(name):
+    manifests = yaml.safe_load_all((DEPLOY / "kubernetes.yaml").read_text())
+    templates = [each["spec"]["template"] for each in manifests if "template" in each["spec"]]
+    return next(each["spec"] for each in templates if each["metadata"]["labels"]["app"] == f"troupe-{name}")
+
+
+@pytest.mark.parametrize("name", ["scheduler", "node"])
+def test_the_commands_of_the_units_and_manifests_parse(project, name):
+    for program, *arguments in (unit(name)["ExecStart"].split(), pod(name)["containers"][0]["command"]):
+        assert program == "troupe"
+        assert f"usage: troupe {name}" in project.command(*arguments, "--help").finish().stdout
+
+
+def test_the_units_outlast_failures_and_allow_a_handover():
+    scheduler, node = unit("scheduler"), unit("node")
+    assert int(scheduler["RestartSec"]) > 2 and int(node["RestartSec"]) > 2  # systemd allows 5 starts in 10 s
+    assert (node["OOMPolicy"], node["LimitMEMLOCK"], node["KillMode"]) == ("continue", "infinity", "mixed")
+    assert int(node["TimeoutStopSec"]) == pod("node")["terminationGracePeriodSeconds"] > 120 + 30
+
+
+def test_the_manifests_use_the_image_that_the_docs_build(project):
+    version = project.command("--version").finish().stdout.split()[1]
+    for path in (DEPLOY / "Containerfile", ROOT / "docs/deploy.md"):
+        assert f"examples/deploy/Containerfile --tag troupe:{version} build/dist" in path.read_text()
+    assert {pod(name)["containers"][0]["image"] for name in ("scheduler", "node")} == {f"troupe:{version}"}
+
+
+def test_a_nodes_pod_has_shared_memory():
+    node = pod("node")
+    mounts = {mount["mountPath"]: mount["name"] for mount in node["containers"][0]["volumeMounts"]}
+    assert {"name": mounts["/dev/shm"], "emptyDir": {"medium": "Memory"}} in node["volumes"]

@@ -1,4 +1,4 @@
-"""Debian 11 in a folder: glibc 2.31, a C compiler, and no package of troupe's. Scripts run there without root."""
+"""Debian 11 in a folder: glibc 2.31, a C compiler, and none of troupe's packages. Scripts have no root."""
 
 import os
 import shutil

@@ -1,4 +1,4 @@
-"""The wheel, and builds without root or apt, on systems older than troupe's own. A clone has what is committed."""
+"""The wheel, and builds without root or apt, on older systems. A clone has what is committed."""
 
 import os
 import re
@@ -6,12 +6,12 @@ import shutil
 import zipfile
 
 import pytest
-from harness import BUILD, ROOT, Project
+from harness import BUILD, Project
 from old_system import OldSystem, run_in
 
 CONDA = BUILD / "conda/build"
 
-# conda's Python brings a new libstdc++. Without it, PyTorch loads the system's old one, as it does for most users.
+# conda's Python brings a new libstdc++. Without it PyTorch loads the system's old one, as for most users.
 VIRTUAL_ENVIRONMENT = """
 micromamba create --quiet --yes --prefix ./python --channel conda-forge python=$PYTHON 'libsqlite=*=*_10*' >&2
 rm -f python/lib/libstdc++*
@@ -92,7 +92,8 @@ def test_it_works_without_pytorch_or_cuda(system):
         troupe doctor
         {NATIVE_JOB}
         native=$(echo $PWD/env/lib/*/site-packages/troupe/_native)
-        cc ~/troupe/examples/actors/count.c -I$native/include -L$native/lib -Wl,-rpath,$native/lib -ltroupe -o count
+        cp ~/troupe/examples/actors/count.c .
+        cc count.c -I$native/include -L$native/lib -Wl,-rpath,$native/lib -ltroupe -o count
         ldd -r count $native/bin/troupe | grep -v site-packages
         """,
         PYTHON="3.12",
@@ -114,7 +115,8 @@ def test_it_uses_pytorchs_cuda_libraries(system, python, torch, module):
         grep -o 'calling init: .*/\\(devices\\|nvidia\\)/.*' loaded
         {NATIVE_JOB}
         {PYTORCH_JOB}
-        troupe run -n 1 --set 'requirements=[six==1.16.0]' -- python -c 'import six; print("six", six.__version__)'
+        echo 'import six; print("six", six.__version__)' >uses_six.py
+        troupe run -n 1 --set 'requirements=[six==1.16.0]' -- python uses_six.py
         """,
         PYTHON=python,
     )

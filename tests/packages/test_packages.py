@@ -1,9 +1,8 @@
-"""Each way of installing troupe on the system's libraries, outside the checkout. Those through git use what is committed."""
+"""Each way of installing troupe on the system's libraries, outside the checkout. git has what is committed."""
 
 import os
 import sys
 
-import pytest
 from harness import BUILD, ROOT
 from installed import assert_usable, shell
 

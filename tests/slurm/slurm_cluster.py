@@ -1,4 +1,4 @@
-"""A real Slurm on one machine: munged, slurmctld and three slurmd, on the loopback of a namespace of theirs."""
+"""A real Slurm on one machine: munged, slurmctld and three slurmd, on loopback in their own namespace."""
 
 import contextlib
 import os

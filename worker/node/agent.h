@@ -16,6 +16,7 @@ struct agent_settings {
     bool is_private;  /* Serves one `troupe run`, so it transfers no files and has no work folder */
 };
 
-/* Serves until SIGTERM, and then until the workers have handed over. No descendant is alive when it returns. STATUS_BROKEN means that it could not reach the scheduler.
+/* Serves until SIGTERM, and then until the workers have handed over. No descendant is alive when it returns.
+ * STATUS_BROKEN means that it could not reach the scheduler.
  */
 enum status agent_serve(const struct agent_settings *settings, struct error *err);
