@@ -54,6 +54,26 @@ def processes_tagged(tag):
     return found
 
 
+def parent_of(pid):
+    """0 if it has none, or has gone."""
+    with contextlib.suppress(OSError):
+        return int(Path(f"/proc/{pid}/stat").read_text().rpartition(")")[2].split()[1])
+    return 0
+
+
+def kill_together(pids):
+    """So that none tells of another's death. Children go first, since a stopped orphan is woken."""
+
+    def depth(pid):
+        return 1 + depth(parent_of(pid)) if pid else 0
+
+    children_first = sorted(pids, key=depth, reverse=True)
+    for number, order in ((signal.SIGSTOP, children_first[::-1]), (signal.SIGKILL, children_first)):
+        for pid in order:
+            with contextlib.suppress(ProcessLookupError):
+                os.kill(pid, number)
+
+
 def is_frozen(pid):
     return "State:\tT" in Path(f"/proc/{pid}/status").read_text()
 

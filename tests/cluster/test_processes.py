@@ -9,13 +9,9 @@ from pathlib import Path
 
 import harness
 import pytest
-from harness import BACKENDS, probe, wait_until
+from harness import BACKENDS, parent_of, probe, wait_until
 
 ENDLESS = {**harness.ENDLESS, "model__sizes": [4, 300, 300, 3], "recovery__max_restarts": 0}
-
-
-def parent_of(pid):
-    return int(Path(f"/proc/{pid}/stat").read_text().rsplit(")", 1)[1].split()[1])
 
 
 def assert_ended(run, state, cause):

@@ -8,7 +8,7 @@ import os
 import signal
 
 import pytest
-from harness import ENDLESS, EXACT, Results, as_flags, assert_same_training, wait_until
+from harness import ENDLESS, EXACT, Results, as_flags, assert_same_training, kill_together, wait_until
 from programs import STEPS
 
 QUICK = {"recovery__timeout": "1s"}
@@ -37,7 +37,7 @@ class Step(Results):
             task.signal_all(number)
 
     def kill_all(self):
-        self.signal_all(signal.SIGSTOP)
+        kill_together(pid for task in self.tasks for pid in task.processes())
         for task in self.tasks:
             task.kill_all()
             wait_until(lambda task=task: not task.processes(), "the task's processes have gone")
@@ -171,7 +171,7 @@ def test_an_elastic_job_goes_on_without_a_lost_node(slurm, reference, faults):
     faults.hold(6)
     run = slurm.srun("job.yaml", workers={"min": 2, "max": 4}, **EXACT)
     faults.await_held(run, 6)
-    run.tasks[1].kill_all()
+    kill_together(run.tasks[1].processes())
     faults.release(6)
 
     assert_same_training(run.finish(), reference)
@@ -194,7 +194,7 @@ def test_a_job_that_has_too_few_nodes_left_is_requeued(slurm, reference, faults)
     job = {"cpus": 1, **EXACT, **QUICK}
     run = slurm.srun("job.yaml", **job)
     faults.await_held(run, 6)
-    run.tasks[1].kill_all()
+    kill_together(run.tasks[1].processes())
     assert "there are too few nodes" in run.finish(1).stderr and slurm.take_requests()
 
     faults.release(6)
@@ -205,8 +205,7 @@ def test_another_node_requeues_the_job_if_the_first_task_dies(slurm, faults):
     faults.hold(2)
     run = slurm.srun("job.yaml")
     faults.await_held(run, 2)
-    run.tasks[0].signal_all(signal.SIGSTOP)
-    run.tasks[0].kill_all()
+    kill_together(run.tasks[0].processes())
     assert "has lost its scheduler" in run.tasks[1].finish(1).stderr and slurm.take_requests()
 
 

@@ -1,4 +1,4 @@
-"""Each way of installing troupe on the system's libraries, outside the checkout. git has what is committed."""
+"""Each way of installing troupe on the system's libraries, outside the checkout. git gives HEAD."""
 
 import os
 import sys

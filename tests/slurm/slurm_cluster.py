@@ -1,15 +1,12 @@
 """A real Slurm on one machine: munged, slurmctld and three slurmd, on loopback in their own namespace."""
 
-import contextlib
 import os
 import re
-import signal
 import socket
 import subprocess
 import uuid
-from pathlib import Path
 
-from harness import ROOT, TROUPE, processes_tagged, wait_until
+from harness import ROOT, TROUPE, kill_together, parent_of, processes_tagged, wait_until
 
 NODES = ["n1", "n2", "n3"]
 CONFIGURATION = """
@@ -32,19 +29,6 @@ KillOnBadExit=1
 NodeName=n[1-3] NodeHostname={host} NodeAddr=127.0.0.1 Port=[17001-17003] CPUs=2 RealMemory=4000
 PartitionName=all Nodes=ALL Default=YES
 """
-
-
-def parent_of(pid):
-    with contextlib.suppress(OSError):
-        return int(Path(f"/proc/{pid}/stat").read_text().rpartition(")")[2].split()[1])
-
-
-def kill(pids):
-    """So that none tells of another's death. Children go first, since a stopped orphan is woken."""
-    for number in (signal.SIGSTOP, signal.SIGKILL):
-        for pid in sorted(pids, reverse=True):
-            with contextlib.suppress(ProcessLookupError):
-                os.kill(pid, number)
 
 
 class Slurm:
@@ -111,12 +95,12 @@ class Slurm:
     def crash(self, node):
         """Kills its slurmd, its slurmstepds and its tasks, and does not wait for slurmctld to notice."""
         tasks = self.tasks_on(node)
-        kill(self.processes() & {*tasks, *map(parent_of, tasks), self.daemons[node].pid})
+        kill_together(self.processes() & {*tasks, *map(parent_of, tasks), self.daemons[node].pid})
         self.daemons[node].wait()
         self.take_down(node)
 
     def stop(self):
-        kill(self.processes())
+        kill_together(self.processes())
         for daemon in self.daemons.values():
             daemon.wait()
         subprocess.run(["ip", "netns", "delete", self.name], check=True)
