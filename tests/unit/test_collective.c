@@ -289,11 +289,25 @@ static void come_late(struct rank *self)
     leave(self);
 }
 
+/* Rank 0 sends to rank 1, which waits for rank 2. */
+static void come_late_to_a_ring(struct rank *self)
+{
+    static float out[4 << 20], in[4 << 20];
+    int next = (self->rank + 1) % self->world, previous = (self->rank + self->world - 1) % self->world;
+    join(self);
+    if (self->rank == 2)
+        usleep(2000 * (useconds_t)group_timeout_ms);
+    CHECK(exchange(self, (struct p2p_op){next, out, sizeof out}, (struct p2p_op){previous, in, sizeof in}) ==
+          STATUS_OK);
+    leave(self);
+}
+
 static void a_rank_that_is_later_than_the_timeout_is_not_lost(void **state)
 {
     int64_t usual = group_timeout_ms;
     group_timeout_ms = 2000; /* the least that a socket takes */
     on_ranks(state, 2, come_late);
+    on_ranks(state, 4, come_late_to_a_ring);
     group_timeout_ms = usual;
 }
 

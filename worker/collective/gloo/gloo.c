@@ -67,14 +67,20 @@ static enum status check_header(const struct gloo *gloo, int peer, struct error 
     return status;
 }
 
-/* Waits for all but the newest `keep_pending` transfers, and first for the headers. */
-static enum status wait_for_transfers(struct gloo *gloo, size_t keep_pending, struct error *err)
+static enum status wait_for_headers(struct gloo *gloo, struct error *err)
 {
     enum status status = mesh_wait(gloo->mesh, gloo->unchecked, err);
     for (int peer = 0; status == STATUS_OK && gloo->unchecked > 0 && peer < gloo->world_size; peer++)
         if (takes_part(gloo, peer))
             status = check_header(gloo, peer, err);
     gloo->unchecked = 0;
+    return status;
+}
+
+/* Waits for all but the newest `keep_pending` transfers. */
+static enum status wait_for_transfers(struct gloo *gloo, size_t keep_pending, struct error *err)
+{
+    enum status status = wait_for_headers(gloo, err);
     return status == STATUS_OK ? mesh_wait(gloo->mesh, mesh_pending(gloo->mesh) - keep_pending, err) : status;
 }
 
@@ -90,9 +96,14 @@ static enum status begin(struct gloo *gloo, const struct operation *operation, s
     }
     gloo->unchecked = mesh_pending(gloo->mesh);
 
-    size_t most_bytes =
-        operation->kind == OPERATION_EXCHANGE ? operation->send.bytes : operation->count * operation->type;
-    return most_bytes <= MESH_EAGER_BYTES ? STATUS_OK : wait_for_transfers(gloo, 0, err);
+    /* The sender of an exchange starts at our header, though we may still wait for our other peer's. */
+    bool is_exchange = operation->kind == OPERATION_EXCHANGE;
+    if (is_exchange && operation->receive.peer != NOBODY)
+        mesh_receive(gloo->mesh, operation->receive.peer, operation->receive.buffer,
+                     operation->receive.bytes);
+
+    size_t most_bytes = is_exchange ? operation->send.bytes : operation->count * operation->type;
+    return most_bytes <= MESH_EAGER_BYTES ? STATUS_OK : wait_for_headers(gloo, err);
 }
 
 static char *item_at(const struct gloo *gloo, size_t index)
@@ -208,9 +219,7 @@ static enum status broadcast(struct gloo *gloo, struct error *err)
 
 static enum status exchange(struct gloo *gloo, struct error *err)
 {
-    const struct p2p_op *send = &gloo->operation->send, *receive = &gloo->operation->receive;
-    if (receive->peer != NOBODY)
-        mesh_receive(gloo->mesh, receive->peer, receive->buffer, receive->bytes);
+    const struct p2p_op *send = &gloo->operation->send;
     if (send->peer != NOBODY)
         mesh_send(gloo->mesh, send->peer, send->buffer, send->bytes);
     return wait_for_transfers(gloo, 0, err);
