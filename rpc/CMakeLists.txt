@@ -29,7 +29,7 @@ troupe_library(job
 troupe_library(transport
   SOURCES transport/acceptor.c transport/channel.c transport/contact.c transport/external_port.cc transport/frames.c
           transport/loop.c transport/reliable_stream.c transport/server.c transport/stream.c
-  USES proto PkgConfig::grpc)
+  USES proto PkgConfig::crypto PkgConfig::grpc)
 
 # Builds between two releases have one version, and may differ in their messages.
 foreach(proto ${protos})

@@ -10,6 +10,7 @@
 
 #include <errno.h>
 #include <grpc/support/log.h>
+#include <openssl/crypto.h>
 #include <pthread.h>
 #include <stdlib.h>
 #include <sys/epoll.h>
@@ -314,6 +315,13 @@ void loop_stop(struct loop *loop)
 static void discard_log(gpr_log_func_args *arguments)
 {
     (void)arguments;
+}
+
+/* gRPC's threads outlive main, and one that ended during OpenSSL's clean-up would free its state twice. This
+ * counts only before OpenSSL's first use. */
+__attribute__((constructor)) static void keep_openssl_at_exit(void)
+{
+    OPENSSL_init_crypto(OPENSSL_INIT_NO_ATEXIT, NULL);
 }
 
 enum status loop_create(struct loop **out, struct error *err)
