@@ -34,7 +34,7 @@ def find_libraries(users: list[Path], prefixes: list[Path]) -> dict[str, Path]:
     pending = list(users)
     while pending:
         for name in set(needed_by(pending.pop())) - found.keys() - FROM_THE_SYSTEM:
-            if path := next((path for prefix in prefixes if (path := prefix / "lib" / name).exists()), None):
+            if path := next(filter(Path.exists, (prefix / "lib" / name for prefix in prefixes)), None):
                 found[name] = path
                 pending.append(path)
     return found
