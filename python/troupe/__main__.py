@@ -8,7 +8,8 @@ from ._command import program
 
 
 def main() -> None:
-    os.environ.setdefault("TROUPE_PYTHON", sys.executable)  # so a node runs Python jobs in this environment
+    if "TROUPE_PYTHON" not in os.environ:  # so a node runs Python jobs in this environment
+        os.environ["TROUPE_PYTHON"] = os.environ["TROUPE_DEFAULT_PYTHON"] = sys.executable
     signal.signal(signal.SIGPIPE, signal.SIG_DFL)  # Python ignores these, which children would inherit
     signal.signal(signal.SIGXFSZ, signal.SIG_DFL)
     os.execv(program(), ["troupe", *sys.argv[1:]])

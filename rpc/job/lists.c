@@ -106,6 +106,10 @@ static void read_requirements(const struct key_reader *reader, const struct key 
                             "expected one requirement, such as peft==0.17.1, found %s; options go in a "
                             "requirements file",
                             format_quoted(spec->packages[i]).string);
+        else if (strchr("<>=!", *package) || strncmp(package, "~=", 2) == 0)
+            diagnostics_add(reader->diagnostics, key->name,
+                            "%s names no package; put quotes around a requirement that has a comma",
+                            format_quoted(package).string);
     }
 }
 

@@ -153,8 +153,8 @@ void order_spawn(struct scheduler *scheduler, const struct core_worker *worker)
         spawn.port = worker->rank > 0 ? job->port : 0;
         spawn.may_restart = spec->recovery->max_restarts > 0 || spec->workers->min < spec->workers->max;
     }
-    for (size_t i = 0; i < spec->n_passed_env; i++)
-        strings_add(&env, string_copy(spec->passed_env[i]));
+    spawn.passed_env = spec->passed_env;
+    spawn.n_passed_env = spec->n_passed_env;
     spawn.env = env.items;
     spawn.n_env = env.count;
 

@@ -91,6 +91,9 @@ def test_jobs_that_start_together_share_one_build(start, machine, project):
     assert [run.finish().stdout for run in runs] == ["1\n", "1\n"]
     assert len(machine.builds()) == 1 and not (project.folder / "own/litter").exists()
 
+    (project.folder / "own/slurm-7.out").touch()
+    assert "reused own==1" in start(showing("own"), requirements=["./own"]).finish().stderr
+
 
 def test_a_later_node_gets_the_versions_of_the_first(cluster, machine):
     """Its index has a newer one by then, which it has even installed for another job."""
@@ -131,13 +134,18 @@ def test_every_way_to_start_python_sees_a_pinned_version_and_not_the_bases(start
     assert start(showing("heavy")).finish().stdout == "1\n"
 
 
-@pytest.mark.parametrize("way", ["path", "shell", "script", "variable"])
+@pytest.mark.parametrize("way", ["path", "shell", "script", "variable", "default"])
 def test_the_base_is_the_python_that_the_command_would_use(start, machine, way):
-    other = Base(machine.folder / "other")
+    other = Base(machine.folder / "other base")
     other.install("heavy", "3", script=True)
+    shell = ["sh", "-c", f"cd .; '{other.python}' -c 'import heavy; print(heavy.VALUE)'"]
     command, env = {
         "path": ([other.python, "-I", *showing("heavy")[1:]], {}),
-        "shell": (["sh", "-c", f"cd .; {other.python} -c 'import heavy; print(heavy.VALUE)'"], {}),
+        "shell": (shell, {}),
+        "default": (
+            shell,
+            dict.fromkeys(["TROUPE_PYTHON", "TROUPE_DEFAULT_PYTHON"], str(machine.base.python)),
+        ),
         "script": ([other.bin / "show-heavy", "heavy"], {}),
         "variable": (["show-small", "heavy"], {"TROUPE_PYTHON": str(other.python)}),
     }[way]
@@ -231,6 +239,7 @@ def test_submit_refuses_a_relative_path_that_leaves_the_folder(cluster, project)
     ("flags", "complaint"),
     [
         (["--set=requirements=[--index-url=x]"], "options go in a requirements file"),
+        (["--set=requirements=[six>=1,<2]"], "put quotes around a requirement that has a comma"),
         (['--set=requirements=["a\\n-r b"]'], "expected one requirement"),
         (["--set=requirements={pip: [a]}"], "expected a list of requirements, or the path"),
         (["--set=requirements=peft"], "no such file; packages go in a list"),
@@ -364,6 +373,12 @@ def test_env_passes_a_value_byte_for_byte_and_shows_it_nowhere(cluster, project)
     ]
     for words in ["status", out.name, "--json"], ["jobs", "--json"], ["check", "job.yaml", "--env=TOKEN"]:
         assert "s3cret" not in cluster.troupe(*words, env={"TOKEN": value}).stdout
+
+
+def test_uvs_words_do_not_show_a_value_of_env(start, project):
+    (project.folder / "requirements.txt").write_text("own @ http://127.0.0.1:1/${KEY}/own-1-py3-none-any.whl")
+    said = start(["true"], "-r", "requirements.txt", "--env=KEY=s3cret").finish(2).stderr
+    assert "127.0.0.1:1/${KEY}/own-1" in said and "s3cret" not in said
 
 
 def test_env_reaches_uv(start, machine):

@@ -43,14 +43,20 @@ static char *find_python(const char *word)
     return path_names_python(word) ? find_program(word) : NULL;
 }
 
-/* The first among the words of a shell's line. */
-static char *find_python_in(const char *line)
+static char *find_python_between(const char *line, const char *separators)
 {
     char *words = string_copy(line), *python = NULL;
-    for (char *rest = words, *word; !python && (word = strsep(&rest, " \t\n'\";"));)
+    for (char *rest = words, *word; !python && (word = strsep(&rest, separators));)
         python = find_python(word);
     free(words);
     return python;
+}
+
+/* Among the words of a shell's line. A path in quotes may have spaces. */
+static char *find_python_in(const char *line)
+{
+    char *python = find_python_between(line, "'\"");
+    return python ? python : find_python_between(line, " \t\n'\";");
 }
 
 /* After "#!", the Python may follow env, or be on the next line, where pip puts a path that is long. */
@@ -70,6 +76,17 @@ static char *find_python_of_script(const char *name)
     return find_python_in(head + 2);
 }
 
+/* Where nobody has set it, the command that pip installs sets it to its own Python. A command that does not
+ * ask for that one would not have used it. */
+static bool follows_variable(char *const *command, const char *chosen)
+{
+    const char *by_default = getenv("TROUPE_DEFAULT_PYTHON");
+    bool follows = !by_default || strcmp(chosen, by_default) != 0;
+    for (char *const *word = command; *word; word++)
+        follows |= strstr(*word, "TROUPE_PYTHON") != NULL;
+    return follows;
+}
+
 char *base_python_choose(char *const *command)
 {
     if (path_names_python(command[0]))
@@ -77,7 +94,7 @@ char *base_python_choose(char *const *command)
 
     const char *chosen = getenv("TROUPE_PYTHON");
     char *python = find_python_of_script(command[0]);
-    if (!python && chosen && *chosen)
+    if (!python && chosen && *chosen && follows_variable(command, chosen))
         return string_copy(chosen);
     for (char *const *word = command + 1; !python && *word; word++)
         python = find_python(*word);

@@ -85,6 +85,8 @@ enum status environment_describe(const struct agent_settings *node, const SpawnO
         strings_add(out, string_format(OUTPUT_SCRATCH_VARIABLE "=%s", scratch));
     for (size_t i = 0; i < order->n_env; i++)
         strings_add(out, string_copy(order->env[i]));
+    for (size_t i = 0; i < order->n_passed_env; i++)
+        strings_add(out, string_copy(order->passed_env[i]));
     export_gpus(node, order, out);
 
     enum status status = env_expand(order->job_env, order->n_job_env, out, err);

@@ -34,6 +34,12 @@ void installation_describe(const SpawnOrder *order, struct strings *words, struc
         text_printf(&packages, "%s\n", requirements->packages[i]);
     strings_add(env, packages.data);
     strings_add(env, string_format(INSTALLER_PINS_VARIABLE "=%s", order->pins));
+
+    struct text secrets = {0};
+    text_printf(&secrets, INSTALLER_SECRETS_VARIABLE "=");
+    for (size_t i = 0; i < order->n_passed_env; i++)
+        text_printf(&secrets, "%.*s ", (int)strcspn(order->passed_env[i], "="), order->passed_env[i]);
+    strings_add(env, secrets.data);
 }
 
 /* NULL if the report has another outcome. */

@@ -7,6 +7,9 @@
 #define INSTALLER_PACKAGES_VARIABLE "TROUPE_INSTALL_PACKAGES"
 #define INSTALLER_PINS_VARIABLE "TROUPE_INSTALL_PINS"
 
+/* The names of those whose values its errors must not show. */
+#define INSTALLER_SECRETS_VARIABLE "TROUPE_INSTALL_SECRETS"
+
 #define INSTALLER_FAILED "failed\n"
 
 /* `cache_home` and `file` may be empty. `command` has NULL last. Returns only on failure, having reported it.

@@ -16,6 +16,7 @@ from typing import NoReturn
 import base_python
 import layer
 import local_files
+import uv_command
 from cache import Cache, Entry
 from failures import NodeFailure, Unmet, say
 
@@ -96,7 +97,7 @@ def environment_for(folder: Path) -> dict[str, str]:
     """From the one that we were started with, since Python has changed its own locale."""
     entries = os.fsdecode(Path("/proc/self/environ").read_bytes()).split("\0")
     variables = dict(entry.split("=", 1) for entry in entries if "=" in entry[1:])
-    del variables[PACKAGES], variables[PINS]
+    del variables[PACKAGES], variables[PINS], variables[uv_command.SECRET_NAMES]
     return layer.activated(folder, variables)
 
 

@@ -10,6 +10,7 @@ from pathlib import Path
 
 PROJECT_FILES = ("pyproject.toml", "setup.py", "setup.cfg")
 INDEX_FILES = (".whl", ".zip", ".tar.gz", ".tgz", ".tar.bz2", ".tar.xz", ".html", ".metadata")
+BY_PRODUCTS = (".git", "__pycache__", "*.egg-info", "slurm-*.out", "nohup.out")
 FOREIGN_MARKS = ("pyvenv.cfg", "conda-meta", ".troupe")  # of a Python environment, or a job's results
 
 
@@ -19,7 +20,7 @@ def is_project(path: Path) -> bool:
 
 def is_source(path: Path) -> bool:
     """What tools leave in a folder does not change the package that is built from it."""
-    if path.name in (".git", "__pycache__") or path.name.endswith(".egg-info"):
+    if any(map(path.match, BY_PRODUCTS)):
         return False
     if path.name in ("build", "runs") and is_project(path.parent) and not (path / "__init__.py").exists():
         return False

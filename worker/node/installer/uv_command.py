@@ -9,11 +9,14 @@ import sys
 from contextlib import suppress
 from importlib import import_module
 from pathlib import Path
+from urllib.parse import quote
 
 from failures import NodeFailure, Unmet
 
 DISK_FAULTS = ("No space left on device", "Disk quota exceeded", "Input/output error")
 HEAD, TAIL = 1000, 2000  # characters of a long complaint, so that the job's error has room for both
+SECRET_NAMES = "TROUPE_INSTALL_SECRETS"
+SHORTEST_SECRET = 6  # characters; a shorter value, such as a seed, would be found all over
 
 
 def find() -> str:
@@ -27,6 +30,15 @@ def find() -> str:
     if not found:
         raise NodeFailure(f"uv is neither beside {sys.executable} nor on the PATH; `pip install uv` there")
     return os.path.abspath(found)
+
+
+def without_secrets(words: str) -> str:
+    """uv shows a URL with its variables filled in, and hides only a password."""
+    values = {name: os.environ.get(name, "").rstrip("/") for name in os.environ[SECRET_NAMES].split()}
+    for name, value in sorted(values.items(), key=lambda item: -len(item[1])):
+        if len(value) >= SHORTEST_SECRET:
+            words = words.replace(value, f"${{{name}}}").replace(quote(value), f"${{{name}}}")
+    return words
 
 
 def install(uv: str, python: Path, files: list[str], folder: Path, scratch: Path, stage: Path) -> None:
@@ -46,7 +58,7 @@ def install(uv: str, python: Path, files: list[str], folder: Path, scratch: Path
             command, cwd=folder, env=variables, stdin=subprocess.DEVNULL, stdout=output, stderr=output
         )
         output.seek(0)
-        words = output.read().replace(str(stage), "").strip()
+        words = without_secrets(output.read().replace(str(stage), "").strip())
 
     if status == 0:
         return
