@@ -50,6 +50,7 @@ enum status signals_catch(enum signal_set set, int *out, struct error *err)
     sigaction(SIGUSR2, &action, NULL);
     if (set == SIGNALS_OF_PARENT) {
         sigaction(SIGQUIT, &action, NULL);
+        sigaction(SIGURG, &action, NULL);
         sigaction(SIGCHLD, &action, NULL);
         prctl(PR_SET_CHILD_SUBREAPER, 1);
     }
@@ -66,6 +67,7 @@ void signals_hold_warnings(void)
     sigemptyset(&warnings);
     sigaddset(&warnings, SIGUSR1);
     sigaddset(&warnings, SIGUSR2);
+    sigaddset(&warnings, SIGURG);
     pthread_sigmask(SIG_BLOCK, &warnings, NULL);
 }
 
@@ -80,6 +82,21 @@ void signals_release_sigterm(void)
 void signals_defer_to_parent(void)
 {
     deciding_parent = getppid();
+}
+
+static void exit_if_parent_wants(int number, siginfo_t *info, void *context)
+{
+    (void)number, (void)context;
+    if (info->si_pid == deciding_parent || getppid() != deciding_parent)
+        _exit(0);
+}
+
+void signals_obey_only_parent(void)
+{
+    deciding_parent = getppid();
+    struct sigaction action = {.sa_sigaction = exit_if_parent_wants, .sa_flags = SA_SIGINFO | SA_RESTART};
+    sigaction(SIGTERM, &action, NULL);
+    sigaction(SIGUSR1, &action, NULL);
 }
 
 static bool is_for_parent_to_decide(struct caught caught)

@@ -12,13 +12,13 @@
 enum signal_set {
     SIGNALS_OF_PROGRAM, /* SIGTERM and SIGUSR1, in a process whose other signals are its own business */
     SIGNALS_OF_SERVICE, /* SIGINT, SIGTERM, SIGHUP, and SIGUSR1 and SIGUSR2, with which batch systems warn */
-    SIGNALS_OF_PARENT,  /* SIGQUIT and SIGCHLD. Our orphaned descendants also become our children. */
+    SIGNALS_OF_PARENT,  /* SIGQUIT, SIGURG and SIGCHLD. Our orphaned descendants also become our children. */
 };
 
 /* From now on those signals make *out readable. Every call in a process gives the same descriptor. */
 enum status signals_catch(enum signal_set set, int *out, struct error *err);
 
-/* SIGUSR1 and SIGUSR2 wait for signals_catch, and do not end the process meanwhile. */
+/* SIGUSR1, SIGUSR2 and SIGURG wait for signals_catch, and do not end the process meanwhile. */
 void signals_hold_warnings(void);
 
 /* Gives SIGTERM back the handler that it had before signals_catch. */
@@ -31,6 +31,10 @@ int signals_next(int fd, pid_t *sender);
  * parent too. So while the parent lives, the helper drops signals from other senders, except that it forwards
  * their SIGTERM to the parent. */
 void signals_defer_to_parent(void);
+
+/* The same for a process with no event loop. While the parent lives, only its own SIGTERM or SIGUSR1 ends us,
+ * with status 0. */
+void signals_obey_only_parent(void);
 
 /* Blocks all signals but those of a crash, in this thread and so in each that it starts. Returns the earlier
  * mask, for pthread_sigmask to restore. */

@@ -1,5 +1,7 @@
 #include "base/supervisor.h"
 
+#include "base/clock.h"
+
 #include <dirent.h>
 #include <errno.h>
 #include <fcntl.h>
@@ -9,6 +11,12 @@
 #include <sys/syscall.h>
 #include <sys/wait.h>
 #include <unistd.h>
+
+enum {
+    STOP_ORDER_MS = 5000, /* from a batch system's signal to the order to stop, if one is coming */
+    SIGNAL_SKEW_MS = 250, /* for that signal to reach all the processes of a node */
+    POLL_NS = 10 * 1000 * 1000,
+};
 
 /* So that ps does not show a second node agent. */
 static void set_process_title(const char *title)
@@ -89,6 +97,8 @@ void process_kill_descendants(void)
 struct supervisor {
     struct supervised *supervised;
     pid_t parent, group;
+    int64_t ended_at;     /* 0 while the program runs */
+    int64_t signalled_at; /* by a batch system; 0 if never */
 };
 
 static void forward_signal(const struct supervisor *supervisor, int number)
@@ -107,39 +117,73 @@ static bool reap_children(struct supervisor *supervisor)
     int wait_status;
     pid_t dead;
     while ((dead = waitpid(-1, &wait_status, WNOHANG)) > 0) {
-        if (dead == supervisor->supervised->pid && !supervisor->supervised->has_ended) {
+        if (dead == supervisor->supervised->pid && !supervisor->ended_at) {
             supervisor->supervised->wait_status = wait_status;
-            supervisor->supervised->has_ended = true;
-            kill(supervisor->parent, SIGCHLD);
+            supervisor->ended_at = clock_milliseconds();
         }
     }
-    if (supervisor->supervised->has_ended && supervisor->group && kill(-supervisor->group, 0) != 0)
+    if (supervisor->ended_at && supervisor->group && kill(-supervisor->group, 0) != 0)
         supervisor->group = 0;
     return dead == 0;
 }
 
+static bool is_batch_signal(int number)
+{
+    return number == SIGTERM || number == SIGUSR1;
+}
+
+static bool puts_off_end(const struct supervisor *supervisor, bool has_children)
+{
+    const struct supervised *supervised = supervisor->supervised;
+    int64_t waited = clock_milliseconds() - supervisor->ended_at;
+    if (supervisor->signalled_at && supervisor->ended_at - supervisor->signalled_at < STOP_ORDER_MS)
+        return has_children ? waited < supervised->stop_timeout_ms
+                            : waited < STOP_ORDER_MS && !supervised->is_told_to_stop;
+
+    bool may_be_answer =
+        WIFEXITED(supervised->wait_status) || is_batch_signal(WTERMSIG(supervised->wait_status));
+    return supervised->is_in_batch_job && may_be_answer && waited < SIGNAL_SKEW_MS &&
+           !supervised->is_told_to_stop;
+}
+
+/* Returns the signal, or -1 if there was none. */
+static int await_signal(struct supervisor *supervisor, bool is_brief)
+{
+    sigset_t all;
+    sigfillset(&all);
+    siginfo_t from;
+    int caught = sigtimedwait(&all, &from, is_brief ? &(struct timespec){.tv_nsec = POLL_NS} : NULL);
+    if (caught > 0 && caught != PROCESS_KILL_ALL && from.si_pid == supervisor->parent)
+        forward_signal(supervisor, caught);
+    else if (is_batch_signal(caught))
+        supervisor->signalled_at = clock_milliseconds();
+    return caught;
+}
+
 void supervisor_run(struct supervised *supervised, pid_t parent, pid_t child, bool is_external)
 {
-    struct supervisor supervisor = {supervised, parent, child};
-    supervisor.supervised->pid = child;
+    struct supervisor supervisor = {supervised, parent, .group = child};
+    supervised->pid = child;
     set_process_title("troupe-supervisor");
     close_all_descriptors();
 
-    sigset_t all;
-    sigfillset(&all);
-    for (int caught = 0; caught != PROCESS_KILL_ALL && reap_children(&supervisor) &&
-                         (is_external || !supervisor.supervised->has_ended);) {
-        siginfo_t from;
-        caught = sigwaitinfo(&all, &from);
-        if (caught > 0 && caught != PROCESS_KILL_ALL && from.si_pid == parent)
-            forward_signal(&supervisor, caught);
+    for (int caught = 0; caught != PROCESS_KILL_ALL;) {
+        bool has_children = reap_children(&supervisor);
+        if (supervisor.ended_at && !supervised->has_ended &&
+            !(is_external && puts_off_end(&supervisor, has_children))) {
+            supervised->has_ended = true;
+            kill(parent, SIGCHLD);
+        }
+        if (supervised->has_ended && !(is_external && has_children))
+            break;
+        caught = await_signal(&supervisor, supervisor.ended_at && !supervised->has_ended);
     }
 
     if (supervisor.group)
         kill(-supervisor.group, SIGKILL);
-    if (!supervisor.supervised->has_ended && kill(child, SIGKILL) == 0) /* it may have left its group */
-        waitpid(child, &supervisor.supervised->wait_status, 0);
-    supervisor.supervised->has_ended = true;
+    if (!supervisor.ended_at && kill(child, SIGKILL) == 0) /* it may have left its group */
+        waitpid(child, &supervised->wait_status, 0);
+    supervised->has_ended = true;
     process_kill_descendants();
     _exit(0);
 }

@@ -3,6 +3,9 @@
  *
  * - It passes the parent's signals on to the program's whole process group.
  * - It sends the parent SIGCHLD when the program has ended.
+ * - A batch system sends SIGTERM or SIGUSR1 to every process of a job, and the order to stop comes a moment
+ *   later. So if we have got one too, we put off telling of an external program's end. A command that saves
+ *   and exits at the signal has not finished, and a shell that dies of it leaves its program to save.
  * - It kills all its descendants on PROCESS_KILL_ALL, when the parent dies, or when a program that is not
  *   external ends. It exits once they are gone. */
 #pragma once
@@ -10,6 +13,7 @@
 #include <signal.h>
 #include <stdatomic.h>
 #include <stdbool.h>
+#include <stdint.h>
 #include <sys/types.h>
 
 #define PROCESS_KILL_ALL SIGRTMIN
@@ -19,6 +23,11 @@ struct supervised {
     pid_t pid;
     atomic_bool has_ended;
     int wait_status;
+
+    /* From the parent. */
+    int64_t stop_timeout_ms; /* the longest that its end is put off */
+    bool is_in_batch_job;    /* so the program may have got a signal that is still on its way to us */
+    atomic_bool is_told_to_stop;
 };
 
 /* For process_launch: the supervisor's main loop. It runs after a fork with all signals blocked, and so makes

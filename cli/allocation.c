@@ -4,14 +4,19 @@
 #include "base/file.h"
 #include "base/memory.h"
 #include "base/network.h"
+#include "base/signals.h"
 #include "cli/local.h"
 #include "rpc/client/cluster_file.h"
 
+#include <errno.h>
+#include <fcntl.h>
 #include <inttypes.h>
 #include <poll.h>
+#include <pthread.h>
 #include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
+#include <sys/stat.h>
 #include <unistd.h>
 
 #define ARRIVALS "+([0-9])"
@@ -21,7 +26,8 @@
 
 enum {
     ARRIVAL_MS = 120000,
-    CHECK_MS = 3600000, /* for task 0 to check the job, which reads all of its data */
+    TOUCH_MS = 5000,
+    SILENCE_MS = 90000, /* NFS may show a file's old date for a minute */
     JOIN_MS = 30000,
     MAX_PAUSE_MS = 1000,
     MAX_ADDRESS_BYTES = 256,
@@ -79,19 +85,33 @@ static enum status arrive(const struct slurm *slurm, const char *out, struct all
 
 /* The other tasks */
 
-/* Leaves *is_there false if the run is over. */
+static time_t date_of_task_0(const char *folder)
+{
+    char *path = path_join(folder, name_of_task(0).string);
+    struct stat info;
+    time_t date = stat(path, &info) == 0 ? info.st_mtime : 0;
+    free(path);
+    return date;
+}
+
+/* Leaves *is_there false if the run is over. Task 0 first checks the job, which reads all of its data. */
 static enum status await_scheduler(const struct slurm *slurm, const char *folder, bool *is_there,
                                    struct error *err)
 {
-    for (int64_t began = clock_milliseconds();; pause_since(began)) {
-        int64_t waited = clock_milliseconds() - began;
+    time_t latest = 0;
+    for (int64_t began = clock_milliseconds(), heard_at = began;; pause_since(began)) {
         *is_there = has(folder, CLUSTER_FILE_NAME);
         if (*is_there || !has(folder, name_of_task(slurm->task).string))
             return STATUS_OK;
-        if (waited > CHECK_MS)
-            return error_set(err, STATUS_FAILED, "task 0 has started no scheduler in an hour");
-        if (waited > ARRIVAL_MS && !has(folder, name_of_task(0).string) && has(folder, ARRIVALS))
+
+        int64_t now = clock_milliseconds();
+        time_t date = date_of_task_0(folder);
+        heard_at = date != latest ? now : heard_at;
+        latest = date;
+        if (!date && now - heard_at > ARRIVAL_MS)
             return error_set(err, STATUS_FAILED, "task 0 has not come to %s; " SHARED_DISK_ADVICE, folder);
+        if (date && now - heard_at > SILENCE_MS)
+            return error_set(err, STATUS_FAILED, "task 0 was lost before it had started the scheduler");
     }
 }
 
@@ -142,6 +162,29 @@ static char *choose_host(const char *folder, const struct strings *arrivals)
     return host;
 }
 
+static void *touch_until_removed(void *path)
+{
+    while (utimensat(AT_FDCWD, path, NULL, 0) == 0 || errno != ENOENT)
+        poll(NULL, 0, TOUCH_MS);
+    free(path);
+    return NULL;
+}
+
+static enum status show_life(const char *folder, struct error *err)
+{
+    char *path = path_join(folder, name_of_task(0).string);
+    pthread_t thread;
+    sigset_t mask = signals_block_asynchronous();
+    errno = pthread_create(&thread, NULL, touch_until_removed, path);
+    pthread_sigmask(SIG_SETMASK, &mask, NULL);
+    if (errno != 0) {
+        free(path);
+        return error_set_errno(err, STATUS_FAILED, "start a thread");
+    }
+    pthread_detach(thread);
+    return STATUS_OK;
+}
+
 static void remove_earlier_folders(const struct slurm *slurm, const char *out)
 {
     char *glob = string_format(".slurm-%s-!(%" PRId64 "-*)", slurm->job, slurm->restarts);
@@ -154,6 +197,8 @@ enum status allocation_open(const struct slurm *slurm, const char *out, struct a
 {
     remove_earlier_folders(slurm, out);
     enum status status = arrive(slurm, out, allocation, err);
+    if (status == STATUS_OK)
+        status = show_life(allocation->folder, err);
     if (status != STATUS_OK)
         return status;
 

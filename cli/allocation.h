@@ -1,7 +1,7 @@
 /* Makes one cluster of the `troupe run` that srun starts on each node. Task 0 runs the scheduler and follows
  * the job, and every task runs a node agent. They meet in a private folder on the disk that they share:
  *
- *     N              task N has arrived, and has this address
+ *     N              task N has arrived, and has this address; task 0 touches its file to show that it lives
  *     gpus           the job uses GPUs
  *     cluster.yaml   the scheduler listens
  *

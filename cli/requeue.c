@@ -122,8 +122,8 @@ static enum status take_over(const struct slurm *slurm, const struct record *ear
                              struct attempt *attempt, struct error *err)
 {
     attempt->continues = true;
-    attempt->is_superfluous = earlier->end == ATTEMPT_SUCCEEDED;
-    if (attempt->is_superfluous)
+    attempt->has_succeeded = earlier->end == ATTEMPT_SUCCEEDED;
+    if (attempt->has_succeeded)
         return attempt_record(slurm, attempt, folder, ATTEMPT_SUCCEEDED, err);
     if ((uint64_t)earlier->job_digest != attempt->job_digest)
         return error_set(

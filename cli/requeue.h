@@ -9,9 +9,9 @@ enum attempt_end { ATTEMPT_UNFINISHED, ATTEMPT_INTERRUPTED, ATTEMPT_SUCCEEDED };
 
 /* One start of the run. */
 struct attempt {
-    bool continues;      /* an earlier start made the folder */
-    bool is_superfluous; /* and it succeeded */
-    uint64_t identity;   /* the job's, at every start */
+    bool continues; /* an earlier start made the folder */
+    bool has_succeeded;
+    uint64_t identity; /* the job's, at every start */
 
     uint64_t job_digest;
     int64_t checkpoints; /* how many the run had taken before it */

@@ -109,6 +109,8 @@ static void take_signal(struct run *run, int caught)
     if (caught == SIGCHLD) {
         if (local_reap(&run->cluster))
             timer_start(run->client.loop, &run->deadline, FINAL_STATUS_MS, give_up, run);
+    } else if (caught == SIGURG && !run->slurm.job) {
+        return;
     } else if (caught == SIGUSR2 || (caught == SIGUSR1 && run->job->n_command > 0 && !run->slurm.is_step)) {
         /* The node would signal all of a command's processes, and the scheduler tells only its program. */
         pid_t messenger =
@@ -118,8 +120,8 @@ static void take_signal(struct run *run, int caught)
     } else if (!run->interruption) {
         run->interruption = caught == SIGINT ? string_copy("interrupted by Ctrl-C (SIGINT)")
                                              : string_format("interrupted by SIG%s", signal_name(caught));
-        if (caught == SIGUSR1 && run->slurm.is_step)
-            run->requeue_for = "SIGUSR1 says that its time is nearly up";
+        if (caught == SIGURG || (caught == SIGUSR1 && run->slurm.is_step))
+            run->requeue_for = "the signal says that its time is nearly up";
         cancel(run, caught, false);
     } else if (caught == SIGINT || caught == SIGQUIT) {
         cancel(run, caught, true);
@@ -248,8 +250,8 @@ static enum status run_attempt(struct run *run, const char *folder, struct error
         return supervise(run, folder, err);
     if (run->attempt.continues)
         fprintf(stderr, "troupe: Slurm job %s was requeued, and its run in %s %s\n", run->slurm.job, folder,
-                run->attempt.is_superfluous ? "has already succeeded" : "goes on");
-    if (run->attempt.is_superfluous)
+                run->attempt.has_succeeded ? "has already succeeded" : "goes on");
+    if (run->attempt.has_succeeded)
         return STATUS_OK;
 
     enum status status = attempt_record(&run->slurm, &run->attempt, folder, ATTEMPT_UNFINISHED, err);

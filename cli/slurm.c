@@ -23,12 +23,13 @@ static enum status read_number(const char *name, int64_t *out, struct error *err
     return argument_integer(name, variable(name, NULL), 0, INT32_MAX, out, err);
 }
 
-/* The values of --env may differ from one start to the next, and from node to node. */
+/* Of the words that say what to run. Those that say how to watch it may name the node. */
 static uint64_t digest_of(const struct arguments *arguments)
 {
     struct text all = {0};
     for (int flag = 0; flag < FLAG_COUNT; flag++)
-        for (size_t i = 0; flag != FLAG_ENV && i < arguments->lists[flag].count; i++)
+        for (size_t i = 0; flag != FLAG_DASHBOARD && flag != FLAG_TRACE && i < arguments->lists[flag].count;
+             i++)
             text_printf(&all, "%s=%s%c", flags[flag].name, arguments->lists[flag].items[i], '\0');
     for (char **operand = arguments->operands; *operand; operand++)
         text_printf(&all, "%s%c", *operand, '\0');
@@ -36,6 +37,17 @@ static uint64_t digest_of(const struct arguments *arguments)
     uint64_t digest = XXH3_64bits(all.data, all.length);
     text_free(&all);
     return digest;
+}
+
+/* One task of an array has the array's own id, which to scontrol means all of them. */
+static const char *job_id(void)
+{
+    static char of_task[64];
+    const char *id = variable("SLURM_JOB_ID", "");
+    if (strcmp(id, variable("SLURM_ARRAY_JOB_ID", "")) != 0)
+        return id;
+    snprintf(of_task, sizeof of_task, "%s_%s", id, variable("SLURM_ARRAY_TASK_ID", ""));
+    return of_task;
 }
 
 static enum status read_step(struct slurm *slurm, struct error *err)
@@ -79,7 +91,7 @@ enum status slurm_detect(const struct arguments *arguments, struct slurm *out, s
         return STATUS_OK;
 
     *out = (struct slurm){
-        .job = getenv("SLURM_JOB_ID"),
+        .job = job_id(),
         .cluster = variable("SLURM_CLUSTER_NAME", ""),
         .step = variable("SLURM_STEP_ID", ""),
         .node = variable("SLURMD_NODENAME", "local"),

@@ -5,7 +5,7 @@
 
 #include <stdbool.h>
 
-/* The strings are the environment's. */
+/* The strings last as long as the process. */
 struct slurm {
     const char *job; /* its id; NULL if Slurm has no say in this run */
     const char *cluster, *step, *node;

@@ -13,8 +13,9 @@
 # Go on when a node is lost.
 #SBATCH --no-kill
 
-# Take a checkpoint two minutes before the time limit, and go on when there is time again.
-#SBATCH --signal=USR1@120
+# Take a checkpoint two minutes before the time limit, and go on when there is time again. Slurm signals every
+# process, and SIGURG harms none of them.
+#SBATCH --signal=URG@120
 #SBATCH --requeue
 #SBATCH --open-mode=append
 

@@ -30,6 +30,7 @@ def shuffled(seed: int, lane: int, epoch: int, count: int, /) -> bytes: ...  # a
 def attach(ticket: str, keys: str, accepted: list[str], /) -> tuple[str, int]: ...  # the job's YAML, and a GPU
 def fail_unattached(ticket: str, message: str, /) -> None: ...  # as client_report_failure
 def stack_signal() -> int: ...  # that a worker gets when it is evicted for a stall
+def obey_only_parent() -> None: ...  # as signals_obey_only_parent
 def is_attached() -> bool: ...
 def join(
     state: State,

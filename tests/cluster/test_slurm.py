@@ -3,13 +3,22 @@
 tests/slurm has the same under a real Slurm.
 """
 
+import contextlib
 import json
 import os
 import signal
 
 import pytest
-from harness import ENDLESS, EXACT, Results, as_flags, assert_same_training, kill_together, wait_until
-from programs import STEPS
+from harness import (
+    ENDLESS,
+    EXACT,
+    Results,
+    as_flags,
+    assert_same_training,
+    kill_together,
+    wait_until,
+)
+from programs import STEPS, under_shell
 
 QUICK = {"recovery__timeout": "1s"}
 
@@ -49,7 +58,7 @@ class Step(Results):
 class SlurmJob:
     def __init__(self, project, faults):
         self.project, self.faults, self.id, self.restarts, self.steps = project, faults, 7, 0, 0
-        self.requests = project.folder / "requests"
+        self.requests, self.variables = project.folder / "requests", {}
         scontrol = project.folder / "bin/scontrol"
         scontrol.parent.mkdir()
         scontrol.write_text(f'#!/bin/sh\necho "$@" >>{self.requests}\n')
@@ -69,7 +78,7 @@ class SlurmJob:
                 "CPUS_ON_NODE": cpus,
                 "LAUNCH_NODE_IPADDR": "127.0.0.1",
             }
-            env = {f"SLURM_{name}": str(value) for name, value in variables.items()}
+            env = {f"SLURM_{name}": str(value) for name, value in (variables | self.variables).items()}
             env |= {"SLURMD_NODENAME": f"n{task}", "PATH": f"{self.project.folder}/bin:{os.environ['PATH']}"}
             options = self.faults.options | {"env": self.faults.options["env"] | env}
             started.append(self.project.command("run", *as_flags(settings), *arguments, **options))
@@ -122,13 +131,13 @@ def test_a_command_runs_in_our_folder_and_task_0_shows_all_its_output(slurm):
 
 @pytest.mark.parametrize(
     ("number", "nodes", "settings"),
-    [(signal.SIGUSR1, 2, {}), (signal.SIGTERM, 2, {"checkpoint__dir": "saved"}), (signal.SIGUSR1, 1, {})],
+    [(signal.SIGURG, 2, {}), (signal.SIGTERM, 2, {"checkpoint__dir": "saved"}), (signal.SIGUSR1, 1, {})],
     ids=["warned", "preempted", "alone"],
 )
 def test_a_requeued_job_goes_on_in_its_folder_and_loses_no_step(slurm, reference, number, nodes, settings):
     job = {"nodes": nodes, "callbacks": ["csv_logger"], **EXACT, **settings}
     slurm.interrupt_at(6, number, "job.yaml", **job)
-    assert slurm.take_requests() == (number == signal.SIGUSR1)
+    assert slurm.take_requests() == (number != signal.SIGTERM)
 
     run = slurm.requeue().srun("job.yaml", **job).finish()
     assert_same_training(run, reference)
@@ -137,21 +146,46 @@ def test_a_requeued_job_goes_on_in_its_folder_and_loses_no_step(slurm, reference
     assert (run.out / "metrics.csv").read_text() == (reference.out / "metrics.csv").read_text()
 
 
-def test_a_program_goes_on_when_it_is_requeued(slurm, program, undisturbed_result):
-    arguments = ["-n", 2, "--out", "out", "--", *program.command(trainer={"exact": True})]
+@pytest.mark.parametrize("number", [signal.SIGURG, signal.SIGUSR1, signal.SIGTERM], ids=lambda n: n.name)
+def test_a_program_goes_on_even_if_the_signal_kills_its_shell(slurm, program, undisturbed_result, number):
+    arguments = ["-n", 2, "--out", "out", "--", *under_shell(program.command(trainer={"exact": True}))]
     program.hold("step4")
     run = slurm.srun(*arguments, out="out")
     program.await_at("step4", 0, 1)
-    run.signal_all(signal.SIGUSR1)
+    run.signal_all(number)
     wait_until(lambda: "waiting for the last checkpoint" in run.stderr, "the job is cancelled")
     program.release("step4")
-    run.finish(130)
-    assert slurm.take_requests()
+    assert run.finish(130).column("step") == STEPS[:4] and program.reached("exit") == [0, 1]
+    assert slurm.take_requests() == (number != signal.SIGTERM)
 
     run = slurm.requeue().srun(*arguments, out="out").finish()
     assert run.column("step")[-4:] == STEPS[-4:] and run.column("step").count(1) == 1
     assert program.result() == undisturbed_result
     assert run.tasks[0].stdout.count("device cpu") == 2  # and not the first start's again
+
+
+@pytest.mark.parametrize("number", [signal.SIGURG, signal.SIGUSR1, signal.SIGTERM], ids=lambda n: n.name)
+def test_a_command_that_saves_and_exits_at_the_signal_has_not_finished(slurm, number):
+    script = (
+        "test -e saved-$RANK && exit; trap 'touch saved-$RANK; exit 0' TERM USR1; echo up; sleep 1000 & wait"
+    )
+    run = slurm.srun("-n", 2, "--", "sh", "-c", script, out="runs/sh-1")
+    wait_until(lambda: run.tasks[0].stdout == "up\nup\n", "both ranks run")
+    for task in reversed(run.tasks):  # the commands come before the task that stops the job
+        for pid in sorted(task.processes(), key=lambda pid: pid == task.process.pid):
+            with contextlib.suppress(ProcessLookupError):
+                os.kill(pid, number)
+    run.finish(130)
+    assert len(list(slurm.project.folder.glob("saved-*"))) == 2
+
+    run = slurm.requeue().srun("-n", 2, "--", "sh", "-c", script, out="runs/sh-1").finish()
+    assert "runs/sh-1 goes on" in run.stderr
+
+
+def test_one_task_of_an_array_does_not_requeue_the_others(slurm):
+    slurm.variables = {"ARRAY_JOB_ID": slurm.id, "ARRAY_TASK_ID": 3}
+    slurm.interrupt_at(3, signal.SIGURG, "job.yaml")
+    assert slurm.requests.read_text() == f"requeue {slurm.id}_3\n"
 
 
 def test_a_job_that_was_killed_goes_back_to_its_checkpoint(slurm, reference, faults):
@@ -221,6 +255,17 @@ def test_each_line_of_a_script_finds_its_own_run(slurm):
     assert "runs/sh-2 has already succeeded" in run("job.yaml", 0)
     assert "runs/sh-3 goes on" in run("later", 0)
     assert (slurm.project.folder / "ran").read_text().split() == ["job.yaml", "job.yaml", "later", "later"]
+
+
+def test_runs_differ_by_their_env_and_not_by_how_they_are_watched(slurm):
+    def run(*flags):
+        return slurm.srun("job.yaml", *flags).finish().stderr
+
+    run("--env=SEED=1", "--trace=trace.json")
+    slurm.requeue()
+    assert "already" not in run("--env=SEED=2") and "runs/small-1 has already succeeded" in run(
+        "--env=SEED=1"
+    )
 
 
 def test_another_slurm_job_never_takes_over_a_folder(slurm):

@@ -2,12 +2,14 @@
 
 import os
 import signal
+import sys
 import time
 
 import pytest
 import torch
 from harness import BACKENDS, wait_until
 from looping import (
+    Programs,
     assert_close,
     assert_no_step_lost,
     assert_same_bits,
@@ -243,3 +245,24 @@ def test_a_signal_takes_a_checkpoint_at_the_next_steps_end(programs, calm, numbe
     os.unlink("hold")
     wait_until(lambda: {13, 14} & set(run.column("step", "checkpoint")), "there is a checkpoint")
     assert_same_bits(programs.finish(run).result, expected)
+
+
+def loaded_by_workers(make_loop):
+    model, optimizer, _ = ingredients()
+    loader = DataLoader(samples(4000), batch_size=4, num_workers=1, multiprocessing_context="fork")
+    loop = make_loop(model, optimizer, loader)
+    for _ in loop.epochs(1000):
+        for step in loop.steps():
+            while loop.global_step == 3 and not os.path.exists("go"):
+                open(f"held {loop.rank}", "w").close()
+                time.sleep(0.01)
+            train_step(step, model, optimizer)
+
+
+def test_a_batch_systems_signal_to_every_process_spares_the_loaders_workers(project):
+    run = Programs(project, [sys.executable]).start(loaded_by_workers, 2)
+    wait_until(lambda: len(list(project.folder.glob("held *"))) == 2, "the workers wait")
+    run.signal_all(signal.SIGTERM)
+    wait_until(lambda: "waiting for the last checkpoint" in run.stderr, "the job is cancelled")
+    (project.folder / "go").touch()
+    assert run.finish(130).checkpoints() == [run.last("step")["step"]] and "Traceback" not in run.stderr

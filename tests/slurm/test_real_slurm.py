@@ -14,6 +14,8 @@ JOB = {
     "checkpoint__every_steps": 10**6,
 }
 
+SIGNALLING = [["scancel", "--signal=URG"], ["scancel", "--signal=USR1"], ["scontrol", "requeue"]]
+
 PROGRAM = """
 import torch, troupe
 
@@ -21,7 +23,7 @@ torch.manual_seed(0)
 data = torch.utils.data.TensorDataset(torch.randn(4096, 8), torch.randn(4096, 1))
 model = torch.nn.Sequential(torch.nn.Linear(8, 64), torch.nn.Dropout(0.1), torch.nn.Linear(64, 1))
 optimizer = torch.optim.AdamW(model.parameters())
-loader = torch.utils.data.DataLoader(data, batch_size=2, shuffle=True)
+loader = torch.utils.data.DataLoader(data, batch_size=2, shuffle=True, num_workers=1)
 loop = troupe.Loop(model, optimizer, loader, batches_per_step=4, exact=True)
 for epoch in loop.epochs(3):
     for step in loop.steps():
@@ -69,9 +71,7 @@ def assert_resumed_once(job, results):
     assert steps == list(range(1, len(steps) + 1)) and steps[-1] > second["step"]
 
 
-@pytest.mark.parametrize(
-    "command", [["scancel", "--signal=USR1"], ["scontrol", "requeue"]], ids=lambda c: c[0]
-)
+@pytest.mark.parametrize("command", SIGNALLING, ids=" ".join)
 def test_a_job_on_two_nodes_is_signalled_and_requeued(slurm, project, reference, command):
     job, results = begin(slurm, project, "job.yaml", *as_flags(JOB))
     slurm.run(*command, job.id)
@@ -80,12 +80,10 @@ def test_a_job_on_two_nodes_is_signalled_and_requeued(slurm, project, reference,
     assert not slurm.tasks_on("n1") and not slurm.tasks_on("n2")
 
 
-@pytest.mark.parametrize(
-    "command", [["scancel", "--signal=USR1"], ["scontrol", "requeue"]], ids=lambda c: c[0]
-)
-def test_so_is_a_pytorch_program(slurm, project, command):
+@pytest.mark.parametrize("command", SIGNALLING, ids=" ".join)
+def test_so_is_a_pytorch_program_with_a_shell_and_loader_workers(slurm, project, command):
     (project.folder / "train.py").write_text(PROGRAM)
-    job, results = begin(slurm, project, "-n", 2, "--", "python", "train.py")
+    job, results = begin(slurm, project, "-n", 2, "--", "sh", "-c", "python train.py; exit")
     slurm.run(*command, job.id)
     assert_resumed_once(job, results)
     assert slurm.run("python", "train.py", cwd=project.folder) in job.output

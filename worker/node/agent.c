@@ -133,7 +133,7 @@ static void take_signals(void *context)
     bool is_in_allocation = settings->is_private && !contact_is_private(&settings->contact);
     for (int caught; (caught = signals_next(service->signals, NULL));) {
         worker_handles_reap(&service->agent);
-        if (caught != SIGCHLD)
+        if (caught != SIGCHLD && caught != SIGURG)
             (is_in_allocation ? take_signal_in_allocation : take_signal)(service, caught);
     }
 }

@@ -73,6 +73,8 @@ enum status child_spawn(struct loop *loop, const struct agent_settings *node, co
         mmap(NULL, sizeof *supervised, PROT_READ | PROT_WRITE, MAP_SHARED | MAP_ANONYMOUS, -1, 0);
     if (supervised == MAP_FAILED)
         return error_set_errno(err, STATUS_FAILED, "make a shared page");
+    supervised->stop_timeout_ms = order->stop_timeout_ms;
+    supervised->is_in_batch_job = getenv("SLURM_JOB_ID") != NULL;
 
     struct child *child = memory_new(1, sizeof *child);
     *child = (struct child){loop,
@@ -142,7 +144,7 @@ void child_stop(struct child *child, int signal, int64_t grace_ms)
         timer_start(child->loop, &child->grace, grace_ms, kill_all, child);
     if (child->crash_context)
         child->crash_context->is_told_to_stop = true;
-    child->told_to_stop = true;
+    child->told_to_stop = child->supervised->is_told_to_stop = true;
     if (child->was_signalled || grace_ms == 0 || signal == CHILD_NO_SIGNAL)
         return;
 

@@ -3,6 +3,7 @@
 
 #include "base/memory.h"
 #include "base/path.h"
+#include "base/signals.h"
 #include "base/stack_trace.h"
 #include "rpc/client/attach.h"
 #include "rpc/job/job.h"
@@ -190,6 +191,13 @@ static PyObject *stack_signal(PyObject *module, PyObject *unused)
     return PyLong_FromLong(STACK_TRACE_SIGNAL);
 }
 
+static PyObject *obey_only_parent(PyObject *module, PyObject *unused)
+{
+    (void)module, (void)unused;
+    signals_obey_only_parent();
+    Py_RETURN_NONE;
+}
+
 static PyObject *is_attached(PyObject *module, PyObject *unused)
 {
     (void)module, (void)unused;
@@ -239,6 +247,7 @@ PyMethodDef binding_lifecycle_methods[] = {
     {"fail", fail, METH_VARARGS, NULL},
     {"failure", failure, METH_NOARGS, NULL},
     {"fail_unattached", fail_unattached, METH_VARARGS, NULL},
+    {"obey_only_parent", obey_only_parent, METH_NOARGS, NULL},
     {"stack_signal", stack_signal, METH_NOARGS, NULL},
     {0},
 };

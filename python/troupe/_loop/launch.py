@@ -7,11 +7,13 @@ import subprocess
 import sys
 from collections.abc import Mapping, Sequence
 from contextlib import ExitStack
+from functools import cache
 from pathlib import Path
 from typing import Any
 
 import torch
 import yaml
+from torch.utils.data._utils import signal_handling
 
 from .. import _engine
 from .._command import PathLike, as_yaml, failure, started
@@ -70,6 +72,17 @@ def refuse_other_launchers(environment: Mapping[str, str]) -> None:
             )
 
 
+@cache
+def protect_loader_workers() -> None:
+    """A batch system signals every process, and the program needs its forked workers until its checkpoint."""
+
+    def set_both() -> None:
+        torch._C._set_worker_signal_handlers()
+        _engine.obey_only_parent()
+
+    signal_handling._set_worker_signal_handlers = set_both  # type: ignore[attr-defined]
+
+
 class Launch:
     def __init__(
         self,
@@ -89,6 +102,7 @@ class Launch:
             )
 
         stop_reporting()
+        protect_loader_workers()
         if ticket:
             faulthandler.register(_engine.stack_signal(), file=STDERR)
         try:
