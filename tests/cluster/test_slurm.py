@@ -3,7 +3,6 @@
 tests/slurm has the same under a real Slurm.
 """
 
-import contextlib
 import json
 import os
 import signal
@@ -16,6 +15,8 @@ from harness import (
     as_flags,
     assert_same_training,
     kill_together,
+    parent_of,
+    until_exists,
     wait_until,
 )
 from programs import STEPS, under_shell
@@ -166,15 +167,15 @@ def test_a_program_goes_on_even_if_the_signal_kills_its_shell(slurm, program, un
 
 @pytest.mark.parametrize("number", [signal.SIGURG, signal.SIGUSR1, signal.SIGTERM], ids=lambda n: n.name)
 def test_a_command_that_saves_and_exits_at_the_signal_has_not_finished(slurm, number):
-    script = (
-        "test -e saved-$RANK && exit; trap 'touch saved-$RANK; exit 0' TERM USR1; echo up; sleep 1000 & wait"
-    )
+    script = "test -e saved-$RANK && exit; trap 'touch saved-$RANK; exit 0' TERM USR1; echo $$; "
+    script += until_exists("never")
     run = slurm.srun("-n", 2, "--", "sh", "-c", script, out="runs/sh-1")
-    wait_until(lambda: run.tasks[0].stdout == "up\nup\n", "both ranks run")
-    for task in reversed(run.tasks):  # the commands come before the task that stops the job
-        for pid in sorted(task.processes(), key=lambda pid: pid == task.process.pid):
-            with contextlib.suppress(ProcessLookupError):
-                os.kill(pid, number)
+    wait_until(lambda: run.tasks[0].stdout.count("\n") == 2, "both ranks run")
+    shells = list(map(int, run.tasks[0].stdout.split()))
+    for pid in [*map(parent_of, shells), *shells]:
+        os.kill(pid, number)
+    wait_until(lambda: number == signal.SIGURG or not any(map(parent_of, shells)), "they end before the rest")
+    run.signal_all(number)
     run.finish(130)
     assert len(list(slurm.project.folder.glob("saved-*"))) == 2
 

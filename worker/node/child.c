@@ -144,7 +144,8 @@ void child_stop(struct child *child, int signal, int64_t grace_ms)
         timer_start(child->loop, &child->grace, grace_ms, kill_all, child);
     if (child->crash_context)
         child->crash_context->is_told_to_stop = true;
-    child->told_to_stop = child->supervised->is_told_to_stop = true;
+    child->supervised->is_told_to_stop = true;
+    child->told_to_stop = true;
     if (child->was_signalled || grace_ms == 0 || signal == CHILD_NO_SIGNAL)
         return;
 
