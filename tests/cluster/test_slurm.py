@@ -172,7 +172,9 @@ def test_a_command_that_saves_and_exits_at_the_signal_has_not_finished(slurm, nu
     run = slurm.srun("-n", 2, "--", "sh", "-c", script, out="runs/sh-1")
     wait_until(lambda: run.tasks[0].stdout.count("\n") == 2, "both ranks run")
     shells = list(map(int, run.tasks[0].stdout.split()))
-    for pid in [*map(parent_of, shells), *shells]:
+    supervisors = list(map(parent_of, shells))
+    assert set(supervisors) <= {pid for task in run.tasks for pid in task.processes()}
+    for pid in supervisors + shells:
         os.kill(pid, number)
     wait_until(lambda: number == signal.SIGURG or not any(map(parent_of, shells)), "they end before the rest")
     run.signal_all(number)

@@ -13,7 +13,7 @@ cp "${programs[@]}" "$bundle/bin"
 mkdir "$bundle/lib/troupe"
 cp -r "$build"/lib/troupe/*/ "$engine" "$bundle/lib/troupe"
 # The symbols' names stay, for the stacks of a worker that is stuck.
-find "$bundle"/{bin,lib/troupe} -type f -exec strip --strip-debug {} +
+find "$bundle"/{bin,lib/troupe} -type f ! -name '*.py*' -exec strip --strip-debug {} +
 ldd "${programs[@]}" "$engine" | awk '$2 == "=>" { print $3 }' | sort -u |
     grep -vE '/lib(c|m|dl|rt|pthread|stdc\+\+|gcc_s)\.so' | xargs cp -L -t "$bundle/lib/system"
 
