@@ -30,7 +30,7 @@ def pause(width: int) -> Callable[[str], float]:
 
 MEASURES = {
     "MLP on shm, samples/s": mlp_rate(),
-    "MLP on Gloo, samples/s": mlp_rate("backend=gloo"),
+    "MLP on TCP, samples/s": mlp_rate("backend=gloo"),
     "MLP with a mirror, samples/s": mlp_rate("recovery.mirrors=1"),
     "GPT, tokens/s": gpt_rate,
     **{f"Recovery of a model {name}, ms": pause(width) for name, width in SIZES.items()},
