@@ -33,7 +33,8 @@ troupe_library(scheduler_service
 troupe_library(scheduler SOURCES scheduler.c USES scheduler_service)
 
 troupe_library(dashboard
-  SOURCES dashboard/curve.c dashboard/metrics.c dashboard/page.c dashboard/server.c dashboard/views.c
+  SOURCES dashboard/curve.c dashboard/differences.c dashboard/json_values.c dashboard/metrics.c dashboard/page.c
+          dashboard/series.c dashboard/server.c dashboard/views.c
   USES scheduler_storage PkgConfig::http)
 file(GLOB page_parts CONFIGURE_DEPENDS dashboard/page/*)
 set_source_files_properties(dashboard/page.c PROPERTIES

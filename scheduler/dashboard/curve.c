@@ -5,66 +5,125 @@
 #include "base/clock.h"
 #include "base/memory.h"
 #include "base/numbers.h"
+#include "scheduler/dashboard/json_values.h"
 #include "scheduler/storage/results.h"
 
-#include <inttypes.h>
+#include <jansson.h>
 #include <math.h>
 #include <stdlib.h>
 #include <string.h>
 
 #define OPENING "{\"event\": \""
+#define KEY(name) "\"" name "\": "
 
-enum { MAX_SPANS = 1000, MAX_EVENTS = 500, MAX_PROFILES = 1024 };
-enum { BLOCK_BYTES = 1 << 20, BLOCKS_AT_ONCE = 48, END_BYTES = 64 << 10 };
+enum { MAX_MARKS = 500, MAX_PROFILES = 1024, MAX_LOGGED = 1000, MAX_NAME_BYTES = 256 };
+enum { BLOCK_BYTES = 1 << 20, BLOCKS_AT_ONCE = 32, END_BYTES = 64 << 10 };
 
-/* NaN for null. */
-static double number_after(const char *line, const char *key)
+/* A job may log a metric for each of its tensors. The later ones get fewer spans, to hold it to 16 MiB. */
+enum { MAX_SPANS = 1000, DETAILED_LOGGED = 100, MAX_LATER_SPANS = 250 };
+
+enum field { LOSS, VAL_LOSS, VAL_ACCURACY, RATE, LR, GRAD_NORM, LOSS_SCALE, WORLD_SIZE, FIELD_COUNT };
+enum source { FROM_STEP = 1, FROM_VALIDATION };
+
+static const struct {
+    const char *name, *key;
+    enum source source;
+} fields[FIELD_COUNT] = {
+    [LOSS] = {"loss", KEY("loss"), FROM_STEP},
+    [VAL_LOSS] = {"val_loss", KEY("val_loss"), FROM_VALIDATION},
+    [VAL_ACCURACY] = {"val_accuracy", KEY("val_accuracy"), FROM_VALIDATION},
+    [RATE] = {.name = "samples_per_second"},
+    [LR] = {"lr", KEY("lr"), FROM_STEP},
+    [GRAD_NORM] = {"grad_norm", KEY("grad_norm"), FROM_STEP},
+    [LOSS_SCALE] = {"loss_scale", KEY("loss_scale"), FROM_STEP},
+    [WORLD_SIZE] = {"world_size", KEY("world_size"), FROM_STEP},
+};
+
+/* NULL if the line lacks that key. */
+static const char *text_after(const char *line, const char *key)
 {
     const char *found = strstr(line, key);
-    return found && found[strlen(key)] != 'n' ? strtod(found + strlen(key), NULL) : NAN;
+    return found ? found + strlen(key) : NULL;
 }
 
-static void merge(struct span *into, const struct span *next)
+/* NaN for null, and for no text. */
+static double number_at(const char *text)
 {
-    into->last = next->last;
-    into->loss += next->loss;
-    into->least = fmin(into->least, next->least);
-    into->most = fmax(into->most, next->most);
-    into->losses += next->losses;
-    into->samples += next->samples;
-    into->seconds += next->seconds;
+    return text && *text != 'n' ? strtod(text, NULL) : NAN;
 }
 
-static void add_span(struct curve *curve, struct span span)
+/* Negative if it has none. */
+static int64_t step_of(const char *line)
 {
-    if (curve->count > 0 &&
-        curve->spans[curve->count - 1].first >> curve->doublings == span.first >> curve->doublings)
-        merge(&curve->spans[curve->count - 1], &span);
-    else
-        curve->spans[curve->count++] = span;
+    const char *text = text_after(line, KEY("step"));
+    return text ? strtoll(text, NULL, 10) : -1;
+}
+
+static void add_fields(struct curve *curve, enum source source, int64_t step, const char *line)
+{
+    for (size_t i = 0; step >= 0 && i < FIELD_COUNT; i++) {
+        const char *text = fields[i].source == source ? text_after(line, fields[i].key) : NULL;
+        if (text)
+            series_add(curve->series[i], step, number_at(text));
+    }
+}
+
+static void roll_back(struct curve *curve, int64_t step)
+{
+    for (size_t i = 0; step >= 0 && i < curve->series_count; i++)
+        series_roll_back(curve->series[i], step);
+    if (step >= 0 && step < curve->step)
+        curve->step = step;
 }
 
 static void add_step(struct curve *curve, const char *line)
 {
-    double time = number_after(line, "\"time\": "), loss = number_after(line, "\"loss\": "),
-           step = number_after(line, "\"step\": ");
-    if (!(step >= 0 && step < 0x1p53))
+    int64_t step = step_of(line);
+    if (step < 0)
         return;
-    while (curve->count > 0 && curve->spans[curve->count - 1].first >= (int64_t)step) /* after a rollback */
-        curve->count--;
-    while (curve->count == MAX_SPANS) {
-        curve->doublings++;
-        curve->count = 0;
-        for (size_t i = 0; i < MAX_SPANS; i++)
-            add_span(curve, curve->spans[i]);
-    }
+    if (step <= curve->step)
+        roll_back(curve, step - 1);
+    add_fields(curve, FROM_STEP, step, line);
 
+    double time = number_at(text_after(line, KEY("time")));
     bool is_timed = curve->time > 0;
-    add_span(curve, (struct span){(int64_t)step, (int64_t)step, isnan(loss) ? 0 : loss, loss, loss,
-                                  !isnan(loss), is_timed ? number_after(line, "\"samples\": ") : 0,
-                                  is_timed ? time - curve->time : 0});
+    series_add_rate(curve->series[RATE], step, is_timed ? number_at(text_after(line, KEY("samples"))) : 0,
+                    is_timed ? time - curve->time : 0);
+    curve->step = step;
     curve->time = time;
-    curve->latest_loss = loss;
+}
+
+/* `literal` is a JSON string. NULL if the metric is left out. */
+static struct series *start_logged(struct curve *curve, const char *literal)
+{
+    size_t count = curve->logged.count;
+    json_t *name = count < MAX_LOGGED ? json_loads(literal, JSON_DECODE_ANY, NULL) : NULL;
+    struct series *series = NULL;
+    if (json_is_string(name) && json_string_length(name) <= MAX_NAME_BYTES) {
+        series = series_create(string_format("metric:%s", json_string_value(name)),
+                               count < DETAILED_LOGGED ? MAX_SPANS : MAX_LATER_SPANS);
+        *APPEND(curve->series, curve->series_count) = series;
+        string_map_put(&curve->logged, literal)->value = series;
+    }
+    curve->has_left_out |= !series;
+    json_decref(name);
+    return series;
+}
+
+/* A quote inside the name is escaped, so nothing there can be taken for a key. Cuts the line short. */
+static void add_metric(struct curve *curve, char *line)
+{
+    static const char after_name[] = ", " KEY("value");
+    int64_t step = step_of(line);
+    const char *literal = text_after(line, KEY("name"));
+    char *end = strstr(line, after_name);
+    if (step < 0 || !literal || !end)
+        return;
+
+    *end = '\0';
+    struct series *series = string_map_get(&curve->logged, literal);
+    if (series || (series = start_logged(curve, literal)))
+        series_add(series, step, number_at(end + strlen(after_name)));
 }
 
 static void keep_latest(struct strings *events, const char *line, size_t most)
@@ -76,19 +135,10 @@ static void keep_latest(struct strings *events, const char *line, size_t most)
     strings_add(events, string_copy(line));
 }
 
-static void add_validation(struct curve *curve, const char *line)
+static void add_rollback(struct curve *curve, const char *line)
 {
-    struct strings *kept = &curve->validations;
-    if (kept->count == MAX_EVENTS) {
-        for (size_t i = 0; i < MAX_EVENTS; i += 2) {
-            free(kept->items[i + 1]);
-            kept->items[i / 2] = kept->items[i];
-        }
-        kept->count /= 2;
-        curve->thinnings++;
-    }
-    if (curve->validations_seen++ % ((size_t)1 << curve->thinnings) == 0)
-        strings_add(kept, string_copy(line));
+    roll_back(curve, step_of(line));
+    keep_latest(&curve->marks, line, MAX_MARKS);
 }
 
 static bool is_event(const char *line, const char *opening)
@@ -96,14 +146,18 @@ static bool is_event(const char *line, const char *opening)
     return strncmp(line, opening, strlen(opening)) == 0;
 }
 
-static void add_line(struct curve *curve, const char *line)
+static void add_line(struct curve *curve, char *line)
 {
     if (is_event(line, OPENING "step\""))
         add_step(curve, line);
+    else if (is_event(line, OPENING "metric\""))
+        add_metric(curve, line);
     else if (is_event(line, OPENING "validation\""))
-        add_validation(curve, line);
-    else if (is_event(line, OPENING "membership\"") || is_event(line, OPENING "rollback\""))
-        keep_latest(&curve->marks, line, MAX_EVENTS);
+        add_fields(curve, FROM_VALIDATION, step_of(line), line);
+    else if (is_event(line, OPENING "rollback\""))
+        add_rollback(curve, line);
+    else if (is_event(line, OPENING "membership\""))
+        keep_latest(&curve->marks, line, MAX_MARKS);
     else if (is_event(line, OPENING "profile\""))
         keep_latest(&curve->profiles, line, MAX_PROFILES);
 }
@@ -125,8 +179,8 @@ bool curve_read(struct curve *curve, const char *folder)
 {
     if (results_size(folder, JOURNAL_EVENTS) < curve->offset)
         curve_free(curve);
-    if (!curve->spans)
-        curve->spans = memory_new(MAX_SPANS, sizeof *curve->spans);
+    for (size_t i = curve->series_count; i < FIELD_COUNT; i++)
+        *APPEND(curve->series, curve->series_count) = series_create(string_copy(fields[i].name), MAX_SPANS);
 
     char *block = memory_new(BLOCK_BYTES, 1);
     bool has_more = true;
@@ -143,27 +197,42 @@ void curve_read_end(struct curve *curve, const char *folder)
     curve_read(curve, folder);
 }
 
+double curve_loss(const struct curve *curve)
+{
+    return curve->series[LOSS]->latest;
+}
+
 double curve_rate(const struct curve *curve)
 {
     enum { LATEST_SPANS = 50, PATIENCE_SECONDS = 10, PATIENCE_STEPS = 3 };
-    if (curve->count == 0)
+    if (curve->series[RATE]->count == 0)
         return NAN;
-    const struct span *next = curve->spans + curve->count - size_min(curve->count, LATEST_SPANS);
-    struct span latest = *next++;
-    while (next < curve->spans + curve->count)
-        merge(&latest, next++);
+    struct span latest = series_tail(curve->series[RATE], LATEST_SPANS);
 
     double idle = (double)clock_unix_microseconds() / 1e6 - curve->time;
-    double step_seconds = latest.seconds / (double)(latest.last - latest.first + 1);
-    return idle > PATIENCE_SECONDS + PATIENCE_STEPS * step_seconds ? 0 : latest.samples / latest.seconds;
+    double step_seconds = latest.weight / (double)(latest.last - latest.first + 1);
+    return idle > PATIENCE_SECONDS + PATIENCE_STEPS * step_seconds ? 0 : latest.sum / latest.weight;
 }
 
-static void write_number(const char *separator, double number, struct text *out)
+static void write_names(const struct curve *curve, struct text *out)
 {
-    if (isfinite(number))
-        text_printf(out, "%s%.6g", separator, number);
-    else
-        text_printf(out, "%snull", separator);
+    text_printf(out, ", \"has_left_out\": %s, \"names\": [", curve->has_left_out ? "true" : "false");
+    for (size_t i = 0, written = 0; i < curve->series_count; i++)
+        if (curve->series[i]->count > 0)
+            write_json_string(written++ ? ", " : "", curve->series[i]->name, out);
+    text_printf(out, "]");
+}
+
+static void write_series(const struct curve *curve, const struct strings *wanted, struct text *out)
+{
+    text_printf(out, ", \"series\": [");
+    for (size_t i = 0, written = 0; i < curve->series_count; i++) {
+        if (curve->series[i]->count > 0 && strings_have(wanted, curve->series[i]->name)) {
+            text_printf(out, "%s", written++ ? ", " : "");
+            series_write_json(curve->series[i], out);
+        }
+    }
+    text_printf(out, "]");
 }
 
 static void write_events(const char *name, const struct strings *events, struct text *out)
@@ -174,29 +243,22 @@ static void write_events(const char *name, const struct strings *events, struct 
     text_printf(out, "]");
 }
 
-void curve_write_json(const struct curve *curve, struct text *out)
+void curve_write_json(const struct curve *curve, const struct strings *wanted, struct text *out)
 {
-    write_number(", \"rate\": ", curve_rate(curve), out);
-    text_printf(out, ", \"spans\": [");
-    for (const struct span *span = curve->spans; span < curve->spans + curve->count; span++) {
-        text_printf(out, "%s{\"step\": %" PRId64, span > curve->spans ? ", " : "", span->last);
-        write_number(", \"loss\": ", span->loss / span->losses, out);
-        write_number(", \"least\": ", span->least, out);
-        write_number(", \"most\": ", span->most, out);
-        write_number(", \"rate\": ", span->samples / span->seconds, out);
-        text_printf(out, "}");
-    }
-    text_printf(out, "]");
+    write_json_number(", \"rate\": ", curve_rate(curve), out);
+    write_names(curve, out);
+    write_series(curve, wanted, out);
     write_events("marks", &curve->marks, out);
-    write_events("validations", &curve->validations, out);
     write_events("profiles", &curve->profiles, out);
 }
 
 void curve_free(struct curve *curve)
 {
-    free(curve->spans);
+    for (size_t i = 0; i < curve->series_count; i++)
+        series_destroy(curve->series[i]);
+    free(curve->series);
+    string_map_free(&curve->logged, NULL);
     strings_free(&curve->marks);
-    strings_free(&curve->validations);
     strings_free(&curve->profiles);
     *curve = (struct curve){0};
 }

@@ -107,9 +107,9 @@ static void add_progress(struct page *page, const struct text *labels, const cha
 {
     struct curve curve = {0};
     curve_read_end(&curve, folder);
-    if (curve.count > 0) {
-        add(page, STEP, labels, (double)curve.spans[curve.count - 1].last);
-        add(page, LOSS, labels, curve.latest_loss);
+    if (curve.step > 0) {
+        add(page, STEP, labels, (double)curve.step);
+        add(page, LOSS, labels, curve_loss(&curve));
         add(page, RATE, labels, curve_rate(&curve));
     }
     curve_free(&curve);

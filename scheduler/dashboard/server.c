@@ -93,14 +93,58 @@ static bool matches(const char *path, const char *pattern, uint32_t *numbers)
     return !*path;
 }
 
-static enum status route(struct views *views, const char *path, struct answer *answer, struct error *err)
+/* Every value that the query gives that key, decoded. The caller frees them. */
+static struct strings query_values(const struct evhttp_uri *uri, const char *key)
 {
+    struct evkeyvalq fields;
+    struct strings values = {0};
+    const char *query = evhttp_uri_get_query(uri);
+    evhttp_parse_query_str(query ? query : "", &fields);
+    for (const struct evkeyval *field = fields.tqh_first; field; field = field->next.tqe_next)
+        if (strcmp(field->key, key) == 0)
+            strings_add(&values, string_copy(field->value));
+    evhttp_clear_headers(&fields);
+    return values;
+}
+
+static enum status answer_job(struct views *views, uint32_t job, const struct evhttp_uri *uri,
+                              struct text *out, struct error *err)
+{
+    struct strings series = query_values(uri, "series");
+    enum status status = view_job(views, job, &series, out, err);
+    strings_free(&series);
+    return status;
+}
+
+static enum status answer_differences(struct views *views, const struct evhttp_uri *uri, struct text *out,
+                                      struct error *err)
+{
+    struct strings given = query_values(uri, "job");
+    uint32_t *jobs = memory_new(given.count + 1, sizeof *jobs);
+    enum status status = STATUS_OK;
+    for (size_t i = 0; status == STATUS_OK && i < given.count; i++)
+        if (!matches(given.items[i], "#", &jobs[i]))
+            status = error_set(err, STATUS_INVALID, "expected a job's number, found %s",
+                               format_quoted(given.items[i]).string);
+    if (status == STATUS_OK)
+        status = view_differences(views, jobs, given.count, out, err);
+    free(jobs);
+    strings_free(&given);
+    return status;
+}
+
+static enum status route(struct views *views, const struct evhttp_uri *uri, struct answer *answer,
+                         struct error *err)
+{
+    const char *path = evhttp_uri_get_path(uri) ? evhttp_uri_get_path(uri) : "";
     uint32_t numbers[2] = {0};
     answer->type = "application/json";
     if (matches(path, "/api/cluster", numbers))
         return view_cluster(views, &answer->body, err);
-    if (matches(path, "/api/jobs/#", numbers) && numbers[0] > 0)
-        return view_job(views, numbers[0], &answer->body, err);
+    if (matches(path, "/api/jobs/#", numbers))
+        return answer_job(views, numbers[0], uri, &answer->body, err);
+    if (matches(path, "/api/differences", numbers))
+        return answer_differences(views, uri, &answer->body, err);
 
     if (matches(path, "/metrics", numbers)) {
         answer->type = "text/plain; version=0.0.4; charset=utf-8";
@@ -108,8 +152,7 @@ static enum status route(struct views *views, const char *path, struct answer *a
     }
     if (matches(path, "/api/jobs/#/logs/#", numbers)) {
         answer->type = PLAIN;
-        view_log(views, numbers[0], numbers[1], &answer->body);
-        return STATUS_OK;
+        return view_log(views, numbers[0], numbers[1], &answer->body, err);
     }
     if (!matches(path, "/", numbers))
         return error_set(err, STATUS_FAILED, "there is no such page");
@@ -124,6 +167,14 @@ static void refuse(struct answer *answer, int code, const char *why)
     answer->type = PLAIN;
     text_truncate(&answer->body, 0);
     text_printf(&answer->body, "%s\n", why);
+}
+
+static void refuse_with_error(struct answer *answer, enum status status, const struct error *err)
+{
+    if (status == STATUS_FAILED || status == STATUS_INVALID)
+        refuse(answer, status == STATUS_FAILED ? HTTP_NOTFOUND : HTTP_BADREQUEST, err->message);
+    else
+        refuse(answer, HTTP_SERVUNAVAIL, "The scheduler does not answer.");
 }
 
 static void send_answer(struct evhttp_request *request, const struct answer *answer)
@@ -158,7 +209,7 @@ static void handle(struct evhttp_request *request, void *context)
     struct error err;
     struct answer answer = {.code = HTTP_OK};
     snprintf(answer.nonce, sizeof answer.nonce, "%016" PRIx64, random_identity());
-    const char *path = evhttp_uri_get_path(evhttp_request_get_evhttp_uri(request));
+    const struct evhttp_uri *uri = evhttp_request_get_evhttp_uri(request);
 
     enum status status;
     if (!is_authorized(server, request))
@@ -166,9 +217,8 @@ static void handle(struct evhttp_request *request, void *context)
                "This needs the link that troupe printed, or the header Authorization: Bearer TOKEN.");
     else if (!(evhttp_request_get_command(request) & (EVHTTP_REQ_GET | EVHTTP_REQ_HEAD)))
         refuse(&answer, HTTP_BADMETHOD, "The dashboard is read-only.");
-    else if ((status = route(&server->views, path ? path : "", &answer, &err)) != STATUS_OK)
-        refuse(&answer, status == STATUS_FAILED ? HTTP_NOTFOUND : HTTP_SERVUNAVAIL,
-               status == STATUS_FAILED ? err.message : "The scheduler does not answer.");
+    else if ((status = route(&server->views, uri, &answer, &err)) != STATUS_OK)
+        refuse_with_error(&answer, status, &err);
     send_answer(request, &answer);
     text_free(&answer.body);
 }

@@ -5,12 +5,18 @@
 #include "base/numbers.h"
 #include "rpc/proto/json.h"
 #include "rpc/proto/message.h"
+#include "scheduler/dashboard/differences.h"
 #include "scheduler/storage/results.h"
 
 #include <stdlib.h>
 #include <string.h>
 
-enum { MAX_LIVE_JOBS_SHOWN = 500, MAX_ENDED_JOBS_SHOWN = 100, LOG_TAIL_BYTES = 32 << 10 };
+enum {
+    MAX_LIVE_JOBS_SHOWN = 500,
+    MAX_ENDED_JOBS_SHOWN = 100,
+    MAX_SERIES_SENT = 16,
+    LOG_TAIL_BYTES = 32 << 10
+};
 
 char *views_folder(const struct views *views, uint32_t job)
 {
@@ -84,26 +90,54 @@ static struct curve *curve_of(struct views *views, uint32_t job)
     return &chosen->curve;
 }
 
-enum status view_job(struct views *views, uint32_t job, struct text *out, struct error *err)
+/* The one way from a job's number in a request to its folder, so that the scheduler decides which jobs may be
+ * read. On success the caller frees *folder, and *info unless `info` is NULL. */
+static enum status open_job(struct views *views, uint32_t job, char **folder, void **info, struct error *err)
 {
-    void *info;
-    enum status status = client_ask_about_job(&views->client, "Jobs", job, &info, err);
-    if (status == STATUS_OK) {
-        char *folder = views_folder(views, job);
-        struct curve *curve = curve_of(views, job);
-        text_printf(out, "{\"is_loading\": %s, \"job\": ", curve_read(curve, folder) ? "false" : "true");
-        message_write_json(info, out);
-        curve_write_json(curve, out);
-        text_printf(out, "}");
-        free(folder);
-    }
-    message_free(info);
-    return status;
+    if (job == 0) /* which would ask about all jobs */
+        return error_set(err, STATUS_FAILED, "there is no job 0");
+    void *reply;
+    enum status status = client_ask_about_job(&views->client, "Jobs", job, &reply, err);
+    if (status != STATUS_OK)
+        return status;
+
+    *folder = views_folder(views, job);
+    if (info)
+        *info = reply;
+    else
+        message_free(reply);
+    return STATUS_OK;
 }
 
-void view_log(const struct views *views, uint32_t job, uint32_t rank, struct text *out)
+enum status view_job(struct views *views, uint32_t job, const struct strings *series, struct text *out,
+                     struct error *err)
 {
-    char *folder = views_folder(views, job), *tail = memory_new(LOG_TAIL_BYTES, 1);
+    if (series->count > MAX_SERIES_SENT)
+        return error_set(err, STATUS_INVALID, "ask for up to %d series at once", MAX_SERIES_SENT);
+    char *folder;
+    void *info;
+    enum status status = open_job(views, job, &folder, &info, err);
+    if (status != STATUS_OK)
+        return status;
+
+    struct curve *curve = curve_of(views, job);
+    text_printf(out, "{\"is_loading\": %s, \"job\": ", curve_read(curve, folder) ? "false" : "true");
+    message_write_json(info, out);
+    curve_write_json(curve, series, out);
+    text_printf(out, "}");
+    message_free(info);
+    free(folder);
+    return STATUS_OK;
+}
+
+enum status view_log(struct views *views, uint32_t job, uint32_t rank, struct text *out, struct error *err)
+{
+    char *folder;
+    enum status status = open_job(views, job, &folder, NULL, err);
+    if (status != STATUS_OK)
+        return status;
+
+    char *tail = memory_new(LOG_TAIL_BYTES, 1);
     for (int is_stderr = 0; is_stderr < 2; is_stderr++) {
         uint32_t journal = journal_of_rank(rank, is_stderr);
         size_t size = results_size(folder, journal), first = size - size_min(size, LOG_TAIL_BYTES);
@@ -114,4 +148,25 @@ void view_log(const struct views *views, uint32_t job, uint32_t rank, struct tex
     }
     free(tail);
     free(folder);
+    return STATUS_OK;
+}
+
+enum status view_differences(struct views *views, const uint32_t *jobs, size_t count, struct text *out,
+                             struct error *err)
+{
+    if (count > DIFFERENCES_MAX_JOBS)
+        return error_set(err, STATUS_INVALID, "compare up to %d jobs at once", DIFFERENCES_MAX_JOBS);
+
+    struct strings folders = {0};
+    enum status status = STATUS_OK;
+    for (size_t i = 0; status == STATUS_OK && i < count; i++) {
+        char *folder;
+        status = open_job(views, jobs[i], &folder, NULL, err);
+        if (status == STATUS_OK)
+            strings_add(&folders, folder);
+    }
+    if (status == STATUS_OK)
+        differences_write_json(&folders, out);
+    strings_free(&folders);
+    return status;
 }

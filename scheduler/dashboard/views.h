@@ -17,15 +17,26 @@ struct views {
     } watched[VIEWS_MAX_CURVES];
 };
 
-/* A job's results. The caller frees it. */
+/* The results of a job that the scheduler has just shown to this client. The caller frees it. */
 char *views_folder(const struct views *views, uint32_t job);
 
 /* Sets both lists, which the caller frees even after a failure. */
 enum status views_list(struct views *views, struct replies *nodes, struct replies *jobs, struct error *err);
 
 enum status view_cluster(struct views *views, struct text *out, struct error *err);
-enum status view_job(struct views *views, uint32_t job, struct text *out, struct error *err);
-void view_log(const struct views *views, uint32_t job, uint32_t rank, struct text *out); /* its end */
+
+/* These read jobs' folders. Each first asks the scheduler about the job, and fails if that does. A request
+ * for too much is STATUS_INVALID. */
+
+/* With the points of the `series` that are named. */
+enum status view_job(struct views *views, uint32_t job, const struct strings *series, struct text *out,
+                     struct error *err);
+
+/* The end of it. */
+enum status view_log(struct views *views, uint32_t job, uint32_t rank, struct text *out, struct error *err);
+
+enum status view_differences(struct views *views, const uint32_t *jobs, size_t count, struct text *out,
+                             struct error *err);
 
 /* metrics.c: in Prometheus's text format. */
 enum status view_metrics(struct views *views, struct text *out, struct error *err);
