@@ -22,3 +22,8 @@ static inline int64_t clock_unix_microseconds(void)
     clock_gettime(CLOCK_REALTIME, &now);
     return now.tv_sec * INT64_C(1000000) + now.tv_nsec / 1000;
 }
+
+static inline double clock_unix_seconds(void)
+{
+    return (double)clock_unix_microseconds() / 1e6;
+}

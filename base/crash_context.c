@@ -3,6 +3,7 @@
 #include "base/memory.h"
 #include "base/signals.h"
 
+#include <fcntl.h>
 #include <signal.h>
 #include <stdio.h>
 #include <stdlib.h>
@@ -43,8 +44,10 @@ static void *map(int fd)
 
 enum status crash_context_create(int *fd, struct crash_context **out, struct error *err)
 {
-    *fd = memfd_create("troupe-crash-context", MFD_CLOEXEC);
-    if (*fd >= 0 && ftruncate(*fd, sizeof **out) == 0 && (*out = map(*fd)))
+    *fd = memfd_create("troupe-crash-context", MFD_CLOEXEC | MFD_ALLOW_SEALING);
+    if (*fd >= 0 && ftruncate(*fd, sizeof **out) == 0 &&
+        fcntl(*fd, F_ADD_SEALS, F_SEAL_SHRINK) == 0 && /* or the child could give us SIGBUS */
+        (*out = map(*fd)))
         return STATUS_OK;
 
     error_format_errno(err, "make a shared page");

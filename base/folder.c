@@ -8,7 +8,7 @@
 #include <errno.h>
 #include <fcntl.h>
 #include <fnmatch.h>
-#include <fts.h>
+#include <limits.h>
 #include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
@@ -115,17 +115,43 @@ size_t folder_count(const char *folder, const char *glob)
     return count;
 }
 
+/* A folder that we may not enter or change cannot be emptied. Returns -1 if it is no folder. */
+static int open_to_empty(int parent, const char *name)
+{
+    int flags = O_RDONLY | O_DIRECTORY | O_NOFOLLOW | O_CLOEXEC, fd = openat(parent, name, flags);
+    if (fd < 0 && errno == EACCES && fchmodat(parent, name, S_IRWXU, 0) == 0)
+        fd = openat(parent, name, flags);
+    return fd;
+}
+
+/* Each step is relative to an open folder, so nobody can lead it elsewhere by putting a link in a folder's
+ * place. `device` is NULL at the top, and keeps it from entering other file systems. */
+static void remove_at(int parent, const char *name, const dev_t *device, int depth)
+{
+    enum { MAX_DEPTH = PATH_MAX }; /* which no path reaches, and which spares the stack */
+    if (unlinkat(parent, name, 0) == 0 || errno == ENOENT)
+        return;
+
+    struct stat info;
+    int fd = open_to_empty(parent, name);
+    DIR *entries =
+        fd >= 0 && fstat(fd, &info) == 0 && (!device || info.st_dev == *device) ? fdopendir(fd) : NULL;
+    if (entries && ~info.st_mode & S_IRWXU)
+        fchmod(fd, S_IRWXU);
+    for (const struct dirent *entry; entries && depth < MAX_DEPTH && (entry = readdir(entries));)
+        if (strcmp(entry->d_name, ".") != 0 && strcmp(entry->d_name, "..") != 0)
+            remove_at(fd, entry->d_name, &info.st_dev, depth + 1);
+
+    if (entries)
+        closedir(entries);
+    else if (fd >= 0)
+        close(fd);
+    unlinkat(parent, name, AT_REMOVEDIR);
+}
+
 void path_remove(const char *path)
 {
-    FTS *walk = fts_open((char *[]){(char *)path, NULL}, FTS_PHYSICAL | FTS_NOCHDIR | FTS_XDEV, NULL);
-    for (FTSENT *entry; walk && (entry = fts_read(walk));) {
-        if (entry->fts_info != FTS_D)
-            remove(entry->fts_path);
-        else if (~entry->fts_statp->st_mode & S_IRWXU) /* otherwise it cannot be emptied */
-            chmod(entry->fts_path, S_IRWXU);
-    }
-    if (walk)
-        fts_close(walk);
+    remove_at(AT_FDCWD, path, NULL, 0);
 }
 
 void folder_remove_matching(const char *folder, const char *glob)

@@ -24,6 +24,13 @@ size_t machine_memory(void)
     return (size_t)fmin((double)info.totalram * info.mem_unit + swap, cgroup_memory(swap));
 }
 
+size_t machine_ram(void)
+{
+    struct sysinfo info = {0};
+    sysinfo(&info);
+    return (size_t)fmin((double)info.totalram * info.mem_unit, cgroup_memory(0));
+}
+
 /* Not getrusage, whose value survives exec and so includes the parent's. */
 size_t machine_peak_resident(void)
 {

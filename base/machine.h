@@ -5,8 +5,8 @@
 
 int machine_cores(void);
 
-/* RAM and swap together. */
-size_t machine_memory(void);
+size_t machine_memory(void); /* RAM and swap together */
+size_t machine_ram(void);
 
 /* The peak resident memory of this process, shared pages included. */
 size_t machine_peak_resident(void);

@@ -27,6 +27,28 @@ bool paths_are_same_file(const char *a, const char *b)
            left.st_ino == right.st_ino;
 }
 
+const char *path_below(const char *folder, const char *path)
+{
+    size_t length = strlen(folder);
+    return strncmp(path, folder, length) == 0 && path[length] == '/' ? path + length + 1 : NULL;
+}
+
+bool path_lies_within(const char *path, const char *folder)
+{
+    char *at = string_copy(path), *real;
+    while (!(real = realpath(at, NULL)))
+        at[strrchr(at, '/') == at ? 1 : strrchr(at, '/') - at] = '\0';
+
+    bool is_within = false;
+    for (char *end = real + strlen(real); end && end > real; end = strrchr(real, '/')) {
+        *end = '\0';
+        is_within |= paths_are_same_file(real, folder);
+    }
+    free(real);
+    free(at);
+    return is_within;
+}
+
 bool path_is_confined(const char *path)
 {
     for (const char *name = path;; name++) {

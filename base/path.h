@@ -9,6 +9,13 @@ bool path_is_folder(const char *path);
 /* Whether both paths lead to the same file or folder. */
 bool paths_are_same_file(const char *a, const char *b);
 
+/* The rest of `path`, if its text begins with that folder; otherwise NULL. */
+const char *path_below(const char *folder, const char *path);
+
+/* Whether the absolute path, which need not exist, is that folder or lies below it, once links are followed.
+ */
+bool path_lies_within(const char *path, const char *folder);
+
 /* Whether the path is relative and made only of plain names, and so stays inside any folder. */
 bool path_is_confined(const char *path);
 

@@ -11,6 +11,7 @@
 #include <string.h>
 #include <sys/mman.h>
 #include <sys/prctl.h>
+#include <sys/stat.h>
 #include <sys/syscall.h>
 #include <sys/wait.h>
 #include <unistd.h>
@@ -42,6 +43,11 @@ const char **process_environment(const char *const *overrides)
  * posix_spawn, which cannot set the parent-death signal. */
 static void exec_program(const struct launch *launch, const char **environment, pid_t parent)
 {
+    if (launch->account && account_become(launch->account) != 0) /* which clears the parent-death signal */
+        return;
+    if (launch->account)
+        umask(S_IRWXG | S_IRWXO);
+
     bool has_session = launch->is_external && launch->supervised;
     if ((has_session ? setsid() : setpgid(0, 0)) < 0 || prctl(PR_SET_PDEATHSIG, launch->orphan_signal) != 0 ||
         getppid() != parent)

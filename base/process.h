@@ -1,6 +1,7 @@
 /* Starting processes so that none can outlive its parent unnoticed. */
 #pragma once
 
+#include "base/account.h"
 #include "base/error.h"
 #include "base/supervisor.h"
 #include "base/text.h"
@@ -23,6 +24,8 @@ struct launch {
     int orphan_signal;  /* the signal that it gets when the launching thread ends */
     bool is_external;   /* it is not troupe, so it will not call signals_catch */
     bool shares_input;  /* it gets our stdin, and not /dev/null */
+
+    const struct account *account; /* to run as, and then what it creates is private; NULL for ours */
 
     /* If set, our child is a supervisor, which starts the program and reports on it here. An external program
      * then leads a session, so it can read a terminal that is not its own. */

@@ -61,6 +61,11 @@ static bool descends(const struct process_list *all, const struct process_info *
     return false;
 }
 
+bool process_descends(const struct process_list *list, const struct process_info *process, pid_t ancestor)
+{
+    return descends(list, process, &ancestor, 1);
+}
+
 struct process_list procfs_list_descendants(const pid_t *ancestors, size_t count)
 {
     struct process_list all = {0}, found = {0};
@@ -87,6 +92,25 @@ static int64_t count_after(const char *lines, const char *label)
 {
     const char *found = strstr(lines, label);
     return found ? strtoll(found + strlen(label), NULL, 10) : 0;
+}
+
+/* The first count of KiB, less the second. */
+static int64_t read_memory(pid_t pid, const char *file, const char *all, const char *of_files)
+{
+    char path[48], lines[8192] = "";
+    snprintf(path, sizeof path, "/proc/%d/%s", pid, file);
+    file_read_at(path, 0, lines, sizeof lines - 1);
+    return 1024 * (count_after(lines, all) - count_after(lines, of_files));
+}
+
+int64_t procfs_resident_memory(pid_t pid)
+{
+    return read_memory(pid, "status", "\nVmRSS:", "\nRssFile:");
+}
+
+int64_t procfs_proportional_memory(pid_t pid)
+{
+    return read_memory(pid, "smaps_rollup", "\nPss:", "\nPss_File:");
 }
 
 int64_t procfs_bytes_moved(pid_t pid, pid_t thread)

@@ -110,7 +110,7 @@ bool scalar_duration(const char *text, struct bounds bounds, int64_t *out, struc
     static const struct {
         const char *name;
         double milliseconds;
-    } units[] = {{"", 1e3}, {"ms", 1}, {"s", 1e3}, {"m", 60e3}, {"min", 60e3}, {"h", 3600e3}};
+    } units[] = {{"", 1e3}, {"ms", 1}, {"s", 1e3}, {"m", 60e3}, {"min", 60e3}, {"h", 3600e3}, {"d", 86400e3}};
 
     char numeral[NUMERAL_MAX];
     const char *unit = take_numeral(text, numeral);
@@ -125,6 +125,25 @@ bool scalar_duration(const char *text, struct bounds bounds, int64_t *out, struc
     }
     return error_set(err, false, "expected a time from %gs to %gs, such as 500ms, 10s or 2m, found %s",
                      bounds.least / 1e3, bounds.most / 1e3, format_quoted(text).string);
+}
+
+bool scalar_bytes(const char *text, int64_t *out, struct error *err)
+{
+    static const char prefixes[] = "KMGT";
+    char numeral[NUMERAL_MAX];
+    const char *unit = take_numeral(text, numeral);
+    unit += *unit == ' ';
+    const char *prefix = *unit ? strchr(prefixes, toupper((unsigned char)*unit)) : NULL;
+
+    double value;
+    if (!numeral_value(numeral, &value) ||
+        fnmatch("?([kmgt]?(i))?(b)", unit, FNM_EXTMATCH | FNM_CASEFOLD) != 0)
+        return refuse(err, SCALAR_BYTES, text);
+    value = ldexp(value, prefix ? 10 * (int)(prefix - prefixes + 1) : 0);
+    if (value < 0x1p20 || value > 0x1p46)
+        return refuse(err, SCALAR_BYTES, text);
+    *out = llround(value);
+    return true;
 }
 
 bool scalar_choice(const char *text, const char *const *choices, int *out, struct error *err)

@@ -23,8 +23,13 @@ bool scalar_number(const char *text, struct bounds bounds, double *out, struct e
 /* true, yes, on and their opposites, in any letter case. */
 bool scalar_boolean(const char *text, bool *out, struct error *err);
 
-/* A number with ms, s, m or h; a bare one is seconds. Both it and `bounds` are in milliseconds. */
+/* A number with ms, s, m, h or d; a bare one is seconds. Both it and `bounds` are in milliseconds. */
 bool scalar_duration(const char *text, struct bounds bounds, int64_t *out, struct error *err);
+
+/* A number with K, M, G or T, which may go on with i, B or iB, and always counts in 1,024s. A bare one is
+ * bytes. It is at least 1 MiB, so that a forgotten unit is noticed. */
+bool scalar_bytes(const char *text, int64_t *out, struct error *err);
+#define SCALAR_BYTES "a size from 1M to 64T, such as 512M or 16G"
 
 /* The index in `choices`, which ends with NULL. Letter case does not matter. */
 bool scalar_choice(const char *text, const char *const *choices, int *out, struct error *err);

@@ -119,6 +119,7 @@ static bool reap_children(struct supervisor *supervisor)
     while ((dead = waitpid(-1, &wait_status, WNOHANG)) > 0) {
         if (dead == supervisor->supervised->pid && !supervisor->ended_at) {
             supervisor->supervised->wait_status = wait_status;
+            supervisor->supervised->end_time = clock_unix_microseconds();
             supervisor->ended_at = clock_milliseconds();
         }
     }

@@ -23,6 +23,7 @@ struct supervised {
     pid_t pid;
     atomic_bool has_ended;
     int wait_status;
+    int64_t end_time; /* Unix microseconds */
 
     /* From the parent. */
     int64_t stop_timeout_ms; /* the longest that its end is put off */

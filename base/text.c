@@ -4,6 +4,7 @@
 #include "base/numbers.h"
 
 #include <float.h>
+#include <math.h>
 #include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
@@ -70,6 +71,26 @@ void text_free(struct text *text)
     *text = (struct text){0};
 }
 
+void text_shorten(struct text *text, size_t length)
+{
+    if (text->length <= length)
+        return;
+    while (length > 0 && (text->data[length] & 0xC0) == 0x80)
+        length--;
+    text_truncate(text, length);
+    text_printf(text, "...");
+}
+
+void text_add_shell_word(struct text *text, const char *word)
+{
+    static const char plain[] = "abcdefghijklmnopqrstuvwxyzABCDEFGHIJKLMNOPQRSTUVWXYZ0123456789_-+=.,:/@%";
+    const char *quote = *word && !word[strspn(word, plain)] ? "" : "'";
+    text_printf(text, "%s%s", text->length > 0 ? " " : "", quote);
+    for (const char *c = word; *c; c++)
+        *c == '\'' ? text_printf(text, "'\\''") : text_append(text, c, 1);
+    text_printf(text, "%s", quote);
+}
+
 struct short_string format_bytes(size_t bytes)
 {
     static const char *const units[] = {"B", "KiB", "MiB", "GiB", "TiB", "PiB"};
@@ -80,6 +101,22 @@ struct short_string format_bytes(size_t bytes)
 
     struct short_string short_string;
     snprintf(short_string.string, sizeof short_string.string, "%.*f %s", unit ? 1 : 0, amount, units[unit]);
+    return short_string;
+}
+
+struct short_string format_duration(double seconds)
+{
+    static const struct {
+        const char *name;
+        double seconds;
+    } units[] = {{"d", 86400}, {"h", 3600}, {"m", 60}, {"s", 1}};
+    size_t unit = 0;
+    while (unit + 1 < COUNT_OF(units) && fmod(seconds, units[unit].seconds) != 0)
+        unit++;
+
+    struct short_string short_string;
+    snprintf(short_string.string, sizeof short_string.string, "%.15g%s", seconds / units[unit].seconds,
+             units[unit].name);
     return short_string;
 }
 

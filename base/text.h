@@ -24,11 +24,18 @@ void text_consume(struct text *text, size_t length);
 /* Keeps the first `length` bytes. */
 void text_truncate(struct text *text, size_t length);
 
+/* If it is longer than that, cuts it there, between characters of UTF-8, and adds "...". */
+void text_shorten(struct text *text, size_t length);
+
 /* Never NULL. Borrowed until the text next changes. */
 const char *text_string(const struct text *text);
 
 /* Leaves the text empty and ready. */
 void text_free(struct text *text);
+
+/* Appends a space unless the text is empty, and then the word, quoted if a shell would not take it as it is.
+ */
+void text_add_shell_word(struct text *text, const char *word);
 
 /* Short strings returned by value, for use inside one call of printf. */
 struct short_string {
@@ -36,6 +43,7 @@ struct short_string {
 };
 
 struct short_string format_bytes(size_t bytes);                     /* "1.5 MiB" */
+struct short_string format_duration(double seconds);                /* "90s", "2h": as a job file has it */
 struct short_string format_shape(const size_t *shape, size_t rank); /* "[3, 4]" */
 struct short_string format_quoted(const char *input);               /* shortened, and safe for a terminal */
 struct short_string format_number(double number); /* the shortest that reads back the same */

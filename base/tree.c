@@ -81,6 +81,19 @@ char *tree_find(struct tree *tree, const char *name)
     return path_within(tree, name, false);
 }
 
+bool tree_has_link(const char *root, const char *name)
+{
+    struct stat info;
+    bool has_link = false;
+    char *path = string_format("%s/%s", root, name);
+    for (char *end = path + strlen(path); !has_link && end > path + strlen(root); end = strrchr(path, '/')) {
+        *end = '\0';
+        has_link = lstat(path, &info) == 0 && S_ISLNK(info.st_mode);
+    }
+    free(path);
+    return has_link;
+}
+
 enum status tree_prepare(struct tree *tree, const char *name, char **path, struct error *err)
 {
     *path = path_within(tree, name, true);

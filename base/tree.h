@@ -26,6 +26,9 @@ struct tree {
 /* The path of a name, which the caller frees. NULL if something on the way to it is not a folder. */
 char *tree_find(struct tree *tree, const char *name);
 
+/* Whether the name, or a folder on the way to it, is a link. */
+bool tree_has_link(const char *root, const char *name);
+
 /* As tree_find, but creates the parent folders, replacing whatever else has their names. */
 enum status tree_prepare(struct tree *tree, const char *name, char **path, struct error *err);
 

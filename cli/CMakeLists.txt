@@ -1,8 +1,8 @@
 troupe_library(commands
-  SOURCES actor.c allocation.c check.c checkpoint.c command.c commands.c control.c daemons.c dashboard.c doctor.c entry.c
-          evaluate.c follow.c generate.c gpu_check.c internal.c listing.c local.c manual.c plugin.c predict.c preflight.c
-          progress.c remote.c requeue.c requirements.c resume.c run.c run_checks.c slurm.c submit.c trace.c trained.c
-          unlaunched.c
+  SOURCES actor.c allocation.c arrays.c check.c checkpoint.c command.c commands.c control.c daemons.c dashboard.c
+          doctor.c entry.c evaluate.c follow.c generate.c gpu_check.c internal.c job_names.c jobs.c local.c logs.c
+          manual.c nodes.c owners.c plugin.c predict.c preflight.c progress.c remote.c requeue.c requirements.c rerun.c
+          resume.c run.c run_checks.c slurm.c status.c submit.c table.c trace.c trained.c unlaunched.c
   USES client dashboard node scheduler loop)
 
 add_executable(troupe main.c)

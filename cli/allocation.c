@@ -272,8 +272,8 @@ enum status allocation_await_nodes(struct allocation *allocation, struct client 
     allocation->nodes = census.nodes;
     if (status == STATUS_OK)
         status = check_room(job, job->resources->cpus, census.cpus, "CPUs", "--cpus-per-task", err);
-    if (status == STATUS_OK)
-        status = check_room(job, job->resources->gpus, census.gpus, "GPUs", "--gpus-per-node", err);
+    if (status == STATUS_OK) /* for fractions of a GPU, the scheduler says what is lacking */
+        status = check_room(job, (int64_t)job->resources->gpus, census.gpus, "GPUs", "--gpus-per-node", err);
     return status;
 }
 

@@ -52,7 +52,7 @@ const struct command command_check = {
     .details =
         "Checks the job file, its plugins, data and weights, and lists every fault. For a good job it prints\n"
         "the job with its defaults filled in, and the memory that each worker will need.",
-    .flags = TAKES(SET) | TAKES(REQUIREMENTS) | TAKES(ENV) | TAKES(RESUME),
+    .flags = TAKES(SET) | TAKES(REQUIREMENTS) | TAKES(ENV) | TAKES(SECRET) | TAKES(RESUME),
     .operand_count = 1,
     .run = check,
 };

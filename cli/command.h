@@ -9,10 +9,15 @@
 enum flag {
     FLAG_COPIES,
     FLAG_OUT,
+    FLAG_TOKEN_FILE,
+    FLAG_JOB_NAME,
     FLAG_SET,
     FLAG_REQUIREMENTS,
     FLAG_ENV,
+    FLAG_SECRET,
     FLAG_RESUME,
+    FLAG_AFTER,
+    FLAG_ARRAY,
     FLAG_WEIGHTS,
     FLAG_INPUT,
     FLAG_PROMPT,
@@ -24,6 +29,15 @@ enum flag {
     FLAG_WAIT,
     FLAG_FOLLOW,
     FLAG_RANK,
+    FLAG_TAIL,
+    FLAG_TIMESTAMPS,
+    FLAG_CODE,
+    FLAG_STATE_FILTER,
+    FLAG_NAME_FILTER,
+    FLAG_SINCE,
+    FLAG_OWNER,
+    FLAG_LIMIT,
+    FLAG_ADMIN,
     FLAG_JSON,
     FLAG_MARKDOWN,
     FLAG_UNDO,
@@ -33,20 +47,25 @@ enum flag {
     FLAG_NAME,
     FLAG_CPUS,
     FLAG_GPUS,
+    FLAG_MEMORY,
     FLAG_LABEL,
     FLAG_ADVERTISE,
     FLAG_WORK,
+    FLAG_FIRST_UID,
+    FLAG_NO_ISOLATION,
     FLAG_CLUSTER,
     FLAG_COUNT,
 };
 
+/* Two flags may have one name, if no command takes both. */
 struct flag_rule {
     const char *name, *value, *help; /* `value` is NULL if it takes none */
 };
 
 extern const struct flag_rule flags[FLAG_COUNT];
 
-#define TAKES(flag) (1U << FLAG_##flag)
+#define TAKES(flag) (UINT64_C(1) << FLAG_##flag)
+_Static_assert(FLAG_COUNT <= 64, "a command has a bit for each");
 
 struct arguments {
     char **operands; /* NULL last; with -n, the command */
@@ -56,6 +75,14 @@ struct arguments {
     bool help;
 };
 
+/* Which job a name stands for, when several have it. */
+enum job_naming {
+    NAMES_NO_JOB,
+    NAMES_NEWEST,
+    NAMES_LIVE, /* the one that has not ended */
+    NAMES_ONLY, /* none: it must be the only one */
+};
+
 struct remote;
 
 struct command {
@@ -63,7 +90,7 @@ struct command {
     const char *usage;   /* what follows the name */
     const char *summary; /* NULL for those that only troupe itself starts */
     const char *details;
-    unsigned flags;
+    uint64_t flags;
     int operand_count;
     bool takes_more_operands;
 
@@ -72,7 +99,7 @@ struct command {
 
     /* In place of `run`, for a command that talks to a cluster. */
     enum status (*act)(struct remote *remote, struct error *err);
-    bool is_about_a_job;
+    enum job_naming names_jobs; /* in its first operand, or if it takes more, in each */
 };
 
 extern const struct command command_run, command_check, command_keys, command_doctor, command_plugin;
@@ -80,6 +107,8 @@ extern const struct command command_evaluate, command_predict;
 extern const struct command command_scheduler, command_node, command_submit, command_jobs, command_nodes,
     command_actors;
 extern const struct command command_status, command_events, command_logs, command_wait, command_fetch;
+extern const struct command command_rerun, command_remove_node, command_token, command_owners, command_owner,
+    command_dashboard_link;
 extern const struct command command_cancel, command_remove, command_scale, command_drain, command_clear;
 #define INTERNAL_DETAILS "A process that troupe itself starts."
 extern const struct command command_private_scheduler, command_private_node, command_actor,

@@ -22,16 +22,18 @@ static const struct command command_manual = {
 static const struct command command_completion = {
     .name = "_completion", .usage = "", .details = "Prints bash's completion.", .run = print_completion};
 
+/* clang-format off */
 const struct command *const commands[] = {
-    &command_run,          &command_check,     &command_evaluate,
-    &command_predict,      &command_keys,      &command_doctor,
-    &command_plugin,       &command_scheduler, &command_node,
-    &command_submit,       &command_jobs,      &command_nodes,
-    &command_actors,       &command_status,    &command_events,
-    &command_logs,         &command_wait,      &command_cancel,
-    &command_scale,        &command_drain,     &command_clear,
-    &command_fetch,        &command_remove,    &command_private_scheduler,
-    &command_private_node, &command_actor,     &command_host,
-    &command_checkpoint,   &command_dashboard, &command_manual,
-    &command_completion,   &command_install,   NULL,
+    &command_run, &command_check, &command_evaluate, &command_predict, &command_keys, &command_doctor,
+    &command_plugin,
+
+    &command_scheduler, &command_node, &command_submit, &command_rerun, &command_jobs, &command_nodes,
+    &command_actors, &command_status, &command_events, &command_logs, &command_wait, &command_cancel,
+    &command_scale, &command_fetch, &command_remove, &command_dashboard_link,
+
+    &command_drain, &command_clear, &command_remove_node, &command_token, &command_owners, &command_owner,
+
+    &command_private_scheduler, &command_private_node, &command_actor, &command_host, &command_checkpoint,
+    &command_dashboard, &command_manual, &command_completion, &command_install, NULL,
 };
+/* clang-format on */

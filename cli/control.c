@@ -1,21 +1,12 @@
-/* `troupe cancel`, `remove`, `scale`, `drain` and `clear`. */
+/* `troupe cancel`, `remove`, `scale`, `drain`, `clear` and `remove-node`. */
 #include "base/clock.h"
 #include "cli/remote.h"
 
 #include <stdio.h>
+#include <stdlib.h>
 #include <string.h>
 
 enum { DRAIN_TIMEOUT_MS = 330000, POLL_MS = 50 };
-
-static enum status request(struct remote *remote, const char *method, const void *message, struct error *err)
-{
-    struct replies replies;
-    enum status status = client_ask(&remote->client, method, message, 1, &replies, err);
-    if (status == STATUS_OK && *((Receipt *)replies.items[0])->note)
-        fprintf(stderr, "job %u: %s\n", remote->job, ((Receipt *)replies.items[0])->note);
-    replies_free(&replies);
-    return status;
-}
 
 static enum status cancel(struct remote *remote, struct error *err)
 {
@@ -23,14 +14,31 @@ static enum status cancel(struct remote *remote, struct error *err)
     cancellation.job = remote->job;
     cancellation.reason = "cancelled by `troupe cancel`";
     cancellation.grace_ms = -1;
-    return request(remote, "Cancel", &cancellation, err);
+    return remote_request(remote, "Cancel", &cancellation, err);
+}
+
+static int newest_first(const void *a, const void *b)
+{
+    return (*(const uint32_t *)a < *(const uint32_t *)b) - (*(const uint32_t *)a > *(const uint32_t *)b);
+}
+
+/* In that order, so that none starts in the room that another leaves, or fails for having waited for it. */
+static enum status cancel_all(struct remote *remote, struct error *err)
+{
+    qsort(remote->jobs.items, remote->jobs.count, sizeof *remote->jobs.items, newest_first);
+    return remote_for_each(remote, cancel, err);
 }
 
 static enum status remove_job(struct remote *remote, struct error *err)
 {
     JobQuery query = JOB_QUERY__INIT;
     query.job = remote->job;
-    return request(remote, "Remove", &query, err);
+    return remote_request(remote, "Remove", &query, err);
+}
+
+static enum status remove_all(struct remote *remote, struct error *err)
+{
+    return remote_for_each(remote, remove_job, err);
 }
 
 static enum status scale(struct remote *remote, struct error *err)
@@ -39,7 +47,7 @@ static enum status scale(struct remote *remote, struct error *err)
     scaling.job = remote->job;
     enum status status =
         argument_integer("N", remote->arguments->operands[1], 0, INT32_MAX, &scaling.workers, err);
-    return status == STATUS_OK ? request(remote, "Scale", &scaling, err) : status;
+    return status == STATUS_OK ? remote_request(remote, "Scale", &scaling, err) : status;
 }
 
 static enum status poll_node(struct remote *remote, const char *name, bool *is_draining, struct error *err)
@@ -66,7 +74,7 @@ static enum status drain(struct remote *remote, struct error *err)
     Draining draining = DRAINING__INIT;
     draining.node = remote->arguments->operands[0];
     draining.is_undone = remote->arguments->values[FLAG_UNDO] != NULL;
-    enum status status = request(remote, "Drain", &draining, err);
+    enum status status = remote_request(remote, "Drain", &draining, err);
 
     int64_t deadline = clock_milliseconds() + DRAIN_TIMEOUT_MS;
     for (bool is_draining = !draining.is_undone; status == STATUS_OK && is_draining;) {
@@ -80,36 +88,48 @@ static enum status drain(struct remote *remote, struct error *err)
     return status;
 }
 
+static enum status ask_about_node(struct remote *remote, const char *method, struct error *err)
+{
+    NodeQuery query = NODE_QUERY__INIT;
+    query.node = remote->arguments->operands[0];
+    return remote_request(remote, method, &query, err);
+}
+
 static enum status clear(struct remote *remote, struct error *err)
 {
-    Clearing clearing = CLEARING__INIT;
-    clearing.node = remote->arguments->operands[0];
-    return request(remote, "Clear", &clearing, err);
+    return ask_about_node(remote, "Clear", err);
+}
+
+static enum status remove_node(struct remote *remote, struct error *err)
+{
+    return ask_about_node(remote, "RemoveNode", err);
 }
 
 const struct command command_cancel = {
     .name = "cancel",
-    .usage = "JOB",
-    .summary = "stops it",
+    .usage = "JOB...",
+    .summary = "stops jobs",
     .details =
         "Training stops after a checkpoint, however long that takes. A command gets SIGTERM, and SIGKILL\n"
         "after recovery.stop_timeout. What either has written is kept.",
     .flags = TAKES(CLUSTER),
     .operand_count = 1,
-    .act = cancel,
-    .is_about_a_job = true,
+    .takes_more_operands = true,
+    .act = cancel_all,
+    .names_jobs = NAMES_LIVE,
 };
 
 const struct command command_remove = {
     .name = "remove",
-    .usage = "JOB",
-    .summary = "deletes it, with its results",
+    .usage = "JOB...",
+    .summary = "deletes jobs, with their results and code",
     .details =
         "Deletes a job that has ended, with its results, from the scheduler. Its checkpoint.dir is left alone.",
     .flags = TAKES(CLUSTER),
     .operand_count = 1,
-    .act = remove_job,
-    .is_about_a_job = true,
+    .takes_more_operands = true,
+    .act = remove_all,
+    .names_jobs = NAMES_ONLY,
 };
 
 const struct command command_scale = {
@@ -121,7 +141,7 @@ const struct command command_scale = {
     .flags = TAKES(CLUSTER),
     .operand_count = 2,
     .act = scale,
-    .is_about_a_job = true,
+    .names_jobs = NAMES_LIVE,
 };
 
 const struct command command_drain = {
@@ -145,4 +165,14 @@ const struct command command_clear = {
     .flags = TAKES(CLUSTER),
     .operand_count = 1,
     .act = clear,
+};
+
+const struct command command_remove_node = {
+    .name = "remove-node",
+    .usage = "NODE",
+    .summary = "stops listing a node that is down",
+    .details = "Forgets a node that is down. It can still join again.",
+    .flags = TAKES(CLUSTER),
+    .operand_count = 1,
+    .act = remove_node,
 };

@@ -3,6 +3,7 @@
 #include "base/machine.h"
 #include "base/memory.h"
 #include "base/network.h"
+#include "base/scalar.h"
 #include "cli/command.h"
 #include "cli/dashboard.h"
 #include "cli/local.h"
@@ -50,6 +51,7 @@ static enum status run_scheduler(const struct arguments *arguments, struct error
     settings.context = &dashboard_context;
     enum status status =
         dashboard_listen(&dashboard_context.dashboard, values[FLAG_DASHBOARD], values[FLAG_ADVERTISE], err);
+    settings.dashboard = dashboard_context.dashboard.origin;
     if (status == STATUS_OK)
         status = scheduler_serve(&settings, err);
     dashboard_stop(&dashboard_context.dashboard);
@@ -140,19 +142,43 @@ static enum status find_host(const char *advertised, const struct contact *conta
     return contact_find_own_host(contact, out, err);
 }
 
+static enum status choose_isolation(const struct arguments *arguments, struct agent_settings *settings,
+                                    struct error *err)
+{
+    enum { FIRST_UID = 60600 }; /* neither Debian nor systemd gives out the next few hundred */
+    const char *const *values = arguments->values;
+    bool isolates = geteuid() == 0 && !values[FLAG_NO_ISOLATION];
+    if (values[FLAG_FIRST_UID] && !isolates)
+        return error_set(err, STATUS_INVALID,
+                         "--first-uid is for an agent that runs as root, and isolates owners");
+
+    int64_t first = FIRST_UID;
+    enum status status =
+        argument_integer("--first-uid", values[FLAG_FIRST_UID], 1000, INT32_MAX / 2, &first, err);
+    settings->first_uid = isolates ? (uid_t)first : 0;
+    settings->cluster_file = values[FLAG_CLUSTER] ? values[FLAG_CLUSTER] : getenv("TROUPE_CLUSTER");
+    return status;
+}
+
 static enum status run_node(const struct arguments *arguments, struct error *err)
 {
     const char *const *values = arguments->values;
     char name[256] = "node", *host = NULL;
     gethostname(name, sizeof name - 1);
     struct agent_settings settings = {.name = values[FLAG_NAME] ? values[FLAG_NAME] : name,
-                                      .cpus = machine_cores()};
+                                      .cpus = machine_cores(),
+                                      .memory = (int64_t)machine_ram()};
 
     enum status status = is_one_line(settings.name)
                              ? STATUS_OK
                              : error_set(err, STATUS_INVALID, "--name: expected one line of up to 255 bytes");
     if (status == STATUS_OK)
         status = argument_integer("--cpus", values[FLAG_CPUS], 0, 1 << 20, &settings.cpus, err);
+    if (status == STATUS_OK && values[FLAG_MEMORY] &&
+        !scalar_bytes(values[FLAG_MEMORY], &settings.memory, err))
+        status = error_wrap(err, STATUS_INVALID, "--memory");
+    if (status == STATUS_OK)
+        status = choose_isolation(arguments, &settings, err);
     if (status == STATUS_OK)
         status = take_labels(&arguments->lists[FLAG_LABEL], &settings.labels, err);
     if (status == STATUS_OK)
@@ -175,12 +201,13 @@ static enum status run_node(const struct arguments *arguments, struct error *err
 
 const struct command command_node = {
     .name = "node",
-    .usage = "[--name NAME] [--cpus N] [--gpus LIST] [--label K=V]... [--advertise ADDR] [--work DIR]",
+    .usage = "[--name NAME] [--cpus N] [--gpus LIST] [--memory SIZE] [--label K=V]... [--work DIR]",
     .summary = "offers this machine to a cluster",
     .details =
         "Runs the workers that the scheduler places here. At SIGTERM, training workers hand their shards over,\n"
-        "and commands return their files, before it exits.",
-    .flags = TAKES(NAME) | TAKES(CPUS) | TAKES(GPUS) | TAKES(LABEL) | TAKES(ADVERTISE) | TAKES(WORK) |
-             TAKES(CLUSTER),
+        "and commands return their files, before it exits. As root, it runs each named owner's jobs as a Unix user of\n"
+        "their own.",
+    .flags = TAKES(NAME) | TAKES(CPUS) | TAKES(GPUS) | TAKES(MEMORY) | TAKES(LABEL) | TAKES(ADVERTISE) |
+             TAKES(WORK) | TAKES(FIRST_UID) | TAKES(NO_ISOLATION) | TAKES(CLUSTER),
     .run = run_node,
 };

@@ -44,7 +44,9 @@ enum status dashboard_listen(struct dashboard_process *dashboard, const char *ad
 static enum status launch(struct dashboard_process *dashboard, const struct contact *contact,
                           const struct credentials *credentials, const char *folder, struct error *err)
 {
-    char *program = path_of_program(), *variable = contact_export(contact);
+    struct contact tokenless = *contact; /* it asks with each visitor's token */
+    snprintf(tokenless.token, sizeof tokenless.token, "none");
+    char *program = path_of_program(), *variable = contact_export(&tokenless);
     char *pem = dashboard->listener.is_loopback
                     ? string_copy(PEM_VARIABLE "=")
                     : string_format(PEM_VARIABLE "=%s%s", credentials->certificate, credentials->key);
@@ -76,7 +78,7 @@ enum status dashboard_start(struct dashboard_process *dashboard, const struct co
         status = launch(dashboard, contact, credentials ? credentials : &own, folder, err);
     if (status == STATUS_OK)
         fprintf(stderr, "the dashboard is at %s/?token=%s\n", dashboard->origin,
-                dashboard_token(contact).string);
+                token_of_viewer(contact->token).string);
     return status;
 }
 

@@ -1,68 +1,52 @@
-/* `troupe events`, `logs`, `wait` and `fetch`. */
-#include "cli/remote.h"
+/* `troupe events`, `wait` and `fetch`. */
+#include "cli/follow.h"
+
+#include "cli/status.h"
 #include "rpc/client/download.h"
 #include "rpc/client/watch.h"
 #include "rpc/job/outputs.h"
 #include "rpc/proto/message.h"
 
 #include <stdio.h>
+#include <stdlib.h>
 
-struct printer {
-    struct client *client;
-    bool names_ranks, flushes;
-};
-
-static void print_line(void *context, uint32_t journal, const char *text, size_t length)
+static void print_event(void *context, uint32_t journal, const char *text, size_t length)
 {
-    const struct printer *printer = context;
-    if (printer->names_ranks)
-        printf("[rank %u] ", journal_rank(journal));
+    (void)journal;
+    struct remote *remote = context;
     fwrite(text, 1, length, stdout);
-    if (printer->names_ranks && text[length - 1] != '\n')
-        putchar('\n');
-    if (printer->flushes)
+    if (remote->arguments->values[FLAG_FOLLOW])
         fflush(stdout);
-    printer->client->is_abandoned = ferror(stdout); /* as when `head` has had enough */
-}
-
-static enum status print_journals(struct remote *remote, uint32_t first, uint32_t end, struct error *err)
-{
-    bool follows = remote->arguments->values[FLAG_FOLLOW] != NULL;
-    struct printer printer = {&remote->client, end == UINT32_MAX, follows};
-    struct watching watching = {remote->job, first, end, follows, .line = print_line, .context = &printer};
-    enum status status = client_watch(&remote->client, &watching, err);
-    if (status == STATUS_OK && end != UINT32_MAX && first > JOURNAL_EVENTS &&
-        journal_rank(first) >= watching.info->max_workers)
-        status = error_set(err, STATUS_INVALID, "--rank: job %u has no rank above %lld", remote->job,
-                           (long long)watching.info->max_workers - 1);
-    message_free(watching.info);
-    return remote->client.is_abandoned ? STATUS_OK : status;
+    remote->client.is_abandoned = ferror(stdout); /* as when `head` has had enough */
 }
 
 static enum status print_events(struct remote *remote, struct error *err)
 {
-    return print_journals(remote, JOURNAL_EVENTS, JOURNAL_FIRST_LOG, err);
-}
-
-static enum status print_logs(struct remote *remote, struct error *err)
-{
-    int64_t rank = -1;
-    enum status status =
-        argument_integer("--rank", remote->arguments->values[FLAG_RANK], 0, UINT16_MAX, &rank, err);
-    if (status != STATUS_OK || rank < 0)
-        return status == STATUS_OK ? print_journals(remote, JOURNAL_FIRST_LOG, UINT32_MAX, err) : status;
-    return print_journals(remote, journal_of_rank((uint32_t)rank, false),
-                          journal_of_rank((uint32_t)rank + 1, false), err);
+    struct watching watching = {remote->job,         JOURNAL_EVENTS,
+                                JOURNAL_FIRST_LOG,   remote->arguments->values[FLAG_FOLLOW] != NULL,
+                                .line = print_event, .context = remote};
+    enum status status = client_watch(&remote->client, &watching, err);
+    message_free(watching.info);
+    return remote->client.is_abandoned ? STATUS_OK : status;
 }
 
 static enum status await_end(struct remote *remote, struct error *err)
 {
-    struct watching watching = {.job = remote->job};
-    enum status status = client_await_job(&remote->client, &watching, err);
-    if (watching.outcome != STATUS_OK)
-        error_prefix(err, "job %u %s", remote->job,
-                     status == STATUS_INTERRUPTED ? "was cancelled" : "failed");
-    return status == STATUS_OK ? status : STATUS_FAILED;
+    struct watching watching = {remote->job, .follows = true};
+    enum status status = client_watch(&remote->client, &watching, err);
+    if (status == STATUS_OK && watching.outcome != STATUS_OK) {
+        char *why = job_explain(watching.info);
+        status = error_set(err, STATUS_FAILED, "job %u %s: %s", remote->job,
+                           watching.outcome == STATUS_INTERRUPTED ? "was cancelled" : "failed", why);
+        free(why);
+    }
+    message_free(watching.info);
+    return status;
+}
+
+enum status await_jobs(struct remote *remote, struct error *err)
+{
+    return remote_for_each(remote, await_end, err);
 }
 
 static enum status fetch(struct remote *remote, struct error *err)
@@ -70,6 +54,8 @@ static enum status fetch(struct remote *remote, struct error *err)
     const char *folder = remote->arguments->values[FLAG_OUT];
     if (!folder)
         return error_set(err, STATUS_INVALID, "usage: troupe fetch %s", command_fetch.usage);
+    if (remote->arguments->values[FLAG_CODE])
+        return client_fetch_code(&remote->client, remote->job, folder, err);
 
     bool has_ended;
     enum status status = client_fetch_results(&remote->client, remote->job, folder, &has_ended, err);
@@ -92,40 +78,30 @@ const struct command command_events = {
     .flags = TAKES(FOLLOW) | TAKES(CLUSTER),
     .operand_count = 1,
     .act = print_events,
-    .is_about_a_job = true,
-};
-
-const struct command command_logs = {
-    .name = "logs",
-    .usage = "JOB [--follow] [--rank N]",
-    .summary = "prints what its workers wrote",
-    .details = "Prints what a job's workers wrote to stdout and stderr, each line after its rank.",
-    .flags = TAKES(FOLLOW) | TAKES(RANK) | TAKES(CLUSTER),
-    .operand_count = 1,
-    .act = print_logs,
-    .is_about_a_job = true,
+    .names_jobs = NAMES_NEWEST,
 };
 
 const struct command command_wait = {
     .name = "wait",
-    .usage = "JOB",
-    .summary = "waits for it to end",
+    .usage = "JOB...",
+    .summary = "waits for jobs to end",
     .details =
-        "Waits for a job to end, through restarts of the scheduler. Exits with 0 only if it succeeded.",
+        "Waits for the jobs to end, through restarts of the scheduler. Exits with 0 only if all succeeded.",
     .flags = TAKES(CLUSTER),
     .operand_count = 1,
-    .act = await_end,
-    .is_about_a_job = true,
+    .takes_more_operands = true,
+    .act = await_jobs,
+    .names_jobs = NAMES_NEWEST,
 };
 
 const struct command command_fetch = {
     .name = "fetch",
-    .usage = "JOB --out DIR",
-    .summary = "copies its results here",
+    .usage = "JOB --out DIR [--code]",
+    .summary = "copies its results here, or its code",
     .details = "Copies a job's results, as they are now, into a folder like the one that `run` writes.\n"
                "Repeat it to get what has changed since.",
-    .flags = TAKES(OUT) | TAKES(CLUSTER),
+    .flags = TAKES(OUT) | TAKES(CODE) | TAKES(CLUSTER),
     .operand_count = 1,
     .act = fetch,
-    .is_about_a_job = true,
+    .names_jobs = NAMES_NEWEST,
 };

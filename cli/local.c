@@ -2,6 +2,7 @@
 
 #include "base/clock.h"
 #include "base/file.h"
+#include "base/machine.h"
 #include "base/memory.h"
 #include "base/process.h"
 #include "base/signals.h"
@@ -79,6 +80,8 @@ enum status local_start_node(struct local_cluster *cluster, struct local_node no
 enum status local_serve_node(const struct contact *contact, struct local_node node, struct error *err)
 {
     struct agent_settings settings = {*contact, node.name, "127.0.0.1", node.cpus, .is_private = true};
+    settings.memory = contact_is_private(contact) ? INT64_MAX / 2 /* alone, it takes all the workers */
+                                                  : (int64_t)machine_ram();
     char *host = NULL;
     enum status status = node.has_gpus ? gpus_discover(&settings.gpus, err) : STATUS_OK;
     if (status == STATUS_OK && !contact_is_private(contact)) {

@@ -15,7 +15,7 @@ static void print_overview(FILE *stream)
         stream);
     for (size_t i = 0; commands[i]; i++)
         if (commands[i]->summary)
-            fprintf(stream, "  %-10s %s\n", commands[i]->name, commands[i]->summary);
+            fprintf(stream, "  %-11s %s\n", commands[i]->name, commands[i]->summary);
     fputs("\n`troupe COMMAND --help` says more, and `troupe --version` names the release.\n"
           "Exit status: 0 done, 1 the job or request failed, 2 bad usage or input, 130 interrupted.\n",
           stream);

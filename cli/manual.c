@@ -93,6 +93,8 @@ void manual_print_completion(const struct command *const *all)
     printf("        esac\n"
            "    elif [[ $COMP_CWORD == 2 && ${COMP_WORDS[1]} == plugin ]]; then\n"
            "        words='new inspect'\n"
+           "    elif [[ $COMP_CWORD == 2 && ${COMP_WORDS[1]} == token ]]; then\n"
+           "        words='create revoke'\n"
            "    fi\n"
            "    mapfile -t COMPREPLY < <(compgen -W \"$words\" -- \"$typed\")\n"
            "}\n"

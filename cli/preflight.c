@@ -5,6 +5,7 @@
 #include "cli/resume.h"
 #include "rpc/job/env.h"
 #include "rpc/job/job.h"
+#include "rpc/job/secrets.h"
 #include "rpc/job/values.h"
 #include "rpc/proto/message.h"
 #include "worker/collective/collective.h"
@@ -24,6 +25,12 @@ size_t memory_total(struct memory_use use)
     return use.parameters + use.gradients + use.optimizer + use.activations;
 }
 
+/* On one node. */
+static size_t workers_on(size_t gpus, double each)
+{
+    return each < 1 ? gpus * (size_t)(1 / each + 1e-6) : gpus / (size_t)each;
+}
+
 /* With `device: auto`, each worker of a model gets a GPU if there are enough. */
 static void deal_gpus(JobSpec *job, size_t nodes, struct workload *workload, struct diagnostics *diagnostics)
 {
@@ -35,9 +42,9 @@ static void deal_gpus(JobSpec *job, size_t nodes, struct workload *workload, str
 
     struct error err;
     struct gpus gpus;
-    int64_t each = is_wanted ? job->resources->gpus : 1;
+    double each = is_wanted ? job->resources->gpus : 1;
     bool has_any = gpus_discover(&gpus, &err) == STATUS_OK;
-    if (has_any && gpus.count * nodes >= (size_t)(job->workers->max * each)) {
+    if (has_any && workers_on(gpus.count, each) * nodes >= (size_t)job->workers->max) {
         if (is_welcome && device_find("cuda", &workload->device, &err) == STATUS_OK)
             job_use_gpus(job);
         return;
@@ -46,8 +53,11 @@ static void deal_gpus(JobSpec *job, size_t nodes, struct workload *workload, str
     if (has_any)
         error_format(&err,
                      "%" PRId64 " workers need %s each, and only %zu %s visible here (see `troupe doctor`)",
-                     job->workers->max, each == 1 ? "a GPU" : "several GPUs", gpus.count * nodes,
-                     gpus.count * nodes == 1 ? "is" : "are");
+                     job->workers->max,
+                     each < 1    ? "a part of a GPU"
+                     : each == 1 ? "a GPU"
+                                 : "several GPUs",
+                     gpus.count * nodes, gpus.count * nodes == 1 ? "is" : "are");
     if (is_wanted)
         diagnostics_add(diagnostics,
                         has_any                                              ? "workers"
@@ -193,6 +203,7 @@ static enum status check_job(JobSpec *job, const char *resume, size_t own_nodes,
     }
     if (guides_loader(job))
         job_visit_paths(job, excuse_if_unloadable, &excuses);
+    secrets_take(job, diagnostics);
     check_program(job, diagnostics);
     check_files(job, diagnostics);
     check_requirements(job, runs_here, diagnostics);
@@ -217,18 +228,37 @@ static enum status check_job(JobSpec *job, const char *resume, size_t own_nodes,
     return status;
 }
 
-/* The flag's path is relative to our folder, and the key's to the job file's. */
-static char *setting_of_requirements(const char *file)
+static char *setting_of_string(const char *key, const char *value)
 {
     struct text setting = {0};
-    char *absolute = path_absolute(file);
-    text_printf(&setting, "requirements=");
-    value_write_string(absolute, &setting);
-    free(absolute);
+    text_printf(&setting, "%s=", key);
+    value_write_string(value, &setting);
     return setting.data;
 }
 
-static void take_flags(JobSpec *job, const struct arguments *arguments, struct diagnostics *diagnostics)
+/* -n comes first. The path of -r is relative to our folder, and the key's to the job file's. */
+void preflight_list_settings(const struct arguments *arguments, struct strings *settings)
+{
+    const char *const *values = arguments->values;
+    const char *copies = values[FLAG_COPIES], *colon = copies ? strchr(copies, ':') : NULL;
+    if (copies)
+        strings_add(settings, colon ? string_format("workers={min: %.*s, max: %s}", (int)(colon - copies),
+                                                    copies, colon + 1)
+                                    : string_format("workers=%s", copies));
+    for (size_t i = 0; i < arguments->lists[FLAG_SET].count; i++)
+        strings_add(settings, string_copy(arguments->lists[FLAG_SET].items[i]));
+    if (values[FLAG_JOB_NAME])
+        strings_add(settings, setting_of_string("name", values[FLAG_JOB_NAME]));
+    if (values[FLAG_TRACE])
+        strings_add(settings, string_copy("trainer.trace=true"));
+
+    char *requirements = values[FLAG_REQUIREMENTS] ? path_absolute(values[FLAG_REQUIREMENTS]) : NULL;
+    if (requirements)
+        strings_add(settings, setting_of_string("requirements", requirements));
+    free(requirements);
+}
+
+void preflight_take_flags(JobSpec *job, const struct arguments *arguments, struct diagnostics *diagnostics)
 {
     const char *file = arguments->values[FLAG_REQUIREMENTS];
     if (file && *file != '/')
@@ -238,24 +268,15 @@ static void take_flags(JobSpec *job, const struct arguments *arguments, struct d
                            "takes one file, which may name others in lines such as `-r other.txt`");
     for (size_t i = 0; i < arguments->lists[FLAG_ENV].count; i++)
         env_pass(job, arguments->lists[FLAG_ENV].items[i], diagnostics);
+    for (size_t i = 0; i < arguments->lists[FLAG_SECRET].count; i++)
+        secrets_add(job, arguments->lists[FLAG_SECRET].items[i]);
 }
 
-/* -n is one more setting, which comes first. */
 JobSpec *preflight_read_job(const struct arguments *arguments, struct diagnostics *diagnostics)
 {
-    const char *copies = arguments->values[FLAG_COPIES], *colon = copies ? strchr(copies, ':') : NULL;
+    const char *copies = arguments->values[FLAG_COPIES];
     struct strings settings = {0};
-    if (copies)
-        strings_add(&settings, colon ? string_format("workers={min: %.*s, max: %s}", (int)(colon - copies),
-                                                     copies, colon + 1)
-                                     : string_format("workers=%s", copies));
-    for (size_t i = 0; i < arguments->lists[FLAG_SET].count; i++)
-        strings_add(&settings, string_copy(arguments->lists[FLAG_SET].items[i]));
-    if (arguments->values[FLAG_TRACE])
-        strings_add(&settings, string_copy("trainer.trace=true"));
-    if (arguments->values[FLAG_REQUIREMENTS])
-        strings_add(&settings, setting_of_requirements(arguments->values[FLAG_REQUIREMENTS]));
-
+    preflight_list_settings(arguments, &settings);
     JobSpec *job = job_read((struct job_text){copies ? "-n" : arguments->operands[0],
                                               .settings = (const char *const *)settings.items,
                                               .setting_count = settings.count,
@@ -263,7 +284,7 @@ JobSpec *preflight_read_job(const struct arguments *arguments, struct diagnostic
                             diagnostics);
     strings_free(&settings);
     if (job)
-        take_flags(job, arguments, diagnostics);
+        preflight_take_flags(job, arguments, diagnostics);
     return job;
 }
 

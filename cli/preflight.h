@@ -21,6 +21,10 @@ struct preflight {
 enum status preflight_check(const struct arguments *arguments, size_t own_nodes, struct preflight *out,
                             struct error *err);
 
+/* For `troupe rerun`: appends what the flags set of a job's keys, and takes the other flags into the job. */
+void preflight_list_settings(const struct arguments *arguments, struct strings *settings);
+void preflight_take_flags(JobSpec *job, const struct arguments *arguments, struct diagnostics *diagnostics);
+
 /* Its first step and its last, which frees `diagnostics`. */
 JobSpec *preflight_read_job(const struct arguments *arguments, struct diagnostics *diagnostics);
 enum status preflight_report(struct diagnostics *diagnostics, struct error *err);

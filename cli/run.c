@@ -345,9 +345,8 @@ static enum status run_job(const struct arguments *arguments, struct error *err)
 
 const struct command command_run = {
     .name = "run",
-    .usage =
-        "JOB.yaml [--out DIR] [--set KEY=VALUE]... [--resume FROM] [--dashboard HOST:PORT] [--trace FILE]\n"
-        "       troupe run -n N [-r FILE] [--env NAME]... [--out DIR] [--set KEY=VALUE]... [--resume FROM] -- COMMAND...",
+    .usage = "JOB.yaml [--out DIR] [--set KEY=VALUE]... [--resume FROM] [--dashboard HOST:PORT]\n"
+             "       troupe run -n N [-r FILE] [--env NAME]... [OPTIONS] -- COMMAND...",
     .summary = "trains a job, or runs copies of a command, on this machine",
     .details =
         "Checks the job, then trains it on as many local workers as it asks for. The results folder gets\n"
@@ -355,8 +354,8 @@ const struct command command_run = {
         "overwritten. `troupe keys` lists what a job file can say. A command is started as torchrun would.\n"
         "Ctrl-C stops training after a checkpoint, and goes on to a command. A second one kills.\n"
         "`srun troupe run` uses all the nodes of a Slurm job, and goes on when that is requeued.",
-    .flags = TAKES(COPIES) | TAKES(OUT) | TAKES(SET) | TAKES(REQUIREMENTS) | TAKES(ENV) | TAKES(RESUME) |
-             TAKES(DASHBOARD) | TAKES(TRACE),
+    .flags = TAKES(COPIES) | TAKES(OUT) | TAKES(JOB_NAME) | TAKES(SET) | TAKES(REQUIREMENTS) | TAKES(ENV) |
+             TAKES(SECRET) | TAKES(RESUME) | TAKES(DASHBOARD) | TAKES(TRACE),
     .operand_count = 1,
     .run = run_job,
 };

@@ -66,7 +66,7 @@ static enum status make_job(const char *name, const struct text *keywords, JobSp
     struct diagnostics diagnostics = {0};
     read_parent_command(name, &command);
     struct job_text text = {"keywords", keywords->data,     keywords->length,
-                            settings,   COUNT_OF(settings), command.items};
+                            settings,   COUNT_OF(settings), .command = command.items};
     JobSpec *job = *out = job_parse(&text, &diagnostics);
     if (job && diagnostics.count == 0 && job->requirements)
         refuse_requirements(job, &diagnostics);
@@ -89,6 +89,7 @@ static Submission *make_submission(JobSpec *job)
     struct text yaml = {0};
     job_write(job, &yaml);
     job->resources->gpus = 0;
+    job->resources->memory = 0;
     while (job->n_labels > 0)
         free(job->labels[--job->n_labels]);
 

@@ -6,14 +6,16 @@ find_path(PROTO_INCLUDE_DIR protobuf-c/protobuf-c.proto HINTS ${protobuf_c_INCLU
 
 set(generated ${PROJECT_BINARY_DIR}/generated)
 file(MAKE_DIRECTORY ${generated})
-foreach(name actor checkpoint elastic executor files job scheduler store)
+foreach(name actor checkpoint elastic executor files job owners scheduler store)
   list(APPEND protos ${CMAKE_CURRENT_SOURCE_DIR}/proto/${name}.proto)
   list(APPEND proto_code ${generated}/rpc/proto/${name}.pb-c.c ${generated}/rpc/proto/${name}.pb-c.h)
 endforeach()
+# protocol.pb describes the messages, for tests that make calls of their own.
 add_custom_command(
-  OUTPUT ${proto_code}
+  OUTPUT ${proto_code} ${generated}/protocol.pb
   COMMAND ${CMAKE_COMMAND} -E env PATH=${beside_plugin}
-          ${PROTOC} -I${PROJECT_SOURCE_DIR} -I${PROTO_INCLUDE_DIR} --c_out=${generated} ${protos}
+          ${PROTOC} -I${PROJECT_SOURCE_DIR} -I${PROTO_INCLUDE_DIR} --c_out=${generated}
+          --descriptor_set_out=${generated}/protocol.pb --include_imports ${protos}
   DEPENDS ${protos}
   VERBATIM)
 
@@ -21,9 +23,9 @@ troupe_library(proto SOURCES proto/json.c proto/message.c ${proto_code} USES bas
 target_include_directories(proto PUBLIC ${generated})
 
 troupe_library(job
-  SOURCES job/diagnostics.c job/document.c job/env.c job/keys.c job/keywords.c job/lists.c job/manifest.c job/node.c
-          job/outputs.c job/parse.c job/paths.c job/plugins.c job/requirements.c job/resolve.c job/sources.c
-          job/values.c job/weights_files.c job/write.c
+  SOURCES job/diagnostics.c job/document.c job/env.c job/keys.c job/keywords.c job/lists.c job/manifest.c job/naming.c
+          job/node.c job/outputs.c job/owner_settings.c job/parse.c job/paths.c job/plugins.c job/requirements.c
+          job/resolve.c job/resources.c job/secrets.c job/sources.c job/values.c job/weights_files.c job/write.c
   USES proto Iconv::Iconv PkgConfig::jansson PkgConfig::xxhash PkgConfig::yaml)
 
 troupe_library(transport
@@ -46,7 +48,8 @@ troupe_library(files
 
 troupe_library(client
   SOURCES client/actors.c client/attach.c client/client.c client/cluster_file.c client/download.c client/exclusions.c
-          client/fetch.c client/library.c client/outbox.c client/packing.c client/submit.c client/watch.c
+          client/fetch.c client/fetch_code.c client/job_list.c client/library.c client/outbox.c client/packing.c
+          client/submit.c client/watch.c
   USES files job transport)
 
 # What programs that use <troupe/cluster.h> link against.

@@ -10,21 +10,13 @@
 #include "scheduler/dispatch/actor_orders.h"
 #include "scheduler/driver/decide.h"
 #include "scheduler/driver/persistence.h"
-#include "scheduler/service/actors.h"
-#include "scheduler/service/attachments.h"
-#include "scheduler/service/checkpoint_returns.h"
-#include "scheduler/service/clients.h"
-#include "scheduler/service/downloads.h"
 #include "scheduler/service/hosting.h"
-#include "scheduler/service/nodes.h"
-#include "scheduler/service/owners.h"
+#include "scheduler/service/leases.h"
 #include "scheduler/service/retention.h"
-#include "scheduler/service/returns.h"
-#include "scheduler/service/submissions.h"
-#include "scheduler/service/subscriptions.h"
-#include "scheduler/service/uploads.h"
+#include "scheduler/service/routes.h"
 #include "scheduler/state/job.h"
 #include "scheduler/state/node.h"
+#include "scheduler/state/owner.h"
 #include "scheduler/state/token.h"
 
 #include <signal.h>
@@ -67,15 +59,17 @@ static void tick(void *context)
 {
     struct service *service = context;
     struct scheduler *scheduler = &service->scheduler;
-    if (scheduler->uploads && scheduler->now % SWEEP_MS == 0)
+    if (scheduler->uploads && scheduler->now % SWEEP_MS == 0) {
         retention_sweep(scheduler);
+        owners_store_usage(scheduler);
+    }
     scheduler->now += TICK_MS;
-    owners_tick(scheduler);
+    leases_tick(scheduler);
     if (service->hosting)
         hosting_tick(service->hosting);
     if (service->for_nodes)
         cancel_if_short_of_nodes(service);
-    scheduler_decide(scheduler, (struct event){.kind = EVENT_TICK});
+    scheduler_tick(scheduler);
     timer_start(scheduler->loop, &service->ticker, TICK_MS, tick, service);
 }
 
@@ -129,34 +123,11 @@ static void log_mismatch(void *context, const char *peer, const char *why)
 static enum status listen_on(struct service *service, const struct contact *contact, struct server **out,
                              struct error *err)
 {
-    static const struct route routes[] = {
-        {"Attach", accept_unary, &unary_attach, .is_scoped = true},
-        {"Actor", accept_actor, .is_scoped = true},
-        {"Node", .accept = accept_node},
-        {"Submit", .accept = accept_submit},
-        {"Watch", .accept = accept_watch},
-        {"Locate", .accept = accept_locate},
-        {"Jobs", accept_unary, .detail = &unary_jobs},
-        {"Nodes", accept_unary, .detail = &unary_nodes},
-        {"Cancel", accept_unary, .detail = &unary_cancel},
-        {"Scale", accept_unary, .detail = &unary_scale},
-        {"Drain", accept_unary, .detail = &unary_drain},
-        {"Clear", accept_unary, .detail = &unary_clear},
-        {"ReturnCheckpoint", .accept = accept_returned_checkpoint},
-        {"Upload", .accept = accept_upload},
-        {"ReturnFiles", .accept = accept_return},
-        {"List", accept_unary, &unary_list, .is_scoped = true},
-        {"Fetch", accept_fetch, .is_scoped = true},
-        {"MarkFetched", accept_unary, .detail = &unary_mark_fetched},
-        {"Remove", accept_unary, .detail = &unary_remove},
-        {"Own", .accept = accept_owner},
-        {0},
-    };
     struct scheduler *scheduler = &service->scheduler;
     enum status status = server_create(scheduler->loop, contact, scheduler->identity.scheduler.key,
-                                       &scheduler__descriptor, routes, scheduler, out, err);
+                                       &scheduler__descriptor, scheduler_routes, scheduler, out, err);
     if (status == STATUS_OK) {
-        server_take_scoped_tokens(*out, token_find_job);
+        server_check_tokens(*out, &token_checker);
         server_report_mismatches(*out, log_mismatch);
     }
     return status;
@@ -176,6 +147,29 @@ static void dismiss_nodes(struct service *service)
     loop_await(scheduler->loop, has_no_calls, service->for_nodes, clock_milliseconds() + TICK_MS);
 }
 
+static void free_state(struct scheduler *scheduler)
+{
+    for (size_t id = 0; id < scheduler->job_capacity; id++)
+        if (scheduler->jobs[id])
+            job_destroy(scheduler, scheduler->jobs[id]);
+    for (size_t i = 0; i < scheduler->core.node_count; i++) {
+        message_free(scheduler->nodes[i].hello);
+        message_free(scheduler->nodes[i].outage);
+    }
+    for (size_t i = 0; i < scheduler->owner_count; i++)
+        message_free(scheduler->owners[i]);
+    core_free(&scheduler->core);
+    store_close(scheduler->store);
+
+    void *parts[] = {scheduler->jobs,           scheduler->nodes,
+                     scheduler->owners,         scheduler->leases,
+                     scheduler->releases,       scheduler->timed.items,
+                     scheduler->unstored.items, scheduler->failed_writes.items,
+                     scheduler->job_folders,    scheduler->uploads};
+    for (size_t i = 0; i < COUNT_OF(parts); i++)
+        free(parts[i]);
+}
+
 /* Serves if `status` allows, then closes everything. */
 static enum status serve(struct service *service, enum status status, struct error *err)
 {
@@ -188,6 +182,7 @@ static enum status serve(struct service *service, enum status status, struct err
             loop_run(scheduler->loop);
         timer_stop(scheduler->loop, &service->ticker);
         io_pool_flush(scheduler->io.pool); /* so that a write that is under way gets its answer */
+        owners_store_usage(scheduler);
     }
 
     scheduler->is_closing = true;
@@ -198,23 +193,7 @@ static enum status serve(struct service *service, enum status status, struct err
     server_destroy(service->for_nodes);
     io_pool_destroy(scheduler->io.pool);
     loop_destroy(scheduler->loop);
-    for (size_t id = 0; id < scheduler->job_capacity; id++)
-        if (scheduler->jobs[id])
-            job_destroy(scheduler, scheduler->jobs[id]);
-    for (size_t i = 0; i < scheduler->core.node_count; i++)
-        message_free(scheduler->nodes[i].hello);
-    core_free(&scheduler->core);
-    store_close(scheduler->store);
-
-    void *parts[] = {scheduler->jobs,
-                     scheduler->nodes,
-                     scheduler->owners,
-                     scheduler->unstored.items,
-                     scheduler->failed_writes.items,
-                     scheduler->job_folders,
-                     scheduler->uploads};
-    for (size_t i = 0; i < COUNT_OF(parts); i++)
-        free(parts[i]);
+    free_state(scheduler);
     return status;
 }
 
@@ -222,6 +201,10 @@ static enum status listen_privately(struct service *service, const struct contac
 {
     service->scheduler.identity.contact = *contact;
     enum status status = store_open(NULL, &service->scheduler.store, err);
+    if (status == STATUS_OK)
+        status = encryption_load_key(NULL, &service->scheduler.key, err);
+    if (status == STATUS_OK)
+        status = owners_restore(&service->scheduler, err);
     if (status == STATUS_OK)
         status = open_loop(service, err);
     return status == STATUS_OK ? listen_on(service, contact, &service->server, err) : status;
@@ -281,7 +264,8 @@ enum status scheduler_serve_parent(Submission *submission, const char *results,
 /* The state folder is made private only if it holds nothing but ours. Our folders within it always are. */
 static enum status make_folders(const struct scheduler *scheduler, const char *state, struct error *err)
 {
-    static const char others[] = "!(" SCHEDULER_JOBS "|uploads|" STORE_FILE_NAME "*|" CLUSTER_FILE_NAME "*)";
+    static const char others[] =
+        "!(" SCHEDULER_JOBS "|uploads|" STORE_FILE_NAME "*|" CLUSTER_FILE_NAME "*|" ENCRYPTION_KEY_FILE "*)";
     enum status status = folder_create(state, err);
     if (status == STATUS_OK && folder_count(state, others) == 0)
         chmod(state, S_IRWXU);
@@ -303,24 +287,32 @@ static enum status check_database(const struct scheduler *scheduler, const char 
 
 static enum status open_state(struct scheduler *scheduler, const char *state, int *lock, struct error *err)
 {
-    char *database = path_join(state, STORE_FILE_NAME);
+    char *database = path_join(state, STORE_FILE_NAME), *key = path_join(state, ENCRYPTION_KEY_FILE);
     scheduler->job_folders = path_join(state, SCHEDULER_JOBS);
     scheduler->uploads = path_join(state, "uploads");
     enum status status = make_folders(scheduler, state, err);
     if (status == STATUS_OK)
         status = folder_lock(state, "scheduler", lock, err);
-    if (status == STATUS_OK) {
-        receiver_sweep(scheduler->uploads);
+    if (status == STATUS_OK)
         status = check_database(scheduler, database, err);
-    }
     if (status == STATUS_OK)
         status = store_open(database, &scheduler->store, err);
     if (status == STATUS_OK)
         status = identity_load(scheduler->store, &scheduler->identity, err);
     if (status == STATUS_OK) /* so that a copy of the main file alone still has the cluster's secrets */
         status = store_flush_log(scheduler->store, err);
+    if (status == STATUS_OK)
+        status = encryption_load_key(key, &scheduler->key, err);
+    if (status == STATUS_OK)
+        status = persistence_restore(scheduler, err);
+    for (size_t i = 0; status == STATUS_OK && i < scheduler->owner_count; i++) {
+        char *uploads = scheduler_uploads_of(scheduler, scheduler->owners[i]->name);
+        receiver_sweep(uploads);
+        free(uploads);
+    }
+    free(key);
     free(database);
-    return status == STATUS_OK ? persistence_restore(scheduler, err) : status;
+    return status;
 }
 
 static enum status listen_publicly(struct service *service, const struct scheduler_settings *settings,
@@ -354,7 +346,7 @@ static enum status listen_publicly(struct service *service, const struct schedul
 
 enum status scheduler_serve(const struct scheduler_settings *settings, struct error *err)
 {
-    struct service service = {0};
+    struct service service = {.scheduler.dashboard = settings->dashboard};
     struct contact contact;
     int lock = -1;
     char *file = path_join(settings->state, CLUSTER_FILE_NAME);

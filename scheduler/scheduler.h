@@ -23,6 +23,7 @@ struct scheduler_settings {
     const char *host;  /* to listen on */
     int port;          /* 0 for the one that it last used, or at first any */
     const char *advertised_host;
+    const char *dashboard; /* its origin, for clients to ask for; or NULL */
 
     /* Called once it listens, and before it writes the cluster file. `contact` is for this machine. */
     enum status (*opened)(void *context, const struct contact *contact, const struct credentials *credentials,

@@ -83,7 +83,7 @@ LIBRARY_USERS = {
     r"cuda|cublas": ("worker/device/cuda", "worker/collective/nccl"),
     r"cudnn": ("worker/device/cuda/sdpa.cc",),
     r"nccl\.h": ("worker/collective/nccl",),
-    r"sqlite3\.h": ("scheduler/storage/store.c",),
+    r"sqlite3\.h": ("scheduler/storage/statement.c",),
     r"event2/": ("scheduler/dashboard/server.c",),
 }
 

@@ -57,9 +57,9 @@ troupe_library(actor
   USES client loader stack_trace)
 troupe_library(node
   SOURCES node/agent.c node/base_python.c node/checkout.c node/child.c node/environment.c node/folder_index.c
-          node/helper_thread.c node/housekeeping.c node/installation.c node/installer.c node/open_files.c
-          node/output_pipe.c node/pending_list.c node/work_folder.c node/worker_handle.c node/working_dir.c
-          node/writeback.c
+          node/helper_thread.c node/housekeeping.c node/installation.c node/installer.c node/isolation.c
+          node/memory_monitor.c node/open_files.c node/output_pipe.c node/pending_list.c node/work_folder.c
+          node/worker_handle.c node/working_dir.c node/writeback.c
   USES client device)
 
 # A node runs this with the Python of a job that has requirements.

@@ -3,7 +3,7 @@
 import json
 import os
 import subprocess
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -14,8 +14,13 @@ from .errors import JobFailed
 Record = dict[str, Any]
 
 
-def as_flags(settings: Mapping[str, Any] | None) -> list[str]:
-    return [f"--set={key}={as_yaml(value)}" for key, value in (settings or {}).items()]
+def as_flags(settings: Mapping[str, Any] | None, after: Iterable["Job"] = ()) -> list[str]:
+    sets = [f"--set={key}={as_yaml(value)}" for key, value in (settings or {}).items()]
+    return sets + [f"--after={job.id}" for job in after]
+
+
+def as_options(**values: object) -> list[str]:
+    return [f"--{name}={value}" for name, value in values.items() if value is not None]
 
 
 class Client:
@@ -30,10 +35,12 @@ class Client:
         settings: Mapping[str, Any] | None = None,
         *,
         resume: "Job | PathLike | None" = None,
+        after: Iterable["Job"] = (),
     ) -> "Job":
         """Queues a job file, or its keys as a dict. `settings` replace dotted keys, as `--set` does.
-        `resume` is an earlier job, a results folder or one checkpoint."""
-        flags = as_flags(settings)
+        `resume` is an earlier job, a results folder or one checkpoint. It starts once the jobs `after` have
+        succeeded."""
+        flags = as_flags(settings, after)
         if resume is not None:
             flags.append(f"--resume={resume.id if isinstance(resume, Job) else os.fspath(resume)}")
         if isinstance(job, Mapping):
@@ -47,17 +54,25 @@ class Client:
         *,
         settings: Mapping[str, Any] | None = None,
         resume: "Job | None" = None,
+        after: Iterable["Job"] = (),
     ) -> "Job":
         """Queues copies of a program, as torchrun would start them, with the current folder and what the job
         `resume` wrote. `settings` are dotted keys, as for `--set`."""
-        flags = as_flags(settings) + ([] if resume is None else [f"--resume={resume.id}"])
+        flags = as_flags(settings, after) + ([] if resume is None else [f"--resume={resume.id}"])
         return self.job(ask("submit", *self._flags, *flags, "-n", workers, "--", *command))
 
     def job(self, id: int | str) -> "Job":
+        """By its id, or by its name, which stands for the newest job that has it now."""
+        if not str(id).strip().isdecimal():
+            id = json.loads(ask("status", *self._flags, "--json", id))["id"]
         return Job(self, int(id))
 
-    def jobs(self) -> list[Record]:
-        return list(json.loads(ask("jobs", *self._flags, "--json")))
+    def jobs(
+        self, *, state: str | None = None, name: str | None = None, since: str | None = None
+    ) -> list[Record]:
+        """The filters are those of `troupe jobs`."""
+        filters = as_options(state=state, name=name, since=since)
+        return list(json.loads(ask("jobs", *self._flags, *filters, "--json")))
 
     def nodes(self) -> list[Record]:
         return list(json.loads(ask("nodes", *self._flags, "--json")))
@@ -75,8 +90,12 @@ class Job:
         """What `troupe status --json` gives, such as "state"."""
         return dict(json.loads(ask(*self._words("status", "--json"))))
 
-    def logs(self, rank: int | None = None) -> str:
-        return ask(*self._words("logs", *([] if rank is None else ["--rank", rank])))
+    def logs(self, rank: int | None = None, *, tail: int | None = None) -> str:
+        return ask(*self._words("logs", *as_options(rank=rank, tail=tail)))
+
+    def rerun(self, settings: Mapping[str, Any] | None = None) -> "Job":
+        """Queues its code and files again, with those dotted keys replaced."""
+        return self.client.job(ask(*self._words("rerun", *as_flags(settings))))
 
     def events(self, follow: bool = False) -> Iterator[Record]:
         with started(*self._words("events", *(["--follow"] if follow else []))) as process:
@@ -109,7 +128,8 @@ class Job:
     def scale(self, workers: int) -> None:
         ask(*self._words("scale", workers))
 
-    def fetch(self, out: PathLike) -> Path:
-        """Copies its results folder here, or brings a copy up to date."""
-        ask(*self._words("fetch", "--out", os.fspath(out)))
+    def fetch(self, out: PathLike, *, code: bool = False) -> Path:
+        """Copies its results folder here, or brings a copy up to date. With `code`, it copies the files that
+        the job was submitted with."""
+        ask(*self._words("fetch", "--out", os.fspath(out), *(["--code"] if code else [])))
         return Path(out)

@@ -132,6 +132,7 @@ static void connect_to(struct proxy *proxy, const Location *location)
         .message = take_replies, .drained = flush, .closed = lose_stream};
     struct contact contact = proxy->client->contact;
     snprintf(contact.address, sizeof contact.address, "%s", location->address);
+    snprintf(contact.token, sizeof contact.token, "%s", location->token);
     snprintf(contact.certificate, sizeof contact.certificate, "%s", location->certificate);
 
     struct channel *channel = channel_create(proxy->client->loop, &contact, &actor_host__descriptor);

@@ -4,6 +4,7 @@
 #include "rpc/client/cluster_file.h"
 #include "rpc/proto/message.h"
 
+#include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
 
@@ -19,6 +20,13 @@ void client_close(struct client *client)
     channel_destroy(client->channel);
     loop_destroy(client->loop);
     *client = (struct client){0};
+}
+
+void client_set_token(struct client *client, const char *token)
+{
+    snprintf(client->contact.token, sizeof client->contact.token, "%s", token);
+    if (client->channel)
+        channel_set_token(client->channel, token);
 }
 
 struct stream *client_tell(struct client *client, const char *method, const void *request,

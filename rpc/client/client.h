@@ -25,6 +25,9 @@ enum status client_open(struct client *client, const char *file, struct error *e
 /* With its loop. Accepts a zeroed one. */
 void client_close(struct client *client);
 
+/* For the calls that are made from now on. It must be well formed. */
+void client_set_token(struct client *client, const char *token);
+
 /* One call, for those who make their own. Set the first three fields. */
 struct exchange {
     enum status (*take)(void *context, const void *reply, struct error *err); /* a failure ends the call */
@@ -63,14 +66,14 @@ enum status client_ask(struct client *client, const char *method, const void *re
                        struct replies *out, struct error *err);
 void replies_free(struct replies *replies);
 
-/* For a method that takes a JobQuery and has one reply: "Jobs" gives a JobInfo. *reply is NULL after a
+/* For a method that takes a JobQuery and has one reply: "Status" gives a JobInfo. *reply is NULL after a
  * failure, and otherwise the caller calls message_free. */
 enum status client_ask_about_job(struct client *client, const char *method, uint32_t job, void **reply,
                                  struct error *err);
 
-/* submit.c. Uploads what the job needs, and changes its paths to match, unless the cluster is private. */
+/* submit.c. Uploads what the job needs, and changes its paths to match, unless the cluster is private or the
+ * job is a rerun. The jobs of an array follow *job. */
 enum status client_submit(struct client *client, Submission *submission, uint32_t *job, struct error *err);
-enum status client_submit_job(struct client *client, const JobSpec *spec, uint32_t *job, struct error *err);
 
 /* The results' job.yaml is `described`. The caller calls message_free. */
 Submission *submission_of_job(const JobSpec *spec, const JobSpec *described);

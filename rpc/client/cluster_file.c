@@ -32,9 +32,8 @@ static enum status read_contact(const struct node *document, struct contact *out
         status = address_split(out->address, &host, &(int){0}, err);
     if (status == STATUS_OK)
         status = copy_value(document, "token", out->token, sizeof out->token, err);
-    for (const char *c = out->token; status == STATUS_OK && *c; c++)
-        if (*c <= ' ' || *c > '~') /* gRPC would abort on such a header */
-            status = error_set(err, STATUS_INVALID, "its token is malformed");
+    if (status == STATUS_OK && !token_is_well_formed(out->token))
+        status = error_set(err, STATUS_INVALID, "its token is malformed");
     if (status == STATUS_OK)
         status = copy_value(document, "certificate", out->certificate, sizeof out->certificate, err);
     if (status == STATUS_OK && !strstr(out->certificate, "-----END CERTIFICATE-----"))

@@ -1,6 +1,8 @@
 #include "rpc/client/download.h"
 
 #include "base/numbers.h"
+#include "base/string_map.h"
+#include "rpc/files/blobs.h"
 #include "rpc/files/entry.h"
 #include "rpc/proto/message.h"
 
@@ -92,4 +94,30 @@ enum status client_download_folder(struct client *client, const FileQuery *query
     tree_free(&tree);
     message_free(list);
     return status;
+}
+
+static enum status store_blobs(void *context, const struct file_receiver *receiver, struct error *err)
+{
+    (void)context;
+    enum status status = receiver_sync(receiver, err);
+    for (size_t i = 0; status == STATUS_OK && i < receiver->count; i++)
+        status = blob_store(receiver->parent, receiver->files[i].entry->sha256, receiver->files[i].path, err);
+    return status;
+}
+
+enum status client_download_uploads(struct client *client, uint32_t job, FileEntry *const *entries,
+                                    size_t count, const char *blobs, struct error *err)
+{
+    struct download download = {FILE_QUERY__INIT, .receiver.parent = blobs, .place = store_blobs};
+    download.query.job = job;
+    struct string_map asked = {0};
+    for (size_t i = 0; i < count; i++) {
+        const char *name = entries[i]->sha256;
+        if (blob_is_name(name) && !string_map_get(&asked, name) && !blob_touch(blobs, name)) {
+            string_map_put(&asked, name)->value = client;
+            strings_add(&download.names, string_copy(name));
+        }
+    }
+    string_map_free(&asked, NULL);
+    return client_download_files(client, &download, err);
 }

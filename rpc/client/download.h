@@ -29,6 +29,13 @@ enum status client_download_files(struct client *client, struct download *downlo
 enum status client_download_folder(struct client *client, const FileQuery *query, const char *destination,
                                    struct error *err);
 
+/* Puts the uploads among those entries of that job into a folder of blobs, unless they are there. */
+enum status client_download_uploads(struct client *client, uint32_t job, FileEntry *const *entries,
+                                    size_t count, const char *blobs, struct error *err);
+
+/* fetch_code.c. Fills a folder that is new or empty with what the job uploaded. */
+enum status client_fetch_code(struct client *client, uint32_t job, const char *folder, struct error *err);
+
 /* fetch.c. Brings a folder up to date with a job's results, and sets *has_ended. */
 enum status client_fetch_results(struct client *client, uint32_t job, const char *folder, bool *has_ended,
                                  struct error *err);

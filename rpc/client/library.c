@@ -6,6 +6,7 @@
 #include "rpc/client/watch.h"
 #include "rpc/job/job.h"
 #include "rpc/job/outputs.h"
+#include "rpc/job/secrets.h"
 #include "rpc/proto/message.h"
 
 #include <jansson.h>
@@ -61,11 +62,11 @@ static void disconnect(troupe_cluster *cluster)
 
 /* Actors and groups */
 
-static void claim_ownership(void *context, struct stream *stream)
+static void claim_lease(void *context, struct stream *stream)
 {
-    Owner owner = OWNER__INIT;
-    owner.id = ((struct library *)context)->identity;
-    stream_send(stream, &owner);
+    LeaseHello hello = LEASE_HELLO__INIT;
+    hello.id = ((struct library *)context)->identity;
+    stream_send(stream, &hello);
 }
 
 static void copy_list(const char *const *list, char ***items, size_t *count)
@@ -99,12 +100,12 @@ static troupe_status submit_owned(troupe_cluster *cluster, Submission *submissio
                                   troupe_id *id)
 {
     struct library *library = enter(cluster);
-    submission->owner = is_detached ? 0 : library->identity;
-    if (!is_detached && !library->ownership)
-        library->ownership =
+    submission->lease = is_detached ? 0 : library->identity;
+    if (!is_detached && !library->lease)
+        library->lease =
             reliable_stream_open(library->client.loop, &library->client.contact,
-                                 &(struct reliable_stream_settings){"Own", INT64_MAX, INT64_MAX,
-                                                                    claim_ownership, .context = library});
+                                 &(struct reliable_stream_settings){"Lease", INT64_MAX, INT64_MAX,
+                                                                    claim_lease, .context = library});
 
     enum status status = client_submit(&library->client, submission, id, &last_error);
     message_free(submission);
@@ -267,12 +268,16 @@ static troupe_status submit(troupe_cluster *cluster, const char *file, const cha
         text.setting_count++;
     struct diagnostics diagnostics = {0};
     JobSpec *spec = job_read(text, &diagnostics);
+    if (spec)
+        secrets_take(spec, &diagnostics);
     enum status status = diagnostics_status(&diagnostics, &last_error);
     diagnostics_free(&diagnostics);
 
     struct library *library = enter(cluster);
-    if (status == STATUS_OK)
-        status = client_submit_job(&library->client, spec, id, &last_error);
+    Submission *submission = status == STATUS_OK ? submission_of_job(spec, spec) : NULL;
+    if (submission)
+        status = client_submit(&library->client, submission, id, &last_error);
+    message_free(submission);
     message_free(spec);
     return leave(library, status);
 }
@@ -352,7 +357,7 @@ void library_open(struct library *library, struct loop *loop, const struct conta
 
 void library_close(struct library *library)
 {
-    reliable_stream_close(library->ownership);
+    reliable_stream_close(library->lease);
     proxy_table_free(&library->proxy_table);
     channel_destroy(library->client.channel);
 }

@@ -9,8 +9,8 @@ struct library {
     struct client client;
     struct proxy_table proxy_table;
     uint64_t identity;
-    struct reliable_stream *ownership; /* open once the client owns an actor or a group */
-    bool is_borrowed;                  /* an actor's, which troupe_disconnect leaves alone */
+    struct reliable_stream *lease; /* open once the client has an actor or a group */
+    bool is_borrowed;              /* an actor's, which troupe_disconnect leaves alone */
 };
 
 /* Both need the lock of the loop, which must have a thread that runs it. Closing does not destroy the

@@ -31,13 +31,6 @@ struct packed_folder {
     bool uses_gitignore;
 };
 
-/* The rest of `path`, if it lies below `folder`. */
-static const char *path_below(const char *folder, const char *path)
-{
-    size_t length = strlen(folder);
-    return strncmp(path, folder, length) == 0 && path[length] == '/' ? path + length + 1 : NULL;
-}
-
 /* What lies outside the job's folder goes into a folder of its own. */
 static char *name_on_node(const struct packing *packing, const char *path)
 {
@@ -179,9 +172,17 @@ static void add_and_rewrite(struct packing *packing, char **path)
 {
     char *name = name_on_node(packing, *path);
     add_path(packing, *path, name);
-    free(*path);
-    *path = string_format("./%s", name);
+    UploadedPath *uploaded = message_create(&uploaded_path__descriptor);
+    uploaded->local = *path;
+    uploaded->on_node = string_format("./%s", name);
+    *path = string_copy(uploaded->on_node);
     free(name);
+
+    JobSource *source = packing->submission->spec->source;
+    if (source)
+        *MESSAGE_APPEND(source, uploaded) = uploaded;
+    else
+        message_free(uploaded);
 }
 
 /* Adds the files that are read with the weights at `path`, which have been added as `name`. */

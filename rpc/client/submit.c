@@ -7,7 +7,9 @@
 #include "rpc/proto/message.h"
 
 #include <fcntl.h>
+#include <pwd.h>
 #include <stdio.h>
+#include <unistd.h>
 
 struct upload {
     struct exchange exchange;
@@ -103,10 +105,21 @@ static enum status call_submit(struct client *client, const Submission *submissi
     return status == STATUS_OK ? error_set(err, STATUS_FAILED, "the scheduler gave no answer") : status;
 }
 
+static char *describe_submitter(void)
+{
+    char host[64] = "", buffer[4096];
+    struct passwd entry, *user = NULL;
+    gethostname(host, sizeof host - 1);
+    getpwuid_r(getuid(), &entry, buffer, sizeof buffer, &user);
+    return user ? string_format("%.60s@%s", user->pw_name, host) : string_format("%u@%s", getuid(), host);
+}
+
 enum status client_submit(struct client *client, Submission *submission, uint32_t *job, struct error *err)
 {
     struct strings paths = {0};
-    enum status status = contact_is_private(&client->contact)
+    if (!contact_is_private(&client->contact))
+        message_set_string(&submission->submitter, describe_submitter());
+    enum status status = contact_is_private(&client->contact) || submission->rerun_of
                              ? STATUS_OK
                              : submission_pack(submission, client->contact.token, &paths, err);
     *job = 0;
@@ -135,12 +148,4 @@ Submission *submission_of_job(const JobSpec *spec, const JobSpec *described)
     submission->spec = message_copy(spec);
     submission->description = yaml.data;
     return submission;
-}
-
-enum status client_submit_job(struct client *client, const JobSpec *spec, uint32_t *job, struct error *err)
-{
-    Submission *submission = submission_of_job(spec, spec);
-    enum status status = client_submit(client, submission, job, err);
-    message_free(submission);
-    return status;
 }

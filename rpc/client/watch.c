@@ -1,6 +1,7 @@
 #include "rpc/client/watch.h"
 
 #include "base/clock.h"
+#include "base/numbers.h"
 #include "rpc/job/outputs.h"
 #include "rpc/proto/message.h"
 
@@ -8,18 +9,24 @@
 
 enum { LONGEST_LOG_LINE = 64 << 10, SCHEDULER_TIMEOUT_MS = 600000, RETRY_MS = 200 };
 
+struct partial_line {
+    struct text text;
+    int64_t time; /* of its latest piece */
+};
+
 struct reader {
     struct watching *watching;
     WatchRequest request;
-    struct text *partial_lines; /* by journal, as the offsets are: the line that is not whole yet */
-    int64_t answered_at;        /* when the scheduler last answered; 0 until it has */
-    bool was_answered;          /* in the latest call */
+    struct partial_line *partial_lines; /* by journal, as the offsets are */
+    int64_t answered_at;                /* when the scheduler last answered; 0 until it has */
+    bool was_answered;                  /* in the latest call */
 };
 
 /* A progress bar ends its lines with a carriage return. */
 static void pass_lines(struct reader *reader, uint32_t journal, bool is_last)
 {
-    struct text *partial = &reader->partial_lines[journal];
+    struct text *partial = &reader->partial_lines[journal].text;
+    reader->watching->time = reader->partial_lines[journal].time;
     size_t begin = 0;
     for (size_t end = 1; end <= partial->length; end++) {
         char last = partial->data[end - 1];
@@ -42,6 +49,19 @@ static void set_offset(struct reader *reader, uint32_t journal, uint64_t offset)
     reader->request.offsets[journal] = offset;
 }
 
+static void take_text(struct reader *reader, const JobUpdate *update)
+{
+    set_offset(reader, update->journal, update->offset);
+    for (size_t piece = 0, done = 0, size; done < update->text.len; piece++, done += size) {
+        bool has_time = piece < size_min(update->n_piece_bytes, update->n_piece_times);
+        size = size_min(has_time ? update->piece_bytes[piece] : SIZE_MAX, update->text.len - done);
+        struct partial_line *line = &reader->partial_lines[update->journal];
+        line->time = has_time ? update->piece_times[piece] : 0;
+        text_append(&line->text, update->text.data + done, size);
+        pass_lines(reader, update->journal, reader->watching->is_unbuffered);
+    }
+}
+
 static enum status take_update(void *context, const void *message, struct error *err)
 {
     (void)err;
@@ -52,12 +72,13 @@ static enum status take_update(void *context, const void *message, struct error 
         reader->watching->info = message_copy(update->info);
         reader->watching->outcome = status_from_wire(update->status);
     }
-    if (update->text.len == 0)
-        return STATUS_OK;
+    if (update->offset > 0)
+        take_text(reader, update);
 
-    set_offset(reader, update->journal, update->offset);
-    text_append(&reader->partial_lines[update->journal], update->text.data, update->text.len);
-    pass_lines(reader, update->journal, reader->watching->is_unbuffered);
+    if (update->complete_until == INT64_MAX) /* from here on, the offsets say all */
+        reader->request.tail_case = WATCH_REQUEST__TAIL__NOT_SET;
+    if (reader->watching->complete)
+        reader->watching->complete(reader->watching->context, update->complete_until);
     return STATUS_OK;
 }
 
@@ -94,13 +115,17 @@ enum status client_watch(struct client *client, struct watching *watching, struc
     reader.request.first_journal = watching->first_journal;
     reader.request.end_journal = watching->end_journal;
     reader.request.follows = watching->follows;
+    reader.request.is_merged = watching->complete != NULL;
+    reader.request.tail_case =
+        watching->last_lines ? WATCH_REQUEST__TAIL_LAST_LINES : WATCH_REQUEST__TAIL__NOT_SET;
+    reader.request.last_lines = watching->last_lines ? *watching->last_lines : 0;
     for (uint32_t journal = 0; journal < watching->offset_count; journal++)
         set_offset(&reader, journal, watching->offsets[journal]);
 
     enum status status = read_until_done(client, &reader, err);
     for (uint32_t journal = 0; journal < reader.request.n_offsets; journal++) {
         pass_lines(&reader, journal, true);
-        text_free(&reader.partial_lines[journal]);
+        text_free(&reader.partial_lines[journal].text);
     }
     free(reader.partial_lines);
     free(reader.request.offsets);

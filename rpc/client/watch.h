@@ -12,6 +12,13 @@ struct watching {
     uint64_t *offsets;  /* by journal, where to begin; the rest are read from their start */
     size_t offset_count;
 
+    /* For logs. `complete` is called whenever no line up to that time is yet to come, and with INT64_MAX once
+     * all that has been written so far has come. `last_lines`, unless it is NULL, has each journal begin no
+     * later than that many lines before its end. */
+    void (*complete)(void *context, int64_t time);
+    const uint64_t *last_lines;
+    int64_t time; /* when the latest line was written, in Unix microseconds; 0 if that is not known */
+
     /* Gets each line with its ending, which only a last or a very long one lacks. */
     void (*line)(void *context, uint32_t journal, const char *text, size_t length);
     void *context;

@@ -100,6 +100,15 @@ bool blob_touch(const char *folder, const char *name)
     return exists;
 }
 
+enum status blob_open(const char *folder, const char *name, int *fd, struct error *err)
+{
+    char *path = path_join(folder, name);
+    *fd = open(path, O_RDONLY | O_CLOEXEC);
+    enum status status = *fd >= 0 ? STATUS_OK : error_set_errno(err, STATUS_FAILED, "read %s", path);
+    free(path);
+    return status;
+}
+
 enum status blob_store(const char *folder, const char *name, const char *staged, struct error *err)
 {
     if (!staged || !blob_is_name(name))
@@ -144,7 +153,7 @@ void blobs_sweep(const char *folder)
     for (size_t i = 0; i < names.count; i++) {
         struct stat info;
         blobs[i].path = path_join(folder, names.items[i]);
-        if (stat(blobs[i].path, &info) == 0)
+        if (stat(blobs[i].path, &info) == 0 && S_ISREG(info.st_mode) && info.st_nlink == 1)
             blobs[i] = (struct idle_blob){blobs[i].path, time(NULL) - info.st_mtime, (uint64_t)info.st_size};
     }
 

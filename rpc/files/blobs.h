@@ -36,9 +36,13 @@ bool blob_is_name(const char *name);
 /* Returns whether it is there, and counts as a use of it. */
 bool blob_touch(const char *folder, const char *name);
 
+/* Opens it for reading. The caller closes *fd. */
+enum status blob_open(const char *folder, const char *name, int *fd, struct error *err);
+
 /* Moves in a file that is known to have that hash. */
 enum status blob_store(const char *folder, const char *name, const char *staged, struct error *err);
 
 /* Removes those that have not been used for BLOBS_KEPT_DAYS, and then the oldest until BLOBS_MAX_IDLE_BYTES
- * are left. It spares any that was used in the last hour, so touch those that are needed first. */
+ * are left. It spares any that was used in the last hour, so touch those that are needed first. It also
+ * spares any that has another hard link, since removing that would free nothing. */
 void blobs_sweep(const char *folder);

@@ -26,7 +26,8 @@ static enum status write_part(const char *path, const char *partial, const FileC
                               struct error *err)
 {
     enum status status = path_prepare(partial, err);
-    int fd = open(partial, O_WRONLY | O_CREAT | O_CLOEXEC | (chunk->offset == 0 ? O_TRUNC : 0), 0666);
+    int fd =
+        open(partial, O_WRONLY | O_CREAT | O_CLOEXEC | O_NOFOLLOW | (chunk->offset == 0 ? O_TRUNC : 0), 0666);
     if (fd < 0)
         return status != STATUS_OK ? STATUS_FAILED : error_set_errno(err, STATUS_FAILED, "write %s", partial);
 

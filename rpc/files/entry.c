@@ -76,6 +76,23 @@ enum status entry_place(struct tree *tree, const FileEntry *entry, const char *s
     return status;
 }
 
+enum status entry_place_copy(struct tree *tree, const FileEntry *entry, int from, struct error *err)
+{
+    char *path;
+    enum status status = tree_prepare(tree, entry->name, &path, err);
+    if (status != STATUS_OK)
+        return status;
+
+    int to = open(path, O_WRONLY | O_CREAT | O_EXCL | O_CLOEXEC, 0600);
+    status = to >= 0 ? file_copy(from, to, path, err) : error_set_errno(err, STATUS_FAILED, "write %s", path);
+    if (status == STATUS_OK)
+        status = entry_apply(entry, to, path, err);
+    if (to >= 0)
+        close(to);
+    free(path);
+    return status;
+}
+
 void entry_finish_folder(struct tree *tree, const FileEntry *entry)
 {
     char *path = entry->kind == FILE_KIND__FOLDER ? tree_find(tree, entry->name) : NULL;

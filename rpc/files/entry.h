@@ -38,6 +38,9 @@ enum status entry_apply(const FileEntry *entry, int fd, const char *path, struct
 /* Gives the name to a folder, a link, or the file that lies at `staged`. */
 enum status entry_place(struct tree *tree, const FileEntry *entry, const char *staged, struct error *err);
 
+/* Gives the name, which must be free, to a copy of that open file. */
+enum status entry_place_copy(struct tree *tree, const FileEntry *entry, int from, struct error *err);
+
 /* A folder's mode and date, once all that it holds has been placed. */
 void entry_finish_folder(struct tree *tree, const FileEntry *entry);
 

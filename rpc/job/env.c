@@ -13,6 +13,11 @@ static bool is_named(const char *entry, const char *name, size_t length)
     return strcspn(entry, "=") == length && strncmp(entry, name, length) == 0;
 }
 
+bool env_is_name(const char *name, size_t length)
+{
+    return length > 0 && strspn(name, NAME_CHARACTERS) == length;
+}
+
 static const char *look_up(const struct strings *changes, const char *name, size_t length)
 {
     for (size_t i = changes->count; i-- > 0;)
@@ -94,6 +99,11 @@ void env_check(const JobSpec *job, bool runs_here, struct diagnostics *diagnosti
             diagnostics_add(diagnostics, key, "%s", reason);
         free(key);
     }
+    for (size_t i = 0; i < job->n_secrets; i++) {
+        const char *reason = why_forbidden(job, job->secrets[i], runs_here);
+        if (reason)
+            diagnostics_add(diagnostics, "secrets", "%s %s", job->secrets[i], reason);
+    }
 }
 
 static void remove_named(char **entries, size_t *count, const char *name, size_t length)
@@ -108,19 +118,24 @@ static void remove_named(char **entries, size_t *count, const char *name, size_t
     *count = kept;
 }
 
+void env_pass_entry(JobSpec *job, char *entry)
+{
+    remove_named(job->env, &job->n_env, entry, strcspn(entry, "="));
+    remove_named(job->passed_env, &job->n_passed_env, entry, strcspn(entry, "="));
+    *MESSAGE_APPEND(job, passed_env) = entry;
+}
+
 void env_pass(JobSpec *job, const char *argument, struct diagnostics *diagnostics)
 {
     size_t length = strcspn(argument, "=");
     const char *value = argument[length] ? argument + length + 1 : getenv(argument);
-    if (length == 0 || strspn(argument, NAME_CHARACTERS) != length) {
+    if (!env_is_name(argument, length)) {
         diagnostics_add_at(diagnostics, 0, "--env",
                            "expected NAME or NAME=VALUE, with a name of letters, digits and _");
     } else if (!value) {
         diagnostics_add_at(diagnostics, 0, "--env", "%s is not set here; export it, or give NAME=VALUE",
                            format_quoted(argument).string);
     } else {
-        remove_named(job->env, &job->n_env, argument, length);
-        remove_named(job->passed_env, &job->n_passed_env, argument, length);
-        *MESSAGE_APPEND(job, passed_env) = string_format("%.*s=%s", (int)length, argument, value);
+        env_pass_entry(job, string_format("%.*s=%s", (int)length, argument, value));
     }
 }

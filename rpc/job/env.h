@@ -11,9 +11,15 @@
  * PATH=bin:$PATH. */
 enum status env_expand(char *const *entries, size_t count, struct strings *changes, struct error *err);
 
+/* Whether those bytes are letters, digits and _ alone. */
+bool env_is_name(const char *name, size_t length);
+
 /* Reports an error for each variable that troupe must set itself. */
 void env_check(const JobSpec *job, bool runs_here, struct diagnostics *diagnostics);
 
 /* Takes one --env, which is NAME for our own value or NAME=VALUE. It replaces the `env` entry of that name.
  */
 void env_pass(JobSpec *job, const char *argument, struct diagnostics *diagnostics);
+
+/* The same for an entry of `passed_env`, which it takes. */
+void env_pass_entry(JobSpec *job, char *entry);

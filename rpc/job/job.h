@@ -9,6 +9,8 @@
 /* A label that every node has: the CPU kernels that it computes with. */
 #define JOB_KERNELS_LABEL "troupe.kernels"
 
+enum { JOB_MAX_ARRAY = 10000 };
+
 /* The source that `predict --input` names has this key in --set, and in errors. */
 #define JOB_INPUT_KEY "input"
 
@@ -19,6 +21,7 @@ struct job_text {
     const char *const *settings; /* KEY=VALUE, applied in order */
     size_t setting_count;
     char *const *command; /* if set, the key of that name; NULL last */
+    const char *home;     /* for ~, in place of HOME */
 };
 
 /* Adds every error that the text alone shows to `diagnostics`, which starts zeroed and keeps the document, so
@@ -34,6 +37,12 @@ void job_visit_paths(JobSpec *job, void (*visit)(void *context, const char *key,
 
 /* Whether `submit` uploads the file at that path. */
 bool job_uploads(const JobSpec *job, const char *path);
+
+/* Whether each worker has only a part of a GPU. */
+static inline bool job_shares_gpus(const JobSpec *job)
+{
+    return job->resources->gpus > 0 && job->resources->gpus < 1;
+}
 
 /* Gives each worker a GPU, and trains there. */
 void job_use_gpus(JobSpec *job);

@@ -66,5 +66,9 @@ void keys_check_names(struct diagnostics *diagnostics);
 /* Reads `node`, or if that is NULL the key's default, into a field that is not set. */
 void key_read(const struct key_reader *reader, const struct key *key, const struct node *node);
 
-/* resolve.c. `path` gives the default name. */
-void job_resolve(JobSpec *job, const char *path, struct diagnostics *diagnostics);
+/* resolve.c */
+void job_resolve(JobSpec *job, struct diagnostics *diagnostics);
+
+/* naming.c. The caller frees each. A command, which ends with NULL, is named after its script. */
+char *name_of_file(const char *path);
+char *name_of_command(char *const *command);

@@ -32,16 +32,6 @@ static char *value_of(const JobSpec *job, const struct key *key)
 
 /* Advice */
 
-static void append_shell_word(const char *word, struct text *out)
-{
-    static const char plain[] = "abcdefghijklmnopqrstuvwxyzABCDEFGHIJKLMNOPQRSTUVWXYZ0123456789_-+=.,:/@%";
-    const char *quote = *word && !word[strspn(word, plain)] ? "" : "'";
-    text_printf(out, " %s", quote);
-    for (const char *c = word; *c; c++)
-        *c == '\'' ? text_printf(out, "'\\''") : text_append(out, c, 1);
-    text_printf(out, "%s", quote);
-}
-
 void command_advise_launch(const JobSpec *command, const char *verb, const char *setting, struct text *out)
 {
     text_printf(out, "troupe %s -n %" PRId64, verb, command->workers->min);
@@ -49,11 +39,11 @@ void command_advise_launch(const JobSpec *command, const char *verb, const char 
         text_printf(out, ":%" PRId64, command->workers->max);
     if (setting) {
         text_printf(out, " --set");
-        append_shell_word(setting, out);
+        text_add_shell_word(out, setting);
     }
     text_printf(out, " --");
     for (size_t i = 0; i < command->n_command; i++)
-        append_shell_word(command->command[i], out);
+        text_add_shell_word(out, command->command[i]);
 }
 
 static void refuse_late_key(struct resolution *resolution, const struct key *key, const char *value)

@@ -147,6 +147,21 @@ static void set_command(struct node *document, char *const *command)
     node_adopt(document, "command", list);
 }
 
+static JobSource *describe_source(const struct job_text *text)
+{
+    const char *home = text->home ? text->home : getenv("HOME");
+    JobSource *source = message_create(&job_source__descriptor);
+    source->path = path_absolute(text->path);
+    source->home = string_copy(home ? home : "");
+    source->text = (ProtobufCBinaryData){text->size, memory_new(text->size + 1, 1)};
+    memcpy(source->text.data, text->bytes, text->size);
+    for (size_t i = 0; i < text->setting_count; i++)
+        *APPEND(source->settings, source->n_settings) = string_copy(text->settings[i]);
+    for (char *const *word = text->command; word && *word; word++)
+        *APPEND(source->command, source->n_command) = string_copy(*word);
+    return source;
+}
+
 JobSpec *job_parse(const struct job_text *text, struct diagnostics *diagnostics)
 {
     diagnostics->file = text->path;
@@ -162,13 +177,14 @@ JobSpec *job_parse(const struct job_text *text, struct diagnostics *diagnostics)
     if (diagnostics_cover(diagnostics, "*")) /* which only an error in the whole document does */
         return NULL;
 
-    char *absolute = path_absolute(text->path);
     JobSpec *job = message_create(&job_spec__descriptor);
-    job->folder = path_folder(absolute);
-    free(absolute);
+    job->source = describe_source(text);
+    job->folder = path_folder(job->source->path);
     for (size_t i = 0; i < job_key_count; i++)
         read_key(&(struct key_reader){diagnostics, job}, &job_keys[i]);
-    job_resolve(job, text->command ? text->command[0] : text->path, diagnostics);
+    if (!*job->name)
+        job->name = text->command ? name_of_command(text->command) : name_of_file(text->path);
+    job_resolve(job, diagnostics);
     return job;
 }
 

@@ -86,15 +86,6 @@ void job_use_gpus(JobSpec *job)
     job->resources->gpus += job->resources->gpus == 0;
 }
 
-/* The file's name without its ending, in characters that any format can hold. */
-static char *name_from_path(const char *path)
-{
-    const char *slash = strrchr(path, '/'), *base = slash ? slash + 1 : path;
-    size_t length = strspn(base, "abcdefghijklmnopqrstuvwxyzABCDEFGHIJKLMNOPQRSTUVWXYZ0123456789_-");
-    return length > 0 && strcmp(path, "-") != 0 ? string_format("%.*s", length < 64 ? (int)length : 64, base)
-                                                : string_copy("job");
-}
-
 static void resolve_exactness(const JobSpec *job, struct diagnostics *diagnostics)
 {
     if (job->trainer->exact && !job->trainer->micro_batch_size &&
@@ -142,11 +133,8 @@ static void resolve_command(JobSpec *job, struct diagnostics *diagnostics)
         job->recovery->max_restarts = 0;
 }
 
-void job_resolve(JobSpec *job, const char *path, struct diagnostics *diagnostics)
+void job_resolve(JobSpec *job, struct diagnostics *diagnostics)
 {
-    if (!*job->name)
-        job->name = name_from_path(path);
-
     resolve_device(job, diagnostics);
     resolve_placement(job, diagnostics);
     resolve_optimizer(job->optimizer, diagnostics);

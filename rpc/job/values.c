@@ -25,15 +25,16 @@ const char *value_scalar(const struct key_reader *reader, const char *key, const
 
 char *value_path(const struct key_reader *reader, const char *key, const struct node *node)
 {
-    const char *path = value_scalar(reader, key, node, "a path"), *home = getenv("HOME");
+    const char *path = value_scalar(reader, key, node, "a path");
+    const char *home = reader->job->source ? reader->job->source->home : getenv("HOME");
     if (!path)
         return NULL;
     if (!*path || strlen(path) >= PATH_MAX) {
         diagnostics_add(reader->diagnostics, key, "expected a path of 1 to %d bytes", PATH_MAX - 1);
         return NULL;
     }
-    char *absolute = home && strncmp(path, "~/", 2) == 0 ? path_join(home, path + 2)
-                                                         : path_join(reader->job->folder, path);
+    char *absolute = home && *home && strncmp(path, "~/", 2) == 0 ? path_join(home, path + 2)
+                                                                  : path_join(reader->job->folder, path);
     if (*path != '/')
         *APPEND(reader->job->relative, reader->job->n_relative) = string_copy(absolute);
     return absolute;
@@ -302,8 +303,9 @@ static void read_duration(const struct key_reader *reader, const struct key *key
 
 static void write_duration(const struct key *key, struct field field, struct text *out)
 {
-    (void)key;
     int64_t milliseconds = *(int64_t *)field.value;
+    if (milliseconds == 0 && !key->fallback)
+        return;
     if (milliseconds % 1000 == 0)
         text_printf(out, "%" PRId64 "s", milliseconds / 1000);
     else

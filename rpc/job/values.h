@@ -7,6 +7,9 @@
 extern const struct key_type key_integer, key_number, key_boolean, key_choice, key_duration, key_name;
 extern const struct key_type key_path, key_pair, key_workers;
 
+/* In resources.c. */
+extern const struct key_type key_gpus, key_bytes;
+
 /* In lists.c. */
 extern const struct key_type key_words, key_paths, key_map, key_requirements;
 

@@ -90,6 +90,10 @@ static void write_fields(const ProtobufCMessage *message, const char *separator,
             text_printf(out, "%" PRId64, *(const int64_t *)value);
         else if (field->type == PROTOBUF_C_TYPE_DOUBLE)
             write_double(*(const double *)value, out);
+        else if (field->type == PROTOBUF_C_TYPE_BOOL)
+            text_printf(out, "%s", *(const protobuf_c_boolean *)value ? "true" : "false");
+        else if (field->type == PROTOBUF_C_TYPE_MESSAGE)
+            message_write_json(*(ProtobufCMessage *const *)value, out);
         else
             write_string(*(char *const *)value, out);
     }

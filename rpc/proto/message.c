@@ -1,5 +1,7 @@
 #include "rpc/proto/message.h"
 
+#include <stdlib.h>
+
 void *message_create(const ProtobufCMessageDescriptor *descriptor)
 {
     void *message = memory_new(1, descriptor->sizeof_message);
@@ -34,4 +36,11 @@ void message_free(void *message)
 ProtobufCBinaryData message_bytes(const struct text *text)
 {
     return (ProtobufCBinaryData){text->length, (uint8_t *)text->data};
+}
+
+void message_set_string(char **field, char *string)
+{
+    if (*field != protobuf_c_empty_string)
+        free(*field);
+    *field = string;
 }

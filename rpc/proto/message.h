@@ -26,6 +26,9 @@ void *message_copy(const void *message);
 /* Frees what the functions above return. Accepts NULL. */
 void message_free(void *message);
 
+/* Replaces a string field of such a message. Takes `string`. */
+void message_set_string(char **field, char *string);
+
 /* Borrowed until the text next changes. */
 ProtobufCBinaryData message_bytes(const struct text *text);
 

@@ -45,11 +45,17 @@ struct channel *channel_create(struct loop *loop, const struct contact *contact,
     channel->references = 1;
     channel->loop = loop;
     channel->service = service;
-    channel->authorization = string_format(TOKEN_PREFIX "%s", contact->token);
+    channel_set_token(channel, contact->token);
     channel->grpc = grpc_channel_create(contact->address, credentials,
                                         &(grpc_channel_args){COUNT_OF(arguments), arguments});
     grpc_channel_credentials_release(credentials);
     return channel;
+}
+
+void channel_set_token(struct channel *channel, const char *token)
+{
+    free(channel->authorization);
+    channel->authorization = string_format(TOKEN_PREFIX "%s", token);
 }
 
 void channel_destroy(struct channel *channel)

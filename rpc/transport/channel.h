@@ -12,6 +12,9 @@ struct channel;
 struct channel *channel_create(struct loop *loop, const struct contact *contact,
                                const ProtobufCServiceDescriptor *service);
 
+/* For the calls that are made from now on. */
+void channel_set_token(struct channel *channel, const char *token);
+
 /* Open calls go on. Accepts NULL. */
 void channel_destroy(struct channel *channel);
 

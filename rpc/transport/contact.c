@@ -5,6 +5,7 @@
 #include "base/network.h"
 #include "base/scalar.h"
 
+#include <openssl/hmac.h>
 #include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
@@ -13,7 +14,7 @@
 #define VARIABLE "TROUPE_CONTACT"
 #define PRIVATE_PREFIX "unix-abstract:troupe-"
 
-enum { TOKEN_BYTES = 32, NAME_BYTES = 12 };
+enum { TOKEN_BYTES = 32, NAME_BYTES = 12, VIEWER_BYTES = 20 };
 
 static enum status write_random(size_t count, char *out, struct error *err)
 {
@@ -28,6 +29,26 @@ static enum status write_random(size_t count, char *out, struct error *err)
 enum status contact_create_token(struct contact *out, struct error *err)
 {
     return write_random(TOKEN_BYTES, out->token, err);
+}
+
+bool token_is_well_formed(const char *token)
+{
+    for (const char *c = token; *c; c++)
+        if (*c <= ' ' || *c > '~')
+            return false;
+    return *token && strlen(token) <= (size_t)2 * TOKEN_BYTES;
+}
+
+struct short_string token_of_viewer(const char *token)
+{
+    static const unsigned char purpose[] = "dashboard";
+    unsigned char digest[EVP_MAX_MD_SIZE];
+    memory_require(HMAC(EVP_sha256(), token, (int)strlen(token), purpose, sizeof purpose, digest, NULL));
+
+    struct short_string viewer;
+    for (size_t i = 0; i < VIEWER_BYTES; i++)
+        snprintf(viewer.string + 2 * i, 3, "%02x", digest[i]);
+    return viewer;
 }
 
 enum status contact_create_private(struct contact *out, struct error *err)

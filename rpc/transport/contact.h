@@ -2,6 +2,7 @@
 #pragma once
 
 #include "base/error.h"
+#include "base/text.h"
 
 #include <stdbool.h>
 #include <stdint.h>
@@ -11,6 +12,9 @@ enum { PEM_MAX_BYTES = 1024 };
 /* Every certificate is made out to this name. A client trusts one certificate only, so the name proves
  * nothing, and the server can be reached by any address. */
 #define CERTIFICATE_NAME "troupe"
+
+/* What a server says of a token that it does not know. */
+#define TOKEN_UNKNOWN "the token is missing or wrong, or has been revoked"
 
 struct contact {
     char address[288]; /* HOST:PORT, or a private socket */
@@ -26,6 +30,12 @@ enum status contact_create_private(struct contact *out, struct error *err);
 bool contact_is_private(const struct contact *contact);
 
 enum status contact_create_token(struct contact *out, struct error *err);
+
+/* Whether it could be one. gRPC would abort on a header with other characters. */
+bool token_is_well_formed(const char *token);
+
+/* What a link to the dashboard carries. It only lets its holder look, and does not reveal `token`. */
+struct short_string token_of_viewer(const char *token);
 
 /* Puts brackets around an IPv6 host. */
 void contact_set_address(struct contact *contact, const char *host, int port);

@@ -31,12 +31,15 @@ struct stream **loop_streams(struct loop *loop);
 struct stream *stream_start_client(struct loop *loop, struct channel *channel, grpc_call *call,
                                    grpc_slice authorization, const ProtobufCMessageDescriptor *incoming);
 struct stream *stream_start_server(struct loop *loop, grpc_call *call,
-                                   const ProtobufCMessageDescriptor *incoming, uint32_t scope);
+                                   const ProtobufCMessageDescriptor *incoming, struct principal principal);
 
 /* NULL if the headers name our release. Otherwise the caller frees it. `peer` is as "the scheduler". */
 char *headers_check_release(const grpc_metadata_array *headers, const char *peer, const char *self);
 
 bool streams_include_server(const struct stream *first);
+
+/* Ends the server's calls of that owner, but not those made for a job. */
+void streams_revoke(struct stream *first, uint32_t owner, const char *why);
 
 /* For loop_destroy. */
 void streams_cancel_all(struct stream *first);

@@ -24,8 +24,8 @@ struct server {
     const struct route *routes;
     void *context;
     char *token;
-    scope_finder *find_scope;          /* may be NULL */
-    mismatch_handler *report_mismatch; /* so may this */
+    const struct token_checker *checker; /* may be NULL */
+    mismatch_handler *report_mismatch;   /* so may this */
 
     struct completion arrival, shutdown;
     bool is_awaiting, is_closing, is_down;
@@ -92,23 +92,25 @@ static void dispatch(struct server *server)
 {
     const struct route *route = find_route(server);
     char *token = offered_token(server);
-    bool opens_all = tokens_are_equal(token, server->token);
-    uint32_t scope = !opens_all && server->find_scope ? server->find_scope(server->context, token) : 0;
+    struct principal principal = {0};
+    bool is_known = tokens_are_equal(token, server->token) ||
+                    (server->checker && server->checker->identify(server->context, token, &principal));
     free(token);
 
     char *mismatch = headers_check_release(&server->headers, "the caller", "the server");
-    if (!opens_all && !scope) {
-        refuse(server->call, GRPC_STATUS_UNAUTHENTICATED, "the token is missing or wrong");
+    if (!is_known) {
+        refuse(server->call, GRPC_STATUS_UNAUTHENTICATED, TOKEN_UNKNOWN);
     } else if (mismatch) {
         refuse_other_release(server, mismatch);
-    } else if (scope && route && !route->is_scoped) {
-        refuse(server->call, GRPC_STATUS_UNAUTHENTICATED, STREAM_OUT_OF_SCOPE);
+    } else if (principal.roles && route && !(route->roles & principal.roles)) {
+        refuse(server->call, GRPC_STATUS_UNAUTHENTICATED, server->checker->explain_refusal(principal));
     } else if (!route || server->is_closing) {
         refuse(server->call, route ? GRPC_STATUS_UNAVAILABLE : GRPC_STATUS_UNIMPLEMENTED, "not served here");
     } else {
         const ProtobufCMethodDescriptor *method =
             protobuf_c_service_descriptor_get_method_by_name(server->service, route->method);
-        route->accept(server->context, stream_start_server(server->loop, server->call, method->input, scope),
+        route->accept(server->context,
+                      stream_start_server(server->loop, server->call, method->input, principal),
                       route->detail);
     }
     free(mismatch);
@@ -227,9 +229,14 @@ enum status server_create(struct loop *loop, const struct contact *contact, cons
     return STATUS_OK;
 }
 
-void server_take_scoped_tokens(struct server *server, scope_finder *find)
+void server_check_tokens(struct server *server, const struct token_checker *checker)
 {
-    server->find_scope = find;
+    server->checker = checker;
+}
+
+void server_revoke(struct loop *loop, uint32_t owner)
+{
+    streams_revoke(*loop_streams(loop), owner, "the token has been revoked");
 }
 
 void server_report_mismatches(struct server *server, mismatch_handler *report)

@@ -11,7 +11,7 @@ struct route {
     const char *method; /* its name in the service; NULL ends a list */
     void (*accept)(void *context, struct stream *stream, const void *detail);
     const void *detail;
-    bool is_scoped; /* it takes scoped tokens too, and keeps each call within its stream_scope */
+    unsigned roles; /* that may call it, beside a principal that is not restricted */
 };
 
 /* A loop has at most one. It listens by the time this returns. `key` goes with the contact's certificate, and
@@ -20,10 +20,15 @@ enum status server_create(struct loop *loop, const struct contact *contact, cons
                           const ProtobufCServiceDescriptor *service, const struct route *routes,
                           void *context, struct server **out, struct error *err);
 
-/* Besides its own token, a server may take others that each open a part of what it serves. `find` gets the
- * server's context, and returns a number for that part, or 0 for a token that it does not know. */
-typedef uint32_t scope_finder(void *context, const char *token);
-void server_take_scoped_tokens(struct server *server, scope_finder *find);
+/* Besides its own token, a server may take others. `identify` gets the server's context. */
+struct token_checker {
+    bool (*identify)(void *context, const char *token, struct principal *out);
+    const char *(*explain_refusal)(struct principal principal); /* why a route is not open to it */
+};
+void server_check_tokens(struct server *server, const struct token_checker *checker);
+
+/* Ends the calls that were opened with that owner's token, which must no longer be identified. */
+void server_revoke(struct loop *loop, uint32_t owner);
 
 /* A call from another release is refused. `report` then gets the server's context, the caller's address and
  * why. */

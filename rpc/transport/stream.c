@@ -23,7 +23,7 @@ struct stream {
     struct channel *channel; /* a client's */
     grpc_call *call;
     bool is_server;
-    uint32_t scope;
+    struct principal principal;
     const ProtobufCMessageDescriptor *incoming;
     struct stream_handler handler;
     void *context;
@@ -294,11 +294,11 @@ struct stream *stream_start_client(struct loop *loop, struct channel *channel, g
 }
 
 struct stream *stream_start_server(struct loop *loop, grpc_call *call,
-                                   const ProtobufCMessageDescriptor *incoming, uint32_t scope)
+                                   const ProtobufCMessageDescriptor *incoming, struct principal principal)
 {
     struct stream *stream = stream_create(loop, call, incoming);
     stream->is_server = true;
-    stream->scope = scope;
+    stream->principal = principal;
 
     grpc_op opening = {.op = GRPC_OP_SEND_INITIAL_METADATA,
                        .data.send_initial_metadata = {.count = 1, .metadata = stream->sent_headers}};
@@ -309,9 +309,9 @@ struct stream *stream_start_server(struct loop *loop, grpc_call *call,
     return stream;
 }
 
-uint32_t stream_scope(const struct stream *stream)
+struct principal stream_principal(const struct stream *stream)
 {
-    return stream->scope;
+    return stream->principal;
 }
 
 void stream_handle(struct stream *stream, const struct stream_handler *handler, void *context)
@@ -406,6 +406,13 @@ void stream_abandon(struct stream *stream)
 {
     stream_handle(stream, NULL, NULL);
     grpc_call_cancel(stream->call, NULL);
+}
+
+void streams_revoke(struct stream *first, uint32_t owner, const char *why)
+{
+    for (struct stream *stream = first; stream; stream = stream->next)
+        if (stream->is_server && stream->principal.owner == owner && !stream->principal.job)
+            grpc_call_cancel_with_status(stream->call, GRPC_STATUS_UNAUTHENTICATED, why, NULL);
 }
 
 void streams_cancel_all(struct stream *first)

@@ -31,9 +31,15 @@ struct stream_handler {
 
 void stream_handle(struct stream *stream, const struct stream_handler *handler, void *context);
 
-/* On a server, what the call's token is good for: see server.h. It is 0 for the server's own token. */
-uint32_t stream_scope(const struct stream *stream);
-#define STREAM_OUT_OF_SCOPE "a job's own token does not open this"
+/* Whom a call's token stands for. The server's own token has a zeroed one, and the server's user gives the
+ * numbers their meanings. */
+struct principal {
+    unsigned roles; /* a bit for each; with none it is not restricted */
+    uint32_t owner, job;
+};
+
+/* On a server. */
+struct principal stream_principal(const struct stream *stream);
 
 /* From `message`: the caller now owns that message, and calls message_free. */
 void *stream_keep_message(struct stream *stream);

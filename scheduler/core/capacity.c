@@ -1,7 +1,9 @@
 #include "scheduler/core/capacity.h"
 
 #include "base/memory.h"
+#include "scheduler/core/step.h"
 
+#include <limits.h>
 #include <stdlib.h>
 #include <string.h>
 
@@ -27,6 +29,11 @@ int64_t histogram_capacity(const struct slot_histogram *histogram, enum strategy
                                                 : histogram->slots;
 }
 
+bool job_fits(const struct slot_histogram *histogram, const struct core_job *job)
+{
+    return histogram_capacity(histogram, job->demand.strategy) >= job->demand.min_workers;
+}
+
 static bool has_labels(const char *offered, const char *wanted)
 {
     for (size_t length; *wanted; wanted += length) {
@@ -40,23 +47,51 @@ static bool has_labels(const char *offered, const char *wanted)
     return true;
 }
 
-static int32_t slots_for(const struct shape *shape, int64_t cpus, int64_t gpus)
+static int32_t slots_for(const struct shape *shape, int64_t cpus, int64_t memory, int64_t by_gpus)
 {
     int64_t slots = CORE_MAX_WORKERS;
-    if (shape->cpus > 0 && cpus / shape->cpus < slots)
-        slots = cpus / shape->cpus;
-    if (shape->gpus > 0 && gpus / shape->gpus < slots)
-        slots = gpus / shape->gpus;
+    if (shape->each.cpus > 0 && cpus / shape->each.cpus < slots)
+        slots = cpus / shape->each.cpus;
+    if (shape->each.memory > 0 && memory / shape->each.memory < slots)
+        slots = memory / shape->each.memory;
+    if (shape->each.gpu_shares > 0 && by_gpus < slots)
+        slots = by_gpus;
     return slots > 0 ? (int32_t)slots : 0;
 }
 
-static int32_t slots_in(const struct shape *shape, const struct core *core, uint32_t index, int64_t cpus,
-                        int64_t gpus)
+/* The workers that so many GPUs hold. A share cannot span two. */
+static int64_t slots_in_gpus(const struct shape *shape, int64_t gpus)
+{
+    int64_t each = shape->each.gpu_shares;
+    return each == 0               ? 0
+           : each < CORE_WHOLE_GPU ? gpus * (CORE_WHOLE_GPU / each)
+                                   : gpus * CORE_WHOLE_GPU / each;
+}
+
+static int32_t total_slots(const struct shape *shape, const struct core_node *node)
+{
+    return slots_for(shape, node->cpus, node->memory, slots_in_gpus(shape, __builtin_popcountll(node->gpus)));
+}
+
+static int32_t free_slots(const struct shape *shape, const struct core_node *node,
+                          const struct freed_resources *freed)
+{
+    int64_t whole = __builtin_popcountll(node->free_gpus), in_parts = 0, each = shape->each.gpu_shares;
+    for (uint64_t used = each > 0 ? node->gpus & ~node->free_gpus : 0; used; used &= used - 1) {
+        int gpu = __builtin_ctzll(used),
+            left = CORE_WHOLE_GPU - node->taken_shares[gpu] + freed->gpu_shares[gpu];
+        whole += left == CORE_WHOLE_GPU;
+        in_parts += left < CORE_WHOLE_GPU && left >= each ? left / each : 0;
+    }
+    return slots_for(shape, node->free_cpus + freed->cpus, node->free_memory + freed->memory,
+                     slots_in_gpus(shape, whole) + in_parts);
+}
+
+static bool is_usable(const struct shape *shape, const struct core *core, uint32_t index)
 {
     const struct core_node *node = &core->nodes[index];
     bool is_avoided = node->record.avoided_until || shape->nodes[index].is_avoided;
-    bool takes_work = node->state == NODE_UP && !node->drain && !is_avoided;
-    return takes_work && shape->nodes[index].has_labels ? slots_for(shape, cpus, gpus) : 0;
+    return node->state == NODE_UP && !node->drain && !is_avoided && shape->nodes[index].has_labels;
 }
 
 static void leave_ring(struct shape *shape, uint32_t node)
@@ -84,10 +119,11 @@ static void enter_ring(struct shape *shape, uint32_t node)
 
 static void shape_update(struct shape *shape, const struct core *core, uint32_t index)
 {
-    const struct core_node *node = &core->nodes[index];
+    static const struct freed_resources nothing;
     struct node_slots *node_slots = &shape->nodes[index];
-    int32_t free = slots_in(shape, core, index, node->free_cpus, __builtin_popcountll(node->free_gpus));
-    int32_t total = slots_in(shape, core, index, node->cpus, __builtin_popcountll(node->gpus));
+    bool takes_work = is_usable(shape, core, index);
+    int32_t free = takes_work ? free_slots(shape, &core->nodes[index], &nothing) : 0;
+    int32_t total = takes_work ? total_slots(shape, &core->nodes[index]) : 0;
     histogram_move(&shape->free, node_slots->free, free);
     histogram_move(&shape->total, node_slots->total, total);
 
@@ -110,7 +146,7 @@ static void *array_by_node(const struct core *core, size_t size)
 
 static bool is_same_shape(const struct shape *a, const struct shape *b)
 {
-    return a->cpus == b->cpus && a->gpus == b->gpus && strcmp(a->labels, b->labels) == 0 &&
+    return memcmp(&a->each, &b->each, sizeof a->each) == 0 && strcmp(a->labels, b->labels) == 0 &&
            a->avoided_count == b->avoided_count &&
            (b->avoided_count == 0 ||
             memcmp(a->avoided, b->avoided, a->avoided_count * sizeof *a->avoided) == 0);
@@ -136,7 +172,7 @@ static struct shape *shape_create(struct core *core, const struct shape *wanted)
 struct shape *shape_acquire(struct core *core, const struct core_job *job)
 {
     const struct demand *demand = &job->demand;
-    struct shape wanted = {demand->cpus, demand->gpus, (char *)(demand->labels ? demand->labels : ""),
+    struct shape wanted = {demand_resources(demand), (char *)(demand->labels ? demand->labels : ""),
                            .users = 1};
     for (size_t i = 0; i < job->suspect_count; i++)
         if (job->suspects[i].record.avoided_until)
@@ -183,19 +219,33 @@ void projection_close(struct projection *projection)
 
 static void projection_update(struct projection *projection, const struct core *core, uint32_t index)
 {
-    const struct core_node *node = &core->nodes[index];
+    const struct shape *shape = projection->shape;
     struct freed_resources *freed = &projection->nodes[index];
-    int32_t slots = slots_in(projection->shape, core, index, node->free_cpus + freed->cpus,
-                             __builtin_popcountll(node->free_gpus) + freed->gpus);
+    int32_t slots = is_usable(shape, core, index) ? free_slots(shape, &core->nodes[index], freed) : 0;
     histogram_move(&projection->histogram, freed->slots, slots);
     freed->slots = slots;
+}
+
+/* Adds what the worker takes of each GPU. Returns those of its own that then have none. */
+static uint64_t add_shares(int16_t shares[static CORE_MAX_GPUS], const struct core_worker *worker, int sign)
+{
+    int each = worker->job->demand.gpu_share ? (int)worker->job->demand.gpu_share : CORE_WHOLE_GPU;
+    uint64_t emptied = 0;
+    for (uint64_t gpus = worker->gpus; gpus; gpus &= gpus - 1) {
+        int gpu = __builtin_ctzll(gpus);
+        shares[gpu] = (int16_t)(shares[gpu] + sign * each);
+        emptied |= (uint64_t)(shares[gpu] == 0) << gpu;
+    }
+    return emptied;
 }
 
 void projection_count(struct projection *projection, const struct core *core,
                       const struct core_worker *worker, int sign)
 {
-    projection->nodes[worker->node].cpus += sign * worker->job->demand.cpus;
-    projection->nodes[worker->node].gpus += sign * __builtin_popcountll(worker->gpus);
+    struct freed_resources *freed = &projection->nodes[worker->node];
+    freed->cpus += sign * worker->job->demand.cpus;
+    freed->memory += sign * worker->job->demand.memory;
+    add_shares(freed->gpu_shares, worker, sign);
     projection_update(projection, core, worker->node);
 }
 
@@ -240,15 +290,34 @@ uint64_t choose_gpus(const struct core_node *node, uint64_t free_gpus, uint32_t 
     return sound | lowest_gpus(free_gpus & node->faulty_gpus, count - (uint32_t)__builtin_popcountll(sound));
 }
 
+/* The fullest that has room, so that whole GPUs stay whole; but a faulty one last. */
+static uint64_t choose_shared_gpu(const struct core_node *node, uint32_t share)
+{
+    int best = 0, best_score = INT_MIN;
+    for (int gpu = 0; gpu < __builtin_popcountll(node->gpus); gpu++) {
+        int score = node->taken_shares[gpu] - (node->faulty_gpus >> gpu & 1 ? CORE_WHOLE_GPU : 0);
+        if (node->taken_shares[gpu] + share <= CORE_WHOLE_GPU && score > best_score) {
+            best = gpu;
+            best_score = score;
+        }
+    }
+    return UINT64_C(1) << best;
+}
+
 /* Takes the worker's resources, or with a `sign` of -1 gives them back. */
 static void charge(struct core *core, const struct core_worker *worker, int sign)
 {
     struct core_node *node = &core->nodes[worker->node];
-    *(worker->seat ? &worker->seat->free_cpus : &node->free_cpus) -= sign * worker->job->demand.cpus;
-    *(worker->seat ? &worker->seat->free_gpus : &node->free_gpus) ^= worker->gpus;
-    if (worker->seat)
+    if (worker->seat) {
+        worker->seat->free_cpus -= sign * worker->job->demand.cpus;
+        worker->seat->free_gpus ^= worker->gpus;
         return;
+    }
 
+    node->free_cpus -= sign * worker->job->demand.cpus;
+    node->free_memory -= sign * worker->job->demand.memory;
+    node->free_gpus = (node->free_gpus & ~worker->gpus) | add_shares(node->taken_shares, worker, sign);
+    limits_charge(core, worker, sign);
     for (size_t i = 0; i < CORE_RESERVATIONS; i++)
         if (core->reservations[i] && worker->serial > core->reservations[i]->since)
             projection_count(&core->reservations[i]->projection, core, worker, sign);
@@ -325,8 +394,7 @@ int64_t capacity_of_unmarked(const struct core *core, const struct core_job *job
     for (uint32_t index = 0; index < core->node_count; index++) {
         const struct core_node *node = &core->nodes[index];
         if (!node->mark && node->state != NODE_LOST && !node->drain && job->shape->nodes[index].has_labels)
-            histogram_move(&histogram, 0,
-                           slots_for(job->shape, node->cpus, __builtin_popcountll(node->gpus)));
+            histogram_move(&histogram, 0, total_slots(job->shape, node));
     }
     return histogram_capacity(&histogram, job->demand.strategy);
 }
@@ -385,8 +453,11 @@ void capacity_claim(struct core *core, struct core_job *job, uint32_t count)
             node = spreads ? choose_unused(core, job->shape) : choose_used(core, job);
         if (node == NO_NODE)
             node = spreads ? choose_used(core, job) : choose_best_fit(job->shape, (int32_t)count);
+        const struct core_node *chosen = &core->nodes[node];
         capacity_take(core, job, node,
-                      choose_gpus(&core->nodes[node], core->nodes[node].free_gpus, job->demand.gpus), NULL);
+                      job->demand.gpu_share ? choose_shared_gpu(chosen, job->demand.gpu_share)
+                                            : choose_gpus(chosen, chosen->free_gpus, job->demand.gpus),
+                      NULL);
         core->nodes[node].mark++;
     }
     mark_nodes(core, job, false);

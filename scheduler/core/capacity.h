@@ -14,8 +14,7 @@ struct slot_histogram {
 };
 
 struct shape {
-    int64_t cpus;
-    uint32_t gpus;
+    struct resources each;
     char *labels;
     uint32_t *avoided;
     size_t avoided_count;
@@ -35,17 +34,20 @@ struct projection {
     const struct shape *shape;
     struct slot_histogram histogram;
     struct freed_resources {
-        int64_t cpus;
-        int32_t gpus, slots;
+        int64_t cpus, memory;
+        int16_t gpu_shares[CORE_MAX_GPUS];
+        int32_t slots;
     } * nodes;
 };
 
 /* Keeps backfill from starving a job that does not fit. Later jobs may start before it for as long as it
- * would not fit even without them. After that, none may take capacity that it could use. */
+ * would not fit even without them. After that, none may take capacity that it could use. Other owners' jobs
+ * pass it only once it has waited long, so that a job of days leaves no room idle for days. */
 struct reservation {
     struct core_job *job;
     uint64_t since;               /* workers with a higher serial are backfill */
     struct projection projection; /* without the backfill */
+    int64_t exclusive_until;      /* when they may; 0 after that */
     bool is_preempting;           /* other jobs are being preempted for it */
 };
 
@@ -55,6 +57,9 @@ void shape_release(struct core *core, struct shape *shape);
 
 /* The most workers of one gang that those slots could hold. */
 int64_t histogram_capacity(const struct slot_histogram *histogram, enum strategy strategy);
+
+/* Whether they could hold the least that the job needs. */
+bool job_fits(const struct slot_histogram *histogram, const struct core_job *job);
 
 void projection_open(struct projection *projection, const struct core *core, const struct shape *shape);
 void projection_close(struct projection *projection);

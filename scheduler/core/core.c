@@ -10,9 +10,16 @@
 struct effect *emit(struct step *step, enum effect_kind kind, const struct core_worker *worker)
 {
     struct effect *effect = APPEND(step->effects.items, step->effects.count);
-    *effect = worker ? (struct effect){kind, worker->node, worker->job->id, .worker = worker->id}
+    *effect = worker ? (struct effect){kind, worker->node, worker->job->id, worker->id, .rank = worker->rank}
                      : (struct effect){.kind = kind};
     return effect;
+}
+
+void effects_free(struct effects *effects)
+{
+    for (size_t i = 0; i < effects->count; i++)
+        free(effects->items[i].text);
+    free(effects->items);
 }
 
 void job_touch(struct step *step, struct core_job *job)
@@ -54,7 +61,7 @@ static void add_node(struct core *core, const struct event *event)
         core->nodes = memory_grow(core->nodes, core->node_count, sizeof *core->nodes);
     struct core_node *node = &core->nodes[event->node];
     if (!node->name || node->state == NODE_LOST) {
-        uint64_t gpus = event->gpus < 64 ? (UINT64_C(1) << event->gpus) - 1 : UINT64_MAX;
+        uint64_t gpus = event->gpus < CORE_MAX_GPUS ? (UINT64_C(1) << event->gpus) - 1 : UINT64_MAX;
         free(node->name);
         free(node->labels);
         free(node->record.cause);
@@ -62,8 +69,11 @@ static void add_node(struct core *core, const struct event *event)
                                    string_copy(event->labels ? event->labels : ""),
                                    .cpus = event->cpus,
                                    .free_cpus = event->cpus,
+                                   .memory = event->memory,
+                                   .free_memory = event->memory,
                                    .gpus = gpus,
                                    .free_gpus = gpus};
+        fair_share_count_node(core, node, 1);
     }
     node->state = NODE_UP;
     node->heard = event->now;
@@ -97,12 +107,22 @@ static void lose_workers(struct step *step, uint32_t index, int64_t silence, con
     }
 }
 
-static void lose_node(struct step *step, uint32_t node, const char *how)
+static void mark_lost(struct core *core, uint32_t node)
 {
-    step->core->nodes[node].state = NODE_LOST;
-    capacity_update(step->core, node);
-    lose_workers(step, node, INT64_MAX, how);
-    emit(step, EFFECT_DROP_NODE, NULL)->node = node;
+    core->nodes[node].state = NODE_LOST;
+    fair_share_count_node(core, &core->nodes[node], -1);
+    capacity_update(core, node);
+}
+
+static void lose_node(struct step *step, uint32_t index)
+{
+    const struct core_node *node = &step->core->nodes[index];
+    const char *how = node->drain == DRAIN_SHUTDOWN ? "its agent was shut down"
+                      : node->state == NODE_SILENT  ? "it fell silent"
+                                                    : "its agent went away";
+    mark_lost(step->core, index);
+    lose_workers(step, index, INT64_MAX, "whose agent went away");
+    *emit(step, EFFECT_DROP_NODE, NULL) = (struct effect){EFFECT_DROP_NODE, index, .text = string_copy(how)};
 }
 
 /* As when a driver hangs. The job must not wait for such a process for ever. */
@@ -125,7 +145,7 @@ static void check_node(struct step *step, uint32_t index)
     struct core_node *node = &step->core->nodes[index];
     int64_t silence = step->now - node->heard;
     if (node->state == NODE_DISCONNECTED && silence > CORE_RECONNECT_MS)
-        lose_node(step, index, "whose agent went away");
+        lose_node(step, index);
     if (node->state == NODE_UP)
         give_up_unkillable(step, index);
     if (node->state == NODE_LOST || silence <= CORE_NODE_SILENCE_MS)
@@ -137,7 +157,7 @@ static void check_node(struct step *step, uint32_t index)
     }
     lose_workers(step, index, silence, "which fell silent (recovery.timeout)");
     if (!node->workers && silence > CORE_NODE_TIMEOUT_MS)
-        lose_node(step, index, "");
+        lose_node(step, index);
 }
 
 /* What cannot move without a loss is left to finish, unless the node is shutting down. */
@@ -160,7 +180,7 @@ static void take_node_event(struct step *step, const struct event *event)
         return;
 
     if (event->kind == EVENT_NODE_LOST) {
-        lose_node(step, event->node, "whose agent went away");
+        lose_node(step, event->node);
     } else if (event->kind == EVENT_NODE_DRAINED) {
         drain_node(step, event->node, (enum drain)event->number);
     } else if (event->kind == EVENT_NODE_CLEARED) {
@@ -187,6 +207,7 @@ static void tick(struct step *step)
         if (core->preemptible.items[i]->demand.kind == KIND_TRAINING)
             training_tick(step, core->preemptible.items[i]);
     avoidance_tick(step);
+    reservations_tick(step);
     preempt(step);
 }
 
@@ -208,6 +229,8 @@ struct core_job *core_restore_job(struct core *core, uint32_t id, const struct d
     *job = (struct core_job){.id = id, .demand = *demand, .target = demand->max_workers};
     job->shape = shape_acquire(core, job);
     job->demand.labels = job->shape->labels;
+    core_owner(core, demand->owner);
+    array_join(core, job);
     if (demand->group)
         group_add(core, job);
     return job;
@@ -215,12 +238,28 @@ struct core_job *core_restore_job(struct core *core, uint32_t id, const struct d
 
 static void submit(struct step *step, const struct event *event)
 {
-    struct core_job *job = core_restore_job(step->core, event->job, &event->demand);
-    job->generation = job->aborted = job->trained =
-        event->generation; /* the last of an earlier start, or 0 */
-    job_touch(step, job);
+    for (uint32_t id = event->job; id <= event->job + event->number; id++) {
+        struct core_job *job = core_restore_job(step->core, id, &event->demand);
+        job->generation = job->aborted = job->trained =
+            event->generation; /* the last of an earlier start, or 0 */
+        job_touch(step, job);
+    }
     if (event->demand.group)
         job_touch(step, core_job(step->core, event->demand.group));
+}
+
+static void release_held(struct step *step, const struct event *event)
+{
+    for (uint32_t id = event->job; id <= event->job + event->number; id++) {
+        struct core_job *job = core_job(step->core, id);
+        if (!job || job_has_ended(job))
+            continue;
+
+        job->demand.is_held = false;
+        job_touch(step, job);
+        if (event->text)
+            job_fail(step, job, STATUS_FAILED, string_copy(event->text));
+    }
 }
 
 static void cancel(struct step *step, struct core_job *job, const struct event *event)
@@ -375,8 +414,13 @@ static void reconcile(struct step *step)
 struct effects core_step(struct core *core, const struct event *event)
 {
     struct step step = {.core = core, .now = event->now};
+    fair_share_account(core, event->now);
     if (event->kind == EVENT_TICK) {
         tick(&step);
+    } else if (event->kind == EVENT_OWNER_LIMITED) {
+        core_owner(core, event->owner)->limits = event->limits;
+        fair_share_update(core, &core->owners[event->owner]);
+        core->needs_pass = true;
     } else if (event->kind == EVENT_NODE_JOINED) {
         if (event->node < core->node_count && core->nodes[event->node].state == NODE_LOST)
             avoidance_clear(&step, event->node); /* its agent has restarted, as it would after a repair */
@@ -386,6 +430,8 @@ struct effects core_step(struct core *core, const struct event *event)
         take_node_event(&step, event);
     } else if (event->kind == EVENT_JOB_SUBMITTED) {
         submit(&step, event);
+    } else if (event->kind == EVENT_JOB_RELEASED) {
+        release_held(&step, event);
     } else {
         take_job_event(&step, event);
     }
@@ -397,12 +443,12 @@ struct effects core_step(struct core *core, const struct event *event)
     return step.effects;
 }
 
-void core_restore_node(struct core *core, const struct event *joined, enum drain drain)
+void core_restore_node(struct core *core, const struct event *joined, enum drain drain, bool is_lost)
 {
     add_node(core, joined);
     core->nodes[joined->node].state = NODE_SILENT;
     core->nodes[joined->node].drain = drain;
-    capacity_update(core, joined->node);
+    (is_lost ? mark_lost : capacity_update)(core, joined->node);
 }
 
 struct core_worker *core_restore_worker(struct core *core, struct core_job *job, uint32_t node, uint64_t gpus,
@@ -421,6 +467,8 @@ void core_resume_job(struct core *core, struct core_job *job)
     if (job->demand.has_programs)
         programs_resume(job);
     job_update_lists(core, job);
+    if (job->state == JOB_RUNNING)
+        array_count_running(core, job, 1);
     if (job->state == JOB_RUNNING || job->is_stopping)
         *APPEND(core->restored.items, core->restored.count) = job;
 }
@@ -430,6 +478,7 @@ void core_forget(struct core *core, uint32_t id)
     struct core_job *job = core_job(core, id);
     core->jobs[id - core->first_job] = NULL;
     shape_release(core, job->shape);
+    array_leave(core, job);
     for (size_t i = 0; i < job->worker_count; i++)
         worker_free(job->workers[i]);
     for (size_t i = 0; i < job->suspect_count; i++) {
@@ -464,6 +513,8 @@ void core_free(struct core *core)
 
     void *arrays[] = {core->nodes,
                       core->jobs,
+                      core->owners,
+                      core->arrays,
                       core->shapes,
                       core->queues,
                       core->below_target.items,

@@ -32,8 +32,14 @@ enum {
     CORE_UNKILLABLE_MS = 60000, /* after SIGKILL, by which a process is given up, and its node avoided */
 
     CORE_MAX_WORKERS = 1024,
-    CORE_RESERVATIONS = 4, /* queued jobs that are protected from backfill at one time */
+    CORE_RESERVATIONS = 4,               /* queued jobs that are protected from backfill at one time */
+    CORE_EXCLUSIVE_MS = 6 * 3600 * 1000, /* for which no other owner's job passes such a one */
+
+    CORE_MAX_GPUS = 64,    /* of a node */
+    CORE_WHOLE_GPU = 1000, /* shares of a GPU are counted in thousandths */
 };
+
+#define CORE_NO_LIMIT INT64_MAX
 
 /* The values of these enums are stored: add at the end. */
 enum job_state { JOB_QUEUED, JOB_RUNNING, JOB_SUCCEEDED, JOB_FAILED, JOB_CANCELLED };
@@ -82,18 +88,35 @@ struct demand {
     uint32_t max_restarts;
     uint32_t group;    /* the job in whose seats an actor sits, or 0 */
     bool has_programs; /* it is training, and began as a command */
+
+    int64_t memory;     /* each, in bytes */
+    uint32_t gpu_share; /* if it is not 0, each has only that much of its one GPU */
+    uint32_t owner;
+    uint32_t array, max_running; /* at most so many jobs of that array run at once; 0 for any number */
+    bool is_held;                /* it is not placed until EVENT_JOB_RELEASED */
+};
+
+struct resources {
+    int64_t cpus, gpu_shares, memory;
+};
+
+struct owner_limits {
+    int64_t cpus, gpu_shares; /* that its jobs may hold together, or CORE_NO_LIMIT */
+    double weight;            /* its fair share is in proportion to this */
 };
 
 struct event {
     enum event_kind {
         EVENT_TICK,
-        EVENT_NODE_JOINED,       /* node: a new one is the next number; text: its name; cpus; gpus; labels */
-        EVENT_NODE_HEARD,        /* node */
+        EVENT_OWNER_LIMITED, /* owner; limits */
+        EVENT_NODE_JOINED,   /* node: a new one is the next number; text: its name; its resources; labels */
+        EVENT_NODE_HEARD,    /* node */
         EVENT_NODE_DISCONNECTED, /* node */
         EVENT_NODE_LOST,         /* node */
         EVENT_NODE_DRAINED,      /* node; number: an enum drain */
         EVENT_NODE_CLEARED,      /* node: its failures are forgotten */
-        EVENT_JOB_SUBMITTED,     /* job: a new id, above 0; demand */
+        EVENT_JOB_SUBMITTED,     /* job: a new id, above 0; demand; number: how many more like it follow */
+        EVENT_JOB_RELEASED,      /* job; number: as before; text: why it fails instead, or NULL */
         EVENT_JOB_CANCELLED,     /* job; text: why; number: the grace, or if negative the job's own */
         EVENT_JOB_WRITE_FAILED,  /* job; text: which of its results could not be stored */
         EVENT_JOB_REFUSED,       /* job; text: what is wrong with its keys */
@@ -110,7 +133,7 @@ struct event {
         EVENT_WORKER_EXITED,     /* as ENDED, and its descendants are gone and its files returned */
     } kind;
     int64_t now; /* milliseconds; never goes back */
-    uint32_t node, job, worker, gpus;
+    uint32_t node, job, worker, gpus, owner;
     const char *text, *labels; /* borrowed for the step */
     enum status status;
     enum call call;
@@ -124,9 +147,13 @@ struct event {
     const uint32_t *unreachable; /* when a worker replies: the ranks that it could not connect with */
     size_t unreachable_count;
     uint64_t generation;
-    int64_t cpus, number;
+    int64_t cpus, memory, number;
     struct demand demand;
+    struct owner_limits limits;
 };
+
+/* How a command's attempt differs from the one before. At least one holds. */
+enum { ATTEMPT_RESTARTED = 1, ATTEMPT_MOVED = 2, ATTEMPT_RESIZED = 4 };
 
 struct effect {
     enum effect_kind {
@@ -138,15 +165,18 @@ struct effect {
         EFFECT_DUMP_STACK,   /* job, worker: it has stalled */
         EFFECT_AVOID,        /* node; job, or 0 for all of them; number: for how long */
         EFFECT_ENDED,        /* job: the caller then calls core_forget */
-        EFFECT_DROP_NODE,    /* node: it counts as lost */
+        EFFECT_DROP_NODE,    /* node: it counts as lost; text: how */
+        EFFECT_FAILED, /* job, worker, rank, node; text: how; number: 1 if the job was stopping by then */
+        EFFECT_NEW_ATTEMPT, /* job: a command is started again; number: its ATTEMPT_ flags */
     } kind;
-    uint32_t node, job, worker;
+    uint32_t node, job, worker, rank;
     enum call call;
     int64_t number;
+    char *text;
 };
 
 struct effects {
-    struct effect *items; /* the caller frees them */
+    struct effect *items;
     size_t count;
 };
 
@@ -177,10 +207,11 @@ struct core_node {
     char *name, *labels;
     enum { NODE_UP, NODE_SILENT, NODE_DISCONNECTED, NODE_LOST } state;
     enum drain drain;
-    int64_t cpus, free_cpus;
+    int64_t cpus, free_cpus, memory, free_memory;
     int64_t heard;            /* when it last sent anything */
-    uint64_t gpus, free_gpus; /* a bit for each */
-    uint64_t faulty_gpus;     /* a worker has had a device fault on each, so they are given out last */
+    uint64_t gpus, free_gpus; /* a bit for each; one is free if none of it is taken */
+    int16_t taken_shares[CORE_MAX_GPUS];
+    uint64_t faulty_gpus; /* a worker has had a device fault on each, so they are given out last */
     struct core_worker *workers;
     struct failure_record record; /* which counts jobs */
     uint32_t mark;                /* scratch, and 0 between events */
@@ -190,7 +221,7 @@ struct core_worker {
     struct core_job *job;
     uint32_t id; /* no other worker of its job ever has it */
     uint32_t rank, node;
-    uint64_t gpus; /* a bit for each of its node's that is its own */
+    uint64_t gpus; /* a bit for each of its node's that is its own, or that it has a share of */
     enum worker_state state;
     bool has_ended;  /* its process has, but what that left may still be running */
     bool owes_files; /* and its node is yet to return what it wrote */
@@ -261,6 +292,10 @@ struct core_job {
     bool has_failed_rank;   /* and is stopping for that reason */
     uint32_t *former_nodes; /* by their lowest rank; once it trains, in its latest generation */
     size_t former_node_count;
+    uint32_t restarts_at_launch;
+
+    /* Of a command's attempts so far. `restarts` has those that followed a failure. */
+    uint32_t other_restarts, moves, resizes;
 
     /* In training. `generation` is the latest begun. `trained` is the latest that was told to train, and
      * reports from earlier ones are dropped. */
@@ -282,6 +317,7 @@ struct core_job {
     /* The core's own. */
     struct shape *shape;
     struct queue *queue;
+    struct job_array *array;                               /* NULL unless that limits it */
     struct core_job *before, *after;                       /* in its queue, or among its group's actors */
     struct core_job *actors;                               /* a group's */
     size_t below_target_at, preemptible_at, suspicious_at; /* its place in those lists, plus 1 */
@@ -293,13 +329,32 @@ struct job_list {
     size_t count;
 };
 
-/* Zeroed, it is an empty cluster. Others may read the nodes, and jobs through core_job. */
+/* See fair_share.c and limits.c. */
+struct core_owner {
+    struct owner_limits limits;
+    struct resources held;
+    double recent_usage; /* in seconds of the whole cluster, of which older ones count for less */
+    double load;         /* the owner with the least goes first */
+
+    struct core_job *limited; /* the first of its jobs that wait only for its limits; or NULL */
+    uint64_t limited_since;   /* its workers with a higher serial have passed that job, */
+    struct resources passed;  /* and hold this */
+};
+
+/* Zeroed, it is an empty cluster. Others may read the nodes, and jobs and owners through the functions
+ * below. */
 struct core {
     struct core_node *nodes;
     size_t node_count;
     struct core_job **jobs; /* by id, from `first_job` on */
     size_t job_count;
     uint32_t first_job;
+    struct core_owner *owners;
+    size_t owner_count;
+    struct job_array **arrays;
+    size_t array_count;
+    struct resources total; /* of the nodes that are not lost */
+    int64_t accounted_at;   /* up to when owners have been charged */
 
     struct shape **shapes;
     size_t shape_count;
@@ -314,7 +369,15 @@ struct core {
     bool needs_pass;
 };
 
+/* The caller calls effects_free. */
 struct effects core_step(struct core *core, const struct event *event);
+void effects_free(struct effects *effects);
+
+/* Any number is an owner, which at first has no limits. Borrowed until one with a higher number is used. */
+struct core_owner *core_owner(struct core *core, uint32_t owner);
+
+/* How much of the cluster it has had lately, from 0 to 1. */
+double core_recent_share(const struct core_owner *owner);
 
 /* NULL unless it is there. */
 struct core_job *core_job(const struct core *core, uint32_t id);
@@ -331,12 +394,25 @@ bool core_job_needs_more_nodes(const struct core_job *job);
 void core_explain(const struct core *core, const struct core_job *job, struct text *out);
 
 /* After a restart, and before any event: each node, then each job in order. The caller sets the job's stored
- * fields, adds its workers and sets theirs, then resumes it. */
-void core_restore_node(struct core *core, const struct event *joined, enum drain drain);
+ * fields, adds its workers and sets theirs, then resumes it. It sets owners' limits and usage itself. */
+void core_restore_node(struct core *core, const struct event *joined, enum drain drain, bool is_lost);
 struct core_job *core_restore_job(struct core *core, uint32_t id, const struct demand *demand);
 struct core_worker *core_restore_worker(struct core *core, struct core_job *job, uint32_t node, uint64_t gpus,
                                         struct core_worker *seat);
 void core_resume_job(struct core *core, struct core_job *job);
+
+/* What each of its workers takes. */
+static inline struct resources demand_resources(const struct demand *demand)
+{
+    return (struct resources){demand->cpus,
+                              demand->gpu_share ? demand->gpu_share : (int64_t)demand->gpus * CORE_WHOLE_GPU,
+                              demand->memory};
+}
+
+static inline double seconds_avoided(const struct failure_record *record, int64_t now)
+{
+    return record->avoided_until > now ? (double)(record->avoided_until - now) / 1e3 : 0;
+}
 
 static inline bool job_has_ended(const struct core_job *job)
 {

@@ -19,6 +19,13 @@ void job_set_cause(struct core_job *job, char *cause)
     job->cause = cause;
 }
 
+void worker_note_failure(struct step *step, const struct core_worker *worker, const char *cause)
+{
+    struct effect *effect = emit(step, EFFECT_FAILED, worker);
+    effect->number = worker->job->is_stopping;
+    effect->text = string_copy(cause);
+}
+
 void worker_spawn(struct step *step, struct core_worker *worker)
 {
     worker->state = WORKER_SPAWNED;
@@ -56,26 +63,16 @@ static uint32_t free_rank(const struct core_job *job, size_t ranked)
     return rank;
 }
 
-static void remember_nodes(struct core_job *job)
-{
-    job->former_node_count = 0;
-    for (size_t i = 0; i < job->worker_count; i++)
-        if (i == 0 || job->workers[i]->node != job->workers[i - 1]->node)
-            *APPEND(job->former_nodes, job->former_node_count) = job->workers[i]->node;
-}
-
 void job_launch(struct step *step, struct core_job *job, size_t first_new)
 {
     if (job->state == JOB_QUEUED) {
         sort_by_node(step->core, job);
+        if (job->demand.kind == KIND_COMMAND)
+            attempt_begin(step, job);
+        array_count_running(step->core, job, 1);
         job->world_size = (uint32_t)job->worker_count;
         job->finished = 0;
         job->has_failed_rank = false;
-    }
-    if (job->demand.kind == KIND_COMMAND) {
-        job->attempt = job->next_worker;
-        command_note_added(step, job);
-        remember_nodes(job);
     }
 
     for (size_t i = first_new; i < job->worker_count; i++) {
@@ -228,6 +225,8 @@ void worker_fail(struct step *step, struct core_worker *worker, enum status stat
     bool is_training = job->demand.kind == KIND_TRAINING, is_own = status != STATUS_UNANIMOUS;
     char *cause =
         is_training && is_own ? string_format("rank %u: %s", worker->rank, error) : string_copy(error);
+    if (is_own)
+        worker_note_failure(step, worker, cause);
 
     /* A process whose GPU has failed is as good as dead, and a new one may do better on the same node. */
     bool is_lost = is_training && status == STATUS_DEVICE_FAULT;
@@ -319,6 +318,7 @@ static void take_failure(struct step *step, struct core_worker *worker, char *fa
     struct core_job *job = worker->job;
     bool is_resized = job->demand.kind == KIND_COMMAND && is_elastic(job) &&
                       step->core->nodes[worker->node].state != NODE_UP;
+    worker_note_failure(step, worker, failure);
     if (is_resized && job->has_failed_rank) {
         undo_rank_failure(job, failure);
     } else if (is_resized || job->is_stopping) {
@@ -408,7 +408,7 @@ void job_update_lists(struct core *core, struct core_job *job)
 {
     enum job_kind kind = job->demand.kind;
     bool runs = job->state == JOB_RUNNING,
-         waits = job->state == JOB_QUEUED && !job->is_stopping && !job->demand.group;
+         waits = job->state == JOB_QUEUED && !job->is_stopping && !job->demand.group && !job->demand.is_held;
     size_t staying = job_count_staying(job);
 
     /* A command that has ranks that are done is near its end, and does not start again. */
@@ -437,6 +437,8 @@ static bool is_occupied(const struct core_job *group, const struct core_worker *
 
 static void finish_stopping(struct step *step, struct core_job *job)
 {
+    if (job->state == JOB_RUNNING)
+        array_count_running(step->core, job, -1);
     job->state = job->ending;
     job->is_stopping = false;
     job->phase = GROUP_BROKEN;

@@ -148,6 +148,7 @@ void programs_take_end(struct step *step, struct core_worker *worker, const stru
 
     worker_end(step, worker, failure ? string_copy(failure) : NULL, exit_code);
     if (has_failed) {
+        worker_note_failure(step, worker, failure);
         job->exit_code = exit_code;
         job_fail(step, job, STATUS_FAILED, failure);
     } else {

@@ -51,6 +51,7 @@ static void evict(struct step *step, struct core_worker *worker, const char *how
 {
     char *cause =
         string_format("rank %u %s for %gs (recovery.stall_timeout)", worker->rank, how, (double)for_ms / 1e3);
+    worker_note_failure(step, worker, cause);
     blame_node(step, worker, cause, worker->job->demand.stall_timeout_ms);
     emit(step, EFFECT_DUMP_STACK, worker);
     training_evict(step, worker, STACK_DUMP_GRACE_MS);

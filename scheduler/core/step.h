@@ -1,7 +1,7 @@
 /* What the core's files share. */
 #pragma once
 
-#include "scheduler/core/core.h"
+#include "scheduler/core/capacity.h"
 
 /* What one call of core_step works on. */
 struct step {
@@ -11,8 +11,8 @@ struct step {
     struct job_list unreconciled, changed;
 };
 
-/* Jobs that want the same, at the same priority, in the order of their ids. If the first does not fit, none
- * does. */
+/* One owner's jobs that want the same, at the same priority and under the same limits, in the order of their
+ * ids. If the first cannot start, none can. */
 struct queue {
     struct core_job *first, *last;
     uint64_t held_back_in_pass; /* the pass in which a reservation last blocked it */
@@ -40,6 +40,7 @@ bool job_count_failure(struct step *step, struct core_job *job, const struct cor
                        char *cause);
 void job_excuse_failure(struct core_job *job, char *cause); /* it is a node's, and the job goes on */
 
+void worker_note_failure(struct step *step, const struct core_worker *worker, const char *cause);
 void worker_spawn(struct step *step, struct core_worker *worker);
 void worker_stop(struct step *step, struct core_worker *worker, int64_t grace_ms);
 void worker_drain(struct step *step, struct core_worker *worker,
@@ -86,6 +87,9 @@ bool blame_node(struct step *step, const struct core_worker *worker, const char 
 void blame_finish(struct step *step, struct core_job *job,
                   int64_t grace_ms); /* it succeeds, unless rank 0 failed after the last step */
 char *cause_with_node(const struct core *core, const struct core_worker *worker, char *cause);
+
+/* attempts.c: a command's workers have been placed. Its `world_size` is still that of the last attempt. */
+void attempt_begin(struct step *step, struct core_job *job);
 
 /* elastic_commands.c */
 void command_note_added(struct step *step, struct core_job *job); /* before its former nodes are replaced */
@@ -134,6 +138,26 @@ void queue_remove(struct core *core, struct core_job *job);
 void queue_pass(struct step *step);
 struct core_job *queue_first_blocked(const struct core *core);
 struct reservation *queue_reserve(struct core *core, struct core_job *job);
+void reservations_tick(struct step *step);
+bool reservation_holds_back(const struct core *core, const struct reservation *reservation,
+                            const struct core_job *job);
+
+/* fair_share.c */
+void fair_share_account(struct core *core, int64_t now);
+void fair_share_count_node(struct core *core, const struct core_node *node, int sign);
+void fair_share_update(const struct core *core, struct core_owner *owner);
+bool job_outranks(const struct core *core, const struct core_job *a, const struct core_job *b);
+
+/* limits.c */
+void limits_charge(struct core *core, const struct core_worker *worker, int sign);
+void limits_find_waiting(struct core *core); /* sets each owner's `limited` */
+void limits_forget_waiting(struct core *core, const struct core_job *job);
+int64_t limits_allowance(const struct core *core, const struct core_job *job); /* further workers */
+bool limits_let_start(const struct core *core, const struct core_job *job);
+void limits_explain(const struct core *core, const struct core_job *job, struct text *out);
+void array_join(struct core *core, struct core_job *job);
+void array_leave(struct core *core, struct core_job *job);
+void array_count_running(struct core *core, const struct core_job *job, int change);
 
 /* group.c */
 void group_add(struct core *core, struct core_job *actor);

@@ -206,6 +206,8 @@ void training_lose(struct step *step, struct core_worker *worker, char *failure)
     struct core_job *job = worker->job;
     bool was_needed = worker->is_member && (failure || worker->state != WORKER_STOPPING);
     bool counts = !job->is_stopping && worker->state != WORKER_STOPPING && job->phase != GROUP_FINISHING;
+    if (counts && failure)
+        worker_note_failure(step, worker, failure);
     bool is_excused = counts && worker->has_error && blame_error(step, worker, failure, ERROR_ORDINARY);
     worker->is_member = false;
     worker_stop(step, worker, 0);

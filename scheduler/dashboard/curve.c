@@ -156,7 +156,8 @@ static void add_line(struct curve *curve, char *line)
         add_fields(curve, FROM_VALIDATION, step_of(line), line);
     else if (is_event(line, OPENING "rollback\""))
         add_rollback(curve, line);
-    else if (is_event(line, OPENING "membership\""))
+    else if (is_event(line, OPENING "membership\"") || is_event(line, OPENING "restart\"") ||
+             is_event(line, OPENING "move\"") || is_event(line, OPENING "resize\""))
         keep_latest(&curve->marks, line, MAX_MARKS);
     else if (is_event(line, OPENING "profile\""))
         keep_latest(&curve->profiles, line, MAX_PROFILES);

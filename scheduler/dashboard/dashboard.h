@@ -1,8 +1,8 @@
 /* Serves one read-only page, the JSON behind it, and /metrics. It is a client of the scheduler, on the same
- * machine, and reads jobs' journals straight from their folders. */
+ * machine, and reads jobs' journals straight from their folders. It has no token of its own: it asks with its
+ * visitor's, so the scheduler decides what each may see. */
 #pragma once
 
-#include "base/text.h"
 #include "rpc/transport/contact.h"
 
 struct dashboard_settings {
@@ -14,7 +14,3 @@ struct dashboard_settings {
 
 /* Serves until it is killed. */
 enum status dashboard_serve(const struct dashboard_settings *settings, struct error *err);
-
-/* What the printed link carries. It opens the dashboard and nothing else, and does not reveal the cluster's
- * token. */
-struct short_string dashboard_token(const struct contact *contact);

@@ -1,6 +1,7 @@
 /* /metrics. Jobs have series of their own only while they run. */
 #include "base/memory.h"
 #include "rpc/proto/json.h"
+#include "rpc/proto/message.h"
 #include "scheduler/dashboard/views.h"
 
 #include <inttypes.h>
@@ -10,13 +11,19 @@
 
 enum family {
     NODES,
+    UP,
+    DOWN_SINCE,
     CPUS,
     FREE_CPUS,
     GPUS,
     FREE_GPUS,
+    MEMORY,
+    FREE_MEMORY,
     JOBS,
     WORKERS,
     RESTARTS,
+    MOVES,
+    RESIZES,
     STEP,
     LOSS,
     RATE,
@@ -29,13 +36,20 @@ static const struct {
     const char *name, *type, *help;
 } families[FAMILY_COUNT] = {
     [NODES] = {"nodes", "gauge", "Nodes, by state."},
+    [UP] = {"node_up", "gauge", "0 for a node that is down, and otherwise 1."},
+    [DOWN_SINCE] = {"node_down_since_seconds", "gauge",
+                    "When a node that is down was last heard, in Unix time."},
     [CPUS] = {"node_cpus", "gauge", "CPUs that a node offers."},
     [FREE_CPUS] = {"node_free_cpus", "gauge", "CPUs that no worker holds."},
     [GPUS] = {"node_gpus", "gauge", "GPUs that a node offers."},
     [FREE_GPUS] = {"node_free_gpus", "gauge", "GPUs that no worker holds."},
+    [MEMORY] = {"node_memory_bytes", "gauge", "Memory that a node offers."},
+    [FREE_MEMORY] = {"node_free_memory_bytes", "gauge", "Memory that no worker has reserved."},
     [JOBS] = {"jobs", "gauge", "Jobs that the scheduler remembers, by state."},
     [WORKERS] = {"job_workers", "gauge", "Workers that a job has."},
     [RESTARTS] = {"job_restarts_total", "counter", "Failures that a job has recovered from."},
+    [MOVES] = {"job_moves_total", "counter", "Times that a command has started again on other nodes."},
+    [RESIZES] = {"job_resizes_total", "counter", "Times that a command has started again with another size."},
     [STEP] = {"job_step", "gauge", "The latest step."},
     [LOSS] = {"job_loss", "gauge", "The loss of the latest step."},
     [RATE] = {"job_samples_per_second", "gauge", "Throughput, over the latest steps; 0 once they stop."},
@@ -65,18 +79,22 @@ static void add(struct page *page, enum family family, const struct text *labels
                 isfinite(value) ? format_number(value).string : "NaN");
 }
 
-/* `offset` is that of the state in each message. */
-static void add_counts(struct page *page, enum family family, const char *const *states,
-                       const struct replies *all, size_t offset)
+static void add_count(struct page *page, enum family family, const char *state, int64_t count)
 {
-    for (; *states; states++) {
-        struct text labels = {0};
-        size_t count = 0;
-        for (size_t i = 0; i < all->count; i++)
-            count += strcmp(*(char **)((char *)all->items[i] + offset), *states) == 0;
-        add_label(&labels, "state", *states);
-        add(page, family, &labels, (double)count);
-        text_free(&labels);
+    struct text labels = {0};
+    add_label(&labels, "state", state);
+    add(page, family, &labels, (double)count);
+    text_free(&labels);
+}
+
+static void add_node_counts(struct page *page, const struct replies *nodes)
+{
+    static const char *const states[] = {"up", "draining", "drained", "avoided", "silent", "down"};
+    for (size_t state = 0; state < COUNT_OF(states); state++) {
+        int64_t count = 0;
+        for (size_t i = 0; i < nodes->count; i++)
+            count += strcmp(((NodeInfo *)nodes->items[i])->state, states[state]) == 0;
+        add_count(page, NODES, states[state], count);
     }
 }
 
@@ -87,7 +105,14 @@ static void add_node(struct page *page, const NodeInfo *node)
     add(page, CPUS, &labels, (double)node->cpus);
     add(page, FREE_CPUS, &labels, (double)node->free_cpus);
     add(page, GPUS, &labels, (double)node->gpus);
-    add(page, FREE_GPUS, &labels, (double)node->free_gpus);
+    add(page, FREE_GPUS, &labels, node->free_gpu_share);
+    add(page, MEMORY, &labels, (double)node->memory);
+    add(page, FREE_MEMORY, &labels, (double)node->free_memory);
+    add(page, UP, &labels, !node->down_case);
+    if (node->down_case) {
+        add_label(&labels, "reason", node->reason);
+        add(page, DOWN_SINCE, &labels, node->down_since);
+    }
     text_free(&labels);
 }
 
@@ -129,6 +154,8 @@ static void add_job(struct page *page, const struct views *views, const JobInfo 
     }
     add(page, WORKERS, &labels, (double)job->n_workers);
     add(page, RESTARTS, &labels, (double)job->restarts);
+    add(page, MOVES, &labels, (double)job->moves);
+    add(page, RESIZES, &labels, (double)job->resizes);
     add(page, STUCK, &labels, (double)stuck);
 
     char *folder = views_folder(views, (uint32_t)strtoul(job->id, NULL, 10));
@@ -140,19 +167,22 @@ static void add_job(struct page *page, const struct views *views, const JobInfo 
 
 enum status view_metrics(struct views *views, struct text *out, struct error *err)
 {
-    static const char *const node_states[] = {"up", "draining", "drained", "avoided", "silent", NULL};
-    static const char *const job_states[] = {"queued", "running", "succeeded", "failed", "cancelled", NULL};
-    struct replies nodes, jobs;
+    struct replies nodes;
+    JobList *all = NULL, *running = NULL;
     struct page page = {0};
-    enum status status = views_list(views, &nodes, &jobs, err);
+    enum status status = client_ask(&views->client, "Nodes", &(JobQuery)JOB_QUERY__INIT, 0, &nodes, err);
+    if (status == STATUS_OK)
+        status = views_list_jobs(views, NULL, 0, 0, &all, err);
+    if (status == STATUS_OK)
+        status = views_list_jobs(views, "running", UINT32_MAX, 0, &running, err);
 
-    add_counts(&page, NODES, node_states, &nodes, offsetof(NodeInfo, state));
-    add_counts(&page, JOBS, job_states, &jobs, offsetof(JobInfo, state));
+    add_node_counts(&page, &nodes);
     for (size_t i = 0; i < nodes.count; i++)
         add_node(&page, nodes.items[i]);
-    for (size_t i = 0; i < jobs.count; i++)
-        if (strcmp(((JobInfo *)jobs.items[i])->state, "running") == 0)
-            add_job(&page, views, jobs.items[i]);
+    for (size_t i = 0; all && i < all->n_counts; i++)
+        add_count(&page, JOBS, all->counts[i]->state, all->counts[i]->count);
+    for (size_t i = 0; running && i < running->n_jobs; i++)
+        add_job(&page, views, running->jobs[i]);
 
     for (size_t i = 0; i < FAMILY_COUNT; i++) {
         const char *name = families[i].name;
@@ -161,6 +191,7 @@ enum status view_metrics(struct views *views, struct text *out, struct error *er
         text_free(&page.lines[i]);
     }
     replies_free(&nodes);
-    replies_free(&jobs);
+    message_free(all);
+    message_free(running);
     return status;
 }

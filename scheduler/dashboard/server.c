@@ -10,26 +10,18 @@
 #include <event2/http.h>
 #include <event2/keyvalq_struct.h>
 #include <inttypes.h>
-#include <openssl/hmac.h>
 #include <openssl/ssl.h>
 #include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
 #include <strings.h>
 
-enum {
-    IDLE_SECONDS = 30,
-    PATIENCE_MS = 5000,
-    MAX_HEADER_BYTES = 16 << 10,
-    TOKEN_BYTES = 20,
-    UNAUTHORIZED = 401
-};
+enum { IDLE_SECONDS = 30, PATIENCE_MS = 5000, MAX_HEADER_BYTES = 16 << 10, UNAUTHORIZED = 401 };
 
 #define PLAIN "text/plain; charset=utf-8"
 
 struct server {
     struct views views;
-    struct short_string token;
     SSL_CTX *tls;
 };
 
@@ -39,45 +31,6 @@ struct answer {
     struct text body;
     char nonce[24];
 };
-
-struct short_string dashboard_token(const struct contact *contact)
-{
-    static const unsigned char purpose[] = "dashboard";
-    unsigned char digest[EVP_MAX_MD_SIZE];
-    struct short_string token;
-    if (!HMAC(EVP_sha256(), contact->token, (int)strlen(contact->token), purpose, sizeof purpose, digest,
-              NULL))
-        abort();
-    for (size_t i = 0; i < TOKEN_BYTES; i++)
-        snprintf(token.string + 2 * i, 3, "%02x", digest[i]);
-    return token;
-}
-
-static bool is_same_secret(const char *given, const char *secret)
-{
-    return strlen(given) == strlen(secret) && CRYPTO_memcmp(given, secret, strlen(secret)) == 0;
-}
-
-static bool is_token(const struct server *server, const char *given)
-{
-    return given && (is_same_secret(given, server->token.string) ||
-                     is_same_secret(given, server->views.client.contact.token));
-}
-
-static bool is_authorized(const struct server *server, struct evhttp_request *request)
-{
-    static const char scheme[] = "Bearer ";
-    const char *header = evhttp_find_header(evhttp_request_get_input_headers(request), "Authorization");
-    if (header && strncasecmp(header, scheme, strlen(scheme)) == 0)
-        return is_token(server, header + strlen(scheme));
-
-    struct evkeyvalq fields;
-    const char *query = evhttp_uri_get_query(evhttp_request_get_evhttp_uri(request));
-    evhttp_parse_query_str(query ? query : "", &fields);
-    bool has_token = is_token(server, evhttp_find_header(&fields, "token"));
-    evhttp_clear_headers(&fields);
-    return has_token;
-}
 
 /* Whether `path` is `pattern`, where each # stands for a number. */
 static bool matches(const char *path, const char *pattern, uint32_t *numbers)
@@ -105,6 +58,20 @@ static struct strings query_values(const struct evhttp_uri *uri, const char *key
             strings_add(&values, string_copy(field->value));
     evhttp_clear_headers(&fields);
     return values;
+}
+
+/* Empty if it has none. The caller frees it. */
+static char *offered_token(struct evhttp_request *request)
+{
+    static const char scheme[] = "Bearer ";
+    const char *header = evhttp_find_header(evhttp_request_get_input_headers(request), "Authorization");
+    if (header && strncasecmp(header, scheme, strlen(scheme)) == 0)
+        return string_copy(header + strlen(scheme));
+
+    struct strings tokens = query_values(evhttp_request_get_evhttp_uri(request), "token");
+    char *token = string_copy(tokens.count > 0 ? tokens.items[0] : "");
+    strings_free(&tokens);
+    return token;
 }
 
 static enum status answer_job(struct views *views, uint32_t job, const struct evhttp_uri *uri,
@@ -211,10 +178,15 @@ static void handle(struct evhttp_request *request, void *context)
     snprintf(answer.nonce, sizeof answer.nonce, "%016" PRIx64, random_identity());
     const struct evhttp_uri *uri = evhttp_request_get_evhttp_uri(request);
 
-    enum status status;
-    if (!is_authorized(server, request))
-        refuse(&answer, UNAUTHORIZED,
-               "This needs the link that troupe printed, or the header Authorization: Bearer TOKEN.");
+    char *token = offered_token(request);
+    enum status status = views_admit(&server->views, token, &err);
+    free(token);
+    if (status == STATUS_FAILED)
+        refuse(
+            &answer, UNAUTHORIZED,
+            "This needs the link that `troupe dashboard` prints, or the header Authorization: Bearer TOKEN.");
+    else if (status != STATUS_OK)
+        refuse_with_error(&answer, status, &err);
     else if (!(evhttp_request_get_command(request) & (EVHTTP_REQ_GET | EVHTTP_REQ_HEAD)))
         refuse(&answer, HTTP_BADMETHOD, "The dashboard is read-only.");
     else if ((status = route(&server->views, uri, &answer, &err)) != STATUS_OK)
@@ -278,7 +250,6 @@ enum status dashboard_serve(const struct dashboard_settings *settings, struct er
     struct server server = {
         .views = {.client = {.contact = settings->contact, .timeout_ms = PATIENCE_MS},
                   .folder = settings->folder},
-        .token = dashboard_token(&settings->contact),
         .tls = *settings->pem ? open_tls(settings->pem) : NULL,
     };
     if (*settings->pem && !server.tls)

@@ -3,6 +3,7 @@
 #include "base/clock.h"
 #include "base/memory.h"
 #include "base/numbers.h"
+#include "rpc/client/job_list.h"
 #include "rpc/proto/json.h"
 #include "rpc/proto/message.h"
 #include "scheduler/dashboard/differences.h"
@@ -24,12 +25,28 @@ char *views_folder(const struct views *views, uint32_t job)
                                                       : string_format("%s/%u", views->folder, job);
 }
 
-enum status views_list(struct views *views, struct replies *nodes, struct replies *jobs, struct error *err)
+enum status views_admit(struct views *views, const char *token, struct error *err)
 {
-    *jobs = (struct replies){0};
-    enum status status = client_ask(&views->client, "Nodes", &(JobQuery)JOB_QUERY__INIT, 0, nodes, err);
-    return status == STATUS_OK ? client_ask(&views->client, "Jobs", &(JobQuery)JOB_QUERY__INIT, 0, jobs, err)
-                               : status;
+    if (!token_is_well_formed(token))
+        return error_set(err, STATUS_FAILED, TOKEN_UNKNOWN);
+
+    JobList *none;
+    client_set_token(&views->client, token);
+    enum status status = views_list_jobs(views, "running", 0, 0, &none, err);
+    message_free(none);
+    return status;
+}
+
+enum status views_list_jobs(struct views *views, const char *state, uint32_t max_live, uint32_t max_ended,
+                            JobList **out, struct error *err)
+{
+    JobFilter filter = JOB_FILTER__INIT;
+    filter.states = (char **)&state;
+    filter.n_states = state != NULL;
+    filter.wants_counts = state == NULL;
+    filter.max_live = max_live;
+    filter.max_ended = max_ended;
+    return client_list_jobs(&views->client, filter, out, err);
 }
 
 static void write_list(const char *name, void *const *messages, size_t count, struct text *out)
@@ -42,38 +59,55 @@ static void write_list(const char *name, void *const *messages, size_t count, st
     text_printf(out, "], ");
 }
 
-static int by_interest(const void *a, const void *b)
+static int latest_end_first(const void *a, const void *b)
 {
-    const JobInfo *left = *(JobInfo *const *)a, *right = *(JobInfo *const *)b;
-    int ranks[] = {left->end_case ? 2 : left->n_workers == 0, right->end_case ? 2 : right->n_workers == 0};
-    if (ranks[0] != ranks[1])
-        return ranks[0] - ranks[1];
-    double later = left->end_case ? right->ended - left->ended : left->submitted - right->submitted;
+    double later = (*(JobInfo *const *)b)->ended - (*(JobInfo *const *)a)->ended;
     return (later > 0) - (later < 0);
+}
+
+/* Without what only a job's own page shows. */
+static void write_jobs(const char *name, JobList *list, struct text *out)
+{
+    for (size_t i = 0; i < list->n_jobs; i++) {
+        JobInfo *job = list->jobs[i];
+        for (size_t worker = 0; worker < job->n_workers; worker++)
+            MESSAGE_CLEAR(job->workers[worker], phases);
+        if (job->failed_case)
+            message_set_string(&job->failure->output, string_copy(""));
+    }
+    write_list(name, (void *const *)list->jobs, list->n_jobs, out);
 }
 
 enum status view_cluster(struct views *views, struct text *out, struct error *err)
 {
-    struct replies nodes, jobs;
-    enum status status = views_list(views, &nodes, &jobs, err);
-    if (jobs.count > 0)
-        qsort(jobs.items, jobs.count, sizeof *jobs.items, by_interest);
-    size_t live = 0;
-    for (size_t i = 0; i < jobs.count; i++) {
-        JobInfo *job = jobs.items[i];
-        live += !job->end_case;
-        for (size_t worker = 0; worker < job->n_workers; worker++)
-            MESSAGE_CLEAR(job->workers[worker], phases);
-    }
+    struct replies nodes;
+    JobList *running = NULL, *queued = NULL, *ended = NULL;
+    enum status status = client_ask(&views->client, "Nodes", &(JobQuery)JOB_QUERY__INIT, 0, &nodes, err);
+    if (status == STATUS_OK) /* in the order of a job's life, so that none is missed */
+        status = views_list_jobs(views, "queued", MAX_LIVE_JOBS_SHOWN, 0, &queued, err);
+    if (status == STATUS_OK)
+        status = views_list_jobs(views, "running", MAX_LIVE_JOBS_SHOWN, 0, &running, err);
+    if (status == STATUS_OK)
+        status = views_list_jobs(views, NULL, 0, MAX_ENDED_JOBS_SHOWN, &ended, err);
 
-    text_printf(out, "{");
-    write_list("nodes", nodes.items, nodes.count, out);
-    write_list("live", jobs.items, size_min(live, MAX_LIVE_JOBS_SHOWN), out);
-    write_list("ended", live < jobs.count ? jobs.items + live : NULL,
-               size_min(jobs.count - live, MAX_ENDED_JOBS_SHOWN), out);
-    text_printf(out, "\"job_count\": %zu}", jobs.count);
+    if (status == STATUS_OK) {
+        int64_t count = 0;
+        for (size_t i = 0; i < ended->n_counts; i++)
+            count += ended->counts[i]->count;
+        if (ended->n_jobs > 0)
+            qsort(ended->jobs, ended->n_jobs, sizeof *ended->jobs, latest_end_first);
+
+        text_printf(out, "{");
+        write_list("nodes", nodes.items, nodes.count, out);
+        write_jobs("running", running, out);
+        write_jobs("queued", queued, out);
+        write_jobs("ended", ended, out);
+        text_printf(out, "\"job_count\": %lld}", (long long)count);
+    }
     replies_free(&nodes);
-    replies_free(&jobs);
+    message_free(running);
+    message_free(queued);
+    message_free(ended);
     return status;
 }
 
@@ -94,10 +128,8 @@ static struct curve *curve_of(struct views *views, uint32_t job)
  * read. On success the caller frees *folder, and *info unless `info` is NULL. */
 static enum status open_job(struct views *views, uint32_t job, char **folder, void **info, struct error *err)
 {
-    if (job == 0) /* which would ask about all jobs */
-        return error_set(err, STATUS_FAILED, "there is no job 0");
     void *reply;
-    enum status status = client_ask_about_job(&views->client, "Jobs", job, &reply, err);
+    enum status status = client_ask_about_job(&views->client, "Status", job, &reply, err);
     if (status != STATUS_OK)
         return status;
 

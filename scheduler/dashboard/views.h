@@ -20,8 +20,13 @@ struct views {
 /* The results of a job that the scheduler has just shown to this client. The caller frees it. */
 char *views_folder(const struct views *views, uint32_t job);
 
-/* Sets both lists, which the caller frees even after a failure. */
-enum status views_list(struct views *views, struct replies *nodes, struct replies *jobs, struct error *err);
+/* The views that follow are for whoever has this token. STATUS_FAILED means that the scheduler refuses it. */
+enum status views_admit(struct views *views, const char *token, struct error *err);
+
+/* The jobs in that state; or with NULL those in any, and the count of each. The caller calls
+ * message_free on *out, even after a failure. */
+enum status views_list_jobs(struct views *views, const char *state, uint32_t max_live, uint32_t max_ended,
+                            JobList **out, struct error *err);
 
 enum status view_cluster(struct views *views, struct text *out, struct error *err);
 

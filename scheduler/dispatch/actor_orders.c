@@ -4,6 +4,7 @@
 #include "rpc/proto/message.h"
 #include "scheduler/dispatch/membership.h"
 #include "scheduler/state/node.h"
+#include "scheduler/state/token.h"
 
 #include <signal.h>
 #include <stdlib.h>
@@ -61,8 +62,11 @@ static void pack_members(struct scheduler *scheduler, const struct core_job *pla
 
 static void pack_actor_init(struct scheduler *scheduler, const struct core_worker *worker, struct text *out)
 {
+    const struct job *job = job_find(scheduler, worker->job->id);
+    struct short_string token = token_of_callers(scheduler, job);
     ActorInit init = ACTOR_INIT__INIT;
-    init.plugin = job_find(scheduler, worker->job->id)->submission->spec->model;
+    init.plugin = job->submission->spec->model;
+    init.token = token.string;
     init.host = scheduler->nodes[worker->node].hello->host;
     init.certificate = scheduler->identity.actors.certificate;
     init.key = scheduler->identity.actors.key;

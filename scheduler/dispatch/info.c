@@ -2,7 +2,7 @@
 
 #include "base/clock.h"
 #include "rpc/proto/message.h"
-#include "scheduler/state/node.h"
+#include "scheduler/storage/history.h"
 
 #include <stdlib.h>
 #include <string.h>
@@ -40,13 +40,31 @@ static WorkerInfo *describe_worker(struct scheduler *scheduler, const struct cor
     return info;
 }
 
-static void describe_why(const struct core *core, const struct core_job *placed, JobInfo *info)
+static void explain_hold(const struct scheduler *scheduler, const struct job *job, struct text *why)
 {
+    const Submission *submission = job->submission;
+    size_t at = 0;
+    while (at < submission->n_after && !job_find(scheduler, submission->after[at]))
+        at++;
+    if (at == submission->n_after) /* it is about to be released */
+        return;
+
+    text_printf(why, "it waits for job %u", submission->after[at]);
+    if (job->awaited > 1)
+        text_printf(why, " and %zu more", job->awaited - 1);
+    text_printf(why, " to succeed");
+}
+
+static void describe_why(const struct scheduler *scheduler, const struct job *job, JobInfo *info)
+{
+    const struct core_job *placed = core_job(&scheduler->core, job->id);
     struct text why = {0};
     if (placed->error)
         text_printf(&why, "%s", placed->error);
+    else if (placed->demand.is_held)
+        explain_hold(scheduler, job, &why);
     else
-        core_explain(core, placed, &why);
+        core_explain(&scheduler->core, placed, &why);
     if (!placed->error && placed->cause && why.length > 0)
         text_printf(&why, " (%s)", placed->cause);
 
@@ -54,12 +72,6 @@ static void describe_why(const struct core *core, const struct core_job *placed,
                      : placed->error ? JOB_INFO__WHY_ERROR
                                      : JOB_INFO__WHY_REASON;
     info->reason = why.data;
-}
-
-static double seconds_avoided(const struct scheduler *scheduler, const struct failure_record *record)
-{
-    return record->avoided_until > scheduler->now ? (double)(record->avoided_until - scheduler->now) / 1e3
-                                                  : 0;
 }
 
 static void describe_suspects(const struct scheduler *scheduler, const struct core_job *placed, JobInfo *info)
@@ -73,7 +85,46 @@ static void describe_suspects(const struct scheduler *scheduler, const struct co
             message_create(&suspect_info__descriptor);
         item->node = string_copy(scheduler->core.nodes[suspect->node].name);
         item->reason = string_copy(suspect->record.cause);
-        item->avoided_for = job_has_ended(placed) ? 0 : seconds_avoided(scheduler, &suspect->record);
+        item->avoided_for = job_has_ended(placed) ? 0 : seconds_avoided(&suspect->record, scheduler->now);
+    }
+}
+
+/* A job file's settings tell its jobs apart. Those of `env` may be private. */
+static char *describe_command(const JobSpec *spec)
+{
+    enum { MAX_BYTES = 2000 };
+    const JobSource *source = spec->source;
+    struct text line = {0};
+    for (size_t i = 0; i < spec->n_command; i++)
+        text_add_shell_word(&line, spec->command[i]);
+    if (spec->n_command == 0 && (source || spec->model))
+        text_add_shell_word(&line, basename(source ? source->path : spec->model->plugin));
+
+    for (size_t i = 0; spec->n_command == 0 && source && i < source->n_settings; i++) {
+        const char *setting = source->settings[i];
+        if (strncmp(setting + strspn(setting, " "), "env", strlen("env")) != 0) {
+            text_add_shell_word(&line, "--set");
+            text_add_shell_word(&line, setting);
+        }
+    }
+    text_shorten(&line, MAX_BYTES);
+    return line.data ? line.data : string_copy("");
+}
+
+static void describe_origin(const Submission *submission, JobInfo *info)
+{
+    info->owner = string_copy(submission->owner);
+    info->submitter = string_copy(submission->submitter);
+    info->command = describe_command(submission->spec);
+    if (submission->array) {
+        info->arrayed_case = JOB_INFO__ARRAYED_ARRAY;
+        info->array = string_format("%u", submission->array->first_job);
+        info->indexed_case = JOB_INFO__INDEXED_ARRAY_INDEX;
+        info->array_index = submission->array->indices[0];
+    }
+    if (submission->rerun_of) {
+        info->rerun_case = JOB_INFO__RERUN_RERUN_OF;
+        info->rerun_of = string_format("%u", submission->rerun_of);
     }
 }
 
@@ -94,13 +145,18 @@ JobUpdate *job_describe(struct scheduler *scheduler, struct job *job)
     info->name = string_copy(job->submission->spec->name);
     info->kind = string_copy(kinds[placed->demand.kind]);
     info->state = string_copy(job_state_name(job->live_state));
-    describe_why(&scheduler->core, placed, info);
+    describe_origin(job->submission, info);
+    describe_why(scheduler, job, info);
     describe_suspects(scheduler, placed, info);
     info->priority = placed->demand.priority;
     info->min_workers = job->submission->spec->workers->min;
     info->max_workers = job->submission->spec->workers->max;
     info->step = placed->step;
-    info->restarts = placed->restarts;
+    info->restarts = placed->restarts + placed->other_restarts;
+    info->moves = placed->moves;
+    info->resizes = placed->resizes;
+    info->failed_case = job->failure ? JOB_INFO__FAILED_FAILURE : JOB_INFO__FAILED__NOT_SET;
+    info->failure = job->failure ? message_copy(job->failure) : NULL;
     info->submitted = job->submitted;
     info->started = job->started;
     info->start_case = job->started > 0 ? JOB_INFO__START_STARTED : JOB_INFO__START__NOT_SET;
@@ -120,7 +176,7 @@ JobUpdate *job_describe_end(struct scheduler *scheduler, struct job *job)
     update->status = (int32_t)placed->status;
     free(info->state);
     info->state = string_copy(job_state_name(placed->state));
-    info->ended = (double)clock_unix_microseconds() / 1e6;
+    info->ended = clock_unix_seconds();
     info->end_case = JOB_INFO__END_ENDED;
     if (job_runs_command(placed) && placed->state != JOB_CANCELLED) {
         info->ending_case = JOB_INFO__ENDING_EXIT_CODE;
@@ -129,85 +185,12 @@ JobUpdate *job_describe_end(struct scheduler *scheduler, struct job *job)
     return update;
 }
 
-bool info_is_of_actor(const JobInfo *info)
-{
-    return strcmp(info->kind, "actor") == 0 || strcmp(info->kind, "group") == 0;
-}
-
-static enum status take_update(void *context, int64_t id, const ProtobufCBinaryData blobs[2],
-                               struct error *err)
-{
-    JobUpdate *update = message_unpack(&job_update__descriptor, blobs[0]);
-    if (update && update->info) {
-        *(JobUpdate **)context = update;
-        return STATUS_OK;
-    }
-    message_free(update);
-    return error_set(err, STATUS_FAILED, "the record of job %lld in " STORE_FILE_NAME " is damaged",
-                     (long long)id);
-}
-
 enum status job_look_up(struct scheduler *scheduler, uint32_t id, JobUpdate **out, struct error *err)
 {
     struct job *job = job_find(scheduler, id);
     *out = job ? job_describe(scheduler, job) : NULL;
-    enum status status =
-        job ? STATUS_OK : store_read_ended_jobs(scheduler->store, id, id, take_update, out, err);
+    enum status status = job ? STATUS_OK : history_find(scheduler->store, id, out, err);
     return *out                  ? STATUS_OK
            : status != STATUS_OK ? status
                                  : error_set(err, STATUS_FAILED, "there is no job %u", id);
-}
-
-static const char *node_state_name(const struct core_node *node)
-{
-    if (node->state != NODE_UP)
-        return node->state == NODE_SILENT ? "silent" : "lost";
-    for (const struct core_worker *worker = node->workers; node->drain && worker; worker = worker->next)
-        if (!worker_stays(worker))
-            return "draining";
-    return node->drain ? "drained" : node->record.avoided_until ? "avoided" : "up";
-}
-
-/* Leaves `why` empty if nothing is held against the node. */
-static void explain_avoidance(const struct scheduler *scheduler, uint32_t index, struct text *why)
-{
-    const struct core *core = &scheduler->core;
-    const struct failure_record *record = &core->nodes[index].record;
-    if (record->avoided_until)
-        text_printf(why, "avoided for %.0fs more: %s", seconds_avoided(scheduler, record), record->cause);
-
-    for (size_t i = 0; why->length == 0 && i < core->suspicious.count; i++) {
-        const struct core_job *job = core->suspicious.items[i];
-        const struct suspect *suspect = core_suspect(job, index);
-        if (suspect && suspect->record.avoided_until)
-            text_printf(why, "avoided by job %u for %.0fs more: %s", job->id,
-                        seconds_avoided(scheduler, &suspect->record), suspect->record.cause);
-        else if (suspect && suspect->record.back_offs > 0)
-            text_printf(why, "was avoided by job %u: %s", job->id, suspect->record.cause);
-    }
-}
-
-NodeInfo *node_get_info(const struct scheduler *scheduler, uint32_t index)
-{
-    const struct core_node *node = &scheduler->core.nodes[index];
-    const NodeHello *hello = scheduler->nodes[index].hello;
-    NodeInfo *info = message_create(&node_info__descriptor);
-    info->name = string_copy(node->name);
-    info->state = string_copy(node_state_name(node));
-    info->address = string_copy(hello->host);
-    info->cpus = node->cpus;
-    info->free_cpus = node->free_cpus;
-    info->gpus = __builtin_popcountll(node->gpus);
-    info->free_gpus = __builtin_popcountll(node->free_gpus);
-    for (const struct core_worker *worker = node->workers; worker; worker = worker->next)
-        info->workers += worker->job->demand.kind != KIND_GROUP;
-    for (size_t i = 0; i < hello->n_labels; i++)
-        *APPEND(info->labels, info->n_labels) = string_copy(hello->labels[i]);
-    info->heartbeat_delay = (double)scheduler->nodes[index].heartbeat_delay_ms / 1e3;
-
-    struct text why = {0};
-    explain_avoidance(scheduler, index, &why);
-    info->why_case = why.data ? NODE_INFO__WHY_REASON : NODE_INFO__WHY__NOT_SET;
-    info->reason = why.data;
-    return info;
 }

@@ -1,4 +1,4 @@
-/* Jobs and nodes, as clients are shown them. The caller calls message_free on each result. */
+/* Jobs, as clients are shown them. The caller calls message_free on each result. */
 #pragma once
 
 #include "scheduler/state/job.h"
@@ -7,9 +7,5 @@
 JobUpdate *job_describe(struct scheduler *scheduler, struct job *job);
 JobUpdate *job_describe_end(struct scheduler *scheduler, struct job *job);
 
-NodeInfo *node_get_info(const struct scheduler *scheduler, uint32_t index);
-
 /* Of a live job or an ended one. *out is NULL after a failure. */
 enum status job_look_up(struct scheduler *scheduler, uint32_t id, JobUpdate **out, struct error *err);
-
-bool info_is_of_actor(const JobInfo *info); /* or of a placement group */

@@ -1,8 +1,10 @@
 #include "scheduler/dispatch/journals.h"
 
 #include "base/clock.h"
-#include "rpc/proto/message.h"
+#include "rpc/job/secrets.h"
 #include "scheduler/dispatch/subscribers.h"
+
+#include <string.h>
 
 void job_record(struct scheduler *scheduler, struct job *job, Record *const *records, size_t count)
 {
@@ -13,18 +15,21 @@ void job_record(struct scheduler *scheduler, struct job *job, Record *const *rec
     subscribers_feed(job, JOURNAL_EVENTS);
 }
 
-void job_log(struct scheduler *scheduler, struct job *job, uint32_t journal, ProtobufCBinaryData text)
+void job_log(struct scheduler *scheduler, struct job *job, uint32_t journal, struct log_entry entry)
 {
     struct error err;
     uint64_t unread = job_passes_output(scheduler, job) ? subscribers_offset(job, journal) : UINT64_MAX;
-    job_check_write(scheduler, job, results_add_output(&job->results, journal, text, unread, &err), &err);
+    job_check_write(scheduler, job, results_add_output(&job->results, journal, entry, unread, &err), &err);
     subscribers_feed(job, journal);
 }
 
 void job_note(struct scheduler *scheduler, struct job *job, uint32_t rank, const char *what)
 {
     struct text line = {0};
-    text_printf(&line, "[troupe: rank %u %s]\n", rank, what);
-    job_log(scheduler, job, journal_of_rank(rank, job_is_command(job)), message_bytes(&line));
+    text_printf(&line, "[troupe: rank %u ", rank);
+    secrets_mask(secrets_of(job->submission->spec), what, strlen(what), true, &line);
+    text_printf(&line, "]\n");
+    job_log(scheduler, job, journal_of_rank(rank, job_is_command(job)),
+            (struct log_entry){line.data, line.length, clock_unix_microseconds()});
     text_free(&line);
 }

@@ -44,7 +44,7 @@ const char *membership_backend(const struct scheduler *scheduler, const struct c
                    scheduler->nodes[job->workers[i]->node].hello->has_mig;
 
     bool suits_nccl = strcmp(spec->backend, "auto") == 0 && strcmp(spec->device, "cuda") == 0 && !has_mig &&
-                      spec->resources->gpus > 0; /* programs that find their own may share one */
+                      spec->resources->gpus >= 1; /* with less, or with their own, workers may share one */
     return suits_nccl || strcmp(spec->backend, "nccl") == 0
                ? "nccl"
                : membership_host_backend(scheduler, job, job->world_size);

@@ -1,5 +1,6 @@
 #include "scheduler/dispatch/node_orders.h"
 
+#include "base/clock.h"
 #include "base/string_list.h"
 #include "rpc/job/job.h"
 #include "rpc/job/keywords.h"
@@ -32,6 +33,11 @@ static bool is_first_on_node(const struct core_job *job, size_t index)
     return true;
 }
 
+static bool has_own_gpus(const struct core_worker *worker)
+{
+    return worker->gpus && !worker->job->demand.gpu_share;
+}
+
 /* A command's workers lie in the order of their ranks, and those of one node together. Programs come and go,
  * so for them this holds only until the job's first change of workers. */
 static struct place find_place(const struct core_worker *worker)
@@ -49,19 +55,20 @@ static struct place find_place(const struct core_worker *worker)
             continue;
 
         place.neighbours++;
-        place.local_rank += worker->gpus ? other->gpus < worker->gpus : other->rank < worker->rank;
+        place.local_rank += has_own_gpus(worker) ? other->gpus < worker->gpus : other->rank < worker->rank;
         place.gpus |= other->gpus;
     }
     return place;
 }
 
-/* torchrun's variables. Each worker sees the GPUs of all on its node, so that LOCAL_RANK picks its own. */
+/* torchrun's variables. Each worker sees the GPUs of all on its node, so that LOCAL_RANK picks its own.
+ * That cannot work for one that has a share of a GPU, which sees only that. */
 static void describe_gang(const struct scheduler *scheduler, const struct core_worker *worker,
                           SpawnOrder *spawn, struct strings *env)
 {
     const struct core_job *job = worker->job;
     struct place place = find_place(worker);
-    spawn->gpus |= place.gpus;
+    spawn->gpus |= has_own_gpus(worker) ? place.gpus : 0;
     spawn->own_gpu =
         worker->gpus ? __builtin_popcountll(spawn->gpus & (lowest_gpus(worker->gpus, 1) - 1)) : -1;
 
@@ -118,20 +125,44 @@ static void describe_attachment(const struct scheduler *scheduler, const struct 
     }
 }
 
+static void describe_command(const struct scheduler *scheduler, const struct core_worker *worker,
+                             SpawnOrder *spawn, struct strings *env)
+{
+    const struct job *job = job_find(scheduler, worker->job->id);
+    const JobSpec *spec = job->submission->spec;
+    describe_gang(scheduler, worker, spawn, env);
+    describe_attachment(scheduler, worker->job, job->submission, env);
+    spawn->command = spec->command;
+    spawn->n_command = spec->n_command;
+    spawn->requirements = spec->requirements;
+    spawn->pins = job->pins ? job->pins : spawn->pins;
+    spawn->folder = scheduler->private_results ? spec->folder : spawn->folder;
+    spawn->port = worker->rank > 0 ? job->port : 0;
+    spawn->may_restart = spec->recovery->max_restarts > 0 || spec->workers->min < spec->workers->max;
+}
+
 void order_spawn(struct scheduler *scheduler, const struct core_worker *worker)
 {
     struct job *job = job_find(scheduler, worker->job->id);
     const JobSpec *spec = job->submission->spec;
-    job_log(scheduler, job, journal_of_rank(worker->rank, false), (ProtobufCBinaryData){0}); /* creates it */
+    job_log(scheduler, job, journal_of_rank(worker->rank, false), (struct log_entry){0}); /* creates it */
 
     ActorId actor = ACTOR_ID__INIT;
     actor.job = job->id;
     actor.worker = worker->id;
 
-    struct strings env = {0};
-    struct short_string token;
+    JobOwner owner = JOB_OWNER__INIT;
+    owner.name = job->submission->owner;
+    owner.number = job->owner;
+    owner.unix_user = scheduler->owners[job->owner]->settings->unix_user;
+
+    struct short_string token = token_of_job(scheduler, job);
     SpawnOrder spawn = SPAWN_ORDER__INIT;
     spawn.actor = &actor;
+    spawn.token = token.string;
+    spawn.owner = job->owner > 0 ? &owner : NULL;
+    spawn.memory = spec->resources->memory;
+    spawn.shares_gpu = job_shares_gpus(spec);
     spawn.gpus = worker->gpus;
     spawn.cpus = spec->resources->cpus;
     spawn.rank = worker->rank;
@@ -140,21 +171,17 @@ void order_spawn(struct scheduler *scheduler, const struct core_worker *worker)
     spawn.heartbeat_ms = heartbeat_of(spec);
     spawn.job_env = spec->env;
     spawn.n_job_env = spec->n_env;
-    if (job_is_command(job)) {
-        token = token_of_job(scheduler, job);
-        spawn.token = token.string;
-        describe_gang(scheduler, worker, &spawn, &env);
-        describe_attachment(scheduler, worker->job, job->submission, &env);
-        spawn.command = spec->command;
-        spawn.n_command = spec->n_command;
-        spawn.requirements = spec->requirements;
-        spawn.pins = job->pins ? job->pins : spawn.pins;
-        spawn.folder = scheduler->private_results ? spec->folder : spawn.folder;
-        spawn.port = worker->rank > 0 ? job->port : 0;
-        spawn.may_restart = spec->recovery->max_restarts > 0 || spec->workers->min < spec->workers->max;
-    }
+
+    const ArraySpec *array = job->submission->array;
+    struct strings env = {0};
+    if (array)
+        strings_add(&env, string_format("TROUPE_ARRAY_INDEX=%u", array->indices[0]));
+    if (job_is_command(job))
+        describe_command(scheduler, worker, &spawn, &env);
     spawn.passed_env = spec->passed_env;
     spawn.n_passed_env = spec->n_passed_env;
+    spawn.secret_env = spec->secret_env;
+    spawn.n_secret_env = spec->n_secret_env;
     spawn.env = env.items;
     spawn.n_env = env.count;
 
@@ -199,12 +226,16 @@ void node_acknowledge(struct scheduler *scheduler, uint32_t node)
     order_node(scheduler, node, &order);
 }
 
-void node_drop(struct scheduler *scheduler, uint32_t node)
+void node_drop(struct scheduler *scheduler, uint32_t node, const char *reason)
 {
     const char *name = scheduler->core.nodes[node].name;
-    scheduler_log(scheduler, "node %s is gone", name);
+    scheduler_log(scheduler, "node %s is gone: %s", name, reason);
     link_cut(&scheduler->nodes[node].link, STATUS_BROKEN, "this node was given up for lost");
 
+    StoredOutage *outage = scheduler->nodes[node].outage = message_create(&stored_outage__descriptor);
+    outage->since = clock_unix_seconds() - (double)(scheduler->now - scheduler->core.nodes[node].heard) / 1e3;
+    outage->reason = string_copy(reason);
+
     /* If this fails, the node is declared lost again after a restart. */
-    store_write_node(scheduler->store, name, NULL, 0, &(struct error){0});
+    store_write_outage(scheduler->store, name, outage, &(struct error){0});
 }

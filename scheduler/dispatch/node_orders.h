@@ -10,5 +10,5 @@ void order_stop(struct scheduler *scheduler, uint32_t node, uint32_t job, uint32
 /* Acknowledges its reports, unless what they led to is not stored yet, or its output must wait. */
 void node_acknowledge(struct scheduler *scheduler, uint32_t node);
 
-/* Disconnects a node that counts as lost, and removes it from the store. */
-void node_drop(struct scheduler *scheduler, uint32_t node);
+/* Disconnects a node that counts as lost, and notes that it is down. */
+void node_drop(struct scheduler *scheduler, uint32_t node, const char *reason);

@@ -1,6 +1,9 @@
 #include "scheduler/dispatch/subscribers.h"
 
 #include "rpc/proto/message.h"
+#include "scheduler/state/token.h"
+
+#include <stdlib.h>
 
 enum { NEWS_BYTES = 64 << 10, NEWS_IN_FLIGHT = 4, MAX_LAG_BYTES = 1 << 20 };
 
@@ -22,6 +25,36 @@ void subscriber_remove(struct subscriber *subscriber)
     subscriber->link = NULL;
 }
 
+/* The journal whose unsent text may be the oldest; `end_journal` if all has been sent. */
+static uint32_t find_oldest(const struct subscriber *subscriber)
+{
+    const struct position *positions = subscriber->positions;
+    uint32_t oldest = subscriber->end_journal;
+    for (uint32_t journal = subscriber->first_journal; journal < subscriber->end_journal; journal++)
+        if (positions[journal].may_have_more &&
+            (oldest == subscriber->end_journal || positions[journal].time < positions[oldest].time))
+            oldest = journal;
+    return oldest;
+}
+
+/* It is sent even with no text, since the client waits to hear that there is none. */
+static void send_with_times(struct subscriber *subscriber, JobUpdate *update)
+{
+    struct log_pieces pieces = results_read_times(subscriber->folder, update->journal,
+                                                  update->offset - update->text.len, update->offset);
+    update->piece_bytes = pieces.bytes;
+    update->piece_times = pieces.times;
+    update->n_piece_bytes = update->n_piece_times = pieces.count;
+    if (pieces.count > 0)
+        subscriber->positions[update->journal].time = pieces.times[pieces.count - 1];
+
+    uint32_t next = find_oldest(subscriber);
+    update->complete_until = next < subscriber->end_journal ? subscriber->positions[next].time : INT64_MAX;
+    stream_send(subscriber->stream, update);
+    free(pieces.bytes);
+    free(pieces.times);
+}
+
 /* Returns whether there may be more. */
 static bool send_update(struct subscriber *subscriber, uint32_t journal)
 {
@@ -32,21 +65,37 @@ static bool send_update(struct subscriber *subscriber, uint32_t journal)
     update.text = (ProtobufCBinaryData){
         results_follow(subscriber->folder, journal, &position->offset, buffer, sizeof buffer), buffer};
     update.offset = position->offset;
-    if (update.text.len > 0)
+    position->may_have_more = update.text.len > 0;
+    if (subscriber->is_merged)
+        send_with_times(subscriber, &update);
+    else if (update.text.len > 0)
         stream_send(subscriber->stream, &update);
-    return update.text.len > 0;
+    return position->may_have_more;
+}
+
+/* Each of these returns whether there may be more. */
+static bool send_each(struct subscriber *subscriber)
+{
+    bool more = false;
+    for (uint32_t journal = subscriber->first_journal; journal < subscriber->end_journal; journal++)
+        if (subscriber->positions[journal].may_have_more)
+            more |= send_update(subscriber, journal);
+    return more;
+}
+
+static bool send_oldest(struct subscriber *subscriber)
+{
+    uint32_t journal = find_oldest(subscriber);
+    if (journal < subscriber->end_journal)
+        send_update(subscriber, journal);
+    return journal < subscriber->end_journal;
 }
 
 void subscriber_feed(struct subscriber *subscriber)
 {
-    for (bool more = true; more;) {
+    for (bool more = true; more; more = (subscriber->is_merged ? send_oldest : send_each)(subscriber))
         if (stream_backlog(subscriber->stream) >= NEWS_IN_FLIGHT)
             return;
-        more = false;
-        for (uint32_t journal = subscriber->first_journal; journal < subscriber->end_journal; journal++)
-            if (subscriber->positions[journal].may_have_more)
-                more |= subscriber->positions[journal].may_have_more = send_update(subscriber, journal);
-    }
 
     if (subscriber->last) {
         stream_send(subscriber->stream, subscriber->last);
@@ -94,7 +143,10 @@ void subscriber_send_location(struct subscriber *subscriber, const struct worker
     Location location = LOCATION__INIT;
     location.job = subscriber->job;
     location.cause = (char *)cause;
+    struct short_string token;
     if (worker) {
+        token = token_of_callers(subscriber->scheduler, job_find(subscriber->scheduler, subscriber->job));
+        location.token = token.string;
         location.life = worker->id + 1;
         location.address = worker->address;
         location.certificate = subscriber->scheduler->identity.actors.certificate;

@@ -17,8 +17,10 @@ struct subscriber {
     struct position {
         uint64_t offset;
         bool may_have_more;
-    } * positions; /* by journal */
+        int64_t time; /* of the latest text that was sent, if the watch is merged */
+    } * positions;    /* by journal */
     uint32_t first_journal, end_journal;
+    bool is_merged;
     JobUpdate *last; /* is sent when the journals have been read to their ends */
 
     /* Locate. */

@@ -4,8 +4,10 @@
 #include "rpc/proto/message.h"
 #include "scheduler/dispatch/journals.h"
 #include "scheduler/dispatch/subscribers.h"
+#include "scheduler/driver/dependencies.h"
 #include "scheduler/driver/persistence.h"
 #include "scheduler/storage/checkpoints.h"
+#include "scheduler/storage/original.h"
 
 #include <stdlib.h>
 
@@ -17,8 +19,7 @@ struct finalization {
 /* An actor or a group has next to no files. Finalizing it on the spot saves a transaction. */
 static bool is_quick(struct scheduler *scheduler, const struct job *job)
 {
-    JobKind kind = job->submission->kind;
-    return (kind == JOB_KIND__ACTOR || kind == JOB_KIND__GROUP) && !io_queue_is_busy(&scheduler->io, job->id);
+    return submission_is_of_actor(job->submission) && !io_queue_is_busy(&scheduler->io, job->id);
 }
 
 static struct finalization *finalization_create(struct scheduler *scheduler, struct job *job)
@@ -31,13 +32,21 @@ static struct finalization *finalization_create(struct scheduler *scheduler, str
 /* I/O thread. */
 static void finish_files(void *context)
 {
-    const struct finalization *finalization = context;
-    struct job *job = finalization->job;
+    const struct scheduler *scheduler = ((struct finalization *)context)->scheduler;
+    struct job *job = ((struct finalization *)context)->job;
     struct error err;
     FAULT_POINT("finalize");
-    if (!finalization->scheduler->private_results &&
-        job_files_finish(&job->files, job->submission->files, job->submission->n_files, &err) != STATUS_OK)
-        scheduler_log(finalization->scheduler, "job %u: %s", job->id, err.message);
+    if (scheduler->private_results)
+        return;
+
+    if (job_files_finish(&job->files, job->submission->files, job->submission->n_files, &err) != STATUS_OK)
+        scheduler_log(scheduler, "job %u: %s", job->id, err.message);
+
+    char *uploads = scheduler_uploads_of(scheduler, job->submission->owner);
+    if (!submission_is_of_actor(job->submission) &&
+        original_keep(job->results.folder, job->submission, uploads, &scheduler->key, &err) != STATUS_OK)
+        scheduler_log(scheduler, "job %u cannot be run again: %s", job->id, err.message);
+    free(uploads);
 }
 
 static void record_end(struct scheduler *scheduler, struct job *job)
@@ -121,6 +130,7 @@ static void release_job(void *context)
                   job->id, info->state, info->why_case ? ": " : "", info->why_case ? info->error : "");
     while (job->subscribers)
         subscriber_end(job->subscribers, job->stored_end);
+    dependencies_note_end(scheduler, job, core_job(&scheduler->core, job->id)->state);
     core_forget(&scheduler->core, job->id);
     job_destroy(scheduler, job);
 }

@@ -1,11 +1,16 @@
 #include "scheduler/driver/persistence.h"
 
 #include "base/file.h"
+#include "rpc/job/owner_settings.h"
 #include "rpc/proto/message.h"
 #include "rpc/proto/store.pb-c.h"
 #include "scheduler/dispatch/info.h"
+#include "scheduler/driver/dependencies.h"
+#include "scheduler/driver/time_limits.h"
 #include "scheduler/state/demand.h"
 #include "scheduler/state/node.h"
+#include "scheduler/state/owner.h"
+#include "scheduler/storage/history.h"
 
 #include <stdlib.h>
 
@@ -14,7 +19,8 @@
 #define JOB_FIELDS(X) \
     X(state) X(target) X(next_worker) X(is_stopping) X(ending) X(status) X(exit_code) X(failures) X(restarts) X(step) \
     X(furthest_step) X(phase) X(generation) X(trained) X(aborted) X(world_size) X(has_formed) X(finished) \
-    X(has_failed_rank) X(attempt) X(has_run_end) X(repeats_end)
+    X(has_failed_rank) X(attempt) X(has_run_end) X(repeats_end) X(moves) X(resizes) X(restarts_at_launch) \
+    X(other_restarts)
 #define WORKER_FIELDS(X) X(id) X(rank) X(state) X(grace_ms) X(is_leaving) X(is_member) X(may_hold_state) X(has_ended) \
     X(owes_files) X(owes_checkpoint) X(has_attached) X(has_entered) X(is_done) X(is_main)
 /* clang-format on */
@@ -50,6 +56,9 @@ static enum status store_progress(struct scheduler *scheduler, const struct job 
     stored->submitted = job->submitted;
     stored->started = job->started;
     stored->port = job->port;
+    stored->ran_for = job->ran_for;
+    stored->running_since = job->running_since;
+    stored->failure = job->failure ? message_copy(job->failure) : NULL;
     stored->pins = string_copy(job->pins ? job->pins : "");
     stored->was_requeued = job->was_requeued;
     stored->data = string_copy(job->data ? job->data : "");
@@ -79,7 +88,7 @@ static enum status store_marked(struct scheduler *scheduler, JobUpdate **ends, s
         struct job *job = job_find(scheduler, scheduler->unstored.items[i]);
         const struct core_job *placed = core_job(&scheduler->core, job->id);
         ends[i] = job->is_end_recorded ? job_describe_end(scheduler, job) : NULL;
-        status = ends[i] ? store_end_job(scheduler->store, job->id, ends[i], err)
+        status = ends[i] ? history_add(scheduler->store, job->id, ends[i], err)
                          : store_progress(scheduler, job, placed, err);
     }
     return store_commit(scheduler->store, status, err);
@@ -118,7 +127,9 @@ static enum status restore_node(void *context, int64_t drain, const ProtobufCBin
 
     struct text labels = {0};
     struct event joined = node_adopt_hello(scheduler, hello, &labels);
-    core_restore_node(&scheduler->core, &joined, (enum drain)drain);
+    StoredOutage *outage = blobs[1].len > 0 ? message_unpack(&stored_outage__descriptor, blobs[1]) : NULL;
+    scheduler->nodes[joined.node].outage = outage;
+    core_restore_node(&scheduler->core, &joined, (enum drain)drain, outage != NULL);
     text_free(&labels);
     message_free(hello);
     return STATUS_OK;
@@ -130,7 +141,7 @@ static void restore_worker(struct scheduler *scheduler, struct core_job *job, co
     uint32_t node = node_index(scheduler, stored->node);
     struct core_worker *seat =
         job->demand.group ? core_worker(core_job(core, job->demand.group), stored->seat) : NULL;
-    if (node == core->node_count)
+    if (node == core->node_count || core->nodes[node].state == NODE_LOST)
         return;
 
     struct core_worker *placed = core_restore_worker(core, job, node, stored->gpus, seat);
@@ -153,6 +164,10 @@ static void restore_progress(struct scheduler *scheduler, struct job *job, struc
     job->submitted = stored->submitted;
     job->started = stored->started;
     job->port = stored->port;
+    job->ran_for = stored->ran_for;
+    job->running_since = stored->running_since;
+    job->failure = stored->failure ? message_copy(stored->failure) : NULL;
+    job->failed_worker = job->failed_attempt = UINT32_MAX; /* its last words are no longer at hand */
     job->was_requeued = stored->was_requeued;
     job->data = *stored->data ? string_copy(stored->data) : NULL;
     for (size_t i = 0; i < stored->n_former_nodes; i++) {
@@ -164,11 +179,16 @@ static void restore_progress(struct scheduler *scheduler, struct job *job, struc
         restore_worker(scheduler, placed, stored->workers[i]);
 }
 
-/* Version 1 had no stop or stall timeout, and no mode or date for an upload, only whether it was executable.
- */
+/* Version 1 had no owners, no fractions of a GPU, no stop or stall timeout, and no mode or date for an
+ * upload, only whether it was executable. */
 static void migrate(Submission *submission)
 {
     enum { STOP_TIMEOUT_MS = 30000, STALL_TIMEOUT_MS = 300000 };
+    ResourcesSpec *resources = submission->spec->resources;
+    resources->gpus += (double)resources->whole_gpus;
+    resources->whole_gpus = 0;
+    if (!*submission->owner)
+        submission->owner = string_copy(OWNER_OF_CLUSTER);
     if (!submission->spec->recovery->stall_timeout)
         submission->spec->recovery->stall_timeout = STALL_TIMEOUT_MS;
     if (submission->identity)
@@ -198,26 +218,32 @@ static enum status restore_job(void *context, int64_t id, const ProtobufCBinaryD
     struct scheduler *scheduler = context;
     Submission *submission = message_unpack(&submission__descriptor, blobs[0]);
     StoredJob *stored = message_unpack(&stored_job__descriptor, blobs[1]);
-    if (!submission || !submission->spec || !submission->spec->recovery || !stored) {
+    bool is_whole =
+        submission && submission->spec && submission->spec->recovery && submission->spec->resources;
+    if (is_whole)
+        migrate(submission);
+    if (!is_whole || !stored || owner_number(scheduler, submission->owner) == scheduler->owner_count) {
         message_free(submission);
         message_free(stored);
         return error_set(err, STATUS_INVALID, "the record of job %lld in " STORE_FILE_NAME " is damaged",
                          (long long)id);
     }
 
-    migrate(submission);
+    struct job *job = job_create(scheduler, (uint32_t)id, submission);
     struct text labels = {0};
-    struct demand demand = demand_of(submission, &labels);
+    struct demand demand = demand_of(job, &labels);
     if (!core_job(&scheduler->core, demand.group))
         demand.group = 0; /* both had ended, and the group was finalized first */
 
-    struct job *job = job_create(scheduler, (uint32_t)id, submission);
     job_add(scheduler, job);
     struct core_job *placed = core_restore_job(&scheduler->core, job->id, &demand);
     if (blobs[1].len > 0)
         restore_progress(scheduler, job, placed, stored);
     job_check_write(scheduler, job, reopen_results(scheduler, job, err), err);
+    job_check_write(scheduler, job, submission_decrypt(&scheduler->key, submission, err), err);
     placed->step = results_step(&job->results);
+    time_limit_update(scheduler, job, placed->state == JOB_RUNNING);
+    dependencies_await(scheduler, job);
     core_resume_job(&scheduler->core, placed);
     text_free(&labels);
     message_free(stored);
@@ -245,6 +271,8 @@ static enum status report_unknown_results(struct scheduler *scheduler, struct er
 enum status persistence_restore(struct scheduler *scheduler, struct error *err)
 {
     enum status status = report_unknown_results(scheduler, err);
+    if (status == STATUS_OK)
+        status = owners_restore(scheduler, err);
     if (status == STATUS_OK)
         status = store_read_nodes(scheduler->store, restore_node, scheduler, err);
     return status == STATUS_OK ? store_read_live_jobs(scheduler->store, restore_job, scheduler, err) : status;

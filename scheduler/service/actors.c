@@ -1,12 +1,14 @@
 #include "scheduler/service/actors.h"
 
+#include "rpc/job/secrets.h"
 #include "rpc/proto/message.h"
 #include "scheduler/dispatch/journals.h"
 #include "scheduler/driver/decide.h"
+#include "scheduler/service/access.h"
 #include "scheduler/service/reports.h"
-#include "scheduler/service/request.h"
 #include "scheduler/state/demand.h"
 #include "scheduler/state/node.h"
+#include "scheduler/state/token.h"
 
 #include <stdlib.h>
 
@@ -23,8 +25,8 @@ static bool may_connect(const struct link *link, const ActorId *id)
 static void take_hello(struct link *link, const ActorHello *hello)
 {
     const ActorId *id = hello ? hello->actor : NULL;
-    if (id && !call_may_reach(link->stream, id->job)) {
-        link_cut(&link, STATUS_FAILED, STREAM_OUT_OF_SCOPE);
+    if (id && !call_is_from_worker(link->stream, id->job)) {
+        link_cut(&link, STATUS_FAILED, OUT_OF_SCOPE);
         return;
     }
 
@@ -60,7 +62,7 @@ static void take_heartbeat(struct link *link, struct worker *worker, const Actor
         free(what);
     }
     free(worker->stuck);
-    worker->stuck = stuck ? string_copy(stuck) : NULL;
+    worker->stuck = stuck ? secrets_mask_string(secrets_of(job->submission->spec), stuck) : NULL;
     message_free(worker->profile);
     worker->profile = report->profile ? message_copy(report->profile) : NULL;
 }

@@ -6,8 +6,10 @@
 #include "rpc/job/keywords.h"
 #include "rpc/proto/message.h"
 #include "scheduler/driver/decide.h"
+#include "scheduler/service/access.h"
+#include "scheduler/service/owner_rules.h"
 #include "scheduler/state/demand.h"
-#include "scheduler/state/job.h"
+#include "scheduler/state/token.h"
 
 #include <stdlib.h>
 #include <string.h>
@@ -42,23 +44,6 @@ static enum status resolve(const struct attach_call *call, const JobSpec *comman
     return keywords_resolve(command, &keys, out, err);
 }
 
-/* Whether the path, which need not exist, is that folder or lies below it. */
-static bool lies_within(const char *path, const char *folder)
-{
-    char *at = string_copy(path), *real;
-    while (!(real = realpath(at, NULL)))
-        at[strrchr(at, '/') == at ? 1 : strrchr(at, '/') - at] = '\0';
-
-    bool is_within = false;
-    for (char *end = real + strlen(real); end && end > real; end = strrchr(real, '/')) {
-        *end = '\0';
-        is_within |= paths_are_same_file(real, folder);
-    }
-    free(real);
-    free(at);
-    return is_within;
-}
-
 /* A program has only its job's token, so it may not choose a place among other jobs' results. */
 static enum status check_checkpoint_dir(const struct scheduler *scheduler, const JobSpec *spec,
                                         struct error *err)
@@ -68,7 +53,7 @@ static enum status check_checkpoint_dir(const struct scheduler *scheduler, const
         return STATUS_OK;
 
     char *state = path_folder(scheduler->job_folders);
-    bool is_allowed = *dir == '/' && path_is_confined(dir + 1) && !lies_within(dir, state);
+    bool is_allowed = *dir == '/' && path_is_confined(dir + 1) && !path_lies_within(dir, state);
     free(state);
     return is_allowed
                ? STATUS_OK
@@ -122,7 +107,7 @@ static void tell_core(struct attach_call *call)
 {
     const ActorId *id = call->request->actor;
     struct text labels = {0};
-    struct demand demand = demand_of(call->job->submission, &labels);
+    struct demand demand = demand_of(call->job, &labels);
     if (call->scheduler->serves_parent) /* such a program is not ours to replace, and may be a notebook */
         demand.stall_timeout_ms = 0;
     if (call->status == STATUS_OK)
@@ -187,9 +172,12 @@ static void become_training(void *context)
     struct attach_call *call = context;
     struct job *job = call->job;
     enum status standing = check_standing(call);
+    struct encrypted_submission stored;
+    submission_encrypt(&call->scheduler->key, &call->submission, true, &stored);
     if (standing == STATUS_OK && call->status == STATUS_OK)
         call->status =
-            store_replace_submission(call->scheduler->store, job->id, &call->submission, &call->err);
+            store_replace_submission(call->scheduler->store, job->id, &stored.submission, &call->err);
+    encrypted_submission_free(&stored);
     if (standing == STATUS_OK && call->status == STATUS_OK)
         adopt_submission(call);
 
@@ -216,9 +204,13 @@ static enum status check_keys(struct attach_call *call)
     enum status status = resolve(call, submission->spec, resolved, &call->err);
     if (status != STATUS_OK)
         return status;
-    return submission->kind == JOB_KIND__TRAINING
-               ? keywords_compare(submission->spec, *resolved, &call->err)
-               : check_checkpoint_dir(call->scheduler, *resolved, &call->err);
+    if (submission->kind == JOB_KIND__TRAINING)
+        return keywords_compare(submission->spec, *resolved, &call->err);
+
+    status = check_checkpoint_dir(call->scheduler, *resolved, &call->err);
+    return status == STATUS_OK
+               ? owner_check_checkpoint_dir(call->scheduler->owners[call->job->owner], *resolved, &call->err)
+               : status;
 }
 
 static void begin_turn(void *context)
@@ -259,8 +251,8 @@ static enum status attach(struct scheduler *scheduler, const void *request, stru
                           struct error *err)
 {
     const ActorId *id = ((const AttachRequest *)request)->actor;
-    if (!id || !call_may_reach(stream, id->job))
-        return error_set(err, STATUS_FAILED, STREAM_OUT_OF_SCOPE);
+    if (!id || !call_is_from_worker(stream, id->job))
+        return error_set(err, STATUS_FAILED, OUT_OF_SCOPE);
     if (*((const AttachRequest *)request)->failure) {
         note_failure(scheduler, request, stream);
         return STATUS_OK;

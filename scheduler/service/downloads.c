@@ -8,42 +8,54 @@
 #include "rpc/files/list_file.h"
 #include "rpc/proto/message.h"
 #include "scheduler/dispatch/info.h"
+#include "scheduler/service/access.h"
+#include "scheduler/service/reruns.h"
+#include "scheduler/state/token.h"
+#include "scheduler/storage/original.h"
 
 #include <fnmatch.h>
 #include <stdlib.h>
 
 /* A job's own token opens each of its checkpoints, but not the folder around them, which its program chose.
- */
-static enum status check_scope(const struct stream *stream, const FileQuery *query, struct error *err)
-{
-    bool is_of_checkpoint = query->source == FILE_SOURCE__CHECKPOINTS &&
-                            fnmatch("step-+([0-9])", query->folder, FNM_EXTMATCH) == 0;
-    return call_may_reach(stream, is_of_checkpoint ? query->job : 0)
-               ? STATUS_OK
-               : error_set(err, STATUS_FAILED, STREAM_OUT_OF_SCOPE);
-}
-
-/* The caller frees *out. */
-static enum status find_root(struct scheduler *scheduler, const FileQuery *query, char **out,
-                             struct error *err)
+ * Only nodes have a use for a working directory. */
+static enum status check_access(struct scheduler *scheduler, const struct stream *stream,
+                                const FileQuery *query, struct error *err)
 {
     if (*query->folder && !path_is_confined(query->folder))
         return error_set(err, STATUS_INVALID, "%s is not a folder of the results",
                          format_quoted(query->folder).string);
-    if (query->source == FILE_SOURCE__UPLOADS && scheduler->uploads) {
-        *out = string_copy(scheduler->uploads);
-        return STATUS_OK;
-    }
+    if (query->source == FILE_SOURCE__RESULTS || query->source == FILE_SOURCE__UPLOADS)
+        return call_look_up_job(scheduler, stream, query->job, NULL, err);
 
+    bool is_of_checkpoint = query->source == FILE_SOURCE__CHECKPOINTS &&
+                            fnmatch("step-+([0-9])", query->folder, FNM_EXTMATCH) == 0;
+    return call_is_from_worker(stream, is_of_checkpoint ? query->job : 0)
+               ? STATUS_OK
+               : error_set(err, STATUS_FAILED, "%s",
+                           stream_principal(stream).job ? OUT_OF_SCOPE
+                                                        : "only the job's workers and nodes open this");
+}
+
+/* The folder of the query's source. What is below it may be links that the job has made. The caller frees
+ * *out. */
+static enum status find_source(struct scheduler *scheduler, const FileQuery *query, char **out,
+                               struct error *err)
+{
     const struct job *job = job_find(scheduler, query->job);
-    if (!job && query->source != FILE_SOURCE__RESULTS)
+    if (query->source == FILE_SOURCE__UPLOADS && !scheduler->uploads)
+        return error_set(err, STATUS_INVALID, "`troupe run` has no uploads");
+    if (!job && query->source != FILE_SOURCE__RESULTS && query->source != FILE_SOURCE__UPLOADS)
         return error_set(err, STATUS_FAILED, "job %u is not running", query->job);
+
     char *results = scheduler_job_folder(scheduler, query->job);
-    char *source = query->source == FILE_SOURCE__CHECKPOINTS   ? checkpoints_folder(&job->checkpoints)
-                   : query->source == FILE_SOURCE__WORKING_DIR ? path_join(results, OUTPUT_FILES)
-                                                               : string_copy(results);
-    *out = *query->folder ? path_join(source, query->folder) : string_copy(source);
-    free(source);
+    if (query->source == FILE_SOURCE__UPLOADS)
+        *out = job ? scheduler_uploads_of(scheduler, job->submission->owner)
+                   : path_join(results, ORIGINAL_UPLOADS);
+    else if (query->source == FILE_SOURCE__CHECKPOINTS)
+        *out = checkpoints_folder(&job->checkpoints);
+    else
+        *out = query->source == FILE_SOURCE__WORKING_DIR ? path_join(results, OUTPUT_FILES)
+                                                         : string_copy(results);
     free(results);
     return STATUS_OK;
 }
@@ -67,7 +79,7 @@ struct listing {
     /* As of its turn. */
     struct job *job; /* NULL if it has ended */
     JobUpdate *update;
-    char *root;
+    char *source, *root; /* the second is the query's folder within the first */
 
     /* What the I/O thread finds. */
     struct string_map entries;
@@ -98,13 +110,32 @@ static int64_t find_newest_checkpoint(const struct job *job)
     return newest;
 }
 
+static enum status list_uploads(struct listing *listing)
+{
+    Submission *original;
+    enum status status =
+        original_of_job(listing->scheduler, listing->query->job, listing->job, &original, &listing->err);
+    if (status != STATUS_OK)
+        return status;
+
+    while (original->n_files > 0)
+        entries_put(&listing->entries, original->files[--original->n_files]);
+    message_free(original);
+    return STATUS_OK;
+}
+
 /* I/O thread. */
 static void collect_entries(void *context)
 {
     struct listing *listing = context;
     struct job *job = listing->job;
     listing->newest_checkpoint = job ? find_newest_checkpoint(job) : -1;
-    if (job && listing->query->source == FILE_SOURCE__WORKING_DIR)
+    if (listing->query->source == FILE_SOURCE__UPLOADS)
+        listing->status = list_uploads(listing);
+    else if (*listing->query->folder && tree_has_link(listing->source, listing->query->folder))
+        listing->status = error_set(&listing->err, STATUS_INVALID, "%s is not a folder of the results",
+                                    format_quoted(listing->query->folder).string);
+    else if (job && listing->query->source == FILE_SOURCE__WORKING_DIR)
         listing->status = job_files_list(&job->files, job->submission->files, job->submission->n_files,
                                          &listing->entries, &listing->err);
     else if (!path_exists(listing->root) && !*listing->query->folder)
@@ -156,6 +187,7 @@ static void finish_listing(void *context)
 
     string_map_free(&listing->entries, entry_free);
     free(listing->root);
+    free(listing->source);
     message_free(listing->update);
     message_free(listing->query);
     free(listing);
@@ -168,12 +200,15 @@ static void begin_listing(void *context)
     listing->job = job_find(scheduler, listing->query->job);
     listing->status = job_look_up(scheduler, listing->query->job, &listing->update, &listing->err);
     if (listing->status == STATUS_OK)
-        listing->status = find_root(scheduler, listing->query, &listing->root, &listing->err);
-
-    if (listing->status == STATUS_OK)
-        io_pool_run(scheduler->io.pool, collect_entries, finish_listing, listing);
-    else
+        listing->status = find_source(scheduler, listing->query, &listing->source, &listing->err);
+    if (listing->status != STATUS_OK) {
         finish_listing(listing);
+        return;
+    }
+
+    const char *folder = listing->query->folder;
+    listing->root = *folder ? path_join(listing->source, folder) : string_copy(listing->source);
+    io_pool_run(scheduler->io.pool, collect_entries, finish_listing, listing);
 }
 
 /* A new attempt's working directory must have all that the last one returned, so that listing waits for it.
@@ -182,8 +217,9 @@ static enum status list_files(struct scheduler *scheduler, const void *request, 
                               struct error *err)
 {
     const FileQuery *query = request;
-    if (check_scope(stream, query, err) != STATUS_OK)
-        return STATUS_FAILED;
+    enum status status = check_access(scheduler, stream, query, err);
+    if (status != STATUS_OK)
+        return status;
 
     struct listing *listing = memory_new(1, sizeof *listing);
     *listing = (struct listing){scheduler, stream, .query = stream_keep_message(stream)};
@@ -202,8 +238,8 @@ struct fetch {
     struct scheduler *scheduler;
     struct stream *stream; /* NULL once it has closed */
     FileSource source;
-    uint32_t job; /* 0 for uploads */
-    char *root;
+    uint32_t job;
+    char *root, *folder; /* the source, and the folder within it that names are relative to */
     struct strings names;
     bool has_all_names, is_reading, is_over;
 
@@ -223,6 +259,7 @@ static void fetch_destroy(struct fetch *fetch)
     strings_free(&fetch->names);
     tree_free(&fetch->tree);
     free(fetch->root);
+    free(fetch->folder);
     free(fetch);
 }
 
@@ -234,7 +271,9 @@ static enum status open_next(void *context, struct outgoing_file *file, struct e
     enum status status = STATUS_OK;
     while (status == STATUS_OK && !file->entry && fetch->next < fetch->names.count) {
         const char *name = fetch->names.items[fetch->next++];
-        char *path = tree_find(&fetch->tree, name);
+        char *whole = string_format("%s%s%s", fetch->folder, *fetch->folder ? "/" : "", name);
+        char *path = !are_uploads || blob_is_name(whole) ? tree_find(&fetch->tree, whole) : NULL;
+        free(whole);
         status = path ? outgoing_open(file, name, path, err) : STATUS_OK;
         if (status == STATUS_OK && are_uploads && !file->entry)
             status =
@@ -278,14 +317,14 @@ static void send_batch(void *context)
 static void read_if_room(void *context)
 {
     struct fetch *fetch = context;
-    if (!fetch->has_all_names || fetch->is_reading || fetch->is_over ||
+    if (!fetch->has_all_names || !fetch->root || fetch->is_reading || fetch->is_over ||
         stream_backlog(fetch->stream) >= SENDER_IN_FLIGHT)
         return;
 
     if (fetch->source == FILE_SOURCE__RESULTS)
         spare_listed_checkpoint(job_find(fetch->scheduler, fetch->job));
     fetch->is_reading = true;
-    if (fetch->source == FILE_SOURCE__UPLOADS) /* which never change, and are no one job's */
+    if (fetch->source == FILE_SOURCE__UPLOADS) /* which never change */
         io_pool_run(fetch->scheduler->io.pool, read_batch, send_batch, fetch);
     else
         io_queue_run(&fetch->scheduler->io, fetch->job, IO_INTERLEAVED, read_batch, send_batch, fetch);
@@ -297,12 +336,13 @@ static void take_query(void *context, const void *message)
     struct fetch *fetch = context;
     const FileQuery *query = message;
     if (!fetch->root && !fetch->is_over) {
-        fetch->status = check_scope(fetch->stream, query, &fetch->err);
+        fetch->status = check_access(fetch->scheduler, fetch->stream, query, &fetch->err);
         if (fetch->status == STATUS_OK)
-            fetch->status = find_root(fetch->scheduler, query, &fetch->root, &fetch->err);
+            fetch->status = find_source(fetch->scheduler, query, &fetch->root, &fetch->err);
         fetch->tree.root = fetch->root;
         fetch->source = query->source;
-        fetch->job = query->source == FILE_SOURCE__UPLOADS ? 0 : query->job;
+        fetch->folder = string_copy(query->folder);
+        fetch->job = query->job;
     }
     fetch->is_over = fetch->status != STATUS_OK;
     if (fetch->is_over)
@@ -314,8 +354,11 @@ static void take_query(void *context, const void *message)
 
 static void take_end_of_queries(void *context)
 {
-    ((struct fetch *)context)->has_all_names = true;
-    read_if_room(context);
+    struct fetch *fetch = context;
+    fetch->has_all_names = true;
+    if (!fetch->root)
+        call_refuse_empty(fetch->stream);
+    read_if_room(fetch);
 }
 
 static void forget(void *context, enum status status, const char *why)

@@ -5,6 +5,7 @@
 #include "scheduler/dispatch/journals.h"
 #include "scheduler/dispatch/node_orders.h"
 #include "scheduler/driver/decide.h"
+#include "scheduler/state/failure.h"
 #include "scheduler/state/node.h"
 
 #include <stdlib.h>
@@ -142,7 +143,9 @@ static void join(struct link *link, const NodeHello *hello)
 static void take_end(struct scheduler *scheduler, const struct core_worker *placed, const ActorEnd *end)
 {
     struct job *job = job_find(scheduler, placed->job->id);
-    const char *failure = *end->fault ? worker_find(scheduler, job->id, placed->id)->failure : NULL;
+    struct worker *worker = worker_find(scheduler, job->id, placed->id);
+    const char *failure = *end->fault ? worker->failure : NULL;
+    failure_note_end(job, worker, end);
     if (*end->fault && placed->state != WORKER_STOPPING && !scheduler->private_results)
         job_note(scheduler, job, placed->rank, end->fault);
 
@@ -168,8 +171,10 @@ static void take_worker_report(struct scheduler *scheduler, const struct core_wo
     struct job *job = job_find(scheduler, placed->job->id);
     struct event event = {EVENT_WORKER_STARTED, .job = job->id, .worker = placed->id};
     if (report->kind_case == NODE_REPORT__KIND_OUTPUT) {
-        job_log(scheduler, job, journal_of_rank(placed->rank, report->output->is_stderr),
-                report->output->text);
+        const Output *output = report->output;
+        failure_note_output(worker_find(scheduler, job->id, placed->id), output);
+        job_log(scheduler, job, journal_of_rank(placed->rank, output->is_stderr),
+                (struct log_entry){output->text.data, output->text.len, output->time});
     } else if (report->kind_case == NODE_REPORT__KIND_START) {
         struct worker *worker = worker_find(scheduler, job->id, placed->id);
         worker->pid = worker->pid ? worker->pid : report->start->pid; /* a program's own says more */

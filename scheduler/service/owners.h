@@ -1,10 +1,7 @@
-/* Own: the reliable stream that a client keeps open while it owns actors or placement groups. */
+/* CreateToken, RevokeToken, Owners, ChangeOwner and Dashboard: who may use the cluster, and how much. */
 #pragma once
 
-#include "rpc/transport/stream.h"
-#include "scheduler/state/state.h"
+#include "scheduler/service/request.h"
 
-void accept_owner(void *context, struct stream *stream, const void *detail);
-
-/* Cancels what belongs to owners that have been away for too long. */
-void owners_tick(struct scheduler *scheduler);
+extern const struct unary unary_create_token, unary_revoke_token, unary_owners, unary_change_owner,
+    unary_dashboard;

@@ -7,6 +7,7 @@
 #include "scheduler/dispatch/journals.h"
 #include "scheduler/dispatch/subscribers.h"
 #include "scheduler/driver/decide.h"
+#include "scheduler/state/failure.h"
 #include "scheduler/storage/checkpoints.h"
 
 #include <stdlib.h>
@@ -114,6 +115,8 @@ static void take_group_ready(struct scheduler *scheduler, struct job *job, const
     }
 
     results_note_group(&job->results, group_ready);
+    if (!core_job(&scheduler->core, job->id)->is_stopping)
+        failure_note_survival(job);
     job->was_requeued = job->was_voided = false;
     job->data = job->data ? job->data : string_copy(group_ready->data);
     job->fingerprint = job->fingerprint ? job->fingerprint : group_ready->fingerprint;

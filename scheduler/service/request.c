@@ -15,9 +15,17 @@ void call_refuse_empty(struct stream *stream)
     stream_finish(stream, STATUS_INVALID, "the call carried no request");
 }
 
-bool call_may_reach(const struct stream *stream, uint32_t job)
+enum status call_confirm(const struct scheduler *scheduler, struct stream *stream, const char *note,
+                         struct error *err)
 {
-    return stream_scope(stream) == 0 || stream_scope(stream) == job;
+    if (scheduler->unstored.count > 0)
+        return error_set(err, STATUS_FAILED, "it is being done, but a restart would forget it: %s",
+                         scheduler->store_failure.message);
+
+    Receipt receipt = RECEIPT__INIT;
+    receipt.note = (char *)note;
+    stream_send(stream, &receipt);
+    return STATUS_OK;
 }
 
 struct request {

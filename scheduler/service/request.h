@@ -16,8 +16,9 @@ void accept_unary(void *context, struct stream *stream, const void *detail);
 /* Ends a call of any kind, paused or not. `err` is read only after a failure. */
 void call_finish(struct stream *stream, enum status status, const struct error *err);
 
+/* Sends a receipt, unless what has been decided is not stored yet. */
+enum status call_confirm(const struct scheduler *scheduler, struct stream *stream, const char *note,
+                         struct error *err);
+
 /* Ends one that should have carried a request, and did not. */
 void call_refuse_empty(struct stream *stream);
-
-/* Whether the call's token is the cluster's, or that job's own. */
-bool call_may_reach(const struct stream *stream, uint32_t job);

@@ -1,8 +1,10 @@
 #include "scheduler/service/retention.h"
 
 #include "base/file.h"
-#include "rpc/proto/message.h"
-#include "scheduler/dispatch/info.h"
+#include "base/memory.h"
+#include "scheduler/driver/decide.h"
+#include "scheduler/service/access.h"
+#include "scheduler/storage/history.h"
 
 #include <stdlib.h>
 
@@ -21,54 +23,38 @@ static enum status remove_folder(const char *folder, struct error *err)
 
 struct ended_job {
     uint32_t id;
-    double ended;
     bool is_actor, is_removed;
 };
 
 struct sweep {
     struct scheduler *scheduler;
-    struct strings used_uploads;
-    struct ended_job *jobs; /* all that have ended, and then only the candidates for removal */
+    struct strings upload_folders, *used_uploads; /* by owner */
+    struct ended_job *jobs;                       /* the candidates for removal */
     size_t count, next;
+    bool finds_actors;
     enum status status;
     struct error err;
 };
 
-static enum status note_ended(void *context, int64_t id, const ProtobufCBinaryData blobs[2],
-                              struct error *err)
+static enum status note_candidate(void *context, int64_t id, const ProtobufCBinaryData blobs[2],
+                                  struct error *err)
 {
-    (void)err;
+    (void)blobs, (void)err;
     struct sweep *sweep = context;
-    JobUpdate *update = message_unpack(&job_update__descriptor, blobs[0]);
-    if (update && update->info)
+    if (!job_find(sweep->scheduler, (uint32_t)id))
         *APPEND(sweep->jobs, sweep->count) =
-            (struct ended_job){(uint32_t)id, update->info->ended, .is_actor = info_is_of_actor(update->info)};
-    message_free(update);
+            (struct ended_job){(uint32_t)id, .is_actor = sweep->finds_actors};
     return STATUS_OK;
-}
-
-static int latest_first(const void *a, const void *b)
-{
-    const struct ended_job *left = a, *right = b;
-    return left->ended != right->ended ? (left->ended < right->ended ? 1 : -1)
-           : left->id < right->id      ? 1
-                                       : -1;
 }
 
 /* Actors are counted apart, so that no number of them pushes a job out of the history. */
 static void find_candidates(struct sweep *sweep)
 {
-    sweep->status =
-        store_read_ended_jobs(sweep->scheduler->store, 0, UINT32_MAX, note_ended, sweep, &sweep->err);
-    if (sweep->count > 0)
-        qsort(sweep->jobs, sweep->count, sizeof *sweep->jobs, latest_first);
-
-    size_t seen[2] = {0}, candidates = 0;
-    for (size_t i = 0; i < sweep->count; i++)
-        if (++seen[sweep->jobs[i].is_actor] > MAX_ENDED_JOBS &&
-            !job_find(sweep->scheduler, sweep->jobs[i].id))
-            sweep->jobs[candidates++] = sweep->jobs[i];
-    sweep->count = candidates;
+    for (int pass = 0; sweep->status == STATUS_OK && pass < 2; pass++) {
+        sweep->finds_actors = pass;
+        sweep->status = history_read_oldest(sweep->scheduler->store, sweep->finds_actors, MAX_ENDED_JOBS,
+                                            note_candidate, sweep, &sweep->err);
+    }
 }
 
 static enum status remove_rows(const struct sweep *sweep, struct error *err)
@@ -94,7 +80,10 @@ static void finish_sweep(struct sweep *sweep)
     free(warning);
 
     scheduler->is_sweeping = false;
-    strings_free(&sweep->used_uploads);
+    for (size_t owner = 0; owner < sweep->upload_folders.count; owner++)
+        strings_free(&sweep->used_uploads[owner]);
+    strings_free(&sweep->upload_folders);
+    free(sweep->used_uploads);
     free(sweep->jobs);
     free(sweep);
 }
@@ -126,9 +115,11 @@ static void sweep_next_job(void *context)
 static void sweep_uploads(void *context)
 {
     const struct sweep *sweep = context;
-    for (size_t i = 0; i < sweep->used_uploads.count; i++)
-        blob_touch(sweep->scheduler->uploads, sweep->used_uploads.items[i]);
-    blobs_sweep(sweep->scheduler->uploads);
+    for (size_t owner = 0; owner < sweep->upload_folders.count; owner++) {
+        for (size_t i = 0; i < sweep->used_uploads[owner].count; i++)
+            blob_touch(sweep->upload_folders.items[owner], sweep->used_uploads[owner].items[i]);
+        blobs_sweep(sweep->upload_folders.items[owner]);
+    }
 }
 
 void retention_sweep(struct scheduler *scheduler)
@@ -139,11 +130,14 @@ void retention_sweep(struct scheduler *scheduler)
 
     struct sweep *sweep = memory_new(1, sizeof *sweep);
     sweep->scheduler = scheduler;
+    sweep->used_uploads = memory_new(scheduler->owner_count, sizeof *sweep->used_uploads);
+    for (size_t i = 0; i < scheduler->owner_count; i++)
+        strings_add(&sweep->upload_folders, scheduler_uploads_of(scheduler, scheduler->owners[i]->name));
     for (size_t id = 0; id < scheduler->job_capacity; id++) {
-        const Submission *submission = scheduler->jobs[id] ? scheduler->jobs[id]->submission : NULL;
-        for (size_t i = 0; submission && i < submission->n_files; i++)
-            if (submission->files[i]->kind == FILE_KIND__REGULAR)
-                strings_add(&sweep->used_uploads, string_copy(submission->files[i]->sha256));
+        const struct job *job = scheduler->jobs[id];
+        for (size_t i = 0; job && i < job->submission->n_files; i++)
+            if (job->submission->files[i]->kind == FILE_KIND__REGULAR)
+                strings_add(&sweep->used_uploads[job->owner], string_copy(job->submission->files[i]->sha256));
     }
     find_candidates(sweep);
     io_pool_run(scheduler->io.pool, sweep_uploads, sweep_next_job, sweep);
@@ -151,11 +145,10 @@ void retention_sweep(struct scheduler *scheduler)
 
 /* MarkFetched and Remove */
 
-static enum status check_ended(struct scheduler *scheduler, uint32_t id, struct error *err)
+static enum status check_ended(struct scheduler *scheduler, const struct stream *stream, uint32_t id,
+                               struct error *err)
 {
-    JobUpdate *update;
-    enum status status = job_look_up(scheduler, id, &update, err);
-    message_free(update);
+    enum status status = call_look_up_job(scheduler, stream, id, NULL, err);
     return status == STATUS_OK && job_find(scheduler, id)
                ? error_set(err, STATUS_FAILED, "job %u has not ended; `troupe cancel` stops it", id)
                : status;
@@ -166,7 +159,7 @@ static enum status mark_fetched(struct scheduler *scheduler, const void *request
 {
     uint32_t id = ((const JobQuery *)request)->job;
     char *folder = scheduler_job_folder(scheduler, id);
-    enum status status = check_ended(scheduler, id, err);
+    enum status status = check_ended(scheduler, stream, id, err);
     if (status == STATUS_OK)
         status = results_set_fetched(folder, true, err);
     if (status == STATUS_OK)
@@ -207,10 +200,11 @@ static enum status remove_job(struct scheduler *scheduler, const void *request, 
                               struct error *err)
 {
     uint32_t id = ((const JobQuery *)request)->job;
-    enum status status = check_ended(scheduler, id, err);
+    enum status status = check_ended(scheduler, stream, id, err);
     if (status != STATUS_OK)
         return status;
 
+    scheduler_catch_up(scheduler); /* the jobs that wait for it must know how it ended */
     struct removal *removal = memory_new(1, sizeof *removal);
     *removal = (struct removal){scheduler, stream, .job = id};
     stream_pause(stream);

@@ -2,9 +2,9 @@
 
 #include "base/numbers.h"
 #include "rpc/proto/message.h"
-#include "scheduler/dispatch/info.h"
 #include "scheduler/dispatch/node_orders.h"
 #include "scheduler/dispatch/subscribers.h"
+#include "scheduler/service/access.h"
 #include "scheduler/service/request.h"
 
 #include <stdlib.h>
@@ -25,8 +25,9 @@ static JobUpdate *look_up(struct subscriber *subscriber, uint32_t id)
 {
     struct error err;
     JobUpdate *update = NULL;
-    enum status status =
-        subscriber->was_asked ? STATUS_OK : job_look_up(subscriber->scheduler, id, &update, &err);
+    enum status status = subscriber->was_asked
+                             ? STATUS_OK
+                             : call_look_up_job(subscriber->scheduler, subscriber->stream, id, &update, &err);
     if (status != STATUS_OK)
         stream_finish(subscriber->stream, status, err.message);
     subscriber->was_asked = true;
@@ -47,9 +48,13 @@ static void watch(void *context, const void *message)
     subscriber->first_journal = request->first_journal;
     subscriber->end_journal = (uint32_t)size_min(request->end_journal, journal_of_rank(ranks, false));
     subscriber->positions = memory_new(subscriber->end_journal, sizeof *subscriber->positions);
-    for (uint32_t journal = 0; journal < subscriber->end_journal; journal++)
-        subscriber->positions[journal] =
-            (struct position){journal < request->n_offsets ? request->offsets[journal] : 0, true};
+    subscriber->is_merged = request->is_merged;
+    for (uint32_t journal = request->first_journal; journal < subscriber->end_journal; journal++) {
+        uint64_t seen = journal < request->n_offsets ? request->offsets[journal] : 0;
+        uint64_t tail =
+            request->tail_case ? results_find_tail(subscriber->folder, journal, request->last_lines) : 0;
+        subscriber->positions[journal] = (struct position){size_max(seen, tail), .may_have_more = true};
+    }
 
     struct job *job = job_find(subscriber->scheduler, request->job);
     if (job && request->follows) {
@@ -65,7 +70,9 @@ static void watch(void *context, const void *message)
 static void locate_by_name(struct subscriber *subscriber, const char *name)
 {
     struct error err;
-    const struct job *job = *name ? job_find_actor(subscriber->scheduler, name) : NULL;
+    const struct job *job =
+        *name ? job_find_actor(subscriber->scheduler, stream_principal(subscriber->stream).owner, name)
+              : NULL;
     error_format(&err, "no live actor is named %s", format_quoted(name).string);
     subscriber->job = job ? job->id : 0;
     if (job)

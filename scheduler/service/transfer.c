@@ -8,7 +8,7 @@ void transfer_accept(struct transfer *transfer, struct scheduler *scheduler, str
 {
     transfer->scheduler = scheduler;
     transfer->stream = stream;
-    transfer->receiver = (struct file_receiver){scheduler->uploads, .spares_room = true, .context = transfer};
+    transfer->receiver = (struct file_receiver){.spares_room = true, .context = transfer};
     stream_handle(stream, handler, transfer);
     if (scheduler->private_results) {
         transfer->status = error_set(&transfer->err, STATUS_INVALID, "`troupe run` takes no files");

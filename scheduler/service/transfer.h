@@ -19,7 +19,7 @@ struct transfer {
 };
 
 /* Makes a zeroed transfer the stream's handler's context. `troupe run` takes no files, so there it is
- * refused. */
+ * refused. The caller sets the receiver's `parent`. */
 void transfer_accept(struct transfer *transfer, struct scheduler *scheduler, struct stream *stream,
                      const struct stream_handler *handler);
 

@@ -2,9 +2,15 @@
 
 #include "base/file.h"
 #include "base/memory.h"
+#include "scheduler/service/access.h"
 #include "scheduler/service/transfer.h"
 
 #include <stdlib.h>
+
+struct upload {
+    struct transfer transfer; /* first, since it is the handler's context */
+    char *folder;
+};
 
 static enum status store_staged(struct file_receiver *receiver, struct error *err)
 {
@@ -12,7 +18,7 @@ static enum status store_staged(struct file_receiver *receiver, struct error *er
     for (size_t i = 0; status == STATUS_OK && i < receiver->count; i++)
         status = blob_store(receiver->parent, receiver->files[i].entry->sha256, receiver->files[i].path, err);
     receiver_clear(receiver);
-    return status == STATUS_OK ? folder_sync(receiver->parent, err) : status;
+    return status == STATUS_OK && path_exists(receiver->parent) ? folder_sync(receiver->parent, err) : status;
 }
 
 static enum status check_size(const FileBatch *batch, struct error *err)
@@ -75,13 +81,20 @@ static void take_end(void *context)
 static void forget(void *context, enum status status, const char *why)
 {
     (void)status, (void)why;
-    transfer_free(context);
-    free(context);
+    struct upload *upload = context;
+    transfer_free(&upload->transfer);
+    free(upload->folder);
+    free(upload);
 }
 
 void accept_upload(void *context, struct stream *stream, const void *detail)
 {
     (void)detail;
-    transfer_accept(memory_new(1, sizeof(struct transfer)), context, stream,
+    struct scheduler *scheduler = context;
+    struct upload *upload = memory_new(1, sizeof *upload);
+    transfer_accept(&upload->transfer, scheduler, stream,
                     &(struct stream_handler){take_batch, take_end, .closed = forget});
+    if (scheduler->uploads)
+        upload->transfer.receiver.parent = upload->folder =
+            scheduler_uploads_of(scheduler, call_owner(scheduler, stream)->name);
 }

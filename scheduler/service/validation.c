@@ -6,25 +6,40 @@
 #include "rpc/job/job.h"
 #include "rpc/proto/message.h"
 #include "scheduler/dispatch/info.h"
+#include "scheduler/service/owner_rules.h"
 #include "scheduler/state/demand.h"
+#include "scheduler/state/owner.h"
 
+#include <math.h>
 #include <stdlib.h>
 #include <string.h>
 
-enum { MAX_LIVE_JOBS = 100000 };
+enum { MAX_LIVE_JOBS = 100000, MAX_CPUS = 1 << 20, MAX_SUBMITTER_BYTES = 128 };
 
 static bool is_complete(const Submission *submission)
 {
     const JobSpec *spec = submission->spec;
     if (!spec || !spec->workers || !spec->resources || !spec->recovery || spec->recovery->timeout <= 0 ||
-        spec->recovery->stop_timeout <= 0 || spec->recovery->stall_timeout <= 0)
+        spec->recovery->stop_timeout <= 0 || spec->recovery->stall_timeout <= 0 ||
+        submission->encrypted_env.len > 0 || strlen(submission->submitter) > MAX_SUBMITTER_BYTES)
+        return false;
+    if (submission_is_of_actor(submission) &&
+        (submission->array || submission->n_after > 0 || spec->n_command > 0 || spec->resumed_job))
         return false;
     if (submission->kind == JOB_KIND__TRAINING)
         return spec->model && spec->trainer && spec->checkpoint && !submission->group && spec->n_command == 0;
     if (submission->kind == JOB_KIND__ACTOR)
         return spec->model && spec->workers->max == 1;
-    return !submission->group && (submission->kind == JOB_KIND__GROUP ||
+    return !submission->group && ((submission->kind == JOB_KIND__GROUP && !job_shares_gpus(spec)) ||
                                   (submission->kind == JOB_KIND__COMMAND && spec->n_command > 0));
+}
+
+static bool are_resources_valid(const ResourcesSpec *spec)
+{
+    bool is_share = spec->gpus >= 1.0 / CORE_WHOLE_GPU && spec->gpus < 1;
+    bool is_count = spec->gpus >= 0 && spec->gpus <= CORE_MAX_GPUS && spec->gpus == floor(spec->gpus);
+    return spec->cpus >= 0 && spec->cpus <= MAX_CPUS && (is_share || is_count) && spec->whole_gpus == 0 &&
+           spec->memory >= 0 && spec->memory <= INT64_C(1) << 53;
 }
 
 static enum status check_demand(const JobSpec *spec, struct error *err)
@@ -33,8 +48,7 @@ static enum status check_demand(const JobSpec *spec, struct error *err)
         spec->workers->max > CORE_MAX_WORKERS)
         return error_set(err, STATUS_INVALID, "there must be from 1 to %d workers or seats",
                          CORE_MAX_WORKERS);
-    if (spec->resources->cpus < 0 || spec->resources->gpus < 0 || spec->resources->gpus > 64 ||
-        spec->recovery->max_restarts < 0)
+    if (!are_resources_valid(spec->resources) || spec->recovery->max_restarts < 0 || spec->time_limit < 0)
         return error_set(err, STATUS_INVALID,
                          "cpus and max_restarts must be at least 0, and gpus from 0 to 64");
     if (!strategy_is_known(spec->placement))
@@ -52,7 +66,8 @@ static enum status check_actor(const struct scheduler *scheduler, const Submissi
                                struct error *err)
 {
     const JobSpec *spec = submission->spec;
-    const struct job *namesake = *spec->name ? job_find_actor(scheduler, spec->name) : NULL;
+    uint32_t owner = owner_number(scheduler, submission->owner);
+    const struct job *namesake = *spec->name ? job_find_actor(scheduler, owner, spec->name) : NULL;
     if (namesake)
         return error_set(err, STATUS_INVALID, "actor %u already has the name %s", namesake->id,
                          format_quoted(spec->name).string);
@@ -60,14 +75,31 @@ static enum status check_actor(const struct scheduler *scheduler, const Submissi
         return STATUS_OK;
 
     const struct core_job *group = core_job(&scheduler->core, submission->group);
-    if (!group || group->demand.kind != KIND_GROUP || group->is_stopping || job_has_ended(group))
+    if (!group || group->demand.kind != KIND_GROUP || group->demand.owner != owner || group->is_stopping ||
+        job_has_ended(group))
         return error_set(err, STATUS_INVALID, "there is no placement group %u", submission->group);
     if (spec->resources->cpus > group->demand.cpus || spec->resources->gpus > group->demand.gpus ||
-        spec->n_labels > 0)
+        spec->n_labels > 0 || job_shares_gpus(spec) || spec->resources->memory > 0)
         return error_set(
             err, STATUS_INVALID,
             "an actor of placement group %u may ask for up to %lld CPUs and %u GPUs, and for no labels",
             group->id, (long long)group->demand.cpus, group->demand.gpus);
+    return STATUS_OK;
+}
+
+/* Each job of an array has its own copy of both lists. */
+static enum status check_array(const Submission *submission, struct error *err)
+{
+    size_t count = submission_count_jobs(submission);
+    if (count == 0 || count > JOB_MAX_ARRAY)
+        return error_set(err, STATUS_INVALID, "--array: it must have from 1 to %d jobs", JOB_MAX_ARRAY);
+    if (count * (submission->n_files + submission->n_after) > BLOBS_MAX_FILES)
+        return error_set(err, STATUS_INVALID,
+                         "--array: its jobs may have %d files in all, and %zu jobs have %zu each; "
+                         "list what they need in `files`",
+                         BLOBS_MAX_FILES, count, submission->n_files + submission->n_after);
+    if (count > 1 && submission->spec->checkpoint && *submission->spec->checkpoint->dir)
+        return error_set(err, STATUS_INVALID, "--array: its jobs cannot share a checkpoint.dir");
     return STATUS_OK;
 }
 
@@ -98,12 +130,12 @@ enum status submission_check_files(const struct scheduler *scheduler, const Subm
 {
     uint64_t bytes = 0, missing_bytes = 0;
     struct string_map missing = {0};
+    char *uploads = scheduler->uploads ? scheduler_uploads_of(scheduler, submission->owner) : NULL;
     enum status status = STATUS_OK;
     for (size_t i = 0; status == STATUS_OK && i < submission->n_files; i++) {
         FileEntry *file = submission->files[i];
         bool is_regular = file->kind == FILE_KIND__REGULAR;
-        if (!path_is_confined(file->name) || (is_regular && !blob_is_name(file->sha256)) ||
-            !scheduler->uploads) {
+        if (!path_is_confined(file->name) || (is_regular && !blob_is_name(file->sha256)) || !uploads) {
             status = error_set(err, STATUS_INVALID,
                                "the upload %s is not a path inside the job's folder, with a SHA-256",
                                format_quoted(file->name).string);
@@ -111,7 +143,7 @@ enum status submission_check_files(const struct scheduler *scheduler, const Subm
             status = error_set(err, STATUS_INVALID, "a job may upload %d files and %s in all",
                                BLOBS_MAX_FILES, format_bytes(BLOBS_MAX_BYTES).string);
         } else if (is_regular && !string_map_get(&missing, file->sha256) &&
-                   !blob_touch(scheduler->uploads, file->sha256)) {
+                   !blob_touch(uploads, file->sha256)) {
             string_map_put(&missing, file->sha256)->value = file;
             *APPEND(receipt->missing, receipt->n_missing) = (uint32_t)i;
             missing_bytes += file->bytes;
@@ -119,6 +151,7 @@ enum status submission_check_files(const struct scheduler *scheduler, const Subm
         bytes += file->bytes;
     }
     string_map_free(&missing, NULL);
+    free(uploads);
 
     if (status == STATUS_OK && missing_bytes > 0 && missing_bytes > disk_free_bytes(scheduler->uploads))
         return error_set(err, STATUS_FAILED,
@@ -133,7 +166,7 @@ enum status submission_check(struct scheduler *scheduler, Submission *submission
 {
     if (!is_complete(submission))
         return error_set(err, STATUS_INVALID, "the submission is incomplete");
-    if (scheduler->live_jobs >= MAX_LIVE_JOBS)
+    if (scheduler->live_jobs + submission_count_jobs(submission) > MAX_LIVE_JOBS)
         return error_set(err, STATUS_FAILED,
                          "the cluster has its limit of %d jobs and actors that have not ended",
                          MAX_LIVE_JOBS);
@@ -144,19 +177,24 @@ enum status submission_check(struct scheduler *scheduler, Submission *submission
         submission->identity = random_identity();
 
     enum status status = check_demand(submission->spec, err);
+    if (status == STATUS_OK && submission->array)
+        status = check_array(submission, err);
+    if (status == STATUS_OK)
+        status =
+            owner_admit(scheduler->owners[owner_number(scheduler, submission->owner)], submission->spec, err);
     if (status == STATUS_OK && submission->kind == JOB_KIND__ACTOR)
         status = check_actor(scheduler, submission, err);
     bool has_trained = false;
     if (status == STATUS_OK && submission->spec->resumed_job)
         status = check_resumed_job(scheduler, submission, &has_trained, err);
 
-    if (checkpoints_are_own(submission))
+    if (status != STATUS_OK || checkpoints_are_own(submission))
         return status;
 
     char *resumed = scheduler_job_folder(scheduler, submission->spec->resumed_job);
-    if (status == STATUS_OK && submission->kind == JOB_KIND__TRAINING)
+    if (submission->kind == JOB_KIND__TRAINING)
         status = checkpoints_admit(submission->spec, resumed, err);
-    else if (status == STATUS_OK && submission->kind == JOB_KIND__COMMAND && submission->spec->checkpoint)
+    else if (submission->kind == JOB_KIND__COMMAND && submission->spec->checkpoint)
         status = checkpoints_admit_command(submission->spec, resumed, has_trained, err);
     free(resumed);
     return status;

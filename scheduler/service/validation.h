@@ -3,7 +3,8 @@
 
 #include "scheduler/state/job.h"
 
-/* Everything but its files. If the job resumes another by its id, this sets the step to resume from. */
+/* Everything but its files, and whether the caller may use the jobs that it names. If the job resumes another
+ * by its id, this sets the step to resume from. */
 enum status submission_check(struct scheduler *scheduler, Submission *submission, struct error *err);
 
 /* Lists in the receipt the files that must be uploaded first, and marks the others as used. Any thread. */

@@ -3,6 +3,7 @@
 #include "base/memory.h"
 #include "base/numbers.h"
 
+#include <math.h>
 #include <string.h>
 
 _Static_assert((int)KIND_COMMAND == JOB_KIND__COMMAND && (int)KIND_ACTOR == JOB_KIND__ACTOR &&
@@ -42,8 +43,17 @@ int64_t heartbeat_of(const JobSpec *spec)
     return (int64_t)shortest / HEARTBEATS_PER_TIMEOUT;
 }
 
-struct demand demand_of(const Submission *submission, struct text *labels)
+/* A fraction is rounded down, so that three thirds fit. */
+struct resources resources_of(const ResourcesSpec *spec)
 {
+    static const double rounding_error = 1e-6;
+    return (struct resources){spec->cpus, (int64_t)(spec->gpus * CORE_WHOLE_GPU + rounding_error),
+                              spec->memory};
+}
+
+struct demand demand_of(const struct job *job, struct text *labels)
+{
+    const Submission *submission = job->submission;
     const JobSpec *spec = submission->spec;
     labels_join(spec->labels, spec->n_labels, labels);
     return (struct demand){
@@ -51,7 +61,7 @@ struct demand demand_of(const Submission *submission, struct text *labels)
         .min_workers = (uint32_t)spec->workers->min,
         .max_workers = (uint32_t)spec->workers->max,
         .cpus = spec->resources->cpus,
-        .gpus = (uint32_t)spec->resources->gpus,
+        .gpus = (uint32_t)ceil(spec->resources->gpus),
         .strategy = strcmp(spec->backend, "shm") == 0 ? STRATEGY_STRICT_PACK
                                                       : (enum strategy)strategy_named(spec->placement),
         .labels = text_string(labels),
@@ -63,5 +73,11 @@ struct demand demand_of(const Submission *submission, struct text *labels)
         .max_restarts = (uint32_t)spec->recovery->max_restarts,
         .group = submission->group,
         .has_programs = submission->kind == JOB_KIND__TRAINING && spec->n_command > 0,
+        .memory = spec->resources->memory,
+        .gpu_share = (uint32_t)(resources_of(spec->resources).gpu_shares % CORE_WHOLE_GPU),
+        .owner = job->owner,
+        .array = submission->array ? submission->array->first_job : 0,
+        .max_running = submission->array ? submission->array->max_running : 0,
+        .is_held = submission->n_after > 0,
     };
 }

@@ -1,11 +1,13 @@
 /* A submission's resources and labels, in the form that the core takes. */
 #pragma once
 
-#include "rpc/proto/scheduler.pb-c.h"
-#include "scheduler/core/core.h"
+#include "scheduler/state/job.h"
 
 /* The result borrows its labels from `labels`, which the caller frees. */
-struct demand demand_of(const Submission *submission, struct text *labels);
+struct demand demand_of(const struct job *job, struct text *labels);
+
+/* What each of its workers takes. */
+struct resources resources_of(const ResourcesSpec *spec);
 
 bool strategy_is_known(const char *name);
 void labels_join(char *const *labels, size_t count, struct text *out);

@@ -3,6 +3,7 @@
 #include "base/clock.h"
 #include "base/folder.h"
 #include "rpc/proto/message.h"
+#include "scheduler/state/lease.h"
 #include "scheduler/state/owner.h"
 
 #include <stdlib.h>
@@ -15,11 +16,12 @@ struct job *job_create(const struct scheduler *scheduler, uint32_t id, Submissio
     struct job *job = memory_new(1, sizeof *job);
     *job = (struct job){
         .id = id,
+        .owner = owner_number(scheduler, submission->owner),
         .submission = submission,
         .results = {folder, .is_durable = !scheduler->private_results},
         .checkpoints = {submission, folder},
         .files = {.results = folder},
-        .submitted = (double)clock_unix_microseconds() / 1e6,
+        .submitted = clock_unix_seconds(),
         .checkpoint_lock = -1,
     };
     return job;
@@ -31,8 +33,8 @@ void job_add(struct scheduler *scheduler, struct job *job)
         *APPEND(scheduler->jobs, scheduler->job_capacity) = NULL;
     scheduler->jobs[job->id] = job;
     scheduler->live_jobs++;
-    if (job->submission->owner)
-        owner_get(scheduler, job->submission->owner);
+    if (job->submission->lease)
+        lease_get(scheduler, job->submission->lease);
 }
 
 void job_destroy(struct scheduler *scheduler, struct job *job)
@@ -48,6 +50,8 @@ void job_destroy(struct scheduler *scheduler, struct job *job)
     job_files_free(&job->files);
     free(job->data);
     free(job->pins);
+    free(job->dependents.items);
+    message_free(job->failure);
     message_free(job->membership);
     message_free(job->stored_end);
     message_free(job->submission);
@@ -97,13 +101,22 @@ struct job *job_find(const struct scheduler *scheduler, uint32_t id)
     return id < scheduler->job_capacity ? scheduler->jobs[id] : NULL;
 }
 
-struct job *job_find_actor(const struct scheduler *scheduler, const char *name)
+struct job *job_find_actor(const struct scheduler *scheduler, uint32_t owner, const char *name)
 {
     for (size_t id = scheduler->core.first_job; id < scheduler->job_capacity; id++) {
         struct job *job = scheduler->jobs[id];
-        if (job && job->submission->kind == JOB_KIND__ACTOR && strcmp(job->submission->spec->name, name) == 0)
+        if (job && job->owner == owner && job->submission->kind == JOB_KIND__ACTOR &&
+            strcmp(job->submission->spec->name, name) == 0)
             return job;
     }
+    return NULL;
+}
+
+struct worker *job_worker(const struct job *job, uint32_t id)
+{
+    for (size_t i = 0; i < job->worker_count; i++)
+        if (job->workers[i]->id == id)
+            return job->workers[i];
     return NULL;
 }
 
@@ -112,11 +125,10 @@ struct worker *worker_find(struct scheduler *scheduler, uint32_t job_id, uint32_
     struct job *job = job_find(scheduler, job_id);
     if (!job || !core_worker(core_job(&scheduler->core, job_id), id))
         return NULL;
-    for (size_t i = 0; i < job->worker_count; i++)
-        if (job->workers[i]->id == id)
-            return job->workers[i];
 
-    struct worker *worker = *APPEND(job->workers, job->worker_count) = memory_new(1, sizeof *worker);
+    struct worker *worker = job_worker(job, id);
+    if (!worker)
+        worker = *APPEND(job->workers, job->worker_count) = memory_new(1, sizeof *worker);
     worker->id = id;
     return worker;
 }
@@ -133,6 +145,8 @@ void job_drop_workers(struct job *job, const struct core_job *placed)
         free(worker->address);
         free(worker->failure);
         free(worker->stuck);
+        text_free(&worker->last_output[0]);
+        text_free(&worker->last_output[1]);
         message_free(worker->profile);
         free(worker);
         job->workers[i] = job->workers[--job->worker_count];

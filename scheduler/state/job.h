@@ -24,10 +24,15 @@ struct worker {
     char *stuck; /* NULL unless it is */
     ProfileRecord *profile;
     uint64_t progress;
+
+    /* For failure.h. Times are Unix microseconds by its node's clock, and 0 until there is one. */
+    struct text last_output[2]; /* the ends of its stdout and stderr */
+    int64_t traceback_at, ended_at;
+    int exit_code;
 };
 
 struct job {
-    uint32_t id;
+    uint32_t id, owner;
     Submission *submission;
     struct results results;
     struct checkpoint_dir checkpoints;
@@ -43,6 +48,19 @@ struct job {
     bool is_unstored;
     char *write_error; /* the first write of its results that failed */
 
+    /* Its running time, in seconds: that of earlier starts, and when this one was, or 0. */
+    double ran_for, running_since;
+    bool is_timed; /* it is in the scheduler's list, or has reached its limit */
+
+    /* See driver/dependencies.h. */
+    struct id_list dependents;
+    size_t awaited;
+
+    /* See failure.h. */
+    FailureInfo *failure; /* NULL until it has had one */
+    uint32_t failed_worker, failed_attempt;
+    bool has_lost_node; /* that is the failure */
+
     /* Its end: see driver/finalize.h. */
     enum job_state live_state; /* the latest before that, which clients are shown until it is finalized */
     bool is_end_recorded;      /* its results are complete, so its end may be stored */
@@ -57,7 +75,8 @@ struct job {
     int64_t fetched_step, fetched_until; /* that checkpoint is being fetched, and is not pruned until then */
 };
 
-/* Takes the submission. The caller owns the job, and nobody finds it, until job_add. */
+/* Takes the submission, whose owner must exist. The caller owns the job, and nobody finds it, until job_add.
+ */
 struct job *job_create(const struct scheduler *scheduler, uint32_t id, Submission *submission);
 void job_add(struct scheduler *scheduler, struct job *job);
 
@@ -70,8 +89,11 @@ enum status job_create_results(const struct scheduler *scheduler, struct job *jo
 
 /* Each is NULL unless it is live. */
 struct job *job_find(const struct scheduler *scheduler, uint32_t id);
-struct job *job_find_actor(const struct scheduler *scheduler, const char *name);
+struct job *job_find_actor(const struct scheduler *scheduler, uint32_t owner, const char *name);
 struct worker *worker_find(struct scheduler *scheduler, uint32_t job_id, uint32_t id);
+
+/* As worker_find, but also one that the core has just let go. NULL if nothing was noted of it. */
+struct worker *job_worker(const struct job *job, uint32_t id);
 
 /* Frees the workers that the core no longer has, and cuts their links. With no `placed`, all of them. */
 void job_drop_workers(struct job *job, const struct core_job *placed);
@@ -84,6 +106,17 @@ bool job_check_write(struct scheduler *scheduler, struct job *job, enum status s
 /* In place of job_create_results, for a job that continues an earlier start. It goes on from that one's
  * newest checkpoint, as after a rollback. */
 enum status job_continue_results(struct job *job, struct error *err);
+
+static inline size_t submission_count_jobs(const Submission *submission)
+{
+    return submission->array ? submission->array->n_indices : 1;
+}
+
+/* Or of a placement group. */
+static inline bool submission_is_of_actor(const Submission *submission)
+{
+    return submission->kind == JOB_KIND__ACTOR || submission->kind == JOB_KIND__GROUP;
+}
 
 /* Whether its workers run a command, whose program may have attached since. */
 static inline bool job_is_command(const struct job *job)

@@ -14,6 +14,12 @@ uint32_t node_index(const struct scheduler *scheduler, const char *name)
     return node;
 }
 
+bool node_is_listed(const struct scheduler *scheduler, uint32_t node)
+{
+    return node < scheduler->core.node_count &&
+           (scheduler->core.nodes[node].state != NODE_LOST || scheduler->nodes[node].outage);
+}
+
 void node_time_heartbeat(struct node_state *node, struct link *link, int64_t period_ms)
 {
     int64_t now = clock_milliseconds(), delay_ms = now - link->heartbeat_at - period_ms;
@@ -32,6 +38,8 @@ struct event node_adopt_hello(struct scheduler *scheduler, const NodeHello *give
     if (node->hello && node->hello->instance != given->instance)
         node->acknowledged = node->heartbeat_delay_ms = 0;
     message_free(node->hello);
+    message_free(node->outage);
+    node->outage = NULL;
     NodeHello *hello = node->hello = message_copy(given);
     MESSAGE_CLEAR(hello, actors);
     MESSAGE_CLEAR(hello, finished);
@@ -42,5 +50,6 @@ struct event node_adopt_hello(struct scheduler *scheduler, const NodeHello *give
                           .gpus = hello->gpus,
                           .text = hello->name,
                           .labels = text_string(labels),
-                          .cpus = hello->cpus};
+                          .cpus = hello->cpus,
+                          .memory = hello->memory};
 }

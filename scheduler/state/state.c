@@ -2,9 +2,11 @@
 
 #include "base/file.h"
 #include "base/memory.h"
+#include "rpc/job/owner_settings.h"
 
 #include <stdio.h>
 #include <stdlib.h>
+#include <string.h>
 
 #define LOW_DISK_BYTES ((uint64_t)1 << 30)
 
@@ -24,6 +26,12 @@ char *scheduler_job_folder(const struct scheduler *scheduler, uint32_t id)
 {
     return scheduler->private_results ? string_copy(scheduler->private_results)
                                       : string_format("%s/%u", scheduler->job_folders, id);
+}
+
+char *scheduler_uploads_of(const struct scheduler *scheduler, const char *owner)
+{
+    bool is_first = strcmp(owner, OWNER_OF_CLUSTER) == 0; /* whose uploads are where version 1 had them */
+    return is_first ? string_copy(scheduler->uploads) : path_join(scheduler->uploads, owner);
 }
 
 char *scheduler_disk_warning(const struct scheduler *scheduler)

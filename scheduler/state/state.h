@@ -1,10 +1,11 @@
 /* Everything that the scheduler holds in memory. All of state/ belongs to the deciding thread, which is the
- * one that turns the event loop. An I/O thread reads only paths, which never change, and submissions,
- * which change only in a turn of their job's I/O queue. */
+ * one that turns the event loop. An I/O thread reads only paths and keys, which never change, and
+ * submissions, which change only in a turn of their job's I/O queue. */
 #pragma once
 
 #include "rpc/transport/loop.h"
 #include "scheduler/core/core.h"
+#include "scheduler/storage/encryption.h"
 #include "scheduler/storage/identity.h"
 #include "scheduler/storage/io_queue.h"
 #include "scheduler/storage/store.h"
@@ -21,6 +22,8 @@ struct scheduler {
     struct store *store;
     struct io_queues io;
     struct identity identity;
+    struct encryption_key key;
+    const char *dashboard;       /* its origin, or NULL */
     const char *private_results; /* set if it serves one `troupe run`: the folder for its job */
     bool serves_parent;          /* its one worker is the program that started it */
     char *job_folders, *uploads; /* NULL in that case */
@@ -29,8 +32,13 @@ struct scheduler {
     struct node_state *nodes; /* with the core's indices */
     struct job **jobs;        /* by id; NULL once it has been finalized */
     size_t job_capacity, live_jobs;
-    struct owner *owners;
+    StoredOwner **owners; /* with the core's indices */
     size_t owner_count;
+    struct lease *leases;
+    size_t lease_count;
+    struct id_list timed;     /* jobs that have started, and have not reached their time limit */
+    struct release *releases; /* see driver/dependencies.h */
+    size_t release_count, released;
 
     struct id_list unstored;      /* jobs whose latest change is not in the store */
     struct error store_failure;   /* why, if the store has failed */
@@ -42,6 +50,9 @@ void scheduler_log(const struct scheduler *scheduler, const char *format, ...) P
 
 /* The results folder of a job, live or ended. The caller frees it. Any thread. */
 char *scheduler_job_folder(const struct scheduler *scheduler, uint32_t id);
+
+/* The folder of an owner's uploads, which no other owner can name. The caller frees it. Any thread. */
+char *scheduler_uploads_of(const struct scheduler *scheduler, const char *owner);
 
 /* NULL unless the disk is nearly full. The caller frees it. */
 char *scheduler_disk_warning(const struct scheduler *scheduler);

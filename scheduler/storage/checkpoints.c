@@ -258,11 +258,22 @@ static enum status keep_weights(const struct checkpoint_dir *job, const char *na
     return status;
 }
 
+/* A job can put links into its results, by returning them from its working directory. */
+static bool may_be_written(const char *results, const char *name)
+{
+    return !tree_has_link(results, name) && strncmp(name, OUTPUT_PRIVATE, strlen(OUTPUT_PRIVATE)) != 0;
+}
+
 enum status checkpoints_write_chunk(const struct checkpoint_dir *job, uint64_t sender, const FileChunk *chunk,
                                     struct error *err)
 {
     if (strncmp(chunk->name, OUTPUT_CHECKPOINTS "/", strlen(OUTPUT_CHECKPOINTS "/")) == 0)
         return write_draft_chunk(job, sender, chunk, err);
+    if (!may_be_written(job->results, chunk->name))
+        return error_set(err, STATUS_INVALID,
+                         "%s is not a path inside the results folder, with no link in it",
+                         format_quoted(chunk->name).string);
+
     enum status status = chunk_write(job->results, sender, chunk, err);
     return status == STATUS_OK && chunk->last && chunk->is_kept_in_checkpoints
                ? keep_weights(job, chunk->name, err)

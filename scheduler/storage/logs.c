@@ -4,6 +4,7 @@
 #include "base/memory.h"
 #include "base/numbers.h"
 #include "rpc/job/outputs.h"
+#include "scheduler/storage/log_times.h"
 
 #include <fcntl.h>
 #include <inttypes.h>
@@ -66,13 +67,38 @@ static enum status drop_middle(const char *path, size_t size, uint64_t length, s
     return status;
 }
 
-enum status log_append(const char *path, const void *bytes, size_t size, uint64_t unread, struct error *err)
+enum status log_append(const char *path, const char *times, struct log_entry entry, uint64_t unread,
+                       struct error *err)
 {
     size_t total;
-    enum status status = file_append(path, bytes, size, &total, err);
-    if (status != STATUS_OK || total <= MAX_BYTES)
+    enum status status = file_append(path, entry.bytes, entry.size, &total, err);
+    if (status != STATUS_OK)
         return status;
 
-    uint64_t length = log_length(path);
-    return length - TAIL_BYTES <= unread ? drop_middle(path, total, length, err) : STATUS_OK;
+    uint64_t length = total > HEAD_BYTES ? log_length(path) : total;
+    if (times && entry.size > 0)
+        log_times_append(times, length, entry.time);
+    if (total <= MAX_BYTES || length - TAIL_BYTES > unread)
+        return STATUS_OK;
+
+    if (times)
+        log_times_drop(times, HEAD_BYTES, length - TAIL_BYTES);
+    return drop_middle(path, total, length, err);
+}
+
+uint64_t log_find_tail(const char *path, uint64_t lines)
+{
+    struct mapping log;
+    if (file_map(path, &log, &(struct error){0}) != STATUS_OK)
+        return 0;
+
+    size_t at = log.size;
+    for (; lines > 0 && at > 0; lines--) {
+        const unsigned char *before = memrchr(log.bytes, '\n', at - 1);
+        at = before ? (size_t)(before - log.bytes) + 1 : 0;
+    }
+    file_unmap(&log);
+
+    uint64_t dropped = at > HEAD_BYTES ? read_dropped(path) : 0;
+    return !dropped ? at : at < HEAD_BYTES + NOTICE_BYTES ? HEAD_BYTES : at - NOTICE_BYTES + dropped;
 }

@@ -7,8 +7,16 @@
 #include <stddef.h>
 #include <stdint.h>
 
-/* Nothing from the offset `unread` on is dropped, even if the log must stay over its limit for that. */
-enum status log_append(const char *path, const void *bytes, size_t size, uint64_t unread, struct error *err);
+struct log_entry {
+    const void *bytes;
+    size_t size;
+    int64_t time;
+};
+
+/* Nothing from the offset `unread` on is dropped, even if the log must stay over its limit for that. `times`
+ * is the path for log_times.h, or NULL. */
+enum status log_append(const char *path, const char *times, struct log_entry entry, uint64_t unread,
+                       struct error *err);
 
 /* Returns the bytes read, which are 0 at its end, and moves *offset on. What was dropped reads as the notice.
  */
@@ -16,3 +24,6 @@ size_t log_read(const char *path, uint64_t *offset, void *buffer, size_t capacit
 
 /* The offset of its end. */
 uint64_t log_length(const char *path);
+
+/* An offset after which it has at least that many lines, if it has so many at all. */
+uint64_t log_find_tail(const char *path, uint64_t lines);

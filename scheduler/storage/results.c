@@ -6,7 +6,7 @@
 #include "rpc/files/entry.h"
 #include "rpc/files/receiver.h"
 #include "rpc/proto/json.h"
-#include "scheduler/storage/logs.h"
+#include "scheduler/storage/original.h"
 
 #include <fcntl.h>
 #include <fnmatch.h>
@@ -25,6 +25,11 @@ static char *journal_path(const char *folder, uint32_t journal)
         return path_join(folder, OUTPUT_EVENTS);
     return string_format("%s/logs/rank-%u.%s", folder, journal_rank(journal),
                          journal_is_stderr(journal) ? "err" : "log");
+}
+
+static char *times_path(const char *folder, uint32_t journal)
+{
+    return string_format("%s/" OUTPUT_PRIVATE "/log-times-1/%u", folder, journal);
 }
 
 static enum status create_in(const char *folder, const char *name, const char *text, struct error *err)
@@ -198,11 +203,13 @@ void results_note_group(struct results *results, const GroupReady *ready)
     cursor->formed = ready->generation;
 }
 
-enum status results_add_output(const struct results *results, uint32_t journal, ProtobufCBinaryData text,
+enum status results_add_output(const struct results *results, uint32_t journal, struct log_entry entry,
                                uint64_t unread, struct error *err)
 {
     char *path = journal_path(results->folder, journal);
-    enum status status = log_append(path, text.data, text.len, unread, err);
+    char *times = results->is_durable ? times_path(results->folder, journal) : NULL;
+    enum status status = log_append(path, times, entry, unread, err);
+    free(times);
     free(path);
     return status;
 }
@@ -237,7 +244,8 @@ static bool remove_if_unfinished(void *context, const char *name, const struct s
         free(path);
     }
     cleanup->left -= cleanup->left > 0;
-    return cleanup->left > 0 && strcmp(name, OUTPUT_FILES) != 0 && strcmp(name, OUTPUT_NODE_FILES) != 0;
+    return cleanup->left > 0 && strcmp(name, OUTPUT_FILES) != 0 && strcmp(name, OUTPUT_NODE_FILES) != 0 &&
+           strcmp(name, ORIGINAL_UPLOADS) != 0;
 }
 
 void results_finish(const struct results *results)
@@ -300,4 +308,20 @@ size_t results_follow(const char *folder, uint32_t journal, uint64_t *offset, vo
     size_t length = log_read(path, offset, buffer, capacity);
     free(path);
     return length;
+}
+
+uint64_t results_find_tail(const char *folder, uint32_t journal, uint64_t lines)
+{
+    char *path = journal_path(folder, journal);
+    uint64_t offset = log_find_tail(path, lines);
+    free(path);
+    return offset;
+}
+
+struct log_pieces results_read_times(const char *folder, uint32_t journal, uint64_t from, uint64_t to)
+{
+    char *path = times_path(folder, journal);
+    struct log_pieces pieces = log_times_read(path, from, to);
+    free(path);
+    return pieces;
 }

@@ -8,6 +8,8 @@
 #include "base/text.h"
 #include "rpc/job/outputs.h"
 #include "rpc/proto/scheduler.pb-c.h"
+#include "scheduler/storage/log_times.h"
+#include "scheduler/storage/logs.h"
 
 enum { RESULTS_FORMAT_VERSION = 1 };
 
@@ -45,8 +47,8 @@ enum status results_add_records(struct results *results, Record *const *records,
 /* A group that was restored numbers its records again from there. */
 void results_note_group(struct results *results, const GroupReady *ready);
 
-/* As log_append. */
-enum status results_add_output(const struct results *results, uint32_t journal, ProtobufCBinaryData text,
+/* As log_append. Only results that are durable keep its time. */
+enum status results_add_output(const struct results *results, uint32_t journal, struct log_entry entry,
                                uint64_t unread, struct error *err);
 
 /* Removes the cursor, and any files that workers did not finish sending. */
@@ -63,6 +65,8 @@ size_t results_read(const char *folder, uint32_t journal, uint64_t offset, void 
 /* The same by the offsets of scheduler/storage/logs.h, which count what a full log has dropped. */
 uint64_t results_length(const char *folder, uint32_t journal);
 size_t results_follow(const char *folder, uint32_t journal, uint64_t *offset, void *buffer, size_t capacity);
+uint64_t results_find_tail(const char *folder, uint32_t journal, uint64_t lines);
+struct log_pieces results_read_times(const char *folder, uint32_t journal, uint64_t from, uint64_t to);
 
 /* Whether clients are not shown that file: it is the scheduler's bookkeeping, or is still being written. */
 bool results_hide(const char *name);

@@ -10,11 +10,9 @@
 
 #define STORE_FILE_NAME "troupe.db"
 
-enum { STORE_SCHEMA_VERSION = 1 };
-
 struct store;
 
-/* With no `path` it lies in memory. On success the caller owns *out. */
+/* With no `path` it lies in memory. An older one is migrated. On success the caller owns *out. */
 enum status store_open(const char *path, struct store **out, struct error *err);
 
 /* Copies what is in SQLite's write-ahead log to the main file. */
@@ -35,24 +33,26 @@ enum status store_write_setting(struct store *store, const char *name, const cha
 typedef enum status store_reader(void *context, int64_t number, const ProtobufCBinaryData blobs[2],
                                  struct error *err);
 
-/* `hello` is a NodeHello; NULL removes the node. Rows are its drain and its hello. */
+/* `hello` is a NodeHello; NULL removes the node. Rows are its drain, its hello and its StoredOutage,
+ * which is empty unless one was written after the hello. */
 enum status store_write_node(struct store *store, const char *name, const void *hello, int drain,
                              struct error *err);
+enum status store_write_outage(struct store *store, const char *node, const void *outage, struct error *err);
 enum status store_read_nodes(struct store *store, store_reader *read, void *context, struct error *err);
 
-/* A job has a Submission and a StoredJob, and once it has ended only its last JobUpdate. No id is used twice.
- */
-enum status store_add_job(struct store *store, const void *submission, uint32_t *id, struct error *err);
+/* Rows are an owner's number and its StoredOwner, in order. */
+enum status store_write_owner(struct store *store, uint32_t number, const void *owner, struct error *err);
+enum status store_read_owners(struct store *store, store_reader *read, void *context, struct error *err);
+
+/* A job has a Submission and a StoredJob, until it goes to history.h. A new id must be above the last. */
+enum status store_add_job(struct store *store, uint32_t id, const void *submission, struct error *err);
 enum status store_replace_submission(struct store *store, uint32_t id, const void *submission,
                                      struct error *err);
 enum status store_update_job(struct store *store, uint32_t id, const void *progress, struct error *err);
-enum status store_end_job(struct store *store, uint32_t id, const void *update, struct error *err);
 enum status store_remove_job(struct store *store, uint32_t id, struct error *err);
 
 /* In the order of their ids. */
 enum status store_read_live_jobs(struct store *store, store_reader *read, void *context, struct error *err);
-enum status store_read_ended_jobs(struct store *store, uint32_t first, uint32_t last, store_reader *read,
-                                  void *context, struct error *err);
 
 /* The highest that was ever given out. Leaves *id alone if none was. */
 enum status store_read_last_id(struct store *store, int64_t *id, struct error *err);

@@ -50,7 +50,7 @@ static void step(struct load *load, struct event event)
         if (effects.items[i].kind == EFFECT_ENDED)
             core_forget(&load->core, effects.items[i].job);
     }
-    free(effects.items);
+    effects_free(&effects);
 }
 
 /* There are as many ticks at either load, so a tick's cost, which grows with the nodes, counts in the total.

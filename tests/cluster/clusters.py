@@ -1,5 +1,6 @@
 """A real scheduler with real nodes, on loopback or in network namespaces of their own."""
 
+import copy
 import json
 import os
 import shutil
@@ -8,6 +9,7 @@ import subprocess
 import uuid
 
 import pytest
+import yaml
 from harness import TROUPE_WITH_FAULTS, Faults, Results, as_flags, wait_until
 
 
@@ -142,6 +144,17 @@ class Cluster:
         assert node.process.poll() is None, node.stderr
         return node
 
+    def add_owner(self, name, *flags):
+        """Returns the cluster as that owner uses it."""
+        owner = copy.copy(self)
+        owner.file = self.home / f"{name}-{len(self.project.runs)}.yaml"
+        owner.env = {**self.env, "TROUPE_CLUSTER": str(owner.file)}
+        self.troupe("token", "create", name, "--out", owner.file, *flags)
+        return owner
+
+    def token(self):
+        return yaml.safe_load(self.file.read_text())["token"]
+
     def work(self, name):
         return self.home / f"work-{name}"
 
@@ -179,6 +192,13 @@ class Cluster:
 
     def submit_script(self, count, script, *flags, **settings):
         return self.submit_command(count, ["sh", "-c", script], *flags, **settings)
+
+    def rerun(self, job, *flags, **settings):
+        return Job(self, self.troupe("rerun", job, *flags, *as_flags(settings)).stdout.strip())
+
+    def submit_array(self, indices, script, *flags):
+        run = self.troupe("submit", "-n", 1, "--array", indices, *flags, "--", "sh", "-c", script)
+        return [Job(self, id) for id in run.stdout.split()]
 
     def shut_down(self):
         """Every daemon that still runs must exit cleanly, and leave nothing."""

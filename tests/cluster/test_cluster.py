@@ -1,6 +1,7 @@
 """A cluster's commands, its trust and its durability."""
 
 import json
+import hashlib
 import os
 import resource
 import shutil
@@ -45,6 +46,10 @@ def test_a_job_travels_with_its_files_and_comes_back(cluster, project):
     assert "already holds" in cluster.troupe("fetch", id, "--out", local.out, status=2).stderr
 
 
+def digest_of(path):
+    return hashlib.sha256(path.read_bytes()).hexdigest()
+
+
 def test_uploads_are_kept_by_content_and_swept_when_old(cluster, project):
     cluster.add_node("a", 2, "--work", cluster.home / "work")
     cluster.submit().finish()
@@ -57,12 +62,14 @@ def test_uploads_are_kept_by_content_and_swept_when_old(cluster, project):
     assert {path: path.stat().st_ino for path in uploads} == uploads and len(uploads) == 8
     assert len(list((cluster.state / "uploads").iterdir())) == 4
 
-    old = next((cluster.state / "uploads").iterdir())
-    os.utime(old, (0, 0))
+    old, needed = (cluster.state / "uploads" / digest_of(project.folder / n) for n in ("val-x.npy", "x.npy"))
+    cluster.troupe("remove", 1)  # the second job can still be run again
+    for upload in old, needed:
+        os.utime(upload, (0, 0))
     cluster.kill_scheduler()
     cluster.start_scheduler()
     wait_until(lambda: not old.exists(), "the old upload is gone")
-    assert len(list((cluster.state / "uploads").iterdir())) == 3
+    assert len(list((cluster.state / "uploads").iterdir())) == 3 and needed.exists()
 
 
 def test_a_path_above_the_jobs_folder_stays_inside_it_on_the_node(cluster, project):
@@ -241,8 +248,8 @@ def test_what_cannot_be_stored_is_not_acknowledged(project):
 def test_a_later_schema_is_refused(cluster):
     cluster.kill_scheduler()
     with sqlite3.connect(cluster.state / "troupe.db") as database:
-        database.execute("PRAGMA user_version = 2")
-    assert "schema version 2" in cluster.troupe("scheduler", "--state", cluster.state, status=2).stderr
+        database.execute("PRAGMA user_version = 3")
+    assert "schema version 3" in cluster.troupe("scheduler", "--state", cluster.state, status=2).stderr
 
 
 def test_every_call_needs_the_token_and_the_certificate(cluster, project):
@@ -312,7 +319,16 @@ def test_each_released_schema_opens(project, stored):
     with sqlite3.connect(cluster.state / "troupe.db") as database:
         database.executescript(stored.read_text())
     cluster.start_scheduler()
-    assert [job["state"] for job in cluster.json("jobs")] == ["cancelled", "queued"]
-    cluster.add_node("a", 2)
-    assert Job(cluster, "2").finish().log(1) == "stored 1\n"
+    assert [job["state"] for job in cluster.json("jobs", "--owner", "admin")] == [
+        "cancelled",
+        "queued",
+        "queued",
+    ]
+    assert cluster.node_info("gone")["cpus"] == 0
+    assert [job["id"] for job in cluster.json("jobs", "--state", "cancelled", "--name", "tr*")] == ["1"]
+    assert cluster.add_owner("ann").json("jobs") == []
+    cluster.add_node("a", 2, "--gpus", "5,6")
+    assert Job(cluster, "2").finish().log(1) == "stored 1\n" and Job(cluster, "3").finish().log(0) == "5,6\n"
+    assert "an earlier release submitted it" in cluster.troupe("rerun", 2, status=1).stderr
+    assert cluster.submit_script(1, "true").finish().id == "4"
     cluster.shut_down()

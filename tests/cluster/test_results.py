@@ -93,9 +93,10 @@ def fill_history(cluster):
     full."""
     cluster.stop_scheduler()
     with contextlib.closing(sqlite3.connect(cluster.state / "troupe.db")) as database, database:
-        last, news = database.execute("SELECT id, news FROM history ORDER BY id DESC").fetchone()
+        last, *rest = database.execute("SELECT * FROM history ORDER BY id DESC").fetchone()
         database.executemany(
-            "INSERT INTO history VALUES (?, ?)", [(last + 1 + i, news) for i in range(HISTORY)]
+            "INSERT INTO history VALUES (?, ?, ?, ?, ?, ?, ?)",
+            [(last + 1 + i, *rest) for i in range(HISTORY)],
         )
     cluster.start_scheduler()
 

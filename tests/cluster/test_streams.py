@@ -41,7 +41,7 @@ def test_a_full_log_keeps_its_start_and_its_end(cluster):
     cluster.add_node("a")
     job = cluster.submit_script(1, f"echo first; {flood(48)}; echo out of widgets; exit 1").finish(1)
     log = cluster.troupe("logs", job.id, "--rank", 0).stdout
-    assert (log[:6], log[-15:]) == ("first\n", "out of widgets\n")
+    assert log.startswith("first\n") and log.splitlines()[-2] == "out of widgets"  # then how it ended
     assert len(log) < 17 << 20 and log.count("this log is full") == 1
 
 

@@ -121,13 +121,20 @@ def test_the_client(cluster):
     job = client.submit({"command": ["sh", "-c", "echo rank $RANK"], "workers": 2, "files": ["job.yaml"]})
     assert job.wait()["exit_code"] == 0 and job.logs(rank=1) == "rank 1\n"
 
+    again = client.job("job").rerun({"workers": 1})
+    client.submit_command(["true"], after=[again]).wait()
+    assert (
+        again.logs(tail=1) == "[rank 0] rank 0\n" and (again.fetch("code", code=True) / "job.yaml").exists()
+    )
+    assert len(client.jobs(state="succeeded", name="j*", since="1h")) == 2
+
     job = client.submit_command(["sleep", "1000"])
     with pytest.raises(TimeoutError):
         job.wait(timeout=0.1)
     job.cancel()
     with pytest.raises(troupe.JobFailed, match="cancelled"):
         job.wait()
-    assert sorted(each["state"] for each in client.jobs()) == ["cancelled", "succeeded", "succeeded"]
+    assert sorted(each["state"] for each in client.jobs()) == ["cancelled", *["succeeded"] * 4]
 
     with pytest.raises(troupe.Refused, match="optimizer.lr"):
         client.submit("job.yaml", {"optimizer.lr": -1})

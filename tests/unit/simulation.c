@@ -1,24 +1,35 @@
 #include "tests/unit/simulation.h"
 
+static void check_gpus(const struct core_node *node)
+{
+    for (int gpu = 0; gpu < __builtin_popcountll(node->gpus); gpu++) {
+        int64_t shares = 0, seated = 0;
+        for (const struct core_worker *worker = node->workers; worker; worker = worker->next) {
+            uint32_t share = worker->job->demand.gpu_share ? worker->job->demand.gpu_share : CORE_WHOLE_GPU;
+            *(worker->seat ? &seated : &shares) += worker->gpus >> gpu & 1 ? share : 0;
+        }
+        assert_true(shares <= CORE_WHOLE_GPU && seated <= shares && shares == node->taken_shares[gpu]);
+        assert_int_equal(node->free_gpus >> gpu & 1, shares == 0);
+    }
+}
+
 static void check_node(const struct core *core, uint32_t index)
 {
     const struct core_node *node = &core->nodes[index];
-    int64_t cpus = 0;
-    uint64_t gpus = 0, seated_gpus = 0;
+    int64_t cpus = 0, memory = 0;
     for (const struct core_worker *worker = node->workers; worker; worker = worker->next) {
-        uint64_t *taken = worker->seat ? &seated_gpus : &gpus;
         assert_int_equal(worker->node, index);
-        assert_int_equal(__builtin_popcountll(worker->gpus), worker->job->demand.gpus);
-        assert_int_equal(*taken & worker->gpus, 0);
+        assert_int_equal(__builtin_popcountll(worker->gpus & node->gpus), worker->job->demand.gpus);
         assert_true(worker->free_cpus >= 0 &&
                     (!worker->seat || (worker->seat->gpus & worker->gpus) == worker->gpus));
         assert_true(!*worker->job->demand.labels || strstr(node->labels, worker->job->demand.labels));
-        *taken |= worker->gpus;
         cpus += worker->seat ? 0 : worker->job->demand.cpus;
+        memory += worker->job->demand.memory;
     }
     assert_true(cpus <= node->cpus && cpus + node->free_cpus == node->cpus);
-    assert_true((gpus | node->free_gpus) == node->gpus && !(gpus & node->free_gpus));
+    assert_true(memory <= node->memory && memory + node->free_memory == node->memory);
     assert_true(node->state != NODE_LOST || !node->workers);
+    check_gpus(node);
 }
 
 static void check_job(const struct core_job *job, bool was_queued)
@@ -108,7 +119,7 @@ void simulate(struct simulation *sim, struct event event)
     for (size_t i = 0; i < effects.count; i++)
         if (effects.items[i].kind == EFFECT_ENDED)
             core_forget(&sim->core, effects.items[i].job);
-    free(effects.items);
+    effects_free(&effects);
 
     for (uint32_t node = 0; node < sim->core.node_count; node++)
         check_node(&sim->core, node);
@@ -159,7 +170,8 @@ uint32_t simulation_add_node(struct simulation *sim, int64_t cpus, uint32_t gpus
 {
     uint32_t node = (uint32_t)sim->core.node_count;
     simulate(sim, (struct event){EVENT_NODE_JOINED, .node = node, .gpus = gpus,
-                                 .text = (char[]){(char)('a' + node), '\0'}, .labels = labels, .cpus = cpus});
+                                 .text = (char[]){(char)('a' + node), '\0'}, .labels = labels, .cpus = cpus,
+                                 .memory = SIMULATED_MEMORY});
     return node;
 }
 

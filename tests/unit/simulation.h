@@ -27,6 +27,8 @@ void simulation_settle(struct simulation *sim); /* delivers all */
 void simulation_pass_time(struct simulation *sim, int64_t milliseconds, uint32_t silent_node);
 #define ALL_HEARD UINT32_MAX
 
+#define SIMULATED_MEMORY (INT64_C(8) << 30)
+
 /* The first is named "a". */
 uint32_t simulation_add_node(struct simulation *sim, int64_t cpus, uint32_t gpus, const char *labels);
 

@@ -15,7 +15,12 @@ static void submit_any(struct simulation *sim, struct rng *rng)
         .labels = rng_below(rng, 5) == 0 ? "zone=x\n" : NULL,
         .priority = (int64_t)rng_below(rng, 3),
         .max_restarts = (uint32_t)rng_below(rng, 4),
+        .owner = (uint32_t)rng_below(rng, 3),
     };
+    if (demand.kind != KIND_GROUP) {
+        demand.memory = (int64_t)rng_below(rng, 3) * SIMULATED_MEMORY / (2 * MAX_WORKERS);
+        demand.gpu_share = demand.gpus * 300 * (uint32_t)rng_below(rng, 3);
+    }
     demand.max_workers = demand.min_workers + (demand.kind <= KIND_COMMAND ? (uint32_t)rng_below(rng, 2) : 0);
 
     const struct core_job *group = core_job(&sim->core, 1 + (uint32_t)rng_below(rng, sim->jobs + 1));
@@ -30,7 +35,7 @@ static void submit_any(struct simulation *sim, struct rng *rng)
 static void rejoin(struct simulation *sim, uint32_t node, int64_t cpus, uint32_t gpus)
 {
     simulate(sim, (struct event){EVENT_NODE_JOINED, .node = node, .gpus = gpus, .text = "again",
-                                 .labels = "zone=x\n", .cpus = cpus});
+                                 .labels = "zone=x\n", .cpus = cpus, .memory = SIMULATED_MEMORY});
 }
 
 static void disturb_job(struct simulation *sim, struct rng *rng, const struct core_job *job)

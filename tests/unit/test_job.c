@@ -19,9 +19,9 @@ struct parsed {
 static struct parsed parse(const char *yaml, const char *setting)
 {
     struct parsed parsed = {0};
-    parsed.job =
-        job_parse(&(struct job_text){"/jobs/a.yaml", yaml, strlen(yaml), &setting, setting != NULL, NULL},
-                  &parsed.diagnostics);
+    parsed.job = job_parse(
+        &(struct job_text){"/jobs/a.yaml", yaml, strlen(yaml), &setting, setting != NULL, NULL, NULL},
+        &parsed.diagnostics);
     return parsed;
 }
 

@@ -64,6 +64,7 @@ enum status callers_listen(struct actor *actor, const ActorInit *init, struct te
 {
     static const struct route routes[] = {{"Call", .accept = accept_caller}, {0}};
     struct contact contact = actor->settings->contact;
+    snprintf(contact.token, sizeof contact.token, "%s", init->token);
     snprintf(contact.certificate, sizeof contact.certificate, "%s", init->certificate);
     contact_set_address(&contact, init->host, 0);
     enum status status = server_create(actor->loop, &contact, init->key, &actor_host__descriptor, routes,

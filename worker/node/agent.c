@@ -193,6 +193,8 @@ static void send_hello(void *context, struct stream *stream)
     hello.name = (char *)settings->name;
     hello.host = (char *)settings->host;
     hello.cpus = settings->cpus;
+    hello.memory = settings->memory;
+    hello.isolates_owners = settings->first_uid != 0;
     hello.gpus = (uint32_t)settings->gpus.count;
     hello.labels = settings->labels.items;
     hello.n_labels = settings->labels.count;
@@ -307,6 +309,7 @@ enum status agent_serve(const struct agent_settings *settings, struct error *err
     process_kill_descendants();
     housekeeping_stop(&service.housekeeping);
     worker_handles_free(agent);
+    memory_monitor_stop(&agent->memory_monitor);
     loop_destroy(agent->loop);
     work_folder_close(&service.work);
     return status == STATUS_OK ? service.status : status;

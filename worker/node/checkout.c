@@ -5,7 +5,6 @@
 #include "rpc/files/entry.h"
 #include "rpc/proto/message.h"
 
-#include <fcntl.h>
 #include <stdlib.h>
 #include <string.h>
 #include <unistd.h>
@@ -68,56 +67,34 @@ static void remove_stale_files(struct checkout *checkout)
     string_map_free(&kept, NULL);
 }
 
-static enum status store_in_cache(void *context, const struct file_receiver *receiver, struct error *err)
-{
-    (void)context;
-    enum status status = receiver_sync(receiver, err);
-    for (size_t i = 0; status == STATUS_OK && i < receiver->count; i++)
-        status = blob_store(receiver->parent, receiver->files[i].entry->sha256, receiver->files[i].path, err);
-    return status;
-}
-
 static enum status fill_cache(struct checkout *checkout, struct error *err)
 {
-    struct download download = {FILE_QUERY__INIT, .receiver.parent = checkout->work->cache,
-                                .place = store_in_cache};
-    struct string_map asked = {0};
-    for (size_t i = 0; i < checkout->missing_count; i++) {
-        const char *name = checkout->missing[i]->sha256;
-        if (blob_is_name(name) && !string_map_get(&asked, name) && !blob_touch(checkout->work->cache, name)) {
-            string_map_put(&asked, name)->value = checkout;
-            strings_add(&download.names, string_copy(name));
-        }
-    }
-    string_map_free(&asked, NULL);
-    return client_download_files(checkout->client, &download, err);
+    struct file_access access = file_access_suspend();
+    enum status status = client_download_uploads(checkout->client, checkout->origin->job, checkout->missing,
+                                                 checkout->missing_count, checkout->work->cache, err);
+    file_access_resume(access);
+    return status;
 }
 
 /* A job gets a copy, since it may change what it is given. */
 static enum status copy_upload(struct checkout *checkout, const FileEntry *entry, struct error *err)
 {
-    char *blob = path_join(checkout->work->cache, entry->sha256), *path;
-    enum status status = tree_prepare(&checkout->tree, entry->name, &path, err);
-    int from = open(blob, O_RDONLY | O_CLOEXEC);
-    int to = path && from >= 0 ? open(path, O_WRONLY | O_CREAT | O_EXCL | O_CLOEXEC, 0600) : -1;
-    if (status == STATUS_OK)
-        status = to >= 0 ? file_copy(from, to, path, err)
-                         : error_set_errno(err, STATUS_FAILED, "copy %s to %s", blob, path);
-    if (status == STATUS_OK)
-        status = entry_apply(entry, to, path, err);
-    if (from >= 0)
-        close(from);
-    if (to >= 0)
-        close(to);
-    free(path);
-    free(blob);
+    int blob;
+    struct file_access access = file_access_suspend();
+    enum status status = blob_open(checkout->work->cache, entry->sha256, &blob, err);
+    file_access_resume(access);
+    if (status == STATUS_OK) {
+        status = entry_place_copy(&checkout->tree, entry, blob, err);
+        close(blob);
+    }
     return status;
 }
 
 static enum status add_missing(struct checkout *checkout, struct error *err)
 {
-    struct download written = {checkout->query, .receiver.parent = checkout->work->scratch,
-                               .place = download_place_in_tree, .context = &checkout->tree};
+    char *scratch = work_folder_scratch(checkout->work, checkout->origin->job);
+    struct download written = {checkout->query, .receiver.parent = scratch, .place = download_place_in_tree,
+                               .context = &checkout->tree};
     enum status status = fill_cache(checkout, err);
     for (size_t i = 0; status == STATUS_OK && i < checkout->missing_count; i++) {
         const FileEntry *entry = checkout->missing[i];
@@ -131,6 +108,7 @@ static enum status add_missing(struct checkout *checkout, struct error *err)
     if (status == STATUS_OK)
         status = client_download_files(checkout->client, &written, err);
     strings_free(&written.names);
+    free(scratch);
     return status;
 }
 
@@ -144,8 +122,6 @@ enum status checkout(struct client *client, const struct work_folder *work, cons
     FileList *list;
     enum status status = client_list(client, &checkout.query, &list, err);
     checkout.list = list;
-    if (status == STATUS_OK)
-        status = folder_create(index->root, err);
     if (status == STATUS_OK) {
         remove_stale_files(&checkout);
         status = add_missing(&checkout, err);

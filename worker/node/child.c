@@ -5,6 +5,7 @@
 #include "rpc/client/attach.h"
 #include "rpc/proto/message.h"
 #include "worker/node/environment.h"
+#include "worker/node/isolation.h"
 
 #include <fcntl.h>
 #include <signal.h>
@@ -36,18 +37,21 @@ static enum status launch(const struct agent_settings *node, struct child *child
     const SpawnOrder *order = child->order;
     struct strings words = {0}, env = {0};
     how.folder = child->dir ? child->dir->path : *order->folder ? order->folder : NULL;
+    how.account = working_dir_account(child->dir);
+    if (how.account)
+        isolation_describe(how.account, &env);
     enum status status =
         environment_describe(node, order, how.folder, child->dir ? child->dir->scratch : NULL, &env, err);
     if (order->requirements)
-        installation_describe(order, &words, &env);
+        installation_describe(order, how.account ? how.account->home : NULL, &words, &env);
     describe_program(order, &words);
     strings_add(&words, NULL);
     strings_add(&env, NULL);
 
     how.arguments = (const char *const *)words.items;
     how.environment = (const char *const *)env.items;
-    if (status == STATUS_OK)
-        status = process_launch(&how, &child->supervisor, err);
+    if (status == STATUS_OK && (status = process_launch(&how, &child->supervisor, err)) != STATUS_OK)
+        isolation_advise(how.account, err);
     if (status == STATUS_OK && child->dir)
         open_files_add_supervisor(&child->dir->open_files, child->supervisor);
     strings_free(&words);
@@ -55,7 +59,8 @@ static enum status launch(const struct agent_settings *node, struct child *child
     return status;
 }
 
-static enum status open_pipe(int *read_end, int *theirs, struct error *err)
+/* A program can open /dev/stderr only if the pipe is its user's. */
+static enum status open_pipe(const struct child *child, int *read_end, int *theirs, struct error *err)
 {
     int ends[2];
     if (pipe2(ends, O_CLOEXEC) != 0)
@@ -63,7 +68,11 @@ static enum status open_pipe(int *read_end, int *theirs, struct error *err)
     fcntl(ends[0], F_SETFL, O_NONBLOCK);
     *read_end = ends[0];
     *theirs = ends[1];
-    return STATUS_OK;
+
+    const struct account *account = working_dir_account(child->dir);
+    return account && fchown(*theirs, account->uid, account->gid) != 0
+               ? error_set_errno(err, STATUS_FAILED, "give a pipe to the user id %u", account->uid)
+               : STATUS_OK;
 }
 
 enum status child_spawn(struct loop *loop, const struct agent_settings *node, const SpawnOrder *order,
@@ -86,12 +95,12 @@ enum status child_spawn(struct loop *loop, const struct agent_settings *node, co
     bool is_command = order->n_command > 0;
     int theirs[3] = {
         -1, -1, -1}; /* stdout, a command's stderr, and an actor's crash context or an installer's report */
-    enum status status = open_pipe(&child->outputs[0], &theirs[0], err);
+    enum status status = open_pipe(child, &child->outputs[0], &theirs[0], err);
     if (status == STATUS_OK)
-        status = is_command ? open_pipe(&child->outputs[1], &theirs[1], err)
+        status = is_command ? open_pipe(child, &child->outputs[1], &theirs[1], err)
                             : crash_context_create(&theirs[2], &child->crash_context, err);
     if (status == STATUS_OK && order->requirements)
-        status = open_pipe(&child->installation.fd, &theirs[2], err);
+        status = open_pipe(child, &child->installation.fd, &theirs[2], err);
     if (status == STATUS_OK)
         status = launch(node, child,
                         (struct launch){.output = theirs[0],
@@ -165,6 +174,13 @@ static void stop_orphans(void *context)
 static void describe_failure(const struct child *child, int wait_status, struct text *fault)
 {
     int caught = WIFSIGNALED(wait_status) ? WTERMSIG(wait_status) : 0;
+    if (child->memory.excess) {
+        text_printf(fault, "(pid %d) was killed for using %s, over its resources.memory of %s",
+                    child->supervised->pid, format_bytes((size_t)child->memory.excess).string,
+                    format_bytes((size_t)child->memory.limit).string);
+        return;
+    }
+
     text_printf(fault, "(pid %d) %s", child->supervised->pid, format_wait_status(wait_status).string);
 
     /* After such a signal, the hook that was running says nothing about the cause. */
@@ -185,6 +201,7 @@ ActorEnd *child_describe_end(struct child *child, int wait_status)
     bool was_expected = wait_status == 0 ? child->told_to_stop || has_run : child->killed && is_command;
     ActorEnd *end = message_create(&actor_end__descriptor);
     end->exit_code = WIFSIGNALED(wait_status) ? 128 + WTERMSIG(wait_status) : WEXITSTATUS(wait_status);
+    end->time = child->supervised->end_time;
     end->has_finished = has_run && wait_status == 0 && !child->told_to_stop;
     if (!was_expected) {
         struct text fault = {0};
@@ -210,6 +227,7 @@ void child_destroy(struct child *child)
     timer_stop(child->loop, &child->grace);
     timer_stop(child->loop, &child->orphan_grace);
     installation_close(&child->installation);
+    memory_watch_remove(&child->memory);
     crash_context_release(child->crash_context);
     pages_unmap(child->supervised, sizeof *child->supervised);
     free(child);

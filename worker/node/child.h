@@ -7,6 +7,7 @@
 #include "rpc/transport/loop.h"
 #include "worker/node/agent.h"
 #include "worker/node/installation.h"
+#include "worker/node/memory_monitor.h"
 #include "worker/node/working_dir.h"
 
 struct child {
@@ -19,6 +20,7 @@ struct child {
     /* Non-blocking pipes, which the caller closes. Only a command has the second, for its stderr. */
     int outputs[2];
     struct installation installation; /* of a command's requirements; the caller watches and reads it */
+    struct memory_watch memory;       /* the caller adds it to a monitor */
     bool told_to_stop, was_signalled, killed;
     struct timer grace, orphan_grace;
 };

@@ -28,7 +28,9 @@ static void export_gpus(const struct agent_settings *node, const SpawnOrder *ord
         text_printf(&visible, "%s%s", i > 0 ? "," : "", entries.items[i]);
     strings_add(env, visible.data);
     strings_free(&entries);
-    if (node->gpus.are_shared) /* NCCL refuses two ranks on one GPU, unless it takes them for two hosts */
+
+    /* NCCL refuses two ranks on one GPU, unless it takes them for two hosts. */
+    if (node->gpus.are_shared || order->shares_gpu)
         strings_add(env, string_format("NCCL_HOSTID=troupe-%u-%u", order->actor->job, order->actor->worker));
 }
 
@@ -44,8 +46,7 @@ static void export_interface(const struct agent_settings *node, const SpawnOrder
     free(interface);
 }
 
-static void export_for_command(const struct agent_settings *node, const SpawnOrder *order,
-                               struct strings *env)
+static void export_for_command(const SpawnOrder *order, struct strings *env)
 {
     strings_add(env, string_format("MASTER_PORT=%u", order->port));
     strings_add(env, string_copy("PYTHONUNBUFFERED=1"));
@@ -53,15 +54,19 @@ static void export_for_command(const struct agent_settings *node, const SpawnOrd
         strings_add(env, string_format("OMP_NUM_THREADS=%lld", (long long)order->cpus));
     if (!getenv("PYTHONHASHSEED")) /* or each rank would number a set of words in an order of its own */
         strings_add(env, string_copy("PYTHONHASHSEED=0"));
-    if (!node->is_private)
-        strings_add(env, string_copy("TROUPE_CLUSTER"));
+}
+
+static struct contact contact_of_job(const struct agent_settings *node, const SpawnOrder *order)
+{
+    struct contact contact = node->contact;
+    snprintf(contact.token, sizeof contact.token, "%s", order->token);
+    return contact;
 }
 
 static void export_ticket(const struct agent_settings *node, const SpawnOrder *order, struct strings *env)
 {
-    struct attachment attachment = {node->contact, order->actor->job, order->actor->worker, order->own_gpu,
-                                    order->heartbeat_ms};
-    snprintf(attachment.contact.token, sizeof attachment.contact.token, "%s", order->token);
+    struct attachment attachment = {contact_of_job(node, order), order->actor->job, order->actor->worker,
+                                    order->own_gpu, order->heartbeat_ms};
     char *ticket = ticket_write(&attachment);
     strings_add(env, string_format(ATTACH_VARIABLE "=%s", ticket));
     free(ticket);
@@ -77,23 +82,28 @@ enum status environment_describe(const struct agent_settings *node, const SpawnO
         strings_add(out, string_format("PWD=%s", folder));
     if (!node->is_private)
         strings_add(out, string_copy("OLDPWD"));
+    if (!node->is_private && (order->n_command > 0 || order->owner))
+        strings_add(out, string_copy("TROUPE_CLUSTER"));
 
     export_interface(node, order, out);
     if (order->n_command > 0)
-        export_for_command(node, order, out);
+        export_for_command(order, out);
     if (scratch)
         strings_add(out, string_format(OUTPUT_SCRATCH_VARIABLE "=%s", scratch));
     for (size_t i = 0; i < order->n_env; i++)
         strings_add(out, string_copy(order->env[i]));
     for (size_t i = 0; i < order->n_passed_env; i++)
         strings_add(out, string_copy(order->passed_env[i]));
+    for (size_t i = 0; i < order->n_secret_env; i++)
+        strings_add(out, string_copy(order->secret_env[i]));
     export_gpus(node, order, out);
 
     enum status status = env_expand(order->job_env, order->n_job_env, out, err);
     if (order->n_command > 0) {
         export_ticket(node, order, out);
     } else {
-        strings_add(out, contact_export(&node->contact));
+        struct contact contact = contact_of_job(node, order);
+        strings_add(out, contact_export(&contact));
         strings_add(out, string_copy(ATTACH_VARIABLE)); /* the agent may itself be part of a command */
     }
     return status;

@@ -13,6 +13,18 @@
 
 enum { SWEEP_MS = 10 * 60 * 1000, RECONNECT_MS = 1000 };
 
+/* The files of a job that ran as a user of its own are read with that user's rights. */
+static void assume_owner_of(const struct work_folder *work, const char *kept, const char *files)
+{
+    struct stat info;
+    if (geteuid() != 0 || lstat(files, &info) != 0 || info.st_uid == 0)
+        return;
+
+    work_folder_let_users_in(work);
+    chmod(kept, S_IRWXU | S_IXGRP | S_IXOTH);
+    file_access_assume(&(struct account){.uid = info.st_uid, .gid = info.st_gid});
+}
+
 /* Sets *count to the files that the scheduler lacked. */
 static enum status write_back_changes(struct housekeeping *housekeeping, uint32_t job, const char *kept,
                                       const char *files, int64_t since, size_t *count, struct error *err)
@@ -25,14 +37,19 @@ static enum status write_back_changes(struct housekeeping *housekeeping, uint32_
     struct open_files open_files;
     open_files_init(&open_files);
     struct folder_index index = {.root = files};
+    assume_owner_of(housekeeping->settings->work, kept, files);
     index_build(&index, since, false);
+
     char *pending = path_join(kept, WORK_KEPT_PENDING);
+    struct file_access access = file_access_suspend();
     pending_list_read(pending, &origin, &index, &open_files);
+    file_access_resume(access);
     *count = index.pending.count;
 
     struct writeback writeback = {&housekeeping->helper.client, &origin, &index, &open_files,
                                   .is_final = true};
     enum status status = writeback_run(&writeback, err);
+    file_access_suspend();
     const char *failure = writeback.failure.message[0] ? writeback.failure.message : index.unreadable.message;
     if (status == STATUS_OK && *failure)
         status = error_set(err, STATUS_FAILED, "%s", failure);

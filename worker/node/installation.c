@@ -19,13 +19,14 @@ static char *cache_home(void)
     return home && *home == '/' ? path_join(home, ".cache") : string_copy("");
 }
 
-void installation_describe(const SpawnOrder *order, struct strings *words, struct strings *env)
+void installation_describe(const SpawnOrder *order, const char *home, struct strings *words,
+                           struct strings *env)
 {
     const RequirementsSpec *requirements = order->requirements;
     strings_add(words, path_of_program());
     strings_add(words, string_copy("_install"));
     strings_add(words, string_copy("--"));
-    strings_add(words, cache_home());
+    strings_add(words, home ? path_join(home, ".cache") : cache_home());
     strings_add(words, string_copy(requirements->file));
 
     struct text packages = {0};

@@ -21,8 +21,10 @@ struct installation {
     bool is_pending; /* the process has not become the command */
 };
 
-/* Appends the words that go before the order's command, and what the installer needs in its environment. */
-void installation_describe(const SpawnOrder *order, struct strings *words, struct strings *env);
+/* Appends the words that go before the order's command, and what the installer needs in its environment.
+ * `home` is that of the job's user, or NULL if it runs as the agent does. */
+void installation_describe(const SpawnOrder *order, const char *home, struct strings *words,
+                           struct strings *env);
 
 /* Reads what there is. Returns the pins, borrowed, in the one call that finds that it has succeeded. */
 char *installation_read(struct installation *installation);

@@ -14,9 +14,9 @@
 #include <unistd.h>
 
 #define MARKER_FILE "troupe-node" /* this file also stops a client from uploading the folder */
-#define SUBFOLDERS "cache|jobs|marks|kept|scratch"
+#define SUBFOLDERS "cache|jobs|marks|kept|scratch|homes"
 
-enum { MAX_TEMPORARY_FOLDERS = 4096 };
+enum { MAX_TEMPORARY_FOLDERS = 4096, PASSABLE = S_IRWXU | S_IXGRP | S_IXOTH };
 
 static char *numbered(const char *folder, uint32_t job)
 {
@@ -33,14 +33,44 @@ char *work_folder_scratch(const struct work_folder *work, uint32_t job)
     return numbered(work->scratch, job);
 }
 
+static bool holds_only_ours(const char *root)
+{
+    return folder_count(root, "!(" SUBFOLDERS "|" MARKER_FILE ")") == 0;
+}
+
+void work_folder_let_users_in(const struct work_folder *work)
+{
+    const char *folders[] = {work->jobs, work->kept, work->scratch, work->homes};
+    for (size_t i = 0; i < COUNT_OF(folders); i++)
+        chmod(folders[i], PASSABLE);
+    if (holds_only_ours(work->root))
+        chmod(work->root, PASSABLE);
+}
+
+enum status work_folder_prepare(const struct work_folder *work, uint32_t job, const struct account *account,
+                                struct error *err)
+{
+    char *folder = work_folder_job(work, job), *scratch = work_folder_scratch(work, job);
+    struct file_access access = file_access_suspend();
+    enum status status = folder_give(folder, account, err);
+    if (status == STATUS_OK)
+        status = folder_give(scratch, account, err);
+    file_access_resume(access);
+    free(scratch);
+    free(folder);
+    return status;
+}
+
 enum status work_folder_write_mark(const struct work_folder *work, const char *path, int64_t time,
                                    struct error *err)
 {
+    struct file_access access = file_access_suspend();
     enum status status =
         path_exists(path) ? STATUS_OK : file_create(path, work->mark, strlen(work->mark), false, err);
     struct timespec date = {time / 1000000000, time % 1000000000};
     if (status == STATUS_OK && utimensat(AT_FDCWD, path, (struct timespec[]){date, date}, 0) != 0)
         status = error_set_errno(err, STATUS_FAILED, "write %s", path);
+    file_access_resume(access);
     return status;
 }
 
@@ -78,6 +108,7 @@ char *work_folder_keep(const struct work_folder *work, uint32_t job, FileList *p
 {
     char *folder = work_folder_job(work, job), *mark = numbered(work->marks, job);
     char *kept = string_format("%s/%u-XXXXXX", work->kept, job);
+    struct file_access access = file_access_suspend();
     bool has_folder = mkdtemp(kept) != NULL;
     char *files = path_join(kept, WORK_KEPT_FILES), *kept_mark = path_join(kept, WORK_KEPT_MARK);
     char *list = path_join(kept, WORK_KEPT_PENDING);
@@ -86,6 +117,7 @@ char *work_folder_keep(const struct work_folder *work, uint32_t job, FileList *p
     bool is_moved = has_folder && rename(folder, files) == 0;
     if (is_moved)
         rename(mark, kept_mark);
+    file_access_resume(access);
 
     free(is_moved ? folder : files);
     free(list);
@@ -99,10 +131,12 @@ void work_folder_remove(const struct work_folder *work, uint32_t job)
 {
     FAULT_POINT("remove");
     char *paths[] = {work_folder_job(work, job), numbered(work->marks, job), work_folder_scratch(work, job)};
+    struct file_access access = file_access_suspend();
     for (size_t i = 0; i < COUNT_OF(paths); i++) {
         path_remove(paths[i]);
         free(paths[i]);
     }
+    file_access_resume(access);
 }
 
 static void recover_earlier_work(struct work_folder *work)
@@ -138,12 +172,12 @@ static enum status claim(const char *root, struct error *err)
     if (status != STATUS_OK)
         return status;
     if (!folder_holds(root, MARKER_FILE) && folder_count(root, "@(" SUBFOLDERS ")") > 0)
-        return error_set(err, STATUS_INVALID,
-                         "--work: %s has a jobs, cache, marks, kept or scratch folder that is not a node's",
-                         root);
+        return error_set(
+            err, STATUS_INVALID,
+            "--work: %s has a jobs, cache, marks, kept, scratch or homes folder that is not a node's", root);
 
     char *marker = path_join(root, MARKER_FILE);
-    if (folder_count(root, "!(" SUBFOLDERS "|" MARKER_FILE ")") == 0)
+    if (holds_only_ours(root))
         chmod(root, S_IRWXU);
     if (!path_exists(marker))
         status = file_create(marker, "1\n", 2, false, err);
@@ -180,8 +214,8 @@ enum status work_folder_open(struct work_folder *work, const char *path, const s
         return status;
 
     work->is_temporary = !path;
-    char **folders[] = {&work->cache, &work->jobs, &work->marks, &work->kept, &work->scratch};
-    static const char *const names[] = {"cache", "jobs", "marks", "kept", "scratch"};
+    char **folders[] = {&work->cache, &work->jobs, &work->marks, &work->kept, &work->scratch, &work->homes};
+    static const char *const names[] = {"cache", "jobs", "marks", "kept", "scratch", "homes"};
     for (size_t i = 0; i < COUNT_OF(folders); i++) {
         *folders[i] = path_join(work->root, names[i]);
         status = status == STATUS_OK ? folder_make_private(*folders[i], err) : status;
@@ -203,8 +237,8 @@ void work_folder_close(struct work_folder *work)
 
     for (size_t i = 0; i < work->finished_count; i++)
         message_free(work->finished[i]);
-    void *parts[] = {work->root, work->cache,   work->jobs,    work->marks,
-                     work->kept, work->scratch, work->finished};
+    void *parts[] = {work->root, work->cache,   work->jobs,  work->marks,
+                     work->kept, work->scratch, work->homes, work->finished};
     for (size_t i = 0; i < COUNT_OF(parts); i++)
         free(parts[i]);
 }

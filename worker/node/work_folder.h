@@ -1,22 +1,25 @@
-/* A node's --work folder, which only its user can enter:
+/* A node's --work folder:
  *
  *     cache/           uploads, by their SHA-256
  *     jobs/N/          a job's working directory. What else a job makes in jobs/ is never touched.
  *     marks/N          names the job's cluster; changes before its time have been written back
  *     marks/N-W        worker W has finished, and the scheduler may not know
  *     kept/N-XXXXXX/   a working directory that was not written back: files/, mark and pending list
- *     scratch/         temporary files
+ *     scratch/N/       a job's temporary files
+ *     homes/OWNER/     for an owner who has no account here
  *
- * Any thread may use it once it is open. */
+ * Only the agent's user can enter it, until a job runs as another. Then others can pass through to what is
+ * theirs. Any thread may use it once it is open, and these functions have the agent's rights in any. */
 #pragma once
 
+#include "base/account.h"
 #include "base/string_list.h"
 #include "rpc/files/blobs.h"
 #include "rpc/proto/scheduler.pb-c.h"
 #include "rpc/transport/contact.h"
 
 struct work_folder {
-    char *root, *cache, *jobs, *marks, *kept, *scratch;
+    char *root, *cache, *jobs, *marks, *kept, *scratch, *homes;
     char mark[80]; /* a mark's contents: the layout's version, and a digest of the certificate */
     bool is_temporary;
     ActorId **finished; /* the workers that an earlier agent marked as finished */
@@ -35,6 +38,12 @@ void work_folder_close(struct work_folder *work);
 /* The caller frees each. */
 char *work_folder_job(const struct work_folder *work, uint32_t job);
 char *work_folder_scratch(const struct work_folder *work, uint32_t job);
+
+void work_folder_let_users_in(const struct work_folder *work);
+
+/* Creates the job's two folders, for that account or with NULL for the agent. */
+enum status work_folder_prepare(const struct work_folder *work, uint32_t job, const struct account *account,
+                                struct error *err);
 
 /* Records that every change before that time, in Unix nanoseconds, is with the scheduler. */
 enum status work_folder_mark(const struct work_folder *work, uint32_t job, int64_t time, struct error *err);

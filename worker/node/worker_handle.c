@@ -3,6 +3,7 @@
 #include "base/clock.h"
 #include "rpc/client/outbox.h"
 #include "rpc/proto/message.h"
+#include "worker/node/isolation.h"
 
 #include <netinet/in.h>
 #include <stdlib.h>
@@ -83,6 +84,7 @@ static void report_end(struct worker_handle *worker, ActorEnd *end)
     end->owes_files =
         worker->child && worker->dir && (worker->order->n_command > 0 || worker->dir->was_written);
     end->owes_checkpoint = owes_checkpoint(worker);
+    end->time = end->time ? end->time : clock_unix_microseconds();
 
     NodeReport message = NODE_REPORT__INIT;
     message.kind_case = NODE_REPORT__KIND_END;
@@ -129,9 +131,8 @@ static void try_exit(struct worker_handle *worker)
 
 static void begin_exit(struct worker_handle *worker)
 {
-    drain_outputs(worker);
     for (size_t i = 0; i < COUNT_OF(worker->outputs); i++)
-        output_pipe_close(&worker->outputs[i]);
+        output_pipe_finish(&worker->outputs[i]);
     child_destroy(worker->child);
     worker->child = NULL;
     worker->state = WORKER_EXITING;
@@ -271,6 +272,10 @@ static void start(struct worker_handle *worker)
         return;
     }
 
+    if (order->memory > 0)
+        memory_monitor_add(&agent->memory_monitor, &worker->child->memory, worker->child->supervisor,
+                           order->memory);
+
     struct installation *installation = &worker->child->installation;
     if (installation->is_pending) /* if it cannot be watched, each heartbeat reads it */
         watch_start(agent->loop, installation->fd, follow_installation, worker, &installation->watch, &err);
@@ -283,6 +288,17 @@ static void start(struct worker_handle *worker)
     }
 }
 
+static enum status create_dir(struct agent *agent, const SpawnOrder *order, struct working_dir **out,
+                              struct error *err)
+{
+    struct account account;
+    if (isolation_choose_account(agent->settings, agent->dir_settings.work, order->owner, &account, err) ==
+        STATUS_OK)
+        return working_dir_create(&agent->dir_settings, order->actor->job, account, out, err);
+    account_free(&account);
+    return STATUS_FAILED;
+}
+
 /* Leaves worker->dir NULL for as long as an earlier attempt is using the job's directory. */
 static enum status acquire_dir(struct worker_handle *worker, struct error *err)
 {
@@ -291,9 +307,7 @@ static enum status acquire_dir(struct worker_handle *worker, struct error *err)
     struct working_dir **link = &agent->dirs;
     while (*link && (*link)->job != order->actor->job)
         link = &(*link)->next;
-    if (!*link)
-        working_dir_create(&agent->dir_settings, order->actor->job, link, err);
-    if (!*link)
+    if (!*link && create_dir(agent, order, link, err) != STATUS_OK)
         return STATUS_FAILED;
 
     struct working_dir *dir = *link;
@@ -351,7 +365,11 @@ void worker_handle_spawn(struct agent *agent, const SpawnOrder *order)
     struct worker_handle *worker = *link = memory_new(1, sizeof *worker);
     *worker = (struct worker_handle){.agent = agent, .order = message_copy(order)};
     for (size_t i = 0; i < COUNT_OF(worker->outputs); i++)
-        worker->outputs[i] =
-            (struct output_pipe){agent->loop, &agent->scheduler, worker->order->actor, i > 0, .fd = -1};
+        worker->outputs[i] = (struct output_pipe){agent->loop,
+                                                  &agent->scheduler,
+                                                  worker->order->actor,
+                                                  i > 0,
+                                                  {worker->order->secret_env, worker->order->n_secret_env},
+                                                  .fd = -1};
     try_start(worker);
 }

@@ -27,6 +27,7 @@ struct agent {
     struct worker_handle *workers;
     struct dir_settings dir_settings; /* without a work folder if the scheduler is private */
     struct working_dir *dirs;
+    struct memory_monitor memory_monitor;
 };
 
 void worker_handle_spawn(struct agent *agent, const SpawnOrder *order);

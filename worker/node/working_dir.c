@@ -52,12 +52,12 @@ static int64_t fill(struct working_dir *dir)
     if (status != STATUS_OK)
         return DONE;
 
-    status = checkout(&dir->helper.client, work, &dir->origin, &dir->index, &dir->failure);
+    status = work_folder_prepare(work, dir->job, working_dir_account(dir), &dir->failure);
+    if (status == STATUS_OK)
+        status = checkout(&dir->helper.client, work, &dir->origin, &dir->index, &dir->failure);
     index_build(&dir->index, INT64_MAX, status == STATUS_OK);
     if (status == STATUS_OK)
         status = work_folder_mark(work, dir->job, before_now(), &dir->failure);
-    if (status == STATUS_OK)
-        status = folder_create(dir->scratch, &dir->failure);
 
     dir->is_filled = status == STATUS_OK;
     if (dir->is_filled) {
@@ -181,6 +181,7 @@ static void run(void *context)
 {
     struct working_dir *dir = context;
     struct helper_thread *helper = &dir->helper;
+    file_access_assume(working_dir_account(dir));
     pthread_mutex_lock(&helper->lock);
     for (enum dir_phase phase; (phase = dir->phase) != DIR_REMOVED && !helper->is_quitting;) {
         pthread_mutex_unlock(&helper->lock);
@@ -198,11 +199,12 @@ static void run(void *context)
     pthread_mutex_unlock(&helper->lock);
 }
 
-enum status working_dir_create(const struct dir_settings *settings, uint32_t job, struct working_dir **out,
-                               struct error *err)
+enum status working_dir_create(const struct dir_settings *settings, uint32_t job, struct account account,
+                               struct working_dir **out, struct error *err)
 {
     struct working_dir *dir = memory_new(1, sizeof *dir);
     dir->settings = settings;
+    dir->account = account;
     dir->index.root = dir->path = work_folder_job(settings->work, job);
     dir->is_kept = path_exists(dir->path);
     dir->scratch = work_folder_scratch(settings->work, job);
@@ -269,6 +271,7 @@ void working_dir_destroy(struct working_dir *dir)
     index_free(&dir->index);
     open_files_free(&dir->open_files);
     text_free(&dir->notes);
+    account_free(&dir->account);
     free(dir->scratch);
     free(dir->path);
     free(dir);

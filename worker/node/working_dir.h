@@ -28,6 +28,7 @@ struct working_dir {
     int64_t idle_since;
 
     char *path, *scratch;
+    struct account account; /* whose they are; zeroed if the agent's */
     struct open_files open_files;
     _Atomic enum dir_phase phase;
     atomic_bool was_written; /* its workers have changed something in it */
@@ -45,9 +46,15 @@ struct working_dir {
     int64_t written_back_at;
 };
 
-/* Borrows `settings`. On success the caller owns *out, which is CLOSED. */
-enum status working_dir_create(const struct dir_settings *settings, uint32_t job, struct working_dir **out,
-                               struct error *err);
+/* Borrows `settings`, and takes `account`. On success the caller owns *out, which is CLOSED. */
+enum status working_dir_create(const struct dir_settings *settings, uint32_t job, struct account account,
+                               struct working_dir **out, struct error *err);
+
+/* NULL if its job runs as the agent does, or if `dir` is NULL. */
+static inline const struct account *working_dir_account(const struct working_dir *dir)
+{
+    return dir && dir->account.name ? &dir->account : NULL;
+}
 
 void working_dir_open(struct working_dir *dir, uint32_t attempt, uint32_t rank);
 void working_dir_close(struct working_dir *dir);

@@ -13,7 +13,13 @@ async function get(path) {
   return response;
 }
 
-const getCluster = async () => (await get("api/cluster")).json();
+// Its `jobs` are in the order in which they are shown. One that was listed twice is given in its later state.
+async function getCluster() {
+  const { running, queued, ended, ...cluster } = await (await get("api/cluster")).json();
+  const latest = new Map([...queued, ...running, ...ended].map((job) => [job.id, job]));
+  return { ...cluster, jobs: [...running, ...queued, ...ended].filter((job) => latest.get(job.id) === job) };
+}
+
 const getLog = async (id, rank) => (await get(`api/jobs/${id}/logs/${rank}`)).text();
 const getDifferences = async (ids) => (await get(`api/differences?${queryOf("job", ids)}`)).json();
 

@@ -4,7 +4,8 @@ let ticked = []; // jobs' ids
 
 function jobDetail(job) {
   const progress = job.kind === "training" && job.step > 0 ? `, step ${figure(job.step)}` : "";
-  return job.reason ?? (job.ended ? job.kind : count(job.workers.length, "worker")) + progress;
+  const usual = (job.ended ? job.kind : count(job.workers.length, "worker")) + progress;
+  return `${job.owner} · ${job.reason ?? (presentFailure(job)?.summary || usual)}`;
 }
 
 function jobItem(job, isShown) {
@@ -12,7 +13,7 @@ function jobItem(job, isShown) {
   const tick = checkbox({ value: job.id, checked, disabled });
   tick.setAttribute("aria-label", `Compare job ${job.id}`);
   const heading = element("div", "row", element("span", "", jobTitle(job)), state(job.state));
-  const opener = link(`#${job.id}`, heading, element("div", "faint", jobDetail(job)));
+  const opener = link(`#${job.id}`, heading, element("div", "faint detail", jobDetail(job)));
   if (isShown) opener.setAttribute("aria-current", "true");
   return element("div", "job", element("label", "", tick), opener);
 }
@@ -24,23 +25,31 @@ function showCompareLink() {
 }
 
 function nodeCard(node) {
-  const room = (noun, all, free) =>
-    element("div", "room faint", `${all - free} of ${count(all, noun)}`, element("div", "bar", segment("", (all - free) / all)));
+  const room = (text, all, free) => element("div", "room faint", text, element("div", "bar", segment("", (all - free) / all)));
+  const counted = (noun, all, free) => room(`${figure(all - free)} of ${count(all, noun)}`, all, free);
+  const gib = (bytes) => figure(bytes / 2 ** 30, 3);
   const card = element("div", "", element("div", "row", element("span", "", node.name), state(node.state)));
   card.title = [node.address, ...node.labels, ...(node.reason ? [node.reason] : [])].join("\n");
-  if (node.gpus > 0) card.append(room("GPU", node.gpus, node.free_gpus));
-  if (node.cpus > 0) card.append(room("CPU", node.cpus, node.free_cpus));
+  if (node.down_since) {
+    card.append(element("div", "faint", `since ${moment(node.down_since)}: ${node.reason}`));
+    return card;
+  }
+
+  if (node.gpus > 0) card.append(counted("GPU", node.gpus, node.free_gpu_share));
+  if (node.cpus > 0) card.append(counted("CPU", node.cpus, node.free_cpus));
+  if (node.free_memory < node.memory) card.append(room(`${gib(node.memory - node.free_memory)} of ${gib(node.memory)} GiB`, node.memory, node.free_memory));
   return card;
 }
 
-function showCluster({ nodes, live, ended, job_count: all }, shownJobs) {
-  const total = (key) => sum(nodes.map((node) => node[key]));
-  const room = [count(nodes.length, "node"), count(total("gpus"), "GPU"), count(total("cpus"), "CPU")];
+function showCluster({ nodes, jobs, job_count: all }, shownJobs) {
+  const up = nodes.filter((node) => !node.down_since), total = (key) => sum(up.map((node) => node[key]));
+  const down = up.length < nodes.length ? `, ${figure(nodes.length - up.length)} more down` : "";
+  const room = [count(up.length, "node") + down, count(total("gpus"), "GPU"), count(total("cpus"), "CPU")];
   show("summary", [...room, count(all, "job")].join(" · "));
 
-  const hidden = all - live.length - ended.length;
+  const hidden = all - jobs.length;
   const note = all === 0 ? "None has been submitted." : hidden > 0 ? `${figure(hidden)} more; see troupe jobs` : "";
-  show("jobs", ...[...live, ...ended].map((job) => jobItem(job, shownJobs.includes(job.id))), element("p", "faint", note));
+  show("jobs", ...jobs.map((job) => jobItem(job, shownJobs.includes(job.id))), element("p", "faint", note));
   show("nodes", ...(nodes.length > 0 ? nodes.map(nodeCard) : [element("p", "faint", "None has joined.")]));
   byId("compare").hidden = all < 2;
   showCompareLink();

@@ -18,7 +18,13 @@ function duration(seconds) {
   return `${figure(Math.max(0, seconds) / size, 3)} ${unit}`;
 }
 
-const jobTitle = (job) => `${job.id}  ${job.name}`;
+const moment = (seconds) => new Date(1000 * seconds).toLocaleString(undefined, { dateStyle: "medium", timeStyle: "medium" });
+
+const jobTitle = (job) => `${job.id}  ${job.name}${"array_index" in job ? `[${job.array_index}]` : ""}`;
+
+// The failure that it has not got over, if any.
+const presentFailure = ({ failure, state }) =>
+  (failure && !failure.was_survived && !["succeeded", "cancelled"].includes(state) ? failure : null);
 
 // How long it has run, or has waited if it has not started.
 const jobTime = (job) => duration((job.ended ?? Date.now() / 1000) - (job.started ?? job.submitted));

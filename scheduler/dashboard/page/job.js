@@ -2,9 +2,10 @@
 
 const FIGURED_METRICS = ["loss", "val_loss"]; // their latest values are shown, plotted or not
 
-function describeMark(mark) {
-  const text = mark.workers ? `${count(mark.workers.length, "worker")}: ${mark.reason}` : "rolled back to here";
-  return { step: mark.step, time: mark.time, kind: mark.workers ? "regroup" : "rollback", text };
+function describeMark({ event, step, time, reason, ...mark }) {
+  if (event === "rollback") return { step, time, kind: event, text: "rolled back to here" };
+  if (event === "membership") return { step, time, kind: "regroup", text: `${count(mark.workers.length, "worker")}: ${reason}` };
+  return { time, kind: event, text: `${event}, with ${count(mark.world_size, "worker")} on ${mark.nodes.join(", ")}: ${reason}` };
 }
 
 function showFigures({ job, series, rate }) {
@@ -18,15 +19,35 @@ function showFigures({ job, series, rate }) {
     ...training,
     Workers: job.ended ? "–" : `${job.workers.length} of ${job.max_workers}`,
     Restarts: figure(job.restarts),
+    ...(job.kind === "command" && { Moves: figure(job.moves), Resizes: figure(job.resizes) }),
     [job.started ? "Run time" : "Waited"]: jobTime(job),
   };
   show("figures", ...Object.entries(figures).map(([name, value]) => element("div", "", element("dt", "", name), element("dd", "", value))));
+}
+
+// One that the job has got over comes after its figures, and is folded.
+function showFailure(job) {
+  const { failure } = job, isPresent = presentFailure(job);
+  const heading = (how) => `Rank ${failure.rank} ${how}, on node ${failure.node} at ${moment(failure.time)}: ${failure.summary || failure.cause}`;
+  const output = () => (failure.output ? element("pre", "", failure.output) : "");
+  show("failure", ...(isPresent ? [element("p", "failed", heading("failed first")), output()] : []));
+  byId("survived").hidden = !failure || Boolean(isPresent);
+  show("survived", ...(byId("survived").hidden ? [] : [element("summary", "faint", heading("had the latest failure")), output()]));
+}
+
+function showOrigin(job) {
+  const rerun = job.rerun_of ? [", as a rerun of ", link(`#${job.rerun_of}`, `job ${job.rerun_of}`)] : [];
+  const submitter = job.submitter && ` (${job.submitter})`;
+  show("origin", faint(`Submitted ${moment(job.submitted)} by ${job.owner}${submitter}`), element("span", "faint", ...rerun));
+  show("command", job.command);
 }
 
 function showHeader(view) {
   const { job } = view;
   show("title", element("div", "row", element("h3", "", jobTitle(job)), state(job.state)));
   show("why", element("span", job.state, job.error ?? job.reason ?? ""));
+  showFailure(job);
+  showOrigin(job);
   showFigures(view);
 }
 
@@ -75,5 +96,5 @@ function showJob(address, { views, metrics, log }) {
 
   byId("plots").hidden = view.job.kind !== "training";
   showPicker(address, views, metrics);
-  showCharts(jobCharts(view, metrics, marks), address.isLog);
+  showCharts(jobCharts(view, metrics, marks.filter((mark) => mark.step !== undefined)), address.isLog);
 }

@@ -14,7 +14,7 @@ function openPage(name) {
 // Returns the time until the next poll. An answer that is no longer wanted is not shown.
 async function poll(isWanted) {
   const address = readAddress(), name = address.isComparison ? "comparison" : "job", page = PAGES[name];
-  const cluster = await getCluster(), first = [...cluster.live, ...cluster.ended][0];
+  const cluster = await getCluster(), [first] = cluster.jobs;
   if (!isWanted()) return 0;
   if (address.isComparison) ticked = address.jobs;
   else if (address.jobs.length === 0 && first) address.jobs = [first.id];
