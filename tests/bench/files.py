@@ -4,6 +4,7 @@ import argparse
 import os
 import subprocess
 import tempfile
+import threading
 import time
 from collections import defaultdict
 from collections.abc import Iterator
@@ -32,6 +33,7 @@ class Cluster:
             try:
                 assert process.stderr
                 process.stderr.readline()  # it listens, or has joined
+                threading.Thread(target=process.stderr.read).start()  # or a full pipe would stop it
                 self.daemons[name] = process.pid
                 yield
             finally:
