@@ -32,7 +32,7 @@ char *job_explain(const JobInfo *job)
     if (!failure || strstr(why, failure->summary))
         return string_copy(why);
     if (strstr(why, failure->cause))
-        return string_format("%s: %s", why, failure->summary);
+        return string_format("%s; %s", failure->summary, why);
     return string_format("rank %" PRId64 ": %s; %s", failure->rank, failure->summary, why);
 }
 

@@ -104,7 +104,9 @@ static char *describe_command(const JobSpec *spec)
         const char *setting = source->settings[i];
         if (strncmp(setting + strspn(setting, " "), "env", strlen("env")) != 0) {
             text_add_shell_word(&line, "--set");
-            text_add_shell_word(&line, setting);
+            char *first_line = string_format("%.*s", (int)strcspn(setting, "\n"), setting);
+            text_add_shell_word(&line, first_line);
+            free(first_line);
         }
     }
     text_shorten(&line, MAX_BYTES);

@@ -28,7 +28,7 @@ def test_jobs_are_listed_with_who_when_and_what_and_filtered(cluster, project):
     assert rows[0] == "ID NAME OWNER STATE SUBMITTED TIME WORKERS STEP COMMAND WHY".split()
     assert rows[2][:4] == ["2", "train", f"admin ({getpass.getuser()})", "failed"]
     assert re.fullmatch(rf"{today} \d\d:\d\d", rows[2][4]) and rows[2][8] == "sh train.sh 3 'it'\\''s'"
-    assert cluster.json("status", 3)["command"] == "job.yaml --set 'optimizer.lr=0.5\n'"
+    assert cluster.json("status", 3)["command"] == "job.yaml --set optimizer.lr=0.5"
 
     assert ids(cluster, "--state", "failed,queued") == [2, 3]
     assert ids(cluster, "--name", "tr*") == [1, 2] and ids(cluster, "--name", "100%_[a]") == [4]

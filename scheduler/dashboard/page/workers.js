@@ -44,6 +44,7 @@ function showWorkers({ job, profiles, marks }) {
     const step = times ? ms(sum(Object.values(times))) : "";
     return row("td", [worker.rank, worker.node, device, worker.pid || "", condition, step, element("div", "bar", ...parts)]);
   });
+  byId("group").hidden = rows.length === 0;
   show("workers", row("th", ["Rank", "Node", "Device", "Process", "State", "Step", "Time by phase"]), ...rows);
   show("legend", ...(all.some(Boolean) ? PHASES.map((name) => legendItem(element("i", `key ${name}`), name)) : []));
 }
