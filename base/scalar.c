@@ -123,8 +123,9 @@ bool scalar_duration(const char *text, struct bounds bounds, int64_t *out, struc
             return true;
         }
     }
-    return error_set(err, false, "expected a time from %gs to %gs, such as 500ms, 10s or 2m, found %s",
-                     bounds.least / 1e3, bounds.most / 1e3, format_quoted(text).string);
+    return error_set(err, false, "expected a time from %s to %s, such as 500ms, 10s, 2m or 1.5h, found %s",
+                     format_duration(bounds.least / 1e3).string, format_duration(bounds.most / 1e3).string,
+                     format_quoted(text).string);
 }
 
 bool scalar_bytes(const char *text, int64_t *out, struct error *err)

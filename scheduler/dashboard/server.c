@@ -185,11 +185,9 @@ static void handle(struct evhttp_request *request, void *context)
         refuse(
             &answer, UNAUTHORIZED,
             "This needs the link that `troupe dashboard` prints, or the header Authorization: Bearer TOKEN.");
-    else if (status != STATUS_OK)
-        refuse_with_error(&answer, status, &err);
     else if (!(evhttp_request_get_command(request) & (EVHTTP_REQ_GET | EVHTTP_REQ_HEAD)))
         refuse(&answer, HTTP_BADMETHOD, "The dashboard is read-only.");
-    else if ((status = route(&server->views, uri, &answer, &err)) != STATUS_OK)
+    else if (status != STATUS_OK || (status = route(&server->views, uri, &answer, &err)) != STATUS_OK)
         refuse_with_error(&answer, status, &err);
     send_answer(request, &answer);
     text_free(&answer.body);

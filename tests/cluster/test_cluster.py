@@ -1,7 +1,7 @@
 """A cluster's commands, its trust and its durability."""
 
-import json
 import hashlib
+import json
 import os
 import resource
 import shutil

@@ -1,4 +1,4 @@
-"""What tells a user what has happened: the first failure, a command's attempts, merged logs and lost nodes."""
+"""What shows what has happened: the first failure, a command's attempts, merged logs and lost nodes."""
 
 import datetime
 import re

@@ -288,15 +288,17 @@ static void start(struct worker_handle *worker)
     }
 }
 
-static enum status create_dir(struct agent *agent, const SpawnOrder *order, struct working_dir **out,
-                              struct error *err)
+/* NULL after a failure. */
+static struct working_dir *create_dir(struct agent *agent, const SpawnOrder *order, struct error *err)
 {
     struct account account;
+    struct working_dir *dir = NULL;
     if (isolation_choose_account(agent->settings, agent->dir_settings.work, order->owner, &account, err) ==
         STATUS_OK)
-        return working_dir_create(&agent->dir_settings, order->actor->job, account, out, err);
-    account_free(&account);
-    return STATUS_FAILED;
+        working_dir_create(&agent->dir_settings, order->actor->job, account, &dir, err);
+    else
+        account_free(&account);
+    return dir;
 }
 
 /* Leaves worker->dir NULL for as long as an earlier attempt is using the job's directory. */
@@ -307,7 +309,7 @@ static enum status acquire_dir(struct worker_handle *worker, struct error *err)
     struct working_dir **link = &agent->dirs;
     while (*link && (*link)->job != order->actor->job)
         link = &(*link)->next;
-    if (!*link && create_dir(agent, order, link, err) != STATUS_OK)
+    if (!*link && !(*link = create_dir(agent, order, err)))
         return STATUS_FAILED;
 
     struct working_dir *dir = *link;
