@@ -115,7 +115,7 @@ bool scalar_duration(const char *text, struct bounds bounds, int64_t *out, struc
     char numeral[NUMERAL_MAX];
     const char *unit = take_numeral(text, numeral);
     unit += *unit == ' ';
-    for (size_t i = 0; i < COUNT_OF(units); i++) {
+    for (size_t i = bounds.needs_unit; i < COUNT_OF(units); i++) {
         double value;
         if (strcasecmp(unit, units[i].name) == 0 && numeral_value(numeral, &value) &&
             within(value * units[i].milliseconds, bounds)) {

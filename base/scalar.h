@@ -10,8 +10,9 @@
 /* An infinite `most` is no limit. */
 struct bounds {
     double least, most;
-    bool above; /* `least` itself is excluded */
-    bool below; /* `most` itself is excluded */
+    bool above;      /* `least` itself is excluded */
+    bool below;      /* `most` itself is excluded */
+    bool needs_unit; /* of a time */
 };
 
 /* Takes 1000, 1_000 and 1e3. */
@@ -23,7 +24,8 @@ bool scalar_number(const char *text, struct bounds bounds, double *out, struct e
 /* true, yes, on and their opposites, in any letter case. */
 bool scalar_boolean(const char *text, bool *out, struct error *err);
 
-/* A number with ms, s, m, h or d; a bare one is seconds. Both it and `bounds` are in milliseconds. */
+/* A number with ms, s, m, h or d; a bare one is seconds, if `bounds` allow one. Both it and `bounds` are in
+ * milliseconds. */
 bool scalar_duration(const char *text, struct bounds bounds, int64_t *out, struct error *err);
 
 /* A number with K, M, G or T, which may go on with i, B or iB, and always counts in 1,024s. A bare one is

@@ -61,6 +61,7 @@ const struct flag_rule flags[FLAG_COUNT] = {
     [FLAG_LIMIT] = {"--limit", "N",
                     "of those that have ended, the newest N, or all; 100 unless there is --json"},
     [FLAG_ADMIN] = {"--admin", NULL, "gives the token an administrator's rights"},
+    [FLAG_FORCE] = {"--force", NULL, "kills them at once, with no checkpoint"},
     [FLAG_JSON] = {"--json", NULL, "prints JSON"},
     [FLAG_MARKDOWN] = {"--markdown", NULL, "prints a Markdown table"},
     [FLAG_UNDO] = {"--undo", NULL, "lets the node take work again"},

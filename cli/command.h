@@ -38,6 +38,7 @@ enum flag {
     FLAG_OWNER,
     FLAG_LIMIT,
     FLAG_ADMIN,
+    FLAG_FORCE,
     FLAG_JSON,
     FLAG_MARKDOWN,
     FLAG_UNDO,

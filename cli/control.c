@@ -13,7 +13,7 @@ static enum status cancel(struct remote *remote, struct error *err)
     Cancellation cancellation = CANCELLATION__INIT;
     cancellation.job = remote->job;
     cancellation.reason = "cancelled by `troupe cancel`";
-    cancellation.grace_ms = -1;
+    cancellation.grace_ms = remote->arguments->values[FLAG_FORCE] ? 0 : -1;
     return remote_request(remote, "Cancel", &cancellation, err);
 }
 
@@ -107,12 +107,12 @@ static enum status remove_node(struct remote *remote, struct error *err)
 
 const struct command command_cancel = {
     .name = "cancel",
-    .usage = "JOB...",
+    .usage = "JOB... [--force]",
     .summary = "stops jobs",
     .details =
         "Training stops after a checkpoint, however long that takes. A command gets SIGTERM, and SIGKILL\n"
         "after recovery.stop_timeout. What either has written is kept.",
-    .flags = TAKES(CLUSTER),
+    .flags = TAKES(FORCE) | TAKES(CLUSTER),
     .operand_count = 1,
     .takes_more_operands = true,
     .act = cancel_all,

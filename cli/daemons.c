@@ -10,7 +10,7 @@
 #include "rpc/client/cluster_file.h"
 #include "rpc/job/job.h"
 #include "scheduler/scheduler.h"
-#include "worker/node/agent.h"
+#include "worker/node/isolation.h"
 
 #include <ctype.h>
 #include <stdio.h>
@@ -155,6 +155,8 @@ static enum status choose_isolation(const struct arguments *arguments, struct ag
     int64_t first = FIRST_UID;
     enum status status =
         argument_integer("--first-uid", values[FLAG_FIRST_UID], 1000, INT32_MAX / 2, &first, err);
+    if (isolates)
+        isolation_prepare();
     settings->first_uid = isolates ? (uid_t)first : 0;
     settings->cluster_file = values[FLAG_CLUSTER] ? values[FLAG_CLUSTER] : getenv("TROUPE_CLUSTER");
     return status;

@@ -8,7 +8,6 @@
 #include "rpc/job/owner_settings.h"
 #include "rpc/proto/message.h"
 
-#include <ctype.h>
 #include <inttypes.h>
 #include <stdio.h>
 #include <stdlib.h>
@@ -62,8 +61,7 @@ static enum status read_since(const char *text, double *out, struct error *err)
     int64_t ago_ms;
     if (read_date(text, out))
         return STATUS_OK;
-    if (isalpha((unsigned char)text[strlen(text) - 1]) &&
-        scalar_duration(text, (struct bounds){.most = 1e15}, &ago_ms, err)) {
+    if (scalar_duration(text, (struct bounds){.most = 1e15, .needs_unit = true}, &ago_ms, err)) {
         *out = clock_unix_seconds() - (double)ago_ms / 1e3;
         return STATUS_OK;
     }

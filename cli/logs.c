@@ -129,11 +129,11 @@ static void release_lines(struct merger *merger, int64_t until)
     }
 }
 
-/* Unless it follows the job, the lines that have no ending are yet to come. */
+/* Unless it follows the job, the lines that have no ending are yet to come, and a tail waits for them. */
 static void take_completion(void *context, int64_t until)
 {
     struct merger *merger = context;
-    if (until < INT64_MAX || merger->watching.follows)
+    if ((until < INT64_MAX && !merger->is_tailing) || merger->watching.follows)
         release_lines(merger, until);
     if (until == INT64_MAX && merger->watching.follows) {
         print_tail(merger);

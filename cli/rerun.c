@@ -15,6 +15,7 @@
 struct rerun {
     struct remote *remote;
     const JobSpec *original;
+    const char *other_owner; /* empty if the job is the caller's */
     FileList *uploads;
     JobSpec *job;
     struct diagnostics diagnostics;
@@ -36,6 +37,7 @@ static void parse_again(struct rerun *rerun)
                             settings.count,   source->n_command > 0 ? command.items : NULL,
                             source->home};
     rerun->job = job_parse(&text, &rerun->diagnostics);
+    rerun->diagnostics.file = NULL; /* which is on another machine */
     strings_free(&command);
     strings_free(&settings);
 }
@@ -102,6 +104,17 @@ static void point_at_uploads(struct rerun *rerun)
 
 /* Flags */
 
+/* Or whoever wrote the job would choose which of an administrator's variables it gets. */
+static void check_secrets_are_offered(struct rerun *rerun)
+{
+    const JobSpec *job = rerun->job;
+    for (size_t i = 0; *rerun->other_owner && i < job->n_secrets; i++)
+        if (!strings_have(&rerun->remote->arguments->lists[FLAG_SECRET], job->secrets[i]))
+            diagnostics_add(&rerun->diagnostics, "secrets",
+                            "the job is %s's, who could read your %s; name it with --secret if you mean that",
+                            rerun->other_owner, format_quoted(job->secrets[i]).string);
+}
+
 /* The scheduler has the values of the job's --env, and fills in each that is only named. */
 static void take_environment(struct rerun *rerun)
 {
@@ -112,6 +125,7 @@ static void take_environment(struct rerun *rerun)
         secrets_add(job, rerun->original->secrets[i]);
 
     preflight_take_flags(job, rerun->remote->arguments, &rerun->diagnostics);
+    check_secrets_are_offered(rerun);
     secrets_take(job, &rerun->diagnostics);
     env_check(job, false, &rerun->diagnostics);
 }
@@ -125,6 +139,9 @@ static enum status choose_resumed(struct rerun *rerun, struct error *err)
         return STATUS_OK;
     }
 
+    if (strcmp(from, "none") == 0)
+        return STATUS_OK;
+
     struct job_ids found = {0};
     enum status status = jobs_find(&rerun->remote->client, from, NAMES_NEWEST, false, &found, err);
     rerun->job->resumed_job = found.count > 0 ? found.items[0] : 0;
@@ -132,7 +149,7 @@ static enum status choose_resumed(struct rerun *rerun, struct error *err)
     return status == STATUS_OK ? status : error_wrap(err, status, "--resume");
 }
 
-/* One job of an array keeps its index. */
+/* One job of an array keeps its index, and stays in that array. */
 static Submission *describe(const struct rerun *rerun, const Submission *original)
 {
     Submission *submission = submission_of_job(rerun->job, rerun->job);
@@ -172,7 +189,7 @@ static enum status rerun_job(struct remote *remote, struct error *err)
         return status;
 
     const Submission *original = reply;
-    struct rerun rerun = {remote, .original = original->spec};
+    struct rerun rerun = {remote, original->spec, .other_owner = original->owner};
     FileQuery query = FILE_QUERY__INIT;
     query.source = FILE_SOURCE__UPLOADS;
     query.job = remote->job;
@@ -194,8 +211,8 @@ const struct command command_rerun = {
     .summary = "queues a job again, with the same code and files, and prints the new id",
     .details =
         "Submits the code, files, keys and --env values of an earlier job again, from any machine. It starts from\n"
-        "where that one started, unless --resume names a job to go on from. Secrets are not kept, so export them\n"
-        "again.",
+        "where that one started, unless --resume names a job to go on from, or is none. Secrets are not kept, so\n"
+        "export them again.",
     .flags = TAKES(JOB_NAME) | TAKES(SET) | TAKES(ENV) | TAKES(SECRET) | TAKES(RESUME) | TAKES(AFTER) |
              TAKES(ARRAY) | TAKES(WAIT) | TAKES(CLUSTER),
     .operand_count = 1,

@@ -11,6 +11,12 @@
 
 enum { JOB_MAX_ARRAY = 10000 };
 
+/* A bare number is minutes to Slurm, and seconds in our other keys. */
+#define JOB_TIME_LIMITS \
+    { \
+        .least = 100, .most = 365 * 86400e3, .needs_unit = true \
+    }
+
 /* The source that `predict --input` names has this key in --set, and in errors. */
 #define JOB_INPUT_KEY "input"
 

@@ -1,6 +1,7 @@
 #include "rpc/job/keys.h"
 
 #include "base/memory.h"
+#include "rpc/job/job.h"
 #include "rpc/job/values.h"
 #include "rpc/proto/message.h"
 
@@ -36,7 +37,7 @@ const struct key job_keys[] = {
      .help = "What a node must have been given with --label; the node of `run` has only troupe.kernels"},
     {"priority", &key_integer, "0", FROM(-1000000, 1000000),
      .help = "Higher runs first, and takes room from lower"},
-    {"time_limit", &key_duration, NULL, .bounds = {.least = 100, .most = 365 * 86400e3},
+    {"time_limit", &key_duration, NULL, .bounds = JOB_TIME_LIMITS,
      .help = "Running time after which the job is cancelled, with a checkpoint if it trains"},
     {"command", &key_words, NULL,
      .help = "A program and its arguments, to run in place of a model"},

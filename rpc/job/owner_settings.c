@@ -2,6 +2,7 @@
 
 #include "base/path.h"
 #include "base/scalar.h"
+#include "rpc/job/job.h"
 #include "rpc/proto/message.h"
 
 #include <fnmatch.h>
@@ -41,8 +42,7 @@ static bool set_string(char **field, const char *value)
 static bool set_time(OwnerSettings *settings, const char *value, struct error *err)
 {
     int64_t milliseconds = 0;
-    bool is_good = !value || scalar_duration(value, (struct bounds){.least = 100, .most = 365 * 86400e3},
-                                             &milliseconds, err);
+    bool is_good = !value || scalar_duration(value, (struct bounds)JOB_TIME_LIMITS, &milliseconds, err);
     settings->time_limit_case =
         value ? OWNER_SETTINGS__TIME_LIMIT_SECONDS : OWNER_SETTINGS__TIME_LIMIT__NOT_SET;
     settings->seconds = (double)milliseconds / 1e3;

@@ -54,6 +54,11 @@ static size_t find(const struct pattern *pattern, const char *bytes, size_t size
     return at;
 }
 
+static void write_mask(const struct pattern *pattern, struct text *out)
+{
+    text_printf(out, "[secret %.*s]", (int)strcspn(pattern->secret, "="), pattern->secret);
+}
+
 size_t secrets_mask(struct strings secrets, const char *bytes, size_t size, bool is_last, struct text *out)
 {
     struct patterns patterns = list_patterns(secrets);
@@ -73,17 +78,38 @@ size_t secrets_mask(struct strings secrets, const char *bytes, size_t size, bool
         text_append(out, bytes + done, at - done);
         is_over = !first || at + first->size > size;
         if (!is_over)
-            text_printf(out, "[secret %.*s]", (int)strcspn(first->secret, "="), first->secret);
+            write_mask(first, out);
         done = is_over ? at : at + first->size;
     }
     free(patterns.items);
     return done;
 }
 
+static size_t common_length(const struct pattern *pattern, const char *string)
+{
+    size_t length = 0;
+    while (length < pattern->size && string[length] == pattern->bytes[length])
+        length++;
+    return length;
+}
+
 char *secrets_mask_string(struct strings secrets, const char *string)
 {
+    struct patterns patterns = list_patterns(secrets);
     struct text masked = {0};
-    secrets_mask(secrets, string, strlen(string), true, &masked);
+    for (size_t longest; *string; string += longest) {
+        const struct pattern *found = NULL;
+        longest = 1;
+        for (size_t i = 0; i < patterns.count; i++) {
+            size_t length = common_length(&patterns.items[i], string);
+            if (length >= SHORTEST && length > longest) {
+                found = &patterns.items[i];
+                longest = length;
+            }
+        }
+        found ? write_mask(found, &masked) : text_append(&masked, string, 1);
+    }
+    free(patterns.items);
     return masked.data ? masked.data : string_copy("");
 }
 

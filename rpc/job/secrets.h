@@ -19,7 +19,8 @@ void secrets_take(JobSpec *job, struct diagnostics *diagnostics);
  * `is_last`, it stops before what may be the start of a value. Returns how many bytes it has taken. */
 size_t secrets_mask(struct strings secrets, const char *bytes, size_t size, bool is_last, struct text *out);
 
-/* The same for a whole string. The caller frees the result. */
+/* The same for a message, which may have been cut short. So it masks the start of a value too. The caller
+ * frees the result. */
 char *secrets_mask_string(struct strings secrets, const char *string);
 
 static inline struct strings secrets_of(const JobSpec *job)

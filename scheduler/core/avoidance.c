@@ -44,6 +44,7 @@ static void announce(struct step *step, uint32_t job, uint32_t node, const struc
 void avoidance_begin_for_all(struct step *step, uint32_t node, char *cause)
 {
     struct failure_record *record = &step->core->nodes[node].record;
+    step->core->nodes[node].failed_array = 0;
     record_failure(record, step->now, cause);
     if (record->avoided_until)
         return;
@@ -63,18 +64,6 @@ static bool may_avoid_another(const struct core *core)
     return usable > 1 && (avoided == 0 || (avoided + 1) * NODES_PER_AVOIDED <= usable);
 }
 
-static void count_failed_job(struct step *step, const struct core_worker *worker, const char *cause)
-{
-    struct failure_record *record = &step->core->nodes[worker->node].record;
-    if (step->now - record->failed_at > record->back_off_ms + HEALTHY_MS)
-        record->failures = record->back_offs = 0;
-    record->failed_at = step->now;
-    if (++record->failures >= JOBS_IN_A_ROW && may_avoid_another(step->core))
-        avoidance_begin_for_all(step, worker->node,
-                                string_format("%u jobs in a row have failed here; in job %u, %s",
-                                              record->failures, worker->job->id, cause));
-}
-
 void avoidance_note_success(struct core_node *node)
 {
     node->record.failures = node->record.back_offs = 0;
@@ -84,6 +73,34 @@ static void end_for_all(struct core *core, uint32_t node)
 {
     core->nodes[node].record.avoided_until = 0;
     capacity_update(core, node);
+}
+
+/* An array that fails on two nodes is wrong itself. If it has, this forgives the others, and returns true. */
+static bool forgive_for_array(struct core *core, uint32_t node, uint32_t array)
+{
+    bool fails_elsewhere = false;
+    for (uint32_t other = 0; array && other < core->node_count; other++) {
+        if (other != node && core->nodes[other].failed_array == array) {
+            avoidance_note_success(&core->nodes[other]);
+            end_for_all(core, other);
+            fails_elsewhere = true;
+        }
+    }
+    return fails_elsewhere;
+}
+
+static void count_failed_job(struct step *step, const struct core_worker *worker, const char *cause)
+{
+    struct failure_record *record = &step->core->nodes[worker->node].record;
+    if (step->now - record->failed_at > record->back_off_ms + HEALTHY_MS)
+        record->failures = record->back_offs = 0;
+    record->failed_at = step->now;
+    if (!forgive_for_array(step->core, worker->node, worker->job->demand.array) &&
+        ++record->failures >= JOBS_IN_A_ROW && may_avoid_another(step->core))
+        avoidance_begin_for_all(step, worker->node,
+                                string_format("%u jobs in a row have failed here; in job %u, %s",
+                                              record->failures, worker->job->id, cause));
+    step->core->nodes[worker->node].failed_array = worker->job->demand.array;
 }
 
 /* By one job */

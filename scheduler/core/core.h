@@ -214,6 +214,7 @@ struct core_node {
     uint64_t faulty_gpus; /* a worker has had a device fault on each, so they are given out last */
     struct core_worker *workers;
     struct failure_record record; /* which counts jobs */
+    uint32_t failed_array;        /* that the latest of those was in, or 0 */
     uint32_t mark;                /* scratch, and 0 between events */
 };
 

@@ -34,6 +34,9 @@ static void explain_queued(const struct core *core, const struct core_job *job, 
         text_printf(out, ", and even with nothing running the cluster's nodes have room for %" PRId64, total);
     else if (!job_fits(&job->shape->free, job))
         text_printf(out, ", and there is room for %" PRId64 " now", capacity_for(job));
+    for (size_t i = 0; !job_fits(&job->shape->free, job) && i < core->node_count; i++)
+        if (core->nodes[i].record.avoided_until && job->shape->nodes[i].has_labels)
+            text_printf(out, "; all jobs avoid node %s for now", core->nodes[i].name);
     if (total >= job->demand.min_workers && ahead)
         text_printf(out, "; job %u goes first", ahead->id);
 }

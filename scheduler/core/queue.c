@@ -113,7 +113,7 @@ static bool is_unfair_to_pass(const struct reservation *reservation, const struc
 {
     const struct demand *waiting = &reservation->job->demand, *passing = &job->demand;
     return reservation->exclusive_until && passing->owner != waiting->owner &&
-           passing->priority == waiting->priority && (passing->gpus > 0 || waiting->gpus == 0);
+           passing->priority == waiting->priority && !passing->gpus == !waiting->gpus;
 }
 
 void reservations_tick(struct step *step)

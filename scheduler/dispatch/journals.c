@@ -4,7 +4,7 @@
 #include "rpc/job/secrets.h"
 #include "scheduler/dispatch/subscribers.h"
 
-#include <string.h>
+#include <stdlib.h>
 
 void job_record(struct scheduler *scheduler, struct job *job, Record *const *records, size_t count)
 {
@@ -26,9 +26,9 @@ void job_log(struct scheduler *scheduler, struct job *job, uint32_t journal, str
 void job_note(struct scheduler *scheduler, struct job *job, uint32_t rank, const char *what)
 {
     struct text line = {0};
-    text_printf(&line, "[troupe: rank %u ", rank);
-    secrets_mask(secrets_of(job->submission->spec), what, strlen(what), true, &line);
-    text_printf(&line, "]\n");
+    char *masked = secrets_mask_string(secrets_of(job->submission->spec), what);
+    text_printf(&line, "[troupe: rank %u %s]\n", rank, masked);
+    free(masked);
     job_log(scheduler, job, journal_of_rank(rank, job_is_command(job)),
             (struct log_entry){line.data, line.length, clock_unix_microseconds()});
     text_free(&line);

@@ -72,7 +72,7 @@ static enum status store_submissions(struct scheduler *scheduler, Submission **e
     *first = (uint32_t)last + 1;
 
     for (size_t i = 0; status == STATUS_OK && i < count; i++) {
-        if (each[i]->array)
+        if (each[i]->array && !(each[i]->rerun_of && each[i]->array->first_job))
             each[i]->array->first_job = *first;
         struct encrypted_submission stored;
         submission_encrypt(&scheduler->key, each[i], true, &stored);

@@ -209,7 +209,7 @@ static enum status check_keys(struct attach_call *call)
 
     status = check_checkpoint_dir(call->scheduler, *resolved, &call->err);
     return status == STATUS_OK
-               ? owner_check_checkpoint_dir(call->scheduler->owners[call->job->owner], *resolved, &call->err)
+               ? owner_check_keys(call->scheduler->owners[call->job->owner], *resolved, &call->err)
                : status;
 }
 

@@ -8,7 +8,7 @@
 #include <math.h>
 
 /* The scheduler reads and writes there as its own user, who can reach every owner's results. */
-enum status owner_check_checkpoint_dir(const StoredOwner *owner, const JobSpec *spec, struct error *err)
+static enum status check_checkpoint_dir(const StoredOwner *owner, const JobSpec *spec, struct error *err)
 {
     const char *dir = spec->checkpoint ? spec->checkpoint->dir : "", *root = owner->settings->checkpoint_root;
     if (!*dir || owner->is_administrator ||
@@ -22,6 +22,17 @@ enum status owner_check_checkpoint_dir(const StoredOwner *owner, const JobSpec *
                      "checkpoint.dir: leave it out, or have an administrator give you a folder with "
                      "`troupe owner %s checkpoint_root=DIR`",
                      owner->name);
+}
+
+enum status owner_check_keys(const StoredOwner *owner, const JobSpec *spec, struct error *err)
+{
+    enum { LONGEST_STOP_SECONDS = 600 };
+    if (owner->settings->time_limit_case &&
+        spec->recovery->stop_timeout > LONGEST_STOP_SECONDS * INT64_C(1000))
+        return error_set(err, STATUS_INVALID,
+                         "recovery.stop_timeout: may be at most %s, since %s has a time limit",
+                         format_duration(LONGEST_STOP_SECONDS).string, owner->name);
+    return check_checkpoint_dir(owner, spec, err);
 }
 
 static enum status check_size(const StoredOwner *owner, const JobSpec *spec, struct error *err)
@@ -56,5 +67,5 @@ enum status owner_admit(const StoredOwner *owner, JobSpec *spec, struct error *e
                          owner->name, settings->priority);
 
     enum status status = check_size(owner, spec, err);
-    return status == STATUS_OK ? owner_check_checkpoint_dir(owner, spec, err) : status;
+    return status == STATUS_OK ? owner_check_keys(owner, spec, err) : status;
 }

@@ -9,4 +9,4 @@
 enum status owner_admit(const StoredOwner *owner, JobSpec *spec, struct error *err);
 
 /* Part of that, which a program's keywords must pass too. */
-enum status owner_check_checkpoint_dir(const StoredOwner *owner, const JobSpec *spec, struct error *err);
+enum status owner_check_keys(const StoredOwner *owner, const JobSpec *spec, struct error *err);

@@ -56,6 +56,8 @@ enum status rerun_complete(const struct scheduler *scheduler, Submission *submis
     if (status == STATUS_OK)
         status = original_restore_uploads(results, original, uploads, err);
 
+    if (submission->array && submission->array->first_job)
+        submission->array->first_job = original->array ? original->array->first_job : 0;
     MESSAGE_CLEAR(submission, files);
     free(submission->files);
     submission->files = original->files;
@@ -101,6 +103,9 @@ static void read_original(void *context)
 static void answer(void *context)
 {
     struct original_call *call = context;
+    if (call->status == STATUS_OK &&
+        strcmp(call->original->owner, call_owner(call->scheduler, call->stream)->name) == 0)
+        message_set_string(&call->original->owner, string_copy(""));
     if (call->status == STATUS_OK)
         stream_send(call->stream, call->original);
     call_finish(call->stream, call->status, &call->err);

@@ -33,13 +33,12 @@ static bool has_raised(const struct worker *worker)
 static void quote_output(FailureInfo *failure, const struct worker *worker)
 {
     const struct text *errors = &worker->last_output[1];
-    struct excerpt excerpt =
-        last_output_excerpt(errors->length > 0 ? errors : &worker->last_output[0], has_raised(worker));
+    struct excerpt excerpt = last_output_excerpt(&worker->last_output[0], errors, has_raised(worker));
 
     /* What a process printed before it was killed says nothing of why. */
     int signal = exit_signal(worker->exit_code);
-    bool has_said_why =
-        has_raised(worker) || (errors->length > 0 && (!signal || signal == SIGABRT) && worker->ended_at);
+    bool has_said_why = has_raised(worker) || ((errors->length > 0 || excerpt.names_error) &&
+                                               (!signal || signal == SIGABRT) && worker->ended_at);
     if (!has_said_why || strstr(failure->cause, excerpt.summary))
         *excerpt.summary = '\0';
 
@@ -61,21 +60,26 @@ void failure_note_survival(struct job *job)
         job->failure->was_survived = true;
 }
 
-/* The words are those of the C library, Gloo and NCCL. */
+/* The words are those of the C library, Gloo, NCCL and PyTorch. */
 static bool has_lost_peer(const FailureInfo *failure)
 {
-    static const char *const signs[] = {"Connection reset by peer", "Connection closed by peer",
-                                        "Broken pipe", "remote process exited"};
+    static const char *const signs[] = {
+        "Connection reset by peer", "Connection closed by peer", "Broken pipe",
+        "remote process exited",    "Timed out waiting",         "collective operation timeout",
+        "torch.distributed.Dist"};
     for (size_t i = 0; i < COUNT_OF(signs); i++)
         if (strstr(failure->summary, signs[i]))
             return true;
     return false;
 }
 
+/* A worker that we have stopped did not fail, unless it had raised and its peer missed it. Programs print
+ * tracebacks and go on, as when an optional import fails. */
 static bool came_before(const FailureInfo *later, const struct worker *worker, const FailureInfo *known)
 {
-    bool was_stopped = worker && exit_signal(worker->exit_code) == SIGTERM && !has_raised(worker);
-    if (was_stopped || (has_lost_peer(later) && !has_lost_peer(known)))
+    bool was_stopped = worker && exit_signal(worker->exit_code) == SIGTERM;
+    if ((was_stopped && !(has_raised(worker) && has_lost_peer(known))) ||
+        (has_lost_peer(later) && !has_lost_peer(known)))
         return false;
     bool is_favoured = has_lost_peer(known) && !has_lost_peer(later);
     return later->time < known->time + (is_favoured ? EXIT_TO_NOTICE_US / 1e6 : 0);

@@ -6,6 +6,7 @@
 
 #include <ctype.h>
 #include <fnmatch.h>
+#include <stdlib.h>
 #include <string.h>
 
 #define TRACEBACK "Traceback (most recent call last):"
@@ -72,25 +73,50 @@ static size_t find_exception(const struct strings *lines, size_t *header)
     return at > 0 ? at : lines->count;
 }
 
-struct excerpt last_output_excerpt(const struct text *kept, bool has_traceback)
+static bool names_error(const char *line)
+{
+    return strstr(line, "ERROR") ||
+           fnmatch("*@(error|fatal|critical):*", line, FNM_EXTMATCH | FNM_CASEFOLD) == 0;
+}
+
+static void quote_lines(const struct strings *lines, size_t first, size_t end, struct text *out)
+{
+    for (size_t i = first; i < end; i++)
+        text_printf(out, "%s\n", lines->items[i]);
+}
+
+/* The last lines follow a traceback too, since the program may have gone on from it. */
+static struct excerpt excerpt_of(const struct text *kept, bool has_traceback)
 {
     struct strings lines = split_lines(kept);
     size_t first = 0, key = has_traceback ? find_exception(&lines, &first) : lines.count, end = lines.count;
-    if (key < lines.count) {
-        end = size_min(end, key + LAST_LINES);
-        first = size_max(first, end - size_min(end, TRACEBACK_LINES));
-    } else {
-        while (end > 0 && !*lines.items[end - 1])
-            end--;
-        first = end - size_min(end, LAST_LINES);
-        key = end - 1;
-    }
+    while (end > 0 && !*lines.items[end - 1])
+        end--;
 
     struct text shown = {0};
-    for (size_t i = first; i < end; i++)
-        text_printf(&shown, "%s\n", lines.items[i]);
+    size_t last = end - size_min(end, LAST_LINES);
+    if (key < lines.count) {
+        size_t quoted = size_min(end, key + LAST_LINES);
+        quote_lines(&lines, size_max(first, quoted - size_min(quoted, TRACEBACK_LINES)), quoted, &shown);
+        text_printf(&shown, "%s", last > quoted ? "...\n" : "");
+        last = size_max(last, quoted);
+    }
+    quote_lines(&lines, last, end, &shown);
+
+    bool ends_in_error = end > 0 && names_error(lines.items[end - 1]);
+    key = key < lines.count && !ends_in_error ? key : end - 1;
     struct excerpt excerpt = {shown.data ? shown.data : string_copy(""),
-                              string_copy(end > 0 ? without_rank(lines.items[key]) : "")};
+                              string_copy(end > 0 ? without_rank(lines.items[key]) : ""), ends_in_error};
     strings_free(&lines);
     return excerpt;
+}
+
+struct excerpt last_output_excerpt(const struct text *output, const struct text *errors, bool has_traceback)
+{
+    struct excerpt both[] = {excerpt_of(errors, has_traceback), excerpt_of(output, has_traceback)};
+    bool takes_output =
+        errors->length == 0 || (!has_traceback && both[1].names_error && !both[0].names_error);
+    free(both[!takes_output].lines);
+    free(both[!takes_output].summary);
+    return both[takes_output];
 }

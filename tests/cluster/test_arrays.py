@@ -7,7 +7,7 @@ from harness import until_exists
 def test_an_array_has_a_job_for_each_index_and_runs_so_many_at_once(cluster):
     cluster.add_node("a", 4)
     go = cluster.home / "go"
-    script = f"echo $TROUPE_ARRAY_INDEX; {until_exists(go)}; [ $TROUPE_ARRAY_INDEX != 20 ]"
+    script = f"echo $TROUPE_ARRAY_INDEX; {until_exists(go)}; [ $TROUPE_ARRAY_INDEX$MENDED != 20 ]"
     jobs = cluster.submit_array("1,10-30:10%2", script, "--name", "sweep")
     jobs[1].await_state("running")
     cluster.kill_scheduler()
@@ -21,6 +21,13 @@ def test_an_array_has_a_job_for_each_index_and_runs_so_many_at_once(cluster):
     assert cluster.troupe("wait", "sweep", status=1).stderr.count("failed") == 1
     assert [job.log(0) for job in jobs] == ["1\n", "10\n", "20\n", "30\n"]
     assert cluster.rerun("sweep[10]").finish().log(0) == "10\n"
+    assert "job 3 failed" in cluster.troupe("wait", "sweep", status=1).stderr
+    mended = cluster.rerun("sweep[20]", "--env", "MENDED=1")
+    cluster.troupe("wait", "sweep")
+    assert cluster.json("status", "sweep[20]")["id"] == mended.id
+    assert "several jobs are named" in cluster.troupe("remove", "sweep[20]", status=1).stderr
+    cluster.troupe("remove", "sweep")
+    assert [job["name"] for job in cluster.json("jobs")] == ["sh"]
 
 
 @pytest.mark.parametrize(

@@ -62,6 +62,16 @@ def test_status_leads_with_the_rank_that_failed_first(cluster):
         assert "ValueError" in run.stdout + run.stderr
 
 
+def test_a_traceback_that_a_rank_went_on_from_is_not_the_cause(cluster):
+    cluster.add_node("a", 2)
+    log = cluster.state / "jobs/1/logs/rank-0.err"
+    script = f"""[ $RANK = 0 ] && {{ {sys.executable} -c 'import optional'; exec sleep 600; }}
+        until grep -qs optional.$ {log}; do sleep 0.01; done; printf early; echo the cause >&2; exit 1"""
+    job = cluster.submit_script(2, script).finish(1)
+    assert [job.status()["failure"][key] for key in ("rank", "summary")] == [1, "the cause"]
+    assert "exited with status 1" in cluster.troupe("logs", job.id, "--rank", 1, "--tail", 1).stdout
+
+
 def test_the_page_leads_with_it_too(cluster, site, page):
     crash(cluster)
     page.goto(site.link)

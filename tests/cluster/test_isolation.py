@@ -8,7 +8,7 @@ import tempfile
 from pathlib import Path
 
 import pytest
-from harness import SANITIZED, TROUPE_WITH_FAULTS, contents, until_exists
+from harness import SANITIZED, TROUPE_WITH_FAULTS, after, contents, until_exists
 
 pytestmark = pytest.mark.skipif(os.geteuid() != 0, reason="it needs root")
 
@@ -86,6 +86,11 @@ def test_a_job_is_refused_if_it_could_read_the_clusters_token(public, cluster):
     exposed.chmod(0o644)
     job = cluster.add_owner("ann").submit_script(1, f"cat {exposed}").finish(1)
     assert "`chmod 600` that file" in job.status()["error"] and not job.log(0)
+
+
+def test_a_job_inherits_no_file_that_the_agent_was_started_with(public, cluster):
+    cluster.add_node("a", 1, "--work", public / "work", prefix=after(f"exec 7<{cluster.file}"))
+    assert not cluster.add_owner("ann").submit_script(1, "cat <&7").finish(1).log(0)
 
 
 def test_the_administrator_is_told_of_a_node_that_does_not_isolate(cluster):

@@ -52,6 +52,7 @@ def test_a_training_job_gives_what_submit_would_with_those_settings(cluster, pro
     assert cluster.rerun(first.id, optimizer={"name": "sgd"}).finish().model_bytes() == other.model_bytes()
     longer = cluster.rerun(first.id, "--resume", first.id, trainer__max_epochs=3).finish()
     assert longer.column("step") == [9, 10, 11, 12]
+    assert cluster.rerun(longer.id, "--resume", "none").finish().column("step") == list(range(1, 13))
     for setting, why in [
         ("optimizer.lr=fast", "optimizer.lr: expected a number"),
         ("data.val.x=new.npy", "'new.npy' is not among the job's files"),

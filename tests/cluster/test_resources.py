@@ -1,11 +1,13 @@
 """`time_limit`, `resources.memory` and fractions of a GPU."""
 
 import contextlib
+import signal
 import sqlite3
 import sys
+import time
 
 from calls import message
-from harness import ENDLESS, wait_until
+from harness import ENDLESS, until_exists, wait_until
 
 # Forked children share the pages of the first 100 MiB.
 HOG = """
@@ -42,6 +44,34 @@ def test_a_time_limit_ends_in_a_checkpoint_that_a_rerun_goes_on_from(cluster):
 
     rest = cluster.rerun(job.id, "--resume", job.id, trainer__max_steps=job.step() + 2)
     assert rest.finish().column("step") == [job.step() + 1, job.step() + 2]
+
+
+def test_a_job_that_finished_while_the_scheduler_was_away_has_succeeded(cluster):
+    node, go = cluster.add_node("a"), cluster.home / "go"
+    job = cluster.submit_script(1, f"echo up; {until_exists(go)}", time_limit="1h")
+    job.await_log("up")
+    cluster.kill_scheduler()
+    go.touch()
+    wait_until(lambda: len(node.processes()) == 1, "it has finished")
+    add_running_time(cluster, 3600)
+    node.process.send_signal(signal.SIGSTOP)
+    cluster.start_scheduler()
+    wait_until(lambda: job.status()["workers"] and time.time() > job.status()["started"] + 1, "it has ticked")
+    node.process.send_signal(signal.SIGCONT)
+    job.finish()
+
+
+def test_a_job_cannot_stay_by_ignoring_the_signal(cluster):
+    ann, stubborn = cluster.add_owner("ann"), "trap '' TERM; echo up; exec sleep 600"
+    cluster.add_node("a", 1, "--no-isolation")
+    job = ann.submit_script(1, stubborn, recovery__stop_timeout="24h")
+    job.await_log("up")
+    cluster.troupe("cancel", job.id)
+    cluster.troupe("cancel", job.id, "--force")
+    job.finish(1)
+    assert "such as 500ms" in cluster.troupe("owner", "ann", "time_limit=90", status=2).stderr
+    cluster.troupe("owner", "ann", "time_limit=90m")
+    assert "stop_timeout: may be at most 10m" in ann.troupe("rerun", job.id, status=2).stderr
 
 
 def test_the_time_in_the_queue_does_not_count_and_an_owner_has_a_default(cluster):

@@ -54,6 +54,13 @@ def test_a_rerun_needs_it_again(cluster, monkeypatch):
     assert "KEY is not set here; export it first" in cluster.troupe("rerun", 1, status=2).stderr
 
 
+def test_an_administrators_rerun_gives_another_owner_no_secret_unasked(cluster):
+    job = cluster.add_owner("ann").submit_script(9, "true", secrets=["KEY"])
+    assert "the job is ann's, who could read your 'KEY'" in cluster.troupe("rerun", job.id, status=2).stderr
+    assert cluster.rerun(job.id, "--secret", "KEY").status()["owner"] == "ann"
+    assert "no job 'sh' of your own" in cluster.troupe("remove", "sh", status=1).stderr
+
+
 def test_run_masks_it_too(project):
     run = project.command(
         "run", "-n", 1, "--secret", "KEY", "--out", "out", "--", "sh", "-c", SAYS_IT

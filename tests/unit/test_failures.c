@@ -194,6 +194,19 @@ SCENARIO(wrong_jobs_cannot_empty_the_cluster)
     assert_int_equal(core_job(&sim->core, wide)->state, JOB_RUNNING);
 }
 
+SCENARIO(an_array_is_kept_off_a_node_only_until_it_fails_on_another)
+{
+    add_nodes(sim, 1, 1); /* the better fit */
+    add_nodes(sim, 1, 2);
+    for (uint32_t job = 1; job <= 12; job++) {
+        SUBMIT(KIND_COMMAND, .array = 1);
+        simulation_settle(sim);
+        kill_worker(sim, job, 0);
+        assert_int_equal(sim->core.nodes[0].record.avoided_until || sim->core.nodes[1].record.avoided_until,
+                         job == 3);
+    }
+}
+
 SCENARIO(a_process_that_cannot_be_killed_is_given_up)
 {
     add_nodes(sim, 1, 1);
@@ -340,6 +353,7 @@ int main(void)
         SCENARIO_TEST(kills_on_all_nodes_alike_single_out_none),
         SCENARIO_TEST(a_job_that_crashes_everywhere_fails),
         SCENARIO_TEST(wrong_jobs_cannot_empty_the_cluster),
+        SCENARIO_TEST(an_array_is_kept_off_a_node_only_until_it_fails_on_another),
         SCENARIO_TEST(a_process_that_cannot_be_killed_is_given_up),
         SCENARIO_TEST(each_sign_of_a_stall_shortens_the_time_that_a_worker_has),
         SCENARIO_TEST(a_worker_whose_gpu_fails_is_replaced_on_another_gpu),

@@ -11,6 +11,18 @@
 #include <sys/stat.h>
 #include <unistd.h>
 
+void isolation_prepare(void)
+{
+    struct strings open_files = {0};
+    folder_list("/proc/self/fd", "*", &open_files);
+    for (size_t i = 0; i < open_files.count; i++) {
+        int fd = (int)strtol(open_files.items[i], NULL, 10);
+        if (fd > STDERR_FILENO)
+            fcntl(fd, F_SETFD, FD_CLOEXEC);
+    }
+    strings_free(&open_files);
+}
+
 static enum status invent_account(const struct agent_settings *node, const struct work_folder *work,
                                   const JobOwner *owner, struct account *out, struct error *err)
 {

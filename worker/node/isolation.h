@@ -10,6 +10,9 @@
 #include "worker/node/agent.h"
 #include "worker/node/work_folder.h"
 
+/* Keeps the files that the agent was started with from reaching any job. */
+void isolation_prepare(void);
+
 /* Leaves *out zeroed if the job runs as the agent does. The caller calls account_free, even after a failure.
  */
 enum status isolation_choose_account(const struct agent_settings *node, const struct work_folder *work,
