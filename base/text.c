@@ -71,6 +71,13 @@ void text_free(struct text *text)
     *text = (struct text){0};
 }
 
+char *text_release(struct text *text)
+{
+    char *string = text->data ? text->data : string_copy("");
+    *text = (struct text){0};
+    return string;
+}
+
 void text_shorten(struct text *text, size_t length)
 {
     if (text->length <= length)

@@ -33,6 +33,9 @@ const char *text_string(const struct text *text);
 /* Leaves the text empty and ready. */
 void text_free(struct text *text);
 
+/* Empties it, and returns what it held, which is never NULL. The caller frees that. */
+char *text_release(struct text *text);
+
 /* Appends a space unless the text is empty, and then the word, quoted if a shell would not take it as it is.
  */
 void text_add_shell_word(struct text *text, const char *word);

@@ -158,7 +158,7 @@ static enum status choose_isolation(const struct arguments *arguments, struct ag
     if (isolates)
         isolation_prepare();
     settings->first_uid = isolates ? (uid_t)first : 0;
-    settings->cluster_file = values[FLAG_CLUSTER] ? values[FLAG_CLUSTER] : getenv("TROUPE_CLUSTER");
+    settings->cluster_file = cluster_file_choose(values[FLAG_CLUSTER]);
     return status;
 }
 

@@ -40,16 +40,20 @@ static enum status ask(struct client *client, JobFilter filter, bool needs_many,
 static enum status list_named(struct client *client, const char *name, enum job_naming naming,
                               bool needs_many, JobList **out, struct error *err)
 {
+    static const struct {
+        bool are_own, of_actors;
+    } searches[] = {{true, false}, {true, true}, {false, false}, {false, true}};
+
     JobFilter filter = JOB_FILTER__INIT;
     filter.name = (char *)name;
     enum status status = STATUS_OK;
-    for (int try = 0;
-         status == STATUS_OK && try < (naming == NAMES_ONLY ? 2 : 4) && !(*out && (*out)->n_jobs > 0);
-         try++) {
-        filter.are_own = try < 2;
-        filter.of_actors = try % 2;
+    for (size_t i = 0; i < COUNT_OF(searches) && (searches[i].are_own || naming != NAMES_ONLY); i++) {
+        filter.are_own = searches[i].are_own;
+        filter.of_actors = searches[i].of_actors;
         message_free(*out);
         status = ask(client, filter, needs_many, out, err);
+        if (status != STATUS_OK || (*out)->n_jobs > 0)
+            break;
     }
     return status;
 }

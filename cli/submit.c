@@ -83,7 +83,7 @@ static enum status queue(struct remote *remote, Submission *submission, struct e
     exit_on_interrupt_saying("troupe: interrupted; " CLIENT_MAY_BE_QUEUED "\n");
     enum status status = client_submit(&remote->client, submission, &remote->job, err);
     remote->jobs.count = 0;
-    for (size_t i = 0; status == STATUS_OK && i < (submission->array ? submission->array->n_indices : 1); i++)
+    for (size_t i = 0; status == STATUS_OK && i < submission_count_jobs(submission); i++)
         printf("%u\n", *APPEND(remote->jobs.items, remote->jobs.count) = remote->job + (uint32_t)i);
     if (status == STATUS_OK && (fflush(stdout) != 0 || ferror(stdout)))
         status = error_set_errno(err, STATUS_FAILED, "job %u is queued, but its id could not be written",

@@ -20,7 +20,7 @@ static void blank_controls(struct text *text, const char *spared)
 static void add_cell(struct table *table, struct text cell)
 {
     blank_controls(&cell, "");
-    strings_add(&table->cells, cell.data ? cell.data : string_copy(""));
+    strings_add(&table->cells, text_release(&cell));
 }
 
 struct table table_with_header(const char *titles)

@@ -75,5 +75,10 @@ enum status client_ask_about_job(struct client *client, const char *method, uint
  * job is a rerun. The jobs of an array follow *job. */
 enum status client_submit(struct client *client, Submission *submission, uint32_t *job, struct error *err);
 
+static inline size_t submission_count_jobs(const Submission *submission)
+{
+    return submission->array ? submission->array->n_indices : 1;
+}
+
 /* The results' job.yaml is `described`. The caller calls message_free. */
 Submission *submission_of_job(const JobSpec *spec, const JobSpec *described);

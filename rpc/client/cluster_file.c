@@ -42,9 +42,14 @@ static enum status read_contact(const struct node *document, struct contact *out
     return status;
 }
 
+const char *cluster_file_choose(const char *path)
+{
+    return path ? path : getenv("TROUPE_CLUSTER");
+}
+
 enum status cluster_file_read(const char *path, struct contact *out, struct error *err)
 {
-    path = path ? path : getenv("TROUPE_CLUSTER");
+    path = cluster_file_choose(path);
     if (!path || !*path)
         return error_set(err, STATUS_INVALID,
                          "which cluster? Give --cluster, or set TROUPE_CLUSTER, to the " CLUSTER_FILE_NAME

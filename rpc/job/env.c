@@ -8,7 +8,7 @@
 
 #define NAME_CHARACTERS "ABCDEFGHIJKLMNOPQRSTUVWXYZabcdefghijklmnopqrstuvwxyz0123456789_"
 
-static bool is_named(const char *entry, const char *name, size_t length)
+bool env_is_named(const char *entry, const char *name, size_t length)
 {
     return strcspn(entry, "=") == length && strncmp(entry, name, length) == 0;
 }
@@ -21,7 +21,7 @@ bool env_is_name(const char *name, size_t length)
 static const char *look_up(const struct strings *changes, const char *name, size_t length)
 {
     for (size_t i = changes->count; i-- > 0;)
-        if (is_named(changes->items[i], name, length))
+        if (env_is_named(changes->items[i], name, length))
             return changes->items[i][length] ? changes->items[i] + length + 1 : NULL;
 
     char *copy = string_format("%.*s", (int)length, name);
@@ -40,7 +40,7 @@ static enum status expand(const char *entry, const struct strings *changes, stru
         bool has_braces = strncmp(at, "${", 2) == 0, is_escaped = strncmp(at, "$${", 3) == 0;
         const char *name = at + 1 + has_braces;
         size_t length = *at == '$' ? strspn(name, NAME_CHARACTERS) : 0;
-        bool is_own = is_named(entry, name, length);
+        bool is_own = env_is_named(entry, name, length);
         if (length == 0 || (has_braces ? name[length] != '}' : !is_own)) {
             text_append(out, at + is_escaped, 1 + is_escaped);
             at += is_escaped ? 3 : 1;
@@ -75,13 +75,13 @@ static const char *why_forbidden(const JobSpec *job, const char *entry, bool run
                                                  "WORLD_SIZE",   "LOCAL_WORLD_SIZE", "GROUP_WORLD_SIZE",
                                                  "TROUPE_WORKER"};
     for (size_t i = 0; job->n_command > 0 && i < COUNT_OF(rank_variables); i++)
-        if (is_named(entry, rank_variables[i], strlen(rank_variables[i])))
+        if (env_is_named(entry, rank_variables[i], strlen(rank_variables[i])))
             return "is set by troupe for each rank";
 
     static const char gpus[] = "CUDA_VISIBLE_DEVICES";
     bool may_choose_gpus = job->resources->gpus == 0 && ((runs_here && job->n_command > 0) ||
                                                          strcmp(entry + strcspn(entry, "="), "=") == 0);
-    return is_named(entry, gpus, strlen(gpus)) && !may_choose_gpus
+    return env_is_named(entry, gpus, strlen(gpus)) && !may_choose_gpus
                ? "is set by troupe, to the GPUs that the job is given; ask for them with resources.gpus"
                : NULL;
 }
@@ -110,7 +110,7 @@ static void remove_named(char **entries, size_t *count, const char *name, size_t
 {
     size_t kept = 0;
     for (size_t i = 0; i < *count; i++) {
-        if (is_named(entries[i], name, length))
+        if (env_is_named(entries[i], name, length))
             free(entries[i]);
         else
             entries[kept++] = entries[i];

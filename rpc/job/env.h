@@ -11,6 +11,9 @@
  * PATH=bin:$PATH. */
 enum status env_expand(char *const *entries, size_t count, struct strings *changes, struct error *err);
 
+/* Whether NAME=VALUE, or NAME alone, has those bytes as its name. */
+bool env_is_named(const char *entry, const char *name, size_t length);
+
 /* Whether those bytes are letters, digits and _ alone. */
 bool env_is_name(const char *name, size_t length);
 

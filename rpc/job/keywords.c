@@ -27,7 +27,7 @@ static char *value_of(const JobSpec *job, const struct key *key)
 {
     struct text value = {0};
     key->type->write(key, key_field(key, (ProtobufCMessage *)job), &value); /* no section is missing */
-    return value.data ? value.data : string_copy("");
+    return text_release(&value);
 }
 
 /* Advice */

@@ -75,7 +75,7 @@ static char *expand(const char *lines)
         }
         free(name);
     }
-    return out.data ? out.data : string_copy("");
+    return text_release(&out);
 }
 
 /* Paths */

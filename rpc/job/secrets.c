@@ -95,6 +95,9 @@ static size_t common_length(const struct pattern *pattern, const char *string)
 
 char *secrets_mask_string(struct strings secrets, const char *string)
 {
+    if (secrets.count == 0) /* as for most jobs */
+        return string_copy(string);
+
     struct patterns patterns = list_patterns(secrets);
     struct text masked = {0};
     for (size_t longest; *string; string += longest) {
@@ -110,7 +113,7 @@ char *secrets_mask_string(struct strings secrets, const char *string)
         found ? write_mask(found, &masked) : text_append(&masked, string, 1);
     }
     free(patterns.items);
-    return masked.data ? masked.data : string_copy("");
+    return text_release(&masked);
 }
 
 static bool is_in(char *secret, const char *bytes, size_t size)

@@ -24,7 +24,7 @@ char *string_valid_utf8(const char *string)
     return copy;
 }
 
-static void write_string(const char *string, struct text *out)
+void string_write_json(const char *string, struct text *out)
 {
     char *valid = string_valid_utf8(string);
     json_t *value = json_string_nocheck(valid);
@@ -65,7 +65,7 @@ static void write_list(const ProtobufCMessage *message, const ProtobufCFieldDesc
     for (size_t i = 0; i < *(const size_t *)member(message, field->quantifier_offset); i++) {
         text_printf(out, "%s", i ? ", " : "");
         if (field->type == PROTOBUF_C_TYPE_STRING)
-            write_string(items[i], out);
+            string_write_json(items[i], out);
         else if (field->type == PROTOBUF_C_TYPE_INT64)
             text_printf(out, "%" PRId64, ((const int64_t *)(const void *)items)[i]);
         else
@@ -95,7 +95,7 @@ static void write_fields(const ProtobufCMessage *message, const char *separator,
         else if (field->type == PROTOBUF_C_TYPE_MESSAGE)
             message_write_json(*(ProtobufCMessage *const *)value, out);
         else
-            write_string(*(char *const *)value, out);
+            string_write_json(*(char *const *)value, out);
     }
 }
 

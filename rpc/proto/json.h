@@ -4,8 +4,12 @@
 #include "base/text.h"
 #include "rpc/proto/executor.pb-c.h"
 
-/* Appends an object. Its fields are int64, double, string, and lists of int64s, strings or such messages. */
+/* Appends an object. Its fields are int64, double, bool, string, such messages, and lists of int64s, strings
+ * or such messages. */
 void message_write_json(const void *message, struct text *out);
+
+/* Appends it in quotes, made valid as by string_valid_utf8. */
+void string_write_json(const char *string, struct text *out);
 
 /* Appends a line of events.jsonl, or nothing for a record of a kind that this release does not know. */
 void record_write_json(const Record *record, struct text *out);

@@ -210,7 +210,7 @@ double curve_rate(const struct curve *curve)
         return NAN;
     struct span latest = series_tail(curve->series[RATE], LATEST_SPANS);
 
-    double idle = (double)clock_unix_microseconds() / 1e6 - curve->time;
+    double idle = clock_unix_seconds() - curve->time;
     double step_seconds = latest.weight / (double)(latest.last - latest.first + 1);
     return idle > PATIENCE_SECONDS + PATIENCE_STEPS * step_seconds ? 0 : latest.sum / latest.weight;
 }

@@ -1,11 +1,8 @@
 #include "scheduler/dashboard/json_values.h"
 
-#include "base/memory.h"
 #include "rpc/proto/json.h"
 
-#include <jansson.h>
 #include <math.h>
-#include <stdlib.h>
 
 void write_json_number(const char *before, double number, struct text *out)
 {
@@ -17,11 +14,7 @@ void write_json_number(const char *before, double number, struct text *out)
 
 void write_json_string(const char *before, const char *string, struct text *out)
 {
-    char *valid = string ? string_valid_utf8(string) : NULL;
-    json_t *value = valid ? json_string_nocheck(valid) : json_null();
-    char *literal = memory_require(json_dumps(value, JSON_ENCODE_ANY));
-    text_printf(out, "%s%s", before, literal);
-    free(literal);
-    json_decref(value);
-    free(valid);
+    text_printf(out, "%s%s", before, string ? "" : "null");
+    if (string)
+        string_write_json(string, out);
 }

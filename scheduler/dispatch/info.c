@@ -110,7 +110,7 @@ static char *describe_command(const JobSpec *spec)
         }
     }
     text_shorten(&line, MAX_BYTES);
-    return line.data ? line.data : string_copy("");
+    return text_release(&line);
 }
 
 static void describe_origin(const Submission *submission, JobInfo *info)

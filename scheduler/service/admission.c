@@ -1,6 +1,7 @@
 #include "scheduler/service/admission.h"
 
 #include "base/file.h"
+#include "rpc/client/client.h"
 #include "rpc/job/owner_settings.h"
 #include "rpc/proto/message.h"
 #include "scheduler/driver/decide.h"

@@ -1,5 +1,6 @@
 #include "scheduler/service/reruns.h"
 
+#include "rpc/job/env.h"
 #include "rpc/proto/message.h"
 #include "scheduler/service/access.h"
 #include "scheduler/storage/original.h"
@@ -29,8 +30,7 @@ static enum status fill_passed_env(JobSpec *spec, const JobSpec *original, struc
             continue;
 
         while (at < original->n_passed_env &&
-               (strcspn(original->passed_env[at], "=") != length ||
-                memcmp(original->passed_env[at], spec->passed_env[i], length) != 0))
+               !env_is_named(original->passed_env[at], spec->passed_env[i], length))
             at++;
         if (at == original->n_passed_env)
             return error_set(err, STATUS_INVALID, "--env %s: the job had no such variable",

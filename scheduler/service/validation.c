@@ -2,6 +2,7 @@
 
 #include "base/file.h"
 #include "base/string_map.h"
+#include "rpc/client/client.h"
 #include "rpc/files/blobs.h"
 #include "rpc/job/job.h"
 #include "rpc/proto/message.h"

@@ -107,11 +107,6 @@ bool job_check_write(struct scheduler *scheduler, struct job *job, enum status s
  * newest checkpoint, as after a rollback. */
 enum status job_continue_results(struct job *job, struct error *err);
 
-static inline size_t submission_count_jobs(const Submission *submission)
-{
-    return submission->array ? submission->array->n_indices : 1;
-}
-
 /* Or of a placement group. */
 static inline bool submission_is_of_actor(const Submission *submission)
 {

@@ -36,7 +36,7 @@ static char *clean_line(const char *line, const char *end)
             text_append(&clean, c, 1);
     }
     text_shorten(&clean, LINE_BYTES);
-    return clean.data ? clean.data : string_copy("");
+    return text_release(&clean);
 }
 
 static struct strings split_lines(const struct text *kept)
@@ -105,7 +105,7 @@ static struct excerpt excerpt_of(const struct text *kept, bool has_traceback)
 
     bool ends_in_error = end > 0 && names_error(lines.items[end - 1]);
     key = key < lines.count && !ends_in_error ? key : end - 1;
-    struct excerpt excerpt = {shown.data ? shown.data : string_copy(""),
+    struct excerpt excerpt = {text_release(&shown),
                               string_copy(end > 0 ? without_rank(lines.items[key]) : ""), ends_in_error};
     strings_free(&lines);
     return excerpt;
