@@ -2,7 +2,8 @@
 troupe_library(core
   SOURCES core/attempts.c core/avoidance.c core/blame.c core/cancellation.c core/capacity.c core/core.c
           core/elastic_commands.c core/explain.c core/fair_share.c core/group.c core/lifecycle.c core/limits.c
-          core/partitions.c core/preempt.c core/programs.c core/queue.c core/stalls.c core/stragglers.c core/training.c
+          core/nodes.c core/partitions.c core/preempt.c core/programs.c core/queue.c core/stalls.c core/stragglers.c
+          core/training.c
   USES base)
 
 troupe_library(scheduler_storage

@@ -24,6 +24,11 @@ struct effect *emit(struct step *step, enum effect_kind kind, const struct core_
 /* The job will be stored, and reconciled before the step ends. */
 void job_touch(struct step *step, struct core_job *job);
 
+/* nodes.c */
+void node_take_join(struct step *step, const struct event *event);
+void node_take_event(struct step *step, const struct event *event); /* any other about a node */
+void nodes_tick(struct step *step);
+
 /* lifecycle.c: what jobs of every kind go through. Each frees the string that it is given. */
 void job_launch(struct step *step, struct core_job *job, size_t first_new);
 void job_reconcile(struct step *step, struct core_job *job);
