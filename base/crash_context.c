@@ -1,12 +1,8 @@
 #include "base/crash_context.h"
 
 #include "base/memory.h"
-#include "base/signals.h"
 
 #include <fcntl.h>
-#include <signal.h>
-#include <stdio.h>
-#include <stdlib.h>
 #include <string.h>
 #include <sys/mman.h>
 #include <unistd.h>
@@ -76,40 +72,4 @@ enum status crash_context_adopt(int fd, struct error *err)
     close(fd);
     ours = page;
     return STATUS_OK;
-}
-
-static void report_crash(int number)
-{
-    if (!ours->who[0]) { /* our own bug, so leave a core file */
-        raise(number);
-        return;
-    }
-
-    const char *parts[] = {"troupe: ", ours->who,           ours->hook[0] ? ": hook " : "",
-                           ours->hook, " crashed with SIG", signal_name(number),
-                           "\n"};
-    for (size_t i = 0; i < COUNT_OF(parts); i++)
-        if (write(STDERR_FILENO, parts[i], strlen(parts[i])) < 0)
-            break;
-    _exit(2);
-}
-
-static void report_exit(void)
-{
-    if (!ours->who[0])
-        return;
-    fprintf(stderr, "troupe: %s%s%s called exit\n", ours->who, ours->hook[0] ? ": hook " : "", ours->hook);
-    _exit(2);
-}
-
-void crash_context_report_crashes(void)
-{
-    atexit(report_exit);
-    static char stack[64 << 10];
-    sigaltstack(&(stack_t){.ss_sp = stack, .ss_size = sizeof stack}, NULL);
-
-    static const int crashes[] = {SIGSEGV, SIGBUS, SIGFPE, SIGILL, SIGABRT, SIGTRAP};
-    struct sigaction action = {.sa_handler = report_crash, .sa_flags = SA_ONSTACK | SA_RESETHAND};
-    for (size_t i = 0; i < COUNT_OF(crashes); i++)
-        sigaction(crashes[i], &action, NULL);
 }

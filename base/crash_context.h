@@ -28,6 +28,3 @@ void crash_context_describe(const struct crash_context *view, struct text *out);
 
 /* The child's side. Closes `fd`. */
 enum status crash_context_adopt(int fd, struct error *err);
-
-/* For a process with no parent that watches it: prints a crash inside a plugin, and exits with status 2. */
-void crash_context_report_crashes(void);

@@ -14,7 +14,7 @@
 #include <sys/stat.h>
 #include <unistd.h>
 
-static enum status map_open_file(int fd, const char *path, struct mapping *out, struct error *err)
+enum status file_map_open(int fd, const char *path, struct mapping *out, struct error *err)
 {
     struct stat info;
     if (fstat(fd, &info) != 0)
@@ -38,8 +38,20 @@ enum status file_map(const char *path, struct mapping *out, struct error *err)
     if (fd < 0)
         return error_set_errno(err, STATUS_INVALID, "%s", path);
 
-    enum status status = map_open_file(fd, path, out, err);
+    enum status status = file_map_open(fd, path, out, err);
     close(fd);
+    return status;
+}
+
+enum status file_create_unnamed(const char *folder, int *fd, struct error *err)
+{
+    char *path = path_join(folder, "troupe-XXXXXX");
+    *fd = mkostemp(path, O_CLOEXEC);
+    enum status status =
+        *fd >= 0 ? STATUS_OK : error_set_errno(err, STATUS_FAILED, "create a file in %s", folder);
+    if (*fd >= 0)
+        unlink(path);
+    free(path);
     return status;
 }
 

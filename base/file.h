@@ -18,6 +18,9 @@ struct mapping {
 /* Maps a regular file for reading. Processes that map one file share its pages. */
 enum status file_map(const char *path, struct mapping *out, struct error *err);
 
+/* The same for one that is open. `path` is only for the error. */
+enum status file_map_open(int fd, const char *path, struct mapping *out, struct error *err);
+
 /* Accepts a zeroed mapping. */
 void file_unmap(struct mapping *mapping);
 
@@ -39,6 +42,9 @@ enum status file_write(int fd, const char *path, const void *bytes, size_t size,
 
 /* Creates the file, which must not exist. With `is_durable`, it is on the disk when this returns. */
 enum status file_create(const char *path, const void *bytes, size_t size, bool is_durable, struct error *err);
+
+/* Opens an empty file for reading and writing, which is gone once it is closed. */
+enum status file_create_unnamed(const char *folder, int *fd, struct error *err);
 
 /* Appends all of the bytes or none, so that a full disk leaves no half line. Creates the file and its folder
  * if necessary, and sets *size to the file's size. */

@@ -2,19 +2,17 @@
 
 #include "base/memory.h"
 
-#include <fcntl.h>
 #include <stdlib.h>
 #include <sys/mman.h>
-#include <unistd.h>
 
 enum status spool_open(struct spool *spool, struct error *err)
 {
-    char *path = path_join(path_temporary(), "troupe-XXXXXX");
-    int fd = mkostemp(path, O_CLOEXEC);
-    spool->file = fd >= 0 && unlink(path) == 0 ? fdopen(fd, "w+") : NULL;
-    free(path);
-    if (!spool->file)
-        return error_set_errno(err, STATUS_FAILED, "create a file in %s (TMPDIR)", path_temporary());
+    int fd;
+    if (file_create_unnamed(path_temporary(), &fd, err) != STATUS_OK) {
+        error_advise(err, "TMPDIR names the folder");
+        return STATUS_FAILED;
+    }
+    spool->file = memory_require(fdopen(fd, "w+"));
 
     enum { BUFFER_BYTES = 256 << 10 };
     spool->buffer = memory_resize(NULL, BUFFER_BYTES);

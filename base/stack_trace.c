@@ -26,10 +26,8 @@ static void capture(int number)
         pause();
 }
 
-static void print_frame(Dwfl *session, int index)
+static void print_frame(Dwfl *session, Dwarf_Addr address)
 {
-    /* Past the innermost, an address is that of the instruction after a call. */
-    Dwarf_Addr address = (Dwarf_Addr)frames[index] - (index > HANDLER_FRAMES);
     Dwfl_Module *module = dwfl_addrmodule(session, address);
     const char *function = dwfl_module_addrname(module, address);
     const char *binary = dwfl_module_info(module, NULL, NULL, NULL, NULL, NULL, NULL, NULL);
@@ -50,16 +48,30 @@ static int find_no_other_file(Dwfl_Module *module, void **user, const char *name
     return -1;
 }
 
-static void print_frames(void)
+void stack_trace_print_addresses(FILE *maps, const uintptr_t *addresses, size_t count)
 {
     static const Dwfl_Callbacks callbacks = {.find_elf = dwfl_linux_proc_find_elf,
                                              .find_debuginfo = find_no_other_file};
     Dwfl *session = dwfl_begin(&callbacks);
-    if (session && dwfl_linux_proc_report(session, getpid()) == 0 &&
+    if (session && dwfl_linux_proc_maps_report(session, maps) == 0 &&
         dwfl_report_end(session, NULL, NULL) == 0)
-        for (int i = HANDLER_FRAMES; i < frame_count; i++)
-            print_frame(session, i);
+        for (size_t i = 0; i < count; i++)
+            print_frame(session, addresses[i] - (i > 0)); /* past the innermost, each follows a call */
     dwfl_end(session);
+}
+
+static void print_frames(void)
+{
+    uintptr_t addresses[MAX_FRAMES];
+    size_t count = 0;
+    for (int i = HANDLER_FRAMES; i < frame_count; i++)
+        addresses[count++] = (uintptr_t)frames[i];
+
+    FILE *maps = fopen("/proc/self/maps", "re");
+    if (!maps)
+        return;
+    stack_trace_print_addresses(maps, addresses, count);
+    fclose(maps);
 }
 
 /* As in a driver, or on a network file system whose server is gone. */

@@ -2,6 +2,8 @@
 #pragma once
 
 #include <signal.h>
+#include <stdint.h>
+#include <stdio.h>
 #include <sys/types.h>
 
 /* A handler that it had before is called too, so that an interpreter can print its own stack. */
@@ -9,3 +11,6 @@
 
 /* To stderr, from another thread. That one is left waiting in a signal's handler, so the process must end. */
 void stack_trace_print(pid_t thread);
+
+/* The same for addresses in any process, the innermost first. `maps` is its /proc/PID/maps. */
+void stack_trace_print_addresses(FILE *maps, const uintptr_t *addresses, size_t count);

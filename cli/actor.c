@@ -1,11 +1,18 @@
 /* The process of one actor, as its node starts it. */
+#include "base/backtrace.h"
+#include "base/clock.h"
 #include "base/crash_context.h"
+#include "base/file.h"
 #include "base/process.h"
 #include "cli/command.h"
 #include "worker/actor/methods.h"
 #include "worker/loop/executor.h"
 
 #include <stdio.h>
+#include <stdlib.h>
+#include <string.h>
+#include <sys/prctl.h>
+#include <unistd.h>
 
 /* The first call says which kind of actor this is. */
 static enum status serve(const struct actor_settings *settings, struct error *err)
@@ -17,6 +24,23 @@ static enum status serve(const struct actor_settings *settings, struct error *er
         (*first.method ? executor_serve : methods_serve)(actor, &first);
     actor_close(actor);
     return status;
+}
+
+static bool is_being_debugged(void)
+{
+    char status[4096] = "";
+    file_read_at("/proc/self/status", 0, status, sizeof status - 1);
+    return !strstr(status, "TracerPid:\t0\n");
+}
+
+static void await_debugger(void)
+{
+    enum { WAIT_S = 600, POLL_US = 50000 };
+    prctl(PR_SET_PTRACER, PR_SET_PTRACER_ANY); /* or Yama would let only our ancestors attach */
+    fprintf(stderr, "troupe: this worker waits up to %d s for a debugger: gdb -p %d\n", WAIT_S, getpid());
+    int64_t deadline = clock_milliseconds() + INT64_C(1000) * WAIT_S;
+    while (!is_being_debugged() && clock_milliseconds() < deadline)
+        usleep(POLL_US);
 }
 
 static enum status run_actor(const struct arguments *arguments, struct error *err)
@@ -35,6 +59,9 @@ static enum status run_actor(const struct arguments *arguments, struct error *er
     settings.worker = (uint32_t)numbers[1];
     settings.heartbeat_ms = numbers[2];
     setvbuf(stdout, NULL, _IOLBF, 0); /* what a plugin prints appears as it goes, and survives a kill */
+    backtrace_begin_watching();
+    if (getenv("TROUPE_WAIT_FOR_DEBUGGER"))
+        await_debugger();
     return serve(&settings, err);
 }
 

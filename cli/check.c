@@ -23,6 +23,8 @@ static void print_estimates(const struct preflight *checked)
                  checked->shares_parameters ? "  (its part of one shared copy)" : "");
     print_memory("gradients", checked->memory.gradients, "");
     print_memory("optimizer state", checked->memory.optimizer, "");
+    if (checked->memory.extras > 0)
+        print_memory("callbacks' state", checked->memory.extras, "");
     print_memory("activations", checked->memory.activations, "");
     print_memory("total", memory_total(checked->memory), "");
     print_memory("a checkpoint", checked->memory.checkpoint, "  (more, on the host, while one is written)");

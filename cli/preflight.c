@@ -1,6 +1,7 @@
 #include "cli/preflight.h"
 
-#include "base/crash_context.h"
+#include "base/backtrace.h"
+#include "base/plugin_search.h"
 #include "base/process.h"
 #include "cli/resume.h"
 #include "rpc/job/env.h"
@@ -22,7 +23,7 @@
 
 size_t memory_total(struct memory_use use)
 {
-    return use.parameters + use.gradients + use.optimizer + use.activations;
+    return use.parameters + use.gradients + use.optimizer + use.extras + use.activations;
 }
 
 /* On one node. */
@@ -302,7 +303,8 @@ enum status preflight_report(struct diagnostics *diagnostics, struct error *err)
 enum status preflight_check(const struct arguments *arguments, size_t own_nodes, struct preflight *out,
                             struct error *err)
 {
-    crash_context_report_crashes();
+    backtrace_watch_alone();
+    plugin_path_make_absolute();
     struct diagnostics diagnostics = {0};
     JobSpec *job = preflight_read_job(arguments, &diagnostics);
     *out = (struct preflight){.job = job};

@@ -1,6 +1,6 @@
 #include "cli/trained.h"
 
-#include "base/crash_context.h"
+#include "base/backtrace.h"
 #include "base/memory.h"
 #include "cli/preflight.h"
 #include "rpc/job/job.h"
@@ -95,7 +95,7 @@ static JobSpec *read_job(const struct arguments *arguments, struct strings *inpu
 enum status trained_open(const struct arguments *arguments, struct trained *out, struct error *err)
 {
     exit_on_interrupt();
-    crash_context_report_crashes();
+    backtrace_watch_alone();
     struct diagnostics diagnostics = {0};
     struct strings input_options = {0};
     *out = (struct trained){.job = read_job(arguments, &input_options, &diagnostics)};

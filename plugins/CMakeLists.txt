@@ -3,8 +3,8 @@ troupe_library(loader
   USES base ${CMAKE_DL_LIBS})
 
 add_custom_target(stock_plugins)
-foreach(source models/gpt2 models/mlp callbacks/best_model callbacks/csv_logger callbacks/early_stopping callbacks/epoch_stats
-        callbacks/tensorboard)
+foreach(source models/gpt2 models/mlp callbacks/best_model callbacks/csv_logger callbacks/early_stopping callbacks/ema
+        callbacks/epoch_stats callbacks/grad_norms callbacks/tensorboard testing/disturb)
   get_filename_component(name ${source} NAME)
   get_filename_component(kind ${source} DIRECTORY)
   troupe_plugin(${name} ${source}.c ${PROJECT_BINARY_DIR}/lib/troupe/${kind})

@@ -84,7 +84,7 @@ add_executable(own_program cluster/own_program.c engine/own_loop.c engine/own_mo
 target_link_libraries(own_program PRIVATE elastic actor)
 target_link_options(own_program PRIVATE LINKER:--wrap=rendezvous_interrupt)
 
-foreach(name defect gated idle probe toy)
+foreach(name defect faulty gated idle probe tensors toy)
   troupe_plugin(test_${name} cluster/plugins/${name}.c ${CMAKE_CURRENT_BINARY_DIR}/plugins)
 endforeach()
 

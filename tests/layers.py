@@ -34,6 +34,7 @@ LAYERS = [
     Layer("plugins/callbacks", only=PUBLIC),
     Layer("plugins/models", only=PUBLIC),
     Layer("plugins/template", only=PUBLIC),
+    Layer("plugins/testing", only=PUBLIC),
     Layer("cli"),
     # The worker
     Layer("worker/python"),

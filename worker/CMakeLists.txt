@@ -70,7 +70,9 @@ foreach(file ${installer_files})
 endforeach()
 install(FILES ${installer_files} DESTINATION lib/troupe/installer)
 
-troupe_library(checkpoint SOURCES checkpoint/checkpoint.c checkpoint/saved_weights.c checkpoint/writer.c USES actor data)
+troupe_library(checkpoint
+  SOURCES checkpoint/checkpoint.c checkpoint/saved_weights.c checkpoint/state_files.c checkpoint/writer.c
+  USES actor collective data)
 troupe_library(optim SOURCES optim/loss_scale.c optim/optimizer.c optim/schedule.c USES device proto)
 troupe_library(telemetry SOURCES telemetry/profile.c telemetry/trace.c USES actor collective)
 troupe_library(zero
@@ -90,13 +92,14 @@ troupe_library(model
           model/pass.c model/pretrained.c model/weights.c model/workload.c
   USES checkpoint job_plugin optim zero)
 troupe_library(callbacks
-  SOURCES callbacks/callbacks.c callbacks/catch_up.c callbacks/requests.c callbacks/stage.c callbacks/sync.c
-          callbacks/trainer_api.c callbacks/trainer_api_collectives.c callbacks/trainer_api_files.c
-          callbacks/trainer_api_requests.c
+  SOURCES callbacks/callbacks.c callbacks/catch_up.c callbacks/gradient_norms.c callbacks/hook_call.c
+          callbacks/requests.c callbacks/stage.c callbacks/sync.c callbacks/trainer_api.c
+          callbacks/trainer_api_collectives.c callbacks/trainer_api_files.c callbacks/trainer_api_requests.c
+          callbacks/trainer_api_tensors.c callbacks/weight_changes.c
   USES elastic model)
 troupe_library(loop
   SOURCES loop/compute.c loop/executor.c loop/fit.c loop/job_fingerprint.c loop/loop_state.c loop/operation.c
-          loop/stages.c loop/step.c loop/step_vote.c loop/validate.c
+          loop/parameters.c loop/stages.c loop/step.c loop/step_vote.c loop/validate.c
   USES callbacks)
 
 troupe_library(program

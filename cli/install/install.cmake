@@ -15,7 +15,8 @@ add_custom_target(installed ALL DEPENDS troupe_client ${share}/troupe.1.gz ${sha
 
 install(TARGETS troupe DESTINATION bin)
 install(TARGETS python_engine DESTINATION lib/troupe)
-install(DIRECTORY ${PROJECT_BINARY_DIR}/lib/troupe/callbacks ${PROJECT_BINARY_DIR}/lib/troupe/models DESTINATION lib/troupe)
+install(DIRECTORY ${PROJECT_BINARY_DIR}/lib/troupe/callbacks ${PROJECT_BINARY_DIR}/lib/troupe/models
+        ${PROJECT_BINARY_DIR}/lib/troupe/testing DESTINATION lib/troupe)
 install(DIRECTORY include/troupe DESTINATION include)
 install(DIRECTORY plugins/template DESTINATION share/troupe)
 install(DIRECTORY docs examples DESTINATION share/doc/troupe USE_SOURCE_PERMISSIONS

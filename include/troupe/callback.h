@@ -22,6 +22,7 @@
  *             join_step, or join_main     see TROUPE_JOINABLE
  *             on_after_backward           the gradient is summed over the workers
  *             on_before_optimizer_step    the step's loss is known
+ *             on_after_optimizer_step     for updating tensor state; not if the update was skipped
  *             on_train_batch_end          the weights are updated
  *         join_post
  *         with validation data:
@@ -30,7 +31,7 @@
  *             on_validation_epoch_end     the results are known
  *             on_validation_end
  *         on_train_epoch_end              also when training stops inside the epoch
- *     on_train_end, on_fit_end            model.safetensors is written
+ *     on_train_end, on_fit_end            model.safetensors is written, and again if these change the weights
  *     teardown
  *
  * Two more fire between those. on_save_checkpoint follows the step that is saved. If that step ends an epoch,
@@ -42,11 +43,14 @@
  * WHAT THEY MAY CALL. Every hook may call all of <troupe/trainer.h>, except:
  *
  *     on_log, on_save_checkpoint and
- *     on_load_checkpoint                  nothing under "Requests" or "Collectives"
+ *     on_load_checkpoint                  no request, no collective, and no change of the weights
  *     on_exception, and the teardown
- *     that follows it                     the same: there, requests do nothing and collectives fail
+ *     that follows it                     the same: there, collectives fail, and the rest do nothing
+ *     on_after_optimizer_step             as on_log, and it sees the weights only through troupe_state_parts
+ *     on_membership_change and the
+ *     batch hooks of a validation         no change of the weights
  *     teardown                            not troupe_request_checkpoint
- *     troupe_read_gradient                only in join_step, join_main and the two hooks after them
+ *     the calls about gradients           only in join_step, join_main and the two hooks after them
  *     troupe_save_state                   only in on_save_checkpoint
  *
  * WHETHER THEY FIRE AGAIN. When workers are lost or added, the survivors go on from where they were, perhaps
@@ -58,11 +62,13 @@
  * worker that had not.
  *
  * A worker that joins a running job catches up alone. It runs setup, on_fit_start, on_train_start, and the
- * start hooks of the epoch and the validation under way. In these, requests do nothing, and collectives leave
- * their values unchanged. Its on_load_checkpoint then gets what on_save_checkpoint saved on a survivor.
+ * start hooks of the epoch and the validation under way. In these, requests and changes of the weights do
+ * nothing, and collectives leave their values unchanged. Its on_load_checkpoint then gets what
+ * on_save_checkpoint saved on a survivor.
  *
  * When a job rolls back, its callbacks are torn down, destroyed and created again. They go through setup and
- * the start hooks, as in a job that resumes. Every hook that had fired since the checkpoint then fires again.
+ * the start hooks, as in a job that resumes. The checkpoint already has what those did to the weights, so
+ * they change none again. Every hook that had fired since the checkpoint then fires again.
  *
  * So save whatever must carry over in on_save_checkpoint, and keep that state the same on every worker.
  *
@@ -120,6 +126,7 @@ typedef struct troupe_outputs {
 #define TROUPE_FORMS_join_main(X, hook) X(hook, TRAINER)
 #define TROUPE_FORMS_on_after_backward(X, hook) X(hook, TRAINER)
 #define TROUPE_FORMS_on_before_optimizer_step(X, hook) X(hook, TRAINER)
+#define TROUPE_FORMS_on_after_optimizer_step(X, hook) X(hook, TRAINER)
 #define TROUPE_FORMS_on_train_batch_end(X, hook) X(hook, TRAINER)
 #define TROUPE_FORMS_join_post(X, hook) X(hook, JOINER)
 #define TROUPE_FORMS_on_validation_start(X, hook) X(hook, TRAINER)
@@ -140,7 +147,7 @@ typedef struct troupe_outputs {
 #define TROUPE_CALLBACK_HOOKS(X) \
     X(setup) X(on_load_checkpoint) X(on_membership_change) X(on_fit_start) X(on_train_start) \
     X(on_train_epoch_start) X(on_train_batch_start) X(join_step) X(join_main) X(on_after_backward) \
-    X(on_before_optimizer_step) X(on_train_batch_end) X(join_post) \
+    X(on_before_optimizer_step) X(on_after_optimizer_step) X(on_train_batch_end) X(join_post) \
     X(on_validation_start) X(on_validation_epoch_start) X(on_validation_batch_start) \
     X(on_validation_batch_end) X(on_validation_epoch_end) X(on_validation_end) X(on_train_epoch_end) \
     X(on_save_checkpoint) X(on_log) X(on_train_end) X(on_fit_end) X(on_exception) X(teardown)

@@ -18,7 +18,7 @@
 #include "signature.h"
 
 #define TROUPE_ABI_MAJOR 1
-#define TROUPE_ABI_MINOR 2
+#define TROUPE_ABI_MINOR 3
 
 typedef int32_t troupe_status;
 enum { TROUPE_OK = 0, TROUPE_FAILED = 1 };
@@ -80,6 +80,7 @@ typedef struct troupe_options_api {
     int (*choice)(troupe_options *, const char *, const char *const *);
     void (*refuse)(troupe_options *, const char *, const char *);
     const char *(*file)(troupe_options *, const char *, const char *);
+    int (*tensor_state)(troupe_options *, const char *, int);
 } troupe_options_api;
 
 struct troupe_options {

@@ -7,7 +7,7 @@
 #include <stdlib.h>
 #include <string.h>
 
-enum { FIXED_COLUMNS = 2, MAX_SAVED_BYTES = 60 << 20 };
+enum { FIXED_COLUMNS = 2 };
 
 struct bytes {
     char *data;
@@ -147,18 +147,14 @@ static troupe_status rewrite(void *self, troupe_trainer *trainer)
     return troupe_rank(trainer) == 0 && logger->rows.size > 0 ? write_table(logger, trainer) : TROUPE_OK;
 }
 
-/* The names, an empty one, then the rows. Of a table too long for a checkpoint, the latest rows. */
+/* The names, an empty one, then the rows. */
 static troupe_status save(void *self, troupe_trainer *trainer)
 {
     const struct logger *logger = self;
-    size_t first = logger->rows.size > MAX_SAVED_BYTES ? logger->rows.size - MAX_SAVED_BYTES : 0;
-    while (first > 0 && logger->rows.data[first - 1] != '\n')
-        first++;
-
     troupe_save_state(trainer, logger->names.data, logger->names.size);
     troupe_save_state(trainer, "", 1);
     if (logger->rows.size > 0)
-        troupe_save_state(trainer, logger->rows.data + first, logger->rows.size - first);
+        troupe_save_state(trainer, logger->rows.data, logger->rows.size);
     return TROUPE_OK;
 }
 

@@ -128,6 +128,11 @@ static troupe_status monitor_load(void *self, troupe_trainer *trainer, const voi
     return TROUPE_OK;
 }
 
+static inline bool monitor_is_better(const struct monitor *monitor, double value)
+{
+    return isfinite(value) && monitor->sign * value < monitor->record.best - monitor->min_delta;
+}
+
 /* Leaves `epochs_since` at 0 if this epoch is the best. */
 static inline troupe_status monitor_update(struct monitor *monitor, troupe_trainer *trainer)
 {
@@ -144,7 +149,7 @@ static inline troupe_status monitor_update(struct monitor *monitor, troupe_train
                 isnan(value) ? "NaN" : "not finite", (long long)troupe_step(trainer),
                 monitor->record.step < 0 ? "; no epoch has been best yet" : "");
 
-    if (isfinite(value) && monitor->sign * value < monitor->record.best - monitor->min_delta)
+    if (monitor_is_better(monitor, value))
         monitor->record = (struct record){monitor->sign * value, troupe_step(trainer), 0};
     else
         monitor->record.epochs_since++;

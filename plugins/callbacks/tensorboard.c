@@ -20,9 +20,10 @@ enum {
     VALUE_SIMPLE_VALUE = 2 << 3 | 5,
 };
 
-/* A metric's name has at most 63 bytes, so every length fits one byte of a varint. */
+enum { MAX_NAME_BYTES = 4096 }; /* of a metric, as <troupe/trainer.h> says */
+
 struct buffer {
-    unsigned char bytes[160];
+    unsigned char bytes[MAX_NAME_BYTES + 128];
     size_t size;
 };
 
@@ -107,7 +108,7 @@ static troupe_status log_scalars(void *self, troupe_trainer *trainer, const char
         begin_file(writer, trainer);
     for (size_t i = 0; i < count; i++) {
         struct buffer value = {0}, summary = {0};
-        put_field(&value, VALUE_TAG, names[i], strnlen(names[i], 63));
+        put_field(&value, VALUE_TAG, names[i], strnlen(names[i], MAX_NAME_BYTES));
         put_field(&value, VALUE_SIMPLE_VALUE, &(float){(float)values[i]}, sizeof(float));
         put_field(&summary, SUMMARY_VALUE, value.bytes, value.size);
         write_event(writer, trainer, EVENT_SUMMARY, summary.bytes, summary.size);

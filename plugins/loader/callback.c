@@ -1,5 +1,7 @@
 #include "plugins/loader/callback.h"
 
+#include <math.h>
+
 /* The only place where a hook's function is cast back to the type that the loader found it to have. */
 static troupe_status invoke(const struct plugin *plugin, int hook, troupe_trainer *trainer,
                             const struct hook_arguments *arguments)
@@ -29,4 +31,13 @@ enum status callback_call(const struct plugin *plugin, int hook, troupe_trainer 
 
     plugin_enter(plugin, hook);
     return plugin_leave(plugin, hook, result, invoke(plugin, hook, trainer, arguments), err);
+}
+
+bool callback_can_lerp(const float *to, troupe_slice from, float weight, struct call_result *result)
+{
+    bool is_floats =
+        from.type == TROUPE_FLOAT32 || from.type == TROUPE_BFLOAT16 || from.type == TROUPE_FLOAT16;
+    if (from.count > 0 && !(to && from.data && is_floats && isfinite(weight)))
+        call_result_fail(result, "troupe_lerp needs memory to write, a slice of floats and a finite weight");
+    return from.count > 0 && !result->failed;
 }

@@ -25,3 +25,6 @@ struct hook_arguments {
 enum status callback_call(const struct plugin *plugin, int hook, troupe_trainer *trainer,
                           const struct hook_arguments *arguments, struct call_result *result,
                           struct error *err);
+
+/* Whether troupe_lerp has something to do. Wrong arguments fail the call. */
+bool callback_can_lerp(const float *to, troupe_slice from, float weight, struct call_result *result);

@@ -5,6 +5,9 @@
 #include "base/spelling.h"
 #include "plugins/loader/call_result.h"
 
+#include <troupe/trainer.h>
+
+#include <fnmatch.h>
 #include <inttypes.h>
 #include <stdlib.h>
 #include <string.h>
@@ -163,6 +166,30 @@ static int read_choice(troupe_options *handle, const char *name, const char *con
     return index;
 }
 
+static int declare_tensor_state(troupe_options *handle, const char *name, int start)
+{
+    struct option_reader *reader = reader_of(handle);
+    struct requested_options *asked = reader->asked;
+    bool is_good = name && fnmatch("+([a-zA-Z0-9_])", name, FNM_EXTMATCH) == 0;
+    for (size_t i = 0; is_good && i < asked->state_count; i++)
+        is_good = strcmp(name, asked->states[i].name) != 0;
+
+    if (!is_good)
+        call_result_fail(&reader->call_result,
+                         "the tensor state %s needs a name of its own, of letters, digits and _",
+                         format_quoted(name ? name : "").string);
+    else if (start != TROUPE_FROM_ZEROS && start != TROUPE_FROM_WEIGHTS)
+        call_result_fail(&reader->call_result,
+                         "the tensor state %s needs TROUPE_FROM_ZEROS or TROUPE_FROM_WEIGHTS", name);
+    else if (asked->state_count == PLUGIN_MAX_TENSOR_STATES)
+        call_result_fail(&reader->call_result, "a callback may have %d tensor states",
+                         PLUGIN_MAX_TENSOR_STATES);
+    else
+        *APPEND(asked->states, asked->state_count) =
+            (struct declared_state){string_copy(name), start == TROUPE_FROM_WEIGHTS};
+    return (int)asked->state_count - 1;
+}
+
 static void fail(troupe_call *call, const char *format, va_list arguments)
 {
     call_result_vfail(&CONTAINER_OF(call, struct option_reader, handle.call)->call_result, format, arguments);
@@ -196,6 +223,7 @@ bool plugin_options_apply(const struct plugin_options *options, plugin_create_ho
         .choice = read_choice,
         .refuse = refuse,
         .file = read_file,
+        .tensor_state = declare_tensor_state,
     };
     struct option_reader reader = {.handle = {{fail}, &api}, .options = options, .asked = asked};
     troupe_status returned = create ? create(self, &reader.handle) : TROUPE_OK;
@@ -218,5 +246,8 @@ void requested_options_free(struct requested_options *requested_options)
         text_free(&requested_options->items[i].value);
     }
     free(requested_options->items);
+    for (size_t i = 0; i < requested_options->state_count; i++)
+        free(requested_options->states[i].name);
+    free(requested_options->states);
     *requested_options = (struct requested_options){0};
 }

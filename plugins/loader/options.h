@@ -32,10 +32,19 @@ struct requested_option {
     bool has_error;
 };
 
-/* A zeroed one is empty. */
+enum { PLUGIN_MAX_TENSOR_STATES = 16 };
+
+struct declared_state {
+    char *name;
+    bool starts_as_weights;
+};
+
+/* What create has asked for. A zeroed one is empty. */
 struct requested_options {
     struct requested_option *items;
     size_t count;
+    struct declared_state *states; /* by troupe_tensor_state */
+    size_t state_count;
 };
 
 typedef troupe_status(*plugin_create_hook) TROUPE_ARGS_CREATE;

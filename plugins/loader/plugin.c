@@ -3,9 +3,9 @@
 #include "base/crash_context.h"
 #include "base/file.h"
 #include "base/memory.h"
+#include "base/plugin_search.h"
 #include "base/spelling.h"
 
-#include <dirent.h>
 #include <dlfcn.h>
 #include <errno.h>
 #include <link.h>
@@ -13,27 +13,19 @@
 #include <stdlib.h>
 #include <string.h>
 
-static char *stock_folder(const struct plugin_kind *kind)
+static void offer_folder(const char *folder, struct spelling *spelling)
 {
-    char *name = string_format("%ss", kind->name), *folder = path_in_library(name);
-    free(name);
-    return folder;
+    struct strings names = {0};
+    plugin_list_names(folder, &names);
+    for (size_t i = 0; i < names.count; i++)
+        spelling_offer(spelling, names.items[i]);
+    strings_free(&names);
 }
 
 static void offer_stock(const struct plugin_kind *kind, struct spelling *spelling)
 {
-    char *folder = stock_folder(kind);
-    struct dirent **entries = NULL;
-    int count = scandir(folder, &entries, NULL, alphasort);
-    for (int i = 0; i < count; i++) {
-        char *suffix = strrchr(entries[i]->d_name, '.');
-        if (suffix && strcmp(suffix, ".so") == 0) {
-            *suffix = '\0';
-            spelling_offer(spelling, entries[i]->d_name);
-        }
-        free(entries[i]);
-    }
-    free(entries);
+    char *folder = plugin_stock_folder(kind->name);
+    offer_folder(folder, spelling);
     free(folder);
 }
 
@@ -120,36 +112,42 @@ static enum status load_file(const char *path, struct plugin *plugin, struct err
     return status == STATUS_OK ? status : error_wrap(err, status, "%s", path);
 }
 
-static enum status load_stock(const char *name, struct plugin *plugin, struct error *err)
+static enum status refuse_name(const char *name, const struct plugin_kind *wanted, struct error *err)
 {
     struct spelling spelling = {.typed = name};
-    for (const struct plugin_kind *const *kind = plugin_kinds; *kind; kind++) {
-        if (plugin->kind && plugin->kind != *kind)
-            continue;
+    for (const struct plugin_kind *const *kind = plugin_kinds; *kind; kind++)
+        if (!wanted || wanted == *kind)
+            offer_stock(*kind, &spelling);
+    struct strings folders = {0};
+    plugin_list_folders(&folders);
+    for (size_t i = 0; i < folders.count; i++)
+        offer_folder(folders.items[i], &spelling);
 
-        char *folder = stock_folder(*kind), *path = string_format("%s/%s.so", folder, name);
-        bool exists = path_exists(path);
-        enum status status = exists ? load_file(path, plugin, err) : STATUS_INVALID;
-        free(path);
-        free(folder);
-        if (exists) {
-            text_free(&spelling.known);
-            return status;
-        }
-        offer_stock(*kind, &spelling);
-    }
-
-    error_format(err, "%s is neither a path nor a stock %s", format_quoted(name).string,
-                 plugin->kind ? plugin->kind->name : "plugin");
-    spelling_advise(&spelling, "stock", err);
+    error_format(err, "%s is neither a path nor a stock %s, nor in " PLUGIN_PATH_VARIABLE,
+                 format_quoted(name).string, wanted ? wanted->name : "plugin");
+    spelling_advise(&spelling, folders.count > 0 ? "found" : "stock", err);
+    strings_free(&folders);
     return STATUS_INVALID;
+}
+
+static enum status load_by_name(const char *name, struct plugin *plugin, struct error *err)
+{
+    char *path = NULL;
+    for (const struct plugin_kind *const *kind = plugin_kinds; !path && *kind; kind++)
+        if (!plugin->kind || plugin->kind == *kind)
+            path = plugin_search_stock((*kind)->name, name);
+    path = path ? path : plugin_search_path(name);
+
+    enum status status = path ? load_file(path, plugin, err) : refuse_name(name, plugin->kind, err);
+    free(path);
+    return status;
 }
 
 enum status plugin_load(const char *location, const struct plugin_kind *kind, struct plugin *out,
                         struct error *err)
 {
     *out = (struct plugin){.kind = kind};
-    return strchr(location, '/') ? load_file(location, out, err) : load_stock(location, out, err);
+    return strchr(location, '/') ? load_file(location, out, err) : load_by_name(location, out, err);
 }
 
 bool plugin_create(struct plugin *plugin, const struct plugin_options *options)

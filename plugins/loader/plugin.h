@@ -16,7 +16,7 @@ struct plugin {
     void *self;
 };
 
-/* `location` is a path if it has a slash, and otherwise names a stock plugin. The library stays
+/* `location` is a path if it has a slash, and otherwise a name for base/plugin_search.h. The library stays
  * loaded for the life of the process, so that its threads and exit handlers keep their code. With no
  * `kind`, it may be of any. */
 enum status plugin_load(const char *location, const struct plugin_kind *kind, struct plugin *out,

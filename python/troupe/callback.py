@@ -1,5 +1,6 @@
 """Callbacks in Python: their hooks, and the check of their signatures."""
 
+import functools
 import inspect
 import os
 from collections.abc import Callable
@@ -10,39 +11,29 @@ from .errors import Refused, suggest
 
 Form = tuple[str, ...]
 
-# Every hook may take just (trainer, module). These are the forms in which it may take more.
-HOOKS: dict[str, list[Form]] = {
+# What stands in Python for the arguments that a hook takes in C, after `self` and the trainer.
+C_EXTRAS = {
+    "const troupe_outputs *": "outputs",
+    "const char *": "exception",
+    "const void *, size_t": "checkpoint",
+    "const char *const *, const double *, size_t": "metrics",
+    "int": "is_last_joiner",
+}
+
+# Lightning passes these, which C has no use for.
+LIGHTNING_EXTRAS: dict[str, list[Form]] = {
     "setup": [("stage",)],
-    "on_load_checkpoint": [("checkpoint",)],
-    "on_membership_change": [],
-    "on_fit_start": [],
-    "on_train_start": [],
-    "on_train_epoch_start": [],
     "on_train_batch_start": [("batch", "batch_idx")],
-    "join_step": [],
-    "join_main": [],
-    "on_after_backward": [],
     "on_before_optimizer_step": [("optimizer",)],
     "on_train_batch_end": [("outputs", "batch", "batch_idx")],
-    "join_post": [("is_last_joiner",)],
-    "on_validation_start": [],
-    "on_validation_epoch_start": [],
     "on_validation_batch_start": [("batch", "batch_idx"), ("batch", "batch_idx", "dataloader_idx")],
     "on_validation_batch_end": [
         ("outputs", "batch", "batch_idx"),
         ("outputs", "batch", "batch_idx", "dataloader_idx"),
     ],
-    "on_validation_epoch_end": [],
-    "on_validation_end": [],
-    "on_train_epoch_end": [("outputs",)],
     "on_save_checkpoint": [("checkpoint",)],
-    "on_train_end": [],
-    "on_fit_end": [],
-    "on_exception": [("exception",)],
     "teardown": [("stage",)],
 }
-JOINABLE = {"join_step", "join_main", "join_post"}
-EXTRAS = {name for forms in HOOKS.values() for form in forms for name in form}
 OTHER_LOOPS = ("on_test_", "on_predict_", "on_sanity_check_")  # which `fit` and `validate` do not run
 LIGHTNING = ("lightning", "pytorch_lightning", "lightning_fabric")
 
@@ -60,6 +51,25 @@ class Callback:
 class Hook:
     function: Callable[..., Any]
     extras: Form
+
+
+@dataclass(frozen=True)
+class Rule:
+    forms: list[Form]  # in which it may take more than (trainer, module)
+    is_joinables: bool
+
+
+@functools.cache
+def hook_table() -> dict[str, Rule]:
+    """The table against which plugins are checked, in its order."""
+    from . import _engine  # which `import troupe` does not load
+
+    table = {}
+    for name, c_forms, is_joinables in _engine.hooks():
+        extras = [each.removeprefix("(void *, troupe_trainer *").strip(", )") for each in c_forms]
+        forms = [(C_EXTRAS[each],) for each in extras if each] + LIGHTNING_EXTRAS.get(name, [])
+        table[name] = Rule(forms, is_joinables)
+    return table
 
 
 def is_lightnings(thing: object) -> bool:
@@ -86,14 +96,15 @@ def match(function: Callable[..., Any], name: str, leading: Form) -> Form | None
 
     named = [each for each in parameters if each.kind <= each.POSITIONAL_OR_KEYWORD]
     first, rest = named[: len(leading)], named[len(leading) :]
-    if any(each.name in EXTRAS for each in first):
+    extras = {extra for rule in hook_table().values() for form in rule.forms for extra in form}
+    if any(each.name in extras for each in first):
         return None
     if any(each.kind == each.VAR_POSITIONAL for each in parameters):
         if name == "on_train_epoch_end":  # it could mean either form
             return None
-        forms = [form for form in [*HOOKS[name], ()] if len(form) >= len(rest)]
+        forms = [form for form in [*hook_table()[name].forms, ()] if len(form) >= len(rest)]
     else:
-        forms = [form for form in [(), *HOOKS[name]] if len(leading) + len(form) == len(named)]
+        forms = [form for form in [(), *hook_table()[name].forms] if len(leading) + len(form) == len(named)]
     return next((form for form in forms if all(map(is_named_as, rest, form))), None)
 
 
@@ -101,19 +112,20 @@ def find_hooks(owner: object, is_module: bool = False) -> dict[str, Hook]:
     leading = () if is_module else ("trainer", "module")
     title = f"{'module' if is_module else 'callback'} {type(owner).__name__}"
     hooks = {}
-    for name, forms in HOOKS.items():
+    for name, rule in hook_table().items():
         if not overrides(owner, name):
             continue
         function = getattr(owner, name)
         extras = match(function, name, leading)
         if extras is None:
-            expected = " or ".join(f"({', '.join(('self', *leading, *form))})" for form in [(), *forms])
+            expected = " or ".join(f"({', '.join(('self', *leading, *form))})" for form in [(), *rule.forms])
             found = inspect.signature(getattr(function, "__func__", function))
             raise Refused(f"{title}: hook {name}: expected a plain method {expected}, found {found}")
         hooks[name] = Hook(function, extras)
 
-    if 0 < len(JOINABLE & hooks.keys()) < len(JOINABLE):
-        raise Refused(f"{title}: a joinable needs all of join_step, join_main and join_post")
+    joinable = [name for name, rule in hook_table().items() if rule.is_joinables]
+    if 0 < len(hooks.keys() & joinable) < len(joinable):
+        raise Refused(f"{title}: a joinable needs all of {', '.join(joinable[:-1])} and {joinable[-1]}")
     return hooks
 
 
@@ -128,10 +140,11 @@ def check_callback(callback: object) -> None:
             "use checkpoint={...}, or a stock callback such as {'plugin': 'early_stopping'} or 'best_model'"
         )
 
+    known = hook_table()
     for method in dir(callback):
-        is_unknown = method.startswith("on_") and method not in HOOKS and not method.startswith(OTHER_LOOPS)
+        is_unknown = method.startswith("on_") and method not in known and not method.startswith(OTHER_LOOPS)
         if is_unknown and overrides(callback, method):
-            raise Refused(f"callback {name}: there is no hook {method}{suggest(method, HOOKS)}")
+            raise Refused(f"callback {name}: there is no hook {method}{suggest(method, known)}")
     if overrides(callback, "state_dict") != overrides(callback, "load_state_dict"):
         raise Refused(f"callback {name}: state_dict and load_state_dict go together")
     if not find_hooks(callback) and not overrides(callback, "state_dict"):

@@ -105,16 +105,16 @@ void outbox_prune(const char *scratch, uint32_t worker, size_t keep, const char 
 
 /* Adding */
 
-static enum status add_file(const char *folder, const char *name, const struct text *bytes, struct error *err)
+static enum status add_file(const char *folder, const char *name, struct mapping contents, struct error *err)
 {
     char *path = path_join(folder, name);
-    enum status status = file_create(path, bytes->data, bytes->length, false, err);
+    enum status status = file_create(path, contents.bytes, contents.size, false, err);
     free(path);
     return status;
 }
 
 enum status outbox_add(const char *scratch, uint32_t worker, const CheckpointPart *part,
-                       const struct text *const *contents, struct error *err)
+                       const struct mapping *contents, struct error *err)
 {
     char *path =
         string_format("%s/" OUTBOX "/%u-%" PRIu64 "-%" PRId64, scratch, worker, part->generation, part->step);
@@ -126,7 +126,7 @@ enum status outbox_add(const char *scratch, uint32_t worker, const CheckpointPar
     for (size_t i = 0; status == STATUS_OK && contents && i < part->n_files; i++)
         status = add_file(draft, part->files[i]->name, contents[i], err);
     if (status == STATUS_OK)
-        status = add_file(draft, REPORT, &report, err);
+        status = add_file(draft, REPORT, (struct mapping){(const void *)report.data, report.length}, err);
     if (status == STATUS_OK && rename(draft, path) != 0)
         status = error_set_errno(err, STATUS_FAILED, "write %s", path);
     path_remove(draft);

@@ -6,12 +6,13 @@
  * Each function takes the job's scratch folder. Any thread. */
 #pragma once
 
+#include "base/file.h"
 #include "rpc/client/client.h"
 
 /* `contents` has the bytes of each of the part's files, or is NULL if those are in a shared folder already.
  */
 enum status outbox_add(const char *scratch, uint32_t worker, const CheckpointPart *part,
-                       const struct text *const *contents, struct error *err);
+                       const struct mapping *contents, struct error *err);
 
 /* Leaves the worker's newest `keep` parts, and any that the node has begun to send. The others' files in the
  * folder of checkpoints `shared` go too, unless that is NULL. */

@@ -1,6 +1,7 @@
 #include "rpc/client/packing.h"
 
 #include "base/file.h"
+#include "base/plugin_search.h"
 #include "rpc/client/exclusions.h"
 #include "rpc/files/blobs.h"
 #include "rpc/files/entry.h"
@@ -282,6 +283,37 @@ static bool add_requirements(struct packing *packing, RequirementsSpec *requirem
     return takes_folder;
 }
 
+/* A job's keys keep the bare name, which its workers look up in the uploads. */
+static void add_plugin(struct packing *packing, const char *kind, const char *name)
+{
+    char *stock = plugin_search_stock(kind, name);
+    char *path = stock || strchr(name, '/') ? NULL : plugin_search_path(name);
+    char *name_on_node = string_format(PLUGIN_UPLOADS "/lib%s.so", name);
+    if (path)
+        add_path(packing, path, name_on_node);
+    free(name_on_node);
+    free(path);
+    free(stock);
+}
+
+/* A program may name any of them once it runs. */
+static void add_plugins(struct packing *packing, const JobSpec *spec)
+{
+    struct strings folders = {0}, callbacks = {0};
+    for (size_t i = 0; i < spec->n_callbacks; i++)
+        strings_add(&callbacks, string_copy(spec->callbacks[i]->plugin));
+    plugin_list_folders(&folders);
+    for (size_t i = 0; spec->n_command > 0 && i < folders.count; i++)
+        plugin_list_names(folders.items[i], &callbacks);
+
+    if (spec->model)
+        add_plugin(packing, "model", spec->model->plugin);
+    for (size_t i = 0; i < callbacks.count; i++)
+        add_plugin(packing, "callback", callbacks.items[i]);
+    strings_free(&callbacks);
+    strings_free(&folders);
+}
+
 /* The whole folder comes last, so that a file in it that the job names is uploaded even if it would be
  * excluded. */
 static void add_everything(struct packing *packing)
@@ -289,6 +321,7 @@ static void add_everything(struct packing *packing)
     JobSpec *spec = packing->submission->spec;
     bool takes_folder = spec->n_command > 0 && spec->n_files == 0;
     job_visit_paths(spec, add_if_relative, packing);
+    add_plugins(packing, spec);
     if (spec->requirements)
         takes_folder |= add_requirements(packing, spec->requirements);
     if (*spec->resume)

@@ -139,7 +139,7 @@ const struct key job_keys[] = {
     {"trainer.trace", &key_boolean, "false",
      .help = "Records every worker's phases in the results; --trace sets it, and writes them for Perfetto"},
     {"callbacks", &key_callbacks, NULL,
-     .help = "Stock callbacks or paths, with their options"},
+     .help = "Callbacks by name or by path, with their options"},
     {"checkpoint.every_steps", &key_integer, NULL, FROM(1, INT64_MAX),
      .help = "Steps between checkpoints; by default there is one after each epoch"},
     {"checkpoint.keep", &key_integer, "3", FROM(1, INT32_MAX),

@@ -11,7 +11,7 @@ struct visitor {
     void *context;
 };
 
-/* What has no slash is a stock plugin, or is not set. */
+/* What has no slash is a plugin's bare name, or is not set. */
 static void visit_path(const struct visitor *visitor, const char *section, const char *name, char **path)
 {
     char *key = string_format("%s.%s", section, name);

@@ -10,7 +10,7 @@
 static void read_location(const struct key_reader *reader, const char *key, const struct node *node,
                           PluginSpec *spec)
 {
-    const char *text = value_scalar(reader, key, node, "a stock plugin's name or a path");
+    const char *text = value_scalar(reader, key, node, "a plugin's name or a path");
     if (!text)
         return;
 
@@ -66,7 +66,7 @@ static PluginSpec *read_plugin(const struct key_reader *reader, const char *key,
 
     if (!node_find(node, "plugin")) {
         char *inner = string_format("%s.plugin", key);
-        diagnostics_add(reader->diagnostics, inner, "is required: a stock plugin's name or a path");
+        diagnostics_add(reader->diagnostics, inner, "is required: a plugin's name or a path");
         free(inner);
     }
     return spec;

@@ -128,6 +128,14 @@ def defective(**options):
     return {"plugin": str(BUILD / "tests/plugins/defect.so"), **options}
 
 
+def tensors(**options):
+    return {"plugin": str(BUILD / "tests/plugins/tensors.so"), **options}
+
+
+def faulty(**options):
+    return {"plugin": str(BUILD / "tests/plugins/faulty.so"), **options}
+
+
 def example(name, **options):
     return {"plugin": str(BUILD / f"examples/{name}.so"), **options}
 

@@ -136,9 +136,9 @@ void actor_report(struct actor *actor, const ActorReport *report)
 
 /* The test's workers share the folder of checkpoints, and publish no events and no trace. */
 
-bool actor_offer_file(struct actor *actor, const char *name, ProtobufCBinaryData bytes)
+bool actor_offer_file(struct actor *actor, const FileChunk *whole)
 {
-    (void)actor, (void)name, (void)bytes;
+    (void)actor, (void)whole;
     abort();
 }
 

@@ -146,7 +146,7 @@ static enum status take_checkpoint(struct own_loop *loop, struct error *err)
     state.step = loop->history.step;
     state.callbacks = &list;
     state.n_callbacks = 1;
-    return elastic_checkpoint(loop->engine, &state, err);
+    return elastic_checkpoint(loop->engine, &state, &(struct state_files){0}, err);
 }
 
 /* From the boundary to the step's vote. */
@@ -205,16 +205,16 @@ static enum status train(struct own_loop *loop, struct error *err)
 
 /* Its state, as the engine reaches it */
 
-static enum status save(void *context, struct text *out, struct error *err)
+static enum status save(void *context, struct text *out, struct state_files *files, struct error *err)
 {
-    (void)err;
+    (void)files, (void)err;
     text_append(out, &((struct own_loop *)context)->history, sizeof(struct history));
     return STATUS_OK;
 }
 
-static enum status load(void *context, const struct text *saved, struct error *err)
+static enum status load(void *context, const struct text *saved, struct state_files *files, struct error *err)
 {
-    (void)err;
+    (void)files, (void)err;
     assert(saved->length == sizeof(struct history));
     memcpy(&((struct own_loop *)context)->history, saved->data, saved->length);
     return STATUS_OK;
@@ -257,7 +257,7 @@ static enum status restore(void *context, const struct process_group *group, con
     if (!checkpoint->state)
         return STATUS_OK;
     ProtobufCBinaryData saved = checkpoint->state->callbacks[0]->state;
-    return load(context, &(struct text){(char *)saved.data, .length = saved.len}, err);
+    return load(context, &(struct text){(char *)saved.data, .length = saved.len}, &checkpoint->files, err);
 }
 
 static void describe(void *context, GroupReady *ready)

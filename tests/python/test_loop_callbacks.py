@@ -27,11 +27,17 @@ from torch.utils.data import DataLoader, Subset
 from troupe import _engine
 from troupe._loop.group import Group
 from troupe._loop.shutdown import Shutdown
-from troupe.callback import HOOKS, JOINABLE
+from troupe.callback import hook_table
 
 EXACT = {"trainer__exact": True}
 START = ["on_fit_start", "on_train_start"]
-STEP = ["on_train_batch_start", "on_after_backward", "on_before_optimizer_step", "on_train_batch_end"]
+STEP = [
+    "on_train_batch_start",
+    "on_after_backward",
+    "on_before_optimizer_step",
+    "on_after_optimizer_step",
+    "on_train_batch_end",
+]
 VALIDATION = [
     *("on_validation_start", "on_validation_epoch_start", "on_validation_batch_start"),
     *("on_validation_batch_end", "on_validation_epoch_end", "on_validation_end"),
@@ -50,8 +56,8 @@ def callback(**hooks):
     return type("Made", (), {name: staticmethod(each) for name, each in hooks.items()})()
 
 
-def recorder(seen, but=("on_save_checkpoint",)):
-    hooks = HOOKS.keys() - JOINABLE - set(but)
+def recorder(seen, but=("on_save_checkpoint", "on_log")):
+    hooks = {name for name, rule in hook_table().items() if not rule.is_joinables} - set(but)
     return callback(**{name: lambda trainer, module, *, name=name: seen.append(name) for name in hooks})
 
 
@@ -71,8 +77,15 @@ def fit(callbacks, epochs=2, count=8, val_losses=None, **keys):
 # One worker
 
 
-def test_pythons_hooks_are_those_of_the_header():
-    assert list(HOOKS) == [name for name in _engine.hooks() if name != "on_log"]
+def test_python_has_each_hook_of_the_c_table_with_its_arguments():
+    rows = []
+    fit([callback(on_log=lambda trainer, module, metrics: rows.append(metrics))], val_losses=[3, 4])
+    assert [row["val_loss"] for row in rows if "val_loss" in row] == [3, 4]
+    assert list(hook_table()) == [name for name, *_ in _engine.hooks()]
+    with pytest.raises(
+        troupe.Refused, match=r"hook on_log: expected .* or \(self, trainer, module, metrics\)"
+    ):
+        fit([callback(on_log=lambda trainer, module, names, values: None)])
 
 
 def test_hooks_fire_in_the_headers_order():

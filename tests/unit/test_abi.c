@@ -37,13 +37,17 @@ TEST(tables_of_functions_keep_their_order)
                  F(norm), F(norm_backward), F(flash_attention), F(flash_attention_backward));
 #undef F
 #define F(field) offsetof(troupe_options_api, field)
-    ASSERT_SLOTS(F(integer), F(integers), F(number), F(boolean), F(text), F(choice), F(refuse), F(file));
+    ASSERT_SLOTS(F(integer), F(integers), F(number), F(boolean), F(text), F(choice), F(refuse), F(file),
+                 F(tensor_state));
 #undef F
 #define F(field) offsetof(troupe_trainer_api, field)
     ASSERT_SLOTS(F(rank), F(world_size), F(epoch), F(step), F(loss), F(peak_memory), F(log), F(request_stop),
                  F(samples), F(metric), F(learning_rate), F(tensor_name), F(tensor_size), F(tensor_shape),
                  F(read_parameter), F(set_learning_rate), F(request_checkpoint), F(all_reduce), F(broadcast),
-                 F(barrier), F(read_gradient), F(save_state), F(write_file), F(append_file), F(save_weights));
+                 F(barrier), F(read_gradient), F(save_state), F(write_file), F(append_file), F(save_weights),
+                 F(write_parameter), F(tensor_is_frozen), F(gradient_norm), F(gpu_stream), F(parameter_slice),
+                 F(gradient_slice), F(lerp), F(state_parts), F(swap_tensor_state), F(read_tensor_state),
+                 F(save_tensor_state));
 #undef F
 }
 
@@ -78,6 +82,15 @@ TEST(structs_keep_their_offsets)
     ASSERT_AT(troupe_matrix, rows, 8);
     ASSERT_AT(troupe_matrix, columns, 16);
     ASSERT_AT(troupe_matrix, stride, 24);
+    ASSERT_AT(troupe_slice, data, 0);
+    ASSERT_AT(troupe_slice, first, 8);
+    ASSERT_AT(troupe_slice, count, 16);
+    ASSERT_AT(troupe_slice, type, 24);
+    ASSERT_AT(troupe_slice, scale, 28);
+    ASSERT_AT(troupe_state_part, name, 0);
+    ASSERT_AT(troupe_state_part, weights, 8);
+    ASSERT_AT(troupe_state_part, state, 40);
+    assert_int_equal(sizeof(troupe_state_part), 48);
     ASSERT_AT(troupe_layer, weight, 0);
     ASSERT_AT(troupe_layer, bias, 4);
     ASSERT_AT(troupe_actor_spec, plugin, 0);

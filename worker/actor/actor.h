@@ -72,7 +72,7 @@ void actor_report(struct actor *actor, const ActorReport *report);
 void actor_send_file(struct actor *actor, const FileChunk *whole); /* of any size */
 
 /* Gives up, and returns false, if the scheduler is away. */
-bool actor_offer_file(struct actor *actor, const char *name, ProtobufCBinaryData bytes);
+bool actor_offer_file(struct actor *actor, const FileChunk *whole);
 
 /* Waits until the scheduler has all that was sent. An actor that is being stopped does not wait. */
 enum status actor_flush(struct actor *actor, struct error *err);

@@ -124,13 +124,9 @@ void actor_send_file(struct actor *actor, const FileChunk *whole)
     send_file(actor, whole, true);
 }
 
-bool actor_offer_file(struct actor *actor, const char *name, ProtobufCBinaryData bytes)
+bool actor_offer_file(struct actor *actor, const FileChunk *whole)
 {
-    FileChunk chunk = FILE_CHUNK__INIT;
-    chunk.name = (char *)name;
-    chunk.data = bytes;
-    chunk.last = true;
-    return send_file(actor, &chunk, false);
+    return send_file(actor, whole, false);
 }
 
 static bool is_empty(void *context)

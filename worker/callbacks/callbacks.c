@@ -5,7 +5,6 @@
 
 #include <stdio.h>
 #include <stdlib.h>
-#include <string.h>
 
 static const struct workload *workload_of(const struct callbacks *callbacks)
 {
@@ -20,7 +19,7 @@ void callbacks_open(struct callbacks *callbacks, const struct training_view *vie
 
 void callbacks_close(struct callbacks *callbacks)
 {
-    requests_free(&callbacks->call.requests);
+    hook_call_free(&callbacks->call);
 }
 
 size_t callbacks_find(const struct callbacks *callbacks, int hook, size_t first)
@@ -33,19 +32,14 @@ size_t callbacks_find(const struct callbacks *callbacks, int hook, size_t first)
 
 /* One call */
 
-/* Callbacks of one name are matched in order, so a job that resumes may add or drop others. */
-static const CallbackState *saved_state_of(const struct hook_call *call)
+/* `file` is mapped if the state lies in one. */
+static enum status find_state(const struct hook_call *call, const CallbackState *saved, struct mapping *file,
+                              struct hook_arguments *out, struct error *err)
 {
-    const char *name = call->plugin->entry->name;
-    size_t earlier = 0;
-    for (const struct plugin *other = call->view->workload->callbacks; other < call->plugin; other++)
-        earlier += strcmp(other->entry->name, name) == 0;
-
-    const TrainerState *state = call->view->run->state;
-    for (size_t i = 0; i < state->n_callbacks; i++)
-        if (strcmp(state->callbacks[i]->name, name) == 0 && earlier-- == 0)
-            return state->callbacks[i];
-    return NULL;
+    enum status status = saved->file ? state_files_map(&call->files, saved->file - 1, file, err) : STATUS_OK;
+    out->state = saved->file ? file->bytes : saved->state.data;
+    out->state_size = saved->file ? file->size : saved->state.len;
+    return status;
 }
 
 /* Adds the arguments that come from the run state. */
@@ -57,17 +51,23 @@ static enum status call_hook(struct callbacks *callbacks, size_t index, int hook
     call->hook = hook;
 
     struct hook_arguments arguments = *given;
+    struct mapping file = {0};
+    enum status status = STATUS_OK;
     if (hook == TROUPE_ID_on_train_epoch_end) {
         const TrainerState *state = call->view->run->state;
         arguments.outputs = (troupe_outputs){state->epoch_losses, state->n_epoch_losses};
     } else if (hook == TROUPE_ID_on_load_checkpoint) {
-        const CallbackState *saved = saved_state_of(call);
+        const CallbackState *saved = hook_call_saved_state(call);
         if (!saved)
             return STATUS_OK;
-        arguments.state = saved->state.data;
-        arguments.state_size = saved->state.len;
+        status = find_state(call, saved, &file, &arguments, err);
     }
-    return callback_call(call->plugin, hook, &call->handle, &arguments, &call->result, err);
+
+    if (status == STATUS_OK)
+        status = callback_call(call->plugin, hook, &call->handle, &arguments, &call->result, err);
+    hook_call_end(call);
+    file_unmap(&file);
+    return status;
 }
 
 static enum status call_all(struct callbacks *callbacks, int hook, const struct hook_arguments *arguments,
@@ -82,6 +82,11 @@ static enum status call_all(struct callbacks *callbacks, int hook, const struct 
 enum status callbacks_fire_unnumbered(struct callbacks *callbacks, size_t index, int hook, struct error *err)
 {
     return call_hook(callbacks, index, hook, &(struct hook_arguments){0}, err);
+}
+
+enum status callbacks_fire_all_unnumbered(struct callbacks *callbacks, int hook, struct error *err)
+{
+    return call_all(callbacks, hook, &(struct hook_arguments){0}, err);
 }
 
 /* Numbered calls */
@@ -113,11 +118,12 @@ enum status callbacks_begin_generation(struct callbacks *callbacks, bool is_rest
     callbacks->call.number = run->calls;
     callbacks->count.was_cut_short = false;
     requests_keep(&callbacks->call.requests, run->synced_calls, callbacks->count.done);
+    weight_changes_keep(&callbacks->call.changes, callbacks->count.done);
     if (is_restored || !callbacks->are_set_up || !callbacks_have(callbacks, TROUPE_ID_on_membership_change))
         return STATUS_OK;
 
     run->owes_sync = true;
-    return call_all(callbacks, TROUPE_ID_on_membership_change, &(struct hook_arguments){0}, err);
+    return callbacks_fire_all_unnumbered(callbacks, TROUPE_ID_on_membership_change, err);
 }
 
 enum status callbacks_log(struct callbacks *callbacks, struct error *err)
@@ -145,22 +151,30 @@ enum status callbacks_log(struct callbacks *callbacks, struct error *err)
     return status;
 }
 
-enum status callbacks_save(struct callbacks *callbacks, struct error *err)
+enum status callbacks_save(struct callbacks *callbacks, bool is_wanted, struct error *err)
 {
     const struct workload *workload = workload_of(callbacks);
-    TrainerState *state = callbacks->call.view->run->state;
-    MESSAGE_CLEAR(state, callbacks);
+    struct hook_call *call = &callbacks->call;
+    callbacks_drop_saved(callbacks);
 
     enum status status = STATUS_OK;
     for (size_t i = 0; status == STATUS_OK && i < workload->callback_count; i++) {
-        status = callbacks_fire_unnumbered(callbacks, i, TROUPE_ID_on_save_checkpoint, err);
-        CallbackState *saved = *MESSAGE_APPEND(state, callbacks) =
+        CallbackState *saved = *MESSAGE_APPEND(call->view->run->state, callbacks) =
             message_create(&callback_state__descriptor);
         saved->name = string_copy(workload->callbacks[i].entry->name);
-        saved->state = message_bytes(&callbacks->call.saved);
-        callbacks->call.saved = (struct text){0};
+        call->saving = is_wanted ? saved : NULL;
+        status = callbacks_fire_unnumbered(callbacks, i, TROUPE_ID_on_save_checkpoint, err);
+        saved->state = message_bytes(&call->saved);
+        call->saved = (struct text){0};
     }
+    call->saving = NULL;
     return status;
+}
+
+void callbacks_drop_saved(struct callbacks *callbacks)
+{
+    MESSAGE_CLEAR(callbacks->call.view->run->state, callbacks);
+    state_files_close(&callbacks->call.files);
 }
 
 void callbacks_abandon(struct callbacks *callbacks, const char *message)

@@ -37,12 +37,15 @@ enum status callbacks_begin_generation(struct callbacks *callbacks, bool is_rest
 /* The calls below have no number, and so are always made. */
 
 enum status callbacks_fire_unnumbered(struct callbacks *callbacks, size_t index, int hook, struct error *err);
+enum status callbacks_fire_all_unnumbered(struct callbacks *callbacks, int hook, struct error *err);
 
 /* Fires on_log, if there are new metrics. */
 enum status callbacks_log(struct callbacks *callbacks, struct error *err);
 
-/* Puts each callback's state into the run's. The caller clears it from there. */
-enum status callbacks_save(struct callbacks *callbacks, struct error *err);
+/* Puts each callback's state into the run's, and into `call.files`, until it is dropped. Unless it
+ * `is_wanted`, the hooks fire all the same. */
+enum status callbacks_save(struct callbacks *callbacks, bool is_wanted, struct error *err);
+void callbacks_drop_saved(struct callbacks *callbacks);
 
 /* If they are set up: on_exception unless `message` is NULL, then teardown. Their failures are only printed.
  */

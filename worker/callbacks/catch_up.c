@@ -2,18 +2,23 @@
 
 #include "rpc/proto/message.h"
 
-enum status catch_up_save(struct callbacks *callbacks, struct text *out, struct error *err)
+enum status catch_up_save(struct callbacks *callbacks, struct text *out, struct state_files *files,
+                          struct error *err)
 {
     LoopState state = LOOP_STATE__INIT;
     state.run = callbacks->call.view->run;
     state.calls_done = callbacks->count.done;
     state.logged = callbacks->logged;
     state.are_set_up = callbacks->are_set_up;
+    state.has_weight_changes = callbacks->call.changes.count > 0;
 
-    enum status status = callbacks->are_set_up ? callbacks_save(callbacks, err) : STATUS_OK;
+    enum status status = callbacks->are_set_up ? callbacks_save(callbacks, true, err) : STATUS_OK;
+    state_files_move(files, &callbacks->call.files);
+    if (status == STATUS_OK)
+        status = weight_changes_save(&callbacks->call.changes, files, err);
     if (status == STATUS_OK)
         message_pack(&state, out);
-    MESSAGE_CLEAR(state.run->state, callbacks);
+    callbacks_drop_saved(callbacks);
     return status;
 }
 
@@ -57,6 +62,18 @@ static enum status replay_start_hooks(struct callbacks *callbacks, struct error 
     return status;
 }
 
+static enum status load_weight_changes(struct hook_call *call, const LoopState *source, struct error *err)
+{
+    struct mapping saved = {0};
+    enum status status = source->has_weight_changes
+                             ? state_files_map(&call->files, call->files.count - 1, &saved, err)
+                             : STATUS_OK;
+    if (status == STATUS_OK)
+        status = weight_changes_load(&call->changes, saved, err);
+    file_unmap(&saved);
+    return status;
+}
+
 enum status catch_up_load(struct callbacks *callbacks, const LoopState *source, struct error *err)
 {
     const struct training_view *view = callbacks->call.view;
@@ -65,10 +82,12 @@ enum status catch_up_load(struct callbacks *callbacks, const LoopState *source, 
     callbacks->count.done = source->calls_done;
     callbacks->logged = source->logged;
 
-    enum status status = is_newcomer ? replay_start_hooks(callbacks, err) : STATUS_OK;
-    for (size_t i = 0; status == STATUS_OK && i < view->workload->callback_count; i++)
-        status = callbacks_fire_unnumbered(callbacks, i, TROUPE_ID_on_load_checkpoint, err);
-    MESSAGE_CLEAR(view->run->state, callbacks);
+    enum status status = load_weight_changes(&callbacks->call, source, err);
+    if (status == STATUS_OK && is_newcomer)
+        status = replay_start_hooks(callbacks, err);
+    if (status == STATUS_OK)
+        status = callbacks_fire_all_unnumbered(callbacks, TROUPE_ID_on_load_checkpoint, err);
+    callbacks_drop_saved(callbacks);
     callbacks->are_set_up = source->are_set_up;
     return status;
 }

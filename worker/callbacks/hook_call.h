@@ -3,10 +3,12 @@
 
 #include "base/memory.h"
 #include "plugins/loader/call_result.h"
+#include "worker/callbacks/gradient_norms.h"
 #include "worker/callbacks/requests.h"
 #include "worker/callbacks/stage.h"
+#include "worker/callbacks/weight_changes.h"
 #include "worker/elastic/run_state.h"
-#include "worker/model/workload.h"
+#include "worker/model/weights.h"
 
 #include <troupe/callback.h>
 
@@ -39,16 +41,31 @@ struct hook_call {
 
     /* What hooks leave behind. */
     struct requests requests; /* until the workers sync them */
-    struct text saved;        /* by on_save_checkpoint */
+    struct weight_changes changes;
+
+    /* Where on_save_checkpoint's state goes; NULL if this worker's is not wanted. */
+    CallbackState *saving;
+    struct text saved;
+    struct state_files files; /* of the callbacks' states in the run state */
+
+    /* What a hook has been told, which lasts until it returns. */
+    struct gradient_norms norms;
+    struct state_parts {
+        troupe_state_part *items;
+        size_t count;
+    } parts[PLUGIN_MAX_TENSOR_STATES];
 };
 
-/* trainer_api.c: makes it ready for its first call. */
+/* trainer_api.c. The first makes it ready for its first call, and the last accepts a zeroed one. */
 void hook_call_init(struct hook_call *call, const struct training_view *view);
+void hook_call_end(struct hook_call *call); /* after each */
+void hook_call_free(struct hook_call *call);
 
 /* The rest is for the files that answer those calls. Each of them fills in its part of the table. */
 void trainer_api_add_requests(troupe_trainer_api *api);
 void trainer_api_add_collectives(troupe_trainer_api *api);
 void trainer_api_add_files(troupe_trainer_api *api);
+void trainer_api_add_tensors(troupe_trainer_api *api);
 
 static inline struct hook_call *hook_call_of(troupe_trainer *handle)
 {
@@ -62,26 +79,28 @@ static inline troupe_status hook_call_note(struct hook_call *call, enum status s
     return call_result_note(&call->result, status, err) ? TROUPE_OK : TROUPE_FAILED;
 }
 
-/* These hooks may fire on some workers only. */
+/* These hooks may fire on some workers only, or outside any attempt. */
 static inline bool hook_call_is_local(const struct hook_call *call)
 {
     return call->hook == TROUPE_ID_on_log || call->hook == TROUPE_ID_on_save_checkpoint ||
-           call->hook == TROUPE_ID_on_load_checkpoint;
+           call->hook == TROUPE_ID_on_load_checkpoint || call->hook == TROUPE_ID_on_after_optimizer_step;
 }
 
-/* The index of a parameter of that name and size. If there is none, it fails the hook. */
-static inline bool hook_call_find_tensor(struct hook_call *call, const char *name, size_t count, size_t *out)
-{
-    struct error err;
-    return hook_call_note(call, model_find_sized(&call->view->workload->model, name, count, out, &err),
-                          &err) == TROUPE_OK;
-}
+/* hook_call.c. Each that returns false has failed the hook. */
 
-/* Only hooks that fire after a failure can find that they may not. It then fails the hook. */
-static inline bool hook_call_may_read_parameters(struct hook_call *call)
-{
-    if (call->view->has_spoilt_parameters)
-        call_result_fail(&call->result,
-                         "the parameters cannot be read, since a failure cut their gathering short");
-    return !call->view->has_spoilt_parameters;
-}
+/* The plugin's entry among the callbacks' states in the run state, or NULL. */
+const CallbackState *hook_call_saved_state(const struct hook_call *call);
+
+/* As "troupe_barrier of callback x, hook y". */
+void hook_call_describe(const struct hook_call *call, const char *function, char *out, size_t size);
+
+/* The index of a parameter of that name and size. */
+bool hook_call_find_tensor(struct hook_call *call, const char *name, size_t count, size_t *out);
+
+/* The shards' array that holds one of the plugin's tensor states. */
+bool hook_call_find_array(struct hook_call *call, troupe_tensor_state state, size_t *out);
+
+bool hook_call_has_gradient(struct hook_call *call, const char *function);
+
+/* The weights as the hook sees them, with what has been written. */
+bool hook_call_find_weights(struct hook_call *call, struct weights_source *out);

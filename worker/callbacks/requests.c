@@ -1,11 +1,30 @@
 #include "worker/callbacks/requests.h"
 
 #include "base/memory.h"
-#include "base/text.h"
 
 #include <stdbool.h>
 #include <stdlib.h>
 #include <string.h>
+
+/* The requests as they lie in memory, and then their names. */
+void requests_pack(const struct requests *requests, struct text *out)
+{
+    if (requests->count > 0)
+        text_append(out, requests->items, requests->count * sizeof *requests->items);
+    for (size_t i = 0; i < requests->count; i++)
+        text_append(out, requests->items[i].name, strlen(requests->items[i].name) + 1);
+}
+
+struct requests requests_unpack(struct text *packed, size_t count, uint32_t rank)
+{
+    struct requests requests = {(void *)packed->data, count};
+    for (size_t i = 0, at = count * sizeof *requests.items; i < count; i++) {
+        requests.items[i].rank = rank;
+        requests.items[i].name = packed->data + at;
+        at += strlen(packed->data + at) + 1;
+    }
+    return requests;
+}
 
 /* Takes the list's first request that is like `wanted`, if it has one. A request that has been taken has no
  * kind, and the list shrinks past those at its front. */
@@ -50,6 +69,7 @@ void requests_merge(struct requests *by_rank, size_t world_size, struct requests
         }
 
         wanted.value = are_same ? wanted.value : total / workers;
+        wanted.name = string_copy(wanted.name);
         *APPEND(out->items, out->count) = wanted;
     }
 }
@@ -82,14 +102,18 @@ enum status requests_find_rate(const struct requests *all, const struct request 
 void requests_keep(struct requests *requests, uint64_t after, uint64_t until)
 {
     size_t kept = 0;
-    for (size_t i = 0; i < requests->count; i++)
+    for (size_t i = 0; i < requests->count; i++) {
         if (requests->items[i].call > after && requests->items[i].call <= until)
             requests->items[kept++] = requests->items[i];
+        else
+            free(requests->items[i].name);
+    }
     requests->count = kept;
 }
 
 void requests_free(struct requests *requests)
 {
+    requests_keep(requests, 0, 0);
     free(requests->items);
     *requests = (struct requests){0};
 }

@@ -3,11 +3,12 @@
 #pragma once
 
 #include "base/error.h"
+#include "base/text.h"
 
 #include <stddef.h>
 #include <stdint.h>
 
-enum { REQUEST_MAX_NAME_BYTES = 63 };
+enum { REQUEST_MAX_NAME_BYTES = 4096 };
 
 struct request {
     enum request_kind { REQUEST_METRIC = 1, REQUEST_STOP, REQUEST_CHECKPOINT, REQUEST_RATE } kind;
@@ -15,14 +16,18 @@ struct request {
     uint64_t call; /* of the hook that made it; all workers number them alike */
     int64_t step;
     double value;
-    char name[REQUEST_MAX_NAME_BYTES + 1]; /* a metric's */
+    char *name; /* a metric's, or else empty */
 };
 
-/* A zeroed one is empty. */
+/* It owns the names. A zeroed one is empty. */
 struct requests {
     struct request *items; /* in the order of their calls */
     size_t count;
 };
+
+/* For the workers of one job. What is unpacked lies in `packed`, and is not to be freed. */
+void requests_pack(const struct requests *requests, struct text *out);
+struct requests requests_unpack(struct text *packed, size_t count, uint32_t rank);
 
 /* Appends the requests of all workers to `out`, and uses their lists up. The nth metric of one call and name
  * becomes one request, with the mean of the workers that have it. */

@@ -21,6 +21,7 @@ enum stage {
     STAGE_SAVE,
     STAGE_TRAIN_END,
     STAGE_FIT_END,
+    STAGE_SAVE_AGAIN,
     STAGE_TEARDOWN,
 };
 

@@ -7,24 +7,22 @@
 
 /* `counts` has the length of each worker's list. */
 static enum status gather_lists(const struct requests *ours, const struct process_group *group,
-                                const double *counts, size_t most, struct requests *out, struct error *err)
+                                const double *counts, struct requests *out, struct error *err)
 {
-    struct request *all = memory_new(most * group->world_size, sizeof *all);
-    for (size_t i = 0; i < ours->count; i++) {
-        all[group->rank * most + i] = ours->items[i];
-        all[group->rank * most + i].rank = (uint32_t)group->rank;
-    }
+    struct text *packed = memory_new(group->world_size, sizeof *packed);
+    requests_pack(ours, &packed[group->rank]);
+    enum status status =
+        process_group_all_gather(group, packed, "the sharing of the callbacks' requests", err);
 
-    struct operation gather = {OPERATION_ALL_GATHER, ITEM_BYTE, all, .count = most * sizeof *all,
-                               .is_on_host = true};
-    enum status status = collective_run(group->collective, &gather, err);
     struct requests *by_rank = memory_new(group->world_size, sizeof *by_rank);
+    for (uint32_t rank = 0; status == STATUS_OK && rank < group->world_size; rank++)
+        by_rank[rank] = requests_unpack(&packed[rank], (size_t)counts[rank], rank);
+    requests_merge(by_rank, group->world_size, out);
+
     for (size_t rank = 0; rank < group->world_size; rank++)
-        by_rank[rank] = (struct requests){all + rank * most, (size_t)counts[rank]};
-    if (status == STATUS_OK)
-        requests_merge(by_rank, group->world_size, out);
+        text_free(&packed[rank]);
     free(by_rank);
-    free(all);
+    free(packed);
     return status;
 }
 
@@ -41,13 +39,13 @@ static enum status exchange(const struct hook_call *call, int hook, struct reque
     enum status status =
         elastic_vote(engine, STATUS_OK, &(struct ballot){name, counts, .count = group.world_size}, err);
 
-    size_t most = 0;
+    bool has_any = false;
     for (size_t rank = 0; status == STATUS_OK && rank < group.world_size; rank++)
-        most = size_max(most, (size_t)counts[rank]);
+        has_any |= counts[rank] > 0;
     *out = (struct requests){0};
-    if (most > 0) {
+    if (has_any) {
         elastic_keep_boundary(engine);
-        status = gather_lists(&call->requests, &group, counts, most, out, err);
+        status = gather_lists(&call->requests, &group, counts, out, err);
         status = elastic_vote(engine, status, &(struct ballot){.operation = name}, err);
     }
     free(counts);
@@ -58,7 +56,7 @@ static void log_metric(const struct training_view *view, const struct request *r
 {
     MetricRecord metric = METRIC_RECORD__INIT;
     metric.step = request->step;
-    metric.name = (char *)request->name;
+    metric.name = request->name;
     metric.value = request->value;
     Record record = RECORD__INIT;
     record.kind_case = RECORD__KIND_METRIC;
@@ -99,7 +97,7 @@ enum status sync_requests(struct callbacks *callbacks, int hook, struct error *e
     if (status == STATUS_OK) {
         for (size_t i = 0; i < all.count; i++)
             apply(call->view, &all.items[i]);
-        call->requests.count = 0;
+        requests_free(&call->requests);
         call->view->run->synced_calls = call->number;
         call->view->run->owes_sync = false;
     }

@@ -1,9 +1,11 @@
-/* Answers the calls of <troupe/trainer.h> that only read, and puts the whole table together. */
+/* Answers the calls of <troupe/trainer.h> that ask where the job stands, and puts the whole table together.
+ */
 #include "worker/callbacks/hook_call.h"
 #include "worker/data/assignment.h"
 #include "worker/optim/schedule.h"
 
 #include <math.h>
+#include <stdlib.h>
 
 static const struct training_view *view_of(troupe_trainer *handle)
 {
@@ -91,44 +93,6 @@ static uint64_t get_peak_memory(troupe_trainer *handle)
     return device->ops->peak_memory(device);
 }
 
-/* Parameters */
-
-static const struct model *model_of(troupe_trainer *handle)
-{
-    return &view_of(handle)->workload->model;
-}
-
-static const char *get_tensor_name(troupe_trainer *handle, size_t index)
-{
-    return index < model_of(handle)->tensor_count ? model_of(handle)->tensors[index].name : NULL;
-}
-
-static size_t get_tensor_size(troupe_trainer *handle, const char *name)
-{
-    const struct tensor *tensor = model_find(model_of(handle), name);
-    return tensor ? tensor->count : 0;
-}
-
-static const size_t *get_tensor_shape(troupe_trainer *handle, const char *name, size_t *dimensions)
-{
-    const struct tensor *tensor = model_find(model_of(handle), name);
-    *dimensions = tensor ? tensor->rank : 0;
-    return tensor ? tensor->shape : NULL;
-}
-
-static troupe_status read_parameter(troupe_trainer *handle, const char *name, float *values, size_t count)
-{
-    struct hook_call *call = hook_call_of(handle);
-    size_t tensor;
-    if (!hook_call_find_tensor(call, name, count, &tensor) || !hook_call_may_read_parameters(call))
-        return TROUPE_FAILED;
-
-    struct error err;
-    const struct shard_store *store = &elastic_replica(call->view->engine)->store;
-    return hook_call_note(call, shard_store_read(store, tensor, (struct range){0, count}, values, &err),
-                          &err);
-}
-
 /* The table */
 
 static void fail(troupe_call *call, const char *format, va_list arguments)
@@ -148,13 +112,27 @@ void hook_call_init(struct hook_call *call, const struct training_view *view)
         .loss = get_loss,
         .learning_rate = get_learning_rate,
         .peak_memory = get_peak_memory,
-        .tensor_name = get_tensor_name,
-        .tensor_size = get_tensor_size,
-        .tensor_shape = get_tensor_shape,
-        .read_parameter = read_parameter,
     };
     trainer_api_add_requests(&api);
     trainer_api_add_collectives(&api);
     trainer_api_add_files(&api);
+    trainer_api_add_tensors(&api);
     *call = (struct hook_call){.handle = {{fail}, &api}, .view = view};
+}
+
+void hook_call_end(struct hook_call *call)
+{
+    call->norms.are_known = false;
+    for (struct state_parts *parts = call->parts; parts < call->parts + COUNT_OF(call->parts); parts++) {
+        free(parts->items);
+        *parts = (struct state_parts){0};
+    }
+}
+
+void hook_call_free(struct hook_call *call)
+{
+    requests_free(&call->requests);
+    weight_changes_free(&call->changes);
+    state_files_close(&call->files);
+    gradient_norms_free(&call->norms);
 }

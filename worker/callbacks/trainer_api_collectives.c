@@ -1,5 +1,6 @@
-/* Answers the calls that <troupe/trainer.h> lists under "Together". They are part of the attempt in which
+/* Answers the calls that <troupe/trainer.h> lists under "Collectives". They are part of the attempt in which
  * their hook fires, so if a worker is lost they fail, and the hook fires again. */
+#include "rpc/job/outputs.h"
 #include "worker/callbacks/hook_call.h"
 #include "worker/optim/loss_scale.h"
 
@@ -19,10 +20,8 @@ static troupe_status run_collective(troupe_trainer *handle, const char *function
     if (call->scope == SCOPE_CATCHING_UP)
         return TROUPE_OK;
 
-    bool is_joinable = call->hook == TROUPE_ID_join_step || call->hook == TROUPE_ID_join_main;
     char purpose[256];
-    snprintf(purpose, sizeof purpose, "%s of %s, hook %s", function, call->plugin->title.string,
-             is_joinable ? "join_step or join_main" : call->plugin->kind->hooks[call->hook].name);
+    hook_call_describe(call, function, purpose, sizeof purpose);
     operation.is_on_host = true;
     operation.purpose = purpose;
     operation.sequence_number = call->number;
@@ -79,42 +78,124 @@ static troupe_status broadcast(troupe_trainer *handle, void *bytes, size_t size,
         (struct operation){OPERATION_BROADCAST, ITEM_BYTE, bytes, .count = size, .root = root});
 }
 
-static troupe_status barrier(troupe_trainer *handle)
+static troupe_status meet(troupe_trainer *handle, const char *function)
 {
-    return run_collective(handle, "troupe_barrier",
+    return run_collective(handle, function,
                           (struct operation){OPERATION_ALL_REDUCE, ITEM_DOUBLE, &(double){0}, .count = 1});
 }
 
-/* Each worker gives its own part, and zeros for the rest. */
+static troupe_status barrier(troupe_trainer *handle)
+{
+    return meet(handle, "troupe_barrier");
+}
+
+/* Tensors */
+
+/* Fills `values`. Each worker gives its own part, which lies at `source`, and zeros for the rest. */
+static troupe_status gather_tensor(troupe_trainer *handle, const char *function, const char *name,
+                                   const float *source, struct range ours, float *values)
+{
+    struct hook_call *call = hook_call_of(handle);
+    struct device *device = call->view->device;
+    size_t count = troupe_tensor_size(handle, name);
+    struct error err;
+    memset(values, 0, count * sizeof *values);
+    if (ours.count > 0)
+        hook_call_note(
+            call,
+            device->ops->download(device, values + ours.first, source, ours.count * sizeof *values, &err),
+            &err);
+
+    char purpose[96];
+    snprintf(purpose, sizeof purpose, "%s (%.64s)", function, name);
+    return run_collective(handle, purpose,
+                          (struct operation){OPERATION_ALL_REDUCE, ITEM_FLOAT, values, .count = count});
+}
+
+static double loss_scale_of(const struct hook_call *call)
+{
+    return loss_scale_value(call->view->run->state, call->view->workload->job);
+}
+
 static troupe_status read_gradient(troupe_trainer *handle, const char *name, float *values, size_t count)
 {
     struct hook_call *call = hook_call_of(handle);
-    const struct training_view *view = call->view;
     size_t tensor;
-    if (call->hook < TROUPE_ID_join_step || call->hook > TROUPE_ID_on_before_optimizer_step)
-        return troupe_fail(handle, "this hook may not call troupe_read_gradient");
-    if (!hook_call_find_tensor(call, name, count, &tensor))
+    if (!hook_call_has_gradient(call, "troupe_read_gradient") ||
+        !hook_call_find_tensor(call, name, count, &tensor))
         return TROUPE_FAILED;
 
-    struct error err;
-    const struct replica *replica = elastic_replica(view->engine);
+    const struct replica *replica = elastic_replica(call->view->engine);
     struct range ours = layout_owned(&replica->partition.layout, tensor, replica->group.rank);
-    memset(values, 0, count * sizeof *values);
-    if (ours.count > 0)
-        hook_call_note(call,
-                       view->device->ops->download(view->device, values + ours.first,
-                                                   gradients_summed(replica->gradients, tensor, ours.first),
-                                                   ours.count * sizeof *values, &err),
-                       &err);
+    const float *source = ours.count > 0 ? gradients_summed(replica->gradients, tensor, ours.first) : NULL;
+    troupe_status status = gather_tensor(handle, "troupe_read_gradient", name, source, ours, values);
 
-    float scale = (float)loss_scale_value(view->run->state, view->workload->job);
-    for (size_t i = 0; i < ours.count; i++)
-        values[ours.first + i] /= scale;
+    float scale = (float)loss_scale_of(call);
+    for (size_t i = 0; i < count; i++)
+        values[i] /= scale;
+    return status;
+}
 
-    char function[96];
-    snprintf(function, sizeof function, "troupe_read_gradient (%.64s)", name);
-    return run_collective(handle, function,
-                          (struct operation){OPERATION_ALL_REDUCE, ITEM_FLOAT, values, .count = count});
+static troupe_status take_norms(troupe_trainer *handle)
+{
+    struct hook_call *call = hook_call_of(handle);
+    struct gradient_norms *norms = &call->norms;
+    struct error err;
+    hook_call_note(call, gradient_norms_measure(norms, elastic_replica(call->view->engine), &err), &err);
+    troupe_status status = run_collective(
+        handle, "troupe_gradient_norm",
+        (struct operation){OPERATION_ALL_REDUCE, ITEM_DOUBLE, norms->sums, .count = norms->count});
+    norms->are_known = status == TROUPE_OK;
+    return status;
+}
+
+static troupe_status get_gradient_norm(troupe_trainer *handle, const char *name, double *norm)
+{
+    struct hook_call *call = hook_call_of(handle);
+    struct range tensors = {0, name ? 1 : call->view->workload->model.tensor_count};
+    if (!hook_call_has_gradient(call, "troupe_gradient_norm") ||
+        (name && !hook_call_find_tensor(call, name, troupe_tensor_size(handle, name), &tensors.first)) ||
+        (!call->norms.are_known && take_norms(handle) != TROUPE_OK))
+        return TROUPE_FAILED;
+
+    *norm = gradient_norms_of(&call->norms, tensors) / loss_scale_of(call);
+    return TROUPE_OK;
+}
+
+static troupe_status read_tensor_state(troupe_trainer *handle, troupe_tensor_state state, const char *name,
+                                       float *values, size_t count)
+{
+    struct hook_call *call = hook_call_of(handle);
+    size_t array, tensor;
+    if (!hook_call_find_array(call, state, &array) || !hook_call_find_tensor(call, name, count, &tensor) ||
+        !hook_call_find_weights(call, &(struct weights_source){0}))
+        return TROUPE_FAILED;
+
+    const struct shard_store *store = &elastic_replica(call->view->engine)->store;
+    struct range ours = partition_owned(store->partition, tensor, store->rank);
+    size_t shard = partition_own_shard(store->partition, store->rank);
+    const float *source = ours.count > 0 ? shard_store_at(store, shard, array, tensor, ours.first) : NULL;
+    return gather_tensor(handle, "troupe_read_tensor_state", name, source, ours, values);
+}
+
+/* The first meeting names workers that do something else. The second fails if the sender is lost. */
+static troupe_status save_tensor_state(troupe_trainer *handle, troupe_tensor_state state, const char *file)
+{
+    struct hook_call *call = hook_call_of(handle);
+    const struct training_view *view = call->view;
+    struct weights_source source;
+    struct error err;
+    size_t array;
+    if (hook_call_note(call, output_check_name(file ? file : "", &err), &err) != TROUPE_OK ||
+        !hook_call_find_array(call, state, &array) || !hook_call_find_weights(call, &source) ||
+        meet(handle, "troupe_save_tensor_state") != TROUPE_OK)
+        return TROUPE_FAILED;
+
+    if (call->scope == SCOPE_ALL)
+        hook_call_note(
+            call, weights_send_array(&source, array, elastic_group(view->engine), view->actor, file, &err),
+            &err);
+    return meet(handle, "troupe_save_tensor_state");
 }
 
 void trainer_api_add_collectives(troupe_trainer_api *api)
@@ -123,4 +204,7 @@ void trainer_api_add_collectives(troupe_trainer_api *api)
     api->broadcast = broadcast;
     api->barrier = barrier;
     api->read_gradient = read_gradient;
+    api->gradient_norm = get_gradient_norm;
+    api->read_tensor_state = read_tensor_state;
+    api->save_tensor_state = save_tensor_state;
 }

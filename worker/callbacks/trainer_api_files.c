@@ -1,20 +1,33 @@
-/* Answers the calls that <troupe/trainer.h> lists under "Keeping": a callback's state, and its files. */
+/* Answers the calls that <troupe/trainer.h> lists under "State and files". */
 #include "rpc/job/outputs.h"
 #include "worker/callbacks/hook_call.h"
-#include "worker/model/weights.h"
 
-enum { MAX_STATE_BYTES = 64 << 20 };
+static enum status append_state(struct hook_call *call, const void *bytes, size_t size, struct error *err)
+{
+    if (call->saving->file)
+        return state_files_append(&call->files, bytes, size, err);
+    if (size <= STATE_MAX_INLINE_BYTES - call->saved.length) {
+        text_append(&call->saved, bytes, size);
+        return STATUS_OK;
+    }
+
+    enum status status = state_files_add(&call->files, err);
+    if (status != STATUS_OK)
+        return status;
+    call->saving->file = (uint32_t)call->files.count;
+    status = state_files_append(&call->files, call->saved.data, call->saved.length, err);
+    text_free(&call->saved);
+    return status == STATUS_OK ? state_files_append(&call->files, bytes, size, err) : status;
+}
 
 static void save_state(troupe_trainer *handle, const void *bytes, size_t size)
 {
     struct hook_call *call = hook_call_of(handle);
+    struct error err;
     if (call->hook != TROUPE_ID_on_save_checkpoint)
         call_result_fail(&call->result, "troupe_save_state is for on_save_checkpoint");
-    else if (size > MAX_STATE_BYTES - call->saved.length)
-        call_result_fail(&call->result, "its state is over the limit of %s",
-                         format_bytes(MAX_STATE_BYTES).string);
-    else
-        text_append(&call->saved, bytes, size);
+    else if (call->saving)
+        hook_call_note(call, append_state(call, bytes, size, &err), &err);
 }
 
 static bool may_write(struct hook_call *call, const char *name)
@@ -48,12 +61,10 @@ static void append_file(troupe_trainer *handle, const char *name, const void *by
 static void save_weights(troupe_trainer *handle, const char *name)
 {
     struct hook_call *call = hook_call_of(handle);
-    const struct training_view *view = call->view;
-    struct weights_source source = {view->workload, &elastic_replica(view->engine)->store,
-                                    view->run->state->step};
+    struct weights_source source;
     struct error err;
-    if (may_write(call, name) && hook_call_may_read_parameters(call))
-        hook_call_note(call, weights_send(&source, view->actor, name, &err), &err);
+    if (may_write(call, name) && hook_call_find_weights(call, &source))
+        hook_call_note(call, weights_send(&source, call->view->actor, name, &err), &err);
 }
 
 void trainer_api_add_files(troupe_trainer_api *api)

@@ -1,22 +1,19 @@
-/* Answers the calls that <troupe/trainer.h> lists under "Asking". Each only notes a request. */
+/* Answers the calls that <troupe/trainer.h> lists under "Requests". Each only notes a request. */
 #include "worker/callbacks/hook_call.h"
 
 #include <math.h>
 #include <string.h>
 
-/* NULL if there is nothing to do. */
-static struct request *add_request(troupe_trainer *handle, const char *function, enum request_kind kind,
-                                   double value)
+static void add_request(troupe_trainer *handle, const char *function, enum request_kind kind,
+                        const char *name, double value)
 {
     struct hook_call *call = hook_call_of(handle);
     if (hook_call_is_local(call))
         call_result_fail(&call->result, "this hook may not call %s", function);
-    if (hook_call_is_local(call) || call->scope != SCOPE_ALL)
-        return NULL;
-
-    struct request *request = APPEND(call->requests.items, call->requests.count);
-    *request = (struct request){kind, .call = call->number, .step = troupe_step(handle), .value = value};
-    return request;
+    else if (call->scope == SCOPE_ALL)
+        *APPEND(call->requests.items, call->requests.count) =
+            (struct request){kind, .call = call->number, .step = troupe_step(handle), .value = value,
+                             .name = string_copy(name)};
 }
 
 static void log_metric(troupe_trainer *handle, const char *name, double value)
@@ -27,15 +24,12 @@ static void log_metric(troupe_trainer *handle, const char *name, double value)
                          REQUEST_MAX_NAME_BYTES, format_quoted(name ? name : "").string);
         return;
     }
-
-    struct request *request = add_request(handle, "troupe_log", REQUEST_METRIC, value);
-    if (request)
-        memcpy(request->name, name, length + 1);
+    add_request(handle, "troupe_log", REQUEST_METRIC, name, value);
 }
 
 static void request_stop(troupe_trainer *handle)
 {
-    add_request(handle, "troupe_request_stop", REQUEST_STOP, 0);
+    add_request(handle, "troupe_request_stop", REQUEST_STOP, "", 0);
 }
 
 static void request_checkpoint(troupe_trainer *handle)
@@ -44,7 +38,7 @@ static void request_checkpoint(troupe_trainer *handle)
     if (call->hook == TROUPE_ID_teardown && call->scope == SCOPE_ALL)
         call_result_fail(&call->result, "this hook may not call troupe_request_checkpoint");
     else
-        add_request(handle, "troupe_request_checkpoint", REQUEST_CHECKPOINT, 0);
+        add_request(handle, "troupe_request_checkpoint", REQUEST_CHECKPOINT, "", 0);
 }
 
 static void set_learning_rate(troupe_trainer *handle, double rate)
@@ -59,7 +53,7 @@ static void set_learning_rate(troupe_trainer *handle, double rate)
     for (size_t i = 0; i < call->requests.count; i++) /* within one call, the last rate counts */
         if (call->requests.items[i].kind == REQUEST_RATE && call->requests.items[i].call == call->number)
             call->requests.items[i].value = rate;
-    add_request(handle, "troupe_set_learning_rate", REQUEST_RATE, rate);
+    add_request(handle, "troupe_set_learning_rate", REQUEST_RATE, "", rate);
 }
 
 void trainer_api_add_requests(troupe_trainer_api *api)

@@ -6,16 +6,15 @@
 #include "rpc/job/outputs.h"
 #include "rpc/proto/message.h"
 
+#include <fcntl.h>
 #include <inttypes.h>
 #include <stdlib.h>
 #include <string.h>
 #include <xxhash.h>
 
-static const char *const array_names[STATE_ARRAY_COUNT] = {"weights", "first_moment", "second_moment"};
-
-char *checkpoint_part_name(enum state_array array, const char *tensor, size_t first)
+char *checkpoint_part_name(const char *array, const char *tensor, size_t first)
 {
-    return string_format("%s/%s@%zu", array_names[array], tensor, first);
+    return string_format("%s/%s@%zu", array, tensor, first);
 }
 
 char *checkpoint_parameter_name(const char *tensor)
@@ -33,10 +32,27 @@ static enum status check_file(struct mapping file, const StoredFile *listed, boo
     return STATUS_OK;
 }
 
+/* The manifest lists these in the order of their indices. */
+static enum status open_large_state(struct state_files *files, const char *path, struct error *err)
+{
+    int fd = open(path, O_RDONLY | O_CLOEXEC);
+    if (fd < 0)
+        return error_set_errno(err, STATUS_INVALID, "open");
+    *APPEND(files->descriptors, files->count) = fd;
+    return STATUS_OK;
+}
+
 /* Takes the mapping, unless it fails. */
-static enum status take_file(struct checkpoint *checkpoint, struct mapping file, const char *name,
+static enum status take_file(struct checkpoint *checkpoint, struct mapping file, const char *path,
                              struct error *err)
 {
+    const char *name = basename(path);
+    if (strncmp(name, CHECKPOINT_LARGE_STATE, strlen(CHECKPOINT_LARGE_STATE)) == 0) {
+        enum status status = open_large_state(&checkpoint->files, path, err);
+        if (status == STATUS_OK)
+            file_unmap(&file);
+        return status;
+    }
     if (strcmp(name, CHECKPOINT_STATE_FILE) != 0 || checkpoint->state) {
         struct safetensors shard;
         enum status status = safetensors_parse(file, &shard, err);
@@ -63,7 +79,7 @@ static enum status open_file(struct checkpoint *checkpoint, const StoredFile *li
     if (status == STATUS_OK) {
         status = check_file(file, listed, verify, err);
         if (status == STATUS_OK)
-            status = take_file(checkpoint, file, listed->name, err);
+            status = take_file(checkpoint, file, path, err);
         if (status != STATUS_OK) {
             error_prefix(err, "%s", path);
             file_unmap(&file);
@@ -150,6 +166,7 @@ void checkpoint_close(struct checkpoint *checkpoint)
     for (size_t i = 0; i < checkpoint->shard_count; i++)
         safetensors_close(&checkpoint->shards[i]);
     free(checkpoint->shards);
+    state_files_close(&checkpoint->files);
     message_free(checkpoint->state);
     message_free(checkpoint->manifest);
     free(checkpoint->folder);
@@ -175,19 +192,32 @@ static size_t read_shard(const struct safetensors *shard, const char *prefix, st
     return found;
 }
 
-enum status checkpoint_read(const struct checkpoint *checkpoint, enum state_array array, const char *tensor,
+enum status checkpoint_read(const struct checkpoint *checkpoint, const char *array, const char *tensor,
                             struct range elements, float *out, struct error *err)
 {
-    char *prefix = string_format("%s/%s@", array_names[array], tensor);
+    char *prefix = string_format("%s/%s@", array, tensor);
     size_t found = 0;
     for (size_t i = 0; i < checkpoint->shard_count; i++)
         found += read_shard(&checkpoint->shards[i], prefix, elements, out);
     free(prefix);
 
     if (found != elements.count)
-        return error_set(err, STATUS_INVALID, "%s lacks part of the %s of %s", checkpoint->folder,
-                         array_names[array], tensor);
+        return error_set(err, STATUS_INVALID, "%s lacks part of the %s of %s", checkpoint->folder, array,
+                         tensor);
     return STATUS_OK;
+}
+
+bool checkpoint_has_array(const struct checkpoint *checkpoint, const char *array)
+{
+    char *prefix = string_format("%s/", array);
+    bool is_found = false;
+    for (const struct safetensors *shard = checkpoint->shards;
+         !is_found && shard < checkpoint->shards + checkpoint->shard_count; shard++) {
+        const struct stored_tensor *part = safetensors_seek(shard, prefix);
+        is_found = part < shard->tensors + shard->count && strncmp(part->name, prefix, strlen(prefix)) == 0;
+    }
+    free(prefix);
+    return is_found;
 }
 
 enum status checkpoint_find_bytes(const struct checkpoint *checkpoint, char *name, ProtobufCBinaryData *out,

@@ -6,12 +6,11 @@
 #include "rpc/proto/checkpoint.pb-c.h"
 #include "rpc/proto/job.pb-c.h"
 #include "worker/checkpoint/safetensors.h"
+#include "worker/checkpoint/state_files.h"
 
 #define CHECKPOINT_STATE_FILE "state.pb"
-#define CHECKPOINT_CLIENT_STATE "client-state" /* in format 2, an entry of the first shard */
-
-/* What there is for each element of a parameter. An optimizer may lack the moments. */
-enum state_array { STATE_WEIGHTS, STATE_FIRST_MOMENT, STATE_SECOND_MOMENT, STATE_ARRAY_COUNT };
+#define CHECKPOINT_CLIENT_STATE "client-state"  /* in format 2, an entry of the first shard */
+#define CHECKPOINT_LARGE_STATE "large-state-1." /* its version; the name ends with the file's index */
 
 /* A zeroed one is closed. */
 struct checkpoint {
@@ -20,6 +19,7 @@ struct checkpoint {
     TrainerState *state;
     struct safetensors *shards;
     size_t shard_count;
+    struct state_files files; /* the loop may take them */
 };
 
 /* Checks every file's size and, with `verify`, its checksum. Errors name the file. */
@@ -38,8 +38,9 @@ enum status checkpoint_choose(const JobSpec *job, struct checkpoint *checkpoint,
 void checkpoint_close(struct checkpoint *checkpoint);
 
 /* Copies some of a tensor's elements, or fails if any of them is missing. */
-enum status checkpoint_read(const struct checkpoint *checkpoint, enum state_array array, const char *tensor,
+enum status checkpoint_read(const struct checkpoint *checkpoint, const char *array, const char *tensor,
                             struct range elements, float *out, struct error *err);
+bool checkpoint_has_array(const struct checkpoint *checkpoint, const char *array);
 
 /* In format 2: one whole entry of whichever shard has it, borrowed from the checkpoint. Takes `name`. */
 enum status checkpoint_find_bytes(const struct checkpoint *checkpoint, char *name, ProtobufCBinaryData *out,
@@ -49,4 +50,4 @@ enum status checkpoint_find_bytes(const struct checkpoint *checkpoint, char *nam
 char *checkpoint_parameter_name(const char *tensor);
 
 /* What a shard's file calls the part of a tensor that begins at `first`. The caller frees it. */
-char *checkpoint_part_name(enum state_array array, const char *tensor, size_t first);
+char *checkpoint_part_name(const char *array, const char *tensor, size_t first);

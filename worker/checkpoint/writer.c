@@ -14,6 +14,7 @@
 #include <inttypes.h>
 #include <stdio.h>
 #include <stdlib.h>
+#include <sys/mman.h>
 #include <unistd.h>
 #include <xxhash.h>
 
@@ -24,45 +25,63 @@ bool members_share_folder(const Members *members)
     return *members->folder && output_has_claim(members->folder, members->claim);
 }
 
+/* One worker's files of a checkpoint. Those from `first_mapped` on are mappings, and the others are memory.
+ */
+struct files {
+    CheckpointPart *part;     /* which lists them */
+    struct mapping *contents; /* by file */
+    size_t count, first_mapped;
+};
+
+/* Pieces are read in order. A mapped file gives back the pages of the one before, so it takes no memory. */
+static ProtobufCBinaryData read_piece(const struct files *files, size_t index, size_t at)
+{
+    struct mapping file = files->contents[index];
+    if (index >= files->first_mapped)
+        madvise((void *)file.bytes, file.size, MADV_DONTNEED);
+    return (ProtobufCBinaryData){size_min(PIECE_BYTES, file.size - at), (uint8_t *)file.bytes + at};
+}
+
+/* Takes `name`. */
+static void add_file(struct files *files, char *name, struct mapping contents)
+{
+    *APPEND(files->contents, files->count) = contents;
+    XXH3_state_t *hash = memory_require(XXH3_createState());
+    XXH3_64bits_reset(hash);
+    for (size_t at = 0; at < contents.size; at += PIECE_BYTES) {
+        ProtobufCBinaryData piece = read_piece(files, files->count - 1, at);
+        XXH3_64bits_update(hash, piece.data, piece.len);
+    }
+
+    StoredFile *entry = *MESSAGE_APPEND(files->part, files) = message_create(&stored_file__descriptor);
+    entry->name = name;
+    entry->bytes = contents.size;
+    entry->checksum = XXH3_64bits_digest(hash);
+    XXH3_freeState(hash);
+}
+
 /* Each piece reaches the disk while the next is written, so no one call, not even the fsync, is long enough
  * to look like a stall. */
-static enum status write_durably(struct writer *writer, const char *path, const struct text *bytes,
-                                 struct error *err)
+static enum status write_durably(struct writer *writer, const char *path, const struct files *files,
+                                 size_t index, struct error *err)
 {
+    size_t size = files->contents[index].size;
     int fd = open(path, O_WRONLY | O_CREAT | O_EXCL | O_CLOEXEC, 0666);
     enum status status = fd >= 0 ? STATUS_OK : error_set_errno(err, STATUS_FAILED, "create %s", path);
-    for (size_t at = 0; status == STATUS_OK && at < bytes->length; at += PIECE_BYTES) {
-        size_t count = size_min(PIECE_BYTES, bytes->length - at);
-        status = file_write(fd, path, bytes->data + at, count, err);
-        if (status == STATUS_OK && at + count < bytes->length &&
+    for (size_t at = 0; status == STATUS_OK && at < size; at += PIECE_BYTES) {
+        ProtobufCBinaryData piece = read_piece(files, index, at);
+        status = file_write(fd, path, piece.data, piece.len, err);
+        if (status == STATUS_OK && at + piece.len < size &&
             sync_file_range(fd, 0, 0, SYNC_FILE_RANGE_WAIT_BEFORE | SYNC_FILE_RANGE_WRITE) != 0 &&
             errno != ENOSYS)
             status = error_set_errno(err, STATUS_FAILED, "write %s", path);
-        writer->written += count;
+        writer->written += piece.len;
     }
     if (status == STATUS_OK && fsync(fd) != 0)
         status = error_set_errno(err, STATUS_FAILED, "write %s", path);
     if (fd >= 0)
         close(fd);
     return status;
-}
-
-/* Its files, by the part's own list. */
-struct files {
-    StoredFile entries[2], *list[2];
-    const struct text *contents[2];
-};
-
-static void add_file(CheckpointPart *part, struct files *files, const char *name, const struct text *bytes)
-{
-    size_t i = part->n_files++;
-    StoredFile *entry = files->list[i] = &files->entries[i];
-    stored_file__init(entry);
-    entry->name = (char *)name;
-    entry->bytes = bytes->length;
-    entry->checksum = XXH3_64bits(bytes->data, bytes->length);
-    files->contents[i] = bytes;
-    part->files = files->list;
 }
 
 /* If only this node cannot write there, the scheduler still can. */
@@ -74,7 +93,7 @@ static bool write_to_shared_folder(struct writer *writer, const CheckpointPart *
     enum status status = folder_create_private(draft, &err);
     for (size_t i = 0; status == STATUS_OK && i < part->n_files; i++) {
         char *path = path_join(draft, part->files[i]->name);
-        status = write_durably(writer, path, files->contents[i], &err);
+        status = write_durably(writer, path, files, i, &err);
         if (status != STATUS_OK)
             unlink(path);
         free(path);
@@ -87,19 +106,37 @@ static bool write_to_shared_folder(struct writer *writer, const CheckpointPart *
     return status == STATUS_OK;
 }
 
-/* Returns false if the scheduler is away, or goes away meanwhile. */
+/* This and the next return false if the scheduler is away, or goes away meanwhile. */
+static bool send_file(struct writer *writer, const char *path, const struct files *files, size_t index)
+{
+    FileChunk chunk = FILE_CHUNK__INIT;
+    chunk.name = (char *)path;
+    bool is_sent = true;
+    for (; is_sent && !chunk.last; chunk.offset += chunk.data.len) {
+        chunk.data = read_piece(files, index, chunk.offset);
+        chunk.last = chunk.offset + chunk.data.len == files->contents[index].size;
+        is_sent = actor_offer_file(writer->actor, &chunk);
+    }
+    return is_sent;
+}
+
 static bool send_to_scheduler(struct writer *writer, const CheckpointPart *part, const struct files *files)
 {
     char *draft = output_checkpoint_draft(OUTPUT_CHECKPOINTS, part->step, part->generation);
     bool is_sent = true;
     for (size_t i = 0; is_sent && i < part->n_files; i++) {
         char *path = path_join(draft, part->files[i]->name);
-        is_sent = actor_offer_file(writer->actor, path, message_bytes(files->contents[i]));
+        is_sent = send_file(writer, path, files, i);
         free(path);
         FAULT_POINT("checkpoint-shard");
     }
     free(draft);
     return is_sent;
+}
+
+static void report_skipped(const CheckpointPart *part, const struct error *why)
+{
+    fprintf(stderr, "troupe: the checkpoint of step %" PRId64 " was skipped: %s\n", part->step, why->message);
 }
 
 /* One more is kept than the job keeps, since another worker may never finish the newest. */
@@ -112,8 +149,7 @@ static void leave_in_outbox(struct writer *writer, const CheckpointPart *part, c
         outbox_prune(scratch, worker, writer->keep + 1,
                      members_share_folder(writer->members) ? writer->members->folder : NULL);
     else
-        fprintf(stderr, "troupe: the checkpoint of step %" PRId64 " was skipped: %s\n", part->step,
-                err.message);
+        report_skipped(part, &err);
 }
 
 /* Parts should arrive in order, and no faster than the scheduler takes them, so this first waits for the
@@ -134,19 +170,41 @@ static void store(struct writer *writer, CheckpointPart *part, const struct file
         leave_in_outbox(writer, part, is_written ? NULL : files);
 }
 
+static struct mapping contents_of(const struct text *text)
+{
+    return (struct mapping){(const void *)text->data, text->length};
+}
+
+static enum status list_files(const struct writer *writer, struct files *out, struct error *err)
+{
+    out->first_mapped = 1 + (writer->state.length > 0);
+    add_file(out, string_format("shard-%zu.safetensors", writer->rank), contents_of(&writer->shard));
+    if (writer->state.length > 0)
+        add_file(out, string_copy(CHECKPOINT_STATE_FILE), contents_of(&writer->state));
+
+    enum status status = STATUS_OK;
+    struct mapping file;
+    for (size_t i = 0; status == STATUS_OK && i < writer->files.count; i++)
+        if ((status = state_files_map(&writer->files, i, &file, err)) == STATUS_OK)
+            add_file(out, string_format(CHECKPOINT_LARGE_STATE "%zu", i), file);
+    return status;
+}
+
 static void *run_writer(void *context)
 {
     struct writer *writer = context;
-    char name[48];
-    snprintf(name, sizeof name, "shard-%zu.safetensors", writer->rank);
+    struct files files = {.part = message_copy(&writer->part)};
+    struct error err;
+    if (list_files(writer, &files, &err) == STATUS_OK)
+        store(writer, files.part, &files);
+    else
+        report_skipped(files.part, &err);
 
-    CheckpointPart part = writer->part;
-    struct files files;
-    add_file(&part, &files, name, &writer->shard);
-    if (writer->state.length > 0)
-        add_file(&part, &files, CHECKPOINT_STATE_FILE, &writer->state);
-    store(writer, &part, &files);
-
+    for (size_t i = files.first_mapped; i < files.count; i++)
+        file_unmap(&files.contents[i]);
+    free(files.contents);
+    message_free(files.part);
+    state_files_close(&writer->files);
     if (writer->shard.capacity > MAX_KEPT_BYTES)
         text_free(&writer->shard);
     return NULL;
@@ -195,4 +253,5 @@ void writer_free(struct writer *writer)
     writer_wait(writer);
     text_free(&writer->shard);
     text_free(&writer->state);
+    state_files_close(&writer->files);
 }

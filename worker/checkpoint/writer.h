@@ -4,7 +4,7 @@
 #pragma once
 
 #include "worker/actor/actor.h"
-#include "worker/collective/process_group.h"
+#include "worker/checkpoint/state_files.h"
 
 #include <pthread.h>
 
@@ -19,6 +19,7 @@ struct writer {
     /* For the caller to fill, while it is idle. */
     const Members *members;
     struct text shard, state; /* `state` is empty on all ranks but one */
+    struct state_files files; /* and so are these */
 
     CheckpointPart part; /* the format, the step, the generation and the count of parts */
     size_t rank;

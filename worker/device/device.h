@@ -101,7 +101,7 @@ struct device_ops {
     void (*release)(struct device *device, void *memory);
     size_t (*peak_memory)(struct device *device);
 
-    /* These seven are NULL on the host. */
+    /* These eight are NULL on the host. */
 
     void (*copy_bytes)(struct device *device, void *destination, const void *source, size_t bytes);
 
@@ -120,6 +120,9 @@ struct device_ops {
 
     /* With an allocator: later work goes on this cudaStream_t, and follows all earlier work. */
     void (*set_stream)(struct device *device, void *stream);
+
+    /* The cudaStream_t on which work is queued. */
+    void *(*stream)(struct device *device);
 
     /* STATUS_DEVICE_FAULT if the device has failed for good, even in work that others queued. It does not
      * wait. */
@@ -146,6 +149,9 @@ struct device_ops {
     /* The same between matrices, of which one may be 16-bit. It rounds to the nearest, and adds only if
      * neither is. */
     void (*convert)(struct device *device, troupe_matrix to, troupe_matrix from);
+
+    /* As torch.lerp, in place. `from` is a vector, which may be 16-bit. */
+    void (*lerp)(struct device *device, float *to, troupe_matrix from, float weight);
 
     /* *total += the sum of squares. */
     void (*add_squares)(struct device *device, double *total, const float *values, size_t count);

@@ -27,9 +27,11 @@ struct elastic_client {
     void *context;
 
     /* Replicated state, such as the position in the data. A survivor appends it at a boundary, and a newcomer
-     * loads it once it has its parameters and its shards. A worker may be given it more than once. */
-    enum status (*save)(void *context, struct text *out, struct error *err);
-    enum status (*load)(void *context, const struct text *saved, struct error *err);
+     * loads it once it has its parameters and its shards. A worker may be given it more than once. Its large
+     * parts may go in `files`, which `load` may take. */
+    enum status (*save)(void *context, struct text *out, struct state_files *files, struct error *err);
+    enum status (*load)(void *context, const struct text *saved, struct state_files *files,
+                        struct error *err);
 
     /* At the start of a job, and when it rolls back. `reset` drops what is left of training so far, while the
      * old parameters can still be read. `restore` then gets the newest checkpoint that all workers can read,

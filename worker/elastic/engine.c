@@ -123,19 +123,22 @@ void elastic_defer_stop(struct elastic *engine, bool is_deferred)
 
 /* Checkpoints */
 
-enum status elastic_checkpoint(struct elastic *engine, const TrainerState *state, struct error *err)
+enum status elastic_checkpoint(struct elastic *engine, const TrainerState *state, struct state_files *files,
+                               struct error *err)
 {
     const struct replica *replica = engine->replicas.active;
     struct writer *writer = &engine->writer;
     assert(!engine->is_recovering);
     writer_clear(writer);
-    if (replica->group.rank == 0)
+    if (replica->group.rank == 0) {
         message_pack(state, &writer->state);
+        state_files_move(&writer->files, files);
+    }
 
     CheckpointFormat format = engine->client->sharding->kind == STATE_IN_BLOCKS
                                   ? CHECKPOINT_FORMAT__CHECKPOINT_FORMAT_BLOCKS
                                   : CHECKPOINT_FORMAT__CHECKPOINT_FORMAT_ARRAYS;
-    enum status status = snapshot_take(&replica->store, engine->client, &writer->shard, err);
+    enum status status = snapshot_take(&replica->store, engine->client, &writer->shard, &writer->files, err);
     if (status == STATUS_OK)
         writer_start(writer, format, state->step, &replica->group);
     return status;

@@ -113,10 +113,11 @@ void elastic_defer_stop(struct elastic *engine, bool is_deferred);
 
 /* Checkpoints */
 
-/* All workers call it at the same boundary. It copies the shards and `state`, and stores them in the
- * background. With STATE_IN_BLOCKS, it also stores what the client's `save` gives on rank 0, as
- * CHECKPOINT_CLIENT_STATE. */
-enum status elastic_checkpoint(struct elastic *engine, const TrainerState *state, struct error *err);
+/* All workers call it at the same boundary. It copies the shards and `state`, takes rank 0's `files`, and
+ * stores them in the background. With STATE_IN_BLOCKS, it also stores what the client's `save` gives on rank
+ * 0, as CHECKPOINT_CLIENT_STATE. */
+enum status elastic_checkpoint(struct elastic *engine, const TrainerState *state, struct state_files *files,
+                               struct error *err);
 void elastic_await_checkpoint(struct elastic *engine);
 
 /* The step of the job's newest when this generation began, or -1. One that a failure cut short is not there.

@@ -91,7 +91,7 @@ static enum status make_room(struct replicas *replicas, const struct replica *re
     struct device *device = replica->store.device;
     struct memory_use wanted = partition_memory(&replica->partition, replica->group.rank, false);
     device->ops->trim(device);
-    if (device->ops->has_room(device, wanted.parameters + wanted.optimizer))
+    if (device->ops->has_room(device, wanted.parameters + wanted.optimizer + wanted.extras))
         return STATUS_OK;
 
     enum status status = STATUS_OK;

@@ -21,30 +21,50 @@ struct reshard {
 
 /* Replicated state */
 
-/* On a worker that takes it, fills `state`. */
-static enum status move_client_state(const struct reshard *reshard, struct text *state, struct error *err)
-{
-    const struct recovery_plan *plan = reshard->plan;
-    const struct process_group *everyone = reshard->everyone;
-    if (plan->members[everyone->rank].takes_state)
-        return process_group_receive(everyone, plan->state_source, state, err);
-    if (everyone->rank != plan->state_source)
-        return STATUS_OK;
+struct client_state {
+    struct text bytes;
+    struct state_files files;
+};
 
-    struct text saved = {0};
+static void client_state_free(struct client_state *state)
+{
+    text_free(&state->bytes);
+    state_files_close(&state->files);
+}
+
+static enum status give_client_state(const struct reshard *reshard, struct error *err)
+{
+    const struct process_group *everyone = reshard->everyone;
+    struct client_state saved = {0};
     bool is_saved = false;
     enum status status = STATUS_OK;
     for (size_t rank = 0; status == STATUS_OK && rank < everyone->world_size; rank++) {
-        if (!plan->members[rank].takes_state)
+        if (!reshard->plan->members[rank].takes_state)
             continue;
         if (!is_saved)
-            status = reshard->client->save(reshard->client->context, &saved, err);
+            status = reshard->client->save(reshard->client->context, &saved.bytes, &saved.files, err);
         is_saved = true;
         if (status == STATUS_OK)
-            status = process_group_send(everyone, rank, &saved, err);
+            status = process_group_send(everyone, rank, &saved.bytes, err);
+        if (status == STATUS_OK)
+            status = state_files_send(&saved.files, everyone, rank, err);
     }
-    text_free(&saved);
+    client_state_free(&saved);
     return status;
+}
+
+/* On a worker that takes it, fills `state`. */
+static enum status move_client_state(const struct reshard *reshard, struct client_state *state,
+                                     struct error *err)
+{
+    const struct recovery_plan *plan = reshard->plan;
+    const struct process_group *everyone = reshard->everyone;
+    if (!plan->members[everyone->rank].takes_state)
+        return everyone->rank == plan->state_source ? give_client_state(reshard, err) : STATUS_OK;
+
+    enum status status = process_group_receive(everyone, plan->state_source, &state->bytes, err);
+    return status == STATUS_OK ? state_files_receive(&state->files, everyone, plan->state_source, err)
+                               : status;
 }
 
 /* Arrays */
@@ -55,9 +75,11 @@ static void list_arrays(const struct reshard *reshard, const struct transfer *tr
     struct range part = transfer_part(transfer, &reshard->plan->old, reshard->target, tensor);
     const struct shard_store *from = transfer->giver == batch->rank ? &reshard->old->store : NULL;
     const struct shard_store *to = transfer->taker == batch->rank ? &reshard->new->store : NULL;
-    size_t arrays = STATE_FIRST_MOMENT + reshard->target->sharding->moments;
+    const struct sharding *sharding = reshard->target->sharding;
 
-    for (size_t array = 0; part.count > 0 && array < arrays; array++) {
+    for (size_t array = 0; part.count > 0 && array < sharding_array_limit(sharding); array++) {
+        if (!sharding_has_array(sharding, array))
+            continue;
         float *source = from ? shard_store_at(from, transfer->old_shard, array, tensor, part.first) : NULL;
         float *destination = to ? shard_store_at(to, transfer->new_shard, array, tensor, part.first) : NULL;
         if (source && destination)
@@ -172,13 +194,14 @@ static enum status move_blocks(const struct reshard *reshard, struct error *err)
 
 /* The client sees the new replica while it loads its state. */
 static enum status activate(const struct reshard *reshard, struct replicas *replicas,
-                            const struct text *state, struct error *err)
+                            struct client_state *state, struct error *err)
 {
     struct replica *previous = replicas->active;
     replicas->active = reshard->new;
-    enum status status = reshard->plan->members[reshard->everyone->rank].takes_state
-                             ? reshard->client->load(reshard->client->context, state, err)
-                             : STATUS_OK;
+    enum status status =
+        reshard->plan->members[reshard->everyone->rank].takes_state
+            ? reshard->client->load(reshard->client->context, &state->bytes, &state->files, err)
+            : STATUS_OK;
     reshard->new->is_current = status == STATUS_OK;
     if (status != STATUS_OK && previous && previous->is_current)
         replicas->active = previous;
@@ -197,7 +220,7 @@ enum status recovery_reshard(const struct recovery *recovery, const struct recov
         recovery->client,      plan,
         &rendezvous->everyone, &rendezvous->partition,
         rendezvous->device,    .old = replicas_find(recovery->replicas, plan->old_generation)};
-    struct text state = {0};
+    struct client_state state = {0};
     enum status status = recovery_begin(recovery, plan->state_source, err);
     FAULT_POINT("regroup-course");
     if (status == STATUS_OK)
@@ -210,6 +233,6 @@ enum status recovery_reshard(const struct recovery *recovery, const struct recov
             (recovery->client->sharding->kind == STATE_IN_BLOCKS ? move_blocks : move_arrays)(&reshard, err);
     if (status == STATUS_OK && reshard.new)
         status = activate(&reshard, recovery->replicas, &state, err);
-    text_free(&state);
+    client_state_free(&state);
     return status;
 }

@@ -65,7 +65,8 @@ struct loading {
     const struct shard_store *store;
 };
 
-static enum status load_array(const struct loading *loading, size_t shard, enum state_array array,
+/* Fills `array` with what the checkpoint has of `source`, or else with the first weights. */
+static enum status load_array(const struct loading *loading, size_t shard, size_t array, size_t source,
                               size_t tensor, struct error *err)
 {
     enum { CHUNK = DEVICE_CHUNK_BYTES / sizeof(float) };
@@ -79,7 +80,9 @@ static enum status load_array(const struct loading *loading, size_t shard, enum 
             device->ops->stage(device, shard_store_at(loading->store, shard, array, tensor, chunk.first),
                                chunk.count * sizeof(float));
         if (loading->checkpoint)
-            status = checkpoint_read(loading->checkpoint, array, name, chunk, values, err);
+            status =
+                checkpoint_read(loading->checkpoint, sharding_array_name(loading->client->sharding, source),
+                                name, chunk, values, err);
         else
             loading->client->first_weights(loading->client->context, tensor, chunk, values);
         device->ops->upload(device);
@@ -87,17 +90,34 @@ static enum status load_array(const struct loading *loading, size_t shard, enum 
     return status;
 }
 
-/* With no checkpoint, the moments start as zeros. */
+/* The array whose values it starts with, or SIZE_MAX for zeros. A job that resumes may have a new extra one.
+ */
+static size_t source_of(const struct loading *loading, size_t array)
+{
+    const struct sharding *sharding = loading->client->sharding;
+    if (array < STATE_FIRST_EXTRA)
+        return array == STATE_WEIGHTS || (loading->checkpoint && sharding_has_array(sharding, array))
+                   ? array
+                   : SIZE_MAX;
+
+    const struct extra_array *extra = &sharding->extras[array - STATE_FIRST_EXTRA];
+    if (loading->checkpoint && checkpoint_has_array(loading->checkpoint, extra->name))
+        return array;
+    return extra->starts_as_weights ? STATE_WEIGHTS : SIZE_MAX;
+}
+
 static enum status load_arrays(const struct loading *loading, const struct process_group *group,
                                struct error *err)
 {
     const struct shard_store *store = loading->store;
-    size_t arrays = loading->checkpoint ? shard_store_array_count(store) : 1;
+    const struct sharding *sharding = loading->client->sharding;
     enum status status = STATUS_OK;
-    for (size_t i = 0; i < store->shard_count; i++)
-        for (size_t tensor = 0; tensor < loading->client->sharding->tensors.count; tensor++)
-            for (size_t array = 0; status == STATUS_OK && array < arrays; array++)
-                status = load_array(loading, store->shards[i].index, array, tensor, err);
+    for (size_t array = 0; array < sharding_array_limit(sharding); array++) {
+        size_t source = source_of(loading, array);
+        for (size_t i = 0; source != SIZE_MAX && i < store->shard_count; i++)
+            for (size_t tensor = 0; status == STATUS_OK && tensor < sharding->tensors.count; tensor++)
+                status = load_array(loading, store->shards[i].index, array, source, tensor, err);
+    }
     parameters_take_own_weights(store);
     return status == STATUS_OK ? parameters_gather(store, group, err) : status;
 }

@@ -24,12 +24,14 @@ static void list_arrays(const struct shard_store *store, struct entries *out)
     const struct partition *partition = store->partition;
     struct tensor_table tensors = partition->sharding->tensors;
     size_t shard = partition_own_shard(partition, store->rank);
-    for (size_t array = 0; array < shard_store_array_count(store); array++) {
-        for (size_t tensor = 0; tensor < tensors.count; tensor++) {
+    for (size_t array = 0; array < sharding_array_limit(partition->sharding); array++) {
+        const char *name = sharding_array_name(partition->sharding, array);
+        for (size_t tensor = 0; sharding_has_array(partition->sharding, array) && tensor < tensors.count;
+             tensor++) {
             struct range ours = partition_owned(partition, tensor, store->rank);
             if (ours.count > 0)
                 *APPEND(out->items, out->count) =
-                    (struct entry){checkpoint_part_name(array, tensors.entries[tensor].name, ours.first),
+                    (struct entry){checkpoint_part_name(name, tensors.entries[tensor].name, ours.first),
                                    "F32", ours.count, ours.count * sizeof(float),
                                    .data = shard_store_at(store, shard, array, tensor, ours.first)};
         }
@@ -72,12 +74,12 @@ static enum status list_tensor(const struct elastic_client *client, size_t tenso
 }
 
 static enum status list_blocks(const struct shard_store *store, const struct elastic_client *client,
-                               struct entries *out, struct error *err)
+                               struct entries *out, struct state_files *files, struct error *err)
 {
     enum status status = STATUS_OK;
     if (store->rank == 0) {
         struct text saved = {0};
-        status = client->save(client->context, &saved, err);
+        status = client->save(client->context, &saved, files, err);
         add_text(out, string_copy(CHECKPOINT_CLIENT_STATE), saved);
     }
     for (size_t tensor = 0; status == STATUS_OK && tensor < client->sharding->tensors.count; tensor++)
@@ -109,12 +111,12 @@ static enum status write_data(const struct entry *entry, struct device *device, 
 }
 
 enum status snapshot_take(const struct shard_store *store, const struct elastic_client *client,
-                          struct text *out, struct error *err)
+                          struct text *out, struct state_files *files, struct error *err)
 {
     struct entries entries = {0};
     enum status status = STATUS_OK;
     if (client->sharding->kind == STATE_IN_BLOCKS)
-        status = list_blocks(store, client, &entries, err);
+        status = list_blocks(store, client, &entries, files, err);
     else
         list_arrays(store, &entries);
 

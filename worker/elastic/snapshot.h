@@ -4,6 +4,6 @@
 #include "worker/elastic/client.h"
 #include "worker/zero/shard_store.h"
 
-/* Appends the contents of its shard's file. */
+/* Appends the contents of its shard's file. The client's `save` may add to `files`. */
 enum status snapshot_take(const struct shard_store *store, const struct elastic_client *client,
-                          struct text *out, struct error *err);
+                          struct text *out, struct state_files *files, struct error *err);

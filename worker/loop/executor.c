@@ -55,9 +55,9 @@ static enum status open_loop(struct fit_loop *loop, const JobSpec *job, struct e
 
 static void close_loop(struct fit_loop *loop)
 {
+    callbacks_close(&loop->callbacks);
     if (loop->view.device)
         loop->view.device->ops->close(loop->view.device);
-    callbacks_close(&loop->callbacks);
     workload_close(&loop->workload);
     message_free(loop->fingerprint);
     message_free(loop->view.run);

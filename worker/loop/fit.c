@@ -35,7 +35,8 @@ enum status fit(struct fit_loop *loop, struct error *err)
             break;
 
         stages_fire(&stages, STAGE_SETUP);
-        stages_fire(&stages, STAGE_LOAD);
+        if (stages_fire(&stages, STAGE_LOAD))
+            state_files_close(&loop->callbacks.call.files);
         stages_fire(&stages, STAGE_MEMBERSHIP);
         if (batching.steps_per_epoch > 0)
             train(&stages, &batching);
@@ -48,16 +49,20 @@ enum status fit(struct fit_loop *loop, struct error *err)
 
 static void train(struct stages *stages, const struct batching *batching)
 {
-    const TrainerState *state = stages->loop->view.run->state;
+    RunState *run = stages->loop->view.run;
+    const TrainerState *state = run->state;
     stages_fire(stages, STAGE_FIT_START);
     stages_fire(stages, STAGE_TRAIN_START);
 
     while (stages_enter(stages, STAGE_EPOCH_END, state->is_epoch_open || has_steps_left(state, batching)))
         train_epoch(stages, batching);
 
-    stages_run(stages, STAGE_SAVE, save_attempt);
+    if (stages_run(stages, STAGE_SAVE, save_attempt))
+        run->has_changed_weights = false;
     stages_fire(stages, STAGE_TRAIN_END);
     stages_fire(stages, STAGE_FIT_END);
+    if (stages_enter(stages, STAGE_SAVE_AGAIN, run->has_changed_weights))
+        stages_run(stages, STAGE_SAVE_AGAIN, save_attempt);
 }
 
 /* A job that resumes may do so inside an epoch. That is still open, unless a stop had ended it early. */
@@ -109,7 +114,7 @@ static enum status save_attempt(struct fit_loop *loop, struct error *err)
 {
     const struct training_view *view = &loop->view;
     const struct replica *replica = loop->compute.replica;
-    struct weights_source source = {&loop->workload, &replica->store, view->run->state->step};
+    struct weights_source source = {&loop->workload, &replica->store, .step = view->run->state->step};
     enum status status = mapped_files_check(&loop->workload.mapped_data, err);
     if (status == STATUS_OK)
         status = weights_send_final(&source, &replica->group, view->actor, err);

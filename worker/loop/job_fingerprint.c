@@ -82,6 +82,8 @@ static FingerprintItem *describe_plugin(char *key, const struct plugin *plugin)
         if (plugin->table.hooks[i].function)
             text_printf(&table, " %s%s", plugin->kind->hooks[i].name,
                         plugin->table.hooks[i].form ? "+outputs" : "");
+    for (size_t i = 0; i < plugin->options.state_count; i++)
+        text_printf(&table, "; tensor state %s", plugin->options.states[i].name);
     text_printf(&table, ")");
     return item_create(key, table.data);
 }

@@ -10,15 +10,15 @@
 
 /* From a survivor */
 
-static enum status save(void *context, struct text *out, struct error *err)
+static enum status save(void *context, struct text *out, struct state_files *files, struct error *err)
 {
     struct fit_loop *loop = context;
-    return catch_up_save(&loop->callbacks, out, err);
+    return catch_up_save(&loop->callbacks, out, files, err);
 }
 
 /* A survivor whose callbacks are set back is at the same position as the source. The loop on its stack holds
  * its run state, so that stays, and only gains the callbacks' states. */
-static enum status load(void *context, const struct text *saved, struct error *err)
+static enum status load(void *context, const struct text *saved, struct state_files *files, struct error *err)
 {
     struct fit_loop *loop = context;
     LoopState *source = message_unpack(&loop_state__descriptor, message_bytes(saved));
@@ -38,6 +38,7 @@ static enum status load(void *context, const struct text *saved, struct error *e
             *MESSAGE_APPEND(loop->view.run->state, callbacks) = message_copy(theirs->callbacks[i]);
     }
 
+    state_files_move(&loop->callbacks.call.files, files);
     enum status status = catch_up_load(&loop->callbacks, source, err);
     message_free(source);
     return status;
@@ -97,6 +98,7 @@ static enum status restore(void *context, const struct process_group *group, con
         status = saved_weights_resend(checkpoint, loop->view.actor, &has_saved_weights, err);
     if (has_saved_weights)
         weights_send_companions(&loop->workload, loop->view.actor);
+    state_files_move(&loop->callbacks.call.files, &checkpoint->files);
     if (status == STATUS_OK)
         loop->view.run =
             run_state_create(loop->workload.model.tensor_count, loop->fingerprint, checkpoint->state);

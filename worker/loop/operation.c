@@ -1,6 +1,6 @@
 #include "worker/loop/operation.h"
 
-#include "rpc/proto/message.h"
+#include "worker/loop/parameters.h"
 
 /* A new generation */
 
@@ -36,7 +36,8 @@ static bool is_at_rest(const RunState *run)
 {
     bool is_between_epochs =
         run->stage == STAGE_EPOCH_START || run->stage == STAGE_SAVE || run->stage == STAGE_TEARDOWN;
-    return run->stage == STAGE_STEP || (is_between_epochs && run->callback == 0);
+    bool is_before_step = run->stage == STAGE_STEP && run->changed_at_call <= run->calls;
+    return is_before_step || (is_between_epochs && run->callback == 0);
 }
 
 static bool keeps_state_in(const struct fit_loop *loop, int hook)
@@ -51,10 +52,13 @@ static bool keeps_state_in(const struct fit_loop *loop, int hook)
 }
 
 /* A job that resumes between two steps fires every hook between them. So once one of those may have changed a
- * callback's state, the job must not stop before the next step. */
+ * callback's state, or the weights, the job must not stop before the next step. */
 static bool must_reach_next_step(const struct fit_loop *loop)
 {
     enum stage now = loop->view.run->stage;
+    bool is_between_steps = now == STAGE_EPOCH_START || (now >= STAGE_JOIN_POST && now <= STAGE_EPOCH_END);
+    if (is_between_steps && (loop->view.run->has_changed_weights || loop->callbacks.call.changes.count > 0))
+        return true;
     if (now == STAGE_EPOCH_START)
         return keeps_state_in(loop, TROUPE_ID_on_train_epoch_start);
 
@@ -76,10 +80,10 @@ static enum status take_checkpoint(struct fit_loop *loop, struct error *err)
 
     enum status status = mapped_files_check(&loop->workload.mapped_data, err);
     if (status == STATUS_OK)
-        status = callbacks_save(&loop->callbacks, err);
+        status = callbacks_save(&loop->callbacks, elastic_group(loop->view.engine)->rank == 0, err);
     if (status == STATUS_OK)
-        status = elastic_checkpoint(loop->view.engine, run->state, err);
-    MESSAGE_CLEAR(run->state, callbacks);
+        status = elastic_checkpoint(loop->view.engine, run->state, &loop->callbacks.call.files, err);
+    callbacks_drop_saved(&loop->callbacks);
     profile_enter(&loop->profile, PHASE_BETWEEN);
     return status;
 }
@@ -134,6 +138,8 @@ enum status operation_run(struct fit_loop *loop, operation_attempt *attempt, str
     elastic_defer_stop(loop->view.engine, must_reach_next_step(loop));
     do {
         status = mark_boundary(loop, err);
+        if (status == STATUS_OK && parameters_await_changes(loop))
+            status = parameters_change_first(loop, err);
         if (status == STATUS_OK)
             status = do_what_is_due(loop, err);
         if (status == STATUS_OK)

@@ -5,6 +5,7 @@
 #include "base/fault.h"
 #include "rpc/proto/message.h"
 #include "worker/callbacks/sync.h"
+#include "worker/loop/parameters.h"
 #include "worker/optim/loss_scale.h"
 #include "worker/optim/schedule.h"
 #include "worker/zero/exchange.h"
@@ -104,6 +105,8 @@ static enum status reduce_gradient(struct fit_loop *loop, const StepRecord *step
     enum status status = refuse_exhausted_lane(loop, step->step, err);
     if (status == STATUS_OK)
         status = fire(loop, TROUPE_ID_on_train_batch_start, err);
+    if (status == STATUS_OK && parameters_await_changes(loop))
+        status = parameters_change_first(loop, err);
     if (status == STATUS_OK && loop->callbacks.call.number > calls) /* in case their collectives differed */
         status = collective_fence(loop->compute.replica->group.collective, "the sum of the gradients", err);
     if (status == STATUS_OK)
@@ -184,7 +187,7 @@ static enum status choose_rate(struct fit_loop *loop, StepRecord *step, struct e
 /* The update */
 
 /* A step that overflowed is skipped, so it counts for no tensor. */
-static void update(struct fit_loop *loop, const StepRecord *step)
+static enum status update(struct fit_loop *loop, const StepRecord *step, struct error *err)
 {
     TrainerState *state = loop->view.run->state;
     const double *users = loop->compute.vote.counts->users;
@@ -194,9 +197,16 @@ static void update(struct fit_loop *loop, const StepRecord *step)
         state->tensor_steps[tensor] += users[tensor] > 0;
 
     profile_enter(&loop->profile, PHASE_UPDATE);
-    if (!is_skipped)
-        optimizer_step(&loop->compute.optimizer, &(struct update){step->lr, step->grad_norm, step->loss_scale,
-                                                                  users, state->tensor_steps});
+    if (is_skipped)
+        return STATUS_OK;
+    optimizer_step(&loop->compute.optimizer,
+                   &(struct update){step->lr, step->grad_norm, step->loss_scale, users, state->tensor_steps});
+
+    /* It is part of the update, so every holder of a shard makes it exactly once. */
+    if (!callbacks_have(&loop->callbacks, TROUPE_ID_on_after_optimizer_step))
+        return STATUS_OK;
+    profile_enter(&loop->profile, PHASE_CALLBACKS);
+    return callbacks_fire_all_unnumbered(&loop->callbacks, TROUPE_ID_on_after_optimizer_step, err);
 }
 
 static void record_step(struct fit_loop *loop, StepRecord *step)
@@ -205,31 +215,12 @@ static void record_step(struct fit_loop *loop, StepRecord *step)
     set_metric(run, step, "lr", step->lr);
     *MESSAGE_APPEND(run->state, epoch_losses) = step->loss;
     run->state->step = step->step;
+    run->has_changed_weights = false;
 
     Record record = RECORD__INIT;
     record.kind_case = RECORD__KIND_STEP;
     record.step = step;
     run_state_record(run, loop->view.engine, loop->view.actor, &record);
-}
-
-/* It has no vote, since the next step's confirms it. Only a callback could keep anything that it has read of
- * the parameters before that. */
-static enum status gather(struct fit_loop *loop, struct error *err)
-{
-    struct elastic *engine = loop->view.engine;
-    const struct replica *replica = loop->compute.replica;
-    profile_enter(&loop->profile, PHASE_GATHER);
-    enum status status = elastic_gather(engine, err);
-    if (loop->workload.callback_count == 0 || !partition_is_sharded(&replica->partition) ||
-        !collective_is_on_device(replica->group.collective))
-        return status;
-
-    /* Survivors who are on their way to a reshard are not all here. */
-    bool is_recovering = elastic_is_recovering(engine);
-    if (status == STATUS_OK && !is_recovering)
-        status = collective_fence(replica->group.collective, "the gathering of the parameters", err);
-    loop->view.has_spoilt_parameters = status != STATUS_OK || is_recovering;
-    return status;
 }
 
 enum status step_attempt(struct fit_loop *loop, struct error *err)
@@ -245,15 +236,17 @@ enum status step_attempt(struct fit_loop *loop, struct error *err)
         status = vote_on_step(loop, &step, err);
     if (status == STATUS_OK)
         status = choose_rate(loop, &step, err);
+    if (status == STATUS_OK && parameters_await_changes(loop)) {
+        elastic_keep_boundary(loop->view.engine);
+        status = parameters_change(loop, err);
+    }
+    if (status == STATUS_OK)
+        status = update(loop, &step, err);
     if (status != STATUS_OK)
         return status;
 
-    update(loop, &step);
     record_step(loop, &step);
-
-    /* The step is taken, even if this fails. The next boundary then recovers, and gathers again. */
-    status = gather(loop, err);
-    return status == STATUS_BROKEN ? STATUS_OK : status;
+    return parameters_refresh(loop, err);
 }
 
 /* A stop that a step's hook asks for must be known before the next step begins, which takes a vote. Jobs

@@ -61,15 +61,26 @@ static void write_header(const struct workload *workload, struct text *out)
     free(entries);
 }
 
+enum status weights_read(const struct weights_source *source, size_t tensor, struct range elements,
+                         float *out, struct error *err)
+{
+    const float *values = source->replacement ? source->replacement(source->context, tensor) : NULL;
+    if (!values)
+        return shard_store_read(source->store, tensor, elements, out, err);
+    memcpy(out, values + elements.first, elements.count * sizeof *out);
+    return STATUS_OK;
+}
+
 /* A file of weights on its way to the scheduler. */
 struct upload {
     const struct weights_source *source;
     struct actor *actor;
-    bool is_sender;    /* and does not just hand its master weights over */
+    bool is_sender;    /* and does not just hand its shard over */
     bool is_callbacks; /* and not the final model */
 
-    /* Set if master weights are sent, and not the parameters. */
+    /* Set if an array of the shards is sent, such as the master weights, and not the parameters. */
     const struct process_group *group;
+    size_t array;
 
     FileChunk chunk;
     struct text bytes;
@@ -83,20 +94,20 @@ static void send_bytes(struct upload *upload)
     text_truncate(&upload->bytes, 0);
 }
 
-/* Brings master weights from a shard's owner to rank 0, whose `values` they fill. They go by the host, so
- * that they are whole as soon as they arrive. */
-static enum status fetch_masters(const struct upload *upload, size_t shard, size_t tensor,
-                                 struct range elements, float *values, struct error *err)
+/* Brings part of an array from a shard's owner to rank 0, whose `values` it fills. It goes by the host, so
+ * that it is whole as soon as it arrives. */
+static enum status fetch_from_owner(const struct upload *upload, size_t shard, size_t tensor,
+                                    struct range elements, float *values, struct error *err)
 {
     const struct shard_store *store = upload->source->store;
     size_t bytes = elements.count * sizeof(float);
     if (shard != store->rank)
         return values ? process_group_receive_buffer(upload->group, shard, values, bytes, err) : STATUS_OK;
 
-    float *masters = shard_store_at(store, shard, STATE_WEIGHTS, tensor, elements.first);
+    float *held = shard_store_at(store, shard, upload->array, tensor, elements.first);
     float *copy = values ? NULL : memory_new(elements.count, sizeof *copy);
     enum status status =
-        store->device->ops->download(store->device, values ? values : copy, masters, bytes, err);
+        store->device->ops->download(store->device, values ? values : copy, held, bytes, err);
     if (status == STATUS_OK && copy)
         status = process_group_send_buffer(upload->group, 0, copy, bytes, err);
     free(copy);
@@ -111,8 +122,8 @@ static enum status send_part(struct upload *upload, size_t shard, size_t tensor,
     for (size_t done = 0; done < part.count; done += CHUNK) {
         struct range chunk = {part.first + done, size_min(CHUNK, part.count - done)};
         float *values = upload->is_sender ? text_extend(&upload->bytes, chunk.count * sizeof(float)) : NULL;
-        enum status status = upload->group ? fetch_masters(upload, shard, tensor, chunk, values, err)
-                                           : shard_store_read(source->store, tensor, chunk, values, err);
+        enum status status = upload->group ? fetch_from_owner(upload, shard, tensor, chunk, values, err)
+                                           : weights_read(source, tensor, chunk, values, err);
         if (status != STATUS_OK)
             return status;
 
@@ -184,12 +195,24 @@ enum status weights_send(const struct weights_source *source, struct actor *acto
     return status == STATUS_OK ? actor_flush(actor, err) : status;
 }
 
+enum status weights_send_array(const struct weights_source *source, size_t array,
+                               const struct process_group *group, struct actor *actor, const char *name,
+                               struct error *err)
+{
+    struct upload upload = {source,         actor,         group->rank == 0, .is_callbacks = true,
+                            .group = group, .array = array};
+    if (upload.is_sender)
+        weights_send_companions(source->workload, actor);
+    enum status status = send_weights(&upload, name, err);
+    return status == STATUS_OK && upload.is_sender ? actor_flush(actor, err) : status;
+}
+
 enum status weights_send_final(const struct weights_source *source, const struct process_group *group,
                                struct actor *actor, struct error *err)
 {
     bool has_masters = source->store->partition->sharding->precision != TROUPE_FLOAT32;
-    struct upload upload = {source, actor, .is_sender = group->rank == 0,
-                            .group = has_masters ? group : NULL};
+    struct upload upload = {source, actor, .is_sender = group->rank == 0, .group = has_masters ? group : NULL,
+                            .array = STATE_WEIGHTS};
     enum status status = collective_fence(group->collective, "the saving of the weights", err);
     if (status == STATUS_OK && upload.is_sender)
         weights_send_companions(source->workload, actor);

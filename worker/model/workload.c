@@ -57,6 +57,16 @@ void workload_renew_callbacks(struct workload *workload, struct diagnostics *dia
     job_plugin_open_callbacks(job, diagnostics, workload->callbacks);
 }
 
+static void list_tensor_states(struct workload *workload)
+{
+    for (size_t i = 0; i < workload->callback_count; i++) {
+        const struct requested_options *asked = &workload->callbacks[i].options;
+        for (size_t j = 0; j < asked->state_count; j++)
+            *APPEND(workload->tensor_states, workload->tensor_state_count) = (struct extra_array){
+                job_plugin_state_name(workload->callbacks, i, j), asked->states[j].starts_as_weights};
+    }
+}
+
 static uint32_t precision_of(const struct workload *workload)
 {
     const char *name = workload->job->trainer->precision;
@@ -92,6 +102,8 @@ struct sharding workload_sharding(const struct workload *workload)
         .tensors = model_tensor_table(&workload->model),
         .kind = STATE_IN_ARRAYS,
         .moments = optimizer_moments(job->optimizer),
+        .extras = workload->tensor_states,
+        .extra_count = workload->tensor_state_count,
         .zero_stage = (int)job->trainer->zero_stage,
         .mirrors = (size_t)job->recovery->mirrors,
         .precision = precision_of(workload),
@@ -250,11 +262,15 @@ void workload_open(struct workload *workload, const JobSpec *job, bool scan, str
     workload_open_val(workload, "data.val", scan, diagnostics);
     check_schema(workload, diagnostics);
     workload_renew_callbacks(workload, diagnostics);
+    list_tensor_states(workload);
 }
 
 void workload_close(struct workload *workload)
 {
     close_callbacks(workload);
+    for (size_t i = 0; i < workload->tensor_state_count; i++)
+        free(workload->tensor_states[i].name);
+    free(workload->tensor_states);
     dataset_close(&workload->val);
     dataset_close(&workload->train);
     schema_free(&workload->schema);

@@ -19,6 +19,8 @@ struct workload {
     struct mapped_files mapped_data;
     struct plugin *callbacks;
     size_t callback_count;
+    struct extra_array *tensor_states; /* those of each callback in turn */
+    size_t tensor_state_count;
 };
 
 /* Borrows `job`. Adds to `diagnostics`, and passes over the keys that are already reported. With `scan` it

@@ -1,8 +1,10 @@
 #include "worker/node/environment.h"
 
 #include "base/file.h"
+#include "base/folder.h"
 #include "base/memory.h"
 #include "base/network.h"
+#include "base/plugin_search.h"
 #include "rpc/client/attach.h"
 #include "rpc/job/env.h"
 #include "rpc/job/outputs.h"
@@ -72,6 +74,18 @@ static void export_ticket(const struct agent_settings *node, const SpawnOrder *o
     free(ticket);
 }
 
+/* They come before any that the job's `env` or the node's own variable leads to. */
+static enum status export_plugins(const char *folder, struct strings *env, struct error *err)
+{
+    if (!folder || !folder_holds(folder, PLUGIN_UPLOADS))
+        return STATUS_OK;
+
+    char *entry = string_format(PLUGIN_PATH_VARIABLE "=%s/" PLUGIN_UPLOADS ":$" PLUGIN_PATH_VARIABLE, folder);
+    enum status status = env_expand(&entry, 1, env, err);
+    free(entry);
+    return status;
+}
+
 enum status environment_describe(const struct agent_settings *node, const SpawnOrder *order,
                                  const char *folder, const char *scratch, struct strings *out,
                                  struct error *err)
@@ -99,6 +113,8 @@ enum status environment_describe(const struct agent_settings *node, const SpawnO
     export_gpus(node, order, out);
 
     enum status status = env_expand(order->job_env, order->n_job_env, out, err);
+    if (status == STATUS_OK && !node->is_private)
+        status = export_plugins(folder, out, err);
     if (order->n_command > 0) {
         export_ticket(node, order, out);
     } else {

@@ -4,6 +4,7 @@
 #include "rpc/job/outputs.h"
 
 #include <stdlib.h>
+#include <string.h>
 
 struct reporter {
     struct diagnostics *diagnostics;
@@ -49,4 +50,19 @@ void job_plugin_open_callbacks(const JobSpec *job, struct diagnostics *diagnosti
         job_plugin_open(job->callbacks[i], &plugin_kind_callback, key, diagnostics, &out[i]);
         free(key);
     }
+}
+
+size_t job_plugin_occurrence(const struct plugin *callbacks, size_t index)
+{
+    size_t earlier = 0;
+    for (size_t i = 0; i < index; i++)
+        earlier += callbacks[i].entry && strcmp(callbacks[i].entry->name, callbacks[index].entry->name) == 0;
+    return earlier;
+}
+
+char *job_plugin_state_name(const struct plugin *callbacks, size_t index, size_t state)
+{
+    return string_format("callback/%s#%zu/%s", callbacks[index].entry->name,
+                         job_plugin_occurrence(callbacks, index),
+                         callbacks[index].options.states[state].name);
 }

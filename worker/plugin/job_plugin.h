@@ -12,3 +12,9 @@ bool job_plugin_open(const PluginSpec *spec, const struct plugin_kind *kind, con
 
 /* The same for each of the job's callbacks. `out` has room for them. */
 void job_plugin_open_callbacks(const JobSpec *job, struct diagnostics *diagnostics, struct plugin *out);
+
+/* How many of the callbacks before it have its name. A job that resumes matches its callbacks by both. */
+size_t job_plugin_occurrence(const struct plugin *callbacks, size_t index);
+
+/* What a checkpoint calls one of that callback's tensor states. The caller frees it. */
+char *job_plugin_state_name(const struct plugin *callbacks, size_t index, size_t state);

@@ -35,7 +35,7 @@ static enum status checkpoint_if_due(struct program *program, struct error *err)
 
     profile_enter(&program->profile, PHASE_CHECKPOINT);
     run->checkpointed = run->state->step;
-    enum status status = elastic_checkpoint(program->engine, run->state, err);
+    enum status status = elastic_checkpoint(program->engine, run->state, &(struct state_files){0}, err);
     profile_enter(&program->profile, PHASE_BETWEEN);
     return status;
 }

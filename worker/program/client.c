@@ -8,18 +8,18 @@
 #include <endian.h>
 #include <string.h>
 
-static enum status save(void *context, struct text *out, struct error *err)
+static enum status save(void *context, struct text *out, struct state_files *files, struct error *err)
 {
     const struct program *program = context;
     uint64_t length = htole64(protobuf_c_message_get_packed_size(&program->run->base));
     text_append(out, &length, sizeof length);
     message_pack(program->run, out);
-    return program->state.save(program->state.context, out, err);
+    return program->state.save(program->state.context, out, files, err);
 }
 
 /* `run` may be NULL. */
-static enum status load_from(struct program *program, ProtobufCBinaryData saved, enum origin origin,
-                             RunState **run, struct error *err)
+static enum status load_from(struct program *program, ProtobufCBinaryData saved, struct state_files *files,
+                             enum origin origin, RunState **run, struct error *err)
 {
     uint64_t length = UINT64_MAX;
     if (saved.len >= sizeof length)
@@ -33,7 +33,7 @@ static enum status load_from(struct program *program, ProtobufCBinaryData saved,
         return error_set(err, STATUS_FAILED, "another worker runs another release of troupe");
 
     ProtobufCBinaryData own = {saved.len - sizeof length - length, packed + length};
-    return program->state.load(program->state.context, own, origin, err);
+    return program->state.load(program->state.context, own, files, origin, err);
 }
 
 static enum status reset(void *context, struct error *err)
@@ -45,11 +45,11 @@ static enum status reset(void *context, struct error *err)
     return STATUS_OK;
 }
 
-static enum status load(void *context, const struct text *saved, struct error *err)
+static enum status load(void *context, const struct text *saved, struct state_files *files, struct error *err)
 {
     struct program *program = context;
     reset(program, err);
-    return load_from(program, message_bytes(saved), ORIGIN_SURVIVOR, &program->run, err);
+    return load_from(program, message_bytes(saved), files, ORIGIN_SURVIVOR, &program->run, err);
 }
 
 /* From a checkpoint, or the start */
@@ -58,11 +58,12 @@ static enum status start_as_first_rank(struct program *program, const struct pro
                                        struct error *err)
 {
     struct text saved = {0};
-    enum status status = group->rank == 0 ? save(program, &saved, err) : STATUS_OK;
+    struct state_files none = {0}; /* callbacks are not set up yet */
+    enum status status = group->rank == 0 ? save(program, &saved, &none, err) : STATUS_OK;
     if (status == STATUS_OK)
         status = process_group_broadcast(group, 0, &saved, "the sharing of the first state", err);
     if (status == STATUS_OK)
-        status = load_from(program, message_bytes(&saved), ORIGIN_START, NULL, err);
+        status = load_from(program, message_bytes(&saved), &none, ORIGIN_START, NULL, err);
     text_free(&saved);
     return status;
 }
@@ -108,9 +109,9 @@ static enum status restore(void *context, const struct process_group *group, con
         status = checkpoint_find_bytes(checkpoint, string_copy(CHECKPOINT_CLIENT_STATE), &saved, err);
     if (status == STATUS_OK && group->rank == 0)
         status = saved_weights_resend(checkpoint, program->actor, &(bool){false}, err);
-    return status == STATUS_OK
-               ? load_from(program, saved, is_inherited ? ORIGIN_EARLIER_JOB : ORIGIN_CHECKPOINT, NULL, err)
-               : status;
+    return status == STATUS_OK ? load_from(program, saved, &checkpoint->files,
+                                           is_inherited ? ORIGIN_EARLIER_JOB : ORIGIN_CHECKPOINT, NULL, err)
+                               : status;
 }
 
 /* The events that an earlier rank 0 may have taken with it go first. */

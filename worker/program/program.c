@@ -166,6 +166,11 @@ int64_t program_step(const struct program *program)
     return program->run->state->step;
 }
 
+struct device *program_device(const struct program *program)
+{
+    return program->device;
+}
+
 struct profile *program_profile(struct program *program)
 {
     return &program->profile;

@@ -44,8 +44,9 @@ struct program_state {
     void *stream;
 
     void *context;
-    enum status (*save)(void *context, struct text *out, struct error *err);
-    enum status (*load)(void *context, ProtobufCBinaryData saved, enum origin origin, struct error *err);
+    enum status (*save)(void *context, struct text *out, struct state_files *files, struct error *err);
+    enum status (*load)(void *context, ProtobufCBinaryData saved, struct state_files *files,
+                        enum origin origin, struct error *err);
     struct block_ops blocks;
 };
 
@@ -140,4 +141,5 @@ enum status program_send_file(struct program *program, const char *name, Protobu
 
 const struct elastic *program_engine(const struct program *program);
 int64_t program_step(const struct program *program);
+struct device *program_device(const struct program *program);
 struct profile *program_profile(struct program *program);

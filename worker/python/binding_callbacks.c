@@ -1,6 +1,8 @@
-/* The job's callback plugins: loading them, and firing one hook. Python decides when each fires. */
+/* The job's callback plugins: loading them, and firing one hook. Python decides when each fires. The
+ * signals of a crash are the program's own, except while a plugin runs. */
 #include "worker/python/binding.h"
 
+#include "base/backtrace.h"
 #include "base/memory.h"
 #include "plugins/loader/callback.h"
 #include "rpc/job/outputs.h"
@@ -20,8 +22,10 @@ static struct {
 static PyObject *close_plugins(PyObject *module, PyObject *unused)
 {
     (void)module, (void)unused;
+    backtrace_begin_watching();
     for (size_t i = 0; i < loaded.count; i++)
         plugin_destroy(&loaded.plugins[i]);
+    backtrace_end_watching();
     free(loaded.plugins);
     message_free(loaded.job);
     memset(&loaded, 0, sizeof loaded);
@@ -36,13 +40,21 @@ static void append(PyObject **list, PyObject *item)
     Py_XDECREF(item);
 }
 
-static PyObject *describe_plugin(const struct plugin *plugin)
+static PyObject *describe_plugin(size_t index)
 {
-    PyObject *hooks = PyList_New(0);
+    const struct plugin *plugin = &loaded.plugins[index];
+    PyObject *hooks = PyList_New(0), *states = PyList_New(0);
     for (size_t i = 0; hooks && i < plugin->kind->hook_count; i++)
         if (plugin->table.hooks[i].function)
             append(&hooks, PyUnicode_FromString(plugin->kind->hooks[i].name));
-    return Py_BuildValue("(sN)", plugin->entry->name, hooks);
+
+    for (size_t i = 0; states && i < plugin->options.state_count; i++) {
+        char *name = job_plugin_state_name(loaded.plugins, index, i);
+        append(&states,
+               Py_BuildValue("(sN)", name, PyBool_FromLong(plugin->options.states[i].starts_as_weights)));
+        free(name);
+    }
+    return Py_BuildValue("(sNN)", plugin->entry->name, hooks, states);
 }
 
 static PyObject *open_plugins(PyObject *module, PyObject *unused)
@@ -56,7 +68,9 @@ static PyObject *open_plugins(PyObject *module, PyObject *unused)
     loaded.count = job->n_callbacks;
     loaded.plugins = memory_new(loaded.count, sizeof *loaded.plugins);
     struct diagnostics diagnostics = {0};
+    backtrace_begin_watching();
     job_plugin_open_callbacks(loaded.job, &diagnostics, loaded.plugins);
+    backtrace_end_watching();
 
     struct error err;
     enum status status = diagnostics_status(&diagnostics, &err);
@@ -68,7 +82,7 @@ static PyObject *open_plugins(PyObject *module, PyObject *unused)
 
     PyObject *list = PyList_New(0);
     for (size_t i = 0; list && i < loaded.count; i++)
-        append(&list, describe_plugin(&loaded.plugins[i]));
+        append(&list, describe_plugin(i));
     return list;
 }
 
@@ -82,7 +96,8 @@ static int find_hook(const char *name)
     return -1;
 }
 
-/* `numbers` are an epoch's losses, or the values of metrics, whose names follow one another in `bytes`. */
+/* `numbers` are an epoch's losses, or the values of metrics, whose names follow one another in `bytes`. Text
+ * is a bytes object, which a NUL follows. */
 static enum status call_hook(const struct plugin *plugin, int hook, PyObject *host, ProtobufCBinaryData bytes,
                              Py_buffer numbers, struct error *err)
 {
@@ -97,7 +112,9 @@ static enum status call_hook(const struct plugin *plugin, int hook, PyObject *ho
         *APPEND(arguments.names, arguments.count) = arguments.message + at;
 
     struct hosted_trainer trainer = binding_trainer(host);
+    backtrace_begin_watching();
     enum status status = callback_call(plugin, hook, &trainer.handle, &arguments, &trainer.result, err);
+    backtrace_end_watching();
     free(arguments.names);
     return status;
 }
@@ -107,20 +124,21 @@ static PyObject *fire(PyObject *module, PyObject *arguments)
     (void)module;
     Py_ssize_t index;
     const char *name;
-    PyObject *host, *bytes;
-    Py_buffer numbers;
-    if (!PyArg_ParseTuple(arguments, "nsOSy*", &index, &name, &host, &bytes, &numbers))
+    PyObject *host;
+    Py_buffer bytes, numbers;
+    if (!PyArg_ParseTuple(arguments, "nsOy*y*", &index, &name, &host, &bytes, &numbers))
         return NULL;
 
     struct error err;
     enum status status = STATUS_OK;
-    ProtobufCBinaryData given = {(size_t)PyBytes_Size(bytes), (uint8_t *)PyBytes_AsString(bytes)};
+    ProtobufCBinaryData given = {(size_t)bytes.len, bytes.buf};
     int hook = find_hook(name);
     if ((size_t)index >= loaded.count)
         status = error_set(&err, STATUS_FAILED, "this Loop has ended");
     else if (hook >= 0)
         status = call_hook(&loaded.plugins[index], hook, host, given, numbers, &err);
     PyBuffer_Release(&numbers);
+    PyBuffer_Release(&bytes);
 
     if (PyErr_Occurred())
         return NULL;
@@ -168,10 +186,19 @@ static PyObject *send_model(PyObject *module, PyObject *arguments)
 static PyObject *list_hooks(PyObject *module, PyObject *unused)
 {
     (void)module, (void)unused;
-    PyObject *names = PyList_New(0);
-    for (size_t i = 0; names && i < plugin_kind_callback.hook_count; i++)
-        append(&names, PyUnicode_FromString(plugin_kind_callback.hooks[i].name));
-    return names;
+    const struct plugin_kind *kind = &plugin_kind_callback;
+    PyObject *hooks = PyList_New(0);
+    for (size_t i = 0; hooks && i < kind->hook_count; i++) {
+        bool is_joinables = false;
+        for (const int *hook = kind->together; *hook >= 0; hook++)
+            is_joinables |= (size_t)*hook == i;
+
+        PyObject *forms = PyList_New(0);
+        for (const char *const *form = kind->hooks[i].forms; forms && *form; form++)
+            append(&forms, PyUnicode_FromString(*form));
+        append(&hooks, Py_BuildValue("(sNN)", kind->hooks[i].name, forms, PyBool_FromLong(is_joinables)));
+    }
+    return hooks;
 }
 
 PyMethodDef binding_callback_methods[] = {

@@ -30,7 +30,8 @@ PyMODINIT_FUNC PyInit__engine(void)
     static struct PyModuleDef definition = {PyModuleDef_HEAD_INIT, .m_name = "troupe._engine", .m_size = -1,
                                             .m_methods = methods};
     PyObject *module = PyModule_Create(&definition);
-    if (module && (PyModule_AddFunctions(module, binding_lifecycle_methods) < 0 ||
+    if (module && (PyModule_AddIntConstant(module, "MAX_INLINE_STATE_BYTES", STATE_MAX_INLINE_BYTES) < 0 ||
+                   PyModule_AddFunctions(module, binding_lifecycle_methods) < 0 ||
                    PyModule_AddFunctions(module, binding_operation_methods) < 0 ||
                    PyModule_AddFunctions(module, binding_callback_methods) < 0))
         Py_CLEAR(module);

@@ -49,21 +49,31 @@ static enum status end_call(PyGILState_STATE lock, PyObject *result, struct erro
     return status;
 }
 
-static enum status save(void *context, struct text *out, struct error *err)
+static void append_pieces(PyObject *pieces, struct text *out)
 {
-    PyGILState_STATE lock = PyGILState_Ensure();
-    PyObject *pieces = PyObject_CallMethod(context, "save", NULL);
     Py_buffer piece;
-    for (Py_ssize_t i = 0; pieces && i < PyList_Size(pieces); i++) {
+    for (Py_ssize_t i = 0; i < PyList_Size(pieces); i++) {
         if (PyObject_GetBuffer(PyList_GetItem(pieces, i), &piece, PyBUF_SIMPLE) < 0)
-            break;
+            return;
         text_append(out, piece.buf, (size_t)piece.len);
         PyBuffer_Release(&piece);
     }
-    return end_call(lock, pieces, err);
 }
 
-static enum status load(void *context, ProtobufCBinaryData saved, enum origin origin, struct error *err)
+static enum status save(void *context, struct text *out, struct state_files *files, struct error *err)
+{
+    PyGILState_STATE lock = PyGILState_Ensure();
+    PyObject *result = PyObject_CallMethod(context, "save", NULL), *pieces, *descriptors;
+    if (result && PyArg_ParseTuple(result, "O!O!", &PyList_Type, &pieces, &PyList_Type, &descriptors)) {
+        for (Py_ssize_t i = 0; i < PyList_Size(descriptors); i++)
+            *APPEND(files->descriptors, files->count) = (int)PyLong_AsLong(PyList_GetItem(descriptors, i));
+        append_pieces(pieces, out);
+    }
+    return end_call(lock, result, err);
+}
+
+static enum status load(void *context, ProtobufCBinaryData saved, struct state_files *files,
+                        enum origin origin, struct error *err)
 {
     static const char *const names[] = {[ORIGIN_START] = "start",
                                         [ORIGIN_SURVIVOR] = "survivor",
@@ -71,7 +81,11 @@ static enum status load(void *context, ProtobufCBinaryData saved, enum origin or
                                         [ORIGIN_EARLIER_JOB] = "earlier job"};
     PyGILState_STATE lock = PyGILState_Ensure();
     PyObject *bytes = PyByteArray_FromStringAndSize((char *)saved.data, (Py_ssize_t)saved.len);
-    return end_call(lock, PyObject_CallMethod(context, "load", "Ns", bytes, names[origin]), err);
+    PyObject *descriptors = PyTuple_New((Py_ssize_t)files->count);
+    for (size_t i = 0; descriptors && i < files->count; i++)
+        PyTuple_SetItem(descriptors, (Py_ssize_t)i, PyLong_FromLong(files->descriptors[i]));
+    return end_call(lock, PyObject_CallMethod(context, "load", "NNs", bytes, descriptors, names[origin]),
+                    err);
 }
 
 static void read_block(PyObject *result, struct block *out)

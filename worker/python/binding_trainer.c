@@ -3,6 +3,7 @@
 #include "worker/python/binding.h"
 
 #include "base/memory.h"
+#include "plugins/loader/callback.h"
 
 #include <math.h>
 #include <string.h>
@@ -160,6 +161,92 @@ static troupe_status read_gradient(troupe_trainer *handle, const char *name, flo
     return take_status(ask(handle, __func__, "(zO&)", name, VIEW(values, count * sizeof *values)));
 }
 
+static bool tensor_is_frozen(troupe_trainer *handle, const char *name)
+{
+    return take_integer(ask(handle, __func__, "(z)", name));
+}
+
+static troupe_status write_parameter(troupe_trainer *handle, const char *name, const float *values,
+                                     size_t count)
+{
+    if (!values)
+        return troupe_fail(handle, "troupe_write_parameter was given no values");
+    return take_status(ask(handle, __func__, "(zO&)", name, VIEW(values, count * sizeof *values)));
+}
+
+static troupe_status gradient_norm(troupe_trainer *handle, const char *name, double *norm)
+{
+    *norm = take_number(ask(handle, __func__, "(z)", name));
+    return take_status(NULL);
+}
+
+/* On the device. The host gives each struct as its bytes. */
+
+static bool gpu_stream(troupe_trainer *handle, void **stream)
+{
+    PyObject *answer = ask(handle, __func__, "()");
+    bool has_gpu = answer && answer != Py_None;
+    if (stream)
+        *stream = has_gpu ? PyLong_AsVoidPtr(answer) : NULL;
+    Py_XDECREF(answer);
+    return has_gpu;
+}
+
+static troupe_slice take_slice(PyObject *answer)
+{
+    troupe_slice slice = {0};
+    if (answer && PyBytes_Size(answer) == sizeof slice)
+        memcpy(&slice, PyBytes_AsString(answer), sizeof slice);
+    Py_XDECREF(answer);
+    return slice;
+}
+
+static troupe_slice parameter_slice(troupe_trainer *handle, const char *name)
+{
+    return take_slice(ask(handle, __func__, "(z)", name));
+}
+
+static troupe_slice gradient_slice(troupe_trainer *handle, const char *name)
+{
+    return take_slice(ask(handle, __func__, "(z)", name));
+}
+
+/* It is called for every tensor in every step, so it does not go through Python. The host gave the engine
+ * PyTorch's stream when it made the slice. */
+static void lerp(troupe_trainer *handle, float *to, troupe_slice from, float weight)
+{
+    struct program *program = PyErr_Occurred() ? NULL : binding_program();
+    struct device *device = program ? program_device(program) : NULL;
+    if (device &&
+        callback_can_lerp(to, from, weight, &CONTAINER_OF(handle, struct hosted_trainer, handle)->result))
+        device->ops->lerp(device, to, vector_of(from.data, from.count, from.type), weight);
+}
+
+/* Tensor state */
+
+static const troupe_state_part *state_parts(troupe_trainer *handle, troupe_tensor_state state, size_t *count)
+{
+    const troupe_state_part *parts = take_bytes(ask(handle, __func__, "(i)", state), count);
+    *count /= sizeof *parts;
+    return parts;
+}
+
+static troupe_status swap_tensor_state(troupe_trainer *handle, troupe_tensor_state state)
+{
+    return take_status(ask(handle, __func__, "(i)", state));
+}
+
+static troupe_status read_tensor_state(troupe_trainer *handle, troupe_tensor_state state, const char *name,
+                                       float *values, size_t count)
+{
+    return take_status(ask(handle, __func__, "(izO&)", state, name, VIEW(values, count * sizeof *values)));
+}
+
+static troupe_status save_tensor_state(troupe_trainer *handle, troupe_tensor_state state, const char *file)
+{
+    return take_status(ask(handle, __func__, "(is)", state, file ? file : ""));
+}
+
 /* Requests */
 
 static void log_metric(troupe_trainer *handle, const char *name, double value)
@@ -259,6 +346,17 @@ struct hosted_trainer binding_trainer(PyObject *host)
                                            save_state,
                                            write_file,
                                            append_file,
-                                           save_weights};
+                                           save_weights,
+                                           write_parameter,
+                                           tensor_is_frozen,
+                                           gradient_norm,
+                                           gpu_stream,
+                                           parameter_slice,
+                                           gradient_slice,
+                                           lerp,
+                                           state_parts,
+                                           swap_tensor_state,
+                                           read_tensor_state,
+                                           save_tensor_state};
     return (struct hosted_trainer){.handle = {{fail}, &api}, .host = host};
 }

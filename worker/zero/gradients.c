@@ -379,6 +379,37 @@ void gradients_add_squares(const struct gradients *gradients, double *totals)
             gradients->device, totals, gradients_share(gradients, bucket), bucket->share);
 }
 
+size_t gradients_sums_per_tensor(const struct gradients *gradients)
+{
+    return gradients->partition->sharding->is_exact ? 2 + SQUARES_BINS : 1;
+}
+
+/* In exact mode shares are whole blocks. So what a tensor has of its first block, and of its last, is on one
+ * worker, and gets a sum of its own. */
+void gradients_add_tensor_squares(const struct gradients *gradients, size_t tensor, double *totals)
+{
+    const struct layout *layout = gradients->layout;
+    const struct placement *placement = &layout->placements[tensor];
+    struct range ours = layout_owned(layout, tensor, gradients->rank);
+    if (ours.count == 0)
+        return;
+
+    size_t start = placement->offset + ours.first - layout->buckets[placement->bucket].offset;
+    size_t head = gradients->partition->sharding->is_exact
+                      ? size_min(ours.count, round_up(start, SQUARES_BLOCK) - start)
+                      : ours.count;
+    size_t tail = (ours.count - head) % SQUARES_BLOCK, blocks = ours.count - head - tail;
+
+    struct device *device = gradients->device;
+    const float *values = gradients_summed(gradients, tensor, ours.first);
+    if (head > 0)
+        device->ops->add_squares(device, totals, values, head);
+    if (tail > 0)
+        device->ops->add_squares(device, totals + 1, values + head + blocks, tail);
+    if (blocks > 0)
+        device->ops->bin_squares(device, totals + 2, values + head, blocks);
+}
+
 const float *gradients_summed(const struct gradients *gradients, size_t tensor, size_t element)
 {
     const struct layout *layout = gradients->layout;

@@ -46,6 +46,11 @@ bool gradients_used(const struct gradients *gradients, size_t tensor);
 /* Adds this worker's part of the squared norm to device memory: one double, or in exact mode SQUARES_BINS. */
 void gradients_add_squares(const struct gradients *gradients, double *totals);
 
+/* The same for one tensor, in that many doubles. In exact mode, their sums over the workers do not depend on
+ * how many those are. */
+size_t gradients_sums_per_tensor(const struct gradients *gradients);
+void gradients_add_tensor_squares(const struct gradients *gradients, size_t tensor, double *totals);
+
 /* Where the sum arrives for this worker's share of a bucket, and for an element in that share, or for any
  * element if the partition reduces to all. Neither moves. */
 float *gradients_share(const struct gradients *gradients, const struct bucket *bucket);

@@ -6,6 +6,12 @@
 #include <stdlib.h>
 #include <string.h>
 
+const char *sharding_array_name(const struct sharding *sharding, size_t array)
+{
+    static const char *const names[] = {"weights", "first_moment", "second_moment"};
+    return array < STATE_FIRST_EXTRA ? names[array] : sharding->extras[array - STATE_FIRST_EXTRA].name;
+}
+
 /* Best is a node that has no copy yet, then a worker with few mirrors, then the next rank. */
 static size_t choose_mirror(const struct partition *partition, const size_t *holders, size_t count,
                             const size_t *loads)
@@ -225,6 +231,7 @@ struct memory_use partition_memory(const struct partition *partition, size_t ran
         .gradients = sizeof(float) * (mirrored + summed + (partition->slots + sharding->is_exact) * bucket) +
                      size * partition->comm_buffers * bucket,
         .optimizer = sizeof(float) * held * (sharding->moments + has_masters),
-        .checkpoint = sizeof(float) * layout->shard_length * (sharding->moments + 1),
+        .extras = sizeof(float) * held * sharding->extra_count,
+        .checkpoint = sizeof(float) * layout->shard_length * (1 + sharding->moments + sharding->extra_count),
     };
 }

@@ -17,11 +17,22 @@ enum state_kind {
     STATE_IN_BLOCKS,
 };
 
+/* With STATE_IN_ARRAYS, what there is for each element of a parameter. An optimizer may lack the moments. */
+enum { STATE_WEIGHTS, STATE_FIRST_MOMENT, STATE_SECOND_MOMENT, STATE_FIRST_EXTRA };
+
+/* One that is not the optimizer's, but is partitioned, mirrored and stored as the moments are. */
+struct extra_array {
+    char *name;             /* in checkpoints */
+    bool starts_as_weights; /* and not as zeros, where no checkpoint has it */
+};
+
 /* What a job asks for, whatever its number of workers. */
 struct sharding {
     struct tensor_table tensors;
     enum state_kind kind;
-    size_t moments; /* with STATE_IN_ARRAYS */
+    size_t moments; /* with STATE_IN_ARRAYS, as are the next two */
+    const struct extra_array *extras;
+    size_t extra_count;
     int zero_stage;
     size_t mirrors;
     uint32_t precision; /* of the parameters. If it is 16-bit, each shard has fp32 master weights. */
@@ -30,6 +41,20 @@ struct sharding {
     bool is_on_host;    /* the device is the CPU */
     bool trains_frozen; /* see tensor_entry.is_frozen, and elastic_unfreeze */
 };
+
+/* Arrays are numbered below this. */
+static inline size_t sharding_array_limit(const struct sharding *sharding)
+{
+    return STATE_FIRST_EXTRA + sharding->extra_count;
+}
+
+static inline bool sharding_has_array(const struct sharding *sharding, size_t array)
+{
+    return array < STATE_FIRST_MOMENT + sharding->moments || array >= STATE_FIRST_EXTRA;
+}
+
+/* In checkpoints. */
+const char *sharding_array_name(const struct sharding *sharding, size_t array);
 
 /* A zeroed one is empty. */
 struct partition {
@@ -55,6 +80,7 @@ struct partition {
 /* Bytes on one worker's device. */
 struct memory_use {
     size_t parameters, gradients, optimizer, activations;
+    size_t extras;
     size_t checkpoint; /* on the host, while one is written */
 };
 

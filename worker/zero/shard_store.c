@@ -29,13 +29,16 @@ static enum status add_shard(struct shard_store *store, size_t index, struct err
     const struct partition *partition = store->partition;
     struct shard *shard = APPEND(store->shards, store->shard_count);
     shard->index = index;
+    shard->arrays = memory_new(sharding_array_limit(partition->sharding), sizeof *shard->arrays);
 
     size_t first = partition_keeps_weights_apart(partition, is_mirror(store, shard)) ? STATE_WEIGHTS
                                                                                      : STATE_FIRST_MOMENT;
     enum status status = STATUS_OK;
-    for (size_t array = first; status == STATUS_OK && array < shard_store_array_count(store); array++)
-        status = device_arena_allocate(&store->arena, sizeof(float) * partition->shard_length,
-                                       &shard->arrays[array], err);
+    for (size_t array = first; status == STATUS_OK && array < sharding_array_limit(partition->sharding);
+         array++)
+        if (sharding_has_array(partition->sharding, array))
+            status = device_arena_allocate(&store->arena, sizeof(float) * partition->shard_length,
+                                           &shard->arrays[array], err);
     return status;
 }
 
@@ -71,7 +74,8 @@ enum status shard_store_park(struct shard_store *store, struct error *err)
 {
     enum status status = device_arena_park(&store->arena, &store->parameters, err);
     for (size_t i = 0; i < store->shard_count; i++)
-        for (size_t array = 0; status == STATUS_OK && array < STATE_ARRAY_COUNT; array++)
+        for (size_t array = 0;
+             status == STATUS_OK && array < sharding_array_limit(store->partition->sharding); array++)
             status = device_arena_park(&store->arena, &store->shards[i].arrays[array], err);
     return status;
 }
@@ -79,6 +83,8 @@ enum status shard_store_park(struct shard_store *store, struct error *err)
 void shard_store_free(struct shard_store *store)
 {
     device_arena_release(&store->arena);
+    for (size_t i = 0; i < store->shard_count; i++)
+        free(store->shards[i].arrays);
     free(store->shards);
     *store = (struct shard_store){store->partition, store->rank, .device = store->device};
 }
@@ -118,7 +124,7 @@ const struct shard *shard_store_find(const struct shard_store *store, size_t ind
     return shard;
 }
 
-float *shard_store_at(const struct shard_store *store, size_t index, enum state_array array, size_t tensor,
+float *shard_store_at(const struct shard_store *store, size_t index, size_t array, size_t tensor,
                       size_t element)
 {
     float *memory = shard_store_find(store, index)->arrays[array];
@@ -133,4 +139,44 @@ const float *shard_store_gradient(const struct shard_store *store, const struct 
     const float *memory = shard_store_find(store, index)->gradient;
     return memory ? memory + partition_offset(store->partition, index, tensor, element)
                   : gradients_summed(gradients, tensor, element);
+}
+
+void shard_store_write(const struct shard_store *store, size_t tensor, const float *values)
+{
+    for (const struct shard *shard = store->shards; shard < store->shards + store->shard_count; shard++) {
+        struct range part = partition_part(store->partition, tensor, shard->index);
+        if (part.count > 0)
+            device_upload(store->device,
+                          shard_store_at(store, shard->index, STATE_WEIGHTS, tensor, part.first),
+                          values + part.first, part.count * sizeof *values);
+    }
+}
+
+enum { SWAPPED_AT_ONCE = 1 << 20 };
+
+static void swap_part(const struct shard_store *store, size_t shard, size_t array, size_t tensor,
+                      float *spare)
+{
+    struct device *device = store->device;
+    struct range part = partition_part(store->partition, tensor, shard);
+    for (size_t done = 0; done < part.count; done += SWAPPED_AT_ONCE) {
+        size_t count = size_min(SWAPPED_AT_ONCE, part.count - done);
+        float *weights = shard_store_at(store, shard, STATE_WEIGHTS, tensor, part.first + done);
+        float *other = shard_store_at(store, shard, array, tensor, part.first + done);
+        device->ops->copy(device, spare, weights, count, false);
+        device->ops->copy(device, weights, other, count, false);
+        device->ops->copy(device, other, spare, count, false);
+    }
+}
+
+enum status shard_store_swap(const struct shard_store *store, size_t array, struct error *err)
+{
+    struct device_arena arena = {.device = store->device};
+    float *spare;
+    enum status status = device_arena_allocate(&arena, SWAPPED_AT_ONCE * sizeof *spare, &spare, err);
+    for (size_t i = 0; status == STATUS_OK && i < store->shard_count; i++)
+        for (size_t tensor = 0; tensor < store->partition->sharding->tensors.count; tensor++)
+            swap_part(store, store->shards[i].index, array, tensor, spare);
+    device_arena_release(&arena);
+    return status;
 }

@@ -11,7 +11,8 @@
  */
 struct shard {
     size_t index;
-    float *arrays[STATE_ARRAY_COUNT], *gradient;
+    float **arrays; /* from STATE_WEIGHTS on */
+    float *gradient;
 };
 
 /* Zeroed but for the first three, which it borrows, it is empty. */
@@ -42,12 +43,6 @@ enum status shard_store_park(struct shard_store *store, struct error *err);
 /* Leaves it empty. */
 void shard_store_free(struct shard_store *store);
 
-/* How many of enum state_array each shard has. */
-static inline size_t shard_store_array_count(const struct shard_store *store)
-{
-    return STATE_FIRST_MOMENT + store->partition->sharding->moments;
-}
-
 /* Where an element of a parameter lies, as passes see it. */
 void *shard_store_parameter(const struct shard_store *store, size_t tensor, size_t element);
 
@@ -61,9 +56,14 @@ const struct shard *shard_store_find(const struct shard_store *store, size_t ind
 
 /* Where an element lies; NULL for a moment that the optimizer lacks. The rest of the tensor's part in that
  * shard follows it. */
-float *shard_store_at(const struct shard_store *store, size_t index, enum state_array array, size_t tensor,
+float *shard_store_at(const struct shard_store *store, size_t index, size_t array, size_t tensor,
                       size_t element);
 
 /* The same for the step's summed gradient, once gradients_send_to_holders has succeeded. */
 const float *shard_store_gradient(const struct shard_store *store, const struct gradients *gradients,
                                   size_t index, size_t tensor, size_t element);
+
+/* These change the weights of every shard that it holds. Its parameters must then be gathered. The first
+ * takes a whole tensor from the host, and the second exchanges them with another array. */
+void shard_store_write(const struct shard_store *store, size_t tensor, const float *values);
+enum status shard_store_swap(const struct shard_store *store, size_t array, struct error *err);

@@ -7,7 +7,7 @@ import safetensors.torch
 import torch
 
 from .. import _engine
-from .._loop.callbacks.tensors import METADATA
+from .._loop.callbacks.host import METADATA
 from .._loop.shutdown import Shutdown
 from .._loop.transfers import CPU
 from ..callback import overrides

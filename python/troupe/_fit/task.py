@@ -11,7 +11,7 @@ from torch import nn
 from .._lightning.package import TRANSFER_HOOKS, package_of
 from .._loop.batches import Upload
 from .._loop.transfers import CPU
-from ..callback import HOOKS, find_hooks, overrides
+from ..callback import find_hooks, hook_table, overrides
 from ..errors import Refused, suggest
 
 NEEDS_LIGHTNING = (
@@ -84,10 +84,11 @@ class Task:
 
         if trains and not getattr(self.module, "automatic_optimization", True):
             raise Refused(f"module {title}: automatic_optimization = False needs a real LightningModule")
+        known = hook_table()
         for name in dir(type(self.uncompiled)):
             if name in NEEDS_LIGHTNING and overrides(self.module, name):
                 raise Refused(f"module {title}: {name} needs a real LightningModule")
-            advice = suggest(name, HOOKS, 0.9) if name.startswith("on_") and name not in HOOKS else ""
+            advice = suggest(name, known, 0.9) if name.startswith("on_") and name not in known else ""
             if advice and overrides(self.module, name):
                 raise Refused(f"module {title}: there is no hook {name}{advice}")
 

@@ -302,6 +302,13 @@ class Gradients:
             is_left = index in saved and not self.are_partitioned
             parameter.grad = saved[index].to(parameter.device) if is_left else None
 
+    def share_norms(self, operation: str, ours: dict[int, torch.Tensor]) -> dict[int, float]:
+        """Those of every tensor that has a gradient on any worker. At stage 2 it is an operation."""
+        norms = dict(zip(ours, torch.stack(list(ours.values())).tolist() if ours else (), strict=True))
+        for part in self._group.all_gather(operation, pickle.dumps(norms)) if self.are_partitioned else ():
+            norms |= pickle.loads(part)
+        return norms
+
     def clip_norm(
         self, parameters: Iterable[torch.Tensor], max_norm: float, norm_type: float
     ) -> torch.Tensor:
@@ -310,16 +317,11 @@ class Gradients:
         if not self.are_partitioned:
             return torch.nn.utils.clip_grad_norm_(tensors, max_norm, norm_type)
 
-        ours = {
-            index: gradient
-            for index, each in enumerate(tensors)
-            if (gradient := partitioned.current_gradient(each)) is not None
-        }
-        norms = [torch.linalg.vector_norm(each, norm_type) for each in ours.values()]
-        by_index = dict(zip(ours, torch.stack(norms).tolist() if norms else (), strict=True))
-        for part in self._group.all_gather("loop.clip_grad_norm_", pickle.dumps(by_index)):
-            by_index |= pickle.loads(part)
-
+        ours = partitioned.current_gradients(tensors)
+        by_index = self.share_norms(
+            "loop.clip_grad_norm_",
+            {index: torch.linalg.vector_norm(each, norm_type) for index, each in ours.items()},
+        )
         in_order = torch.tensor([norm for _, norm in sorted(by_index.items())], device=transfers.CPU)
         in_order = transfers.upload(in_order, self._group.device)
         total: torch.Tensor = torch.linalg.vector_norm(in_order, norm_type) if by_index else torch.tensor(0.0)

@@ -5,6 +5,8 @@ from typing import Any
 
 from torch.optim import Optimizer
 
+from .state_files import StateFiles
+
 
 class Hooks:
     # A worker's beginning and end
@@ -23,7 +25,7 @@ class Hooks:
 
     # What reaches newcomers and checkpoints
 
-    def save(self) -> Any:
+    def save(self, files: StateFiles) -> Any:
         """Inside a call to the engine."""
 
     def load(self, saved: Any, is_last_time: bool) -> None:

@@ -71,6 +71,11 @@ def current_gradient(parameter: torch.Tensor) -> torch.Tensor | None:
     return gradient
 
 
+def current_gradients(parameters: Iterable[torch.Tensor]) -> dict[int, torch.Tensor]:
+    """Those that this worker has, by index."""
+    return {index: each for index, each in enumerate(map(current_gradient, parameters)) if each is not None}
+
+
 @contextmanager
 def revealed(parameters: Iterable[torch.Tensor]) -> Iterator[None]:
     """For an optimizer's step, which skips the tensors that have no gradient here."""

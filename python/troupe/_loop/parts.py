@@ -23,6 +23,7 @@ from .replicas import Replicas
 from .seeds import Seeds
 from .source import Source, digest_of_tensors
 from .state import State
+from .tensor_states import TensorStates
 from .transfers import CPU, synchronize
 
 
@@ -108,6 +109,7 @@ class Parts:
             parameters,
             Modules(given.models),
             optimizers,
+            TensorStates(parameters, group),
             Gradients(parameters, group, self.zero_stage),
             given.keep,
             self.metrics,

@@ -88,8 +88,11 @@ def unflatten(description: bytes, arrays: Sequence[torch.Tensor], device: torch.
 
 
 def dump_pieces(value: Any) -> list[Any]:
+    return pieces_of(*flatten(value))
+
+
+def pieces_of(description: bytes, arrays: Sequence[torch.Tensor]) -> list[Any]:
     """Buffers that `loads` reads once they are joined: a header's length, the header, and the arrays."""
-    description, arrays = flatten(value)
     header = pickle.dumps((description, [len(each) for each in arrays]))
     on_host = [transfers.download(each) for each in arrays]
     if arrays:  # one that is on the host may be a download too

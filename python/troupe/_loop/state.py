@@ -7,6 +7,7 @@ epoch begins with `scheduler.step()`. So the state is put in place again when th
 
 import pickle
 from collections.abc import Sequence
+from contextlib import closing
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any
 
@@ -25,6 +26,8 @@ from .optimizers import Optimizers
 from .position import Position, Record
 from .reader import Reader
 from .seeds import Seeds
+from .state_files import StateFiles
+from .tensor_states import TensorStates
 from .transfers import CPU, synchronize
 
 if TYPE_CHECKING:
@@ -46,6 +49,7 @@ class Received:
 
     origin: "Origin" = "start"
     packed: bytearray = field(default_factory=bytearray)
+    files: StateFiles = field(default_factory=StateFiles)
     blocks: dict[int, FlatBlock] = field(default_factory=dict)
     weights: list[torch.Tensor] = field(default_factory=list)
     own_keep: bytearray | None = None  # as this program made it
@@ -57,6 +61,7 @@ class State:
     parameters: Parameters
     modules: Modules
     optimizers: Optimizers
+    tensor_states: TensorStates
     gradients: Gradients
     keep: Keep
     metrics: Metrics
@@ -102,18 +107,22 @@ class State:
 
     # The engine's calls
 
-    def save(self) -> list[Any]:
+    def save(self) -> tuple[list[Any], list[int]]:
         if self.received and self.received.origin != "start":
-            return [self.received.packed]
+            return [self.received.packed], self.received.files.new_descriptors()
         self._is_first_rank = True
-        callbacks = self.hooks.save()
-        try:
-            return serialization.dump_pieces(self._describe() | {"callbacks": callbacks})
-        except (pickle.PicklingError, AttributeError, TypeError) as problem:
-            raise Refused(f"keep: all that it holds must pickle: {problem}") from problem
+        with closing(StateFiles()) as files:
+            callbacks = self.hooks.save(files)
+            try:
+                pieces = serialization.dump_pieces(self._describe() | {"callbacks": callbacks})
+            except (pickle.PicklingError, AttributeError, TypeError) as problem:
+                raise Refused(f"keep: all that it holds must pickle: {problem}") from problem
+            return pieces, files.new_descriptors()
 
-    def load(self, saved: bytearray, origin: "Origin") -> None:
+    def load(self, saved: bytearray, descriptors: Sequence[int], origin: "Origin") -> None:
         assert self.received
+        self.received.files.close()
+        self.received.files = StateFiles(descriptors)
         self.received.origin, self.received.packed = origin, saved
         if origin not in ("checkpoint", "earlier job"):
             return
@@ -132,7 +141,9 @@ class State:
 
     def get_block(self, tensor: int) -> tuple[bytes, list["Array"]]:
         block = (self.received.blocks if self.received else self._parked).get(tensor)
-        description, arrays = block or serialization.flatten(self.optimizers.block(tensor))
+        description, arrays = block or serialization.flatten(
+            self.optimizers.block(tensor) | self.tensor_states.block(tensor)
+        )
         self._lent += arrays
         return description, [(each.data_ptr(), len(each), each.is_cpu) for each in arrays]
 
@@ -154,11 +165,15 @@ class State:
         return True
 
     def _set_block(self, tensor: int, block: FlatBlock) -> None:
-        self.optimizers.set_block(tensor, serialization.unflatten(*block, self.device))
+        self._replace_block(tensor, serialization.unflatten(*block, self.device))
+
+    def _replace_block(self, tensor: int, block: dict[Any, Any]) -> None:
+        self.optimizers.set_block(tensor, block)
+        self.tensor_states.set_block(tensor, block)
 
     def drop_block(self, tensor: int) -> None:
         (self.received.blocks if self.received else self._parked).pop(tensor, None)
-        self.optimizers.set_block(tensor, {})
+        self._replace_block(tensor, {})
 
     def allocate(self, size: int) -> int:
         return cuda.allocate(size, self.device)
@@ -206,6 +221,11 @@ class State:
         """Once more before the worker arrives, for objects that have been made anew."""
         self._set_keep(self._unpack(self.device)["keep"], is_last_time=False)
 
+    def keep_weights(self, tensor: int) -> None:
+        """What a parameter has now is what it gets when this worker arrives."""
+        if self.received and self.received.weights:
+            self.received.weights[tensor].copy_(bytes_of(self.parameters.tensors[tensor]))
+
     def rewind_keep(self) -> None:
         """For the code between the sections that this worker passes over."""
         assert self.received
@@ -222,6 +242,7 @@ class State:
             state = self._unpack(self.device)
             self._put_in_place(state, is_last_time=True)
             self.reader.source.set_generator_states(state["data"]["generators"])
+        self.received.files.close()
         self.received = None
 
     def _set_keep(self, saved: Any, is_last_time: bool) -> None:
@@ -251,7 +272,7 @@ class State:
         self.optimizers.set_replicated_state(state["optimizers"])
         self.optimizers.accept_known_groups(not is_last_time)
         for tensor in range(len(self.parameters.tensors)) if is_last_time else ():
-            self.optimizers.set_block(tensor, {})
+            self._replace_block(tensor, {})
         for tensor, block in self.received.blocks.items():
             self._set_block(tensor, block)
         self._first_settings = state["first_settings"]

@@ -151,6 +151,37 @@ static void cpu_copy(struct device *device, float *destination, const float *sou
         memcpy(destination, source, count * sizeof *source);
 }
 
+struct lerp_task {
+    const struct kernel_set *kernels;
+    float *to;
+    troupe_matrix from;
+    float weight;
+};
+
+static void run_lerp(void *context, size_t thread, size_t threads)
+{
+    enum { RUN = 4096 };
+    const struct lerp_task *task = context;
+    struct range part = split_cache_lines(task->from.columns, thread, threads);
+    for (size_t at = part.first, end = at + part.count; at < end; at += RUN) {
+        float widened[RUN];
+        const void *from = matrix_address(task->from, 0, at);
+        size_t count = size_min(RUN, end - at);
+        if (task->from.type != TROUPE_FLOAT32) {
+            task->kernels->widen(widened, from, count, task->from.type);
+            from = widened;
+        }
+        task->kernels->lerp(task->to + at, from, count, task->weight);
+    }
+}
+
+static void cpu_lerp(struct device *device, float *to, troupe_matrix from, float weight)
+{
+    struct cpu *cpu = cpu_of(device);
+    thread_pool_run(cpu->thread_pool, from.columns, ELEMENT_GRAIN, run_lerp,
+                    &(struct lerp_task){cpu->kernels, to, from, weight});
+}
+
 struct squares_task {
     struct cpu *cpu;
     const float *values;
@@ -235,6 +266,7 @@ const struct device_ops cpu_device = {
     .download = cpu_download,
     .zero = cpu_zero,
     .copy = cpu_copy,
+    .lerp = cpu_lerp,
     .add_squares = cpu_add_squares,
     .bin_squares = cpu_bin_squares,
     .update = cpu_update,

@@ -49,6 +49,7 @@ struct kernel_set {
     void (*add_bias)(float *row, const float *bias, size_t count, bool relu);
     void (*relu_backward)(float *gradient, const float *output, size_t count);
     void (*add)(float *total, const float *values, size_t count);
+    void (*lerp)(float *to, const float *from, size_t count, float weight);
 
     /* `type` is a 16-bit one. */
     void (*narrow)(uint16_t *to, const float *from, size_t count, uint32_t type);

@@ -27,6 +27,15 @@ static void add(float *restrict total, const float *restrict values, size_t coun
         total[i] += values[i];
 }
 
+/* It goes from the nearer end, so that a weight of 1 gives `from` exactly. */
+static void lerp(float *restrict to, const float *restrict from, size_t count, float weight)
+{
+    for (size_t i = 0; weight < 0.5F && i < count; i++)
+        to[i] += weight * (from[i] - to[i]);
+    for (size_t i = 0; weight >= 0.5F && i < count; i++)
+        to[i] = from[i] - (1 - weight) * (from[i] - to[i]);
+}
+
 static void add_two(float *out, const float *a, const float *b, size_t count)
 {
     for (size_t at = 0; at < count; at += RUN) {
@@ -209,6 +218,7 @@ const struct kernel_set KERNEL_NAME(kernels) = {
     .add_bias = add_bias,
     .relu_backward = relu_backward,
     .add = add,
+    .lerp = lerp,
     .narrow = narrow,
     .widen = widen,
     .rows = &KERNEL_NAME(rows),

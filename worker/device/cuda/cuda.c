@@ -68,6 +68,11 @@ static void cuda_set_stream(struct device *device, void *stream)
     cuda->compute = cuda->launcher.stream = stream;
 }
 
+static void *cuda_stream(struct device *device)
+{
+    return cuda_of(device)->compute;
+}
+
 /* By its entry in CUDA_VISIBLE_DEVICES, so that the name means the same throughout the node. */
 static void name_device(struct device *device, int index)
 {
@@ -158,6 +163,12 @@ static void cuda_copy(struct device *device, float *destination, const float *so
         cuda_copy_bytes(device, destination, source, count * sizeof *source);
 }
 
+static void cuda_lerp(struct device *device, float *to, troupe_matrix from, float weight)
+{
+    struct cuda *cuda = cuda_of(device);
+    cuda_check(cuda, launch_lerp(cuda->launcher, to, from, weight), "troupe_lerp");
+}
+
 static void cuda_add_squares(struct device *device, double *total, const float *values, size_t count)
 {
     struct cuda *cuda = cuda_of(device);
@@ -223,6 +234,7 @@ const struct device_ops cuda_device = {
     .park = cuda_park,
     .trim = cuda_trim,
     .set_stream = cuda_set_stream,
+    .stream = cuda_stream,
     .check = cuda_check_device,
     .reserve = copy_stream_reserve,
     .stage = copy_stream_stage,
@@ -230,6 +242,7 @@ const struct device_ops cuda_device = {
     .download = copy_stream_download,
     .zero = cuda_zero,
     .copy = cuda_copy,
+    .lerp = cuda_lerp,
     .add_squares = cuda_add_squares,
     .bin_squares = cuda_bin_squares,
     .update = cuda_update,

@@ -27,6 +27,7 @@ struct launcher {
 cudaError_t launch_update(struct launcher on, const struct update_rule *rule, const struct update_span *spans,
                           size_t count);
 cudaError_t launch_add(struct launcher on, float *total, const float *values, size_t count);
+cudaError_t launch_lerp(struct launcher on, float *to, troupe_matrix from, float weight);
 cudaError_t launch_add_squares(struct launcher on, double *total, const float *values, size_t count);
 cudaError_t launch_bin_squares(struct launcher on, double *bins, const float *values, size_t count);
 

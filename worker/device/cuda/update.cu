@@ -114,6 +114,22 @@ __global__ void add(add_task task)
         task.total[i] += task.values[i];
 }
 
+struct lerp_task {
+    float *to;
+    troupe_matrix from;
+    double weight; /* this wide so that there is no padding */
+};
+
+/* A block's threads read neighbouring elements, whatever their type and alignment. */
+__global__ void interpolate(lerp_task task)
+{
+    auto weight = static_cast<float>(task.weight);
+    for (size_t i = thread_in_grid(); i < task.from.columns; i += threads_in_grid()) {
+        float from = element_of(task.from, 0, i), gap = from - task.to[i];
+        task.to[i] = weight < 0.5F ? task.to[i] + weight * gap : from - (1 - weight) * gap;
+    }
+}
+
 struct squares_task {
     double *total;
     const float *values;
@@ -174,6 +190,11 @@ cudaError_t launch_update(launcher on, const update_rule *rule, const update_spa
 cudaError_t launch_add(launcher on, float *total, const float *values, size_t count)
 {
     return launch(add, blocks_for(count, PER_BLOCK, SIZE_MAX), on, {total, values, count});
+}
+
+cudaError_t launch_lerp(launcher on, float *to, troupe_matrix from, float weight)
+{
+    return launch(interpolate, blocks_for(from.columns, PER_BLOCK, SIZE_MAX), on, {to, from, weight});
 }
 
 cudaError_t launch_add_squares(launcher on, double *total, const float *values, size_t count)

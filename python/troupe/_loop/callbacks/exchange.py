@@ -48,6 +48,13 @@ class Exchange:
         )
         progress.requests = Requests()
 
+        if rank := next(
+            (rank for rank, each in enumerate(everyone) if each.written != everyone[0].written), 0
+        ):
+            raise Error(
+                f"write_parameter: ranks 0 and {rank} changed the weights in different ways; every worker must "
+                "write the same values to the same parameters"
+            )
         self.has_regrouped |= any(regroups)
         progress.is_stopping |= any(each.stop for each in everyone)
         if any(each.checkpoint for each in everyone):

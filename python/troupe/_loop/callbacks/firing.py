@@ -16,11 +16,14 @@ import torch
 from torch.optim import Optimizer
 
 from ... import _engine
+from ...callback import hook_table
 from ...errors import JobFailed, Refused
 from ..hooks import Hooks
 from ..seeds import Use
+from ..state_files import StateFiles
 from .exchange import Exchange
-from .host import Call, Host
+from .host import Host
+from .job_host import Call
 from .kinds import Callback, open_callbacks
 from .progress import Metric, Progress
 from .worker import STEP_HOOKS, Worker
@@ -50,7 +53,7 @@ class Firing(Hooks):
         for each in callbacks:
             self._keys[each] = each.name, counts[each.name]
             counts[each.name] += 1
-        self._having = {hook: [each for each in callbacks if hook in each.hooks] for hook in _engine.hooks()}
+        self._having = {hook: [each for each in callbacks if hook in each.hooks] for hook in hook_table()}
         self._votes_each_step = any(self._having[hook] for hook in (*STEP_HOOKS, "on_log"))
         self._exchange = Exchange(self._host, follows_membership=bool(self._having["on_membership_change"]))
         parts.metrics.listener = self._note_metric
@@ -92,7 +95,7 @@ class Firing(Hooks):
         host, outer = self._host, self._host.call
         at = at or (self._progress.epoch, self._progress.step + (hook == "on_train_batch_start"))
         is_replayed = self._iteration.is_catching_up and self._keys[callback] in self._received
-        host.call = Call(f"callback {callback.name}", hook, *at, is_replayed)
+        host.call = Call(f"callback {callback.name}", hook, *at, is_replayed, callback.tensor_states)
         group, was_hidden = self._parts.group, self._parts.group.is_hidden
         group.is_hidden &= callback.is_replicated
         try:
@@ -137,7 +140,8 @@ class Firing(Hooks):
 
     def set_up(self) -> None:
         if not all(hasattr(each, "_optimizer_step_pre_hooks") for each in self._state.optimizers.all):
-            self._refuse(("on_before_optimizer_step",), "the optimizer is a wrapper that takes no hooks")
+            hooks = "on_before_optimizer_step", "on_after_optimizer_step"
+            self._refuse(hooks, "the optimizer is a wrapper that takes no hooks")
         self._is_set_up, self._progress.step = True, self._parts.group.step
         self._fire("setup", stage=self._parts.given.stage)
         if not self._state.received:
@@ -175,12 +179,12 @@ class Firing(Hooks):
 
     # What reaches newcomers and checkpoints
 
-    def save(self) -> Any:
+    def save(self, files: StateFiles) -> Any:
         if not self._is_set_up:
             return None
         states = dict.fromkeys(self._keys.values())
         for callback in self._having["on_save_checkpoint"]:
-            states[self._keys[callback]] = self._call(callback, "on_save_checkpoint")
+            states[self._keys[callback]] = self._call(callback, "on_save_checkpoint", files=files)
         return self._progress, states
 
     def load(self, saved: Any, is_last_time: bool) -> None:
@@ -197,9 +201,11 @@ class Firing(Hooks):
             self._received, self._restored = {}, set()
 
     def _restore(self) -> None:
+        assert self._state.received
         for callback in self._having["on_load_checkpoint"]:
             if callback not in self._restored and self._keys[callback] in self._received:
-                self._call(callback, "on_load_checkpoint", state=self._received[self._keys[callback]])
+                state, files = self._received[self._keys[callback]], self._state.received.files
+                self._call(callback, "on_load_checkpoint", state=state, files=files)
                 self._restored.add(callback)
 
     # Sections and epochs
@@ -227,6 +233,7 @@ class Firing(Hooks):
         if not self._is_fit_open:
             return
         self.catch_up_with_program()
+        self._end_update()
         self._end_joins()
         if self._is_epoch_open:
             self._is_epoch_open = False
@@ -255,6 +262,7 @@ class Firing(Hooks):
         if not self._may_validate() or self._worker.validating:
             return
         self._end_left_step()
+        self._end_update()
         if not self._step:
             self._end_joins()
         self._worker.validating = True
@@ -345,12 +353,21 @@ class Firing(Hooks):
         scale = getattr(optimizer, "grad_scale", None)  # a GradScaler leaves a fused one to divide by it
         self._host.gradient_scale = 1.0 if scale is None else scale
         self._call_all("on_before_optimizer_step", optimizer=optimizer)
+        self._state.tensor_states.start()
+        self._progress.owes_after_optimizer_step = True
+
+    def _end_update(self) -> None:
+        """Once for a step, however many optimizers it has, and before anything that reads the tensor states."""
+        if self._progress.owes_after_optimizer_step and not self._iteration.is_catching_up:
+            self._progress.owes_after_optimizer_step = False
+            self._call_all("on_after_optimizer_step")
 
     def _end_left_step(self) -> None:
         if self._step is not self._iteration.upcoming:
             self.end_step()
 
     def end_step(self) -> None:
+        self._end_update()
         if self._step is None:
             return
         if self._having["on_train_batch_end"]:

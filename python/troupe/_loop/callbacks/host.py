@@ -1,234 +1,217 @@
 """Answers <troupe/trainer.h> under a Loop, by the same names. Plugins call it through the extension module,
-and Python's callbacks through worker.py.
-
-A collective is a whole operation, which is tried again inside the call. So no hook has to fire twice.
+and Python's callbacks through worker.py. The calls about tensors are here, and the rest in job_host.py.
 """
 
+import ctypes
 import math
-import resource
-from dataclasses import dataclass
-from typing import TYPE_CHECKING, Any, NoReturn
+import struct
+import zlib
+from array import array
+from typing import TYPE_CHECKING
 
-import numpy as np
+import safetensors.torch
 import torch
 
-from ... import _engine
-from ...errors import Error
-from .. import cuda
-from . import rates
-from .progress import Progress, Requests
-from .tensors import Tensors
+from .. import partitioned, serialization
+from ..tensor_states import TYPES
+from ..transfers import CPU
+from .job_host import WITH_GRADIENT, JobHost
 
 if TYPE_CHECKING:
     from ..iteration import Iteration
     from ..parts import Parts
 
-WITH_GRADIENT = ("join_step", "join_main", "on_after_backward", "on_before_optimizer_step")
-LOCAL = (  # they fire on some workers only
-    *("on_log", "on_save_checkpoint", "on_load_checkpoint"),
-    *("on_validation_batch_start", "on_validation_batch_end"),
-)
-REDUCTIONS: dict[str, Any] = {"sum": np.sum, "mean": np.mean, "min": np.min, "max": np.max}
+METADATA = {"format": "pt", "troupe_format": "1"}
+SLICE, STATE_PART = struct.Struct("PNNIf"), struct.Struct("PPNNIfP")  # troupe_slice and troupe_state_part
 
 
-@dataclass
-class Call:
-    """One hook of one callback."""
-
-    title: str
-    hook: str
-    epoch: int
-    step: int
-    is_replayed: bool  # the job's state already has its effects, so its requests do nothing
-
-
-class Host:
+class Host(JobHost):
     def __init__(self, parts: "Parts", iteration: "Iteration") -> None:
-        self.parts, self._iteration, self._group = parts, iteration, parts.group
-        self.tensors = Tensors(parts.state, parts.group)
-        self.progress = Progress()
-        self.call: Call | None = None
-        self.gradient_scale = 1.0
-        self.saved = bytearray()  # by save_state
+        super().__init__(parts, iteration)
+        self._state, self._tensors = parts.state, parts.state.parameters.tensors
+        self._indices = {name: index for index, name in enumerate(parts.state.parameters.names)}
 
-    def fail(self, why: str) -> NoReturn:
-        raise Error(f"{self.call.title}: hook {self.call.hook}: {why}" if self.call else why)
+        # Plugins hold on to the addresses of these.
+        self._names = [name.encode() for name in self._indices]
+        self._shapes = [array("Q", each.shape).tobytes() for each in self._tensors]
+        self._state_parts: dict[int, bytes] = {}
+        self._name_addresses = [
+            ctypes.cast(ctypes.c_char_p(each), ctypes.c_void_p).value for each in self._names
+        ]
 
-    def require_all_workers(self, function: str) -> None:
-        if self.call and self.call.hook in LOCAL:
-            self.fail(f"this hook fires on some workers only, so it may not call {function}")
+    # Names and shapes
 
-    def _current(self, function: str, is_for_all: bool = True) -> Call:
-        if not self.call:
-            self.fail(f"trainer.{function} is for hooks, and this is not one")
-        if is_for_all:
-            self.require_all_workers(function)
-        return self.call
+    def tensor_name(self, index: int) -> bytes | None:
+        return self._names[index] if index < len(self._names) else None
 
-    # Reading
+    def tensor_size(self, name: str) -> int:
+        return self._tensors[self._indices[name]].numel() if name in self._indices else 0
 
-    def rank(self) -> int:
-        return self._group.rank
+    def tensor_shape(self, name: str) -> bytes | None:
+        return self._shapes[self._indices[name]] if name in self._indices else None
 
-    def world_size(self) -> int:
-        return self._group.world_size
+    def tensor_is_frozen(self, name: str) -> bool:
+        return name in self._indices and not self._parameter(name).requires_grad
 
-    def epoch(self) -> int:
-        return (self.call or self.progress).epoch
-
-    def step(self) -> int:
-        return (self.call or self.progress).step
-
-    def samples(self) -> int:
-        if self.call and self.call.hook == "on_train_batch_start" and self._iteration.upcoming:
-            return sum(each.samples or 1 for each in self.parts.passes.peek(self._iteration.upcoming))
-        return self.parts.passes.own_samples
-
-    def metric(self, name: str) -> float | None:
-        metric = self.progress.metrics.get(name)
-        return metric.value if metric else None
-
-    def learning_rate(self) -> float:
-        return rates.base_rate(self.parts.state.optimizers.all)
-
-    def peak_memory(self) -> int:
-        if self._group.is_on_gpu:
-            return cuda.peak_memory(self._group.device)
-        return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss << 10
+    def _parameter(self, name: str) -> torch.Tensor:
+        if name not in self._indices:
+            self.fail(f"the model has no parameter {name!r}")
+        return self._tensors[self._indices[name]]
 
     # Parameters
 
-    def tensor_name(self, index: int) -> bytes | None:
-        return self.tensors.names[index] if index < len(self.tensors.names) else None
-
-    def tensor_size(self, name: str) -> int:
-        return self.tensors.by_name[name].numel() if name in self.tensors.by_name else 0
-
-    def tensor_shape(self, name: str) -> bytes | None:
-        return self.tensors.shapes.get(name)
-
-    def _parameter(self, name: str) -> torch.Tensor:
-        if name not in self.tensors.by_name:
-            self.fail(f"the model has no parameter {name!r}")
-        return self.tensors.by_name[name]
-
-    def _copy_out(self, name: str, tensor: torch.Tensor, out: memoryview) -> None:
-        if tensor.is_complex():
-            self.fail(f"{name} is complex, so it cannot be read as floats")
-        if len(out) != 4 * tensor.numel():
-            self.fail(f"{name} has {tensor.numel()} floats, and not {len(out) // 4}")
-        torch.frombuffer(out, dtype=torch.float32).copy_(tensor.detach().flatten())
+    def _floats_for(self, name: str, memory: memoryview) -> torch.Tensor:
+        """The plugin's memory, in the shape of that parameter."""
+        parameter = self._parameter(name)
+        if parameter.is_complex():
+            self.fail(f"{name} is complex, so its values are not floats")
+        if len(memory) != 4 * parameter.numel():
+            self.fail(f"{name} has {parameter.numel()} floats, and not {len(memory) // 4}")
+        return torch.frombuffer(memory, dtype=torch.float32).view(parameter.shape)
 
     def read_parameter(self, name: str, out: memoryview) -> None:
-        self._copy_out(name, self._parameter(name), out)
+        self._floats_for(name, out).copy_(self._parameter(name).detach())
 
-    def gradient(self, name: str) -> torch.Tensor:
-        if self._current("read_gradient").hook not in WITH_GRADIENT:
-            self.fail("this hook may not call read_gradient")
-        self._parameter(name)
-        return self.tensors.gradient(name, self._operation(f"read_gradient ({name})")) / self.gradient_scale
+    def _may_change_weights(self, function: str) -> bool:
+        if self._current(function).hook == "on_membership_change":
+            self.fail(f"this hook may not call {function}")
+        return self._is_heard(function)
 
-    def read_gradient(self, name: str, out: memoryview) -> None:
-        self._copy_out(name, self.gradient(name), out)
+    def write_parameter(self, name: str, values: memoryview) -> None:
+        floats, requests = self._floats_for(name, values), self.progress.requests
+        if self._may_change_weights("write_parameter"):
+            self._parameter(name).data.copy_(floats)
+            self._state.keep_weights(self._indices[name])
+            requests.written = hash((requests.written, self._indices[name], zlib.crc32(values)))
 
-    # Requests
-
-    def _is_heard(self, function: str) -> bool:
-        return not (self._current(function).is_replayed or self._iteration.has_ended)
-
-    def _requests(self, function: str) -> Requests:
-        return self.progress.requests if self._is_heard(function) else Requests()
-
-    def log(self, name: str, value: Any) -> None:
-        if self._is_heard("log"):
-            self.parts.metrics.log(self.step(), name, value)
-
-    def request_stop(self) -> None:
-        self._requests("request_stop").stop = True
-
-    def request_checkpoint(self) -> None:
-        if self._current("request_checkpoint").hook == "teardown" and not self._iteration.has_ended:
-            self.fail("this hook may not call request_checkpoint")
-        self._requests("request_checkpoint").checkpoint = True
-
-    def set_learning_rate(self, rate: float) -> None:
-        if not 0 <= rate < math.inf:
-            self.fail(f"set_learning_rate needs a finite rate of at least 0, not {rate}")
-        if self._current("set_learning_rate").hook in WITH_GRADIENT:
-            self.progress.requests.applied_rate = rate
-            self.apply_rate(rate)
-        else:
-            self._requests("set_learning_rate").rate = rate
-
-    def apply_rate(self, rate: float) -> None:
-        state = self.parts.state
-        rates.set_base_rate(rate, state.optimizers.all, state.keep.objects(), self.progress.proportions)
-
-    # Collectives
-
-    def _operation(self, function: str) -> str:
-        """Its name, on which the workers must agree."""
-        call = self._current(function)
-        if self._iteration.has_ended:
-            self.fail(f"the job has ended, so this hook may not call {function}")
-        hook = "join_step or join_main" if call.hook in ("join_step", "join_main") else call.hook
-        return f"{function} of {call.title}, hook {hook}"
-
-    def all_gather(self, function: str, ours: bytes) -> list[bytearray]:
-        name = self._operation(function)
-        return self._iteration.share(
-            name, lambda: self._group.all_gather(name, ours), lambda: [bytearray(ours)]
-        )
-
-    def from_root(self, ours: bytes, root: int) -> bytearray:
-        """If the root is lost before it has given its bytes, the worker that gets its rank gives them."""
-        name = self._operation("broadcast")
-
-        def live() -> list[bytearray]:
-            while True:
-                parts = self._group.all_gather(name, b"+" + ours if self.rank() == root else b"")
-                if given := [part[1:] for part in parts if part]:
-                    return given[:1]
-                if not 0 <= root < len(parts):
-                    self.fail(f"broadcast from rank {root}, of {len(parts)} workers")
-
-        return self._iteration.share(name, live, lambda: [bytearray(ours)])[0]
-
-    def all_reduce(self, values: memoryview, reduction: str) -> None:
-        if reduction not in REDUCTIONS:
-            self.fail(f"all_reduce needs the reduction sum, mean, min or max, and not {reduction!r}")
-        parts = self.all_gather(f"all_reduce ({reduction} of {len(values) // 8})", bytes(values))
-        values[:] = REDUCTIONS[reduction]([np.frombuffer(part) for part in parts], axis=0).tobytes()
-
-    def broadcast(self, contents: memoryview, root: int) -> None:
-        theirs = self.from_root(bytes(contents), root)
-        if len(theirs) != len(contents):
-            self.fail(f"broadcast of {len(contents)} bytes here, but of {len(theirs)} on rank {root}")
-        contents[:] = theirs
-
-    def barrier(self) -> None:
-        self.all_gather("barrier", b"")
-
-    # State and files
-
-    def save_state(self, contents: memoryview) -> None:
-        if self._current("save_state", is_for_all=False).hook != "on_save_checkpoint":
-            self.fail("save_state is for on_save_checkpoint")
-        self.saved += contents
-
-    def _send(self, name: str, contents: bytes | memoryview, is_appended: bool, is_weights: bool) -> None:
-        try:
-            _engine.send_file(name, contents, is_appended, is_weights)
-        except Error as problem:
-            self.fail(str(problem))
-
-    def write_file(self, name: str, contents: bytes | memoryview) -> None:
-        self._send(name, contents, is_appended=False, is_weights=False)
-
-    def append_file(self, name: str, contents: bytes | memoryview) -> None:
-        self._send(name, contents, is_appended=True, is_weights=False)
+    def weights_file(self) -> bytes:
+        """With the buffers, and a tied parameter under its first name."""
+        named = dict(zip(self._indices, self._tensors, strict=True)) | self._state.modules.buffers()
+        tensors = {
+            name: each.detach().to(CPU, copy=True, memory_format=torch.contiguous_format)
+            for name, each in named.items()
+            if torch.is_tensor(each)
+        }
+        return safetensors.torch.save(tensors, METADATA)
 
     def save_weights(self, name: str) -> None:
         """A hook that is replayed sees later weights than it did the first time."""
         if not self._current("save_weights", is_for_all=False).is_replayed:
-            self._send(name, self.tensors.as_file(), is_appended=False, is_weights=True)
+            self._send(name, self.weights_file(), is_appended=False, is_weights=True)
+
+    # Gradients
+
+    def _require_gradient(self, function: str) -> None:
+        if self._current(function).hook not in WITH_GRADIENT:
+            self.fail(f"this hook may not call {function}")
+
+    def _from_holder(self, operation: str, ours: torch.Tensor | None) -> torch.Tensor | None:
+        parts = self._group.all_gather(operation, b"" if ours is None else serialization.dumps(ours))
+        return next((serialization.loads(part, self._group.device) for part in parts if part), None)
+
+    def gradient(self, name: str) -> torch.Tensor:
+        """Zeros if it has none."""
+        self._require_gradient("read_gradient")
+        parameter, operation = self._parameter(name), self._operation(f"read_gradient ({name})")
+        gradient = partitioned.current_gradient(parameter)
+        if self._state.gradients.are_partitioned:
+            gradient = self._from_holder(operation, gradient)
+        return (torch.zeros_like(parameter) if gradient is None else gradient.detach()) / self.gradient_scale
+
+    def read_gradient(self, name: str, out: memoryview) -> None:
+        self._floats_for(name, out).copy_(self.gradient(name))
+
+    def _take_norms(self) -> dict[str | None, float]:
+        self._require_gradient("gradient_norm")
+        ours = {
+            index: torch.linalg.vector_norm(each, dtype=torch.promote_types(each.dtype, torch.float32))
+            for index, each in partitioned.current_gradients(self._tensors).items()
+        }
+        found = self._state.gradients.share_norms(self._operation("gradient_norm"), ours)
+        scale = float(self.gradient_scale)
+        norms = {name: found.get(index, 0.0) / scale for name, index in self._indices.items()}
+        return {None: math.hypot(*norms.values())} | norms
+
+    def gradient_norm(self, name: str | None) -> float:
+        call = self._current("gradient_norm")
+        call.norms = call.norms or self._take_norms()
+        if name is not None:
+            self._parameter(name)
+        return call.norms[name]
+
+    # On the device
+
+    def gpu_stream(self) -> int | None:
+        return self._group.stream() if self._group.is_on_gpu else None
+
+    def _slice(self, name: str, tensor: torch.Tensor | None, scale: float) -> bytes:
+        if tensor is None:
+            return SLICE.pack(0, 0, 0, TYPES[torch.float32], scale)
+        if tensor.dtype not in TYPES:
+            self.fail(f"{name} is {tensor.dtype}, and a slice is of float32, bfloat16 or float16")
+        self._group.share_stream()
+        return SLICE.pack(tensor.data_ptr(), 0, tensor.numel(), TYPES[tensor.dtype], scale)
+
+    def parameter_slice(self, name: str) -> bytes:
+        return self._slice(name, self._parameter(name), 1.0)
+
+    def gradient_slice(self, name: str) -> bytes:
+        self._require_gradient("gradient_slice")
+        return self._slice(
+            name, partitioned.current_gradient(self._parameter(name)), float(self.gradient_scale)
+        )
+
+    # Tensor state
+
+    def _state_name(self, function: str, state: int) -> str:
+        names = self._current(function, is_for_all=False).tensor_states
+        if not 0 <= state < len(names):
+            self.fail(f"{state} is not a tensor state that its create has declared")
+        return names[state]
+
+    def state_parts(self, state: int) -> bytes:
+        name = self._state_name("state_parts", state)
+        if self._current("state_parts", is_for_all=False).hook != "on_after_optimizer_step":
+            self.fail("state_parts is for on_after_optimizer_step")
+
+        self._group.share_stream()
+        parts = []
+        for index, values in self._state.tensor_states.held(name):
+            weights = self._tensors[index]
+            fields = weights.data_ptr(), 0, weights.numel(), TYPES[weights.dtype], 1.0
+            parts.append(STATE_PART.pack(self._name_addresses[index], *fields, values.data_ptr()))
+        if self._state_parts.get(state) != (packed := b"".join(parts)):  # an earlier answer stays valid
+            self._state_parts[state] = packed
+        return self._state_parts[state]
+
+    def _meet(self, function: str) -> bool:
+        """False on a worker that catches up, which does not have the job's tensor states yet."""
+        operation = self._operation(function)
+        self._iteration.require_outside_inner_loop(operation)
+        return not self._iteration.is_catching_up and self._group.agrees(operation, 0)
+
+    def swap_tensor_state(self, state: int) -> None:
+        name = self._state_name("swap_tensor_state", state)
+        if self._may_change_weights("swap_tensor_state") and self._meet("swap_tensor_state"):
+            self._state.tensor_states.swap(name)
+
+    def read_tensor_state(self, state: int, name: str, out: memoryview) -> None:
+        states, floats = self._state.tensor_states, self._floats_for(name, out)
+        key, index = self._state_name("read_tensor_state", state), self._indices[name]
+        values = states.block(index).get(key)
+        if self._meet(function := f"read_tensor_state ({name})") and self._group.held:
+            values = self._from_holder(self._operation(function), values)
+        floats.copy_(states.first_values(index, key) if values is None else values)
+
+    def save_tensor_state(self, state: int, file: str) -> None:
+        """A vote that fails may have lost the writer, so the file is written again."""
+        name = self._state_name("save_tensor_state", state)
+        if not self._meet("save_tensor_state"):
+            return
+        self._state.tensor_states.swap(name)
+        while True:
+            if self.rank() == 0:
+                self.save_weights(file)
+            if self._group.vote(self._operation("save_tensor_state"), array("d")):
+                break
+        self._state.tensor_states.swap(name)

@@ -13,6 +13,7 @@ class Requests:
     checkpoint: bool = False
     rate: float | None = None
     applied_rate: float | None = None  # at once, since the update comes before the next exchange
+    written: int = 0  # a digest of what has been written to parameters
 
     def __bool__(self) -> bool:
         return self != Requests()
@@ -31,6 +32,7 @@ class Progress:
     epoch: int = 0
     losses: list[float] = field(default_factory=list)  # of this epoch's steps
     owes_join_post: bool = False
+    owes_after_optimizer_step: bool = False
     is_stopping: bool = False
     first_stopped_section: int = sys.maxsize  # which began when that was true already
 

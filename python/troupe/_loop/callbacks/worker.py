@@ -9,7 +9,8 @@ from torch.optim.lr_scheduler import ReduceLROnPlateau
 
 from .. import serialization
 from ..unkept import SCHEDULERS
-from .host import WITH_GRADIENT, Host
+from .host import Host
+from .job_host import WITH_GRADIENT
 
 T = TypeVar("T")
 
@@ -196,3 +197,7 @@ class Worker:
     def read_gradient(self, name: str) -> torch.Tensor:
         """A copy of that parameter's, at every stage."""
         return self._host.gradient(name)
+
+    def gradient_norm(self, name: str | None = None) -> float:
+        """The L2 norm of that parameter's, or of the whole model's, at every stage."""
+        return self._host.gradient_norm(name)
