@@ -66,7 +66,7 @@ def hook_table() -> dict[str, Rule]:
 
     table = {}
     for name, c_forms, is_joinables in _engine.hooks():
-        extras = [each.removeprefix("(void *, troupe_trainer *").strip(", )") for each in c_forms]
+        extras = [each.partition("troupe_trainer *")[2].strip(", )") for each in c_forms]
         forms = [(C_EXTRAS[each],) for each in extras if each] + LIGHTNING_EXTRAS.get(name, [])
         table[name] = Rule(forms, is_joinables)
     return table

@@ -72,7 +72,9 @@ def test_what_is_found_in_the_path_goes_with_a_job_and_its_rerun(cluster, projec
     )
     shutil.rmtree(plugin_path["TROUPE_PLUGIN_PATH"].rpartition(":")[2])
     job = Job(cluster, submitted.stdout.strip())
-    assert job.finish().metric("inputs") == cluster.rerun(job).finish().metric("inputs") == [(4, 50), (8, 50)]
+    assert (
+        job.finish().metric("inputs") == cluster.rerun(job.id).finish().metric("inputs") == [(4, 50), (8, 50)]
+    )
 
     program = [str(BUILD / "bin/troupe"), "plugin", "inspect", "counter"]
     job = Job(cluster, cluster.troupe("submit", "-n", "1", "--", *program, env=plugin_path).stdout.strip())
