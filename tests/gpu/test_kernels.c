@@ -240,6 +240,15 @@ static void run_flat(struct fixture *fixture, size_t count, size_t skew)
     device->ops->zero(device, others, count / 3 * sizeof(float));
 }
 
+static void run_lerp(struct fixture *fixture, size_t count, size_t skew)
+{
+    static const float weights[] = {0.001F, 0.7F, 1};
+    for (size_t i = 0; i < COUNT_OF(weights); i++) {
+        float *to = take(fixture, count, skew, -1), *from = take(fixture, count, i % 2, -1);
+        fixture->device->ops->lerp(fixture->device, to, vector_of(from, count, TROUPE_FLOAT32), weights[i]);
+    }
+}
+
 /* More spans than one launch takes, aligned and not. */
 static void run_update(struct fixture *fixture, size_t kind, size_t longest)
 {
@@ -317,6 +326,8 @@ TEST(updates)
         compare(run_update, kind, 9, 1e-6);
         compare(run_update, kind, 3000, 1e-6);
     }
+    compare(run_lerp, 5, 1, 1e-6);
+    compare(run_lerp, 4099, 0, 1e-6);
 }
 
 static enum status open_fixture(struct fixture *fixture, const char *name, struct error *err)
