@@ -106,14 +106,24 @@ static enum status await_run(pid_t pid, struct error *err)
                             : error_set(err, is_refused ? STATUS_INVALID : STATUS_FAILED, "failed");
 }
 
+/* Where the error names a rank, the other ranks' lines only repeat that one's. */
+static bool is_worth_showing(const char *line, long failed_rank)
+{
+    if (strncmp(line, "[rank ", strlen("[rank ")) == 0)
+        return failed_rank < 0 || strtol(line + strlen("[rank "), NULL, 10) == failed_rank;
+    return strncmp(line, "step ", strlen("step ")) != 0;
+}
+
 static void print_end_of_log(const char *path)
 {
     char log[MAX_LOG_BYTES + 1] = "", *rest;
     size_t size = file_size(path), first = size > MAX_LOG_BYTES ? size - MAX_LOG_BYTES : 0;
     file_read_at(path, first, log, MAX_LOG_BYTES);
     char *start = first > 0 ? log + strcspn(log, "\n") : log;
+    const char *error = strstr(start, "\ntroupe: rank ");
+    long failed_rank = error ? strtol(error + strlen("\ntroupe: rank "), NULL, 10) : -1;
     for (const char *line = strtok_r(start, "\n", &rest); line; line = strtok_r(NULL, "\n", &rest))
-        if (strncmp(line, "step ", strlen("step ")) != 0)
+        if (is_worth_showing(line, failed_rank))
             printf("    %s\n", line);
 }
 

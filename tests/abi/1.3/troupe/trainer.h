@@ -178,8 +178,7 @@ static inline troupe_status troupe_write_parameter(troupe_trainer *trainer, cons
 
 /* On the device. Nothing here is copied. */
 
-/* False on the CPU. On a GPU it sets *stream to the cudaStream_t on which to queue any use of device memory.
- */
+/* False on the CPU. On a GPU it sets *stream to the cudaStream_t on which to use device memory. */
 static inline bool troupe_gpu_stream(troupe_trainer *trainer, void **stream)
 {
     return trainer->api->gpu_stream(trainer, stream);
@@ -268,9 +267,7 @@ static inline troupe_status troupe_gradient_norm(troupe_trainer *trainer, const 
 }
 
 /* Tensor state: a float for each weight, which troupe keeps as it does the optimizer's state. It lies on the
- * device, is partitioned and mirrored, follows every regroup, and is in checkpoints. Frozen parameters have
- * none.
- */
+ * device, is partitioned and mirrored, and is in checkpoints. Frozen parameters have none. */
 
 /* In the hook `create`, up to 16 times. `name` is letters, digits and _, and finds the state again in a
  * checkpoint. */
@@ -282,8 +279,7 @@ static inline troupe_tensor_state troupe_declare_tensor_state(troupe_options *op
 
 /* In on_after_optimizer_step: the parts that this worker holds, with their new weights, until the hook
  * returns. A mirror makes the same update as the owner. So an element's new state may depend only on its own
- * weight and states, and on what is the same on every worker. All of a callback's states have the same parts.
- */
+ * weight and states, and on what is the same on every worker. All states have the same parts. */
 static inline const troupe_state_part *troupe_state_parts(troupe_trainer *trainer, troupe_tensor_state state,
                                                           size_t *count)
 {
