@@ -122,8 +122,9 @@ static enum status send_part(struct upload *upload, size_t shard, size_t tensor,
     for (size_t done = 0; done < part.count; done += CHUNK) {
         struct range chunk = {part.first + done, size_min(CHUNK, part.count - done)};
         float *values = upload->is_sender ? text_extend(&upload->bytes, chunk.count * sizeof(float)) : NULL;
-        enum status status = upload->group ? fetch_from_owner(upload, shard, tensor, chunk, values, err)
-                                           : weights_read(source, tensor, chunk, values, err);
+        enum status status = values && !upload->group
+                                 ? weights_read(source, tensor, chunk, values, err)
+                                 : fetch_from_owner(upload, shard, tensor, chunk, values, err);
         if (status != STATUS_OK)
             return status;
 
