@@ -5,7 +5,7 @@ import os
 import random
 import signal
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from contextlib import AbstractContextManager, ExitStack
 from statistics import mean
 
@@ -36,7 +36,7 @@ def mean_step(run: Running, turns: list[tuple[float, float]]) -> float:
 
 
 def step_seconds(
-    jobs: dict[str, Callable[[], AbstractContextManager[Running]]], turns: int
+    jobs: Mapping[str, Callable[[], AbstractContextManager[Running]]], turns: int
 ) -> dict[str, float]:
     """Each job must train for ever, and have a recovery.timeout that outlasts its waits."""
     with ExitStack() as stack:

@@ -1,4 +1,4 @@
-"""What a plugin's author works with: TROUPE_PLUGIN_PATH, backtraces, gdb, and `troupe plugin list` and `test`."""
+"""What a plugin's author works with: TROUPE_PLUGIN_PATH, backtraces, gdb and `troupe plugin`."""
 
 import os
 import re

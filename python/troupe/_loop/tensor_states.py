@@ -1,4 +1,4 @@
-"""Plugins' tensor states. Each tensor's are part of its block, so they go wherever its optimizer state goes."""
+"""Plugins' tensor states. Each tensor's are part of its block, so they go with its optimizer state."""
 
 from collections.abc import Iterator
 from typing import Any

@@ -52,8 +52,8 @@ class Exchange:
             (rank for rank, each in enumerate(everyone) if each.written != everyone[0].written), 0
         ):
             raise Error(
-                f"write_parameter: ranks 0 and {rank} changed the weights in different ways; every worker must "
-                "write the same values to the same parameters"
+                f"write_parameter: ranks 0 and {rank} changed the weights in different ways; every worker "
+                "must write the same values to the same parameters"
             )
         self.has_regrouped |= any(regroups)
         progress.is_stopping |= any(each.stop for each in everyone)

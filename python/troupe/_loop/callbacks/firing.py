@@ -357,7 +357,7 @@ class Firing(Hooks):
         self._progress.owes_after_optimizer_step = True
 
     def _end_update(self) -> None:
-        """Once for a step, however many optimizers it has, and before anything that reads the tensor states."""
+        """Once for a step, however many optimizers it has, and before anything reads the tensor states."""
         if self._progress.owes_after_optimizer_step and not self._iteration.is_catching_up:
             self._progress.owes_after_optimizer_step = False
             self._call_all("on_after_optimizer_step")

@@ -26,7 +26,7 @@ class Callback(Protocol):
     is_replicated: bool  # it has the same state on every worker, so torch.distributed shows it a group of one
 
     def fire(self, hook: str, **arguments: Any) -> Any:
-        """on_save_checkpoint returns the state, which on_load_checkpoint gets as `state`. Both get `files`."""
+        """on_save_checkpoint returns what on_load_checkpoint gets as `state`. Both get `files`."""
 
 
 class Plugin:
