@@ -3,6 +3,7 @@
 #include "base/clock.h"
 #include "base/file.h"
 #include "base/memory.h"
+#include "base/numbers.h"
 #include "base/process.h"
 #include "cli/plugin_new.h"
 #include "cli/plugin_outcome.h"
@@ -21,7 +22,7 @@
 #include <sys/wait.h>
 #include <unistd.h>
 
-enum { RUN_TIMEOUT_S = 60, MIN_STEPS = 4, MAX_SHOWN = 6, MAX_LOG_BYTES = 8192 };
+enum { RUN_TIMEOUT_S = 60, MIN_STEPS = 4, MAX_SHOWN = 6, MAX_LOG_BYTES = 1 << 20, MAX_LOG_LINES = 120 };
 
 /* Three workers with one mirror are the fewest whose state is partitioned. */
 static const char job_text[] =
@@ -116,15 +117,21 @@ static bool is_worth_showing(const char *line, long failed_rank)
 
 static void print_end_of_log(const char *path)
 {
-    char log[MAX_LOG_BYTES + 1] = "", *rest;
-    size_t size = file_size(path), first = size > MAX_LOG_BYTES ? size - MAX_LOG_BYTES : 0;
-    file_read_at(path, first, log, MAX_LOG_BYTES);
-    char *start = first > 0 ? log + strcspn(log, "\n") : log;
-    const char *error = strstr(start, "\ntroupe: rank ");
+    char *log = memory_new(MAX_LOG_BYTES + 1, 1), *rest;
+    size_t size = file_size(path);
+    file_read_at(path, size - size_min(size, MAX_LOG_BYTES), log, MAX_LOG_BYTES);
+    const char *error = strstr(log, "\ntroupe: rank ");
     long failed_rank = error ? strtol(error + strlen("\ntroupe: rank "), NULL, 10) : -1;
-    for (const char *line = strtok_r(start, "\n", &rest); line; line = strtok_r(NULL, "\n", &rest))
+
+    const char **lines = NULL;
+    size_t count = 0;
+    for (const char *line = strtok_r(log, "\n", &rest); line; line = strtok_r(NULL, "\n", &rest))
         if (is_worth_showing(line, failed_rank))
-            printf("    %s\n", line);
+            *APPEND(lines, count) = line;
+    for (size_t i = count - size_min(count, MAX_LOG_LINES); i < count; i++)
+        printf("    %s\n", lines[i]);
+    free(lines);
+    free(log);
 }
 
 static enum status launch_run(const struct strings *arguments, const char *log, struct error *err)

@@ -201,10 +201,10 @@ class Firing(Hooks):
             self._received, self._restored = {}, set()
 
     def _restore(self) -> None:
-        assert self._state.received
+        files = self._state.received.files if self._state.received else StateFiles()  # format 1 has none
         for callback in self._having["on_load_checkpoint"]:
             if callback not in self._restored and self._keys[callback] in self._received:
-                state, files = self._received[self._keys[callback]], self._state.received.files
+                state = self._received[self._keys[callback]]
                 self._call(callback, "on_load_checkpoint", state=state, files=files)
                 self._restored.add(callback)
 
