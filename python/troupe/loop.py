@@ -162,7 +162,9 @@ class Loop:
         def together() -> list[bytearray]:
             self._iteration.hooks.begin_validation()
             parts.replicas.require(parts.replicas.are_alike("loop.map"))
-            return mapping.run(is_shared=True)
+            results = mapping.run(is_shared=True)
+            self._iteration.hooks.end_scoring()
+            return results
 
         with self._exchange.mapping():
             results = self._iteration.share(mapping.name, together, lambda: mapping.run(is_shared=False))

@@ -275,6 +275,7 @@ class Trainer(transformers.Trainer):  # type: ignore[misc]
             undo.enter_context(shadowed(self, "preprocess_logits_for_metrics", None))
             undo.enter_context(shadowed(self, "prediction_step", replay))
             output = run(replayed)
+        loop.iteration.hooks.end_scoring()
         loop.find_main()
         if description == "Evaluation":
             evaluation.record(output.metrics.get(f"{metric_key_prefix}_loss"))

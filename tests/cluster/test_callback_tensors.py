@@ -80,6 +80,16 @@ def test_best_model_keeps_the_weights_that_were_validated(project):
         assert (run.out / "best.safetensors").read_bytes() == average_bytes(run) != run.model_bytes()
 
 
+def test_two_averages_leave_each_other_alone_and_the_last_is_validated(project):
+    slow = {"plugin": "ema", "decay": 0.99, "file": "slow.safetensors"}
+    keys = {**MIRRORED, **EXACT, "trainer__max_epochs": 3}
+    first, second = (project.train(callbacks=[each], **keys) for each in (EMA, slow))
+    run = project.train(callbacks=[EMA, slow], **keys)
+    assert run.model_bytes() == first.model_bytes() and average_bytes(run) == average_bytes(first)
+    assert (run.out / slow["file"]).read_bytes() == (second.out / slow["file"]).read_bytes()
+    assert run.column("val_loss", "validation") == second.column("val_loss", "validation")
+
+
 def test_check_counts_tensor_state(project):
     assert "callbacks' state" in project.command("check", "job.yaml", "--set=callbacks=[ema]").finish().stdout
 

@@ -6,7 +6,7 @@ import safetensors.torch
 import torch
 import transformers
 from frameworks import assert_alike, plain
-from lightning.pytorch.callbacks import WeightAveraging
+from lightning.pytorch.callbacks import ModelCheckpoint, WeightAveraging
 from lightning_cases import WITHOUT_WARNINGS, Simple, loaders, make_trainer, outcome
 from looping import PlainLoop, Programs, assert_no_step_lost, kill_at
 from test_transformers_trainer import language_model, texts
@@ -91,12 +91,25 @@ def with_lightning(setting):
     }
 
 
+def with_checkpoint(setting):
+    setting.keys = {"callbacks": PLUGINS}
+    saver = ModelCheckpoint("saved", save_on_train_epoch_end=False)
+    trainer = make_trainer(setting, max_epochs=2, callbacks=[saver], enable_checkpointing=True)
+    trainer.fit(Simple(setting), *loaders(setting))
+    return outcome(setting, trainer) | {"saved": torch.load(saver.best_model_path)["state_dict"]}
+
+
 def test_under_lightning_they_match_its_own_callbacks(jobs):
     run, expected = jobs.train(with_lightning, "3", kills=["in a pass"]), plain(with_lightning)
     assert_no_step_lost(run)
     assert_alike(safetensors.torch.load_file(run.out / "ema.safetensors"), expected["weights"])
     assert_alike(run.result["val_loss"], expected["val_loss"])
     assert_alike(logged_norms(run), expected["norms"])
+
+
+def test_lightnings_checkpoints_have_the_trained_weights(jobs):
+    run = jobs.train(with_checkpoint, "2")
+    assert_alike(run.result["saved"], run.result["weights"])
 
 
 class Reference(transformers.TrainerCallback):
@@ -113,7 +126,7 @@ class Reference(transformers.TrainerCallback):
 def with_transformers(setting):
     model = language_model()
     callbacks = [reference := Reference(model)] if setting.is_plain else PLUGINS
-    arguments = {"eval_strategy": "epoch", "max_grad_norm": 0}
+    arguments = {"eval_strategy": "epoch", "max_grad_norm": 0, "save_strategy": "epoch"}
     trainer = make_transformers_trainer(
         setting, model, texts(18), arguments, callbacks=callbacks, eval_dataset=texts(6, 50)
     )
@@ -121,7 +134,8 @@ def with_transformers(setting):
     setting.is_main = trainer.is_world_process_zero()
     result = {"weights": {name: each.clone() for name, each in model.state_dict().items()}}
     if not setting.is_plain:
-        return result
+        last = f"{trainer.args.output_dir}/checkpoint-{trainer.state.global_step}/model.safetensors"
+        return result | {"saved": safetensors.torch.load_file(last)}
     model.load_state_dict(average := reference.averaged.module.state_dict())
     return result | {
         "average": average,
@@ -134,6 +148,7 @@ def test_under_transformers_they_match_torch(jobs):
     run, expected = jobs.train(with_transformers, "3", kills=["in evaluation"]), plain(with_transformers)
     assert_no_step_lost(run)
     assert_alike(run.result["weights"], expected["weights"])
+    assert_alike(run.result["saved"], {name: expected["weights"][name] for name in run.result["saved"]})
     assert_alike(safetensors.torch.load_file(run.out / "ema.safetensors"), expected["average"])
     assert_alike(run.column("val_loss", "validation")[-1], expected["val_loss"])
     assert_alike(logged_norms(run), expected["norms"])

@@ -1,5 +1,6 @@
 """Compiled callbacks that work with tensors, under a Loop."""
 
+import copy
 import re
 
 import pytest
@@ -30,7 +31,7 @@ EMA = {"plugin": "ema", "decay": 0.9}
 EXACT = {"trainer__exact": True}
 
 
-def fit(make_loop, callbacks=(), epochs=3, dtype="float32", validates=True):
+def fit(make_loop, callbacks=(), epochs=3, dtype="float32", validates=True, thaws=False):
     """With a PlainLoop, torch keeps the average. Returns the weights, and each epoch's validation."""
     model, optimizer, loader = ingredients()
     model.to(getattr(torch, dtype)).register_forward_pre_hook(lambda _, x: x[0].to(getattr(torch, dtype)))
@@ -50,6 +51,7 @@ def fit(make_loop, callbacks=(), epochs=3, dtype="float32", validates=True):
             losses += loop.map(
                 lambda batch: loss_of(averaged or model, batch).item(), DataLoader(samples(8, 1), 4)
             )
+        model[0].bias.requires_grad_(thaws)
     weights = {name: each.cpu() for name, each in model.state_dict().items()}
     return {"weights": weights, "losses": losses} | (
         {"average": averaged.module.state_dict()} if averaged else {}
@@ -87,10 +89,68 @@ def test_ema_resumes_on_another_size(programs):
 
 
 def test_validating_rounds_neither_a_16_bit_model_nor_its_average():
-    alone(fit, callbacks=[EMA], dtype="bfloat16", validates=False, out="plain")
-    found = with_average(alone(fit, callbacks=[EMA], dtype="bfloat16", out="out"), results())
-    assert_same_bits(found["weights"], alone(fit, dtype="bfloat16", out="bare")["weights"])
+    given = {"dtype": "bfloat16", "thaws": True}
+    alone(fit, callbacks=[EMA], validates=False, out="plain", **given)
+    found = with_average(alone(fit, callbacks=[EMA], out="out", **given), results())
+    assert_same_bits(found["weights"], alone(fit, out="bare", **given)["weights"])
     assert_same_bits(found["average"], with_average({}, results("plain"))["average"])
+
+
+def test_two_averages_leave_each_other_alone_and_the_last_is_validated(programs):
+    slow = {"plugin": "ema", "decay": 0.99, "file": "slow.safetensors"}
+    run = programs.train(fit, "3", given={"callbacks": [slow, EMA]}, kills=["worker"], **EXACT)
+    assert_close(with_average(run.result, run), by_torch())
+    alone(fit, callbacks=[slow], exact=True, out="out")
+    assert (run.out / slow["file"]).read_bytes() == (results().out / slow["file"]).read_bytes()
+
+
+def meddle(make_loop, callbacks=()):
+    """It changes the weights between two validations, and takes back the best after a `break`."""
+    model, optimizer, loader = ingredients()
+    loop, losses = make_loop(model, optimizer, loader, callbacks=callbacks), []
+    for epoch in loop.epochs(9):
+        for step in loop.steps():
+            train_step(step, model, optimizer)
+        for _ in range(2):
+            losses += loop.map(lambda batch: loss_of(model, batch).item(), DataLoader(samples(4, 1), 4))
+            model[0].weight.data.mul_(0.9)
+        if epoch == 1:
+            best = copy.deepcopy(model.state_dict())
+        if epoch == 2:
+            break
+    model.load_state_dict(best)
+    loop.close()
+    return model.state_dict(), losses
+
+
+@pytest.mark.parametrize("plugin", [EMA, tensors(action="average")], ids=["swaps", "writes"])
+def test_the_programs_own_code_sees_and_changes_the_trained_weights(programs, plugin):
+    weights, losses = programs.train(meddle, "3", given={"callbacks": [plugin]}, **EXACT).result
+    plain_weights, plain_losses = alone(meddle, exact=True, out="out")
+    assert_same_bits(weights, plain_weights)
+    assert losses[::2] == losses[1::2] != plain_losses[::2]
+
+
+def test_a_lasting_write_that_the_program_has_overtaken_is_refused():
+    with pytest.raises(troupe.Refused, match="a callback changed 0.weight as a validation began, and the"):
+        alone(meddle, callbacks=[tensors(action="shrink", hook="on_validation_start")], out="out")
+
+
+def test_ema_leaves_out_the_updates_that_a_fused_optimizer_skips():
+    model, _, loader = ingredients(16)
+    optimizer, scaler = torch.optim.Adam(model.parameters(), 0.1, fused=True), torch.amp.GradScaler("cpu")
+    averaged = AveragedModel(model, multi_avg_fn=get_ema_multi_avg_fn(0.9))
+    with troupe.Loop(model, optimizer, loader, keep={"scaler": scaler}, callbacks=[EMA], out="out") as loop:
+        for index, step in enumerate(loop.steps()):
+            for batch in step:
+                step.backward(scaler.scale(loss_of(model, batch)))
+            model[0].bias.grad[0] = torch.inf if index == 2 else 0
+            scaler.step(optimizer)
+            scaler.update()
+            optimizer.zero_grad()
+            if index != 2:
+                averaged.update_parameters(model)
+    assert_close(with_average({}, results())["average"], averaged.module.state_dict())
 
 
 def test_ema_is_updated_once_in_a_step_with_two_optimizers():

@@ -1,6 +1,7 @@
 #include "worker/callbacks/weight_changes.h"
 
 #include "base/memory.h"
+#include "rpc/proto/message.h"
 #include "worker/zero/exchange.h"
 
 #include <stdlib.h>
@@ -86,8 +87,30 @@ static enum status agree(const struct weight_change *items, size_t count, struct
     return status;
 }
 
+/* Arrays that were swapped in after this one are taken out first, and put in again afterwards. */
+static enum status swap(const struct shard_store *store, uint32_t array, RunState *run, struct error *err)
+{
+    size_t at = 0;
+    while (at < run->n_swapped && run->swapped[at] != array)
+        at++;
+    if (at == run->n_swapped) {
+        *MESSAGE_APPEND(run, swapped) = array;
+        return shard_store_swap(store, array, err);
+    }
+
+    enum status status = STATUS_OK;
+    for (size_t i = run->n_swapped; status == STATUS_OK && i-- > at;)
+        status = shard_store_swap(store, run->swapped[i], err);
+    run->n_swapped--;
+    for (size_t i = at; status == STATUS_OK && i < run->n_swapped; i++) {
+        run->swapped[i] = run->swapped[i + 1];
+        status = shard_store_swap(store, run->swapped[i], err);
+    }
+    return status;
+}
+
 enum status weight_changes_apply(struct weight_changes *changes, uint64_t call, struct elastic *engine,
-                                 struct error *err)
+                                 RunState *run, struct error *err)
 {
     size_t due = 0;
     while (due < changes->count && changes->items[due].call <= call)
@@ -101,9 +124,11 @@ enum status weight_changes_apply(struct weight_changes *changes, uint64_t call, 
         if (change->values)
             shard_store_write(store, change->index, change->values);
         else if (status == STATUS_OK)
-            status = shard_store_swap(store, change->index, err);
+            status = swap(store, (uint32_t)change->index, run, err);
         free(change->values);
     }
+    run->changed_at_call = call;
+    run->has_changed_weights = true;
     changes->count -= due;
     memmove(changes->items, changes->items + due, changes->count * sizeof *changes->items);
 

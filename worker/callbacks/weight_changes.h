@@ -35,10 +35,10 @@ static inline bool weight_changes_are_due(const struct weight_changes *changes, 
     return changes->count > 0 && changes->items[0].call <= call;
 }
 
-/* The vote that all have the same changes due, and then those changes. It may return all that elastic_vote
- * may. After STATUS_OK the parameters must be gathered. */
+/* The vote that all have the same changes due, and then those changes, which `run` notes. It may return all
+ * that elastic_vote may. After STATUS_OK the parameters must be gathered. */
 enum status weight_changes_apply(struct weight_changes *changes, uint64_t call, struct elastic *engine,
-                                 struct error *err);
+                                 RunState *run, struct error *err);
 
 /* Drops those of the calls after that one. */
 void weight_changes_keep(struct weight_changes *changes, uint64_t until);

@@ -30,12 +30,7 @@ enum status parameters_change(struct fit_loop *loop, struct error *err)
 {
     struct hook_call *call = &loop->callbacks.call;
     profile_enter(&loop->profile, PHASE_VOTE);
-    enum status status = weight_changes_apply(&call->changes, call->number, loop->view.engine, err);
-    if (status == STATUS_OK) {
-        loop->view.run->changed_at_call = call->number;
-        loop->view.run->has_changed_weights = true;
-    }
-    return status;
+    return weight_changes_apply(&call->changes, call->number, loop->view.engine, loop->view.run, err);
 }
 
 enum status parameters_change_first(struct fit_loop *loop, struct error *err)

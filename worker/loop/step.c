@@ -216,6 +216,7 @@ static void record_step(struct fit_loop *loop, StepRecord *step)
     *MESSAGE_APPEND(run->state, epoch_losses) = step->loss;
     run->state->step = step->step;
     run->has_changed_weights = false;
+    run->n_swapped = 0;
 
     Record record = RECORD__INIT;
     record.kind_case = RECORD__KIND_STEP;

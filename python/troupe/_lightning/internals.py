@@ -44,7 +44,7 @@ OTHERS = (
     ),
     *(f"{EPOCH_LOOP}._{name}" for name in ("results", "should_accumulate", "num_ready_batches_reached")),
     *(f"{EPOCH_LOOP}._{name}" for name in ("broadcast_sigterm_tensor", "should_check_val_fx")),
-    *(f"{VAL_LOOP}.{name}" for name in ("run", "_combined_loader")),
+    *(f"{VAL_LOOP}.{name}" for name in ("run", "on_run_end", "_combined_loader")),
     "_active_loop",
     "_val_check_time_interval",
     "_logger_connector.log_metrics",
@@ -114,6 +114,10 @@ class Internals:
         if self.trainer._val_check_time_interval is not None:  # by rank 0's clock
             broadcast = self.trainer.strategy.broadcast
             self._wrap(undo, f"{EPOCH_LOOP}._should_check_val_fx", lambda ask, data: broadcast(ask(data)))
+
+    def wrap_validation(self, undo: ExitStack, end: Callable[..., Any]) -> None:
+        """`end` is around the hooks that follow the last batch."""
+        self._wrap(undo, f"{VAL_LOOP}.on_run_end", end)
 
     def validate(self) -> None:
         """After an epoch's last batch."""

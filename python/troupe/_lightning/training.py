@@ -95,6 +95,7 @@ class Training:
             self.optimization = kind(self._job, self._internals, loop, self._hooks)
             with ExitStack() as undo:
                 self._internals.wrap_epochs(undo, self._begin_epoch, self._end_epoch)
+                self._internals.wrap_validation(undo, self._end_validation)
                 run_fit_loop()
             self._job.flush_logs()
             loop.end_training()
@@ -157,6 +158,10 @@ class Training:
         self._has_run_out = self.has_validated = False
         begin()
         self.optimization.recorder.scan()
+
+    def _end_validation(self, end: Callable[[], Any]) -> Any:
+        self._loop.iteration.hooks.end_scoring()
+        return end()
 
     def _end_epoch(self, end: Callable[[], None]) -> None:
         if self._job.extension.validates_every_epoch and not self.has_validated:

@@ -45,6 +45,9 @@ class Hooks:
     def score(self, function: Callable[[Any], Any], batch: Any, index: int) -> Any:
         return function(batch)
 
+    def end_scoring(self) -> None:
+        """After a `loop.map`, before the program's own code."""
+
     def end_epoch(self) -> None:
         """If one is open."""
 

@@ -52,15 +52,16 @@ class TensorStates:
     def held(self, name: str) -> Iterator[tuple[int, torch.Tensor]]:
         return ((index, block[name]) for index, block in sorted(self._blocks.items()) if name in block)
 
-    def swap(self, name: str) -> None:
+    def swap(self, name: str, is_back: bool) -> None:
         """An operation."""
-        self.start()
+        if not is_back:
+            self.start()
         for index, state in list(self.held(name)):
             weights, block = self._parameters.tensors[index].data, self._blocks[index]
             block[name] = weights.to(torch.float32, copy=True)
             if (unrounded := block.pop(name + UNROUNDED, None)) is not None:
                 torch.where(unrounded.to(weights.dtype) == weights, unrounded, block[name], out=block[name])
-            elif weights.dtype != state.dtype:
+            if not is_back and weights.dtype != state.dtype:
                 block[name + UNROUNDED] = state
             weights.copy_(state)
 

@@ -259,7 +259,10 @@ class Firing(Hooks):
         return is_open and not self._iteration.is_catching_up and not self._host.call
 
     def begin_validation(self) -> None:
-        if not self._may_validate() or self._worker.validating:
+        if not self._may_validate():
+            return
+        if self._worker.validating:
+            self._host.validation_weights.show()
             return
         self._end_left_step()
         self._end_update()
@@ -278,13 +281,19 @@ class Firing(Hooks):
         self._call_all("on_validation_batch_end", outputs=outputs, **arguments)
         return outputs
 
+    def end_scoring(self) -> None:
+        if self._may_validate() and self._worker.validating:
+            self._host.validation_weights.hide()
+
     def _end_validation(self) -> None:
         if not self._worker.validating:
             return
+        self._host.validation_weights.show()
         if self._having["on_validation_epoch_end"] or self._having["on_validation_end"]:
             self._exchange.run("loop.map")
             self._fire("on_validation_epoch_end")
             self._fire("on_validation_end")
+        self._host.validation_weights.finish()
         self._worker.validating = False
 
     def catch_up_with_program(self) -> None:
@@ -354,7 +363,9 @@ class Firing(Hooks):
         self._host.gradient_scale = 1.0 if scale is None else scale
         self._call_all("on_before_optimizer_step", optimizer=optimizer)
         self._state.tensor_states.start()
-        self._progress.owes_after_optimizer_step = True
+        self._progress.swapped = ()
+        if self._having["on_after_optimizer_step"] and not getattr(optimizer, "found_inf", False):
+            self._progress.owes_after_optimizer_step = True
 
     def _end_update(self) -> None:
         """Once for a step, however many optimizers it has, and before anything reads the tensor states."""

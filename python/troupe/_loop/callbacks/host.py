@@ -3,6 +3,7 @@ and Python's callbacks through worker.py. The calls about tensors are here, and 
 """
 
 import ctypes
+import functools
 import math
 import struct
 import zlib
@@ -16,6 +17,7 @@ from .. import partitioned, serialization
 from ..tensor_states import TYPES
 from ..transfers import CPU
 from .job_host import WITH_GRADIENT, JobHost
+from .validation_weights import ValidationWeights
 
 if TYPE_CHECKING:
     from ..iteration import Iteration
@@ -30,6 +32,8 @@ class Host(JobHost):
         super().__init__(parts, iteration)
         self._state, self._tensors = parts.state, parts.state.parameters.tensors
         self._indices = {name: index for index, name in enumerate(parts.state.parameters.names)}
+
+        self.validation_weights = ValidationWeights()
 
         # Plugins hold on to the addresses of these.
         self._names = [name.encode() for name in self._indices]
@@ -77,9 +81,14 @@ class Host(JobHost):
             self.fail(f"this hook may not call {function}")
         return self._is_heard(function)
 
+    def _is_starting_validation(self) -> bool:
+        return bool(self.call and self.call.hook in ("on_validation_start", "on_validation_epoch_start"))
+
     def write_parameter(self, name: str, values: memoryview) -> None:
         floats, requests = self._floats_for(name, values), self.progress.requests
         if self._may_change_weights("write_parameter"):
+            if self._is_starting_validation():
+                self.validation_weights.note_write(name, self._parameter(name))
             self._parameter(name).data.copy_(floats)
             self._state.keep_weights(self._indices[name])
             requests.written = hash((requests.written, self._indices[name], zlib.crc32(values)))
@@ -190,10 +199,27 @@ class Host(JobHost):
         self._iteration.require_outside_inner_loop(operation)
         return not self._iteration.is_catching_up and self._group.agrees(operation, 0)
 
+    def _swap(self, name: str) -> None:
+        """States that were swapped in after this one are taken out first, and put in again afterwards."""
+        states, swapped = self._state.tensor_states, self.progress.swapped
+        if name not in swapped:
+            states.swap(name, is_back=False)
+            self.progress.swapped = (*swapped, name)
+            return
+
+        at = swapped.index(name)
+        for each in reversed(swapped[at:]):
+            states.swap(each, is_back=True)
+        for each in swapped[at + 1 :]:
+            states.swap(each, is_back=False)
+        self.progress.swapped = swapped[:at] + swapped[at + 1 :]
+
     def swap_tensor_state(self, state: int) -> None:
         name = self._state_name("swap_tensor_state", state)
         if self._may_change_weights("swap_tensor_state") and self._meet("swap_tensor_state"):
-            self._state.tensor_states.swap(name)
+            self._swap(name)
+            if self._is_starting_validation():
+                self.validation_weights.note_swap(functools.partial(self._swap, name))
 
     def read_tensor_state(self, state: int, name: str, out: memoryview) -> None:
         states, floats = self._state.tensor_states, self._floats_for(name, out)
@@ -208,10 +234,11 @@ class Host(JobHost):
         name = self._state_name("save_tensor_state", state)
         if not self._meet("save_tensor_state"):
             return
-        self._state.tensor_states.swap(name)
+        is_in = name in self.progress.swapped
+        self._state.tensor_states.swap(name, is_back=is_in)
         while True:
             if self.rank() == 0:
                 self.save_weights(file)
             if self._group.vote(self._operation("save_tensor_state"), array("d")):
                 break
-        self._state.tensor_states.swap(name)
+        self._state.tensor_states.swap(name, is_back=not is_in)

@@ -33,6 +33,7 @@ class Progress:
     losses: list[float] = field(default_factory=list)  # of this epoch's steps
     owes_join_post: bool = False
     owes_after_optimizer_step: bool = False
+    swapped: tuple[str, ...] = ()  # the tensor states that are swapped in since the last update, in order
     is_stopping: bool = False
     first_stopped_section: int = sys.maxsize  # which began when that was true already
 

@@ -287,7 +287,8 @@ static inline const troupe_state_part *troupe_state_parts(troupe_trainer *traine
 }
 
 /* Exchanges the weights with the state, so a second call puts back every bit. Every worker makes the call, as
- * for troupe_write_parameter. Read the parameters in a later hook than this one. */
+ * for troupe_write_parameter. Read the parameters in a later hook than this one. If several states are
+ * swapped in between two updates, the model has the latest, and they may be swapped back in any order. */
 static inline troupe_status troupe_swap_tensor_state(troupe_trainer *trainer, troupe_tensor_state state)
 {
     return trainer->api->swap_tensor_state(trainer, state);
