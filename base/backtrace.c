@@ -15,9 +15,10 @@
 #include <stdlib.h>
 #include <string.h>
 #include <sys/wait.h>
+#include <ucontext.h>
 #include <unistd.h>
 
-enum { MAX_FRAMES = 64, HANDLER_FRAMES = 2, NUMBER_BYTES = 2 + 2 * sizeof(uintptr_t) + 1 };
+enum { MAX_FRAMES = 64, HANDLER_FRAMES = 3, NUMBER_BYTES = 2 + 2 * sizeof(uintptr_t) + 1 };
 
 static const int crashes[] = {SIGSEGV, SIGBUS, SIGFPE, SIGILL, SIGABRT, SIGTRAP};
 static struct sigaction earlier[COUNT_OF(crashes)];
@@ -76,15 +77,30 @@ static void restore_handlers(void)
         sigaction(crashes[i], &earlier[i], NULL);
 }
 
+/* After a call to a bad address, the unwinder would fault there too. So it is shown the caller, whose address
+ * is on top of the stack. */
+__attribute__((noinline)) static int unwind(const siginfo_t *info, ucontext_t *context,
+                                            void *frames[MAX_FRAMES])
+{
+    greg_t *registers = context->uc_mcontext.gregs, code = registers[REG_RIP], stack = registers[REG_RSP];
+    if (info->si_signo == SIGSEGV && (greg_t)info->si_addr == code) {
+        registers[REG_RIP] = *(const greg_t *)stack - 1; /* NOLINT(performance-no-int-to-ptr) */
+        registers[REG_RSP] += (greg_t)sizeof stack;
+    }
+    int count = backtrace(frames, MAX_FRAMES);
+    registers[REG_RIP] = code;
+    registers[REG_RSP] = stack;
+    return count;
+}
+
 /* A fault comes again when the handler returns, with its address for a sanitizer or a core file. */
 static void take_crash(int number, siginfo_t *info, void *context)
 {
-    (void)context;
     restore_handlers();
     print_heading(number);
 
     void *frames[MAX_FRAMES];
-    int count = backtrace(frames, MAX_FRAMES);
+    int count = unwind(info, context, frames);
     print_frames(frames + HANDLER_FRAMES, count - HANDLER_FRAMES);
     if (is_alone && crash_context_own()->who[0])
         _exit(2);

@@ -11,6 +11,8 @@
 #include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
+#include <sys/wait.h>
+#include <unistd.h>
 
 /* As a job would name it. The caller frees it. */
 static char *location_of(const char *typed)
@@ -63,12 +65,27 @@ static void print_plugin(const char *folder, const char *name, bool is_stock)
     free(path);
 }
 
+/* Loading a library runs its code, which may end the process. */
+static void print_plugin_in_child(const char *folder, const char *name, bool is_stock)
+{
+    fflush(stdout);
+    pid_t child = fork();
+    if (child == 0) {
+        print_plugin(folder, name, is_stock);
+        fflush(stdout);
+        _exit(0);
+    }
+    int wait_status = -1;
+    if (child < 0 || waitpid(child, &wait_status, 0) < 0 || wait_status != 0)
+        printf("%-20s %-9s %-4s %s, but it could not be loaded\n", name, "-", "-", folder);
+}
+
 static void print_folder(const char *folder, bool is_stock)
 {
     struct strings names = {0};
     plugin_list_names(folder, &names);
     for (size_t i = 0; i < names.count; i++)
-        print_plugin(folder, names.items[i], is_stock);
+        print_plugin_in_child(folder, names.items[i], is_stock);
     strings_free(&names);
 }
 

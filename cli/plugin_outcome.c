@@ -121,7 +121,7 @@ static bool read_file(void *context, const char *name, const struct stat *info)
         char *path = path_join(reading->results, name);
         struct observation *file =
             observe(reading->outcome, is_model ? OBSERVED_DIGEST : OBSERVED_FILE,
-                    is_model ? string_copy("the trained model") : string_format("the file %s", name));
+                    is_model ? string_copy(OUTCOME_MODEL) : string_format("the file %s", name));
         file_read(path, SIZE_MAX / 2, &file->bytes, &err);
         free(path);
     }

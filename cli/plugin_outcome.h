@@ -6,6 +6,8 @@
 
 #include <stdint.h>
 
+#define OUTCOME_MODEL "the trained model" /* the title of its observation */
+
 /* One thing that can differ: a series of values by step, or some bytes. */
 struct observation {
     char *title; /* as "the metric x" */

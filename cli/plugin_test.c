@@ -24,11 +24,12 @@
 
 enum { RUN_TIMEOUT_S = 60, MIN_STEPS = 4, MAX_SHOWN = 6, MAX_LOG_BYTES = 1 << 20, MAX_LOG_LINES = 120 };
 
-/* Three workers with one mirror are the fewest whose state is partitioned. */
+/* Three workers with one mirror are the fewest whose state is partitioned. The model is just large enough
+ * that they cut a tensor. */
 static const char job_text[] =
     "name: plugin-test\n"
     "device: cpu\n"
-    "model: {plugin: mlp, sizes: [4, 32, 3]}\n"
+    "model: {plugin: mlp, sizes: [4, 96, 96, 3]}\n"
     "data:\n"
     "  train: {x: x.npy, y: y.npy}\n"
     "  val: {x: x.npy, y: y.npy}\n"
@@ -53,6 +54,7 @@ struct scenario {
     int kills;              /* see plugins/testing/disturb.c */
     int64_t resumed_step;   /* of the undisturbed run's checkpoint, or 0 */
     bool keeps_its_workers; /* so what depends on their number can be compared */
+    bool is_unpartitioned;
 };
 
 /* One run */
@@ -80,6 +82,8 @@ static void list_arguments(const struct test *test, const struct scenario *scena
     strings_add(out, text_release(&callbacks));
     strings_add(out, string_format("--set=workers=%s", scenario->workers));
     strings_add(out, string_format("--set=recovery.max_restarts=%d", scenario->kills));
+    if (scenario->is_unpartitioned)
+        strings_add(out, string_copy("--set=trainer.zero_stage=0"));
     if (scenario->resumed_step > 0)
         strings_add(out, string_format("--resume=%s/undisturbed/" OUTPUT_CHECKPOINTS "/step-%" PRId64,
                                        test->folder, scenario->resumed_step));
@@ -224,8 +228,13 @@ static enum status run_undisturbed(struct test *test)
 
     printf("undisturbed: %" PRId64 " steps on 3 workers\n", test->expected.last_step);
     print_titles("not compared, since it varies from run to run", &test->varying, 0);
-    print_titles("compared only in a resume on 3, since it depends on the number of workers",
+    print_titles("compared only in runs that keep 3 workers, since it depends on the number of workers",
                  &test->varying_by_size, test->varying.count);
+    if (strings_have(&test->varying, OUTCOME_MODEL)) {
+        puts(
+            "training must be the same in every run; draw random numbers from troupe_step, and use no clock");
+        return STATUS_FAILED;
+    }
     if (test->expected.last_step >= MIN_STEPS)
         return STATUS_OK;
     printf("the job must take at least %d steps; give the callback options with which it stops later\n",
@@ -245,6 +254,8 @@ static enum status run_disturbed(struct test *test, const struct scenario *scena
         printf("%s: %s (", scenario->title, lines.count > 0 ? "DIFFERS" : "the same");
         if (resumed >= 0)
             printf("from step %" PRId64 ", on %s workers)\n", resumed, text_string(&found.sizes));
+        else if (scenario->is_unpartitioned)
+            puts("every worker has all the tensor state)");
         else
             printf("%zu killed; groups of %s)\n", found.lost_workers, text_string(&found.sizes));
     }
@@ -277,9 +288,27 @@ static void print_advice(const struct plugin *plugin)
         puts("on_membership_change fires more often in these runs, so what it logs or counts differs too.");
 }
 
+/* Only how the tensors are cut into parts differs from the undisturbed run. */
+static enum status run_unpartitioned(struct test *test)
+{
+    enum status status =
+        run_disturbed(test, &(struct scenario){"unpartitioned", "unpartitioned", "3",
+                                               .keeps_its_workers = true, .is_unpartitioned = true});
+    if (!test->has_differed)
+        return status;
+    puts("\nAn element's state must not depend on the part that it is in. A part begins at weights.first,\n"
+         "and workers have different numbers of parts.");
+    return STATUS_FAILED;
+}
+
 static enum status run_scenarios(struct test *test)
 {
     enum status status = run_undisturbed(test);
+    if (status == STATUS_OK && test->plugin.table.hooks[TROUPE_ID_on_after_optimizer_step].function)
+        status = run_unpartitioned(test);
+    if (status != STATUS_OK)
+        return status;
+
     int64_t step = test->expected.last_step / 2 + 1; /* inside an epoch, unless the callback stops the job */
     const struct scenario scenarios[] = {
         {"kill", "kill", "3", .kills = 3},
@@ -318,6 +347,16 @@ static enum status describe_callback(const char *location, char *const *options,
     return STATUS_OK;
 }
 
+static enum status check_settings(const struct strings *settings, struct error *err)
+{
+    static const char *const own_keys[] = {"workers", "callbacks", "recovery.max_restarts"};
+    for (size_t i = 0; i < settings->count; i++)
+        for (size_t j = 0; j < COUNT_OF(own_keys); j++)
+            if (strncmp(settings->items[i], own_keys[j], strlen(own_keys[j])) == 0)
+                return error_set(err, STATUS_INVALID, "--set: the test chooses %s itself", own_keys[j]);
+    return STATUS_OK;
+}
+
 static enum status prepare_folder(struct test *test, struct error *err)
 {
     char *temporary = path_absolute(path_temporary());
@@ -338,7 +377,9 @@ enum status plugin_test(const char *location, char *const *options, const struct
     struct test test = {.settings = settings};
     exit_on_interrupt();
     setvbuf(stdout, NULL, _IOLBF, 0);
-    enum status status = plugin_load(location, &plugin_kind_callback, &test.plugin, err);
+    enum status status = check_settings(settings, err);
+    if (status == STATUS_OK)
+        status = plugin_load(location, &plugin_kind_callback, &test.plugin, err);
     if (status == STATUS_OK)
         status = describe_callback(location, options, &test.callback, err);
     if (status == STATUS_OK)

@@ -168,8 +168,8 @@ static inline troupe_status troupe_read_parameter(troupe_trainer *trainer, const
  * write the same values in the same hook, or the job fails.
  *
  * troupe_read_parameter and troupe_save_weights see the values at once. The model has them before its next
- * pass or update, and until then troupe may keep a copy. With a 16-bit precision, reading a parameter and
- * writing it back rounds its master weights, which troupe_swap_tensor_state does not. */
+ * pass or update, and until then troupe may keep a copy. With a 16-bit precision, an element that is
+ * written as it was read keeps its master weight. */
 static inline troupe_status troupe_write_parameter(troupe_trainer *trainer, const char *name,
                                                    const float *values, size_t count)
 {
@@ -218,7 +218,8 @@ static inline void troupe_request_stop(troupe_trainer *trainer)
     trainer->api->request_stop(trainer);
 }
 
-/* Asks for a checkpoint of the step under way, or else of the last one taken. */
+/* Asks for a checkpoint of the step under way, or else of the last one taken. A native job takes none once
+ * on_train_end or on_fit_end has changed the weights, since they are then no step's. */
 static inline void troupe_request_checkpoint(troupe_trainer *trainer)
 {
     trainer->api->request_checkpoint(trainer);

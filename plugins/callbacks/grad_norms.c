@@ -48,14 +48,13 @@ static troupe_status check_match(void *self, troupe_trainer *trainer)
 static troupe_status log_norm(troupe_trainer *trainer, const char *tensor)
 {
     double norm;
-    char *metric;
+    char metric[4097] = "total_grad_norm";
     if (troupe_gradient_norm(trainer, tensor, &norm) != TROUPE_OK)
         return TROUPE_FAILED;
-    if (asprintf(&metric, tensor ? "grad_norm/%s" : "total_grad_norm%s", tensor ? tensor : "") < 0)
-        return troupe_fail(trainer, "out of memory");
+    if (tensor && snprintf(metric, sizeof metric, "grad_norm/%s", tensor) >= (int)sizeof metric)
+        return troupe_fail(trainer, "the name %.80s... is too long for a metric", tensor);
 
     troupe_log(trainer, metric, norm);
-    free(metric);
     return TROUPE_OK;
 }
 

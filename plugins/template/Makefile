@@ -17,8 +17,9 @@ test: lib@NAME@.so
 
 # troupe is not built with the sanitizers, so their library must be loaded first.
 sanitize: @NAME@.c
-	gcc -O1 -g $(SANITIZERS) -shared -fPIC -I "$(TROUPE_INCLUDE)" $< -o sanitized.so
+	mkdir -p sanitized
+	gcc -O1 -g $(SANITIZERS) -shared -fPIC -I "$(TROUPE_INCLUDE)" $< -o sanitized/lib@NAME@.so
 	LD_PRELOAD=$$(gcc -print-file-name=libasan.so) ASAN_OPTIONS=detect_leaks=0 \
-	    "$(TROUPE)" plugin test ./sanitized.so $(OPTIONS)
+	    "$(TROUPE)" plugin test sanitized/lib@NAME@.so $(OPTIONS)
 
 .PHONY: run test sanitize

@@ -247,6 +247,25 @@ def test_a_write_reaches_the_master_weights(project):
         assert (found.view(np.uint32) & 0xFFFF).any()
 
 
+@pytest.mark.parametrize("precision", ["bf16", "fp16"])
+def test_writing_back_what_was_read_changes_no_master_weight(project, precision):
+    job = {"trainer__precision": precision, **MIRRORED}
+    run = project.train(callbacks=[tensors(action="shrink", factor=1)], **job)
+    assert run.model_bytes() == project.train(**job).model_bytes()
+
+
+def test_no_checkpoint_has_what_an_end_hook_wrote(project):
+    job = {"callbacks": [tensors(action="shrink", hook="on_train_end")], "checkpoint__every_steps": 5}
+    run = project.train(**job)
+    assert project.train("--resume", run.out, **job).model_bytes() == run.model_bytes()
+
+
+@pytest.mark.parametrize("order", [1, -1])
+def test_a_write_to_another_callbacks_average_is_refused(project, order):
+    run = project.start(callbacks=[EMA, tensors(action="average")][::order]).finish(1)
+    assert "another callback has swapped its tensor state in for this validation" in run.stderr
+
+
 CHANGERS = {
     "ema": [EMA, "best_model"],
     "average": [tensors(action="average")],

@@ -85,7 +85,10 @@ def test_what_is_found_in_the_path_goes_with_a_job_and_its_rerun(cluster, projec
 
 
 @needs_plain_build
-@pytest.mark.parametrize(("fault", "function"), [("crashes", "store_nowhere"), ("overflows", "recurse")])
+@pytest.mark.parametrize(
+    ("fault", "function"),
+    [("crashes", "store_nowhere"), ("overflows", "recurse"), ("calls_nowhere", "count_step")],
+)
 def test_a_crash_logs_its_backtrace(project, fault, function):
     run = project.start(callbacks=[faulty(fault=fault)], workers=1, recovery__max_restarts=0).finish(1)
     heading = "callback faulty: hook on_train_batch_end crashed with SIGSEGV"
@@ -124,6 +127,16 @@ def test_state_that_was_left_out_is_found(project):
     assert "on_save_checkpoint has left out some state" in shown
 
 
+def test_tensor_state_that_depends_on_its_parts_is_found(project):
+    shown = plugin_test(project, faulty()["plugin"], "fault=ignores_first", status=1)
+    assert re.search(r"unpartitioned: DIFFERS .*\n    its tensor state differs\n\n.*weights.first", shown)
+
+
+def test_training_that_cannot_be_compared_does_not_pass(project):
+    shown = plugin_test(project, faulty()["plugin"], "fault=is_random", status=1)
+    assert "training must be the same in every run" in shown
+
+
 def test_collectives_that_differ_by_rank_are_found(project):
     shown = plugin_test(project, faulty()["plugin"], "fault=collectives", status=1)
     assert shown.startswith("undisturbed: failed") and "troupe_all_reduce (mean) of callback faulty" in shown
@@ -142,6 +155,7 @@ def test_bad_arguments_are_refused(project):
         "expected a callback plugin"
         in project.command("plugin", "test", BUILD / "lib/troupe/models/mlp.so").finish(2).stderr
     )
+    assert "chooses workers" in project.command("plugin", "test", "ema", "--set=workers=4").finish(2).stderr
     assert "as in patience=2" in project.command("plugin", "test", "ema", "decay").finish(2).stderr
     assert "usage:" in project.command("plugin", "test").finish(2).stderr
 
@@ -163,3 +177,5 @@ def test_a_new_project_tests_itself_and_the_sanitizers_find_an_overrun(project):
     source = project.folder / "mine/mine.c"
     source.write_text(source.read_text().replace("< state->target", "< state[1].target"))
     assert re.search(r"heap-buffer-overflow.* in end_epoch", make("sanitize").stdout, re.DOTALL)
+    listing = project.command("plugin", "list", env={"TROUPE_PLUGIN_PATH": "mine/sanitized:mine"}).finish()
+    assert re.search(r"sanitized, but it could not be loaded\nmine +callback", listing.stdout)

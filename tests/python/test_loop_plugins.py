@@ -136,6 +136,11 @@ def test_a_lasting_write_that_the_program_has_overtaken_is_refused():
         alone(meddle, callbacks=[tensors(action="shrink", hook="on_validation_start")], out="out")
 
 
+def test_a_write_to_another_callbacks_average_is_refused():
+    with pytest.raises(troupe.Error, match="another callback has swapped its tensor state in"):
+        alone(fit, callbacks=[EMA, tensors(action="average")], out="out")
+
+
 def test_ema_leaves_out_the_updates_that_a_fused_optimizer_skips():
     model, _, loader = ingredients(16)
     optimizer, scaler = torch.optim.Adam(model.parameters(), 0.1, fused=True), torch.amp.GradScaler("cpu")

@@ -30,15 +30,19 @@ bool hook_call_find_tensor(struct hook_call *call, const char *name, size_t coun
     return hook_call_note(call, status, &err) == TROUPE_OK;
 }
 
+struct range hook_call_arrays(const struct hook_call *call)
+{
+    struct range arrays = {STATE_FIRST_EXTRA, call->plugin->options.state_count};
+    for (const struct plugin *earlier = call->view->workload->callbacks; earlier < call->plugin; earlier++)
+        arrays.first += earlier->options.state_count;
+    return arrays;
+}
+
 bool hook_call_find_array(struct hook_call *call, troupe_tensor_state state, size_t *out)
 {
-    const struct workload *workload = call->view->workload;
-    size_t index = (size_t)state;
-    for (const struct plugin *earlier = workload->callbacks; earlier < call->plugin; earlier++)
-        index += earlier->options.state_count;
-    *out = STATE_FIRST_EXTRA + index;
-
-    if ((size_t)state < call->plugin->options.state_count && index < workload->tensor_state_count)
+    struct range arrays = hook_call_arrays(call);
+    *out = arrays.first + (size_t)state;
+    if ((size_t)state < arrays.count && *out < STATE_FIRST_EXTRA + call->view->workload->tensor_state_count)
         return true;
     call_result_fail(&call->result, "%d is not a tensor state that its create has declared", state);
     return false;

@@ -100,6 +100,9 @@ bool hook_call_find_tensor(struct hook_call *call, const char *name, size_t coun
 /* The shards' array that holds one of the plugin's tensor states. */
 bool hook_call_find_array(struct hook_call *call, troupe_tensor_state state, size_t *out);
 
+/* Those of the shard store that are the callback's tensor states. */
+struct range hook_call_arrays(const struct hook_call *call);
+
 bool hook_call_has_gradient(struct hook_call *call, const char *function);
 
 /* The weights as the hook sees them, with what has been written. */

@@ -72,6 +72,9 @@ static troupe_status change_weights(struct hook_call *call, const char *function
 
     struct error err;
     change.call = call->number;
+    change.is_in_validation =
+        call->hook >= TROUPE_ID_on_validation_start && call->hook <= TROUPE_ID_on_validation_end;
+    change.own_arrays = hook_call_arrays(call);
     hook_call_describe(call, function, change.origin, sizeof change.origin);
     return hook_call_note(call, weight_changes_add(&call->changes, &change, &err), &err);
 }

@@ -109,6 +109,20 @@ static enum status swap(const struct shard_store *store, uint32_t array, RunStat
     return status;
 }
 
+/* End hooks fire in the order of start hooks, so two callbacks would each put back the other's weights. */
+static enum status write_tensor(const struct shard_store *store, const struct weight_change *change,
+                                const RunState *run, struct error *err)
+{
+    size_t array = run->n_swapped > 0 ? run->swapped[run->n_swapped - 1] : 0;
+    bool is_own = array - change->own_arrays.first < change->own_arrays.count;
+    if (change->is_in_validation && run->n_swapped > 0 && !is_own)
+        return error_set(
+            err, STATUS_UNANIMOUS,
+            "%s: another callback has swapped its tensor state in for this validation; use only one of the two, or let both swap",
+            change->origin);
+    return shard_store_write(store, change->index, change->values, err);
+}
+
 enum status weight_changes_apply(struct weight_changes *changes, uint64_t call, struct elastic *engine,
                                  RunState *run, struct error *err)
 {
@@ -121,10 +135,9 @@ enum status weight_changes_apply(struct weight_changes *changes, uint64_t call, 
 
     const struct shard_store *store = &elastic_replica(engine)->store;
     for (struct weight_change *change = changes->items; change < changes->items + due; change++) {
-        if (change->values)
-            shard_store_write(store, change->index, change->values);
-        else if (status == STATUS_OK)
-            status = swap(store, (uint32_t)change->index, run, err);
+        if (status == STATUS_OK)
+            status = change->values ? write_tensor(store, change, run, err)
+                                    : swap(store, (uint32_t)change->index, run, err);
         free(change->values);
     }
     run->changed_at_call = call;

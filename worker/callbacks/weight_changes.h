@@ -11,6 +11,8 @@ struct weight_change {
     size_t index;     /* of the tensor that is written, or of the array that is swapped */
     size_t count;
     float *values; /* NULL for a swap */
+    bool is_in_validation;
+    struct range own_arrays; /* the callback's tensor states */
 };
 
 /* A zeroed one is empty. */

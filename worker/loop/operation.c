@@ -31,11 +31,12 @@ static enum status follow_replica(struct fit_loop *loop, struct error *err)
 
 /* Checkpoints */
 
-/* Whether a checkpoint taken here would be of a whole step, and of a whole epoch if that step ends one. */
+/* Whether a checkpoint taken here would be of a whole step, and of a whole epoch if that step ends one. A job
+ * that resumed from it would fire the end hooks again, so it must not have what those did to the weights. */
 static bool is_at_rest(const RunState *run)
 {
-    bool is_between_epochs =
-        run->stage == STAGE_EPOCH_START || run->stage == STAGE_SAVE || run->stage == STAGE_TEARDOWN;
+    bool is_between_epochs = run->stage == STAGE_EPOCH_START || run->stage == STAGE_SAVE ||
+                             (run->stage == STAGE_TEARDOWN && !run->has_changed_weights);
     bool is_before_step = run->stage == STAGE_STEP && run->changed_at_call <= run->calls;
     return is_before_step || (is_between_epochs && run->callback == 0);
 }

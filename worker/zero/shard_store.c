@@ -1,5 +1,6 @@
 #include "worker/zero/shard_store.h"
 
+#include "base/floats.h"
 #include "base/memory.h"
 
 #include <stdlib.h>
@@ -141,15 +142,41 @@ const float *shard_store_gradient(const struct shard_store *store, const struct 
                   : gradients_summed(gradients, tensor, element);
 }
 
-void shard_store_write(const struct shard_store *store, size_t tensor, const float *values)
+/* A value that was read from a 16-bit parameter and written back would otherwise round its master weight, and
+ * lose every update that is too small to show yet. */
+static enum status write_masters(struct device *device, uint32_t type, float *masters, const float *values,
+                                 size_t count, struct error *err)
 {
-    for (const struct shard *shard = store->shards; shard < store->shards + store->shard_count; shard++) {
-        struct range part = partition_part(store->partition, tensor, shard->index);
-        if (part.count > 0)
-            device_upload(store->device,
-                          shard_store_at(store, shard->index, STATE_WEIGHTS, tensor, part.first),
-                          values + part.first, part.count * sizeof *values);
+    float *merged = memory_new(count, sizeof *merged);
+    enum status status = device->ops->download(device, merged, masters, count * sizeof *merged, err);
+    for (size_t i = 0; i < count; i++) {
+        float shown = type == TROUPE_BFLOAT16 ? float_from_bfloat(bfloat_from_float(merged[i]))
+                                              : float_from_half(half_from_float(merged[i]));
+        if (values[i] != shown)
+            merged[i] = values[i];
     }
+    if (status == STATUS_OK)
+        device_upload(device, masters, merged, count * sizeof *merged);
+    free(merged);
+    return status;
+}
+
+enum status shard_store_write(const struct shard_store *store, size_t tensor, const float *values,
+                              struct error *err)
+{
+    uint32_t type = store->partition->sharding->precision;
+    enum status status = STATUS_OK;
+    for (size_t i = 0; status == STATUS_OK && i < store->shard_count; i++) {
+        struct range part = partition_part(store->partition, tensor, store->shards[i].index);
+        if (part.count == 0)
+            continue;
+        float *weights = shard_store_at(store, store->shards[i].index, STATE_WEIGHTS, tensor, part.first);
+        if (type == TROUPE_FLOAT32)
+            device_upload(store->device, weights, values + part.first, part.count * sizeof *values);
+        else
+            status = write_masters(store->device, type, weights, values + part.first, part.count, err);
+    }
+    return status;
 }
 
 enum { SWAPPED_AT_ONCE = 1 << 20 };

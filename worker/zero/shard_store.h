@@ -65,5 +65,6 @@ const float *shard_store_gradient(const struct shard_store *store, const struct 
 
 /* These change the weights of every shard that it holds. Its parameters must then be gathered. The first
  * takes a whole tensor from the host, and the second exchanges them with another array. */
-void shard_store_write(const struct shard_store *store, size_t tensor, const float *values);
+enum status shard_store_write(const struct shard_store *store, size_t tensor, const float *values,
+                              struct error *err);
 enum status shard_store_swap(const struct shard_store *store, size_t array, struct error *err);

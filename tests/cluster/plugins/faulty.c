@@ -1,25 +1,39 @@
-/* A callback that counts steps and sums their losses, with the `fault` that `troupe plugin test` must find.
- */
+/* A callback that averages the losses, with a `fault` that `troupe plugin test` must find. */
 #include <troupe/callback.h>
 
 #include <stdlib.h>
 #include <string.h>
+#include <unistd.h>
 
-enum fault { NONE, FORGETS, COLLECTIVES, CRASHES, CRASHES_ON_LOAD, OVERFLOWS };
+enum fault {
+    NONE,
+    FORGETS,
+    COLLECTIVES,
+    CRASHES,
+    CRASHES_ON_LOAD,
+    OVERFLOWS,
+    CALLS_NOWHERE,
+    IGNORES_FIRST,
+    IS_RANDOM
+};
 
 struct faulty {
     enum fault fault;
     double steps, losses;
+    troupe_tensor_state indices;
 };
 
 static troupe_status create(void **self, troupe_options *options)
 {
-    static const char *const faults[] = {"none",      "forgets", "collectives", "crashes", "crashes_on_load",
-                                         "overflows", NULL};
+    static const char *const faults[] = {
+        "none",      "forgets",       "collectives",   "crashes",   "crashes_on_load",
+        "overflows", "calls_nowhere", "ignores_first", "is_random", NULL};
     struct faulty *faulty = *self = calloc(1, sizeof *faulty);
     if (!faulty)
         return troupe_fail(options, "out of memory");
     faulty->fault = (enum fault)troupe_option_choice(options, "fault", faults);
+    if (faulty->fault == IGNORES_FIRST)
+        faulty->indices = troupe_declare_tensor_state(options, "indices", TROUPE_FROM_ZEROS);
     return TROUPE_OK;
 }
 
@@ -30,6 +44,7 @@ static troupe_status destroy(void *self)
 }
 
 static double *volatile nowhere;
+static void (*volatile nothing)(void);
 
 __attribute__((noinline)) static void store_nowhere(double value)
 {
@@ -50,12 +65,28 @@ static troupe_status count_step(void *self, troupe_trainer *trainer)
     faulty->losses += troupe_loss(trainer);
     if (faulty->fault == CRASHES && faulty->steps == 3)
         store_nowhere(faulty->losses);
+    if (faulty->fault == CALLS_NOWHERE)
+        nothing();
+    if (faulty->fault == IS_RANDOM && troupe_rank(trainer) == 0)
+        troupe_set_learning_rate(trainer, 1e-9 * getpid());
     if (faulty->fault == OVERFLOWS)
         faulty->losses = recurse("x");
     if (faulty->fault == COLLECTIVES && troupe_rank(trainer) == 0)
         return troupe_all_reduce(trainer, &faulty->losses, 1, TROUPE_MEAN);
 
     troupe_log(trainer, "mean_loss", faulty->losses / faulty->steps);
+    return TROUPE_OK;
+}
+
+static troupe_status number_elements(void *self, troupe_trainer *trainer)
+{
+    const struct faulty *faulty = self;
+    size_t count = 0;
+    const troupe_state_part *parts =
+        faulty->fault == IGNORES_FIRST ? troupe_state_parts(trainer, faulty->indices, &count) : NULL;
+    for (size_t i = 0; i < count; i++)
+        for (size_t j = 0; j < parts[i].weights.count; j++)
+            parts[i].state[j] = (float)j;
     return TROUPE_OK;
 }
 
@@ -87,5 +118,6 @@ static troupe_status load(void *self, troupe_trainer *trainer, const void *state
 }
 
 TROUPE_CALLBACK("faulty", TROUPE_HOOK(create, create), TROUPE_HOOK(destroy, destroy),
+                TROUPE_HOOK(on_after_optimizer_step, number_elements),
                 TROUPE_HOOK(on_train_batch_end, count_step), TROUPE_HOOK(on_save_checkpoint, save),
                 TROUPE_HOOK(on_load_checkpoint, load));

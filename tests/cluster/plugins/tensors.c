@@ -22,6 +22,7 @@ enum action {
 struct tensors {
     enum action action;
     const char *hook;
+    float factor; /* of SHRINK */
     troupe_tensor_state sum;
     size_t count, ballast_count;
     float *scratch, *average, *backup; /* each for the whole model */
@@ -38,6 +39,7 @@ static troupe_status create(void **self, troupe_options *options)
     if (!tensors)
         return troupe_fail(options, "out of memory");
     tensors->action = (enum action)troupe_option_choice(options, "action", actions);
+    tensors->factor = (float)troupe_option_number(options, "factor", 0.9, 0, 1);
     tensors->hook = troupe_option_text(options, "hook", "on_train_batch_end");
     tensors->ballast_count = (size_t)troupe_option_integer(options, "ballast_mib", 0, 0, 1 << 20) << 18;
     if (tensors->action >= SUM)
@@ -154,7 +156,10 @@ static troupe_status act(struct tensors *tensors, troupe_trainer *trainer, const
     static char long_name[301];
     switch (strcmp(hook, tensors->hook) == 0 ? tensors->action : NOTHING) {
     case SHRINK:
-        return scale(tensors, trainer, 0.9F) == TROUPE_OK ? troupe_barrier(trainer) : TROUPE_FAILED;
+        if (strcmp(hook, "on_train_end") == 0)
+            troupe_request_checkpoint(trainer);
+        return scale(tensors, trainer, tensors->factor) == TROUPE_OK ? troupe_barrier(trainer)
+                                                                     : TROUPE_FAILED;
     case DIFFER:
         return scale(tensors, trainer, (float)troupe_rank(trainer));
     case ALONE:

@@ -84,9 +84,19 @@ class Host(JobHost):
     def _is_starting_validation(self) -> bool:
         return bool(self.call and self.call.hook in ("on_validation_start", "on_validation_epoch_start"))
 
+    def _refuse_others_swap(self) -> None:
+        """End hooks fire in the order of start hooks, so each callback would put back the other's weights."""
+        call, swapped = self._current("write_parameter"), self.progress.swapped
+        if call.hook.startswith("on_validation_") and swapped and swapped[-1] not in call.tensor_states:
+            self.fail(
+                "write_parameter: another callback has swapped its tensor state in for this validation; use "
+                "only one of the two, or let both swap"
+            )
+
     def write_parameter(self, name: str, values: memoryview) -> None:
         floats, requests = self._floats_for(name, values), self.progress.requests
         if self._may_change_weights("write_parameter"):
+            self._refuse_others_swap()
             if self._is_starting_validation():
                 self.validation_weights.note_write(name, self._parameter(name))
             self._parameter(name).data.copy_(floats)
