@@ -125,7 +125,9 @@ def meddle(make_loop, callbacks=()):
 
 @pytest.mark.parametrize("plugin", [EMA, tensors(action="average")], ids=["swaps", "writes"])
 def test_the_programs_own_code_sees_and_changes_the_trained_weights(programs, plugin):
-    weights, losses = programs.train(meddle, "3", given={"callbacks": [plugin]}, **EXACT).result
+    run = programs.train(meddle, "3", given={"callbacks": [plugin]}, **EXACT)
+    assert run.stderr.count("own checkpoints have the trained ones") == 1
+    weights, losses = run.result
     plain_weights, plain_losses = alone(meddle, exact=True, out="out")
     assert_same_bits(weights, plain_weights)
     assert losses[::2] == losses[1::2] != plain_losses[::2]

@@ -283,7 +283,7 @@ class Firing(Hooks):
 
     def end_scoring(self) -> None:
         if self._may_validate() and self._worker.validating:
-            self._host.validation_weights.hide()
+            self._host.validation_weights.hide(is_main=self._worker.is_global_zero)
 
     def _end_validation(self) -> None:
         if not self._worker.validating:

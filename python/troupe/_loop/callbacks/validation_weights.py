@@ -4,12 +4,18 @@ The program's own code runs between the scoring and the end hooks. It may save t
 for that time those changes are undone.
 """
 
+import sys
 from collections.abc import Callable
 
 import torch
 
 from ...errors import Refused
 from ..memory import bytes_of
+
+NOTICE = (
+    "troupe: validation scores the weights that a callback has put in place, but the program's own "
+    "checkpoints have the trained ones; the callback best_model keeps those that scored best"
+)
 
 
 class Write:
@@ -41,7 +47,7 @@ class ValidationWeights:
     def __init__(self) -> None:
         self._exchanges: list[Callable[[], None]] = []  # each undoes itself
         self._writes: dict[str, Write] = {}
-        self._is_hidden = False
+        self._is_hidden = self._has_said = False
 
     def note_swap(self, swap: Callable[[], None]) -> None:
         self._exchanges.append(swap)
@@ -51,8 +57,11 @@ class ValidationWeights:
             self._writes[name] = write = Write(name, parameter)
             self._exchanges.append(write.exchange)
 
-    def hide(self) -> None:
+    def hide(self, is_main: bool) -> None:
         """An operation, as is `show`."""
+        if self._exchanges and is_main and not self._has_said:
+            self._has_said = True
+            print(NOTICE, file=sys.stderr)
         if not self._is_hidden:
             self._is_hidden = True
             for exchange in reversed(self._exchanges):
