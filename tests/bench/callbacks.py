@@ -42,7 +42,7 @@ def compare(title: str, train: Callable[[str], Training], rounds: int) -> None:
 
 
 def main() -> None:
-    args = parse_arguments(__doc__, rounds=5)
+    args = parse_arguments(__doc__, rounds=7)
 
     def natively(callbacks: str) -> Training:
         endless = f"trainer.max_steps={EVER}", f"trainer.max_epochs={EVER}", f"checkpoint.every_steps={EVER}"
