@@ -14,6 +14,7 @@
 #include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
+#include <sys/uio.h>
 #include <sys/wait.h>
 #include <ucontext.h>
 #include <unistd.h>
@@ -49,9 +50,11 @@ static void print_heading(int number)
                            " crashed with SIG",
                            signal_name(number),
                            "\n"};
+    struct iovec pieces[COUNT_OF(parts)]; /* one write, so that no other output splits the line */
     for (size_t i = 0; i < COUNT_OF(parts); i++)
-        if (write(STDERR_FILENO, parts[i], strlen(parts[i])) < 0)
-            return;
+        pieces[i] = (struct iovec){(char *)parts[i], strlen(parts[i])};
+    while (writev(STDERR_FILENO, pieces, COUNT_OF(parts)) < 0 && errno == EINTR)
+        continue;
 }
 
 /* The child inherits our list of mappings, which it might not be allowed to open. */

@@ -11,6 +11,7 @@ enum { TIMEOUT_SECONDS = 5 }; /* the process waits for this one, and its peers f
 static enum status print_backtrace(const struct arguments *arguments, struct error *err)
 {
     alarm(TIMEOUT_SECONDS);
+    setlinebuf(stderr);
     FILE *maps = fdopen((int)strtol(arguments->operands[0], NULL, 0), "r");
     if (!maps)
         return error_set_errno(err, STATUS_INVALID, "read the process's mappings");

@@ -26,6 +26,7 @@ from looping import (
 from on_gpu import simulate
 from torch.optim.swa_utils import AveragedModel, get_ema_multi_avg_fn
 from torch.utils.data import DataLoader
+from troupe._loop.weights import weights_file_of
 
 EMA = {"plugin": "ema", "decay": 0.9}
 EXACT = {"trainer__exact": True}
@@ -102,6 +103,10 @@ def test_two_averages_leave_each_other_alone_and_the_last_is_validated(programs)
     assert_close(with_average(run.result, run), by_torch())
     alone(fit, callbacks=[slow], exact=True, out="out")
     assert (run.out / slow["file"]).read_bytes() == (results().out / slow["file"]).read_bytes()
+
+
+def test_the_same_weights_give_the_same_file():
+    assert len({weights_file_of({"bias": torch.ones(2)}) for _ in range(50)}) == 1
 
 
 def meddle(make_loop, callbacks=()):
@@ -248,5 +253,5 @@ def test_a_crash_logs_its_backtrace(programs):
         fit, "1", given={"callbacks": [faulty(fault="crashes")]}, recovery__max_restarts=0
     )
     assert re.search(
-        r"callback faulty: hook on_train_batch_end crashed with SIGSEGV\n.*store_nowhere", message
+        r"callback faulty: hook on_train_batch_end crashed with SIGSEGV\n.*store_nowhere", message, re.DOTALL
     )

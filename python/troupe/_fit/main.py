@@ -3,13 +3,12 @@
 from dataclasses import dataclass
 from typing import Any
 
-import safetensors.torch
 import torch
 
 from .. import _engine
-from .._loop.callbacks.host import METADATA
 from .._loop.shutdown import Shutdown
 from .._loop.transfers import CPU
+from .._loop.weights import weights_file_of
 from ..callback import overrides
 from .loaders import Loaders
 from .plan import Plan
@@ -54,7 +53,7 @@ def run_on_worker(plan: Plan, shutdown: Shutdown) -> Result | None:
         return None
 
     tensors, others = split_state(plan.task.module)
-    _engine.send_model(safetensors.torch.save(tensors, METADATA))
+    _engine.send_model(weights_file_of(tensors))
     states = {
         index: each.state_dict()
         for index, each in enumerate(plan.callbacks)

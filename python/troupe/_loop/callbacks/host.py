@@ -10,12 +10,12 @@ import zlib
 from array import array
 from typing import TYPE_CHECKING
 
-import safetensors.torch
 import torch
 
 from .. import partitioned, serialization
 from ..tensor_states import TYPES
 from ..transfers import CPU
+from ..weights import weights_file_of
 from .job_host import WITH_GRADIENT, JobHost
 from .validation_weights import ValidationWeights
 
@@ -23,7 +23,6 @@ if TYPE_CHECKING:
     from ..iteration import Iteration
     from ..parts import Parts
 
-METADATA = {"format": "pt", "troupe_format": "1"}
 SLICE, STATE_PART = struct.Struct("PNNIf"), struct.Struct("PPNNIfP")  # troupe_slice and troupe_state_part
 
 
@@ -111,7 +110,7 @@ class Host(JobHost):
             for name, each in named.items()
             if torch.is_tensor(each)
         }
-        return safetensors.torch.save(tensors, METADATA)
+        return weights_file_of(tensors)
 
     def save_weights(self, name: str) -> None:
         """A hook that is replayed sees later weights than it did the first time."""
