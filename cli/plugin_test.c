@@ -272,8 +272,8 @@ static enum status run_disturbed(struct test *test, const struct scenario *scena
 static void print_advice(const struct plugin *plugin)
 {
     const struct bound_hook *hooks = plugin->table.hooks;
-    puts(
-        "\nA worker that joins or resumes has only what on_save_checkpoint saved, and on_load_checkpoint put back.");
+    puts("\nA worker that joins or resumes has only what on_save_checkpoint saved, "
+         "and on_load_checkpoint put back.");
     if (!hooks[TROUPE_ID_on_save_checkpoint].function)
         puts("This callback has no on_save_checkpoint, so whatever it keeps from hook to hook is lost.");
     else if (!hooks[TROUPE_ID_on_load_checkpoint].function)

@@ -116,10 +116,10 @@ static enum status write_tensor(const struct shard_store *store, const struct we
     size_t array = run->n_swapped > 0 ? run->swapped[run->n_swapped - 1] : 0;
     bool is_own = array - change->own_arrays.first < change->own_arrays.count;
     if (change->is_in_validation && run->n_swapped > 0 && !is_own)
-        return error_set(
-            err, STATUS_UNANIMOUS,
-            "%s: another callback has swapped its tensor state in for this validation; use only one of the two, or let both swap",
-            change->origin);
+        return error_set(err, STATUS_UNANIMOUS,
+                         "%s: another callback has swapped its tensor state in for this validation; "
+                         "use only one of the two, or let both swap",
+                         change->origin);
     return shard_store_write(store, change->index, change->values, err);
 }
 

@@ -8,12 +8,12 @@ from typing import Any
 import torch
 
 from .._framework.data_hooks import DataHookView
-from .._framework.notices import say_once
 from .._launch import most_workers
 from .._lightning.package import package_of
 from .._settings import Keys, look_up, put
 from ..callback import check_callback, overrides
 from ..errors import Refused
+from ..notices import say_once
 from .data import Data, count_samples, gather, shuffles
 from .first_format import FirstFormat
 from .task import Task

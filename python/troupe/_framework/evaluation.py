@@ -13,10 +13,10 @@ from .._loop.batches import lengths_in
 from .._loop.mapping import OPERATION, Map, Window
 from .._loop.seeds import Use
 from .._loop.source import Counted
+from ..notices import say_once
 from .combining import loss_in
 from .effects import Effects, Recorder
 from .loop import FrameworkLoop
-from .notices import say_once
 
 Step = Callable[[Any, int], Any]  # of a batch and its index
 

@@ -13,10 +13,10 @@ from typing import Any, NamedTuple
 import torch
 
 from .._loop.passes import Options, Outcome
+from ..notices import say_once
 from .counts import Counts
 from .loop import FrameworkLoop
 from .loss_terms import Divisor, Kind, Term, main_divisor, shares_of, terms_of
-from .notices import say_once
 
 MOST_TERMS = 16  # any more follow the main one
 GUESSED, COUNTED_ONLY, INFORMED = 1, 2, 3  # how a pass was made

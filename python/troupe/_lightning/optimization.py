@@ -7,7 +7,6 @@ import torch
 from .._framework.combining import Mismatch, concatenate, detached, loss_in
 from .._framework.effects import Effects, Recorder, Watched, watched_rates
 from .._framework.loop import FrameworkLoop
-from .._framework.notices import say_once
 from .._framework.weighing import Weighing
 from .._framework.whole_batch import WholeBatch, step_samples
 from .._loop.loss_scale import LossScale
@@ -15,6 +14,7 @@ from .._loop.passes import Options
 from .._loop.seeds import Use, generators_kept
 from .._loop.source import Counted
 from ..errors import GroupChanged, Refused
+from ..notices import say_once
 from .hooks import BatchHooks, overridden
 from .internals import Internals
 

@@ -4,16 +4,16 @@ The program's own code runs between the scoring and the end hooks. It may save t
 for that time those changes are undone.
 """
 
-import sys
 from collections.abc import Callable
 
 import torch
 
 from ...errors import Refused
+from ...notices import say_once
 from ..memory import bytes_of
 
 NOTICE = (
-    "troupe: validation scores the weights that a callback has put in place, but the program's own "
+    "validation scores the weights that a callback has put in place, but the program's own "
     "checkpoints have the trained ones; the callback best_model keeps those that scored best"
 )
 
@@ -47,7 +47,7 @@ class ValidationWeights:
     def __init__(self) -> None:
         self._exchanges: list[Callable[[], None]] = []  # each undoes itself
         self._writes: dict[str, Write] = {}
-        self._is_hidden = self._has_said = False
+        self._is_hidden = False
 
     def note_swap(self, swap: Callable[[], None]) -> None:
         self._exchanges.append(swap)
@@ -59,9 +59,8 @@ class ValidationWeights:
 
     def hide(self, is_main: bool) -> None:
         """An operation, as is `show`."""
-        if self._exchanges and is_main and not self._has_said:
-            self._has_said = True
-            print(NOTICE, file=sys.stderr)
+        if self._exchanges and is_main:
+            say_once(NOTICE)
         if not self._is_hidden:
             self._is_hidden = True
             for exchange in reversed(self._exchanges):
