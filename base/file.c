@@ -55,6 +55,11 @@ enum status file_create_unnamed(const char *folder, int *fd, struct error *err)
     return status;
 }
 
+void file_forget_pages(struct mapping mapping)
+{
+    madvise((void *)mapping.bytes, mapping.size, MADV_DONTNEED);
+}
+
 void file_unmap(struct mapping *mapping)
 {
     pages_unmap((void *)mapping->bytes, mapping->size);

@@ -21,6 +21,10 @@ enum status file_map(const char *path, struct mapping *out, struct error *err);
 /* The same for one that is open. `path` is only for the error. */
 enum status file_map_open(int fd, const char *path, struct mapping *out, struct error *err);
 
+/* Pages that have been read count as this process's memory until they are given back. They can be read again.
+ */
+void file_forget_pages(struct mapping mapping);
+
 /* Accepts a zeroed mapping. */
 void file_unmap(struct mapping *mapping);
 

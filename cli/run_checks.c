@@ -16,7 +16,7 @@ static enum status check_memory(const struct preflight *checked, size_t nodes, s
         return STATUS_OK;
     return error_set(err, STATUS_INVALID,
                      "%zu workers need %s each, and this machine has %s; "
-                     "a smaller model, trainer.zero_stage: 2 or trainer.micro_batch_size would help",
+                     "a smaller model, a higher trainer.zero_stage or trainer.micro_batch_size would help",
                      workers, format_bytes(each).string, format_bytes(machine_memory()).string);
 }
 

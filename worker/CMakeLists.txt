@@ -76,7 +76,8 @@ troupe_library(checkpoint
 troupe_library(optim SOURCES optim/loss_scale.c optim/optimizer.c optim/schedule.c USES device proto)
 troupe_library(telemetry SOURCES telemetry/profile.c telemetry/trace.c USES actor collective)
 troupe_library(zero
-  SOURCES zero/exchange.c zero/gradients.c zero/layout.c zero/partition.c zero/shard_store.c
+  SOURCES zero/exchange.c zero/gathered_blocks.c zero/gradients.c zero/layout.c zero/partition.c
+          zero/remote_reads.c zero/shard_store.c
   USES collective data)
 
 troupe_library(elastic
@@ -89,7 +90,7 @@ troupe_library(elastic
 troupe_library(job_plugin SOURCES plugin/job_plugin.c USES job loader)
 troupe_library(model
   SOURCES model/arguments.c model/inference.c model/kernels.c model/layers.c model/model.c model/model_config.c
-          model/pass.c model/pretrained.c model/weights.c model/workload.c
+          model/pass.c model/pretrained.c model/weights.c model/weights_upload.c model/workload.c
   USES checkpoint job_plugin optim zero)
 troupe_library(callbacks
   SOURCES callbacks/callbacks.c callbacks/catch_up.c callbacks/gradient_norms.c callbacks/hook_call.c
@@ -110,7 +111,7 @@ troupe_library(program
 find_package(Python3 3.11 REQUIRED COMPONENTS Interpreter Development.Module)
 add_library(python_engine MODULE
   python/binding_callbacks.c python/binding_lifecycle.c python/binding_module.c python/binding_operations.c
-  python/binding_state.c python/binding_trainer.c)
+  python/binding_state.c python/binding_trainer.c python/binding_transfers.c)
 target_link_libraries(python_engine PRIVATE job_plugin program Python3::Module)
 set_target_properties(python_engine PROPERTIES
   PREFIX "" OUTPUT_NAME _engine.abi3 LIBRARY_OUTPUT_DIRECTORY ${PROJECT_BINARY_DIR}/lib/troupe)

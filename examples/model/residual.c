@@ -39,8 +39,10 @@ static troupe_status declare(void *self, troupe_blueprint *blueprint)
 {
     struct residual *model = self;
     troupe_declare_samples(blueprint, model->inputs, TROUPE_CLASSES, model->classes);
+    troupe_declare_block(blueprint); /* for trainer.zero_stage 3 */
     model->w = declare_matrix(blueprint, "w", model->width, model->inputs);
     model->b = troupe_declare_parameter(blueprint, "b", &model->width, 1, TROUPE_CONSTANT, 0);
+    troupe_declare_block(blueprint);
     model->v = declare_matrix(blueprint, "v", model->classes, model->width);
     model->u = declare_matrix(blueprint, "u", model->classes, model->inputs);
     model->hidden = troupe_declare_buffer(blueprint, model->width);

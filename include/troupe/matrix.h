@@ -19,7 +19,7 @@ enum {
 typedef struct troupe_matrix {
     void *data;
     size_t rows, columns, stride;
-    uint32_t type, flags;
+    uint32_t type, flags; /* keep the flags that you do not know */
 } troupe_matrix;
 
 /* The same memory, seen transposed. */

@@ -58,6 +58,7 @@ typedef struct troupe_blueprint_api {
     void (*ignored)(troupe_blueprint *, const char *);
     void (*file)(troupe_blueprint *, const char *, const char *);
     troupe_buffer (*narrow_buffer)(troupe_blueprint *, size_t);
+    void (*block)(troupe_blueprint *);
 } troupe_blueprint_api;
 
 struct troupe_blueprint {
@@ -127,6 +128,19 @@ static inline troupe_tensor troupe_declare_parameter(troupe_blueprint *blueprint
                                                      double scale)
 {
     return blueprint->api->parameter(blueprint, name, shape, rank, start, scale);
+}
+
+/* The parameters that are declared from here to the next such call are a block, such as one layer. At
+ * trainer.zero_stage 3, which needs blocks, a worker has only the block that it uses and the next one. Since
+ * ABI 1.4.
+ *
+ * At every stage, forward must use blocks in the order of their declaration, and backward in reverse. Either
+ * may pass over some. Asking for a block's parameter or gradient ends the use of the block before it, and of
+ * that block's matrices. Parameters that are declared before the first block can be used at any time, so put
+ * tied weights there. */
+static inline void troupe_declare_block(troupe_blueprint *blueprint)
+{
+    blueprint->api->block(blueprint);
 }
 
 /* Scratch memory, which keeps its contents from forward to backward. */

@@ -18,7 +18,7 @@
 #include "signature.h"
 
 #define TROUPE_ABI_MAJOR 1
-#define TROUPE_ABI_MINOR 3
+#define TROUPE_ABI_MINOR 4
 
 typedef int32_t troupe_status;
 enum { TROUPE_OK = 0, TROUPE_FAILED = 1 };

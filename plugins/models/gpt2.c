@@ -104,6 +104,7 @@ static void declare_block(struct gpt *gpt, troupe_blueprint *blueprint, size_t i
     char name[32];
     snprintf(name, sizeof name, "h.%zu.", index);
 
+    troupe_declare_block(blueprint);
     block->norm_1 = declare_layer(blueprint, name, "ln_1", 0, width, 1);
     block->qkv = declare_layer(blueprint, name, "attn.c_attn", width, 3 * width, deviation);
     block->attention_out = declare_layer(blueprint, name, "attn.c_proj", width, width, residual_deviation);
@@ -141,7 +142,7 @@ static troupe_status declare(void *self, troupe_blueprint *blueprint)
     gpt->positions = declare_tensor(blueprint, "wpe", "weight", gpt->context, gpt->width, deviation);
     for (size_t i = 0; i < gpt->layers; i++)
         declare_block(gpt, blueprint, i);
-    gpt->final_norm = declare_layer(blueprint, "", "ln_f", 0, gpt->width, 1);
+    gpt->final_norm = declare_layer(blueprint, "", "ln_f", 0, gpt->width, 1); /* in the last block */
 
     for (size_t i = 0; i <= gpt->layers; i++)
         gpt->stream[i] = troupe_declare_buffer(blueprint, gpt->width);

@@ -57,6 +57,7 @@ static troupe_status declare(void *self, troupe_blueprint *blueprint)
         double bound = 1 / sqrt((double)in);
         char name[48];
 
+        troupe_declare_block(blueprint);
         snprintf(name, sizeof name, "layers.%zu.weight", i);
         layer->weight =
             troupe_declare_parameter(blueprint, name, (size_t[]){out, in}, 2, TROUPE_UNIFORM, bound);

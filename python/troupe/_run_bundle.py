@@ -32,7 +32,7 @@ def main(folder: Path) -> None:
 
     if (result := call(shutdown)) is not None:
         _bundle.dump(result, packed := io.BytesIO())
-        _engine.send_file(_bundle.RESULT, packed.getbuffer(), False, False)
+        _engine.send_file(_bundle.RESULT, packed.getbuffer(), False)
     gc.unfreeze()  # or extension modules would report leaks
 
 

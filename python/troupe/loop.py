@@ -14,11 +14,12 @@ from . import _engine
 from ._command import PathLike
 from ._loop import distributed, serialization
 from ._loop.exchange import Exchange
+from ._loop.initializing import Initialize
 from ._loop.iteration import Iteration
 from ._loop.launch import Launch
 from ._loop.mapping import Map
 from ._loop.parts import Arguments, Parts, check_count
-from ._loop.saving import save_on_main
+from ._loop.saving import bytes_of_size, on_main, state_of, write_model, write_value
 from ._loop.seeds import Use
 from ._loop.shutdown import Shutdown, end_earlier_job
 from ._loop.unkept import refuse_other_optimizer
@@ -89,6 +90,8 @@ class Loop:
             scheduler.step()
 
     `callbacks` are objects with hooks, or plugins as a job file names them.
+    `blocks` are the modules, or their classes, that zero_stage 3 gathers one at a time.
+    `initialize(name, module)` fills each module of a model that was built on the meta device.
     The other keywords are a job file's keys. `out` and `resume` are for a program that has no launcher.
     """
 
@@ -101,11 +104,14 @@ class Loop:
         batches_per_step: int | None = None,
         keep: Any = None,
         callbacks: Any = (),
+        blocks: Any = None,
+        initialize: Initialize | None = None,
         out: PathLike | None = None,
         resume: PathLike | None = None,
         **keys: Any,
     ) -> None:
         given = Arguments(model, optimizer, loader, batches_per_step, keep, callbacks)
+        given.blocks, given.initialize = blocks, initialize
         if given.plugins:
             keys["callbacks"] = given.plugins
         end_earlier_job()
@@ -161,7 +167,7 @@ class Loop:
 
         def together() -> list[bytearray]:
             self._iteration.hooks.begin_validation()
-            parts.replicas.require(parts.replicas.are_alike("loop.map"))
+            parts.replicas.check("loop.map")
             results = mapping.run(is_shared=True)
             self._iteration.hooks.end_scoring()
             return results
@@ -198,7 +204,18 @@ class Loop:
 
     def save(self, value: Any, path: PathLike) -> None:
         """torch.save by the main worker, or by the next if that is lost. The file is never half written."""
-        self._iteration.share("loop.save", lambda: save_on_main(value, Path(path), self._parts.group), list)
+        self._on_main("loop.save", lambda: write_value(value, Path(path)))
+
+    def save_model(self, folder: PathLike) -> None:
+        """Writes the weights there as safetensors, a tensor at a time, as transformers reads them."""
+        state, limit = self._parts.state, bytes_of_size(self._parts.launch.setting("trainer.max_shard_size"))
+        tensors = state_of(self._parts.given.models)
+        self._on_main(
+            "loop.save_model", lambda: write_model(tensors, state.placement.read, Path(folder), limit)
+        )
+
+    def _on_main(self, operation: str, write: Callable[[], None]) -> None:
+        self._iteration.share(operation, lambda: on_main(operation, write, self._parts.group), list)
 
     def _may_step(self, optimizer: Optimizer) -> bool:
         self._iteration.require_outside_inner_loop("optimizer.step()")
@@ -275,6 +292,7 @@ class Loop:
 
     def _finish(self) -> None:
         self._iteration.finish()
+        self._parts.state.placement.finish(self._shutdown.is_exiting)
         _engine.finish(self._parts.group.has_stayed_main)
 
     def _release(self) -> None:
@@ -282,5 +300,7 @@ class Loop:
         self._iteration.has_ended = True
         self._parts.passes.stop_loading()
         self._parts.state.gradients.close()
+        self._parts.state.gathering.close()
+        self._parts.state.placement.close()
         if not self._parts.may_be_partitioned():
             self._parts.state.optimizers.close()

@@ -2,6 +2,7 @@
 
 #include "base/file.h"
 #include "base/memory.h"
+#include "rpc/job/weights_files.h"
 
 #include <dirent.h>
 #include <inttypes.h>
@@ -10,7 +11,7 @@
 
 enum { MAX_NAME_BYTES = 200 };
 
-static const char *const ours[] = {OUTPUT_EVENTS, OUTPUT_MODEL,       "job.yaml",
+static const char *const ours[] = {OUTPUT_EVENTS, OUTPUT_MODEL,       WEIGHTS_INDEX, "job.yaml",
                                    "format.json", OUTPUT_CHECKPOINTS, "logs"};
 
 enum status output_check_unused(const char *folder, struct error *err)

@@ -272,7 +272,7 @@ class TrainingChaos(Chaos):
 
     def __init__(self, cluster, seed):
         super().__init__(cluster, seed)
-        self.is_exact, self.stage = seed % 2 == 1, seed % 3
+        self.is_exact, self.stage = seed % 2 == 1, seed // 2 % 4
         self.settings = {
             "recovery": {**RECOVERY, "mirrors": 1 + seed // 6 % 2},
             "checkpoint__every_steps": 25,

@@ -54,7 +54,7 @@ def test_ema_averages_each_steps_weights_and_leaves_training_alone(project):
 @pytest.mark.matrix
 @pytest.mark.parametrize("backend", BACKENDS)
 @pytest.mark.parametrize("precision", ["fp32", "bf16"])
-@pytest.mark.parametrize(("stage", "mirrors"), [(0, 0), (1, 0), (1, 1), (2, 1)])
+@pytest.mark.parametrize(("stage", "mirrors"), [(0, 0), (1, 0), (1, 1), (2, 1), (3, 1)])
 def test_ema_and_grad_norms_give_one_workers_bits(project, backend, precision, stage, mirrors):
     job = {**EXACT, "trainer__precision": precision}
     alone = project.train(callbacks=[EMA, "grad_norms"], workers=1, **job)

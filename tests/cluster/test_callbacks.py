@@ -119,7 +119,7 @@ def test_hooks_can_reduce_and_broadcast(project, backend):
     assert found == {"sum": 6, "mean": 2, "min": 1, "max": 3, "broadcast": 2}
 
 
-@pytest.mark.parametrize("stage", [0, 1, 2])
+@pytest.mark.parametrize("stage", [0, 1, 2, 3])
 def test_hooks_can_read_whole_tensors(project, stage):
     callback = probe(hook="on_before_optimizer_step", action="tensors")
     run = project.train(workers=3, trainer__zero_stage=stage, callbacks=[callback])

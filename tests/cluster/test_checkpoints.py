@@ -19,7 +19,7 @@ def test_they_are_taken_at_exactly_those_steps_and_pruned(project):
 
 
 @pytest.mark.matrix
-@pytest.mark.parametrize(("workers", "stage"), [(1, 1), (3, 2), (6, 0)])
+@pytest.mark.parametrize(("workers", "stage"), [(1, 1), (3, 2), (6, 0), (5, 3)])
 @pytest.mark.parametrize("step", [6, 8])
 def test_saved_on_four_workers_it_resumes_on_any_number(project, undisturbed, workers, stage, step):
     first = project.train(workers=4, **EXACT, **EVERY_STEP)

@@ -132,15 +132,15 @@ def test_a_job_file_runs_the_same_however_it_was_saved(project):
 
 def test_check_prints_the_resolved_job_and_memory_that_falls_with_the_stage(project):
     totals = []
-    for stage in (0, 1, 2):
+    for stage in range(4):
         settings = ["workers=4", f"trainer.zero_stage={stage}", "model.sizes=[4, 999, 999, 999, 999, 3]"]
         text = project.command("check", "job.yaml", *(f"--set={s}" for s in settings)).finish().stdout
         assert yaml.safe_load(text)["optimizer"]["eps"] == 1e-8
         totals.append(float(re.search(r"total +([\d.]+) MiB", text)[1]))
 
-    # Parameters, gradients and two moments: whole, a quarter, or a quarter and one layer.
+    # Parameters, gradients and two moments: whole, a quarter, or a quarter and a layer or two.
     model, layer, activations = 4 * 3_004_995 / 2**20, 4 * 1_002_000 / 2**20, 0.12
-    expected = [4 * model, 1.75 * model, model + layer]
+    expected = [4 * model, 1.75 * model, model + layer, model + 3 * layer]
     assert totals == pytest.approx([size + activations for size in expected], abs=0.1)
 
 

@@ -31,7 +31,7 @@ def devices_of(run):
 
 
 @pytest.mark.matrix
-@pytest.mark.parametrize("stage", [0, 1, 2])
+@pytest.mark.parametrize("stage", [0, 1, 2, 3])
 @pytest.mark.parametrize(("backend", "workers"), [("nccl", 1), ("nccl", 2), ("nccl", 3), ("gloo", 3)])
 @pytest.mark.parametrize("case", CASES, ids=lambda case: case.name)
 def test_reference_case(case, backend, workers, stage):
@@ -40,7 +40,7 @@ def test_reference_case(case, backend, workers, stage):
 
 
 @pytest.mark.matrix
-@pytest.mark.parametrize("stage", [0, 1, 2])
+@pytest.mark.parametrize("stage", [0, 1, 2, 3])
 @pytest.mark.parametrize("workers", [1, 2, 3, 5])
 def test_gpt_reference_case(workers, stage, monkeypatch):
     monkeypatch.setenv("SIM_GPUS", "5")
@@ -54,7 +54,8 @@ def short_gpt(**trainer):
 
 
 @pytest.mark.parametrize(
-    ("precision", "backend", "stage"), [("bf16", "nccl", 2), ("fp16", "nccl", 0), ("bf16", "gloo", 1)]
+    ("precision", "backend", "stage"),
+    [("bf16", "nccl", 2), ("fp16", "nccl", 0), ("bf16", "gloo", 1), ("bf16", "nccl", 3)],
 )
 def test_sixteen_bits_follow_the_cpu(project, precision, backend, stage):
     job = short_gpt(precision=precision, exact=False, zero_stage=stage)
@@ -123,7 +124,7 @@ def test_mixing_up_host_and_device_memory_fails(project, mischief, message):
     assert message in run.stderr
 
 
-@pytest.mark.parametrize("stage", [0, 1, 2])
+@pytest.mark.parametrize("stage", [0, 1, 2, 3])
 def test_a_step_waits_once_and_allocates_nothing(project, stage):
     def counts(steps):
         job = wide_job(project)
@@ -226,7 +227,7 @@ def test_running_out_of_memory_says_how_much_and_what_helps(project):
 
 
 @pytest.mark.matrix
-@pytest.mark.parametrize("stage", [0, 1, 2])
+@pytest.mark.parametrize("stage", [0, 1, 2, 3])
 @pytest.mark.parametrize("case", JOIN_CASES, ids=lambda case: case.name)
 def test_join_reference_case(case, stage):
     settings = ["device=cuda", "backend=nccl", f"trainer.zero_stage={stage}"]
@@ -256,6 +257,7 @@ def on_one_gpu(tmp_path_factory):
     [
         *[(point, "nccl", 1, 1) for point in ["backward", "mirror", "vote", "update", "validation"]],
         ("reduce", "nccl", 2, 1),
+        ("block-backward", "nccl", 3, 1),
         ("gather", "gloo", 2, 1),
         ("vote", "nccl", 1, 0),
     ],

@@ -40,7 +40,7 @@ def assert_follows(run, reference, start=MODEL["weights"]):
     assert max(errors.values()) <= 0.03, errors
 
 
-@pytest.mark.parametrize(("precision", "workers", "stage"), [("bf16", 1, 0), ("fp16", 2, 2)])
+@pytest.mark.parametrize(("precision", "workers", "stage"), [("bf16", 1, 0), ("fp16", 2, 3)])
 def test_training_and_validation_follow_the_cpu(project, precision, workers, stage):
     job = small_gpt(precision=precision, exact=False, zero_stage=stage, validates=workers == 1)
     on_gpu = project.train(device="cuda", workers=workers, **job)

@@ -26,6 +26,7 @@ KINDS = {
     "stage 0": {"trainer__zero_stage": 0},
     "stage 1": {"trainer__zero_stage": 1},
     "stage 2": {"trainer__zero_stage": 2},
+    "stage 3": {"trainer__zero_stage": 3},
     "bf16": {"trainer__zero_stage": 1, "trainer__precision": "bf16"},
     "exact": {"trainer__zero_stage": 2, **EXACT},
     "exact stage 0": {"trainer__zero_stage": 0, **EXACT},
@@ -92,6 +93,7 @@ def test_a_kill_inside_every_collective(project, token, kind, settings):
     ("kind", "launches", "settings"),
     [
         ("stage 1", [1, 7, 10, 11, 16], {}),
+        ("stage 3", [6, 7], {}),
         ("bf16", [16], {}),
         ("exact", [4], {"silent": 1, "nccl_errors": 1}),
         ("stage 1", [6], {"silent": 1, "queue": 1}),

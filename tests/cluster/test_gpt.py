@@ -62,7 +62,9 @@ def alone(request, tmp_path_factory):
 
 
 @pytest.mark.matrix
-@pytest.mark.parametrize(("workers", "stage", "backend"), [(2, 0, "gloo"), (3, 1, "shm"), (5, 2, "gloo")])
+@pytest.mark.parametrize(
+    ("workers", "stage", "backend"), [(2, 0, "gloo"), (3, 1, "shm"), (5, 2, "gloo"), (4, 3, "shm")]
+)
 def test_exact_mode_holds(project, alone, workers, stage, backend):
     job, reference = alone
     assert_same_training(
@@ -91,7 +93,7 @@ def test_a_kill_changes_no_bit(project, faults, alone, point, mirrors):
 
 @pytest.mark.matrix(pairs=True)
 @pytest.mark.parametrize("backend", BACKENDS)
-@pytest.mark.parametrize("stage", [0, 1, 2])
+@pytest.mark.parametrize("stage", [0, 1, 2, 3])
 @pytest.mark.parametrize(("precision", "tolerance"), [("bf16", 2e-3), ("fp16", 3e-4)])
 def test_sixteen_bit_traffic_follows_fp32(gpt_project, precision, tolerance, stage, backend):
     run = gpt_project.train(

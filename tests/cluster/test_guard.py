@@ -3,7 +3,6 @@
 import re
 import shutil
 import subprocess
-from pathlib import Path
 
 import pytest
 from harness import GPT, ROOT, assert_same_training, example, probe
@@ -98,9 +97,9 @@ def test_other_mistakes_do_not_compile(project, compiler, source, named):
 
 @pytest.mark.parametrize("headers", sorted((ROOT / "tests/abi").iterdir()), ids=lambda path: path.name)
 def test_plugins_built_against_each_released_header_keep_working(project, headers):
-    for source in ("callback/good_enough.c", "model/residual.c"):
-        name = Path(source).stem
-        command = ["cc", "-shared", "-fPIC", "-I", headers, ROOT / "examples" / source, "-o", f"{name}.so"]
+    for source in (ROOT / "examples/callback/good_enough.c", ROOT / "tests/abi/1.1/residual.c"):
+        name = source.stem
+        command = ["cc", "-shared", "-fPIC", "-I", headers, source, "-o", f"{name}.so"]
         subprocess.run(command, cwd=project.folder, check=True)
         assert (
             f"{name}, ABI {headers.name} "

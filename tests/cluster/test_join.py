@@ -8,7 +8,7 @@ from harness import BACKENDS, JOIN_CASES, TROUPE, example
 
 @pytest.mark.matrix(pairs=True)
 @pytest.mark.parametrize("backend", BACKENDS)
-@pytest.mark.parametrize("stage", [0, 1, 2])
+@pytest.mark.parametrize("stage", [0, 1, 2, 3])
 @pytest.mark.parametrize("case", JOIN_CASES, ids=lambda case: case.name)
 def test_reference_case(case, stage, backend):
     settings = [f"trainer.zero_stage={stage}", f"backend={backend}"]

@@ -41,7 +41,7 @@ def test_reference_cases_across_three_nodes(cluster, network, project):
         shutil.copytree(case, project.folder / case.name)
         workers = {} if case in JOIN_CASES else {"workers": 3}
         job = cluster.submit(
-            job=f"{case.name}/job.yaml", placement="spread", trainer__zero_stage=index % 3, **workers
+            job=f"{case.name}/job.yaml", placement="spread", trainer__zero_stage=index % 4, **workers
         )
         out = project.folder / f"{case.name}/out"
         cluster.troupe("fetch", job.finish().id, "--out", out)

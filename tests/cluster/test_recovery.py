@@ -38,7 +38,7 @@ def assert_nothing_lost(run, faults, undisturbed):
 
 @pytest.mark.matrix
 @pytest.mark.parametrize("backend", BACKENDS)
-@pytest.mark.parametrize("stage", [0, 1, 2])
+@pytest.mark.parametrize("stage", [0, 1, 2, 3])
 @pytest.mark.parametrize("workers", range(2, 8))
 def test_any_number_of_workers_gives_the_same_bytes(project, undisturbed, workers, stage, backend):
     assert_same_training(
@@ -47,7 +47,9 @@ def test_any_number_of_workers_gives_the_same_bytes(project, undisturbed, worker
 
 
 @pytest.mark.matrix
-@pytest.mark.parametrize(("backend", "rank", "stage"), [("shm", 0, 1), ("gloo", 2, 2), ("shm", 3, 0)])
+@pytest.mark.parametrize(
+    ("backend", "rank", "stage"), [("shm", 0, 1), ("gloo", 2, 2), ("shm", 3, 0), ("gloo", 1, 3)]
+)
 @pytest.mark.parametrize("point", STEP_POINTS + OTHER_POINTS)
 def test_a_kill_at_any_point_loses_no_step(project, faults, undisturbed, point, backend, rank, stage):
     run, pids = start(project, faults, backend=backend, trainer__zero_stage=stage)
@@ -60,9 +62,13 @@ def test_a_kill_at_any_point_loses_no_step(project, faults, undisturbed, point, 
 
 @pytest.mark.matrix
 @pytest.mark.parametrize("backend", BACKENDS)
+@pytest.mark.parametrize("stage", [1, 3])
 @pytest.mark.parametrize("point", REGROUP_POINTS)
-def test_a_second_kill_during_the_recovery_from_the_first(project, faults, undisturbed, point, backend):
-    run, pids = start(project, faults, workers={"min": 2, "max": 5}, recovery__mirrors=2, backend=backend)
+def test_a_second_kill_during_the_recovery_from_the_first(
+    project, faults, undisturbed, point, stage, backend
+):
+    job = {"workers": {"min": 2, "max": 5}, "recovery__mirrors": 2, "trainer__zero_stage": stage}
+    run, pids = start(project, faults, **job, backend=backend)
     faults.arm(pids[1], "update")
     faults.arm(pids[0], point)
     faults.release(3)

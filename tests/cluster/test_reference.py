@@ -7,7 +7,7 @@ from harness import BACKENDS, CASES, GPT_CASE, TROUPE
 
 @pytest.mark.matrix(pairs=True)
 @pytest.mark.parametrize("backend", BACKENDS)
-@pytest.mark.parametrize("stage", [0, 1, 2])
+@pytest.mark.parametrize("stage", [0, 1, 2, 3])
 @pytest.mark.parametrize("workers", [1, 2, 3, 5])
 @pytest.mark.parametrize("case", [*CASES, GPT_CASE], ids=lambda case: case.name)
 def test_case(case, workers, stage, backend):

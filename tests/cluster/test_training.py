@@ -54,13 +54,13 @@ def test_every_stage_gives_one_curve_with_a_prime_parameter_count(project, backe
     assert sum(values.size for values in alone.weights().values()) == 1051
     assert min(alone.column("grad_norm")) > 0.3
 
-    for stage in (0, 1, 2):
+    for stage in range(4):
         run = project.train(workers=3, trainer__zero_stage=stage, trainer__micro_batch_size=5, **job)
         assert run.column("loss") == pytest.approx(alone.column("loss"), rel=1e-5)
         assert run.column("grad_norm") == pytest.approx(alone.column("grad_norm"), rel=1e-5)
 
 
-@pytest.mark.parametrize("stage", [0, 1, 2])
+@pytest.mark.parametrize("stage", [0, 1, 2, 3])
 def test_a_job_gives_the_same_bytes_again_and_on_either_backend(project, stage):
     job = {"workers": 3, "model__sizes": [4, 600, 700, 3], "resources__cpus": 2, "trainer__zero_stage": stage}
     runs = [project.train(backend=backend, **job) for backend in ("shm", "shm", "gloo")]
@@ -153,7 +153,7 @@ def train_gated_with_numpy(weights, x, y, rate, decay):
 
 
 @pytest.mark.parametrize("backend", BACKENDS)
-@pytest.mark.parametrize("stage", [0, 1, 2])
+@pytest.mark.parametrize("stage", [0, 1, 2, 3])
 def test_tied_and_unused_tensors_behave_as_in_pytorch(project, stage, backend):
     x, y, data = gated_data(project)
     trainer = {"max_epochs": 2, "batch_size": 6, "micro_batch_size": 1, "zero_stage": stage}
@@ -166,7 +166,7 @@ def test_tied_and_unused_tensors_behave_as_in_pytorch(project, stage, backend):
         np.testing.assert_allclose(found[name], values, atol=1e-5, err_msg=name)
 
 
-@pytest.mark.parametrize("stage", [0, 1, 2])
+@pytest.mark.parametrize("stage", [0, 1, 2, 3])
 def test_an_infinite_gradient_on_one_worker_fails_all_naming_the_step(project, stage):
     run = project.start(
         workers=3,

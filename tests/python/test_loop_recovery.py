@@ -101,7 +101,7 @@ POINTS = [
 
 @pytest.mark.matrix(pairs=False)
 @pytest.mark.parametrize("backend", BACKENDS)
-@pytest.mark.parametrize("stage", [1, 0, 2])
+@pytest.mark.parametrize("stage", [1, 0, 2, 3])
 @pytest.mark.parametrize("victim", [0, 2])
 @pytest.mark.parametrize("point", POINTS)
 def test_a_kill_loses_no_step_and_repeats_no_update(programs, calm, point, victim, stage, backend):

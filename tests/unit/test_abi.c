@@ -27,7 +27,7 @@ TEST(tables_of_functions_keep_their_order)
 #undef F
 #define F(field) offsetof(troupe_blueprint_api, field)
     ASSERT_SLOTS(F(samples), F(parameter), F(buffer), F(cpu_only), F(alias), F(croppable), F(ignored),
-                 F(file), F(narrow_buffer));
+                 F(file), F(narrow_buffer), F(block));
 #undef F
 #define F(field) offsetof(troupe_pass_api, field)
     ASSERT_SLOTS(F(inputs), F(targets), F(buffer), F(parameter), F(gradient), F(gradient_done), F(matmul),

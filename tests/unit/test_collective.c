@@ -70,6 +70,10 @@ static void check_operations(struct rank *self, float *buffer, size_t count)
     for (size_t i = 0; i < whole; i++)
         CHECK(buffer[i] == (i < count ? sum_of(self->world, i) : value_of(self->rank, i)));
 
+    CHECK(run(self, OPERATION_REDUCE, ITEM_FLOAT, filled(self, buffer, count), count) == STATUS_OK);
+    for (size_t i = 0; self->rank == self->world - 1 && i < count; i++)
+        CHECK(buffer[i] == sum_of(self->world, i));
+
     CHECK(run(self, OPERATION_BROADCAST, ITEM_BYTE, filled(self, buffer, count), count * sizeof(float)) ==
           STATUS_OK);
     for (size_t i = 0; i < count; i++)

@@ -40,11 +40,14 @@ TEST(every_parameter_has_one_place_and_one_owner)
         struct rng rng = {.seed = seed};
         struct tensor_entry entries[MAX_TENSORS] = {0};
         struct tensor_table tensors = {entries, 1 + rng_below(&rng, MAX_TENSORS)};
-        for (size_t i = 0; i < tensors.count; i++)
+        for (size_t i = 0; i < tensors.count; i++) {
             entries[i].count = 1 + rng_below(&rng, (size_t)1 << rng_below(&rng, 24));
+            entries[i].begins_block = rng_below(&rng, 3) == 0;
+        }
 
         struct layout layout;
-        layout_make(&layout, tensors, 1 + rng_below(&rng, 13), seed % 2 ? 1 : 1024);
+        layout_make(&layout, tensors, seed % 3 ? BUCKETS_BY_SIZE : BUCKETS_BY_BLOCK, 1 + rng_below(&rng, 13),
+                    seed % 2 ? 1 : 1024);
         size_t next_tensor = tensors.count, end = 0;
         for (size_t i = 0; i < layout.bucket_count; i++)
             check_bucket(&layout, i, &next_tensor, &end);

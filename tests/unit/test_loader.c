@@ -46,7 +46,7 @@ TEST(another_version_is_refused)
 {
     troupe_plugin entry = troupe_entry;
     entry.abi_major++;
-    assert_refused(entry, &plugin_kind_callback, "expected 1.3 or an older minor version, found 2.3");
+    assert_refused(entry, &plugin_kind_callback, "expected 1.4 or an older minor version, found 2.4");
     entry = troupe_entry;
     entry.abi_minor++;
     assert_refused(entry, &plugin_kind_callback, "found 1.4");

@@ -93,13 +93,13 @@ enum status callbacks_fire_all_unnumbered(struct callbacks *callbacks, int hook,
 
 enum status callbacks_fire_one(struct callbacks *callbacks, size_t index, int hook, struct error *err)
 {
-    if (++callbacks->call.number <= callbacks->count.done)
-        return STATUS_OK;
-
-    enum status status = callbacks_fire_unnumbered(callbacks, index, hook, err);
-    callbacks->count.was_cut_short = status != STATUS_OK;
-    callbacks->count.done += status == STATUS_OK;
-    return status;
+    enum status status = STATUS_OK;
+    if (++callbacks->call.number > callbacks->count.done) {
+        status = callbacks_fire_unnumbered(callbacks, index, hook, err);
+        callbacks->count.was_cut_short = status != STATUS_OK;
+        callbacks->count.done += status == STATUS_OK;
+    }
+    return status == STATUS_OK ? hook_call_serve_reads(&callbacks->call, err) : status;
 }
 
 enum status callbacks_fire(struct callbacks *callbacks, int hook, struct error *err)
@@ -123,7 +123,8 @@ enum status callbacks_begin_generation(struct callbacks *callbacks, bool is_rest
         return STATUS_OK;
 
     run->owes_sync = true;
-    return callbacks_fire_all_unnumbered(callbacks, TROUPE_ID_on_membership_change, err);
+    enum status status = callbacks_fire_all_unnumbered(callbacks, TROUPE_ID_on_membership_change, err);
+    return status == STATUS_OK ? hook_call_serve_reads(&callbacks->call, err) : status;
 }
 
 enum status callbacks_log(struct callbacks *callbacks, struct error *err)

@@ -1,6 +1,7 @@
 #include "worker/callbacks/hook_call.h"
 
 #include "worker/plugin/job_plugin.h"
+#include "worker/zero/remote_reads.h"
 
 #include <stdio.h>
 #include <string.h>
@@ -61,6 +62,13 @@ static const float *find_written(const void *changes, size_t tensor)
     return weight_changes_find(changes, tensor);
 }
 
+enum status hook_call_serve_reads(const struct hook_call *call, struct error *err)
+{
+    const struct replica *replica = elastic_replica(call->view->engine);
+    return replica->partition.cuts_parameters ? remote_reads_serve(&replica->store, &replica->group, err)
+                                              : STATUS_OK;
+}
+
 /* NULL if they can be. */
 static const char *why_unreadable(const struct hook_call *call)
 {
@@ -68,6 +76,11 @@ static const char *why_unreadable(const struct hook_call *call)
         return "they are not gathered yet; use troupe_state_parts, or on_train_batch_end";
     if (call->view->has_spoilt_parameters)
         return "a failure cut their gathering short";
+
+    bool may_be_alone = call->hook == TROUPE_ID_on_log || call->hook == TROUPE_ID_on_save_checkpoint ||
+                        call->scope == SCOPE_NONE;
+    if (may_be_alone && call->view->workload->job->trainer->zero_stage == 3)
+        return "at trainer.zero_stage 3 other workers hold them, and may not be in this hook; use another hook";
 
     bool is_in_attempt =
         !hook_call_is_local(call) && call->hook != TROUPE_ID_on_membership_change && call->scope == SCOPE_ALL;
@@ -82,7 +95,8 @@ bool hook_call_find_weights(struct hook_call *call, struct weights_source *out)
     const char *why = why_unreadable(call);
     if (why)
         call_result_fail(&call->result, "the parameters cannot be read, since %s", why);
-    *out = (struct weights_source){view->workload, &elastic_replica(view->engine)->store,
-                                   view->run->state->step, find_written, &call->changes};
+    const struct replica *replica = elastic_replica(view->engine);
+    *out = (struct weights_source){view->workload,         &replica->store, &replica->group,
+                                   view->run->state->step, find_written,    &call->changes};
     return !why;
 }

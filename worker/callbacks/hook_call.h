@@ -8,7 +8,7 @@
 #include "worker/callbacks/stage.h"
 #include "worker/callbacks/weight_changes.h"
 #include "worker/elastic/run_state.h"
-#include "worker/model/weights.h"
+#include "worker/model/weights_upload.h"
 
 #include <troupe/callback.h>
 
@@ -104,6 +104,10 @@ bool hook_call_find_array(struct hook_call *call, troupe_tensor_state state, siz
 struct range hook_call_arrays(const struct hook_call *call);
 
 bool hook_call_has_gradient(struct hook_call *call, const char *function);
+
+/* At stage 3 a hook on one worker may read the others' shards. So before the next collective, whether the
+ * hook's or the loop's, every worker answers such reads. It does not fail the hook. */
+enum status hook_call_serve_reads(const struct hook_call *call, struct error *err);
 
 /* The weights as the hook sees them, with what has been written. */
 bool hook_call_find_weights(struct hook_call *call, struct weights_source *out);

@@ -27,8 +27,10 @@ static troupe_status run_collective(troupe_trainer *handle, const char *function
     operation.sequence_number = call->number;
 
     struct error err;
-    return hook_call_note(
-        call, collective_run(elastic_group(call->view->engine)->collective, &operation, &err), &err);
+    enum status status = hook_call_serve_reads(call, &err);
+    if (status == STATUS_OK)
+        status = collective_run(elastic_group(call->view->engine)->collective, &operation, &err);
+    return hook_call_note(call, status, &err);
 }
 
 static troupe_status reduce_to_extreme(troupe_trainer *handle, double *values, size_t count, bool is_least)
@@ -192,9 +194,7 @@ static troupe_status save_tensor_state(troupe_trainer *handle, troupe_tensor_sta
         return TROUPE_FAILED;
 
     if (call->scope == SCOPE_ALL)
-        hook_call_note(
-            call, weights_send_array(&source, array, elastic_group(view->engine), view->actor, file, &err),
-            &err);
+        hook_call_note(call, weights_send_array(&source, array, view->actor, file, &err), &err);
     return meet(handle, "troupe_save_tensor_state");
 }
 

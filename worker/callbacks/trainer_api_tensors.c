@@ -50,7 +50,12 @@ static troupe_status read_parameter(troupe_trainer *handle, const char *name, fl
         return TROUPE_FAILED;
 
     struct error err;
-    return hook_call_note(call, weights_read(&source, tensor, (struct range){0, count}, values, &err), &err);
+    enum status status = weights_read(&source, tensor, (struct range){0, count}, values, &err);
+
+    /* The callback may have taken some tensors into its state, and not the rest. */
+    if (status == STATUS_BROKEN && call->plugin->table.hooks[TROUPE_ID_on_save_checkpoint].function)
+        elastic_void_state(call->view->engine);
+    return hook_call_note(call, status, &err);
 }
 
 /* Whether the hook fires once more for a job that has resumed, whose checkpoint has what it did. */
@@ -115,7 +120,12 @@ static troupe_slice get_parameter_slice(troupe_trainer *handle, const char *name
     struct hook_call *call = hook_call_of(handle);
     struct weights_source source;
     size_t tensor, count = get_tensor_size(handle, name);
-    if (!hook_call_find_tensor(call, name, count, &tensor) || !hook_call_find_weights(call, &source))
+    if (call->view->workload->job->trainer->zero_stage == 3)
+        call_result_fail(&call->result,
+                         "troupe_parameter_slice: at trainer.zero_stage 3 no worker has a whole "
+                         "parameter; use troupe_read_parameter or troupe_state_parts");
+    if (call->result.failed || !hook_call_find_tensor(call, name, count, &tensor) ||
+        !hook_call_find_weights(call, &source))
         return (troupe_slice){0};
     return (troupe_slice){shard_store_parameter(source.store, tensor, 0), 0, count,
                           source.store->partition->sharding->precision, 1};

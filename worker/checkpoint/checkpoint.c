@@ -22,12 +22,28 @@ char *checkpoint_parameter_name(const char *tensor)
     return string_format("parameter/%s", tensor);
 }
 
+uint64_t checkpoint_checksum(struct mapping file, bool is_mapped)
+{
+    enum { PIECE_BYTES = 4 << 20 };
+    XXH3_state_t *hash = memory_require(XXH3_createState());
+    XXH3_64bits_reset(hash);
+    for (size_t at = 0; at < file.size; at += PIECE_BYTES) {
+        XXH3_64bits_update(hash, file.bytes + at, size_min(PIECE_BYTES, file.size - at));
+        if (is_mapped)
+            file_forget_pages(file);
+    }
+
+    uint64_t checksum = XXH3_64bits_digest(hash);
+    XXH3_freeState(hash);
+    return checksum;
+}
+
 static enum status check_file(struct mapping file, const StoredFile *listed, bool verify, struct error *err)
 {
     if (file.size != listed->bytes)
         return error_set(err, STATUS_INVALID, "has %zu bytes, and the manifest says %" PRIu64, file.size,
                          listed->bytes);
-    if (verify && XXH3_64bits(file.bytes, file.size) != listed->checksum)
+    if (verify && checkpoint_checksum(file, true) != listed->checksum)
         return error_set(err, STATUS_INVALID, "its checksum is not the manifest's");
     return STATUS_OK;
 }
@@ -173,6 +189,12 @@ void checkpoint_close(struct checkpoint *checkpoint)
     *checkpoint = (struct checkpoint){0};
 }
 
+void checkpoint_forget_pages(const struct checkpoint *checkpoint)
+{
+    for (size_t i = 0; i < checkpoint->shard_count; i++)
+        file_forget_pages(checkpoint->shards[i].owned);
+}
+
 /* Copies what the shard has of `wanted`, and returns how much that was. `prefix` ends with the "@". */
 static size_t read_shard(const struct safetensors *shard, const char *prefix, struct range wanted, float *out)
 {
@@ -188,6 +210,7 @@ static size_t read_shard(const struct safetensors *shard, const char *prefix, st
         elements_read(part->element, part->data + (both.first - held.first) * part->element.size, both.count,
                       out + (both.first - wanted.first));
         found += both.count;
+        file_forget_pages(shard->owned);
     }
     return found;
 }

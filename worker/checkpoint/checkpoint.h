@@ -37,6 +37,9 @@ enum status checkpoint_choose(const JobSpec *job, struct checkpoint *checkpoint,
 
 void checkpoint_close(struct checkpoint *checkpoint);
 
+/* Gives back the memory of what has been read. */
+void checkpoint_forget_pages(const struct checkpoint *checkpoint);
+
 /* Copies some of a tensor's elements, or fails if any of them is missing. */
 enum status checkpoint_read(const struct checkpoint *checkpoint, const char *array, const char *tensor,
                             struct range elements, float *out, struct error *err);
@@ -45,6 +48,9 @@ bool checkpoint_has_array(const struct checkpoint *checkpoint, const char *array
 /* In format 2: one whole entry of whichever shard has it, borrowed from the checkpoint. Takes `name`. */
 enum status checkpoint_find_bytes(const struct checkpoint *checkpoint, char *name, ProtobufCBinaryData *out,
                                   struct error *err);
+
+/* As the manifest has it. A file that `is_mapped` takes no memory meanwhile. */
+uint64_t checkpoint_checksum(struct mapping file, bool is_mapped);
 
 /* What a shard's file calls a parameter that is the client's own memory. The caller frees it. */
 char *checkpoint_parameter_name(const char *tensor);

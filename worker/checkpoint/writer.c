@@ -14,9 +14,7 @@
 #include <inttypes.h>
 #include <stdio.h>
 #include <stdlib.h>
-#include <sys/mman.h>
 #include <unistd.h>
-#include <xxhash.h>
 
 enum { MAX_KEPT_BYTES = 64 << 20, PIECE_BYTES = 8 << 20 };
 
@@ -38,7 +36,7 @@ static ProtobufCBinaryData read_piece(const struct files *files, size_t index, s
 {
     struct mapping file = files->contents[index];
     if (index >= files->first_mapped)
-        madvise((void *)file.bytes, file.size, MADV_DONTNEED);
+        file_forget_pages(file);
     return (ProtobufCBinaryData){size_min(PIECE_BYTES, file.size - at), (uint8_t *)file.bytes + at};
 }
 
@@ -46,18 +44,10 @@ static ProtobufCBinaryData read_piece(const struct files *files, size_t index, s
 static void add_file(struct files *files, char *name, struct mapping contents)
 {
     *APPEND(files->contents, files->count) = contents;
-    XXH3_state_t *hash = memory_require(XXH3_createState());
-    XXH3_64bits_reset(hash);
-    for (size_t at = 0; at < contents.size; at += PIECE_BYTES) {
-        ProtobufCBinaryData piece = read_piece(files, files->count - 1, at);
-        XXH3_64bits_update(hash, piece.data, piece.len);
-    }
-
     StoredFile *entry = *MESSAGE_APPEND(files->part, files) = message_create(&stored_file__descriptor);
     entry->name = name;
     entry->bytes = contents.size;
-    entry->checksum = XXH3_64bits_digest(hash);
-    XXH3_freeState(hash);
+    entry->checksum = checkpoint_checksum(contents, files->count > files->first_mapped);
 }
 
 /* Each piece reaches the disk while the next is written, so no one call, not even the fsync, is long enough

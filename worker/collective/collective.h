@@ -25,6 +25,7 @@ enum operation_kind {
     OPERATION_ALL_GATHER,     /* each rank's part reaches the others */
     OPERATION_ALL_REDUCE,     /* may be skipped if the count is 0, so a barrier needs an item */
     OPERATION_BROADCAST,      /* from `root` */
+    OPERATION_REDUCE,         /* only `root` gets the sum, and the others' buffers may be changed */
     OPERATION_EXCHANGE,       /* a send and a receive: only the ranks named take part */
 };
 

@@ -24,7 +24,7 @@ static struct p2p_op next_for_peer(const struct p2p_op *ops, size_t count, size_
 
 /* All ranks take the distances in the same order, so a rank's nth send at a distance meets its peer's nth
  * receive. */
-enum status p2p_batch_run(struct p2p_batch *batch, struct collective *group, struct error *err)
+uint64_t p2p_batch_start(struct p2p_batch *batch, struct collective *group)
 {
     size_t world = batch->world_size, count = 0;
     struct operation *exchanges = NULL;
@@ -43,11 +43,16 @@ enum status p2p_batch_run(struct p2p_batch *batch, struct collective *group, str
         }
     }
 
-    enum status status =
-        count > 0 ? collective_wait(group, collective_start(group, exchanges, count), err) : STATUS_OK;
+    uint64_t ticket = count > 0 ? collective_start(group, exchanges, count) : 0;
     free(exchanges);
     p2p_batch_clear(batch);
-    return status;
+    return ticket;
+}
+
+enum status p2p_batch_run(struct p2p_batch *batch, struct collective *group, struct error *err)
+{
+    uint64_t ticket = p2p_batch_start(batch, group);
+    return ticket > 0 ? collective_wait(group, ticket, err) : STATUS_OK;
 }
 
 void p2p_batch_clear(struct p2p_batch *batch)

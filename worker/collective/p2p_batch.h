@@ -15,7 +15,8 @@ struct p2p_batch {
 void p2p_batch_send(struct p2p_batch *batch, size_t to, void *buffer, size_t bytes);
 void p2p_batch_receive(struct p2p_batch *batch, size_t from, void *buffer, size_t bytes);
 
-/* Runs the transfers, and leaves the batch empty. */
+/* Each leaves the batch empty. The first returns a ticket, as collective_start does, or 0 if it was empty. */
+uint64_t p2p_batch_start(struct p2p_batch *batch, struct collective *group);
 enum status p2p_batch_run(struct p2p_batch *batch, struct collective *group, struct error *err);
 
 /* Leaves it empty, and runs nothing. */

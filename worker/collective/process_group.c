@@ -46,12 +46,12 @@ enum status process_group_all_gather(const struct process_group *group, struct t
     sizes[group->rank] = ours->length;
     enum status status = gather_parts(group, sizes, sizeof *sizes, purpose, err);
 
-    size_t most = size_max(1, ours->length);
+    size_t most = ours->length;
     for (size_t rank = 0; status == STATUS_OK && rank < group->world_size; rank++)
         most = size_max(most, sizes[rank]);
     char *padded = memory_new(group->world_size, most);
     memcpy(padded + group->rank * most, text_string(ours), ours->length);
-    if (status == STATUS_OK)
+    if (status == STATUS_OK && most > 0)
         status = gather_parts(group, padded, most, purpose, err);
 
     for (size_t rank = 0; status == STATUS_OK && rank < group->world_size; rank++)

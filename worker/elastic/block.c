@@ -3,6 +3,7 @@
 #include "rpc/proto/message.h"
 
 #include <stdlib.h>
+#include <string.h>
 
 enum { BLOCK_VERSION = 1 };
 
@@ -54,13 +55,21 @@ static enum status unpack_header(ProtobufCBinaryData bytes, struct block_copy *o
 
 void block_copy_free(struct block_copy *copy)
 {
-    for (size_t i = 0; i < copy->block.array_count; i++)
+    for (size_t i = 0; copy->on_host && i < copy->header->n_arrays; i++)
         text_free(&copy->on_host[i]);
     device_arena_release(&copy->on_device);
     free(copy->on_host);
     free(copy->arrays);
     message_free(copy->header);
     *copy = (struct block_copy){0};
+}
+
+void block_copy_prepend(struct block_copy *copy, struct block_array array)
+{
+    size_t count = copy->block.array_count++;
+    copy->block.arrays = copy->arrays = memory_resize(copy->arrays, (count + 1) * sizeof array);
+    memmove(copy->arrays + 1, copy->arrays, count * sizeof array);
+    copy->arrays[0] = array;
 }
 
 enum status block_send(const struct block *block, const struct process_group *group, size_t to,

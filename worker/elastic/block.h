@@ -51,6 +51,9 @@ enum status block_read(const struct checkpoint *checkpoint, const char *tensor, 
                        struct error *err);
 void block_copy_free(struct block_copy *copy);
 
+/* Puts an array before the others of a block that has been read. */
+void block_copy_prepend(struct block_copy *copy, struct block_array array);
+
 /* Appends the BlockHeader. */
 void block_pack_header(const struct block *block, struct text *out);
 

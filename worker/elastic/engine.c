@@ -42,6 +42,11 @@ enum status elastic_vote(struct elastic *engine, enum status attempt, const stru
     return status == STATUS_RETRY && engine->has_passed ? STATUS_OK : status;
 }
 
+void elastic_void_state(struct elastic *engine)
+{
+    replicas_invalidate(&engine->replicas);
+}
+
 /* By rank in the active replica: the worker's rank among the survivors, or SIZE_MAX. The caller frees it. */
 static size_t *list_survivors_ranks(const struct recovery_plan *plan)
 {
@@ -167,6 +172,17 @@ const struct process_group *elastic_group(const struct elastic *engine)
 const struct replica *elastic_replica(const struct elastic *engine)
 {
     return engine->replicas.active;
+}
+
+size_t *elastic_live_ranks(const struct elastic *engine)
+{
+    if (engine->is_recovering)
+        return list_survivors_ranks(&engine->plan);
+
+    size_t count = engine->replicas.active->group.world_size, *ranks = memory_new(count, sizeof *ranks);
+    for (size_t rank = 0; rank < count; rank++)
+        ranks[rank] = rank;
+    return ranks;
 }
 
 bool elastic_is_recovering(const struct elastic *engine)

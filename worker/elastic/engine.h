@@ -79,6 +79,10 @@ enum status elastic_vote(struct elastic *engine, enum status attempt, const stru
  * other status as it is. */
 enum status elastic_recover(struct elastic *engine, enum status status, struct error *err);
 
+/* In an attempt that has failed: this worker's state cannot be trusted, so it counts as lost. The regroup
+ * then returns STATUS_REJOIN. */
+void elastic_void_state(struct elastic *engine);
+
 /* An attempt: makes every worker's parameters the weights of the shards. With STATE_IN_ARRAYS it needs no
  * vote if a boundary comes next, since a reshard gathers them again. The client then passes over a
  * STATUS_BROKEN. */
@@ -131,6 +135,10 @@ const struct process_group *elastic_group(const struct elastic *engine);
 
 /* NULL before the first elastic_join. Its group is the one that it was made for. */
 const struct replica *elastic_replica(const struct elastic *engine);
+
+/* By rank in that replica's group: the worker's rank in elastic_group, or SIZE_MAX if it has been lost. The
+ * caller frees it. */
+size_t *elastic_live_ranks(const struct elastic *engine);
 
 /* Whether the survivors are on their way to the boundary of a reshard, with the replicas that they had.
  * Meanwhile the client takes no checkpoint, and if it gathers without a vote its parameters may be stale. */

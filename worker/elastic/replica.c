@@ -6,6 +6,8 @@
 
 static void free_gradients(struct replica *replica)
 {
+    gathered_blocks_destroy(replica->blocks);
+    replica->blocks = NULL;
     gradients_destroy(replica->gradients);
     replica->gradients = NULL;
     shard_store_free_gradients(&replica->store);
@@ -61,8 +63,7 @@ static enum status allocate_state(struct replica *replica, struct error *err)
     struct shard_store *store = &replica->store;
     enum status status = shard_store_allocate_parameters(store, replica->group.collective, err);
     if (status != STATUS_OK)
-        return explain(status, "the parameters",
-                       "every worker holds them all, so only a smaller model would help", err);
+        return explain(status, "the parameters", "more workers with trainer.zero_stage: 3 would help", err);
 
     status = shard_store_allocate_shards(store, err);
     if (status != STATUS_OK)
@@ -73,7 +74,7 @@ static enum status allocate_state(struct replica *replica, struct error *err)
 
 enum status replica_allocate_gradients(struct replica *replica, struct error *err)
 {
-    if (replica->gradients)
+    if (replica->gradients || sharding_has_parameters_in_blocks(replica->partition.sharding))
         return STATUS_OK;
 
     struct shard_store *store = &replica->store;
@@ -83,7 +84,12 @@ enum status replica_allocate_gradients(struct replica *replica, struct error *er
         status = shard_store_allocate_gradients(store, err);
     if (status != STATUS_OK)
         return explain(status, "the gradients", "more workers with trainer.zero_stage: 2 would help", err);
-    return STATUS_OK;
+
+    if (replica->partition.cuts_parameters)
+        status = gathered_blocks_create(store, replica->group.collective, replica->gradients,
+                                        &replica->blocks, err);
+    return status == STATUS_OK ? status
+                               : explain(status, "the gathered blocks", "smaller blocks would help", err);
 }
 
 static enum status make_room(struct replicas *replicas, const struct replica *replica, struct error *err)

@@ -4,15 +4,16 @@
 
 #include "rpc/proto/executor.pb-c.h"
 #include "worker/collective/process_group.h"
-#include "worker/zero/shard_store.h"
+#include "worker/zero/gathered_blocks.h"
 
 struct replica {
     struct process_group group;
     struct partition partition;
     struct shard_store store;
-    struct gradients *gradients; /* NULL while it is not the only replica */
-    bool is_restored;            /* from a checkpoint or the start, and not from survivors */
-    bool is_current;             /* its shards are whole, and of the step that the client is at */
+    struct gradients *gradients;    /* NULL while it is not the only replica */
+    struct gathered_blocks *blocks; /* likewise, and unless the parameters are cut */
+    bool is_restored;               /* from a checkpoint or the start, and not from survivors */
+    bool is_current;                /* its shards are whole, and of the step that the client is at */
 };
 
 /* A worker has several while it cannot tell which of them its peers have: a reshard may be cut short, and

@@ -5,6 +5,7 @@
 #include "worker/collective/p2p_batch.h"
 #include "worker/elastic/recovery.h"
 #include "worker/zero/exchange.h"
+#include "worker/zero/remote_reads.h"
 
 #include <stdlib.h>
 
@@ -167,7 +168,8 @@ static enum status transfer_blocks(const struct reshard *reshard, struct arrival
         for (size_t tensor = 0; status == STATUS_OK && tensor < reshard->target->sharding->tensors.count;
              tensor++)
             status = list_block(reshard, &reshard->plan->transfers[i], tensor, &batch, arrivals, err);
-    list_parameters(reshard, &batch);
+    if (!sharding_has_parameters_in_blocks(reshard->target->sharding))
+        list_parameters(reshard, &batch);
 
     if (status == STATUS_OK)
         status = p2p_batch_run(&batch, everyone->collective, err);
@@ -192,7 +194,7 @@ static enum status move_blocks(const struct reshard *reshard, struct error *err)
 
 /* The whole */
 
-/* The client sees the new replica while it loads its state. */
+/* The client sees the new replica while it loads its state, and may read its parameters. */
 static enum status activate(const struct reshard *reshard, struct replicas *replicas,
                             struct client_state *state, struct error *err)
 {
@@ -205,7 +207,10 @@ static enum status activate(const struct reshard *reshard, struct replicas *repl
     reshard->new->is_current = status == STATUS_OK;
     if (status != STATUS_OK && previous && previous->is_current)
         replicas->active = previous;
-    return status;
+
+    return status == STATUS_OK && reshard->target->cuts_parameters
+               ? remote_reads_serve(&reshard->new->store, &reshard->new->group, err)
+               : status;
 }
 
 enum status recovery_reshard(const struct recovery *recovery, const struct recovery_plan *plan,

@@ -122,31 +122,48 @@ static enum status load_arrays(const struct loading *loading, const struct proce
     return status == STATUS_OK ? parameters_gather(store, group, err) : status;
 }
 
-static enum status load_parameter(const struct loading *loading, const struct tensor_entry *parameter,
-                                  struct error *err)
+static enum status find_parameter(const struct checkpoint *checkpoint, const struct tensor_entry *parameter,
+                                  struct block_array *out, struct error *err)
 {
-    ProtobufCBinaryData stored;
+    ProtobufCBinaryData stored = {0};
     enum status status =
-        checkpoint_find_bytes(loading->checkpoint, checkpoint_parameter_name(parameter->name), &stored, err);
+        checkpoint_find_bytes(checkpoint, checkpoint_parameter_name(parameter->name), &stored, err);
     if (status == STATUS_OK && stored.len != parameter->bytes)
         status = error_set(err, STATUS_INVALID, "%s has %zu bytes, and not %zu", parameter->name, stored.len,
                            parameter->bytes);
-    if (status != STATUS_OK)
-        return error_wrap(err, status, "%s", loading->checkpoint->folder);
-
-    device_upload(loading->store->device, parameter->data, stored.data, stored.len);
-    return STATUS_OK;
+    *out = (struct block_array){"", stored.data, stored.len, .is_on_host = true};
+    return status == STATUS_OK ? status : error_wrap(err, status, "%s", checkpoint->folder);
 }
 
-static enum status load_block(const struct loading *loading, size_t tensor, struct error *err)
+/* `first` may be NULL. */
+static enum status load_block(const struct loading *loading, size_t tensor, const struct block_array *first,
+                              struct error *err)
 {
     const struct elastic_client *client = loading->client;
     struct block_copy copy;
     enum status status =
         block_read(loading->checkpoint, client->sharding->tensors.entries[tensor].name, &copy, err);
+    if (status == STATUS_OK && first)
+        block_copy_prepend(&copy, *first);
     if (status == STATUS_OK)
         status = client->blocks.put(client->context, tensor, &copy.block, err);
     block_copy_free(&copy);
+    return status;
+}
+
+static enum status load_tensor(const struct loading *loading, size_t tensor, struct error *err)
+{
+    const struct sharding *sharding = loading->client->sharding;
+    const struct tensor_entry *parameter = &sharding->tensors.entries[tensor];
+    bool is_in_block = sharding_has_parameters_in_blocks(sharding);
+    struct block_array weights;
+    enum status status = find_parameter(loading->checkpoint, parameter, &weights, err);
+    if (status == STATUS_OK && !is_in_block)
+        device_upload(loading->store->device, parameter->data, weights.data, weights.bytes);
+    if (status == STATUS_OK &&
+        partition_holds_tensor(loading->store->partition, loading->store->rank, tensor))
+        status = load_block(loading, tensor, is_in_block ? &weights : NULL, err);
+    checkpoint_forget_pages(loading->checkpoint);
     return status;
 }
 
@@ -174,19 +191,18 @@ static enum status take_first_ranks(const struct tensor_entry *parameter, const 
     return status;
 }
 
-/* With no checkpoint, every worker takes rank 0's parameters, and the blocks stay as the client has them. */
+/* With no checkpoint, every worker takes rank 0's parameters, and the blocks stay as the client has them. A
+ * parameter that has no memory yet is the client's to make. */
 static enum status load_tensors(const struct loading *loading, const struct process_group *group,
                                 struct error *err)
 {
     struct tensor_table tensors = loading->client->sharding->tensors;
     enum status status = STATUS_OK;
     for (size_t i = 0; status == STATUS_OK && i < tensors.count; i++) {
-        status = loading->checkpoint
-                     ? load_parameter(loading, &tensors.entries[i], err)
-                     : take_first_ranks(&tensors.entries[i], group, loading->store->device, err);
-        if (status == STATUS_OK && loading->checkpoint &&
-            partition_holds_tensor(loading->store->partition, group->rank, i))
-            status = load_block(loading, i, err);
+        if (loading->checkpoint)
+            status = load_tensor(loading, i, err);
+        else if (tensors.entries[i].data)
+            status = take_first_ranks(&tensors.entries[i], group, loading->store->device, err);
     }
     return status;
 }

@@ -62,9 +62,17 @@ static enum status list_tensor(const struct elastic_client *client, size_t tenso
     if (status != STATUS_OK)
         return status;
 
+    /* A checkpoint has one form at every stage. */
+    struct block_array weights = {.data = parameter->data, parameter->bytes};
+    if (sharding_has_parameters_in_blocks(client->sharding)) {
+        weights = *block.arrays++;
+        block.array_count--;
+    }
+
     struct text header = {0};
     block_pack_header(&block, &header);
-    add_bytes(out, checkpoint_parameter_name(parameter->name), parameter->data, parameter->bytes, false);
+    add_bytes(out, checkpoint_parameter_name(parameter->name), weights.data, weights.bytes,
+              weights.is_on_host);
     add_text(out, block_header_name(parameter->name), header);
     for (size_t i = 0; i < block.array_count; i++) {
         const struct block_array *array = &block.arrays[i];

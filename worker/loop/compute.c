@@ -22,7 +22,7 @@ static void add_shard(struct compute *compute, const struct workload *workload, 
 {
     const struct replica *replica = compute->replica;
     const struct shard_store *store = &replica->store;
-    bool rounds = replica->partition.sharding->update_rounds &&
+    bool rounds = replica->partition.sharding->update_rounds && store->parameters &&
                   shard == partition_own_shard(&replica->partition, store->rank);
     for (size_t tensor = 0; tensor < workload->model.tensor_count; tensor++) {
         struct range part = partition_part(&replica->partition, tensor, shard);
@@ -64,7 +64,8 @@ enum status compute_open(struct compute *compute, const struct workload *workloa
                  .device = device,
                  .fused = workload_is_fused(workload) ? device->ops->fused : NULL,
                  .gradients = replica->gradients,
-                 .parameters = replica->store.parameters},
+                 .parameters = replica->store.parameters,
+                 .blocks = replica->blocks},
         .optimizer = {workload->job, device, .precision = replica->partition.sharding->precision},
     };
     for (size_t i = 0; i < replica->store.shard_count; i++)

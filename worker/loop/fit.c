@@ -4,7 +4,7 @@
 #include "worker/loop/stages.h"
 #include "worker/loop/step.h"
 #include "worker/loop/validate.h"
-#include "worker/model/weights.h"
+#include "worker/model/weights_upload.h"
 
 static void train(struct stages *stages, const struct batching *batching);
 static void train_epoch(struct stages *stages, const struct batching *batching);
@@ -114,10 +114,11 @@ static enum status save_attempt(struct fit_loop *loop, struct error *err)
 {
     const struct training_view *view = &loop->view;
     const struct replica *replica = loop->compute.replica;
-    struct weights_source source = {&loop->workload, &replica->store, .step = view->run->state->step};
+    struct weights_source source = {&loop->workload, &replica->store, &replica->group,
+                                    .step = view->run->state->step};
     enum status status = mapped_files_check(&loop->workload.mapped_data, err);
     if (status == STATUS_OK)
-        status = weights_send_final(&source, &replica->group, view->actor, err);
+        status = weights_send_final(&source, view->actor, err);
     elastic_await_checkpoint(view->engine);
     if (status == STATUS_OK)
         status = actor_flush(view->actor, err);

@@ -4,7 +4,7 @@
 #include "worker/callbacks/catch_up.h"
 #include "worker/checkpoint/saved_weights.h"
 #include "worker/loop/job_fingerprint.h"
-#include "worker/model/weights.h"
+#include "worker/model/weights_upload.h"
 
 #include <stdlib.h>
 

@@ -21,7 +21,6 @@ static enum status follow_replica(struct fit_loop *loop, struct error *err)
         return STATUS_OK;
 
     loop->view.has_spoilt_parameters = false;
-    pretrained_forget_pages(&loop->workload.weights);
     retake_checkpoint(loop->view.run, loop->view.engine);
     compute_close(&loop->compute);
     enum status status = compute_open(&loop->compute, &loop->workload, replica, err);

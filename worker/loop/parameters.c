@@ -9,7 +9,7 @@ static enum status gather(struct fit_loop *loop, struct error *err)
     profile_enter(&loop->profile, PHASE_GATHER);
     enum status status = elastic_gather(engine, err);
     if (loop->workload.callback_count == 0 || !partition_is_sharded(&replica->partition) ||
-        !collective_is_on_device(replica->group.collective))
+        replica->partition.cuts_parameters || !collective_is_on_device(replica->group.collective))
         return status;
 
     /* Survivors who are on their way to a reshard are not all here. */

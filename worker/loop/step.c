@@ -44,11 +44,14 @@ static enum status compute_gradient(struct fit_loop *loop, struct error *err)
     /* With slots every round is a collective, so all keep pace with the busiest. */
     size_t rounds = size_max(1, replica->partition.slots > 0 ? assignment->most_passes : assignment->count);
     enum status status = STATUS_OK;
+    pass_forget_parameters(&loop->compute.pass);
     for (size_t round = 0; status == STATUS_OK && round < rounds; round++) {
         gradients_begin_round(replica->gradients, round, rounds);
         if (round < assignment->count)
             status = run_pass(loop, &assignment->micro_batches[round], err);
         profile_enter(&loop->profile, PHASE_REDUCE);
+        if (round >= assignment->count)
+            status = pass_skip(&loop->compute.pass, true, err);
         if (status == STATUS_OK)
             status = gradients_end_round(replica->gradients, err);
     }

@@ -7,25 +7,29 @@ struct totals {
     double samples;
 };
 
+static enum status score_micro_batch(struct fit_loop *loop, const struct micro_batch *micro_batch,
+                                     struct error *err)
+{
+    const struct dataset *data = &loop->workload.val;
+    profile_enter(&loop->profile, PHASE_VALIDATION);
+    pass_load(&loop->compute.pass, data, (struct order){.lane = data->lanes[0]}, micro_batch->positions);
+    return pass_forward(&loop->compute.pass, micro_batch, loop->compute.vote.scores, err);
+}
+
 /* A worker that has been asked to stop computes no more: the vote will discard the result. */
 static enum status score_batch(struct fit_loop *loop, size_t batch, struct error *err)
 {
     struct compute *compute = &loop->compute;
-    const struct dataset *data = &loop->workload.val;
-    compute_assign(compute, data, batch);
+    compute_assign(compute, &loop->workload.val, batch);
     compute->vote.ours->samples += (double)compute->assignment.samples;
 
     enum status status = collective_status(compute->replica->group.collective, err);
     if (status == STATUS_OK)
         status = callbacks_fire(&loop->callbacks, TROUPE_ID_on_validation_batch_start, err);
-    for (size_t i = 0;
-         status == STATUS_OK && i < compute->assignment.count && !elastic_wants_to_stop(loop->view.engine);
-         i++) {
-        const struct micro_batch *micro_batch = &compute->assignment.micro_batches[i];
-        profile_enter(&loop->profile, PHASE_VALIDATION);
-        pass_load(&compute->pass, data, (struct order){.lane = data->lanes[0]}, micro_batch->positions);
-        status = pass_forward(&compute->pass, micro_batch, compute->vote.scores, err);
-    }
+    for (size_t i = 0; status == STATUS_OK && i < compute->assignment.most_passes; i++)
+        status = i < compute->assignment.count && !elastic_wants_to_stop(loop->view.engine)
+                     ? score_micro_batch(loop, &compute->assignment.micro_batches[i], err)
+                     : pass_skip(&compute->pass, false, err);
     return status == STATUS_OK ? callbacks_fire(&loop->callbacks, TROUPE_ID_on_validation_batch_end, err)
                                : status;
 }
@@ -83,6 +87,7 @@ enum status validate_attempt(struct fit_loop *loop, struct error *err)
     size_t batches = divide_up(loop->workload.val.samples, loop->compute.batching.batch_size);
     struct totals totals = {0};
     enum status status = STATUS_OK;
+    pass_forget_parameters(&loop->compute.pass);
     for (size_t batch = 0; status == STATUS_OK && batch < batches; batch++) {
         status = score_batch(loop, batch, err);
         if (status == STATUS_OK && (loop->sharding.is_exact || batch + 1 == batches))

@@ -13,7 +13,10 @@ bool argument_fits(struct pass *pass, const char *argument, troupe_matrix matrix
                    unsigned may_be)
 {
     bool is_transposed = matrix.flags & TROUPE_TRANSPOSED;
-    if (matrix.rows != rows || matrix.columns != columns)
+    size_t block = matrix.flags >> MATRIX_BLOCK_SHIFT;
+    if (block > 0 && block != pass->block)
+        call_result_fail(&pass->call_result, "%s belongs to a block that the pass has left", argument);
+    else if (matrix.rows != rows || matrix.columns != columns)
         call_result_fail(&pass->call_result, "%s is [%zu, %zu], but must be [%zu, %zu]", argument,
                          matrix.rows, matrix.columns, rows, columns);
     else if (is_transposed && !(may_be & TRANSPOSED))

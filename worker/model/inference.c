@@ -16,7 +16,6 @@ static void upload_weights(struct inference *inference)
             device->ops->upload(device);
         }
     }
-    pretrained_forget_pages(&workload->weights);
 }
 
 enum status inference_open(struct inference *inference, const struct workload *workload, size_t most_samples,
@@ -26,7 +25,7 @@ enum status inference_open(struct inference *inference, const struct workload *w
     size_t share = divide_up((size_t)job->trainer->batch_size, (size_t)job->workers->max);
     size_t samples =
         job->trainer->micro_batch_size ? size_min(share, (size_t)job->trainer->micro_batch_size) : share;
-    layout_make(&inference->layout, model_tensor_table(&workload->model), 1, 1);
+    layout_make(&inference->layout, model_tensor_table(&workload->model), BUCKETS_BY_SIZE, 1, 1);
 
     struct device_settings settings = {machine_cores(), machine_cores(), .precision = TROUPE_FLOAT32};
     enum status status = workload->device->open(&settings, &inference->device, err);

@@ -19,6 +19,7 @@ enum { MAX_TENSORS = 1 << 14, MAX_NAME_BYTES = 255 };
 struct declaration {
     troupe_blueprint handle;
     struct model *model;
+    bool begins_block; /* the next parameter does */
     struct call_result call_result;
 };
 
@@ -55,8 +56,9 @@ static bool is_new_name(const struct model *model, const char *name)
 static troupe_tensor declare_parameter(troupe_blueprint *handle, const char *name, const size_t *shape,
                                        size_t rank, troupe_start start, double scale)
 {
-    struct call_result *call_result = &declaration_of(handle)->call_result;
-    struct model *model = declaration_of(handle)->model;
+    struct declaration *declaration = declaration_of(handle);
+    struct call_result *call_result = &declaration->call_result;
+    struct model *model = declaration->model;
     size_t count = 0;
     if (!is_new_name(model, name))
         call_result_fail(call_result,
@@ -73,15 +75,27 @@ static troupe_tensor declare_parameter(troupe_blueprint *handle, const char *nam
     if (call_result->failed)
         return -1;
 
+    model->block_count += declaration->begins_block;
     struct tensor *tensor = APPEND(model->tensors, model->tensor_count);
-    *tensor = (struct tensor){
-        .name = string_copy(name), .rank = rank, .count = count, .start = start, .scale = scale};
+    *tensor = (struct tensor){.name = string_copy(name),
+                              .rank = rank,
+                              .count = count,
+                              .start = start,
+                              .scale = scale,
+                              .block = model->block_count};
     for (size_t i = 0; i < rank; i++)
         tensor->shape[i] = shape[i];
     model->parameter_count += count;
     model->entries = memory_grow(model->entries, model->tensor_count - 1, sizeof *model->entries);
-    model->entries[model->tensor_count - 1] = (struct tensor_entry){tensor->name, .count = count};
+    model->entries[model->tensor_count - 1] =
+        (struct tensor_entry){tensor->name, .count = count, .begins_block = declaration->begins_block};
+    declaration->begins_block = false;
     return (troupe_tensor)(model->tensor_count - 1);
+}
+
+static void declare_block(troupe_blueprint *handle)
+{
+    declaration_of(handle)->begins_block = true;
 }
 
 static troupe_buffer add_buffer(troupe_blueprint *handle, size_t columns, bool is_narrow)
@@ -160,9 +174,9 @@ static void fail(troupe_call *call, const char *format, va_list arguments)
 
 enum status model_declare(struct model *model, struct error *err)
 {
-    static const troupe_blueprint_api api = {declare_samples,  declare_parameter, declare_buffer,
-                                             declare_cpu_only, declare_alias,     declare_croppable,
-                                             declare_ignored,  declare_file,      declare_narrow_buffer};
+    static const troupe_blueprint_api api = {
+        declare_samples,   declare_parameter, declare_buffer, declare_cpu_only,      declare_alias,
+        declare_croppable, declare_ignored,   declare_file,   declare_narrow_buffer, declare_block};
     typedef troupe_status(*declare_hook) TROUPE_ARGS_BLUEPRINT;
     declare_hook declare = (declare_hook)model->plugin.table.hooks[TROUPE_ID_declare].function;
 

@@ -16,6 +16,7 @@ struct tensor {
     double scale;
     struct strings aliases;
     bool is_croppable;
+    size_t block; /* from 1, or 0 if it comes before the first */
 };
 
 struct model_buffer {
@@ -32,7 +33,7 @@ struct model {
     struct plugin plugin;
     struct sample_format format;
     struct tensor *tensors;
-    size_t tensor_count, parameter_count;
+    size_t tensor_count, parameter_count, block_count;
     struct tensor_entry *entries; /* the tensors again, as partitioning sees them */
     struct model_buffer *buffers;
     size_t buffer_count;

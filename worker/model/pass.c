@@ -67,7 +67,35 @@ static troupe_matrix tensor_matrix(const struct pass *pass, troupe_tensor id, vo
 {
     const struct tensor *tensor = &model_of(pass)->tensors[id];
     size_t columns = tensor->rank > 0 ? tensor->shape[tensor->rank - 1] : 1;
-    return matrix_of(data, tensor->count / columns, columns);
+    troupe_matrix matrix = matrix_of(data, tensor->count / columns, columns);
+    matrix.flags = (uint32_t)tensor->block << MATRIX_BLOCK_SHIFT;
+    return matrix;
+}
+
+static void move_to_block(struct pass *pass, size_t block)
+{
+    struct error err;
+    pass->block = block;
+    if (pass->blocks && !pass->call_result.failed)
+        call_result_note(&pass->call_result, gathered_blocks_move_to(pass->blocks, block, &err), &err);
+}
+
+static bool has_left_block(const struct pass *pass, const struct tensor *tensor)
+{
+    return tensor->block > 0 &&
+           (pass->in_backward ? tensor->block > pass->block : tensor->block < pass->block);
+}
+
+/* The order is checked at every stage, so that a model which runs at one also runs at stage 3. */
+static void enter_block_of(struct pass *pass, troupe_tensor id)
+{
+    const struct tensor *tensor = &model_of(pass)->tensors[id];
+    if (has_left_block(pass, tensor))
+        call_result_fail(&pass->call_result,
+                         "asked for %s after a parameter of %s block; declare it before the first block",
+                         tensor->name, pass->in_backward ? "an earlier" : "a later");
+    else if (tensor->block > 0)
+        move_to_block(pass, tensor->block);
 }
 
 static troupe_matrix get_parameter(troupe_pass *handle, troupe_tensor tensor)
@@ -75,8 +103,13 @@ static troupe_matrix get_parameter(troupe_pass *handle, troupe_tensor tensor)
     struct pass *pass = pass_of(handle);
     if (!is_declared(pass, tensor, model_of(pass)->tensor_count, "parameter"))
         return matrix_of(NULL, 0, 0);
+
+    enter_block_of(pass, tensor);
     size_t offset = pass->layout->placements[tensor].offset * type_size(pass->precision);
-    troupe_matrix parameter = tensor_matrix(pass, tensor, (char *)pass->parameters + offset);
+    troupe_matrix parameter =
+        tensor_matrix(pass, tensor,
+                      pass->blocks ? gathered_blocks_parameter(pass->blocks, (size_t)tensor)
+                                   : (char *)pass->parameters + offset);
     parameter.type = pass->precision;
     return parameter;
 }
@@ -94,13 +127,15 @@ static troupe_matrix get_gradient(troupe_pass *handle, troupe_tensor tensor)
     struct error err;
     float *data = NULL;
     bool accumulate = false;
-    if (!may_touch_gradient(pass, tensor) ||
+    if (may_touch_gradient(pass, tensor))
+        enter_block_of(pass, tensor);
+    if (pass->call_result.failed ||
         !call_result_note(&pass->call_result,
                           gradients_acquire(pass->gradients, (size_t)tensor, &data, &accumulate, &err), &err))
         return matrix_of(NULL, 0, 0);
 
     troupe_matrix gradient = tensor_matrix(pass, tensor, data);
-    gradient.flags = accumulate ? TROUPE_ACCUMULATE : 0;
+    gradient.flags |= accumulate ? TROUPE_ACCUMULATE : 0;
     return gradient;
 }
 
@@ -108,7 +143,9 @@ static void gradient_done(troupe_pass *handle, troupe_tensor tensor)
 {
     struct pass *pass = pass_of(handle);
     struct error err;
-    if (may_touch_gradient(pass, tensor))
+    if (may_touch_gradient(pass, tensor) && !has_left_block(pass, &model_of(pass)->tensors[tensor]))
+        enter_block_of(pass, tensor);
+    if (!pass->call_result.failed)
         call_result_note(&pass->call_result, gradients_release(pass->gradients, (size_t)tensor, &err), &err);
 }
 
@@ -160,6 +197,12 @@ void pass_close(struct pass *pass)
     *pass = (struct pass){0};
 }
 
+void pass_forget_parameters(struct pass *pass)
+{
+    if (pass->blocks)
+        gathered_blocks_forget(pass->blocks);
+}
+
 void pass_load(struct pass *pass, const struct dataset *dataset, struct order order, struct range positions)
 {
     if (pass->dataset == dataset && pass->order.key == order.key &&
@@ -189,6 +232,8 @@ static enum status call_model(struct pass *pass, int hook, struct error *err)
 
     if (returned == TROUPE_OK && !pass->has_loss)
         call_result_fail(&pass->call_result, "computed no loss");
+    if (returned == TROUPE_OK)
+        move_to_block(pass, pass->in_backward ? 1 : model_of(pass)->block_count);
     return plugin_leave(plugin, hook, &pass->call_result, returned, err);
 }
 
@@ -201,12 +246,25 @@ enum status pass_forward(struct pass *pass, const struct micro_batch *micro_batc
     pass->row_weight = micro_batch->weight * pass->loss_scale / (float)pass->length;
     pass->score = scores ? scores + micro_batch->score : NULL;
     pass->has_loss = false;
-    return call_model(pass, TROUPE_ID_forward, err);
+    pass->block = 0;
+    enum status status = pass->blocks ? gathered_blocks_begin(pass->blocks, err) : STATUS_OK;
+    return status == STATUS_OK ? call_model(pass, TROUPE_ID_forward, err) : status;
 }
 
 enum status pass_backward(struct pass *pass, struct error *err)
 {
     return call_model(pass, TROUPE_ID_backward, err);
+}
+
+enum status pass_skip(struct pass *pass, bool has_backward, struct error *err)
+{
+    if (!pass->blocks)
+        return STATUS_OK;
+
+    enum status status = gathered_blocks_begin(pass->blocks, err);
+    if (status == STATUS_OK)
+        status = gathered_blocks_move_to(pass->blocks, model_of(pass)->block_count, err);
+    return status == STATUS_OK && has_backward ? gathered_blocks_move_to(pass->blocks, 1, err) : status;
 }
 
 enum status pass_continue(struct pass *pass, const int32_t *tokens, size_t count, struct error *err)

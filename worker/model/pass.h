@@ -7,7 +7,7 @@
 #include "worker/data/assignment.h"
 #include "worker/device/fused.h"
 #include "worker/model/workload.h"
-#include "worker/zero/gradients.h"
+#include "worker/zero/gathered_blocks.h"
 
 struct pass {
     troupe_pass handle;
@@ -21,7 +21,8 @@ struct pass {
     struct device *device;
     const struct fused_ops *fused; /* the device's, once they are started, or NULL for the plain kernels */
     struct gradients *gradients;   /* NULL if it only runs forward */
-    void *parameters;
+    void *parameters;              /* NULL if they are gathered, as `blocks` */
+    struct gathered_blocks *blocks;
 
     /* Device memory. */
     struct device_arena arena;
@@ -40,6 +41,7 @@ struct pass {
     float loss_scale, row_weight;
     troupe_matrix outputs; /* that the model gave its loss. With no `score`, they are left as they were. */
     bool in_backward, has_loss;
+    size_t block; /* of the model: the one that it is in, or 0 */
     struct call_result call_result;
 };
 
@@ -51,6 +53,9 @@ void pass_close(struct pass *pass);
 /* The bytes that loading a full micro-batch uploads. */
 size_t pass_upload_bytes(const struct pass *pass);
 
+/* Before the first pass of a step or a validation, since the weights may have changed. */
+void pass_forget_parameters(struct pass *pass);
+
 /* Does nothing if those samples are loaded, so it can be called early, to prefetch them. */
 void pass_load(struct pass *pass, const struct dataset *dataset, struct order order, struct range positions);
 
@@ -60,8 +65,15 @@ enum status pass_forward(struct pass *pass, const struct micro_batch *micro_batc
                          struct error *err);
 enum status pass_backward(struct pass *pass, struct error *err);
 
+/* In place of those, on a worker that has no samples for a pass that others make: gives them its part of the
+ * parameters. */
+enum status pass_skip(struct pass *pass, bool has_backward, struct error *err);
+
 /* Computes `outputs` for one sequence, which may be shorter than a sample. */
 enum status pass_continue(struct pass *pass, const int32_t *tokens, size_t count, struct error *err);
+
+/* A parameter or a gradient has the number of its block in its flags, from this bit on. */
+enum { MATRIX_BLOCK_SHIFT = 16 };
 
 static inline struct pass *pass_of(troupe_pass *handle)
 {

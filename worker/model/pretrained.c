@@ -7,7 +7,13 @@
 #include <fnmatch.h>
 #include <stdlib.h>
 #include <string.h>
-#include <sys/mman.h>
+
+/* So that a model of any size can be read. */
+static void forget_pages(const struct pretrained *weights)
+{
+    for (size_t i = 0; i < weights->folder.shard_count; i++)
+        file_forget_pages(weights->folder.shards[i].owned);
+}
 
 static bool has_shape_for(const struct stored_tensor *stored, const struct tensor *tensor)
 {
@@ -82,6 +88,7 @@ static const struct stored_tensor *match(struct matching *matching, const struct
             report(matching, stored->name, err.message);
         else
             found = stored;
+        forget_pages(matching->weights);
     }
 
     if (!is_there) {
@@ -125,7 +132,6 @@ void pretrained_open(struct pretrained *weights, const char *path, const struct 
     for (size_t i = 0; i < weights->folder.shard_count; i++)
         report_unknown_tensors(&matching, &weights->folder.shards[i], model);
     string_map_free(&matching.wanted, NULL);
-    pretrained_forget_pages(weights);
 }
 
 void pretrained_close(struct pretrained *weights)
@@ -161,11 +167,5 @@ void pretrained_read(const struct pretrained *weights, size_t tensor, struct ran
 {
     const struct stored_tensor *stored = weights->stored[tensor];
     elements_read(stored->element, stored->data + elements.first * stored->element.size, elements.count, out);
-}
-
-void pretrained_forget_pages(const struct pretrained *weights)
-{
-    for (size_t i = 0; i < weights->folder.shard_count; i++)
-        madvise((void *)weights->folder.shards[i].owned.bytes, weights->folder.shards[i].owned.size,
-                MADV_DONTNEED);
+    forget_pages(weights);
 }

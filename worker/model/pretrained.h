@@ -26,6 +26,3 @@ enum status pretrained_read_schema(const struct pretrained *weights, bool may_be
                                    struct schema *out, struct error *err);
 
 void pretrained_read(const struct pretrained *weights, size_t tensor, struct range elements, float *out);
-
-/* The file's pages need not stay resident once they have been read. */
-void pretrained_forget_pages(const struct pretrained *weights);

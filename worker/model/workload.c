@@ -129,6 +129,12 @@ static void check_model(const struct workload *workload, struct diagnostics *dia
         diagnostics_add(diagnostics, "trainer.precision",
                         "%s reads its parameters itself, so they must be fp32", model->plugin.title.string);
 
+    if (job->trainer->zero_stage == 3 && model->block_count == 0)
+        diagnostics_add(diagnostics, "trainer.zero_stage",
+                        "%s declares no blocks, which stage 3 gathers one at a time; "
+                        "use stage 2, or have it call troupe_declare_block",
+                        model->plugin.title.string);
+
     bool normalizes = job->data->normalize->mean != 0 || job->data->normalize->std != 1;
     if (model->format.is_sequence && normalizes && !diagnostics_cover(diagnostics, "data.normalize"))
         diagnostics_add(diagnostics, "data.normalize", "is not for tokens");

@@ -90,6 +90,28 @@ void program_all_gather(struct program *program, struct text *all, const char *p
             process_group_all_gather(elastic_group(program->engine), all, purpose, &program->attempt_error));
 }
 
+uint64_t program_start_transfers(struct program *program, struct p2p_batch *batch)
+{
+    if (program->attempt != STATUS_OK)
+        p2p_batch_clear(batch);
+    return p2p_batch_start(batch, elastic_group(program->engine)->collective);
+}
+
+uint64_t program_start(struct program *program, const struct operation *operations, size_t count)
+{
+    bool goes = program->attempt == STATUS_OK && count > 0;
+    return goes ? collective_start(elastic_group(program->engine)->collective, operations, count) : 0;
+}
+
+void program_wait(struct program *program, uint64_t ticket)
+{
+    struct collective *collective = elastic_group(program->engine)->collective;
+    if (ticket > 0 && program->attempt != STATUS_OK)
+        collective_wait(collective, ticket, &(struct error){0});
+    else if (ticket > 0)
+        ATTEMPT(program, PHASE_GATHER, collective_wait(collective, ticket, &program->attempt_error));
+}
+
 void program_gather_parameters(struct program *program)
 {
     ATTEMPT(program, PHASE_GATHER, elastic_gather(program->engine, &program->attempt_error));

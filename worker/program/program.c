@@ -94,10 +94,15 @@ static void leave(struct program *program, enum status status, const struct text
     elastic_leave(program->engine, status, result, err);
 }
 
+void program_note_done(struct program *program)
+{
+    elastic_note_done(program->engine);
+}
+
 enum status program_finish(struct program *program, bool has_run_end, struct error *err)
 {
     enum status status;
-    elastic_note_done(program->engine);
+    program_note_done(program);
     do
         status = program_vote(program, "the end of its program", NULL, 0, false, err);
     while (status == STATUS_RETRY);

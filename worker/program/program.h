@@ -8,6 +8,7 @@
 
 #include "base/string_list.h"
 #include "rpc/proto/job.pb-c.h"
+#include "worker/collective/p2p_batch.h"
 #include "worker/elastic/engine.h"
 
 struct program;
@@ -53,6 +54,9 @@ struct program_state {
 /* Waits for the group. It returns once the parameters are in place, and `load` has been called. Borrows what
  * `state` points to. */
 enum status program_join(struct program *program, const struct program_state *state, struct error *err);
+
+/* From here on it only waits for the others to end, which counts against none of them. */
+void program_note_done(struct program *program);
 
 /* The last operation. `has_run_end` tells the scheduler that this worker has been the main one since training
  * ended, so that no other need be started to run the rest of the program. */
@@ -102,6 +106,12 @@ void program_end_round(struct program *program, bool is_last);
 void program_broadcast(struct program *program, size_t root, struct text *bytes, const char *purpose);
 void program_all_gather(struct program *program, struct text *all, const char *purpose);
 
+/* For a program that moves its own tensors, as at stage 3. Each of the first two returns a ticket, or 0 if it
+ * has started nothing. Wait for that even if the attempt has failed, before any of its memory is freed. */
+uint64_t program_start_transfers(struct program *program, struct p2p_batch *batch);
+uint64_t program_start(struct program *program, const struct operation *operations, size_t count);
+void program_wait(struct program *program, uint64_t ticket);
+
 /* Makes the parameters whole after an update. */
 void program_gather_parameters(struct program *program);
 
@@ -133,8 +143,15 @@ enum file_use {
     FILE_WEIGHTS, /* replaced, and kept in later checkpoints; the call returns once the scheduler has it */
 };
 
+/* A file's pieces go in order. */
+struct file_piece {
+    ProtobufCBinaryData bytes;
+    uint64_t offset;
+    bool is_last;
+};
+
 /* The program may go on after a failure, such as a name that is one of troupe's own. */
-enum status program_send_file(struct program *program, const char *name, ProtobufCBinaryData bytes,
+enum status program_send_file(struct program *program, const char *name, struct file_piece piece,
                               enum file_use use, struct error *err);
 
 /* Where this worker stands, once it has joined. */

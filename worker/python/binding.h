@@ -19,6 +19,14 @@
         PyEval_RestoreThread(thread); \
     } while (0)
 
+/* Declares a function of the module, all of which take a tuple. */
+#define FUNCTION(name) static PyObject *name(__attribute__((unused)) PyObject *module, PyObject *arguments)
+
+#define METHOD(name) \
+    { \
+#name, name, METH_VARARGS, NULL \
+    }
+
 /* binding_lifecycle.c */
 
 extern PyMethodDef binding_lifecycle_methods[];
@@ -39,6 +47,13 @@ PyObject *binding_result(enum status status, const struct error *err);
 /* binding_operations.c */
 
 extern PyMethodDef binding_operation_methods[];
+
+/* NULL, with an exception, if there is no program or the arguments are not of that format. */
+struct program *binding_begin_call(PyObject *arguments, const char *format, ...);
+
+/* binding_transfers.c */
+
+extern PyMethodDef binding_transfer_methods[];
 
 /* binding_callbacks.c */
 

@@ -145,14 +145,14 @@ static PyObject *fire(PyObject *module, PyObject *arguments)
     return status == STATUS_OK ? Py_NewRef(Py_None) : binding_raise(status, &err);
 }
 
-/* Releases `contents`. */
-static PyObject *send_contents(struct program *program, const char *name, Py_buffer *contents,
-                               enum file_use use)
+/* Releases `contents`, which are the piece's bytes. */
+static PyObject *send_piece(struct program *program, const char *name, Py_buffer *contents,
+                            struct file_piece piece, enum file_use use)
 {
     struct error err;
     enum status status;
-    ProtobufCBinaryData bytes = {(size_t)contents->len, contents->buf};
-    WITHOUT_GIL(status = program_send_file(program, name, bytes, use, &err));
+    piece.bytes = (ProtobufCBinaryData){(size_t)contents->len, contents->buf};
+    WITHOUT_GIL(status = program_send_file(program, name, piece, use, &err));
     PyBuffer_Release(contents);
     return status == STATUS_OK ? Py_NewRef(Py_None) : binding_raise(status, &err);
 }
@@ -162,25 +162,27 @@ static PyObject *send_file(PyObject *module, PyObject *arguments)
     (void)module;
     const char *name;
     Py_buffer contents;
-    int is_appended, is_weights;
+    int is_appended;
     struct program *program = binding_program();
-    if (!program || !PyArg_ParseTuple(arguments, "sy*pp", &name, &contents, &is_appended, &is_weights))
+    if (!program || !PyArg_ParseTuple(arguments, "sy*p", &name, &contents, &is_appended))
         return NULL;
-
-    return send_contents(program, name, &contents,
-                         is_weights    ? FILE_WEIGHTS
-                         : is_appended ? FILE_APPENDED
-                                       : FILE_REPLACED);
+    return send_piece(program, name, &contents, (struct file_piece){.is_last = true},
+                      is_appended ? FILE_APPENDED : FILE_REPLACED);
 }
 
-static PyObject *send_model(PyObject *module, PyObject *arguments)
+static PyObject *send_weights(PyObject *module, PyObject *arguments)
 {
     (void)module;
+    const char *name;
     Py_buffer contents;
+    unsigned long long offset;
+    int is_last;
     struct program *program = binding_program();
-    if (!program || !PyArg_ParseTuple(arguments, "y*", &contents))
+    if (!program || !PyArg_ParseTuple(arguments, "zy*Kp", &name, &contents, &offset, &is_last))
         return NULL;
-    return send_contents(program, OUTPUT_MODEL, &contents, FILE_MODEL);
+    return send_piece(program, name ? name : OUTPUT_MODEL, &contents,
+                      (struct file_piece){.offset = offset, .is_last = is_last},
+                      name ? FILE_WEIGHTS : FILE_MODEL);
 }
 
 static PyObject *list_hooks(PyObject *module, PyObject *unused)
@@ -207,6 +209,6 @@ PyMethodDef binding_callback_methods[] = {
     {"close_plugins", close_plugins, METH_NOARGS, NULL},
     {"fire", fire, METH_VARARGS, NULL},
     {"send_file", send_file, METH_VARARGS, NULL},
-    {"send_model", send_model, METH_VARARGS, NULL},
+    {"send_weights", send_weights, METH_VARARGS, NULL},
     {0},
 };

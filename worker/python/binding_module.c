@@ -33,6 +33,7 @@ PyMODINIT_FUNC PyInit__engine(void)
     if (module && (PyModule_AddIntConstant(module, "MAX_INLINE_STATE_BYTES", STATE_MAX_INLINE_BYTES) < 0 ||
                    PyModule_AddFunctions(module, binding_lifecycle_methods) < 0 ||
                    PyModule_AddFunctions(module, binding_operation_methods) < 0 ||
+                   PyModule_AddFunctions(module, binding_transfer_methods) < 0 ||
                    PyModule_AddFunctions(module, binding_callback_methods) < 0))
         Py_CLEAR(module);
     return module;

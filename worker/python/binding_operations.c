@@ -7,8 +7,7 @@
 #include <stdlib.h>
 #include <string.h>
 
-/* NULL, with an exception, if there is no program or the arguments are not of that format. */
-static struct program *begin_call(PyObject *arguments, const char *format, ...)
+struct program *binding_begin_call(PyObject *arguments, const char *format, ...)
 {
     va_list outputs;
     va_start(outputs, format);
@@ -17,15 +16,12 @@ static struct program *begin_call(PyObject *arguments, const char *format, ...)
     return is_parsed ? binding_program() : NULL;
 }
 
-/* Declares a function of the module, all of which take a tuple. */
-#define FUNCTION(name) static PyObject *name(__attribute__((unused)) PyObject *module, PyObject *arguments)
-
 /* Boundaries */
 
 FUNCTION(boundary)
 {
     int is_inside_step;
-    struct program *program = begin_call(arguments, "p", &is_inside_step);
+    struct program *program = binding_begin_call(arguments, "p", &is_inside_step);
     if (!program)
         return NULL;
 
@@ -38,7 +34,7 @@ FUNCTION(boundary)
 FUNCTION(rest)
 {
     int is_stored;
-    struct program *program = begin_call(arguments, "p", &is_stored);
+    struct program *program = binding_begin_call(arguments, "p", &is_stored);
     if (!program)
         return NULL;
 
@@ -50,7 +46,7 @@ FUNCTION(rest)
 
 FUNCTION(request_checkpoint)
 {
-    struct program *program = begin_call(arguments, "");
+    struct program *program = binding_begin_call(arguments, "");
     if (!program)
         return NULL;
     program_request_checkpoint(program);
@@ -60,15 +56,24 @@ FUNCTION(request_checkpoint)
 FUNCTION(unfreeze)
 {
     struct error err;
-    struct program *program = begin_call(arguments, "");
+    struct program *program = binding_begin_call(arguments, "");
     return program ? binding_result(program_unfreeze(program, &err), &err) : NULL;
+}
+
+FUNCTION(note_done)
+{
+    struct program *program = binding_begin_call(arguments, "");
+    if (!program)
+        return NULL;
+    program_note_done(program);
+    Py_RETURN_NONE;
 }
 
 FUNCTION(catch_sigterm)
 {
     int is_caught;
     struct error err;
-    return begin_call(arguments, "p", &is_caught)
+    return binding_begin_call(arguments, "p", &is_caught)
                ? binding_result(program_catch_sigterm(is_caught, &err), &err)
                : NULL;
 }
@@ -78,7 +83,7 @@ FUNCTION(catch_sigterm)
 FUNCTION(begin_round)
 {
     Py_ssize_t round, rounds;
-    struct program *program = begin_call(arguments, "nn", &round, &rounds);
+    struct program *program = binding_begin_call(arguments, "nn", &round, &rounds);
     if (!program)
         return NULL;
     program_begin_round(program, (size_t)round, (size_t)rounds);
@@ -88,7 +93,7 @@ FUNCTION(begin_round)
 FUNCTION(acquire_gradient)
 {
     Py_ssize_t tensor;
-    struct program *program = begin_call(arguments, "n", &tensor);
+    struct program *program = binding_begin_call(arguments, "n", &tensor);
     if (!program)
         return NULL;
 
@@ -101,7 +106,7 @@ FUNCTION(acquire_gradient)
 FUNCTION(release_gradient)
 {
     Py_ssize_t tensor;
-    struct program *program = begin_call(arguments, "n", &tensor);
+    struct program *program = binding_begin_call(arguments, "n", &tensor);
     if (!program)
         return NULL;
     WITHOUT_GIL(program_release_gradient(program, (size_t)tensor));
@@ -111,7 +116,7 @@ FUNCTION(release_gradient)
 FUNCTION(end_round)
 {
     int is_last;
-    struct program *program = begin_call(arguments, "p", &is_last);
+    struct program *program = binding_begin_call(arguments, "p", &is_last);
     if (!program)
         return NULL;
     WITHOUT_GIL(program_end_round(program, is_last));
@@ -121,7 +126,7 @@ FUNCTION(end_round)
 FUNCTION(summed_gradient)
 {
     Py_ssize_t tensor;
-    struct program *program = begin_call(arguments, "n", &tensor);
+    struct program *program = binding_begin_call(arguments, "n", &tensor);
     return program ? PyLong_FromVoidPtr((void *)program_summed_gradient(program, (size_t)tensor)) : NULL;
 }
 
@@ -130,7 +135,7 @@ FUNCTION(summed_gradient)
 FUNCTION(set_stream)
 {
     PyObject *address;
-    struct program *program = begin_call(arguments, "O", &address);
+    struct program *program = binding_begin_call(arguments, "O", &address);
     void *stream = program ? PyLong_AsVoidPtr(address) : NULL;
     if (PyErr_Occurred())
         return NULL;
@@ -140,7 +145,7 @@ FUNCTION(set_stream)
 
 FUNCTION(has_failed_attempt)
 {
-    struct program *program = begin_call(arguments, "");
+    struct program *program = binding_begin_call(arguments, "");
     return program ? PyBool_FromLong(program_has_failed_attempt(program)) : NULL;
 }
 
@@ -168,7 +173,7 @@ FUNCTION(broadcast)
     PyObject *ours;
     Py_ssize_t root;
     struct text bytes = {0};
-    struct program *program = begin_call(arguments, "sOn", &purpose, &ours, &root);
+    struct program *program = binding_begin_call(arguments, "sOn", &purpose, &ours, &root);
     if (!program || !append_bytes(&bytes, ours))
         return NULL;
 
@@ -181,7 +186,7 @@ FUNCTION(all_gather)
     const char *purpose;
     PyObject *ours;
     struct text bytes = {0};
-    struct program *program = begin_call(arguments, "sO", &purpose, &ours);
+    struct program *program = binding_begin_call(arguments, "sO", &purpose, &ours);
     if (!program || !append_bytes(&bytes, ours))
         return NULL;
 
@@ -204,7 +209,7 @@ FUNCTION(all_gather)
 
 FUNCTION(gather_parameters)
 {
-    struct program *program = begin_call(arguments, "");
+    struct program *program = binding_begin_call(arguments, "");
     if (!program)
         return NULL;
     WITHOUT_GIL(program_gather_parameters(program));
@@ -217,7 +222,7 @@ FUNCTION(vote)
     PyObject *array;
     int is_step;
     Py_buffer values;
-    struct program *program = begin_call(arguments, "sOp", &operation, &array, &is_step);
+    struct program *program = binding_begin_call(arguments, "sOp", &operation, &array, &is_step);
     if (!program || PyObject_GetBuffer(array, &values, PyBUF_WRITABLE) < 0)
         return NULL;
 
@@ -235,8 +240,8 @@ FUNCTION(record_step)
 {
     long long epoch, samples, world_size;
     StepRecord step = STEP_RECORD__INIT;
-    struct program *program = begin_call(arguments, "LddLLd", &epoch, &step.loss, &step.lr, &samples,
-                                         &world_size, &step.loss_scale);
+    struct program *program = binding_begin_call(arguments, "LddLLd", &epoch, &step.loss, &step.lr, &samples,
+                                                 &world_size, &step.loss_scale);
     if (!program)
         return NULL;
 
@@ -254,7 +259,7 @@ FUNCTION(record_metric)
 {
     long long step;
     MetricRecord metric = METRIC_RECORD__INIT;
-    struct program *program = begin_call(arguments, "Lsd", &step, &metric.name, &metric.value);
+    struct program *program = binding_begin_call(arguments, "Lsd", &step, &metric.name, &metric.value);
     if (!program)
         return NULL;
 
@@ -267,7 +272,7 @@ FUNCTION(record_validation)
 {
     long long epoch, samples;
     ValidationRecord validation = VALIDATION_RECORD__INIT;
-    struct program *program = begin_call(arguments, "LdL", &epoch, &validation.val_loss, &samples);
+    struct program *program = binding_begin_call(arguments, "LdL", &epoch, &validation.val_loss, &samples);
     if (!program)
         return NULL;
 
@@ -280,7 +285,7 @@ FUNCTION(record_validation)
 FUNCTION(set_step)
 {
     long long step;
-    struct program *program = begin_call(arguments, "L", &step);
+    struct program *program = binding_begin_call(arguments, "L", &step);
     if (!program)
         return NULL;
 
@@ -291,7 +296,7 @@ FUNCTION(set_step)
 FUNCTION(enter_phase)
 {
     const char *name;
-    struct program *program = begin_call(arguments, "s", &name);
+    struct program *program = binding_begin_call(arguments, "s", &name);
     if (!program)
         return NULL;
 
@@ -308,7 +313,7 @@ FUNCTION(enter_phase)
 
 FUNCTION(group)
 {
-    struct program *program = begin_call(arguments, "");
+    struct program *program = binding_begin_call(arguments, "");
     if (!program)
         return NULL;
 
@@ -319,7 +324,7 @@ FUNCTION(group)
 
 FUNCTION(node)
 {
-    struct program *program = begin_call(arguments, "");
+    struct program *program = binding_begin_call(arguments, "");
     if (!program)
         return NULL;
 
@@ -329,7 +334,7 @@ FUNCTION(node)
 
 FUNCTION(local_rank)
 {
-    struct program *program = begin_call(arguments, "");
+    struct program *program = binding_begin_call(arguments, "");
     if (!program)
         return NULL;
 
@@ -342,7 +347,7 @@ FUNCTION(local_rank)
 
 FUNCTION(held_tensors)
 {
-    struct program *program = begin_call(arguments, "");
+    struct program *program = binding_begin_call(arguments, "");
     if (!program)
         return NULL;
 
@@ -359,20 +364,16 @@ FUNCTION(held_tensors)
 
 FUNCTION(step)
 {
-    struct program *program = begin_call(arguments, "");
+    struct program *program = binding_begin_call(arguments, "");
     return program ? PyLong_FromLongLong(program_step(program)) : NULL;
 }
-
-#define METHOD(name) \
-    { \
-#name, name, METH_VARARGS, NULL \
-    }
 
 PyMethodDef binding_operation_methods[] = {
     METHOD(boundary),
     METHOD(rest),
     METHOD(request_checkpoint),
     METHOD(unfreeze),
+    METHOD(note_done),
     METHOD(catch_sigterm),
     METHOD(begin_round),
     METHOD(acquire_gradient),

@@ -195,8 +195,9 @@ static bool read_tensors(PyObject *list)
         PyObject *address;
         if (!PyArg_ParseTuple(PyList_GetItem(list, i), "snOnp", &name, &count, &address, &bytes, &is_frozen))
             return false;
-        *APPEND(state.entries, state.count) = (struct tensor_entry){
-            string_copy(name), (size_t)count, PyLong_AsVoidPtr(address), (size_t)bytes, is_frozen};
+        *APPEND(state.entries, state.count) =
+            (struct tensor_entry){string_copy(name), (size_t)count, PyLong_AsVoidPtr(address), (size_t)bytes,
+                                  .is_frozen = is_frozen};
     }
     return !PyErr_Occurred();
 }

@@ -80,6 +80,8 @@ static void copy_weights(const struct shard_store *store, const struct shard *sh
 void parameters_take_own_weights(const struct shard_store *store)
 {
     const struct layout *layout = &store->partition->layout;
+    if (!store->parameters)
+        return;
     if (!partition_is_sharded(store->partition)) {
         copy_weights(store, store->shards, 0, 0, layout->length);
         return;
@@ -153,7 +155,8 @@ enum status parameters_gather_among(const struct shard_store *store, const struc
                                     const size_t *ranks, struct error *err)
 {
     struct p2p_batch batch = {.rank = group->rank, .world_size = group->world_size};
-    for (size_t shard = 0; shard < store->partition->shard_count; shard++)
+    for (size_t shard = 0; !store->partition->cuts_parameters && shard < store->partition->shard_count;
+         shard++)
         for (size_t tensor = 0; tensor < store->partition->sharding->tensors.count; tensor++)
             list_part(store, ranks, shard, tensor, &batch);
     return p2p_batch_run(&batch, group->collective, err);

@@ -14,7 +14,7 @@ enum status gradients_send_to_holders(const struct gradients *gradients, const s
 void parameters_take_own_weights(const struct shard_store *store);
 
 /* After that, makes every worker's parameters the weights of the shards. `group` is the one that the store
- * was made for. */
+ * was made for. If the parameters are cut, this and the next do nothing. */
 enum status parameters_gather(const struct shard_store *store, const struct process_group *group,
                               struct error *err);
 

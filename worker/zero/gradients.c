@@ -369,45 +369,34 @@ bool gradients_used(const struct gradients *gradients, size_t tensor)
     return gradients->tensors[tensor].used;
 }
 
+/* In exact mode every tensor and every share starts at a multiple of SQUARES_BLOCK, and the padding is zero.
+ * So no way of cutting the gradient changes the total. */
+static void add_squares(const struct gradients *gradients, double *totals, const float *values, size_t count)
+{
+    const struct device_ops *ops = gradients->device->ops;
+    (gradients->partition->sharding->is_exact ? ops->bin_squares : ops->add_squares)(gradients->device,
+                                                                                     totals, values, count);
+}
+
 void gradients_add_squares(const struct gradients *gradients, double *totals)
 {
     const struct layout *layout = gradients->layout;
-    const struct device_ops *ops = gradients->device->ops;
     for (const struct bucket *bucket = layout->buckets; bucket < layout->buckets + layout->bucket_count;
          bucket++)
-        (gradients->partition->sharding->is_exact ? ops->bin_squares : ops->add_squares)(
-            gradients->device, totals, gradients_share(gradients, bucket), bucket->share);
+        add_squares(gradients, totals, gradients_share(gradients, bucket), bucket->share);
 }
 
 size_t gradients_sums_per_tensor(const struct gradients *gradients)
 {
-    return gradients->partition->sharding->is_exact ? 2 + SQUARES_BINS : 1;
+    return gradients->partition->sharding->is_exact ? SQUARES_BINS : 1;
 }
 
-/* In exact mode shares are whole blocks. So what a tensor has of its first block, and of its last, is on one
- * worker, and gets a sum of its own. */
 void gradients_add_tensor_squares(const struct gradients *gradients, size_t tensor, double *totals)
 {
-    const struct layout *layout = gradients->layout;
-    const struct placement *placement = &layout->placements[tensor];
-    struct range ours = layout_owned(layout, tensor, gradients->rank);
-    if (ours.count == 0)
-        return;
-
-    size_t start = placement->offset + ours.first - layout->buckets[placement->bucket].offset;
-    size_t head = gradients->partition->sharding->is_exact
-                      ? size_min(ours.count, round_up(start, SQUARES_BLOCK) - start)
-                      : ours.count;
-    size_t tail = (ours.count - head) % SQUARES_BLOCK, blocks = ours.count - head - tail;
-
-    struct device *device = gradients->device;
-    const float *values = gradients_summed(gradients, tensor, ours.first);
-    if (head > 0)
-        device->ops->add_squares(device, totals, values, head);
-    if (tail > 0)
-        device->ops->add_squares(device, totals + 1, values + head + blocks, tail);
-    if (blocks > 0)
-        device->ops->bin_squares(device, totals + 2, values + head, blocks);
+    struct range ours = layout_owned(gradients->layout, tensor, gradients->rank);
+    if (ours.count > 0)
+        add_squares(gradients, totals, gradients_summed(gradients, tensor, ours.first),
+                    round_up(ours.count, gradients->layout->multiple));
 }
 
 const float *gradients_summed(const struct gradients *gradients, size_t tensor, size_t element)

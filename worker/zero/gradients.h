@@ -2,7 +2,7 @@
  * as each is completed. Training thread only.
  *
  * A step is rounds, each with one backward pass or none. At stages 0 and 1 they accumulate in a full
- * buffer, which leaves in the last. At stage 2 there is no full buffer: a bucket is written into a
+ * buffer, which leaves in the last. From stage 2 there is no full buffer: a bucket is written into a
  * slot, leaves in every round, and only this worker's share is kept. All workers then need the same
  * number of rounds.
  *

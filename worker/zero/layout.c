@@ -19,12 +19,12 @@ static void add_bucket(struct layout *layout, struct range tensors, size_t count
     size_t offset = align(layout->length, count), end = offset;
     for (size_t i = tensors.first; i < tensors.first + tensors.count; i++) {
         size_t length = layout->tensors.entries[i].count;
-        layout->placements[i] =
-            (struct placement){.bucket = layout->bucket_count, .offset = align(end, length)};
-        end = layout->placements[i].offset + length;
+        size_t start = align(offset + round_up(end - offset, layout->multiple), length);
+        layout->placements[i] = (struct placement){.bucket = layout->bucket_count, .offset = start};
+        end = start + length;
     }
 
-    size_t share = round_up(divide_up(end - offset, layout->world_size), layout->share_multiple);
+    size_t share = round_up(divide_up(end - offset, layout->world_size), layout->multiple);
     struct bucket *bucket = APPEND(layout->buckets, layout->bucket_count);
     *bucket = (struct bucket){tensors, offset, align(share, share), align(layout->shard_length, share)};
     layout->length = offset + bucket->share * layout->world_size;
@@ -36,9 +36,21 @@ static void add_bucket(struct layout *layout, struct range tensors, size_t count
         layout->placements[i].extent = end - layout->placements[i].offset;
 }
 
-void layout_make(struct layout *layout, struct tensor_table tensors, size_t world_size, size_t share_multiple)
+/* Whether a bucket that has `count` elements, from that tensor on, takes no earlier one. */
+static bool is_full(struct tensor_table tensors, enum bucketing bucketing, size_t first, size_t count,
+                    size_t target)
 {
-    *layout = (struct layout){.tensors = tensors, .world_size = world_size, .share_multiple = share_multiple};
+    if (first == 0)
+        return true;
+    return bucketing == BUCKETS_BY_BLOCK
+               ? tensors.entries[first].begins_block
+               : count >= size_max(1, target) && tensors.entries[first - 1].count > 0;
+}
+
+void layout_make(struct layout *layout, struct tensor_table tensors, enum bucketing bucketing,
+                 size_t world_size, size_t multiple)
+{
+    *layout = (struct layout){.tensors = tensors, .world_size = world_size, .multiple = multiple};
     layout->placements = memory_new(tensors.count, sizeof *layout->placements);
 
     size_t total = 0;
@@ -49,7 +61,7 @@ void layout_make(struct layout *layout, struct tensor_table tensors, size_t worl
         size_t first = end, count = 0;
         do
             count += tensors.entries[--first].count;
-        while (first > 0 && (count < size_max(1, target) || tensors.entries[first - 1].count == 0));
+        while (!is_full(tensors, bucketing, first, count, target));
         add_bucket(layout, (struct range){first, end - first}, count);
         end = first;
     }

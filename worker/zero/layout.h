@@ -20,15 +20,20 @@ struct placement {
 struct layout {
     struct tensor_table tensors;
     size_t world_size;
-    size_t share_multiple;        /* that every share is rounded up to */
+    size_t multiple; /* that every share is rounded up to, and every tensor's place in a bucket */
     struct placement *placements; /* by tensor */
     struct bucket *buckets;       /* in the order that backward completes them: the last tensors first */
     size_t bucket_count;
     size_t length, shard_length, largest_share;
 };
 
-void layout_make(struct layout *layout, struct tensor_table tensors, size_t world_size,
-                 size_t share_multiple);
+enum bucketing {
+    BUCKETS_BY_SIZE,
+    BUCKETS_BY_BLOCK, /* one for each block of the model, and a last one for any tensors before the first */
+};
+
+void layout_make(struct layout *layout, struct tensor_table tensors, enum bucketing bucketing,
+                 size_t world_size, size_t multiple);
 
 /* Accepts a zeroed one. */
 void layout_free(struct layout *layout);

@@ -102,7 +102,8 @@ static struct tensor_table list_trained(struct partition *partition)
     for (size_t i = 0; i < sharding->tensors.count; i++) {
         const struct tensor_entry *entry = &sharding->tensors.entries[i];
         bool has_gradient = !entry->is_frozen || sharding->trains_frozen;
-        partition->trained[i] = (struct tensor_entry){entry->name, .count = has_gradient ? entry->count : 0};
+        partition->trained[i] = (struct tensor_entry){entry->name, .count = has_gradient ? entry->count : 0,
+                                                      .begins_block = entry->begins_block};
     }
     return (struct tensor_table){partition->trained, sharding->tensors.count};
 }
@@ -117,7 +118,7 @@ static void choose_reduction(struct partition *partition)
 
     /* A GPU fills one bucket while another leaves. */
     size_t in_flight = size_min(sharding->is_on_host ? 1 : 2, partition->layout.bucket_count);
-    if (stage == 2 || sharding->is_exact)
+    if (stage >= 2 || sharding->is_exact)
         partition->slots = in_flight;
     if (sharding->precision != TROUPE_FLOAT32 && partition->world_size > 1 && !sharding->is_exact)
         partition->comm_buffers = in_flight;
@@ -133,11 +134,13 @@ void partition_make(struct partition *partition, const struct sharding *sharding
         .nodes = memory_new(world_size, sizeof *nodes),
         .shard_count = is_sharded ? world_size : 1,
         .copies = is_sharded ? 1 + sharding->mirrors : world_size,
+        .cuts_parameters = is_sharded && sharding->zero_stage == 3 && sharding->kind == STATE_IN_ARRAYS,
     };
     if (nodes)
         memcpy(partition->nodes, nodes, world_size * sizeof *nodes);
 
-    layout_make(&partition->layout, list_trained(partition), world_size,
+    layout_make(&partition->layout, list_trained(partition),
+                partition->cuts_parameters ? BUCKETS_BY_BLOCK : BUCKETS_BY_SIZE, world_size,
                 sharding->is_exact ? SQUARES_BLOCK : 1);
     if (sharding->kind == STATE_IN_BLOCKS)
         choose_owners(partition);
@@ -195,7 +198,8 @@ size_t partition_offset(const struct partition *partition, size_t shard, size_t 
 bool partition_may_share_parameters(const struct partition *partition)
 {
     const struct sharding *sharding = partition->sharding;
-    return partition_is_sharded(partition) && partition->copies == 1 && sharding->kind == STATE_IN_ARRAYS;
+    return partition_is_sharded(partition) && partition->copies == 1 && sharding->kind == STATE_IN_ARRAYS &&
+           !partition->cuts_parameters;
 }
 
 bool partition_keeps_weights_apart(const struct partition *partition, bool is_mirror)
@@ -203,8 +207,31 @@ bool partition_keeps_weights_apart(const struct partition *partition, bool is_mi
     const struct sharding *sharding = partition->sharding;
     if (sharding->kind == STATE_IN_BLOCKS)
         return false;
-    return sharding->precision != TROUPE_FLOAT32 || is_mirror ||
+    return sharding->precision != TROUPE_FLOAT32 || is_mirror || partition->cuts_parameters ||
            (!sharding->is_on_host && partition_is_sharded(partition));
+}
+
+struct block_sizes partition_block_sizes(const struct partition *partition)
+{
+    const struct layout *layout = &partition->layout;
+    struct block_sizes sizes = {0};
+    for (const struct bucket *bucket = layout->buckets; bucket < layout->buckets + layout->bucket_count;
+         bucket++) {
+        bool is_block = layout->tensors.entries[bucket->tensors.first].begins_block;
+        size_t *most = is_block ? &sizes.largest : &sizes.before_first;
+        *most = size_max(*most, bucket->share * layout->world_size);
+        sizes.count += is_block;
+    }
+    return sizes;
+}
+
+/* The elements of the parameters that passes read. */
+static size_t count_gathered(const struct partition *partition, bool shares_parameters)
+{
+    if (!partition->cuts_parameters)
+        return shares_parameters ? partition->layout.shard_length : partition->layout.length;
+    struct block_sizes blocks = partition_block_sizes(partition);
+    return blocks.before_first + size_min(2, blocks.count) * blocks.largest;
 }
 
 struct memory_use partition_memory(const struct partition *partition, size_t rank, bool shares_parameters)
@@ -226,8 +253,7 @@ struct memory_use partition_memory(const struct partition *partition, size_t ran
     size_t summed =
         partition->slots > 0 && !partition->reduces_to_all ? layout->shard_length : layout->length;
     return (struct memory_use){
-        .parameters =
-            size * ((has_masters ? 0 : apart) + (shares_parameters ? layout->shard_length : layout->length)),
+        .parameters = size * ((has_masters ? 0 : apart) + count_gathered(partition, shares_parameters)),
         .gradients = sizeof(float) * (mirrored + summed + (partition->slots + sharding->is_exact) * bucket) +
                      size * partition->comm_buffers * bucket,
         .optimizer = sizeof(float) * held * (sharding->moments + has_masters),

@@ -53,6 +53,13 @@ static inline bool sharding_has_array(const struct sharding *sharding, size_t ar
     return array < STATE_FIRST_MOMENT + sharding->moments || array >= STATE_FIRST_EXTRA;
 }
 
+/* At stage 3, only a tensor's holders have its parameter, which is the first array of its block. The client
+ * then gathers parameters and sums gradients itself, and tensor_entry.data serves only to start the job. */
+static inline bool sharding_has_parameters_in_blocks(const struct sharding *sharding)
+{
+    return sharding->kind == STATE_IN_BLOCKS && sharding->zero_stage == 3;
+}
+
 /* In checkpoints. */
 const char *sharding_array_name(const struct sharding *sharding, size_t array);
 
@@ -70,6 +77,10 @@ struct partition {
     size_t *holders;          /* [shard_count][copies], the owner first */
     size_t shard_length;      /* of the longest, in floats */
     size_t *owners, *offsets; /* with STATE_IN_BLOCKS, by tensor: its rank, and its place in that shard */
+
+    /* At stage 3 with STATE_IN_ARRAYS: a worker has only the parameters of the shards that it holds, and
+     * gathers the rest for each pass. */
+    bool cuts_parameters;
 
     /* How gradients are summed: see gradients.h. */
     bool reduces_to_all; /* every worker gets the whole sum */
@@ -131,8 +142,15 @@ size_t partition_offset(const struct partition *partition, size_t shard, size_t 
 bool partition_may_share_parameters(const struct partition *partition);
 
 /* Whether a shard's weights have an array of their own, and are not simply its part of the parameters. Master
- * weights do. So do any that an aborted gather may spoil: a mirror's, and on a GPU an owner's too. */
+ * weights do, and those of stage 3. So do any that an aborted gather may spoil: a mirror's, and on a GPU an
+ * owner's too. */
 bool partition_keeps_weights_apart(const struct partition *partition, bool is_mirror);
+
+/* With `cuts_parameters`: the elements in the largest block, and in what comes before the first. */
+struct block_sizes {
+    size_t count, largest, before_first;
+};
+struct block_sizes partition_block_sizes(const struct partition *partition);
 
 /* It leaves `activations` at 0, and cannot count blocks. With `shares_parameters`, each worker is charged its
  * part of the one copy. */

@@ -11,7 +11,7 @@ enum status shard_store_allocate_parameters(struct shard_store *store, struct co
     const struct partition *partition = store->partition;
     size_t bytes = partition->layout.length * type_size(partition->sharding->precision);
     store->arena.device = store->device;
-    if (partition->sharding->kind == STATE_IN_BLOCKS)
+    if (partition->sharding->kind == STATE_IN_BLOCKS || partition->cuts_parameters)
         return STATUS_OK;
     if (!partition_is_sharded(partition) || !partition->sharding->is_on_host)
         return device_arena_allocate(&store->arena, bytes, &store->parameters, err);
@@ -117,6 +117,14 @@ enum status shard_store_read(const struct shard_store *store, size_t tensor, str
     return status;
 }
 
+float shard_store_rounded(const struct shard_store *store, float weight)
+{
+    uint32_t type = store->partition->sharding->precision;
+    return type == TROUPE_BFLOAT16  ? float_from_bfloat(bfloat_from_float(weight))
+           : type == TROUPE_FLOAT16 ? float_from_half(half_from_float(weight))
+                                    : weight;
+}
+
 const struct shard *shard_store_find(const struct shard_store *store, size_t index)
 {
     const struct shard *shard = store->shards;
@@ -144,17 +152,15 @@ const float *shard_store_gradient(const struct shard_store *store, const struct 
 
 /* A value that was read from a 16-bit parameter and written back would otherwise round its master weight, and
  * lose every update that is too small to show yet. */
-static enum status write_masters(struct device *device, uint32_t type, float *masters, const float *values,
+static enum status write_masters(const struct shard_store *store, float *masters, const float *values,
                                  size_t count, struct error *err)
 {
+    struct device *device = store->device;
     float *merged = memory_new(count, sizeof *merged);
     enum status status = device->ops->download(device, merged, masters, count * sizeof *merged, err);
-    for (size_t i = 0; i < count; i++) {
-        float shown = type == TROUPE_BFLOAT16 ? float_from_bfloat(bfloat_from_float(merged[i]))
-                                              : float_from_half(half_from_float(merged[i]));
-        if (values[i] != shown)
+    for (size_t i = 0; i < count; i++)
+        if (values[i] != shard_store_rounded(store, merged[i]))
             merged[i] = values[i];
-    }
     if (status == STATUS_OK)
         device_upload(device, masters, merged, count * sizeof *merged);
     free(merged);
@@ -174,7 +180,7 @@ enum status shard_store_write(const struct shard_store *store, size_t tensor, co
         if (type == TROUPE_FLOAT32)
             device_upload(store->device, weights, values + part.first, part.count * sizeof *values);
         else
-            status = write_masters(store->device, type, weights, values + part.first, part.count, err);
+            status = write_masters(store, weights, values + part.first, part.count, err);
     }
     return status;
 }

@@ -22,7 +22,7 @@ struct shard_store {
     struct device *device;
 
     struct device_arena arena;
-    void *parameters; /* flat, in the job's precision; NULL if they are the client's memory */
+    void *parameters; /* flat, in the job's precision; NULL if they are cut, or the client's memory */
     struct shard *shards;
     size_t shard_count;
 };
@@ -43,12 +43,15 @@ enum status shard_store_park(struct shard_store *store, struct error *err);
 /* Leaves it empty. */
 void shard_store_free(struct shard_store *store);
 
-/* Where an element of a parameter lies, as passes see it. */
+/* Where an element of a parameter lies, as passes see it. Not if the parameters are cut. */
 void *shard_store_parameter(const struct shard_store *store, size_t tensor, size_t element);
 
 /* Downloads part of such a parameter. */
 enum status shard_store_read(const struct shard_store *store, size_t tensor, struct range elements,
                              float *out, struct error *err);
+
+/* What a master weight is as a parameter. */
+float shard_store_rounded(const struct shard_store *store, float weight);
 
 /* The rest is for shards that this worker holds. */
 

@@ -13,6 +13,8 @@ struct tensor_entry {
     void *data;
     size_t bytes;
     bool is_frozen; /* at the start. It has no room for a gradient unless sharding.trains_frozen is set. */
+
+    bool begins_block; /* of the model: see gathered_blocks.h. It lasts until the next such tensor. */
 };
 
 struct tensor_table {

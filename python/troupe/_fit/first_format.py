@@ -246,7 +246,7 @@ class Migration:
         progress = Progress(step, epoch, self._state["epoch_losses"])
         loop.iteration.hooks.load((progress, states), is_last_time=True)
         for name, contents in self._plan.earlier.saved_weights.items() if loop.is_main else ():
-            _engine.send_file(name, contents, False, True)
+            _engine.send_weights(name, contents, 0, True)
         return start
 
     @property

@@ -5,10 +5,8 @@ from typing import Any
 
 import torch
 
-from .. import _engine
 from .._loop.shutdown import Shutdown
-from .._loop.transfers import CPU
-from .._loop.weights import weights_file_of
+from .._loop.weights import send_weights
 from ..callback import overrides
 from .loaders import Loaders
 from .plan import Plan
@@ -31,7 +29,7 @@ def split_state(module: torch.nn.Module) -> tuple[dict[str, torch.Tensor], dict[
         if name.endswith("_extra_state") or not torch.is_tensor(value) or value.layout != torch.strided:
             others[name] = value
         elif id(value) not in seen:
-            tensors[name] = value.detach().to(CPU, copy=True, memory_format=torch.contiguous_format)
+            tensors[name] = value
         seen.add(id(value))
     return tensors, others
 
@@ -53,7 +51,7 @@ def run_on_worker(plan: Plan, shutdown: Shutdown) -> Result | None:
         return None
 
     tensors, others = split_state(plan.task.module)
-    _engine.send_model(weights_file_of(tensors))
+    send_weights(None, tensors, loop.state.placement.read)
     states = {
         index: each.state_dict()
         for index, each in enumerate(plan.callbacks)

@@ -105,7 +105,7 @@ def keep_gradients_whole(job: Keys, owners: list[Any]) -> None:
     hooks = ("on_after_backward", "on_before_optimizer_step")
     has_hook = any(overrides(each, hook) for each in owners for hook in hooks)
     are_read = has_hook or look_up(job, "trainer.precision") == "fp16"
-    if are_read and look_up(job, "trainer.zero_stage") == 2:
+    if are_read and look_up(job, "trainer.zero_stage") in (2, 3):
         say_once("a hook or fp16 reads the gradients, so every worker holds them all, as at zero_stage 1")
         job["trainer"]["zero_stage"] = 1
 

@@ -64,7 +64,7 @@ class Evaluation:
         loop = self._loop
         mapping = PerBatch(lambda given: self._compute(given, prepare, step), loader, loop.state, loop.group)
         if has_peers := loop.has_peers(OPERATION):
-            loop.parts.replicas.require(loop.parts.replicas.are_alike("an evaluation"))
+            loop.parts.replicas.check("an evaluation")
 
         def result_at(window: Window, results: list[Result], index: int) -> Result:
             first, items, later = window

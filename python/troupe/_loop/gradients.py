@@ -16,10 +16,8 @@ from .. import _engine
 from ..errors import Refused
 from . import partitioned, transfers
 from .group import Group
-from .memory import view_of
 from .models import Parameters
-
-ALIGNMENT = 16  # bytes, which CUDA's vector loads need. The engine's small tensors may have only 4.
+from .sums import Sums
 
 
 class Unfinished(torch.Tensor):
@@ -44,16 +42,14 @@ class Unfinished(torch.Tensor):
 
 
 class Gradients:
-    def __init__(self, parameters: Parameters, group: Group, zero_stage: int) -> None:
+    def __init__(self, parameters: Parameters, group: Group, sums: Sums, zero_stage: int) -> None:
         self._parameters, self._tensors, self._group = parameters, parameters.tensors, group
-        self.are_partitioned = zero_stage >= 2
+        self.sums, self._zero_stage, self.are_partitioned = sums, zero_stage, zero_stage >= 2
         self._hooks: dict[int, Any] = {}  # on every tensor that has required a gradient
-        self._views: dict[tuple[int, int], torch.Tensor] = {}  # by tensor and address
-        self._generation = 0
         self._unfinished = functools.cache(lambda index: Unfinished(self._tensors[index]))
 
-        # A tensor can leave once it has had as many gradients as in any earlier pass. Stage 2 must not keep
-        # them all even in its first, and so starts by expecting one.
+        # A tensor can leave once it has had as many gradients as in any earlier pass. Later stages must not
+        # keep them all even in their first, and so start by expecting one.
         self._expected = [int(self.are_partitioned)] * len(self._tensors)
         self.may_overlap = True  # never once the passes have made collectives, whose order it would disturb
         self.trains_frozen = False  # the engine has room for the gradients of tensors that began frozen
@@ -81,9 +77,7 @@ class Gradients:
 
     def begin_attempt(self) -> None:
         """At a boundary."""
-        if self._generation != self._group.generation:
-            self._generation = self._group.generation
-            self._views.clear()
+        self.sums.begin_attempt()
         self._hook_trained()
 
         self.trains_frozen |= self.wants_frozen()
@@ -112,7 +106,7 @@ class Gradients:
 
     def begin_pass(self, is_round_full: bool) -> None:
         self._arrivals, self._released = {}, set()
-        self._overlaps = self.may_overlap and is_round_full
+        self._overlaps = (self.may_overlap and is_round_full) or not self.sums.has_fixed_order
         self._has_begun_backward = self._is_torn = False
 
     def backward(self, run: Callable[[], None], weight: float) -> None:
@@ -161,6 +155,8 @@ class Gradients:
         """
         if weight and self.is_in_backward:
             self._weight = weight
+        if not self.sums.has_fixed_order:
+            return
         if self._overlaps and self._has_begun_backward:
             for index in range(len(self._tensors)):
                 self._release(index)
@@ -194,25 +190,6 @@ class Gradients:
 
     # From autograd to the engine
 
-    def _view(self, index: int, address: int) -> torch.Tensor:
-        """The engine's floats, in the order of the parameter's own memory. It lasts until a boundary.
-
-        PyTorch's elementwise kernels check alignment, but only beyond an element's own. So on a GPU, complex
-        numbers are pairs of floats.
-        """
-        view = self._views.get((index, address))
-        if view is None:
-            parameter = self._tensors[index]
-            form = self._as_stored(parameter.detach())
-            dtype = torch.complex64 if form.is_complex() else torch.float32
-            flat = view_of(address, form.numel() * dtype.itemsize, self._group.device).view(dtype)
-            view = self._views[index, address] = flat.as_strided(form.shape, form.stride())
-        return view
-
-    def _as_stored(self, tensor: torch.Tensor) -> torch.Tensor:
-        is_paired = self._group.is_on_gpu and tensor.is_complex()
-        return torch.view_as_real(tensor.resolve_conj()) if is_paired else tensor
-
     def _take(self, index: int, parameter: torch.Tensor) -> None:
         gradient = partitioned.gradient_of(parameter)
         if self._weight is None or gradient is None:
@@ -228,27 +205,14 @@ class Gradients:
         arrivals = self._arrivals[index] = self._arrivals.get(index, 0) + 1
         if index in self._released or (self._parameters.were_frozen[index] and not self.trains_frozen):
             self.has_late_gradient = True
-        elif self._weight > 0:
-            self._add(index, self._as_stored(gradient.detach()), self._weight)
+        elif self._weight > 0 and self.sums.add(index, gradient.detach(), self._weight):
+            self.used.add(index)
         if self._overlaps and arrivals == self._expected[index]:
             self._release(index)
 
-    def _add(self, index: int, gradient: torch.Tensor, weight: float) -> None:
-        address, accumulates = _engine.acquire_gradient(index)
-        if not address:
-            return
-        view = self._view(index, address)
-        if accumulates:
-            view.add_(gradient, alpha=weight)
-        elif gradient.dtype == view.dtype:
-            torch.mul(gradient, weight, out=view)
-        else:
-            view.copy_(gradient).mul_(weight)
-        self.used.add(index)
-
     def _release(self, index: int) -> None:
         self._released.add(index)
-        _engine.release_gradient(index)
+        self.sums.release(index)
 
     # From the engine to the program
 
@@ -260,7 +224,6 @@ class Gradients:
         With `may_lend`, `.grad` may be the engine's memory, which is for one update to read.
         """
         self._group.share_stream()
-        may_lend &= total_weight == 1
         for index, parameter in enumerate(self._tensors):
             if cleared[index]:
                 parameter.grad = None
@@ -269,8 +232,7 @@ class Gradients:
                     partitioned.hide(parameter, None, is_stale=True)
                 continue
 
-            address = _engine.summed_gradient(index)
-            mean = self._mean(index, address, total_weight, may_lend) if address else None
+            mean = self.sums.mean(index, total_weight, may_lend)
             if self.are_partitioned:
                 partitioned.hide(parameter, mean, is_stale=partitioned.is_hidden(parameter))
             elif parameter.grad is None:
@@ -279,16 +241,9 @@ class Gradients:
                 parameter.grad.detach().add_(mean)
         self._earlier, self._were_hidden, self.cleared = {}, set(), set()
 
-    def _mean(self, index: int, address: int, total_weight: float, may_lend: bool) -> torch.Tensor:
-        total, dtype = self._view(index, address), self._tensors[index].dtype
-        if may_lend and total.dtype == dtype and not (self._group.is_on_gpu and address % ALIGNMENT):
-            return total
-        mean = torch.div(total, total_weight)
-        return (torch.view_as_complex(mean) if dtype.is_complex and not mean.is_complex() else mean).to(dtype)
-
     def deliver_zeros(self) -> None:
         """For the code after an inner loop that a newcomer passes over, whose effects are then undone."""
-        for parameter in self._tensors:
+        for parameter in self._tensors if self._zero_stage < 3 else ():
             if parameter.requires_grad:
                 parameter.grad = torch.zeros_like(parameter)
 
@@ -303,7 +258,7 @@ class Gradients:
             parameter.grad = saved[index].to(parameter.device) if is_left else None
 
     def share_norms(self, operation: str, ours: dict[int, torch.Tensor]) -> dict[int, float]:
-        """Those of every tensor that has a gradient on any worker. At stage 2 it is an operation."""
+        """Those of every tensor that has a gradient on any worker. From stage 2 it is an operation."""
         norms = dict(zip(ours, torch.stack(list(ours.values())).tolist() if ours else (), strict=True))
         for part in self._group.all_gather(operation, pickle.dumps(norms)) if self.are_partitioned else ():
             norms |= pickle.loads(part)

@@ -46,11 +46,24 @@ class Group:
         self.moves_batches = True  # to the GPU, unless a framework's hooks must see them on the host
         self.on_new_rank: Callable[[], None] = lambda: set_logging_rank(self.rank)
 
-    def begin(self) -> None:
+        # At stage 3 each attempt begins with this: see sharded.py. If it is false, so is the attempt.
+        self.serve_reads: Callable[[], bool] = lambda: True
+        self.is_at_boundary = False  # with the others, and no vote has passed since
+        self._holders: list[list[int]] = []
+
+    def begin(self, is_newcomer: bool) -> None:
         """Once the engine has joined."""
-        self.step = _engine.step()
+        self.step, self.is_at_boundary = _engine.step(), is_newcomer
         self._follow_boundary()
         self.on_new_rank()
+
+    def holds(self, tensor: int) -> bool:
+        return not self.held or bool(self.held[tensor])
+
+    @property
+    def holders(self) -> list[list[int]]:
+        self._holders = self._holders or _engine.holders()
+        return self._holders
 
     def stream(self) -> int:
         return cuda.current_stream(self.device).cuda_stream if self.is_on_gpu else 0
@@ -64,8 +77,10 @@ class Group:
             _engine.set_stream(self.stream())
 
     def _follow(self) -> None:
-        earlier = self.rank
+        earlier, generation = self.rank, self.generation
         self.generation, self.rank, self.world_size = _engine.group()
+        if self.generation != generation:
+            self._follow_shards()
         self.view = self.rank, self.world_size
         self.has_stayed_main &= self.rank == 0
         if self.rank != earlier:
@@ -73,30 +88,43 @@ class Group:
 
     def _follow_boundary(self) -> None:
         self._follow()
-        self.held, self.local_rank = _engine.held_tensors(), _engine.local_rank()
+        self._follow_shards()
+        self.local_rank = _engine.local_rank()
+
+    def _follow_shards(self) -> None:
+        self.held, self._holders = _engine.held_tensors(), []
 
     def boundary(self, is_inside_step: bool) -> None:
         self.share_stream()
         _engine.boundary(is_inside_step)
+        self.is_at_boundary = True
         self._follow_boundary()
 
     def rest(self, is_stored: bool) -> None:
         self.share_stream()
         _engine.rest(is_stored)
+        self.is_at_boundary = False
         self._follow_boundary()
 
-    def vote(self, operation: str, values: "array[float]", is_step: bool = False) -> bool:
-        """Ends an attempt. If it passes, the values become their sums. Otherwise all must try again."""
+    def vote(self, operation: str, values: "array[float]") -> bool:
+        """An operation with no attempt of its own."""
+        return self.serve_reads() and self.end_attempt(operation, values)
+
+    def end_attempt(self, operation: str, values: "array[float]", is_step: bool = False) -> bool:
+        """Votes. If that passes, the values become their sums. Otherwise all must try again."""
         self.share_stream()
         has_passed = _engine.vote(operation, values, is_step)
+        self.is_at_boundary &= not has_passed
         self._follow()
         return has_passed
 
     def all_gather(self, operation: str, ours: bytes) -> list[bytearray]:
         """By rank. It may hold the part of a worker that has been lost since it gave that."""
         while True:
+            if not self.serve_reads():
+                continue
             parts, rank = _engine.all_gather(operation, ours), self.rank
-            if self.vote(operation, array("d")):
+            if self.end_attempt(operation, array("d")):
                 self.view = rank, len(parts)
                 return parts
 
@@ -120,7 +148,7 @@ class Group:
         self.agrees("optimizer.step()", 0)
         while True:
             _engine.gather_parameters()
-            if self.vote("optimizer.step()", array("d")):
+            if self.end_attempt("optimizer.step()", array("d")):
                 return
 
     @contextmanager

@@ -144,7 +144,7 @@ class Iteration:
 
     def _rest(self, is_stored: bool) -> None:
         self.hooks.catch_up_with_program()
-        self._state.parameters.locate()
+        self._state.placement.before_boundary()
         self._group.rest(is_stored)
         self._state.end_engine_call()
 
@@ -217,7 +217,7 @@ class Iteration:
         self._position.place = "end"
         self._record.forget("epoch", "step")
         self._rest(is_stored=True)
-        self._parts.replicas.require(self._parts.replicas.are_alike("the end of its training loop"))
+        self._parts.replicas.check("the end of its training loop")
         self._parts.metrics.publish()
         _engine.catch_sigterm(False)
         self._group.has_stayed_main = self._group.rank == 0

@@ -94,12 +94,12 @@ class Keep:
             captured[key] = self._capture(each)
         return captured
 
-    def set_state(self, saved: Any, in_use: Iterable[Any], is_last_chance: bool) -> None:
-        """`in_use` are arrays that no entry may be written into, though it may begin as an alias of one.
+    def set_state(self, saved: Any, in_use: set[int | None], is_last_chance: bool) -> None:
+        """`in_use` has the addresses of arrays that no entry may be written into, though it may be an alias.
 
         An object that the program has not made yet is passed over, unless this `is_last_chance`.
         """
-        self._written = {address_of(each) for each in in_use}
+        self._written = set(in_use)
         self._is_last_chance = is_last_chance
         added = {
             key: each for key, each in items_of(self.root) if isinstance(saved, dict) and key not in saved

@@ -28,7 +28,7 @@ STDERR = 2  # and not sys.stderr, which a program may replace
 SECTIONS = ("backend", "callbacks", "checkpoint", "recovery")
 TRAINER_KEYS = (
     *("clip_grad_norm", "clip_grad_value", "exact", "log_every", "max_epochs", "max_steps"),
-    *("seed", "trace", "zero_stage"),
+    *("max_shard_size", "seed", "trace", "zero_stage"),
 )
 COUNTERPARTS = {
     "accumulate_grad_batches": "batches_per_step",

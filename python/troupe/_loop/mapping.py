@@ -1,6 +1,7 @@
 """loop.map: shares a loader's batches among the workers, and gives each of them every result."""
 
 import pickle
+from array import array
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
@@ -78,15 +79,23 @@ class Map:
         group, done = self._group, dict[int, bytearray]()
         buffers = self._packed_buffers()
         while missing := [index for index in range(len(items)) if index not in done]:
+            if self._is_shared:
+                self._state.placement.end_reads(OPERATION)
             share = slice(group.rank, None, group.world_size) if self._is_shared else slice(None)
             mine, both = missing[share], [*items, *later]
             requests = [
                 Request(key_of(self._key, first + index, 0), both[index])
                 for index in [*mine, *range(len(items), len(both))[share]]
             ]
-            for index, loaded in zip(mine, self._batches.load(requests, len(mine)), strict=True):
-                done[index] = self._apply(loaded, first + index)
+            ours = (
+                self._apply(loaded, first + index)
+                for index, loaded in zip(mine, self._batches.load(requests, len(mine)), strict=True)
+            )
+            results = self._attempt(ours)
+            if results is None:
+                continue
 
+            done |= zip(mine, results, strict=True)
             if self._is_shared:
                 for part in group.all_gather(OPERATION, pickle.dumps({index: done[index] for index in mine})):
                     done |= pickle.loads(part)
@@ -97,6 +106,16 @@ class Map:
                 "and each worker has seen only its own batches; call model.eval() first"
             )
         return [done[index] for index in range(len(items))]
+
+    def _attempt(self, results: Iterator[bytearray]) -> list[bytearray] | None:
+        """Computes them. At stage 3 that needs the other workers, so a failure voids it."""
+        state = self._state
+        if not (self._is_shared and state.placement.is_sharded):
+            return list(results)
+        with state.gathering.attempt():
+            computed = list(results)
+            state.gathering.serve()
+        return computed if self._group.end_attempt(OPERATION, array("d")) else None
 
     def _packed_buffers(self) -> bytes:
         return serialization.dumps(self._state.modules.buffers()) if self._group.most > 1 else b""

@@ -68,8 +68,7 @@ def heads_of(value: Any) -> Any:
 
 
 def checksums(tensors: list[torch.Tensor]) -> torch.Tensor:
-    """Of every bit of dense tensors on one device, without moving them."""
-    words = [
-        bytes_of(each).view(torch.int32 if each.element_size() >= 4 else torch.uint8) for each in tensors
-    ]
+    """Of every bit of tensors on one device, without moving them."""
+    dense = (each if is_dense(each) else each.contiguous() for each in tensors)
+    words = [bytes_of(each).view(torch.int32 if each.element_size() >= 4 else torch.uint8) for each in dense]
     return torch.stack([each.sum(dtype=each.dtype).int() for each in words])

@@ -11,7 +11,8 @@ from torch.nn.parallel import DistributedDataParallel
 from .. import _engine
 from ..errors import Refused
 from . import transfers
-from .memory import checksums, is_dense
+from .memory import is_dense
+from .partitioned import as_it_lies
 
 LARGE = 1 << 16  # elements
 
@@ -32,6 +33,11 @@ def form_of(parameter: torch.Tensor) -> str:
     """What must be the same wherever its bytes go."""
     order = "" if parameter.is_contiguous() else f" with the strides {list(parameter.stride())}"
     return f"{str(parameter.dtype).removeprefix('torch.')} {list(parameter.shape)}{order}"
+
+
+def layout_of(parameter: torch.Tensor) -> tuple[Any, ...]:
+    """Quicker to compare than its form."""
+    return parameter.device, parameter.dtype, parameter.shape, parameter.stride()
 
 
 def is_shareable(name: str, parameter: torch.Tensor, device: torch.device) -> bool:
@@ -68,13 +74,14 @@ class Parameters:
         self.were_frozen = [not each.requires_grad for each in self.tensors]
         if all(self.were_frozen):
             raise Refused("no parameter requires a gradient, so there is nothing to train")
-        self._forms = [(form_of(each), each.device) for each in self.tensors]
+        self._forms = [(layout_of(each), form_of(each)) for each in self.tensors]
         self._addresses = [each.data_ptr() for each in self.tensors]
 
     def table(self) -> list[tuple[str, int, int, int, bool]]:
+        rows = zip(self.names, self.tensors, self._addresses, self.were_frozen, strict=True)
         return [
-            (name, each.numel() * (2 if each.is_complex() else 1), each.data_ptr(), each.nbytes, is_frozen)
-            for name, each, is_frozen in zip(self.names, self.tensors, self.were_frozen, strict=True)
+            (name, each.numel() * (2 if each.is_complex() else 1), address, each.nbytes, is_frozen)
+            for name, each, address, is_frozen in rows
         ]
 
     def fingerprint(self) -> dict[str, str]:
@@ -88,19 +95,22 @@ class Parameters:
     def locate(self) -> None:
         """Before the engine uses them: `parameter.data = ...` gives one other memory."""
         addresses = [each.data_ptr() for each in self.tensors]
-        if addresses == self._addresses:
-            return
-        for name, each, (form, device) in zip(self.names, self.tensors, self._forms, strict=True):
-            if (form_of(each), each.device) != (form, device):
+        if addresses != self._addresses:
+            self.check_forms()
+            _engine.locate(addresses)
+            self._addresses = addresses
+
+    def check_forms(self) -> None:
+        with as_it_lies():
+            found = [layout_of(each) for each in self.tensors]
+        for name, each, now, (earlier, form) in zip(
+            self.names, self.tensors, found, self._forms, strict=True
+        ):
+            if now != earlier and (form_of(each), each.device) != (form, earlier[0]):
                 raise Refused(
-                    f"{name} was {form} on {device}, and is now {form_of(each)} on {each.device}; "
+                    f"{name} was {form} on {earlier[0]}, and is now {form_of(each)} on {each.device}; "
                     "convert the model before you make the Loop, or after loop.close()"
                 )
-        _engine.locate(addresses)
-        self._addresses = addresses
-
-    def checksums(self) -> torch.Tensor:
-        return checksums([each if is_dense(each) else each.contiguous() for each in self.tensors])
 
 
 def has_extra_state(module: nn.Module) -> bool:

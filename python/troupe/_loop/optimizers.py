@@ -19,6 +19,7 @@ from .group import Group
 from .held_state import HeldState, refuse
 from .keep import merge
 from .models import Parameters
+from .placement import Placement
 from .separable import is_separable, is_standard, own_attributes
 
 Block = dict[int, dict[str, Any]]  # one tensor's state, by optimizer
@@ -56,7 +57,10 @@ def find_inseparable(optimizers: Sequence[Optimizer]) -> Optimizer | None:
 
 
 class Optimizers:
-    def __init__(self, optimizers: Sequence[Optimizer], parameters: Parameters, group: Group) -> None:
+    def __init__(
+        self, optimizers: Sequence[Optimizer], parameters: Parameters, placement: Placement, group: Group
+    ) -> None:
+        self._placement = placement
         self.all, self._parameters, self._group = optimizers, parameters, group
         self._standard = {index: each for index, each in enumerate(optimizers) if is_standard(each)}
         self._hooks: list[Any] = []
@@ -126,7 +130,7 @@ class Optimizers:
     @contextmanager
     def _stepping(self, optimizer: Optimizer) -> Iterator[None]:
         held, indices, tensors = self._group.held, self._parameters.indices, parameters_of(optimizer)
-        with partitioned.revealed(tensors):
+        with self._placement.updating("optimizer.step()"), partitioned.revealed(tensors):
             elsewhere = (
                 [each for each in tensors if each in indices and not held[indices[each]]] if held else []
             )
@@ -137,12 +141,8 @@ class Optimizers:
             for parameter, gradient in zip(elsewhere, gradients, strict=True):
                 parameter.grad = gradient
                 optimizer.state.pop(parameter, None)  # load_state_dict gives every worker all of it
-
-        if held:
-            if not isinstance(optimizer.state, HeldState):
+            if held and not isinstance(optimizer.state, HeldState):
                 optimizer.state = HeldState(optimizer.state, self._is_elsewhere)
-            self._parameters.locate()
-            self._group.gather_parameters()
 
     # Their state
 

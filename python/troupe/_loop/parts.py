@@ -10,19 +10,27 @@ from torch import nn
 from .. import _engine
 from ..callback import split_callbacks
 from ..errors import Refused
+from ..notices import say_once
+from .blocks import check_blocks, find_blocks
+from .gathering import BlockGathering, Gathering
 from .gradients import Gradients
 from .group import Group
+from .holder_sums import HolderSums
+from .initializing import Initialize, Initializer
 from .keep import Keep
 from .launch import Launch
 from .metrics import Metrics
 from .models import Modules, Parameters
 from .optimizers import Optimizers, check_optimizer, find_inseparable, parameters_of
 from .passes import Passes
+from .placement import Placement
 from .reader import Reader
 from .replicas import Replicas
 from .seeds import Seeds
+from .sharded import ShardedPlacement
 from .source import Source, digest_of_tensors
 from .state import State
+from .sums import Sums
 from .tensor_states import TensorStates
 from .transfers import CPU, synchronize
 
@@ -49,6 +57,8 @@ class Arguments:
         self.batches_per_step: int | None = batches_per_step
         self.keep = Keep(keep, [*self.models, *self.optimizers])
         self.callbacks, self.plugins = split_callbacks(callbacks)
+        self.blocks: Any = None
+        self.initialize: Initialize | None = None
         self.replays_schedules = False  # see resuming.py
         self.stage = "fit"  # for their `setup` and `teardown`
         self.worker_class: Any = None  # troupe.Trainer gives them more than a Loop does
@@ -77,14 +87,12 @@ def check_count(name: str, value: Any, least: int) -> None:
 
 
 def choose_stage(wanted: int, optimizers: Sequence[torch.optim.Optimizer], most_workers: int) -> int:
-    if wanted > 2:
-        raise Refused(f"trainer.zero_stage: a Loop has the stages 0, 1 and 2, and not {wanted}")
     if wanted == 0 or most_workers == 1 or not (inseparable := find_inseparable(optimizers)):
         return wanted
 
     why = f"{type(inseparable).__name__} may update a tensor from the others' gradients or state"
-    if wanted == 2:
-        raise Refused(f"{why}, which no worker has at trainer.zero_stage 2; use stage 0")
+    if wanted >= 2:
+        raise Refused(f"{why}, which no worker has at trainer.zero_stage {wanted}; use stage 0")
     print(
         f"troupe: {why}, so every worker holds all of its state, as at trainer.zero_stage 0", file=sys.stderr
     )
@@ -95,22 +103,26 @@ class Parts:
     def __init__(self, given: Arguments, launch: Launch, default_batches: int | None = None) -> None:
         self.given, self.launch = given, launch
         device = launch.device
-        if device != CPU:
-            given.move_to(device)
-
         self.group = group = Group(device, *launch.workers())
         self.zero_stage = choose_stage(launch.setting("trainer.zero_stage"), given.optimizers, group.most)
-        parameters = Parameters(given.models, parameters_of(*given.optimizers), device)
-        optimizers = Optimizers(given.optimizers, parameters, group)
+        if not self.may_be_partitioned():  # every worker will always hold every parameter
+            self.zero_stage = min(self.zero_stage, 2)
+
         seeds = Seeds(launch.setting("trainer.seed", 0))
+        initializer = self._make_model(seeds)
+        parameters = Parameters(given.models, parameters_of(*given.optimizers), device)
+        placement, gathering, sums = self._place(parameters, initializer)
+        optimizers = Optimizers(given.optimizers, parameters, placement, group)
         self.metrics = Metrics(group)
         self.state = State(
             device,
             parameters,
+            placement,
+            gathering,
             Modules(given.models),
             optimizers,
-            TensorStates(parameters, group),
-            Gradients(parameters, group, self.zero_stage),
+            TensorStates(parameters, placement, group),
+            Gradients(parameters, group, sums, self.zero_stage),
             given.keep,
             self.metrics,
             seeds,
@@ -119,8 +131,35 @@ class Parts:
             allows_other_data=launch.setting("checkpoint.resume_on_other_data", False),
             replays_schedules=given.replays_schedules,
         )
-        self.replicas = Replicas(parameters, optimizers, group)
+        self.replicas = Replicas(placement, optimizers, group)
         self.passes = Passes(self.state, group, self.metrics, self.replicas)
+
+    def _make_model(self, seeds: Seeds) -> Initializer:
+        given, device = self.given, self.launch.device
+        initializer = Initializer(given.models, given.initialize, seeds, device)
+        if initializer.has_made_any and any(each.state for each in given.optimizers):
+            raise Refused(
+                "the optimizer has made its state on the meta device; use one that waits for its step"
+            )
+        initializer.make_buffers()
+        if self.zero_stage < 3:
+            initializer.make_held(lambda _: True)
+        if device != CPU:
+            given.move_to(device)
+        return initializer
+
+    def _place(self, parameters: Parameters, initializer: Initializer) -> tuple[Placement, Gathering, Sums]:
+        models, group = self.given.models, self.group
+        is_block = check_blocks(self.given.blocks, models)
+        if self.zero_stage < 3:
+            return Placement(parameters, group), Gathering(), Sums(parameters, group)
+
+        placement = ShardedPlacement(parameters, group, initializer)
+        sums = HolderSums(parameters, group, self.launch.setting("trainer.exact", False))
+        blocks = find_blocks(models, is_block, parameters)
+        if not blocks:
+            say_once("the model has no blocks, so a pass gathers all of it at once; name some with blocks=")
+        return placement, BlockGathering(blocks, placement, sums, group), sums
 
     def may_be_partitioned(self) -> bool:
         """Whether any group that this job can have leaves a worker without some of the optimizer's state."""
@@ -142,4 +181,4 @@ class Parts:
         table, gpu = state.parameters.table(), self.launch.gpu
         _engine.join(state, table, stored, transient, self.zero_stage, gpu, self.group.stream())
         state.end_engine_call()
-        self.group.begin()
+        self.group.begin(is_newcomer=bool(state.received and state.received.origin == "survivor"))

@@ -20,7 +20,7 @@ from .batches import Batches, Request, copy_batch
 from .group import Group, ballot_of, is_unanimous
 from .metrics import Metrics
 from .models import Buffers
-from .replicas import Replicas
+from .replicas import Replicas, require_alike
 from .seeds import Use, generators_kept
 from .source import Counted
 from .state import State
@@ -123,7 +123,7 @@ class Passes:
         self.outcome = None
         while self.outcome is None:
             self.require_generation(options.generation)
-            state.parameters.locate()
+            state.placement.before_boundary()
             group.boundary(is_inside_step=bool(state.position.losses or state.position.accumulated))
             state.end_engine_call()
             self.require_generation(options.generation)
@@ -184,18 +184,20 @@ class Passes:
         passes: dict[int, Pass] = {}
         self.own_samples, self.last_batch, self.last_outputs = 0, None, None
         state.gradients.begin_attempt()
+        sums = state.gradients.sums
 
-        for number in range(rounds):
-            index = number * group.world_size + group.rank
-            self.round_size = min(group.world_size, count - number * group.world_size)
-            _engine.begin_round(number, rounds)
-            if index < count and not _engine.has_failed_attempt():
-                passes[index] = yield from self._pass(next(batches), index, is_only_batch=count == 1)
-                if before:
-                    after |= state.modules.undo_changes(before, is_kept=index == 0)
-            self._stand_in_for_collectives()
-            group.share_stream()
-            _engine.end_round(number + 1 == rounds)
+        with state.gathering.attempt():
+            for number in range(rounds):
+                index = number * group.world_size + group.rank
+                self.round_size = min(group.world_size, count - number * group.world_size)
+                sums.begin_round(number, rounds)
+                if index < count and not _engine.has_failed_attempt():
+                    passes[index] = yield from self._pass(next(batches), index, is_only_batch=count == 1)
+                    if before:
+                        after |= state.modules.undo_changes(before, is_kept=index == 0)
+                sums.end_pass()
+                self._stand_in_for_collectives()
+                sums.end_round(number + 1 == rounds)
 
         is_shared = group.world_size > 1 and bool(before or options.gathers_results)
         results = {index: each.result for index, each in passes.items()} if options.gathers_results else {}
@@ -269,7 +271,11 @@ class Passes:
             loss, factor = loss * (factor / shared), factor and shared
         if factor or loss.requires_grad:  # even for nothing, since its graph may hold a collective
             _engine.enter_phase("backward")
-            self._state.gradients.backward(lambda: run(loss), factor)
+            try:
+                self._state.gradients.backward(lambda: run(loss), factor)
+            except RuntimeError as problem:
+                self._state.gathering.explain(problem)
+                raise
             _engine.enter_phase("forward")
 
     # Collectives inside a pass
@@ -285,6 +291,7 @@ class Passes:
         current, gradients = self.current, self._state.gradients
         assert current
         gradients.before_collective(current.round_weight)
+        self._state.gathering.serve()
         label = f"{name}\n".encode()
         labelled = label + ours + SAMPLES.pack(current.samples or 1)
         parts = _engine.all_gather("a collective inside a pass", labelled)[: self.round_size]
@@ -300,9 +307,10 @@ class Passes:
 
     def _stand_in_for_collectives(self) -> None:
         """A worker with no batch gives nothing to each that the others make, until none of them makes any."""
+        self._state.gathering.serve()
         if self.round_size < self._group.world_size and self._group.least == self._group.most:
             while any(_engine.all_gather("a collective inside a pass", b"")):
-                pass
+                self._state.gathering.serve()
 
     # The vote
 
@@ -328,14 +336,14 @@ class Passes:
             for index in indices:
                 ballot[name][index] = 1
 
-        has_passed = self._group.vote("a step", ballot.values, is_step=True)
+        has_passed = self._group.end_attempt("a step", ballot.values, is_step=True)
         state.end_engine_call()
         if not has_passed:
             return None
         if not is_unanimous(*ballot["data"]):
             self._fail_unless_in_majority(attempt.data)
             return None
-        self._replicas.require(is_unanimous(*ballot["replicas"]))
+        require_alike(is_unanimous(*ballot["replicas"]))
 
         flags = dict(zip(FLAGS, map(bool, ballot["flags"]), strict=True))
         gradients.may_overlap = not flags["has_collectives"]

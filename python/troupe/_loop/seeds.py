@@ -25,6 +25,7 @@ class Use(IntEnum):
     AFTER_MAP = 9
     READING = 10
     HOOKS = 11
+    INITIALIZING = 12
 
 
 def key_of(*numbers: int) -> int:

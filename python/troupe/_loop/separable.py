@@ -30,7 +30,8 @@ def own_attributes(optimizer: Optimizer) -> dict[str, Any]:
 
 
 def shrink(tensor: torch.Tensor) -> torch.Tensor:
-    return tensor.detach()[tuple(slice(SIDE) for _ in tensor.shape)].clone()
+    corner = tensor.detach()[tuple(slice(SIDE) for _ in tensor.shape)]
+    return torch.ones_like(corner, device="cpu") if corner.is_meta else corner.clone()
 
 
 def tiny_copy(optimizer: Optimizer) -> tuple[Optimizer, list[torch.Tensor]]:

@@ -48,6 +48,7 @@ class Shutdown:
         self.cleanups.callback(launch.close)
         self.end: Callable[[BaseException | None], None] = lambda _: None  # after those, or in their place
         self.describe = with_places
+        self.is_exiting = False
         self._pid, self._earlier_exception = os.getpid(), uncaught_exception()
         Shutdown.current = self
         atexit.register(self._at_exit)
@@ -88,7 +89,7 @@ class Shutdown:
 
     def _at_exit(self) -> None:
         """An exception here would not change the exit status, so this exits by itself."""
-        problem = uncaught_exception()
+        problem, self.is_exiting = uncaught_exception(), True
         try:
             self.run(None if problem is self._earlier_exception else problem)
         except BaseException as late:

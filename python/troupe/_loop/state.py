@@ -15,14 +15,17 @@ import torch
 
 from ..errors import Refused
 from . import cuda, resuming, serialization
+from .gathering import Gathering
 from .gradients import Gradients
 from .hooks import Hooks
-from .keep import Keep
+from .keep import Keep, address_of
 from .keep_history import KeepHistory
-from .memory import bytes_of, view_of
+from .memory import view_of
 from .metrics import Metrics
 from .models import Modules, Parameters
 from .optimizers import Optimizers
+from .partitioned import as_it_lies
+from .placement import Placement
 from .position import Position, Record
 from .reader import Reader
 from .seeds import Seeds
@@ -51,7 +54,6 @@ class Received:
     packed: bytearray = field(default_factory=bytearray)
     files: StateFiles = field(default_factory=StateFiles)
     blocks: dict[int, FlatBlock] = field(default_factory=dict)
-    weights: list[torch.Tensor] = field(default_factory=list)
     own_keep: bytearray | None = None  # as this program made it
 
 
@@ -59,6 +61,8 @@ class Received:
 class State:
     device: torch.device
     parameters: Parameters
+    placement: Placement
+    gathering: Gathering
     modules: Modules
     optimizers: Optimizers
     tensor_states: TensorStates
@@ -79,10 +83,18 @@ class State:
         self._lent: list[torch.Tensor] = []  # to the engine, until its call returns
         self._parked: dict[int, FlatBlock] = {}  # on the host, until a regroup has made room on the GPU
         self._first_settings: dict[str, Any] = {}
-        self._first_settings = resuming.settings_in(self._describe())
+        with self.placement.saving_state():
+            self._first_settings = resuming.settings_in(self._describe())
 
     def scan_modules(self) -> None:
         self.modules.scan([each for each in self.keep.objects() if isinstance(each, torch.nn.Module)])
+
+    def named_weights(self) -> dict[str, torch.Tensor]:
+        """With the buffers, and a tied parameter under its first name."""
+        named = (
+            dict(zip(self.parameters.names, self.parameters.tensors, strict=True)) | self.modules.buffers()
+        )
+        return {name: each for name, each in named.items() if torch.is_tensor(each)}
 
     def _describe(self) -> dict[str, Any]:
         self.scan_modules()
@@ -111,7 +123,7 @@ class State:
         if self.received and self.received.origin != "start":
             return [self.received.packed], self.received.files.new_descriptors()
         self._is_first_rank = True
-        with closing(StateFiles()) as files:
+        with closing(StateFiles()) as files, self.placement.saving_state():
             callbacks = self.hooks.save(files)
             try:
                 pieces = serialization.dump_pieces(self._describe() | {"callbacks": callbacks})
@@ -141,11 +153,15 @@ class State:
 
     def get_block(self, tensor: int) -> tuple[bytes, list["Array"]]:
         block = (self.received.blocks if self.received else self._parked).get(tensor)
-        description, arrays = block or serialization.flatten(
-            self.optimizers.block(tensor) | self.tensor_states.block(tensor)
-        )
+        description, arrays = block or self._flatten_block(tensor)
         self._lent += arrays
         return description, [(each.data_ptr(), len(each), each.is_cpu) for each in arrays]
+
+    def _flatten_block(self, tensor: int) -> FlatBlock:
+        description, arrays = serialization.flatten(
+            self.optimizers.block(tensor) | self.tensor_states.block(tensor)
+        )
+        return description, [*self.placement.arrays_of_block(tensor), *arrays]
 
     def put_block(self, tensor: int, description: bytes, arrays: Sequence["Array"]) -> None:
         views = [
@@ -165,7 +181,8 @@ class State:
         return True
 
     def _set_block(self, tensor: int, block: FlatBlock) -> None:
-        self._replace_block(tensor, serialization.unflatten(*block, self.device))
+        description, arrays = block[0], self.placement.set_block(tensor, block[1])
+        self._replace_block(tensor, serialization.unflatten(description, arrays, self.device))
 
     def _replace_block(self, tensor: int, block: dict[Any, Any]) -> None:
         self.optimizers.set_block(tensor, block)
@@ -174,6 +191,7 @@ class State:
     def drop_block(self, tensor: int) -> None:
         (self.received.blocks if self.received else self._parked).pop(tensor, None)
         self._replace_block(tensor, {})
+        self.placement.drop_block(tensor)
 
     def allocate(self, size: int) -> int:
         return cuda.allocate(size, self.device)
@@ -202,6 +220,7 @@ class State:
         """Once the engine has joined. Returns the job's position."""
         assert self.received
         if self.received.origin == "start" and self._is_first_rank:
+            self.placement.begin(is_start=True)
             return Position()
 
         state = self._unpack(self.device)
@@ -213,8 +232,7 @@ class State:
         if self.received.origin in ("checkpoint", "earlier job") and position.place == "in step":
             self.metrics.pending += state["logged"]
         self.reader.set_state(state["data"])
-        if self.received.origin != "start":
-            self.received.weights = [bytes_of(each).to(CPU, copy=True) for each in self.parameters.tensors]
+        self.placement.begin(is_start=self.received.origin == "start")
         return position
 
     def put_keep_in_place(self) -> None:
@@ -223,8 +241,10 @@ class State:
 
     def keep_weights(self, tensor: int) -> None:
         """What a parameter has now is what it gets when this worker arrives."""
-        if self.received and self.received.weights:
-            self.received.weights[tensor].copy_(bytes_of(self.parameters.tensors[tensor]))
+        self.placement.keep(tensor)
+        if self.received and (block := self.received.blocks.get(tensor)):
+            for kept, now in zip(block[1], self.placement.arrays_of_block(tensor), strict=False):
+                kept.copy_(now)
 
     def rewind_keep(self) -> None:
         """For the code between the sections that this worker passes over."""
@@ -236,9 +256,7 @@ class State:
     def arrive(self) -> None:
         assert self.received
         if self.received.origin != "start":
-            self.parameters.locate()
-            for parameter, weights in zip(self.parameters.tensors, self.received.weights, strict=True):
-                bytes_of(parameter.data).copy_(weights)
+            self.placement.arrive()
             state = self._unpack(self.device)
             self._put_in_place(state, is_last_time=True)
             self.reader.source.set_generator_states(state["data"]["generators"])
@@ -249,7 +267,11 @@ class State:
         assert self.received
         for each in self.keep.objects():  # a framework's state
             getattr(each, "note_origin", lambda _: None)(self.received.origin)
-        self.keep.set_state(saved, [*self.parameters.tensors, *self.modules.buffers().values()], is_last_time)
+        with as_it_lies():
+            in_use = {
+                address_of(each) for each in [*self.parameters.tensors, *self.modules.buffers().values()]
+            }
+        self.keep.set_state(saved, in_use, is_last_time)
 
     def _put_in_place(self, state: dict[str, Any], is_last_time: bool) -> None:
         assert self.received

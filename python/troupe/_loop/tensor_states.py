@@ -8,14 +8,16 @@ import torch
 from ..errors import Refused
 from .group import Group
 from .models import Parameters
+from .partitioned import as_it_lies
+from .placement import Placement
 
 TYPES = {torch.float32: 1, torch.bfloat16: 3, torch.float16: 4}  # as in <troupe/matrix.h>
 UNROUNDED = "#unrounded"  # ends the name of a state's copy, while a 16-bit parameter has the state
 
 
 class TensorStates:
-    def __init__(self, parameters: Parameters, group: Group) -> None:
-        self._parameters, self._group = parameters, group
+    def __init__(self, parameters: Parameters, placement: Placement, group: Group) -> None:
+        self._parameters, self._placement, self._group = parameters, placement, group
         self.declared: dict[str, bool] = {}  # by name: whether it starts as the weights
         self._blocks: dict[int, dict[str, torch.Tensor]] = {}
 
@@ -32,12 +34,12 @@ class TensorStates:
 
     def start(self) -> None:
         """All of a tensor's holders give it its states before the same update."""
-        held = self._group.held
         for index, parameter in enumerate(self._parameters.tensors if self.declared else ()):
-            if parameter.requires_grad and (not held or held[index]):
+            if parameter.requires_grad and self._group.holds(index):
                 block = self._blocks.setdefault(index, {})
                 for name in self.declared.keys() - block.keys():
-                    block[name] = self.first_values(index, name)
+                    with as_it_lies():
+                        block[name] = self.first_values(index, name)
 
     def first_values(self, tensor: int, name: str) -> torch.Tensor:
         parameter = self._parameters.tensors[tensor].detach()
@@ -54,17 +56,17 @@ class TensorStates:
 
     def swap(self, name: str, is_back: bool) -> None:
         """An operation."""
-        if not is_back:
-            self.start()
-        for index, state in list(self.held(name)):
-            weights, block = self._parameters.tensors[index].data, self._blocks[index]
-            block[name] = weights.to(torch.float32, copy=True)
-            if (unrounded := block.pop(name + UNROUNDED, None)) is not None:
-                torch.where(unrounded.to(weights.dtype) == weights, unrounded, block[name], out=block[name])
-            if not is_back and weights.dtype != state.dtype:
-                block[name + UNROUNDED] = state
-            weights.copy_(state)
+        with self._placement.updating("the swap of a tensor state"):
+            if not is_back:
+                self.start()
+            for index, state in list(self.held(name)):
+                self._swap_tensor(index, name, state, is_back)
 
-        if self._group.held:
-            self._parameters.locate()
-            self._group.gather_parameters()
+    def _swap_tensor(self, tensor: int, name: str, state: torch.Tensor, is_back: bool) -> None:
+        weights, block = self._parameters.tensors[tensor].data, self._blocks[tensor]
+        block[name] = weights.to(torch.float32, copy=True)
+        if (unrounded := block.pop(name + UNROUNDED, None)) is not None:
+            torch.where(unrounded.to(weights.dtype) == weights, unrounded, block[name], out=block[name])
+        if not is_back and weights.dtype != state.dtype:
+            block[name + UNROUNDED] = state
+        weights.copy_(state)

@@ -16,7 +16,9 @@ enum mischief {
     NO_LOSS,
     HOST_POINTER,
     NARROW_BUFFER,
-    WIDE_BUFFER
+    WIDE_BUFFER,
+    EARLIER_BLOCK,
+    KEPT_MATRIX
 };
 
 struct gated {
@@ -27,9 +29,9 @@ struct gated {
 
 static troupe_status create(void **self, troupe_options *options)
 {
-    static const char *const kinds[] = {"none",          "infinite_gradient", "wrong_shape",
-                                        "late_gradient", "no_loss",           "host_pointer",
-                                        "narrow_buffer", "wide_buffer",       NULL};
+    static const char *const kinds[] = {
+        "none",          "infinite_gradient", "wrong_shape",   "late_gradient", "no_loss", "host_pointer",
+        "narrow_buffer", "wide_buffer",       "earlier_block", "kept_matrix",   NULL};
     struct gated *gated = *self = calloc(1, sizeof *gated);
     if (!gated)
         return troupe_fail(options, "out of memory");
@@ -49,8 +51,11 @@ static troupe_status declare(void *self, troupe_blueprint *blueprint)
     struct gated *gated = self;
     troupe_declare_samples(blueprint, WIDTH, TROUPE_VALUES, WIDTH);
     gated->w = troupe_declare_parameter(blueprint, "w", shape, 2, TROUPE_NORMAL, 0.5);
+    troupe_declare_block(blueprint);
     gated->middle = troupe_declare_parameter(blueprint, "middle", shape, 1, TROUPE_CONSTANT, 0.5);
+    troupe_declare_block(blueprint);
     gated->idle = troupe_declare_parameter(blueprint, "idle", shape, 1, TROUPE_CONSTANT, 2);
+    troupe_declare_block(blueprint);
     gated->gate = troupe_declare_parameter(blueprint, "gate", shape, 1, TROUPE_CONSTANT, 1);
     gated->hidden = (gated->mischief == NARROW_BUFFER ? troupe_declare_narrow_buffer
                                                       : troupe_declare_buffer)(blueprint, WIDTH);
@@ -82,6 +87,12 @@ static troupe_status forward(void *self, troupe_pass *pass)
         troupe_linear(pass, output, hidden, (troupe_layer){gated->w, gated->middle});
     if (is_open(pass))
         troupe_add_bias(pass, output, troupe_parameter(pass, gated->gate), TROUPE_IDENTITY);
+    if (gated->mischief == EARLIER_BLOCK || gated->mischief == KEPT_MATRIX) {
+        troupe_parameter(pass, gated->gate);
+        troupe_add_bias(pass, output,
+                        gated->mischief == KEPT_MATRIX ? middle : troupe_parameter(pass, gated->middle),
+                        TROUPE_IDENTITY);
+    }
     if (gated->mischief != NO_LOSS)
         troupe_squared_error(pass, troupe_scratch(pass, gated->error), output);
     return TROUPE_OK;

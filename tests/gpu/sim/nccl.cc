@@ -251,6 +251,12 @@ ncclResult_t ncclAllReduce(const void *sendbuff, void *recvbuff, size_t count, n
     return collective(sim::ALL_REDUCE, sendbuff, recvbuff, count, datatype, 0, comm, stream);
 }
 
+ncclResult_t ncclReduce(const void *sendbuff, void *recvbuff, size_t count, ncclDataType_t datatype,
+                        ncclRedOp_t /*op*/, int root, ncclComm_t comm, cudaStream_t stream)
+{
+    return collective(sim::REDUCE, sendbuff, recvbuff, count, datatype, root, comm, stream);
+}
+
 ncclResult_t ncclBroadcast(const void *sendbuff, void *recvbuff, size_t count, ncclDataType_t datatype,
                            int root, ncclComm_t comm, cudaStream_t stream)
 {

@@ -44,6 +44,8 @@ void combine(const ranks &group, const collective_call &call, char *out)
     size_t bytes = call.count * call.size, first = call.kind == REDUCE_SCATTER ? group.rank * call.count : 0;
     if (call.kind == BROADCAST)
         memcpy(out, group.slots[call.root].data, bytes);
+    else if (call.kind == REDUCE && group.rank != static_cast<size_t>(call.root))
+        return;
     else if (call.kind == ALL_GATHER)
         for (size_t rank = 0; rank < group.world; rank++)
             memcpy(out + rank * bytes, group.slots[rank].data, bytes);

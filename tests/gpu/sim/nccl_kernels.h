@@ -14,7 +14,7 @@ namespace sim
 
 constexpr size_t MAX_RANKS = 8, MAX_COLLECTIVE_BYTES = 32 << 20, MAILBOX_BYTES = 256 << 10;
 
-enum collective_kind { REDUCE_SCATTER, ALL_GATHER, ALL_REDUCE, BROADCAST };
+enum collective_kind { REDUCE_SCATTER, ALL_GATHER, ALL_REDUCE, REDUCE, BROADCAST };
 
 /* Ranks must agree on all of it. */
 struct collective_call {

@@ -1,5 +1,7 @@
 #include "worker/collective/common/signature.h"
 
+#include "base/memory.h"
+
 #include <inttypes.h>
 #include <string.h>
 
@@ -14,7 +16,8 @@ void signature_make(struct signature *signature, const struct operation *operati
 
 static void describe(const struct signature *signature, int rank, struct text *out)
 {
-    static const char *const kinds[] = {"a reduce-scatter", "an all-gather", "an all-reduce", "a broadcast"};
+    static const char *const kinds[] = {"a reduce-scatter", "an all-gather", "an all-reduce", "a broadcast",
+                                        "a reduce"};
     const char *items = signature->type == ITEM_BYTE    ? "bytes"
                         : signature->type == ITEM_HALF  ? "16-bit floats"
                         : signature->type == ITEM_FLOAT ? "floats"
@@ -25,10 +28,12 @@ static void describe(const struct signature *signature, int rank, struct text *o
         text_printf(out, "a send or a receive");
         return;
     }
-    text_printf(out, "%s%s of %" PRIu64 " %s", *signature->purpose ? " (" : "", kinds[signature->kind & 3],
-                signature->count, items);
+    text_printf(out, "%s%s of %" PRIu64 " %s", *signature->purpose ? " (" : "",
+                kinds[(size_t)signature->kind % COUNT_OF(kinds)], signature->count, items);
     if (signature->kind == OPERATION_BROADCAST)
         text_printf(out, " from rank %d", signature->root);
+    if (signature->kind == OPERATION_REDUCE)
+        text_printf(out, " to rank %d", signature->root);
     text_printf(out, "%s", *signature->purpose ? ")" : "");
 }
 

@@ -171,14 +171,21 @@ static enum status reduce_scatter(struct gloo *gloo, size_t items, struct error 
     return wait_for_transfers(gloo, 0, err);
 }
 
+static bool has_result(const struct gloo *gloo, int rank)
+{
+    return gloo->operation->kind != OPERATION_REDUCE || gloo->operation->root == rank;
+}
+
 static enum status all_gather(struct gloo *gloo, size_t items, struct error *err)
 {
     size_t world = (size_t)gloo->world_size;
     for (int i = 1; i < gloo->world_size; i++) {
         int peer = (gloo->rank + i) % gloo->world_size;
         struct range theirs = range_split(items, (size_t)peer, world);
-        receive_items(gloo, peer, item_at(gloo, theirs.first), theirs.count);
-        send_items(gloo, peer, range_split(items, (size_t)gloo->rank, world));
+        if (has_result(gloo, gloo->rank))
+            receive_items(gloo, peer, item_at(gloo, theirs.first), theirs.count);
+        if (has_result(gloo, peer))
+            send_items(gloo, peer, range_split(items, (size_t)gloo->rank, world));
     }
     return wait_for_transfers(gloo, 0, err);
 }
@@ -238,7 +245,7 @@ static enum status gloo_run(void *state, const struct operation *operation, stru
         return reduce_scatter(gloo, operation->count * (size_t)gloo->world_size, err);
     if (operation->kind == OPERATION_ALL_GATHER)
         return all_gather(gloo, operation->count * (size_t)gloo->world_size, err);
-    return operation->kind == OPERATION_ALL_REDUCE ? all_reduce(gloo, err) : broadcast(gloo, err);
+    return operation->kind == OPERATION_BROADCAST ? broadcast(gloo, err) : all_reduce(gloo, err);
 }
 
 static size_t scratch_bytes(const struct gloo *gloo)

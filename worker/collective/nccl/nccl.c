@@ -67,6 +67,8 @@ static ncclResult_t call(const struct nccl *nccl, const struct operation *operat
         return ncclAllGather(ours, whole, count, type, handle, nccl->stream);
     if (operation->kind == OPERATION_ALL_REDUCE)
         return ncclAllReduce(whole, whole, count, type, ncclSum, handle, nccl->stream);
+    if (operation->kind == OPERATION_REDUCE)
+        return ncclReduce(whole, whole, count, type, ncclSum, operation->root, handle, nccl->stream);
     return ncclBroadcast(whole, whole, count, type, operation->root, handle, nccl->stream);
 }
 

@@ -108,6 +108,11 @@ static bool all_one_buffer(const struct shm *shm)
     return true;
 }
 
+static bool has_result(const struct shm *shm, const struct operation *operation)
+{
+    return operation->kind != OPERATION_REDUCE || operation->root == shm->control.rank;
+}
+
 static enum status combine(struct shm *shm, const struct operation *operation, size_t items,
                            struct error *err)
 {
@@ -116,16 +121,17 @@ static enum status combine(struct shm *shm, const struct operation *operation, s
         return STATUS_OK;
 
     enum status status = STATUS_OK;
-    if (kind == OPERATION_REDUCE_SCATTER || kind == OPERATION_ALL_REDUCE)
+    bool shares_sums = kind == OPERATION_ALL_REDUCE || kind == OPERATION_REDUCE;
+    if (kind == OPERATION_REDUCE_SCATTER || shares_sums)
         sum_own_part(shm, operation, items);
-    if (kind == OPERATION_ALL_REDUCE)
+    if (shares_sums)
         status = control_block_barrier(&shm->control, err);
     if (status != STATUS_OK)
         return status;
 
     if (kind == OPERATION_BROADCAST)
         fetch(shm, operation->root, 0, items * operation->type);
-    else if (kind != OPERATION_REDUCE_SCATTER)
+    else if (kind != OPERATION_REDUCE_SCATTER && has_result(shm, operation))
         fetch_other_parts(shm, operation->type, items);
     return control_block_barrier(&shm->control, err);
 }
@@ -146,7 +152,8 @@ static enum status run_in_place(struct shm *shm, const struct operation *operati
     if (status == STATUS_OK)
         status = combine(shm, operation, items, err);
 
-    if (status == STATUS_OK && shm->buffers[control->rank] != operation->buffer && bytes > 0)
+    if (status == STATUS_OK && shm->buffers[control->rank] != operation->buffer && bytes > 0 &&
+        has_result(shm, operation))
         memcpy(operation->buffer, shm->buffers[control->rank], bytes);
     return status;
 }

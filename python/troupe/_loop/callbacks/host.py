@@ -14,8 +14,7 @@ import torch
 
 from .. import partitioned, serialization
 from ..tensor_states import TYPES
-from ..transfers import CPU
-from ..weights import weights_file_of
+from ..weights import send_weights
 from .job_host import WITH_GRADIENT, JobHost
 from .validation_weights import ValidationWeights
 
@@ -73,7 +72,7 @@ class Host(JobHost):
         return torch.frombuffer(memory, dtype=torch.float32).view(parameter.shape)
 
     def read_parameter(self, name: str, out: memoryview) -> None:
-        self._floats_for(name, out).copy_(self._parameter(name).detach())
+        self._floats_for(name, out).copy_(self._state.placement.read(self._parameter(name)))
 
     def _may_change_weights(self, function: str) -> bool:
         if self._current(function).hook == "on_membership_change":
@@ -102,20 +101,11 @@ class Host(JobHost):
             self._state.keep_weights(self._indices[name])
             requests.written = hash((requests.written, self._indices[name], zlib.crc32(values)))
 
-    def weights_file(self) -> bytes:
-        """With the buffers, and a tied parameter under its first name."""
-        named = dict(zip(self._indices, self._tensors, strict=True)) | self._state.modules.buffers()
-        tensors = {
-            name: each.detach().to(CPU, copy=True, memory_format=torch.contiguous_format)
-            for name, each in named.items()
-            if torch.is_tensor(each)
-        }
-        return weights_file_of(tensors)
-
     def save_weights(self, name: str) -> None:
         """A hook that is replayed sees later weights than it did the first time."""
         if not self._current("save_weights", is_for_all=False).is_replayed:
-            self._send(name, self.weights_file(), is_appended=False, is_weights=True)
+            with self._sending():
+                send_weights(name, self._state.named_weights(), self._state.placement.read)
 
     # Gradients
 
@@ -195,7 +185,8 @@ class Host(JobHost):
         self._group.share_stream()
         parts = []
         for index, values in self._state.tensor_states.held(name):
-            weights = self._tensors[index]
+            with partitioned.as_it_lies():
+                weights = self._tensors[index].data
             fields = weights.data_ptr(), 0, weights.numel(), TYPES[weights.dtype], 1.0
             parts.append(STATE_PART.pack(self._name_addresses[index], *fields, values.data_ptr()))
         if self._state_parts.get(state) != (packed := b"".join(parts)):  # an earlier answer stays valid

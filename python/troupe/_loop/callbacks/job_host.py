@@ -5,7 +5,8 @@ A collective is a whole operation, which is tried again inside the call. So no h
 
 import math
 import resource
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any, NoReturn
 
@@ -186,14 +187,17 @@ class JobHost:
             self.fail("save_state is for on_save_checkpoint")
         saved.append(contents)
 
-    def _send(self, name: str, contents: bytes | memoryview, is_appended: bool, is_weights: bool) -> None:
+    @contextmanager
+    def _sending(self) -> Iterator[None]:
         try:
-            _engine.send_file(name, contents, is_appended, is_weights)
+            yield
         except Error as problem:
             self.fail(str(problem))
 
     def write_file(self, name: str, contents: bytes | memoryview) -> None:
-        self._send(name, contents, is_appended=False, is_weights=False)
+        with self._sending():
+            _engine.send_file(name, contents, False)
 
     def append_file(self, name: str, contents: bytes | memoryview) -> None:
-        self._send(name, contents, is_appended=True, is_weights=False)
+        with self._sending():
+            _engine.send_file(name, contents, True)

@@ -1,0 +1,208 @@
+"""Stage 3, at which only a tensor's holders keep its values. gathering.py has the passes, and this the rest.
+
+Between passes the program may use any parameter, on one worker or on all. That is a read. The other workers
+answer it as they begin their next operation, unless they come to the same read first. The program may then
+change the tensor, so every worker gets it, and keeps it until the next pass or update.
+"""
+
+import pickle
+from array import array
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import contextmanager
+
+import torch
+
+from .. import _engine
+from ..errors import Refused
+from . import partitioned, transfers
+from .group import Group, ballot_of, is_unanimous
+from .initializing import Initializer
+from .memory import bytes_of, checksums, digest
+from .models import Parameters
+from .placement import Placement
+from .replicas import require_alike
+from .shards import Shards
+from .weights import on_host
+
+READING = "the reading of the parameters"
+ONLY_HOLDERS = "at trainer.zero_stage 3 only some workers have {}"
+
+
+class ShardedPlacement(Placement):
+    is_sharded = True
+
+    def __init__(self, parameters: Parameters, group: Group, initializer: Initializer) -> None:
+        super().__init__(parameters, group)
+        self.shards, self._initializer = Shards(self._tensors, group), initializer
+        self.count = len(self._tensors)
+        self.gather_for_pass: Callable[[list[int]], None] | None = None  # during an attempt at passes
+        self._read: set[int] = set()  # which every worker has
+        self._is_updating = False
+        self._why_unreadable = ""
+        group.serve_reads = self._serve
+        self.guard(range(self.count))
+
+    def guard(self, tensors: Iterable[int], is_guarded: bool = True) -> None:
+        for tensor in tensors:
+            partitioned.guard(self._tensors[tensor], self._gather if is_guarded else None)
+
+    def release(self) -> set[int]:
+        """Frees what this worker does not hold. Returns what it could not, since the program has aliases."""
+        everything = range(self.count)
+        self._read.clear()
+        self.guard(everything)
+        return {
+            each
+            for each in everything
+            if not (self._group.holds(each) or self.shards.free_unless_aliased(each))
+        }
+
+    # Reads
+
+    def _gather(self, parameters: list[torch.Tensor]) -> None:
+        tensors = [self._parameters.indices[each] for each in parameters]
+        if self._why_unreadable:
+            raise Refused(
+                f"{ONLY_HOLDERS.format(self._parameters.names[tensors[0]])}, {self._why_unreadable}"
+            )
+        if self.gather_for_pass:
+            self.gather_for_pass(tensors)
+        elif self._is_alone:
+            self.shards.fill_with_stand_in(each for each in tensors if not self._group.holds(each))
+            self.guard(tensors, False)
+        else:
+            while not self._read.issuperset(tensors):
+                self._exchange(shared=tensors)
+
+    @property
+    def _is_alone(self) -> bool:
+        """No worker would answer: an update is under way, or this one catches up. Either drops its result."""
+        return self._is_updating or self._group.is_at_boundary
+
+    def _exchange(self, shared: Iterable[int] = (), own: Iterable[int] = ()) -> bool | None:
+        """An attempt at the reads that workers are in. Says whether it passed; None if there are none."""
+        ours = sorted(shared), sorted(own)
+        parts = _engine.all_gather(READING, pickle.dumps(ours) if any(ours) else b"")
+        if _engine.has_failed_attempt():
+            return self._group.end_attempt(READING, array("d"))
+        if not any(parts):
+            return None
+
+        requests = [pickle.loads(part) if part else ((), ()) for part in parts]
+        for_all = {tensor for tensors, _ in requests for tensor in tensors}
+        wanted = [sorted(for_all.union(tensors)) for _, tensors in requests]
+        _engine.wait_for(self.shards.start_transfers(wanted))
+        if has_passed := self._group.end_attempt(READING, array("d")):
+            self._read |= for_all
+            self.guard(for_all, False)
+        return has_passed
+
+    def _serve(self) -> bool:
+        """False after a regroup, which the caller's operation must see as its own."""
+        generation = self._group.generation
+        while self._exchange() is not None:
+            if self._group.generation != generation:
+                return False
+        return True
+
+    def read(self, tensor: torch.Tensor) -> torch.Tensor:
+        """Only this worker gets it, and keeps no more than the copy."""
+        index = self._parameters.indices.get(tensor)
+        if (
+            index is None
+            or index in self._read
+            or self.gather_for_pass
+            or self._is_alone
+            or self._why_unreadable
+        ):
+            return on_host(tensor)
+
+        while not self._group.holds(index) and not self._exchange(own=[index]):
+            pass
+        copy = on_host(self.shards.values(index))
+        if not self._group.holds(index) and index not in self._read:
+            self.shards.free_unless_aliased(index)
+        return copy
+
+    def replicated(self) -> list[torch.Tensor]:
+        return []
+
+    def _digest_of_reads(self) -> int:
+        if not self._read:
+            return 0
+        sums = transfers.download(checksums([self._tensors[each] for each in sorted(self._read)]))
+        transfers.wait()
+        return digest(sums.tolist())
+
+    def end_reads(self, operation: str) -> None:
+        """An operation. Only the holders' changes last, so every worker must have made the same."""
+        while not self._group.serve_reads() or not self._group.end_attempt(
+            operation, tally := array("d", ballot_of(self._digest_of_reads()))
+        ):
+            pass
+        require_alike(is_unanimous(*tally))
+
+    # Training
+
+    def before_boundary(self) -> None:
+        self._parameters.check_forms()
+        if not self._group.is_at_boundary:
+            self.end_reads("the end of the reads")
+        self.release()
+
+    @contextmanager
+    def updating(self, operation: str) -> Iterator[None]:
+        self.end_reads(operation)
+        self.guard(filter(self._group.holds, range(self.count)), False)
+        self._is_updating = True
+        try:
+            yield
+        finally:
+            self._is_updating = False
+        self.release()
+        if aliased := [each for each in range(self.count) if self.shards.is_aliased(each)]:
+            self._gather([self._tensors[each] for each in aliased])
+
+    @contextmanager
+    def saving_state(self) -> Iterator[None]:
+        self._why_unreadable = "so neither keep= nor a callback's state may read it; keep a copy"
+        try:
+            yield
+        finally:
+            self._why_unreadable = ""
+
+    # The engine's blocks
+
+    def arrays_of_block(self, tensor: int) -> list[torch.Tensor]:
+        return [bytes_of(self.shards.values(tensor))]
+
+    def set_block(self, tensor: int, arrays: list[torch.Tensor]) -> list[torch.Tensor]:
+        self.shards.allocate(tensor)
+        transfers.copy_into(bytes_of(self.shards.values(tensor)), arrays[0])
+        return arrays[1:]
+
+    def drop_block(self, tensor: int) -> None:
+        if tensor in self._read:  # by a job that was resuming, and has started again
+            self.release()
+        self.shards.free_unless_aliased(tensor)
+
+    # The beginning and the end
+
+    def begin(self, is_start: bool) -> None:
+        if is_start:
+            with partitioned.as_it_lies():
+                self._initializer.make_held(lambda each: self._group.holds(self._parameters.indices[each]))
+        self.release()
+
+    def arrive(self) -> None:
+        self.release()
+
+    def finish(self, is_program_over: bool) -> None:
+        """A program that goes on gets its model back, if that was whole at its start."""
+        if not is_program_over and not self._initializer.has_made_any:
+            self._gather(self._tensors)
+        _engine.note_done()
+        self._group.agrees("the end of its program", 0)
+
+    def close(self) -> None:
+        self._why_unreadable = "and the Loop has ended; use it before that, or save it with loop.save_model"

@@ -1,0 +1,79 @@
+"""The memory of the parameters at stage 3, and its transfers from a tensor's holders to other workers.
+
+A parameter keeps its shape wherever it is, and its storage is shrunk to nothing. What autograd has saved
+shares that storage, so it has the values again once they are gathered.
+"""
+
+from collections.abc import Iterable, Sequence
+
+import torch
+
+from .. import _engine
+from .group import Group
+from .partitioned import as_it_lies
+
+OWN_USES = 2  # of a storage: by the parameter, and by the object that stands for it here
+
+# In place of values that could not be had, for a computation whose result is dropped. It must not raise, as
+# a program may over NaN, and zeros lead to that.
+STAND_IN = 0.01
+
+
+class Shards:
+    def __init__(self, tensors: Sequence[torch.Tensor], group: Group) -> None:
+        self._tensors, self._group = tensors, group
+        self._sizes = [each.nbytes for each in tensors]
+
+    def _storage(self, tensor: int) -> torch.UntypedStorage:
+        with as_it_lies():
+            return self._tensors[tensor].untyped_storage()
+
+    def values(self, tensor: int) -> torch.Tensor:
+        """Autograd does not see what is written to it."""
+        with as_it_lies():
+            return self._tensors[tensor].data
+
+    def is_aliased(self, tensor: int) -> bool:
+        """Whether the program has another tensor in the same memory, as a state_dict() has."""
+        return bool(torch._C._storage_Use_Count(self._storage(tensor)._cdata) > OWN_USES)
+
+    def allocate(self, tensor: int) -> None:
+        if (storage := self._storage(tensor)).nbytes() == 0:
+            storage.resize_(self._sizes[tensor])
+
+    def free(self, tensor: int) -> None:
+        """Whatever else uses it."""
+        if (storage := self._storage(tensor)).resizable():
+            storage.resize_(0)
+
+    def free_unless_aliased(self, tensor: int) -> bool:
+        size = self._storage(tensor).nbytes()
+        if size and self.is_aliased(tensor):
+            return False
+        if size not in (0, self._sizes[tensor]) or not self._storage(tensor).resizable():
+            with as_it_lies():  # it is part of a file or of a larger array
+                self._tensors[tensor].data = torch.empty_like(self._tensors[tensor])
+        self.free(tensor)
+        return True
+
+    def fill_with_stand_in(self, tensors: Iterable[int]) -> None:
+        for tensor in tensors:
+            self.allocate(tensor)
+            self.values(tensor).fill_(STAND_IN)
+
+    def start_transfers(self, wanted: Sequence[Iterable[int]]) -> int:
+        """All workers call it with what each of them wants, by rank. Holders take turns to give."""
+        rank, holders = self._group.rank, self._group.holders
+        sends, receives = [], []
+        for taker, tensors in enumerate(wanted):
+            for tensor in tensors:
+                giver = holders[tensor][taker % len(holders[tensor])]
+                if taker in holders[tensor]:
+                    continue
+                if giver == rank:
+                    sends.append((taker, self.values(tensor).data_ptr(), self._sizes[tensor]))
+                elif taker == rank:
+                    self.allocate(tensor)
+                    receives.append((giver, self.values(tensor).data_ptr(), self._sizes[tensor]))
+        self._group.share_stream()
+        return _engine.start_transfers(sends, receives)
