@@ -74,7 +74,7 @@ def run_peer(command: list[str], **environment: str) -> Event:
     """Runs PyTorch or Ray, tuned and with no network but loopback. Returns the JSON that it prints last."""
     done = subprocess.run(
         [str(JOB.with_name("isolated.sh")), *command],
-        env={**os.environ, **TUNING, **environment},
+        env={name: value for name, value in {**os.environ, **TUNING, **environment}.items() if value},
         capture_output=True,
         text=True,
         timeout=PATIENCE,
@@ -85,9 +85,14 @@ def run_peer(command: list[str], **environment: str) -> Event:
     return report
 
 
+def torchrun(python: str) -> list[str]:
+    """Of 2 workers, with one thread each."""
+    launcher = [python, "-m", "torch.distributed.run", "--nproc-per-node=2", "--master-addr=127.0.0.1"]
+    return ["env", "OMP_NUM_THREADS=1", "chrt", "-b", "0", *launcher]
+
+
 def tuned_ddp(python: str, *flags: str) -> Event:
     """torch_train.py on 2 workers, at its best."""
-    launcher = ["-m", "torch.distributed.run", "--nproc-per-node=2", "--master-addr=127.0.0.1"]
     script = [
         str(JOB.with_name("torch_train.py")),
         "--mode=ddp",
@@ -96,7 +101,7 @@ def tuned_ddp(python: str, *flags: str) -> Event:
         "--bucket-view",
         "--pin",
     ]
-    return run_peer(["chrt", "-b", "0", python, *launcher, *script, *flags], OMP_NUM_THREADS="1")
+    return run_peer([*torchrun(python), *script, *flags])
 
 
 def parse_arguments(description: str | None, rounds: int) -> argparse.Namespace:
