@@ -36,8 +36,8 @@ if(TROUPE_HAS_CUDA)
 endif()
 
 troupe_library(collective
-  SOURCES collective/backend.c collective/bounce_buffer.c collective/collective.c collective/operation_queue.c
-          collective/p2p_batch.c collective/process_group.c
+  SOURCES collective/backend.c collective/bounce_buffer.c collective/collective.c collective/hierarchy.c
+          collective/operation_queue.c collective/p2p_batch.c collective/process_group.c
           collective/common/signature.c collective/common/sum.c collective/gloo/gloo.c collective/gloo/handshake.c
           collective/gloo/mesh.c collective/shm/control_block.c collective/shm/segment.c collective/shm/shm.c
   USES device PkgConfig::crypto)

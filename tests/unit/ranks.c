@@ -21,6 +21,8 @@ struct shared {
 const char *device_name = "cpu";
 int64_t group_timeout_ms = INT64_C(1000) * TIMEOUT_SECONDS;
 
+const uint32_t *group_nodes;
+
 void check_failed(const char *condition, const char *file, int line)
 {
     fprintf(stderr, "%s:%d: %s\n", file, line, condition);
@@ -44,7 +46,8 @@ static void run_rank(struct rank *self, const char *backend_name, void (*body)(s
                                   "127.0.0.1",
                                   .device = self->device,
                                   .timeout_ms = group_timeout_ms,
-                                  .device_backend = device_backend};
+                                  .device_backend = device_backend,
+.nodes = group_nodes};
     const struct backend *backend = backend_find(device_backend ? "gloo" : backend_name);
     CHECK(collective_listen(backend, &config, &self->group, &address, &self->err) == STATUS_OK);
 

@@ -3,10 +3,11 @@
 
 #include "worker/collective/collective.h"
 
-enum { MAX_RANKS = 5 };
+enum { MAX_RANKS = 70 };
 
 extern const char *device_name; /* "cpu" unless main changes it */
 extern int64_t group_timeout_ms;
+extern const uint32_t *group_nodes; /* as in group_config */
 
 /* cmocka's assertions would jump into the child's copy of the test runner. */
 #define CHECK(condition) ((condition) ? (void)0 : check_failed(#condition, __FILE__, __LINE__))

@@ -7,7 +7,10 @@
 #include <math.h>
 #include <pthread.h>
 #include <signal.h>
+#include <sys/socket.h>
 #include <unistd.h>
+
+static bool is_order_checked;
 
 static enum status run(struct rank *self, enum operation_kind kind, enum item_type type, void *buffer,
                        size_t count)
@@ -32,12 +35,11 @@ static enum status barrier(struct rank *self)
     return run(self, OPERATION_ALL_REDUCE, ITEM_FLOAT, &(float){0}, 1);
 }
 
-/* On the CPU these round differently in any other order. With a GPU there is NCCL, which promises no
- * order, so there they are short enough to add exactly. */
+/* These round differently in any other order. Where none is promised, they are short enough to add exactly. */
 static float value_of(int rank, size_t index)
 {
     float value = (float)random_uniform((uint64_t)rank, index) - 0.5F;
-    return strcmp(device_name, "cpu") == 0 ? value : roundf(value * 4096);
+    return is_order_checked ? value : roundf(value * 4096);
 }
 
 static float sum_of(int world, size_t index)
@@ -106,7 +108,7 @@ static void compute(struct rank *self)
 
 static void sums_are_in_rank_order_for_any_size_and_memory(void **state)
 {
-    for (int world = 1; world <= MAX_RANKS; world += 1 + (world == 3))
+    for (int world = 1; world <= 5; world += 1 + (world == 3))
         on_ranks(state, world, compute);
 }
 
@@ -315,6 +317,55 @@ static void a_rank_that_is_later_than_the_timeout_is_not_lost(void **state)
     group_timeout_ms = usual;
 }
 
+static size_t count_sockets(void)
+{
+    size_t count = 0;
+    for (int fd = STDERR_FILENO + 1; fd < 4 * MAX_RANKS; fd++)
+        count += getpeername(fd, (struct sockaddr *)&(struct sockaddr_storage){0},
+                             &(socklen_t){sizeof(struct sockaddr_storage)}) == 0;
+    return count;
+}
+
+static void compute_and_pass_around(struct rank *self)
+{
+    static const size_t counts[] = {0, 1, 513, 4097, 70001};
+    float *buffer = memory_new(70001 * (size_t)self->world, sizeof *buffer), in;
+    join(self);
+    CHECK(count_sockets() <= 32 && !collective_sums_in_rank_order(self->group));
+    for (size_t i = 0; i < COUNT_OF(counts) - (self->world > 20); i++)
+        check_operations(self, buffer, counts[i]);
+
+    for (int distance = 1; distance < self->world; distance += 1 + self->world / 10) {
+        int from = (self->rank + self->world - distance) % self->world;
+        CHECK(exchange(self, (struct p2p_op){(self->rank + distance) % self->world, filled(self, buffer, 1), 4},
+                       (struct p2p_op){from, &in, 4}) == STATUS_OK);
+        CHECK(in == value_of(from, 0));
+    }
+    free(buffer);
+    leave(self);
+}
+
+static void a_large_group_links_only_the_ranks_that_talk(void **state)
+{
+    is_order_checked = false;
+    for (const int *world = (int[]){9, 19, MAX_RANKS, 0}; *world; world++)
+        on_ranks(state, *world, compute_and_pass_around);
+}
+
+static void nodes_with_several_ranks_combine_them_first(void **state)
+{
+    is_order_checked = false;
+    group_nodes = (uint32_t[]){7, 7, 7, 2, 5, 5, 1, 3, 4, 6, 6, 8, 9, 10, 10};
+    for (const int *world = (int[]){4, 6, 15, 0}; *world; world++)
+        on_ranks(state, *world, compute_and_pass_around);
+
+    group_nodes = (uint32_t[]){0, 1, 1};
+    on_ranks(state, 3, queue_up);
+    on_ranks(state, 3, share_common);
+    abort_releases_a_rank_wherever_it_waits(state);
+    group_nodes = NULL;
+}
+
 static void send_in_a_barrier(struct rank *self)
 {
     join(self);
@@ -346,6 +397,7 @@ int main(int argc, char **argv)
 {
     static char *const names[] = {"shm", "gloo", "nccl"};
     device_name = argc > 1 ? argv[1] : device_name;
+    is_order_checked = strcmp(device_name, "cpu") == 0;
     int failures = 0;
     for (size_t i = 0; i < COUNT_OF(names) - (strcmp(device_name, "cpu") == 0); i++) {
         void *state = names[i];
@@ -364,6 +416,8 @@ int main(int argc, char **argv)
     const struct CMUnitTest tcp_tests[] = {
         cmocka_unit_test_prestate(a_rank_that_is_later_than_the_timeout_is_not_lost, "gloo"),
         cmocka_unit_test_prestate(a_send_that_nobody_expects_is_named_on_both_sides, "gloo"),
+        cmocka_unit_test_prestate(a_large_group_links_only_the_ranks_that_talk, "gloo"),
+        cmocka_unit_test_prestate(nodes_with_several_ranks_combine_them_first, "gloo"),
     };
     return failures + (strcmp(device_name, "cpu") == 0 ? cmocka_run_group_tests(tcp_tests, NULL, NULL) : 0);
 }

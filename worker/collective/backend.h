@@ -3,6 +3,13 @@
 
 #include "worker/collective/collective.h"
 
+/* The length of a collective's whole buffer. */
+static inline size_t operation_items(const struct operation *operation, size_t world_size)
+{
+    bool has_parts = operation->kind == OPERATION_REDUCE_SCATTER || operation->kind == OPERATION_ALL_GATHER;
+    return operation->count * (has_parts ? world_size : 1);
+}
+
 struct backend {
     const char *name;
 
@@ -20,6 +27,12 @@ struct backend {
     /* NULL if the device's own memory is as good. */
     enum status (*allocate)(void *state, size_t bytes, bool common, void **out, struct error *err);
 
+    /* NULL if they always are. */
+    bool (*sums_in_rank_order)(const void *state);
+
+    /* Gives back the pages of such memory. May be NULL. */
+    void (*release)(void *state, void *memory);
+
     /* From any thread, once it has connected: STATUS_BROKEN if a peer is known to be lost. May be NULL. */
     enum status (*check_peers)(void *state, struct error *err);
 
@@ -28,3 +41,7 @@ struct backend {
 };
 
 extern const struct backend shm_backend, gloo_backend;
+
+/* What `gloo` is for a group on several nodes, of which some have several ranks. */
+extern const struct backend hierarchy_backend;
+bool hierarchy_fits(const struct group_config *config);

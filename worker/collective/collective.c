@@ -172,6 +172,17 @@ bool collective_is_on_device(const struct collective *group)
     return group->device_backend != NULL;
 }
 
+bool collective_overlaps(const struct collective *group)
+{
+    return group->device_backend || group->queue.has_background_thread;
+}
+
+bool collective_sums_in_rank_order(const struct collective *group)
+{
+    const struct backend *backend = group->backend;
+    return !group->device_backend && (!backend->sums_in_rank_order || backend->sums_in_rank_order(group->state));
+}
+
 /* With a back end on the device, an address is the host's, then that one's, then its length in one byte. */
 static enum status listen_on_device(struct collective *group, const struct group_config *config,
                                     struct text *address, struct error *err)
@@ -190,6 +201,9 @@ static enum status listen_on_device(struct collective *group, const struct group
 enum status collective_listen(const struct backend *backend, const struct group_config *config,
                               struct collective **out, struct text *address, struct error *err)
 {
+    if (backend == &gloo_backend && hierarchy_fits(config))
+        backend = &hierarchy_backend;
+
     void *state = NULL;
     enum status status = backend->listen(config, &state, address, err);
     if (status != STATUS_OK)
@@ -287,6 +301,8 @@ enum status collective_allocate(struct collective *group, size_t bytes, void *ou
 void collective_release(struct collective *group, void *memory)
 {
     device_arena_release_block(&group->arena, memory);
+    if (memory && group->backend->release)
+        group->backend->release(group->state, memory);
 }
 
 enum status collective_allocate_replicated(struct collective *group, size_t bytes, void *out,

@@ -1,7 +1,7 @@
 /* The interface to collectives: one worker's end of a process group.
  *
  * All ranks issue the same operations in the same order, in place, on device memory, and all get the same
- * bits. Sums are taken in rank order, except on NCCL. Any call may return STATUS_BROKEN, after which every
+ * bits. See collective_sums_in_rank_order. Any call may return STATUS_BROKEN, after which every
  * call does. If ranks disagree about an operation, the error names them; for NCCL, see collective_fence.
  *
  * A group on NCCL also has a back end on the host, which carries the operations on host memory. Success on
@@ -63,6 +63,7 @@ struct group_config {
     struct device *device; /* outlives the group */
     int64_t timeout_ms;    /* after which a peer whose machine does not answer counts as lost */
     const struct device_backend *device_backend; /* for device memory; NULL if that goes through the host */
+    const uint32_t *nodes; /* by rank: a number for its node. Without them, TCP carries everything. */
 };
 
 /* What one rank's listen returned. */
@@ -118,11 +119,17 @@ void collective_retire(struct collective *group);
 /* Whether device memory travels by NCCL. */
 bool collective_is_on_device(const struct collective *group);
 
+/* Whether queued operations go on while the caller computes. */
+bool collective_overlaps(const struct collective *group);
+
+/* For device memory. It holds on shared memory, and on TCP among a few ranks unless nodes have several. */
+bool collective_sums_in_rank_order(const struct collective *group);
+
 /* Zeroed device memory that is cheapest for operations to move. It lasts no longer than the group. `out` is
  * the address of any kind of pointer. */
 enum status collective_allocate(struct collective *group, size_t bytes, void *out, struct error *err);
 
-/* Gives such memory up, once no operation uses it. Accepts NULL. What peers may have mapped stays. */
+/* Gives such memory up, once no operation uses it. Accepts NULL. Peers that have mapped it then see zeros. */
 void collective_release(struct collective *group, void *memory);
 
 /* As collective_allocate, for contents that are replicated on all ranks. All ranks call it together, and may

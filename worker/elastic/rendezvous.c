@@ -121,13 +121,14 @@ static void close_groups(struct rendezvous *rendezvous)
 }
 
 /* Gives the group its collective, and appends the address. */
-static enum status listen_in(const struct rendezvous *rendezvous, const char *backend_name,
+static enum status listen_in(const struct rendezvous *rendezvous, const char *backend_name, bool has_only_stayers,
                              struct process_group *group, struct text *address, struct error *err)
 {
     const RankAssignment *assignment = rendezvous->assignment;
     struct group_config config = {(int)group->rank,         (int)group->world_size,
                                   assignment->node_threads, assignment->host,
                                   rendezvous->device,       .timeout_ms = rendezvous->timeout_ms};
+    config.nodes = has_only_stayers ? assignment->nodes : NULL;
     enum status status = device_backend_find(backend_name, &config.device_backend, err);
     if (status != STATUS_OK)
         return status;
@@ -144,13 +145,13 @@ static enum status open_groups(struct rendezvous *rendezvous, uint64_t generatio
     struct process_group stayers = {generation, assignment->rank, assignment->n_nodes, NULL};
     struct text address = {0}, handover_address = {0};
     enum status status = stayers.rank < stayers.world_size
-                             ? listen_in(rendezvous, assignment->backend, &stayers, &address, err)
+                             ? listen_in(rendezvous, assignment->backend, true, &stayers, &address, err)
                              : STATUS_OK;
 
     struct process_group everyone = stayers;
     everyone.world_size += assignment->leavers;
     if (status == STATUS_OK && assignment->leavers > 0)
-        status = listen_in(rendezvous, assignment->host_backend, &everyone, &handover_address, err);
+        status = listen_in(rendezvous, assignment->host_backend, false, &everyone, &handover_address, err);
 
     rendezvous->owns_stayers = true;
     set_groups(rendezvous, stayers, everyone, (struct process_group){0});
@@ -303,7 +304,7 @@ enum status rendezvous_split(struct rendezvous *rendezvous, const bool *is_inclu
     /* A GPU serves one NCCL group at a time, and the stayers have that. */
     struct text *all = memory_new(everyone->world_size, sizeof *all);
     enum status status = is_included[everyone->rank]
-                             ? listen_in(rendezvous, rendezvous->assignment->host_backend, &survivors,
+                             ? listen_in(rendezvous, rendezvous->assignment->host_backend, false, &survivors,
                                          &all[everyone->rank], err)
                              : STATUS_OK;
     set_groups(rendezvous, rendezvous->stayers, *everyone, survivors);

@@ -127,11 +127,11 @@ float *gradients_share(const struct gradients *gradients, const struct bucket *b
 }
 
 /* Whether the round is summed one rank after another. A reduce-scatter would add the round's micro-batches to
- * each other first, or with NCCL in any order. */
+ * each other first, or in any order. */
 static bool sums_in_order(const struct gradients *gradients)
 {
     return gradients->partition->sharding->is_exact &&
-           (!gradients->is_first_round || collective_is_on_device(gradients->group));
+           (!gradients->is_first_round || !collective_sums_in_rank_order(gradients->group));
 }
 
 static enum status sum_in_order(struct gradients *gradients, const struct bucket *bucket, float *memory,

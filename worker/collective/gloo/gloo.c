@@ -1,13 +1,18 @@
 /* The back end `gloo`: collectives on the CPU, over TCP. It has the name that PyTorch's users know that by,
- * and does not use the Gloo library. Each part goes straight to the rank that needs it, which moves as few
- * bytes as a ring does, in one hop, and lets sums be taken in rank order.
+ * and does not use the Gloo library.
  *
- * An operation begins with a header each way between the ranks that take part. That finds ranks that
- * disagree, and shows that the peer is receiving. To save a round trip, small data goes right behind its
- * header. */
+ * The ranks that make a collective are its members, and lie on a circle. Up to RADIX of them send each part
+ * straight to the member that needs it. That moves as few bytes as a ring does, in one hop, and lets sums be
+ * taken in rank order. More use Bruck's algorithm, which moves as few: in each round a member talks with those
+ * at multiples of a stride, and the strides are the powers of RADIX. So its connections grow only with the
+ * logarithm of their number.
+ *
+ * An operation begins with a header each way between such neighbours. That finds ranks that disagree, and shows
+ * that all are receiving. To save a round trip, small data goes right behind its header. */
+#include "worker/collective/gloo/gloo.h"
+
 #include "base/memory.h"
 #include "base/numbers.h"
-#include "worker/collective/backend.h"
 #include "worker/collective/common/signature.h"
 #include "worker/collective/common/sum.h"
 #include "worker/collective/gloo/mesh.h"
@@ -15,8 +20,8 @@
 #include <stdlib.h>
 #include <string.h>
 
-/* Peers' contributions to a sum arrive in rounds, two at a time, so that scratch memory stays small. */
-enum { ROUND_BYTES = 1 << 20, MIN_PIECE_BYTES = MESH_EAGER_BYTES };
+/* Contributions to a sum arrive in pieces, two from each neighbour at a time, so that they stay in the cache. */
+enum { RADIX = 8, SCRATCH_BYTES = 2 << 20 };
 
 struct header {
     struct signature signature;
@@ -27,23 +32,45 @@ struct gloo {
     struct mesh *mesh;
     const struct kernel_set *kernels;
     int rank, world_size;
-    size_t piece_bytes; /* from one peer in one round */
-    char *scratch;      /* [2][world_size][piece_bytes]; our own piece is never touched */
+    int *members; /* their ranks, and then the world size */
+    size_t member_count, self;
+
+    size_t piece_bytes;
+    char *scratch; /* [neighbours][2][piece_bytes], or a small all-reduce's [member_count] */
+    size_t scratch_bytes;
     const void **sources;
 
     /* The operation under way. */
     const struct operation *operation;
     struct header *sent, *received; /* by rank */
-    size_t unchecked;               /* transfers of headers that are still pending */
+    int unchecked[2 * RADIX];       /* the peers whose headers are still on their way */
+    size_t unchecked_count;
 };
 
-static bool takes_part(const struct gloo *gloo, int peer)
+/* The circle */
+
+static size_t ahead(const struct gloo *gloo, size_t distance)
 {
-    const struct operation *operation = gloo->operation;
-    return operation->kind == OPERATION_EXCHANGE
-               ? peer == operation->send.peer || peer == operation->receive.peer
-               : peer != gloo->rank;
+    return (gloo->self + distance) % gloo->member_count;
 }
+
+static size_t behind(const struct gloo *gloo, size_t distance)
+{
+    return (gloo->self + gloo->member_count - distance) % gloo->member_count;
+}
+
+/* The distances of a round's neighbours are the multiples of its stride, below this. */
+static size_t reach_of(const struct gloo *gloo, size_t stride)
+{
+    return size_min(RADIX * stride, gloo->member_count);
+}
+
+static bool is_one_round(const struct gloo *gloo)
+{
+    return gloo->member_count <= RADIX;
+}
+
+/* Headers */
 
 static void make_header(const struct operation *operation, int peer, struct header *out)
 {
@@ -67,13 +94,26 @@ static enum status check_header(const struct gloo *gloo, int peer, struct error 
     return status;
 }
 
+static void start_headers(struct gloo *gloo, int peer)
+{
+    bool is_started = peer == NOBODY;
+    for (size_t i = 0; i < gloo->unchecked_count; i++)
+        is_started |= gloo->unchecked[i] == peer;
+    if (is_started)
+        return;
+
+    gloo->unchecked[gloo->unchecked_count++] = peer;
+    make_header(gloo->operation, peer, &gloo->sent[peer]);
+    mesh_receive(gloo->mesh, peer, &gloo->received[peer], sizeof *gloo->received);
+    mesh_send(gloo->mesh, peer, &gloo->sent[peer], sizeof *gloo->sent);
+}
+
 static enum status wait_for_headers(struct gloo *gloo, struct error *err)
 {
-    enum status status = mesh_wait(gloo->mesh, gloo->unchecked, err);
-    for (int peer = 0; status == STATUS_OK && gloo->unchecked > 0 && peer < gloo->world_size; peer++)
-        if (takes_part(gloo, peer))
-            status = check_header(gloo, peer, err);
-    gloo->unchecked = 0;
+    enum status status = mesh_wait(gloo->mesh, 2 * gloo->unchecked_count, err);
+    for (size_t i = 0; status == STATUS_OK && i < gloo->unchecked_count; i++)
+        status = check_header(gloo, gloo->unchecked[i], err);
+    gloo->unchecked_count = 0;
     return status;
 }
 
@@ -84,202 +124,254 @@ static enum status wait_for_transfers(struct gloo *gloo, size_t keep_pending, st
     return status == STATUS_OK ? mesh_wait(gloo->mesh, mesh_pending(gloo->mesh) - keep_pending, err) : status;
 }
 
-static enum status begin(struct gloo *gloo, const struct operation *operation, struct error *err)
+static enum status begin_collective(struct gloo *gloo, struct error *err)
 {
-    gloo->operation = operation;
-    for (int peer = 0; peer < gloo->world_size; peer++) {
-        if (takes_part(gloo, peer)) {
-            make_header(operation, peer, &gloo->sent[peer]);
-            mesh_receive(gloo->mesh, peer, &gloo->received[peer], sizeof *gloo->received);
-            mesh_send(gloo->mesh, peer, &gloo->sent[peer], sizeof *gloo->sent);
+    bool is_eager = is_one_round(gloo) && gloo->operation->count * gloo->operation->type <= MESH_EAGER_BYTES;
+    enum status status = STATUS_OK;
+    for (size_t stride = 1; status == STATUS_OK && stride < gloo->member_count; stride *= RADIX) {
+        for (size_t distance = stride; distance < reach_of(gloo, stride); distance += stride) {
+            start_headers(gloo, gloo->members[ahead(gloo, distance)]);
+            start_headers(gloo, gloo->members[behind(gloo, distance)]);
         }
+        status = is_eager ? STATUS_OK : wait_for_headers(gloo, err);
     }
-    gloo->unchecked = mesh_pending(gloo->mesh);
-
-    /* The sender of an exchange starts at our header, though we may still wait for our other peer's. */
-    bool is_exchange = operation->kind == OPERATION_EXCHANGE;
-    if (is_exchange && operation->receive.peer != NOBODY)
-        mesh_receive(gloo->mesh, operation->receive.peer, operation->receive.buffer,
-                     operation->receive.bytes);
-
-    size_t most_bytes = is_exchange ? operation->send.bytes : operation->count * operation->type;
-    return most_bytes <= MESH_EAGER_BYTES ? STATUS_OK : wait_for_headers(gloo, err);
+    return status;
 }
 
-static char *item_at(const struct gloo *gloo, size_t index)
+/* Parts */
+
+struct span {
+    char *data;
+    size_t bytes;
+};
+
+static bool stands_for(const struct gloo *gloo, size_t member, int rank)
 {
-    return (char *)gloo->operation->buffer + index * gloo->operation->type;
+    return gloo->members[member] <= rank && rank < gloo->members[member + 1];
 }
 
-static void send_items(struct gloo *gloo, int peer, struct range items)
+static bool is_small_all_reduce(const struct operation *operation)
 {
-    if (peer != gloo->rank && items.count > 0)
-        mesh_send(gloo->mesh, peer, item_at(gloo, items.first), items.count * gloo->operation->type);
+    return operation->kind == OPERATION_ALL_REDUCE && operation->count * operation->type <= MESH_EAGER_BYTES;
 }
 
-static void receive_items(struct gloo *gloo, int peer, void *buffer, size_t count)
+/* What a member gets the sum of, or gives to the others. */
+static struct span part_of(const struct gloo *gloo, size_t member)
 {
-    if (peer != gloo->rank && count > 0)
-        mesh_receive(gloo->mesh, peer, buffer, count * gloo->operation->type);
+    const struct operation *operation = gloo->operation;
+    size_t world = (size_t)gloo->world_size, items = operation_items(operation, world), size = operation->type;
+    if (operation->kind == OPERATION_BROADCAST)
+        return (struct span){operation->buffer, stands_for(gloo, member, operation->root) ? items * size : 0};
+    if (is_small_all_reduce(operation))
+        return (struct span){gloo->scratch + member * items * size, items * size};
+
+    size_t first = range_split(items, (size_t)gloo->members[member], world).first;
+    struct range last = range_split(items, (size_t)gloo->members[member + 1] - 1, world);
+    return (struct span){(char *)operation->buffer + first * size, (last.first + last.count - first) * size};
 }
 
-static char *scratch_piece(const struct gloo *gloo, size_t round, int peer)
+static void send_to(struct gloo *gloo, size_t member, struct span span)
 {
-    return gloo->scratch + (round % 2 * (size_t)gloo->world_size + (size_t)peer) * gloo->piece_bytes;
+    if (span.bytes > 0)
+        mesh_send(gloo->mesh, gloo->members[member], span.data, span.bytes);
 }
 
-static void sum_pieces(struct gloo *gloo, size_t round, struct range ours)
+static void receive_from(struct gloo *gloo, size_t member, struct span span)
 {
-    for (int rank = 0; rank < gloo->world_size; rank++)
-        gloo->sources[rank] =
-            rank == gloo->rank ? item_at(gloo, ours.first) : scratch_piece(gloo, round, rank);
-    items_sum(gloo->kernels, gloo->operation, item_at(gloo, ours.first), gloo->sources,
-              (size_t)gloo->world_size, ours.count);
+    if (span.bytes > 0)
+        mesh_receive(gloo->mesh, gloo->members[member], span.data, span.bytes);
 }
 
-/* The piece of one rank's part that travels in one round. `items` is the length of the whole buffer. */
-static struct range piece_of(const struct gloo *gloo, size_t items, int rank, size_t round)
+/* Reducing */
+
+/* In a step, each member adds its neighbours' sums so far to its own, for the part `offset` places ahead. */
+struct step {
+    size_t stride, offset;
+    size_t neighbours;
+};
+
+static struct span piece_of(const struct gloo *gloo, size_t member, size_t piece)
 {
-    size_t length = gloo->piece_bytes / gloo->operation->type;
-    struct range part = range_split(items, (size_t)rank, (size_t)gloo->world_size);
-    return range_overlap(part, (struct range){part.first + round * length, length});
+    struct span part = part_of(gloo, member);
+    size_t start = size_min(part.bytes, piece * gloo->piece_bytes);
+    return (struct span){part.data + start, size_min(gloo->piece_bytes, part.bytes - start)};
+}
+
+static char *scratch_for(const struct gloo *gloo, size_t piece, size_t neighbour)
+{
+    return gloo->scratch + (2 * neighbour + piece % 2) * gloo->piece_bytes;
 }
 
 /* Returns how many transfers it started. */
-static size_t start_round(struct gloo *gloo, size_t items, size_t round)
+static size_t start_piece(struct gloo *gloo, struct step step, size_t piece)
 {
-    size_t before = mesh_pending(gloo->mesh);
-    for (int i = 1; i < gloo->world_size; i++) {
-        int peer = (gloo->rank + i) % gloo->world_size; /* so that all do not begin with rank 0 */
-        receive_items(gloo, peer, scratch_piece(gloo, round, peer),
-                      piece_of(gloo, items, gloo->rank, round).count);
-        send_items(gloo, peer, piece_of(gloo, items, peer, round));
+    size_t before = mesh_pending(gloo->mesh), bytes = piece_of(gloo, ahead(gloo, step.offset), piece).bytes;
+    for (size_t i = 0; i < step.neighbours; i++) {
+        size_t distance = (i + 1) * step.stride;
+        receive_from(gloo, behind(gloo, distance), (struct span){scratch_for(gloo, piece, i), bytes});
+        send_to(gloo, ahead(gloo, distance), piece_of(gloo, ahead(gloo, distance + step.offset), piece));
     }
     return mesh_pending(gloo->mesh) - before;
 }
 
-static enum status reduce_scatter(struct gloo *gloo, size_t items, struct error *err)
+/* In the order of the members. */
+static void sum_piece(struct gloo *gloo, struct step step, size_t piece)
 {
-    start_round(gloo, items, 0);
-    for (size_t round = 0; piece_of(gloo, items, 0, round).count > 0;
-         round++) { /* rank 0's part is the longest */
-        enum status status = wait_for_transfers(gloo, start_round(gloo, items, round + 1), err);
-        if (status != STATUS_OK)
-            return status;
-        sum_pieces(gloo, round, piece_of(gloo, items, gloo->rank, round));
-    }
-    return wait_for_transfers(gloo, 0, err);
+    struct span ours = piece_of(gloo, ahead(gloo, step.offset), piece);
+    size_t count = step.neighbours + 1, before_us = size_min(step.neighbours, gloo->self / step.stride);
+    gloo->sources[before_us] = ours.data;
+    for (size_t i = 0; i < step.neighbours; i++)
+        gloo->sources[(before_us + count - 1 - i) % count] = scratch_for(gloo, piece, i);
+    items_sum(gloo->kernels, gloo->operation, ours.data, gloo->sources, count, ours.bytes / gloo->operation->type);
 }
 
-static bool has_result(const struct gloo *gloo, int rank)
+static enum status reduce_step(struct gloo *gloo, struct step step, struct error *err)
 {
-    return gloo->operation->kind != OPERATION_REDUCE || gloo->operation->root == rank;
-}
-
-static enum status all_gather(struct gloo *gloo, size_t items, struct error *err)
-{
-    size_t world = (size_t)gloo->world_size;
-    for (int i = 1; i < gloo->world_size; i++) {
-        int peer = (gloo->rank + i) % gloo->world_size;
-        struct range theirs = range_split(items, (size_t)peer, world);
-        if (has_result(gloo, gloo->rank))
-            receive_items(gloo, peer, item_at(gloo, theirs.first), theirs.count);
-        if (has_result(gloo, peer))
-            send_items(gloo, peer, range_split(items, (size_t)gloo->rank, world));
+    enum status status = STATUS_OK;
+    for (size_t piece = 0, started = start_piece(gloo, step, 0); status == STATUS_OK && started > 0; piece++) {
+        started = start_piece(gloo, step, piece + 1);
+        status = wait_for_transfers(gloo, started, err);
+        if (status == STATUS_OK)
+            sum_piece(gloo, step, piece);
     }
-    return wait_for_transfers(gloo, 0, err);
-}
-
-/* Everyone sends everything to everyone: one hop in place of two. */
-static enum status all_reduce_small(struct gloo *gloo, struct error *err)
-{
-    struct range all = {0, gloo->operation->count};
-    for (int peer = 0; peer < gloo->world_size; peer++) {
-        receive_items(gloo, peer, scratch_piece(gloo, 0, peer), all.count);
-        send_items(gloo, peer, all);
-    }
-
-    enum status status = wait_for_transfers(gloo, 0, err);
-    if (status == STATUS_OK && all.count > 0)
-        sum_pieces(gloo, 0, all);
     return status;
 }
 
-static enum status all_reduce(struct gloo *gloo, struct error *err)
+static enum status reduce_scatter(struct gloo *gloo, struct error *err)
 {
-    size_t items = gloo->operation->count;
-    if (items * gloo->operation->type <= MIN_PIECE_BYTES)
-        return all_reduce_small(gloo, err);
+    size_t stride = 1;
+    while (stride * RADIX < gloo->member_count)
+        stride *= RADIX;
 
-    enum status status = reduce_scatter(gloo, items, err);
-    return status == STATUS_OK ? all_gather(gloo, items, err) : status;
+    enum status status = STATUS_OK;
+    for (; stride > 0; stride /= RADIX)
+        for (size_t offset = 0; status == STATUS_OK && offset < stride; offset++)
+            status = reduce_step(gloo, (struct step){stride, offset, (reach_of(gloo, stride) - 1 - offset) / stride}, err);
+    return status == STATUS_OK ? wait_for_transfers(gloo, 0, err) : status;
 }
 
-static enum status broadcast(struct gloo *gloo, struct error *err)
+/* Gathering */
+
+/* In a larger group, the others pass parts on. */
+static bool needs_parts(const struct gloo *gloo, size_t member)
 {
     const struct operation *operation = gloo->operation;
-    receive_items(gloo, operation->root, operation->buffer, operation->count);
-    for (int peer = 0; gloo->rank == operation->root && peer < gloo->world_size; peer++)
-        send_items(gloo, peer, (struct range){0, operation->count});
-    return wait_for_transfers(gloo, 0, err);
+    return operation->kind != OPERATION_REDUCE || !is_one_round(gloo) || stands_for(gloo, member, operation->root);
+}
+
+/* Before each round, a member has the parts up to a stride ahead of it. */
+static enum status all_gather(struct gloo *gloo, struct error *err)
+{
+    enum status status = STATUS_OK;
+    for (size_t stride = 1; status == STATUS_OK && stride < gloo->member_count; stride *= RADIX) {
+        for (size_t place = stride; place < reach_of(gloo, stride); place++) {
+            size_t offset = place % stride, distance = place - offset;
+            if (needs_parts(gloo, gloo->self))
+                receive_from(gloo, ahead(gloo, distance), part_of(gloo, ahead(gloo, place)));
+            if (needs_parts(gloo, behind(gloo, distance)))
+                send_to(gloo, behind(gloo, distance), part_of(gloo, ahead(gloo, offset)));
+        }
+        status = wait_for_transfers(gloo, 0, err);
+    }
+    return status;
+}
+
+/* Everyone gets everything, and adds it up: half the hops. */
+static enum status all_reduce_small(struct gloo *gloo, struct error *err)
+{
+    const struct operation *operation = gloo->operation;
+    struct span ours = part_of(gloo, gloo->self);
+    if (ours.bytes > 0)
+        memcpy(ours.data, operation->buffer, ours.bytes);
+    enum status status = all_gather(gloo, err);
+    if (status != STATUS_OK)
+        return status;
+
+    for (size_t member = 0; member < gloo->member_count; member++)
+        gloo->sources[member] = part_of(gloo, member).data;
+    items_sum(gloo->kernels, operation, operation->buffer, gloo->sources, gloo->member_count, operation->count);
+    return STATUS_OK;
+}
+
+/* Operations */
+
+static enum status run_collective(struct gloo *gloo, struct error *err)
+{
+    enum operation_kind kind = gloo->operation->kind;
+    enum status status = begin_collective(gloo, err);
+    if (status == STATUS_OK && is_small_all_reduce(gloo->operation))
+        return all_reduce_small(gloo, err);
+    if (status == STATUS_OK && kind != OPERATION_ALL_GATHER && kind != OPERATION_BROADCAST)
+        status = reduce_scatter(gloo, err);
+    return status == STATUS_OK && kind != OPERATION_REDUCE_SCATTER ? all_gather(gloo, err) : status;
 }
 
 static enum status exchange(struct gloo *gloo, struct error *err)
 {
-    const struct p2p_op *send = &gloo->operation->send;
-    if (send->peer != NOBODY)
-        mesh_send(gloo->mesh, send->peer, send->buffer, send->bytes);
-    return wait_for_transfers(gloo, 0, err);
+    struct p2p_op send = gloo->operation->send, receive = gloo->operation->receive;
+    enum status status = mesh_link(gloo->mesh, send.peer, receive.peer, err);
+    if (status != STATUS_OK)
+        return status;
+
+    /* Our sender starts at our header, though we may still wait for our other peer's. */
+    start_headers(gloo, send.peer);
+    start_headers(gloo, receive.peer);
+    if (receive.peer != NOBODY)
+        mesh_receive(gloo->mesh, receive.peer, receive.buffer, receive.bytes);
+    if (send.bytes > MESH_EAGER_BYTES)
+        status = wait_for_headers(gloo, err);
+    if (status == STATUS_OK && send.peer != NOBODY)
+        mesh_send(gloo->mesh, send.peer, send.buffer, send.bytes);
+    return status == STATUS_OK ? wait_for_transfers(gloo, 0, err) : status;
 }
 
 static enum status gloo_run(void *state, const struct operation *operation, struct error *err)
 {
     struct gloo *gloo = state;
-    enum status status = begin(gloo, operation, err);
-    if (status != STATUS_OK)
-        return status;
-
-    if (operation->kind == OPERATION_EXCHANGE)
-        return exchange(gloo, err);
-    if (operation->kind == OPERATION_REDUCE_SCATTER)
-        return reduce_scatter(gloo, operation->count * (size_t)gloo->world_size, err);
-    if (operation->kind == OPERATION_ALL_GATHER)
-        return all_gather(gloo, operation->count * (size_t)gloo->world_size, err);
-    return operation->kind == OPERATION_BROADCAST ? broadcast(gloo, err) : all_reduce(gloo, err);
+    gloo->operation = operation;
+    return operation->kind == OPERATION_EXCHANGE ? exchange(gloo, err) : run_collective(gloo, err);
 }
 
-static size_t scratch_bytes(const struct gloo *gloo)
+static bool gloo_sums_in_rank_order(const void *state)
 {
-    return 2 * (size_t)gloo->world_size * gloo->piece_bytes;
+    return is_one_round(state);
 }
+
+/* The beginning and the end */
 
 static void gloo_close(void *state)
 {
     struct gloo *gloo = state;
     mesh_destroy(gloo->mesh);
-    pages_unmap(gloo->scratch, scratch_bytes(gloo));
+    pages_unmap(gloo->scratch, gloo->scratch_bytes);
     free(gloo->received);
     free(gloo->sent);
     free(gloo->sources);
+    free(gloo->members);
     free(gloo);
 }
 
-static enum status gloo_listen(const struct group_config *config, void **state, struct text *address,
-                               struct error *err)
+enum status gloo_listen_with_leaders(const struct group_config *config, int *leaders, size_t count,
+                                     struct gloo **out, struct text *address, struct error *err)
 {
     size_t world = (size_t)config->world_size;
     struct gloo *gloo = memory_new(1, sizeof *gloo);
     *gloo = (struct gloo){
         .rank = config->rank,
         .world_size = config->world_size,
-        .piece_bytes = round_up(ROUND_BYTES / world, MIN_PIECE_BYTES),
-        .sources = memory_new(world, sizeof *gloo->sources),
+        .members = leaders,
+        .member_count = count,
+        .piece_bytes = SCRATCH_BYTES / 2 / size_min(count, RADIX) / MESH_EAGER_BYTES * MESH_EAGER_BYTES,
+        .scratch_bytes = size_max(SCRATCH_BYTES, count * MESH_EAGER_BYTES),
+        .sources = memory_new(count, sizeof *gloo->sources),
         .sent = memory_new(world, sizeof *gloo->sent),
         .received = memory_new(world, sizeof *gloo->received),
     };
+    while (!stands_for(gloo, gloo->self, gloo->rank))
+        gloo->self++;
 
     void *scratch = NULL;
-    enum status status = pages_map(scratch_bytes(gloo), &scratch, err);
+    enum status status = pages_map(gloo->scratch_bytes, &scratch, err);
     gloo->scratch = scratch;
     if (status == STATUS_OK)
         status = kernel_set_choose(&gloo->kernels, err);
@@ -290,14 +382,37 @@ static enum status gloo_listen(const struct group_config *config, void **state, 
         return status;
     }
 
-    *state = gloo;
+    *out = gloo;
     return STATUS_OK;
 }
 
+static enum status gloo_listen(const struct group_config *config, void **state, struct text *address,
+                               struct error *err)
+{
+    int *ranks = memory_new((size_t)config->world_size + 1, sizeof *ranks);
+    for (int rank = 0; rank <= config->world_size; rank++)
+        ranks[rank] = rank;
+
+    struct gloo *gloo = NULL;
+    enum status status = gloo_listen_with_leaders(config, ranks, (size_t)config->world_size, &gloo, address, err);
+    *state = gloo;
+    return status;
+}
+
+/* A small group links all its ranks, so that the scheduler learns at once who cannot reach whom. */
 static enum status gloo_connect(void *state, struct address *addresses, struct error *err)
 {
     struct gloo *gloo = state;
-    return mesh_connect(gloo->mesh, addresses, err);
+    bool *is_needed = memory_new((size_t)gloo->world_size, sizeof *is_needed);
+    for (int peer = 0; gloo->world_size <= RADIX && peer < gloo->world_size; peer++)
+        is_needed[peer] = true;
+    for (size_t stride = 1; gloo->members[gloo->self] == gloo->rank && stride < gloo->member_count; stride *= RADIX)
+        for (size_t distance = stride; distance < reach_of(gloo, stride); distance += stride)
+            is_needed[gloo->members[ahead(gloo, distance)]] = is_needed[gloo->members[behind(gloo, distance)]] = true;
+
+    enum status status = mesh_connect(gloo->mesh, addresses, is_needed, err);
+    free(is_needed);
+    return status;
 }
 
 static enum status gloo_check_peers(void *state, struct error *err)
@@ -318,6 +433,7 @@ const struct backend gloo_backend = {
     .listen = gloo_listen,
     .connect = gloo_connect,
     .run = gloo_run,
+    .sums_in_rank_order = gloo_sums_in_rank_order,
     .check_peers = gloo_check_peers,
     .abort = gloo_abort,
     .close = gloo_close,

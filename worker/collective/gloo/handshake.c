@@ -9,6 +9,7 @@
 #include <openssl/crypto.h>
 #include <openssl/hmac.h>
 #include <poll.h>
+#include <stdatomic.h>
 #include <stdlib.h>
 #include <string.h>
 #include <sys/eventfd.h>
@@ -20,7 +21,17 @@ enum { MIN_CONNECT_MS = 2500, SECRET_BYTES = 32, MAX_UNAUTHENTICATED = 256 };
 struct endpoint {
     struct sockaddr_storage socket;
     uint8_t secret[SECRET_BYTES];
+    uint64_t needs_all; /* see handshake_connect */
 };
+
+struct peer {
+    struct endpoint endpoint;
+    char *host; /* may be NULL */
+    bool is_needed, is_linked;
+    int socket; /* until it is taken; otherwise -1 */
+};
+
+static atomic_bool has_link_failed; /* in this process, since it last connected to all */
 
 struct hello {
     int32_t rank;
@@ -41,9 +52,9 @@ struct handshake {
     int listener, aborted;
     int64_t timeout_ms;
 
-    /* Only during handshake_connect. */
-    struct address *addresses;
-    int *sockets, missing;
+    /* From handshake_connect on. */
+    struct peer *peers; /* by rank */
+    int missing, linked;
     int failed_peer, failure;   /* the first that could not be dialled, and the errno; or 0 */
     struct connection *pending; /* oldest first */
     size_t pending_count;
@@ -63,7 +74,7 @@ enum status handshake_listen(const struct group_config *config, struct handshake
     struct handshake *handshake = memory_new(1, sizeof *handshake);
     *handshake = (struct handshake){config->rank, config->world_size, listener.fd, eventfd(0, EFD_CLOEXEC),
                                     .timeout_ms = config->timeout_ms};
-    struct endpoint ours = {0};
+    struct endpoint ours = {.needs_all = has_link_failed};
     if (handshake->aborted < 0 || getrandom(ours.secret, SECRET_BYTES, 0) != SECRET_BYTES ||
         getsockname(listener.fd, (struct sockaddr *)&ours.socket, &(socklen_t){sizeof ours.socket}) != 0) {
         error_format_errno(err, "listen for the other ranks");
@@ -76,20 +87,12 @@ enum status handshake_listen(const struct group_config *config, struct handshake
     return STATUS_OK;
 }
 
-static struct endpoint endpoint_of(const struct handshake *handshake, int rank)
-{
-    struct endpoint endpoint = {0};
-    if (handshake->addresses[rank].size == sizeof endpoint)
-        memcpy(&endpoint, handshake->addresses[rank].bytes, sizeof endpoint);
-    return endpoint;
-}
-
 /* The proof is valid for that one pair and direction, and reveals no secret. */
 static struct hello hello_between(const struct handshake *handshake, int from, int to)
 {
     struct hello hello = {.rank = from};
-    struct endpoint sender = endpoint_of(handshake, from), receiver = endpoint_of(handshake, to);
-    HMAC(EVP_sha256(), receiver.secret, SECRET_BYTES, sender.secret, SECRET_BYTES, hello.proof, NULL);
+    const struct endpoint *sender = &handshake->peers[from].endpoint, *receiver = &handshake->peers[to].endpoint;
+    HMAC(EVP_sha256(), receiver->secret, SECRET_BYTES, sender->secret, SECRET_BYTES, hello.proof, NULL);
     return hello;
 }
 
@@ -104,7 +107,7 @@ static bool is_authentic(const struct handshake *handshake, const struct connect
     int peer = connection->received.rank;
     bool is_awaited = connection->peer != NOBODY ? peer == connection->peer
                                                  : peer > handshake->rank && peer < handshake->world_size;
-    if (!is_awaited || handshake->sockets[peer] >= 0)
+    if (!is_awaited || handshake->peers[peer].is_linked)
         return false;
     struct hello expected = hello_between(handshake, peer, handshake->rank);
     return CRYPTO_memcmp(expected.proof, connection->received.proof, SECRET_BYTES) == 0;
@@ -112,7 +115,7 @@ static bool is_authentic(const struct handshake *handshake, const struct connect
 
 static enum status unreachable(const struct handshake *handshake, int peer, int cause, struct error *err)
 {
-    const char *here = handshake->addresses[handshake->rank].host, *there = handshake->addresses[peer].host;
+    const char *here = handshake->peers[handshake->rank].host, *there = handshake->peers[peer].host;
     return error_set(err, STATUS_BROKEN,
                      "rank %d%s%s and rank %d%s%s cannot connect (%s); "
                      "each node's --advertise must be an address that the other nodes can reach",
@@ -132,8 +135,10 @@ static void note_failure(struct handshake *handshake, int peer, int cause)
 
 static void dial(struct handshake *handshake, int peer)
 {
-    struct endpoint theirs = endpoint_of(handshake, peer);
+    struct endpoint theirs = handshake->peers[peer].endpoint;
     int fd = socket(theirs.socket.ss_family, SOCK_STREAM | SOCK_CLOEXEC | SOCK_NONBLOCK, 0);
+    if (fd >= 0)
+        socket_set_timeout(fd, handshake->timeout_ms); /* which also limits the connect */
     if (fd >= 0 &&
         (connect(fd, (struct sockaddr *)&theirs.socket, sizeof theirs.socket) == 0 || errno == EINPROGRESS)) {
         *APPEND(handshake->pending, handshake->pending_count) =
@@ -167,8 +172,11 @@ static int advance(struct handshake *handshake, struct connection *connection)
     if (connection->peer == NOBODY && !send_hello(handshake, connection->fd, connection->received.rank))
         return errno;
     socket_set_timeout(connection->fd, handshake->timeout_ms);
-    handshake->sockets[connection->received.rank] = connection->fd;
-    handshake->missing--;
+    struct peer *peer = &handshake->peers[connection->received.rank];
+    peer->socket = connection->fd;
+    peer->is_linked = true;
+    handshake->missing -= peer->is_needed;
+    handshake->linked++;
     connection->fd = -1;
     return 0;
 }
@@ -221,17 +229,22 @@ static enum status poll_once(struct handshake *handshake, int timeout_ms, struct
     return status;
 }
 
+static bool is_missing(const struct handshake *handshake, int peer)
+{
+    return handshake->peers[peer].is_needed && !handshake->peers[peer].is_linked;
+}
+
 static int first_missing(const struct handshake *handshake)
 {
     int peer = 0;
-    while (peer == handshake->rank || handshake->sockets[peer] >= 0)
+    while (!is_missing(handshake, peer))
         peer++;
     return peer;
 }
 
 /* All ranks begin at about the same time, and the first to give up has the others aborted. So one that is
  * aborted late in its wait has failed to reach its peers too. */
-static enum status await_peers(struct handshake *handshake, struct error *err)
+static enum status await_peers(struct handshake *handshake, struct address *addresses, struct error *err)
 {
     int64_t limit = handshake->timeout_ms > MIN_CONNECT_MS ? handshake->timeout_ms : MIN_CONNECT_MS,
             waited = 0;
@@ -244,34 +257,83 @@ static enum status await_peers(struct handshake *handshake, struct error *err)
         return status;
 
     for (int peer = 0; peer < handshake->world_size; peer++)
-        handshake->addresses[peer].is_unreachable = peer != handshake->rank && handshake->sockets[peer] < 0;
+        addresses[peer].is_unreachable = is_missing(handshake, peer);
     return handshake->failure ? unreachable(handshake, handshake->failed_peer, handshake->failure, err)
                               : unreachable(handshake, first_missing(handshake), ETIMEDOUT, err);
 }
 
-enum status handshake_connect(struct handshake *handshake, struct address *addresses, int *sockets,
-                              struct error *err)
+static void need(struct handshake *handshake, int rank)
 {
-    handshake->addresses = addresses;
-    handshake->sockets = sockets;
-    handshake->missing = handshake->world_size - 1;
-    for (int peer = 0; peer < handshake->world_size; peer++)
-        sockets[peer] = -1;
+    if (rank == NOBODY || rank == handshake->rank)
+        return;
+    struct peer *peer = &handshake->peers[rank];
+    if (peer->is_needed || peer->is_linked)
+        return;
 
-    for (int peer = 0; peer < handshake->rank; peer++)
-        dial(handshake, peer);
-    enum status status = await_peers(handshake, err);
+    peer->is_needed = true;
+    handshake->missing++;
+    if (rank < handshake->rank)
+        dial(handshake, rank);
+}
 
-    close(handshake->listener);
+static void stop_listening(struct handshake *handshake)
+{
+    if (handshake->listener >= 0)
+        close(handshake->listener);
     handshake->listener = -1;
     while (handshake->pending_count > 0)
         close(handshake->pending[--handshake->pending_count].fd);
-    for (int peer = 0; status != STATUS_OK && peer < handshake->world_size; peer++) {
-        if (sockets[peer] >= 0)
-            close(sockets[peer]);
-        sockets[peer] = -1;
-    }
+}
+
+static enum status finish(struct handshake *handshake, enum status status)
+{
+    if (status != STATUS_OK || handshake->linked == handshake->world_size - 1)
+        stop_listening(handshake);
     return status;
+}
+
+enum status handshake_connect(struct handshake *handshake, struct address *addresses, const bool *is_needed,
+                              struct error *err)
+{
+    bool needs_all = false;
+    handshake->peers = memory_new((size_t)handshake->world_size, sizeof *handshake->peers);
+    for (int rank = 0; rank < handshake->world_size; rank++) {
+        struct peer *peer = &handshake->peers[rank];
+        *peer = (struct peer){.host = addresses[rank].host ? string_copy(addresses[rank].host) : NULL, .socket = -1};
+        if (addresses[rank].size >= sizeof peer->endpoint)
+            memcpy(&peer->endpoint, addresses[rank].bytes, sizeof peer->endpoint);
+        needs_all |= peer->endpoint.needs_all != 0;
+    }
+
+    for (int rank = 0; rank < handshake->world_size; rank++)
+        if (needs_all || is_needed[rank])
+            need(handshake, rank);
+    enum status status = await_peers(handshake, addresses, err);
+    if (status == STATUS_OK && needs_all)
+        has_link_failed = false;
+    return finish(handshake, status);
+}
+
+enum status handshake_link(struct handshake *handshake, const int *peers, size_t count, struct error *err)
+{
+    for (size_t i = 0; i < count; i++)
+        need(handshake, peers[i]);
+
+    enum status status = STATUS_OK;
+    while (status == STATUS_OK && handshake->missing > 0 && !handshake->failure)
+        status = poll_once(handshake, -1, err);
+    if (status == STATUS_OK && handshake->failure) {
+        has_link_failed = true;
+        status = unreachable(handshake, handshake->failed_peer, handshake->failure, err);
+    }
+    return finish(handshake, status);
+}
+
+int handshake_take(struct handshake *handshake, int peer)
+{
+    int socket = handshake->peers[peer].socket;
+    handshake->peers[peer].socket = -1;
+    return socket;
 }
 
 void handshake_abort(struct handshake *handshake)
@@ -283,10 +345,12 @@ void handshake_destroy(struct handshake *handshake)
 {
     if (!handshake)
         return;
-    if (handshake->listener >= 0)
-        close(handshake->listener);
+    stop_listening(handshake);
     if (handshake->aborted >= 0)
         close(handshake->aborted);
+    for (int peer = 0; handshake->peers && peer < handshake->world_size; peer++)
+        free(handshake->peers[peer].host);
+    free(handshake->peers);
     free(handshake->pending);
     free(handshake);
 }

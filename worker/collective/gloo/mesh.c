@@ -29,7 +29,7 @@ struct mesh {
     int aborted; /* an eventfd */
 
     pthread_mutex_t lock; /* held to close the sockets, and by mesh_check to read them */
-    int *sockets;         /* by rank; -1 for our own */
+    int *sockets;         /* by rank; -1 where there is no link */
 
     struct transfer *transfers; /* oldest first */
     size_t count;
@@ -63,17 +63,6 @@ enum status mesh_listen(const struct group_config *config, struct mesh **out, st
     return STATUS_OK;
 }
 
-enum status mesh_connect(struct mesh *mesh, struct address *addresses, struct error *err)
-{
-    if (handshake_connect(mesh->handshake, addresses, mesh->sockets, err) != STATUS_OK)
-        return STATUS_BROKEN;
-
-    for (size_t peer = 0; peer < mesh->world_size; peer++)
-        if (mesh->sockets[peer] >= 0)
-            setsockopt(mesh->sockets[peer], IPPROTO_TCP, TCP_NODELAY, &(int){1}, sizeof(int));
-    return STATUS_OK;
-}
-
 static void close_sockets(struct mesh *mesh)
 {
     pthread_mutex_lock(&mesh->lock);
@@ -83,6 +72,34 @@ static void close_sockets(struct mesh *mesh)
         mesh->sockets[peer] = -1;
     }
     pthread_mutex_unlock(&mesh->lock);
+}
+
+static enum status take_sockets(struct mesh *mesh, enum status linked)
+{
+    pthread_mutex_lock(&mesh->lock);
+    for (size_t peer = 0; peer < mesh->world_size; peer++) {
+        int socket = handshake_take(mesh->handshake, (int)peer);
+        if (socket >= 0) {
+            mesh->sockets[peer] = socket;
+            setsockopt(socket, IPPROTO_TCP, TCP_NODELAY, &(int){1}, sizeof(int));
+        }
+    }
+    pthread_mutex_unlock(&mesh->lock);
+
+    if (linked != STATUS_OK)
+        close_sockets(mesh);
+    return linked;
+}
+
+enum status mesh_connect(struct mesh *mesh, struct address *addresses, const bool *is_needed, struct error *err)
+{
+    return take_sockets(mesh, handshake_connect(mesh->handshake, addresses, is_needed, err));
+}
+
+enum status mesh_link(struct mesh *mesh, int one, int other, struct error *err)
+{
+    bool are_linked = (one == NOBODY || mesh->sockets[one] >= 0) && (other == NOBODY || mesh->sockets[other] >= 0);
+    return are_linked ? STATUS_OK : take_sockets(mesh, handshake_link(mesh->handshake, (int[]){one, other}, 2, err));
 }
 
 void mesh_destroy(struct mesh *mesh)

@@ -1,4 +1,4 @@
-/* A TCP connection to every peer, and transfers on them that another thread can abort. Data moves only inside
+/* TCP connections to peers, and transfers on them that another thread can abort. Data moves only inside
  * mesh_wait. A connection is a plain stream, so two ranks must list the transfers between them in the same
  * order, with the same sizes. */
 #pragma once
@@ -14,7 +14,12 @@ struct mesh;
 /* On success the caller owns *out. */
 enum status mesh_listen(const struct group_config *config, struct mesh **out, struct text *address,
                         struct error *err);
-enum status mesh_connect(struct mesh *mesh, struct address *addresses, struct error *err);
+
+/* Links this rank with the peers for which `is_needed` holds, by rank. Each of them must need it too. */
+enum status mesh_connect(struct mesh *mesh, struct address *addresses, const bool *is_needed, struct error *err);
+
+/* Later, with up to two more, which must ask for that too. Either may be NOBODY. */
+enum status mesh_link(struct mesh *mesh, int one, int other, struct error *err);
 
 /* Accepts NULL. */
 void mesh_destroy(struct mesh *mesh);

@@ -117,6 +117,13 @@ enum status control_block_allocate(struct control_block *control, size_t bytes, 
     return status;
 }
 
+void control_block_release(struct control_block *control, const void *memory)
+{
+    for (int i = 0; i < control->segment_count; i++)
+        if (control->segments[control->rank][i].bytes == memory)
+            segment_discard(&control->segments[control->rank][i]);
+}
+
 enum status control_block_resolve(struct control_block *control, struct shared_address address, char **out,
                                   struct error *err)
 {

@@ -73,6 +73,10 @@ enum status control_block_await(struct control_block *control, atomic_int *word,
 
 enum status control_block_allocate(struct control_block *control, size_t bytes, struct shared_address *out,
                                    struct error *err);
+
+/* If that is the start of one of this rank's segments. */
+void control_block_release(struct control_block *control, const void *memory);
+
 enum status control_block_resolve(struct control_block *control, struct shared_address address, char **out,
                                   struct error *err);
 

@@ -59,6 +59,11 @@ enum status segment_open(const struct segment_name *name, struct segment *out, s
     return status;
 }
 
+void segment_discard(const struct segment *segment)
+{
+    madvise(segment->bytes, segment->size, MADV_REMOVE);
+}
+
 void segment_close(struct segment *segment)
 {
     if (!segment->bytes)

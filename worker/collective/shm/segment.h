@@ -26,4 +26,7 @@ enum status segment_create(size_t size, struct segment *out, struct segment_name
 /* STATUS_BROKEN if its creator is gone. */
 enum status segment_open(const struct segment_name *name, struct segment *out, struct error *err);
 
+/* Frees its pages, in every process that maps it. */
+void segment_discard(const struct segment *segment);
+
 void segment_close(struct segment *segment);

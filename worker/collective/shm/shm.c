@@ -1,23 +1,12 @@
-/* The shared-memory back end. A rank only ever writes its own buffer, and reads its peers' in place: in an
- * operation all ranks publish where their buffers are, pass a barrier, read, and pass another barrier. A
- * buffer that peers cannot map goes through a scratch segment first. */
+/* The shared-memory back end. In an operation all ranks publish where their buffers are, pass a barrier, read,
+ * and pass another barrier. */
+#include "worker/collective/shm/shm.h"
+
 #include "base/memory.h"
-#include "base/numbers.h"
 #include "worker/collective/common/sum.h"
-#include "worker/collective/shm/control_block.h"
 
 #include <stdlib.h>
 #include <string.h>
-
-struct shm {
-    struct control_block control;
-    const struct kernel_set *kernels;
-    unsigned parity; /* which of the two descriptors is in use */
-    struct shared_address scratch;
-    size_t scratch_size;
-    char **buffers;       /* every rank's, in the operation under way */
-    const void **sources; /* of one sum */
-};
 
 static struct op_descriptor *descriptor_of(struct shm *shm, int rank)
 {
@@ -53,12 +42,13 @@ static enum status publish_and_wait(struct shm *shm, const struct operation *ope
     signature_make(ours, operation);
     enum status status = control_block_barrier(&shm->control, err);
     for (int peer = 0; status == STATUS_OK && peer < shm->control.world_size; peer++)
-        status = signature_check(ours, shm->control.rank, &descriptor_of(shm, peer)->signature, peer, err);
+        status = signature_check(ours, shm->first_rank + shm->control.rank, &descriptor_of(shm, peer)->signature, shm->first_rank + peer, err);
     return status;
 }
 
 static enum status all_reduce_small(struct shm *shm, const struct operation *operation, struct error *err)
 {
+    shm->parity ^= 1;
     if (operation->count > 0)
         memcpy(descriptor_of(shm, shm->control.rank)->payload, operation->buffer,
                operation->count * operation->type);
@@ -73,8 +63,7 @@ static enum status all_reduce_small(struct shm *shm, const struct operation *ope
     return STATUS_OK;
 }
 
-/* `items` is the length of the whole buffer, here and below. */
-static void sum_own_part(struct shm *shm, const struct operation *operation, size_t items)
+void shm_sum_own_part(struct shm *shm, const struct operation *operation, size_t items)
 {
     size_t type = operation->type;
     size_t world = (size_t)shm->control.world_size;
@@ -85,19 +74,17 @@ static void sum_own_part(struct shm *shm, const struct operation *operation, siz
               world, part.count);
 }
 
-static void fetch(struct shm *shm, int peer, size_t offset, size_t bytes)
+void shm_fetch(struct shm *shm, int peer, enum item_type type, struct range items)
 {
     char *ours = shm->buffers[shm->control.rank];
     if (shm->buffers[peer] != ours)
-        memcpy(ours + offset, shm->buffers[peer] + offset, bytes);
+        memcpy(ours + items.first * type, shm->buffers[peer] + items.first * type, items.count * type);
 }
 
-static void fetch_other_parts(struct shm *shm, enum item_type type, size_t items)
+void shm_fetch_other_parts(struct shm *shm, enum item_type type, size_t items)
 {
-    for (int peer = 0; peer < shm->control.world_size; peer++) {
-        struct range part = range_split(items, (size_t)peer, (size_t)shm->control.world_size);
-        fetch(shm, peer, part.first * type, part.count * type);
-    }
+    for (int peer = 0; peer < shm->control.world_size; peer++)
+        shm_fetch(shm, peer, type, range_split(items, (size_t)peer, (size_t)shm->control.world_size));
 }
 
 static bool all_one_buffer(const struct shm *shm)
@@ -123,38 +110,46 @@ static enum status combine(struct shm *shm, const struct operation *operation, s
     enum status status = STATUS_OK;
     bool shares_sums = kind == OPERATION_ALL_REDUCE || kind == OPERATION_REDUCE;
     if (kind == OPERATION_REDUCE_SCATTER || shares_sums)
-        sum_own_part(shm, operation, items);
+        shm_sum_own_part(shm, operation, items);
     if (shares_sums)
         status = control_block_barrier(&shm->control, err);
     if (status != STATUS_OK)
         return status;
 
     if (kind == OPERATION_BROADCAST)
-        fetch(shm, operation->root, 0, items * operation->type);
+        shm_fetch(shm, operation->root, operation->type, (struct range){0, items});
     else if (kind != OPERATION_REDUCE_SCATTER && has_result(shm, operation))
-        fetch_other_parts(shm, operation->type, items);
+        shm_fetch_other_parts(shm, operation->type, items);
     return control_block_barrier(&shm->control, err);
 }
 
-static enum status run_in_place(struct shm *shm, const struct operation *operation, struct error *err)
+enum status shm_begin(struct shm *shm, const struct operation *operation, size_t items, struct error *err)
 {
     struct control_block *control = &shm->control;
-    bool has_parts = operation->kind == OPERATION_REDUCE_SCATTER || operation->kind == OPERATION_ALL_GATHER;
-    size_t items = operation->count * (has_parts ? (size_t)control->world_size : 1),
-           bytes = items * operation->type;
-
-    enum status status =
-        expose(shm, operation->buffer, bytes, &descriptor_of(shm, control->rank)->address, err);
+    shm->parity ^= 1;
+    enum status status = expose(shm, operation->buffer, items * operation->type,
+                                &descriptor_of(shm, control->rank)->address, err);
     if (status == STATUS_OK)
         status = publish_and_wait(shm, operation, err);
     for (int rank = 0; status == STATUS_OK && rank < control->world_size; rank++)
         status = control_block_resolve(control, descriptor_of(shm, rank)->address, &shm->buffers[rank], err);
+    return status;
+}
+
+void shm_copy_back(const struct shm *shm, const struct operation *operation, size_t items)
+{
+    if (shm->buffers[shm->control.rank] != operation->buffer && items > 0)
+        memcpy(operation->buffer, shm->buffers[shm->control.rank], items * operation->type);
+}
+
+static enum status run_in_place(struct shm *shm, const struct operation *operation, struct error *err)
+{
+    size_t items = operation_items(operation, (size_t)shm->control.world_size);
+    enum status status = shm_begin(shm, operation, items, err);
     if (status == STATUS_OK)
         status = combine(shm, operation, items, err);
-
-    if (status == STATUS_OK && shm->buffers[control->rank] != operation->buffer && bytes > 0 &&
-        has_result(shm, operation))
-        memcpy(operation->buffer, shm->buffers[control->rank], bytes);
+    if (status == STATUS_OK && has_result(shm, operation))
+        shm_copy_back(shm, operation, items);
     return status;
 }
 
@@ -205,7 +200,6 @@ static enum status shm_run(void *state, const struct operation *operation, struc
     if (operation->kind == OPERATION_EXCHANGE)
         return exchange(shm, operation, err);
 
-    shm->parity ^= 1;
     if (operation->kind == OPERATION_ALL_REDUCE && operation->count * operation->type <= INLINE_PAYLOAD_BYTES)
         return all_reduce_small(shm, operation, err);
     return run_in_place(shm, operation, err);
@@ -227,6 +221,12 @@ static enum status shm_allocate(void *state, size_t bytes, bool common, void **o
         status = control_block_resolve(&shm->control, address, &memory, err);
     *out = memory;
     return status;
+}
+
+static void shm_release(void *state, void *memory)
+{
+    struct shm *shm = state;
+    control_block_release(&shm->control, memory);
 }
 
 static void shm_close(void *state)
@@ -275,6 +275,7 @@ const struct backend shm_backend = {
     .connect = shm_connect,
     .run = shm_run,
     .allocate = shm_allocate,
+    .release = shm_release,
     .abort = shm_abort,
     .close = shm_close,
 };
