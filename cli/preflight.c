@@ -91,9 +91,9 @@ static void measure(const struct workload *workload, struct preflight *out)
 
     const struct backend *backend =
         backend_find(strcmp(job->backend, "auto") == 0 ? "shm" : job->backend); /* as auto is on one node */
-    out->shares_parameters = partition_may_share_parameters(&partition) && workload->device->is_host &&
-                             backend && backend_shares_replicated(backend);
-    out->memory = partition_memory(&partition, 0, out->shares_parameters);
+    bool is_on_shared_memory = workload->device->is_host && backend && backend_shares_replicated(backend);
+    out->shares_parameters = is_on_shared_memory && partition_may_share_parameters(&partition);
+    out->memory = partition_memory(&partition, 0, is_on_shared_memory);
     uint32_t narrow_type = workload_is_fused(workload) ? sharding.precision : TROUPE_FLOAT32;
     out->memory.activations = model_sample_bytes(&workload->model, narrow_type) * batching.micro_batch_size;
     partition_free(&partition);

@@ -103,12 +103,17 @@ enum status elastic_unfreeze(struct elastic *engine, struct error *err)
  */
 enum status elastic_yield(struct elastic *engine, struct error *err)
 {
-    if (engine->stops.interrupts == 0 && engine->stops.pauses == 0)
+    if (!elastic_is_yielding(engine))
         return STATUS_OK;
 
     error_format(err, engine->stops.interrupts > 0 ? "the job was interrupted" : "the workers paused");
     regroup_end_generation(engine, STATUS_INTERRUPTED, err);
     return elastic_recover(engine, STATUS_BROKEN, err);
+}
+
+bool elastic_is_yielding(const struct elastic *engine)
+{
+    return engine->stops.interrupts > 0 || engine->stops.pauses > 0;
 }
 
 bool elastic_is_interrupted(const struct elastic *engine)

@@ -106,6 +106,9 @@ enum status elastic_unfreeze(struct elastic *engine, struct error *err);
  * waits for the next. That is how a job grows, shrinks and stops without a failure. */
 enum status elastic_yield(struct elastic *engine, struct error *err);
 
+/* Whether they ask for either. */
+bool elastic_is_yielding(const struct elastic *engine);
+
 /* Whether they ask for an interrupt, so that the client can take a last checkpoint first. */
 bool elastic_is_interrupted(const struct elastic *engine);
 

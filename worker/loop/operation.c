@@ -137,6 +137,7 @@ enum status operation_run(struct fit_loop *loop, operation_attempt *attempt, str
     enum status status;
     elastic_defer_stop(loop->view.engine, must_reach_next_step(loop));
     do {
+        parameters_finish_gather(loop);
         status = mark_boundary(loop, err);
         if (status == STATUS_OK && parameters_await_changes(loop))
             status = parameters_change_first(loop, err);

@@ -8,6 +8,10 @@
  * boundary then recovers, and gathers again. */
 enum status parameters_refresh(struct fit_loop *loop, struct error *err);
 
+/* That may leave its gather under way. Before a boundary, this waits for it unless a pass will. The boundary
+ * notices a failure. */
+void parameters_finish_gather(struct fit_loop *loop);
+
 /* Whether the hooks up to the latest have asked for changes of the weights. */
 static inline bool parameters_await_changes(const struct fit_loop *loop)
 {

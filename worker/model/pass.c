@@ -104,8 +104,11 @@ static troupe_matrix get_parameter(troupe_pass *handle, troupe_tensor tensor)
     if (!is_declared(pass, tensor, model_of(pass)->tensor_count, "parameter"))
         return matrix_of(NULL, 0, 0);
 
+    struct error err;
+    const struct placement *placement = &pass->layout->placements[tensor];
     enter_block_of(pass, tensor);
-    size_t offset = pass->layout->placements[tensor].offset * type_size(pass->precision);
+    call_result_note(&pass->call_result, pending_gather_await(&pass->gather, placement->bucket, &err), &err);
+    size_t offset = placement->offset * type_size(pass->precision);
     troupe_matrix parameter =
         tensor_matrix(pass, tensor,
                       pass->blocks ? gathered_blocks_parameter(pass->blocks, (size_t)tensor)
@@ -193,6 +196,7 @@ enum status pass_open(struct pass *pass, struct error *err)
 void pass_close(struct pass *pass)
 {
     device_arena_release(&pass->arena);
+    pending_gather_free(&pass->gather);
     free(pass->buffers);
     *pass = (struct pass){0};
 }

@@ -7,6 +7,7 @@
 #include "worker/data/assignment.h"
 #include "worker/device/fused.h"
 #include "worker/model/workload.h"
+#include "worker/zero/exchange.h"
 #include "worker/zero/gathered_blocks.h"
 
 struct pass {
@@ -23,6 +24,8 @@ struct pass {
     struct gradients *gradients;   /* NULL if it only runs forward */
     void *parameters;              /* NULL if they are gathered, as `blocks` */
     struct gathered_blocks *blocks;
+
+    struct pending_gather gather; /* for the caller to start; a pass waits for each tensor as it needs it */
 
     /* Device memory. */
     struct device_arena arena;

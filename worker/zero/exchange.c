@@ -94,27 +94,64 @@ void parameters_take_own_weights(const struct shard_store *store)
                      bucket->share);
 }
 
+static struct operation gather_of(const struct shard_store *store, const struct bucket *bucket)
+{
+    uint32_t precision = store->partition->sharding->precision;
+    return (struct operation){OPERATION_ALL_GATHER,
+                              (enum item_type)type_size(precision),
+                              (char *)store->parameters + bucket->offset * type_size(precision),
+                              .count = bucket->share,
+                              .half_type = precision,
+                              .purpose = "the gathering of the parameters"};
+}
+
+/* Nothing would overlap with them, so NCCL gets them as one launch. */
 static enum status gather_buckets(const struct shard_store *store, const struct process_group *group,
                                   struct error *err)
 {
     const struct layout *layout = &store->partition->layout;
-    uint32_t precision = store->partition->sharding->precision;
-    struct operation *gathers = NULL;
-    size_t count = 0;
-    for (size_t i = layout->bucket_count; i-- > 0;) {
-        const struct bucket *bucket = &layout->buckets[i];
-        *APPEND(gathers, count) =
-            (struct operation){OPERATION_ALL_GATHER,
-                               (enum item_type)type_size(precision),
-                               (char *)store->parameters + bucket->offset * type_size(precision),
-                               .count = bucket->share,
-                               .half_type = precision,
-                               .purpose = "the gathering of the parameters"};
-    }
+    struct operation *gathers = memory_new(layout->bucket_count, sizeof *gathers);
+    for (size_t i = 0; i < layout->bucket_count; i++)
+        gathers[i] = gather_of(store, &layout->buckets[i]);
 
-    uint64_t ticket = collective_start(group->collective, gathers, count);
+    uint64_t ticket = collective_start(group->collective, gathers, layout->bucket_count);
     free(gathers);
     return collective_wait(group->collective, ticket, err);
+}
+
+void pending_gather_start(struct pending_gather *gather, const struct shard_store *store, struct collective *group)
+{
+    const struct layout *layout = &store->partition->layout;
+    gather->group = group;
+    gather->tickets = memory_resize(gather->tickets, layout->bucket_count * sizeof *gather->tickets);
+    for (size_t i = layout->bucket_count; i-- > 0;) {
+        struct operation operation = gather_of(store, &layout->buckets[i]);
+        gather->last = gather->tickets[i] = collective_start(group, &operation, 1);
+    }
+}
+
+static enum status await_ticket(struct pending_gather *gather, uint64_t ticket, struct error *err)
+{
+    if (ticket <= gather->awaited)
+        return STATUS_OK;
+    gather->awaited = ticket;
+    return collective_wait(gather->group, ticket, err);
+}
+
+enum status pending_gather_await(struct pending_gather *gather, size_t bucket, struct error *err)
+{
+    return gather->tickets ? await_ticket(gather, gather->tickets[bucket], err) : STATUS_OK;
+}
+
+enum status pending_gather_finish(struct pending_gather *gather, struct error *err)
+{
+    return await_ticket(gather, gather->last, err);
+}
+
+void pending_gather_free(struct pending_gather *gather)
+{
+    free(gather->tickets);
+    *gather = (struct pending_gather){0};
 }
 
 static size_t rank_in_group(const size_t *ranks, size_t old_rank)

@@ -73,7 +73,7 @@ enum status gradients_create(const struct partition *partition, size_t rank, str
             group, layout->largest_share * layout->world_size * type_size(partition->sharding->precision),
             &gradients->comm_buffers[i], err);
     struct slot *slot;
-    for (size_t i = 0; status == STATUS_OK && i < partition->slots; i++)
+    for (size_t i = 0; status == STATUS_OK && i < partition_slots(partition, collective_overlaps(group)); i++)
         status = add_slot(gradients, &slot, err);
     if (status != STATUS_OK) {
         gradients_destroy(gradients);

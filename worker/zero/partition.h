@@ -84,7 +84,7 @@ struct partition {
 
     /* How gradients are summed: see gradients.h. */
     bool reduces_to_all; /* every worker gets the whole sum */
-    size_t slots;        /* buckets in flight, if they leave in every round */
+    size_t slots;        /* buckets in flight, if they leave in every round; see partition_slots */
     size_t comm_buffers; /* 16-bit copies of buckets in flight; with none, gradients travel as floats */
 };
 
@@ -152,6 +152,9 @@ struct block_sizes {
 };
 struct block_sizes partition_block_sizes(const struct partition *partition);
 
-/* It leaves `activations` at 0, and cannot count blocks. With `shares_parameters`, each worker is charged its
- * part of the one copy. */
-struct memory_use partition_memory(const struct partition *partition, size_t rank, bool shares_parameters);
+/* A back end that works in the background sends one bucket while backward fills another. */
+size_t partition_slots(const struct partition *partition, bool overlaps);
+
+/* It leaves `activations` at 0, and cannot count blocks. With `is_on_shared_memory` nothing overlaps, and if the
+ * workers may share the parameters, each is charged its part of the one copy. */
+struct memory_use partition_memory(const struct partition *partition, size_t rank, bool is_on_shared_memory);
