@@ -9,6 +9,7 @@
 #include "rpc/job/secrets.h"
 #include "rpc/job/values.h"
 #include "rpc/proto/message.h"
+#include "worker/checkpoint/shard_image.h"
 #include "worker/collective/collective.h"
 #include "worker/device/cpu/cpu.h"
 #include "worker/device/gpu.h"
@@ -69,6 +70,24 @@ static void deal_gpus(JobSpec *job, size_t nodes, struct workload *workload, str
         fprintf(stderr, "warning: device: auto is the CPU: %s\n", err.message);
 }
 
+static size_t state_bytes(struct memory_use use)
+{
+    return use.parameters + use.optimizer + use.extras;
+}
+
+/* A worker has its old shards and its new ones until the regroup has ended, but no gradients. */
+static size_t measure_regroup(const struct partition *partition, size_t min_workers, bool is_on_shared_memory)
+{
+    if (partition->world_size == min_workers || !partition_is_sharded(partition))
+        return 0;
+
+    struct partition smaller;
+    partition_make(&smaller, partition->sharding, partition->world_size - 1, NULL);
+    struct memory_use after = partition_memory(&smaller, 0, is_on_shared_memory);
+    partition_free(&smaller);
+    return state_bytes(after) + size_max(state_bytes(partition_memory(partition, 0, is_on_shared_memory)), after.gradients);
+}
+
 static void measure(const struct workload *workload, struct preflight *out)
 {
     const JobSpec *job = workload->job;
@@ -94,6 +113,8 @@ static void measure(const struct workload *workload, struct preflight *out)
     bool is_on_shared_memory = workload->device->is_host && backend && backend_shares_replicated(backend);
     out->shares_parameters = is_on_shared_memory && partition_may_share_parameters(&partition);
     out->memory = partition_memory(&partition, 0, is_on_shared_memory);
+    out->spills_checkpoint = sharding.zero_stage == 3 && shard_image_spills(out->memory.checkpoint);
+    out->regroup_memory = measure_regroup(&partition, (size_t)job->workers->min, is_on_shared_memory);
     uint32_t narrow_type = workload_is_fused(workload) ? sharding.precision : TROUPE_FLOAT32;
     out->memory.activations = model_sample_bytes(&workload->model, narrow_type) * batching.micro_batch_size;
     partition_free(&partition);

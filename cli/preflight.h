@@ -11,7 +11,8 @@ struct preflight {
     size_t parameters, train_samples, val_samples;
     int64_t steps_per_epoch, total_steps;
     struct memory_use memory; /* of the worker that needs most */
-    bool shares_parameters;
+    bool shares_parameters, spills_checkpoint;
+    size_t regroup_memory; /* in place of the total but for the activations, as the job shrinks by one; or 0 */
     char table[4096]; /* how its columns make the inputs; empty if there is none */
 };
 

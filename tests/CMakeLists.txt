@@ -39,6 +39,10 @@ troupe_library(simulation SOURCES unit/simulation.c USES core unit)
 add_executable(bench_core bench/core.c)
 target_link_libraries(bench_core PRIVATE core)
 
+add_executable(bench_peak bench/peak.c)
+target_link_libraries(bench_peak PRIVATE device)
+target_compile_options(bench_peak PRIVATE -ffp-contract=fast)
+
 function(unit_test name)
   add_executable(test_${name} unit/test_${name}.c)
   target_link_libraries(test_${name} PRIVATE unit ${ARGN})

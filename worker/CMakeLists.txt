@@ -71,7 +71,8 @@ endforeach()
 install(FILES ${installer_files} DESTINATION lib/troupe/installer)
 
 troupe_library(checkpoint
-  SOURCES checkpoint/checkpoint.c checkpoint/saved_weights.c checkpoint/state_files.c checkpoint/writer.c
+  SOURCES checkpoint/checkpoint.c checkpoint/saved_weights.c checkpoint/shard_image.c
+          checkpoint/state_files.c checkpoint/writer.c
   USES actor collective data)
 troupe_library(optim SOURCES optim/loss_scale.c optim/optimizer.c optim/schedule.c USES device proto)
 troupe_library(telemetry SOURCES telemetry/profile.c telemetry/trace.c USES actor collective)

@@ -32,17 +32,37 @@ static void pack_rank_assignment(const struct scheduler *scheduler, const struct
     free(members);
 }
 
+/* Every survivor lists the nodes of the same old generation, so the message would grow with their square. */
+static void drop_repeated_nodes(Members *members)
+{
+    uint64_t *generations = NULL;
+    size_t count = 0;
+    for (size_t rank = 0; rank < members->n_endpoints; rank++) {
+        for (size_t i = 0; i < members->endpoints[rank]->n_held; i++) {
+            HeldShards *held = members->endpoints[rank]->held[i];
+            size_t at = 0;
+            while (at < count && generations[at] != held->generation)
+                at++;
+            if (at < count)
+                held->n_nodes = 0;
+            else
+                *APPEND(generations, count) = held->generation;
+        }
+    }
+    free(generations);
+}
+
 static void pack_members(struct scheduler *scheduler, const struct core_job *placed, struct text *out)
 {
     struct job *job = job_find(scheduler, placed->id);
     const struct core_worker **members = membership_by_rank(placed);
-    Endpoint absent = ENDPOINT__INIT;
     Members list = MEMBERS__INIT;
     for (uint32_t rank = 0; rank < placed->world_size + placed->leavers; rank++) {
         Endpoint *endpoint =
             members[rank] ? worker_find(scheduler, job->id, members[rank]->id)->endpoint : NULL;
-        *APPEND(list.endpoints, list.n_endpoints) = endpoint ? endpoint : &absent;
+        *APPEND(list.endpoints, list.n_endpoints) = endpoint ? message_copy(endpoint) : message_create(&endpoint__descriptor);
     }
+    drop_repeated_nodes(&list);
 
     char *folder = checkpoints_folder(&job->checkpoints);
     if (scheduler->private_results || *job->submission->spec->checkpoint->dir)
@@ -56,6 +76,7 @@ static void pack_members(struct scheduler *scheduler, const struct core_job *pla
     membership_prepare(scheduler, job);
     free(list.checkpoints);
     free(folder);
+    MESSAGE_CLEAR(&list, endpoints);
     free(list.endpoints);
     free(members);
 }

@@ -46,6 +46,13 @@ def pauses(run: Running, kills: int) -> list[float]:
     return found
 
 
+def usual_step(run: Running) -> float:
+    """The median of those that two workers took, in seconds."""
+    steps = run.events("step")
+    pairs = zip(steps, steps[1:], strict=False)
+    return float(median(b["time"] - a["time"] for a, b in pairs if a["world_size"] == b["world_size"] == 2))
+
+
 def rate_over_time(troupe: str, kills: bool) -> float:
     with running(troupe, *ELASTIC) as run:
         await_full_strength(run, 1)
@@ -74,9 +81,11 @@ def main() -> None:
     torchrun = torchrun_pauses(args.peer, args.rounds)
     for name, width in SIZES.items():
         with running(args.troupe, *ELASTIC, f"model.sizes=[784, {width}, {width}, 10]") as run:
-            seconds = pauses(run, args.rounds * (4 if width == 512 else 1))
+            seconds = pauses(run, args.rounds * (4 if width == 512 else 2))
+            steps = [each / usual_step(run) for each in seconds]
         lead = f", {median(torchrun) / median(seconds):.0f}x faster" if width == 512 else ""
         print(f"troupe, a model {name}: {spread(seconds, '.3f')} s, and none lost{lead}")
+        print(f"  That is {spread(steps, '.1f')} of its steps")
 
     kept = [
         rate_over_time(args.troupe, True) / rate_over_time(args.troupe, False) for _ in range(args.rounds)

@@ -16,12 +16,16 @@ const char *state_files_folder(void)
     return scratch ? scratch : path_temporary();
 }
 
+enum status state_files_create(int *fd, struct error *err)
+{
+    enum status status = folder_create(state_files_folder(), err);
+    return status == STATUS_OK ? file_create_unnamed(state_files_folder(), fd, err) : status;
+}
+
 enum status state_files_add(struct state_files *files, struct error *err)
 {
-    int fd;
-    enum status status = folder_create(state_files_folder(), err);
-    if (status == STATUS_OK)
-        status = file_create_unnamed(state_files_folder(), &fd, err);
+    int fd = -1;
+    enum status status = state_files_create(&fd, err);
     if (status == STATUS_OK)
         *APPEND(files->descriptors, files->count) = fd;
     return status;

@@ -18,6 +18,9 @@ struct state_files {
 /* Where such files are made: the worker's scratch folder. */
 const char *state_files_folder(void);
 
+/* Opens a file there that has no name. */
+enum status state_files_create(int *fd, struct error *err);
+
 /* Adds a file, for state_files_append to fill. */
 enum status state_files_add(struct state_files *files, struct error *err);
 enum status state_files_append(struct state_files *files, const void *bytes, size_t size, struct error *err);

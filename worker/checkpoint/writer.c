@@ -16,38 +16,52 @@
 #include <stdlib.h>
 #include <unistd.h>
 
-enum { MAX_KEPT_BYTES = 64 << 20, PIECE_BYTES = 8 << 20 };
+enum { PIECE_BYTES = 8 << 20 };
 
 bool members_share_folder(const Members *members)
 {
     return *members->folder && output_has_claim(members->folder, members->claim);
 }
 
-/* One worker's files of a checkpoint. Those from `first_mapped` on are mappings, and the others are memory.
- */
+/* One worker's files of a checkpoint. */
 struct files {
     CheckpointPart *part;     /* which lists them */
     struct mapping *contents; /* by file */
-    size_t count, first_mapped;
+    bool *are_mapped; /* likewise; the others are memory */
+    size_t count;
 };
 
 /* Pieces are read in order. A mapped file gives back the pages of the one before, so it takes no memory. */
 static ProtobufCBinaryData read_piece(const struct files *files, size_t index, size_t at)
 {
     struct mapping file = files->contents[index];
-    if (index >= files->first_mapped)
+    if (files->are_mapped[index])
         file_forget_pages(file);
     return (ProtobufCBinaryData){size_min(PIECE_BYTES, file.size - at), (uint8_t *)file.bytes + at};
 }
 
 /* Takes `name`. */
-static void add_file(struct files *files, char *name, struct mapping contents)
+static void add_file(struct files *files, char *name, struct mapping contents, bool is_mapped)
 {
+    files->are_mapped = memory_grow(files->are_mapped, files->count, sizeof *files->are_mapped);
+    files->are_mapped[files->count] = is_mapped;
     *APPEND(files->contents, files->count) = contents;
     StoredFile *entry = *MESSAGE_APPEND(files->part, files) = message_create(&stored_file__descriptor);
     entry->name = name;
     entry->bytes = contents.size;
-    entry->checksum = checkpoint_checksum(contents, files->count > files->first_mapped);
+    entry->checksum = checkpoint_checksum(contents, is_mapped);
+}
+
+/* Filling the page cache, and emptying it again as the checkpoint is pruned, takes more of the cores than all the
+ * rest. So whole pages go past it, on a file system that allows that. */
+static enum status write_piece(int fd, const char *path, ProtobufCBinaryData piece, struct error *err)
+{
+    enum { PAGE_BYTES = 4096, BLOCK_BYTES = 64 << 10 /* the largest that a disk has */ };
+    size_t whole = (uintptr_t)piece.data % PAGE_BYTES ? 0 : piece.len / BLOCK_BYTES * BLOCK_BYTES;
+    fcntl(fd, F_SETFL, O_DIRECT);
+    enum status status = file_write(fd, path, piece.data, whole, err);
+    fcntl(fd, F_SETFL, 0);
+    return status == STATUS_OK ? file_write(fd, path, piece.data + whole, piece.len - whole, err) : status;
 }
 
 /* Each piece reaches the disk while the next is written, so no one call, not even the fsync, is long enough
@@ -60,7 +74,7 @@ static enum status write_durably(struct writer *writer, const char *path, const 
     enum status status = fd >= 0 ? STATUS_OK : error_set_errno(err, STATUS_FAILED, "create %s", path);
     for (size_t at = 0; status == STATUS_OK && at < size; at += PIECE_BYTES) {
         ProtobufCBinaryData piece = read_piece(files, index, at);
-        status = file_write(fd, path, piece.data, piece.len, err);
+        status = write_piece(fd, path, piece, err);
         if (status == STATUS_OK && at + piece.len < size &&
             sync_file_range(fd, 0, 0, SYNC_FILE_RANGE_WAIT_BEFORE | SYNC_FILE_RANGE_WRITE) != 0 &&
             errno != ENOSYS)
@@ -165,18 +179,19 @@ static struct mapping contents_of(const struct text *text)
     return (struct mapping){(const void *)text->data, text->length};
 }
 
-static enum status list_files(const struct writer *writer, struct files *out, struct error *err)
+static enum status list_files(struct writer *writer, struct files *out, struct error *err)
 {
-    out->first_mapped = 1 + (writer->state.length > 0);
-    add_file(out, string_format("shard-%zu.safetensors", writer->rank), contents_of(&writer->shard));
-    if (writer->state.length > 0)
-        add_file(out, string_copy(CHECKPOINT_STATE_FILE), contents_of(&writer->state));
-
-    enum status status = STATUS_OK;
     struct mapping file;
+    enum status status = shard_image_contents(&writer->shard, &file, err);
+    if (status != STATUS_OK)
+        return status;
+
+    add_file(out, string_format("shard-%zu.safetensors", writer->rank), file, writer->shard.is_in_file);
+    if (writer->state.length > 0)
+        add_file(out, string_copy(CHECKPOINT_STATE_FILE), contents_of(&writer->state), false);
     for (size_t i = 0; status == STATUS_OK && i < writer->files.count; i++)
         if ((status = state_files_map(&writer->files, i, &file, err)) == STATUS_OK)
-            add_file(out, string_format(CHECKPOINT_LARGE_STATE "%zu", i), file);
+            add_file(out, string_format(CHECKPOINT_LARGE_STATE "%zu", i), file, true);
     return status;
 }
 
@@ -190,13 +205,14 @@ static void *run_writer(void *context)
     else
         report_skipped(files.part, &err);
 
-    for (size_t i = files.first_mapped; i < files.count; i++)
-        file_unmap(&files.contents[i]);
+    for (size_t i = 1; i < files.count; i++) /* the first is the image's */
+        if (files.are_mapped[i])
+            file_unmap(&files.contents[i]);
+    free(files.are_mapped);
     free(files.contents);
     message_free(files.part);
     state_files_close(&writer->files);
-    if (writer->shard.capacity > MAX_KEPT_BYTES)
-        text_free(&writer->shard);
+    shard_image_end(&writer->shard);
     return NULL;
 }
 
@@ -213,7 +229,6 @@ void writer_await_outbox(struct writer *writer)
 void writer_clear(struct writer *writer)
 {
     writer_wait(writer);
-    text_truncate(&writer->shard, 0);
     text_truncate(&writer->state, 0);
 }
 
@@ -241,7 +256,7 @@ void writer_wait(struct writer *writer)
 void writer_free(struct writer *writer)
 {
     writer_wait(writer);
-    text_free(&writer->shard);
+    shard_image_free(&writer->shard);
     text_free(&writer->state);
     state_files_close(&writer->files);
 }

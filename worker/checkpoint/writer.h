@@ -4,6 +4,7 @@
 #pragma once
 
 #include "worker/actor/actor.h"
+#include "worker/checkpoint/shard_image.h"
 #include "worker/checkpoint/state_files.h"
 
 #include <pthread.h>
@@ -18,7 +19,8 @@ struct writer {
 
     /* For the caller to fill, while it is idle. */
     const Members *members;
-    struct text shard, state; /* `state` is empty on all ranks but one */
+    struct shard_image shard;
+    struct text state; /* empty on all ranks but one */
     struct state_files files; /* and so are these */
 
     CheckpointPart part; /* the format, the step, the generation and the count of parts */
@@ -28,7 +30,7 @@ struct writer {
 /* Whether this node has the job's own folder of checkpoints. Otherwise they go by way of the scheduler. */
 bool members_share_folder(const Members *members);
 
-/* Waits, and empties the texts. Small ones keep their memory. */
+/* Waits, and empties the state. */
 void writer_clear(struct writer *writer);
 
 void writer_start(struct writer *writer, CheckpointFormat format, int64_t step,

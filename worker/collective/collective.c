@@ -204,15 +204,9 @@ enum status collective_listen(const struct backend *backend, const struct group_
     if (backend == &gloo_backend && hierarchy_fits(config))
         backend = &hierarchy_backend;
 
-    void *state = NULL;
-    enum status status = backend->listen(config, &state, address, err);
-    if (status != STATUS_OK)
-        return error_wrap(err, status, "backend %s", backend->name);
-
     struct collective *group = memory_new(1, sizeof *group);
     *group = (struct collective){
         .backend = backend,
-        .state = state,
         .arena = {.device = config->device},
         .rank = config->rank,
         .world_size = config->world_size,
@@ -220,6 +214,14 @@ enum status collective_listen(const struct backend *backend, const struct group_
         .bounce = {.config = *config},
         .queue = {run_on_host, .context = group},
     };
+
+    struct group_config of_backend = *config;
+    of_backend.is_awaited = &group->is_awaited;
+    enum status status = backend->listen(&of_backend, &group->state, address, err);
+    if (status != STATUS_OK) {
+        free(group);
+        return error_wrap(err, status, "backend %s", backend->name);
+    }
 
     /* A staged group has no thread, because only the training thread may use the GPU. */
     operation_queue_open(&group->queue, backend->overlaps && !group->is_staged && config->world_size > 1);

@@ -37,51 +37,82 @@ void device_upload(struct device *device, void *destination, const void *host, s
     }
 }
 
+struct arena_block {
+    void *memory;
+    size_t arenas;
+    bool is_parked;
+};
+
+void device_arena_adopt(struct device_arena *arena, void *memory)
+{
+    struct arena_block *block = *APPEND(arena->blocks, arena->count) = memory_new(1, sizeof *block);
+    *block = (struct arena_block){memory, .arenas = 1};
+}
+
 enum status device_arena_allocate(struct device_arena *arena, size_t bytes, void *out, struct error *err)
 {
     void *memory = NULL;
     enum status status = arena->device->ops->allocate(arena->device, bytes, &memory, err);
     if (status == STATUS_OK)
-        *APPEND(arena->blocks, arena->count) = memory;
+        device_arena_adopt(arena, memory);
     memcpy(out, &memory, sizeof memory);
     return status;
+}
+
+static void release(struct device *device, struct arena_block *block)
+{
+    if (--block->arenas > 0)
+        return;
+    device->ops->release(device, block->memory);
+    free(block);
 }
 
 void device_arena_release(struct device_arena *arena)
 {
     for (size_t i = 0; i < arena->count; i++)
-        arena->device->ops->release(arena->device, arena->blocks[i]);
+        release(arena->device, arena->blocks[i]);
     free(arena->blocks);
     *arena = (struct device_arena){.device = arena->device};
 }
 
-static void **find_block(const struct device_arena *arena, const void *memory)
+static struct arena_block **find_block(const struct device_arena *arena, const void *memory)
 {
     for (size_t i = 0; i < arena->count; i++)
-        if (arena->blocks[i] == memory)
+        if (arena->blocks[i]->memory == memory)
             return &arena->blocks[i];
     return NULL;
+}
+
+bool device_arena_share(struct device_arena *arena, const struct device_arena *other, const void *memory)
+{
+    struct arena_block **block = find_block(other, memory);
+    if (!block || (*block)->is_parked)
+        return false;
+    (*block)->arenas++;
+    *APPEND(arena->blocks, arena->count) = *block;
+    return true;
 }
 
 enum status device_arena_park(struct device_arena *arena, void *address, struct error *err)
 {
     void *memory;
     memcpy(&memory, address, sizeof memory);
-    void **block = find_block(arena, memory);
-    if (!block)
+    struct arena_block **found = find_block(arena, memory), *block = found ? *found : NULL;
+    if (!block || block->arenas > 1)
         return STATUS_OK;
 
-    enum status status = arena->device->ops->park(arena->device, block, err);
-    memcpy(address, block, sizeof *block);
+    block->is_parked = true;
+    enum status status = arena->device->ops->park(arena->device, &block->memory, err);
+    memcpy(address, &block->memory, sizeof block->memory);
     return status;
 }
 
 void device_arena_release_block(struct device_arena *arena, void *memory)
 {
-    void **block = find_block(arena, memory);
+    struct arena_block **block = find_block(arena, memory);
     if (!block)
         return;
 
-    arena->device->ops->release(arena->device, memory);
+    release(arena->device, *block);
     *block = arena->blocks[--arena->count];
 }

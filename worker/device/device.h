@@ -192,7 +192,7 @@ void device_upload(struct device *device, void *destination, const void *host, s
 /* Device memory that is released all at once. Zeroed but for `device`, it is empty. */
 struct device_arena {
     struct device *device;
-    void **blocks;
+    struct arena_block **blocks;
     size_t count;
 };
 
@@ -200,7 +200,15 @@ struct device_arena {
 enum status device_arena_allocate(struct device_arena *arena, size_t bytes, void *out, struct error *err);
 void device_arena_release(struct device_arena *arena);
 
-/* Parks the block that the pointer at `address` leads to, if it is the arena's, and updates that pointer. */
+/* Takes memory that the device has allocated in another way. */
+void device_arena_adopt(struct device_arena *arena, void *memory);
+
+/* Makes a block of `other` this arena's too, so it lasts until both have released it. False if it is not one of
+ * its blocks, or has been parked. */
+bool device_arena_share(struct device_arena *arena, const struct device_arena *other, const void *memory);
+
+/* Parks the block that the pointer at `address` leads to, if it is the arena's alone, and updates that pointer.
+ */
 enum status device_arena_park(struct device_arena *arena, void *address, struct error *err);
 
 /* Releases one block, if it is the arena's. */

@@ -10,6 +10,7 @@
 #pragma once
 
 #include <stddef.h>
+#include <stdint.h>
 
 enum update_kind { UPDATE_SGD, UPDATE_MOMENTUM, UPDATE_NESTEROV, UPDATE_ADAM };
 
@@ -18,8 +19,10 @@ struct update_rule {
     float scale, clamp;
     float momentum;
     float one_minus_beta1, beta2, one_minus_beta2, eps;
-    size_t rounded_type; /* 16-bit, of any span's `rounded`; this wide so that a kernel's argument has no
-                            padding */
+
+    /* These two are this wide so that a kernel's argument has no padding. */
+    uint32_t rounded_type; /* 16-bit, of any span's `rounded` */
+    uint32_t others_read;  /* the CPU's other cores will read the parameters next */
 };
 
 /* Part of one tensor. Tensors differ in their decay, and in how many steps they have taken. */

@@ -103,7 +103,7 @@ static enum status make_room(struct device_arena *arena, struct block_array *arr
     void *pinned = NULL;
     status = ops->allocate_pinned(arena->device, array->bytes, &pinned, err);
     if (status == STATUS_OK)
-        *APPEND(arena->blocks, arena->count) = pinned;
+        device_arena_adopt(arena, pinned);
     array->data = pinned;
     array->is_on_host = true;
     return status;

@@ -37,12 +37,12 @@ enum status recovery_begin(const struct recovery *recovery, size_t root, struct 
     return status;
 }
 
-enum status recovery_add_replica(const struct recovery *recovery, struct replica **out, struct error *err)
+enum status recovery_add_replica(const struct recovery *recovery, const struct replica *old, struct replica **out, struct error *err)
 {
     struct rendezvous *rendezvous = recovery->rendezvous;
     *out = replicas_add(recovery->replicas, rendezvous_take_stayers(rendezvous), recovery->client->sharding,
                         rendezvous->partition.nodes, rendezvous->device);
-    return replicas_allocate(recovery->replicas, *out, err);
+    return replicas_allocate(recovery->replicas, *out, old, err);
 }
 
 enum status recovery_confirm(const struct process_group *group, struct device *device, struct error *err)

@@ -104,6 +104,17 @@ static const HeldShards *newest_before(const struct recovery_plan *plan, const M
     return newest;
 }
 
+/* See HeldShards.nodes. */
+static const HeldShards *with_nodes(const Members *members, const HeldShards *sample)
+{
+    for (size_t rank = 0; sample->n_nodes == 0 && rank < members->n_endpoints; rank++)
+        for (size_t i = 0; i < members->endpoints[rank]->n_held; i++)
+            if (members->endpoints[rank]->held[i]->generation == sample->generation &&
+                members->endpoints[rank]->held[i]->n_nodes > 0)
+                sample = members->endpoints[rank]->held[i];
+    return sample;
+}
+
 /* Returns whether the survivors have every shard of the sample's generation between them. */
 static bool locate_shards(struct recovery_plan *plan, const Members *members, const struct sharding *sharding,
                           const HeldShards *sample)
@@ -134,7 +145,7 @@ static bool find_whole_generation(struct recovery_plan *plan, const Members *mem
 {
     for (const HeldShards *held = newest_before(plan, members, UINT64_MAX); held;
          held = newest_before(plan, members, held->generation))
-        if (locate_shards(plan, members, sharding, held))
+        if (locate_shards(plan, members, sharding, with_nodes(members, held)))
             return true;
     return false;
 }

@@ -58,14 +58,14 @@ static enum status explain(enum status status, const char *what, const char *adv
     return error_wrap(err, status, "%s", what);
 }
 
-static enum status allocate_state(struct replica *replica, struct error *err)
+static enum status allocate_state(struct replica *replica, const struct shard_store *old, struct error *err)
 {
     struct shard_store *store = &replica->store;
-    enum status status = shard_store_allocate_parameters(store, replica->group.collective, err);
+    enum status status = shard_store_allocate_parameters(store, old, replica->group.collective, err);
     if (status != STATUS_OK)
         return explain(status, "the parameters", "more workers with trainer.zero_stage: 3 would help", err);
 
-    status = shard_store_allocate_shards(store, err);
+    status = shard_store_allocate_shards(store, old, err);
     if (status != STATUS_OK)
         return explain(status, "the optimizer's state",
                        "more workers with trainer.zero_stage: 1 or 2 would help", err);
@@ -106,13 +106,13 @@ static enum status make_room(struct replicas *replicas, const struct replica *re
     return status;
 }
 
-enum status replicas_allocate(struct replicas *replicas, struct replica *replica, struct error *err)
+enum status replicas_allocate(struct replicas *replicas, struct replica *replica, const struct replica *old, struct error *err)
 {
     bool is_alone = replicas->count == 1;
     enum status status =
         is_alone || replica->partition.sharding->is_on_host ? STATUS_OK : make_room(replicas, replica, err);
     if (status == STATUS_OK)
-        status = allocate_state(replica, err);
+        status = allocate_state(replica, old ? &old->store : NULL, err);
     return status == STATUS_OK && is_alone ? replica_allocate_gradients(replica, err) : status;
 }
 
@@ -124,7 +124,7 @@ enum status replica_reallocate(struct replica *replica, struct error *err)
     struct partition old = replica->partition;
     partition_make(&replica->partition, old.sharding, old.world_size, old.nodes);
     partition_free(&old);
-    enum status status = allocate_state(replica, err);
+    enum status status = allocate_state(replica, NULL, err);
     return status == STATUS_OK ? replica_allocate_gradients(replica, err) : status;
 }
 

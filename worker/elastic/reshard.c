@@ -83,6 +83,8 @@ static void list_arrays(const struct reshard *reshard, const struct transfer *tr
             continue;
         float *source = from ? shard_store_at(from, transfer->old_shard, array, tensor, part.first) : NULL;
         float *destination = to ? shard_store_at(to, transfer->new_shard, array, tensor, part.first) : NULL;
+        if (source == destination) /* the new store has taken the array over */
+            continue;
         if (source && destination)
             reshard->device->ops->copy(reshard->device, destination, source, part.count, false);
         else if (source)
@@ -231,7 +233,7 @@ enum status recovery_reshard(const struct recovery *recovery, const struct recov
     if (status == STATUS_OK)
         status = move_client_state(&reshard, &state, err);
     if (status == STATUS_OK && !rendezvous_is_leaver(rendezvous))
-        status = recovery_add_replica(recovery, &reshard.new, err);
+        status = recovery_add_replica(recovery, reshard.old, &reshard.new, err);
     FAULT_POINT("regroup-open");
     if (status == STATUS_OK)
         status =

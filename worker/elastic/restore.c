@@ -211,7 +211,7 @@ static enum status fill_replica(const struct recovery *recovery, const struct ch
                                 struct error *err)
 {
     struct replica *replica;
-    enum status status = recovery_add_replica(recovery, &replica, err);
+    enum status status = recovery_add_replica(recovery, NULL, &replica, err);
     struct loading loading = {recovery->client, checkpoint->state ? checkpoint : NULL, &replica->store};
     bool has_blocks = recovery->client->sharding->kind == STATE_IN_BLOCKS;
     if (status == STATUS_OK)

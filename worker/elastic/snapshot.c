@@ -107,19 +107,27 @@ static void write_header(const struct entries *entries, struct text *out)
     free(header);
 }
 
-static enum status write_data(const struct entry *entry, struct device *device, struct text *out,
-                              struct error *err)
+/* A job at stage 3 is short of memory. */
+static enum status write_image(const struct entries *entries, const struct shard_store *store,
+                               struct shard_image *out, struct error *err)
 {
-    if (entry->bytes == 0)
-        return STATUS_OK;
-    if (!entry->is_on_host)
-        return device->ops->download(device, text_extend(out, entry->bytes), entry->data, entry->bytes, err);
-    text_append(out, entry->data, entry->bytes);
-    return STATUS_OK;
+    struct text header = {0};
+    write_header(entries, &header);
+    size_t size = header.length;
+    for (size_t i = 0; i < entries->count; i++)
+        size += entries->items[i].bytes;
+
+    enum status status = shard_image_begin(out, size, store->partition->sharding->zero_stage == 3, err);
+    if (status == STATUS_OK)
+        status = shard_image_append(out, NULL, header.data, header.length, err);
+    for (const struct entry *entry = entries->items; status == STATUS_OK && entry < entries->items + entries->count; entry++)
+        status = shard_image_append(out, entry->is_on_host ? NULL : store->device, entry->data, entry->bytes, err);
+    text_free(&header);
+    return status == STATUS_OK ? status : error_wrap(err, status, "the copy of a checkpoint");
 }
 
 enum status snapshot_take(const struct shard_store *store, const struct elastic_client *client,
-                          struct text *out, struct state_files *files, struct error *err)
+                          struct shard_image *out, struct state_files *files, struct error *err)
 {
     struct entries entries = {0};
     enum status status = STATUS_OK;
@@ -127,11 +135,10 @@ enum status snapshot_take(const struct shard_store *store, const struct elastic_
         status = list_blocks(store, client, &entries, files, err);
     else
         list_arrays(store, &entries);
+    if (status == STATUS_OK)
+        status = write_image(&entries, store, out, err);
 
-    write_header(&entries, out);
     for (size_t i = 0; i < entries.count; i++) {
-        if (status == STATUS_OK)
-            status = write_data(&entries.items[i], store->device, out, err);
         free(entries.items[i].name);
         text_free(&entries.items[i].owned);
     }

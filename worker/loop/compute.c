@@ -41,6 +41,13 @@ static void add_shard(struct compute *compute, const struct workload *workload, 
     }
 }
 
+/* Whether other workers read this one's parameters straight from its memory. */
+static bool is_read_in_place(const struct replica *replica)
+{
+    return partition_is_sharded(&replica->partition) && !replica->partition.cuts_parameters &&
+           !collective_overlaps(replica->group.collective);
+}
+
 static enum status explain(enum status status, const char *what, struct error *err)
 {
     if (status == STATUS_NO_MEMORY)
@@ -58,7 +65,7 @@ enum status compute_open(struct compute *compute, const struct workload *workloa
         .replica = replica,
         .batching = batching,
         .pass = {.workload = workload,
-                 .layout = &replica->partition.layout,
+                 .layout = partition_parameter_layout(&replica->partition),
                  .precision = replica->partition.sharding->precision,
                  .micro_batch_size = batching.micro_batch_size,
                  .device = device,
@@ -66,7 +73,7 @@ enum status compute_open(struct compute *compute, const struct workload *workloa
                  .gradients = replica->gradients,
                  .parameters = replica->store.parameters,
                  .blocks = replica->blocks},
-        .optimizer = {workload->job, device, .precision = replica->partition.sharding->precision},
+        .optimizer = {workload->job, device, .precision = replica->partition.sharding->precision, .others_read = is_read_in_place(replica)},
     };
     for (size_t i = 0; i < replica->store.shard_count; i++)
         add_shard(compute, workload, replica->store.shards[i].index);

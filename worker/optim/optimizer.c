@@ -81,6 +81,7 @@ void optimizer_step(struct optimizer *optimizer, const struct update *update)
 {
     struct update_rule rule = rule_of(optimizer->job, update);
     rule.rounded_type = optimizer->precision;
+    rule.others_read = optimizer->others_read;
     size_t count = 0;
     for (const struct optimizer_part *part = optimizer->parts; part < optimizer->parts + optimizer->count;
          part++)

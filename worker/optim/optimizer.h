@@ -11,11 +11,12 @@ struct optimizer_part {
     struct update_span span; /* its memory and count */
 };
 
-/* Zeroed but for the first three, it has no parts. */
+/* Zeroed but for the first four, it has no parts. */
 struct optimizer {
     const JobSpec *job;
     struct device *device;
     uint32_t precision; /* of the parameters */
+    bool others_read;   /* as in update_rule */
     struct optimizer_part *parts;
     struct update_span *spans; /* those of one step */
     size_t count;

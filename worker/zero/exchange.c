@@ -83,7 +83,7 @@ void parameters_take_own_weights(const struct shard_store *store)
     if (!store->parameters)
         return;
     if (!partition_is_sharded(store->partition)) {
-        copy_weights(store, store->shards, 0, 0, layout->length);
+        copy_weights(store, store->shards, 0, 0, store->partition->shard_length);
         return;
     }
 
@@ -181,7 +181,7 @@ static void list_part(const struct shard_store *store, const size_t *ranks, size
     }
 
     copy_weights(store, shard_store_find(store, shard),
-                 partition->layout.placements[tensor].offset + part.first,
+                 partition_parameter_layout(partition)->placements[tensor].offset + part.first,
                  partition_offset(partition, shard, tensor, part.first), part.count);
     for (size_t rank = 0; source == batch->rank && rank < partition->world_size; rank++)
         if (rank_in_group(ranks, rank) != SIZE_MAX && !partition_holds(partition, rank, shard))

@@ -142,10 +142,12 @@ void partition_make(struct partition *partition, const struct sharding *sharding
     layout_make(&partition->layout, list_trained(partition),
                 partition->cuts_parameters ? BUCKETS_BY_BLOCK : BUCKETS_BY_SIZE, world_size,
                 sharding->is_exact ? SQUARES_BLOCK : 1);
+    if (!is_sharded)
+        layout_make(&partition->whole, partition->layout.tensors, BUCKETS_BY_SIZE, 1, 1);
     if (sharding->kind == STATE_IN_BLOCKS)
         choose_owners(partition);
     size_t longest = partition->owners ? place_in_shards(partition) : partition->layout.shard_length;
-    partition->shard_length = is_sharded ? longest : partition->layout.length;
+    partition->shard_length = is_sharded ? longest : partition->whole.length;
     choose_holders(partition);
     choose_reduction(partition);
 }
@@ -153,6 +155,7 @@ void partition_make(struct partition *partition, const struct sharding *sharding
 void partition_free(struct partition *partition)
 {
     layout_free(&partition->layout);
+    layout_free(&partition->whole);
     free(partition->trained);
     free(partition->nodes);
     free(partition->holders);
@@ -190,7 +193,7 @@ struct range partition_part(const struct partition *partition, size_t tensor, si
 size_t partition_offset(const struct partition *partition, size_t shard, size_t tensor, size_t element)
 {
     if (!partition_is_sharded(partition))
-        return partition->layout.placements[tensor].offset + element;
+        return partition->whole.placements[tensor].offset + element;
     return partition->owners ? partition->offsets[tensor] + element
                              : layout_in_shard(&partition->layout, tensor, element, shard);
 }

@@ -67,6 +67,7 @@ const char *sharding_array_name(const struct sharding *sharding, size_t array);
 struct partition {
     const struct sharding *sharding;
     struct layout layout;
+    struct layout whole; /* see partition_parameter_layout */
     struct tensor_entry *trained; /* the layout's table, in which a tensor that has no gradient is empty */
     size_t world_size;
     uint32_t *nodes; /* by rank: a number for its node */
@@ -103,6 +104,18 @@ void partition_free(struct partition *partition);
 static inline bool partition_is_sharded(const struct partition *partition)
 {
     return partition->shard_count > 1;
+}
+
+/* Where the flat parameters lie. Unless they are sharded, that is the same for any number of workers. */
+static inline const struct layout *partition_parameter_layout(const struct partition *partition)
+{
+    return partition_is_sharded(partition) ? &partition->layout : &partition->whole;
+}
+
+/* Whether a shard of some number has the same elements in the same places under both. */
+static inline bool partition_cuts_alike(const struct partition *one, const struct partition *other)
+{
+    return one->shard_count == other->shard_count;
 }
 
 static inline size_t partition_own_shard(const struct partition *partition, size_t rank)

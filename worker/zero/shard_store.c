@@ -4,16 +4,35 @@
 #include "base/memory.h"
 
 #include <stdlib.h>
+#include <string.h>
 
-enum status shard_store_allocate_parameters(struct shard_store *store, struct collective *collective,
-                                            struct error *err)
+/* `earlier` is the same array of the old store, or NULL. `out` is the address of any kind of pointer. */
+static enum status allocate(struct shard_store *store, const struct shard_store *old, void *earlier, size_t bytes,
+                            void *out, struct error *err)
+{
+    if (!earlier || !device_arena_share(&store->arena, &old->arena, earlier))
+        return device_arena_allocate(&store->arena, bytes, out, err);
+    memcpy(out, &earlier, sizeof earlier);
+    return STATUS_OK;
+}
+
+static bool may_take_over(const struct shard_store *store, const struct shard_store *old, size_t shard)
+{
+    return old && partition_cuts_alike(store->partition, old->partition) &&
+           partition_holds(old->partition, old->rank, shard);
+}
+
+enum status shard_store_allocate_parameters(struct shard_store *store, const struct shard_store *old,
+                                            struct collective *collective, struct error *err)
 {
     const struct partition *partition = store->partition;
-    size_t bytes = partition->layout.length * type_size(partition->sharding->precision);
+    size_t bytes = partition_parameter_layout(partition)->length * type_size(partition->sharding->precision);
     store->arena.device = store->device;
     if (partition->sharding->kind == STATE_IN_BLOCKS || partition->cuts_parameters)
         return STATUS_OK;
-    if (!partition_is_sharded(partition) || !partition->sharding->is_on_host)
+    if (!partition_is_sharded(partition))
+        return allocate(store, old, may_take_over(store, old, 0) ? old->parameters : NULL, bytes, &store->parameters, err);
+    if (!partition->sharding->is_on_host)
         return device_arena_allocate(&store->arena, bytes, &store->parameters, err);
     if (partition_may_share_parameters(partition))
         return collective_allocate_replicated(collective, bytes, &store->parameters, err);
@@ -25,9 +44,10 @@ static bool is_mirror(const struct shard_store *store, const struct shard *shard
     return shard->index != partition_own_shard(store->partition, store->rank);
 }
 
-static enum status add_shard(struct shard_store *store, size_t index, struct error *err)
+static enum status add_shard(struct shard_store *store, const struct shard_store *old, size_t index, struct error *err)
 {
     const struct partition *partition = store->partition;
+    const struct shard *earlier = may_take_over(store, old, index) ? shard_store_find(old, index) : NULL;
     struct shard *shard = APPEND(store->shards, store->shard_count);
     shard->index = index;
     shard->arrays = memory_new(sharding_array_limit(partition->sharding), sizeof *shard->arrays);
@@ -38,17 +58,17 @@ static enum status add_shard(struct shard_store *store, size_t index, struct err
     for (size_t array = first; status == STATUS_OK && array < sharding_array_limit(partition->sharding);
          array++)
         if (sharding_has_array(partition->sharding, array))
-            status = device_arena_allocate(&store->arena, sizeof(float) * partition->shard_length,
-                                           &shard->arrays[array], err);
+            status = allocate(store, old, earlier ? earlier->arrays[array] : NULL,
+                              sizeof(float) * partition->shard_length, &shard->arrays[array], err);
     return status;
 }
 
-enum status shard_store_allocate_shards(struct shard_store *store, struct error *err)
+enum status shard_store_allocate_shards(struct shard_store *store, const struct shard_store *old, struct error *err)
 {
     enum status status = STATUS_OK;
     for (size_t index = 0; status == STATUS_OK && index < store->partition->shard_count; index++)
         if (partition_holds(store->partition, store->rank, index))
-            status = add_shard(store, index, err);
+            status = add_shard(store, old, index, err);
     return status;
 }
 
@@ -96,7 +116,7 @@ void *shard_store_parameter(const struct shard_store *store, size_t tensor, size
     if (!store->parameters) /* the client's are never cut */
         return partition->sharding->tensors.entries[tensor].data;
 
-    size_t offset = partition->layout.placements[tensor].offset + element;
+    size_t offset = partition_parameter_layout(partition)->placements[tensor].offset + element;
     return (char *)store->parameters + offset * type_size(partition->sharding->precision);
 }
 

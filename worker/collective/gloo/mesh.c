@@ -2,6 +2,8 @@
  * tells us to abort. If the network fails, the kernel breaks the connection. */
 #include "worker/collective/gloo/mesh.h"
 
+#include "base/clock.h"
+#include "base/event_count.h"
 #include "base/memory.h"
 #include "worker/collective/gloo/handshake.h"
 
@@ -10,6 +12,7 @@
 #include <netinet/tcp.h>
 #include <poll.h>
 #include <pthread.h>
+#include <sched.h>
 #include <stdlib.h>
 #include <string.h>
 #include <sys/eventfd.h>
@@ -27,6 +30,8 @@ struct mesh {
     size_t world_size;
     struct handshake *handshake;
     int aborted; /* an eventfd */
+    const atomic_bool *is_awaited;
+    int64_t spin; /* nanoseconds */
 
     pthread_mutex_t lock; /* held to close the sockets, and by mesh_check to read them */
     int *sockets;         /* by rank; -1 where there is no link */
@@ -43,6 +48,8 @@ enum status mesh_listen(const struct group_config *config, struct mesh **out, st
     struct mesh *mesh = memory_new(1, sizeof *mesh);
     *mesh = (struct mesh){
         .world_size = world,
+        .is_awaited = config->is_awaited,
+        .spin = event_count_spin_time(config->node_threads),
         .lock = PTHREAD_MUTEX_INITIALIZER,
         .sockets = memory_new(world, sizeof *mesh->sockets),
         .polled = memory_new(world + 1, sizeof *mesh->polled),
@@ -187,6 +194,18 @@ static void advance(struct mesh *mesh, bool tries_all)
     }
 }
 
+/* A core that has gone idle is slow to wake. But until the training thread waits, it needs the core itself. */
+static int poll_sockets(struct mesh *mesh)
+{
+    for (int64_t until = clock_nanoseconds() + mesh->spin; *mesh->is_awaited && clock_nanoseconds() < until;) {
+        int ready = poll(mesh->polled, mesh->world_size + 1, 0);
+        if (ready != 0)
+            return ready;
+        sched_yield();
+    }
+    return poll(mesh->polled, mesh->world_size + 1, -1);
+}
+
 /* A failure counts only once its transfer is the oldest, so that what the earlier ones bring can explain it.
  */
 static enum status await_transfers(struct mesh *mesh, size_t count, struct error *err)
@@ -201,7 +220,7 @@ static enum status await_transfers(struct mesh *mesh, size_t count, struct error
         if (oldest->error)
             return error_set(err, STATUS_BROKEN, "lost rank %d: %s", oldest->peer, strerror(oldest->error));
 
-        if (poll(mesh->polled, mesh->world_size + 1, -1) < 0 && errno != EINTR)
+        if (poll_sockets(mesh) < 0 && errno != EINTR)
             return error_set_errno(err, STATUS_BROKEN, "wait for rank %d", oldest->peer);
         if (mesh->polled[mesh->world_size].revents)
             return error_set(err, STATUS_BROKEN, "the job was stopped");

@@ -59,7 +59,6 @@ static enum status cpu_open(const struct device_settings *settings, struct devic
     struct cpu *cpu = memory_new(1, sizeof *cpu);
     cpu->device = (struct device){.ops = &cpu_device, .name = "cpu"};
     cpu->threads = (size_t)settings->threads;
-    cpu->shares_node = settings->node_threads > 1;
     cpu->partial_sums = memory_new(cpu->threads, sizeof *cpu->partial_sums);
     flush_denormals();
 
@@ -237,7 +236,7 @@ static void run_update(void *context, size_t thread, size_t threads)
             span.first_moment += part.first;
         if (span.second_moment)
             span.second_moment += part.first;
-        task->cpu->kernels->update(task->rule, &span, task->cpu->shares_node);
+        task->cpu->kernels->update(task->rule, &span, task->rule->others_read || threads > 1);
     }
 }
 

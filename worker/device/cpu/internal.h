@@ -22,7 +22,6 @@ struct cpu {
     const struct kernel_set *kernels;
     struct thread_pool *thread_pool;
     size_t threads;
-    bool shares_node;     /* the job has other threads or workers on this node */
     double *partial_sums; /* one for each thread */
     float *scratch;       /* THIN_SCRATCH_FLOATS for each thread */
     struct block *blocks;

@@ -15,11 +15,13 @@
 
 #if defined(__AVX512F__)
 enum { LANES = 16, TILE_VECTORS = 4 };
+#define BROADCAST _mm512_set1_ps
 #else
 enum { LANES = 8, TILE_VECTORS = 2 };
+#define BROADCAST _mm256_set1_ps
 #endif
 enum { TILE_ROWS = 6, PANEL = TILE_VECTORS * LANES };
-enum { MAX_DEPTH = 1024 };
+enum { MAX_DEPTH = 1024, SHALLOW = 64 /* a tile of this depth is not worth a transposed store */ };
 
 /* A transposed `a` is transposed back a slab at a time, for each block of `b`. A shallow slab leaves room for
  * wide blocks, so this happens seldom. */
@@ -38,23 +40,41 @@ struct tile {
     bool accumulate;
 };
 
-/* Inlined with a constant `vectors`, which unrolls the loops over the tile. */
-__attribute__((always_inline)) static inline void multiply_as(size_t vectors, const struct tile *tile)
+/* Left to itself, gcc picks other forms of the instruction, and then needs a move for every third. */
+static inline void add_product(vector *sum, vector a, vector b)
+{
+    __asm__("vfmadd231ps %2, %1, %0" : "+v"(*sum) : "v"(a), "v"(b));
+}
+
+/* These two are inlined with a constant `vectors`, which unrolls the loops over the tile. */
+__attribute__((always_inline)) static inline void add_outer_product(size_t vectors,
+                                                                    const struct tile *tile, size_t k,
+                                                                    vector sums[TILE_ROWS][TILE_VECTORS])
+{
+    const vector *b = (const vector *)(tile->panel + k * PANEL);
+#pragma GCC unroll 6
+    for (size_t row = 0; row < TILE_ROWS; row++) {
+        vector a = BROADCAST(tile->a[row][k]);
+#pragma GCC unroll 4
+        for (size_t v = 0; v < vectors; v++)
+            add_product(&sums[row][v], a, b[v]);
+    }
+}
+
+__attribute__((always_inline)) static inline void multiply_as(size_t vectors,
+                                                              const struct tile *tile)
 {
     vector sums[TILE_ROWS][TILE_VECTORS] = {0};
-    for (size_t first = 0; first < tile->depth; first += CACHE_LINE) {
+    size_t k = 0;
+    for (; k + CACHE_LINE <= tile->depth; k += CACHE_LINE) {
         for (size_t row = 0; row < TILE_ROWS; row++)
-            __builtin_prefetch(tile->a[row] + first + tile->ahead, 0, 2);
-
-        for (size_t k = first, end = size_min(first + CACHE_LINE, tile->depth); k < end; k++) {
-            const vector *b = (const vector *)(tile->panel + k * PANEL);
-#pragma GCC unroll 6
-            for (size_t row = 0; row < TILE_ROWS; row++)
-#pragma GCC unroll 4
-                for (size_t v = 0; v < vectors; v++)
-                    sums[row][v] += tile->a[row][k] * b[v];
-        }
+            __builtin_prefetch(tile->a[row] + k + tile->ahead, 0, 2);
+#pragma GCC unroll 16
+        for (size_t i = 0; i < CACHE_LINE; i++)
+            add_outer_product(vectors, tile, k + i, sums);
     }
+    for (; k < tile->depth; k++)
+        add_outer_product(vectors, tile, k, sums);
 
 #pragma GCC unroll 6
     for (size_t row = 0; row < TILE_ROWS; row++) {
@@ -80,24 +100,32 @@ static void multiply(size_t vectors, const struct tile *tile)
         multiply_as(TILE_VECTORS - 1, tile);
 }
 
+enum { SQUARE = 8 };
+
+/* The loads put together the halves of two rows, so that no shuffle has to cross a register's middle. */
 static inline void transpose_square(float *to, size_t to_stride, const float *from, size_t from_stride)
 {
-    __m128 rows[4];
-    for (size_t i = 0; i < 4; i++)
-        rows[i] = _mm_loadu_ps(from + i * from_stride);
-    _MM_TRANSPOSE4_PS(rows[0], rows[1], rows[2], rows[3]);
-    for (size_t i = 0; i < 4; i++)
-        _mm_storeu_ps(to + i * to_stride, rows[i]);
+    for (size_t j = 0; j < SQUARE; j += 4) {
+        __m256 rows[4];
+        for (size_t i = 0; i < 4; i++)
+            rows[i] = _mm256_loadu2_m128(from + (i + 4) * from_stride + j, from + i * from_stride + j);
+        __m256 pairs[4] = {_mm256_unpacklo_ps(rows[0], rows[1]), _mm256_unpacklo_ps(rows[2], rows[3]),
+                           _mm256_unpackhi_ps(rows[0], rows[1]), _mm256_unpackhi_ps(rows[2], rows[3])};
+        for (size_t i = 0; i < 4; i += 2) {
+            _mm256_storeu_ps(to + (j + i) * to_stride, _mm256_shuffle_ps(pairs[i], pairs[i + 1], 0x44));
+            _mm256_storeu_ps(to + (j + i + 1) * to_stride, _mm256_shuffle_ps(pairs[i], pairs[i + 1], 0xee));
+        }
+    }
 }
 
 /* to[j][i] = from[i][j], for `rows` by `columns` of `from`. */
 static void transpose(float *to, size_t to_stride, const float *from, size_t from_stride, size_t rows,
                       size_t columns)
 {
-    size_t whole_rows = rows / 4 * 4, whole_columns = columns / 4 * 4;
+    size_t whole_rows = rows / SQUARE * SQUARE, whole_columns = columns / SQUARE * SQUARE;
     for (size_t line = 0; line < whole_columns; line += CACHE_LINE)
-        for (size_t i = 0; i < whole_rows; i += 4)
-            for (size_t j = line; j < size_min(line + CACHE_LINE, whole_columns); j += 4)
+        for (size_t i = 0; i < whole_rows; i += SQUARE)
+            for (size_t j = line; j < size_min(line + CACHE_LINE, whole_columns); j += SQUARE)
                 transpose_square(to + j * to_stride + i, to_stride, from + i * from_stride + j, from_stride);
 
     for (size_t i = 0; i < rows; i++)
@@ -205,7 +233,7 @@ static void multiply_block(troupe_matrix c, troupe_matrix a, troupe_matrix b, fl
 void KERNEL_NAME(thin_matmul)(troupe_matrix c, troupe_matrix a, troupe_matrix b, float *scratch)
 {
     /* x wᵀ is done as (w xᵀ)ᵀ, so that it is the batch that is packed and the weights that stream. */
-    if (matrix_is_transposed(b) && b.columns > a.rows && a.rows <= THIN_MOST && b.rows > PANEL) {
+    if (matrix_is_transposed(b) && b.columns > a.rows && a.rows <= THIN_MOST && b.rows > SHALLOW) {
         troupe_matrix batch = troupe_transposed(a);
         a = troupe_transposed(b);
         b = batch;
