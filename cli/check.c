@@ -27,9 +27,12 @@ static void print_estimates(const struct preflight *checked)
         print_memory("callbacks' state", checked->memory.extras, "");
     print_memory("activations", checked->memory.activations, "");
     print_memory("total", memory_total(checked->memory), "");
-    print_memory("a checkpoint", checked->memory.checkpoint, checked->spills_checkpoint ? "  (on the node's disk, while one is written)" : "  (more, on the host, while one is written)");
+    print_memory("a checkpoint", checked->memory.checkpoint,
+                 checked->spills_checkpoint ? "  (on the node's disk, while one is written)"
+                                            : "  (more, on the host, while one is written)");
     if (checked->regroup_memory > 0)
-        print_memory("a regroup", checked->regroup_memory + checked->memory.activations, "  (the most in all, after the loss of one worker)");
+        print_memory("a regroup", checked->regroup_memory + checked->memory.activations,
+                     "  (the most in all, after the loss of one worker)");
 }
 
 static enum status check(const struct arguments *arguments, struct error *err)

@@ -85,7 +85,8 @@ static size_t measure_regroup(const struct partition *partition, size_t min_work
     partition_make(&smaller, partition->sharding, partition->world_size - 1, NULL);
     struct memory_use after = partition_memory(&smaller, 0, is_on_shared_memory);
     partition_free(&smaller);
-    return state_bytes(after) + size_max(state_bytes(partition_memory(partition, 0, is_on_shared_memory)), after.gradients);
+    return state_bytes(after) +
+           size_max(state_bytes(partition_memory(partition, 0, is_on_shared_memory)), after.gradients);
 }
 
 static void measure(const struct workload *workload, struct preflight *out)

@@ -60,7 +60,8 @@ static void pack_members(struct scheduler *scheduler, const struct core_job *pla
     for (uint32_t rank = 0; rank < placed->world_size + placed->leavers; rank++) {
         Endpoint *endpoint =
             members[rank] ? worker_find(scheduler, job->id, members[rank]->id)->endpoint : NULL;
-        *APPEND(list.endpoints, list.n_endpoints) = endpoint ? message_copy(endpoint) : message_create(&endpoint__descriptor);
+        *APPEND(list.endpoints, list.n_endpoints) =
+            endpoint ? message_copy(endpoint) : message_create(&endpoint__descriptor);
     }
     drop_repeated_nodes(&list);
 

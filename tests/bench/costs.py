@@ -8,7 +8,12 @@ from interleave import step_seconds
 from running import running, spread
 
 TURNS, EVER = 3, 10**6
-ENDLESS = [f"trainer.max_epochs={EVER}", f"checkpoint.every_steps={EVER}", "data.val=null", "recovery.timeout=1h"]
+ENDLESS = [
+    f"trainer.max_epochs={EVER}",
+    f"checkpoint.every_steps={EVER}",
+    "data.val=null",
+    "recovery.timeout=1h",
+]
 FEATURES = {
     "nothing": [],
     "nothing again": [],  # which shows what the method can resolve
@@ -23,7 +28,9 @@ def compare_jobs(troupe: str, rounds: int) -> None:
     results = [step_seconds(jobs, TURNS) for _ in range(rounds)]
     print(f"A step takes {spread([each['nothing'] * 1e3 for each in results], '.2f')} ms")
     for name in list(FEATURES)[1:]:
-        print(f"{name}: {spread([1 - each['nothing'] / each[name] for each in results], '.1%')} of the throughput")
+        print(
+            f"{name}: {spread([1 - each['nothing'] / each[name] for each in results], '.1%')} of the throughput"
+        )
 
 
 def checkpoint_cost(troupe: str) -> float:

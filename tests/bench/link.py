@@ -14,7 +14,9 @@ from pathlib import Path
 from running import JOB, PATIENCE, WARMUP, spread
 
 BITS_PER_SECOND, STEPS = 10**9, 200
-PAYLOAD_SHARE = 1448 / 1514  # of the frames that the link counts: the rest is Ethernet's, IP's and TCP's headers
+PAYLOAD_SHARE = (
+    1448 / 1514
+)  # of the frames that the link counts: the rest is Ethernet's, IP's and TCP's headers
 PARAMETER_BYTES = 4 * (785 * 512 + 513 * 512 + 513 * 10)
 
 
@@ -60,9 +62,13 @@ def daemon(command: list[str], ready: bytes) -> Iterator[None]:
 @contextmanager
 def cluster(troupe: str, hosts: list[str], home: Path) -> Iterator[list[str]]:
     """Its command. The scheduler is on the first host, and each has a node for two workers."""
-    commands = [["ip", "netns", "exec", host, "env", f"TROUPE_CLUSTER={home}/cluster.yaml", troupe] for host in hosts]
+    commands = [
+        ["ip", "netns", "exec", host, "env", f"TROUPE_CLUSTER={home}/cluster.yaml", troupe] for host in hosts
+    ]
     with ExitStack() as stack:
-        stack.enter_context(daemon([*commands[0], "scheduler", f"--state={home}", "--listen=10.77.0.1:0"], b"listens"))
+        stack.enter_context(
+            daemon([*commands[0], "scheduler", f"--state={home}", "--listen=10.77.0.1:0"], b"listens")
+        )
         for host, command in zip(hosts, commands, strict=True):
             flags = f"--name={host}", "--cpus=2", f"--work={home}/{host}"
             stack.enter_context(daemon([*command, "node", *flags], b"has joined"))
@@ -87,7 +93,9 @@ def main() -> None:
 
     # In a step, each node sends half of the gradient and half of the parameters.
     least = 8 * PARAMETER_BYTES / BITS_PER_SECOND
-    print(f"A step's bytes take {least * 1e3:.1f} ms, or with their headers {least / PAYLOAD_SHARE * 1e3:.1f} ms")
+    print(
+        f"A step's bytes take {least * 1e3:.1f} ms, or with their headers {least / PAYLOAD_SHARE * 1e3:.1f} ms"
+    )
     with linked_hosts() as hosts, tempfile.TemporaryDirectory() as home:
         with cluster(args.troupe, hosts, Path(home)) as troupe:
             for workers in 2, 4:

@@ -1,5 +1,5 @@
-/* Prints the GFLOP/s that one core keeps up for a second with nothing but fused multiply-adds, in the vectors of
- * the kernels that troupe chooses here. */
+/* Prints the GFLOP/s that one core keeps up for a second with nothing but fused multiply-adds, in the vectors
+ * of the kernels that troupe chooses here. */
 #include "base/clock.h"
 #include "worker/device/cpu/kernels.h"
 
@@ -43,7 +43,9 @@ int main(void)
 
     double (*chains)(void) = in_any;
 #if defined(__x86_64__)
-    chains = strcmp(kernels->name, "avx512") == 0 ? in_avx512 : strcmp(kernels->name, "avx2") == 0 ? in_avx2 : chains;
+    chains = strcmp(kernels->name, "avx512") == 0 ? in_avx512
+             : strcmp(kernels->name, "avx2") == 0 ? in_avx2
+                                                  : chains;
 #endif
     double operations = 0;
     int64_t began = clock_nanoseconds(), elapsed = 0;

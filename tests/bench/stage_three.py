@@ -9,8 +9,8 @@ from running import TUNING, parse_arguments, run_peer, spread, started, torchrun
 
 PROGRAM = str(Path(__file__).with_name("torch_stage_three.py"))
 MODELS = {
-    "4 layers of 128": ["--layers=4", "--width=128", "--batch=8", "--steps=40"],
-    "12 layers of 512": ["--layers=12", "--width=512", "--batch=2", "--steps=10"],
+    "4 layers of 128": ["--layers=4", "--width=128", "--batch=8", "--steps=60"],
+    "12 layers of 512": ["--layers=12", "--width=512", "--batch=4", "--steps=10"],
 }
 
 Figures = dict[str, float]
@@ -25,7 +25,9 @@ def reported(train: Callable[[str], object]) -> Figures:
 
 
 def with_fsdp2(python: str, flags: list[str], **environment: str) -> Figures:
-    return reported(lambda folder: run_peer([*torchrun(python), PROGRAM, "fsdp2", folder, *flags], **environment))
+    return reported(
+        lambda folder: run_peer([*torchrun(python), PROGRAM, "fsdp2", folder, *flags], **environment)
+    )
 
 
 def with_troupe(troupe: str, python: str, flags: list[str]) -> Figures:
@@ -53,7 +55,9 @@ def main() -> None:
         for way in rounds[0]:
             rates, peaks = ([each[way][key] for each in rounds] for key in ("tokens_per_s", "peak_mib"))
             leads = [each["troupe"]["tokens_per_s"] / each[way]["tokens_per_s"] for each in rounds]
-            print(f"  {way}: {spread(rates, ',.0f')} tokens/s, {spread(peaks, ',.0f')} MiB at a worker's peak;")
+            print(
+                f"  {way}: {spread(rates, ',.0f')} tokens/s, {spread(peaks, ',.0f')} MiB at a worker's peak;"
+            )
             print(f"    troupe's lead: {spread(leads, '.2f')}", flush=True)
 
 

@@ -33,8 +33,10 @@ times = []
 
 
 def initialize(_, module):
-    for parameter in module.parameters(recurse=False):
-        torch.nn.init.normal_(parameter, std=0.02)
+    if hasattr(module, "reset_parameters"):
+        module.reset_parameters()
+    if isinstance(module, (torch.nn.Linear, torch.nn.Embedding)):
+        torch.nn.init.normal_(module.weight, std=0.02)
 
 
 def loss_of(batch):

@@ -19,7 +19,9 @@ import troupe
 from harness import PATIENCE, Results, as_flags
 from torch import nn
 from torch.utils.data import DataLoader, TensorDataset
+from troupe._loop import blocks
 
+blocks.LEAST_BYTES = 0  # so that tiny models have several
 torch.set_num_threads(1)  # as in the workers, since the last bits depend on it
 
 # What a program is made of

@@ -47,7 +47,7 @@ static void run_rank(struct rank *self, const char *backend_name, void (*body)(s
                                   .device = self->device,
                                   .timeout_ms = group_timeout_ms,
                                   .device_backend = device_backend,
-.nodes = group_nodes};
+                                  .nodes = group_nodes};
     const struct backend *backend = backend_find(device_backend ? "gloo" : backend_name);
     CHECK(collective_listen(backend, &config, &self->group, &address, &self->err) == STATUS_OK);
 

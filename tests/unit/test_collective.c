@@ -35,7 +35,8 @@ static enum status barrier(struct rank *self)
     return run(self, OPERATION_ALL_REDUCE, ITEM_FLOAT, &(float){0}, 1);
 }
 
-/* These round differently in any other order. Where none is promised, they are short enough to add exactly. */
+/* These round differently in any other order. Where none is promised, they are short enough to add exactly.
+ */
 static float value_of(int rank, size_t index)
 {
     float value = (float)random_uniform((uint64_t)rank, index) - 0.5F;
@@ -337,7 +338,8 @@ static void compute_and_pass_around(struct rank *self)
 
     for (int distance = 1; distance < self->world; distance += 1 + self->world / 10) {
         int from = (self->rank + self->world - distance) % self->world;
-        CHECK(exchange(self, (struct p2p_op){(self->rank + distance) % self->world, filled(self, buffer, 1), 4},
+        CHECK(exchange(self,
+                       (struct p2p_op){(self->rank + distance) % self->world, filled(self, buffer, 1), 4},
                        (struct p2p_op){from, &in, 4}) == STATUS_OK);
         CHECK(in == value_of(from, 0));
     }

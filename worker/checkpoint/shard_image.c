@@ -53,8 +53,8 @@ static enum status append_to_file(int fd, struct device *device, const char *dat
     return status;
 }
 
-enum status shard_image_append(struct shard_image *image, struct device *device, const void *data, size_t bytes,
-                               struct error *err)
+enum status shard_image_append(struct shard_image *image, struct device *device, const void *data,
+                               size_t bytes, struct error *err)
 {
     size_t at = image->size;
     image->size += bytes;

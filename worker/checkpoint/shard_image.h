@@ -20,10 +20,11 @@ bool shard_image_spills(size_t size);
 enum status shard_image_begin(struct shard_image *image, size_t size, bool may_spill, struct error *err);
 
 /* With a `device`, the data is in its memory. */
-enum status shard_image_append(struct shard_image *image, struct device *device, const void *data, size_t bytes,
-                               struct error *err);
+enum status shard_image_append(struct shard_image *image, struct device *device, const void *data,
+                               size_t bytes, struct error *err);
 
-/* They begin at a page, and last until the next call of these two. A small one keeps its memory for the next. */
+/* They begin at a page, and last until the next call of these two. A small one keeps its memory for the next.
+ */
 enum status shard_image_contents(struct shard_image *image, struct mapping *out, struct error *err);
 void shard_image_end(struct shard_image *image);
 

@@ -27,7 +27,7 @@ bool members_share_folder(const Members *members)
 struct files {
     CheckpointPart *part;     /* which lists them */
     struct mapping *contents; /* by file */
-    bool *are_mapped; /* likewise; the others are memory */
+    bool *are_mapped;         /* likewise; the others are memory */
     size_t count;
 };
 
@@ -52,8 +52,8 @@ static void add_file(struct files *files, char *name, struct mapping contents, b
     entry->checksum = checkpoint_checksum(contents, is_mapped);
 }
 
-/* Filling the page cache, and emptying it again as the checkpoint is pruned, takes more of the cores than all the
- * rest. So whole pages go past it, on a file system that allows that. */
+/* Filling the page cache, and emptying it again as the checkpoint is pruned, takes more of the cores than all
+ * the rest. So whole pages go past it, on a file system that allows that. */
 static enum status write_piece(int fd, const char *path, ProtobufCBinaryData piece, struct error *err)
 {
     enum { PAGE_BYTES = 4096, BLOCK_BYTES = 64 << 10 /* the largest that a disk has */ };

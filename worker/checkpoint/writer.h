@@ -20,7 +20,7 @@ struct writer {
     /* For the caller to fill, while it is idle. */
     const Members *members;
     struct shard_image shard;
-    struct text state; /* empty on all ranks but one */
+    struct text state;        /* empty on all ranks but one */
     struct state_files files; /* and so are these */
 
     CheckpointPart part; /* the format, the step, the generation and the count of parts */

@@ -180,7 +180,8 @@ bool collective_overlaps(const struct collective *group)
 bool collective_sums_in_rank_order(const struct collective *group)
 {
     const struct backend *backend = group->backend;
-    return !group->device_backend && (!backend->sums_in_rank_order || backend->sums_in_rank_order(group->state));
+    return !group->device_backend &&
+           (!backend->sums_in_rank_order || backend->sums_in_rank_order(group->state));
 }
 
 /* With a back end on the device, an address is the host's, then that one's, then its length in one byte. */

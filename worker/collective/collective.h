@@ -65,7 +65,7 @@ struct group_config {
     int64_t timeout_ms;    /* after which a peer whose machine does not answer counts as lost */
     const struct device_backend *device_backend; /* for device memory; NULL if that goes through the host */
     const atomic_bool *is_awaited; /* for back ends: whether the training thread has nothing else to do */
-    const uint32_t *nodes; /* by rank: a number for its node. Without them, TCP carries everything. */
+    const uint32_t *nodes;         /* by rank: a number for its node. Without them, TCP carries everything. */
 };
 
 /* What one rank's listen returned. */

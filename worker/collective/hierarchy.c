@@ -17,7 +17,8 @@ struct hierarchy {
     struct range ranks; /* of this node */
 };
 
-/* The scheduler makes a node's ranks adjacent. The caller frees the result, which ends with the world size. */
+/* The scheduler makes a node's ranks adjacent. The caller frees the result, which ends with the world size.
+ */
 static int *list_leaders(const struct group_config *config, size_t *count)
 {
     int *leaders = NULL;
@@ -69,11 +70,13 @@ static enum status collect(struct hierarchy *hierarchy, const struct operation *
     return status;
 }
 
-static struct range result_of(const struct hierarchy *hierarchy, const struct operation *operation, size_t items)
+static struct range result_of(const struct hierarchy *hierarchy, const struct operation *operation,
+                              size_t items)
 {
     if (operation->kind == OPERATION_REDUCE_SCATTER)
         return part_of(hierarchy, items, (size_t)hierarchy->rank);
-    return (struct range){0, operation->kind != OPERATION_REDUCE || operation->root == hierarchy->rank ? items : 0};
+    return (struct range){0, operation->kind != OPERATION_REDUCE || operation->root == hierarchy->rank ? items
+                                                                                                       : 0};
 }
 
 static enum status run_collective(struct hierarchy *hierarchy, const struct operation *operation,
@@ -150,8 +153,8 @@ static void hierarchy_close(void *state)
 }
 
 /* A rank that waits for the network does not spin, since its training thread needs the core. */
-static enum status listen_on_node(struct hierarchy *hierarchy, struct group_config config, struct text *address,
-                                  struct error *err)
+static enum status listen_on_node(struct hierarchy *hierarchy, struct group_config config,
+                                  struct text *address, struct error *err)
 {
     config.rank -= (int)hierarchy->ranks.first;
     config.world_size = (int)hierarchy->ranks.count;
@@ -174,10 +177,12 @@ static enum status hierarchy_listen(const struct group_config *config, void **st
         node++;
 
     struct hierarchy *hierarchy = memory_new(1, sizeof *hierarchy);
-    *hierarchy = (struct hierarchy){.rank = config->rank,
-                                    .world_size = config->world_size,
-                                    .ranks = {(size_t)leaders[node], (size_t)(leaders[node + 1] - leaders[node])}};
-    enum status status = gloo_listen_with_leaders(config, leaders, count, &hierarchy->between_nodes, address, err);
+    *hierarchy =
+        (struct hierarchy){.rank = config->rank,
+                           .world_size = config->world_size,
+                           .ranks = {(size_t)leaders[node], (size_t)(leaders[node + 1] - leaders[node])}};
+    enum status status =
+        gloo_listen_with_leaders(config, leaders, count, &hierarchy->between_nodes, address, err);
     if (status == STATUS_OK)
         status = listen_on_node(hierarchy, *config, address, err);
     if (status != STATUS_OK) {
@@ -194,7 +199,8 @@ static enum status hierarchy_connect(void *state, struct address *addresses, str
     struct hierarchy *hierarchy = state;
     struct address leaders = addresses[hierarchy->ranks.first];
     size_t length = size_min(leaders.size, sizeof(struct segment_name));
-    struct address on_node = {(const char *)leaders.bytes + leaders.size - length, length, .host = leaders.host};
+    struct address on_node = {(const char *)leaders.bytes + leaders.size - length, length,
+                              .host = leaders.host};
 
     enum status status = gloo_backend.connect(hierarchy->between_nodes, addresses, err);
     return status == STATUS_OK ? shm_backend.connect(hierarchy->on_node, &on_node, err) : status;

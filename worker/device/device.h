@@ -203,11 +203,12 @@ void device_arena_release(struct device_arena *arena);
 /* Takes memory that the device has allocated in another way. */
 void device_arena_adopt(struct device_arena *arena, void *memory);
 
-/* Makes a block of `other` this arena's too, so it lasts until both have released it. False if it is not one of
- * its blocks, or has been parked. */
+/* Makes a block of `other` this arena's too, so it lasts until both have released it. False if it is not one
+ * of its blocks, or has been parked. */
 bool device_arena_share(struct device_arena *arena, const struct device_arena *other, const void *memory);
 
-/* Parks the block that the pointer at `address` leads to, if it is the arena's alone, and updates that pointer.
+/* Parks the block that the pointer at `address` leads to, if it is the arena's alone, and updates that
+ * pointer.
  */
 enum status device_arena_park(struct device_arena *arena, void *address, struct error *err);
 

@@ -37,7 +37,8 @@ enum status recovery_begin(const struct recovery *recovery, size_t root, struct 
     return status;
 }
 
-enum status recovery_add_replica(const struct recovery *recovery, const struct replica *old, struct replica **out, struct error *err)
+enum status recovery_add_replica(const struct recovery *recovery, const struct replica *old,
+                                 struct replica **out, struct error *err)
 {
     struct rendezvous *rendezvous = recovery->rendezvous;
     *out = replicas_add(recovery->replicas, rendezvous_take_stayers(rendezvous), recovery->client->sharding,

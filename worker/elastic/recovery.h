@@ -28,7 +28,8 @@ enum status recovery_restore(const struct recovery *recovery, struct error *err)
 enum status recovery_begin(const struct recovery *recovery, size_t root, struct error *err);
 
 /* Adds the new generation's replica, with its memory. Not for a leaver. `old` is as for replicas_allocate. */
-enum status recovery_add_replica(const struct recovery *recovery, const struct replica *old, struct replica **out, struct error *err);
+enum status recovery_add_replica(const struct recovery *recovery, const struct replica *old,
+                                 struct replica **out, struct error *err);
 
 /* Waits for the device. If it succeeds, all that this worker has received in the group is whole. */
 enum status recovery_confirm(const struct process_group *group, struct device *device, struct error *err);

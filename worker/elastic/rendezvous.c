@@ -121,8 +121,9 @@ static void close_groups(struct rendezvous *rendezvous)
 }
 
 /* Gives the group its collective, and appends the address. */
-static enum status listen_in(const struct rendezvous *rendezvous, const char *backend_name, bool has_only_stayers,
-                             struct process_group *group, struct text *address, struct error *err)
+static enum status listen_in(const struct rendezvous *rendezvous, const char *backend_name,
+                             bool has_only_stayers, struct process_group *group, struct text *address,
+                             struct error *err)
 {
     const RankAssignment *assignment = rendezvous->assignment;
     struct group_config config = {(int)group->rank,         (int)group->world_size,

@@ -106,7 +106,8 @@ static enum status make_room(struct replicas *replicas, const struct replica *re
     return status;
 }
 
-enum status replicas_allocate(struct replicas *replicas, struct replica *replica, const struct replica *old, struct error *err)
+enum status replicas_allocate(struct replicas *replicas, struct replica *replica, const struct replica *old,
+                              struct error *err)
 {
     bool is_alone = replicas->count == 1;
     enum status status =

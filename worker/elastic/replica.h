@@ -30,8 +30,10 @@ struct replica *replicas_add(struct replicas *replicas, const struct process_gro
                              const struct sharding *sharding, const uint32_t *nodes, struct device *device);
 
 /* Gives that one its parameters and shards. All workers of its group call it together. If they would crowd a
- * GPU beside the older ones', those move to the host. Its gradients come at once only if there are none. `old` may be NULL: see shard_store.h. */
-enum status replicas_allocate(struct replicas *replicas, struct replica *replica, const struct replica *old, struct error *err);
+ * GPU beside the older ones', those move to the host. Its gradients come at once only if there are none.
+ * `old` may be NULL: see shard_store.h. */
+enum status replicas_allocate(struct replicas *replicas, struct replica *replica, const struct replica *old,
+                              struct error *err);
 
 /* Unless it has them. */
 enum status replica_allocate_gradients(struct replica *replica, struct error *err);

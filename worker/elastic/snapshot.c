@@ -120,8 +120,10 @@ static enum status write_image(const struct entries *entries, const struct shard
     enum status status = shard_image_begin(out, size, store->partition->sharding->zero_stage == 3, err);
     if (status == STATUS_OK)
         status = shard_image_append(out, NULL, header.data, header.length, err);
-    for (const struct entry *entry = entries->items; status == STATUS_OK && entry < entries->items + entries->count; entry++)
-        status = shard_image_append(out, entry->is_on_host ? NULL : store->device, entry->data, entry->bytes, err);
+    for (const struct entry *entry = entries->items;
+         status == STATUS_OK && entry < entries->items + entries->count; entry++)
+        status =
+            shard_image_append(out, entry->is_on_host ? NULL : store->device, entry->data, entry->bytes, err);
     text_free(&header);
     return status == STATUS_OK ? status : error_wrap(err, status, "the copy of a checkpoint");
 }

@@ -73,7 +73,8 @@ enum status compute_open(struct compute *compute, const struct workload *workloa
                  .gradients = replica->gradients,
                  .parameters = replica->store.parameters,
                  .blocks = replica->blocks},
-        .optimizer = {workload->job, device, .precision = replica->partition.sharding->precision, .others_read = is_read_in_place(replica)},
+        .optimizer = {workload->job, device, .precision = replica->partition.sharding->precision,
+                      .others_read = is_read_in_place(replica)},
     };
     for (size_t i = 0; i < replica->store.shard_count; i++)
         add_shard(compute, workload, replica->store.shards[i].index);

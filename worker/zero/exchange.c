@@ -119,7 +119,8 @@ static enum status gather_buckets(const struct shard_store *store, const struct 
     return collective_wait(group->collective, ticket, err);
 }
 
-void pending_gather_start(struct pending_gather *gather, const struct shard_store *store, struct collective *group)
+void pending_gather_start(struct pending_gather *gather, const struct shard_store *store,
+                          struct collective *group)
 {
     const struct layout *layout = &store->partition->layout;
     gather->group = group;

@@ -26,12 +26,14 @@ struct pending_gather {
 };
 
 /* The first tensors go first. */
-void pending_gather_start(struct pending_gather *gather, const struct shard_store *store, struct collective *group);
+void pending_gather_start(struct pending_gather *gather, const struct shard_store *store,
+                          struct collective *group);
 enum status pending_gather_await(struct pending_gather *gather, size_t bucket, struct error *err);
 enum status pending_gather_finish(struct pending_gather *gather, struct error *err);
 void pending_gather_free(struct pending_gather *gather);
 
-/* Both of the first two, among some of that group's workers, who hold every shard between them. A shard's first
- * holder that is left stands in for its owner. `ranks` has each old rank's rank in `group`, or SIZE_MAX. */
+/* Both of the first two, among some of that group's workers, who hold every shard between them. A shard's
+ * first holder that is left stands in for its owner. `ranks` has each old rank's rank in `group`, or
+ * SIZE_MAX. */
 enum status parameters_gather_among(const struct shard_store *store, const struct process_group *group,
                                     const size_t *ranks, struct error *err);

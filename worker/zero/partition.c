@@ -239,7 +239,9 @@ static size_t count_gathered(const struct partition *partition, bool shares_para
 
 size_t partition_slots(const struct partition *partition, bool overlaps)
 {
-    return partition->slots > 0 && overlaps && partition->world_size > 1 ? size_min(2, partition->layout.bucket_count) : partition->slots;
+    return partition->slots > 0 && overlaps && partition->world_size > 1
+               ? size_min(2, partition->layout.bucket_count)
+               : partition->slots;
 }
 
 struct memory_use partition_memory(const struct partition *partition, size_t rank, bool is_on_shared_memory)
@@ -263,7 +265,9 @@ struct memory_use partition_memory(const struct partition *partition, size_t ran
         partition->slots > 0 && !partition->reduces_to_all ? layout->shard_length : layout->length;
     return (struct memory_use){
         .parameters = size * ((has_masters ? 0 : apart) + count_gathered(partition, shares_parameters)),
-        .gradients = sizeof(float) * (mirrored + summed + (partition_slots(partition, !is_on_shared_memory) + sharding->is_exact) * bucket) +
+        .gradients = sizeof(float) *
+                         (mirrored + summed +
+                          (partition_slots(partition, !is_on_shared_memory) + sharding->is_exact) * bucket) +
                      size * partition->comm_buffers * bucket,
         .optimizer = sizeof(float) * held * (sharding->moments + has_masters),
         .extras = sizeof(float) * held * sharding->extra_count,

@@ -67,7 +67,7 @@ const char *sharding_array_name(const struct sharding *sharding, size_t array);
 struct partition {
     const struct sharding *sharding;
     struct layout layout;
-    struct layout whole; /* see partition_parameter_layout */
+    struct layout whole;          /* see partition_parameter_layout */
     struct tensor_entry *trained; /* the layout's table, in which a tensor that has no gradient is empty */
     size_t world_size;
     uint32_t *nodes; /* by rank: a number for its node */
@@ -168,6 +168,6 @@ struct block_sizes partition_block_sizes(const struct partition *partition);
 /* A back end that works in the background sends one bucket while backward fills another. */
 size_t partition_slots(const struct partition *partition, bool overlaps);
 
-/* It leaves `activations` at 0, and cannot count blocks. With `is_on_shared_memory` nothing overlaps, and if the
- * workers may share the parameters, each is charged its part of the one copy. */
+/* It leaves `activations` at 0, and cannot count blocks. With `is_on_shared_memory` nothing overlaps, and if
+ * the workers may share the parameters, each is charged its part of the one copy. */
 struct memory_use partition_memory(const struct partition *partition, size_t rank, bool is_on_shared_memory);

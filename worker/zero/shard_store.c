@@ -7,8 +7,8 @@
 #include <string.h>
 
 /* `earlier` is the same array of the old store, or NULL. `out` is the address of any kind of pointer. */
-static enum status allocate(struct shard_store *store, const struct shard_store *old, void *earlier, size_t bytes,
-                            void *out, struct error *err)
+static enum status allocate(struct shard_store *store, const struct shard_store *old, void *earlier,
+                            size_t bytes, void *out, struct error *err)
 {
     if (!earlier || !device_arena_share(&store->arena, &old->arena, earlier))
         return device_arena_allocate(&store->arena, bytes, out, err);
@@ -31,7 +31,8 @@ enum status shard_store_allocate_parameters(struct shard_store *store, const str
     if (partition->sharding->kind == STATE_IN_BLOCKS || partition->cuts_parameters)
         return STATUS_OK;
     if (!partition_is_sharded(partition))
-        return allocate(store, old, may_take_over(store, old, 0) ? old->parameters : NULL, bytes, &store->parameters, err);
+        return allocate(store, old, may_take_over(store, old, 0) ? old->parameters : NULL, bytes,
+                        &store->parameters, err);
     if (!partition->sharding->is_on_host)
         return device_arena_allocate(&store->arena, bytes, &store->parameters, err);
     if (partition_may_share_parameters(partition))
@@ -44,7 +45,8 @@ static bool is_mirror(const struct shard_store *store, const struct shard *shard
     return shard->index != partition_own_shard(store->partition, store->rank);
 }
 
-static enum status add_shard(struct shard_store *store, const struct shard_store *old, size_t index, struct error *err)
+static enum status add_shard(struct shard_store *store, const struct shard_store *old, size_t index,
+                             struct error *err)
 {
     const struct partition *partition = store->partition;
     const struct shard *earlier = may_take_over(store, old, index) ? shard_store_find(old, index) : NULL;
@@ -63,7 +65,8 @@ static enum status add_shard(struct shard_store *store, const struct shard_store
     return status;
 }
 
-enum status shard_store_allocate_shards(struct shard_store *store, const struct shard_store *old, struct error *err)
+enum status shard_store_allocate_shards(struct shard_store *store, const struct shard_store *old,
+                                        struct error *err)
 {
     enum status status = STATUS_OK;
     for (size_t index = 0; status == STATUS_OK && index < store->partition->shard_count; index++)

@@ -27,12 +27,13 @@ struct shard_store {
     size_t shard_count;
 };
 
-/* All workers call the first together. The parameters may lie in the collective's memory, so that must outlive
- * them. `old` is NULL, or an earlier generation's store of the same state. Arrays that it has just as they are
- * needed here become both stores', and need no copy. */
+/* All workers call the first together. The parameters may lie in the collective's memory, so that must
+ * outlive them. `old` is NULL, or an earlier generation's store of the same state. Arrays that it has just as
+ * they are needed here become both stores', and need no copy. */
 enum status shard_store_allocate_parameters(struct shard_store *store, const struct shard_store *old,
                                             struct collective *collective, struct error *err);
-enum status shard_store_allocate_shards(struct shard_store *store, const struct shard_store *old, struct error *err);
+enum status shard_store_allocate_shards(struct shard_store *store, const struct shard_store *old,
+                                        struct error *err);
 
 /* For the summed gradients that the shards are sent. */
 enum status shard_store_allocate_gradients(struct shard_store *store, struct error *err);

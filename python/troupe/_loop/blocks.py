@@ -2,7 +2,7 @@
 
 from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 from torch import nn
 
@@ -11,7 +11,15 @@ from .models import Parameters
 
 CONTAINERS = nn.ModuleList, nn.ModuleDict, nn.Sequential
 
+# Each block makes the workers wait for one another, which costs more than the memory that a small one saves.
+LEAST_BYTES = 4 << 20
+
 Chooser = Callable[[nn.Module, nn.Module | None], bool]  # of a module and its parent
+
+
+class Block(NamedTuple):
+    modules: list[nn.Module]  # one, unless they are small
+    tensors: list[int]
 
 
 def is_layer_of_list(module: nn.Module, parent: nn.Module | None) -> bool:
@@ -47,19 +55,24 @@ def outermost(module: nn.Module, parent: nn.Module | None, is_block: Chooser) ->
             yield from outermost(child, module, is_block)
 
 
-def find_blocks(
-    models: Sequence[nn.Module], is_block: Chooser, parameters: Parameters
-) -> dict[nn.Module, list[int]]:
-    """Each one's tensors, in the model's order. One that a block shares with any other module is in none."""
+def find_blocks(models: Sequence[nn.Module], is_block: Chooser, parameters: Parameters) -> list[Block]:
+    """In the model's order. A tensor that a block shares with any other module is in none."""
     blocks = dict.fromkeys(each for model in models for each in outermost(model, None, is_block))
     modules = {module for model in models for module in model.modules()}
     uses = Counter(each for module in modules for each in module.parameters(recurse=False))
     sharers = Counter(each for block in blocks for each in block.parameters())
 
-    found = {}
+    found: list[Block] = []
+    size = LEAST_BYTES
     for block in blocks:
         inside = Counter(each for module in block.modules() for each in module.parameters(recurse=False))
         own = [each for each, count in inside.items() if count == uses[each] and sharers[each] == 1]
-        if tensors := [parameters.indices[each] for each in own if each in parameters.indices]:
-            found[block] = tensors
+        if not (own := [each for each in own if each in parameters.indices]):
+            continue
+        if size >= LEAST_BYTES:
+            found.append(Block([], []))
+            size = 0
+        found[-1].modules.append(block)
+        found[-1].tensors.extend(parameters.indices[each] for each in own)
+        size += sum(each.nbytes for each in own)
     return found

@@ -17,6 +17,7 @@ import torch
 from torch import nn
 
 from .. import _engine
+from .blocks import Block
 from .group import Group
 from .holder_sums import HolderSums, Report
 from .memory import checksums
@@ -90,16 +91,17 @@ class Gathering:
 
 class BlockGathering(Gathering):
     def __init__(
-        self, blocks: dict[nn.Module, list[int]], placement: ShardedPlacement, sums: HolderSums, group: Group
+        self, blocks: list[Block], placement: ShardedPlacement, sums: HolderSums, group: Group
     ) -> None:
         self._placement, self._shards, self._sums, self._group = placement, placement.shards, sums, group
-        self._blocks = list(blocks.values())
+        self._blocks = [each.tensors for each in blocks]
         self._outside = set(range(placement.count)).difference(*self._blocks)
         self._hooks = []
-        for index, module in enumerate(blocks):
-            BLOCKS[module] = self, index
-            self._hooks.append(module.register_forward_pre_hook(before_block, prepend=True))
-            self._hooks.append(module.register_forward_hook(after_block))
+        for index, block in enumerate(blocks):
+            for module in block.modules:
+                BLOCKS[module] = self, index
+                self._hooks.append(module.register_forward_pre_hook(before_block, prepend=True))
+                self._hooks.append(module.register_forward_hook(after_block))
         self._attempts = 0
 
         # In an attempt.
@@ -162,7 +164,7 @@ class BlockGathering(Gathering):
         """For those that are used outside their block, whose use by backward nothing announces."""
         self._kept.update(tensors)
         self._round(tensors, upcoming)
-        self._placement.guard(tensors, False)
+        self._placement.unguard(tensors)
 
     def _guard_current(self) -> None:
         if self._current:
@@ -183,7 +185,7 @@ class BlockGathering(Gathering):
             self._complete()
             self._release_all_but([*self._blocks[block], *upcoming])
             self._round(self._blocks[block], upcoming)
-        self._placement.guard(self._blocks[block], False)
+        self._placement.unguard(self._blocks[block])
 
     def before_block(self, block: int) -> None:
         """In backward, activation checkpointing runs it again."""

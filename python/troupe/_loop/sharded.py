@@ -37,25 +37,28 @@ class ShardedPlacement(Placement):
         self.count = len(self._tensors)
         self.gather_for_pass: Callable[[list[int]], None] | None = None  # during an attempt at passes
         self._read: set[int] = set()  # which every worker has
+        self._unguarded = set(range(self.count))
         self._is_updating = False
         self._why_unreadable = ""
         group.serve_reads = self._serve
         self.guard(range(self.count))
 
-    def guard(self, tensors: Iterable[int], is_guarded: bool = True) -> None:
-        for tensor in tensors:
-            partitioned.guard(self._tensors[tensor], self._gather if is_guarded else None)
+    def guard(self, tensors: Iterable[int]) -> None:
+        for tensor in self._unguarded.intersection(tensors):
+            partitioned.guard(self._tensors[tensor], self._gather)
+            self._unguarded.remove(tensor)
+
+    def unguard(self, tensors: Iterable[int]) -> None:
+        for tensor in set(tensors) - self._unguarded:
+            partitioned.guard(self._tensors[tensor], None)
+            self._unguarded.add(tensor)
 
     def release(self) -> set[int]:
         """Frees what this worker does not hold. Returns what it could not, since the program has aliases."""
-        everything = range(self.count)
         self._read.clear()
-        self.guard(everything)
-        return {
-            each
-            for each in everything
-            if not (self._group.holds(each) or self.shards.free_unless_aliased(each))
-        }
+        self.guard(self._unguarded)
+        elsewhere = [each for each in self.shards.allocated if not self._group.holds(each)]
+        return {each for each in elsewhere if not self.shards.free_unless_aliased(each)}
 
     # Reads
 
@@ -69,7 +72,7 @@ class ShardedPlacement(Placement):
             self.gather_for_pass(tensors)
         elif self._is_alone:
             self.shards.fill_with_stand_in(each for each in tensors if not self._group.holds(each))
-            self.guard(tensors, False)
+            self.unguard(tensors)
         else:
             while not self._read.issuperset(tensors):
                 self._exchange(shared=tensors)
@@ -94,7 +97,7 @@ class ShardedPlacement(Placement):
         _engine.wait_for(self.shards.start_transfers(wanted))
         if has_passed := self._group.end_attempt(READING, array("d")):
             self._read |= for_all
-            self.guard(for_all, False)
+            self.unguard(for_all)
         return has_passed
 
     def _serve(self) -> bool:
@@ -153,14 +156,14 @@ class ShardedPlacement(Placement):
     @contextmanager
     def updating(self, operation: str) -> Iterator[None]:
         self.end_reads(operation)
-        self.guard(filter(self._group.holds, range(self.count)), False)
+        self.unguard(filter(self._group.holds, range(self.count)))
         self._is_updating = True
         try:
             yield
         finally:
             self._is_updating = False
         self.release()
-        if aliased := [each for each in range(self.count) if self.shards.is_aliased(each)]:
+        if aliased := list(filter(self.shards.is_aliased, self.shards.allocated)):
             self._gather([self._tensors[each] for each in aliased])
 
     @contextmanager

@@ -23,6 +23,7 @@ class Shards:
     def __init__(self, tensors: Sequence[torch.Tensor], group: Group) -> None:
         self._tensors, self._group = tensors, group
         self._sizes = [each.nbytes for each in tensors]
+        self.allocated = set(range(len(tensors)))  # or that may be
 
     def _storage(self, tensor: int) -> torch.UntypedStorage:
         with as_it_lies():
@@ -38,6 +39,7 @@ class Shards:
         return bool(torch._C._storage_Use_Count(self._storage(tensor)._cdata) > OWN_USES)
 
     def allocate(self, tensor: int) -> None:
+        self.allocated.add(tensor)
         if (storage := self._storage(tensor)).nbytes() == 0:
             storage.resize_(self._sizes[tensor])
 
@@ -45,6 +47,7 @@ class Shards:
         """Whatever else uses it."""
         if (storage := self._storage(tensor)).resizable():
             storage.resize_(0)
+            self.allocated.discard(tensor)
 
     def free_unless_aliased(self, tensor: int) -> bool:
         size = self._storage(tensor).nbytes()

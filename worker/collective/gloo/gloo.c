@@ -3,12 +3,12 @@
  *
  * The ranks that make a collective are its members, and lie on a circle. Up to RADIX of them send each part
  * straight to the member that needs it. That moves as few bytes as a ring does, in one hop, and lets sums be
- * taken in rank order. More use Bruck's algorithm, which moves as few: in each round a member talks with those
- * at multiples of a stride, and the strides are the powers of RADIX. So its connections grow only with the
- * logarithm of their number.
+ * taken in rank order. More use Bruck's algorithm, which moves as few: in each round a member talks with
+ * those at multiples of a stride, and the strides are the powers of RADIX. So its connections grow only with
+ * the logarithm of their number.
  *
- * An operation begins with a header each way between such neighbours. That finds ranks that disagree, and shows
- * that all are receiving. To save a round trip, small data goes right behind its header. */
+ * An operation begins with a header each way between such neighbours. That finds ranks that disagree, and
+ * shows that all are receiving. To save a round trip, small data goes right behind its header. */
 #include "worker/collective/gloo/gloo.h"
 
 #include "base/memory.h"
@@ -20,7 +20,8 @@
 #include <stdlib.h>
 #include <string.h>
 
-/* Contributions to a sum arrive in pieces, two from each neighbour at a time, so that they stay in the cache. */
+/* Contributions to a sum arrive in pieces, two from each neighbour at a time, so that they stay in the cache.
+ */
 enum { RADIX = 8, SCRATCH_BYTES = 2 << 20 };
 
 struct header {
@@ -159,7 +160,8 @@ static bool is_small_all_reduce(const struct operation *operation)
 static struct span part_of(const struct gloo *gloo, size_t member)
 {
     const struct operation *operation = gloo->operation;
-    size_t world = (size_t)gloo->world_size, items = operation_items(operation, world), size = operation->type;
+    size_t world = (size_t)gloo->world_size, items = operation_items(operation, world),
+           size = operation->type;
     if (operation->kind == OPERATION_BROADCAST)
         return (struct span){operation->buffer, stands_for(gloo, member, operation->root) ? items * size : 0};
     if (is_small_all_reduce(operation))
@@ -222,13 +224,15 @@ static void sum_piece(struct gloo *gloo, struct step step, size_t piece)
     gloo->sources[before_us] = ours.data;
     for (size_t i = 0; i < step.neighbours; i++)
         gloo->sources[(before_us + count - 1 - i) % count] = scratch_for(gloo, piece, i);
-    items_sum(gloo->kernels, gloo->operation, ours.data, gloo->sources, count, ours.bytes / gloo->operation->type);
+    items_sum(gloo->kernels, gloo->operation, ours.data, gloo->sources, count,
+              ours.bytes / gloo->operation->type);
 }
 
 static enum status reduce_step(struct gloo *gloo, struct step step, struct error *err)
 {
     enum status status = STATUS_OK;
-    for (size_t piece = 0, started = start_piece(gloo, step, 0); status == STATUS_OK && started > 0; piece++) {
+    for (size_t piece = 0, started = start_piece(gloo, step, 0); status == STATUS_OK && started > 0;
+         piece++) {
         started = start_piece(gloo, step, piece + 1);
         status = wait_for_transfers(gloo, started, err);
         if (status == STATUS_OK)
@@ -246,7 +250,8 @@ static enum status reduce_scatter(struct gloo *gloo, struct error *err)
     enum status status = STATUS_OK;
     for (; stride > 0; stride /= RADIX)
         for (size_t offset = 0; status == STATUS_OK && offset < stride; offset++)
-            status = reduce_step(gloo, (struct step){stride, offset, (reach_of(gloo, stride) - 1 - offset) / stride}, err);
+            status = reduce_step(
+                gloo, (struct step){stride, offset, (reach_of(gloo, stride) - 1 - offset) / stride}, err);
     return status == STATUS_OK ? wait_for_transfers(gloo, 0, err) : status;
 }
 
@@ -256,7 +261,8 @@ static enum status reduce_scatter(struct gloo *gloo, struct error *err)
 static bool needs_parts(const struct gloo *gloo, size_t member)
 {
     const struct operation *operation = gloo->operation;
-    return operation->kind != OPERATION_REDUCE || !is_one_round(gloo) || stands_for(gloo, member, operation->root);
+    return operation->kind != OPERATION_REDUCE || !is_one_round(gloo) ||
+           stands_for(gloo, member, operation->root);
 }
 
 /* Before each round, a member has the parts up to a stride ahead of it. */
@@ -289,7 +295,8 @@ static enum status all_reduce_small(struct gloo *gloo, struct error *err)
 
     for (size_t member = 0; member < gloo->member_count; member++)
         gloo->sources[member] = part_of(gloo, member).data;
-    items_sum(gloo->kernels, operation, operation->buffer, gloo->sources, gloo->member_count, operation->count);
+    items_sum(gloo->kernels, operation, operation->buffer, gloo->sources, gloo->member_count,
+              operation->count);
     return STATUS_OK;
 }
 
@@ -394,7 +401,8 @@ static enum status gloo_listen(const struct group_config *config, void **state, 
         ranks[rank] = rank;
 
     struct gloo *gloo = NULL;
-    enum status status = gloo_listen_with_leaders(config, ranks, (size_t)config->world_size, &gloo, address, err);
+    enum status status =
+        gloo_listen_with_leaders(config, ranks, (size_t)config->world_size, &gloo, address, err);
     *state = gloo;
     return status;
 }
@@ -406,9 +414,11 @@ static enum status gloo_connect(void *state, struct address *addresses, struct e
     bool *is_needed = memory_new((size_t)gloo->world_size, sizeof *is_needed);
     for (int peer = 0; gloo->world_size <= RADIX && peer < gloo->world_size; peer++)
         is_needed[peer] = true;
-    for (size_t stride = 1; gloo->members[gloo->self] == gloo->rank && stride < gloo->member_count; stride *= RADIX)
+    for (size_t stride = 1; gloo->members[gloo->self] == gloo->rank && stride < gloo->member_count;
+         stride *= RADIX)
         for (size_t distance = stride; distance < reach_of(gloo, stride); distance += stride)
-            is_needed[gloo->members[ahead(gloo, distance)]] = is_needed[gloo->members[behind(gloo, distance)]] = true;
+            is_needed[gloo->members[ahead(gloo, distance)]] =
+                is_needed[gloo->members[behind(gloo, distance)]] = true;
 
     enum status status = mesh_connect(gloo->mesh, addresses, is_needed, err);
     free(is_needed);

@@ -91,7 +91,8 @@ enum status handshake_listen(const struct group_config *config, struct handshake
 static struct hello hello_between(const struct handshake *handshake, int from, int to)
 {
     struct hello hello = {.rank = from};
-    const struct endpoint *sender = &handshake->peers[from].endpoint, *receiver = &handshake->peers[to].endpoint;
+    const struct endpoint *sender = &handshake->peers[from].endpoint,
+                          *receiver = &handshake->peers[to].endpoint;
     HMAC(EVP_sha256(), receiver->secret, SECRET_BYTES, sender->secret, SECRET_BYTES, hello.proof, NULL);
     return hello;
 }
@@ -299,7 +300,8 @@ enum status handshake_connect(struct handshake *handshake, struct address *addre
     handshake->peers = memory_new((size_t)handshake->world_size, sizeof *handshake->peers);
     for (int rank = 0; rank < handshake->world_size; rank++) {
         struct peer *peer = &handshake->peers[rank];
-        *peer = (struct peer){.host = addresses[rank].host ? string_copy(addresses[rank].host) : NULL, .socket = -1};
+        *peer = (struct peer){.host = addresses[rank].host ? string_copy(addresses[rank].host) : NULL,
+                              .socket = -1};
         if (addresses[rank].size >= sizeof peer->endpoint)
             memcpy(&peer->endpoint, addresses[rank].bytes, sizeof peer->endpoint);
         needs_all |= peer->endpoint.needs_all != 0;

@@ -98,15 +98,18 @@ static enum status take_sockets(struct mesh *mesh, enum status linked)
     return linked;
 }
 
-enum status mesh_connect(struct mesh *mesh, struct address *addresses, const bool *is_needed, struct error *err)
+enum status mesh_connect(struct mesh *mesh, struct address *addresses, const bool *is_needed,
+                         struct error *err)
 {
     return take_sockets(mesh, handshake_connect(mesh->handshake, addresses, is_needed, err));
 }
 
 enum status mesh_link(struct mesh *mesh, int one, int other, struct error *err)
 {
-    bool are_linked = (one == NOBODY || mesh->sockets[one] >= 0) && (other == NOBODY || mesh->sockets[other] >= 0);
-    return are_linked ? STATUS_OK : take_sockets(mesh, handshake_link(mesh->handshake, (int[]){one, other}, 2, err));
+    bool are_linked =
+        (one == NOBODY || mesh->sockets[one] >= 0) && (other == NOBODY || mesh->sockets[other] >= 0);
+    return are_linked ? STATUS_OK
+                      : take_sockets(mesh, handshake_link(mesh->handshake, (int[]){one, other}, 2, err));
 }
 
 void mesh_destroy(struct mesh *mesh)
@@ -194,10 +197,12 @@ static void advance(struct mesh *mesh, bool tries_all)
     }
 }
 
-/* A core that has gone idle is slow to wake. But until the training thread waits, it needs the core itself. */
+/* A core that has gone idle is slow to wake. But until the training thread waits, it needs the core itself.
+ */
 static int poll_sockets(struct mesh *mesh)
 {
-    for (int64_t until = clock_nanoseconds() + mesh->spin; *mesh->is_awaited && clock_nanoseconds() < until;) {
+    for (int64_t until = clock_nanoseconds() + mesh->spin;
+         *mesh->is_awaited && clock_nanoseconds() < until;) {
         int ready = poll(mesh->polled, mesh->world_size + 1, 0);
         if (ready != 0)
             return ready;

@@ -16,7 +16,8 @@ enum status mesh_listen(const struct group_config *config, struct mesh **out, st
                         struct error *err);
 
 /* Links this rank with the peers for which `is_needed` holds, by rank. Each of them must need it too. */
-enum status mesh_connect(struct mesh *mesh, struct address *addresses, const bool *is_needed, struct error *err);
+enum status mesh_connect(struct mesh *mesh, struct address *addresses, const bool *is_needed,
+                         struct error *err);
 
 /* Later, with up to two more, which must ask for that too. Either may be NOBODY. */
 enum status mesh_link(struct mesh *mesh, int one, int other, struct error *err);

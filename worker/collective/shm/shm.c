@@ -1,5 +1,5 @@
-/* The shared-memory back end. In an operation all ranks publish where their buffers are, pass a barrier, read,
- * and pass another barrier. */
+/* The shared-memory back end. In an operation all ranks publish where their buffers are, pass a barrier,
+ * read, and pass another barrier. */
 #include "worker/collective/shm/shm.h"
 
 #include "base/memory.h"
@@ -42,7 +42,8 @@ static enum status publish_and_wait(struct shm *shm, const struct operation *ope
     signature_make(ours, operation);
     enum status status = control_block_barrier(&shm->control, err);
     for (int peer = 0; status == STATUS_OK && peer < shm->control.world_size; peer++)
-        status = signature_check(ours, shm->first_rank + shm->control.rank, &descriptor_of(shm, peer)->signature, shm->first_rank + peer, err);
+        status = signature_check(ours, shm->first_rank + shm->control.rank,
+                                 &descriptor_of(shm, peer)->signature, shm->first_rank + peer, err);
     return status;
 }
 

@@ -47,9 +47,8 @@ static inline void add_product(vector *sum, vector a, vector b)
 }
 
 /* These two are inlined with a constant `vectors`, which unrolls the loops over the tile. */
-__attribute__((always_inline)) static inline void add_outer_product(size_t vectors,
-                                                                    const struct tile *tile, size_t k,
-                                                                    vector sums[TILE_ROWS][TILE_VECTORS])
+__attribute__((always_inline)) static inline void
+add_outer_product(size_t vectors, const struct tile *tile, size_t k, vector sums[TILE_ROWS][TILE_VECTORS])
 {
     const vector *b = (const vector *)(tile->panel + k * PANEL);
 #pragma GCC unroll 6
@@ -61,8 +60,7 @@ __attribute__((always_inline)) static inline void add_outer_product(size_t vecto
     }
 }
 
-__attribute__((always_inline)) static inline void multiply_as(size_t vectors,
-                                                              const struct tile *tile)
+__attribute__((always_inline)) static inline void multiply_as(size_t vectors, const struct tile *tile)
 {
     vector sums[TILE_ROWS][TILE_VECTORS] = {0};
     size_t k = 0;

@@ -134,10 +134,10 @@ static inline troupe_tensor troupe_declare_parameter(troupe_blueprint *blueprint
  * trainer.zero_stage 3, which needs blocks, a worker has only the block that it uses and the next one. Since
  * ABI 1.4.
  *
- * At every stage, forward must use blocks in the order of their declaration, and backward in reverse. Either may
- * pass over some. Asking for a block's parameter or gradient ends the use of the block before it, and of that
- * block's matrices. Parameters that are declared before the first block can be used at any time, so put tied
- * weights there. */
+ * At every stage, forward must use blocks in the order of their declaration, and backward in reverse. Either
+ * may pass over some. Asking for a block's parameter or gradient ends the use of the block before it, and of
+ * that block's matrices. Parameters that are declared before the first block can be used at any time, so put
+ * tied weights there. */
 static inline void troupe_declare_block(troupe_blueprint *blueprint)
 {
     blueprint->api->block(blueprint);

@@ -160,8 +160,9 @@ static inline bool troupe_tensor_is_frozen(troupe_trainer *trainer, const char *
 /* Copies a whole parameter to host memory. `count` is its troupe_tensor_size.
  *
  * One worker may call it alone, as it may troupe_save_weights. At ZeRO stage 3 the others then send their
- * parts, so it fails if one is lost, as a collective does. And there, on_log, on_save_checkpoint and the hooks
- * of a job that has failed cannot call either. */
+ * parts, so it fails if one is lost, as a collective does. If the callback saves state, that worker's is then
+ * dropped: it gets another's, or if all were reading the job rolls back. And at that stage on_log,
+ * on_save_checkpoint and the hooks of a job that has failed cannot call either. */
 static inline troupe_status troupe_read_parameter(troupe_trainer *trainer, const char *name, float *values,
                                                   size_t count)
 {
@@ -188,7 +189,8 @@ static inline bool troupe_gpu_stream(troupe_trainer *trainer, void **stream)
     return trainer->api->gpu_stream(trainer, stream);
 }
 
-/* A whole parameter, as the passes see it. So it may not show a write that they have yet to get. Not at ZeRO stage 3. */
+/* A whole parameter, as the passes see it. So it may not show a write that they have yet to get. Not at ZeRO
+ * stage 3. */
 static inline troupe_slice troupe_parameter_slice(troupe_trainer *trainer, const char *name)
 {
     return trainer->api->parameter_slice(trainer, name);
