@@ -1,4 +1,4 @@
-"""The workers' PSS at each ZeRO stage, with AdamW: a wide MLP, and GPT-2 124M beside `troupe check`."""
+"""The workers' PSS at each ZeRO stage, with AdamW: a deep MLP, and GPT-2 124M beside `troupe check`."""
 
 import re
 import subprocess
@@ -7,9 +7,8 @@ from pathlib import Path
 
 from running import running
 
-JOB = ["workers=4", "model.sizes=[784, 2048, 2048, 2048, 2048, 2048, 10]", "trainer.max_epochs=1000"]
-
-
+JOB = ["workers=4", f"model.sizes={[784, *[1024] * 24, 10]}", "trainer.max_epochs=1000"]
+STAGES = range(4)
 GPT = Path(__file__).with_name("gpt.yaml")
 
 
@@ -37,7 +36,7 @@ def predicted(troupe: str, settings: list[str]) -> float:
 def compare_gpt(troupe: str) -> None:
     print("\nGPT-2 124M, a sample of 1,024 tokens and MiB, a worker\n\nworkers  stage  predicted  measured")
     for workers in (1, 2, 4):
-        for stage in (0, 1, 2):
+        for stage in STAGES if workers > 1 else [0]:
             settings = [
                 "model={plugin: gpt2}",
                 f"workers={workers}",
@@ -52,11 +51,12 @@ def compare_gpt(troupe: str) -> None:
 
 
 def main() -> None:
-    print("Summed PSS of 4 workers, MiB\n\nbackend  stage 0  stage 1  stage 2    1/0    2/1")
+    print("Summed PSS of 4 workers, MiB\n\nbackend  stage 0  stage 1  stage 2  stage 3    1/0    2/1    3/2")
     for backend in ("shm", "gloo"):
-        pss = [summed_pss(sys.argv[1], backend, stage) for stage in (0, 1, 2)]
+        pss = [summed_pss(sys.argv[1], backend, stage) for stage in STAGES]
         sizes = "".join(f"{size >> 20:9}" for size in pss)
-        print(f"{backend:7}{sizes}{pss[1] / pss[0]:7.2f}{pss[2] / pss[1]:7.2f}")
+        ratios = "".join(f"{pss[stage] / pss[stage - 1]:7.2f}" for stage in STAGES[1:])
+        print(f"{backend:7}{sizes}{ratios}")
     compare_gpt(sys.argv[1])
 
 

@@ -33,6 +33,28 @@ def test_a_transformer_that_recomputes_gives_one_workers_bits(project):
     assert_same_training(project.train(**job, **STAGE, workers=3), project.train(**job, workers=1))
 
 
+def test_a_job_trains_loses_a_worker_and_saves_in_less_memory_than_its_state(project, faults):
+    """The parameters, gradients and moments take 384 MiB. The cap is polled, so the peaks are read too."""
+    job = {
+        "model__sizes": [4, *[1024] * 25, 3],
+        "optimizer": {"name": "adamw"},
+        "backend": "gloo",
+        "workers": {"min": 5, "max": 6},
+        "resources__memory": "300M",
+        "trainer__max_steps": 3,
+        "callbacks": ["epoch_stats"],
+    }
+    faults.hold(2)
+    run = project.start(options=faults.options, **job, **STAGE)
+    faults.arm(faults.await_held(run, 2)[1], "block-backward")
+    faults.release(2)
+    run.finish()
+    assert faults.have_fired() and not run.events("rollback") and run.column("step") == [1, 2, 3]
+    assert sum(each.nbytes for each in run.weights().values()) * 4 > 384 << 20
+    assert 0 < max(each["value"] for each in run.events("metric") if each["name"] == "peak_memory_mib") < 300
+    assert "memory" in project.start(**job, trainer__zero_stage=2, recovery__max_restarts=0).finish(1).stderr
+
+
 # Models
 
 

@@ -245,9 +245,16 @@ def test_a_kill_inside_nccl_changes_no_bit(project, programs, monkeypatch, launc
     assert_undisturbed(programs, programs.train(noisy, 3, kills=["simulated"], **EXACT))
 
 
+@pytest.mark.parametrize("launch", LAUNCHES[8:9] + LAUNCHES[11:])
+def test_a_kill_inside_the_gather_of_a_block_changes_no_bit(project, programs, monkeypatch, launch):
+    arm(monkeypatch, project, SIM_KILL=f"{launch % 3},{launch}")
+    run = programs.train(noisy, 3, kills=["simulated"], trainer__zero_stage=3, **EXACT)
+    assert_undisturbed(programs, run)
+
+
 @pytest.mark.slow
 @pytest.mark.parametrize("is_silent", [0, 1])
-@pytest.mark.parametrize("stage", [0, 1, 2])
+@pytest.mark.parametrize("stage", [0, 1, 2, 3])
 def test_kills_outside_exact_mode_change_no_bit_of_a_fixed_group(
     project, programs, monkeypatch, stage, is_silent
 ):

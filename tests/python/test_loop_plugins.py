@@ -26,7 +26,7 @@ from looping import (
 from on_gpu import simulate
 from torch.optim.swa_utils import AveragedModel, get_ema_multi_avg_fn
 from torch.utils.data import DataLoader
-from troupe._loop.weights import weights_file_of
+from troupe._loop.weights import on_host, pieces_of_file
 
 EMA = {"plugin": "ema", "decay": 0.9}
 EXACT = {"trainer__exact": True}
@@ -106,7 +106,7 @@ def test_two_averages_leave_each_other_alone_and_the_last_is_validated(programs)
 
 
 def test_the_same_weights_give_the_same_file():
-    assert len({weights_file_of({"bias": torch.ones(2)}) for _ in range(50)}) == 1
+    assert len({b"".join(pieces_of_file({"bias": torch.ones(2)}, on_host)) for _ in range(50)}) == 1
 
 
 def meddle(make_loop, callbacks=()):

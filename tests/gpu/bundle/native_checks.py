@@ -15,7 +15,7 @@ from .jobs import SHARING, Job, Keys, gpt_job, mlp_job, python_command, start_na
 
 SPREADS = [
     ("nccl", 1, 1),
-    *(("nccl", count, stage) for count in (2, 3) for stage in (0, 1, 2)),
+    *(("nccl", count, stage) for count in (2, 3) for stage in range(4)),
     ("gloo", 2, 2),
 ]
 LOSS_TOLERANCE, NORM_TOLERANCE = 1e-2, 5e-2  # relative, between 16-bit runs that round differently

@@ -32,6 +32,7 @@ def check_loop(backend: str, stage: int, flags: list[str], case: Case) -> None:
 
 def loop(_: Setup) -> dict[str, Check]:
     return {
+        "nccl stage 3": partial(check_loop, "nccl", 3, []),
         "nccl stage 2": partial(check_loop, "nccl", 2, []),
         "nccl stage 1 fp16 compiled": partial(check_loop, "nccl", 1, ["--half"]),
         "gloo stage 0": partial(check_loop, "gloo", 0, []),

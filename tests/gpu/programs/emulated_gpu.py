@@ -53,13 +53,19 @@ def is_wrapper(tensor):
     return type(tensor).__torch_dispatch__ is not torch.Tensor.__torch_dispatch__
 
 
+def storage_of(tensor):
+    """It gathers no parameter that is partitioned."""
+    with torch._C.DisableTorchFunctionSubclass():
+        return tensor.untyped_storage()
+
+
 def is_on_gpu(tensor):
-    return any(getattr(each.untyped_storage(), "is_on_gpu", False) for each in tensors_in(tensor))
+    return any(getattr(storage_of(each), "is_on_gpu", False) for each in tensors_in(tensor))
 
 
 def place(result, on_gpu=True):
     for each in tensors_in(result):
-        each.untyped_storage().is_on_gpu = on_gpu and each.is_cpu
+        storage_of(each).is_on_gpu = on_gpu and each.is_cpu
     return result
 
 
@@ -87,8 +93,8 @@ def wait():
 def inherit(result, inputs):
     """New tensors are where the operation ran."""
     if any(map(is_on_gpu, inputs)):
-        given = {id(each.untyped_storage()) for each in inputs}
-        place([each for each in tensors_in(result) if id(each.untyped_storage()) not in given])
+        given = {id(storage_of(each)) for each in inputs}
+        place([each for each in tensors_in(result) if id(storage_of(each)) not in given])
     return result
 
 
