@@ -223,14 +223,18 @@ def test_the_end_is_run_again_if_rank_0_is_lost_after_training(jobs):
     assert jobs.check(simple, kills=["after training"]).column("step") == list(range(1, 22))
 
 
+CLIPPED = {"limit_train_batches": 5, "gradient_clip_val": 0.1}
+
+
 @pytest.mark.parametrize(
     ("given", "settings"),
     [
         ({"max_steps": 11, "limit_val_batches": 2, "check_val_every_n_epoch": 2}, {"trainer__zero_stage": 0}),
-        ({"limit_train_batches": 5, "gradient_clip_val": 0.1}, {"trainer__zero_stage": 2}),
+        pytest.param(CLIPPED, {"trainer__zero_stage": 2}, marks=pytest.mark.slow),
+        (CLIPPED, {"trainer__zero_stage": 3}),
         ({"data": {"drop_last": True, "num_workers": 1}, "precision": "64-true"}, {}),
     ],
-    ids=["limits", "stage 2", "drop_last"],
+    ids=["limits", "stage 2", "stage 3", "drop_last"],
 )
 def test_the_trainers_options_count(jobs, given, settings):
     assert_no_step_lost(jobs.check(simple, given=given, kills=["in a pass"], **settings))

@@ -151,7 +151,7 @@ def test_a_wrong_signature_is_refused_with_expected_and_found(hook, found):
     [
         ({"max_epoch": 1}, samples(8), "did you mean 'max_epochs'"),
         ({"devices": 2}, samples(8), "use workers"),
-        ({"zero_stage": 3}, samples(8), "trainer.zero_stage: .*0 to 2"),
+        ({"zero_stage": 4}, samples(8), "trainer.zero_stage: .*0 to 3"),
         ({"trainer": {"batch_size": 2}}, samples(8), "trainer.batch_size is given twice"),
         ({"checkpoint": {"kep": 1}}, samples(8), "checkpoint.kep: unknown key"),
         ({"callbacks": [callback(on_epoch_end=print)]}, samples(8), "no hook on_epoch_end; did you mean"),

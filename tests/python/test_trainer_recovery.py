@@ -38,7 +38,7 @@ def test_with_dropout_the_bits_are_the_same_after_kills_and_after_resuming():
 
     resumed = Duck(nn.Dropout(0.3))
     torch.manual_seed(8)  # the checkpoint's counts
-    troupe.Trainer(workers=2, zero_stage=2, max_epochs=6, **EXACT).fit(resumed, *DATA, resume=trainer.out)
+    troupe.Trainer(workers=3, zero_stage=3, max_epochs=6, **EXACT).fit(resumed, *DATA, resume=trainer.out)
     assert_identical(resumed, undisturbed)
 
 

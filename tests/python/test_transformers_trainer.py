@@ -219,7 +219,7 @@ def test_the_end_is_run_again_if_rank_0_is_lost_after_training(jobs):
                 "label_smoothing_factor": 0.1,
                 "dataloader_num_workers": 1,
             },
-            {},
+            {"trainer__zero_stage": 3},
         ),
     ],
     ids=["drop_last", "max_steps"],
