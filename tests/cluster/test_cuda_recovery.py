@@ -88,13 +88,13 @@ def test_a_kill_inside_every_collective(project, token, kind, settings):
     assert struck == 3 * launches
 
 
-# At stage 1, launch 1 gathers the first weights. A step then has three reduces, the mirrors' and the gather.
+# At stage 1, launch 1 gathers the first weights. A step then has three reduces, the mirrors' and three gathers.
 @pytest.mark.parametrize(
     ("kind", "launches", "settings"),
     [
-        ("stage 1", [1, 7, 10, 11, 16], {}),
+        ("stage 1", [1, 9, 12, 14, 22], {}),
         ("stage 3", [6, 7], {}),
-        ("bf16", [16], {}),
+        ("bf16", [22], {}),
         ("exact", [4], {"silent": 1, "nccl_errors": 1}),
         ("stage 1", [6], {"silent": 1, "queue": 1}),
         ("a hook reads the parameters", [6], {}),
@@ -236,7 +236,7 @@ def test_a_regroup_needs_little_more_memory_than_training(project, faults, room,
 
 
 @pytest.mark.parametrize("stage", [1, 2])
-def test_a_step_makes_one_nccl_launch_for_each_bucket_and_two_more(project, stage):
+def test_a_step_makes_two_nccl_launches_for_each_bucket_and_one_for_the_mirrors(project, stage):
     def launches(steps):
         job = JOB | {
             "trainer__max_steps": steps,
@@ -245,7 +245,7 @@ def test_a_step_makes_one_nccl_launch_for_each_bucket_and_two_more(project, stag
         }
         return counts_of(project.train(options=over_simulation(count=1), **job))["nccl"]
 
-    assert launches(2) - launches(1) == 3 + 2
+    assert launches(2) - launches(1) == 2 * 3 + 1
 
 
 def test_a_regroup_makes_two_nccl_launches(project, faults):

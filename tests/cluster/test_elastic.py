@@ -38,6 +38,19 @@ def test_drain_grow_and_kill(cluster, undisturbed):
     assert not job.events("rollback")
 
 
+@pytest.mark.matrix(pairs=False)
+@pytest.mark.parametrize("rank", [2, 1], ids=["a node's leader", "another"])
+@pytest.mark.parametrize(("point", "stage"), [("reduce", 1), ("block-backward", 3)])
+def test_a_kill_on_nodes_of_several_workers(cluster, undisturbed, rank, point, stage):
+    cluster.add_nodes("ab", 2)
+    cluster.faults.hold(3)
+    job = cluster.submit(**{**EXACT, "workers": {"min": 3, "max": 4}}, trainer__zero_stage=stage)
+    cluster.faults.arm(cluster.faults.await_held(job, 3)[rank], point)
+    cluster.faults.release(3)
+    assert_same_training(job.finish(), undisturbed)
+    assert sizes(job)[0] == 4 and cluster.faults.have_fired() and not job.events("rollback")
+
+
 @pytest.mark.parametrize("how", ["scale", "SIGTERM"])
 def test_leavers_hand_over_even_with_no_mirrors(cluster, undisturbed, how):
     cluster.add_nodes("ab", 2)
