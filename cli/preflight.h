@@ -12,9 +12,8 @@ struct preflight {
     int64_t steps_per_epoch, total_steps;
     struct memory_use memory; /* of the worker that needs most */
     bool shares_parameters, spills_checkpoint;
-    size_t
-        regroup_memory; /* in place of the total but for the activations, as the job shrinks by one; or 0 */
-    char table[4096];   /* how its columns make the inputs; empty if there is none */
+    size_t regroup_memory; /* the peak as the job shrinks by one, without activations; or 0 */
+    char table[4096];      /* how its columns make the inputs; empty if there is none */
 };
 
 /* Reads the job that `arguments` gives, and prints its faults to stderr. It is to run on `own_nodes` machines

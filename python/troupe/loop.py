@@ -122,6 +122,8 @@ class Loop:
         self._shutdown = shutdown
         try:
             self._parts = Parts(given, shutdown.launch, default_batches)
+            if self._parts.state.placement.is_sharded:
+                shutdown.is_pass_void = lambda: _engine.is_attached() and _engine.has_failed_attempt()
             distributed.refuse_own_group(self._parts.group.most)
             self._iteration = Iteration(self._parts)
             self._shutdown.cleanups.callback(self._release)

@@ -28,13 +28,12 @@ def compare_jobs(troupe: str, rounds: int) -> None:
     results = [step_seconds(jobs, TURNS) for _ in range(rounds)]
     print(f"A step takes {spread([each['nothing'] * 1e3 for each in results], '.2f')} ms")
     for name in list(FEATURES)[1:]:
-        print(
-            f"{name}: {spread([1 - each['nothing'] / each[name] for each in results], '.1%')} of the throughput"
-        )
+        costs = [1 - each["nothing"] / each[name] for each in results]
+        print(f"{name}: {spread(costs, '.1%')} of the throughput")
 
 
 def checkpoint_cost(troupe: str) -> float:
-    """Within one job. A checkpoint is over in the first half of a period, so the second shows steps without."""
+    """Within one job. A checkpoint ends in the first half of a period, so the second is without one."""
     settings = f"checkpoint.every_steps={PERIOD}", f"trainer.max_steps={PERIOD * (CHECKPOINTS + 1)}"
     with running(troupe, *ENDLESS, *settings) as run:
         run.finish()

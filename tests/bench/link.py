@@ -14,9 +14,7 @@ from pathlib import Path
 from running import JOB, PATIENCE, WARMUP, spread
 
 BITS_PER_SECOND, STEPS = 10**9, 200
-PAYLOAD_SHARE = (
-    1448 / 1514
-)  # of the frames that the link counts: the rest is Ethernet's, IP's and TCP's headers
+PAYLOAD_SHARE = 1448 / 1514  # of a frame: the rest is headers
 PARAMETER_BYTES = 4 * (785 * 512 + 513 * 512 + 513 * 10)
 
 
@@ -93,19 +91,16 @@ def main() -> None:
 
     # In a step, each node sends half of the gradient and half of the parameters.
     least = 8 * PARAMETER_BYTES / BITS_PER_SECOND
-    print(
-        f"A step's bytes take {least * 1e3:.1f} ms, or with their headers {least / PAYLOAD_SHARE * 1e3:.1f} ms"
-    )
+    print(f"A step's bytes take {least * 1e3:.1f} ms, or with headers {least / PAYLOAD_SHARE * 1e3:.1f} ms")
     with linked_hosts() as hosts, tempfile.TemporaryDirectory() as home:
         with cluster(args.troupe, hosts, Path(home)) as troupe:
             for workers in 2, 4:
                 before = bytes_sent(hosts[0])
                 seconds = [step_seconds(troupe, Path(home), workers) for _ in range(args.rounds)]
                 sent = (bytes_sent(hosts[0]) - before) / args.rounds / STEPS / PARAMETER_BYTES
-                print(
-                    f"{workers} workers: a step takes {spread([each * 1e3 for each in seconds], '.1f')} ms, which is "
-                    f"{spread([least / each for each in seconds], '.1%')} of the limit; a node sends {sent:.2f} models"
-                )
+                step = spread([each * 1e3 for each in seconds], ".1f")
+                share = spread([least / each for each in seconds], ".1%")
+                print(f"{workers} workers: {step} ms, {share} of the limit; a node sends {sent:.2f} models")
 
 
 if __name__ == "__main__":

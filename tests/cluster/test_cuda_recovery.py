@@ -88,7 +88,7 @@ def test_a_kill_inside_every_collective(project, token, kind, settings):
     assert struck == 3 * launches
 
 
-# At stage 1, launch 1 gathers the first weights. A step then has three reduces, the mirrors' and three gathers.
+# At stage 1, launch 1 gathers the first weights. A step has three reduces, the mirrors' and three gathers.
 @pytest.mark.parametrize(
     ("kind", "launches", "settings"),
     [

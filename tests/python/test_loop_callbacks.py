@@ -249,8 +249,10 @@ def test_torch_distributed_is_for_hooks_that_all_workers_fire():
 
 @pytest.mark.parametrize(("hooks", "extra"), [(["on_train_epoch_end"], 0), (STEP, 1)])
 def test_a_step_costs_one_more_vote_at_most(monkeypatch, hooks, extra):
-    votes, vote = [], Group.vote
-    monkeypatch.setattr(Group, "vote", lambda *given, **more: votes.append(given[1]) or vote(*given, **more))
+    votes, vote = [], Group.end_attempt
+    monkeypatch.setattr(
+        Group, "end_attempt", lambda *given, **more: votes.append(given[1]) or vote(*given, **more)
+    )
     model, optimizer, loader = ingredients(20)
     idle = [callback(**dict.fromkeys(hooks, lambda trainer, module: None)) for _ in range(2)]
     loop = troupe.Loop(

@@ -167,7 +167,7 @@ def test_what_is_kept_may_be_large(programs):
         ({"batches_per_step": 0}, "batches_per_step: expected a whole number of at least 1"),
         ({"keep": {"log": object()}}, r"keep\['log'\] is a object, which cannot be restored"),
         ({"keep": {"rule": [lambda: 0]}}, "must pickle"),
-        ({"zero_stage": 3}, "zero_stage"),
+        ({"zero_stage": 4}, "zero_stage"),
         ({"zero_stag": 1}, "did you mean 'zero_stage'"),
         ({"accumulate_grad_batches": 4}, "use batches_per_step"),
         ({"batch_size": 4}, "batch_size"),

@@ -88,11 +88,47 @@ def test_blocks_may_run_in_any_order_and_differ_by_worker(programs: Programs, ba
         assert_same_bits(run.result, alone(irregular, exact=True))
 
 
+class Leaky(nn.Module):
+    """Its parameters reach the loss by other ways than its output."""
+
+    def __init__(self):
+        super().__init__()
+        self.linear, self.gate = nn.Linear(4, 4), nn.Parameter(torch.rand(8))
+
+    def forward(self, x):
+        hidden = self.linear(x).tanh() + x @ torch.linalg.inv(self.linear.weight).tanh()
+        self.penalty, self.view = self.linear(hidden).square().mean(), self.gate[4:]
+        return hidden, self.gate[:4]
+
+
+def leaky(make_loop):
+    torch.manual_seed(0)
+    model = nn.ModuleList(Leaky() for _ in range(5))
+    optimizer = torch.optim.SGD(model.parameters(), 0.001)
+    loop = make_loop(model, optimizer, DataLoader(samples(96), batch_size=4), batches_per_step=4)
+    for step in loop.steps():
+        for x, _ in step:
+            hidden = x.requires_grad_()
+            for layer in model:
+                hidden = torch.mul(*layer(hidden))
+                kill_at(loop, 1)
+            [slope] = torch.autograd.grad(hidden.sum(), x, create_graph=True)
+            step.backward(sum(each.penalty + (each.view * slope).square().mean() for each in model))
+        optimizer.step()
+        optimizer.zero_grad()
+    return model.state_dict()
+
+
+def test_backward_has_a_parameter_however_it_comes_to_it(programs):
+    survives(programs, leaky, **STAGE)
+
+
 def between_steps(make_loop):
     model, optimizer, loader = ingredients()
     alias, history = model[0].weight.detach(), {"sums": [], "best": None}
     loop = make_loop(model, optimizer, loader, keep={"history": history})
     for epoch in loop.epochs(3):
+        assert all(each.min() < 0 for each in model.parameters() if each.dim() > 1)  # on a newcomer too
         for step in loop.steps():
             train_step(step, model, optimizer)
             if loop.is_main:
@@ -167,6 +203,35 @@ def test_a_model_from_the_meta_device_is_never_whole_and_resumes_at_any_stage(pr
     assert_same_bits(found, expected)
 
 
+class Scaled(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.linear, self.scale = nn.Linear(4, 4), nn.Parameter(torch.empty(4))
+
+    def reset_parameters(self):
+        self.scale.copy_(self.linear.weight.norm(dim=1))
+
+
+def from_children(make_loop):
+    with torch.device("meta"):
+        model = nn.Sequential(*[Scaled() for _ in range(6)])
+    make_loop(model, torch.optim.SGD(model.parameters(), 0.1), [])
+    return [(each.scale - each.linear.weight.norm(dim=1)).abs().max().item() for each in model]
+
+
+def test_a_module_may_start_from_its_childrens_values(programs):
+    assert programs.train(from_children, 3, recovery__mirrors=0, **STAGE).result == [0] * 6
+
+
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.bool, torch.int64])
+def test_a_tensor_that_nothing_initializes_is_refused(dtype):
+    with torch.device("meta"):
+        model = nn.Sequential(nn.Linear(4, 3))
+        model[0].register_buffer("mask", torch.ones(3, dtype=dtype), persistent=False)
+    with pytest.raises(troupe.Refused, match="0.mask was on the meta device"):
+        troupe.Loop(model, torch.optim.SGD(model.parameters(), 0.1), [])
+
+
 def with_callbacks(make_loop):
     model, optimizer, loader = ingredients()
     callbacks = [{"plugin": "ema", "decay": 0.9}, "best_model", "grad_norms"]
@@ -198,6 +263,8 @@ def mistaken(make_loop, mistake):
         model[2].register_forward_pre_hook(
             lambda module, _: module.weight.data.mul_(0.5).sum().item() and None
         )
+    if mistake == "in place":
+        model[1].register_forward_hook(lambda *given: given[-1].sigmoid().mul_(2))
     for _ in loop.epochs(2):
         for step in loop.steps():
             train_step(step, model, optimizer)
@@ -210,6 +277,7 @@ def mistaken(make_loop, mistake):
     ("mistake", "message"),
     [
         ("forward", "must not change a weight"),
+        ("in place", "modified by an inplace operation"),
         ("main", "must do the same on every worker"),
         ("keep", "neither keep= nor a callback's state may read it"),
     ],

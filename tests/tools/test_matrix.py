@@ -34,4 +34,4 @@ def test_pytest_keeps_each_row_of_a_joint_axis_and_with_all_every_case():
     kept = collect()
     assert len(kept) == 4
     assert all(any(row in case for case in kept) for row in ("nccl-1-", "nccl-2-", "nccl-3-", "gloo-3-"))
-    assert len(collect(everything="1")) == 48
+    assert len(collect(everything="1")) == 64

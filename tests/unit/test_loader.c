@@ -49,7 +49,7 @@ TEST(another_version_is_refused)
     assert_refused(entry, &plugin_kind_callback, "expected 1.4 or an older minor version, found 2.4");
     entry = troupe_entry;
     entry.abi_minor++;
-    assert_refused(entry, &plugin_kind_callback, "found 1.4");
+    assert_refused(entry, &plugin_kind_callback, "found 1.5");
 }
 
 TEST(other_sizes_and_kinds_are_refused)

@@ -22,13 +22,10 @@ from .group import Group
 from .holder_sums import HolderSums, Report
 from .memory import checksums
 from .replicas import is_check_due, require_alike
+from .saved_tensors import address_of_storage, saving_places
 from .sharded import ShardedPlacement
 
 FORWARD, BACKWARD = 1, -1
-RELEASED = (
-    "troupe: at trainer.zero_stage 3, backward gathers a block when it comes to a tensor that the block has "
-    "returned; so return every tensor that the loss needs, or name larger blocks= that contain its use"
-)
 
 
 class Request(NamedTuple):
@@ -82,9 +79,6 @@ class Gathering:
     def serve(self) -> None:
         """Before any other collective of that attempt."""
 
-    def explain(self, problem: RuntimeError) -> None:
-        """That backward has raised."""
-
     def close(self) -> None:
         pass
 
@@ -95,7 +89,8 @@ class BlockGathering(Gathering):
     ) -> None:
         self._placement, self._shards, self._sums, self._group = placement, placement.shards, sums, group
         self._blocks = [each.tensors for each in blocks]
-        self._outside = set(range(placement.count)).difference(*self._blocks)
+        self._block_of = {tensor: index for index, each in enumerate(self._blocks) for tensor in each}
+        self._outside = set(range(placement.count)).difference(self._block_of)
         self._hooks = []
         for index, block in enumerate(blocks):
             for module in block.modules:
@@ -110,7 +105,7 @@ class BlockGathering(Gathering):
         self._present: set[int] = set()  # of the tensors that this worker does not hold; some are arriving
         self._arriving: list[int] = []
         self._kept: set[int] = set()  # until the attempt's end
-        self._aliased: set[int] = set()
+        self._by_storage: dict[int, int] = {}  # those that have been present
         self._ticket = 0
 
     def close(self) -> None:
@@ -122,18 +117,16 @@ class BlockGathering(Gathering):
 
     @contextmanager
     def attempt(self) -> Iterator[None]:
-        self._aliased, self._kept, self._present, self._current = (
-            self._placement.release(),
-            set(),
-            set(),
-            None,
-        )
+        self._placement.serve_newcomers()
+        aliased = self._placement.release()
+        self._kept, self._present, self._by_storage, self._current = set(), set(), {}, None
         self._attempts += 1
         before = self._checksums() if is_check_due(self._attempts) else None
         self._placement.gather_for_pass = self._keep
         try:
-            self._keep(sorted(self._outside), self._tensors_of(0))
-            yield
+            self._keep(sorted(self._outside | aliased), self._tensors_of(0))
+            with saving_places(self._find_saved, self._gather_saved):
+                yield
         finally:
             self._placement.gather_for_pass = None
             if _engine.is_attached():
@@ -161,7 +154,7 @@ class BlockGathering(Gathering):
         return self._blocks[block] if 0 <= block < len(self._blocks) else []
 
     def _keep(self, tensors: list[int], upcoming: Iterable[int] = ()) -> None:
-        """For those that are used outside their block, whose use by backward nothing announces."""
+        """For those that are used outside their block, where nothing says when that use ends."""
         self._kept.update(tensors)
         self._round(tensors, upcoming)
         self._placement.unguard(tensors)
@@ -172,9 +165,7 @@ class BlockGathering(Gathering):
 
     def _release_all_but(self, needed: Iterable[int]) -> None:
         unneeded = self._present.difference(self._kept, needed)
-        self._present -= unneeded
-        for tensor in unneeded - self._aliased:
-            self._shards.free(tensor)
+        self._present.difference_update(filter(self._shards.free_unless_aliased, unneeded))
 
     def _enter(self, block: int, direction: int) -> None:
         if not self._placement.gather_for_pass:  # then each use is a read
@@ -201,9 +192,13 @@ class BlockGathering(Gathering):
             if node and node._sequence_nr() >= self._first_node:  # and not an input that it has passed on
                 node.register_prehook(lambda _: self._enter(block, BACKWARD))
 
-    def explain(self, problem: RuntimeError) -> None:
-        if any(words in str(problem) for words in ("storage of size 0", "not allocated yet")):
-            problem.add_note(RELEASED)
+    def _find_saved(self, storage: int) -> int | None:
+        tensor = self._by_storage.get(storage)
+        return None if tensor in self._kept else tensor
+
+    def _gather_saved(self, tensor: int) -> torch.Tensor:
+        self._enter(self._block_of[tensor], BACKWARD)
+        return self._placement.values(tensor)
 
     # Rounds
 
@@ -218,6 +213,7 @@ class BlockGathering(Gathering):
     def _lacking(self, tensors: Iterable[int]) -> list[int]:
         lacking = [each for each in tensors if not (each in self._present or self._group.holds(each))]
         self._present.update(lacking)
+        self._by_storage |= {address_of_storage(self._shards.values(each)): each for each in lacking}
         self._arriving += lacking
         return lacking
 

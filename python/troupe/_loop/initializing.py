@@ -5,7 +5,7 @@ draws from a seed of its own, so its values are the same on every worker and at 
 """
 
 from collections.abc import Callable, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import nn
@@ -17,6 +17,13 @@ from .models import named_modules
 from .seeds import Seeds, Use, generators_kept
 
 Initialize = Callable[[str, nn.Module], object]  # of a module's name in the model, and the module
+NAN_BYTE, UNWRITTEN_BYTE = 0xFF, 0xA5  # in memory that nothing has written yet
+
+
+class Entry(NamedTuple):
+    number: int  # for its seed
+    name: str
+    module: nn.Module
 
 
 def reset_parameters(name: str, module: nn.Module) -> None:
@@ -47,19 +54,33 @@ def move_from_meta(tensor: torch.Tensor, device: torch.device) -> None:
     free(tensor)
 
 
+def allocate_unwritten(tensor: torch.Tensor) -> None:
+    tensor.untyped_storage().resize_(tensor.nbytes).fill_(NAN_BYTE if can_be_nan(tensor) else UNWRITTEN_BYTE)
+
+
+def can_be_nan(tensor: torch.Tensor) -> bool:
+    return tensor.is_floating_point() or tensor.is_complex()
+
+
+def is_unwritten(tensor: torch.Tensor) -> bool:
+    if can_be_nan(tensor):
+        return bool(tensor.isnan().any())
+    return tensor.numel() > 0 and bool((tensor.reshape(-1).view(torch.uint8) == UNWRITTEN_BYTE).all())
+
+
 class AllocatingOnUse(TorchFunctionMode):
-    """A module may also initialize its children's tensors, as nn.MultiheadAttention does."""
+    """A module's function may also use its children's tensors, which this worker need not have."""
 
     def __init__(self, tensors: set[torch.Tensor]) -> None:
         super().__init__()
         self._tensors = tensors
-        self.allocated: list[torch.Tensor] = []
+        self.allocated: set[torch.Tensor] = set()
 
     def allocate(self, values: Any) -> None:
         for each in filter(torch.is_tensor, tree_leaves(values)):
             if each in self._tensors and each.untyped_storage().nbytes() < each.nbytes:
-                each.untyped_storage().resize_(each.nbytes).fill_(0)
-                self.allocated.append(each)
+                allocate_unwritten(each)
+                self.allocated.add(each)
 
     def __torch_function__(self, function: Any, _: Any, arguments: Any = (), keywords: Any = None) -> Any:
         self.allocate((arguments, keywords))
@@ -71,12 +92,13 @@ class Initializer:
         self, models: Sequence[nn.Module], initialize: Initialize | None, seeds: Seeds, device: torch.device
     ) -> None:
         self._initialize, self._seeds, self._device = initialize or reset_parameters, seeds, device
-        self._modules = [  # children first, as when a model is built
+        found = [  # children first, as when a model is built
             (prefix.removesuffix("."), module)
             for prefix, module in reversed(list(named_modules(models)))
             if any(each.is_meta for each in own_tensors(module))
         ]
-        self._made = {each for _, module in self._modules for each in own_tensors(module) if each.is_meta}
+        self._entries = [Entry(number, *each) for number, each in enumerate(found)]
+        self._made = {each for _, module in found for each in own_tensors(module) if each.is_meta}
         self.has_made_any = bool(self._made)
         if initialize and not self._made:
             raise Refused("initialize= is for a model that was built under `with torch.device('meta')`")
@@ -85,22 +107,44 @@ class Initializer:
 
     def make_buffers(self) -> None:
         """Every worker has those."""
-        self._make({each for each in self._made if not isinstance(each, nn.Parameter)})
+        self.make_held(lambda _: False)
 
     def make_held(self, is_held: Callable[[torch.Tensor], bool]) -> None:
-        self._make({each for each in self._made if isinstance(each, nn.Parameter) and is_held(each)})
+        wanted = {each for each in self._made if not isinstance(each, nn.Parameter) or is_held(each)}
+        self._make(wanted, self._entries)
+        for _, name, module in self._entries:
+            for key, each in *module.named_parameters(name, False), *module.named_buffers(name, False):
+                if each in wanted and is_unwritten(each):
+                    raise Refused(
+                        f"{key} was on the meta device, and its module's initialization has left it without "
+                        "values; give the Loop an initialize= that writes every parameter and buffer"
+                    )
 
-    def _make(self, wanted: set[torch.Tensor]) -> None:
-        for index, (name, module) in enumerate(self._modules):
-            if wanted.isdisjoint([*module.parameters(), *module.buffers()]):
+    def _make(self, wanted: set[torch.Tensor], entries: list[Entry]) -> None:
+        for entry in entries:
+            if wanted.isdisjoint([*entry.module.parameters(), *entry.module.buffers()]):
                 continue
-            tensors, memory = set(own_tensors(module)), AllocatingOnUse(self._made)
-            memory.allocate(list(tensors))
-            with generators_kept(self._device), torch.no_grad(), memory:
-                self._seeds.reseed(Use.INITIALIZING, index)
-                self._initialize(name, module)
-
-            if tensors != set(own_tensors(module)):
-                raise Refused(f"initialize= replaced a tensor of {name}; write into it, as copy_ does")
-            for each in set(memory.allocated) - wanted:
+            own, used = set(own_tensors(entry.module)), set[torch.Tensor]()
+            while (
+                lacking := self._run(entry) - own
+            ):  # it may have read those, so it runs again once they are made
+                used |= lacking
+                below = set(entry.module.modules()) - {entry.module}
+                self._make(wanted | used, [each for each in entries if each.module in below])
+            for each in (own & self._made | used) - wanted:
                 free(each)
+
+    def _run(self, entry: Entry) -> set[torch.Tensor]:
+        """Returns the tensors that it has used though they had no values."""
+        own, memory = set(own_tensors(entry.module)), AllocatingOnUse(self._made)
+        memory.allocate(list(own))
+        try:
+            with generators_kept(self._device), torch.no_grad(), memory:
+                self._seeds.reseed(Use.INITIALIZING, entry.number)
+                self._initialize(entry.name, entry.module)
+        except Exception:
+            if memory.allocated <= own:
+                raise
+        if own != set(own_tensors(entry.module)):
+            raise Refused(f"initialize= replaced a tensor of {entry.name}; write into it, as copy_ does")
+        return memory.allocated

@@ -40,7 +40,7 @@ WITHOUT_VALUES = {
     ),
     *("is_contiguous", "is_complex", "is_floating_point", "get_device", "requires_grad_", "grad", "backward"),
     *("register_hook", "register_post_accumulate_grad_hook", "empty_like", "zeros_like", "ones_like"),
-    *("new_empty", "new_zeros", "new_ones", "new_full", "new_tensor"),
+    *("new_empty", "new_zeros", "new_ones", "new_full"),
 }
 
 

@@ -271,11 +271,7 @@ class Passes:
             loss, factor = loss * (factor / shared), factor and shared
         if factor or loss.requires_grad:  # even for nothing, since its graph may hold a collective
             _engine.enter_phase("backward")
-            try:
-                self._state.gradients.backward(lambda: run(loss), factor)
-            except RuntimeError as problem:
-                self._state.gathering.explain(problem)
-                raise
+            self._state.gradients.backward(lambda: run(loss), factor)
             _engine.enter_phase("forward")
 
     # Collectives inside a pass

@@ -7,13 +7,14 @@ change the tensor, so every worker gets it, and keeps it until the next pass or 
 
 import pickle
 from array import array
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
+from typing import NamedTuple
 
 import torch
 
 from .. import _engine
-from ..errors import Refused
+from ..errors import GroupChanged, Refused
 from . import partitioned, transfers
 from .group import Group, ballot_of, is_unanimous
 from .initializing import Initializer
@@ -26,6 +27,14 @@ from .weights import on_host
 
 READING = "the reading of the parameters"
 ONLY_HOLDERS = "at trainer.zero_stage 3 only some workers have {}"
+
+
+class Reads(NamedTuple):
+    """The tensors that one worker asks for."""
+
+    shared: Sequence[int] = ()  # which every worker gets
+    own: Sequence[int] = ()
+    at_boundary: Sequence[int] = ()  # as by a newcomer, which cannot vote until it has caught up
 
 
 class ShardedPlacement(Placement):
@@ -70,31 +79,50 @@ class ShardedPlacement(Placement):
             )
         if self.gather_for_pass:
             self.gather_for_pass(tensors)
-        elif self._is_alone:
+        elif self._is_updating:  # no worker would answer, and only the holders' results count
             self.shards.fill_with_stand_in(each for each in tensors if not self._group.holds(each))
+            self.unguard(tensors)
+        elif self._group.is_at_boundary:
+            self._all_reads(Reads(at_boundary=sorted(set(tensors))))
+            if _engine.has_failed_attempt():
+                raise GroupChanged("a worker was lost as this one was catching up")
             self.unguard(tensors)
         else:
             while not self._read.issuperset(tensors):
-                self._exchange(shared=tensors)
+                self._exchange(Reads(shared=tensors))
 
-    @property
-    def _is_alone(self) -> bool:
-        """No worker would answer: an update is under way, or this one catches up. Either drops its result."""
-        return self._is_updating or self._group.is_at_boundary
+    def values(self, tensor: int) -> torch.Tensor:
+        partitioned.gathered(self._tensors[tensor])
+        return self.shards.values(tensor)
 
-    def _exchange(self, shared: Iterable[int] = (), own: Iterable[int] = ()) -> bool | None:
+    def _all_reads(self, ours: Reads) -> list[Reads]:
+        """By rank, once no worker waits for an answer at a boundary. Empty if the attempt has failed."""
+        while True:
+            parts = _engine.all_gather(READING, pickle.dumps(tuple(ours)) if any(ours) else b"")
+            if _engine.has_failed_attempt():
+                return []
+            reads = [Reads(*pickle.loads(part)) if part else Reads() for part in parts]
+            if not any(each.at_boundary for each in reads):
+                return reads
+            _engine.wait_for(self.shards.start_transfers([each.at_boundary for each in reads]))
+            if ours.at_boundary:
+                return []
+
+    def serve_newcomers(self) -> None:
+        """As passes begin."""
+        if self._group.is_at_boundary:
+            self._all_reads(Reads())
+
+    def _exchange(self, ours: Reads) -> bool | None:
         """An attempt at the reads that workers are in. Says whether it passed; None if there are none."""
-        ours = sorted(shared), sorted(own)
-        parts = _engine.all_gather(READING, pickle.dumps(ours) if any(ours) else b"")
+        reads = self._all_reads(ours)
         if _engine.has_failed_attempt():
             return self._group.end_attempt(READING, array("d"))
-        if not any(parts):
+        if not any(map(any, reads)):
             return None
 
-        requests = [pickle.loads(part) if part else ((), ()) for part in parts]
-        for_all = {tensor for tensors, _ in requests for tensor in tensors}
-        wanted = [sorted(for_all.union(tensors)) for _, tensors in requests]
-        _engine.wait_for(self.shards.start_transfers(wanted))
+        for_all = {tensor for each in reads for tensor in each.shared}
+        _engine.wait_for(self.shards.start_transfers([sorted(for_all.union(each.own)) for each in reads]))
         if has_passed := self._group.end_attempt(READING, array("d")):
             self._read |= for_all
             self.unguard(for_all)
@@ -103,7 +131,7 @@ class ShardedPlacement(Placement):
     def _serve(self) -> bool:
         """False after a regroup, which the caller's operation must see as its own."""
         generation = self._group.generation
-        while self._exchange() is not None:
+        while self._exchange(Reads()) is not None:
             if self._group.generation != generation:
                 return False
         return True
@@ -115,12 +143,13 @@ class ShardedPlacement(Placement):
             index is None
             or index in self._read
             or self.gather_for_pass
-            or self._is_alone
+            or self._is_updating
+            or self._group.is_at_boundary
             or self._why_unreadable
         ):
             return on_host(tensor)
 
-        while not self._group.holds(index) and not self._exchange(own=[index]):
+        while not self._group.holds(index) and not self._exchange(Reads(own=[index])):
             pass
         copy = on_host(self.shards.values(index))
         if not self._group.holds(index) and index not in self._read:

@@ -1,7 +1,7 @@
 """The memory of the parameters at stage 3, and its transfers from a tensor's holders to other workers.
 
-A parameter keeps its shape wherever it is, and its storage is shrunk to nothing. What autograd has saved
-shares that storage, so it has the values again once they are gathered.
+A parameter keeps its shape wherever it is, and its storage is shrunk to nothing. That is never done while
+another tensor shares the storage.
 """
 
 from collections.abc import Iterable, Sequence
@@ -14,9 +14,9 @@ from .partitioned import as_it_lies
 
 OWN_USES = 2  # of a storage: by the parameter, and by the object that stands for it here
 
-# In place of values that could not be had, for a computation whose result is dropped. It must not raise, as
-# a program may over NaN, and zeros lead to that.
-STAND_IN = 0.01
+# In place of values that could not be had, for a computation whose result is dropped. It should not raise, as
+# a program may over NaN or a singular matrix, and zeros or equal values lead to those.
+STAND_IN_RANGE = 0.001, 0.02
 
 
 class Shards:
@@ -43,12 +43,6 @@ class Shards:
         if (storage := self._storage(tensor)).nbytes() == 0:
             storage.resize_(self._sizes[tensor])
 
-    def free(self, tensor: int) -> None:
-        """Whatever else uses it."""
-        if (storage := self._storage(tensor)).resizable():
-            storage.resize_(0)
-            self.allocated.discard(tensor)
-
     def free_unless_aliased(self, tensor: int) -> bool:
         size = self._storage(tensor).nbytes()
         if size and self.is_aliased(tensor):
@@ -56,13 +50,18 @@ class Shards:
         if size not in (0, self._sizes[tensor]) or not self._storage(tensor).resizable():
             with as_it_lies():  # it is part of a file or of a larger array
                 self._tensors[tensor].data = torch.empty_like(self._tensors[tensor])
-        self.free(tensor)
+        self._storage(tensor).resize_(0)
+        self.allocated.discard(tensor)
         return True
 
     def fill_with_stand_in(self, tensors: Iterable[int]) -> None:
         for tensor in tensors:
             self.allocate(tensor)
-            self.values(tensor).fill_(STAND_IN)
+            values = self.values(tensor)
+            if values.is_floating_point() or values.is_complex():
+                values.uniform_(*STAND_IN_RANGE, generator=torch.Generator(values.device))
+            else:
+                values.zero_()
 
     def start_transfers(self, wanted: Sequence[Iterable[int]]) -> int:
         """All workers call it with what each of them wants, by rank. Holders take turns to give."""

@@ -20,8 +20,8 @@ def exit_at_once(status: int) -> NoReturn:
     os._exit(status)
 
 
-def exit_as_lost(problem: GroupChanged) -> NoReturn:
-    """Every worker has it, and the program is not at fault. So the job goes back to its checkpoint."""
+def exit_as_lost(problem: BaseException) -> NoReturn:
+    """The program is not at fault. If every worker has it, the job goes back to its checkpoint."""
     print(f"troupe: this worker starts again, since {problem}", file=sys.stderr)
     exit_at_once(1)
 
@@ -48,6 +48,7 @@ class Shutdown:
         self.cleanups.callback(launch.close)
         self.end: Callable[[BaseException | None], None] = lambda _: None  # after those, or in their place
         self.describe = with_places
+        self.is_pass_void: Callable[[], bool] = lambda: False  # so it may raise over values that are wrong
         self.is_exiting = False
         self._pid, self._earlier_exception = os.getpid(), uncaught_exception()
         Shutdown.current = self
@@ -66,8 +67,11 @@ class Shutdown:
         try:
             if not problem and _engine.is_attached():
                 self.finish()
+            is_lost = isinstance(problem, GroupChanged) or (
+                isinstance(problem, Exception) and self.is_pass_void()
+            )
             self.end(problem)
-            if isinstance(problem, GroupChanged) and not self.launch.is_alone:
+            if problem and is_lost and not self.launch.is_alone:
                 exit_as_lost(problem)
             if problem:
                 self._report(problem)
