@@ -105,7 +105,7 @@ def leaky(make_loop):
     torch.manual_seed(0)
     model = nn.ModuleList(Leaky() for _ in range(5))
     optimizer = torch.optim.SGD(model.parameters(), 0.001)
-    loop = make_loop(model, optimizer, DataLoader(samples(96), batch_size=4), batches_per_step=4)
+    loop = make_loop(model, optimizer, DataLoader(samples(192), batch_size=4), batches_per_step=4)
     for step in loop.steps():
         for x, _ in step:
             hidden = x.requires_grad_()
@@ -268,6 +268,8 @@ def mistaken(make_loop, mistake):
     for _ in loop.epochs(2):
         for step in loop.steps():
             train_step(step, model, optimizer)
+            if mistake == "unseen":
+                torch.tensor(model[0].weight)
             if mistake == "main" and loop.is_main:
                 model[0].bias.data.add_(1)
 
@@ -278,6 +280,7 @@ def mistaken(make_loop, mistake):
     [
         ("forward", "must not change a weight"),
         ("in place", "modified by an inplace operation"),
+        ("unseen", "give that call parameter.detach()"),
         ("main", "must do the same on every worker"),
         ("keep", "neither keep= nor a callback's state may read it"),
     ],

@@ -15,6 +15,7 @@ from torch.utils.data import IterableDataset
 from .._loop.keep_history import refilled
 from .._loop.memory import digest
 from .._loop.partitioned import as_it_lies
+from .._loop.saved_tensors import address_of_storage
 from .._loop.source import parts_of
 from . import metric_updates
 from .attributes import CONTAINERS, DEPTH, MODULE_FIELDS, SCALARS, is_large, is_plain, is_record
@@ -49,7 +50,7 @@ def relocated(value: Any, old: str, new: str) -> Any:
 
 def storage_of(tensor: torch.Tensor) -> int:
     with as_it_lies():
-        return tensor.untyped_storage().data_ptr()
+        return address_of_storage(tensor)
 
 
 class ChangedFields:

@@ -165,7 +165,7 @@ class BlockGathering(Gathering):
 
     def _release_all_but(self, needed: Iterable[int]) -> None:
         unneeded = self._present.difference(self._kept, needed)
-        self._present.difference_update(filter(self._shards.free_unless_aliased, unneeded))
+        self._present -= {each for each in unneeded if self._shards.free_unless_aliased(each)}
 
     def _enter(self, block: int, direction: int) -> None:
         if not self._placement.gather_for_pass:  # then each use is a read

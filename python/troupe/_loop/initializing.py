@@ -15,6 +15,7 @@ from torch.utils._pytree import tree_leaves
 from ..errors import Refused
 from .models import named_modules
 from .seeds import Seeds, Use, generators_kept
+from .shards import allocate_storage
 
 Initialize = Callable[[str, nn.Module], object]  # of a module's name in the model, and the module
 NAN_BYTE, UNWRITTEN_BYTE = 0xFF, 0xA5  # in memory that nothing has written yet
@@ -55,7 +56,9 @@ def move_from_meta(tensor: torch.Tensor, device: torch.device) -> None:
 
 
 def allocate_unwritten(tensor: torch.Tensor) -> None:
-    tensor.untyped_storage().resize_(tensor.nbytes).fill_(NAN_BYTE if can_be_nan(tensor) else UNWRITTEN_BYTE)
+    allocate_storage(storage := tensor.untyped_storage(), tensor.nbytes)
+    byte = NAN_BYTE if can_be_nan(tensor) else UNWRITTEN_BYTE
+    tensor.new_empty(0, dtype=torch.uint8).set_(storage).fill_(byte)
 
 
 def can_be_nan(tensor: torch.Tensor) -> bool:
@@ -125,9 +128,8 @@ class Initializer:
             if wanted.isdisjoint([*entry.module.parameters(), *entry.module.buffers()]):
                 continue
             own, used = set(own_tensors(entry.module)), set[torch.Tensor]()
-            while (
-                lacking := self._run(entry) - own
-            ):  # it may have read those, so it runs again once they are made
+            # It may have read those, so it runs again once they are made.
+            while lacking := self._run(entry) - own:
                 used |= lacking
                 below = set(entry.module.modules()) - {entry.module}
                 self._make(wanted | used, [each for each in entries if each.module in below])

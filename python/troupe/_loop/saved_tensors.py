@@ -26,7 +26,7 @@ class Kept(NamedTuple):
 
 
 def address_of_storage(tensor: torch.Tensor) -> int:
-    return int(torch._C._storage_address(tensor))
+    return int(torch._C._storage_address(tensor))  # type: ignore[attr-defined]
 
 
 def saving_places(

@@ -18,6 +18,17 @@ OWN_USES = 2  # of a storage: by the parameter, and by the object that stands fo
 # a program may over NaN or a singular matrix, and zeros or equal values lead to those.
 STAND_IN_RANGE = 0.001, 0.02
 
+# A few functions take a tensor without telling its class, and would otherwise crash.
+UNSEEN_USE = (
+    "at trainer.zero_stage 3 this parameter is on other workers, and a call such as torch.tensor(parameter) "
+    "does not gather it; give that call parameter.detach()"
+)
+
+
+def allocate_storage(storage: torch.UntypedStorage, size: int) -> None:
+    torch._C._clear_storage_data_ptr_access_error_msg(storage._cdata)
+    storage.resize_(size)
+
 
 class Shards:
     def __init__(self, tensors: Sequence[torch.Tensor], group: Group) -> None:
@@ -41,7 +52,7 @@ class Shards:
     def allocate(self, tensor: int) -> None:
         self.allocated.add(tensor)
         if (storage := self._storage(tensor)).nbytes() == 0:
-            storage.resize_(self._sizes[tensor])
+            allocate_storage(storage, self._sizes[tensor])
 
     def free_unless_aliased(self, tensor: int) -> bool:
         size = self._storage(tensor).nbytes()
@@ -50,7 +61,9 @@ class Shards:
         if size not in (0, self._sizes[tensor]) or not self._storage(tensor).resizable():
             with as_it_lies():  # it is part of a file or of a larger array
                 self._tensors[tensor].data = torch.empty_like(self._tensors[tensor])
-        self._storage(tensor).resize_(0)
+        if (storage := self._storage(tensor)).nbytes():
+            storage.resize_(0)
+        torch._C._set_storage_data_ptr_access_error_msg(storage._cdata, UNSEEN_USE)
         self.allocated.discard(tensor)
         return True
 

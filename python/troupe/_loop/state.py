@@ -268,9 +268,8 @@ class State:
         for each in self.keep.objects():  # a framework's state
             getattr(each, "note_origin", lambda _: None)(self.received.origin)
         with as_it_lies():
-            in_use = {
-                address_of(each) for each in [*self.parameters.tensors, *self.modules.buffers().values()]
-            }
+            here = [each for each in self.parameters.tensors if each.untyped_storage().nbytes()]
+            in_use = {address_of(each) for each in [*here, *self.modules.buffers().values()]}
         self.keep.set_state(saved, in_use, is_last_time)
 
     def _put_in_place(self, state: dict[str, Any], is_last_time: bool) -> None:

@@ -368,7 +368,8 @@ enum status gloo_listen_with_leaders(const struct group_config *config, int *lea
         .world_size = config->world_size,
         .members = leaders,
         .member_count = count,
-        .piece_bytes = SCRATCH_BYTES / 2 / size_min(count, RADIX) / MESH_EAGER_BYTES * MESH_EAGER_BYTES,
+        .piece_bytes =
+            SCRATCH_BYTES / 2 / size_max(1, size_min(count, RADIX)) / MESH_EAGER_BYTES * MESH_EAGER_BYTES,
         .scratch_bytes = size_max(SCRATCH_BYTES, count * MESH_EAGER_BYTES),
         .sources = memory_new(count, sizeof *gloo->sources),
         .sent = memory_new(world, sizeof *gloo->sent),
