@@ -213,7 +213,6 @@ class LoopChaos(TrainingChaos):
         )
 
 
-@pytest.mark.slow
 @pytest.mark.parametrize(("seed", "count"), plans(6))
 def test_chaos(machines, programs, seed, count):
     chaos = LoopChaos(machines, seed, programs)
