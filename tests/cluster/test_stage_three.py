@@ -5,7 +5,7 @@ import subprocess
 
 import numpy as np
 import pytest
-from harness import BACKENDS, EXACT, GPT, ROOT, assert_same_training, gated, probe, tensors
+from harness import BACKENDS, EXACT, GPT, ROOT, SANITIZED, assert_same_training, gated, probe, tensors
 from safetensors.numpy import load_file
 from test_recovery import assert_nothing_lost, start
 from test_training import gated_data
@@ -33,6 +33,7 @@ def test_a_transformer_that_recomputes_gives_one_workers_bits(project):
     assert_same_training(project.train(**job, **STAGE, workers=3), project.train(**job, workers=1))
 
 
+@pytest.mark.skipif(SANITIZED, reason="the sanitizers take memory of their own")
 def test_a_job_trains_loses_a_worker_and_saves_in_less_memory_than_its_state(project, faults):
     """The parameters, gradients and moments take 384 MiB. The cap is polled, so the peaks are read too."""
     job = {
