@@ -35,7 +35,7 @@ def predicted(troupe: str, settings: list[str]) -> float:
 
 def compare_gpt(troupe: str) -> None:
     print("\nGPT-2 124M, a sample of 1,024 tokens and MiB, a worker\n\nworkers  stage  predicted  measured")
-    for workers in (1, 2, 4):
+    for workers in 1, 2:
         for stage in STAGES if workers > 1 else [0]:
             settings = [
                 "model={plugin: gpt2}",
