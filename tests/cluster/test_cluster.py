@@ -295,6 +295,7 @@ def test_every_call_needs_the_token_and_the_certificate(cluster, project):
 
 
 @pytest.mark.skipif(SANITIZED, reason="sanitizers multiply time and memory")
+@pytest.mark.slow
 def test_fifty_nodes_and_a_thousand_short_jobs(cluster, project):
     (project.folder / "short.yaml").write_text(
         "command: [sh, -c, echo $TORCHELASTIC_RUN_ID]\nfiles: [short.yaml]\n"

@@ -24,7 +24,7 @@ def test_fashion_mnist_reaches_86_percent(project):
 
 
 @full_size
-@pytest.mark.parametrize("backend", ["shm", "gloo"])
+@pytest.mark.parametrize("backend", ["shm", pytest.param("gloo", marks=pytest.mark.slow)])
 def test_memory_falls_with_each_stage(backend):
     pss = [memory.summed_pss(str(TROUPE), backend, stage) for stage in (0, 1, 2)]
     assert pss[1] <= 0.72 * pss[0]
@@ -51,6 +51,7 @@ def test_the_fortunes_example_starts_to_learn(project):
 
 
 @full_size
+@pytest.mark.slow
 def test_the_image_gpt_needs_less_memory_at_each_stage(project):
     script = shutil.copytree(ROOT / "examples/image-gpt", project.folder / "copy") / "stages.py"
     shown = (

@@ -111,7 +111,10 @@ def test_gdb_can_stop_a_worker_in_a_hook(project):
 # troupe plugin test
 
 
-@pytest.mark.parametrize("name", STOCK)
+@pytest.mark.parametrize(
+    "name",
+    [pytest.param(each, marks=() if each in ("ema", "best_model") else pytest.mark.slow) for each in STOCK],
+)
 def test_every_stock_callback_passes(project, name):
     shown = plugin_test(project, name)
     assert "kill: the same (3 killed" in shown and "resize: the same (1 killed; groups of 3, 2" in shown

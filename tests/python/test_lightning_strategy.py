@@ -175,7 +175,8 @@ def thorough(setting):
     return result
 
 
-PLACES = ["in a pass", "before the update", "after a batch", "in validation", "before a checkpoint"]
+PLACES = ["in a pass", "in validation", "before a checkpoint"]
+PLACES += [pytest.param(each, marks=pytest.mark.slow) for each in ("before the update", "after a batch")]
 
 
 @pytest.mark.matrix

@@ -137,7 +137,12 @@ def on_loader(make_loop, name):
     return model.state_dict()
 
 
-@pytest.mark.parametrize("name", LOADERS)
+PLAINEST = "list", "weighted", "batch sampler", "loader's workers"
+
+
+@pytest.mark.parametrize(
+    "name", [pytest.param(each, marks=pytest.mark.slow if each in PLAINEST else ()) for each in LOADERS]
+)
 def test_a_loader_gives_its_one_process_batches_through_a_kill(programs, name):
     survives(programs, on_loader, given={"name": name})
 
