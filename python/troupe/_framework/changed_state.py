@@ -14,7 +14,6 @@ from torch.utils.data import IterableDataset
 
 from .._loop.keep_history import refilled
 from .._loop.memory import digest
-from .._loop.partitioned import as_it_lies
 from .._loop.saved_tensors import address_of_storage
 from .._loop.source import parts_of
 from . import metric_updates
@@ -46,11 +45,6 @@ def relocated(value: Any, old: str, new: str) -> Any:
     if type(value) is dict:
         return {relocated(key, old, new): relocated(each, old, new) for key, each in value.items()}
     return [relocated(each, old, new) for each in value] if type(value) is list else value
-
-
-def storage_of(tensor: torch.Tensor) -> int:
-    with as_it_lies():
-        return address_of_storage(tensor)
 
 
 class ChangedFields:
@@ -129,12 +123,12 @@ class ChangedState:
         }
 
     def state_dict(self) -> dict[str, Any]:
-        weights = functools.cache(lambda: {storage_of(each) for each in self._model.parameters()})
+        weights = functools.cache(lambda: {address_of_storage(each) for each in self._model.parameters()})
 
         def may_travel(value: Any) -> bool:
             """A view of a weight must stay one."""
             is_dense = torch.is_tensor(value) and not value.is_sparse
-            return is_plain(value) and not (is_dense and storage_of(value) in weights())
+            return is_plain(value) and not (is_dense and address_of_storage(value) in weights())
 
         def is_no_activation(value: Any) -> bool:
             return may_travel(value) and not getattr(value, "requires_grad", False)
