@@ -13,9 +13,8 @@ from .group import Group
 from .models import Parameters
 from .sums import Sums, sum_type
 
-Report = tuple[
-    int, int
-]  # a bit for each tensor: that this worker has a gradient of, and that it has finished
+# A bit for each tensor: that this worker has a gradient of, and that it has finished.
+Report = tuple[int, int]
 ALL = -1
 
 

@@ -108,11 +108,8 @@ class Initializer:
         for tensor in self._made:
             move_from_meta(tensor, device)
 
-    def make_buffers(self) -> None:
-        """Every worker has those."""
-        self.make_held(lambda _: False)
-
     def make_held(self, is_held: Callable[[torch.Tensor], bool]) -> None:
+        """With the buffers, which every worker has."""
         wanted = {each for each in self._made if not isinstance(each, nn.Parameter) or is_held(each)}
         self._make(wanted, self._entries)
         for _, name, module in self._entries:

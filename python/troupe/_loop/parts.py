@@ -141,9 +141,7 @@ class Parts:
             raise Refused(
                 "the optimizer has made its state on the meta device; use one that waits for its step"
             )
-        initializer.make_buffers()
-        if self.zero_stage < 3:
-            initializer.make_held(lambda _: True)
+        initializer.make_held(lambda _: self.zero_stage < 3)  # stage 3 waits to learn what it holds
         if device != CPU:
             given.move_to(device)
         return initializer
