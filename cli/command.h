@@ -114,7 +114,7 @@ extern const struct command command_cancel, command_remove, command_scale, comma
 #define INTERNAL_DETAILS "A process that troupe itself starts."
 extern const struct command command_private_scheduler, command_private_node, command_actor,
     command_checkpoint, command_dashboard;
-extern const struct command command_host, command_install, command_backtrace;
+extern const struct command command_host, command_own_cluster, command_install, command_backtrace;
 
 /* commands.c. NULL last. */
 extern const struct command *const commands[];

@@ -34,6 +34,7 @@ const struct command *const commands[] = {
     &command_drain, &command_clear, &command_remove_node, &command_token, &command_owners, &command_owner,
 
     &command_private_scheduler, &command_private_node, &command_actor, &command_host, &command_checkpoint,
-    &command_dashboard, &command_manual, &command_completion, &command_install, &command_backtrace, NULL,
+    &command_dashboard, &command_manual, &command_completion, &command_install, &command_backtrace,
+    &command_own_cluster, NULL,
 };
 /* clang-format on */

@@ -29,8 +29,9 @@ troupe_library(job
   USES proto Iconv::Iconv PkgConfig::jansson PkgConfig::xxhash PkgConfig::yaml)
 
 troupe_library(transport
-  SOURCES transport/acceptor.c transport/channel.c transport/contact.c transport/external_port.cc transport/frames.c
-          transport/loop.c transport/reliable_stream.c transport/server.c transport/stream.c
+  SOURCES transport/acceptor.c transport/channel.c transport/contact.c transport/credentials.c
+          transport/external_port.cc transport/frames.c transport/loop.c transport/reliable_stream.c transport/server.c
+          transport/stream.c
   USES proto PkgConfig::crypto PkgConfig::grpc)
 
 # Builds between two releases have one version, and may differ in their messages.
@@ -47,9 +48,9 @@ troupe_library(files
   USES transport PkgConfig::crypto)
 
 troupe_library(client
-  SOURCES client/actors.c client/attach.c client/client.c client/cluster_file.c client/download.c client/exclusions.c
-          client/fetch.c client/fetch_code.c client/job_list.c client/library.c client/outbox.c client/packing.c
-          client/submit.c client/watch.c
+  SOURCES client/actor_link.c client/actors.c client/attach.c client/client.c client/cluster_file.c client/download.c
+          client/exclusions.c client/fetch.c client/fetch_code.c client/followers.c client/inbox.c client/job_list.c
+          client/library.c client/messenger.c client/outbox.c client/packing.c client/submit.c client/watch.c
   USES files job transport)
 
 # What programs that use <troupe/cluster.h> link against.

@@ -35,7 +35,17 @@ struct service {
     struct timer ticker;
     int signals;
     struct hosting *hosting; /* NULL unless it serves its parent */
+    pid_t program;           /* as in the settings */
 };
+
+static void cancel_for_room(struct scheduler *scheduler, const struct core_job *job, const char *what)
+{
+    struct text why = {0};
+    text_printf(&why, "%s: ", what);
+    core_explain(&scheduler->core, job, &why);
+    scheduler_decide(scheduler, (struct event){EVENT_JOB_CANCELLED, .job = job->id, .text = why.data});
+    text_free(&why);
+}
 
 /* No new node joins a private scheduler, though one that was cut off may come back. */
 static void cancel_if_short_of_nodes(struct service *service)
@@ -45,11 +55,23 @@ static void cancel_if_short_of_nodes(struct service *service)
     if (!job || job->is_stopping || !core_job_needs_more_nodes(job)) {
         service->had_nodes_at = scheduler->now;
     } else if (scheduler->now - service->had_nodes_at > job->demand.timeout_ms) {
-        struct text why = {0};
-        text_printf(&why, "there are too few nodes: ");
-        core_explain(&scheduler->core, job, &why);
-        scheduler_decide(scheduler, (struct event){EVENT_JOB_CANCELLED, .job = job->id, .text = why.data});
-        text_free(&why);
+        cancel_for_room(scheduler, job, "there are too few nodes");
+    }
+}
+
+static void serve_program(struct service *service)
+{
+    struct scheduler *scheduler = &service->scheduler;
+    const struct core *core = &scheduler->core;
+    if (getppid() != service->program)
+        loop_stop(scheduler->loop);
+    if (core->node_count == 0 || core->nodes[0].state == NODE_SILENT)
+        return;
+
+    for (uint32_t id = core->first_job; id < scheduler->job_capacity; id++) {
+        const struct core_job *job = core_job(core, id);
+        if (job && !job->is_stopping && core_job_needs_more_nodes(job))
+            cancel_for_room(scheduler, job, "the program's own cluster is too small");
     }
 }
 
@@ -69,6 +91,8 @@ static void tick(void *context)
         hosting_tick(service->hosting);
     if (service->for_nodes)
         cancel_if_short_of_nodes(service);
+    if (service->program)
+        serve_program(service);
     scheduler_tick(scheduler);
     timer_start(scheduler->loop, &service->ticker, TICK_MS, tick, service);
 }
@@ -346,7 +370,7 @@ static enum status listen_publicly(struct service *service, const struct schedul
 
 enum status scheduler_serve(const struct scheduler_settings *settings, struct error *err)
 {
-    struct service service = {.scheduler.dashboard = settings->dashboard};
+    struct service service = {.scheduler.dashboard = settings->dashboard, .program = settings->program};
     struct contact contact;
     int lock = -1;
     char *file = path_join(settings->state, CLUSTER_FILE_NAME);

@@ -16,6 +16,8 @@
 #include "rpc/proto/scheduler.pb-c.h"
 #include "scheduler/storage/identity.h"
 
+#include <sys/types.h>
+
 #define SCHEDULER_JOBS "jobs" /* in its state: a results folder for each, named by its id */
 
 struct scheduler_settings {
@@ -24,6 +26,10 @@ struct scheduler_settings {
     int port;          /* 0 for the one that it last used, or at first any */
     const char *advertised_host;
     const char *dashboard; /* its origin, for clients to ask for; or NULL */
+
+    /* Unless it is 0, the cluster is that process's own, which is our parent. It then ends with the process,
+     * and has one node for good. */
+    pid_t program;
 
     /* Called once it listens, and before it writes the cluster file. `contact` is for this machine. */
     enum status (*opened)(void *context, const struct contact *contact, const struct credentials *credentials,

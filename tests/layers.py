@@ -37,7 +37,7 @@ LAYERS = [
     Layer("plugins/testing", only=PUBLIC),
     Layer("cli"),
     # The worker
-    Layer("worker/python"),
+    Layer("worker/python", subfolders=("remote",)),
     Layer("worker/program", never=("worker/loop", "worker/model")),
     Layer("worker/loop"),
     Layer("worker/callbacks"),

@@ -108,11 +108,21 @@ troupe_library(program
   SOURCES program/boundary.c program/client.c program/files.c program/operations.c program/program.c
   USES elastic)
 
-# troupe.Loop's extension module. The package loads it from here, so one build serves every Python.
+# The extension modules. The package loads them from here, so one build serves every Python.
 find_package(Python3 3.11 REQUIRED COMPONENTS Interpreter Development.Module)
-add_library(python_engine MODULE
-  python/binding_callbacks.c python/binding_lifecycle.c python/binding_module.c python/binding_operations.c
-  python/binding_state.c python/binding_trainer.c python/binding_transfers.c)
-target_link_libraries(python_engine PRIVATE job_plugin program Python3::Module)
-set_target_properties(python_engine PROPERTIES
-  PREFIX "" OUTPUT_NAME _engine.abi3 LIBRARY_OUTPUT_DIRECTORY ${PROJECT_BINARY_DIR}/lib/troupe)
+function(python_module name)
+  cmake_parse_arguments(PARSE_ARGV 1 module "" "" "SOURCES;USES")
+  add_library(python_${name} MODULE ${module_SOURCES})
+  target_link_libraries(python_${name} PRIVATE ${module_USES} Python3::Module)
+  set_target_properties(python_${name} PROPERTIES
+    PREFIX "" OUTPUT_NAME _${name}.abi3 LIBRARY_OUTPUT_DIRECTORY ${PROJECT_BINARY_DIR}/lib/troupe)
+endfunction()
+
+python_module(engine
+  SOURCES python/binding_callbacks.c python/binding_lifecycle.c python/binding_module.c python/binding_operations.c
+          python/binding_state.c python/binding_trainer.c python/binding_transfers.c
+  USES job_plugin program)
+python_module(remote
+  SOURCES python/remote/lifecycle.c python/remote/mapping.c python/remote/messages.c python/remote/module.c
+          python/remote/requests.c
+  USES actor)

@@ -14,7 +14,7 @@ add_custom_command(
 add_custom_target(installed ALL DEPENDS troupe_client ${share}/troupe.1.gz ${share}/completion)
 
 install(TARGETS troupe DESTINATION bin)
-install(TARGETS python_engine DESTINATION lib/troupe)
+install(TARGETS python_engine python_remote DESTINATION lib/troupe)
 install(DIRECTORY ${PROJECT_BINARY_DIR}/lib/troupe/callbacks ${PROJECT_BINARY_DIR}/lib/troupe/models
         ${PROJECT_BINARY_DIR}/lib/troupe/testing DESTINATION lib/troupe)
 install(DIRECTORY include/troupe DESTINATION include)

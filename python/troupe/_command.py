@@ -1,5 +1,6 @@
 """Finds and runs the native command, through which the package does all but compute."""
 
+import importlib.util
 import json
 import os
 import re
@@ -10,6 +11,7 @@ import threading
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager, suppress
 from pathlib import Path
+from types import ModuleType
 from typing import Any
 
 from .errors import Error, Refused
@@ -17,6 +19,9 @@ from .errors import Error, Refused
 PathLike = str | os.PathLike[str]
 Process = subprocess.Popen[str]
 STDIN = "-"
+
+# A node's own Python comes first, and then the caller's if the node has it.
+ON_A_NODE = 'exec "${TROUPE_PYTHON:-$(command -v "$0" || echo python3)}" "$@"'
 
 
 def home() -> Path:
@@ -31,6 +36,14 @@ def home() -> Path:
 
 def program() -> Path:
     return home() / "bin/troupe"
+
+
+def load_extension(name: str, file: str) -> ModuleType:
+    """Puts an extension module, which lies in the native tree, in the place of the module `name`."""
+    spec = importlib.util.spec_from_file_location(name, home() / "lib/troupe" / file)
+    assert spec
+    module = sys.modules[name] = importlib.util.module_from_spec(spec)
+    return module
 
 
 def as_yaml(value: object) -> str:

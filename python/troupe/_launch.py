@@ -14,7 +14,8 @@ from typing import Any
 import torch
 
 from . import _bundle
-from ._command import STDIN, PathLike, failure, is_on_terminal, relay, started
+from ._command import ON_A_NODE, STDIN, PathLike, failure, is_on_terminal, relay, started
+from ._remote import current
 from ._settings import Keys, look_up, put
 from .client import Client, Record
 from .errors import Error, JobFailed, Refused
@@ -22,9 +23,6 @@ from .errors import Error, JobFailed, Refused
 RESULTS = ("events.jsonl", "model.safetensors", "job.yaml", "format.json")
 LOCAL_PYTHON = [sys.executable]
 PROGRAM = ("-P", "-m", "troupe._run_bundle")
-
-# A node's own Python comes first, and then the caller's if the node has it.
-ON_A_NODE = 'exec "${TROUPE_PYTHON:-$(command -v "$0" || echo python3)}" "$@"'
 
 
 def claim_folder(parent: Path, name: str) -> Path:
@@ -85,7 +83,7 @@ def run_here(job: Keys, flags: list[str], out: Path) -> None:
 
 def run_on_cluster(job: Keys, flags: list[str], out: Path, cluster: PathLike) -> None:
     words = ["submit", STDIN, f"--cluster={os.fspath(cluster)}", "--wait", *flags]
-    with started(*words, job=job, on_terminal=is_on_terminal()) as process:
+    with current.blocked(), started(*words, job=job, on_terminal=is_on_terminal()) as process:
         assert process.stdout
         number = process.stdout.readline()
         if not number:

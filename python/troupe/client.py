@@ -4,11 +4,13 @@ import json
 import os
 import subprocess
 from collections.abc import Iterable, Iterator, Mapping, Sequence
+from contextlib import nullcontext
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
 from ._command import STDIN, PathLike, as_yaml, ask, failure, started
+from ._remote import current
 from .errors import JobFailed
 
 Record = dict[str, Any]
@@ -98,7 +100,8 @@ class Job:
         return self.client.job(ask(*self._words("rerun", *as_flags(settings))))
 
     def events(self, follow: bool = False) -> Iterator[Record]:
-        with started(*self._words("events", *(["--follow"] if follow else []))) as process:
+        waiting = current.blocked() if follow else nullcontext()
+        with waiting, started(*self._words("events", *(["--follow"] if follow else []))) as process:
             yield from map(json.loads, process.stdout or ())
             errors = process.communicate()[1]
         if process.returncode != 0:
@@ -106,7 +109,7 @@ class Job:
 
     def wait(self, timeout: float | None = None) -> Record:
         """Returns its status if it succeeds. A TimeoutError leaves it running."""
-        with started(*self._words("wait")) as process:
+        with current.blocked(), started(*self._words("wait")) as process:
             try:
                 errors = process.communicate(timeout=timeout)[1]
             except subprocess.TimeoutExpired:

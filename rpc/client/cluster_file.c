@@ -38,6 +38,10 @@ static enum status read_contact(const struct node *document, struct contact *out
         status = copy_value(document, "certificate", out->certificate, sizeof out->certificate, err);
     if (status == STATUS_OK && !strstr(out->certificate, "-----END CERTIFICATE-----"))
         status = error_set(err, STATUS_INVALID, "its certificate is cut short");
+
+    const struct node *lease =
+        node_find(document, "lease"); /* a Python program gives its tasks such a file */
+    out->lease = lease && lease->text ? strtoull(lease->text, NULL, 16) : 0;
     free(host);
     return status;
 }

@@ -75,7 +75,7 @@ static void copy_list(const char *const *list, char ***items, size_t *count)
         *APPEND(*items, *count) = string_copy(*list);
 }
 
-static Submission *describe_seats(JobKind kind, const troupe_group_spec *seats, int32_t max_restarts)
+Submission *submission_of_seats(JobKind kind, const troupe_group_spec *seats, int32_t max_restarts)
 {
     Submission *submission = message_create(&submission__descriptor);
     JobSpec *spec = submission->spec = message_create(&job_spec__descriptor);
@@ -95,17 +95,23 @@ static Submission *describe_seats(JobKind kind, const troupe_group_spec *seats, 
     return submission;
 }
 
+void library_hold_lease(struct library *library)
+{
+    if (!library->lease)
+        library->lease =
+            reliable_stream_open(library->client.loop, &library->client.contact,
+                                 &(struct reliable_stream_settings){"Lease", INT64_MAX, INT64_MAX,
+                                                                    claim_lease, .context = library});
+}
+
 /* Takes the submission. */
 static troupe_status submit_owned(troupe_cluster *cluster, Submission *submission, bool is_detached,
                                   troupe_id *id)
 {
     struct library *library = enter(cluster);
     submission->lease = is_detached ? 0 : library->identity;
-    if (!is_detached && !library->lease)
-        library->lease =
-            reliable_stream_open(library->client.loop, &library->client.contact,
-                                 &(struct reliable_stream_settings){"Lease", INT64_MAX, INT64_MAX,
-                                                                    claim_lease, .context = library});
+    if (!is_detached)
+        library_hold_lease(library);
 
     enum status status = client_submit(&library->client, submission, id, &last_error);
     message_free(submission);
@@ -140,7 +146,7 @@ static troupe_status spawn(troupe_cluster *cluster, const troupe_actor_spec *giv
         return error_set(&last_error, TROUPE_FAILED, "an actor needs a plugin");
 
     troupe_group_spec seat = {1, actor.cpus, actor.gpus, .labels = actor.labels};
-    Submission *submission = describe_seats(JOB_KIND__ACTOR, &seat, actor.max_restarts);
+    Submission *submission = submission_of_seats(JOB_KIND__ACTOR, &seat, actor.max_restarts);
     submission->group = actor.group;
     submission->spec->name = string_copy(actor.name ? actor.name : "");
     describe_class(&actor, submission->spec);
@@ -152,7 +158,7 @@ static troupe_status reserve(troupe_cluster *cluster, const troupe_group_spec *g
 {
     troupe_group_spec group = {0};
     memcpy(&group, given, size_min(size, sizeof group));
-    return submit_owned(cluster, describe_seats(JOB_KIND__GROUP, &group, 0), group.is_detached, id);
+    return submit_owned(cluster, submission_of_seats(JOB_KIND__GROUP, &group, 0), group.is_detached, id);
 }
 
 static troupe_status find(troupe_cluster *cluster, const char *name, troupe_id *id)
@@ -360,4 +366,5 @@ void library_close(struct library *library)
     reliable_stream_close(library->lease);
     proxy_table_free(&library->proxy_table);
     channel_destroy(library->client.channel);
+    library->client.channel = NULL;
 }

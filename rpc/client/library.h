@@ -17,3 +17,9 @@ struct library {
  * loop. */
 void library_open(struct library *library, struct loop *loop, const struct contact *contact);
 void library_close(struct library *library);
+
+/* From now on, what is submitted with `identity` as its lease lasts as long as the library is open. */
+void library_hold_lease(struct library *library);
+
+/* Of a group, or of an actor that has yet to be given its class. The caller calls message_free. */
+Submission *submission_of_seats(JobKind kind, const troupe_group_spec *seats, int32_t max_restarts);

@@ -117,6 +117,8 @@ static char *describe_submitter(void)
 enum status client_submit(struct client *client, Submission *submission, uint32_t *job, struct error *err)
 {
     struct strings paths = {0};
+    if (submission->kind == JOB_KIND__TRAINING || submission->kind == JOB_KIND__COMMAND)
+        submission->lease = client->contact.lease;
     if (!contact_is_private(&client->contact))
         message_set_string(&submission->submitter, describe_submitter());
     enum status status = contact_is_private(&client->contact) || submission->rerun_of

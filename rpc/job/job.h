@@ -9,6 +9,9 @@
 /* A label that every node has: the CPU kernels that it computes with. */
 #define JOB_KERNELS_LABEL "troupe.kernels"
 
+/* Another, which is not listed: the node's name. */
+#define JOB_NODE_LABEL "troupe.node"
+
 enum { JOB_MAX_ARRAY = 10000 };
 
 /* A bare number is minutes to Slurm, and seconds in our other keys. */

@@ -20,6 +20,7 @@ struct contact {
     char address[288]; /* HOST:PORT, or a private socket */
     char token[65];
     char certificate[PEM_MAX_BYTES]; /* empty only for a private socket */
+    uint64_t lease; /* unless it is 0, jobs that are submitted there end when that lease does */
 };
 
 /* A random token, and a random Unix socket in the abstract namespace, which has no file to leave

@@ -238,6 +238,13 @@ bool loop_await(struct loop *loop, bool (*is_true)(void *context), void *context
     return came_true;
 }
 
+void loop_notify(struct loop *loop)
+{
+    if (loop->is_polled && loop->waiters > 0)
+        wake(loop, -1);
+    pthread_cond_broadcast(&loop->turned);
+}
+
 static bool is_set(void *flag)
 {
     return *(bool *)flag;

@@ -40,6 +40,9 @@ void loop_unlock(struct loop *loop);
 bool loop_await(struct loop *loop, bool (*is_true)(void *context), void *context, int64_t deadline);
 bool loop_await_flag(struct loop *loop, bool *flag, int64_t deadline);
 
+/* After changing what others await, outside a callback. */
+void loop_notify(struct loop *loop);
+
 /* Returns after a callback has called loop_stop. */
 void loop_run(struct loop *loop);
 void loop_stop(struct loop *loop);

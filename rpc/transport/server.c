@@ -229,6 +229,18 @@ enum status server_create(struct loop *loop, const struct contact *contact, cons
     return STATUS_OK;
 }
 
+enum status server_create_on_any_port(struct loop *loop, const char *host, struct contact *contact,
+                                      const char *key, const ProtobufCServiceDescriptor *service,
+                                      const struct route *routes, void *context, struct server **out,
+                                      struct error *err)
+{
+    contact_set_address(contact, host, 0);
+    enum status status = server_create(loop, contact, key, service, routes, context, out, err);
+    if (status == STATUS_OK)
+        contact_set_address(contact, host, server_port(*out));
+    return status;
+}
+
 void server_check_tokens(struct server *server, const struct token_checker *checker)
 {
     server->checker = checker;

@@ -20,6 +20,12 @@ enum status server_create(struct loop *loop, const struct contact *contact, cons
                           const ProtobufCServiceDescriptor *service, const struct route *routes,
                           void *context, struct server **out, struct error *err);
 
+/* The same on a port that it picks. `contact` gets the address. */
+enum status server_create_on_any_port(struct loop *loop, const char *host, struct contact *contact,
+                                      const char *key, const ProtobufCServiceDescriptor *service,
+                                      const struct route *routes, void *context, struct server **out,
+                                      struct error *err);
+
 /* Besides its own token, a server may take others. `identify` gets the server's context. */
 struct token_checker {
     bool (*identify)(void *context, const char *token, struct principal *out);

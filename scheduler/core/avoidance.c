@@ -128,7 +128,7 @@ struct suspect *avoidance_note_failure(struct step *step, const struct core_work
         suspect->node = worker->node;
     }
 
-    if (suspect->record.failures == 0)
+    if (suspect->record.failures == 0 && !job->demand.spares_nodes)
         count_failed_job(step, worker, cause);
     if (worker->serial > suspect->placements || suspect->record.failures == 0) {
         suspect->record.failures++;

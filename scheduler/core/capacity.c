@@ -47,11 +47,11 @@ static bool has_labels(const char *offered, const char *wanted)
     return true;
 }
 
-static int32_t slots_for(const struct shape *shape, int64_t cpus, int64_t memory, int64_t by_gpus)
+static int32_t slots_for(const struct shape *shape, double cpus, int64_t memory, int64_t by_gpus)
 {
     int64_t slots = CORE_MAX_WORKERS;
-    if (shape->each.cpus > 0 && cpus / shape->each.cpus < slots)
-        slots = cpus / shape->each.cpus;
+    if (shape->each.cpus > 0 && cpus / shape->each.cpus < (double)slots)
+        slots = (int64_t)(cpus / shape->each.cpus);
     if (shape->each.memory > 0 && memory / shape->each.memory < slots)
         slots = memory / shape->each.memory;
     if (shape->each.gpu_shares > 0 && by_gpus < slots)
@@ -70,7 +70,8 @@ static int64_t slots_in_gpus(const struct shape *shape, int64_t gpus)
 
 static int32_t total_slots(const struct shape *shape, const struct core_node *node)
 {
-    return slots_for(shape, node->cpus, node->memory, slots_in_gpus(shape, __builtin_popcountll(node->gpus)));
+    return slots_for(shape, (double)node->cpus, node->memory,
+                     slots_in_gpus(shape, __builtin_popcountll(node->gpus)));
 }
 
 static int32_t free_slots(const struct shape *shape, const struct core_node *node,
@@ -146,7 +147,8 @@ static void *array_by_node(const struct core *core, size_t size)
 
 static bool is_same_shape(const struct shape *a, const struct shape *b)
 {
-    return memcmp(&a->each, &b->each, sizeof a->each) == 0 && strcmp(a->labels, b->labels) == 0 &&
+    return a->each.cpus == b->each.cpus && a->each.gpu_shares == b->each.gpu_shares &&
+           a->each.memory == b->each.memory && strcmp(a->labels, b->labels) == 0 &&
            a->avoided_count == b->avoided_count &&
            (b->avoided_count == 0 ||
             memcmp(a->avoided, b->avoided, a->avoided_count * sizeof *a->avoided) == 0);
@@ -243,7 +245,7 @@ void projection_count(struct projection *projection, const struct core *core,
                       const struct core_worker *worker, int sign)
 {
     struct freed_resources *freed = &projection->nodes[worker->node];
-    freed->cpus += sign * worker->job->demand.cpus;
+    freed->cpus += sign * worker_resources(worker).cpus;
     freed->memory += sign * worker->job->demand.memory;
     add_shares(freed->gpu_shares, worker, sign);
     projection_update(projection, core, worker->node);
@@ -309,12 +311,12 @@ static void charge(struct core *core, const struct core_worker *worker, int sign
 {
     struct core_node *node = &core->nodes[worker->node];
     if (worker->seat) {
-        worker->seat->free_cpus -= sign * worker->job->demand.cpus;
+        worker->seat->free_cpus -= sign * worker_resources(worker).cpus;
         worker->seat->free_gpus ^= worker->gpus;
         return;
     }
 
-    node->free_cpus -= sign * worker->job->demand.cpus;
+    node->free_cpus -= sign * worker_resources(worker).cpus;
     node->free_memory -= sign * worker->job->demand.memory;
     node->free_gpus = (node->free_gpus & ~worker->gpus) | add_shares(node->taken_shares, worker, sign);
     limits_charge(core, worker, sign);
@@ -343,6 +345,15 @@ struct core_worker *capacity_take(struct core *core, struct core_job *job, uint3
     core->nodes[node].workers = worker;
     charge(core, worker, 1);
     return worker;
+}
+
+/* One that takes them again counts as placed now, and so as backfill to whoever has been waiting. */
+void capacity_hold_cpus(struct core *core, struct core_worker *worker, bool holds)
+{
+    charge(core, worker, -1);
+    worker->has_released_cpus = !holds;
+    worker->serial = holds ? ++core->placements : worker->serial;
+    charge(core, worker, 1);
 }
 
 void worker_free(struct core_worker *worker)

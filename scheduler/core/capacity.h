@@ -34,7 +34,8 @@ struct projection {
     const struct shape *shape;
     struct slot_histogram histogram;
     struct freed_resources {
-        int64_t cpus, memory;
+        double cpus;
+        int64_t memory;
         int16_t gpu_shares[CORE_MAX_GPUS];
         int32_t slots;
     } * nodes;
@@ -87,6 +88,9 @@ void capacity_claim(struct core *core, struct core_job *job, uint32_t count);
 /* Adds one, on that node or in that seat of a group. */
 struct core_worker *capacity_take(struct core *core, struct core_job *job, uint32_t node, uint64_t gpus,
                                   struct core_worker *seat);
+
+/* It keeps its place, and whatever else it holds. */
+void capacity_hold_cpus(struct core *core, struct core_worker *worker, bool holds);
 
 /* Removes and frees it. */
 void capacity_release(struct core *core, struct core_worker *worker);

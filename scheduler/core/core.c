@@ -133,6 +133,20 @@ static void scale(struct step *step, struct core_job *job, uint32_t target)
         worker_drain(step, job->workers[i], string_format("scaled to %u", target));
 }
 
+/* Nothing that is stored changes, so a worker may do this between any two tasks. */
+static void change_cpus(struct step *step, struct core_job *job, const struct event *event)
+{
+    struct core_worker *worker = job->worker_count > 0 ? job->workers[0] : NULL;
+    bool holds = event->kind == EVENT_CPUS_WANTED;
+    if (!worker || worker->has_released_cpus != holds ||
+        (holds && !event->number && !queue_lets_take_cpus(step->core, worker)))
+        return;
+
+    capacity_hold_cpus(step->core, worker, holds);
+    if (worker->seat)
+        group_seat_actors(step, worker->seat->job);
+}
+
 static void take_reply(struct step *step, struct core_worker *worker, const struct event *event)
 {
     struct core_job *job = worker->job;
@@ -238,6 +252,8 @@ static void take_job_event(struct step *step, const struct event *event)
         training_formed(step, job, event->generation);
     else if (event->kind == EVENT_JOB_STEPPED)
         job->step = event->number;
+    else if (event->kind == EVENT_CPUS_RELEASED || event->kind == EVENT_CPUS_WANTED)
+        change_cpus(step, job, event);
 }
 
 /* Workers are placed before a job is reconciled, so that it knows whether more workers are coming. */

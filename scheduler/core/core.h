@@ -41,6 +41,9 @@ enum {
 
 #define CORE_NO_LIMIT INT64_MAX
 
+/* A count of CPUs that is a double is a multiple of this, so that sums are exact. */
+#define CORE_CPU_UNIT 0x1p-20
+
 /* The values of these enums are stored: add at the end. */
 enum job_state { JOB_QUEUED, JOB_RUNNING, JOB_SUCCEEDED, JOB_FAILED, JOB_CANCELLED };
 enum job_kind { KIND_TRAINING, KIND_COMMAND, KIND_ACTOR, KIND_GROUP };
@@ -78,7 +81,7 @@ struct work_done {
 struct demand {
     enum job_kind kind;
     uint32_t min_workers, max_workers;
-    int64_t cpus; /* each */
+    double cpus; /* each */
     uint32_t gpus;
     enum strategy strategy;
     const char *labels; /* "key=value\n" for each; may be NULL */
@@ -94,10 +97,14 @@ struct demand {
     uint32_t owner;
     uint32_t array, max_running; /* at most so many jobs of that array run at once; 0 for any number */
     bool is_held;                /* it is not placed until EVENT_JOB_RELEASED */
+
+    uint32_t seat;     /* of its group, counted from 1; 0 for any */
+    bool spares_nodes; /* its crashes say nothing of its node, since it runs whatever it is sent */
 };
 
 struct resources {
-    int64_t cpus, gpu_shares, memory;
+    double cpus;
+    int64_t gpu_shares, memory;
 };
 
 struct owner_limits {
@@ -123,6 +130,8 @@ struct event {
         EVENT_JOB_SCALED,        /* job; number: workers, within its range */
         EVENT_JOB_FORMED,        /* job; generation */
         EVENT_JOB_STEPPED,       /* job; number: the step */
+        EVENT_CPUS_RELEASED,     /* job: an actor's process goes on without them */
+        EVENT_CPUS_WANTED,       /* job: it takes them again; number: 1 even if they are not free */
         EVENT_WORKER_STARTED,    /* job, worker */
         EVENT_WORKER_ATTACHED,   /* job, worker: a command's program has; demand; or text: why it may not */
         EVENT_WORKER_CONNECTED,  /* job, worker: its stream has, perhaps again */
@@ -207,7 +216,8 @@ struct core_node {
     char *name, *labels;
     enum { NODE_UP, NODE_SILENT, NODE_DISCONNECTED, NODE_LOST } state;
     enum drain drain;
-    int64_t cpus, free_cpus, memory, free_memory;
+    int64_t cpus, memory, free_memory;
+    double free_cpus;         /* below 0 while it is oversubscribed */
     int64_t heard;            /* when it last sent anything */
     uint64_t gpus, free_gpus; /* a bit for each; one is free if none of it is taken */
     int16_t taken_shares[CORE_MAX_GPUS];
@@ -228,6 +238,7 @@ struct core_worker {
     bool owes_files; /* and its node is yet to return what it wrote */
     bool is_added;   /* a command has grown onto its node in this attempt */
     bool has_error;  /* it ended with one, as in the event */
+    bool has_released_cpus;
     int64_t placed_at, heard, grace_ms, stopped_at;
     uint64_t serial;                     /* the value of `placements` when it was placed */
     struct core_worker *next, *previous; /* on its node */
@@ -258,7 +269,7 @@ struct core_worker {
 
     /* For an actor in a placement group, its seat. For a seat, what its actors leave free. */
     struct core_worker *seat;
-    int64_t free_cpus;
+    double free_cpus;
     uint64_t free_gpus;
 };
 
@@ -391,6 +402,9 @@ void core_free(struct core *core);
 /* Whether it waits, and would not fit even with nothing else running. */
 bool core_job_needs_more_nodes(const struct core_job *job);
 
+/* How many actors with that demand could be placed now. Their group, if they have one, must be there. */
+int64_t core_count_room(struct core *core, const struct demand *demand);
+
 /* Appends why the job waits, for all its workers or for some; nothing if it does not. */
 void core_explain(const struct core *core, const struct core_job *job, struct text *out);
 
@@ -408,6 +422,13 @@ static inline struct resources demand_resources(const struct demand *demand)
     return (struct resources){demand->cpus,
                               demand->gpu_share ? demand->gpu_share : (int64_t)demand->gpus * CORE_WHOLE_GPU,
                               demand->memory};
+}
+
+static inline struct resources worker_resources(const struct core_worker *worker)
+{
+    struct resources held = demand_resources(&worker->job->demand);
+    held.cpus = worker->has_released_cpus ? 0 : held.cpus;
+    return held;
 }
 
 static inline double seconds_avoided(const struct failure_record *record, int64_t now)

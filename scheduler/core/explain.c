@@ -7,7 +7,7 @@ static void describe_need(const struct core_job *job, struct text *out)
 {
     static const char *const strategies[] = {"", "", ", all on one node", ", each on a node of its own"};
     const struct demand *demand = &job->demand;
-    text_printf(out, "it needs %u worker%s with %" PRId64 " CPU%s", demand->min_workers,
+    text_printf(out, "it needs %u worker%s with %g CPU%s", demand->min_workers,
                 demand->min_workers == 1 ? "" : "s", demand->cpus, demand->cpus == 1 ? "" : "s");
     if (demand->memory > 0)
         text_printf(out, " and %s", format_bytes((size_t)demand->memory).string);

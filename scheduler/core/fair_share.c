@@ -21,16 +21,16 @@ struct core_owner *core_owner(struct core *core, uint32_t owner)
     return &core->owners[owner];
 }
 
-static double part(int64_t held, int64_t total)
+static double part(double held, double total)
 {
-    return total > 0 ? fmin(1, (double)held / (double)total) : 0;
+    return total > 0 ? fmin(1, held / total) : 0;
 }
 
 static double dominant_share(const struct core *core, const struct core_owner *owner)
 {
     const struct resources *held = &owner->held, *total = &core->total;
-    return fmax(part(held->cpus, total->cpus),
-                fmax(part(held->gpu_shares, total->gpu_shares), part(held->memory, total->memory)));
+    return fmax(part(held->cpus, total->cpus), fmax(part((double)held->gpu_shares, (double)total->gpu_shares),
+                                                    part((double)held->memory, (double)total->memory)));
 }
 
 double core_recent_share(const struct core_owner *owner)
@@ -61,7 +61,7 @@ void fair_share_account(struct core *core, int64_t now)
 
 void fair_share_count_node(struct core *core, const struct core_node *node, int sign)
 {
-    core->total.cpus += sign * node->cpus;
+    core->total.cpus += (double)(sign * node->cpus);
     core->total.gpu_shares += (int64_t)sign * __builtin_popcountll(node->gpus) * CORE_WHOLE_GPU;
     core->total.memory += sign * node->memory;
 }

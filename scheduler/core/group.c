@@ -19,6 +19,22 @@ void group_remove(struct core *core, struct core_job *actor)
     actor->after = NULL;
 }
 
+static bool has_room(const struct core *core, const struct core_worker *seat, const struct demand *demand)
+{
+    return worker_stays(seat) && core->nodes[seat->node].state == NODE_UP &&
+           (!demand->seat || demand->seat == seat->rank + 1) && seat->free_cpus >= demand->cpus &&
+           __builtin_popcountll(seat->free_gpus) >= (int)demand->gpus;
+}
+
+int64_t group_count_room(const struct core *core, const struct demand *demand)
+{
+    const struct core_job *group = core_job(core, demand->group);
+    int64_t seats = 0;
+    for (size_t i = 0; i < group->worker_count; i++)
+        seats += has_room(core, group->workers[i], demand);
+    return seats;
+}
+
 /* The one with the fewest actors, so that they follow the group's strategy even if they need nothing. */
 static struct core_worker *find_seat(const struct core *core, const struct core_job *group,
                                      const struct demand *demand)
@@ -27,8 +43,7 @@ static struct core_worker *find_seat(const struct core *core, const struct core_
     size_t fewest = SIZE_MAX;
     for (size_t i = 0; i < group->worker_count; i++) {
         struct core_worker *seat = group->workers[i];
-        if (!worker_stays(seat) || core->nodes[seat->node].state != NODE_UP ||
-            seat->free_cpus < demand->cpus || __builtin_popcountll(seat->free_gpus) < (int)demand->gpus)
+        if (!has_room(core, seat, demand))
             continue;
 
         size_t count = 0;

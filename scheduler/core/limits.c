@@ -65,17 +65,17 @@ static void add(struct resources *sum, struct resources each, int sign)
 void limits_charge(struct core *core, const struct core_worker *worker, int sign)
 {
     struct core_owner *owner = &core->owners[worker->job->demand.owner];
-    add(&owner->held, demand_resources(&worker->job->demand), sign);
+    add(&owner->held, worker_resources(worker), sign);
     if (owner->limited && worker->serial > owner->limited_since)
-        add(&owner->passed, demand_resources(&worker->job->demand), sign);
+        add(&owner->passed, worker_resources(worker), sign);
     fair_share_update(core, owner);
 }
 
-static int64_t workers_within(int64_t limit, int64_t held, int64_t each)
+static int64_t workers_within(int64_t limit, double held, double each)
 {
     if (each == 0 || limit == CORE_NO_LIMIT)
         return CORE_NO_LIMIT;
-    return limit > held ? (limit - held) / each : 0;
+    return (double)limit > held ? (int64_t)(((double)limit - held) / each) : 0;
 }
 
 /* How many of the job's workers the limits allow, beside what is held. */
@@ -83,7 +83,8 @@ static int64_t allowance(const struct core_owner *owner, struct resources held, 
 {
     struct resources each = demand_resources(&job->demand);
     int64_t by_cpus = workers_within(owner->limits.cpus, held.cpus, each.cpus);
-    int64_t by_gpus = workers_within(owner->limits.gpu_shares, held.gpu_shares, each.gpu_shares);
+    int64_t by_gpus =
+        workers_within(owner->limits.gpu_shares, (double)held.gpu_shares, (double)each.gpu_shares);
     return by_cpus < by_gpus ? by_cpus : by_gpus;
 }
 
@@ -142,6 +143,12 @@ bool limits_let_start(const struct core *core, const struct core_job *job)
     return !array_is_full(job) && limits_allowance(core, job) >= job->demand.min_workers;
 }
 
+bool limits_let_take_cpus(const struct core *core, const struct core_job *job)
+{
+    const struct core_owner *owner = &core->owners[job->demand.owner];
+    return workers_within(owner->limits.cpus, owner->held.cpus, job->demand.cpus) > 0;
+}
+
 void limits_explain(const struct core *core, const struct core_job *job, struct text *out)
 {
     const struct core_owner *owner = &core->owners[job->demand.owner];
@@ -152,7 +159,7 @@ void limits_explain(const struct core *core, const struct core_job *job, struct 
     else if (is_within(owner, owner->held, job))
         text_printf(out, "job %u goes first, within its owner's limits", owner->limited->id);
     else if (lacks_cpus)
-        text_printf(out, "its owner holds %lld of a limit of %lld CPUs", (long long)owner->held.cpus,
+        text_printf(out, "its owner holds %g of a limit of %lld CPUs", owner->held.cpus,
                     (long long)owner->limits.cpus);
     else
         text_printf(out, "its owner holds %g of a limit of %g GPUs",

@@ -17,7 +17,7 @@ static void add_node(struct core *core, const struct event *event)
         *node = (struct core_node){string_copy(event->text),
                                    string_copy(event->labels ? event->labels : ""),
                                    .cpus = event->cpus,
-                                   .free_cpus = event->cpus,
+                                   .free_cpus = (double)event->cpus,
                                    .memory = event->memory,
                                    .free_memory = event->memory,
                                    .gpus = gpus,

@@ -155,6 +155,37 @@ static int64_t room_for(const struct core *core, const struct core_job *job)
     return capacity < allowance ? capacity : allowance;
 }
 
+int64_t core_count_room(struct core *core, const struct demand *demand)
+{
+    if (demand->group)
+        return group_count_room(core, demand);
+
+    struct core_job newest = {.id = UINT32_MAX, .demand = *demand};
+    core_owner(core, demand->owner);
+    newest.shape = shape_acquire(core, &newest);
+    int64_t room = room_for(core, &newest);
+    shape_release(core, newest.shape);
+    return room;
+}
+
+/* Whether a queued job would fit, on that node among others, but for backfill. */
+static bool is_reserved(struct core *core, uint32_t node, int64_t priority)
+{
+    struct core_job *blocked = queue_first_blocked(core);
+    const struct reservation *reservation = blocked ? queue_reserve(core, blocked) : NULL;
+    return reservation && blocked->demand.priority >= priority && blocked->shape->nodes[node].total > 0 &&
+           (reservation->is_preempting || job_fits(&reservation->projection.histogram, blocked));
+}
+
+bool queue_lets_take_cpus(struct core *core, const struct core_worker *worker)
+{
+    const struct core_job *job = worker->job;
+    if (worker->seat)
+        return worker->seat->free_cpus >= job->demand.cpus;
+    return core->nodes[worker->node].free_cpus >= job->demand.cpus && limits_let_take_cpus(core, job) &&
+           !is_reserved(core, worker->node, job->demand.priority);
+}
+
 static bool try_to_place(struct step *step, struct core_job *job)
 {
     struct core *core = step->core;

@@ -141,6 +141,7 @@ void programs_resume(struct core_job *job); /* after a restart */
 void queue_add(struct core *core, struct core_job *job);
 void queue_remove(struct core *core, struct core_job *job);
 void queue_pass(struct step *step);
+bool queue_lets_take_cpus(struct core *core, const struct core_worker *worker); /* which has released them */
 struct core_job *queue_first_blocked(const struct core *core);
 struct reservation *queue_reserve(struct core *core, struct core_job *job);
 void reservations_tick(struct step *step);
@@ -159,6 +160,7 @@ void limits_find_waiting(struct core *core); /* sets each owner's `limited` */
 void limits_forget_waiting(struct core *core, const struct core_job *job);
 int64_t limits_allowance(const struct core *core, const struct core_job *job); /* further workers */
 bool limits_let_start(const struct core *core, const struct core_job *job);
+bool limits_let_take_cpus(const struct core *core, const struct core_job *job); /* for one worker */
 void limits_explain(const struct core *core, const struct core_job *job, struct text *out);
 void array_join(struct core *core, struct core_job *job);
 void array_leave(struct core *core, struct core_job *job);
@@ -167,6 +169,7 @@ void array_count_running(struct core *core, const struct core_job *job, int chan
 /* group.c */
 void group_add(struct core *core, struct core_job *actor);
 void group_remove(struct core *core, struct core_job *actor);
+int64_t group_count_room(const struct core *core, const struct demand *demand); /* in seats */
 void group_seat_actors(struct step *step, struct core_job *group);
 
 /* preempt.c */

@@ -90,6 +90,7 @@ static void pack_actor_init(struct scheduler *scheduler, const struct core_worke
     init.plugin = job->submission->spec->model;
     init.token = token.string;
     init.host = scheduler->nodes[worker->node].hello->host;
+    init.node = scheduler->nodes[worker->node].hello->name;
     init.certificate = scheduler->identity.actors.certificate;
     init.key = scheduler->identity.actors.key;
     message_pack(&init, out);

@@ -29,7 +29,7 @@ void job_note(struct scheduler *scheduler, struct job *job, uint32_t rank, const
     char *masked = secrets_mask_string(secrets_of(job->submission->spec), what);
     text_printf(&line, "[troupe: rank %u %s]\n", rank, masked);
     free(masked);
-    job_log(scheduler, job, journal_of_rank(rank, job_is_command(job)),
+    job_log(scheduler, job, journal_of_rank(rank, job_has_stderr(job)),
             (struct log_entry){line.data, line.length, clock_unix_microseconds()});
     text_free(&line);
 }

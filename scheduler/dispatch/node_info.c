@@ -39,7 +39,8 @@ static void describe_free(const struct core_node *node, NodeInfo *info)
     int64_t shares = info->gpus * CORE_WHOLE_GPU;
     for (int64_t gpu = 0; gpu < info->gpus; gpu++)
         shares -= node->taken_shares[gpu];
-    info->free_cpus = node->free_cpus;
+    info->free_cpu_share = node->free_cpus > 0 ? node->free_cpus : 0;
+    info->free_cpus = (int64_t)info->free_cpu_share;
     info->free_memory = node->free_memory;
     info->free_gpus = __builtin_popcountll(node->free_gpus);
     info->free_gpu_share = (double)shares / CORE_WHOLE_GPU;

@@ -178,6 +178,10 @@ void order_spawn(struct scheduler *scheduler, const struct core_worker *worker)
         strings_add(&env, string_format("TROUPE_ARRAY_INDEX=%u", array->indices[0]));
     if (job_is_command(job))
         describe_command(scheduler, worker, &spawn, &env);
+    if (spec->python_actor) {
+        spawn.actor_command = spec->python_actor->command;
+        spawn.n_actor_command = spec->python_actor->n_command;
+    }
     spawn.passed_env = spec->passed_env;
     spawn.n_passed_env = spec->n_passed_env;
     spawn.secret_env = spec->secret_env;

@@ -144,8 +144,11 @@ void subscriber_send_location(struct subscriber *subscriber, const struct worker
     location.job = subscriber->job;
     location.cause = (char *)cause;
     struct short_string token;
+    const struct job *job = job_find(subscriber->scheduler, subscriber->job);
+    if (job && job->submission->spec->python_actor)
+        location.handle = job->submission->spec->python_actor->handle;
     if (worker) {
-        token = token_of_callers(subscriber->scheduler, job_find(subscriber->scheduler, subscriber->job));
+        token = token_of_callers(subscriber->scheduler, job);
         location.token = token.string;
         location.life = worker->id + 1;
         location.address = worker->address;

@@ -231,7 +231,7 @@ static enum status restore_job(void *context, int64_t id, const ProtobufCBinaryD
 
     struct job *job = job_create(scheduler, (uint32_t)id, submission);
     struct text labels = {0};
-    struct demand demand = demand_of(job, &labels);
+    struct demand demand = demand_of(submission, job->owner, &labels);
     if (!core_job(&scheduler->core, demand.group))
         demand.group = 0; /* both had ended, and the group was finalized first */
 

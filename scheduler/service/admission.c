@@ -166,7 +166,7 @@ static void submit_to_core(struct admission *admission)
 
     struct text labels = {0};
     scheduler_decide(scheduler, (struct event){EVENT_JOB_SUBMITTED, .job = first->id,
-                                               .demand = demand_of(first, &labels),
+                                               .demand = demand_of(first->submission, first->owner, &labels),
                                                .generation = first->results.cursor.formed,
                                                .number = (int64_t)admission->job_count - 1});
     text_free(&labels);

@@ -107,7 +107,7 @@ static void tell_core(struct attach_call *call)
 {
     const ActorId *id = call->request->actor;
     struct text labels = {0};
-    struct demand demand = demand_of(call->job, &labels);
+    struct demand demand = demand_of(call->job->submission, call->job->owner, &labels);
     if (call->scheduler->serves_parent) /* such a program is not ours to replace, and may be a notebook */
         demand.stall_timeout_ms = 0;
     if (call->status == STATUS_OK)

@@ -39,10 +39,9 @@ static enum status check_size(const StoredOwner *owner, const JobSpec *spec, str
 {
     struct owner_limits limits = owner_limits_of(owner->settings);
     struct resources each = resources_of(spec->resources);
-    if (each.cpus * spec->workers->min > limits.cpus)
-        return error_set(err, STATUS_INVALID,
-                         "it needs %" PRId64 " CPUs, and %s may hold %" PRId64 " at once",
-                         each.cpus * spec->workers->min, owner->name, limits.cpus);
+    if (each.cpus * (double)spec->workers->min > (double)limits.cpus)
+        return error_set(err, STATUS_INVALID, "it needs %g CPUs, and %s may hold %" PRId64 " at once",
+                         each.cpus * (double)spec->workers->min, owner->name, limits.cpus);
     if (each.gpu_shares * spec->workers->min > limits.gpu_shares)
         return error_set(err, STATUS_INVALID, "it needs %g GPUs, and %s may hold %g at once",
                          spec->resources->gpus * (double)spec->workers->min, owner->name,

@@ -8,6 +8,7 @@
 #include "scheduler/state/node.h"
 #include "scheduler/state/owner.h"
 
+#include <math.h>
 #include <stdlib.h>
 #include <string.h>
 
@@ -141,7 +142,7 @@ static void send_owners(struct scheduler *scheduler, uint32_t first, uint32_t en
                                                          : "owner";
         info.running = counts[number][JOB_RUNNING];
         info.queued = counts[number][JOB_QUEUED];
-        info.cpus = account->held.cpus;
+        info.cpus = (int64_t)ceil(account->held.cpus);
         info.gpus = (double)account->held.gpu_shares / CORE_WHOLE_GPU;
         info.recent_share = core_recent_share(account);
         info.settings = owner->settings;

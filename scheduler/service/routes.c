@@ -15,6 +15,7 @@
 #include "scheduler/service/submissions.h"
 #include "scheduler/service/subscriptions.h"
 #include "scheduler/service/uploads.h"
+#include "scheduler/service/worker_pools.h"
 #include "scheduler/state/token.h"
 
 enum { ADMINISTRATORS = 0 }; /* who may call any */
@@ -32,6 +33,8 @@ const struct route scheduler_routes[] = {
     {"Original", accept_unary, &unary_original, ROLE_OWNER},
     {"Watch", accept_watch, NULL, ROLE_OWNER},
     {"Locate", accept_locate, NULL, ROLE_OWNER},
+    {"Room", accept_unary, &unary_room, ROLE_OWNER},
+    {"HoldCpus", accept_unary, &unary_hold_cpus, ROLE_OWNER},
     {"Lease", accept_lease, NULL, ROLE_OWNER},
     {"Cancel", accept_unary, &unary_cancel, ROLE_OWNER},
     {"Scale", accept_unary, &unary_scale, ROLE_OWNER},

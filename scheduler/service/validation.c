@@ -27,10 +27,13 @@ static bool is_complete(const Submission *submission)
     if (submission_is_of_actor(submission) &&
         (submission->array || submission->n_after > 0 || spec->n_command > 0 || spec->resumed_job))
         return false;
+    if (spec->python_actor && submission->kind != JOB_KIND__ACTOR)
+        return false;
     if (submission->kind == JOB_KIND__TRAINING)
         return spec->model && spec->trainer && spec->checkpoint && !submission->group && spec->n_command == 0;
     if (submission->kind == JOB_KIND__ACTOR)
-        return spec->model && spec->workers->max == 1;
+        return spec->workers->max == 1 &&
+               (spec->python_actor ? spec->python_actor->n_command > 0 : spec->model != NULL);
     return !submission->group && ((submission->kind == JOB_KIND__GROUP && !job_shares_gpus(spec)) ||
                                   (submission->kind == JOB_KIND__COMMAND && spec->n_command > 0));
 }
@@ -39,8 +42,9 @@ static bool are_resources_valid(const ResourcesSpec *spec)
 {
     bool is_share = spec->gpus >= 1.0 / CORE_WHOLE_GPU && spec->gpus < 1;
     bool is_count = spec->gpus >= 0 && spec->gpus <= CORE_MAX_GPUS && spec->gpus == floor(spec->gpus);
-    return spec->cpus >= 0 && spec->cpus <= MAX_CPUS && (is_share || is_count) && spec->whole_gpus == 0 &&
-           spec->memory >= 0 && spec->memory <= INT64_C(1) << 53;
+    return spec->cpus >= 0 && spec->cpus <= MAX_CPUS && spec->cpu_share >= 0 && spec->cpu_share < 1 &&
+           (is_share || is_count) && spec->whole_gpus == 0 && spec->memory >= 0 &&
+           spec->memory <= INT64_C(1) << 53;
 }
 
 static enum status check_demand(const JobSpec *spec, struct error *err)
@@ -79,12 +83,16 @@ static enum status check_actor(const struct scheduler *scheduler, const Submissi
     if (!group || group->demand.kind != KIND_GROUP || group->demand.owner != owner || group->is_stopping ||
         job_has_ended(group))
         return error_set(err, STATUS_INVALID, "there is no placement group %u", submission->group);
-    if (spec->resources->cpus > group->demand.cpus || spec->resources->gpus > group->demand.gpus ||
-        spec->n_labels > 0 || job_shares_gpus(spec) || spec->resources->memory > 0)
+    if (submission->seat > group->demand.max_workers)
+        return error_set(err, STATUS_INVALID, "placement group %u has only %u seats", group->id,
+                         group->demand.max_workers);
+    if (resources_of(spec->resources).cpus > group->demand.cpus ||
+        spec->resources->gpus > group->demand.gpus || spec->n_labels > 0 || job_shares_gpus(spec) ||
+        spec->resources->memory > 0)
         return error_set(
             err, STATUS_INVALID,
-            "an actor of placement group %u may ask for up to %lld CPUs and %u GPUs, and for no labels",
-            group->id, (long long)group->demand.cpus, group->demand.gpus);
+            "an actor of placement group %u may ask for up to %g CPUs and %u GPUs, and for no labels",
+            group->id, group->demand.cpus, group->demand.gpus);
     return STATUS_OK;
 }
 
@@ -161,6 +169,18 @@ enum status submission_check_files(const struct scheduler *scheduler, const Subm
                          format_bytes(missing_bytes).string,
                          format_bytes(disk_free_bytes(scheduler->uploads)).string);
     return status;
+}
+
+enum status submission_check_actor(const struct scheduler *scheduler, const Submission *submission,
+                                   struct error *err)
+{
+    if (!is_complete(submission) || submission->kind != JOB_KIND__ACTOR)
+        return error_set(err, STATUS_INVALID, "the submission is incomplete");
+    enum status status = check_demand(submission->spec, err);
+    if (status == STATUS_OK)
+        status =
+            owner_admit(scheduler->owners[owner_number(scheduler, submission->owner)], submission->spec, err);
+    return status == STATUS_OK ? check_actor(scheduler, submission, err) : status;
 }
 
 enum status submission_check(struct scheduler *scheduler, Submission *submission, struct error *err)

@@ -47,20 +47,19 @@ int64_t heartbeat_of(const JobSpec *spec)
 struct resources resources_of(const ResourcesSpec *spec)
 {
     static const double rounding_error = 1e-6;
-    return (struct resources){spec->cpus, (int64_t)(spec->gpus * CORE_WHOLE_GPU + rounding_error),
-                              spec->memory};
+    double cpus = (double)spec->cpus + floor(spec->cpu_share / CORE_CPU_UNIT) * CORE_CPU_UNIT;
+    return (struct resources){cpus, (int64_t)(spec->gpus * CORE_WHOLE_GPU + rounding_error), spec->memory};
 }
 
-struct demand demand_of(const struct job *job, struct text *labels)
+struct demand demand_of(const Submission *submission, uint32_t owner, struct text *labels)
 {
-    const Submission *submission = job->submission;
     const JobSpec *spec = submission->spec;
     labels_join(spec->labels, spec->n_labels, labels);
     return (struct demand){
         .kind = (enum job_kind)submission->kind,
         .min_workers = (uint32_t)spec->workers->min,
         .max_workers = (uint32_t)spec->workers->max,
-        .cpus = spec->resources->cpus,
+        .cpus = resources_of(spec->resources).cpus,
         .gpus = (uint32_t)ceil(spec->resources->gpus),
         .strategy = strcmp(spec->backend, "shm") == 0 ? STRATEGY_STRICT_PACK
                                                       : (enum strategy)strategy_named(spec->placement),
@@ -75,9 +74,11 @@ struct demand demand_of(const struct job *job, struct text *labels)
         .has_programs = submission->kind == JOB_KIND__TRAINING && spec->n_command > 0,
         .memory = spec->resources->memory,
         .gpu_share = (uint32_t)(resources_of(spec->resources).gpu_shares % CORE_WHOLE_GPU),
-        .owner = job->owner,
+        .owner = owner,
         .array = submission->array ? submission->array->first_job : 0,
         .max_running = submission->array ? submission->array->max_running : 0,
         .is_held = submission->n_after > 0,
+        .seat = submission->seat,
+        .spares_nodes = spec->python_actor != NULL,
     };
 }

@@ -4,7 +4,7 @@
 #include "scheduler/state/job.h"
 
 /* The result borrows its labels from `labels`, which the caller frees. */
-struct demand demand_of(const struct job *job, struct text *labels);
+struct demand demand_of(const Submission *submission, uint32_t owner, struct text *labels);
 
 /* What each of its workers takes. */
 struct resources resources_of(const ResourcesSpec *spec);

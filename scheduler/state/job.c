@@ -106,7 +106,7 @@ struct job *job_find_actor(const struct scheduler *scheduler, uint32_t owner, co
     for (size_t id = scheduler->core.first_job; id < scheduler->job_capacity; id++) {
         struct job *job = scheduler->jobs[id];
         if (job && job->owner == owner && job->submission->kind == JOB_KIND__ACTOR &&
-            strcmp(job->submission->spec->name, name) == 0)
+            strcmp(job->submission->spec->name, name) == 0 && !core_job(&scheduler->core, job->id)->error)
             return job;
     }
     return NULL;

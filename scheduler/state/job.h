@@ -87,7 +87,7 @@ void job_destroy(struct scheduler *scheduler, struct job *job);
  * this may run on an I/O thread. */
 enum status job_create_results(const struct scheduler *scheduler, struct job *job, struct error *err);
 
-/* Each is NULL unless it is live. */
+/* Each is NULL unless it is live. An actor loses its name as soon as it is told to end. */
 struct job *job_find(const struct scheduler *scheduler, uint32_t id);
 struct job *job_find_actor(const struct scheduler *scheduler, uint32_t owner, const char *name);
 struct worker *worker_find(struct scheduler *scheduler, uint32_t job_id, uint32_t id);
@@ -117,6 +117,11 @@ static inline bool submission_is_of_actor(const Submission *submission)
 static inline bool job_is_command(const struct job *job)
 {
     return job->submission->spec->n_command > 0;
+}
+
+static inline bool job_has_stderr(const struct job *job)
+{
+    return job_is_command(job) || job->submission->spec->python_actor;
 }
 
 /* Whether its output goes straight to the caller of `troupe run`, and so none may be dropped. */

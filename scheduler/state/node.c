@@ -1,6 +1,7 @@
 #include "scheduler/state/node.h"
 
 #include "base/clock.h"
+#include "rpc/job/job.h"
 #include "rpc/proto/message.h"
 #include "scheduler/state/demand.h"
 
@@ -45,6 +46,7 @@ struct event node_adopt_hello(struct scheduler *scheduler, const NodeHello *give
     MESSAGE_CLEAR(hello, finished);
 
     labels_join(hello->labels, hello->n_labels, labels);
+    text_printf(labels, JOB_NODE_LABEL "=%s\n", hello->name);
     return (struct event){EVENT_NODE_JOINED,
                           .node = index,
                           .gpus = hello->gpus,

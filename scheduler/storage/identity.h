@@ -2,15 +2,8 @@
 #pragma once
 
 #include "rpc/files/blobs.h"
-#include "rpc/transport/contact.h"
+#include "rpc/transport/credentials.h"
 #include "scheduler/storage/store.h"
-
-/* A self-signed certificate and its key, as PEM. */
-struct credentials {
-    char certificate[PEM_MAX_BYTES], key[PEM_MAX_BYTES];
-};
-
-enum status credentials_create(struct credentials *out, struct error *err);
 
 /* Actors have credentials apart from the scheduler's, so that no node can pass for the scheduler. */
 struct identity {

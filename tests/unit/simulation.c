@@ -16,17 +16,18 @@ static void check_gpus(const struct core_node *node)
 static void check_node(const struct core *core, uint32_t index)
 {
     const struct core_node *node = &core->nodes[index];
-    int64_t cpus = 0, memory = 0;
+    double cpus = 0;
+    int64_t memory = 0;
     for (const struct core_worker *worker = node->workers; worker; worker = worker->next) {
         assert_int_equal(worker->node, index);
         assert_int_equal(__builtin_popcountll(worker->gpus & node->gpus), worker->job->demand.gpus);
         assert_true(worker->free_cpus >= 0 &&
                     (!worker->seat || (worker->seat->gpus & worker->gpus) == worker->gpus));
         assert_true(!*worker->job->demand.labels || strstr(node->labels, worker->job->demand.labels));
-        cpus += worker->seat ? 0 : worker->job->demand.cpus;
+        cpus += worker->seat ? 0 : worker_resources(worker).cpus;
         memory += worker->job->demand.memory;
     }
-    assert_true(cpus <= node->cpus && cpus + node->free_cpus == node->cpus);
+    assert_true(cpus <= (double)node->cpus && cpus + node->free_cpus == (double)node->cpus);
     assert_true(memory <= node->memory && memory + node->free_memory == node->memory);
     assert_true(node->state != NODE_LOST || !node->workers);
     check_gpus(node);
@@ -179,7 +180,7 @@ uint32_t simulation_submit(struct simulation *sim, struct demand demand)
 {
     demand.min_workers += !demand.min_workers;
     demand.max_workers = demand.max_workers ? demand.max_workers : demand.min_workers;
-    demand.cpus += !demand.cpus;
+    demand.cpus += demand.cpus == 0;
     demand.timeout_ms = 10000;
     demand.stop_timeout_ms = 30000;
     *APPEND(sim->endings, sim->jobs) = JOB_QUEUED;

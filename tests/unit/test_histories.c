@@ -9,7 +9,7 @@ static void submit_any(struct simulation *sim, struct rng *rng)
     struct demand demand = {
         .kind = (enum job_kind)rng_below(rng, 4),
         .min_workers = 1 + (uint32_t)rng_below(rng, 3),
-        .cpus = 1 + (int64_t)rng_below(rng, 2),
+        .cpus = 1 + (double)rng_below(rng, 2),
         .gpus = rng_below(rng, 4) == 0,
         .strategy = (enum strategy)rng_below(rng, 4),
         .labels = rng_below(rng, 5) == 0 ? "zone=x\n" : NULL,

@@ -183,3 +183,8 @@ uint32_t actor_worker(const struct actor *actor)
 {
     return actor->settings->worker;
 }
+
+struct library *actor_library(struct actor *actor)
+{
+    return &actor->library;
+}

@@ -63,6 +63,9 @@ bool actor_is_cut_off(struct actor *actor);
 /* Whether it is a private one, without which the actor does not go on. */
 bool actor_has_private_scheduler(const struct actor *actor);
 
+/* Its client of the cluster, which has its loop. Borrowed. */
+struct library *actor_library(struct actor *actor);
+
 uint32_t actor_worker(const struct actor *actor); /* no other of its job ever has this number */
 
 /* Any thread may call these. What they send arrives in order, and waits in memory while the scheduler is

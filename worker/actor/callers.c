@@ -66,15 +66,14 @@ enum status callers_listen(struct actor *actor, const ActorInit *init, struct te
     struct contact contact = actor->settings->contact;
     snprintf(contact.token, sizeof contact.token, "%s", init->token);
     snprintf(contact.certificate, sizeof contact.certificate, "%s", init->certificate);
-    contact_set_address(&contact, init->host, 0);
-    enum status status = server_create(actor->loop, &contact, init->key, &actor_host__descriptor, routes,
-                                       actor, &actor->server, err);
+    enum status status =
+        server_create_on_any_port(actor->loop, init->host, &contact, init->key, &actor_host__descriptor,
+                                  routes, actor, &actor->server, err);
     if (status != STATUS_OK) {
         error_advise(err, "check its node's --advertise");
         return status;
     }
 
-    contact_set_address(&contact, init->host, server_port(actor->server));
     text_printf(address, "%s", contact.address);
     return STATUS_OK;
 }

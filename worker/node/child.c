@@ -24,8 +24,12 @@ static void describe_program(const SpawnOrder *order, struct strings *words)
     if (order->n_command > 0)
         return;
 
-    strings_add(words, path_of_program());
-    strings_add(words, string_copy("_actor"));
+    for (size_t i = 0; i < order->n_actor_command; i++)
+        strings_add(words, string_copy(order->actor_command[i]));
+    if (order->n_actor_command == 0) {
+        strings_add(words, path_of_program());
+        strings_add(words, string_copy("_actor"));
+    }
     strings_add(words, string_format("%u", order->actor->job));
     strings_add(words, string_format("%u", order->actor->worker));
     strings_add(words, string_format("%lld", (long long)order->heartbeat_ms));
@@ -93,18 +97,18 @@ enum status child_spawn(struct loop *loop, const struct agent_settings *node, co
                             .outputs = {-1, -1},
                             .installation = {.fd = -1, .is_pending = order->requirements != NULL}};
     bool is_command = order->n_command > 0;
-    int theirs[3] = {
-        -1, -1, -1}; /* stdout, a command's stderr, and an actor's crash context or an installer's report */
+    int theirs[3] = {-1, -1, -1}; /* stdout, stderr, and an actor's crash context or an installer's report */
     enum status status = open_pipe(child, &child->outputs[0], &theirs[0], err);
-    if (status == STATUS_OK)
-        status = is_command ? open_pipe(child, &child->outputs[1], &theirs[1], err)
-                            : crash_context_create(&theirs[2], &child->crash_context, err);
+    if (status == STATUS_OK && order_has_stderr(order))
+        status = open_pipe(child, &child->outputs[1], &theirs[1], err);
+    if (status == STATUS_OK && !is_command)
+        status = crash_context_create(&theirs[2], &child->crash_context, err);
     if (status == STATUS_OK && order->requirements)
         status = open_pipe(child, &child->installation.fd, &theirs[2], err);
     if (status == STATUS_OK)
         status = launch(node, child,
                         (struct launch){.output = theirs[0],
-                                        .errors = theirs[is_command],
+                                        .errors = theirs[order_has_stderr(order)],
                                         .extra = theirs[2] < 0 ? 0 : theirs[2],
                                         .orphan_signal = SIGKILL,
                                         .is_external = is_command,
@@ -190,7 +194,7 @@ static void describe_failure(const struct child *child, int wait_status, struct 
     if (caught == SIGSEGV && child->order->gpus && child->crash_context &&
         strncmp(child->crash_context->who, "model", 5) == 0)
         text_printf(fault, "; a model that touches its matrices' data from host code needs device: cpu");
-    if (caught == SIGBUS && child->crash_context)
+    if (caught == SIGBUS && !order_has_stderr(child->order))
         text_printf(fault, "; that happens when a data file is cut short or saved again while it is in use");
 }
 

@@ -45,3 +45,9 @@ ActorEnd *child_describe_end(struct child *child, int wait_status);
 
 /* Accepts NULL. */
 void child_destroy(struct child *child);
+
+/* Otherwise its errors go with its output. */
+static inline bool order_has_stderr(const SpawnOrder *order)
+{
+    return order->n_command > 0 || order->n_actor_command > 0;
+}

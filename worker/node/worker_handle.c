@@ -37,7 +37,7 @@ static void forward_notes(struct worker_handle *worker)
     if (worker->dir)
         working_dir_take_notes(worker->dir, &notes);
     if (notes.length > 0)
-        output_pipe_add_message(&worker->outputs[worker->order->n_command > 0], &notes);
+        output_pipe_add_message(&worker->outputs[order_has_stderr(worker->order)], &notes);
     text_free(&notes);
 }
 

@@ -2,22 +2,12 @@
  * which python/troupe/_engine.pyi describes. A process has one program at a time. */
 #pragma once
 
-#define Py_LIMITED_API 0x030B0000
-#define PY_SSIZE_T_CLEAN
-#include <Python.h>
+#include "worker/python/limited_api.h"
 
 #include "plugins/loader/call_result.h"
 #include "worker/program/program.h"
 
 #include <troupe/trainer.h>
-
-/* Other Python threads run while the engine waits. It takes the lock back for each call to the state. */
-#define WITHOUT_GIL(...) \
-    do { \
-        PyThreadState *thread = PyEval_SaveThread(); \
-        __VA_ARGS__; \
-        PyEval_RestoreThread(thread); \
-    } while (0)
 
 /* Declares a function of the module, all of which take a tuple. */
 #define FUNCTION(name) static PyObject *name(__attribute__((unused)) PyObject *module, PyObject *arguments)

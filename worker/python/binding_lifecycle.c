@@ -30,15 +30,7 @@ PyObject *binding_raise(enum status status, const struct error *err)
         Py_XDECREF(code);
         return NULL;
     }
-
-    PyObject *errors = PyImport_ImportModule("troupe.errors");
-    PyObject *kind =
-        errors ? PyObject_GetAttrString(errors, status == STATUS_INVALID ? "Refused" : "Error") : NULL;
-    if (kind)
-        PyErr_Format(kind, "%s", err->message);
-    Py_XDECREF(kind);
-    Py_XDECREF(errors);
-    return NULL;
+    return python_raise(status, err);
 }
 
 static void end_program(enum status status, const struct error *err)

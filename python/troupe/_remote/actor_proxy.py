@@ -1,0 +1,54 @@
+"""A process's calls to one actor. They leave in the order in which they were made, also when they are tried again."""
+
+from collections import deque
+from typing import Any
+
+from ..exceptions import ActorDiedError, ActorUnavailableError
+from .calls import Call
+from .messenger import ACTOR_GONE, LINK_BROKEN, Ending, Messenger
+from .references import pack_error
+
+
+class ActorProxy:
+    """Needs the messenger's lock."""
+
+    def __init__(self, messenger: Messenger, job: int) -> None:
+        self._messenger, self._job = messenger, job
+        self._waiting: deque[Call] = deque()  # the first for its dependencies, and the others behind it
+        self._retried: list[Call] = []
+
+    def add(self, call: Call) -> None:
+        if call.is_ready and not self._waiting and not self._retried:
+            call.send(self._messenger.link_to(self._job))
+        else:
+            self._waiting.append(call)
+
+    def take_ready(self, call: Call | None = None) -> None:
+        while self._waiting and self._waiting[0].is_ready and not self._retried:
+            call = self._waiting.popleft()
+            if not call.is_done:
+                call.send(self._messenger.link_to(self._job))
+
+    def take_answer(self, call: Call, answer: Any) -> None:
+        if type(answer) is Ending and answer.kind == ACTOR_GONE:
+            call.retries = 0
+        if call.conclude(answer):
+            self._retried.append(call)
+            if len(self._retried) == 1:  # once all that were lost with it are here
+                self._messenger.call_soon(self._retry)
+        elif type(answer) is Ending:
+            kind, what = (
+                (ActorUnavailableError, "cannot be reached")
+                if answer.kind == LINK_BROKEN
+                else (ActorDiedError, "died")
+            )
+            call.fail(pack_error(kind(f"{call.settings.name}: actor {self._job} {what}: {answer.why}")))
+
+    def _retry(self) -> None:
+        self._waiting.extendleft(reversed(self._retried))
+        self._retried.clear()
+        self.take_ready()
+
+    def kill_runner(self, call: Call) -> None:
+        """Only a task is cancelled by force."""
+        call.cancel(force=False, recursive=True)

@@ -1,0 +1,117 @@
+"""put, get, wait and cancel."""
+
+import math
+from collections.abc import Sequence
+from typing import Any, TypeVar, overload
+
+from ..errors import Refused
+from ..exceptions import GetTimeoutError
+from . import current
+from .references import BorrowedRef, ObjectRef, has_failed
+
+T = TypeVar("T")
+
+
+def put(value: T) -> ObjectRef[T]:
+    """Stores a copy of the value, for as long as anything has the reference."""
+    if isinstance(value, ObjectRef):
+        raise Refused("put() takes a value, and was given an ObjectRef; pass that as it is, or inside a list")
+    return ObjectRef(current.require().serializer.pack(value))
+
+
+@overload
+def get(object_refs: ObjectRef[T], *, timeout: float | None = None) -> T: ...
+@overload
+def get(object_refs: Sequence[ObjectRef[T]], *, timeout: float | None = None) -> list[T]: ...
+def get(object_refs: Any, *, timeout: float | None = None) -> Any:
+    """Waits for a value, or a list of them. An array is read-only, and a large one is not copied."""
+    runtime = current.runtime or current.require()
+    if type(object_refs) is ObjectRef and timeout is None:  # the commonest by far
+        if object_refs.value is None:
+            runtime.wait_until(lambda: object_refs.value is not None)
+        return runtime.serializer.unpack(object_refs.value)
+    if isinstance(object_refs, ObjectRef):
+        return get([object_refs], timeout=timeout)[0]
+
+    refs = prepare("get", object_refs, (ObjectRef,), timeout)
+    ready = 0
+
+    def is_over() -> bool:
+        nonlocal ready
+        while ready < len(refs) and refs[ready].value is not None:
+            if has_failed(refs[ready].value):
+                return True
+            ready += 1
+        return ready == len(refs)
+
+    if not runtime.wait_until(is_over, timeout):
+        raise GetTimeoutError(f"get() timed out after {timeout} s")
+    unpack = runtime.serializer.unpack
+    return [unpack(ref.value) for ref in refs[ready : ready + 1] or refs]
+
+
+def wait(
+    ray_waitables: Sequence[Any],
+    *,
+    num_returns: int = 1,
+    timeout: float | None = None,
+    fetch_local: bool = True,
+) -> tuple[list[Any], list[Any]]:
+    """Waits until `num_returns` are ready, or for the timeout. Returns those, and the rest, each in its order."""
+    from .generators import ObjectRefGenerator
+
+    refs = prepare("wait", ray_waitables, (ObjectRef, ObjectRefGenerator), timeout)
+    if not refs:
+        return [], []
+    if len(set(refs)) < len(refs):
+        raise Refused("wait() takes each reference once")
+    if not 0 < num_returns <= len(refs):
+        raise Refused(
+            f"num_returns: expected from 1 to the {len(refs)} references given, found {num_returns}"
+        )
+
+    ready: list[Any] = []
+
+    def has_enough() -> bool:
+        ready.clear()
+        for ref in refs:
+            if ref.value is not None if isinstance(ref, ObjectRef) else ref.next_ready():
+                ready.append(ref)
+                if len(ready) == num_returns:
+                    return True
+        return False
+
+    current.require().wait_until(has_enough, timeout)
+    chosen = set(ready)
+    return ready, [ref for ref in refs if ref not in chosen]
+
+
+def prepare(function: str, refs: Any, kinds: tuple[type, ...], timeout: float | None) -> list[Any]:
+    """Checks the arguments, and asks the owners of borrowed references for their values."""
+    if not isinstance(refs, list):
+        raise Refused(f"{function}() takes a list of ObjectRefs, and was given a {type(refs).__name__}")
+    if timeout is not None and not 0 <= timeout <= math.inf:
+        raise Refused(f"timeout: expected None, or seconds from 0, found {timeout}")
+
+    found = set(map(type, refs))
+    for kind in found:
+        if not issubclass(kind, kinds):
+            raise Refused(f"{function}() takes a list of ObjectRefs, and this one has a {kind.__name__}")
+    if BorrowedRef in found:
+        runtime = current.require()
+        runtime.messenger.run(runtime.references.fetch, refs)
+    return refs
+
+
+def cancel(ray_waitable: Any, *, force: bool = False, recursive: bool = True) -> None:
+    """A task that has begun gets KeyboardInterrupt, or with `force` its worker is killed. Of an actor's methods that
+    have begun, only a coroutine is interrupted."""
+    ref = ray_waitable.completed() if hasattr(ray_waitable, "completed") else ray_waitable
+    if not isinstance(ref, ObjectRef):
+        raise Refused(
+            f"cancel() takes an ObjectRef, and was given a {type(ref).__name__}; kill() ends an actor"
+        )
+    if force and (call := ref.call) and isinstance(call.target, str):
+        raise Refused("force=True is not for an actor's call; kill() ends the actor")
+    runtime = current.require()
+    runtime.messenger.run(runtime.cancel, ref, force, recursive)

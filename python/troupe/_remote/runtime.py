@@ -1,0 +1,114 @@
+"""One process's part in a program: its references, its calls, and in the driver what the others share."""
+
+import json
+import os
+import weakref
+from collections.abc import Callable, Sequence
+from typing import TYPE_CHECKING, Any
+
+from .actor_proxy import ActorProxy
+from .driver import Driver
+from .messenger import Contact, Link, Messenger
+from .placement import Demand, Process, Program, Shape
+from .references import BorrowedRef, ObjectRef, Packed, References
+from .serialization import Serializer
+from .store_client import StoreClient
+from .task_queue import TaskQueue
+
+if TYPE_CHECKING:
+    from .generators import ObjectRefGenerator
+    from .host import Host
+
+BRIEF_WAIT_S = 0.002  # for which a task keeps its CPUs
+
+
+class Runtime:
+    def __init__(
+        self,
+        messenger: Messenger,
+        contact: Contact,
+        scheduler: Contact,
+        lease: int,
+        node: str,
+        program: Program,
+    ) -> None:
+        self.messenger, self.contact, self.node, self.program = messenger, contact, node, program
+        self.scheduler, self.lease = scheduler, lease
+        self.references = References(messenger, contact)
+        self.serializer = Serializer(StoreClient(self.references, node, program.driver))
+        self.driver: Driver | None = None
+        self.host: Host | None = None
+        self.depth = 0  # of the task that it is running
+        self.generators: dict[int, ObjectRefGenerator] = {}  # by the numbers of their calls
+        self._queues: dict[Shape, TaskQueue] = {}
+        self._proxies: weakref.WeakValueDictionary[int, ActorProxy] = weakref.WeakValueDictionary()
+
+        messenger.handlers |= {
+            "take worker": lambda link, shape, job: self._queues[shape].take_worker(job),
+            "refuse workers": lambda link, shape, why: self._queues[shape].refuse(why),
+            "item": self._take_item,
+            "cancel": lambda link, id, *how: self.cancel(self.references.shared.get(id), *how),
+        }
+        messenger.on_link_end.append(self._take_link_end)
+
+    def queue_of(self, shape: Shape) -> TaskQueue:
+        return self.messenger.run(
+            lambda: self._queues.get(shape) or self._queues.setdefault(shape, TaskQueue(self, shape)),
+            has_news=False,
+        )
+
+    def proxy_of(self, job: int) -> ActorProxy:
+        with self.messenger.lock:
+            return self._proxies.setdefault(job, ActorProxy(self.messenger, job))
+
+    def spawn(self, demand: Demand, process: Process | None, lease: int, seats: int = 0) -> int:
+        """Submits an actor, or with no process a placement group. With no lease it is detached."""
+        job = self.messenger.peer.submit(demand, process, seats, lease)
+        self.messenger.run(lambda: self.messenger.link_to(self.program.driver).send("follow", job, not lease))
+        return job
+
+    def wait_until(self, is_true: Callable[[], object], timeout: float | None = None) -> bool:
+        """For other tasks, which may need this one's CPUs."""
+        if (
+            self.host is None
+            or not self.host.is_in_task()
+            or (timeout is not None and timeout <= BRIEF_WAIT_S)
+        ):
+            return self.messenger.wait_until(is_true, timeout)
+        if self.messenger.wait_until(is_true, BRIEF_WAIT_S):
+            return True
+        with self.host.blocked():
+            return self.messenger.wait_until(is_true, timeout and timeout - BRIEF_WAIT_S)
+
+    def write_cluster_file(self, lease: int) -> int:
+        """Returns a descriptor of one, with which jobs are submitted that end when the lease does."""
+        address, token, certificate = self.scheduler
+        fields = {
+            "version": 1,
+            "address": address,
+            "token": token,
+            "certificate": certificate,
+            "lease": f"{lease:x}",
+        }
+        fd = os.memfd_create("cluster.yaml")
+        os.write(fd, json.dumps(fields).encode())
+        return fd
+
+    # With the messenger's lock
+
+    def has_queued_tasks(self) -> bool:
+        return any(queue.has_queued() for queue in self._queues.values())
+
+    def cancel(self, ref: ObjectRef[Any] | None, force: bool, recursive: bool) -> None:
+        if isinstance(ref, BorrowedRef):
+            ref.link.send("cancel", ref.id, force, recursive)
+        elif ref and ref.call:
+            ref.call.cancel(force, recursive)
+
+    def _take_item(self, link: Link, number: int, index: int, offer: tuple[int, Sequence[Packed]]) -> None:
+        self.generators[number].take_item(link, index, offer)
+
+    def _take_link_end(self, link: Link) -> None:
+        if link.ending and (link.target == self.program.driver or link is self.messenger.loopback):
+            for queue in self._queues.values():
+                queue.refuse(f"the driver is gone: {link.ending.why}")

@@ -1,0 +1,103 @@
+"""Writing values to this node's store, and reading them where they lie."""
+
+import contextlib
+import itertools
+import os
+import pickle
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+from ..exceptions import ObjectLostError
+from . import native
+from .messenger import Contact, Ending
+from .references import Location, ObjectRef, Promise, References, Value
+from .store import lost_with_store
+
+ALIGNMENT = 64
+
+
+def offsets_of(sizes: Sequence[int]) -> list[int]:
+    """Of each part in its block, and then the block's size."""
+    return [0, *itertools.accumulate(-(-size // ALIGNMENT) * ALIGNMENT for size in sizes)]
+
+
+@contextlib.contextmanager
+def opened(location: Location, flags: int) -> Iterator[int]:
+    """The store's process may be gone, and its id another's."""
+    try:
+        fd = os.open(location.path, flags | os.O_NONBLOCK | os.O_NOCTTY)
+    except (FileNotFoundError, PermissionError):
+        fd = -1
+    try:
+        if fd < 0 or os.fstat(fd).st_ino != location.inode:
+            raise ObjectLostError(f"this value was lost with its store, on {location.node}")
+        yield fd
+    finally:
+        if fd >= 0:
+            os.close(fd)
+
+
+def write_all(fd: int, part: Any, offset: int) -> None:
+    left = memoryview(part)
+    while left:
+        written = os.pwrite(fd, left, offset)
+        left, offset = left[written:], offset + written
+
+
+class StoreClient:
+    """Any thread, without the messenger's lock."""
+
+    def __init__(self, references: References, node: str, driver: Contact) -> None:
+        self._references, self._messenger = references, references.messenger
+        self._node, self._driver = node, driver
+        self._store: Contact | int | None = None
+
+    def put(self, parts: Sequence[Any], refs: Sequence[ObjectRef[Any]]) -> Value:
+        sizes = [len(part) for part in parts]
+        *offsets, size = offsets_of(sizes)
+        block, location = self._request("allocate", size)
+        with opened(location, os.O_WRONLY) as fd:
+            for part, offset in zip(parts, offsets, strict=True):
+                write_all(fd, part, location.offset + offset)
+        return Value(sizes, [block, *refs], location)
+
+    def read(self, value: Value) -> list[memoryview]:
+        """The views keep their block from being freed."""
+        *offsets, size = offsets_of(value.parts)
+        block, location = value.refs[0], value.location
+        assert location
+        if location.node != self._node:
+            block, location = self._request("copy", *self._references.share(block), size, location.node)
+        elif (
+            link := getattr(block, "link", None)
+        ) and link.ending:  # and so the store may have used it again
+            raise ObjectLostError(
+                f"this value was lost with its store, on {location.node}: {link.ending.why}"
+            )
+
+        with opened(location, os.O_RDONLY) as fd:
+            whole = memoryview(native.Mapping(fd, location.offset, size, block))
+        return [whole[offset : offset + size] for offset, size in zip(offsets, value.parts, strict=True)]
+
+    def _request(self, name: str, *arguments: Any) -> tuple[ObjectRef[Any], Location]:
+        store, result = self._find_store(), Promise()
+
+        def lose(why: str) -> Value:
+            self._store = None
+            return lost_with_store(self._node, why)
+
+        self._messenger.run(
+            lambda: self._references.request(result, self._messenger.link_to(store), lose, name, *arguments)
+        )
+        self._messenger.wait_until(lambda: result.value)
+        assert isinstance(result.value, Value)
+        if result.value.location is None:
+            raise pickle.loads(result.value.parts[0])
+        return result.value.refs[0], result.value.location
+
+    def _find_store(self) -> Contact | int:
+        store = self._store or self._messenger.ask(self._driver, "find store", self._node)
+        if isinstance(store, Ending):
+            raise ObjectLostError(f"there is no store on {self._node}: {store.why}")
+        self._store = store
+        return store
