@@ -3,7 +3,7 @@ troupe_library(commands
           doctor.c entry.c evaluate.c follow.c generate.c gpu_check.c internal.c job_names.c jobs.c local.c logs.c
           manual.c nodes.c own_cluster.c owners.c plugin.c plugin_new.c plugin_outcome.c plugin_test.c predict.c preflight.c
           progress.c remote.c requeue.c requirements.c rerun.c
-          resume.c run.c run_checks.c slurm.c status.c submit.c table.c trace.c trained.c unlaunched.c
+          resume.c run.c run_checks.c slurm.c status.c submit.c table.c trace.c trained.c tune.c unlaunched.c
   USES client dashboard node scheduler loop)
 
 add_executable(troupe main.c)

@@ -15,6 +15,12 @@ enum { FIRST_LONG_OPTION = 256 };
 
 const struct flag_rule flags[FLAG_COUNT] = {
     [FLAG_COPIES] = {"-n", "N", "runs the COMMAND after -- on N workers; MIN:MAX makes it elastic"},
+    [FLAG_SPACE] = {"--space", "KEY=SPACE",
+                    "uniform(A,B), loguniform(A,B), randint(A,B) or choice(A,B,...); may be repeated"},
+    [FLAG_METRIC] = {"--metric", "NAME", "a metric, or a field of the events; by default val_loss"},
+    [FLAG_MODE] = {"--mode", "min|max", "whether it should be low, as by default, or high"},
+    [FLAG_TRIALS] = {"--trials", "N", "that the study should have in the end; by default 20"},
+    [FLAG_PARALLEL] = {"--parallel", "N", "trials at a time; by default 1"},
     [FLAG_OUT] = {"--out", "PATH",
                   "where the results go; `run` takes runs/NAME-N by default, with the first free N"},
     [FLAG_TOKEN_FILE] = {"--out", "FILE", "the cluster file to write for that owner; by default NAME.yaml"},

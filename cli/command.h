@@ -8,6 +8,11 @@
 
 enum flag {
     FLAG_COPIES,
+    FLAG_SPACE,
+    FLAG_METRIC,
+    FLAG_MODE,
+    FLAG_TRIALS,
+    FLAG_PARALLEL,
     FLAG_OUT,
     FLAG_TOKEN_FILE,
     FLAG_JOB_NAME,
@@ -104,7 +109,7 @@ struct command {
 };
 
 extern const struct command command_run, command_check, command_keys, command_doctor, command_plugin;
-extern const struct command command_evaluate, command_predict;
+extern const struct command command_evaluate, command_predict, command_tune;
 extern const struct command command_scheduler, command_node, command_submit, command_jobs, command_nodes,
     command_actors;
 extern const struct command command_status, command_events, command_logs, command_wait, command_fetch;

@@ -25,7 +25,7 @@ static const struct command command_completion = {
 /* clang-format off */
 const struct command *const commands[] = {
     &command_run, &command_check, &command_evaluate, &command_predict, &command_keys, &command_doctor,
-    &command_plugin,
+    &command_plugin, &command_tune,
 
     &command_scheduler, &command_node, &command_submit, &command_rerun, &command_jobs, &command_nodes,
     &command_actors, &command_status, &command_events, &command_logs, &command_wait, &command_cancel,

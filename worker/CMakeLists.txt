@@ -124,5 +124,5 @@ python_module(engine
   USES job_plugin program)
 python_module(remote
   SOURCES python/remote/lifecycle.c python/remote/mapping.c python/remote/messages.c python/remote/module.c
-          python/remote/requests.c
+          python/remote/pages.c python/remote/requests.c
   USES actor)

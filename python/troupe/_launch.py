@@ -1,10 +1,8 @@
 """Runs a call on the workers of a job, here or on a cluster, and reads the job's results."""
 
-import itertools
 import json
 import math
 import os
-import re
 import sys
 import tempfile
 from collections.abc import Callable, Sequence
@@ -15,6 +13,7 @@ import torch
 
 from . import _bundle
 from ._command import ON_A_NODE, STDIN, PathLike, failure, is_on_terminal, relay, started
+from ._folders import claim_folder
 from ._remote import current
 from ._settings import Keys, look_up, put
 from .client import Client, Record
@@ -23,17 +22,6 @@ from .errors import Error, JobFailed, Refused
 RESULTS = ("events.jsonl", "model.safetensors", "job.yaml", "format.json")
 LOCAL_PYTHON = [sys.executable]
 PROGRAM = ("-P", "-m", "troupe._run_bundle")
-
-
-def claim_folder(parent: Path, name: str) -> Path:
-    stem = re.sub(r"[^\w.-]|^[.-]", "_", name)
-    for number in itertools.count(1):
-        try:
-            (parent / f"{stem}-{number}").mkdir(0o700, parents=True)
-        except FileExistsError:
-            continue
-        break
-    return parent / f"{stem}-{number}"
 
 
 def choose_folder(wanted: PathLike | None, latest: Path | None, name: str, stage: str) -> Path:

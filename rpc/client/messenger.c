@@ -150,10 +150,13 @@ void messenger_send(struct messenger *messenger, uint64_t id, const void *messag
 
     Frame frame = FRAME__INIT;
     frame.data = (ProtobufCBinaryData){size, (uint8_t *)message};
+    struct framer *framer = (*link)->actor.job ? &(*link)->actor.framer : &(*link)->framer;
     if ((*link)->actor.job)
         actor_link_send(&(*link)->actor, frame);
     else
-        framer_send(&(*link)->framer, frame);
+        framer_send(framer, frame);
+    if (framer->stream && framer->count > 0) /* it waits behind another */
+        loop_note_sending(messenger->client->loop);
 }
 
 static void destroy_link(struct message_link *link)

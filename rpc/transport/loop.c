@@ -17,7 +17,7 @@
 #include <sys/eventfd.h>
 #include <unistd.h>
 
-enum { BACKGROUND_DELAY_MS = 2 };
+enum { BACKGROUND_DELAY_MS = 2, SENDER_TURN_NS = 400000 };
 
 /* Events name a watch by its descriptor, never by address: it may be stopped while one is on its
  * way. The worst that follows is one needless call of a later watch on the same number. */
@@ -39,7 +39,8 @@ struct loop {
     pthread_cond_t turned, has_no_waiters;
     bool is_polled; /* some thread waits on the queue, until `polled_until` */
     int64_t polled_until;
-    uint64_t turns;
+    uint64_t turns, sends;
+    int64_t sender_turned_at; /* on clock_nanoseconds */
     size_t waiters;
     pthread_t background_thread;
     bool has_background_thread, is_background_asleep;
@@ -238,6 +239,17 @@ bool loop_await(struct loop *loop, bool (*is_true)(void *context), void *context
     return came_true;
 }
 
+void loop_note_sending(struct loop *loop)
+{
+    enum { TURNS = 3 }; /* for a write that has ended, a read, and whatever else is there */
+    int64_t now = clock_nanoseconds();
+    bool is_due = now - loop->sender_turned_at >= SENDER_TURN_NS;
+    loop->sends++;
+    loop->sender_turned_at = is_due ? now : loop->sender_turned_at;
+    for (int i = 0; is_due && i < TURNS && !loop->is_polled; i++)
+        turn(loop, 0);
+}
+
 void loop_notify(struct loop *loop)
 {
     if (loop->is_polled && loop->waiters > 0)
@@ -260,8 +272,9 @@ static void *run_background(void *context)
 {
     struct loop *loop = context;
     pthread_mutex_lock(&loop->lock);
-    for (uint64_t seen = loop->turns; loop->has_background_thread;) {
-        bool others_turned = loop->turns != seen;
+    for (uint64_t seen = loop->turns, seen_sends = 0; loop->has_background_thread;) {
+        bool others_turned = loop->turns != seen || loop->sends != seen_sends;
+        seen_sends = loop->sends;
         seen = loop->turns;
         if (others_turned) {
             sleep_on(loop, &loop->has_no_waiters, clock_milliseconds() + BACKGROUND_DELAY_MS);

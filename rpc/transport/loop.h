@@ -40,6 +40,10 @@ void loop_unlock(struct loop *loop);
 bool loop_await(struct loop *loop, bool (*is_true)(void *context), void *context, int64_t deadline);
 bool loop_await_flag(struct loop *loop, bool *flag, int64_t deadline);
 
+/* For a thread that sends one message after another, and waits for none. It turns the loop now and then, so
+ * that the background thread does not compete with it, and what it sends meanwhile leaves together. */
+void loop_note_sending(struct loop *loop);
+
 /* After changing what others await, outside a callback. */
 void loop_notify(struct loop *loop);
 

@@ -17,6 +17,7 @@ class Arena:
     def __init__(self, fd: int, capacity: int) -> None:
         self.fd, self.path, self.inode = fd, f"/proc/{os.getpid()}/fd/{fd}", os.fstat(fd).st_ino
         self._free = [(0, capacity)]  # where each range begins and ends, in order; no two touch
+        self.trims = 0
 
     def allocate(self, size: int) -> int | None:
         """The lowest range that fits, which is the likeliest to have its pages."""
@@ -39,6 +40,7 @@ class Arena:
         self._free[first:last] = [(begin, end)]
 
     def trim(self) -> None:
+        self.trims += 1
         size = os.fstat(self.fd).st_size
         for begin, end in self._free:
             if begin < size:

@@ -201,7 +201,6 @@ def main() -> None:
         Store(runtime.references, runtime.node, program.store_bytes, program.spill_folder)
 
     # A worker may end at any time, so the jobs that its tasks submit last as long as the program.
-    cluster_file = runtime.write_cluster_file(program.lease if orders.creation is None else lease)
-    os.environ["TROUPE_CLUSTER"] = f"/proc/{os.getpid()}/fd/{cluster_file}"
+    os.environ["TROUPE_CLUSTER"] = runtime.cluster_file(program.lease if orders.creation is None else lease)
     messenger.start(contact)
     host.serve()

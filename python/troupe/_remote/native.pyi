@@ -1,6 +1,7 @@
 # The extension module of worker/python/remote. A failure raises troupe.Error or troupe.Refused.
 
 from collections.abc import Callable
+from mmap import mmap
 
 from .placement import Demand, Process
 
@@ -37,4 +38,5 @@ class Mapping:
     def __buffer__(self, flags: int, /) -> memoryview: ...
 
 def ram() -> int: ...
+def copy(to: mmap, offset: int, source: bytes | memoryview, populates: bool, /) -> None: ...
 def punch_hole(fd: int, offset: int, size: int, /) -> bool: ...

@@ -38,6 +38,8 @@ class Location(NamedTuple):
     path: str
     inode: int
     offset: int
+    is_spilled: bool
+    trims: int  # of its arena, so far
 
 
 class Value(NamedTuple):

@@ -4,7 +4,7 @@ import json
 import os
 import weakref
 from collections.abc import Callable, Sequence
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, TextIO
 
 from .actor_proxy import ActorProxy
 from .driver import Driver
@@ -35,11 +35,13 @@ class Runtime:
         self.messenger, self.contact, self.node, self.program = messenger, contact, node, program
         self.scheduler, self.lease = scheduler, lease
         self.references = References(messenger, contact)
-        self.serializer = Serializer(StoreClient(self.references, node, program.driver))
+        self.store = StoreClient(self.references, node, program.driver)
+        self.serializer = Serializer(self.store)
         self.driver: Driver | None = None
         self.host: Host | None = None
         self.depth = 0  # of the task that it is running
         self.generators: dict[int, ObjectRefGenerator] = {}  # by the numbers of their calls
+        self._cluster_files: dict[int, TextIO] = {}  # by their leases
         self._queues: dict[Shape, TaskQueue] = {}
         self._proxies: weakref.WeakValueDictionary[int, ActorProxy] = weakref.WeakValueDictionary()
 
@@ -80,19 +82,20 @@ class Runtime:
         with self.host.blocked():
             return self.messenger.wait_until(is_true, timeout and timeout - BRIEF_WAIT_S)
 
-    def write_cluster_file(self, lease: int) -> int:
-        """Returns a descriptor of one, with which jobs are submitted that end when the lease does."""
-        address, token, certificate = self.scheduler
-        fields = {
-            "version": 1,
-            "address": address,
-            "token": token,
-            "certificate": certificate,
-            "lease": f"{lease:x}",
-        }
-        fd = os.memfd_create("cluster.yaml")
-        os.write(fd, json.dumps(fields).encode())
-        return fd
+    def cluster_file(self, lease: int) -> str:
+        """The path of one with which jobs are submitted that end when the lease does. It has no name on a disk."""
+        if lease not in self._cluster_files:
+            fields = dict(zip(("address", "token", "certificate"), self.scheduler, strict=True))
+            file = open(os.memfd_create("cluster.yaml"), "w")
+            print(json.dumps({"version": 1, **fields, "lease": f"{lease:x}"}), file=file, flush=True)
+            self._cluster_files.setdefault(lease, file)
+        return f"/proc/{os.getpid()}/fd/{self._cluster_files[lease].fileno()}"
+
+    def close(self) -> None:
+        """After the messenger."""
+        self.store.close()
+        for file in self._cluster_files.values():
+            file.close()
 
     # With the messenger's lock
 

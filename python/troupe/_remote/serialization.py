@@ -1,8 +1,12 @@
 """Objects as values and back, with cloudpickle. Arrays go out of band, and a large value into the node's store."""
 
+import collections
+import io
+import marshal
 import os
 import pickle
 import traceback
+import types
 from typing import Any
 
 import cloudpickle
@@ -14,6 +18,15 @@ from .store_client import StoreClient
 
 MAX_INLINE_BYTES = 100 << 10
 SCALARS = frozenset({type(None), bool, int, float, str, bytes})  # which need nothing of cloudpickle's
+
+
+class Pickler(cloudpickle.Pickler):  # type: ignore[misc]
+    """cloudpickle's own copy of a function's code has no file name, so its tracebacks would show no source."""
+
+    dispatch_table = collections.ChainMap(
+        {types.CodeType: lambda code: (marshal.loads, (marshal.dumps(code),))},
+        cloudpickle.Pickler.dispatch_table,
+    )
 
 
 class Serializer:
@@ -32,12 +45,13 @@ class Serializer:
         refs: list[ObjectRef[Any]] = []
         outer, pickling.refs = getattr(pickling, "refs", None), refs
         try:
-            data = cloudpickle.dumps(thing, 5, buffers.append)
+            Pickler(file := io.BytesIO(), 5, buffers.append).dump(thing)
         except (TypeError, pickle.PicklingError) as problem:
             raise Refused(f"functions, arguments and results travel as pickles: {problem}") from problem
         finally:
             pickling.refs = outer
 
+        data = file.getvalue()
         parts = [data, *(buffer.raw() for buffer in buffers)]
         if sum(map(len, parts)) > max_inline:
             return self._store.put(parts, refs)

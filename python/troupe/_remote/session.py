@@ -121,6 +121,7 @@ def start(given: dict[str, Any]) -> None:
     runtime = Runtime(messenger, contact, scheduler, lease, "node local" if own else f"driver {id}", program)
     driver = runtime.driver = Driver(runtime, given.get("log_to_driver", True))
     messenger.start(contact)
+    resources.callback(runtime.close)
     resources.callback(driver.store.close)
     resources.callback(messenger.run, messenger.close)
     resources.callback(driver.stop)

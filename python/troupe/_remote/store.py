@@ -36,7 +36,14 @@ class Block(ObjectRef[Any]):
         self.copies: list[Packed] = []
 
     def as_value(self) -> Value:
-        return Value((), [self], Location(self.store.node, self.arena.path, self.arena.inode, self.offset))
+        arena, store = self.arena, self.store
+        return Value(
+            (),
+            [self],
+            Location(
+                store.node, arena.path, arena.inode, self.offset, arena is not store.memory, arena.trims
+            ),
+        )
 
     def __del__(self) -> None:
         self.store.messenger.defer(self.store.free, self.arena, self.offset, self.size)
@@ -50,8 +57,8 @@ class Store:
     ) -> None:
         self.references, self.messenger, self.node = references, references.messenger, node
         self._capacity = capacity or int(native.ram() * DEFAULT_SHARE_OF_RAM)
-        self._memory = Arena(os.memfd_create("troupe-store"), self._capacity)
-        os.ftruncate(self._memory.fd, self._capacity)
+        self.memory = Arena(os.memfd_create("troupe-store"), self._capacity)
+        os.ftruncate(self.memory.fd, self._capacity)
         self._spill_folder = spill_folder or tempfile.gettempdir()
         self._disk: Arena | None = None
         self._untrimmed: set[Arena] = set()
@@ -68,16 +75,16 @@ class Store:
         }
 
     def close(self) -> None:
-        for arena in filter(None, (self._memory, self._disk)):
+        for arena in filter(None, (self.memory, self._disk)):
             arena.close()
 
     # Blocks
 
     def allocate(self, size: int) -> Block:
         self.messenger.run_deferred()  # which may free some
-        offset = self._memory.allocate(size)
+        offset = self.memory.allocate(size)
         if offset is not None:
-            return Block(self, self._memory, offset, size)
+            return Block(self, self.memory, offset, size)
         try:
             return self._spill(size)
         except OSError as problem:
@@ -88,7 +95,7 @@ class Store:
             ) from None
 
     def _spill(self, size: int) -> Block:
-        for arena in self._untrimmed - {self._memory}:
+        for arena in self._untrimmed - {self.memory}:
             arena.trim()
         if shutil.disk_usage(self._spill_folder).free < size + DISK_RESERVE_BYTES:
             raise OSError(0, "less than 1 GiB would be left on its disk")

@@ -2,6 +2,7 @@
 
 import contextlib
 import itertools
+import mmap
 import os
 import pickle
 from collections.abc import Iterator, Sequence
@@ -44,6 +45,19 @@ def write_all(fd: int, part: Any, offset: int) -> None:
         left, offset = left[written:], offset + written
 
 
+class MappedWriter:
+    """Keeps all of a store's memory mapped, so that a page costs a fault only once."""
+
+    def __init__(self, fd: int, inode: int) -> None:
+        self.inode, self._memory = inode, mmap.mmap(fd, 0)
+        self._written = 0, 0  # the latest trim, and how far it has written since
+
+    def write(self, part: Any, offset: int, trims: int) -> None:
+        written = trims, offset + len(part)
+        native.copy(self._memory, offset, part, written > self._written)
+        self._written = max(self._written, written)
+
+
 class StoreClient:
     """Any thread, without the messenger's lock."""
 
@@ -51,15 +65,28 @@ class StoreClient:
         self._references, self._messenger = references, references.messenger
         self._node, self._driver = node, driver
         self._store: Contact | int | None = None
+        self._writer: MappedWriter | None = None
 
     def put(self, parts: Sequence[Any], refs: Sequence[ObjectRef[Any]]) -> Value:
         sizes = [len(part) for part in parts]
         *offsets, size = offsets_of(sizes)
         block, location = self._request("allocate", size)
-        with opened(location, os.O_WRONLY) as fd:
+        with opened(location, os.O_RDWR) as fd:
             for part, offset in zip(parts, offsets, strict=True):
-                write_all(fd, part, location.offset + offset)
+                if location.is_spilled:
+                    write_all(fd, part, location.offset + offset)
+                else:
+                    self._writer_of(fd, location).write(part, location.offset + offset, location.trims)
         return Value(sizes, [block, *refs], location)
+
+    def _writer_of(self, fd: int, location: Location) -> MappedWriter:
+        writer = self._writer
+        if writer is None or writer.inode != location.inode:
+            writer = self._writer = MappedWriter(fd, location.inode)
+        return writer
+
+    def close(self) -> None:
+        self._writer = None
 
     def read(self, value: Value) -> list[memoryview]:
         """The views keep their block from being freed."""

@@ -2,8 +2,6 @@
 
 #include "base/machine.h"
 
-#include <fcntl.h>
-
 PyMODINIT_FUNC PyInit_native(void);
 
 #define ENTRY(name) \
@@ -41,17 +39,6 @@ static PyObject *ram(PyObject *module, PyObject *none)
     return PyLong_FromSize_t(machine_ram());
 }
 
-static PyObject *punch_hole(PyObject *module, PyObject *arguments)
-{
-    (void)module;
-    int fd, result;
-    long long offset, size;
-    if (!PyArg_ParseTuple(arguments, "iLL", &fd, &offset, &size))
-        return NULL;
-    WITHOUT_GIL(result = fallocate(fd, FALLOC_FL_PUNCH_HOLE | FALLOC_FL_KEEP_SIZE, offset, size));
-    return PyBool_FromLong(result == 0);
-}
-
 static bool add_type(PyObject *module, PyType_Spec *spec)
 {
     PyObject *type = PyType_FromSpec(spec);
@@ -62,8 +49,10 @@ static bool add_type(PyObject *module, PyType_Spec *spec)
 
 PyMODINIT_FUNC PyInit_native(void)
 {
-    static PyMethodDef functions[] = {
-        {"ram", ram, METH_NOARGS, NULL}, {"punch_hole", punch_hole, METH_VARARGS, NULL}, {0}};
+    static PyMethodDef functions[] = {{"ram", ram, METH_NOARGS, NULL},
+                                      {"copy", pages_copy, METH_VARARGS, NULL},
+                                      {"punch_hole", pages_punch_hole, METH_VARARGS, NULL},
+                                      {0}};
     static struct PyModuleDef definition = {PyModuleDef_HEAD_INIT, .m_name = "troupe._remote.native",
                                             .m_size = -1, .m_methods = functions};
     PyObject *module = PyModule_Create(&definition);

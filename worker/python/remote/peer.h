@@ -64,3 +64,7 @@ PEER_METHOD(nodes);
 
 /* mapping.c */
 extern PyType_Spec mapping_spec;
+
+/* pages.c: functions of the module. */
+PyObject *pages_copy(PyObject *module, PyObject *arguments);
+PyObject *pages_punch_hole(PyObject *module, PyObject *arguments);

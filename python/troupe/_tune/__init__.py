@@ -1,0 +1,1 @@
+"""What troupe.tune is made of. Start reading at search.py."""

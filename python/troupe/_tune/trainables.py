@@ -1,0 +1,128 @@
+"""The two things that a trial can run: a job file and a function."""
+
+import contextlib
+import json
+import math
+import os
+import shutil
+from collections import deque
+from collections.abc import Callable, Generator, Iterator, Mapping, Sequence
+from pathlib import Path
+from typing import Any, Protocol
+
+from .._command import ask
+from .._remote import api, current
+from .._remote.messenger import Link
+from ..client import Client, Job, as_flags
+from ..errors import Error, Refused
+from .reporting import Metrics, run_trial
+
+ANY_NUMBER_OF_CPUS = 1 << 16
+
+Stop = Callable[[], object]
+
+
+class Trainable(Protocol):
+    def count_cpus(self, parallel: int) -> int:
+        """For a cluster of the search's own."""
+
+    def run(self, config: dict[str, Any], folder: Path, metric: str, stops: list[Stop]) -> Generator[Metrics]:
+        """Yields the trial's reports, and raises if it fails. Closing it ends the trial at once, and so does what it
+        adds to `stops`, from any thread."""
+
+
+def flatten(config: Mapping[str, Any], prefix: str = "") -> Iterator[tuple[str, Any]]:
+    for key, value in config.items():
+        if type(value) is dict and value:
+            yield from flatten(value, f"{prefix}{key}.")
+        else:
+            yield f"{prefix}{key}", value
+
+
+class JobFile:
+    def __init__(self, path: str, flags: Sequence[str] = ()) -> None:
+        if not os.path.isfile(path):
+            raise Refused(f"there is no job file {path}")
+        self._path, self._flags = os.path.abspath(path), flags
+
+    def count_cpus(self, parallel: int) -> int:
+        """A machine that is alone takes all the workers, as under `troupe run`."""
+        return ANY_NUMBER_OF_CPUS
+
+    def run(self, config: dict[str, Any], folder: Path, metric: str, stops: list[Stop]) -> Generator[Metrics]:
+        for path in folder.iterdir():  # from a try that was interrupted
+            shutil.rmtree(path) if path.is_dir() else path.unlink()
+
+        runtime = current.require()
+        cluster = runtime.cluster_file(runtime.lease)
+        flags = [f"--cluster={cluster}", *self._flags, *as_flags(dict(flatten(config)))]
+        job = Client(cluster).job(ask("submit", *flags, self._path))
+        stops.append(lambda: runtime.messenger.peer.cancel(job.id, "its search was interrupted", 0, True))
+        try:
+            yield from self._read_reports(job)
+            job.wait()
+        except GeneratorExit:
+            runtime.messenger.peer.cancel(job.id, "its trial was pruned", 0, True)
+            with contextlib.suppress(Error):
+                job.wait()
+            raise
+        finally:
+            job.fetch(folder)
+
+    def _read_reports(self, job: Job) -> Iterator[Metrics]:
+        """An event has null for a number that is not finite."""
+        for event in job.events(follow=True):
+            figures = {event["name"]: event["value"]} if event["event"] == "metric" else event
+            if event["event"] in ("metric", "step", "epoch", "validation"):
+                yield {
+                    name: math.nan if value is None else value
+                    for name, value in figures.items()
+                    if name != "event"
+                }
+
+
+class Function:
+    def __init__(self, function: Callable[[dict[str, Any]], Any], cpus: float, gpus: float) -> None:
+        name = getattr(function, "__name__", "the trial")
+        self._function, self._cpus = function, cpus
+        self._task = api.remote(
+            run_trial, name=name, num_cpus=cpus, num_gpus=gpus, max_calls=1, max_retries=0
+        )
+
+    def count_cpus(self, parallel: int) -> int:
+        return max(len(os.sched_getaffinity(0)), math.ceil(parallel * self._cpus))
+
+    def run(self, config: dict[str, Any], folder: Path, metric: str, stops: list[Stop]) -> Generator[Metrics]:
+        runtime, key = current.require(), os.urandom(12).hex()
+        reports: deque[tuple[Link, int, Metrics]] = deque()
+        runtime.messenger.handlers[f"report {key}"] = lambda *report: reports.append(report)
+        result = self._task.remote(self._function, config, str(folder), runtime.contact, key)
+        stops.append(lambda: api.cancel(result, force=True))
+
+        (folder / "config.json").write_text(json.dumps(config, default=repr) + "\n")
+        try:
+            with open(folder / "reports.jsonl", "w") as log:
+                while runtime.wait_until(lambda: reports or result.value is not None) and reports:
+                    link, number, metrics = reports.popleft()
+                    print(json.dumps(metrics), file=log, flush=True)
+                    yield metrics
+                    runtime.messenger.run(link.answer, number)
+        except BaseException:
+            api.cancel(result, force=True)
+            raise
+
+        returned = api.get(result)
+        if returned is not None:
+            yield returned if isinstance(returned, dict) else {metric: returned}
+
+
+def trainable_of(given: Any, cpus: float | None, gpus: float | None) -> Trainable:
+    if isinstance(given, (str, os.PathLike)):
+        if cpus is not None or gpus is not None:
+            raise Refused(
+                "cpus and gpus are for a function; a job file has resources.cpus and resources.gpus"
+            )
+        return JobFile(os.fspath(given))
+    if not callable(given):
+        raise Refused(f"expected a job file or a function of a dict, found a {type(given).__name__}")
+    return Function(given, 1 if cpus is None else cpus, gpus or 0)
