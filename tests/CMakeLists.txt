@@ -116,14 +116,16 @@ if(NOT TROUPE_SANITIZE)
   pytest_folder(tools ${TROUPE_TEST_PYTHON})
 endif()
 if(TROUPE_TORCH_PYTHON AND NOT TROUPE_SANITIZE)
-  # Importing PyTorch takes longer than many of these files, so they run in three processes.
+  # Importing PyTorch takes longer than many of these files, so they share a few processes.
   file(GLOB loop_files CONFIGURE_DEPENDS python/test_loop_*.py)
   file(GLOB trainer_files CONFIGURE_DEPENDS python/test_trainer*.py)
+  file(GLOB remote_files CONFIGURE_DEPENDS python/test_remote*.py python/test_tune.py)
   pytest_test(python.loop ${TROUPE_TORCH_PYTHON} ${loop_files})
   pytest_test(python.trainer ${TROUPE_TORCH_PYTHON} ${trainer_files})
+  pytest_test(python.remote ${TROUPE_TORCH_PYTHON} ${remote_files})
   pytest_test(python.others ${TROUPE_TORCH_PYTHON} tests/python --ignore-glob=*/test_loop_*.py
-              --ignore-glob=*/test_trainer*.py)
-  set_tests_properties(python.loop python.trainer python.others PROPERTIES TIMEOUT 3600) # for --all
+              --ignore-glob=*/test_trainer*.py --ignore-glob=*/test_remote*.py --ignore-glob=*/test_tune.py)
+  set_tests_properties(python.loop python.remote python.trainer python.others PROPERTIES TIMEOUT 3600) # for --all
 endif()
 
 # ctest starts the longest tests first, but on a new machine it must be told which they are. `./dev test` gives
@@ -137,6 +139,7 @@ function(long_tests pattern seconds slots)
 endfunction()
 
 long_tests("python\\..*" 250 2)
+long_tests("python\\.remote" 60 2)
 long_tests("cluster\\.(cluster|cuda|examples)" 50 2)
 long_tests("cluster\\.(chaos|gpt)|unit\\.(engine|histories)" 35 2)
 long_tests("cluster\\.(callback_tensors|checkpoint_safety|network|processes|recovery|split_votes|stalls)|unit\\.engine" 30 1)

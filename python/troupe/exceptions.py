@@ -53,7 +53,8 @@ class ObjectStoreFullError(RayError):
 
 
 class RayTaskError(RayError):
-    """A task or a method has raised `cause`. What `get` raises is of the cause's class too, where it can be."""
+    """A task or a method has raised `cause`. What `get` raises is of the cause's class too, where it can
+    be."""
 
     def __init__(self, function_name: str, traceback_str: str, cause: BaseException) -> None:
         super().__init__(*cause.args)
@@ -70,21 +71,21 @@ class RayTaskError(RayError):
 
 
 @functools.lru_cache
-def _subclass_of_both(kind: type[Exception]) -> type[Any]:
+def _subclass_of_both(kind: Any) -> type[Any]:
     return type(f"RayTaskError({kind.__name__})", (RayTaskError, kind), {"__module__": __name__})
 
 
 def _with_class_of_cause(function_name: str, traceback_str: str, cause: BaseException) -> RayTaskError:
-    """No constructor of the cause's class is run, since it may take anything. One that is no Exception, such as
-    SystemExit, stays only the cause."""
+    """No constructor of the cause's class is run, since it may take anything. One that is no Exception, such
+    as SystemExit, stays only the cause."""
     error = RayTaskError(function_name, traceback_str, cause)
     if not isinstance(cause, Exception):
         return error
 
     try:
-        kind = _subclass_of_both(type(cause))
+        kind = _subclass_of_both(type(cause))  # type: ignore[arg-type]
         builtin = next(each for each in type(cause).__mro__ if each.__module__ == "builtins")
-        both: RayTaskError = builtin.__new__(kind, *cause.args)  # type: ignore[arg-type]
+        both: RayTaskError = builtin.__new__(kind, *cause.args)
     except TypeError:  # the class cannot be subclassed, or not together with ours
         return error
 

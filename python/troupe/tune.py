@@ -28,10 +28,11 @@ def run(
 ) -> "optuna.Study":
     """Runs trials until the study has `trials` of them, `parallel` at a time.
 
-    `trainable` is a job file, whose dotted keys `space` replaces, or a function of a dict that calls `report`. Each
-    trial of a function reserves `cpus` and `gpus`, by default 1 and 0. `mode` is "min" or "max", and by default the
-    study's, or "min". `out` is by default runs/tune-N. It has a folder for each trial, and the study unless one is
-    given. A search with the same `out`, or the same stored study, continues.
+    `trainable` is a job file, whose dotted keys `space` replaces, or a function of a dict that calls
+    `report`. Each trial of a function reserves `cpus` and `gpus`, by default 1 and 0. `mode` is "min" or
+    "max", and by default the study's, or "min". `out` is by default runs/tune-N. It has a folder for each
+    trial, and the study unless one is given. A search with the same `out`, or the same stored study,
+    continues.
     """
     from ._tune.search import search  # Optuna takes a second to import, which a trial has no use for
     from ._tune.trainables import trainable_of

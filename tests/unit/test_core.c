@@ -307,6 +307,52 @@ SCENARIO(one_worker_repeats_a_programs_end_while_restarts_are_allowed)
     assert_contains(text_string(&sim->last_error), "rank 0 was killed before the program's end was run");
 }
 
+static bool holds_cpus(struct simulation *sim, enum event_kind change, uint32_t job)
+{
+    SEND(change, .job = job);
+    return !core_job(&sim->core, job)->workers[0]->has_released_cpus;
+}
+
+SCENARIO(parts_of_a_cpu_add_up_exactly)
+{
+    add_nodes(sim, 1, 1);
+    struct demand quarter = {KIND_ACTOR, 1, 1, .cpus = 0.25};
+    assert_int_equal(core_count_room(&sim->core, &quarter), 4);
+    for (int i = 0; i < 3; i++)
+        SUBMIT(KIND_ACTOR, .cpus = 0.375);
+    assert_explained(sim, 3, "0.375 CPUs, and there is room for 0 now");
+    assert_int_equal(core_count_room(&sim->core, &quarter), 1);
+}
+
+SCENARIO(an_actor_that_has_released_its_cpus_takes_them_only_when_they_are_free)
+{
+    add_nodes(sim, 1, 1);
+    SUBMIT(KIND_ACTOR, .cpus = 1);
+    SUBMIT(KIND_COMMAND, .cpus = 1);
+    assert_false(holds_cpus(sim, EVENT_CPUS_RELEASED, 1));
+    assert_int_equal(core_job(&sim->core, 2)->state, JOB_RUNNING);
+    assert_false(holds_cpus(sim, EVENT_CPUS_WANTED, 1));
+
+    simulation_settle(sim);
+    simulation_finish(sim, 2);
+    assert_true(holds_cpus(sim, EVENT_CPUS_WANTED, 1));
+    assert_true(sim->core.nodes[0].free_cpus == 0);
+}
+
+SCENARIO(actors_that_take_turns_at_releasing_cannot_starve_a_large_job)
+{
+    add_nodes(sim, 1, 2);
+    SUBMIT(KIND_ACTOR, .cpus = 1);
+    SUBMIT(KIND_ACTOR, .cpus = 1);
+    SUBMIT(KIND_COMMAND, .cpus = 2);
+    holds_cpus(sim, EVENT_CPUS_RELEASED, 1);
+    assert_true(holds_cpus(sim, EVENT_CPUS_WANTED, 1));
+    holds_cpus(sim, EVENT_CPUS_RELEASED, 2);
+    assert_false(holds_cpus(sim, EVENT_CPUS_WANTED, 2));
+    holds_cpus(sim, EVENT_CPUS_RELEASED, 1);
+    assert_int_equal(core_job(&sim->core, 3)->state, JOB_RUNNING);
+}
+
 int main(void)
 {
     const struct CMUnitTest tests[] = {
@@ -328,6 +374,9 @@ int main(void)
         SCENARIO_TEST(programs_take_their_time_before_they_attach_and_after_training),
         SCENARIO_TEST(a_newcomer_is_stopped_when_the_programs_end),
         SCENARIO_TEST(one_worker_repeats_a_programs_end_while_restarts_are_allowed),
+        SCENARIO_TEST(parts_of_a_cpu_add_up_exactly),
+        SCENARIO_TEST(an_actor_that_has_released_its_cpus_takes_them_only_when_they_are_free),
+        SCENARIO_TEST(actors_that_take_turns_at_releasing_cannot_starve_a_large_job),
     };
     return cmocka_run_group_tests(tests, NULL, NULL);
 }

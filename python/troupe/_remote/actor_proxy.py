@@ -1,4 +1,4 @@
-"""A process's calls to one actor. They leave in the order in which they were made, also when they are tried again."""
+"""A process's calls to one actor. They keep their order, also when they are tried again."""
 
 from collections import deque
 from typing import Any

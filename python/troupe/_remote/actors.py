@@ -66,9 +66,7 @@ class ActorClass:
         )
 
     def __call__(self, /, *positional: Any, **keywords: Any) -> None:
-        raise Refused(
-            f"{self.__name__} is an actor's class, and cannot be called directly; use {self.__name__}.remote()"
-        )
+        raise Refused(f"{self.__name__} is an actor's class, so create one with {self.__name__}.remote()")
 
     def __getattr__(self, name: str) -> Any:
         """Within its methods, the class's name stands for this."""

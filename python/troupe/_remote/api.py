@@ -15,32 +15,30 @@ from .references import ObjectRef
 from .session import init, is_initialized, shutdown
 
 __all__ = [
-    *(
-        "ObjectRef",
-        "ObjectRefGenerator",
-        "available_resources",
-        "cancel",
-        "cluster_resources",
-        "get",
-        "get_actor",
-    ),
-    *(
-        "get_gpu_ids",
-        "get_runtime_context",
-        "init",
-        "is_initialized",
-        "kill",
-        "method",
-        "nodes",
-        "put",
-        "remote",
-    ),
-    *("shutdown", "wait"),
+    "ObjectRef",
+    "ObjectRefGenerator",
+    "available_resources",
+    "cancel",
+    "cluster_resources",
+    "get",
+    "get_actor",
+    "get_gpu_ids",
+    "get_runtime_context",
+    "init",
+    "is_initialized",
+    "kill",
+    "method",
+    "nodes",
+    "put",
+    "remote",
+    "shutdown",
+    "wait",
 ]
 
 
 def remote(target: Any = None, /, **options: Any) -> Any:
-    """Makes a function's calls tasks, or a class's instances actors. As a decorator, it may be given options."""
+    """Makes a function's calls tasks, or a class's instances actors. As a decorator, it may be given
+    options."""
     if target is None:
         return functools.partial(remote, **options)
     if inspect.isclass(target):

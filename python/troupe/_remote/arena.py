@@ -1,4 +1,5 @@
-"""A file with no name, given out in ranges. It goes with the last process that has it open, however that ends."""
+"""A file with no name, given out in ranges. It goes with the last process that has it open, however that
+ends."""
 
 import bisect
 import mmap

@@ -80,7 +80,7 @@ class RuntimeContext:
         return self._runtime.program.id
 
     def get_node_id(self) -> str:
-        return self._runtime.node.removeprefix("node ")
+        return self._runtime.node
 
     def get_worker_id(self) -> str:
         return f"{self._runtime.lease:x}"

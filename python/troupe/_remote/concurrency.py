@@ -1,4 +1,5 @@
-"""Actors that run several calls at a time: on threads, or as coroutines on one. Calls begin in their order."""
+"""Actors that run several calls at a time: on threads, or as coroutines on one. Calls begin in their
+order."""
 
 import asyncio
 import inspect

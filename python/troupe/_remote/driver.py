@@ -59,7 +59,8 @@ class Driver:
         }
 
     def stop(self) -> None:
-        """Ends the program's jobs, and waits for their last output. Its lease would end them too, a second later."""
+        """Ends the program's jobs, and waits for their last output. Its lease would end them too, a second
+        later."""
 
         def own_jobs() -> list[int]:
             return [job for job, followed in self._jobs.items() if not followed.is_detached]
@@ -134,8 +135,6 @@ class Driver:
 
         runtime, shape = self._runtime, Shape(Demand(labels=(f"{NODE_LABEL}={node}",)))
         try:
-            if not self._messenger.peer.count_room(shape.demand):
-                raise Error("the node takes no new work")
             process = Orders(runtime.program, shape, is_store=True).as_process()
             store: int | Ending = runtime.spawn(shape.demand, process, runtime.lease)
         except Error as problem:

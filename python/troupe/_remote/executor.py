@@ -136,7 +136,8 @@ class Executor:
                 self._interrupt_task(begun, self.children if recursive else ())
 
     def _interrupt_task(self, request: Request, children: Iterable[Call] = ()) -> None:
-        """The signal has no effect while the main thread is in our own code, so it is sent until it has one."""
+        """The signal has no effect while the main thread is in our own code, so it is sent until it has
+        one."""
         for child in children:
             child.cancel(force=False, recursive=True)
         if (request.link, request.number) in self.begun and request.interrupt is None:

@@ -44,7 +44,8 @@ class Lifetime(ObjectRef[None]):
 
 
 class Caller:
-    """What a handle and its methods share, so that they are in no cycle and the actor ends with the last of them."""
+    """What a handle and its methods share, so that they are in no cycle and the actor ends with the last of
+    them."""
 
     def __init__(self, job: int, lifetime: ObjectRef[None] | None) -> None:
         self.job, self.lifetime, self.runtime = job, lifetime, current.require()
@@ -90,7 +91,8 @@ def load_method(job: int, lifetime: ObjectRef[None] | None, *rest: Any) -> Actor
 
 
 class ActorHandle:
-    """It has an attribute for each of the actor's methods. With no `lifetime`, it does not keep the actor alive."""
+    """It has an attribute for each of the actor's methods. With no `lifetime`, it does not keep the actor
+    alive."""
 
     def __init__(self, job: int, interface: Interface, lifetime: ObjectRef[None] | None) -> None:
         self.__caller, self.__interface = Caller(job, lifetime), interface

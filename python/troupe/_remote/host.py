@@ -193,7 +193,7 @@ def main() -> None:
     contact, scheduler, lease, node = messenger.peer.open_actor(messenger.wakeup, job, start, heartbeat_ms)
     program = orders.program._replace(driver=contact, lease=lease) if orders.is_detached else orders.program
 
-    runtime = current.runtime = Runtime(messenger, contact, scheduler, lease, f"node {node}", program)
+    runtime = current.runtime = Runtime(messenger, contact, scheduler, lease, node, program)
     host = runtime.host = Host(runtime, orders, job, start)
     if orders.is_detached:
         runtime.driver = Driver(runtime, shows_output=True)

@@ -1,8 +1,8 @@
 """Messages between a program's processes, and the one lock under which everything acts on them.
 
-A message is a tuple of plain values, whose first names its handler. Handlers, timers and callbacks run with the lock
-held, never wait, and run no user's code. They run on whichever thread is waiting for something, so an answer
-reaches its caller with no thread between them. While none is, a background thread runs them.
+A message is a tuple of plain values, whose first names its handler. Handlers, timers and callbacks run with
+the lock held, never wait, and run no user's code. They run on whichever thread is waiting for something, so
+an answer reaches its caller with no thread between them. While none is, a background thread runs them.
 """
 
 import heapq
@@ -52,7 +52,8 @@ class Link:
             self.messenger.peer.send(self.id, pickle.dumps(message))
 
     def ask(self, then: Callable[[Any], None], name: str, *arguments: Any) -> int:
-        """The handler gets the number that this returns, and answers with it. `then` is called once, later."""
+        """The handler gets the number that this returns, and answers with it. `then` is called once,
+        later."""
         number = next(self.messenger.numbers)
         if self.ending is None:
             self.send(name, number, *arguments)
@@ -89,7 +90,7 @@ class Messenger:
         self.numbers = itertools.count(1)
         self.is_closed, self._why_closed = False, SHUT_DOWN
 
-        self.handlers: dict[str, Callable[..., None]] = {"answer": take_answer, "ping": Link.answer}
+        self.handlers: dict[str, Callable[..., object]] = {"answer": take_answer, "ping": Link.answer}
         self.arrival_handlers: dict[int, Callable[[int, bytes], None]] = {}  # for those that are of no link
         self.on_link_end: list[Callable[[Link], None]] = []
 
@@ -130,7 +131,8 @@ class Messenger:
     # Links
 
     def link_to(self, target: Contact | int) -> Link:
-        """To the process with that contact, or to the actor of that job. After one has ended, this makes another."""
+        """To the process with that contact, or to the actor of that job. After one has ended, this makes
+        another."""
         link = self._by_target.get(target)
         if link is None and self.loopback.ending:  # it is closing
             return self.loopback

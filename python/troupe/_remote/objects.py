@@ -29,7 +29,7 @@ def get(object_refs: Any, *, timeout: float | None = None) -> Any:
     if type(object_refs) is ObjectRef and timeout is None:  # the commonest by far
         if object_refs.value is None:
             runtime.wait_until(lambda: object_refs.value is not None)
-        return runtime.serializer.unpack(object_refs.value)
+        return runtime.serializer.unpack(object_refs.value or b"")
     if isinstance(object_refs, ObjectRef):
         return get([object_refs], timeout=timeout)[0]
 
@@ -57,7 +57,8 @@ def wait(
     timeout: float | None = None,
     fetch_local: bool = True,
 ) -> tuple[list[Any], list[Any]]:
-    """Waits until `num_returns` are ready, or for the timeout. Returns those, and the rest, each in its order."""
+    """Waits until `num_returns` are ready, or for the timeout. Returns those, and the rest, each in its
+    order."""
     from .generators import ObjectRefGenerator
 
     refs = prepare("wait", ray_waitables, (ObjectRef, ObjectRefGenerator), timeout)
@@ -104,8 +105,8 @@ def prepare(function: str, refs: Any, kinds: tuple[type, ...], timeout: float | 
 
 
 def cancel(ray_waitable: Any, *, force: bool = False, recursive: bool = True) -> None:
-    """A task that has begun gets KeyboardInterrupt, or with `force` its worker is killed. Of an actor's methods that
-    have begun, only a coroutine is interrupted."""
+    """A task that has begun gets KeyboardInterrupt, or with `force` its worker is killed. Of an actor's
+    methods that have begun, only a coroutine is interrupted."""
     ref = ray_waitable.completed() if hasattr(ray_waitable, "completed") else ray_waitable
     if not isinstance(ref, ObjectRef):
         raise Refused(

@@ -1,4 +1,5 @@
-"""The cluster of a program that names none: a scheduler and one node, which end with it. See cli/own_cluster.c."""
+"""The cluster of a program that names none: a scheduler and one node, which end with it. See
+cli/own_cluster.c."""
 
 import os
 import subprocess
@@ -9,6 +10,7 @@ from .._command import failure, program
 from ..errors import Error, Refused
 from . import native
 
+NODE = "local"
 START_TIMEOUT_S = 60
 
 

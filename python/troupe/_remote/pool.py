@@ -1,7 +1,8 @@
 """A program's workers for tasks, which its driver leases to whichever of its processes has some.
 
-Each worker is an actor to the scheduler. It holds its CPUs only while it has work, and its process is kept for the
-next. A worker that holds them is leased at once. Anything that needs the scheduler is left to the pool's thread.
+Each worker is an actor to the scheduler. It holds its CPUs only while it has work, and its process is kept
+for the next. A worker that holds them is leased at once. Anything that needs the scheduler is left to the
+pool's thread.
 """
 
 import math

@@ -1,9 +1,9 @@
 """References, their values as they travel, and how long both live.
 
-The process that makes a reference is its owner, and keeps its value. Within a process Python's own counting does the
-work: there is one object for each reference. Another process that receives one borrows it, and the owner keeps it
-until that process gives it back or its link ends. Whoever sends a reference keeps it until the receiver has borrowed
-it, so it is never without a holder.
+The process that makes a reference is its owner, and keeps its value. Within a process Python's own counting
+does the work: there is one object for each reference. Another process that receives one borrows it, and the
+owner keeps it until that process gives it back or its link ends. Whoever sends a reference keeps it until the
+receiver has borrowed it, so it is never without a holder.
 """
 
 import itertools
@@ -43,8 +43,8 @@ class Location(NamedTuple):
 
 
 class Value(NamedTuple):
-    """A pickle with its out-of-band buffers. A large one is in the block that is its first reference, and has only
-    the parts' sizes here."""
+    """A pickle with its out-of-band buffers. A large one is in the block that is its first reference, and has
+    only the parts' sizes here."""
 
     parts: Sequence[Any]
     refs: Sequence[Any] = ()  # on the wire, each is its owner and its id
@@ -132,7 +132,8 @@ class ObjectRef(Promise, Generic[T]):
         return self
 
     def __reduce__(self) -> tuple[Any, ...]:
-        """Nobody can tell when the last copy of a user's own pickle is gone, so its references are kept for good."""
+        """Nobody can tell when the last copy of a user's own pickle is gone, so its references are kept for
+        good."""
         references = current.require().references
         refs = getattr(pickling, "refs", None)
         if refs is None:

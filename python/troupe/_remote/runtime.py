@@ -83,7 +83,8 @@ class Runtime:
             return self.messenger.wait_until(is_true, timeout and timeout - BRIEF_WAIT_S)
 
     def cluster_file(self, lease: int) -> str:
-        """The path of one with which jobs are submitted that end when the lease does. It has no name on a disk."""
+        """The path of one with which jobs are submitted that end when the lease does. It has no name on a
+        disk."""
         if lease not in self._cluster_files:
             fields = dict(zip(("address", "token", "certificate"), self.scheduler, strict=True))
             file = open(os.memfd_create("cluster.yaml"), "w")

@@ -1,4 +1,5 @@
-"""Objects as values and back, with cloudpickle. Arrays go out of band, and a large value into the node's store."""
+"""Objects as values and back, with cloudpickle. Arrays go out of band, and a large value into the node's
+store."""
 
 import collections
 import io
@@ -21,7 +22,8 @@ SCALARS = frozenset({type(None), bool, int, float, str, bytes})  # which need no
 
 
 class Pickler(cloudpickle.Pickler):  # type: ignore[misc]
-    """cloudpickle's own copy of a function's code has no file name, so its tracebacks would show no source."""
+    """cloudpickle's own copy of a function's code has no file name, so its tracebacks would show no
+    source."""
 
     dispatch_table = collections.ChainMap(
         {types.CodeType: lambda code: (marshal.loads, (marshal.dumps(code),))},

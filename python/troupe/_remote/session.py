@@ -12,7 +12,7 @@ from ..errors import Error, Refused
 from . import current, options
 from .driver import Driver
 from .messenger import Messenger
-from .own_cluster import OwnCluster
+from .own_cluster import NODE, OwnCluster
 from .placement import Demand, Program, Shape, own_import_path
 from .runtime import Runtime
 
@@ -63,8 +63,8 @@ def is_initialized() -> bool:
 
 
 def init(address: Any = None, **given: Any) -> Context:
-    """Joins the cluster whose file is `address`, or TROUPE_CLUSTER. With neither, or with "local", it starts one of
-    the program's own, which has `num_cpus` and `num_gpus`."""
+    """Joins the cluster whose file is `address`, or TROUPE_CLUSTER. With neither, or with "local", it starts
+    one of the program's own, which has `num_cpus` and `num_gpus`."""
     given = options.check("init()", {"address": address, **given}, RULES)
     with lock:
         if current.runtime is None:
@@ -118,7 +118,7 @@ def start(given: dict[str, Any]) -> None:
         store_bytes=int(given["object_store_memory"]) if "object_store_memory" in given else None,
         spill_folder=spill_folder and os.path.abspath(spill_folder),
     )
-    runtime = Runtime(messenger, contact, scheduler, lease, "node local" if own else f"driver {id}", program)
+    runtime = Runtime(messenger, contact, scheduler, lease, NODE if own else f"(driver {id})", program)
     driver = runtime.driver = Driver(runtime, given.get("log_to_driver", True))
     messenger.start(contact)
     resources.callback(runtime.close)

@@ -1,7 +1,7 @@
 """The object store: a program's large values on one node, in shared memory, or on the disk once that is full.
 
-A block is a reference that the store owns, so it is freed as any other is. Processes of the node write and read it
-in place. For another node it is copied once, in pieces, and the original keeps that copy alive.
+A block is a reference that the store owns, so it is freed as any other is. Processes of the node write and
+read it in place. For another node it is copied once, in pieces, and the original keeps that copy alive.
 """
 
 import os
@@ -24,7 +24,7 @@ TRIM_S = 5
 
 
 def lost_with_store(node: str, why: str) -> Value:
-    return pack_error(ObjectLostError(f"this value was lost with its store, on {node}: {why}"))
+    return pack_error(ObjectLostError(f"this value was lost with its store, on node {node}: {why}"))
 
 
 class Block(ObjectRef[Any]):
@@ -89,9 +89,9 @@ class Store:
             return self._spill(size)
         except OSError as problem:
             raise ObjectStoreFullError(
-                f"a value of {size:,} bytes does not fit in what is left of the store's {self._capacity:,} on "
-                f"{self.node}, and cannot be spilled to {self._spill_folder}: {problem.strerror}; drop references, "
-                "or give init() another object_store_memory or object_spilling_directory"
+                f"a value of {size:,} bytes does not fit in what is left of the store's {self._capacity:,} "
+                f"on node {self.node}, and cannot be spilled to {self._spill_folder}: {problem.strerror}; "
+                "drop references, or give init() another object_store_memory or object_spilling_directory"
             ) from None
 
     def _spill(self, size: int) -> Block:

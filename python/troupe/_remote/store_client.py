@@ -31,7 +31,7 @@ def opened(location: Location, flags: int) -> Iterator[int]:
         fd = -1
     try:
         if fd < 0 or os.fstat(fd).st_ino != location.inode:
-            raise ObjectLostError(f"this value was lost with its store, on {location.node}")
+            raise ObjectLostError(f"this value was lost with its store, on node {location.node}")
         yield fd
     finally:
         if fd >= 0:
@@ -99,7 +99,7 @@ class StoreClient:
             link := getattr(block, "link", None)
         ) and link.ending:  # and so the store may have used it again
             raise ObjectLostError(
-                f"this value was lost with its store, on {location.node}: {link.ending.why}"
+                f"this value was lost with its store, on node {location.node}: {link.ending.why}"
             )
 
         with opened(location, os.O_RDONLY) as fd:
@@ -125,6 +125,6 @@ class StoreClient:
     def _find_store(self) -> Contact | int:
         store = self._store or self._messenger.ask(self._driver, "find store", self._node)
         if isinstance(store, Ending):
-            raise ObjectLostError(f"there is no store on {self._node}: {store.why}")
+            raise ObjectLostError(f"there is no store on node {self._node}: {store.why}")
         self._store = store
         return store

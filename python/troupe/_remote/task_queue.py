@@ -1,7 +1,7 @@
 """A process's tasks of one shape. It leases workers from the driver's pool, and sends tasks straight to them.
 
-A worker gets several tasks at a time only if they have been so short that the round trip would count. It sends back
-those that then wait too long, so none is stuck behind another.
+A worker gets several tasks at a time only if they have been so short that the round trip would count. It
+sends back those that then wait too long, so none is stuck behind another.
 """
 
 import itertools
@@ -99,8 +99,8 @@ class TaskQueue:
             self._queue.popleft()
             return True
 
-        # If a worker dies, nobody can tell which of its tasks had begun. So each that shares one must be able to run
-        # again, and then runs alone.
+        # If a worker dies, nobody can tell which of its tasks had begun. So each that shares one must be able
+        # to run again, and then runs alone.
         function: Function = call.kept
         seconds = function.seconds if call.retries and not call.was_lost else math.inf
         if lease.calls and (lease.seconds + seconds > PIPELINE_S or lease.calls >= MAX_PIPELINE):

@@ -43,8 +43,8 @@ def parse_space(flag: str) -> tuple[str, spaces.Space]:
     except (SyntaxError, TypeError, ValueError):
         pass
     raise Refused(
-        "--space: expected KEY=uniform(LOW,HIGH), loguniform(LOW,HIGH), randint(LOW,HIGH) or choice(A,B,...), "
-        f"found {flag!r}"
+        "--space: expected KEY=uniform(LOW,HIGH), loguniform(LOW,HIGH), randint(LOW,HIGH) "
+        f"or choice(A,B,...), found {flag!r}"
     )
 
 

@@ -1,4 +1,5 @@
-"""A trial's side of a search: running its function, and reporting from that or from the workers that it starts."""
+"""A trial's side of a search: running its function, and reporting from that or from the workers that it
+starts."""
 
 import contextlib
 import json
@@ -59,9 +60,11 @@ def report(metrics: Mapping[str, Any] | None = None, /, **more: Any) -> None:
 
 
 def run_trial(function: Callable[[Any], Any], config: Any, folder: str, search: Contact, key: str) -> Any:
-    """A task, in a worker that then ends. Returns what the function does, if that is a number or a dict of metrics."""
+    """A task, in a worker that then ends. Returns what the function does, if that is a number or a dict of
+    metrics."""
     runtime, secret = current.require(), os.urandom(16).hex()
-    listener = connection.Listener(f"\0troupe-trial-{key}", backlog=64, authkey=secret.encode())
+    address = f"\0troupe-trial-{key}"
+    listener = connection.Listener(address, backlog=64, authkey=secret.encode())
 
     def forward_reports() -> None:
         while True:
@@ -70,7 +73,7 @@ def run_trial(function: Callable[[Any], Any], config: Any, folder: str, search: 
                 reporter.send_bytes(b"")
 
     threading.Thread(target=forward_reports, daemon=True).start()
-    os.environ[VARIABLE] = json.dumps([listener.address, secret, folder])
+    os.environ[VARIABLE] = json.dumps([address, secret, folder])
     os.environ["TROUPE_CLUSTER"] = runtime.cluster_file(runtime.lease)  # so its jobs end with the trial
 
     result = function(config)

@@ -1,7 +1,7 @@
 """Runs a study's trials, each on a thread of its own.
 
-A running trial's folder is locked. So one that the study has as running, and whose folder is not, has lost its search,
-and is run again with the same parameters.
+A running trial's folder is locked. So one that the study has as running, and whose folder is not, has lost
+its search, and is run again with the same parameters.
 """
 
 import contextlib
@@ -31,7 +31,7 @@ from .trainables import Stop, Trainable
 
 STUDY_FILE, STUDY_NAME, FORMAT_VERSION = "study.db", "troupe", 1
 LOCKS = ".locks"
-DIRECTIONS = {"min": "minimize", "max": "maximize"}
+DIRECTIONS: dict[str, Any] = {"min": "minimize", "max": "maximize"}
 STORED_DIGITS = 3
 
 
@@ -63,7 +63,7 @@ def open_study(
         raise Refused(f"the study's metric is {stored['metric']!r}, and not {metric!r}")
     if len(directions) > 1 or (mode and directions != [DIRECTIONS[mode]]):
         raise Refused(
-            f"the study's direction is to {' and '.join(directions)}, and the search's mode is {mode or 'min'!r}"
+            f"the study's direction is to {' and '.join(directions)}, and the mode is {mode or 'min'!r}"
         )
     study.set_user_attr("troupe", stored | {"out": str(folder)})
     return study, folder

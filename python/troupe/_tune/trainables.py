@@ -27,8 +27,8 @@ class Trainable(Protocol):
         """For a cluster of the search's own."""
 
     def run(self, config: dict[str, Any], folder: Path, metric: str, stops: list[Stop]) -> Generator[Metrics]:
-        """Yields the trial's reports, and raises if it fails. Closing it ends the trial at once, and so does what it
-        adds to `stops`, from any thread."""
+        """Yields the trial's reports, and raises if it fails. Closing it ends the trial at once, and so does
+        what it adds to `stops`, from any thread."""
 
 
 def flatten(config: Mapping[str, Any], prefix: str = "") -> Iterator[tuple[str, Any]]:

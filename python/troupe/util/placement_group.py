@@ -68,7 +68,8 @@ def placement_group(
     name: str = "",
     lifetime: str | None = None,
 ) -> PlacementGroup:
-    """It lasts until it is removed or the program ends, unless its `lifetime` is "detached". `name` has no effect."""
+    """It lasts until it is removed or the program ends, unless its `lifetime` is "detached". `name` has no
+    effect."""
     if strategy not in STRATEGIES:
         raise Refused(f"strategy: expected one of {', '.join(STRATEGIES)}, found {strategy!r}")
     if lifetime not in (None, "detached"):

@@ -74,7 +74,10 @@ static bool read_process(PyObject *process, JobSpec *spec)
     text_append(&copy, handle, (size_t)size);
     spec->python_actor->handle = message_bytes(&copy);
     spec->name = string_copy(name);
-    spec->folder = spec->n_files > 0 ? string_copy(spec->files[0]) : spec->folder;
+    if (spec->n_files > 0) { /* as a job file's `files: [.]` */
+        spec->folder = spec->files[0];
+        spec->files[0] = string_format("%s/.", spec->folder);
+    }
     spec->recovery->max_restarts = max_restarts;
     return true;
 }
