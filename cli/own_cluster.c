@@ -66,6 +66,7 @@ static enum status serve(const struct arguments *arguments, struct error *err)
 
     struct own_cluster cluster = {arguments, path_join(arguments->operands[1], "troupe-XXXXXX")};
     if (mkdtemp(cluster.folder)) {
+        setenv(OWN_CLUSTER_VARIABLE, "1", true);
         prctl(PR_SET_CHILD_SUBREAPER, 1);
         status = scheduler_serve(&(struct scheduler_settings){cluster.folder, "127.0.0.1",
                                                               .advertised_host = "127.0.0.1",

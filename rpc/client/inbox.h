@@ -11,9 +11,10 @@
 
 /* python/troupe/_remote/messenger.py has these numbers too. */
 enum arrival_kind {
-    ARRIVAL_MESSAGE, /* `source` is a link, here and in the next three, whose data says why */
+    ARRIVAL_MESSAGE, /* `source` is a link, here and in the next four, whose data says why */
     ARRIVAL_LINK_BROKEN,
     ARRIVAL_ACTOR_DIED, /* and it may start again */
+    ARRIVAL_ACTOR_NOT_FOUND,
     ARRIVAL_ACTOR_GONE,
     ARRIVAL_STDOUT, /* `source` is a job, here and in the next two */
     ARRIVAL_STDERR,

@@ -122,13 +122,13 @@ static void take_from_actor(struct actor_link *actor, struct text data, bool has
 static void lose_actor(struct actor_link *actor, size_t oldest_calls, enum actor_failure failure,
                        const char *why)
 {
+    static const enum arrival_kind kinds[] = {[ACTOR_DIED] = ARRIVAL_ACTOR_DIED,
+                                              [ACTOR_UNREACHABLE] = ARRIVAL_LINK_BROKEN,
+                                              [ACTOR_IS_DEAD] = ARRIVAL_ACTOR_GONE,
+                                              [ACTOR_NOT_FOUND] = ARRIVAL_ACTOR_NOT_FOUND};
     (void)oldest_calls;
     framer_free(&actor->framer); /* or what is queued would reach the actor's next start */
-    end_link(CONTAINER_OF(actor, struct message_link, actor),
-             failure == ACTOR_DIED      ? ARRIVAL_ACTOR_DIED
-             : failure == ACTOR_IS_DEAD ? ARRIVAL_ACTOR_GONE
-                                        : ARRIVAL_LINK_BROKEN,
-             why);
+    end_link(CONTAINER_OF(actor, struct message_link, actor), kinds[failure], why);
 }
 
 /* The link as a whole counts as one call, so that it is always told why it ended. */

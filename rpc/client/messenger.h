@@ -25,7 +25,7 @@ enum status messenger_listen(struct messenger *messenger, const char *host, cons
 uint64_t messenger_connect(struct messenger *messenger, const struct contact *contact);
 uint64_t messenger_connect_actor(struct messenger *messenger, uint32_t job);
 
-/* Does nothing if the link has ended. The size is at most FRAMES_MAX_BYTES. */
+/* Does nothing if the link has ended. */
 void messenger_send(struct messenger *messenger, uint64_t link, const void *message, size_t size);
 
 /* For every link, whether or not it has ended. Nothing more arrives from it. */

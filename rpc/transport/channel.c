@@ -5,6 +5,7 @@
 
 #include <assert.h>
 #include <grpc/grpc_security.h>
+#include <limits.h>
 #include <stdlib.h>
 
 enum { CONNECT_MS = 5000 };
@@ -24,7 +25,8 @@ struct channel *channel_create(struct loop *loop, const struct contact *contact,
         integer_argument(GRPC_ARG_ENABLE_HTTP_PROXY, 0), /* http_proxy would capture even loopback */
         integer_argument(GRPC_ARG_ENABLE_RETRIES, 0),    /* which would keep a copy of every message */
         integer_argument(GRPC_ARG_MAX_RECEIVE_MESSAGE_LENGTH, MAX_MESSAGE_BYTES),
-        integer_argument(GRPC_ARG_KEEPALIVE_TIME_MS, KEEPALIVE_MS),
+        integer_argument(GRPC_ARG_KEEPALIVE_TIME_MS,
+                         contact_is_of_own_cluster(contact) ? INT_MAX : KEEPALIVE_MS),
         integer_argument(GRPC_ARG_KEEPALIVE_TIMEOUT_MS, KEEPALIVE_TIMEOUT_MS),
         integer_argument(GRPC_ARG_HTTP2_MAX_PINGS_WITHOUT_DATA, 0),
         /* Its pings carry the keepalive's deadline, and come so often that a suspended process

@@ -63,6 +63,12 @@ bool contact_is_private(const struct contact *contact)
     return strncmp(contact->address, PRIVATE_PREFIX, strlen(PRIVATE_PREFIX)) == 0;
 }
 
+bool contact_is_of_own_cluster(const struct contact *contact)
+{
+    static const char loopback[] = "127.0.0.1:";
+    return getenv(OWN_CLUSTER_VARIABLE) && strncmp(contact->address, loopback, strlen(loopback)) == 0;
+}
+
 void contact_set_address(struct contact *contact, const char *host, int port)
 {
     snprintf(contact->address, sizeof contact->address, strchr(host, ':') ? "[%.255s]:%d" : "%.255s:%d", host,

@@ -30,6 +30,11 @@ enum status contact_create_private(struct contact *out, struct error *err);
 /* Any other contact uses TLS. */
 bool contact_is_private(const struct contact *contact);
 
+/* Set for the processes of a Python program's own cluster. A program that is suspended keeps its connections
+ * to them. */
+#define OWN_CLUSTER_VARIABLE "TROUPE_OWN_CLUSTER"
+bool contact_is_of_own_cluster(const struct contact *contact);
+
 enum status contact_create_token(struct contact *out, struct error *err);
 
 /* Whether it could be one. gRPC would abort on a header with other characters. */

@@ -150,8 +150,9 @@ static void admit(void *context, int listener, int fd)
     external_port_admit(((struct server *)context)->external_port, listener, fd);
 }
 
-static grpc_server *create_grpc_server(struct server *server, bool is_private)
+static grpc_server *create_grpc_server(struct server *server, const struct contact *contact)
 {
+    bool is_private = contact_is_private(contact) || contact_is_of_own_cluster(contact);
     grpc_arg arguments[] = {
         integer_argument(GRPC_ARG_HTTP2_MAX_PING_STRIKES, 0),
         integer_argument(GRPC_ARG_KEEPALIVE_PERMIT_WITHOUT_CALLS, 1),
@@ -212,7 +213,7 @@ enum status server_create(struct loop *loop, const struct contact *contact, cons
         .shutdown = {went_down},
     };
     bool is_private = contact_is_private(contact);
-    server->grpc = create_grpc_server(server, is_private);
+    server->grpc = create_grpc_server(server, contact);
     if (!(is_private ? listen_privately(server, contact) : listen_with_tls(server, contact, key))) {
         acceptor_close(server->acceptor);
         grpc_server_destroy(server->grpc);

@@ -102,6 +102,23 @@ def test_an_exception_keeps_its_class_whatever_its_constructor_takes():
     assert (caught.value.errno, caught.value.filename) == (2, "/nowhere")
 
 
+def test_a_failure_ends_the_wait_for_a_list_and_is_printed_if_nobody_gets_it(capsys):
+    def fail(key):
+        raise KeyError(key)
+
+    fail, endless = troupe.remote(fail), troupe.remote(lambda: threading.Event().wait()).remote()
+    with pytest.raises(KeyError, match="first"):
+        troupe.get([endless, fail.remote("first"), fail.remote("second")])
+    troupe.cancel(endless)
+    troupe.wait([fail.remote("unseen")])
+
+    printed = []
+    wait_until(
+        lambda: printed.append(capsys.readouterr().err) or "unseen" in "".join(printed), "it is printed"
+    )
+    assert "".join(printed).count("nobody got the result") == 1
+
+
 def test_a_crash_fails_only_its_own_task_among_those_that_were_sent_together(tmp_path):
     def work(index, path):
         if index == 300:

@@ -335,6 +335,7 @@ SCENARIO(an_actor_that_has_released_its_cpus_takes_them_only_when_they_are_free)
 
     simulation_settle(sim);
     simulation_finish(sim, 2);
+    simulation_settle(sim);
     assert_true(holds_cpus(sim, EVENT_CPUS_WANTED, 1));
     assert_true(sim->core.nodes[0].free_cpus == 0);
 }

@@ -5,7 +5,7 @@ from typing import Any
 
 from ..exceptions import ActorDiedError, ActorUnavailableError
 from .calls import Call
-from .messenger import ACTOR_GONE, LINK_BROKEN, Ending, Messenger
+from .messenger import ACTOR_GONE, ACTOR_NOT_FOUND, LINK_BROKEN, Ending, Messenger
 from .references import pack_error
 
 
@@ -30,7 +30,7 @@ class ActorProxy:
                 call.send(self._messenger.link_to(self._job))
 
     def take_answer(self, call: Call, answer: Any) -> None:
-        if type(answer) is Ending and answer.kind == ACTOR_GONE:
+        if type(answer) is Ending and answer.kind in (ACTOR_GONE, ACTOR_NOT_FOUND):
             call.retries = 0
         if call.conclude(answer):
             self._retried.append(call)
@@ -39,7 +39,7 @@ class ActorProxy:
         elif type(answer) is Ending:
             kind, what = (
                 (ActorUnavailableError, "cannot be reached")
-                if answer.kind == LINK_BROKEN
+                if answer.kind in (LINK_BROKEN, ACTOR_NOT_FOUND)
                 else (ActorDiedError, "died")
             )
             call.fail(pack_error(kind(f"{call.settings.name}: actor {self._job} {what}: {answer.why}")))

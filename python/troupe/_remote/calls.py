@@ -5,7 +5,7 @@ from typing import TYPE_CHECKING, Any, NamedTuple, Protocol
 
 from ..exceptions import TaskCancelledError
 from .messenger import Ending, Link
-from .references import ObjectRef, Packed, has_failed, pack_error, when_all
+from .references import ObjectRef, Packed, has_failed, overlook, pack_error, when_all
 from .serialization import SCALARS
 
 if TYPE_CHECKING:
@@ -29,9 +29,7 @@ class Sender(Protocol):
     """What brings calls to a process: an actor's proxy, or the queue of tasks of one shape."""
 
     def add(self, call: "Call") -> None: ...
-    def take_ready(
-        self, call: "Call"
-    ) -> None: ...  # its dependencies are resolved, or it was cancelled first
+    def take_ready(self, call: "Call") -> None: ...  # its dependencies are resolved, or it has ended unsent
     def take_answer(self, call: "Call", answer: Any) -> None: ...
     def kill_runner(self, call: "Call") -> None: ...
 
@@ -172,7 +170,9 @@ class Call:
         if self.is_cancelled and outcome in (RETRYABLE, NOT_STARTED):
             self._fail_as_cancelled()
         if type(answer) is not Ending:
-            self.runtime.references.accept(link, answer[2], (lambda _: None) if goes_again else self._finish)
+            self.runtime.references.accept(
+                link, answer[2], overlook if goes_again or self.is_done else self._finish
+            )
         return goes_again
 
     def _finish(self, values: Sequence[Packed]) -> None:
@@ -193,10 +193,13 @@ class Call:
         self.fail(pack_error(TaskCancelledError(f"{self.settings.name} was cancelled")))
 
     def cancel(self, force: bool, recursive: bool) -> None:
+        if self.is_done:
+            return
         self.is_cancelled = True
         if self.link is None:
             self._fail_as_cancelled()
-            self._become_ready()
+            self.is_ready = True
+            self.sender.take_ready(self)
         elif force:
             self.sender.kill_runner(self)
         else:

@@ -14,7 +14,7 @@ from typing import TYPE_CHECKING
 
 from ..errors import Error
 from .messenger import JOB_ENDED, LINK_BROKEN, STDERR, STDOUT, Ending, Link
-from .placement import NODE_LABEL, Demand, Orders, Shape
+from .placement import NODE_LABEL, STOP_GRACE_MS, Demand, Orders, Shape
 from .pool import Pool
 from .references import Promise, when_all
 from .store import Store
@@ -22,7 +22,7 @@ from .store import Store
 if TYPE_CHECKING:
     from .runtime import Runtime
 
-STOP_GRACE_MS, STOP_TIMEOUT_S = 1000, 5
+STOP_TIMEOUT_S = 5
 LAST_ANSWERS_S = 1  # for those of an actor that has ended, which may arrive after the scheduler's word
 WARNING_S = 10
 

@@ -8,12 +8,14 @@ import threading
 import time
 from collections import deque
 from collections.abc import Callable, Iterable, Sequence
+from types import FrameType
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 from ..exceptions import TaskCancelledError
 from .calls import DONE, NOT_STARTED, RETRYABLE, STREAMING, WORKER_IS_SPENT, Call
-from .messenger import Link
-from .references import Packed, has_failed, pack_error
+from .messenger import Link, Messenger
+from .references import Packed, pack_error
+from .serialization import is_ours
 
 if TYPE_CHECKING:
     from .runtime import Runtime
@@ -144,12 +146,19 @@ class Executor:
             signal.pthread_kill(threading.main_thread().ident or 0, signal.SIGINT)
             self._messenger.call_later(INTERRUPT_AGAIN_S, lambda: self._interrupt_task(request))
 
-    def _take_sigint(self, number: int, frame: Any) -> None:
+    def _take_sigint(self, number: int, frame: FrameType | None) -> None:
         task = self.task
-        holds_lock = self._messenger.lock._is_owned()  # type: ignore[attr-defined]
-        if task and task.is_cancelled and task.interrupt is None and not holds_lock:
+        if task and task.is_cancelled and task.interrupt is None and self._may_interrupt(frame):
             task.interrupt = lambda: None
             raise KeyboardInterrupt
+
+    def _may_interrupt(self, frame: FrameType | None) -> bool:
+        """In the user's code, or where ours only waits."""
+        if frame and frame.f_code is Messenger.wait_until.__code__:
+            return not self._messenger.lock._is_owned()  # type: ignore[attr-defined]
+        while frame and not is_ours(frame):
+            frame = frame.f_back
+        return bool(frame and frame.f_code in (Executor.run.__code__, Executor.pack_results.__code__))
 
     # Running
 
@@ -250,7 +259,6 @@ class Executor:
             os._exit(problem.code if isinstance(problem.code, int) else int(problem.code is not None))
         else:
             error = self.runtime.serializer.pack_exception(name, problem)
-            assert has_failed(error)
             self.answer(request, [error], RETRYABLE if is_retryable(request, problem) else DONE, float("inf"))
 
     def _begin_exit(self, request: Request) -> None:

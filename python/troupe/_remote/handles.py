@@ -6,7 +6,7 @@ from ..errors import Refused, suggest
 from . import current, options
 from .actor_proxy import ActorProxy
 from .calls import Call
-from .driver import STOP_GRACE_MS
+from .placement import STOP_GRACE_MS
 from .references import ObjectRef, Packed
 from .signatures import Signature
 

@@ -13,10 +13,10 @@ from typing import Any, NamedTuple
 from ..errors import Error
 from . import current
 from .calls import Call
-from .driver import STOP_GRACE_MS, Driver
+from .driver import Driver
 from .executor import ActorExit, Executor
 from .messenger import STOP, Link, Messenger
-from .placement import RELEASE, TAKE, Orders, take_orders
+from .placement import RELEASE, STOP_GRACE_MS, TAKE, Orders, take_orders
 from .references import ObjectRef
 from .runtime import Runtime
 from .store import Store
@@ -120,6 +120,7 @@ class Host:
             self.executor.exit_reason = "it called exit_actor()"
         except Exception:
             self.executor.exit_reason = f"its constructor failed:\n{traceback.format_exc().rstrip()}"
+            print(f"troupe: actor {self.job} ends, since {self.executor.exit_reason}", file=sys.stderr)
         else:
             serve()
         self._end_actor()

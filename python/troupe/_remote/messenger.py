@@ -26,7 +26,8 @@ Contact = tuple[str, str, str]
 Result = TypeVar("Result")
 
 # As enum arrival_kind in rpc/client/inbox.h, and then one of our own.
-MESSAGE, LINK_BROKEN, ACTOR_DIED, ACTOR_GONE, STDOUT, STDERR, JOB_ENDED, STOP, LOCAL_CALL = range(9)
+MESSAGE, LINK_BROKEN, ACTOR_DIED, ACTOR_NOT_FOUND, ACTOR_GONE = range(5)
+STDOUT, STDERR, JOB_ENDED, STOP, LOCAL_CALL = range(5, 10)
 
 SIGNAL_LATENCY_S = 0.05  # Python handles a signal only between two waits
 SHUT_DOWN = "troupe.shutdown() has been called"

@@ -7,7 +7,7 @@ from typing import Any, TypeVar, overload
 from ..errors import Refused
 from ..exceptions import GetTimeoutError
 from . import current
-from .references import BorrowedRef, ObjectRef, has_failed
+from .references import BorrowedRef, Failure, ObjectRef, has_failed, overlook, when_all
 
 T = TypeVar("T")
 
@@ -34,20 +34,33 @@ def get(object_refs: Any, *, timeout: float | None = None) -> Any:
         return get([object_refs], timeout=timeout)[0]
 
     refs = prepare("get", object_refs, (ObjectRef,), timeout)
-    ready = 0
+    ready, known_failures = 0, -1
+    failed: list[Any] = []
 
     def is_over() -> bool:
-        nonlocal ready
+        """A failure ends the wait for the rest, which may be waiting for what has failed."""
+        nonlocal ready, known_failures
+        if known_failures != Failure.count:
+            known_failures = Failure.count
+            failed.extend(ref.value for ref in refs if has_failed(ref.value))
         while ready < len(refs) and refs[ready].value is not None:
-            if has_failed(refs[ready].value):
-                return True
             ready += 1
-        return ready == len(refs)
+        return bool(failed) or ready == len(refs)
 
     if not runtime.wait_until(is_over, timeout):
         raise GetTimeoutError(f"get() timed out after {timeout} s")
     unpack = runtime.serializer.unpack
-    return [unpack(ref.value) for ref in refs[ready : ready + 1] or refs]
+    if failed:
+        runtime.messenger.run(overlook_failures, refs, has_news=False)
+        unpack(failed[0])
+    return [unpack(ref.value) for ref in refs]
+
+
+def overlook_failures(refs: list[ObjectRef[Any]]) -> None:
+    """One error stands for all of a list's, even those that are still to come."""
+
+    for ref in refs:
+        when_all([ref], lambda ref=ref: overlook([ref.value]))  # type: ignore[misc]
 
 
 def wait(

@@ -14,6 +14,8 @@ NODE_LABEL = "troupe.node"
 ORDERS_VARIABLE = "TROUPE_ORDERS"
 MAX_CREATION_BYTES = 48 << 10  # in a variable, of which Linux takes 128 KiB
 
+STOP_GRACE_MS = 1000  # in which an idle process exits by itself
+
 # As CpuRequest.Change in scheduler.proto.
 RELEASE, TAKE_IF_FREE, TAKE = range(3)
 

@@ -12,9 +12,9 @@ from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any
 
-from ..errors import Error, Refused
+from ..errors import Error
 from .messenger import Ending, Link
-from .placement import RELEASE, TAKE_IF_FREE, Orders, Shape
+from .placement import RELEASE, STOP_GRACE_MS, TAKE_IF_FREE, Orders, Shape
 from .task_queue import LEASE_S
 
 if TYPE_CHECKING:
@@ -183,11 +183,11 @@ class Pool:
         self._messenger.link_to(worker.job).ask(take_greeting, "ping")
         self._changed.set()
 
-    def _kill(self, worker: Worker, why: str) -> None:
+    def _kill(self, worker: Worker, why: str, grace_ms: int = 0) -> None:
         if self._workers.pop(worker.job, None):
             worker.group.all.remove(worker)
             worker.group.was_full_at = -math.inf
-            self._peer.cancel(worker.job, why, 0, False)
+            self._peer.cancel(worker.job, why, grace_ms, False)
             self._changed.set()
 
     def _retire(self, worker: Worker) -> None:
@@ -195,7 +195,7 @@ class Pool:
 
         def take_answer(is_needed: Any) -> None:
             if not is_needed:
-                self._kill(worker, "it was no longer needed")
+                self._kill(worker, "it was no longer needed", STOP_GRACE_MS)
             worker.is_retiring = is_spent
             worker.idle_since = time.monotonic()
 
@@ -254,7 +254,7 @@ class Pool:
         for group in wanting:
             try:
                 self._grow(group)
-            except Refused as problem:
+            except ValueError as problem:
                 self._messenger.run(self._refuse, group, str(problem))
 
     def _release(self, worker: Worker) -> None:

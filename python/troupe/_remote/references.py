@@ -6,9 +6,11 @@ owner keeps it until that process gives it back or its link ends. Whoever sends 
 receiver has borrowed it, so it is never without a holder.
 """
 
+import contextlib
 import itertools
 import os
 import pickle
+import sys
 import threading
 import weakref
 from collections import defaultdict
@@ -42,6 +44,27 @@ class Location(NamedTuple):
     trims: int  # of its arena, so far
 
 
+class Failure:
+    """Marks a value as an error. If nobody has looked at it by the time that it is dropped, its text is printed."""
+
+    count = 0  # in this process so far
+
+    def __init__(self, text: str = "") -> None:
+        self.text, self.is_seen = text, False
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        """The receiver answers for it from now on."""
+        self.is_seen = True
+        return Failure, (self.text,)
+
+    def __del__(self) -> None:
+        if self.text and not self.is_seen and sys.stderr:
+            with contextlib.suppress(
+                OSError, RuntimeError, ValueError
+            ):  # it is closed, or in the middle of a write
+                sys.stderr.write(f"troupe: nobody got the result of a call that failed {self.text}")
+
+
 class Value(NamedTuple):
     """A pickle with its out-of-band buffers. A large one is in the block that is its first reference, and has
     only the parts' sizes here."""
@@ -49,18 +72,24 @@ class Value(NamedTuple):
     parts: Sequence[Any]
     refs: Sequence[Any] = ()  # on the wire, each is its owner and its id
     location: Location | None = None
-    is_error: bool = False
+    failure: Failure | None = None
 
 
 Packed = bytes | Value  # most are only a pickle
 
 
 def pack_error(error: Error) -> Value:
-    return Value([pickle.dumps(error)], is_error=True)
+    return Value([pickle.dumps(error)], failure=Failure())
 
 
 def has_failed(value: Packed | None) -> bool:
-    return type(value) is Value and value.is_error
+    return type(value) is Value and value.failure is not None
+
+
+def overlook(values: Iterable[Packed | None]) -> None:
+    for value in values:
+        if type(value) is Value and value.failure:
+            value.failure.is_seen = True
 
 
 class Promise:
@@ -75,6 +104,8 @@ class Promise:
     def resolve(self, value: Packed) -> None:
         if self.value is None:
             self.value = value
+            if type(value) is Value and value.failure:
+                Failure.count += 1
             if self.callbacks:
                 callbacks, self.callbacks = self.callbacks, None
                 for callback in callbacks:

@@ -39,6 +39,7 @@ class Runtime:
         self.serializer = Serializer(self.store)
         self.driver: Driver | None = None
         self.host: Host | None = None
+        self.has_own_cluster = False
         self.depth = 0  # of the task that it is running
         self.generators: dict[int, ObjectRefGenerator] = {}  # by the numbers of their calls
         self._cluster_files: dict[int, TextIO] = {}  # by their leases

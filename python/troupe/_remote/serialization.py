@@ -14,10 +14,11 @@ import cloudpickle
 
 from ..errors import Error, Refused
 from ..exceptions import RayTaskError
-from .references import ObjectRef, Packed, Value, pickling
+from .references import Failure, ObjectRef, Packed, Value, pickling
 from .store_client import StoreClient
 
 MAX_INLINE_BYTES = 100 << 10
+MAX_PRINTED = 4000  # of the traceback of an exception that nobody has seen
 SCALARS = frozenset({type(None), bool, int, float, str, bytes})  # which need nothing of cloudpickle's
 
 
@@ -62,7 +63,7 @@ class Serializer:
     def pack_exception(self, name: str, problem: BaseException) -> Value:
         """One that is passed on from another task keeps its first cause."""
         frames = problem.__traceback__
-        while frames and os.path.dirname(frames.tb_frame.f_code.co_filename) == os.path.dirname(__file__):
+        while frames and is_ours(frames.tb_frame):
             frames = frames.tb_next
         text = "".join(traceback.format_exception(type(problem), problem, frames))
 
@@ -73,21 +74,29 @@ class Serializer:
             value = self.pack(
                 (name, text, Error(f"a {type(cause).__name__}, which cannot be pickled: {cause}"))
             )
-        return (Value([value]) if isinstance(value, bytes) else value)._replace(is_error=True)
+        return (Value([value]) if isinstance(value, bytes) else value)._replace(
+            failure=Failure(f"in {name}:\n{text[-MAX_PRINTED:]}")
+        )
 
     def unpack(self, value: Packed) -> Any:
         """Raises it, if it is an error."""
         if isinstance(value, bytes):
             return pickle.loads(value)
 
+        if value.failure:
+            value.failure.is_seen = True
         parts = value.parts if value.location is None else self._store.read(value)
         thing = pickle.loads(parts[0], buffers=parts[1:])
-        if not value.is_error:
+        if not value.failure:
             return thing
         try:
             raise thing if isinstance(thing, BaseException) else RayTaskError(*thing).as_instanceof_cause()
         finally:
             del thing  # or it would be in a cycle with its traceback, which has the caller's references
+
+
+def is_ours(frame: types.FrameType) -> bool:
+    return os.path.dirname(frame.f_code.co_filename) == os.path.dirname(__file__)
 
 
 def survives_pickling(problem: BaseException) -> bool:

@@ -119,6 +119,7 @@ def start(given: dict[str, Any]) -> None:
         spill_folder=spill_folder and os.path.abspath(spill_folder),
     )
     runtime = Runtime(messenger, contact, scheduler, lease, NODE if own else f"(driver {id})", program)
+    runtime.has_own_cluster = own is not None
     driver = runtime.driver = Driver(runtime, given.get("log_to_driver", True))
     messenger.start(contact)
     resources.callback(runtime.close)

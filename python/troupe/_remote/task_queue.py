@@ -65,8 +65,9 @@ class TaskQueue:
             self.take_ready(call)
 
     def take_ready(self, call: Call) -> None:
-        self._queue.append(call)
-        if len(self._queue) == 1 or len(self._queue) > 2 * self._wanted < MAX_WANTED:
+        if not call.is_done:
+            self._queue.append(call)
+        if call.is_done or len(self._queue) == 1 or len(self._queue) > 2 * self._wanted < MAX_WANTED:
             self._advance()
 
     def has_queued(self) -> bool:
@@ -74,6 +75,8 @@ class TaskQueue:
 
     def _advance(self) -> None:
         self._is_advancing = False
+        while self._queue and self._queue[0].is_done:  # it was cancelled
+            self._queue.popleft()
         self._send_queued()
         for lease in [each for each in self._leases.values() if each.calls == 0]:
             del self._leases[lease.link]

@@ -6,7 +6,6 @@ its search, and is run again with the same parameters.
 
 import contextlib
 import fcntl
-import itertools
 import math
 import numbers
 import os
@@ -95,7 +94,7 @@ class Search:
         self._trainable, self._space, self._metric = trainable, space, metric
         self._study, self._out, self._trials = study, out, trials
         self._lock = threading.Lock()  # over the choice of the next trial
-        self._stops: dict[int, list[Stop]] = {}
+        self._stops: dict[int, Stop] = {}
         self._is_stopping = False
         self.refusals: list[Refused] = []
 
@@ -110,7 +109,7 @@ class Search:
 
     def _stop(self) -> None:
         self._is_stopping = True
-        for stop in itertools.chain(*list(self._stops.values())):
+        for stop in list(self._stops.values()):
             with contextlib.suppress(Error):
                 stop()
 
@@ -156,6 +155,8 @@ class Search:
         """One that is interrupted stays running in the study."""
         try:
             value = self._follow(trial, config)
+        except optuna.TrialPruned:  # the function's own
+            self._tell(trial, TrialState.PRUNED, None, "was pruned")
         except Error as problem:
             if self._is_stopping:
                 return
@@ -169,16 +170,21 @@ class Search:
             else:
                 self._tell(trial, TrialState.COMPLETE, value, f"has {self._metric} {value:.6g}")
         finally:
-            del self._stops[trial.number]
+            self._stops.pop(trial.number, None)
 
     def _follow(self, trial: optuna.Trial, config: dict[str, Any]) -> float | None:
         """Returns the trial's last value, or None if it is pruned."""
-        stops = self._stops[trial.number] = []
+
+        def on_stop(stop: Stop) -> None:
+            self._stops[trial.number] = stop
+            if self._is_stopping:
+                stop()
+
         known_steps = self._study.get_trials(deepcopy=False)[trial.number].intermediate_values
         names: set[str] = set()
         value, count = None, 0
         with contextlib.closing(
-            self._trainable.run(config, self._folder_of(trial.number), self._metric, stops)
+            self._trainable.run(config, self._folder_of(trial.number), self._metric, on_stop)
         ) as reports:
             for metrics in reports:
                 if self._is_stopping:

@@ -20,15 +20,16 @@ from .reporting import Metrics, run_trial
 ANY_NUMBER_OF_CPUS = 1 << 16
 
 Stop = Callable[[], object]
+OnStop = Callable[[Stop], None]
 
 
 class Trainable(Protocol):
     def count_cpus(self, parallel: int) -> int:
         """For a cluster of the search's own."""
 
-    def run(self, config: dict[str, Any], folder: Path, metric: str, stops: list[Stop]) -> Generator[Metrics]:
+    def run(self, config: dict[str, Any], folder: Path, metric: str, on_stop: OnStop) -> Generator[Metrics]:
         """Yields the trial's reports, and raises if it fails. Closing it ends the trial at once, and so does
-        what it adds to `stops`, from any thread."""
+        what it gives to `on_stop`, from any thread."""
 
 
 def flatten(config: Mapping[str, Any], prefix: str = "") -> Iterator[tuple[str, Any]]:
@@ -49,7 +50,7 @@ class JobFile:
         """A machine that is alone takes all the workers, as under `troupe run`."""
         return ANY_NUMBER_OF_CPUS
 
-    def run(self, config: dict[str, Any], folder: Path, metric: str, stops: list[Stop]) -> Generator[Metrics]:
+    def run(self, config: dict[str, Any], folder: Path, metric: str, on_stop: OnStop) -> Generator[Metrics]:
         for path in folder.iterdir():  # from a try that was interrupted
             shutil.rmtree(path) if path.is_dir() else path.unlink()
 
@@ -57,7 +58,7 @@ class JobFile:
         cluster = runtime.cluster_file(runtime.lease)
         flags = [f"--cluster={cluster}", *self._flags, *as_flags(dict(flatten(config)))]
         job = Client(cluster).job(ask("submit", *flags, self._path))
-        stops.append(lambda: runtime.messenger.peer.cancel(job.id, "its search was interrupted", 0, True))
+        on_stop(lambda: runtime.messenger.peer.cancel(job.id, "its search was interrupted", 0, True))
         try:
             yield from self._read_reports(job)
             job.wait()
@@ -68,6 +69,8 @@ class JobFile:
             raise
         finally:
             job.fetch(folder)
+            if runtime.has_own_cluster:  # whose temporary folder would otherwise have every trial again
+                job.remove()
 
     def _read_reports(self, job: Job) -> Iterator[Metrics]:
         """An event has null for a number that is not finite."""
@@ -92,12 +95,12 @@ class Function:
     def count_cpus(self, parallel: int) -> int:
         return max(len(os.sched_getaffinity(0)), math.ceil(parallel * self._cpus))
 
-    def run(self, config: dict[str, Any], folder: Path, metric: str, stops: list[Stop]) -> Generator[Metrics]:
+    def run(self, config: dict[str, Any], folder: Path, metric: str, on_stop: OnStop) -> Generator[Metrics]:
         runtime, key = current.require(), os.urandom(12).hex()
         reports: deque[tuple[Link, int, Metrics]] = deque()
         runtime.messenger.handlers[f"report {key}"] = lambda *report: reports.append(report)
         result = self._task.remote(self._function, config, str(folder), runtime.contact, key)
-        stops.append(lambda: api.cancel(result, force=True))
+        on_stop(lambda: api.cancel(result, force=True))
 
         (folder / "config.json").write_text(json.dumps(config, default=repr) + "\n")
         try:

@@ -3,7 +3,6 @@
 
 #include "base/clock.h"
 #include "base/memory.h"
-#include "rpc/transport/frames.h"
 
 #include <stdio.h>
 
@@ -54,9 +53,6 @@ PEER_METHOD(send)
     struct peer *peer = peer_begin_call(self, arguments, "Ky#", &link, &message, &size);
     if (!peer)
         return NULL;
-    if ((size_t)size > FRAMES_MAX_BYTES)
-        return PyErr_Format(PyExc_ValueError, "a message may have up to %s",
-                            format_bytes(FRAMES_MAX_BYTES).string);
 
     WITH_LOOP(peer, messenger_send(&peer->messenger, link, message, (size_t)size));
     Py_RETURN_NONE;
