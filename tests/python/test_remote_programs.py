@@ -214,3 +214,47 @@ def test_many_tasks_leave_memory_flat(project, tasks):
     assert set(growth) >= {"driver_objects", "worker_objects", "scheduler_jobs", "store_bytes"}
     assert int(growth["driver_objects"]) < 2000 > int(growth["worker_objects"]), growth
     assert int(growth["scheduler_jobs"]) < 30 and int(growth["store_bytes"]) < 16 << 20, growth
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("is_shared", [False, True])
+def test_random_kills_of_workers_change_no_result_and_leave_no_value(project, cluster, is_shared):
+    cluster.add_nodes("ab", 2)
+    run = start_program(
+        cluster if is_shared else project,
+        """
+        import gc, random, threading
+        import numpy as np
+        from troupe._remote import current
+
+        @troupe.remote(max_retries=-1)
+        def tree(depth, array):
+            Path(f"pid-{os.getpid()}").touch()
+            if depth == 0:
+                return array + 1
+            return sum(troupe.get([tree.remote(depth - 1, array) for _ in range(2)]))
+
+        quick = troupe.remote(lambda value: value + 1, max_retries=-1)
+
+        def kill_workers():
+            while not is_done.wait(random.uniform(0, 0.8)):
+                if paths := list(Path().glob("pid-*")):
+                    (path := random.choice(paths)).unlink()
+                    os.system(f"grep -qs _remote /proc/{path.name[4:]}/cmdline && kill -9 {path.name[4:]}")
+
+        troupe.init(num_cpus=3)
+        is_done = threading.Event()
+        threading.Thread(target=kill_workers, daemon=True).start()
+        for round in range(30):
+            trees = [tree.remote(2, np.full(size, round)) for size in (1, 50_000)]
+            assert troupe.get([quick.remote(quick.remote(each)) for each in range(2000)]) == list(range(2, 2002))
+            assert all((array == 4 * (round + 1)).all() for array in troupe.get(trees))
+        is_done.set()
+
+        del trees
+        while len(current.runtime.references.shared) or troupe.available_resources() != troupe.cluster_resources():
+            time.sleep(0.01)
+        """,
+    )
+    assert "killed by signal 9" in run.finish().stderr
+    await_idle(cluster)
