@@ -111,6 +111,8 @@ static void release_held(struct step *step, const struct event *event)
 
         job->demand.is_held = false;
         job_touch(step, job);
+        if (job->demand.group)
+            job_touch(step, core_job(step->core, job->demand.group));
         if (event->text)
             job_fail(step, job, STATUS_FAILED, string_copy(event->text));
     }

@@ -60,7 +60,7 @@ static struct core_worker *find_seat(const struct core *core, const struct core_
 void group_seat_actors(struct step *step, struct core_job *group)
 {
     for (struct core_job *actor = group->actors; actor; actor = actor->after) {
-        bool waits = actor->state == JOB_QUEUED && !actor->is_stopping;
+        bool waits = actor->state == JOB_QUEUED && !actor->is_stopping && !actor->demand.is_held;
         struct core_worker *seat = waits ? find_seat(step->core, group, &actor->demand) : NULL;
         if (seat) {
             capacity_take(step->core, actor, seat->node,

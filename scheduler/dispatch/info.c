@@ -61,6 +61,8 @@ static void describe_why(const struct scheduler *scheduler, const struct job *jo
     struct text why = {0};
     if (placed->error)
         text_printf(&why, "%s", placed->error);
+    else if (placed->demand.is_held && job->submission->is_held)
+        text_printf(&why, "it waits for its constructor's arguments");
     else if (placed->demand.is_held)
         explain_hold(scheduler, job, &why);
     else

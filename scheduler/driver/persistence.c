@@ -231,6 +231,7 @@ static enum status restore_job(void *context, int64_t id, const ProtobufCBinaryD
 
     struct job *job = job_create(scheduler, (uint32_t)id, submission);
     struct text labels = {0};
+    submission->is_held = false; /* its Start may have been lost */
     struct demand demand = demand_of(submission, job->owner, &labels);
     if (!core_job(&scheduler->core, demand.group))
         demand.group = 0; /* both had ended, and the group was finalized first */

@@ -9,13 +9,13 @@
 #include "scheduler/service/listings.h"
 #include "scheduler/service/nodes.h"
 #include "scheduler/service/owners.h"
+#include "scheduler/service/python_actors.h"
 #include "scheduler/service/reruns.h"
 #include "scheduler/service/retention.h"
 #include "scheduler/service/returns.h"
 #include "scheduler/service/submissions.h"
 #include "scheduler/service/subscriptions.h"
 #include "scheduler/service/uploads.h"
-#include "scheduler/service/worker_pools.h"
 #include "scheduler/state/token.h"
 
 enum { ADMINISTRATORS = 0 }; /* who may call any */
@@ -35,6 +35,7 @@ const struct route scheduler_routes[] = {
     {"Locate", accept_locate, NULL, ROLE_OWNER},
     {"Room", accept_unary, &unary_room, ROLE_OWNER},
     {"HoldCpus", accept_unary, &unary_hold_cpus, ROLE_OWNER},
+    {"Start", accept_unary, &unary_start, ROLE_OWNER},
     {"Lease", accept_lease, NULL, ROLE_OWNER},
     {"Cancel", accept_unary, &unary_cancel, ROLE_OWNER},
     {"Scale", accept_unary, &unary_scale, ROLE_OWNER},

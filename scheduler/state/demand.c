@@ -77,7 +77,7 @@ struct demand demand_of(const Submission *submission, uint32_t owner, struct tex
         .owner = owner,
         .array = submission->array ? submission->array->first_job : 0,
         .max_running = submission->array ? submission->array->max_running : 0,
-        .is_held = submission->n_after > 0,
+        .is_held = submission->n_after > 0 || (submission->is_held && spec->python_actor),
         .seat = submission->seat,
         .spares_nodes = spec->python_actor != NULL,
     };

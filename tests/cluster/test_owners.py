@@ -21,7 +21,7 @@ def requests_about(job):
     spec = {"workers": {"min": 1, "max": 1}, "command": ["true"]}
     sources = {"RESULTS": NOT_YOURS, "UPLOADS": NOT_YOURS, "CHECKPOINTS": "workers", "WORKING_DIR": "workers"}
     files = [({"job": job, "source": each, "folder": "step-1"}, why) for each, why in sources.items()]
-    by_id = "Status Original Watch Locate HoldCpus Cancel Scale MarkFetched Remove"
+    by_id = "Status Original Watch Locate HoldCpus Start Cancel Scale MarkFetched Remove"
     unscoped = (
         "Attach Actor Node ReturnFiles ReturnCheckpoint Drain Clear RemoveNode "
         "CreateToken RevokeToken ChangeOwner"

@@ -1,9 +1,11 @@
 """Actors and tasks, in the test's own process and on its own cluster. ray_programs/ has what Ray does too."""
 
+import ctypes
 import multiprocessing
 import os
 import random
 import re
+import signal
 import threading
 import warnings
 from pathlib import Path
@@ -11,9 +13,10 @@ from pathlib import Path
 import numpy as np
 import pytest
 import troupe
-from harness import wait_until
+from harness import PATIENCE, wait_until
 from troupe import exceptions
 from troupe._remote.arena import Arena, whole_pages
+from troupe._remote.messenger import Link
 from troupe.util import placement_group
 
 STORE_BYTES = 4 << 20
@@ -175,8 +178,6 @@ def test_a_full_store_spills_and_then_refuses(runtime):
 
 
 def test_a_write_that_goes_around_the_flag_reaches_no_other_reader():
-    import ctypes
-
     ref = troupe.put(np.zeros(1 << 18, np.uint8))
     array = troupe.get(ref)
     ctypes.memset(array.ctypes.data, 1, array.nbytes)
@@ -197,6 +198,35 @@ def test_an_arena_gives_out_each_page_once_and_joins_what_is_freed():
         arena.free(begin, size)
     assert (arena.allocate(capacity), arena.allocate(1)) == (0, None)
     arena.close()
+
+
+def test_ctrl_c_between_sending_a_task_and_noting_it_loses_nothing(monkeypatch):
+    send, task, refs = Link.send, troupe.remote(abs), []
+
+    def send_and_interrupt(link, name, *arguments):
+        send(link, name, *arguments)
+        if name == "call" and threading.current_thread() is threading.main_thread():
+            monkeypatch.setattr(Link, "send", send)
+            signal.raise_signal(signal.SIGINT)
+
+    monkeypatch.setattr(Link, "send", send_and_interrupt)
+    with pytest.raises(KeyboardInterrupt):
+        while True:
+            refs.append(task.remote(task.remote(-1)))
+            troupe.get(refs[-1])
+    assert troupe.get(refs, timeout=PATIENCE) == [1] * len(refs)
+    wait_until(lambda: troupe.available_resources().get("CPU") == 2, "no worker is held")
+
+
+def test_a_generator_that_is_dropped_keeps_nothing():
+    def count():
+        yield from range(100)
+
+    generator = troupe.remote(count).remote()
+    items, end = generator._items, generator.completed()
+    del generator
+    troupe.get(end)
+    assert not items.refs
 
 
 def test_a_forked_child_is_told_that_it_has_no_runtime():

@@ -258,3 +258,15 @@ def test_random_kills_of_workers_change_no_result_and_leave_no_value(project, cl
     )
     assert "killed by signal 9" in run.finish().stderr
     await_idle(cluster)
+
+
+@pytest.mark.slow
+def test_a_suspended_program_keeps_its_own_cluster(project):
+    text = """
+    actor = troupe.remote(dict).remote()
+    troupe.get([actor.__ray_ready__.remote(), troupe.remote(troupe.get).remote([troupe.put(1)])])
+    os.system(f"kill -STOP {os.getpid()}; sleep 40; kill -CONT {os.getpid()}")  # longer than gRPC's keepalive
+    time.sleep(2)  # in which a lost lease would end the actor
+    print(troupe.get([actor.__ray_ready__.remote(), troupe.remote(troupe.get).remote([troupe.put(1)])]))
+    """
+    assert start_program(project, text).finish().stdout == "[True, [1]]\n"

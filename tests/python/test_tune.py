@@ -1,7 +1,9 @@
 """Searches over functions and job files."""
 
+import functools
 import json
 import sys
+import time
 from pathlib import Path
 
 import optuna
@@ -123,6 +125,8 @@ def test_what_is_wrong_with_a_search_is_named(project):
         assert "too small: it needs 2 workers" in trial.user_attrs["error"]
         (trial,) = tune.run(lambda config: {"los": 1}, {}, metric="loss", trials=1, out="out").trials
         assert "did you mean 'los'" in trial.user_attrs["error"]
+        mended = tune.run(lambda config: {"loss": 1}, {}, metric="loss", trials=1, out="out")
+        assert count_states(mended) == {"FAIL": 1, "COMPLETE": 1}
 
         for keywords, message in (
             ({"metric": "other"}, "metric is 'loss'"),
@@ -138,6 +142,21 @@ def test_what_is_wrong_with_a_search_is_named(project):
     ):
         with pytest.raises(troupe.Error):
             action()
+
+
+def test_a_grid_ends_early_and_a_finished_trial_leaves_nothing_running(project):
+    def train(config):
+        train.actor = troupe.remote(dict, num_cpus=0.5).remote()
+        troupe.remote(lambda: time.sleep(600)).remote()
+        return config["sizes"][0] * config["scale"]()
+
+    space = {"sizes": [tune.choice([1, 2]), 5], "scale": tune.choice([functools.partial(int, 10)])}
+    sampler = optuna.samplers.GridSampler({"sizes.0": [1, 2], "scale": ["option 0"]})
+    study = optuna.create_study(sampler=sampler, pruner=optuna.pruners.ThresholdPruner(upper=0))
+    with troupe.init("local", num_cpus=2):
+        tune.run(train, space, metric="size", trials=5, study=study)
+        assert sorted(trial.value for trial in study.get_trials(states=[TrialState.COMPLETE])) == [10, 20]
+        wait_until(lambda: troupe.available_resources().get("CPU") == 2, "the trials' actors are gone")
 
 
 def test_a_long_trial_stores_ever_fewer_reports():

@@ -1,4 +1,7 @@
-"""A process's calls to one actor. They keep their order, also when they are tried again."""
+"""A process's calls to one actor. They keep their order, also when they are tried again.
+
+If the actor runs several at a time, one that waits for its arguments lets the others pass.
+"""
 
 from collections import deque
 from typing import Any
@@ -12,18 +15,23 @@ from .references import pack_error
 class ActorProxy:
     """Needs the messenger's lock."""
 
-    def __init__(self, messenger: Messenger, job: int) -> None:
-        self._messenger, self._job = messenger, job
+    def __init__(self, messenger: Messenger, job: int, keeps_order: bool) -> None:
+        self._messenger, self._job, self._keeps_order = messenger, job, keeps_order
         self._waiting: deque[Call] = deque()  # the first for its dependencies, and the others behind it
         self._retried: list[Call] = []
 
     def add(self, call: Call) -> None:
         if call.is_ready and not self._waiting and not self._retried:
             call.send(self._messenger.link_to(self._job))
-        else:
+        elif call.is_ready or self._keeps_order:
             self._waiting.append(call)
 
-    def take_ready(self, call: Call | None = None) -> None:
+    def take_ready(self, call: Call) -> None:
+        if not self._keeps_order:
+            self._waiting.append(call)
+        self._send_waiting()
+
+    def _send_waiting(self) -> None:
         while self._waiting and self._waiting[0].is_ready and not self._retried:
             call = self._waiting.popleft()
             if not call.is_done:
@@ -47,7 +55,7 @@ class ActorProxy:
     def _retry(self) -> None:
         self._waiting.extendleft(reversed(self._retried))
         self._retried.clear()
-        self.take_ready()
+        self._send_waiting()
 
     def kill_runner(self, call: Call) -> None:
         """Only a task is cancelled by force."""

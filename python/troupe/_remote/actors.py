@@ -10,10 +10,10 @@ import cloudpickle
 from ..errors import Error, Refused
 from . import current, options
 from .executor import BUILT_IN_METHODS
-from .handles import ActorHandle, Interface, Lifetime, Method
+from .handles import DROPPED, ActorHandle, Interface, Lifetime, Method
 from .host import Creation
-from .placement import MAX_CREATION_BYTES, Orders
-from .references import ObjectRef
+from .placement import MAX_CREATION_BYTES, STOP_GRACE_MS, Orders
+from .references import ObjectRef, Packed, when_all
 from .signatures import Signature
 
 if TYPE_CHECKING:
@@ -87,8 +87,11 @@ class ActorClass:
         if name is None:
             return self._create(runtime, "", positional, keywords)
 
-        runtime.messenger.run(runtime.messenger.run_deferred)  # a handle that was just dropped frees its name
         full_name = full_names(runtime, name, namespace)[-1 if self._is_detached else 0]
+        runtime.messenger.run(runtime.messenger.run_deferred)
+        if dropped := runtime.dropped_actors.pop(full_name, None):  # which may not have ended yet
+            runtime.messenger.peer.cancel(dropped, DROPPED, STOP_GRACE_MS, True)
+
         existing = find(runtime, name, namespace)
         if existing is None:
             try:
@@ -108,28 +111,47 @@ class ActorClass:
 
     def _create(self, runtime: "Runtime", name: str, positional: Any, keywords: Any) -> ActorHandle:
         kind, given = self._kind, self._options
-        interface = Interface(kind.__name__, describe_methods(kind), given.get("max_task_retries", 0))
         is_async = any(
             inspect.iscoroutinefunction(each) or inspect.isasyncgenfunction(each)
             for each in methods_of(kind).values()
         )
         concurrency = given.get("max_concurrency", DEFAULT_COROUTINES if is_async else 1)
+        keeps_order = concurrency == 1 and not is_async
+        interface = Interface(
+            kind.__name__, describe_methods(kind), given.get("max_task_retries", 0), keeps_order
+        )
         creation = runtime.serializer.pack(
             Creation(kind, positional, keywords, is_async, concurrency), max_inline=MAX_CREATION_BYTES
         )
 
+        handle = ActorHandle(
+            *self._spawn(runtime, name, interface, creation, [*positional, *keywords.values()])
+        )
+        handle.__ray_ready__.remote()  # so its constructor runs even if the handle is dropped
+        return handle
+
+    def _spawn(
+        self, runtime: "Runtime", name: str, interface: Interface, creation: Packed, arguments: list[Any]
+    ) -> tuple[int, Interface, Lifetime | None]:
+        """It is held until its arguments are ready, since their tasks may need the resources that it would take."""
+        awaited = [] if self._is_detached else arguments  # nobody would start it if this process died
+        pending = [each for each in awaited if isinstance(each, ObjectRef) and each.value is None]
         wire = runtime.references.to_wire(creation)
-        orders = Orders(runtime.program, self._shape, wire, is_detached=self._is_detached)
-        process = orders.as_process(
-            name, cloudpickle.dumps(interface) if name else b"", options.restarts_of(given)
+        orders = Orders(runtime.program, runtime.inherit(self._shape), wire, is_detached=self._is_detached)
+        process = orders.as_process()._replace(
+            name=name,
+            handle=cloudpickle.dumps(interface) if name else b"",
+            max_restarts=options.restarts_of(self._options),
+            is_held=bool(pending),
         )
         job = runtime.spawn(self._shape.demand, process, 0 if self._is_detached else runtime.lease)
+        if pending:
+            runtime.messenger.run(runtime.references.fetch, pending)
+            runtime.messenger.run(when_all, pending, lambda: runtime.messenger.peer.start(job))
 
         if self._is_detached:
             runtime.references.pinned.add(ObjectRef(creation))
-        handle = ActorHandle(job, interface, None if self._is_detached else Lifetime(runtime, job, creation))
-        handle.__ray_ready__.remote()  # so its constructor runs even if the handle is dropped
-        return handle
+        return job, interface, None if self._is_detached else Lifetime(runtime, job, creation, name)
 
 
 def full_names(runtime: "Runtime", name: str, namespace: str | None) -> list[str]:
@@ -137,7 +159,8 @@ def full_names(runtime: "Runtime", name: str, namespace: str | None) -> list[str
     if not name:
         raise Refused("an actor's name cannot be empty")
     namespace = namespace or runtime.program.namespace
-    return [f"{namespace}/{name}"] if namespace else [f"{runtime.program.id}/{name}", name]
+    is_named = namespace not in (None, runtime.program.id)
+    return [f"{namespace}/{name}"] if is_named else [f"{runtime.program.id}/{name}", name]
 
 
 def find(runtime: "Runtime", name: str, namespace: str | None) -> ActorHandle | None:

@@ -4,18 +4,18 @@ from collections.abc import Sequence
 from typing import TYPE_CHECKING, Any, NamedTuple, Protocol
 
 from ..exceptions import TaskCancelledError
+from .generators import Items, ObjectRefGenerator
 from .messenger import Ending, Link
 from .references import ObjectRef, Packed, has_failed, overlook, pack_error, when_all
 from .serialization import SCALARS
 
 if TYPE_CHECKING:
-    from .generators import ObjectRefGenerator
     from .runtime import Runtime
 
 STREAMING = -1  # in place of a number of results
 
-# How a call has gone, in its answer. After the last, its worker should get no more.
-DONE, RETRYABLE, NOT_STARTED, WORKER_IS_SPENT = range(4)
+# How a call has gone, in its answer.
+DONE, RETRYABLE, NOT_STARTED = range(3)
 
 
 class CallSettings(NamedTuple):
@@ -47,7 +47,7 @@ class Call:
             "places",
             "dependencies",
             "results",
-            "generator",
+            "items",
         ),
         *("retries", "is_ready", "is_done", "is_cancelled", "was_lost", "link", "number", "kept"),
     )
@@ -81,7 +81,7 @@ class Call:
             if settings.returns <= 1
             else [ObjectRef(None, self) for _ in range(settings.returns)]
         )
-        self.generator: ObjectRefGenerator | None = None
+        self.items: Items | None = None
         self.retries = settings.retries
         self.is_ready = not self.dependencies
         self.is_done = self.is_cancelled = self.was_lost = False
@@ -106,9 +106,8 @@ class Call:
         returns = self.settings.returns
         returned: Any = self.results[0] if returns == 1 else list(self.results) if returns > 1 else None
         if returns == STREAMING:
-            from .generators import ObjectRefGenerator
-
-            returned = self.generator = ObjectRefGenerator(self)
+            self.items = Items(self.runtime)
+            returned = ObjectRefGenerator(self.items, self.results[0])
         self.runtime.messenger.run(self._start, has_news=False)
         return returned
 
@@ -147,12 +146,12 @@ class Call:
             settings.returns,
             settings.retry_exceptions,
         )
-        if self.generator is not None:
-            self.runtime.generators[self.number] = self.generator
+        if self.items is not None:
+            self.runtime.items[self.number] = self.items
 
     def _take_answer(self, answer: Any) -> None:
-        if self.generator is not None:
-            del self.runtime.generators[self.number]
+        if self.items is not None:
+            del self.runtime.items[self.number]
         self.sender.take_answer(self, answer)
 
     def conclude(self, answer: Any) -> bool:
@@ -184,7 +183,7 @@ class Call:
         for result, value in zip(self.results, values, strict=True):
             result.call = None
             result.resolve(value)
-        self.results, self.dependencies, self.arguments, self.generator = [], (), b"", None
+        self.results, self.dependencies, self.arguments, self.items = [], (), b"", None
 
     def fail(self, error: Packed) -> None:
         self._finish([error])

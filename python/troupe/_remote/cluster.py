@@ -74,7 +74,11 @@ class RuntimeContext:
         if not self._actor or not self._actor.kind:
             raise RuntimeError("current_actor is only for an actor")
         kind = self._actor.kind
-        return ActorHandle(self._actor.job, Interface(kind.__name__, describe_methods(kind), 0), None)
+        return ActorHandle(
+            self._actor.job,
+            Interface(kind.__name__, describe_methods(kind), 0, self._actor.keeps_order),
+            None,
+        )
 
     def get_job_id(self) -> str:
         return self._runtime.program.id

@@ -16,7 +16,7 @@ from ..errors import Error
 from .messenger import JOB_ENDED, LINK_BROKEN, STDERR, STDOUT, Ending, Link
 from .placement import NODE_LABEL, STOP_GRACE_MS, Demand, Orders, Shape
 from .pool import Pool
-from .references import Promise, when_all
+from .references import Promise
 from .store import Store
 
 if TYPE_CHECKING:
@@ -126,7 +126,7 @@ class Driver:
             if node not in self._starting_stores:
                 self._starting_stores[node] = Promise()
                 threading.Thread(target=self._start_store, args=[node], daemon=True).start()
-            when_all([self._starting_stores[node]], lambda: link.answer(number, self._stores[node]))
+            self._starting_stores[node].add_callback(lambda: link.answer(number, self._stores[node]))
 
     def _start_store(self, node: str) -> None:
         def announce(store: int | Ending) -> None:

@@ -1,6 +1,7 @@
 """Runs the calls that a worker or an actor gets, and answers them."""
 
 import inspect
+import math
 import os
 import pickle
 import signal
@@ -12,7 +13,7 @@ from types import FrameType
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 from ..exceptions import TaskCancelledError
-from .calls import DONE, NOT_STARTED, RETRYABLE, STREAMING, WORKER_IS_SPENT, Call
+from .calls import DONE, NOT_STARTED, RETRYABLE, STREAMING, Call
 from .messenger import Link, Messenger
 from .references import Packed, pack_error
 from .serialization import is_ours
@@ -33,13 +34,13 @@ class Exported(NamedTuple):
     """What a caller packs for a function."""
 
     function: Callable[..., Any]
-    max_calls: int
+    max_calls: int | None  # by default 1 with a GPU, whose memory only an exit frees, and otherwise no limit
 
 
 class ReceivedFunction:
     def __init__(self, name: str, wire: Packed) -> None:
-        self.name, self.wire, self.calls = name, wire, 0
-        self.loaded: Exported | None = None
+        self.name, self.wire, self.calls_left = name, wire, math.inf
+        self.loaded: Callable[..., Any] | None = None
 
 
 class Request:
@@ -80,7 +81,7 @@ class Executor:
         self.children: list[Call] = []  # of that task
         self.exit_reason: str | None = None
         self._task_began = 0.0
-        self._is_watching_queue = False
+        self._is_watching_queue = self._is_spent = False
         self._functions: dict[tuple[Link, int], ReceivedFunction] = {}
 
         self._messenger.handlers |= {
@@ -100,9 +101,12 @@ class Executor:
     def _take_call(self, link: Link, number: int, target: Any, depth: int, *rest: Any) -> None:
         if not self._is_actor:  # a worker has one caller at a time
             self.runtime.depth = depth + 1
-        self.queue.append(
-            Request(link, number, target if self._is_actor else self._functions[link, target], *rest)
-        )
+        request = Request(link, number, target if self._is_actor else self._functions[link, target], *rest)
+        if self._is_spent:
+            self._return_unstarted(request)
+            return
+
+        self.queue.append(request)
         if not self._is_actor and not self._is_watching_queue and (len(self.queue) > 1 or self.task):
             self._is_watching_queue = True
             self._messenger.call_later(MAX_QUEUED_S, self._watch_queue)
@@ -202,10 +206,10 @@ class Executor:
             )
         else:
             if target.loaded is None:
-                target.loaded = unpack(self.runtime.references.adopt_now([target.wire])[0])
+                self._load(target)
             assert target.loaded
-            function = target.loaded.function
-            target.calls += 1
+            function = target.loaded
+            target.calls_left -= 1
 
         values = self.runtime.references.adopt_now(request.wires)
         positional, keywords = unpack(values[0])
@@ -213,6 +217,13 @@ class Executor:
             for place, value in zip(request.places, values[1:], strict=True):
                 (positional if isinstance(place, int) else keywords)[place] = unpack(value)
         return function, positional, keywords
+
+    def _load(self, target: ReceivedFunction) -> None:
+        runtime = self.runtime
+        exported: Exported = runtime.serializer.unpack(runtime.references.adopt_now([target.wire])[0])
+        has_gpus = bool(runtime.host and runtime.host.orders.shape.demand.gpus)
+        max_calls = int(has_gpus) if exported.max_calls is None else exported.max_calls
+        target.loaded, target.calls_left = exported.function, max_calls or math.inf
 
     def pack_results(self, request: Request, result: Any) -> list[Packed]:
         pack = self.runtime.serializer.pack
@@ -240,9 +251,12 @@ class Executor:
 
     def answer(self, request: Request, values: Sequence[Packed], outcome: int, seconds: float = 0) -> None:
         link, target = request.link, request.target
-        if type(target) is ReceivedFunction and target.loaded and 0 < target.loaded.max_calls <= target.calls:
-            outcome = WORKER_IS_SPENT if outcome == DONE else outcome
         with self._messenger.lock:
+            if type(target) is ReceivedFunction and target.calls_left == 0:
+                self._is_spent = True
+                link.send("spent")
+                while self.queue:
+                    self._return_unstarted(self.queue.pop())
             del self.begun[link, request.number]
             link.answer(request.number, (outcome, seconds, self.runtime.references.offer(link, values)))
 
@@ -251,19 +265,17 @@ class Executor:
         name = f"{type(self.instance).__name__}.{target}" if isinstance(target, str) else target.name
         if request.is_cancelled and not isinstance(problem, Exception):
             self.answer(request, [pack_error(TaskCancelledError(f"{name} was cancelled"))], DONE)
-        elif isinstance(problem, ActorExit):  # the call fails when the actor has ended
-            self._messenger.run(self._begin_exit, request)
-        elif isinstance(
-            problem, SystemExit
-        ):  # as a crash, since that is what it means in a process of its own
+        elif isinstance(problem, SystemExit) and self._is_actor and not problem.code:
+            self._messenger.run(self._begin_exit, request)  # the call fails when the actor has ended
+        elif isinstance(problem, SystemExit):  # as a crash
             os._exit(problem.code if isinstance(problem.code, int) else int(problem.code is not None))
         else:
             error = self.runtime.serializer.pack_exception(name, problem)
-            self.answer(request, [error], RETRYABLE if is_retryable(request, problem) else DONE, float("inf"))
+            self.answer(request, [error], RETRYABLE if is_retryable(request, problem) else DONE, math.inf)
 
     def _begin_exit(self, request: Request) -> None:
         del self.begun[request.link, request.number]
-        self.exit_reason = self.exit_reason or "it called exit_actor()"
+        self.exit_reason = self.exit_reason or "it has exited"
 
 
 def is_retryable(request: Request, problem: BaseException) -> bool:

@@ -18,7 +18,7 @@ DEFAULT_RETRIES = 3
 class Definition:
     """What a function's variants share. It is packed at its first call, with its globals as they are then."""
 
-    def __init__(self, function: Callable[..., Any], max_calls: int) -> None:
+    def __init__(self, function: Callable[..., Any], max_calls: int | None) -> None:
         self.exported, self.signature = Exported(function, max_calls), Signature(function)
         self.name: str = getattr(function, "__qualname__", None) or type(function).__name__
         self.yields = inspect.isgeneratorfunction(function)
@@ -67,5 +67,5 @@ def make_remote(function: Callable[..., Any], given: options.Options) -> RemoteF
         raise Refused(
             "a task cannot be `async def`; call asyncio.run() in it, or make it a method of an actor"
         )
-    remote = RemoteFunction(Definition(function, given.get("max_calls") or 0), given)
+    remote = RemoteFunction(Definition(function, given.get("max_calls")), given)
     return functools.update_wrapper(remote, function, ("__name__", "__qualname__", "__doc__"), ())  # type: ignore[return-value]

@@ -5,7 +5,7 @@ from concurrent.futures import Future, ThreadPoolExecutor
 from typing import Any
 
 from . import current
-from .references import ObjectRef, when_all
+from .references import ObjectRef
 
 
 @functools.cache
@@ -33,7 +33,12 @@ def future_of(ref: ObjectRef[Any]) -> Future[Any]:
 
     def subscribe() -> None:
         runtime.references.fetch([ref])
-        when_all([ref], start_loading)
+        ref.add_callback(start_loading)
+
+    def unsubscribe() -> None:
+        if ref.callbacks and start_loading in ref.callbacks:
+            ref.callbacks.remove(start_loading)
 
     runtime.messenger.run(subscribe)
+    future.add_done_callback(lambda done: runtime.messenger.defer(unsubscribe) if done.cancelled() else None)
     return future

@@ -5,37 +5,47 @@ from collections.abc import Sequence
 from typing import TYPE_CHECKING, Any
 
 from .messenger import Link
-from .references import ObjectRef, Packed, has_failed, when_all
+from .references import ObjectRef, Packed, has_failed
 
 if TYPE_CHECKING:
-    from .calls import Call
+    from .runtime import Runtime
+
+
+class Items:
+    """What a call has yielded, and its caller has not taken. Needs the messenger's lock."""
+
+    def __init__(self, runtime: "Runtime") -> None:
+        self.runtime, self.count, self.is_wanted = runtime, 0, True
+        self.refs: deque[ObjectRef[Any]] = deque()
+        self.news: ObjectRef[None] = ObjectRef()  # is resolved, and replaced, at each change
+
+    def add(self, link: Link, index: int, offer: tuple[int, Sequence[Packed]]) -> None:
+        """A call that is tried again yields its first values again."""
+        item: ObjectRef[Any] = ObjectRef()
+        self.runtime.references.accept(link, offer, lambda values: item.resolve(values[0]))
+        if index == self.count and self.is_wanted:
+            self.count += 1
+            self.refs.append(item)
+            self.announce()
+
+    def announce(self) -> None:
+        news, self.news = self.news, ObjectRef()
+        news.resolve(self.runtime.serializer.pack(None))
 
 
 class ObjectRefGenerator:
     """Gives a reference for each value that is yielded. If the call fails, the last one raises its error."""
 
-    def __init__(self, call: "Call") -> None:
-        self._runtime, self._end = call.runtime, call.results[0]
-        self._items: deque[ObjectRef[Any]] = deque()
-        self._count, self._has_given_error = 0, False
-        self._news: ObjectRef[None] = ObjectRef()
-        self._runtime.messenger.run(when_all, [self._end], self._announce)
+    def __init__(self, items: Items, end: ObjectRef[Any]) -> None:
+        self._items, self._end, self._has_given_error = items, end, False
+        items.runtime.messenger.run(end.add_callback, items.announce)
 
-    def take_item(self, link: Link, index: int, offer: tuple[int, Sequence[Packed]]) -> None:
-        """With the lock. A call that is tried again yields its first values again."""
-        item: ObjectRef[Any] = ObjectRef()
-        self._runtime.references.accept(link, offer, lambda values: item.resolve(values[0]))
-        if index == self._count:
-            self._count += 1
-            self._items.append(item)
-            self._announce()
-
-    def _announce(self) -> None:
-        news, self._news = self._news, ObjectRef()
-        news.resolve(self._runtime.serializer.pack(None))
+    def __del__(self) -> None:
+        self._items.is_wanted = False
+        self._items.refs.clear()
 
     def next_ready(self) -> bool:
-        return bool(self._items) or self._end.value is not None
+        return bool(self._items.refs) or self._end.value is not None
 
     def completed(self) -> ObjectRef[Any]:
         return self._end
@@ -44,9 +54,9 @@ class ObjectRefGenerator:
         return self
 
     def __next__(self) -> ObjectRef[Any]:
-        self._runtime.wait_until(self.next_ready)
-        if self._items:
-            return self._items.popleft()
+        self._items.runtime.wait_until(self.next_ready)
+        if self._items.refs:
+            return self._items.refs.popleft()
         if self._has_given_error or not has_failed(self._end.value):
             raise StopIteration
         self._has_given_error = True
@@ -56,7 +66,7 @@ class ObjectRefGenerator:
         return self
 
     async def __anext__(self) -> ObjectRef[Any]:
-        while (news := self._news) and not self.next_ready():
+        while (news := self._items.news) and not self.next_ready():
             await news
         item = next(self, None)
         if item is None:

@@ -6,12 +6,15 @@ from ..errors import Refused, suggest
 from . import current, options
 from .actor_proxy import ActorProxy
 from .calls import Call
+from .messenger import Ending
 from .placement import STOP_GRACE_MS
 from .references import ObjectRef, Packed
 from .signatures import Signature
 
 if TYPE_CHECKING:
     from .runtime import Runtime
+
+DROPPED = "its last handle was dropped"
 
 
 class Method(NamedTuple):
@@ -26,42 +29,57 @@ class Interface(NamedTuple):
     name: str
     methods: dict[str, Method]
     max_task_retries: int
+    keeps_order: bool
 
 
 class Lifetime(ObjectRef[None]):
     """Every handle has it, and every call its handle. The actor ends with it, and until then may need its
     `creation` to restart."""
 
-    __slots__ = ("runtime", "job", "creation")
+    __slots__ = ("runtime", "job", "creation", "name")
 
-    def __init__(self, runtime: "Runtime", job: int, creation: Packed) -> None:
+    def __init__(self, runtime: "Runtime", job: int, creation: Packed, name: str) -> None:
         super().__init__()
-        self.runtime, self.job, self.creation = runtime, job, creation
+        self.runtime, self.job, self.creation, self.name = runtime, job, creation, name
 
     def __del__(self) -> None:
-        messenger = self.runtime.messenger
-        messenger.defer(messenger.peer.cancel, self.job, "its last handle was dropped", STOP_GRACE_MS, False)
+        self.runtime.messenger.defer(let_finish, self.runtime, self.job, self.name)
+
+
+def let_finish(runtime: "Runtime", job: int, name: str) -> None:
+    """It first runs the calls that it has from handles which do not keep it alive."""
+
+    def take_answer(answer: Ending | None) -> None:
+        runtime.dropped_actors.pop(name, None)
+        runtime.messenger.peer.cancel(job, DROPPED, STOP_GRACE_MS, False)
+
+    if name:
+        runtime.dropped_actors[name] = job
+    runtime.messenger.link_to(job).ask(take_answer, "say when idle")
 
 
 class Caller:
     """What a handle and its methods share, so that they are in no cycle and the actor ends with the last of
     them."""
 
-    def __init__(self, job: int, lifetime: ObjectRef[None] | None) -> None:
-        self.job, self.lifetime, self.runtime = job, lifetime, current.require()
-        self.proxy: ActorProxy = self.runtime.proxy_of(job)
+    def __init__(self, job: int, interface: Interface, lifetime: ObjectRef[None] | None) -> None:
+        self.job, self.interface, self.lifetime, self.runtime = job, interface, lifetime, current.require()
+        self.proxy: ActorProxy = self.runtime.proxy_of(job, interface.keeps_order)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return Caller, (self.job, self.interface, self.lifetime)
 
 
 class ActorMethod:
-    def __init__(self, caller: Caller, interface: Interface, name: str, given: options.Options) -> None:
-        self._caller, self._interface, self._name, self._options = caller, interface, name, given
+    def __init__(self, caller: Caller, name: str, given: options.Options) -> None:
+        self._caller, self._name, self._options, interface = caller, name, given, caller.interface
         self._signature, _, yields = interface.methods[name]
         retries = given.get("max_task_retries", interface.max_task_retries)
         self._settings = options.settings_of(f"{interface.name}.{name}", given, retries, yields)
 
     def options(self, **given: Any) -> "ActorMethod":
         merged = options.check("a method", {**self._options, **given}, options.OF_METHOD)
-        return ActorMethod(self._caller, self._interface, self._name, merged)
+        return ActorMethod(self._caller, self._name, merged)
 
     def remote(self, /, *positional: Any, **keywords: Any) -> Any:
         """Calls the method, and returns a reference to its result at once."""
@@ -76,26 +94,13 @@ class ActorMethod:
             f"{self._name} is an actor's method, and cannot be called directly; use {self._name}.remote()"
         )
 
-    def __reduce__(self) -> tuple[Any, ...]:
-        return load_method, (
-            self._caller.job,
-            self._caller.lifetime,
-            self._interface,
-            self._name,
-            self._options,
-        )
-
-
-def load_method(job: int, lifetime: ObjectRef[None] | None, *rest: Any) -> ActorMethod:
-    return ActorMethod(Caller(job, lifetime), *rest)
-
 
 class ActorHandle:
     """It has an attribute for each of the actor's methods. With no `lifetime`, it does not keep the actor
     alive."""
 
     def __init__(self, job: int, interface: Interface, lifetime: ObjectRef[None] | None) -> None:
-        self.__caller, self.__interface = Caller(job, lifetime), interface
+        self.__caller, self.__interface = Caller(job, interface, lifetime), interface
 
     @property
     def _actor_id(self) -> "ActorId":
@@ -107,7 +112,7 @@ class ActorHandle:
             raise AttributeError(
                 f"the actor {self.__interface.name} has no method {name!r}{suggest(name, methods)}"
             )
-        method = vars(self)[name] = ActorMethod(self.__caller, self.__interface, name, methods[name].options)
+        method = vars(self)[name] = ActorMethod(self.__caller, name, methods[name].options)
         return method
 
     def __eq__(self, other: object) -> bool:

@@ -23,6 +23,7 @@ from .store import Store
 
 RELEASE_AGAIN_S = 5  # since a scheduler that restarts forgets it
 LAST_ANSWERS_S = 10
+IDLE_POLL_S = 0.02
 
 
 class Creation(NamedTuple):
@@ -40,12 +41,14 @@ class Host:
         self.runtime, self.orders, self.job, self.was_restarted = runtime, orders, job, start > 0
         self.executor = Executor(runtime, is_actor=orders.creation is not None)
         self.kind: type | None = None  # an actor's class
+        self.keeps_order, self.is_trial, self._is_stopped = True, False, False
         self._messenger = runtime.messenger
         self._blocked, self._cpus_lock = 0, threading.Lock()
 
         self._messenger.arrival_handlers[STOP] = self._take_stop
         self._messenger.handlers |= {
             "is needed": self._say_if_needed,
+            "say when idle": self._say_when_idle,
             "crash": lambda link, number: os.kill(os.getpid(), signal.SIGKILL),
         }
 
@@ -55,7 +58,17 @@ class Host:
         """An idle process exits in good order, so that an actor's files are flushed."""
         if self.executor.task:
             os._exit(0)
+        self._is_stopped = True
         self.executor.exit_reason = self.executor.exit_reason or "it was stopped"
+
+    def _say_when_idle(self, link: Link, number: int) -> None:
+        has_own_calls = any(
+            each.target == self.job and each.awaited for each in self._messenger.links.values()
+        )
+        if self.executor.queue or self.executor.begun or has_own_calls:
+            self._messenger.call_later(IDLE_POLL_S, lambda: self._say_when_idle(link, number))
+        else:
+            link.answer(number)
 
     def _say_if_needed(self, link: Link, number: int) -> None:
         self._messenger.run_deferred()
@@ -73,8 +86,9 @@ class Host:
 
     # Any thread
 
-    def is_in_task(self) -> bool:
-        return self.executor.task is not None
+    def releases_cpus(self) -> bool:
+        """While it waits for a value."""
+        return self.executor.task is not None or self.is_trial
 
     @contextlib.contextmanager
     def blocked(self) -> Iterator[None]:
@@ -117,13 +131,22 @@ class Host:
         try:
             serve = self._create_actor()
         except ActorExit:
-            self.executor.exit_reason = "it called exit_actor()"
+            self.executor.exit_reason = "it has exited"
         except Exception:
             self.executor.exit_reason = f"its constructor failed:\n{traceback.format_exc().rstrip()}"
             print(f"troupe: actor {self.job} ends, since {self.executor.exit_reason}", file=sys.stderr)
         else:
             serve()
-        self._end_actor()
+            self._shut_down_instance()
+        if not self._is_stopped:  # otherwise the scheduler knows whether it should start again
+            self._end_actor()
+
+    def _shut_down_instance(self) -> None:
+        try:
+            getattr(self.executor.instance, "__ray_shutdown__", lambda: None)()
+        except Exception:
+            traceback.print_exc()
+        self.executor.instance = None
 
     def _create_actor(self) -> Callable[[], None]:
         """Returns what serves its calls."""
@@ -138,7 +161,8 @@ class Host:
             key: get(each) if isinstance(each, ObjectRef) else each for key, each in creation.keywords.items()
         }
         self.kind, count = creation.kind, creation.max_concurrency
-        if count == 1 and not creation.is_async:
+        self.keeps_order = count == 1 and not creation.is_async
+        if self.keeps_order:
             executor.instance = creation.kind(*positional, **keywords)
             return lambda: executor.serve(executor.run)
 
@@ -164,7 +188,6 @@ class Host:
         )
         with contextlib.suppress(Error):
             self._messenger.peer.cancel(self.job, self.executor.exit_reason or "", STOP_GRACE_MS, True)
-        self.executor.instance = None
 
 
 def enter_program(orders: Orders) -> Orders:

@@ -21,6 +21,7 @@ from typing import Any, NamedTuple, TypeVar
 
 from ..errors import Error
 from . import native
+from .interrupts import InterruptGuard
 
 Contact = tuple[str, str, str]
 Result = TypeVar("Result")
@@ -88,6 +89,7 @@ class Messenger:
         self.lock = threading.RLock()
         self.wakeup = os.eventfd(0, os.EFD_CLOEXEC | os.EFD_NONBLOCK)
         weakref.finalize(self, os.close, self.wakeup).atexit = False
+        self.guard: InterruptGuard | None = None
         self.numbers = itertools.count(1)
         self.is_closed, self._why_closed = False, SHUT_DOWN
 
@@ -249,6 +251,8 @@ class Messenger:
 
     def run(self, function: Callable[..., Result], *arguments: Any, has_news: bool = True) -> Result:
         """Calls it with the lock held. `has_news` is whether that may end another thread's wait."""
+        if self.guard:
+            self.guard.check()
         with self.lock:
             if self.is_closed:
                 raise Error(self._why_closed)
@@ -263,6 +267,8 @@ class Messenger:
         """`is_true` is called with the lock held. Returns False after the timeout."""
         deadline = math.inf if timeout is None else time.monotonic() + timeout
         is_waiting = False
+        if self.guard:
+            self.guard.check()
         try:
             while True:
                 with self.lock:

@@ -1,13 +1,17 @@
 """put, get, wait and cancel."""
 
 import math
+import time
 from collections.abc import Sequence
 from typing import Any, TypeVar, overload
 
 from ..errors import Refused
 from ..exceptions import GetTimeoutError
 from . import current
-from .references import BorrowedRef, Failure, ObjectRef, has_failed, overlook, when_all
+from .generators import ObjectRefGenerator
+from .references import BorrowedRef, Failure, ObjectRef, has_failed, overlook
+
+MIN_FETCH_S = 1
 
 T = TypeVar("T")
 
@@ -47,20 +51,26 @@ def get(object_refs: Any, *, timeout: float | None = None) -> Any:
             ready += 1
         return bool(failed) or ready == len(refs)
 
+    began = time.monotonic()
     if not runtime.wait_until(is_over, timeout):
         raise GetTimeoutError(f"get() timed out after {timeout} s")
     unpack = runtime.serializer.unpack
     if failed:
         runtime.messenger.run(overlook_failures, refs, has_news=False)
         unpack(failed[0])
-    return [unpack(ref.value) for ref in refs]
+    if timeout is None:
+        return [unpack(ref.value) for ref in refs]
+
+    # A value that is ready is given at least a moment to arrive, or no poll with a short timeout would ever get it.
+    deadline = max(began + timeout, time.monotonic() + MIN_FETCH_S)
+    return [unpack(ref.value, max(0, deadline - time.monotonic())) for ref in refs]
 
 
 def overlook_failures(refs: list[ObjectRef[Any]]) -> None:
     """One error stands for all of a list's, even those that are still to come."""
 
     for ref in refs:
-        when_all([ref], lambda ref=ref: overlook([ref.value]))  # type: ignore[misc]
+        ref.add_callback(lambda ref=ref: overlook([ref.value]))  # type: ignore[misc]
 
 
 def wait(
@@ -72,8 +82,6 @@ def wait(
 ) -> tuple[list[Any], list[Any]]:
     """Waits until `num_returns` are ready, or for the timeout. Returns those, and the rest, each in its
     order."""
-    from .generators import ObjectRefGenerator
-
     refs = prepare("wait", ray_waitables, (ObjectRef, ObjectRefGenerator), timeout)
     if not refs:
         return [], []
@@ -120,7 +128,7 @@ def prepare(function: str, refs: Any, kinds: tuple[type, ...], timeout: float | 
 def cancel(ray_waitable: Any, *, force: bool = False, recursive: bool = True) -> None:
     """A task that has begun gets KeyboardInterrupt, or with `force` its worker is killed. Of an actor's
     methods that have begun, only a coroutine is interrupted."""
-    ref = ray_waitable.completed() if hasattr(ray_waitable, "completed") else ray_waitable
+    ref = ray_waitable.completed() if isinstance(ray_waitable, ObjectRefGenerator) else ray_waitable
     if not isinstance(ref, ObjectRef):
         raise Refused(
             f"cancel() takes an ObjectRef, and was given a {type(ref).__name__}; kill() ends an actor"

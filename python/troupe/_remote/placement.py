@@ -46,6 +46,7 @@ class Process(NamedTuple):
     name: str = ""
     handle: bytes = b""
     max_restarts: int = 0
+    is_held: bool = False
 
 
 class Program(NamedTuple):
@@ -74,7 +75,7 @@ class Orders(NamedTuple):
     is_store: bool = False
     is_detached: bool = False
 
-    def as_process(self, name: str = "", handle: bytes = b"", max_restarts: int = 0) -> Process:
+    def as_process(self) -> Process:
         """The scheduler keeps such a variable encrypted, and shows it nowhere."""
         program = self.program
         variables = {**dict(program.env), **dict(self.shape.env)}
@@ -83,9 +84,6 @@ class Orders(NamedTuple):
             (*program.python, "-u", "-P", "-c", MAIN, str(Path(__file__).parents[2])),
             tuple(f"{key}={value}" for key, value in variables.items()),
             (program.folder,) if program.uploads_folder and not self.is_store else (),
-            name,
-            handle,
-            max_restarts,
         )
 
 

@@ -101,6 +101,14 @@ class Promise:
         self.value: Packed | None = None
         self.callbacks: list[Callable[[], object]] | None = None
 
+    def add_callback(self, callback: Callable[[], object]) -> None:
+        if self.value is not None:
+            callback()
+        elif self.callbacks is None:
+            self.callbacks = [callback]
+        else:
+            self.callbacks.append(callback)
+
     def resolve(self, value: Packed) -> None:
         if self.value is None:
             self.value = value
@@ -124,8 +132,7 @@ def when_all(promises: Iterable[Promise], then: Callable[[], object]) -> None:
     for promise in promises:
         if promise.value is None:
             left += 1
-            promise.callbacks = promise.callbacks or []
-            promise.callbacks.append(count)
+            promise.add_callback(count)
     count()
 
 
@@ -267,7 +274,7 @@ class References:
 
     def _send_value(self, link: Link, number: int, id: int) -> None:
         ref = self.shared.get(id) or ObjectRef(owner_died("it lost touch with those who held the reference"))
-        when_all([ref], lambda: link.answer(number, self.offer(link, [ref.value or b""])))
+        ref.add_callback(lambda: link.answer(number, self.offer(link, [ref.value or b""])))
 
     # Receiving
 

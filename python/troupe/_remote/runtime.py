@@ -6,17 +6,18 @@ import weakref
 from collections.abc import Callable, Sequence
 from typing import TYPE_CHECKING, Any, TextIO
 
+from ..errors import Refused
 from .actor_proxy import ActorProxy
 from .driver import Driver
+from .generators import Items
 from .messenger import Contact, Link, Messenger
-from .placement import Demand, Process, Program, Shape
+from .placement import NODE_LABEL, Demand, Process, Program, Shape
 from .references import BorrowedRef, ObjectRef, Packed, References
 from .serialization import Serializer
 from .store_client import StoreClient
 from .task_queue import TaskQueue
 
 if TYPE_CHECKING:
-    from .generators import ObjectRefGenerator
     from .host import Host
 
 BRIEF_WAIT_S = 0.002  # for which a task keeps its CPUs
@@ -41,7 +42,8 @@ class Runtime:
         self.host: Host | None = None
         self.has_own_cluster = False
         self.depth = 0  # of the task that it is running
-        self.generators: dict[int, ObjectRefGenerator] = {}  # by the numbers of their calls
+        self.items: dict[int, Items] = {}  # by the numbers of their calls
+        self.dropped_actors: dict[str, int] = {}  # that have names, and have yet to end
         self._cluster_files: dict[int, TextIO] = {}  # by their leases
         self._queues: dict[Shape, TaskQueue] = {}
         self._proxies: weakref.WeakValueDictionary[int, ActorProxy] = weakref.WeakValueDictionary()
@@ -49,32 +51,48 @@ class Runtime:
         messenger.handlers |= {
             "take worker": lambda link, shape, job: self._queues[shape].take_worker(job),
             "refuse workers": lambda link, shape, why: self._queues[shape].refuse(why),
+            "spent": self._take_spent,
             "item": self._take_item,
             "cancel": lambda link, id, *how: self.cancel(self.references.shared.get(id), *how),
         }
         messenger.on_link_end.append(self._take_link_end)
 
+    def inherit(self, shape: Shape) -> Shape:
+        """What a task or an actor starts has its variables too."""
+        own = dict(self.host.orders.shape.env) if self.host else {}
+        return shape._replace(env=tuple(sorted((own | dict(shape.env)).items())))
+
     def queue_of(self, shape: Shape) -> TaskQueue:
+        shape = self.inherit(shape)
         return self.messenger.run(
             lambda: self._queues.get(shape) or self._queues.setdefault(shape, TaskQueue(self, shape)),
             has_news=False,
         )
 
-    def proxy_of(self, job: int) -> ActorProxy:
+    def proxy_of(self, job: int, keeps_order: bool) -> ActorProxy:
         with self.messenger.lock:
-            return self._proxies.setdefault(job, ActorProxy(self.messenger, job))
+            return self._proxies.setdefault(job, ActorProxy(self.messenger, job, keeps_order))
 
     def spawn(self, demand: Demand, process: Process | None, lease: int, seats: int = 0) -> int:
         """Submits an actor, or with no process a placement group. With no lease it is detached."""
+        self._check_node(demand)
         job = self.messenger.peer.submit(demand, process, seats, lease)
         self.messenger.run(lambda: self.messenger.link_to(self.program.driver).send("follow", job, not lease))
         return job
+
+    def _check_node(self, demand: Demand) -> None:
+        """The scheduler would wait for it to join."""
+        for key, _, name in (label.partition("=") for label in demand.labels):
+            if key == NODE_LABEL:
+                nodes = json.loads(self.messenger.peer.nodes())
+                if not any(node["name"] == name and node["state"] != "down" for node in nodes):
+                    raise Refused(f"the cluster has no live node {name!r}")
 
     def wait_until(self, is_true: Callable[[], object], timeout: float | None = None) -> bool:
         """For other tasks, which may need this one's CPUs."""
         if (
             self.host is None
-            or not self.host.is_in_task()
+            or not self.host.releases_cpus()
             or (timeout is not None and timeout <= BRIEF_WAIT_S)
         ):
             return self.messenger.wait_until(is_true, timeout)
@@ -110,8 +128,12 @@ class Runtime:
         elif ref and ref.call:
             ref.call.cancel(force, recursive)
 
+    def _take_spent(self, link: Link) -> None:
+        for queue in self._queues.values():
+            queue.note_spent(link)
+
     def _take_item(self, link: Link, number: int, index: int, offer: tuple[int, Sequence[Packed]]) -> None:
-        self.generators[number].take_item(link, index, offer)
+        self.items[number].add(link, index, offer)
 
     def _take_link_end(self, link: Link) -> None:
         if link.ending and (link.target == self.program.driver or link is self.messenger.loopback):

@@ -78,14 +78,14 @@ class Serializer:
             failure=Failure(f"in {name}:\n{text[-MAX_PRINTED:]}")
         )
 
-    def unpack(self, value: Packed) -> Any:
-        """Raises it, if it is an error."""
+    def unpack(self, value: Packed, timeout: float | None = None) -> Any:
+        """Raises it, if it is an error. The timeout is for fetching it from another node."""
         if isinstance(value, bytes):
             return pickle.loads(value)
 
         if value.failure:
             value.failure.is_seen = True
-        parts = value.parts if value.location is None else self._store.read(value)
+        parts = value.parts if value.location is None else self._store.read(value, timeout)
         thing = pickle.loads(parts[0], buffers=parts[1:])
         if not value.failure:
             return thing

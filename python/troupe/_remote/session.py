@@ -11,6 +11,7 @@ from .._command import ON_A_NODE
 from ..errors import Error, Refused
 from . import current, options
 from .driver import Driver
+from .interrupts import InterruptGuard
 from .messenger import Messenger
 from .own_cluster import NODE, OwnCluster
 from .placement import Demand, Program, Shape, own_import_path
@@ -121,7 +122,9 @@ def start(given: dict[str, Any]) -> None:
     runtime = Runtime(messenger, contact, scheduler, lease, NODE if own else f"(driver {id})", program)
     runtime.has_own_cluster = own is not None
     driver = runtime.driver = Driver(runtime, given.get("log_to_driver", True))
+    messenger.guard = InterruptGuard(messenger.lock, lambda signal: messenger.call_later(0, signal))
     messenger.start(contact)
+    resources.callback(messenger.guard.remove)
     resources.callback(runtime.close)
     resources.callback(driver.store.close)
     resources.callback(messenger.run, messenger.close)

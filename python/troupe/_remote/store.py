@@ -15,7 +15,7 @@ from ..exceptions import ObjectLostError, ObjectStoreFullError
 from . import native
 from .arena import Arena
 from .messenger import Contact, Ending, Link
-from .references import Location, ObjectRef, Packed, Promise, References, Value, pack_error, when_all
+from .references import Location, ObjectRef, Packed, Promise, References, Value, pack_error
 
 DEFAULT_SHARE_OF_RAM = 0.3
 DISK_RESERVE_BYTES = 1 << 30  # which spilling leaves free
@@ -130,7 +130,7 @@ class Store:
 
     def _give_copy(self, link: Link, number: int, owner: Contact, id: int, size: int, node: str) -> None:
         copy = self._transfers.get(id) or Promise()
-        when_all([copy], lambda: link.answer(number, self.references.offer(link, [copy.value or b""])))
+        copy.add_callback(lambda: link.answer(number, self.references.offer(link, [copy.value or b""])))
         if block := self._copies.get(id):
             copy.resolve(block.as_value())
         elif id not in self._transfers:

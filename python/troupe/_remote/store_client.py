@@ -8,7 +8,7 @@ import pickle
 from collections.abc import Iterator, Sequence
 from typing import Any
 
-from ..exceptions import ObjectLostError
+from ..exceptions import GetTimeoutError, ObjectLostError
 from . import native
 from .messenger import Contact, Ending
 from .references import Location, ObjectRef, Promise, References, Value
@@ -25,17 +25,16 @@ def offsets_of(sizes: Sequence[int]) -> list[int]:
 @contextlib.contextmanager
 def opened(location: Location, flags: int) -> Iterator[int]:
     """The store's process may be gone, and its id another's."""
+    fd = -1
+    with contextlib.suppress(FileNotFoundError, PermissionError):
+        if os.stat(location.path).st_ino == location.inode:
+            fd = os.open(location.path, flags)
+    if fd < 0:
+        raise ObjectLostError(f"this value was lost with its store, on node {location.node}")
     try:
-        fd = os.open(location.path, flags | os.O_NONBLOCK | os.O_NOCTTY)
-    except (FileNotFoundError, PermissionError):
-        fd = -1
-    try:
-        if fd < 0 or os.fstat(fd).st_ino != location.inode:
-            raise ObjectLostError(f"this value was lost with its store, on node {location.node}")
         yield fd
     finally:
-        if fd >= 0:
-            os.close(fd)
+        os.close(fd)
 
 
 def write_all(fd: int, part: Any, offset: int) -> None:
@@ -88,13 +87,15 @@ class StoreClient:
     def close(self) -> None:
         self._writer = None
 
-    def read(self, value: Value) -> list[memoryview]:
+    def read(self, value: Value, timeout: float | None) -> list[memoryview]:
         """The views keep their block from being freed."""
         *offsets, size = offsets_of(value.parts)
         block, location = value.refs[0], value.location
         assert location
         if location.node != self._node:
-            block, location = self._request("copy", *self._references.share(block), size, location.node)
+            block, location = self._request(
+                "copy", *self._references.share(block), size, location.node, timeout=timeout
+            )
         elif (
             link := getattr(block, "link", None)
         ) and link.ending:  # and so the store may have used it again
@@ -106,7 +107,9 @@ class StoreClient:
             whole = memoryview(native.Mapping(fd, location.offset, size, block))
         return [whole[offset : offset + size] for offset, size in zip(offsets, value.parts, strict=True)]
 
-    def _request(self, name: str, *arguments: Any) -> tuple[ObjectRef[Any], Location]:
+    def _request(
+        self, name: str, *arguments: Any, timeout: float | None = None
+    ) -> tuple[ObjectRef[Any], Location]:
         store, result = self._find_store(), Promise()
 
         def lose(why: str) -> Value:
@@ -116,7 +119,8 @@ class StoreClient:
         self._messenger.run(
             lambda: self._references.request(result, self._messenger.link_to(store), lose, name, *arguments)
         )
-        self._messenger.wait_until(lambda: result.value)
+        if not self._messenger.wait_until(lambda: result.value, timeout):
+            raise GetTimeoutError("get() timed out while the value was coming from another node")
         assert isinstance(result.value, Value)
         if result.value.location is None:
             raise pickle.loads(result.value.parts[0])

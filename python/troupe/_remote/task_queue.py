@@ -11,7 +11,7 @@ from collections import deque
 from typing import TYPE_CHECKING, Any
 
 from ..exceptions import TaskUnschedulableError, WorkerCrashedError
-from .calls import NOT_STARTED, WORKER_IS_SPENT, Call
+from .calls import NOT_STARTED, Call
 from .messenger import Ending, Link, Messenger
 from .placement import Shape
 from .references import Packed, pack_error
@@ -124,9 +124,7 @@ class TaskQueue:
         lease.calls -= 1
         lease.seconds = lease.seconds * lease.calls / (lease.calls + 1) if lease.calls else 0
         if type(answer) is not Ending:
-            call.kept.seconds = math.inf if answer[0] in (NOT_STARTED, WORKER_IS_SPENT) else answer[1]
-            if answer[0] == WORKER_IS_SPENT:
-                lease.is_spent, lease.ends = True, 0
+            call.kept.seconds = math.inf if answer[0] == NOT_STARTED or lease.is_spent else answer[1]
 
         if call.conclude(answer):
             self._queue.appendleft(call)
@@ -138,6 +136,11 @@ class TaskQueue:
         if not self._is_advancing:  # once for all the answers that have come together
             self._is_advancing = True
             self.runtime.messenger.call_soon(self._advance)
+
+    def note_spent(self, link: Link) -> None:
+        """That worker has run a function its max_calls times, and takes no more tasks."""
+        if lease := self._leases.get(link):
+            lease.is_spent, lease.ends = True, 0
 
     def kill_runner(self, call: Call) -> None:
         assert call.link

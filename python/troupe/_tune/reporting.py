@@ -59,24 +59,29 @@ def report(metrics: Mapping[str, Any] | None = None, /, **more: Any) -> None:
         trial.recv_bytes()
 
 
-def run_trial(function: Callable[[Any], Any], config: Any, folder: str, search: Contact, key: str) -> Any:
-    """A task, in a worker that then ends. Returns what the function does, if that is a number or a dict of
-    metrics."""
-    runtime, secret = current.require(), os.urandom(16).hex()
-    address = f"\0troupe-trial-{key}"
-    listener = connection.Listener(address, backlog=64, authkey=secret.encode())
+class TrialActor:
+    """A process that no other work has used or will use, so it can be killed."""
 
-    def forward_reports() -> None:
-        while True:
-            with contextlib.suppress(AuthenticationError, EOFError, OSError), listener.accept() as reporter:
-                runtime.messenger.ask(search, f"report {key}", reporter.recv())
-                reporter.send_bytes(b"")
+    def run(self, function: Callable[[Any], Any], config: Any, folder: str, search: Contact, key: str) -> Any:
+        """Returns what the function does, if that is a number or a dict of metrics."""
+        runtime = current.require()
+        assert runtime.host
+        runtime.host.is_trial = True
+        address, secret = f"\0troupe-trial-{key}", os.urandom(16).hex()
+        listener = connection.Listener(address, backlog=64, authkey=secret.encode())
 
-    threading.Thread(target=forward_reports, daemon=True).start()
-    os.environ[VARIABLE] = json.dumps([address, secret, folder])
-    os.environ["TROUPE_CLUSTER"] = runtime.cluster_file(runtime.lease)  # so its jobs end with the trial
+        def forward_reports() -> None:
+            while True:
+                with (
+                    contextlib.suppress(AuthenticationError, EOFError, OSError),
+                    listener.accept() as reporter,
+                ):
+                    runtime.messenger.ask(search, "report", key, reporter.recv())
+                    reporter.send_bytes(b"")
 
-    result = function(config)
-    if isinstance(result, Mapping):
-        return as_plain({name: value for name, value in result.items() if hasattr(value, "__float__")})
-    return float(result) if hasattr(result, "__float__") else None
+        threading.Thread(target=forward_reports, daemon=True).start()
+        os.environ[VARIABLE] = json.dumps([address, secret, folder])
+        result = function(config)
+        if isinstance(result, Mapping):
+            return as_plain({name: value for name, value in result.items() if hasattr(value, "__float__")})
+        return float(result) if hasattr(result, "__float__") else None

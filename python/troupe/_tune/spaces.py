@@ -2,7 +2,7 @@
 
 import math
 import numbers
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any
 
@@ -43,23 +43,31 @@ def randint(low: int, high: int) -> Space:
     return Space(lambda trial, name: trial.suggest_int(name, int(low), int(high) - 1))
 
 
+def label_of(option: Any, index: int) -> Any:
+    """A study can store only scalars, and they must be the same when the search continues."""
+    if type(option) in STORABLE:
+        return option
+    text = getattr(option, "__name__", None) or repr(option)
+    return f"option {index}" if text == "<lambda>" or " at 0x" in text else text
+
+
 def choice(options: Iterable[Any]) -> Space:
-    """A study can store only scalars, so it has any other option by its name or its repr."""
     listed = [] if isinstance(options, str) else list(options)
-    labels = [
-        each if type(each) in STORABLE else getattr(each, "__name__", None) or repr(each) for each in listed
-    ]
-    if not labels or len(set(labels)) < len(labels):
-        raise Refused(f"choice: expected a list of options that differ, found {options!r}")
+    labels = [label_of(option, index) for index, option in enumerate(listed)]
+    if not labels:
+        raise Refused(f"choice: expected a list of options, found {options!r}")
+    if len(set(labels)) < len(labels):
+        labels = [f"option {index}" for index in range(len(listed))]
     return Space(lambda trial, name: listed[labels.index(trial.suggest_categorical(name, labels))])
 
 
-def sample(space: Mapping[str, Any], trial: "optuna.Trial", prefix: str = "") -> dict[str, Any]:
-    """Whatever is not a Space stays as it is. One in an inner dict has a dotted name in the study."""
-
-    def value_of(name: str, value: Any) -> Any:
-        if isinstance(value, Space):
-            return value.suggest(trial, name)
-        return sample(value, trial, f"{name}.") if type(value) is dict else value
-
-    return {key: value_of(f"{prefix}{key}", value) for key, value in space.items()}
+def sample(space: Any, trial: "optuna.Trial", name: str = "") -> Any:
+    """Whatever is not a Space stays as it is. One inside a dict or a list has a dotted name in the study."""
+    prefix = f"{name}." if name else ""
+    if isinstance(space, Space):
+        return sample(space.suggest(trial, name), trial, f"{name}.chosen")
+    if type(space) in (list, tuple):
+        return type(space)(sample(each, trial, f"{prefix}{index}") for index, each in enumerate(space))
+    if type(space) is dict:
+        return {key: sample(value, trial, f"{prefix}{key}") for key, value in space.items()}
+    return space

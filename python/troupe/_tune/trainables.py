@@ -13,14 +13,21 @@ from typing import Any, Protocol
 from .._command import ask
 from .._remote import api, current
 from .._remote.messenger import Link
+from .._remote.placement import STOP_GRACE_MS
 from ..client import Client, Job, as_flags
 from ..errors import Error, Refused
-from .reporting import Metrics, run_trial
+from .reporting import Metrics, TrialActor
 
 ANY_NUMBER_OF_CPUS = 1 << 16
 
 Stop = Callable[[], object]
 OnStop = Callable[[Stop], None]
+
+unanswered: dict[str, deque[tuple[Link, int, Metrics]]] = {}  # the reports of each function's trial
+
+
+class Returned(Metrics):
+    """What a function has returned. It is too late then to prune its trial."""
 
 
 class Trainable(Protocol):
@@ -86,24 +93,20 @@ class JobFile:
 
 class Function:
     def __init__(self, function: Callable[[dict[str, Any]], Any], cpus: float, gpus: float) -> None:
-        name = getattr(function, "__name__", "the trial")
         self._function, self._cpus = function, cpus
-        self._task = api.remote(
-            run_trial, name=name, num_cpus=cpus, num_gpus=gpus, max_calls=1, max_retries=0
-        )
+        self._actor_class = api.remote(TrialActor, num_cpus=cpus, num_gpus=gpus)
 
     def count_cpus(self, parallel: int) -> int:
         return max(len(os.sched_getaffinity(0)), math.ceil(parallel * self._cpus))
 
     def run(self, config: dict[str, Any], folder: Path, metric: str, on_stop: OnStop) -> Generator[Metrics]:
-        runtime, key = current.require(), os.urandom(12).hex()
-        reports: deque[tuple[Link, int, Metrics]] = deque()
-        runtime.messenger.handlers[f"report {key}"] = lambda *report: reports.append(report)
-        result = self._task.remote(self._function, config, str(folder), runtime.contact, key)
-        on_stop(lambda: api.cancel(result, force=True))
-
-        (folder / "config.json").write_text(json.dumps(config, default=repr) + "\n")
+        (folder / "config.json").write_text(json.dumps(config, default=repr, skipkeys=True) + "\n")
+        runtime, key, actor = current.require(), os.urandom(12).hex(), self._actor_class.remote()
+        reports = unanswered[key] = deque()
+        runtime.messenger.handlers["report"] = take_report
+        on_stop(lambda: api.kill(actor))
         try:
+            result = actor.run.remote(self._function, config, str(folder), runtime.contact, key)
             with open(folder / "reports.jsonl", "w") as log:
                 while runtime.wait_until(lambda: reports or result.value is not None) and reports:
                     link, number, metrics = reports.popleft()
@@ -111,12 +114,21 @@ class Function:
                     yield metrics
                     runtime.messenger.run(link.answer, number)
         except BaseException:
-            api.cancel(result, force=True)
+            api.kill(actor)
             raise
+        finally:
+            del unanswered[key]
 
-        returned = api.get(result)
+        try:
+            returned = api.get(result)
+        finally:
+            runtime.messenger.peer.cancel(actor._actor_id, "its trial has ended", STOP_GRACE_MS, True)
         if returned is not None:
-            yield returned if isinstance(returned, dict) else {metric: returned}
+            yield Returned(returned if isinstance(returned, dict) else {metric: returned})
+
+
+def take_report(link: Link, number: int, key: str, metrics: Metrics) -> None:
+    unanswered.get(key, deque()).append((link, number, metrics))
 
 
 def trainable_of(given: Any, cpus: float | None, gpus: float | None) -> Trainable:

@@ -224,7 +224,35 @@ def test_retries(folder):
 
 def test_max_calls(folder):
     pid = ray.remote(max_calls=1)(lambda: os.getpid())
-    assert len({ray.get(pid.remote()) for _ in range(3)}) == 3
+    assert len({ray.get(pid.remote()) for _ in range(2)}) == 2
+    pid = ray.remote(max_calls=4)(lambda: os.getpid())
+    pids = ray.get([pid.remote() for _ in range(10)])
+    assert max(map(pids.count, pids)) <= 4
+
+
+def test_an_actor_takes_its_cpus_once_its_arguments_are_ready(folder):
+    assert ray.get(Box.options(num_cpus=2).remote(echo.remote(echo.remote(1))).get.remote()) == 1
+
+
+def test_an_actor_finishes_its_calls_after_its_last_handle_goes(folder):
+    @ray.remote
+    class Gate:
+        def wait(self):
+            (folder / "started").touch()
+            eventually((folder / "go").exists)
+            return "finished"
+
+        def __ray_shutdown__(self):
+            (folder / "shut down").touch()
+
+    gate = Gate.options(name="gate").remote()
+    ref = ray.get_actor("gate").wait.remote()
+    eventually((folder / "started").exists)
+    del gate
+    assert not ray.wait([ref], timeout=0.1)[0]
+    (folder / "go").touch()
+    assert ray.get(ref) == "finished"
+    eventually((folder / "shut down").exists)
 
 
 def test_cancelling(folder):
@@ -318,7 +346,7 @@ def test_actors_with_threads_and_with_coroutines(folder):
         def __init__(self):
             self.event = asyncio.Event()
 
-        async def wait(self, refs):
+        async def wait(self, refs, after=None):
             await self.event.wait()
             return await refs[0]
 
@@ -330,6 +358,7 @@ def test_actors_with_threads_and_with_coroutines(folder):
     waiting, cancelled = signal.wait.remote([echo.remote(6)]), signal.wait.remote([])
     ray.cancel(cancelled)
     raises(errors.TaskCancelledError, ray.get, cancelled)
+    signal.wait.remote([waiting], waiting)
     signal.send.remote()
 
     async def gather():
@@ -404,6 +433,10 @@ def test_the_environment(folder):
     read = ray.remote(lambda: (os.environ["FOR_ALL"], os.environ.get("FOR_ONE")))
     assert ray.get(read.options(runtime_env={"env_vars": {"FOR_ONE": "$b"}}).remote()) == ("a", "$b")
     assert ray.get(read.remote()) == ("a", None)
+    parent = ray.remote(runtime_env={"env_vars": {"FOR_ONE": "c"}})(lambda: ray.get(read.remote()))
+    assert ray.get(parent.remote()) == ("a", "c")
+    nowhere = strategies.NodeAffinitySchedulingStrategy("0" * 55 + "1", soft=False)
+    raises(errors.TaskUnschedulableError, ray.get, echo.options(scheduling_strategy=nowhere).remote())
     for node in ray.nodes():
         there = strategies.NodeAffinitySchedulingStrategy(node["NodeID"], soft=False)
         where = ray.remote(lambda: ray.get_runtime_context().get_node_id()).options(scheduling_strategy=there)

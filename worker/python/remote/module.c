@@ -9,25 +9,11 @@ PyMODINIT_FUNC PyInit_native(void);
 #name, peer_##name, METH_VARARGS, NULL \
     }
 
-static PyMethodDef peer_methods[] = {ENTRY(open_driver),
-                                     ENTRY(open_actor),
-                                     ENTRY(close),
-                                     ENTRY(connect),
-                                     ENTRY(connect_actor),
-                                     ENTRY(disconnect),
-                                     ENTRY(send),
-                                     ENTRY(follow),
-                                     ENTRY(wait),
-                                     ENTRY(set_epoch),
-                                     ENTRY(take),
-                                     ENTRY(submit),
-                                     ENTRY(count_room),
-                                     ENTRY(hold_cpus),
-                                     ENTRY(cancel),
-                                     ENTRY(find),
-                                     ENTRY(status),
-                                     ENTRY(nodes),
-                                     {0}};
+static PyMethodDef peer_methods[] = {ENTRY(open_driver),   ENTRY(open_actor), ENTRY(close),  ENTRY(connect),
+                                     ENTRY(connect_actor), ENTRY(disconnect), ENTRY(send),   ENTRY(follow),
+                                     ENTRY(wait),          ENTRY(set_epoch),  ENTRY(take),   ENTRY(submit),
+                                     ENTRY(count_room),    ENTRY(hold_cpus),  ENTRY(cancel), ENTRY(start),
+                                     ENTRY(find),          ENTRY(status),     ENTRY(nodes),  {0}};
 
 static PyType_Spec peer_spec = {
     "troupe._remote.native.Peer", sizeof(struct peer), 0, Py_TPFLAGS_DEFAULT,

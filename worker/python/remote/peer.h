@@ -58,6 +58,7 @@ PEER_METHOD(submit);
 PEER_METHOD(count_room);
 PEER_METHOD(hold_cpus);
 PEER_METHOD(cancel);
+PEER_METHOD(start);
 PEER_METHOD(find);
 PEER_METHOD(status);
 PEER_METHOD(nodes);

@@ -57,14 +57,15 @@ static Submission *read_demand(PyObject *demand, int seats)
 }
 
 /* From a Process of placement.py. */
-static bool read_process(PyObject *process, JobSpec *spec)
+static bool read_process(PyObject *process, Submission *submission)
 {
+    JobSpec *spec = submission->spec;
     PyObject *command, *env, *folders;
     const char *name, *handle;
     Py_ssize_t size;
     int max_restarts;
-    if (!PyArg_ParseTuple(process, "O!O!O!sy#i", &PyTuple_Type, &command, &PyTuple_Type, &env, &PyTuple_Type,
-                          &folders, &name, &handle, &size, &max_restarts) ||
+    if (!PyArg_ParseTuple(process, "O!O!O!sy#ip", &PyTuple_Type, &command, &PyTuple_Type, &env, &PyTuple_Type,
+                          &folders, &name, &handle, &size, &max_restarts, &submission->is_held) ||
         !copy_strings(command, &spec->python_actor->command, &spec->python_actor->n_command) ||
         !copy_strings(env, &spec->passed_env, &spec->n_passed_env) ||
         !copy_strings(folders, &spec->files, &spec->n_files))
@@ -90,7 +91,7 @@ PEER_METHOD(submit)
     unsigned long long lease;
     struct peer *peer = peer_begin_call(self, arguments, "OOiK", &demand, &process, &seats, &lease);
     Submission *submission = peer ? read_demand(demand, seats) : NULL;
-    if (!submission || (!seats && !read_process(process, submission->spec))) {
+    if (!submission || (!seats && !read_process(process, submission))) {
         message_free(submission);
         return NULL;
     }
@@ -156,6 +157,17 @@ PEER_METHOD(cancel)
     else if (!ask(peer, "Cancel", &request, 1, &replies))
         return NULL;
     replies_free(&replies);
+    Py_RETURN_NONE;
+}
+
+PEER_METHOD(start)
+{
+    JobQuery request = JOB_QUERY__INIT;
+    struct peer *peer = peer_begin_call(self, arguments, "I", &request.job);
+    if (!peer)
+        return NULL;
+
+    WITH_LOOP(peer, client_tell(&peer->library->client, "Start", &request, NULL, NULL));
     Py_RETURN_NONE;
 }
 

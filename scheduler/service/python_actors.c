@@ -1,4 +1,4 @@
-#include "scheduler/service/worker_pools.h"
+#include "scheduler/service/python_actors.h"
 
 #include "rpc/proto/message.h"
 #include "scheduler/driver/decide.h"
@@ -24,17 +24,24 @@ static enum status count_room(struct scheduler *scheduler, const void *request, 
     return status;
 }
 
+/* One that has ended passes, since events about it are ignored. */
+static enum status check_python_actor(struct scheduler *scheduler, const struct stream *stream, uint32_t id,
+                                      struct error *err)
+{
+    const struct job *job = job_find(scheduler, id);
+    enum status status = call_look_up_job(scheduler, stream, id, NULL, err);
+    return status == STATUS_OK && job && !job->submission->spec->python_actor
+               ? error_set(err, STATUS_INVALID, "job %u is not a Python actor", id)
+               : status;
+}
+
 static enum status hold_cpus(struct scheduler *scheduler, const void *message, struct stream *stream,
                              struct error *err)
 {
     const CpuRequest *request = message;
-    enum status status = call_look_up_job(scheduler, stream, request->job, NULL, err);
+    enum status status = check_python_actor(scheduler, stream, request->job, err);
     if (status != STATUS_OK)
         return status;
-
-    const struct job *job = job_find(scheduler, request->job);
-    if (job && !job->submission->spec->python_actor)
-        return error_set(err, STATUS_INVALID, "job %u is not a Python actor", job->id);
 
     bool releases = request->change == CPU_REQUEST__CHANGE__RELEASE;
     scheduler_decide(scheduler,
@@ -48,4 +55,16 @@ static enum status hold_cpus(struct scheduler *scheduler, const void *message, s
     return STATUS_OK;
 }
 
-const struct unary unary_room = {count_room}, unary_hold_cpus = {hold_cpus};
+static enum status start(struct scheduler *scheduler, const void *request, struct stream *stream,
+                         struct error *err)
+{
+    uint32_t job = ((const JobQuery *)request)->job;
+    enum status status = check_python_actor(scheduler, stream, job, err);
+    if (status != STATUS_OK)
+        return status;
+
+    scheduler_decide(scheduler, (struct event){EVENT_JOB_RELEASED, .job = job});
+    return call_confirm(scheduler, stream, "", err);
+}
+
+const struct unary unary_room = {count_room}, unary_hold_cpus = {hold_cpus}, unary_start = {start};
