@@ -1,7 +1,9 @@
 #include "rpc/client/inbox.h"
 
+#include "base/clock.h"
 #include "base/memory.h"
 
+#include <sched.h>
 #include <stdlib.h>
 #include <sys/eventfd.h>
 
@@ -31,10 +33,19 @@ static bool has_news(void *context)
     return waiter->inbox->arrivals.count > 0 || waiter->inbox->epoch != waiter->epoch;
 }
 
+/* Waking a thread can take longer than a short call does. So after a short wait, the next begins by polling.
+ */
 void inbox_wait(struct inbox *inbox, uint64_t epoch, int64_t deadline)
 {
+    enum { POLL_NS = 200000, SHORT_WAIT_NS = 400000 };
+    struct waiter waiter = {inbox, epoch};
+    int64_t began = clock_nanoseconds();
     inbox->waiters++;
-    loop_await(inbox->loop, has_news, &(struct waiter){inbox, epoch}, deadline);
+    while (inbox->was_wait_short && inbox->waiters == 1 && !loop_await(inbox->loop, has_news, &waiter, 0) &&
+           clock_nanoseconds() - began < POLL_NS)
+        sched_yield();
+    loop_await(inbox->loop, has_news, &waiter, deadline);
+    inbox->was_wait_short = clock_nanoseconds() - began < SHORT_WAIT_NS;
     inbox->waiters--;
 }
 

@@ -41,6 +41,7 @@ struct inbox {
     struct arrivals arrivals;
     size_t waiters;
     uint64_t epoch;
+    bool was_wait_short;
 };
 
 /* From a callback. The first takes `data`. */

@@ -44,7 +44,9 @@ def nothing():
 
 
 def first_result(ray):
-    ray.init(address="local", num_cpus=2, include_dashboard=False, _node_ip_address="127.0.0.1")
+    """The store is small, so that Ray soon writes to pages that it has touched before."""
+    quiet = {"include_dashboard": False, "_node_ip_address": "127.0.0.1"}
+    ray.init(address="local", num_cpus=2, object_store_memory=4 * LARGE_BYTES, **quiet)
     ray.get(ray.remote(nothing).remote())
 
 

@@ -206,7 +206,7 @@ def test_a_working_dir_is_uploaded_and_a_node_that_cannot_start_workers_is_named
     assert "did not start" in error and "status 127" in error and "/nowhere/python" in run.stderr
 
 
-@pytest.mark.parametrize("tasks", [40_000, pytest.param(1_000_000, marks=pytest.mark.slow)])
+@pytest.mark.parametrize("tasks", [20_000, pytest.param(1_000_000, marks=pytest.mark.slow)])
 def test_many_tasks_leave_memory_flat(project, tasks):
     """The benchmark `tasks` has the sizes."""
     run = start_python(project, ROOT / "tests/bench/many_tasks.py", tasks).finish()

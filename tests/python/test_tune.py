@@ -2,6 +2,7 @@
 
 import functools
 import json
+import subprocess
 import sys
 import time
 from pathlib import Path
@@ -148,6 +149,7 @@ def test_a_grid_ends_early_and_a_finished_trial_leaves_nothing_running(project):
     def train(config):
         train.actor = troupe.remote(dict, num_cpus=0.5).remote()
         troupe.remote(lambda: time.sleep(600)).remote()
+        subprocess.run([sys.executable, "-c", "import troupe; troupe.tune.report(child=True)"], check=True)
         return config["sizes"][0] * config["scale"]()
 
     space = {"sizes": [tune.choice([1, 2]), 5], "scale": tune.choice([functools.partial(int, 10)])}
@@ -156,6 +158,7 @@ def test_a_grid_ends_early_and_a_finished_trial_leaves_nothing_running(project):
     with troupe.init("local", num_cpus=2):
         tune.run(train, space, metric="size", trials=5, study=study)
         assert sorted(trial.value for trial in study.get_trials(states=[TrialState.COMPLETE])) == [10, 20]
+        assert Path(study.trials[0].user_attrs["out"], "reports.jsonl").read_text() == '{"child": true}\n'
         wait_until(lambda: troupe.available_resources().get("CPU") == 2, "the trials' actors are gone")
 
 
@@ -164,6 +167,7 @@ def test_a_long_trial_stores_ever_fewer_reports():
     assert stored[:1001] == list(range(1001)) and len(stored) == 2800
 
 
+@pytest.mark.slow
 def test_a_trial_trains_on_several_workers_which_report(project):
     text = """
         import torch

@@ -133,7 +133,8 @@ class ActorClass:
     def _spawn(
         self, runtime: "Runtime", name: str, interface: Interface, creation: Packed, arguments: list[Any]
     ) -> tuple[int, Interface, Lifetime | None]:
-        """It is held until its arguments are ready, since their tasks may need the resources that it would take."""
+        """It is held until its arguments are ready, since their tasks may need the resources that it would
+        take."""
         awaited = [] if self._is_detached else arguments  # nobody would start it if this process died
         pending = [each for each in awaited if isinstance(each, ObjectRef) and each.value is None]
         wire = runtime.references.to_wire(creation)

@@ -35,22 +35,7 @@ class Sender(Protocol):
 
 
 class Call:
-    """All but the constructor need the messenger's lock."""
-
-    __slots__ = (
-        *(
-            "runtime",
-            "sender",
-            "target",
-            "settings",
-            "arguments",
-            "places",
-            "dependencies",
-            "results",
-            "items",
-        ),
-        *("retries", "is_ready", "is_done", "is_cancelled", "was_lost", "link", "number", "kept"),
-    )
+    """All but the constructor and `submit` need the messenger's lock."""
 
     def __init__(
         self,
@@ -62,13 +47,8 @@ class Call:
         keywords: dict[str, Any],
         kept: Any,  # which must outlive the call
     ) -> None:
-        self.runtime, self.sender, self.target, self.settings, self.kept = (
-            runtime,
-            sender,
-            target,
-            settings,
-            kept,
-        )
+        self.runtime, self.sender, self.kept = runtime, sender, kept
+        self.target, self.settings = target, settings
         self.places: Sequence[int | str] = ()
         self.dependencies: Sequence[ObjectRef[Any]] = ()
         is_plain = not keywords and SCALARS.issuperset(map(type, positional))
@@ -90,19 +70,15 @@ class Call:
 
     def _take_dependencies(self, positional: list[Any], keywords: dict[str, Any]) -> list[Any]:
         """An argument that is a reference stands for its value. One inside an argument stays a reference."""
-        places: list[int | str] = []
-        dependencies = []
-        for arguments, keys in ((positional, range(len(positional))), (keywords, keywords)):
-            for key in keys:
-                if isinstance(arguments[key], ObjectRef):  # type: ignore[index]
-                    places.append(key)
-                    dependencies.append(arguments[key])  # type: ignore[index]
-                    arguments[key] = None  # type: ignore[index]
-        self.places, self.dependencies = places, dependencies
+        given: list[tuple[Any, Any]] = [*enumerate(positional), *keywords.items()]
+        found = {place: each for place, each in given if isinstance(each, ObjectRef)}
+        for place in found:
+            (positional if isinstance(place, int) else keywords)[place] = None
+        self.places, self.dependencies = list(found), list(found.values())
         return positional
 
     def submit(self) -> Any:
-        """Without the lock. Returns what `.remote()` does."""
+        """Returns what `.remote()` does."""
         returns = self.settings.returns
         returned: Any = self.results[0] if returns == 1 else list(self.results) if returns > 1 else None
         if returns == STREAMING:

@@ -44,10 +44,7 @@ class ReceivedFunction:
 
 
 class Request:
-    __slots__ = (
-        *("link", "number", "target", "wires", "places", "returns", "retry_exceptions"),
-        *("items", "is_cancelled", "interrupt"),
-    )
+    """A call, as its worker sees it."""
 
     def __init__(
         self,
@@ -220,7 +217,7 @@ class Executor:
 
     def _load(self, target: ReceivedFunction) -> None:
         runtime = self.runtime
-        exported: Exported = runtime.serializer.unpack(runtime.references.adopt_now([target.wire])[0])
+        exported: Exported = runtime.load(target.wire)
         has_gpus = bool(runtime.host and runtime.host.orders.shape.demand.gpus)
         max_calls = int(has_gpus) if exported.max_calls is None else exported.max_calls
         target.loaded, target.calls_left = exported.function, max_calls or math.inf

@@ -16,6 +16,7 @@ from .calls import Call
 from .driver import Driver
 from .executor import ActorExit, Executor
 from .messenger import STOP, Link, Messenger
+from .objects import get
 from .placement import RELEASE, STOP_GRACE_MS, TAKE, Orders, take_orders
 from .references import ObjectRef
 from .runtime import Runtime
@@ -72,10 +73,10 @@ class Host:
 
     def _say_if_needed(self, link: Link, number: int) -> None:
         self._messenger.run_deferred()
-        has_calls = any(each.awaited for each in self._messenger.links.values())
-        link.answer(
-            number, has_calls or self.runtime.references.are_needed() or self.runtime.has_queued_tasks()
+        has_calls = self.runtime.has_queued_tasks() or any(
+            each.awaited for each in self._messenger.links.values()
         )
+        link.answer(number, has_calls or self.runtime.references.are_needed())
 
     def note_child(self, call: Call) -> None:
         children = self.executor.children
@@ -150,12 +151,8 @@ class Host:
 
     def _create_actor(self) -> Callable[[], None]:
         """Returns what serves its calls."""
-        from .objects import get
-
         executor, runtime = self.executor, self.runtime
-        creation: Creation = runtime.serializer.unpack(
-            runtime.references.adopt_now([self.orders.creation or b""])[0]
-        )
+        creation: Creation = runtime.load(self.orders.creation or b"")
         positional = [get(each) if isinstance(each, ObjectRef) else each for each in creation.positional]
         keywords = {
             key: get(each) if isinstance(each, ObjectRef) else each for key, each in creation.keywords.items()
@@ -166,7 +163,7 @@ class Host:
             executor.instance = creation.kind(*positional, **keywords)
             return lambda: executor.serve(executor.run)
 
-        from .concurrency import EventLoop, serve_on_threads
+        from .concurrency import EventLoop, serve_on_threads  # asyncio would slow every worker's start
 
         if not creation.is_async:
             executor.instance = creation.kind(*positional, **keywords)

@@ -61,7 +61,8 @@ def get(object_refs: Any, *, timeout: float | None = None) -> Any:
     if timeout is None:
         return [unpack(ref.value) for ref in refs]
 
-    # A value that is ready is given at least a moment to arrive, or no poll with a short timeout would ever get it.
+    # A value that is ready is given at least a moment to arrive, or no poll with a short timeout would ever
+    # get it.
     deadline = max(began + timeout, time.monotonic() + MIN_FETCH_S)
     return [unpack(ref.value, max(0, deadline - time.monotonic())) for ref in refs]
 

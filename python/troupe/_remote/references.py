@@ -45,7 +45,8 @@ class Location(NamedTuple):
 
 
 class Failure:
-    """Marks a value as an error. If nobody has looked at it by the time that it is dropped, its text is printed."""
+    """Marks a value as an error. If nobody has looked at it by the time that it is dropped, its text is
+    printed."""
 
     count = 0  # in this process so far
 

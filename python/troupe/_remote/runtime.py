@@ -88,13 +88,14 @@ class Runtime:
                 if not any(node["name"] == name and node["state"] != "down" for node in nodes):
                     raise Refused(f"the cluster has no live node {name!r}")
 
+    def load(self, wire: Packed) -> Any:
+        """One that its sender still keeps."""
+        return self.serializer.unpack(self.references.adopt_now([wire])[0])
+
     def wait_until(self, is_true: Callable[[], object], timeout: float | None = None) -> bool:
         """For other tasks, which may need this one's CPUs."""
-        if (
-            self.host is None
-            or not self.host.releases_cpus()
-            or (timeout is not None and timeout <= BRIEF_WAIT_S)
-        ):
+        is_brief = timeout is not None and timeout <= BRIEF_WAIT_S
+        if self.host is None or is_brief or not self.host.releases_cpus():
             return self.messenger.wait_until(is_true, timeout)
         if self.messenger.wait_until(is_true, BRIEF_WAIT_S):
             return True
@@ -102,8 +103,7 @@ class Runtime:
             return self.messenger.wait_until(is_true, timeout and timeout - BRIEF_WAIT_S)
 
     def cluster_file(self, lease: int) -> str:
-        """The path of one with which jobs are submitted that end when the lease does. It has no name on a
-        disk."""
+        """The path of one, in memory, whose jobs end when the lease does."""
         if lease not in self._cluster_files:
             fields = dict(zip(("address", "token", "certificate"), self.scheduler, strict=True))
             file = open(os.memfd_create("cluster.yaml"), "w")

@@ -67,7 +67,8 @@ class TaskQueue:
     def take_ready(self, call: Call) -> None:
         if not call.is_done:
             self._queue.append(call)
-        if call.is_done or len(self._queue) == 1 or len(self._queue) > 2 * self._wanted < MAX_WANTED:
+        has_doubled = 2 * self._wanted < min(len(self._queue), MAX_WANTED)
+        if call.is_done or len(self._queue) == 1 or has_doubled:  # otherwise an answer or a worker is coming
             self._advance()
 
     def has_queued(self) -> bool:
@@ -83,7 +84,8 @@ class TaskQueue:
             self._pool.send("return worker", lease.job, lease.is_spent, lease.link.ending is not None)
 
         wanted = min(len(self._queue), MAX_WANTED)
-        if wanted > self._wanted or wanted <= self._wanted // 2 < self._wanted:
+        has_halved = self._wanted > 0 and wanted <= self._wanted // 2
+        if wanted > self._wanted or has_halved:
             self._wanted = wanted
             self._pool.send("want workers", self._shape, wanted, self.runtime.depth)
         if wanted and self._pool.ending:

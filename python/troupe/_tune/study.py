@@ -1,7 +1,7 @@
 """A search's study and its folder, and which trial comes next.
 
-A running trial's folder is locked. So one that the study has as running, and whose folder is not, has lost its
-search, and is run again with the same parameters.
+A running trial's folder is locked. So one that the study has as running, and whose folder is not, has lost
+its search, and is run again with the same parameters.
 """
 
 import contextlib
