@@ -17,13 +17,10 @@ struct follower {
     struct timer retry;
 };
 
-static void remove_follower(struct follower *follower)
+static void remove_first(struct follower **link)
 {
-    struct follower **link = &follower->followers->first;
-    while (*link != follower)
-        link = &(*link)->next;
+    struct follower *follower = *link;
     *link = follower->next;
-
     if (follower->stream)
         stream_abandon(follower->stream);
     timer_stop(follower->followers->client->loop, &follower->retry);
@@ -33,7 +30,10 @@ static void remove_follower(struct follower *follower)
 static void finish(struct follower *follower, const char *why)
 {
     inbox_add_copy(follower->followers->inbox, ARRIVAL_JOB_ENDED, follower->job, why, strlen(why));
-    remove_follower(follower);
+    struct follower **link = &follower->followers->first;
+    while (*link != follower)
+        link = &(*link)->next;
+    remove_first(link);
 }
 
 static void take_update(void *context, const void *message)
@@ -87,5 +87,5 @@ void followers_add(struct followers *followers, uint32_t job)
 void followers_close(struct followers *followers)
 {
     while (followers->first)
-        remove_follower(followers->first);
+        remove_first(&followers->first);
 }

@@ -26,10 +26,10 @@ uint64_t messenger_connect(struct messenger *messenger, const struct contact *co
 uint64_t messenger_connect_actor(struct messenger *messenger, uint32_t job);
 
 /* Does nothing if the link has ended. */
-void messenger_send(struct messenger *messenger, uint64_t link, const void *message, size_t size);
+void messenger_send(struct messenger *messenger, uint64_t id, const void *message, size_t size);
 
 /* For every link, whether or not it has ended. Nothing more arrives from it. */
-void messenger_disconnect(struct messenger *messenger, uint64_t link);
+void messenger_disconnect(struct messenger *messenger, uint64_t id);
 
 /* Leaves it with no server and no links. */
 void messenger_close(struct messenger *messenger);

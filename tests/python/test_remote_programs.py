@@ -263,10 +263,13 @@ def test_random_kills_of_workers_change_no_result_and_leave_no_value(project, cl
 @pytest.mark.slow
 def test_a_suspended_program_keeps_its_own_cluster(project):
     text = """
+    def call():
+        return troupe.get([actor.__ray_ready__.remote(), troupe.remote(troupe.get).remote([troupe.put(1)])])
+
     actor = troupe.remote(dict).remote()
-    troupe.get([actor.__ray_ready__.remote(), troupe.remote(troupe.get).remote([troupe.put(1)])])
-    os.system(f"kill -STOP {os.getpid()}; sleep 40; kill -CONT {os.getpid()}")  # longer than gRPC's keepalive
+    call()
+    os.system(f"kill -STOP {os.getpid()}; sleep 40; kill -CONT {os.getpid()}")  # past gRPC's keepalive
     time.sleep(2)  # in which a lost lease would end the actor
-    print(troupe.get([actor.__ray_ready__.remote(), troupe.remote(troupe.get).remote([troupe.put(1)])]))
+    print(call())
     """
     assert start_program(project, text).finish().stdout == "[True, [1]]\n"
