@@ -31,7 +31,8 @@ troupe_library(scheduler_service
           service/controls.c service/downloads.c service/hosting.c service/kernels.c service/leases.c
           service/listings.c service/nodes.c service/owner_rules.c service/owners.c service/reports.c
           service/request.c service/reruns.c service/retention.c service/returns.c service/routes.c
-          service/submissions.c service/subscriptions.c service/transfer.c service/uploads.c service/validation.c service/python_actors.c
+          service/submissions.c service/subscriptions.c service/transfer.c service/uploads.c service/validation.c
+          service/python_actors.c
   USES scheduler_driver)
 
 troupe_library(scheduler SOURCES scheduler.c USES scheduler_service)

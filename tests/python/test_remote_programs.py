@@ -223,7 +223,7 @@ def test_random_kills_of_workers_change_no_result_and_leave_no_value(project, cl
     run = start_program(
         cluster if is_shared else project,
         """
-        import gc, random, threading
+        import random, threading
         import numpy as np
         from troupe._remote import current
 
@@ -247,12 +247,14 @@ def test_random_kills_of_workers_change_no_result_and_leave_no_value(project, cl
         threading.Thread(target=kill_workers, daemon=True).start()
         for round in range(30):
             trees = [tree.remote(2, np.full(size, round)) for size in (1, 50_000)]
-            assert troupe.get([quick.remote(quick.remote(each)) for each in range(2000)]) == list(range(2, 2002))
+            sums = [quick.remote(quick.remote(each)) for each in range(2000)]
+            assert troupe.get(sums) == list(range(2, 2002))
             assert all((array == 4 * (round + 1)).all() for array in troupe.get(trees))
         is_done.set()
 
         del trees
-        while len(current.runtime.references.shared) or troupe.available_resources() != troupe.cluster_resources():
+        shared = current.runtime.references.shared
+        while shared or troupe.available_resources() != troupe.cluster_resources():
             time.sleep(0.01)
         """,
     )

@@ -164,11 +164,14 @@ def test_no_more_tasks_run_than_there_are_cpus(folder):
     def most_at_once(cpus, count):
         @ray.remote(num_cpus=cpus)
         def meet(index):
+            (running := folder / f"running-{index}").touch()
+            at_once = len(list(folder.glob("running-*")))
             (folder / f"{cpus}-{index}").touch()
             eventually(lambda: len(list(folder.glob(f"{cpus}-*"))) >= count)
-            return os.getpid(), ray.available_resources().get("CPU", 0)
+            running.unlink()
+            return at_once
 
-        return len({pid for pid, _ in ray.get([meet.remote(index) for index in range(count + 2)])})
+        return max(ray.get([meet.remote(index) for index in range(count + 2)]))
 
     assert (most_at_once(1, 2), most_at_once(0.5, 4)) == (2, 4)
 
