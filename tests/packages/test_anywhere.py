@@ -115,6 +115,7 @@ def test_it_uses_pytorchs_cuda_libraries(system, python, torch, module):
         grep -o 'calling init: .*/\\(devices\\|nvidia\\)/.*' loaded
         {NATIVE_JOB}
         {PYTORCH_JOB}
+        python -c 'import troupe; print("task", troupe.get(troupe.remote(abs).remote(-7)))'
         echo 'import six; print("six", six.__version__)' >uses_six.py
         troupe run -n 1 --set 'requirements=[six==1.16.0]' -- python uses_six.py
         """,
@@ -123,7 +124,7 @@ def test_it_uses_pytorchs_cuda_libraries(system, python, torch, module):
     assert "cuda      not available: no NVIDIA driver" in shown
     assert re.findall(r"devices/(cuda\w*\.so)$", shown, re.MULTILINE) == [module]
     assert_trained_natively(shown)
-    assert "slope 3.00" in shown and "six 1.16.0" in shown
+    assert "slope 3.00" in shown and "six 1.16.0" in shown and "task 7" in shown
 
 
 def test_pip_builds_a_git_url(system):

@@ -7,6 +7,7 @@ from collections.abc import Callable, Sequence
 from typing import TYPE_CHECKING, Any, TextIO
 
 from ..errors import Refused
+from . import native
 from .actor_proxy import ActorProxy
 from .driver import Driver
 from .generators import Items
@@ -106,7 +107,7 @@ class Runtime:
         """The path of one, in memory, whose jobs end when the lease does."""
         if lease not in self._cluster_files:
             fields = dict(zip(("address", "token", "certificate"), self.scheduler, strict=True))
-            file = open(os.memfd_create("cluster.yaml"), "w")
+            file = open(native.memfd_create("cluster.yaml"), "w")
             print(json.dumps({"version": 1, **fields, "lease": f"{lease:x}"}), file=file, flush=True)
             self._cluster_files.setdefault(lease, file)
         return f"/proc/{os.getpid()}/fd/{self._cluster_files[lease].fileno()}"

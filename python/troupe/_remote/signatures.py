@@ -16,7 +16,7 @@ class Signature:
     def __init__(self, function: Callable[..., Any] | None, is_bound: bool = False) -> None:
         try:
             found = list(inspect.signature(function, follow_wrapped=False).parameters.values())  # type: ignore[arg-type]
-        except (TypeError, ValueError):
+        except (NameError, TypeError, ValueError):  # the first from an annotation, in Python 3.14
             found = list(inspect.signature(lambda *positional, **keywords: None).parameters.values())
         if is_bound and found and found[0].kind in POSITIONAL:
             del found[0]

@@ -57,7 +57,7 @@ class Store:
     ) -> None:
         self.references, self.messenger, self.node = references, references.messenger, node
         self._capacity = capacity or int(native.ram() * DEFAULT_SHARE_OF_RAM)
-        self.memory = Arena(os.memfd_create("troupe-store"), self._capacity)
+        self.memory = Arena(native.memfd_create("troupe-store"), self._capacity)
         os.ftruncate(self.memory.fd, self._capacity)
         self._spill_folder = spill_folder or tempfile.gettempdir()
         self._disk: Arena | None = None

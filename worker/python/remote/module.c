@@ -36,6 +36,7 @@ static bool add_type(PyObject *module, PyType_Spec *spec)
 PyMODINIT_FUNC PyInit_native(void)
 {
     static PyMethodDef functions[] = {{"ram", ram, METH_NOARGS, NULL},
+                                      {"memfd_create", pages_memfd_create, METH_VARARGS, NULL},
                                       {"copy", pages_copy, METH_VARARGS, NULL},
                                       {"punch_hole", pages_punch_hole, METH_VARARGS, NULL},
                                       {0}};

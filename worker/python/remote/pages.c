@@ -1,4 +1,4 @@
-/* Filling and emptying the pages of an object store. */
+/* Making, filling and emptying the pages of an object store. */
 #include "worker/python/remote/peer.h"
 
 #include "base/machine.h"
@@ -51,6 +51,17 @@ static void copy_in_slices(char *to, const char *from, size_t size, bool populat
     for (size_t i = 0; i < count; i++)
         if (slices[i].has_thread)
             pthread_join(slices[i].thread, NULL);
+}
+
+/* conda-forge's Python is built for a glibc that has no memfd_create. */
+PyObject *pages_memfd_create(PyObject *module, PyObject *arguments)
+{
+    (void)module;
+    const char *name;
+    if (!PyArg_ParseTuple(arguments, "s", &name))
+        return NULL;
+    int fd = memfd_create(name, MFD_CLOEXEC);
+    return fd < 0 ? PyErr_SetFromErrno(PyExc_OSError) : PyLong_FromLong(fd);
 }
 
 PyObject *pages_copy(PyObject *module, PyObject *arguments)

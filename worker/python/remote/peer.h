@@ -67,5 +67,6 @@ PEER_METHOD(nodes);
 extern PyType_Spec mapping_spec;
 
 /* pages.c: functions of the module. */
+PyObject *pages_memfd_create(PyObject *module, PyObject *arguments);
 PyObject *pages_copy(PyObject *module, PyObject *arguments);
 PyObject *pages_punch_hole(PyObject *module, PyObject *arguments);
