@@ -121,7 +121,10 @@ def run_call(
     """Returns what it gave on the main worker. Only what lies in the current folder can be uploaded."""
     ask_for_gpus(job, is_here=cluster is None)
     flags = [] if resume is None else [f"--resume={os.fspath(resume)}"]
-    with tempfile.TemporaryDirectory(prefix="troupe-", dir=None if cluster is None else ".") as scratch:
+    parent = (
+        os.environ.get("TROUPE_SCRATCH") if cluster is None else "."
+    )  # a node removes that if we are killed
+    with tempfile.TemporaryDirectory(prefix="troupe-", dir=parent) as scratch:
         _bundle.save(call, accepted, Path(scratch), is_for_cluster=cluster is not None)
         if cluster is None:
             run_here(job | {"command": [*LOCAL_PYTHON, *PROGRAM, scratch]}, flags, out := choose_out())

@@ -182,7 +182,9 @@ bool queue_lets_take_cpus(struct core *core, const struct core_worker *worker)
     const struct core_job *job = worker->job;
     if (worker->seat)
         return worker->seat->free_cpus >= job->demand.cpus;
-    return core->nodes[worker->node].free_cpus >= job->demand.cpus && limits_let_take_cpus(core, job) &&
+
+    const struct core_node *node = &core->nodes[worker->node];
+    return !node->drain && node->free_cpus >= job->demand.cpus && limits_let_take_cpus(core, job) &&
            !is_reserved(core, worker->node, job->demand.priority);
 }
 

@@ -277,10 +277,10 @@ def test_a_suspended_program_keeps_its_own_cluster(project):
     assert start_program(project, text).finish().stdout == "[True, [1]]\n"
 
 
-def test_an_owners_tasks_keep_to_its_limit_and_its_actor_moves_off_a_drained_node(cluster):
+def test_an_owners_tasks_keep_to_its_limit_and_leave_a_drained_node(cluster):
     cluster.add_node("a", 2, "--no-isolation")
     ann = cluster.add_owner("ann")
-    cluster.troupe("owner", "ann", "--set=cpus=1")
+    cluster.troupe("owner", "ann", "cpus=1")
     run = start_program(
         ann,
         """
@@ -293,17 +293,28 @@ def test_an_owners_tasks_keep_to_its_limit_and_its_actor_moves_off_a_drained_nod
         @troupe.remote(max_restarts=1, max_task_retries=-1)
         class Where:
             def node(self):
-                return troupe.get_runtime_context().get_node_id()
+                return node_id(), bytes(1 << 20)
+
+        def node_id():
+            return troupe.get_runtime_context().get_node_id()
 
         troupe.get([alone.remote() for _ in range(6)])
         print(raised(troupe.exceptions.TaskUnschedulableError, alone.options(num_cpus=2).remote()))
         where = Where.remote()
-        print("on", troupe.get(where.node.remote()), flush=True)
-        while troupe.get(where.node.remote()) != "b":
+        troupe.get(where.__ray_ready__.remote())
+        print("started", flush=True)
+        while troupe.get(troupe.remote(node_id).remote()) != "b":
             time.sleep(0.01)
+        print("still on", troupe.get(where.node.remote())[0], flush=True)
+        until("left")
+        print("then on", troupe.get(where.node.remote())[0])
         """,
     )
-    await_output(run, "on a")
+    await_output(run, "started")
     cluster.add_node("b", 1, "--no-isolation")
     cluster.troupe("drain", "a")
-    assert "it needs 2 CPUs, and ann may hold 1" in run.finish().stdout
+    await_output(run, "still on a")
+    cluster.nodes["a"].process.terminate()
+    cluster.nodes["a"].finish()
+    (cluster.project.folder / "left").touch()
+    assert "it needs 2 CPUs, and ann may hold 1" in run.finish().stdout and "then on b" in run.stdout

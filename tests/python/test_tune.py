@@ -167,26 +167,52 @@ def test_a_long_trial_stores_ever_fewer_reports():
     assert stored[:1001] == list(range(1001)) and len(stored) == 2800
 
 
-@pytest.mark.slow
-def test_a_trial_trains_on_several_workers_which_report(project):
-    text = """
-        import torch
-
+TRAINERS = {
+    "troupe": """
         class Report(troupe.Callback):
             def on_train_epoch_end(self, trainer, module):
-                troupe.tune.report(workers=trainer.world_size, loss=-trainer.current_epoch)
+                troupe.tune.report(workers=trainer.world_size, loss=trainer.current_epoch)
 
         def train(config):
-            data = torch.utils.data.TensorDataset(torch.ones(8, 2), torch.ones(8, 1))
-            trainer = troupe.Trainer(workers=2, max_epochs=2, batch_size=4, callbacks=[Report()], **config)
+            trainer = troupe.Trainer(workers=2, max_epochs=1000, batch_size=4, callbacks=[Report()])
             trainer.fit(torch.nn.Linear(2, 1), data, loss=torch.nn.functional.mse_loss)
+    """,
+    "lightning": """
+        import lightning
 
-        space = {"optimizer": {"lr": troupe.tune.loguniform(1e-3, 1e-1)}}
-        troupe.tune.run(train, space, metric="loss", trials=1, out="search")
+        class Model(torch.nn.Linear, lightning.LightningModule):
+            def training_step(self, batch):
+                return torch.nn.functional.mse_loss(self(batch[0]), batch[1])
+
+            def configure_optimizers(self):
+                return torch.optim.SGD(self.parameters(), 0.1)
+
+            def on_train_epoch_end(self):
+                troupe.tune.report(workers=self.trainer.world_size, loss=self.current_epoch)
+
+        def train(config):
+            trainer = lightning.Trainer(strategy=troupe.lightning.Strategy(workers=2), max_epochs=1000)
+            trainer.fit(Model(2, 1), torch.utils.data.DataLoader(data, 2))
+    """,
+}
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("trainer", TRAINERS)
+def test_a_trial_trains_on_several_workers_of_which_one_reports(project, trainer):
+    before = """
+        import optuna, torch
+
+        data = torch.utils.data.TensorDataset(torch.ones(8, 2), torch.ones(8, 1))
     """
-    run = start_program(project, text).finish()
+    after = """
+        study = optuna.create_study(pruner=optuna.pruners.ThresholdPruner(upper=1.5))
+        troupe.tune.run(train, {}, metric="loss", trials=1, study=study, out="search")
+    """
+    run = start_program(project, before + TRAINERS[trainer] + after).finish()
     reports = list(map(json.loads, Path("search/trial-0/reports.jsonl").read_text().splitlines()))
-    assert reports == [{"workers": 2, "loss": 0}, {"workers": 2, "loss": -1}], run.stderr
+    assert reports == [{"workers": 2, "loss": epoch} for epoch in range(3)], run.stderr
+    assert not list(Path("tmp").glob("troupe-*"))
 
 
 @pytest.mark.slow

@@ -8,7 +8,7 @@ from contextlib import contextmanager
 
 import torch
 
-from .. import _engine
+from .. import _engine, _rank
 from . import cuda
 from .transfers import CPU
 
@@ -79,6 +79,7 @@ class Group:
     def _follow(self) -> None:
         earlier, generation = self.rank, self.generation
         self.generation, self.rank, self.world_size = _engine.group()
+        _rank.latest = self.rank
         if self.generation != generation:
             self._follow_shards()
         self.view = self.rank, self.world_size

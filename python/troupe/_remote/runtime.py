@@ -37,7 +37,7 @@ class Runtime:
         self.messenger, self.contact, self.node, self.program = messenger, contact, node, program
         self.scheduler, self.lease = scheduler, lease
         self.references = References(messenger, contact)
-        self.store = StoreClient(self.references, node, program.driver)
+        self.store = StoreClient(self.references, node, program)
         self.serializer = Serializer(self.store)
         self.driver: Driver | None = None
         self.host: Host | None = None
@@ -86,8 +86,10 @@ class Runtime:
         for key, _, name in (label.partition("=") for label in demand.labels):
             if key == NODE_LABEL:
                 nodes = json.loads(self.messenger.peer.nodes())
-                if not any(node["name"] == name and node["state"] != "down" for node in nodes):
-                    raise Refused(f"the cluster has no live node {name!r}")
+                if not any(
+                    node["name"] == name and node["state"] in ("up", "silent", "avoided") for node in nodes
+                ):
+                    raise Refused(f"the cluster has no node {name!r} that takes work")
 
     def load(self, wire: Packed) -> Any:
         """One that its sender still keeps."""

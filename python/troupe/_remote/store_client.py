@@ -11,8 +11,9 @@ from typing import Any
 from ..exceptions import GetTimeoutError, ObjectLostError
 from . import native
 from .messenger import Contact, Ending
+from .placement import Program
 from .references import Location, ObjectRef, Promise, References, Value
-from .store import lost_with_store
+from .store import Store, lost_with_store
 
 ALIGNMENT = 64
 
@@ -60,9 +61,10 @@ class MappedWriter:
 class StoreClient:
     """Any thread, without the messenger's lock."""
 
-    def __init__(self, references: References, node: str, driver: Contact) -> None:
+    def __init__(self, references: References, node: str, program: Program) -> None:
         self._references, self._messenger = references, references.messenger
-        self._node, self._driver = node, driver
+        self._node, self._program = node, program
+        self._own: Store | None = None
         self._store: Contact | int | None = None
         self._writer: MappedWriter | None = None
 
@@ -127,8 +129,16 @@ class StoreClient:
         return result.value.refs[0], result.value.location
 
     def _find_store(self) -> Contact | int:
-        store = self._store or self._messenger.ask(self._driver, "find store", self._node)
-        if isinstance(store, Ending):
-            raise ObjectLostError(f"there is no store on node {self._node}: {store.why}")
-        self._store = store
+        store = self._store or self._messenger.ask(self._program.driver, "find store", self._node)
+        self._store = store = (
+            self._messenger.run(self._open_own_store) if isinstance(store, Ending) else store
+        )
         return store
+
+    def _open_own_store(self) -> Contact:
+        """If the node can be given none, as when it is drained."""
+        program = self._program
+        self._own = self._own or Store(
+            self._references, self._node, program.store_bytes, program.spill_folder
+        )
+        return self._references.contact

@@ -11,6 +11,7 @@ from multiprocessing import AuthenticationError, connection
 from pathlib import Path
 from typing import Any
 
+from .. import _rank
 from .._remote import current
 from .._remote.messenger import Contact
 from ..errors import Error, Refused
@@ -44,6 +45,12 @@ def as_plain(metrics: Mapping[str, Any]) -> Metrics:
     return dict(json.loads(json.dumps(dict(metrics), default=plain)))
 
 
+def own_rank() -> int:
+    """In a Loop, or else in the program's own process group."""
+    distributed = sys.modules.get("torch.distributed")
+    return _rank.latest or (distributed.get_rank() if distributed and distributed.is_initialized() else 0)
+
+
 def report(metrics: Mapping[str, Any] | None = None, /, **more: Any) -> None:
     """Gives the search the trial's latest figures. If the trial is pruned, its processes end here.
 
@@ -51,8 +58,7 @@ def report(metrics: Mapping[str, Any] | None = None, /, **more: Any) -> None:
     """
     address, secret, _ = running_trial()
     plain = as_plain({**(metrics or {}), **more})
-    distributed = sys.modules.get("torch.distributed")
-    if distributed and distributed.is_initialized() and distributed.get_rank() > 0:
+    if own_rank() > 0:
         return
     with connection.Client(address, authkey=secret.encode()) as trial:
         trial.send(plain)
