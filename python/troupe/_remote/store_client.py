@@ -12,7 +12,7 @@ from ..exceptions import GetTimeoutError, ObjectLostError
 from . import native
 from .messenger import Contact, Ending
 from .placement import Program
-from .references import Location, ObjectRef, Promise, References, Value
+from .references import BorrowedRef, Location, ObjectRef, Promise, References, Value
 from .store import Store, lost_with_store
 
 ALIGNMENT = 64
@@ -98,12 +98,8 @@ class StoreClient:
             block, location = self._request(
                 "copy", *self._references.share(block), size, location.node, timeout=timeout
             )
-        elif (
-            link := getattr(block, "link", None)
-        ) and link.ending:  # and so the store may have used it again
-            raise ObjectLostError(
-                f"this value was lost with its store, on node {location.node}: {link.ending.why}"
-            )
+        elif isinstance(block, BorrowedRef) and (ending := block.link.ending):  # so it may have been reused
+            raise ObjectLostError(f"this value was lost with its store, on node {self._node}: {ending.why}")
 
         with opened(location, os.O_RDONLY) as fd:
             whole = memoryview(native.Mapping(fd, location.offset, size, block))
@@ -130,9 +126,9 @@ class StoreClient:
 
     def _find_store(self) -> Contact | int:
         store = self._store or self._messenger.ask(self._program.driver, "find store", self._node)
-        self._store = store = (
-            self._messenger.run(self._open_own_store) if isinstance(store, Ending) else store
-        )
+        if isinstance(store, Ending):
+            store = self._messenger.run(self._open_own_store)
+        self._store = store
         return store
 
     def _open_own_store(self) -> Contact:
