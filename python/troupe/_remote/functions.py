@@ -68,4 +68,5 @@ def make_remote(function: Callable[..., Any], given: options.Options) -> RemoteF
             "a task cannot be `async def`; call asyncio.run() in it, or make it a method of an actor"
         )
     remote = RemoteFunction(Definition(function, given.get("max_calls")), given)
-    return functools.update_wrapper(remote, function, ("__name__", "__qualname__", "__doc__"), ())  # type: ignore[return-value]
+    functools.update_wrapper(remote, function, ("__name__", "__qualname__", "__doc__"), ())
+    return remote

@@ -13,9 +13,9 @@ POSITIONAL = inspect.Parameter.POSITIONAL_ONLY, inspect.Parameter.POSITIONAL_OR_
 class Signature:
     """Only the parameters' names and kinds, so it is cheap to pickle. `is_bound` drops the first."""
 
-    def __init__(self, function: Callable[..., Any] | None, is_bound: bool = False) -> None:
+    def __init__(self, function: Callable[..., Any], is_bound: bool = False) -> None:
         try:
-            found = list(inspect.signature(function, follow_wrapped=False).parameters.values())  # type: ignore[arg-type]
+            found = list(inspect.signature(function, follow_wrapped=False).parameters.values())
         except (NameError, TypeError, ValueError):  # the first from an annotation, in Python 3.14
             found = list(inspect.signature(lambda *positional, **keywords: None).parameters.values())
         if is_bound and found and found[0].kind in POSITIONAL:

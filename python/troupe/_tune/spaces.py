@@ -19,8 +19,8 @@ class Space:
     suggest: Callable[["optuna.Trial", str], Any]  # of a trial and the parameter's name
 
 
-def check_range(name: str, low: Any, high: Any, kind: type = numbers.Real) -> None:
-    if not (isinstance(low, kind) and isinstance(high, kind) and -math.inf < low < high < math.inf):  # type: ignore[operator]
+def check_range(name: str, low: Any, high: Any, kind: Any = numbers.Real) -> None:
+    if not (isinstance(low, kind) and isinstance(high, kind) and -math.inf < low < high < math.inf):
         what = "numbers" if kind is numbers.Real else "whole numbers"
         raise Refused(f"{name}: expected two {what}, the lower first, found {low!r} and {high!r}")
 

@@ -234,7 +234,9 @@ def test_max_calls(folder):
 
 
 def test_an_actor_takes_its_cpus_once_its_arguments_are_ready(folder):
-    assert ray.get(Box.options(num_cpus=2).remote(echo.remote(echo.remote(1))).get.remote()) == 1
+    argument = echo.remote(echo.remote(1))
+    boxes = [Box.options(num_cpus=1).remote(argument) for _ in range(2)]
+    assert ray.get([box.get.remote() for box in boxes]) == [1, 1]
 
 
 def test_an_actor_finishes_its_calls_after_its_last_handle_goes(folder):
