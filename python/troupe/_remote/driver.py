@@ -43,8 +43,7 @@ class Driver:
 
     def __init__(self, runtime: "Runtime", shows_output: bool) -> None:
         self._runtime, self._messenger, self._shows_output = runtime, runtime.messenger, shows_output
-        program = runtime.program
-        self.store = Store(runtime.references, runtime.node, program.store_bytes, program.spill_folder)
+        self.store = Store(runtime.references, runtime.node, runtime.program)
         self.pool = Pool(runtime)
         self._jobs: dict[int, Followed] = {}
         self._stores: dict[str, int | Ending] = {}

@@ -219,7 +219,7 @@ def main() -> None:
     if orders.is_detached:
         runtime.driver = Driver(runtime, shows_output=True)
     elif orders.is_store:
-        Store(runtime.references, runtime.node, program.store_bytes, program.spill_folder)
+        Store(runtime.references, runtime.node, program)
 
     # A worker may end at any time, so the jobs that its tasks submit last as long as the program.
     os.environ["TROUPE_CLUSTER"] = runtime.cluster_file(program.lease if orders.creation is None else lease)

@@ -15,6 +15,7 @@ from ..exceptions import ObjectLostError, ObjectStoreFullError
 from . import native
 from .arena import Arena
 from .messenger import Contact, Ending, Link
+from .placement import Program
 from .references import Location, ObjectRef, Packed, Promise, References, Value, pack_error
 
 DEFAULT_SHARE_OF_RAM = 0.3
@@ -52,14 +53,12 @@ class Block(ObjectRef[Any]):
 class Store:
     """Needs the messenger's lock."""
 
-    def __init__(
-        self, references: References, node: str, capacity: int | None, spill_folder: str | None
-    ) -> None:
+    def __init__(self, references: References, node: str, program: Program) -> None:
         self.references, self.messenger, self.node = references, references.messenger, node
-        self._capacity = capacity or int(native.ram() * DEFAULT_SHARE_OF_RAM)
+        self._capacity = program.store_bytes or int(native.ram() * DEFAULT_SHARE_OF_RAM)
         self.memory = Arena(native.memfd_create("troupe-store"), self._capacity)
         os.ftruncate(self.memory.fd, self._capacity)
-        self._spill_folder = spill_folder or tempfile.gettempdir()
+        self._spill_folder = program.spill_folder or tempfile.gettempdir()
         self._disk: Arena | None = None
         self._untrimmed: set[Arena] = set()
 

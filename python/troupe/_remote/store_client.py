@@ -133,8 +133,5 @@ class StoreClient:
 
     def _open_own_store(self) -> Contact:
         """If the node can be given none, as when it is drained."""
-        program = self._program
-        self._own = self._own or Store(
-            self._references, self._node, program.store_bytes, program.spill_folder
-        )
+        self._own = self._own or Store(self._references, self._node, self._program)
         return self._references.contact
